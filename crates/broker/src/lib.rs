@@ -1,0 +1,1 @@
+//! The operations that every Millrace front offers.

@@ -1,0 +1,1 @@
+//! Millrace's metadata: nodes, topics and placement.

@@ -1,0 +1,283 @@
+//! A finished batch: its header, its checks and its stamps.
+
+use bytes::Bytes;
+
+use crate::record::RawRecord;
+use crate::{Compression, Offset, Records};
+
+/// The size of a batch's header.
+pub const BATCH_HEADER_BYTES: usize = 61;
+
+/// Where each field of the header starts. All are big-endian.
+pub(crate) mod at {
+    pub const BASE_OFFSET: usize = 0;
+    pub const LENGTH: usize = 8;
+    pub const LEADER_EPOCH: usize = 12;
+    pub const MAGIC: usize = 16;
+    pub const CHECKSUM: usize = 17;
+    pub const ATTRIBUTES: usize = 21;
+    pub const LAST_OFFSET_DELTA: usize = 23;
+    pub const BASE_TIMESTAMP: usize = 27;
+    pub const MAX_TIMESTAMP: usize = 35;
+    pub const PRODUCER_ID: usize = 43;
+    pub const PRODUCER_EPOCH: usize = 51;
+    pub const BASE_SEQUENCE: usize = 53;
+    pub const RECORD_COUNT: usize = 57;
+}
+
+pub(crate) const MAGIC: u8 = 2;
+const CODEC_BITS: u16 = 0b111;
+
+/// Why bytes are not an acceptable batch.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BatchError {
+    /// It does not follow the format.
+    #[error("the batch is malformed: {0}")]
+    Malformed(&'static str),
+    /// It was damaged after it was built.
+    #[error(
+        "the batch is damaged: its checksum is {found:#010x} but its header says {stated:#010x}"
+    )]
+    Checksum {
+        /// What the header says.
+        stated: u32,
+        /// What the bytes give.
+        found: u32,
+    },
+    /// Its records cannot be decompressed.
+    #[error("the batch's {codec} data is damaged: {cause}")]
+    Compression {
+        /// The codec's name.
+        codec: &'static str,
+        /// What the codec said.
+        cause: String,
+    },
+    /// Its records are too large once decompressed.
+    #[error("the batch decompresses to more than the limit of {limit} bytes; send smaller batches")]
+    ExpandsTooFar {
+        /// The limit, in bytes.
+        limit: usize,
+    },
+}
+
+/// Who sent a batch and its place in their sequence, by which a partition recognises a repeat.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ProducerStamp {
+    /// The producer's id, never negative.
+    pub id: i64,
+    /// A higher epoch starts the sequence again.
+    pub epoch: i16,
+    /// The first record's sequence.
+    pub sequence: i32,
+}
+
+/// The sequence `count` records after `sequence`. Sequences wrap at 2^31.
+pub fn next_sequence(sequence: i32, count: u32) -> i32 {
+    sequence.wrapping_add_unsigned(count) & i32::MAX
+}
+
+/// One batch in Kafka's v2 format. Cloning shares its bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Batch(pub(crate) Bytes);
+
+impl Batch {
+    /// Checks only the shape of the header, for bytes that another checksum has vouched for.
+    pub fn from_trusted(bytes: Bytes) -> Result<Self, BatchError> {
+        let batch = Self(bytes);
+        let fault = if batch.0.len() < BATCH_HEADER_BYTES {
+            "it is shorter than the 61 bytes of a header"
+        } else if batch.0[at::MAGIC] != MAGIC {
+            "it is not in Kafka's v2 record batch format"
+        } else if u32::from_be_bytes(batch.field(at::LENGTH)) as usize
+            != batch.0.len() - at::LEADER_EPOCH
+        {
+            "its length field does not match its size"
+        } else if usize::from(batch.attributes() & CODEC_BITS) >= Compression::ALL.len() {
+            "its compression codec is unknown"
+        } else if batch.last_offset_delta() >= i32::MAX as u32 {
+            "its last offset delta is out of range"
+        } else {
+            return Ok(batch);
+        };
+        Err(BatchError::Malformed(fault))
+    }
+
+    /// Checks the header and the checksum.
+    pub fn parse(bytes: Bytes) -> Result<Self, BatchError> {
+        let batch = Self::from_trusted(bytes)?;
+        let (stated, found) = (
+            u32::from_be_bytes(batch.field(at::CHECKSUM)),
+            checksum(&batch.0),
+        );
+        if stated != found {
+            return Err(BatchError::Checksum { stated, found });
+        }
+        Ok(batch)
+    }
+
+    /// Checks everything that a producer could get wrong, so that every reader can decode what is stored.
+    ///
+    /// A wrong maximum timestamp is corrected, as Kafka does, because searches by time rely on it.
+    pub fn admit(self, max_decompressed_bytes: usize) -> Result<Self, BatchError> {
+        if self.attributes() & !CODEC_BITS != 0 {
+            return Err(BatchError::Malformed(
+                "its attributes may name a codec and nothing else",
+            ));
+        }
+        if self
+            .producer()
+            .is_some_and(|stamp| stamp.epoch < 0 || stamp.sequence < 0)
+        {
+            return Err(BatchError::Malformed(
+                "it has a producer id but no epoch or sequence",
+            ));
+        }
+        let records = self.records(max_decompressed_bytes)?;
+        let (mut input, mut count, mut max_timestamp) = (&records.rest[..], 0, i64::MIN);
+        while !input.is_empty() {
+            let record = RawRecord::take(&mut input, |_, _| {})?;
+            if record.offset_delta != count {
+                return Err(BatchError::Malformed(
+                    "its offset deltas do not count up from 0",
+                ));
+            }
+            max_timestamp =
+                max_timestamp.max(records.base_timestamp.wrapping_add(record.timestamp_delta));
+            count += 1;
+        }
+        if count != i64::from(self.record_count())
+            || count != i64::from(self.last_offset_delta()) + 1
+        {
+            return Err(BatchError::Malformed(
+                "it holds no records, or not as many as its header says",
+            ));
+        }
+        if max_timestamp == self.max_timestamp() {
+            return Ok(self);
+        }
+        let mut bytes = self.0.to_vec();
+        put(&mut bytes, at::MAX_TIMESTAMP, max_timestamp.to_be_bytes());
+        Ok(seal(bytes))
+    }
+
+    /// A copy with the two fields that the checksum leaves out filled in.
+    pub fn stamped(&self, base_offset: Offset, leader_epoch: i32) -> Self {
+        let mut bytes = self.0.to_vec();
+        put(&mut bytes, at::BASE_OFFSET, base_offset.to_be_bytes());
+        put(&mut bytes, at::LEADER_EPOCH, leader_epoch.to_be_bytes());
+        Self(bytes.into())
+    }
+
+    /// The same records under another producer stamp. It copies them only if they are shared.
+    pub fn with_producer(self, producer: Option<ProducerStamp>) -> Self {
+        let mut bytes = Vec::from(self.0);
+        put_producer(&mut bytes, producer);
+        seal(bytes)
+    }
+
+    /// Decompresses the records, unless they are over the limit.
+    pub fn records(&self, max_decompressed_bytes: usize) -> Result<Records, BatchError> {
+        Ok(Records {
+            rest: self
+                .compression()
+                .decompress(self.0.slice(BATCH_HEADER_BYTES..), max_decompressed_bytes)?,
+            base_offset: self.base_offset(),
+            base_timestamp: i64::from_be_bytes(self.field(at::BASE_TIMESTAMP)),
+        })
+    }
+
+    /// The first record's offset, once stamped.
+    pub fn base_offset(&self) -> Offset {
+        u64::from_be_bytes(self.field(at::BASE_OFFSET))
+    }
+
+    /// The offset after the last record's, once stamped.
+    pub fn end_offset(&self) -> Offset {
+        self.base_offset()
+            .saturating_add(u64::from(self.last_offset_delta()) + 1)
+    }
+
+    /// How far the last record's offset is from the first's.
+    pub fn last_offset_delta(&self) -> u32 {
+        u32::from_be_bytes(self.field(at::LAST_OFFSET_DELTA))
+    }
+
+    /// The Raft term in which it was appended, once stamped.
+    pub fn leader_epoch(&self) -> i32 {
+        i32::from_be_bytes(self.field(at::LEADER_EPOCH))
+    }
+
+    /// How many records it holds.
+    pub fn record_count(&self) -> u32 {
+        u32::from_be_bytes(self.field(at::RECORD_COUNT))
+    }
+
+    /// The latest of its records' timestamps.
+    pub fn max_timestamp(&self) -> i64 {
+        i64::from_be_bytes(self.field(at::MAX_TIMESTAMP))
+    }
+
+    /// Its codec.
+    pub fn compression(&self) -> Compression {
+        Compression::ALL[usize::from(self.attributes() & CODEC_BITS)]
+    }
+
+    /// Its producer, if that is an idempotent one.
+    pub fn producer(&self) -> Option<ProducerStamp> {
+        let stamp = ProducerStamp {
+            id: i64::from_be_bytes(self.field(at::PRODUCER_ID)),
+            epoch: i16::from_be_bytes(self.field(at::PRODUCER_EPOCH)),
+            sequence: i32::from_be_bytes(self.field(at::BASE_SEQUENCE)),
+        };
+        (stamp.id >= 0).then_some(stamp)
+    }
+
+    /// The encoded batch.
+    pub fn bytes(&self) -> &Bytes {
+        &self.0
+    }
+
+    /// The encoded batch.
+    pub fn into_bytes(self) -> Bytes {
+        self.0
+    }
+
+    fn attributes(&self) -> u16 {
+        u16::from_be_bytes(self.field(at::ATTRIBUTES))
+    }
+
+    fn field<const N: usize>(&self, at: usize) -> [u8; N] {
+        *self.0[at..]
+            .first_chunk()
+            .expect("a batch is at least as long as its header")
+    }
+}
+
+pub(crate) fn put<const N: usize>(batch: &mut [u8], at: usize, field: [u8; N]) {
+    batch[at..at + N].copy_from_slice(&field);
+}
+
+pub(crate) fn put_producer(batch: &mut [u8], producer: Option<ProducerStamp>) {
+    let stamp = producer.unwrap_or(ProducerStamp {
+        id: -1,
+        epoch: -1,
+        sequence: -1,
+    });
+    put(batch, at::PRODUCER_ID, stamp.id.to_be_bytes());
+    put(batch, at::PRODUCER_EPOCH, stamp.epoch.to_be_bytes());
+    put(batch, at::BASE_SEQUENCE, stamp.sequence.to_be_bytes());
+}
+
+/// Writes the checksum.
+pub(crate) fn seal(mut batch: Vec<u8>) -> Batch {
+    let checksum = checksum(&batch);
+    put(&mut batch, at::CHECKSUM, checksum.to_be_bytes());
+    Batch(batch.into())
+}
+
+fn checksum(batch: &[u8]) -> u32 {
+    crc_fast::crc32_iscsi(&batch[at::ATTRIBUTES..])
+}
+
+#[cfg(test)]
+mod tests;

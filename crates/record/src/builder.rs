@@ -1,0 +1,109 @@
+//! Packs records into a batch.
+
+use crate::batch::{MAGIC, at, put, put_producer, seal};
+use crate::record::varint_bytes;
+use crate::{BATCH_HEADER_BYTES, Batch, Compression, ProducerStamp, Record};
+
+/// A batch that is being filled. Each record is copied once, when it is pushed.
+#[derive(Debug)]
+pub struct BatchBuilder {
+    bytes: Vec<u8>,
+    count: u32,
+    base_timestamp: i64,
+    max_timestamp: i64,
+}
+
+impl Default for BatchBuilder {
+    fn default() -> Self {
+        Self::with_capacity(0)
+    }
+}
+
+impl BatchBuilder {
+    /// An empty batch, with room to reach `capacity_bytes` without moving.
+    pub fn with_capacity(capacity_bytes: usize) -> Self {
+        let mut bytes = Vec::with_capacity(capacity_bytes.max(BATCH_HEADER_BYTES));
+        bytes.resize(BATCH_HEADER_BYTES, 0);
+        Self {
+            bytes,
+            count: 0,
+            base_timestamp: 0,
+            max_timestamp: i64::MIN,
+        }
+    }
+
+    /// Adds a record.
+    pub fn push(&mut self, record: &Record) {
+        if self.count == 0 {
+            self.base_timestamp = record.timestamp;
+        }
+        self.bytes.reserve(self.size_with(record) - self.size());
+        record.encode(self.timestamp_delta(record), self.count, &mut self.bytes);
+        self.max_timestamp = self.max_timestamp.max(record.timestamp);
+        self.count += 1;
+    }
+
+    /// How many records it holds.
+    pub fn record_count(&self) -> u32 {
+        self.count
+    }
+
+    /// Its size in bytes before compression, header included.
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// What [`size`](Self::size) would be after pushing `record`.
+    pub fn size_with(&self, record: &Record) -> usize {
+        let body = record.body_bytes(self.timestamp_delta(record), self.count);
+        self.size() + varint_bytes(body as i64) + body
+    }
+
+    /// Finishes the batch, which needs at least one record. Records that compression does not shrink are left plain,
+    /// so the batch is never larger than [`size`](Self::size).
+    pub fn finish(self, mut compression: Compression, producer: Option<ProducerStamp>) -> Batch {
+        let mut bytes = self.bytes;
+        if compression != Compression::None {
+            let mut packed = vec![0; BATCH_HEADER_BYTES];
+            match compression.compress(&bytes[BATCH_HEADER_BYTES..], &mut packed) {
+                Ok(()) if packed.len() < bytes.len() => bytes = packed,
+                _ => compression = Compression::None,
+            }
+        }
+        let length = (bytes.len() - at::LEADER_EPOCH) as u32;
+        put(&mut bytes, at::LENGTH, length.to_be_bytes());
+        put(&mut bytes, at::LEADER_EPOCH, (-1i32).to_be_bytes());
+        put(&mut bytes, at::MAGIC, [MAGIC]);
+        put(
+            &mut bytes,
+            at::ATTRIBUTES,
+            (compression as u16).to_be_bytes(),
+        );
+        put(
+            &mut bytes,
+            at::LAST_OFFSET_DELTA,
+            self.count.saturating_sub(1).to_be_bytes(),
+        );
+        put(
+            &mut bytes,
+            at::BASE_TIMESTAMP,
+            self.base_timestamp.to_be_bytes(),
+        );
+        put(
+            &mut bytes,
+            at::MAX_TIMESTAMP,
+            self.max_timestamp.to_be_bytes(),
+        );
+        put(&mut bytes, at::RECORD_COUNT, self.count.to_be_bytes());
+        put_producer(&mut bytes, producer);
+        seal(bytes)
+    }
+
+    fn timestamp_delta(&self, record: &Record) -> i64 {
+        if self.count == 0 {
+            0
+        } else {
+            record.timestamp.wrapping_sub(self.base_timestamp)
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! Records, the batch format that carries them, the ids that name things, and the choice of partition.
+//!
+//! A batch is Kafka's v2 record batch, on the wire and on disk. This crate does no I/O and is shared by nodes and
+//! clients. Start with [`Batch`].
+
+mod batch;
+mod builder;
+mod compression;
+mod ids;
+mod partitioner;
+mod record;
+
+pub use batch::{BATCH_HEADER_BYTES, Batch, BatchError, ProducerStamp, next_sequence};
+pub use builder::BatchBuilder;
+pub use compression::Compression;
+pub use ids::{NodeId, Offset, TopicId};
+pub use partitioner::partition_for_key;
+pub use record::{Header, Record, Records, now_ms};

@@ -1,0 +1,1 @@
+//! Millrace's Raft groups, peer transport and liveness.

@@ -1,0 +1,1 @@
+//! Millrace's journal, checkpoints and key-value store.
