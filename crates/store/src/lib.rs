@@ -1,1 +1,41 @@
-//! Millrace's journal, checkpoints and key-value store.
+//! A node's data folder: one journal for every replica's frames, and keys that say where things are.
+//!
+//! Nothing is durable until it is in the journal or the checkpoint log; sled can always be rebuilt from those two.
+//! The store knows nothing of Raft's rules or of the network. Start with [`Store`], then `recovery`.
+
+mod checkpoint;
+mod error;
+mod fs;
+mod identity;
+mod journal;
+mod keys;
+mod log;
+mod recovery;
+mod store;
+mod table;
+#[cfg(test)]
+mod tests;
+
+#[allow(missing_docs, reason = "documented in the .proto file")]
+mod disk {
+    include!(concat!(env!("OUT_DIR"), "/millrace.store.rs"));
+}
+
+pub use disk::{EntryId, Vote};
+pub use error::StoreError;
+pub use fs::{File, FileSystem, OsFileSystem};
+pub use identity::Identity;
+pub use journal::{Frame, Location};
+pub use keys::{Changes, ReplicaId, Space};
+pub use log::LogSummary;
+pub use store::{Store, StoreSettings};
+
+/// The unit that a disk may tear. No two writes to either log share one.
+const SECTOR_BYTES: usize = 4096;
+
+/// The CRC32C of `parts`, one after another.
+fn checksum(parts: &[&[u8]]) -> u32 {
+    let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi);
+    parts.iter().for_each(|part| digest.update(part));
+    digest.finalize() as u32
+}

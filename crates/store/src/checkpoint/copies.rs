@@ -1,0 +1,222 @@
+//! The checkpoint log: two identical files, each a full copy of the keys followed by the checkpoints since.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::{Buf, BufMut, Bytes};
+use prost::Message;
+
+use crate::disk::{Change, Checkpoint};
+use crate::error::At;
+use crate::journal::Salt;
+use crate::table::Table;
+use crate::{File, FileSystem, SECTOR_BYTES, StoreError};
+
+const NAMES: [&str; 2] = ["a", "b"];
+const HEADER_BYTES: usize = 16;
+/// A full copy is written in parts of about this size.
+const PART_BYTES: usize = 1 << 20;
+/// The log starts over when it is this many times its full copy.
+const MAX_GROWTH: u64 = 4;
+
+/// How far a log goes.
+#[derive(Clone, Copy, Default)]
+pub struct Extent {
+    /// Rises each time the log starts over.
+    generation: u64,
+    pub sequence: u64,
+    pub replay_from: u64,
+    full_copy_bytes: u64,
+    bytes: u64,
+    /// Both files hold every record and nothing else.
+    pub in_step: bool,
+}
+
+pub struct CheckpointLog {
+    fs: Arc<dyn FileSystem>,
+    dir: PathBuf,
+    salt: Salt,
+    files: Vec<Box<dyn File>>,
+    pub extent: Extent,
+}
+
+impl CheckpointLog {
+    /// A log with no files yet. [`start_over`](Self::start_over) makes them.
+    pub fn new(fs: Arc<dyn FileSystem>, dir: &Path, salt: Salt) -> Self {
+        Self {
+            fs,
+            dir: dir.into(),
+            salt,
+            files: Vec::new(),
+            extent: Extent::default(),
+        }
+    }
+
+    /// Finds the latest checkpoint that the two files hold between them.
+    pub fn open(fs: Arc<dyn FileSystem>, dir: &Path, salt: Salt) -> Result<Self, StoreError> {
+        let mut log = Self::new(fs, dir, salt);
+        for name in NAMES {
+            log.files.extend(log.fs.open(&dir.join(name)).at(dir)?);
+        }
+        // A crash while starting over leaves the files in different generations.
+        let mut generations: Vec<_> = log
+            .files
+            .iter()
+            .filter_map(|file| Some(log.record(&**file, 0)?.0))
+            .collect();
+        generations.dedup();
+        let extents = generations
+            .iter()
+            .map(|&generation| log.scan(generation, |_| Ok(())));
+        let extents = extents
+            .collect::<Result<Vec<_>, _>>()?
+            .into_iter()
+            .filter(|extent| extent.full_copy_bytes > 0);
+        log.extent = extents
+            .max_by_key(|extent| (extent.sequence, extent.generation))
+            .ok_or_else(|| {
+                StoreError::damaged(dir, "neither of its files holds a whole copy of the keys")
+            })?;
+        Ok(log)
+    }
+
+    /// Plays the log into an empty table.
+    pub fn rebuild(&self, table: &mut Table) -> Result<(), StoreError> {
+        let played = self.scan(self.extent.generation, |checkpoint| table.apply(checkpoint))?;
+        if played.bytes != self.extent.bytes {
+            return Err(StoreError::damaged(
+                &self.dir,
+                "it reads differently from one time to the next",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Reads one generation, taking each record from whichever file has it intact.
+    fn scan(
+        &self,
+        generation: u64,
+        mut visit: impl FnMut(&Checkpoint) -> Result<(), StoreError>,
+    ) -> Result<Extent, StoreError> {
+        let mut extent = Extent {
+            generation,
+            in_step: self.files.len() == NAMES.len(),
+            ..Extent::default()
+        };
+        loop {
+            let copies = self
+                .files
+                .iter()
+                .filter_map(|file| self.record(&**file, extent.bytes));
+            let mut copies: Vec<_> = copies.filter(|(found, _)| *found == generation).collect();
+            let everywhere = copies.len() == NAMES.len();
+            let Some((_, body)) = copies.pop() else { break };
+            extent.in_step &= everywhere;
+            extent.bytes += (HEADER_BYTES + body.len()).next_multiple_of(SECTOR_BYTES) as u64;
+            let checkpoint = Checkpoint::decode(body).at(&self.dir)?;
+            if extent.full_copy_bytes == 0 && !checkpoint.partial {
+                extent.full_copy_bytes = extent.bytes;
+            }
+            (extent.sequence, extent.replay_from) = (checkpoint.sequence, checkpoint.replay_from);
+            visit(&checkpoint)?;
+        }
+        extent.in_step &= self
+            .files
+            .iter()
+            .all(|file| file.size().is_ok_and(|size| size == extent.bytes));
+        Ok(extent)
+    }
+
+    /// The generation and body of the record at `offset`. One that cannot be read counts as damaged.
+    fn record(&self, file: &dyn File, offset: u64) -> Option<(u64, Bytes)> {
+        let header = file.read_at(offset, HEADER_BYTES).ok()??;
+        let mut fields = &header[4..];
+        let (length, generation) = (fields.get_u32_le() as usize, fields.get_u64_le());
+        let record = Bytes::from(file.read_at(offset, HEADER_BYTES + length).ok()??);
+        (record[..4] == self.salt.checksum(offset, &record[4..]))
+            .then(|| (generation, record.slice(HEADER_BYTES..)))
+    }
+
+    pub fn append(&mut self, checkpoint: &Checkpoint) -> Result<(), StoreError> {
+        self.write(checkpoint)?;
+        self.sync()
+    }
+
+    pub fn has_outgrown(&self, min_bytes: u64) -> bool {
+        self.extent.bytes > min_bytes.max(self.extent.full_copy_bytes * MAX_GROWTH)
+    }
+
+    /// Replaces both files with a full copy of `table`, which must hold the last checkpoint.
+    pub fn start_over(&mut self, table: &Table) -> Result<(), StoreError> {
+        let drafts = NAMES.map(|name| self.dir.join(name).with_extension("new"));
+        self.files = drafts
+            .iter()
+            .map(|draft| self.fs.create(draft).at(draft))
+            .collect::<Result<_, _>>()?;
+        let Extent {
+            generation,
+            sequence,
+            replay_from,
+            ..
+        } = self.extent;
+        self.extent = Extent {
+            generation: generation + 1,
+            in_step: true,
+            ..Extent::default()
+        };
+        let mut part = Checkpoint {
+            sequence,
+            replay_from,
+            partial: true,
+            ..Checkpoint::default()
+        };
+        let mut part_bytes = 0;
+        table.copy(|key, value| {
+            part_bytes += key.len() + value.len();
+            part.changes.push(Change {
+                key,
+                value: Some(value),
+            });
+            if part_bytes >= PART_BYTES {
+                self.write(&part)?;
+                part.changes.clear();
+                part_bytes = 0;
+            }
+            Ok(())
+        })?;
+        self.append(&Checkpoint {
+            partial: false,
+            ..part
+        })?;
+        self.extent.full_copy_bytes = self.extent.bytes;
+        for (draft, name) in drafts.iter().zip(NAMES) {
+            self.fs.rename(draft, &self.dir.join(name)).at(draft)?;
+        }
+        self.fs.sync_dir(&self.dir).at(&self.dir)
+    }
+
+    fn write(&mut self, checkpoint: &Checkpoint) -> Result<(), StoreError> {
+        let mut record = vec![0; 4];
+        record.put_u32_le(checkpoint.encoded_len() as u32);
+        record.put_u64_le(self.extent.generation);
+        checkpoint.encode(&mut record).at(&self.dir)?;
+        let checksum = self.salt.checksum(self.extent.bytes, &record[4..]);
+        record[..4].copy_from_slice(&checksum);
+        record.resize(record.len().next_multiple_of(SECTOR_BYTES), 0);
+        self.files
+            .iter()
+            .try_for_each(|file| file.write_at(self.extent.bytes, &record))
+            .at(&self.dir)?;
+        self.extent.bytes += record.len() as u64;
+        (self.extent.sequence, self.extent.replay_from) =
+            (checkpoint.sequence, checkpoint.replay_from);
+        Ok(())
+    }
+
+    fn sync(&self) -> Result<(), StoreError> {
+        self.files
+            .iter()
+            .try_for_each(|file| file.sync())
+            .at(&self.dir)
+    }
+}

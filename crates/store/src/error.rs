@@ -1,0 +1,73 @@
+//! Why the store refuses a folder, or stops.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use millrace_record::NodeId;
+
+/// Why the store refuses a folder, fails a read, or stops.
+#[derive(Clone, Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum StoreError {
+    #[error("another process is using {dir}; stop it, or give this node another --data-dir")]
+    InUse { dir: PathBuf },
+    #[error("{dir} belongs to node {owner}, not node {node}; check --node-id and --data-dir")]
+    WrongNode {
+        dir: PathBuf,
+        owner: NodeId,
+        node: NodeId,
+    },
+    #[error(
+        "{dir} has format version {found} and this release reads version {known}; run a newer release"
+    )]
+    UnknownFormat {
+        dir: PathBuf,
+        found: String,
+        known: u32,
+    },
+    #[error(
+        "{path} is damaged: {what}; keep the folder as it is, and see \"Damage\" in docs/guarantees.md"
+    )]
+    Damaged { path: PathBuf, what: String },
+    #[error(
+        "cannot use {path}: {cause}; check the disk, its free space and the folder's permissions"
+    )]
+    Io {
+        path: PathBuf,
+        cause: Arc<io::Error>,
+    },
+    #[error("entry {index} does not follow a log that ends before {end}")]
+    Gap { index: u64, end: u64 },
+    #[error("the store has stopped")]
+    Stopped,
+}
+
+impl StoreError {
+    pub(crate) fn damaged(path: &Path, what: impl Into<String>) -> Self {
+        Self::Damaged {
+            path: path.into(),
+            what: what.into(),
+        }
+    }
+}
+
+impl From<StoreError> for io::Error {
+    fn from(error: StoreError) -> Self {
+        Self::other(error)
+    }
+}
+
+/// Names the file that an I/O error is about.
+pub(crate) trait At<T> {
+    fn at(self, path: &Path) -> Result<T, StoreError>;
+}
+
+impl<T, E: Into<io::Error>> At<T> for Result<T, E> {
+    fn at(self, path: &Path) -> Result<T, StoreError> {
+        self.map_err(|cause| StoreError::Io {
+            path: path.into(),
+            cause: Arc::new(cause.into()),
+        })
+    }
+}

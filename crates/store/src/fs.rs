@@ -1,0 +1,133 @@
+//! The files under the store, behind a trait so that tests can cut the power.
+
+#[cfg(test)]
+pub(crate) mod simulated;
+
+use std::fs::{self, OpenOptions, TryLockError};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+/// Files and folders. A change to a folder's entries is durable only after [`sync_dir`](Self::sync_dir).
+pub trait FileSystem: Send + Sync {
+    /// Creates a folder and any missing parents, durably.
+    fn create_dir(&self, dir: &Path) -> io::Result<()>;
+    /// The names in a folder.
+    fn list(&self, dir: &Path) -> io::Result<Vec<String>>;
+    /// Creates or empties a file.
+    fn create(&self, path: &Path) -> io::Result<Box<dyn File>>;
+    /// Creates a file that will only be given whole, aligned sectors, and so can bypass the page cache.
+    fn create_direct(&self, path: &Path) -> io::Result<Box<dyn File>> {
+        self.create(path)
+    }
+    /// Opens a file, or returns `None` if there is none.
+    fn open(&self, path: &Path) -> io::Result<Option<Box<dyn File>>>;
+    /// Renames a file, replacing any at `to`.
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+    /// Removes a file.
+    fn remove(&self, path: &Path) -> io::Result<()>;
+    /// Makes a folder's entries durable.
+    fn sync_dir(&self, dir: &Path) -> io::Result<()>;
+    /// Claims a folder until the result is dropped, or returns `None` if another process has.
+    fn lock(&self, dir: &Path) -> io::Result<Option<Box<dyn Send + Sync>>>;
+}
+
+/// An open file.
+pub trait File: Send + Sync {
+    /// Its size in bytes.
+    fn size(&self) -> io::Result<u64>;
+    /// Reads `length` bytes, or returns `None` if the file ends before they do.
+    fn read_at(&self, offset: u64, length: usize) -> io::Result<Option<Vec<u8>>>;
+    /// Writes all of `bytes`.
+    fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    /// Makes its contents and size durable.
+    fn sync(&self) -> io::Result<()>;
+}
+
+/// The operating system's files.
+pub struct OsFileSystem;
+
+impl FileSystem for OsFileSystem {
+    fn create_dir(&self, dir: &Path) -> io::Result<()> {
+        let dir = std::path::absolute(dir)?;
+        let missing = dir.ancestors().take_while(|dir| !dir.exists()).count();
+        fs::create_dir_all(&dir)?;
+        dir.ancestors()
+            .skip(1)
+            .take(missing)
+            .try_for_each(|parent| self.sync_dir(parent))
+    }
+
+    fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
+        fs::read_dir(dir)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+            .collect()
+    }
+
+    fn create(&self, path: &Path) -> io::Result<Box<dyn File>> {
+        Ok(Box::new(fs::File::create(path)?))
+    }
+
+    #[cfg(target_os = "linux")]
+    fn create_direct(&self, path: &Path) -> io::Result<Box<dyn File>> {
+        let file = fs::File::create(path)?;
+        match rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::DIRECT) {
+            // A file system without direct I/O is slower, and no less durable.
+            Ok(()) | Err(rustix::io::Errno::INVAL) => Ok(Box::new(file)),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn open(&self, path: &Path) -> io::Result<Option<Box<dyn File>>> {
+        match OpenOptions::new().read(true).write(true).open(path) {
+            Ok(file) => Ok(Some(Box::new(file))),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::rename(from, to)
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        fs::remove_file(path)
+    }
+
+    fn sync_dir(&self, dir: &Path) -> io::Result<()> {
+        fs::File::open(dir)?.sync_all()
+    }
+
+    fn lock(&self, dir: &Path) -> io::Result<Option<Box<dyn Send + Sync>>> {
+        let folder = fs::File::open(dir)?;
+        match folder.try_lock() {
+            Ok(()) => Ok(Some(Box::new(folder))),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error),
+        }
+    }
+}
+
+impl File for fs::File {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    fn read_at(&self, offset: u64, length: usize) -> io::Result<Option<Vec<u8>>> {
+        // The length may come from damaged bytes, so it is checked before anything is allocated.
+        if offset + length as u64 > self.size()? {
+            return Ok(None);
+        }
+        let mut bytes = vec![0; length];
+        self.read_exact_at(&mut bytes, offset)?;
+        Ok(Some(bytes))
+    }
+
+    fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.write_all_at(bytes, offset)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync_data()
+    }
+}

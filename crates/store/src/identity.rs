@@ -1,0 +1,107 @@
+//! The file that says whose folder this is.
+
+use std::path::Path;
+
+use millrace_record::NodeId;
+use uuid::Uuid;
+
+use crate::error::At;
+use crate::{FileSystem, StoreError, checksum};
+
+/// The version of everything in a data folder.
+const FORMAT: u32 = 1;
+const NAME: &str = "identity";
+const MAX_BYTES: u64 = 4096;
+
+/// Whose folder this is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Identity {
+    /// The node's id.
+    pub node: NodeId,
+    /// Made with the folder, so that an empty folder cannot pass for the node that it replaces.
+    pub incarnation: Uuid,
+    /// The cluster, once the node belongs to one.
+    pub cluster: Option<Uuid>,
+}
+
+impl Identity {
+    pub(crate) fn load(fs: &dyn FileSystem, dir: &Path) -> Result<Option<Self>, StoreError> {
+        let path = dir.join(NAME);
+        let Some(file) = fs.open(&path).at(&path)? else {
+            return Ok(None);
+        };
+        let bytes = file
+            .read_at(0, file.size().at(&path)?.min(MAX_BYTES) as usize)
+            .at(&path)?
+            .unwrap_or_default();
+        let text = String::from_utf8_lossy(&bytes);
+        let intact = text
+            .rsplit_once("checksum ")
+            .is_some_and(|(body, _)| with_checksum(body) == text);
+        if !intact {
+            return Err(StoreError::damaged(&path, "it fails its checksum"));
+        }
+        let field = |name| {
+            text.lines()
+                .find_map(|line| line.strip_prefix(name))
+                .unwrap_or_default()
+        };
+        if field("format ") != FORMAT.to_string() {
+            return Err(StoreError::UnknownFormat {
+                dir: dir.into(),
+                found: field("format ").into(),
+                known: FORMAT,
+            });
+        }
+        match (field("node ").parse(), field("incarnation ").parse()) {
+            (Ok(node), Ok(incarnation)) => Ok(Some(Self {
+                node: NodeId(node),
+                incarnation,
+                cluster: field("cluster ").parse().ok(),
+            })),
+            _ => Err(StoreError::damaged(&path, "it names no node")),
+        }
+    }
+
+    pub(crate) fn save(&self, fs: &dyn FileSystem, dir: &Path) -> Result<(), StoreError> {
+        let Self {
+            node,
+            incarnation,
+            cluster,
+        } = self;
+        let cluster = cluster.map_or("none".into(), |id| id.to_string());
+        let body = format!(
+            "millrace data folder\nformat {FORMAT}\nnode {node}\nincarnation {incarnation}\ncluster {cluster}\n"
+        );
+        let draft = dir.join(NAME).with_extension("new");
+        let file = fs.create(&draft).at(&draft)?;
+        file.write_at(0, with_checksum(&body).as_bytes())
+            .and_then(|()| file.sync())
+            .at(&draft)?;
+        fs.rename(&draft, &dir.join(NAME))
+            .and_then(|()| fs.sync_dir(dir))
+            .at(dir)
+    }
+}
+
+fn with_checksum(body: &str) -> String {
+    format!("{body}checksum {:08x}\n", checksum(&[body.as_bytes()]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::OsFileSystem;
+
+    #[test]
+    fn a_folder_from_a_later_release_is_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(
+            dir.path().join(NAME),
+            with_checksum("millrace data folder\nformat 2\n"),
+        )
+        .unwrap();
+        let error = Identity::load(&OsFileSystem, dir.path()).unwrap_err();
+        assert!(matches!(error, StoreError::UnknownFormat { found, .. } if found == "2"));
+    }
+}

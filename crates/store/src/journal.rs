@@ -1,0 +1,146 @@
+//! The journal: one sequence of files for all replicas, written by one thread with one sync for whatever is waiting.
+
+mod format;
+mod queue;
+mod reader;
+mod replay;
+mod writer;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::{Notify, Semaphore};
+
+pub use format::{Frame, Kind, Location, Position, Salt};
+pub use queue::{Cut, Waiter};
+pub use replay::replay;
+
+use crate::error::At;
+use crate::{FileSystem, StoreError, StoreSettings};
+use queue::Queue;
+
+/// Reads that may be at the disk at once.
+const CONCURRENT_READS: usize = 8;
+
+/// The journal's folder.
+#[derive(Clone)]
+pub struct Files {
+    pub fs: Arc<dyn FileSystem>,
+    pub dir: PathBuf,
+    pub salt: Salt,
+}
+
+impl Files {
+    /// The numbers of the files that exist, in order.
+    pub fn numbers(&self) -> Result<Vec<u32>, StoreError> {
+        let names = self.fs.list(&self.dir).at(&self.dir)?;
+        let mut numbers: Vec<_> = names
+            .iter()
+            .filter_map(|name| name.strip_suffix(".journal")?.parse().ok())
+            .collect();
+        numbers.sort_unstable();
+        Ok(numbers)
+    }
+}
+
+pub struct Journal {
+    files: Files,
+    queue: Mutex<Queue>,
+    /// Wakes the writer.
+    work: Condvar,
+    /// Wakes those who wait for the backlog to shrink.
+    drained: Notify,
+    disk_reads: Semaphore,
+}
+
+impl Journal {
+    /// A journal that is synced up to `synced`, and goes on in the new file `file`.
+    pub fn new(
+        files: Files,
+        settings: &StoreSettings,
+        synced: Position,
+        file: u32,
+        checkpoint: u64,
+    ) -> Self {
+        Self {
+            files,
+            queue: Mutex::new(Queue::new(settings, synced, file, checkpoint)),
+            work: Condvar::new(),
+            drained: Notify::new(),
+            disk_reads: Semaphore::new(CONCURRENT_READS),
+        }
+    }
+
+    /// Queues a frame, which can be read from then on.
+    pub fn append(&self, frame: Frame) -> Location {
+        self.queue.lock().push(frame)
+    }
+
+    /// Has the frames queued so far written, and calls `waiter` once they are synced.
+    pub fn flush(&self, waiter: Waiter) {
+        let ready = self.queue.lock().wait(waiter);
+        match ready {
+            Some((waiter, result)) => waiter(result),
+            None => drop(self.work.notify_one()),
+        }
+    }
+
+    /// Blocks until the frames queued so far are synced.
+    pub fn sync(&self) -> Result<(), StoreError> {
+        let (done, result) = std::sync::mpsc::sync_channel(1);
+        self.flush(Box::new(move |result| drop(done.send(result))));
+        result.recv().unwrap_or(Err(StoreError::Stopped))
+    }
+
+    /// Ends the write that is being gathered, so that replay can start after it.
+    pub fn cut(&self) -> Cut {
+        self.queue.lock().cut()
+    }
+
+    /// Has later writes say that this checkpoint is synced.
+    pub fn record_checkpoint(&self, sequence: u64) {
+        self.queue.lock().record_checkpoint(sequence);
+        self.work.notify_one();
+    }
+
+    /// Ends with a write that vouches for all the others, and blocks until it is synced.
+    pub fn finish(&self) -> Result<(), StoreError> {
+        self.queue.lock().push_empty();
+        self.sync()
+    }
+
+    /// Fails everything that waits, now and later, and ends the writer.
+    pub fn stop(&self, reason: StoreError) {
+        let waiters = self.queue.lock().stop(reason.clone());
+        waiters
+            .into_iter()
+            .for_each(|waiter| waiter(Err(reason.clone())));
+        self.work.notify_one();
+        self.drained.notify_waiters();
+    }
+
+    pub fn backlog_bytes(&self) -> usize {
+        self.queue.lock().backlog_bytes
+    }
+
+    pub async fn backlog_below(&self, bytes: usize) {
+        loop {
+            let drained = self.drained.notified();
+            if self.backlog_bytes() < bytes {
+                return;
+            }
+            drained.await;
+        }
+    }
+
+    /// How long the write that is at the disk has been there.
+    pub fn stalled_for(&self) -> Duration {
+        self.queue
+            .lock()
+            .writing
+            .as_ref()
+            .map_or(Duration::ZERO, |(_, since)| since.elapsed())
+    }
+}

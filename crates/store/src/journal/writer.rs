@@ -1,0 +1,91 @@
+//! The thread that writes and syncs the journal.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::format::WriteHeader;
+use super::queue::Write;
+use super::{Journal, Position};
+use crate::error::At;
+use crate::{File, SECTOR_BYTES, StoreError};
+
+/// After this long without a write, an empty one vouches for the last, so that rot in it is not taken for tearing.
+const PAUSE: Duration = Duration::from_millis(100);
+
+impl Journal {
+    /// Writes whatever waits, starting in the new file `first_file`, until the journal is stopped.
+    ///
+    /// A failed write or sync is never tried again, because the kernel may have dropped the pages that it failed on.
+    pub fn write_until_stopped(&self, first_file: u32) -> Result<(), StoreError> {
+        let mut file = self.create_file(first_file)?;
+        while let Some((write, checkpoint)) = self.next_write() {
+            // A seal promises that the next file exists.
+            let next_file = write
+                .seal
+                .then(|| self.create_file(write.start.file + 1))
+                .transpose()?;
+            let bytes = self.encode(&write, checkpoint);
+            if let Err(cause) = file
+                .write_at(write.start.offset.into(), &bytes)
+                .and_then(|()| file.sync())
+            {
+                return Err(cause).at(&write.start.path(&self.files.dir));
+            }
+            let waiters = self.queue.lock().finish_write(&write, bytes);
+            waiters.into_iter().for_each(|waiter| waiter(Ok(())));
+            self.drained.notify_waiters();
+            file = next_file.unwrap_or(file);
+        }
+        Ok(())
+    }
+
+    fn next_write(&self) -> Option<(Arc<Write>, u64)> {
+        let mut queue = self.queue.lock();
+        while queue.stopped.is_none() {
+            if let Some(write) = queue.start_write() {
+                return Some((write, queue.checkpoint));
+            }
+            if !queue.unvouched {
+                self.work.wait(&mut queue);
+            } else if self.work.wait_for(&mut queue, PAUSE).timed_out() {
+                queue.push_empty();
+            }
+        }
+        None
+    }
+
+    fn create_file(&self, number: u32) -> Result<Box<dyn File>, StoreError> {
+        let path = Position::start_of(number).path(&self.files.dir);
+        let file = self.files.fs.create_direct(&path).at(&path)?;
+        // The new file's name must be durable before anything in it is acknowledged.
+        self.files
+            .fs
+            .sync_dir(&self.files.dir)
+            .at(&self.files.dir)?;
+        Ok(file)
+    }
+
+    /// Lays a write out in whole sectors, at an address that direct I/O accepts.
+    fn encode(&self, write: &Write, checkpoint: u64) -> Bytes {
+        let padded = write.length.next_multiple_of(SECTOR_BYTES);
+        let mut buffer = Vec::<u8>::with_capacity(padded + SECTOR_BYTES);
+        let lead = buffer.as_ptr().addr().wrapping_neg() % SECTOR_BYTES;
+        buffer.resize(lead, 0);
+        let header = WriteHeader {
+            length: write.length,
+            seal: write.seal,
+            synced: write.previous_end,
+            checkpoint,
+        };
+        self.files
+            .salt
+            .put_write_header(write.start, header, &mut buffer);
+        for (position, frame) in &write.frames {
+            self.files.salt.put_frame(*position, frame, &mut buffer);
+        }
+        buffer.resize(lead + padded, 0);
+        Bytes::from(buffer).slice(lead..)
+    }
+}

@@ -1,0 +1,82 @@
+//! How keys are laid out, and changes to them that are not in sled yet.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use bytes::{BufMut, Bytes};
+
+/// One copy of one Raft group, on one incarnation of one node. Ids are never used again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ReplicaId(pub u64);
+
+impl ReplicaId {
+    /// Owns the keys that belong to the node itself.
+    pub const NODE: Self = Self(0);
+
+    pub(crate) fn prefix(self) -> [u8; 8] {
+        self.0.to_be_bytes()
+    }
+}
+
+impl From<u64> for ReplicaId {
+    fn from(id: u64) -> Self {
+        Self(id)
+    }
+}
+
+impl fmt::Display for ReplicaId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Divides a replica's keys among their owners. The numbers are on disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Space {
+    /// The store's own: a replica's Raft log, or the node's journal files.
+    Log = 0,
+    /// How far the state machine has got.
+    Applied = 1,
+    /// The state machine's state, the same on every replica.
+    State = 2,
+    /// Where this replica keeps each offset.
+    Offsets = 3,
+    /// Where this replica's timestamps first reach each height.
+    Times = 4,
+}
+
+/// The length of what comes before a key's own bytes.
+pub(crate) const PREFIX_BYTES: usize = 9;
+
+pub(crate) fn full_key(replica: ReplicaId, space: Space, key: &[u8]) -> Bytes {
+    let mut full = Vec::with_capacity(PREFIX_BYTES + key.len());
+    full.put_slice(&replica.prefix());
+    full.put_u8(space as u8);
+    full.put_slice(key);
+    full.into()
+}
+
+/// New values by full key, with `None` for a deletion.
+pub(crate) type ChangeMap = BTreeMap<Bytes, Option<Bytes>>;
+
+/// Changes to one replica's keys, which no checkpoint will separate.
+#[derive(Debug)]
+pub struct Changes {
+    pub(crate) replica: ReplicaId,
+    pub(crate) list: Vec<(Bytes, Option<Bytes>)>,
+}
+
+impl Changes {
+    /// No changes yet.
+    pub fn new(replica: ReplicaId) -> Self {
+        Self {
+            replica,
+            list: Vec::new(),
+        }
+    }
+
+    /// Sets a key, or deletes it if `value` is `None`.
+    pub fn set(&mut self, space: Space, key: &[u8], value: Option<Bytes>) {
+        self.list.push((full_key(self.replica, space, key), value));
+    }
+}

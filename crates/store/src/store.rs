@@ -1,0 +1,391 @@
+//! The store as its users see it.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use bytes::Bytes;
+use millrace_record::NodeId;
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::{oneshot, watch};
+use uuid::Uuid;
+
+use crate::checkpoint::Checkpointer;
+use crate::error::At;
+use crate::journal::{Journal, Position};
+use crate::keys::{ChangeMap, PREFIX_BYTES, full_key};
+use crate::log::Log;
+use crate::recovery::recover;
+use crate::table::TableReader;
+use crate::{
+    Changes, EntryId, FileSystem, Frame, Identity, Location, LogSummary, ReplicaId, Space,
+    StoreError,
+};
+
+/// The store's sizes and times.
+#[derive(Clone, Debug)]
+pub struct StoreSettings {
+    /// A journal file takes no more writes once it is this large. At most 1 GiB.
+    pub journal_file_bytes: usize,
+    /// How much of the journal's end is kept in memory.
+    pub cache_bytes: usize,
+    /// How often changed keys are made durable.
+    pub checkpoint_interval: Duration,
+    /// The checkpoint log never starts over below this size.
+    pub checkpoint_log_bytes: u64,
+}
+
+impl Default for StoreSettings {
+    fn default() -> Self {
+        Self {
+            journal_file_bytes: 64 << 20,
+            cache_bytes: 64 << 20,
+            checkpoint_interval: Duration::from_secs(1),
+            checkpoint_log_bytes: 16 << 20,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Phase {
+    #[default]
+    Open,
+    Closing,
+    Abandoned,
+}
+
+/// What a checkpoint is cut from.
+#[derive(Default)]
+pub(crate) struct State {
+    pub logs: HashMap<ReplicaId, Log>,
+    pub changed_logs: HashSet<ReplicaId>,
+    pub changes: ChangeMap,
+    /// The changes that are on their way to sled.
+    pub in_checkpoint: Arc<ChangeMap>,
+    pub removed: Vec<ReplicaId>,
+    pub checkpoint_waiters: Vec<oneshot::Sender<()>>,
+    pub phase: Phase,
+}
+
+impl State {
+    pub fn new(logs: HashMap<ReplicaId, Log>) -> Self {
+        Self {
+            logs,
+            ..Self::default()
+        }
+    }
+
+    pub fn log_to_change(&mut self, replica: ReplicaId) -> &mut Log {
+        self.changed_logs.insert(replica);
+        self.logs.entry(replica).or_default()
+    }
+}
+
+pub(crate) struct Shared {
+    pub dir: PathBuf,
+    pub settings: StoreSettings,
+    pub journal: Journal,
+    pub state: Mutex<State>,
+    pub checkpoint_wanted: Condvar,
+    table: TableReader,
+    failure: watch::Sender<Option<StoreError>>,
+}
+
+impl Shared {
+    fn abandon(&self, reason: StoreError) {
+        self.journal.stop(reason);
+        let mut state = self.state.lock();
+        state.phase = Phase::Abandoned;
+        state.checkpoint_waiters.clear();
+        self.checkpoint_wanted.notify_one();
+    }
+}
+
+/// An open data folder. Dropping it without [`close`](Self::close) is as safe as a crash.
+pub struct Store {
+    shared: Arc<Shared>,
+    fs: Arc<dyn FileSystem>,
+    identity: Mutex<Identity>,
+    /// The journal's writer, then the checkpointer.
+    threads: Mutex<Vec<JoinHandle<()>>>,
+    _lock: Box<dyn Send + Sync>,
+}
+
+impl Store {
+    /// Opens or creates `node`'s folder, and recovers whatever was acknowledged. Blocks.
+    pub fn open(
+        fs: Arc<dyn FileSystem>,
+        dir: &Path,
+        node: NodeId,
+        settings: StoreSettings,
+    ) -> Result<Arc<Self>, StoreError> {
+        fs.create_dir(dir).at(dir)?;
+        let lock = fs
+            .lock(dir)
+            .at(dir)?
+            .ok_or_else(|| StoreError::InUse { dir: dir.into() })?;
+        let found = recover(&fs, dir, node)?;
+        let journal_dir = found.files.dir.clone();
+        let shared = Arc::new(Shared {
+            dir: dir.into(),
+            journal: Journal::new(
+                found.files,
+                &settings,
+                found.synced,
+                found.next_file,
+                found.log.extent.sequence,
+            ),
+            settings,
+            state: Mutex::new(found.state),
+            checkpoint_wanted: Condvar::new(),
+            table: found.table.reader.clone(),
+            failure: watch::Sender::new(None),
+        });
+        let store = Self {
+            shared: shared.clone(),
+            fs,
+            identity: found.identity.into(),
+            threads: Mutex::default(),
+            _lock: lock,
+        };
+        let mut checkpointer = Checkpointer {
+            shared: shared.clone(),
+            log: found.log,
+            table: found.table,
+        };
+        store.spawn("journal", move || {
+            shared.journal.write_until_stopped(found.next_file)
+        })?;
+        checkpointer.take()?;
+        for number in found.torn_files {
+            store
+                .fs
+                .remove(&Position::start_of(number).path(&journal_dir))
+                .at(&journal_dir)?;
+        }
+        store.spawn("checkpoint", move || checkpointer.run())?;
+        Ok(Arc::new(store))
+    }
+
+    fn spawn(
+        &self,
+        name: &str,
+        work: impl FnOnce() -> Result<(), StoreError> + Send + 'static,
+    ) -> Result<(), StoreError> {
+        let shared = self.shared.clone();
+        let thread = std::thread::Builder::new()
+            .name(name.into())
+            .spawn(move || {
+                if let Err(error) =
+                    catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(StoreError::Stopped))
+                {
+                    shared
+                        .failure
+                        .send_modify(|first| _ = first.get_or_insert(error.clone()));
+                    shared.abandon(error);
+                }
+            });
+        self.threads.lock().push(thread.at(&self.shared.dir)?);
+        Ok(())
+    }
+
+    /// Whose folder this is.
+    pub fn identity(&self) -> Identity {
+        *self.identity.lock()
+    }
+
+    /// Records, durably, the cluster that the folder belongs to. Blocks.
+    pub fn set_cluster(&self, cluster: Uuid) -> Result<(), StoreError> {
+        let identity = Identity {
+            cluster: Some(cluster),
+            ..self.identity()
+        };
+        identity.save(&*self.fs, &self.shared.dir)?;
+        *self.identity.lock() = identity;
+        Ok(())
+    }
+
+    /// Queues a frame and changes its replica's log to match. It can be read at once, and is written with the next
+    /// [`flush`](Self::flush) or checkpoint.
+    pub fn append(&self, frame: Frame) -> Result<Location, StoreError> {
+        let mut state = self.shared.state.lock();
+        let log = state.log_to_change(frame.replica);
+        log.check(&frame)?;
+        let location = self.shared.journal.append(frame.clone());
+        log.record(&frame, location);
+        Ok(location)
+    }
+
+    /// Calls `done`, which must not block, once every frame appended so far is synced or never will be.
+    pub fn flush(&self, done: impl FnOnce(Result<(), StoreError>) + Send + 'static) {
+        self.shared.journal.flush(Box::new(done));
+    }
+
+    /// Resolves once every frame appended so far is synced.
+    pub async fn sync(&self) -> Result<(), StoreError> {
+        let (done, result) = oneshot::channel();
+        self.flush(move |result| drop(done.send(result)));
+        result.await.unwrap_or(Err(StoreError::Stopped))
+    }
+
+    /// The frames at `locations`. Those that come from disk have been checked.
+    pub async fn read(&self, locations: &[Location]) -> Result<Vec<Frame>, StoreError> {
+        self.shared.journal.read(locations).await
+    }
+
+    /// A replica's log at a glance. One that was never written to is empty.
+    pub fn log(&self, replica: ReplicaId) -> LogSummary {
+        self.with_log(replica, Log::summary)
+    }
+
+    /// Where a replica's entries in `indexes` lie, up to the one that reaches `max_bytes`.
+    pub fn entries(
+        &self,
+        replica: ReplicaId,
+        indexes: Range<u64>,
+        max_bytes: u64,
+    ) -> Vec<Location> {
+        self.with_log(replica, |log| log.locations(indexes, max_bytes))
+    }
+
+    /// The last index to purge so that no more than `entries` entries and `bytes` bytes are left, if any.
+    pub fn purge_point(&self, replica: ReplicaId, entries: u64, bytes: u64) -> Option<u64> {
+        self.with_log(replica, |log| log.purge_point(entries, bytes))
+    }
+
+    fn with_log<T: Default>(&self, replica: ReplicaId, look: impl FnOnce(&Log) -> T) -> T {
+        self.shared
+            .state
+            .lock()
+            .logs
+            .get(&replica)
+            .map(look)
+            .unwrap_or_default()
+    }
+
+    /// Changes keys. They can be read at once, and are durable after the next checkpoint.
+    pub fn commit(&self, changes: Changes) {
+        self.shared.state.lock().changes.extend(changes.list);
+    }
+
+    /// Commits `changes`, and in the same checkpoint drops their replica's entries up to and including `through`.
+    /// The frames stay where they are.
+    pub fn commit_and_purge(&self, changes: Changes, through: EntryId) {
+        let mut state = self.shared.state.lock();
+        state.log_to_change(changes.replica).purge(through);
+        state.changes.extend(changes.list);
+    }
+
+    /// Forgets a stopped replica's log and keys, durably after the next checkpoint.
+    pub fn remove(&self, replica: ReplicaId) {
+        let mut state = self.shared.state.lock();
+        state.logs.remove(&replica);
+        state.removed.push(replica);
+    }
+
+    /// Up to `limit` keys of one space with their values, in order, from `from` on.
+    pub async fn scan(
+        &self,
+        replica: ReplicaId,
+        space: Space,
+        from: &[u8],
+        limit: usize,
+    ) -> Result<Vec<(Bytes, Bytes)>, StoreError> {
+        let from = full_key(replica, space, from);
+        let prefix = from.slice(..PREFIX_BYTES);
+        let mut found = ChangeMap::new();
+        {
+            let state = self.shared.state.lock();
+            for layer in [&*state.in_checkpoint, &state.changes] {
+                let changes = layer
+                    .range(from.clone()..)
+                    .take_while(|(key, _)| key.starts_with(&prefix));
+                found.extend(changes.map(|(key, value)| (key.clone(), value.clone())));
+            }
+        }
+        let table = self.shared.table.clone();
+        let scan = tokio::task::spawn_blocking(move || {
+            let deletions = found.values().filter(|value| value.is_none()).count();
+            for pair in table
+                .scan(&prefix, &from)
+                .take(limit.saturating_add(deletions))
+            {
+                let (key, value) = pair?;
+                found.entry(key).or_insert(Some(value));
+            }
+            let live = found
+                .into_iter()
+                .filter_map(|(key, value)| Some((key.slice(PREFIX_BYTES..), value?)));
+            Ok(live.take(limit).collect())
+        });
+        scan.await.unwrap_or(Err(StoreError::Stopped))
+    }
+
+    /// Resolves once everything appended and committed so far is durable.
+    pub async fn checkpoint(&self) -> Result<(), StoreError> {
+        let (done, result) = oneshot::channel();
+        {
+            let mut state = self.shared.state.lock();
+            if state.phase != Phase::Open {
+                return Err(StoreError::Stopped);
+            }
+            state.checkpoint_waiters.push(done);
+        }
+        self.shared.checkpoint_wanted.notify_one();
+        result.await.map_err(|_| StoreError::Stopped)
+    }
+
+    /// How much is appended and not yet synced. Callers keep it bounded.
+    pub fn backlog_bytes(&self) -> usize {
+        self.shared.journal.backlog_bytes()
+    }
+
+    /// Resolves once the backlog is below `bytes`.
+    pub async fn backlog_below(&self, bytes: usize) {
+        self.shared.journal.backlog_below(bytes).await;
+    }
+
+    /// How long the journal has been waiting for the disk.
+    pub fn stalled_for(&self) -> Duration {
+        self.shared.journal.stalled_for()
+    }
+
+    /// Resolves if a write or a sync fails. Nothing is acknowledged after that, and the node must stop.
+    pub async fn failed(&self) -> StoreError {
+        let mut failure = self.shared.failure.subscribe();
+        let failure = failure.wait_for(Option::is_some).await;
+        failure
+            .ok()
+            .and_then(|failure| failure.clone())
+            .unwrap_or(StoreError::Stopped)
+    }
+
+    /// Takes a last checkpoint and stops, so that the next opening need not rebuild anything. Blocks.
+    pub fn close(&self) -> Result<(), StoreError> {
+        {
+            let mut state = self.shared.state.lock();
+            if state.phase == Phase::Open {
+                state.phase = Phase::Closing;
+            }
+        }
+        self.shared.checkpoint_wanted.notify_one();
+        let checkpointer = self.threads.lock().pop();
+        checkpointer.map(JoinHandle::join);
+        self.shared.abandon(StoreError::Stopped);
+        self.shared.failure.borrow().clone().map_or(Ok(()), Err)
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        self.shared.abandon(StoreError::Stopped);
+        self.threads
+            .get_mut()
+            .drain(..)
+            .for_each(|thread| drop(thread.join()));
+    }
+}
