@@ -1,1 +1,44 @@
-//! The Rust client for Millrace.
+//! The Rust client for Millrace: a producer, readers and an admin client, over the public gRPC API.
+//!
+//! It knows nothing of how a node works, and needs a Tokio runtime. Start with [`Client`].
+//!
+//! ```no_run
+//! use millrace_client::{Client, NewTopic, ProducerOptions, Record, StartAt};
+//!
+//! # async fn example() -> Result<(), millrace_client::Error> {
+//! let client = Client::new(["127.0.0.1:7400"]);
+//! client.admin().create_topic(NewTopic::new("email.send")).await?;
+//!
+//! let producer = client.producer("email.send", ProducerOptions::default()).await?;
+//! let delivery = producer.send(Record::new("hello").key("user-1")).await?;
+//! let stored = delivery.await?;
+//! producer.close().await?;
+//!
+//! let start = StartAt::Offset(stored.offset);
+//! let mut reader = client.reader("email.send", stored.partition, start).await?;
+//! assert_eq!(reader.next().await?.value, Some("hello".into()));
+//! # Ok(())
+//! # }
+//! ```
+
+mod admin;
+mod client;
+mod error;
+mod node;
+mod offsets;
+mod producer;
+mod reader;
+mod record;
+mod routes;
+
+pub use admin::{
+    Admin, ClusterStatus, ConfigChange, CreatedTopic, NewTopic, NodeStatus, PartitionDescription,
+    Topic, TopicDescription,
+};
+pub use client::Client;
+pub use error::{Error, ErrorCode};
+pub use millrace_record::{Compression, Header, Offset};
+pub use offsets::{PartitionOffset, StartAt};
+pub use producer::{Delivery, Partitioner, Producer, ProducerOptions, Stored};
+pub use reader::{Reader, TopicReader};
+pub use record::{Record, StoredRecord};

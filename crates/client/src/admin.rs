@@ -1,0 +1,218 @@
+//! Topics and the cluster's status.
+
+mod types;
+
+use std::sync::Arc;
+
+use millrace_proto::v1;
+use tokio::time::{Instant, sleep, timeout_at};
+
+pub use self::types::{
+    ClusterStatus, ConfigChange, CreatedTopic, NewTopic, NodeStatus, PartitionDescription, Topic,
+    TopicDescription,
+};
+use crate::client::RETRY_PAUSE;
+use crate::node::Node;
+use crate::routes::Routes;
+use crate::{Client, Error, ErrorCode, PartitionOffset, StartAt, offsets};
+
+/// Manages topics, and reports on the cluster.
+///
+/// Every call is retried, on any node, until the client's timeout. A change is visible through every live node once
+/// it has succeeded. If one fails, [`Error::outcome_unknown`] says whether it may have been made.
+#[derive(Clone, Debug)]
+pub struct Admin {
+    client: Client,
+}
+
+impl Admin {
+    pub(crate) fn new(client: Client) -> Self {
+        Self { client }
+    }
+
+    /// Creates a topic, and returns once it can be written.
+    ///
+    /// If an attempt's answer is lost and the next finds the topic there, it is taken to be this call's.
+    pub async fn create_topic(&self, topic: NewTopic) -> Result<CreatedTopic, Error> {
+        let NewTopic(request) = &topic;
+        let change = self.change(&request.name, |node, in_doubt| async move {
+            let mut request = request.clone();
+            request.if_not_exists |= in_doubt;
+            let response = node.answer(node.topics().create_topic(request).await)?;
+            Ok(CreatedTopic {
+                topic: Topic::from_node(response.topic)?,
+                created: response.created || in_doubt,
+            })
+        });
+        change.await
+    }
+
+    /// Every topic, in order of name.
+    pub async fn list_topics(&self) -> Result<Vec<Topic>, Error> {
+        let (mut topics, mut page_token) = (Vec::new(), String::new());
+        loop {
+            let request = &v1::ListTopicsRequest { page_token };
+            let page = self.client.ask(|node| async move {
+                node.answer(node.topics().list_topics(request.clone()).await)
+            });
+            let page = page.await?;
+            for topic in page.topics {
+                topics.push(Topic::from_node(Some(topic))?);
+            }
+            if page.next_page_token.is_empty() {
+                return Ok(topics);
+            }
+            page_token = page.next_page_token;
+        }
+    }
+
+    /// A topic's settings, and each partition's leader, replicas and offsets.
+    pub async fn describe_topic(&self, name: &str) -> Result<TopicDescription, Error> {
+        let response = self.client.ask(|node| async move {
+            let request = v1::DescribeTopicRequest { name: name.into() };
+            node.answer(node.topics().describe_topic(request).await)
+        });
+        let response = response.await?;
+        let partitions = response.partitions.into_iter();
+        Ok(TopicDescription {
+            topic: Topic::from_node(response.topic)?,
+            partitions: partitions.map(PartitionDescription::from_node).collect(),
+        })
+    }
+
+    /// Changes a topic's settings, all or none.
+    pub async fn alter_topic(&self, name: &str, change: ConfigChange) -> Result<Topic, Error> {
+        let request = &v1::AlterTopicRequest {
+            name: name.into(),
+            ..change.0
+        };
+        let change = self.change(name, |node, _| async move {
+            node.answer(node.topics().alter_topic(request.clone()).await)
+        });
+        Topic::from_node(change.await?.topic)
+    }
+
+    /// Grows a topic to `partition_count` partitions. The present count changes nothing, and a smaller one is refused.
+    ///
+    /// A key's later records may then go to another partition than its earlier ones.
+    pub async fn resize_topic(&self, name: &str, partition_count: u32) -> Result<Topic, Error> {
+        let change = self.change(name, |node, _| async move {
+            let request = v1::ResizeTopicRequest {
+                name: name.into(),
+                partition_count,
+            };
+            node.answer(node.topics().resize_topic(request).await)
+        });
+        Topic::from_node(change.await?.topic)
+    }
+
+    /// Deletes a topic and its records. A retry never deletes a later topic of the same name.
+    pub async fn delete_topic(&self, name: &str) -> Result<(), Error> {
+        let request = &v1::DeleteTopicRequest {
+            name: name.into(),
+            topic_id: Routes::fetch(&self.client, name).await?.topic.id,
+        };
+        let change = self.change(name, |node, in_doubt| async move {
+            match node.answer(node.topics().delete_topic(request.clone()).await) {
+                Err(error) if in_doubt && error.code() == ErrorCode::TopicNotFound => Ok(()),
+                answer => answer.map(drop),
+            }
+        });
+        change.await
+    }
+
+    /// The offset of `place` in each of a topic's partitions, in order. It fails if any partition stays leaderless.
+    pub async fn list_offsets(
+        &self,
+        topic: &str,
+        place: StartAt,
+    ) -> Result<Vec<PartitionOffset>, Error> {
+        let routes = Routes::fetch(&self.client, topic).await?;
+        let partitions = (0..routes.partition_count()).collect();
+        offsets::find(&self.client, &routes.topic, partitions, place).await
+    }
+
+    /// The offset of `place` in one partition, whatever the state of the others.
+    pub async fn find_offset(
+        &self,
+        topic: &str,
+        partition: u32,
+        place: StartAt,
+    ) -> Result<PartitionOffset, Error> {
+        let routes = Routes::fetch(&self.client, topic).await?;
+        routes.check_partition(partition)?;
+        Ok(offsets::find(&self.client, &routes.topic, vec![partition], place).await?[0])
+    }
+
+    /// The cluster's health, from the first node to answer. That node needs no majority.
+    pub async fn cluster_status(&self) -> Result<ClusterStatus, Error> {
+        let status = self.client.ask(|node| async move {
+            node.answer(node.cluster().get_status(v1::GetStatusRequest {}).await)
+        });
+        let status = status.await?;
+        Ok(ClusterStatus {
+            id: status.id,
+            healthy: status.healthy,
+            problems: status.problems,
+            nodes: status
+                .nodes
+                .into_iter()
+                .map(NodeStatus::from_node)
+                .collect(),
+        })
+    }
+
+    /// Makes a change through one node at a time. `call` is told whether an earlier attempt may have made it.
+    async fn change<T, F>(
+        &self,
+        topic: &str,
+        call: impl Fn(Arc<Node>, bool) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        let timeout = self.client.timeout;
+        let deadline = Instant::now() + timeout;
+        let mut node = self.live_node(topic).await?;
+        let (mut failure, mut in_doubt) = (None, false);
+        loop {
+            let answer = timeout_at(deadline, call(node.clone(), in_doubt)).await;
+            let error = match answer {
+                Ok(Ok(answer)) => return Ok(answer),
+                Ok(Err(error)) => error,
+                Err(_) => {
+                    let message = format!(
+                        "the change to topic {topic:?} was not confirmed; see `millrace cluster status`"
+                    );
+                    let silence = Error::passing(ErrorCode::NotConfirmed, message);
+                    return Err(failure.unwrap_or(silence).with_doubt(true).after(timeout));
+                }
+            };
+            in_doubt |= error.outcome_unknown();
+            if !error.is_retriable() {
+                return Err(error.with_doubt(in_doubt));
+            }
+            let error = error.or_earlier(failure);
+            self.client.demote(&node);
+            let next = timeout_at(deadline, async {
+                sleep(RETRY_PAUSE).await;
+                self.live_node(topic).await
+            });
+            let Ok(Ok(next)) = next.await else {
+                return Err(error.with_doubt(in_doubt).after(timeout));
+            };
+            (node, failure) = (next, Some(error));
+        }
+    }
+
+    /// A node that has just answered, so that a dead or frozen one does not leave a change in doubt.
+    async fn live_node(&self, topic: &str) -> Result<Arc<Node>, Error> {
+        let probe = self.client.ask(|node| async move {
+            match Routes::ask(&self.client, node.clone(), topic).await {
+                Err(error) if error.is_retriable() => Err(error),
+                _ => Ok(node),
+            }
+        });
+        probe.await
+    }
+}

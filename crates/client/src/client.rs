@@ -1,0 +1,187 @@
+//! The entry point, and the search for a node that answers.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until};
+
+use crate::node::{Node, endpoint};
+use crate::{Admin, Error, ErrorCode, Producer, ProducerOptions, Reader, StartAt, TopicReader};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+/// How long a node may be silent before the next one is asked as well.
+const PATIENCE: Duration = Duration::from_millis(200);
+/// The pause before a failed call is made again.
+pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// How long a call may go on failing before that is logged.
+pub(crate) const WARN_AFTER: Duration = Duration::from_secs(2);
+/// The most addresses kept besides those that the client was given.
+const MAX_LEARNED_NODES: usize = 1024;
+
+/// A handle on one cluster. Clones share their connections.
+#[derive(Clone, Debug)]
+pub struct Client {
+    servers: Arc<[String]>,
+    /// The node that answered last comes first.
+    nodes: Arc<Mutex<Vec<Arc<Node>>>>,
+    pub(crate) timeout: Duration,
+}
+
+impl Client {
+    /// A client for the cluster at these `HOST:PORT` addresses. Any one live node will do: the rest are learned.
+    ///
+    /// It connects on first use, so a bad address is reported by the first call.
+    pub fn new(servers: impl IntoIterator<Item = impl ToString>) -> Self {
+        Self {
+            servers: servers
+                .into_iter()
+                .map(|server| server.to_string())
+                .collect(),
+            nodes: Arc::default(),
+            timeout: DEFAULT_TIMEOUT,
+        }
+    }
+
+    /// Bounds each request together with its retries, never a whole stream. 30 s by default, and a year at most.
+    pub fn with_timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout.min(LONGEST_TIMEOUT);
+        self
+    }
+
+    /// Checks that `address` has the form `HOST:PORT`, without looking it up or connecting.
+    pub fn check_address(address: &str) -> Result<(), Error> {
+        endpoint(address).map(drop)
+    }
+
+    /// Manages topics, and reports on the cluster.
+    pub fn admin(&self) -> Admin {
+        Admin::new(self.clone())
+    }
+
+    /// Starts a producer for `topic`, which must exist.
+    pub async fn producer(&self, topic: &str, options: ProducerOptions) -> Result<Producer, Error> {
+        Producer::start(self, topic, options).await
+    }
+
+    /// Starts reading one partition. [`StartAt::End`] is the end as it stands during this call.
+    ///
+    /// An offset that is out of range is reported by the first [`Reader::next`].
+    pub async fn reader(
+        &self,
+        topic: &str,
+        partition: u32,
+        start: StartAt,
+    ) -> Result<Reader, Error> {
+        Reader::open(self, topic, partition, start).await
+    }
+
+    /// Starts reading every partition of `topic` from `start`, and any that is added later from its first record.
+    ///
+    /// [`StartAt::End`] is the end as it stands during this call, so it needs a leader for every partition.
+    pub async fn topic_reader(&self, topic: &str, start: StartAt) -> Result<TopicReader, Error> {
+        TopicReader::open(self, topic, start).await
+    }
+
+    /// The node at `address`, which becomes a candidate for later calls.
+    pub(crate) fn node(&self, address: &str) -> Result<Arc<Node>, Error> {
+        let mut nodes = self.nodes.lock();
+        if let Some(node) = nodes.iter().find(|node| node.address == address) {
+            return Ok(node.clone());
+        }
+        nodes.truncate(self.servers.len() + MAX_LEARNED_NODES - 1);
+        let node = Node::new(address)?;
+        nodes.push(node.clone());
+        Ok(node)
+    }
+
+    /// Every known node, the most promising first.
+    pub(crate) fn candidates(&self) -> Result<Vec<Arc<Node>>, Error> {
+        if self.servers.is_empty() {
+            let message = "the client was given no servers; name at least one node as HOST:PORT";
+            return Err(Error::refused(ErrorCode::InvalidRequest, message));
+        }
+        for server in self.servers.iter() {
+            self.node(server)?;
+        }
+        let mut nodes = self.nodes.lock().clone();
+        nodes.sort_by_cached_key(|node| node.is_avoided());
+        Ok(nodes)
+    }
+
+    pub(crate) fn prefer(&self, node: &Arc<Node>) {
+        let mut nodes = self.nodes.lock();
+        if let Some(place) = nodes.iter().position(|known| Arc::ptr_eq(known, node)) {
+            nodes[..=place].rotate_right(1);
+        }
+    }
+
+    pub(crate) fn demote(&self, node: &Arc<Node>) {
+        self.nodes
+            .lock()
+            .sort_by_key(|known| Arc::ptr_eq(known, node));
+    }
+
+    /// Makes a call that is safe to repeat, until a node answers it, refuses it for good, or the timeout passes.
+    pub(crate) async fn ask<T, F>(&self, call: impl Fn(Arc<Node>) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        self.ask_among(self.candidates()?, self.timeout, call).await
+    }
+
+    /// [`ask`](Self::ask), of these nodes in turn. A silent one is not given up on, but does not delay the others.
+    pub(crate) async fn ask_among<T, F>(
+        &self,
+        nodes: Vec<Arc<Node>>,
+        timeout: Duration,
+        call: impl Fn(Arc<Node>) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        let started = Instant::now();
+        let mut idle: VecDeque<_> = nodes.iter().map(|node| (node.clone(), started)).collect();
+        let mut calls = FuturesUnordered::new();
+        let (mut next_call, mut failure, mut warned) = (started, None, false);
+        loop {
+            let due = idle.front().map(|(_, rested)| next_call.max(*rested));
+            tokio::select! {
+                biased;
+                Some((node, result)) = calls.next() => {
+                    let error: Error = match result {
+                        Err(error) if Error::is_retriable(&error) => error,
+                        answer => {
+                            self.prefer(&node);
+                            return answer.map_err(|error| error.with_doubt(false));
+                        }
+                    };
+                    let error = error.or_earlier(failure.take());
+                    if !warned && (WARN_AFTER..timeout / 2).contains(&started.elapsed()) {
+                        tracing::warn!("{error} (trying for up to {timeout:?})");
+                        warned = true;
+                    }
+                    failure = Some(error);
+                    next_call = Instant::now();
+                    let pause = (started.elapsed() / 4).clamp(RETRY_PAUSE, PATIENCE);
+                    idle.push_back((node, next_call + pause));
+                }
+                () = sleep_until(started + timeout) => {
+                    let addresses: Vec<_> = nodes.iter().map(|node| node.address.as_str()).collect();
+                    let silence = || Error::unreachable(&addresses.join(" or "), "no answer came");
+                    return Err(failure.unwrap_or_else(silence).with_doubt(false).after(timeout));
+                }
+                () = sleep_until(due.unwrap_or(started)), if due.is_some() => {
+                    let (node, _) = idle.pop_front().expect("a call is due only while a node is idle");
+                    let answer = call(node.clone());
+                    calls.push(async move { (node, answer.await) });
+                    next_call = Instant::now() + PATIENCE;
+                }
+            }
+        }
+    }
+}

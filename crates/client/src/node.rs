@@ -1,0 +1,135 @@
+//! The connections to one node, and whether it is worth trying.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use millrace_proto::v1::cluster_service_client::ClusterServiceClient;
+use millrace_proto::v1::record_service_client::RecordServiceClient;
+use millrace_proto::v1::topic_service_client::TopicServiceClient;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Response, Status};
+
+use crate::{Error, ErrorCode};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+/// A frozen node keeps its sockets open, so only an unanswered ping shows it.
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+const PING_TIMEOUT: Duration = Duration::from_secs(3);
+const STREAM_WINDOW_BYTES: u32 = 8 << 20;
+/// Readers are bounded by their credit. This is large so that one that is not being read starves no other.
+const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
+const FRAME_BYTES: u32 = 1 << 20;
+const MAX_RESPONSE_BYTES: usize = 256 << 20;
+/// How long a node is avoided after a failure. It doubles while the failures go on.
+const FIRST_AVOIDANCE: Duration = Duration::from_secs(1);
+const LONGEST_AVOIDANCE: Duration = Duration::from_secs(30);
+
+/// One address. Its connections are made on first use, and again after they break.
+#[derive(Debug)]
+pub(crate) struct Node {
+    pub address: String,
+    calls: Channel,
+    /// Apart from `calls`, so that a node that has stopped taking records still hears everything else.
+    writes: Channel,
+    avoided: Mutex<Option<(Instant, Duration)>>,
+}
+
+pub(crate) fn endpoint(address: &str) -> Result<Endpoint, Error> {
+    let endpoint = Endpoint::from_shared(format!("http://{address}")).ok();
+    let is_host_and_port = |endpoint: &Endpoint| {
+        endpoint.uri().authority().is_some_and(|authority| {
+            authority == address && authority.port().is_some() && !authority.host().is_empty()
+        })
+    };
+    endpoint.filter(is_host_and_port).ok_or_else(|| {
+        let message =
+            format!("{address:?} is not an address; write HOST:PORT, as in 127.0.0.1:7400");
+        Error::refused(ErrorCode::InvalidRequest, message)
+    })
+}
+
+impl Node {
+    pub fn new(address: &str) -> Result<Arc<Self>, Error> {
+        let endpoint = endpoint(address)?
+            .tcp_nodelay(true)
+            .connect_timeout(CONNECT_TIMEOUT)
+            .http2_keep_alive_interval(PING_INTERVAL)
+            .keep_alive_timeout(PING_TIMEOUT)
+            .initial_stream_window_size(STREAM_WINDOW_BYTES)
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+            .max_frame_size(FRAME_BYTES);
+        Ok(Arc::new(Self {
+            address: address.to_owned(),
+            calls: endpoint.connect_lazy(),
+            writes: endpoint.connect_lazy(),
+            avoided: Mutex::default(),
+        }))
+    }
+
+    pub fn cluster(&self) -> ClusterServiceClient<Channel> {
+        ClusterServiceClient::new(self.calls.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+
+    pub fn topics(&self) -> TopicServiceClient<Channel> {
+        TopicServiceClient::new(self.calls.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+
+    pub fn records(&self) -> RecordServiceClient<Channel> {
+        RecordServiceClient::new(self.calls.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+
+    pub fn writer(&self) -> RecordServiceClient<Channel> {
+        RecordServiceClient::new(self.writes.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+
+    /// Unwraps a call's result, and notes what it shows of the node.
+    pub fn answer<T>(&self, result: Result<Response<T>, Status>) -> Result<T, Error> {
+        let response = result.map_err(|status| self.failure(&status))?;
+        *self.avoided.lock() = None;
+        Ok(response.into_inner())
+    }
+
+    /// Explains a failed call, and avoids the node for a while if it was the connection that failed.
+    pub fn failure(&self, status: &Status) -> Error {
+        let error = Error::from_status(&self.address, status);
+        if error.code() == ErrorCode::Unreachable {
+            let mut avoided = self.avoided.lock();
+            *avoided = Some(match *avoided {
+                Some((since, span)) if since.elapsed() < span => (since, span),
+                Some((_, span)) => (Instant::now(), LONGEST_AVOIDANCE.min(span * 2)),
+                None => (Instant::now(), FIRST_AVOIDANCE),
+            });
+        }
+        error
+    }
+
+    pub fn is_avoided(&self) -> bool {
+        let avoided = *self.avoided.lock();
+        avoided.is_some_and(|(since, span)| since.elapsed() < span)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::endpoint;
+
+    #[test]
+    fn an_address_is_a_host_and_a_port_and_nothing_else() {
+        for good in ["127.0.0.1:7400", "[::1]:7400", "node-1.example:80"] {
+            assert!(endpoint(good).is_ok(), "{good}");
+        }
+        for bad in [
+            "",
+            "node",
+            ":7400",
+            "node:99999",
+            "http://node:1",
+            "node:1/x",
+            "a b:1",
+        ] {
+            assert!(endpoint(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Places in a partition, and their offsets.
+
+use millrace_proto::v1::list_offsets_request::Target;
+use millrace_proto::v1::{self, partition_offset};
+use millrace_record::Offset;
+
+use crate::{Client, Error};
+
+/// A place in a partition.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum StartAt {
+    /// The first record that can be read.
+    #[default]
+    Start,
+    /// The next record to be written.
+    End,
+    /// This offset, which may be from the start up to and including the end.
+    Offset(Offset),
+    /// The first record whose timestamp is at least this, in milliseconds since 1970; the end if there is none.
+    Timestamp(i64),
+}
+
+/// The offset of a place in one partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PartitionOffset {
+    /// The partition.
+    pub partition: u32,
+    /// The offset.
+    pub offset: Offset,
+    /// The record's timestamp, when a search by time found one.
+    pub timestamp: Option<i64>,
+}
+
+/// Finds `place` in each of `partitions`, in their order. It fails unless all of them answer.
+pub(crate) async fn find(
+    client: &Client,
+    topic: &v1::Topic,
+    partitions: Vec<u32>,
+    place: StartAt,
+) -> Result<Vec<PartitionOffset>, Error> {
+    let target = match place {
+        StartAt::Start => Target::Position(v1::Position::Start.into()),
+        StartAt::End => Target::Position(v1::Position::End.into()),
+        StartAt::Timestamp(timestamp) => Target::Timestamp(timestamp),
+        StartAt::Offset(offset) => {
+            let given = |partition| PartitionOffset {
+                partition,
+                offset,
+                timestamp: None,
+            };
+            return Ok(partitions.into_iter().map(given).collect());
+        }
+    };
+    let request = &v1::ListOffsetsRequest {
+        topic: topic.name.clone(),
+        topic_id: topic.id.clone(),
+        partitions,
+        target: Some(target),
+    };
+    let ask = client.ask(|node| async move {
+        let response = node.answer(node.records().list_offsets(request.clone()).await)?;
+        if response.offsets.len() != request.partitions.len() {
+            return Err(Error::malformed_answer("leaves out a partition"));
+        }
+        response.offsets.into_iter().map(found).collect()
+    });
+    ask.await
+}
+
+fn found(answer: v1::PartitionOffset) -> Result<PartitionOffset, Error> {
+    match answer.result {
+        Some(partition_offset::Result::Offset(offset)) => Ok(PartitionOffset {
+            partition: answer.partition,
+            offset,
+            timestamp: answer.timestamp,
+        }),
+        Some(partition_offset::Result::Error(error)) => Err(Error::from_node(error)),
+        None => Err(Error::malformed_answer("has no offset")),
+    }
+}

@@ -1,0 +1,208 @@
+//! The idempotent, batching producer.
+//!
+//! Callers put records into the `buffer`. One task, the `sender`, takes batches from it, orders them with a
+//! `sequencer` for each partition, and sends them over `links`.
+
+mod buffer;
+mod delivery;
+mod links;
+mod options;
+mod sender;
+mod sequencer;
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+
+use millrace_proto::v1;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+use self::buffer::{Buffer, size_alone};
+pub use self::delivery::{Delivery, Stored};
+pub use self::options::{Partitioner, ProducerOptions};
+use self::sender::Sender;
+use crate::routes::{RouteWatch, Routes};
+use crate::{Client, Error, ErrorCode, Record};
+
+/// The most headers that a node accepts on a record.
+const MAX_HEADERS: usize = 65_536;
+/// Assumed of a topic that does not state its `max.message.bytes`.
+const DEFAULT_MAX_BATCH_BYTES: usize = 8 << 20;
+
+/// Writes records to one topic. Share it between tasks by reference, or in an `Arc`.
+///
+/// Records for one partition are stored in the order of the calls that sent them, and each only once, however often
+/// the producer has to retry. It retries a batch until the client's timeout has passed since the batch's first record.
+///
+/// When a batch fails for good, so does every record that is queued behind it for that partition. The producer stays
+/// usable, and a failed record is never stored after one that was sent later.
+///
+/// Dropping the producer abandons what is not yet acknowledged, so call [`close`](Self::close).
+#[derive(Debug)]
+pub struct Producer {
+    client: Client,
+    shared: Arc<Shared>,
+    watch: RouteWatch,
+    _sender: AbortOnDropHandle<()>,
+}
+
+#[derive(Debug)]
+struct Shared {
+    buffer: Mutex<Buffer>,
+    /// Wakes the sender.
+    news: Notify,
+    /// Wakes the callers that are waiting for room.
+    room: Notify,
+}
+
+impl Shared {
+    fn adopt(&self, routes: &Routes) {
+        let limit = routes.topic.config.get("max.message.bytes");
+        let limit = limit.and_then(|limit| limit.parse().ok());
+        let led = (0..routes.partition_count()).map(|partition| routes.leader(partition).is_some());
+        self.buffer
+            .lock()
+            .set_layout(limit.unwrap_or(DEFAULT_MAX_BATCH_BYTES), led);
+        self.room.notify_waiters();
+    }
+}
+
+async fn create_id(client: &Client) -> Result<i64, Error> {
+    let created = client.ask(|node| async move {
+        node.answer(
+            node.records()
+                .create_producer(v1::CreateProducerRequest {})
+                .await,
+        )
+    });
+    Ok(created.await?.producer_id)
+}
+
+impl Producer {
+    pub(crate) async fn start(
+        client: &Client,
+        topic: &str,
+        options: ProducerOptions,
+    ) -> Result<Self, Error> {
+        let watch = RouteWatch::start(client, topic).await?;
+        let id = create_id(client).await?;
+        let seed = RandomState::new().hash_one(id) as u32;
+        let shared = Arc::new(Shared {
+            buffer: Mutex::new(Buffer::new(options.clone(), seed)),
+            news: Notify::new(),
+            room: Notify::new(),
+        });
+        let sender = Sender::new(client.clone(), shared.clone(), options, watch.clone(), id);
+        Ok(Self {
+            client: client.clone(),
+            shared,
+            watch,
+            _sender: AbortOnDropHandle::new(tokio::spawn(sender.run())),
+        })
+    }
+
+    /// Queues a record for the partition that its key or the [`Partitioner`] picks. Await the [`Delivery`] for its offset.
+    ///
+    /// It waits only while the buffer is full. If it fails or is cancelled, the record was not queued and no other is
+    /// affected. It fails for a record that is over the topic's `max.message.bytes` before compression.
+    pub async fn send(&self, record: Record) -> Result<Delivery, Error> {
+        self.queue(None, record).await
+    }
+
+    /// Like [`send`](Self::send), to this partition whatever the key. It also fails if there is no such partition.
+    pub async fn send_to(&self, partition: u32, record: Record) -> Result<Delivery, Error> {
+        self.queue(Some(partition), record).await
+    }
+
+    /// How many partitions the topic is known to have. Growth is noticed within about a second.
+    pub fn partition_count(&self) -> u32 {
+        self.shared.buffer.lock().partition_count()
+    }
+
+    /// Sends what is queued without lingering, and waits until every record sent before this call is settled.
+    ///
+    /// It fails if any record has failed since the last flush, with the first such error.
+    pub async fn flush(&self) -> Result<(), Error> {
+        let last_deliveries = self.shared.buffer.lock().flush();
+        self.shared.news.notify_one();
+        let mut failure = None;
+        for delivery in last_deliveries {
+            failure = failure.or(delivery.await.err());
+        }
+        let first_failure = self.shared.buffer.lock().take_failure();
+        first_failure.or(failure).map_or(Ok(()), Err)
+    }
+
+    /// [Flushes](Self::flush), then stops the producer.
+    pub async fn close(self) -> Result<(), Error> {
+        self.flush().await
+    }
+
+    async fn queue(&self, partition: Option<u32>, record: Record) -> Result<Delivery, Error> {
+        let record = record.timestamped();
+        if record.headers.len() > MAX_HEADERS {
+            let message = format!(
+                "a record has {} headers, over the limit of {MAX_HEADERS}; send fewer",
+                record.headers.len()
+            );
+            return Err(Error::refused(ErrorCode::TooLarge, message));
+        }
+        let size = size_alone(&record);
+        match self.try_queue(partition, &record, size) {
+            Ok(Some(delivery)) => return Ok(delivery),
+            Ok(None) => {}
+            // The topic may have grown, or had its limit raised, a moment ago.
+            Err(_) => Box::pin(self.refresh()).await?,
+        }
+        loop {
+            let room = self.shared.room.notified();
+            if let Some(delivery) = self.try_queue(partition, &record, size)? {
+                return Ok(delivery);
+            }
+            room.await;
+        }
+    }
+
+    fn try_queue(
+        &self,
+        partition: Option<u32>,
+        record: &millrace_record::Record,
+        size: usize,
+    ) -> Result<Option<Delivery>, Error> {
+        let mut buffer = self.shared.buffer.lock();
+        if let Some(partition) =
+            partition.filter(|&partition| partition >= buffer.partition_count())
+        {
+            return Err(Error::no_partition(
+                &self.watch.latest().topic.name,
+                partition,
+                buffer.partition_count(),
+            ));
+        }
+        if size > buffer.max_batch_bytes {
+            let message = format!(
+                "a record that takes {size} bytes is over the limit of {} for topic {:?}; split it, or raise the topic's max.message.bytes",
+                buffer.max_batch_bytes,
+                self.watch.latest().topic.name
+            );
+            return Err(Error::refused(ErrorCode::TooLarge, message));
+        }
+        let delivery = buffer.push(partition, record, size, Instant::now);
+        if buffer.has_news() {
+            self.shared.news.notify_one();
+        }
+        Ok(delivery)
+    }
+
+    async fn refresh(&self) -> Result<(), Error> {
+        let known = self.watch.latest();
+        let fresh = Routes::fetch(&self.client, &known.topic.name).await?;
+        if fresh.follow(&known) {
+            self.shared.adopt(&fresh);
+            self.watch.hurry();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,193 @@
+//! The order of one partition's batches: which may be sent, which are sent again, and what a failure means.
+//!
+//! It does no I/O and reads no clock. A partition stores a batch only if its sequence follows the last one's, and
+//! recognises a repeat of its last five, so any batch in the window can be sent any number of times.
+
+use std::collections::VecDeque;
+
+use millrace_record::{ProducerStamp, next_sequence};
+
+use crate::{Error, Offset};
+
+/// As many batches as a partition remembers.
+const WINDOW: usize = 5;
+
+/// Names one sending of one batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Attempt {
+    number: u64,
+    /// Every earlier batch was acknowledged, so a refusal is about this batch and not about them.
+    was_first: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Progress {
+    Waiting,
+    Sent(Attempt),
+    Stored(Offset),
+}
+
+#[derive(Debug)]
+struct Slot<T> {
+    batch: T,
+    progress: Progress,
+    /// Some attempt may have stored it.
+    in_doubt: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Sequencer<T> {
+    /// The next batch's stamp, or `None` once the id's epochs are used up.
+    stamp: Option<ProducerStamp>,
+    window: VecDeque<Slot<T>>,
+    attempts: u64,
+    /// After a failure, only the first batch is sent until it gets through.
+    cautious: bool,
+}
+
+impl<T> Sequencer<T> {
+    pub fn new(producer_id: i64) -> Self {
+        Self {
+            stamp: Some(ProducerStamp {
+                id: producer_id,
+                epoch: 0,
+                sequence: 0,
+            }),
+            window: VecDeque::new(),
+            attempts: 0,
+            cautious: false,
+        }
+    }
+
+    pub fn needs_id(&self) -> bool {
+        self.stamp.is_none()
+    }
+
+    pub fn set_id(&mut self, id: i64) {
+        self.stamp = Some(ProducerStamp {
+            id,
+            epoch: 0,
+            sequence: 0,
+        });
+    }
+
+    /// The oldest batch that is not settled.
+    pub fn first(&self) -> Option<&T> {
+        self.window.front().map(|slot| &slot.batch)
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.stamp.is_some() && self.window.len() < WINDOW
+    }
+
+    pub fn is_cautious(&self) -> bool {
+        self.cautious
+    }
+
+    pub fn be_cautious(&mut self) {
+        self.cautious = true;
+    }
+
+    pub fn awaits_answer(&self) -> bool {
+        self.window
+            .iter()
+            .any(|slot| matches!(slot.progress, Progress::Sent(_)))
+    }
+
+    /// Adds the batch that `build` makes with the next stamp. There must be room.
+    pub fn admit(&mut self, record_count: u32, build: impl FnOnce(ProducerStamp) -> T) {
+        let stamp = self.stamp.as_mut().expect("there is room only with an id");
+        let batch = build(*stamp);
+        stamp.sequence = next_sequence(stamp.sequence, record_count);
+        self.window.push_back(Slot {
+            batch,
+            progress: Progress::Waiting,
+            in_doubt: false,
+        });
+    }
+
+    /// The next batch to send, if any may be sent now.
+    pub fn send(&mut self) -> Option<(Attempt, &T)> {
+        if self.cautious && self.awaits_answer() {
+            return None;
+        }
+        let place = self
+            .window
+            .iter()
+            .position(|slot| slot.progress == Progress::Waiting)?;
+        self.attempts += 1;
+        let attempt = Attempt {
+            number: self.attempts,
+            was_first: place == 0,
+        };
+        let slot = &mut self.window[place];
+        slot.progress = Progress::Sent(attempt);
+        Some((attempt, &slot.batch))
+    }
+
+    /// Whether the answer to `attempt` is still wanted.
+    pub fn awaits(&self, attempt: Attempt) -> bool {
+        self.window
+            .iter()
+            .any(|slot| slot.progress == Progress::Sent(attempt))
+    }
+
+    /// Takes an attempt's answer, and returns whether it is a failure for good, which calls for [`fail`](Self::fail).
+    pub fn answer(&mut self, attempt: Attempt, answer: &Result<Offset, Error>) -> bool {
+        let mut slots = self.window.iter_mut();
+        let Some(slot) = slots.find(|slot| slot.progress == Progress::Sent(attempt)) else {
+            return false;
+        };
+        match answer {
+            Ok(offset) => {
+                slot.progress = Progress::Stored(*offset);
+                self.cautious &= !attempt.was_first;
+                false
+            }
+            Err(error) => {
+                slot.progress = Progress::Waiting;
+                slot.in_doubt |= error.outcome_unknown();
+                self.cautious = true;
+                attempt.was_first && !error.is_retriable()
+            }
+        }
+    }
+
+    /// Stops waiting for the answers that are due. Those attempts may still arrive, at any time.
+    pub fn abandon(&mut self) {
+        for slot in &mut self.window {
+            if matches!(slot.progress, Progress::Sent(_)) {
+                (slot.progress, slot.in_doubt, self.cautious) = (Progress::Waiting, true, true);
+            }
+        }
+    }
+
+    /// The oldest batch and its offset, if it is stored.
+    pub fn take_stored(&mut self) -> Option<(T, Offset)> {
+        let Progress::Stored(offset) = self.window.front()?.progress else {
+            return None;
+        };
+        self.window.pop_front().map(|slot| (slot.batch, offset))
+    }
+
+    /// Gives up on every batch, and returns each with its offset or with whether it may have been stored.
+    ///
+    /// Later batches get a new epoch, and the first of them to be stored shuts out any straggler of this one.
+    pub fn fail(&mut self) -> Vec<(T, Result<Offset, bool>)> {
+        self.abandon();
+        if !self.window.is_empty() {
+            self.stamp = self.stamp.and_then(|stamp| {
+                Some(ProducerStamp {
+                    epoch: stamp.epoch.checked_add(1)?,
+                    sequence: 0,
+                    ..stamp
+                })
+            });
+        }
+        let outcome = |slot: Slot<T>| match slot.progress {
+            Progress::Stored(offset) => (slot.batch, Ok(offset)),
+            _ => (slot.batch, Err(slot.in_doubt)),
+        };
+        self.window.drain(..).map(outcome).collect()
+    }
+}

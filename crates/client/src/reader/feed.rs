@@ -1,0 +1,252 @@
+//! One partition's batches, from whichever node can serve them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream};
+use millrace_proto::v1;
+use millrace_record::{Batch, BatchError, Records};
+use tokio::sync::mpsc;
+use tokio::time::sleep;
+use tonic::{Status, Streaming};
+
+use crate::client::RETRY_PAUSE;
+use crate::node::Node;
+use crate::routes::RouteWatch;
+use crate::{Client, Error, ErrorCode, Offset, StartAt, StoredRecord, offsets};
+
+const MOST_RESPONSE_BYTES: u64 = 1 << 20;
+const MAX_DECOMPRESSED_BYTES: usize = 1 << 30;
+const QUEUED_CREDIT_MESSAGES: usize = 8;
+
+/// The batches of one response, decoded as they are taken.
+#[derive(Default)]
+pub(super) struct Chunk {
+    partition: u32,
+    /// The first batch may begin before this.
+    wanted: Offset,
+    batches: VecDeque<Batch>,
+    /// What is left of the first batch.
+    records: Option<Records>,
+}
+
+impl Chunk {
+    /// The next record, if any is left. A batch that cannot be decoded stays, so it is never skipped in silence.
+    pub fn take(&mut self) -> Result<Option<StoredRecord>, Error> {
+        self.decode().map_err(|cause| {
+            self.records = None;
+            unreadable(self.partition, self.wanted, &cause)
+        })
+    }
+
+    fn decode(&mut self) -> Result<Option<StoredRecord>, BatchError> {
+        while let Some(batch) = self.batches.front() {
+            let records = match &mut self.records {
+                Some(records) => records,
+                none => none.insert(batch.records(MAX_DECOMPRESSED_BYTES)?),
+            };
+            let Some((offset, record)) = records.next().transpose()? else {
+                self.records = None;
+                self.batches.pop_front();
+                continue;
+            };
+            if offset >= self.wanted {
+                self.wanted = offset + 1;
+                return Ok(Some(StoredRecord {
+                    partition: self.partition,
+                    offset,
+                    timestamp: record.timestamp,
+                    key: record.key,
+                    value: record.value,
+                    headers: record.headers,
+                }));
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn unreadable(partition: u32, offset: Offset, cause: &BatchError) -> Error {
+    let message = format!("cannot read partition {partition} from offset {offset}: {cause}");
+    Error::refused(ErrorCode::InvalidBatch, message)
+}
+
+/// An open `FetchStream`.
+struct Subscription {
+    node: Arc<Node>,
+    credit: mpsc::Sender<v1::FetchStreamRequest>,
+    responses: Streaming<v1::FetchStreamResponse>,
+    /// The cost of the last response, which is given back when the next is wanted.
+    owed_bytes: u64,
+}
+
+impl Subscription {
+    async fn open(
+        node: Arc<Node>,
+        start: v1::FetchRequest,
+        credit_bytes: u64,
+    ) -> Result<Self, Error> {
+        let (credit, mut later) = mpsc::channel(QUEUED_CREDIT_MESSAGES);
+        let first = v1::FetchStreamRequest {
+            start: Some(start),
+            credit_bytes,
+        };
+        let requests = stream::iter([first]).chain(stream::poll_fn(move |cx| later.poll_recv(cx)));
+        let responses = node.answer(node.records().fetch_stream(requests).await)?;
+        Ok(Self {
+            node,
+            credit,
+            responses,
+            owed_bytes: 0,
+        })
+    }
+
+    async fn next(&mut self) -> Result<v1::FetchResponse, Error> {
+        if self.owed_bytes > 0 {
+            let credit = v1::FetchStreamRequest {
+                start: None,
+                credit_bytes: self.owed_bytes,
+            };
+            // If the call has ended, the responses say why.
+            _ = self.credit.send(credit).await;
+        }
+        let message = self.responses.message().await;
+        let message = message
+            .and_then(|message| message.ok_or_else(|| Status::unavailable("it ended the stream")))
+            .map_err(|status| self.node.failure(&status))?;
+        self.owed_bytes = message.cost_bytes;
+        message
+            .response
+            .ok_or_else(|| Error::malformed_answer("has no records"))
+    }
+}
+
+pub(super) struct Feed {
+    client: Client,
+    watch: RouteWatch,
+    partition: u32,
+    position: StartAt,
+    credit_bytes: u64,
+    /// The leader when the subscription was opened.
+    leader: Option<u32>,
+    subscription: Option<Subscription>,
+}
+
+impl Feed {
+    /// An endless stream. It owns the read in progress, which is what makes its readers cancel-safe.
+    pub fn chunks(
+        client: &Client,
+        watch: &RouteWatch,
+        partition: u32,
+        position: StartAt,
+        credit_bytes: u64,
+    ) -> BoxStream<'static, Result<Chunk, Error>> {
+        let feed = Self {
+            client: client.clone(),
+            watch: watch.clone(),
+            partition,
+            position,
+            credit_bytes,
+            leader: None,
+            subscription: None,
+        };
+        stream::unfold(
+            feed,
+            |mut feed| async move { Some((feed.next().await, feed)) },
+        )
+        .boxed()
+    }
+
+    async fn next(&mut self) -> Result<Chunk, Error> {
+        let wanted = self.offset().await?;
+        let response = match self.follow(wanted).await {
+            Err(error) if error.is_retriable() => self.recover(wanted).await?,
+            response => response.map_err(|error| error.with_doubt(false))?,
+        };
+        let batches: Result<_, _> = response.batches.into_iter().map(Batch::parse).collect();
+        let batches = batches.map_err(|cause| {
+            self.subscription = None;
+            unreadable(self.partition, wanted, &cause)
+        })?;
+        self.position = StartAt::Offset(response.next_offset.max(wanted));
+        Ok(Chunk {
+            partition: self.partition,
+            wanted,
+            batches,
+            records: None,
+        })
+    }
+
+    async fn offset(&mut self) -> Result<Offset, Error> {
+        if let StartAt::Offset(offset) = self.position {
+            return Ok(offset);
+        }
+        let routes = self.watch.latest();
+        let found = offsets::find(
+            &self.client,
+            &routes.topic,
+            vec![self.partition],
+            self.position,
+        );
+        let offset = found.await?[0].offset;
+        self.position = StartAt::Offset(offset);
+        Ok(offset)
+    }
+
+    /// The stream's next response. It moves with the leader, because a node that is frozen or cut off only falls silent.
+    async fn follow(&mut self, offset: Offset) -> Result<v1::FetchResponse, Error> {
+        let (partition, credit_bytes) = (self.partition, self.credit_bytes);
+        loop {
+            let open = self.subscription.take();
+            let routes = self.watch.latest();
+            if open.is_none() {
+                self.leader = routes.leader(partition);
+            }
+            let (leader, start) = (self.leader, self.request(offset));
+            let read = async {
+                let mut subscription = match open {
+                    Some(subscription) => subscription,
+                    None => {
+                        Subscription::open(routes.node_for(partition).clone(), start, credit_bytes)
+                            .await?
+                    }
+                };
+                Ok::<_, Error>((subscription.next().await?, subscription))
+            };
+            tokio::select! {
+                biased;
+                _ = self.watch.until(|routes| routes.leader(partition) != leader) => {}
+                read = read => {
+                    let (response, subscription) = read?;
+                    self.subscription = Some(subscription);
+                    return Ok(response);
+                }
+            }
+        }
+    }
+
+    /// Reads once from any node. Unlike a stream, that answers even when there are no records, so it can time out.
+    async fn recover(&self, offset: Offset) -> Result<v1::FetchResponse, Error> {
+        self.watch.hurry();
+        sleep(RETRY_PAUSE).await;
+        let request = &self.request(offset);
+        let fetch = self
+            .client
+            .ask(|node| async move { node.answer(node.records().fetch(request.clone()).await) });
+        fetch.await
+    }
+
+    fn request(&self, offset: Offset) -> v1::FetchRequest {
+        let routes = self.watch.latest();
+        v1::FetchRequest {
+            topic: routes.topic.name.clone(),
+            topic_id: routes.topic.id.clone(),
+            partition: self.partition,
+            offset,
+            max_bytes: MOST_RESPONSE_BYTES.min(self.credit_bytes / 2) as u32,
+            max_wait_ms: 0,
+            format: v1::Format::Batches.into(),
+        }
+    }
+}
