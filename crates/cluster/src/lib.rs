@@ -1,1 +1,25 @@
-//! Millrace's metadata: nodes, topics and placement.
+//! The cluster's metadata: its nodes, its topics and their settings, and where each replica lives.
+//!
+//! It knows nothing of records, nor of what runs inside a partition. Start with [`Cluster`]. `founding` forms a cluster,
+//! `state` is what its Raft group replicates, and `reconcile` makes a node's replicas match that.
+
+mod admin;
+mod cluster;
+mod error;
+mod founding;
+mod machine;
+mod placement;
+mod reconcile;
+mod state;
+mod status;
+mod topic;
+
+mod wire {
+    tonic::include_proto!("millrace.cluster");
+}
+
+pub use admin::NewTopic;
+pub use cluster::{Cluster, ClusterSettings, OpenReplica};
+pub use error::{ClusterError, JoinError};
+pub use status::{NodeStatus, Status};
+pub use topic::{Topic, nearest};

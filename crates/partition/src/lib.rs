@@ -1,1 +1,18 @@
-//! One replica of a Millrace partition.
+//! A partition: its offsets and producers, where its batches lie, and how a replica fetches those that it lacks.
+//!
+//! It knows nothing of topics or of any client protocol. Start with [`Partition`], which reaches one from any node,
+//! then `state`, which decides what an append does.
+
+mod index;
+mod partition;
+mod replica;
+mod state;
+mod transfer;
+
+mod wire {
+    include!(concat!(env!("OUT_DIR"), "/millrace.partition.rs"));
+}
+
+pub use partition::{AppendError, Found, Numbering, Partition, ReadError};
+pub use replica::PartitionReplica;
+pub use transfer::Transfers;

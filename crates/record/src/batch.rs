@@ -8,6 +8,9 @@ use crate::{Compression, Offset, Records};
 /// The size of a batch's header.
 pub const BATCH_HEADER_BYTES: usize = 61;
 
+/// No setting lets a batch be larger than this, as stored or decompressed.
+pub const MAX_BATCH_BYTES: usize = 1 << 30;
+
 /// Where each field of the header starts. All are big-endian.
 pub(crate) mod at {
     pub const BASE_OFFSET: usize = 0;

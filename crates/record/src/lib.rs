@@ -10,7 +10,9 @@ mod ids;
 mod partitioner;
 mod record;
 
-pub use batch::{BATCH_HEADER_BYTES, Batch, BatchError, ProducerStamp, next_sequence};
+pub use batch::{
+    BATCH_HEADER_BYTES, Batch, BatchError, MAX_BATCH_BYTES, ProducerStamp, next_sequence,
+};
 pub use builder::BatchBuilder;
 pub use compression::Compression;
 pub use ids::{NodeId, Offset, TopicId};

@@ -1,0 +1,278 @@
+//! Creates, lists, alters, grows and deletes topics.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use millrace_record::TopicId;
+use millrace_replication::GroupPlan;
+
+use crate::machine::GROUP;
+use crate::placement::{Candidate, Load, place};
+use crate::state::State;
+use crate::topic::{check_name, read_settings, setting_name};
+use crate::wire::command::Kind;
+use crate::wire::{AlterTopic, CreateTopic, GrowTopic, Placement, Refusal};
+use crate::{Cluster, ClusterError, Topic};
+
+const DEFAULT_PARTITIONS: u32 = 3;
+const DEFAULT_REPLICAS: usize = 3;
+/// How long a new partition may take to be led, after the one before it.
+const FIRST_ELECTION: Duration = Duration::from_secs(8);
+/// How long new partitions' followers are given to show that they are in sync.
+const FIRST_SYNC: Duration = Duration::from_secs(2);
+
+/// A topic to create.
+#[derive(Clone, Debug)]
+pub struct NewTopic {
+    /// Its name.
+    pub name: String,
+    /// 3 if missing.
+    pub partitions: Option<u32>,
+    /// 3 if missing, or the number of nodes if that is less.
+    pub replicas: Option<u32>,
+    /// Settings, as people write them.
+    pub config: BTreeMap<String, String>,
+    /// Succeeds if the topic exists.
+    pub if_not_exists: bool,
+}
+
+impl Cluster {
+    /// Creates a topic and waits for its leaders. Returns it, and whether it is new.
+    pub async fn create_topic(&self, new: NewTopic) -> Result<(Arc<Topic>, bool), ClusterError> {
+        check_name(&new.name)?;
+        let config = read_settings(&new.config)?;
+        let metadata = self.current().await?;
+        let placing = self.placing.lock().await;
+        let partitions = {
+            let state = metadata.state.read();
+            let nodes = state.nodes.len();
+            let replicas = new
+                .replicas
+                .map_or(DEFAULT_REPLICAS.min(nodes), |replicas| replicas as usize);
+            if !(1..=nodes).contains(&replicas) {
+                return Err(ClusterError::Invalid(format!(
+                    "{replicas} replicas need as many nodes, and the cluster has {nodes}; ask for 1 to {nodes}"
+                )));
+            }
+            let count = new.partitions.unwrap_or(DEFAULT_PARTITIONS);
+            (!state.topics.contains_key(&new.name))
+                .then(|| self.place(&state, &[], count, replicas))
+                .transpose()?
+        };
+        let (id, name) = (TopicId::random().to_string(), new.name.clone());
+        let created = match partitions {
+            Some(partitions) => {
+                self.change(Kind::CreateTopic(CreateTopic {
+                    id,
+                    name,
+                    config,
+                    partitions,
+                }))
+                .await?
+                    == Refusal::None
+            }
+            None => false,
+        };
+        drop(placing);
+        if !created && !new.if_not_exists {
+            return Err(ClusterError::TopicExists(new.name));
+        }
+        let topic = self.changed_topic(&new.name, |_| true).await?;
+        self.await_leaders(&topic.partitions).await;
+        Ok((topic, created))
+    }
+
+    /// Up to `limit` topics whose names come after `after`, in order.
+    pub async fn topics(&self, after: &str, limit: usize) -> Result<Vec<Arc<Topic>>, ClusterError> {
+        let state = self.latest().await?.state.read();
+        let topics = state
+            .topics
+            .range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
+        Ok(topics.take(limit).map(|(_, topic)| topic.clone()).collect())
+    }
+
+    /// Sets some of a topic's settings and resets others, all or none.
+    pub async fn alter_topic(
+        &self,
+        name: &str,
+        set: &BTreeMap<String, String>,
+        reset: &[String],
+    ) -> Result<Arc<Topic>, ClusterError> {
+        let set = read_settings(set)?;
+        let mut reset = reset
+            .iter()
+            .map(|name| setting_name(name))
+            .collect::<Result<Vec<_>, _>>()?;
+        reset.sort_unstable();
+        reset.dedup();
+        if let Some(both) = reset.iter().find(|name| set.contains_key(*name)) {
+            return Err(ClusterError::Invalid(format!(
+                "{both} is both set and reset; do one or the other"
+            )));
+        }
+        let id = self.current_topic(name).await?.id.to_string();
+        match self
+            .change(Kind::AlterTopic(AlterTopic { id, set, reset }))
+            .await?
+        {
+            Refusal::None => self.changed_topic(name, |_| true).await,
+            _ => Err(gone(name)),
+        }
+    }
+
+    /// Adds partitions up to `count`, and waits for their leaders.
+    pub async fn grow_topic(&self, name: &str, count: u32) -> Result<Arc<Topic>, ClusterError> {
+        loop {
+            let (topic, metadata) = (self.current_topic(name).await?, self.metadata().await?);
+            let present = topic.partitions.len();
+            if count as usize == present {
+                return Ok(topic);
+            }
+            if (count as usize) < present {
+                return Err(ClusterError::Invalid(format!(
+                    "topic {name:?} has {present} partitions and cannot shrink; ask for more, or copy it to a new topic"
+                )));
+            }
+            let placing = self.placing.lock().await;
+            let partitions = self.place(
+                &metadata.state.read(),
+                &topic.partitions,
+                count,
+                topic.replica_count() as usize,
+            )?;
+            let grow = GrowTopic {
+                id: topic.id.to_string(),
+                layout_epoch: topic.layout_epoch(),
+                partitions,
+            };
+            let refusal = self.change(Kind::GrowTopic(grow)).await?;
+            drop(placing);
+            if refusal == Refusal::None {
+                let grown = self
+                    .changed_topic(name, |grown| grown.layout_epoch() > topic.layout_epoch())
+                    .await?;
+                self.await_leaders(grown.partitions.get(present..).unwrap_or_default())
+                    .await;
+                return Ok(grown);
+            }
+        }
+    }
+
+    /// Deletes a topic, if it has the id `only`.
+    pub async fn delete_topic(
+        &self,
+        name: &str,
+        only: Option<TopicId>,
+    ) -> Result<(), ClusterError> {
+        let id = self.current_topic(name).await?.id;
+        if only.is_none_or(|only| only == id)
+            && self.change(Kind::DeleteTopic(id.to_string())).await? == Refusal::None
+        {
+            return Ok(());
+        }
+        Err(gone(name))
+    }
+
+    /// Commits a command, and lets every live node apply it.
+    async fn change(&self, command: Kind) -> Result<Refusal, ClusterError> {
+        let (outcome, index) = self.propose(command).await?;
+        self.replication.spread(GROUP, index).await;
+        Ok(outcome.refusal())
+    }
+
+    /// A topic after a change to it, when no error may say that nothing was changed.
+    async fn changed_topic(
+        &self,
+        name: &str,
+        fresh: impl Fn(&Topic) -> bool,
+    ) -> Result<Arc<Topic>, ClusterError> {
+        self.topic(name, fresh)
+            .await
+            .map_err(|_| ClusterError::Unknown)
+    }
+
+    /// Nodes for the partitions that bring a topic from `present` up to `count`.
+    fn place(
+        &self,
+        state: &State,
+        present: &[GroupPlan],
+        count: u32,
+        replicas: usize,
+    ) -> Result<Vec<Placement>, ClusterError> {
+        let (in_topic, in_cluster) = (
+            self.settings.max_topic_partitions,
+            self.settings.max_cluster_partitions,
+        );
+        if !(1..=in_topic).contains(&count) {
+            return Err(ClusterError::Invalid(format!(
+                "a topic cannot have {count} partitions; ask for 1 to {in_topic}, or raise max.topic.partitions"
+            )));
+        }
+        let more = count - present.len() as u32;
+        if state.groups.len() + more as usize > in_cluster as usize {
+            return Err(ClusterError::Invalid(format!(
+                "the cluster would have more than {in_cluster} partitions; delete topics, or raise max.cluster.partitions"
+            )));
+        }
+        let candidates = state.loads.iter().map(|(&node, &load)| {
+            let ranks = present
+                .iter()
+                .filter_map(|plan| plan.members.iter().position(|member| member.node == node));
+            let in_topic = Load {
+                leaders: ranks.clone().filter(|&rank| rank == 0).count() as u32,
+                replicas: ranks.count() as u32,
+            };
+            Candidate {
+                node,
+                up: self.replication.is_up(node),
+                load,
+                in_topic,
+            }
+        });
+        let placed = place(candidates.collect(), more, replicas).into_iter();
+        Ok(placed
+            .map(|nodes| Placement {
+                nodes: nodes.iter().map(|node| node.0).collect(),
+            })
+            .collect())
+    }
+
+    async fn await_leaders(&self, partitions: &[GroupPlan]) {
+        let electable = || {
+            partitions
+                .iter()
+                .filter(|plan| self.missing_majority(plan).is_none())
+        };
+        for plan in electable() {
+            if self
+                .replication
+                .await_leader(plan.id, Instant::now() + FIRST_ELECTION, |_| true)
+                .await
+                .is_none()
+            {
+                return;
+            }
+        }
+        let deadline = Instant::now() + FIRST_SYNC;
+        for plan in electable() {
+            let live = || {
+                plan.members
+                    .iter()
+                    .filter(|member| self.replication.is_up(member.node))
+                    .count()
+            };
+            self.replication
+                .await_leader(plan.id, deadline, |leader| leader.in_sync.len() >= live())
+                .await;
+        }
+    }
+}
+
+fn gone(name: &str) -> ClusterError {
+    ClusterError::TopicNotFound {
+        name: name.into(),
+        advice: "the one that was meant has been deleted".into(),
+    }
+}

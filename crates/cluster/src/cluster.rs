@@ -1,0 +1,336 @@
+//! One node's membership of its cluster, and its way to the metadata.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use futures_util::future::BoxFuture;
+use millrace_record::NodeId;
+use millrace_replication::{GroupError, GroupPlan, Leader, Peer, Replication, StateMachine};
+use millrace_store::{ReplicaId, Store};
+use prost::Message;
+use tokio::sync::{Mutex, SetOnce};
+
+use crate::founding::uuid;
+use crate::machine::{GROUP, Metadata};
+use crate::topic::{check_name, nearest};
+use crate::wire::{self, Founding, Outcome, command};
+use crate::{ClusterError, JoinError, Topic};
+
+/// How long a request waits for an election, and for a node that has just started to find its peers.
+const LEADER_WAIT: Duration = Duration::from_secs(3);
+/// Producer ids are reserved this many at a time. A block is given up after a while, so that ids rise with time
+/// across nodes, and a partition can tell a new producer from one that it has forgotten.
+const PRODUCER_ID_BLOCK: u32 = 1000;
+const PRODUCER_ID_BLOCK_LIFE: Duration = Duration::from_secs(60);
+
+/// Makes the state machine of a partition's replica on this node.
+pub type OpenReplica =
+    Box<dyn Fn(ReplicaId) -> BoxFuture<'static, io::Result<Arc<dyn StateMachine>>> + Send + Sync>;
+
+/// What a node is told about its cluster.
+#[derive(Clone, Debug)]
+pub struct ClusterSettings {
+    /// The peer address of each founding node, this one included.
+    pub peers: BTreeMap<NodeId, String>,
+    /// Where gRPC clients reach this node.
+    pub address: String,
+    /// The most partitions in one topic.
+    pub max_topic_partitions: u32,
+    /// The most partitions in all topics together.
+    pub max_cluster_partitions: u32,
+}
+
+/// One node's view of its cluster.
+pub struct Cluster {
+    pub(crate) store: Arc<Store>,
+    pub(crate) replication: Arc<Replication>,
+    pub(crate) settings: ClusterSettings,
+    pub(crate) started: Instant,
+    pub(crate) founding: OnceLock<Founding>,
+    pub(crate) metadata: SetOnce<Arc<Metadata>>,
+    /// Held from choosing nodes until the choice is applied, so that the next choice counts it.
+    pub(crate) placing: Mutex<()>,
+    /// Its copy of the metadata has been current at some time since the start.
+    caught_up: AtomicBool,
+    producer_ids: Mutex<(Range<i64>, Instant)>,
+}
+
+impl Cluster {
+    /// Loads what the folder knows of its cluster. Serve [`peer_routes`](Self::peer_routes), and [`run`](Self::run) it.
+    pub async fn open(
+        store: Arc<Store>,
+        replication: Arc<Replication>,
+        settings: ClusterSettings,
+    ) -> Result<Arc<Self>, JoinError> {
+        let cluster = Self {
+            store,
+            replication,
+            settings,
+            started: Instant::now(),
+            founding: OnceLock::new(),
+            metadata: SetOnce::new(),
+            placing: Mutex::default(),
+            caught_up: AtomicBool::new(false),
+            producer_ids: Mutex::new((0..0, Instant::now())),
+        };
+        cluster.recall_founding().await?;
+        Ok(Arc::new(cluster))
+    }
+
+    /// Founds or rejoins the cluster, and then keeps this node's replicas as the metadata says.
+    pub async fn run(&self, open_replica: OpenReplica) -> Result<Infallible, JoinError> {
+        let ((cluster, founding), node) = (self.found().await?, self.replication.node());
+        let others = self
+            .settings
+            .peers
+            .iter()
+            .filter(|(other, _)| **other != node)
+            .map(|(&node, address)| {
+                Ok(Peer {
+                    node,
+                    incarnation: uuid(&founding.incarnations[&node.0])?,
+                    address: address.clone(),
+                })
+            });
+        self.replication
+            .join(cluster, others.collect::<Result<_, JoinError>>()?);
+        let metadata = Arc::new(Metadata::new(founding));
+        let own = metadata
+            .plan
+            .members
+            .iter()
+            .find(|member| member.node == node);
+        let own = own
+            .expect("a node records only a founding that names it")
+            .replica;
+        let opened = self
+            .replication
+            .open(metadata.plan.clone(), own, metadata.clone())
+            .await;
+        opened.map_err(|error| JoinError::Metadata(error.to_string()))?;
+        drop(self.metadata.set(metadata.clone()));
+        tracing::info!("node {node} is a member of cluster {cluster}");
+        let ((), never) = tokio::try_join!(
+            self.check_company(&founding.cluster),
+            self.reconcile(&metadata, open_replica)
+        )?;
+        Ok(never)
+    }
+
+    /// The way to every Raft group.
+    pub fn replication(&self) -> &Arc<Replication> {
+        &self.replication
+    }
+
+    /// Resolves once the node is a member of a cluster.
+    pub async fn joined(&self) {
+        self.metadata.wait().await;
+    }
+
+    /// A Raft group's leader in a term above `after_term`. A caller who has been waiting `since` then is given a few
+    /// seconds in all for an election, unless none can succeed. The error says why there is no leader.
+    pub async fn leader(
+        &self,
+        plan: &GroupPlan,
+        after_term: u64,
+        since: Instant,
+    ) -> Result<Leader, String> {
+        let is_new = |leader: &Leader| leader.term > after_term;
+        if let Some(leader) = self.replication.leader(plan.id).filter(is_new) {
+            return Ok(leader);
+        }
+        let since = if self.missing_majority(plan).is_some() {
+            self.started
+        } else {
+            since
+        };
+        let leader = self
+            .replication
+            .await_leader(plan.id, since + LEADER_WAIT, is_new)
+            .await;
+        leader.ok_or_else(|| self.why_unled(plan))
+    }
+
+    /// Why a Raft group's leader cannot be reached, and what to do.
+    pub fn why_unled(&self, plan: &GroupPlan) -> String {
+        self.missing_majority(plan)
+            .unwrap_or_else(|| "it has no leader at the moment; try again".into())
+    }
+
+    /// Says so, if most of a Raft group's voters are down.
+    pub(crate) fn missing_majority(&self, plan: &GroupPlan) -> Option<String> {
+        let voters = plan.members[..plan.voters].iter().map(|member| member.node);
+        let mut down: Vec<_> = voters
+            .filter(|&node| !self.replication.is_up(node))
+            .collect();
+        down.sort_unstable();
+        (down.len() * 2 >= plan.voters).then(|| {
+            let down: Vec<_> = down.iter().map(|node| format!("node {node}")).collect();
+            format!(
+                "no majority of its replicas is up, with {} down; see `millrace cluster status`",
+                down.join(" and ")
+            )
+        })
+    }
+
+    pub(crate) async fn metadata(&self) -> Result<&Metadata, ClusterError> {
+        if let Some(metadata) = self.metadata.get() {
+            return Ok(metadata);
+        }
+        let founded = tokio::time::timeout(LEADER_WAIT, self.metadata.wait()).await;
+        let unfounded = "the cluster is not founded yet; start every node in --peers";
+        Ok(founded.map_err(|_| ClusterError::Unavailable(unfounded.into()))?)
+    }
+
+    /// Makes a call that fails without effect if the metadata's leader has just changed, until it gets through.
+    async fn with_leader<T, F>(&self, call: impl Fn() -> F) -> Result<T, ClusterError>
+    where
+        F: Future<Output = Result<T, GroupError>>,
+    {
+        let unavailable = |why| {
+            ClusterError::Unavailable(format!("the cluster's metadata is unavailable: {why}"))
+        };
+        let (plan, since, mut tried) = (&self.metadata().await?.plan, Instant::now(), 0);
+        loop {
+            tried = self
+                .leader(plan, tried, since)
+                .await
+                .map_err(unavailable)?
+                .term;
+            match call().await {
+                Ok(answer) => return Ok(answer),
+                Err(GroupError::Unknown) => return Err(ClusterError::Unknown),
+                Err(GroupError::Overloaded) => {
+                    return Err(unavailable(
+                        "its leader has too much waiting; try again".into(),
+                    ));
+                }
+                Err(GroupError::Unavailable) => {}
+            }
+        }
+    }
+
+    /// The metadata, with every change that was acknowledged before this call.
+    pub(crate) async fn current(&self) -> Result<&Metadata, ClusterError> {
+        self.with_leader(|| self.replication.catch_up(GROUP))
+            .await?;
+        self.caught_up.store(true, Ordering::Relaxed);
+        self.metadata().await
+    }
+
+    /// The same, or while the metadata has no leader, this node's copy.
+    pub(crate) async fn latest(&self) -> Result<&Metadata, ClusterError> {
+        self.current()
+            .await
+            .or_else(|error| self.metadata.get().map(|metadata| &**metadata).ok_or(error))
+    }
+
+    /// Commits a command, and returns its outcome and its index.
+    pub(crate) async fn propose(
+        &self,
+        kind: command::Kind,
+    ) -> Result<(Outcome, u64), ClusterError> {
+        let head = wire::Command { kind: Some(kind) }.encode_to_vec().into();
+        let command = millrace_replication::Command {
+            head,
+            ..Default::default()
+        };
+        let answer = self
+            .with_leader(|| self.replication.propose(GROUP, command.clone()))
+            .await?;
+        Ok((
+            Outcome::decode(answer.body).map_err(|_| ClusterError::Unknown)?,
+            answer.index,
+        ))
+    }
+
+    /// A topic from this node's copy of the metadata, if it passes `fresh`. Otherwise the copy is brought up to date first.
+    pub async fn topic(
+        &self,
+        name: &str,
+        fresh: impl Fn(&Topic) -> bool,
+    ) -> Result<Arc<Topic>, ClusterError> {
+        let known = || {
+            self.metadata
+                .get()?
+                .state
+                .read()
+                .topics
+                .get(name)
+                .filter(|topic| fresh(topic))
+                .cloned()
+        };
+        // A node that has just started may have missed a deletion.
+        if let Some(topic) = known().filter(|_| self.caught_up.load(Ordering::Relaxed)) {
+            return Ok(topic);
+        }
+        self.current_topic(name)
+            .await
+            .or_else(|error| known().ok_or(error))
+    }
+
+    /// A topic with its latest changes, or while the metadata has no leader, as this node last heard of it.
+    pub async fn latest_topic(&self, name: &str) -> Result<Arc<Topic>, ClusterError> {
+        self.current_topic(name).await.or_else(|error| {
+            let known = self
+                .metadata
+                .get()
+                .and_then(|metadata| metadata.state.read().topics.get(name).cloned());
+            known.ok_or(error)
+        })
+    }
+
+    pub(crate) async fn current_topic(&self, name: &str) -> Result<Arc<Topic>, ClusterError> {
+        check_name(name)?;
+        let state = self.current().await?.state.read();
+        state
+            .topics
+            .get(name)
+            .cloned()
+            .ok_or_else(|| ClusterError::TopicNotFound {
+                name: name.into(),
+                advice: nearest(name, state.topics.keys().map(String::as_str)).map_or_else(
+                    || format!("create it with `millrace topic create {name}`"),
+                    |other| format!("did you mean {other:?}?"),
+                ),
+            })
+    }
+
+    /// A producer id that has never been used.
+    pub async fn new_producer_id(&self) -> Result<i64, ClusterError> {
+        let unled =
+            |why| ClusterError::Unavailable(format!("no producer id can be reserved: {why}"));
+        if self.producer_ids.lock().await.0.is_empty() {
+            // Outside the lock, so that callers wait for an election together.
+            self.leader(&self.metadata().await?.plan, 0, Instant::now())
+                .await
+                .map_err(unled)?;
+        }
+        let (ids, reserved) = &mut *self.producer_ids.lock().await;
+        if ids.is_empty()
+            || reserved.elapsed() > PRODUCER_ID_BLOCK_LIFE
+                && self.replication.leader(GROUP).is_some()
+        {
+            let block = self
+                .propose(command::Kind::ReserveProducerIds(PRODUCER_ID_BLOCK))
+                .await;
+            if let Ok((
+                Outcome {
+                    first_producer_id: first,
+                    ..
+                },
+                _,
+            )) = block
+            {
+                (*ids, *reserved) = (first..first + i64::from(PRODUCER_ID_BLOCK), Instant::now());
+            }
+        }
+        ids.next()
+            .ok_or_else(|| unled("no majority answered; see `millrace cluster status`".into()))
+    }
+}

@@ -1,0 +1,64 @@
+//! Why a node cannot be part of its cluster, and why the metadata refuses a request.
+
+use millrace_record::NodeId;
+use millrace_store::StoreError;
+
+/// Why a node must stop rather than go on with the peers or the folder that it was given.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum JoinError {
+    #[error(
+        "node {node} was started with --peers {theirs}, and this node with {ours}; give every node the same line"
+    )]
+    DifferentPeers {
+        node: NodeId,
+        theirs: String,
+        ours: String,
+    },
+    #[error(
+        "--peers has node {expected} at {address}, but node {found} answers there; correct the line"
+    )]
+    WrongAddress {
+        address: String,
+        expected: NodeId,
+        found: NodeId,
+    },
+    #[error(
+        "another process answers as node {node} at {address}; check --node-id, --peer-listen and --peers"
+    )]
+    Twin { node: NodeId, address: String },
+    #[error(
+        "node {node} joined cluster {cluster} with another data folder; start it with that --data-dir. An empty folder cannot take its place, because it has forgotten the node's votes"
+    )]
+    Wiped { node: NodeId, cluster: String },
+    #[error(
+        "the cluster is made of nodes {recorded}, but --peers gives {given}; use the --peers line that founded it"
+    )]
+    OtherMembers { recorded: String, given: String },
+    #[error(
+        "this data folder belongs to cluster {ours}, but most of --peers belong to another cluster, {theirs}; check --data-dir and --peers"
+    )]
+    OtherCluster { ours: String, theirs: String },
+    #[error("cannot load the cluster's metadata: {0}")]
+    Metadata(String),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+/// Why a request about the cluster failed. Only `Unknown` may have changed anything.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum ClusterError {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("topic {name:?} does not exist; {advice}")]
+    TopicNotFound { name: String, advice: String },
+    #[error("topic {0:?} exists already; choose another name, or pass --if-not-exists")]
+    TopicExists(String),
+    #[error("{0}")]
+    Unavailable(String),
+    #[error(
+        "no majority confirmed the change, which may yet take effect; see `millrace cluster status`, then look before repeating it"
+    )]
+    Unknown,
+}

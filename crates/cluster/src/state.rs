@@ -1,0 +1,224 @@
+//! The metadata, and what each command does to it. No I/O and no clock. `keys` lays it out for the store.
+
+mod keys;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use millrace_record::{NodeId, TopicId};
+use millrace_replication::{GroupId, GroupPlan, Member, Unreadable};
+use millrace_store::ReplicaId;
+
+use crate::Topic;
+use crate::placement::Load;
+use crate::wire::command::Kind;
+use crate::wire::{Counters, CreateTopic, Founding, NodeRecord, Outcome, Placement, Refusal};
+use keys::Key;
+
+/// The highest cluster level that this release supports.
+pub const LEVEL: u32 = 1;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct State {
+    counters: Counters,
+    pub nodes: BTreeMap<NodeId, NodeRecord>,
+    pub topics: BTreeMap<String, Arc<Topic>>,
+    /// Replicas of deleted topics, until their nodes confirm that they are gone.
+    pub doomed: BTreeMap<ReplicaId, NodeId>,
+    // The rest is derived from the above.
+    names: HashMap<TopicId, String>,
+    pub groups: BTreeMap<GroupId, GroupPlan>,
+    pub loads: BTreeMap<NodeId, Load>,
+    changed: BTreeSet<Key>,
+}
+
+impl State {
+    /// The state before the first command, the same on every founding node.
+    pub fn founded(founding: &Founding) -> Self {
+        let mut state = Self {
+            counters: Counters {
+                level: 1,
+                next_id: founding.incarnations.len() as u64 + 1,
+                next_producer_id: 1,
+            },
+            ..Self::default()
+        };
+        for (&id, incarnation) in &founding.incarnations {
+            state.nodes.insert(
+                NodeId(id),
+                NodeRecord {
+                    id,
+                    incarnation: incarnation.clone(),
+                    ..NodeRecord::default()
+                },
+            );
+            state.loads.insert(NodeId(id), Load::default());
+        }
+        state.changed = state.keys().collect();
+        state
+    }
+
+    pub fn apply(&mut self, command: Kind) -> Result<Outcome, Unreadable> {
+        let mut outcome = Outcome::default();
+        let done = match command {
+            Kind::RegisterNode(node) => self.register(node),
+            Kind::CreateTopic(create) => self.create(topic_id(&create.id)?, create),
+            Kind::AlterTopic(alter) => self.change(topic_id(&alter.id)?, |_, topic| {
+                topic.config.retain(|name, _| !alter.reset.contains(name));
+                topic.config.extend(alter.set);
+                Ok(())
+            }),
+            Kind::GrowTopic(grow) => self.change(topic_id(&grow.id)?, |state, topic| {
+                if topic.layout_epoch() != grow.layout_epoch {
+                    return Err(Refusal::Overtaken);
+                }
+                state.add_partitions(topic, grow.partitions);
+                Ok(())
+            }),
+            Kind::DeleteTopic(id) => self.delete(topic_id(&id)?),
+            Kind::ReserveProducerIds(count) => {
+                outcome.first_producer_id = self.counters.next_producer_id;
+                self.counters.next_producer_id += i64::from(count);
+                Ok(())
+            }
+            Kind::ConfirmRemoved(removed) => {
+                for replica in removed.replicas.into_iter().map(ReplicaId) {
+                    self.doomed.remove(&replica);
+                    self.changed.insert(Key::Doomed(replica));
+                }
+                Ok(())
+            }
+        };
+        self.changed.insert(Key::Counters);
+        outcome.set_refusal(done.err().unwrap_or_default());
+        Ok(outcome)
+    }
+
+    fn register(&mut self, node: NodeRecord) -> Result<(), Refusal> {
+        let known = self
+            .nodes
+            .get_mut(&NodeId(node.id))
+            .filter(|known| known.incarnation == node.incarnation);
+        self.changed.insert(Key::Node(NodeId(node.id)));
+        *known.ok_or(Refusal::NotFound)? = node;
+        let shared = self.nodes.values().map(|node| node.max_level).min();
+        self.counters.level = self.counters.level.max(shared.unwrap_or_default());
+        Ok(())
+    }
+
+    fn create(
+        &mut self,
+        id: TopicId,
+        CreateTopic {
+            name,
+            config,
+            partitions,
+            ..
+        }: CreateTopic,
+    ) -> Result<(), Refusal> {
+        if self.topics.contains_key(&name) || self.names.contains_key(&id) {
+            return Err(Refusal::Exists);
+        }
+        let mut topic = Topic {
+            id,
+            name,
+            partitions: Vec::new(),
+            config,
+            layouts: Vec::new(),
+        };
+        self.add_partitions(&mut topic, partitions);
+        self.changed.insert(Key::Topic(id));
+        self.insert(topic);
+        Ok(())
+    }
+
+    fn change(
+        &mut self,
+        id: TopicId,
+        change: impl FnOnce(&mut Self, &mut Topic) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let mut topic = self.topic(id).ok_or(Refusal::NotFound)?.clone();
+        change(self, &mut topic)?;
+        self.changed.insert(Key::Topic(id));
+        self.insert(topic);
+        Ok(())
+    }
+
+    fn delete(&mut self, id: TopicId) -> Result<(), Refusal> {
+        let topic = self
+            .names
+            .remove(&id)
+            .and_then(|name| self.topics.remove(&name))
+            .ok_or(Refusal::NotFound)?;
+        self.changed.insert(Key::Topic(id));
+        for (partition, plan) in (0..).zip(&topic.partitions) {
+            self.changed.insert(Key::Partition(id, partition));
+            self.groups.remove(&plan.id);
+            self.count(plan, -1);
+            for member in &plan.members {
+                self.doomed.insert(member.replica, member.node);
+                self.changed.insert(Key::Doomed(member.replica));
+            }
+        }
+        Ok(())
+    }
+
+    fn add_partitions(&mut self, topic: &mut Topic, placements: Vec<Placement>) {
+        for Placement { nodes } in placements {
+            let group = GroupId(self.next_id());
+            let members = nodes
+                .into_iter()
+                .map(|node| Member {
+                    replica: ReplicaId(self.next_id()),
+                    node: NodeId(node),
+                })
+                .collect();
+            self.changed
+                .insert(Key::Partition(topic.id, topic.partitions.len() as u32));
+            topic.partitions.push(self.add_group(group, members));
+        }
+        topic.layouts.push(topic.partitions.len() as u32);
+    }
+
+    fn add_group(&mut self, id: GroupId, members: Vec<Member>) -> GroupPlan {
+        let plan = GroupPlan {
+            id,
+            voters: members.len(),
+            members,
+        };
+        self.count(&plan, 1);
+        self.groups.insert(id, plan.clone());
+        plan
+    }
+
+    fn count(&mut self, plan: &GroupPlan, change: i32) {
+        for (rank, member) in plan.members.iter().enumerate() {
+            let load = self.loads.entry(member.node).or_default();
+            load.replicas = load.replicas.saturating_add_signed(change);
+            load.leaders = load
+                .leaders
+                .saturating_add_signed(if rank == 0 { change } else { 0 });
+        }
+    }
+
+    fn next_id(&mut self) -> u64 {
+        self.counters.next_id += 1;
+        self.counters.next_id - 1
+    }
+
+    fn topic(&self, id: TopicId) -> Option<&Topic> {
+        Some(self.topics.get(self.names.get(&id)?)?)
+    }
+
+    fn insert(&mut self, topic: Topic) {
+        self.names.insert(topic.id, topic.name.clone());
+        self.topics.insert(topic.name.clone(), Arc::new(topic));
+    }
+}
+
+fn topic_id(text: &str) -> Result<TopicId, Unreadable> {
+    text.parse()
+        .map_err(|_| Unreadable(format!("{text:?} is not a topic id")))
+}

@@ -1,0 +1,155 @@
+use millrace_replication::StateKeys;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use uuid::Uuid;
+
+use super::*;
+use crate::wire::{AlterTopic, ConfirmRemoved, GrowTopic};
+
+fn founded() -> State {
+    State::founded(&Founding {
+        cluster: "c".into(),
+        incarnations: (1..=3).map(|node| (node, node.to_string())).collect(),
+    })
+}
+
+fn id(n: u8) -> String {
+    Uuid::from_u128(n.into()).to_string()
+}
+
+fn partitions(count: usize) -> Vec<Placement> {
+    vec![
+        Placement {
+            nodes: vec![2, 3, 1]
+        };
+        count
+    ]
+}
+
+fn create(n: u8, name: &str) -> Kind {
+    Kind::CreateTopic(CreateTopic {
+        id: id(n),
+        name: name.into(),
+        config: BTreeMap::new(),
+        partitions: partitions(2),
+    })
+}
+
+fn grow(n: u8, layout_epoch: u32) -> Kind {
+    Kind::GrowTopic(GrowTopic {
+        id: id(n),
+        layout_epoch,
+        partitions: partitions(1),
+    })
+}
+
+fn register(id: u32, max_level: u32) -> Kind {
+    Kind::RegisterNode(NodeRecord {
+        id,
+        incarnation: id.to_string(),
+        max_level,
+        ..NodeRecord::default()
+    })
+}
+
+impl State {
+    fn refusal(&mut self, command: Kind) -> Refusal {
+        self.apply(command).unwrap().refusal()
+    }
+}
+
+#[test]
+fn a_topic_that_is_created_again_shares_no_id_with_the_first() {
+    let mut state = founded();
+    assert_eq!(state.refusal(create(1, "a")), Refusal::None);
+    assert_eq!(state.refusal(create(2, "a")), Refusal::Exists);
+    assert_eq!(state.refusal(Kind::DeleteTopic(id(1))), Refusal::None);
+    assert_eq!(state.refusal(create(2, "a")), Refusal::None);
+    assert_eq!(state.refusal(Kind::DeleteTopic(id(1))), Refusal::NotFound);
+    assert_eq!(
+        state
+            .doomed
+            .keys()
+            .map(|replica| replica.0)
+            .collect::<Vec<_>>(),
+        [5, 6, 7, 9, 10, 11]
+    );
+    assert_eq!(
+        state.groups.keys().map(|group| group.0).collect::<Vec<_>>(),
+        [12, 16]
+    );
+}
+
+#[test]
+fn of_two_growths_from_one_layout_only_the_first_counts() {
+    let mut state = founded();
+    state.refusal(create(1, "a"));
+    assert_eq!(state.refusal(grow(1, 1)), Refusal::None);
+    assert_eq!(state.refusal(grow(1, 1)), Refusal::Overtaken);
+    assert_eq!(state.topics["a"].layouts, [2, 3]);
+}
+
+#[test]
+fn the_level_rises_once_every_node_supports_it_and_shuts_out_older_releases() {
+    let mut state = founded();
+    for node in 1..=3 {
+        assert_eq!(state.counters.level, 1);
+        state.refusal(register(node, LEVEL + 1));
+    }
+    state.refusal(register(1, 1));
+    assert_eq!(state.counters.level, LEVEL + 1);
+    assert!(State::restore(&state.export()).is_err());
+}
+
+#[test]
+fn producer_ids_start_above_zero_and_are_never_given_twice() {
+    let mut state = founded();
+    let firsts = [10, 5, 1].map(|count| {
+        state
+            .apply(Kind::ReserveProducerIds(count))
+            .unwrap()
+            .first_producer_id
+    });
+    assert_eq!(firsts, [1, 11, 16]);
+}
+
+fn command() -> impl Strategy<Value = Kind> {
+    let setting = || vec!["retention.ms".to_owned()];
+    prop_oneof![
+        (0..4u8, "[ab]").prop_map(|(n, name)| create(n, &name)),
+        (0..4u8, 1..3u32).prop_map(|(n, epoch)| grow(n, epoch)),
+        (0..4u8).prop_map(move |n| Kind::AlterTopic(AlterTopic {
+            id: id(n),
+            set: BTreeMap::new(),
+            reset: setting()
+        })),
+        (0..4u8).prop_map(move |n| Kind::AlterTopic(AlterTopic {
+            id: id(n),
+            set: setting().into_iter().zip([n.to_string()]).collect(),
+            reset: vec![]
+        })),
+        (0..4u8).prop_map(|n| Kind::DeleteTopic(id(n))),
+        (0..5u32).prop_map(|node| register(node, 1)),
+        (1..9u32).prop_map(Kind::ReserveProducerIds),
+        prop::collection::vec(0..30u64, 0..9)
+            .prop_map(|replicas| Kind::ConfirmRemoved(ConfirmRemoved { replicas })),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn the_changed_keys_always_add_up_to_the_state(commands in prop::collection::vec(command(), 0..40)) {
+        let (mut state, mut keys) = (founded(), StateKeys::new());
+        for command in commands {
+            state.refusal(command);
+            for (key, value) in state.take_changes() {
+                keys.remove(&key);
+                keys.extend(value.map(|value| (key, value)));
+            }
+            prop_assert_eq!(&keys, &state.export());
+            prop_assert_eq!(&State::restore(&keys).unwrap(), &state);
+        }
+    }
+}

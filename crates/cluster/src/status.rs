@@ -1,0 +1,208 @@
+//! The cluster's health, as this node sees it.
+
+use std::collections::BTreeMap;
+
+use millrace_record::NodeId;
+use millrace_replication::GroupPlan;
+
+use crate::Cluster;
+use crate::machine::GROUP;
+
+/// How many problems a status lists, and how many partitions a problem names.
+const MAX_PROBLEMS: usize = 50;
+const MAX_NAMED: usize = 8;
+
+/// The cluster's health.
+#[derive(Clone, Debug)]
+pub struct Status {
+    /// The cluster's id, once it is founded.
+    pub id: Option<String>,
+    /// What is wrong and what to do. Empty when it is healthy.
+    pub problems: Vec<String>,
+    /// The nodes, in order.
+    pub nodes: Vec<NodeStatus>,
+}
+
+/// One node.
+#[derive(Clone, Debug, Default)]
+pub struct NodeStatus {
+    /// Its id.
+    pub id: NodeId,
+    /// Where gRPC clients reach it. Empty until it has said.
+    pub address: String,
+    /// Its release. Empty until it has said.
+    pub version: String,
+    /// It is connected, and its journal is not stuck.
+    pub up: bool,
+    /// How many partitions it leads.
+    pub leaders: u32,
+    /// How many it holds.
+    pub replicas: u32,
+}
+
+impl Cluster {
+    /// Reports health. It needs no majority.
+    pub async fn status(&self) -> Status {
+        let Some(metadata) = self.metadata.get() else {
+            let node = |&id| NodeStatus {
+                id,
+                up: id == self.replication.node(),
+                ..NodeStatus::default()
+            };
+            let problem = "the cluster is not founded yet; start every node in --peers, each with the same line";
+            return Status {
+                id: None,
+                problems: vec![problem.into()],
+                nodes: self.settings.peers.keys().map(node).collect(),
+            };
+        };
+        let current = self.replication.catch_up(GROUP).await.is_ok();
+        let state = metadata.state.read();
+        let mut nodes: BTreeMap<_, _> = (state.nodes.iter())
+            .map(|(&id, node)| {
+                let (address, version, up) = (
+                    node.address.clone(),
+                    node.version.clone(),
+                    self.replication.is_up(id),
+                );
+                (
+                    id,
+                    NodeStatus {
+                        id,
+                        address,
+                        version,
+                        up,
+                        leaders: 0,
+                        replicas: state.loads.get(&id).map_or(0, |load| load.replicas),
+                    },
+                )
+            })
+            .collect();
+        let mut problems: Vec<_> = nodes
+            .values()
+            .filter_map(|node| self.node_problem(node))
+            .collect();
+        let behind =
+            || (!current).then(|| "this node's copy is behind; wait for it to catch up".into());
+        problems.extend(
+            self.group_problem(&metadata.plan)
+                .or_else(behind)
+                .map(|problem| format!("the metadata: {problem}")),
+        );
+        for topic in state.topics.values() {
+            let mut troubled = BTreeMap::<_, Vec<_>>::new();
+            for (partition, plan) in topic.partitions.iter().enumerate() {
+                if let Some(node) = self
+                    .replication
+                    .leader(plan.id)
+                    .and_then(|leader| nodes.get_mut(&leader.member.node))
+                {
+                    node.leaders += 1;
+                }
+                if let Some(problem) = self.group_problem(plan) {
+                    troubled
+                        .entry(problem)
+                        .or_default()
+                        .push(partition.to_string());
+                }
+            }
+            problems.extend(troubled.into_iter().map(|(problem, partitions)| {
+                let noun = if partitions.len() == 1 {
+                    "partition"
+                } else {
+                    "partitions"
+                };
+                format!(
+                    "topic {:?}, {noun} {}: {problem}",
+                    topic.name,
+                    at_most(MAX_NAMED, partitions).join(", ")
+                )
+            }));
+        }
+        Status {
+            id: self.founding.get().map(|founding| founding.cluster.clone()),
+            problems: at_most(MAX_PROBLEMS, problems),
+            nodes: nodes.into_values().collect(),
+        }
+    }
+
+    /// Where gRPC clients reach each node that is up.
+    pub fn addresses(&self) -> BTreeMap<NodeId, String> {
+        let nodes = self
+            .metadata
+            .get()
+            .map(|metadata| metadata.state.read().nodes.clone());
+        let nodes = nodes
+            .into_iter()
+            .flatten()
+            .filter(|(id, node)| self.replication.is_up(*id) && !node.address.is_empty());
+        nodes.map(|(id, node)| (id, node.address)).collect()
+    }
+
+    fn node_problem(
+        &self,
+        &NodeStatus {
+            id,
+            up,
+            ref address,
+            ..
+        }: &NodeStatus,
+    ) -> Option<String> {
+        Some(if let Some(objection) = self.replication.objection(id) {
+            format!("node {id} cannot be joined: {objection}")
+        } else if !up && id == self.replication.node() {
+            format!("node {id} is waiting for its disk; check the disk")
+        } else if !up {
+            let address = self
+                .settings
+                .peers
+                .get(&id)
+                .map_or("its address", String::as_str);
+            format!("node {id} is down; start it, or check that its peers can reach {address}")
+        } else if address.is_empty() {
+            format!("node {id} is starting; wait for it")
+        } else {
+            return None;
+        })
+    }
+
+    fn group_problem(&self, plan: &GroupPlan) -> Option<String> {
+        if let Some(failure) = self.replication.failure(plan.id) {
+            return Some(format!(
+                "the replica on node {} has stopped: {failure}",
+                self.replication.node()
+            ));
+        }
+        let Some(leader) = self.replication.leader(plan.id) else {
+            let advice = if self.missing_majority(plan).is_some() {
+                "no majority is up; start the nodes that are down"
+            } else {
+                "an election is under way; wait for it"
+            };
+            return Some(format!("no leader, because {advice}"));
+        };
+        let mut behind: Vec<_> = plan
+            .members
+            .iter()
+            .map(|member| member.node)
+            .filter(|node| !leader.in_sync.contains(node))
+            .collect();
+        behind.sort_unstable();
+        let behind: Vec<_> = behind.iter().map(|node| format!("node {node}")).collect();
+        (!behind.is_empty()).then(|| {
+            format!(
+                "out of sync on {}; a node that is up catches up by itself",
+                behind.join(" and ")
+            )
+        })
+    }
+}
+
+fn at_most(limit: usize, mut items: Vec<String>) -> Vec<String> {
+    if items.len() > limit {
+        let more = items.len() - limit;
+        items.truncate(limit);
+        items.push(format!("and {more} more"));
+    }
+    items
+}

@@ -1,0 +1,235 @@
+//! A partition as any node reaches it, whether or not that node leads it or holds a replica.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millrace_record::{Batch, NodeId, Offset, now_ms};
+use millrace_replication::{Command, GroupError, GroupId, Replication};
+use prost::Message;
+
+use crate::PartitionReplica;
+use crate::wire::{self, Question, Reply, command, outcome, question};
+
+/// A producer is forgotten once it has been quiet for this long, or this many others have written since.
+const PRODUCER_EXPIRY: Duration = Duration::from_secs(7 * 24 * 3600);
+const MAX_PRODUCERS: u32 = 10_000;
+
+/// What the sequence in a batch counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Numbering {
+    /// The producer's records in this partition, as in Kafka.
+    ByRecord,
+    /// The producer's requests, whichever partitions they went to.
+    ByRequest,
+}
+
+/// Why a batch is not known to be stored.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum AppendError {
+    /// It says itself whether anything may have been stored.
+    #[error(transparent)]
+    Group(#[from] GroupError),
+    /// Nothing was stored.
+    #[error(
+        "the producer's next sequence there is {0}; send its batches in order, or start a new epoch"
+    )]
+    OutOfOrder(i32),
+    /// An earlier attempt may have stored it.
+    #[error(
+        "it remembers the producer's sequences only from {0} on; repeat only the last five batches"
+    )]
+    Stale(i32),
+    /// Nothing was stored.
+    #[error("the producer id has moved on to epoch {0}; use that epoch or a new id")]
+    Fenced(i32),
+}
+
+/// Why a read has no answer.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ReadError {
+    /// No replica that could answer was reached.
+    #[error(transparent)]
+    Group(#[from] GroupError),
+    /// A confirmed leader has said so.
+    #[error("offset {offset} is out of range; read from {} up to {}", offsets.start, offsets.end)]
+    OutOfRange {
+        /// What was asked for.
+        offset: Offset,
+        /// What there is.
+        offsets: Range<Offset>,
+    },
+    /// Stored bytes failed their checks.
+    #[error("{0}")]
+    Damaged(String),
+}
+
+/// Where a search by time landed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Found {
+    /// The record's offset, or the partition's end.
+    pub offset: Offset,
+    /// The record's timestamp, if there is a record.
+    pub timestamp: Option<i64>,
+}
+
+impl Reply {
+    fn offsets(&self) -> Range<Offset> {
+        let summary = self.summary.unwrap_or_default();
+        summary.start_offset..summary.end_offset
+    }
+
+    fn checked(self) -> Result<Self, ReadError> {
+        self.damage
+            .clone()
+            .map_or(Ok(self), |damage| Err(ReadError::Damaged(damage)))
+    }
+
+    fn into_batches(self) -> Result<Vec<Batch>, ReadError> {
+        let batches = self.batches.into_iter().map(Batch::from_trusted);
+        batches
+            .collect::<Result<_, _>>()
+            .map_err(|error| ReadError::Damaged(error.to_string()))
+    }
+}
+
+/// The way to one partition.
+#[derive(Clone)]
+pub struct Partition {
+    replication: Arc<Replication>,
+    group: GroupId,
+}
+
+impl Partition {
+    /// The partition that `group` replicates.
+    pub fn new(replication: Arc<Replication>, group: GroupId) -> Self {
+        Self { replication, group }
+    }
+
+    /// Appends a batch that has been admitted, and resolves once a majority has synced it.
+    ///
+    /// Batches are stored in the order of these calls. Repeating a producer's batch returns its first offset.
+    pub fn append(
+        &self,
+        batch: Batch,
+        numbering: Numbering,
+        layout_epoch: u32,
+    ) -> impl Future<Output = Result<Offset, AppendError>> + use<> {
+        let append = wire::Append {
+            time_ms: now_ms(),
+            numbered_by_request: numbering == Numbering::ByRequest,
+            layout_epoch,
+            producer_expiry_ms: PRODUCER_EXPIRY.as_millis() as u64,
+            max_producers: MAX_PRODUCERS,
+        };
+        let head = wire::Command {
+            kind: Some(command::Kind::Append(append)),
+        }
+        .encode_to_vec()
+        .into();
+        let answer = self.replication.propose(
+            self.group,
+            Command {
+                head,
+                payload: batch.into_bytes(),
+            },
+        );
+        async {
+            match wire::Outcome::decode(answer.await?.body)
+                .unwrap_or_default()
+                .kind
+            {
+                Some(outcome::Kind::BaseOffset(offset)) => Ok(offset),
+                Some(outcome::Kind::OutOfOrder(next)) => Err(AppendError::OutOfOrder(next)),
+                Some(outcome::Kind::Stale(oldest)) => Err(AppendError::Stale(oldest)),
+                Some(outcome::Kind::Fenced(epoch)) => Err(AppendError::Fenced(epoch)),
+                None => Err(GroupError::Unknown.into()),
+            }
+        }
+    }
+
+    /// Committed batches, stamped, from the one that holds `offset`. At the end it waits up to `wait` for one.
+    ///
+    /// This node's replica serves what it has. Without a wait, an empty answer is confirmed by the leader, so a
+    /// record that was acknowledged before the call is never missed.
+    pub async fn read(
+        &self,
+        offset: Offset,
+        max_bytes: u32,
+        wait: Duration,
+    ) -> Result<Vec<Batch>, ReadError> {
+        let read = |wait: Duration| {
+            let wait_ms = wait.as_millis().try_into().unwrap_or(u32::MAX);
+            Some(question::Kind::Read(wire::Read {
+                offset,
+                max_bytes,
+                wait_ms,
+            }))
+        };
+        let node = self.replication.node();
+        let local = self.replication.machine::<PartitionReplica>(self.group);
+        let reply = match local
+            .filter(|local| offset < local.summary.borrow().end_offset || self.is_in_sync(node))
+        {
+            Some(local) => local.answer(read(wait)).await.checked()?,
+            None => self.ask_leader(read(wait), false).await?,
+        };
+        let waited_at_end = !wait.is_zero()
+            && reply.offsets().end == offset
+            && self.replication.leader(self.group).is_some();
+        if !reply.batches.is_empty() || waited_at_end {
+            return reply.into_batches();
+        }
+        // This node's replica may be a moment behind the reader, who then waits at the leader.
+        let left = if reply.offsets().end == offset {
+            Duration::ZERO
+        } else {
+            wait
+        };
+        let reply = self.ask_leader(read(left), true).await?;
+        let offsets = reply.offsets();
+        if offset < offsets.start || offset > offsets.end {
+            return Err(ReadError::OutOfRange { offset, offsets });
+        }
+        reply.into_batches()
+    }
+
+    /// The first offset that can be read and the next to be written, from a confirmed leader.
+    pub async fn offsets(&self) -> Result<Range<Offset>, ReadError> {
+        Ok(self.ask_leader(None, true).await?.offsets())
+    }
+
+    /// The first record whose timestamp is at least `timestamp`, from a confirmed leader.
+    pub async fn search(&self, timestamp: i64) -> Result<Found, ReadError> {
+        let reply = self
+            .ask_leader(Some(question::Kind::Timestamp(timestamp)), true)
+            .await?;
+        Ok(Found {
+            offset: reply
+                .found
+                .map_or(reply.offsets().end, |found| found.offset),
+            timestamp: reply.found.map(|found| found.timestamp),
+        })
+    }
+
+    fn is_in_sync(&self, node: NodeId) -> bool {
+        self.replication
+            .leader(self.group)
+            .is_some_and(|leader| leader.in_sync.contains(&node))
+    }
+
+    async fn ask_leader(
+        &self,
+        kind: Option<question::Kind>,
+        confirmed: bool,
+    ) -> Result<Reply, ReadError> {
+        let question = Question { kind }.encode_to_vec().into();
+        let reply = self
+            .replication
+            .query_leader(self.group, question, confirmed)
+            .await?;
+        Reply::decode(reply)
+            .map_err(|_| GroupError::Unavailable)?
+            .checked()
+    }
+}

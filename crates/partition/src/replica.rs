@@ -1,0 +1,231 @@
+//! One replica of a partition: its state and index, driven by its Raft group, and the reads that it can answer alone.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use millrace_record::{Batch, BatchError, MAX_BATCH_BYTES, Offset};
+use millrace_replication::{Committed, Source, StateKeys, StateMachine, Unreadable};
+use millrace_store::{Changes, ReplicaId, Space, Store, StoreError};
+use parking_lot::Mutex;
+use prost::Message;
+use tokio::sync::watch;
+
+use crate::Transfers;
+use crate::index::{Index, Row};
+use crate::state::State;
+use crate::wire::{self, Reply, Summary, command, question};
+
+/// The most that one read returns or waits, whatever it asks for.
+const MAX_READ_BYTES: usize = 16 << 20;
+const MAX_WAIT: Duration = Duration::from_secs(60);
+
+#[derive(Debug, thiserror::Error)]
+enum Damage {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Batch(#[from] BatchError),
+    #[error("its index has no batch for offset {0}")]
+    Missing(Offset),
+}
+
+#[derive(Default)]
+struct Applying {
+    state: State,
+    /// The batches stored in this run of applies.
+    rows: Vec<Row>,
+}
+
+/// The state machine that a partition's Raft group runs on one node.
+pub struct PartitionReplica {
+    pub(crate) id: ReplicaId,
+    pub(crate) store: Arc<Store>,
+    pub(crate) index: Index,
+    transfers: Arc<Transfers>,
+    applying: Mutex<Applying>,
+    /// What readers may see.
+    pub(crate) summary: watch::Sender<Summary>,
+}
+
+impl PartitionReplica {
+    /// Loads the index. Its Raft group restores the state.
+    pub async fn open(
+        store: Arc<Store>,
+        id: ReplicaId,
+        transfers: Arc<Transfers>,
+    ) -> Result<Self, StoreError> {
+        let index = Index::open(store.clone(), id).await?;
+        Ok(Self {
+            id,
+            store,
+            index,
+            transfers,
+            applying: Mutex::default(),
+            summary: watch::Sender::default(),
+        })
+    }
+
+    /// Answers from what this replica has applied.
+    pub(crate) async fn answer(&self, question: Option<question::Kind>) -> Reply {
+        if let Some(question::Kind::Read(read)) = question
+            && read.wait_ms > 0
+        {
+            let mut summary = self.summary.subscribe();
+            let more = summary.wait_for(|summary| summary.end_offset != read.offset);
+            drop(
+                tokio::time::timeout(
+                    MAX_WAIT.min(Duration::from_millis(read.wait_ms.into())),
+                    more,
+                )
+                .await,
+            );
+        }
+        let summary = *self.summary.borrow();
+        let mut reply = Reply {
+            summary: Some(summary),
+            ..Reply::default()
+        };
+        let answered = match question {
+            Some(question::Kind::Read(read)) => self
+                .read(read, summary)
+                .await
+                .map(|batches| reply.batches = batches),
+            Some(question::Kind::Timestamp(timestamp)) => self
+                .search(timestamp, summary)
+                .await
+                .map(|found| reply.found = found),
+            None => Ok(()),
+        };
+        reply.damage = answered
+            .err()
+            .map(|damage| format!("on node {}, {damage}", self.store.identity().node));
+        reply
+    }
+
+    async fn read(&self, read: wire::Read, summary: Summary) -> Result<Vec<Bytes>, Damage> {
+        if !(summary.start_offset..summary.end_offset).contains(&read.offset) {
+            return Ok(Vec::new());
+        }
+        let max_bytes = MAX_READ_BYTES.min(read.max_bytes as usize);
+        let rows = self
+            .index
+            .rows(read.offset, summary.end_offset, max_bytes)
+            .await?;
+        if rows.is_empty() {
+            return Err(Damage::Missing(read.offset));
+        }
+        Ok(self
+            .load(&rows)
+            .await?
+            .into_iter()
+            .map(Batch::into_bytes)
+            .collect())
+    }
+
+    async fn load(&self, rows: &[Row]) -> Result<Vec<Batch>, Damage> {
+        let locations: Vec<_> = rows.iter().map(|row| row.location).collect();
+        let frames = self.store.read(&locations).await?.into_iter().zip(rows);
+        frames
+            .map(|(frame, row)| {
+                Ok(Batch::from_trusted(frame.payload)?.stamped(row.base_offset, frame.term as i32))
+            })
+            .collect()
+    }
+
+    async fn search(
+        &self,
+        timestamp: i64,
+        summary: Summary,
+    ) -> Result<Option<wire::Found>, Damage> {
+        let row = self.index.first_reaching(timestamp).await?;
+        let row = row.filter(|row| row.base_offset < summary.end_offset);
+        let Some(batch) = self.load(row.as_slice()).await?.pop() else {
+            return Ok(None);
+        };
+        let search = tokio::task::spawn_blocking(move || {
+            for record in batch.records(MAX_BATCH_BYTES)? {
+                let (offset, record) = record?;
+                if record.timestamp >= timestamp {
+                    return Ok(Some(wire::Found {
+                        offset,
+                        timestamp: record.timestamp,
+                    }));
+                }
+            }
+            Err(Damage::Missing(batch.base_offset()))
+        });
+        search.await.map_err(|_| StoreError::Stopped)?
+    }
+}
+
+impl StateMachine for PartitionReplica {
+    fn apply(&self, committed: Committed, _: &mut Changes) -> Result<Bytes, Unreadable> {
+        let Some(command::Kind::Append(append)) =
+            wire::Command::decode(committed.command.head)?.kind
+        else {
+            return Err(Unreadable("a partition got an unknown command".into()));
+        };
+        let batch = Batch::from_trusted(committed.command.payload)
+            .map_err(|error| Unreadable(error.to_string()))?;
+        let Applying { state, rows } = &mut *self.applying.lock();
+        let end = state.summary.end_offset;
+        let outcome = state.append(&append, &batch, committed.term);
+        if state.summary.end_offset > end {
+            rows.push(Row::new(end, &batch, committed.location));
+        }
+        Ok(wire::Outcome {
+            kind: Some(outcome),
+        }
+        .encode_to_vec()
+        .into())
+    }
+
+    fn finish(&self, changes: &mut Changes) {
+        let Applying { state, rows } = &mut *self.applying.lock();
+        state
+            .take_changes()
+            .for_each(|(key, value)| changes.set(Space::State, &key, value));
+        if !rows.is_empty() {
+            // Before the state's keys, so that no checkpoint has an offset without its row.
+            self.index.extend(std::mem::take(rows));
+            self.summary.send_replace(state.summary);
+        }
+    }
+
+    fn export(&self) -> StateKeys {
+        self.applying.lock().state.export()
+    }
+
+    fn restore(&self, keys: &StateKeys) -> Result<(), Unreadable> {
+        let state = State::restore(keys)?;
+        self.summary.send_replace(state.summary);
+        self.applying.lock().state = state;
+        Ok(())
+    }
+
+    fn prepare<'a>(
+        &'a self,
+        keys: &'a StateKeys,
+        source: Source,
+    ) -> BoxFuture<'a, Result<(), String>> {
+        Box::pin(async move {
+            let end = State::restore(keys)
+                .map_err(|error| error.to_string())?
+                .summary
+                .end_offset;
+            self.transfers
+                .fetch(self, source, end)
+                .await
+                .map_err(|error| error.to_string())
+        })
+    }
+
+    fn query(&self, question: Bytes) -> BoxFuture<'_, Bytes> {
+        Box::pin(async move {
+            let question = wire::Question::decode(question).unwrap_or_default();
+            self.answer(question.kind).await.encode_to_vec().into()
+        })
+    }
+}

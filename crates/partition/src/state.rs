@@ -1,0 +1,153 @@
+//! Decides what an append does: the offsets that it gets, or why it gets none. No I/O and no clock.
+
+mod producer;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use bytes::Bytes;
+use millrace_record::{Batch, Offset};
+use millrace_replication::{StateKeys, Unreadable};
+use prost::Message;
+
+use crate::wire::outcome::Kind as Outcome;
+use crate::wire::{Append, Producer, Summary};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Key {
+    Summary,
+    Producer(i64),
+    Term(u64),
+}
+
+impl Key {
+    fn encode(self) -> Bytes {
+        match self {
+            Self::Summary => Bytes::from_static(b"s"),
+            Self::Producer(id) => [&b"p"[..], &id.to_be_bytes()].concat().into(),
+            Self::Term(term) => [&b"t"[..], &term.to_be_bytes()].concat().into(),
+        }
+    }
+
+    fn decode(key: &[u8]) -> Option<Self> {
+        match key.split_first()? {
+            (b's', []) => Some(Self::Summary),
+            (b'p', id) => Some(Self::Producer(i64::from_be_bytes(id.try_into().ok()?))),
+            (b't', term) => Some(Self::Term(u64::from_be_bytes(term.try_into().ok()?))),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct State {
+    pub summary: Summary,
+    /// The first offset of each term that stored anything.
+    terms: BTreeMap<u64, Offset>,
+    producers: HashMap<i64, Producer>,
+    /// Each producer under its last batch's offset, so the one that has been quiet longest comes first.
+    by_last_batch: BTreeMap<Offset, i64>,
+    changed: BTreeSet<Key>,
+}
+
+impl State {
+    /// Gives the batch the next offsets, unless it is a repeat or out of turn.
+    pub fn append(&mut self, command: &Append, batch: &Batch, term: u64) -> Outcome {
+        let (base_offset, records) = (self.summary.end_offset, batch.last_offset_delta() + 1);
+        if let Some(stamp) = batch.producer() {
+            let may_be_forgotten = Some(stamp.id) <= self.summary.highest_forgotten_producer;
+            let known = self.producers.get(&stamp.id);
+            if let Some(outcome) = producer::judge(
+                known,
+                may_be_forgotten,
+                stamp,
+                records,
+                command.numbered_by_request,
+            ) {
+                return outcome;
+            }
+            let producer = self.producers.entry(stamp.id).or_insert_with(|| Producer {
+                epoch: stamp.epoch.into(),
+                had_more: may_be_forgotten,
+                ..Producer::default()
+            });
+            if let Some(last) = producer.batches.last() {
+                self.by_last_batch.remove(&last.base_offset);
+            }
+            producer.remember(stamp, records, base_offset, command.time_ms);
+            self.by_last_batch.insert(base_offset, stamp.id);
+            self.changed.insert(Key::Producer(stamp.id));
+        }
+        self.forget_producers(command);
+        self.terms.entry(term).or_insert_with(|| {
+            self.changed.insert(Key::Term(term));
+            base_offset
+        });
+        self.summary.end_offset += u64::from(records);
+        self.summary.appended_bytes += batch.bytes().len() as u64;
+        self.changed.insert(Key::Summary);
+        Outcome::BaseOffset(base_offset)
+    }
+
+    fn forget_producers(&mut self, command: &Append) {
+        let quiet_since = command
+            .time_ms
+            .saturating_sub_unsigned(command.producer_expiry_ms);
+        while let Some(oldest) = self.by_last_batch.first_entry()
+            && (self.producers.len() > command.max_producers as usize
+                || self.producers[oldest.get()].last_write_ms < quiet_since)
+        {
+            let id = oldest.remove();
+            self.producers.remove(&id);
+            self.changed.insert(Key::Producer(id));
+            self.summary.highest_forgotten_producer =
+                self.summary.highest_forgotten_producer.max(Some(id));
+        }
+    }
+
+    fn value(&self, key: Key) -> Option<Bytes> {
+        let value = match key {
+            Key::Summary => self.summary.encode_to_vec(),
+            Key::Producer(id) => self.producers.get(&id)?.encode_to_vec(),
+            Key::Term(term) => self.terms.get(&term)?.encode_to_vec(),
+        };
+        Some(value.into())
+    }
+
+    /// The keys that have changed since the last call, with `None` for those that are gone.
+    pub fn take_changes(&mut self) -> impl Iterator<Item = (Bytes, Option<Bytes>)> {
+        std::mem::take(&mut self.changed)
+            .into_iter()
+            .map(|key| (key.encode(), self.value(key)))
+    }
+
+    pub fn export(&self) -> StateKeys {
+        let producers = self.producers.keys().copied().map(Key::Producer);
+        let keys = producers
+            .chain(self.terms.keys().copied().map(Key::Term))
+            .chain([Key::Summary]);
+        keys.filter_map(|key| Some((key.encode(), self.value(key)?)))
+            .collect()
+    }
+
+    pub fn restore(keys: &StateKeys) -> Result<Self, Unreadable> {
+        let mut state = Self::default();
+        for (key, value) in keys {
+            match Key::decode(key)
+                .ok_or_else(|| Unreadable(format!("a partition has the unknown key {key:?}")))?
+            {
+                Key::Summary => state.summary = Summary::decode(&value[..])?,
+                Key::Term(term) => drop(state.terms.insert(term, u64::decode(&value[..])?)),
+                Key::Producer(id) => {
+                    let producer = Producer::decode(&value[..])?;
+                    state
+                        .by_last_batch
+                        .extend(producer.batches.last().map(|last| (last.base_offset, id)));
+                    state.producers.insert(id, producer);
+                }
+            }
+        }
+        Ok(state)
+    }
+}

@@ -1,0 +1,75 @@
+//! The rules by which a partition tells a producer's next batch from a repeat, and from one that is out of turn.
+
+use millrace_record::{Offset, ProducerStamp, next_sequence};
+
+use crate::wire::outcome::Kind as Outcome;
+use crate::wire::{Producer, StoredBatch};
+
+/// As in Kafka, whose producers have at most this many in flight.
+const REMEMBERED_BATCHES: usize = 5;
+
+/// Whether `a` comes before `b`, on a circle of 2^31.
+fn precedes(a: i32, b: i32) -> bool {
+    (1..1 << 30).contains(&(b.wrapping_sub(a) & i32::MAX))
+}
+
+/// The answer to a batch that must not be stored, or `None` if it is the producer's next.
+pub fn judge(
+    known: Option<&Producer>,
+    may_be_forgotten: bool,
+    stamp: ProducerStamp,
+    records: u32,
+    may_skip: bool,
+) -> Option<Outcome> {
+    // Otherwise a second batch could overtake a first that was refused.
+    let must_start = (stamp.sequence != 0 && !may_skip).then_some(Outcome::OutOfOrder(0));
+    let Some(producer) = known else {
+        return must_start.filter(|_| !may_be_forgotten);
+    };
+    if i32::from(stamp.epoch) < producer.epoch {
+        return Some(Outcome::Fenced(producer.epoch));
+    }
+    if i32::from(stamp.epoch) > producer.epoch {
+        return must_start;
+    }
+    let same = |batch: &&StoredBatch| (batch.sequence, batch.records) == (stamp.sequence, records);
+    if let Some(first_time) = producer.batches.iter().find(same) {
+        return Some(Outcome::BaseOffset(first_time.base_offset));
+    }
+    let (oldest, last) = (producer.batches.first()?, producer.batches.last()?);
+    let next = next_sequence(last.sequence, if may_skip { 1 } else { last.records });
+    if stamp.sequence == next || may_skip && precedes(next, stamp.sequence) {
+        None
+    } else if producer.had_more && precedes(stamp.sequence, oldest.sequence) {
+        Some(Outcome::Stale(oldest.sequence))
+    } else {
+        Some(Outcome::OutOfOrder(next))
+    }
+}
+
+impl Producer {
+    pub fn remember(
+        &mut self,
+        stamp: ProducerStamp,
+        records: u32,
+        base_offset: Offset,
+        time_ms: i64,
+    ) {
+        if self.epoch != i32::from(stamp.epoch) {
+            *self = Self {
+                epoch: stamp.epoch.into(),
+                ..Self::default()
+            };
+        }
+        if self.batches.len() >= REMEMBERED_BATCHES {
+            self.batches.remove(0);
+            self.had_more = true;
+        }
+        self.batches.push(StoredBatch {
+            sequence: stamp.sequence,
+            records,
+            base_offset,
+        });
+        self.last_write_ms = time_ms;
+    }
+}

@@ -1,0 +1,143 @@
+use millrace_record::{BatchBuilder, Compression, ProducerStamp, Record};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::Outcome::{BaseOffset, Fenced, OutOfOrder, Stale};
+use super::*;
+
+const BY_RECORD: Append = Append {
+    time_ms: 0,
+    numbered_by_request: false,
+    layout_epoch: 1,
+    producer_expiry_ms: 1000,
+    max_producers: 3,
+};
+const BY_REQUEST: Append = Append {
+    numbered_by_request: true,
+    ..BY_RECORD
+};
+
+impl State {
+    fn send(
+        &mut self,
+        command: Append,
+        (id, epoch, sequence): (i64, i16, i32),
+        records: u32,
+    ) -> Outcome {
+        let mut batch = BatchBuilder::default();
+        (0..records).for_each(|_| batch.push(&Record::default()));
+        let stamp = ProducerStamp {
+            id,
+            epoch,
+            sequence,
+        };
+        self.append(
+            &command,
+            &batch.finish(Compression::None, Some(stamp)),
+            1 + self.summary.end_offset / 10,
+        )
+    }
+}
+
+#[test]
+fn a_repeat_gets_its_first_offset_until_five_more_batches_are_stored() {
+    let mut state = State::default();
+    for n in 0..5 {
+        assert_eq!(
+            state.send(BY_RECORD, (7, 0, n * 2), 2),
+            BaseOffset(n as u64 * 2)
+        );
+        assert_eq!(state.send(BY_RECORD, (7, 0, 0), 2), BaseOffset(0));
+    }
+    assert_eq!(state.send(BY_RECORD, (7, 0, 10), 2), BaseOffset(10));
+    assert_eq!(state.send(BY_RECORD, (7, 0, 0), 2), Stale(2));
+    assert_eq!(state.summary.end_offset, 12);
+}
+
+#[test]
+fn a_second_batch_never_overtakes_the_first() {
+    let mut state = State::default();
+    assert_eq!(state.send(BY_RECORD, (7, 0, 2), 2), OutOfOrder(0));
+    assert_eq!(state.send(BY_RECORD, (7, 0, 0), 2), BaseOffset(0));
+    assert_eq!(state.send(BY_RECORD, (7, 0, 4), 2), OutOfOrder(2));
+}
+
+#[test]
+fn a_higher_epoch_starts_again_and_shuts_out_the_lower() {
+    let mut state = State::default();
+    assert_eq!(state.send(BY_RECORD, (7, 0, 0), 1), BaseOffset(0));
+    assert_eq!(state.send(BY_RECORD, (7, 1, 1), 1), OutOfOrder(0));
+    assert_eq!(state.send(BY_RECORD, (7, 1, 0), 1), BaseOffset(1));
+    assert_eq!(state.send(BY_RECORD, (7, 0, 1), 1), Fenced(1));
+}
+
+#[test]
+fn requests_may_skip_a_partition_but_not_go_back() {
+    let mut state = State::default();
+    assert_eq!(state.send(BY_REQUEST, (7, 0, 3), 4), BaseOffset(0));
+    assert_eq!(state.send(BY_REQUEST, (7, 0, 4), 1), BaseOffset(4));
+    assert_eq!(state.send(BY_REQUEST, (7, 0, 9), 1), BaseOffset(5));
+    assert_eq!(state.send(BY_REQUEST, (7, 0, 3), 4), BaseOffset(0));
+    assert_eq!(state.send(BY_REQUEST, (7, 0, 2), 1), OutOfOrder(10));
+}
+
+#[test]
+fn a_producer_that_was_forgotten_goes_on_where_it_was_and_sequences_wrap() {
+    let mut state = State::default();
+    let later = Append {
+        time_ms: 1001,
+        ..BY_RECORD
+    };
+    assert_eq!(state.send(BY_RECORD, (7, 0, 0), 1), BaseOffset(0));
+    assert_eq!(state.send(later, (8, 0, 0), 1), BaseOffset(1));
+    assert_eq!(state.send(later, (9, 0, 5), 1), OutOfOrder(0));
+    assert_eq!(state.send(later, (7, 0, i32::MAX), 2), BaseOffset(2));
+    assert_eq!(state.send(later, (7, 0, 1), 1), BaseOffset(4));
+    assert_eq!(state.send(later, (7, 0, i32::MAX - 1), 1), Stale(i32::MAX));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn batches_in_any_order_are_stored_once_in_order_and_refusals_are_truthful(
+        by_request: bool,
+        sends in prop::collection::vec((0..3i64, -7..3i32), 0..200),
+    ) {
+        let mut state = State::default();
+        let mut stored = vec![BTreeMap::new(); 3];
+        for (id, ahead) in sends {
+            let stored = &mut stored[id as usize];
+            let next = stored.last_key_value().map_or(0, |(last, _)| last + 1);
+            let (sequence, end) = (0.max(next + ahead), state.summary.end_offset);
+            match state.send(if by_request { BY_REQUEST } else { BY_RECORD }, (id, 0, sequence), 1) {
+                BaseOffset(offset) if offset == end => {
+                    prop_assert!(sequence == next || by_request && sequence > next);
+                    stored.insert(sequence, offset);
+                }
+                BaseOffset(offset) => prop_assert_eq!(stored.get(&sequence), Some(&offset)),
+                OutOfOrder(_) => prop_assert!(sequence != next && !stored.contains_key(&sequence)),
+                Stale(_) => prop_assert!(stored.range(sequence + 1..).count() >= 5),
+                Fenced(_) => prop_assert!(false, "the epoch never changed"),
+            }
+        }
+        prop_assert_eq!(state.summary.end_offset, stored.iter().map(|stored| stored.len() as u64).sum::<u64>());
+    }
+
+    #[test]
+    fn the_changed_keys_always_add_up_to_the_state(sends in prop::collection::vec((0..6i64, 0..2i16, 0..3i32, 0..3000i64), 0..100)) {
+        let (mut state, mut keys) = (State::default(), StateKeys::new());
+        for (id, epoch, sequence, time_ms) in sends {
+            state.send(Append { time_ms, ..BY_RECORD }, (id, epoch, sequence), 1);
+            for (key, value) in state.take_changes() {
+                match value {
+                    Some(value) => keys.insert(key, value),
+                    None => keys.remove(&key),
+                };
+            }
+            prop_assert!(state.producers.len() <= 3);
+            prop_assert_eq!(&State::restore(&keys).unwrap(), &state);
+            prop_assert_eq!(&State::restore(&state.export()).unwrap(), &state);
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! Compiles the peer protocol and replication's disk messages.
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo:rerun-if-changed=proto");
+    let files = protox::compile(["peer.proto"], ["proto"])?;
+    Ok(tonic_prost_build::configure()
+        .bytes(".")
+        .btree_map(".")
+        .compile_fds(files)?)
+}

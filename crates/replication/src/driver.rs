@@ -1,0 +1,99 @@
+//! Does for one replica what openraft's timers would, and sleeps when there is nothing to do.
+//!
+//! It looks at the replica when a node comes or goes, when a claim or its role changes, and ten times a second while
+//! it is being written to. A quiet Raft group has no timer and sends nothing.
+
+mod election;
+mod leading;
+mod trimming;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use openraft::ServerState;
+use openraft::async_runtime::WatchReceiver;
+use tokio::sync::Notify;
+
+use crate::raft::Metrics;
+use crate::replica::Replica;
+use election::Election;
+use leading::Leading;
+use trimming::Trimming;
+
+/// How often a busy replica is looked at.
+const TICK: Duration = Duration::from_millis(100);
+
+/// One look at a replica.
+struct Look<'a> {
+    replica: &'a Replica,
+    metrics: Metrics,
+    now: Instant,
+    /// Its log has grown since the last look.
+    busy: bool,
+}
+
+impl Look<'_> {
+    fn has_live_majority(&self) -> bool {
+        let membership = self.metrics.membership_config.membership();
+        membership.get_joint_config().iter().all(|voters| {
+            let live = voters
+                .iter()
+                .filter_map(|voter| membership.get_node(voter))
+                .filter(|&&node| self.replica.peers.is_up(node));
+            live.count() * 2 > voters.len()
+        })
+    }
+}
+
+/// Runs until the replica is stopped or fails.
+pub async fn drive(replica: Arc<Replica>) {
+    let (leaders, group) = (&replica.peers.leaders, replica.plan.id);
+    let claims_changed = Arc::new(Notify::new());
+    leaders.set_driver(group, Some(claims_changed.clone()));
+    replica
+        .stopped
+        .run_until_cancelled(look_again_and_again(&replica, &claims_changed))
+        .await;
+    leaders.set(group, replica.peers.node, None);
+    leaders.set_driver(group, None);
+}
+
+async fn look_again_and_again(replica: &Replica, claims_changed: &Notify) {
+    let (mut anything, mut role) = (replica.raft.metrics(), replica.raft.server_metrics());
+    let mut liveness = replica.peers.liveness.subscribe();
+    let (mut election, mut leading, mut trimming) =
+        (Election::default(), Leading::default(), Trimming::default());
+    let mut last_index = None;
+    loop {
+        // Read first, so that a retirement during this look brings another.
+        let retiring = replica.retiring.is_cancelled();
+        let metrics = anything.borrow_and_update().clone();
+        if let Err(failure) = &metrics.running_state {
+            return tracing::error!("replica {} has stopped: {failure}", replica.id);
+        }
+        let busy =
+            std::mem::replace(&mut last_index, metrics.last_log_index) != metrics.last_log_index;
+        let look = Look {
+            replica,
+            metrics,
+            now: Instant::now(),
+            busy,
+        };
+        let wakes = [
+            leading.look(&look).await,
+            election.look(&look).await,
+            trimming.look(&look).await,
+            busy.then(|| look.now + TICK),
+        ];
+        let wake = wakes.into_iter().flatten().min();
+        let starting_term = look.metrics.state == ServerState::Leader && !leading.is_settled_in();
+        tokio::select! {
+            _ = anything.changed(), if !busy || starting_term => {}
+            Ok(()) = role.changed() => {}
+            () = claims_changed.notified() => {}
+            _ = liveness.changed() => drop(replica.raft.trigger().reset_backoff([]).await),
+            () = replica.retiring.cancelled(), if !retiring => {}
+            () = tokio::time::sleep_until(wake.unwrap_or(look.now).into()), if wake.is_some() => {}
+        }
+    }
+}

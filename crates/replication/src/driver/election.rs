@@ -1,0 +1,111 @@
+//! Campaigns while no live node claims the Raft group. Replicas take turns in their order of preference.
+
+use std::time::{Duration, Instant};
+
+use millrace_store::ReplicaId;
+use openraft::ServerState;
+use openraft::raft::TransferLeaderRequest;
+
+use super::Look;
+use crate::raft::Vote;
+
+/// How long each replica leaves the one before it, after a leader is lost.
+const TURN: Duration = Duration::from_millis(150);
+/// The same while nodes are starting, so that the first ones up do not take every group.
+const TURN_AT_START: Duration = Duration::from_secs(1);
+const STARTING: Duration = Duration::from_secs(2);
+/// The same in a new group, whose replicas may be among thousands that are being opened.
+const TURN_IN_NEW_GROUP: Duration = Duration::from_secs(5);
+/// The first pause after a refused pre-vote, and the first time left to an election under way. Both double.
+const RETRY: Duration = Duration::from_millis(20);
+const ELECTION: Duration = Duration::from_millis(400);
+const MAX_PAUSE: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub struct Election {
+    has_been_led: bool,
+    /// The term and vote at the last look.
+    seen: Option<(u64, Vote)>,
+    campaign_at: Option<Instant>,
+    pre_votes: u32,
+    terms: u32,
+}
+
+impl Election {
+    /// Returns when to look again.
+    pub async fn look(&mut self, look: &Look<'_>) -> Option<Instant> {
+        let Look {
+            replica,
+            metrics,
+            now,
+            ..
+        } = look;
+        let before = self.seen.replace((metrics.current_term, metrics.vote));
+        let claim = replica.peers.leaders.claim(replica.plan.id);
+        let led = metrics.state == ServerState::Leader
+            || claim.is_some_and(|claim| claim.term >= metrics.current_term);
+        self.has_been_led |= led;
+        let votes = metrics
+            .membership_config
+            .voter_ids()
+            .any(|voter| voter == replica.id);
+        if led || !votes || replica.retiring.is_cancelled() || !look.has_live_majority() {
+            (self.campaign_at, self.pre_votes, self.terms) = (None, 0, 0);
+            return None;
+        }
+
+        // The first look comes before openraft has reported anything.
+        if before.is_some_and(|before| before.1.leader_id.term > 0 || self.campaign_at.is_some())
+            && before != self.seen
+        {
+            self.campaign_at = Some(*now + pause(ELECTION, self.terms) + TURN * rank(look, false));
+            self.terms += u32::from(before.is_some_and(|(term, _)| term != metrics.current_term));
+            self.pre_votes = 0;
+        }
+        let first_turn = self.first_turn(look);
+        if *self.campaign_at.get_or_insert(*now + first_turn) <= *now {
+            // Naming no successor, this only ends openraft's lease on the lost leader.
+            let end_lease = TransferLeaderRequest::new(metrics.vote, ReplicaId::NODE, None);
+            drop(replica.raft.handle_transfer_leader(end_lease).await);
+            drop(replica.raft.trigger().elect(true).await);
+            self.campaign_at = Some(*now + pause(RETRY, self.pre_votes));
+            self.pre_votes += 1;
+        }
+        self.campaign_at
+    }
+
+    fn first_turn(&self, look: &Look<'_>) -> Duration {
+        let starting = look
+            .replica
+            .peers
+            .roster
+            .get()
+            .is_some_and(|roster| look.now < roster.since + STARTING);
+        if self.has_been_led {
+            TURN * rank(look, false)
+        } else if starting || look.metrics.current_term > 0 {
+            TURN_AT_START * rank(look, starting)
+        } else {
+            TURN_IN_NEW_GROUP * rank(look, false)
+        }
+    }
+}
+
+/// How many replicas are preferred to this one.
+fn rank(look: &Look<'_>, counting_down_nodes: bool) -> u32 {
+    let before = look
+        .replica
+        .plan
+        .members
+        .iter()
+        .take_while(|member| member.replica != look.replica.id);
+    before
+        .filter(|member| counting_down_nodes || look.replica.peers.is_up(member.node))
+        .count() as u32
+}
+
+fn pause(first: Duration, doublings: u32) -> Duration {
+    MAX_PAUSE
+        .min(first * (1 << doublings.min(10)))
+        .mul_f32(1.0 + fastrand::f32() / 2.0)
+}

@@ -1,0 +1,229 @@
+//! A leader's chores: claiming the group, judging who is in sync, settling followers before going quiet, and retiring.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use millrace_store::ReplicaId;
+use openraft::{LogIdOptionExt, ServerState};
+
+use super::{Look, TICK};
+use crate::{Leader, Member};
+
+#[derive(Default)]
+pub struct Leading {
+    term: u64,
+    claim: Option<Leader>,
+    followers: BTreeMap<ReplicaId, Follower>,
+    /// Since when everything in the log has been committed.
+    committed_since: Option<Instant>,
+    heartbeat_at: Option<Instant>,
+    handed_over: bool,
+}
+
+/// Judges whether a follower keeps up with an end that keeps moving.
+struct Follower {
+    /// It had the leader's whole log at the last look.
+    level: bool,
+    /// An end of the leader's log that it has yet to reach, and when that was the end.
+    target: (u64, Instant),
+    /// The latest time whose end it has reached.
+    reached: Option<Instant>,
+}
+
+impl Follower {
+    fn new(end: u64, now: Instant) -> Self {
+        Self {
+            level: false,
+            target: (end, now),
+            reached: None,
+        }
+    }
+
+    fn keeps_up(&mut self, has: u64, end: u64, now: Instant, max_lag: Duration) -> bool {
+        // A leader looks as soon as it is written to, so a follower that was level has only just fallen behind.
+        let was_level = std::mem::replace(&mut self.level, has >= end);
+        if was_level || has >= self.target.0 {
+            self.reached = Some(if was_level || self.level {
+                now
+            } else {
+                self.target.1
+            });
+            self.target = (end, now);
+        }
+        self.reached.is_some_and(|reached| now - reached <= max_lag)
+    }
+}
+
+impl Leading {
+    /// Whether it has told its peers that it takes writes.
+    pub fn is_settled_in(&self) -> bool {
+        self.claim
+            .as_ref()
+            .is_some_and(|claim| !claim.in_sync.is_empty())
+    }
+
+    /// Returns when to look again.
+    pub async fn look(&mut self, look: &Look<'_>) -> Option<Instant> {
+        let Look {
+            replica,
+            metrics,
+            now,
+            busy,
+        } = look;
+        if self.term != metrics.current_term {
+            *self = Self {
+                term: metrics.current_term,
+                claim: self.claim.take(),
+                ..Self::default()
+            };
+        }
+        let (Some(matched), Some(answered), ServerState::Leader) =
+            (&metrics.replication, &metrics.heartbeat, metrics.state)
+        else {
+            self.publish(look, None);
+            return None;
+        };
+        let end = metrics.last_log_index.map_or(0, |last| last + 1);
+        let all_committed = metrics.cluster_committed.next_index() == end;
+        self.committed_since =
+            all_committed.then(|| self.committed_since.filter(|_| !busy).unwrap_or(*now));
+
+        let mut in_sync = vec![replica.peers.node];
+        let mut settled = true;
+        for (&id, &node) in metrics
+            .membership_config
+            .nodes()
+            .filter(|(id, _)| **id != replica.id)
+        {
+            let up_since = replica.peers.up_since(node);
+            let asked_at = answered
+                .get(&id)
+                .copied()
+                .flatten()
+                .map(|at| *now - openraft::Instant::elapsed(&*at));
+            // What a node said on an earlier connection shows nothing, for it may have restarted.
+            if up_since.is_none() || asked_at < up_since {
+                self.followers.remove(&id);
+                settled &= up_since.is_none();
+                continue;
+            }
+            let has = matched.get(&id).copied().flatten().next_index();
+            let follower = self
+                .followers
+                .entry(id)
+                .or_insert_with(|| Follower::new(end, *now));
+            in_sync.extend(
+                follower
+                    .keeps_up(has, end, *now, replica.peers.settings.max_lag)
+                    .then_some(node),
+            );
+            settled &= has >= end && all_committed && asked_at >= self.committed_since;
+        }
+
+        if !look.has_live_majority() {
+            replica.cut_off.send_replace(());
+            self.publish(look, None);
+            // A disk that comes unstuck wakes nobody.
+            return (!replica.peers.is_up(replica.peers.node)).then(|| *now + TICK);
+        }
+        if metrics
+            .last_applied
+            .is_none_or(|applied| applied.leader_id.term != self.term)
+        {
+            in_sync.clear();
+        }
+        if replica.retiring.is_cancelled() && !self.handed_over {
+            let voters: Vec<_> = metrics
+                .membership_config
+                .voter_ids()
+                .filter(|&voter| voter != replica.id)
+                .collect();
+            let fit = |member: &&Member| {
+                voters.contains(&member.replica) && in_sync.contains(&member.node)
+            };
+            if let Some(successor) = replica.plan.members.iter().find(fit) {
+                drop(
+                    replica
+                        .raft
+                        .trigger()
+                        .transfer_leader(successor.replica)
+                        .await,
+                );
+                self.handed_over = true;
+            }
+        }
+        let member = Member {
+            replica: replica.id,
+            node: replica.peers.node,
+        };
+        self.publish(
+            look,
+            (!self.handed_over).then_some(Leader {
+                member,
+                term: self.term,
+                in_sync,
+            }),
+        );
+
+        // An answered heartbeat shows that a follower is there and knows the last commit.
+        if !settled && !busy && self.heartbeat_at.is_none_or(|at| *now >= at + TICK) {
+            drop(replica.raft.trigger().heartbeat().await);
+            self.heartbeat_at = Some(*now);
+        }
+        (!settled).then(|| *now + TICK)
+    }
+
+    fn publish(&mut self, look: &Look<'_>, claim: Option<Leader>) {
+        if self.claim != claim {
+            self.claim.clone_from(&claim);
+            look.replica
+                .peers
+                .leaders
+                .set(look.replica.plan.id, look.replica.peers.node, claim);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each look is the second, the follower's end and the leader's.
+    fn judge(looks: &[(u64, u64, u64)]) -> Vec<bool> {
+        let start = Instant::now();
+        let mut follower = Follower::new(looks[0].2, start);
+        let at = |second| start + Duration::from_secs(second);
+        looks
+            .iter()
+            .map(|&(second, has, end)| {
+                follower.keeps_up(has, end, at(second), Duration::from_secs(10))
+            })
+            .collect()
+    }
+
+    #[test]
+    fn a_follower_that_is_always_a_little_behind_is_in_sync() {
+        assert_eq!(
+            judge(&[(0, 5, 10), (4, 15, 20), (8, 25, 30), (12, 35, 40)]),
+            [false, true, true, true]
+        );
+    }
+
+    #[test]
+    fn a_follower_leaves_after_the_lag_and_returns_when_it_has_caught_up() {
+        let looks = [
+            (0, 10, 10),
+            (1, 10, 20),
+            (11, 12, 30),
+            (12, 12, 40),
+            (20, 25, 50),
+            (21, 50, 60),
+        ];
+        assert_eq!(judge(&looks), [true, true, true, false, false, true]);
+    }
+
+    #[test]
+    fn a_write_after_a_long_quiet_puts_nobody_out_of_sync() {
+        assert_eq!(judge(&[(0, 10, 10), (600, 10, 11)]), [true, true]);
+    }
+}

@@ -1,0 +1,89 @@
+//! Keeps a Raft log short, by size and by age. That frees no records: their index points into the journal.
+
+use std::time::{Duration, Instant};
+
+use openraft::LogIdOptionExt;
+
+use super::{Look, TICK};
+
+/// Entries kept, if they are smaller than the bytes kept. A log is trimmed when it has grown to twice either.
+const KEPT_ENTRIES: u64 = 4096;
+/// A leader holds entries for a live follower until its log is this many times what is kept.
+const MAX_HOLD: u64 = 8;
+/// Entries go between one and two of these after they are applied, so that quiet groups pin no journal files.
+const AGE: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Trimming {
+    /// An index, and a time by which it had been applied.
+    mark: Option<(u64, Instant)>,
+    too_old: Option<u64>,
+}
+
+impl Trimming {
+    /// Returns when to look again.
+    pub async fn look(&mut self, look: &Look<'_>) -> Option<Instant> {
+        let Look {
+            replica,
+            metrics,
+            now,
+            ..
+        } = look;
+        let (store, kept_bytes) = (&replica.peers.store, replica.peers.settings.log_bytes);
+        let (applied, log) = (metrics.last_applied.index()?, store.log(replica.id));
+        if let Some((index, _)) = self.mark.take_if(|(_, at)| *now >= *at + AGE) {
+            self.too_old = Some(index);
+        }
+        if self.too_old < Some(applied) {
+            self.mark.get_or_insert((applied, *now));
+        }
+
+        let exceeds = |times: u64| {
+            log.entries > KEPT_ENTRIES * times || log.bytes > kept_bytes.saturating_mul(times)
+        };
+        let too_many = exceeds(2)
+            .then(|| store.purge_point(replica.id, KEPT_ENTRIES, kept_bytes))
+            .flatten();
+        let mut target = too_many.max(self.too_old).min(Some(applied));
+        if !exceeds(MAX_HOLD) {
+            // This is also what lets a replica that is fetching a snapshot's records finish from the log.
+            for (follower, matched) in metrics.replication.iter().flatten() {
+                if metrics
+                    .membership_config
+                    .get_node(follower)
+                    .is_some_and(|&node| replica.peers.is_up(node))
+                {
+                    target = target.min(matched.index());
+                }
+            }
+        }
+        let Some(target) =
+            target.filter(|&target| Some(target) > log.purged.map(|purged| purged.index))
+        else {
+            return self.mark.map(|(_, at)| at + AGE);
+        };
+
+        // openraft purges only what a snapshot covers.
+        if metrics.snapshot.index() < Some(target) {
+            drop(replica.raft.trigger().snapshot().await);
+            drop(
+                replica
+                    .raft
+                    .wait(Some(TICK))
+                    .metrics(|metrics| metrics.snapshot.index() >= Some(target), "")
+                    .await,
+            );
+        }
+        drop(replica.raft.trigger().purge_log(target).await);
+        replica.purging.send_replace(target);
+        // Looking again at once would find the purge unfinished, and ask for it again.
+        drop(
+            replica
+                .raft
+                .wait(Some(TICK))
+                .metrics(|metrics| metrics.purged.index() >= Some(target), "")
+                .await,
+        );
+        Some(*now + TICK)
+    }
+}

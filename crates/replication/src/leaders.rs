@@ -1,0 +1,186 @@
+//! Who leads each Raft group, as each live node claims.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Weak};
+
+use millrace_record::NodeId;
+use millrace_store::ReplicaId;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::{Notify, watch};
+
+use crate::{GroupId, Member, wire};
+
+/// A replica that says it leads its Raft group, and can reach a majority.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Leader {
+    /// The replica.
+    pub member: Member,
+    /// The term that it leads.
+    pub term: u64,
+    /// The nodes whose replicas keep up, its own included. Empty until it has committed an entry of its term.
+    pub in_sync: Vec<NodeId>,
+}
+
+#[derive(Default)]
+struct Group {
+    /// At most one for each node.
+    claims: Vec<Leader>,
+    /// Wakes this node's replica.
+    driver: Option<Arc<Notify>>,
+}
+
+/// This node's claims that one peer has not been told of.
+#[derive(Default)]
+pub struct News {
+    groups: Mutex<HashSet<GroupId>>,
+    pub arrived: Notify,
+}
+
+pub struct Leaders {
+    node: NodeId,
+    groups: RwLock<HashMap<GroupId, Group>>,
+    listeners: Mutex<Vec<Weak<News>>>,
+    pub changed: watch::Sender<()>,
+}
+
+impl Leaders {
+    pub fn new(node: NodeId) -> Self {
+        Self {
+            node,
+            groups: RwLock::default(),
+            listeners: Mutex::default(),
+            changed: watch::Sender::new(()),
+        }
+    }
+
+    /// The claim with the highest term.
+    pub fn claim(&self, group: GroupId) -> Option<Leader> {
+        self.groups
+            .read()
+            .get(&group)?
+            .claims
+            .iter()
+            .max_by_key(|claim| claim.term)
+            .cloned()
+    }
+
+    pub fn set_driver(&self, group: GroupId, driver: Option<Arc<Notify>>) {
+        self.change(group, |group| group.driver = driver);
+    }
+
+    pub fn set(&self, id: GroupId, node: NodeId, claim: Option<Leader>) {
+        self.change(id, |group| {
+            group.claims.retain(|claim| claim.member.node != node);
+            group.claims.extend(claim);
+            group
+                .driver
+                .iter()
+                .filter(|_| node != self.node)
+                .for_each(|driver| driver.notify_one());
+        });
+        if node == self.node {
+            for news in self.listeners.lock().iter().filter_map(Weak::upgrade) {
+                news.groups.lock().insert(id);
+                news.arrived.notify_one();
+            }
+        }
+        self.changed.send_replace(());
+    }
+
+    fn change(&self, id: GroupId, change: impl FnOnce(&mut Group)) {
+        let mut groups = self.groups.write();
+        let group = groups.entry(id).or_default();
+        change(group);
+        if group.claims.is_empty() && group.driver.is_none() {
+            groups.remove(&id);
+        }
+    }
+
+    fn claimed_by(&self, node: NodeId) -> Vec<GroupId> {
+        let groups = self.groups.read();
+        groups
+            .iter()
+            .filter(|(_, group)| group.claims.iter().any(|claim| claim.member.node == node))
+            .map(|(&id, _)| id)
+            .collect()
+    }
+
+    /// Drops the claims of a node that is down.
+    pub fn forget(&self, node: NodeId) {
+        self.claimed_by(node)
+            .into_iter()
+            .for_each(|group| self.set(group, node, None));
+    }
+
+    /// Takes in a peer's beat.
+    pub fn hear(&self, node: NodeId, beat: wire::Beat) {
+        for wire::Claim {
+            group,
+            replica,
+            term,
+            in_sync,
+        } in beat.claims
+        {
+            let (member, in_sync) = (
+                Member {
+                    replica: ReplicaId(replica),
+                    node,
+                },
+                in_sync.into_iter().map(NodeId).collect(),
+            );
+            self.set(
+                GroupId(group),
+                node,
+                Some(Leader {
+                    member,
+                    term,
+                    in_sync,
+                }),
+            );
+        }
+        beat.released_groups
+            .into_iter()
+            .for_each(|group| self.set(GroupId(group), node, None));
+    }
+
+    /// News for a peer that knows nothing yet.
+    pub fn listen(&self) -> Arc<News> {
+        let news = Arc::new(News::default());
+        let mut listeners = self.listeners.lock();
+        listeners.retain(|news| news.strong_count() > 0);
+        listeners.push(Arc::downgrade(&news));
+        news.groups.lock().extend(self.claimed_by(self.node));
+        news
+    }
+
+    /// The beat that brings a peer up to date.
+    pub fn tell(&self, news: &News) -> wire::Beat {
+        let changed = std::mem::take(&mut *news.groups.lock());
+        let groups = self.groups.read();
+        let mut beat = wire::Beat::default();
+        for id in changed {
+            match groups.get(&id).and_then(|group| {
+                group
+                    .claims
+                    .iter()
+                    .find(|claim| claim.member.node == self.node)
+            }) {
+                Some(Leader {
+                    member,
+                    term,
+                    in_sync,
+                }) => {
+                    let in_sync = in_sync.iter().map(|node| node.0).collect();
+                    beat.claims.push(wire::Claim {
+                        group: id.0,
+                        replica: member.replica.0,
+                        term: *term,
+                        in_sync,
+                    });
+                }
+                None => beat.released_groups.push(id.0),
+            }
+        }
+        beat
+    }
+}

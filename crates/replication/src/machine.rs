@@ -1,0 +1,92 @@
+//! What a Raft group replicates.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use millrace_store::{Changes, Location};
+
+use crate::peers::Peers;
+use crate::{GroupError, Member};
+
+/// A state machine's whole state, as the keys that it keeps in [`Space::State`](millrace_store::Space::State).
+pub type StateKeys = BTreeMap<Bytes, Bytes>;
+
+/// A change to a state machine.
+#[derive(Clone, Debug, Default)]
+pub struct Command {
+    /// What to do.
+    pub head: Bytes,
+    /// Bulk data, which is written once and never re-encoded.
+    pub payload: Bytes,
+}
+
+/// A command that a majority has synced.
+#[derive(Debug)]
+pub struct Committed {
+    /// The command.
+    pub command: Command,
+    /// The term in which it was appended.
+    pub term: u64,
+    /// Where this replica's journal has it. That outlasts the Raft log.
+    pub location: Location,
+}
+
+/// A command or state that this release does not understand. It stops the replica, and is never skipped.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}; it may come from a newer release")]
+pub struct Unreadable(pub String);
+
+impl From<prost::DecodeError> for Unreadable {
+    fn from(error: prost::DecodeError) -> Self {
+        Self(error.to_string())
+    }
+}
+
+/// One replica of a deterministic state machine. The methods that change it are never called at the same time.
+pub trait StateMachine: Any + Send + Sync {
+    /// Applies a command, adds the keys that changed, and returns the outcome for whoever proposed it.
+    fn apply(&self, committed: Committed, changes: &mut Changes) -> Result<Bytes, Unreadable>;
+
+    /// Ends a run of applies: adds any last keys and wakes readers. No checkpoint is cut inside a run.
+    fn finish(&self, changes: &mut Changes);
+
+    /// The whole state.
+    fn export(&self) -> StateKeys;
+
+    /// Replaces the whole state, on opening and when a snapshot is installed.
+    fn restore(&self, state: &StateKeys) -> Result<(), Unreadable>;
+
+    /// Fetches whatever `state` refers to, before it is installed. It may be cancelled and repeated.
+    fn prepare<'a>(
+        &'a self,
+        _state: &'a StateKeys,
+        _source: Source,
+    ) -> BoxFuture<'a, Result<(), String>> {
+        Box::pin(async { Ok(()) })
+    }
+
+    /// Answers a question from another node, from what this replica has applied.
+    fn query(&self, _question: Bytes) -> BoxFuture<'_, Bytes> {
+        Box::pin(async { Bytes::new() })
+    }
+}
+
+/// The replica that sent a snapshot.
+pub struct Source {
+    pub(crate) peers: Arc<Peers>,
+    pub(crate) member: Member,
+}
+
+impl Source {
+    /// Asks its state machine a question.
+    pub async fn query(&self, question: Bytes) -> Result<Bytes, GroupError> {
+        Ok(self
+            .peers
+            .query(self.member, Some(question), false)
+            .await?
+            .body)
+    }
+}

@@ -1,0 +1,181 @@
+//! This node's connections to the others, and which of them are up.
+
+mod handshake;
+mod lane;
+mod link;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use millrace_record::NodeId;
+use millrace_store::Store;
+use tokio::sync::watch;
+use tonic::transport::{Endpoint, Server};
+use uuid::Uuid;
+
+pub use handshake::VERSIONS;
+pub use lane::{LaneKind, MAX_PENDING, PendingReply};
+pub use link::{Connection, Link};
+
+use crate::leaders::Leaders;
+use crate::wire::{self, reply, request};
+use crate::{Answer, GroupError, Member, ReplicationSettings};
+
+/// The largest message between nodes. It is above the largest batch that any setting allows.
+pub const MAX_MESSAGE_BYTES: usize = (1 << 30) + (4 << 20);
+/// A node whose journal has waited this long for its disk counts as down.
+const STUCK_AFTER: Duration = Duration::from_secs(5);
+/// How long a question may take, beyond a reader's longest wait.
+const QUERY_TIMEOUT: Duration = Duration::from_secs(75);
+
+const WINDOW_BYTES: u32 = 16 << 20;
+const FRAME_BYTES: u32 = 1 << 20;
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// How to reach a peer's address. The name is resolved again on each connection.
+pub fn endpoint(address: &str) -> Result<Endpoint, tonic::transport::Error> {
+    Ok(Endpoint::from_shared(format!("http://{address}"))?
+        .tcp_nodelay(true)
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
+        .http2_keep_alive_interval(PING_INTERVAL))
+}
+
+/// A server for the peer address.
+pub fn server() -> Server {
+    Server::builder()
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
+        .max_concurrent_streams(16)
+        .http2_keepalive_interval(Some(PING_INTERVAL))
+}
+
+/// Another node of the cluster.
+#[derive(Clone, Debug)]
+pub struct Peer {
+    /// Its id.
+    pub node: NodeId,
+    /// The data folder that it must have.
+    pub incarnation: Uuid,
+    /// HOST:PORT.
+    pub address: String,
+}
+
+/// The cluster that this node has joined.
+pub struct Roster {
+    pub cluster: Uuid,
+    pub since: Instant,
+    pub links: BTreeMap<NodeId, Link>,
+}
+
+pub struct Peers {
+    pub node: NodeId,
+    pub store: Arc<Store>,
+    pub settings: ReplicationSettings,
+    pub leaders: Leaders,
+    pub roster: OnceLock<Roster>,
+    /// Changes whenever a node comes up or goes down.
+    pub liveness: watch::Sender<()>,
+}
+
+impl Peers {
+    pub fn new(store: Arc<Store>, settings: ReplicationSettings) -> Self {
+        let node = store.identity().node;
+        Self {
+            node,
+            store,
+            settings,
+            leaders: Leaders::new(node),
+            roster: OnceLock::new(),
+            liveness: watch::Sender::new(()),
+        }
+    }
+
+    pub fn link(&self, node: NodeId) -> Option<&Link> {
+        self.roster.get()?.links.get(&node)
+    }
+
+    /// When the present connection to a peer was made.
+    pub fn up_since(&self, node: NodeId) -> Option<Instant> {
+        self.link(node)?
+            .connection
+            .borrow()
+            .as_ref()
+            .map(|connection| connection.since)
+    }
+
+    pub fn is_up(&self, node: NodeId) -> bool {
+        if node == self.node {
+            self.store.stalled_for() < STUCK_AFTER
+        } else {
+            self.up_since(node).is_some()
+        }
+    }
+
+    /// Resolves once a peer is up.
+    pub async fn connected(&self, node: NodeId) -> Arc<Connection> {
+        if let Some(link) = self.link(node)
+            && let Ok(Some(connection)) = link
+                .connection
+                .subscribe()
+                .wait_for(Option::is_some)
+                .await
+                .as_deref()
+        {
+            return connection.clone();
+        }
+        std::future::pending().await
+    }
+
+    /// Queues a request. Those for one lane arrive in the order of these calls.
+    pub fn send(
+        &self,
+        to: Member,
+        lane: LaneKind,
+        body: request::Body,
+    ) -> Result<PendingReply, GroupError> {
+        let connection = self
+            .link(to.node)
+            .and_then(|link| link.connection.borrow().clone());
+        connection
+            .ok_or(GroupError::Unavailable)?
+            .lane(lane)
+            .send(to.replica, body)
+    }
+
+    /// Asks a replica on another node.
+    pub async fn query(
+        &self,
+        to: Member,
+        question: Option<Bytes>,
+        confirmed: bool,
+    ) -> Result<Answer, GroupError> {
+        let reply = self.send(
+            to,
+            LaneKind::Calls,
+            request::Body::Query(wire::Query {
+                question,
+                confirmed,
+            }),
+        )?;
+        // A question changes nothing, so a lost answer is as good as a refusal.
+        answer(reply, QUERY_TIMEOUT)
+            .await
+            .map_err(|_| GroupError::Unavailable)
+    }
+}
+
+/// Waits for the reply to a proposal or a query.
+pub async fn answer(reply: PendingReply, timeout: Duration) -> Result<Answer, GroupError> {
+    match tokio::time::timeout(timeout, reply)
+        .await
+        .map_err(|_| GroupError::Unknown)??
+    {
+        reply::Body::Answer(wire::Answer { index, body }) => Ok(Answer { index, body }),
+        _ => Err(GroupError::Unknown),
+    }
+}

@@ -1,0 +1,144 @@
+//! What two nodes check before they exchange anything.
+
+use bytes::Bytes;
+use millrace_record::NodeId;
+use uuid::Uuid;
+
+use super::{Peer, Peers};
+use crate::wire::{Hello, Versions};
+
+/// The versions of the peer protocol that this release speaks.
+pub const VERSIONS: Versions = Versions { min: 1, max: 1 };
+
+fn bytes(id: Uuid) -> Bytes {
+    Bytes::copy_from_slice(id.as_bytes())
+}
+
+impl Peers {
+    pub fn hello(&self, cluster: Uuid, to: &Peer, beats: bool) -> Hello {
+        Hello {
+            versions: Some(VERSIONS),
+            cluster: bytes(cluster),
+            from_node: self.node.0,
+            from_incarnation: bytes(self.store.identity().incarnation),
+            to_node: to.node.0,
+            to_incarnation: bytes(to.incarnation),
+            beats,
+        }
+    }
+
+    /// Why this node, a member of `cluster`, must not talk to the sender of `hello`.
+    pub fn objection(&self, cluster: Uuid, hello: &Hello) -> Option<String> {
+        let (node, theirs) = (self.node, hello.versions.unwrap_or_default());
+        let sender = self
+            .link(NodeId(hello.from_node))
+            .map(|link| bytes(link.peer.incarnation));
+        Some(if theirs.min > VERSIONS.max || theirs.max < VERSIONS.min {
+            let (ours, theirs) = (VERSIONS.min..=VERSIONS.max, theirs.min..=theirs.max);
+            format!(
+                "it speaks peer protocol versions {ours:?}, not {theirs:?}; upgrade the older node"
+            )
+        } else if hello.cluster != bytes(cluster) {
+            format!("it belongs to another cluster, {cluster}; check --peers and --data-dir")
+        } else if hello.to_node != node.0 {
+            format!("node {node} answers at that address; check --peers")
+        } else if hello.to_incarnation != bytes(self.store.identity().incarnation)
+            || sender.as_ref() != Some(&hello.from_incarnation)
+        {
+            "one of the two has another data folder than it joined the cluster with; check --data-dir".into()
+        } else {
+            return None;
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use millrace_store::{OsFileSystem, Store};
+
+    use super::*;
+    use crate::Replication;
+
+    #[tokio::test]
+    async fn only_a_known_peer_of_the_same_cluster_and_version_is_welcome() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::open(
+            Arc::new(OsFileSystem),
+            dir.path(),
+            NodeId(1),
+            Default::default(),
+        )
+        .unwrap();
+        let (cluster, sender, stranger) = (Uuid::new_v4(), Uuid::new_v4(), bytes(Uuid::new_v4()));
+        let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = silent.local_addr().unwrap().to_string();
+        let replication = Replication::new(store.clone(), Default::default());
+        replication.join(
+            cluster,
+            vec![Peer {
+                node: NodeId(2),
+                incarnation: sender,
+                address,
+            }],
+        );
+        let good = Hello {
+            versions: Some(Versions { min: 1, max: 9 }),
+            cluster: bytes(cluster),
+            from_node: 2,
+            from_incarnation: bytes(sender),
+            to_node: 1,
+            to_incarnation: bytes(store.identity().incarnation),
+            beats: false,
+        };
+        assert_eq!(replication.peers.objection(cluster, &good), None);
+        for (hello, words) in [
+            (
+                Hello {
+                    versions: Some(Versions { min: 2, max: 3 }),
+                    ..good.clone()
+                },
+                "upgrade",
+            ),
+            (
+                Hello {
+                    cluster: stranger.clone(),
+                    ..good.clone()
+                },
+                "another cluster",
+            ),
+            (
+                Hello {
+                    to_node: 3,
+                    ..good.clone()
+                },
+                "node 1 answers",
+            ),
+            (
+                Hello {
+                    from_incarnation: stranger.clone(),
+                    ..good.clone()
+                },
+                "data folder",
+            ),
+            (
+                Hello {
+                    to_incarnation: stranger,
+                    ..good
+                },
+                "data folder",
+            ),
+        ] {
+            assert!(
+                replication
+                    .peers
+                    .objection(cluster, &hello)
+                    .unwrap()
+                    .contains(words),
+                "{words}"
+            );
+        }
+        replication.stop().await;
+    }
+}

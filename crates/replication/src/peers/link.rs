@@ -1,0 +1,184 @@
+//! Keeps one peer connected. The peer is up while all three lanes are open and its beats arrive.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Status, Streaming};
+use uuid::Uuid;
+
+use super::lane::Lane;
+use super::{LaneKind, MAX_MESSAGE_BYTES, Peer, Peers, endpoint};
+use crate::GroupError;
+use crate::wire::peer_service_client::PeerServiceClient;
+use crate::wire::{Beat, Reply, Request, reply, request};
+
+/// Appends in flight to one peer, for all Raft groups together. They are answered once synced, so this also bounds
+/// what the peer holds for this node.
+const WINDOW_BYTES: usize = 16 << 20;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const MIN_PAUSE: Duration = Duration::from_millis(20);
+const MAX_PAUSE: Duration = Duration::from_millis(500);
+
+pub struct Connection {
+    pub since: Instant,
+    lanes: [Arc<Lane>; 3],
+    window: Arc<Semaphore>,
+}
+
+impl Connection {
+    pub fn lane(&self, kind: LaneKind) -> &Arc<Lane> {
+        &self.lanes[kind as usize]
+    }
+
+    pub async fn room_for(&self, bytes: usize) -> Result<OwnedSemaphorePermit, GroupError> {
+        let room = self
+            .window
+            .clone()
+            .acquire_many_owned(bytes.min(WINDOW_BYTES) as u32);
+        room.await.map_err(|_| GroupError::Unavailable)
+    }
+}
+
+pub struct Link {
+    pub peer: Peer,
+    pub connection: watch::Sender<Option<Arc<Connection>>>,
+    /// Why the peer turned this node away, if it did.
+    pub objection: Mutex<Option<String>>,
+    /// Ends the pause between attempts, when the peer is heard from.
+    pub heard_from: Notify,
+}
+
+impl Link {
+    pub fn new(peer: Peer) -> Self {
+        Self {
+            peer,
+            connection: watch::Sender::new(None),
+            objection: Mutex::default(),
+            heard_from: Notify::new(),
+        }
+    }
+
+    /// Connects, and connects again, for ever.
+    pub async fn maintain(&self, peers: &Peers, cluster: Uuid) {
+        let Peer { node, address, .. } = &self.peer;
+        let mut pause = MIN_PAUSE;
+        loop {
+            let Err(failure) = self.connect(peers, cluster).await;
+            if let Some(connection) = self.connection.send_replace(None) {
+                tracing::info!("node {node} is down: {}", failure.message());
+                connection.window.close();
+                connection.lanes.iter().for_each(|lane| lane.close());
+                peers.leaders.forget(*node);
+                peers.liveness.send_replace(());
+                pause = MIN_PAUSE;
+            }
+            let objection =
+                (failure.code() == Code::FailedPrecondition).then(|| failure.message().to_owned());
+            if std::mem::replace(&mut *self.objection.lock(), objection.clone()) != objection
+                && let Some(objection) = objection
+            {
+                tracing::error!("cannot join node {node} at {address}: {objection}");
+            }
+            drop(timeout(pause, self.heard_from.notified()).await);
+            pause = MAX_PAUSE.min(pause * 2);
+        }
+    }
+
+    /// Returns when the connection fails.
+    async fn connect(&self, peers: &Peers, cluster: Uuid) -> Result<Infallible, Status> {
+        let open = |beats| {
+            self.open_lane(request::Body::Hello(
+                peers.hello(cluster, &self.peer, beats),
+            ))
+        };
+        let opening = async {
+            let (mut control, appends, calls) =
+                tokio::try_join!(open(true), open(false), open(false))?;
+            let first_beat = next_beat(&control.0, &mut control.1).await?;
+            Ok::<_, Status>((control, appends, calls, first_beat))
+        };
+        let silent = |_| Status::unavailable("it is silent");
+        let ((control, mut beats), appends, calls, first_beat) =
+            timeout(CONNECT_TIMEOUT, opening).await.map_err(silent)??;
+        // Its claims come first, or this node would think that its Raft groups need elections.
+        peers.leaders.hear(self.peer.node, first_beat);
+        let lanes = [control.clone(), appends.0.clone(), calls.0.clone()];
+        let connection = Connection {
+            since: Instant::now(),
+            lanes,
+            window: Arc::new(Semaphore::new(WINDOW_BYTES)),
+        };
+        self.connection.send_replace(Some(Arc::new(connection)));
+        *self.objection.lock() = None;
+        peers.liveness.send_replace(());
+        tracing::info!("node {} is up", self.peer.node);
+
+        let mut readers = JoinSet::new();
+        for (lane, mut replies) in [appends, calls] {
+            readers.spawn(async move { next_beat(&lane, &mut replies).await.err() });
+        }
+        loop {
+            tokio::select! {
+                beat = timeout(peers.settings.node_timeout, next_beat(&control, &mut beats)) => {
+                    peers.leaders.hear(self.peer.node, beat.map_err(silent)??);
+                }
+                Some(ended) = readers.join_next() => {
+                    return Err(ended.ok().flatten().unwrap_or_else(|| Status::unavailable("it broke the protocol")));
+                }
+            }
+        }
+    }
+
+    async fn open_lane(
+        &self,
+        hello: request::Body,
+    ) -> Result<(Arc<Lane>, Streaming<Reply>), Status> {
+        let unreachable = |error: tonic::transport::Error| Status::unavailable(error.to_string());
+        let channel = endpoint(&self.peer.address)
+            .map_err(unreachable)?
+            .connect()
+            .await
+            .map_err(unreachable)?;
+        let (lane, requests) = Lane::new();
+        let requests = stream::iter([Request {
+            body: Some(hello),
+            ..Request::default()
+        }])
+        .chain(ReceiverStream::new(requests));
+        let mut client =
+            PeerServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let mut replies = client.exchange(requests).await?.into_inner();
+        match replies.message().await?.and_then(|reply| reply.body) {
+            Some(reply::Body::Welcome(_)) => Ok((lane, replies)),
+            _ => Err(Status::failed_precondition(
+                "it does not speak Millrace's peer protocol; check --peers",
+            )),
+        }
+    }
+}
+
+/// Hands replies to their callers until a beat comes or the lane fails.
+async fn next_beat(lane: &Lane, replies: &mut Streaming<Reply>) -> Result<Beat, Status> {
+    loop {
+        let reply = replies
+            .message()
+            .await
+            .map_err(|status| match status.code() {
+                Code::Unavailable => status,
+                _ => Status::unavailable("the connection broke"),
+            });
+        let reply = reply?.ok_or_else(|| Status::unavailable("it has stopped"))?;
+        match reply.body {
+            Some(reply::Body::Beat(beat)) => return Ok(beat),
+            Some(body) => lane.deliver(reply.id, body),
+            None => {}
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! openraft's view of a replica: its types, its settings, its storage and its network.
+
+mod convert;
+mod log;
+mod machine;
+mod network;
+mod pipeline;
+#[cfg(test)]
+mod storage_suite;
+
+use std::fmt;
+use std::sync::{Arc, LazyLock};
+
+use bytes::Bytes;
+use millrace_record::NodeId;
+use millrace_store::{Location, ReplicaId};
+use openraft::{Config, SnapshotPolicy};
+
+pub use log::LogStore;
+pub use machine::Machine;
+pub use network::Network;
+
+use crate::Command;
+
+openraft::declare_raft_types!(
+    pub Types:
+        D = Data,
+        R = Bytes,
+        NodeId = ReplicaId,
+        Node = NodeId,
+        // The default allows two leaders in a term, and the term is Kafka's leader epoch.
+        LeaderId = openraft::impls::leader_id_std::LeaderId<u64, ReplicaId>,
+);
+
+pub type Raft = openraft::Raft<Types, Machine>;
+pub type Metrics = openraft::RaftMetrics<Types>;
+pub type Entry = openraft::alias::EntryOf<Types>;
+pub type LogId = openraft::alias::LogIdOf<Types>;
+pub type Vote = openraft::alias::VoteOf<Types>;
+pub type Membership = openraft::Membership<ReplicaId, NodeId>;
+pub type SnapshotMeta = openraft::alias::SnapshotMetaOf<Types>;
+pub type Snapshot = openraft::alias::SnapshotOf<Types, crate::StateKeys>;
+
+/// A command, and its place in the journal once it has been read back from there.
+#[derive(Clone, Debug)]
+pub struct Data {
+    pub command: Command,
+    pub location: Option<Location>,
+}
+
+impl fmt::Display for Data {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} bytes",
+            self.command.head.len() + self.command.payload.len()
+        )
+    }
+}
+
+/// Requests that may wait for one replica's core.
+const QUEUED_REQUESTS: u64 = 16_384;
+
+/// openraft runs with its timers off and a lease that never ends. Node liveness replaces both: see `driver`.
+pub static CONFIG: LazyLock<Arc<Config>> = LazyLock::new(|| {
+    const CENTURY_MS: u64 = 100 * 365 * 24 * 3600 * 1000;
+    let config = Config {
+        enable_tick: false,
+        // With ticks off, these two are only how long a heartbeat and a vote may take.
+        heartbeat_interval: 2_000,
+        election_timeout_min: 5_000,
+        election_timeout_max: CENTURY_MS,
+        enable_pre_vote: Some(true),
+        // Otherwise a leader that lost its unsynced tail resumes in the same term, and replicas diverge.
+        enable_leader_restore: Some(false),
+        snapshot_policy: SnapshotPolicy::Never,
+        max_in_snapshot_log_to_keep: u64::MAX,
+        max_payload_entries: 1024,
+        api_channel_size: Some(QUEUED_REQUESTS),
+        backoff: "10ms 20ms ...500ms".into(),
+        ..Config::default()
+    };
+    Arc::new(
+        config
+            .validate()
+            .expect("the constants above agree with each other"),
+    )
+});

@@ -1,0 +1,262 @@
+//! openraft's types to and from the disk's and the wire's, which must outlive its versions.
+
+use bytes::Bytes;
+use millrace_record::NodeId;
+use millrace_store::{self as store, Location, ReplicaId};
+use openraft::raft::{AppendEntriesRequest, VoteRequest, VoteResponse};
+use openraft::vote::leader_id_std::CommittedLeaderId;
+use openraft::{EntryPayload, LogIdOptionExt, StoredMembership};
+
+use super::{Data, Entry, LogId, Membership, SnapshotMeta, Types, Vote};
+use crate::wire::{self, entry_head::Kind};
+use crate::{Command, GroupPlan, Unreadable};
+
+impl From<LogId> for wire::EntryId {
+    fn from(id: LogId) -> Self {
+        Self {
+            term: id.leader_id.term,
+            index: id.index,
+        }
+    }
+}
+
+impl From<wire::EntryId> for LogId {
+    fn from(id: wire::EntryId) -> Self {
+        log_id(store::EntryId {
+            term: id.term,
+            index: id.index,
+        })
+    }
+}
+
+pub fn log_id(id: store::EntryId) -> LogId {
+    LogId::new(CommittedLeaderId::new(id.term), id.index)
+}
+
+pub fn entry_id(id: LogId) -> store::EntryId {
+    store::EntryId {
+        term: id.leader_id.term,
+        index: id.index,
+    }
+}
+
+impl From<Vote> for wire::Vote {
+    fn from(vote: Vote) -> Self {
+        Self {
+            term: vote.leader_id.term,
+            candidate: vote.leader_id.voted_for.0,
+            won: vote.committed,
+        }
+    }
+}
+
+impl From<wire::Vote> for Vote {
+    fn from(vote: wire::Vote) -> Self {
+        Self {
+            committed: vote.won,
+            ..Self::new(vote.term, ReplicaId(vote.candidate))
+        }
+    }
+}
+
+impl From<&Membership> for wire::Membership {
+    fn from(membership: &Membership) -> Self {
+        let sets = membership.get_joint_config().iter();
+        Self {
+            voters: sets
+                .map(|set| wire::Voters {
+                    replicas: set.iter().map(|replica| replica.0).collect(),
+                })
+                .collect(),
+            nodes: membership
+                .nodes()
+                .map(|(replica, node)| (replica.0, node.0))
+                .collect(),
+        }
+    }
+}
+
+impl From<&GroupPlan> for wire::Membership {
+    fn from(plan: &GroupPlan) -> Self {
+        let replicas = plan
+            .members
+            .iter()
+            .take(plan.voters)
+            .map(|member| member.replica.0)
+            .collect();
+        Self {
+            voters: vec![wire::Voters { replicas }],
+            nodes: plan
+                .members
+                .iter()
+                .map(|member| (member.replica.0, member.node.0))
+                .collect(),
+        }
+    }
+}
+
+impl TryFrom<wire::Membership> for Membership {
+    type Error = Unreadable;
+
+    fn try_from(membership: wire::Membership) -> Result<Self, Unreadable> {
+        if membership.voters.is_empty() {
+            return Ok(Self::default());
+        }
+        let sets = membership
+            .voters
+            .into_iter()
+            .map(|set| set.replicas.into_iter().map(ReplicaId).collect());
+        let nodes = membership
+            .nodes
+            .into_iter()
+            .map(|(replica, node)| (ReplicaId(replica), NodeId(node)));
+        Self::new(
+            sets.collect(),
+            nodes.collect::<std::collections::BTreeMap<_, _>>(),
+        )
+        .map_err(|error| Unreadable(error.to_string()))
+    }
+}
+
+impl From<&SnapshotMeta> for wire::Applied {
+    fn from(meta: &SnapshotMeta) -> Self {
+        Self {
+            last: meta.last_log_id.map(Into::into),
+            membership_entry: meta.last_membership.log_id().map(Into::into),
+            membership: Some(meta.last_membership.membership().into()),
+        }
+    }
+}
+
+impl TryFrom<wire::Applied> for SnapshotMeta {
+    type Error = Unreadable;
+
+    fn try_from(applied: wire::Applied) -> Result<Self, Unreadable> {
+        let membership = applied.membership.unwrap_or_default().try_into()?;
+        Ok(Self {
+            last_log_id: applied.last.map(Into::into),
+            last_membership: StoredMembership::new(
+                applied.membership_entry.map(Into::into),
+                membership,
+            ),
+        })
+    }
+}
+
+/// An entry's head and payload.
+pub fn split(entry: Entry) -> (wire::EntryHead, Bytes) {
+    let (kind, payload) = match entry.payload {
+        EntryPayload::Blank => (None, Bytes::new()),
+        EntryPayload::Normal(Data { command, .. }) => {
+            (Some(Kind::Command(command.head)), command.payload)
+        }
+        EntryPayload::Membership(membership) => {
+            (Some(Kind::Membership((&membership).into())), Bytes::new())
+        }
+    };
+    (wire::EntryHead { kind }, payload)
+}
+
+/// The inverse of [`split`].
+pub fn join(
+    id: store::EntryId,
+    head: wire::EntryHead,
+    payload: Bytes,
+    location: Option<Location>,
+) -> Result<Entry, Unreadable> {
+    let payload = match head.kind {
+        None => EntryPayload::Blank,
+        Some(Kind::Command(head)) => EntryPayload::Normal(Data {
+            command: Command { head, payload },
+            location,
+        }),
+        Some(Kind::Membership(membership)) => EntryPayload::Membership(membership.try_into()?),
+    };
+    Ok(Entry {
+        log_id: log_id(id),
+        payload,
+    })
+}
+
+impl From<AppendEntriesRequest<Types>> for wire::Append {
+    fn from(request: AppendEntriesRequest<Types>) -> Self {
+        let entries = request.entries.into_iter().map(|entry| {
+            let term = entry.log_id.leader_id.term;
+            let (head, payload) = split(entry);
+            wire::Entry {
+                term,
+                head: Some(head),
+                payload,
+            }
+        });
+        Self {
+            vote: Some(request.vote.into()),
+            previous: request.prev_log_id.map(Into::into),
+            committed: request.leader_commit.map(Into::into),
+            entries: entries.collect(),
+        }
+    }
+}
+
+impl TryFrom<wire::Append> for AppendEntriesRequest<Types> {
+    type Error = Unreadable;
+
+    fn try_from(append: wire::Append) -> Result<Self, Unreadable> {
+        let vote = append
+            .vote
+            .filter(|vote| vote.won)
+            .ok_or_else(|| Unreadable("an append has no leader".into()))?;
+        let previous = append.previous.map(LogId::from);
+        let entries =
+            append
+                .entries
+                .into_iter()
+                .zip(previous.next_index()..)
+                .map(|(entry, index)| {
+                    join(
+                        store::EntryId {
+                            term: entry.term,
+                            index,
+                        },
+                        entry.head.unwrap_or_default(),
+                        entry.payload,
+                        None,
+                    )
+                });
+        Ok(Self {
+            vote: vote.into(),
+            prev_log_id: previous,
+            leader_commit: append.committed.map(Into::into),
+            entries: entries.collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+impl From<VoteRequest<Types>> for wire::Candidacy {
+    fn from(request: VoteRequest<Types>) -> Self {
+        Self {
+            vote: Some(request.vote.into()),
+            last: request.last_log_id.map(Into::into),
+        }
+    }
+}
+
+impl From<VoteResponse<Types>> for wire::Ballot {
+    fn from(response: VoteResponse<Types>) -> Self {
+        Self {
+            vote: Some(response.vote.into()),
+            last: response.last_log_id.map(Into::into),
+            granted: response.vote_granted,
+        }
+    }
+}
+
+impl From<wire::Ballot> for VoteResponse<Types> {
+    fn from(ballot: wire::Ballot) -> Self {
+        Self::new(
+            Vote::from(ballot.vote.unwrap_or_default()),
+            ballot.last.map(Into::into),
+            ballot.granted,
+        )
+    }
+}

@@ -1,0 +1,192 @@
+//! A replica's Raft log, kept in the store.
+//!
+//! The committed index is not stored: a restarted replica learns it from its leader.
+
+use std::fmt::Debug;
+use std::io;
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt, stream};
+use millrace_store::{self as store, Changes, Frame, ReplicaId, Store, StoreError};
+use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
+use openraft::{LogIdOptionExt, RaftLogReader};
+use prost::Message;
+
+use super::convert::{entry_id, join, log_id, split};
+use super::{Entry, LogId, Types, Vote};
+use crate::GroupPlan;
+use crate::wire::{self, EntryHead, entry_head::Kind};
+
+/// One read for an append or an apply stops at the entry that reaches this size.
+const READ_BYTES: u64 = 1 << 20;
+
+#[derive(Clone)]
+pub struct LogStore {
+    pub store: Arc<Store>,
+    pub replica: ReplicaId,
+}
+
+impl LogStore {
+    /// Gives an empty log its first entry. Every first replica writes the same one, so none needs to be chosen, and
+    /// unlike `Raft::initialize` this starts no election.
+    pub fn found(&self, plan: &GroupPlan) -> Result<(), StoreError> {
+        if self.store.log(self.replica).last.is_none() {
+            let head = EntryHead {
+                kind: Some(Kind::Membership(plan.into())),
+            }
+            .encode_to_vec();
+            self.store.append(Frame::entry(
+                self.replica,
+                store::EntryId::default(),
+                head.into(),
+                Bytes::new(),
+            ))?;
+        }
+        Ok(())
+    }
+
+    async fn read(&self, indexes: Range<u64>, max_bytes: u64) -> io::Result<Vec<Entry>> {
+        let locations = self.store.entries(self.replica, indexes, max_bytes);
+        let frames = self.store.read(&locations).await?;
+        let entries = frames.into_iter().zip(locations).map(|(frame, location)| {
+            let head = EntryHead::decode(frame.head.clone())?;
+            if head.kind.is_none() && !frame.head.is_empty() {
+                return Err(io::Error::other(format!(
+                    "entry {} is of a kind that only a newer release knows",
+                    frame.index
+                )));
+            }
+            let id = store::EntryId {
+                term: frame.term,
+                index: frame.index,
+            };
+            join(id, head, frame.payload, Some(location)).map_err(io::Error::other)
+        });
+        entries.collect()
+    }
+}
+
+fn indexes(range: impl RangeBounds<u64>) -> Range<u64> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&before) => before + 1,
+        Bound::Unbounded => 0,
+    };
+    match range.end_bound() {
+        Bound::Included(&last) => start..last.saturating_add(1),
+        Bound::Excluded(&end) => start..end,
+        Bound::Unbounded => start..u64::MAX,
+    }
+}
+
+impl RaftLogReader<Types> for LogStore {
+    async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
+        &mut self,
+        range: R,
+    ) -> io::Result<Vec<Entry>> {
+        self.read(indexes(range), u64::MAX).await
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
+        self.read(start..end, READ_BYTES).await
+    }
+
+    async fn entries_stream<R: RangeBounds<u64> + Clone + Debug + Send>(
+        &mut self,
+        range: R,
+    ) -> impl Stream<Item = io::Result<Entry>> + Send {
+        let log = &*self;
+        let chunks = stream::try_unfold(indexes(range), move |left| async move {
+            let entries = log.read(left.clone(), READ_BYTES).await?;
+            let left = entries.last().map(|last| last.log_id.index + 1..left.end);
+            io::Result::Ok(left.map(|left| (stream::iter(entries.into_iter().map(Ok)), left)))
+        });
+        chunks.try_flatten()
+    }
+
+    async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
+        let vote = self.store.log(self.replica).vote;
+        Ok(vote.map(
+            |store::Vote {
+                 term,
+                 candidate,
+                 won,
+             }| {
+                wire::Vote {
+                    term,
+                    candidate,
+                    won,
+                }
+                .into()
+            },
+        ))
+    }
+}
+
+impl RaftLogStorage<Types> for LogStore {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+        let log = self.store.log(self.replica);
+        Ok(LogState {
+            last_purged_log_id: log.purged.map(log_id),
+            last_log_id: log.last.map(log_id),
+        })
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
+        let wire::Vote {
+            term,
+            candidate,
+            won,
+        } = (*vote).into();
+        self.store.append(Frame::vote(
+            self.replica,
+            store::Vote {
+                term,
+                candidate,
+                won,
+            },
+        ))?;
+        Ok(self.store.sync().await?)
+    }
+
+    async fn append<I: IntoIterator<Item = Entry> + Send>(
+        &mut self,
+        entries: I,
+        synced: IOFlushed<Types>,
+    ) -> io::Result<()> {
+        for entry in entries {
+            let id = entry_id(entry.log_id);
+            let (head, payload) = split(entry);
+            self.store.append(Frame::entry(
+                self.replica,
+                id,
+                head.encode_to_vec().into(),
+                payload,
+            ))?;
+        }
+        self.store
+            .flush(|result| synced.io_completed(result.map_err(Into::into)));
+        Ok(())
+    }
+
+    async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
+        // The journal keeps order, so this is durable before anything appended later is.
+        self.store
+            .append(Frame::truncation(self.replica, last.next_index()))?;
+        Ok(())
+    }
+
+    async fn purge(&mut self, through: LogId) -> io::Result<()> {
+        self.store
+            .commit_and_purge(Changes::new(self.replica), entry_id(through));
+        Ok(())
+    }
+}

@@ -1,0 +1,172 @@
+//! Feeds a [`StateMachine`] from openraft, and keeps its keys in the store.
+//!
+//! A snapshot is the machine's small state as it stands, so building one only notes how far it has got.
+
+use std::io;
+use std::sync::Arc;
+
+use futures_util::{Stream, StreamExt};
+use millrace_store::{Changes, ReplicaId, Space, Store};
+use openraft::alias::StoredMembershipOf;
+use openraft::storage::{EntryResponder, RaftSnapshotBuilder, RaftStateMachine};
+use openraft::{EntryPayload, StoredMembership};
+use prost::Message;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use super::convert::entry_id;
+use super::{Data, LogId, Snapshot, SnapshotMeta, Types};
+use crate::{Committed, StateKeys, StateMachine, wire};
+
+/// The most entries applied before their proposers and readers are told.
+const RUN_ENTRIES: usize = 256;
+
+pub struct Machine {
+    store: Arc<Store>,
+    replica: ReplicaId,
+    machine: Arc<dyn StateMachine>,
+    applied: SnapshotMeta,
+    /// openraft's worker outlives its core, and the replica's keys must not be removed under it.
+    _working: TaskTrackerToken,
+}
+
+impl Machine {
+    /// Restores `machine` from the store.
+    pub async fn open(
+        store: Arc<Store>,
+        replica: ReplicaId,
+        machine: Arc<dyn StateMachine>,
+        working: TaskTrackerToken,
+    ) -> io::Result<Self> {
+        let applied = match store.scan(replica, Space::Applied, &[], 1).await?.pop() {
+            Some((_, value)) => wire::Applied::decode(value)?
+                .try_into()
+                .map_err(io::Error::other)?,
+            None => SnapshotMeta::default(),
+        };
+        if applied.last_log_id.is_some() {
+            let state = store.scan(replica, Space::State, &[], usize::MAX).await?;
+            machine
+                .restore(&state.into_iter().collect())
+                .map_err(io::Error::other)?;
+        }
+        Ok(Self {
+            store,
+            replica,
+            machine,
+            applied,
+            _working: working,
+        })
+    }
+
+    fn record_applied(&self, changes: &mut Changes) {
+        changes.set(
+            Space::Applied,
+            &[],
+            Some(wire::Applied::from(&self.applied).encode_to_vec().into()),
+        );
+    }
+}
+
+impl RaftStateMachine<Types> for Machine {
+    type SnapshotData = StateKeys;
+    type SnapshotBuilder = Progress;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembershipOf<Types>)> {
+        Ok((
+            self.applied.last_log_id,
+            self.applied.last_membership.clone(),
+        ))
+    }
+
+    async fn apply<S>(&mut self, entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        let mut entries = entries.fuse();
+        let mut outcomes = Vec::new();
+        while !entries.is_done() {
+            let mut changes = Changes::new(self.replica);
+            let mut run = entries.by_ref().take(RUN_ENTRIES);
+            while let Some((entry, responder)) = run.next().await.transpose()? {
+                let outcome = match entry.payload {
+                    EntryPayload::Blank => None,
+                    EntryPayload::Normal(Data { command, location }) => {
+                        let location = location
+                            .expect("openraft applies entries that it has read back from the log");
+                        let committed = Committed {
+                            command,
+                            term: entry.log_id.leader_id.term,
+                            location,
+                        };
+                        Some(
+                            self.machine
+                                .apply(committed, &mut changes)
+                                .map_err(io::Error::other)?,
+                        )
+                    }
+                    EntryPayload::Membership(membership) => {
+                        self.applied.last_membership =
+                            StoredMembership::new(Some(entry.log_id), membership);
+                        None
+                    }
+                };
+                self.applied.last_log_id = Some(entry.log_id);
+                outcomes
+                    .extend(responder.map(|responder| (responder, outcome.unwrap_or_default())));
+            }
+            self.machine.finish(&mut changes);
+            self.record_applied(&mut changes);
+            self.store.commit(changes);
+            outcomes
+                .drain(..)
+                .for_each(|(responder, outcome)| responder.send(outcome));
+        }
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Progress {
+        Progress(self.applied.clone())
+    }
+
+    async fn install_snapshot(&mut self, meta: &SnapshotMeta, state: StateKeys) -> io::Result<()> {
+        let Some(last) = meta.last_log_id else {
+            return Ok(());
+        };
+        let mut changes = Changes::new(self.replica);
+        self.machine
+            .export()
+            .keys()
+            .for_each(|key| changes.set(Space::State, key, None));
+        self.machine.restore(&state).map_err(io::Error::other)?;
+        state
+            .into_iter()
+            .for_each(|(key, value)| changes.set(Space::State, &key, Some(value)));
+        self.applied = meta.clone();
+        self.record_applied(&mut changes);
+        // In one checkpoint, or replay could find the entries that follow the snapshot after those from before it.
+        self.store.commit_and_purge(changes, entry_id(last));
+        // openraft counts the return as synced.
+        Ok(self.store.checkpoint().await?)
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+        Ok(self.applied.last_log_id.map(|_| Snapshot {
+            meta: self.applied.clone(),
+            snapshot: self.machine.export(),
+        }))
+    }
+}
+
+/// openraft uses only the position of a snapshot that it builds, and asks for the current one when it must send it.
+pub struct Progress(SnapshotMeta);
+
+impl RaftSnapshotBuilder<Types> for Progress {
+    type SnapshotData = StateKeys;
+
+    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
+        Ok(Snapshot {
+            meta: self.0.clone(),
+            snapshot: StateKeys::new(),
+        })
+    }
+}

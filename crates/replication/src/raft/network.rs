@@ -1,0 +1,208 @@
+//! Sends one replica's Raft messages over the node's shared lanes.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::BoxStream;
+use futures_util::{Stream, StreamExt};
+use millrace_record::NodeId;
+use millrace_store::ReplicaId;
+use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
+use openraft::network::v2::RaftNetworkV2;
+use openraft::network::{RPCOption, RaftNetworkFactory};
+use openraft::raft::{
+    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, StreamAppendError,
+    StreamAppendResult, TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
+};
+use tokio::sync::watch;
+
+use super::pipeline::Pipeline;
+use super::{Snapshot, Types, Vote};
+use crate::peers::{LaneKind, Peers};
+use crate::wire::{self, reply, request};
+use crate::{GroupError, Member, StateKeys};
+
+#[derive(Clone)]
+pub struct Network {
+    pub peers: Arc<Peers>,
+    /// The last index that the driver wants purged.
+    pub purging: watch::Receiver<u64>,
+}
+
+impl Network {
+    fn client(&self, replica: ReplicaId, node: NodeId, pipelined: bool) -> Client {
+        Client {
+            network: self.clone(),
+            target: Member { replica, node },
+            pipelined,
+        }
+    }
+}
+
+impl RaftNetworkFactory<Types> for Network {
+    type Network = Client;
+
+    async fn new_client(&mut self, replica: ReplicaId, node: &NodeId) -> Client {
+        self.client(replica, *node, true)
+    }
+
+    async fn new_heartbeat_client(&mut self, replica: ReplicaId, node: &NodeId) -> Client {
+        self.client(replica, *node, false)
+    }
+}
+
+pub struct Client {
+    network: Network,
+    target: Member,
+    /// Appends carry data, and so wait for the peer and keep off the control lane.
+    pipelined: bool,
+}
+
+impl Client {
+    async fn call(
+        &self,
+        lane: LaneKind,
+        body: request::Body,
+    ) -> Result<reply::Body, RPCError<Types>> {
+        Ok(self.network.peers.send(self.target, lane, body)?.await?)
+    }
+
+    async fn canvass(&self, body: request::Body) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        match self.call(LaneKind::Control, body).await? {
+            reply::Body::Ballot(ballot) => Ok(ballot.into()),
+            _ => Err(GroupError::Unknown.into()),
+        }
+    }
+
+    async fn heartbeat(
+        &self,
+        request: AppendEntriesRequest<Types>,
+    ) -> Result<StreamAppendResult<Types>, RPCError<Types>> {
+        append_result(
+            self.call(LaneKind::Control, request::Body::Append(request.into()))
+                .await?,
+        )
+    }
+}
+
+pub fn append_result(reply: reply::Body) -> Result<StreamAppendResult<Types>, RPCError<Types>> {
+    match reply {
+        reply::Body::Matched(matched) => Ok(Ok(matched.last.map(Into::into))),
+        reply::Body::Conflict(id) => Ok(Err(StreamAppendError::Conflict(id.into()))),
+        reply::Body::Vote(vote) => Ok(Err(StreamAppendError::HigherVote(vote.into()))),
+        _ => Err(GroupError::Unknown.into()),
+    }
+}
+
+impl From<GroupError> for RPCError<Types> {
+    fn from(error: GroupError) -> Self {
+        Self::Unreachable(Unreachable::new(&error))
+    }
+}
+
+impl RaftNetworkV2<Types> for Client {
+    type SnapshotData = StateKeys;
+
+    async fn append_entries(
+        &mut self,
+        request: AppendEntriesRequest<Types>,
+        _: RPCOption,
+    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
+        Ok(self.heartbeat(request).await?.into())
+    }
+
+    fn stream_append<'s, S>(
+        &'s mut self,
+        input: S,
+        _: RPCOption,
+    ) -> BoxFuture<
+        's,
+        Result<BoxStream<'s, Result<StreamAppendResult<Types>, RPCError<Types>>>, RPCError<Types>>,
+    >
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
+    {
+        let client = &*self;
+        let replies = if client.pipelined {
+            Pipeline::replies(client.network.clone(), client.target, input).boxed()
+        } else {
+            input.then(|request| client.heartbeat(request)).boxed()
+        };
+        Box::pin(async { Ok(replies) })
+    }
+
+    async fn vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.canvass(request::Body::Vote(request.into())).await
+    }
+
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.canvass(request::Body::PreVote(request.into())).await
+    }
+
+    /// One round of catching up. If the log is purged past the snapshot meanwhile, openraft sends another.
+    async fn full_snapshot(
+        &mut self,
+        vote: Vote,
+        snapshot: Snapshot,
+        cancelled: impl Future<Output = ReplicationClosed> + Send + 'static,
+        _: RPCOption,
+    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        let round = async {
+            let peers = &self.network.peers;
+            if !peers.is_up(self.target.node) {
+                drop(snapshot);
+                peers.connected(self.target.node).await;
+                // Has openraft try again with the state as it is by then.
+                return Err(GroupError::Unavailable);
+            }
+            let state = snapshot
+                .snapshot
+                .into_iter()
+                .map(|(key, value)| wire::Pair { key, value })
+                .collect();
+            let snapshot = wire::Snapshot {
+                vote: Some(vote.into()),
+                applied: Some((&snapshot.meta).into()),
+                state,
+            };
+            match peers
+                .send(
+                    self.target,
+                    LaneKind::Calls,
+                    request::Body::Snapshot(snapshot),
+                )?
+                .await?
+            {
+                reply::Body::Vote(vote) => Ok(SnapshotResponse::new(vote.into())),
+                _ => Err(GroupError::Unknown),
+            }
+        };
+        tokio::select! {
+            result = round => result.map_err(|error| Unreachable::new(&error).into()),
+            closed = cancelled => Err(closed.into()),
+        }
+    }
+
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        let hand_over = wire::HandOver {
+            vote: Some((*request.from_leader()).into()),
+            successor: request.to_node_id().0,
+            last: request.last_log_id().map(|&last| last.into()),
+        };
+        self.call(LaneKind::Control, request::Body::HandOver(hand_over))
+            .await
+            .map(|_| Ok(()))
+    }
+}

@@ -1,0 +1,135 @@
+//! A leader's stream of appends to one follower: many in flight, bounded in bytes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, Fuse, FusedFuture};
+use futures_util::stream::FuturesOrdered;
+use futures_util::{FutureExt, Stream, StreamExt, stream};
+use openraft::LogIdOptionExt;
+use openraft::errors::RPCError;
+use openraft::raft::{AppendEntriesRequest, StreamAppendResult};
+use prost::Message;
+
+use super::network::append_result;
+use super::{Network, Types};
+use crate::peers::{Connection, LaneKind};
+use crate::wire::{self, reply, request};
+use crate::{GroupError, Member};
+
+/// What one Raft group may have in flight to one follower, so that it leaves room for the others.
+const MAX_BYTES: usize = 4 << 20;
+const MAX_APPENDS: usize = 256;
+/// An append that is unanswered for this long ends the stream.
+const SILENCE: Duration = Duration::from_secs(10);
+
+/// An append that has been sent. It resolves to its size and its reply.
+type InFlight = BoxFuture<'static, Result<(usize, reply::Body), GroupError>>;
+
+pub struct Pipeline<S> {
+    network: Network,
+    target: Member,
+    input: stream::Fuse<S>,
+    connection: Option<Arc<Connection>>,
+    /// The next append, while it waits for room in the connection's window.
+    sending: Fuse<BoxFuture<'static, Result<InFlight, GroupError>>>,
+    in_flight: FuturesOrdered<InFlight>,
+    bytes: usize,
+    /// The first index that the follower is not known to have.
+    needs_from: Option<u64>,
+}
+
+impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
+    /// Sends `input` and yields the replies in order. openraft drops the stream at the first error.
+    pub fn replies(
+        mut network: Network,
+        target: Member,
+        input: S,
+    ) -> impl Stream<Item = Result<StreamAppendResult<Types>, RPCError<Types>>> {
+        network.purging.mark_unchanged();
+        let (input, sending, in_flight) = (input.fuse(), Fuse::terminated(), FuturesOrdered::new());
+        let pipeline = Self {
+            network,
+            target,
+            input,
+            connection: None,
+            sending,
+            in_flight,
+            bytes: 0,
+            needs_from: None,
+        };
+        stream::unfold(pipeline, |mut pipeline| async {
+            let reply = pipeline.next_reply().await.transpose()?;
+            Some((reply.map_err(Into::into).and_then(append_result), pipeline))
+        })
+    }
+
+    async fn next_reply(&mut self) -> Result<Option<reply::Body>, GroupError> {
+        let connection = self.connection().await?;
+        while !(self.input.is_done() && self.sending.is_terminated() && self.in_flight.is_empty()) {
+            let has_room = self.sending.is_terminated()
+                && self.bytes < MAX_BYTES
+                && self.in_flight.len() < MAX_APPENDS;
+            tokio::select! {
+                biased;
+                sent = &mut self.sending, if !self.sending.is_terminated() => self.in_flight.push_back(sent?),
+                request = self.input.next(), if has_room && !self.input.is_done() => {
+                    if let Some(request) = request {
+                        self.start(connection.clone(), request);
+                    }
+                }
+                Some(answered) = self.in_flight.next() => {
+                    let (bytes, reply) = answered?;
+                    self.bytes -= bytes;
+                    if let reply::Body::Matched(wire::Matched { last: Some(last) }) = reply {
+                        self.needs_from = Some(last.index.saturating_add(1));
+                    }
+                    return Ok(Some(reply));
+                }
+                Ok(()) = self.network.purging.changed() => {
+                    // openraft purges nothing that a stream still has to send.
+                    if self.needs_from.is_some_and(|index| index <= *self.network.purging.borrow()) {
+                        return Err(GroupError::Overloaded);
+                    }
+                }
+                else => break,
+            }
+        }
+        Ok(None)
+    }
+
+    /// Waits for the follower's node, so that nothing is tried again and again while it is down.
+    async fn connection(&mut self) -> Result<Arc<Connection>, GroupError> {
+        if self.connection.is_none() {
+            self.connection = tokio::select! {
+                biased;
+                connection = self.network.peers.connected(self.target.node) => Some(connection),
+                _ = self.network.purging.changed() => None,
+            };
+        }
+        self.connection.clone().ok_or(GroupError::Unavailable)
+    }
+
+    fn start(&mut self, connection: Arc<Connection>, request: AppendEntriesRequest<Types>) {
+        self.needs_from
+            .get_or_insert(request.prev_log_id.next_index());
+        let (append, replica) = (wire::Append::from(request), self.target.replica);
+        let bytes = append.encoded_len();
+        self.bytes += bytes;
+        let send = async move {
+            let room = connection.room_for(bytes).await?;
+            let reply = connection
+                .lane(LaneKind::Appends)
+                .send(replica, request::Body::Append(append))?;
+            let answered = async move {
+                let reply = tokio::time::timeout(SILENCE, reply)
+                    .await
+                    .map_err(|_| GroupError::Unknown)??;
+                drop(room);
+                Ok((bytes, reply))
+            };
+            Ok(answered.boxed())
+        };
+        self.sending = send.boxed().fuse();
+    }
+}

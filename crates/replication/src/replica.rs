@@ -1,0 +1,218 @@
+//! One replica on this node: writes and questions put to it. `inbound` has what its Raft peers put to it.
+
+mod inbound;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use millrace_store::ReplicaId;
+use openraft::ReadPolicy;
+use openraft::async_runtime::WatchReceiver;
+use openraft::errors::ClientWriteError;
+use openraft::impls::ProgressResponder;
+use openraft::raft::linearizable_read::LinearizerOption;
+use tokio::sync::{Semaphore, watch};
+use tokio::task::unconstrained;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::peers::Peers;
+use crate::raft::{CONFIG, Data, LogStore, Machine, Network, Raft};
+use crate::{Command, GroupPlan, StateMachine, driver};
+
+/// With this much unsynced in the journal, a replica refuses entries. Producers are slowed long before.
+const MAX_BACKLOG_BYTES: usize = 96 << 20;
+/// Appends that may await their sync in one replica.
+const MAX_APPENDS: usize = 1024;
+/// How long a leader may take to be confirmed, or a replica to reach an index.
+pub const READ_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Why a Raft group did not answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum GroupError {
+    /// Nothing was stored.
+    #[error("it has no leader that can be reached")]
+    Unavailable,
+    /// Nothing was stored.
+    #[error("its leader has too much waiting")]
+    Overloaded,
+    /// The command may yet commit.
+    #[error("no majority confirmed it")]
+    Unknown,
+}
+
+/// What a state machine answered.
+#[derive(Clone, Debug, Default)]
+pub struct Answer {
+    /// The Raft index that the answer reflects, if it came from the leader.
+    pub index: u64,
+    /// The answer.
+    pub body: Bytes,
+}
+
+pub struct Replica {
+    pub id: ReplicaId,
+    pub plan: GroupPlan,
+    pub raft: Raft,
+    pub machine: Arc<dyn StateMachine>,
+    pub peers: Arc<Peers>,
+    /// Tells the streams to followers the last index that is to be purged.
+    pub purging: watch::Sender<u64>,
+    /// Changes when it leads but loses its majority, so that writes stop waiting.
+    pub cut_off: watch::Sender<()>,
+    /// Cancelled when it must hand its leadership over, and seek no more.
+    pub retiring: CancellationToken,
+    pub stopped: CancellationToken,
+    /// Everything that may still write to the store for it.
+    work: TaskTracker,
+    appends: Arc<Semaphore>,
+}
+
+impl Replica {
+    pub async fn start(
+        peers: Arc<Peers>,
+        plan: GroupPlan,
+        id: ReplicaId,
+        machine: Arc<dyn StateMachine>,
+        retiring: CancellationToken,
+    ) -> io::Result<Arc<Self>> {
+        let (work, purging) = (TaskTracker::new(), watch::Sender::new(0));
+        let log = LogStore {
+            store: peers.store.clone(),
+            replica: id,
+        };
+        log.found(&plan)?;
+        let applier = Machine::open(peers.store.clone(), id, machine.clone(), work.token()).await?;
+        let network = Network {
+            peers: peers.clone(),
+            purging: purging.subscribe(),
+        };
+        let raft = Raft::new(id, CONFIG.clone(), network, log, applier)
+            .await
+            .map_err(io::Error::other)?;
+        let replica = Arc::new(Self {
+            id,
+            plan,
+            raft,
+            machine,
+            peers,
+            purging,
+            cut_off: watch::Sender::new(()),
+            retiring,
+            stopped: CancellationToken::new(),
+            work,
+            appends: Arc::new(Semaphore::new(MAX_APPENDS)),
+        });
+        replica.work.spawn(driver::drive(replica.clone()));
+        Ok(replica)
+    }
+
+    /// Resolves once it will never touch the store again.
+    pub async fn stop(&self) {
+        self.stopped.cancel();
+        drop(self.raft.shutdown().await);
+        self.work.close();
+        self.work.wait().await;
+    }
+
+    /// Why it has stopped by itself, if it has.
+    pub fn failure(&self) -> Option<String> {
+        self.raft
+            .metrics()
+            .borrow_watched()
+            .running_state
+            .as_ref()
+            .err()
+            .map(ToString::to_string)
+    }
+
+    fn check_backlog(&self) -> Result<(), GroupError> {
+        if self.peers.store.backlog_bytes() < MAX_BACKLOG_BYTES {
+            Ok(())
+        } else {
+            Err(GroupError::Overloaded)
+        }
+    }
+
+    /// Appends a command, if this replica leads, and resolves once it is applied. Commands keep the order of these calls.
+    pub fn propose(
+        &self,
+        command: Command,
+    ) -> impl Future<Output = Result<Answer, GroupError>> + use<> {
+        let (responder, outcome) = ProgressResponder::complete_only();
+        let (mut cut_off, write_timeout) =
+            (self.cut_off.subscribe(), self.peers.settings.write_timeout);
+        let queued = self.check_backlog().and_then(|()| {
+            let write = self.raft.client_write_ff(
+                Data {
+                    command,
+                    location: None,
+                },
+                Some(responder),
+            );
+            // It waits only if the queue is full.
+            unconstrained(write)
+                .now_or_never()
+                .ok_or(GroupError::Overloaded)?
+                .map_err(|_| GroupError::Unavailable)
+        });
+        async move {
+            queued?;
+            let outcome = tokio::select! {
+                biased;
+                outcome = timeout(write_timeout, outcome) => outcome.ok().and_then(Result::ok),
+                _ = cut_off.changed() => None,
+            };
+            match outcome {
+                Some(Ok(applied)) => Ok(Answer {
+                    index: applied.log_id.index,
+                    body: applied.data,
+                }),
+                Some(Err(ClientWriteError::ForwardToLeader(_))) => Err(GroupError::Unavailable),
+                _ => Err(GroupError::Unknown),
+            }
+        }
+    }
+
+    /// Asks the state machine. If `confirmed`, only once a majority has confirmed that this replica still leads.
+    pub async fn query(
+        &self,
+        question: Option<Bytes>,
+        confirmed: bool,
+    ) -> Result<Answer, GroupError> {
+        let mut answer = Answer::default();
+        if confirmed {
+            let read_index =
+                LinearizerOption::from(ReadPolicy::ReadIndex).with_wait_timeout(READ_TIMEOUT);
+            let read = timeout(READ_TIMEOUT, self.raft.ensure_linearizable(read_index)).await;
+            answer.index = read
+                .ok()
+                .and_then(Result::ok)
+                .ok_or(GroupError::Unavailable)?
+                .index();
+        }
+        if let Some(question) = question {
+            answer.body = self
+                .stopped
+                .run_until_cancelled(self.machine.query(question))
+                .await
+                .ok_or(GroupError::Unavailable)?;
+        }
+        Ok(answer)
+    }
+
+    pub async fn await_index(&self, index: u64) -> Result<Answer, GroupError> {
+        let wait = self.raft.wait(Some(READ_TIMEOUT));
+        wait.applied_index_at_least(Some(index), "")
+            .await
+            .map_err(|_| GroupError::Unavailable)?;
+        Ok(Answer {
+            index,
+            body: Bytes::new(),
+        })
+    }
+}

@@ -1,0 +1,203 @@
+//! How a replica answers the other replicas of its Raft group.
+
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, ready};
+use millrace_record::NodeId;
+use millrace_store::ReplicaId;
+use openraft::async_runtime::WatchReceiver;
+use openraft::raft::{
+    AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest,
+};
+use tokio::task::unconstrained;
+
+use super::Replica;
+use crate::raft::{Snapshot, SnapshotMeta, Types, Vote};
+use crate::wire::{self, reply::Body};
+use crate::{GroupError, Member, Source, StateKeys};
+
+type Replied = Result<Body, GroupError>;
+
+impl Replica {
+    /// Queues an append, and resolves once it is synced. A refusal makes the leader start this one stream again.
+    pub fn append(self: Arc<Self>, append: wire::Append) -> BoxFuture<'static, Replied> {
+        let mut reply = async move {
+            let _place = self
+                .appends
+                .clone()
+                .try_acquire_owned()
+                .map_err(|_| GroupError::Overloaded)?;
+            if !append.entries.is_empty() {
+                self.check_backlog()?;
+            }
+            let request = AppendEntriesRequest::<Types>::try_from(append)
+                .map_err(|_| GroupError::Unavailable)?;
+            let (previous, last) = (
+                request.prev_log_id,
+                request.entries.last().map(|entry| entry.log_id),
+            );
+            let matched = |last: Option<_>| {
+                Body::Matched(wire::Matched {
+                    last: last.map(wire::EntryId::from),
+                })
+            };
+            Ok(
+                match self
+                    .raft
+                    .append_entries(request)
+                    .await
+                    .map_err(|_| GroupError::Unavailable)?
+                {
+                    AppendEntriesResponse::Success => matched(last.or(previous)),
+                    AppendEntriesResponse::PartialSuccess(last) => matched(last),
+                    AppendEntriesResponse::Conflict => {
+                        Body::Conflict(previous.ok_or(GroupError::Unknown)?.into())
+                    }
+                    AppendEntriesResponse::HigherVote(vote) => Body::Vote(vote.into()),
+                },
+            )
+        }
+        .boxed();
+        // The first poll puts it in the core's queue.
+        unconstrained(&mut reply)
+            .now_or_never()
+            .map_or(reply, |refused| ready(refused).boxed())
+    }
+
+    /// Says whether this replica would vote for the candidate. It would not while a live node leads.
+    pub async fn pre_vote(&self, from: NodeId, candidacy: wire::Candidacy) -> Replied {
+        let claim = self
+            .peers
+            .leaders
+            .claim(self.plan.id)
+            .filter(|claim| claim.member.node != from);
+        if claim
+            .as_ref()
+            .is_some_and(|claim| claim.member.replica == self.id)
+        {
+            // Either the candidate learns of this leader, or this leader of a higher term.
+            drop(self.raft.trigger().heartbeat().await);
+        }
+        let (vote, term) = {
+            let metrics = self.raft.metrics();
+            let metrics = metrics.borrow_watched();
+            metrics
+                .running_state
+                .as_ref()
+                .map_err(|_| GroupError::Unavailable)?;
+            (metrics.vote, metrics.current_term)
+        };
+        let last = self
+            .peers
+            .store
+            .log(self.id)
+            .last
+            .map(|last| wire::EntryId {
+                term: last.term,
+                index: last.index,
+            });
+        let rank = |id: Option<wire::EntryId>| id.map(|id| (id.term, id.index));
+        let granted = claim.is_none_or(|claim| claim.term < term)
+            && candidacy.vote.is_some_and(|vote| vote.term > term)
+            && rank(candidacy.last) >= rank(last);
+        Ok(Body::Ballot(wire::Ballot {
+            vote: Some(vote.into()),
+            last,
+            granted,
+        }))
+    }
+
+    pub async fn vote(&self, candidacy: wire::Candidacy) -> Replied {
+        let request = VoteRequest {
+            vote: candidacy
+                .vote
+                .filter(|vote| !vote.won)
+                .ok_or(GroupError::Unavailable)?
+                .into(),
+            last_log_id: candidacy.last.map(Into::into),
+            // Skips openraft's lease. The candidate has won a pre-vote or been handed the group, and nothing reads by lease.
+            leadership_transfer: true,
+        };
+        Ok(Body::Ballot(
+            self.raft
+                .vote(request)
+                .await
+                .map_err(|_| GroupError::Unavailable)?
+                .into(),
+        ))
+    }
+
+    pub async fn take_over(&self, hand_over: wire::HandOver) -> Replied {
+        if self.retiring.is_cancelled() {
+            return Err(GroupError::Unavailable);
+        }
+        let wire::HandOver {
+            vote,
+            successor,
+            last,
+        } = hand_over;
+        let request = TransferLeaderRequest::new(
+            vote.unwrap_or_default().into(),
+            ReplicaId(successor),
+            last.map(Into::into),
+        );
+        match self.raft.handle_transfer_leader(request).await {
+            Ok(Ok(())) => Ok(Body::Answer(wire::Answer::default())),
+            _ => Err(GroupError::Unavailable),
+        }
+    }
+
+    /// Fetches what a snapshot refers to, then installs it.
+    pub async fn install(&self, from: NodeId, snapshot: wire::Snapshot) -> Replied {
+        let leader = snapshot
+            .vote
+            .filter(|vote| vote.won)
+            .ok_or(GroupError::Unavailable)?;
+        let own = self.raft.metrics().borrow_watched().vote;
+        if own > Vote::from(leader) {
+            return Ok(Body::Vote(own.into()));
+        }
+        let meta = SnapshotMeta::try_from(snapshot.applied.unwrap_or_default())
+            .map_err(|_| GroupError::Unavailable)?;
+        let state: StateKeys = snapshot
+            .state
+            .into_iter()
+            .map(|pair| (pair.key, pair.value))
+            .collect();
+        let source = Source {
+            peers: self.peers.clone(),
+            member: Member {
+                replica: ReplicaId(leader.candidate),
+                node: from,
+            },
+        };
+        let fetching = self.work.track_future(
+            self.stopped
+                .run_until_cancelled(self.machine.prepare(&state, source)),
+        );
+        fetching
+            .await
+            .ok_or(GroupError::Unavailable)?
+            .map_err(|cause| {
+                tracing::info!(
+                    "replica {} stopped catching up from node {from}, and will go on: {cause}",
+                    self.id
+                );
+                GroupError::Unavailable
+            })?;
+        let installed = self
+            .raft
+            .install_full_snapshot(
+                leader.into(),
+                Snapshot {
+                    meta,
+                    snapshot: state,
+                },
+            )
+            .await;
+        Ok(Body::Vote(
+            installed.map_err(|_| GroupError::Unavailable)?.vote.into(),
+        ))
+    }
+}

@@ -1,0 +1,307 @@
+//! Every Raft group as one node sees it, whether or not the node holds a replica.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::future::{Either, join_all};
+use millrace_record::NodeId;
+use millrace_store::{ReplicaId, Store};
+use parking_lot::RwLock;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tonic::service::Routes;
+use uuid::Uuid;
+
+use crate::peers::{self, LaneKind, Link, MAX_MESSAGE_BYTES, Peers, Roster};
+use crate::replica::{READ_TIMEOUT, Replica};
+use crate::service::Service;
+use crate::wire::peer_service_server::PeerServiceServer;
+use crate::wire::{self, request};
+use crate::{
+    Answer, Command, GroupError, GroupId, GroupPlan, Leader, Member, Peer, ReplicationSettings,
+    StateMachine,
+};
+
+/// How long a stopping node waits for others to take over what it leads.
+const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+struct Replicas {
+    by_id: HashMap<ReplicaId, Arc<Replica>>,
+    by_group: HashMap<GroupId, Arc<Replica>>,
+}
+
+/// A node's replicas, its peers, and the way to every Raft group's leader.
+pub struct Replication {
+    pub(crate) peers: Arc<Peers>,
+    replicas: RwLock<Replicas>,
+    retiring: CancellationToken,
+    pub(crate) stopped: CancellationToken,
+    links: TaskTracker,
+}
+
+impl Replication {
+    /// Does nothing, and turns peers away, until it is told to [`join`](Self::join).
+    pub fn new(store: Arc<Store>, settings: ReplicationSettings) -> Arc<Self> {
+        Arc::new(Self {
+            peers: Arc::new(Peers::new(store, settings)),
+            replicas: RwLock::default(),
+            retiring: CancellationToken::new(),
+            stopped: CancellationToken::new(),
+            links: TaskTracker::new(),
+        })
+    }
+
+    /// What to serve on the peer address.
+    pub fn routes(self: &Arc<Self>) -> Routes {
+        Routes::new(
+            PeerServiceServer::new(Service(self.clone()))
+                .max_decoding_message_size(MAX_MESSAGE_BYTES),
+        )
+    }
+
+    /// Starts talking to the other nodes of `cluster`. Only the first call counts.
+    pub fn join(&self, cluster: Uuid, others: Vec<Peer>) {
+        let nodes: Vec<_> = others.iter().map(|peer| peer.node).collect();
+        let links = others
+            .into_iter()
+            .map(|peer| (peer.node, Link::new(peer)))
+            .collect();
+        if self
+            .peers
+            .roster
+            .set(Roster {
+                cluster,
+                since: Instant::now(),
+                links,
+            })
+            .is_err()
+        {
+            return;
+        }
+        for node in nodes {
+            let peers = self.peers.clone();
+            self.links
+                .spawn(self.stopped.clone().run_until_cancelled_owned(async move {
+                    peers
+                        .link(node)
+                        .expect("the roster has just been given this link")
+                        .maintain(&peers, cluster)
+                        .await;
+                }));
+        }
+    }
+
+    /// Starts this node's replica of a Raft group, from whatever the store holds of it.
+    pub async fn open(
+        &self,
+        plan: GroupPlan,
+        id: ReplicaId,
+        machine: Arc<dyn StateMachine>,
+    ) -> io::Result<()> {
+        let replica = Replica::start(
+            self.peers.clone(),
+            plan,
+            id,
+            machine,
+            self.retiring.child_token(),
+        )
+        .await?;
+        let mut replicas = self.replicas.write();
+        replicas.by_group.insert(replica.plan.id, replica.clone());
+        replicas.by_id.insert(id, replica);
+        Ok(())
+    }
+
+    /// Stops a replica, if it is running, and removes it from the store.
+    pub async fn remove(&self, id: ReplicaId) {
+        let running = {
+            let mut replicas = self.replicas.write();
+            replicas
+                .by_id
+                .remove(&id)
+                .inspect(|replica| drop(replicas.by_group.remove(&replica.plan.id)))
+        };
+        if let Some(replica) = running {
+            replica.stop().await;
+        }
+        self.peers.store.remove(id);
+    }
+
+    /// Hands over the Raft groups that this node leads, where another can take them, and seeks to lead no more.
+    pub async fn retire(&self) {
+        self.retiring.cancel();
+        let groups: Vec<_> = self.replicas.read().by_group.keys().copied().collect();
+        let led = groups.into_iter().filter(|&group| {
+            self.leader(group).is_some_and(|leader| {
+                leader.member.node == self.peers.node && leader.in_sync.len() > 1
+            })
+        });
+        let deadline = Instant::now() + HAND_OVER_TIMEOUT;
+        for group in led.collect::<Vec<_>>() {
+            self.await_leader(group, deadline, |leader| {
+                leader.member.node != self.peers.node
+            })
+            .await;
+        }
+    }
+
+    /// Stops every replica and connection.
+    pub async fn stop(&self) {
+        self.stopped.cancel();
+        let replicas = std::mem::take(&mut *self.replicas.write());
+        join_all(replicas.by_id.values().map(|replica| replica.stop())).await;
+        self.links.close();
+        self.links.wait().await;
+    }
+
+    /// This node's id.
+    pub fn node(&self) -> NodeId {
+        self.peers.node
+    }
+
+    /// Whether a node is connected and its journal is not stuck.
+    pub fn is_up(&self, node: NodeId) -> bool {
+        self.peers.is_up(node)
+    }
+
+    /// Why a peer turns this node away, if it does.
+    pub fn objection(&self, node: NodeId) -> Option<String> {
+        self.peers.link(node)?.objection.lock().clone()
+    }
+
+    /// Why this node's replica of a Raft group has stopped, if it has.
+    pub fn failure(&self, group: GroupId) -> Option<String> {
+        self.local(group)?.failure()
+    }
+
+    /// The live replica that takes a Raft group's writes, as far as this node has heard.
+    pub fn leader(&self, group: GroupId) -> Option<Leader> {
+        self.peers
+            .leaders
+            .claim(group)
+            .filter(|claim| !claim.in_sync.is_empty())
+    }
+
+    /// Waits until a Raft group has a leader that passes `test`, or until `deadline`.
+    pub async fn await_leader(
+        &self,
+        group: GroupId,
+        deadline: Instant,
+        test: impl Fn(&Leader) -> bool,
+    ) -> Option<Leader> {
+        let mut changes: watch::Receiver<()> = self.peers.leaders.changed.subscribe();
+        loop {
+            if let Some(leader) = self.leader(group).filter(&test) {
+                return Some(leader);
+            }
+            tokio::time::timeout_at(deadline.into(), changes.changed())
+                .await
+                .ok()?
+                .ok()?;
+        }
+    }
+
+    /// The state machine of this node's replica of a Raft group.
+    pub fn machine<M: StateMachine>(&self, group: GroupId) -> Option<Arc<M>> {
+        let machine: Arc<dyn Any + Send + Sync> = self.local(group)?.machine.clone();
+        machine.downcast().ok()
+    }
+
+    /// Sends a command to a Raft group's leader, and resolves once a majority has synced it and the leader applied it.
+    ///
+    /// Commands that are stored are stored in the order of these calls, as long as the leader stays the same.
+    pub fn propose(
+        &self,
+        group: GroupId,
+        command: Command,
+    ) -> impl Future<Output = Result<Answer, GroupError>> + use<> {
+        let sent = self.leader(group).ok_or(GroupError::Unavailable).and_then(
+            |Leader { member, .. }| {
+                if let Some(replica) = self.replica(member.replica) {
+                    return Ok(Either::Left(replica.propose(command)));
+                }
+                let proposal = wire::Proposal {
+                    command: command.head,
+                    payload: command.payload,
+                };
+                let reply =
+                    self.peers
+                        .send(member, LaneKind::Calls, request::Body::Proposal(proposal))?;
+                Ok(Either::Right(peers::answer(
+                    reply,
+                    self.peers.settings.write_timeout,
+                )))
+            },
+        );
+        async { sent?.await }
+    }
+
+    /// Asks the leader's state machine. If `confirmed`, its answer reflects every command acknowledged before this call.
+    pub async fn query_leader(
+        &self,
+        group: GroupId,
+        question: Bytes,
+        confirmed: bool,
+    ) -> Result<Bytes, GroupError> {
+        let leader = self.leader(group).ok_or(GroupError::Unavailable)?;
+        Ok(self
+            .ask(leader.member, Some(question), confirmed)
+            .await?
+            .body)
+    }
+
+    /// Resolves once this node's replica has applied every command acknowledged before this call.
+    pub async fn catch_up(&self, group: GroupId) -> Result<(), GroupError> {
+        let (leader, replica) = self
+            .leader(group)
+            .zip(self.local(group))
+            .ok_or(GroupError::Unavailable)?;
+        replica
+            .await_index(self.ask(leader.member, None, true).await?.index)
+            .await
+            .map(drop)
+    }
+
+    /// Gives each live replica of a Raft group that this node is in a few seconds to apply `index`.
+    pub async fn spread(&self, group: GroupId, index: u64) {
+        let Some(local) = self.local(group) else {
+            return;
+        };
+        let requests = local.plan.members.iter().map(|&member| {
+            self.peers
+                .send(member, LaneKind::Calls, request::Body::AwaitIndex(index))
+        });
+        let others = join_all(
+            requests
+                .flatten()
+                .map(|reply| peers::answer(reply, READ_TIMEOUT)),
+        );
+        drop(tokio::join!(local.await_index(index), others));
+    }
+
+    async fn ask(
+        &self,
+        member: Member,
+        question: Option<Bytes>,
+        confirmed: bool,
+    ) -> Result<Answer, GroupError> {
+        match self.replica(member.replica) {
+            Some(replica) => replica.query(question, confirmed).await,
+            None => self.peers.query(member, question, confirmed).await,
+        }
+    }
+
+    pub(crate) fn replica(&self, id: ReplicaId) -> Option<Arc<Replica>> {
+        self.replicas.read().by_id.get(&id).cloned()
+    }
+
+    fn local(&self, group: GroupId) -> Option<Arc<Replica>> {
+        self.replicas.read().by_group.get(&group).cloned()
+    }
+}
