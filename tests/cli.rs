@@ -1,0 +1,7 @@
+//! The command line, as scripts rely on it.
+
+mod admin;
+mod bench;
+mod conventions;
+mod dev;
+mod records;

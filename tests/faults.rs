@@ -1,0 +1,4 @@
+//! Nodes that die, hang, stop or fall behind, while records are written and read.
+
+mod catch_up;
+mod crashes;

@@ -1,0 +1,11 @@
+//! Millrace from outside: real `millrace` processes on loopback, driven through gRPC, the Rust client and the command
+//! line.
+//!
+//! Start with [`harness::Cluster`]. Run a part with `cargo test --test cluster faults::`.
+
+mod api;
+mod cli;
+mod faults;
+mod harness;
+mod scenarios;
+mod startup;

@@ -1,0 +1,4 @@
+//! The behaviours that people know a log by, through the Rust client.
+
+mod partitions;
+mod replication;
