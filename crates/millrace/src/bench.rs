@@ -1,0 +1,231 @@
+//! `millrace bench`: produces and consumes at once, measures both, and checks what came back.
+//!
+//! This file sets up and cleans up. The measurement is in `load`.
+
+mod check;
+mod consumer;
+mod load;
+mod payload;
+mod producer;
+mod report;
+
+use std::num::NonZeroU64;
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bytesize::ByteSize;
+use clap::value_parser;
+use millrace_client::{Client, NewTopic};
+use tempfile::TempDir;
+
+use self::check::Faults;
+use self::report::Report;
+use crate::local::{self, Cluster, Interrupt, Node};
+use crate::{ClientArgs, terminal};
+
+const LOCAL_NODES: usize = 3;
+/// Leaves room for the key within a topic's default `max.message.bytes`.
+const MAX_RECORD_SIZE: ByteSize = ByteSize::mb(8);
+const MAX_DURATION: Duration = Duration::from_secs(7 * 24 * 3600);
+/// How long Ctrl-C waits for a topic that is being created, so as to delete it.
+const CREATION_GRACE: Duration = Duration::from_secs(3);
+
+/// Measure throughput and latency, and check that every record comes back once and in order
+///
+/// It creates a topic, produces and consumes at once, and deletes the topic. The rate counts acknowledged payload
+/// bytes, 10^6 to a megabyte, over the time until they were also consumed. Each replica needs disk space for all of them.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Example:\n  millrace bench --local --duration 5s")]
+pub struct Args {
+    /// Run against a throwaway three-node cluster, instead of --servers
+    #[arg(long)]
+    local: bool,
+    /// Where that cluster gets its temporary folder [default: the system's]
+    #[arg(long, requires = "local")]
+    dir: Option<PathBuf>,
+    #[command(flatten)]
+    shape: Shape,
+}
+
+/// The load to apply.
+#[derive(Clone, Copy, Debug, clap::Args)]
+struct Shape {
+    /// How many partitions the topic has, up to 10000
+    #[arg(long, default_value_t = 16, value_parser = value_parser!(u32).range(1..=10_000))]
+    partitions: u32,
+    /// The size of each record's random payload, up to 8MB
+    #[arg(long, default_value = "1KiB", value_name = "SIZE", value_parser = record_size)]
+    record_size: usize,
+    /// How long to produce for, up to 7d
+    #[arg(long, default_value = "10s", value_parser = duration)]
+    duration: Duration,
+    /// Send at this rate in all, and count latency from when each record was due [default: as fast as possible]
+    #[arg(long, value_name = "RECORDS_PER_SECOND")]
+    rate: Option<NonZeroU64>,
+    /// How many producers, up to 64. Each writes to every partition
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u16).range(1..=64))]
+    producers: u16,
+    /// How many consumers, up to 64. They share the partitions
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u16).range(1..=64))]
+    consumers: u16,
+}
+
+fn record_size(text: &str) -> Result<usize, String> {
+    let size = text
+        .parse()
+        .ok()
+        .filter(|&size: &ByteSize| size <= MAX_RECORD_SIZE);
+    size.map(|size| size.as_u64() as usize)
+        .ok_or_else(|| "give a size of up to 8MB, such as 100 or 1KiB".into())
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text)
+        .ok()
+        .filter(|&duration| !duration.is_zero() && duration <= MAX_DURATION)
+        .ok_or_else(|| {
+            "give a time above zero and up to 7d with its unit, such as 500ms or 10s".into()
+        })
+}
+
+/// Runs the benchmark and prints its report. It fails if the check does.
+pub async fn run(args: Args, client: &ClientArgs) -> Result<()> {
+    terminal::show_warnings();
+    let mut interrupt = Interrupt::listen()?;
+    let topic = format!("millrace-bench-{:016x}", fastrand::u64(..));
+    let report = if args.local {
+        let parent = args.dir.unwrap_or_else(std::env::temp_dir);
+        on_local_cluster(&parent, client, &topic, args.shape, &mut interrupt).await?
+    } else {
+        on_running_cluster(client, &topic, args.shape, &mut interrupt).await?
+    };
+    let printed = match client.json {
+        true => terminal::print_json(&serde_json::to_value(&report)?),
+        false => terminal::print(&report),
+    };
+    // A closed pipe is no failure, and so must not hide this one.
+    ensure!(
+        report.faults == Faults::default(),
+        "the check failed: {}; keep the nodes' logs, and see `millrace cluster status`",
+        report.faults
+    );
+    Ok(printed?)
+}
+
+async fn on_running_cluster(
+    target: &ClientArgs,
+    topic: &str,
+    shape: Shape,
+    interrupt: &mut Interrupt,
+) -> Result<Report> {
+    let client = target.client();
+    let mut creating = pin!(create_topic(&client, topic, shape));
+    let outcome = tokio::select! {
+        created = &mut creating => {
+            created?;
+            tokio::select! {
+                report = load::run(target, topic, shape) => report,
+                () = interrupt.arrived() => Err(interrupted()),
+            }
+        }
+        () = interrupt.arrived() => match tokio::time::timeout(CREATION_GRACE, creating).await {
+            Ok(Ok(())) => Err(interrupted()),
+            _ => return Err(interrupted()),
+        },
+    };
+    let admin = client.admin();
+    let deleted = tokio::select! {
+        deleted = admin.delete_topic(topic) => deleted.map_err(anyhow::Error::from),
+        () = interrupt.arrived() => Err(interrupted()),
+    };
+    if let Err(error) = deleted {
+        eprintln!(
+            "warning: the topic was not deleted ({error}); run `millrace topic delete {topic}`"
+        );
+    }
+    outcome
+}
+
+async fn on_local_cluster(
+    parent: &Path,
+    client: &ClientArgs,
+    topic: &str,
+    shape: Shape,
+    interrupt: &mut Interrupt,
+) -> Result<Report> {
+    let dir = std::fs::create_dir_all(parent)
+        .and_then(|()| TempDir::with_prefix_in("millrace-bench-", parent))
+        .map_err(|cause| {
+            anyhow!(
+                "cannot make a folder in {}: {cause}; choose another --dir",
+                parent.display()
+            )
+        })?;
+    if is_tmpfs(dir.path()) {
+        eprintln!(
+            "warning: {} is on tmpfs, so the run fills memory and its syncs cost nothing; put --dir on a disk",
+            parent.display()
+        );
+    }
+    let mut cluster = Cluster::start(dir.path(), &local::free_addresses(LOCAL_NODES)?)?;
+    let target = ClientArgs {
+        servers: cluster.servers(),
+        ..client.clone()
+    };
+    let outcome = tokio::select! {
+        report = measure_local(&mut cluster, &target, topic, shape) => report,
+        () = interrupt.arrived() => Err(interrupted()),
+    };
+    cluster.kill().await?;
+    let path = dir.path().to_owned();
+    if let Err(error) = tokio::task::spawn_blocking(|| dir.close()).await? {
+        eprintln!(
+            "warning: the data was not removed ({error}); delete {}",
+            path.display()
+        );
+    }
+    outcome
+}
+
+async fn measure_local(
+    cluster: &mut Cluster,
+    target: &ClientArgs,
+    topic: &str,
+    shape: Shape,
+) -> Result<Report> {
+    cluster.until_healthy().await?;
+    let measure = async {
+        create_topic(&target.client(), topic, shape).await?;
+        load::run(target, topic, shape).await
+    };
+    let mut report = tokio::select! {
+        report = measure => report?,
+        obituary = cluster.next_death() => bail!("the run is void, because {}", obituary?),
+    };
+    report.node_peak_memory_bytes = cluster
+        .nodes()
+        .iter()
+        .filter_map(Node::peak_memory_bytes)
+        .collect();
+    Ok(report)
+}
+
+async fn create_topic(client: &Client, name: &str, shape: Shape) -> Result<()> {
+    let topic = NewTopic::new(name).partitions(shape.partitions);
+    let created = client.admin().create_topic(topic).await;
+    created
+        .map(drop)
+        .context("cannot create the benchmark's topic")
+}
+
+fn interrupted() -> anyhow::Error {
+    anyhow!("interrupted")
+}
+
+fn is_tmpfs(dir: &Path) -> bool {
+    // TMPFS_MAGIC, from statfs(2).
+    cfg!(target_os = "linux")
+        && rustix::fs::statfs(dir).is_ok_and(|stats| stats.f_type == 0x0102_1994)
+}

@@ -1,0 +1,139 @@
+//! A cluster of `millrace serve` child processes on this machine, for `dev` and `bench --local`.
+
+mod interrupt;
+mod node;
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use futures_util::future::{select_all, try_join_all};
+use millrace_client::Client;
+use tokio::time::{Instant, sleep};
+
+pub use self::interrupt::Interrupt;
+pub use self::node::{Addresses, Node};
+
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
+const STATUS_INTERVAL: Duration = Duration::from_millis(50);
+
+/// The nodes, with ids from 1. Dropping it kills them.
+pub struct Cluster {
+    program: PathBuf,
+    dir: PathBuf,
+    nodes: Vec<Node>,
+}
+
+impl Cluster {
+    /// Starts a node for each of `addresses`, with its folder and its log in `dir`.
+    pub fn start(dir: &Path, addresses: &[Addresses]) -> Result<Self> {
+        let program = std::env::current_exe().context("cannot find the millrace program")?;
+        let numbered = || (1..).zip(addresses);
+        let peers: Vec<_> = numbered()
+            .map(|(id, at)| format!("{id}={}", at.peer))
+            .collect();
+        let mut nodes = Vec::new();
+        for (id, &addresses) in numbered() {
+            let mut node = Node::new(id, addresses, &peers.join(","), dir)?;
+            node.start(&program)?;
+            nodes.push(node);
+        }
+        Ok(Self {
+            program,
+            dir: dir.into(),
+            nodes,
+        })
+    }
+
+    /// The path of the running `millrace`.
+    pub fn program(&self) -> &Path {
+        &self.program
+    }
+
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    /// Every node's address for clients.
+    pub fn servers(&self) -> Vec<String> {
+        self.nodes
+            .iter()
+            .map(|node| node.addresses.client.to_string())
+            .collect()
+    }
+
+    /// Waits until every node says that the cluster is healthy, and fails at once if a node stops.
+    pub async fn until_healthy(&mut self) -> Result<()> {
+        let deadline = Instant::now() + START_TIMEOUT;
+        let (servers, dir) = (self.servers(), self.dir.clone());
+        let healthy = servers.iter().map(async |server| {
+            let admin = Client::new([server]).with_timeout(STATUS_TIMEOUT).admin();
+            loop {
+                let problem = match admin.cluster_status().await {
+                    Ok(status) if status.healthy => return Ok(()),
+                    Ok(status) => status.problems.join("; "),
+                    Err(error) => error.to_string(),
+                };
+                if Instant::now() > deadline {
+                    let dir = dir.display();
+                    bail!("the cluster is not healthy after {START_TIMEOUT:?}: {problem}; the nodes' logs are in {dir}");
+                }
+                sleep(STATUS_INTERVAL).await;
+            }
+        });
+        tokio::select! {
+            healthy = try_join_all(healthy) => healthy.map(drop),
+            obituary = self.next_death() => bail!("the cluster did not start: {}", obituary?),
+        }
+    }
+
+    /// Waits for a running node to end, and says how it did. It is safe to cancel.
+    pub async fn next_death(&mut self) -> Result<String> {
+        let exits = self.nodes.iter_mut().map(|node| Box::pin(node.exited()));
+        let (status, index, _) = select_all(exits).await;
+        Ok(self.nodes[index].obituary(status?))
+    }
+
+    /// Starts each node that is known to have ended, and returns its id with that of its new process.
+    pub fn start_stopped(&mut self) -> Vec<(u32, Result<u32>)> {
+        let stopped = self.nodes.iter_mut().filter(|node| node.pid().is_none());
+        stopped
+            .map(|node| (node.id, node.start(&self.program)))
+            .collect()
+    }
+
+    /// Stops every node cleanly, and waits until they are gone.
+    pub async fn stop(&mut self) -> Result<()> {
+        try_join_all(self.nodes.iter_mut().map(Node::stop))
+            .await
+            .map(drop)
+    }
+
+    /// Kills every node, and waits until they are gone.
+    pub async fn kill(&mut self) -> Result<()> {
+        try_join_all(self.nodes.iter_mut().map(Node::kill))
+            .await
+            .map(drop)
+    }
+}
+
+/// Loopback addresses for this many nodes, on ports that were free a moment ago.
+pub fn free_addresses(nodes: usize) -> Result<Vec<Addresses>> {
+    let bind = || {
+        TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot find a free port on 127.0.0.1")
+    };
+    // All are held until the last is chosen, so that none is chosen twice.
+    let held = (0..nodes)
+        .map(|_| Ok((bind()?, bind()?)))
+        .collect::<Result<Vec<_>>>()?;
+    held.iter()
+        .map(|(client, peer)| {
+            Ok(Addresses {
+                client: client.local_addr()?,
+                peer: peer.local_addr()?,
+            })
+        })
+        .collect()
+}
