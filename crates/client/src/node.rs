@@ -21,7 +21,8 @@ const STREAM_WINDOW_BYTES: u32 = 8 << 20;
 /// Readers are bounded by their credit. This is large so that one that is not being read starves no other.
 const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
 const FRAME_BYTES: u32 = 1 << 20;
-const MAX_RESPONSE_BYTES: usize = 256 << 20;
+/// Room for the largest batch that a topic can be set to take.
+const MAX_RESPONSE_BYTES: usize = (1 << 30) + (4 << 20);
 /// How long a node is avoided after a failure. It doubles while the failures go on.
 const FIRST_AVOIDANCE: Duration = Duration::from_secs(1);
 const LONGEST_AVOIDANCE: Duration = Duration::from_secs(30);

@@ -275,3 +275,6 @@ impl Buffer {
         _ = promise.resolve.send(result);
     }
 }
+
+#[cfg(test)]
+mod tests;

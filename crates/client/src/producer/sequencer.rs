@@ -191,3 +191,6 @@ impl<T> Sequencer<T> {
         self.window.drain(..).map(outcome).collect()
     }
 }
+
+#[cfg(test)]
+mod tests;
