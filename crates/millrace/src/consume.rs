@@ -1,0 +1,192 @@
+//! `millrace consume`.
+
+mod place;
+
+use std::collections::{BTreeSet, HashMap};
+use std::io;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, StreamExt};
+use millrace_client::{Client, Error, Offset, PartitionOffset, StartAt, StoredRecord};
+use tokio::io::{AsyncWriteExt, Interest};
+use tokio::net::unix::pipe;
+use tokio_util::sync::CancellationToken;
+
+use crate::{ClientArgs, jsonl, terminal};
+
+/// Output is written once this much is waiting, or no more records are.
+const WRITE_BYTES: usize = 256 << 10;
+/// How long a write that is under way may take to finish after Ctrl-C.
+const STOP_GRACE: Duration = Duration::from_secs(1);
+
+/// Print a topic's records, and follow it until Ctrl-C
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  millrace consume email.send --from 10m --until-end --json")]
+pub struct Args {
+    /// The topics
+    #[arg(required = true, value_name = "TOPIC")]
+    topics: Vec<String>,
+    /// Read only this partition
+    #[arg(long, value_name = "P")]
+    partition: Option<u32>,
+    /// Where to start in each partition: start, end, an offset, an RFC 3339 time, or an age such as 10m
+    #[arg(long, value_name = "PLACE", default_value = "start", value_parser = place::parse)]
+    from: StartAt,
+    /// Stop after this many records
+    #[arg(long, value_name = "N")]
+    count: Option<usize>,
+    /// Stop at the end offsets as they stand now
+    #[arg(long)]
+    until_end: bool,
+}
+
+type Records = BoxStream<'static, Result<StoredRecord, Error>>;
+
+pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
+    terminal::show_warnings();
+    let stop = terminal::stop_on_signal()?;
+    let stopped = stop.cancelled().then(|()| tokio::time::sleep(STOP_GRACE));
+    tokio::select! {
+        result = consume(&args, options, &stop) => result,
+        () = stopped => Ok(()),
+        Ok(()) = output_closed() => Ok(()),
+    }
+}
+
+/// Resolves when the reader of a pipe has gone, which would otherwise show only at the next record.
+async fn output_closed() -> io::Result<()> {
+    // It is only watched, so it need not be made non-blocking.
+    let output = pipe::Sender::from_owned_fd_unchecked(io::stdout().as_fd().try_clone_to_owned()?)?;
+    output.ready(Interest::ERROR).await.map(drop)
+}
+
+async fn consume(
+    args: &Args,
+    options: &ClientArgs,
+    stop: &CancellationToken,
+) -> anyhow::Result<()> {
+    let client = options.client();
+    let mut topics = Vec::new();
+    for topic in BTreeSet::from_iter(&args.topics) {
+        let records = open(&client, topic, args).await?;
+        topics.push(records.map(move |record| record.map(|record| (topic, record))));
+    }
+    let mut records = stream::select_all(topics).take(args.count.unwrap_or(usize::MAX));
+    let (mut out, mut text) = (tokio::io::stdout(), Vec::new());
+    while let Some(mut next) = stop.run_until_cancelled(records.next()).await {
+        // What ends the records is held back until those before it are written.
+        let end = loop {
+            let (topic, record) = match next {
+                Some(Ok(found)) => found,
+                Some(Err(error)) => break Some(Err(error.into())),
+                None => break Some(Ok(())),
+            };
+            if options.json {
+                jsonl::write(&mut text, topic, &record)?;
+            } else {
+                text.extend_from_slice(record.value.as_deref().unwrap_or_default());
+            }
+            text.push(b'\n');
+            let waiting = (text.len() < WRITE_BYTES).then(|| records.next().now_or_never());
+            let Some(waiting) = waiting.flatten() else {
+                break None;
+            };
+            next = waiting;
+        };
+        let written = out.write_all(&text).await.and(out.flush().await);
+        written.context("cannot write to standard output")?;
+        text.clear();
+        if let Some(end) = end {
+            return end;
+        }
+    }
+    Ok(())
+}
+
+async fn open(client: &Client, topic: &str, args: &Args) -> anyhow::Result<Records> {
+    let ends = if args.until_end {
+        Some(unread_ends(client, topic, args).await?)
+    } else {
+        None
+    };
+    let records = match args.partition {
+        Some(partition) => {
+            let reader = client.reader(topic, partition, args.from).await?;
+            stream::unfold(reader, |mut reader| async {
+                Some((reader.next().await, reader))
+            })
+            .boxed()
+        }
+        None => {
+            let reader = client.topic_reader(topic, args.from).await?;
+            stream::unfold(reader, |mut reader| async {
+                Some((reader.next().await, reader))
+            })
+            .boxed()
+        }
+    };
+    Ok(match ends {
+        Some(ends) => until(records, ends),
+        None => records,
+    })
+}
+
+/// The end offset of each partition that has anything to read.
+async fn unread_ends(
+    client: &Client,
+    topic: &str,
+    args: &Args,
+) -> anyhow::Result<HashMap<u32, Offset>> {
+    let admin = client.admin();
+    let find = async |place| -> Result<Vec<PartitionOffset>, Error> {
+        match args.partition {
+            Some(partition) => Ok(vec![admin.find_offset(topic, partition, place).await?]),
+            None => admin.list_offsets(topic, place).await,
+        }
+    };
+    let (ends, starts) = (find(StartAt::End).await?, find(args.from).await?);
+    let mut unread = HashMap::new();
+    for (
+        start,
+        PartitionOffset {
+            partition,
+            offset: end,
+            ..
+        },
+    ) in starts.into_iter().zip(ends)
+    {
+        ensure!(
+            !matches!(args.from, StartAt::Offset(offset) if offset > end),
+            "offset {} is out of range: partition {partition} of topic {topic:?} ends at {end}; give a lower --from, or another --partition",
+            start.offset
+        );
+        if start.offset < end {
+            unread.insert(partition, end);
+        }
+    }
+    Ok(unread)
+}
+
+/// Passes over what lies beyond `ends`, and finishes once every partition has reached its own.
+fn until(records: Records, ends: HashMap<u32, Offset>) -> Records {
+    let bounded = stream::unfold((records, ends), |(mut records, mut ends)| async {
+        while !ends.is_empty() {
+            let next = records.next().await?;
+            if let Ok(record) = &next {
+                let end = ends.get(&record.partition).copied().unwrap_or(0);
+                if record.offset + 1 >= end {
+                    ends.remove(&record.partition);
+                }
+                if record.offset >= end {
+                    continue;
+                }
+            }
+            return Some((next, (records, ends)));
+        }
+        None
+    });
+    bounded.boxed()
+}

@@ -1,0 +1,97 @@
+//! What the client commands share: tables, JSON, questions, warnings and Ctrl-C.
+
+use std::io::{self, IsTerminal, Write};
+
+use anyhow::bail;
+use comfy_table::{Table, presets};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::Usage;
+
+/// Prints a line of data. Unlike `println!`, it returns a closed pipe as an error.
+pub fn print(text: impl std::fmt::Display) -> io::Result<()> {
+    writeln!(io::stdout(), "{text}")
+}
+
+pub fn print_json(value: &serde_json::Value) -> io::Result<()> {
+    print(format_args!("{value:#}"))
+}
+
+pub fn print_table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> io::Result<()> {
+    let mut table = Table::new();
+    table
+        .load_preset(presets::NOTHING)
+        .set_header(header)
+        .add_rows(rows);
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    print(table.trim_fmt())
+}
+
+/// "1 record", "2 records".
+pub fn counted(count: impl Into<u64>, noun: &str) -> String {
+    match count.into() {
+        1 => format!("1 {noun}"),
+        count => format!("{count} {noun}s"),
+    }
+}
+
+/// Parses an argument of the form KEY=VALUE.
+pub fn key_value(text: &str) -> Result<(String, String), &'static str> {
+    let pair = text.split_once('=').filter(|(key, _)| !key.is_empty());
+    let (key, value) = pair.ok_or("write it as KEY=VALUE")?;
+    Ok((key.to_owned(), value.to_owned()))
+}
+
+/// Asks before doing `action`, which cannot be undone.
+pub fn confirm(action: &str) -> anyhow::Result<()> {
+    if !io::stdin().is_terminal() {
+        bail!(Usage(format!(
+            "there is no terminal to ask on; add --yes to {action}"
+        )));
+    }
+    eprint!("Really {action}? [y/N] ");
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    if !matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
+        bail!("the answer was not yes, so nothing was changed");
+    }
+    Ok(())
+}
+
+/// Shows the client's warnings, such as that it is still trying to reach a node.
+pub fn show_warnings() {
+    tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::WARN)
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .with_target(false)
+        .without_time()
+        .init();
+}
+
+/// A token that the first SIGINT or SIGTERM cancels. A second one ends the process at once.
+pub fn stop_on_signal() -> io::Result<CancellationToken> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let stop = CancellationToken::new();
+    let stopper = stop.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::select! {
+                _ = interrupt.recv() => {}
+                _ = terminate.recv() => {}
+            }
+            if stopper.is_cancelled() {
+                std::process::exit(1);
+            }
+            stopper.cancel();
+        }
+    });
+    Ok(stop)
+}

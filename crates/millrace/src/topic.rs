@@ -1,0 +1,268 @@
+//! `millrace topic`.
+
+use std::io;
+
+use clap::value_parser;
+use millrace_client::{
+    Admin, ConfigChange, NewTopic, PartitionDescription, Topic, TopicDescription,
+};
+use serde_json::{Value, json};
+
+use crate::ClientArgs;
+use crate::terminal::{self, confirm, counted, key_value, print, print_json, print_table};
+
+/// Create, inspect, change and delete topics
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  millrace topic create email.send --partitions 3")]
+pub struct Args {
+    #[command(subcommand)]
+    verb: Verb,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// Create a topic, and wait until it can be written
+    #[command(
+        after_help = "Example:\n  millrace topic create email.send --partitions 3 --config max.message.bytes=1MiB"
+    )]
+    Create(Create),
+    /// List the topics
+    #[command(after_help = "Example:\n  millrace topic list --json")]
+    List,
+    /// Show a topic's settings, and each partition's leader, replicas and offsets
+    #[command(after_help = "Example:\n  millrace topic describe email.send")]
+    Describe {
+        /// The topic
+        name: String,
+    },
+    /// Change a topic's settings, all or none
+    #[command(
+        after_help = "Example:\n  millrace topic alter email.send --config max.message.bytes=2MiB"
+    )]
+    Alter(Alter),
+    /// Add partitions to a topic
+    #[command(after_help = "Example:\n  millrace topic resize email.send --partitions 5")]
+    Resize {
+        /// The topic
+        name: String,
+        /// The new total. A key's later records may go to another partition than its earlier ones
+        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+        partitions: u32,
+        /// Do not ask first. Growing a topic loses nothing, so it never asks
+        #[arg(long = "yes")]
+        _yes: bool,
+    },
+    /// Delete a topic and its records
+    #[command(after_help = "Example:\n  millrace topic delete email.send --yes")]
+    Delete {
+        /// The topic
+        name: String,
+        /// Do not ask first
+        #[arg(long)]
+        yes: bool,
+    },
+}
+
+#[derive(clap::Args)]
+struct Create {
+    /// Up to 249 of the characters a-z, A-Z, 0-9, '.', '_' and '-'
+    name: String,
+    /// How many partitions it has
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..))]
+    partitions: u32,
+    /// How many nodes hold each partition [default: 3, or every node if there are fewer]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    replicas: Option<u32>,
+    /// A setting, by its Kafka name; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
+    config: Vec<(String, String)>,
+    /// Succeed, changing nothing, if the topic exists
+    #[arg(long)]
+    if_not_exists: bool,
+}
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("change").required(true).multiple(true))]
+struct Alter {
+    /// The topic
+    name: String,
+    /// A setting's new value; may be repeated
+    #[arg(long, group = "change", value_name = "KEY=VALUE", value_parser = key_value)]
+    config: Vec<(String, String)>,
+    /// A setting to put back to its default; may be repeated
+    #[arg(long, group = "change", value_name = "KEY")]
+    reset: Vec<String>,
+}
+
+pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
+    terminal::show_warnings();
+    let admin = options.client().admin();
+    let (json, sentence) = match args.verb {
+        Verb::List => return Ok(show_list(&admin.list_topics().await?, options.json)?),
+        Verb::Describe { name } => {
+            return Ok(show_description(
+                &admin.describe_topic(&name).await?,
+                options.json,
+            )?);
+        }
+        Verb::Create(args) => create(&admin, args).await?,
+        Verb::Alter(args) => alter(&admin, args).await?,
+        Verb::Resize {
+            name, partitions, ..
+        } => {
+            let topic = admin.resize_topic(&name, partitions).await?;
+            (
+                topic_json(&topic),
+                format!("Topic {name:?} has {}.", shape(&topic)),
+            )
+        }
+        Verb::Delete { name, yes } => {
+            if !yes {
+                // A mistyped name is reported before the question, not after it.
+                admin.describe_topic(&name).await?;
+                confirm(&format!("delete topic {name:?} and all its records"))?;
+            }
+            admin.delete_topic(&name).await?;
+            (
+                json!({"name": name, "deleted": true}),
+                format!("Deleted topic {name:?}."),
+            )
+        }
+    };
+    Ok(if options.json {
+        print_json(&json)
+    } else {
+        print(sentence)
+    }?)
+}
+
+async fn create(admin: &Admin, args: Create) -> anyhow::Result<(Value, String)> {
+    let mut new = NewTopic::new(&args.name)
+        .partitions(args.partitions)
+        .if_not_exists(args.if_not_exists);
+    if let Some(replicas) = args.replicas {
+        new = new.replicas(replicas);
+    }
+    for (key, value) in args.config {
+        new = new.config(key, value);
+    }
+    let outcome = admin.create_topic(new).await?;
+    let (name, shape) = (&args.name, shape(&outcome.topic));
+    if outcome.created && outcome.topic.replica_count == 2 {
+        eprintln!(
+            "warning: a majority of 2 replicas is both of them, so topic {name:?} stops when either node is down; 3 replicas survive a failure"
+        );
+    }
+    let mut json = topic_json(&outcome.topic);
+    json["created"] = outcome.created.into();
+    let sentence = if outcome.created {
+        format!("Created topic {name:?} with {shape}.")
+    } else {
+        format!("Topic {name:?} exists already, with {shape}.")
+    };
+    Ok((json, sentence))
+}
+
+async fn alter(admin: &Admin, args: Alter) -> anyhow::Result<(Value, String)> {
+    let mut change = ConfigChange::new();
+    for (key, value) in &args.config {
+        change = change.set(key, value);
+    }
+    for key in &args.reset {
+        change = change.reset(key);
+    }
+    let topic = admin.alter_topic(&args.name, change).await?;
+    let named = args.config.iter().map(|(key, _)| key).chain(&args.reset);
+    let values = named.filter_map(|key| Some(format!("{key}={}", topic.config.get(key)?)));
+    let values = values.collect::<Vec<_>>().join(", ");
+    Ok((
+        topic_json(&topic),
+        format!("Topic {:?} now has {values}.", topic.name),
+    ))
+}
+
+fn shape(topic: &Topic) -> String {
+    let partitions = counted(topic.partition_count, "partition");
+    format!(
+        "{partitions} and {}",
+        counted(topic.replica_count, "replica")
+    )
+}
+
+fn topic_json(topic: &Topic) -> Value {
+    json!({
+        "name": topic.name,
+        "id": topic.id,
+        "partition_count": topic.partition_count,
+        "replica_count": topic.replica_count,
+        "config": topic.config,
+    })
+}
+
+fn show_list(topics: &[Topic], as_json: bool) -> io::Result<()> {
+    if as_json {
+        return print_json(&topics.iter().map(topic_json).collect());
+    }
+    if topics.is_empty() {
+        eprintln!("There are no topics. Create one with `millrace topic create NAME`.");
+        return Ok(());
+    }
+    let row = |topic: &Topic| {
+        [
+            topic.name.clone(),
+            topic.partition_count.to_string(),
+            topic.replica_count.to_string(),
+        ]
+    };
+    print_table(["TOPIC", "PARTITIONS", "REPLICAS"], topics.iter().map(row))
+}
+
+fn show_description(description: &TopicDescription, as_json: bool) -> io::Result<()> {
+    let (topic, partitions) = (&description.topic, description.partitions.iter());
+    if as_json {
+        let mut json = topic_json(topic);
+        json["partitions"] = partitions.map(partition_json).collect();
+        return print_json(&json);
+    }
+    print(format_args!(
+        "Topic {:?} ({}) has {}.\n",
+        topic.name,
+        topic.id,
+        shape(topic)
+    ))?;
+    let settings = topic.config.clone().into_iter();
+    print_table(["SETTING", "VALUE"], settings.map(<[String; 2]>::from))?;
+    print("")?;
+    let header = ["PARTITION", "LEADER", "REPLICAS", "IN SYNC", "START", "END"];
+    print_table(header, partitions.map(partition_row))
+}
+
+fn partition_json(partition: &PartitionDescription) -> Value {
+    json!({
+        "id": partition.id,
+        "leader": partition.leader,
+        "replicas": partition.replicas,
+        "in_sync": partition.in_sync,
+        "start_offset": partition.start_offset,
+        "end_offset": partition.end_offset,
+    })
+}
+
+fn partition_row(partition: &PartitionDescription) -> [String; 6] {
+    fn cell<T: ToString>(numbers: &[T]) -> String {
+        let numbers: Vec<_> = numbers.iter().map(T::to_string).collect();
+        if numbers.is_empty() {
+            "-".to_owned()
+        } else {
+            numbers.join(",")
+        }
+    }
+    [
+        partition.id.to_string(),
+        cell(partition.leader.as_slice()),
+        cell(&partition.replicas),
+        cell(&partition.in_sync),
+        cell(partition.start_offset.as_slice()),
+        cell(partition.end_offset.as_slice()),
+    ]
+}
