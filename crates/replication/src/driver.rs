@@ -69,7 +69,10 @@ async fn look_again_and_again(replica: &Replica, claims_changed: &Notify) {
         let retiring = replica.retiring.is_cancelled();
         let metrics = anything.borrow_and_update().clone();
         if let Err(failure) = &metrics.running_state {
-            return tracing::error!("replica {} has stopped: {failure}", replica.id);
+            if !replica.stopped.is_cancelled() {
+                tracing::error!("replica {} has stopped: {failure}", replica.id);
+            }
+            return;
         }
         let busy =
             std::mem::replace(&mut last_index, metrics.last_log_index) != metrics.last_log_index;

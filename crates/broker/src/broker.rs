@@ -1,0 +1,173 @@
+//! What the operations share, and those that only look.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use millrace_cluster::{Cluster, Topic};
+use millrace_partition::Partition;
+use millrace_record::{NodeId, Offset, TopicId};
+use millrace_replication::GroupPlan;
+use millrace_store::Store;
+use tokio::sync::Semaphore;
+
+use crate::packing::Rotation;
+use crate::room::Room;
+use crate::{Error, ErrorKind};
+
+/// Batches that are being decompressed, or packed from a large request, at once.
+const HEAVY_JOBS: usize = 2;
+/// Partitions that one request asks at once.
+pub(crate) const CONCURRENT_PARTITIONS: usize = 128;
+
+/// The broker's limits.
+#[derive(Clone, Debug)]
+pub struct BrokerSettings {
+    /// Writes that may be on their way to a majority at once. Under 1 GiB.
+    pub append_buffer_bytes: usize,
+    /// The largest that a batch's records may be once decompressed.
+    pub max_decompressed_bytes: usize,
+}
+
+/// How a request names a topic.
+#[derive(Clone, Debug)]
+pub struct TopicName {
+    /// The name.
+    pub name: String,
+    /// The id that the topic must have.
+    pub id: Option<TopicId>,
+}
+
+/// How a partition is doing.
+#[derive(Clone, Debug, Default)]
+pub struct PartitionState {
+    /// Its nodes, in order of preference for leading.
+    pub replicas: Vec<NodeId>,
+    /// Its leader, and its first and next offsets.
+    pub led: Option<(NodeId, Range<Offset>)>,
+    /// Those of `replicas` that keep up.
+    pub in_sync: Vec<NodeId>,
+}
+
+/// One node's entrance to every topic.
+pub struct Broker {
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) settings: BrokerSettings,
+    pub(crate) room: Room,
+    pub(crate) rotation: Rotation,
+    heavy_jobs: Arc<Semaphore>,
+}
+
+impl Broker {
+    /// A broker for the node that has this view of the cluster and this store.
+    pub fn new(cluster: Arc<Cluster>, store: Arc<Store>, settings: BrokerSettings) -> Arc<Self> {
+        let room = Room::new(store, settings.append_buffer_bytes);
+        Arc::new(Self {
+            cluster,
+            settings,
+            room,
+            rotation: Rotation::default(),
+            heavy_jobs: Arc::new(Semaphore::new(HEAVY_JOBS)),
+        })
+    }
+
+    /// Topics' administration, producer ids and the cluster's status.
+    pub fn cluster(&self) -> &Cluster {
+        &self.cluster
+    }
+
+    /// Lets the writes in flight finish, and refuses all later ones.
+    pub async fn stop_writes(&self) {
+        self.room.close().await;
+    }
+
+    /// The node that leads each of a topic's partitions, as far as this one has heard.
+    pub fn leaders<'a>(&'a self, topic: &'a Topic) -> impl Iterator<Item = Option<NodeId>> + 'a {
+        topic
+            .partitions
+            .iter()
+            .map(|plan| Some(self.cluster.replication().leader(plan.id)?.member.node))
+    }
+
+    /// Asks the leader of each of a topic's partitions. It waits for no election.
+    pub async fn describe(&self, topic: &Topic) -> Vec<PartitionState> {
+        let describe = |partition: usize| async move {
+            let plan = &topic.partitions[partition];
+            let replicas: Vec<_> = plan.members.iter().map(|member| member.node).collect();
+            let offsets = self.partition(plan).offsets().await.ok();
+            let Some((offsets, leader)) = offsets.zip(self.cluster.replication().leader(plan.id))
+            else {
+                return PartitionState {
+                    replicas,
+                    ..PartitionState::default()
+                };
+            };
+            let in_sync = replicas
+                .iter()
+                .copied()
+                .filter(|node| leader.in_sync.contains(node))
+                .collect();
+            PartitionState {
+                replicas,
+                led: Some((leader.member.node, offsets)),
+                in_sync,
+            }
+        };
+        stream::iter(0..topic.partitions.len())
+            .map(describe)
+            .buffered(CONCURRENT_PARTITIONS)
+            .collect()
+            .await
+    }
+
+    /// Finds a topic. This node's copy of the metadata will do if it has `partition` and `layout_epoch`.
+    pub(crate) async fn topic(
+        &self,
+        wanted: &TopicName,
+        partition: u32,
+        layout_epoch: u32,
+    ) -> Result<Arc<Topic>, Error> {
+        let is_wanted = |topic: &Topic| wanted.id.is_none_or(|id| id == topic.id);
+        let fresh = |topic: &Topic| {
+            is_wanted(topic)
+                && (partition as usize) < topic.partitions.len()
+                && layout_epoch <= topic.layout_epoch()
+        };
+        let topic = self.cluster.topic(&wanted.name, fresh).await?;
+        if !is_wanted(&topic) {
+            let message = format!(
+                "topic {:?} has the id {} now; the one that was meant has been deleted",
+                topic.name, topic.id
+            );
+            return Err(Error::new(ErrorKind::TopicNotFound, message));
+        }
+        Ok(topic)
+    }
+
+    pub(crate) fn partition(&self, plan: &GroupPlan) -> Partition {
+        Partition::new(self.cluster.replication().clone(), plan.id)
+    }
+
+    /// Runs work that could take milliseconds off the runtime's threads.
+    pub(crate) async fn heavy<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Error> {
+        let turn = self.heavy_jobs.clone().acquire_owned().await;
+        let job = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            job()
+        });
+        job.await.map_err(|_| Error::stopping())
+    }
+}
+
+pub(crate) fn plan(topic: &Topic, partition: u32) -> Result<&GroupPlan, Error> {
+    topic.partitions.get(partition as usize).ok_or_else(|| {
+        let last = topic.partitions.len().saturating_sub(1);
+        Error::new(
+            ErrorKind::PartitionNotFound,
+            format!("it does not exist; use a partition from 0 to {last}"),
+        )
+    })
+}

@@ -1,0 +1,104 @@
+//! Why an operation failed, in terms that each front maps to its own codes.
+
+use millrace_cluster::{ClusterError, Topic};
+use millrace_record::BatchError;
+
+/// The kinds of failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum ErrorKind {
+    InvalidRequest,
+    TopicNotFound,
+    TopicExists,
+    PartitionNotFound,
+    OffsetOutOfRange,
+    InvalidBatch,
+    TooLarge,
+    OutOfOrderSequence,
+    StaleSequence,
+    ProducerFenced,
+    Unavailable,
+    Overloaded,
+    NotConfirmed,
+    Damaged,
+}
+
+/// Why an operation failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    /// The kind of failure.
+    pub kind: ErrorKind,
+    /// The thing, the cause and the next step.
+    pub message: String,
+}
+
+impl Error {
+    /// A request that could never succeed.
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidRequest, message)
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self {
+            kind,
+            message: message.into(),
+        }
+    }
+
+    pub(crate) fn stopping() -> Self {
+        Self::new(ErrorKind::Unavailable, "this node is stopping; use another")
+    }
+
+    /// Names the partition that it is about.
+    pub(crate) fn about(self, topic: &Topic, partition: u32) -> Self {
+        Self::new(
+            self.kind,
+            format!(
+                "partition {partition} of topic {:?}: {}",
+                topic.name, self.message
+            ),
+        )
+    }
+
+    /// Whether the write may have been stored. Otherwise it was not, and never will be.
+    pub fn outcome_unknown(&self) -> bool {
+        matches!(
+            self.kind,
+            ErrorKind::NotConfirmed | ErrorKind::StaleSequence
+        )
+    }
+
+    /// Whether the same request may succeed later.
+    pub fn is_retriable(&self) -> bool {
+        matches!(
+            self.kind,
+            ErrorKind::Unavailable | ErrorKind::Overloaded | ErrorKind::NotConfirmed
+        )
+    }
+}
+
+impl From<ClusterError> for Error {
+    fn from(error: ClusterError) -> Self {
+        let kind = match error {
+            ClusterError::Invalid(_) => ErrorKind::InvalidRequest,
+            ClusterError::TopicNotFound { .. } => ErrorKind::TopicNotFound,
+            ClusterError::TopicExists(_) => ErrorKind::TopicExists,
+            ClusterError::Unavailable(_) => ErrorKind::Unavailable,
+            ClusterError::Unknown => ErrorKind::NotConfirmed,
+        };
+        Self::new(kind, error.to_string())
+    }
+}
+
+impl From<BatchError> for Error {
+    fn from(error: BatchError) -> Self {
+        match error {
+            BatchError::ExpandsTooFar { .. } => Self::new(
+                ErrorKind::TooLarge,
+                format!("{error}, or raise max.decompressed.bytes"),
+            ),
+            _ => Self::new(ErrorKind::InvalidBatch, error.to_string()),
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! The way of a write: wait for room, check each batch once, and hand it to its partition.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use millrace_cluster::Topic;
+use millrace_partition::{AppendError, Numbering};
+use millrace_record::{Batch, Compression, Offset};
+use millrace_replication::{GroupError, GroupPlan};
+
+use crate::broker::plan;
+use crate::packing::Share;
+use crate::{Broker, Error, ErrorKind, Records, TopicName};
+
+/// What a batch in flight costs beyond its bytes, so that their number is bounded too.
+const BATCH_OVERHEAD_BYTES: usize = 2 << 10;
+/// Records are packed off the runtime's threads from this size on.
+const HEAVY_BYTES: usize = 1 << 20;
+
+/// Records or batches for one topic.
+#[derive(Debug)]
+pub struct Write {
+    /// The topic.
+    pub topic: TopicName,
+    /// The layout that keys are routed by, if not the current one.
+    pub layout_epoch: Option<u32>,
+    /// What to store.
+    pub payload: Payload,
+}
+
+/// What a write stores.
+#[derive(Debug)]
+pub enum Payload {
+    /// Plain records, which the node packs.
+    Records(Records),
+    /// Batches in Kafka's format, each with its partition.
+    Batches(Vec<(u32, Bytes)>),
+}
+
+/// Whether a caller has further writes that must keep their order behind this one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pipelining {
+    /// None, so the node may wait out an election and try again.
+    Alone,
+    /// Some. Nothing is tried twice, and a batch whose partition has no leader is refused so as to hold up no other.
+    InStream,
+}
+
+/// What became of a write.
+#[derive(Debug)]
+pub struct Written {
+    /// The topic's current layout epoch.
+    pub layout_epoch: u32,
+    /// One for each batch.
+    pub results: Vec<BatchResult>,
+}
+
+/// What became of one batch.
+#[derive(Debug)]
+pub struct BatchResult {
+    /// Its partition.
+    pub partition: u32,
+    /// Which plain records it was packed from.
+    pub record_indexes: Vec<u32>,
+    /// Its first offset, once a majority has synced it.
+    pub result: Result<Offset, Error>,
+}
+
+impl Broker {
+    /// Resolves once the write has its place in each partition's order, to a future of its outcome.
+    ///
+    /// It waits while the node has no room. After an error nothing was stored.
+    pub async fn produce(
+        self: &Arc<Self>,
+        write: Write,
+        pipelining: Pipelining,
+    ) -> Result<impl Future<Output = Written> + use<>, Error> {
+        let (count, bytes, last_partition, numbering) = match &write.payload {
+            Payload::Records(plain) => (
+                plain.records.len().min(1),
+                plain.size(),
+                plain.partition,
+                Numbering::ByRequest,
+            ),
+            Payload::Batches(batches) => {
+                let (bytes, last) = (
+                    batches.iter().map(|(_, batch)| batch.len()).sum(),
+                    batches.iter().map(|(partition, _)| *partition).max(),
+                );
+                (batches.len(), bytes, last, Numbering::ByRecord)
+            }
+        };
+        if count == 0 {
+            return Err(Error::invalid(
+                "the request is empty; give it records or batches",
+            ));
+        }
+        let room = self.room.take(bytes + count * BATCH_OVERHEAD_BYTES).await?;
+        let topic = self
+            .topic(
+                &write.topic,
+                last_partition.unwrap_or(0),
+                write.layout_epoch.unwrap_or(0),
+            )
+            .await?;
+        let layout_epoch = write.layout_epoch.unwrap_or(topic.layout_epoch());
+        let partitions = topic.partitions_in(layout_epoch).ok_or_else(|| {
+            let (name, current) = (&topic.name, topic.layout_epoch());
+            Error::invalid(format!("topic {name:?} has had no layout epoch {layout_epoch}; its present one is {current}"))
+        })?;
+        let shares = match write.payload {
+            Payload::Records(plain) => self.pack(&topic, partitions, plain, bytes).await?,
+            Payload::Batches(batches) => batches
+                .into_iter()
+                .map(|(partition, batch)| Share {
+                    partition,
+                    record_indexes: Vec::new(),
+                    batch,
+                })
+                .collect(),
+        };
+
+        let (since, plain) = (Instant::now(), numbering == Numbering::ByRequest);
+        let may_wait = plain || pipelining == Pipelining::Alone;
+        // Of several batches for one partition, one that was tried again would be overtaken by the next.
+        let may_repeat = pipelining == Pipelining::Alone && (plain || count == 1);
+        let mut outcomes = Vec::with_capacity(shares.len());
+        for Share {
+            partition,
+            record_indexes,
+            batch,
+        } in shares
+        {
+            let sent = async {
+                let (plan, batch) = (plan(&topic, partition)?, self.admit(&topic, batch).await?);
+                let term = if may_wait {
+                    self.leader_term(plan, 0, since).await?
+                } else {
+                    0
+                };
+                let spare = may_repeat.then(|| batch.clone());
+                Ok::<_, Error>((
+                    self.partition(plan).append(batch, numbering, layout_epoch),
+                    term,
+                    spare,
+                ))
+            };
+            let (sent, broker, topic) = (sent.await, self.clone(), topic.clone());
+            outcomes.push(async move {
+                let stored = async {
+                    let (first, mut term, spare) = sent?;
+                    let (plan, mut outcome) = (plan(&topic, partition)?, first.await);
+                    while let (Err(AppendError::Group(GroupError::Unavailable)), Some(batch)) =
+                        (&outcome, &spare)
+                    {
+                        term = broker.leader_term(plan, term, since).await?;
+                        outcome = broker
+                            .partition(plan)
+                            .append(batch.clone(), numbering, layout_epoch)
+                            .await;
+                    }
+                    outcome.map_err(|error| broker.explain(plan, error))
+                };
+                let result = stored
+                    .await
+                    .map_err(|error: Error| error.about(&topic, partition));
+                BatchResult {
+                    partition,
+                    record_indexes,
+                    result,
+                }
+            });
+        }
+        Ok(async move {
+            let results = join_all(outcomes).await;
+            drop(room);
+            Written {
+                layout_epoch: topic.layout_epoch(),
+                results,
+            }
+        })
+    }
+
+    async fn pack(
+        &self,
+        topic: &Topic,
+        partitions: u32,
+        plain: Records,
+        bytes: usize,
+    ) -> Result<Vec<Share>, Error> {
+        let keyless = match plain.producer {
+            // A repeat must reach the same partition, through whichever node.
+            Some(stamp) => (stamp.id as u32).wrapping_add_signed(stamp.sequence) % partitions,
+            None => {
+                let first = self.rotation.next(topic.id) % partitions;
+                let is_led = |&partition: &u32| {
+                    self.cluster
+                        .replication()
+                        .leader(topic.partitions[partition as usize].id)
+                        .is_some()
+                };
+                (first..partitions)
+                    .chain(0..first)
+                    .find(is_led)
+                    .unwrap_or(first)
+            }
+        };
+        if bytes < HEAVY_BYTES {
+            return Ok(plain.pack(partitions, keyless));
+        }
+        self.heavy(move || plain.pack(partitions, keyless)).await
+    }
+
+    async fn admit(&self, topic: &Topic, bytes: Bytes) -> Result<Batch, Error> {
+        let (size, limit) = (bytes.len(), topic.max_message_bytes());
+        if size > limit {
+            let message = format!(
+                "a batch of {size} bytes is over the limit of {limit}; send less at once, or raise the topic's max.message.bytes"
+            );
+            return Err(Error::new(ErrorKind::TooLarge, message));
+        }
+        let (batch, limit) = (Batch::parse(bytes)?, self.settings.max_decompressed_bytes);
+        if batch.compression() == Compression::None {
+            return Ok(batch.admit(limit)?);
+        }
+        Ok(self.heavy(move || batch.admit(limit)).await??)
+    }
+
+    pub(crate) async fn leader_term(
+        &self,
+        plan: &GroupPlan,
+        after_term: u64,
+        since: Instant,
+    ) -> Result<u64, Error> {
+        let leader = self.cluster.leader(plan, after_term, since).await;
+        Ok(leader
+            .map_err(|why| Error::new(ErrorKind::Unavailable, why))?
+            .term)
+    }
+
+    fn explain(&self, plan: &GroupPlan, error: AppendError) -> Error {
+        let (kind, message) = match error {
+            AppendError::Group(GroupError::Unavailable) => (ErrorKind::Unavailable, self.cluster.why_unled(plan)),
+            AppendError::Group(GroupError::Overloaded) => (ErrorKind::Overloaded, format!("{error}; try again")),
+            AppendError::Group(GroupError::Unknown) => {
+                (ErrorKind::NotConfirmed, "no majority confirmed the batch, which may yet be stored; see `millrace cluster status`".into())
+            }
+            AppendError::OutOfOrder(_) => (ErrorKind::OutOfOrderSequence, error.to_string()),
+            AppendError::Stale(_) => (ErrorKind::StaleSequence, error.to_string()),
+            AppendError::Fenced(_) => (ErrorKind::ProducerFenced, error.to_string()),
+        };
+        Error::new(kind, message)
+    }
+}

@@ -1,0 +1,144 @@
+//! Reads, one at a time or as a stream that the reader's credit holds back.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{Stream, StreamExt, stream};
+use millrace_broker::{Broker, Error, Reader};
+use millrace_proto::v1::{
+    FetchRequest, FetchResponse, FetchStreamRequest, FetchStreamResponse, Format, Record,
+};
+use millrace_record::Batch;
+use prost::Message;
+use tonic::{Status, Streaming};
+
+use crate::convert::{self, status};
+
+const DEFAULT_BYTES: u32 = 1 << 20;
+/// Leaves a response well under the 4 MiB that gRPC clients accept by default.
+const MAX_BYTES: u32 = 3 << 20;
+const MAX_WAIT: Duration = Duration::from_secs(60);
+
+struct Fetcher {
+    reader: Reader,
+    format: Format,
+    max_bytes: u32,
+}
+
+impl Fetcher {
+    async fn new(broker: &Arc<Broker>, request: FetchRequest) -> Result<Self, Error> {
+        let unknown = |_| {
+            Error::invalid(format!(
+                "there is no format {}; ask for records or batches",
+                request.format
+            ))
+        };
+        let format = Format::try_from(request.format).map_err(unknown)?;
+        let topic = convert::topic_name(request.topic, &request.topic_id)?;
+        let reader = broker
+            .reader(&topic, request.partition, request.offset)
+            .await?;
+        Ok(Self {
+            reader,
+            format,
+            max_bytes: convert::given(request.max_bytes)
+                .unwrap_or(DEFAULT_BYTES)
+                .min(MAX_BYTES),
+        })
+    }
+
+    async fn next(&mut self, wait: Duration) -> Result<FetchResponse, Error> {
+        let mut response = FetchResponse::default();
+        if self.format == Format::Batches {
+            let batches = self.reader.batches(self.max_bytes, wait).await?;
+            response.batches = batches.into_iter().map(Batch::into_bytes).collect();
+        } else {
+            let records = self.reader.records(self.max_bytes, wait).await?;
+            response.records = records
+                .into_iter()
+                .map(|(offset, record)| Record::stored(offset, record))
+                .collect();
+        }
+        response.next_offset = self.reader.offset();
+        Ok(response)
+    }
+}
+
+pub async fn once(broker: &Arc<Broker>, request: FetchRequest) -> Result<FetchResponse, Error> {
+    let wait = MAX_WAIT.min(Duration::from_millis(request.max_wait_ms.into()));
+    Fetcher::new(broker, request).await?.next(wait).await
+}
+
+/// What a streaming reader allows to be sent.
+struct Credit {
+    requests: stream::Fuse<Streaming<FetchStreamRequest>>,
+    bytes: i64,
+}
+
+impl Credit {
+    /// Takes in the reader's next message. Returns false if it has sent its last.
+    async fn top_up(&mut self) -> Result<bool, Status> {
+        let Some(request) = self.requests.next().await.transpose()? else {
+            return Ok(false);
+        };
+        if request.start.is_some() {
+            return Err(status(Error::invalid(
+                "only a stream's first message may have `start`; make a new call to read elsewhere",
+            )));
+        }
+        self.bytes = self.bytes.saturating_add_unsigned(request.credit_bytes);
+        Ok(true)
+    }
+}
+
+pub async fn stream(
+    broker: &Arc<Broker>,
+    mut requests: Streaming<FetchStreamRequest>,
+) -> Result<impl Stream<Item = Result<FetchStreamResponse, Status>> + use<>, Status> {
+    let first = requests.message().await?.unwrap_or_default();
+    let start = first
+        .start
+        .ok_or_else(|| status(Error::invalid("a stream's first message needs `start`")))?;
+    let fetcher = Fetcher::new(broker, start).await.map_err(status)?;
+    let bytes = first
+        .credit_bytes
+        .try_into()
+        .ok()
+        .filter(|&bytes| bytes > 0)
+        .unwrap_or(i64::MAX);
+    Ok(stream::try_unfold(
+        (
+            fetcher,
+            Credit {
+                requests: requests.fuse(),
+                bytes,
+            },
+        ),
+        |(mut fetcher, mut credit)| async {
+            while credit.bytes <= 0 {
+                if !credit.top_up().await? {
+                    return Ok(None);
+                }
+            }
+            // Messages are read meanwhile, or they would fill the connection's window.
+            let topping_up = async {
+                while credit.top_up().await? {}
+                std::future::pending().await
+            };
+            let response = tokio::select! {
+                biased;
+                failure = topping_up => return failure,
+                response = fetcher.next(Duration::MAX) => response.map_err(status)?,
+            };
+            let cost_bytes = response.encoded_len() as u64;
+            credit.bytes = credit.bytes.saturating_sub_unsigned(cost_bytes);
+            Ok(Some((
+                FetchStreamResponse {
+                    response: Some(response),
+                    cost_bytes,
+                },
+                (fetcher, credit),
+            )))
+        },
+    ))
+}

@@ -1,0 +1,154 @@
+//! Writes, one at a time or pipelined.
+
+use std::sync::Arc;
+
+use futures_util::{Stream, StreamExt, stream};
+use millrace_broker::{Broker, Error, Payload, Pipelining, Records, Write, Written};
+use millrace_proto::v1::{
+    ProduceRequest, ProduceResponse, ProduceResult, ProduceStreamRequest, ProduceStreamResponse,
+    Producer, produce_result, produce_stream_response,
+};
+use millrace_record::{ProducerStamp, now_ms};
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+use tonic::{Status, Streaming};
+
+use crate::convert;
+
+/// Requests of one stream that may be unanswered.
+const MAX_PIPELINED: usize = 1024;
+
+pub async fn once(broker: &Arc<Broker>, request: ProduceRequest) -> Result<ProduceResponse, Error> {
+    let written = broker
+        .produce(write(request)?, Pipelining::Alone)
+        .await?
+        .await;
+    let errors: Option<Vec<_>> = written
+        .results
+        .iter()
+        .map(|batch| batch.result.as_ref().err())
+        .collect();
+    // One error stands for them all, so it must not say that nothing was stored if another is in doubt.
+    match errors
+        .into_iter()
+        .flatten()
+        .min_by_key(|error| !error.outcome_unknown())
+    {
+        Some(error) => Err(error.clone()),
+        None => Ok(response(written)),
+    }
+}
+
+pub fn stream(
+    broker: Arc<Broker>,
+    mut requests: Streaming<ProduceStreamRequest>,
+) -> impl Stream<Item = Result<ProduceStreamResponse, Status>> {
+    let (answers, in_order) = mpsc::channel(MAX_PIPELINED);
+    let reading = tokio::spawn(async move {
+        while let Ok(place) = answers.reserve().await {
+            let request = match requests.message().await {
+                Ok(Some(message)) => message.request.unwrap_or_default(),
+                Ok(None) => break,
+                Err(broken) => return place.send(Err(broken)),
+            };
+            let outcome =
+                async { broker.produce(write(request)?, Pipelining::InStream).await }.await;
+            // A task of its own frees the write's room even if the client reads no answers.
+            place.send(Ok(
+                outcome.map(|outcome| AbortOnDropHandle::new(tokio::spawn(outcome)))
+            ));
+        }
+    });
+    let pending = stream::unfold(
+        (in_order, AbortOnDropHandle::new(reading)),
+        |(mut in_order, reading)| async { Some((in_order.recv().await?, (in_order, reading))) },
+    );
+    pending.then(|outcome| async {
+        let result = match outcome? {
+            Ok(outcome) => {
+                let written = outcome
+                    .await
+                    .map_err(|_| Status::unavailable("this node is stopping"))?;
+                produce_stream_response::Result::Response(response(written))
+            }
+            Err(refusal) => produce_stream_response::Result::Error(convert::error(refusal)),
+        };
+        Ok(ProduceStreamResponse {
+            result: Some(result),
+        })
+    })
+}
+
+fn write(request: ProduceRequest) -> Result<Write, Error> {
+    let ProduceRequest {
+        topic,
+        records,
+        partition,
+        producer,
+        batches,
+        topic_id,
+        layout_epoch,
+    } = request;
+    let payload = if batches.is_empty() {
+        let now_ms = now_ms();
+        let records = records
+            .into_iter()
+            .map(|record| record.into_record(now_ms))
+            .collect();
+        Payload::Records(Records {
+            records,
+            partition,
+            producer: producer.map(stamp).transpose()?,
+        })
+    } else if records.is_empty() && partition.is_none() && producer.is_none() {
+        Payload::Batches(
+            batches
+                .into_iter()
+                .map(|batch| (batch.partition, batch.batch))
+                .collect(),
+        )
+    } else {
+        return Err(Error::invalid(
+            "a request with batches cannot have records, a partition or a producer; send one kind or the other",
+        ));
+    };
+    Ok(Write {
+        topic: convert::topic_name(topic, &topic_id)?,
+        layout_epoch: convert::given(layout_epoch),
+        payload,
+    })
+}
+
+fn stamp(
+    Producer {
+        id,
+        epoch,
+        sequence,
+    }: Producer,
+) -> Result<ProducerStamp, Error> {
+    match (id, epoch.try_into(), sequence.try_into()) {
+        (1.., Ok(epoch), Ok(sequence)) => Ok(ProducerStamp {
+            id,
+            epoch,
+            sequence,
+        }),
+        _ => Err(Error::invalid(
+            "a producer needs an id from CreateProducer, an epoch up to 32767 and a sequence below 2^31",
+        )),
+    }
+}
+
+fn response(written: Written) -> ProduceResponse {
+    let results = written.results.into_iter().map(|batch| ProduceResult {
+        partition: batch.partition,
+        record_indexes: batch.record_indexes,
+        result: Some(match batch.result {
+            Ok(offset) => produce_result::Result::BaseOffset(offset),
+            Err(error) => produce_result::Result::Error(convert::error(error)),
+        }),
+    });
+    ProduceResponse {
+        results: results.collect(),
+        layout_epoch: written.layout_epoch,
+    }
+}

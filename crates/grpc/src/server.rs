@@ -1,0 +1,94 @@
+//! Serves the API, health and reflection.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::Stream;
+use millrace_broker::Broker;
+use millrace_proto::v1::cluster_service_server::{self, ClusterServiceServer};
+use millrace_proto::v1::record_service_server::{self, RecordServiceServer};
+use millrace_proto::v1::topic_service_server::{self, TopicServiceServer};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::sync::CancellationToken;
+use tonic::transport::Server;
+use tonic::transport::server::Connected;
+use tonic_health::ServingStatus;
+
+use crate::Front;
+
+/// What a client may send ahead of the node's reading, on one call and on one connection.
+const STREAM_WINDOW_BYTES: u32 = 4 << 20;
+const CONNECTION_WINDOW_BYTES: u32 = 16 << 20;
+const FRAME_BYTES: u32 = 1 << 20;
+/// Enough to follow every partition of the largest topic.
+const MAX_CALLS_PER_CONNECTION: u32 = 16_384;
+/// The largest request that carries no records.
+const MAX_ADMIN_REQUEST_BYTES: usize = 64 << 10;
+/// A client that answers no ping is dropped.
+const PING_INTERVAL: Duration = Duration::from_secs(30);
+
+/// Serves `connections` until `stop` is cancelled and their calls have ended.
+pub async fn serve<C>(
+    broker: Arc<Broker>,
+    connections: impl Stream<Item = io::Result<C>>,
+    max_request_bytes: usize,
+    stop: CancellationToken,
+) -> io::Result<()>
+where
+    C: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
+{
+    let (health, health_service) = tonic_health::server::health_reporter();
+    let report = async |status| {
+        for service in [
+            "",
+            cluster_service_server::SERVICE_NAME,
+            record_service_server::SERVICE_NAME,
+            topic_service_server::SERVICE_NAME,
+        ] {
+            health.set_service_status(service, status).await;
+        }
+    };
+    report(ServingStatus::NotServing).await;
+    let reporting = async {
+        if stop
+            .run_until_cancelled(broker.cluster().joined())
+            .await
+            .is_some()
+        {
+            report(ServingStatus::Serving).await;
+            stop.cancelled().await;
+            report(ServingStatus::NotServing).await;
+        }
+        Ok(())
+    };
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(millrace_proto::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let front = Front(broker.clone());
+    let serving = Server::builder()
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
+        .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
+        .http2_keepalive_interval(Some(PING_INTERVAL))
+        .add_service(
+            RecordServiceServer::new(front.clone()).max_decoding_message_size(max_request_bytes),
+        )
+        .add_service(
+            TopicServiceServer::new(front.clone())
+                .max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES),
+        )
+        .add_service(
+            ClusterServiceServer::new(front).max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES),
+        )
+        .add_service(health_service)
+        .add_service(reflection().build_v1().map_err(io::Error::other)?)
+        .add_service(reflection().build_v1alpha().map_err(io::Error::other)?)
+        .serve_with_incoming_shutdown(connections, stop.cancelled());
+    tokio::try_join!(serving, reporting)
+        .map(drop)
+        .map_err(io::Error::other)
+}

@@ -1,0 +1,147 @@
+//! `TopicService`.
+
+use millrace_broker::{NewTopic, PartitionState};
+use millrace_proto::v1::topic_service_server::TopicService;
+use millrace_proto::v1::{
+    AlterTopicRequest, AlterTopicResponse, CreateTopicRequest, CreateTopicResponse,
+    DeleteTopicRequest, DeleteTopicResponse, DescribeTopicRequest, DescribeTopicResponse,
+    ListTopicsRequest, ListTopicsResponse, Partition, ResizeTopicRequest, ResizeTopicResponse,
+};
+use tonic::{Request, Response};
+
+use crate::convert::{self, given, status};
+use crate::{Front, Reply};
+
+const PAGE_TOPICS: usize = 1000;
+
+#[tonic::async_trait]
+impl TopicService for Front {
+    async fn create_topic(
+        &self,
+        request: Request<CreateTopicRequest>,
+    ) -> Reply<CreateTopicResponse> {
+        let CreateTopicRequest {
+            name,
+            partition_count,
+            replica_count,
+            config,
+            if_not_exists,
+        } = request.into_inner();
+        let new = NewTopic {
+            name,
+            partitions: given(partition_count),
+            replicas: given(replica_count),
+            config,
+            if_not_exists,
+        };
+        let (topic, created) = self.0.cluster().create_topic(new).await.map_err(status)?;
+        Ok(Response::new(CreateTopicResponse {
+            topic: Some(convert::topic(&topic)),
+            created,
+        }))
+    }
+
+    async fn list_topics(&self, request: Request<ListTopicsRequest>) -> Reply<ListTopicsResponse> {
+        let topics = self
+            .0
+            .cluster()
+            .topics(&request.get_ref().page_token, PAGE_TOPICS + 1)
+            .await
+            .map_err(status)?;
+        Ok(Response::new(ListTopicsResponse {
+            topics: topics
+                .iter()
+                .take(PAGE_TOPICS)
+                .map(|topic| convert::topic(topic))
+                .collect(),
+            next_page_token: if topics.len() > PAGE_TOPICS {
+                topics[PAGE_TOPICS - 1].name.clone()
+            } else {
+                String::new()
+            },
+        }))
+    }
+
+    async fn describe_topic(
+        &self,
+        request: Request<DescribeTopicRequest>,
+    ) -> Reply<DescribeTopicResponse> {
+        let topic = self
+            .0
+            .cluster()
+            .latest_topic(&request.get_ref().name)
+            .await
+            .map_err(status)?;
+        let partitions = (0..).zip(self.0.describe(&topic).await).map(
+            |(
+                id,
+                PartitionState {
+                    replicas,
+                    led,
+                    in_sync,
+                },
+            )| Partition {
+                id,
+                leader: led.as_ref().map(|(leader, _)| leader.0),
+                replicas: replicas.iter().map(|node| node.0).collect(),
+                in_sync: in_sync.iter().map(|node| node.0).collect(),
+                start_offset: led.as_ref().map(|(_, offsets)| offsets.start),
+                end_offset: led.map(|(_, offsets)| offsets.end),
+            },
+        );
+        Ok(Response::new(DescribeTopicResponse {
+            topic: Some(convert::topic(&topic)),
+            partitions: partitions.collect(),
+        }))
+    }
+
+    async fn alter_topic(&self, request: Request<AlterTopicRequest>) -> Reply<AlterTopicResponse> {
+        let AlterTopicRequest {
+            name,
+            config,
+            reset_config,
+        } = request.get_ref();
+        let topic = self
+            .0
+            .cluster()
+            .alter_topic(name, config, reset_config)
+            .await
+            .map_err(status)?;
+        Ok(Response::new(AlterTopicResponse {
+            topic: Some(convert::topic(&topic)),
+        }))
+    }
+
+    async fn resize_topic(
+        &self,
+        request: Request<ResizeTopicRequest>,
+    ) -> Reply<ResizeTopicResponse> {
+        let ResizeTopicRequest {
+            name,
+            partition_count,
+        } = request.get_ref();
+        let topic = self
+            .0
+            .cluster()
+            .grow_topic(name, *partition_count)
+            .await
+            .map_err(status)?;
+        Ok(Response::new(ResizeTopicResponse {
+            topic: Some(convert::topic(&topic)),
+        }))
+    }
+
+    async fn delete_topic(
+        &self,
+        request: Request<DeleteTopicRequest>,
+    ) -> Reply<DeleteTopicResponse> {
+        let DeleteTopicRequest { name, topic_id } = request.into_inner();
+        let topic = convert::topic_name(name, &topic_id).map_err(status)?;
+        self.0
+            .cluster()
+            .delete_topic(&topic.name, topic.id)
+            .await
+            .map_err(status)?;
+        Ok(Response::new(DeleteTopicResponse {}))
+    }
+}

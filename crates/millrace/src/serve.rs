@@ -1,0 +1,122 @@
+//! `millrace serve`: reads a node's settings, and runs it until it is told to stop.
+
+mod config;
+mod listener;
+mod node;
+mod sources;
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::Usage;
+use config::Config;
+use sources::Sources;
+
+const EXAMPLE: &str = "Every flag is also a setting, and docs/configuration.md lists the others. A flag beats --set, which
+beats a MILLRACE_* variable, which beats the file.
+
+Example, a cluster of one:
+  millrace serve --node-id 1 --data-dir ./node-1";
+
+/// Run one node
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLE, next_help_heading = "Node options")]
+pub struct Args {
+    /// This node's id, for as long as its data folder lasts [default: 1 without --peers]
+    #[arg(long, value_name = "ID")]
+    node_id: Option<String>,
+    /// Where the node keeps everything
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<String>,
+    /// For gRPC clients [default: 127.0.0.1:7400]
+    #[arg(long, value_name = "HOST:PORT")]
+    listen: Option<String>,
+    /// For other nodes [default: 127.0.0.1:7500]
+    #[arg(long, value_name = "HOST:PORT")]
+    peer_listen: Option<String>,
+    /// Every founding node's peer address, the same line on each [default: a cluster of one]
+    #[arg(long, value_name = "ID=HOST:PORT,...")]
+    peers: Option<String>,
+    /// Where gRPC clients reach this node, if not at --listen
+    #[arg(long, value_name = "HOST:PORT")]
+    advertise: Option<String>,
+    /// A TOML file of settings
+    #[arg(long, value_name = "FILE", env = "MILLRACE_CONFIG")]
+    config: Option<PathBuf>,
+    /// One setting; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    #[arg(long, hide = true)]
+    kafka_listen: Option<String>,
+    #[arg(long, hide = true)]
+    kafka_advertise: Option<String>,
+    #[arg(long, hide = true)]
+    http_listen: Option<String>,
+    /// Stop when standard input closes, so as not to outlive a parent process
+    #[arg(long, hide = true)]
+    stop_with_stdin: bool,
+}
+
+impl Args {
+    fn config(self) -> Result<Config, Usage> {
+        let mut sources = Sources::default();
+        self.config.map_or(Ok(()), |path| sources.add_file(&path))?;
+        sources.add_environment(std::env::vars_os())?;
+        sources.add_assignments(&self.set)?;
+        sources.add_flags([
+            ("--node-id", self.node_id),
+            ("--data-dir", self.data_dir),
+            ("--listen", self.listen),
+            ("--peer-listen", self.peer_listen),
+            ("--peers", self.peers),
+            ("--advertise", self.advertise),
+            ("--kafka-listen", self.kafka_listen),
+            ("--kafka-advertise", self.kafka_advertise),
+            ("--http-listen", self.http_listen),
+        ])?;
+        Config::read(sources)
+    }
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let stop_with_stdin = args.stop_with_stdin;
+    let config = args.config()?;
+    // openraft reports every unreachable peer of every Raft group as an error, so libraries speak only when debugging.
+    let libraries = if config.log_level > LevelFilter::INFO {
+        LevelFilter::INFO
+    } else {
+        LevelFilter::OFF
+    };
+    let targets = Targets::new()
+        .with_target("millrace", config.log_level)
+        .with_default(libraries);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .with_target(false);
+    tracing_subscriber::registry()
+        .with(targets)
+        .with(lines.log_internal_errors(false))
+        .init();
+
+    crate::block_on(async {
+        let (mut terminate, mut interrupt) = (
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+        );
+        let stop = async {
+            let (mut stdin, mut sink) = (tokio::io::stdin(), tokio::io::sink());
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+                _ = tokio::io::copy(&mut stdin, &mut sink), if stop_with_stdin => {}
+            }
+        };
+        node::run(config, stop).await
+    })
+}

@@ -1,0 +1,313 @@
+//! A node's settings: their names, defaults and bounds.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytesize::{ByteSize, GIB, KIB, MIB};
+use millrace_broker::BrokerSettings;
+use millrace_record::{MAX_BATCH_BYTES, NodeId};
+use millrace_replication::ReplicationSettings;
+use millrace_store::StoreSettings;
+use tonic::transport::Uri;
+use tracing::level_filters::LevelFilter;
+
+use super::Sources;
+use crate::Usage;
+
+/// Names that are kept for listeners which this release does not have.
+const RESERVED: [&str; 3] = ["kafka.listen", "kafka.advertise", "http.listen"];
+const MAX_PEERS: usize = 256;
+const DAY_MS: u64 = 24 * 3600 * 1000;
+
+#[derive(Debug)]
+pub struct Config {
+    pub node: NodeId,
+    pub data_dir: PathBuf,
+    pub listen: String,
+    pub peer_listen: String,
+    /// Missing for a cluster of one.
+    pub peers: Option<BTreeMap<NodeId, String>>,
+    pub advertise: Option<String>,
+    pub log_level: LevelFilter,
+    pub store: StoreSettings,
+    pub replication: ReplicationSettings,
+    pub broker: BrokerSettings,
+    pub catch_up_bytes_per_second: u64,
+    pub max_request_bytes: usize,
+    pub max_connections: u32,
+    pub max_topic_partitions: u32,
+    pub max_cluster_partitions: u32,
+    /// The reserved names that were given.
+    pub ignored: Vec<&'static str>,
+}
+
+impl Config {
+    pub fn read(mut given: Sources) -> Result<Self, Usage> {
+        let (store, replication) = (StoreSettings::default(), ReplicationSettings::default());
+        let (node, data_dir) = (
+            given.take("node.id", node_id)?,
+            given.take("data.dir", folder)?,
+        );
+        let mut ignored = Vec::new();
+        for name in RESERVED {
+            ignored.extend(given.take(name, |_| Ok(name))?);
+        }
+        let config = Self {
+            node: node.unwrap_or(NodeId(1)),
+            data_dir: data_dir.clone().unwrap_or_default(),
+            listen: given
+                .take("listen", address)?
+                .unwrap_or("127.0.0.1:7400".into()),
+            peer_listen: given
+                .take("peer.listen", address)?
+                .unwrap_or("127.0.0.1:7500".into()),
+            peers: given.take("peers", peers)?,
+            advertise: given.take("advertise", reachable)?,
+            log_level: given.take("log.level", level)?.unwrap_or(LevelFilter::INFO),
+            store: StoreSettings {
+                journal_file_bytes: given
+                    .take("journal.file.bytes", size(4 * KIB..=GIB))?
+                    .unwrap_or(store.journal_file_bytes),
+                cache_bytes: given
+                    .take("cache.bytes", size(0..=1024 * GIB))?
+                    .unwrap_or(store.cache_bytes),
+                ..store
+            },
+            replication: ReplicationSettings {
+                node_timeout: given
+                    .take("node.timeout.ms", time(50..=DAY_MS))?
+                    .unwrap_or(replication.node_timeout),
+                write_timeout: given
+                    .take("write.timeout.ms", time(10..=DAY_MS))?
+                    .unwrap_or(replication.write_timeout),
+                max_lag: given
+                    .take("replica.lag.time.max.ms", time(10..=DAY_MS))?
+                    .unwrap_or(replication.max_lag),
+                log_bytes: given
+                    .take("raft.log.bytes", size(KIB..=1024 * GIB))?
+                    .map_or(replication.log_bytes, |bytes| bytes as u64),
+            },
+            broker: BrokerSettings {
+                append_buffer_bytes: given
+                    .take("append.buffer.bytes", size(4 * KIB..=512 * MIB))?
+                    .unwrap_or(32 << 20),
+                max_decompressed_bytes: given
+                    .take("max.decompressed.bytes", size(KIB..=MAX_BATCH_BYTES as u64))?
+                    .unwrap_or(64 << 20),
+            },
+            catch_up_bytes_per_second: given
+                .take("catch.up.bytes.per.second", size(KIB..=1024 * GIB))?
+                .unwrap_or(256 << 20) as u64,
+            max_request_bytes: given
+                .take("max.request.bytes", size(KIB..=MAX_BATCH_BYTES as u64))?
+                .unwrap_or(100 << 20),
+            max_connections: given.take("max.connections", count)?.unwrap_or(10_000),
+            max_topic_partitions: given.take("max.topic.partitions", count)?.unwrap_or(10_000),
+            max_cluster_partitions: given
+                .take("max.cluster.partitions", count)?
+                .unwrap_or(20_000),
+            ignored,
+        };
+        given.finish()?;
+        let fault = match (&config.peers, node) {
+            _ if data_dir.is_none() => "the node needs a data folder; give --data-dir".into(),
+            (Some(_), None) => "--peers needs --node-id, to say which of them this node is".into(),
+            (Some(peers), Some(node)) if !peers.contains_key(&node) => {
+                format!(
+                    "--peers does not list this node, {node}; add {node}=HOST:PORT to the line on every node, or correct --node-id"
+                )
+            }
+            _ => return Ok(config),
+        };
+        Err(Usage(fault))
+    }
+}
+
+fn node_id(text: &str) -> Result<NodeId, String> {
+    // Kafka's protocol carries it as a signed number.
+    let id = text.trim().parse().ok().filter(|&id| id <= i32::MAX as u32);
+    id.map(NodeId)
+        .ok_or_else(|| format!("give a node id from 0 to {}", i32::MAX))
+}
+
+fn folder(text: &str) -> Result<PathBuf, String> {
+    (!text.is_empty())
+        .then(|| text.into())
+        .ok_or_else(|| "name a folder".into())
+}
+
+fn address(text: &str) -> Result<String, String> {
+    let parts = text.parse::<Uri>().ok().and_then(|uri| {
+        Some(format!(
+            "{}:{}",
+            uri.host().filter(|host| !host.is_empty())?,
+            uri.port_u16()?
+        ))
+    });
+    parts
+        .filter(|parts| parts == text)
+        .map(|parts| parts.to_lowercase())
+        .ok_or_else(|| format!("write {text:?} as HOST:PORT, such as 10.0.0.1:7500"))
+}
+
+/// An address that others are to connect to.
+fn reachable(text: &str) -> Result<String, String> {
+    if text.starts_with("0.0.0.0:") || text.starts_with("[::]:") || text.ends_with(":0") {
+        return Err(format!(
+            "nobody can connect to {text}, so give the host's own name or number, and its port"
+        ));
+    }
+    address(text)
+}
+
+fn peers(text: &str) -> Result<BTreeMap<NodeId, String>, String> {
+    let mut peers = BTreeMap::new();
+    for peer in text.trim_end_matches(',').split(',') {
+        let (node, address) = peer
+            .split_once('=')
+            .ok_or_else(|| format!("write {peer:?} as ID=HOST:PORT, such as 1=10.0.0.1:7500"))?;
+        let (node, address) = (node_id(node)?, reachable(address.trim())?);
+        if peers.values().any(|other| *other == address) {
+            return Err(format!(
+                "{address} is there twice, so give each node its own address"
+            ));
+        }
+        if peers.insert(node, address).is_some() {
+            return Err(format!(
+                "node {node} is there twice, so give each node its own id"
+            ));
+        }
+        if peers.len() > MAX_PEERS {
+            return Err(format!("give at most {MAX_PEERS} nodes"));
+        }
+    }
+    Ok(peers)
+}
+
+fn level(text: &str) -> Result<LevelFilter, String> {
+    text.parse::<tracing::Level>()
+        .map(Into::into)
+        .map_err(|_| "give error, warn, info or debug".into())
+}
+
+fn count(text: &str) -> Result<u32, String> {
+    text.parse()
+        .ok()
+        .filter(|&count| count > 0)
+        .ok_or_else(|| "give a whole number above 0".into())
+}
+
+fn size(bounds: RangeInclusive<u64>) -> impl FnOnce(&str) -> Result<usize, String> {
+    move |text| {
+        let bytes = text
+            .parse::<ByteSize>()
+            .ok()
+            .map(|size| size.as_u64())
+            .filter(|bytes| bounds.contains(bytes));
+        bytes.map(|bytes| bytes as usize).ok_or_else(|| {
+            format!(
+                "give a size from {} to {}",
+                ByteSize(*bounds.start()),
+                ByteSize(*bounds.end())
+            )
+        })
+    }
+}
+
+fn time(bounds_ms: RangeInclusive<u64>) -> impl FnOnce(&str) -> Result<Duration, String> {
+    move |text| {
+        let bounds =
+            Duration::from_millis(*bounds_ms.start())..=Duration::from_millis(*bounds_ms.end());
+        let time = text
+            .parse()
+            .map(Duration::from_millis)
+            .or_else(|_| humantime::parse_duration(text));
+        let [least, most] = [*bounds.start(), *bounds.end()].map(humantime::format_duration);
+        time.ok()
+            .filter(|time| bounds.contains(time))
+            .ok_or_else(|| format!("give milliseconds or a duration, from {least} to {most}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(
+        file: &str,
+        variables: &[(&str, &str)],
+        assignments: &[&str],
+    ) -> Result<Config, String> {
+        let saved = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&saved, file).unwrap();
+        let mut sources = Sources::default();
+        let added = sources.add_file(saved.path()).and_then(|()| {
+            sources.add_environment(
+                variables
+                    .iter()
+                    .map(|(name, text)| (name.into(), text.into())),
+            )?;
+            sources.add_assignments(
+                &assignments
+                    .iter()
+                    .map(ToString::to_string)
+                    .collect::<Vec<_>>(),
+            )
+        });
+        added
+            .and_then(|()| Config::read(sources))
+            .map_err(|usage| usage.0)
+    }
+
+    #[test]
+    fn a_setting_has_one_name_everywhere_and_the_nearest_source_wins() {
+        let file = "\u{feff}Data-Dir = 'd'\r\n\r\nnode.timeout.ms = 700\r\ncache_bytes = '1MiB'\r\n[write]\r\ntimeout.ms = '1s'\r\n";
+        let variables = [
+            ("MILLRACE_CACHE_BYTES", "2 KB"),
+            ("MILLRACE_WRITE_TIMEOUT_MS", "2s"),
+            ("MILLRACE_SERVERS", "a:1"),
+        ];
+        let config = read(file, &variables, &["write.timeout.ms=3000"]).unwrap();
+        assert_eq!(config.replication.node_timeout, Duration::from_millis(700));
+        assert_eq!(config.store.cache_bytes, 2000);
+        assert_eq!(config.replication.write_timeout, Duration::from_secs(3));
+    }
+
+    #[test]
+    fn peers_are_a_line_or_a_list() {
+        for line in ["'2=[::1]:2, 1=Host:1,'", "['1=host:1', '2=[::1]:2']"] {
+            let config = read(
+                &format!("data.dir = 'd'\nnode.id = 2\npeers = {line}"),
+                &[],
+                &[],
+            )
+            .unwrap();
+            assert_eq!(
+                config.peers.unwrap().into_values().collect::<Vec<_>>(),
+                ["host:1", "[::1]:2"]
+            );
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_fix() {
+        for (file, words) in [
+            ("cache.byte = 1", "did you mean \"cache.bytes\"?"),
+            ("cache.bytes = 1\ncache_bytes = 2", "the same setting"),
+            ("journal.file.bytes = '2GiB'", "give a size from"),
+            ("listen = 'http://a:1'", "HOST:PORT"),
+            ("listen = 7400", "HOST:PORT"),
+            ("peers = 'a:1'", "ID=HOST:PORT"),
+            ("peers = '1=a:1,1=b:1'", "node 1 is there twice"),
+            ("peers = '1=a:1,2=A:1'", "a:1 is there twice"),
+            ("peers = '1=0.0.0.0:1'", "nobody can connect"),
+            ("peers = '1=a:1'", "needs --node-id"),
+            ("peers = '1=a:1'\nnode.id = 2", "does not list this node"),
+        ] {
+            let message = read(file, &[], &["data.dir=d"]).unwrap_err();
+            assert!(message.contains(words), "{message}");
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Accepts connections, but never so many that the journal could not open a file.
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use anyhow::anyhow;
+use futures_util::{Stream, stream};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tonic::transport::server::Connected;
+
+/// The pause after the system refuses a connection.
+const PAUSE: Duration = Duration::from_millis(50);
+
+/// Raises the limit on open files as far as the process may, and returns it.
+pub fn open_file_limit() -> u64 {
+    let limit = getrlimit(Resource::Nofile);
+    let raised = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: limit.maximum,
+            ..limit
+        },
+    );
+    raised
+        .map_or(limit.current, |()| limit.maximum)
+        .unwrap_or(u64::MAX)
+}
+
+pub struct Listener {
+    socket: TcpListener,
+    pub address: SocketAddr,
+}
+
+impl Listener {
+    /// `flag` is the one that gave the address.
+    pub async fn bind(address: &str, flag: &str) -> anyhow::Result<Self> {
+        let socket = TcpListener::bind(address).await.map_err(|cause| {
+            let advice = if cause.kind() == io::ErrorKind::AddrInUse {
+                "stop the process that has the port, or "
+            } else {
+                ""
+            };
+            anyhow!("cannot listen on {address}: {cause}; {advice}choose another {flag}")
+        })?;
+        Ok(Self {
+            address: socket.local_addr()?,
+            socket,
+        })
+    }
+
+    /// While `limit` connections are open, further ones are closed at once.
+    pub fn connections(self, limit: u64) -> impl Stream<Item = io::Result<Connection>> {
+        let places = Arc::new(Semaphore::new(limit as usize));
+        stream::unfold((self, places), move |(listener, places)| async move {
+            let mut warned = false;
+            loop {
+                let Ok((socket, _)) = listener.socket.accept().await else {
+                    tokio::time::sleep(PAUSE).await;
+                    continue;
+                };
+                if let Ok(place) = places.clone().try_acquire_owned() {
+                    let connection = socket.set_nodelay(true).map(|()| Connection {
+                        socket,
+                        _place: place,
+                    });
+                    return Some((connection, (listener, places)));
+                }
+                if !std::mem::replace(&mut warned, true) {
+                    tracing::warn!(
+                        "{} has {limit} connections and refuses more; see max.connections and `ulimit -n`",
+                        listener.address
+                    );
+                }
+            }
+        })
+    }
+}
+
+/// A socket that counts against its listener's limit.
+pub struct Connection {
+    socket: TcpStream,
+    _place: OwnedSemaphorePermit,
+}
+
+impl Connected for Connection {
+    type ConnectInfo = ();
+
+    fn connect_info(&self) {}
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.socket).poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.socket).poll_write_vectored(context, parts)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.socket.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_shutdown(context)
+    }
+}

@@ -1,0 +1,162 @@
+//! Gathers settings from a file, the environment and the command line, under one name each.
+//!
+//! Letter case does not matter in a name, nor whether its words are joined by `.`, `-` or `_`.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::Path;
+
+use millrace_cluster::nearest;
+use toml::Value;
+
+use crate::Usage;
+
+/// Variables that are not a node's settings.
+const OTHER_VARIABLES: [&str; 2] = ["MILLRACE_SERVERS", "MILLRACE_CONFIG"];
+
+struct Given {
+    text: String,
+    /// Its name as it was written, and where.
+    origin: String,
+}
+
+/// Settings as text. Those added later win.
+#[derive(Default)]
+pub struct Sources {
+    given: BTreeMap<String, Given>,
+    /// The names that have been asked for.
+    known: Vec<&'static str>,
+}
+
+impl Sources {
+    pub fn add_file(&mut self, path: &Path) -> Result<(), Usage> {
+        let file = path.display();
+        let text = std::fs::read_to_string(path).map_err(|cause| {
+            Usage(format!(
+                "cannot read {file}: {cause}; --config takes a TOML file in UTF-8"
+            ))
+        })?;
+        let table = text.parse::<toml::Table>().map_err(|cause| {
+            Usage(format!(
+                "{file} is not TOML; write lines such as listen = \"127.0.0.1:7400\"\n{cause}"
+            ))
+        })?;
+        let mut settings = Vec::new();
+        table
+            .into_iter()
+            .for_each(|(name, value)| flatten(name, value, &mut settings));
+        self.add(
+            settings
+                .into_iter()
+                .map(|(name, text)| (format!("{name} in {file}"), name, text)),
+        )
+    }
+
+    pub fn add_environment(
+        &mut self,
+        variables: impl Iterator<Item = (OsString, OsString)>,
+    ) -> Result<(), Usage> {
+        let mut settings = Vec::new();
+        for (variable, text) in variables {
+            if let Some(variable) = variable
+                .to_str()
+                .filter(|variable| !OTHER_VARIABLES.contains(variable))
+                && let Some(name) = variable.strip_prefix("MILLRACE_")
+            {
+                let text = text
+                    .into_string()
+                    .map_err(|_| Usage(format!("{variable} is not UTF-8 text; set it again")))?;
+                settings.push((variable.to_owned(), name.to_owned(), text));
+            }
+        }
+        self.add(settings)
+    }
+
+    pub fn add_assignments(&mut self, assignments: &[String]) -> Result<(), Usage> {
+        for assignment in assignments {
+            let (name, text) = assignment.split_once('=').ok_or_else(|| {
+                Usage(format!("--set {assignment} has no value; write KEY=VALUE"))
+            })?;
+            self.add([(format!("--set {name}"), name.into(), text.into())])?;
+        }
+        Ok(())
+    }
+
+    pub fn add_flags<const N: usize>(
+        &mut self,
+        flags: [(&str, Option<String>); N],
+    ) -> Result<(), Usage> {
+        self.add(flags.into_iter().filter_map(|(flag, text)| {
+            Some((flag.into(), flag.trim_start_matches('-').into(), text?))
+        }))
+    }
+
+    /// Adds one source's settings: each with its origin, its name and its text.
+    fn add(
+        &mut self,
+        settings: impl IntoIterator<Item = (String, String, String)>,
+    ) -> Result<(), Usage> {
+        let mut layer = BTreeMap::new();
+        for (origin, name, text) in settings {
+            let name = name.trim().to_lowercase().replace(['-', '_'], ".");
+            if let Some(first) = layer.insert(
+                name,
+                Given {
+                    text,
+                    origin: origin.clone(),
+                },
+            ) {
+                return Err(Usage(format!(
+                    "{} and {origin} are the same setting; keep one",
+                    first.origin
+                )));
+            }
+        }
+        self.given.append(&mut layer);
+        Ok(())
+    }
+
+    /// Takes a setting, if it was given. `read` says what to give instead when it refuses the text.
+    pub fn take<T>(
+        &mut self,
+        name: &'static str,
+        read: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Result<Option<T>, Usage> {
+        self.known.push(name);
+        let read = |Given { text, origin }| {
+            read(text.trim())
+                .map_err(|advice| Usage(format!("{origin} cannot be {text:?}; {advice}")))
+        };
+        self.given.remove(name).map(read).transpose()
+    }
+
+    /// Refuses whatever has not been taken.
+    pub fn finish(self) -> Result<(), Usage> {
+        let Some((name, Given { origin, .. })) = self.given.first_key_value() else {
+            return Ok(());
+        };
+        let advice = nearest(name, self.known)
+            .map_or("docs/configuration.md lists them".into(), |name| {
+                format!("did you mean {name:?}?")
+            });
+        Err(Usage(format!("{origin} is not a setting; {advice}")))
+    }
+}
+
+/// TOML reads `a.b = 1` as a table within a table. Its parser bounds how deep they go.
+fn flatten(name: String, value: Value, settings: &mut Vec<(String, String)>) {
+    match value {
+        Value::Table(table) => table
+            .into_iter()
+            .for_each(|(inner, value)| flatten(format!("{name}.{inner}"), value, settings)),
+        value => settings.push((name, text(value))),
+    }
+}
+
+fn text(value: Value) -> String {
+    match value {
+        Value::String(text) => text,
+        Value::Array(items) => items.into_iter().map(text).collect::<Vec<_>>().join(","),
+        other => other.to_string(),
+    }
+}
