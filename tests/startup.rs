@@ -65,6 +65,17 @@ async fn a_node_without_peers_is_a_cluster_of_one() {
 }
 
 #[tokio::test]
+async fn a_restarted_node_names_its_cluster_from_its_first_answer() {
+    let mut cluster = Cluster::start(3).await;
+    let id = cluster.api(1).status().await.id;
+    cluster.kill_all();
+    for node in cluster.ids() {
+        cluster.launch(node);
+        assert_eq!(cluster.api(node).status().await.id, id);
+    }
+}
+
+#[tokio::test]
 async fn the_deploy_files_form_a_cluster() {
     let mut cluster = Cluster::unstarted(3).await;
     for id in cluster.ids() {
@@ -135,7 +146,7 @@ async fn a_healthy_node_is_quiet() {
         assert!(output.stderr.contains("INFO"), "the log shows no levels");
         // The harness gives every node these two flags, which only warn while nothing listens there.
         let of_idle_flags =
-            |line: &str| line.contains("kafka-listen") || line.contains("http-listen");
+            |line: &str| line.contains("kafka.listen") || line.contains("http.listen");
         let is_loud =
             |line: &&str| (line.contains("WARN") || line.contains("ERROR")) && !of_idle_flags(line);
         assert_eq!(output.stderr.lines().find(is_loud), None);
@@ -210,9 +221,10 @@ async fn a_folder_of_another_cluster_is_refused() {
 
 #[tokio::test]
 async fn emptied_folders_under_founded_ids_are_refused_and_found_no_second_cluster() {
-    let mut cluster = stopped_with_a_record(3).await;
-    cluster.launch(3);
+    let mut cluster = Cluster::start(3).await;
     let id = cluster.api(3).status().await.id;
+    cluster.kill(1);
+    cluster.kill(2);
     for emptied in [1, 2] {
         fs::remove_dir_all(cluster.data_dir(emptied)).unwrap();
         cluster.launch(emptied);
