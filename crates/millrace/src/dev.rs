@@ -3,6 +3,7 @@
 mod folder;
 mod guide;
 
+use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -52,7 +53,11 @@ pub async fn run(args: Args) -> Result<()> {
     let mut cluster = Cluster::start(&dir, &addresses)?;
     let outcome = tokio::select! {
         outcome = supervise(&mut cluster, &dir, revive) => outcome,
-        () = interrupt.arrived() => Ok(()),
+        () = interrupt.arrived() => {
+            // After a hangup there is no terminal to write to.
+            let _ = writeln!(std::io::stderr(), "stopping the nodes; Ctrl-C again kills them");
+            Ok(())
+        }
     };
     tokio::select! {
         stopped = cluster.stop() => stopped?,

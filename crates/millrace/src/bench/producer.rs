@@ -21,6 +21,8 @@ const MAX_UNACKNOWLEDGED: usize = 1 << 20;
 const TURN_BYTES: usize = 256 << 10;
 /// Sleeping for less would spend more on waking up than on sending.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(100);
+/// How long past the end records that are overdue are still sent. Leaving them out would flatter the latency.
+const OVERTIME: Duration = Duration::from_secs(2);
 
 struct Sent {
     delivery: Delivery,
@@ -66,7 +68,7 @@ async fn send_all(
         let now = load.started.elapsed();
         let place = count * u64::from(shape.producers) + u64::from(index);
         let due = shape.rate.map_or(now, |rate| due_at(place, rate));
-        if due.max(now) >= shape.duration {
+        if due >= shape.duration || now >= shape.duration + OVERTIME {
             break;
         }
         if due > now {
