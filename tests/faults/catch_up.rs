@@ -11,7 +11,9 @@ const MISSED_RECORDS: u64 = 16_000;
 
 /// A cluster under load, whose laggard has been down for far longer than the Raft log reaches back.
 async fn with_a_gap() -> (Cluster, Load) {
-    let mut cluster = Cluster::start_with(3, &["raft.log.bytes=256KiB"]).await;
+    // The pace makes the transfer last long enough to be interrupted.
+    let settings = ["raft.log.bytes=256KiB", "catch.up.bytes.per.second=16MiB"];
+    let mut cluster = Cluster::start_with(3, &settings).await;
     cluster.api(1).create("log", 2).await;
     let load = Load::start(&cluster, "log").await;
     load.advance(200).await;
@@ -44,6 +46,7 @@ fn journal_bytes(cluster: &Cluster, id: u32) -> u64 {
 async fn a_replica_behind_the_raft_log_catches_up_while_writes_go_on() {
     let (mut cluster, load) = with_a_gap().await;
     cluster.bring_back(LAGGARD).await;
+    assert_mentions(&cluster.node(LAGGARD).output().stderr, &["fetched offsets"]);
     assert_the_laggard_holds_everything(cluster, load).await;
 }
 

@@ -43,6 +43,9 @@ pub struct NodeStatus {
 impl Cluster {
     /// Reports health. It needs no majority.
     pub async fn status(&self) -> Status {
+        if self.founding.get().is_some() {
+            self.joined().await;
+        }
         let Some(metadata) = self.metadata.get() else {
             let node = |&id| NodeStatus {
                 id,

@@ -63,6 +63,7 @@ impl Transfers {
     ) -> Result<(), TransferError> {
         // The source's size when this began, plus what has been fetched free of charge because it grew.
         let mut free_until = None;
+        let start = replica.index.end();
         while replica.index.end() < end {
             let started = Instant::now();
             let (fetched, source_bytes) = self.fetch_some(replica, &source, end).await?;
@@ -78,6 +79,13 @@ impl Transfers {
                 *paid_until
             };
             tokio::time::sleep_until(paid_until).await;
+        }
+        if start < end {
+            tracing::info!(
+                "replica {} fetched offsets {start} to {} from its leader",
+                replica.id,
+                end - 1
+            );
         }
         Ok(())
     }

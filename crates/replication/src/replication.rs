@@ -27,8 +27,8 @@ use crate::{
     StateMachine,
 };
 
-/// How long a stopping node waits for others to take over what it leads.
-const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(3);
+/// A stopping node waits this long for the next of its Raft groups to be taken over. The others may be stopping too.
+const HAND_OVER_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 struct Replicas {
@@ -135,19 +135,24 @@ impl Replication {
 
     /// Hands over the Raft groups that this node leads, where another can take them, and seeks to lead no more.
     pub async fn retire(&self) {
-        self.retiring.cancel();
         let groups: Vec<_> = self.replicas.read().by_group.keys().copied().collect();
         let led = groups.into_iter().filter(|&group| {
             self.leader(group).is_some_and(|leader| {
                 leader.member.node == self.peers.node && leader.in_sync.len() > 1
             })
         });
-        let deadline = Instant::now() + HAND_OVER_TIMEOUT;
-        for group in led.collect::<Vec<_>>() {
-            self.await_leader(group, deadline, |leader| {
-                leader.member.node != self.peers.node
-            })
-            .await;
+        let led: Vec<_> = led.collect();
+        self.retiring.cancel();
+        let is_another = |leader: &Leader| leader.member.node != self.peers.node;
+        let mut deadline = Instant::now() + HAND_OVER_TIMEOUT;
+        for group in led {
+            if self
+                .await_leader(group, deadline, is_another)
+                .await
+                .is_some()
+            {
+                deadline = Instant::now() + HAND_OVER_TIMEOUT;
+            }
         }
     }
 
