@@ -9,8 +9,10 @@ use bytes::Bytes;
 use millrace_client::{Header, Record, StoredRecord};
 use serde::{Deserialize, Serialize};
 
-const SHAPE: &str =
-    r#"a record looks like {"key": "user-1", "value": "hello"}, with its key and value as strings"#;
+const SHAPE: &str = concat!(
+    "keys and values are strings, and a timestamp is in whole milliseconds, as in ",
+    r#"{"key": "k", "value": "v", "headers": [{"key": "h", "value": "v"}], "timestamp": 1767225600000}"#
+);
 
 #[derive(Serialize)]
 struct Written<'a> {
