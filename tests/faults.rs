@@ -2,3 +2,4 @@
 
 mod catch_up;
 mod crashes;
+mod stragglers;

@@ -92,8 +92,17 @@ async fn a_record_over_the_limit_is_refused() {
 async fn a_request_over_the_limit_is_refused() {
     let trial = Trial::start(&["max.request.bytes=1MiB"]).await;
     let request = to_topic("log", vec![record(vec![1; 2 << 20])]);
-    let status = trial.api.records().produce(request).await.unwrap_err();
-    assert_mentions(status.message(), &["large"]);
+    let refusal = assert_refused(
+        trial.api.produce(request.clone()).await,
+        ErrorCode::TooLarge,
+    );
+    assert_mentions(&refusal, &["max.request.bytes"]);
+
+    let request = Some(request);
+    let requests = tokio_stream::iter([v1::ProduceStreamRequest { request }]);
+    let mut responses = answer(trial.api.records().produce_stream(requests).await).unwrap();
+    let ended = responses.message().await.map(tonic::Response::new);
+    assert_refused(answer(ended), ErrorCode::TooLarge);
     trial.assert_unharmed().await;
 }
 

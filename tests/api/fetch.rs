@@ -236,3 +236,32 @@ async fn offsets_are_found_by_position_and_by_time() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_client_that_reads_none_of_its_streams_holds_up_no_other() {
+    let cluster = Cluster::start_with(1, &["cache.bytes=1MiB"]).await;
+    let api = cluster.api(1);
+    api.create("log", 1).await;
+    for _ in 0..16 {
+        let noise: Vec<_> = std::iter::repeat_with(|| fastrand::u8(..))
+            .take(1 << 10)
+            .collect();
+        let packed = batch(vec![record(noise); 512], Compression::Lz4, None);
+        api.produce(batch_request("log", packed.into_bytes()))
+            .await
+            .unwrap();
+    }
+    let (idler, mut unread) = (cluster.api(1), Vec::new());
+    for max_bytes in [2 << 10, 1 << 20].repeat(50) {
+        unread.push(follow(&idler, max_bytes, 0).await);
+    }
+    assert_eq!(api.read("log").await[0].len(), 16 * 512);
+
+    let (_credit, mut last) = unread.pop().unwrap();
+    drop(unread);
+    let resumed = within_deadline("the stream sends", last.message()).await;
+    assert_eq!(
+        resumed.unwrap().unwrap().response.unwrap().records[0].offset,
+        Some(0)
+    );
+}

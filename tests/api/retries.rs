@@ -188,3 +188,24 @@ async fn batches_follow_kafkas_rules_for_sequences() {
     assert_refused(send(13).await, ErrorCode::OutOfOrderSequence);
     assert_eq!(api.end_offsets("log").await, [12]);
 }
+
+#[tokio::test]
+async fn a_made_up_producer_id_is_refused() {
+    let (_cluster, api) = through_a_follower().await;
+    for id in [1, producer_id(&api).await + 1_000_000] {
+        let stamp = ProducerStamp {
+            id,
+            epoch: 0,
+            sequence: 0,
+        };
+        let packed = batch(text_records(&["a"]), Compression::None, Some(stamp)).into_bytes();
+        for request in [
+            numbered(id, 0, 0, text_records(&["a"])),
+            batch_request("log", packed),
+        ] {
+            let refusal = assert_refused(api.produce(request).await, ErrorCode::InvalidRequest);
+            assert_mentions(&refusal, &["CreateProducer"]);
+        }
+    }
+    assert_eq!(api.end_offsets("log").await, [0]);
+}

@@ -10,6 +10,8 @@ use millrace_record::{NodeId, Offset, TopicId};
 use millrace_replication::GroupPlan;
 use millrace_store::Store;
 use tokio::sync::Semaphore;
+use tokio::task::spawn_blocking;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::packing::Rotation;
 use crate::room::Room;
@@ -17,6 +19,8 @@ use crate::{Error, ErrorKind};
 
 /// Batches that are being decompressed, or packed from a large request, at once.
 const HEAVY_JOBS: usize = 2;
+/// What all readers together may keep of batches that did not fit their last responses.
+const LEFTOVER_BYTES: usize = 128 << 20;
 /// Partitions that one request asks at once.
 pub(crate) const CONCURRENT_PARTITIONS: usize = 128;
 
@@ -55,6 +59,7 @@ pub struct Broker {
     pub(crate) settings: BrokerSettings,
     pub(crate) room: Room,
     pub(crate) rotation: Rotation,
+    pub(crate) leftovers: Arc<Semaphore>,
     heavy_jobs: Arc<Semaphore>,
 }
 
@@ -67,6 +72,7 @@ impl Broker {
             settings,
             room,
             rotation: Rotation::default(),
+            leftovers: Arc::new(Semaphore::new(LEFTOVER_BYTES)),
             heavy_jobs: Arc::new(Semaphore::new(HEAVY_JOBS)),
         })
     }
@@ -153,12 +159,13 @@ impl Broker {
         &self,
         job: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, Error> {
-        let turn = self.heavy_jobs.clone().acquire_owned().await;
-        let job = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
-            job()
-        });
-        job.await.map_err(|_| Error::stopping())
+        let turns = self.heavy_jobs.clone();
+        // In a task of its own, or a caller that is no longer polled would keep its turn.
+        let job = AbortOnDropHandle::new(tokio::spawn(async move {
+            let turn = turns.acquire_owned().await;
+            spawn_blocking(move || (job(), turn).0).await
+        }));
+        job.await.flatten().map_err(|_| Error::stopping())
     }
 }
 

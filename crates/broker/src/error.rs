@@ -46,8 +46,16 @@ impl Error {
         }
     }
 
+    pub(crate) fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Unavailable, message)
+    }
+
+    pub(crate) fn damaged(cause: impl ToString) -> Self {
+        Self::new(ErrorKind::Damaged, cause.to_string())
+    }
+
     pub(crate) fn stopping() -> Self {
-        Self::new(ErrorKind::Unavailable, "this node is stopping; use another")
+        Self::unavailable("this node is stopping; use another")
     }
 
     /// Names the partition that it is about.

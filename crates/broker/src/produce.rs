@@ -1,9 +1,10 @@
-//! The way of a write: wait for room, check each batch once, and hand it to its partition.
+//! The way of a write: check each batch once, wait for room, and hand it to its partition.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use millrace_cluster::Topic;
 use millrace_partition::{AppendError, Numbering};
@@ -97,7 +98,7 @@ impl Broker {
                 "the request is empty; give it records or batches",
             ));
         }
-        let room = self.room.take(bytes + count * BATCH_OVERHEAD_BYTES).await?;
+        let _waiting = self.room.queue(bytes + count * BATCH_OVERHEAD_BYTES)?;
         let topic = self
             .topic(
                 &write.topic,
@@ -126,61 +127,73 @@ impl Broker {
         let may_wait = plain || pipelining == Pipelining::Alone;
         // Of several batches for one partition, one that was tried again would be overtaken by the next.
         let may_repeat = pipelining == Pipelining::Alone && (plain || count == 1);
-        let mut outcomes = Vec::with_capacity(shares.len());
-        for Share {
-            partition,
-            record_indexes,
-            batch,
-        } in shares
-        {
-            let sent = async {
-                let (plan, batch) = (plan(&topic, partition)?, self.admit(&topic, batch).await?);
-                let term = if may_wait {
-                    self.leader_term(plan, 0, since).await?
-                } else {
-                    0
-                };
-                let spare = may_repeat.then(|| batch.clone());
-                Ok::<_, Error>((
-                    self.partition(plan).append(batch, numbering, layout_epoch),
-                    term,
-                    spare,
-                ))
+        let (mut checked, mut room_bytes) = (Vec::with_capacity(shares.len()), 0);
+        for share in shares {
+            let check = async {
+                let plan = plan(&topic, share.partition)?;
+                let batch = self.admit(&topic, share.batch).await?;
+                let cost = batch.bytes().len() + BATCH_OVERHEAD_BYTES;
+                if self.is_prompt(plan, may_wait.then_some(since)).await? {
+                    room_bytes += cost;
+                    return Ok((batch, None));
+                }
+                Ok::<_, Error>((batch, Some(self.room.take_aside(cost)?)))
             };
-            let (sent, broker, topic) = (sent.await, self.clone(), topic.clone());
-            outcomes.push(async move {
+            checked.push((share.partition, share.record_indexes, check.await));
+        }
+
+        let room = Arc::new(self.room.take(room_bytes).await?);
+        let since = Instant::now();
+        let send = |(partition, record_indexes, checked): (u32, _, Result<(Batch, _), Error>)| {
+            let sent = checked.and_then(|(batch, aside): (_, Option<_>)| {
+                let spare = may_repeat.then(|| batch.clone());
+                let partition = self.partition(plan(&topic, partition)?);
+                let first = partition.append(batch, numbering, layout_epoch);
+                Ok((first, spare, aside.map_or_else(|| room.clone(), Arc::new)))
+            });
+            let (broker, topic) = (self.clone(), topic.clone());
+            async move {
                 let stored = async {
-                    let (first, mut term, spare) = sent?;
+                    let (first, spare, _room) = sent?;
                     let (plan, mut outcome) = (plan(&topic, partition)?, first.await);
                     while let (Err(AppendError::Group(GroupError::Unavailable)), Some(batch)) =
                         (&outcome, &spare)
                     {
-                        term = broker.leader_term(plan, term, since).await?;
-                        outcome = broker
-                            .partition(plan)
+                        let led = broker.cluster.leader_again(plan, since).await;
+                        led.map_err(Error::unavailable)?;
+                        let partition = broker.partition(plan);
+                        outcome = partition
                             .append(batch.clone(), numbering, layout_epoch)
                             .await;
                     }
                     outcome.map_err(|error| broker.explain(plan, error))
                 };
-                let result = stored
-                    .await
-                    .map_err(|error: Error| error.about(&topic, partition));
+                let result = stored.await;
                 BatchResult {
                     partition,
                     record_indexes,
-                    result,
+                    result: result.map_err(|error: Error| error.about(&topic, partition)),
                 }
-            });
-        }
-        Ok(async move {
-            let results = join_all(outcomes).await;
-            drop(room);
-            Written {
-                layout_epoch: topic.layout_epoch(),
-                results,
             }
-        })
+        };
+        let outcomes = join_all(checked.into_iter().map(send));
+        let layout_epoch = topic.layout_epoch();
+        Ok(outcomes.map(move |results| Written {
+            layout_epoch,
+            results,
+        }))
+    }
+
+    /// Whether a majority of a partition keeps up. With `since` it waits for an election.
+    async fn is_prompt(&self, plan: &GroupPlan, since: Option<Instant>) -> Result<bool, Error> {
+        let leader = match since {
+            Some(since) => self.cluster.leader(plan, since).await,
+            None => {
+                let leader = self.cluster.replication().leader(plan.id);
+                leader.ok_or_else(|| self.cluster.why_unled(plan))
+            }
+        };
+        Ok(leader.map_err(Error::unavailable)?.in_sync.len() * 2 > plan.voters)
     }
 
     async fn pack(
@@ -222,22 +235,13 @@ impl Broker {
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
         let (batch, limit) = (Batch::parse(bytes)?, self.settings.max_decompressed_bytes);
+        if let Some(producer) = batch.producer() {
+            self.cluster.check_producer_id(producer.id).await?;
+        }
         if batch.compression() == Compression::None {
             return Ok(batch.admit(limit)?);
         }
         Ok(self.heavy(move || batch.admit(limit)).await??)
-    }
-
-    pub(crate) async fn leader_term(
-        &self,
-        plan: &GroupPlan,
-        after_term: u64,
-        since: Instant,
-    ) -> Result<u64, Error> {
-        let leader = self.cluster.leader(plan, after_term, since).await;
-        Ok(leader
-            .map_err(|why| Error::new(ErrorKind::Unavailable, why))?
-            .term)
     }
 
     fn explain(&self, plan: &GroupPlan, error: AppendError) -> Error {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use millrace_store::Store;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
 use crate::{Error, ErrorKind};
 
@@ -12,10 +12,13 @@ const WAITING_FACTOR: usize = 4;
 /// No write is let in while the journal has this much to sync.
 const MAX_BACKLOG_BYTES: usize = 32 << 20;
 
+/// A write that is larger than the whole room counts as filling it.
 pub struct Room {
     store: Arc<Store>,
     bytes: usize,
     in_flight: Arc<Semaphore>,
+    /// As much again for partitions whose majority is behind, so that their writes keep no others waiting.
+    aside: Arc<Semaphore>,
     waiting: Semaphore,
 }
 
@@ -25,30 +28,44 @@ impl Room {
             store,
             bytes,
             in_flight: Arc::new(Semaphore::new(bytes)),
+            aside: Arc::new(Semaphore::new(bytes)),
             waiting: Semaphore::new(bytes * WAITING_FACTOR),
         }
     }
 
-    /// Waits, in turn, until a write of `bytes` fits. One that is larger than the whole room gets all of it.
+    /// A place among the writes that wait, whether for metadata, a leader or room.
+    pub fn queue(&self, bytes: usize) -> Result<SemaphorePermit<'_>, Error> {
+        self.waiting.try_acquire_many(self.share(bytes)).map_err(|_| {
+            let message = "this node has too many writes waiting; send fewer at once, or raise append.buffer.bytes";
+            Error::new(ErrorKind::Overloaded, message)
+        })
+    }
+
+    /// Waits, in turn, until a write of `bytes` fits.
     pub async fn take(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Error> {
-        let share = bytes.min(self.bytes) as u32;
-        let _waiting = self.waiting.try_acquire_many(share).map_err(|_| {
-            Error::new(ErrorKind::Overloaded, "this node has too many writes waiting; send fewer at once, or raise append.buffer.bytes")
-        })?;
-        let room = self
-            .in_flight
-            .clone()
-            .acquire_many_owned(share)
-            .await
-            .map_err(|_| Error::stopping())?;
+        let room = self.in_flight.clone().acquire_many_owned(self.share(bytes));
+        let room = room.await.map_err(|_| Error::stopping())?;
         // A write is acknowledged without this node's disk if the others are faster, which frees its room too soon.
         self.store.backlog_below(MAX_BACKLOG_BYTES).await;
         Ok(room)
+    }
+
+    /// Room for a write that may take long. It does not wait.
+    pub fn take_aside(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Error> {
+        let room = self.aside.clone().try_acquire_many_owned(self.share(bytes));
+        room.map_err(|_| {
+            let message = "most of its replicas are behind, and too many writes wait for them; see `millrace cluster status`";
+            Error::new(ErrorKind::Overloaded, message)
+        })
     }
 
     /// Lets the writes in flight finish, and refuses all later ones.
     pub async fn close(&self) {
         let _all = self.in_flight.acquire_many(self.bytes as u32).await;
         self.in_flight.close();
+    }
+
+    fn share(&self, bytes: usize) -> u32 {
+        bytes.min(self.bytes) as u32
     }
 }

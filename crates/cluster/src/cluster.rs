@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -17,16 +16,15 @@ use tokio::sync::{Mutex, SetOnce};
 
 use crate::founding::uuid;
 use crate::machine::{GROUP, Metadata};
+use crate::presence::{Presence, TICK};
 use crate::topic::{check_name, nearest};
 use crate::wire::{self, Founding, Outcome, command};
 use crate::{ClusterError, JoinError, Topic};
 
 /// How long a request waits for an election, and for a node that has just started to find its peers.
 const LEADER_WAIT: Duration = Duration::from_secs(3);
-/// Producer ids are reserved this many at a time. A block is given up after a while, so that ids rise with time
-/// across nodes, and a partition can tell a new producer from one that it has forgotten.
-const PRODUCER_ID_BLOCK: u32 = 1000;
-const PRODUCER_ID_BLOCK_LIFE: Duration = Duration::from_secs(60);
+/// The pause before a leader that has refused a request is looked for again.
+const RETRY_PAUSE: Duration = Duration::from_millis(25);
 
 /// Makes the state machine of a partition's replica on this node.
 pub type OpenReplica =
@@ -55,9 +53,8 @@ pub struct Cluster {
     pub(crate) metadata: SetOnce<Arc<Metadata>>,
     /// Held from choosing nodes until the choice is applied, so that the next choice counts it.
     pub(crate) placing: Mutex<()>,
-    /// Its copy of the metadata has been current at some time since the start.
-    caught_up: AtomicBool,
-    producer_ids: Mutex<(Range<i64>, Instant)>,
+    presence: parking_lot::Mutex<Presence>,
+    pub(crate) producer_ids: Mutex<(Range<i64>, Instant)>,
 }
 
 impl Cluster {
@@ -75,7 +72,7 @@ impl Cluster {
             founding: OnceLock::new(),
             metadata: SetOnce::new(),
             placing: Mutex::default(),
-            caught_up: AtomicBool::new(false),
+            presence: Presence::new(Instant::now()).into(),
             producer_ids: Mutex::new((0..0, Instant::now())),
         };
         cluster.recall_founding().await?;
@@ -115,11 +112,20 @@ impl Cluster {
         opened.map_err(|error| JoinError::Metadata(error.to_string()))?;
         drop(self.metadata.set(metadata.clone()));
         tracing::info!("node {node} is a member of cluster {cluster}");
-        let ((), never) = tokio::try_join!(
+        let (_, (), never) = tokio::try_join!(
+            self.tick(&metadata.plan),
             self.check_company(&founding.cluster),
             self.reconcile(&metadata, open_replica)
         )?;
         Ok(never)
+    }
+
+    async fn tick(&self, metadata: &GroupPlan) -> Result<Infallible, JoinError> {
+        loop {
+            let cut_off = self.missing_majority(metadata).is_some();
+            self.presence.lock().tick(Instant::now(), cut_off);
+            tokio::time::sleep(TICK).await;
+        }
     }
 
     /// The way to every Raft group.
@@ -132,28 +138,29 @@ impl Cluster {
         self.metadata.wait().await;
     }
 
-    /// A Raft group's leader in a term above `after_term`. A caller who has been waiting `since` then is given a few
-    /// seconds in all for an election, unless none can succeed. The error says why there is no leader.
-    pub async fn leader(
-        &self,
-        plan: &GroupPlan,
-        after_term: u64,
-        since: Instant,
-    ) -> Result<Leader, String> {
-        let is_new = |leader: &Leader| leader.term > after_term;
-        if let Some(leader) = self.replication.leader(plan.id).filter(is_new) {
+    /// A Raft group's leader. A caller who has been waiting `since` then is given a few seconds in all for an election,
+    /// unless none can succeed. The error says why there is no leader.
+    pub async fn leader(&self, plan: &GroupPlan, since: Instant) -> Result<Leader, String> {
+        if let Some(leader) = self.replication.leader(plan.id) {
             return Ok(leader);
         }
-        let since = if self.missing_majority(plan).is_some() {
-            self.started
-        } else {
-            since
+        let since = match self.missing_majority(plan) {
+            Some(_) => self.presence.lock().awake_since,
+            None => since,
         };
-        let leader = self
+        let led = self
             .replication
-            .await_leader(plan.id, since + LEADER_WAIT, is_new)
-            .await;
-        leader.ok_or_else(|| self.why_unled(plan))
+            .await_leader(plan.id, since + LEADER_WAIT, |_| true);
+        led.await.ok_or_else(|| self.why_unled(plan))
+    }
+
+    /// The same, for a caller whom a leader has just turned away.
+    pub async fn leader_again(&self, plan: &GroupPlan, since: Instant) -> Result<Leader, String> {
+        if since.elapsed() > LEADER_WAIT {
+            return Err(self.why_unled(plan));
+        }
+        tokio::time::sleep(RETRY_PAUSE).await;
+        self.leader(plan, since).await
     }
 
     /// Why a Raft group's leader cannot be reached, and what to do.
@@ -195,13 +202,9 @@ impl Cluster {
         let unavailable = |why| {
             ClusterError::Unavailable(format!("the cluster's metadata is unavailable: {why}"))
         };
-        let (plan, since, mut tried) = (&self.metadata().await?.plan, Instant::now(), 0);
+        let (plan, since) = (&self.metadata().await?.plan, Instant::now());
+        self.leader(plan, since).await.map_err(unavailable)?;
         loop {
-            tried = self
-                .leader(plan, tried, since)
-                .await
-                .map_err(unavailable)?
-                .term;
             match call().await {
                 Ok(answer) => return Ok(answer),
                 Err(GroupError::Unknown) => return Err(ClusterError::Unknown),
@@ -212,14 +215,16 @@ impl Cluster {
                 }
                 Err(GroupError::Unavailable) => {}
             }
+            self.leader_again(plan, since).await.map_err(unavailable)?;
         }
     }
 
     /// The metadata, with every change that was acknowledged before this call.
     pub(crate) async fn current(&self) -> Result<&Metadata, ClusterError> {
+        let asked = Instant::now();
         self.with_leader(|| self.replication.catch_up(GROUP))
             .await?;
-        self.caught_up.store(true, Ordering::Relaxed);
+        self.presence.lock().confirm(asked);
         self.metadata().await
     }
 
@@ -265,8 +270,7 @@ impl Cluster {
                 .filter(|topic| fresh(topic))
                 .cloned()
         };
-        // A node that has just started may have missed a deletion.
-        if let Some(topic) = known().filter(|_| self.caught_up.load(Ordering::Relaxed)) {
+        if let Some(topic) = known().filter(|_| self.presence.lock().is_trusted(Instant::now())) {
             return Ok(topic);
         }
         self.current_topic(name)
@@ -299,38 +303,5 @@ impl Cluster {
                     |other| format!("did you mean {other:?}?"),
                 ),
             })
-    }
-
-    /// A producer id that has never been used.
-    pub async fn new_producer_id(&self) -> Result<i64, ClusterError> {
-        let unled =
-            |why| ClusterError::Unavailable(format!("no producer id can be reserved: {why}"));
-        if self.producer_ids.lock().await.0.is_empty() {
-            // Outside the lock, so that callers wait for an election together.
-            self.leader(&self.metadata().await?.plan, 0, Instant::now())
-                .await
-                .map_err(unled)?;
-        }
-        let (ids, reserved) = &mut *self.producer_ids.lock().await;
-        if ids.is_empty()
-            || reserved.elapsed() > PRODUCER_ID_BLOCK_LIFE
-                && self.replication.leader(GROUP).is_some()
-        {
-            let block = self
-                .propose(command::Kind::ReserveProducerIds(PRODUCER_ID_BLOCK))
-                .await;
-            if let Ok((
-                Outcome {
-                    first_producer_id: first,
-                    ..
-                },
-                _,
-            )) = block
-            {
-                (*ids, *reserved) = (first..first + i64::from(PRODUCER_ID_BLOCK), Instant::now());
-            }
-        }
-        ids.next()
-            .ok_or_else(|| unled("no majority answered; see `millrace cluster status`".into()))
     }
 }

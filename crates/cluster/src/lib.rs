@@ -9,6 +9,8 @@ mod error;
 mod founding;
 mod machine;
 mod placement;
+mod presence;
+mod producer_ids;
 mod reconcile;
 mod state;
 mod status;

@@ -5,6 +5,7 @@ mod keys;
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 
 use millrace_record::{NodeId, TopicId};
@@ -37,11 +38,18 @@ pub struct State {
 impl State {
     /// The state before the first command, the same on every founding node.
     pub fn founded(founding: &Founding) -> Self {
+        // Below 2^53, which JSON's numbers can hold.
+        let spread = founding
+            .cluster
+            .bytes()
+            .fold(0, |sum, byte| (sum * 31 + i64::from(byte)) % 4093);
+        let first_producer_id = (spread + 1) << 40;
         let mut state = Self {
             counters: Counters {
                 level: 1,
                 next_id: founding.incarnations.len() as u64 + 1,
-                next_producer_id: 1,
+                next_producer_id: first_producer_id,
+                first_producer_id,
             },
             ..Self::default()
         };
@@ -58,6 +66,11 @@ impl State {
         }
         state.changed = state.keys().collect();
         state
+    }
+
+    /// The producer ids that nodes have reserved.
+    pub fn producer_ids(&self) -> Range<i64> {
+        self.counters.first_producer_id..self.counters.next_producer_id
     }
 
     pub fn apply(&mut self, command: Kind) -> Result<Outcome, Unreadable> {

@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
-use millrace_broker::{Broker, Error, Reader};
+use millrace_broker::{Broker, Error, Outflow, Reader, Unsent};
 use millrace_proto::v1::{
     FetchRequest, FetchResponse, FetchStreamRequest, FetchStreamResponse, Format, Record,
 };
 use millrace_record::Batch;
 use prost::Message;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::{Status, Streaming};
 
 use crate::convert::{self, status};
@@ -21,12 +23,17 @@ const MAX_WAIT: Duration = Duration::from_secs(60);
 
 struct Fetcher {
     reader: Reader,
+    outflow: Outflow,
     format: Format,
     max_bytes: u32,
 }
 
 impl Fetcher {
-    async fn new(broker: &Arc<Broker>, request: FetchRequest) -> Result<Self, Error> {
+    async fn new(
+        broker: &Arc<Broker>,
+        outflow: Outflow,
+        request: FetchRequest,
+    ) -> Result<Self, Error> {
         let unknown = |_| {
             Error::invalid(format!(
                 "there is no format {}; ask for records or batches",
@@ -40,6 +47,7 @@ impl Fetcher {
             .await?;
         Ok(Self {
             reader,
+            outflow,
             format,
             max_bytes: convert::given(request.max_bytes)
                 .unwrap_or(DEFAULT_BYTES)
@@ -47,26 +55,40 @@ impl Fetcher {
         })
     }
 
-    async fn next(&mut self, wait: Duration) -> Result<FetchResponse, Error> {
+    async fn next(&mut self, wait: Duration) -> Result<(FetchResponse, Unsent), Error> {
         let mut response = FetchResponse::default();
-        if self.format == Format::Batches {
-            let batches = self.reader.batches(self.max_bytes, wait).await?;
-            response.batches = batches.into_iter().map(Batch::into_bytes).collect();
-        } else {
-            let records = self.reader.records(self.max_bytes, wait).await?;
-            response.records = records
-                .into_iter()
-                .map(|(offset, record)| Record::stored(offset, record))
-                .collect();
+        if self.reader.ready(wait).await? {
+            let _turn = self.outflow.turn().await;
+            if self.format == Format::Batches {
+                let batches = self.reader.batches(self.max_bytes).await?;
+                response.batches = batches.into_iter().map(Batch::into_bytes).collect();
+            } else {
+                let records = self.reader.records(self.max_bytes).await?.into_iter();
+                response.records = records
+                    .map(|(offset, record)| Record::stored(offset, record))
+                    .collect();
+            }
+            response.next_offset = self.reader.offset();
+            let unsent = self
+                .outflow
+                .hold(response.encoded_len() + size_of_val(&response.records[..]));
+            return Ok((response, unsent));
         }
         response.next_offset = self.reader.offset();
-        Ok(response)
+        Ok((response, self.outflow.hold(0)))
     }
 }
 
-pub async fn once(broker: &Arc<Broker>, request: FetchRequest) -> Result<FetchResponse, Error> {
+pub async fn once(
+    broker: &Arc<Broker>,
+    outflow: Outflow,
+    request: FetchRequest,
+) -> Result<(FetchResponse, Unsent), Error> {
     let wait = MAX_WAIT.min(Duration::from_millis(request.max_wait_ms.into()));
-    Fetcher::new(broker, request).await?.next(wait).await
+    Fetcher::new(broker, outflow, request)
+        .await?
+        .next(wait)
+        .await
 }
 
 /// What a streaming reader allows to be sent.
@@ -89,56 +111,76 @@ impl Credit {
         self.bytes = self.bytes.saturating_add_unsigned(request.credit_bytes);
         Ok(true)
     }
+
+    /// The next response, once there is credit for it. `None` if there never will be.
+    async fn spend(
+        &mut self,
+        fetcher: &mut Fetcher,
+    ) -> Result<Option<(FetchStreamResponse, Unsent)>, Status> {
+        while self.bytes <= 0 {
+            if !self.top_up().await? {
+                return Ok(None);
+            }
+        }
+        // Messages are read meanwhile, or they would fill the connection's window.
+        let topping_up = async {
+            while self.top_up().await? {}
+            std::future::pending().await
+        };
+        let (response, unsent) = tokio::select! {
+            biased;
+            failure = topping_up => return failure,
+            response = fetcher.next(Duration::MAX) => response.map_err(status)?,
+        };
+        let cost_bytes = response.encoded_len() as u64;
+        self.bytes = self.bytes.saturating_sub_unsigned(cost_bytes);
+        let response = Some(response);
+        Ok(Some((
+            FetchStreamResponse {
+                response,
+                cost_bytes,
+            },
+            unsent,
+        )))
+    }
 }
 
 pub async fn stream(
     broker: &Arc<Broker>,
+    outflow: Outflow,
     mut requests: Streaming<FetchStreamRequest>,
 ) -> Result<impl Stream<Item = Result<FetchStreamResponse, Status>> + use<>, Status> {
     let first = requests.message().await?.unwrap_or_default();
     let start = first
         .start
         .ok_or_else(|| status(Error::invalid("a stream's first message needs `start`")))?;
-    let fetcher = Fetcher::new(broker, start).await.map_err(status)?;
+    let mut fetcher = Fetcher::new(broker, outflow, start).await.map_err(status)?;
     let bytes = first
         .credit_bytes
         .try_into()
         .ok()
         .filter(|&bytes| bytes > 0)
         .unwrap_or(i64::MAX);
-    Ok(stream::try_unfold(
-        (
-            fetcher,
-            Credit {
-                requests: requests.fuse(),
-                bytes,
-            },
-        ),
-        |(mut fetcher, mut credit)| async {
-            while credit.bytes <= 0 {
-                if !credit.top_up().await? {
-                    return Ok(None);
-                }
+    let mut credit = Credit {
+        requests: requests.fuse(),
+        bytes,
+    };
+    let (responses, queued) = mpsc::channel(1);
+    // A task of its own finishes a read, and gives up its turn, even if the client takes no responses.
+    let reading = tokio::spawn(async move {
+        while let Ok(place) = responses.reserve().await
+            && let Some(next) = credit.spend(&mut fetcher).await.transpose()
+        {
+            let failed = next.is_err();
+            place.send(next);
+            if failed {
+                break;
             }
-            // Messages are read meanwhile, or they would fill the connection's window.
-            let topping_up = async {
-                while credit.top_up().await? {}
-                std::future::pending().await
-            };
-            let response = tokio::select! {
-                biased;
-                failure = topping_up => return failure,
-                response = fetcher.next(Duration::MAX) => response.map_err(status)?,
-            };
-            let cost_bytes = response.encoded_len() as u64;
-            credit.bytes = credit.bytes.saturating_sub_unsigned(cost_bytes);
-            Ok(Some((
-                FetchStreamResponse {
-                    response: Some(response),
-                    cost_bytes,
-                },
-                (fetcher, credit),
-            )))
-        },
-    ))
+        }
+    });
+    let state = (queued, AbortOnDropHandle::new(reading));
+    Ok(stream::unfold(state, |(mut queued, reading)| async {
+        let next = queued.recv().await?.map(|(response, _unsent)| response);
+        Some((next, (queued, reading)))
+    }))
 }

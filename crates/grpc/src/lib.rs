@@ -9,6 +9,7 @@ mod produce;
 mod records;
 mod server;
 mod topics;
+mod wire;
 
 pub use server::serve;
 

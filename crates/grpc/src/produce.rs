@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Status, Streaming};
 
-use crate::convert;
+use crate::{convert, wire};
 
 /// Requests of one stream that may be unanswered.
 const MAX_PIPELINED: usize = 1024;
@@ -49,7 +49,7 @@ pub fn stream(
             let request = match requests.message().await {
                 Ok(Some(message)) => message.request.unwrap_or_default(),
                 Ok(None) => break,
-                Err(broken) => return place.send(Err(broken)),
+                Err(broken) => return place.send(Err(wire::explain(broken))),
             };
             let outcome =
                 async { broker.produce(write(request)?, Pipelining::InStream).await }.await;

@@ -1,5 +1,7 @@
 //! `RecordService`. Writes go on in `produce`, and reads in `fetch`.
 
+use std::sync::Arc;
+
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use millrace_broker::{Error, Target};
@@ -13,10 +15,10 @@ use millrace_proto::v1::{
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::convert::{self, status};
-use crate::{Front, Reply, fetch, produce};
+use crate::{Front, Reply, fetch, produce, wire};
 
 /// The most partitions that one ListOffsets may name.
-const MAX_LISTED_PARTITIONS: usize = 100_000;
+const MAX_LISTED_PARTITIONS: usize = 10_000;
 
 #[tonic::async_trait]
 impl RecordService for Front {
@@ -48,19 +50,21 @@ impl RecordService for Front {
     }
 
     async fn fetch(&self, request: Request<FetchRequest>) -> Reply<FetchResponse> {
-        fetch::once(&self.0, request.into_inner())
-            .await
-            .map(Response::new)
-            .map_err(status)
+        let outflow = wire::outflow(request.extensions());
+        let fetched = fetch::once(&self.0, outflow, request.into_inner()).await;
+        let (response, unsent) = fetched.map_err(status)?;
+        let mut response = Response::new(response);
+        response.extensions_mut().insert(Arc::new(unsent));
+        Ok(response)
     }
 
     async fn fetch_stream(
         &self,
         requests: Request<Streaming<FetchStreamRequest>>,
     ) -> Reply<Self::FetchStreamStream> {
-        Ok(Response::new(
-            fetch::stream(&self.0, requests.into_inner()).await?.boxed(),
-        ))
+        let outflow = wire::outflow(requests.extensions());
+        let responses = fetch::stream(&self.0, outflow, requests.into_inner()).await?;
+        Ok(Response::new(responses.boxed()))
     }
 
     async fn list_offsets(

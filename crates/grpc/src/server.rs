@@ -5,17 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::Stream;
-use millrace_broker::Broker;
+use millrace_broker::{Broker, Outflow};
 use millrace_proto::v1::cluster_service_server::{self, ClusterServiceServer};
 use millrace_proto::v1::record_service_server::{self, RecordServiceServer};
 use millrace_proto::v1::topic_service_server::{self, TopicServiceServer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic::transport::server::Connected;
 use tonic_health::ServingStatus;
+use tower::layer::layer_fn;
+use tower::service_fn;
 
-use crate::Front;
+use crate::{Front, wire};
 
 /// What a client may send ahead of the node's reading, on one call and on one connection.
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
@@ -36,7 +39,7 @@ pub async fn serve<C>(
     stop: CancellationToken,
 ) -> io::Result<()>
 where
-    C: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
+    C: AsyncRead + AsyncWrite + Connected<ConnectInfo = Outflow> + Unpin + Send + 'static,
 {
     let (health, health_service) = tonic_health::server::health_reporter();
     let report = async |status| {
@@ -74,6 +77,9 @@ where
         .max_frame_size(FRAME_BYTES)
         .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
         .http2_keepalive_interval(Some(PING_INTERVAL))
+        .layer(layer_fn(|routes: Routes| {
+            service_fn(move |request| wire::call(routes.clone(), request))
+        }))
         .add_service(
             RecordServiceServer::new(front.clone()).max_decoding_message_size(max_request_bytes),
         )

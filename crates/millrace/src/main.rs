@@ -51,7 +51,12 @@ enum Command {
 #[command(next_help_heading = "Client options")]
 pub struct ClientArgs {
     /// Nodes to connect to; any live one will do
-    #[arg(long, global = true, env = "MILLRACE_SERVERS", value_name = "HOST:PORT")]
+    #[arg(
+        long,
+        global = true,
+        env = "MILLRACE_SERVERS",
+        value_name = "HOST:PORT"
+    )]
     #[arg(default_value = "127.0.0.1:7400", value_delimiter = ',', value_parser = server)]
     pub servers: Vec<String>,
     /// Print JSON

@@ -148,16 +148,30 @@ impl Partition {
         }
     }
 
-    /// Committed batches, stamped, from the one that holds `offset`. At the end it waits up to `wait` for one.
+    /// Committed batches, stamped, from the one that holds `offset`: up to `max_bytes`, unless the first is larger.
     ///
-    /// This node's replica serves what it has. Without a wait, an empty answer is confirmed by the leader, so a
-    /// record that was acknowledged before the call is never missed.
-    pub async fn read(
+    /// This node's replica serves what it has. An empty answer is confirmed by the leader, so a record that was
+    /// acknowledged before the call is never missed.
+    pub async fn read(&self, offset: Offset, max_bytes: u32) -> Result<Vec<Batch>, ReadError> {
+        let reply = self.find(offset, max_bytes.max(1), Duration::ZERO).await?;
+        reply.into_batches()
+    }
+
+    /// Whether there is anything to [`read`](Self::read). At the end it waits up to `wait` for a batch.
+    pub async fn has(&self, offset: Offset, wait: Duration) -> Result<bool, ReadError> {
+        Ok(self
+            .find(offset, 0, wait)
+            .await?
+            .offsets()
+            .contains(&offset))
+    }
+
+    async fn find(
         &self,
         offset: Offset,
         max_bytes: u32,
         wait: Duration,
-    ) -> Result<Vec<Batch>, ReadError> {
+    ) -> Result<Reply, ReadError> {
         let read = |wait: Duration| {
             let wait_ms = wait.as_millis().try_into().unwrap_or(u32::MAX);
             Some(question::Kind::Read(wire::Read {
@@ -177,8 +191,8 @@ impl Partition {
         let waited_at_end = !wait.is_zero()
             && reply.offsets().end == offset
             && self.replication.leader(self.group).is_some();
-        if !reply.batches.is_empty() || waited_at_end {
-            return reply.into_batches();
+        if reply.offsets().contains(&offset) || waited_at_end {
+            return Ok(reply);
         }
         // This node's replica may be a moment behind the reader, who then waits at the leader.
         let left = if reply.offsets().end == offset {
@@ -191,7 +205,7 @@ impl Partition {
         if offset < offsets.start || offset > offsets.end {
             return Err(ReadError::OutOfRange { offset, offsets });
         }
-        reply.into_batches()
+        Ok(reply)
     }
 
     /// The first offset that can be read and the next to be written, from a confirmed leader.

@@ -105,7 +105,8 @@ impl PartitionReplica {
     }
 
     async fn read(&self, read: wire::Read, summary: Summary) -> Result<Vec<Bytes>, Damage> {
-        if !(summary.start_offset..summary.end_offset).contains(&read.offset) {
+        let offsets = summary.start_offset..summary.end_offset;
+        if read.max_bytes == 0 || !offsets.contains(&read.offset) {
             return Ok(Vec::new());
         }
         let max_bytes = MAX_READ_BYTES.min(read.max_bytes as usize);

@@ -118,6 +118,13 @@ pub struct Records {
     pub(crate) base_timestamp: i64,
 }
 
+impl Records {
+    /// The size of those that are left.
+    pub fn remaining_bytes(&self) -> usize {
+        self.rest.len()
+    }
+}
+
 impl Iterator for Records {
     type Item = Result<(Offset, Record), BatchError>;
 

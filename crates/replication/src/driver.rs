@@ -33,6 +33,12 @@ struct Look<'a> {
 }
 
 impl Look<'_> {
+    /// When to look again, if this node's disk is stuck. One that comes unstuck wakes nobody.
+    fn while_stuck(&self) -> Option<Instant> {
+        let peers = &self.replica.peers;
+        (!peers.is_up(peers.node)).then(|| self.now + TICK)
+    }
+
     fn has_live_majority(&self) -> bool {
         let membership = self.metrics.membership_config.membership();
         membership.get_joint_config().iter().all(|voters| {
@@ -50,15 +56,19 @@ pub async fn drive(replica: Arc<Replica>) {
     let (leaders, group) = (&replica.peers.leaders, replica.plan.id);
     let claims_changed = Arc::new(Notify::new());
     leaders.set_driver(group, Some(claims_changed.clone()));
-    replica
-        .stopped
-        .run_until_cancelled(look_again_and_again(&replica, &claims_changed))
-        .await;
+    let looking = look_again_and_again(&replica, &claims_changed);
+    if let Some(failure) = replica.stopped.run_until_cancelled(looking).await
+        && !replica.stopped.is_cancelled()
+    {
+        tracing::error!("replica {} has stopped: {failure}", replica.id);
+        drop(replica.failure.set(failure));
+    }
     leaders.set(group, replica.peers.node, None);
     leaders.set_driver(group, None);
 }
 
-async fn look_again_and_again(replica: &Replica, claims_changed: &Notify) {
+/// Returns why openraft has stopped.
+async fn look_again_and_again(replica: &Replica, claims_changed: &Notify) -> String {
     let (mut anything, mut role) = (replica.raft.metrics(), replica.raft.server_metrics());
     let mut liveness = replica.peers.liveness.subscribe();
     let (mut election, mut leading, mut trimming) =
@@ -69,10 +79,7 @@ async fn look_again_and_again(replica: &Replica, claims_changed: &Notify) {
         let retiring = replica.retiring.is_cancelled();
         let metrics = anything.borrow_and_update().clone();
         if let Err(failure) = &metrics.running_state {
-            if !replica.stopped.is_cancelled() {
-                tracing::error!("replica {} has stopped: {failure}", replica.id);
-            }
-            return;
+            return failure.to_string();
         }
         let busy =
             std::mem::replace(&mut last_index, metrics.last_log_index) != metrics.last_log_index;
@@ -91,8 +98,13 @@ async fn look_again_and_again(replica: &Replica, claims_changed: &Notify) {
         let wake = wakes.into_iter().flatten().min();
         let starting_term = look.metrics.state == ServerState::Leader && !leading.is_settled_in();
         tokio::select! {
-            _ = anything.changed(), if !busy || starting_term => {}
-            Ok(()) = role.changed() => {}
+            Ok(()) = anything.changed(), if !busy || starting_term => {}
+            changed = role.changed() => {
+                // A core that panics reports nothing.
+                if changed.is_err() && anything.borrow_watched().running_state.is_ok() {
+                    return "its Raft core ended without a reason".into();
+                }
+            }
             () = claims_changed.notified() => {}
             _ = liveness.changed() => drop(replica.raft.trigger().reset_backoff([]).await),
             () = replica.retiring.cancelled(), if !retiring => {}

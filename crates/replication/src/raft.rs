@@ -5,6 +5,7 @@ mod log;
 mod machine;
 mod network;
 mod pipeline;
+mod promise;
 #[cfg(test)]
 mod storage_suite;
 

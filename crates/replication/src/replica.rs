@@ -3,14 +3,13 @@
 mod inbound;
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use millrace_store::ReplicaId;
 use openraft::ReadPolicy;
-use openraft::async_runtime::WatchReceiver;
 use openraft::errors::ClientWriteError;
 use openraft::impls::ProgressResponder;
 use openraft::raft::linearizable_read::LinearizerOption;
@@ -67,6 +66,8 @@ pub struct Replica {
     /// Cancelled when it must hand its leadership over, and seek no more.
     pub retiring: CancellationToken,
     pub stopped: CancellationToken,
+    /// Why it has stopped by itself, if it has.
+    pub failure: OnceLock<String>,
     /// Everything that may still write to the store for it.
     work: TaskTracker,
     appends: Arc<Semaphore>,
@@ -90,6 +91,7 @@ impl Replica {
         let network = Network {
             peers: peers.clone(),
             purging: purging.subscribe(),
+            promises: Default::default(),
         };
         let raft = Raft::new(id, CONFIG.clone(), network, log, applier)
             .await
@@ -104,6 +106,7 @@ impl Replica {
             cut_off: watch::Sender::new(()),
             retiring,
             stopped: CancellationToken::new(),
+            failure: OnceLock::new(),
             work,
             appends: Arc::new(Semaphore::new(MAX_APPENDS)),
         });
@@ -117,17 +120,6 @@ impl Replica {
         drop(self.raft.shutdown().await);
         self.work.close();
         self.work.wait().await;
-    }
-
-    /// Why it has stopped by itself, if it has.
-    pub fn failure(&self) -> Option<String> {
-        self.raft
-            .metrics()
-            .borrow_watched()
-            .running_state
-            .as_ref()
-            .err()
-            .map(ToString::to_string)
     }
 
     fn check_backlog(&self) -> Result<(), GroupError> {

@@ -182,7 +182,7 @@ impl Replication {
 
     /// Why this node's replica of a Raft group has stopped, if it has.
     pub fn failure(&self, group: GroupId) -> Option<String> {
-        self.local(group)?.failure()
+        self.local(group)?.failure.get().cloned()
     }
 
     /// The live replica that takes a Raft group's writes, as far as this node has heard.

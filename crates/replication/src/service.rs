@@ -8,6 +8,7 @@ use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
 use millrace_record::NodeId;
 use millrace_store::ReplicaId;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::{Status, Streaming};
 
 use crate::peers::{MAX_PENDING, Peers, VERSIONS};
@@ -136,20 +137,26 @@ fn handle(
             async move { replica.take_over(hand_over).await }.boxed()
         }
         request::Body::Snapshot(snapshot) => {
-            async move { replica.install(from, snapshot).await }.boxed()
+            apart(async move { replica.install(from, snapshot).await })
         }
-        request::Body::Query(query) => async move {
-            replica
-                .query(query.question, query.confirmed)
-                .await
-                .map(answer)
-        }
-        .boxed(),
+        request::Body::Query(query) => apart(async move {
+            let answered = replica.query(query.question, query.confirmed).await;
+            answered.map(answer)
+        }),
         request::Body::AwaitIndex(index) => {
             async move { replica.await_index(index).await.map(answer) }.boxed()
         }
         request::Body::Hello(_) => ready(Err(GroupError::Unavailable)).boxed(),
     }
+}
+
+/// Runs work that takes turns with others in a task of its own, because a lane whose peer reads nothing is not polled.
+fn apart(
+    work: impl Future<Output = Result<reply::Body, GroupError>> + Send + 'static,
+) -> BoxFuture<'static, Result<reply::Body, GroupError>> {
+    let task = AbortOnDropHandle::new(tokio::spawn(work));
+    task.map(|done| done.unwrap_or(Err(GroupError::Unknown)))
+        .boxed()
 }
 
 fn refusal(error: GroupError) -> reply::Body {

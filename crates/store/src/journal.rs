@@ -52,7 +52,7 @@ pub struct Journal {
     work: Condvar,
     /// Wakes those who wait for the backlog to shrink.
     drained: Notify,
-    disk_reads: Semaphore,
+    disk_reads: Arc<Semaphore>,
 }
 
 impl Journal {
@@ -69,7 +69,7 @@ impl Journal {
             queue: Mutex::new(Queue::new(settings, synced, file, checkpoint)),
             work: Condvar::new(),
             drained: Notify::new(),
-            disk_reads: Semaphore::new(CONCURRENT_READS),
+            disk_reads: Arc::new(Semaphore::new(CONCURRENT_READS)),
         }
     }
 

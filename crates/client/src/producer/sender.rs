@@ -23,6 +23,8 @@ use crate::{Client, Error, ErrorCode, Offset};
 const TICK: Duration = Duration::from_millis(25);
 /// How long a partition may go unanswered before its leader is looked up again.
 const SUSPICION: Duration = Duration::from_millis(250);
+/// After this long without a batch, a partition may have forgotten the producer.
+const IDLE: Duration = Duration::from_secs(5);
 
 struct Sealed {
     bytes: Bytes,
@@ -118,7 +120,7 @@ impl Sender {
         let partitions: Vec<u32> = later.chain(earlier).copied().collect();
         let mut wake_at = now + TICK;
         for partition in partitions {
-            self.lanes.entry(partition).or_insert_with(|| Lane {
+            let lane = self.lanes.entry(partition).or_insert_with(|| Lane {
                 sequencer: Sequencer::new(self.producer_id),
                 leader: None,
                 heard: now,
@@ -126,6 +128,9 @@ impl Sender {
                 failure: None,
                 call: None,
             });
+            if now > lane.heard + IDLE {
+                lane.sequencer.be_cautious();
+            }
             if let Some(lingers_until) = self.admit(partition, now) {
                 wake_at = wake_at.min(lingers_until);
             }

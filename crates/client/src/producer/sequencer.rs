@@ -41,7 +41,8 @@ pub(super) struct Sequencer<T> {
     stamp: Option<ProducerStamp>,
     window: VecDeque<Slot<T>>,
     attempts: u64,
-    /// After a failure, only the first batch is sent until it gets through.
+    /// Only the first batch is sent until it gets through: after a failure, and while the partition may not know the
+    /// producer, when it would take a later batch first.
     cautious: bool,
 }
 
@@ -55,7 +56,7 @@ impl<T> Sequencer<T> {
             }),
             window: VecDeque::new(),
             attempts: 0,
-            cautious: false,
+            cautious: true,
         }
     }
 

@@ -102,7 +102,7 @@ fn the_level_rises_once_every_node_supports_it_and_shuts_out_older_releases() {
 }
 
 #[test]
-fn producer_ids_start_above_zero_and_are_never_given_twice() {
+fn producer_ids_start_high_and_are_never_given_twice() {
     let mut state = founded();
     let firsts = [10, 5, 1].map(|count| {
         state
@@ -110,7 +110,10 @@ fn producer_ids_start_above_zero_and_are_never_given_twice() {
             .unwrap()
             .first_producer_id
     });
-    assert_eq!(firsts, [1, 11, 16]);
+    let first = firsts[0];
+    assert!((1 << 40..1 << 53).contains(&first));
+    assert_eq!(firsts, [first, first + 10, first + 15]);
+    assert_eq!(state.producer_ids(), first..first + 16);
 }
 
 fn command() -> impl Strategy<Value = Kind> {

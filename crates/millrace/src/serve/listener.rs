@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use futures_util::{Stream, stream};
+use millrace_broker::Outflow;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
@@ -68,6 +69,7 @@ impl Listener {
                 if let Ok(place) = places.clone().try_acquire_owned() {
                     let connection = socket.set_nodelay(true).map(|()| Connection {
                         socket,
+                        outflow: Outflow::default(),
                         _place: place,
                     });
                     return Some((connection, (listener, places)));
@@ -86,13 +88,16 @@ impl Listener {
 /// A socket that counts against its listener's limit.
 pub struct Connection {
     socket: TcpStream,
+    outflow: Outflow,
     _place: OwnedSemaphorePermit,
 }
 
 impl Connected for Connection {
-    type ConnectInfo = ();
+    type ConnectInfo = Outflow;
 
-    fn connect_info(&self) {}
+    fn connect_info(&self) -> Outflow {
+        self.outflow.clone()
+    }
 }
 
 impl AsyncRead for Connection {

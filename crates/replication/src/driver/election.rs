@@ -51,7 +51,7 @@ impl Election {
             .any(|voter| voter == replica.id);
         if led || !votes || replica.retiring.is_cancelled() || !look.has_live_majority() {
             (self.campaign_at, self.pre_votes, self.terms) = (None, 0, 0);
-            return None;
+            return look.while_stuck();
         }
 
         // The first look comes before openraft has reported anything.

@@ -123,8 +123,7 @@ impl Leading {
         if !look.has_live_majority() {
             replica.cut_off.send_replace(());
             self.publish(look, None);
-            // A disk that comes unstuck wakes nobody.
-            return (!replica.peers.is_up(replica.peers.node)).then(|| *now + TICK);
+            return look.while_stuck();
         }
         if metrics
             .last_applied

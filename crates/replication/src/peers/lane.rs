@@ -8,6 +8,8 @@ use std::task::{Context, Poll, ready};
 use millrace_store::ReplicaId;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_stream::{Stream, StreamExt};
 
 use crate::GroupError;
 use crate::wire::{Refusal, Request, reply, request};
@@ -30,25 +32,27 @@ pub enum LaneKind {
 struct Pending {
     last_id: u64,
     replies: HashMap<u64, oneshot::Sender<reply::Body>>,
+    /// Kept apart from the queue, so that a request whose caller has given up takes no memory and is never sent.
+    unsent: HashMap<u64, Request>,
     closed: bool,
 }
 
 pub struct Lane {
-    outbox: mpsc::Sender<Request>,
+    outbox: mpsc::Sender<u64>,
     pending: Mutex<Pending>,
 }
 
 impl Lane {
     /// A lane, and the requests that are to go out on it.
-    pub fn new() -> (Arc<Self>, mpsc::Receiver<Request>) {
-        let (outbox, requests) = mpsc::channel(MAX_PENDING);
-        (
-            Arc::new(Self {
-                outbox,
-                pending: Mutex::default(),
-            }),
-            requests,
-        )
+    pub fn new() -> (Arc<Self>, impl Stream<Item = Request>) {
+        let (outbox, ids) = mpsc::channel(MAX_PENDING);
+        let lane = Arc::new(Self {
+            outbox,
+            pending: Mutex::default(),
+        });
+        let weak = Arc::downgrade(&lane);
+        let take = move |id| weak.upgrade()?.pending.lock().unsent.remove(&id);
+        (lane, ReceiverStream::new(ids).filter_map(take))
     }
 
     /// Queues a request. After an error it was not sent.
@@ -70,11 +74,13 @@ impl Lane {
         pending.last_id += 1;
         let (id, (sender, reply)) = (pending.last_id, oneshot::channel());
         pending.replies.insert(id, sender);
-        room.send(Request {
+        let request = Request {
             id,
             replica: replica.0,
             body: Some(body),
-        });
+        };
+        pending.unsent.insert(id, request);
+        room.send(id);
         Ok(PendingReply {
             lane: self.clone(),
             id,
@@ -122,7 +128,24 @@ impl Future for PendingReply {
 impl Drop for PendingReply {
     fn drop(&mut self) {
         if !self.reply.is_terminated() {
-            self.lane.pending.lock().replies.remove(&self.id);
+            let mut pending = self.lane.pending.lock();
+            pending.replies.remove(&self.id);
+            pending.unsent.remove(&self.id);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_request_whose_caller_has_given_up_is_not_sent() {
+        let (lane, requests) = Lane::new();
+        let send = |replica| lane.send(ReplicaId(replica), request::Body::AwaitIndex(0));
+        let (_first, second, _third) = (send(1), send(2), send(3));
+        drop(second);
+        let sent: Vec<_> = requests.take(2).map(|sent| sent.replica).collect().await;
+        assert_eq!(sent, [1, 3]);
     }
 }

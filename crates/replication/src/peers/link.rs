@@ -9,7 +9,6 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 use uuid::Uuid;
 
@@ -151,7 +150,7 @@ impl Link {
             body: Some(hello),
             ..Request::default()
         }])
-        .chain(ReceiverStream::new(requests));
+        .chain(requests);
         let mut client =
             PeerServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let mut replies = client.exchange(requests).await?.into_inner();

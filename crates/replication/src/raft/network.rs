@@ -1,5 +1,6 @@
 //! Sends one replica's Raft messages over the node's shared lanes.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
@@ -11,12 +12,14 @@ use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable}
 use openraft::network::v2::RaftNetworkV2;
 use openraft::network::{RPCOption, RaftNetworkFactory};
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, StreamAppendError,
-    StreamAppendResult, TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
+    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, StreamAppendResult,
+    TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
 };
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::pipeline::Pipeline;
+use super::promise::Promise;
 use super::{Snapshot, Types, Vote};
 use crate::peers::{LaneKind, Peers};
 use crate::wire::{self, reply, request};
@@ -27,6 +30,7 @@ pub struct Network {
     pub peers: Arc<Peers>,
     /// The last index that the driver wants purged.
     pub purging: watch::Receiver<u64>,
+    pub promises: Arc<Mutex<BTreeMap<ReplicaId, Arc<Promise>>>>,
 }
 
 impl Network {
@@ -34,6 +38,7 @@ impl Network {
         Client {
             network: self.clone(),
             target: Member { replica, node },
+            promise: self.promises.lock().entry(replica).or_default().clone(),
             pipelined,
         }
     }
@@ -54,6 +59,7 @@ impl RaftNetworkFactory<Types> for Network {
 pub struct Client {
     network: Network,
     target: Member,
+    promise: Arc<Promise>,
     /// Appends carry data, and so wait for the peer and keep off the control lane.
     pipelined: bool,
 }
@@ -78,19 +84,9 @@ impl Client {
         &self,
         request: AppendEntriesRequest<Types>,
     ) -> Result<StreamAppendResult<Types>, RPCError<Types>> {
-        append_result(
-            self.call(LaneKind::Control, request::Body::Append(request.into()))
-                .await?,
-        )
-    }
-}
-
-pub fn append_result(reply: reply::Body) -> Result<StreamAppendResult<Types>, RPCError<Types>> {
-    match reply {
-        reply::Body::Matched(matched) => Ok(Ok(matched.last.map(Into::into))),
-        reply::Body::Conflict(id) => Ok(Err(StreamAppendError::Conflict(id.into()))),
-        reply::Body::Vote(vote) => Ok(Err(StreamAppendError::HigherVote(vote.into()))),
-        _ => Err(GroupError::Unknown.into()),
+        let (promised, append) = (self.promise.of(request.vote), request.into());
+        let reply = self.call(LaneKind::Control, request::Body::Append(append));
+        self.promise.check(self.target, promised, reply.await?)
     }
 }
 
@@ -124,7 +120,13 @@ impl RaftNetworkV2<Types> for Client {
     {
         let client = &*self;
         let replies = if client.pipelined {
-            Pipeline::replies(client.network.clone(), client.target, input).boxed()
+            Pipeline::replies(
+                client.network.clone(),
+                client.target,
+                client.promise.clone(),
+                input,
+            )
+            .boxed()
         } else {
             input.then(|request| client.heartbeat(request)).boxed()
         };
@@ -163,6 +165,7 @@ impl RaftNetworkV2<Types> for Client {
                 // Has openraft try again with the state as it is by then.
                 return Err(GroupError::Unavailable);
             }
+            let (promised, last) = (self.promise.of(vote), snapshot.meta.last_log_id);
             let state = snapshot
                 .snapshot
                 .into_iter()
@@ -181,7 +184,10 @@ impl RaftNetworkV2<Types> for Client {
                 )?
                 .await?
             {
-                reply::Body::Vote(vote) => Ok(SnapshotResponse::new(vote.into())),
+                reply::Body::Vote(vote) => {
+                    self.promise.extend(promised, last);
+                    Ok(SnapshotResponse::new(vote.into()))
+                }
                 _ => Err(GroupError::Unknown),
             }
         };

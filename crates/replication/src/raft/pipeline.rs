@@ -11,7 +11,7 @@ use openraft::errors::RPCError;
 use openraft::raft::{AppendEntriesRequest, StreamAppendResult};
 use prost::Message;
 
-use super::network::append_result;
+use super::promise::{Promise, Promised};
 use super::{Network, Types};
 use crate::peers::{Connection, LaneKind};
 use crate::wire::{self, reply, request};
@@ -20,7 +20,7 @@ use crate::{GroupError, Member};
 /// What one Raft group may have in flight to one follower, so that it leaves room for the others.
 const MAX_BYTES: usize = 4 << 20;
 const MAX_APPENDS: usize = 256;
-/// An append that is unanswered for this long ends the stream.
+/// An append that is unanswered for this long, and a second more for each MiB of it, ends the stream.
 const SILENCE: Duration = Duration::from_secs(10);
 
 /// An append that has been sent. It resolves to its size and its reply.
@@ -29,6 +29,9 @@ type InFlight = BoxFuture<'static, Result<(usize, reply::Body), GroupError>>;
 pub struct Pipeline<S> {
     network: Network,
     target: Member,
+    promise: Arc<Promise>,
+    /// As it stood before the first append.
+    promised: Option<Promised>,
     input: stream::Fuse<S>,
     connection: Option<Arc<Connection>>,
     /// The next append, while it waits for room in the connection's window.
@@ -44,6 +47,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
     pub fn replies(
         mut network: Network,
         target: Member,
+        promise: Arc<Promise>,
         input: S,
     ) -> impl Stream<Item = Result<StreamAppendResult<Types>, RPCError<Types>>> {
         network.purging.mark_unchanged();
@@ -51,6 +55,8 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
         let pipeline = Self {
             network,
             target,
+            promise,
+            promised: None,
             input,
             connection: None,
             sending,
@@ -60,7 +66,9 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
         };
         stream::unfold(pipeline, |mut pipeline| async {
             let reply = pipeline.next_reply().await.transpose()?;
-            Some((reply.map_err(Into::into).and_then(append_result), pipeline))
+            let promised = pipeline.promised.unwrap_or_default();
+            let check = |reply| pipeline.promise.check(pipeline.target, promised, reply);
+            Some((reply.map_err(Into::into).and_then(check), pipeline))
         })
     }
 
@@ -111,6 +119,8 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
     }
 
     fn start(&mut self, connection: Arc<Connection>, request: AppendEntriesRequest<Types>) {
+        self.promised
+            .get_or_insert_with(|| self.promise.of(request.vote));
         self.needs_from
             .get_or_insert(request.prev_log_id.next_index());
         let (append, replica) = (wire::Append::from(request), self.target.replica);
@@ -122,9 +132,10 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
                 .lane(LaneKind::Appends)
                 .send(replica, request::Body::Append(append))?;
             let answered = async move {
-                let reply = tokio::time::timeout(SILENCE, reply)
-                    .await
-                    .map_err(|_| GroupError::Unknown)??;
+                let reply =
+                    tokio::time::timeout(SILENCE + Duration::from_secs(bytes as u64 >> 20), reply)
+                        .await
+                        .map_err(|_| GroupError::Unknown)??;
                 drop(room);
                 Ok((bytes, reply))
             };

@@ -1,6 +1,8 @@
 //! Reads frames, from memory if they are recent and otherwise from disk.
 
 use bytes::Bytes;
+use tokio::task::spawn_blocking;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Files, Frame, Journal, Location};
 use crate::StoreError;
@@ -28,10 +30,14 @@ impl Journal {
         let missing: Vec<_> = missing.map(|(location, _)| *location).collect();
         let mut from_disk = Vec::new().into_iter();
         if !missing.is_empty() {
-            let _turn = self.disk_reads.acquire().await;
-            let files = self.files.clone();
-            let read = tokio::task::spawn_blocking(move || files.read(&missing));
-            from_disk = read.await.map_err(|_| StoreError::Stopped)??.into_iter();
+            let (turns, files) = (self.disk_reads.clone(), self.files.clone());
+            // In a task of its own, or a caller that is no longer polled would keep its turn.
+            let read = AbortOnDropHandle::new(tokio::spawn(async move {
+                let turn = turns.acquire_owned().await;
+                spawn_blocking(move || (files.read(&missing), turn).0).await
+            }));
+            let read = read.await.flatten().map_err(|_| StoreError::Stopped)?;
+            from_disk = read?.into_iter();
         }
         Ok(cached
             .into_iter()

@@ -228,15 +228,12 @@ proptest! {
 }
 
 #[test]
-fn five_batches_are_in_flight_at_most() {
-    let world = World::after(
-        [Step::Admit(1), Step::Send]
-            .into_iter()
-            .cycle()
-            .take(20)
-            .collect(),
-    );
-    assert_eq!(world.requests.len(), 5);
+fn the_first_batch_goes_alone_and_then_five_are_in_flight_at_most() {
+    use Step::*;
+    let eager = || [Admit(1), Send].into_iter().cycle().take(20);
+    assert_eq!(World::after(eager().collect()).requests.len(), 1);
+    let later = eager().chain([Arrive(0), Hear(0)]).chain(eager());
+    assert_eq!(World::after(later.collect()).requests.len(), 5);
 }
 
 #[test]

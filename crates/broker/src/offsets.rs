@@ -1,0 +1,105 @@
+//! Finds offsets, and puts questions to a partition through changes of its leader.
+
+use std::time::Instant;
+
+use futures_util::{StreamExt, stream};
+use millrace_cluster::Topic;
+use millrace_partition::{Found, Partition, ReadError};
+
+use crate::broker::{CONCURRENT_PARTITIONS, plan};
+use crate::{Broker, Error, ErrorKind, TopicName};
+
+/// An offset to look for.
+#[derive(Clone, Copy, Debug)]
+pub enum Target {
+    /// The first that can be read.
+    Start,
+    /// The next to be written.
+    End,
+    /// That of the first record with at least this timestamp.
+    Time(i64),
+}
+
+impl Broker {
+    /// Finds one offset in each of `partitions`, or in all if none is named. Confirmed leaders answer.
+    pub async fn find_offsets(
+        &self,
+        wanted: &TopicName,
+        mut partitions: Vec<u32>,
+        target: Target,
+    ) -> Result<Vec<(u32, Result<Found, Error>)>, Error> {
+        let topic = self
+            .topic(wanted, partitions.iter().copied().max().unwrap_or(0), 0)
+            .await?;
+        if partitions.is_empty() {
+            partitions.extend(0..topic.partitions.len() as u32);
+        }
+        let find = |partition: Partition| async move {
+            let at = |offset| Found {
+                offset,
+                timestamp: None,
+            };
+            match target {
+                Target::Start => Ok(at(partition.offsets().await?.start)),
+                Target::End => Ok(at(partition.offsets().await?.end)),
+                Target::Time(timestamp) => partition.search(timestamp).await,
+            }
+        };
+        let (topic, since) = (&topic, Some(Instant::now()));
+        let each = stream::iter(partitions).map(|partition| async move {
+            (partition, self.ask(topic, partition, since, find).await)
+        });
+        Ok(each.buffered(CONCURRENT_PARTITIONS).collect().await)
+    }
+
+    /// Asks a partition, and again if its leader changes. The wait for that counts from `since` or the first failure.
+    pub(crate) async fn ask<T, F>(
+        &self,
+        topic: &Topic,
+        partition: u32,
+        mut since: Option<Instant>,
+        call: impl Fn(Partition) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, ReadError>>,
+    {
+        let answer = async {
+            let plan = plan(topic, partition)?;
+            loop {
+                match call(self.partition(plan)).await {
+                    Ok(answer) => return Ok(answer),
+                    Err(error @ ReadError::OutOfRange { .. }) => {
+                        return Err(Error::new(ErrorKind::OffsetOutOfRange, error.to_string()));
+                    }
+                    Err(ReadError::Damaged(damage)) => {
+                        return Err(Error::damaged(damage));
+                    }
+                    Err(ReadError::Group(_)) => {
+                        let since = *since.get_or_insert_with(Instant::now);
+                        let led = self.cluster.leader_again(plan, since).await;
+                        led.map_err(Error::unavailable)?;
+                    }
+                }
+            }
+        };
+        let error: Error = match answer.await {
+            Ok(answer) => return Ok(answer),
+            Err(error) => error,
+        };
+        // A partition that is being deleted fails in other ways first.
+        match self
+            .topic(
+                &TopicName {
+                    name: topic.name.clone(),
+                    id: Some(topic.id),
+                },
+                0,
+                0,
+            )
+            .await
+        {
+            Err(deleted) if deleted.kind == ErrorKind::TopicNotFound => Err(deleted),
+            _ => Err(error.about(topic, partition)),
+        }
+    }
+}

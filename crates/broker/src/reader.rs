@@ -1,0 +1,165 @@
+//! Reads one partition, as batches or as plain records.
+
+use std::collections::VecDeque;
+use std::iter::Peekable;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use millrace_partition::Partition;
+use millrace_record::{Batch, Compression, MAX_BATCH_BYTES, Offset, Record, Records};
+use tokio::sync::OwnedSemaphorePermit;
+
+use crate::packing::record_size;
+use crate::{Broker, Error, TopicName};
+
+/// A waiting reader looks this often whether its topic still exists and its node is still in sync.
+const LOOK_AGAIN: Duration = Duration::from_secs(2);
+
+impl Broker {
+    /// A reader of one partition, from `offset` on.
+    pub async fn reader(
+        self: &Arc<Self>,
+        topic: &TopicName,
+        partition: u32,
+        offset: Offset,
+    ) -> Result<Reader, Error> {
+        let id = Some(self.topic(topic, partition, 0).await?.id);
+        let topic = TopicName {
+            name: topic.name.clone(),
+            id,
+        };
+        Ok(Reader {
+            broker: self.clone(),
+            topic,
+            partition,
+            offset,
+            leftover: None,
+        })
+    }
+}
+
+/// A place in one partition.
+pub struct Reader {
+    broker: Arc<Broker>,
+    topic: TopicName,
+    partition: u32,
+    offset: Offset,
+    /// What did not fit the last answer. Without room for it, it is read again.
+    leftover: Option<(Unpacking, OwnedSemaphorePermit)>,
+}
+
+/// One read's batches, on their way to being plain records.
+struct Unpacking {
+    current: Option<Peekable<Records>>,
+    current_bytes: usize,
+    later: VecDeque<Batch>,
+}
+
+impl Reader {
+    /// The offset that it reads next.
+    pub fn offset(&self) -> Offset {
+        self.offset
+    }
+
+    /// Waits up to `wait` until there is something to read, and returns whether there is. It takes no memory.
+    pub async fn ready(&self, wait: Duration) -> Result<bool, Error> {
+        let (offset, started) = (self.offset, Instant::now());
+        let left = || wait.saturating_sub(started.elapsed());
+        let has = |partition: Partition| async move {
+            partition.has(offset, left().min(LOOK_AGAIN)).await
+        };
+        loop {
+            let topic = self.broker.topic(&self.topic, self.partition, 0).await?;
+            let ready = self.leftover.is_some()
+                || self.broker.ask(&topic, self.partition, None, has).await?;
+            if ready || left().is_zero() {
+                return Ok(ready);
+            }
+        }
+    }
+
+    /// The next batches, up to `max_bytes` unless the first is larger.
+    pub async fn batches(&mut self, max_bytes: u32) -> Result<Vec<Batch>, Error> {
+        let batches = self.fetch(max_bytes).await?;
+        self.offset = batches.last().map_or(self.offset, Batch::end_offset);
+        Ok(batches)
+    }
+
+    /// The same for plain records. Use a reader for one or the other.
+    pub async fn records(&mut self, max_bytes: u32) -> Result<Vec<(Offset, Record)>, Error> {
+        let mut unpacking = match self.leftover.take() {
+            Some((unpacking, _room)) => unpacking,
+            None => Unpacking {
+                current: None,
+                current_bytes: 0,
+                later: self.fetch(max_bytes).await?.into(),
+            },
+        };
+        let (mut records, mut bytes) = (Vec::new(), 0);
+        while let Some(size) = unpacking.seek(self.offset, &self.broker).await? {
+            bytes += size;
+            if bytes > max_bytes as usize && !records.is_empty() {
+                let room = self.broker.leftovers.clone();
+                let room = room.try_acquire_many_owned(unpacking.bytes() as u32);
+                self.leftover = room.ok().map(|room| (unpacking, room));
+                break;
+            }
+            records.extend(unpacking.take(max_bytes));
+        }
+        self.offset = records.last().map_or(self.offset, |(last, _)| last + 1);
+        Ok(records)
+    }
+
+    async fn fetch(&self, max_bytes: u32) -> Result<Vec<Batch>, Error> {
+        let offset = self.offset;
+        let topic = self.broker.topic(&self.topic, self.partition, 0).await?;
+        let read = |partition: Partition| async move { partition.read(offset, max_bytes).await };
+        self.broker.ask(&topic, self.partition, None, read).await
+    }
+}
+
+impl Unpacking {
+    /// Moves to the first record from `wanted` on, and returns its size.
+    async fn seek(&mut self, wanted: Offset, broker: &Broker) -> Result<Option<usize>, Error> {
+        loop {
+            while let Some(current) = &mut self.current
+                && let Some(next) = current.peek()
+            {
+                let (offset, record) = next.as_ref().map_err(Error::damaged)?;
+                if *offset >= wanted {
+                    return Ok(Some(record_size(record)));
+                }
+                current.next();
+            }
+            let Some(batch) = self.later.pop_front() else {
+                return Ok(None);
+            };
+            let records = match batch.compression() {
+                Compression::None => batch.records(MAX_BATCH_BYTES),
+                _ => broker.heavy(move || batch.records(MAX_BATCH_BYTES)).await?,
+            };
+            let records = records.map_err(Error::damaged)?;
+            self.current_bytes = records.remaining_bytes();
+            self.current = Some(records.peekable());
+        }
+    }
+
+    fn take(&mut self, max_bytes: u32) -> Option<(Offset, Record)> {
+        let (offset, mut record) = self.current.as_mut()?.next()?.ok()?;
+        if self.current_bytes > max_bytes as usize {
+            // Or a small answer would keep the whole batch in memory.
+            let headers = record.headers.iter_mut().map(|header| &mut header.value);
+            let fields = headers.chain([&mut record.key, &mut record.value]);
+            fields
+                .flatten()
+                .for_each(|field| *field = Bytes::copy_from_slice(field));
+        }
+        Some((offset, record))
+    }
+
+    fn bytes(&self) -> usize {
+        let later = self.later.iter().map(|batch| batch.bytes().len());
+        self.current_bytes + later.sum::<usize>()
+    }
+}

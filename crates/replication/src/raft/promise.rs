@@ -1,0 +1,69 @@
+//! Notices a follower that has lost entries which it said it had synced. openraft would panic at such a reply.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use openraft::LogIdOptionExt;
+use openraft::errors::RPCError;
+use openraft::raft::{StreamAppendError, StreamAppendResult};
+use parking_lot::Mutex;
+
+use super::{LogId, Types, Vote};
+use crate::wire::reply;
+use crate::{GroupError, Member};
+
+/// How much of the log one follower has told this leader that it holds.
+#[derive(Default)]
+pub struct Promise {
+    latest: Mutex<Promised>,
+    reported: AtomicBool,
+}
+
+/// A promise at one moment. Each term starts without one.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Promised {
+    term: u64,
+    end: u64,
+}
+
+impl Promise {
+    /// What holds for a message that is about to be sent under `vote`.
+    pub fn of(&self, vote: Vote) -> Promised {
+        let (term, latest) = (vote.leader_id.term, *self.latest.lock());
+        let end = if latest.term == term { latest.end } else { 0 };
+        Promised { term, end }
+    }
+
+    pub fn extend(&self, Promised { term, .. }: Promised, last: Option<LogId>) {
+        let (mut latest, end) = (self.latest.lock(), last.next_index());
+        *latest = Promised { term, end }.max(*latest);
+    }
+
+    /// Reads the reply to an append.
+    pub fn check(
+        &self,
+        follower: Member,
+        promised: Promised,
+        reply: reply::Body,
+    ) -> Result<StreamAppendResult<Types>, RPCError<Types>> {
+        match reply {
+            reply::Body::Matched(matched) => {
+                let last = matched.last.map(Into::into);
+                self.extend(promised, last);
+                Ok(Ok(last))
+            }
+            reply::Body::Conflict(missing) if missing.index < promised.end => {
+                if !self.reported.swap(true, Ordering::Relaxed) {
+                    tracing::error!(
+                        "replica {} has lost entries that it had synced, and stays out of sync; stop node {}, whose data folder is an older copy or whose disk ignores syncs",
+                        follower.replica,
+                        follower.node
+                    );
+                }
+                Err(GroupError::Unavailable.into())
+            }
+            reply::Body::Conflict(id) => Ok(Err(StreamAppendError::Conflict(id.into()))),
+            reply::Body::Vote(vote) => Ok(Err(StreamAppendError::HigherVote(vote.into()))),
+            _ => Err(GroupError::Unknown.into()),
+        }
+    }
+}
