@@ -1,7 +1,9 @@
 //! The gRPC API as a client on generated stubs sees it, mostly through a node that must forward.
 
 mod bad_input;
+mod consume;
 mod fetch;
+mod groups;
 mod produce;
 mod retries;
 mod topics;

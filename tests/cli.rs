@@ -4,4 +4,5 @@ mod admin;
 mod bench;
 mod conventions;
 mod dev;
+mod groups;
 mod records;

@@ -2,4 +2,5 @@
 
 mod catch_up;
 mod crashes;
+mod groups;
 mod stragglers;

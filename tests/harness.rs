@@ -3,15 +3,19 @@
 mod api;
 mod cluster;
 mod load;
+mod member;
 mod messages;
 mod ports;
 mod process;
 mod wait;
+mod worker;
 
 pub use api::*;
 pub use cluster::*;
 pub use load::*;
+pub use member::*;
 pub use messages::*;
 pub use ports::*;
 pub use process::*;
 pub use wait::*;
+pub use worker::*;

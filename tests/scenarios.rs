@@ -1,4 +1,7 @@
 //! The behaviours that people know a log by, through the Rust client.
 
+mod consumer;
+mod groups;
+mod leaving;
 mod partitions;
 mod replication;

@@ -89,6 +89,11 @@ impl Cluster {
         self.running.remove(&id);
     }
 
+    /// Where a node takes clients.
+    pub fn address(&self, id: u32) -> String {
+        self.addresses[&id].0.to_string()
+    }
+
     /// A new client, which knows every node.
     pub fn client(&self) -> Client {
         Client::new(self.addresses.values().map(|(client, _)| client))

@@ -26,16 +26,17 @@ impl Writer {
 
     /// Creates the topic, with three replicas.
     pub async fn create(client: &Client, partitions: u32) -> Result<Self> {
-        let topic = NewTopic::new(Self::TOPIC)
-            .partitions(partitions)
-            .replicas(3);
+        Self::named(client, Self::TOPIC, partitions).await
+    }
+
+    /// The same, under another name.
+    pub async fn named(client: &Client, name: &str, partitions: u32) -> Result<Self> {
+        let topic = NewTopic::new(name).partitions(partitions).replicas(3);
         client.admin().create_topic(topic).await?;
         let mut value = vec![0; RECORD_BYTES as usize];
         fastrand::fill(&mut value);
         Ok(Self {
-            producer: client
-                .producer(Self::TOPIC, ProducerOptions::default())
-                .await?,
+            producer: client.producer(name, ProducerOptions::default()).await?,
             value: value.into(),
             acknowledged: Cell::default(),
         })

@@ -32,11 +32,12 @@ async fn a_local_run_reports_the_documented_figures_and_leaves_no_data() {
 }
 
 #[tokio::test]
-async fn a_run_against_a_cluster_deletes_its_topic() {
+async fn a_run_against_a_cluster_deletes_its_topic_and_its_group() {
     let cluster = Cluster::start(3).await;
     let bench = cluster.cli(
         "bench --partitions 2 --duration 500ms --rate 2000 --producers 2 --consumers 2 --json",
     );
     assert!(bench.succeeds().await.json()["records"].as_u64().unwrap() > 0);
     assert_eq!(cluster.api(1).list().await, []);
+    assert_eq!(cluster.client().admin().list_groups().await.unwrap(), []);
 }

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use millrace_client::TopicPartition;
 use rustix::process::Signal;
 
 use crate::harness::*;
@@ -56,6 +57,17 @@ async fn every_help_ends_with_a_working_example() {
     for (command, lines) in examples {
         for topic in api.list().await {
             api.delete(&topic.name, "").await.unwrap();
+        }
+        if command.starts_with("group") {
+            api.create("seen", 1).await;
+            let (admin, start) = (
+                cluster.client().admin(),
+                (TopicPartition::new("seen", 0), 0),
+            );
+            admin
+                .commit_offsets("email-send-group", [start])
+                .await
+                .unwrap();
         }
         if !lines.iter().any(|line| line.contains("topic create")) {
             api.create("email.send", 3).await;

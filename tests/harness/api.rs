@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use millrace_proto::v1::cluster_service_client::ClusterServiceClient;
+use millrace_proto::v1::group_service_client::GroupServiceClient;
 use millrace_proto::v1::record_service_client::RecordServiceClient;
 use millrace_proto::v1::topic_service_client::TopicServiceClient;
 use millrace_proto::v1::{self, Error, Partition, Record};
@@ -35,6 +36,10 @@ impl Api {
 
     pub fn records(&self) -> RecordServiceClient<Channel> {
         RecordServiceClient::new(self.channel.clone())
+    }
+
+    pub fn groups(&self) -> GroupServiceClient<Channel> {
+        GroupServiceClient::new(self.channel.clone())
     }
 
     pub fn topics(&self) -> TopicServiceClient<Channel> {
@@ -155,6 +160,14 @@ impl Api {
             .produce(to_partition(topic, partition, text_records(values)))
             .await;
         base_offset(&response.unwrap().results[0])
+    }
+
+    /// Appends each of `numbers` as a record of its own, to the partitions in turn.
+    pub async fn deal(&self, topic: &str, partitions: u32, numbers: Range<u32>) {
+        for number in numbers {
+            self.append(topic, number % partitions, &[&number.to_string()])
+                .await;
+        }
     }
 
     pub async fn fetch(&self, request: v1::FetchRequest) -> Result<v1::FetchResponse, Error> {

@@ -21,6 +21,10 @@ pub enum ErrorKind {
     Overloaded,
     NotConfirmed,
     Damaged,
+    GroupNotFound,
+    GroupNotEmpty,
+    MemberFenced,
+    NotOwner,
 }
 
 /// Why an operation failed.

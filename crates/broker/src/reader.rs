@@ -11,7 +11,7 @@ use millrace_record::{Batch, Compression, MAX_BATCH_BYTES, Offset, Record, Recor
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::packing::record_size;
-use crate::{Broker, Error, TopicName};
+use crate::{Broker, Error, Outflow, TopicName, Unsent};
 
 /// A waiting reader looks this often whether its topic still exists and its node is still in sync.
 const LOOK_AGAIN: Duration = Duration::from_secs(2);
@@ -37,6 +37,29 @@ impl Broker {
             leftover: None,
         })
     }
+}
+
+/// How much one read returns, and in which form. The first batch or record is always returned.
+#[derive(Clone, Copy, Debug)]
+pub struct Portion {
+    /// Batches as they are stored, rather than plain records.
+    pub batches: bool,
+    /// Roughly the most bytes.
+    pub max_bytes: u32,
+    /// The most plain records.
+    pub max_records: usize,
+}
+
+/// What one read returned. It counts against its connection until it is dropped.
+pub struct Fetched {
+    /// The batches, if those were asked for.
+    pub batches: Vec<Batch>,
+    /// Otherwise the plain records.
+    pub records: Vec<(Offset, Record)>,
+    /// The offset to read next.
+    pub next_offset: Offset,
+    /// Its share of the connection's account.
+    pub unsent: Unsent,
 }
 
 /// A place in one partition.
@@ -79,15 +102,31 @@ impl Reader {
         }
     }
 
-    /// The next batches, up to `max_bytes` unless the first is larger.
-    pub async fn batches(&mut self, max_bytes: u32) -> Result<Vec<Batch>, Error> {
-        let batches = self.fetch(max_bytes).await?;
-        self.offset = batches.last().map_or(self.offset, Batch::end_offset);
-        Ok(batches)
+    /// Reads what there is, once the connection has room. Keep to one form with one reader.
+    pub async fn read(&mut self, portion: Portion, outflow: &Outflow) -> Result<Fetched, Error> {
+        let _turn = outflow.turn().await;
+        let (mut batches, mut records) = (Vec::new(), Vec::new());
+        if portion.batches {
+            batches = self.fetch(portion.max_bytes).await?;
+            self.offset = batches.last().map_or(self.offset, Batch::end_offset);
+        } else {
+            records = self.records(portion.max_bytes, portion.max_records).await?;
+        }
+        let sizes = records.iter().map(|(_, record)| record_size(record));
+        let sizes = sizes.chain(batches.iter().map(|batch| batch.bytes().len()));
+        Ok(Fetched {
+            unsent: outflow.hold(sizes.sum::<usize>() + size_of_val(&records[..])),
+            next_offset: self.offset,
+            batches,
+            records,
+        })
     }
 
-    /// The same for plain records. Use a reader for one or the other.
-    pub async fn records(&mut self, max_bytes: u32) -> Result<Vec<(Offset, Record)>, Error> {
+    async fn records(
+        &mut self,
+        max_bytes: u32,
+        max_records: usize,
+    ) -> Result<Vec<(Offset, Record)>, Error> {
         let mut unpacking = match self.leftover.take() {
             Some((unpacking, _room)) => unpacking,
             None => Unpacking {
@@ -99,7 +138,7 @@ impl Reader {
         let (mut records, mut bytes) = (Vec::new(), 0);
         while let Some(size) = unpacking.seek(self.offset, &self.broker).await? {
             bytes += size;
-            if bytes > max_bytes as usize && !records.is_empty() {
+            if (bytes > max_bytes as usize || records.len() >= max_records) && !records.is_empty() {
                 let room = self.broker.leftovers.clone();
                 let room = room.try_acquire_many_owned(unpacking.bytes() as u32);
                 self.leftover = room.ok().map(|room| (unpacking, room));

@@ -1,5 +1,6 @@
-//! Topics and the cluster's status.
+//! Topics and the cluster's status. `groups` has the consumer groups.
 
+mod groups;
 mod types;
 
 use std::sync::Arc;
@@ -7,6 +8,7 @@ use std::sync::Arc;
 use millrace_proto::v1;
 use tokio::time::{Instant, sleep, timeout_at};
 
+pub use self::groups::{Group, GroupDescription, GroupMember, GroupProgress, GroupState};
 pub use self::types::{
     ClusterStatus, ConfigChange, CreatedTopic, NewTopic, NodeStatus, PartitionDescription, Topic,
     TopicDescription,
@@ -16,7 +18,14 @@ use crate::node::Node;
 use crate::routes::Routes;
 use crate::{Client, Error, ErrorCode, PartitionOffset, StartAt, offsets};
 
-/// Manages topics, and reports on the cluster.
+/// What a change is made to.
+#[derive(Clone, Copy)]
+enum Subject<'a> {
+    Topic(&'a str),
+    Group(&'a str),
+}
+
+/// Manages topics and groups, and reports on the cluster.
 ///
 /// Every call is retried, on any node, until the client's timeout. A change is visible through every live node once
 /// it has succeeded. If one fails, [`Error::outcome_unknown`] says whether it may have been made.
@@ -35,7 +44,7 @@ impl Admin {
     /// If an attempt's answer is lost and the next finds the topic there, it is taken to be this call's.
     pub async fn create_topic(&self, topic: NewTopic) -> Result<CreatedTopic, Error> {
         let NewTopic(request) = &topic;
-        let change = self.change(&request.name, |node, in_doubt| async move {
+        let change = self.change(Subject::Topic(&request.name), |node, in_doubt| async move {
             let mut request = request.clone();
             request.if_not_exists |= in_doubt;
             let response = node.answer(node.topics().create_topic(request).await)?;
@@ -86,7 +95,7 @@ impl Admin {
             name: name.into(),
             ..change.0
         };
-        let change = self.change(name, |node, _| async move {
+        let change = self.change(Subject::Topic(name), |node, _| async move {
             node.answer(node.topics().alter_topic(request.clone()).await)
         });
         Topic::from_node(change.await?.topic)
@@ -96,7 +105,7 @@ impl Admin {
     ///
     /// A key's later records may then go to another partition than its earlier ones.
     pub async fn resize_topic(&self, name: &str, partition_count: u32) -> Result<Topic, Error> {
-        let change = self.change(name, |node, _| async move {
+        let change = self.change(Subject::Topic(name), |node, _| async move {
             let request = v1::ResizeTopicRequest {
                 name: name.into(),
                 partition_count,
@@ -112,7 +121,7 @@ impl Admin {
             name: name.into(),
             topic_id: Routes::fetch(&self.client, name).await?.topic.id,
         };
-        let change = self.change(name, |node, in_doubt| async move {
+        let change = self.change(Subject::Topic(name), |node, in_doubt| async move {
             match node.answer(node.topics().delete_topic(request.clone()).await) {
                 Err(error) if in_doubt && error.code() == ErrorCode::TopicNotFound => Ok(()),
                 answer => answer.map(drop),
@@ -165,7 +174,7 @@ impl Admin {
     /// Makes a change through one node at a time. `call` is told whether an earlier attempt may have made it.
     async fn change<T, F>(
         &self,
-        topic: &str,
+        subject: Subject<'_>,
         call: impl Fn(Arc<Node>, bool) -> F,
     ) -> Result<T, Error>
     where
@@ -173,7 +182,7 @@ impl Admin {
     {
         let timeout = self.client.timeout;
         let deadline = Instant::now() + timeout;
-        let mut node = self.live_node(topic).await?;
+        let mut node = self.live_node(subject).await?;
         let (mut failure, mut in_doubt) = (None, false);
         loop {
             let answer = timeout_at(deadline, call(node.clone(), in_doubt)).await;
@@ -181,8 +190,12 @@ impl Admin {
                 Ok(Ok(answer)) => return Ok(answer),
                 Ok(Err(error)) => error,
                 Err(_) => {
+                    let (kind, name) = match subject {
+                        Subject::Topic(name) => ("topic", name),
+                        Subject::Group(name) => ("group", name),
+                    };
                     let message = format!(
-                        "the change to topic {topic:?} was not confirmed; see `millrace cluster status`"
+                        "the change to {kind} {name:?} was not confirmed; see `millrace cluster status`"
                     );
                     let silence = Error::passing(ErrorCode::NotConfirmed, message);
                     return Err(failure.unwrap_or(silence).with_doubt(true).after(timeout));
@@ -196,7 +209,7 @@ impl Admin {
             self.client.demote(&node);
             let next = timeout_at(deadline, async {
                 sleep(RETRY_PAUSE).await;
-                self.live_node(topic).await
+                self.live_node(subject).await
             });
             let Ok(Ok(next)) = next.await else {
                 return Err(error.with_doubt(in_doubt).after(timeout));
@@ -206,9 +219,15 @@ impl Admin {
     }
 
     /// A node that has just answered, so that a dead or frozen one does not leave a change in doubt.
-    async fn live_node(&self, topic: &str) -> Result<Arc<Node>, Error> {
+    async fn live_node(&self, subject: Subject<'_>) -> Result<Arc<Node>, Error> {
         let probe = self.client.ask(|node| async move {
-            match Routes::ask(&self.client, node.clone(), topic).await {
+            let answer = match subject {
+                Subject::Topic(name) => Routes::ask(&self.client, node.clone(), name)
+                    .await
+                    .map(drop),
+                Subject::Group(name) => groups::offsets(&node, name).await.map(drop),
+            };
+            match answer {
                 Err(error) if error.is_retriable() => Err(error),
                 _ => Ok(node),
             }

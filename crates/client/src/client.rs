@@ -10,10 +10,13 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
 use crate::node::{Node, endpoint};
-use crate::{Admin, Error, ErrorCode, Producer, ProducerOptions, Reader, StartAt, TopicReader};
+use crate::{
+    Admin, Consumer, ConsumerOptions, Error, ErrorCode, Producer, ProducerOptions, Reader, StartAt,
+    TopicReader,
+};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 /// How long a node may be silent before the next one is asked as well.
 const PATIENCE: Duration = Duration::from_millis(200);
 /// The pause before a failed call is made again.
@@ -58,7 +61,7 @@ impl Client {
         endpoint(address).map(drop)
     }
 
-    /// Manages topics, and reports on the cluster.
+    /// Manages topics and groups, and reports on the cluster.
     pub fn admin(&self) -> Admin {
         Admin::new(self.clone())
     }
@@ -66,6 +69,19 @@ impl Client {
     /// Starts a producer for `topic`, which must exist.
     pub async fn producer(&self, topic: &str, options: ProducerOptions) -> Result<Producer, Error> {
         Producer::start(self, topic, options).await
+    }
+
+    /// Joins `group`, which is created if need be, to read `topics`. It returns before partitions are assigned.
+    ///
+    /// A topic need not exist. One that is created later is read from its start, and so is a partition that is added.
+    pub async fn consumer(
+        &self,
+        group: &str,
+        topics: impl IntoIterator<Item = impl Into<String>>,
+        options: ConsumerOptions,
+    ) -> Result<Consumer, Error> {
+        let topics = topics.into_iter().map(Into::into).collect();
+        Consumer::join(self, group, topics, options).await
     }
 
     /// Starts reading one partition. [`StartAt::End`] is the end as it stands during this call.
@@ -85,6 +101,13 @@ impl Client {
     /// [`StartAt::End`] is the end as it stands during this call, so it needs a leader for every partition.
     pub async fn topic_reader(&self, topic: &str, start: StartAt) -> Result<TopicReader, Error> {
         TopicReader::open(self, topic, start).await
+    }
+
+    /// A client with no connections, whose first choice is the server that `choice` picks.
+    pub(crate) fn apart(&self, choice: usize) -> Self {
+        let mut servers = self.servers.to_vec();
+        servers.rotate_left(choice % self.servers.len().max(1));
+        Self::new(servers).with_timeout(self.timeout)
     }
 
     /// The node at `address`, which becomes a candidate for later calls.

@@ -47,6 +47,14 @@ pub enum ErrorCode {
     NotConfirmed,
     /// Stored bytes failed their checksum, and were not served.
     Damaged,
+    /// No group has that name.
+    GroupNotFound,
+    /// The group has members, and only they may change it.
+    GroupNotEmpty,
+    /// The consumer lost all its partitions: it was silent, or made no progress, for too long.
+    MemberFenced,
+    /// The consumer does not own the partition.
+    NotOwner,
     /// No node could be reached, or none answered.
     Unreachable,
     /// The producer was dropped before the record was acknowledged.
@@ -172,6 +180,10 @@ impl Error {
             v1::ErrorCode::Overloaded => ErrorCode::Overloaded,
             v1::ErrorCode::NotConfirmed => ErrorCode::NotConfirmed,
             v1::ErrorCode::Damaged => ErrorCode::Damaged,
+            v1::ErrorCode::GroupNotFound => ErrorCode::GroupNotFound,
+            v1::ErrorCode::GroupNotEmpty => ErrorCode::GroupNotEmpty,
+            v1::ErrorCode::MemberFenced => ErrorCode::MemberFenced,
+            v1::ErrorCode::NotOwner => ErrorCode::NotOwner,
         };
         Self {
             code,

@@ -1,4 +1,4 @@
-//! The Rust client for Millrace: a producer, readers and an admin client, over the public gRPC API.
+//! The Rust client for Millrace: a producer, a group consumer, readers and an admin client, over the public gRPC API.
 //!
 //! It knows nothing of how a node works, and needs a Tokio runtime. Start with [`Client`].
 //!
@@ -22,7 +22,9 @@
 //! ```
 
 mod admin;
+mod chunk;
 mod client;
+mod consumer;
 mod error;
 mod node;
 mod offsets;
@@ -32,13 +34,14 @@ mod record;
 mod routes;
 
 pub use admin::{
-    Admin, ClusterStatus, ConfigChange, CreatedTopic, NewTopic, NodeStatus, PartitionDescription,
-    Topic, TopicDescription,
+    Admin, ClusterStatus, ConfigChange, CreatedTopic, Group, GroupDescription, GroupMember,
+    GroupProgress, GroupState, NewTopic, NodeStatus, PartitionDescription, Topic, TopicDescription,
 };
 pub use client::Client;
+pub use consumer::{Assignor, CloseError, CommitMode, Consumer, ConsumerOptions, Event};
 pub use error::{Error, ErrorCode};
 pub use millrace_record::{Compression, Header, Offset};
-pub use offsets::{PartitionOffset, StartAt};
+pub use offsets::{PartitionOffset, StartAt, TopicPartition};
 pub use producer::{Delivery, Partitioner, Producer, ProducerOptions, Stored};
 pub use reader::{Reader, TopicReader};
 pub use record::{Record, StoredRecord};

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_proto::v1::cluster_service_client::ClusterServiceClient;
+use millrace_proto::v1::group_service_client::GroupServiceClient;
 use millrace_proto::v1::record_service_client::RecordServiceClient;
 use millrace_proto::v1::topic_service_client::TopicServiceClient;
 use parking_lot::Mutex;
@@ -75,6 +76,10 @@ impl Node {
 
     pub fn topics(&self) -> TopicServiceClient<Channel> {
         TopicServiceClient::new(self.calls.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+
+    pub fn groups(&self) -> GroupServiceClient<Channel> {
+        GroupServiceClient::new(self.calls.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
     pub fn records(&self) -> RecordServiceClient<Channel> {

@@ -1,10 +1,43 @@
 //! Places in a partition, and their offsets.
 
+use std::fmt;
+use std::sync::Arc;
+
 use millrace_proto::v1::list_offsets_request::Target;
 use millrace_proto::v1::{self, partition_offset};
 use millrace_record::Offset;
 
 use crate::{Client, Error};
+
+/// One partition of one topic. It prints as `email.send-0`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub struct TopicPartition {
+    /// The topic's name.
+    pub topic: Arc<str>,
+    /// The partition.
+    pub partition: u32,
+}
+
+impl TopicPartition {
+    /// That partition of that topic.
+    pub fn new(topic: impl Into<Arc<str>>, partition: u32) -> Self {
+        Self {
+            topic: topic.into(),
+            partition,
+        }
+    }
+
+    pub(crate) fn from_node(named: &v1::TopicPartition) -> Self {
+        Self::new(named.topic.as_str(), named.partition)
+    }
+}
+
+impl fmt::Display for TopicPartition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.topic, self.partition)
+    }
+}
 
 /// A place in a partition.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -7,7 +7,8 @@ use std::fmt;
 use futures_util::StreamExt;
 use futures_util::stream::{BoxStream, SelectAll};
 
-use self::feed::{Chunk, Feed};
+use self::feed::Feed;
+use crate::chunk::Chunk;
 use crate::routes::RouteWatch;
 use crate::{Client, Error, Offset, StartAt, StoredRecord, offsets};
 

@@ -1,7 +1,11 @@
 //! A record as it is sent, and as it is read back.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use millrace_record::{Header, Offset, now_ms};
+
+use crate::TopicPartition;
 
 /// A record to send. The default one has no key and no value, which is distinct from empty ones.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -61,6 +65,8 @@ impl Record {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StoredRecord {
+    /// The topic that holds it.
+    pub topic: Arc<str>,
     /// The partition that holds it.
     pub partition: u32,
     /// Its place in the partition.
@@ -73,6 +79,13 @@ pub struct StoredRecord {
     pub value: Option<Bytes>,
     /// In the order sent.
     pub headers: Vec<Header>,
+}
+
+impl StoredRecord {
+    /// Its topic and partition.
+    pub fn topic_partition(&self) -> TopicPartition {
+        TopicPartition::new(self.topic.clone(), self.partition)
+    }
 }
 
 impl From<StoredRecord> for Record {

@@ -26,9 +26,21 @@ const LEADER_WAIT: Duration = Duration::from_secs(3);
 /// The pause before a leader that has refused a request is looked for again.
 const RETRY_PAUSE: Duration = Duration::from_millis(25);
 
-/// Makes the state machine of a partition's replica on this node.
-pub type OpenReplica =
-    Box<dyn Fn(ReplicaId) -> BoxFuture<'static, io::Result<Arc<dyn StateMachine>>> + Send + Sync>;
+/// What a Raft group replicates, besides the metadata.
+#[derive(Clone, Copy, Debug)]
+pub enum Replicated {
+    /// A partition of a topic.
+    Partition,
+    /// A shard of the coordinator.
+    Shard,
+}
+
+/// Makes the state machine of a replica on this node.
+pub type OpenReplica = Box<
+    dyn Fn(Replicated, ReplicaId) -> BoxFuture<'static, io::Result<Arc<dyn StateMachine>>>
+        + Send
+        + Sync,
+>;
 
 /// What a node is told about its cluster.
 #[derive(Clone, Debug)]
@@ -110,6 +122,10 @@ impl Cluster {
             .open(metadata.plan.clone(), own, metadata.clone())
             .await;
         opened.map_err(|error| JoinError::Metadata(error.to_string()))?;
+        let shards = metadata.state.read().shards.clone();
+        for plan in shards {
+            self.open_own(Replicated::Shard, plan, &open_replica).await;
+        }
         drop(self.metadata.set(metadata.clone()));
         tracing::info!("node {node} is a member of cluster {cluster}");
         let (_, (), never) = tokio::try_join!(

@@ -21,6 +21,8 @@ use crate::wire::{Founding, IntroduceRequest, Introduction};
 use crate::{Cluster, JoinError};
 
 const KEY: &[u8] = b"founding";
+/// It divides evenly among one to four nodes, and six.
+const COORDINATOR_SHARDS: u32 = 12;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(100);
 /// A wait for peers is logged after this long.
@@ -139,6 +141,7 @@ impl Introduction {
         Ok(founds.then(|| Founding {
             cluster: Uuid::new_v4().to_string(),
             incarnations: agreed,
+            coordinator_shards: COORDINATOR_SHARDS,
         }))
     }
 }

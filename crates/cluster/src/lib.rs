@@ -4,6 +4,7 @@
 //! `state` is what its Raft group replicates, and `reconcile` makes a node's replicas match that.
 
 mod admin;
+mod catalog;
 mod cluster;
 mod error;
 mod founding;
@@ -21,7 +22,8 @@ mod wire {
 }
 
 pub use admin::NewTopic;
-pub use cluster::{Cluster, ClusterSettings, OpenReplica};
+pub use catalog::Catalog;
+pub use cluster::{Cluster, ClusterSettings, OpenReplica, Replicated};
 pub use error::{ClusterError, JoinError};
 pub use status::{NodeStatus, Status};
-pub use topic::{Topic, nearest};
+pub use topic::{Topic, check_name, nearest};

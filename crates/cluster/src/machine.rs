@@ -1,5 +1,8 @@
 //! This node's replica of the metadata.
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Release;
+
 use bytes::Bytes;
 use millrace_record::NodeId;
 use millrace_replication::{
@@ -22,6 +25,8 @@ pub struct Metadata {
     pub state: RwLock<State>,
     /// Wakes the reconciler.
     pub changed: Notify,
+    /// Rises after every change.
+    pub version: AtomicU64,
 }
 
 impl Metadata {
@@ -41,7 +46,13 @@ impl Metadata {
             },
             state: RwLock::new(State::founded(founding)),
             changed: Notify::new(),
+            version: AtomicU64::new(0),
         }
+    }
+
+    fn announce(&self) {
+        self.version.fetch_add(1, Release);
+        self.changed.notify_one();
     }
 }
 
@@ -58,7 +69,7 @@ impl StateMachine for Metadata {
             .write()
             .take_changes()
             .for_each(|(key, value)| changes.set(Space::State, &key, value));
-        self.changed.notify_one();
+        self.announce();
     }
 
     fn export(&self) -> StateKeys {
@@ -67,7 +78,7 @@ impl StateMachine for Metadata {
 
     fn restore(&self, keys: &StateKeys) -> Result<(), Unreadable> {
         *self.state.write() = State::restore(keys)?;
-        self.changed.notify_one();
+        self.announce();
         Ok(())
     }
 }

@@ -12,7 +12,7 @@ use crate::machine::Metadata;
 use crate::state::LEVEL;
 use crate::wire::command::Kind;
 use crate::wire::{ConfirmRemoved, NodeRecord};
-use crate::{Cluster, JoinError, OpenReplica};
+use crate::{Cluster, JoinError, OpenReplica, Replicated};
 
 /// The pause after a step that needed the metadata's leader and did not get it.
 const PAUSE: Duration = Duration::from_millis(200);
@@ -42,7 +42,8 @@ impl Cluster {
                         next = GroupId(plan.id.0 + 1);
                         let _alone = turn.lock().await;
                         if metadata.state.read().groups.contains_key(&plan.id) {
-                            self.open_own(plan, &open_replica).await;
+                            self.open_own(Replicated::Partition, plan, &open_replica)
+                                .await;
                         }
                     }
                     None => {
@@ -69,7 +70,12 @@ impl Cluster {
         }
     }
 
-    async fn open_own(&self, plan: GroupPlan, open_replica: &OpenReplica) {
+    pub(crate) async fn open_own(
+        &self,
+        kind: Replicated,
+        plan: GroupPlan,
+        open_replica: &OpenReplica,
+    ) {
         let Some(own) = plan
             .members
             .iter()
@@ -80,7 +86,7 @@ impl Cluster {
         };
         let opened = async {
             self.replication
-                .open(plan, own, open_replica(own).await?)
+                .open(plan, own, open_replica(kind, own).await?)
                 .await
         };
         if let Err(error) = opened.await {

@@ -20,12 +20,15 @@ use keys::Key;
 
 /// The highest cluster level that this release supports.
 pub const LEVEL: u32 = 1;
+const SHARD_REPLICAS: usize = 3;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct State {
     counters: Counters,
     pub nodes: BTreeMap<NodeId, NodeRecord>,
     pub topics: BTreeMap<String, Arc<Topic>>,
+    /// The coordinator's Raft groups.
+    pub shards: Vec<GroupPlan>,
     /// Replicas of deleted topics, until their nodes confirm that they are gone.
     pub doomed: BTreeMap<ReplicaId, NodeId>,
     // The rest is derived from the above.
@@ -64,6 +67,12 @@ impl State {
             );
             state.loads.insert(NodeId(id), Load::default());
         }
+        let nodes = || founding.incarnations.keys().copied();
+        for shard in 0..founding.coordinator_shards as usize {
+            let replicas = SHARD_REPLICAS.min(nodes().len());
+            let (id, members) = state.new_group(nodes().cycle().skip(shard).take(replicas));
+            state.shards.push(plan(id, members));
+        }
         state.changed = state.keys().collect();
         state
     }
@@ -71,6 +80,11 @@ impl State {
     /// The producer ids that nodes have reserved.
     pub fn producer_ids(&self) -> Range<i64> {
         self.counters.first_producer_id..self.counters.next_producer_id
+    }
+
+    /// The id that the next Raft group or replica will get.
+    pub fn horizon(&self) -> u64 {
+        self.counters.next_id
     }
 
     pub fn apply(&mut self, command: Kind) -> Result<Outcome, Unreadable> {
@@ -180,14 +194,7 @@ impl State {
 
     fn add_partitions(&mut self, topic: &mut Topic, placements: Vec<Placement>) {
         for Placement { nodes } in placements {
-            let group = GroupId(self.next_id());
-            let members = nodes
-                .into_iter()
-                .map(|node| Member {
-                    replica: ReplicaId(self.next_id()),
-                    node: NodeId(node),
-                })
-                .collect();
+            let (group, members) = self.new_group(nodes);
             self.changed
                 .insert(Key::Partition(topic.id, topic.partitions.len() as u32));
             topic.partitions.push(self.add_group(group, members));
@@ -195,12 +202,17 @@ impl State {
         topic.layouts.push(topic.partitions.len() as u32);
     }
 
+    fn new_group(&mut self, nodes: impl IntoIterator<Item = u32>) -> (GroupId, Vec<Member>) {
+        let id = GroupId(self.next_id());
+        let members = nodes.into_iter().map(|node| Member {
+            replica: ReplicaId(self.next_id()),
+            node: NodeId(node),
+        });
+        (id, members.collect())
+    }
+
     fn add_group(&mut self, id: GroupId, members: Vec<Member>) -> GroupPlan {
-        let plan = GroupPlan {
-            id,
-            voters: members.len(),
-            members,
-        };
+        let plan = plan(id, members);
         self.count(&plan, 1);
         self.groups.insert(id, plan.clone());
         plan
@@ -228,6 +240,14 @@ impl State {
     fn insert(&mut self, topic: Topic) {
         self.names.insert(topic.id, topic.name.clone());
         self.topics.insert(topic.name.clone(), Arc::new(topic));
+    }
+}
+
+fn plan(id: GroupId, members: Vec<Member>) -> GroupPlan {
+    GroupPlan {
+        id,
+        voters: members.len(),
+        members,
     }
 }
 

@@ -1,6 +1,6 @@
 //! The cluster's health, as this node sees it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_record::NodeId;
 use millrace_replication::GroupPlan;
@@ -92,6 +92,10 @@ impl Cluster {
                 .or_else(behind)
                 .map(|problem| format!("the metadata: {problem}")),
         );
+        let shards = state.shards.iter();
+        let troubles = BTreeSet::from_iter(shards.filter_map(|plan| self.group_problem(plan)));
+        let about_groups = |problem| format!("the coordinator of consumer groups: {problem}");
+        problems.extend(troubles.into_iter().map(about_groups));
         for topic in state.topics.values() {
             let mut troubled = BTreeMap::<_, Vec<_>>::new();
             for (partition, plan) in topic.partitions.iter().enumerate() {

@@ -92,6 +92,7 @@ fn shortened(text: &str) -> &str {
     &text[..text.floor_char_boundary(MAX_NAME_CHARACTERS + 1)]
 }
 
+/// Checks that a topic could have this name.
 pub fn check_name(name: &str) -> Result<(), ClusterError> {
     let fault = if let Some(bad) = name
         .chars()
@@ -175,6 +176,11 @@ pub struct Topic {
 }
 
 impl Topic {
+    /// A number that no other topic has had, and that is higher for a later one.
+    pub fn serial(&self) -> u64 {
+        self.partitions.first().map_or(0, |first| first.id.0)
+    }
+
     /// 1 when created, and one more after each resize.
     pub fn layout_epoch(&self) -> u32 {
         self.layouts.len() as u32

@@ -1,8 +1,14 @@
 //! What several services translate alike.
 
-use millrace_broker::{Error, ErrorKind, Topic, TopicName};
-use millrace_proto::v1::{self, ErrorCode, Outcome};
+use millrace_broker::groups::{GroupOffset, TopicPartition};
+use millrace_broker::{Error, ErrorKind, Fetched, Portion, Target, Topic, TopicName, Unsent};
+use millrace_proto::v1::{self, ErrorCode, Format, Outcome, Position};
+use millrace_record::Batch;
 use tonic::Status;
+
+const DEFAULT_BYTES: u32 = 1 << 20;
+/// Leaves a response well under the 4 MiB that gRPC clients accept by default.
+const MAX_BYTES: u32 = 3 << 20;
 
 pub fn error(error: Error) -> v1::Error {
     let code = match error.kind {
@@ -20,6 +26,10 @@ pub fn error(error: Error) -> v1::Error {
         ErrorKind::Overloaded => ErrorCode::Overloaded,
         ErrorKind::NotConfirmed => ErrorCode::NotConfirmed,
         ErrorKind::Damaged => ErrorCode::Damaged,
+        ErrorKind::GroupNotFound => ErrorCode::GroupNotFound,
+        ErrorKind::GroupNotEmpty => ErrorCode::GroupNotEmpty,
+        ErrorKind::MemberFenced => ErrorCode::MemberFenced,
+        ErrorKind::NotOwner => ErrorCode::NotOwner,
     };
     let outcome = if error.outcome_unknown() {
         Outcome::Unknown
@@ -57,6 +67,72 @@ pub fn topic(topic: &Topic) -> v1::Topic {
             .map(|(name, value)| (name.into(), value.into()))
             .collect(),
         layout_epoch: topic.layout_epoch(),
+    }
+}
+
+pub fn position(position: i32) -> Result<Target, Error> {
+    match Position::try_from(position) {
+        Ok(Position::Start) => Ok(Target::Start),
+        Ok(Position::End | Position::Unspecified) => Ok(Target::End),
+        Err(_) => Err(Error::invalid(format!(
+            "there is no position {position}; ask for the start or the end"
+        ))),
+    }
+}
+
+pub fn portion(format: i32, max_bytes: u32, max_records: usize) -> Result<Portion, Error> {
+    let unknown = |_| format!("there is no format {format}; ask for records or batches");
+    let format = Format::try_from(format).map_err(unknown);
+    Ok(Portion {
+        batches: format.map_err(Error::invalid)? == Format::Batches,
+        max_bytes: given(max_bytes).unwrap_or(DEFAULT_BYTES).min(MAX_BYTES),
+        max_records,
+    })
+}
+
+pub fn fetched(fetched: Fetched) -> (v1::FetchResponse, Unsent) {
+    let records = fetched.records.into_iter();
+    let response = v1::FetchResponse {
+        records: records
+            .map(|(offset, record)| v1::Record::stored(offset, record))
+            .collect(),
+        batches: fetched.batches.into_iter().map(Batch::into_bytes).collect(),
+        next_offset: fetched.next_offset,
+    };
+    (response, fetched.unsent)
+}
+
+pub fn read_partition(named: v1::TopicPartition) -> Result<TopicPartition, Error> {
+    Ok(TopicPartition {
+        topic: topic_name(named.topic, &named.topic_id)?,
+        partition: named.partition,
+    })
+}
+
+pub fn read_offsets(offsets: Vec<v1::GroupOffset>) -> Result<Vec<GroupOffset>, Error> {
+    let read = |offset: v1::GroupOffset| {
+        Ok(GroupOffset {
+            partition: read_partition(offset.partition.unwrap_or_default())?,
+            offset: offset.offset,
+            metadata: offset.metadata,
+        })
+    };
+    offsets.into_iter().map(read).collect()
+}
+
+pub fn partition(TopicPartition { topic, partition }: TopicPartition) -> v1::TopicPartition {
+    v1::TopicPartition {
+        topic: topic.name,
+        partition,
+        topic_id: topic.id.map(|id| id.to_string()).unwrap_or_default(),
+    }
+}
+
+pub fn offset(offset: GroupOffset) -> v1::GroupOffset {
+    v1::GroupOffset {
+        partition: Some(partition(offset.partition)),
+        offset: offset.offset,
+        metadata: offset.metadata,
     }
 }
 

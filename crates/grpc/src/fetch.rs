@@ -4,11 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
-use millrace_broker::{Broker, Error, Outflow, Reader, Unsent};
-use millrace_proto::v1::{
-    FetchRequest, FetchResponse, FetchStreamRequest, FetchStreamResponse, Format, Record,
-};
-use millrace_record::Batch;
+use millrace_broker::{Broker, Error, Outflow, Portion, Reader, Unsent};
+use millrace_proto::v1::{FetchRequest, FetchResponse, FetchStreamRequest, FetchStreamResponse};
 use prost::Message;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
@@ -16,16 +13,12 @@ use tonic::{Status, Streaming};
 
 use crate::convert::{self, status};
 
-const DEFAULT_BYTES: u32 = 1 << 20;
-/// Leaves a response well under the 4 MiB that gRPC clients accept by default.
-const MAX_BYTES: u32 = 3 << 20;
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
 struct Fetcher {
     reader: Reader,
     outflow: Outflow,
-    format: Format,
-    max_bytes: u32,
+    portion: Portion,
 }
 
 impl Fetcher {
@@ -34,13 +27,7 @@ impl Fetcher {
         outflow: Outflow,
         request: FetchRequest,
     ) -> Result<Self, Error> {
-        let unknown = |_| {
-            Error::invalid(format!(
-                "there is no format {}; ask for records or batches",
-                request.format
-            ))
-        };
-        let format = Format::try_from(request.format).map_err(unknown)?;
+        let portion = convert::portion(request.format, request.max_bytes, usize::MAX)?;
         let topic = convert::topic_name(request.topic, &request.topic_id)?;
         let reader = broker
             .reader(&topic, request.partition, request.offset)
@@ -48,33 +35,19 @@ impl Fetcher {
         Ok(Self {
             reader,
             outflow,
-            format,
-            max_bytes: convert::given(request.max_bytes)
-                .unwrap_or(DEFAULT_BYTES)
-                .min(MAX_BYTES),
+            portion,
         })
     }
 
     async fn next(&mut self, wait: Duration) -> Result<(FetchResponse, Unsent), Error> {
-        let mut response = FetchResponse::default();
         if self.reader.ready(wait).await? {
-            let _turn = self.outflow.turn().await;
-            if self.format == Format::Batches {
-                let batches = self.reader.batches(self.max_bytes).await?;
-                response.batches = batches.into_iter().map(Batch::into_bytes).collect();
-            } else {
-                let records = self.reader.records(self.max_bytes).await?.into_iter();
-                response.records = records
-                    .map(|(offset, record)| Record::stored(offset, record))
-                    .collect();
-            }
-            response.next_offset = self.reader.offset();
-            let unsent = self
-                .outflow
-                .hold(response.encoded_len() + size_of_val(&response.records[..]));
-            return Ok((response, unsent));
+            let fetched = self.reader.read(self.portion, &self.outflow).await;
+            return fetched.map(convert::fetched);
         }
-        response.next_offset = self.reader.offset();
+        let response = FetchResponse {
+            next_offset: self.reader.offset(),
+            ..FetchResponse::default()
+        };
         Ok((response, self.outflow.hold(0)))
     }
 }

@@ -3,8 +3,10 @@
 //! Start with [`serve`]. Each service has a module.
 
 mod cluster;
+mod consume;
 mod convert;
 mod fetch;
+mod groups;
 mod produce;
 mod records;
 mod server;

@@ -8,9 +8,9 @@ use millrace_broker::{Error, Target};
 use millrace_proto::v1::record_service_server::RecordService;
 use millrace_proto::v1::{
     CreateProducerRequest, CreateProducerResponse, FetchRequest, FetchResponse, FetchStreamRequest,
-    FetchStreamResponse, ListOffsetsRequest, ListOffsetsResponse, PartitionOffset, Position,
-    ProduceRequest, ProduceResponse, ProduceStreamRequest, ProduceStreamResponse,
-    list_offsets_request, partition_offset,
+    FetchStreamResponse, ListOffsetsRequest, ListOffsetsResponse, PartitionOffset, ProduceRequest,
+    ProduceResponse, ProduceStreamRequest, ProduceStreamResponse, list_offsets_request,
+    partition_offset,
 };
 use tonic::{Request, Response, Status, Streaming};
 
@@ -50,7 +50,7 @@ impl RecordService for Front {
     }
 
     async fn fetch(&self, request: Request<FetchRequest>) -> Reply<FetchResponse> {
-        let outflow = wire::outflow(request.extensions());
+        let outflow = wire::caller(request.extensions()).outflow;
         let fetched = fetch::once(&self.0, outflow, request.into_inner()).await;
         let (response, unsent) = fetched.map_err(status)?;
         let mut response = Response::new(response);
@@ -62,7 +62,7 @@ impl RecordService for Front {
         &self,
         requests: Request<Streaming<FetchStreamRequest>>,
     ) -> Reply<Self::FetchStreamStream> {
-        let outflow = wire::outflow(requests.extensions());
+        let outflow = wire::caller(requests.extensions()).outflow;
         let responses = fetch::stream(&self.0, outflow, requests.into_inner()).await?;
         Ok(Response::new(responses.boxed()))
     }
@@ -85,15 +85,7 @@ impl RecordService for Front {
         let target = match target {
             Some(list_offsets_request::Target::Timestamp(timestamp)) => Target::Time(timestamp),
             Some(list_offsets_request::Target::Position(position)) => {
-                match Position::try_from(position) {
-                    Ok(Position::Start) => Target::Start,
-                    Ok(Position::End | Position::Unspecified) => Target::End,
-                    Err(_) => {
-                        return Err(status(Error::invalid(format!(
-                            "there is no position {position}; ask for the start or the end"
-                        ))));
-                    }
-                }
+                convert::position(position).map_err(status)?
             }
             None => Target::End,
         };

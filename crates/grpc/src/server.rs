@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::Stream;
-use millrace_broker::{Broker, Outflow};
+use millrace_broker::{Broker, Caller};
 use millrace_proto::v1::cluster_service_server::{self, ClusterServiceServer};
+use millrace_proto::v1::group_service_server::{self, GroupServiceServer};
 use millrace_proto::v1::record_service_server::{self, RecordServiceServer};
 use millrace_proto::v1::topic_service_server::{self, TopicServiceServer};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -28,8 +29,13 @@ const FRAME_BYTES: u32 = 1 << 20;
 const MAX_CALLS_PER_CONNECTION: u32 = 16_384;
 /// The largest request that carries no records.
 const MAX_ADMIN_REQUEST_BYTES: usize = 64 << 10;
-/// A client that answers no ping is dropped.
-const PING_INTERVAL: Duration = Duration::from_secs(30);
+/// Room to name every partition of the largest cluster.
+const MAX_GROUP_REQUEST_BYTES: usize = 8 << 20;
+/// A quiet connection is pinged this often, well within the shortest session timeout: the answers show that its
+/// members are alive.
+const PING_INTERVAL: Duration = Duration::from_millis(400);
+/// A client that answers no ping for this long is dropped.
+const PING_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Serves `connections` until `stop` is cancelled and their calls have ended.
 pub async fn serve<C>(
@@ -39,13 +45,14 @@ pub async fn serve<C>(
     stop: CancellationToken,
 ) -> io::Result<()>
 where
-    C: AsyncRead + AsyncWrite + Connected<ConnectInfo = Outflow> + Unpin + Send + 'static,
+    C: AsyncRead + AsyncWrite + Connected<ConnectInfo = Caller> + Unpin + Send + 'static,
 {
     let (health, health_service) = tonic_health::server::health_reporter();
     let report = async |status| {
         for service in [
             "",
             cluster_service_server::SERVICE_NAME,
+            group_service_server::SERVICE_NAME,
             record_service_server::SERVICE_NAME,
             topic_service_server::SERVICE_NAME,
         ] {
@@ -77,11 +84,16 @@ where
         .max_frame_size(FRAME_BYTES)
         .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
         .http2_keepalive_interval(Some(PING_INTERVAL))
+        .http2_keepalive_timeout(Some(PING_TIMEOUT))
         .layer(layer_fn(|routes: Routes| {
             service_fn(move |request| wire::call(routes.clone(), request))
         }))
         .add_service(
             RecordServiceServer::new(front.clone()).max_decoding_message_size(max_request_bytes),
+        )
+        .add_service(
+            GroupServiceServer::new(front.clone())
+                .max_decoding_message_size(MAX_GROUP_REQUEST_BYTES),
         )
         .add_service(
             TopicServiceServer::new(front.clone())

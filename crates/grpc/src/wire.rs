@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use millrace_broker::{Error, ErrorKind, Outflow, Unsent};
+use millrace_broker::{Caller, Error, ErrorKind, Unsent};
 use tonic::body::Body;
 use tonic::codegen::http;
 use tonic::{Code, Status};
@@ -24,8 +24,8 @@ impl AsRef<[u8]> for Frame {
     }
 }
 
-/// The account of the connection that a call came on.
-pub fn outflow(call: &http::Extensions) -> Outflow {
+/// The connection that a call came on.
+pub fn caller(call: &http::Extensions) -> Caller {
     call.get().cloned().unwrap_or_default()
 }
 
@@ -39,7 +39,7 @@ pub async fn call<S>(
 where
     S: Service<http::Request<Body>, Response = http::Response<Body>>,
 {
-    let outflow = outflow(request.extensions());
+    let outflow = caller(request.extensions()).outflow;
     let mut response = service.oneshot(request).await?;
     if let Some(failure) = Status::from_header_map(response.headers()) {
         return Ok(explain(failure).into_http());

@@ -12,12 +12,12 @@ mod report;
 use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use clap::value_parser;
-use millrace_client::{Client, NewTopic};
+use millrace_client::{Admin, Client, ErrorCode, NewTopic};
 use tempfile::TempDir;
 
 use self::check::Faults;
@@ -31,10 +31,11 @@ const MAX_RECORD_SIZE: ByteSize = ByteSize::mb(8);
 const MAX_DURATION: Duration = Duration::from_secs(7 * 24 * 3600);
 /// How long Ctrl-C waits for a topic that is being created, so as to delete it.
 const CREATION_GRACE: Duration = Duration::from_secs(3);
+const LEAVING_PAUSE: Duration = Duration::from_millis(50);
 
 /// Measure throughput and latency, and check that every record comes back once and in order
 ///
-/// It creates a topic, produces and consumes at once, and deletes the topic. The rate counts acknowledged payload
+/// It creates a topic, produces and consumes through a group at once, and deletes both. The rate counts acknowledged payload
 /// bytes, 10^6 to a megabyte, over the time until they were also consumed. Each replica needs disk space for all of them.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:\n  millrace bench --local --duration 5s")]
@@ -67,7 +68,7 @@ struct Shape {
     /// How many producers, up to 64. Each writes to every partition
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u16).range(1..=64))]
     producers: u16,
-    /// How many consumers, up to 64. They share the partitions
+    /// How many consumers, up to 64. They form one group
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u16).range(1..=64))]
     consumers: u16,
 }
@@ -137,15 +138,32 @@ async fn on_running_cluster(
     };
     let admin = client.admin();
     let deleted = tokio::select! {
-        deleted = admin.delete_topic(topic) => deleted.map_err(anyhow::Error::from),
+        deleted = clean_up(&admin, topic, target.timeout) => deleted,
         () = interrupt.arrived() => Err(interrupted()),
     };
     if let Err(error) = deleted {
         eprintln!(
-            "warning: the topic was not deleted ({error}); run `millrace topic delete {topic}`"
+            "warning: cannot clean up ({error}); run `millrace topic delete {topic}` and `millrace group delete {topic}`"
         );
     }
     outcome
+}
+
+/// Deletes the topic, and the group of the same name once its consumers have left.
+async fn clean_up(admin: &Admin, name: &str, timeout: Duration) -> Result<()> {
+    admin.delete_topic(name).await?;
+    let started = Instant::now();
+    loop {
+        match admin.delete_group(name).await {
+            Err(error) if error.code() == ErrorCode::GroupNotFound => return Ok(()),
+            Err(error)
+                if error.code() == ErrorCode::GroupNotEmpty && started.elapsed() < timeout =>
+            {
+                tokio::time::sleep(LEAVING_PAUSE).await;
+            }
+            deleted => return Ok(deleted?),
+        }
+    }
 }
 
 async fn on_local_cluster(

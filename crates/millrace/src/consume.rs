@@ -1,6 +1,6 @@
-//! `millrace consume`.
+//! `millrace consume`. With `--group` it goes on in `member`.
 
-mod place;
+mod member;
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
@@ -15,7 +15,7 @@ use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::unix::pipe;
 use tokio_util::sync::CancellationToken;
 
-use crate::{ClientArgs, jsonl, terminal};
+use crate::{ClientArgs, jsonl, place, terminal};
 
 /// Output is written once this much is waiting, or no more records are.
 const WRITE_BYTES: usize = 256 << 10;
@@ -24,15 +24,18 @@ const STOP_GRACE: Duration = Duration::from_secs(1);
 
 /// Print a topic's records, and follow it until Ctrl-C
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  millrace consume email.send --from 10m --until-end --json")]
+#[command(
+    after_help = "Example:\n  millrace consume email.send --from 10m --until-end --json\n  millrace consume email.send --group email-send-group --until-end"
+)]
 pub struct Args {
     /// The topics
     #[arg(required = true, value_name = "TOPIC")]
     topics: Vec<String>,
     /// Read only this partition
-    #[arg(long, value_name = "P")]
+    #[arg(long, value_name = "P", conflicts_with = "group")]
     partition: Option<u32>,
-    /// Where to start in each partition: start, end, an offset, an RFC 3339 time, or an age such as 10m
+    /// Where to start in each partition: start, end, an offset, an RFC 3339 time, or an age such as 10m.
+    /// A group starts there only where it has no committed offset
     #[arg(long, value_name = "PLACE", default_value = "start", value_parser = place::parse)]
     from: StartAt,
     /// Stop after this many records
@@ -41,6 +44,8 @@ pub struct Args {
     /// Stop at the end offsets as they stand now
     #[arg(long)]
     until_end: bool,
+    #[command(flatten)]
+    member: member::Args,
 }
 
 type Records = BoxStream<'static, Result<StoredRecord, Error>>;
@@ -48,11 +53,57 @@ type Records = BoxStream<'static, Result<StoredRecord, Error>>;
 pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
     terminal::show_warnings();
     let stop = terminal::stop_on_signal()?;
-    let stopped = stop.cancelled().then(|()| tokio::time::sleep(STOP_GRACE));
+    if let Some(group) = &args.member.group {
+        return member::run(group, &args, options, &stop).await;
+    }
     tokio::select! {
         result = consume(&args, options, &stop) => result,
-        () = stopped => Ok(()),
+        () = out_of_time(&stop) => Ok(()),
         Ok(()) = output_closed() => Ok(()),
+    }
+}
+
+async fn out_of_time(stop: &CancellationToken) {
+    stop.cancelled().await;
+    tokio::time::sleep(STOP_GRACE).await;
+}
+
+/// Records on their way to standard output.
+struct Output {
+    json: bool,
+    text: Vec<u8>,
+    out: tokio::io::Stdout,
+}
+
+impl Output {
+    fn new(json: bool) -> Self {
+        Self {
+            json,
+            text: Vec::new(),
+            out: tokio::io::stdout(),
+        }
+    }
+
+    fn push(&mut self, record: &StoredRecord) -> anyhow::Result<()> {
+        if self.json {
+            jsonl::write(&mut self.text, record)?;
+        } else {
+            let value = record.value.as_deref().unwrap_or_default();
+            self.text.extend_from_slice(value);
+        }
+        self.text.push(b'\n');
+        Ok(())
+    }
+
+    fn has_room(&self) -> bool {
+        self.text.len() < WRITE_BYTES
+    }
+
+    async fn flush(&mut self) -> anyhow::Result<()> {
+        let written = self.out.write_all(&self.text).await;
+        self.text.clear();
+        let flushed = written.and(self.out.flush().await);
+        flushed.context("cannot write to standard output")
     }
 }
 
@@ -71,34 +122,25 @@ async fn consume(
     let client = options.client();
     let mut topics = Vec::new();
     for topic in BTreeSet::from_iter(&args.topics) {
-        let records = open(&client, topic, args).await?;
-        topics.push(records.map(move |record| record.map(|record| (topic, record))));
+        topics.push(open(&client, topic, args).await?);
     }
     let mut records = stream::select_all(topics).take(args.count.unwrap_or(usize::MAX));
-    let (mut out, mut text) = (tokio::io::stdout(), Vec::new());
+    let mut output = Output::new(options.json);
     while let Some(mut next) = stop.run_until_cancelled(records.next()).await {
         // What ends the records is held back until those before it are written.
         let end = loop {
-            let (topic, record) = match next {
-                Some(Ok(found)) => found,
+            match next {
+                Some(Ok(record)) => output.push(&record)?,
                 Some(Err(error)) => break Some(Err(error.into())),
                 None => break Some(Ok(())),
-            };
-            if options.json {
-                jsonl::write(&mut text, topic, &record)?;
-            } else {
-                text.extend_from_slice(record.value.as_deref().unwrap_or_default());
             }
-            text.push(b'\n');
-            let waiting = (text.len() < WRITE_BYTES).then(|| records.next().now_or_never());
+            let waiting = output.has_room().then(|| records.next().now_or_never());
             let Some(waiting) = waiting.flatten() else {
                 break None;
             };
             next = waiting;
         };
-        let written = out.write_all(&text).await.and(out.flush().await);
-        written.context("cannot write to standard output")?;
-        text.clear();
+        output.flush().await?;
         if let Some(end) = end {
             return end;
         }
@@ -141,12 +183,7 @@ async fn unread_ends(
     args: &Args,
 ) -> anyhow::Result<HashMap<u32, Offset>> {
     let admin = client.admin();
-    let find = async |place| -> Result<Vec<PartitionOffset>, Error> {
-        match args.partition {
-            Some(partition) => Ok(vec![admin.find_offset(topic, partition, place).await?]),
-            None => admin.list_offsets(topic, place).await,
-        }
-    };
+    let find = async |place| place::find(&admin, topic, args.partition, place).await;
     let (ends, starts) = (find(StartAt::End).await?, find(args.from).await?);
     let mut unread = HashMap::new();
     for (

@@ -62,18 +62,14 @@ impl Serialize for Field<'_> {
 }
 
 /// Appends the record's JSON to `out`, without a line ending.
-pub fn write<'a>(
-    out: &mut Vec<u8>,
-    topic: &str,
-    record: &'a StoredRecord,
-) -> serde_json::Result<()> {
+pub fn write<'a>(out: &mut Vec<u8>, record: &'a StoredRecord) -> serde_json::Result<()> {
     let value = |value: &'a Option<Bytes>| Field::new(["value", "value_base64"], value.as_deref());
     let header = |header: &'a Header| WrittenHeader {
         key: &header.key,
         value: value(&header.value),
     };
     let written = Written {
-        topic,
+        topic: &record.topic,
         partition: record.partition,
         offset: record.offset,
         timestamp: record.timestamp,

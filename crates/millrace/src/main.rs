@@ -6,8 +6,10 @@ mod bench;
 mod cluster;
 mod consume;
 mod dev;
+mod group;
 mod jsonl;
 mod local;
+mod place;
 mod produce;
 mod serve;
 mod terminal;
@@ -42,6 +44,7 @@ enum Command {
     Topic(topic::Args),
     Produce(produce::Args),
     Consume(consume::Args),
+    Group(group::Args),
     Cluster(cluster::Args),
     Bench(bench::Args),
 }
@@ -110,6 +113,7 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<()> {
         Command::Topic(args) => block_on(topic::run(args, &client)),
         Command::Produce(args) => block_on(produce::run(args, &client)),
         Command::Consume(args) => block_on(consume::run(args, &client)),
+        Command::Group(args) => block_on(group::run(args, &client)),
         Command::Cluster(args) => block_on(cluster::run(args, &client)),
         Command::Bench(args) => block_on(bench::run(args, &client)),
     }

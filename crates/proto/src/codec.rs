@@ -13,22 +13,31 @@ use tonic::Status;
 use tonic::codec::{BufferSettings, Codec, DecodeBuf, Decoder};
 use tonic_prost::ProstEncoder;
 
-use crate::v1::{Error, ErrorCode, Outcome, ProduceRequest, ProduceStreamRequest};
+use crate::v1::{
+    CommitOffsetsRequest, ConsumeRequest, Error, ErrorCode, Outcome, ProduceRequest,
+    ProduceStreamRequest,
+};
 
-/// The most records, headers and batches, taken together, in one produce request.
+/// The most records, headers, batches and partitions, taken together, in one request.
 pub const MAX_REQUEST_PARTS: usize = 250_000;
 
 /// A message's fields that hold messages worth counting, each with its own such fields.
 struct Shape(&'static [(u32, Shape)]);
 
-const RECORD: Shape = Shape(&[(3, Shape(&[]))]);
-const PRODUCE: Shape = Shape(&[(2, RECORD), (5, Shape(&[]))]);
+const LEAF: Shape = Shape(&[]);
+const RECORD: Shape = Shape(&[(3, LEAF)]);
+const PRODUCE: Shape = Shape(&[(2, RECORD), (5, LEAF)]);
 const PRODUCE_STREAM: Shape = Shape(&[(1, PRODUCE)]);
+const JOIN: Shape = Shape(&[(2, LEAF), (16, LEAF), (17, LEAF)]);
+const LIST: Shape = Shape(&[(1, LEAF)]);
+const CONSUME: Shape = Shape(&[(1, JOIN), (3, LIST), (4, LIST), (6, LIST), (7, LIST)]);
+const COMMIT_OFFSETS: Shape = Shape(&[(2, LEAF)]);
 
 impl Shape {
     fn count_parts(&self, mut message: &[u8]) -> Result<usize, DecodeError> {
         let mut parts = 0;
-        while !message.is_empty() && parts <= MAX_REQUEST_PARTS + 1 {
+        // A leaf may be a string, so it is not looked into.
+        while !self.0.is_empty() && !message.is_empty() && parts <= MAX_REQUEST_PARTS + 1 {
             let (tag, wire_type) = decode_key(&mut message)?;
             let mut field = message;
             skip_field(wire_type, tag, &mut message, DecodeContext::default())?;
@@ -76,7 +85,7 @@ impl<T, U: Message + Default + 'static> Decoder for BoundedCodec<T, U> {
         if parts::<U>(&message).map_err(malformed)? > MAX_REQUEST_PARTS {
             return Err(Error {
                 code: ErrorCode::TooLarge.into(),
-                message: format!("a request holds at most {MAX_REQUEST_PARTS} records, headers and batches; split it"),
+                message: format!("a request holds at most {MAX_REQUEST_PARTS} records, headers, batches and partitions; split it"),
                 outcome: Outcome::NothingStored.into(),
                 retriable: false,
             }
@@ -92,6 +101,10 @@ fn parts<U: 'static>(message: &[u8]) -> Result<usize, DecodeError> {
     } else if TypeId::of::<U>() == TypeId::of::<ProduceStreamRequest>() {
         // The wrapped request is not one of its own parts.
         Ok(PRODUCE_STREAM.count_parts(message)?.saturating_sub(1))
+    } else if TypeId::of::<U>() == TypeId::of::<ConsumeRequest>() {
+        CONSUME.count_parts(message)
+    } else if TypeId::of::<U>() == TypeId::of::<CommitOffsetsRequest>() {
+        COMMIT_OFFSETS.count_parts(message)
     } else {
         Ok(0)
     }

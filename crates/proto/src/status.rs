@@ -23,12 +23,17 @@ impl From<Error> for Status {
             ErrorCode::InvalidRequest | ErrorCode::InvalidBatch | ErrorCode::TooLarge => {
                 Code::InvalidArgument
             }
-            ErrorCode::TopicNotFound | ErrorCode::PartitionNotFound => Code::NotFound,
+            ErrorCode::TopicNotFound | ErrorCode::PartitionNotFound | ErrorCode::GroupNotFound => {
+                Code::NotFound
+            }
             ErrorCode::TopicExists => Code::AlreadyExists,
             ErrorCode::OffsetOutOfRange => Code::OutOfRange,
             ErrorCode::OutOfOrderSequence
             | ErrorCode::StaleSequence
-            | ErrorCode::ProducerFenced => Code::FailedPrecondition,
+            | ErrorCode::ProducerFenced
+            | ErrorCode::GroupNotEmpty
+            | ErrorCode::MemberFenced
+            | ErrorCode::NotOwner => Code::FailedPrecondition,
             ErrorCode::Unavailable => Code::Unavailable,
             ErrorCode::Overloaded => Code::ResourceExhausted,
             // Not `Unavailable`, which gRPC's retry policies repeat blindly.

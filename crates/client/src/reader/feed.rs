@@ -1,76 +1,22 @@
 //! One partition's batches, from whichever node can serve them.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use millrace_proto::v1;
-use millrace_record::{Batch, BatchError, Records};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tonic::{Status, Streaming};
 
+use crate::chunk::Chunk;
 use crate::client::RETRY_PAUSE;
 use crate::node::Node;
 use crate::routes::RouteWatch;
-use crate::{Client, Error, ErrorCode, Offset, StartAt, StoredRecord, offsets};
+use crate::{Client, Error, Offset, StartAt, TopicPartition, offsets};
 
 const MOST_RESPONSE_BYTES: u64 = 1 << 20;
-const MAX_DECOMPRESSED_BYTES: usize = 1 << 30;
 const QUEUED_CREDIT_MESSAGES: usize = 8;
-
-/// The batches of one response, decoded as they are taken.
-#[derive(Default)]
-pub(super) struct Chunk {
-    partition: u32,
-    /// The first batch may begin before this.
-    wanted: Offset,
-    batches: VecDeque<Batch>,
-    /// What is left of the first batch.
-    records: Option<Records>,
-}
-
-impl Chunk {
-    /// The next record, if any is left. A batch that cannot be decoded stays, so it is never skipped in silence.
-    pub fn take(&mut self) -> Result<Option<StoredRecord>, Error> {
-        self.decode().map_err(|cause| {
-            self.records = None;
-            unreadable(self.partition, self.wanted, &cause)
-        })
-    }
-
-    fn decode(&mut self) -> Result<Option<StoredRecord>, BatchError> {
-        while let Some(batch) = self.batches.front() {
-            let records = match &mut self.records {
-                Some(records) => records,
-                none => none.insert(batch.records(MAX_DECOMPRESSED_BYTES)?),
-            };
-            let Some((offset, record)) = records.next().transpose()? else {
-                self.records = None;
-                self.batches.pop_front();
-                continue;
-            };
-            if offset >= self.wanted {
-                self.wanted = offset + 1;
-                return Ok(Some(StoredRecord {
-                    partition: self.partition,
-                    offset,
-                    timestamp: record.timestamp,
-                    key: record.key,
-                    value: record.value,
-                    headers: record.headers,
-                }));
-            }
-        }
-        Ok(None)
-    }
-}
-
-fn unreadable(partition: u32, offset: Offset, cause: &BatchError) -> Error {
-    let message = format!("cannot read partition {partition} from offset {offset}: {cause}");
-    Error::refused(ErrorCode::InvalidBatch, message)
-}
 
 /// An open `FetchStream`.
 struct Subscription {
@@ -164,18 +110,11 @@ impl Feed {
             Err(error) if error.is_retriable() => self.recover(wanted).await?,
             response => response.map_err(|error| error.with_doubt(false))?,
         };
-        let batches: Result<_, _> = response.batches.into_iter().map(Batch::parse).collect();
-        let batches = batches.map_err(|cause| {
-            self.subscription = None;
-            unreadable(self.partition, wanted, &cause)
-        })?;
+        let partition = TopicPartition::new(&*self.watch.latest().topic.name, self.partition);
+        let chunk = Chunk::parse(partition, wanted, response.batches);
+        let chunk = chunk.inspect_err(|_| self.subscription = None)?;
         self.position = StartAt::Offset(response.next_offset.max(wanted));
-        Ok(Chunk {
-            partition: self.partition,
-            wanted,
-            batches,
-            records: None,
-        })
+        Ok(chunk)
     }
 
     async fn offset(&mut self) -> Result<Offset, Error> {

@@ -4,18 +4,19 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 use millrace_record::{NodeId, TopicId};
-use millrace_replication::{GroupId, Member, StateKeys, Unreadable};
+use millrace_replication::{GroupId, GroupPlan, Member, StateKeys, Unreadable};
 use millrace_store::ReplicaId;
 use prost::Message;
 use uuid::Uuid;
 
-use super::{LEVEL, State};
+use super::{LEVEL, State, plan};
 use crate::Topic;
 use crate::wire::{Counters, NodeRecord, PartitionRecord, ReplicaRecord, TopicRecord};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {
     Counters,
+    Shard(u32),
     Node(NodeId),
     Partition(TopicId, u32),
     Doomed(ReplicaId),
@@ -26,6 +27,7 @@ impl Key {
     fn encode(self) -> Bytes {
         let key = match self {
             Self::Counters => b"c".to_vec(),
+            Self::Shard(index) => [&b"g"[..], &index.to_be_bytes()].concat(),
             Self::Node(node) => [&b"n"[..], &node.0.to_be_bytes()].concat(),
             Self::Partition(topic, partition) => {
                 [&b"p"[..], topic.0.as_bytes(), &partition.to_be_bytes()].concat()
@@ -35,6 +37,31 @@ impl Key {
         };
         key.into()
     }
+}
+
+fn record(replica: ReplicaId, node: NodeId) -> ReplicaRecord {
+    ReplicaRecord {
+        id: replica.0,
+        node: node.0,
+    }
+}
+
+fn encode_group(plan: &GroupPlan) -> Vec<u8> {
+    let members = plan.members.iter();
+    let group = PartitionRecord {
+        group: plan.id.0,
+        replicas: members.map(|it| record(it.replica, it.node)).collect(),
+    };
+    group.encode_to_vec()
+}
+
+fn decode_group(value: &[u8]) -> Result<(GroupId, Vec<Member>), Unreadable> {
+    let PartitionRecord { group, replicas } = Message::decode(value)?;
+    let members = replicas.iter().map(|replica| Member {
+        replica: ReplicaId(replica.id),
+        node: NodeId(replica.node),
+    });
+    Ok((GroupId(group), members.collect()))
 }
 
 impl State {
@@ -48,29 +75,18 @@ impl State {
             self.nodes.keys().copied().map(Key::Node),
             self.doomed.keys().copied().map(Key::Doomed),
         );
-        topics.chain(nodes).chain(doomed).chain([Key::Counters])
+        let shards = (0..self.shards.len() as u32).map(Key::Shard);
+        let others = nodes.chain(doomed).chain(shards).chain([Key::Counters]);
+        topics.chain(others)
     }
 
     fn value(&self, key: Key) -> Option<Bytes> {
-        let record = |replica: ReplicaId, node: NodeId| ReplicaRecord {
-            id: replica.0,
-            node: node.0,
-        };
         let value = match key {
             Key::Counters => self.counters.encode_to_vec(),
+            Key::Shard(index) => encode_group(self.shards.get(index as usize)?),
             Key::Node(node) => self.nodes.get(&node)?.encode_to_vec(),
             Key::Partition(topic, partition) => {
-                let plan = self.topic(topic)?.partitions.get(partition as usize)?;
-                let replicas = plan
-                    .members
-                    .iter()
-                    .map(|member| record(member.replica, member.node))
-                    .collect();
-                PartitionRecord {
-                    group: plan.id.0,
-                    replicas,
-                }
-                .encode_to_vec()
+                encode_group(self.topic(topic)?.partitions.get(partition as usize)?)
             }
             Key::Doomed(replica) => record(replica, *self.doomed.get(&replica)?).encode_to_vec(),
             Key::Topic(topic) => {
@@ -114,21 +130,19 @@ impl State {
                 .map(TopicId);
             match (key.first(), topic) {
                 (Some(b'c'), None) => state.counters = Counters::decode(&value[..])?,
+                (Some(b'g'), None) => {
+                    let (id, members) = decode_group(value)?;
+                    state.shards.push(plan(id, members));
+                }
                 (Some(b'n'), None) => {
                     let node = NodeRecord::decode(&value[..])?;
                     state.loads.entry(NodeId(node.id)).or_default();
                     state.nodes.insert(NodeId(node.id), node);
                 }
                 (Some(b'p'), Some(topic)) => {
-                    let PartitionRecord { group, replicas } = Message::decode(&value[..])?;
-                    let members = replicas.iter().map(|replica| Member {
-                        replica: ReplicaId(replica.id),
-                        node: NodeId(replica.node),
-                    });
-                    partitions
-                        .entry(topic)
-                        .or_default()
-                        .push(state.add_group(GroupId(group), members.collect()));
+                    let (id, members) = decode_group(value)?;
+                    let plan = state.add_group(id, members);
+                    partitions.entry(topic).or_default().push(plan);
                 }
                 (Some(b'r'), None) => {
                     let ReplicaRecord { id, node } = Message::decode(&value[..])?;

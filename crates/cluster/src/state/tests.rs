@@ -9,6 +9,7 @@ use crate::wire::{AlterTopic, ConfirmRemoved, GrowTopic};
 fn founded() -> State {
     State::founded(&Founding {
         cluster: "c".into(),
+        coordinator_shards: 2,
         incarnations: (1..=3).map(|node| (node, node.to_string())).collect(),
     })
 }
@@ -72,11 +73,11 @@ fn a_topic_that_is_created_again_shares_no_id_with_the_first() {
             .keys()
             .map(|replica| replica.0)
             .collect::<Vec<_>>(),
-        [5, 6, 7, 9, 10, 11]
+        [13, 14, 15, 17, 18, 19]
     );
     assert_eq!(
         state.groups.keys().map(|group| group.0).collect::<Vec<_>>(),
-        [12, 16]
+        [20, 24]
     );
 }
 

@@ -1,86 +1,135 @@
-//! One consumer of a run: reads its share of the partitions to their ends, and times and checks each record.
+//! The consumers of a run: a group that reads the partitions to their ends, and times and checks each record.
 
+use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use futures_util::TryStreamExt;
-use futures_util::future::try_join_all;
-use futures_util::stream::FuturesUnordered;
-use millrace_client::{Client, Error, Offset, Reader, StartAt};
+use futures_util::future::{join_all, try_join_all};
+use millrace_client::{Consumer, ConsumerOptions, GroupState, Offset, StoredRecord};
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use super::Shape;
 use super::check::{Check, Faults};
-use super::load::{Load, Total};
+use super::load::{Load, Total, spawn};
+use crate::ClientArgs;
 
-/// Opens the partitions of the consumer at `index`.
-pub async fn open(
-    client: Client,
-    topic: &str,
-    shape: Shape,
-    index: u16,
-) -> Result<Vec<(u32, Reader)>, Error> {
-    let partitions = (index.into()..shape.partitions).step_by(shape.consumers.into());
-    let readers = partitions.map(async |partition| {
-        Ok((
-            partition,
-            client.reader(topic, partition, StartAt::Offset(0)).await?,
-        ))
-    });
-    try_join_all(readers).await
+const LOOK_INTERVAL: Duration = Duration::from_millis(10);
+
+/// What has been read of one partition, by whichever consumer.
+struct Tally {
+    /// By producer.
+    checks: Vec<Check>,
+    damaged: u64,
+    position: Offset,
 }
 
-pub async fn run(load: Arc<Load>, readers: Vec<(u32, Reader)>) -> Result<Faults> {
-    let reading: FuturesUnordered<_> = readers
-        .into_iter()
-        .map(|(partition, reader)| read_all(&load, partition, reader))
+/// Joins the group that has the topic's name, and waits until its partitions have stopped moving.
+pub async fn join(target: &ClientArgs, topic: &str, shape: Shape) -> Result<Vec<Consumer>> {
+    let client = target.client();
+    let options = || ConsumerOptions::default().client_id("millrace-bench");
+    let consumers = (0..shape.consumers).map(|_| client.consumer(topic, [topic], options()));
+    let consumers = try_join_all(consumers).await?;
+    while client.admin().describe_group(topic).await?.group.state != GroupState::Stable {
+        tokio::time::sleep(LOOK_INTERVAL).await;
+    }
+    Ok(consumers)
+}
+
+pub async fn run(load: &Arc<Load>, consumers: Vec<Consumer>) -> Result<Faults> {
+    let tally = || Tally {
+        checks: vec![Check::default(); load.shape.producers.into()],
+        damaged: 0,
+        position: 0,
+    };
+    let tallies: Arc<[_]> = (0..load.shape.partitions)
+        .map(|_| Mutex::new(tally()))
         .collect();
-    Ok(reading.try_collect::<Vec<_>>().await?.into_iter().sum())
+    let done = CancellationToken::new();
+    let reading = consumers.into_iter().map(|mut consumer| {
+        let (load, tallies, done) = (load.clone(), tallies.clone(), done.clone());
+        spawn(async move {
+            let failure = done.run_until_cancelled(read(&load, &tallies, &mut consumer));
+            failure.await.transpose()?;
+            Ok(consumer)
+        })
+    });
+    let ending = async {
+        let totals = load.totals.wait().await;
+        until_read(load, &tallies, totals).await;
+        done.cancel();
+        Ok(totals)
+    };
+    let (consumers, totals) = tokio::try_join!(try_join_all(reading), ending)?;
+    for closed in join_all(consumers.into_iter().map(Consumer::close)).await {
+        closed?;
+    }
+    let verdicts = tallies.iter().zip(totals).map(|(tally, total)| {
+        let mut tally = tally.lock();
+        let damaged = Faults {
+            damaged: tally.damaged,
+            ..Faults::default()
+        };
+        let checks = tally.checks.drain(..).zip(&total.acknowledged);
+        checks
+            .map(|(check, &count)| check.finish(count))
+            .chain([damaged])
+            .sum()
+    });
+    Ok(verdicts.sum())
 }
 
-async fn read_all(load: &Load, partition: u32, mut reader: Reader) -> Result<Faults> {
-    let mut checks = vec![Check::default(); load.shape.producers.into()];
-    let mut damaged = 0;
-    let total = loop {
-        let position = reader.position();
-        let record = tokio::select! {
-            biased;
-            record = reader.next() => record.with_context(|| format!("cannot read partition {partition}"))?,
-            total = no_more(load, partition, position) => break total,
-        };
+async fn read(
+    load: &Load,
+    tallies: &[Mutex<Tally>],
+    consumer: &mut Consumer,
+) -> Result<Infallible> {
+    loop {
+        let record = consumer.next().await.context("cannot consume")?;
+        if let Some(tally) = tallies.get(record.partition as usize) {
+            tally.lock().count(load, &record);
+        }
+        // A consumer that always has a record waiting would otherwise keep its thread from the producers.
+        tokio::task::consume_budget().await;
+    }
+}
+
+impl Tally {
+    fn count(&mut self, load: &Load, record: &StoredRecord) {
+        self.position = record.offset + 1;
         let label = load
             .payloads
             .recognize(record.key.as_deref(), record.value.as_deref());
         match label
-            .filter(|label| label.partition == partition && label.producer < load.shape.producers)
+            .filter(|it| it.partition == record.partition && it.producer < load.shape.producers)
         {
             Some(label) => {
-                checks[usize::from(label.producer)].saw(label.number);
+                self.checks[usize::from(label.producer)].saw(label.number);
                 load.consumed.record(label.due, load.started.elapsed());
             }
-            None => damaged += 1,
+            None => self.damaged += 1,
         }
-    };
-    let verdicts = checks
-        .into_iter()
-        .zip(&total.acknowledged)
-        .map(|(check, &count)| check.finish(count));
-    Ok(verdicts
-        .chain([Faults {
-            damaged,
-            ..Faults::default()
-        }])
-        .sum())
+    }
 }
 
-/// Resolves when nothing more is to be expected at `position`.
-async fn no_more(load: &Load, partition: u32, position: Offset) -> &Total {
-    let total = &load.totals.wait().await[partition as usize];
-    if position < total.end_offset {
-        tokio::time::sleep(load.timeout).await;
-        eprintln!(
-            "warning: partition {partition} ends at offset {}, but offset {position} did not arrive within {:?}; the rest counts as lost",
-            total.end_offset, load.timeout
-        );
+/// Resolves when every partition is read to its end, or none has advanced for the timeout.
+async fn until_read(load: &Load, tallies: &[Mutex<Tally>], totals: &[Total]) {
+    let (mut unread, mut since) = (u64::MAX, Instant::now());
+    loop {
+        let each = tallies.iter().zip(totals);
+        let now = each.map(|(tally, total)| total.end_offset.saturating_sub(tally.lock().position));
+        match now.sum() {
+            0 => return,
+            fewer if fewer < unread => (unread, since) = (fewer, Instant::now()),
+            _ if since.elapsed() < load.timeout => {}
+            _ => {
+                let timeout = load.timeout;
+                return eprintln!(
+                    "warning: {unread} stored records did not arrive within {timeout:?}, and count as lost"
+                );
+            }
+        }
+        tokio::time::sleep(LOOK_INTERVAL).await;
     }
-    total
 }

@@ -49,9 +49,8 @@ pub async fn run(target: &ClientArgs, topic: &str, shape: Shape) -> Result<Repor
             .producer(topic, ProducerOptions::default())
             .await
     });
-    let consumers =
-        (0..shape.consumers).map(|index| consumer::open(target.client(), topic, shape, index));
-    let (producers, consumers) = try_join!(try_join_all(producers), try_join_all(consumers))?;
+    let producers = try_join_all(producers).await?;
+    let consumers = consumer::join(target, topic, shape).await?;
     let load = &Arc::new(Load {
         shape,
         payloads: Payloads::new(shape.record_size),
@@ -88,16 +87,12 @@ pub async fn run(target: &ClientArgs, topic: &str, shape: Shape) -> Result<Repor
             .ok()
             .context("the totals were set twice")
     };
-    let consuming = try_join_all(
-        consumers
-            .into_iter()
-            .map(|readers| spawn(consumer::run(load.clone(), readers))),
-    );
+    let consuming = consumer::run(load, consumers);
     let ((), faults) = tokio::select! {
         outcome = async { try_join!(producing, consuming) } => outcome?,
         never = show_progress(load) => match never {},
     };
-    Ok(load.report(faults.into_iter().sum()))
+    Ok(load.report(faults))
 }
 
 impl Load {
@@ -130,7 +125,7 @@ impl Load {
 }
 
 /// Runs `task` in parallel with its caller, for as long as the result is wanted.
-fn spawn<T: Send + 'static>(
+pub fn spawn<T: Send + 'static>(
     task: impl Future<Output = Result<T>> + Send + 'static,
 ) -> impl Future<Output = Result<T>> {
     AbortOnDropHandle::new(tokio::spawn(task)).map(|joined| joined?)

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use futures_util::{Stream, stream};
-use millrace_broker::Outflow;
+use millrace_broker::Caller;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
@@ -69,7 +69,7 @@ impl Listener {
                 if let Ok(place) = places.clone().try_acquire_owned() {
                     let connection = socket.set_nodelay(true).map(|()| Connection {
                         socket,
-                        outflow: Outflow::default(),
+                        caller: Caller::default(),
                         _place: place,
                     });
                     return Some((connection, (listener, places)));
@@ -88,15 +88,15 @@ impl Listener {
 /// A socket that counts against its listener's limit.
 pub struct Connection {
     socket: TcpStream,
-    outflow: Outflow,
+    caller: Caller,
     _place: OwnedSemaphorePermit,
 }
 
 impl Connected for Connection {
-    type ConnectInfo = Outflow;
+    type ConnectInfo = Caller;
 
-    fn connect_info(&self) -> Outflow {
-        self.outflow.clone()
+    fn connect_info(&self) -> Caller {
+        self.caller.clone()
     }
 }
 
@@ -106,7 +106,12 @@ impl AsyncRead for Connection {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_read(context, buffer)
+        let before = buffer.filled().len();
+        let read = Pin::new(&mut self.socket).poll_read(context, buffer);
+        if buffer.filled().len() > before {
+            self.caller.pulse.beat();
+        }
+        read
     }
 }
 

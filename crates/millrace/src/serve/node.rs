@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use millrace_broker::Broker;
-use millrace_cluster::{Cluster, ClusterSettings, OpenReplica};
+use millrace_cluster::{Cluster, ClusterSettings, OpenReplica, Replicated};
+use millrace_coordinator::ShardReplica;
 use millrace_partition::{PartitionReplica, Transfers};
 use millrace_replication::{Replication, StateMachine};
 use millrace_store::{OsFileSystem, Store};
@@ -76,6 +77,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         Transfers::new(config.catch_up_bytes_per_second),
     );
     parts.spawn(async move { match cluster.run(open_replica).await? {} });
+    let keeper = broker.clone();
+    parts.spawn(async move { match keeper.keep_groups().await? {} });
     tokio::select! {
         biased;
         failure = store.failed() => return Err(failure.into()),
@@ -112,8 +115,13 @@ fn advertised(config: &Config, bound: SocketAddr) -> String {
 
 fn replica_opener(store: Arc<Store>, transfers: Transfers) -> OpenReplica {
     let transfers = Arc::new(transfers);
-    Box::new(move |id| {
-        let opening = PartitionReplica::open(store.clone(), id, transfers.clone());
-        Box::pin(async { Ok(Arc::new(opening.await?) as Arc<dyn StateMachine>) })
+    Box::new(move |kind, id| match kind {
+        Replicated::Partition => {
+            let opening = PartitionReplica::open(store.clone(), id, transfers.clone());
+            Box::pin(async { Ok(Arc::new(opening.await?) as Arc<dyn StateMachine>) })
+        }
+        Replicated::Shard => {
+            Box::pin(async { Ok(Arc::new(ShardReplica::default()) as Arc<dyn StateMachine>) })
+        }
     })
 }

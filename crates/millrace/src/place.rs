@@ -1,12 +1,25 @@
-//! Reads the argument of `--from`.
+//! Reads and finds a place in a partition, as `--from` and `--to` take it.
 
-use millrace_client::StartAt;
+use millrace_client::{Admin, Error, PartitionOffset, StartAt};
 use millrace_record::now_ms;
 
 pub fn parse(text: &str) -> Result<StartAt, &'static str> {
     parse_at(text.trim(), now_ms()).ok_or(
         "write start, end, an offset, an age such as 10m, or a time with its zone such as 2026-01-31T09:00:00Z",
     )
+}
+
+/// The offset of `place` in one partition of a topic, or in each.
+pub async fn find(
+    admin: &Admin,
+    topic: &str,
+    partition: Option<u32>,
+    place: StartAt,
+) -> Result<Vec<PartitionOffset>, Error> {
+    match partition {
+        Some(partition) => Ok(vec![admin.find_offset(topic, partition, place).await?]),
+        None => admin.list_offsets(topic, place).await,
+    }
 }
 
 fn parse_at(text: &str, now_ms: i64) -> Option<StartAt> {

@@ -1,0 +1,42 @@
+//! What the broker knows of the connection that a call came on.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::Outflow;
+
+/// One connection.
+#[derive(Clone, Default)]
+pub struct Caller {
+    /// What has been read for it and not yet sent.
+    pub outflow: Outflow,
+    /// Beats whenever bytes arrive on it.
+    pub pulse: Pulse,
+}
+
+/// The time of the last sign of life. Clones share it.
+#[derive(Clone)]
+pub struct Pulse(Arc<Mutex<Instant>>);
+
+impl Default for Pulse {
+    fn default() -> Self {
+        Self(Arc::new(Instant::now().into()))
+    }
+}
+
+impl Pulse {
+    /// Notes a sign of life.
+    pub fn beat(&self) {
+        *self.0.lock() = Instant::now();
+    }
+
+    pub(crate) fn last(&self) -> Instant {
+        *self.0.lock()
+    }
+
+    pub(crate) fn silence(&self) -> Duration {
+        self.last().elapsed()
+    }
+}

@@ -1,0 +1,237 @@
+//! Commits, reads, lists, describes and deletes groups without joining them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures_util::future::try_join_all;
+use futures_util::{StreamExt, stream};
+use millrace_cluster::nearest;
+use millrace_coordinator::unpack;
+use millrace_coordinator::wire::{self, Description, Partition, command, question};
+use millrace_record::{NodeId, Offset};
+
+use super::{GroupOffset, GroupSummary, Route, TopicPartition, fact};
+use crate::broker::{CONCURRENT_PARTITIONS, plan};
+use crate::{Broker, Error, ErrorKind, Topic};
+
+/// How many names are searched for one like that of a missing group.
+const NAMES_SEARCHED: usize = 1000;
+
+/// A group in detail.
+#[derive(Debug)]
+pub struct GroupDescription {
+    /// Its name, phase and assignor.
+    pub summary: GroupSummary,
+    /// The node that leads its shard.
+    pub coordinator: NodeId,
+    /// In the order in which they joined.
+    pub members: Vec<GroupMember>,
+    /// Every partition of its topics, in order.
+    pub progress: Vec<Progress>,
+}
+
+/// One member of a group.
+#[derive(Debug)]
+pub struct GroupMember {
+    /// Its id.
+    pub id: String,
+    /// Its label.
+    pub client_id: String,
+    /// The topics that it subscribes to.
+    pub topics: Vec<String>,
+    /// What it owns.
+    pub partitions: Vec<TopicPartition>,
+    /// Rises whenever that changes.
+    pub epoch: u64,
+}
+
+/// How far a group has got in one partition.
+#[derive(Debug)]
+pub struct Progress {
+    /// The partition.
+    pub partition: TopicPartition,
+    /// The next offset to read.
+    pub committed: Option<Offset>,
+    /// The next to be written, if the partition has a leader.
+    pub end: Option<Offset>,
+}
+
+impl Broker {
+    /// Stores offsets for a group that has no members, all or none.
+    pub async fn commit_offsets(
+        &self,
+        group: &str,
+        offsets: Vec<GroupOffset>,
+    ) -> Result<(), Error> {
+        let route = self.route(group).await?;
+        if offsets.is_empty() {
+            return Err(Error::invalid(
+                "there is no offset to commit; give at least one",
+            ));
+        }
+        let (mut topics, mut stored) = (BTreeMap::new(), Vec::new());
+        for offset in &offsets {
+            let index = offset.partition.partition;
+            let topic = self.topic(&offset.partition.topic, index, 0).await?;
+            plan(&topic, index).map_err(|error| error.about(&topic, index))?;
+            let partition = Partition {
+                topic: topic.serial(),
+                index,
+            };
+            stored.push(offset.clone().into_stored(partition)?);
+            topics.insert(topic.serial(), topic);
+        }
+        self.check_ends(&Vec::from_iter(&offsets)).await?;
+        let commit = wire::Commit {
+            topics: topics.values().map(|topic| fact(topic)).collect(),
+            offsets: stored,
+            ..wire::Commit::default()
+        };
+        route.propose(command::Kind::Commit(commit)).await
+    }
+
+    /// A group's committed offsets, in order of topic and partition.
+    pub async fn group_offsets(&self, group: &str) -> Result<Vec<GroupOffset>, Error> {
+        let described = self.route(group).await?.describe().await?;
+        let Description {
+            topics, offsets, ..
+        } = described.unwrap_or_default();
+        let topics: HashMap<_, _> = topics.iter().map(|it| (it.serial, it)).collect();
+        let named = offsets.into_iter().filter_map(|offset| {
+            let Partition { topic, index } = offset.partition?;
+            Some(GroupOffset {
+                partition: TopicPartition::of(topics.get(&topic)?, index),
+                offset: offset.offset,
+                metadata: offset.metadata,
+            })
+        });
+        let mut named: Vec<_> = named.collect();
+        named.sort_by(|a, b| a.partition.topic.name.cmp(&b.partition.topic.name));
+        Ok(named)
+    }
+
+    /// Up to `limit` groups whose names come after `after`, in order.
+    pub async fn groups(&self, after: &str, limit: usize) -> Result<Vec<GroupSummary>, Error> {
+        let shards = self.cluster.catalog().await?.shards().into_iter();
+        let pages = shards.map(|plan| async move {
+            let route = Route {
+                broker: self,
+                group: after,
+                plan,
+            };
+            let limit = limit as u32;
+            route.ask(question::Kind::List(wire::List { limit })).await
+        });
+        let pages = try_join_all(pages).await?.into_iter();
+        let mut groups: Vec<_> = pages.flat_map(|page| page.groups).collect();
+        groups.sort_by(|a, b| a.name.cmp(&b.name));
+        groups.truncate(limit);
+        Ok(groups)
+    }
+
+    /// A group's members and progress. It waits for no partition's election.
+    pub async fn describe_group(&self, group: &str) -> Result<GroupDescription, Error> {
+        let route = self.route(group).await?;
+        let Some(mut summary) = route.describe().await? else {
+            return Err(self.no_group(group).await);
+        };
+        let leader = self.cluster.leader(&route.plan, Instant::now());
+        let coordinator = leader.await.map_err(Error::unavailable)?.member.node;
+        let topics = std::mem::take(&mut summary.topics);
+        let by_serial: HashMap<_, _> = topics.iter().map(|it| (it.serial, it)).collect();
+        let mut members = Vec::from_iter(std::mem::take(&mut summary.members));
+        members.sort_by_key(|(_, member)| member.joined);
+        let members = members.into_iter().map(|(id, member)| {
+            let profile = member.profile.unwrap_or_default();
+            let named = |Partition { topic, index }| {
+                Some(TopicPartition::of(by_serial.get(&topic)?, index))
+            };
+            GroupMember {
+                id,
+                client_id: profile.client_id,
+                topics: profile.topics,
+                partitions: unpack(&member.owned)
+                    .into_iter()
+                    .filter_map(named)
+                    .collect(),
+                epoch: member.epoch,
+            }
+        });
+        let offsets = std::mem::take(&mut summary.offsets);
+        Ok(GroupDescription {
+            members: members.collect(),
+            progress: self.progress(&topics, offsets).await?,
+            coordinator,
+            summary,
+        })
+    }
+
+    /// Deletes a group that has no members, and its offsets.
+    pub async fn delete_group(&self, group: &str) -> Result<(), Error> {
+        let route = self.route(group).await?;
+        match route.propose(command::Kind::Delete(wire::Delete {})).await {
+            Err(error) if error.kind == ErrorKind::GroupNotFound => Err(self.no_group(group).await),
+            done => done,
+        }
+    }
+
+    async fn progress(
+        &self,
+        topics: &[wire::Topic],
+        offsets: Vec<wire::Offset>,
+    ) -> Result<Vec<Progress>, Error> {
+        let offsets = offsets.into_iter().map(|it| (it.partition, it.offset));
+        let offsets: HashMap<_, _> = offsets.collect();
+        let (catalog, mut asked) = (self.cluster.catalog().await?, Vec::new());
+        for topic in topics {
+            let current = catalog.topic(&topic.name);
+            let current = current.filter(|current| current.serial() == topic.serial);
+            for partition in topic.all() {
+                let plans = current.as_ref().map(|topic| &topic.partitions);
+                let plan = plans.and_then(|plans| plans.get(partition.index as usize));
+                let way = plan.map(|plan| self.partition(plan));
+                let committed = offsets.get(&Some(partition)).copied();
+                let partition = TopicPartition::of(topic, partition.index);
+                asked.push(async move {
+                    let end = async { Some(way?.offsets().await.ok()?.end) };
+                    Progress {
+                        partition,
+                        committed,
+                        end: end.await,
+                    }
+                });
+            }
+        }
+        Ok(stream::iter(asked)
+            .buffered(CONCURRENT_PARTITIONS)
+            .collect()
+            .await)
+    }
+
+    async fn no_group(&self, group: &str) -> Error {
+        let others = self.groups("", NAMES_SEARCHED).await.unwrap_or_default();
+        let advice = nearest(group, others.iter().map(|other| other.name.as_str())).map_or_else(
+            || "see `millrace group list`".into(),
+            |other| format!("did you mean {other:?}?"),
+        );
+        let message = format!("group {group:?} does not exist; {advice}");
+        Error::new(ErrorKind::GroupNotFound, message)
+    }
+}
+
+impl Route<'_> {
+    /// The group, without the topics that have been deleted and that its keeper has yet to tell it of.
+    async fn describe(&self) -> Result<Option<Description>, Error> {
+        let reply = self.ask(question::Kind::Describe(wire::Describe {})).await;
+        let (mut group, catalog) = (reply?.groups.pop(), self.broker.cluster.catalog().await?);
+        let next_serial = catalog.next_serial();
+        if let Some(group) = &mut group {
+            group.topics.retain(|known| {
+                let exists = |topic: Arc<Topic>| topic.serial() == known.serial;
+                known.serial >= next_serial || catalog.topic(&known.name).is_some_and(exists)
+            });
+        }
+        Ok(group)
+    }
+}

@@ -1,0 +1,195 @@
+//! Brings what a member has been told into line with what the coordinator says it owns.
+
+use std::collections::{BTreeMap, HashMap};
+
+use futures_util::future::join_all;
+use millrace_coordinator::unpack;
+use millrace_coordinator::wire::{self, Partition, Refusal, command, question};
+use millrace_record::Offset;
+
+use super::actor::Actor;
+use super::feeder::Feeder;
+use super::{Event, Place};
+use crate::groups::TopicPartition;
+use crate::{Error, Target};
+
+/// Keeps an event under gRPC's default 4 MiB.
+const PARTITIONS_PER_EVENT: usize = 10_000;
+
+/// One partition that the member owns.
+struct Owned {
+    named: TopicPartition,
+    revoked: bool,
+    committed: Option<Offset>,
+}
+
+type View = BTreeMap<Partition, Owned>;
+
+impl Actor<'_> {
+    /// Goes on with the partitions that a member brings from its last stream, if it still owns them.
+    pub async fn take_up_held(&mut self) -> Result<(), Error> {
+        let (view, join) = (self.view().await?, &self.session.join);
+        let mut lost = Vec::new();
+        for claim in &join.held {
+            let TopicPartition { topic, partition } = &claim.partition;
+            let index = *partition;
+            let owned = (self.serials.get(&topic.name))
+                .and_then(|&topic| view.get_key_value(&Partition { topic, index }))
+                .filter(|(_, owned)| topic.id.is_none() || topic.id == owned.named.topic.id);
+            match owned {
+                Some((&partition, owned)) => {
+                    let feeder = Feeder::new(owned.named.clone(), claim.offset);
+                    self.held.insert(partition, feeder);
+                }
+                None => lost.push(claim.partition.clone()),
+            }
+        }
+        for named in &join.paused {
+            if let Some(feeder) = self.feeder(named) {
+                feeder.paused = true;
+            }
+        }
+        self.announce(lost, Event::Lost).await;
+        self.follow(view).await
+    }
+
+    pub async fn refresh(&mut self) -> Result<(), Error> {
+        let view = self.view().await?;
+        self.follow(view).await
+    }
+
+    async fn view(&mut self) -> Result<View, Error> {
+        let reply = self.route.ask(question::Kind::View(self.session.sender()));
+        let group = reply.await?.groups.pop().unwrap_or_default();
+        let Some(member) = group.members.into_values().next() else {
+            return self
+                .route
+                .explain(Refusal::NoMember.into())
+                .map(|()| View::new());
+        };
+        let topics: HashMap<_, _> = group.topics.iter().map(|it| (it.serial, it)).collect();
+        let offsets = group.offsets.iter().map(|it| (it.partition, it.offset));
+        let (offsets, revoked) = (HashMap::<_, _>::from_iter(offsets), unpack(&member.revoked));
+        let view = unpack(&member.owned).into_iter().filter_map(|partition| {
+            let owned = Owned {
+                named: TopicPartition::of(topics.get(&partition.topic)?, partition.index),
+                revoked: revoked.contains(&partition),
+                committed: offsets.get(&Some(partition)).copied(),
+            };
+            Some((partition, owned))
+        });
+        let serials = group.topics.iter().map(|it| (it.name.clone(), it.serial));
+        self.serials = serials.collect();
+        Ok(view.collect())
+    }
+
+    async fn follow(&mut self, mut view: View) -> Result<(), Error> {
+        let (mut lost, mut revoked) = (Vec::new(), Vec::new());
+        for (partition, mut feeder) in std::mem::take(&mut self.held) {
+            let Some(owned) = view.remove(&partition) else {
+                feeder.stop().await;
+                lost.push(feeder.partition);
+                continue;
+            };
+            if owned.revoked && !std::mem::replace(&mut feeder.revoked, true) {
+                feeder.stop().await;
+                revoked.push(owned.named);
+            }
+            feeder.start(self.session);
+            self.held.insert(partition, feeder);
+        }
+        self.announce(lost, Event::Lost).await;
+        self.announce(revoked, Event::Revoked).await;
+
+        // The member does not hold what is left, so there is nobody to wait for.
+        let unwanted = view.extract_if(.., |_, owned| owned.revoked);
+        let unwanted = unwanted.map(|(partition, _)| partition).collect();
+        self.release(unwanted).await?;
+
+        let starts = self.find_starts(&view).await?;
+        self.has_unplaced = starts.len() < view.len();
+        let assigned = starts.iter();
+        let assigned = assigned.map(|(partition, start)| view[partition].named.clone().at(*start));
+        self.announce(assigned.collect(), Event::Assigned).await;
+        for (partition, start) in starts {
+            let mut feeder = Feeder::new(view[&partition].named.clone(), start);
+            feeder.start(self.session);
+            self.held.insert(partition, feeder);
+        }
+        Ok(())
+    }
+
+    /// Where to read each partition from, leaving out those that would have to be asked and do not answer.
+    ///
+    /// A place that moves is committed, or the next owner would find a later one and skip what lies between.
+    async fn find_starts(&mut self, view: &View) -> Result<BTreeMap<Partition, Offset>, Error> {
+        let (place, broker) = (self.session.join.start, &self.session.broker);
+        let (mut starts, mut unknown) = (BTreeMap::new(), BTreeMap::new());
+        for (
+            &partition,
+            Owned {
+                named, committed, ..
+            },
+        ) in view
+        {
+            match (committed, place) {
+                (Some(offset), _) => drop(starts.insert(partition, *offset)),
+                (None, Place::Target(Target::Start)) => drop(starts.insert(partition, 0)),
+                (None, _) => {
+                    let topic = unknown.entry(partition.topic);
+                    let (_, indexes) = topic.or_insert((&named.topic, Vec::new()));
+                    indexes.push(partition.index);
+                }
+            }
+        }
+        let target = match place {
+            Place::Offset(_) => Target::End,
+            Place::Target(target) => target,
+        };
+        let asked = unknown
+            .into_iter()
+            .map(|(serial, (topic, indexes))| async move {
+                let found = broker.find_offsets(topic, indexes, target).await;
+                (serial, found.unwrap_or_default())
+            });
+        let mut offsets = Vec::new();
+        for (topic, answers) in join_all(Vec::from_iter(asked)).await {
+            for (index, found) in answers {
+                let (partition, Ok(found)) = (Partition { topic, index }, found) else {
+                    continue;
+                };
+                let start = match place {
+                    Place::Offset(offset) => offset,
+                    Place::Target(_) => found.offset,
+                };
+                starts.insert(partition, start);
+                // One beyond the end is left for the feeder to report.
+                if start <= found.offset {
+                    let offset = view[&partition].named.clone().at(start);
+                    offsets.push(offset.into_stored(partition)?);
+                }
+            }
+        }
+        if !offsets.is_empty() {
+            let commit = wire::Commit {
+                sender: self.next_sender(),
+                offsets,
+                only_first: true,
+                ..wire::Commit::default()
+            };
+            match self.route.propose(command::Kind::Commit(commit)).await {
+                Err(error) if error.is_retriable() => return Err(error),
+                // The view is out of date, and the next says how.
+                Err(_) => starts.clear(),
+                Ok(()) => {}
+            }
+        }
+        Ok(starts)
+    }
+
+    async fn announce<T: Clone>(&self, items: Vec<T>, event: fn(Vec<T>) -> Event) {
+        for part in items.chunks(PARTITIONS_PER_EVENT) {
+            self.session.tell(event(part.to_vec())).await;
+        }
+    }
+}

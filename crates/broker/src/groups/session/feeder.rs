@@ -1,0 +1,124 @@
+//! Sends one partition's records to its owner, as credit allows.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use millrace_record::Offset;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Event, Session};
+use crate::groups::TopicPartition;
+use crate::{Error, ErrorKind};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+
+/// A partition that the member has been told it owns.
+pub struct Feeder {
+    pub partition: TopicPartition,
+    pub paused: bool,
+    /// The member has been told to release it.
+    pub revoked: bool,
+    cursor: Arc<Cursor>,
+    task: Option<AbortOnDropHandle<()>>,
+}
+
+#[derive(Default)]
+struct Cursor {
+    /// The next offset to send.
+    position: AtomicU64,
+    /// The partition is known to reach this far.
+    reached: AtomicU64,
+}
+
+impl Feeder {
+    /// One that has not started.
+    pub fn new(partition: TopicPartition, position: Offset) -> Self {
+        let cursor = Cursor {
+            position: position.into(),
+            reached: 0.into(),
+        };
+        Self {
+            partition,
+            paused: false,
+            revoked: false,
+            cursor: cursor.into(),
+            task: None,
+        }
+    }
+
+    /// Whether `offset` is known not to be beyond the partition's end.
+    pub fn has_reached(&self, offset: Offset) -> bool {
+        offset <= self.cursor.reached.load(Relaxed)
+    }
+
+    /// Starts it, unless it is running or must not.
+    pub fn start(&mut self, session: &Arc<Session>) {
+        if self.task.is_none() && !self.paused && !self.revoked {
+            let feeding = feed(session.clone(), self.partition.clone(), self.cursor.clone());
+            self.task = Some(AbortOnDropHandle::new(tokio::spawn(feeding)));
+        }
+    }
+
+    /// Once this returns, none of its records follows.
+    pub async fn stop(&mut self) {
+        if let Some(task) = self.task.take() {
+            task.abort();
+            _ = task.await;
+        }
+    }
+
+    /// Stops it, and moves it.
+    pub async fn seek(&mut self, position: Offset) {
+        self.stop().await;
+        self.cursor.position.store(position, Relaxed);
+    }
+}
+
+async fn feed(session: Arc<Session>, partition: TopicPartition, cursor: Arc<Cursor>) {
+    let mut told = None;
+    loop {
+        let Err(error) = send_records(&session, &partition, &cursor).await;
+        if error.kind == ErrorKind::TopicNotFound {
+            // The coordinator is about to say that it is lost.
+            return;
+        }
+        let (retriable, position) = (error.is_retriable(), cursor.position.load(Relaxed));
+        if told.replace(position) != Some(position) || !retriable {
+            let failure = Event::Unreadable(partition.clone(), error);
+            session.tell(failure).await;
+        }
+        if !retriable {
+            return;
+        }
+        tokio::time::sleep(RETRY_PAUSE).await;
+    }
+}
+
+/// It may be cancelled at any wait: the cursor and the credit change only along with a send.
+async fn send_records(
+    session: &Session,
+    partition: &TopicPartition,
+    cursor: &Cursor,
+) -> Result<Infallible, Error> {
+    let (topic, position) = (&partition.topic, cursor.position.load(Relaxed));
+    let reader = session.broker.reader(topic, partition.partition, position);
+    let (mut reader, mut lease) = (reader.await?, session.lease.subscribe());
+    loop {
+        reader.ready(Duration::MAX).await?;
+        let credit = session.credit.acquire().await;
+        let credit = credit.expect("the semaphore is never closed");
+        let fetched = reader.read(session.join.portion, &session.caller.outflow);
+        let fetched = fetched.await?;
+        drop(lease.wait_for(|&until| until > Instant::now()).await);
+        let Ok(place) = session.events.reserve().await else {
+            return std::future::pending().await;
+        };
+        credit.forget();
+        cursor.position.store(fetched.next_offset, Relaxed);
+        cursor.reached.fetch_max(fetched.next_offset, Relaxed);
+        place.send(Event::Records(partition.clone(), fetched));
+    }
+}

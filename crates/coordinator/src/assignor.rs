@@ -1,0 +1,148 @@
+//! Computes a group's target assignment.
+//!
+//! Every replica runs this as it applies a command, so a change to any result needs a new cluster level.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use crate::member::{Member, Partitions};
+use crate::wire::{Assignor, Partition, Topic};
+
+/// A topic, and the places of its subscribers among the members. There is at least one.
+type Subscribed<'a> = (&'a Topic, Vec<usize>);
+
+/// The target of each of `members`, who are in the order in which they joined.
+pub fn assign<'a>(
+    assignor: Assignor,
+    members: &[&Member],
+    topics: impl Iterator<Item = &'a Topic>,
+) -> Vec<Partitions> {
+    let subscribed = topics.filter_map(|topic| {
+        let subscribers: Vec<_> = (0..members.len())
+            .filter(|&place| members[place].subscribes(&topic.name))
+            .collect();
+        (!subscribers.is_empty()).then_some((topic, subscribers))
+    });
+    let topics: Vec<_> = subscribed.collect();
+    let mut targets = vec![Vec::new(); members.len()];
+    match assignor {
+        Assignor::Sticky => sticky(&topics, members, &mut targets),
+        Assignor::Range => range(&topics, &mut targets),
+        Assignor::RoundRobin => round_robin(&topics, &mut targets),
+    }
+    targets.into_iter().map(Partitions::from_iter).collect()
+}
+
+/// Each topic in consecutive shares, so that topics of one size are split alike.
+fn range(topics: &[Subscribed], targets: &mut [Vec<Partition>]) {
+    for (topic, subscribers) in topics {
+        let (mut partitions, count) = (topic.all(), topic.partitions as usize);
+        for (rank, &member) in subscribers.iter().enumerate() {
+            let share = count / subscribers.len() + usize::from(rank < count % subscribers.len());
+            targets[member].extend(partitions.by_ref().take(share));
+        }
+    }
+}
+
+/// All partitions dealt in turn, passing over members that do not subscribe.
+fn round_robin(topics: &[Subscribed], targets: &mut [Vec<Partition>]) {
+    let mut turn = 0;
+    for (topic, subscribers) in topics {
+        for partition in topic.all() {
+            let rank = subscribers.partition_point(|&member| member < turn);
+            let member = subscribers[rank % subscribers.len()];
+            targets[member].push(partition);
+            turn = member + 1;
+        }
+    }
+}
+
+/// The partitions of topics that have the same subscribers, among whom any of them may move.
+#[derive(Default)]
+struct Pool {
+    free: Vec<Partition>,
+    /// By subscriber. The last is the first to be taken away.
+    shares: BTreeMap<usize, Vec<Partition>>,
+}
+
+/// Keeps the last targets, deals what is free to those who have least, and then evens out what is still uneven.
+fn sticky(topics: &[Subscribed], members: &[&Member], targets: &mut [Vec<Partition>]) {
+    let mut holders = HashMap::new();
+    for (place, member) in members.iter().enumerate() {
+        holders.extend(member.target.iter().map(|&partition| (partition, place)));
+    }
+    let mut loads = vec![0; members.len()];
+    // The pools with the least choice come first.
+    let mut pools = BTreeMap::<_, Pool>::new();
+    for (topic, subscribers) in topics {
+        let pool = pools.entry((subscribers.len(), subscribers)).or_default();
+        for partition in topic.all() {
+            match holders.get(&partition) {
+                Some(&holder) if subscribers.binary_search(&holder).is_ok() => {
+                    pool.shares.entry(holder).or_default().push(partition);
+                    loads[holder] += 1;
+                }
+                _ => pool.free.push(partition),
+            }
+        }
+    }
+    for ((_, subscribers), pool) in &mut pools {
+        for (&holder, share) in &mut pool.shares {
+            // One that has not arrived yet can be sent elsewhere without stopping anybody.
+            let Member { owned, revoked, .. } = members[holder];
+            share.sort_by_cached_key(|partition| {
+                !owned.contains(partition) || revoked.contains(partition)
+            });
+        }
+        pool.deal(subscribers, &mut loads);
+    }
+    let mut moved = true;
+    while std::mem::take(&mut moved) {
+        for ((_, subscribers), pool) in &mut pools {
+            moved |= pool.even_out(subscribers, &mut loads);
+        }
+    }
+    for (member, share) in pools.into_values().flat_map(|pool| pool.shares) {
+        targets[member].extend(share);
+    }
+}
+
+fn by_load(members: &[usize], loads: &[usize]) -> BTreeSet<(usize, usize)> {
+    let entries = members.iter().map(|&member| (loads[member], member));
+    entries.collect()
+}
+
+impl Pool {
+    fn deal(&mut self, subscribers: &[usize], loads: &mut [usize]) {
+        let mut takers = by_load(subscribers, loads);
+        for partition in self.free.drain(..) {
+            let (_, taker) = takers.pop_first().expect("a pool has a subscriber");
+            self.shares.entry(taker).or_default().push(partition);
+            loads[taker] += 1;
+            takers.insert((loads[taker], taker));
+        }
+    }
+
+    /// Moves partitions from the fullest to the emptiest while they differ by two. Returns whether any moved.
+    fn even_out(&mut self, subscribers: &[usize], loads: &mut [usize]) -> bool {
+        let mut takers = by_load(subscribers, loads);
+        let (mut givers, mut moved) = (takers.clone(), false);
+        while let Some((most, giver)) = givers.pop_last()
+            && let Some(&(least, taker)) = takers.first()
+            && most > least + 1
+        {
+            let Some(partition) = self.shares.get_mut(&giver).and_then(Vec::pop) else {
+                continue;
+            };
+            self.shares.entry(taker).or_default().push(partition);
+            for (member, load) in [(giver, most - 1), (taker, least + 1)] {
+                for order in [&mut takers, &mut givers] {
+                    order.remove(&(loads[member], member));
+                    order.insert((load, member));
+                }
+                loads[member] = load;
+            }
+            moved = true;
+        }
+        moved
+    }
+}

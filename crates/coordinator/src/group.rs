@@ -1,0 +1,349 @@
+//! One group, and what each command does to it.
+//!
+//! There is no barrier. A change computes a target, and each member moves toward its own: what it must give up is
+//! revoked, and what it is to get is granted as soon as nobody owns it.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use crate::assignor::assign;
+use crate::member::Member;
+use crate::wire::{
+    Assignor, Commit, Description, Join, Learn, Offset, Outcome, Partition, Phase, Refusal,
+    Release, Sender, Topic,
+};
+
+/// One of a group's keys in the store.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Key {
+    Group,
+    Member(String),
+    Offset(Partition),
+    /// Apart from its member, so that a commit does not store the member's partitions again.
+    Sequence(String),
+    Topic(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Group {
+    pub epoch: u64,
+    pub members: BTreeMap<String, Member>,
+    /// The topics that have a subscriber, an owner or an offset, by name.
+    pub topics: BTreeMap<String, Topic>,
+    pub offsets: BTreeMap<Partition, Offset>,
+    /// Who gets each partition that another has yet to release. Derived from the members.
+    pub heirs: BTreeMap<Partition, String>,
+    pub changed: BTreeSet<Key>,
+}
+
+impl From<Refusal> for Outcome {
+    fn from(refusal: Refusal) -> Self {
+        Self {
+            refusal: refusal.into(),
+            partition: None,
+        }
+    }
+}
+
+impl Topic {
+    /// Each of its partitions.
+    pub fn all(&self) -> impl Iterator<Item = Partition> + use<> {
+        let topic = self.serial;
+        (0..self.partitions).map(move |index| Partition { topic, index })
+    }
+
+    pub(crate) fn is_newer_than(&self, other: &Self) -> bool {
+        (self.serial, self.layout_epoch) > (other.serial, other.layout_epoch)
+    }
+}
+
+impl Group {
+    pub fn join(&mut self, join: Join) -> Result<(), Outcome> {
+        match self.members.get(&join.member) {
+            Some(known) if known.stream == join.stream => return Ok(()),
+            Some(known) if known.attachment >= join.attachment => Err(Refusal::Superseded),
+            None if join.resume => Err(Refusal::NoMember),
+            None if self.members.len() >= join.max_members as usize => Err(Refusal::TooManyMembers),
+            _ => Ok(()),
+        }?;
+        // Before the member counts as a subscriber: these topics were there first.
+        let mut changed = self.learn_of(join.topics);
+        let profile = join.profile.unwrap_or_default();
+        let epoch = self.next_epoch();
+        let member = self.members.entry(join.member.clone()).or_insert(Member {
+            joined: epoch,
+            epoch,
+            ..Member::default()
+        });
+        changed |= member.profile != profile;
+        (member.profile, member.stream) = (profile, join.stream);
+        (member.attachment, member.sequence) = (join.attachment, 0);
+        self.changed.extend(Self::keys_of(&join.member));
+        if changed {
+            self.rebalance();
+        }
+        Ok(())
+    }
+
+    pub fn commit(&mut self, commit: Commit) -> Result<(), Outcome> {
+        let refuse = |refusal: Refusal, partition| Outcome {
+            refusal: refusal.into(),
+            partition: Some(partition),
+        };
+        match &commit.sender {
+            Some(sender) => {
+                let owned = &self.member(sender)?.owned;
+                let mut partitions = commit.offsets.iter().filter_map(|offset| offset.partition);
+                if let Some(other) = partitions.find(|partition| !owned.contains(partition)) {
+                    return Err(refuse(Refusal::NotOwner, other));
+                }
+                self.follow(sender);
+            }
+            None if !self.members.is_empty() => return Err(Refusal::HasMembers.into()),
+            None => {
+                let is_replaced = |topic: &&Topic| {
+                    let known = self.topics.get(&topic.name);
+                    known.is_some_and(|known| known.serial > topic.serial)
+                };
+                if let Some(topic) = commit.topics.iter().find(is_replaced) {
+                    let topic = topic.serial;
+                    return Err(refuse(Refusal::TopicDeleted, Partition { topic, index: 0 }));
+                }
+                self.learn_of(commit.topics);
+            }
+        }
+        for offset in commit.offsets {
+            let partition = offset.partition.unwrap_or_default();
+            if !(commit.only_first && self.offsets.contains_key(&partition)) {
+                self.offsets.insert(partition, offset);
+                self.changed.insert(Key::Offset(partition));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn release(&mut self, release: Release) -> Result<(), Outcome> {
+        let sender = release.sender.unwrap_or_default();
+        self.member(&sender)?;
+        self.follow(&sender);
+        let epoch = self.next_epoch();
+        for partition in release.partitions {
+            if !self.members[&sender.member].revoked.contains(&partition) {
+                continue;
+            }
+            let member = self.change(&sender.member, epoch);
+            member.revoked.remove(&partition);
+            member.owned.remove(&partition);
+            member.revoked_since = epoch;
+            if let Some(heir) = self.heirs.remove(&partition) {
+                self.change(&heir, epoch).owned.insert(partition);
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes a member that leaves or has expired.
+    pub fn remove(&mut self, sender: &Sender) -> Result<(), Outcome> {
+        self.member(sender)?;
+        self.members.remove(&sender.member);
+        self.changed.extend(Self::keys_of(&sender.member));
+        self.rebalance();
+        Ok(())
+    }
+
+    pub fn learn(&mut self, Learn { topics, deleted }: Learn) {
+        let gone = self.topics.values();
+        let gone = gone.filter(|topic| deleted.contains(&topic.serial));
+        for name in Vec::from_iter(gone.map(|topic| topic.name.clone())) {
+            self.forget(&name);
+        }
+        self.learn_of(topics);
+        self.rebalance();
+    }
+
+    /// The member, if the sender is its present attachment and has not been overtaken.
+    pub fn member(&self, sender: &Sender) -> Result<&Member, Refusal> {
+        let member = self.members.get(&sender.member).ok_or(Refusal::NoMember)?;
+        if member.attachment != sender.attachment || member.sequence > sender.sequence {
+            return Err(Refusal::Superseded);
+        }
+        Ok(member)
+    }
+
+    /// The one that most members ask for. The longest-standing of them breaks a tie.
+    pub fn assignor(&self) -> Assignor {
+        let mut votes = BTreeMap::new();
+        for member in self.members.values() {
+            let (count, first) = votes
+                .entry(member.profile.assignor())
+                .or_insert((0, Reverse(member.joined)));
+            (*count, *first) = (*count + 1, Reverse(member.joined).max(*first));
+        }
+        let winner = votes.into_iter().max_by_key(|(_, votes)| *votes);
+        winner.map(|(assignor, _)| assignor).unwrap_or_default()
+    }
+
+    pub fn phase(&self) -> Phase {
+        let is_moving = |member: &Member| !member.revoked.is_empty();
+        if self.members.is_empty() {
+            Phase::Empty
+        } else if self.members.values().any(is_moving) {
+            Phase::Rebalancing
+        } else {
+            Phase::Stable
+        }
+    }
+
+    /// Its description without topics, members and offsets.
+    pub fn summary(&self, name: &str) -> Description {
+        Description {
+            name: name.into(),
+            phase: self.phase().into(),
+            epoch: self.epoch,
+            assignor: self.assignor().into(),
+            member_count: self.members.len() as u32,
+            ..Description::default()
+        }
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = Key> {
+        let members = self.members.keys().flat_map(|id| Self::keys_of(id));
+        members
+            .chain(self.offsets.keys().copied().map(Key::Offset))
+            .chain(self.topics.keys().cloned().map(Key::Topic))
+            .chain([Key::Group])
+    }
+
+    pub fn find_heirs(&mut self) {
+        self.heirs.clear();
+        for (id, member) in &self.members {
+            let awaited = member.awaited();
+            self.heirs
+                .extend(awaited.map(|partition| (partition, id.clone())));
+        }
+    }
+
+    fn keys_of(member: &str) -> [Key; 2] {
+        [Key::Member(member.into()), Key::Sequence(member.into())]
+    }
+
+    fn next_epoch(&mut self) -> u64 {
+        self.changed.insert(Key::Group);
+        self.epoch += 1;
+        self.epoch
+    }
+
+    fn follow(&mut self, sender: &Sender) {
+        if let Some(member) = self.members.get_mut(&sender.member) {
+            member.sequence = sender.sequence;
+            self.changed.insert(Key::Sequence(sender.member.clone()));
+        }
+    }
+
+    /// A member whose partitions are about to change.
+    fn change(&mut self, id: &str, epoch: u64) -> &mut Member {
+        self.changed.insert(Key::Member(id.into()));
+        let member = self.members.get_mut(id);
+        let member = member.expect("only members send commands and inherit");
+        member.epoch = epoch;
+        member
+    }
+
+    fn has_subscriber(&self, topic: &String) -> bool {
+        self.members.values().any(|member| member.subscribes(topic))
+    }
+
+    /// Takes in those of `topics` that are news, and returns whether any is.
+    ///
+    /// A partition that appears under a group's eyes is to be read from its start, wherever new members begin.
+    fn learn_of(&mut self, topics: Vec<Topic>) -> bool {
+        let mut news = false;
+        for topic in topics {
+            let old_partitions = match self.topics.get(&topic.name) {
+                Some(known) if !topic.is_newer_than(known) => continue,
+                Some(known) if known.serial == topic.serial => known.partitions,
+                _ => {
+                    self.forget(&topic.name);
+                    match self.has_subscriber(&topic.name) {
+                        true => 0,
+                        false => topic.partitions,
+                    }
+                }
+            };
+            for partition in topic.all().skip(old_partitions as usize) {
+                let start = Offset {
+                    partition: Some(partition),
+                    ..Offset::default()
+                };
+                self.offsets.insert(partition, start);
+                self.changed.insert(Key::Offset(partition));
+            }
+            self.changed.insert(Key::Topic(topic.name.clone()));
+            self.topics.insert(topic.name.clone(), topic);
+            news = true;
+        }
+        news
+    }
+
+    fn forget(&mut self, name: &str) {
+        let Some(topic) = self.topics.remove(name) else {
+            return;
+        };
+        self.changed.insert(Key::Topic(name.into()));
+        for partition in topic.all() {
+            if self.offsets.remove(&partition).is_some() {
+                self.changed.insert(Key::Offset(partition));
+            }
+        }
+    }
+
+    fn forget_unused_topics(&mut self) {
+        let unused = self.topics.values().filter(|topic| {
+            let is_used = |partition| {
+                let owns = |member: &Member| member.owned.contains(&partition);
+                self.offsets.contains_key(&partition) || self.members.values().any(owns)
+            };
+            !self.has_subscriber(&topic.name) && !topic.all().any(is_used)
+        });
+        for name in Vec::from_iter(unused.map(|topic| topic.name.clone())) {
+            self.forget(&name);
+        }
+    }
+
+    /// Computes the targets anew, revokes what must move, and grants what is free.
+    fn rebalance(&mut self) {
+        self.forget_unused_topics();
+        let (epoch, assignor) = (self.next_epoch(), self.assignor());
+        let mut members: Vec<_> = self.members.iter_mut().collect();
+        members.sort_by_key(|(_, member)| member.joined);
+        let seen: Vec<_> = members.iter().map(|(_, member)| &**member).collect();
+        let targets = assign(assignor, &seen, self.topics.values());
+        let taken = seen.iter().flat_map(|member| &member.owned);
+        let taken: HashSet<_> = taken.copied().collect();
+        let serials: HashSet<_> = self.topics.values().map(|topic| topic.serial).collect();
+        let exists = |partition: &Partition| serials.contains(&partition.topic);
+
+        for ((id, member), target) in members.into_iter().zip(targets) {
+            let lost = !member.owned.iter().all(exists);
+            let free = target.iter().filter(|partition| !taken.contains(partition));
+            let granted: Vec<_> = free.copied().collect();
+            if target == member.target && granted.is_empty() && !lost {
+                continue;
+            }
+            member.owned.retain(exists);
+            member.revoked.retain(exists);
+            let revoked_before = member.revoked.len();
+            if revoked_before == 0 {
+                member.revoked_since = epoch;
+            }
+            member.revoked.extend(member.owned.difference(&target));
+            if lost || !granted.is_empty() || member.revoked.len() > revoked_before {
+                member.epoch = epoch;
+            }
+            member.owned.extend(granted);
+            member.target = target;
+            self.changed.insert(Key::Member(id.clone()));
+        }
+        self.find_heirs();
+    }
+}

@@ -1,0 +1,161 @@
+//! This node's replica of a shard: its state, and while it leads, its timers and the members that wait on it.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use millrace_replication::{Committed, StateKeys, StateMachine, Unreadable};
+use millrace_store::{Changes, Space};
+use parking_lot::{Mutex, RwLock};
+use prost::Message;
+use tokio::sync::Notify;
+
+use crate::group::Key;
+use crate::state::State;
+use crate::timers::Timers;
+use crate::wire::question::Kind;
+use crate::wire::{Command, Question, Reply, Topic, Watch};
+
+/// Members wait in this many queues, so that a change to one wakes few others.
+const QUEUES: usize = 64;
+const LONGEST_WATCH: Duration = Duration::from_secs(5);
+
+/// One replica of one shard.
+pub struct ShardReplica {
+    state: RwLock<State>,
+    timers: Mutex<Timers>,
+    queues: [Notify; QUEUES],
+    hasher: RandomState,
+    /// A group has learned of a topic, or has subscribed to one, since the groups were compared with the metadata.
+    topics_changed: AtomicBool,
+}
+
+impl Default for ShardReplica {
+    fn default() -> Self {
+        Self {
+            state: RwLock::default(),
+            timers: Mutex::default(),
+            queues: std::array::from_fn(|_| Notify::new()),
+            hasher: RandomState::new(),
+            topics_changed: AtomicBool::new(false),
+        }
+    }
+}
+
+impl ShardReplica {
+    /// The commands that remove the members whose time has run out. Call it every [`TICK`](crate::TICK) while leading.
+    pub fn expiries(&self, term: u64) -> Vec<Command> {
+        let state = self.state.read();
+        self.timers.lock().expiries(&state, term, Instant::now())
+    }
+
+    /// Drops the timers of a replica that does not lead.
+    pub fn stand_by(&self) {
+        *self.timers.lock() = Timers::default();
+    }
+
+    /// Whether [`news`](Self::news) may differ from last time, even if the metadata does not.
+    pub fn wants_news(&self) -> bool {
+        self.topics_changed.swap(false, Relaxed)
+    }
+
+    /// The commands that bring the groups up to date with a copy of the metadata.
+    ///
+    /// The copy has seen every topic whose serial is below `next_serial`.
+    pub fn news(&self, next_serial: u64, look_up: impl Fn(&str) -> Option<Topic>) -> Vec<Command> {
+        self.state.read().news(next_serial, look_up)
+    }
+
+    fn queue(&self, member: &str) -> &Notify {
+        &self.queues[self.hasher.hash_one(member) as usize % QUEUES]
+    }
+
+    async fn watch(&self, group: &str, watch: Watch) -> Reply {
+        let sender = watch.sender.unwrap_or_default();
+        let ms = |count: u32| Duration::from_millis(count.into());
+        let renewed = self.state.read().member(group, &sender).is_some_and(|it| {
+            let mut timers = self.timers.lock();
+            timers.renew(it, ms(watch.silent_ms), Instant::now())
+        });
+        let epoch = || {
+            let state = self.state.read();
+            state.member(group, &sender).map_or(0, |it| it.epoch)
+        };
+        let change = async {
+            loop {
+                let changed = self.queue(&sender.member).notified();
+                if epoch() != watch.known_epoch {
+                    break;
+                }
+                changed.await;
+            }
+        };
+        _ = tokio::time::timeout(ms(watch.wait_ms).min(LONGEST_WATCH), change).await;
+        Reply {
+            epoch: epoch(),
+            renewed,
+            groups: Vec::new(),
+        }
+    }
+
+    async fn answer(&self, Question { group, kind }: Question) -> Reply {
+        let groups = match kind {
+            Some(Kind::Watch(watch)) => return self.watch(&group, watch).await,
+            Some(Kind::Broken(sender)) => {
+                if let Some(member) = self.state.read().member(&group, &sender) {
+                    self.timers.lock().cut_short(member, Instant::now());
+                }
+                Vec::new()
+            }
+            Some(Kind::View(sender)) => Vec::from_iter(self.state.read().view(&group, &sender)),
+            Some(Kind::Describe(_)) => Vec::from_iter(self.state.read().describe(&group)),
+            Some(Kind::List(list)) => self.state.read().list(&group, list.limit as usize),
+            None => Vec::new(),
+        };
+        Reply {
+            groups,
+            ..Reply::default()
+        }
+    }
+}
+
+impl StateMachine for ShardReplica {
+    fn apply(&self, committed: Committed, _: &mut Changes) -> Result<Bytes, Unreadable> {
+        let command = Command::decode(committed.command.head)?;
+        let outcome = self.state.write().apply(command, committed.term)?;
+        Ok(outcome.encode_to_vec().into())
+    }
+
+    fn finish(&self, changes: &mut Changes) {
+        let mut state = self.state.write();
+        for key in state.changed.values().flatten() {
+            if let Key::Member(id) = key {
+                self.queue(id).notify_waiters();
+            }
+            if matches!(key, Key::Member(_) | Key::Topic(_)) {
+                self.topics_changed.store(true, Relaxed);
+            }
+        }
+        for (key, value) in state.take_changes() {
+            changes.set(Space::State, &key, value);
+        }
+    }
+
+    fn export(&self) -> StateKeys {
+        self.state.read().export()
+    }
+
+    fn restore(&self, keys: &StateKeys) -> Result<(), Unreadable> {
+        *self.state.write() = State::restore(keys)?;
+        Ok(())
+    }
+
+    fn query(&self, question: Bytes) -> BoxFuture<'_, Bytes> {
+        let reply = self.answer(Question::decode(question).unwrap_or_default());
+        reply.map(|reply| reply.encode_to_vec().into()).boxed()
+    }
+}

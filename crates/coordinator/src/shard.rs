@@ -1,0 +1,58 @@
+//! A shard as any node reaches it, whether or not that node leads it or holds a replica.
+
+use std::sync::Arc;
+
+use millrace_replication::{GroupError, GroupId, Replication};
+use prost::Message;
+
+use crate::wire::{Command, Outcome, Question, Reply, command, question};
+
+/// The most groups in one shard.
+const MAX_GROUPS: u32 = 10_000;
+
+impl Command {
+    /// A command for the group of this name.
+    pub fn about(group: &str, kind: command::Kind) -> Self {
+        Self {
+            group: group.into(),
+            max_groups: MAX_GROUPS,
+            kind: Some(kind),
+        }
+    }
+}
+
+/// The way to one shard.
+#[derive(Clone)]
+pub struct Shard {
+    replication: Arc<Replication>,
+    id: GroupId,
+}
+
+impl Shard {
+    /// The shard that the Raft group `id` replicates.
+    pub fn new(replication: Arc<Replication>, id: GroupId) -> Self {
+        Self { replication, id }
+    }
+
+    /// Resolves once a majority has synced the command, and the leader has applied it.
+    pub async fn propose(&self, command: &Command) -> Result<Outcome, GroupError> {
+        let command = millrace_replication::Command {
+            head: command.encode_to_vec().into(),
+            ..Default::default()
+        };
+        let answer = self.replication.propose(self.id, command).await?;
+        Outcome::decode(answer.body).map_err(|_| GroupError::Unknown)
+    }
+
+    /// Asks the leader. A view, a description or a list reflects every command acknowledged before this call.
+    pub async fn ask(&self, group: &str, kind: question::Kind) -> Result<Reply, GroupError> {
+        let confirmed = !matches!(kind, question::Kind::Watch(_) | question::Kind::Broken(_));
+        let question = Question {
+            group: group.into(),
+            kind: Some(kind),
+        };
+        let question = question.encode_to_vec().into();
+        let reply = self.replication.query_leader(self.id, question, confirmed);
+        Reply::decode(reply.await?).map_err(|_| GroupError::Unavailable)
+    }
+}

@@ -1,0 +1,151 @@
+//! One shard's groups. No I/O and no clock. `keys` lays them out for the store.
+
+mod keys;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+
+use millrace_replication::Unreadable;
+
+use crate::group::{Group, Key};
+use crate::member::Member;
+use crate::wire::command::Kind;
+use crate::wire::{Command, Description, Learn, Outcome, Refusal, Sender, Topic};
+
+#[derive(Debug, Default)]
+pub struct State {
+    pub groups: BTreeMap<String, Group>,
+    /// The keys that have changed since they were last taken, by group.
+    pub changed: BTreeMap<String, BTreeSet<Key>>,
+}
+
+impl Sender {
+    /// An attachment, whatever commands it has sent.
+    pub fn attachment(member: &str, attachment: u64) -> Self {
+        Self {
+            member: member.into(),
+            attachment,
+            sequence: u64::MAX,
+        }
+    }
+}
+
+impl State {
+    /// Applies a command that was appended in `term`.
+    pub fn apply(&mut self, command: Command, term: u64) -> Result<Outcome, Unreadable> {
+        let unknown = || Unreadable("the coordinator got an unknown command".into());
+        let (name, kind) = (command.group, command.kind.ok_or_else(unknown)?);
+        let is_new = !self.groups.contains_key(&name);
+        if is_new {
+            let refusal = match &kind {
+                Kind::Learn(_) | Kind::Delete(_) => Refusal::NoGroup,
+                Kind::Join(join) if !join.resume => Refusal::None,
+                Kind::Commit(commit) if commit.sender.is_none() => Refusal::None,
+                _ => Refusal::NoMember,
+            };
+            if refusal != Refusal::None {
+                return Ok(refusal.into());
+            }
+            if self.groups.len() >= command.max_groups as usize {
+                return Ok(Refusal::TooManyGroups.into());
+            }
+        }
+        let group = self.groups.entry(name.clone()).or_default();
+        let deletes = matches!(kind, Kind::Delete(_));
+        let done = match kind {
+            Kind::Join(join) => group.join(join),
+            Kind::Commit(commit) => group.commit(commit),
+            Kind::Release(release) => group.release(release),
+            Kind::Leave(sender) => group.remove(&sender),
+            Kind::Expire(expire) if expire.term != term => Err(Refusal::Superseded.into()),
+            Kind::Expire(expire) => {
+                group.remove(&Sender::attachment(&expire.member, expire.attachment))
+            }
+            Kind::Learn(news) => {
+                group.learn(news);
+                Ok(())
+            }
+            Kind::Delete(_) if group.members.is_empty() => Ok(()),
+            Kind::Delete(_) => Err(Refusal::HasMembers.into()),
+        };
+        if let Err(refused) = done {
+            if is_new {
+                self.groups.remove(&name);
+            }
+            return Ok(refused);
+        }
+        let changed = self.changed.entry(name.clone()).or_default();
+        changed.extend(std::mem::take(&mut group.changed));
+        changed.extend(is_new.then_some(Key::Group));
+        if deletes {
+            changed.extend(group.keys());
+            self.groups.remove(&name);
+        }
+        Ok(Outcome::default())
+    }
+
+    /// A member, if this is its present attachment.
+    pub fn member(&self, group: &str, sender: &Sender) -> Option<&Member> {
+        self.groups.get(group)?.member(sender).ok()
+    }
+
+    /// What one attachment needs to know: its partitions, their topics and their offsets.
+    pub fn view(&self, name: &str, sender: &Sender) -> Option<Description> {
+        let (group, member) = (self.groups.get(name)?, self.member(name, sender)?);
+        let serials: BTreeSet<_> = member.owned.iter().map(|owned| owned.topic).collect();
+        let topics = group.topics.values();
+        let topics = topics.filter(|topic| serials.contains(&topic.serial));
+        let offsets = member.owned.iter();
+        let offsets = offsets.filter_map(|partition| group.offsets.get(partition));
+        Some(Description {
+            topics: topics.cloned().collect(),
+            members: [(sender.member.clone(), member.record())].into(),
+            offsets: offsets.cloned().collect(),
+            ..Description::default()
+        })
+    }
+
+    pub fn describe(&self, name: &str) -> Option<Description> {
+        let group = self.groups.get(name)?;
+        let members = group.members.iter();
+        Some(Description {
+            topics: group.topics.values().cloned().collect(),
+            members: members
+                .map(|(id, member)| (id.clone(), member.record()))
+                .collect(),
+            offsets: group.offsets.values().cloned().collect(),
+            ..group.summary(name)
+        })
+    }
+
+    pub fn list(&self, after: &str, limit: usize) -> Vec<Description> {
+        let later = (Bound::Excluded(after), Bound::Unbounded);
+        let groups = self.groups.range::<str, _>(later).take(limit);
+        groups.map(|(name, group)| group.summary(name)).collect()
+    }
+
+    /// The commands that bring the groups up to date with a copy of the metadata.
+    ///
+    /// The copy may be behind, so a topic that it lacks counts as deleted only if its serial is below `next_serial`.
+    pub fn news(&self, next_serial: u64, look_up: impl Fn(&str) -> Option<Topic>) -> Vec<Command> {
+        let news = self.groups.iter().filter_map(|(name, group)| {
+            let members = group.members.values();
+            let names = members.flat_map(|member| &member.profile.topics);
+            let mut learn = Learn::default();
+            for name in BTreeSet::from_iter(names.chain(group.topics.keys())) {
+                match (look_up(name), group.topics.get(name)) {
+                    (Some(topic), None) => learn.topics.push(topic),
+                    (Some(topic), Some(known)) if topic.is_newer_than(known) => {
+                        learn.topics.push(topic);
+                    }
+                    (None, Some(known)) if known.serial < next_serial => {
+                        learn.deleted.push(known.serial);
+                    }
+                    _ => {}
+                }
+            }
+            (learn != Learn::default()).then(|| Command::about(name, Kind::Learn(learn)))
+        });
+        news.collect()
+    }
+}

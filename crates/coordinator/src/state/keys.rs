@@ -1,0 +1,96 @@
+//! The groups as keys and values: one for each member, topic and offset, so that a commit stores only itself.
+
+use bytes::Bytes;
+use millrace_replication::{StateKeys, Unreadable};
+use prost::Message;
+
+use super::State;
+use crate::group::{Group, Key};
+use crate::wire::{GroupRecord, MemberRecord, Offset, Topic};
+
+/// Ends a group's name, which holds no control character.
+const SEPARATOR: u8 = 0;
+
+fn encode(group: &str, key: &Key) -> Bytes {
+    let (kind, rest) = match key {
+        Key::Group => (b'g', Vec::new()),
+        Key::Member(id) => (b'm', id.clone().into()),
+        Key::Offset(partition) => {
+            let (topic, index) = (partition.topic.to_be_bytes(), partition.index.to_be_bytes());
+            (b'o', [&topic[..], &index].concat())
+        }
+        Key::Sequence(id) => (b's', id.clone().into()),
+        Key::Topic(name) => (b't', name.clone().into()),
+    };
+    [group.as_bytes(), &[SEPARATOR, kind], &rest]
+        .concat()
+        .into()
+}
+
+fn decode(key: &[u8]) -> Option<(&str, u8, &[u8])> {
+    let (name, rest) = key.split_at(key.iter().position(|&byte| byte == SEPARATOR)?);
+    Some((str::from_utf8(name).ok()?, *rest.get(1)?, &rest[2..]))
+}
+
+fn value(group: &Group, key: &Key) -> Option<Bytes> {
+    let value = match key {
+        Key::Group => GroupRecord { epoch: group.epoch }.encode_to_vec(),
+        Key::Member(id) => group.members.get(id)?.record().encode_to_vec(),
+        Key::Offset(partition) => group.offsets.get(partition)?.encode_to_vec(),
+        Key::Sequence(id) => group.members.get(id)?.sequence.encode_to_vec(),
+        Key::Topic(name) => group.topics.get(name)?.encode_to_vec(),
+    };
+    Some(value.into())
+}
+
+impl State {
+    /// The keys that have changed since the last call, with `None` for those that are gone.
+    pub fn take_changes(&mut self) -> Vec<(Bytes, Option<Bytes>)> {
+        let mut changes = Vec::new();
+        for (name, keys) in std::mem::take(&mut self.changed) {
+            let group = self.groups.get(&name);
+            let change = |key| (encode(&name, key), group.and_then(|it| value(it, key)));
+            changes.extend(keys.iter().map(change));
+        }
+        changes
+    }
+
+    pub fn export(&self) -> StateKeys {
+        let groups = self.groups.iter().flat_map(|(name, group)| {
+            let entry = move |key| Some((encode(name, &key), value(group, &key)?));
+            group.keys().filter_map(entry)
+        });
+        groups.collect()
+    }
+
+    pub fn restore(keys: &StateKeys) -> Result<Self, Unreadable> {
+        let mut state = Self::default();
+        for (key, value) in keys {
+            let unknown = || Unreadable(format!("the coordinator has the unknown key {key:?}"));
+            let (name, kind, rest) = decode(key).ok_or_else(unknown)?;
+            let (group, value) = (state.groups.entry(name.into()).or_default(), &value[..]);
+            let id = || str::from_utf8(rest).map_err(|_| unknown());
+            match kind {
+                b'g' => group.epoch = GroupRecord::decode(value)?.epoch,
+                b'm' => {
+                    let member = MemberRecord::decode(value)?.into();
+                    group.members.insert(id()?.into(), member);
+                }
+                b'o' => {
+                    let offset = Offset::decode(value)?;
+                    let partition = offset.partition.ok_or_else(unknown)?;
+                    group.offsets.insert(partition, offset);
+                }
+                // It sorts after its member.
+                b's' => {
+                    let member = group.members.get_mut(id()?).ok_or_else(unknown)?;
+                    member.sequence = u64::decode(value)?;
+                }
+                b't' => drop(group.topics.insert(id()?.into(), Topic::decode(value)?)),
+                _ => return Err(unknown()),
+            }
+        }
+        state.groups.values_mut().for_each(Group::find_heirs);
+        Ok(state)
+    }
+}

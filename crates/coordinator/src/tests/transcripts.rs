@@ -1,0 +1,257 @@
+//! What a group does, step by step.
+
+use super::*;
+use crate::timers::GRACE;
+use crate::wire::{Delete, Phase};
+
+#[test]
+fn a_partition_moves_only_once_it_is_released_and_the_others_stay() {
+    let mut leader = Leader::new(&[("a", 4)]);
+    leader.join("x", &["a"]);
+    assert_eq!(leader.owners(), "x: a0 a1 a2 a3");
+    leader.join("y", &["a"]);
+    assert_eq!(leader.owners(), "x: a0 a1 a2! a3! | y:");
+    assert_eq!(leader.group().phase(), Phase::Rebalancing);
+
+    assert_eq!(leader.commit_as("x", &["a3"], 7), Refusal::None);
+    leader.release("x", ["a0", "a3"].map(|it| leader.partition(it)).into());
+    assert_eq!(leader.owners(), "x: a0 a1 a2! | y: a3");
+    assert_eq!(leader.commit_as("x", &["a0", "a3"], 9), Refusal::NotOwner);
+    assert_eq!(leader.offsets(), "a3=7");
+
+    leader.settle();
+    assert_eq!(leader.group().phase(), Phase::Stable);
+    leader.leave("x");
+    assert_eq!(leader.owners(), "y: a0 a1 a2 a3");
+    leader.leave("y");
+    assert_eq!(
+        (leader.group().phase(), leader.offsets()),
+        (Phase::Empty, "a3=7".into())
+    );
+}
+
+#[test]
+fn a_revocation_is_not_taken_back_when_its_cause_leaves() {
+    let mut leader = Leader::new(&[("a", 2)]);
+    leader.join("x", &["a"]);
+    leader.join("y", &["a"]);
+    leader.leave("y");
+    assert_eq!(leader.owners(), "x: a0 a1!");
+    leader.settle();
+    assert_eq!(leader.owners(), "x: a0 a1");
+}
+
+#[test]
+fn each_assignor_shares_several_topics_in_its_own_way() {
+    let cases = [
+        (Assignor::Range, "x: a0 a1 b0 b1 | y: a2 b2 | z: c0"),
+        (Assignor::RoundRobin, "x: a0 a2 b1 | y: a1 b0 b2 | z: c0"),
+        (Assignor::Sticky, "x: a0 a1 a2 | y: b0 b1 b2 | z: c0"),
+    ];
+    for (assignor, expected) in cases {
+        let mut leader = Leader::new(&[("a", 3), ("b", 3), ("c", 1)]);
+        leader.join_with("x", &["a", "b"], assignor);
+        leader.join_with("y", &["a", "b"], assignor);
+        leader.join_with("z", &["c"], assignor);
+        leader.settle();
+        assert_eq!(leader.owners(), expected, "{assignor:?}");
+    }
+}
+
+#[test]
+fn the_assignor_is_the_one_that_most_ask_for_or_else_the_oldest() {
+    let mut leader = Leader::new(&[("a", 3)]);
+    leader.join_with("z", &["a"], Assignor::Range);
+    leader.join_with("y", &["a"], Assignor::RoundRobin);
+    assert_eq!(leader.group().assignor(), Assignor::Range);
+    leader.join_with("x", &["a"], Assignor::RoundRobin);
+    assert_eq!(leader.group().assignor(), Assignor::RoundRobin);
+}
+
+#[test]
+fn a_group_follows_its_topics_and_reads_what_is_new_from_the_start() {
+    let mut leader = Leader::new(&[("a", 1)]);
+    leader.join("x", &["a", "b"]);
+    leader.grow("a", 1);
+    leader.grow("b", 1);
+    leader.learn();
+    assert_eq!(
+        (leader.owners(), leader.offsets()),
+        ("x: a0 a1 b0".into(), "a1=0 b0=0".into())
+    );
+
+    leader.commit_as("x", &["a0", "b0"], 5);
+    leader.topics.remove("a");
+    leader.topics.remove("b");
+    leader.grow("b", 1);
+    leader.learn();
+    assert_eq!(
+        (leader.owners(), leader.offsets()),
+        ("x: b0".into(), "b0=0".into())
+    );
+}
+
+#[test]
+fn a_copy_of_the_metadata_that_is_behind_deletes_nothing() {
+    let mut leader = Leader::new(&[("a", 1)]);
+    leader.commit(None, &["a0"], 5);
+    let serial = leader.topics["a"].serial;
+    assert_eq!(leader.state.news(serial, |_| None), []);
+    assert_eq!(leader.state.news(serial + 1, |_| None).len(), 1);
+}
+
+#[test]
+fn only_the_latest_attachment_and_its_latest_command_count() {
+    let mut leader = Leader::new(&[("a", 1)]);
+    let first = leader.joining("x", &["a"], Assignor::Sticky);
+    for _repeat in 0..2 {
+        assert_eq!(leader.send(Kind::Join(first.clone())), Refusal::None);
+    }
+    let twin = Join {
+        stream: 999,
+        ..first.clone()
+    };
+    assert_eq!(leader.send(Kind::Join(twin)), Refusal::Superseded);
+
+    let (overtaken, latest) = (leader.sender("x"), leader.sender("x"));
+    for _repeat in 0..2 {
+        assert_eq!(
+            leader.commit(Some(latest.clone()), &["a0"], 9),
+            Refusal::None
+        );
+    }
+    assert_eq!(
+        leader.commit(Some(overtaken), &["a0"], 5),
+        Refusal::Superseded
+    );
+
+    let (old, epoch) = (leader.sender("x"), leader.member("x").unwrap().epoch);
+    leader.join("x", &["a"]);
+    assert_eq!(leader.member("x").unwrap().epoch, epoch);
+    assert_eq!(
+        leader.commit(Some(old.clone()), &["a0"], 1),
+        Refusal::Superseded
+    );
+    assert_eq!(leader.send(Kind::Leave(old)), Refusal::Superseded);
+    assert_eq!(leader.send(Kind::Join(first)), Refusal::Superseded);
+    assert_eq!(
+        (leader.owners(), leader.offsets()),
+        ("x: a0".into(), "a0=9".into())
+    );
+}
+
+#[test]
+fn a_silent_member_expires_at_its_session_timeout_and_cannot_come_back() {
+    let mut leader = Leader::new(&[("a", 2)]);
+    leader.join("x", &["a"]);
+    leader.join("y", &["a"]);
+    leader.settle();
+    leader.pass(SESSION - TICK, &["y"]);
+    assert_eq!(leader.owners(), "x: a0 | y: a1");
+    leader.pass(TICK, &["y"]);
+    assert_eq!(leader.owners(), "y: a0 a1");
+
+    assert_eq!(leader.commit_as("x", &["a0"], 1), Refusal::NoMember);
+    let resume = Join {
+        resume: true,
+        ..leader.joining("x", &["a"], Assignor::Sticky)
+    };
+    assert_eq!(leader.send(Kind::Join(resume)), Refusal::NoMember);
+}
+
+#[test]
+fn a_broken_stream_has_a_second_to_attach_again() {
+    let mut leader = Leader::new(&[("a", 1)]);
+    leader.join("x", &["a"]);
+    leader.pass(TICK, &["x"]);
+    let cut = |leader: &mut Leader| {
+        let member = leader.member("x").unwrap().clone();
+        leader.timers.cut_short(&member, leader.now);
+        // A watch that was on its way does not undo that.
+        leader.pass(GRACE - TICK, &["x"]);
+        assert_eq!(leader.owners(), "x: a0");
+    };
+    cut(&mut leader);
+    leader.join("x", &["a"]);
+    leader.pass(GRACE * 3, &[]);
+    cut(&mut leader);
+    leader.pass(TICK, &[]);
+    assert_eq!(leader.owners(), "");
+}
+
+#[test]
+fn a_live_member_that_keeps_a_revoked_partition_expires_at_its_release_timeout() {
+    let mut leader = Leader::new(&[("a", 2)]);
+    leader.join("x", &["a"]);
+    leader.pass(RELEASE * 2, &["x"]);
+    leader.join("y", &["a"]);
+    leader.pass(RELEASE - TICK, &["x", "y"]);
+    assert_eq!(leader.owners(), "x: a0 a1! | y:");
+    leader.pass(TICK, &["x", "y"]);
+    assert_eq!(leader.owners(), "y: a0 a1");
+}
+
+#[test]
+fn a_new_leader_starts_the_timers_again_and_voids_the_old_ones_expiry() {
+    let mut leader = Leader::new(&[("a", 1)]);
+    leader.join("x", &["a"]);
+    leader.pass(SESSION - TICK, &[]);
+    let late = leader.timers.expiries(&leader.state, 1, leader.now + TICK);
+    let member = leader.member("x").unwrap().clone();
+    assert!(!leader.timers.renew(&member, Duration::ZERO, leader.now));
+
+    (leader.term, leader.now) = (2, leader.now + TICK);
+    assert_eq!(leader.apply(late[0].clone()), Refusal::Superseded);
+    leader.pass(SESSION - TICK, &[]);
+    assert_eq!(leader.owners(), "x: a0");
+    leader.pass(TICK, &[]);
+    assert_eq!(leader.owners(), "");
+}
+
+#[test]
+fn a_leader_that_was_paused_expires_nobody_for_it() {
+    let mut leader = Leader::new(&[("a", 1)]);
+    leader.join("x", &["a"]);
+    leader.pass(TICK, &["x"]);
+    leader.now += SESSION * 10;
+    leader.pass(SESSION / 2, &[]);
+    assert_eq!(leader.owners(), "x: a0");
+}
+
+#[test]
+fn only_an_empty_group_is_changed_from_outside() {
+    let mut leader = Leader::new(&[("a", 1)]);
+    assert_eq!(leader.send(Kind::Delete(Delete {})), Refusal::NoGroup);
+    assert_eq!(leader.commit(None, &["a0"], 3), Refusal::None);
+    leader.join("x", &["a"]);
+    assert_eq!(leader.commit(None, &["a0"], 1), Refusal::HasMembers);
+    assert_eq!(leader.send(Kind::Delete(Delete {})), Refusal::HasMembers);
+    leader.leave("x");
+    assert_eq!(leader.send(Kind::Delete(Delete {})), Refusal::None);
+    assert_eq!(leader.stored, StateKeys::new());
+}
+
+#[test]
+fn groups_and_members_are_limited() {
+    let mut leader = Leader::new(&[("a", 1)]);
+    leader.join("x", &["a"]);
+    let join = Join {
+        max_members: 1,
+        ..leader.joining("y", &["a"], Assignor::Sticky)
+    };
+    assert_eq!(
+        leader.send(Kind::Join(join.clone())),
+        Refusal::TooManyMembers
+    );
+    let other = Command {
+        max_groups: 1,
+        ..Command::about("other", Kind::Join(join))
+    };
+    assert_eq!(leader.apply(other), Refusal::TooManyGroups);
+}
+
+#[test]
+fn an_unknown_command_or_key_stops_the_replica() {
+    assert!(State::default().apply(Command::default(), 1).is_err());
+    assert!(State::restore(&[("g\0?".into(), "".into())].into()).is_err());
+}

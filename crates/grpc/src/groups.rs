@@ -1,0 +1,123 @@
+//! `GroupService`. A member's stream goes on in `consume`.
+
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use millrace_broker::groups::{Assignor, GroupSummary, Phase};
+use millrace_proto::v1::group_service_server::GroupService;
+use millrace_proto::v1::{
+    self, CommitOffsetsRequest, CommitOffsetsResponse, ConsumeRequest, ConsumeResponse,
+    DeleteGroupRequest, DeleteGroupResponse, DescribeGroupRequest, DescribeGroupResponse,
+    GetOffsetsRequest, GetOffsetsResponse, GroupState, ListGroupsRequest, ListGroupsResponse,
+};
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::convert::{self, status};
+use crate::{Front, Reply, consume, wire};
+
+const GROUPS_PER_PAGE: usize = 1000;
+
+#[tonic::async_trait]
+impl GroupService for Front {
+    type ConsumeStream = BoxStream<'static, Result<ConsumeResponse, Status>>;
+
+    async fn consume(
+        &self,
+        requests: Request<Streaming<ConsumeRequest>>,
+    ) -> Reply<Self::ConsumeStream> {
+        let caller = wire::caller(requests.extensions());
+        let responses = consume::stream(self.0.clone(), caller, requests.into_inner());
+        Ok(Response::new(responses.boxed()))
+    }
+
+    async fn commit_offsets(
+        &self,
+        request: Request<CommitOffsetsRequest>,
+    ) -> Reply<CommitOffsetsResponse> {
+        let CommitOffsetsRequest { group, offsets } = request.into_inner();
+        let offsets = convert::read_offsets(offsets).map_err(status)?;
+        self.0
+            .commit_offsets(&group, offsets)
+            .await
+            .map_err(status)?;
+        Ok(Response::new(CommitOffsetsResponse {}))
+    }
+
+    async fn get_offsets(&self, request: Request<GetOffsetsRequest>) -> Reply<GetOffsetsResponse> {
+        let GetOffsetsRequest { group, topic } = request.into_inner();
+        let mut offsets = self.0.group_offsets(&group).await.map_err(status)?;
+        offsets.retain(|offset| topic.is_empty() || offset.partition.topic.name == topic);
+        let offsets = offsets.into_iter().map(convert::offset).collect();
+        Ok(Response::new(GetOffsetsResponse { offsets }))
+    }
+
+    async fn list_groups(&self, request: Request<ListGroupsRequest>) -> Reply<ListGroupsResponse> {
+        let groups = self
+            .0
+            .groups(&request.get_ref().page_token, GROUPS_PER_PAGE);
+        let groups = groups.await.map_err(status)?;
+        let last_of_full_page = groups.get(GROUPS_PER_PAGE - 1).map(|it| it.name.clone());
+        Ok(Response::new(ListGroupsResponse {
+            next_page_token: last_of_full_page.unwrap_or_default(),
+            groups: groups.into_iter().map(group).collect(),
+        }))
+    }
+
+    async fn describe_group(
+        &self,
+        request: Request<DescribeGroupRequest>,
+    ) -> Reply<DescribeGroupResponse> {
+        let described = self.0.describe_group(&request.get_ref().group).await;
+        let described = described.map_err(status)?;
+        let members = described.members.into_iter().map(|member| v1::GroupMember {
+            id: member.id,
+            client_id: member.client_id,
+            topics: member.topics,
+            partitions: member
+                .partitions
+                .into_iter()
+                .map(convert::partition)
+                .collect(),
+            epoch: member.epoch,
+        });
+        let offsets = described.progress.into_iter().map(|it| v1::GroupProgress {
+            partition: Some(convert::partition(it.partition)),
+            committed: it.committed,
+            end_offset: it.end,
+            lag: (it.end.zip(it.committed)).map(|(end, committed)| end.saturating_sub(committed)),
+        });
+        Ok(Response::new(DescribeGroupResponse {
+            group: Some(group(described.summary)),
+            coordinator: described.coordinator.0,
+            members: members.collect(),
+            offsets: offsets.collect(),
+        }))
+    }
+
+    async fn delete_group(
+        &self,
+        request: Request<DeleteGroupRequest>,
+    ) -> Reply<DeleteGroupResponse> {
+        let deleted = self.0.delete_group(&request.get_ref().group).await;
+        deleted.map_err(status)?;
+        Ok(Response::new(DeleteGroupResponse {}))
+    }
+}
+
+fn group(summary: GroupSummary) -> v1::Group {
+    let state = match summary.phase() {
+        Phase::Empty => GroupState::Empty,
+        Phase::Rebalancing => GroupState::Rebalancing,
+        Phase::Stable => GroupState::Stable,
+    };
+    let assignor = match summary.assignor() {
+        Assignor::Sticky => v1::Assignor::Sticky,
+        Assignor::Range => v1::Assignor::Range,
+        Assignor::RoundRobin => v1::Assignor::RoundRobin,
+    };
+    v1::Group {
+        name: summary.name,
+        state: state.into(),
+        member_count: summary.member_count,
+        assignor: assignor.into(),
+    }
+}

@@ -1,0 +1,258 @@
+//! `millrace consume --group`.
+
+use std::collections::HashMap;
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::Result;
+use millrace_client::{
+    Admin, Assignor, CommitMode, Consumer, ConsumerOptions, ErrorCode, Event, Offset, StartAt,
+    StoredRecord, TopicPartition,
+};
+use tokio::time::{MissedTickBehavior, interval};
+use tokio_util::sync::CancellationToken;
+
+use super::{Output, out_of_time, output_closed};
+use crate::{ClientArgs, timeout};
+
+/// How often `--until-end` looks at what the other members have committed.
+const LOOK_INTERVAL: Duration = Duration::from_millis(250);
+const LONGEST_CLOSE: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Group options")]
+#[group(skip)]
+pub struct Args {
+    /// Share the partitions with the other members of this group, and commit what has been printed
+    #[arg(long, value_name = "G")]
+    pub group: Option<String>,
+    /// How the partitions are shared [default: sticky]
+    #[arg(long, requires = "group")]
+    assignor: Option<Sharing>,
+    /// How long this process may be frozen or cut off before it loses its partitions, from 1s to 1h [default: 10s]
+    #[arg(long, requires = "group", value_name = "DURATION", value_parser = timeout)]
+    session_timeout: Option<Duration>,
+    /// A label that `millrace group describe` shows
+    #[arg(long, requires = "group", value_name = "ID")]
+    client_id: Option<String>,
+    /// What a crash does to the records under way [default: at-least-once]
+    #[arg(long, requires = "group")]
+    delivery: Option<Delivery>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Sharing {
+    /// Evenly, moving as few as possible
+    Sticky,
+    /// Each topic in consecutive shares
+    Range,
+    /// Dealt to the members in turn
+    RoundRobin,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Delivery {
+    /// Commit after printing: a crash repeats records
+    AtLeastOnce,
+    /// Commit before printing: a crash loses records
+    AtMostOnce,
+}
+
+impl Args {
+    fn options(&self) -> ConsumerOptions {
+        let mut options = ConsumerOptions::default()
+            .client_id(self.client_id.clone().unwrap_or_default())
+            .assignor(match self.assignor {
+                None | Some(Sharing::Sticky) => Assignor::Sticky,
+                Some(Sharing::Range) => Assignor::Range,
+                Some(Sharing::RoundRobin) => Assignor::RoundRobin,
+            })
+            .commit_mode(match self.delivery {
+                None | Some(Delivery::AtLeastOnce) => CommitMode::AtLeastOnce,
+                Some(Delivery::AtMostOnce) => CommitMode::AtMostOnce,
+            });
+        if let Some(timeout) = self.session_timeout {
+            options = options.session_timeout(timeout);
+        }
+        options
+    }
+}
+
+/// The end offsets that `--until-end` stops at.
+struct Ends {
+    all: HashMap<TopicPartition, Offset>,
+    /// Those that neither this member nor the group's commits have reached.
+    unreached: HashMap<TopicPartition, Offset>,
+}
+
+impl Ends {
+    fn reach(&mut self, positions: impl IntoIterator<Item = (TopicPartition, Offset)>) {
+        for (partition, position) in positions {
+            if self
+                .unreached
+                .get(&partition)
+                .is_some_and(|&end| position >= end)
+            {
+                self.unreached.remove(&partition);
+            }
+        }
+    }
+
+    fn excludes(&self, record: &StoredRecord) -> bool {
+        record.offset
+            >= self
+                .all
+                .get(&record.topic_partition())
+                .copied()
+                .unwrap_or(0)
+    }
+}
+
+struct Member<'a> {
+    group: &'a str,
+    admin: Admin,
+    consumer: Consumer,
+    output: Output,
+    ends: Option<Ends>,
+    wanted: usize,
+    /// The records in hand are not known to be written out.
+    is_writing: bool,
+}
+
+pub async fn run(
+    group: &str,
+    args: &super::Args,
+    options: &ClientArgs,
+    stop: &CancellationToken,
+) -> Result<()> {
+    let client = options.client();
+    let joining = async {
+        let ends = look_at_topics(&client.admin(), args).await?;
+        let settings = args.member.options().start(args.from);
+        let settings = settings.close_timeout(options.timeout.min(LONGEST_CLOSE));
+        anyhow::Ok((ends, client.consumer(group, &args.topics, settings).await?))
+    };
+    let Some((ends, consumer)) = stop.run_until_cancelled(joining).await.transpose()? else {
+        return Ok(());
+    };
+    let mut member = Member {
+        group,
+        admin: client.admin(),
+        consumer,
+        output: Output::new(options.json),
+        ends,
+        wanted: args.count.unwrap_or(usize::MAX),
+        is_writing: false,
+    };
+    let outcome = tokio::select! {
+        outcome = member.consume(stop) => outcome,
+        () = out_of_time(stop) => Ok(()),
+        Ok(()) = output_closed() => Ok(()),
+    };
+    if member.is_writing && args.member.delivery != Some(Delivery::AtMostOnce) {
+        member.consumer.put_back();
+    }
+    match member.consumer.close().await {
+        Err(failure) if outcome.is_ok() && !failure.uncommitted.is_empty() => {
+            return Err(failure.into());
+        }
+        Err(failure) => eprintln!("warning: {failure}"),
+        Ok(()) => {}
+    }
+    outcome
+}
+
+/// Warns of topics that do not exist, and finds the ends if they are to be stopped at.
+async fn look_at_topics(admin: &Admin, args: &super::Args) -> Result<Option<Ends>> {
+    let mut all = HashMap::new();
+    for topic in &args.topics {
+        if args.until_end {
+            let ends = admin.list_offsets(topic, StartAt::End).await?.into_iter();
+            all.extend(ends.map(|end| (TopicPartition::new(&**topic, end.partition), end.offset)));
+            continue;
+        }
+        // An offset stands for itself, so this needs no partition's leader.
+        match admin.find_offset(topic, 0, StartAt::Offset(0)).await {
+            Err(missing) if missing.code() == ErrorCode::TopicNotFound => {
+                eprintln!("warning: {missing} (it will be read once it exists)");
+            }
+            found => drop(found?),
+        }
+    }
+    all.retain(|_, end| *end > 0);
+    let unreached = all.clone();
+    Ok(args.until_end.then_some(Ends { all, unreached }))
+}
+
+impl Member<'_> {
+    async fn consume(&mut self, stop: &CancellationToken) -> Result<()> {
+        let (mut looks, mut stopped) = (interval(LOOK_INTERVAL), pin!(stop.cancelled()));
+        looks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        while self.wanted > 0
+            && self
+                .ends
+                .as_ref()
+                .is_none_or(|ends| !ends.unreached.is_empty())
+        {
+            tokio::select! {
+                biased;
+                () = &mut stopped => break,
+                event = self.consumer.next_event() => self.deal_with(event?).await?,
+                _ = looks.tick(), if self.ends.is_some() => {
+                    let committed = self.admin.committed_offsets(self.group).await?;
+                    if let Some(ends) = &mut self.ends {
+                        ends.reach(committed.into_iter().chain(self.consumer.positions()));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn deal_with(&mut self, event: Event) -> Result<()> {
+        let (change, partitions) = match event {
+            Event::Record(record) => return self.print_from(record).await,
+            Event::Assigned(partitions) => ("assigned", partitions),
+            Event::Revoked(partitions) => ("revoked", partitions),
+            Event::Lost(partitions) => ("lost", partitions),
+            _ => return Ok(()),
+        };
+        let partitions: Vec<_> = partitions.iter().map(ToString::to_string).collect();
+        eprintln!(
+            "{}: partitions {change}: [{}]",
+            self.group,
+            partitions.join(", ")
+        );
+        Ok(())
+    }
+
+    /// Prints a record, and those that came with it.
+    async fn print_from(&mut self, first: StoredRecord) -> Result<()> {
+        let partition = first.topic_partition();
+        let (mut position, mut next) = (first.offset, Some(first));
+        self.is_writing = true;
+        let is_wanted = |record: &mut _| !self.ends.as_ref().is_some_and(|it| it.excludes(record));
+        while let Some(record) = next.take_if(is_wanted) {
+            self.output.push(&record)?;
+            (position, self.wanted) = (record.offset + 1, self.wanted - 1);
+            if self.wanted > 0 && self.output.has_room() {
+                next = self.consumer.more();
+            }
+        }
+        self.output.flush().await?;
+        if let Some(beyond) = next {
+            position = beyond.offset;
+            // These fail only if the partition has been lost, and then there is nothing left to hold back.
+            _ = self
+                .consumer
+                .seek(&partition, StartAt::Offset(position))
+                .await;
+            _ = self.consumer.pause(&partition);
+        }
+        self.is_writing = false;
+        if let Some(ends) = &mut self.ends {
+            ends.reach([(partition, position)]);
+        }
+        Ok(())
+    }
+}
