@@ -17,8 +17,6 @@ use tokio_util::sync::CancellationToken;
 use support::{Cluster, MILLRACE, NODES, Writer, until};
 
 const GROUP: &str = "bench";
-/// Memory and restart time are measured after each of this many parts of the commits.
-const STAGES: u64 = 4;
 
 /// Settle a large group, commit through it, and restart the cluster under it
 #[derive(Parser)]
@@ -54,16 +52,15 @@ fn main() -> Result<()> {
         take_over(&cluster).await?;
 
         let mut consumers = settle(&client, &args).await?;
-        let each = args.commits / STAGES / args.members;
-        restart(&mut cluster, 0).await?;
-        for stage in 1..=STAGES {
+        // A short history first, for comparison.
+        for commits in [args.commits / 5, args.commits] {
             // Untimed, so that every consumer has found a node again.
             commit(&mut consumers, 1).await?;
-            let started = Instant::now();
+            let (started, each) = (Instant::now(), commits / args.members);
             commit(&mut consumers, each).await?;
             let rate = (each * args.members) as f64 / started.elapsed().as_secs_f64();
             println!("{rate:.0} commits per second");
-            restart(&mut cluster, stage * each * args.members).await?;
+            restart(&mut cluster, each * args.members).await?;
         }
         Ok(())
     })
@@ -103,7 +100,7 @@ async fn take_over(cluster: &Cluster) -> Result<()> {
     writer.write_to_each().await?;
     heir?.next().await?;
     println!(
-        "a killed consumer's partition was read by another after {:.0?}",
+        "a killed consumer's partition was read by another after {:.2?}",
         killed.elapsed()
     );
     Ok(())
@@ -190,7 +187,7 @@ async fn restart(cluster: &mut Cluster, commits: u64) -> Result<()> {
     ensure!(recovered == offsets, "the offsets changed in a restart");
     cluster.until_healthy().await?;
     println!(
-        "after {commits} commits: a node has up to {before}; offsets served {elapsed:.0?} after a restart, then with {}",
+        "after {commits} more commits: a node has up to {before}; offsets served {elapsed:.2?} after a restart, then with {}",
         most(cluster)?
     );
     Ok(())

@@ -7,5 +7,6 @@ mod api;
 mod cli;
 mod faults;
 mod harness;
+mod kafka;
 mod scenarios;
 mod startup;

@@ -74,6 +74,7 @@ impl Cluster {
             .args(["--node-id", &id.to_string()])
             .args(["--listen", &client.to_string()])
             .args(["--peer-listen", &peer.to_string()])
+            .args(["--kafka-listen", "none"])
             .args(["--peers", &peers.collect::<Vec<_>>().join(",")])
             .arg("--data-dir")
             .arg(self.dir.path().join(id.to_string()))

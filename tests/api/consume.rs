@@ -106,7 +106,7 @@ async fn a_slow_handler_keeps_its_partitions_without_heartbeats_until_its_proces
         .unwrap();
 
     let message = assert_refused(member.try_next().await, ErrorCode::MemberFenced);
-    assert_mentions(&message, &["sent nothing for 8s"]);
+    assert_mentions(&message, &["no progress for 8s"]);
     cluster.settled(0).await;
 }
 
@@ -300,4 +300,125 @@ async fn a_bad_join_or_a_message_out_of_place_ends_only_that_call() {
     twice.send(Request::Join(good())).await;
     assert_refused(twice.try_next().await, ErrorCode::InvalidRequest);
     cluster.settled(0).await;
+}
+
+#[tokio::test]
+async fn credit_does_not_overtake_a_seek() {
+    let (_cluster, api) = through_a_follower().await;
+    api.append("log", 0, &["a", "b", "c"]).await;
+    let mut member = Member::join(
+        &api,
+        v1::Join {
+            max_records: 1,
+            ..join_request()
+        },
+    )
+    .await;
+    assert_eq!(
+        [member.next().await, member.next().await],
+        ["assigned 0@0", "records 0@1: a"]
+    );
+    let offsets = vec![group_offset("log", 0, 1)];
+    for request in [
+        Request::Commit(v1::Commit { offsets }),
+        seek(0, place::Target::Offset(2)),
+        Request::Credit(1),
+    ] {
+        member.send(request).await;
+    }
+    assert!(member.next().await.starts_with("Committed"));
+    assert_eq!(
+        [member.next().await, member.next().await],
+        ["sought 2", "records 0@3: c"]
+    );
+}
+
+#[tokio::test]
+async fn a_twin_that_is_refused_does_not_unseat_the_member() {
+    let cluster = Cluster::with_log(1).await;
+    let (api, join) = (
+        cluster.api(1),
+        v1::Join {
+            member_id: "m".into(),
+            ..join_request()
+        },
+    );
+    let mut member = Member::join(&api, join.clone()).await;
+    assert_eq!(member.next().await, "assigned 0@0");
+    assert_refused(Member::try_join(&api, join).await, ErrorCode::MemberFenced);
+    // Once a stream that broke later has been dropped, so would this one have been.
+    drop(Member::join(&api, join_request()).await);
+    assert_eq!(cluster.settled(1).await.members[0].id, "m");
+    member.is_left_alone().await;
+}
+
+#[tokio::test]
+async fn a_member_that_reads_nothing_is_still_heard_and_still_timed() {
+    let cluster = Cluster::start(1).await;
+    let (api, value) = (cluster.api(1), "x".repeat(500_000));
+    api.create("log", 1).await;
+    for _ in 0..60 {
+        api.append("log", 0, &[&value]).await;
+    }
+    let greedy = v1::Join {
+        credit: 100,
+        max_records: 1,
+        ..join_request()
+    };
+    let join = v1::Join {
+        sends_heartbeats: true,
+        session_timeout_ms: 2000,
+        ..greedy.clone()
+    };
+    let beating = Member::join(&cluster.api(1), join).await;
+    let mut beats = tokio::time::interval(Duration::from_millis(100));
+    for number in 0..50 {
+        beats.tick().await;
+        beating.send(Request::Heartbeat(number)).await;
+    }
+    let group = cluster.client().admin().describe_group(GROUP).await;
+    assert_eq!(group.unwrap().members.len(), 1);
+    cluster.settled(0).await;
+
+    let hung = Member::join(
+        &cluster.api(1),
+        v1::Join {
+            processing_timeout_ms: 2000,
+            ..greedy
+        },
+    )
+    .await;
+    for _ in 0..10 {
+        beats.tick().await;
+        hung.send(Request::Commit(v1::Commit::default())).await;
+    }
+    cluster.settled(0).await;
+}
+
+#[tokio::test]
+async fn a_partition_without_a_leader_neither_blocks_a_commit_nor_excuses_the_rest_of_it() {
+    let mut cluster = Cluster::start(3).await;
+    let lone = v1::CreateTopicRequest {
+        name: "log".into(),
+        partition_count: 3,
+        replica_count: 1,
+        ..Default::default()
+    };
+    cluster.api(1).create_as(lone).await.unwrap();
+    let victim = cluster.api(1).leader("log").await;
+    cluster.kill(victim);
+    let api = cluster.api(cluster.others(victim)[0]);
+    let mut member = Member::join(&api, join_request()).await;
+    assert_eq!(
+        [member.next().await, member.next().await],
+        ["assigned 0@0 1@0 2@0", "unreadable: Unavailable"]
+    );
+    let beyond = member
+        .commit(vec![group_offset("log", 0, 1), group_offset("log", 1, 1)])
+        .await;
+    assert_refused(beyond, ErrorCode::OffsetOutOfRange);
+    member
+        .commit(vec![group_offset("log", 0, 1), group_offset("log", 1, 0)])
+        .await
+        .unwrap();
 }

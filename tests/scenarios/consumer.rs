@@ -207,3 +207,38 @@ async fn a_consumer_that_cannot_join_says_why() {
     let joining = within_deadline("it gives up", client.consumer(GROUP, ["log"], patient()));
     assert_eq!(joining.await.unwrap_err().code(), ErrorCode::Unreachable);
 }
+
+#[tokio::test]
+async fn more_ends_with_its_response() {
+    let cluster = Cluster::with_log(1).await;
+    for number in 0..3 {
+        let larger_than_a_response = format!("{}{number}", "0".repeat(1 << 20));
+        cluster
+            .api(1)
+            .append("log", 0, &[&larger_than_a_response])
+            .await;
+    }
+    let mut consumer = cluster.consumer(patient()).await;
+    next_number(&mut consumer).await;
+    // The next response arrives meanwhile.
+    consumer.commit_offsets([(log(0), 0)]).await.unwrap();
+    assert_eq!(consumer.more(), None);
+}
+
+#[tokio::test]
+async fn a_start_beyond_one_partitions_end_is_an_error_and_spoils_no_commit_of_another() {
+    let cluster = Cluster::with_log(2).await;
+    cluster.api(1).append("log", 0, &["0", "1", "2"]).await;
+    let mut consumer = cluster.consumer(patient().start(StartAt::Offset(1))).await;
+    let mut seen = Vec::new();
+    for _ in 0..3 {
+        let next = within_deadline("there is a record or an error", consumer.next()).await;
+        seen.push(next.map(|it| number(&it)).map_err(|error| error.code()));
+    }
+    seen.sort_by_key(|it| it.ok());
+    assert_eq!(seen, [Err(ErrorCode::OffsetOutOfRange), Ok(1), Ok(2)]);
+    let pending = consumer.commit_offsets([(log(0), 2)]).now_or_never();
+    assert_eq!(pending, None);
+    consumer.close().await.unwrap();
+    assert_eq!(cluster.committed(GROUP).await, "log-0=3");
+}

@@ -7,7 +7,7 @@ use futures_util::{StreamExt, stream};
 use millrace_cluster::{Cluster, Topic};
 use millrace_partition::Partition;
 use millrace_record::{NodeId, Offset, TopicId};
-use millrace_replication::GroupPlan;
+use millrace_replication::{GroupPlan, Leader};
 use millrace_store::Store;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
@@ -93,6 +93,33 @@ impl Broker {
             .partitions
             .iter()
             .map(|plan| Some(self.cluster.replication().leader(plan.id)?.member.node))
+    }
+
+    /// This node.
+    pub fn node(&self) -> NodeId {
+        self.cluster.replication().node()
+    }
+
+    /// Whether a node is connected and its journal is not stuck.
+    pub fn is_up(&self, node: NodeId) -> bool {
+        self.cluster.replication().is_up(node)
+    }
+
+    /// One partition's leader, as far as this node has heard.
+    pub fn leader(&self, topic: &Topic, partition: u32) -> Result<Option<Leader>, Error> {
+        Ok(self
+            .cluster
+            .replication()
+            .leader(plan(topic, partition)?.id))
+    }
+
+    /// The size of the batches in this node's replica of a partition, if it has one.
+    pub fn replica_bytes(&self, topic: &Topic, partition: u32) -> Option<u64> {
+        Some(
+            self.partition(plan(topic, partition).ok()?)
+                .progress()?
+                .bytes(),
+        )
     }
 
     /// Asks the leader of each of a topic's partitions. It waits for no election.

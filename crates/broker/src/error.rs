@@ -1,6 +1,7 @@
 //! Why an operation failed, in terms that each front maps to its own codes.
 
 use millrace_cluster::{ClusterError, Topic};
+use millrace_partition::ReadError;
 use millrace_record::BatchError;
 
 /// The kinds of failure.
@@ -13,8 +14,11 @@ pub enum ErrorKind {
     PartitionNotFound,
     OffsetOutOfRange,
     InvalidBatch,
+    CorruptBatch,
     TooLarge,
     OutOfOrderSequence,
+    /// Out of order, where the partition expects the first.
+    UnknownProducer,
     StaleSequence,
     ProducerFenced,
     Unavailable,
@@ -103,6 +107,17 @@ impl From<ClusterError> for Error {
     }
 }
 
+impl From<ReadError> for Error {
+    fn from(error: ReadError) -> Self {
+        let kind = match error {
+            ReadError::Group(_) => ErrorKind::Unavailable,
+            ReadError::OutOfRange { .. } => ErrorKind::OffsetOutOfRange,
+            ReadError::Damaged(_) => ErrorKind::Damaged,
+        };
+        Self::new(kind, error.to_string())
+    }
+}
+
 impl From<BatchError> for Error {
     fn from(error: BatchError) -> Self {
         match error {
@@ -110,6 +125,7 @@ impl From<BatchError> for Error {
                 ErrorKind::TooLarge,
                 format!("{error}, or raise max.decompressed.bytes"),
             ),
+            BatchError::Checksum { .. } => Self::new(ErrorKind::CorruptBatch, error.to_string()),
             _ => Self::new(ErrorKind::InvalidBatch, error.to_string()),
         }
     }

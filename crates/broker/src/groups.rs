@@ -1,27 +1,46 @@
 //! Consumer groups, for every front: this is where the coordinator, the metadata and the partitions meet.
 //!
-//! `session` serves a member's stream, `admin` what needs no membership, and `keeper` what no client asks for.
+//! `session` serves a member's stream, and `polled` and `classic` the members that have none. `admin` is what needs no
+//! membership, and `keeper` what no client asks for.
 
 mod admin;
+mod classic;
 mod keeper;
+mod polled;
+mod route;
 mod session;
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::ops::RangeInclusive;
+use std::time::Duration;
 
+use millrace_cluster::check_name;
 use millrace_coordinator::Shard;
-use millrace_coordinator::wire::{self, Command, Outcome, Refusal, Reply, command, question};
+use millrace_coordinator::wire;
 use millrace_record::{Offset, now_ms};
-use millrace_replication::{GroupError, GroupPlan};
+use millrace_replication::GroupPlan;
 
 pub use self::admin::{GroupDescription, GroupMember, Progress};
-pub use self::session::{Event, Join, Place, Request};
-pub use millrace_coordinator::wire::{Assignor, Description as GroupSummary, Phase};
+pub use self::classic::Entered;
+pub use self::polled::{Heartbeat, Standing};
+pub use self::route::Failure;
+pub use self::session::{Event, Join, Place, QUEUED_EVENTS, Request};
+pub use millrace_coordinator::wire::{
+    Assignor, Claim, ClassicMember, Description, PartitionRun, Phase, Protocol, Refusal, Round,
+    Stage,
+};
 
+use self::route::Route;
 use crate::{Broker, Error, ErrorKind, Target, Topic, TopicName};
 
 const MAX_NAME_BYTES: usize = 255;
-const MAX_METADATA_BYTES: usize = 4 << 10;
+const MAX_MEMBERS: u32 = 2000;
+const MAX_TOPICS: usize = 1000;
+/// The most metadata that is stored with an offset.
+pub const MAX_METADATA_BYTES: usize = 4 << 10;
+/// The session timeouts that a member may have.
+pub const SESSION_TIMEOUTS: RangeInclusive<Duration> =
+    Duration::from_secs(1)..=Duration::from_secs(3600);
 
 /// One partition of one topic.
 #[derive(Clone, Debug)]
@@ -41,6 +60,8 @@ pub struct GroupOffset {
     pub offset: Offset,
     /// The application's own text.
     pub metadata: String,
+    /// That of the last record read, if the client keeps track.
+    pub leader_epoch: Option<i32>,
 }
 
 impl TopicPartition {
@@ -58,6 +79,7 @@ impl TopicPartition {
             partition: self,
             offset,
             metadata: String::new(),
+            leader_epoch: None,
         }
     }
 }
@@ -76,6 +98,7 @@ impl GroupOffset {
             offset: self.offset,
             metadata: self.metadata,
             time_ms: now_ms(),
+            leader_epoch: self.leader_epoch,
         })
     }
 }
@@ -89,6 +112,19 @@ fn fact(topic: &Topic) -> wire::Topic {
         layout_epoch: topic.layout_epoch(),
         partitions: topic.partitions.len() as u32,
     }
+}
+
+/// Sorts a member's topics, and checks them.
+fn check_subscription(topics: &mut Vec<String>) -> Result<(), Error> {
+    topics.sort_unstable();
+    topics.dedup();
+    if topics.len() > MAX_TOPICS {
+        return Err(Error::invalid(format!(
+            "a member cannot subscribe to {} topics; name at most {MAX_TOPICS}",
+            topics.len()
+        )));
+    }
+    Ok(topics.iter().try_for_each(|name| check_name(name))?)
 }
 
 /// `what` is the field that gave the text.
@@ -107,13 +143,6 @@ fn check_label(what: &str, text: &str) -> Result<(), Error> {
     )))
 }
 
-/// The way to one group, through changes of its shard's leader.
-struct Route<'a> {
-    broker: &'a Broker,
-    group: &'a str,
-    plan: GroupPlan,
-}
-
 impl Broker {
     async fn route<'a>(&'a self, group: &'a str) -> Result<Route<'a>, Error> {
         check_label("group's name", group)?;
@@ -129,18 +158,28 @@ impl Broker {
     }
 
     /// Refuses an offset beyond its partition's end: the records written up to it later would be skipped.
+    ///
+    /// It fails for a partition that did not answer only if the others pass.
     async fn check_ends(&self, offsets: &[&GroupOffset]) -> Result<(), Error> {
         let mut by_topic = BTreeMap::<_, Vec<&GroupOffset>>::new();
         for offset in offsets {
             let TopicName { name, id } = &offset.partition.topic;
             by_topic.entry((name, id)).or_default().push(offset);
         }
+        let mut answered = Ok(());
         for offsets in by_topic.into_values() {
             let topic = &offsets[0].partition.topic;
             let partitions = offsets.iter().map(|it| it.partition.partition).collect();
             let ends = self.find_offsets(topic, partitions, Target::End).await?;
             for (GroupOffset { offset, .. }, (partition, end)) in offsets.into_iter().zip(ends) {
-                let end = end?.offset;
+                let end = match end {
+                    Ok(end) => end.offset,
+                    Err(silence) if silence.is_retriable() => {
+                        answered = Err(silence);
+                        continue;
+                    }
+                    Err(error) => return Err(error),
+                };
                 if *offset > end {
                     let message = format!(
                         "offset {offset} is out of range: partition {partition} of topic {:?} ends at {end}; commit at most that",
@@ -150,104 +189,6 @@ impl Broker {
                 }
             }
         }
-        Ok(())
-    }
-}
-
-impl Route<'_> {
-    async fn ask(&self, kind: question::Kind) -> Result<Reply, Error> {
-        let (shard, mut failing) = (self.broker.shard(&self.plan), None);
-        loop {
-            match shard.ask(self.group, kind.clone()).await {
-                Ok(reply) => return Ok(reply),
-                Err(_) => self.await_leader(&mut failing).await?,
-            }
-        }
-    }
-
-    /// Commits a command. A member's commands are numbered, so they are repeated even if their outcome is unknown.
-    ///
-    /// A refusal is an error, and says that nothing was changed only if no attempt is in doubt.
-    async fn propose(&self, kind: command::Kind) -> Result<(), Error> {
-        let is_numbered = match &kind {
-            command::Kind::Commit(commit) => commit.sender.is_some(),
-            other => !matches!(other, command::Kind::Delete(_)),
-        };
-        let is_commit = matches!(kind, command::Kind::Commit(_));
-        let command = Command::about(self.group, kind);
-        let (shard, mut failing, mut in_doubt) = (self.broker.shard(&self.plan), None, false);
-        let failure = loop {
-            match shard.propose(&command).await {
-                Ok(outcome) => match self.explain(outcome) {
-                    Err(refusal) if is_commit => break refusal,
-                    done => return done,
-                },
-                Err(GroupError::Overloaded) => {
-                    let message = "the coordinator has too much waiting; try again";
-                    break Error::new(ErrorKind::Overloaded, message);
-                }
-                Err(error) => in_doubt |= error == GroupError::Unknown,
-            }
-            if in_doubt && !is_numbered {
-                break Error::unavailable("see `millrace cluster status`");
-            }
-            if let Err(unled) = self.await_leader(&mut failing).await {
-                break unled;
-            }
-        };
-        if !in_doubt {
-            return Err(failure);
-        }
-        let message = format!(
-            "no majority confirmed a change to group {:?}, which may have taken effect; {failure}",
-            self.group
-        );
-        Err(Error::new(ErrorKind::NotConfirmed, message))
-    }
-
-    async fn await_leader(&self, failing: &mut Option<Instant>) -> Result<(), Error> {
-        let since = *failing.get_or_insert_with(Instant::now);
-        let led = self.broker.cluster.leader_again(&self.plan, since).await;
-        let unled = |why| format!("the coordinator of consumer groups is unavailable: {why}");
-        led.map(drop).map_err(|why| Error::unavailable(unled(why)))
-    }
-
-    fn explain(&self, outcome: Outcome) -> Result<(), Error> {
-        let (kind, cause) = match outcome.refusal() {
-            Refusal::None => return Ok(()),
-            Refusal::NoGroup => (
-                ErrorKind::GroupNotFound,
-                "does not exist; see `millrace group list`",
-            ),
-            Refusal::HasMembers => (
-                ErrorKind::GroupNotEmpty,
-                "has members; stop its consumers first",
-            ),
-            Refusal::NoMember => (
-                ErrorKind::MemberFenced,
-                "no longer has this member, which left, or was silent or held on for too long; join as a new member",
-            ),
-            Refusal::Superseded => (
-                ErrorKind::MemberFenced,
-                "has a later stream of this member; use that, or a member id of your own",
-            ),
-            Refusal::NotOwner => (
-                ErrorKind::NotOwner,
-                "has taken a partition from this member; commit only those that it still owns",
-            ),
-            Refusal::TopicDeleted => (
-                ErrorKind::TopicNotFound,
-                "knows a later topic of that name; the one that was meant has been deleted",
-            ),
-            Refusal::TooManyGroups => (
-                ErrorKind::InvalidRequest,
-                "cannot be created, because its shard of the coordinator is full; delete groups that are no longer used",
-            ),
-            Refusal::TooManyMembers => (
-                ErrorKind::InvalidRequest,
-                "has as many members as it may; run fewer consumers",
-            ),
-        };
-        Err(Error::new(kind, format!("group {:?} {cause}", self.group)))
+        answered
     }
 }

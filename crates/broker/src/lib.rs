@@ -5,6 +5,7 @@
 mod broker;
 mod caller;
 mod error;
+mod gather;
 pub mod groups;
 mod offsets;
 mod outflow;
@@ -16,8 +17,12 @@ mod room;
 pub use broker::{Broker, BrokerSettings, PartitionState, TopicName};
 pub use caller::{Caller, Pulse};
 pub use error::{Error, ErrorKind};
-pub use millrace_cluster::{NewTopic, NodeStatus, Status, Topic};
+pub use gather::{Gathered, Quota, Wanted};
+pub use millrace_cluster::{
+    Catalog, NewTopic, NodeStatus, Status, Topic, check_name, read_settings, setting_name,
+};
 pub use millrace_partition::Found;
+pub use millrace_replication::Leader;
 pub use offsets::Target;
 pub use outflow::{Outflow, Unsent};
 pub use packing::Records;

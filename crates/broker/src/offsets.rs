@@ -5,6 +5,7 @@ use std::time::Instant;
 use futures_util::{StreamExt, stream};
 use millrace_cluster::Topic;
 use millrace_partition::{Found, Partition, ReadError};
+use millrace_record::Offset;
 
 use crate::broker::{CONCURRENT_PARTITIONS, plan};
 use crate::{Broker, Error, ErrorKind, TopicName};
@@ -18,6 +19,8 @@ pub enum Target {
     End,
     /// That of the first record with at least this timestamp.
     Time(i64),
+    /// That of the first record with the latest timestamp.
+    Latest,
 }
 
 impl Broker {
@@ -43,6 +46,7 @@ impl Broker {
                 Target::Start => Ok(at(partition.offsets().await?.start)),
                 Target::End => Ok(at(partition.offsets().await?.end)),
                 Target::Time(timestamp) => partition.search(timestamp).await,
+                Target::Latest => partition.latest().await,
             }
         };
         let (topic, since) = (&topic, Some(Instant::now()));
@@ -50,6 +54,17 @@ impl Broker {
             (partition, self.ask(topic, partition, since, find).await)
         });
         Ok(each.buffered(CONCURRENT_PARTITIONS).collect().await)
+    }
+
+    /// The last term up to `term` in which a partition stored anything, and the offset after its records.
+    pub async fn term_end(
+        &self,
+        topic: &Topic,
+        partition: u32,
+        term: u64,
+    ) -> Result<(u64, Offset), Error> {
+        let find = |partition: Partition| async move { partition.term_end(term).await };
+        self.ask(topic, partition, None, find).await
     }
 
     /// Asks a partition, and again if its leader changes. The wait for that counts from `since` or the first failure.
@@ -68,17 +83,12 @@ impl Broker {
             loop {
                 match call(self.partition(plan)).await {
                     Ok(answer) => return Ok(answer),
-                    Err(error @ ReadError::OutOfRange { .. }) => {
-                        return Err(Error::new(ErrorKind::OffsetOutOfRange, error.to_string()));
-                    }
-                    Err(ReadError::Damaged(damage)) => {
-                        return Err(Error::damaged(damage));
-                    }
                     Err(ReadError::Group(_)) => {
                         let since = *since.get_or_insert_with(Instant::now);
                         let led = self.cluster.leader_again(plan, since).await;
                         led.map_err(Error::unavailable)?;
                     }
+                    Err(error) => return Err(error.into()),
                 }
             }
         };

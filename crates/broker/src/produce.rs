@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use futures_util::future::join_all;
 use millrace_cluster::Topic;
 use millrace_partition::{AppendError, Numbering};
-use millrace_record::{Batch, Compression, Offset};
+use millrace_record::{Batch, Compression, Offset, now_ms};
 use millrace_replication::{GroupError, GroupPlan};
 
 use crate::broker::plan;
@@ -54,6 +54,8 @@ pub enum Pipelining {
 pub struct Written {
     /// The topic's current layout epoch.
     pub layout_epoch: u32,
+    /// The time that the records were given in place of their own, if the topic does that.
+    pub append_time_ms: Option<i64>,
     /// One for each batch.
     pub results: Vec<BatchResult>,
 }
@@ -127,11 +129,15 @@ impl Broker {
         let may_wait = plain || pipelining == Pipelining::Alone;
         // Of several batches for one partition, one that was tried again would be overtaken by the next.
         let may_repeat = pipelining == Pipelining::Alone && (plain || count == 1);
+        let append_time_ms = topic.stamps_append_time().then(now_ms);
         let (mut checked, mut room_bytes) = (Vec::with_capacity(shares.len()), 0);
         for share in shares {
             let check = async {
                 let plan = plan(&topic, share.partition)?;
                 let batch = self.admit(&topic, share.batch).await?;
+                let batch = append_time_ms
+                    .map(|it| batch.appended_at(it))
+                    .unwrap_or(batch);
                 let cost = batch.bytes().len() + BATCH_OVERHEAD_BYTES;
                 if self.is_prompt(plan, may_wait.then_some(since)).await? {
                     room_bytes += cost;
@@ -180,6 +186,7 @@ impl Broker {
         let layout_epoch = topic.layout_epoch();
         Ok(outcomes.map(move |results| Written {
             layout_epoch,
+            append_time_ms,
             results,
         }))
     }
@@ -251,6 +258,7 @@ impl Broker {
             AppendError::Group(GroupError::Unknown) => {
                 (ErrorKind::NotConfirmed, "no majority confirmed the batch, which may yet be stored; see `millrace cluster status`".into())
             }
+            AppendError::OutOfOrder(0) => (ErrorKind::UnknownProducer, error.to_string()),
             AppendError::OutOfOrder(_) => (ErrorKind::OutOfOrderSequence, error.to_string()),
             AppendError::Stale(_) => (ErrorKind::StaleSequence, error.to_string()),
             AppendError::Fenced(_) => (ErrorKind::ProducerFenced, error.to_string()),

@@ -10,8 +10,9 @@ use millrace_replication::GroupPlan;
 
 use crate::machine::GROUP;
 use crate::placement::{Candidate, Load, place};
+use crate::settings::{read_settings, setting_name};
 use crate::state::State;
-use crate::topic::{check_name, read_settings, setting_name};
+use crate::topic::check_name;
 use crate::wire::command::Kind;
 use crate::wire::{AlterTopic, CreateTopic, GrowTopic, Placement, Refusal};
 use crate::{Cluster, ClusterError, Topic};
@@ -47,15 +48,7 @@ impl Cluster {
         let placing = self.placing.lock().await;
         let partitions = {
             let state = metadata.state.read();
-            let nodes = state.nodes.len();
-            let replicas = new
-                .replicas
-                .map_or(DEFAULT_REPLICAS.min(nodes), |replicas| replicas as usize);
-            if !(1..=nodes).contains(&replicas) {
-                return Err(ClusterError::Invalid(format!(
-                    "{replicas} replicas need as many nodes, and the cluster has {nodes}; ask for 1 to {nodes}"
-                )));
-            }
+            let replicas = replica_count(&state, new.replicas)?;
             let count = new.partitions.unwrap_or(DEFAULT_PARTITIONS);
             (!state.topics.contains_key(&new.name))
                 .then(|| self.place(&state, &[], count, replicas))
@@ -193,14 +186,17 @@ impl Cluster {
             .map_err(|_| ClusterError::Unknown)
     }
 
-    /// Nodes for the partitions that bring a topic from `present` up to `count`.
-    fn place(
-        &self,
-        state: &State,
-        present: &[GroupPlan],
-        count: u32,
-        replicas: usize,
-    ) -> Result<Vec<Placement>, ClusterError> {
+    /// Checks that a topic with `present` partitions, or a new one with none, may come to have `count`.
+    pub async fn check_growth(&self, present: usize, count: u32) -> Result<(), ClusterError> {
+        self.check_room(&self.metadata().await?.state.read(), present, count)
+    }
+
+    /// Checks that a new topic may have this many replicas.
+    pub async fn check_replicas(&self, replicas: Option<u32>) -> Result<(), ClusterError> {
+        replica_count(&self.metadata().await?.state.read(), replicas).map(drop)
+    }
+
+    fn check_room(&self, state: &State, present: usize, count: u32) -> Result<(), ClusterError> {
         let (in_topic, in_cluster) = (
             self.settings.max_topic_partitions,
             self.settings.max_cluster_partitions,
@@ -210,12 +206,24 @@ impl Cluster {
                 "a topic cannot have {count} partitions; ask for 1 to {in_topic}, or raise max.topic.partitions"
             )));
         }
-        let more = count - present.len() as u32;
-        if state.groups.len() + more as usize > in_cluster as usize {
+        if state.groups.len() + count as usize > in_cluster as usize + present {
             return Err(ClusterError::Invalid(format!(
                 "the cluster would have more than {in_cluster} partitions; delete topics, or raise max.cluster.partitions"
             )));
         }
+        Ok(())
+    }
+
+    /// Nodes for the partitions that bring a topic from `present` up to `count`.
+    fn place(
+        &self,
+        state: &State,
+        present: &[GroupPlan],
+        count: u32,
+        replicas: usize,
+    ) -> Result<Vec<Placement>, ClusterError> {
+        self.check_room(state, present.len(), count)?;
+        let more = count - present.len() as u32;
         let candidates = state.loads.iter().map(|(&node, &load)| {
             let ranks = present
                 .iter()
@@ -268,6 +276,17 @@ impl Cluster {
                 .await;
         }
     }
+}
+
+fn replica_count(state: &State, asked: Option<u32>) -> Result<usize, ClusterError> {
+    let nodes = state.nodes.len();
+    let replicas = asked.map_or(DEFAULT_REPLICAS.min(nodes), |replicas| replicas as usize);
+    if !(1..=nodes).contains(&replicas) {
+        return Err(ClusterError::Invalid(format!(
+            "{replicas} replicas need as many nodes, and the cluster has {nodes}; ask for 1 to {nodes}"
+        )));
+    }
+    Ok(replicas)
 }
 
 fn gone(name: &str) -> ClusterError {

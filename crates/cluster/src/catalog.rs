@@ -1,9 +1,11 @@
-//! What the coordinator needs of the metadata: where its shards are, and which topics exist.
+//! Look-ups in this node's copy of the metadata, for callers that make many.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
+use std::time::Instant;
 
-use millrace_record::partition_for_key;
+use millrace_record::{NodeId, TopicId, partition_for_key};
 use millrace_replication::GroupPlan;
 
 use crate::machine::Metadata;
@@ -29,6 +31,25 @@ impl Catalog<'_> {
         self.0.state.read().topics.get(name).cloned()
     }
 
+    /// The topic with this id.
+    pub fn topic_by_id(&self, id: TopicId) -> Option<Arc<Topic>> {
+        self.0.state.read().topic(id).cloned()
+    }
+
+    /// Every topic, in order of name.
+    pub fn topics(&self) -> Vec<Arc<Topic>> {
+        self.0.state.read().topics.values().cloned().collect()
+    }
+
+    /// Every node, with the address that it has given for the Kafka listener of this name.
+    pub fn kafka_addresses(&self, listener: &str) -> BTreeMap<NodeId, Option<String>> {
+        let state = self.0.state.read();
+        let nodes = state.nodes.iter();
+        nodes
+            .map(|(&id, node)| (id, node.kafka_addresses.get(listener).cloned()))
+            .collect()
+    }
+
     /// The coordinator's Raft groups.
     pub fn shards(&self) -> Vec<GroupPlan> {
         self.0.state.read().shards.clone()
@@ -47,7 +68,24 @@ impl Cluster {
         self.metadata().await.map(Catalog)
     }
 
-    /// The same, brought up to date first unless the metadata has no leader.
+    /// The same, brought up to date first if this node may have missed something, or if the copy fails `will_do`.
+    pub async fn catalog_that(
+        &self,
+        will_do: impl Fn(Catalog) -> bool,
+    ) -> Result<Catalog<'_>, ClusterError> {
+        let catalog = self.catalog().await?;
+        if self.presence.lock().is_trusted(Instant::now()) && will_do(catalog) {
+            return Ok(catalog);
+        }
+        self.latest_catalog().await
+    }
+
+    /// The cluster's id. Empty until it is founded.
+    pub fn id(&self) -> &str {
+        self.founding.get().map_or("", |founding| &founding.cluster)
+    }
+
+    /// The copy, brought up to date first unless the metadata has no leader.
     pub async fn latest_catalog(&self) -> Result<Catalog<'_>, ClusterError> {
         self.latest().await.map(Catalog)
     }

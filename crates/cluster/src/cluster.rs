@@ -49,6 +49,8 @@ pub struct ClusterSettings {
     pub peers: BTreeMap<NodeId, String>,
     /// Where gRPC clients reach this node.
     pub address: String,
+    /// Where Kafka clients do, by the name of their listener.
+    pub kafka_addresses: BTreeMap<String, String>,
     /// The most partitions in one topic.
     pub max_topic_partitions: u32,
     /// The most partitions in all topics together.
@@ -65,7 +67,7 @@ pub struct Cluster {
     pub(crate) metadata: SetOnce<Arc<Metadata>>,
     /// Held from choosing nodes until the choice is applied, so that the next choice counts it.
     pub(crate) placing: Mutex<()>,
-    presence: parking_lot::Mutex<Presence>,
+    pub(crate) presence: parking_lot::Mutex<Presence>,
     pub(crate) producer_ids: Mutex<(Range<i64>, Instant)>,
 }
 

@@ -103,6 +103,7 @@ impl Cluster {
             address: self.settings.address.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
             max_level: LEVEL,
+            kafka_addresses: self.settings.kafka_addresses.clone(),
         };
         let Ok(metadata) = self.current().await else {
             return false;

@@ -166,7 +166,7 @@ impl State {
         id: TopicId,
         change: impl FnOnce(&mut Self, &mut Topic) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
-        let mut topic = self.topic(id).ok_or(Refusal::NotFound)?.clone();
+        let mut topic = Topic::clone(self.topic(id).ok_or(Refusal::NotFound)?);
         change(self, &mut topic)?;
         self.changed.insert(Key::Topic(id));
         self.insert(topic);
@@ -233,8 +233,8 @@ impl State {
         self.counters.next_id - 1
     }
 
-    fn topic(&self, id: TopicId) -> Option<&Topic> {
-        Some(self.topics.get(self.names.get(&id)?)?)
+    pub fn topic(&self, id: TopicId) -> Option<&Arc<Topic>> {
+        self.topics.get(self.names.get(&id)?)
     }
 
     fn insert(&mut self, topic: Topic) {

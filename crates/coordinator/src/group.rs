@@ -9,14 +9,16 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use crate::assignor::assign;
 use crate::member::Member;
 use crate::wire::{
-    Assignor, Commit, Description, Join, Learn, Offset, Outcome, Partition, Phase, Refusal,
-    Release, Sender, Topic,
+    Assignor, Claim, ClassicMember, Commit, Description, Forget, Join, Learn, Offset, Outcome,
+    Partition, Phase, Refusal, Release, Round, Sender, Stage, Topic,
 };
 
 /// One of a group's keys in the store.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {
+    Round,
     Group,
+    Classic(String),
     Member(String),
     Offset(Partition),
     /// Apart from its member, so that a commit does not store the member's partitions again.
@@ -28,6 +30,9 @@ pub enum Key {
 pub struct Group {
     pub epoch: u64,
     pub members: BTreeMap<String, Member>,
+    /// Set while the latest members are classic ones. Then `members` is empty, and otherwise `classic` is.
+    pub round: Option<Round>,
+    pub classic: BTreeMap<String, ClassicMember>,
     /// The topics that have a subscriber, an owner or an offset, by name.
     pub topics: BTreeMap<String, Topic>,
     pub offsets: BTreeMap<Partition, Offset>,
@@ -40,7 +45,7 @@ impl From<Refusal> for Outcome {
     fn from(refusal: Refusal) -> Self {
         Self {
             refusal: refusal.into(),
-            partition: None,
+            ..Self::default()
         }
     }
 }
@@ -60,6 +65,7 @@ impl Topic {
 impl Group {
     pub fn join(&mut self, join: Join) -> Result<(), Outcome> {
         match self.members.get(&join.member) {
+            None if !self.classic.is_empty() => Err(Refusal::OtherProtocol),
             Some(known) if known.stream == join.stream => return Ok(()),
             Some(known) if known.attachment >= join.attachment => Err(Refusal::Superseded),
             None if join.resume => Err(Refusal::NoMember),
@@ -77,7 +83,8 @@ impl Group {
         });
         changed |= member.profile != profile;
         (member.profile, member.stream) = (profile, join.stream);
-        (member.attachment, member.sequence) = (join.attachment, 0);
+        (member.attachment, member.sequence, member.polling) = (join.attachment, 0, None);
+        self.end_rounds();
         self.changed.extend(Self::keys_of(&join.member));
         if changed {
             self.rebalance();
@@ -86,31 +93,33 @@ impl Group {
     }
 
     pub fn commit(&mut self, commit: Commit) -> Result<(), Outcome> {
-        let refuse = |refusal: Refusal, partition| Outcome {
-            refusal: refusal.into(),
-            partition: Some(partition),
+        let owner = match (&commit.sender, &commit.claim) {
+            (Some(sender), _) => Some(self.member(sender)?),
+            (None, Some(claim)) if self.round.is_none() => Some(self.polling_member(claim)?.0),
+            (None, Some(claim)) => match self.present_member(claim)? {
+                (_, round) if round.stage() == Stage::Dealing => Err(Refusal::Rebalancing)?,
+                _ => None,
+            },
+            (None, None) if self.is_empty() => None,
+            (None, None) => Err(Refusal::HasMembers)?,
         };
-        match &commit.sender {
-            Some(sender) => {
-                let owned = &self.member(sender)?.owned;
-                let mut partitions = commit.offsets.iter().filter_map(|offset| offset.partition);
-                if let Some(other) = partitions.find(|partition| !owned.contains(partition)) {
-                    return Err(refuse(Refusal::NotOwner, other));
-                }
-                self.follow(sender);
-            }
-            None if !self.members.is_empty() => return Err(Refusal::HasMembers.into()),
-            None => {
-                let is_replaced = |topic: &&Topic| {
-                    let known = self.topics.get(&topic.name);
-                    known.is_some_and(|known| known.serial > topic.serial)
-                };
-                if let Some(topic) = commit.topics.iter().find(is_replaced) {
-                    let topic = topic.serial;
-                    return Err(refuse(Refusal::TopicDeleted, Partition { topic, index: 0 }));
-                }
-                self.learn_of(commit.topics);
-            }
+        let mut partitions = commit.offsets.iter().filter_map(|offset| offset.partition);
+        let is_anothers = |it: &Partition| owner.is_some_and(|owner| !owner.owned.contains(it));
+        let is_replaced = |topic: &Topic| {
+            let known = self.topics.get(&topic.name);
+            known.is_some_and(|known| known.serial > topic.serial)
+        };
+        if let Some(other) = partitions.find(is_anothers) {
+            return Err(Outcome {
+                partition: Some(other),
+                ..Refusal::NotOwner.into()
+            });
+        } else if commit.topics.iter().any(is_replaced) {
+            return Err(Refusal::TopicDeleted.into());
+        } else if owner.is_none() {
+            self.learn_of(commit.topics);
+        } else if let Some(sender) = &commit.sender {
+            self.follow(sender);
         }
         for offset in commit.offsets {
             let partition = offset.partition.unwrap_or_default();
@@ -126,12 +135,18 @@ impl Group {
         let sender = release.sender.unwrap_or_default();
         self.member(&sender)?;
         self.follow(&sender);
+        self.hand_on(&sender.member, release.partitions);
+        Ok(())
+    }
+
+    /// Takes those of `partitions` that are revoked from a member, and grants them to their heirs.
+    pub fn hand_on(&mut self, id: &str, partitions: Vec<Partition>) {
         let epoch = self.next_epoch();
-        for partition in release.partitions {
-            if !self.members[&sender.member].revoked.contains(&partition) {
+        for partition in partitions {
+            if !self.members[id].revoked.contains(&partition) {
                 continue;
             }
-            let member = self.change(&sender.member, epoch);
+            let member = self.change(id, epoch);
             member.revoked.remove(&partition);
             member.owned.remove(&partition);
             member.revoked_since = epoch;
@@ -139,11 +154,48 @@ impl Group {
                 self.change(&heir, epoch).owned.insert(partition);
             }
         }
+    }
+
+    pub fn forget_offsets(&mut self, Forget { topic, indexes }: Forget) -> Result<(), Outcome> {
+        if self
+            .round
+            .as_ref()
+            .is_some_and(|it| !self.is_empty() && !it.is_of_consumers())
+        {
+            return Err(Refusal::HasMembers.into());
+        }
+        let mut classic = self.classic.values();
+        if self.has_subscriber(&topic) || classic.any(|it| it.topics().contains(&topic)) {
+            return Err(Refusal::Subscribed.into());
+        }
+        if let Some(topic) = self.topics.get(&topic).map(|topic| topic.serial) {
+            for partition in indexes.into_iter().map(|index| Partition { topic, index }) {
+                self.offsets.remove(&partition);
+                self.changed.insert(Key::Offset(partition));
+            }
+        }
+        self.forget_unused_topics();
         Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.members.is_empty() && self.classic.is_empty()
+    }
+
+    /// Removes a member without a stream, or keeps its place for its successor.
+    pub fn quit(&mut self, claim: &Claim, away: bool) -> Result<(), Outcome> {
+        match self.round {
+            Some(_) => self.leave_rounds(claim),
+            None => self.stop_polling(claim, away),
+        }
     }
 
     /// Removes a member that leaves or has expired.
     pub fn remove(&mut self, sender: &Sender) -> Result<(), Outcome> {
+        if self.classic.contains_key(&sender.member) {
+            self.drop_classic(&sender.member);
+            return Ok(());
+        }
         self.member(sender)?;
         self.members.remove(&sender.member);
         self.changed.extend(Self::keys_of(&sender.member));
@@ -185,9 +237,13 @@ impl Group {
 
     pub fn phase(&self) -> Phase {
         let is_moving = |member: &Member| !member.revoked.is_empty();
-        if self.members.is_empty() {
+        let in_round = self
+            .round
+            .as_ref()
+            .is_some_and(|it| it.stage() != Stage::Stable);
+        if self.is_empty() {
             Phase::Empty
-        } else if self.members.values().any(is_moving) {
+        } else if in_round || self.members.values().any(is_moving) {
             Phase::Rebalancing
         } else {
             Phase::Stable
@@ -201,7 +257,8 @@ impl Group {
             phase: self.phase().into(),
             epoch: self.epoch,
             assignor: self.assignor().into(),
-            member_count: self.members.len() as u32,
+            member_count: (self.members.len() + self.classic.len()) as u32,
+            round: self.round.clone(),
             ..Description::default()
         }
     }
@@ -211,7 +268,8 @@ impl Group {
         members
             .chain(self.offsets.keys().copied().map(Key::Offset))
             .chain(self.topics.keys().cloned().map(Key::Topic))
-            .chain([Key::Group])
+            .chain(self.classic.keys().cloned().map(Key::Classic))
+            .chain([Key::Round, Key::Group])
     }
 
     pub fn find_heirs(&mut self) {
@@ -223,11 +281,11 @@ impl Group {
         }
     }
 
-    fn keys_of(member: &str) -> [Key; 2] {
+    pub fn keys_of(member: &str) -> [Key; 2] {
         [Key::Member(member.into()), Key::Sequence(member.into())]
     }
 
-    fn next_epoch(&mut self) -> u64 {
+    pub fn next_epoch(&mut self) -> u64 {
         self.changed.insert(Key::Group);
         self.epoch += 1;
         self.epoch
@@ -241,7 +299,7 @@ impl Group {
     }
 
     /// A member whose partitions are about to change.
-    fn change(&mut self, id: &str, epoch: u64) -> &mut Member {
+    pub fn change(&mut self, id: &str, epoch: u64) -> &mut Member {
         self.changed.insert(Key::Member(id.into()));
         let member = self.members.get_mut(id);
         let member = member.expect("only members send commands and inherit");
@@ -249,14 +307,14 @@ impl Group {
         member
     }
 
-    fn has_subscriber(&self, topic: &String) -> bool {
+    pub fn has_subscriber(&self, topic: &String) -> bool {
         self.members.values().any(|member| member.subscribes(topic))
     }
 
     /// Takes in those of `topics` that are news, and returns whether any is.
     ///
     /// A partition that appears under a group's eyes is to be read from its start, wherever new members begin.
-    fn learn_of(&mut self, topics: Vec<Topic>) -> bool {
+    pub fn learn_of(&mut self, topics: Vec<Topic>) -> bool {
         let mut news = false;
         for topic in topics {
             let old_partitions = match self.topics.get(&topic.name) {
@@ -311,7 +369,7 @@ impl Group {
     }
 
     /// Computes the targets anew, revokes what must move, and grants what is free.
-    fn rebalance(&mut self) {
+    pub fn rebalance(&mut self) {
         self.forget_unused_topics();
         let (epoch, assignor) = (self.next_epoch(), self.assignor());
         let mut members: Vec<_> = self.members.iter_mut().collect();

@@ -1,12 +1,17 @@
 //! Consumer groups: their members, who owns which partition, and their committed offsets.
 //!
-//! Groups are spread by name over a fixed number of shards, each a Raft group. It knows nothing of records or of any
-//! client protocol, and of topics only what its commands tell it. Start with `state`, which is what a shard replicates.
+//! Groups are spread by name over a fixed number of shards, each a Raft group. It knows nothing of records, and
+//! of topics only what its commands tell it. Start with `state`, which is what a shard replicates.
 //! `timers` is what only its leader keeps.
+//!
+//! A `group` assigns its partitions itself, to members that have a stream or are `polling`. A `classic` group leaves
+//! that to one of its members, and has the same offsets.
 
 mod assignor;
+mod classic;
 mod group;
 mod member;
+mod polling;
 mod replica;
 mod shard;
 mod state;

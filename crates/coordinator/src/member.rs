@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::wire::{MemberRecord, Partition, PartitionRun, Profile};
+use crate::wire::{MemberRecord, Partition, PartitionRun, Polling, Profile};
 
 /// A set of partitions, in order of topic and index.
 pub type Partitions = BTreeSet<Partition>;
@@ -20,6 +20,7 @@ pub struct Member {
     pub target: Partitions,
     pub owned: Partitions,
     pub revoked: Partitions,
+    pub polling: Option<Polling>,
 }
 
 impl Member {
@@ -46,6 +47,7 @@ impl Member {
             target: pack(&self.target),
             owned: pack(&self.owned),
             revoked: pack(&self.revoked),
+            polling: self.polling.clone(),
         }
     }
 }
@@ -63,11 +65,12 @@ impl From<MemberRecord> for Member {
             target: unpack(&record.target),
             owned: unpack(&record.owned),
             revoked: unpack(&record.revoked),
+            polling: record.polling,
         }
     }
 }
 
-fn pack(partitions: &Partitions) -> Vec<PartitionRun> {
+pub fn pack(partitions: &Partitions) -> Vec<PartitionRun> {
     let mut runs = Vec::<PartitionRun>::new();
     for &Partition { topic, index } in partitions {
         match runs.last_mut().filter(|run| run.topic == topic) {

@@ -18,7 +18,7 @@ use crate::group::Key;
 use crate::state::State;
 use crate::timers::Timers;
 use crate::wire::question::Kind;
-use crate::wire::{Command, Question, Reply, Topic, Watch};
+use crate::wire::{Call, Command, Question, Refusal, Reply, Topic, Watch};
 
 /// Members wait in this many queues, so that a change to one wakes few others.
 const QUEUES: usize = 64;
@@ -70,8 +70,9 @@ impl ShardReplica {
         self.state.read().news(next_serial, look_up)
     }
 
-    fn queue(&self, member: &str) -> &Notify {
-        &self.queues[self.hasher.hash_one(member) as usize % QUEUES]
+    /// Where a member with a stream waits, or the classic members of a group.
+    fn queue(&self, name: &str) -> &Notify {
+        &self.queues[self.hasher.hash_one(name) as usize % QUEUES]
     }
 
     async fn watch(&self, group: &str, watch: Watch) -> Reply {
@@ -79,7 +80,7 @@ impl ShardReplica {
         let ms = |count: u32| Duration::from_millis(count.into());
         let renewed = self.state.read().member(group, &sender).is_some_and(|it| {
             let mut timers = self.timers.lock();
-            timers.renew(it, ms(watch.silent_ms), Instant::now())
+            timers.renew(it.timed(), ms(watch.silent_ms), Instant::now())
         });
         let epoch = || {
             let state = self.state.read();
@@ -98,16 +99,53 @@ impl ShardReplica {
         Reply {
             epoch: epoch(),
             renewed,
-            groups: Vec::new(),
+            ..Reply::default()
         }
+    }
+
+    /// The reply has no group if what the member waits for has not happened in time.
+    async fn call(&self, group: &str, call: Call) -> Reply {
+        let (until, claim) = (call.until(), call.claim.unwrap_or_default());
+        let wait = LONGEST_WATCH.min(Duration::from_millis(call.wait_ms.into()));
+        let answer = async {
+            loop {
+                let changed = self.queue(group).notified();
+                let (answer, has_happened) = {
+                    let state = self.state.read();
+                    let answer = state.answer(group, &claim, until)?;
+                    let timed = state
+                        .groups
+                        .get(group)
+                        .and_then(|it| it.timed(&claim.member));
+                    if let Some(member) = timed {
+                        self.timers
+                            .lock()
+                            .renew(member, Duration::ZERO, Instant::now());
+                    }
+                    answer
+                };
+                if has_happened {
+                    return Ok::<_, Refusal>(answer);
+                }
+                changed.await;
+            }
+        };
+        let mut reply = Reply::default();
+        match tokio::time::timeout(wait, answer).await {
+            Ok(Ok(answer)) => reply.groups.push(answer),
+            Ok(Err(refusal)) => reply.set_refusal(refusal),
+            Err(_) => {}
+        }
+        reply
     }
 
     async fn answer(&self, Question { group, kind }: Question) -> Reply {
         let groups = match kind {
             Some(Kind::Watch(watch)) => return self.watch(&group, watch).await,
+            Some(Kind::Call(call)) => return self.call(&group, call).await,
             Some(Kind::Broken(sender)) => {
                 if let Some(member) = self.state.read().member(&group, &sender) {
-                    self.timers.lock().cut_short(member, Instant::now());
+                    self.timers.lock().cut_short(member.timed(), Instant::now());
                 }
                 Vec::new()
             }
@@ -132,6 +170,11 @@ impl StateMachine for ShardReplica {
 
     fn finish(&self, changes: &mut Changes) {
         let mut state = self.state.write();
+        let rounds = state
+            .changed
+            .iter()
+            .filter(|(_, keys)| keys.contains(&Key::Round));
+        rounds.for_each(|(group, _)| self.queue(group).notify_waiters());
         for key in state.changed.values().flatten() {
             if let Key::Member(id) = key {
                 self.queue(id).notify_waiters();

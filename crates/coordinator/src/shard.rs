@@ -46,7 +46,10 @@ impl Shard {
 
     /// Asks the leader. A view, a description or a list reflects every command acknowledged before this call.
     pub async fn ask(&self, group: &str, kind: question::Kind) -> Result<Reply, GroupError> {
-        let confirmed = !matches!(kind, question::Kind::Watch(_) | question::Kind::Broken(_));
+        let confirmed = !matches!(
+            kind,
+            question::Kind::Watch(_) | question::Kind::Broken(_) | question::Kind::Call(_)
+        );
         let question = Question {
             group: group.into(),
             kind: Some(kind),

@@ -10,7 +10,9 @@ use millrace_replication::Unreadable;
 use crate::group::{Group, Key};
 use crate::member::Member;
 use crate::wire::command::Kind;
-use crate::wire::{Command, Description, Learn, Outcome, Refusal, Sender, Topic};
+use crate::wire::{
+    Claim, Command, Description, Learn, Outcome, Refusal, Sender, Stage, Topic, Until,
+};
 
 #[derive(Debug, Default)]
 pub struct State {
@@ -38,9 +40,10 @@ impl State {
         let is_new = !self.groups.contains_key(&name);
         if is_new {
             let refusal = match &kind {
-                Kind::Learn(_) | Kind::Delete(_) => Refusal::NoGroup,
+                Kind::Learn(_) | Kind::Delete(_) | Kind::Forget(_) => Refusal::NoGroup,
                 Kind::Join(join) if !join.resume => Refusal::None,
                 Kind::Commit(commit) if commit.sender.is_none() => Refusal::None,
+                Kind::Poll(_) | Kind::Enter(_) => Refusal::None,
                 _ => Refusal::NoMember,
             };
             if refusal != Refusal::None {
@@ -52,10 +55,12 @@ impl State {
         }
         let group = self.groups.entry(name.clone()).or_default();
         let deletes = matches!(kind, Kind::Delete(_));
+        let mut outcome = Outcome::default();
         let done = match kind {
             Kind::Join(join) => group.join(join),
             Kind::Commit(commit) => group.commit(commit),
             Kind::Release(release) => group.release(release),
+            Kind::Leave(_) if group.round.is_some() => Err(Refusal::NoMember.into()),
             Kind::Leave(sender) => group.remove(&sender),
             Kind::Expire(expire) if expire.term != term => Err(Refusal::Superseded.into()),
             Kind::Expire(expire) => {
@@ -65,7 +70,12 @@ impl State {
                 group.learn(news);
                 Ok(())
             }
-            Kind::Delete(_) if group.members.is_empty() => Ok(()),
+            Kind::Forget(forget) => group.forget_offsets(forget),
+            Kind::Poll(poll) => group.poll(poll).map(|polled| outcome = polled),
+            Kind::Quit(quit) => group.quit(&quit.claim.unwrap_or_default(), quit.away),
+            Kind::Enter(enter) => group.enter(enter).map(|entered| outcome = entered),
+            Kind::Deal(deal) => group.deal(deal),
+            Kind::Delete(_) if group.is_empty() => Ok(()),
             Kind::Delete(_) => Err(Refusal::HasMembers.into()),
         };
         if let Err(refused) = done {
@@ -81,7 +91,7 @@ impl State {
             changed.extend(group.keys());
             self.groups.remove(&name);
         }
-        Ok(Outcome::default())
+        Ok(outcome)
     }
 
     /// A member, if this is its present attachment.
@@ -105,6 +115,46 @@ impl State {
         })
     }
 
+    /// What a member without a stream needs to know, and whether what it waits for has happened.
+    pub fn answer(
+        &self,
+        name: &str,
+        claim: &Claim,
+        until: Until,
+    ) -> Result<(Description, bool), Refusal> {
+        let group = self.groups.get(name).ok_or(Refusal::NoMember)?;
+        let (id, mut answer) = (claim.member.clone(), Description::default());
+        if group.round.is_none() {
+            let (member, _) = group.polling_member(claim)?;
+            let topics = member.profile.topics.iter();
+            let mut serials: BTreeSet<_> = member.owned.iter().map(|owned| owned.topic).collect();
+            serials.extend(topics.filter_map(|name| Some(group.topics.get(name)?.serial)));
+            let topics = group
+                .topics
+                .values()
+                .filter(|it| serials.contains(&it.serial));
+            (answer.topics, answer.members) =
+                (topics.cloned().collect(), [(id, member.record())].into());
+            return Ok((answer, true));
+        }
+        let (member, round) = match until {
+            Until::Gathered => group.classic_member(claim)?,
+            Until::Now | Until::Dealt => group.present_member(claim)?,
+        };
+        let has_happened = match until {
+            Until::Now => true,
+            Until::Gathered => round.generation >= claim.epoch,
+            Until::Dealt => round.stage() != Stage::Dealing,
+        };
+        answer.classic_members = match until {
+            Until::Gathered if has_happened && round.leader == id => group.classic.clone(),
+            Until::Dealt => [(id, member.clone())].into(),
+            _ => BTreeMap::new(),
+        };
+        answer.round = Some(round.clone());
+        Ok((answer, has_happened))
+    }
+
     pub fn describe(&self, name: &str) -> Option<Description> {
         let group = self.groups.get(name)?;
         let members = group.members.iter();
@@ -114,6 +164,7 @@ impl State {
                 .map(|(id, member)| (id.clone(), member.record()))
                 .collect(),
             offsets: group.offsets.values().cloned().collect(),
+            classic_members: group.classic.clone(),
             ..group.summary(name)
         })
     }

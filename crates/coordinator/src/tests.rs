@@ -1,5 +1,7 @@
 //! One group, driven by commands and a made-up clock.
 
+mod classic;
+mod polling;
 mod properties;
 mod transcripts;
 
@@ -15,7 +17,8 @@ use crate::state::State;
 use crate::timers::Timers;
 use crate::wire::command::Kind;
 use crate::wire::{
-    Assignor, Command, Commit, Join, Offset, Partition, Profile, Refusal, Release, Sender, Topic,
+    Assignor, Claim, Command, Commit, Join, Offset, Partition, Profile, Quit, Refusal, Release,
+    Sender, Topic,
 };
 
 const GROUP: &str = "workers";
@@ -32,6 +35,16 @@ struct Leader {
     /// Serials, streams and sequences all come from this.
     counter: u64,
     stored: StateKeys,
+}
+
+/// A member such as "x", or a static one such as "x@host".
+fn claim(name: &str, epoch: i32) -> Claim {
+    let mut parts = name.split('@').map(String::from);
+    Claim {
+        member: parts.next().unwrap(),
+        instance: parts.next(),
+        epoch,
+    }
 }
 
 impl Leader {
@@ -155,8 +168,8 @@ impl Leader {
         self.send(Kind::Commit(Commit {
             topics: topics.filter(|_| sender.is_none()).collect(),
             offsets: offsets.collect(),
-            only_first: false,
             sender,
+            ..Commit::default()
         }))
     }
 
@@ -199,7 +212,7 @@ impl Leader {
         loop {
             for member in alive
                 .iter()
-                .filter_map(|id| self.state.groups.get(GROUP)?.members.get(*id))
+                .filter_map(|id| self.state.groups.get(GROUP)?.timed(id))
             {
                 self.timers.renew(member, Duration::ZERO, self.now);
             }
@@ -236,6 +249,26 @@ impl Leader {
             format!("{id}:{}", String::from_iter(owned))
         });
         Vec::from_iter(members).join(" | ")
+    }
+
+    /// Commits 1 in a partition, as a member without a stream.
+    fn commit_by(&mut self, claim: Claim, partition: &str) -> Refusal {
+        let offset = Offset {
+            partition: Some(self.partition(partition)),
+            offset: 1,
+            ..Offset::default()
+        };
+        self.send(Kind::Commit(Commit {
+            claim: Some(claim),
+            topics: vec![self.topics[&partition[..1]].clone()],
+            offsets: vec![offset],
+            ..Commit::default()
+        }))
+    }
+
+    fn quit(&mut self, claim: Claim, away: bool) -> Refusal {
+        let claim = Some(claim);
+        self.send(Kind::Quit(Quit { claim, away }))
     }
 
     /// As in "a0=5 a1=0".

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
-use millrace_broker::groups::{Assignor, Event, Join, Place, Request, TopicPartition};
+use millrace_broker::groups::{
+    Assignor, Event, Join, Place, QUEUED_EVENTS, Request, TopicPartition,
+};
 use millrace_broker::{Broker, Caller, Error, ErrorKind, Target};
 use millrace_proto::v1::{self, consume_request, consume_response, place, sought};
 use tokio::sync::mpsc;
@@ -17,7 +19,6 @@ use crate::convert::{self, given, read_offsets, read_partition, status};
 const DEFAULT_SESSION_TIMEOUT_MS: u32 = 10_000;
 const DEFAULT_PROCESSING_TIMEOUT_MS: u32 = 300_000;
 const DEFAULT_MAX_RECORDS: u32 = 500;
-const QUEUED_EVENTS: usize = 16;
 
 pub fn stream(
     broker: Arc<Broker>,
@@ -155,7 +156,7 @@ fn response(event: Event) -> v1::ConsumeResponse {
         }),
         Event::Revoked(partitions) => Message::Revoked(named(partitions)),
         Event::Lost(partitions) => Message::Lost(named(partitions)),
-        Event::Records(partition, fetched) => {
+        Event::Records(partition, fetched, _place) => {
             let (fetched, _unsent) = convert::fetched(fetched);
             Message::Records(v1::Records {
                 next: Some(convert::offset(partition.at(fetched.next_offset))),

@@ -17,9 +17,9 @@ pub fn error(error: Error) -> v1::Error {
         ErrorKind::TopicExists => ErrorCode::TopicExists,
         ErrorKind::PartitionNotFound => ErrorCode::PartitionNotFound,
         ErrorKind::OffsetOutOfRange => ErrorCode::OffsetOutOfRange,
-        ErrorKind::InvalidBatch => ErrorCode::InvalidBatch,
+        ErrorKind::InvalidBatch | ErrorKind::CorruptBatch => ErrorCode::InvalidBatch,
         ErrorKind::TooLarge => ErrorCode::TooLarge,
-        ErrorKind::OutOfOrderSequence => ErrorCode::OutOfOrderSequence,
+        ErrorKind::OutOfOrderSequence | ErrorKind::UnknownProducer => ErrorCode::OutOfOrderSequence,
         ErrorKind::StaleSequence => ErrorCode::StaleSequence,
         ErrorKind::ProducerFenced => ErrorCode::ProducerFenced,
         ErrorKind::Unavailable => ErrorCode::Unavailable,
@@ -115,6 +115,7 @@ pub fn read_offsets(offsets: Vec<v1::GroupOffset>) -> Result<Vec<GroupOffset>, E
             partition: read_partition(offset.partition.unwrap_or_default())?,
             offset: offset.offset,
             metadata: offset.metadata,
+            leader_epoch: None,
         })
     };
     offsets.into_iter().map(read).collect()

@@ -2,7 +2,7 @@
 
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
-use millrace_broker::groups::{Assignor, GroupSummary, Phase};
+use millrace_broker::groups::{Assignor, Description, Phase};
 use millrace_proto::v1::group_service_server::GroupService;
 use millrace_proto::v1::{
     self, CommitOffsetsRequest, CommitOffsetsResponse, ConsumeRequest, ConsumeResponse,
@@ -103,7 +103,7 @@ impl GroupService for Front {
     }
 }
 
-fn group(summary: GroupSummary) -> v1::Group {
+fn group(summary: Description) -> v1::Group {
     let state = match summary.phase() {
         Phase::Empty => GroupState::Empty,
         Phase::Rebalancing => GroupState::Rebalancing,

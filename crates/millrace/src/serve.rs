@@ -1,6 +1,7 @@
 //! `millrace serve`: reads a node's settings, and runs it until it is told to stop.
 
 mod config;
+mod kafka;
 mod listener;
 mod node;
 mod sources;
@@ -45,16 +46,18 @@ pub struct Args {
     /// Where gRPC clients reach this node, if not at --listen
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Option<String>,
+    /// For Kafka clients. Give several as inside=HOST:PORT,outside=HOST:PORT, or none [default: 127.0.0.1:9092]
+    #[arg(long, value_name = "HOST:PORT")]
+    kafka_listen: Option<String>,
+    /// Where Kafka clients reach this node, if not at --kafka-listen. Name the listener if there are several
+    #[arg(long, value_name = "HOST:PORT")]
+    kafka_advertise: Option<String>,
     /// A TOML file of settings
     #[arg(long, value_name = "FILE", env = "MILLRACE_CONFIG")]
     config: Option<PathBuf>,
     /// One setting; may be repeated
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
-    #[arg(long, hide = true)]
-    kafka_listen: Option<String>,
-    #[arg(long, hide = true)]
-    kafka_advertise: Option<String>,
     #[arg(long, hide = true)]
     http_listen: Option<String>,
     /// Stop when standard input closes, so as not to outlive a parent process

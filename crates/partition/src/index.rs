@@ -109,6 +109,13 @@ impl Index {
         })
     }
 
+    /// The latest timestamp in any row.
+    pub fn latest(&self) -> i64 {
+        let tail = self.tail.lock();
+        let timestamps = tail.rows.iter().map(|row| row.max_timestamp);
+        timestamps.fold(tail.latest_in_full_runs, i64::max)
+    }
+
     /// The offset after the last row.
     pub fn end(&self) -> Offset {
         self.tail.lock().rows.last().map_or(0, Row::end)

@@ -13,6 +13,6 @@ mod wire {
     include!(concat!(env!("OUT_DIR"), "/millrace.partition.rs"));
 }
 
-pub use partition::{AppendError, Found, Numbering, Partition, ReadError};
+pub use partition::{AppendError, Found, Numbering, Partition, Progress, ReadError};
 pub use replica::PartitionReplica;
 pub use transfer::Transfers;

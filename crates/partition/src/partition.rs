@@ -7,6 +7,7 @@ use std::time::Duration;
 use millrace_record::{Batch, NodeId, Offset, now_ms};
 use millrace_replication::{Command, GroupError, GroupId, Replication};
 use prost::Message;
+use tokio::sync::watch;
 
 use crate::PartitionReplica;
 use crate::wire::{self, Question, Reply, command, outcome, question};
@@ -71,6 +72,28 @@ pub struct Found {
     pub offset: Offset,
     /// The record's timestamp, if there is a record.
     pub timestamp: Option<i64>,
+}
+
+/// What one replica has applied. It is all committed, but no leader has confirmed that there is no more.
+#[derive(Clone)]
+pub struct Progress(watch::Receiver<wire::Summary>);
+
+impl Progress {
+    /// The first offset that can be read, and the one after the last.
+    pub fn offsets(&self) -> Range<Offset> {
+        let summary = self.0.borrow();
+        summary.start_offset..summary.end_offset
+    }
+
+    /// The size of its batches.
+    pub fn bytes(&self) -> u64 {
+        self.0.borrow().appended_bytes
+    }
+
+    /// Resolves once it has `offset`, or has been removed.
+    pub async fn reached(&mut self, offset: Offset) {
+        drop(self.0.wait_for(|summary| summary.end_offset > offset).await);
+    }
 }
 
 impl Reply {
@@ -215,9 +238,31 @@ impl Partition {
 
     /// The first record whose timestamp is at least `timestamp`, from a confirmed leader.
     pub async fn search(&self, timestamp: i64) -> Result<Found, ReadError> {
+        self.find_record(question::Kind::Timestamp(timestamp)).await
+    }
+
+    /// The first record with the latest timestamp, from a confirmed leader.
+    pub async fn latest(&self) -> Result<Found, ReadError> {
+        self.find_record(question::Kind::Latest(true)).await
+    }
+
+    /// The last term up to `term` that stored anything, and the offset after its records, from a confirmed leader.
+    pub async fn term_end(&self, term: u64) -> Result<(u64, Offset), ReadError> {
         let reply = self
-            .ask_leader(Some(question::Kind::Timestamp(timestamp)), true)
+            .ask_leader(Some(question::Kind::Term(term)), true)
             .await?;
+        let end = reply.term_end.ok_or(GroupError::Unavailable)?;
+        Ok((end.term, end.end_offset))
+    }
+
+    /// This node's replica's progress, if it has one.
+    pub fn progress(&self) -> Option<Progress> {
+        let local = self.replication.machine::<PartitionReplica>(self.group)?;
+        Some(Progress(local.summary.subscribe()))
+    }
+
+    async fn find_record(&self, question: question::Kind) -> Result<Found, ReadError> {
+        let reply = self.ask_leader(Some(question), true).await?;
         Ok(Found {
             offset: reply
                 .found

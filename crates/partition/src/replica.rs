@@ -96,6 +96,14 @@ impl PartitionReplica {
                 .search(timestamp, summary)
                 .await
                 .map(|found| reply.found = found),
+            Some(question::Kind::Latest(_)) => self
+                .search(self.index.latest(), summary)
+                .await
+                .map(|found| reply.found = found),
+            Some(question::Kind::Term(term)) => {
+                reply.term_end = Some(self.applying.lock().state.term_end(term));
+                Ok(())
+            }
             None => Ok(()),
         };
         reply.damage = answered

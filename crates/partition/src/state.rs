@@ -5,6 +5,7 @@ mod producer;
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Bound;
 
 use bytes::Bytes;
 use millrace_record::{Batch, Offset};
@@ -12,7 +13,7 @@ use millrace_replication::{StateKeys, Unreadable};
 use prost::Message;
 
 use crate::wire::outcome::Kind as Outcome;
-use crate::wire::{Append, Producer, Summary};
+use crate::wire::{Append, Producer, Summary, TermEnd};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Key {
@@ -88,6 +89,20 @@ impl State {
         self.summary.appended_bytes += batch.bytes().len() as u64;
         self.changed.insert(Key::Summary);
         Outcome::BaseOffset(base_offset)
+    }
+
+    pub fn term_end(&self, term: u64) -> TermEnd {
+        let mut later = self.terms.range((Bound::Excluded(term), Bound::Unbounded));
+        TermEnd {
+            term: self
+                .terms
+                .range(..=term)
+                .next_back()
+                .map_or(term, |(&term, _)| term),
+            end_offset: later
+                .next()
+                .map_or(self.summary.end_offset, |(_, &start)| start),
+        }
     }
 
     fn forget_producers(&mut self, command: &Append) {

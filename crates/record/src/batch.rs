@@ -30,6 +30,7 @@ pub(crate) mod at {
 
 pub(crate) const MAGIC: u8 = 2;
 const CODEC_BITS: u16 = 0b111;
+const APPEND_TIME_BIT: u16 = 0b1000;
 
 /// Why bytes are not an acceptable batch.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -178,6 +179,19 @@ impl Batch {
         seal(bytes)
     }
 
+    /// A copy whose records all count as written at `time_ms`. Only the header changes.
+    pub fn appended_at(&self, time_ms: i64) -> Self {
+        let (mut bytes, attributes) = (self.0.to_vec(), self.attributes() | APPEND_TIME_BIT);
+        put(&mut bytes, at::ATTRIBUTES, attributes.to_be_bytes());
+        put(&mut bytes, at::MAX_TIMESTAMP, time_ms.to_be_bytes());
+        seal(bytes)
+    }
+
+    /// The time that [`appended_at`](Self::appended_at) gave it.
+    pub fn append_time(&self) -> Option<i64> {
+        (self.attributes() & APPEND_TIME_BIT != 0).then(|| self.max_timestamp())
+    }
+
     /// Decompresses the records, unless they are over the limit.
     pub fn records(&self, max_decompressed_bytes: usize) -> Result<Records, BatchError> {
         Ok(Records {
@@ -186,6 +200,7 @@ impl Batch {
                 .decompress(self.0.slice(BATCH_HEADER_BYTES..), max_decompressed_bytes)?,
             base_offset: self.base_offset(),
             base_timestamp: i64::from_be_bytes(self.field(at::BASE_TIMESTAMP)),
+            append_time: self.append_time(),
         })
     }
 

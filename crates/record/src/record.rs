@@ -116,6 +116,8 @@ pub struct Records {
     pub(crate) rest: Bytes,
     pub(crate) base_offset: Offset,
     pub(crate) base_timestamp: i64,
+    /// Stands for every record's own timestamp.
+    pub(crate) append_time: Option<i64>,
 }
 
 impl Records {
@@ -142,7 +144,8 @@ impl Iterator for Records {
             })
         });
         let item = raw.map(|raw| {
-            let timestamp = self.base_timestamp.wrapping_add(raw.timestamp_delta);
+            let own = self.base_timestamp.wrapping_add(raw.timestamp_delta);
+            let timestamp = self.append_time.unwrap_or(own);
             let record = Record {
                 key: share(raw.key),
                 value: share(raw.value),

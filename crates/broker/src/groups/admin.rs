@@ -8,12 +8,13 @@ use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
 use millrace_cluster::nearest;
 use millrace_coordinator::unpack;
-use millrace_coordinator::wire::{self, Description, Partition, command, question};
+use millrace_coordinator::wire::{self, Claim, Description, Partition, command, question};
 use millrace_record::{NodeId, Offset};
+use millrace_replication::GroupPlan;
 
-use super::{GroupOffset, GroupSummary, Route, TopicPartition, fact};
+use super::{Failure, GroupOffset, Route, TopicPartition, fact};
 use crate::broker::{CONCURRENT_PARTITIONS, plan};
-use crate::{Broker, Error, ErrorKind, Topic};
+use crate::{Broker, Error, ErrorKind, Topic, TopicName};
 
 /// How many names are searched for one like that of a missing group.
 const NAMES_SEARCHED: usize = 1000;
@@ -22,7 +23,7 @@ const NAMES_SEARCHED: usize = 1000;
 #[derive(Debug)]
 pub struct GroupDescription {
     /// Its name, phase and assignor.
-    pub summary: GroupSummary,
+    pub summary: Description,
     /// The node that leads its shard.
     pub coordinator: NodeId,
     /// In the order in which they joined.
@@ -70,8 +71,53 @@ impl Broker {
                 "there is no offset to commit; give at least one",
             ));
         }
+        let commit = self.prepare_commit(&offsets).await?;
+        self.check_ends(&Vec::from_iter(&offsets)).await?;
+        route.propose(command::Kind::Commit(commit)).await
+    }
+
+    /// Stores offsets for a member without a stream, or from outside, all or none. As in Kafka, any offset will do.
+    pub async fn commit_as(
+        &self,
+        group: &str,
+        claim: Option<Claim>,
+        offsets: &[GroupOffset],
+    ) -> Result<(), Failure> {
+        let (route, commit) = (
+            self.route(group).await?,
+            self.prepare_commit(offsets).await?,
+        );
+        let commit = command::Kind::Commit(wire::Commit { claim, ..commit });
+        route.submit(commit).await.map(drop)
+    }
+
+    /// Removes a group's offsets in some partitions of a topic that none of its members reads.
+    pub async fn forget_offsets(
+        &self,
+        group: &str,
+        topic: &str,
+        indexes: Vec<u32>,
+    ) -> Result<(), Failure> {
+        let (route, topic) = (self.route(group).await?, topic.into());
+        let forget = command::Kind::Forget(wire::Forget { topic, indexes });
+        route.submit(forget).await.map(drop)
+    }
+
+    /// The node that leads a group's shard.
+    pub async fn coordinator(&self, group: &str) -> Result<NodeId, Error> {
+        let route = self.route(group).await?;
+        let leader = self.cluster.leader(&route.plan, Instant::now()).await;
+        Ok(leader.map_err(Error::unavailable)?.member.node)
+    }
+
+    /// All that the coordinator has of a group, if it exists.
+    pub async fn group(&self, group: &str) -> Result<Option<Description>, Error> {
+        self.route(group).await?.describe().await
+    }
+
+    async fn prepare_commit(&self, offsets: &[GroupOffset]) -> Result<wire::Commit, Error> {
         let (mut topics, mut stored) = (BTreeMap::new(), Vec::new());
-        for offset in &offsets {
+        for offset in offsets {
             let index = offset.partition.partition;
             let topic = self.topic(&offset.partition.topic, index, 0).await?;
             plan(&topic, index).map_err(|error| error.about(&topic, index))?;
@@ -82,18 +128,16 @@ impl Broker {
             stored.push(offset.clone().into_stored(partition)?);
             topics.insert(topic.serial(), topic);
         }
-        self.check_ends(&Vec::from_iter(&offsets)).await?;
-        let commit = wire::Commit {
+        Ok(wire::Commit {
             topics: topics.values().map(|topic| fact(topic)).collect(),
             offsets: stored,
             ..wire::Commit::default()
-        };
-        route.propose(command::Kind::Commit(commit)).await
+        })
     }
 
     /// A group's committed offsets, in order of topic and partition.
     pub async fn group_offsets(&self, group: &str) -> Result<Vec<GroupOffset>, Error> {
-        let described = self.route(group).await?.describe().await?;
+        let described = self.group(group).await?;
         let Description {
             topics, offsets, ..
         } = described.unwrap_or_default();
@@ -104,6 +148,7 @@ impl Broker {
                 partition: TopicPartition::of(topics.get(&topic)?, index),
                 offset: offset.offset,
                 metadata: offset.metadata,
+                leader_epoch: offset.leader_epoch,
             })
         });
         let mut named: Vec<_> = named.collect();
@@ -112,9 +157,30 @@ impl Broker {
     }
 
     /// Up to `limit` groups whose names come after `after`, in order.
-    pub async fn groups(&self, after: &str, limit: usize) -> Result<Vec<GroupSummary>, Error> {
-        let shards = self.cluster.catalog().await?.shards().into_iter();
-        let pages = shards.map(|plan| async move {
+    pub async fn groups(&self, after: &str, limit: usize) -> Result<Vec<Description>, Error> {
+        self.list(self.cluster.catalog().await?.shards(), after, limit)
+            .await
+    }
+
+    /// The groups of the shards that this node leads. It fails while any shard has no leader, or none would list those.
+    pub async fn groups_led_here(&self) -> Result<Vec<Description>, Error> {
+        let (mut own, since) = (Vec::new(), Instant::now());
+        for plan in self.cluster.catalog().await?.shards() {
+            let leader = self.cluster.leader(&plan, since).await;
+            own.extend(
+                (leader.map_err(Error::unavailable)?.member.node == self.node()).then_some(plan),
+            );
+        }
+        self.list(own, "", u32::MAX as usize).await
+    }
+
+    async fn list(
+        &self,
+        shards: Vec<GroupPlan>,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<Description>, Error> {
+        let pages = shards.into_iter().map(|plan| async move {
             let route = Route {
                 broker: self,
                 group: after,
@@ -132,12 +198,10 @@ impl Broker {
 
     /// A group's members and progress. It waits for no partition's election.
     pub async fn describe_group(&self, group: &str) -> Result<GroupDescription, Error> {
-        let route = self.route(group).await?;
-        let Some(mut summary) = route.describe().await? else {
+        let Some(mut summary) = self.group(group).await? else {
             return Err(self.no_group(group).await);
         };
-        let leader = self.cluster.leader(&route.plan, Instant::now());
-        let coordinator = leader.await.map_err(Error::unavailable)?.member.node;
+        let coordinator = self.coordinator(group).await?;
         let topics = std::mem::take(&mut summary.topics);
         let by_serial: HashMap<_, _> = topics.iter().map(|it| (it.serial, it)).collect();
         let mut members = Vec::from_iter(std::mem::take(&mut summary.members));
@@ -160,7 +224,7 @@ impl Broker {
         });
         let offsets = std::mem::take(&mut summary.offsets);
         Ok(GroupDescription {
-            members: members.collect(),
+            members: members.chain(classic_members(&summary)).collect(),
             progress: self.progress(&topics, offsets).await?,
             coordinator,
             summary,
@@ -218,6 +282,36 @@ impl Broker {
         let message = format!("group {group:?} does not exist; {advice}");
         Error::new(ErrorKind::GroupNotFound, message)
     }
+}
+
+/// What a classic group's leader has dealt, as far as that can be read.
+fn classic_members(group: &Description) -> Vec<GroupMember> {
+    let Some(round) = &group.round else {
+        return Vec::new();
+    };
+    let mut members = Vec::from_iter(&group.classic_members);
+    members.sort_by_key(|(_, member)| member.joined);
+    let members = members.into_iter().map(|(id, member)| {
+        let consumer = round.is_of_consumers().then_some(member);
+        let dealt = consumer.filter(|_| round.dealt).map(|it| it.partitions());
+        let partitions = dealt.into_iter().flatten().flat_map(|(name, indexes)| {
+            indexes.into_iter().map(move |partition| {
+                let (name, id) = (name.clone(), None);
+                TopicPartition {
+                    topic: TopicName { name, id },
+                    partition,
+                }
+            })
+        });
+        GroupMember {
+            id: id.clone(),
+            client_id: member.client_id.clone(),
+            topics: consumer.map(|it| it.topics()).unwrap_or_default(),
+            partitions: partitions.collect(),
+            epoch: round.generation as u64,
+        }
+    });
+    members.collect()
 }
 
 impl Route<'_> {

@@ -13,6 +13,8 @@ mod messages;
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use futures_util::{Stream, StreamExt};
@@ -25,6 +27,9 @@ use self::actor::Actor;
 use crate::{Broker, Caller, Error, Pulse};
 
 const MAX_CREDIT: usize = 1 << 16;
+/// The size to give the queue of events. Records and leases each take only a part, so answers find room.
+pub const QUEUED_EVENTS: usize = 1024;
+const QUEUED_RECORDS: usize = 16;
 /// Requests that wait for the actor. With more, the node stops reading.
 const QUEUED_REQUESTS: usize = 16;
 /// A connection that ends after this much silence was dropped by this node, so its member may still be running.
@@ -39,6 +44,13 @@ struct Session {
     requested: Pulse,
     /// A permit for each `Records` that may be sent.
     credit: Semaphore,
+    /// A permit for each that may wait among the events.
+    places: Arc<Semaphore>,
+    /// Seeks and pauses that wait for the actor. Credit must not overtake them.
+    moves: AtomicUsize,
+    has_joined: AtomicBool,
+    /// The member has taken no event for its processing timeout.
+    is_deaf: AtomicBool,
     /// The session timeout cannot end the membership before this.
     lease: watch::Sender<Instant>,
     /// The member's partitions have changed at the coordinator.
@@ -61,6 +73,10 @@ impl Broker {
             caller,
             requested: Pulse::default(),
             credit: Semaphore::new(join.credit as usize),
+            places: Arc::new(Semaphore::new(QUEUED_RECORDS)),
+            moves: AtomicUsize::new(0),
+            has_joined: AtomicBool::new(false),
+            is_deaf: AtomicBool::new(false),
             lease: watch::Sender::new(Instant::now()),
             changed: Notify::new(),
             events,
@@ -73,7 +89,8 @@ impl Broker {
             never = session.listen(requests, queue) => match never {},
         };
         // A member that this node has failed is given its whole session timeout to find another.
-        let is_own_doing = !ended.as_ref().is_err_and(Error::is_retriable);
+        let is_own_doing =
+            session.has_joined.load(Relaxed) && !ended.as_ref().is_err_and(Error::is_retriable);
         if is_own_doing && session.caller.pulse.silence() < DROPPED_AFTER {
             // If this is lost, the session timeout does the same.
             _ = route.ask(question::Kind::Broken(session.sender())).await;
@@ -89,7 +106,15 @@ impl Session {
 
     /// A member that has gone hears nothing, but what it sent before is still carried out.
     async fn tell(&self, event: Event) {
-        _ = self.events.send(event).await;
+        if !self.is_deaf.load(Relaxed) {
+            let sent = tokio::time::timeout(self.join.processing_timeout, self.events.send(event));
+            self.is_deaf.fetch_or(sent.await.is_err(), Relaxed);
+        }
+    }
+
+    fn add_credit(&self, more: u32) {
+        let room = MAX_CREDIT.saturating_sub(self.credit.available_permits());
+        self.credit.add_permits(room.min(more as usize));
     }
 
     async fn listen(
@@ -101,15 +126,18 @@ impl Session {
         while let Some(request) = requests.next().await {
             self.requested.beat();
             match request {
-                Ok(Request::Credit(more)) => {
-                    let room = MAX_CREDIT.saturating_sub(self.credit.available_permits());
-                    self.credit.add_permits(room.min(more as usize));
-                }
+                Ok(Request::Credit(more)) if self.moves.load(Relaxed) == 0 => self.add_credit(more),
+                // A member that is this far behind in reading has no use for another lease.
+                Ok(Request::Heartbeat(_)) if self.events.capacity() < QUEUED_EVENTS / 2 => {}
                 Ok(Request::Heartbeat(heartbeat)) => {
                     let remaining = self.lease.borrow().duration_since(Instant::now());
-                    self.tell(Event::Lease(heartbeat, remaining)).await;
+                    _ = self.events.try_send(Event::Lease(heartbeat, remaining));
                 }
-                other => drop(queue.send(other).await),
+                other => {
+                    let is_move = other.as_ref().is_ok_and(Request::is_move);
+                    self.moves.fetch_add(is_move.into(), Relaxed);
+                    _ = queue.send(other).await;
+                }
             }
         }
         drop(queue);

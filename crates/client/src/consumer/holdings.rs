@@ -54,6 +54,8 @@ pub struct Holdings {
     chunks: VecDeque<(Chunk, Offset)>,
     /// The first record that is handed out and not finished.
     in_hand: Option<(TopicPartition, Offset)>,
+    /// The last record came from the first response, which has more.
+    pub continues: bool,
     /// Responses that are dealt with, and that the node has not been given credit for.
     pub credit: u32,
 }
@@ -132,6 +134,7 @@ impl Holdings {
             self.in_hand
                 .get_or_insert_with(|| (partition.clone(), record.offset));
         }
+        self.continues = position < end;
         if position >= end {
             self.chunks.pop_front();
             self.credit += 1;
@@ -139,20 +142,12 @@ impl Holdings {
         Ok(record)
     }
 
-    /// Whether the first response is the one that the records in hand came from, or follows on from them.
-    pub fn continues(&self) -> bool {
-        let (Some((in_hand, _)), Some((chunk, _))) = (&self.in_hand, self.chunks.front()) else {
-            return false;
-        };
-        *in_hand == chunk.partition
-    }
-
     pub fn is_busy(&self) -> bool {
         self.in_hand.is_some() || !self.chunks.is_empty()
     }
 
     pub fn finish(&mut self) {
-        self.in_hand = None;
+        (self.in_hand, self.continues) = (None, false);
     }
 
     pub fn put_back(&mut self) {
@@ -176,7 +171,8 @@ impl Holdings {
     }
 
     pub fn drop_chunks(&mut self, partition: &TopicPartition) {
-        let before = self.chunks.len();
+        let (before, first) = (self.chunks.len(), self.chunks.front());
+        self.continues &= first.is_some_and(|(chunk, _)| chunk.partition != *partition);
         self.chunks
             .retain(|(chunk, _)| chunk.partition != *partition);
         self.credit += (before - self.chunks.len()) as u32;
@@ -191,7 +187,7 @@ impl Holdings {
     /// Forgets what was under way on a stream that has ended.
     pub fn detach(&mut self) {
         self.chunks.clear();
-        self.credit = 0;
+        (self.credit, self.continues) = (0, false);
         for held in self.held.values_mut() {
             (held.arrived, held.moved, held.seeks) = (held.position, false, 0);
         }

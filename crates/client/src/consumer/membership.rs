@@ -46,6 +46,8 @@ pub struct Membership {
     failures: VecDeque<Error>,
     /// Why the last stream ended, if none has joined since.
     pub last_failure: Option<Error>,
+    /// Why the last commit that it made by itself was refused, if it was.
+    pub refusal: Option<Error>,
     pub has_joined: bool,
     /// It owns its partitions until then at least. Missing while it has no stream.
     pub lease: Option<Instant>,
@@ -73,6 +75,7 @@ impl Membership {
             has_moved: false,
             failures: VecDeque::new(),
             last_failure: None,
+            refusal: None,
             has_joined: false,
             lease: None,
             heartbeat: None,
@@ -113,9 +116,10 @@ impl Membership {
     }
 
     pub fn more(&mut self) -> Option<StoredRecord> {
-        if !(self.holdings.continues() && self.may_hand_out()) {
+        if !(self.holdings.continues && self.may_hand_out()) {
             return None;
         }
+        self.stalled_since = None;
         self.take().unwrap_or_else(|failure| {
             self.report(failure);
             None
@@ -160,10 +164,8 @@ impl Membership {
         let offsets = offsets.unwrap_or_else(|| {
             self.holdings.finish();
             let mut positions = self.holdings.positions();
-            // While earlier orders wait, what is committed now may not be what is committed after them.
-            if self.orders.is_empty() {
-                positions.retain(|(it, position)| self.holdings.held[it].committed != *position);
-            }
+            let is_due = self.is_due();
+            positions.retain(|(it, position)| is_due(&self.holdings.held[it], *position));
             positions
         });
         let offsets = offsets
@@ -239,13 +241,11 @@ impl Membership {
 
     /// Commits what is finished in the partitions that pass `test`, unless commits are manual.
     pub fn commit_finished(&mut self, test: impl Fn(Phase) -> bool) {
-        let is_settled = self.orders.is_empty();
-        let finished = self.holdings.finished().filter(|(held, offset)| {
-            test(held.phase)
-                && held.phase != Phase::New
-                && (held.committed != *offset || !is_settled)
-        });
-        let offsets: Vec<_> = finished.map(|(held, offset)| held.at(offset)).collect();
+        let offsets: Vec<_> = {
+            let (finished, is_due) = (self.holdings.finished(), self.is_due());
+            let due = finished.filter(|&(held, offset)| test(held.phase) && is_due(held, offset));
+            due.map(|(held, offset)| held.at(offset)).collect()
+        };
         if !offsets.is_empty() && self.options.commit_mode != CommitMode::Manual {
             self.order(Order::Commit(offsets, None));
         }
@@ -267,6 +267,12 @@ impl Membership {
         let finished = finished.filter(|(held, offset)| is_automatic && held.committed != *offset);
         let named = finished.map(|(held, offset)| (TopicPartition::from_node(&held.named), offset));
         named.collect()
+    }
+
+    /// Tells whether committing an offset would change anything, once the commits that wait are done.
+    fn is_due(&self) -> impl Fn(&Held, Offset) -> bool {
+        let committing = self.orders.committing();
+        move |held, offset| held.committed != offset || committing.contains(&held.named)
     }
 
     /// The next change of partitions that the application must hear of. It has dealt with the last.

@@ -1,6 +1,6 @@
 //! What a consumer must have done in order, and must repeat on a new stream until it is answered.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use millrace_proto::v1;
 use tokio::sync::oneshot;
@@ -58,27 +58,37 @@ impl Orders {
         self.is_sent && matches!(self.queue.front(), Some(Order::Leave))
     }
 
-    /// Takes in the answer to the commit that was sent, and returns the offsets that it stored.
-    pub fn committed(&mut self, outcome: Result<(), Error>) -> Vec<v1::GroupOffset> {
+    /// The partitions that a waiting commit names.
+    pub fn committing(&self) -> HashSet<&v1::TopicPartition> {
+        let offsets = self.queue.iter().flat_map(|order| match order {
+            Order::Commit(offsets, _) => &offsets[..],
+            Order::Release(_) | Order::Leave => &[],
+        });
+        offsets.flat_map(|offset| &offset.partition).collect()
+    }
+
+    /// Takes in the answer to the commit that was sent. It returns the offsets stored, or a refusal that nobody awaits.
+    pub fn committed(&mut self, outcome: Result<(), Error>) -> Result<Vec<v1::GroupOffset>, Error> {
         let is_commit = |order: &mut Order| matches!(order, Order::Commit(..));
         if let Err(error) = &outcome {
             let is_own = matches!(self.queue.front(), Some(Order::Commit(_, None)));
             if error.is_retriable() || (is_own && self.is_trimmed) {
                 self.in_doubt |= error.outcome_unknown();
                 self.is_sent = false;
-                return Vec::new();
+                return Ok(Vec::new());
             }
         }
         let Some(Order::Commit(offsets, answer)) = self.queue.pop_front_if(is_commit) else {
-            return Vec::new();
+            return Ok(Vec::new());
         };
         let in_doubt = std::mem::take(&mut self.in_doubt);
         self.is_sent = false;
+        let Some(answer) = answer else {
+            return outcome.map(|()| offsets);
+        };
         let stored = if outcome.is_ok() { offsets } else { Vec::new() };
-        if let Some(answer) = answer {
-            _ = answer.send(outcome.map_err(|error| error.with_doubt(in_doubt)));
-        }
-        stored
+        _ = answer.send(outcome.map_err(|error| error.with_doubt(in_doubt)));
+        Ok(stored)
     }
 
     /// Takes a lost partition out of the consumer's own commits, or they would be refused whole.

@@ -35,7 +35,10 @@ impl Membership {
         self.holdings.detach();
         match failure {
             Some(fenced) if fenced.code() == ErrorCode::MemberFenced => self.fence(fenced),
-            None if self.orders.has_sent_leave() => self.fence(self.stall()),
+            None if self.orders.has_sent_leave() => {
+                let refusal = self.refusal.take();
+                self.fence(refusal.unwrap_or_else(|| self.stall()));
+            }
             failure => {
                 self.orders.detach();
                 self.last_failure = failure.map(|it| it.or_earlier(self.last_failure.take()));
@@ -91,7 +94,17 @@ impl Membership {
             }
             Event::Committed(v1::Committed { error }) => {
                 let outcome = error.map_or(Ok(()), |error| Err(Error::from_node(error)));
-                for stored in self.orders.committed(outcome) {
+                let stored = self.orders.committed(outcome);
+                self.refusal = stored.as_ref().err().cloned();
+                // A member that is fenced hears so from the end of its stream.
+                if let Some(refusal) = self
+                    .refusal
+                    .clone()
+                    .filter(|it| it.code() != ErrorCode::MemberFenced)
+                {
+                    self.report(refusal.context("an automatic commit was refused"));
+                }
+                for stored in stored.unwrap_or_default() {
                     if let Some(held) = self.holdings.find(&stored.partition.unwrap_or_default()) {
                         held.committed = stored.offset;
                     }

@@ -95,7 +95,7 @@ impl State {
                     config,
                     layouts,
                     ..
-                } = self.topic(topic)?;
+                } = &**self.topic(topic)?;
                 TopicRecord {
                     name: name.clone(),
                     config: config.clone(),

@@ -6,14 +6,16 @@ use prost::Message;
 
 use super::State;
 use crate::group::{Group, Key};
-use crate::wire::{GroupRecord, MemberRecord, Offset, Topic};
+use crate::wire::{ClassicMember, GroupRecord, MemberRecord, Offset, Round, Topic};
 
 /// Ends a group's name, which holds no control character.
 const SEPARATOR: u8 = 0;
 
 fn encode(group: &str, key: &Key) -> Bytes {
     let (kind, rest) = match key {
+        Key::Round => (b'c', Vec::new()),
         Key::Group => (b'g', Vec::new()),
+        Key::Classic(id) => (b'k', id.clone().into()),
         Key::Member(id) => (b'm', id.clone().into()),
         Key::Offset(partition) => {
             let (topic, index) = (partition.topic.to_be_bytes(), partition.index.to_be_bytes());
@@ -35,6 +37,8 @@ fn decode(key: &[u8]) -> Option<(&str, u8, &[u8])> {
 fn value(group: &Group, key: &Key) -> Option<Bytes> {
     let value = match key {
         Key::Group => GroupRecord { epoch: group.epoch }.encode_to_vec(),
+        Key::Round => group.round.as_ref()?.encode_to_vec(),
+        Key::Classic(id) => group.classic.get(id)?.encode_to_vec(),
         Key::Member(id) => group.members.get(id)?.record().encode_to_vec(),
         Key::Offset(partition) => group.offsets.get(partition)?.encode_to_vec(),
         Key::Sequence(id) => group.members.get(id)?.sequence.encode_to_vec(),
@@ -72,6 +76,12 @@ impl State {
             let id = || str::from_utf8(rest).map_err(|_| unknown());
             match kind {
                 b'g' => group.epoch = GroupRecord::decode(value)?.epoch,
+                b'c' => group.round = Some(Round::decode(value)?),
+                b'k' => drop(
+                    group
+                        .classic
+                        .insert(id()?.into(), ClassicMember::decode(value)?),
+                ),
                 b'm' => {
                     let member = MemberRecord::decode(value)?.into();
                     group.members.insert(id()?.into(), member);

@@ -163,10 +163,9 @@ fn a_silent_member_expires_at_its_session_timeout_and_cannot_come_back() {
 fn a_broken_stream_has_a_second_to_attach_again() {
     let mut leader = Leader::new(&[("a", 1)]);
     leader.join("x", &["a"]);
-    leader.pass(TICK, &["x"]);
     let cut = |leader: &mut Leader| {
-        let member = leader.member("x").unwrap().clone();
-        leader.timers.cut_short(&member, leader.now);
+        let member = leader.member("x").unwrap().timed();
+        leader.timers.cut_short(member, leader.now);
         // A watch that was on its way does not undo that.
         leader.pass(GRACE - TICK, &["x"]);
         assert_eq!(leader.owners(), "x: a0");
@@ -197,8 +196,8 @@ fn a_new_leader_starts_the_timers_again_and_voids_the_old_ones_expiry() {
     leader.join("x", &["a"]);
     leader.pass(SESSION - TICK, &[]);
     let late = leader.timers.expiries(&leader.state, 1, leader.now + TICK);
-    let member = leader.member("x").unwrap().clone();
-    assert!(!leader.timers.renew(&member, Duration::ZERO, leader.now));
+    let member = leader.member("x").unwrap().timed();
+    assert!(!leader.timers.renew(member, Duration::ZERO, leader.now));
 
     (leader.term, leader.now) = (2, leader.now + TICK);
     assert_eq!(leader.apply(late[0].clone()), Refusal::Superseded);

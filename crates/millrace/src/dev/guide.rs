@@ -22,8 +22,8 @@ pub fn guide(cluster: &Cluster, dir: &Path) -> Result<String> {
     lines.extend(running().map(|(node, pid)| {
         let (id, addresses) = (node.id, node.addresses);
         format!(
-            "  node {id}  clients {}  peers {}  pid {pid}",
-            addresses.client, addresses.peer
+            "  node {id}  clients {}  Kafka clients {}  peers {}  pid {pid}",
+            addresses.client, addresses.kafka, addresses.peer
         )
     }));
     lines.push(format!(

@@ -21,6 +21,7 @@ const QUOTED_LINES: usize = 5;
 pub struct Addresses {
     pub client: SocketAddr,
     pub peer: SocketAddr,
+    pub kafka: SocketAddr,
 }
 
 /// A node, running or not. Dropping it kills the process.
@@ -64,6 +65,7 @@ impl Node {
             .args(["--node-id", &self.id.to_string()])
             .args(["--listen", &self.addresses.client.to_string()])
             .args(["--peer-listen", &self.addresses.peer.to_string()])
+            .args(["--kafka-listen", &self.addresses.kafka.to_string()])
             .args(["--peers", &self.peers])
             .arg("--data-dir")
             .arg(&self.data_dir)

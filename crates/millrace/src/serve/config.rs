@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytesize::{ByteSize, GIB, KIB, MIB};
 use millrace_broker::BrokerSettings;
+use millrace_kafka::KafkaSettings;
 use millrace_record::{MAX_BATCH_BYTES, NodeId};
 use millrace_replication::ReplicationSettings;
 use millrace_store::StoreSettings;
@@ -14,10 +15,11 @@ use tonic::transport::Uri;
 use tracing::level_filters::LevelFilter;
 
 use super::Sources;
+use super::kafka::Endpoint;
 use crate::Usage;
 
-/// Names that are kept for listeners which this release does not have.
-const RESERVED: [&str; 3] = ["kafka.listen", "kafka.advertise", "http.listen"];
+/// A name that is kept for a listener which this release does not have.
+const RESERVED: &str = "http.listen";
 const MAX_PEERS: usize = 256;
 const DAY_MS: u64 = 24 * 3600 * 1000;
 
@@ -30,6 +32,8 @@ pub struct Config {
     /// Missing for a cluster of one.
     pub peers: Option<BTreeMap<NodeId, String>>,
     pub advertise: Option<String>,
+    pub kafka_endpoints: Vec<Endpoint>,
+    pub kafka: KafkaSettings,
     pub log_level: LevelFilter,
     pub store: StoreSettings,
     pub replication: ReplicationSettings,
@@ -39,8 +43,8 @@ pub struct Config {
     pub max_connections: u32,
     pub max_topic_partitions: u32,
     pub max_cluster_partitions: u32,
-    /// The reserved names that were given.
-    pub ignored: Vec<&'static str>,
+    /// The reserved name, if it was given.
+    pub ignored: Option<&'static str>,
 }
 
 impl Config {
@@ -50,11 +54,25 @@ impl Config {
             given.take("node.id", node_id)?,
             given.take("data.dir", folder)?,
         );
-        let mut ignored = Vec::new();
-        for name in RESERVED {
-            ignored.extend(given.take(name, |_| Ok(name))?);
-        }
+        let max_request_bytes = given
+            .take("max.request.bytes", size(KIB..=MAX_BATCH_BYTES as u64))?
+            .unwrap_or(100 << 20);
         let config = Self {
+            kafka_endpoints: Endpoint::read(&mut given)?,
+            kafka: KafkaSettings {
+                max_request_bytes,
+                max_idle: given
+                    .take("connections.max.idle.ms", time(100..=365 * DAY_MS))?
+                    .unwrap_or(Duration::from_secs(600)),
+                auto_create_topics: given
+                    .take("auto.create.topics.enable", switch)?
+                    .unwrap_or(true),
+                default_partitions: given.take("num.partitions", count)?.unwrap_or(1),
+                consumer_session_timeout: given
+                    .take("group.consumer.session.timeout.ms", time(1000..=3_600_000))?
+                    .unwrap_or(Duration::from_secs(45)),
+                data_dir: data_dir.clone().unwrap_or_default().display().to_string(),
+            },
             node: node.unwrap_or(NodeId(1)),
             data_dir: data_dir.clone().unwrap_or_default(),
             listen: given
@@ -100,15 +118,13 @@ impl Config {
             catch_up_bytes_per_second: given
                 .take("catch.up.bytes.per.second", size(KIB..=1024 * GIB))?
                 .unwrap_or(256 << 20) as u64,
-            max_request_bytes: given
-                .take("max.request.bytes", size(KIB..=MAX_BATCH_BYTES as u64))?
-                .unwrap_or(100 << 20),
+            max_request_bytes,
             max_connections: given.take("max.connections", count)?.unwrap_or(10_000),
             max_topic_partitions: given.take("max.topic.partitions", count)?.unwrap_or(10_000),
             max_cluster_partitions: given
                 .take("max.cluster.partitions", count)?
                 .unwrap_or(20_000),
-            ignored,
+            ignored: given.take(RESERVED, |_| Ok(RESERVED))?,
         };
         given.finish()?;
         let fault = match (&config.peers, node) {
@@ -138,7 +154,7 @@ fn folder(text: &str) -> Result<PathBuf, String> {
         .ok_or_else(|| "name a folder".into())
 }
 
-fn address(text: &str) -> Result<String, String> {
+pub fn address(text: &str) -> Result<String, String> {
     let parts = text.parse::<Uri>().ok().and_then(|uri| {
         Some(format!(
             "{}:{}",
@@ -153,7 +169,7 @@ fn address(text: &str) -> Result<String, String> {
 }
 
 /// An address that others are to connect to.
-fn reachable(text: &str) -> Result<String, String> {
+pub fn reachable(text: &str) -> Result<String, String> {
     if text.starts_with("0.0.0.0:") || text.starts_with("[::]:") || text.ends_with(":0") {
         return Err(format!(
             "nobody can connect to {text}, so give the host's own name or number, and its port"
@@ -190,6 +206,12 @@ fn level(text: &str) -> Result<LevelFilter, String> {
     text.parse::<tracing::Level>()
         .map(Into::into)
         .map_err(|_| "give error, warn, info or debug".into())
+}
+
+fn switch(text: &str) -> Result<bool, String> {
+    text.to_lowercase()
+        .parse()
+        .map_err(|_| "give true or false".into())
 }
 
 fn count(text: &str) -> Result<u32, String> {
@@ -299,6 +321,13 @@ mod tests {
             ("journal.file.bytes = '2GiB'", "give a size from"),
             ("listen = 'http://a:1'", "HOST:PORT"),
             ("listen = 7400", "HOST:PORT"),
+            ("kafka.listen = 'a:1,b:2'", "its own name"),
+            (
+                "kafka.listen = 'x=a:1,y=b:2'\nkafka.advertise = 'c:3'",
+                "there are x, y",
+            ),
+            ("kafka.advertise = '0.0.0.0:1'", "nobody can connect"),
+            ("auto.create.topics.enable = 'yes'", "true or false"),
             ("peers = 'a:1'", "ID=HOST:PORT"),
             ("peers = '1=a:1,1=b:1'", "node 1 is there twice"),
             ("peers = '1=a:1,2=A:1'", "a:1 is there twice"),

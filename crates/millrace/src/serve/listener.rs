@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::anyhow;
 use futures_util::{Stream, stream};
 use millrace_broker::Caller;
+use millrace_kafka::Ends;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
@@ -34,6 +35,16 @@ pub fn open_file_limit() -> u64 {
         .unwrap_or(u64::MAX)
 }
 
+/// A limit on connections, which the listeners that have clones of it share.
+#[derive(Clone)]
+pub struct Places(u64, Arc<Semaphore>);
+
+impl Places {
+    pub fn new(limit: u64) -> Self {
+        Self(limit, Arc::new(Semaphore::new(limit as usize)))
+    }
+}
+
 pub struct Listener {
     socket: TcpListener,
     pub address: SocketAddr,
@@ -56,9 +67,11 @@ impl Listener {
         })
     }
 
-    /// While `limit` connections are open, further ones are closed at once.
-    pub fn connections(self, limit: u64) -> impl Stream<Item = io::Result<Connection>> {
-        let places = Arc::new(Semaphore::new(limit as usize));
+    /// While all of `places` are taken, further connections are closed at once.
+    pub fn connections(
+        self,
+        Places(limit, places): Places,
+    ) -> impl Stream<Item = io::Result<Connection>> {
         stream::unfold((self, places), move |(listener, places)| async move {
             let mut warned = false;
             loop {
@@ -90,6 +103,13 @@ pub struct Connection {
     socket: TcpStream,
     caller: Caller,
     _place: OwnedSemaphorePermit,
+}
+
+impl Connection {
+    pub fn with_ends(self) -> io::Result<(Self, Ends)> {
+        let (local, remote) = (self.socket.local_addr()?, self.socket.peer_addr()?);
+        Ok((self, Ends { local, remote }))
+    }
 }
 
 impl Connected for Connection {

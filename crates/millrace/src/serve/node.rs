@@ -1,10 +1,13 @@
 //! Puts a node together from its parts, and takes it apart again in order.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::anyhow;
+use futures_util::StreamExt;
+use futures_util::future::join_all;
 use millrace_broker::Broker;
 use millrace_cluster::{Cluster, ClusterSettings, OpenReplica, Replicated};
 use millrace_coordinator::ShardReplica;
@@ -17,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Config;
-use super::listener::{Listener, open_file_limit};
+use super::listener::{Listener, Places, open_file_limit};
 
 /// On stopping, how long writes in flight may take, and then how long their answers may take to go out.
 const LAST_WRITES: Duration = Duration::from_secs(1);
@@ -27,12 +30,13 @@ const CONNECTIONS_PER_PEER: u64 = 32;
 
 /// Runs until `stop` resolves or the node cannot go on.
 pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-    for name in &config.ignored {
-        tracing::warn!("{name} has no effect: this release serves gRPC alone");
+    if let Some(name) = config.ignored {
+        tracing::warn!("{name} has no effect: this release has no HTTP listener");
     }
     // Before the folder is opened, which may take long, and may create it.
     let clients = Listener::bind(&config.listen, "--listen").await?;
     let peers = Listener::bind(&config.peer_listen, "--peer-listen").await?;
+    let (kafka_listeners, kafka_addresses) = bind_kafka(&config).await?;
     let (dir, node, settings) = (config.data_dir.clone(), config.node, config.store.clone());
     let store =
         spawn_blocking(move || Store::open(Arc::new(OsFileSystem), &dir, node, settings)).await??;
@@ -42,11 +46,13 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         peers: config
             .peers
             .unwrap_or_else(|| [(node, peers.address.to_string())].into()),
+        kafka_addresses,
         max_topic_partitions: config.max_topic_partitions,
         max_cluster_partitions: config.max_cluster_partitions,
     };
-    let peer_connections = CONNECTIONS_PER_PEER * settings.peers.len() as u64;
-    let client_connections = (open_file_limit() / 2).min(config.max_connections.into());
+    let peer_connections = Places::new(CONNECTIONS_PER_PEER * settings.peers.len() as u64);
+    let client_connections =
+        Places::new((open_file_limit() / 2).min(config.max_connections.into()));
     let cluster = Cluster::open(store.clone(), replication.clone(), settings).await?;
     let broker = Broker::new(cluster.clone(), store.clone(), config.broker);
     tracing::info!(
@@ -56,12 +62,25 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     );
 
     let closing = CancellationToken::new();
-    let front = millrace_grpc::serve(
+    let kafka = kafka_listeners.into_iter().map(|(socket, listener)| {
+        let connections = socket.connections(client_connections.clone());
+        let connections = connections.map(|accepted| accepted?.with_ends());
+        millrace_kafka::serve(
+            broker.clone(),
+            config.kafka.clone(),
+            listener,
+            connections,
+            closing.clone(),
+        )
+    });
+    let kafka = join_all(kafka);
+    let grpc = millrace_grpc::serve(
         broker.clone(),
         clients.connections(client_connections),
         config.max_request_bytes,
         closing.clone(),
     );
+    let front = async { tokio::try_join!(grpc, async { Ok(kafka.await) }).map(drop) };
     let mut front = AbortOnDropHandle::new(tokio::spawn(front));
     let mut parts = JoinSet::new();
     let peer_server = millrace_replication::server().add_routes(cluster.peer_routes());
@@ -95,6 +114,38 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     parts.shutdown().await;
     replication.stop().await;
     Ok(spawn_blocking(move || store.close()).await??)
+}
+
+/// Returns the listeners, and what each is advertised as.
+async fn bind_kafka(
+    config: &Config,
+) -> anyhow::Result<(
+    Vec<(Listener, millrace_kafka::Listener)>,
+    BTreeMap<String, String>,
+)> {
+    let (mut listeners, mut addresses) = (Vec::new(), BTreeMap::new());
+    for endpoint in &config.kafka_endpoints {
+        let socket = Listener::bind(&endpoint.listen, "--kafka-listen").await?;
+        let (bound, name) = (socket.address, endpoint.name.clone());
+        let peer_address = config.peers.as_ref().map(|peers| &*peers[&config.node]);
+        addresses.insert(name.clone(), endpoint.advertised(bound, peer_address));
+        tracing::info!("node {} listens for Kafka clients on {bound}", config.node);
+        let follows_client = endpoint.follows_client(bound);
+        if follows_client {
+            tracing::warn!(
+                "{bound} cannot be advertised to Kafka clients, so they are told the address at which they reached this node, or its host in --peers; behind NAT or a mapped port, set {}",
+                endpoint.advertise_flag()
+            );
+        }
+        listeners.push((
+            socket,
+            millrace_kafka::Listener {
+                name,
+                follows_client,
+            },
+        ));
+    }
+    Ok((listeners, addresses))
 }
 
 /// A node that listens on every interface gives clients the host by which its peers know it.

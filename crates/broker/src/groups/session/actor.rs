@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use millrace_coordinator::wire::{self, Partition, Sender, command};
@@ -9,15 +10,14 @@ use millrace_record::Offset;
 use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval};
 use tokio_util::task::AbortOnDropHandle;
-use uuid::Uuid;
 
 use super::feeder::Feeder;
 use super::{Event, Place, Request, Session};
 use crate::broker::plan;
-use crate::groups::{GroupOffset, Route, TopicPartition, fact};
+use crate::groups::polled::new_stream;
+use crate::groups::{GroupOffset, MAX_MEMBERS, Route, TopicPartition, fact};
 use crate::{Error, ErrorKind};
 
-const MAX_MEMBERS: u32 = 2000;
 const TICK: Duration = Duration::from_millis(500);
 
 pub struct Actor<'a> {
@@ -101,7 +101,7 @@ impl<'a> Actor<'a> {
         let command = wire::Join {
             member: join.member_id.clone(),
             attachment: join.attachment,
-            stream: Uuid::new_v4().as_u64_pair().1,
+            stream: new_stream(),
             resume: join.resume,
             profile: Some(wire::Profile {
                 client_id: join.client_id.clone(),
@@ -114,6 +114,7 @@ impl<'a> Actor<'a> {
             max_members: MAX_MEMBERS,
         };
         self.route.propose(command::Kind::Join(command)).await?;
+        self.session.has_joined.store(true, Relaxed);
         self.session.renew_lease(asked);
         let joined = Event::Joined {
             member_id: join.member_id.clone(),
@@ -142,10 +143,12 @@ impl<'a> Actor<'a> {
         let owes = !join.sends_heartbeats && credit.available_permits() < join.credit as usize;
         self.owing_since = owes.then(|| self.owing_since.unwrap_or_else(Instant::now));
         let stalled = self.owing_since.map(|since| since.max(requested.last()));
-        if stalled.is_some_and(|since| since.elapsed() > join.processing_timeout) {
+        if self.session.is_deaf.load(Relaxed)
+            || stalled.is_some_and(|since| since.elapsed() > join.processing_timeout)
+        {
             self.leave().await?;
             let message = format!(
-                "group {:?} has dropped this member, which held records and sent nothing for {:?}; join again, with fewer `max_records` or a longer processing timeout",
+                "group {:?} has dropped this member, which made no progress for {:?}; join again, with fewer `max_records` or a longer processing timeout",
                 join.group, join.processing_timeout
             );
             return Err(Error::new(ErrorKind::MemberFenced, message));
@@ -157,7 +160,7 @@ impl<'a> Actor<'a> {
     }
 
     async fn carry_out(&mut self, request: Request) -> Result<(), Error> {
-        let session = self.session;
+        let (session, is_move) = (self.session, request.is_move());
         match request {
             Request::Commit(offsets) => return self.commit(offsets).await,
             Request::Release(named) => {
@@ -188,8 +191,10 @@ impl<'a> Actor<'a> {
                     }
                 }
             }
-            Request::Credit(_) | Request::Heartbeat(_) | Request::Leave => {}
+            Request::Credit(more) => session.add_credit(more),
+            Request::Heartbeat(_) | Request::Leave => {}
         }
+        session.moves.fetch_sub(is_move.into(), Relaxed);
         Ok(())
     }
 
@@ -241,7 +246,11 @@ impl<'a> Actor<'a> {
         // A partition without a leader must not keep the others from being committed.
         match self.session.broker.check_ends(&unproven).await {
             Err(error) if !error.is_retriable() => return Err(error),
-            _ => {}
+            Err(_) => {}
+            Ok(()) => {
+                let proven = offsets.iter().zip(&partitions);
+                proven.for_each(|(it, partition)| self.held[partition].reaches(it.offset));
+            }
         }
         let offsets = offsets.into_iter().zip(partitions);
         offsets

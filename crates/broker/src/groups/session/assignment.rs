@@ -10,7 +10,7 @@ use millrace_record::Offset;
 use super::actor::Actor;
 use super::feeder::Feeder;
 use super::{Event, Place};
-use crate::groups::TopicPartition;
+use crate::groups::{Failure, TopicPartition};
 use crate::{Error, Target};
 
 /// Keeps an event under gRPC's default 4 MiB.
@@ -62,10 +62,7 @@ impl Actor<'_> {
         let reply = self.route.ask(question::Kind::View(self.session.sender()));
         let group = reply.await?.groups.pop().unwrap_or_default();
         let Some(member) = group.members.into_values().next() else {
-            return self
-                .route
-                .explain(Refusal::NoMember.into())
-                .map(|()| View::new());
+            return Err(Failure::Refused(Refusal::NoMember).explain(self.route.group));
         };
         let topics: HashMap<_, _> = group.topics.iter().map(|it| (it.serial, it)).collect();
         let offsets = group.offsets.iter().map(|it| (it.partition, it.offset));

@@ -54,6 +54,11 @@ impl Feeder {
         offset <= self.cursor.reached.load(Relaxed)
     }
 
+    /// Notes that the partition reaches `offset`.
+    pub fn reaches(&self, offset: Offset) {
+        self.cursor.reached.fetch_max(offset, Relaxed);
+    }
+
     /// Starts it, unless it is running or must not.
     pub fn start(&mut self, session: &Arc<Session>) {
         if self.task.is_none() && !self.paused && !self.revoked {
@@ -113,12 +118,13 @@ async fn send_records(
         let fetched = reader.read(session.join.portion, &session.caller.outflow);
         let fetched = fetched.await?;
         drop(lease.wait_for(|&until| until > Instant::now()).await);
-        let Ok(place) = session.events.reserve().await else {
+        let queued = session.places.clone().acquire_owned().await;
+        let (Ok(queued), Ok(place)) = (queued, session.events.reserve().await) else {
             return std::future::pending().await;
         };
         credit.forget();
         cursor.position.store(fetched.next_offset, Relaxed);
         cursor.reached.fetch_max(fetched.next_offset, Relaxed);
-        place.send(Event::Records(partition.clone(), fetched));
+        place.send(Event::Records(partition.clone(), fetched, queued));
     }
 }

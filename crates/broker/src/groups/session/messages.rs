@@ -1,19 +1,16 @@
 //! What a member and its session say to each other, whatever the protocol.
 
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use millrace_cluster::check_name;
 use millrace_record::Offset;
+use tokio::sync::OwnedSemaphorePermit;
 use uuid::Uuid;
 
 use super::MAX_CREDIT;
-use crate::groups::{Assignor, GroupOffset, TopicPartition, check_label};
+use crate::groups::{
+    Assignor, GroupOffset, SESSION_TIMEOUTS, TopicPartition, check_label, check_subscription,
+};
 use crate::{Error, Fetched, Portion, Target};
-
-const MAX_TOPICS: usize = 1000;
-const SESSION_TIMEOUTS: RangeInclusive<Duration> =
-    Duration::from_secs(1)..=Duration::from_secs(3600);
 
 /// A way to find an offset in a partition.
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +56,12 @@ pub enum Request {
     Leave,
 }
 
+impl Request {
+    pub(super) fn is_move(&self) -> bool {
+        matches!(self, Self::Seek(..) | Self::Pause(_))
+    }
+}
+
 /// What a member is told.
 #[allow(missing_docs, reason = "the API documents them")]
 pub enum Event {
@@ -69,7 +72,8 @@ pub enum Event {
     Assigned(Vec<GroupOffset>),
     Revoked(Vec<TopicPartition>),
     Lost(Vec<TopicPartition>),
-    Records(TopicPartition, Fetched),
+    /// The permit is its place among the events.
+    Records(TopicPartition, Fetched, OwnedSemaphorePermit),
     Committed(Result<(), Error>),
     Sought(TopicPartition, Result<Offset, Error>),
     Unreadable(TopicPartition, Error),
@@ -86,12 +90,9 @@ impl Join {
         if !self.client_id.is_empty() {
             check_label("client id", &self.client_id)?;
         }
-        self.topics.sort_unstable();
-        self.topics.dedup();
-        self.topics.iter().try_for_each(|name| check_name(name))?;
-        let fault = if !(1..=MAX_TOPICS).contains(&self.topics.len()) {
-            let count = self.topics.len();
-            format!("a member cannot subscribe to {count} topics; name 1 to {MAX_TOPICS}")
+        check_subscription(&mut self.topics)?;
+        let fault = if self.topics.is_empty() {
+            "a member cannot subscribe to 0 topics; name at least one".into()
         } else if !SESSION_TIMEOUTS.contains(&self.session_timeout) {
             let given = self.session_timeout;
             format!("a session timeout of {given:?} is out of range; give 1 second to 1 hour")

@@ -1,0 +1,141 @@
+//! Reads many partitions for one response, from this node's replicas. A wait ends with the commit that it waits for.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use millrace_partition::{Partition, Progress};
+use millrace_record::{Batch, Offset};
+use tokio::time::{Instant, timeout_at};
+
+use crate::broker::plan;
+use crate::{Broker, Error, Topic};
+
+/// A place to read from.
+pub struct Wanted {
+    /// The topic.
+    pub topic: Arc<Topic>,
+    /// The partition.
+    pub partition: u32,
+    /// The first offset.
+    pub offset: Offset,
+    /// The most to take from this partition, unless its first batch is larger.
+    pub max_bytes: usize,
+}
+
+/// When a response is ready.
+#[derive(Clone, Copy, Debug)]
+pub struct Quota {
+    /// It waits until it has this much.
+    pub min_bytes: usize,
+    /// It has no more than this, unless its first batch is larger.
+    pub max_bytes: usize,
+    /// It waits no longer than this.
+    pub max_wait: Duration,
+}
+
+/// What one partition had.
+pub struct Gathered {
+    /// What this node's replica holds.
+    pub offsets: Range<Offset>,
+    /// The first may begin before the offset that was wanted.
+    pub batches: Vec<Batch>,
+}
+
+struct Part {
+    partition: Partition,
+    progress: Progress,
+    next: Offset,
+    room: usize,
+    batches: Vec<Batch>,
+}
+
+impl Part {
+    /// Reads once, and returns how much it took. `is_first` allows one batch that is over `room`.
+    async fn read(&mut self, room: usize, is_first: bool) -> Result<usize, Error> {
+        let max_bytes = u32::try_from(self.room.min(room)).unwrap_or(u32::MAX);
+        if max_bytes == 0 && !is_first {
+            return Ok(0);
+        }
+        let batches = self.partition.read(self.next, max_bytes).await?;
+        let bytes = batches.iter().map(|batch| batch.bytes().len()).sum();
+        if bytes > room && !is_first {
+            return Ok(0);
+        }
+        self.next = batches.last().map_or(self.next, Batch::end_offset);
+        self.room = self.room.saturating_sub(bytes);
+        self.batches.extend(batches);
+        Ok(bytes)
+    }
+}
+
+impl Broker {
+    /// Reads each of `wanted`, the first ones first. A failure or a partition with more than fits ends the wait.
+    pub async fn gather(&self, wanted: &[Wanted], quota: Quota) -> Vec<Result<Gathered, Error>> {
+        let deadline = Instant::now() + quota.max_wait;
+        let mut parts: Vec<_> = wanted.iter().map(|it| self.open_part(it)).collect();
+        let has_news = |&index: &usize| {
+            let part = parts[index].as_ref();
+            part.map_or(true, |part| part.next != part.progress.offsets().end)
+        };
+        let (mut ready, mut idle): (Vec<_>, Vec<_>) = (0..parts.len()).partition(has_news);
+        let (mut waiting, mut total, mut is_cut_short) = (FuturesUnordered::new(), 0, false);
+        loop {
+            for index in ready.drain(..) {
+                let Ok(part) = &mut parts[index] else {
+                    is_cut_short = true;
+                    continue;
+                };
+                let end = part.progress.offsets().end;
+                match part
+                    .read(quota.max_bytes.saturating_sub(total), total == 0)
+                    .await
+                {
+                    Ok(bytes) => {
+                        total += bytes;
+                        is_cut_short |= bytes == 0 || part.next < end;
+                        idle.push(index);
+                    }
+                    Err(error) => (parts[index], is_cut_short) = (Err(error), true),
+                }
+            }
+            if is_cut_short || total >= quota.min_bytes {
+                break;
+            }
+            for (index, part) in idle
+                .drain(..)
+                .flat_map(|it| parts[it].as_ref().map(|part| (it, part)))
+            {
+                let (mut progress, next) = (part.progress.clone(), part.next);
+                waiting.push(async move { progress.reached(next).map(|()| index).await });
+            }
+            let Ok(Some(first)) = timeout_at(deadline, waiting.next()).await else {
+                break;
+            };
+            ready.push(first);
+            ready.extend(std::iter::from_fn(|| {
+                waiting.next().now_or_never().flatten()
+            }));
+        }
+        let finish = |part: Part| Gathered {
+            offsets: part.progress.offsets(),
+            batches: part.batches,
+        };
+        parts.into_iter().map(|part| part.map(finish)).collect()
+    }
+
+    fn open_part(&self, wanted: &Wanted) -> Result<Part, Error> {
+        let partition = self.partition(plan(&wanted.topic, wanted.partition)?);
+        let elsewhere =
+            || Error::unavailable("this node has no replica of the partition; ask its leader");
+        Ok(Part {
+            progress: partition.progress().ok_or_else(elsewhere)?,
+            partition,
+            next: wanted.offset,
+            room: wanted.max_bytes,
+            batches: Vec::new(),
+        })
+    }
+}

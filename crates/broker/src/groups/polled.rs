@@ -1,0 +1,247 @@
+//! Members that poll for their partitions. Most heartbeats change nothing, and reach no log.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use millrace_coordinator::wire::{
+    self, Call, Claim, Description, MemberRecord, Partition, Polling, Profile, Refusal, Until,
+    command, question,
+};
+use millrace_coordinator::{Partitions, unpack};
+use millrace_record::TopicId;
+use regex_lite::RegexBuilder;
+use uuid::Uuid;
+
+use super::{Assignor, Failure, MAX_MEMBERS, Route, check_label, check_subscription, fact};
+use crate::{Broker, Catalog, Error};
+
+/// How long one question waits. It must leave time for another within the shortest session timeout.
+const CALL_WAIT_MS: u32 = 300;
+const MAX_PATTERN_BYTES: usize = 4 << 10;
+const MAX_COMPILED_PATTERN_BYTES: usize = 256 << 10;
+
+/// What a polling member says. What it leaves out is as it last said.
+#[derive(Debug)]
+pub struct Heartbeat {
+    /// With epoch 0 it joins.
+    pub claim: Claim,
+    /// Its label.
+    pub client_id: String,
+    /// Where it connects from.
+    pub host: String,
+    /// Its rack, which is only shown.
+    pub rack: Option<String>,
+    /// The topics that it names.
+    pub names: Option<Vec<String>>,
+    /// It also subscribes to every topic whose whole name matches this, unless it is empty.
+    pub pattern: Option<String>,
+    /// The assignor that it asks for.
+    pub assignor: Option<Assignor>,
+    /// How long it may be silent.
+    pub session_timeout: Duration,
+    /// How long it may keep a partition that it has been told to give up.
+    pub release_timeout_ms: Option<u32>,
+    /// All the partitions that it holds.
+    pub holds: Option<Vec<(TopicId, Vec<u32>)>>,
+}
+
+/// What a polling member is told.
+#[derive(Debug)]
+pub struct Standing {
+    /// Rises when `partitions` changes.
+    pub epoch: i32,
+    /// All that it may hold.
+    pub partitions: Vec<(TopicId, Vec<u32>)>,
+    /// More are on their way to it.
+    pub is_waiting: bool,
+}
+
+impl Heartbeat {
+    /// Checks that the pattern is one.
+    pub fn check_pattern(&self) -> Result<(), Error> {
+        matcher(self.pattern.as_deref()).map(drop)
+    }
+}
+
+fn matcher(pattern: Option<&str>) -> Result<Option<regex_lite::Regex>, Error> {
+    let Some(pattern) = pattern.filter(|pattern| !pattern.is_empty()) else {
+        return Ok(None);
+    };
+    if pattern.len() > MAX_PATTERN_BYTES {
+        return Err(Error::invalid(format!(
+            "a pattern may have up to {MAX_PATTERN_BYTES} bytes"
+        )));
+    }
+    let build = |text: &str| {
+        RegexBuilder::new(text)
+            .size_limit(MAX_COMPILED_PATTERN_BYTES)
+            .build()
+    };
+    // Alone first, or a stray bracket would pair with those around it.
+    let whole = build(pattern).and_then(|_| build(&format!("^(?:{pattern})$")));
+    whole
+        .map(Some)
+        .map_err(|cause| Error::invalid(format!("the pattern {pattern:?} is not valid: {cause}")))
+}
+
+fn subscription(polling: &Polling, catalog: Catalog) -> Result<Vec<String>, Error> {
+    let mut topics = polling.names.clone();
+    if let Some(matcher) = matcher(polling.pattern.as_deref())? {
+        let matching = catalog
+            .topics()
+            .into_iter()
+            .filter(|it| matcher.is_match(&it.name));
+        topics.extend(matching.map(|topic| topic.name.clone()));
+    }
+    check_subscription(&mut topics).map(|()| topics)
+}
+
+impl Broker {
+    /// Takes in a polling member's heartbeat.
+    pub async fn heartbeat(&self, group: &str, beat: Heartbeat) -> Result<Standing, Failure> {
+        let (route, mut claim) = (self.route(group).await?, beat.claim);
+        check_claim(&claim)?;
+        beat.rack
+            .iter()
+            .filter(|rack| !rack.is_empty())
+            .try_for_each(|rack| check_label("rack", rack))?;
+        let (view, catalog) = match claim.epoch {
+            0 => (Description::default(), self.cluster.latest_catalog().await?),
+            _ => (
+                route.call(&claim, Until::Now).await?,
+                self.cluster.catalog().await?,
+            ),
+        };
+        if view.round.is_some() {
+            return Err(Failure::Refused(Refusal::OtherProtocol));
+        }
+        let member = view.members.values().next().cloned().unwrap_or_default();
+        let (was, had) = (
+            member.polling.clone().unwrap_or_default(),
+            member.profile.clone().unwrap_or_default(),
+        );
+        let polling = Polling {
+            instance: claim.instance.clone().or(was.instance.clone()),
+            rack: beat.rack.or(was.rack.clone()),
+            host: beat.host,
+            names: beat.names.unwrap_or(was.names.clone()),
+            pattern: beat.pattern.or(was.pattern.clone()),
+            ..was.clone()
+        };
+        let profile = Profile {
+            client_id: beat.client_id,
+            topics: subscription(&polling, catalog)?,
+            assignor: beat.assignor.map_or(had.assignor, Into::into),
+            session_timeout_ms: beat.session_timeout.as_millis() as u32,
+            release_timeout_ms: beat.release_timeout_ms.unwrap_or(had.release_timeout_ms),
+        };
+        let holds = beat.holds.map(|holds| by_serial(&view, holds));
+        let releases = holds
+            .as_ref()
+            .is_some_and(|holds| !unpack(&member.revoked).is_subset(holds));
+        if claim.epoch != 0
+            && polling == was
+            && profile == had
+            && member.epoch == was.told
+            && !releases
+        {
+            return Ok(standing(&view, &member));
+        }
+        let topics = profile.topics.iter().filter_map(|name| catalog.topic(name));
+        let poll = wire::Poll {
+            claim: Some(claim.clone()),
+            topics: topics.map(|topic| fact(&topic)).collect(),
+            profile: Some(profile),
+            polling: Some(Polling {
+                offered: Vec::new(),
+                ..polling
+            }),
+            stream: new_stream(),
+            reports: holds.is_some(),
+            reported: holds.into_iter().flatten().collect(),
+            max_members: MAX_MEMBERS,
+        };
+        claim.epoch = route.submit(command::Kind::Poll(poll)).await?.generation;
+        let view = route.call(&claim, Until::Now).await?;
+        let member = view.members.values().next();
+        Ok(standing(
+            &view,
+            member.ok_or(Failure::Refused(Refusal::NoMember))?,
+        ))
+    }
+
+    /// Removes a polling or classic member. With `away`, a static polling member's place is kept for its successor.
+    pub async fn quit(&self, group: &str, claim: Claim, away: bool) -> Result<(), Failure> {
+        let (route, claim) = (self.route(group).await?, Some(claim));
+        let quit = command::Kind::Quit(wire::Quit { claim, away });
+        route.submit(quit).await.map(drop)
+    }
+}
+
+pub(super) fn check_claim(claim: &Claim) -> Result<(), Error> {
+    check_label("member id", &claim.member)?;
+    claim
+        .instance
+        .iter()
+        .try_for_each(|it| check_label("instance id", it))
+}
+
+/// Tells one attachment's timer from every other's.
+pub(super) fn new_stream() -> u64 {
+    Uuid::new_v4().as_u64_pair().1
+}
+
+fn by_serial(view: &Description, holds: Vec<(TopicId, Vec<u32>)>) -> Partitions {
+    let serials: HashMap<_, _> = view.topics.iter().map(|it| (&it.id, it.serial)).collect();
+    let known = holds
+        .into_iter()
+        .filter_map(|(id, indexes)| Some((*serials.get(&id.to_string())?, indexes)));
+    known
+        .flat_map(|(topic, indexes)| {
+            indexes
+                .into_iter()
+                .map(move |index| Partition { topic, index })
+        })
+        .collect()
+}
+
+fn standing(view: &Description, member: &MemberRecord) -> Standing {
+    let polling = member.polling.clone().unwrap_or_default();
+    // Only what the coordinator knows that it was offered, or a later revocation would not wait for it.
+    let kept = &(&unpack(&polling.offered) & &unpack(&member.owned)) - &unpack(&member.revoked);
+    let partitions = view.topics.iter().filter_map(|topic| {
+        let at = |index| Partition {
+            topic: topic.serial,
+            index,
+        };
+        let indexes: Vec<_> = kept
+            .range(at(0)..=at(u32::MAX))
+            .map(|it| it.index)
+            .collect();
+        Some((topic.id.parse().ok()?, indexes)).filter(|(_, indexes)| !indexes.is_empty())
+    });
+    Standing {
+        epoch: polling.last_epoch,
+        partitions: partitions.collect(),
+        is_waiting: !unpack(&member.target).is_subset(&kept),
+    }
+}
+
+impl Route<'_> {
+    /// Keeps a member alive until what it waits for has happened. Its group's timers bound that.
+    pub(super) async fn call(&self, claim: &Claim, until: Until) -> Result<Description, Failure> {
+        loop {
+            let call = Call {
+                claim: Some(claim.clone()),
+                until: until.into(),
+                wait_ms: CALL_WAIT_MS,
+            };
+            let mut reply = self.ask(question::Kind::Call(call)).await?;
+            match (reply.groups.pop(), reply.refusal()) {
+                (Some(answer), _) => return Ok(answer),
+                (None, Refusal::None) => {}
+                (None, refusal) => return Err(Failure::Refused(refusal)),
+            }
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Classic groups.
+
+use super::*;
+use crate::wire::{ClassicMember, Deal, Enter, Forget, Outcome, Protocol};
+
+/// A consumer's subscription to the topic "a".
+const SUBSCRIPTION: &[u8] = b"\0\0\0\0\0\x01\0\x01a";
+
+impl Leader {
+    fn entering(&mut self, name: &str, protocols: &[&str]) -> Enter {
+        let claim = claim(name, 0);
+        let protocol = |&name: &&str| Protocol {
+            name: name.into(),
+            metadata: SUBSCRIPTION.into(),
+        };
+        Enter {
+            is_new: self
+                .state
+                .groups
+                .get(GROUP)
+                .is_none_or(|it| !it.classic.contains_key(&claim.member)),
+            member: claim.member,
+            family: "consumer".into(),
+            entrant: Some(ClassicMember {
+                instance: claim.instance,
+                session_timeout_ms: SESSION.as_millis() as u32,
+                rebalance_timeout_ms: RELEASE.as_millis() as u32,
+                protocols: protocols.iter().map(protocol).collect(),
+                stream: self.count(),
+                ..ClassicMember::default()
+            }),
+            max_members: 3,
+            max_bytes: 1000,
+        }
+    }
+
+    fn enter(&mut self, name: &str, protocols: &[&str]) -> Refusal {
+        let enter = self.entering(name, protocols);
+        self.send(Kind::Enter(enter))
+    }
+
+    fn deal(&mut self, name: &str, generation: i32) -> Refusal {
+        let members = self.group().classic.keys();
+        self.send(Kind::Deal(Deal {
+            claim: Some(claim(name, generation)),
+            assignments: members
+                .map(|id| (id.clone(), format!("for {id}").into()))
+                .collect(),
+        }))
+    }
+
+    /// As in "2 Stable range x: x y", for a generation led by x.
+    fn round(&self) -> String {
+        let (round, members) = (
+            self.group().round.as_ref().unwrap(),
+            self.group().classic.keys(),
+        );
+        let members = String::from_iter(members.map(|id| format!(" {id}")));
+        format!(
+            "{} {:?} {} {}:{members}",
+            round.generation,
+            round.stage(),
+            round.protocol,
+            round.leader
+        )
+    }
+
+    /// The members x@host and y in generation 2.
+    fn pair() -> Self {
+        let mut leader = Self::new(&[("a", 2), ("b", 1)]);
+        for name in ["x@host", "y", "x@host"] {
+            leader.enter(name, &["range"]);
+        }
+        leader.deal("x", 2);
+        assert_eq!(leader.round(), "2 Stable range x: x y");
+        leader
+    }
+}
+
+#[test]
+fn a_round_waits_for_every_member_and_then_for_the_leader() {
+    let mut leader = Leader::pair();
+    leader.enter("z", &["range"]);
+    leader.enter("x@host", &["range"]);
+    assert_eq!(leader.round(), "2 Gathering range x: x y z");
+    assert_eq!(leader.commit_by(claim("y", 2), "a0"), Refusal::None);
+
+    leader.enter("y", &["range"]);
+    leader.deal("y", 3);
+    assert_eq!(leader.round(), "3 Dealing range x: x y z");
+    assert_eq!(
+        leader.commit_by(claim("y", 2), "a1"),
+        Refusal::WrongGeneration
+    );
+    assert_eq!(leader.commit_by(claim("y", 3), "a1"), Refusal::Rebalancing);
+    assert_eq!(leader.commit_by(claim("w", 3), "a1"), Refusal::NoMember);
+    assert_eq!(leader.commit(None, &["a1"], 1), Refusal::HasMembers);
+    leader.deal("x", 3);
+    assert_eq!(leader.group().classic["z"].assignment, "for z");
+    assert_eq!(leader.offsets(), "a0=1");
+}
+
+#[test]
+fn only_the_leader_or_a_change_starts_a_round_by_entering_again() {
+    let mut leader = Leader::pair();
+    leader.enter("y", &["range"]);
+    assert_eq!(leader.round(), "2 Stable range x: x y");
+    leader.enter("y", &["sticky", "range"]);
+    assert_eq!(leader.round(), "2 Gathering range x: x y");
+    leader.enter("x@host", &["sticky", "range"]);
+    leader.deal("x", 3);
+    assert_eq!(leader.round(), "3 Stable sticky x: x y");
+    leader.enter("x@host", &["sticky", "range"]);
+    assert_eq!(leader.round(), "3 Gathering sticky x: x y");
+}
+
+#[test]
+fn a_static_successor_gets_the_same_assignment_without_a_round_and_fences_its_predecessor() {
+    let mut leader = Leader::pair();
+    let enter = Command::about(GROUP, Kind::Enter(leader.entering("z@host", &["range"])));
+    let expected = Outcome {
+        generation: 2,
+        replaced_leader: Some("x".into()),
+        ..Outcome::default()
+    };
+    assert_eq!(leader.state.apply(enter, 1).unwrap(), expected);
+    assert_eq!(leader.round(), "2 Stable range z: y z");
+    assert_eq!(leader.group().classic["z"].assignment, "for x");
+    assert_eq!(
+        leader.commit_by(claim("x@host", 2), "a0"),
+        Refusal::InstanceTaken
+    );
+    assert_eq!(leader.quit(claim("@host", 0), false), Refusal::None);
+    assert_eq!(leader.round(), "2 Gathering range z: y");
+}
+
+#[test]
+fn a_member_that_is_silent_does_not_enter_or_does_not_deal_is_dropped() {
+    let mut leader = Leader::pair();
+    leader.enter("z", &["range"]);
+    leader.pass(SESSION, &["y", "z"]);
+    assert_eq!(leader.round(), "2 Gathering range x: y z");
+    leader.pass(RELEASE - SESSION, &["y", "z"]);
+    assert_eq!(leader.round(), "3 Dealing range z: z");
+    leader.pass(RELEASE - TICK, &["z"]);
+    assert_eq!(leader.round(), "3 Dealing range z: z");
+    leader.pass(TICK, &["z"]);
+    assert_eq!(leader.round(), "4 Empty  :");
+}
+
+#[test]
+fn a_live_group_has_one_protocol_and_an_empty_one_switches_and_keeps_its_offsets() {
+    let mut leader = Leader::pair();
+    leader.commit_by(claim("y", 2), "a0");
+    assert_eq!(leader.enter("z", &["sticky"]), Refusal::OtherProtocol);
+    let connector = Enter {
+        family: "connect".into(),
+        ..leader.entering("z", &["range"])
+    };
+    assert_eq!(leader.send(Kind::Enter(connector)), Refusal::OtherProtocol);
+    let join = leader.joining("z", &["a"], Assignor::Sticky);
+    assert_eq!(leader.send(Kind::Join(join)), Refusal::OtherProtocol);
+
+    leader.quit(claim("x", 0), false);
+    leader.quit(claim("y", 0), false);
+    leader.join("z", &["a"]);
+    assert_eq!(
+        (leader.owners(), leader.offsets()),
+        ("z: a0 a1".into(), "a0=1".into())
+    );
+    assert_eq!(leader.enter("x", &["range"]), Refusal::OtherProtocol);
+}
+
+#[test]
+fn members_and_their_metadata_are_limited() {
+    let mut leader = Leader::pair();
+    let wordy = Enter {
+        max_bytes: 40,
+        ..leader.entering("z", &["range"])
+    };
+    assert_eq!(leader.send(Kind::Enter(wordy)), Refusal::TooManyMembers);
+    assert_eq!(leader.enter("z", &["range"]), Refusal::None);
+    assert_eq!(leader.enter("w", &["range"]), Refusal::TooManyMembers);
+}
+
+#[test]
+fn only_the_offsets_of_a_topic_without_a_subscriber_are_forgotten() {
+    let mut leader = Leader::pair();
+    for (topic, refusal) in [("a", Refusal::Subscribed), ("b", Refusal::None)] {
+        leader.commit_by(claim("y", 2), &format!("{topic}0"));
+        let forget = Forget {
+            topic: topic.into(),
+            indexes: vec![0],
+        };
+        assert_eq!(leader.send(Kind::Forget(forget)), refusal);
+    }
+    assert_eq!(leader.offsets(), "a0=1");
+}

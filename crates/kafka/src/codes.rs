@@ -1,0 +1,104 @@
+//! Kafka's error codes for the broker's failures.
+
+use kafka_protocol::ResponseError::{self, *};
+use kafka_protocol::protocol::StrBytes;
+use millrace_broker::groups::{Failure, Refusal};
+use millrace_broker::{Error, ErrorKind};
+
+use crate::call::text;
+
+/// A code, with words for the responses that have room for them.
+#[derive(Clone, Debug)]
+pub struct Refused(pub ResponseError, pub Option<String>);
+
+impl Refused {
+    pub fn new(code: ResponseError, message: impl ToString) -> Self {
+        Self(code, Some(message.to_string()))
+    }
+
+    /// A failure of an administrator's request. `invalid` is the code for one that could never succeed.
+    pub fn of_admin(error: impl Into<Error>, invalid: ResponseError) -> Self {
+        let error = error.into();
+        let code = match error.kind {
+            ErrorKind::InvalidRequest => invalid,
+            // The client then asks another node.
+            ErrorKind::Unavailable | ErrorKind::Overloaded => NotController,
+            _ => of_partition(&error),
+        };
+        Self::new(code, error)
+    }
+}
+
+impl From<ResponseError> for Refused {
+    fn from(code: ResponseError) -> Self {
+        Self(code, None)
+    }
+}
+
+/// The code and the message fields of a response.
+pub fn fields<T>(result: &Result<T, Refused>) -> (i16, Option<StrBytes>) {
+    match result {
+        Ok(_) => (0, None),
+        Err(Refused(code, message)) => (code.code(), message.clone().map(text)),
+    }
+}
+
+pub fn code<T>(result: &Result<T, ResponseError>) -> i16 {
+    result.as_ref().err().map_or(0, ResponseError::code)
+}
+
+/// `RequestTimedOut` alone leaves a write's outcome open.
+pub fn of_partition(error: &Error) -> ResponseError {
+    match error.kind {
+        ErrorKind::TopicNotFound | ErrorKind::PartitionNotFound => UnknownTopicOrPartition,
+        ErrorKind::TopicExists => TopicAlreadyExists,
+        ErrorKind::OffsetOutOfRange => OffsetOutOfRange,
+        ErrorKind::InvalidBatch => InvalidRecord,
+        ErrorKind::CorruptBatch => CorruptMessage,
+        ErrorKind::TooLarge => MessageTooLarge,
+        ErrorKind::OutOfOrderSequence | ErrorKind::StaleSequence => OutOfOrderSequenceNumber,
+        ErrorKind::UnknownProducer => UnknownProducerId,
+        ErrorKind::ProducerFenced => InvalidProducerEpoch,
+        ErrorKind::Unavailable => NotLeaderOrFollower,
+        // Every client takes this to mean that nothing was stored, and tries again.
+        ErrorKind::Overloaded => NotEnoughReplicas,
+        ErrorKind::NotConfirmed => RequestTimedOut,
+        ErrorKind::Damaged => KafkaStorageError,
+        ErrorKind::InvalidRequest
+        | ErrorKind::GroupNotFound
+        | ErrorKind::GroupNotEmpty
+        | ErrorKind::MemberFenced
+        | ErrorKind::NotOwner => InvalidRequest,
+    }
+}
+
+/// As the classic protocol and the administrator's requests have them.
+pub fn of_group(failure: &Failure) -> ResponseError {
+    match failure {
+        Failure::Failed(error) => match error.kind {
+            ErrorKind::InvalidRequest => InvalidGroupId,
+            ErrorKind::GroupNotFound => GroupIdNotFound,
+            ErrorKind::GroupNotEmpty => NonEmptyGroup,
+            _ if error.is_retriable() => CoordinatorNotAvailable,
+            _ => of_partition(error),
+        },
+        Failure::Refused(refusal) => match refusal {
+            Refusal::None => UnknownServerError,
+            Refusal::NoGroup => GroupIdNotFound,
+            Refusal::HasMembers => NonEmptyGroup,
+            Refusal::NoMember | Refusal::Superseded => UnknownMemberId,
+            Refusal::NotOwner | Refusal::WrongEpoch => StaleMemberEpoch,
+            Refusal::TopicDeleted => UnknownTopicOrPartition,
+            Refusal::TooManyGroups | Refusal::TooManyMembers => GroupMaxSizeReached,
+            Refusal::OtherProtocol => InconsistentGroupProtocol,
+            Refusal::WrongGeneration => IllegalGeneration,
+            Refusal::Rebalancing => RebalanceInProgress,
+            Refusal::InstanceTaken => FencedInstanceId,
+            Refusal::Subscribed => GroupSubscribedToTopic,
+        },
+    }
+}
+
+pub fn group_code(failure: impl Into<Failure>) -> ResponseError {
+    of_group(&failure.into())
+}

@@ -1,0 +1,163 @@
+//! One client's requests and responses, in order.
+//!
+//! Writes are pipelined, so that they share a sync. Any other request begins once those before it are answered, and
+//! nothing more is read until it is, which also bounds what a client that reads nothing can make the node hold.
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::{FutureExt, Stream, StreamExt};
+use kafka_protocol::messages::ApiKey;
+use millrace_broker::Broker;
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use crate::apis::{Pending, too_new};
+use crate::call::{Call, Client, Front};
+use crate::frame::{self, Fault, Request};
+use crate::{KafkaSettings, Listener};
+
+/// Writes of one connection that may be unanswered: so many, and so many bytes.
+const MAX_PIPELINED: usize = 64;
+const MAX_PIPELINED_BYTES: usize = 32 << 20;
+/// A fault is logged as a warning at most this often.
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// The two ends of a connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Ends {
+    /// This node's.
+    pub local: SocketAddr,
+    /// The client's.
+    pub remote: SocketAddr,
+}
+
+/// Serves one listener's `connections` until `stop` is cancelled and their writes are answered.
+pub async fn serve<C>(
+    broker: Arc<Broker>,
+    settings: KafkaSettings,
+    listener: Listener,
+    connections: impl Stream<Item = io::Result<(C, Ends)>>,
+    stop: CancellationToken,
+) where
+    C: AsyncRead + AsyncWrite + Send + 'static,
+{
+    let front = Arc::new(Front {
+        broker,
+        settings,
+        listener,
+    });
+    let (mut connections, mut open) = (pin!(connections), JoinSet::new());
+    let last_warning = Arc::new(Mutex::new(None::<Instant>));
+    while let Some(Some(accepted)) = stop.run_until_cancelled(connections.next()).await {
+        while open.try_join_next().is_some() {}
+        let Ok((socket, ends)) = accepted else {
+            continue;
+        };
+        let (client, stop, last_warning) = (
+            Client::new(front.clone(), ends),
+            stop.clone(),
+            last_warning.clone(),
+        );
+        open.spawn(async move {
+            let Err(fault) = converse(socket, client, stop).await else {
+                return;
+            };
+            let (mut last_warning, remote) = (last_warning.lock(), ends.remote);
+            let is_routine = matches!(fault, Fault::Io(_) | Fault::Idle | Fault::Failed(_));
+            if is_routine || last_warning.is_some_and(|at| at.elapsed() < WARNING_INTERVAL) {
+                tracing::debug!("the Kafka client at {remote} is dropped: {fault}");
+            } else {
+                *last_warning = Some(Instant::now());
+                tracing::warn!("the Kafka client at {remote} is dropped: {fault}");
+            }
+        });
+    }
+    while open.join_next().await.is_some() {}
+}
+
+async fn converse(
+    socket: impl AsyncRead + AsyncWrite,
+    client: Arc<Client>,
+    stop: CancellationToken,
+) -> Result<(), Fault> {
+    let (input, output) = tokio::io::split(socket);
+    let (queue, queued) = mpsc::channel(MAX_PIPELINED);
+    let reading = async {
+        let failures = queue.clone();
+        // A fault takes its turn too, so that the writes before it are answered.
+        if let Some(Err(fault)) = stop.run_until_cancelled(read(input, &client, queue)).await {
+            _ = failures.send(async { Err(fault) }.boxed()).await;
+        }
+    };
+    let mut writing = pin!(write(output, queued, client.front.settings.max_idle));
+    tokio::select! {
+        written = &mut writing => written,
+        () = reading => writing.await,
+    }
+}
+
+async fn read(
+    input: impl AsyncRead + Unpin,
+    client: &Arc<Client>,
+    queue: mpsc::Sender<Pending>,
+) -> Result<(), Fault> {
+    let (mut input, room) = (
+        BufReader::new(input),
+        Arc::new(Semaphore::new(MAX_PIPELINED_BYTES)),
+    );
+    while let Some(frame) = frame::read(&mut input, client.front.settings.max_request_bytes).await?
+    {
+        let share = room
+            .clone()
+            .acquire_many_owned(frame.len().min(MAX_PIPELINED_BYTES) as u32)
+            .await;
+        let Request {
+            envelope,
+            client_id,
+            body,
+        } = Request::parse(frame)?;
+        let call = Call {
+            client: client.clone(),
+            envelope,
+            client_id,
+        };
+        let pending = match body {
+            Some(body) => (envelope.api.start)(call, body).await?,
+            None => async move { call.seal(&too_new()) }.boxed(),
+        };
+        let (answered, is_answered) = oneshot::channel::<()>();
+        _ = queue
+            .send(pending.inspect(move |_| drop((share, answered))).boxed())
+            .await;
+        if envelope.api.key != ApiKey::Produce {
+            _ = is_answered.await;
+        }
+    }
+    Ok(())
+}
+
+async fn write(
+    mut output: impl AsyncWrite + Unpin,
+    mut queued: mpsc::Receiver<Pending>,
+    max_idle: Duration,
+) -> Result<(), Fault> {
+    while let Some(pending) = timeout(max_idle, queued.recv())
+        .await
+        .map_err(|_| Fault::Idle)?
+    {
+        if let Some(frame) = pending.await? {
+            timeout(max_idle, output.write_all(&frame))
+                .await
+                .map_err(|_| Fault::Idle)??;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,219 @@
+//! The consumer group protocol (KIP-848), in which the coordinator assigns.
+
+use std::collections::BTreeSet;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::{
+    ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, ConsumerGroupHeartbeatRequest,
+    ConsumerGroupHeartbeatResponse, consumer_group_describe_response as described,
+    consumer_group_heartbeat_response as told,
+};
+use millrace_broker::ErrorKind;
+use millrace_broker::groups::{Assignor, Description, Failure, Heartbeat, PartitionRun, Refusal};
+use millrace_record::TopicId;
+use uuid::Uuid;
+
+use crate::call::{Call, text};
+use crate::classic::claim;
+use crate::codes::{Refused, fields, group_code, of_group};
+use crate::frame::Fault;
+use crate::groups::state;
+
+const JOINING: i32 = 0;
+const LEAVING: i32 = -1;
+const LEAVING_FOR_NOW: i32 = -2;
+/// A member learns of a change only from a heartbeat, and one that changes nothing costs no write.
+const INTERVAL_MS: u128 = 1000;
+const INTERVAL_WHILE_WAITING_MS: u128 = 100;
+const ASSIGNORS: [(&str, Assignor); 3] = [
+    ("uniform", Assignor::Sticky),
+    ("range", Assignor::Range),
+    ("round-robin", Assignor::RoundRobin),
+];
+
+impl Call {
+    pub async fn consumer_group_heartbeat(
+        &self,
+        request: ConsumerGroupHeartbeatRequest,
+    ) -> Result<ConsumerGroupHeartbeatResponse, Fault> {
+        let answer = self.beat(request).await;
+        let (code, message) = fields(&answer);
+        Ok(answer
+            .unwrap_or_default()
+            .with_error_code(code)
+            .with_error_message(message))
+    }
+
+    pub async fn consumer_group_describe(
+        &self,
+        request: ConsumerGroupDescribeRequest,
+    ) -> Result<ConsumerGroupDescribeResponse, Fault> {
+        let mut response = ConsumerGroupDescribeResponse::default();
+        for name in BTreeSet::from_iter(request.group_ids) {
+            let group = match self.broker().group(&name).await {
+                Ok(Some(group)) if group.round.is_none() => Ok(describe(&group)),
+                // The client then asks for it as a classic group.
+                Ok(_) => Err(Refused::new(
+                    ResponseError::GroupIdNotFound,
+                    "there is no such consumer group",
+                )),
+                Err(error) => Err(Refused::new(group_code(error.clone()), error)),
+            };
+            let (code, message) = fields(&group);
+            let group = group.unwrap_or_default().with_group_id(name);
+            response
+                .groups
+                .push(group.with_error_code(code).with_error_message(message));
+        }
+        Ok(response)
+    }
+
+    async fn beat(
+        &self,
+        request: ConsumerGroupHeartbeatRequest,
+    ) -> Result<ConsumerGroupHeartbeatResponse, Refused> {
+        let (group, epoch) = (request.group_id.clone(), request.member_epoch);
+        let mut claim = claim(&request.member_id, request.instance_id.as_ref(), epoch);
+        if claim.member.is_empty() && epoch == JOINING {
+            claim.member = Uuid::new_v4().to_string();
+        }
+        let response =
+            ConsumerGroupHeartbeatResponse::default().with_member_id(Some(text(&claim.member)));
+        let refuse = |failure| refusal(failure, &group, epoch);
+        if matches!(epoch, LEAVING | LEAVING_FOR_NOW) {
+            self.broker()
+                .quit(&group, claim, epoch == LEAVING_FOR_NOW)
+                .await
+                .map_err(refuse)?;
+            return Ok(response.with_member_epoch(epoch));
+        }
+        let release_timeout_ms = request.rebalance_timeout_ms.try_into().ok();
+        if epoch == JOINING && release_timeout_ms.is_none() {
+            return Err(Refused::new(
+                ResponseError::InvalidRequest,
+                "a member that joins must give its rebalance timeout",
+            ));
+        }
+        let holds = request.topic_partitions.map(|topics| {
+            let indexes =
+                |partitions: Vec<i32>| partitions.into_iter().map(|it| it as u32).collect();
+            topics
+                .into_iter()
+                .map(|it| (TopicId(it.topic_id), indexes(it.partitions)))
+                .collect()
+        });
+        let (session_timeout, reports) =
+            (self.settings().consumer_session_timeout, holds.is_some());
+        let heartbeat = Heartbeat {
+            claim,
+            client_id: self.client_id.clone(),
+            host: self.host(),
+            rack: request.rack_id.map(|it| it.to_string()),
+            names: request
+                .subscribed_topic_names
+                .map(|names| names.iter().map(|it| it.to_string()).collect()),
+            pattern: request.subscribed_topic_regex.map(|it| it.to_string()),
+            assignor: request
+                .server_assignor
+                .as_deref()
+                .map(assignor)
+                .transpose()?,
+            session_timeout,
+            release_timeout_ms,
+            holds,
+        };
+        let pattern = heartbeat.check_pattern();
+        pattern.map_err(|error| Refused::new(ResponseError::InvalidRegularExpression, error))?;
+        let standing = self
+            .broker()
+            .heartbeat(&group, heartbeat)
+            .await
+            .map_err(refuse)?;
+        let interval_ms = if standing.is_waiting {
+            INTERVAL_WHILE_WAITING_MS
+        } else {
+            INTERVAL_MS
+        };
+        let partitions = standing.partitions.into_iter().map(|(topic, indexes)| {
+            let partitions = told::TopicPartitions::default().with_topic_id(topic.0);
+            partitions.with_partitions(indexes.into_iter().map(|it| it as i32).collect())
+        });
+        let assignment = told::Assignment::default().with_topic_partitions(partitions.collect());
+        Ok(response
+            .with_member_epoch(standing.epoch)
+            .with_heartbeat_interval_ms(interval_ms.min(session_timeout.as_millis() / 4) as i32)
+            .with_assignment((reports || standing.epoch != epoch).then_some(assignment)))
+    }
+}
+
+fn assignor(name: &str) -> Result<Assignor, Refused> {
+    let found = ASSIGNORS.iter().find(|(known, _)| *known == name);
+    let message =
+        "there is no such assignor; set group.remote.assignor to uniform, range or round-robin";
+    found
+        .map(|&(_, it)| it)
+        .ok_or_else(|| Refused::new(ResponseError::UnsupportedAssignor, message))
+}
+
+fn refusal(failure: Failure, group: &str, epoch: i32) -> Refused {
+    let code = match &failure {
+        Failure::Refused(Refusal::WrongEpoch) => ResponseError::FencedMemberEpoch,
+        Failure::Refused(Refusal::InstanceTaken) if epoch == JOINING => {
+            ResponseError::UnreleasedInstanceId
+        }
+        Failure::Refused(Refusal::OtherProtocol) => ResponseError::GroupIdNotFound,
+        Failure::Failed(error) if error.kind == ErrorKind::InvalidRequest => {
+            ResponseError::InvalidRequest
+        }
+        other => of_group(other),
+    };
+    Refused::new(code, failure.explain(group))
+}
+
+fn describe(group: &Description) -> described::DescribedGroup {
+    let assignment = |runs: &[PartitionRun]| {
+        let topics = runs.iter().filter_map(|run| {
+            let topic = group
+                .topics
+                .iter()
+                .find(|topic| topic.serial == run.topic)?;
+            let partitions =
+                described::TopicPartitions::default().with_topic_id(topic.id.parse().ok()?);
+            let indexes = run.indexes.iter().map(|&it| it as i32);
+            Some(
+                partitions
+                    .with_topic_name(text(&topic.name))
+                    .with_partitions(indexes.collect()),
+            )
+        });
+        described::Assignment::default().with_topic_partitions(topics.collect())
+    };
+    let members = group.members.iter().map(|(id, member)| {
+        let profile = member.profile.clone().unwrap_or_default();
+        let (names, epoch) = match &member.polling {
+            Some(polling) if polling.away => (polling.names.clone(), LEAVING_FOR_NOW),
+            Some(polling) => (polling.names.clone(), polling.last_epoch),
+            None => (profile.topics, member.epoch as i32),
+        };
+        let polling = member.polling.clone().unwrap_or_default();
+        described::Member::default()
+            .with_member_id(text(id))
+            .with_instance_id(polling.instance.map(text))
+            .with_rack_id(polling.rack.map(text))
+            .with_member_epoch(epoch)
+            .with_client_id(text(profile.client_id))
+            .with_client_host(text(polling.host))
+            .with_subscribed_topic_names(names.into_iter().map(text).collect())
+            .with_subscribed_topic_regex(polling.pattern.map(text))
+            .with_assignment(assignment(&member.owned))
+            .with_target_assignment(assignment(&member.target))
+            .with_member_type(1)
+    });
+    let assignor = ASSIGNORS.iter().find(|(_, it)| *it == group.assignor());
+    described::DescribedGroup::default()
+        .with_group_state(state(group).into())
+        .with_group_epoch(group.epoch as i32)
+        .with_assignment_epoch(group.epoch as i32)
+        .with_assignor_name(assignor.map_or("", |&(name, _)| name).into())
+        .with_members(members.collect())
+}

@@ -1,0 +1,54 @@
+//! The front for Kafka clients. It translates Kafka's protocol to the broker's operations and back, and decides nothing.
+//!
+//! Start with [`serve`]. `connection` keeps requests in order, `apis` lists them, and `layout` checks each before it is
+//! decoded. The other modules each answer a few.
+
+mod apis;
+mod call;
+mod classic;
+mod codes;
+mod commits;
+mod configs;
+mod connection;
+mod consumer;
+mod fetch;
+mod frame;
+#[cfg(test)]
+mod fuzz;
+mod groups;
+mod layout;
+mod metadata;
+mod offsets;
+mod produce;
+mod storage;
+mod topics;
+
+use std::time::Duration;
+
+pub use connection::{Ends, serve};
+
+/// How a node treats Kafka clients.
+#[derive(Clone, Debug)]
+pub struct KafkaSettings {
+    /// The largest request, and the largest response other than a fetch's.
+    pub max_request_bytes: usize,
+    /// A connection is closed once it takes this long over a whole request, or over taking a response.
+    pub max_idle: Duration,
+    /// Whether asking for a topic's metadata creates it, if the client allows that.
+    pub auto_create_topics: bool,
+    /// The partitions of a topic whose creator does not say.
+    pub default_partitions: u32,
+    /// The session timeout of members that use the consumer protocol.
+    pub consumer_session_timeout: Duration,
+    /// What to show as the log folder.
+    pub data_dir: String,
+}
+
+/// One of a node's addresses for Kafka clients.
+#[derive(Clone, Debug)]
+pub struct Listener {
+    /// Its clients are told the address that each node has under this name.
+    pub name: String,
+    /// It takes connections on every interface and has no advertised address, so each client is told the one it used.
+    pub follows_client: bool,
+}

@@ -1,0 +1,130 @@
+//! A node's listeners for Kafka clients, and the address that the clients of each are told.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use super::Sources;
+use super::config::{address, reachable};
+use crate::Usage;
+
+/// The name of a listener that is given none.
+const UNNAMED: &str = "default";
+const MAX_LISTENERS: usize = 16;
+
+#[derive(Debug)]
+pub struct Endpoint {
+    pub name: String,
+    pub listen: String,
+    advertise: Option<String>,
+}
+
+impl Endpoint {
+    pub fn read(given: &mut Sources) -> Result<Vec<Self>, Usage> {
+        let listen = given.take("kafka.listen", |text| by_name(text, address))?;
+        let listen = listen.unwrap_or_else(|| [(UNNAMED.into(), "127.0.0.1:9092".into())].into());
+        let advertise = given.take("kafka.advertise", |text| {
+            let advertise = by_name(text, reachable)?;
+            match advertise.keys().all(|name| listen.contains_key(name)) {
+                true => Ok(advertise),
+                false => Err(format!(
+                    "write NAME=HOST:PORT for a listener in kafka.listen, where there are {}",
+                    Vec::from_iter(listen.keys().cloned()).join(", ")
+                )),
+            }
+        });
+        let mut advertise = advertise?.unwrap_or_default();
+        let endpoints = listen.into_iter().map(|(name, listen)| Self {
+            advertise: advertise.remove(&name),
+            name,
+            listen,
+        });
+        Ok(endpoints.collect())
+    }
+
+    /// Whether the address that it binds cannot be advertised, and no other was given.
+    pub fn follows_client(&self, bound: SocketAddr) -> bool {
+        self.advertise.is_none() && bound.ip().is_unspecified()
+    }
+
+    /// What the other nodes tell this listener's clients.
+    ///
+    /// For want of better that is the host by which they know this node. If that is loopback they share its machine, and
+    /// the address stays unspecified: each then gives the host at which the client reached it.
+    pub fn advertised(&self, bound: SocketAddr, peer_address: Option<&str>) -> String {
+        let host = |address: &str| {
+            address
+                .rsplit_once(':')
+                .map_or("", |(host, _)| host)
+                .to_owned()
+        };
+        let is_loopback = |host: &String| {
+            host == "localhost"
+                || host
+                    .trim_matches(['[', ']'])
+                    .parse()
+                    .is_ok_and(|ip: IpAddr| ip.is_loopback())
+        };
+        let known_as = peer_address
+            .map(host)
+            .filter(|it| self.follows_client(bound) && !is_loopback(it));
+        let guess = format!(
+            "{}:{}",
+            known_as.unwrap_or_else(|| host(&self.listen)),
+            bound.port()
+        );
+        self.advertise.clone().unwrap_or(guess)
+    }
+
+    /// The flag that would set what its clients are told.
+    pub fn advertise_flag(&self) -> String {
+        match &*self.name {
+            UNNAMED => "--kafka-advertise HOST:PORT".into(),
+            name => format!("--kafka-advertise {name}=HOST:PORT"),
+        }
+    }
+}
+
+fn by_name(
+    text: &str,
+    read: fn(&str) -> Result<String, String>,
+) -> Result<BTreeMap<String, String>, String> {
+    let mut addresses = BTreeMap::new();
+    for entry in text
+        .trim_end_matches(',')
+        .split(',')
+        .filter(|_| !text.eq_ignore_ascii_case("none"))
+    {
+        let (name, address) = entry.split_once('=').unwrap_or((UNNAMED, entry));
+        let (name, address) = (name.trim().to_lowercase(), read(address.trim())?);
+        if addresses.insert(name, address).is_some() || addresses.len() > MAX_LISTENERS {
+            return Err(format!(
+                "give each of up to {MAX_LISTENERS} listeners its own name, as in inside=10.0.0.1:9092,outside=10.0.0.1:9093"
+            ));
+        }
+    }
+    Ok(addresses)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_advertised_address_is_the_given_one_the_bound_one_or_the_peers_host() {
+        for (listen, advertise, peer, expected) in [
+            ("0.0.0.0:1", Some("nat:9"), "peer:5", "nat:9"),
+            ("10.0.0.1:0", None, "peer:5", "10.0.0.1:7"),
+            ("0.0.0.0:7", None, "peer:5", "peer:7"),
+            ("0.0.0.0:7", None, "127.0.0.1:5", "0.0.0.0:7"),
+            ("[::]:7", None, "[::1]:5", "[::]:7"),
+        ] {
+            let endpoint = Endpoint {
+                name: UNNAMED.into(),
+                listen: listen.into(),
+                advertise: advertise.map(Into::into),
+            };
+            let bound = SocketAddr::new(listen.parse::<SocketAddr>().unwrap().ip(), 7);
+            assert_eq!(endpoint.advertised(bound, Some(peer)), expected);
+        }
+    }
+}
