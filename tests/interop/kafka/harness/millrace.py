@@ -1,0 +1,85 @@
+"""Millrace nodes, started in each of the ways that the tests need."""
+
+import json
+import signal
+from pathlib import Path
+
+from harness.cluster import Cluster
+from harness.forwarder import Forwarder
+from harness.ports import free_shift, loopback
+from harness.process import Process, output_of
+
+KAFKA, PEER, GRPC, OUTSIDE, FORWARDED = range(5)
+
+
+class Millrace(Cluster):
+    def __init__(self, binary: Path, node_count: int, settings: dict[str, object]):
+        super().__init__(node_count, settings)
+        self.binary = binary
+
+    def command(self, node: int) -> list[object]:
+        peers = ",".join(f"{id}={self.address(id, PEER)}" for id in self.nodes)
+        return [
+            *[self.binary, "serve", "--node-id", node, "--data-dir", self.folder / f"node-{node}"],
+            *["--listen", self.address(node, GRPC), "--peer-listen", self.address(node, PEER)],
+            *["--peers", peers, *self.kafka_flags(node)],
+            *[f"--set={key}={value}" for key, value in self.settings.items()],
+        ]
+
+    def kafka_flags(self, node: int) -> list[str]:
+        return ["--kafka-listen", self.address(node, KAFKA)]
+
+    def cli(self, *arguments: object, stdin: str = "") -> str:
+        servers = ",".join(self.address(node, GRPC) for node in self.nodes)
+        return output_of(self.binary, *arguments, "--servers", servers, stdin=stdin)
+
+    def problems(self) -> list[str]:
+        return super().problems() or json.loads(self.cli("cluster", "status", "--json"))["problems"]
+
+
+class Dev(Millrace):
+    """The three nodes of `millrace dev`, which cannot be taken down one by one."""
+
+    FIRST_PORTS = {KAFKA: 9092, PEER: 7500, GRPC: 7400}
+
+    def __init__(self, binary: Path):
+        super().__init__(binary, 3, {})
+        self._offset = free_shift([p + n for p in self.FIRST_PORTS.values() for n in range(3)])
+
+    def address(self, node: int, listener: int = KAFKA) -> str:
+        return loopback(self.FIRST_PORTS[listener] + self._offset + node - 1)
+
+    def heal(self) -> None:
+        if self.processes:
+            return
+        flags = ["--dir", self.folder / "data", "--port-offset", self._offset]
+        self.processes[0] = Process(self.folder / "dev", self.binary, "dev", *flags)
+        self.await_health()
+
+    def close(self) -> None:
+        try:
+            for process in self.processes.values():
+                process.stop(signal.SIGINT)
+        finally:
+            super().close()
+
+
+class BehindNat(Millrace):
+    """Each node has a second listener, which clients know only by a forwarder's address."""
+
+    def __init__(self, binary: Path):
+        super().__init__(binary, 3, {})
+        self.forwarders = {
+            node: Forwarder(self.address(node, FORWARDED), self.address(node, OUTSIDE))
+            for node in self.nodes
+        }
+
+    def kafka_flags(self, node: int) -> list[str]:
+        listeners = f"inside={self.address(node, KAFKA)},outside={self.address(node, OUTSIDE)}"
+        advertised = f"outside={self.address(node, FORWARDED)}"
+        return ["--kafka-listen", listeners, "--kafka-advertise", advertised]
+
+    def close(self) -> None:
+        super().close()
+        for forwarder in self.forwarders.values():
+            forwarder.close()
