@@ -50,7 +50,8 @@ class TopicAdminTest extends Scenario {
     @Test
     void creatingATopicReportsItsDefaultsAndItsId() throws Exception {
         String name = unique("topic");
-        NewTopic request = new NewTopic(name, Optional.empty(), Optional.empty()).configs(Map.of("retention.ms", "9000"));
+        NewTopic request = new NewTopic(name, Optional.empty(), Optional.empty())
+                .configs(Map.of("retention.ms", "9000"));
         CreateTopicsResult created = admin.createTopics(List.of(request));
         assertEquals(1, created.numPartitions(name).get());
         assertEquals(3, created.replicationFactor(name).get());
