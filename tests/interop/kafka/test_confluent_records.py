@@ -95,20 +95,21 @@ def test_an_idempotent_producer_goes_on_into_a_recreated_topic(clients):
 
 @pytest.mark.layout("impatient")
 def test_an_idempotent_producer_goes_on_after_its_idle_connection_is_closed(clients):
-    topic, disconnects = clients.topic(), []
+    topic, connections = clients.topic(), []
 
-    def count_disconnects(statistics: str) -> None:
-        nodes = [node for node in json.loads(statistics)["brokers"].values() if node["nodeid"] == 1]
-        # Older releases count only the closures that they did not expect.
-        disconnects.append(sum(max(node["disconnects"], node["connects"] - 1) for node in nodes))
+    def note_connection(report: str) -> None:
+        statistics = json.loads(report)
+        nodes = [node for node in statistics["brokers"].values() if node["nodeid"] == 1]
+        if statistics["txmsgs"] > 0:
+            connections.extend((node["state"], node["connects"]) for node in nodes)
 
-    producer = clients.producer({"statistics.interval.ms": 100, "stats_cb": count_disconnects})
+    producer = clients.producer({"statistics.interval.ms": 100, "stats_cb": note_connection})
     send(producer, topic, *numbered(0, 3))
-    disconnects.clear()
 
     def has_been_disconnected() -> bool:
         producer.poll(0)
-        return bool(disconnects) and disconnects[-1] > disconnects[0]
+        # librdkafka's own count of disconnects leaves out the closing of an idle connection.
+        return any(each != ("UP", connections[0][1]) for each in connections)
 
     await_true("the node to close the connection", has_been_disconnected)
     assert [message.offset() for message in send(producer, topic, *numbered(3, 6))] == [3, 4, 5]
