@@ -320,3 +320,29 @@ async fn only_the_leader_serves_and_a_new_one_says_where_the_old_epoch_ended() {
         assert_eq!((end.error_code, end.leader_epoch, end.end_offset), expected);
     }
 }
+
+#[tokio::test]
+async fn a_producer_goes_on_counting_in_a_topic_that_was_created_again() {
+    let (cluster, mut wire) = with_log(1).await;
+    let request = InitProducerIdRequest::default().with_transactional_id(None);
+    let id = wire.ask(&request, 4).await.producer_id.0;
+    let numbered = |sequence| {
+        batch(
+            "a",
+            Compression::None,
+            Some(ProducerStamp {
+                id,
+                epoch: 0,
+                sequence,
+            }),
+        )
+    };
+    assert_eq!(wire.store(numbered(0)).await.base_offset, 0);
+    cluster.api(1).delete("log", "").await.unwrap();
+    cluster.api(1).create("log", 1).await;
+    assert_eq!(wire.store(numbered(1)).await.base_offset, 0);
+    assert_eq!(
+        wire.store(numbered(3)).await.error_code,
+        ResponseError::OutOfOrderSequenceNumber.code()
+    );
+}

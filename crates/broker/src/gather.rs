@@ -53,21 +53,21 @@ struct Part {
 }
 
 impl Part {
-    /// Reads once, and returns how much it took. `is_first` allows one batch that is over `room`.
-    async fn read(&mut self, room: usize, is_first: bool) -> Result<usize, Error> {
+    /// Reads once, and returns how much it took, or `None` if that was over `room`. `is_first` allows one such batch.
+    async fn read(&mut self, room: usize, is_first: bool) -> Result<Option<usize>, Error> {
         let max_bytes = u32::try_from(self.room.min(room)).unwrap_or(u32::MAX);
         if max_bytes == 0 && !is_first {
-            return Ok(0);
+            return Ok((room > 0).then_some(0));
         }
         let batches = self.partition.read(self.next, max_bytes).await?;
         let bytes = batches.iter().map(|batch| batch.bytes().len()).sum();
         if bytes > room && !is_first {
-            return Ok(0);
+            return Ok(None);
         }
         self.next = batches.last().map_or(self.next, Batch::end_offset);
         self.room = self.room.saturating_sub(bytes);
         self.batches.extend(batches);
-        Ok(bytes)
+        Ok(Some(bytes))
     }
 }
 
@@ -93,7 +93,12 @@ impl Broker {
                     .read(quota.max_bytes.saturating_sub(total), total == 0)
                     .await
                 {
-                    Ok(bytes) => {
+                    // Reading on would load a batch from every other partition only to drop it.
+                    Ok(None) => {
+                        is_cut_short = true;
+                        break;
+                    }
+                    Ok(Some(bytes)) => {
                         total += bytes;
                         is_cut_short |= bytes == 0 || part.next < end;
                         idle.push(index);

@@ -27,6 +27,8 @@ pub struct Write {
     pub topic: TopicName,
     /// The layout that keys are routed by, if not the current one.
     pub layout_epoch: Option<u32>,
+    /// The producer's sequences belong to the topic's name, and go on when it is deleted and created again.
+    pub counts_by_name: bool,
     /// What to store.
     pub payload: Payload,
 }
@@ -108,6 +110,12 @@ impl Broker {
                 write.layout_epoch.unwrap_or(0),
             )
             .await?;
+        let numbering = match numbering {
+            Numbering::ByRecord if write.counts_by_name => {
+                Numbering::ByRecordOfName(topic.former_producers)
+            }
+            other => other,
+        };
         let layout_epoch = write.layout_epoch.unwrap_or(topic.layout_epoch());
         let partitions = topic.partitions_in(layout_epoch).ok_or_else(|| {
             let (name, current) = (&topic.name, topic.layout_epoch());

@@ -15,12 +15,17 @@ use millrace_store::ReplicaId;
 use crate::Topic;
 use crate::placement::Load;
 use crate::wire::command::Kind;
-use crate::wire::{Counters, CreateTopic, Founding, NodeRecord, Outcome, Placement, Refusal};
+use crate::wire::{
+    Counters, CreateTopic, DeletedTopic, DeletedTopics, Founding, NodeRecord, Outcome, Placement,
+    Refusal,
+};
 use keys::Key;
 
 /// The highest cluster level that this release supports.
 pub const LEVEL: u32 = 1;
 const SHARD_REPLICAS: usize = 3;
+/// How many deleted topics are remembered, in case they are created again under running producers.
+const REMEMBERED_DELETIONS: usize = 100;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct State {
@@ -31,6 +36,7 @@ pub struct State {
     pub shards: Vec<GroupPlan>,
     /// Replicas of deleted topics, until their nodes confirm that they are gone.
     pub doomed: BTreeMap<ReplicaId, NodeId>,
+    deleted: DeletedTopics,
     // The rest is derived from the above.
     names: HashMap<TopicId, String>,
     pub groups: BTreeMap<GroupId, GroupPlan>,
@@ -148,7 +154,9 @@ impl State {
         if self.topics.contains_key(&name) || self.names.contains_key(&id) {
             return Err(Refusal::Exists);
         }
+        let former = self.deleted.topics.iter().rfind(|it| it.name == name);
         let mut topic = Topic {
+            former_producers: former.map_or(0, |it| it.next_producer_id),
             id,
             name,
             partitions: Vec::new(),
@@ -180,6 +188,13 @@ impl State {
             .and_then(|name| self.topics.remove(&name))
             .ok_or(Refusal::NotFound)?;
         self.changed.insert(Key::Topic(id));
+        let deleted = &mut self.deleted.topics;
+        deleted.push(DeletedTopic {
+            name: topic.name.clone(),
+            next_producer_id: self.counters.next_producer_id,
+        });
+        deleted.drain(..deleted.len().saturating_sub(REMEMBERED_DELETIONS));
+        self.changed.insert(Key::Deleted);
         for (partition, plan) in (0..).zip(&topic.partitions) {
             self.changed.insert(Key::Partition(id, partition));
             self.groups.remove(&plan.id);

@@ -61,6 +61,8 @@ pub struct Topic {
     pub name: String,
     /// Each partition's Raft group.
     pub partitions: Vec<GroupPlan>,
+    /// Producers with ids below this may have written to an earlier topic of the same name.
+    pub former_producers: i64,
     pub(crate) config: BTreeMap<String, String>,
     pub(crate) layouts: Vec<u32>,
 }

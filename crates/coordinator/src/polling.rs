@@ -82,7 +82,14 @@ impl Group {
         })
     }
 
+    /// An operator names a static member by its instance alone.
     pub fn stop_polling(&mut self, claim: &Claim, away: bool) -> Result<(), Outcome> {
+        let holder = self.holder_of(claim).filter(|_| claim.member.is_empty());
+        let member = holder.map_or(&claim.member, |(id, _)| id).clone();
+        let claim = &Claim {
+            member,
+            ..claim.clone()
+        };
         let (member, polling) = self.claimed(claim)?;
         if !(away && polling.instance.is_some()) {
             return self.remove(&Sender::attachment(&claim.member, member.attachment));

@@ -75,7 +75,11 @@ impl State {
             Kind::Quit(quit) => group.quit(&quit.claim.unwrap_or_default(), quit.away),
             Kind::Enter(enter) => group.enter(enter).map(|entered| outcome = entered),
             Kind::Deal(deal) => group.deal(deal),
-            Kind::Delete(_) if group.is_empty() => Ok(()),
+            Kind::Delete(delete)
+                if group.is_empty() && (!delete.only_vacant || group.offsets.is_empty()) =>
+            {
+                Ok(())
+            }
             Kind::Delete(_) => Err(Refusal::HasMembers.into()),
         };
         if let Err(refused) = done {

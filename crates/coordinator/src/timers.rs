@@ -9,7 +9,7 @@ use crate::group::Group;
 use crate::member::Member;
 use crate::state::State;
 use crate::wire::command::Kind;
-use crate::wire::{ClassicMember, Command, Expire, Round, Stage};
+use crate::wire::{ClassicMember, Command, Delete, Expire, Round, Stage};
 
 /// How often a leader looks at its timers.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -17,6 +17,8 @@ pub const TICK: Duration = Duration::from_millis(100);
 const LONGEST_STEP: Duration = Duration::from_millis(300);
 /// How long a member whose stream has broken has to attach again.
 pub const GRACE: Duration = Duration::from_secs(1);
+/// How long a group may have neither members nor offsets before it is deleted.
+pub const VACANCY: Duration = Duration::from_secs(600);
 
 struct Timer {
     deadline: Duration,
@@ -33,6 +35,8 @@ pub struct Timers {
     last_look: Option<Instant>,
     /// By stream, so each attachment has its own.
     running: HashMap<u64, Timer>,
+    /// When each group that has neither members nor offsets was first seen so.
+    vacant: HashMap<String, Duration>,
 }
 
 /// What the timers need to know of a member of either kind.
@@ -124,7 +128,7 @@ impl Timers {
         (timer.deadline, timer.is_final) = (timer.deadline.min(clock + GRACE), true);
     }
 
-    /// The commands that remove the members whose time has run out, for the leader of `term`.
+    /// The commands that remove the members and vacant groups whose time has run out, for the leader of `term`.
     pub fn expiries(&mut self, state: &State, term: u64, now: Instant) -> Vec<Command> {
         let clock = self.advance(now);
         let mut earlier = std::mem::take(&mut self.running);
@@ -133,7 +137,20 @@ impl Timers {
             earlier.clear();
         }
         let mut expiries = Vec::new();
+        let mut was_vacant = std::mem::take(&mut self.vacant);
         for (name, group) in &state.groups {
+            if group.is_empty() && group.offsets.is_empty() {
+                let (name, since) = was_vacant
+                    .remove_entry(name)
+                    .unwrap_or_else(|| (name.clone(), clock));
+                if clock >= since + VACANCY {
+                    expiries.push(Command::about(
+                        &name,
+                        Kind::Delete(Delete { only_vacant: true }),
+                    ));
+                }
+                self.vacant.insert(name, since);
+            }
             let ids = group.members.keys().chain(group.classic.keys());
             for (id, member) in ids.filter_map(|id| Some((id, group.timed(id)?))) {
                 let timer = earlier.remove(&member.stream);

@@ -115,6 +115,7 @@ fn write(request: ProduceRequest) -> Result<Write, Error> {
     Ok(Write {
         topic: convert::topic_name(topic, &topic_id)?,
         layout_epoch: convert::given(layout_epoch),
+        counts_by_name: false,
         payload,
     })
 }

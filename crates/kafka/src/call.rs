@@ -10,6 +10,7 @@ use kafka_protocol::protocol::{Decodable, Encodable, StrBytes};
 use millrace_broker::{Broker, Catalog, Error, Topic, TopicName};
 use millrace_record::{NodeId, TopicId};
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 use uuid::Uuid;
 
 use crate::frame::{Envelope, Fault};
@@ -20,6 +21,8 @@ pub struct Front {
     pub broker: Arc<Broker>,
     pub settings: KafkaSettings,
     pub listener: Listener,
+    /// For the large requests that are still arriving, on all its connections.
+    pub arriving: Semaphore,
 }
 
 /// One connection.

@@ -87,7 +87,9 @@ pub fn of_group(failure: &Failure) -> ResponseError {
             Refusal::NoGroup => GroupIdNotFound,
             Refusal::HasMembers => NonEmptyGroup,
             Refusal::NoMember | Refusal::Superseded => UnknownMemberId,
-            Refusal::NotOwner | Refusal::WrongEpoch => StaleMemberEpoch,
+            // Kafka has no such refusal. Clients neither repeat this one nor leave the group over it.
+            Refusal::NotOwner => PolicyViolation,
+            Refusal::WrongEpoch => StaleMemberEpoch,
             Refusal::TopicDeleted => UnknownTopicOrPartition,
             Refusal::TooManyGroups | Refusal::TooManyMembers => GroupMaxSizeReached,
             Refusal::OtherProtocol => InconsistentGroupProtocol,

@@ -19,7 +19,7 @@ use kafka_protocol::messages::{
     OffsetFetchRequest, OffsetFetchResponse, TopicName,
 };
 use millrace_broker::Topic;
-use millrace_broker::groups::{GroupOffset, MAX_METADATA_BYTES, TopicPartition};
+use millrace_broker::groups::{Failure, GroupOffset, MAX_METADATA_BYTES, Refusal, TopicPartition};
 
 use crate::call::{Call, Named, exactly, partition_of, text};
 use crate::classic::claim;
@@ -57,8 +57,7 @@ impl Call {
             request.generation_id_or_member_epoch,
             request.group_instance_id.as_ref(),
         );
-        let is_member = epoch >= 0 || !request.member_id.is_empty();
-        let claim = is_member.then(|| claim(&request.member_id, instance, epoch));
+        let claim = (epoch >= 0).then(|| claim(&request.member_id, instance, epoch));
         let stored = self
             .broker()
             .commit_as(&request.group_id, claim, &offsets)
@@ -71,9 +70,14 @@ impl Call {
             .topics
             .iter_mut()
             .flat_map(|topic| &mut topic.partitions);
-        partitions
-            .filter(|it| it.error_code == 0)
-            .for_each(|it| it.error_code = code(&stored));
+        for (index, partition) in partitions.filter(|it| it.error_code == 0).enumerate() {
+            partition.error_code = match &stored {
+                Ok(stored) if !stored[index] => {
+                    group_code(Failure::Refused(Refusal::NotOwner)).code()
+                }
+                stored => code(stored),
+            };
+        }
         Ok(response)
     }
 

@@ -18,6 +18,7 @@ use crate::call::{Call, Named, text};
 use crate::codes::{Refused, fields};
 use crate::frame::Fault;
 
+const MIN_IN_SYNC: &str = "min.insync.replicas";
 /// Kinds of resource.
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
@@ -160,7 +161,16 @@ impl Call {
             let settings = topic
                 .settings()
                 .map(|(name, value)| (name.into(), value.into(), source(&topic, name)));
-            return Ok(settings.collect());
+            let mut settings: Vec<_> = settings.collect();
+            // Kafka's tools count on it.
+            if !topic.given_settings().contains_key(MIN_IN_SYNC) {
+                settings.push((
+                    MIN_IN_SYNC.into(),
+                    (topic.replica_count() / 2 + 1).to_string(),
+                    DEFAULT,
+                ));
+            }
+            return Ok(settings);
         }
         // Without a name, it asks for what has been changed for all nodes while they run.
         if asked.resource_type != BROKER || asked.resource_name.is_empty() {

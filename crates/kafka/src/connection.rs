@@ -27,6 +27,8 @@ use crate::{KafkaSettings, Listener};
 /// Writes of one connection that may be unanswered: so many, and so many bytes.
 const MAX_PIPELINED: usize = 64;
 const MAX_PIPELINED_BYTES: usize = 32 << 20;
+/// How many requests of the largest size may be arriving at once.
+const LARGEST_AT_ONCE: usize = 4;
 /// A fault is logged as a warning at most this often.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -50,6 +52,7 @@ pub async fn serve<C>(
     C: AsyncRead + AsyncWrite + Send + 'static,
 {
     let front = Arc::new(Front {
+        arriving: Semaphore::new(settings.max_request_bytes * LARGEST_AT_ONCE),
         broker,
         settings,
         listener,
@@ -113,7 +116,12 @@ async fn read(
         BufReader::new(input),
         Arc::new(Semaphore::new(MAX_PIPELINED_BYTES)),
     );
-    while let Some(frame) = frame::read(&mut input, client.front.settings.max_request_bytes).await?
+    while let Some(frame) = frame::read(
+        &mut input,
+        client.front.settings.max_request_bytes,
+        &client.front.arriving,
+    )
+    .await?
     {
         let share = room
             .clone()

@@ -8,6 +8,7 @@ use bytes::{BufMut, Bytes};
 use fastrand::Rng;
 use futures_util::FutureExt;
 use millrace_record::{Batch, BatchBuilder, Compression, Header, Record};
+use tokio::sync::Semaphore;
 
 use crate::apis::{APIS, Api};
 use crate::frame::{self, Fault, Request};
@@ -201,7 +202,10 @@ fn frames() {
         spoil(&mut stream, 0, rng);
         let mut input = &stream[..];
         loop {
-            match frame::read(&mut input, MAX_BYTES).now_or_never().unwrap() {
+            match frame::read(&mut input, MAX_BYTES, &Semaphore::new(0))
+                .now_or_never()
+                .unwrap()
+            {
                 Ok(Some(frame)) if decode(frame.clone()).is_ok() => {}
                 end => return matches!(end, Ok(None)),
             }

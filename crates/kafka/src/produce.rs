@@ -64,6 +64,7 @@ impl Call {
                 let write = Write {
                     topic: exactly(topic),
                     layout_epoch: None,
+                    counts_by_name: true,
                     payload: Payload::Batches(batches),
                 };
                 let placed = self.broker().produce(write, Pipelining::InStream).await;

@@ -21,6 +21,8 @@ const MAX_PRODUCERS: u32 = 10_000;
 pub enum Numbering {
     /// The producer's records in this partition, as in Kafka.
     ByRecord,
+    /// The same, but one with an id below this may go on from its count in an earlier topic of the same name.
+    ByRecordOfName(i64),
     /// The producer's requests, whichever partitions they went to.
     ByRequest,
 }
@@ -144,6 +146,10 @@ impl Partition {
             layout_epoch,
             producer_expiry_ms: PRODUCER_EXPIRY.as_millis() as u64,
             max_producers: MAX_PRODUCERS,
+            former_producers: match numbering {
+                Numbering::ByRecordOfName(below) => below,
+                Numbering::ByRecord | Numbering::ByRequest => 0,
+            },
         };
         let head = wire::Command {
             kind: Some(command::Kind::Append(append)),

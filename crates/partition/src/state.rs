@@ -57,7 +57,8 @@ impl State {
     pub fn append(&mut self, command: &Append, batch: &Batch, term: u64) -> Outcome {
         let (base_offset, records) = (self.summary.end_offset, batch.last_offset_delta() + 1);
         if let Some(stamp) = batch.producer() {
-            let may_be_forgotten = Some(stamp.id) <= self.summary.highest_forgotten_producer;
+            let may_be_forgotten = Some(stamp.id) <= self.summary.highest_forgotten_producer
+                || stamp.id < command.former_producers;
             let known = self.producers.get(&stamp.id);
             if let Some(outcome) = producer::judge(
                 known,

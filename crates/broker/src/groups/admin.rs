@@ -8,7 +8,9 @@ use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
 use millrace_cluster::nearest;
 use millrace_coordinator::unpack;
-use millrace_coordinator::wire::{self, Claim, Description, Partition, command, question};
+use millrace_coordinator::wire::{
+    self, Claim, Description, Partition, Refusal, Until, command, question,
+};
 use millrace_record::{NodeId, Offset};
 use millrace_replication::GroupPlan;
 
@@ -76,19 +78,45 @@ impl Broker {
         route.propose(command::Kind::Commit(commit)).await
     }
 
-    /// Stores offsets for a member without a stream, or from outside, all or none. As in Kafka, any offset will do.
+    /// Stores offsets for a member without a stream, or from outside. As in Kafka, any offset will do.
+    ///
+    /// It returns whether each was stored. One is not if its partition is another member's.
     pub async fn commit_as(
         &self,
         group: &str,
         claim: Option<Claim>,
         offsets: &[GroupOffset],
-    ) -> Result<(), Failure> {
-        let (route, commit) = (
+    ) -> Result<Vec<bool>, Failure> {
+        let (route, prepared) = (
             self.route(group).await?,
             self.prepare_commit(offsets).await?,
         );
-        let commit = command::Kind::Commit(wire::Commit { claim, ..commit });
-        route.submit(commit).await.map(drop)
+        let (mut commit, mut stored) = (
+            wire::Commit {
+                claim,
+                ..prepared.clone()
+            },
+            vec![true; offsets.len()],
+        );
+        let submitted = route.submit(command::Kind::Commit(commit.clone())).await;
+        let (Err(Failure::Refused(Refusal::NotOwner)), Some(claim)) = (&submitted, &commit.claim)
+        else {
+            return submitted.map(|_| stored);
+        };
+        let view = route.call(claim, Until::Now).await?;
+        let owned = view
+            .members
+            .values()
+            .next()
+            .map(|it| unpack(&it.owned))
+            .unwrap_or_default();
+        let is_own = |offset: &wire::Offset| offset.partition.is_some_and(|it| owned.contains(&it));
+        stored = prepared.offsets.iter().map(is_own).collect();
+        commit.offsets.retain(is_own);
+        route
+            .submit(command::Kind::Commit(commit))
+            .await
+            .map(|_| stored)
     }
 
     /// Removes a group's offsets in some partitions of a topic that none of its members reads.
@@ -234,7 +262,10 @@ impl Broker {
     /// Deletes a group that has no members, and its offsets.
     pub async fn delete_group(&self, group: &str) -> Result<(), Error> {
         let route = self.route(group).await?;
-        match route.propose(command::Kind::Delete(wire::Delete {})).await {
+        match route
+            .propose(command::Kind::Delete(wire::Delete::default()))
+            .await
+        {
             Err(error) if error.kind == ErrorKind::GroupNotFound => Err(self.no_group(group).await),
             done => done,
         }

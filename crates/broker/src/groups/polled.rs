@@ -120,11 +120,13 @@ impl Broker {
             member.polling.clone().unwrap_or_default(),
             member.profile.clone().unwrap_or_default(),
         );
+        let mut names = beat.names.unwrap_or(was.names.clone());
+        check_subscription(&mut names)?;
         let polling = Polling {
             instance: claim.instance.clone().or(was.instance.clone()),
             rack: beat.rack.or(was.rack.clone()),
             host: beat.host,
-            names: beat.names.unwrap_or(was.names.clone()),
+            names,
             pattern: beat.pattern.or(was.pattern.clone()),
             ..was.clone()
         };

@@ -16,6 +16,7 @@ use crate::wire::{Counters, NodeRecord, PartitionRecord, ReplicaRecord, TopicRec
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {
     Counters,
+    Deleted,
     Shard(u32),
     Node(NodeId),
     Partition(TopicId, u32),
@@ -27,6 +28,7 @@ impl Key {
     fn encode(self) -> Bytes {
         let key = match self {
             Self::Counters => b"c".to_vec(),
+            Self::Deleted => b"d".to_vec(),
             Self::Shard(index) => [&b"g"[..], &index.to_be_bytes()].concat(),
             Self::Node(node) => [&b"n"[..], &node.0.to_be_bytes()].concat(),
             Self::Partition(topic, partition) => {
@@ -76,13 +78,17 @@ impl State {
             self.doomed.keys().copied().map(Key::Doomed),
         );
         let shards = (0..self.shards.len() as u32).map(Key::Shard);
-        let others = nodes.chain(doomed).chain(shards).chain([Key::Counters]);
+        let others = nodes
+            .chain(doomed)
+            .chain(shards)
+            .chain([Key::Counters, Key::Deleted]);
         topics.chain(others)
     }
 
     fn value(&self, key: Key) -> Option<Bytes> {
         let value = match key {
             Key::Counters => self.counters.encode_to_vec(),
+            Key::Deleted => self.deleted.encode_to_vec(),
             Key::Shard(index) => encode_group(self.shards.get(index as usize)?),
             Key::Node(node) => self.nodes.get(&node)?.encode_to_vec(),
             Key::Partition(topic, partition) => {
@@ -94,12 +100,14 @@ impl State {
                     name,
                     config,
                     layouts,
+                    former_producers,
                     ..
                 } = &**self.topic(topic)?;
                 TopicRecord {
                     name: name.clone(),
                     config: config.clone(),
                     layouts: layouts.clone(),
+                    former_producers: *former_producers,
                 }
                 .encode_to_vec()
             }
@@ -130,6 +138,7 @@ impl State {
                 .map(TopicId);
             match (key.first(), topic) {
                 (Some(b'c'), None) => state.counters = Counters::decode(&value[..])?,
+                (Some(b'd'), None) => state.deleted = Message::decode(&value[..])?,
                 (Some(b'g'), None) => {
                     let (id, members) = decode_group(value)?;
                     state.shards.push(plan(id, members));
@@ -153,6 +162,7 @@ impl State {
                         name,
                         config,
                         layouts,
+                        former_producers,
                     } = Message::decode(&value[..])?;
                     state.insert(Topic {
                         id,
@@ -160,6 +170,7 @@ impl State {
                         partitions: partitions.remove(&id).unwrap_or_default(),
                         config,
                         layouts,
+                        former_producers,
                     });
                 }
                 _ => {

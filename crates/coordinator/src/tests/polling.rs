@@ -90,3 +90,12 @@ fn a_static_members_successor_takes_its_place_once_it_is_away_and_before_it_expi
     leader.pass(SESSION, &["y"]);
     assert_eq!(leader.owners(), "y: a0 a1");
 }
+
+#[test]
+fn an_operator_removes_a_static_member_by_its_instance() {
+    let mut leader = Leader::new(&[("a", 1)]);
+    leader.poll("x@host", 0, None);
+    assert_eq!(leader.quit(claim("@other", 0), false), Refusal::NoMember);
+    assert_eq!(leader.quit(claim("@host", 0), false), Refusal::None);
+    assert_eq!(leader.owners(), "");
+}

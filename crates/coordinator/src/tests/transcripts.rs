@@ -1,7 +1,7 @@
 //! What a group does, step by step.
 
 use super::*;
-use crate::timers::GRACE;
+use crate::timers::{GRACE, VACANCY};
 use crate::wire::{Delete, Phase};
 
 #[test]
@@ -220,13 +220,19 @@ fn a_leader_that_was_paused_expires_nobody_for_it() {
 #[test]
 fn only_an_empty_group_is_changed_from_outside() {
     let mut leader = Leader::new(&[("a", 1)]);
-    assert_eq!(leader.send(Kind::Delete(Delete {})), Refusal::NoGroup);
+    assert_eq!(
+        leader.send(Kind::Delete(Delete::default())),
+        Refusal::NoGroup
+    );
     assert_eq!(leader.commit(None, &["a0"], 3), Refusal::None);
     leader.join("x", &["a"]);
     assert_eq!(leader.commit(None, &["a0"], 1), Refusal::HasMembers);
-    assert_eq!(leader.send(Kind::Delete(Delete {})), Refusal::HasMembers);
+    assert_eq!(
+        leader.send(Kind::Delete(Delete::default())),
+        Refusal::HasMembers
+    );
     leader.leave("x");
-    assert_eq!(leader.send(Kind::Delete(Delete {})), Refusal::None);
+    assert_eq!(leader.send(Kind::Delete(Delete::default())), Refusal::None);
     assert_eq!(leader.stored, StateKeys::new());
 }
 
@@ -253,4 +259,23 @@ fn groups_and_members_are_limited() {
 fn an_unknown_command_or_key_stops_the_replica() {
     assert!(State::default().apply(Command::default(), 1).is_err());
     assert!(State::restore(&[("g\0?".into(), "".into())].into()).is_err());
+}
+
+#[test]
+fn a_group_without_members_or_offsets_goes_after_a_while_and_one_with_offsets_stays() {
+    let mut leader = Leader::new(&[("a", 1)]);
+    leader.join("x", &["a"]);
+    leader.leave("x");
+    leader.pass(VACANCY - TICK, &[]);
+    assert_eq!(leader.owners(), "");
+    leader.pass(TICK, &[]);
+    assert_eq!(leader.stored, StateKeys::new());
+
+    leader.commit(None, &["a0"], 3);
+    leader.pass(VACANCY * 2, &[]);
+    assert_ne!(
+        leader.send(Kind::Delete(Delete { only_vacant: true })),
+        Refusal::None
+    );
+    assert_eq!(leader.offsets(), "a0=3");
 }

@@ -11,6 +11,7 @@ const BY_RECORD: Append = Append {
     layout_epoch: 1,
     producer_expiry_ms: 1000,
     max_producers: 3,
+    former_producers: 0,
 };
 const BY_REQUEST: Append = Append {
     numbered_by_request: true,
