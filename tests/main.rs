@@ -8,5 +8,6 @@ mod cli;
 mod faults;
 mod harness;
 mod kafka;
+mod retention;
 mod scenarios;
 mod startup;

@@ -145,6 +145,20 @@ impl Cluster {
         Ok(Duration::from_millis(10 * ticks.sum::<Result<u64, _>>()?))
     }
 
+    /// How much a node has sent to the disk since it was last started.
+    pub fn disk_writes(&self, id: u32) -> Result<ByteSize> {
+        let counts = self.read_proc(id, "io")?;
+        let count = counts
+            .lines()
+            .find_map(|line| line.strip_prefix("write_bytes:"));
+        Ok(ByteSize(
+            count
+                .context("/proc/PID/io has no write_bytes")?
+                .trim()
+                .parse()?,
+        ))
+    }
+
     /// The size of the files in a node's folder.
     pub fn stored(&self, id: u32) -> ByteSize {
         ByteSize(size_of_tree(&self.dir.path().join(id.to_string())))

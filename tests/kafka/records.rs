@@ -1,6 +1,9 @@
 //! Writes and reads.
 
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::delete_records_request::{
+    DeleteRecordsPartition, DeleteRecordsTopic,
+};
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::messages::offset_for_leader_epoch_request::{
@@ -9,8 +12,8 @@ use kafka_protocol::messages::offset_for_leader_epoch_request::{
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::produce_response::PartitionProduceResponse;
 use kafka_protocol::messages::{
-    FetchRequest, InitProducerIdRequest, MetadataRequest, OffsetForLeaderEpochRequest,
-    ProduceRequest, TopicName,
+    DeleteRecordsRequest, FetchRequest, InitProducerIdRequest, MetadataRequest,
+    OffsetForLeaderEpochRequest, ProduceRequest, TopicName,
 };
 use millrace_proto::v1;
 use millrace_record::{Batch, BatchBuilder, Compression, ProducerStamp, Record, now_ms};
@@ -319,6 +322,31 @@ async fn only_the_leader_serves_and_a_new_one_says_where_the_old_epoch_ended() {
         let end = &response.topics[0].partitions[0];
         assert_eq!((end.error_code, end.leader_epoch, end.end_offset), expected);
     }
+}
+
+#[tokio::test]
+async fn deleted_records_are_out_of_range_and_the_new_start_is_in_every_answer() {
+    let (cluster, mut wire) = with_log(1).await;
+    cluster.api(1).deal("log", 1, 0..3).await;
+    for (offset, expected) in [(4, (1, -1)), (-2, (1, -1)), (2, (0, 2)), (-1, (0, 3))] {
+        let partitions = vec![DeleteRecordsPartition::default().with_offset(offset)];
+        let topic = DeleteRecordsTopic::default()
+            .with_name(log())
+            .with_partitions(partitions);
+        let response = wire
+            .ask(&DeleteRecordsRequest::default().with_topics(vec![topic]), 2)
+            .await;
+        let result = &response.topics[0].partitions[0];
+        assert_eq!((result.error_code, result.low_watermark), expected);
+    }
+    assert_eq!(
+        wire.store(batch("a", Compression::None, None))
+            .await
+            .log_start_offset,
+        3
+    );
+    assert_eq!(wire.fetched(&fetch([0], 2)).await[0].error_code, 1);
+    assert_eq!(wire.fetched(&fetch([0], 3)).await[0].log_start_offset, 3);
 }
 
 #[tokio::test]

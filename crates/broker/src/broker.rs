@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use millrace_cluster::{Cluster, Topic};
-use millrace_partition::Partition;
+use millrace_partition::{Partition, PartitionReplica};
 use millrace_record::{NodeId, Offset, TopicId};
 use millrace_replication::{GroupPlan, Leader};
 use millrace_store::Store;
@@ -115,11 +115,15 @@ impl Broker {
 
     /// The size of the batches in this node's replica of a partition, if it has one.
     pub fn replica_bytes(&self, topic: &Topic, partition: u32) -> Option<u64> {
-        Some(
-            self.partition(plan(topic, partition).ok()?)
-                .progress()?
-                .bytes(),
-        )
+        Some(self.replica(plan(topic, partition).ok()?)?.bytes())
+    }
+
+    /// The first offset that this node's replica of a partition has, or 0 if it has no replica.
+    pub fn known_start(&self, topic: &Topic, partition: u32) -> Offset {
+        let progress = plan(topic, partition)
+            .ok()
+            .and_then(|it| self.partition(it).progress());
+        progress.map_or(0, |progress| progress.offsets().start)
     }
 
     /// Asks the leader of each of a topic's partitions. It waits for no election.
@@ -175,6 +179,10 @@ impl Broker {
             return Err(Error::new(ErrorKind::TopicNotFound, message));
         }
         Ok(topic)
+    }
+
+    pub(crate) fn replica(&self, plan: &GroupPlan) -> Option<Arc<PartitionReplica>> {
+        self.cluster.replication().machine(plan.id)
     }
 
     pub(crate) fn partition(&self, plan: &GroupPlan) -> Partition {

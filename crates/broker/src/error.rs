@@ -13,6 +13,8 @@ pub enum ErrorKind {
     TopicExists,
     PartitionNotFound,
     OffsetOutOfRange,
+    /// Records were removed before a member read them, and it goes on without them.
+    Skipped,
     InvalidBatch,
     CorruptBatch,
     TooLarge,
@@ -89,7 +91,10 @@ impl Error {
     pub fn is_retriable(&self) -> bool {
         matches!(
             self.kind,
-            ErrorKind::Unavailable | ErrorKind::Overloaded | ErrorKind::NotConfirmed
+            ErrorKind::Unavailable
+                | ErrorKind::Overloaded
+                | ErrorKind::NotConfirmed
+                | ErrorKind::Skipped
         )
     }
 }

@@ -12,6 +12,7 @@ mod outflow;
 mod packing;
 mod produce;
 mod reader;
+mod retention;
 mod room;
 
 pub use broker::{Broker, BrokerSettings, PartitionState, TopicName};

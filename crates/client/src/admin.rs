@@ -16,7 +16,7 @@ pub use self::types::{
 use crate::client::RETRY_PAUSE;
 use crate::node::Node;
 use crate::routes::Routes;
-use crate::{Client, Error, ErrorCode, PartitionOffset, StartAt, offsets};
+use crate::{Client, Error, ErrorCode, Offset, PartitionOffset, StartAt, offsets};
 
 /// What a change is made to.
 #[derive(Clone, Copy)]
@@ -113,6 +113,25 @@ impl Admin {
             node.answer(node.topics().resize_topic(request).await)
         });
         Topic::from_node(change.await?.topic)
+    }
+
+    /// Removes a partition's records before an offset, for good, and returns the first offset left.
+    pub async fn trim_topic(
+        &self,
+        name: &str,
+        partition: u32,
+        before: Offset,
+    ) -> Result<Offset, Error> {
+        let request = &v1::TrimTopicRequest {
+            name: name.into(),
+            partition,
+            before,
+            topic_id: Routes::fetch(&self.client, name).await?.topic.id,
+        };
+        let change = self.change(Subject::Topic(name), |node, _| async move {
+            node.answer(node.topics().trim_topic(request.clone()).await)
+        });
+        Ok(change.await?.start_offset)
     }
 
     /// Deletes a topic and its records. A retry never deletes a later topic of the same name.

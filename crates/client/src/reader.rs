@@ -19,6 +19,9 @@ const MOST_CREDIT_BYTES: u64 = 4 << 20;
 
 /// Reads one partition's committed records in order, each once, and follows it as it grows.
 ///
+/// If records are removed before it reads them, one that began at [`StartAt::Start`] logs a warning and goes on from the
+/// new start, and any other fails.
+///
 /// When a node fails it goes on from the same offset on another. It is pinned to the topic's id, so it never reads
 /// a later topic of the same name. It holds up to 4 MiB of unread records, and one response more.
 pub struct Reader {
@@ -39,7 +42,11 @@ impl Reader {
         routes.check_partition(partition)?;
         let position =
             offsets::find(client, &routes.topic, vec![partition], start).await?[0].offset;
-        let start = StartAt::Offset(position);
+        let start = if start == StartAt::Start {
+            start
+        } else {
+            StartAt::Offset(position)
+        };
         Ok(Self {
             chunks: Feed::chunks(client, &watch, partition, start, MOST_CREDIT_BYTES),
             chunk: Chunk::default(),

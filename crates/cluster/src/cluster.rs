@@ -307,7 +307,8 @@ impl Cluster {
         })
     }
 
-    pub(crate) async fn current_topic(&self, name: &str) -> Result<Arc<Topic>, ClusterError> {
+    /// A topic with every change that was acknowledged before this call.
+    pub async fn current_topic(&self, name: &str) -> Result<Arc<Topic>, ClusterError> {
         check_name(name)?;
         let state = self.current().await?.state.read();
         state

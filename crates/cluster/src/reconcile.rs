@@ -59,7 +59,7 @@ impl Cluster {
             }
             loop {
                 removals.notified().await;
-                while !self.remove_doomed(metadata, &turn).await? {
+                while !self.remove_doomed(metadata, &turn, &open_replica).await? {
                     tokio::time::sleep(PAUSE).await;
                 }
             }
@@ -117,6 +117,7 @@ impl Cluster {
         &self,
         metadata: &Metadata,
         turn: &Mutex<()>,
+        open_replica: &OpenReplica,
     ) -> Result<bool, JoinError> {
         let doomed: BTreeSet<ReplicaId> = {
             let state = metadata.state.read();
@@ -136,7 +137,9 @@ impl Cluster {
         }
         for &replica in &doomed {
             let _alone = turn.lock().await;
-            self.replication.remove(replica).await;
+            let stand_in = open_replica(Replicated::Partition, replica).await;
+            let stand_in = stand_in.map_err(|error| JoinError::Metadata(error.to_string()))?;
+            self.replication.remove(replica, stand_in).await?;
         }
         self.store.checkpoint().await?;
         let replicas = doomed.iter().map(|replica| replica.0).collect();

@@ -1,6 +1,7 @@
 //! A topic as the metadata has it, and the rules for its name.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use millrace_record::TopicId;
 use millrace_replication::GroupPlan;
@@ -113,12 +114,25 @@ impl Topic {
 
     /// The largest batch that it takes.
     pub fn max_message_bytes(&self) -> usize {
-        let value = self
-            .settings()
-            .find(|(name, _)| *name == "max.message.bytes");
-        value
-            .and_then(|(_, value)| value.parse().ok())
-            .unwrap_or_default()
+        self.number("max.message.bytes").unwrap_or_default() as usize
+    }
+
+    /// How long it keeps a record, and how much each partition keeps, where there is a limit.
+    pub fn retention(&self) -> (Option<Duration>, Option<u64>) {
+        let deletes = self
+            .config
+            .get("cleanup.policy")
+            .is_none_or(|it| it.contains("delete"));
+        let limit = |name| self.number(name).filter(|_| deletes);
+        (
+            limit("retention.ms").map(Duration::from_millis),
+            limit("retention.bytes"),
+        )
+    }
+
+    /// A setting's value, unless that is negative.
+    fn number(&self, name: &str) -> Option<u64> {
+        self.settings().find(|(it, _)| *it == name)?.1.parse().ok()
     }
 }
 

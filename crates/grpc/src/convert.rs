@@ -16,7 +16,7 @@ pub fn error(error: Error) -> v1::Error {
         ErrorKind::TopicNotFound => ErrorCode::TopicNotFound,
         ErrorKind::TopicExists => ErrorCode::TopicExists,
         ErrorKind::PartitionNotFound => ErrorCode::PartitionNotFound,
-        ErrorKind::OffsetOutOfRange => ErrorCode::OffsetOutOfRange,
+        ErrorKind::OffsetOutOfRange | ErrorKind::Skipped => ErrorCode::OffsetOutOfRange,
         ErrorKind::InvalidBatch | ErrorKind::CorruptBatch => ErrorCode::InvalidBatch,
         ErrorKind::TooLarge => ErrorCode::TooLarge,
         ErrorKind::OutOfOrderSequence | ErrorKind::UnknownProducer => ErrorCode::OutOfOrderSequence,

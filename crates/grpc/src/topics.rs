@@ -6,6 +6,7 @@ use millrace_proto::v1::{
     AlterTopicRequest, AlterTopicResponse, CreateTopicRequest, CreateTopicResponse,
     DeleteTopicRequest, DeleteTopicResponse, DescribeTopicRequest, DescribeTopicResponse,
     ListTopicsRequest, ListTopicsResponse, Partition, ResizeTopicRequest, ResizeTopicResponse,
+    TrimTopicRequest, TrimTopicResponse,
 };
 use tonic::{Request, Response};
 
@@ -129,6 +130,22 @@ impl TopicService for Front {
         Ok(Response::new(ResizeTopicResponse {
             topic: Some(convert::topic(&topic)),
         }))
+    }
+
+    async fn trim_topic(&self, request: Request<TrimTopicRequest>) -> Reply<TrimTopicResponse> {
+        let TrimTopicRequest {
+            name,
+            partition,
+            before,
+            topic_id,
+        } = request.into_inner();
+        let topic = convert::topic_name(name, &topic_id).map_err(status)?;
+        let start_offset = self
+            .0
+            .trim(&topic, partition, before)
+            .await
+            .map_err(status)?;
+        Ok(Response::new(TrimTopicResponse { start_offset }))
     }
 
     async fn delete_topic(

@@ -122,6 +122,7 @@ pub static APIS: &[Api] = &[
         [Table(&[Text, I32, I16, Table(&[I32, INDEXES]), Table(&[Text, Text])]), I32, I8], create_topics),
     api!(DeleteTopics DeleteTopicsRequest, 1..=6, NARROW,
         [since(6, &Table(&[Text, UUID])), until(5, &NAMES), I32], delete_topics),
+    api!(DeleteRecords DeleteRecordsRequest, 0..=2, NARROW, [Table(&[Text, Table(&[I32, I64])]), I32], delete_records),
     api!(CreatePartitions CreatePartitionsRequest, 0..=3, NARROW,
         [Table(&[Text, I32, Table(&[INDEXES])]), I32, I8], create_partitions),
     api!(DescribeConfigs DescribeConfigsRequest, 1..=4, NARROW,

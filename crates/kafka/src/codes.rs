@@ -52,7 +52,7 @@ pub fn of_partition(error: &Error) -> ResponseError {
     match error.kind {
         ErrorKind::TopicNotFound | ErrorKind::PartitionNotFound => UnknownTopicOrPartition,
         ErrorKind::TopicExists => TopicAlreadyExists,
-        ErrorKind::OffsetOutOfRange => OffsetOutOfRange,
+        ErrorKind::OffsetOutOfRange | ErrorKind::Skipped => OffsetOutOfRange,
         ErrorKind::InvalidBatch => InvalidRecord,
         ErrorKind::CorruptBatch => CorruptMessage,
         ErrorKind::TooLarge => MessageTooLarge,

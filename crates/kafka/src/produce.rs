@@ -1,6 +1,7 @@
 //! Writes, and the ids that make them safe to repeat.
 
 use std::io;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -9,7 +10,7 @@ use kafka_protocol::messages::produce_response::{PartitionProduceResponse, Topic
 use kafka_protocol::messages::{
     InitProducerIdRequest, InitProducerIdResponse, ProduceRequest, ProduceResponse,
 };
-use millrace_broker::{Error, ErrorKind, Payload, Pipelining, Write, Written};
+use millrace_broker::{Error, ErrorKind, Payload, Pipelining, Topic, Write, Written};
 use millrace_record::{Offset, TopicId};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -24,7 +25,7 @@ const MAX_FAILING: usize = 20_000;
 /// One topic's share of a request.
 struct Share {
     response: TopicProduceResponse,
-    topic: Option<TopicId>,
+    topic: Option<Arc<Topic>>,
     /// Each partition, and whether its batch was handed to the broker.
     partitions: Vec<(i32, Result<(), Refused>)>,
     /// In a task of its own, which frees the write's room even if the client reads no answers.
@@ -74,7 +75,7 @@ impl Call {
             let response = TopicProduceResponse::default().with_name(text(data.name.as_str()));
             shares.push(Share {
                 response: response.with_topic_id(data.topic_id),
-                topic: topic.ok().map(|topic| topic.id),
+                topic: topic.ok(),
                 partitions,
                 written,
             });
@@ -122,7 +123,10 @@ impl Call {
                         .ok_or(ResponseError::RequestTimedOut)?
                         .map_err(refuse)
                 });
-                let stored = self.remember(share.topic.map(|topic| (topic, index as u32)), stored);
+                let stored = self.remember(
+                    share.topic.as_ref().map(|topic| (topic.id, index as u32)),
+                    stored,
+                );
                 if let (Err(Refused(code, _)), false) = (&stored, is_wanted) {
                     // Closing the connection is the only way to make such a client look for the leader again.
                     return Err(
@@ -130,12 +134,16 @@ impl Call {
                     );
                 }
                 let (code, message) = fields(&stored);
+                let start = share
+                    .topic
+                    .as_ref()
+                    .map_or(0, |it| self.broker().known_start(it, index as u32));
                 let partition = PartitionProduceResponse::default()
                     .with_index(index)
                     .with_error_code(code)
                     .with_error_message(message)
                     .with_log_append_time_ms(append_time_ms.filter(|_| code == 0).unwrap_or(-1))
-                    .with_log_start_offset(0)
+                    .with_log_start_offset(start as i64)
                     .with_base_offset(stored.map_or(-1, |offset| offset as i64));
                 share.response.partition_responses.push(partition);
             }

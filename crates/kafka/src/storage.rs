@@ -1,16 +1,23 @@
-//! What this node holds, and what is being moved.
+//! What this node holds, and the removal of records.
 
 use std::collections::HashSet;
 
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::delete_records_response::{
+    DeleteRecordsPartitionResult, DeleteRecordsTopicResult,
+};
 use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
 };
 use kafka_protocol::messages::{
-    DescribeLogDirsRequest, DescribeLogDirsResponse, ListPartitionReassignmentsRequest,
-    ListPartitionReassignmentsResponse,
+    DeleteRecordsRequest, DeleteRecordsResponse, DescribeLogDirsRequest, DescribeLogDirsResponse,
+    ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse,
 };
 
-use crate::call::{Call, text};
+use millrace_broker::Target;
+
+use crate::call::{Call, Led, Named, exactly, text};
+use crate::codes::{code, of_partition};
 use crate::frame::Fault;
 
 impl Call {
@@ -44,6 +51,63 @@ impl Call {
         let folder = DescribeLogDirsResult::default().with_log_dir(text(&self.settings().data_dir));
         Ok(DescribeLogDirsResponse::default()
             .with_results(vec![folder.with_topics(topics.collect())]))
+    }
+
+    pub async fn delete_records(
+        &self,
+        request: DeleteRecordsRequest,
+    ) -> Result<DeleteRecordsResponse, Fault> {
+        let named: Vec<_> = request
+            .topics
+            .iter()
+            .map(|it| Named::name(&it.name))
+            .collect();
+        let (topics, mut response) = (self.topics(&named).await?, DeleteRecordsResponse::default());
+        for (asked, topic) in request.topics.into_iter().zip(topics) {
+            let mut result = DeleteRecordsTopicResult::default().with_name(asked.name);
+            for asked in asked.partitions {
+                let start = self
+                    .trim(self.led(&topic, asked.partition_index, -1), asked.offset)
+                    .await;
+                let partition = DeleteRecordsPartitionResult::default()
+                    .with_partition_index(asked.partition_index);
+                result.partitions.push(
+                    partition
+                        .with_error_code(code(&start))
+                        .with_low_watermark(start.unwrap_or(-1)),
+                );
+            }
+            response.topics.push(result);
+        }
+        Ok(response)
+    }
+
+    async fn trim(
+        &self,
+        led: Result<Led, ResponseError>,
+        before: i64,
+    ) -> Result<i64, ResponseError> {
+        let Led {
+            topic, partition, ..
+        } = led?;
+        let (topic, broker) = (exactly(&topic), self.broker());
+        let before = match before {
+            -1 => {
+                let end = broker
+                    .find_offsets(&topic, vec![partition], Target::End)
+                    .await;
+                end.and_then(|mut it| it.remove(0).1)
+                    .map_err(|it| of_partition(&it))?
+                    .offset
+            }
+            offset => offset
+                .try_into()
+                .map_err(|_| ResponseError::OffsetOutOfRange)?,
+        };
+        let start = broker.trim(&topic, partition, before).await;
+        start
+            .map(|start| start as i64)
+            .map_err(|error| of_partition(&error))
     }
 
     /// Replicas do not move.

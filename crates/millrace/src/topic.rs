@@ -4,7 +4,7 @@ use std::io;
 
 use clap::value_parser;
 use millrace_client::{
-    Admin, ConfigChange, NewTopic, PartitionDescription, Topic, TopicDescription,
+    Admin, ConfigChange, NewTopic, PartitionDescription, StartAt, Topic, TopicDescription,
 };
 use serde_json::{Value, json};
 
@@ -52,6 +52,11 @@ enum Verb {
         #[arg(long = "yes")]
         _yes: bool,
     },
+    /// Remove a partition's oldest records
+    #[command(
+        after_help = "Example:\n  millrace topic trim email.send --partition 0 --before 0 --yes"
+    )]
+    Trim(Trim),
     /// Delete a topic and its records
     #[command(after_help = "Example:\n  millrace topic delete email.send --yes")]
     Delete {
@@ -61,6 +66,21 @@ enum Verb {
         #[arg(long)]
         yes: bool,
     },
+}
+
+#[derive(clap::Args)]
+struct Trim {
+    /// The topic
+    name: String,
+    /// The partition
+    #[arg(long, value_name = "P")]
+    partition: u32,
+    /// The first offset to keep, up to the partition's end
+    #[arg(long, value_name = "OFFSET")]
+    before: u64,
+    /// Do not ask first
+    #[arg(long)]
+    yes: bool,
 }
 
 #[derive(clap::Args)]
@@ -116,6 +136,7 @@ pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
                 format!("Topic {name:?} has {}.", shape(&topic)),
             )
         }
+        Verb::Trim(args) => trim(&admin, args).await?,
         Verb::Delete { name, yes } => {
             if !yes {
                 // A mistyped name is reported before the question, not after it.
@@ -178,6 +199,32 @@ async fn alter(admin: &Admin, args: Alter) -> anyhow::Result<(Value, String)> {
     Ok((
         topic_json(&topic),
         format!("Topic {:?} now has {values}.", topic.name),
+    ))
+}
+
+async fn trim(
+    admin: &Admin,
+    Trim {
+        name,
+        partition,
+        before,
+        yes,
+    }: Trim,
+) -> anyhow::Result<(Value, String)> {
+    if !yes {
+        let start = admin
+            .find_offset(&name, partition, StartAt::Start)
+            .await?
+            .offset;
+        let records = counted(before.saturating_sub(start), "record");
+        confirm(&format!(
+            "remove {records} from partition {partition} of topic {name:?}"
+        ))?;
+    }
+    let start = admin.trim_topic(&name, partition, before).await?;
+    Ok((
+        json!({"name": name, "partition": partition, "start_offset": start}),
+        format!("Partition {partition} of topic {name:?} starts at offset {start}."),
     ))
 }
 

@@ -1,16 +1,22 @@
-//! Where one replica's batches lie in its node's journal, by offset and by time.
+//! Where one replica's batches lie in its node's journal, by offset and by time. `upkeep` removes and moves them.
 //!
 //! The index may run ahead of the replica's state, after a crash or during a transfer. Its rows are all committed, so
-//! they are kept, and readers are shown only those below the state's end.
+//! they are kept, and readers are shown only those below the state's end. Each live row holds its frame in the store.
+
+mod run;
+#[cfg(test)]
+mod tests;
+mod upkeep;
 
 use std::sync::Arc;
 
-use bytes::{Buf, BufMut, Bytes};
-use millrace_record::{Batch, Offset};
-use millrace_store::{Changes, Location, ReplicaId, Space, Store, StoreError};
+use millrace_record::Offset;
+use millrace_store::{Changes, ReplicaId, Space, Store, StoreError};
 use parking_lot::Mutex;
 
-const ROW_BYTES: usize = 32;
+pub use self::run::Row;
+use self::run::{Extent, decode, encode, time_key};
+
 /// Rows under one key.
 const RUN_ROWS: usize = 64;
 /// The most runs that one read takes from the store.
@@ -18,76 +24,39 @@ const RUNS_PER_READ: usize = 16;
 /// A full run's key is its end offset. The one that is being filled has this key.
 const OPEN_RUN: [u8; 8] = [0xff; 8];
 
-/// One batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Row {
-    pub base_offset: Offset,
-    last_offset_delta: u32,
-    max_timestamp: i64,
-    pub location: Location,
-}
-
-impl Row {
-    pub fn new(base_offset: Offset, batch: &Batch, location: Location) -> Self {
-        Self {
-            base_offset,
-            last_offset_delta: batch.last_offset_delta(),
-            max_timestamp: batch.max_timestamp(),
-            location,
-        }
-    }
-
-    fn end(&self) -> Offset {
-        self.base_offset
-            .saturating_add(u64::from(self.last_offset_delta) + 1)
-    }
-}
-
-/// A run's value: the latest timestamp before it, then its rows.
-fn encode(latest_before: i64, rows: &[Row]) -> Bytes {
-    let mut value = Vec::with_capacity(8 + rows.len() * ROW_BYTES);
-    value.put_i64_le(latest_before);
-    for row in rows {
-        value.put_u64_le(row.base_offset);
-        value.put_u32_le(row.last_offset_delta);
-        value.put_i64_le(row.max_timestamp);
-        row.location.put(&mut value);
-    }
-    value.into()
-}
-
-fn decode(mut value: Bytes) -> (i64, impl Iterator<Item = Row>) {
-    let latest_before = value.try_get_i64_le().unwrap_or(i64::MIN);
-    let rows = std::iter::from_fn(move || {
-        Some(Row {
-            base_offset: value.try_get_u64_le().ok()?,
-            last_offset_delta: value.try_get_u32_le().ok()?,
-            max_timestamp: value.try_get_i64_le().ok()?,
-            location: Location::take(&mut value)?,
-        })
-    });
-    (latest_before, rows)
-}
-
-/// Sorts as the timestamps do.
-fn time_key(timestamp: i64) -> [u8; 8] {
-    (timestamp ^ i64::MIN).to_be_bytes()
-}
-
 /// The last rows, which readers who keep up never go beyond.
 struct Tail {
     /// The last full run, if one was filled since opening, then the open run.
     rows: Vec<Row>,
     /// Where the open run starts in `rows`.
     open: usize,
-    /// The latest timestamp in any full run.
-    latest_in_full_runs: i64,
+    extent: Extent,
+}
+
+impl Tail {
+    fn end(&self) -> Offset {
+        self.rows.last().map_or(0, Row::end).max(self.extent.floor)
+    }
+
+    /// Whether it has every row from `offset` on.
+    fn covers(&self, offset: Offset) -> bool {
+        self.rows
+            .first()
+            .is_none_or(|first| first.base_offset <= offset)
+    }
+
+    fn save_open_run(&self, changes: &mut Changes) {
+        let run = encode(self.extent, &self.rows[self.open..]);
+        changes.set(Space::Offsets, &OPEN_RUN, Some(run));
+    }
 }
 
 pub struct Index {
     store: Arc<Store>,
     replica: ReplicaId,
     tail: Mutex<Tail>,
+    /// Held while rows are removed or moved.
+    upkeep: tokio::sync::Mutex<()>,
 }
 
 impl Index {
@@ -96,75 +65,80 @@ impl Index {
             .scan(replica, Space::Offsets, &OPEN_RUN, 1)
             .await?
             .pop();
-        let (latest_in_full_runs, rows) = decode(open_run.unwrap_or_default().1);
+        let (extent, rows) = decode(open_run.unwrap_or_default().1);
         let tail = Mutex::new(Tail {
             rows: rows.collect(),
             open: 0,
-            latest_in_full_runs,
+            extent,
         });
         Ok(Self {
             store,
             replica,
             tail,
+            upkeep: Default::default(),
         })
     }
 
-    /// The latest timestamp in any row.
-    pub fn latest(&self) -> i64 {
-        let tail = self.tail.lock();
-        let timestamps = tail.rows.iter().map(|row| row.max_timestamp);
-        timestamps.fold(tail.latest_in_full_runs, i64::max)
+    /// The offset before which it has nothing.
+    pub fn floor(&self) -> Offset {
+        self.tail.lock().extent.floor
     }
 
-    /// The offset after the last row.
+    /// The next offset that it needs.
     pub fn end(&self) -> Offset {
-        self.tail.lock().rows.last().map_or(0, Row::end)
+        self.tail.lock().end()
     }
 
-    /// Adds those of `rows` that it does not have yet.
+    /// The size of its batches in the journal.
+    pub fn bytes(&self) -> u64 {
+        self.tail.lock().extent.bytes
+    }
+
+    /// Adds those of `rows` that it does not have yet, and has not removed.
     pub fn extend(&self, rows: impl IntoIterator<Item = Row>) {
         let tail = &mut *self.tail.lock();
-        let mut changes = Changes::new(self.replica);
+        let (mut changes, before) = (Changes::new(self.replica), tail.end());
         for row in rows {
-            let end = tail.rows.last().map_or(0, Row::end);
-            if row.base_offset < end {
+            if row.end() <= tail.end() {
                 continue;
+            }
+            let file = row.location.file();
+            if tail
+                .rows
+                .last()
+                .is_none_or(|last| last.location.file() != file)
+            {
+                changes.mark(file, row.base_offset);
             }
             if tail.rows.len() - tail.open == RUN_ROWS {
                 tail.rows.drain(..tail.open);
                 tail.open = RUN_ROWS;
-                changes.set(
-                    Space::Offsets,
-                    &end.to_be_bytes(),
-                    Some(encode(tail.latest_in_full_runs, &tail.rows)),
-                );
+                let key = tail.rows[RUN_ROWS - 1].end().to_be_bytes();
+                changes.set(Space::Offsets, &key, Some(encode(tail.extent, &tail.rows)));
                 let latest = tail
                     .rows
                     .iter()
                     .map(|row| row.max_timestamp)
                     .fold(i64::MIN, i64::max);
-                if latest > tail.latest_in_full_runs {
-                    tail.latest_in_full_runs = latest;
-                    changes.set(
-                        Space::Times,
-                        &time_key(latest),
-                        Some(end.to_be_bytes().to_vec().into()),
-                    );
+                if latest > tail.extent.latest_in_full_runs {
+                    tail.extent.latest_in_full_runs = latest;
+                    changes.set(Space::Times, &time_key(latest), Some(key.to_vec().into()));
                 }
             }
+            changes.hold(row.location);
+            tail.extent.bytes += row.bytes();
             tail.rows.push(row);
         }
-        changes.set(
-            Space::Offsets,
-            &OPEN_RUN,
-            Some(encode(tail.latest_in_full_runs, &tail.rows[tail.open..])),
-        );
-        // Under the lock, so that a run is in the store before it leaves the tail.
-        self.store.commit(changes);
+        if tail.end() > before {
+            tail.save_open_run(&mut changes);
+            // Under the lock, so that a run is in the store before it leaves the tail.
+            self.store.commit(changes);
+        }
     }
 
-    /// Rows in order, from the one that holds `offset`. It may stop before `max_bytes` or `end`, but gives at least one
-    /// if there is one.
+    /// Some rows from the one that holds `offset`, all before `end`: up to `max_bytes`, unless the first is larger.
+    ///
+    /// If the floor has passed `offset` by the time that it returns, they are not to be used.
     pub async fn rows(
         &self,
         offset: Offset,
@@ -173,49 +147,94 @@ impl Index {
     ) -> Result<Vec<Row>, StoreError> {
         let tail_start = {
             let tail = self.tail.lock();
-            match tail.rows.first() {
-                Some(first) if offset < first.base_offset => first.base_offset,
-                _ => return Ok(pick(tail.rows.iter().copied(), offset, end, max_bytes)),
+            if tail.covers(offset) {
+                return Ok(pick(tail.rows.iter().copied(), offset, end, max_bytes));
             }
+            tail.rows[0].base_offset
         };
+        let after = (offset + 1).to_be_bytes();
         let runs = self
             .store
-            .scan(
-                self.replica,
-                Space::Offsets,
-                &(offset + 1).to_be_bytes(),
-                RUNS_PER_READ,
-            )
+            .scan(self.replica, Space::Offsets, &after, RUNS_PER_READ)
             .await?;
         let rows = runs.into_iter().flat_map(|(_, run)| decode(run).1);
         // Runs after that point may be changing under the scan.
         Ok(pick(rows, offset, end.min(tail_start), max_bytes))
     }
 
-    /// The first row with a record of at least `timestamp`.
-    pub async fn first_reaching(&self, timestamp: i64) -> Result<Option<Row>, StoreError> {
-        let reaches = |row: &Row| row.max_timestamp >= timestamp;
-        {
-            let tail = self.tail.lock();
-            if tail.latest_in_full_runs < timestamp {
-                return Ok(tail.rows.iter().copied().find(reaches));
+    /// The first live row from `offset` on that passes `test`, which sees them in order.
+    pub async fn find(
+        &self,
+        mut offset: Offset,
+        mut test: impl FnMut(&Row) -> bool,
+    ) -> Result<Option<Row>, StoreError> {
+        loop {
+            offset = offset.max(self.floor());
+            let rows = self.rows(offset, Offset::MAX, usize::MAX).await?;
+            if self.floor() > offset {
+                continue;
+            }
+            match (rows.iter().find(|row| test(row)), rows.last()) {
+                (None, Some(last)) => offset = last.end(),
+                (found, _) => return Ok(found.copied()),
             }
         }
-        // Every row reaches the lowest timestamp, which has no key.
-        let run = match timestamp {
-            i64::MIN => None,
-            _ => self
-                .store
-                .scan(self.replica, Space::Times, &time_key(timestamp), 1)
-                .await?
-                .pop(),
+    }
+
+    /// The first row from `offset` on that has a record with at least this timestamp.
+    ///
+    /// It goes straight to the first run that ever reached it. If that has been removed it looks at those after it.
+    pub async fn first_reaching(
+        &self,
+        timestamp: i64,
+        offset: Offset,
+    ) -> Result<Option<Row>, StoreError> {
+        let open_run = {
+            let tail = self.tail.lock();
+            let first = tail.rows.get(tail.open).map_or(0, |row| row.base_offset);
+            (tail.extent.latest_in_full_runs < timestamp).then_some(first)
         };
-        let run = self
-            .store
-            .scan(self.replica, Space::Offsets, &run.unwrap_or_default().1, 1)
-            .await?
-            .pop();
-        Ok(decode(run.unwrap_or_default().1).1.find(reaches))
+        let first = match open_run {
+            Some(first) => first,
+            // Every row reaches the lowest timestamp, which has no key.
+            None if timestamp == i64::MIN => 0,
+            None => {
+                let key = self
+                    .store
+                    .scan(self.replica, Space::Times, &time_key(timestamp), 1)
+                    .await?
+                    .pop();
+                let key = key.unwrap_or_default().1;
+                let run = self
+                    .store
+                    .scan(self.replica, Space::Offsets, &key, 1)
+                    .await?
+                    .pop();
+                let run = run.filter(|(found, _)| *found == key).unwrap_or_default();
+                decode(run.1).1.next().map_or(0, |row| row.base_offset)
+            }
+        };
+        self.find(first.max(offset), |row| row.max_timestamp >= timestamp)
+            .await
+    }
+
+    /// The latest timestamp in any live row.
+    pub async fn latest(&self) -> Result<i64, StoreError> {
+        let ever = {
+            let tail = self.tail.lock();
+            let timestamps = tail.rows.iter().map(|row| row.max_timestamp);
+            timestamps.fold(tail.extent.latest_in_full_runs, i64::max)
+        };
+        if self.first_reaching(ever, 0).await?.is_some() {
+            return Ok(ever);
+        }
+        let mut latest = i64::MIN;
+        let note = |row: &Row| {
+            latest = latest.max(row.max_timestamp);
+            false
+        };
+        self.find(0, note).await?;
+        Ok(latest)
     }
 }
 
@@ -233,81 +252,4 @@ fn pick(
             row.base_offset < end && (first || bytes <= max_bytes)
         })
         .collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use millrace_record::NodeId;
-    use millrace_store::OsFileSystem;
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-
-    async fn check(batches: Vec<(u32, i64)>, steps: Vec<(usize, u8)>) {
-        let dir = tempfile::tempdir().unwrap();
-        let store = Store::open(
-            Arc::new(OsFileSystem),
-            dir.path(),
-            NodeId(1),
-            Default::default(),
-        )
-        .unwrap();
-        let mut model: Vec<Row> = Vec::new();
-        for (n, (last_offset_delta, jitter)) in batches.into_iter().enumerate() {
-            let (base_offset, mut location) =
-                (model.last().map_or(0, Row::end), Location::default());
-            location.length = 100;
-            model.push(Row {
-                base_offset,
-                last_offset_delta,
-                max_timestamp: n as i64 + jitter,
-                location,
-            });
-        }
-        let (mut index, mut count) = (
-            Index::open(store.clone(), ReplicaId(1)).await.unwrap(),
-            0usize,
-        );
-        for (more, step) in steps {
-            let from = count.saturating_sub(3);
-            count = model.len().min(count + more);
-            index.extend(model[from..count].iter().copied());
-            match step {
-                0 => store.checkpoint().await.unwrap(),
-                1 => index = Index::open(store.clone(), ReplicaId(1)).await.unwrap(),
-                _ => {}
-            }
-        }
-        let model = &model[..count];
-        let end = model.last().map_or(0, Row::end);
-        assert_eq!(index.end(), end);
-        for (n, row) in model.iter().enumerate() {
-            let found = index.rows(row.end() - 1, end, 350).await.unwrap();
-            assert!((1..=3).contains(&found.len()) && model[n..].starts_with(&found));
-            assert_eq!(
-                index.rows(row.base_offset, row.end(), 350).await.unwrap(),
-                [*row]
-            );
-        }
-        for timestamp in (-250..700).step_by(7).chain([i64::MIN, i64::MAX]) {
-            let expected = model
-                .iter()
-                .copied()
-                .find(|row| row.max_timestamp >= timestamp);
-            assert_eq!(index.first_reaching(timestamp).await.unwrap(), expected);
-        }
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { cases: 16, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
-
-        #[test]
-        fn every_offset_and_time_is_found_through_repeats_checkpoints_and_reopening(
-            batches in prop::collection::vec((0..4u32, -200..200i64), 0..400),
-            steps in prop::collection::vec((0..100usize, 0..3u8), 0..12),
-        ) {
-            tokio::runtime::Runtime::new().unwrap().block_on(check(batches, steps));
-        }
-    }
 }

@@ -5,7 +5,9 @@
 
 mod index;
 mod partition;
+mod reclaim;
 mod replica;
+mod retention;
 mod state;
 mod transfer;
 
@@ -13,6 +15,7 @@ mod wire {
     include!(concat!(env!("OUT_DIR"), "/millrace.partition.rs"));
 }
 
-pub use partition::{AppendError, Found, Numbering, Partition, Progress, ReadError};
+pub use partition::{AppendError, Found, Numbering, Partition, Progress, ReadError, TrimError};
+pub use reclaim::reclaim;
 pub use replica::PartitionReplica;
 pub use transfer::Transfers;

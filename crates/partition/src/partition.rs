@@ -48,6 +48,22 @@ pub enum AppendError {
     Fenced(i32),
 }
 
+/// Why records are not known to be removed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TrimError {
+    /// It says itself whether they may have been.
+    #[error(transparent)]
+    Group(#[from] GroupError),
+    /// None was.
+    #[error("offset {offset} is out of range; trim up to at most its end, {end}")]
+    Beyond {
+        /// What was asked for.
+        offset: Offset,
+        /// The partition's end.
+        end: Offset,
+    },
+}
+
 /// Why a read has no answer.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ReadError {
@@ -85,11 +101,6 @@ impl Progress {
     pub fn offsets(&self) -> Range<Offset> {
         let summary = self.0.borrow();
         summary.start_offset..summary.end_offset
-    }
-
-    /// The size of its batches.
-    pub fn bytes(&self) -> u64 {
-        self.0.borrow().appended_bytes
     }
 
     /// Resolves once it has `offset`, or has been removed.
@@ -172,8 +183,34 @@ impl Partition {
                 Some(outcome::Kind::OutOfOrder(next)) => Err(AppendError::OutOfOrder(next)),
                 Some(outcome::Kind::Stale(oldest)) => Err(AppendError::Stale(oldest)),
                 Some(outcome::Kind::Fenced(epoch)) => Err(AppendError::Fenced(epoch)),
-                None => Err(GroupError::Unknown.into()),
+                _ => Err(GroupError::Unknown.into()),
             }
+        }
+    }
+
+    /// Removes the records before an offset, and returns the first offset left and the index of the command.
+    ///
+    /// It is safe to repeat.
+    pub async fn trim(&self, before: Offset) -> Result<(Offset, u64), TrimError> {
+        let kind = Some(command::Kind::Trim(before));
+        let head = wire::Command { kind }.encode_to_vec().into();
+        let answer = self
+            .replication
+            .propose(
+                self.group,
+                Command {
+                    head,
+                    ..Command::default()
+                },
+            )
+            .await?;
+        match wire::Outcome::decode(answer.body).unwrap_or_default().kind {
+            Some(outcome::Kind::StartOffset(start)) => Ok((start, answer.index)),
+            Some(outcome::Kind::Beyond(end)) => Err(TrimError::Beyond {
+                offset: before,
+                end,
+            }),
+            _ => Err(GroupError::Unknown.into()),
         }
     }
 

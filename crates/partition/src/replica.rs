@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use millrace_record::{Batch, BatchError, MAX_BATCH_BYTES, Offset};
+use millrace_record::{Batch, BatchError, MAX_BATCH_BYTES, Offset, Record};
 use millrace_replication::{Committed, Source, StateKeys, StateMachine, Unreadable};
 use millrace_store::{Changes, ReplicaId, Space, Store, StoreError};
 use parking_lot::Mutex;
@@ -47,6 +47,8 @@ pub struct PartitionReplica {
     applying: Mutex<Applying>,
     /// What readers may see.
     pub(crate) summary: watch::Sender<Summary>,
+    /// When the batch at this floor was stored, so that retention need not read the index to find nothing due.
+    pub(crate) oldest: Mutex<Option<(Offset, i64)>>,
 }
 
 impl PartitionReplica {
@@ -64,6 +66,7 @@ impl PartitionReplica {
             transfers,
             applying: Mutex::default(),
             summary: watch::Sender::default(),
+            oldest: Mutex::default(),
         })
     }
 
@@ -82,40 +85,56 @@ impl PartitionReplica {
                 .await,
             );
         }
-        let summary = *self.summary.borrow();
-        let mut reply = Reply {
-            summary: Some(summary),
-            ..Reply::default()
-        };
+        let (_pin, mut summary, mut reply) =
+            (self.store.pin(), *self.summary.borrow(), Reply::default());
         let answered = match question {
             Some(question::Kind::Read(read)) => self
                 .read(read, summary)
                 .await
-                .map(|batches| reply.batches = batches),
+                .map(|read| (reply.batches, reply.times_ms) = read),
             Some(question::Kind::Timestamp(timestamp)) => self
                 .search(timestamp, summary)
                 .await
                 .map(|found| reply.found = found),
-            Some(question::Kind::Latest(_)) => self
-                .search(self.index.latest(), summary)
-                .await
-                .map(|found| reply.found = found),
+            Some(question::Kind::Latest(_)) => match self.index.latest().await {
+                Ok(latest) => self
+                    .search(latest, summary)
+                    .await
+                    .map(|found| reply.found = found),
+                Err(error) => Err(error.into()),
+            },
             Some(question::Kind::Term(term)) => {
                 reply.term_end = Some(self.applying.lock().state.term_end(term));
                 Ok(())
             }
             None => Ok(()),
         };
+        // The index may have been trimmed during the read, or by a transfer ahead of the state.
+        summary.start_offset = summary
+            .start_offset
+            .max(self.index.floor().min(summary.end_offset));
+        if matches!(question, Some(question::Kind::Read(read)) if read.offset < summary.start_offset)
+        {
+            return Reply {
+                summary: Some(summary),
+                ..Reply::default()
+            };
+        }
+        reply.summary = Some(summary);
         reply.damage = answered
             .err()
             .map(|damage| format!("on node {}, {damage}", self.store.identity().node));
         reply
     }
 
-    async fn read(&self, read: wire::Read, summary: Summary) -> Result<Vec<Bytes>, Damage> {
+    async fn read(
+        &self,
+        read: wire::Read,
+        summary: Summary,
+    ) -> Result<(Vec<Bytes>, Vec<i64>), Damage> {
         let offsets = summary.start_offset..summary.end_offset;
         if read.max_bytes == 0 || !offsets.contains(&read.offset) {
-            return Ok(Vec::new());
+            return Ok(Default::default());
         }
         let max_bytes = MAX_READ_BYTES.min(read.max_bytes as usize);
         let rows = self
@@ -125,12 +144,11 @@ impl PartitionReplica {
         if rows.is_empty() {
             return Err(Damage::Missing(read.offset));
         }
-        Ok(self
-            .load(&rows)
-            .await?
-            .into_iter()
-            .map(Batch::into_bytes)
-            .collect())
+        let batches = self.load(&rows).await?.into_iter().map(Batch::into_bytes);
+        Ok((
+            batches.collect(),
+            rows.iter().map(|row| row.time_ms).collect(),
+        ))
     }
 
     async fn load(&self, rows: &[Row]) -> Result<Vec<Batch>, Damage> {
@@ -148,42 +166,48 @@ impl PartitionReplica {
         timestamp: i64,
         summary: Summary,
     ) -> Result<Option<wire::Found>, Damage> {
-        let row = self.index.first_reaching(timestamp).await?;
-        let row = row.filter(|row| row.base_offset < summary.end_offset);
-        let Some(batch) = self.load(row.as_slice()).await?.pop() else {
-            return Ok(None);
-        };
-        let search = tokio::task::spawn_blocking(move || {
-            for record in batch.records(MAX_BATCH_BYTES)? {
-                let (offset, record) = record?;
-                if record.timestamp >= timestamp {
-                    return Ok(Some(wire::Found {
-                        offset,
-                        timestamp: record.timestamp,
-                    }));
-                }
+        let mut offset = summary.start_offset;
+        // The first batch may reach the time only with records that have been removed.
+        while let Some(row) = self.index.first_reaching(timestamp, offset).await?
+            && row.base_offset < summary.end_offset
+            && let Some(batch) = self.load(&[row]).await?.pop()
+        {
+            let search = tokio::task::spawn_blocking(move || {
+                let mut records = batch.records(MAX_BATCH_BYTES)?;
+                let is_it = |found: &Result<(Offset, Record), _>| {
+                    found
+                        .as_ref()
+                        .map_or(true, |(at, it)| *at >= offset && it.timestamp >= timestamp)
+                };
+                records.find(is_it).transpose()
+            });
+            if let Some((offset, record)) = search.await.map_err(|_| StoreError::Stopped)?? {
+                let timestamp = record.timestamp;
+                return Ok(Some(wire::Found { offset, timestamp }));
             }
-            Err(Damage::Missing(batch.base_offset()))
-        });
-        search.await.map_err(|_| StoreError::Stopped)?
+            offset = row.end();
+        }
+        Ok(None)
     }
 }
 
 impl StateMachine for PartitionReplica {
     fn apply(&self, committed: Committed, _: &mut Changes) -> Result<Bytes, Unreadable> {
-        let Some(command::Kind::Append(append)) =
-            wire::Command::decode(committed.command.head)?.kind
-        else {
-            return Err(Unreadable("a partition got an unknown command".into()));
-        };
-        let batch = Batch::from_trusted(committed.command.payload)
-            .map_err(|error| Unreadable(error.to_string()))?;
         let Applying { state, rows } = &mut *self.applying.lock();
-        let end = state.summary.end_offset;
-        let outcome = state.append(&append, &batch, committed.term);
-        if state.summary.end_offset > end {
-            rows.push(Row::new(end, &batch, committed.location));
-        }
+        let outcome = match wire::Command::decode(committed.command.head)?.kind {
+            Some(command::Kind::Append(append)) => {
+                let batch = Batch::from_trusted(committed.command.payload);
+                let batch = batch.map_err(|error| Unreadable(error.to_string()))?;
+                let end = state.summary.end_offset;
+                let outcome = state.append(&append, &batch, committed.term);
+                if state.summary.end_offset > end {
+                    rows.push(Row::new(end, &batch, append.time_ms, committed.location));
+                }
+                outcome
+            }
+            Some(command::Kind::Trim(before)) => state.trim(before),
+            None => return Err(Unreadable("a partition got an unknown command".into())),
+        };
         Ok(wire::Outcome {
             kind: Some(outcome),
         }
@@ -196,11 +220,10 @@ impl StateMachine for PartitionReplica {
         state
             .take_changes()
             .for_each(|(key, value)| changes.set(Space::State, &key, value));
-        if !rows.is_empty() {
-            // Before the state's keys, so that no checkpoint has an offset without its row.
-            self.index.extend(std::mem::take(rows));
-            self.summary.send_replace(state.summary);
-        }
+        // Before the state's keys, so that no checkpoint has an offset without its row.
+        self.index.extend(std::mem::take(rows));
+        self.summary
+            .send_if_modified(|shown| std::mem::replace(shown, state.summary) != state.summary);
     }
 
     fn export(&self) -> StateKeys {
@@ -229,6 +252,10 @@ impl StateMachine for PartitionReplica {
                 .await
                 .map_err(|error| error.to_string())
         })
+    }
+
+    fn discard(&self) -> BoxFuture<'_, Result<(), StoreError>> {
+        Box::pin(self.index.trim(Offset::MAX))
     }
 
     fn query(&self, question: Bytes) -> BoxFuture<'_, Bytes> {

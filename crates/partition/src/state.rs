@@ -92,6 +92,26 @@ impl State {
         Outcome::BaseOffset(base_offset)
     }
 
+    /// Moves the start forward to `before`, if that is not beyond the end.
+    pub fn trim(&mut self, before: Offset) -> Outcome {
+        if before > self.summary.end_offset {
+            return Outcome::Beyond(self.summary.end_offset);
+        }
+        let start = self.summary.start_offset.max(before);
+        self.summary.start_offset = start;
+        self.changed.insert(Key::Summary);
+        while self
+            .terms
+            .values()
+            .nth(1)
+            .is_some_and(|&second| second <= start)
+        {
+            self.changed
+                .extend(self.terms.pop_first().map(|(term, _)| Key::Term(term)));
+        }
+        Outcome::StartOffset(start)
+    }
+
     pub fn term_end(&self, term: u64) -> TermEnd {
         let mut later = self.terms.range((Bound::Excluded(term), Bound::Unbounded));
         TermEnd {

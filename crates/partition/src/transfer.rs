@@ -111,18 +111,27 @@ impl Transfers {
         if let Some(damage) = reply.damage {
             return Err(TransferError::Damaged(damage));
         }
+        let source_summary = reply.summary.unwrap_or_default();
+        if source_summary.start_offset > offset {
+            // Removed there, and so to be removed here.
+            replica.index.trim(source_summary.start_offset).await?;
+            return Ok((0, source_summary.appended_bytes));
+        }
+        let _pin = replica.store.pin();
         if reply.batches.is_empty() && offset < end {
             return Err(TransferError::Lacking(offset));
         }
         let (mut rows, mut fetched) = (Vec::new(), 0);
-        for batch in reply.batches {
+        for (batch, time_ms) in reply.batches.into_iter().zip(reply.times_ms) {
             if offset >= end {
                 break;
             }
             let batch = Batch::parse(batch)?;
-            if batch.base_offset() != offset {
+            // The start may lie within a batch.
+            if !(batch.base_offset()..batch.end_offset()).contains(&offset) {
                 return Err(TransferError::Lacking(offset));
             }
+            offset = batch.base_offset();
             let term = batch.leader_epoch().cast_unsigned().into();
             let location = replica.store.append(Frame::copy(
                 replica.id,
@@ -130,12 +139,12 @@ impl Transfers {
                 term,
                 batch.bytes().clone(),
             ))?;
-            rows.push(Row::new(offset, &batch, location));
+            rows.push(Row::new(offset, &batch, time_ms, location));
             fetched += batch.bytes().len() as u64;
             offset = batch.end_offset();
         }
         replica.index.extend(rows);
         replica.store.flush(drop);
-        Ok((fetched, reply.summary.unwrap_or_default().appended_bytes))
+        Ok((fetched, source_summary.appended_bytes))
     }
 }

@@ -73,7 +73,7 @@ async fn look_again_and_again(replica: &Replica, claims_changed: &Notify) -> Str
     let mut liveness = replica.peers.liveness.subscribe();
     let (mut election, mut leading, mut trimming) =
         (Election::default(), Leading::default(), Trimming::default());
-    let mut last_index = None;
+    let (mut last_index, mut unwanted) = (None, replica.unwanted.subscribe());
     loop {
         // Read first, so that a retirement during this look brings another.
         let retiring = replica.retiring.is_cancelled();
@@ -106,6 +106,7 @@ async fn look_again_and_again(replica: &Replica, claims_changed: &Notify) -> Str
                 }
             }
             () = claims_changed.notified() => {}
+            _ = unwanted.changed() => {}
             _ = liveness.changed() => drop(replica.raft.trigger().reset_backoff([]).await),
             () = replica.retiring.cancelled(), if !retiring => {}
             () = tokio::time::sleep_until(wake.unwrap_or(look.now).into()), if wake.is_some() => {}

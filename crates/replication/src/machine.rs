@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use millrace_store::{Changes, Location};
+use millrace_store::{Changes, Location, StoreError};
 
 use crate::peers::Peers;
 use crate::{GroupError, Member};
@@ -65,6 +65,11 @@ pub trait StateMachine: Any + Send + Sync {
         _state: &'a StateKeys,
         _source: Source,
     ) -> BoxFuture<'a, Result<(), String>> {
+        Box::pin(async { Ok(()) })
+    }
+
+    /// Releases the frames that it holds, before its replica is removed. It may be repeated.
+    fn discard(&self) -> BoxFuture<'_, Result<(), StoreError>> {
         Box::pin(async { Ok(()) })
     }
 

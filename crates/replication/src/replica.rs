@@ -61,6 +61,8 @@ pub struct Replica {
     pub peers: Arc<Peers>,
     /// Tells the streams to followers the last index that is to be purged.
     pub purging: watch::Sender<u64>,
+    /// The store wants the entries up to this index gone, for the sake of their file.
+    pub unwanted: watch::Sender<Option<u64>>,
     /// Changes when it leads but loses its majority, so that writes stop waiting.
     pub cut_off: watch::Sender<()>,
     /// Cancelled when it must hand its leadership over, and seek no more.
@@ -103,6 +105,7 @@ impl Replica {
             machine,
             peers,
             purging,
+            unwanted: watch::Sender::new(None),
             cut_off: watch::Sender::new(()),
             retiring,
             stopped: CancellationToken::new(),

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::{Either, join_all};
 use millrace_record::NodeId;
-use millrace_store::{ReplicaId, Store};
+use millrace_store::{ReplicaId, Store, StoreError};
 use parking_lot::RwLock;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -118,8 +118,12 @@ impl Replication {
         Ok(())
     }
 
-    /// Stops a replica, if it is running, and removes it from the store.
-    pub async fn remove(&self, id: ReplicaId) {
+    /// Stops a replica, if it is running, and removes it from the store. If it is not, `stand_in` is its state machine.
+    pub async fn remove(
+        &self,
+        id: ReplicaId,
+        stand_in: Arc<dyn StateMachine>,
+    ) -> Result<(), StoreError> {
         let running = {
             let mut replicas = self.replicas.write();
             replicas
@@ -127,10 +131,28 @@ impl Replication {
                 .remove(&id)
                 .inspect(|replica| drop(replicas.by_group.remove(&replica.plan.id)))
         };
-        if let Some(replica) = running {
+        if let Some(replica) = &running {
             replica.stop().await;
         }
+        let machine = running.map_or(stand_in, |replica| replica.machine.clone());
+        machine.discard().await?;
         self.peers.store.remove(id);
+        Ok(())
+    }
+
+    /// Has a replica purge its Raft log up to `index`, once it has applied that and its live followers have it.
+    pub fn shorten(&self, id: ReplicaId, index: u64) {
+        if let Some(replica) = self.replica(id) {
+            replica
+                .unwanted
+                .send_modify(|last| *last = Some(index).max(*last));
+        }
+    }
+
+    /// The state machine of one of this node's replicas.
+    pub fn machine_of<M: StateMachine>(&self, id: ReplicaId) -> Option<Arc<M>> {
+        let machine: Arc<dyn Any + Send + Sync> = self.replica(id)?.machine.clone();
+        machine.downcast().ok()
     }
 
     /// Hands over the Raft groups that this node leads, where another can take them, and seeks to lead no more.
@@ -214,8 +236,7 @@ impl Replication {
 
     /// The state machine of this node's replica of a Raft group.
     pub fn machine<M: StateMachine>(&self, group: GroupId) -> Option<Arc<M>> {
-        let machine: Arc<dyn Any + Send + Sync> = self.local(group)?.machine.clone();
-        machine.downcast().ok()
+        self.machine_of(self.local(group)?.id)
     }
 
     /// Sends a command to a Raft group's leader, and resolves once a majority has synced it and the leader applied it.

@@ -2,13 +2,15 @@
 
 mod copies;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub use copies::CheckpointLog;
 
 use crate::disk::{Change, Checkpoint};
 use crate::journal::Position;
-use crate::keys::{ChangeMap, full_key};
+use crate::keys::full_key;
+use crate::log::Log;
 use crate::store::{Phase, Shared};
 use crate::table::Table;
 use crate::{ReplicaId, Space, StoreError};
@@ -45,15 +47,32 @@ impl Checkpointer {
 
     /// Takes a checkpoint, if anything has changed.
     pub fn take(&mut self) -> Result<(), StoreError> {
-        let Some(checkpoint) = self.cut() else {
+        let Some((mut checkpoint, dead_files)) = self.cut() else {
             return Ok(());
         };
+        for file in &dead_files {
+            let marks = full_key(ReplicaId::NODE, Space::Offsets, &file.to_be_bytes());
+            checkpoint
+                .changes
+                .retain(|change| !change.key.starts_with(&marks));
+            for pair in self.table.reader.scan(&marks, &marks) {
+                let (key, value) = (pair?.0, None);
+                checkpoint.changes.push(Change { key, value });
+            }
+        }
         // A key may point at any frame before the cut, and must not become durable before that frame.
         self.shared.journal.sync()?;
         self.log.append(&checkpoint)?;
         self.shared.journal.record_checkpoint(checkpoint.sequence);
         self.table.apply(&checkpoint)?;
-        self.shared.state.lock().in_checkpoint = Arc::default();
+        {
+            let mut state = self.shared.state.lock();
+            state.in_checkpoint = Arc::default();
+            state.usage.replay_file = Position::from(checkpoint.replay_from).file;
+        }
+        for file in dead_files {
+            self.shared.journal.files.remove(file)?;
+        }
         if self
             .log
             .has_outgrown(self.shared.settings.checkpoint_log_bytes)
@@ -64,7 +83,9 @@ impl Checkpointer {
     }
 
     /// Takes the changes and the journal's position at one instant: both move only under this lock.
-    fn cut(&self) -> Option<Checkpoint> {
+    ///
+    /// It also returns the files that the checkpoint lets go of.
+    fn cut(&self) -> Option<(Checkpoint, BTreeSet<u32>)> {
         let mut guard = self.shared.state.lock();
         let state = &mut *guard;
         let mut changes = std::mem::take(&mut state.changes);
@@ -74,7 +95,9 @@ impl Checkpointer {
             }
         }
         let cut = self.shared.journal.cut();
-        record_file_ends(&cut.file_ends, &mut changes);
+        state.usage.reach(&cut.file_ends);
+        let logged = || state.logs.values().flat_map(Log::files).collect();
+        let dead_files = state.usage.save(logged, &mut changes);
         if changes.is_empty() && state.removed.is_empty() {
             return None;
         }
@@ -82,7 +105,7 @@ impl Checkpointer {
         state.in_checkpoint = changes.clone();
         let removed_replicas = state.removed.drain(..).map(|replica| replica.0).collect();
         drop(guard);
-        Some(Checkpoint {
+        let checkpoint = Checkpoint {
             sequence: self.log.extent.sequence + 1,
             replay_from: cut.end.into(),
             changes: changes
@@ -94,14 +117,7 @@ impl Checkpointer {
                 .collect(),
             removed_replicas,
             partial: false,
-        })
-    }
-}
-
-/// Names live journal files, each with the position that it is synced up to.
-pub fn record_file_ends(ends: &[Position], changes: &mut ChangeMap) {
-    for &end in ends {
-        let key = full_key(ReplicaId::NODE, Space::Log, &end.file.to_be_bytes());
-        changes.insert(key, Some(u64::from(end).to_le_bytes().to_vec().into()));
+        };
+        Some((checkpoint, dead_files))
     }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, Semaphore};
 
-pub use format::{Frame, Kind, Location, Position, Salt};
+pub use format::{FIRST_KEPT_FILE, Frame, Kind, Location, Position, Salt};
 pub use queue::{Cut, Waiter};
 pub use replay::replay;
 
@@ -33,12 +33,30 @@ pub struct Files {
 }
 
 impl Files {
-    /// The numbers of the files that exist, in order.
+    /// The numbers of the files of fresh writes that exist, in order.
     pub fn numbers(&self) -> Result<Vec<u32>, StoreError> {
+        self.numbers_of(".journal")
+    }
+
+    /// The same for the files of frames that were copied forward.
+    pub fn kept_numbers(&self) -> Result<Vec<u32>, StoreError> {
+        let numbers = self.numbers_of(".kept")?.into_iter();
+        Ok(numbers
+            .filter_map(|number| number.checked_add(FIRST_KEPT_FILE))
+            .collect())
+    }
+
+    /// A removal that a crash undoes is made again at the next opening.
+    pub fn remove(&self, number: u32) -> Result<(), StoreError> {
+        let path = Position::start_of(number).path(&self.dir);
+        self.fs.remove(&path).at(&path)
+    }
+
+    fn numbers_of(&self, extension: &str) -> Result<Vec<u32>, StoreError> {
         let names = self.fs.list(&self.dir).at(&self.dir)?;
         let mut numbers: Vec<_> = names
             .iter()
-            .filter_map(|name| name.strip_suffix(".journal")?.parse().ok())
+            .filter_map(|name| name.strip_suffix(extension)?.parse().ok())
             .collect();
         numbers.sort_unstable();
         Ok(numbers)
@@ -46,7 +64,7 @@ impl Files {
 }
 
 pub struct Journal {
-    files: Files,
+    pub files: Files,
     queue: Mutex<Queue>,
     /// Wakes the writer.
     work: Condvar,

@@ -5,6 +5,8 @@ use std::fmt;
 
 use bytes::{BufMut, Bytes};
 
+use crate::Location;
+
 /// One copy of one Raft group, on one incarnation of one node. Ids are never used again.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ReplicaId(pub u64);
@@ -39,7 +41,7 @@ pub enum Space {
     Applied = 1,
     /// The state machine's state, the same on every replica.
     State = 2,
-    /// Where this replica keeps each offset.
+    /// Where this replica keeps each offset, or the node's marks.
     Offsets = 3,
     /// Where this replica's timestamps first reach each height.
     Times = 4,
@@ -64,6 +66,8 @@ pub(crate) type ChangeMap = BTreeMap<Bytes, Option<Bytes>>;
 pub struct Changes {
     pub(crate) replica: ReplicaId,
     pub(crate) list: Vec<(Bytes, Option<Bytes>)>,
+    pub(crate) held: Vec<Location>,
+    pub(crate) released: Vec<Location>,
 }
 
 impl Changes {
@@ -72,7 +76,33 @@ impl Changes {
         Self {
             replica,
             list: Vec::new(),
+            held: Vec::new(),
+            released: Vec::new(),
         }
+    }
+
+    /// Says that a key now points to a frame, which then stays on disk.
+    pub fn hold(&mut self, location: Location) {
+        self.held.push(location);
+    }
+
+    /// Undoes one [`hold`](Self::hold).
+    pub fn release(&mut self, location: Location) {
+        self.released.push(location);
+    }
+
+    /// Leaves a number by which the replica can find its frames in a file, until the file goes.
+    pub fn mark(&mut self, file: u32, mark: u64) {
+        let key = [
+            &file.to_be_bytes()[..],
+            &self.replica.prefix(),
+            &mark.to_be_bytes(),
+        ]
+        .concat();
+        self.list.push((
+            full_key(ReplicaId::NODE, Space::Offsets, &key),
+            Some(Bytes::new()),
+        ));
     }
 
     /// Sets a key, or deletes it if `value` is `None`.

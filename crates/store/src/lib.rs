@@ -8,6 +8,7 @@ mod error;
 mod fs;
 mod identity;
 mod journal;
+mod kept;
 mod keys;
 mod log;
 mod recovery;
@@ -15,6 +16,7 @@ mod store;
 mod table;
 #[cfg(test)]
 mod tests;
+mod usage;
 
 #[allow(missing_docs, reason = "documented in the .proto file")]
 mod disk {
@@ -29,6 +31,7 @@ pub use journal::{Frame, Location};
 pub use keys::{Changes, ReplicaId, Space};
 pub use log::LogSummary;
 pub use store::{Store, StoreSettings};
+pub use usage::{Pin, SparseFile};
 
 /// The unit that a disk may tear. No two writes to either log share one.
 const SECTOR_BYTES: usize = 4096;

@@ -93,6 +93,23 @@ impl Log {
         (kept < self.slots.len()).then(|| self.end_index() - kept as u64 - 1)
     }
 
+    /// The files that have its entries, in order.
+    pub fn files(&self) -> impl Iterator<Item = u32> {
+        let at = |place: usize| Some(self.slots.get(place)?.location.file());
+        std::iter::successors(at(0), move |&file| at(self.count_through(file)))
+    }
+
+    /// The index of its last entry in a file.
+    pub fn last_in(&self, file: u32) -> Option<u64> {
+        let last = self.count_through(file).checked_sub(1)?;
+        (self.slots[last].location.file() == file).then(|| self.first_index + last as u64)
+    }
+
+    fn count_through(&self, file: u32) -> usize {
+        self.slots
+            .partition_point(|slot| slot.location.file() <= file)
+    }
+
     /// Refuses an entry that would leave a hole or overwrite another.
     pub fn check(&self, frame: &Frame) -> Result<(), StoreError> {
         if frame.kind == Kind::Entry && !self.slots.is_empty() && frame.index != self.end_index() {

@@ -8,6 +8,7 @@
 //! | A checkpoint is torn or damaged in one copy                  | Take it from the other, and write both afresh  |
 //! | A checkpoint is lost in both, and the journal saw it synced  | Refuse                                         |
 //! | A live journal file is missing or short                      | Refuse                                         |
+//! | A file before replay's start that no checkpoint names         | Remove it                                      |
 //! | The journal breaks off after the last checkpoint             | See `journal::replay`                          |
 
 use std::collections::HashMap;
@@ -18,13 +19,14 @@ use bytes::Buf;
 use millrace_record::NodeId;
 use uuid::Uuid;
 
-use crate::checkpoint::{CheckpointLog, record_file_ends};
+use crate::checkpoint::CheckpointLog;
 use crate::error::At;
-use crate::journal::{self, Files, Position, Salt};
+use crate::journal::{self, FIRST_KEPT_FILE, Files, Position, Salt};
 use crate::keys::full_key;
 use crate::log::Log;
 use crate::store::State;
 use crate::table::{Table, TableReader};
+use crate::usage::Usage;
 use crate::{FileSystem, Identity, ReplicaId, Space, StoreError};
 
 pub struct Recovered {
@@ -37,8 +39,10 @@ pub struct Recovered {
     pub synced: Position,
     /// The number for a new journal file.
     pub next_file: u32,
-    /// Files after `synced`, which hold nothing whole.
-    pub torn_files: Vec<u32>,
+    /// The same for frames that are copied forward.
+    pub next_kept_file: u32,
+    /// Files that hold nothing whole, or nothing that a checkpoint points to.
+    pub stray_files: Vec<u32>,
 }
 
 pub fn recover(
@@ -87,8 +91,8 @@ pub fn recover(
         ));
     }
 
-    check_live_files(&files, &table.reader)?;
-    let mut state = State::new(load_logs(&table.reader, &checkpoint_dir)?);
+    let usage = check_live_files(&files, &table.reader)?;
+    let mut state = State::new(load_logs(&table.reader, &checkpoint_dir)?, usage);
     let replayed = journal::replay(&files, log.extent.replay_from.into(), |frame, location| {
         let log = state.log_to_change(frame.replica);
         log.check(frame).map(|()| log.record(frame, location))
@@ -100,7 +104,21 @@ pub fn recover(
         );
         return Err(StoreError::damaged(&checkpoint_dir, what));
     }
-    record_file_ends(&replayed.file_ends, &mut state.changes);
+    state.usage.reach(&replayed.file_ends);
+    let (kept, replay_file) = (
+        files.kept_numbers()?,
+        Position::from(log.extent.replay_from).file,
+    );
+    let is_stray = |&number: &u32| {
+        let is_replayed = (replay_file..=replayed.end.file).contains(&number);
+        !is_replayed && !state.usage.knows(number)
+    };
+    let stray_files = numbers
+        .iter()
+        .chain(&kept)
+        .copied()
+        .filter(is_stray)
+        .collect();
 
     // Only now, with nothing left to refuse, is either log changed.
     if !(trusted && log.extent.in_step) {
@@ -121,10 +139,8 @@ pub fn recover(
             .map_or(0, |&last| last)
             .max(replayed.end.file)
             + 1,
-        torn_files: numbers
-            .into_iter()
-            .filter(|&number| number > replayed.end.file)
-            .collect(),
+        next_kept_file: kept.last().map_or(FIRST_KEPT_FILE, |last| last + 1),
+        stray_files,
     })
 }
 
@@ -142,10 +158,13 @@ fn open_table(dir: &Path, log: &CheckpointLog) -> Result<(Table, bool), StoreErr
     Ok((table, false))
 }
 
-fn check_live_files(files: &Files, table: &TableReader) -> Result<(), StoreError> {
+fn check_live_files(files: &Files, table: &TableReader) -> Result<Usage, StoreError> {
+    let mut usage = Usage::default();
     let prefix = full_key(ReplicaId::NODE, Space::Log, &[]);
     for pair in table.scan(&prefix, &prefix) {
-        let end = Position::from(pair?.1.try_get_u64_le().at(&files.dir)?);
+        let end = usage.load(pair?.1);
+        let end =
+            end.ok_or_else(|| StoreError::damaged(&files.dir, "a file's record is cut short"))?;
         let path = end.path(&files.dir);
         let file = files
             .fs
@@ -160,7 +179,7 @@ fn check_live_files(files: &Files, table: &TableReader) -> Result<(), StoreError
             ));
         }
     }
-    Ok(())
+    Ok(usage)
 }
 
 /// Hops from replica to replica, so that their indexes are not read.

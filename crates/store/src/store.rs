@@ -16,11 +16,13 @@ use uuid::Uuid;
 
 use crate::checkpoint::Checkpointer;
 use crate::error::At;
-use crate::journal::{Journal, Position};
+use crate::journal::Journal;
+use crate::kept::Keeper;
 use crate::keys::{ChangeMap, PREFIX_BYTES, full_key};
 use crate::log::Log;
 use crate::recovery::recover;
 use crate::table::TableReader;
+use crate::usage::Usage;
 use crate::{
     Changes, EntryId, FileSystem, Frame, Identity, Location, LogSummary, ReplicaId, Space,
     StoreError,
@@ -64,6 +66,7 @@ pub(crate) struct State {
     pub logs: HashMap<ReplicaId, Log>,
     pub changed_logs: HashSet<ReplicaId>,
     pub changes: ChangeMap,
+    pub usage: Usage,
     /// The changes that are on their way to sled.
     pub in_checkpoint: Arc<ChangeMap>,
     pub removed: Vec<ReplicaId>,
@@ -72,11 +75,21 @@ pub(crate) struct State {
 }
 
 impl State {
-    pub fn new(logs: HashMap<ReplicaId, Log>) -> Self {
+    pub fn new(logs: HashMap<ReplicaId, Log>, usage: Usage) -> Self {
         Self {
             logs,
+            usage,
             ..Self::default()
         }
+    }
+
+    fn commit(&mut self, changes: Changes) {
+        self.changes.extend(changes.list);
+        changes.held.into_iter().for_each(|it| self.usage.hold(it));
+        changes
+            .released
+            .into_iter()
+            .for_each(|it| self.usage.release(it));
     }
 
     pub fn log_to_change(&mut self, replica: ReplicaId) -> &mut Log {
@@ -90,6 +103,7 @@ pub(crate) struct Shared {
     pub settings: StoreSettings,
     pub journal: Journal,
     pub state: Mutex<State>,
+    pub keeper: Mutex<Keeper>,
     pub checkpoint_wanted: Condvar,
     table: TableReader,
     failure: watch::Sender<Option<StoreError>>,
@@ -107,7 +121,7 @@ impl Shared {
 
 /// An open data folder. Dropping it without [`close`](Self::close) is as safe as a crash.
 pub struct Store {
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     fs: Arc<dyn FileSystem>,
     identity: Mutex<Identity>,
     /// The journal's writer, then the checkpointer.
@@ -129,7 +143,6 @@ impl Store {
             .at(dir)?
             .ok_or_else(|| StoreError::InUse { dir: dir.into() })?;
         let found = recover(&fs, dir, node)?;
-        let journal_dir = found.files.dir.clone();
         let shared = Arc::new(Shared {
             dir: dir.into(),
             journal: Journal::new(
@@ -141,6 +154,10 @@ impl Store {
             ),
             settings,
             state: Mutex::new(found.state),
+            keeper: Mutex::new(Keeper {
+                next_file: found.next_kept_file,
+                open: None,
+            }),
             checkpoint_wanted: Condvar::new(),
             table: found.table.reader.clone(),
             failure: watch::Sender::new(None),
@@ -161,11 +178,8 @@ impl Store {
             shared.journal.write_until_stopped(found.next_file)
         })?;
         checkpointer.take()?;
-        for number in found.torn_files {
-            store
-                .fs
-                .remove(&Position::start_of(number).path(&journal_dir))
-                .at(&journal_dir)?;
+        for number in found.stray_files {
+            store.shared.journal.files.remove(number)?;
         }
         store.spawn("checkpoint", move || checkpointer.run())?;
         Ok(Arc::new(store))
@@ -269,7 +283,7 @@ impl Store {
 
     /// Changes keys. They can be read at once, and are durable after the next checkpoint.
     pub fn commit(&self, changes: Changes) {
-        self.shared.state.lock().changes.extend(changes.list);
+        self.shared.state.lock().commit(changes);
     }
 
     /// Commits `changes`, and in the same checkpoint drops their replica's entries up to and including `through`.
@@ -277,10 +291,10 @@ impl Store {
     pub fn commit_and_purge(&self, changes: Changes, through: EntryId) {
         let mut state = self.shared.state.lock();
         state.log_to_change(changes.replica).purge(through);
-        state.changes.extend(changes.list);
+        state.commit(changes);
     }
 
-    /// Forgets a stopped replica's log and keys, durably after the next checkpoint.
+    /// Forgets a stopped replica's log and keys, durably after the next checkpoint. Release its frames first.
     pub fn remove(&self, replica: ReplicaId) {
         let mut state = self.shared.state.lock();
         state.logs.remove(&replica);

@@ -2,6 +2,7 @@
 
 mod damage;
 mod model;
+mod reclaiming;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use std::time::Duration;
 use millrace_record::NodeId;
 
 use crate::fs::simulated::SimulatedFileSystem;
-use crate::{Store, StoreError, StoreSettings};
+use crate::{Changes, FileSystem, Location, ReplicaId, Space, Store, StoreError, StoreSettings};
 
 /// A data folder. sled's files are real, and the rest are simulated.
 struct Folder {
@@ -42,7 +43,36 @@ impl Folder {
         )
     }
 
+    /// The names of the journal's files, in order.
+    fn files(&self) -> Vec<String> {
+        let mut names = self.fs.list(&self.path("journal")).unwrap();
+        names.sort();
+        names
+    }
+
     fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
     }
+}
+
+/// Points a key at a frame, or deletes it, and releases the frame that it pointed at.
+async fn point(
+    store: &Store,
+    id: ReplicaId,
+    key: &[u8],
+    to: Option<Location>,
+) -> Result<(), StoreError> {
+    let (mut changes, mut value) = (Changes::new(id), Vec::new());
+    let before = store.scan(id, Space::Offsets, key, 1).await?.pop();
+    if let Some((_, mut old)) = before.filter(|(found, _)| found == key) {
+        changes.release(Location::take(&mut old).unwrap());
+    }
+    if let Some(location) = to {
+        changes.hold(location);
+        changes.mark(location.file(), key[0].into());
+        location.put(&mut value);
+    }
+    changes.set(Space::Offsets, key, to.map(|_| value.into()));
+    store.commit(changes);
+    Ok(())
 }

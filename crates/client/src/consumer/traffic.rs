@@ -117,6 +117,12 @@ impl Membership {
             }
             Event::PartitionError(failure) => {
                 match Error::from_node(failure.error.unwrap_or_default()) {
+                    passing
+                        if passing.is_retriable()
+                            && passing.code() == ErrorCode::OffsetOutOfRange =>
+                    {
+                        tracing::warn!("{passing}")
+                    }
                     passing if passing.is_retriable() => tracing::warn!("{passing} (still trying)"),
                     lasting => self.report(lasting),
                 }

@@ -13,7 +13,7 @@ use crate::chunk::Chunk;
 use crate::client::RETRY_PAUSE;
 use crate::node::Node;
 use crate::routes::RouteWatch;
-use crate::{Client, Error, Offset, StartAt, TopicPartition, offsets};
+use crate::{Client, Error, ErrorCode, Offset, StartAt, TopicPartition, offsets};
 
 const MOST_RESPONSE_BYTES: u64 = 1 << 20;
 const QUEUED_CREDIT_MESSAGES: usize = 8;
@@ -73,6 +73,8 @@ pub(super) struct Feed {
     watch: RouteWatch,
     partition: u32,
     position: StartAt,
+    /// It wants whatever the partition has, so it goes on if its place is removed.
+    follows_start: bool,
     credit_bytes: u64,
     /// The leader when the subscription was opened.
     leader: Option<u32>,
@@ -93,6 +95,7 @@ impl Feed {
             watch: watch.clone(),
             partition,
             position,
+            follows_start: position == StartAt::Start,
             credit_bytes,
             leader: None,
             subscription: None,
@@ -105,7 +108,21 @@ impl Feed {
     }
 
     async fn next(&mut self) -> Result<Chunk, Error> {
-        let wanted = self.offset().await?;
+        loop {
+            let wanted = self.offset().await?;
+            match self.read(wanted).await {
+                Err(error) if self.follows_start && error.code() == ErrorCode::OffsetOutOfRange => {
+                    tracing::warn!(
+                        "{error} (the records were removed, so reading goes on from the start)"
+                    );
+                    self.position = StartAt::Start;
+                }
+                chunk => return chunk,
+            }
+        }
+    }
+
+    async fn read(&mut self, wanted: Offset) -> Result<Chunk, Error> {
         let response = match self.follow(wanted).await {
             Err(error) if error.is_retriable() => self.recover(wanted).await?,
             response => response.map_err(|error| error.with_doubt(false))?,

@@ -39,6 +39,7 @@ pub struct Config {
     pub replication: ReplicationSettings,
     pub broker: BrokerSettings,
     pub catch_up_bytes_per_second: u64,
+    pub reclaim_bytes_per_second: u64,
     pub max_request_bytes: usize,
     pub max_connections: u32,
     pub max_topic_partitions: u32,
@@ -115,6 +116,9 @@ impl Config {
                     .take("max.decompressed.bytes", size(KIB..=MAX_BATCH_BYTES as u64))?
                     .unwrap_or(64 << 20),
             },
+            reclaim_bytes_per_second: given
+                .take("reclaim.bytes.per.second", size(KIB..=1024 * GIB))?
+                .unwrap_or(64 << 20) as u64,
             catch_up_bytes_per_second: given
                 .take("catch.up.bytes.per.second", size(KIB..=1024 * GIB))?
                 .unwrap_or(256 << 20) as u64,

@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use millrace_broker::Broker;
 use millrace_cluster::{Cluster, ClusterSettings, OpenReplica, Replicated};
 use millrace_coordinator::ShardReplica;
-use millrace_partition::{PartitionReplica, Transfers};
+use millrace_partition::{PartitionReplica, Transfers, reclaim};
 use millrace_replication::{Replication, StateMachine};
 use millrace_store::{OsFileSystem, Store};
 use tokio::task::{JoinSet, spawn_blocking};
@@ -98,6 +98,14 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     parts.spawn(async move { match cluster.run(open_replica).await? {} });
     let keeper = broker.clone();
     parts.spawn(async move { match keeper.keep_groups().await? {} });
+    let keeper = broker.clone();
+    parts.spawn(async move { match keeper.keep_topics().await? {} });
+    let reclaiming = reclaim(
+        store.clone(),
+        replication.clone(),
+        config.reclaim_bytes_per_second,
+    );
+    parts.spawn(async move { match reclaiming.await {} });
     tokio::select! {
         biased;
         failure = store.failed() => return Err(failure.into()),

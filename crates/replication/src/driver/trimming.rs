@@ -1,4 +1,4 @@
-//! Keeps a Raft log short, by size and by age. That frees no records: their index points into the journal.
+//! Keeps a Raft log short, by size, by age, and when the store wants a file back. That frees no records: their index points into the journal.
 
 use std::time::{Duration, Instant};
 
@@ -44,7 +44,10 @@ impl Trimming {
         let too_many = exceeds(2)
             .then(|| store.purge_point(replica.id, KEPT_ENTRIES, kept_bytes))
             .flatten();
-        let mut target = too_many.max(self.too_old).min(Some(applied));
+        let mut target = too_many
+            .max(self.too_old)
+            .max(*replica.unwanted.borrow())
+            .min(Some(applied));
         if !exceeds(MAX_HOLD) {
             // This is also what lets a replica that is fetching a snapshot's records finish from the log.
             for (follower, matched) in metrics.replication.iter().flatten() {

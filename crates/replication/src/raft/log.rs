@@ -48,6 +48,7 @@ impl LogStore {
     }
 
     async fn read(&self, indexes: Range<u64>, max_bytes: u64) -> io::Result<Vec<Entry>> {
+        let _pin = self.store.pin();
         let locations = self.store.entries(self.replica, indexes, max_bytes);
         let frames = self.store.read(&locations).await?;
         let entries = frames.into_iter().zip(locations).map(|(frame, location)| {

@@ -13,6 +13,9 @@ const FRAME_HEADER_BYTES: usize = 44;
 const WRITE_MAGIC: [u8; 4] = *b"MRJW";
 const SEAL_FLAG: u32 = 1 << 31;
 
+/// Files from this number on hold frames that were copied forward. They are never replayed.
+pub const FIRST_KEPT_FILE: u32 = 1 << 31;
+
 /// A place in the journal.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Position {
@@ -38,7 +41,10 @@ impl Position {
     }
 
     pub fn path(self, dir: &Path) -> PathBuf {
-        dir.join(format!("{:010}.journal", self.file))
+        dir.join(match self.file.checked_sub(FIRST_KEPT_FILE) {
+            Some(number) => format!("{number:010}.kept"),
+            None => format!("{:010}.journal", self.file),
+        })
     }
 }
 
@@ -72,6 +78,11 @@ pub struct Location {
 }
 
 impl Location {
+    /// The number of its file.
+    pub fn file(self) -> u32 {
+        self.position.file
+    }
+
     /// Appends its twelve bytes.
     pub fn put(self, out: &mut impl BufMut) {
         out.put_u64_le(self.position.into());

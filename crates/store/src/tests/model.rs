@@ -1,4 +1,5 @@
-//! Drives the store and a model through the same random steps, with crashes at any point.
+//! Drives the store and a model through the same random steps, with crashes at any point. Files are reclaimed
+//! all along, so one that went too early shows as a read that fails.
 //!
 //! After a crash the store must hold the keys and purges of some checkpoint no older than the last one confirmed, and
 //! the frames up to some point no earlier than the last one confirmed or that checkpoint.
@@ -10,7 +11,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use fastrand::Rng;
 
-use super::Folder;
+use super::{Folder, point};
 use crate::fs::simulated::SimulatedFileSystem;
 use crate::{Changes, EntryId, Frame, Location, ReplicaId, Space, Store, StoreError, Vote};
 
@@ -113,7 +114,7 @@ impl Run<'_> {
         let first = replica.purged.map_or(0, |purged| purged.index + 1);
         let end = first + replica.entries.len() as u64;
         let term = self.rng.u64(..9);
-        match self.rng.u8(..40) {
+        match self.rng.u8(..46) {
             0..14 => {
                 let (count, max_bytes) = [(1, 50_000), (3, 3000), (150, 9)][self.rng.usize(..3)];
                 for index in end..=end + self.rng.u64(..count) {
@@ -157,13 +158,8 @@ impl Run<'_> {
                 let key = Bytes::from(vec![self.rng.u8(..6)]);
                 let frame =
                     (self.rng.u8(..3) > 0).then(|| Frame::copy(id, end, term, self.bytes(2000)));
-                let mut value = Vec::new();
-                if let Some(frame) = &frame {
-                    self.store.append(frame.clone())?.put(&mut value);
-                }
-                let mut changes = Changes::new(id);
-                changes.set(Space::Offsets, &key, frame.is_some().then(|| value.into()));
-                self.store.commit(changes);
+                let location = frame.clone().map(|it| self.store.append(it)).transpose()?;
+                point(&self.store, id, &key, location).await?;
                 self.record(Step::SetKey(id, key, frame));
             }
             28..34 => {
@@ -172,7 +168,16 @@ impl Run<'_> {
             }
             34..36 => self.store.flush(drop),
             36..39 => self.checkpoint().await?,
+            39..45 => {
+                let (keys, frames): (Vec<_>, _) = replica.keys.into_iter().unzip();
+                for (key, location) in keys.iter().zip(self.store.copy_forward(frames).await?) {
+                    point(&self.store, id, key, Some(location)).await?;
+                }
+            }
             _ => {
+                for key in replica.keys.keys() {
+                    point(&self.store, id, key, None).await?;
+                }
                 self.store.remove(id);
                 self.record(Step::Remove(id));
                 self.live[slot].0 += self.live.len() as u64;
@@ -342,6 +347,18 @@ async fn check(seed: u64, fs: SimulatedFileSystem) -> Result<(), String> {
             ));
         }
         start = found;
+    }
+    for (id, replica) in start {
+        for key in replica.keys.keys() {
+            point(&store, id, key, None).await.map_err(fail)?;
+        }
+        store.remove(id);
+    }
+    store.checkpoint().await.map_err(fail)?;
+    // Only the file that is being written is left, so every hold was counted once through all the crashes.
+    let left = folder.files();
+    if left.len() != 1 {
+        return Err(format!("seed {seed}: {left:?} were not reclaimed"));
     }
     Ok(())
 }

@@ -121,6 +121,7 @@ impl Actor<'_> {
     /// A place that moves is committed, or the next owner would find a later one and skip what lies between.
     async fn find_starts(&mut self, view: &View) -> Result<BTreeMap<Partition, Offset>, Error> {
         let (place, broker) = (self.session.join.start, &self.session.broker);
+        let catalog = broker.cluster.catalog().await?;
         let (mut starts, mut unknown) = (BTreeMap::new(), BTreeMap::new());
         for (
             &partition,
@@ -131,7 +132,14 @@ impl Actor<'_> {
         {
             match (committed, place) {
                 (Some(offset), _) => drop(starts.insert(partition, *offset)),
-                (None, Place::Target(Target::Start)) => drop(starts.insert(partition, 0)),
+                (None, Place::Target(Target::Start)) => {
+                    let topic = catalog
+                        .topic(&named.topic.name)
+                        .filter(|it| it.serial() == partition.topic);
+                    let start =
+                        topic.map_or(0, |topic| broker.known_start(&topic, partition.index));
+                    starts.insert(partition, start);
+                }
                 (None, _) => {
                     let topic = unknown.entry(partition.topic);
                     let (_, indexes) = topic.or_insert((&named.topic, Vec::new()));

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use millrace_record::Offset;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Event, Session};
+use super::{Event, Place, Session};
 use crate::groups::TopicPartition;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Fetched, Target};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
@@ -85,7 +85,14 @@ impl Feeder {
 async fn feed(session: Arc<Session>, partition: TopicPartition, cursor: Arc<Cursor>) {
     let mut told = None;
     loop {
-        let Err(error) = send_records(&session, &partition, &cursor).await;
+        let Err(mut error) = send_records(&session, &partition, &cursor).await;
+        if error.kind == ErrorKind::OffsetOutOfRange {
+            match skip_removed(&session, &partition, &cursor).await {
+                Ok(true) => continue,
+                Ok(false) => {}
+                Err(failure) => error = failure,
+            }
+        }
         if error.kind == ErrorKind::TopicNotFound {
             // The coordinator is about to say that it is lost.
             return;
@@ -102,29 +109,93 @@ async fn feed(session: Arc<Session>, partition: TopicPartition, cursor: Arc<Curs
     }
 }
 
-/// It may be cancelled at any wait: the cursor and the credit change only along with a send.
+/// Moves on to where the member would start, if its place has been removed, and returns whether it has.
+async fn skip_removed(
+    session: &Session,
+    partition: &TopicPartition,
+    cursor: &Cursor,
+) -> Result<bool, Error> {
+    let (
+        TopicPartition {
+            topic,
+            partition: index,
+        },
+        position,
+    ) = (partition, cursor.position.load(Relaxed));
+    let find = async |target| {
+        let found = session
+            .broker
+            .find_offsets(topic, vec![*index], target)
+            .await;
+        found?.remove(0).1.map(|found| found.offset)
+    };
+    let start = find(Target::Start).await?;
+    let next_offset = match session.join.start {
+        _ if position >= start => return Ok(false),
+        Place::Offset(_) | Place::Target(Target::Start) => start,
+        Place::Target(target) => find(target).await?,
+    };
+    let message = format!(
+        "partition {index} of topic {:?}: offset {position} was removed before it was read, so reading goes on from {next_offset}",
+        topic.name
+    );
+    session
+        .tell(Event::Unreadable(
+            partition.clone(),
+            Error::new(ErrorKind::Skipped, message),
+        ))
+        .await;
+    let nothing = Fetched {
+        batches: Vec::new(),
+        records: Vec::new(),
+        next_offset,
+        unsent: session.caller.outflow.hold(0),
+    };
+    send(session, partition, cursor, async { Ok(nothing) })
+        .await
+        .map(|()| true)
+}
+
 async fn send_records(
     session: &Session,
     partition: &TopicPartition,
     cursor: &Cursor,
 ) -> Result<Infallible, Error> {
     let (topic, position) = (&partition.topic, cursor.position.load(Relaxed));
-    let reader = session.broker.reader(topic, partition.partition, position);
-    let (mut reader, mut lease) = (reader.await?, session.lease.subscribe());
+    let mut reader = session
+        .broker
+        .reader(topic, partition.partition, position)
+        .await?;
     loop {
         reader.ready(Duration::MAX).await?;
-        let credit = session.credit.acquire().await;
-        let credit = credit.expect("the semaphore is never closed");
-        let fetched = reader.read(session.join.portion, &session.caller.outflow);
-        let fetched = fetched.await?;
-        drop(lease.wait_for(|&until| until > Instant::now()).await);
-        let queued = session.places.clone().acquire_owned().await;
-        let (Ok(queued), Ok(place)) = (queued, session.events.reserve().await) else {
-            return std::future::pending().await;
-        };
-        credit.forget();
-        cursor.position.store(fetched.next_offset, Relaxed);
-        cursor.reached.fetch_max(fetched.next_offset, Relaxed);
-        place.send(Event::Records(partition.clone(), fetched, queued));
+        let read = reader.read(session.join.portion, &session.caller.outflow);
+        send(session, partition, cursor, read).await?;
     }
+}
+
+/// Reads once there is credit. It may be cancelled at any wait: the cursor and the credit change only along with a send.
+async fn send(
+    session: &Session,
+    partition: &TopicPartition,
+    cursor: &Cursor,
+    read: impl Future<Output = Result<Fetched, Error>>,
+) -> Result<(), Error> {
+    let credit = session.credit.acquire().await;
+    let (credit, fetched) = (credit.expect("the semaphore is never closed"), read.await?);
+    drop(
+        session
+            .lease
+            .subscribe()
+            .wait_for(|&until| until > Instant::now())
+            .await,
+    );
+    let queued = session.places.clone().acquire_owned().await;
+    let (Ok(queued), Ok(place)) = (queued, session.events.reserve().await) else {
+        return std::future::pending().await;
+    };
+    credit.forget();
+    cursor.position.store(fetched.next_offset, Relaxed);
+    cursor.reached.fetch_max(fetched.next_offset, Relaxed);
+    place.send(Event::Records(partition.clone(), fetched, queued));
+    Ok(())
 }

@@ -1,0 +1,163 @@
+use std::time::Duration;
+
+use millrace_record::NodeId;
+use millrace_store::{Frame, OsFileSystem, StoreSettings};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+const ID: ReplicaId = ReplicaId(1);
+const FILE_BYTES: usize = 4096;
+
+/// An index, and the rows that it should have. Each frame names its row's base offset.
+struct Subject {
+    store: Arc<Store>,
+    index: Index,
+    rows: Vec<Row>,
+    floor: Offset,
+}
+
+impl Subject {
+    fn end(&self) -> Offset {
+        self.rows.last().map_or(0, Row::end).max(self.floor)
+    }
+
+    /// Adds rows, along with a few that it has had before.
+    fn add(&mut self, batches: &[(u32, i64)]) {
+        let repeated = self.rows.len().saturating_sub(3);
+        for &(last_offset_delta, jitter) in batches {
+            let base_offset = self.end();
+            let frame = Frame::copy(ID, base_offset, 1, vec![0; 56].into());
+            self.rows.push(Row {
+                base_offset,
+                last_offset_delta,
+                max_timestamp: base_offset as i64 / 2 + jitter,
+                time_ms: 0,
+                location: self.store.append(frame).unwrap(),
+            });
+        }
+        self.index.extend(self.rows[repeated..].iter().copied());
+    }
+
+    /// Copies forward all that the marks lead to in a file, or only the first few rows of each.
+    async fn empty(&mut self, file: u32, is_whole: bool) {
+        for (_, mut offset) in self.store.marks(file).await.unwrap() {
+            while let rows = self.index.rows_in(file, offset, 700).await.unwrap()
+                && !rows.is_empty()
+            {
+                let locations: Vec<_> = rows.iter().map(|row| row.location).collect();
+                let frames = self.store.read(&locations).await.unwrap();
+                let copies = self.store.copy_forward(frames).await.unwrap();
+                offset = if is_whole {
+                    rows[rows.len() - 1].end()
+                } else {
+                    Offset::MAX - 1
+                };
+                let moves: Vec<_> = rows.into_iter().zip(copies).collect();
+                self.index.relocate(&moves).await.unwrap();
+                for (old, copy) in moves {
+                    self.rows
+                        .iter_mut()
+                        .find(|row| **row == old)
+                        .unwrap()
+                        .location = copy;
+                }
+            }
+        }
+        assert!(!is_whole || self.live().iter().all(|row| row.location.file() != file));
+    }
+
+    fn live(&self) -> &[Row] {
+        &self.rows[self.rows.partition_point(|row| row.end() <= self.floor)..]
+    }
+
+    async fn check(&self) {
+        let (index, live, end) = (&self.index, self.live(), self.end());
+        assert_eq!(
+            (index.floor(), index.end(), index.bytes()),
+            (self.floor, end, 100 * live.len() as u64)
+        );
+        for (n, row) in live.iter().enumerate() {
+            let found = index.rows(row.end() - 1, end, 350).await.unwrap();
+            assert!((1..=3).contains(&found.len()) && live[n..].starts_with(&found));
+            assert_eq!(
+                index.rows(row.base_offset, row.end(), 350).await.unwrap(),
+                [*row]
+            );
+            assert_eq!(
+                self.store.read(&[row.location]).await.unwrap()[0].index,
+                row.base_offset
+            );
+        }
+        for timestamp in (-250..900).step_by(13).chain([i64::MIN, i64::MAX]) {
+            let expected = live
+                .iter()
+                .copied()
+                .find(|row| row.max_timestamp >= timestamp);
+            assert_eq!(index.first_reaching(timestamp, 0).await.unwrap(), expected);
+        }
+        let latest = live.iter().map(|row| row.max_timestamp).max();
+        assert_eq!(index.latest().await.unwrap(), latest.unwrap_or(i64::MIN));
+    }
+}
+
+async fn run(steps: Vec<(Vec<(u32, i64)>, u8, usize)>) {
+    let dir = tempfile::tempdir().unwrap();
+    let settings = StoreSettings {
+        journal_file_bytes: FILE_BYTES,
+        cache_bytes: 0,
+        checkpoint_interval: Duration::from_secs(3600),
+        ..StoreSettings::default()
+    };
+    let store = Store::open(Arc::new(OsFileSystem), dir.path(), NodeId(1), settings).unwrap();
+    let index = Index::open(store.clone(), ID).await.unwrap();
+    let mut subject = Subject {
+        store: store.clone(),
+        index,
+        rows: Vec::new(),
+        floor: 0,
+    };
+    for (batches, step, choice) in steps {
+        subject.add(&batches);
+        match (
+            step,
+            subject.live().get(choice % subject.live().len().max(1)),
+        ) {
+            (0, _) => store.checkpoint().await.unwrap(),
+            (1, _) => subject.index = Index::open(store.clone(), ID).await.unwrap(),
+            (2, _) => {
+                subject.floor = (subject.floor + choice as u64).min(subject.end() + 5);
+                subject.index.trim(subject.floor).await.unwrap();
+            }
+            (3 | 4, Some(row)) => subject.empty(row.location.file(), step == 3).await,
+            _ => {}
+        }
+    }
+    store.checkpoint().await.unwrap();
+    store.checkpoint().await.unwrap();
+    subject.check().await;
+
+    subject.index.trim(Offset::MAX).await.unwrap();
+    store.checkpoint().await.unwrap();
+    // One for fresh writes, and one for copies.
+    assert!(
+        std::fs::read_dir(dir.path().join("journal"))
+            .unwrap()
+            .count()
+            <= 2
+    );
+    assert!(store.scan(ID, Space::Offsets, &[], 9).await.unwrap().len() <= 1);
+    assert!(store.scan(ID, Space::Times, &[], 9).await.unwrap().len() <= 1);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 40, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn every_offset_and_time_is_found_through_repeats_trims_moves_checkpoints_and_reopening(
+        steps in prop::collection::vec((prop::collection::vec((0..4u32, -200..200i64), 0..80), 0..5u8, 0..400usize), 0..16),
+    ) {
+        tokio::runtime::Runtime::new().unwrap().block_on(run(steps));
+    }
+}

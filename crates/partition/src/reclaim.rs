@@ -1,0 +1,139 @@
+//! Empties the journal files that are mostly dead, so that the store can remove them.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use millrace_replication::Replication;
+use millrace_store::{Frame, SparseFile, Store, StoreError};
+
+use crate::PartitionReplica;
+use crate::index::Row;
+
+const TICK: Duration = Duration::from_millis(250);
+/// A file that is still losing batches may soon have none left, so it is emptied only after it has lost none for this
+/// long, or once no more than one part in `NEARLY_DEAD` is live.
+const SETTLING: Duration = Duration::from_secs(5);
+const NEARLY_DEAD: u64 = 32;
+/// How long a file that could not be emptied is left alone.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(60);
+/// What is copied with one sync.
+const STEP_BYTES: usize = 4 << 20;
+
+/// Batches on their way out of a file.
+#[derive(Default)]
+struct Load {
+    rows: Vec<(Arc<PartitionReplica>, Vec<Row>)>,
+    frames: Vec<Frame>,
+    bytes: usize,
+}
+
+struct Reclaimer {
+    store: Arc<Store>,
+    replication: Arc<Replication>,
+    bytes_per_second: u64,
+}
+
+/// Runs for as long as the node does, and copies no more than `bytes_per_second`.
+pub async fn reclaim(
+    store: Arc<Store>,
+    replication: Arc<Replication>,
+    bytes_per_second: u64,
+) -> Infallible {
+    let reclaimer = Reclaimer {
+        store,
+        replication,
+        bytes_per_second,
+    };
+    // Each file as it was last seen, and when it is to be emptied if it stays so.
+    let mut seen = HashMap::<u32, (SparseFile, Instant)>::new();
+    loop {
+        tokio::time::sleep(TICK).await;
+        let earlier = std::mem::take(&mut seen);
+        for file in reclaimer.store.sparse_files() {
+            let patience = if file.held_bytes * NEARLY_DEAD > file.bytes {
+                SETTLING
+            } else {
+                Duration::ZERO
+            };
+            let unchanged = earlier.get(&file.number).filter(|(was, _)| *was == file);
+            let mut due = unchanged.map_or_else(|| Instant::now() + patience, |&(_, due)| due);
+            if due <= Instant::now() {
+                let emptied = reclaimer.empty(file).await;
+                due = Instant::now()
+                    + if emptied.is_ok() {
+                        SETTLING
+                    } else {
+                        PAUSE_AFTER_FAILURE
+                    };
+                if let Err(error) = emptied {
+                    tracing::warn!("a journal file cannot be reclaimed: {error}");
+                }
+            }
+            seen.insert(file.number, (file, due));
+        }
+    }
+}
+
+impl Reclaimer {
+    async fn empty(&self, file: SparseFile) -> Result<(), StoreError> {
+        for (replica, last) in self.store.entries_in(file.number) {
+            self.replication.shorten(replica, last);
+        }
+        if file.held_bytes == 0 {
+            return Ok(());
+        }
+        let mut load = Load::default();
+        for (id, mut offset) in self.store.marks(file.number).await? {
+            let Some(replica) = self.replication.machine_of::<PartitionReplica>(id) else {
+                continue;
+            };
+            // Several marks can lead to the same rows, once those before them have been removed.
+            let taken = load.rows.last().filter(|(last, _)| last.id == id);
+            offset = offset.max(taken.and_then(|(_, rows)| rows.last()).map_or(0, Row::end));
+            loop {
+                let pin = self.store.pin();
+                let rows = replica
+                    .index
+                    .rows_in(file.number, offset, STEP_BYTES)
+                    .await?;
+                let Some(last) = rows.last() else {
+                    break;
+                };
+                let locations: Vec<_> = rows.iter().map(|row| row.location).collect();
+                load.frames.extend(self.store.read(&locations).await?);
+                drop(pin);
+                offset = last.end();
+                load.bytes += rows.iter().map(Row::bytes).sum::<u64>() as usize;
+                load.rows.push((replica.clone(), rows));
+                if load.bytes >= STEP_BYTES {
+                    self.carry(std::mem::take(&mut load)).await?;
+                }
+            }
+        }
+        self.carry(load).await
+    }
+
+    async fn carry(
+        &self,
+        Load {
+            rows,
+            frames,
+            bytes,
+        }: Load,
+    ) -> Result<(), StoreError> {
+        if frames.is_empty() {
+            return Ok(());
+        }
+        let paid =
+            Instant::now() + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
+        let mut copies = self.store.copy_forward(frames).await?.into_iter();
+        for (replica, rows) in rows {
+            let moves: Vec<_> = rows.into_iter().zip(&mut copies).collect();
+            replica.index.relocate(&moves).await?;
+        }
+        tokio::time::sleep_until(paid.into()).await;
+        Ok(())
+    }
+}

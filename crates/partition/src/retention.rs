@@ -1,0 +1,54 @@
+//! Which records a replica no longer needs.
+
+use std::time::Duration;
+
+use millrace_record::{Offset, now_ms};
+use millrace_store::StoreError;
+
+use crate::PartitionReplica;
+use crate::index::Row;
+
+impl PartitionReplica {
+    /// The size of its batches in the journal.
+    pub fn bytes(&self) -> u64 {
+        self.index.bytes()
+    }
+
+    /// Lets go of the batches before the partition's start, so that their space can be reclaimed.
+    pub async fn shed(&self) -> Result<(), StoreError> {
+        let start = self.summary.borrow().start_offset;
+        self.index.trim(start).await
+    }
+
+    /// Where the partition should start, if that is later than now.
+    ///
+    /// A batch goes once it has been stored for `max_age`, or once those after it come to `max_bytes` without it.
+    pub async fn due(
+        &self,
+        max_age: Option<Duration>,
+        max_bytes: Option<u64>,
+    ) -> Result<Option<Offset>, StoreError> {
+        self.shed().await?;
+        let (floor, end, mut bytes) = (
+            self.index.floor(),
+            self.summary.borrow().end_offset,
+            self.bytes(),
+        );
+        let oldest_kept = max_age.map_or(i64::MIN, |age| {
+            now_ms().saturating_sub_unsigned(age.as_millis() as u64)
+        });
+        let is_young = matches!(*self.oldest.lock(), Some((at, time_ms)) if at == floor && time_ms >= oldest_kept);
+        if floor >= end || is_young && max_bytes.is_none_or(|max| bytes <= max) {
+            return Ok(None);
+        }
+        let stays = |row: &Row| {
+            bytes = bytes.saturating_sub(row.bytes());
+            row.base_offset >= end
+                || row.time_ms >= oldest_kept && max_bytes.is_none_or(|max| bytes < max)
+        };
+        let first = self.index.find(floor, stays).await?;
+        let start = first.map_or(end, |row| row.base_offset.clamp(floor, end));
+        *self.oldest.lock() = first.map(|row| (start, row.time_ms));
+        Ok((start > floor).then_some(start))
+    }
+}

@@ -1,0 +1,73 @@
+//! What keeps a file, one reason at a time.
+
+use super::*;
+use crate::{EntryId, Frame};
+
+const ID: ReplicaId = ReplicaId(1);
+
+fn frame(bytes: usize) -> Frame {
+    Frame::copy(ID, 0, 1, vec![7; bytes].into())
+}
+
+/// Fills the file that is being written, and returns whether the first is still there once all is settled.
+async fn first_file_stays(folder: &Folder, store: &Store) -> bool {
+    for _ in 0..3 {
+        store.append(frame(40_000)).unwrap();
+        store.checkpoint().await.unwrap();
+    }
+    folder.files()[0] == "0000000001.journal"
+}
+
+#[tokio::test]
+async fn a_key_keeps_a_file_until_its_frame_is_copied_forward_and_its_readers_are_done() {
+    let folder = Folder::on(SimulatedFileSystem::default());
+    let store = folder.open().unwrap();
+    let location = store.append(frame(100)).unwrap();
+    point(&store, ID, &[9], Some(location)).await.unwrap();
+    assert!(first_file_stays(&folder, &store).await);
+    let sparse = store.sparse_files()[0];
+    assert_eq!(
+        (sparse.number, sparse.held_bytes),
+        (1, location.length.into())
+    );
+    assert_eq!(store.marks(1).await.unwrap(), [(ID, 9)]);
+
+    let (reader, copy) = (
+        store.pin(),
+        store.copy_forward(vec![frame(100)]).await.unwrap(),
+    );
+    point(&store, ID, &[9], Some(copy[0])).await.unwrap();
+    assert!(first_file_stays(&folder, &store).await);
+    assert_eq!(store.read(&[location]).await.unwrap(), [frame(100)]);
+    drop(reader);
+    assert!(!first_file_stays(&folder, &store).await);
+    assert_eq!(store.marks(1).await.unwrap(), []);
+    assert_eq!(store.read(&copy).await.unwrap(), [frame(100)]);
+}
+
+#[tokio::test]
+async fn a_raft_log_keeps_a_file_until_it_is_purged() {
+    let folder = Folder::on(SimulatedFileSystem::default());
+    let (store, entry) = (folder.open().unwrap(), EntryId { term: 1, index: 4 });
+    store
+        .append(Frame::entry(ID, entry, "head".into(), "payload".into()))
+        .unwrap();
+    assert!(first_file_stays(&folder, &store).await);
+    assert_eq!(
+        (store.entries_in(1), store.entries_in(2)),
+        (vec![(ID, 4)], vec![])
+    );
+    store.commit_and_purge(Changes::new(ID), entry);
+    assert!(!first_file_stays(&folder, &store).await);
+}
+
+#[tokio::test]
+async fn a_frame_that_was_appended_under_a_pin_can_be_held_however_late() {
+    let folder = Folder::on(SimulatedFileSystem::default());
+    let store = folder.open().unwrap();
+    let (writer, location) = (store.pin(), store.append(frame(100)).unwrap());
+    assert!(first_file_stays(&folder, &store).await);
+    point(&store, ID, &[9], Some(location)).await.unwrap();
+    drop(writer);
+    assert!(first_file_stays(&folder, &store).await);
+}

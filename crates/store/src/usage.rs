@@ -1,0 +1,157 @@
+//! Which files are still needed, and by how much.
+//!
+//! A file goes when no key holds a frame in it, no Raft log has an entry in it, replay starts after it, and whoever
+//! might have learned of a location in it has finished. A checkpoint says so first, and only then is it removed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Weak};
+
+use bytes::{Buf, Bytes};
+
+use crate::journal::{FIRST_KEPT_FILE, Position};
+use crate::keys::{ChangeMap, full_key};
+use crate::{Location, ReplicaId, Space};
+
+/// Keeps on disk every frame that is live now or is appended later, until it is dropped.
+#[must_use]
+pub struct Pin {
+    _generation: Arc<()>,
+}
+
+/// A finished file that is less than half live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SparseFile {
+    /// Its number.
+    pub number: u32,
+    /// Its size.
+    pub bytes: u64,
+    /// The size of the frames that keys hold in it.
+    pub held_bytes: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct FileUse {
+    /// How far it is synced.
+    end: u32,
+    held_bytes: u64,
+}
+
+#[derive(Default)]
+pub struct Usage {
+    files: BTreeMap<u32, FileUse>,
+    changed: BTreeSet<u32>,
+    /// The file in which the last synced checkpoint starts replay.
+    pub replay_file: u32,
+    /// The file that frames are being copied forward into.
+    pub open_kept_file: Option<u32>,
+    pins: Arc<()>,
+    /// Files that were found dead, and the pins from before that.
+    doomed: BTreeSet<u32>,
+    earlier_pins: Weak<()>,
+}
+
+pub fn file_key(number: u32) -> Bytes {
+    full_key(ReplicaId::NODE, Space::Log, &number.to_be_bytes())
+}
+
+impl Usage {
+    /// Takes in the value of a file's key, and returns the file's end.
+    pub fn load(&mut self, mut value: Bytes) -> Option<Position> {
+        let (end, held_bytes) = (
+            Position::from(value.try_get_u64_le().ok()?),
+            value.try_get_u64_le().ok()?,
+        );
+        self.files.insert(
+            end.file,
+            FileUse {
+                end: end.offset,
+                held_bytes,
+            },
+        );
+        Some(end)
+    }
+
+    pub fn knows(&self, file: u32) -> bool {
+        self.files.contains_key(&file)
+    }
+
+    /// Notes how far files are synced, or will be before the next checkpoint is.
+    pub fn reach(&mut self, ends: &[Position]) {
+        ends.iter()
+            .for_each(|end| self.change(end.file).end = end.offset);
+    }
+
+    pub fn hold(&mut self, location: Location) {
+        self.doomed.remove(&location.file());
+        self.change(location.file()).held_bytes += u64::from(location.length);
+    }
+
+    pub fn release(&mut self, location: Location) {
+        let held = &mut self.change(location.file()).held_bytes;
+        *held = held.checked_sub(location.length.into()).unwrap_or_else(|| {
+            tracing::error!(
+                "file {} was released more than it was held, and will be kept",
+                location.file()
+            );
+            u64::MAX / 4
+        });
+    }
+
+    pub fn pin(&self) -> Pin {
+        Pin {
+            _generation: self.pins.clone(),
+        }
+    }
+
+    pub fn sparse(&self) -> impl Iterator<Item = SparseFile> {
+        let is_finished = |number| match number {
+            FIRST_KEPT_FILE.. => Some(number) != self.open_kept_file,
+            _ => number < self.replay_file,
+        };
+        let files = self.files.iter().map(|(&number, file)| SparseFile {
+            number,
+            bytes: file.end.into(),
+            held_bytes: file.held_bytes,
+        });
+        files.filter(move |file| is_finished(file.number) && file.held_bytes * 2 < file.bytes)
+    }
+
+    /// Adds the keys that have changed, and returns the files that they no longer name.
+    pub fn save(
+        &mut self,
+        logged: impl FnOnce() -> BTreeSet<u32>,
+        changes: &mut ChangeMap,
+    ) -> BTreeSet<u32> {
+        if self.doomed.is_empty() && self.earlier_pins.strong_count() == 0 {
+            let unheld = self.sparse().filter(|file| file.held_bytes == 0);
+            let unheld: BTreeSet<_> = unheld.map(|file| file.number).collect();
+            if !unheld.is_empty() {
+                self.doomed = &unheld - &logged();
+                self.earlier_pins = Arc::downgrade(&std::mem::take(&mut self.pins));
+            }
+        }
+        let dead = match self.earlier_pins.strong_count() {
+            0 => std::mem::take(&mut self.doomed),
+            _ => BTreeSet::new(),
+        };
+        self.files.retain(|number, _| !dead.contains(number));
+        for &file in std::mem::take(&mut self.changed).union(&dead) {
+            let value = self.files.get(&file).map(|used| {
+                let end = u64::from(Position {
+                    file,
+                    offset: used.end,
+                });
+                [end.to_le_bytes(), used.held_bytes.to_le_bytes()]
+                    .concat()
+                    .into()
+            });
+            changes.insert(file_key(file), value);
+        }
+        dead
+    }
+
+    fn change(&mut self, file: u32) -> &mut FileUse {
+        self.changed.insert(file);
+        self.files.entry(file).or_default()
+    }
+}
