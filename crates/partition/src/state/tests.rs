@@ -41,6 +41,19 @@ impl State {
 }
 
 #[test]
+fn a_trim_only_moves_the_start_forward_and_forgets_the_terms_before_it() {
+    let mut state = State::default();
+    for n in 0..3 {
+        state.send(BY_RECORD, (1, 0, n * 10), 10);
+    }
+    assert_eq!(state.trim(31), Outcome::Beyond(30));
+    assert_eq!([15, 5].map(|before| state.trim(before)), [Outcome::StartOffset(15); 2]);
+    assert_eq!(state.terms, [(2, 10), (3, 20)].into());
+    assert_eq!((state.term_end(1).end_offset, state.term_end(2).end_offset), (10, 20));
+    assert_eq!(state.send(BY_RECORD, (1, 0, 0), 10), BaseOffset(0));
+}
+
+#[test]
 fn a_repeat_gets_its_first_offset_until_five_more_batches_are_stored() {
     let mut state = State::default();
     for n in 0..5 {
@@ -119,7 +132,7 @@ proptest! {
                 BaseOffset(offset) => prop_assert_eq!(stored.get(&sequence), Some(&offset)),
                 OutOfOrder(_) => prop_assert!(sequence != next && !stored.contains_key(&sequence)),
                 Stale(_) => prop_assert!(stored.range(sequence + 1..).count() >= 5),
-                Fenced(_) => prop_assert!(false, "the epoch never changed"),
+                other => prop_assert!(false, "an append in one epoch got {other:?}"),
             }
         }
         prop_assert_eq!(state.summary.end_offset, stored.iter().map(|stored| stored.len() as u64).sum::<u64>());
