@@ -113,7 +113,8 @@ impl Usage {
             bytes: file.end.into(),
             held_bytes: file.held_bytes,
         });
-        files.filter(move |file| is_finished(file.number) && file.held_bytes * 2 < file.bytes)
+        files
+            .filter(move |file| is_finished(file.number) && file.held_bytes * 2 < file.bytes.max(1))
     }
 
     /// Adds the keys that have changed, and returns the files that they no longer name.

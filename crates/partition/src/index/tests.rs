@@ -8,7 +8,7 @@ use proptest::test_runner::RngSeed;
 use super::*;
 
 const ID: ReplicaId = ReplicaId(1);
-const FILE_BYTES: usize = 4096;
+const FILE_BYTES: usize = 12 << 10;
 
 /// An index, and the rows that it should have. Each frame names its row's base offset.
 struct Subject {
@@ -140,7 +140,7 @@ async fn run(steps: Vec<(Vec<(u32, i64)>, u8, usize)>) {
 
     subject.index.trim(Offset::MAX).await.unwrap();
     store.checkpoint().await.unwrap();
-    // One for fresh writes, and one for copies.
+    // The one that replay starts in, perhaps one that was begun since, and one for copies.
     assert!(
         std::fs::read_dir(dir.path().join("journal"))
             .unwrap()

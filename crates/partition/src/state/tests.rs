@@ -47,9 +47,15 @@ fn a_trim_only_moves_the_start_forward_and_forgets_the_terms_before_it() {
         state.send(BY_RECORD, (1, 0, n * 10), 10);
     }
     assert_eq!(state.trim(31), Outcome::Beyond(30));
-    assert_eq!([15, 5].map(|before| state.trim(before)), [Outcome::StartOffset(15); 2]);
+    assert_eq!(
+        [15, 5].map(|before| state.trim(before)),
+        [Outcome::StartOffset(15); 2]
+    );
     assert_eq!(state.terms, [(2, 10), (3, 20)].into());
-    assert_eq!((state.term_end(1).end_offset, state.term_end(2).end_offset), (10, 20));
+    assert_eq!(
+        (state.term_end(1).end_offset, state.term_end(2).end_offset),
+        (10, 20)
+    );
     assert_eq!(state.send(BY_RECORD, (1, 0, 0), 10), BaseOffset(0));
 }
 

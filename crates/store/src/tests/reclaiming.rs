@@ -15,7 +15,7 @@ async fn first_file_stays(folder: &Folder, store: &Store) -> bool {
         store.append(frame(40_000)).unwrap();
         store.checkpoint().await.unwrap();
     }
-    folder.files()[0] == "0000000001.journal"
+    folder.files().contains(&"0000000001.journal".into())
 }
 
 #[tokio::test]
