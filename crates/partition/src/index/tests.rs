@@ -49,6 +49,10 @@ impl Subject {
                 let locations: Vec<_> = rows.iter().map(|row| row.location).collect();
                 let frames = self.store.read(&locations).await.unwrap();
                 let copies = self.store.copy_forward(frames).await.unwrap();
+                // The file that copies go into is never emptied.
+                if copies[0].file() == file {
+                    return;
+                }
                 offset = if is_whole {
                     rows[rows.len() - 1].end()
                 } else {
@@ -102,7 +106,10 @@ impl Subject {
     }
 }
 
-async fn run(steps: Vec<(Vec<(u32, i64)>, u8, usize)>) {
+/// Batches to add, what to do then, and a choice for it.
+type Step = (Vec<(u32, i64)>, u8, usize);
+
+async fn run(steps: Vec<Step>) {
     let dir = tempfile::tempdir().unwrap();
     let settings = StoreSettings {
         journal_file_bytes: FILE_BYTES,
@@ -140,13 +147,12 @@ async fn run(steps: Vec<(Vec<(u32, i64)>, u8, usize)>) {
 
     subject.index.trim(Offset::MAX).await.unwrap();
     store.checkpoint().await.unwrap();
+    // Files are let go of by the checkpoint after the one that moved replay past them.
+    store.checkpoint().await.unwrap();
+    let files = std::fs::read_dir(dir.path().join("journal")).unwrap();
+    let files: Vec<_> = files.map(|file| file.unwrap().file_name()).collect();
     // The one that replay starts in, perhaps one that was begun since, and one for copies.
-    assert!(
-        std::fs::read_dir(dir.path().join("journal"))
-            .unwrap()
-            .count()
-            <= 2
-    );
+    assert!(files.len() <= 3, "{files:?}");
     assert!(store.scan(ID, Space::Offsets, &[], 9).await.unwrap().len() <= 1);
     assert!(store.scan(ID, Space::Times, &[], 9).await.unwrap().len() <= 1);
 }
