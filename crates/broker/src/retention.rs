@@ -15,8 +15,8 @@ use crate::{Broker, Error, ErrorKind, Topic, TopicName};
 /// How often a topic is looked at if it has a size limit or keeps records for less than `BRIEF`.
 const TICK: Duration = Duration::from_millis(500);
 const BRIEF: Duration = Duration::from_secs(60);
-/// The others are looked at every so many ticks.
-const SLOW_TICKS: u64 = 20;
+/// How often the others are.
+const SLOW_TICK: Duration = Duration::from_secs(10);
 
 impl Broker {
     /// Removes a partition's records before an offset, and returns the first offset left.
@@ -33,7 +33,7 @@ impl Broker {
                 let (kind, message) = match self.partition(plan).trim(before).await {
                     Ok((start, index)) => {
                         // Or a follower could still serve them after the answer.
-                        self.cluster.replication().spread(plan.id, index).await;
+                        self.cluster.replication().spread(plan, index).await;
                         return Ok(start);
                     }
                     Err(TrimError::Group(GroupError::Unavailable)) => {
@@ -68,10 +68,13 @@ impl Broker {
         self.cluster.joined().await;
         let (catalog, mut ticks) = (self.cluster.catalog().await?, interval(TICK));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
-        let (mut tick, mut version, mut topics) = (0, None, Vec::new());
+        let (mut last_slow, mut version, mut topics) = (Instant::now(), None, Vec::new());
         loop {
             ticks.tick().await;
-            tick += 1;
+            let is_slow = last_slow.elapsed() >= SLOW_TICK;
+            if is_slow {
+                last_slow = Instant::now();
+            }
             if version.replace(catalog.version()) != version {
                 let with_pace = catalog.topics().into_iter().map(|topic| {
                     let (age, bytes) = topic.retention();
@@ -79,9 +82,7 @@ impl Broker {
                 });
                 topics = with_pace.collect();
             }
-            let due = topics
-                .iter()
-                .filter(|(is_fast, _)| *is_fast || tick % SLOW_TICKS == 0);
+            let due = topics.iter().filter(|(is_fast, _)| *is_fast || is_slow);
             let due: Vec<_> = due.map(|(_, topic)| self.retain(topic)).collect();
             stream::iter(due)
                 .buffer_unordered(CONCURRENT_PARTITIONS)
@@ -106,6 +107,12 @@ impl Broker {
                 true => replica.due(age, bytes).await,
                 false => replica.shed().await.map(|()| None),
             };
+            let due = due.inspect_err(|error| {
+                tracing::warn!(
+                    "the retention of topic {:?} is held up: {error}",
+                    topic.name
+                )
+            });
             if let Ok(Some(start)) = due {
                 let partition = self.partition(plan);
                 trims.push(async move { drop(partition.trim(start).await) });

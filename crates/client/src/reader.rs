@@ -42,11 +42,7 @@ impl Reader {
         routes.check_partition(partition)?;
         let position =
             offsets::find(client, &routes.topic, vec![partition], start).await?[0].offset;
-        let start = if start == StartAt::Start {
-            start
-        } else {
-            StartAt::Offset(position)
-        };
+        let start = (StartAt::Offset(position), start == StartAt::Start);
         Ok(Self {
             chunks: Feed::chunks(client, &watch, partition, start, MOST_CREDIT_BYTES),
             chunk: Chunk::default(),
@@ -143,7 +139,13 @@ impl TopicReader {
         let share = TOPIC_CREDIT_BYTES / u64::from(self.partition_count);
         let credit_bytes = share.clamp(LEAST_CREDIT_BYTES, MOST_CREDIT_BYTES);
         for (partition, start) in (first..).zip(starts) {
-            let chunks = Feed::chunks(&self.client, &self.watch, partition, start, credit_bytes);
+            let chunks = Feed::chunks(
+                &self.client,
+                &self.watch,
+                partition,
+                (start, start == StartAt::Start),
+                credit_bytes,
+            );
             self.chunks.push(chunks);
         }
     }

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use millrace_record::TopicId;
 use millrace_replication::GroupPlan;
 
-use crate::machine::GROUP;
 use crate::placement::{Candidate, Load, place};
 use crate::settings::{read_settings, setting_name};
 use crate::state::State;
@@ -171,7 +170,9 @@ impl Cluster {
     /// Commits a command, and lets every live node apply it.
     async fn change(&self, command: Kind) -> Result<Refusal, ClusterError> {
         let (outcome, index) = self.propose(command).await?;
-        self.replication.spread(GROUP, index).await;
+        if let Some(metadata) = self.metadata.get() {
+            self.replication.spread(&metadata.plan, index).await;
+        }
         Ok(outcome.refusal())
     }
 

@@ -41,13 +41,16 @@ impl PartitionReplica {
         if floor >= end || is_young && max_bytes.is_none_or(|max| bytes <= max) {
             return Ok(None);
         }
+        // Only what has been seen to be due goes, so an index that has lost rows removes nothing beyond them.
+        let mut start = floor;
         let stays = |row: &Row| {
             bytes = bytes.saturating_sub(row.bytes());
-            row.base_offset >= end
-                || row.time_ms >= oldest_kept && max_bytes.is_none_or(|max| bytes < max)
+            let is_due = row.time_ms < oldest_kept || max_bytes.is_some_and(|max| bytes >= max);
+            let goes = is_due && row.base_offset <= start && row.end() <= end;
+            start = if goes { row.end() } else { start };
+            !goes
         };
         let first = self.index.find(floor, stays).await?;
-        let start = first.map_or(end, |row| row.base_offset.clamp(floor, end));
         *self.oldest.lock() = first.map(|row| (start, row.time_ms));
         Ok((start > floor).then_some(start))
     }

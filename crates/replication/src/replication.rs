@@ -294,12 +294,10 @@ impl Replication {
             .map(drop)
     }
 
-    /// Gives each live replica of a Raft group that this node is in a few seconds to apply `index`.
-    pub async fn spread(&self, group: GroupId, index: u64) {
-        let Some(local) = self.local(group) else {
-            return;
-        };
-        let requests = local.plan.members.iter().map(|&member| {
+    /// Gives each live replica of a Raft group a few seconds to apply `index`.
+    pub async fn spread(&self, plan: &GroupPlan, index: u64) {
+        let local = async { self.local(plan.id)?.await_index(index).await.ok() };
+        let requests = plan.members.iter().map(|&member| {
             self.peers
                 .send(member, LaneKind::Calls, request::Body::AwaitIndex(index))
         });
@@ -308,7 +306,7 @@ impl Replication {
                 .flatten()
                 .map(|reply| peers::answer(reply, READ_TIMEOUT)),
         );
-        drop(tokio::join!(local.await_index(index), others));
+        drop(tokio::join!(local, others));
     }
 
     async fn ask(

@@ -87,7 +87,7 @@ impl Feed {
         client: &Client,
         watch: &RouteWatch,
         partition: u32,
-        position: StartAt,
+        (position, follows_start): (StartAt, bool),
         credit_bytes: u64,
     ) -> BoxStream<'static, Result<Chunk, Error>> {
         let feed = Self {
@@ -95,7 +95,7 @@ impl Feed {
             watch: watch.clone(),
             partition,
             position,
-            follows_start: position == StartAt::Start,
+            follows_start,
             credit_bytes,
             leader: None,
             subscription: None,

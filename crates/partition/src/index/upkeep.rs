@@ -22,11 +22,13 @@ impl Index {
         while let from = self.floor()
             && from < floor
         {
+            let end = self.end();
             let stored = self.rows(from, floor, usize::MAX).await?;
             let (tail, mut changes) = (&mut *self.tail.lock(), Changes::new(self.replica));
             // Rows may have been added to the tail meanwhile.
             let (rows, step) = match stored.last() {
                 Some(last) if !tail.covers(from) => (stored.clone(), last.end().min(floor)),
+                None if !tail.covers(from) && tail.end() != end => continue,
                 _ => (
                     pick(tail.rows.iter().copied(), from, floor, usize::MAX),
                     floor,

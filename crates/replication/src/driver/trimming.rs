@@ -60,6 +60,8 @@ impl Trimming {
                 }
             }
         }
+        // A follower that never gets there must not keep whole files for the sake of a few entries in each.
+        target = target.max(self.too_old.min(*replica.unwanted.borrow()));
         let Some(target) =
             target.filter(|&target| Some(target) > log.purged.map(|purged| purged.index))
         else {
