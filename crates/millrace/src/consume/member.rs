@@ -200,8 +200,10 @@ impl Member<'_> {
                 event = self.consumer.next_event() => self.deal_with(event?).await?,
                 _ = looks.tick(), if self.ends.is_some() => {
                     let committed = self.admin.committed_offsets(self.group).await?;
+                    // Its own positions replace the commits, which at most once are ahead of what it has printed.
+                    let reached = committed.into_iter().chain(self.consumer.positions());
                     if let Some(ends) = &mut self.ends {
-                        ends.reach(committed.into_iter().chain(self.consumer.positions()));
+                        ends.reach(reached.collect::<HashMap<_, _>>());
                     }
                 }
             }
