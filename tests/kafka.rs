@@ -13,14 +13,14 @@ use tokio::net::TcpStream;
 use crate::harness::{Cluster, Listener, within_deadline};
 
 /// One connection.
-struct Wire {
+pub struct Wire {
     socket: TcpStream,
     sent: i32,
     received: i32,
 }
 
 impl Wire {
-    async fn to(cluster: &Cluster, node: u32) -> Self {
+    pub async fn to(cluster: &Cluster, node: u32) -> Self {
         let socket = TcpStream::connect(cluster.ports.address(node, Listener::Kafka)).await;
         Self {
             socket: socket.unwrap(),

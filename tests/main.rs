@@ -5,9 +5,11 @@
 
 mod api;
 mod cli;
+mod compaction;
 mod faults;
 mod harness;
 mod kafka;
+mod operations;
 mod retention;
 mod scenarios;
 mod startup;

@@ -21,7 +21,7 @@ fn journal_bytes(cluster: &Cluster, id: u32) -> u64 {
         .sum()
 }
 
-async fn until_every_journal_is_under(cluster: &Cluster, bytes: u64) {
+pub async fn until_every_journal_is_under(cluster: &Cluster, bytes: u64) {
     eventually("space has come back", async || {
         let sizes = cluster.ids().map(|id| journal_bytes(cluster, id));
         require(Vec::from_iter(sizes), |sizes| {

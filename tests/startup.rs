@@ -1,6 +1,5 @@
 //! Founding a cluster, and what a node refuses to start with.
 
-use std::fs;
 use std::net::TcpListener;
 
 use crate::harness::*;
@@ -216,27 +215,6 @@ async fn a_folder_of_another_cluster_is_refused() {
 
     cluster.bring_back(3).await;
     assert_eq!(cluster.api(3).list().await, []);
-}
-
-#[tokio::test]
-async fn emptied_folders_under_founded_ids_are_refused_and_found_no_second_cluster() {
-    let mut cluster = Cluster::start(3).await;
-    let id = cluster.api(3).status().await.id;
-    cluster.kill(1);
-    cluster.kill(2);
-    for emptied in [1, 2] {
-        fs::remove_dir_all(cluster.data_dir(emptied)).unwrap();
-        cluster.launch(emptied);
-    }
-    for emptied in [1, 2] {
-        cluster
-            .node(emptied)
-            .exits(1)
-            .await
-            .complains_of(&["folder", &format!("node {emptied}")]);
-    }
-    let status = cluster.api(3).status().await;
-    assert_eq!((status.id, status.healthy), (id, false));
 }
 
 #[tokio::test]

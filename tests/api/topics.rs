@@ -22,6 +22,7 @@ async fn alter(
     reset: &[&str],
 ) -> Result<v1::Topic, v1::Error> {
     let request = v1::AlterTopicRequest {
+        replica_count: 0,
         name: "log".into(),
         config: config(settings),
         reset_config: reset.iter().map(|&name| name.into()).collect(),

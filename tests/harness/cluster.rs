@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use millrace_client::Client;
+use millrace_proto::v1::GetStatusResponse;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
@@ -15,7 +16,7 @@ pub struct Cluster {
     /// Every process that each node has had, so that a failure shows the logs from before a restart too.
     runs: BTreeMap<u32, Vec<Process>>,
     size: u32,
-    settings: Vec<String>,
+    settings: BTreeMap<String, String>,
     folder: TempDir,
     pub ports: Ports,
 }
@@ -29,23 +30,36 @@ impl Cluster {
     /// A healthy cluster whose nodes have these `KEY=VALUE` settings.
     pub async fn start_with(size: u32, settings: &[&str]) -> Self {
         let mut cluster = Self::unstarted(size).await;
-        cluster
-            .settings
-            .extend(settings.iter().map(|&setting| setting.into()));
+        cluster.set(settings);
         cluster.launch_all().await;
         cluster
     }
 
     /// Ports and folders for a cluster, and no process yet.
     pub async fn unstarted(size: u32) -> Self {
-        Self {
+        let mut cluster = Self {
             runs: BTreeMap::new(),
             size,
-            // Small files, so that tests cross from one to the next.
-            settings: vec!["journal.file.bytes=1MiB".into()],
+            settings: BTreeMap::new(),
             folder: TempDir::new().unwrap(),
             ports: Ports::claim().await,
-        }
+        };
+        // Small files, so that tests cross from one to the next, and leaders that move only when a test has them move.
+        cluster.set(&[
+            "journal.file.bytes=1MiB",
+            "disk.reserve.bytes=8MiB",
+            "leader.return.ms=1h",
+        ]);
+        cluster
+    }
+
+    /// Gives these `KEY=VALUE` settings to the nodes that are started from now on.
+    pub fn set(&mut self, settings: &[&str]) {
+        let pairs = settings
+            .iter()
+            .map(|setting| setting.split_once('=').unwrap());
+        self.settings
+            .extend(pairs.map(|(key, value)| (key.into(), value.into())));
     }
 
     pub fn ids(&self) -> RangeInclusive<u32> {
@@ -81,13 +95,51 @@ impl Cluster {
         );
         flags.insert("--node-id", id.to_string());
         flags.insert("--data-dir", self.data_dir(id).display().to_string());
-        if self.size > 1 {
+        if self.size > 1 && !changes.iter().any(|(flag, _)| *flag == "--join") {
             flags.insert("--peers", self.peers(self.ids()));
         }
         flags.extend(changes.iter().map(|&(flag, value)| (flag, value.into())));
         millrace("serve --stop-with-stdin")
             .args(flags.iter().flat_map(|(&flag, value)| [flag, value]))
-            .args(self.settings.iter().flat_map(|setting| ["--set", setting]))
+            .args(
+                self.settings
+                    .iter()
+                    .map(|(key, value)| format!("--set={key}={value}")),
+            )
+    }
+
+    /// The command that adds a node to the cluster, through node `via`.
+    pub fn joining(&self, id: u32, via: u32) -> Command {
+        self.serve(
+            id,
+            &[(
+                "--join",
+                &self.ports.address(via, Listener::Peer).to_string(),
+            )],
+        )
+    }
+
+    /// Adds a node through node 1, or starts it again, and does not wait for it.
+    pub fn join(&mut self, id: u32) {
+        self.launch_as(id, self.joining(id, 1));
+    }
+
+    /// Waits until each of these nodes says that they are the whole cluster, and that it is healthy.
+    pub async fn healthy_as(&self, ids: &[u32]) {
+        for &id in ids {
+            let is_so = |status: &GetStatusResponse| {
+                status.healthy && status.nodes.iter().map(|it| &it.id).eq(ids)
+            };
+            self.api(id)
+                .status_when("the cluster is healthy", is_so)
+                .await;
+        }
+    }
+
+    /// `kill -9`, and the loss of the node's disk.
+    pub fn wipe(&mut self, id: u32) {
+        self.kill(id);
+        std::fs::remove_dir_all(self.data_dir(id)).unwrap();
     }
 
     /// Starts a node, and does not wait for it.
@@ -113,11 +165,7 @@ impl Cluster {
 
     /// Waits until every node says that the cluster is healthy.
     pub async fn healthy(&self) {
-        for id in self.ids() {
-            self.api(id)
-                .status_when("the cluster is healthy", |status| status.healthy)
-                .await;
-        }
+        self.healthy_as(&Vec::from_iter(self.ids())).await;
     }
 
     /// A node's latest process.

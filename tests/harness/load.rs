@@ -41,6 +41,11 @@ struct Progress {
 
 impl Load {
     pub async fn start(cluster: &Cluster, topic: &str) -> Self {
+        Self::paced(cluster, topic, BURST).await
+    }
+
+    /// A lighter one, of `burst` records to each partition every 5 ms.
+    pub async fn paced(cluster: &Cluster, topic: &str, burst: usize) -> Self {
         let client = cluster.client();
         let producer = Arc::new(
             client
@@ -63,7 +68,7 @@ impl Load {
                 .unwrap();
             let writing = write(
                 producer.clone(),
-                partition,
+                (partition, burst),
                 progress.clone(),
                 load.stop.clone(),
             );
@@ -155,7 +160,7 @@ impl Ledger {
 
 async fn write(
     producer: Arc<Producer>,
-    partition: u32,
+    (partition, burst): (u32, usize),
     progress: Arc<Progress>,
     stop: CancellationToken,
 ) {
@@ -166,7 +171,7 @@ async fn write(
         tokio::select! {
             _ = bursts.tick() => {
                 let room = if stop.is_cancelled() { 0 } else { MAX_IN_FLIGHT - in_flight.len() };
-                for _ in 0..room.min(BURST) {
+                for _ in 0..room.min(burst) {
                     let record = Record::new(value(partition, progress.sent.fetch_add(1, Relaxed)));
                     in_flight.push_back(producer.send_to(partition, record).await.unwrap());
                 }

@@ -9,10 +9,10 @@ use std::sync::atomic::{AtomicU16, Ordering};
 
 use super::eventually;
 
-const MAX_NODES: u16 = 4;
-/// The default ports are 100 apart, which leaves room for 20 offsets. The next 20 start above the highest default.
-const OFFSETS_PER_BAND: u16 = 20;
-const BANDS: u16 = 5;
+const MAX_NODES: u16 = 5;
+/// The default ports are 100 apart, which leaves room for 16 offsets. The next 16 start above the highest default.
+const OFFSETS_PER_BAND: u16 = 16;
+const BANDS: u16 = 6;
 
 /// Each of a node's listeners, with its default port.
 #[derive(Clone, Copy)]
@@ -33,7 +33,7 @@ impl Listener {
     ];
 }
 
-/// The ports of up to four nodes.
+/// The ports of up to five nodes.
 pub struct Ports {
     pub offset: u16,
     _claim: TcpListener,

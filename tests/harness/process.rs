@@ -163,6 +163,14 @@ impl Process {
         .await
     }
 
+    /// Waits until its standard error has `words`.
+    pub async fn logs(&self, words: &str) {
+        eventually(&format!("{words:?} is logged"), async || {
+            require(self.output().stderr, |log| log.contains(words))
+        })
+        .await;
+    }
+
     /// Waits for its end, which must have this exit status.
     pub async fn exits(&mut self, code: i32) -> Output {
         let status = eventually("the process exits", async || {

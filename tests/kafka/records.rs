@@ -15,6 +15,7 @@ use kafka_protocol::messages::{
     DeleteRecordsRequest, FetchRequest, InitProducerIdRequest, MetadataRequest,
     OffsetForLeaderEpochRequest, ProduceRequest, TopicName,
 };
+use kafka_protocol::records::RecordBatchDecoder;
 use millrace_proto::v1;
 use millrace_record::{Batch, BatchBuilder, Compression, ProducerStamp, Record, now_ms};
 
@@ -86,6 +87,31 @@ impl Wire {
             .responses
             .remove(0)
             .partitions
+    }
+
+    /// Writes a batch to partition 0 of `log`. Returns its first offset, or the error's code.
+    pub async fn append(&mut self, batch: Batch) -> Result<u64, i16> {
+        let answer = self.store(batch.into_bytes()).await;
+        (answer.error_code == 0)
+            .then_some(answer.base_offset as u64)
+            .ok_or(answer.error_code)
+    }
+
+    /// Reads that partition up to `end`, with a decoder that is not Millrace's.
+    pub async fn read_up_to(&mut self, end: u64) -> Vec<kafka_protocol::records::Record> {
+        let (mut records, mut offset) = (Vec::new(), 0);
+        while offset < end as i64 {
+            let data = self.fetched(&fetch([0], offset)).await.remove(0);
+            assert_eq!(data.error_code, 0);
+            let mut bytes = data.records.unwrap();
+            while bytes.has_remaining() {
+                let next = (&bytes[..]).get_i64() + i64::from((&bytes[23..]).get_i32()) + 1;
+                let set = RecordBatchDecoder::decode(&mut bytes).unwrap();
+                records.extend(set.records.into_iter().filter(|it| it.offset >= offset));
+                offset = next;
+            }
+        }
+        records
     }
 
     async fn leader_epoch(&mut self) -> i32 {

@@ -1,11 +1,13 @@
 //! What the operations share, and those that only look.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use millrace_cluster::{Cluster, Topic};
-use millrace_partition::{Partition, PartitionReplica};
+use millrace_partition::{CompactionLimits, Partition, PartitionReplica};
 use millrace_record::{NodeId, Offset, TopicId};
 use millrace_replication::{GroupPlan, Leader};
 use millrace_store::Store;
@@ -31,6 +33,10 @@ pub struct BrokerSettings {
     pub append_buffer_bytes: usize,
     /// The largest that a batch's records may be once decompressed.
     pub max_decompressed_bytes: usize,
+    /// How often compacted topics are looked at.
+    pub compaction_interval: Duration,
+    /// What compacting may take.
+    pub compaction: CompactionLimits,
 }
 
 /// How a request names a topic.
@@ -82,6 +88,11 @@ impl Broker {
         &self.cluster
     }
 
+    /// Goes on without nodes that are gone for good. Returns how many Raft groups had lost their majority.
+    pub async fn recover(&self, gone: &BTreeSet<NodeId>) -> Result<u32, Error> {
+        Ok(self.cluster.recover(gone, Partition::after_loss()).await?)
+    }
+
     /// Lets the writes in flight finish, and refuses all later ones.
     pub async fn stop_writes(&self) {
         self.room.close().await;
@@ -130,7 +141,7 @@ impl Broker {
     pub async fn describe(&self, topic: &Topic) -> Vec<PartitionState> {
         let describe = |partition: usize| async move {
             let plan = &topic.partitions[partition];
-            let replicas: Vec<_> = plan.members.iter().map(|member| member.node).collect();
+            let replicas: Vec<_> = plan.holders().map(|member| member.node).collect();
             let offsets = self.partition(plan).offsets().await.ok();
             let Some((offsets, leader)) = offsets.zip(self.cluster.replication().leader(plan.id))
             else {

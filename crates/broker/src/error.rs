@@ -25,6 +25,7 @@ pub enum ErrorKind {
     ProducerFenced,
     Unavailable,
     Overloaded,
+    DiskFull,
     NotConfirmed,
     Damaged,
     GroupNotFound,
@@ -93,6 +94,7 @@ impl Error {
             self.kind,
             ErrorKind::Unavailable
                 | ErrorKind::Overloaded
+                | ErrorKind::DiskFull
                 | ErrorKind::NotConfirmed
                 | ErrorKind::Skipped
         )

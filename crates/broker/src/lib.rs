@@ -4,6 +4,7 @@
 
 mod broker;
 mod caller;
+mod compaction;
 mod error;
 mod gather;
 pub mod groups;

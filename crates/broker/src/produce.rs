@@ -208,7 +208,7 @@ impl Broker {
                 leader.ok_or_else(|| self.cluster.why_unled(plan))
             }
         };
-        Ok(leader.map_err(Error::unavailable)?.in_sync.len() * 2 > plan.voters)
+        Ok(leader.map_err(Error::unavailable)?.is_prompt)
     }
 
     async fn pack(
@@ -253,16 +253,34 @@ impl Broker {
         if let Some(producer) = batch.producer() {
             self.cluster.check_producer_id(producer.id).await?;
         }
-        if batch.compression() == Compression::None {
-            return Ok(batch.admit(limit)?);
+        let (is_plain, needs_keys) = (
+            batch.compression() == Compression::None,
+            topic.is_compacted(),
+        );
+        let check = move || {
+            let (batch, mut lacks_key) = (batch.admit(limit)?, false);
+            if needs_keys {
+                batch.each_key(|record| lacks_key |= record.key.is_none())?;
+            }
+            let message = "the topic is compacted, and a record has no key; give each record one";
+            (!lacks_key)
+                .then_some(batch)
+                .ok_or_else(|| Error::new(ErrorKind::InvalidBatch, message))
+        };
+        if is_plain {
+            check()
+        } else {
+            self.heavy(check).await?
         }
-        Ok(self.heavy(move || batch.admit(limit)).await??)
     }
 
     fn explain(&self, plan: &GroupPlan, error: AppendError) -> Error {
         let (kind, message) = match error {
             AppendError::Group(GroupError::Unavailable) => (ErrorKind::Unavailable, self.cluster.why_unled(plan)),
             AppendError::Group(GroupError::Overloaded) => (ErrorKind::Overloaded, format!("{error}; try again")),
+            AppendError::Group(GroupError::Full) => {
+                (ErrorKind::DiskFull, format!("{error}; free some space, or delete or trim topics, and try again"))
+            }
             AppendError::Group(GroupError::Unknown) => {
                 (ErrorKind::NotConfirmed, "no majority confirmed the batch, which may yet be stored; see `millrace cluster status`".into())
             }

@@ -77,6 +77,8 @@ struct Unpacking {
     current: Option<Peekable<Records>>,
     current_bytes: usize,
     later: VecDeque<Batch>,
+    /// The offset after the last batch that has been opened.
+    end: Offset,
 }
 
 impl Reader {
@@ -132,21 +134,23 @@ impl Reader {
             None => Unpacking {
                 current: None,
                 current_bytes: 0,
+                end: self.offset,
                 later: self.fetch(max_bytes).await?.into(),
             },
         };
         let (mut records, mut bytes) = (Vec::new(), 0);
-        while let Some(size) = unpacking.seek(self.offset, &self.broker).await? {
+        while let Some((offset, size)) = unpacking.seek(self.offset, &self.broker).await? {
             bytes += size;
             if (bytes > max_bytes as usize || records.len() >= max_records) && !records.is_empty() {
                 let room = self.broker.leftovers.clone();
                 let room = room.try_acquire_many_owned(unpacking.bytes() as u32);
                 self.leftover = room.ok().map(|room| (unpacking, room));
-                break;
+                self.offset = offset;
+                return Ok(records);
             }
             records.extend(unpacking.take(max_bytes));
         }
-        self.offset = records.last().map_or(self.offset, |(last, _)| last + 1);
+        self.offset = unpacking.end;
         Ok(records)
     }
 
@@ -159,21 +163,26 @@ impl Reader {
 }
 
 impl Unpacking {
-    /// Moves to the first record from `wanted` on, and returns its size.
-    async fn seek(&mut self, wanted: Offset, broker: &Broker) -> Result<Option<usize>, Error> {
+    /// Moves to the first record from `wanted` on, and returns its offset and size.
+    async fn seek(
+        &mut self,
+        wanted: Offset,
+        broker: &Broker,
+    ) -> Result<Option<(Offset, usize)>, Error> {
         loop {
             while let Some(current) = &mut self.current
                 && let Some(next) = current.peek()
             {
                 let (offset, record) = next.as_ref().map_err(Error::damaged)?;
                 if *offset >= wanted {
-                    return Ok(Some(record_size(record)));
+                    return Ok(Some((*offset, record_size(record))));
                 }
                 current.next();
             }
             let Some(batch) = self.later.pop_front() else {
                 return Ok(None);
             };
+            self.end = batch.end_offset();
             let records = match batch.compression() {
                 Compression::None => batch.records(MAX_BATCH_BYTES),
                 _ => broker.heavy(move || batch.records(MAX_BATCH_BYTES)).await?,

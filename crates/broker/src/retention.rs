@@ -46,7 +46,7 @@ impl Broker {
                     Err(error @ TrimError::Beyond { .. }) => {
                         (ErrorKind::OffsetOutOfRange, error.to_string())
                     }
-                    Err(TrimError::Group(error @ GroupError::Overloaded)) => {
+                    Err(TrimError::Group(error @ (GroupError::Overloaded | GroupError::Full))) => {
                         (ErrorKind::Overloaded, format!("{error}; try again"))
                     }
                     Err(TrimError::Group(GroupError::Unknown)) => (
@@ -100,11 +100,22 @@ impl Broker {
             };
             let leader = self.cluster.replication().leader(plan.id);
             // A leader whose majority is behind would keep the other partitions waiting.
-            let decides = leader.is_some_and(|it| {
-                it.member.node == self.node() && it.in_sync.len() * 2 > plan.voters
-            });
+            let decides = leader.is_some_and(|it| it.member.node == self.node() && it.is_prompt);
             let due = match decides {
                 true => replica.due(age, bytes).await,
+                // Its log may have stopped short of the trim.
+                false if self.cluster.replication().is_full(self.node()) => {
+                    let start = self
+                        .partition(plan)
+                        .offsets()
+                        .await
+                        .map_or(0, |it| it.start);
+                    replica
+                        .shed()
+                        .await
+                        .and(replica.shed_before(start).await)
+                        .map(|()| None)
+                }
                 false => replica.shed().await.map(|()| None),
             };
             let due = due.inspect_err(|error| {

@@ -1,5 +1,6 @@
-//! Topics and the cluster's status. `groups` has the consumer groups.
+//! Topics. `groups` has the consumer groups, and `cluster` the nodes.
 
+mod cluster;
 mod groups;
 mod types;
 
@@ -23,9 +24,10 @@ use crate::{Client, Error, ErrorCode, Offset, PartitionOffset, StartAt, offsets}
 enum Subject<'a> {
     Topic(&'a str),
     Group(&'a str),
+    Cluster,
 }
 
-/// Manages topics and groups, and reports on the cluster.
+/// Manages topics, groups and nodes.
 ///
 /// Every call is retried, on any node, until the client's timeout. A change is visible through every live node once
 /// it has succeeded. If one fails, [`Error::outcome_unknown`] says whether it may have been made.
@@ -172,24 +174,6 @@ impl Admin {
         Ok(offsets::find(&self.client, &routes.topic, vec![partition], place).await?[0])
     }
 
-    /// The cluster's health, from the first node to answer. That node needs no majority.
-    pub async fn cluster_status(&self) -> Result<ClusterStatus, Error> {
-        let status = self.client.ask(|node| async move {
-            node.answer(node.cluster().get_status(v1::GetStatusRequest {}).await)
-        });
-        let status = status.await?;
-        Ok(ClusterStatus {
-            id: status.id,
-            healthy: status.healthy,
-            problems: status.problems,
-            nodes: status
-                .nodes
-                .into_iter()
-                .map(NodeStatus::from_node)
-                .collect(),
-        })
-    }
-
     /// Makes a change through one node at a time. `call` is told whether an earlier attempt may have made it.
     async fn change<T, F>(
         &self,
@@ -209,12 +193,13 @@ impl Admin {
                 Ok(Ok(answer)) => return Ok(answer),
                 Ok(Err(error)) => error,
                 Err(_) => {
-                    let (kind, name) = match subject {
-                        Subject::Topic(name) => ("topic", name),
-                        Subject::Group(name) => ("group", name),
+                    let subject = match subject {
+                        Subject::Topic(name) => format!("topic {name:?}"),
+                        Subject::Group(name) => format!("group {name:?}"),
+                        Subject::Cluster => "the cluster".into(),
                     };
                     let message = format!(
-                        "the change to {kind} {name:?} was not confirmed; see `millrace cluster status`"
+                        "the change to {subject} was not confirmed; see `millrace cluster status`"
                     );
                     let silence = Error::passing(ErrorCode::NotConfirmed, message);
                     return Err(failure.unwrap_or(silence).with_doubt(true).after(timeout));
@@ -245,6 +230,7 @@ impl Admin {
                     .await
                     .map(drop),
                 Subject::Group(name) => groups::offsets(&node, name).await.map(drop),
+                Subject::Cluster => cluster::status(&node).await.map(drop),
             };
             match answer {
                 Err(error) if error.is_retriable() => Err(error),

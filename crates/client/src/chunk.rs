@@ -45,6 +45,11 @@ impl Chunk {
         })
     }
 
+    /// The offset after all that has been taken or passed over.
+    pub fn position(&self) -> Offset {
+        self.wanted
+    }
+
     /// The next record, if any is left. A batch that cannot be decoded stays, so it is never skipped in silence.
     pub fn take(&mut self) -> Result<Option<StoredRecord>, Error> {
         self.decode().map_err(|cause| {
@@ -60,7 +65,7 @@ impl Chunk {
                 none => none.insert(batch.records(MAX_DECOMPRESSED_BYTES)?),
             };
             let Some((offset, record)) = records.next().transpose()? else {
-                self.records = None;
+                (self.records, self.wanted) = (None, self.wanted.max(batch.end_offset()));
                 self.batches.pop_front();
                 continue;
             };

@@ -43,6 +43,8 @@ pub enum ErrorCode {
     Unavailable,
     /// The node has too much waiting already.
     Overloaded,
+    /// No majority of the partition's replicas is up and has room on its disk.
+    DiskFull,
     /// A write was begun, and no majority confirmed it in time.
     NotConfirmed,
     /// Stored bytes failed their checksum, and were not served.
@@ -178,6 +180,7 @@ impl Error {
             v1::ErrorCode::ProducerFenced => ErrorCode::ProducerFenced,
             v1::ErrorCode::Unavailable => ErrorCode::Unavailable,
             v1::ErrorCode::Overloaded => ErrorCode::Overloaded,
+            v1::ErrorCode::DiskFull => ErrorCode::DiskFull,
             v1::ErrorCode::NotConfirmed => ErrorCode::NotConfirmed,
             v1::ErrorCode::Damaged => ErrorCode::Damaged,
             v1::ErrorCode::GroupNotFound => ErrorCode::GroupNotFound,

@@ -43,5 +43,5 @@ pub use error::{Error, ErrorCode};
 pub use millrace_record::{Compression, Header, Offset};
 pub use offsets::{PartitionOffset, StartAt, TopicPartition};
 pub use producer::{Delivery, Partitioner, Producer, ProducerOptions, Stored};
-pub use reader::{Reader, TopicReader};
+pub use reader::{Reader, Step, TopicReader};
 pub use record::{Record, StoredRecord};

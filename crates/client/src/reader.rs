@@ -17,6 +17,24 @@ const TOPIC_CREDIT_BYTES: u64 = 32 << 20;
 const LEAST_CREDIT_BYTES: u64 = 16 << 10;
 const MOST_CREDIT_BYTES: u64 = 4 << 20;
 
+/// What a reader has come to. Offsets may lack records, for example in a compacted topic.
+#[derive(Clone, Debug)]
+pub enum Step {
+    /// The next record.
+    Record(StoredRecord),
+    /// It has returned every record of this partition before this offset.
+    Reached(u32, Offset),
+}
+
+fn step(chunk: &mut Chunk, is_spent: &mut bool) -> Result<Step, Error> {
+    let record = chunk.take()?;
+    *is_spent = record.is_none();
+    Ok(record.map_or(
+        Step::Reached(chunk.partition.partition, chunk.position()),
+        Step::Record,
+    ))
+}
+
 /// Reads one partition's committed records in order, each once, and follows it as it grows.
 ///
 /// If records are removed before it reads them, one that began at [`StartAt::Start`] logs a warning and goes on from the
@@ -27,6 +45,7 @@ const MOST_CREDIT_BYTES: u64 = 4 << 20;
 pub struct Reader {
     chunks: BoxStream<'static, Result<Chunk, Error>>,
     chunk: Chunk,
+    is_spent: bool,
     position: Offset,
 }
 
@@ -46,6 +65,7 @@ impl Reader {
         Ok(Self {
             chunks: Feed::chunks(client, &watch, partition, start, MOST_CREDIT_BYTES),
             chunk: Chunk::default(),
+            is_spent: true,
             position,
         })
     }
@@ -56,15 +76,24 @@ impl Reader {
     /// client's timeout. Calling it again tries again from the same offset.
     pub async fn next(&mut self) -> Result<StoredRecord, Error> {
         loop {
-            if let Some(record) = self.chunk.take()? {
-                self.position = record.offset + 1;
+            if let Step::Record(record) = self.step().await? {
                 return Ok(record);
             }
-            self.chunk = self.chunks.next().await.expect("a feed never ends")?;
         }
     }
 
-    /// The offset after the last record returned, or the one that it started at.
+    /// The same, but it also says how far it has got where there are no records. Use it to stop at an offset.
+    pub async fn step(&mut self) -> Result<Step, Error> {
+        if self.is_spent {
+            (self.chunk, self.is_spent) =
+                (self.chunks.next().await.expect("a feed never ends")?, false);
+        }
+        let step = step(&mut self.chunk, &mut self.is_spent)?;
+        self.position = self.chunk.position();
+        Ok(step)
+    }
+
+    /// The offset from which it looks for the next record.
     pub fn position(&self) -> Offset {
         self.position
     }
@@ -88,6 +117,7 @@ pub struct TopicReader {
     partition_count: u32,
     chunks: SelectAll<BoxStream<'static, Result<Chunk, Error>>>,
     chunk: Chunk,
+    is_spent: bool,
 }
 
 impl TopicReader {
@@ -108,6 +138,7 @@ impl TopicReader {
             partition_count: 0,
             chunks: SelectAll::new(),
             chunk: Chunk::default(),
+            is_spent: true,
         };
         reader.add_partitions(starts);
         Ok(reader)
@@ -118,9 +149,15 @@ impl TopicReader {
     /// It fails as [`Reader::next`] does, for one partition. Calling it again goes on with all of them.
     pub async fn next(&mut self) -> Result<StoredRecord, Error> {
         loop {
-            if let Some(record) = self.chunk.take()? {
+            if let Step::Record(record) = self.step().await? {
                 return Ok(record);
             }
+        }
+    }
+
+    /// The same, but it also says how far it has got where there are no records. Use it to stop at given offsets.
+    pub async fn step(&mut self) -> Result<Step, Error> {
+        while self.is_spent {
             let known = self.partition_count;
             tokio::select! {
                 biased;
@@ -128,9 +165,10 @@ impl TopicReader {
                     let added = routes.partition_count() - known;
                     self.add_partitions(vec![StartAt::Start; added as usize]);
                 }
-                chunk = self.chunks.next() => self.chunk = chunk.expect("a feed never ends")?,
+                chunk = self.chunks.next() => (self.chunk, self.is_spent) = (chunk.expect("a feed never ends")?, false),
             }
         }
+        step(&mut self.chunk, &mut self.is_spent)
     }
 
     fn add_partitions(&mut self, starts: Vec<StartAt>) {

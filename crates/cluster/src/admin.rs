@@ -56,14 +56,22 @@ impl Cluster {
         let (id, name) = (TopicId::random().to_string(), new.name.clone());
         let created = match partitions {
             Some(partitions) => {
-                self.change(Kind::CreateTopic(CreateTopic {
-                    id,
-                    name,
-                    config,
-                    partitions,
-                }))
-                .await?
-                    == Refusal::None
+                match self
+                    .change(Kind::CreateTopic(CreateTopic {
+                        id,
+                        name,
+                        config,
+                        partitions,
+                    }))
+                    .await?
+                {
+                    Refusal::Overtaken => {
+                        return Err(ClusterError::Unavailable(
+                            "the cluster's nodes have just changed; try again".into(),
+                        ));
+                    }
+                    refusal => refusal == Refusal::None,
+                }
             }
             None => false,
         };
@@ -85,12 +93,13 @@ impl Cluster {
         Ok(topics.take(limit).map(|(_, topic)| topic.clone()).collect())
     }
 
-    /// Sets some of a topic's settings and resets others, all or none.
+    /// Sets some of a topic's settings, resets others and changes its number of replicas, all or none.
     pub async fn alter_topic(
         &self,
         name: &str,
         set: &BTreeMap<String, String>,
         reset: &[String],
+        replicas: Option<u32>,
     ) -> Result<Arc<Topic>, ClusterError> {
         let set = read_settings(set)?;
         let mut reset = reset
@@ -105,8 +114,14 @@ impl Cluster {
             )));
         }
         let id = self.current_topic(name).await?.id.to_string();
+        self.check_replicas(replicas).await?;
         match self
-            .change(Kind::AlterTopic(AlterTopic { id, set, reset }))
+            .change(Kind::AlterTopic(AlterTopic {
+                id,
+                set,
+                reset,
+                replicas,
+            }))
             .await?
         {
             Refusal::None => self.changed_topic(name, |_| true).await,
@@ -168,10 +183,10 @@ impl Cluster {
     }
 
     /// Commits a command, and lets every live node apply it.
-    async fn change(&self, command: Kind) -> Result<Refusal, ClusterError> {
+    pub(crate) async fn change(&self, command: Kind) -> Result<Refusal, ClusterError> {
         let (outcome, index) = self.propose(command).await?;
         if let Some(metadata) = self.metadata.get() {
-            self.replication.spread(&metadata.plan, index).await;
+            self.replication.spread(&metadata.plan(), index).await;
         }
         Ok(outcome.refusal())
     }
@@ -225,7 +240,11 @@ impl Cluster {
     ) -> Result<Vec<Placement>, ClusterError> {
         self.check_room(state, present.len(), count)?;
         let more = count - present.len() as u32;
-        let candidates = state.loads.iter().map(|(&node, &load)| {
+        let staying = state
+            .loads
+            .iter()
+            .filter(|(node, _)| state.takes_replicas(**node));
+        let candidates = staying.map(|(&node, &load)| {
             let ranks = present
                 .iter()
                 .filter_map(|plan| plan.members.iter().position(|member| member.node == node));
@@ -235,12 +254,18 @@ impl Cluster {
             };
             Candidate {
                 node,
-                up: self.replication.is_up(node),
+                up: self.replication.is_up(node) && !self.replication.is_full(node),
+                rack: state.nodes[&node].rack.clone(),
                 load,
                 in_topic,
             }
         });
-        let placed = place(candidates.collect(), more, replicas).into_iter();
+        let placed = place(
+            candidates.collect(),
+            more,
+            replicas.min(state.staying_nodes()),
+        )
+        .into_iter();
         Ok(placed
             .map(|nodes| Placement {
                 nodes: nodes.iter().map(|node| node.0).collect(),
@@ -280,7 +305,7 @@ impl Cluster {
 }
 
 fn replica_count(state: &State, asked: Option<u32>) -> Result<usize, ClusterError> {
-    let nodes = state.nodes.len();
+    let nodes = state.staying_nodes();
     let replicas = asked.map_or(DEFAULT_REPLICAS.min(nodes), |replicas| replicas as usize);
     if !(1..=nodes).contains(&replicas) {
         return Err(ClusterError::Invalid(format!(

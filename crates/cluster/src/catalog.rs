@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
 use std::time::Instant;
 
 use millrace_record::{NodeId, TopicId, partition_for_key};
@@ -18,7 +17,7 @@ pub struct Catalog<'a>(&'a Metadata);
 impl Catalog<'_> {
     /// Rises after every change.
     pub fn version(&self) -> u64 {
-        self.0.version.load(Acquire)
+        self.0.version()
     }
 
     /// It has seen the creation of every topic whose [serial](Topic::serial) is below this.
@@ -48,6 +47,11 @@ impl Catalog<'_> {
         nodes
             .map(|(&id, node)| (id, node.kafka_addresses.get(listener).cloned()))
             .collect()
+    }
+
+    /// A node's rack, if it names one.
+    pub fn rack(&self, node: NodeId) -> Option<String> {
+        Some(self.0.state.read().nodes.get(&node)?.rack.clone()).filter(|rack| !rack.is_empty())
     }
 
     /// The coordinator's Raft groups.
@@ -82,7 +86,7 @@ impl Cluster {
 
     /// The cluster's id. Empty until it is founded.
     pub fn id(&self) -> &str {
-        self.founding.get().map_or("", |founding| &founding.cluster)
+        self.founding().map_or("", |founding| &founding.cluster)
     }
 
     /// The copy, brought up to date first unless the metadata has no leader.

@@ -9,16 +9,15 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use millrace_record::NodeId;
-use millrace_replication::{GroupError, GroupPlan, Leader, Peer, Replication, StateMachine};
+use millrace_replication::{GroupError, GroupPlan, Leader, Replication, StateMachine};
 use millrace_store::{ReplicaId, Store};
 use prost::Message;
 use tokio::sync::{Mutex, SetOnce};
 
-use crate::founding::uuid;
 use crate::machine::{GROUP, Metadata};
 use crate::presence::{Presence, TICK};
 use crate::topic::{check_name, nearest};
-use crate::wire::{self, Founding, Outcome, command};
+use crate::wire::{self, Admission, Outcome, Roster, command};
 use crate::{ClusterError, JoinError, Topic};
 
 /// How long a request waits for an election, and for a node that has just started to find its peers.
@@ -45,8 +44,14 @@ pub type OpenReplica = Box<
 /// What a node is told about its cluster.
 #[derive(Clone, Debug)]
 pub struct ClusterSettings {
-    /// The peer address of each founding node, this one included.
+    /// The peer address of each founding node, this one included. With `join`, this one's alone.
     pub peers: BTreeMap<NodeId, String>,
+    /// The peer address of a member, if this node is to join a running cluster.
+    pub join: Option<String>,
+    /// Where other nodes reach this one.
+    pub peer_address: String,
+    /// Empty if it names none.
+    pub rack: String,
     /// Where gRPC clients reach this node.
     pub address: String,
     /// Where Kafka clients do, by the name of their listener.
@@ -55,6 +60,10 @@ pub struct ClusterSettings {
     pub max_topic_partitions: u32,
     /// The most partitions in all topics together.
     pub max_cluster_partitions: u32,
+    /// The most Raft groups that are moved at once.
+    pub max_moves: usize,
+    /// How long every node must have been up before leaders are spread unasked.
+    pub return_after: Duration,
 }
 
 /// One node's view of its cluster.
@@ -63,7 +72,8 @@ pub struct Cluster {
     pub(crate) replication: Arc<Replication>,
     pub(crate) settings: ClusterSettings,
     pub(crate) started: Instant,
-    pub(crate) founding: OnceLock<Founding>,
+    pub(crate) admission: OnceLock<Admission>,
+    pub(crate) roster: parking_lot::Mutex<Roster>,
     pub(crate) metadata: SetOnce<Arc<Metadata>>,
     /// Held from choosing nodes until the choice is applied, so that the next choice counts it.
     pub(crate) placing: Mutex<()>,
@@ -83,7 +93,8 @@ impl Cluster {
             replication,
             settings,
             started: Instant::now(),
-            founding: OnceLock::new(),
+            admission: OnceLock::new(),
+            roster: Default::default(),
             metadata: SetOnce::new(),
             placing: Mutex::default(),
             presence: Presence::new(Instant::now()).into(),
@@ -93,54 +104,40 @@ impl Cluster {
         Ok(Arc::new(cluster))
     }
 
-    /// Founds or rejoins the cluster, and then keeps this node's replicas as the metadata says.
-    pub async fn run(&self, open_replica: OpenReplica) -> Result<Infallible, JoinError> {
-        let ((cluster, founding), node) = (self.found().await?, self.replication.node());
-        let others = self
-            .settings
-            .peers
-            .iter()
-            .filter(|(other, _)| **other != node)
-            .map(|(&node, address)| {
-                Ok(Peer {
-                    node,
-                    incarnation: uuid(&founding.incarnations[&node.0])?,
-                    address: address.clone(),
-                })
-            });
-        self.replication
-            .join(cluster, others.collect::<Result<_, JoinError>>()?);
-        let metadata = Arc::new(Metadata::new(founding));
-        let own = metadata
-            .plan
-            .members
-            .iter()
-            .find(|member| member.node == node);
-        let own = own
-            .expect("a node records only a founding that names it")
-            .replica;
+    /// Founds or joins the cluster, and keeps this node's replicas as the metadata says. Resolves once it has been removed.
+    pub async fn run(&self, open_replica: OpenReplica) -> Result<(), JoinError> {
+        let ((founding, admission), node) = (self.found().await?, self.replication.node());
+        self.adopt(admission.roster.clone().unwrap_or_default());
+        let (metadata, own) = (
+            Arc::new(Metadata::new(founding)),
+            ReplicaId(admission.replica),
+        );
         let opened = self
             .replication
-            .open(metadata.plan.clone(), own, metadata.clone())
+            .open(metadata.plan(), own, metadata.clone())
             .await;
         opened.map_err(|error| JoinError::Metadata(error.to_string()))?;
-        let shards = metadata.state.read().shards.clone();
-        for plan in shards {
-            self.open_own(Replicated::Shard, plan, &open_replica).await;
-        }
         drop(self.metadata.set(metadata.clone()));
-        tracing::info!("node {node} is a member of cluster {cluster}");
-        let (_, (), never) = tokio::try_join!(
-            self.tick(&metadata.plan),
-            self.check_company(&founding.cluster),
-            self.reconcile(&metadata, open_replica)
-        )?;
-        Ok(never)
+        tracing::info!("node {node} is a member of cluster {}", founding.cluster);
+        let checked = async {
+            self.check_company(&founding.cluster).await?;
+            std::future::pending().await
+        };
+        tokio::select! {
+            removed = self.follow_roster(&metadata) => removed,
+            failure = checked => failure,
+            failure = self.reconcile(&metadata, open_replica) => match failure? {},
+            never = self.tick(&metadata) => match never {},
+            never = self.steer(&metadata) => match never {},
+            never = self.plan_moves(&metadata) => match never {},
+        }
     }
 
-    async fn tick(&self, metadata: &GroupPlan) -> Result<Infallible, JoinError> {
+    async fn tick(&self, metadata: &Metadata) -> Infallible {
         loop {
-            let cut_off = self.missing_majority(metadata).is_some();
+            let cut_off = self
+                .missing_majority(&metadata.state.read().metadata)
+                .is_some();
             self.presence.lock().tick(Instant::now(), cut_off);
             tokio::time::sleep(TICK).await;
         }
@@ -208,8 +205,17 @@ impl Cluster {
             return Ok(metadata);
         }
         let founded = tokio::time::timeout(LEADER_WAIT, self.metadata.wait()).await;
-        let unfounded = "the cluster is not founded yet; start every node in --peers";
+        let unfounded = self.why_unjoined();
         Ok(founded.map_err(|_| ClusterError::Unavailable(unfounded.into()))?)
+    }
+
+    pub(crate) fn why_unjoined(&self) -> &'static str {
+        match self.settings.join {
+            Some(_) => "this node has not joined the cluster yet; see its log",
+            None => {
+                "the cluster is not founded yet, or this node has yet to join it; start every node in --peers, each with the same line"
+            }
+        }
     }
 
     /// Makes a call that fails without effect if the metadata's leader has just changed, until it gets through.
@@ -220,13 +226,13 @@ impl Cluster {
         let unavailable = |why| {
             ClusterError::Unavailable(format!("the cluster's metadata is unavailable: {why}"))
         };
-        let (plan, since) = (&self.metadata().await?.plan, Instant::now());
+        let (plan, since) = (&self.metadata().await?.plan(), Instant::now());
         self.leader(plan, since).await.map_err(unavailable)?;
         loop {
             match call().await {
                 Ok(answer) => return Ok(answer),
                 Err(GroupError::Unknown) => return Err(ClusterError::Unknown),
-                Err(GroupError::Overloaded) => {
+                Err(GroupError::Overloaded | GroupError::Full) => {
                     return Err(unavailable(
                         "its leader has too much waiting; try again".into(),
                     ));

@@ -27,12 +27,14 @@ pub enum JoinError {
         "another process answers as node {node} at {address}; check --node-id, --peer-listen and --peers"
     )]
     Twin { node: NodeId, address: String },
+    #[error("cannot join the cluster at {address}: {why}")]
+    Refused { address: String, why: String },
     #[error(
-        "node {node} joined cluster {cluster} with another data folder; start it with that --data-dir. An empty folder cannot take its place, because it has forgotten the node's votes"
+        "node {0} has joined the cluster with another data folder since this one was last used; start it with that --data-dir, or empty this one to have it refilled"
     )]
-    Wiped { node: NodeId, cluster: String },
+    Replaced(NodeId),
     #[error(
-        "the cluster is made of nodes {recorded}, but --peers gives {given}; use the --peers line that founded it"
+        "the cluster was founded by nodes {recorded}, but --peers gives {given}; add a node with --join"
     )]
     OtherMembers { recorded: String, given: String },
     #[error(

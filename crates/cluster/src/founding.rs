@@ -2,7 +2,7 @@
 //!
 //! The lowest id founds, and only once every node has answered that it belongs to no cluster. It syncs the founding
 //! before it tells anyone, and the others take it from whoever has it. So a crash at any step resumes, and nodes with
-//! empty folders can never found a second cluster while one member of the first is left.
+//! empty folders can never found a second cluster while one member of the first is left: they ask to be admitted.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,14 +13,17 @@ use millrace_record::NodeId;
 use millrace_store::{Changes, ReplicaId, Space, StoreError};
 use prost::Message;
 use tonic::service::Routes;
+use tonic::transport::Channel;
 use uuid::Uuid;
 
 use crate::wire::founding_service_client::FoundingServiceClient;
 use crate::wire::founding_service_server::{FoundingService, FoundingServiceServer};
-use crate::wire::{Founding, IntroduceRequest, Introduction};
+use crate::wire::{
+    Admission, Contact, Founding, IntroduceRequest, Introduction, NodeRecord, Roster,
+};
 use crate::{Cluster, JoinError};
 
-const KEY: &[u8] = b"founding";
+const KEY: &[u8] = b"admission";
 /// It divides evenly among one to four nodes, and six.
 const COORDINATOR_SHARDS: u32 = 12;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
@@ -38,16 +41,28 @@ impl FoundingService for Service {
     ) -> Result<tonic::Response<Introduction>, tonic::Status> {
         Ok(tonic::Response::new(self.0.introduction()))
     }
+
+    async fn admit(
+        &self,
+        call: tonic::Request<NodeRecord>,
+    ) -> Result<tonic::Response<Admission>, tonic::Status> {
+        self.0
+            .admit(call.into_inner())
+            .await
+            .map(tonic::Response::new)
+    }
 }
 
-async fn ask(address: &str) -> Option<Introduction> {
+pub async fn connect(address: &str) -> Option<FoundingServiceClient<Channel>> {
+    let endpoint = millrace_replication::endpoint(address).ok()?;
+    let channel = endpoint.connect_timeout(ANSWER_TIMEOUT).connect().await;
+    channel.ok().map(FoundingServiceClient::new)
+}
+
+pub async fn ask(address: &str) -> Option<Introduction> {
     let call = async {
-        let channel = millrace_replication::endpoint(address)
-            .ok()?
-            .connect()
-            .await
-            .ok()?;
-        FoundingServiceClient::new(channel)
+        connect(address)
+            .await?
             .introduce(IntroduceRequest {})
             .await
             .ok()
@@ -58,6 +73,16 @@ async fn ask(address: &str) -> Option<Introduction> {
             .ok()??
             .into_inner(),
     )
+}
+
+/// How a node that belongs to no cluster is to go on.
+#[derive(Debug, PartialEq)]
+enum Next {
+    Wait,
+    /// As one of the founders.
+    Record(Founding),
+    /// Ask this node of `--peers` for admission.
+    Apply(u32),
 }
 
 fn line(peers: &BTreeMap<u32, String>) -> String {
@@ -96,24 +121,28 @@ impl Introduction {
         }
     }
 
-    fn check_member_of(&self, founding: &Founding) -> Result<(), JoinError> {
-        if !founding.incarnations.keys().eq(self.peers.keys()) {
-            return Err(JoinError::OtherMembers {
-                recorded: ids(&founding.incarnations),
-                given: ids(&self.peers),
-            });
+    fn admission(&self, founding: Founding) -> Admission {
+        let contacts = founding.incarnations.iter().map(|(&node, incarnation)| {
+            let peer_address = self.peers.get(&node).cloned().unwrap_or_default();
+            (
+                node,
+                Contact {
+                    incarnation: incarnation.clone(),
+                    peer_address,
+                },
+            )
+        });
+        Admission {
+            roster: Some(Roster {
+                version: 0,
+                nodes: contacts.collect(),
+            }),
+            replica: founding.incarnations.range(..=self.node).count() as u64,
+            founding: Some(founding),
         }
-        if founding.incarnations.get(&self.node) != Some(&self.incarnation) {
-            return Err(JoinError::Wiped {
-                node: NodeId(self.node),
-                cluster: founding.cluster.clone(),
-            });
-        }
-        Ok(())
     }
 
-    /// The founding that this node is to record, once `answers` allow one.
-    fn decide(&self, answers: &BTreeMap<u32, Introduction>) -> Result<Option<Founding>, JoinError> {
+    fn decide(&self, answers: &BTreeMap<u32, Introduction>) -> Result<Next, JoinError> {
         let mut agreed = BTreeMap::from([(self.node, self.incarnation.clone())]);
         for (&node, other) in answers {
             let differs = || JoinError::DifferentPeers {
@@ -131,14 +160,35 @@ impl Introduction {
                 None => drop(agreed.insert(node, other.incarnation.clone())),
             }
         }
-        if let Some(founding) = answers.values().find_map(|other| other.founding.as_ref()) {
-            return self
-                .check_member_of(founding)
-                .map(|()| Some(founding.clone()));
+        let members = answers
+            .values()
+            .filter_map(|other| Some((other, other.founding.as_ref()?)));
+        // A different one each time, in case one is cut off from the rest.
+        let members: Vec<_> = members.collect();
+        if let Some(&(member, founding)) =
+            members.get(self.uptime_ms as usize % members.len().max(1))
+        {
+            let is_listed = member
+                .roster
+                .as_ref()
+                .is_some_and(|it| it.nodes.contains_key(&self.node));
+            return match founding.incarnations.get(&self.node) {
+                Some(incarnation) if *incarnation == self.incarnation => {
+                    Ok(Next::Record(founding.clone()))
+                }
+                None if !is_listed => Err(JoinError::OtherMembers {
+                    recorded: ids(&founding.incarnations),
+                    given: ids(&self.peers),
+                }),
+                _ => Ok(Next::Apply(member.node)),
+            };
         }
         let founds =
             agreed.len() == self.peers.len() && self.peers.keys().next() == Some(&self.node);
-        Ok(founds.then(|| Founding {
+        if !founds {
+            return Ok(Next::Wait);
+        }
+        Ok(Next::Record(Founding {
             cluster: Uuid::new_v4().to_string(),
             incarnations: agreed,
             coordinator_shards: COORDINATOR_SHARDS,
@@ -154,6 +204,10 @@ impl Cluster {
             .add_service(FoundingServiceServer::new(Service(self.clone())))
     }
 
+    pub(crate) fn founding(&self) -> Option<&Founding> {
+        self.admission.get()?.founding.as_ref()
+    }
+
     fn introduction(&self) -> Introduction {
         let identity = self.store.identity();
         Introduction {
@@ -166,7 +220,8 @@ impl Cluster {
                 .map(|(node, address)| (node.0, address.clone()))
                 .collect(),
             uptime_ms: self.started.elapsed().as_millis() as u64,
-            founding: self.founding.get().cloned(),
+            founding: self.founding().cloned(),
+            roster: Some(self.roster.lock().clone()),
         }
     }
 
@@ -181,7 +236,7 @@ impl Cluster {
         (own, answers)
     }
 
-    /// Loads the founding, if the node has one. That must come before it answers any peer.
+    /// Loads the admission, if the node has one. That must come before it answers any peer.
     pub(crate) async fn recall_founding(&self) -> Result<(), JoinError> {
         if let Some((_, stored)) = self
             .store
@@ -190,10 +245,9 @@ impl Cluster {
             .pop()
             .filter(|(key, _)| key == KEY)
         {
-            let founding =
-                Founding::decode(stored).map_err(|error| JoinError::Metadata(error.to_string()))?;
-            self.introduction().check_member_of(&founding)?;
-            self.founding.get_or_init(|| founding);
+            let admission = Admission::decode(stored)
+                .map_err(|error| JoinError::Metadata(error.to_string()))?;
+            self.admission.get_or_init(|| admission);
         } else if self.store.identity().cluster.is_some() {
             return Err(JoinError::Metadata(
                 "the folder names a cluster but has no record of its founding".into(),
@@ -203,41 +257,33 @@ impl Cluster {
     }
 
     /// Resolves once the node durably belongs to a cluster.
-    pub(crate) async fn found(&self) -> Result<(Uuid, &Founding), JoinError> {
+    pub(crate) async fn found(&self) -> Result<(&Founding, &Admission), JoinError> {
         let mut reported = Vec::new();
-        let founding = loop {
-            if let Some(founding) = self.founding.get() {
-                break founding;
+        let admission = loop {
+            if let Some(admission) = self.admission.get() {
+                break admission;
             }
-            let (own, answers) = self.ask_around().await;
-            if let Some(founding) = own.decide(&answers)? {
-                let mut changes = Changes::new(ReplicaId::NODE);
-                changes.set(Space::State, KEY, Some(founding.encode_to_vec().into()));
-                self.store.commit(changes);
-                self.store.checkpoint().await?;
-                break self.founding.get_or_init(|| founding);
-            }
-            let silent: Vec<_> = own
-                .peers
-                .into_iter()
-                .filter(|(node, _)| !answers.contains_key(node))
-                .collect();
-            if self.started.elapsed() > PATIENCE && reported != silent {
-                for (node, address) in &silent {
-                    if *node == own.node {
-                        tracing::warn!(
-                            "this node does not answer at {address}, where --peers has it; check --peer-listen"
-                        );
-                    } else {
-                        tracing::info!(
-                            "waiting for node {node} at {address} to found the cluster; start it, or correct --peers"
-                        );
-                    }
+            match self.seek_admission().await? {
+                Ok(admission) => {
+                    let mut changes = Changes::new(ReplicaId::NODE);
+                    changes.set(Space::State, KEY, Some(admission.encode_to_vec().into()));
+                    self.store.commit(changes);
+                    self.store.checkpoint().await?;
+                    break self.admission.get_or_init(|| admission);
                 }
-                reported = silent;
+                Err(obstacles) if self.started.elapsed() > PATIENCE && reported != obstacles => {
+                    obstacles
+                        .iter()
+                        .for_each(|obstacle| tracing::warn!("{obstacle}"));
+                    reported = obstacles;
+                }
+                Err(_) => {}
             }
             tokio::time::sleep(PAUSE).await;
         };
+        let founding = self
+            .founding()
+            .ok_or_else(|| JoinError::Metadata("its admission names no cluster".into()))?;
         let cluster = uuid(&founding.cluster)?;
         if self.store.identity().cluster.is_none() {
             let store = self.store.clone();
@@ -245,7 +291,32 @@ impl Cluster {
                 .await
                 .map_err(|_| StoreError::Stopped)??;
         }
-        Ok((cluster, founding))
+        Ok((founding, admission))
+    }
+
+    /// Tries once. The inner error lists what the node is waiting for.
+    async fn seek_admission(&self) -> Result<Result<Admission, Vec<String>>, JoinError> {
+        let apply = async |address: &str| {
+            let applied = self.apply_at(address).await?;
+            Ok(applied.map_err(|why| vec![format!("waiting to join the cluster: {why}")]))
+        };
+        if let Some(address) = &self.settings.join {
+            return apply(address).await;
+        }
+        let (own, answers) = self.ask_around().await;
+        let silent = own
+            .peers
+            .iter()
+            .filter(|(node, _)| !answers.contains_key(node));
+        let obstacles = silent.map(|(node, address)| match *node == own.node {
+            true => format!("this node does not answer at {address}, where --peers has it; check --peer-listen"),
+            false => format!("waiting for node {node} at {address} to found the cluster; start it, or correct --peers"),
+        });
+        match own.decide(&answers)? {
+            Next::Wait => Ok(Err(obstacles.collect())),
+            Next::Record(founding) => Ok(Ok(own.admission(founding))),
+            Next::Apply(node) => apply(&own.peers[&node]).await,
+        }
     }
 
     /// Resolves once a peer of the same cluster has answered. After that, no other node's mistake can stop this one.
@@ -275,7 +346,7 @@ impl Cluster {
     }
 }
 
-pub fn uuid(text: &str) -> Result<Uuid, JoinError> {
+fn uuid(text: &str) -> Result<Uuid, JoinError> {
     text.parse()
         .map_err(|_| JoinError::Metadata(format!("{text:?} is not a UUID")))
 }
@@ -294,6 +365,7 @@ mod tests {
             peers,
             uptime_ms: 100,
             founding: None,
+            roster: None,
         }
     }
 
@@ -304,39 +376,44 @@ mod tests {
             .collect()
     }
 
+    /// Node `id`, once nodes 1 to 3 have founded a cluster.
+    fn member(id: u32) -> Introduction {
+        let Next::Record(founding) = node(1).decide(&answers([node(2), node(3)])).unwrap() else {
+            panic!("the lowest id founds");
+        };
+        Introduction {
+            founding: Some(founding),
+            ..node(id)
+        }
+    }
+
     #[test]
     fn only_the_lowest_id_founds_and_only_once_all_have_answered() {
-        assert_eq!(node(1).decide(&answers([node(2)])).unwrap(), None);
-        assert_eq!(node(2).decide(&answers([node(1), node(3)])).unwrap(), None);
-        let founding = node(1).decide(&answers([node(2), node(3)])).unwrap();
-        assert_eq!(founding.as_ref().unwrap().incarnations[&3], "first 3");
+        assert_eq!(node(1).decide(&answers([node(2)])).unwrap(), Next::Wait);
         assert_eq!(
-            node(3)
-                .decide(&answers([Introduction {
-                    founding: founding.clone(),
-                    ..node(2)
-                }]))
-                .unwrap(),
-            founding
+            node(2).decide(&answers([node(1), node(3)])).unwrap(),
+            Next::Wait
+        );
+        let member = member(2);
+        let founding = member.founding.clone().unwrap();
+        assert_eq!(founding.incarnations[&3], "first 3");
+        assert_eq!(
+            node(3).decide(&answers([member])).unwrap(),
+            Next::Record(founding)
         );
     }
 
     #[test]
     fn two_wiped_nodes_found_no_second_cluster() {
-        let founding = node(1).decide(&answers([node(2), node(3)])).unwrap();
         let wiped = |id| Introduction {
             incarnation: "second".into(),
             ..node(id)
         };
-        assert_eq!(wiped(1).decide(&answers([wiped(2)])).unwrap(), None);
-        let survivor = Introduction {
-            founding,
-            ..node(3)
-        };
-        assert!(matches!(
-            wiped(1).decide(&answers([wiped(2), survivor])),
-            Err(JoinError::Wiped { .. })
-        ));
+        assert_eq!(wiped(1).decide(&answers([wiped(2)])).unwrap(), Next::Wait);
+        assert_eq!(
+            wiped(1).decide(&answers([wiped(2), member(3)])).unwrap(),
+            Next::Apply(3)
+        );
     }
 
     #[test]
@@ -350,6 +427,9 @@ mod tests {
             later.decide(&answers([node(1)])),
             Err(JoinError::DifferentPeers { .. })
         ));
-        assert_eq!(node(1).decide(&answers([later, node(3)])).unwrap(), None);
+        assert_eq!(
+            node(1).decide(&answers([later, node(3)])).unwrap(),
+            Next::Wait
+        );
     }
 }

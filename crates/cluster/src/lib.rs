@@ -1,18 +1,24 @@
 //! The cluster's metadata: its nodes, its topics and their settings, and where each replica lives.
 //!
 //! It knows nothing of records, nor of what runs inside a partition. Start with [`Cluster`]. `founding` forms a cluster,
-//! `state` is what its Raft group replicates, and `reconcile` makes a node's replicas match that.
+//! `state` is what its Raft group replicates, and `reconcile` makes a node's replicas match that. `planner` decides where
+//! replicas move, and `moving` carries that out.
 
 mod admin;
+mod admission;
 mod catalog;
 mod cluster;
 mod error;
 mod founding;
 mod machine;
+mod moving;
+mod nodes;
 mod placement;
+mod planner;
 mod presence;
 mod producer_ids;
 mod reconcile;
+mod roster;
 mod settings;
 mod state;
 mod status;

@@ -1,14 +1,11 @@
 //! This node's replica of the metadata.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use bytes::Bytes;
-use millrace_record::NodeId;
-use millrace_replication::{
-    Committed, GroupId, GroupPlan, Member, StateKeys, StateMachine, Unreadable,
-};
-use millrace_store::{Changes, ReplicaId, Space};
+use millrace_replication::{Committed, GroupId, GroupPlan, StateKeys, StateMachine, Unreadable};
+use millrace_store::{Changes, Space};
 use parking_lot::RwLock;
 use prost::Message;
 use tokio::sync::Notify;
@@ -17,37 +14,30 @@ use crate::state::State;
 use crate::wire::{Command, Founding};
 
 pub const GROUP: GroupId = GroupId(0);
-/// The other nodes learn.
-const MAX_VOTERS: usize = 5;
 
 pub struct Metadata {
-    pub plan: GroupPlan,
     pub state: RwLock<State>,
     /// Wakes the reconciler.
     pub changed: Notify,
     /// Rises after every change.
-    pub version: AtomicU64,
+    version: AtomicU64,
 }
 
 impl Metadata {
     pub fn new(founding: &Founding) -> Self {
-        let members = (1..).zip(founding.incarnations.keys());
-        let members: Vec<_> = members
-            .map(|(replica, &node)| Member {
-                replica: ReplicaId(replica),
-                node: NodeId(node),
-            })
-            .collect();
         Self {
-            plan: GroupPlan {
-                id: GROUP,
-                voters: MAX_VOTERS.min(members.len()),
-                members,
-            },
             state: RwLock::new(State::founded(founding)),
             changed: Notify::new(),
             version: AtomicU64::new(0),
         }
+    }
+
+    pub fn plan(&self) -> GroupPlan {
+        self.state.read().metadata.clone()
+    }
+
+    pub fn version(&self) -> u64 {
+        self.version.load(Acquire)
     }
 
     fn announce(&self) {

@@ -13,14 +13,18 @@ pub struct Load {
 /// A node that could take replicas.
 pub struct Candidate {
     pub node: NodeId,
+    /// It is up, and has room.
     pub up: bool,
+    /// Empty if it names none.
+    pub rack: String,
     /// In all topics.
     pub load: Load,
     /// In the topic that is being placed, whose own spread comes first.
     pub in_topic: Load,
 }
 
-/// The nodes of each of `count` partitions, preferred leader first. A node that is down is used only if it must be.
+/// The nodes of each of `count` partitions, preferred leader first. A node that is down is used only if it must be,
+/// and so is a second one in a rack.
 pub fn place(mut nodes: Vec<Candidate>, count: u32, replicas: usize) -> Vec<Vec<NodeId>> {
     let place_one = |_| {
         nodes.sort_by_key(|node| {
@@ -36,6 +40,21 @@ pub fn place(mut nodes: Vec<Candidate>, count: u32, replicas: usize) -> Vec<Vec<
         // Ties go to those that will lead last, for the others are about to get a replica anyway.
         followers.reverse();
         followers.sort_by_key(|node| (!node.up, node.in_topic.replicas, node.load.replicas));
+        for next in 0..replicas - 1 {
+            let (chosen, rest) = followers.split_at_mut(next);
+            let crowding = |node: &Candidate| {
+                let beside = chosen
+                    .iter()
+                    .chain([&*leader])
+                    .filter(|it| it.rack == node.rack);
+                (
+                    !node.up,
+                    beside.count() * usize::from(!node.rack.is_empty()),
+                )
+            };
+            let best = (0..rest.len()).min_by_key(|&index| crowding(&rest[index]));
+            rest[..=best.unwrap_or(0)].rotate_right(1);
+        }
         let followers = &mut followers[..replicas - 1];
         // The successor differs from one partition to the next, so a dead node's partitions spread over the rest.
         followers.sort_by_key(|node| node.node);
@@ -60,6 +79,7 @@ mod tests {
         let node = |id| Candidate {
             node: NodeId(id),
             up: true,
+            rack: String::new(),
             load: Load::default(),
             in_topic: Load::default(),
         };
@@ -86,6 +106,19 @@ mod tests {
                     );
                 }
             }
+        }
+    }
+
+    #[test]
+    fn replicas_go_to_different_racks() {
+        let mut nodes = nodes(7);
+        nodes
+            .iter_mut()
+            .for_each(|node| node.rack = (node.node.0 / 3).to_string());
+        for nodes in place(nodes, 20, 3) {
+            let mut racks: Vec<_> = nodes.iter().map(|node| node.0 / 3).collect();
+            racks.sort_unstable();
+            assert_eq!(racks, [0, 1, 2]);
         }
     }
 

@@ -29,7 +29,7 @@ impl Cluster {
             |why| ClusterError::Unavailable(format!("no producer id can be reserved: {why}"));
         if self.producer_ids.lock().await.0.is_empty() {
             // Outside the lock, so that callers wait for an election together.
-            self.leader(&self.metadata().await?.plan, Instant::now())
+            self.leader(&self.metadata().await?.plan(), Instant::now())
                 .await
                 .map_err(unled)?;
         }

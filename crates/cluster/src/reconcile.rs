@@ -1,21 +1,23 @@
 //! Makes this node's replicas and its record match the metadata. Every step can be repeated after a crash.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::convert::Infallible;
 use std::time::Duration;
 
-use millrace_replication::{GroupId, GroupPlan};
+use millrace_replication::GroupPlan;
 use millrace_store::ReplicaId;
 use tokio::sync::{Mutex, Notify};
 
 use crate::machine::Metadata;
-use crate::state::LEVEL;
+use crate::state::{LEVEL, State};
 use crate::wire::command::Kind;
 use crate::wire::{ConfirmRemoved, NodeRecord};
 use crate::{Cluster, JoinError, OpenReplica, Replicated};
 
 /// The pause after a step that needed the metadata's leader and did not get it.
 const PAUSE: Duration = Duration::from_millis(200);
+
+type Unopened = Vec<(ReplicaId, GroupPlan)>;
 
 impl Cluster {
     pub(crate) async fn reconcile(
@@ -27,34 +29,41 @@ impl Cluster {
         // Keeps a replica from being removed while it is being opened.
         let turn = Mutex::new(());
         let opening = async {
-            // Ids only rise, so everything below this one has been seen.
-            let mut next = GroupId(0);
+            let mut opened = HashSet::new();
             loop {
-                let plan = metadata
-                    .state
-                    .read()
-                    .groups
-                    .range(next..)
-                    .next()
-                    .map(|(_, plan)| plan.clone());
-                match plan {
-                    Some(plan) => {
-                        next = GroupId(plan.id.0 + 1);
-                        let _alone = turn.lock().await;
-                        if metadata.state.read().groups.contains_key(&plan.id) {
-                            self.open_own(Replicated::Partition, plan, &open_replica)
-                                .await;
+                let (shards, partitions) = self.own_plans(&metadata.state.read(), &mut opened);
+                let shards = shards.into_iter().map(|plan| (Replicated::Shard, plan));
+                for (kind, (own, plan)) in shards.chain(
+                    partitions
+                        .into_iter()
+                        .map(|plan| (Replicated::Partition, plan)),
+                ) {
+                    let _alone = turn.lock().await;
+                    if metadata
+                        .state
+                        .read()
+                        .plan(plan.id)
+                        .is_some_and(|it| it.replica_on(self.replication.node()) == Some(own))
+                    {
+                        opened.insert(own);
+                        let opening = async {
+                            self.replication
+                                .open(plan, own, open_replica(kind, own).await?)
+                                .await
+                        };
+                        if let Err(error) = opening.await {
+                            tracing::error!(
+                                "replica {own} cannot be opened, and stays out of sync: {error}"
+                            );
                         }
                     }
-                    None => {
-                        removals.notify_one();
-                        metadata.changed.notified().await;
-                    }
                 }
+                removals.notify_one();
+                metadata.changed.notified().await;
             }
         };
         let removing = async {
-            while !self.register().await {
+            while !self.register(metadata).await {
                 tokio::time::sleep(PAUSE).await;
             }
             loop {
@@ -70,46 +79,69 @@ impl Cluster {
         }
     }
 
-    pub(crate) async fn open_own(
-        &self,
-        kind: Replicated,
-        plan: GroupPlan,
-        open_replica: &OpenReplica,
-    ) {
-        let Some(own) = plan
-            .members
-            .iter()
-            .find(|member| member.node == self.replication.node())
-            .map(|member| member.replica)
-        else {
-            return;
-        };
-        let opened = async {
-            self.replication
-                .open(plan, own, open_replica(kind, own).await?)
-                .await
-        };
-        if let Err(error) = opened.await {
-            tracing::error!("replica {own} cannot be opened, and stays out of sync: {error}");
+    /// Tells the replicas in `opened` of their plans, and returns the shards and the partitions that are not among them.
+    fn own_plans(&self, state: &State, opened: &mut HashSet<ReplicaId>) -> (Unopened, Unopened) {
+        if !self.is_member_in(state) {
+            return Default::default();
         }
+        let own = |plan| Some((GroupPlan::replica_on(plan, self.replication.node())?, plan));
+        let (earlier, mut unopened) = (std::mem::take(opened), Unopened::new());
+        own(&state.metadata).inspect(|&(own, plan)| self.replication.replan(own, plan));
+        for (own, plan) in state.plans().filter_map(own) {
+            if earlier.contains(&own) {
+                opened.insert(own);
+                self.replication.replan(own, plan);
+            } else {
+                unopened.push((own, plan.clone()));
+            }
+        }
+        unopened
+            .into_iter()
+            .partition(|(_, plan)| !state.groups.contains_key(&plan.id))
     }
 
-    /// Returns whether the metadata has this node's address and release.
-    async fn register(&self) -> bool {
+    /// A copy that is catching up may still list the replicas of this node's earlier folder, which it must never pose as.
+    fn is_member_in(&self, state: &State) -> bool {
         let identity = self.store.identity();
-        let own = NodeRecord {
+        state
+            .nodes
+            .get(&identity.node)
+            .is_some_and(|it| it.incarnation == identity.incarnation.to_string())
+    }
+
+    pub(crate) fn own_record(&self) -> NodeRecord {
+        let identity = self.store.identity();
+        NodeRecord {
             id: identity.node.0,
             incarnation: identity.incarnation.to_string(),
             address: self.settings.address.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
             max_level: LEVEL,
             kafka_addresses: self.settings.kafka_addresses.clone(),
+            peer_address: self.settings.peer_address.clone(),
+            rack: self.settings.rack.clone(),
+            draining: false,
+        }
+    }
+
+    /// Returns whether the metadata has this node's addresses and release.
+    async fn register(&self, metadata: &Metadata) -> bool {
+        let own = self.own_record();
+        let is_known = || {
+            let state = metadata.state.read();
+            let known = state.nodes.get(&self.replication.node());
+            known.is_some_and(|it| {
+                *it == NodeRecord {
+                    draining: it.draining,
+                    ..own.clone()
+                }
+            })
         };
-        let Ok(metadata) = self.current().await else {
+        // A node whose peer address has changed cannot be brought up to date until it has said so.
+        if !is_known() && self.propose(Kind::RegisterNode(own.clone())).await.is_err() {
             return false;
-        };
-        let known = metadata.state.read().nodes.get(&identity.node) == Some(&own);
-        known || self.propose(Kind::RegisterNode(own)).await.is_ok()
+        }
+        self.current().await.is_ok() && is_known()
     }
 
     /// Returns whether it is done.

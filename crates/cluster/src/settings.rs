@@ -27,6 +27,8 @@ pub const SETTINGS: &[Setting] = &[
             _ => None,
         },
     },
+    time_setting("delete.retention.ms", "86400000"),
+    time_setting("max.compaction.lag.ms", "9223372036854775807"),
     Setting {
         name: "max.message.bytes",
         default: Some("8388608"),
@@ -44,6 +46,19 @@ pub const SETTINGS: &[Setting] = &[
         read: |text| one_of(text, &["CreateTime", "LogAppendTime"]),
     },
     Setting {
+        name: "min.cleanable.dirty.ratio",
+        default: Some("0.5"),
+        expected: "a number from 0 to 1",
+        read: |text| {
+            let ratio = text
+                .parse::<f64>()
+                .ok()
+                .filter(|it| (0.0..=1.0).contains(it));
+            ratio.map(|ratio| ratio.to_string())
+        },
+    },
+    time_setting("min.compaction.lag.ms", "0"),
+    Setting {
         name: "retention.bytes",
         default: Some("-1"),
         expected: "a size such as 10GiB, or -1 for no limit",
@@ -53,15 +68,7 @@ pub const SETTINGS: &[Setting] = &[
         name: "retention.ms",
         default: Some("604800000"),
         expected: "milliseconds, a duration such as 7d, or -1 for no limit",
-        read: |text| {
-            limit(text, |text| {
-                humantime::parse_duration(text)
-                    .ok()?
-                    .as_millis()
-                    .try_into()
-                    .ok()
-            })
-        },
+        read: |text| limit(text, time),
     },
     // Millrace does these already.
     idle(
@@ -108,6 +115,23 @@ const fn idle(
         expected,
         read,
     }
+}
+
+const fn time_setting(name: &'static str, default: &'static str) -> Setting {
+    Setting {
+        name,
+        default: Some(default),
+        expected: "milliseconds, or a duration such as 1h",
+        read: |text| limit(text, time).filter(|value| value != "-1"),
+    }
+}
+
+fn time(text: &str) -> Option<i64> {
+    humantime::parse_duration(text)
+        .ok()?
+        .as_millis()
+        .try_into()
+        .ok()
 }
 
 fn one_of(text: &str, choices: &[&str]) -> Option<String> {

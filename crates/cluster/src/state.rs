@@ -1,6 +1,8 @@
-//! The metadata, and what each command does to it. No I/O and no clock. `keys` lays it out for the store.
+//! The metadata, and what each command does to it. No I/O and no clock. `membership` has the commands about nodes and moves,
+//! and `keys` lays it all out for the store.
 
 mod keys;
+mod membership;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +15,7 @@ use millrace_replication::{GroupId, GroupPlan, Member, Unreadable};
 use millrace_store::ReplicaId;
 
 use crate::Topic;
+use crate::machine::GROUP;
 use crate::placement::Load;
 use crate::wire::command::Kind;
 use crate::wire::{
@@ -23,7 +26,9 @@ use keys::Key;
 
 /// The highest cluster level that this release supports.
 pub const LEVEL: u32 = 1;
-const SHARD_REPLICAS: usize = 3;
+pub const SHARD_REPLICAS: usize = 3;
+/// The other nodes learn.
+const MAX_METADATA_VOTERS: usize = 5;
 /// How many deleted topics are remembered, in case they are created again under running producers.
 const REMEMBERED_DELETIONS: usize = 100;
 
@@ -32,14 +37,17 @@ pub struct State {
     counters: Counters,
     pub nodes: BTreeMap<NodeId, NodeRecord>,
     pub topics: BTreeMap<String, Arc<Topic>>,
+    pub metadata: GroupPlan,
     /// The coordinator's Raft groups.
     pub shards: Vec<GroupPlan>,
-    /// Replicas of deleted topics, until their nodes confirm that they are gone.
+    /// Replicas that were moved or deleted, until their nodes confirm that they are gone.
     pub doomed: BTreeMap<ReplicaId, NodeId>,
     deleted: DeletedTopics,
     // The rest is derived from the above.
     names: HashMap<TopicId, String>,
-    pub groups: BTreeMap<GroupId, GroupPlan>,
+    /// The topic and partition of each Raft group that has one.
+    pub groups: BTreeMap<GroupId, (TopicId, u32)>,
+    pub moving: BTreeSet<GroupId>,
     pub loads: BTreeMap<NodeId, Load>,
     changed: BTreeSet<Key>,
 }
@@ -59,7 +67,18 @@ impl State {
                 next_id: founding.incarnations.len() as u64 + 1,
                 next_producer_id: first_producer_id,
                 first_producer_id,
+                ..Counters::default()
             },
+            metadata: plan(
+                GROUP,
+                (1..)
+                    .zip(founding.incarnations.keys())
+                    .map(|(id, &node)| Member {
+                        replica: ReplicaId(id),
+                        node: NodeId(node),
+                    })
+                    .collect(),
+            ),
             ..Self::default()
         };
         for (&id, incarnation) in &founding.incarnations {
@@ -101,19 +120,37 @@ impl State {
             Kind::AlterTopic(alter) => self.change(topic_id(&alter.id)?, |_, topic| {
                 topic.config.retain(|name, _| !alter.reset.contains(name));
                 topic.config.extend(alter.set);
+                topic.replicas = alter.replicas.unwrap_or(topic.replicas);
                 Ok(())
             }),
             Kind::GrowTopic(grow) => self.change(topic_id(&grow.id)?, |state, topic| {
                 if topic.layout_epoch() != grow.layout_epoch {
                     return Err(Refusal::Overtaken);
                 }
-                state.add_partitions(topic, grow.partitions);
-                Ok(())
+                state.add_partitions(topic, grow.partitions)
             }),
             Kind::DeleteTopic(id) => self.delete(topic_id(&id)?),
             Kind::ReserveProducerIds(count) => {
                 outcome.first_producer_id = self.counters.next_producer_id;
                 self.counters.next_producer_id += i64::from(count);
+                Ok(())
+            }
+            Kind::AdmitNode(node) => self.admit(node),
+            Kind::DrainNode(node) => self.drain(NodeId(node)),
+            Kind::AbandonNodes(gone) => {
+                self.abandon(&gone.nodes);
+                Ok(())
+            }
+            Kind::Balance(on) => {
+                self.counters.balancing = on;
+                Ok(())
+            }
+            Kind::Moves(all) => {
+                all.moves.iter().for_each(|it| self.start_move(it));
+                Ok(())
+            }
+            Kind::Settled(all) => {
+                all.moves.iter().for_each(|it| self.settle(it));
                 Ok(())
             }
             Kind::ConfirmRemoved(removed) => {
@@ -127,18 +164,6 @@ impl State {
         self.changed.insert(Key::Counters);
         outcome.set_refusal(done.err().unwrap_or_default());
         Ok(outcome)
-    }
-
-    fn register(&mut self, node: NodeRecord) -> Result<(), Refusal> {
-        let known = self
-            .nodes
-            .get_mut(&NodeId(node.id))
-            .filter(|known| known.incarnation == node.incarnation);
-        self.changed.insert(Key::Node(NodeId(node.id)));
-        *known.ok_or(Refusal::NotFound)? = node;
-        let shared = self.nodes.values().map(|node| node.max_level).min();
-        self.counters.level = self.counters.level.max(shared.unwrap_or_default());
-        Ok(())
     }
 
     fn create(
@@ -162,8 +187,9 @@ impl State {
             partitions: Vec::new(),
             config,
             layouts: Vec::new(),
+            replicas: partitions.first().map_or(0, |it| it.nodes.len() as u32),
         };
-        self.add_partitions(&mut topic, partitions);
+        self.add_partitions(&mut topic, partitions)?;
         self.changed.insert(Key::Topic(id));
         self.insert(topic);
         Ok(())
@@ -198,8 +224,9 @@ impl State {
         for (partition, plan) in (0..).zip(&topic.partitions) {
             self.changed.insert(Key::Partition(id, partition));
             self.groups.remove(&plan.id);
+            self.moving.remove(&plan.id);
             self.count(plan, -1);
-            for member in &plan.members {
+            for member in plan.holders() {
                 self.doomed.insert(member.replica, member.node);
                 self.changed.insert(Key::Doomed(member.replica));
             }
@@ -207,14 +234,28 @@ impl State {
         Ok(())
     }
 
-    fn add_partitions(&mut self, topic: &mut Topic, placements: Vec<Placement>) {
+    fn add_partitions(
+        &mut self,
+        topic: &mut Topic,
+        placements: Vec<Placement>,
+    ) -> Result<(), Refusal> {
+        if !placements
+            .iter()
+            .flat_map(|it| &it.nodes)
+            .all(|&node| self.takes_replicas(NodeId(node)))
+        {
+            return Err(Refusal::Overtaken);
+        }
         for Placement { nodes } in placements {
             let (group, members) = self.new_group(nodes);
             self.changed
                 .insert(Key::Partition(topic.id, topic.partitions.len() as u32));
-            topic.partitions.push(self.add_group(group, members));
+            let plan = plan(group, members);
+            self.add_group(&plan, topic.id, topic.partitions.len() as u32);
+            topic.partitions.push(plan);
         }
         topic.layouts.push(topic.partitions.len() as u32);
+        Ok(())
     }
 
     fn new_group(&mut self, nodes: impl IntoIterator<Item = u32>) -> (GroupId, Vec<Member>) {
@@ -226,16 +267,16 @@ impl State {
         (id, members.collect())
     }
 
-    fn add_group(&mut self, id: GroupId, members: Vec<Member>) -> GroupPlan {
-        let plan = plan(id, members);
-        self.count(&plan, 1);
-        self.groups.insert(id, plan.clone());
-        plan
+    fn add_group(&mut self, plan: &GroupPlan, topic: TopicId, partition: u32) {
+        self.count(plan, 1);
+        self.groups.insert(plan.id, (topic, partition));
     }
 
     fn count(&mut self, plan: &GroupPlan, change: i32) {
         for (rank, member) in plan.members.iter().enumerate() {
-            let load = self.loads.entry(member.node).or_default();
+            let Some(load) = self.loads.get_mut(&member.node) else {
+                continue;
+            };
             load.replicas = load.replicas.saturating_add_signed(change);
             load.leaders = load
                 .leaders
@@ -261,8 +302,17 @@ impl State {
 fn plan(id: GroupId, members: Vec<Member>) -> GroupPlan {
     GroupPlan {
         id,
-        voters: members.len(),
+        voters: voters(id, &members),
         members,
+        epoch: 0,
+        moving: None,
+    }
+}
+
+fn voters(id: GroupId, members: &[Member]) -> usize {
+    match id {
+        GROUP => MAX_METADATA_VOTERS.min(members.len()),
+        _ => members.len(),
     }
 }
 

@@ -21,6 +21,10 @@ pub struct Status {
     pub problems: Vec<String>,
     /// The nodes, in order.
     pub nodes: Vec<NodeStatus>,
+    /// About how many Raft groups are moving or have yet to. Missing if this node's copy of the metadata may be behind.
+    pub moves: Option<u32>,
+    /// Replicas and leaders are being spread.
+    pub balancing: bool,
 }
 
 /// One node.
@@ -38,12 +42,18 @@ pub struct NodeStatus {
     pub leaders: u32,
     /// How many it holds.
     pub replicas: u32,
+    /// Empty if it names none.
+    pub rack: String,
+    /// Its disk has no room for records.
+    pub full: bool,
+    /// It is being decommissioned.
+    pub leaving: bool,
 }
 
 impl Cluster {
     /// Reports health. It needs no majority.
     pub async fn status(&self) -> Status {
-        if self.founding.get().is_some() {
+        if self.founding().is_some() {
             self.joined().await;
         }
         let Some(metadata) = self.metadata.get() else {
@@ -52,10 +62,11 @@ impl Cluster {
                 up: id == self.replication.node(),
                 ..NodeStatus::default()
             };
-            let problem = "the cluster is not founded yet; start every node in --peers, each with the same line";
             return Status {
                 id: None,
-                problems: vec![problem.into()],
+                problems: vec![self.why_unjoined().into()],
+                moves: None,
+                balancing: false,
                 nodes: self.settings.peers.keys().map(node).collect(),
             };
         };
@@ -77,6 +88,9 @@ impl Cluster {
                         up,
                         leaders: 0,
                         replicas: state.loads.get(&id).map_or(0, |load| load.replicas),
+                        rack: node.rack.clone(),
+                        full: up && self.replication.is_full(id),
+                        leaving: node.draining,
                     },
                 )
             })
@@ -85,10 +99,14 @@ impl Cluster {
             .values()
             .filter_map(|node| self.node_problem(node))
             .collect();
+        let moves = self.moves_left(&state);
+        problems.extend((moves > 0).then(|| {
+            format!("replicas are being moved, with about {moves} moves to go; wait for them")
+        }));
         let behind =
             || (!current).then(|| "this node's copy is behind; wait for it to catch up".into());
         problems.extend(
-            self.group_problem(&metadata.plan)
+            self.group_problem(&state.metadata)
                 .or_else(behind)
                 .map(|problem| format!("the metadata: {problem}")),
         );
@@ -127,7 +145,9 @@ impl Cluster {
             }));
         }
         Status {
-            id: self.founding.get().map(|founding| founding.cluster.clone()),
+            id: self.founding().map(|founding| founding.cluster.clone()),
+            moves: current.then_some(moves as u32),
+            balancing: state.is_balancing(),
             problems: at_most(MAX_PROBLEMS, problems),
             nodes: nodes.into_values().collect(),
         }
@@ -152,6 +172,8 @@ impl Cluster {
             id,
             up,
             ref address,
+            full,
+            leaving,
             ..
         }: &NodeStatus,
     ) -> Option<String> {
@@ -159,13 +181,19 @@ impl Cluster {
             format!("node {id} cannot be joined: {objection}")
         } else if !up && id == self.replication.node() {
             format!("node {id} is waiting for its disk; check the disk")
+        } else if leaving {
+            format!("node {id} is being decommissioned; wait for it")
         } else if !up {
-            let address = self
-                .settings
-                .peers
-                .get(&id)
-                .map_or("its address", String::as_str);
+            let roster = self.roster.lock();
+            let address = roster
+                .nodes
+                .get(&id.0)
+                .map_or("its address", |it| &it.peer_address);
             format!("node {id} is down; start it, or check that its peers can reach {address}")
+        } else if full {
+            format!(
+                "node {id} has a full disk, and takes no new records; free some space, or delete or trim topics"
+            )
         } else if address.is_empty() {
             format!("node {id} is starting; wait for it")
         } else {
@@ -183,6 +211,8 @@ impl Cluster {
         let Some(leader) = self.replication.leader(plan.id) else {
             let advice = if self.missing_majority(plan).is_some() {
                 "no majority is up; start the nodes that are down"
+            } else if plan.moving.is_some() {
+                "an election is under way or too many copies are lost; if this lasts, see `millrace cluster recover`"
             } else {
                 "an election is under way; wait for it"
             };

@@ -1,6 +1,7 @@
 //! A topic as the metadata has it, and the rules for its name.
 
 use std::collections::BTreeMap;
+use std::str::FromStr;
 use std::time::Duration;
 
 use millrace_record::TopicId;
@@ -66,6 +67,7 @@ pub struct Topic {
     pub former_producers: i64,
     pub(crate) config: BTreeMap<String, String>,
     pub(crate) layouts: Vec<u32>,
+    pub(crate) replicas: u32,
 }
 
 impl Topic {
@@ -86,11 +88,9 @@ impl Topic {
             .copied()
     }
 
-    /// How many replicas each partition has.
+    /// How many replicas each partition has, or is on its way to.
     pub fn replica_count(&self) -> u32 {
-        self.partitions
-            .first()
-            .map_or(0, |plan| plan.members.len() as u32)
+        self.replicas
     }
 
     /// Every setting that has an effect or was given.
@@ -114,7 +114,7 @@ impl Topic {
 
     /// The largest batch that it takes.
     pub fn max_message_bytes(&self) -> usize {
-        self.number("max.message.bytes").unwrap_or_default() as usize
+        self.number("max.message.bytes").unwrap_or_default()
     }
 
     /// How long it keeps a record, and how much each partition keeps, where there is a limit.
@@ -130,8 +130,15 @@ impl Topic {
         )
     }
 
-    /// A setting's value, unless that is negative.
-    fn number(&self, name: &str) -> Option<u64> {
+    /// Whether only the newest record of each key need be kept.
+    pub fn is_compacted(&self) -> bool {
+        self.config
+            .get("cleanup.policy")
+            .is_some_and(|it| it.contains("compact"))
+    }
+
+    /// A setting's value, if it is one of this type.
+    pub fn number<T: FromStr>(&self, name: &str) -> Option<T> {
         self.settings().find(|(it, _)| *it == name)?.1.parse().ok()
     }
 }

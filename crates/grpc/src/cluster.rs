@@ -1,9 +1,13 @@
 //! `ClusterService`.
 
+use millrace_broker::Error;
 use millrace_proto::v1::cluster_service_server::ClusterService;
 use millrace_proto::v1::{
-    GetRoutesRequest, GetRoutesResponse, GetStatusRequest, GetStatusResponse, Node, Route,
+    BalanceRequest, BalanceResponse, DecommissionRequest, DecommissionResponse, GetRoutesRequest,
+    GetRoutesResponse, GetStatusRequest, GetStatusResponse, Node, RecoverRequest, RecoverResponse,
+    Route,
 };
+use millrace_record::NodeId;
 use tonic::{Request, Response};
 
 use crate::{Front, Reply, convert};
@@ -19,13 +23,49 @@ impl ClusterService for Front {
             up: node.up,
             leaders: node.leaders,
             replicas: node.replicas,
+            rack: node.rack,
+            full: node.full,
+            leaving: node.leaving,
         });
         Ok(Response::new(GetStatusResponse {
             id: status.id.unwrap_or_default(),
             healthy: status.problems.is_empty(),
             problems: status.problems,
             nodes: nodes.collect(),
+            moves: status.moves,
+            balancing: status.balancing,
         }))
+    }
+
+    async fn balance(&self, _: Request<BalanceRequest>) -> Reply<BalanceResponse> {
+        self.0.cluster().balance().await.map_err(convert::status)?;
+        Ok(Response::new(BalanceResponse {}))
+    }
+
+    async fn decommission(
+        &self,
+        request: Request<DecommissionRequest>,
+    ) -> Reply<DecommissionResponse> {
+        let node = request.get_ref().node.ok_or_else(|| {
+            convert::status(Error::invalid("the request names no node; set `node`"))
+        })?;
+        self.0
+            .cluster()
+            .decommission(NodeId(node))
+            .await
+            .map_err(convert::status)?;
+        Ok(Response::new(DecommissionResponse {}))
+    }
+
+    async fn recover(&self, request: Request<RecoverRequest>) -> Reply<RecoverResponse> {
+        let lost = request
+            .into_inner()
+            .lost_nodes
+            .into_iter()
+            .map(NodeId)
+            .collect();
+        let restarted = self.0.recover(&lost).await.map_err(convert::status)?;
+        Ok(Response::new(RecoverResponse { restarted }))
     }
 
     async fn get_routes(&self, request: Request<GetRoutesRequest>) -> Reply<GetRoutesResponse> {

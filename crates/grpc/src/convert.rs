@@ -24,6 +24,7 @@ pub fn error(error: Error) -> v1::Error {
         ErrorKind::ProducerFenced => ErrorCode::ProducerFenced,
         ErrorKind::Unavailable => ErrorCode::Unavailable,
         ErrorKind::Overloaded => ErrorCode::Overloaded,
+        ErrorKind::DiskFull => ErrorCode::DiskFull,
         ErrorKind::NotConfirmed => ErrorCode::NotConfirmed,
         ErrorKind::Damaged => ErrorCode::Damaged,
         ErrorKind::GroupNotFound => ErrorCode::GroupNotFound,

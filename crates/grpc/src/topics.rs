@@ -101,11 +101,12 @@ impl TopicService for Front {
             name,
             config,
             reset_config,
+            replica_count,
         } = request.get_ref();
         let topic = self
             .0
             .cluster()
-            .alter_topic(name, config, reset_config)
+            .alter_topic(name, config, reset_config, given(*replica_count))
             .await
             .map_err(status)?;
         Ok(Response::new(AlterTopicResponse {

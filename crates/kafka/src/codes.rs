@@ -63,7 +63,7 @@ pub fn of_partition(error: &Error) -> ResponseError {
         // Every client takes this to mean that nothing was stored, and tries again.
         ErrorKind::Overloaded => NotEnoughReplicas,
         ErrorKind::NotConfirmed => RequestTimedOut,
-        ErrorKind::Damaged => KafkaStorageError,
+        ErrorKind::Damaged | ErrorKind::DiskFull => KafkaStorageError,
         ErrorKind::InvalidRequest
         | ErrorKind::GroupNotFound
         | ErrorKind::GroupNotEmpty

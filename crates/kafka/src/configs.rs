@@ -256,7 +256,7 @@ impl Call {
         if !checks_only {
             self.broker()
                 .cluster()
-                .alter_topic(&topic.name, &set, &reset)
+                .alter_topic(&topic.name, &set, &reset, None)
                 .await
                 .map_err(refuse)?;
         }

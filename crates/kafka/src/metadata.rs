@@ -77,9 +77,18 @@ impl Call {
                 .with_name((id.is_nil() || self.version() < 12).then(|| text(name)))
                 .with_topic_id(id),
         });
+        let catalog = self
+            .broker()
+            .cluster()
+            .catalog()
+            .await
+            .map_err(Error::from)?;
         let brokers = nodes.iter().map(|(&node, (host, port))| {
             let broker = MetadataResponseBroker::default().with_node_id(broker_id(node));
-            broker.with_host(host.clone()).with_port(*port)
+            broker
+                .with_host(host.clone())
+                .with_port(*port)
+                .with_rack(catalog.rack(node).map(text))
         });
         Ok(MetadataResponse::default()
             .with_brokers(brokers.collect())
@@ -100,9 +109,18 @@ impl Call {
                     "there are no controllers; use --bootstrap-server".into(),
                 )));
         }
+        let catalog = self
+            .broker()
+            .cluster()
+            .catalog()
+            .await
+            .map_err(Error::from)?;
         let brokers = self.nodes().await?.into_iter().map(|(node, (host, port))| {
             let broker = DescribeClusterBroker::default().with_broker_id(broker_id(node));
-            broker.with_host(host).with_port(port)
+            broker
+                .with_host(host)
+                .with_port(port)
+                .with_rack(catalog.rack(node).map(text))
         });
         Ok(response
             .with_cluster_id(text(self.broker().cluster().id()))
@@ -297,12 +315,7 @@ impl Call {
     }
 
     fn partition(&self, topic: &Topic, index: usize, nodes: &Nodes) -> MetadataResponsePartition {
-        let replicas = || {
-            topic.partitions[index]
-                .members
-                .iter()
-                .map(|member| member.node)
-        };
+        let replicas = || topic.partitions[index].holders().map(|member| member.node);
         let offline = replicas().filter(|&node| !self.broker().is_up(node));
         let partition = MetadataResponsePartition::default()
             .with_partition_index(index as i32)

@@ -1,15 +1,18 @@
 //! `millrace cluster`.
 
 use std::io;
+use std::time::Duration;
 
 use anyhow::ensure;
-use millrace_client::{ClusterStatus, NodeStatus};
+use millrace_client::{Client, ClusterStatus, NodeStatus};
 use serde_json::json;
 
 use crate::ClientArgs;
-use crate::terminal::{self, print, print_json, print_table};
+use crate::terminal::{self, confirm, counted, print, print_json, print_table};
 
-/// Look at the cluster
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Look at the cluster, and change its nodes
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  millrace cluster status")]
 pub struct Args {
@@ -26,16 +29,136 @@ enum Verb {
         #[arg(long)]
         check: bool,
     },
+    /// Spread replicas and leaders evenly over the nodes. It goes on if this command is stopped
+    #[command(after_help = "Example:\n  millrace cluster balance")]
+    Balance,
+    /// Move a node's replicas to the others and remove it, whether it is up or not. It goes on if this command is stopped
+    #[command(after_help = "Example:\n  millrace cluster decommission 4 --yes")]
+    Decommission {
+        /// The node's id
+        node: u32,
+        /// Do not ask first
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Give up the nodes that are down, for good, and go on from the best copies left. Records that only they had are lost
+    #[command(after_help = "Example:\n  millrace cluster recover --yes")]
+    Recover {
+        /// Do not ask first
+        #[arg(long)]
+        yes: bool,
+    },
 }
 
 pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
     terminal::show_warnings();
-    let Verb::Status { check } = args.verb;
-    let status = options.client().admin().cluster_status().await?;
-    let shown = if options.json {
-        show_json(&status)
+    let admin = options.client().admin();
+    let status = admin.cluster_status().await?;
+    let (json, sentence) = match args.verb {
+        Verb::Status { check } => return report(&status, check, options),
+        Verb::Balance => {
+            admin.balance().await?;
+            follow(options, &status, |status| !status.balancing).await?;
+            (json!({"balanced": true}), "The cluster is balanced.".into())
+        }
+        Verb::Decommission { node, yes } => {
+            // A mistyped id is reported without a question.
+            if !yes && status.nodes.iter().any(|it| it.id == node) {
+                confirm(&format!("move every replica off node {node} and remove it"))?;
+            }
+            admin.decommission(node).await?;
+            follow(options, &status, |status| {
+                status.nodes.iter().all(|it| it.id != node)
+            })
+            .await?;
+            (
+                json!({"node": node, "decommissioned": true}),
+                format!("Node {node} has left the cluster. Its data folder can be deleted."),
+            )
+        }
+        Verb::Recover { yes } => {
+            let lost: Vec<_> = status
+                .nodes
+                .iter()
+                .filter(|it| !it.up)
+                .map(|it| it.id)
+                .collect();
+            if !yes {
+                confirm(&format!(
+                    "give up the nodes that are down, {lost:?}, and any records that only they had"
+                ))?;
+            }
+            let restarted = admin.recover(&lost).await?;
+            (
+                json!({"lost_nodes": lost, "restarted": restarted}),
+                format!(
+                    "Gave up {}, and restarted {} from the best copies left.",
+                    counted(lost.len() as u64, "node"),
+                    counted(restarted, "Raft group")
+                ),
+            )
+        }
+    };
+    Ok(if options.json {
+        print_json(&json)
     } else {
-        show(&status)
+        print(sentence)
+    }?)
+}
+
+/// Shows the moves that are left until the cluster passes `is_done`. It asks any node in `known`, for some may leave.
+pub async fn follow(
+    options: &ClientArgs,
+    known: &ClusterStatus,
+    is_done: impl Fn(&ClusterStatus) -> bool,
+) -> anyhow::Result<()> {
+    let others = known
+        .nodes
+        .iter()
+        .map(|it| &it.address)
+        .filter(|it| !it.is_empty());
+    let admin = Client::new(options.servers.iter().chain(others))
+        .with_timeout(options.timeout)
+        .admin();
+    let mut shown = String::new();
+    loop {
+        let status = admin.cluster_status().await?;
+        if status.moves.is_some() && is_done(&status) {
+            return Ok(());
+        }
+        let down = status
+            .nodes
+            .iter()
+            .filter(|it| (!it.up || it.full) && !it.leaving);
+        let down: String = down
+            .map(|it| format!("; node {} is {}", it.id, state(it)))
+            .collect();
+        let progress = match status.moves {
+            Some(moves) => format!("about {} to go{down}", counted(moves.max(1), "move")),
+            None => format!("waiting for the metadata's leader{down}"),
+        };
+        if progress != shown {
+            eprintln!("{progress}");
+            shown = progress;
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+fn state(node: &NodeStatus) -> &'static str {
+    match node {
+        NodeStatus { up: false, .. } => "down",
+        NodeStatus { leaving: true, .. } => "leaving",
+        NodeStatus { full: true, .. } => "full",
+        _ => "up",
+    }
+}
+
+fn report(status: &ClusterStatus, check: bool, options: &ClientArgs) -> anyhow::Result<()> {
+    let shown = if options.json {
+        show_json(status)
+    } else {
+        show(status)
     };
     // A closed pipe must not turn a failed check into success.
     ensure!(status.healthy || !check, "the cluster is not healthy");
@@ -51,12 +174,17 @@ fn show_json(status: &ClusterStatus) -> io::Result<()> {
             "up": node.up,
             "leaders": node.leaders,
             "replicas": node.replicas,
+            "rack": Some(&node.rack).filter(|rack| !rack.is_empty()),
+            "full": node.full,
+            "leaving": node.leaving,
         })
     };
     print_json(&json!({
         "id": status.id,
         "healthy": status.healthy,
         "problems": status.problems,
+        "moves": status.moves,
+        "balancing": status.balancing,
         "nodes": status.nodes.iter().map(node).collect::<Vec<_>>(),
     }))
 }
@@ -75,15 +203,18 @@ fn show(status: &ClusterStatus) -> io::Result<()> {
         [
             node.id.to_string(),
             or_dash(&node.address),
-            if node.up { "up" } else { "down" }.to_owned(),
+            state(node).to_owned(),
             or_dash(&node.version),
             node.leaders.to_string(),
             node.replicas.to_string(),
+            or_dash(&node.rack),
         ]
     });
     print("")?;
     print_table(
-        ["NODE", "ADDRESS", "STATE", "VERSION", "LEADERS", "REPLICAS"],
+        [
+            "NODE", "ADDRESS", "STATE", "VERSION", "LEADERS", "REPLICAS", "RACK",
+        ],
         rows,
     )
 }

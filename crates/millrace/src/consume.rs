@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
-use millrace_client::{Client, Error, Offset, PartitionOffset, StartAt, StoredRecord};
+use millrace_client::{Client, Error, Offset, PartitionOffset, StartAt, Step, StoredRecord};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::unix::pipe;
 use tokio_util::sync::CancellationToken;
@@ -154,26 +154,23 @@ async fn open(client: &Client, topic: &str, args: &Args) -> anyhow::Result<Recor
     } else {
         None
     };
-    let records = match args.partition {
+    let steps = match args.partition {
         Some(partition) => {
             let reader = client.reader(topic, partition, args.from).await?;
             stream::unfold(reader, |mut reader| async {
-                Some((reader.next().await, reader))
+                Some((reader.step().await, reader))
             })
             .boxed()
         }
         None => {
             let reader = client.topic_reader(topic, args.from).await?;
             stream::unfold(reader, |mut reader| async {
-                Some((reader.next().await, reader))
+                Some((reader.step().await, reader))
             })
             .boxed()
         }
     };
-    Ok(match ends {
-        Some(ends) => until(records, ends),
-        None => records,
-    })
+    Ok(until(steps, ends))
 }
 
 /// The end offset of each partition that has anything to read.
@@ -207,21 +204,28 @@ async fn unread_ends(
     Ok(unread)
 }
 
-/// Passes over what lies beyond `ends`, and finishes once every partition has reached its own.
-fn until(records: Records, ends: HashMap<u32, Offset>) -> Records {
-    let bounded = stream::unfold((records, ends), |(mut records, mut ends)| async {
-        while !ends.is_empty() {
-            let next = records.next().await?;
-            if let Ok(record) = &next {
-                let end = ends.get(&record.partition).copied().unwrap_or(0);
-                if record.offset + 1 >= end {
-                    ends.remove(&record.partition);
-                }
-                if record.offset >= end {
-                    continue;
+/// The records. With `ends` it passes over what lies beyond them, and finishes once every partition has reached its own.
+fn until(
+    steps: BoxStream<'static, Result<Step, Error>>,
+    ends: Option<HashMap<u32, Offset>>,
+) -> Records {
+    let bounded = stream::unfold((steps, ends), |(mut steps, mut ends)| async {
+        while ends.as_ref().is_none_or(|ends| !ends.is_empty()) {
+            let (partition, position, mut record) = match steps.next().await? {
+                Ok(Step::Record(record)) => (record.partition, record.offset + 1, Some(record)),
+                Ok(Step::Reached(partition, position)) => (partition, position, None),
+                Err(error) => return Some((Err(error), (steps, ends))),
+            };
+            if let Some(ends) = &mut ends {
+                let end = ends.get(&partition).copied().unwrap_or(0);
+                record.take_if(|record| record.offset >= end);
+                if position >= end {
+                    ends.remove(&partition);
                 }
             }
-            return Some((next, (records, ends)));
+            if let Some(record) = record {
+                return Some((Ok(record), (steps, ends)));
+            }
         }
         None
     });

@@ -28,7 +28,7 @@ Example, a cluster of one:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLE, next_help_heading = "Node options")]
 pub struct Args {
-    /// This node's id, for as long as its data folder lasts [default: 1 without --peers]
+    /// This node's id, for as long as its data folder lasts [default: 1 in a cluster of one]
     #[arg(long, value_name = "ID")]
     node_id: Option<String>,
     /// Where the node keeps everything
@@ -43,6 +43,15 @@ pub struct Args {
     /// Every founding node's peer address, the same line on each [default: a cluster of one]
     #[arg(long, value_name = "ID=HOST:PORT,...")]
     peers: Option<String>,
+    /// The peer address of any node of a running cluster, to be added to it
+    #[arg(long, value_name = "HOST:PORT")]
+    join: Option<String>,
+    /// Where other nodes reach this one, if --peers does not say and it is not at --peer-listen
+    #[arg(long, value_name = "HOST:PORT")]
+    peer_advertise: Option<String>,
+    /// The rack or zone that this node is in. A partition's replicas go to different ones
+    #[arg(long, value_name = "NAME")]
+    rack: Option<String>,
     /// Where gRPC clients reach this node, if not at --listen
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Option<String>,
@@ -77,6 +86,9 @@ impl Args {
             ("--listen", self.listen),
             ("--peer-listen", self.peer_listen),
             ("--peers", self.peers),
+            ("--join", self.join),
+            ("--peer-advertise", self.peer_advertise),
+            ("--rack", self.rack),
             ("--advertise", self.advertise),
             ("--kafka-listen", self.kafka_listen),
             ("--kafka-advertise", self.kafka_advertise),

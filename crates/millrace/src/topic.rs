@@ -4,11 +4,13 @@ use std::io;
 
 use clap::value_parser;
 use millrace_client::{
-    Admin, ConfigChange, NewTopic, PartitionDescription, StartAt, Topic, TopicDescription,
+    Admin, ClusterStatus, ConfigChange, NewTopic, PartitionDescription, StartAt, Topic,
+    TopicDescription,
 };
 use serde_json::{Value, json};
 
 use crate::ClientArgs;
+use crate::cluster::follow;
 use crate::terminal::{self, confirm, counted, key_value, print, print_json, print_table};
 
 /// Create, inspect, change and delete topics
@@ -35,7 +37,7 @@ enum Verb {
         /// The topic
         name: String,
     },
-    /// Change a topic's settings, all or none
+    /// Change a topic's settings or its number of replicas, all or none
     #[command(
         after_help = "Example:\n  millrace topic alter email.send --config max.message.bytes=2MiB"
     )]
@@ -112,6 +114,9 @@ struct Alter {
     /// A setting to put back to its default; may be repeated
     #[arg(long, group = "change", value_name = "KEY")]
     reset: Vec<String>,
+    /// How many nodes hold each partition. It waits for the new replicas while every node is up
+    #[arg(long, group = "change", value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    replicas: Option<u32>,
 }
 
 pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
@@ -126,7 +131,7 @@ pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
             )?);
         }
         Verb::Create(args) => create(&admin, args).await?,
-        Verb::Alter(args) => alter(&admin, args).await?,
+        Verb::Alter(args) => alter(&admin, args, options).await?,
         Verb::Resize {
             name, partitions, ..
         } => {
@@ -170,9 +175,7 @@ async fn create(admin: &Admin, args: Create) -> anyhow::Result<(Value, String)> 
     let outcome = admin.create_topic(new).await?;
     let (name, shape) = (&args.name, shape(&outcome.topic));
     if outcome.created && outcome.topic.replica_count == 2 {
-        eprintln!(
-            "warning: a majority of 2 replicas is both of them, so topic {name:?} stops when either node is down; 3 replicas survive a failure"
-        );
+        warn_of_two(name);
     }
     let mut json = topic_json(&outcome.topic);
     json["created"] = outcome.created.into();
@@ -184,7 +187,17 @@ async fn create(admin: &Admin, args: Create) -> anyhow::Result<(Value, String)> 
     Ok((json, sentence))
 }
 
-async fn alter(admin: &Admin, args: Alter) -> anyhow::Result<(Value, String)> {
+fn warn_of_two(name: &str) {
+    eprintln!(
+        "warning: a majority of 2 replicas is both of them, so topic {name:?} stops when either node is down; 3 replicas survive a failure"
+    );
+}
+
+async fn alter(
+    admin: &Admin,
+    args: Alter,
+    options: &ClientArgs,
+) -> anyhow::Result<(Value, String)> {
     let mut change = ConfigChange::new();
     for (key, value) in &args.config {
         change = change.set(key, value);
@@ -192,10 +205,24 @@ async fn alter(admin: &Admin, args: Alter) -> anyhow::Result<(Value, String)> {
     for key in &args.reset {
         change = change.reset(key);
     }
-    let topic = admin.alter_topic(&args.name, change).await?;
+    let topic = admin
+        .alter_topic(&args.name, change.replicas(args.replicas.unwrap_or(0)))
+        .await?;
+    if args.replicas == Some(2) {
+        warn_of_two(&args.name);
+    }
+    if args.replicas.is_some() {
+        let is_done = |status: &ClusterStatus| {
+            status.moves == Some(0) || status.nodes.iter().any(|it| !it.up)
+        };
+        follow(options, &admin.cluster_status().await?, is_done).await?;
+    }
     let named = args.config.iter().map(|(key, _)| key).chain(&args.reset);
     let values = named.filter_map(|key| Some(format!("{key}={}", topic.config.get(key)?)));
-    let values = values.collect::<Vec<_>>().join(", ");
+    let values = values
+        .chain(args.replicas.map(|count| counted(count, "replica")))
+        .collect::<Vec<_>>()
+        .join(", ");
     Ok((
         topic_json(&topic),
         format!("Topic {:?} now has {values}.", topic.name),

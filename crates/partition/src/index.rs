@@ -1,5 +1,6 @@
 //! Where one replica's batches lie in its node's journal, by offset and by time. `upkeep` removes and moves them.
 //!
+//! Offsets may lack rows, but the last row is never taken out, so that the index's end stays where it is.
 //! The index may run ahead of the replica's state, after a crash or during a transfer. Its rows are all committed, so
 //! they are kept, and readers are shown only those below the state's end. Each live row holds its frame in the store.
 
@@ -21,7 +22,7 @@ use self::run::{Extent, decode, encode, time_key};
 const RUN_ROWS: usize = 64;
 /// The most runs that one read takes from the store.
 const RUNS_PER_READ: usize = 16;
-/// A full run's key is its end offset. The one that is being filled has this key.
+/// A full run's key is its end offset when it was filled. The one that is being filled has this key.
 const OPEN_RUN: [u8; 8] = [0xff; 8];
 
 /// The last rows, which readers who keep up never go beyond.
@@ -136,30 +137,36 @@ impl Index {
         }
     }
 
-    /// Some rows from the one that holds `offset`, all before `end`: up to `max_bytes`, unless the first is larger.
+    /// Some rows from the one that holds or follows `offset`, all before `end`: up to `max_bytes`, unless the first is larger.
     ///
     /// If the floor has passed `offset` by the time that it returns, they are not to be used.
     pub async fn rows(
         &self,
-        offset: Offset,
+        mut offset: Offset,
         end: Offset,
         max_bytes: usize,
     ) -> Result<Vec<Row>, StoreError> {
-        let tail_start = {
-            let tail = self.tail.lock();
-            if tail.covers(offset) {
-                return Ok(pick(tail.rows.iter().copied(), offset, end, max_bytes));
+        loop {
+            let tail_start = {
+                let tail = self.tail.lock();
+                if tail.covers(offset) {
+                    return Ok(pick(tail.rows.iter().copied(), offset, end, max_bytes));
+                }
+                tail.rows[0].base_offset
+            };
+            let after = (offset + 1).to_be_bytes();
+            let runs = self
+                .store
+                .scan(self.replica, Space::Offsets, &after, RUNS_PER_READ)
+                .await?;
+            let rows = runs.into_iter().flat_map(|(_, run)| decode(run).1);
+            // Runs after that point may be changing under the scan.
+            let rows = pick(rows, offset, end.min(tail_start), max_bytes);
+            if !rows.is_empty() || end <= tail_start {
+                return Ok(rows);
             }
-            tail.rows[0].base_offset
-        };
-        let after = (offset + 1).to_be_bytes();
-        let runs = self
-            .store
-            .scan(self.replica, Space::Offsets, &after, RUNS_PER_READ)
-            .await?;
-        let rows = runs.into_iter().flat_map(|(_, run)| decode(run).1);
-        // Runs after that point may be changing under the scan.
-        Ok(pick(rows, offset, end.min(tail_start), max_bytes))
+            offset = tail_start;
+        }
     }
 
     /// The first live row from `offset` on that passes `test`, which sees them in order.
@@ -183,7 +190,7 @@ impl Index {
 
     /// The first row from `offset` on that has a record with at least this timestamp.
     ///
-    /// It goes straight to the first run that ever reached it. If that has been removed it looks at those after it.
+    /// It goes straight to the first run that ever reached it. If that has gone it looks at those after it.
     pub async fn first_reaching(
         &self,
         timestamp: i64,
@@ -210,7 +217,7 @@ impl Index {
                     .scan(self.replica, Space::Offsets, &key, 1)
                     .await?
                     .pop();
-                let run = run.filter(|(found, _)| *found == key).unwrap_or_default();
+                let run = run.unwrap_or_default();
                 decode(run.1).1.next().map_or(0, |row| row.base_offset)
             }
         };

@@ -3,6 +3,7 @@
 //! It knows nothing of topics or of any client protocol. Start with [`Partition`], which reaches one from any node,
 //! then `state`, which decides what an append does.
 
+mod compaction;
 mod index;
 mod partition;
 mod reclaim;
@@ -15,7 +16,8 @@ mod wire {
     include!(concat!(env!("OUT_DIR"), "/millrace.partition.rs"));
 }
 
+pub use compaction::{CompactionLimits, CompactionRules};
 pub use partition::{AppendError, Found, Numbering, Partition, Progress, ReadError, TrimError};
 pub use reclaim::reclaim;
-pub use replica::PartitionReplica;
+pub use replica::{Damage, PartitionReplica};
 pub use transfer::Transfers;

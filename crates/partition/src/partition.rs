@@ -4,8 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use millrace_record::{Batch, NodeId, Offset, now_ms};
-use millrace_replication::{Command, GroupError, GroupId, Replication};
+use millrace_replication::{Answer, Command, GroupError, GroupId, Replication};
 use prost::Message;
 use tokio::sync::watch;
 
@@ -129,6 +130,10 @@ impl Reply {
     }
 }
 
+fn head(kind: command::Kind) -> Bytes {
+    wire::Command { kind: Some(kind) }.encode_to_vec().into()
+}
+
 /// The way to one partition.
 #[derive(Clone)]
 pub struct Partition {
@@ -162,11 +167,7 @@ impl Partition {
                 Numbering::ByRecord | Numbering::ByRequest => 0,
             },
         };
-        let head = wire::Command {
-            kind: Some(command::Kind::Append(append)),
-        }
-        .encode_to_vec()
-        .into();
+        let head = head(command::Kind::Append(append));
         let answer = self.replication.propose(
             self.group,
             Command {
@@ -192,18 +193,7 @@ impl Partition {
     ///
     /// It is safe to repeat.
     pub async fn trim(&self, before: Offset) -> Result<(Offset, u64), TrimError> {
-        let kind = Some(command::Kind::Trim(before));
-        let head = wire::Command { kind }.encode_to_vec().into();
-        let answer = self
-            .replication
-            .propose(
-                self.group,
-                Command {
-                    head,
-                    ..Command::default()
-                },
-            )
-            .await?;
+        let answer = self.propose(command::Kind::Trim(before)).await?;
         match wire::Outcome::decode(answer.body).unwrap_or_default().kind {
             Some(outcome::Kind::StartOffset(start)) => Ok((start, answer.index)),
             Some(outcome::Kind::Beyond(end)) => Err(TrimError::Beyond {
@@ -214,7 +204,33 @@ impl Partition {
         }
     }
 
-    /// Committed batches, stamped, from the one that holds `offset`: up to `max_bytes`, unless the first is larger.
+    /// Lets the tombstones before an offset go.
+    pub async fn raise_horizon(&self, horizon: Offset) -> Result<(), GroupError> {
+        self.propose(command::Kind::Horizon(horizon))
+            .await
+            .map(drop)
+    }
+
+    /// The command that a partition starts with after losing its majority, so that no offset is given out twice.
+    ///
+    /// Nothing left may know how far the offsets had got, but they will not have kept up with the microseconds since 1970.
+    pub fn after_loss() -> Bytes {
+        head(command::Kind::Skip(now_ms().unsigned_abs() * 1000))
+    }
+
+    async fn propose(&self, kind: command::Kind) -> Result<Answer, GroupError> {
+        self.replication
+            .propose(
+                self.group,
+                Command {
+                    head: head(kind),
+                    ..Command::default()
+                },
+            )
+            .await
+    }
+
+    /// Committed batches, stamped, from the one that holds `offset` or follows it: up to `max_bytes`, unless the first is larger.
     ///
     /// This node's replica serves what it has. An empty answer is confirmed by the leader, so a record that was
     /// acknowledged before the call is never missed.
@@ -244,6 +260,7 @@ impl Partition {
                 offset,
                 max_bytes,
                 wait_ms,
+                for_copy: false,
             }))
         };
         let node = self.replication.node();

@@ -62,12 +62,14 @@ pub async fn reclaim(
             if due <= Instant::now() {
                 let emptied = reclaimer.empty(file).await;
                 due = Instant::now()
-                    + if emptied.is_ok() {
+                    + if matches!(emptied, Ok(()) | Err(StoreError::Full)) {
                         SETTLING
                     } else {
                         PAUSE_AFTER_FAILURE
                     };
-                if let Err(error) = emptied {
+                if let Err(error) = emptied
+                    && !matches!(error, StoreError::Full)
+                {
                     tracing::warn!("a journal file cannot be reclaimed: {error}");
                 }
             }
@@ -128,11 +130,17 @@ impl Reclaimer {
         }
         let paid =
             Instant::now() + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
+        let pin = self.store.pin();
         let mut copies = self.store.copy_forward(frames).await?.into_iter();
         for (replica, rows) in rows {
-            let moves: Vec<_> = rows.into_iter().zip(&mut copies).collect();
-            replica.index.relocate(&moves).await?;
+            let moves: Vec<_> = rows
+                .into_iter()
+                .zip(&mut copies)
+                .map(|(row, copy)| row.moved_to(copy))
+                .collect();
+            replica.index.replace(&moves).await?;
         }
+        drop(pin);
         tokio::time::sleep_until(paid.into()).await;
         Ok(())
     }

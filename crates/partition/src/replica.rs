@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use millrace_record::{Batch, BatchError, MAX_BATCH_BYTES, Offset, Record};
+use millrace_record::{Batch, BatchError, MAX_BATCH_BYTES, Offset, Record, now_ms};
 use millrace_replication::{Committed, Source, StateKeys, StateMachine, Unreadable};
 use millrace_store::{Changes, ReplicaId, Space, Store, StoreError};
 use parking_lot::Mutex;
@@ -13,6 +13,7 @@ use prost::Message;
 use tokio::sync::watch;
 
 use crate::Transfers;
+use crate::compaction::Compaction;
 use crate::index::{Index, Row};
 use crate::state::State;
 use crate::wire::{self, Reply, Summary, command, question};
@@ -21,14 +22,15 @@ use crate::wire::{self, Reply, Summary, command, question};
 const MAX_READ_BYTES: usize = 16 << 20;
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
+/// Why a replica could not read or rewrite its batches.
 #[derive(Debug, thiserror::Error)]
-enum Damage {
+pub enum Damage {
+    /// The disk failed, or is full.
     #[error(transparent)]
     Store(#[from] StoreError),
+    /// A stored batch cannot be decoded.
     #[error(transparent)]
     Batch(#[from] BatchError),
-    #[error("its index has no batch for offset {0}")]
-    Missing(Offset),
 }
 
 #[derive(Default)]
@@ -43,6 +45,7 @@ pub struct PartitionReplica {
     pub(crate) id: ReplicaId,
     pub(crate) store: Arc<Store>,
     pub(crate) index: Index,
+    pub(crate) compaction: Compaction,
     transfers: Arc<Transfers>,
     applying: Mutex<Applying>,
     /// What readers may see.
@@ -61,6 +64,7 @@ impl PartitionReplica {
         let index = Index::open(store.clone(), id).await?;
         Ok(Self {
             id,
+            compaction: Compaction::open(&store, id).await?,
             store,
             index,
             transfers,
@@ -87,6 +91,10 @@ impl PartitionReplica {
         }
         let (_pin, mut summary, mut reply) =
             (self.store.pin(), *self.summary.borrow(), Reply::default());
+        let is_copy = matches!(question, Some(question::Kind::Read(read)) if read.for_copy);
+        if is_copy {
+            reply.clean = self.compaction.lend().clean;
+        }
         let answered = match question {
             Some(question::Kind::Read(read)) => self
                 .read(read, summary)
@@ -120,6 +128,9 @@ impl PartitionReplica {
                 ..Reply::default()
             };
         }
+        if is_copy {
+            reply.swept = self.compaction.lend().swept;
+        }
         reply.summary = Some(summary);
         reply.damage = answered
             .err()
@@ -142,7 +153,9 @@ impl PartitionReplica {
             .rows(read.offset, summary.end_offset, max_bytes)
             .await?;
         if rows.is_empty() {
-            return Err(Damage::Missing(read.offset));
+            // No record is left from there on, and this takes the reader to the end.
+            let nothing = Batch::empty(0).stamped(summary.end_offset - 1, -1);
+            return Ok((vec![nothing.into_bytes()], vec![now_ms()]));
         }
         let batches = self.load(&rows).await?.into_iter().map(Batch::into_bytes);
         Ok((
@@ -151,7 +164,7 @@ impl PartitionReplica {
         ))
     }
 
-    async fn load(&self, rows: &[Row]) -> Result<Vec<Batch>, Damage> {
+    pub(crate) async fn load(&self, rows: &[Row]) -> Result<Vec<Batch>, Damage> {
         let locations: Vec<_> = rows.iter().map(|row| row.location).collect();
         let frames = self.store.read(&locations).await?.into_iter().zip(rows);
         frames
@@ -203,16 +216,20 @@ impl StateMachine for PartitionReplica {
                 if state.summary.end_offset > end {
                     rows.push(Row::new(end, &batch, append.time_ms, committed.location));
                 }
-                outcome
+                Some(outcome)
             }
-            Some(command::Kind::Trim(before)) => state.trim(before),
+            Some(command::Kind::Trim(before)) => Some(state.trim(before)),
+            Some(command::Kind::Horizon(horizon)) => {
+                state.raise_horizon(horizon);
+                None
+            }
+            Some(command::Kind::Skip(at_least)) => {
+                state.skip(at_least);
+                None
+            }
             None => return Err(Unreadable("a partition got an unknown command".into())),
         };
-        Ok(wire::Outcome {
-            kind: Some(outcome),
-        }
-        .encode_to_vec()
-        .into())
+        Ok(wire::Outcome { kind: outcome }.encode_to_vec().into())
     }
 
     fn finish(&self, changes: &mut Changes) {
@@ -220,6 +237,9 @@ impl StateMachine for PartitionReplica {
         state
             .take_changes()
             .for_each(|(key, value)| changes.set(Space::State, &key, value));
+        if !rows.is_empty() {
+            self.expect_uncompacted();
+        }
         // Before the state's keys, so that no checkpoint has an offset without its row.
         self.index.extend(std::mem::take(rows));
         self.summary
@@ -255,7 +275,10 @@ impl StateMachine for PartitionReplica {
     }
 
     fn discard(&self) -> BoxFuture<'_, Result<(), StoreError>> {
-        Box::pin(self.index.trim(Offset::MAX))
+        Box::pin(async {
+            self.compaction.discard();
+            self.index.trim(Offset::MAX).await
+        })
     }
 
     fn query(&self, question: Bytes) -> BoxFuture<'_, Bytes> {

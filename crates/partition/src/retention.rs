@@ -20,6 +20,11 @@ impl PartitionReplica {
         self.index.trim(start).await
     }
 
+    /// The same for a start that its leader has committed, and that this replica may have no room to replicate up to.
+    pub async fn shed_before(&self, start: Offset) -> Result<(), StoreError> {
+        self.index.trim(start).await
+    }
+
     /// Where the partition should start, if that is later than now.
     ///
     /// A batch goes once it has been stored for `max_age`, or once those after it come to `max_bytes` without it.
@@ -41,12 +46,11 @@ impl PartitionReplica {
         if floor >= end || is_young && max_bytes.is_none_or(|max| bytes <= max) {
             return Ok(None);
         }
-        // Only what has been seen to be due goes, so an index that has lost rows removes nothing beyond them.
         let mut start = floor;
         let stays = |row: &Row| {
             bytes = bytes.saturating_sub(row.bytes());
             let is_due = row.time_ms < oldest_kept || max_bytes.is_some_and(|max| bytes >= max);
-            let goes = is_due && row.base_offset <= start && row.end() <= end;
+            let goes = is_due && row.end() <= end;
             start = if goes { row.end() } else { start };
             !goes
         };

@@ -112,6 +112,21 @@ impl State {
         Outcome::StartOffset(start)
     }
 
+    /// Lets the tombstones before an offset go.
+    pub fn raise_horizon(&mut self, horizon: Offset) {
+        self.summary.horizon = self
+            .summary
+            .horizon
+            .max(horizon.min(self.summary.end_offset));
+        self.changed.insert(Key::Summary);
+    }
+
+    /// Leaves out the offsets that a lost majority may have given to records.
+    pub fn skip(&mut self, at_least: Offset) {
+        self.summary.end_offset = at_least.max(self.summary.end_offset + (1 << 32));
+        self.changed.insert(Key::Summary);
+    }
+
     pub fn term_end(&self, term: u64) -> TermEnd {
         let mut later = self.terms.range((Bound::Excluded(term), Bound::Unbounded));
         TermEnd {

@@ -1,10 +1,13 @@
 //! Fetches the committed batches that a replica lacks from another, by offset. It resumes wherever it was stopped.
+//!
+//! The source may have dropped tombstones that this replica never saw. Then what it holds already is fetched again, or the
+//! keys that they deleted would come back.
 
 use std::time::Duration;
 
 use millrace_record::{Batch, BatchError, Offset};
 use millrace_replication::{GroupError, Source};
-use millrace_store::{Frame, StoreError};
+use millrace_store::{Fullness, StoreError};
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::Semaphore;
@@ -12,7 +15,7 @@ use tokio::time::Instant;
 
 use crate::PartitionReplica;
 use crate::index::Row;
-use crate::wire::{Question, Read, Reply, question};
+use crate::wire::{Question, Read, Reply, Summary, question};
 
 /// These two bound the memory that catching up takes on a node, however large the gap.
 const FETCH_BYTES: u32 = 2 << 20;
@@ -63,10 +66,16 @@ impl Transfers {
     ) -> Result<(), TransferError> {
         // The source's size when this began, plus what has been fetched free of charge because it grew.
         let mut free_until = None;
-        let start = replica.index.end();
+        let _alone = replica.compaction.turn.lock().await;
+        let (start, mut mending) = (replica.index.end(), None::<Mending>);
         while replica.index.end() < end {
-            let started = Instant::now();
-            let (fetched, source_bytes) = self.fetch_some(replica, &source, end).await?;
+            let (started, turn) = (Instant::now(), self.turns.acquire().await);
+            let offset =
+                mending.map_or(replica.index.end(), |it| it.next.max(replica.index.floor()));
+            let fetch = Fetch::from(replica, &source, offset).await?;
+            let (fetched, source_bytes) = (fetch.bytes(), fetch.summary.appended_bytes);
+            mending = fetch.store(replica, mending, end).await?;
+            drop(turn);
             let free_until = free_until.get_or_insert(source_bytes);
             let free = source_bytes.saturating_sub(*free_until).min(fetched);
             *free_until += free;
@@ -89,62 +98,171 @@ impl Transfers {
         }
         Ok(())
     }
+}
 
-    /// Returns the bytes fetched, and those that the source has ever stored.
-    async fn fetch_some(
-        &self,
+/// A second fetch of what a replica holds.
+#[derive(Clone, Copy)]
+struct Mending {
+    next: Offset,
+    /// The least that the source has been clean to, so far.
+    clean: Offset,
+}
+
+impl Mending {
+    const START: Self = Self {
+        next: 0,
+        clean: Offset::MAX,
+    };
+}
+
+/// One answer from the source.
+struct Fetch {
+    offset: Offset,
+    summary: Summary,
+    /// Each with the time at which it was stored.
+    batches: Vec<(Batch, i64)>,
+    clean: Offset,
+    swept: Offset,
+}
+
+impl Fetch {
+    async fn from(
         replica: &PartitionReplica,
         source: &Source,
-        end: Offset,
-    ) -> Result<(u64, u64), TransferError> {
-        let _turn = self.turns.acquire().await;
+        offset: Offset,
+    ) -> Result<Self, TransferError> {
+        if replica.store.fullness() > Fullness::Roomy {
+            return Err(StoreError::Full.into());
+        }
         replica.store.backlog_below(MAX_BACKLOG_BYTES).await;
-        let mut offset = replica.index.end();
+        let read = Read {
+            offset,
+            max_bytes: FETCH_BYTES,
+            wait_ms: 0,
+            for_copy: true,
+        };
         let question = Question {
-            kind: Some(question::Kind::Read(Read {
-                offset,
-                max_bytes: FETCH_BYTES,
-                wait_ms: 0,
-            })),
+            kind: Some(question::Kind::Read(read)),
         };
         let reply = Reply::decode(source.query(question.encode_to_vec().into()).await?)?;
         if let Some(damage) = reply.damage {
             return Err(TransferError::Damaged(damage));
         }
-        let source_summary = reply.summary.unwrap_or_default();
-        if source_summary.start_offset > offset {
+        let batches = reply.batches.into_iter().zip(reply.times_ms);
+        Ok(Self {
+            offset,
+            summary: reply.summary.unwrap_or_default(),
+            batches: batches
+                .map(|(batch, time_ms)| Ok((Batch::parse(batch)?, time_ms)))
+                .collect::<Result<_, BatchError>>()?,
+            clean: reply.clean,
+            swept: reply.swept,
+        })
+    }
+
+    fn bytes(&self) -> u64 {
+        self.batches
+            .iter()
+            .map(|(batch, _)| batch.bytes().len() as u64)
+            .sum()
+    }
+
+    /// Returns what is to be fetched again before anything new, if anything is.
+    async fn store(
+        self,
+        replica: &PartitionReplica,
+        mending: Option<Mending>,
+        end: Offset,
+    ) -> Result<Option<Mending>, TransferError> {
+        if self.summary.start_offset > self.offset {
             // Removed there, and so to be removed here.
-            replica.index.trim(source_summary.start_offset).await?;
-            return Ok((0, source_summary.appended_bytes));
+            replica.index.trim(self.summary.start_offset).await?;
+            return Ok(mending.filter(|_| replica.bytes() > 0));
         }
-        let _pin = replica.store.pin();
-        if reply.batches.is_empty() && offset < end {
-            return Err(TransferError::Lacking(offset));
+        let reached = self.batches.last().map_or(0, |(last, _)| last.end_offset());
+        if reached <= self.offset {
+            return Err(TransferError::Lacking(self.offset));
         }
-        let (mut rows, mut fetched) = (Vec::new(), 0);
-        for (batch, time_ms) in reply.batches.into_iter().zip(reply.times_ms) {
+        let holds_any = replica.bytes() > 0;
+        let clean = mending.map_or(replica.compaction.get().clean, |it| it.clean);
+        let lacks_tombstones = self.swept > self.offset;
+        if holds_any && lacks_tombstones && self.swept > clean {
+            return Ok(Some(Mending::START));
+        }
+        replica.compaction.update(|own| {
+            own.swept = own.swept.max(if lacks_tombstones {
+                self.swept.min(reached)
+            } else {
+                0
+            });
+            own.first_tombstone = (self.clean > 0).then_some(0).or(own.first_tombstone);
+            if mending.is_none() {
+                own.clean = self.clean.max(self.offset).min(if holds_any {
+                    own.clean
+                } else {
+                    Offset::MAX
+                });
+            }
+        });
+        match mending {
+            Some(mending) => self.mend(replica, mending, reached).await,
+            None => self.append(replica, end).map(|()| None),
+        }
+    }
+
+    fn append(self, replica: &PartitionReplica, end: Offset) -> Result<(), TransferError> {
+        let (_pin, mut rows, mut offset) = (replica.store.pin(), Vec::new(), self.offset);
+        for (batch, time_ms) in self.batches {
             if offset >= end {
                 break;
             }
-            let batch = Batch::parse(batch)?;
-            // The start may lie within a batch.
-            if !(batch.base_offset()..batch.end_offset()).contains(&offset) {
-                return Err(TransferError::Lacking(offset));
-            }
-            offset = batch.base_offset();
-            let term = batch.leader_epoch().cast_unsigned().into();
-            let location = replica.store.append(Frame::copy(
-                replica.id,
-                offset,
-                term,
-                batch.bytes().clone(),
-            ))?;
-            rows.push(Row::new(offset, &batch, time_ms, location));
-            fetched += batch.bytes().len() as u64;
+            let location = replica
+                .store
+                .append(replica.frame(batch.base_offset(), &batch))?;
+            rows.push(Row::new(batch.base_offset(), &batch, time_ms, location));
             offset = batch.end_offset();
         }
         replica.index.extend(rows);
         replica.store.flush(drop);
-        Ok((fetched, source_summary.appended_bytes))
+        Ok(())
+    }
+
+    /// Puts the source's version in place of each of the replica's batches before `reached`.
+    async fn mend(
+        self,
+        replica: &PartitionReplica,
+        mending: Mending,
+        reached: Offset,
+    ) -> Result<Option<Mending>, TransferError> {
+        let rows = replica.index.rows(self.offset, reached, usize::MAX).await?;
+        let (next, clean) = (
+            rows.last().map_or(reached, Row::end),
+            mending.clean.min(self.clean),
+        );
+        let version = |row: Row| {
+            let found = self
+                .batches
+                .binary_search_by_key(&(row.base_offset, row.end()), |(it, _)| {
+                    (it.base_offset(), it.end_offset())
+                });
+            (
+                row,
+                found.map_or_else(
+                    |_| Batch::empty(row.last_offset_delta),
+                    |index| self.batches[index].0.clone(),
+                ),
+            )
+        };
+        if !replica
+            .rewrite(rows.into_iter().map(version).collect())
+            .await?
+        {
+            return Ok(Some(Mending { clean, ..mending }));
+        }
+        let is_done = next >= replica.index.end();
+        replica
+            .compaction
+            .update(|own| own.clean = own.clean.max(if is_done { clean } else { clean.min(next) }));
+        Ok((!is_done).then_some(Mending { next, clean }))
     }
 }

@@ -35,7 +35,7 @@ impl From<Error> for Status {
             | ErrorCode::MemberFenced
             | ErrorCode::NotOwner => Code::FailedPrecondition,
             ErrorCode::Unavailable => Code::Unavailable,
-            ErrorCode::Overloaded => Code::ResourceExhausted,
+            ErrorCode::Overloaded | ErrorCode::DiskFull => Code::ResourceExhausted,
             // Not `Unavailable`, which gRPC's retry policies repeat blindly.
             ErrorCode::NotConfirmed => Code::DeadlineExceeded,
             ErrorCode::Damaged => Code::DataLoss,

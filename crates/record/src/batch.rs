@@ -29,7 +29,7 @@ pub(crate) mod at {
 }
 
 pub(crate) const MAGIC: u8 = 2;
-const CODEC_BITS: u16 = 0b111;
+pub(crate) const CODEC_BITS: u16 = 0b111;
 const APPEND_TIME_BIT: u16 = 0b1000;
 
 /// Why bytes are not an acceptable batch.
@@ -260,7 +260,7 @@ impl Batch {
         self.0
     }
 
-    fn attributes(&self) -> u16 {
+    pub(crate) fn attributes(&self) -> u16 {
         u16::from_be_bytes(self.field(at::ATTRIBUTES))
     }
 

@@ -9,6 +9,7 @@ mod compression;
 mod ids;
 mod partitioner;
 mod record;
+mod sift;
 
 pub use batch::{
     BATCH_HEADER_BYTES, Batch, BatchError, MAX_BATCH_BYTES, ProducerStamp, next_sequence,
@@ -18,3 +19,4 @@ pub use compression::Compression;
 pub use ids::{NodeId, Offset, TopicId};
 pub use partitioner::partition_for_key;
 pub use record::{Header, Record, Records, now_ms};
+pub use sift::Keyed;

@@ -72,8 +72,8 @@ impl Record {
 pub(crate) struct RawRecord<'a> {
     pub timestamp_delta: i64,
     pub offset_delta: i64,
-    key: Option<&'a [u8]>,
-    value: Option<&'a [u8]>,
+    pub key: Option<&'a [u8]>,
+    pub value: Option<&'a [u8]>,
 }
 
 impl<'a> RawRecord<'a> {

@@ -5,15 +5,19 @@
 
 mod election;
 mod leading;
+mod succession;
 mod trimming;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use millrace_record::NodeId;
+use millrace_store::ReplicaId;
 use openraft::ServerState;
 use openraft::async_runtime::WatchReceiver;
 use tokio::sync::Notify;
 
+use crate::GroupPlan;
 use crate::raft::Metrics;
 use crate::replica::Replica;
 use election::Election;
@@ -26,6 +30,7 @@ const TICK: Duration = Duration::from_millis(100);
 /// One look at a replica.
 struct Look<'a> {
     replica: &'a Replica,
+    plan: &'a GroupPlan,
     metrics: Metrics,
     now: Instant,
     /// Its log has grown since the last look.
@@ -40,20 +45,29 @@ impl Look<'_> {
     }
 
     fn has_live_majority(&self) -> bool {
+        self.has_majority(|node| self.replica.peers.is_up(node))
+    }
+
+    /// Whether the voters on the nodes that pass `test` could commit.
+    fn has_majority(&self, test: impl Fn(NodeId) -> bool) -> bool {
         let membership = self.metrics.membership_config.membership();
         membership.get_joint_config().iter().all(|voters| {
-            let live = voters
-                .iter()
-                .filter_map(|voter| membership.get_node(voter))
-                .filter(|&&node| self.replica.peers.is_up(node));
-            live.count() * 2 > voters.len()
+            let nodes = voters.iter().filter_map(|voter| membership.get_node(voter));
+            nodes.filter(|&&node| test(node)).count() * 2 > voters.len()
         })
+    }
+
+    fn is_voter(&self, replica: ReplicaId) -> bool {
+        self.metrics
+            .membership_config
+            .voter_ids()
+            .any(|voter| voter == replica)
     }
 }
 
 /// Runs until the replica is stopped or fails.
 pub async fn drive(replica: Arc<Replica>) {
-    let (leaders, group) = (&replica.peers.leaders, replica.plan.id);
+    let (leaders, group) = (&replica.peers.leaders, replica.group);
     let claims_changed = Arc::new(Notify::new());
     leaders.set_driver(group, Some(claims_changed.clone()));
     let looking = look_again_and_again(&replica, &claims_changed);
@@ -74,9 +88,10 @@ async fn look_again_and_again(replica: &Replica, claims_changed: &Notify) -> Str
     let (mut election, mut leading, mut trimming) =
         (Election::default(), Leading::default(), Trimming::default());
     let (mut last_index, mut unwanted) = (None, replica.unwanted.subscribe());
+    let (mut plans, mut plan) = (replica.plan.subscribe(), replica.plan.borrow().clone());
     loop {
         // Read first, so that a retirement during this look brings another.
-        let retiring = replica.retiring.is_cancelled();
+        let retiring = replica.peers.retiring.is_cancelled();
         let metrics = anything.borrow_and_update().clone();
         if let Err(failure) = &metrics.running_state {
             return failure.to_string();
@@ -85,6 +100,7 @@ async fn look_again_and_again(replica: &Replica, claims_changed: &Notify) -> Str
             std::mem::replace(&mut last_index, metrics.last_log_index) != metrics.last_log_index;
         let look = Look {
             replica,
+            plan: &plan,
             metrics,
             now: Instant::now(),
             busy,
@@ -107,8 +123,9 @@ async fn look_again_and_again(replica: &Replica, claims_changed: &Notify) -> Str
             }
             () = claims_changed.notified() => {}
             _ = unwanted.changed() => {}
+            _ = plans.changed() => plan = plans.borrow().clone(),
             _ = liveness.changed() => drop(replica.raft.trigger().reset_backoff([]).await),
-            () = replica.retiring.cancelled(), if !retiring => {}
+            () = replica.peers.retiring.cancelled(), if !retiring => {}
             () = tokio::time::sleep_until(wake.unwrap_or(look.now).into()), if wake.is_some() => {}
         }
     }

@@ -19,6 +19,10 @@ pub struct Leader {
     pub term: u64,
     /// The nodes whose replicas keep up, its own included. Empty until it has committed an entry of its term.
     pub in_sync: Vec<NodeId>,
+    /// A majority of the voters is in sync, so a write will not wait long.
+    pub is_prompt: bool,
+    /// A majority of the voters is up and has room for records.
+    pub has_room: bool,
 }
 
 #[derive(Default)]
@@ -119,6 +123,8 @@ impl Leaders {
             replica,
             term,
             in_sync,
+            prompt,
+            has_room,
         } in beat.claims
         {
             let (member, in_sync) = (
@@ -135,12 +141,23 @@ impl Leaders {
                     member,
                     term,
                     in_sync,
+                    is_prompt: prompt,
+                    has_room,
                 }),
             );
         }
         beat.released_groups
             .into_iter()
             .for_each(|group| self.set(GroupId(group), node, None));
+    }
+
+    /// Has every peer sent a beat at once.
+    pub fn hurry_beats(&self) {
+        let listeners = self.listeners.lock();
+        listeners
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|news| news.arrived.notify_one());
     }
 
     /// News for a peer that knows nothing yet.
@@ -169,6 +186,8 @@ impl Leaders {
                     member,
                     term,
                     in_sync,
+                    is_prompt,
+                    has_room,
                 }) => {
                     let in_sync = in_sync.iter().map(|node| node.0).collect();
                     beat.claims.push(wire::Claim {
@@ -176,6 +195,8 @@ impl Leaders {
                         replica: member.replica.0,
                         term: *term,
                         in_sync,
+                        prompt: *is_prompt,
+                        has_room: *has_room,
                     });
                 }
                 None => beat.released_groups.push(id.0),

@@ -10,6 +10,7 @@ mod peers;
 mod raft;
 mod replica;
 mod replication;
+mod revival;
 mod service;
 
 mod wire {
@@ -25,11 +26,11 @@ use millrace_store::ReplicaId;
 pub use leaders::Leader;
 pub use machine::{Command, Committed, Source, StateKeys, StateMachine, Unreadable};
 pub use peers::{Peer, endpoint, server};
-pub use replica::{Answer, GroupError};
+pub use replica::{Answer, Course, GroupError};
 pub use replication::Replication;
 
 /// A Raft group's id. Ids are never used again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct GroupId(pub u64);
 
 impl fmt::Display for GroupId {
@@ -47,8 +48,8 @@ pub struct Member {
     pub node: NodeId,
 }
 
-/// A Raft group as it was first recorded.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Who is meant to be in a Raft group.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GroupPlan {
     /// Its id.
     pub id: GroupId,
@@ -56,6 +57,52 @@ pub struct GroupPlan {
     pub members: Vec<Member>,
     /// How many of them, from the first, vote.
     pub voters: usize,
+    /// How often it has been changed.
+    pub epoch: u64,
+    /// What is left of earlier plans, until the Raft group is known to match this one.
+    pub moving: Option<Moving>,
+}
+
+/// What a Raft group still needs while it changes its members.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Moving {
+    /// Replicas that go on running until then.
+    pub leaving: Vec<Member>,
+    /// Its first replicas, if it may never have started.
+    pub founders: Vec<Member>,
+}
+
+impl GroupPlan {
+    /// The replicas that are to be running: its members, then those that are leaving.
+    pub fn holders(&self) -> impl Iterator<Item = Member> {
+        let leaving = self.moving.iter().flat_map(|moving| &moving.leaving);
+        self.members.iter().chain(leaving).copied()
+    }
+
+    /// The one of them that is on a node.
+    pub fn replica_on(&self, node: NodeId) -> Option<ReplicaId> {
+        Some(self.holders().find(|member| member.node == node)?.replica)
+    }
+
+    /// The plan that the Raft group's first entry is made from, if `replica` is one of those that write it.
+    pub(crate) fn first_for(&self, replica: ReplicaId) -> Option<Self> {
+        if self.epoch == 0 {
+            return self
+                .members
+                .iter()
+                .any(|it| it.replica == replica)
+                .then(|| self.clone());
+        }
+        let founders = &self.moving.as_ref()?.founders;
+        founders
+            .iter()
+            .any(|it| it.replica == replica)
+            .then(|| Self {
+                members: founders.clone(),
+                voters: founders.len(),
+                ..self.clone()
+            })
+    }
 }
 
 /// Replication's times and sizes.
@@ -69,6 +116,8 @@ pub struct ReplicationSettings {
     pub max_lag: Duration,
     /// How much of each Raft log is kept for followers that are behind.
     pub log_bytes: u64,
+    /// A leader hands over to a replica that is preferred to it once that has been in sync for this long.
+    pub return_after: Duration,
 }
 
 impl Default for ReplicationSettings {
@@ -78,6 +127,7 @@ impl Default for ReplicationSettings {
             write_timeout: Duration::from_secs(10),
             max_lag: Duration::from_secs(10),
             log_bytes: 16 << 20,
+            return_after: Duration::from_secs(10),
         }
     }
 }

@@ -5,13 +5,15 @@ mod lane;
 mod link;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use millrace_record::NodeId;
-use millrace_store::Store;
+use millrace_store::{Fullness, Store};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 use tonic::transport::{Endpoint, Server};
 use uuid::Uuid;
 
@@ -55,7 +57,7 @@ pub fn server() -> Server {
 }
 
 /// Another node of the cluster.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Peer {
     /// Its id.
     pub node: NodeId,
@@ -66,10 +68,9 @@ pub struct Peer {
 }
 
 /// The cluster that this node has joined.
-pub struct Roster {
+pub struct Joined {
     pub cluster: Uuid,
     pub since: Instant,
-    pub links: BTreeMap<NodeId, Link>,
 }
 
 pub struct Peers {
@@ -77,8 +78,11 @@ pub struct Peers {
     pub store: Arc<Store>,
     pub settings: ReplicationSettings,
     pub leaders: Leaders,
-    pub roster: OnceLock<Roster>,
-    /// Changes whenever a node comes up or goes down.
+    pub joined: OnceLock<Joined>,
+    pub links: watch::Sender<BTreeMap<NodeId, Arc<Link>>>,
+    /// Cancelled when this node is about to stop.
+    pub retiring: CancellationToken,
+    /// Changes whenever a node comes up, goes down, fills up or gets room.
     pub liveness: watch::Sender<()>,
 }
 
@@ -90,13 +94,15 @@ impl Peers {
             store,
             settings,
             leaders: Leaders::new(node),
-            roster: OnceLock::new(),
+            joined: OnceLock::new(),
+            links: watch::Sender::default(),
+            retiring: CancellationToken::new(),
             liveness: watch::Sender::new(()),
         }
     }
 
-    pub fn link(&self, node: NodeId) -> Option<&Link> {
-        self.roster.get()?.links.get(&node)
+    pub fn link(&self, node: NodeId) -> Option<Arc<Link>> {
+        self.links.borrow().get(&node).cloned()
     }
 
     /// When the present connection to a peer was made.
@@ -116,19 +122,41 @@ impl Peers {
         }
     }
 
+    /// Whether a node's disk has no room for records, as far as this one has heard.
+    pub fn is_full(&self, node: NodeId) -> bool {
+        if node == self.node {
+            self.store.fullness() > Fullness::Roomy
+        } else {
+            self.link(node)
+                .is_some_and(|link| link.is_full.load(Relaxed))
+        }
+    }
+
+    /// Whether a node has said that it is about to stop.
+    pub fn is_retiring(&self, node: NodeId) -> bool {
+        if node == self.node {
+            self.retiring.is_cancelled()
+        } else {
+            self.link(node)
+                .is_some_and(|link| link.is_retiring.load(Relaxed))
+        }
+    }
+
     /// Resolves once a peer is up.
     pub async fn connected(&self, node: NodeId) -> Arc<Connection> {
-        if let Some(link) = self.link(node)
-            && let Ok(Some(connection)) = link
-                .connection
-                .subscribe()
-                .wait_for(Option::is_some)
+        let mut liveness = self.liveness.subscribe();
+        loop {
+            if let Some(connection) = self
+                .link(node)
+                .and_then(|link| link.connection.borrow().clone())
+            {
+                return connection;
+            }
+            liveness
+                .changed()
                 .await
-                .as_deref()
-        {
-            return connection.clone();
+                .expect("the sender is a field of `self`");
         }
-        std::future::pending().await
     }
 
     /// Queues a request. Those for one lane arrive in the order of these calls.

@@ -1,8 +1,11 @@
 //! One replica on this node: writes and questions put to it. `inbound` has what its Raft peers put to it.
 
+mod course;
 mod inbound;
 
 use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -19,9 +22,10 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use self::course::Course;
 use crate::peers::Peers;
 use crate::raft::{CONFIG, Data, LogStore, Machine, Network, Raft};
-use crate::{Command, GroupPlan, StateMachine, driver};
+use crate::{Command, GroupId, GroupPlan, StateMachine, driver};
 
 /// With this much unsynced in the journal, a replica refuses entries. Producers are slowed long before.
 const MAX_BACKLOG_BYTES: usize = 96 << 20;
@@ -39,6 +43,9 @@ pub enum GroupError {
     /// Nothing was stored.
     #[error("its leader has too much waiting")]
     Overloaded,
+    /// Nothing was stored.
+    #[error("no majority of its replicas has room on its disk")]
+    Full,
     /// The command may yet commit.
     #[error("no majority confirmed it")]
     Unknown,
@@ -55,7 +62,8 @@ pub struct Answer {
 
 pub struct Replica {
     pub id: ReplicaId,
-    pub plan: GroupPlan,
+    pub group: GroupId,
+    pub plan: watch::Sender<GroupPlan>,
     pub raft: Raft,
     pub machine: Arc<dyn StateMachine>,
     pub peers: Arc<Peers>,
@@ -65,8 +73,8 @@ pub struct Replica {
     pub unwanted: watch::Sender<Option<u64>>,
     /// Changes when it leads but loses its majority, so that writes stop waiting.
     pub cut_off: watch::Sender<()>,
-    /// Cancelled when it must hand its leadership over, and seek no more.
-    pub retiring: CancellationToken,
+    /// While it leads, whether a majority is up and has room for records.
+    pub has_room: AtomicBool,
     pub stopped: CancellationToken,
     /// Why it has stopped by itself, if it has.
     pub failure: OnceLock<String>,
@@ -81,7 +89,6 @@ impl Replica {
         plan: GroupPlan,
         id: ReplicaId,
         machine: Arc<dyn StateMachine>,
-        retiring: CancellationToken,
     ) -> io::Result<Arc<Self>> {
         let (work, purging) = (TaskTracker::new(), watch::Sender::new(0));
         let log = LogStore {
@@ -100,14 +107,15 @@ impl Replica {
             .map_err(io::Error::other)?;
         let replica = Arc::new(Self {
             id,
-            plan,
+            group: plan.id,
+            plan: watch::Sender::new(plan),
             raft,
             machine,
             peers,
             purging,
             unwanted: watch::Sender::new(None),
             cut_off: watch::Sender::new(()),
-            retiring,
+            has_room: true.into(),
             stopped: CancellationToken::new(),
             failure: OnceLock::new(),
             work,
@@ -133,6 +141,20 @@ impl Replica {
         }
     }
 
+    /// Only payloads are refused for lack of room, so that what frees space gets through.
+    fn check_room(&self, command: &Command) -> Result<(), GroupError> {
+        match (
+            self.has_room.load(Relaxed),
+            self.peers.is_full(self.peers.node),
+        ) {
+            _ if command.payload.is_empty() => Ok(()),
+            (true, false) => Ok(()),
+            // It is about to hand over.
+            (true, true) => Err(GroupError::Unavailable),
+            (false, _) => Err(GroupError::Full),
+        }
+    }
+
     /// Appends a command, if this replica leads, and resolves once it is applied. Commands keep the order of these calls.
     pub fn propose(
         &self,
@@ -141,20 +163,23 @@ impl Replica {
         let (responder, outcome) = ProgressResponder::complete_only();
         let (mut cut_off, write_timeout) =
             (self.cut_off.subscribe(), self.peers.settings.write_timeout);
-        let queued = self.check_backlog().and_then(|()| {
-            let write = self.raft.client_write_ff(
-                Data {
-                    command,
-                    location: None,
-                },
-                Some(responder),
-            );
-            // It waits only if the queue is full.
-            unconstrained(write)
-                .now_or_never()
-                .ok_or(GroupError::Overloaded)?
-                .map_err(|_| GroupError::Unavailable)
-        });
+        let queued = self
+            .check_room(&command)
+            .and(self.check_backlog())
+            .and_then(|()| {
+                let write = self.raft.client_write_ff(
+                    Data {
+                        command,
+                        location: None,
+                    },
+                    Some(responder),
+                );
+                // It waits only if the queue is full.
+                unconstrained(write)
+                    .now_or_never()
+                    .ok_or(GroupError::Overloaded)?
+                    .map_err(|_| GroupError::Unavailable)
+            });
         async move {
             queued?;
             let outcome = tokio::select! {

@@ -17,14 +17,14 @@ use tokio_util::task::TaskTracker;
 use tonic::service::Routes;
 use uuid::Uuid;
 
-use crate::peers::{self, LaneKind, Link, MAX_MESSAGE_BYTES, Peers, Roster};
+use crate::peers::{self, Joined, LaneKind, Link, MAX_MESSAGE_BYTES, Peers};
 use crate::replica::{READ_TIMEOUT, Replica};
 use crate::service::Service;
 use crate::wire::peer_service_server::PeerServiceServer;
 use crate::wire::{self, request};
 use crate::{
-    Answer, Command, GroupError, GroupId, GroupPlan, Leader, Member, Peer, ReplicationSettings,
-    StateMachine,
+    Answer, Command, Course, GroupError, GroupId, GroupPlan, Leader, Member, Peer,
+    ReplicationSettings, StateMachine,
 };
 
 /// A stopping node waits this long for the next of its Raft groups to be taken over. The others may be stopping too.
@@ -40,9 +40,9 @@ struct Replicas {
 pub struct Replication {
     pub(crate) peers: Arc<Peers>,
     replicas: RwLock<Replicas>,
-    retiring: CancellationToken,
-    pub(crate) stopped: CancellationToken,
-    links: TaskTracker,
+    stopped: CancellationToken,
+    pub(crate) tasks: TaskTracker,
+    pub(crate) reviving: tokio::sync::Mutex<()>,
 }
 
 impl Replication {
@@ -51,9 +51,9 @@ impl Replication {
         Arc::new(Self {
             peers: Arc::new(Peers::new(store, settings)),
             replicas: RwLock::default(),
-            retiring: CancellationToken::new(),
             stopped: CancellationToken::new(),
-            links: TaskTracker::new(),
+            tasks: TaskTracker::new(),
+            reviving: Default::default(),
         })
     }
 
@@ -65,55 +65,65 @@ impl Replication {
         )
     }
 
-    /// Starts talking to the other nodes of `cluster`. Only the first call counts.
+    /// Talks to these other nodes of `cluster` from now on, and to no others.
     pub fn join(&self, cluster: Uuid, others: Vec<Peer>) {
-        let nodes: Vec<_> = others.iter().map(|peer| peer.node).collect();
-        let links = others
-            .into_iter()
-            .map(|peer| (peer.node, Link::new(peer)))
-            .collect();
-        if self
-            .peers
-            .roster
-            .set(Roster {
-                cluster,
-                since: Instant::now(),
-                links,
-            })
-            .is_err()
-        {
-            return;
-        }
-        for node in nodes {
-            let peers = self.peers.clone();
-            self.links
+        let mut is_first = false;
+        self.peers.links.send_modify(|links| {
+            for (_, link) in links.extract_if(.., |_, link| !others.contains(&link.peer)) {
+                link.dropped.cancel();
+            }
+            for peer in others {
+                links.entry(peer.node).or_insert_with(|| {
+                    let (link, peers) = (
+                        Arc::new(Link::new(peer, self.stopped.child_token())),
+                        self.peers.clone(),
+                    );
+                    let maintained = link.clone();
+                    self.tasks
+                        .spawn(async move { maintained.maintain(&peers, cluster).await });
+                    link
+                });
+            }
+            is_first = self
+                .peers
+                .joined
+                .set(Joined {
+                    cluster,
+                    since: Instant::now(),
+                })
+                .is_ok();
+        });
+        if is_first {
+            let (peers, mut fullness) = (self.peers.clone(), self.peers.store.watch_fullness());
+            self.tasks
                 .spawn(self.stopped.clone().run_until_cancelled_owned(async move {
-                    peers
-                        .link(node)
-                        .expect("the roster has just been given this link")
-                        .maintain(&peers, cluster)
-                        .await;
+                    while fullness.changed().await.is_ok() {
+                        peers.leaders.hurry_beats();
+                        peers.liveness.send_replace(());
+                    }
                 }));
         }
     }
 
-    /// Starts this node's replica of a Raft group, from whatever the store holds of it.
+    /// Tells one of this node's replicas of its Raft group's plan.
+    pub fn replan(&self, id: ReplicaId, plan: &GroupPlan) {
+        self.replica(id).inspect(|replica| replica.replan(plan));
+    }
+
+    /// Starts this node's replica of a Raft group, from whatever the store holds of it. An earlier one is stopped.
     pub async fn open(
         &self,
         plan: GroupPlan,
         id: ReplicaId,
         machine: Arc<dyn StateMachine>,
     ) -> io::Result<()> {
-        let replica = Replica::start(
-            self.peers.clone(),
-            plan,
-            id,
-            machine,
-            self.retiring.child_token(),
-        )
-        .await?;
+        if let Some(earlier) = self.local(plan.id) {
+            self.unlist(earlier.id);
+            earlier.stop().await;
+        }
+        let replica = Replica::start(self.peers.clone(), plan, id, machine).await?;
         let mut replicas = self.replicas.write();
-        replicas.by_group.insert(replica.plan.id, replica.clone());
+        replicas.by_group.insert(replica.group, replica.clone());
         replicas.by_id.insert(id, replica);
         Ok(())
     }
@@ -124,13 +134,7 @@ impl Replication {
         id: ReplicaId,
         stand_in: Arc<dyn StateMachine>,
     ) -> Result<(), StoreError> {
-        let running = {
-            let mut replicas = self.replicas.write();
-            replicas
-                .by_id
-                .remove(&id)
-                .inspect(|replica| drop(replicas.by_group.remove(&replica.plan.id)))
-        };
+        let running = self.unlist(id);
         if let Some(replica) = &running {
             replica.stop().await;
         }
@@ -138,6 +142,18 @@ impl Replication {
         machine.discard().await?;
         self.peers.store.remove(id);
         Ok(())
+    }
+
+    fn unlist(&self, id: ReplicaId) -> Option<Arc<Replica>> {
+        let mut replicas = self.replicas.write();
+        let replica = replicas.by_id.remove(&id)?;
+        replicas.by_group.remove(&replica.group);
+        Some(replica)
+    }
+
+    /// Where a Raft group's membership stands, if this node leads it. Take this before reading its current plan.
+    pub fn course(&self, group: GroupId) -> Option<Course> {
+        self.local(group)?.course()
     }
 
     /// Has a replica purge its Raft log up to `index`, once it has applied that and its live followers have it.
@@ -164,7 +180,8 @@ impl Replication {
             })
         });
         let led: Vec<_> = led.collect();
-        self.retiring.cancel();
+        self.peers.retiring.cancel();
+        self.peers.leaders.hurry_beats();
         let is_another = |leader: &Leader| leader.member.node != self.peers.node;
         let mut deadline = Instant::now() + HAND_OVER_TIMEOUT;
         for group in led {
@@ -183,8 +200,8 @@ impl Replication {
         self.stopped.cancel();
         let replicas = std::mem::take(&mut *self.replicas.write());
         join_all(replicas.by_id.values().map(|replica| replica.stop())).await;
-        self.links.close();
-        self.links.wait().await;
+        self.tasks.close();
+        self.tasks.wait().await;
     }
 
     /// This node's id.
@@ -195,6 +212,11 @@ impl Replication {
     /// Whether a node is connected and its journal is not stuck.
     pub fn is_up(&self, node: NodeId) -> bool {
         self.peers.is_up(node)
+    }
+
+    /// Whether a node's disk has no room for records.
+    pub fn is_full(&self, node: NodeId) -> bool {
+        self.peers.is_full(node)
     }
 
     /// Why a peer turns this node away, if it does.
@@ -297,7 +319,7 @@ impl Replication {
     /// Gives each live replica of a Raft group a few seconds to apply `index`.
     pub async fn spread(&self, plan: &GroupPlan, index: u64) {
         let local = async { self.local(plan.id)?.await_index(index).await.ok() };
-        let requests = plan.members.iter().map(|&member| {
+        let requests = plan.holders().map(|member| {
             self.peers
                 .send(member, LaneKind::Calls, request::Body::AwaitIndex(index))
         });

@@ -45,19 +45,18 @@ impl PeerService for Service {
             ));
         };
         let peers = replication.peers.clone();
-        let roster = peers
-            .roster
+        let joined = peers
+            .joined
             .get()
             .ok_or_else(|| Status::unavailable("it is starting"))?;
-        if let Some(objection) = peers.objection(roster.cluster, &hello) {
+        let link = peers.link(NodeId(hello.from_node));
+        if let Some(objection) = peers.objection(joined.cluster, link.as_deref(), &hello) {
             return Err(Status::failed_precondition(objection));
         }
-        let from = NodeId(hello.from_node);
-        peers
-            .link(from)
-            .inspect(|link| link.heard_from.notify_waiters());
+        let link = link.ok_or_else(|| Status::unavailable("it has not heard of this node"))?;
+        link.heard_from.notify_waiters();
 
-        let stopped = replication.stopped.clone().cancelled_owned();
+        let (from, stopped) = (link.peer.node, link.dropped.clone().cancelled_owned());
         let replies = requests.map_ok(move |request| {
             let id = request.id;
             handle(&replication, from, request).map(move |result| {
@@ -98,7 +97,11 @@ fn beats(peers: Arc<Peers>) -> impl Stream<Item = Result<Reply, Status>> {
         );
         let beat = peers.is_up(peers.node).then(|| Reply {
             id: 0,
-            body: Some(reply::Body::Beat(peers.leaders.tell(&news))),
+            body: Some(reply::Body::Beat(wire::Beat {
+                full: peers.is_full(peers.node),
+                retiring: peers.is_retiring(peers.node),
+                ..peers.leaders.tell(&news)
+            })),
         });
         Some((
             beat.ok_or_else(|| Status::unavailable("its disk is stuck")),
@@ -109,7 +112,7 @@ fn beats(peers: Arc<Peers>) -> impl Stream<Item = Result<Reply, Status>> {
 
 /// Appends and proposals are queued before this returns, which keeps their order.
 fn handle(
-    replication: &Replication,
+    replication: &Arc<Replication>,
     from: NodeId,
     request: Request,
 ) -> BoxFuture<'static, Result<reply::Body, GroupError>> {
@@ -146,6 +149,17 @@ fn handle(
         request::Body::AwaitIndex(index) => {
             async move { replica.await_index(index).await.map(answer) }.boxed()
         }
+        request::Body::Inquire(_) => ready(replica.standing().map(reply::Body::Standing)).boxed(),
+        request::Body::Revival(revival) => {
+            // Not cancelled with the lane, which would leave the replica stopped.
+            let replication = replication.clone();
+            let task = replication
+                .tasks
+                .clone()
+                .spawn(async move { replication.restart_alone(replica, revival).await });
+            task.map(move |done| done.unwrap_or(Err(GroupError::Unknown)).map(answer))
+                .boxed()
+        }
         request::Body::Hello(_) => ready(Err(GroupError::Unavailable)).boxed(),
     }
 }
@@ -163,6 +177,7 @@ fn refusal(error: GroupError) -> reply::Body {
     let refusal = match error {
         GroupError::Unavailable => Refusal::Unavailable,
         GroupError::Overloaded => Refusal::Overloaded,
+        GroupError::Full => Refusal::Full,
         GroupError::Unknown => Refusal::Unknown,
     };
     reply::Body::Refusal(refusal.into())

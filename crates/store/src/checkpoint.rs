@@ -4,6 +4,9 @@ mod copies;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use prost::Message;
 
 pub use copies::CheckpointLog;
 
@@ -13,7 +16,7 @@ use crate::keys::full_key;
 use crate::log::Log;
 use crate::store::{Phase, Shared};
 use crate::table::Table;
-use crate::{ReplicaId, Space, StoreError};
+use crate::{Fullness, ReplicaId, Space, StoreError};
 
 pub struct Checkpointer {
     pub shared: Arc<Shared>,
@@ -36,6 +39,7 @@ impl Checkpointer {
             if phase == Phase::Abandoned {
                 return Ok(());
             }
+            self.measure()?;
             self.take()?;
             if phase == Phase::Closing {
                 self.shared.journal.finish()?;
@@ -43,6 +47,20 @@ impl Checkpointer {
             }
             waiters.into_iter().for_each(|waiter| _ = waiter.send(()));
         }
+    }
+
+    /// Looks at the disk, which others may have filled or freed.
+    pub fn measure(&self) -> Result<(), StoreError> {
+        let (journal, room) = (&self.shared.journal, &self.shared.journal.files.room);
+        room.key_bytes
+            .store(self.log.extent.full_copy_bytes, Relaxed);
+        room.measure(journal.backlog_bytes() as u64)?;
+        if self.shared.fullness() > Fullness::Roomy {
+            // The journal moves only under this lock.
+            let _state = self.shared.state.lock();
+            journal.seal_early();
+        }
+        Ok(())
     }
 
     /// Takes a checkpoint, if anything has changed.
@@ -64,19 +82,27 @@ impl Checkpointer {
         self.shared.journal.sync()?;
         self.log.append(&checkpoint)?;
         self.shared.journal.record_checkpoint(checkpoint.sequence);
+        // First, because sled may need their space.
+        for file in dead_files {
+            self.shared.journal.files.remove(file)?;
+        }
+        self.shared
+            .journal
+            .files
+            .room
+            .await_sled(checkpoint.encoded_len() as u64)?;
         self.table.apply(&checkpoint)?;
         {
             let mut state = self.shared.state.lock();
             state.in_checkpoint = Arc::default();
             state.usage.replay_file = Position::from(checkpoint.replay_from).file;
         }
-        for file in dead_files {
-            self.shared.journal.files.remove(file)?;
-        }
-        if self
-            .log
-            .has_outgrown(self.shared.settings.checkpoint_log_bytes)
-        {
+        let least = match self.shared.fullness() {
+            Fullness::Roomy => self.shared.settings.checkpoint_log_bytes,
+            // Its growth must not use up the reserve.
+            Fullness::Full | Fullness::Brimming => self.shared.settings.checkpoint_log_bytes / 16,
+        };
+        if self.log.has_outgrown(least) {
             self.log.start_over(&self.table)?;
         }
         Ok(())

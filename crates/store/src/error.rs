@@ -39,6 +39,8 @@ pub enum StoreError {
     },
     #[error("entry {index} does not follow a log that ends before {end}")]
     Gap { index: u64, end: u64 },
+    #[error("the disk is full")]
+    Full,
     #[error("the store has stopped")]
     Stopped,
 }

@@ -30,6 +30,19 @@ pub trait FileSystem: Send + Sync {
     fn sync_dir(&self, dir: &Path) -> io::Result<()>;
     /// Claims a folder until the result is dropped, or returns `None` if another process has.
     fn lock(&self, dir: &Path) -> io::Result<Option<Box<dyn Send + Sync>>>;
+    /// Measures the file system that a folder is on.
+    fn capacity(&self, dir: &Path) -> io::Result<Capacity>;
+    /// Makes a file take up at least `bytes` of the disk, without writing them.
+    fn occupy(&self, path: &Path, bytes: u64) -> io::Result<()>;
+}
+
+/// A file system's size, and what is left of it for this process.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    /// Its size.
+    pub total_bytes: u64,
+    /// What is left.
+    pub free_bytes: u64,
 }
 
 /// An open file.
@@ -105,6 +118,24 @@ impl FileSystem for OsFileSystem {
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(error),
         }
+    }
+
+    fn capacity(&self, dir: &Path) -> io::Result<Capacity> {
+        let found = rustix::fs::statvfs(dir)?;
+        Ok(Capacity {
+            total_bytes: found.f_blocks.saturating_mul(found.f_frsize),
+            free_bytes: found.f_bavail.saturating_mul(found.f_frsize),
+        })
+    }
+
+    fn occupy(&self, path: &Path, bytes: u64) -> io::Result<()> {
+        let file = OpenOptions::new().create(true).append(true).open(path)?;
+        Ok(rustix::fs::fallocate(
+            file,
+            rustix::fs::FallocateFlags::empty(),
+            0,
+            bytes,
+        )?)
     }
 }
 

@@ -18,6 +18,7 @@ pub use queue::{Cut, Waiter};
 pub use replay::replay;
 
 use crate::error::At;
+use crate::room::Room;
 use crate::{FileSystem, StoreError, StoreSettings};
 use queue::Queue;
 
@@ -30,6 +31,7 @@ pub struct Files {
     pub fs: Arc<dyn FileSystem>,
     pub dir: PathBuf,
     pub salt: Salt,
+    pub room: Arc<Room>,
 }
 
 impl Files {
@@ -115,6 +117,12 @@ impl Journal {
     /// Ends the write that is being gathered, so that replay can start after it.
     pub fn cut(&self) -> Cut {
         self.queue.lock().cut()
+    }
+
+    /// Finishes the open file early, so that what is dead in it can be reclaimed.
+    pub fn seal_early(&self) {
+        self.queue.lock().seal_early();
+        self.work.notify_one();
     }
 
     /// Has later writes say that this checkpoint is synced.

@@ -58,7 +58,7 @@ impl Store {
         }
     }
 
-    /// Writes and syncs copies of `frames`. One lasts only if a key holds it before the next call.
+    /// Writes and syncs copies of `frames`. Keep a [pin](Self::pin) until keys hold them.
     pub async fn copy_forward(&self, frames: Vec<Frame>) -> Result<Vec<Location>, StoreError> {
         let shared = self.shared.clone();
         let copying = tokio::task::spawn_blocking(move || shared.copy_forward(&frames));
@@ -69,6 +69,10 @@ impl Store {
 impl Shared {
     fn copy_forward(&self, frames: &[Frame]) -> Result<Vec<Location>, StoreError> {
         let (files, mut keeper) = (&self.journal.files, self.keeper.lock());
+        let size = frames.iter().map(Frame::size).sum::<usize>() + SECTOR_BYTES;
+        if !files.room.can_copy(size as u64)? {
+            return Err(StoreError::Full);
+        }
         // Taken, so that a file is never written again after a failure.
         let open = keeper.open.take();
         let (file, start) = match open
@@ -85,8 +89,7 @@ impl Shared {
                 (file, start)
             }
         };
-        let mut bytes =
-            Vec::with_capacity(frames.iter().map(Frame::size).sum::<usize>() + SECTOR_BYTES);
+        let mut bytes = Vec::with_capacity(size);
         let locations = frames.iter().map(|frame| {
             let (position, length) = (start.plus(bytes.len()), frame.size() as u32);
             files.salt.put_frame(position, frame, &mut bytes);

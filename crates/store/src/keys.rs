@@ -45,6 +45,8 @@ pub enum Space {
     Offsets = 3,
     /// Where this replica's timestamps first reach each height.
     Times = 4,
+    /// How far this replica is compacted.
+    Compaction = 5,
 }
 
 /// The length of what comes before a key's own bytes.

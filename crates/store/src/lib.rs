@@ -12,6 +12,7 @@ mod kept;
 mod keys;
 mod log;
 mod recovery;
+mod room;
 mod store;
 mod table;
 #[cfg(test)]
@@ -25,11 +26,12 @@ mod disk {
 
 pub use disk::{EntryId, Vote};
 pub use error::StoreError;
-pub use fs::{File, FileSystem, OsFileSystem};
+pub use fs::{Capacity, File, FileSystem, OsFileSystem};
 pub use identity::Identity;
 pub use journal::{Frame, Location};
 pub use keys::{Changes, ReplicaId, Space};
 pub use log::LogSummary;
+pub use room::Fullness;
 pub use store::{Store, StoreSettings};
 pub use usage::{Pin, SparseFile};
 

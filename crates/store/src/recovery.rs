@@ -24,6 +24,7 @@ use crate::error::At;
 use crate::journal::{self, FIRST_KEPT_FILE, Files, Position, Salt};
 use crate::keys::full_key;
 use crate::log::Log;
+use crate::room::Room;
 use crate::store::State;
 use crate::table::{Table, TableReader};
 use crate::usage::Usage;
@@ -49,6 +50,7 @@ pub fn recover(
     fs: &Arc<dyn FileSystem>,
     dir: &Path,
     node: NodeId,
+    room: Arc<Room>,
 ) -> Result<Recovered, StoreError> {
     let (journal_dir, checkpoint_dir) = (dir.join("journal"), dir.join("checkpoints"));
     let known = Identity::load(&**fs, dir)?;
@@ -74,15 +76,17 @@ pub fn recover(
         fs: fs.clone(),
         dir: journal_dir,
         salt: Salt(identity.incarnation),
+        room,
     };
     let numbers = files.numbers()?;
 
     let (mut log, table, trusted);
     if known.is_some() {
-        log = CheckpointLog::open(fs.clone(), &checkpoint_dir, files.salt)?;
+        log = CheckpointLog::open(&files, &checkpoint_dir)?;
+        files.room.await_sled(0)?;
         (table, trusted) = open_table(dir, &log)?;
     } else if numbers.is_empty() {
-        log = CheckpointLog::new(fs.clone(), &checkpoint_dir, files.salt);
+        log = CheckpointLog::new(&files, &checkpoint_dir);
         (table, trusted) = (Table::recreate(dir)?, false);
     } else {
         return Err(StoreError::damaged(

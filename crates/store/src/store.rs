@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -21,11 +22,12 @@ use crate::kept::Keeper;
 use crate::keys::{ChangeMap, PREFIX_BYTES, full_key};
 use crate::log::Log;
 use crate::recovery::recover;
+use crate::room::Room;
 use crate::table::TableReader;
 use crate::usage::Usage;
 use crate::{
-    Changes, EntryId, FileSystem, Frame, Identity, Location, LogSummary, ReplicaId, Space,
-    StoreError,
+    Changes, EntryId, FileSystem, Frame, Fullness, Identity, Location, LogSummary, ReplicaId,
+    Space, StoreError,
 };
 
 /// The store's sizes and times.
@@ -39,6 +41,8 @@ pub struct StoreSettings {
     pub checkpoint_interval: Duration,
     /// The checkpoint log never starts over below this size.
     pub checkpoint_log_bytes: u64,
+    /// The free space below which the disk is full, besides what the keys need. By default it follows the disk's size.
+    pub reserve_bytes: Option<u64>,
 }
 
 impl Default for StoreSettings {
@@ -48,6 +52,7 @@ impl Default for StoreSettings {
             cache_bytes: 64 << 20,
             checkpoint_interval: Duration::from_secs(1),
             checkpoint_log_bytes: 16 << 20,
+            reserve_bytes: None,
         }
     }
 }
@@ -110,7 +115,12 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    pub fn fullness(&self) -> Fullness {
+        *self.journal.files.room.fullness.borrow()
+    }
+
     fn abandon(&self, reason: StoreError) {
+        self.journal.files.room.closing.store(true, Relaxed);
         self.journal.stop(reason);
         let mut state = self.state.lock();
         state.phase = Phase::Abandoned;
@@ -135,14 +145,19 @@ impl Store {
         fs: Arc<dyn FileSystem>,
         dir: &Path,
         node: NodeId,
-        settings: StoreSettings,
+        mut settings: StoreSettings,
     ) -> Result<Arc<Self>, StoreError> {
         fs.create_dir(dir).at(dir)?;
         let lock = fs
             .lock(dir)
             .at(dir)?
             .ok_or_else(|| StoreError::InUse { dir: dir.into() })?;
-        let found = recover(&fs, dir, node)?;
+        let room = Room::new(fs.clone(), dir, settings.reserve_bytes)?;
+        // What is live in a file must fit the reserve, or a full disk could not empty it.
+        settings.journal_file_bytes = settings
+            .journal_file_bytes
+            .min(room.reserve_bytes as usize / 2);
+        let found = recover(&fs, dir, node, room)?;
         let shared = Arc::new(Shared {
             dir: dir.into(),
             journal: Journal::new(
@@ -181,6 +196,7 @@ impl Store {
         for number in found.stray_files {
             store.shared.journal.files.remove(number)?;
         }
+        checkpointer.measure()?;
         store.spawn("checkpoint", move || checkpointer.run())?;
         Ok(Arc::new(store))
     }
@@ -363,6 +379,16 @@ impl Store {
         self.shared.journal.backlog_below(bytes).await;
     }
 
+    /// How much of the disk is left.
+    pub fn fullness(&self) -> Fullness {
+        self.shared.fullness()
+    }
+
+    /// The same, as it changes.
+    pub fn watch_fullness(&self) -> watch::Receiver<Fullness> {
+        self.shared.journal.files.room.fullness.subscribe()
+    }
+
     /// How long the journal has been waiting for the disk.
     pub fn stalled_for(&self) -> Duration {
         self.shared.journal.stalled_for()
@@ -380,6 +406,7 @@ impl Store {
 
     /// Takes a last checkpoint and stops, so that the next opening need not rebuild anything. Blocks.
     pub fn close(&self) -> Result<(), StoreError> {
+        self.shared.journal.files.room.closing.store(true, Relaxed);
         {
             let mut state = self.shared.state.lock();
             if state.phase == Phase::Open {

@@ -23,15 +23,15 @@ impl Broker {
 
     async fn keep(&self, plan: &GroupPlan, catalog: Catalog<'_>) {
         let (replication, shard) = (self.cluster.replication(), self.shard(plan));
-        let Some(replica) = replication.machine::<ShardReplica>(plan.id) else {
-            return;
-        };
         // The term, and the version of the metadata, in which the groups were last up to date.
         let mut compared = None;
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
         loop {
             ticks.tick().await;
+            let Some(replica) = replication.machine::<ShardReplica>(plan.id) else {
+                continue;
+            };
             let leader = replication.leader(plan.id);
             let Some(leader) = leader.filter(|it| it.member.node == replication.node()) else {
                 replica.stand_by();

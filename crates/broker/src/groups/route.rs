@@ -74,7 +74,7 @@ impl Route<'_> {
                     }
                     refusal => return Err(Failure::Refused(refusal)),
                 },
-                Err(GroupError::Overloaded) => {
+                Err(GroupError::Overloaded | GroupError::Full) => {
                     let message = "the coordinator has too much waiting; try again";
                     break Error::new(ErrorKind::Overloaded, message);
                 }

@@ -61,6 +61,12 @@ impl ConfigChange {
         self
     }
 
+    /// Changes the number of replicas. Partitions reach it a few at a time, after the call has returned.
+    pub fn replicas(mut self, count: u32) -> Self {
+        self.0.replica_count = count;
+        self
+    }
+
     /// Puts a setting back to its default.
     pub fn reset(mut self, key: impl Into<String>) -> Self {
         self.0.reset_config.push(key.into());
@@ -160,6 +166,11 @@ pub struct ClusterStatus {
     pub problems: Vec<String>,
     /// The nodes, in order of id.
     pub nodes: Vec<NodeStatus>,
+    /// About how many partitions and other Raft groups are changing their replicas, or have yet to. Missing while the
+    /// node cannot confirm that its view is current.
+    pub moves: Option<u32>,
+    /// Replicas and leaders are being spread.
+    pub balancing: bool,
 }
 
 /// One node of the cluster.
@@ -178,6 +189,12 @@ pub struct NodeStatus {
     pub leaders: u32,
     /// How many partitions it holds a replica of.
     pub replicas: u32,
+    /// Its `--rack`. Empty if it names none.
+    pub rack: String,
+    /// Its disk has no room for records.
+    pub full: bool,
+    /// It is being decommissioned.
+    pub leaving: bool,
 }
 
 impl NodeStatus {
@@ -189,6 +206,9 @@ impl NodeStatus {
             up: node.up,
             leaders: node.leaders,
             replicas: node.replicas,
+            rack: node.rack,
+            full: node.full,
+            leaving: node.leaving,
         }
     }
 }

@@ -108,18 +108,21 @@ impl Feed {
     }
 
     async fn next(&mut self) -> Result<Chunk, Error> {
-        loop {
-            let wanted = self.offset().await?;
-            match self.read(wanted).await {
-                Err(error) if self.follows_start && error.code() == ErrorCode::OffsetOutOfRange => {
-                    tracing::warn!(
-                        "{error} (the records were removed, so reading goes on from the start)"
-                    );
-                    self.position = StartAt::Start;
-                }
-                chunk => return chunk,
+        let wanted = self.offset().await?;
+        match self.read(wanted).await {
+            Err(error) if self.follows_start && error.code() == ErrorCode::OffsetOutOfRange => {
+                tracing::warn!(
+                    "{error} (the records were removed, so reading goes on from the start)"
+                );
+                self.position = StartAt::Start;
+                Chunk::parse(self.name(), self.offset().await?, Vec::new())
             }
+            chunk => chunk,
         }
+    }
+
+    fn name(&self) -> TopicPartition {
+        TopicPartition::new(&*self.watch.latest().topic.name, self.partition)
     }
 
     async fn read(&mut self, wanted: Offset) -> Result<Chunk, Error> {
@@ -127,8 +130,7 @@ impl Feed {
             Err(error) if error.is_retriable() => self.recover(wanted).await?,
             response => response.map_err(|error| error.with_doubt(false))?,
         };
-        let partition = TopicPartition::new(&*self.watch.latest().topic.name, self.partition);
-        let chunk = Chunk::parse(partition, wanted, response.batches);
+        let chunk = Chunk::parse(self.name(), wanted, response.batches);
         let chunk = chunk.inspect_err(|_| self.subscription = None)?;
         self.position = StartAt::Offset(response.next_offset.max(wanted));
         Ok(chunk)

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 use millrace_record::{NodeId, TopicId};
-use millrace_replication::{GroupId, GroupPlan, Member, StateKeys, Unreadable};
+use millrace_replication::{GroupId, GroupPlan, Member, Moving, StateKeys, Unreadable};
 use millrace_store::ReplicaId;
 use prost::Message;
 use uuid::Uuid;
@@ -17,6 +17,7 @@ use crate::wire::{Counters, NodeRecord, PartitionRecord, ReplicaRecord, TopicRec
 pub enum Key {
     Counters,
     Deleted,
+    Metadata,
     Shard(u32),
     Node(NodeId),
     Partition(TopicId, u32),
@@ -29,6 +30,7 @@ impl Key {
         let key = match self {
             Self::Counters => b"c".to_vec(),
             Self::Deleted => b"d".to_vec(),
+            Self::Metadata => b"m".to_vec(),
             Self::Shard(index) => [&b"g"[..], &index.to_be_bytes()].concat(),
             Self::Node(node) => [&b"n"[..], &node.0.to_be_bytes()].concat(),
             Self::Partition(topic, partition) => {
@@ -49,24 +51,46 @@ fn record(replica: ReplicaId, node: NodeId) -> ReplicaRecord {
 }
 
 fn encode_group(plan: &GroupPlan) -> Vec<u8> {
-    let members = plan.members.iter();
+    let records = |members: &[Member]| {
+        members
+            .iter()
+            .map(|it| record(it.replica, it.node))
+            .collect()
+    };
+    let moving = plan.moving.clone().unwrap_or_default();
     let group = PartitionRecord {
         group: plan.id.0,
-        replicas: members.map(|it| record(it.replica, it.node)).collect(),
+        replicas: records(&plan.members),
+        epoch: plan.epoch,
+        moving: plan.moving.is_some(),
+        leaving: records(&moving.leaving),
+        founders: records(&moving.founders),
     };
     group.encode_to_vec()
 }
 
-fn decode_group(value: &[u8]) -> Result<(GroupId, Vec<Member>), Unreadable> {
-    let PartitionRecord { group, replicas } = Message::decode(value)?;
-    let members = replicas.iter().map(|replica| Member {
-        replica: ReplicaId(replica.id),
-        node: NodeId(replica.node),
-    });
-    Ok((GroupId(group), members.collect()))
-}
-
 impl State {
+    fn decode_group(&mut self, value: &[u8]) -> Result<GroupPlan, Unreadable> {
+        let members = |records: Vec<ReplicaRecord>| {
+            let member = |it: ReplicaRecord| Member {
+                replica: ReplicaId(it.id),
+                node: NodeId(it.node),
+            };
+            records.into_iter().map(member).collect()
+        };
+        let stored = PartitionRecord::decode(value)?;
+        let id = GroupId(stored.group);
+        self.moving.extend(stored.moving.then_some(id));
+        Ok(GroupPlan {
+            epoch: stored.epoch,
+            moving: stored.moving.then(|| Moving {
+                leaving: members(stored.leaving),
+                founders: members(stored.founders),
+            }),
+            ..plan(id, members(stored.replicas))
+        })
+    }
+
     pub(super) fn keys(&self) -> impl Iterator<Item = Key> {
         let topics = self.topics.values().flat_map(|topic| {
             let partitions = (0..topic.partitions.len() as u32)
@@ -78,10 +102,11 @@ impl State {
             self.doomed.keys().copied().map(Key::Doomed),
         );
         let shards = (0..self.shards.len() as u32).map(Key::Shard);
-        let others = nodes
-            .chain(doomed)
-            .chain(shards)
-            .chain([Key::Counters, Key::Deleted]);
+        let others =
+            nodes
+                .chain(doomed)
+                .chain(shards)
+                .chain([Key::Counters, Key::Deleted, Key::Metadata]);
         topics.chain(others)
     }
 
@@ -89,6 +114,7 @@ impl State {
         let value = match key {
             Key::Counters => self.counters.encode_to_vec(),
             Key::Deleted => self.deleted.encode_to_vec(),
+            Key::Metadata => encode_group(&self.metadata),
             Key::Shard(index) => encode_group(self.shards.get(index as usize)?),
             Key::Node(node) => self.nodes.get(&node)?.encode_to_vec(),
             Key::Partition(topic, partition) => {
@@ -101,6 +127,7 @@ impl State {
                     config,
                     layouts,
                     former_producers,
+                    replicas,
                     ..
                 } = &**self.topic(topic)?;
                 TopicRecord {
@@ -108,6 +135,7 @@ impl State {
                     config: config.clone(),
                     layouts: layouts.clone(),
                     former_producers: *former_producers,
+                    replicas: *replicas,
                 }
                 .encode_to_vec()
             }
@@ -130,7 +158,7 @@ impl State {
 
     pub fn restore(keys: &StateKeys) -> Result<Self, Unreadable> {
         let (mut state, mut partitions) = (Self::default(), HashMap::<_, Vec<_>>::new());
-        // A topic's partitions sort in order, and before the topic.
+        // A topic's partitions sort in order, after the nodes and before the topic.
         for (key, value) in keys {
             let topic = key
                 .get(1..17)
@@ -140,18 +168,22 @@ impl State {
                 (Some(b'c'), None) => state.counters = Counters::decode(&value[..])?,
                 (Some(b'd'), None) => state.deleted = Message::decode(&value[..])?,
                 (Some(b'g'), None) => {
-                    let (id, members) = decode_group(value)?;
-                    state.shards.push(plan(id, members));
+                    let plan = state.decode_group(value)?;
+                    state.shards.push(plan);
                 }
+                (Some(b'm'), None) => state.metadata = state.decode_group(value)?,
                 (Some(b'n'), None) => {
                     let node = NodeRecord::decode(&value[..])?;
                     state.loads.entry(NodeId(node.id)).or_default();
                     state.nodes.insert(NodeId(node.id), node);
                 }
                 (Some(b'p'), Some(topic)) => {
-                    let (id, members) = decode_group(value)?;
-                    let plan = state.add_group(id, members);
-                    partitions.entry(topic).or_default().push(plan);
+                    let (plan, siblings) = (
+                        state.decode_group(value)?,
+                        partitions.entry(topic).or_default(),
+                    );
+                    state.add_group(&plan, topic, siblings.len() as u32);
+                    siblings.push(plan);
                 }
                 (Some(b'r'), None) => {
                     let ReplicaRecord { id, node } = Message::decode(&value[..])?;
@@ -163,6 +195,7 @@ impl State {
                         config,
                         layouts,
                         former_producers,
+                        replicas,
                     } = Message::decode(&value[..])?;
                     state.insert(Topic {
                         id,
@@ -171,6 +204,7 @@ impl State {
                         config,
                         layouts,
                         former_producers,
+                        replicas,
                     });
                 }
                 _ => {

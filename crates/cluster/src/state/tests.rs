@@ -4,7 +4,7 @@ use proptest::test_runner::RngSeed;
 use uuid::Uuid;
 
 use super::*;
-use crate::wire::{AlterTopic, ConfirmRemoved, GrowTopic};
+use crate::wire::{AbandonNodes, AlterTopic, ConfirmRemoved, GrowTopic, Move, Moves};
 
 fn founded() -> State {
     State::founded(&Founding {
@@ -117,6 +117,70 @@ fn producer_ids_start_high_and_are_never_given_twice() {
     assert_eq!(state.producer_ids(), first..first + 16);
 }
 
+fn admit(id: u32, incarnation: &str) -> Kind {
+    Kind::AdmitNode(NodeRecord {
+        id,
+        incarnation: incarnation.into(),
+        max_level: LEVEL,
+        ..NodeRecord::default()
+    })
+}
+
+fn moves(group: u64, epoch: u64, nodes: &[u32]) -> Moves {
+    Moves {
+        moves: vec![Move {
+            group,
+            epoch,
+            nodes: nodes.into(),
+        }],
+    }
+}
+
+/// The first partition's members and those that are leaving it, each as its node and its replica.
+fn holders(state: &State) -> Vec<(u32, u64)> {
+    let holders = state.topics["a"].partitions[0].holders();
+    holders.map(|it| (it.node.0, it.replica.0)).collect()
+}
+
+#[test]
+fn a_replica_that_is_moved_away_is_doomed_only_once_its_group_has_settled_on_the_latest_plan() {
+    let mut state = founded();
+    state.refusal(create(1, "a"));
+    state.refusal(admit(4, "4"));
+    state.refusal(Kind::Moves(moves(12, 0, &[2, 3, 4])));
+    assert_eq!(holders(&state), [(2, 13), (3, 14), (4, 21), (1, 15)]);
+    state.refusal(Kind::Moves(moves(12, 0, &[4])));
+    state.refusal(Kind::Moves(moves(12, 1, &[1, 2, 4])));
+    state.refusal(Kind::Settled(moves(12, 1, &[])));
+    assert_eq!(holders(&state), [(1, 15), (2, 13), (4, 21), (3, 14)]);
+    assert!(state.doomed.is_empty());
+    state.refusal(Kind::Settled(moves(12, 2, &[])));
+    assert_eq!(state.doomed, [(ReplicaId(14), NodeId(3))].into());
+}
+
+#[test]
+fn a_node_with_a_new_folder_gets_none_of_its_old_replicas() {
+    let mut state = founded();
+    state.refusal(create(1, "a"));
+    let horizon = state.horizon();
+    state.refusal(admit(3, "again"));
+    let own = state
+        .plans()
+        .chain([&state.metadata])
+        .map(|plan| plan.replica_on(NodeId(3)).unwrap().0);
+    assert!(own.min() >= Some(horizon));
+    let before = holders(&state);
+    state.refusal(admit(3, "again"));
+    assert_eq!(holders(&state), before);
+}
+
+#[test]
+fn a_node_that_is_leaving_gets_no_new_partition() {
+    let mut state = founded();
+    state.refusal(Kind::DrainNode(3));
+    assert_eq!(state.refusal(create(1, "a")), Refusal::Overtaken);
+}
+
 fn command() -> impl Strategy<Value = Kind> {
     let setting = || vec!["retention.ms".to_owned()];
     prop_oneof![
@@ -125,15 +189,25 @@ fn command() -> impl Strategy<Value = Kind> {
         (0..4u8).prop_map(move |n| Kind::AlterTopic(AlterTopic {
             id: id(n),
             set: BTreeMap::new(),
-            reset: setting()
+            reset: setting(),
+            replicas: Some(2)
         })),
         (0..4u8).prop_map(move |n| Kind::AlterTopic(AlterTopic {
             id: id(n),
             set: setting().into_iter().zip([n.to_string()]).collect(),
-            reset: vec![]
+            reset: vec![],
+            replicas: None
         })),
         (0..4u8).prop_map(|n| Kind::DeleteTopic(id(n))),
         (0..5u32).prop_map(|node| register(node, 1)),
+        (1..6u32, "[12]").prop_map(|(node, incarnation)| admit(node, &incarnation)),
+        (1..6u32).prop_map(Kind::DrainNode),
+        (3..6u32).prop_map(|node| Kind::AbandonNodes(AbandonNodes {
+            nodes: [(node, node.to_string())].into()
+        })),
+        (1..5u64, 0..3u64, prop::collection::btree_set(1..6u32, 1..4))
+            .prop_map(|(n, epoch, nodes)| Kind::Moves(moves(4 * n, epoch, &Vec::from_iter(nodes)))),
+        (0..5u64, 0..3u64).prop_map(|(n, epoch)| Kind::Settled(moves(4 * n, epoch, &[]))),
         (1..9u32).prop_map(Kind::ReserveProducerIds),
         prop::collection::vec(0..30u64, 0..9)
             .prop_map(|replicas| Kind::ConfirmRemoved(ConfirmRemoved { replicas })),

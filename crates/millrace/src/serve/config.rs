@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytesize::{ByteSize, GIB, KIB, MIB};
 use millrace_broker::BrokerSettings;
 use millrace_kafka::KafkaSettings;
+use millrace_partition::CompactionLimits;
 use millrace_record::{MAX_BATCH_BYTES, NodeId};
 use millrace_replication::ReplicationSettings;
 use millrace_store::StoreSettings;
@@ -29,8 +30,12 @@ pub struct Config {
     pub data_dir: PathBuf,
     pub listen: String,
     pub peer_listen: String,
-    /// Missing for a cluster of one.
+    /// Missing for a cluster of one, and with `join`.
     pub peers: Option<BTreeMap<NodeId, String>>,
+    pub join: Option<String>,
+    pub peer_advertise: Option<String>,
+    pub rack: String,
+    pub max_moves: u32,
     pub advertise: Option<String>,
     pub kafka_endpoints: Vec<Endpoint>,
     pub kafka: KafkaSettings,
@@ -83,6 +88,10 @@ impl Config {
                 .take("peer.listen", address)?
                 .unwrap_or("127.0.0.1:7500".into()),
             peers: given.take("peers", peers)?,
+            join: given.take("join", reachable)?,
+            peer_advertise: given.take("peer.advertise", reachable)?,
+            rack: given.take("rack", rack)?.unwrap_or_default(),
+            max_moves: given.take("max.moves", count)?.unwrap_or(16),
             advertise: given.take("advertise", reachable)?,
             log_level: given.take("log.level", level)?.unwrap_or(LevelFilter::INFO),
             store: StoreSettings {
@@ -92,6 +101,9 @@ impl Config {
                 cache_bytes: given
                     .take("cache.bytes", size(0..=1024 * GIB))?
                     .unwrap_or(store.cache_bytes),
+                reserve_bytes: given
+                    .take("disk.reserve.bytes", size(MIB..=1 << 50))?
+                    .map(|bytes| bytes as u64),
                 ..store
             },
             replication: ReplicationSettings {
@@ -107,6 +119,9 @@ impl Config {
                 log_bytes: given
                     .take("raft.log.bytes", size(KIB..=1024 * GIB))?
                     .map_or(replication.log_bytes, |bytes| bytes as u64),
+                return_after: given
+                    .take("leader.return.ms", time(10..=365 * DAY_MS))?
+                    .unwrap_or(replication.return_after),
             },
             broker: BrokerSettings {
                 append_buffer_bytes: given
@@ -115,6 +130,15 @@ impl Config {
                 max_decompressed_bytes: given
                     .take("max.decompressed.bytes", size(KIB..=MAX_BATCH_BYTES as u64))?
                     .unwrap_or(64 << 20),
+                compaction_interval: given
+                    .take("compaction.interval.ms", time(10..=DAY_MS))?
+                    .unwrap_or(Duration::from_secs(5)),
+                compaction: CompactionLimits {
+                    max_keys: given.take("compaction.max.keys", count)?.unwrap_or(900_000) as usize,
+                    bytes_per_second: given
+                        .take("compaction.bytes.per.second", size(KIB..=1024 * GIB))?
+                        .unwrap_or(64 << 20) as u64,
+                },
             },
             reclaim_bytes_per_second: given
                 .take("reclaim.bytes.per.second", size(KIB..=1024 * GIB))?
@@ -133,6 +157,21 @@ impl Config {
         given.finish()?;
         let fault = match (&config.peers, node) {
             _ if data_dir.is_none() => "the node needs a data folder; give --data-dir".into(),
+            (Some(_), _) if config.join.is_some() => {
+                "--peers founds a cluster and --join joins one; give only one of them".into()
+            }
+            (Some(_), _) if config.peer_advertise.is_some() => {
+                "--peers says where this node is reached; leave out --peer-advertise".into()
+            }
+            (None, None) if config.join.is_some() => {
+                "--join needs --node-id; give this node an id of its own".into()
+            }
+            (None, _) if config.join.is_some() && reachable(config.peer_address()).is_err() => {
+                format!(
+                    "other nodes cannot connect to {}; say where they can with --peer-advertise",
+                    config.peer_listen
+                )
+            }
             (Some(_), None) => "--peers needs --node-id, to say which of them this node is".into(),
             (Some(peers), Some(node)) if !peers.contains_key(&node) => {
                 format!(
@@ -143,6 +182,20 @@ impl Config {
         };
         Err(Usage(fault))
     }
+
+    /// The peer address, unless the node is alone and was given none.
+    pub fn known_host(&self) -> Option<&str> {
+        (self.peers.is_some() || self.join.is_some() || self.peer_advertise.is_some())
+            .then(|| self.peer_address())
+    }
+
+    /// Where other nodes reach this one, as far as the settings say.
+    pub fn peer_address(&self) -> &str {
+        let listed = self.peers.as_ref().and_then(|peers| peers.get(&self.node));
+        listed
+            .or(self.peer_advertise.as_ref())
+            .unwrap_or(&self.peer_listen)
+    }
 }
 
 fn node_id(text: &str) -> Result<NodeId, String> {
@@ -150,6 +203,13 @@ fn node_id(text: &str) -> Result<NodeId, String> {
     let id = text.trim().parse().ok().filter(|&id| id <= i32::MAX as u32);
     id.map(NodeId)
         .ok_or_else(|| format!("give a node id from 0 to {}", i32::MAX))
+}
+
+fn rack(text: &str) -> Result<String, String> {
+    let is_fit = text.len() <= 255 && !text.contains(char::is_control);
+    is_fit
+        .then(|| text.trim().to_lowercase())
+        .ok_or_else(|| "give up to 255 bytes, without control characters".into())
 }
 
 fn folder(text: &str) -> Result<PathBuf, String> {
@@ -336,6 +396,12 @@ mod tests {
             ("peers = '1=a:1,1=b:1'", "node 1 is there twice"),
             ("peers = '1=a:1,2=A:1'", "a:1 is there twice"),
             ("peers = '1=0.0.0.0:1'", "nobody can connect"),
+            ("join = 'a:1'", "needs --node-id"),
+            ("join = 'a:1'\npeers = '1=b:1'", "only one of them"),
+            (
+                "join = 'a:1'\nnode.id = 4\npeer.listen = '0.0.0.0:1'",
+                "--peer-advertise",
+            ),
             ("peers = '1=a:1'", "needs --node-id"),
             ("peers = '1=a:1'\nnode.id = 2", "does not list this node"),
         ] {

@@ -25,8 +25,8 @@ use super::listener::{Listener, Places, open_file_limit};
 /// On stopping, how long writes in flight may take, and then how long their answers may take to go out.
 const LAST_WRITES: Duration = Duration::from_secs(1);
 const LAST_ANSWERS: Duration = Duration::from_millis(100);
-/// Connections to the peer address: a node needs four, and a few more while it reconnects.
-const CONNECTIONS_PER_PEER: u64 = 32;
+/// Connections to the peer address: each other node needs four, and a few more while it reconnects.
+const PEER_CONNECTIONS: u64 = 2048;
 
 /// Runs until `stop` resolves or the node cannot go on.
 pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
@@ -41,16 +41,25 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let store =
         spawn_blocking(move || Store::open(Arc::new(OsFileSystem), &dir, node, settings)).await??;
     let replication = Replication::new(store.clone(), config.replication.clone());
+    let peer_address = match config.peer_address() {
+        any_port if any_port.ends_with(":0") => peers.address.to_string(),
+        given => given.into(),
+    };
     let settings = ClusterSettings {
         address: advertised(&config, clients.address),
         peers: config
             .peers
-            .unwrap_or_else(|| [(node, peers.address.to_string())].into()),
+            .unwrap_or_else(|| [(node, peer_address.clone())].into()),
+        join: config.join,
+        peer_address,
+        rack: config.rack,
+        max_moves: config.max_moves as usize,
+        return_after: config.replication.return_after,
         kafka_addresses,
         max_topic_partitions: config.max_topic_partitions,
         max_cluster_partitions: config.max_cluster_partitions,
     };
-    let peer_connections = Places::new(CONNECTIONS_PER_PEER * settings.peers.len() as u64);
+    let peer_connections = Places::new(PEER_CONNECTIONS.min(open_file_limit() / 4));
     let client_connections =
         Places::new((open_file_limit() / 2).min(config.max_connections.into()));
     let cluster = Cluster::open(store.clone(), replication.clone(), settings).await?;
@@ -95,7 +104,10 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         store.clone(),
         Transfers::new(config.catch_up_bytes_per_second),
     );
-    parts.spawn(async move { match cluster.run(open_replica).await? {} });
+    let mut membership =
+        AbortOnDropHandle::new(tokio::spawn(async move { cluster.run(open_replica).await }));
+    let keeper = broker.clone();
+    parts.spawn(async move { match keeper.compact_topics().await? {} });
     let keeper = broker.clone();
     parts.spawn(async move { match keeper.keep_groups().await? {} });
     let keeper = broker.clone();
@@ -107,18 +119,23 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     );
     parts.spawn(async move { match reclaiming.await {} });
     tokio::select! {
-        biased;
-        failure = store.failed() => return Err(failure.into()),
-        Some(ended) = parts.join_next() => return ended?.and(Err(anyhow!("the peer listener closed"))),
-        ended = &mut front => return Err(anyhow!("the client listener closed: {ended:?}")),
-        () = stop => {}
+           biased;
+           failure = store.failed() => return Err(failure.into()),
+           Some(ended) = parts.join_next() => return ended?.and(Err(anyhow!("the peer listener closed"))),
+           ended = &mut front => return Err(anyhow!("the client listener closed: {ended:?}")),
+           removed = &mut membership => {
+    removed??;
+    tracing::warn!("node {node} is no longer a member of the cluster; delete its data folder, and to add it again use --join");
     }
+           () = stop => {}
+       }
 
     tracing::info!("node {node} is stopping");
     replication.retire().await;
     drop(timeout(LAST_WRITES, broker.stop_writes()).await);
     closing.cancel();
     drop(timeout(LAST_ANSWERS, front).await);
+    membership.abort();
     parts.shutdown().await;
     replication.stop().await;
     Ok(spawn_blocking(move || store.close()).await??)
@@ -135,8 +152,11 @@ async fn bind_kafka(
     for endpoint in &config.kafka_endpoints {
         let socket = Listener::bind(&endpoint.listen, "--kafka-listen").await?;
         let (bound, name) = (socket.address, endpoint.name.clone());
-        let peer_address = config.peers.as_ref().map(|peers| &*peers[&config.node]);
-        addresses.insert(name.clone(), endpoint.advertised(bound, peer_address));
+
+        addresses.insert(
+            name.clone(),
+            endpoint.advertised(bound, config.known_host()),
+        );
         tracing::info!("node {} listens for Kafka clients on {bound}", config.node);
         let follows_client = endpoint.follows_client(bound);
         if follows_client {
@@ -159,9 +179,9 @@ async fn bind_kafka(
 /// A node that listens on every interface gives clients the host by which its peers know it.
 fn advertised(config: &Config, bound: SocketAddr) -> String {
     config.advertise.clone().unwrap_or_else(|| {
-        let given = match &config.peers {
+        let given = match config.known_host() {
             _ if !bound.ip().is_unspecified() => &config.listen,
-            Some(peers) => &peers[&config.node],
+            Some(address) => address,
             None => "localhost:",
         };
         format!(

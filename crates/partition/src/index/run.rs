@@ -28,6 +28,11 @@ impl Row {
         }
     }
 
+    /// The edit that points it at a copy of its frame.
+    pub fn moved_to(self, location: Location) -> (Self, Option<Self>) {
+        (self, Some(Self { location, ..self }))
+    }
+
     pub fn end(&self) -> Offset {
         self.base_offset
             .saturating_add(u64::from(self.last_offset_delta) + 1)

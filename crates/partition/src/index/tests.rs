@@ -59,7 +59,11 @@ impl Subject {
                     Offset::MAX - 1
                 };
                 let moves: Vec<_> = rows.into_iter().zip(copies).collect();
-                self.index.relocate(&moves).await.unwrap();
+                let edits: Vec<_> = moves
+                    .iter()
+                    .map(|&(row, copy)| row.moved_to(copy))
+                    .collect();
+                assert!(self.index.replace(&edits).await.unwrap());
                 for (old, copy) in moves {
                     self.rows
                         .iter_mut()
@@ -70,6 +74,17 @@ impl Subject {
             }
         }
         assert!(!is_whole || self.live().iter().all(|row| row.location.file() != file));
+    }
+
+    /// Removes stretches of rows, but never the last row.
+    async fn thin(&mut self, choice: usize) {
+        let live = self.live().iter().rev().skip(1).rev().enumerate();
+        let gone = live.filter(|(n, _)| (n / (1 + choice % 140) + choice / 140).is_multiple_of(2));
+        let edits: Vec<_> = gone.map(|(_, &row)| (row, None)).collect();
+        assert!(self.index.replace(&edits).await.unwrap());
+        assert_eq!(self.index.replace(&edits).await.unwrap(), edits.is_empty());
+        self.index.thin_times().await.unwrap();
+        self.rows.retain(|row| !edits.contains(&(*row, None)));
     }
 
     fn live(&self) -> &[Row] {
@@ -83,6 +98,8 @@ impl Subject {
             (self.floor, end, 100 * live.len() as u64)
         );
         for (n, row) in live.iter().enumerate() {
+            let gap = live[..n].last().map_or(self.floor, Row::end);
+            assert_eq!(index.rows(gap, end, 1).await.unwrap(), [*row]);
             let found = index.rows(row.end() - 1, end, 350).await.unwrap();
             assert!((1..=3).contains(&found.len()) && live[n..].starts_with(&found));
             assert_eq!(
@@ -138,6 +155,7 @@ async fn run(steps: Vec<Step>) {
                 subject.index.trim(subject.floor).await.unwrap();
             }
             (3 | 4, Some(row)) => subject.empty(row.location.file(), step == 3).await,
+            (5, _) => subject.thin(choice).await,
             _ => {}
         }
     }
@@ -161,8 +179,8 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 40, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn every_offset_and_time_is_found_through_repeats_trims_moves_checkpoints_and_reopening(
-        steps in prop::collection::vec((prop::collection::vec((0..4u32, -200..200i64), 0..80), 0..5u8, 0..400usize), 0..16),
+    fn every_offset_and_time_is_found_through_repeats_trims_moves_removals_checkpoints_and_reopening(
+        steps in prop::collection::vec((prop::collection::vec((0..4u32, -200..200i64), 0..80), 0..6u8, 0..400usize), 0..16),
     ) {
         tokio::runtime::Runtime::new().unwrap().block_on(run(steps));
     }

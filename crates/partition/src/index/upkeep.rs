@@ -1,13 +1,16 @@
-//! Removes the oldest rows, and points rows at copies of their frames.
+//! Removes the oldest rows, and replaces or removes others.
 //!
 //! Each step commits the rows along with the holds that they stand for, so a crash between any two leaves both right.
 
 use bytes::Buf;
 use millrace_record::Offset;
-use millrace_store::{Changes, Location, Space, StoreError};
+use millrace_store::{Changes, Space, StoreError};
 
-use super::run::{decode, encode};
-use super::{Index, Row, pick};
+use super::run::{Extent, decode, encode};
+use super::{Index, OPEN_RUN, Row, Tail, pick};
+
+/// A row, and what is to stand in its place.
+type Edit = (Row, Option<Row>);
 
 /// Keys that are looked at in one step.
 const PAGE: usize = 256;
@@ -63,15 +66,15 @@ impl Index {
             .collect())
     }
 
-    /// Points rows that follow one another at copies of their frames, unless they have been removed meanwhile.
-    pub async fn relocate(&self, moves: &[(Row, Location)]) -> Result<(), StoreError> {
+    /// Replaces or removes rows, given in order. Returns false if it stopped at one that has changed meanwhile.
+    pub async fn replace(&self, edits: &[Edit]) -> Result<bool, StoreError> {
         let _alone = self.upkeep.lock().await;
         let floor = self.floor();
-        let mut moves = &moves[moves.partition_point(|(row, _)| row.end() <= floor)..];
-        while let Some(&(first, copy)) = moves.first() {
+        let mut edits = &edits[edits.partition_point(|(row, _)| row.end() <= floor)..];
+        while let Some(&(first, _)) = edits.first() {
+            let is_open = self.tail.lock().forget_full_run().covers(first.base_offset);
             let after = (first.base_offset + 1).to_be_bytes();
-            let is_in_tail = self.tail.lock().covers(first.base_offset);
-            let stored = match is_in_tail {
+            let stored = match is_open {
                 true => None,
                 false => self
                     .store
@@ -79,37 +82,62 @@ impl Index {
                     .await?
                     .pop(),
             };
-            let (tail, mut changes) = (&mut *self.tail.lock(), Changes::new(self.replica));
-            let moved = if let Some((key, run)) = stored {
-                let mut rows: Vec<_> = decode(run).1.collect();
-                let moved = repoint(&mut rows, moves, &mut changes);
-                changes.set(Space::Offsets, &key, Some(encode(tail.extent, &rows)));
-                moved
-            } else if tail.covers(first.base_offset) {
-                let moved = repoint(&mut tail.rows, moves, &mut changes);
-                let full = &tail.rows[..tail.open];
-                if let Some(last) = full.last().filter(|last| last.end() > first.base_offset) {
+            let (mut tail, mut changes) = (self.tail.lock(), Changes::new(self.replica));
+            let tail = tail.forget_full_run();
+            let made = match stored {
+                Some((key, run)) if key != OPEN_RUN[..] => {
+                    let mut rows: Vec<_> = decode(run).1.collect();
+                    let made = edit(&mut rows, edits, &mut tail.extent, &mut changes);
                     changes.set(
                         Space::Offsets,
-                        &last.end().to_be_bytes(),
-                        Some(encode(tail.extent, full)),
+                        &key,
+                        (!rows.is_empty()).then(|| encode(tail.extent, &rows)),
                     );
+                    made
                 }
-                tail.save_open_run(&mut changes);
-                moved
-            } else {
-                continue;
+                _ if !is_open => 0,
+                _ if tail.covers(first.base_offset) => {
+                    edit(&mut tail.rows, edits, &mut tail.extent, &mut changes)
+                }
+                // The run has been filled meanwhile.
+                _ => continue,
             };
-            let Some((last, _)) = moves[..moved].last() else {
-                return Ok(());
-            };
-            changes.mark(copy.file(), first.base_offset);
-            // What follows in the old file can no longer be reached from its mark.
-            changes.mark(last.location.file(), last.end());
+            if made == 0 {
+                return Ok(false);
+            }
+            tail.save_open_run(&mut changes);
             self.store.commit(changes);
-            moves = &moves[moved..];
+            edits = &edits[made..];
         }
-        Ok(())
+        Ok(true)
+    }
+
+    /// Deletes each time key that leads to the same run as the next, because its own has been emptied.
+    pub async fn thin_times(&self) -> Result<(), StoreError> {
+        let _alone = self.upkeep.lock().await;
+        let mut from = Vec::new();
+        loop {
+            let page = self
+                .store
+                .scan(self.replica, Space::Times, &from, PAGE)
+                .await?;
+            let mut changes = Changes::new(self.replica);
+            for ((key, run), (_, next_run)) in page.iter().zip(page.iter().skip(1)) {
+                let found = self
+                    .store
+                    .scan(self.replica, Space::Offsets, run, 1)
+                    .await?
+                    .pop();
+                if found.is_some_and(|(found, _)| found >= *next_run) {
+                    changes.set(Space::Times, key, None);
+                }
+            }
+            self.store.commit(changes);
+            match page.get(PAGE - 1) {
+                Some((last, _)) => from = last.to_vec(),
+                None => return Ok(()),
+            }
+        }
     }
 
     /// Deletes the keys of dead runs. The last dead run to raise the latest timestamp keeps that key, which says that
@@ -141,19 +169,46 @@ impl Index {
     }
 }
 
-/// Makes as many of `moves` as are among `rows`, from the first on, and returns how many.
-fn repoint(rows: &mut [Row], moves: &[(Row, Location)], changes: &mut Changes) -> usize {
-    let first = rows
-        .iter()
-        .position(|row| *row == moves[0].0)
-        .unwrap_or(rows.len());
-    let pairs = rows[first..].iter_mut().zip(moves);
-    let made = pairs
-        .take_while(|(row, (old, _))| **row == *old)
-        .map(|(row, &(old, copy))| {
-            changes.release(old.location);
-            changes.hold(copy);
-            row.location = copy;
-        });
-    made.count()
+impl Tail {
+    /// The store has it too, and that is the copy to change.
+    fn forget_full_run(&mut self) -> &mut Self {
+        self.rows.drain(..std::mem::take(&mut self.open));
+        self
+    }
+}
+
+/// Makes as many of `edits` as are among `rows`, from the first on, and returns how many.
+fn edit(rows: &mut Vec<Row>, edits: &[Edit], extent: &mut Extent, changes: &mut Changes) -> usize {
+    let (mut made, mut previous) = (0, None::<Edit>);
+    // The rows after one that has left a file can no longer be reached from that file's mark.
+    let lead_past =
+        |(old, _): Edit, changes: &mut Changes| changes.mark(old.location.file(), old.end());
+    rows.retain_mut(|row| {
+        let Some(&(old, new)) = edits.get(made).filter(|(old, _)| old == row) else {
+            previous
+                .take()
+                .into_iter()
+                .for_each(|edit| lead_past(edit, changes));
+            return true;
+        };
+        changes.release(old.location);
+        extent.bytes = extent.bytes.saturating_sub(old.bytes());
+        if let Some(new) = new {
+            changes.hold(new.location);
+            extent.bytes += new.bytes();
+            if previous
+                .and_then(|(_, new)| new)
+                .is_none_or(|it| it.location.file() != new.location.file())
+            {
+                changes.mark(new.location.file(), new.base_offset);
+            }
+            *row = new;
+        }
+        (made, previous) = (made + 1, Some((old, new)));
+        new.is_some()
+    });
+    previous
+        .into_iter()
+        .for_each(|edit| lead_past(edit, changes));
+    made
 }

@@ -41,15 +41,12 @@ impl Election {
             ..
         } = look;
         let before = self.seen.replace((metrics.current_term, metrics.vote));
-        let claim = replica.peers.leaders.claim(replica.plan.id);
+        let claim = replica.peers.leaders.claim(replica.group);
         let led = metrics.state == ServerState::Leader
             || claim.is_some_and(|claim| claim.term >= metrics.current_term);
         self.has_been_led |= led;
-        let votes = metrics
-            .membership_config
-            .voter_ids()
-            .any(|voter| voter == replica.id);
-        if led || !votes || replica.retiring.is_cancelled() || !look.has_live_majority() {
+        let votes = look.is_voter(replica.id);
+        if led || !votes || replica.peers.retiring.is_cancelled() || !look.has_live_majority() {
             (self.campaign_at, self.pre_votes, self.terms) = (None, 0, 0);
             return look.while_stuck();
         }
@@ -78,9 +75,9 @@ impl Election {
         let starting = look
             .replica
             .peers
-            .roster
+            .joined
             .get()
-            .is_some_and(|roster| look.now < roster.since + STARTING);
+            .is_some_and(|joined| look.now < joined.since + STARTING);
         if self.has_been_led {
             TURN * rank(look, false)
         } else if starting || look.metrics.current_term > 0 {
@@ -94,12 +91,12 @@ impl Election {
 /// How many replicas are preferred to this one.
 fn rank(look: &Look<'_>, counting_down_nodes: bool) -> u32 {
     let before = look
-        .replica
         .plan
         .members
         .iter()
         .take_while(|member| member.replica != look.replica.id);
     before
+        .filter(|member| look.is_voter(member.replica))
         .filter(|member| counting_down_nodes || look.replica.peers.is_up(member.node))
         .count() as u32
 }

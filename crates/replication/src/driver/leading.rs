@@ -1,11 +1,13 @@
-//! A leader's chores: claiming the group, judging who is in sync, settling followers before going quiet, and retiring.
+//! A leader's chores: claiming the group, judging who is in sync, settling followers before going quiet, and handing over.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use millrace_store::ReplicaId;
 use openraft::{LogIdOptionExt, ServerState};
 
+use super::succession::{Succession, Verdict};
 use super::{Look, TICK};
 use crate::{Leader, Member};
 
@@ -17,6 +19,7 @@ pub struct Leading {
     /// Since when everything in the log has been committed.
     committed_since: Option<Instant>,
     heartbeat_at: Option<Instant>,
+    succession: Succession,
     handed_over: bool,
 }
 
@@ -69,6 +72,7 @@ impl Leading {
             metrics,
             now,
             busy,
+            ..
         } = look;
         if self.term != metrics.current_term {
             *self = Self {
@@ -90,6 +94,7 @@ impl Leading {
 
         let mut in_sync = vec![replica.peers.node];
         let mut settled = true;
+        self.followers.retain(|id, _| matched.contains_key(id));
         for (&id, &node) in metrics
             .membership_config
             .nodes()
@@ -131,26 +136,18 @@ impl Leading {
         {
             in_sync.clear();
         }
-        if replica.retiring.is_cancelled() && !self.handed_over {
-            let voters: Vec<_> = metrics
-                .membership_config
-                .voter_ids()
-                .filter(|&voter| voter != replica.id)
-                .collect();
-            let fit = |member: &&Member| {
-                voters.contains(&member.replica) && in_sync.contains(&member.node)
-            };
-            if let Some(successor) = replica.plan.members.iter().find(fit) {
-                drop(
-                    replica
-                        .raft
-                        .trigger()
-                        .transfer_leader(successor.replica)
-                        .await,
-                );
+        let mut review_at = None;
+        match self.succession.look(look, &in_sync) {
+            Verdict::Stay(until) => review_at = until,
+            Verdict::HandOver(_) if self.handed_over => {}
+            Verdict::HandOver(successor) => {
+                drop(replica.raft.trigger().transfer_leader(successor).await);
                 self.handed_over = true;
             }
         }
+        let has_room =
+            look.has_majority(|node| replica.peers.is_up(node) && !replica.peers.is_full(node));
+        replica.has_room.store(has_room, Relaxed);
         let member = Member {
             replica: replica.id,
             node: replica.peers.node,
@@ -160,6 +157,8 @@ impl Leading {
             (!self.handed_over).then_some(Leader {
                 member,
                 term: self.term,
+                is_prompt: look.has_majority(|node| in_sync.contains(&node)),
+                has_room,
                 in_sync,
             }),
         );
@@ -169,7 +168,7 @@ impl Leading {
             drop(replica.raft.trigger().heartbeat().await);
             self.heartbeat_at = Some(*now);
         }
-        (!settled).then(|| *now + TICK)
+        (!settled).then(|| *now + TICK).or(review_at)
     }
 
     fn publish(&mut self, look: &Look<'_>, claim: Option<Leader>) {
@@ -178,7 +177,7 @@ impl Leading {
             look.replica
                 .peers
                 .leaders
-                .set(look.replica.plan.id, look.replica.peers.node, claim);
+                .set(look.replica.group, look.replica.peers.node, claim);
         }
     }
 }

@@ -54,7 +54,7 @@ impl Trimming {
                 if metrics
                     .membership_config
                     .get_node(follower)
-                    .is_some_and(|&node| replica.peers.is_up(node))
+                    .is_some_and(|&node| replica.peers.is_up(node) && !replica.peers.is_full(node))
                 {
                     target = target.min(matched.index());
                 }

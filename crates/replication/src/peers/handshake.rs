@@ -1,10 +1,9 @@
 //! What two nodes check before they exchange anything.
 
 use bytes::Bytes;
-use millrace_record::NodeId;
 use uuid::Uuid;
 
-use super::{Peer, Peers};
+use super::{Link, Peer, Peers};
 use crate::wire::{Hello, Versions};
 
 /// The versions of the peer protocol that this release speaks.
@@ -28,11 +27,8 @@ impl Peers {
     }
 
     /// Why this node, a member of `cluster`, must not talk to the sender of `hello`.
-    pub fn objection(&self, cluster: Uuid, hello: &Hello) -> Option<String> {
+    pub fn objection(&self, cluster: Uuid, sender: Option<&Link>, hello: &Hello) -> Option<String> {
         let (node, theirs) = (self.node, hello.versions.unwrap_or_default());
-        let sender = self
-            .link(NodeId(hello.from_node))
-            .map(|link| bytes(link.peer.incarnation));
         Some(if theirs.min > VERSIONS.max || theirs.max < VERSIONS.min {
             let (ours, theirs) = (VERSIONS.min..=VERSIONS.max, theirs.min..=theirs.max);
             format!(
@@ -43,7 +39,7 @@ impl Peers {
         } else if hello.to_node != node.0 {
             format!("node {node} answers at that address; check --peers")
         } else if hello.to_incarnation != bytes(self.store.identity().incarnation)
-            || sender.as_ref() != Some(&hello.from_incarnation)
+            || sender.is_some_and(|link| bytes(link.peer.incarnation) != hello.from_incarnation)
         {
             "one of the two has another data folder than it joined the cluster with; check --data-dir".into()
         } else {
@@ -56,6 +52,7 @@ impl Peers {
 mod tests {
     use std::sync::Arc;
 
+    use millrace_record::NodeId;
     use millrace_store::{OsFileSystem, Store};
 
     use super::*;
@@ -92,7 +89,11 @@ mod tests {
             to_incarnation: bytes(store.identity().incarnation),
             beats: false,
         };
-        assert_eq!(replication.peers.objection(cluster, &good), None);
+        let link = replication.peers.link(NodeId(2));
+        assert_eq!(
+            replication.peers.objection(cluster, link.as_deref(), &good),
+            None
+        );
         for (hello, words) in [
             (
                 Hello {
@@ -133,7 +134,7 @@ mod tests {
             assert!(
                 replication
                     .peers
-                    .objection(cluster, &hello)
+                    .objection(cluster, link.as_deref(), &hello)
                     .unwrap()
                     .contains(words),
                 "{words}"

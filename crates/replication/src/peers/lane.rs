@@ -117,6 +117,7 @@ impl Future for PendingReply {
             Ok(reply::Body::Refusal(refusal)) => Err(match Refusal::try_from(refusal) {
                 Ok(Refusal::Unavailable) => GroupError::Unavailable,
                 Ok(Refusal::Overloaded) => GroupError::Overloaded,
+                Ok(Refusal::Full) => GroupError::Full,
                 Ok(Refusal::Unknown) | Err(_) => GroupError::Unknown,
             }),
             Ok(body) => Ok(body),

@@ -2,6 +2,8 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
@@ -9,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status, Streaming};
 use uuid::Uuid;
 
@@ -52,30 +55,60 @@ pub struct Link {
     pub objection: Mutex<Option<String>>,
     /// Ends the pause between attempts, when the peer is heard from.
     pub heard_from: Notify,
+    pub is_full: AtomicBool,
+    pub is_retiring: AtomicBool,
+    /// Cancelled when the peer leaves the cluster, or another takes its place.
+    pub dropped: CancellationToken,
 }
 
 impl Link {
-    pub fn new(peer: Peer) -> Self {
+    pub fn new(peer: Peer, dropped: CancellationToken) -> Self {
         Self {
             peer,
             connection: watch::Sender::new(None),
             objection: Mutex::default(),
             heard_from: Notify::new(),
+            is_full: false.into(),
+            is_retiring: false.into(),
+            dropped,
         }
     }
 
-    /// Connects, and connects again, for ever.
+    /// Keeps the peer connected until the link is dropped.
     pub async fn maintain(&self, peers: &Peers, cluster: Uuid) {
+        self.dropped
+            .run_until_cancelled(self.connect_again_and_again(peers, cluster))
+            .await;
+        self.hang_up(peers);
+    }
+
+    /// Returns whether it was connected.
+    fn hang_up(&self, peers: &Peers) -> bool {
+        let Some(connection) = self.connection.send_replace(None) else {
+            return false;
+        };
+        connection.window.close();
+        connection.lanes.iter().for_each(|lane| lane.close());
+        peers.leaders.forget(self.peer.node);
+        peers.liveness.send_replace(());
+        true
+    }
+
+    fn hear(&self, peers: &Peers, beat: Beat) {
+        self.is_retiring.store(beat.retiring, Relaxed);
+        if self.is_full.swap(beat.full, Relaxed) != beat.full {
+            peers.liveness.send_replace(());
+        }
+        peers.leaders.hear(self.peer.node, beat);
+    }
+
+    async fn connect_again_and_again(&self, peers: &Peers, cluster: Uuid) {
         let Peer { node, address, .. } = &self.peer;
         let mut pause = MIN_PAUSE;
         loop {
             let Err(failure) = self.connect(peers, cluster).await;
-            if let Some(connection) = self.connection.send_replace(None) {
+            if self.hang_up(peers) {
                 tracing::info!("node {node} is down: {}", failure.message());
-                connection.window.close();
-                connection.lanes.iter().for_each(|lane| lane.close());
-                peers.leaders.forget(*node);
-                peers.liveness.send_replace(());
                 pause = MIN_PAUSE;
             }
             let objection =
@@ -83,7 +116,7 @@ impl Link {
             if std::mem::replace(&mut *self.objection.lock(), objection.clone()) != objection
                 && let Some(objection) = objection
             {
-                tracing::error!("cannot join node {node} at {address}: {objection}");
+                tracing::warn!("cannot join node {node} at {address}: {objection}");
             }
             drop(timeout(pause, self.heard_from.notified()).await);
             pause = MAX_PAUSE.min(pause * 2);
@@ -107,7 +140,7 @@ impl Link {
         let ((control, mut beats), appends, calls, first_beat) =
             timeout(CONNECT_TIMEOUT, opening).await.map_err(silent)??;
         // Its claims come first, or this node would think that its Raft groups need elections.
-        peers.leaders.hear(self.peer.node, first_beat);
+        self.hear(peers, first_beat);
         let lanes = [control.clone(), appends.0.clone(), calls.0.clone()];
         let connection = Connection {
             since: Instant::now(),
@@ -126,7 +159,7 @@ impl Link {
         loop {
             tokio::select! {
                 beat = timeout(peers.settings.node_timeout, next_beat(&control, &mut beats)) => {
-                    peers.leaders.hear(self.peer.node, beat.map_err(silent)??);
+                    self.hear(peers, beat.map_err(silent)??);
                 }
                 Some(ended) = readers.join_next() => {
                     return Err(ended.ok().flatten().unwrap_or_else(|| Status::unavailable("it broke the protocol")));

@@ -30,9 +30,11 @@ pub struct LogStore {
 
 impl LogStore {
     /// Gives an empty log its first entry. Every first replica writes the same one, so none needs to be chosen, and
-    /// unlike `Raft::initialize` this starts no election.
+    /// unlike `Raft::initialize` this starts no election. A later replica gets it from its leader.
     pub fn found(&self, plan: &GroupPlan) -> Result<(), StoreError> {
-        if self.store.log(self.replica).last.is_none() {
+        if let Some(plan) = &plan.first_for(self.replica)
+            && self.store.log(self.replica).last.is_none()
+        {
             let head = EntryHead {
                 kind: Some(Kind::Membership(plan.into())),
             }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, ready};
 use millrace_record::NodeId;
-use millrace_store::ReplicaId;
+use millrace_store::{Fullness, ReplicaId};
 use openraft::async_runtime::WatchReceiver;
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest,
@@ -30,6 +30,10 @@ impl Replica {
                 .map_err(|_| GroupError::Overloaded)?;
             if !append.entries.is_empty() {
                 self.check_backlog()?;
+            }
+            if append.entries.iter().any(|entry| !entry.payload.is_empty()) && !self.takes_records()
+            {
+                return Err(GroupError::Full);
             }
             let request = AppendEntriesRequest::<Types>::try_from(append)
                 .map_err(|_| GroupError::Unavailable)?;
@@ -65,12 +69,26 @@ impl Replica {
             .map_or(reply, |refused| ready(refused).boxed())
     }
 
+    /// A full follower takes records only where its leader has stopped taking any, and needs it for those under way.
+    /// Otherwise they would never commit, nor would a trim behind them.
+    fn takes_records(&self) -> bool {
+        match self.peers.store.fullness() {
+            Fullness::Roomy => true,
+            Fullness::Full => self.peers.leaders.claim(self.group).is_none_or(|claim| {
+                claim.in_sync.is_empty()
+                    || !claim.has_room
+                        && (claim.in_sync.contains(&self.peers.node) || !claim.is_prompt)
+            }),
+            Fullness::Brimming => false,
+        }
+    }
+
     /// Says whether this replica would vote for the candidate. It would not while a live node leads.
     pub async fn pre_vote(&self, from: NodeId, candidacy: wire::Candidacy) -> Replied {
         let claim = self
             .peers
             .leaders
-            .claim(self.plan.id)
+            .claim(self.group)
             .filter(|claim| claim.member.node != from);
         if claim
             .as_ref()
@@ -129,7 +147,7 @@ impl Replica {
     }
 
     pub async fn take_over(&self, hand_over: wire::HandOver) -> Replied {
-        if self.retiring.is_cancelled() {
+        if self.peers.retiring.is_cancelled() {
             return Err(GroupError::Unavailable);
         }
         let wire::HandOver {

@@ -8,7 +8,8 @@ use prost::Message;
 
 use crate::disk::{Change, Checkpoint};
 use crate::error::At;
-use crate::journal::Salt;
+use crate::journal::{Files, Salt};
+use crate::room::Room;
 use crate::table::Table;
 use crate::{File, FileSystem, SECTOR_BYTES, StoreError};
 
@@ -26,7 +27,7 @@ pub struct Extent {
     generation: u64,
     pub sequence: u64,
     pub replay_from: u64,
-    full_copy_bytes: u64,
+    pub full_copy_bytes: u64,
     bytes: u64,
     /// Both files hold every record and nothing else.
     pub in_step: bool,
@@ -34,6 +35,7 @@ pub struct Extent {
 
 pub struct CheckpointLog {
     fs: Arc<dyn FileSystem>,
+    room: Arc<Room>,
     dir: PathBuf,
     salt: Salt,
     files: Vec<Box<dyn File>>,
@@ -42,21 +44,23 @@ pub struct CheckpointLog {
 
 impl CheckpointLog {
     /// A log with no files yet. [`start_over`](Self::start_over) makes them.
-    pub fn new(fs: Arc<dyn FileSystem>, dir: &Path, salt: Salt) -> Self {
+    pub fn new(journal: &Files, dir: &Path) -> Self {
         Self {
-            fs,
+            fs: journal.fs.clone(),
+            room: journal.room.clone(),
             dir: dir.into(),
-            salt,
+            salt: journal.salt,
             files: Vec::new(),
             extent: Extent::default(),
         }
     }
 
     /// Finds the latest checkpoint that the two files hold between them.
-    pub fn open(fs: Arc<dyn FileSystem>, dir: &Path, salt: Salt) -> Result<Self, StoreError> {
-        let mut log = Self::new(fs, dir, salt);
+    pub fn open(journal: &Files, dir: &Path) -> Result<Self, StoreError> {
+        let mut log = Self::new(journal, dir);
         for name in NAMES {
-            log.files.extend(log.fs.open(&dir.join(name)).at(dir)?);
+            let file = log.fs.open(&dir.join(name)).at(dir)?;
+            log.files.extend(file.map(|file| log.room.patient(file)));
         }
         // A crash while starting over leaves the files in different generations.
         let mut generations: Vec<_> = log
@@ -82,7 +86,10 @@ impl CheckpointLog {
 
     /// Plays the log into an empty table.
     pub fn rebuild(&self, table: &mut Table) -> Result<(), StoreError> {
-        let played = self.scan(self.extent.generation, |checkpoint| table.apply(checkpoint))?;
+        let played = self.scan(self.extent.generation, |checkpoint| {
+            self.room.await_sled(checkpoint.encoded_len() as u64)?;
+            table.apply(checkpoint)
+        })?;
         if played.bytes != self.extent.bytes {
             return Err(StoreError::damaged(
                 &self.dir,
@@ -151,7 +158,7 @@ impl CheckpointLog {
         let drafts = NAMES.map(|name| self.dir.join(name).with_extension("new"));
         self.files = drafts
             .iter()
-            .map(|draft| self.fs.create(draft).at(draft))
+            .map(|draft| self.room.create(|| self.fs.create(draft)).at(draft))
             .collect::<Result<_, _>>()?;
         let Extent {
             generation,

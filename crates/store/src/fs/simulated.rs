@@ -154,6 +154,17 @@ impl FileSystem for SimulatedFileSystem {
             .ok_or(io::ErrorKind::NotFound.into())
     }
 
+    fn capacity(&self, _: &Path) -> io::Result<super::Capacity> {
+        Ok(super::Capacity {
+            total_bytes: 1 << 40,
+            free_bytes: 1 << 40,
+        })
+    }
+
+    fn occupy(&self, _: &Path, _: u64) -> io::Result<()> {
+        Ok(())
+    }
+
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
         let disk = &mut *self.change()?;
         disk.durable_names

@@ -12,6 +12,8 @@ use crate::{SECTOR_BYTES, StoreError, StoreSettings};
 
 /// A write takes no more frames once it is this large.
 const MAX_WRITE_BYTES: usize = 4 << 20;
+/// A smaller file is not worth sealing early.
+const MIN_FILE_BYTES: u32 = 1 << 20;
 
 /// Told when everything queued before it is synced, or never will be.
 pub type Waiter = Box<dyn FnOnce(Result<(), StoreError>) + Send>;
@@ -115,11 +117,23 @@ impl Queue {
     /// Starts a write, in a new file if this one is full.
     pub fn push_empty(&mut self) {
         if self.end.file == self.file && self.end.offset as usize >= self.file_bytes {
-            self.open_write(true);
-            self.note_file_end();
-            self.file += 1;
+            self.seal();
         }
         self.open_write(false);
+    }
+
+    pub fn seal_early(&mut self) {
+        if self.end.file == self.file && self.end.offset >= MIN_FILE_BYTES {
+            self.seal();
+            self.open_write(false);
+            self.note_file_end();
+        }
+    }
+
+    fn seal(&mut self) {
+        self.open_write(true);
+        self.note_file_end();
+        self.file += 1;
     }
 
     fn open_write(&mut self, seal: bool) {

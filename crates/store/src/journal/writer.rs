@@ -13,13 +13,15 @@ use crate::{File, SECTOR_BYTES, StoreError};
 
 /// After this long without a write, an empty one vouches for the last, so that rot in it is not taken for tearing.
 const PAUSE: Duration = Duration::from_millis(100);
+/// The disk's free space is looked at after this much has been written.
+const MEASURE_BYTES: usize = 256 << 10;
 
 impl Journal {
     /// Writes whatever waits, starting in the new file `first_file`, until the journal is stopped.
     ///
-    /// A failed write or sync is never tried again, because the kernel may have dropped the pages that it failed on.
+    /// A write waits for space. After any other failure it is never tried again, because the kernel may have dropped the pages that it failed on.
     pub fn write_until_stopped(&self, first_file: u32) -> Result<(), StoreError> {
-        let mut file = self.create_file(first_file)?;
+        let (mut file, mut unmeasured) = (self.create_file(first_file)?, 0);
         while let Some((write, checkpoint)) = self.next_write() {
             // A seal promises that the next file exists.
             let next_file = write
@@ -36,6 +38,11 @@ impl Journal {
             let waiters = self.queue.lock().finish_write(&write, bytes);
             waiters.into_iter().for_each(|waiter| waiter(Ok(())));
             self.drained.notify_waiters();
+            unmeasured += write.length.max(SECTOR_BYTES);
+            if unmeasured >= MEASURE_BYTES {
+                unmeasured = 0;
+                self.files.room.measure(self.backlog_bytes() as u64)?;
+            }
             file = next_file.unwrap_or(file);
         }
         Ok(())
@@ -58,7 +65,11 @@ impl Journal {
 
     fn create_file(&self, number: u32) -> Result<Box<dyn File>, StoreError> {
         let path = Position::start_of(number).path(&self.files.dir);
-        let file = self.files.fs.create_direct(&path).at(&path)?;
+        let file = self
+            .files
+            .room
+            .create(|| self.files.fs.create_direct(&path))
+            .at(&path)?;
         // The new file's name must be durable before anything in it is acknowledged.
         self.files
             .fs

@@ -1,0 +1,212 @@
+//! Moves replicas. The metadata's leader records a few moves at a time, and each Raft group's leader carries out its own.
+//!
+//! All that is wanted or under way is in the metadata, so any node may restart at any point.
+
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use futures_util::{StreamExt, stream};
+use millrace_replication::GroupPlan;
+
+use crate::Cluster;
+use crate::machine::{GROUP, Metadata};
+use crate::planner::{Family, Host, Hosts, Placed, move_leaders, move_replicas};
+use crate::state::{SHARD_REPLICAS, State};
+use crate::wire::command::Kind;
+use crate::wire::{Move, Moves};
+
+const TICK: Duration = Duration::from_millis(100);
+/// How often the plans are looked over while nothing that they depend on seems to have changed.
+const REVIEW: Duration = Duration::from_secs(5);
+/// Raft groups whose leaders take a step at once, on one node.
+const CONCURRENT_STEPS: usize = 64;
+
+fn placed(plan: &GroupPlan) -> Placed {
+    Placed {
+        id: plan.id,
+        nodes: plan.members.iter().map(|member| member.node).collect(),
+        is_moving: plan.moving.is_some(),
+    }
+}
+
+/// The shards and the topics, which are each spread by themselves.
+fn families(state: &State) -> [Vec<Family>; 2] {
+    let family = |replicas, plans: &[GroupPlan]| Family {
+        replicas,
+        groups: plans.iter().map(placed).collect(),
+    };
+    let topics = state
+        .topics
+        .values()
+        .map(|it| family(it.replicas as usize, &it.partitions));
+    [
+        vec![family(SHARD_REPLICAS, &state.shards)],
+        topics.collect(),
+    ]
+}
+
+impl Cluster {
+    /// Brings the Raft groups that this node leads to their plans, for ever.
+    pub(crate) async fn steer(&self, metadata: &Metadata) -> Infallible {
+        loop {
+            tokio::time::sleep(TICK).await;
+            let moving = metadata.state.read().moving.clone();
+            let courses = moving
+                .into_iter()
+                .filter_map(|id| Some((id, self.replication.course(id)?)));
+            let courses: Vec<_> = courses.collect();
+            if courses.is_empty() || self.current().await.is_err() {
+                continue;
+            }
+            let steps = courses.into_iter().filter_map(|(id, course)| {
+                let plan = metadata
+                    .state
+                    .read()
+                    .plan(id)
+                    .filter(|it| it.moving.is_some())?
+                    .clone();
+                let settled = Move {
+                    group: id.0,
+                    epoch: plan.epoch,
+                    nodes: Vec::new(),
+                };
+                Some(async move { course.steer(&plan).await.then_some(settled) })
+            });
+            let steps: Vec<_> = steps.collect();
+            let settled: Vec<_> = stream::iter(steps)
+                .buffer_unordered(CONCURRENT_STEPS)
+                .collect()
+                .await;
+            let moves: Vec<_> = settled.into_iter().flatten().collect();
+            if !moves.is_empty() {
+                drop(self.propose(Kind::Settled(Moves { moves })).await);
+            }
+        }
+    }
+
+    /// Records the next moves whenever this node leads the metadata, for ever.
+    pub(crate) async fn plan_moves(&self, metadata: &Metadata) -> Infallible {
+        let (mut seen, mut reviewed, mut calm_since) = (None, Instant::now(), Instant::now());
+        loop {
+            tokio::time::sleep(TICK).await;
+            if self
+                .replication
+                .leader(GROUP)
+                .is_none_or(|it| it.member.node != self.replication.node())
+            {
+                (seen, calm_since) = (None, Instant::now());
+                continue;
+            }
+            let (version, hosts) = (metadata.version(), self.hosts(&metadata.state.read()));
+            if hosts.values().any(|host| !host.is_up) {
+                calm_since = Instant::now();
+            }
+            let is_calm = calm_since.elapsed() > self.settings.return_after;
+            let present = Some((version, hosts.clone(), is_calm));
+            if seen == present && reviewed.elapsed() < REVIEW {
+                continue;
+            }
+            (seen, reviewed) = (present, Instant::now());
+            let next = self.next_command(&metadata.state.read(), &hosts, is_calm);
+            if let Some(command) = next
+                && self.propose(command).await.is_err()
+            {
+                seen = None;
+            }
+        }
+    }
+
+    fn hosts(&self, state: &State) -> Hosts {
+        let staying = state.nodes.iter().filter(|(_, node)| !node.draining);
+        let hosts = staying.map(|(&id, node)| {
+            let (is_up, is_full) = (self.replication.is_up(id), self.replication.is_full(id));
+            (
+                id,
+                Host {
+                    rack: node.rack.clone(),
+                    is_up,
+                    is_full,
+                },
+            )
+        });
+        hosts.collect()
+    }
+
+    fn next_command(&self, state: &State, hosts: &Hosts, is_calm: bool) -> Option<Kind> {
+        // A move that waits for a node holds up no other.
+        let advancing = state
+            .moving
+            .iter()
+            .filter_map(|&id| state.plan(id))
+            .filter(|plan| {
+                let is_up = plan
+                    .members
+                    .iter()
+                    .all(|it| self.replication.is_up(it.node));
+                is_up && self.missing_majority(plan).is_none()
+            });
+        let mut slots = self.settings.max_moves.saturating_sub(advancing.count());
+        let (families, is_whole) = (families(state), hosts.values().all(|host| host.is_up));
+        let balancing = state.is_balancing() && is_whole;
+        let moves = families
+            .iter()
+            .flat_map(|it| move_replicas(hosts, it, balancing, &mut slots));
+        let mut moves: Vec<_> = moves.collect();
+        moves.extend(self.dismissal(state));
+        if moves.is_empty()
+            && state.moving.is_empty()
+            && (balancing || is_calm)
+            && hosts.len() == state.nodes.len()
+        {
+            moves.extend(families.iter().flat_map(|it| move_leaders(it, slots)));
+            if moves.is_empty() && balancing {
+                return Some(Kind::Balance(false));
+            }
+        }
+        let moves = moves.into_iter().filter_map(|Placed { id, nodes, .. }| {
+            let nodes = nodes.iter().map(|node| node.0).collect();
+            Some(Move {
+                group: id.0,
+                epoch: state.plan(id)?.epoch,
+                nodes,
+            })
+        });
+        let moves: Vec<_> = moves.collect();
+        (!moves.is_empty()).then_some(Kind::Moves(Moves { moves }))
+    }
+
+    /// Takes the nodes that have been emptied out of the metadata's own Raft group, which is what removes them.
+    fn dismissal(&self, state: &State) -> Option<Placed> {
+        let mut metadata = placed(&state.metadata);
+        metadata.nodes.retain(|&node| {
+            state.takes_replicas(node)
+                || state.plans().any(|plan| plan.replica_on(node).is_some())
+                || self.replication.is_up(node) && state.doomed.values().any(|&it| it == node)
+        });
+        (metadata.nodes.len() < state.metadata.members.len()).then_some(metadata)
+    }
+
+    /// About how many Raft groups are moving or have yet to.
+    pub(crate) fn moves_left(&self, state: &State) -> usize {
+        let hosts = self.hosts(state);
+        let hosts = hosts
+            .into_iter()
+            .map(|(id, host)| {
+                (
+                    id,
+                    Host {
+                        is_up: true,
+                        ..host
+                    },
+                )
+            })
+            .collect();
+        let waiting = families(state)
+            .map(|it| move_replicas(&hosts, &it, state.is_balancing(), &mut { usize::MAX }));
+        let waiting = waiting
+            .iter()
+            .flatten()
+            .filter(|it| !state.moving.contains(&it.id));
+        state.moving.len() + waiting.count()
+    }
+}

@@ -1,0 +1,188 @@
+//! What an operator asks of the cluster as a whole: to balance it, to remove a node, and to go on without some.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use millrace_record::NodeId;
+use millrace_replication::{GroupId, GroupPlan};
+use prost::Message;
+
+use crate::machine::Metadata;
+use crate::wire::command::Kind;
+use crate::wire::{AbandonNodes, Command, Refusal};
+use crate::{Cluster, ClusterError};
+
+/// How long the replicas that replace lost ones may take to be planned and opened.
+const REVIVAL: Duration = Duration::from_secs(20);
+const PAUSE: Duration = Duration::from_millis(100);
+const CONCURRENT_REVIVALS: usize = 64;
+
+impl Cluster {
+    /// Has replicas and leaders spread evenly, from now until they are.
+    pub async fn balance(&self) -> Result<(), ClusterError> {
+        let down = {
+            let state = self.current().await?.state.read();
+            let mut nodes = state.nodes.keys().copied();
+            nodes.find(|&node| state.takes_replicas(node) && !self.replication.is_up(node))
+        };
+        if let Some(node) = down {
+            return Err(ClusterError::Invalid(format!(
+                "node {node} is down; start it or decommission it before balancing"
+            )));
+        }
+        self.change(Kind::Balance(true)).await.map(drop)
+    }
+
+    /// Has a node emptied and then removed, whether it is up or not.
+    pub async fn decommission(&self, node: NodeId) -> Result<(), ClusterError> {
+        let metadata = self.current().await?;
+        let refuse = |why: String| {
+            Err(ClusterError::Invalid(format!(
+                "node {node} cannot be decommissioned: {why}"
+            )))
+        };
+        {
+            let state = metadata.state.read();
+            let left = state.staying_nodes() - usize::from(state.takes_replicas(node));
+            if !state.nodes.contains_key(&node) {
+                return refuse(
+                    "the cluster has no such node; see `millrace cluster status`".into(),
+                );
+            }
+            if left == 0 {
+                return refuse("it is the last; add another first".into());
+            }
+            for topic in state.topics.values() {
+                let (name, replicas) = (&topic.name, topic.replicas);
+                let mut held = topic
+                    .partitions
+                    .iter()
+                    .filter(|plan| plan.replica_on(node).is_some())
+                    .peekable();
+                if held.peek().is_some() && replicas as usize > left {
+                    return refuse(format!(
+                        "topic {name:?} has {replicas} replicas, which would outnumber the nodes; add a node, or run `millrace topic alter {name} --replicas {left}`"
+                    ));
+                }
+                if held.any(|plan| plan.moving.is_none() && self.missing_majority(plan).is_some()) {
+                    return refuse(format!(
+                        "topic {name:?} has no majority up; start its nodes, or if they are gone for good run `millrace cluster recover`"
+                    ));
+                }
+            }
+        }
+        match self.change(Kind::DrainNode(node.0)).await? {
+            Refusal::None => Ok(()),
+            _ => refuse("the cluster's nodes have just changed; look, and try again".into()),
+        }
+    }
+
+    /// Gives up the nodes that are down, which must all be in `gone`, and restarts each Raft group that is left without a
+    /// majority. Returns how many those were. A partition applies `on_partition` before anything new. It is safe to repeat.
+    pub async fn recover(
+        &self,
+        gone: &BTreeSet<NodeId>,
+        on_partition: Bytes,
+    ) -> Result<u32, ClusterError> {
+        let (metadata, _alone) = (self.metadata().await?, self.placing.lock().await);
+        let roster = self.roster.lock().nodes.clone();
+        let known = Vec::from_iter(roster.keys().copied().map(NodeId));
+        if let Some(node) = known
+            .iter()
+            .find(|&node| self.replication.is_up(*node) == gone.contains(node))
+        {
+            let state = if gone.contains(node) { "up" } else { "down" };
+            return Err(ClusterError::Invalid(format!(
+                "node {node} is {state}, which the request did not reckon with; see `millrace cluster status`, and ask again"
+            )));
+        }
+        let lost = roster
+            .into_iter()
+            .filter(|(id, _)| gone.contains(&NodeId(*id)));
+        let abandon = Kind::AbandonNodes(AbandonNodes {
+            nodes: lost.map(|(id, it)| (id, it.incarnation)).collect(),
+        });
+        let command = Command {
+            kind: Some(abandon.clone()),
+        }
+        .encode_to_vec()
+        .into();
+        let mut revived = u32::from(
+            self.revive(&metadata.plan(), Some(command))
+                .await
+                .ok_or(ClusterError::Unknown)?,
+        );
+        let deadline = Instant::now() + REVIVAL;
+        // The other survivors follow again only once the new leader has added them.
+        while self.current().await.is_err() {
+            pause_until(deadline).await?;
+        }
+        if revived == 0 && !gone.is_empty() {
+            self.change(abandon).await?;
+        }
+        let mut left = Vec::from_iter(metadata.state.read().plans().map(|plan| plan.id));
+        while !left.is_empty() {
+            let attempts: Vec<_> = left
+                .drain(..)
+                .map(|id| self.revive_group(metadata, id, &on_partition))
+                .collect();
+            for (id, done) in stream::iter(attempts)
+                .buffer_unordered(CONCURRENT_REVIVALS)
+                .collect::<Vec<_>>()
+                .await
+            {
+                revived += u32::from(done == Some(true));
+                left.extend(done.is_none().then_some(id));
+            }
+            if !left.is_empty() {
+                pause_until(deadline).await?;
+            }
+        }
+        Ok(revived)
+    }
+
+    async fn revive_group(
+        &self,
+        metadata: &Metadata,
+        id: GroupId,
+        on_partition: &Bytes,
+    ) -> (GroupId, Option<bool>) {
+        let (plan, is_partition) = {
+            let state = metadata.state.read();
+            (state.plan(id).cloned(), state.groups.contains_key(&id))
+        };
+        let is_whole = |plan: &GroupPlan| plan.holders().all(|it| self.replication.is_up(it.node));
+        let done = match plan {
+            // One that has lost no replica needs nothing.
+            Some(plan) if plan.moving.is_none() => Some(false),
+            Some(plan) if is_whole(&plan) => {
+                self.revive(&plan, is_partition.then(|| on_partition.clone()))
+                    .await
+            }
+            Some(_) => None,
+            None => Some(false),
+        };
+        (id, done)
+    }
+
+    /// Returns whether it had to, or `None` if that is not known.
+    async fn revive(&self, plan: &GroupPlan, command: Option<Bytes>) -> Option<bool> {
+        let survivors: Vec<_> = plan
+            .holders()
+            .filter(|it| self.replication.is_up(it.node))
+            .collect();
+        self.replication
+            .revive(plan, &survivors, command)
+            .await
+            .ok()
+    }
+}
+
+async fn pause_until(deadline: Instant) -> Result<(), ClusterError> {
+    tokio::time::sleep(PAUSE).await;
+    (Instant::now() < deadline)
+        .then_some(())
+        .ok_or(ClusterError::Unknown)
+}

@@ -1,0 +1,355 @@
+//! Keeps only the newest record of each key. Each replica compacts by itself, in offset order.
+//!
+//! A pass notes the newest offset of each key in what is new, for as many keys as memory allows, and then takes what those
+//! supersede out of everything before. A tombstone goes in a later pass, once it has outlived what it deletes for long
+//! enough on this replica, and the leader has said the same through Raft. `transfer` deals with a replica that missed one.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use millrace_record::{Batch, BatchError, Keyed, Offset, now_ms};
+use millrace_store::{Changes, Frame, Pin, ReplicaId, Space, Store, StoreError};
+use parking_lot::Mutex;
+use prost::Message;
+use tokio::task::spawn_blocking;
+
+use crate::index::Row;
+use crate::wire::Compacted;
+use crate::{Damage, PartitionReplica};
+
+const STEP_BYTES: usize = 2 << 20;
+/// No tombstone goes for this long after another replica has fetched, or a long transfer might start over for ever.
+const LOAN: Duration = Duration::from_secs(10);
+/// However little is new, a partition is compacted as often as it could be read at this rate.
+const IDLE_BYTES_PER_SECOND: u64 = 64 << 10;
+
+/// What a node spends on compacting.
+#[derive(Clone, Copy, Debug)]
+pub struct CompactionLimits {
+    /// The most keys that one pass notes.
+    pub max_keys: usize,
+    /// How fast it reads.
+    pub bytes_per_second: u64,
+}
+
+/// When a topic's records may go.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CompactionRules {
+    /// How long a tombstone stays after the records that it deletes have gone.
+    pub tombstone_life: Duration,
+    /// A batch is left alone until it is this old.
+    pub min_lag: Duration,
+    /// A pass is due once a batch has waited this long.
+    pub max_lag: Duration,
+    /// Or once this share of the partition is new.
+    pub dirty_ratio: f64,
+}
+
+/// How far one replica is compacted.
+pub struct Compaction {
+    store: Arc<Store>,
+    replica: ReplicaId,
+    notes: Mutex<Notes>,
+    /// Held by a pass, and by a transfer.
+    pub turn: tokio::sync::Mutex<()>,
+}
+
+struct Notes {
+    stored: Compacted,
+    passed_at: Instant,
+    lent_at: Option<Instant>,
+    is_discarded: bool,
+}
+
+impl Compaction {
+    pub async fn open(store: &Arc<Store>, replica: ReplicaId) -> Result<Self, StoreError> {
+        let value = store.scan(replica, Space::Compaction, &[], 1).await?.pop();
+        let stored = Compacted::decode(value.unwrap_or_default().1).unwrap_or_default();
+        let notes = Notes {
+            stored,
+            passed_at: Instant::now(),
+            lent_at: None,
+            is_discarded: false,
+        };
+        Ok(Self {
+            store: store.clone(),
+            replica,
+            notes: notes.into(),
+            turn: Default::default(),
+        })
+    }
+
+    pub fn get(&self) -> Compacted {
+        self.notes.lock().stored
+    }
+
+    /// The same, for another replica that is copying this one.
+    pub fn lend(&self) -> Compacted {
+        let mut notes = self.notes.lock();
+        notes.lent_at = Some(Instant::now());
+        notes.stored
+    }
+
+    pub fn update(&self, change: impl FnOnce(&mut Compacted)) -> Compacted {
+        let notes = &mut *self.notes.lock();
+        let before = notes.stored;
+        change(&mut notes.stored);
+        if notes.stored != before && !notes.is_discarded {
+            let mut changes = Changes::new(self.replica);
+            changes.set(
+                Space::Compaction,
+                &[],
+                Some(notes.stored.encode_to_vec().into()),
+            );
+            self.store.commit(changes);
+        }
+        notes.stored
+    }
+
+    pub fn discard(&self) {
+        self.notes.lock().is_discarded = true;
+    }
+}
+
+/// What a pass has found. Keys are known by 128 bits of a hash whose seed no producer can know.
+#[derive(Default)]
+struct Sieve {
+    seeds: [RandomState; 2],
+    newest: HashMap<[u64; 2], Offset>,
+    /// The keys are noted up to here.
+    end: Offset,
+    is_full: bool,
+    swept: Offset,
+    first_tombstone: Option<Offset>,
+}
+
+impl Sieve {
+    fn hash(&self, key: &[u8]) -> [u64; 2] {
+        self.seeds.each_ref().map(|seed| seed.hash_one(key))
+    }
+
+    fn note(&mut self, batch: &Batch, max_keys: usize) -> Result<(), BatchError> {
+        batch.each_key(|Keyed { offset, key, .. }| {
+            self.is_full |= self.newest.len() >= max_keys;
+            if offset >= self.end && !self.is_full {
+                self.end = offset + 1;
+                self.newest.extend(key.map(|key| (self.hash(key), offset)));
+            }
+        })?;
+        if !self.is_full {
+            self.end = batch.end_offset();
+        }
+        Ok(())
+    }
+
+    fn keeps(
+        &mut self,
+        Keyed {
+            offset,
+            key,
+            is_tombstone,
+        }: Keyed,
+    ) -> bool {
+        // One without a key is from before the topic was compacted.
+        let Some(key) = key.filter(|_| offset < self.end) else {
+            return true;
+        };
+        let is_superseded = self
+            .newest
+            .get(&self.hash(key))
+            .is_some_and(|&newest| newest > offset);
+        let stays = !(is_superseded || is_tombstone && offset < self.swept);
+        if stays && is_tombstone {
+            self.first_tombstone.get_or_insert(offset);
+        }
+        stays
+    }
+}
+
+fn ago(age: Duration) -> i64 {
+    now_ms().saturating_sub_unsigned(age.as_millis() as u64)
+}
+
+impl PartitionReplica {
+    /// Lets its tombstones age. Returns the horizon that it would have, if that is above the partition's.
+    pub fn ripen(&self, rules: &CompactionRules) -> Option<Offset> {
+        let summary = *self.summary.borrow();
+        let own = self.compaction.update(|own| {
+            if own.ripening_since_ms <= ago(rules.tombstone_life) {
+                own.ripe = own.ripening;
+            }
+            let clean = own.clean.min(summary.end_offset);
+            if own.ripening == own.ripe && clean > own.ripe && own.first_tombstone.is_some() {
+                (own.ripening, own.ripening_since_ms) = (clean, now_ms());
+            }
+        });
+        (own.ripe > summary.horizon).then_some(own.ripe)
+    }
+
+    /// Whether a pass is worth its cost.
+    pub async fn is_dirty(&self, rules: &CompactionRules) -> Result<bool, StoreError> {
+        let (summary, own, bytes) = (*self.summary.borrow(), self.compaction.get(), self.bytes());
+        if self.sweepable().is_some() {
+            return Ok(true);
+        }
+        let first = self.index.find(own.clean, |_| true).await?;
+        let first = first.filter(|row| {
+            row.base_offset < summary.end_offset && row.time_ms <= ago(rules.min_lag)
+        });
+        let idle = self.compaction.notes.lock().passed_at.elapsed();
+        Ok(first.is_some_and(|row| {
+            summary.appended_bytes.saturating_sub(own.appended_bytes) as f64
+                >= bytes as f64 * rules.dirty_ratio
+                || row.time_ms <= ago(rules.max_lag)
+                || idle.as_secs() >= bytes / IDLE_BYTES_PER_SECOND
+        }))
+    }
+
+    /// The offset before which tombstones may go, if it holds any there.
+    fn sweepable(&self) -> Option<Offset> {
+        let (horizon, notes) = (self.summary.borrow().horizon, self.compaction.notes.lock());
+        let limit = horizon.min(notes.stored.ripe).min(notes.stored.clean);
+        let is_lent = notes.lent_at.is_some_and(|at| at.elapsed() < LOAN);
+        (notes.stored.first_tombstone? < limit && !is_lent).then_some(limit)
+    }
+
+    /// Makes one pass, unless the replica is catching up. It may be cancelled at any point.
+    pub async fn compact(
+        &self,
+        rules: &CompactionRules,
+        limits: CompactionLimits,
+    ) -> Result<(), Damage> {
+        let Ok(_turn) = self.compaction.turn.try_lock() else {
+            return Ok(());
+        };
+        self.expect_uncompacted();
+        let (summary, sweepable) = (*self.summary.borrow(), self.sweepable());
+        let own = self
+            .compaction
+            .update(|own| own.swept = own.swept.max(sweepable.unwrap_or(0)));
+        let mut sieve = Sieve {
+            end: own.clean,
+            swept: sweepable.unwrap_or(0),
+            ..Sieve::default()
+        };
+        let youngest = ago(rules.min_lag);
+        while !sieve.is_full {
+            let (_, rows, mut batches) = self.step(sieve.end, summary.end_offset, limits).await?;
+            batches.truncate(
+                rows.iter()
+                    .take_while(|row| row.time_ms <= youngest)
+                    .count(),
+            );
+            if batches.is_empty() {
+                break;
+            }
+            let noting = move || {
+                batches
+                    .iter()
+                    .try_for_each(|it| sieve.note(it, limits.max_keys))
+                    .map(|()| sieve)
+            };
+            sieve = spawn_blocking(noting)
+                .await
+                .map_err(|_| StoreError::Stopped)??;
+        }
+        let mut offset = 0;
+        loop {
+            let (_pin, rows, batches) = self.step(offset, sieve.end, limits).await?;
+            let Some(next) = rows.last().map(Row::end) else {
+                break;
+            };
+            let sifting = move || {
+                let mut changed = Vec::new();
+                for (row, batch) in rows.into_iter().zip(batches) {
+                    let left = batch.retain(|record| sieve.keeps(record))?;
+                    changed.extend(
+                        left.or((batch.record_count() == 0).then_some(batch))
+                            .map(|left| (row, left)),
+                    );
+                }
+                Ok::<_, BatchError>((sieve, changed))
+            };
+            let changed;
+            (sieve, changed) = spawn_blocking(sifting)
+                .await
+                .map_err(|_| StoreError::Stopped)??;
+            if self.rewrite(changed).await? {
+                offset = next;
+            }
+        }
+        self.index.thin_times().await?;
+        self.compaction.notes.lock().passed_at = Instant::now();
+        self.compaction.update(|now| {
+            (now.clean, now.first_tombstone) = (sieve.end, sieve.first_tombstone);
+            if !sieve.is_full {
+                now.appended_bytes = summary.appended_bytes;
+            }
+        });
+        Ok(())
+    }
+
+    /// The next few batches, read no faster than the limit.
+    async fn step(
+        &self,
+        offset: Offset,
+        end: Offset,
+        limits: CompactionLimits,
+    ) -> Result<(Pin, Vec<Row>, Vec<Batch>), Damage> {
+        let (pin, offset) = (self.store.pin(), offset.max(self.index.floor()));
+        let rows = if offset < end {
+            self.index.rows(offset, end, STEP_BYTES).await?
+        } else {
+            Vec::new()
+        };
+        let bytes: u64 = rows.iter().map(Row::bytes).sum();
+        let pace = tokio::time::sleep(Duration::from_secs_f64(
+            bytes as f64 / limits.bytes_per_second as f64,
+        ));
+        let (batches, ()) = tokio::join!(self.load(&rows), pace);
+        Ok((pin, rows, batches?))
+    }
+
+    /// Puts each batch in place of its row's. Returns false if a row has changed meanwhile, and some are left undone.
+    pub(crate) async fn rewrite(&self, changed: Vec<(Row, Batch)>) -> Result<bool, StoreError> {
+        let (_pin, end) = (self.store.pin(), self.index.end());
+        let stays = |(row, batch): &&(Row, Batch)| batch.record_count() > 0 || row.end() >= end;
+        let frames = changed
+            .iter()
+            .filter(stays)
+            .map(|(row, batch)| self.frame(row.base_offset, batch));
+        let frames: Vec<_> = frames.collect();
+        let copies = if frames.is_empty() {
+            Vec::new()
+        } else {
+            self.store.copy_forward(frames).await?
+        };
+        let mut copies = copies.into_iter();
+        let edits = changed.iter().map(|pair @ (row, batch)| {
+            let copy = stays(&pair).then(|| copies.next()).flatten();
+            (
+                *row,
+                copy.map(|copy| Row::new(row.base_offset, batch, row.time_ms, copy)),
+            )
+        });
+        self.index.replace(&edits.collect::<Vec<_>>()).await
+    }
+
+    /// The frame for a stamped batch that does not come from the Raft log.
+    pub(crate) fn frame(&self, base_offset: Offset, batch: &Batch) -> Frame {
+        Frame::copy(
+            self.id,
+            base_offset,
+            batch.leader_epoch().cast_unsigned().into(),
+            batch.bytes().clone(),
+        )
+    }
+
+    /// A copy may be clean beyond its end, but what the Raft log adds there is not.
+    pub(crate) fn expect_uncompacted(&self) {
+        let end = self.index.end();
+        self.compaction.update(|own| own.clean = own.clean.min(end));
+    }
+}

@@ -1,0 +1,144 @@
+//! Looks at a batch's keys, and takes records out of it. Those that stay keep their offsets and their bytes.
+
+use crate::batch::{CODEC_BITS, at, put, seal};
+use crate::record::RawRecord;
+use crate::{
+    BATCH_HEADER_BYTES, Batch, BatchBuilder, BatchError, Compression, MAX_BATCH_BYTES, Offset,
+};
+
+/// What compaction needs to know of a record.
+#[derive(Clone, Copy, Debug)]
+pub struct Keyed<'a> {
+    /// Its offset, if the batch is stamped.
+    pub offset: Offset,
+    /// Its key.
+    pub key: Option<&'a [u8]>,
+    /// It has no value.
+    pub is_tombstone: bool,
+}
+
+impl Batch {
+    /// A batch that spans offsets and holds no record. A reader moves past them.
+    pub fn empty(last_offset_delta: u32) -> Self {
+        let mut bytes = Vec::from(BatchBuilder::default().finish(Compression::None, None).0);
+        put(
+            &mut bytes,
+            at::LAST_OFFSET_DELTA,
+            last_offset_delta.to_be_bytes(),
+        );
+        put(&mut bytes, at::MAX_TIMESTAMP, (-1i64).to_be_bytes());
+        seal(bytes)
+    }
+
+    /// Shows each record to `visit`, in order.
+    pub fn each_key(&self, mut visit: impl FnMut(Keyed)) -> Result<(), BatchError> {
+        self.walk(|keyed, _, _| visit(keyed))
+    }
+
+    /// The batch with only the records that pass `keep`, or `None` if they all do. It spans the same offsets.
+    pub fn retain(&self, mut keep: impl FnMut(Keyed) -> bool) -> Result<Option<Self>, BatchError> {
+        let (mut kept, mut count, mut latest) = (Vec::new(), 0u32, None);
+        self.walk(|keyed, timestamp, encoded| {
+            if keep(keyed) {
+                kept.extend_from_slice(encoded);
+                (count, latest) = (count + 1, latest.max(Some(timestamp)));
+            }
+        })?;
+        if count == self.record_count() {
+            return Ok(None);
+        }
+        let (mut bytes, mut attributes) =
+            (self.0[..BATCH_HEADER_BYTES].to_vec(), self.attributes());
+        let packed = self.compression().compress(&kept, &mut bytes);
+        if packed.is_err() || bytes.len() >= BATCH_HEADER_BYTES + kept.len() {
+            bytes.splice(BATCH_HEADER_BYTES.., kept);
+            attributes &= !CODEC_BITS;
+        }
+        let length = (bytes.len() - at::LEADER_EPOCH) as u32;
+        put(&mut bytes, at::LENGTH, length.to_be_bytes());
+        put(&mut bytes, at::ATTRIBUTES, attributes.to_be_bytes());
+        put(
+            &mut bytes,
+            at::MAX_TIMESTAMP,
+            self.append_time().or(latest).unwrap_or(-1).to_be_bytes(),
+        );
+        put(&mut bytes, at::RECORD_COUNT, count.to_be_bytes());
+        Ok(Some(seal(bytes)))
+    }
+
+    /// `visit` is also given each record's own timestamp, and its bytes.
+    fn walk(&self, mut visit: impl FnMut(Keyed, i64, &[u8])) -> Result<(), BatchError> {
+        let records = self.records(MAX_BATCH_BYTES)?;
+        let mut input = &records.rest[..];
+        while !input.is_empty() {
+            let (before, record) = (input, RawRecord::take(&mut input, |_, _| {})?);
+            let keyed = Keyed {
+                offset: records.base_offset.wrapping_add_signed(record.offset_delta),
+                key: record.key,
+                is_tombstone: record.value.is_none(),
+            };
+            let timestamp = records.base_timestamp.wrapping_add(record.timestamp_delta);
+            visit(keyed, timestamp, &before[..before.len() - input.len()]);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Record;
+
+    #[test]
+    fn the_records_that_stay_are_unchanged_in_every_codec() {
+        for (compression, stays) in Compression::ALL
+            .into_iter()
+            .flat_map(|it| (0..32u32).map(move |stays| (it, stays)))
+        {
+            let mut builder = BatchBuilder::default();
+            for timestamp in [5, 9, 1, 7, 3] {
+                let (key, value) = (
+                    Some(timestamp.to_string().into()),
+                    Some(vec![0; 200].into()),
+                );
+                builder.push(&Record {
+                    key,
+                    value,
+                    timestamp,
+                    ..Record::default()
+                });
+            }
+            let batch = builder.finish(compression, None).stamped(100, 2);
+            let keeps = |offset| stays >> (offset - 100) & 1 == 1;
+            let Some(sifted) = batch.retain(|it| keeps(it.offset)).unwrap() else {
+                assert_eq!(stays, 31);
+                continue;
+            };
+            let records =
+                |batch: &Batch| batch.records(usize::MAX >> 1).unwrap().map(Result::unwrap);
+            let expected: Vec<_> = records(&batch)
+                .filter(|(offset, _)| keeps(*offset))
+                .collect();
+            let sifted = Batch::parse(sifted.into_bytes()).unwrap();
+            assert_eq!(records(&sifted).collect::<Vec<_>>(), expected);
+            assert_eq!(
+                (
+                    sifted.record_count(),
+                    sifted.end_offset(),
+                    sifted.leader_epoch(),
+                    sifted.max_timestamp()
+                ),
+                (
+                    stays.count_ones(),
+                    105,
+                    2,
+                    expected
+                        .iter()
+                        .map(|(_, it)| it.timestamp)
+                        .max()
+                        .unwrap_or(-1)
+                )
+            );
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! Nodes on small file systems of their own. Making those needs `unshare` and user namespaces.
+
+use std::fs;
+use std::io::{self, Read};
+use std::path::PathBuf;
+
+use millrace_client::NewTopic;
+
+use super::*;
+
+/// A tmpfs that lasts as long as the process that has it mounted.
+struct Disk {
+    path: PathBuf,
+    _holder: Process,
+}
+
+impl Disk {
+    async fn of(mebibytes: u32) -> Self {
+        let mount = format!(
+            "mkdir disk && mount -t tmpfs -o size={mebibytes}m disk disk && echo /proc/$$/cwd/disk && cat"
+        );
+        let holder = shell(r#"unshare --map-root-user --mount sh -c "$MOUNT""#)
+            .env("MOUNT", mount)
+            .spawn();
+        Self {
+            path: holder.printed_lines(1).await.text().trim().into(),
+            _holder: holder,
+        }
+    }
+
+    /// Takes every last byte, as another program might.
+    fn fill(&self) {
+        let mut file = fs::File::options()
+            .create(true)
+            .append(true)
+            .open(self.path.join("filler"))
+            .unwrap();
+        let error = io::copy(&mut io::repeat(1).take(u64::MAX), &mut file).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::StorageFull);
+    }
+
+    fn free(&self) {
+        fs::remove_file(self.path.join("filler")).unwrap();
+    }
+}
+
+struct Small {
+    cluster: Cluster,
+    disks: Vec<Disk>,
+}
+
+impl Small {
+    async fn start(mebibytes: [u32; 3]) -> Self {
+        let mut small = Self {
+            cluster: Cluster::unstarted(3).await,
+            disks: Vec::new(),
+        };
+        // The default, which is more than these disks hold.
+        small.cluster.set(&["journal.file.bytes=64MiB"]);
+        for (id, size) in (1..).zip(mebibytes) {
+            small.disks.push(Disk::of(size).await);
+            small.launch(id);
+        }
+        small.cluster.healthy().await;
+        small.cluster.api(1).create("log", 3).await;
+        small.cluster.api(1).create("bulk", 1).await;
+        small
+    }
+
+    fn launch(&mut self, id: u32) {
+        let folder = self.disks[id as usize - 1]
+            .path
+            .join("node")
+            .display()
+            .to_string();
+        self.cluster
+            .launch_as(id, self.cluster.serve(id, &[("--data-dir", &folder)]));
+    }
+
+    async fn full_nodes(&self) -> Vec<u32> {
+        let nodes = self.cluster.api(3).status().await.nodes;
+        nodes.iter().filter(|it| it.full).map(|it| it.id).collect()
+    }
+
+    /// Writes 256 KiB, and returns the error if it was refused.
+    async fn write(&self, topic: &str) -> Option<v1::Error> {
+        let request = to_partition(topic, 0, vec![record(vec![7; 256 << 10])]);
+        self.cluster.api(3).produce(request).await.err()
+    }
+
+    /// Writes until a majority is full, and returns how many records were acknowledged.
+    async fn write_until_full(&self, topic: &str) -> u64 {
+        let mut stored = 0;
+        let error = eventually("the disks are full", async || {
+            let error = self.write(topic).await;
+            stored += u64::from(error.is_none());
+            error
+                .filter(|it| it.code() == v1::ErrorCode::DiskFull)
+                .ok_or("room".into())
+        })
+        .await;
+        assert!(error.retriable && error.outcome() == v1::Outcome::NothingStored);
+        assert_mentions(&error.message, &["disk", "delete"]);
+        stored
+    }
+
+    async fn until_writable(&self, topic: &str) {
+        eventually("writes are taken again", async || {
+            require(self.write(topic).await, Option::is_none)
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn one_disk_fills_and_then_all_and_deleting_a_topic_brings_writes_back() {
+    let mut small = Small::start([40, 64, 64]).await;
+    let load = Load::paced(&small.cluster, "log", 1).await;
+    let mut stored = 0;
+    eventually("node 1 is full", async || {
+        stored += u64::from(small.write("bulk").await.is_none());
+        require(small.full_nodes().await, |full| full == &[1])
+    })
+    .await;
+    small
+        .cluster
+        .api(3)
+        .status_when("it leads nothing", |it| it.nodes[0].leaders == 0)
+        .await;
+    load.advance(20).await;
+    let ledger = load.finish().await;
+
+    stored += small.write_until_full("bulk").await;
+    eventually("a majority is full", async || {
+        require(small.full_nodes().await, |full| full.len() >= 2)
+    })
+    .await;
+    small
+        .cluster
+        .cli("consume log --group workers --count 1")
+        .succeeds()
+        .await;
+    for id in 1..=3 {
+        small.cluster.kill(id);
+        small.launch(id);
+    }
+    small.cluster.api(3).status().await;
+    assert_eq!(
+        small.cluster.api(3).read("bulk").await[0].len() as u64,
+        stored
+    );
+    ledger.assert_stored(&small.cluster.api(3)).await;
+
+    small
+        .cluster
+        .cli("topic delete bulk --yes")
+        .succeeds()
+        .await;
+    small.cluster.healthy().await;
+    ledger.assert_stored(&small.cluster.api(1)).await;
+    small.until_writable("log").await;
+}
+
+#[tokio::test]
+async fn retention_frees_full_disks_and_a_follower_that_stopped_appending() {
+    let small = Small::start([32, 48, 48]).await;
+    small.write_until_full("bulk").await;
+    let change = ConfigChange::new().set("retention.bytes", "1MiB");
+    small
+        .cluster
+        .client()
+        .admin()
+        .alter_topic("bulk", change)
+        .await
+        .unwrap();
+    small.cluster.healthy().await;
+    small.until_writable("bulk").await;
+}
+
+#[tokio::test]
+async fn disks_that_another_program_fills_to_the_last_byte_stop_no_node() {
+    let mut small = Small::start([48, 48, 48]).await;
+    for _ in 0..80 {
+        assert_eq!(small.write("bulk").await, None);
+    }
+    let load = Load::paced(&small.cluster, "log", 1).await;
+    load.advance(20).await;
+    small.disks[0].fill();
+    eventually("node 1 is full", async || {
+        require(small.full_nodes().await, |full| full == &[1])
+    })
+    .await;
+    load.advance(20).await;
+    small.disks[1..].iter().for_each(Disk::fill);
+    small.write_until_full("bulk").await;
+    small.cluster.kill(2);
+    small.launch(2);
+    small.cluster.api(2).status().await;
+
+    let admin = small.cluster.client().admin();
+    admin.delete_topic("bulk").await.unwrap();
+    load.advance(20).await;
+    small.disks.iter().for_each(Disk::free);
+    small.cluster.healthy().await;
+    admin.create_topic(NewTopic::new("after")).await.unwrap();
+    let ledger = load.finish().await;
+    for id in 1..=3 {
+        ledger.assert_stored(&small.cluster.api(id)).await;
+    }
+}
