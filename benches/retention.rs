@@ -68,10 +68,11 @@ fn main() -> Result<()> {
             }
             let peaks: Result<Vec<_>> = NODES.iter().map(|&id| cluster.peak_memory(id)).collect();
             println!(
-                "after {}: {:.0} MB/s, largest folder {largest}, highest peak memory {}",
+                "after {}: {:.0} MB/s, largest folder {largest}, highest peak memory {}, node 1 holds {}",
                 busy.acknowledged(),
                 share as f64 / 1e6 / started.elapsed().as_secs_f64(),
-                peaks?.into_iter().max().unwrap_or_default()
+                peaks?.into_iter().max().unwrap_or_default(),
+                cluster.memory(1)?
             );
         }
         for id in NODES {

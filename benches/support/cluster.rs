@@ -7,9 +7,10 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use millrace_client::Client;
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 use super::{MILLRACE, until};
@@ -88,6 +89,27 @@ impl Cluster {
     /// Kills a node with SIGKILL, and waits until it is gone.
     pub fn kill(&mut self, id: u32) {
         self.running.remove(&id);
+    }
+
+    /// Stops a node with SIGTERM, and waits until it has exited 0.
+    pub async fn stop(&mut self, id: u32) -> Result<()> {
+        let Process(child) = &mut self
+            .running
+            .remove(&id)
+            .with_context(|| format!("node {id} is not running"))?;
+        kill_process(Pid::from_child(child), Signal::TERM)?;
+        until(async || {
+            Ok(child
+                .try_wait()?
+                .is_none()
+                .then(|| format!("node {id} is still running")))
+        })
+        .await?;
+        ensure!(
+            child.wait()?.success(),
+            "node {id} did not stop cleanly; see its log above"
+        );
+        Ok(())
     }
 
     /// Where a node takes clients.

@@ -165,11 +165,11 @@ async fn status_has_the_documented_shape() {
         .succeeds()
         .await
         .json();
-    let node = |id| json!({"id": id, "address": cluster.address(id), "version": env!("CARGO_PKG_VERSION"), "up": true, "leaders": 2, "replicas": 6});
+    let node = |id| json!({"id": id, "address": cluster.address(id), "version": env!("CARGO_PKG_VERSION"), "up": true, "leaders": 2, "replicas": 6, "rack": null, "full": false, "leaving": false});
     let id = cluster.api(1).status().await.id;
     assert_eq!(
         status,
-        json!({"id": id, "healthy": true, "problems": [], "nodes": [node(1), node(2), node(3)]})
+        json!({"id": id, "healthy": true, "problems": [], "moves": 0, "balancing": false, "nodes": [node(1), node(2), node(3)]})
     );
 }
 

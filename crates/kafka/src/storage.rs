@@ -110,7 +110,7 @@ impl Call {
             .map_err(|error| of_partition(&error))
     }
 
-    /// Replicas do not move.
+    /// Moves are the cluster's own business, and no client can ask for one.
     pub async fn list_partition_reassignments(
         &self,
         _: ListPartitionReassignmentsRequest,

@@ -12,7 +12,7 @@ from confluent_kafka import (
 )
 from confluent_kafka.admin import OffsetSpec
 from harness.clients import result, send, unique, values
-from harness.waiting import PATIENCE_SECONDS, await_true
+from harness.waiting import PATIENCE_SECONDS, await_equal, await_true
 
 
 def numbered(start: int, end: int) -> list[dict]:
@@ -114,3 +114,25 @@ def test_an_idempotent_producer_goes_on_after_its_idle_connection_is_closed(clie
     await_true("the node to close the connection", has_been_disconnected)
     assert [message.offset() for message in send(producer, topic, *numbered(3, 6))] == [3, 4, 5]
     assert values(clients.read(topic, 6)) == ["0", "1", "2", "3", "4", "5"]
+
+
+@pytest.mark.millrace_only
+@pytest.mark.parametrize("codec", ["none", "zstd"])
+def test_a_compacted_topic_is_read_to_its_end(clients, codec):
+    """Kafka would leave its newest segment alone."""
+    topic = clients.topic(config={"cleanup.policy": "compact", "delete.retention.ms": "0"})
+    producer = clients.producer({"compression.type": codec, "linger.ms": 1000})
+    send(producer, topic, *[{"key": key, "value": key * 500} for key in "abcab"])
+    send(producer, topic, {"key": "a", "value": None})
+
+    def read() -> list[tuple[int, bytes]]:
+        consumer = clients.consumer(unique("reader"), {"enable.partition.eof": True})
+        consumer.assign([TopicPartition(topic, 0, 0)])
+        found = []
+        while not (message := consumer.poll(PATIENCE_SECONDS)).error():
+            found.append((message.offset(), message.value()))
+        assert (message.error().code(), message.offset()) == (KafkaError._PARTITION_EOF, 6)
+        consumer.close()
+        return found
+
+    await_equal("only the live keys to be left", [(2, b"c" * 500), (4, b"b" * 500)], read)

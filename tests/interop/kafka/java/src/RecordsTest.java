@@ -5,7 +5,9 @@ import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
+import static org.junit.jupiter.api.Assumptions.assumeTrue;
 
+import java.time.Duration;
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
@@ -121,6 +123,33 @@ class RecordsTest extends Scenario {
                     .offset();
             consumer.seek(topic.partition(0), offset);
             assertEquals(now - 200, consumer.poll(Await.PATIENCE).iterator().next().timestamp());
+        }
+    }
+
+    @Test
+    void aCompactedTopicIsReadToItsEnd() throws Exception {
+        // Kafka would leave its newest segment alone.
+        assumeTrue(Cluster.IS_MILLRACE);
+        Topic topic = topic(1, Map.of("cleanup.policy", "compact", "delete.retention.ms", "0"));
+        Producer<byte[], byte[]> producer =
+                producer(Map.of("compression.type", "snappy", "linger.ms", 1000), new ByteArraySerializer());
+        for (byte key : "abcab".getBytes(UTF_8)) {
+            producer.send(new ProducerRecord<>(topic.name, new byte[] {key}, new byte[500]));
+        }
+        producer.flush();
+        producer.send(new ProducerRecord<>(topic.name, new byte[] {'a'}, null)).get();
+
+        try (Consumer<byte[], byte[]> consumer = group(GroupProtocol.CLASSIC).consumer(Map.of())) {
+            consumer.assign(List.of(topic.partition(0)));
+            Await.awaitEqual("only the live keys to be left", List.of(2L, 4L), () -> {
+                consumer.seek(topic.partition(0), 0);
+                List<Long> offsets = new ArrayList<>();
+                Await.awaitEqual("the end", 6L, () -> {
+                    consumer.poll(Duration.ofMillis(50)).forEach(record -> offsets.add(record.offset()));
+                    return consumer.position(topic.partition(0));
+                });
+                return offsets;
+            });
         }
     }
 
