@@ -217,6 +217,15 @@ async fn a_key_stays_deleted_on_a_replica_that_never_saw_its_tombstone() {
     for id in cluster.others(away) {
         until_served(&cluster, id, end, &expected).await;
     }
+    // With its disk counted as full it stays as it was, and must not be what a reader is served from.
+    cluster.set(&["disk.reserve.bytes=1PiB"]);
+    cluster.launch(away);
+    cluster.api(away).status().await;
+    cluster.api(away).leader("log").await;
+    assert_eq!(entries(&cluster.api(away), end).await.unwrap(), expected);
+    cluster.stop(away).await;
+
+    cluster.set(&["disk.reserve.bytes=8MiB"]);
     cluster.bring_back(away).await;
     cluster.node(away).logs("fetched offsets").await;
     assert_eq!(entries(&cluster.api(away), end).await.unwrap(), expected);

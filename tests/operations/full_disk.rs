@@ -1,10 +1,10 @@
 //! Nodes on small file systems of their own. Making those needs `unshare` and user namespaces.
 
 use std::fs;
-use std::io::{self, Read};
 use std::path::PathBuf;
 
 use millrace_client::NewTopic;
+use rustix::fs::{FallocateFlags, fallocate, statvfs};
 
 use super::*;
 
@@ -28,15 +28,20 @@ impl Disk {
         }
     }
 
-    /// Takes every last byte, as another program might.
-    fn fill(&self) {
-        let mut file = fs::File::options()
-            .create(true)
-            .append(true)
-            .open(self.path.join("filler"))
-            .unwrap();
-        let error = io::copy(&mut io::repeat(1).take(u64::MAX), &mut file).unwrap_err();
-        assert_eq!(error.kind(), io::ErrorKind::StorageFull);
+    /// Takes every last byte at once, as another program might. The node may take some between the look and the grab.
+    async fn fill(&self) {
+        let file = fs::File::create(self.path.join("filler")).unwrap();
+        eventually("the disk is filled", async || {
+            let left = statvfs(&self.path).unwrap();
+            fallocate(
+                &file,
+                FallocateFlags::empty(),
+                0,
+                left.f_bavail * left.f_frsize,
+            )
+            .map_err(|it| it.to_string())
+        })
+        .await;
     }
 
     fn free(&self) {
@@ -56,7 +61,9 @@ impl Small {
             disks: Vec::new(),
         };
         // The default, which is more than these disks hold.
-        small.cluster.set(&["journal.file.bytes=64MiB"]);
+        small
+            .cluster
+            .set(&["journal.file.bytes=64MiB", "raft.log.bytes=1KiB"]);
         for (id, size) in (1..).zip(mebibytes) {
             small.disks.push(Disk::of(size).await);
             small.launch(id);
@@ -185,13 +192,15 @@ async fn disks_that_another_program_fills_to_the_last_byte_stop_no_node() {
     }
     let load = Load::paced(&small.cluster, "log", 1).await;
     load.advance(20).await;
-    small.disks[0].fill();
+    small.disks[0].fill().await;
     eventually("node 1 is full", async || {
         require(small.full_nodes().await, |full| full == &[1])
     })
     .await;
     load.advance(20).await;
-    small.disks[1..].iter().for_each(Disk::fill);
+    for disk in &small.disks[1..] {
+        disk.fill().await;
+    }
     small.write_until_full("bulk").await;
     small.cluster.kill(2);
     small.launch(2);
@@ -207,4 +216,30 @@ async fn disks_that_another_program_fills_to_the_last_byte_stop_no_node() {
     for id in 1..=3 {
         ledger.assert_stored(&small.cluster.api(id)).await;
     }
+}
+
+#[tokio::test]
+async fn a_full_node_that_missed_a_deletion_gets_its_space_back_from_files_that_another_topic_shares()
+ {
+    let mut small = Small::start([48, 128, 128]).await;
+    let mut kept = 0;
+    eventually("node 1 is full", async || {
+        small.write("bulk").await;
+        small.write("bulk").await;
+        kept += u64::from(small.write("log").await.is_none());
+        require(small.full_nodes().await, |full| full == &[1])
+    })
+    .await;
+    small.cluster.kill(1);
+    small.disks[0].fill().await;
+    let admin = small.cluster.client().admin();
+    admin.delete_topic("bulk").await.unwrap();
+    // Enough changes for the metadata's log to move past the deletion.
+    for days in 1..200 {
+        let change = ConfigChange::new().set("retention.ms", format!("{days}d"));
+        admin.alter_topic("log", change).await.unwrap();
+    }
+    small.launch(1);
+    small.cluster.healthy().await;
+    assert_eq!(small.cluster.api(1).read("log").await[0].len() as u64, kept);
 }

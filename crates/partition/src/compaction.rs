@@ -7,12 +7,15 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use millrace_record::{Batch, BatchError, Keyed, Offset, now_ms};
-use millrace_store::{Changes, Frame, Pin, ReplicaId, Space, Store, StoreError};
+use millrace_store::{Changes, Frame, Fullness, Pin, ReplicaId, Space, Store, StoreError};
 use parking_lot::Mutex;
 use prost::Message;
+use tokio::sync::MutexGuard;
 use tokio::task::spawn_blocking;
 
 use crate::index::Row;
@@ -53,7 +56,9 @@ pub struct Compaction {
     replica: ReplicaId,
     notes: Mutex<Notes>,
     /// Held by a pass, and by a transfer.
-    pub turn: tokio::sync::Mutex<()>,
+    turn: tokio::sync::Mutex<()>,
+    /// A transfer has asked for the turn since the pass began.
+    is_wanted: AtomicBool,
 }
 
 struct Notes {
@@ -78,7 +83,14 @@ impl Compaction {
             replica,
             notes: notes.into(),
             turn: Default::default(),
+            is_wanted: false.into(),
         })
+    }
+
+    /// Ends any pass at its next step, and lets none begin until the result is dropped.
+    pub async fn suspend(&self) -> MutexGuard<'_, ()> {
+        self.is_wanted.store(true, Relaxed);
+        self.turn.lock().await
     }
 
     pub fn get(&self) -> Compacted {
@@ -221,6 +233,8 @@ impl PartitionReplica {
         rules: &CompactionRules,
         limits: CompactionLimits,
     ) -> Result<(), Damage> {
+        let is_wanted = || self.compaction.is_wanted.load(Relaxed);
+        self.compaction.is_wanted.store(false, Relaxed);
         let Ok(_turn) = self.compaction.turn.try_lock() else {
             return Ok(());
         };
@@ -235,7 +249,7 @@ impl PartitionReplica {
             ..Sieve::default()
         };
         let youngest = ago(rules.min_lag);
-        while !sieve.is_full {
+        while !sieve.is_full && !is_wanted() {
             let (_, rows, mut batches) = self.step(sieve.end, summary.end_offset, limits).await?;
             batches.truncate(
                 rows.iter()
@@ -255,8 +269,11 @@ impl PartitionReplica {
                 .await
                 .map_err(|_| StoreError::Stopped)??;
         }
-        let mut offset = 0;
+        let (mut offset, mut is_whole) = (0, true);
         loop {
+            if is_wanted() {
+                return Ok(());
+            }
             let (_pin, rows, batches) = self.step(offset, sieve.end, limits).await?;
             let Some(next) = rows.last().map(Row::end) else {
                 break;
@@ -272,16 +289,27 @@ impl PartitionReplica {
                 }
                 Ok::<_, BatchError>((sieve, changed))
             };
-            let changed;
+            let mut changed;
             (sieve, changed) = spawn_blocking(sifting)
                 .await
                 .map_err(|_| StoreError::Stopped)??;
+            // The reserve is for copies that are sure to free a file.
+            if self.store.fullness() > Fullness::Roomy {
+                let end = self.index.end();
+                let needing_copies = changed.extract_if(.., |(row, left)| {
+                    left.record_count() > 0 || row.end() >= end
+                });
+                is_whole &= needing_copies.count() == 0;
+            }
             if self.rewrite(changed).await? {
                 offset = next;
             }
         }
         self.index.thin_times().await?;
         self.compaction.notes.lock().passed_at = Instant::now();
+        if !is_whole {
+            return Err(StoreError::Full.into());
+        }
         self.compaction.update(|now| {
             (now.clean, now.first_tombstone) = (sieve.end, sieve.first_tombstone);
             if !sieve.is_full {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use millrace_record::{Batch, NodeId, Offset, now_ms};
+use millrace_record::{Batch, Offset, now_ms};
 use millrace_replication::{Answer, Command, GroupError, GroupId, Replication};
 use prost::Message;
 use tokio::sync::watch;
@@ -232,7 +232,7 @@ impl Partition {
 
     /// Committed batches, stamped, from the one that holds `offset` or follows it: up to `max_bytes`, unless the first is larger.
     ///
-    /// This node's replica serves what it has. An empty answer is confirmed by the leader, so a record that was
+    /// This node's replica serves what it has, if it is in sync or there is no leader. An empty answer is confirmed by the leader, so a record that was
     /// acknowledged before the call is never missed.
     pub async fn read(&self, offset: Offset, max_bytes: u32) -> Result<Vec<Batch>, ReadError> {
         let reply = self.find(offset, max_bytes.max(1), Duration::ZERO).await?;
@@ -263,11 +263,13 @@ impl Partition {
                 for_copy: false,
             }))
         };
-        let node = self.replication.node();
+        // One that is far behind may hold records whose tombstones it never saw, and that the leader no longer has.
+        let can_serve = |local: &Arc<PartitionReplica>| match self.replication.leader(self.group) {
+            Some(leader) => leader.in_sync.contains(&self.replication.node()),
+            None => offset < local.summary.borrow().end_offset,
+        };
         let local = self.replication.machine::<PartitionReplica>(self.group);
-        let reply = match local
-            .filter(|local| offset < local.summary.borrow().end_offset || self.is_in_sync(node))
-        {
+        let reply = match local.filter(can_serve) {
             Some(local) => local.answer(read(wait)).await.checked()?,
             None => self.ask_leader(read(wait), false).await?,
         };
@@ -329,12 +331,6 @@ impl Partition {
                 .map_or(reply.offsets().end, |found| found.offset),
             timestamp: reply.found.map(|found| found.timestamp),
         })
-    }
-
-    fn is_in_sync(&self, node: NodeId) -> bool {
-        self.replication
-            .leader(self.group)
-            .is_some_and(|leader| leader.in_sync.contains(&node))
     }
 
     async fn ask_leader(

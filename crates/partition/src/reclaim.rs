@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use millrace_replication::Replication;
-use millrace_store::{Frame, SparseFile, Store, StoreError};
+use millrace_store::{Frame, Fullness, SparseFile, Store, StoreError};
 
 use crate::PartitionReplica;
 use crate::index::Row;
@@ -51,7 +51,10 @@ pub async fn reclaim(
     loop {
         tokio::time::sleep(TICK).await;
         let earlier = std::mem::take(&mut seen);
-        for file in reclaimer.store.sparse_files() {
+        let mut files = reclaimer.store.sparse_files();
+        // The cheapest first, which on a full disk make room for the others.
+        files.sort_by_key(|file| file.held_bytes);
+        for file in files {
             let patience = if file.held_bytes * NEARLY_DEAD > file.bytes {
                 SETTLING
             } else {
@@ -85,6 +88,9 @@ impl Reclaimer {
         }
         if file.held_bytes == 0 {
             return Ok(());
+        }
+        if self.store.fullness() > Fullness::Roomy && !self.store.can_copy(file.held_bytes)? {
+            return Err(StoreError::Full);
         }
         let mut load = Load::default();
         for (id, mut offset) in self.store.marks(file.number).await? {

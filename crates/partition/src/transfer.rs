@@ -66,7 +66,7 @@ impl Transfers {
     ) -> Result<(), TransferError> {
         // The source's size when this began, plus what has been fetched free of charge because it grew.
         let mut free_until = None;
-        let _alone = replica.compaction.turn.lock().await;
+        let _alone = replica.compaction.suspend().await;
         let (start, mut mending) = (replica.index.end(), None::<Mending>);
         while replica.index.end() < end {
             let (started, turn) = (Instant::now(), self.turns.acquire().await);
@@ -169,7 +169,7 @@ impl Fetch {
 
     /// Returns what is to be fetched again before anything new, if anything is.
     async fn store(
-        self,
+        mut self,
         replica: &PartitionReplica,
         mending: Option<Mending>,
         end: Offset,
@@ -178,6 +178,12 @@ impl Fetch {
             // Removed there, and so to be removed here.
             replica.index.trim(self.summary.start_offset).await?;
             return Ok(mending.filter(|_| replica.bytes() > 0));
+        }
+        if mending.is_none() {
+            let needed = self
+                .batches
+                .partition_point(|(batch, _)| batch.end_offset() < end);
+            self.batches.truncate(needed + 1);
         }
         let reached = self.batches.last().map_or(0, |(last, _)| last.end_offset());
         if reached <= self.offset {
@@ -206,21 +212,17 @@ impl Fetch {
         });
         match mending {
             Some(mending) => self.mend(replica, mending, reached).await,
-            None => self.append(replica, end).map(|()| None),
+            None => self.append(replica).map(|()| None),
         }
     }
 
-    fn append(self, replica: &PartitionReplica, end: Offset) -> Result<(), TransferError> {
-        let (_pin, mut rows, mut offset) = (replica.store.pin(), Vec::new(), self.offset);
+    fn append(self, replica: &PartitionReplica) -> Result<(), TransferError> {
+        let (_pin, mut rows) = (replica.store.pin(), Vec::new());
         for (batch, time_ms) in self.batches {
-            if offset >= end {
-                break;
-            }
             let location = replica
                 .store
                 .append(replica.frame(batch.base_offset(), &batch))?;
             rows.push(Row::new(batch.base_offset(), &batch, time_ms, location));
-            offset = batch.end_offset();
         }
         replica.index.extend(rows);
         replica.store.flush(drop);

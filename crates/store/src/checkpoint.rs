@@ -52,10 +52,10 @@ impl Checkpointer {
     /// Looks at the disk, which others may have filled or freed.
     pub fn measure(&self) -> Result<(), StoreError> {
         let (journal, room) = (&self.shared.journal, &self.shared.journal.files.room);
-        room.key_bytes
-            .store(self.log.extent.full_copy_bytes, Relaxed);
+        room.key_bytes.store(self.table.bytes, Relaxed);
         room.measure(journal.backlog_bytes() as u64)?;
         if self.shared.fullness() > Fullness::Roomy {
+            self.shared.close_sparse_kept_file();
             // The journal moves only under this lock.
             let _state = self.shared.state.lock();
             journal.seal_early();

@@ -6,6 +6,7 @@ use bytes::Buf;
 
 use crate::error::At;
 use crate::journal::Position;
+use crate::room::is_lack_of_space;
 use crate::store::Shared;
 use crate::{
     File, Frame, Location, Pin, ReplicaId, SECTOR_BYTES, Space, SparseFile, Store, StoreError,
@@ -58,6 +59,11 @@ impl Store {
         }
     }
 
+    /// Whether the disk has room to copy `bytes` forward.
+    pub fn can_copy(&self, bytes: u64) -> Result<bool, StoreError> {
+        self.shared.journal.files.room.can_copy(bytes)
+    }
+
     /// Writes and syncs copies of `frames`. Keep a [pin](Self::pin) until keys hold them.
     pub async fn copy_forward(&self, frames: Vec<Frame>) -> Result<Vec<Location>, StoreError> {
         let shared = self.shared.clone();
@@ -67,6 +73,19 @@ impl Store {
 }
 
 impl Shared {
+    /// Finishes the file that is being copied into, if it is mostly dead, so that it can be reclaimed too.
+    pub fn close_sparse_kept_file(&self) {
+        if let Some(mut keeper) = self.keeper.try_lock() {
+            let usage = &mut self.state.lock().usage;
+            if usage
+                .open_kept_file
+                .is_some_and(|file| usage.is_sparse(file))
+            {
+                (keeper.open, usage.open_kept_file) = (None, None);
+            }
+        }
+    }
+
     fn copy_forward(&self, frames: &[Frame]) -> Result<Vec<Location>, StoreError> {
         let (files, mut keeper) = (&self.journal.files, self.keeper.lock());
         let size = frames.iter().map(Frame::size).sum::<usize>() + SECTOR_BYTES;
@@ -86,6 +105,8 @@ impl Shared {
                 self.state.lock().usage.open_kept_file = Some(start.file);
                 let file = files.fs.create(&path).at(&path)?;
                 files.fs.sync_dir(&files.dir).at(&files.dir)?;
+                // So that it is reclaimed even if the first write fails.
+                self.state.lock().usage.reach(&[start]);
                 (file, start)
             }
         };
@@ -100,6 +121,9 @@ impl Shared {
         let written = file
             .write_at(start.offset.into(), &bytes)
             .and_then(|()| file.sync());
+        if written.as_ref().is_err_and(is_lack_of_space) {
+            return Err(StoreError::Full);
+        }
         written.at(&start.path(&files.dir))?;
         self.state.lock().usage.reach(&[end]);
         keeper.open = Some((file, end));

@@ -83,11 +83,10 @@ pub fn recover(
     let (mut log, table, trusted);
     if known.is_some() {
         log = CheckpointLog::open(&files, &checkpoint_dir)?;
-        files.room.await_sled(0)?;
-        (table, trusted) = open_table(dir, &log)?;
+        (table, trusted) = open_table(dir, &log, &files.room)?;
     } else if numbers.is_empty() {
         log = CheckpointLog::new(&files, &checkpoint_dir);
-        (table, trusted) = (Table::recreate(dir)?, false);
+        (table, trusted) = (Table::recreate(dir, &files.room)?, false);
     } else {
         return Err(StoreError::damaged(
             dir,
@@ -109,19 +108,12 @@ pub fn recover(
         return Err(StoreError::damaged(&checkpoint_dir, what));
     }
     state.usage.reach(&replayed.file_ends);
-    let (kept, replay_file) = (
-        files.kept_numbers()?,
-        Position::from(log.extent.replay_from).file,
-    );
-    let is_stray = |&number: &u32| {
-        let is_replayed = (replay_file..=replayed.end.file).contains(&number);
-        !is_replayed && !state.usage.knows(number)
-    };
+    let kept = files.kept_numbers()?;
     let stray_files = numbers
         .iter()
         .chain(&kept)
         .copied()
-        .filter(is_stray)
+        .filter(|&number| !state.usage.knows(number))
         .collect();
 
     // Only now, with nothing left to refuse, is either log changed.
@@ -149,15 +141,15 @@ pub fn recover(
 }
 
 /// The keys as of the last checkpoint, and whether sled's own files could be trusted for them.
-fn open_table(dir: &Path, log: &CheckpointLog) -> Result<(Table, bool), StoreError> {
-    if let Some(table) = Table::reopen(dir, log.extent.sequence) {
+fn open_table(dir: &Path, log: &CheckpointLog, room: &Room) -> Result<(Table, bool), StoreError> {
+    if let Some(table) = Table::reopen(dir, log.extent.sequence, room) {
         return Ok((table, true));
     }
     tracing::info!(
         "rebuilding the index from checkpoint {}",
         log.extent.sequence
     );
-    let mut table = Table::recreate(dir)?;
+    let mut table = Table::recreate(dir, room)?;
     log.rebuild(&mut table)?;
     Ok((table, false))
 }

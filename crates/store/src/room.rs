@@ -31,7 +31,7 @@ pub enum Fullness {
     Roomy,
     /// Less than the reserve. Only records that are under way already may be stored.
     Full,
-    /// Little but what the keys need. No record may be stored.
+    /// Only what reclaiming and the keys need. No record may be stored.
     Brimming,
 }
 
@@ -40,7 +40,7 @@ pub struct Room {
     dir: PathBuf,
     /// The reserve, besides what the keys need.
     pub reserve_bytes: u64,
-    /// The size of the last full copy of the keys.
+    /// The size of the keys and their values.
     pub key_bytes: AtomicU64,
     /// The size of the ballast, as far as this process has made sure of it.
     ballast_bytes: Mutex<u64>,
@@ -70,8 +70,9 @@ impl Room {
     /// Looks at the disk, on which `pending_bytes` have yet to be written.
     pub fn measure(&self, pending_bytes: u64) -> Result<(), StoreError> {
         let (base, keys) = (self.reserve_bytes, self.key_bytes());
-        // Starting the checkpoint log over writes the keys twice, and sled takes about as much again.
-        let (reserve, brim, wanted) = (base + 4 * keys, base / 8 + keys, base / 4 + 2 * keys);
+        // The brim leaves room to copy what is live in one file, and the ballast gets a disk with nothing left above it.
+        let brim = self.least() + base * 3 / 16;
+        let (reserve, wanted) = (base + 4 * keys, brim + base / 8);
         let left = self.left(pending_bytes, brim)?;
         let (mut ballast_bytes, was) = (self.ballast_bytes.lock(), *self.fullness.borrow());
         // The margin keeps a disk at the line from passing its leaderships to and fro.
@@ -112,8 +113,12 @@ impl Room {
 
     /// Whether `bytes` may be copied for the sake of space. That may use more of the reserve than new records.
     pub fn can_copy(&self, bytes: u64) -> Result<bool, StoreError> {
-        let least = self.reserve_bytes / 16 + self.key_bytes();
-        Ok(self.left(bytes, least)? >= least)
+        Ok(self.left(bytes, self.least())? >= self.least())
+    }
+
+    /// What is kept for votes, commits, and starting the checkpoint log over, which writes the keys twice.
+    fn least(&self) -> u64 {
+        self.reserve_bytes / 16 + 2 * self.key_bytes()
     }
 
     fn key_bytes(&self) -> u64 {
@@ -182,7 +187,7 @@ impl Room {
     }
 }
 
-fn is_lack_of_space(error: &io::Error) -> bool {
+pub fn is_lack_of_space(error: &io::Error) -> bool {
     matches!(
         error.kind(),
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded

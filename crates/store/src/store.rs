@@ -156,7 +156,7 @@ impl Store {
         // What is live in a file must fit the reserve, or a full disk could not empty it.
         settings.journal_file_bytes = settings
             .journal_file_bytes
-            .min(room.reserve_bytes as usize / 2);
+            .min(room.reserve_bytes as usize / 4);
         let found = recover(&fs, dir, node, room)?;
         let shared = Arc::new(Shared {
             dir: dir.into(),

@@ -13,6 +13,7 @@ use crc_fast::{CrcAlgorithm, Digest};
 
 use crate::disk::Checkpoint;
 use crate::error::At;
+use crate::room::Room;
 use crate::{ReplicaId, StoreError, checksum};
 
 const CACHE_BYTES: u64 = 4 << 20;
@@ -29,6 +30,8 @@ pub struct Table {
     pub reader: TableReader,
     /// The sum of every key's and value's checksum.
     digest: u64,
+    /// Their size.
+    pub bytes: u64,
 }
 
 impl TableReader {
@@ -52,24 +55,27 @@ impl TableReader {
 
 impl Table {
     /// Opens sled's files if they are exactly what a clean stop at checkpoint `sequence` left.
-    pub fn reopen(data_dir: &Path, sequence: u64) -> Option<Self> {
+    pub fn reopen(data_dir: &Path, sequence: u64, room: &Room) -> Option<Self> {
         let (dir, seal_path) = paths(data_dir);
         let seal = fs::read_to_string(&seal_path).ok()?;
         fs::remove_file(&seal_path).ok()?;
-        let digest = seal.split(' ').next()?.parse().ok()?;
-        (seal == seal_text(&dir, sequence, digest).ok()?).then(|| Self::open(dir, digest).ok())?
+        let mut numbers = seal.split(' ').map(str::parse);
+        let (digest, bytes) = (numbers.next()?.ok()?, numbers.next()?.ok()?);
+        (seal == seal_text(&dir, sequence, digest, bytes).ok()?)
+            .then(|| Self::open(dir, digest, bytes, room).ok())?
     }
 
     /// Throws sled's files away and opens it empty.
-    pub fn recreate(data_dir: &Path) -> Result<Self, StoreError> {
+    pub fn recreate(data_dir: &Path, room: &Room) -> Result<Self, StoreError> {
         let (dir, _) = paths(data_dir);
         if dir.exists() {
             fs::remove_dir_all(&dir).at(&dir)?;
         }
-        Self::open(dir, 0)
+        Self::open(dir, 0, 0, room)
     }
 
-    fn open(dir: PathBuf, digest: u64) -> Result<Self, StoreError> {
+    fn open(dir: PathBuf, digest: u64, bytes: u64, room: &Room) -> Result<Self, StoreError> {
+        room.await_sled(0)?;
         let db = sled::Config::new()
             .path(&dir)
             .cache_capacity(CACHE_BYTES)
@@ -79,6 +85,7 @@ impl Table {
         Ok(Self {
             reader: TableReader { db, dir },
             digest,
+            bytes,
         })
     }
 
@@ -102,11 +109,14 @@ impl Table {
             Some(value) => db.insert(key, value),
             None => db.remove(key),
         };
+        let old = old.at(dir)?;
+        let size = |value: Option<&[u8]>| value.map_or(0, |value| (key.len() + value.len()) as u64);
+        self.bytes = (self.bytes + size(value)).saturating_sub(size(old.as_deref()));
         let weigh = |value: Option<&[u8]>| value.map_or(0, |value| weight(key, value));
         self.digest = self
             .digest
             .wrapping_add(weigh(value))
-            .wrapping_sub(weigh(old.at(dir)?.as_deref()));
+            .wrapping_sub(weigh(old.as_deref()));
         Ok(())
     }
 
@@ -134,7 +144,11 @@ impl Table {
     pub fn seal(self, data_dir: &Path, sequence: u64) -> Result<(), StoreError> {
         let (dir, seal_path) = paths(data_dir);
         self.reader.db.flush().at(&dir)?;
-        fs::write(&seal_path, seal_text(&dir, sequence, self.digest).at(&dir)?).at(&seal_path)
+        fs::write(
+            &seal_path,
+            seal_text(&dir, sequence, self.digest, self.bytes).at(&dir)?,
+        )
+        .at(&seal_path)
     }
 }
 
@@ -146,11 +160,15 @@ fn weight(key: &[u8], value: &[u8]) -> u64 {
     u64::from(checksum(&[key, value])) + 1
 }
 
-fn seal_text(dir: &Path, sequence: u64, digest: u64) -> io::Result<String> {
+fn seal_text(dir: &Path, sequence: u64, digest: u64, bytes: u64) -> io::Result<String> {
     let mut hash = Digest::new(CrcAlgorithm::Crc64Nvme);
     hash.update(&digest.to_le_bytes());
+    hash.update(&bytes.to_le_bytes());
     hash_folder(dir, &mut hash)?;
-    Ok(format!("{digest} {sequence} {:016x}\n", hash.finalize()))
+    Ok(format!(
+        "{digest} {bytes} {sequence} {:016x}\n",
+        hash.finalize()
+    ))
 }
 
 fn hash_folder(dir: &Path, hash: &mut Digest) -> io::Result<()> {

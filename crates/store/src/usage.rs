@@ -103,6 +103,12 @@ impl Usage {
         }
     }
 
+    pub fn is_sparse(&self, number: u32) -> bool {
+        self.files
+            .get(&number)
+            .is_some_and(|file| file.held_bytes * 2 < u64::from(file.end).max(1))
+    }
+
     pub fn sparse(&self) -> impl Iterator<Item = SparseFile> {
         let is_finished = |number| match number {
             FIRST_KEPT_FILE.. => Some(number) != self.open_kept_file,
@@ -113,8 +119,7 @@ impl Usage {
             bytes: file.end.into(),
             held_bytes: file.held_bytes,
         });
-        files
-            .filter(move |file| is_finished(file.number) && file.held_bytes * 2 < file.bytes.max(1))
+        files.filter(move |file| is_finished(file.number) && self.is_sparse(file.number))
     }
 
     /// Adds the keys that have changed, and returns the files that they no longer name.

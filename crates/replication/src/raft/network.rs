@@ -159,9 +159,6 @@ impl RaftNetworkV2<Types> for Client {
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
         let round = async {
             let peers = &self.network.peers;
-            if peers.is_full(self.target.node) {
-                return Err(GroupError::Full);
-            }
             if !peers.is_up(self.target.node) {
                 drop(snapshot);
                 peers.connected(self.target.node).await;

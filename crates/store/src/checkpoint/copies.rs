@@ -27,7 +27,7 @@ pub struct Extent {
     generation: u64,
     pub sequence: u64,
     pub replay_from: u64,
-    pub full_copy_bytes: u64,
+    full_copy_bytes: u64,
     bytes: u64,
     /// Both files hold every record and nothing else.
     pub in_step: bool,

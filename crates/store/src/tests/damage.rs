@@ -180,7 +180,13 @@ async fn sled_is_trusted_only_as_a_clean_stop_left_it() {
         let mut bytes = std::fs::read(&path).unwrap();
         bytes[50] ^= u8::from(flipped);
         std::fs::write(&path, bytes).unwrap();
-        assert_eq!(Table::reopen(copy.path(), sequence).is_some(), trusted);
+        let room =
+            crate::room::Room::new(std::sync::Arc::new(crate::OsFileSystem), copy.path(), None)
+                .unwrap();
+        assert_eq!(
+            Table::reopen(copy.path(), sequence, &room).is_some(),
+            trusted
+        );
     }
 }
 

@@ -71,3 +71,22 @@ async fn a_frame_that_was_appended_under_a_pin_can_be_held_however_late() {
     drop(writer);
     assert!(first_file_stays(&folder, &store).await);
 }
+
+#[tokio::test]
+async fn an_empty_file_between_two_interrupted_starts_goes() {
+    for operations in 0..40 {
+        let folder = Folder::on(SimulatedFileSystem::default());
+        folder.open().unwrap().close().unwrap();
+        drop(
+            folder
+                .fs
+                .create(&folder.path("journal/0000000002.journal"))
+                .unwrap(),
+        );
+        folder.fs.fail_after(Some(operations));
+        drop(folder.open());
+        folder.fs.fail_after(None);
+        folder.open().unwrap().checkpoint().await.unwrap();
+        assert_eq!(folder.files().len(), 1, "after {operations} operations");
+    }
+}
