@@ -124,28 +124,37 @@ async fn of_two_survivors_the_one_with_more_is_gone_on_from() {
         .cli("topic create log --partitions 1 --replicas 5")
         .succeeds()
         .await;
-    cluster.stop(1).await;
-    cluster.api(2).create("later", 1).await;
+    cluster.stop(2).await;
+    cluster.api(1).create("later", 1).await;
     cluster
         .cli("produce log")
-        .input("only node 2 has this\n")
+        .input("only node 1 has this\n")
         .succeeds()
         .await;
     cluster
-        .api(2)
-        .partitions_when("log", "node 2 has it", |it| it.in_sync.contains(&2))
-        .await;
-    cluster.api(2).read("log").await;
-    [3, 4, 5].into_iter().for_each(|id| cluster.kill(id));
-    cluster.launch(1);
-    cluster
         .api(1)
-        .status_when("node 2 is up", |it| it.nodes[1].up)
+        .partitions_when("log", "node 1 has it", |it| it.in_sync.contains(&1))
         .await;
+    cluster.api(1).read("log").await;
+    [3, 4, 5].into_iter().for_each(|id| cluster.kill(id));
+    // Or it would still lead, and fill node 2 in.
+    cluster.stop(1).await;
+    cluster.launch(1);
+    cluster.launch(2);
+    for id in [1, 2] {
+        cluster
+            .api(id)
+            .status_when("both are up", |it| it.nodes[..2].iter().all(|it| it.up))
+            .await;
+    }
 
     let wrong = cluster.client().admin().recover(&[3, 4]).await.unwrap_err();
     assert_mentions(&wrong.to_string(), &["node 5 is down"]);
-    cluster.cli("cluster recover --yes").succeeds().await;
+    cluster
+        .cli("cluster recover --yes")
+        .env("MILLRACE_SERVERS", cluster.address(2))
+        .succeeds()
+        .await;
     cluster.healthy_as(&[1, 2]).await;
     assert_eq!(cluster.api(1).list().await.len(), 2);
     assert_eq!(
@@ -154,7 +163,7 @@ async fn of_two_survivors_the_one_with_more_is_gone_on_from() {
             .succeeds()
             .await
             .text(),
-        "only node 2 has this\n"
+        "only node 1 has this\n"
     );
     assert_eq!(cluster.client().admin().recover(&[]).await, Ok(0));
 }

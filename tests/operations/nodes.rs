@@ -125,13 +125,10 @@ async fn an_empty_folder_displaces_neither_a_running_node_nor_the_only_copy_and_
     cluster.stop(3).await;
     fs::remove_dir_all(&spare).unwrap();
     let replacement = |cluster: &Cluster| cluster.serve(3, &[("--data-dir", &spare)]);
-    replacement(&cluster)
-        .exits(1)
-        .await
-        .complains_of(&["only copy", "solo"]);
+    cluster.launch_as(3, replacement(&cluster));
+    cluster.node(3).logs("topic \"solo\" has no majority").await;
 
     cluster.cli("topic delete solo --yes").succeeds().await;
-    cluster.launch_as(3, replacement(&cluster));
     cluster.healthy().await;
     cluster.stop(3).await;
     cluster
@@ -218,14 +215,52 @@ async fn a_node_that_was_away_finds_the_nodes_that_came_meanwhile() {
     cluster.join(5);
     let is_in = |it: &v1::GetStatusResponse| it.nodes.len() == 5 && it.moves == Some(0);
     cluster.api(5).status_when("both vote", is_in).await;
-    cluster.wipe(2);
-    cluster.launch(2);
-    cluster
-        .api(2)
-        .status_when("it is let in", |it| it.moves.is_some())
-        .await;
+    cluster.kill(1);
+    cluster.kill(2);
     cluster.launch(3);
-    cluster.healthy_as(&[1, 2, 3, 4, 5]).await;
+    let is_led = |it: &v1::GetStatusResponse| it.nodes.len() == 5 && it.moves.is_some();
+    cluster
+        .api(3)
+        .status_when("the three make a majority", is_led)
+        .await;
+}
+
+#[tokio::test]
+async fn a_wiped_founder_without_join_does_not_carry_on_alone() {
+    let mut cluster = Cluster::start(1).await;
+    cluster.join(2);
+    cluster.join(3);
+    cluster.healthy_as(&[1, 2, 3]).await;
+    cluster.wipe(1);
+    cluster
+        .serve(1, &[])
+        .exits(1)
+        .await
+        .complains_of(&["another cluster", "--join"]);
+    fs::remove_dir_all(cluster.data_dir(1)).unwrap();
+    cluster.launch_as(1, cluster.joining(1, 2));
+    cluster.healthy_as(&[1, 2, 3]).await;
+}
+
+#[tokio::test]
+async fn two_empty_folders_are_not_let_in_over_a_partitions_majority() {
+    let mut cluster = Cluster::start(5).await;
+    cluster.api(1).create("log", 1).await;
+    let holders = cluster
+        .api(1)
+        .describe("log")
+        .await
+        .unwrap()
+        .partitions
+        .remove(0)
+        .replicas;
+    holders[..2].iter().for_each(|&id| cluster.wipe(id));
+    holders[..2].iter().for_each(|&id| cluster.launch(id));
+    for &id in &holders[..2] {
+        cluster.node(id).logs("has no majority without").await;
+    }
+    cluster.cli("cluster recover --yes").succeeds().await;
+    cluster.healthy().await;
 }
 
 #[tokio::test]

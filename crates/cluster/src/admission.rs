@@ -3,13 +3,13 @@
 use std::net::SocketAddr;
 
 use millrace_record::NodeId;
-use millrace_replication::GroupPlan;
+use millrace_replication::GroupId;
 use tonic::{Code, Status};
 
 use crate::founding::{ask, connect};
 use crate::state::State;
 use crate::wire::command::Kind;
-use crate::wire::{Admission, NodeRecord, Refusal};
+use crate::wire::{Admission, IntroduceRequest, NodeRecord, Refusal};
 use crate::{Cluster, ClusterError, JoinError};
 
 const MAX_NODES: usize = 256;
@@ -56,7 +56,7 @@ impl Cluster {
                 "that node has no address for peers; restart it with --peer-advertise",
             ));
         }
-        if ask(address)
+        if ask(address, IntroduceRequest::default())
             .await
             .is_none_or(|it| (it.node, &it.incarnation) != (record.id, &record.incarnation))
         {
@@ -65,7 +65,15 @@ impl Cluster {
             )));
         }
         let metadata = self.current().await.map_err(later)?;
-        self.check_vacancy(&metadata.state.read(), &record)?;
+        let held = self.check_vacancy(&metadata.state.read(), &record)?;
+        // The old folder would be shut out, and it may only be unmounted.
+        for (group, name) in held {
+            if !self.replication.is_led(group).await {
+                return Err(Status::unavailable(format!(
+                    "{name} has no majority without node {node}'s earlier data folder; start the nodes that are down, or this one with that --data-dir. If it is gone for good, run `millrace cluster recover`"
+                )));
+            }
+        }
         match self
             .change(Kind::AdmitNode(record.clone()))
             .await
@@ -98,7 +106,12 @@ impl Cluster {
         })
     }
 
-    fn check_vacancy(&self, state: &State, record: &NodeRecord) -> Result<(), Status> {
+    /// Returns the Raft groups that would lose a replica, each with words for it.
+    fn check_vacancy(
+        &self,
+        state: &State,
+        record: &NodeRecord,
+    ) -> Result<Vec<(GroupId, String)>, Status> {
         let node = NodeId(record.id);
         match state.nodes.get(&node) {
             None if state.nodes.len() >= MAX_NODES => Err(Status::failed_precondition(format!(
@@ -110,22 +123,19 @@ impl Cluster {
                         "node {node} is running with another data folder; stop it, or use another --node-id"
                     )));
                 }
-                // The old folder would be shut out, and it may only be unmounted.
-                let is_only_copy = |plan: &GroupPlan| match plan.holders().count() {
-                    1 => plan.replica_on(node).is_some(),
-                    2 => plan.moving.is_some() && plan.replica_on(node).is_some(),
-                    _ => false,
+                let name = |group| {
+                    let topic = state
+                        .groups
+                        .get(&group)
+                        .and_then(|&(topic, _)| state.topic(topic));
+                    topic.map_or("the coordinator".into(), |it| {
+                        format!("topic {:?}", it.name)
+                    })
                 };
-                let alone = state
-                    .topics
-                    .values()
-                    .find(|it| it.partitions.iter().any(is_only_copy));
-                alone.map_or(Ok(()), |topic| Err(Status::failed_precondition(format!(
-                    "node {node}'s earlier data folder may have the only copy of part of topic {:?}; start it with that --data-dir, or if that is gone for good, delete the topic or run `millrace cluster recover`",
-                    topic.name
-                ))))
+                let held = state.plans().filter(|plan| plan.replica_on(node).is_some());
+                Ok(held.map(|plan| (plan.id, name(plan.id))).collect())
             }
-            _ => Ok(()),
+            _ => Ok(Vec::new()),
         }
     }
 }

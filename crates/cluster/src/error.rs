@@ -34,6 +34,10 @@ pub enum JoinError {
     )]
     Replaced(NodeId),
     #[error(
+        "this node has founded a cluster of its own, but another cluster expects its node {0} at this peer address; empty the data folder and use --join, or choose another --peer-listen"
+    )]
+    MissedElsewhere(NodeId),
+    #[error(
         "the cluster was founded by nodes {recorded}, but --peers gives {given}; add a node with --join"
     )]
     OtherMembers { recorded: String, given: String },

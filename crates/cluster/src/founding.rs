@@ -37,8 +37,10 @@ struct Service(Arc<Cluster>);
 impl FoundingService for Service {
     async fn introduce(
         &self,
-        _: tonic::Request<IntroduceRequest>,
+        call: tonic::Request<IntroduceRequest>,
     ) -> Result<tonic::Response<Introduction>, tonic::Status> {
+        let IntroduceRequest { founding, roster } = call.into_inner();
+        self.0.hear_of(founding, roster);
         Ok(tonic::Response::new(self.0.introduction()))
     }
 
@@ -59,14 +61,8 @@ pub async fn connect(address: &str) -> Option<FoundingServiceClient<Channel>> {
     channel.ok().map(FoundingServiceClient::new)
 }
 
-pub async fn ask(address: &str) -> Option<Introduction> {
-    let call = async {
-        connect(address)
-            .await?
-            .introduce(IntroduceRequest {})
-            .await
-            .ok()
-    };
+pub async fn ask(address: &str, request: IntroduceRequest) -> Option<Introduction> {
+    let call = async { connect(address).await?.introduce(request).await.ok() };
     Some(
         tokio::time::timeout(ANSWER_TIMEOUT, call)
             .await
@@ -228,10 +224,9 @@ impl Cluster {
     /// Asks every address in `--peers`, this node's own too. Returns this node's introduction and the answers.
     async fn ask_around(&self) -> (Introduction, BTreeMap<u32, Introduction>) {
         let own = self.introduction();
-        let answers = own
-            .peers
-            .iter()
-            .map(|(&node, address)| async move { Some((node, ask(address).await?)) });
+        let answers = own.peers.iter().map(|(&node, address)| async move {
+            Some((node, ask(address, IntroduceRequest::default()).await?))
+        });
         let answers = join_all(answers).await.into_iter().flatten().collect();
         (own, answers)
     }

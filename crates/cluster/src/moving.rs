@@ -6,6 +6,7 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
+use millrace_record::NodeId;
 use millrace_replication::GroupPlan;
 
 use crate::Cluster;
@@ -29,23 +30,39 @@ fn placed(plan: &GroupPlan) -> Placed {
     }
 }
 
-/// The shards and the topics, which are each spread by themselves.
-fn families(state: &State) -> [Vec<Family>; 2] {
-    let family = |replicas, plans: &[GroupPlan]| Family {
-        replicas,
-        groups: plans.iter().map(placed).collect(),
-    };
-    let topics = state
-        .topics
-        .values()
-        .map(|it| family(it.replicas as usize, &it.partitions));
-    [
-        vec![family(SHARD_REPLICAS, &state.shards)],
-        topics.collect(),
-    ]
-}
-
 impl Cluster {
+    /// The shards and the topics, which are each spread by themselves.
+    fn families(&self, state: &State) -> [Vec<Family>; 2] {
+        let viable = |plan: &GroupPlan| {
+            let mut placed = placed(plan);
+            placed
+                .nodes
+                .retain(|&node| Some(node) != self.stalled_newcomer(plan));
+            placed
+        };
+        let family = |replicas, plans: &[GroupPlan]| Family {
+            replicas,
+            groups: plans.iter().map(viable).collect(),
+        };
+        let topics = state
+            .topics
+            .values()
+            .map(|it| family(it.replicas as usize, &it.partitions));
+        [
+            vec![family(SHARD_REPLICAS, &state.shards)],
+            topics.collect(),
+        ]
+    }
+
+    /// The node that a replica is moving to, if it has filled up on the way. Another is to be found.
+    fn stalled_newcomer(&self, plan: &GroupPlan) -> Option<NodeId> {
+        plan.moving.as_ref()?.leaving.first()?;
+        let node = plan.members.iter().max_by_key(|it| it.replica)?.node;
+        (self.replication.is_full(node)
+            && !self.replication.leader(plan.id)?.in_sync.contains(&node))
+        .then_some(node)
+    }
+
     /// Brings the Raft groups that this node leads to their plans, for ever.
     pub(crate) async fn steer(&self, metadata: &Metadata) -> Infallible {
         loop {
@@ -139,14 +156,13 @@ impl Cluster {
             .iter()
             .filter_map(|&id| state.plan(id))
             .filter(|plan| {
-                let is_up = plan
-                    .members
-                    .iter()
-                    .all(|it| self.replication.is_up(it.node));
+                let is_up = plan.members.iter().all(|it| {
+                    self.replication.is_up(it.node) && !self.replication.is_full(it.node)
+                });
                 is_up && self.missing_majority(plan).is_none()
             });
         let mut slots = self.settings.max_moves.saturating_sub(advancing.count());
-        let (families, is_whole) = (families(state), hosts.values().all(|host| host.is_up));
+        let (families, is_whole) = (self.families(state), hosts.values().all(|host| host.is_up));
         let balancing = state.is_balancing() && is_whole;
         let moves = families
             .iter()
@@ -201,7 +217,8 @@ impl Cluster {
                 )
             })
             .collect();
-        let waiting = families(state)
+        let waiting = self
+            .families(state)
             .map(|it| move_replicas(&hosts, &it, state.is_balancing(), &mut { usize::MAX }));
         let waiting = waiting
             .iter()

@@ -11,7 +11,7 @@ use prost::Message;
 
 use crate::machine::Metadata;
 use crate::wire::command::Kind;
-use crate::wire::{AbandonNodes, Command, Refusal};
+use crate::wire::{AbandonNodes, Command, Contact, Refusal};
 use crate::{Cluster, ClusterError};
 
 /// How long the replicas that replace lost ones may take to be planned and opened.
@@ -96,6 +96,16 @@ impl Cluster {
             let state = if gone.contains(node) { "up" } else { "down" };
             return Err(ClusterError::Invalid(format!(
                 "node {node} is {state}, which the request did not reckon with; see `millrace cluster status`, and ask again"
+            )));
+        }
+        let is_unknown = |(id, contact): (&u32, &Contact)| {
+            let state = metadata.state.read();
+            let recorded = state.nodes.get(&NodeId(*id)).map(|it| &it.incarnation);
+            (recorded != Some(&contact.incarnation) && !gone.contains(&NodeId(*id))).then_some(*id)
+        };
+        if let Some(node) = roster.iter().find_map(is_unknown) {
+            return Err(ClusterError::Invalid(format!(
+                "this node's copy of the metadata is from before node {node} joined; name that node in --servers"
             )));
         }
         let lost = roster

@@ -1,7 +1,7 @@
 //! Keeps this node talking to the cluster's present nodes, and notices when it is no longer one of them.
 //!
 //! The metadata says who they are. But a node that was away may know none of those that could bring its copy up to date,
-//! so while any peer is down it also asks the others, and takes the latest list that it hears of.
+//! so while any peer is down it also swaps lists with the others, and each takes the later.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use millrace_replication::Peer;
 
 use crate::founding::ask;
 use crate::machine::Metadata;
-use crate::wire::Roster;
+use crate::wire::{Founding, IntroduceRequest, Roster};
 use crate::{Cluster, JoinError};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -51,6 +51,13 @@ impl Cluster {
         known.clone()
     }
 
+    /// Adopts another node's roster, if that node is of this cluster.
+    pub(crate) fn hear_of(&self, founding: Option<Founding>, roster: Option<Roster>) {
+        if let Some(roster) = roster.filter(|_| founding.as_ref() == self.founding()) {
+            self.adopt(roster);
+        }
+    }
+
     /// Resolves once this node has been removed from the cluster.
     pub(crate) async fn follow_roster(&self, metadata: &Metadata) -> Result<(), JoinError> {
         let (identity, mut version) = (self.store.identity(), None);
@@ -59,6 +66,10 @@ impl Cluster {
                 if version.replace(metadata.version()) != version {
                     let roster = metadata.state.read().roster();
                     self.adopt(roster);
+                }
+                if self.replication.is_missed_elsewhere() && metadata.state.read().topics.is_empty()
+                {
+                    return Err(JoinError::MissedElsewhere(identity.node));
                 }
                 let own = self
                     .roster
@@ -89,7 +100,8 @@ impl Cluster {
     }
 
     async fn ask_for_rosters(&self) {
-        let known = self.roster.lock().nodes.clone();
+        let roster = self.roster.lock().clone();
+        let known = &roster.nodes;
         if known.keys().all(|&id| self.replication.is_up(NodeId(id))) {
             return;
         }
@@ -98,12 +110,13 @@ impl Cluster {
             .map(|it| &it.peer_address)
             .chain(&self.settings.join);
         join_all(addresses.map(async |address| {
-            let other = ask(address)
-                .await
-                .filter(|it| it.founding.as_ref() == self.founding());
-            other
-                .and_then(|it| it.roster)
-                .map(|roster| self.adopt(roster))
+            let own = IntroduceRequest {
+                founding: self.founding().cloned(),
+                roster: Some(roster.clone()),
+            };
+            if let Some(other) = ask(address, own).await {
+                self.hear_of(other.founding, other.roster);
+            }
         }))
         .await;
     }

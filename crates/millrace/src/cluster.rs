@@ -3,8 +3,8 @@
 use std::io;
 use std::time::Duration;
 
-use anyhow::ensure;
-use millrace_client::{Client, ClusterStatus, NodeStatus};
+use anyhow::{bail, ensure};
+use millrace_client::{Admin, Client, ClusterStatus, NodeStatus};
 use serde_json::json;
 
 use crate::ClientArgs;
@@ -52,8 +52,10 @@ enum Verb {
 
 pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
     terminal::show_warnings();
-    let admin = options.client().admin();
-    let status = admin.cluster_status().await?;
+    let (admin, status) = match args.verb {
+        Verb::Status { .. } => ask(&options.servers, options).await?,
+        _ => ask_a_member(options).await?,
+    };
     let (json, sentence) = match args.verb {
         Verb::Status { check } => return report(&status, check, options),
         Verb::Balance => {
@@ -104,6 +106,23 @@ pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
     } else {
         print(sentence)
     }?)
+}
+
+async fn ask(servers: &[String], options: &ClientArgs) -> anyhow::Result<(Admin, ClusterStatus)> {
+    let admin = Client::new(servers).with_timeout(options.timeout).admin();
+    let status = admin.cluster_status().await?;
+    Ok((admin, status))
+}
+
+/// Passes over nodes that are waiting to join, because they take every other node to be down.
+async fn ask_a_member(options: &ClientArgs) -> anyhow::Result<(Admin, ClusterStatus)> {
+    for first in 0..options.servers.len() {
+        let (admin, status) = ask(&options.servers[first..], options).await?;
+        if !status.id.is_empty() {
+            return Ok((admin, status));
+        }
+    }
+    bail!("no node in --servers belongs to a cluster yet; name one that does")
 }
 
 /// Shows the moves that are left until the cluster passes `is_done`. It asks any node in `known`, for some may leave.

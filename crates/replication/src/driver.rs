@@ -52,8 +52,13 @@ impl Look<'_> {
     fn has_majority(&self, test: impl Fn(NodeId) -> bool) -> bool {
         let membership = self.metrics.membership_config.membership();
         membership.get_joint_config().iter().all(|voters| {
-            let nodes = voters.iter().filter_map(|voter| membership.get_node(voter));
-            nodes.filter(|&&node| test(node)).count() * 2 > voters.len()
+            let passing = voters.iter().filter(|&&voter| {
+                // One with a successor on its node went with an earlier folder.
+                membership
+                    .get_node(&voter)
+                    .is_some_and(|&node| test(node) && self.plan.replica_on(node) <= Some(voter))
+            });
+            passing.count() * 2 > voters.len()
         })
     }
 

@@ -5,6 +5,7 @@ mod lane;
 mod link;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -80,6 +81,7 @@ pub struct Peers {
     pub leaders: Leaders,
     pub joined: OnceLock<Joined>,
     pub links: watch::Sender<BTreeMap<NodeId, Arc<Link>>>,
+    pub is_missed_elsewhere: AtomicBool,
     /// Cancelled when this node is about to stop.
     pub retiring: CancellationToken,
     /// Changes whenever a node comes up, goes down, fills up or gets room.
@@ -96,6 +98,7 @@ impl Peers {
             leaders: Leaders::new(node),
             joined: OnceLock::new(),
             links: watch::Sender::default(),
+            is_missed_elsewhere: false.into(),
             retiring: CancellationToken::new(),
             liveness: watch::Sender::new(()),
         }

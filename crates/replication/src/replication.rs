@@ -4,6 +4,7 @@ use std::any::Any;
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -219,6 +220,11 @@ impl Replication {
         self.peers.is_full(node)
     }
 
+    /// Whether another cluster has called this node as one of its own, while it had no peers.
+    pub fn is_missed_elsewhere(&self) -> bool {
+        self.peers.is_missed_elsewhere.load(Relaxed)
+    }
+
     /// Why a peer turns this node away, if it does.
     pub fn objection(&self, node: NodeId) -> Option<String> {
         self.peers.link(node)?.objection.lock().clone()
@@ -302,6 +308,14 @@ impl Replication {
             .ask(leader.member, Some(question), confirmed)
             .await?
             .body)
+    }
+
+    /// Whether a Raft group has a leader that a majority confirms now.
+    pub async fn is_led(&self, group: GroupId) -> bool {
+        match self.leader(group) {
+            Some(leader) => self.ask(leader.member, None, true).await.is_ok(),
+            None => false,
+        }
     }
 
     /// Resolves once this node's replica has applied every command acknowledged before this call.

@@ -42,12 +42,12 @@ impl Replication {
     ///
     /// Every other replica must be gone for good. The state machine applies `command` before anything new.
     pub async fn revive(
-        &self,
+        self: &Arc<Self>,
         plan: &GroupPlan,
         survivors: &[Member],
         command: Option<Bytes>,
     ) -> Result<bool, GroupError> {
-        if self.leader(plan.id).is_some() {
+        if self.is_led(plan.id).await {
             return Ok(false);
         }
         let standings = join_all(survivors.iter().map(|&member| self.standing(member))).await;
@@ -96,7 +96,20 @@ impl Replication {
         }
     }
 
-    pub(crate) async fn restart_alone(
+    /// It goes on if the result is dropped, which would otherwise leave the replica stopped.
+    pub(crate) fn restart_alone(
+        self: &Arc<Self>,
+        replica: Arc<Replica>,
+        revival: Revival,
+    ) -> impl Future<Output = Result<Answer, GroupError>> + use<> {
+        let replication = self.clone();
+        let task = self
+            .tasks
+            .spawn(async move { replication.rewrite_and_restart(replica, revival).await });
+        async { task.await.unwrap_or(Err(GroupError::Unknown)) }
+    }
+
+    async fn rewrite_and_restart(
         &self,
         replica: Arc<Replica>,
         Revival { term, command }: Revival,

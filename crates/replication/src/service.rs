@@ -1,6 +1,7 @@
 //! The answering end of a lane. It never waits for one Raft group before reading the next request.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, ready};
@@ -51,6 +52,11 @@ impl PeerService for Service {
             .ok_or_else(|| Status::unavailable("it is starting"))?;
         let link = peers.link(NodeId(hello.from_node));
         if let Some(objection) = peers.objection(joined.cluster, link.as_deref(), &hello) {
+            let is_missed =
+                hello.cluster != joined.cluster.as_bytes()[..] && hello.to_node == peers.node.0;
+            peers
+                .is_missed_elsewhere
+                .fetch_or(is_missed && peers.links.borrow().is_empty(), Relaxed);
             return Err(Status::failed_precondition(objection));
         }
         let link = link.ok_or_else(|| Status::unavailable("it has not heard of this node"))?;
@@ -150,16 +156,10 @@ fn handle(
             async move { replica.await_index(index).await.map(answer) }.boxed()
         }
         request::Body::Inquire(_) => ready(replica.standing().map(reply::Body::Standing)).boxed(),
-        request::Body::Revival(revival) => {
-            // Not cancelled with the lane, which would leave the replica stopped.
-            let replication = replication.clone();
-            let task = replication
-                .tasks
-                .clone()
-                .spawn(async move { replication.restart_alone(replica, revival).await });
-            task.map(move |done| done.unwrap_or(Err(GroupError::Unknown)).map(answer))
-                .boxed()
-        }
+        request::Body::Revival(revival) => replication
+            .restart_alone(replica, revival)
+            .map_ok(answer)
+            .boxed(),
         request::Body::Hello(_) => ready(Err(GroupError::Unavailable)).boxed(),
     }
 }

@@ -119,16 +119,16 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     );
     parts.spawn(async move { match reclaiming.await {} });
     tokio::select! {
-           biased;
-           failure = store.failed() => return Err(failure.into()),
-           Some(ended) = parts.join_next() => return ended?.and(Err(anyhow!("the peer listener closed"))),
-           ended = &mut front => return Err(anyhow!("the client listener closed: {ended:?}")),
-           removed = &mut membership => {
-    removed??;
-    tracing::warn!("node {node} is no longer a member of the cluster; delete its data folder, and to add it again use --join");
+        biased;
+        failure = store.failed() => return Err(failure.into()),
+        Some(ended) = parts.join_next() => return ended?.and(Err(anyhow!("the peer listener closed"))),
+        ended = &mut front => return Err(anyhow!("the client listener closed: {ended:?}")),
+        removed = &mut membership => {
+            removed??;
+            tracing::warn!("node {node} is no longer a member of the cluster; delete its data folder, and to add it again use --join");
+        }
+        () = stop => {}
     }
-           () = stop => {}
-       }
 
     tracing::info!("node {node} is stopping");
     replication.retire().await;

@@ -45,7 +45,12 @@ impl Election {
         let led = metrics.state == ServerState::Leader
             || claim.is_some_and(|claim| claim.term >= metrics.current_term);
         self.has_been_led |= led;
-        let votes = look.is_voter(replica.id);
+        // One that is being removed may be alone in having the entry that says so, and then no other can win.
+        let votes = look.is_voter(replica.id)
+            || metrics
+                .committed_membership_config
+                .voter_ids()
+                .any(|it| it == replica.id);
         if led || !votes || replica.peers.retiring.is_cancelled() || !look.has_live_majority() {
             (self.campaign_at, self.pre_votes, self.terms) = (None, 0, 0);
             return look.while_stuck();

@@ -198,10 +198,13 @@ impl Replica {
             .await
             .ok_or(GroupError::Unavailable)?
             .map_err(|cause| {
-                tracing::info!(
-                    "replica {} stopped catching up from node {from}, and will go on: {cause}",
-                    self.id
-                );
+                // A full disk has been reported once, and the leader tries twice a second.
+                if !self.peers.is_full(self.peers.node) {
+                    tracing::info!(
+                        "replica {} stopped catching up from node {from}, and will go on: {cause}",
+                        self.id
+                    );
+                }
                 GroupError::Unavailable
             })?;
         let installed = self
