@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use clap::Parser;
 use millrace_client::{Client, StartAt};
 
-use support::{Cluster, Writer, median, until};
+use support::{Cluster, NODES, Writer, median, until};
 
 const PARTITIONS: u32 = 16;
 const READS: usize = 200;
@@ -23,12 +23,15 @@ struct Args {
     /// How much each node stores, in rising order
     #[arg(long, default_value = "1GiB,10GiB", value_delimiter = ',')]
     sizes: Vec<ByteSize>,
+    /// How many nodes store it. A lone node has no peer to answer for it
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=3))]
+    nodes: u8,
 }
 
 fn main() -> Result<()> {
     let args = Args::parse();
     support::run(&args.common, async |dir| {
-        let mut cluster = Cluster::start(dir).await?;
+        let mut cluster = Cluster::of(dir, &NODES[..args.nodes.into()]).await?;
         let client = cluster.client();
         let (writer, mut random) = (
             Writer::create(&client, PARTITIONS).await?,

@@ -1,4 +1,4 @@
-//! Three `millrace serve` processes with default settings, seen from outside.
+//! Up to three `millrace serve` processes with default settings, seen from outside.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -41,8 +41,13 @@ impl Drop for Process {
 impl Cluster {
     /// Starts the nodes on free ports, with their data under `parent`, and waits until they are healthy.
     pub async fn start(parent: &Path) -> Result<Self> {
+        Self::of(parent, &NODES).await
+    }
+
+    /// The same, with only these nodes.
+    pub async fn of(parent: &Path, nodes: &[u32]) -> Result<Self> {
         let (mut addresses, mut held) = (BTreeMap::new(), Vec::new());
-        for id in NODES {
+        for &id in nodes {
             let (client, peer) = (
                 TcpListener::bind("127.0.0.1:0")?,
                 TcpListener::bind("127.0.0.1:0")?,
@@ -56,9 +61,7 @@ impl Cluster {
             addresses,
             dir: tempfile::tempdir_in(parent)?,
         };
-        NODES
-            .into_iter()
-            .try_for_each(|id| cluster.start_node(id))?;
+        nodes.iter().try_for_each(|&id| cluster.start_node(id))?;
         cluster.until_healthy().await?;
         Ok(cluster)
     }

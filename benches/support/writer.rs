@@ -24,14 +24,14 @@ impl Writer {
     /// The topic's name.
     pub const TOPIC: &str = "bench";
 
-    /// Creates the topic, with three replicas.
+    /// Creates the topic, with a replica on every node.
     pub async fn create(client: &Client, partitions: u32) -> Result<Self> {
         Self::named(client, Self::TOPIC, partitions).await
     }
 
     /// The same, under another name.
     pub async fn named(client: &Client, name: &str, partitions: u32) -> Result<Self> {
-        let topic = NewTopic::new(name).partitions(partitions).replicas(3);
+        let topic = NewTopic::new(name).partitions(partitions);
         client.admin().create_topic(topic).await?;
         let mut value = vec![0; RECORD_BYTES as usize];
         fastrand::fill(&mut value);
