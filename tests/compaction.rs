@@ -180,10 +180,8 @@ async fn every_replica_matches_the_model_through_restarts_leader_changes_and_a_l
     for options in ["", "--partition 0", "--group workers"] {
         assert_eq!(
             cluster
-                .cli(&format!("consume log --until-end {options}"))
-                .succeeds()
-                .await
-                .text(),
+                .printed(&format!("consume log --until-end {options}"))
+                .await,
             lines
         );
     }
@@ -229,14 +227,7 @@ async fn a_key_stays_deleted_on_a_replica_that_never_saw_its_tombstone() {
     cluster.bring_back(away).await;
     cluster.node(away).logs("fetched offsets").await;
     assert_eq!(entries(&cluster.api(away), end).await.unwrap(), expected);
-    assert_eq!(
-        cluster
-            .cli("consume log --until-end")
-            .succeeds()
-            .await
-            .text(),
-        "y\n"
-    );
+    assert_eq!(cluster.printed("consume log --until-end").await, "y\n");
 }
 
 #[tokio::test]

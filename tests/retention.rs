@@ -80,11 +80,7 @@ async fn a_trim_removes_records_on_every_node_for_good_and_offsets_go_on() {
     }
     for _restart in 0..2 {
         assert_eq!(
-            cluster
-                .cli("consume log --until-end --from 1h")
-                .succeeds()
-                .await
-                .text(),
+            cluster.printed("consume log --until-end --from 1h").await,
             "c\n"
         );
         for id in cluster.ids() {

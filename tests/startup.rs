@@ -117,14 +117,7 @@ async fn a_node_announces_its_advertised_address() {
     // Nothing listens there, so the client must fall back to the address that it was given.
     cluster.cli("topic create log").succeeds().await;
     cluster.cli("produce log").input("hello\n").succeeds().await;
-    assert_eq!(
-        cluster
-            .cli("consume log --until-end")
-            .succeeds()
-            .await
-            .text(),
-        "hello\n"
-    );
+    assert_eq!(cluster.printed("consume log --until-end").await, "hello\n");
 }
 
 #[tokio::test]

@@ -100,7 +100,7 @@ async fn a_topic_is_created_altered_resized_and_deleted() {
         .succeeds()
         .await;
     assert_eq!(topic_names(&cluster).await, ["log"]);
-    assert_mentions(cluster.cli("topic list").succeeds().await.text(), &["log"]);
+    assert_mentions(&cluster.printed("topic list").await, &["log"]);
 
     cluster
         .cli("topic alter log --config max.message.bytes=1MiB")

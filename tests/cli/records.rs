@@ -26,11 +26,7 @@ async fn each_line_is_a_record_and_is_acknowledged_by_its_number() {
         [0, 1, 2, 3].map(|offset| json!({"line": offset + 1, "partition": 0, "offset": offset}));
     assert_eq!(produced.json_lines(), expected);
     assert_eq!(
-        cluster
-            .cli("consume log --until-end")
-            .succeeds()
-            .await
-            .text(),
+        cluster.printed("consume log --until-end").await,
         "unix\ndos\n\nunended\n"
     );
 }
@@ -132,11 +128,7 @@ async fn every_codec_is_used_as_asked_and_read_back() {
         assert_eq!(Batch::parse(stored).unwrap().compression(), codec);
     }
     assert_eq!(
-        cluster
-            .cli("consume log --until-end")
-            .succeeds()
-            .await
-            .text(),
+        cluster.printed("consume log --until-end").await,
         Compression::ALL.map(line).concat()
     );
 }
@@ -179,11 +171,7 @@ async fn consume_starts_and_stops_where_it_is_told() {
         ("--until-end --from 10m", "c\n"),
     ] {
         assert_eq!(
-            cluster
-                .cli(&format!("consume log {flags}"))
-                .succeeds()
-                .await
-                .text(),
+            cluster.printed(&format!("consume log {flags}")).await,
             expected,
             "{flags}"
         );

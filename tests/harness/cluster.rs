@@ -221,6 +221,11 @@ impl Cluster {
     pub fn cli(&self, line: &str) -> Command {
         millrace(line).env("MILLRACE_SERVERS", self.servers())
     }
+
+    /// What such a command prints. It must succeed.
+    pub async fn printed(&self, line: &str) -> String {
+        self.cli(line).succeeds().await.text().into()
+    }
 }
 
 impl Drop for Cluster {

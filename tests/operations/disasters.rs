@@ -108,11 +108,7 @@ async fn one_survivor_is_recovered_above_every_offset_and_the_cluster_is_rebuilt
     cluster.kill(3);
     assert_eq!(cluster.api(1).status().await.id, id);
     assert_eq!(
-        cluster
-            .cli("consume log --until-end")
-            .succeeds()
-            .await
-            .text(),
+        cluster.printed("consume log --until-end").await,
         "kept\nnew\n"
     );
 }
@@ -158,11 +154,7 @@ async fn of_two_survivors_the_one_with_more_is_gone_on_from() {
     cluster.healthy_as(&[1, 2]).await;
     assert_eq!(cluster.api(1).list().await.len(), 2);
     assert_eq!(
-        cluster
-            .cli("consume log --until-end")
-            .succeeds()
-            .await
-            .text(),
+        cluster.printed("consume log --until-end").await,
         "only node 1 has this\n"
     );
     assert_eq!(cluster.client().admin().recover(&[]).await, Ok(0));

@@ -196,6 +196,13 @@ impl Broker {
         self.cluster.replication().machine(plan.id)
     }
 
+    /// Whether this node decides what a partition lets go of. A leader whose majority is behind would keep the other
+    /// partitions waiting.
+    pub(crate) fn decides(&self, plan: &GroupPlan) -> bool {
+        let leader = self.cluster.replication().leader(plan.id);
+        leader.is_some_and(|it| it.member.node == self.node() && it.is_prompt)
+    }
+
     pub(crate) fn partition(&self, plan: &GroupPlan) -> Partition {
         Partition::new(self.cluster.replication().clone(), plan.id)
     }

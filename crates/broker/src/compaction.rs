@@ -58,9 +58,7 @@ impl Broker {
             let current = self.cluster.current_topic(&topic.name).await;
             current.is_ok_and(|it| it.id == topic.id && rules(&it).as_ref() == Some(known))
         };
-        let leader = self.cluster.replication().leader(plan.id);
-        let decides = leader.is_some_and(|it| it.member.node == self.node() && it.is_prompt);
-        if let Some(horizon) = replica.ripen(known).filter(|_| decides)
+        if let Some(horizon) = replica.ripen(known).filter(|_| self.decides(plan))
             && is_current().await
         {
             // If it fails, it is proposed again.

@@ -98,10 +98,7 @@ impl Broker {
             let Some(replica) = self.replica(plan) else {
                 continue;
             };
-            let leader = self.cluster.replication().leader(plan.id);
-            // A leader whose majority is behind would keep the other partitions waiting.
-            let decides = leader.is_some_and(|it| it.member.node == self.node() && it.is_prompt);
-            let due = match decides {
+            let due = match self.decides(plan) {
                 true => replica.due(age, bytes).await,
                 // Its log may have stopped short of the trim.
                 false if self.cluster.replication().is_full(self.node()) => {

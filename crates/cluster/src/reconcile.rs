@@ -17,7 +17,7 @@ use crate::{Cluster, JoinError, OpenReplica, Replicated};
 /// The pause after a step that needed the metadata's leader and did not get it.
 const PAUSE: Duration = Duration::from_millis(200);
 
-type Unopened = Vec<(ReplicaId, GroupPlan)>;
+type Unopened = Vec<(Replicated, ReplicaId, GroupPlan)>;
 
 impl Cluster {
     pub(crate) async fn reconcile(
@@ -31,13 +31,8 @@ impl Cluster {
         let opening = async {
             let mut opened = HashSet::new();
             loop {
-                let (shards, partitions) = self.own_plans(&metadata.state.read(), &mut opened);
-                let shards = shards.into_iter().map(|plan| (Replicated::Shard, plan));
-                for (kind, (own, plan)) in shards.chain(
-                    partitions
-                        .into_iter()
-                        .map(|plan| (Replicated::Partition, plan)),
-                ) {
+                let unopened = self.own_plans(&metadata.state.read(), &mut opened);
+                for (kind, own, plan) in unopened {
                     let _alone = turn.lock().await;
                     if metadata
                         .state
@@ -79,8 +74,8 @@ impl Cluster {
         }
     }
 
-    /// Tells the replicas in `opened` of their plans, and returns the shards and the partitions that are not among them.
-    fn own_plans(&self, state: &State, opened: &mut HashSet<ReplicaId>) -> (Unopened, Unopened) {
+    /// Tells the replicas in `opened` of their plans, and returns those that are not among them, the shards first.
+    fn own_plans(&self, state: &State, opened: &mut HashSet<ReplicaId>) -> Unopened {
         if !self.is_member_in(state) {
             return Default::default();
         }
@@ -92,12 +87,14 @@ impl Cluster {
                 opened.insert(own);
                 self.replication.replan(own, plan);
             } else {
-                unopened.push((own, plan.clone()));
+                let kind = match state.groups.contains_key(&plan.id) {
+                    true => Replicated::Partition,
+                    false => Replicated::Shard,
+                };
+                unopened.push((kind, own, plan.clone()));
             }
         }
         unopened
-            .into_iter()
-            .partition(|(_, plan)| !state.groups.contains_key(&plan.id))
     }
 
     /// A copy that is catching up may still list the replicas of this node's earlier folder, which it must never pose as.

@@ -34,7 +34,7 @@ const BROKER_ENDPOINTS: i8 = 1;
 const GROUP_KEY: i8 = 0;
 
 /// Each node's host and port.
-type Nodes = BTreeMap<NodeId, (StrBytes, i32)>;
+type Nodes = BTreeMap<NodeId, (StrBytes, i32, Option<StrBytes>)>;
 
 impl Call {
     pub async fn metadata(&self, request: MetadataRequest) -> Result<MetadataResponse, Fault> {
@@ -77,18 +77,12 @@ impl Call {
                 .with_name((id.is_nil() || self.version() < 12).then(|| text(name)))
                 .with_topic_id(id),
         });
-        let catalog = self
-            .broker()
-            .cluster()
-            .catalog()
-            .await
-            .map_err(Error::from)?;
-        let brokers = nodes.iter().map(|(&node, (host, port))| {
+        let brokers = nodes.iter().map(|(&node, (host, port, rack))| {
             let broker = MetadataResponseBroker::default().with_node_id(broker_id(node));
             broker
                 .with_host(host.clone())
                 .with_port(*port)
-                .with_rack(catalog.rack(node).map(text))
+                .with_rack(rack.clone())
         });
         Ok(MetadataResponse::default()
             .with_brokers(brokers.collect())
@@ -109,19 +103,14 @@ impl Call {
                     "there are no controllers; use --bootstrap-server".into(),
                 )));
         }
-        let catalog = self
-            .broker()
-            .cluster()
-            .catalog()
-            .await
-            .map_err(Error::from)?;
-        let brokers = self.nodes().await?.into_iter().map(|(node, (host, port))| {
-            let broker = DescribeClusterBroker::default().with_broker_id(broker_id(node));
-            broker
-                .with_host(host)
-                .with_port(port)
-                .with_rack(catalog.rack(node).map(text))
-        });
+        let brokers = self
+            .nodes()
+            .await?
+            .into_iter()
+            .map(|(node, (host, port, rack))| {
+                let broker = DescribeClusterBroker::default().with_broker_id(broker_id(node));
+                broker.with_host(host).with_port(port).with_rack(rack)
+            });
         Ok(response
             .with_cluster_id(text(self.broker().cluster().id()))
             .with_controller_id(broker_id(self.broker().node()))
@@ -209,8 +198,8 @@ impl Call {
             let unlisted = || ResponseError::CoordinatorNotAvailable.into();
             let found = found.and_then(|node| nodes.get_key_value(&node).ok_or_else(unlisted));
             let (code, message) = fields(&found);
-            let (node, (host, port)) = found
-                .map_or((BrokerId(-1), (text(""), -1)), |(&node, at)| {
+            let (node, (host, port, _)) = found
+                .map_or((BrokerId(-1), (text(""), -1, None)), |(&node, at)| {
                     (broker_id(node), at.clone())
                 });
             let coordinator = Coordinator::default().with_key(key).with_node_id(node);
@@ -276,7 +265,8 @@ impl Call {
         Ok(found)
     }
 
-    /// The nodes that are up. One that sees no majority lists them all, so that its clients can turn to the others.
+    /// The nodes that are up, each with its host, port and rack. One that sees no majority lists them all, so
+    /// that its clients can turn to the others.
     async fn nodes(&self) -> Result<Nodes, Error> {
         let (broker, listener) = (self.broker(), &self.client.front.listener);
         let is_listed = |catalog: Catalog| {
@@ -285,11 +275,8 @@ impl Call {
                 .get(&broker.node())
                 .is_some_and(Option::is_some)
         };
-        let all = broker
-            .cluster()
-            .catalog_that(is_listed)
-            .await?
-            .kafka_addresses(&listener.name);
+        let catalog = broker.cluster().catalog_that(is_listed).await?;
+        let all = catalog.kafka_addresses(&listener.name);
         let is_cut_off = all.keys().filter(|&&node| broker.is_up(node)).count() * 2 <= all.len();
         let listed = all
             .into_iter()
@@ -303,7 +290,10 @@ impl Call {
                 true => self.client.ends.local.ip().to_canonical().to_string(),
                 false => host.into(),
             };
-            Some((node, (text(host), port.parse().ok()?)))
+            Some((
+                node,
+                (text(host), port.parse().ok()?, catalog.rack(node).map(text)),
+            ))
         });
         let nodes: Nodes = nodes.collect();
         match nodes.is_empty() {

@@ -180,6 +180,11 @@ impl Sieve {
     }
 }
 
+/// Whether what is left of a row's batch must be written again. The row that reaches `end` stays even if it is empty.
+fn needs_copy((row, left): &(Row, Batch), end: Offset) -> bool {
+    left.record_count() > 0 || row.end() >= end
+}
+
 fn ago(age: Duration) -> i64 {
     now_ms().saturating_sub_unsigned(age.as_millis() as u64)
 }
@@ -296,9 +301,7 @@ impl PartitionReplica {
             // The reserve is for copies that are sure to free a file.
             if self.store.fullness() > Fullness::Roomy {
                 let end = self.index.end();
-                let needing_copies = changed.extract_if(.., |(row, left)| {
-                    left.record_count() > 0 || row.end() >= end
-                });
+                let needing_copies = changed.extract_if(.., |it| needs_copy(it, end));
                 is_whole &= needing_copies.count() == 0;
             }
             if self.rewrite(changed).await? {
@@ -343,10 +346,9 @@ impl PartitionReplica {
     /// Puts each batch in place of its row's. Returns false if a row has changed meanwhile, and some are left undone.
     pub(crate) async fn rewrite(&self, changed: Vec<(Row, Batch)>) -> Result<bool, StoreError> {
         let (_pin, end) = (self.store.pin(), self.index.end());
-        let stays = |(row, batch): &&(Row, Batch)| batch.record_count() > 0 || row.end() >= end;
         let frames = changed
             .iter()
-            .filter(stays)
+            .filter(|it| needs_copy(it, end))
             .map(|(row, batch)| self.frame(row.base_offset, batch));
         let frames: Vec<_> = frames.collect();
         let copies = if frames.is_empty() {
@@ -356,7 +358,7 @@ impl PartitionReplica {
         };
         let mut copies = copies.into_iter();
         let edits = changed.iter().map(|pair @ (row, batch)| {
-            let copy = stays(&pair).then(|| copies.next()).flatten();
+            let copy = needs_copy(pair, end).then(|| copies.next()).flatten();
             (
                 *row,
                 copy.map(|copy| Row::new(row.base_offset, batch, row.time_ms, copy)),
