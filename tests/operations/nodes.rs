@@ -34,7 +34,15 @@ async fn a_cluster_grows_to_five_and_shrinks_to_three_under_load() {
         .exits(2)
         .await
         .complains_of(&["--yes"]);
-    cluster.cli("cluster decommission 2 --yes").succeeds().await;
+    let mut decommission = cluster.cli("cluster decommission 2 --yes").spawn();
+    let has_begun = |it: &v1::GetStatusResponse| it.nodes.iter().all(|it| it.id != 2 || it.leaving);
+    cluster
+        .api(1)
+        .status_when("node 2 is leaving", has_begun)
+        .await;
+    cluster.kill(1);
+    cluster.launch(1);
+    decommission.exits(0).await;
     cluster
         .node(2)
         .exits(0)
@@ -77,6 +85,20 @@ async fn each_node_in_turn_is_wiped_and_refilled_under_load() {
         ledger.assert_stored(&cluster.api(id)).await;
     }
     assert_commit_is_kept(&cluster).await;
+}
+
+#[tokio::test]
+async fn two_wiped_nodes_wait_and_found_no_second_cluster() {
+    let mut cluster = Cluster::start(3).await;
+    let id = cluster.api(3).status().await.id;
+    [1, 2].into_iter().for_each(|id| cluster.wipe(id));
+    [1, 2].into_iter().for_each(|id| cluster.launch(id));
+    for wiped in [1, 2] {
+        cluster.node(wiped).logs("no majority").await;
+        assert_eq!(cluster.api(wiped).status().await.id, "");
+    }
+    let status = cluster.api(3).status().await;
+    assert_eq!((status.id, status.healthy), (id, false));
 }
 
 #[tokio::test]

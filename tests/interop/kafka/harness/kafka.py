@@ -10,13 +10,13 @@ CLUSTER_ID = "bWlsbHJhY2UtaW50ZXJvcA"
 
 # As Millrace behaves without being asked.
 LIKE_MILLRACE = {
-    "auto.leader.rebalance.enable": "false",
     "group.initial.rebalance.delay.ms": 0,
     "group.min.session.timeout.ms": 1000,
     "group.consumer.min.session.timeout.ms": 1000,
 }
 
 SMALL_AND_PROMPT = {
+    "auto.leader.rebalance.enable": "false",
     "broker.heartbeat.interval.ms": 500,
     "broker.session.timeout.ms": 4000,
     "group.consumer.heartbeat.interval.ms": 500,
