@@ -33,7 +33,8 @@ impl Broker {
                 };
                 for (partition, plan) in topic.partitions.iter().enumerate() {
                     match self.compact(&topic, plan, &rules).await {
-                        Ok(()) | Err(Damage::Store(StoreError::Full)) => {}
+                        // Damage has been reported, and is being mended.
+                        Ok(()) | Err(Damage::Store(StoreError::Full) | Damage::Offsets(_)) => {}
                         Err(error) => tracing::warn!(
                             "partition {partition} of topic {:?} cannot be compacted: {error}",
                             topic.name

@@ -117,7 +117,7 @@ impl From<ClusterError> for Error {
 impl From<ReadError> for Error {
     fn from(error: ReadError) -> Self {
         let kind = match error {
-            ReadError::Group(_) => ErrorKind::Unavailable,
+            ReadError::Group(_) | ReadError::DamagedForNow(_) => ErrorKind::Unavailable,
             ReadError::OutOfRange { .. } => ErrorKind::OffsetOutOfRange,
             ReadError::Damaged(_) => ErrorKind::Damaged,
         };

@@ -1,18 +1,23 @@
 //! Lets a node into a running cluster: a new one, or one that has come back with an empty folder.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use millrace_record::NodeId;
 use millrace_replication::GroupId;
+use tokio::task::spawn_blocking;
 use tonic::{Code, Status};
 
 use crate::founding::{ask, connect};
+use crate::machine::Metadata;
 use crate::state::State;
 use crate::wire::command::Kind;
 use crate::wire::{Admission, IntroduceRequest, NodeRecord, Refusal};
 use crate::{Cluster, ClusterError, JoinError};
 
 const MAX_NODES: usize = 256;
+const PAUSE: Duration = Duration::from_millis(500);
 
 impl Cluster {
     /// Asks the node at `address` to let this one in. The inner error says why it cannot yet.
@@ -104,6 +109,26 @@ impl Cluster {
                 .ok_or_else(|| Status::unavailable("another node has just joined under this id"))?
                 .0,
         })
+    }
+
+    /// Deletes what this node's earlier incarnation had, once every replica that replaces one of those votes.
+    pub(crate) async fn discard_set_aside(&self, metadata: &Metadata) -> Infallible {
+        let is_whole = || {
+            let state = metadata.state.read();
+            let mut moving = state.moving.iter().filter_map(|&id| state.plan(id));
+            self.is_member_in(&state)
+                && moving.all(|it| it.replica_on(self.replication.node()).is_none())
+        };
+        if self.was_member {
+            while !is_whole() {
+                tokio::time::sleep(PAUSE).await;
+            }
+            let store = self.store.clone();
+            if let Ok(Err(error)) = spawn_blocking(move || store.discard_set_aside()).await {
+                tracing::warn!("{error}");
+            }
+        }
+        std::future::pending().await
     }
 
     /// Returns the Raft groups that would lose a replica, each with words for it.

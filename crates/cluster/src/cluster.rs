@@ -72,6 +72,8 @@ pub struct Cluster {
     pub(crate) replication: Arc<Replication>,
     pub(crate) settings: ClusterSettings,
     pub(crate) started: Instant,
+    /// Its folder holds what an earlier incarnation had.
+    pub(crate) was_member: bool,
     pub(crate) admission: OnceLock<Admission>,
     pub(crate) roster: parking_lot::Mutex<Roster>,
     pub(crate) metadata: SetOnce<Arc<Metadata>>,
@@ -89,6 +91,7 @@ impl Cluster {
         settings: ClusterSettings,
     ) -> Result<Arc<Self>, JoinError> {
         let cluster = Self {
+            was_member: !store.set_aside()?.is_empty(),
             store,
             replication,
             settings,
@@ -128,6 +131,7 @@ impl Cluster {
             failure = checked => failure,
             failure = self.reconcile(&metadata, open_replica) => match failure? {},
             never = self.tick(&metadata) => match never {},
+            never = self.discard_set_aside(&metadata) => match never {},
             never = self.steer(&metadata) => match never {},
             never = self.plan_moves(&metadata) => match never {},
         }
@@ -180,7 +184,13 @@ impl Cluster {
 
     /// Why a Raft group's leader cannot be reached, and what to do.
     pub fn why_unled(&self, plan: &GroupPlan) -> String {
+        let node = self.replication.node();
+        let failure = self.replication.failure(plan.id);
+        let failure = failure.map(|why| {
+            format!("it has no leader, and its replica on node {node} has stopped: {why}")
+        });
         self.missing_majority(plan)
+            .or(failure)
             .unwrap_or_else(|| "it has no leader at the moment; try again".into())
     }
 

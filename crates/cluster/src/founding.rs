@@ -179,8 +179,10 @@ impl Introduction {
                 _ => Ok(Next::Apply(member.node)),
             };
         }
-        let founds =
-            agreed.len() == self.peers.len() && self.peers.keys().next() == Some(&self.node);
+        // Nodes that have all been damaged at once must not start the offsets over.
+        let founds = agreed.len() == self.peers.len()
+            && self.peers.keys().next() == Some(&self.node)
+            && !answers.values().chain([self]).any(|it| it.was_member);
         if !founds {
             return Ok(Next::Wait);
         }
@@ -218,6 +220,7 @@ impl Cluster {
             uptime_ms: self.started.elapsed().as_millis() as u64,
             founding: self.founding().cloned(),
             roster: Some(self.roster.lock().clone()),
+            was_member: self.was_member,
         }
     }
 
@@ -308,6 +311,9 @@ impl Cluster {
             false => format!("waiting for node {node} at {address} to found the cluster; start it, or correct --peers"),
         });
         match own.decide(&answers)? {
+            Next::Wait if own.was_member => Ok(Err(vec![
+                "this node has set a damaged folder aside, and waits for a member of its cluster; start one, and name it in --peers or --join. To found a new cluster instead, empty every node's data folder".into(),
+            ])),
             Next::Wait => Ok(Err(obstacles.collect())),
             Next::Record(founding) => Ok(Ok(own.admission(founding))),
             Next::Apply(node) => apply(&own.peers[&node]).await,
@@ -361,6 +367,7 @@ mod tests {
             uptime_ms: 100,
             founding: None,
             roster: None,
+            was_member: false,
         }
     }
 
@@ -408,6 +415,22 @@ mod tests {
         assert_eq!(
             wiped(1).decide(&answers([wiped(2), member(3)])).unwrap(),
             Next::Apply(3)
+        );
+    }
+
+    #[test]
+    fn no_cluster_is_founded_with_a_node_that_has_set_a_folder_aside() {
+        let damaged = |id| Introduction {
+            was_member: true,
+            ..node(id)
+        };
+        assert_eq!(
+            damaged(1).decide(&answers([node(2), node(3)])).unwrap(),
+            Next::Wait
+        );
+        assert_eq!(
+            node(1).decide(&answers([node(2), damaged(3)])).unwrap(),
+            Next::Wait
         );
     }
 

@@ -98,7 +98,7 @@ impl Cluster {
     }
 
     /// A copy that is catching up may still list the replicas of this node's earlier folder, which it must never pose as.
-    fn is_member_in(&self, state: &State) -> bool {
+    pub(crate) fn is_member_in(&self, state: &State) -> bool {
         let identity = self.store.identity();
         state
             .nodes

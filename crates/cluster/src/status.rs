@@ -194,6 +194,10 @@ impl Cluster {
             format!(
                 "node {id} has a full disk, and takes no new records; free some space, or delete or trim topics"
             )
+        } else if self.replication.is_damaged(id) {
+            format!(
+                "node {id} has damaged files, and is mending them; if this lasts, ask that node for its status"
+            )
         } else if address.is_empty() {
             format!("node {id} is starting; wait for it")
         } else {
@@ -207,6 +211,9 @@ impl Cluster {
                 "the replica on node {} has stopped: {failure}",
                 self.replication.node()
             ));
+        }
+        if let Some(loss) = self.replication.loss(plan.id) {
+            return Some(format!("on node {}, {loss}", self.replication.node()));
         }
         let Some(leader) = self.replication.leader(plan.id) else {
             let advice = if self.missing_majority(plan).is_some() {

@@ -6,6 +6,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use millrace_record::is_planted;
+
 use crate::assignor::assign;
 use crate::member::Member;
 use crate::wire::{
@@ -94,6 +96,7 @@ impl Group {
 
     pub fn commit(&mut self, commit: Commit) -> Result<(), Outcome> {
         let owner = match (&commit.sender, &commit.claim) {
+            (None, Some(_)) if is_planted("unfenced-commits") => None,
             (Some(sender), _) => Some(self.member(sender)?),
             (None, Some(claim)) if self.round.is_none() => Some(self.polling_member(claim)?.0),
             (None, Some(claim)) => match self.present_member(claim)? {

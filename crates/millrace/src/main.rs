@@ -3,6 +3,7 @@
 //! Each command lives in the module of its name.
 
 mod bench;
+mod check;
 mod cluster;
 mod consume;
 mod dev;
@@ -41,6 +42,7 @@ const EXAMPLE: &str = "Example, with `millrace dev` running in another terminal:
 enum Command {
     Dev(dev::Args),
     Serve(serve::Args),
+    Check(check::Args),
     Topic(topic::Args),
     Produce(produce::Args),
     Consume(consume::Args),
@@ -110,6 +112,7 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<()> {
     match command {
         Command::Dev(args) => block_on(dev::run(args)),
         Command::Serve(args) => serve::run(args),
+        Command::Check(args) => check::run(args, &client),
         Command::Topic(args) => block_on(topic::run(args, &client)),
         Command::Produce(args) => block_on(produce::run(args, &client)),
         Command::Consume(args) => block_on(consume::run(args, &client)),

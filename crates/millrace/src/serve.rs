@@ -7,8 +7,11 @@ mod node;
 mod sources;
 
 use std::io::{self, IsTerminal};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::process::Command;
 
+use millrace_store::StoreError;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
@@ -119,7 +122,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         .with(lines.log_internal_errors(false))
         .init();
 
-    crate::block_on(async {
+    // Now, because the file may have been replaced by the time that it is needed.
+    let program = std::env::current_exe()?;
+    let ended = crate::block_on(async {
         let (mut terminate, mut interrupt) = (
             signal(SignalKind::terminate())?,
             signal(SignalKind::interrupt())?,
@@ -133,5 +138,19 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             }
         };
         node::run(config, stop).await
-    })
+    });
+    match ended
+        .as_ref()
+        .map_err(|error| error.downcast_ref::<StoreError>())
+    {
+        // That keeps the process id, and is as safe as a crash.
+        Err(Some(cause)) if cause.needs_reopening() => {
+            tracing::error!("{cause}; the node is starting again");
+            let failure = Command::new(program)
+                .args(std::env::args_os().skip(1))
+                .exec();
+            Err(anyhow::Error::from(failure).context("cannot start again"))
+        }
+        _ => ended,
+    }
 }

@@ -330,7 +330,7 @@ impl PartitionReplica {
         limits: CompactionLimits,
     ) -> Result<(Pin, Vec<Row>, Vec<Batch>), Damage> {
         let (pin, offset) = (self.store.pin(), offset.max(self.index.floor()));
-        let rows = if offset < end {
+        let mut rows = if offset < end {
             self.index.rows(offset, end, STEP_BYTES).await?
         } else {
             Vec::new()
@@ -339,8 +339,9 @@ impl PartitionReplica {
         let pace = tokio::time::sleep(Duration::from_secs_f64(
             bytes as f64 / limits.bytes_per_second as f64,
         ));
-        let (batches, ()) = tokio::join!(self.load(&rows), pace);
-        Ok((pin, rows, batches?))
+        let batches = tokio::join!(self.load(&rows), pace).0?;
+        rows.truncate(batches.len());
+        Ok((pin, rows, batches))
     }
 
     /// Puts each batch in place of its row's. Returns false if a row has changed meanwhile, and some are left undone.

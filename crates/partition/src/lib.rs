@@ -7,6 +7,7 @@ mod compaction;
 mod index;
 mod partition;
 mod reclaim;
+mod repair;
 mod replica;
 mod retention;
 mod state;

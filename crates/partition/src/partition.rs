@@ -82,6 +82,9 @@ pub enum ReadError {
     /// Stored bytes failed their checks.
     #[error("{0}")]
     Damaged(String),
+    /// The same, but a replica that did not answer may have them.
+    #[error("{0}")]
+    DamagedForNow(String),
 }
 
 /// Where a search by time landed.
@@ -111,15 +114,17 @@ impl Progress {
 }
 
 impl Reply {
-    fn offsets(&self) -> Range<Offset> {
+    pub(crate) fn offsets(&self) -> Range<Offset> {
         let summary = self.summary.unwrap_or_default();
         summary.start_offset..summary.end_offset
     }
 
     fn checked(self) -> Result<Self, ReadError> {
-        self.damage
-            .clone()
-            .map_or(Ok(self), |damage| Err(ReadError::Damaged(damage)))
+        match self.damage {
+            Some(damage) if self.may_pass => Err(ReadError::DamagedForNow(damage)),
+            Some(damage) => Err(ReadError::Damaged(damage)),
+            None => Ok(self),
+        }
     }
 
     fn into_batches(self) -> Result<Vec<Batch>, ReadError> {
@@ -338,7 +343,7 @@ impl Partition {
         kind: Option<question::Kind>,
         confirmed: bool,
     ) -> Result<Reply, ReadError> {
-        let question = Question { kind }.encode_to_vec().into();
+        let question = Question { kind, alone: false }.encode_to_vec().into();
         let reply = self
             .replication
             .query_leader(self.group, question, confirmed)

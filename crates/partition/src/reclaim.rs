@@ -1,4 +1,4 @@
-//! Empties the journal files that are mostly dead, so that the store can remove them.
+//! Empties the journal files that are mostly dead or damaged, so that the store can remove them.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -16,6 +16,8 @@ const TICK: Duration = Duration::from_millis(250);
 /// long, or once no more than one part in `NEARLY_DEAD` is live.
 const SETTLING: Duration = Duration::from_secs(5);
 const NEARLY_DEAD: u64 = 32;
+/// How often a damaged file is tried again.
+const MENDING: Duration = Duration::from_secs(2);
 /// How long a file that could not be emptied is left alone.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(60);
 /// What is copied with one sync.
@@ -55,7 +57,7 @@ pub async fn reclaim(
         // The cheapest first, which on a full disk make room for the others.
         files.sort_by_key(|file| file.held_bytes);
         for file in files {
-            let patience = if file.held_bytes * NEARLY_DEAD > file.bytes {
+            let patience = if file.held_bytes * NEARLY_DEAD > file.bytes && !file.is_damaged {
                 SETTLING
             } else {
                 Duration::ZERO
@@ -65,10 +67,10 @@ pub async fn reclaim(
             if due <= Instant::now() {
                 let emptied = reclaimer.empty(file).await;
                 due = Instant::now()
-                    + if matches!(emptied, Ok(()) | Err(StoreError::Full)) {
-                        SETTLING
-                    } else {
-                        PAUSE_AFTER_FAILURE
+                    + match emptied {
+                        Ok(()) if file.is_damaged => MENDING,
+                        Ok(()) | Err(StoreError::Full) => SETTLING,
+                        Err(_) => PAUSE_AFTER_FAILURE,
                     };
                 if let Err(error) = emptied
                     && !matches!(error, StoreError::Full)
@@ -102,17 +104,32 @@ impl Reclaimer {
             offset = offset.max(taken.and_then(|(_, rows)| rows.last()).map_or(0, Row::end));
             loop {
                 let pin = self.store.pin();
-                let rows = replica
+                let mut rows = replica
                     .index
                     .rows_in(file.number, offset, STEP_BYTES)
                     .await?;
-                let Some(last) = rows.last() else {
+                if rows.is_empty() {
                     break;
-                };
+                }
                 let locations: Vec<_> = rows.iter().map(|row| row.location).collect();
-                load.frames.extend(self.store.read(&locations).await?);
+                let frames = self.store.read_intact(&locations).await?;
                 drop(pin);
-                offset = last.end();
+                let intact = frames.iter().take_while(|frame| frame.is_some()).count();
+                if intact == 0 {
+                    // A repair may move the rows after its own too, and leaves a mark for the next round.
+                    let damaged = rows.iter().zip(&frames).take_while(|(_, it)| it.is_none());
+                    for (&row, _) in damaged {
+                        offset = row.end();
+                        if replica.repair(row).await? {
+                            break;
+                        }
+                    }
+                    continue;
+                }
+                rows.truncate(intact);
+                load.frames
+                    .extend(frames.into_iter().flatten().take(intact));
+                offset = rows[intact - 1].end();
                 load.bytes += rows.iter().map(Row::bytes).sum::<u64>() as usize;
                 load.rows.push((replica.clone(), rows));
                 if load.bytes >= STEP_BYTES {

@@ -1,5 +1,6 @@
 //! One replica of a partition: its state and index, driven by its Raft group, and the reads that it can answer alone.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,6 +29,9 @@ pub enum Damage {
     /// The disk failed, or is full.
     #[error(transparent)]
     Store(#[from] StoreError),
+    /// This replica's copy of a batch fails its checksum, or is gone.
+    #[error("offsets {} to {} are damaged", .0.start, .0.end - 1)]
+    Offsets(Range<Offset>),
     /// A stored batch cannot be decoded.
     #[error(transparent)]
     Batch(#[from] BatchError),
@@ -46,12 +50,14 @@ pub struct PartitionReplica {
     pub(crate) store: Arc<Store>,
     pub(crate) index: Index,
     pub(crate) compaction: Compaction,
-    transfers: Arc<Transfers>,
+    pub(crate) transfers: Arc<Transfers>,
     applying: Mutex<Applying>,
     /// What readers may see.
     pub(crate) summary: watch::Sender<Summary>,
     /// When the batch at this floor was stored, so that retention need not read the index to find nothing due.
     pub(crate) oldest: Mutex<Option<(Offset, i64)>>,
+    /// A damaged batch that no other replica could supply, when last asked.
+    pub(crate) lost: Mutex<Option<Range<Offset>>>,
 }
 
 impl PartitionReplica {
@@ -71,11 +77,20 @@ impl PartitionReplica {
             applying: Mutex::default(),
             summary: watch::Sender::default(),
             oldest: Mutex::default(),
+            lost: Mutex::default(),
         })
     }
 
-    /// Answers from what this replica has applied.
+    /// Answers from what this replica has applied, or if that is damaged, from another.
     pub(crate) async fn answer(&self, question: Option<question::Kind>) -> Reply {
+        let own = self.answer_alone(question).await;
+        match own.damage {
+            Some(_) => self.borrow_answer(question, own).await,
+            None => own,
+        }
+    }
+
+    async fn answer_alone(&self, question: Option<question::Kind>) -> Reply {
         if let Some(question::Kind::Read(read)) = question
             && read.wait_ms > 0
         {
@@ -134,7 +149,7 @@ impl PartitionReplica {
         reply.summary = Some(summary);
         reply.damage = answered
             .err()
-            .map(|damage| format!("on node {}, {damage}", self.store.identity().node));
+            .map(|damage| format!("{damage} on node {}", self.store.identity().node));
         reply
     }
 
@@ -158,16 +173,18 @@ impl PartitionReplica {
             return Ok((vec![nothing.into_bytes()], vec![now_ms()]));
         }
         let batches = self.load(&rows).await?.into_iter().map(Batch::into_bytes);
-        Ok((
-            batches.collect(),
-            rows.iter().map(|row| row.time_ms).collect(),
-        ))
+        Ok(batches.zip(rows.iter().map(|row| row.time_ms)).unzip())
     }
 
+    /// The rows' batches, up to any that is damaged. It fails if the first is.
     pub(crate) async fn load(&self, rows: &[Row]) -> Result<Vec<Batch>, Damage> {
         let locations: Vec<_> = rows.iter().map(|row| row.location).collect();
-        let frames = self.store.read(&locations).await?.into_iter().zip(rows);
-        frames
+        let frames = self.store.read_intact(&locations).await?;
+        if let Some(None) = frames.first() {
+            return Err(Damage::Offsets(rows[0].base_offset..rows[0].end()));
+        }
+        let intact = frames.into_iter().map_while(|frame| frame).zip(rows);
+        intact
             .map(|(frame, row)| {
                 Ok(Batch::from_trusted(frame.payload)?.stamped(row.base_offset, frame.term as i32))
             })
@@ -284,7 +301,28 @@ impl StateMachine for PartitionReplica {
     fn query(&self, question: Bytes) -> BoxFuture<'_, Bytes> {
         Box::pin(async move {
             let question = wire::Question::decode(question).unwrap_or_default();
-            self.answer(question.kind).await.encode_to_vec().into()
+            let reply = match question.alone {
+                true => self.answer_alone(question.kind).await,
+                false => self.answer(question.kind).await,
+            };
+            reply.encode_to_vec().into()
         })
+    }
+
+    fn loss(&self) -> Option<String> {
+        let lost = self.lost.lock().clone();
+        let lost = lost.filter(|lost| lost.end > self.index.floor())?;
+        Some(format!(
+            "{}, and no replica that is up has them; start the nodes that are down, or give them up with `millrace topic trim --before {}`",
+            Damage::Offsets(lost.clone()),
+            lost.end
+        ))
+    }
+
+    fn unapplied(&self) -> String {
+        format!(
+            "the records from offset {} on",
+            self.summary.borrow().end_offset
+        )
     }
 }

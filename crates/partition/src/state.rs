@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound;
 
 use bytes::Bytes;
-use millrace_record::{Batch, Offset};
+use millrace_record::{Batch, Offset, is_planted};
 use millrace_replication::{StateKeys, Unreadable};
 use prost::Message;
 
@@ -56,6 +56,11 @@ impl State {
     /// Gives the batch the next offsets, unless it is a repeat or out of turn.
     pub fn append(&mut self, command: &Append, batch: &Batch, term: u64) -> Outcome {
         let (base_offset, records) = (self.summary.end_offset, batch.last_offset_delta() + 1);
+        if is_planted("forgotten-producers") && !self.terms.contains_key(&term) && base_offset > 0 {
+            self.producers.clear();
+            self.by_last_batch.clear();
+            self.summary.highest_forgotten_producer = Some(i64::MAX);
+        }
         if let Some(stamp) = batch.producer() {
             let may_be_forgotten = Some(stamp.id) <= self.summary.highest_forgotten_producer
                 || stamp.id < command.former_producers;

@@ -3,10 +3,11 @@
 //! The source may have dropped tombstones that this replica never saw. Then what it holds already is fetched again, or the
 //! keys that they deleted would come back.
 
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use millrace_record::{Batch, BatchError, Offset};
-use millrace_replication::{GroupError, Source};
+use millrace_replication::{GroupError, Replication, Source};
 use millrace_store::{Fullness, StoreError};
 use parking_lot::Mutex;
 use prost::Message;
@@ -33,6 +34,8 @@ pub enum TransferError {
     Damaged(String),
     #[error("the source lacks offset {0} too")]
     Lacking(Offset),
+    #[error("the source is not compacted far enough")]
+    Uncompacted,
     #[error(transparent)]
     Batch(#[from] BatchError),
     #[error(transparent)]
@@ -41,6 +44,7 @@ pub enum TransferError {
 
 /// The pace and the memory that all of a node's transfers share.
 pub struct Transfers {
+    pub(crate) replication: Weak<Replication>,
     bytes_per_second: u64,
     /// When everything fetched so far will have been paid for.
     paid_until: Mutex<Instant>,
@@ -49,8 +53,9 @@ pub struct Transfers {
 
 impl Transfers {
     /// Transfers that fetch up to `bytes_per_second` more than their partitions grow by.
-    pub fn new(bytes_per_second: u64) -> Self {
+    pub fn new(replication: &Arc<Replication>, bytes_per_second: u64) -> Self {
         Self {
+            replication: Arc::downgrade(replication),
             bytes_per_second,
             paid_until: Mutex::new(Instant::now()),
             turns: Semaphore::new(CONCURRENT_FETCHES),
@@ -72,22 +77,14 @@ impl Transfers {
             let (started, turn) = (Instant::now(), self.turns.acquire().await);
             let offset =
                 mending.map_or(replica.index.end(), |it| it.next.max(replica.index.floor()));
-            let fetch = Fetch::from(replica, &source, offset).await?;
+            let fetch = Fetch::from(replica, &source, offset, false).await?;
             let (fetched, source_bytes) = (fetch.bytes(), fetch.summary.appended_bytes);
             mending = fetch.store(replica, mending, end).await?;
             drop(turn);
             let free_until = free_until.get_or_insert(source_bytes);
             let free = source_bytes.saturating_sub(*free_until).min(fetched);
             *free_until += free;
-            let cost = Duration::from_secs_f64(
-                (fetched - free) as f64 / self.bytes_per_second.max(1) as f64,
-            );
-            let paid_until = {
-                let mut paid_until = self.paid_until.lock();
-                *paid_until = started.max(*paid_until) + cost;
-                *paid_until
-            };
-            tokio::time::sleep_until(paid_until).await;
+            self.pay(started, fetched - free).await;
         }
         if start < end {
             tracing::info!(
@@ -98,10 +95,58 @@ impl Transfers {
         }
         Ok(())
     }
+
+    /// Puts the source's version in place of a damaged batch, and of a few that follow it.
+    pub(crate) async fn refetch(
+        &self,
+        replica: &PartitionReplica,
+        source: &Source,
+        row: Row,
+    ) -> Result<(), TransferError> {
+        let _alone = replica.compaction.suspend().await;
+        let (next, clean) = (row.base_offset, replica.compaction.get().clean);
+        let (mut mending, mut until) = (Some(Mending { next, clean }), row.end());
+        while let Some(Mending { next, clean }) = mending.filter(|it| it.next < until) {
+            let (started, turn) = (Instant::now(), self.turns.acquire().await);
+            let offset = next.max(replica.index.floor());
+            let fetch = Fetch::from(replica, source, offset, true).await?;
+            if fetch.summary.start_offset <= offset {
+                // It may hold records whose tombstones this replica has dropped.
+                if offset.max(fetch.clean) < replica.compaction.get().swept {
+                    return Err(TransferError::Uncompacted);
+                }
+                // The others that this replica has removed are removed again by its next pass.
+                replica
+                    .compaction
+                    .update(|own| own.clean = own.clean.min(fetch.clean.max(offset)));
+            }
+            let (fetched, clean) = (fetch.bytes(), clean.min(fetch.clean.max(offset)));
+            mending = fetch
+                .store(replica, Some(Mending { next, clean }), until)
+                .await?;
+            if mending == Some(Mending::START) {
+                until = Offset::MAX;
+            }
+            drop(turn);
+            self.pay(started, fetched).await;
+        }
+        Ok(())
+    }
+
+    /// Waits until a fetch of `bytes` that began at `started` is within the pace.
+    async fn pay(&self, started: Instant, bytes: u64) {
+        let cost = Duration::from_secs_f64(bytes as f64 / self.bytes_per_second.max(1) as f64);
+        let paid_until = {
+            let mut paid_until = self.paid_until.lock();
+            *paid_until = started.max(*paid_until) + cost;
+            *paid_until
+        };
+        tokio::time::sleep_until(paid_until).await;
+    }
 }
 
 /// A second fetch of what a replica holds.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Mending {
     next: Offset,
     /// The least that the source has been clean to, so far.
@@ -130,6 +175,7 @@ impl Fetch {
         replica: &PartitionReplica,
         source: &Source,
         offset: Offset,
+        alone: bool,
     ) -> Result<Self, TransferError> {
         if replica.store.fullness() > Fullness::Roomy {
             return Err(StoreError::Full.into());
@@ -143,6 +189,7 @@ impl Fetch {
         };
         let question = Question {
             kind: Some(question::Kind::Read(read)),
+            alone,
         };
         let reply = Reply::decode(source.query(question.encode_to_vec().into()).await?)?;
         if let Some(damage) = reply.damage {

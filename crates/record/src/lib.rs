@@ -8,6 +8,7 @@ mod builder;
 mod compression;
 mod ids;
 mod partitioner;
+mod planted;
 mod record;
 mod sift;
 
@@ -18,5 +19,7 @@ pub use builder::BatchBuilder;
 pub use compression::Compression;
 pub use ids::{NodeId, Offset, TopicId};
 pub use partitioner::partition_for_key;
+#[doc(hidden)]
+pub use planted::is_planted;
 pub use record::{Header, Record, Records, now_ms};
 pub use sift::Keyed;

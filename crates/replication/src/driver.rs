@@ -81,6 +81,7 @@ pub async fn drive(replica: Arc<Replica>) {
     {
         tracing::error!("replica {} has stopped: {failure}", replica.id);
         drop(replica.failure.set(failure));
+        replica.peers.replica_failed.notify_one();
     }
     leaders.set(group, replica.peers.node, None);
     leaders.set_driver(group, None);

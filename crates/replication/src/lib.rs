@@ -6,6 +6,7 @@
 mod driver;
 mod leaders;
 mod machine;
+mod mending;
 mod peers;
 mod raft;
 mod replica;
@@ -82,6 +83,16 @@ impl GroupPlan {
     /// The one of them that is on a node.
     pub fn replica_on(&self, node: NodeId) -> Option<ReplicaId> {
         Some(self.holders().find(|member| member.node == node)?.replica)
+    }
+
+    /// Becomes `other` if that is later, and returns whether it was.
+    pub(crate) fn advance_to(&mut self, other: &Self) -> bool {
+        let age = |plan: &Self| (plan.epoch, plan.moving.is_none());
+        let is_later = age(other) > age(self);
+        if is_later {
+            self.clone_from(other);
+        }
+        is_later
     }
 
     /// The plan that the Raft group's first entry is made from, if `replica` is one of those that write it.

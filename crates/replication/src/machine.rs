@@ -73,13 +73,23 @@ pub trait StateMachine: Any + Send + Sync {
         Box::pin(async { Ok(()) })
     }
 
+    /// Says which of the data that it refers to is damaged and cannot be fetched again, if any is.
+    fn loss(&self) -> Option<String> {
+        None
+    }
+
+    /// Words for whatever it has yet to apply.
+    fn unapplied(&self) -> String {
+        "its latest changes".into()
+    }
+
     /// Answers a question from another node, from what this replica has applied.
     fn query(&self, _question: Bytes) -> BoxFuture<'_, Bytes> {
         Box::pin(async { Bytes::new() })
     }
 }
 
-/// The replica that sent a snapshot.
+/// A replica on another node, to fetch from.
 pub struct Source {
     pub(crate) peers: Arc<Peers>,
     pub(crate) member: Member,

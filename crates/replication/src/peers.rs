@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use millrace_record::NodeId;
 use millrace_store::{Fullness, Store};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::transport::{Endpoint, Server};
 use uuid::Uuid;
@@ -86,6 +86,8 @@ pub struct Peers {
     pub retiring: CancellationToken,
     /// Changes whenever a node comes up, goes down, fills up or gets room.
     pub liveness: watch::Sender<()>,
+    /// Told when a replica stops by itself.
+    pub replica_failed: Notify,
 }
 
 impl Peers {
@@ -101,6 +103,7 @@ impl Peers {
             is_missed_elsewhere: false.into(),
             retiring: CancellationToken::new(),
             liveness: watch::Sender::new(()),
+            replica_failed: Notify::new(),
         }
     }
 
@@ -132,6 +135,16 @@ impl Peers {
         } else {
             self.link(node)
                 .is_some_and(|link| link.is_full.load(Relaxed))
+        }
+    }
+
+    /// Whether a node has damaged files that it has yet to mend, as far as this one has heard.
+    pub fn is_damaged(&self, node: NodeId) -> bool {
+        if node == self.node {
+            self.store.is_damaged()
+        } else {
+            self.link(node)
+                .is_some_and(|link| link.is_damaged.load(Relaxed))
         }
     }
 
@@ -178,6 +191,17 @@ impl Peers {
             .send(to.replica, body)
     }
 
+    /// Makes a call that changes nothing, so that a lost answer is as good as a refusal.
+    pub async fn inquire(
+        &self,
+        to: Member,
+        body: request::Body,
+        timeout: Duration,
+    ) -> Option<reply::Body> {
+        let reply = self.send(to, LaneKind::Calls, body).ok()?;
+        tokio::time::timeout(timeout, reply).await.ok()?.ok()
+    }
+
     /// Asks a replica on another node.
     pub async fn query(
         &self,
@@ -185,22 +209,18 @@ impl Peers {
         question: Option<Bytes>,
         confirmed: bool,
     ) -> Result<Answer, GroupError> {
-        let reply = self.send(
-            to,
-            LaneKind::Calls,
-            request::Body::Query(wire::Query {
-                question,
-                confirmed,
-            }),
-        )?;
-        // A question changes nothing, so a lost answer is as good as a refusal.
-        answer(reply, QUERY_TIMEOUT)
-            .await
-            .map_err(|_| GroupError::Unavailable)
+        let query = request::Body::Query(wire::Query {
+            question,
+            confirmed,
+        });
+        match self.inquire(to, query, QUERY_TIMEOUT).await {
+            Some(reply::Body::Answer(wire::Answer { index, body })) => Ok(Answer { index, body }),
+            _ => Err(GroupError::Unavailable),
+        }
     }
 }
 
-/// Waits for the reply to a proposal or a query.
+/// Waits for the reply to a request that may change something.
 pub async fn answer(reply: PendingReply, timeout: Duration) -> Result<Answer, GroupError> {
     match tokio::time::timeout(timeout, reply)
         .await

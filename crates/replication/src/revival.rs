@@ -7,7 +7,6 @@ use futures_util::future::join_all;
 use millrace_store::{EntryId, Frame, Vote};
 use openraft::async_runtime::WatchReceiver;
 use prost::Message;
-use tokio::time::timeout;
 
 use crate::peers::{self, LaneKind};
 use crate::replica::{READ_TIMEOUT, Replica};
@@ -87,11 +86,9 @@ impl Replication {
         if let Some(replica) = self.replica(member.replica) {
             return replica.standing();
         }
-        let reply = self
-            .peers
-            .send(member, LaneKind::Calls, request::Body::Inquire(true))?;
-        match timeout(READ_TIMEOUT, reply).await {
-            Ok(Ok(reply::Body::Standing(standing))) => Ok(standing),
+        let inquiry = request::Body::Inquire(true);
+        match self.peers.inquire(member, inquiry, READ_TIMEOUT).await {
+            Some(reply::Body::Standing(standing)) => Ok(standing),
             _ => Err(GroupError::Unavailable),
         }
     }
@@ -110,7 +107,7 @@ impl Replication {
     }
 
     async fn rewrite_and_restart(
-        &self,
+        self: &Arc<Self>,
         replica: Arc<Replica>,
         Revival { term, command }: Revival,
     ) -> Result<Answer, GroupError> {

@@ -12,6 +12,7 @@ use millrace_store::ReplicaId;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Status, Streaming};
 
+use crate::mending::lend_entries;
 use crate::peers::{MAX_PENDING, Peers, VERSIONS};
 use crate::wire::peer_service_server::PeerService;
 use crate::wire::{self, Refusal, Reply, Request, reply, request};
@@ -106,6 +107,7 @@ fn beats(peers: Arc<Peers>) -> impl Stream<Item = Result<Reply, Status>> {
             body: Some(reply::Body::Beat(wire::Beat {
                 full: peers.is_full(peers.node),
                 retiring: peers.is_retiring(peers.node),
+                damaged: peers.is_damaged(peers.node),
                 ..peers.leaders.tell(&news)
             })),
         });
@@ -122,6 +124,10 @@ fn handle(
     from: NodeId,
     request: Request,
 ) -> BoxFuture<'static, Result<reply::Body, GroupError>> {
+    if let Some(request::Body::Recall(first)) = request.body {
+        let store = replication.peers.store.clone();
+        return apart(lend_entries(store, ReplicaId(request.replica), first));
+    }
     let Some((replica, body)) = replication
         .replica(ReplicaId(request.replica))
         .zip(request.body)
@@ -160,7 +166,15 @@ fn handle(
             .restart_alone(replica, revival)
             .map_ok(answer)
             .boxed(),
-        request::Body::Hello(_) => ready(Err(GroupError::Unavailable)).boxed(),
+        request::Body::FetchSnapshot(_) => apart(async move { replica.lend_snapshot().await }),
+        request::Body::Relapsed(_) => {
+            let store = replica.peers.store.clone();
+            tokio::task::spawn_blocking(move || store.disown());
+            ready(Ok(answer(Answer::default()))).boxed()
+        }
+        request::Body::Hello(_) | request::Body::Recall(_) => {
+            ready(Err(GroupError::Unavailable)).boxed()
+        }
     }
 }
 

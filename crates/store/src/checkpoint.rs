@@ -10,13 +10,17 @@ use prost::Message;
 
 pub use copies::CheckpointLog;
 
-use crate::disk::{Change, Checkpoint};
+use crate::disk::{Change, Checkpoint, Tail};
 use crate::journal::Position;
 use crate::keys::full_key;
 use crate::log::Log;
+use crate::recovery::CHECKPOINTS;
 use crate::store::{Phase, Shared};
 use crate::table::Table;
 use crate::{Fullness, ReplicaId, Space, StoreError};
+
+/// A smaller file is not worth sealing early for the sake of space.
+const MIN_FILE_BYTES: u32 = 1 << 20;
 
 pub struct Checkpointer {
     pub shared: Arc<Shared>,
@@ -35,15 +39,21 @@ impl Checkpointer {
                     .wait_for(&mut state, self.shared.settings.checkpoint_interval);
             }
             let (phase, waiters) = (state.phase, std::mem::take(&mut state.checkpoint_waiters));
+            let is_doubted = std::mem::take(&mut state.doubts_checkpoints);
             drop(state);
             if phase == Phase::Abandoned {
                 return Ok(());
             }
             self.measure()?;
-            self.take()?;
             if phase == Phase::Closing {
+                self.take(Tail::Closed)?;
                 self.shared.journal.finish()?;
-                return self.table.seal(&self.shared.dir, self.log.extent.sequence);
+                self.table.seal(&self.shared.dir, self.log.extent.sequence);
+                return Ok(());
+            }
+            self.take(Tail::Spared)?;
+            if is_doubted {
+                self.mend()?;
             }
             waiters.into_iter().for_each(|waiter| _ = waiter.send(()));
         }
@@ -54,18 +64,33 @@ impl Checkpointer {
         let (journal, room) = (&self.shared.journal, &self.shared.journal.files.room);
         room.key_bytes.store(self.table.bytes, Relaxed);
         room.measure(journal.backlog_bytes() as u64)?;
-        if self.shared.fullness() > Fullness::Roomy {
-            self.shared.close_sparse_kept_file();
-            // The journal moves only under this lock.
-            let _state = self.shared.state.lock();
-            journal.seal_early();
+        let is_full = self.shared.fullness() > Fullness::Roomy;
+        self.shared.close_kept_file(is_full);
+        // The journal moves only under this lock.
+        let state = self.shared.state.lock();
+        journal.seal_if(|end| {
+            is_full && end.offset >= MIN_FILE_BYTES || state.usage.damaged.contains(&end.file)
+        });
+        Ok(())
+    }
+
+    /// Writes both copies of the log afresh, if either is damaged.
+    fn mend(&mut self) -> Result<(), StoreError> {
+        let (files, dir) = (
+            &self.shared.journal.files,
+            self.shared.dir.join(CHECKPOINTS),
+        );
+        let faults = CheckpointLog::faults(files, &dir, self.log.extent.sequence);
+        if let Some(fault) = faults.into_iter().find(StoreError::is_damage) {
+            tracing::warn!("{fault}; it is being written again");
+            self.log.start_over(&self.table)?;
         }
         Ok(())
     }
 
     /// Takes a checkpoint, if anything has changed.
-    pub fn take(&mut self) -> Result<(), StoreError> {
-        let Some((mut checkpoint, dead_files)) = self.cut() else {
+    pub fn take(&mut self, tail: Tail) -> Result<(), StoreError> {
+        let Some((mut checkpoint, dead_files)) = self.cut(tail) else {
             return Ok(());
         };
         for file in &dead_files {
@@ -111,7 +136,7 @@ impl Checkpointer {
     /// Takes the changes and the journal's position at one instant: both move only under this lock.
     ///
     /// It also returns the files that the checkpoint lets go of.
-    fn cut(&self) -> Option<(Checkpoint, BTreeSet<u32>)> {
+    fn cut(&self, tail: Tail) -> Option<(Checkpoint, BTreeSet<u32>)> {
         let mut guard = self.shared.state.lock();
         let state = &mut *guard;
         let mut changes = std::mem::take(&mut state.changes);
@@ -124,7 +149,7 @@ impl Checkpointer {
         state.usage.reach(&cut.file_ends);
         let logged = || state.logs.values().flat_map(Log::files).collect();
         let dead_files = state.usage.save(logged, &mut changes);
-        if changes.is_empty() && state.removed.is_empty() {
+        if changes.is_empty() && state.removed.is_empty() && tail == self.log.extent.tail {
             return None;
         }
         let changes = Arc::new(changes);
@@ -143,6 +168,7 @@ impl Checkpointer {
                 .collect(),
             removed_replicas,
             partial: false,
+            tail: tail.into(),
         };
         Some((checkpoint, dead_files))
     }

@@ -12,6 +12,8 @@ use millrace_record::NodeId;
 pub enum StoreError {
     #[error("another process is using {dir}; stop it, or give this node another --data-dir")]
     InUse { dir: PathBuf },
+    #[error("{dir} is not a node's data folder; name the one that --data-dir gives")]
+    NoFolder { dir: PathBuf },
     #[error("{dir} belongs to node {owner}, not node {node}; check --node-id and --data-dir")]
     WrongNode {
         dir: PathBuf,
@@ -26,10 +28,14 @@ pub enum StoreError {
         found: String,
         known: u32,
     },
-    #[error(
-        "{path} is damaged: {what}; keep the folder as it is, and see \"Damage\" in docs/guarantees.md"
-    )]
+    #[error("{path} is damaged: {what}")]
     Damaged { path: PathBuf, what: String },
+    #[error("the index in {dir} has failed: {what}")]
+    Index { dir: PathBuf, what: String },
+    #[error(
+        "{dir} has lost writes that it had synced; it is an older copy, or its disk ignores syncs"
+    )]
+    Relapsed { dir: PathBuf },
     #[error(
         "cannot use {path}: {cause}; check the disk, its free space and the folder's permissions"
     )]
@@ -46,6 +52,16 @@ pub enum StoreError {
 }
 
 impl StoreError {
+    /// Whether the store has stopped over something that opening it again puts right.
+    pub fn needs_reopening(&self) -> bool {
+        matches!(self, Self::Index { .. } | Self::Relapsed { .. })
+    }
+
+    /// Whether bytes that were synced are wrong or gone.
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::Damaged { .. })
+    }
+
     pub(crate) fn damaged(path: &Path, what: impl Into<String>) -> Self {
         Self::Damaged {
             path: path.into(),

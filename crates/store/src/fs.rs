@@ -53,8 +53,12 @@ pub trait File: Send + Sync {
     fn read_at(&self, offset: u64, length: usize) -> io::Result<Option<Vec<u8>>>;
     /// Writes all of `bytes`.
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    /// Cuts it, or lengthens it with zeros that take no space.
+    fn resize(&self, bytes: u64) -> io::Result<()>;
     /// Makes its contents and size durable.
     fn sync(&self) -> io::Result<()>;
+    /// Lets go of what the operating system has cached of it, so that the next read reaches the disk.
+    fn uncache(&self) {}
 }
 
 /// The operating system's files.
@@ -160,5 +164,14 @@ impl File for fs::File {
 
     fn sync(&self) -> io::Result<()> {
         self.sync_data()
+    }
+
+    fn resize(&self, bytes: u64) -> io::Result<()> {
+        self.set_len(bytes)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn uncache(&self) {
+        _ = rustix::fs::fadvise(self, 0, None, rustix::fs::Advice::DontNeed);
     }
 }

@@ -1,4 +1,4 @@
-//! The file that says whose folder this is.
+//! The file that says whose folder this is. It is kept twice, because nothing else can be read without it.
 
 use std::path::Path;
 
@@ -10,7 +10,7 @@ use crate::{FileSystem, StoreError, checksum};
 
 /// The version of everything in a data folder.
 const FORMAT: u32 = 1;
-const NAME: &str = "identity";
+const NAMES: [&str; 2] = ["identity", "checkpoints/identity"];
 const MAX_BYTES: u64 = 4096;
 
 /// Whose folder this is.
@@ -26,20 +26,34 @@ pub struct Identity {
 
 impl Identity {
     pub(crate) fn load(fs: &dyn FileSystem, dir: &Path) -> Result<Option<Self>, StoreError> {
-        let path = dir.join(NAME);
-        let Some(file) = fs.open(&path).at(&path)? else {
+        match NAMES.map(|name| Self::load_copy(fs, dir, &dir.join(name))) {
+            [Ok(None), second] | [Err(StoreError::Damaged { .. }), second @ Ok(Some(_))] => second,
+            [first, _] => first,
+        }
+    }
+
+    /// What is wrong with each copy that is not this folder's.
+    pub(crate) fn faults(&self, fs: &dyn FileSystem, dir: &Path) -> Vec<StoreError> {
+        let fault = |name| match Self::load_copy(fs, dir, &dir.join(name)) {
+            Ok(Some(found)) if found.incarnation == self.incarnation => None,
+            Ok(_) => Some(StoreError::damaged(&dir.join(name), "it is missing")),
+            Err(error) => Some(error),
+        };
+        NAMES.into_iter().filter_map(fault).collect()
+    }
+
+    fn load_copy(fs: &dyn FileSystem, dir: &Path, path: &Path) -> Result<Option<Self>, StoreError> {
+        let Some(file) = fs.open(path).at(path)? else {
             return Ok(None);
         };
-        let bytes = file
-            .read_at(0, file.size().at(&path)?.min(MAX_BYTES) as usize)
-            .at(&path)?
-            .unwrap_or_default();
+        let bytes = file.read_at(0, file.size().at(path)?.min(MAX_BYTES) as usize);
+        let bytes = bytes.ok().flatten().unwrap_or_default();
         let text = String::from_utf8_lossy(&bytes);
         let intact = text
             .rsplit_once("checksum ")
             .is_some_and(|(body, _)| with_checksum(body) == text);
         if !intact {
-            return Err(StoreError::damaged(&path, "it fails its checksum"));
+            return Err(StoreError::damaged(path, "it fails its checksum"));
         }
         let field = |name| {
             text.lines()
@@ -59,7 +73,7 @@ impl Identity {
                 incarnation,
                 cluster: field("cluster ").parse().ok(),
             })),
-            _ => Err(StoreError::damaged(&path, "it names no node")),
+            _ => Err(StoreError::damaged(path, "it names no node")),
         }
     }
 
@@ -73,14 +87,18 @@ impl Identity {
         let body = format!(
             "millrace data folder\nformat {FORMAT}\nnode {node}\nincarnation {incarnation}\ncluster {cluster}\n"
         );
-        let draft = dir.join(NAME).with_extension("new");
-        let file = fs.create(&draft).at(&draft)?;
-        file.write_at(0, with_checksum(&body).as_bytes())
-            .and_then(|()| file.sync())
-            .at(&draft)?;
-        fs.rename(&draft, &dir.join(NAME))
-            .and_then(|()| fs.sync_dir(dir))
-            .at(dir)
+        for path in NAMES.map(|name| dir.join(name)) {
+            let (draft, folder) = (path.with_extension("new"), path.parent().unwrap_or(dir));
+            fs.create_dir(folder).at(folder)?;
+            let file = fs.create(&draft).at(&draft)?;
+            file.write_at(0, with_checksum(&body).as_bytes())
+                .and_then(|()| file.sync())
+                .at(&draft)?;
+            fs.rename(&draft, &path)
+                .and_then(|()| fs.sync_dir(folder))
+                .at(folder)?;
+        }
+        Ok(())
     }
 }
 
@@ -97,7 +115,7 @@ mod tests {
     fn a_folder_from_a_later_release_is_refused() {
         let dir = tempfile::tempdir().unwrap();
         std::fs::write(
-            dir.path().join(NAME),
+            dir.path().join(NAMES[0]),
             with_checksum("millrace data folder\nformat 2\n"),
         )
         .unwrap();

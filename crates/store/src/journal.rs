@@ -1,5 +1,6 @@
 //! The journal: one sequence of files for all replicas, written by one thread with one sync for whatever is waiting.
 
+mod file;
 mod format;
 mod queue;
 mod reader;
@@ -13,9 +14,10 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, Semaphore};
 
+pub use file::JournalFile;
 pub use format::{FIRST_KEPT_FILE, Frame, Kind, Location, Position, Salt};
 pub use queue::{Cut, Waiter};
-pub use replay::replay;
+pub use replay::{Replayed, replay};
 
 use crate::error::At;
 use crate::room::Room;
@@ -51,11 +53,17 @@ impl Files {
     /// A removal that a crash undoes is made again at the next opening.
     pub fn remove(&self, number: u32) -> Result<(), StoreError> {
         let path = Position::start_of(number).path(&self.dir);
-        self.fs.remove(&path).at(&path)
+        match self.fs.remove(&path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+            removed => removed.at(&path),
+        }
     }
 
     fn numbers_of(&self, extension: &str) -> Result<Vec<u32>, StoreError> {
-        let names = self.fs.list(&self.dir).at(&self.dir)?;
+        let names = match self.fs.list(&self.dir) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
+            listed => listed.at(&self.dir)?,
+        };
         let mut numbers: Vec<_> = names
             .iter()
             .filter_map(|name| name.strip_suffix(extension)?.parse().ok())
@@ -119,9 +127,9 @@ impl Journal {
         self.queue.lock().cut()
     }
 
-    /// Finishes the open file early, so that what is dead in it can be reclaimed.
-    pub fn seal_early(&self) {
-        self.queue.lock().seal_early();
+    /// Finishes the open file early if its end passes `test`, so that it can be reclaimed.
+    pub fn seal_if(&self, test: impl FnOnce(Position) -> bool) {
+        self.queue.lock().seal_if(test);
         self.work.notify_one();
     }
 
@@ -131,10 +139,18 @@ impl Journal {
         self.work.notify_one();
     }
 
-    /// Ends with a write that vouches for all the others, and blocks until it is synced.
+    /// Ends with a write that vouches for all the others, syncs it, and cuts off the file's spare length.
     pub fn finish(&self) -> Result<(), StoreError> {
-        self.queue.lock().push_empty();
-        self.sync()
+        let end = {
+            let mut queue = self.queue.lock();
+            queue.push_empty();
+            queue.cut().end
+        };
+        self.sync()?;
+        let path = end.path(&self.files.dir);
+        let file = self.files.fs.open(&path).at(&path)?;
+        file.map_or(Ok(()), |file| file.resize(end.offset.into()))
+            .at(&path)
     }
 
     /// Fails everything that waits, now and later, and ends the writer.

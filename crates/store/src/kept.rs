@@ -73,14 +73,13 @@ impl Store {
 }
 
 impl Shared {
-    /// Finishes the file that is being copied into, if it is mostly dead, so that it can be reclaimed too.
-    pub fn close_sparse_kept_file(&self) {
+    /// Finishes the file that is being copied into, if it is damaged or is a full disk's and mostly dead.
+    pub fn close_kept_file(&self, is_full: bool) {
         if let Some(mut keeper) = self.keeper.try_lock() {
             let usage = &mut self.state.lock().usage;
-            if usage
-                .open_kept_file
-                .is_some_and(|file| usage.is_sparse(file))
-            {
+            if usage.open_kept_file.is_some_and(|file| {
+                usage.damaged.contains(&file) || is_full && usage.is_sparse(file)
+            }) {
                 (keeper.open, usage.open_kept_file) = (None, None);
             }
         }
@@ -103,6 +102,7 @@ impl Shared {
                 let path = start.path(&files.dir);
                 keeper.next_file += 1;
                 self.state.lock().usage.open_kept_file = Some(start.file);
+                files.fs.create_dir(&files.dir).at(&files.dir)?;
                 let file = files.fs.create(&path).at(&path)?;
                 files.fs.sync_dir(&files.dir).at(&files.dir)?;
                 // So that it is reclaimed even if the first write fails.

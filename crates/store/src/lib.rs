@@ -3,7 +3,10 @@
 //! Nothing is durable until it is in the journal or the checkpoint log; sled can always be rebuilt from those two.
 //! The store knows nothing of Raft's rules or of the network. Start with [`Store`], then `recovery`.
 
+mod aside;
+mod check;
 mod checkpoint;
+mod entries;
 mod error;
 mod fs;
 mod identity;
@@ -13,6 +16,7 @@ mod keys;
 mod log;
 mod recovery;
 mod room;
+mod scrub;
 mod store;
 mod table;
 #[cfg(test)]
@@ -24,6 +28,7 @@ mod disk {
     include!(concat!(env!("OUT_DIR"), "/millrace.store.rs"));
 }
 
+pub use check::{Finding, Remedy, Report, check};
 pub use disk::{EntryId, Vote};
 pub use error::StoreError;
 pub use fs::{Capacity, File, FileSystem, OsFileSystem};

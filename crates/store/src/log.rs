@@ -1,6 +1,6 @@
 //! One replica's Raft log: its vote, and where each entry lies in the journal.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use bytes::{Buf, BufMut, Bytes};
@@ -42,6 +42,8 @@ pub struct Log {
     first_index: u64,
     slots: VecDeque<Slot>,
     bytes: u64,
+    /// How many entries lie in each file.
+    files: BTreeMap<u32, u32>,
     /// The lowest index that has changed since the last checkpoint.
     changed_from: Option<u64>,
     /// The runs that have keys.
@@ -95,19 +97,48 @@ impl Log {
 
     /// The files that have its entries, in order.
     pub fn files(&self) -> impl Iterator<Item = u32> {
-        let at = |place: usize| Some(self.slots.get(place)?.location.file());
-        std::iter::successors(at(0), move |&file| at(self.count_through(file)))
+        self.files.keys().copied()
     }
 
     /// The index of its last entry in a file.
     pub fn last_in(&self, file: u32) -> Option<u64> {
-        let last = self.count_through(file).checked_sub(1)?;
-        (self.slots[last].location.file() == file).then(|| self.first_index + last as u64)
+        self.files.get(&file)?;
+        let last = self
+            .slots
+            .iter()
+            .rposition(|it| it.location.file() == file)?;
+        Some(self.first_index + last as u64)
     }
 
-    fn count_through(&self, file: u32) -> usize {
-        self.slots
-            .partition_point(|slot| slot.location.file() <= file)
+    /// The id of the entry at an index.
+    pub fn id_at(&self, index: u64) -> Option<EntryId> {
+        let term = self.slots_in(index..index.saturating_add(1)).next()?.term;
+        Some(EntryId { term, index })
+    }
+
+    /// Points an entry at a copy of its frame, if the log still has it.
+    pub fn relocate(&mut self, id: EntryId, location: Location) {
+        if self.id_at(id.index) == Some(id) {
+            let slot = &mut self.slots[(id.index - self.first_index) as usize];
+            let old = std::mem::replace(&mut slot.location, location);
+            self.uncount(old);
+            self.count(location);
+            self.changed(id.index);
+        }
+    }
+
+    fn count(&mut self, location: Location) {
+        self.bytes += u64::from(location.length);
+        *self.files.entry(location.file()).or_default() += 1;
+    }
+
+    fn uncount(&mut self, location: Location) {
+        self.bytes -= u64::from(location.length);
+        let left = self.files.entry(location.file()).or_insert(1);
+        *left -= 1;
+        if *left == 0 {
+            self.files.remove(&location.file());
+        }
     }
 
     /// Refuses an entry that would leave a hole or overwrite another.
@@ -142,7 +173,7 @@ impl Log {
                 while self.end_index() > frame.index
                     && let Some(slot) = self.slots.pop_back()
                 {
-                    self.bytes -= u64::from(slot.location.length);
+                    self.uncount(slot.location);
                 }
                 self.changed(frame.index);
             }
@@ -161,7 +192,7 @@ impl Log {
         while self.first_index <= through.index
             && let Some(slot) = self.slots.pop_front()
         {
-            self.bytes -= u64::from(slot.location.length);
+            self.uncount(slot.location);
             self.first_index += 1;
         }
         self.slots.shrink_to(self.slots.len() * 4);
@@ -244,7 +275,7 @@ impl Log {
         if self.slots.is_empty() {
             self.first_index = index;
         }
-        self.bytes += u64::from(slot.location.length);
+        self.count(slot.location);
         self.slots.push_back(slot);
         self.changed(index);
     }

@@ -1,15 +1,18 @@
 //! Opens a data folder, however it was left.
 //!
-//! | What is found                                                | Action                                         |
-//! | ------------------------------------------------------------ | ---------------------------------------------- |
-//! | No identity and no journal                                   | Make a new folder                              |
-//! | No identity, but a journal                                   | Refuse                                         |
-//! | sled is not exactly as a clean stop left it                  | Rebuild it from the checkpoint log             |
-//! | A checkpoint is torn or damaged in one copy                  | Take it from the other, and write both afresh  |
-//! | A checkpoint is lost in both, and the journal saw it synced  | Refuse                                         |
-//! | A live journal file is missing or short                      | Refuse                                         |
-//! | A file before replay's start that no checkpoint names         | Remove it                                      |
-//! | The journal breaks off after the last checkpoint             | See `journal::replay`                          |
+//! | What is found                                               | Action                                        |
+//! | ----------------------------------------------------------- | --------------------------------------------- |
+//! | No identity and no journal                                  | Make a new folder                             |
+//! | One copy of the identity is damaged or missing              | Write both afresh                             |
+//! | Both are, and there is a journal                            | Refuse                                        |
+//! | sled is not exactly as a clean stop left it                 | Rebuild it from the checkpoint log            |
+//! | A checkpoint is torn or damaged in one copy                 | Take it from the other, and write both afresh |
+//! | A checkpoint is lost in both, and the journal saw it synced | Refuse                                        |
+//! | A file before replay's start is missing or short            | Go on: the keys say what it held              |
+//! | A file before replay's start that no checkpoint names       | Remove it                                     |
+//! | The journal breaks off after the last checkpoint            | See `journal::replay`                         |
+//!
+//! A folder that is refused may have lost a vote or an entry. `aside` says what becomes of it.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -17,11 +20,14 @@ use std::sync::Arc;
 
 use bytes::Buf;
 use millrace_record::NodeId;
+use prost::Message;
 use uuid::Uuid;
 
 use crate::checkpoint::CheckpointLog;
 use crate::error::At;
-use crate::journal::{self, FIRST_KEPT_FILE, Files, Position, Salt};
+use crate::journal::{
+    self, FIRST_KEPT_FILE, Files, Frame, JournalFile, Location, Position, Replayed, Salt,
+};
 use crate::keys::full_key;
 use crate::log::Log;
 use crate::room::Room;
@@ -29,6 +35,9 @@ use crate::store::State;
 use crate::table::{Table, TableReader};
 use crate::usage::Usage;
 use crate::{FileSystem, Identity, ReplicaId, Space, StoreError};
+
+pub const JOURNAL: &str = "journal";
+pub const CHECKPOINTS: &str = "checkpoints";
 
 pub struct Recovered {
     pub identity: Identity,
@@ -52,7 +61,7 @@ pub fn recover(
     node: NodeId,
     room: Arc<Room>,
 ) -> Result<Recovered, StoreError> {
-    let (journal_dir, checkpoint_dir) = (dir.join("journal"), dir.join("checkpoints"));
+    let (journal_dir, checkpoint_dir) = (dir.join(JOURNAL), dir.join(CHECKPOINTS));
     let known = Identity::load(&**fs, dir)?;
     let identity = known.unwrap_or_else(|| Identity {
         node,
@@ -84,7 +93,7 @@ pub fn recover(
     if known.is_some() {
         log = CheckpointLog::open(&files, &checkpoint_dir)?;
         (table, trusted) = open_table(dir, &log, &files.room)?;
-    } else if numbers.is_empty() {
+    } else if numbers.is_empty() && files.kept_numbers()?.is_empty() {
         log = CheckpointLog::new(&files, &checkpoint_dir);
         (table, trusted) = (Table::recreate(dir, &files.room)?, false);
     } else {
@@ -94,20 +103,26 @@ pub fn recover(
         ));
     }
 
-    let usage = check_live_files(&files, &table.reader)?;
+    let usage = load_usage(&files, &table.reader)?;
     let mut state = State::new(load_logs(&table.reader, &checkpoint_dir)?, usage);
-    let replayed = journal::replay(&files, log.extent.replay_from.into(), |frame, location| {
+    let replayed = replay(&files, &log, |frame, location| {
         let log = state.log_to_change(frame.replica);
         log.check(frame).map(|()| log.record(frame, location))
     })?;
-    if replayed.checkpoint > log.extent.sequence {
-        let what = format!(
-            "checkpoint {} was synced, and neither copy goes past {}",
-            replayed.checkpoint, log.extent.sequence
-        );
-        return Err(StoreError::damaged(&checkpoint_dir, what));
-    }
     state.usage.reach(&replayed.file_ends);
+    for number in replayed.damaged {
+        let path = Position::start_of(number).path(&files.dir);
+        state.condemn(
+            number,
+            &StoreError::damaged(&path, "a frame fails its checksum"),
+        );
+    }
+    for end in Vec::from_iter(state.usage.ends()) {
+        match check_size(&files, end) {
+            Err(fault) if fault.is_damage() => state.condemn(end.file, &fault),
+            checked => checked?,
+        }
+    }
     let kept = files.kept_numbers()?;
     let stray_files = numbers
         .iter()
@@ -120,9 +135,12 @@ pub fn recover(
     if !(trusted && log.extent.in_step) {
         log.start_over(&table)?;
     }
-    if known.is_none() {
+    if !identity.faults(&**fs, dir).is_empty() {
         identity.save(&**fs, dir)?;
     }
+    // A missing file's number is still taken.
+    let last_known = state.usage.ends().next_back().map(|end| end.file);
+    let last_kept = last_known.max(kept.last().copied());
     Ok(Recovered {
         identity,
         files,
@@ -135,9 +153,30 @@ pub fn recover(
             .map_or(0, |&last| last)
             .max(replayed.end.file)
             + 1,
-        next_kept_file: kept.last().map_or(FIRST_KEPT_FILE, |last| last + 1),
+        next_kept_file: last_kept.map_or(0, |last| last + 1).max(FIRST_KEPT_FILE),
         stray_files,
     })
+}
+
+/// Replays the journal from the log's last checkpoint, unless the journal knows of a later one.
+pub fn replay(
+    files: &Files,
+    log: &CheckpointLog,
+    visit: impl FnMut(&Frame, Location) -> Result<(), StoreError>,
+) -> Result<Replayed, StoreError> {
+    let (from, sequence) = (log.extent.replay_from.into(), log.extent.sequence);
+    let replayed = journal::replay(files, from, log.extent.tail, visit)?;
+    if replayed.checkpoint > sequence {
+        let what = format!(
+            "checkpoint {} was synced, and neither copy goes past {sequence}",
+            replayed.checkpoint
+        );
+        return Err(StoreError::damaged(
+            &files.dir.with_file_name(CHECKPOINTS),
+            what,
+        ));
+    }
+    Ok(replayed)
 }
 
 /// The keys as of the last checkpoint, and whether sled's own files could be trusted for them.
@@ -150,32 +189,33 @@ fn open_table(dir: &Path, log: &CheckpointLog, room: &Room) -> Result<(Table, bo
         log.extent.sequence
     );
     let mut table = Table::recreate(dir, room)?;
-    log.rebuild(&mut table)?;
+    log.play(|checkpoint| {
+        room.await_sled(checkpoint.encoded_len() as u64)?;
+        table.apply(checkpoint)
+    })?;
     Ok((table, false))
 }
 
-fn check_live_files(files: &Files, table: &TableReader) -> Result<Usage, StoreError> {
+fn load_usage(files: &Files, table: &TableReader) -> Result<Usage, StoreError> {
     let mut usage = Usage::default();
     let prefix = full_key(ReplicaId::NODE, Space::Log, &[]);
     for pair in table.scan(&prefix, &prefix) {
         let end = usage.load(pair?.1);
-        let end =
-            end.ok_or_else(|| StoreError::damaged(&files.dir, "a file's record is cut short"))?;
-        let path = end.path(&files.dir);
-        let file = files
-            .fs
-            .open(&path)
-            .at(&path)?
-            .ok_or_else(|| StoreError::damaged(&path, "it is missing"))?;
-        let size = file.size().at(&path)?;
-        if size < end.offset.into() {
-            return Err(StoreError::damaged(
-                &path,
-                format!("it has {size} bytes of the {} that were synced", end.offset),
-            ));
-        }
+        end.ok_or_else(|| StoreError::damaged(&files.dir, "a file's record is cut short"))?;
     }
     Ok(usage)
+}
+
+/// Fails unless a file reaches the end that it was synced up to.
+pub fn check_size(files: &Files, end: Position) -> Result<(), StoreError> {
+    let file = JournalFile::open(files, end.file)?;
+    match file.size()? {
+        size if size < end.offset.into() => Err(file.damaged(format!(
+            "it has {size} bytes of the {} that were synced",
+            end.offset
+        ))),
+        _ => Ok(()),
+    }
 }
 
 /// Hops from replica to replica, so that their indexes are not read.

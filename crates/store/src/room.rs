@@ -209,6 +209,10 @@ impl File for PatientFile {
         self.0.insist(|| self.1.write_at(offset, bytes))
     }
 
+    fn resize(&self, bytes: u64) -> io::Result<()> {
+        self.0.insist(|| self.1.resize(bytes))
+    }
+
     fn sync(&self) -> io::Result<()> {
         self.1.sync()
     }

@@ -16,6 +16,7 @@ use tokio::sync::{oneshot, watch};
 use uuid::Uuid;
 
 use crate::checkpoint::Checkpointer;
+use crate::disk::Tail;
 use crate::error::At;
 use crate::journal::Journal;
 use crate::kept::Keeper;
@@ -27,7 +28,7 @@ use crate::table::TableReader;
 use crate::usage::Usage;
 use crate::{
     Changes, EntryId, FileSystem, Frame, Fullness, Identity, Location, LogSummary, ReplicaId,
-    Space, StoreError,
+    Space, StoreError, aside,
 };
 
 /// The store's sizes and times.
@@ -43,6 +44,8 @@ pub struct StoreSettings {
     pub checkpoint_log_bytes: u64,
     /// The free space below which the disk is full, besides what the keys need. By default it follows the disk's size.
     pub reserve_bytes: Option<u64>,
+    /// The node has peers to refill it from, so a folder that may have lost a promise is set aside and not refused.
+    pub can_be_refilled: bool,
 }
 
 impl Default for StoreSettings {
@@ -53,6 +56,7 @@ impl Default for StoreSettings {
             checkpoint_interval: Duration::from_secs(1),
             checkpoint_log_bytes: 16 << 20,
             reserve_bytes: None,
+            can_be_refilled: false,
         }
     }
 }
@@ -76,6 +80,8 @@ pub(crate) struct State {
     pub in_checkpoint: Arc<ChangeMap>,
     pub removed: Vec<ReplicaId>,
     pub checkpoint_waiters: Vec<oneshot::Sender<()>>,
+    /// Has the checkpoint log read back.
+    pub doubts_checkpoints: bool,
     pub phase: Phase,
 }
 
@@ -119,6 +125,13 @@ impl Shared {
         *self.journal.files.room.fullness.borrow()
     }
 
+    /// Stops the store, and tells whoever waits for that.
+    pub fn fail(&self, error: StoreError) {
+        self.failure
+            .send_modify(|first| _ = first.get_or_insert(error.clone()));
+        self.abandon(error);
+    }
+
     fn abandon(&self, reason: StoreError) {
         self.journal.files.room.closing.store(true, Relaxed);
         self.journal.stop(reason);
@@ -132,8 +145,8 @@ impl Shared {
 /// An open data folder. Dropping it without [`close`](Self::close) is as safe as a crash.
 pub struct Store {
     pub(crate) shared: Arc<Shared>,
-    fs: Arc<dyn FileSystem>,
-    identity: Mutex<Identity>,
+    pub(crate) fs: Arc<dyn FileSystem>,
+    pub(crate) identity: Mutex<Identity>,
     /// The journal's writer, then the checkpointer.
     threads: Mutex<Vec<JoinHandle<()>>>,
     _lock: Box<dyn Send + Sync>,
@@ -157,7 +170,15 @@ impl Store {
         settings.journal_file_bytes = settings
             .journal_file_bytes
             .min(room.reserve_bytes as usize / 4);
-        let found = recover(&fs, dir, node, room)?;
+        aside::finish(&*fs, dir)?;
+        let found = match recover(&fs, dir, node, room.clone()) {
+            Err(fault) if fault.is_damage() && settings.can_be_refilled => {
+                tracing::error!("{fault}");
+                aside::begin(&*fs, dir).and_then(|()| aside::finish(&*fs, dir))?;
+                recover(&fs, dir, node, room)?
+            }
+            recovered => recovered?,
+        };
         let shared = Arc::new(Shared {
             dir: dir.into(),
             journal: Journal::new(
@@ -192,7 +213,7 @@ impl Store {
         store.spawn("journal", move || {
             shared.journal.write_until_stopped(found.next_file)
         })?;
-        checkpointer.take()?;
+        checkpointer.take(Tail::Spared)?;
         for number in found.stray_files {
             store.shared.journal.files.remove(number)?;
         }
@@ -213,10 +234,7 @@ impl Store {
                 if let Err(error) =
                     catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(StoreError::Stopped))
                 {
-                    shared
-                        .failure
-                        .send_modify(|first| _ = first.get_or_insert(error.clone()));
-                    shared.abandon(error);
+                    shared.fail(error);
                 }
             });
         self.threads.lock().push(thread.at(&self.shared.dir)?);
@@ -230,19 +248,19 @@ impl Store {
 
     /// Records, durably, the cluster that the folder belongs to. Blocks.
     pub fn set_cluster(&self, cluster: Uuid) -> Result<(), StoreError> {
-        let identity = Identity {
-            cluster: Some(cluster),
-            ..self.identity()
-        };
-        identity.save(&*self.fs, &self.shared.dir)?;
-        *self.identity.lock() = identity;
-        Ok(())
+        let mut identity = self.identity.lock();
+        identity.cluster = Some(cluster);
+        identity.save(&*self.fs, &self.shared.dir)
     }
 
     /// Queues a frame and changes its replica's log to match. It can be read at once, and is written with the next
     /// [`flush`](Self::flush) or checkpoint.
     pub fn append(&self, frame: Frame) -> Result<Location, StoreError> {
         let mut state = self.shared.state.lock();
+        // The last checkpoint says that no frame follows it.
+        if state.phase == Phase::Closing {
+            return Err(StoreError::Stopped);
+        }
         let log = state.log_to_change(frame.replica);
         log.check(&frame)?;
         let location = self.shared.journal.append(frame.clone());
@@ -264,7 +282,27 @@ impl Store {
 
     /// The frames at `locations`. Those that come from disk have been checked.
     pub async fn read(&self, locations: &[Location]) -> Result<Vec<Frame>, StoreError> {
-        self.shared.journal.read(locations).await
+        let (frames, damage) = self.read_and_condemn(locations).await?;
+        damage.map_or_else(|| Ok(frames.into_iter().flatten().collect()), Err)
+    }
+
+    /// The same, with `None` for each that is damaged.
+    pub async fn read_intact(
+        &self,
+        locations: &[Location],
+    ) -> Result<Vec<Option<Frame>>, StoreError> {
+        Ok(self.read_and_condemn(locations).await?.0)
+    }
+
+    async fn read_and_condemn(
+        &self,
+        locations: &[Location],
+    ) -> Result<(Vec<Option<Frame>>, Option<StoreError>), StoreError> {
+        let read = self.shared.journal.read(locations).await?;
+        for (&file, fault) in &read.damage {
+            self.shared.state.lock().condemn(file, fault);
+        }
+        Ok((read.frames, read.damage.into_values().next()))
     }
 
     /// A replica's log at a glance. One that was never written to is empty.
@@ -287,7 +325,11 @@ impl Store {
         self.with_log(replica, |log| log.purge_point(entries, bytes))
     }
 
-    fn with_log<T: Default>(&self, replica: ReplicaId, look: impl FnOnce(&Log) -> T) -> T {
+    pub(crate) fn with_log<T: Default>(
+        &self,
+        replica: ReplicaId,
+        look: impl FnOnce(&Log) -> T,
+    ) -> T {
         self.shared
             .state
             .lock()
@@ -338,7 +380,7 @@ impl Store {
             }
         }
         let table = self.shared.table.clone();
-        let scan = tokio::task::spawn_blocking(move || {
+        let merge = move |table: &TableReader| {
             let deletions = found.values().filter(|value| value.is_none()).count();
             for pair in table
                 .scan(&prefix, &from)
@@ -351,8 +393,10 @@ impl Store {
                 .into_iter()
                 .filter_map(|(key, value)| Some((key.slice(PREFIX_BYTES..), value?)));
             Ok(live.take(limit).collect())
-        });
-        scan.await.unwrap_or(Err(StoreError::Stopped))
+        };
+        let scan = tokio::task::spawn_blocking(move || table.guard(|| merge(&table)));
+        let scanned = scan.await.map_err(|_| StoreError::Stopped)?;
+        scanned.inspect_err(|error| self.shared.fail(error.clone()))
     }
 
     /// Resolves once everything appended and committed so far is durable.

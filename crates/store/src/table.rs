@@ -2,9 +2,10 @@
 //!
 //! sled does not make its writes durable and can lose keys in silence when its file is damaged. So its files are kept
 //! only after a clean stop and only if they hash as they did then, and its keys are checked against a running digest
-//! before they are copied anywhere.
+//! then and before they are copied anywhere. If it fails while running, the store stops, and opening it rebuilds sled.
 
 use std::io::Read;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -48,8 +49,18 @@ impl TableReader {
         });
         pairs.map(|pair| {
             pair.map(|(key, value)| (Bytes::from_owner(key), Bytes::from_owner(value)))
-                .at(&self.dir)
+                .map_err(|error| self.failure(error))
         })
+    }
+
+    pub fn failure(&self, what: impl ToString) -> StoreError {
+        let (dir, what) = (self.dir.clone(), what.to_string());
+        StoreError::Index { dir, what }
+    }
+
+    /// Runs work on sled, which panics at some damage.
+    pub fn guard<T>(&self, work: impl FnOnce() -> Result<T, StoreError>) -> Result<T, StoreError> {
+        catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(self.failure("it panicked")))
     }
 }
 
@@ -57,12 +68,22 @@ impl Table {
     /// Opens sled's files if they are exactly what a clean stop at checkpoint `sequence` left.
     pub fn reopen(data_dir: &Path, sequence: u64, room: &Room) -> Option<Self> {
         let (dir, seal_path) = paths(data_dir);
-        let seal = fs::read_to_string(&seal_path).ok()?;
+        let sealed = unseal(data_dir, sequence);
         fs::remove_file(&seal_path).ok()?;
-        let mut numbers = seal.split(' ').map(str::parse);
-        let (digest, bytes) = (numbers.next()?.ok()?, numbers.next()?.ok()?);
-        (seal == seal_text(&dir, sequence, digest, bytes).ok()?)
-            .then(|| Self::open(dir, digest, bytes, room).ok())?
+        let (digest, bytes) = sealed?;
+        // The files may have rotted before they were hashed.
+        let open = || {
+            let table = Self::open(dir, digest, bytes, room).ok()?;
+            table.copy(|_, _| Ok(())).ok().and(Some(table))
+        };
+        catch_unwind(AssertUnwindSafe(open)).ok()?
+    }
+
+    /// What is wrong with sled's files, if a clean stop at checkpoint `sequence` has left any.
+    pub fn fault(data_dir: &Path, sequence: u64) -> Option<StoreError> {
+        let (dir, seal_path) = paths(data_dir);
+        let is_sound = !seal_path.exists() || unseal(data_dir, sequence).is_some();
+        (!is_sound).then(|| StoreError::damaged(&dir, "it does not match sled.seal"))
     }
 
     /// Throws sled's files away and opens it empty.
@@ -90,6 +111,10 @@ impl Table {
     }
 
     pub fn apply(&mut self, checkpoint: &Checkpoint) -> Result<(), StoreError> {
+        self.reader.clone().guard(|| self.change(checkpoint))
+    }
+
+    fn change(&mut self, checkpoint: &Checkpoint) -> Result<(), StoreError> {
         for change in &checkpoint.changes {
             self.set(&change.key, change.value.as_deref())?;
         }
@@ -104,12 +129,12 @@ impl Table {
     }
 
     fn set(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), StoreError> {
-        let TableReader { db, dir } = &self.reader;
+        let db = &self.reader.db;
         let old = match value {
             Some(value) => db.insert(key, value),
             None => db.remove(key),
         };
-        let old = old.at(dir)?;
+        let old = old.map_err(|error| self.reader.failure(error))?;
         let size = |value: Option<&[u8]>| value.map_or(0, |value| (key.len() + value.len()) as u64);
         self.bytes = (self.bytes + size(value)).saturating_sub(size(old.as_deref()));
         let weigh = |value: Option<&[u8]>| value.map_or(0, |value| weight(key, value));
@@ -126,34 +151,52 @@ impl Table {
         mut visit: impl FnMut(Bytes, Bytes) -> Result<(), StoreError>,
     ) -> Result<(), StoreError> {
         let mut digest = 0u64;
-        for pair in self.reader.scan(&[], &[]) {
+        let mut pairs = self.reader.scan(&[], &[]);
+        while let Some(pair) = self.reader.guard(|| Ok(pairs.next()))? {
             let (key, value) = pair?;
             digest = digest.wrapping_add(weight(&key, &value));
             visit(key, value)?;
         }
         if digest != self.digest {
-            return Err(StoreError::damaged(
-                &self.reader.dir,
-                "it has lost or changed keys, which a restart rebuilds",
-            ));
+            return Err(self.reader.failure("it has lost or changed keys"));
         }
         Ok(())
     }
 
     /// Records that sled's files hold checkpoint `sequence`. Nothing is synced: if it is lost, sled is rebuilt.
-    pub fn seal(self, data_dir: &Path, sequence: u64) -> Result<(), StoreError> {
+    pub fn seal(self, data_dir: &Path, sequence: u64) {
         let (dir, seal_path) = paths(data_dir);
-        self.reader.db.flush().at(&dir)?;
-        fs::write(
-            &seal_path,
-            seal_text(&dir, sequence, self.digest, self.bytes).at(&dir)?,
-        )
-        .at(&seal_path)
+        let sealed = self
+            .reader
+            .db
+            .flush()
+            .map_err(io::Error::from)
+            .and_then(|_| {
+                fs::write(
+                    &seal_path,
+                    seal_text(&dir, sequence, self.digest, self.bytes)?,
+                )
+            });
+        if let Err(error) = sealed {
+            tracing::warn!(
+                "{} will be rebuilt at the next start: {error}",
+                dir.display()
+            );
+        }
     }
 }
 
 fn paths(data_dir: &Path) -> (PathBuf, PathBuf) {
     (data_dir.join("sled"), data_dir.join("sled.seal"))
+}
+
+/// The digest and size of the keys, if sled's files are exactly what a clean stop at checkpoint `sequence` left.
+fn unseal(data_dir: &Path, sequence: u64) -> Option<(u64, u64)> {
+    let (dir, seal_path) = paths(data_dir);
+    let seal = fs::read_to_string(seal_path).ok()?;
+    let mut numbers = seal.split(' ').map(str::parse);
+    let (digest, bytes) = (numbers.next()?.ok()?, numbers.next()?.ok()?);
+    (seal == seal_text(&dir, sequence, digest, bytes).ok()?).then_some((digest, bytes))
 }
 
 fn weight(key: &[u8], value: &[u8]) -> u64 {

@@ -30,6 +30,7 @@ impl Folder {
     fn open(&self) -> Result<Arc<Store>, StoreError> {
         let settings = StoreSettings {
             reserve_bytes: None,
+            can_be_refilled: false,
             journal_file_bytes: 32 << 10,
             cache_bytes: 24 << 10,
             // Only when a test asks.

@@ -18,7 +18,7 @@ pub struct Pin {
     _generation: Arc<()>,
 }
 
-/// A finished file that is less than half live.
+/// A finished file that is less than half live, or damaged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SparseFile {
     /// Its number.
@@ -27,6 +27,8 @@ pub struct SparseFile {
     pub bytes: u64,
     /// The size of the frames that keys hold in it.
     pub held_bytes: u64,
+    /// It is to be emptied however much is live.
+    pub is_damaged: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -44,6 +46,8 @@ pub struct Usage {
     pub replay_file: u32,
     /// The file that frames are being copied forward into.
     pub open_kept_file: Option<u32>,
+    /// Files in which damage has been found since opening.
+    pub damaged: BTreeSet<u32>,
     pins: Arc<()>,
     /// Files that were found dead, and the pins from before that.
     doomed: BTreeSet<u32>,
@@ -75,6 +79,15 @@ impl Usage {
         self.files.contains_key(&file)
     }
 
+    /// Where each file ends.
+    pub fn ends(&self) -> impl DoubleEndedIterator<Item = Position> {
+        let files = self.files.iter();
+        files.map(|(&file, used)| Position {
+            file,
+            offset: used.end,
+        })
+    }
+
     /// Notes how far files are synced, or will be before the next checkpoint is.
     pub fn reach(&mut self, ends: &[Position]) {
         ends.iter()
@@ -104,9 +117,8 @@ impl Usage {
     }
 
     pub fn is_sparse(&self, number: u32) -> bool {
-        self.files
-            .get(&number)
-            .is_some_and(|file| file.held_bytes * 2 < u64::from(file.end).max(1))
+        let is_mostly_dead = |file: &FileUse| file.held_bytes * 2 < u64::from(file.end).max(1);
+        self.damaged.contains(&number) || self.files.get(&number).is_some_and(is_mostly_dead)
     }
 
     pub fn sparse(&self) -> impl Iterator<Item = SparseFile> {
@@ -118,6 +130,7 @@ impl Usage {
             number,
             bytes: file.end.into(),
             held_bytes: file.held_bytes,
+            is_damaged: self.damaged.contains(&number),
         });
         files.filter(move |file| is_finished(file.number) && self.is_sparse(file.number))
     }
@@ -141,6 +154,10 @@ impl Usage {
             _ => BTreeSet::new(),
         };
         self.files.retain(|number, _| !dead.contains(number));
+        for number in self.damaged.extract_if(.., |it| dead.contains(it)) {
+            let name = Position::start_of(number).path("journal".as_ref());
+            tracing::info!("nothing is needed from {} any more", name.display());
+        }
         for &file in std::mem::take(&mut self.changed).union(&dead) {
             let value = self.files.get(&file).map(|used| {
                 let end = u64::from(Position {

@@ -45,6 +45,7 @@ pub struct Config {
     pub broker: BrokerSettings,
     pub catch_up_bytes_per_second: u64,
     pub reclaim_bytes_per_second: u64,
+    pub scrub_bytes_per_second: u64,
     pub max_request_bytes: usize,
     pub max_connections: u32,
     pub max_topic_partitions: u32,
@@ -63,7 +64,7 @@ impl Config {
         let max_request_bytes = given
             .take("max.request.bytes", size(KIB..=MAX_BATCH_BYTES as u64))?
             .unwrap_or(100 << 20);
-        let config = Self {
+        let mut config = Self {
             kafka_endpoints: Endpoint::read(&mut given)?,
             kafka: KafkaSettings {
                 max_request_bytes,
@@ -143,6 +144,9 @@ impl Config {
             reclaim_bytes_per_second: given
                 .take("reclaim.bytes.per.second", size(KIB..=1024 * GIB))?
                 .unwrap_or(64 << 20) as u64,
+            scrub_bytes_per_second: given
+                .take("scrub.bytes.per.second", size(KIB..=1024 * GIB))?
+                .unwrap_or(16 << 20) as u64,
             catch_up_bytes_per_second: given
                 .take("catch.up.bytes.per.second", size(KIB..=1024 * GIB))?
                 .unwrap_or(256 << 20) as u64,
@@ -155,6 +159,8 @@ impl Config {
             ignored: given.take(RESERVED, |_| Ok(RESERVED))?,
         };
         given.finish()?;
+        config.store.can_be_refilled =
+            config.join.is_some() || config.peers.as_ref().is_some_and(|it| it.len() > 1);
         let fault = match (&config.peers, node) {
             _ if data_dir.is_none() => "the node needs a data folder; give --data-dir".into(),
             (Some(_), _) if config.join.is_some() => {

@@ -38,8 +38,11 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let peers = Listener::bind(&config.peer_listen, "--peer-listen").await?;
     let (kafka_listeners, kafka_addresses) = bind_kafka(&config).await?;
     let (dir, node, settings) = (config.data_dir.clone(), config.node, config.store.clone());
-    let store =
-        spawn_blocking(move || Store::open(Arc::new(OsFileSystem), &dir, node, settings)).await??;
+    let opened = spawn_blocking(move || Store::open(Arc::new(OsFileSystem), &dir, node, settings));
+    let store = opened.await?.map_err(|error| match error.is_damage() {
+        true => anyhow!("{error}; start this node with --join to have it refilled from its cluster, or if it has none, restore a backup"),
+        false => error.into(),
+    })?;
     let replication = Replication::new(store.clone(), config.replication.clone());
     let peer_address = match config.peer_address() {
         any_port if any_port.ends_with(":0") => peers.address.to_string(),
@@ -102,7 +105,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     });
     let open_replica = replica_opener(
         store.clone(),
-        Transfers::new(config.catch_up_bytes_per_second),
+        Transfers::new(&replication, config.catch_up_bytes_per_second),
     );
     let mut membership =
         AbortOnDropHandle::new(tokio::spawn(async move { cluster.run(open_replica).await }));
@@ -118,6 +121,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         config.reclaim_bytes_per_second,
     );
     parts.spawn(async move { match reclaiming.await {} });
+    let scrubbing = store.clone().scrub(config.scrub_bytes_per_second);
+    parts.spawn(async move { match scrubbing.await {} });
     tokio::select! {
         biased;
         failure = store.failed() => return Err(failure.into()),

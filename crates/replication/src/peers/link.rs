@@ -57,6 +57,7 @@ pub struct Link {
     pub heard_from: Notify,
     pub is_full: AtomicBool,
     pub is_retiring: AtomicBool,
+    pub is_damaged: AtomicBool,
     /// Cancelled when the peer leaves the cluster, or another takes its place.
     pub dropped: CancellationToken,
 }
@@ -70,6 +71,7 @@ impl Link {
             heard_from: Notify::new(),
             is_full: false.into(),
             is_retiring: false.into(),
+            is_damaged: false.into(),
             dropped,
         }
     }
@@ -96,6 +98,7 @@ impl Link {
 
     fn hear(&self, peers: &Peers, beat: Beat) {
         self.is_retiring.store(beat.retiring, Relaxed);
+        self.is_damaged.store(beat.damaged, Relaxed);
         if self.is_full.swap(beat.full, Relaxed) != beat.full {
             peers.liveness.send_replace(());
         }

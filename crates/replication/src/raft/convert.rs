@@ -7,7 +7,7 @@ use openraft::raft::{AppendEntriesRequest, VoteRequest, VoteResponse};
 use openraft::vote::leader_id_std::CommittedLeaderId;
 use openraft::{EntryPayload, LogIdOptionExt, StoredMembership};
 
-use super::{Data, Entry, LogId, Membership, SnapshotMeta, Types, Vote};
+use super::{Data, Entry, LogId, Membership, Snapshot, SnapshotMeta, Types, Vote};
 use crate::wire::{self, entry_head::Kind};
 use crate::{Command, GroupPlan, Unreadable};
 
@@ -141,6 +141,28 @@ impl TryFrom<wire::Applied> for SnapshotMeta {
             ),
         })
     }
+}
+
+/// A snapshot from a replica whose vote is `vote`.
+pub fn pack_snapshot(vote: Vote, snapshot: Snapshot) -> wire::Snapshot {
+    let pairs = snapshot.snapshot.into_iter();
+    wire::Snapshot {
+        vote: Some(vote.into()),
+        applied: Some((&snapshot.meta).into()),
+        state: pairs
+            .map(|(key, value)| wire::Pair { key, value })
+            .collect(),
+    }
+}
+
+/// The inverse of [`pack_snapshot`], if the vote is a leader's.
+pub fn unpack_snapshot(packed: wire::Snapshot) -> Option<(wire::Vote, Snapshot)> {
+    let pairs = packed.state.into_iter();
+    let snapshot = Snapshot {
+        meta: packed.applied.unwrap_or_default().try_into().ok()?,
+        snapshot: pairs.map(|pair| (pair.key, pair.value)).collect(),
+    };
+    Some((packed.vote.filter(|vote| vote.won)?, snapshot))
 }
 
 /// An entry's head and payload.

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt, stream};
+use millrace_record::is_planted;
 use millrace_store::{self as store, Changes, Frame, ReplicaId, Store, StoreError};
 use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
 use openraft::{LogIdOptionExt, RaftLogReader};
@@ -174,6 +175,11 @@ impl RaftLogStorage<Types> for LogStore {
                 head.encode_to_vec().into(),
                 payload,
             ))?;
+        }
+        if is_planted("early-acknowledgement") {
+            synced.io_completed(Ok(()));
+            self.store.flush(drop);
+            return Ok(());
         }
         self.store
             .flush(|result| synced.io_completed(result.map_err(Into::into)));

@@ -83,11 +83,14 @@ impl RaftStateMachine<Types> for Machine {
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
         let mut entries = entries.fuse();
-        let mut outcomes = Vec::new();
-        while !entries.is_done() {
+        let (mut outcomes, mut failure) = (Vec::new(), None);
+        while !entries.is_done() && failure.is_none() {
             let mut changes = Changes::new(self.replica);
             let mut run = entries.by_ref().take(RUN_ENTRIES);
-            while let Some((entry, responder)) = run.next().await.transpose()? {
+            // An entry that cannot be read ends the run in good order, because the replica goes on once it is mended.
+            while let Some(next) = run.next().await
+                && let Ok((entry, responder)) = next.map_err(|error| failure = Some(error))
+            {
                 let outcome = match entry.payload {
                     EntryPayload::Blank => None,
                     EntryPayload::Normal(Data { command, location }) => {
@@ -121,7 +124,7 @@ impl RaftStateMachine<Types> for Machine {
                 .drain(..)
                 .for_each(|(responder, outcome)| responder.send(outcome));
         }
-        Ok(())
+        failure.map_or(Ok(()), Err)
     }
 
     async fn get_snapshot_builder(&mut self) -> Progress {

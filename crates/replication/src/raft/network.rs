@@ -20,7 +20,7 @@ use tokio::sync::watch;
 
 use super::pipeline::Pipeline;
 use super::promise::Promise;
-use super::{Snapshot, Types, Vote};
+use super::{Snapshot, Types, Vote, pack_snapshot};
 use crate::peers::{LaneKind, Peers};
 use crate::wire::{self, reply, request};
 use crate::{GroupError, Member, StateKeys};
@@ -86,7 +86,8 @@ impl Client {
     ) -> Result<StreamAppendResult<Types>, RPCError<Types>> {
         let (promised, append) = (self.promise.of(request.vote), request.into());
         let reply = self.call(LaneKind::Control, request::Body::Append(append));
-        self.promise.check(self.target, promised, reply.await?)
+        self.promise
+            .check(&self.network.peers, self.target, promised, reply.await?)
     }
 }
 
@@ -166,16 +167,7 @@ impl RaftNetworkV2<Types> for Client {
                 return Err(GroupError::Unavailable);
             }
             let (promised, last) = (self.promise.of(vote), snapshot.meta.last_log_id);
-            let state = snapshot
-                .snapshot
-                .into_iter()
-                .map(|(key, value)| wire::Pair { key, value })
-                .collect();
-            let snapshot = wire::Snapshot {
-                vote: Some(vote.into()),
-                applied: Some((&snapshot.meta).into()),
-                state,
-            };
+            let snapshot = pack_snapshot(vote, snapshot);
             match peers
                 .send(
                     self.target,

@@ -67,7 +67,11 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
         stream::unfold(pipeline, |mut pipeline| async {
             let reply = pipeline.next_reply().await.transpose()?;
             let promised = pipeline.promised.unwrap_or_default();
-            let check = |reply| pipeline.promise.check(pipeline.target, promised, reply);
+            let check = |reply| {
+                pipeline
+                    .promise
+                    .check(&pipeline.network.peers, pipeline.target, promised, reply)
+            };
             Some((reply.map_err(Into::into).and_then(check), pipeline))
         })
     }

@@ -1,4 +1,5 @@
-//! Notices a follower that has lost entries which it said it had synced. openraft would panic at such a reply.
+//! Notices a follower that has lost entries which it said it had synced, and tells it so. openraft would panic at such a
+//! reply.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -8,7 +9,8 @@ use openraft::raft::{StreamAppendError, StreamAppendResult};
 use parking_lot::Mutex;
 
 use super::{LogId, Types, Vote};
-use crate::wire::reply;
+use crate::peers::{LaneKind, Peers};
+use crate::wire::{reply, request};
 use crate::{GroupError, Member};
 
 /// How much of the log one follower has told this leader that it holds.
@@ -41,6 +43,7 @@ impl Promise {
     /// Reads the reply to an append.
     pub fn check(
         &self,
+        peers: &Peers,
         follower: Member,
         promised: Promised,
         reply: reply::Body,
@@ -54,11 +57,14 @@ impl Promise {
             reply::Body::Conflict(missing) if missing.index < promised.end => {
                 if !self.reported.swap(true, Ordering::Relaxed) {
                     tracing::error!(
-                        "replica {} has lost entries that it had synced, and stays out of sync; stop node {}, whose data folder is an older copy or whose disk ignores syncs",
+                        "replica {} has lost entries that it had synced, so node {} is told to start afresh; its data folder is an older copy, or its disk ignores syncs",
                         follower.replica,
                         follower.node
                     );
                 }
+                // It is sent only for as long as its reply is awaited, which ends with the connection at the latest.
+                let told = peers.send(follower, LaneKind::Control, request::Body::Relapsed(true));
+                drop(told.map(tokio::spawn));
                 Err(GroupError::Unavailable.into())
             }
             reply::Body::Conflict(id) => Ok(Err(StreamAppendError::Conflict(id.into()))),

@@ -40,14 +40,7 @@ enum Step {
 impl Replica {
     /// Takes a plan, unless it has a later one.
     pub fn replan(&self, plan: &GroupPlan) {
-        let age = |plan: &GroupPlan| (plan.epoch, plan.moving.is_none());
-        self.plan.send_if_modified(|known| {
-            let is_later = age(plan) > age(known);
-            if is_later {
-                known.clone_from(plan);
-            }
-            is_later
-        });
+        self.plan.send_if_modified(|known| known.advance_to(plan));
     }
 
     pub fn course(self: Arc<Self>) -> Option<Course> {

@@ -13,9 +13,9 @@ use openraft::raft::{
 use tokio::task::unconstrained;
 
 use super::Replica;
-use crate::raft::{Snapshot, SnapshotMeta, Types, Vote};
+use crate::raft::{Types, Vote, pack_snapshot, unpack_snapshot};
 use crate::wire::{self, reply::Body};
-use crate::{GroupError, Member, Source, StateKeys};
+use crate::{GroupError, Member, Source};
 
 type Replied = Result<Body, GroupError>;
 
@@ -166,23 +166,23 @@ impl Replica {
         }
     }
 
+    /// Its state, for a replica that cannot run on its own log.
+    pub async fn lend_snapshot(&self) -> Replied {
+        let snapshot = self.raft.get_snapshot().await.ok().flatten();
+        let snapshot = snapshot.ok_or(GroupError::Unavailable)?;
+        // Read after the snapshot, so that it is at least as late as anything in that.
+        let vote = self.raft.with_raft_state(|state| *state.vote_ref()).await;
+        let vote = vote.map_err(|_| GroupError::Unavailable)?;
+        Ok(Body::Snapshot(pack_snapshot(vote, snapshot)))
+    }
+
     /// Fetches what a snapshot refers to, then installs it.
     pub async fn install(&self, from: NodeId, snapshot: wire::Snapshot) -> Replied {
-        let leader = snapshot
-            .vote
-            .filter(|vote| vote.won)
-            .ok_or(GroupError::Unavailable)?;
+        let (leader, snapshot) = unpack_snapshot(snapshot).ok_or(GroupError::Unavailable)?;
         let own = self.raft.metrics().borrow_watched().vote;
         if own > Vote::from(leader) {
             return Ok(Body::Vote(own.into()));
         }
-        let meta = SnapshotMeta::try_from(snapshot.applied.unwrap_or_default())
-            .map_err(|_| GroupError::Unavailable)?;
-        let state: StateKeys = snapshot
-            .state
-            .into_iter()
-            .map(|pair| (pair.key, pair.value))
-            .collect();
         let source = Source {
             peers: self.peers.clone(),
             member: Member {
@@ -192,7 +192,7 @@ impl Replica {
         };
         let fetching = self.work.track_future(
             self.stopped
-                .run_until_cancelled(self.machine.prepare(&state, source)),
+                .run_until_cancelled(self.machine.prepare(&snapshot.snapshot, source)),
         );
         fetching
             .await
@@ -209,13 +209,7 @@ impl Replica {
             })?;
         let installed = self
             .raft
-            .install_full_snapshot(
-                leader.into(),
-                Snapshot {
-                    meta,
-                    snapshot: state,
-                },
-            )
+            .install_full_snapshot(leader.into(), snapshot)
             .await;
         Ok(Body::Vote(
             installed.map_err(|_| GroupError::Unavailable)?.vote.into(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::{Buf, BufMut, Bytes};
 use prost::Message;
 
-use crate::disk::{Change, Checkpoint};
+use crate::disk::{Change, Checkpoint, Tail};
 use crate::error::At;
 use crate::journal::{Files, Salt};
 use crate::room::Room;
@@ -27,10 +27,20 @@ pub struct Extent {
     generation: u64,
     pub sequence: u64,
     pub replay_from: u64,
+    pub tail: Tail,
     full_copy_bytes: u64,
     bytes: u64,
+    /// The last checkpoint up to which all padding is zeros.
+    spotless_through: Option<u64>,
     /// Both files hold every record and nothing else.
     pub in_step: bool,
+}
+
+impl Extent {
+    fn reach(&mut self, checkpoint: &Checkpoint) {
+        (self.sequence, self.replay_from) = (checkpoint.sequence, checkpoint.replay_from);
+        self.tail = checkpoint.tail();
+    }
 }
 
 pub struct CheckpointLog {
@@ -57,8 +67,25 @@ impl CheckpointLog {
 
     /// Finds the latest checkpoint that the two files hold between them.
     pub fn open(journal: &Files, dir: &Path) -> Result<Self, StoreError> {
+        Self::open_copies(journal, dir, &NAMES)
+    }
+
+    /// What is wrong with each file that, by itself, falls short of checkpoint `sequence` or has stray bytes before it.
+    pub fn faults(journal: &Files, dir: &Path, sequence: u64) -> Vec<StoreError> {
+        let fault = |name| match Self::open_copies(journal, dir, &[name]) {
+            Ok(log) if log.extent.spotless_through >= Some(sequence) => None,
+            Err(error) if !error.is_damage() => Some(error),
+            _ => Some(StoreError::damaged(
+                &dir.join(name),
+                format!("it is missing, or not intact up to checkpoint {sequence}"),
+            )),
+        };
+        NAMES.into_iter().filter_map(fault).collect()
+    }
+
+    fn open_copies(journal: &Files, dir: &Path, names: &[&str]) -> Result<Self, StoreError> {
         let mut log = Self::new(journal, dir);
-        for name in NAMES {
+        for name in names {
             let file = log.fs.open(&dir.join(name)).at(dir)?;
             log.files.extend(file.map(|file| log.room.patient(file)));
         }
@@ -84,12 +111,12 @@ impl CheckpointLog {
         Ok(log)
     }
 
-    /// Plays the log into an empty table.
-    pub fn rebuild(&self, table: &mut Table) -> Result<(), StoreError> {
-        let played = self.scan(self.extent.generation, |checkpoint| {
-            self.room.await_sled(checkpoint.encoded_len() as u64)?;
-            table.apply(checkpoint)
-        })?;
+    /// Shows `visit` the full copy, and then each checkpoint since.
+    pub fn play(
+        &self,
+        visit: impl FnMut(&Checkpoint) -> Result<(), StoreError>,
+    ) -> Result<(), StoreError> {
+        let played = self.scan(self.extent.generation, visit)?;
         if played.bytes != self.extent.bytes {
             return Err(StoreError::damaged(
                 &self.dir,
@@ -110,21 +137,28 @@ impl CheckpointLog {
             in_step: self.files.len() == NAMES.len(),
             ..Extent::default()
         };
+        let mut is_spotless = true;
         loop {
             let copies = self
                 .files
                 .iter()
                 .filter_map(|file| self.record(&**file, extent.bytes));
-            let mut copies: Vec<_> = copies.filter(|(found, _)| *found == generation).collect();
+            let mut copies: Vec<_> = copies.filter(|(found, ..)| *found == generation).collect();
             let everywhere = copies.len() == NAMES.len();
-            let Some((_, body)) = copies.pop() else { break };
-            extent.in_step &= everywhere;
+            is_spotless &= copies.iter().all(|&(.., is_spotless)| is_spotless);
+            let Some((_, body, _)) = copies.pop() else {
+                break;
+            };
+            extent.in_step &= everywhere && is_spotless;
             extent.bytes += (HEADER_BYTES + body.len()).next_multiple_of(SECTOR_BYTES) as u64;
             let checkpoint = Checkpoint::decode(body).at(&self.dir)?;
             if extent.full_copy_bytes == 0 && !checkpoint.partial {
                 extent.full_copy_bytes = extent.bytes;
             }
-            (extent.sequence, extent.replay_from) = (checkpoint.sequence, checkpoint.replay_from);
+            if is_spotless && !checkpoint.partial {
+                extent.spotless_through = Some(checkpoint.sequence);
+            }
+            extent.reach(&checkpoint);
             visit(&checkpoint)?;
         }
         extent.in_step &= self
@@ -134,14 +168,21 @@ impl CheckpointLog {
         Ok(extent)
     }
 
-    /// The generation and body of the record at `offset`. One that cannot be read counts as damaged.
-    fn record(&self, file: &dyn File, offset: u64) -> Option<(u64, Bytes)> {
+    /// The generation and body of the record at `offset`, and whether its padding is intact. One that cannot be read
+    /// counts as damaged.
+    fn record(&self, file: &dyn File, offset: u64) -> Option<(u64, Bytes, bool)> {
         let header = file.read_at(offset, HEADER_BYTES).ok()??;
         let mut fields = &header[4..];
         let (length, generation) = (fields.get_u32_le() as usize, fields.get_u64_le());
         let record = Bytes::from(file.read_at(offset, HEADER_BYTES + length).ok()??);
+        let padding = record.len().wrapping_neg() % SECTOR_BYTES;
+        let padding = file
+            .read_at(offset + record.len() as u64, padding)
+            .ok()
+            .flatten();
+        let is_spotless = padding.is_some_and(|bytes| bytes.iter().all(|&byte| byte == 0));
         (record[..4] == self.salt.checksum(offset, &record[4..]))
-            .then(|| (generation, record.slice(HEADER_BYTES..)))
+            .then(|| (generation, record.slice(HEADER_BYTES..), is_spotless))
     }
 
     pub fn append(&mut self, checkpoint: &Checkpoint) -> Result<(), StoreError> {
@@ -155,6 +196,7 @@ impl CheckpointLog {
 
     /// Replaces both files with a full copy of `table`, which must hold the last checkpoint.
     pub fn start_over(&mut self, table: &Table) -> Result<(), StoreError> {
+        self.fs.create_dir(&self.dir).at(&self.dir)?;
         let drafts = NAMES.map(|name| self.dir.join(name).with_extension("new"));
         self.files = drafts
             .iter()
@@ -164,6 +206,7 @@ impl CheckpointLog {
             generation,
             sequence,
             replay_from,
+            tail,
             ..
         } = self.extent;
         self.extent = Extent {
@@ -174,6 +217,7 @@ impl CheckpointLog {
         let mut part = Checkpoint {
             sequence,
             replay_from,
+            tail: tail.into(),
             partial: true,
             ..Checkpoint::default()
         };
@@ -215,8 +259,7 @@ impl CheckpointLog {
             .try_for_each(|file| file.write_at(self.extent.bytes, &record))
             .at(&self.dir)?;
         self.extent.bytes += record.len() as u64;
-        (self.extent.sequence, self.extent.replay_from) =
-            (checkpoint.sequence, checkpoint.replay_from);
+        self.extent.reach(checkpoint);
         Ok(())
     }
 

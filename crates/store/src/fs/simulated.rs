@@ -210,6 +210,12 @@ impl File for SimulatedFile {
         Ok(())
     }
 
+    fn resize(&self, bytes: u64) -> io::Result<()> {
+        let mut contents = self.contents(self.fs.change()?);
+        contents.current.resize(bytes as usize, 0);
+        Ok(())
+    }
+
     fn sync(&self) -> io::Result<()> {
         let disk = self.fs.change()?;
         if !(self.is_journal && disk.ignores_journal_syncs) {

@@ -9,7 +9,7 @@ use uuid::Uuid;
 use crate::{EntryId, ReplicaId, SECTOR_BYTES, Vote, checksum};
 
 pub const WRITE_HEADER_BYTES: usize = 32;
-const FRAME_HEADER_BYTES: usize = 44;
+pub const FRAME_HEADER_BYTES: usize = 44;
 const WRITE_MAGIC: [u8; 4] = *b"MRJW";
 const SEAL_FLAG: u32 = 1 << 31;
 
@@ -271,11 +271,26 @@ impl Salt {
         out.put_slice(&frame.payload);
     }
 
+    /// The size of the frame whose header is at the front of `bytes`, if that is intact.
+    pub fn frame_size(self, position: Position, bytes: &[u8]) -> Option<usize> {
+        let header = bytes.get(..FRAME_HEADER_BYTES)?;
+        let mut lengths = &header[12..];
+        self.is_signed(position, header).then(|| {
+            FRAME_HEADER_BYTES + lengths.get_u32_le() as usize + lengths.get_u32_le() as usize
+        })
+    }
+
+    /// The frame at the front of `bytes` if its header is intact, and whether its body is.
+    pub fn inspect(self, position: Position, bytes: &Bytes) -> Option<(Frame, bool)> {
+        self.frame_size(position, bytes)?;
+        let frame = Frame::split(bytes)?;
+        let is_whole = bytes[4..8] == checksum(&[&frame.head, &frame.payload]).to_le_bytes();
+        Some((frame, is_whole))
+    }
+
     /// The frame at the front of `bytes`, if both its checksums hold.
     pub fn frame(self, position: Position, bytes: &Bytes) -> Option<Frame> {
-        let frame = Frame::split(bytes)?;
-        let intact = self.is_signed(position, &bytes[..FRAME_HEADER_BYTES])
-            && bytes[4..8] == checksum(&[&frame.head, &frame.payload]).to_le_bytes();
-        intact.then_some(frame)
+        let (frame, is_whole) = self.inspect(position, bytes)?;
+        is_whole.then_some(frame)
     }
 }

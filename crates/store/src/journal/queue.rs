@@ -12,8 +12,6 @@ use crate::{SECTOR_BYTES, StoreError, StoreSettings};
 
 /// A write takes no more frames once it is this large.
 const MAX_WRITE_BYTES: usize = 4 << 20;
-/// A smaller file is not worth sealing early.
-const MIN_FILE_BYTES: u32 = 1 << 20;
 
 /// Told when everything queued before it is synced, or never will be.
 pub type Waiter = Box<dyn FnOnce(Result<(), StoreError>) + Send>;
@@ -93,7 +91,7 @@ impl Queue {
 
     pub fn push(&mut self, frame: Frame) -> Location {
         let size = frame.size();
-        let fits = |write: &Write| write.length + size <= MAX_WRITE_BYTES.min(self.file_bytes);
+        let fits = |write: &Write| write.length + size <= self.write_bytes();
         if !(self.gathering && self.waiting.back().is_some_and(fits)) {
             self.push_empty();
             self.gathering = true;
@@ -122,8 +120,13 @@ impl Queue {
         self.open_write(false);
     }
 
-    pub fn seal_early(&mut self) {
-        if self.end.file == self.file && self.end.offset >= MIN_FILE_BYTES {
+    /// The size at which a write takes no more frames.
+    pub fn write_bytes(&self) -> usize {
+        MAX_WRITE_BYTES.min(self.file_bytes)
+    }
+
+    pub fn seal_if(&mut self, test: impl FnOnce(Position) -> bool) {
+        if self.end.file == self.file && test(self.end) {
             self.seal();
             self.open_write(false);
             self.note_file_end();

@@ -1,21 +1,29 @@
 //! Reads frames, from memory if they are recent and otherwise from disk.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Files, Frame, Journal, Location};
+use super::{Files, Frame, Journal, JournalFile, Location};
 use crate::StoreError;
-use crate::error::At;
 
 /// Frames this close together are fetched in one read, with whatever lies between them.
 const MAX_GAP_BYTES: u32 = 16 << 10;
 /// Merging stops at this size.
 const MAX_MERGED_BYTES: u32 = 1 << 20;
 
+#[derive(Default)]
+pub struct Read {
+    pub frames: Vec<Option<Frame>>,
+    /// The first damage in each file.
+    pub damage: BTreeMap<u32, StoreError>,
+}
+
 impl Journal {
-    /// The frames at `locations`, in that order.
-    pub async fn read(&self, locations: &[Location]) -> Result<Vec<Frame>, StoreError> {
+    /// The frames at `locations`, in that order, with `None` for each that is damaged. It also says what the damage is.
+    pub async fn read(&self, locations: &[Location]) -> Result<Read, StoreError> {
         let cached: Vec<_> = {
             let queue = self.queue.lock();
             locations
@@ -28,7 +36,7 @@ impl Journal {
             .zip(&cached)
             .filter(|(_, frame)| frame.is_none());
         let missing: Vec<_> = missing.map(|(location, _)| *location).collect();
-        let mut from_disk = Vec::new().into_iter();
+        let mut from_disk = Read::default();
         if !missing.is_empty() {
             let (turns, files) = (self.disk_reads.clone(), self.files.clone());
             // In a task of its own, or a caller that is no longer polled would keep its turn.
@@ -37,62 +45,80 @@ impl Journal {
                 spawn_blocking(move || (files.read(&missing), turn).0).await
             }));
             let read = read.await.flatten().map_err(|_| StoreError::Stopped)?;
-            from_disk = read?.into_iter();
+            from_disk = read?;
         }
-        Ok(cached
-            .into_iter()
-            .filter_map(|frame| frame.or_else(|| from_disk.next()))
-            .collect())
+        let mut found = from_disk.frames.into_iter();
+        let frames = cached.into_iter().map(|it| it.or_else(|| found.next()?));
+        from_disk.frames = frames.collect();
+        Ok(from_disk)
     }
 }
 
 impl Files {
-    fn read(&self, locations: &[Location]) -> Result<Vec<Frame>, StoreError> {
-        let mut frames = Vec::with_capacity(locations.len());
+    fn read(&self, locations: &[Location]) -> Result<Read, StoreError> {
+        let mut read = Read::default();
         for mut rest in locations.chunk_by(|a, b| a.position.file == b.position.file) {
-            let path = rest[0].position.path(&self.dir);
-            let file = self
-                .fs
-                .open(&path)
-                .at(&path)?
-                .ok_or_else(|| StoreError::damaged(&path, "it is missing"))?;
+            let file = match JournalFile::open(self, rest[0].file()) {
+                Ok(file) => file,
+                Err(error) => {
+                    read.lose(rest, error)?;
+                    continue;
+                }
+            };
             while let Some(first) = rest.first() {
-                let start = first.position.offset;
                 let near = rest.windows(2).take_while(|pair| {
                     let gap = pair[1].position.offset.checked_sub(end(&pair[0]));
                     gap.is_some_and(|gap| gap <= MAX_GAP_BYTES)
-                        && end(&pair[1]) - start <= MAX_MERGED_BYTES
+                        && end(&pair[1]) - first.position.offset <= MAX_MERGED_BYTES
                 });
                 let merged;
                 (merged, rest) = rest.split_at(near.count() + 1);
-                let length = (end(&merged[merged.len() - 1]) - start) as usize;
-                let bytes = file.read_at(start.into(), length).at(&path)?;
-                let bytes = Bytes::from(
-                    bytes.ok_or_else(|| StoreError::damaged(&path, "it is cut short"))?,
-                );
-                let wanted: usize = merged.iter().map(|location| location.length as usize).sum();
-                for location in merged {
-                    let mut own = bytes.slice(
-                        (location.position.offset - start) as usize
-                            ..(end(location) - start) as usize,
-                    );
-                    if wanted < length / 2 {
-                        // Or the frames would keep the gaps in memory.
-                        own = Bytes::copy_from_slice(&own);
-                    }
-                    frames.push(self.salt.frame(location.position, &own).ok_or_else(|| {
-                        StoreError::damaged(
-                            &path,
-                            format!(
-                                "the frame at byte {} fails its checksum",
-                                location.position.offset
-                            ),
-                        )
-                    })?);
+                read.take(&file, merged)?;
+            }
+        }
+        Ok(read)
+    }
+}
+
+impl Read {
+    /// Adds frames that lie near each other, with one read if that succeeds.
+    fn take(&mut self, file: &JournalFile, merged: &[Location]) -> Result<(), StoreError> {
+        let start = merged[0].position;
+        let length = (end(&merged[merged.len() - 1]) - start.offset) as usize;
+        let bytes = file.read(start, length);
+        let bytes = match bytes.and_then(|it| it.ok_or_else(|| file.damaged("it is cut short"))) {
+            Ok(bytes) => bytes,
+            Err(error) if merged.len() == 1 => return self.lose(merged, error),
+            Err(_) => return merged.chunks(1).try_for_each(|one| self.take(file, one)),
+        };
+        let wanted: usize = merged.iter().map(|location| location.length as usize).sum();
+        for location in merged {
+            let offset = location.position.offset;
+            let mut own = bytes
+                .slice((offset - start.offset) as usize..(end(location) - start.offset) as usize);
+            if wanted < length / 2 {
+                // Or the frames would keep the gaps in memory.
+                own = Bytes::copy_from_slice(&own);
+            }
+            match file.salt.frame(location.position, &own) {
+                Some(frame) => self.frames.push(Some(frame)),
+                None => {
+                    let what = format!("the frame at byte {offset} fails its checksum");
+                    self.lose(&[*location], file.damaged(what))?;
                 }
             }
         }
-        Ok(frames)
+        Ok(())
+    }
+
+    /// Notes frames of one file as damaged, or fails if the error is of another kind.
+    fn lose(&mut self, locations: &[Location], error: StoreError) -> Result<(), StoreError> {
+        if !error.is_damage() {
+            return Err(error);
+        }
+        self.frames.extend(locations.iter().map(|_| None));
+        self.damage.entry(locations[0].file()).or_insert(error);
+        Ok(())
     }
 }
 

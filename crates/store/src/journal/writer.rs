@@ -1,5 +1,6 @@
 //! The thread that writes and syncs the journal.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,6 +17,39 @@ const PAUSE: Duration = Duration::from_millis(100);
 /// The disk's free space is looked at after this much has been written.
 const MEASURE_BYTES: usize = 256 << 10;
 
+/// The file that is being written.
+///
+/// It is durably longer than any write that has begun. So a crash leaves zeros after the last write, and a file that
+/// ends in or just after one has been cut short.
+struct Growing {
+    file: Box<dyn File>,
+    bytes: u64,
+    /// How far it is lengthened beyond a write.
+    spare: u64,
+}
+
+impl Growing {
+    fn append(&mut self, write: &Write, bytes: &[u8]) -> io::Result<()> {
+        let start = u64::from(write.start.offset);
+        let end = start + bytes.len() as u64;
+        let fits = end + SECTOR_BYTES as u64 <= self.bytes;
+        // Ahead of need, so that the new length shares this write's sync.
+        if end + self.spare / 2 > self.bytes {
+            self.bytes = end + self.spare;
+            self.file.resize(self.bytes)?;
+        }
+        if !fits {
+            self.file.sync()?;
+        }
+        self.file.write_at(start, bytes)?;
+        self.file.sync()?;
+        if write.seal {
+            self.file.resize(end)?;
+        }
+        Ok(())
+    }
+}
+
 impl Journal {
     /// Writes whatever waits, starting in the new file `first_file`, until the journal is stopped.
     ///
@@ -29,10 +63,7 @@ impl Journal {
                 .then(|| self.create_file(write.start.file + 1))
                 .transpose()?;
             let bytes = self.encode(&write, checkpoint);
-            if let Err(cause) = file
-                .write_at(write.start.offset.into(), &bytes)
-                .and_then(|()| file.sync())
-            {
+            if let Err(cause) = file.append(&write, &bytes) {
                 return Err(cause).at(&write.start.path(&self.files.dir));
             }
             let waiters = self.queue.lock().finish_write(&write, bytes);
@@ -63,19 +94,26 @@ impl Journal {
         None
     }
 
-    fn create_file(&self, number: u32) -> Result<Box<dyn File>, StoreError> {
+    fn create_file(&self, number: u32) -> Result<Growing, StoreError> {
         let path = Position::start_of(number).path(&self.files.dir);
-        let file = self
-            .files
-            .room
-            .create(|| self.files.fs.create_direct(&path))
-            .at(&path)?;
+        let create = || {
+            // In case the whole folder has been removed.
+            self.files.fs.create_dir(&self.files.dir)?;
+            self.files.fs.create_direct(&path)
+        };
+        let file = self.files.room.create(create).at(&path)?;
+        let spare = 2 * (self.queue.lock().write_bytes() + SECTOR_BYTES) as u64;
+        file.resize(spare).and_then(|()| file.sync()).at(&path)?;
         // The new file's name must be durable before anything in it is acknowledged.
         self.files
             .fs
             .sync_dir(&self.files.dir)
             .at(&self.files.dir)?;
-        Ok(file)
+        Ok(Growing {
+            file,
+            bytes: spare,
+            spare,
+        })
     }
 
     /// Lays a write out in whole sectors, at an address that direct I/O accepts.

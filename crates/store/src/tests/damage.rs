@@ -34,10 +34,21 @@ fn file_of(folder: &Folder, location: Location) -> PathBuf {
     location.position.path(&folder.path("journal"))
 }
 
-fn flip(folder: &Folder, location: Location) {
+/// Bytes of a frame.
+const HEADER: usize = 20;
+const BODY: usize = 100;
+
+fn flip(folder: &Folder, location: Location, at: usize) {
     folder.fs.rot(&file_of(folder, location), |bytes| {
-        bytes[location.position.offset as usize + 100] ^= 1
+        bytes[location.position.offset as usize + at] ^= 1
     });
+}
+
+/// The indexes of the entries that cannot be read. All ten must still be known.
+async fn damaged_indexes(store: &Store) -> Vec<u64> {
+    assert!(store.is_damaged() && store.log(REPLICA).entries == 10);
+    let damaged = store.damaged_entries(REPLICA).await.unwrap();
+    damaged.iter().map(|id| id.index).collect()
 }
 
 #[track_caller]
@@ -50,12 +61,63 @@ fn assert_damaged<T>(result: Result<T, StoreError>, words: &str) {
 }
 
 #[tokio::test]
-async fn rot_in_any_write_that_a_later_one_vouches_for_is_refused() {
+async fn rot_in_a_header_that_a_later_write_vouches_for_is_refused() {
     for victim in 0..9 {
         let (folder, store, locations) = written().await;
         drop(store);
-        flip(&folder, locations[victim]);
+        flip(&folder, locations[victim], HEADER);
         assert_damaged(folder.open(), "though it was synced");
+    }
+}
+
+#[tokio::test]
+async fn rot_in_a_body_spoils_that_entry_alone_until_it_is_restored() {
+    for victim in 0..9 {
+        let (folder, store, locations) = written().await;
+        let entry = store.read(&locations[victim..=victim]).await.unwrap();
+        drop(store);
+        flip(&folder, locations[victim], BODY);
+        let store = folder.open().unwrap();
+        assert_eq!(damaged_indexes(&store).await, [victim as u64]);
+        store.restore_entries(entry).await.unwrap();
+        store.checkpoint().await.unwrap();
+        drop(store);
+        let store = folder.open().unwrap();
+        assert_eq!(store.damaged_entries(REPLICA).await.unwrap(), []);
+    }
+}
+
+#[tokio::test]
+async fn a_last_file_that_is_cut_anywhere_in_what_was_synced_is_refused() {
+    let (_, _, locations) = written().await;
+    let end = locations[9].position.offset + locations[9].length;
+    for size in (0..=end.next_multiple_of(4096)).step_by(1024) {
+        let (folder, store, _) = written().await;
+        drop(store);
+        let cut = |bytes: &mut Vec<u8>| bytes.truncate(size as usize);
+        folder.fs.rot(&file_of(&folder, locations[9]), cut);
+        assert_damaged(folder.open(), "cut short");
+    }
+}
+
+#[tokio::test]
+async fn the_scrub_finds_a_flip_in_any_byte_of_either_kind_of_file() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for round in 0..40 {
+        let (folder, store, locations) = written().await;
+        let entries = store.read(&locations[..2]).await.unwrap();
+        store.restore_entries(entries.clone()).await.unwrap();
+        store.restore_entries(entries).await.unwrap();
+        store.checkpoint().await.unwrap();
+        store.scrub_once(u64::MAX).await.unwrap();
+        assert!(!store.is_damaged());
+        let name = ["journal/0000000001.journal", "journal/0000000000.kept"][round % 2];
+        folder.fs.rot(&folder.path(name), |bytes| {
+            let at = rng.usize(..bytes.len());
+            bytes[at] ^= 1 << rng.u8(..8);
+        });
+        store.scrub_once(u64::MAX).await.unwrap();
+        assert!(store.is_damaged(), "round {round}");
     }
 }
 
@@ -65,11 +127,15 @@ async fn after_a_pause_the_last_write_is_vouched_for_too() {
     let last = locations[9];
     let file = folder.fs.open(&file_of(&folder, last)).unwrap().unwrap();
     let end = (last.position.offset + last.length).next_multiple_of(SECTOR_BYTES as u32);
-    while file.size().unwrap() == u64::from(end) {
+    while file
+        .read_at(end.into(), 8)
+        .unwrap()
+        .is_none_or(|it| it == [0; 8])
+    {
         tokio::task::yield_now().await;
     }
     drop(store);
-    flip(&folder, last);
+    flip(&folder, last, HEADER);
     assert_damaged(folder.open(), "though it was synced");
 }
 
@@ -78,15 +144,15 @@ async fn a_damaged_frame_before_the_checkpoint_is_not_served_and_spoils_no_other
     let (folder, store, locations) = written().await;
     store.close().unwrap();
     drop(store);
-    flip(&folder, locations[3]);
+    flip(&folder, locations[3], BODY);
     let store = folder.open().unwrap();
     assert_damaged(store.read(&locations).await, "fails its checksum");
     assert_eq!(store.read(&locations[4..]).await.unwrap().len(), 6);
 }
 
 #[tokio::test]
-async fn a_missing_file_is_refused_wherever_it_was() {
-    for (checkpointed, victim) in [(true, 0), (true, 9), (false, 5), (false, 9)] {
+async fn a_missing_file_that_replay_needs_is_refused() {
+    for (checkpointed, victim) in [(true, 9), (false, 5), (false, 9)] {
         let (folder, store, locations) = written().await;
         if checkpointed {
             store.checkpoint().await.unwrap();
@@ -101,14 +167,14 @@ async fn a_missing_file_is_refused_wherever_it_was() {
 }
 
 #[tokio::test]
-async fn a_short_live_file_is_refused() {
+async fn a_file_that_replay_does_not_need_may_be_short_or_missing() {
     let (folder, store, locations) = written().await;
-    store.checkpoint().await.unwrap();
+    store.close().unwrap();
     drop(store);
-    folder.fs.rot(&file_of(&folder, locations[0]), |bytes| {
-        bytes.truncate(SECTOR_BYTES)
-    });
-    assert_damaged(folder.open(), "that were synced");
+    let cut = |bytes: &mut Vec<u8>| bytes.truncate(locations[2].position.offset as usize);
+    folder.fs.rot(&file_of(&folder, locations[0]), cut);
+    folder.fs.remove(&file_of(&folder, locations[9])).unwrap();
+    assert_eq!(damaged_indexes(&folder.open().unwrap()).await, [2, 3, 8, 9]);
 }
 
 /// A cleanly closed folder whose checkpoint log has at least three records.
@@ -142,7 +208,11 @@ async fn each_checkpoint_copy_mends_the_other() {
 
 #[tokio::test]
 async fn a_synced_checkpoint_lost_from_both_copies_is_refused() {
-    let folder = checkpointed().await;
+    let (folder, store, _) = written().await;
+    store.checkpoint().await.unwrap();
+    store.append(Frame::truncation(REPLICA, 5)).unwrap();
+    store.sync().await.unwrap();
+    drop(store);
     for name in ["checkpoints/a", "checkpoints/b"] {
         folder.fs.rot(&folder.path(name), |bytes| {
             bytes.truncate(bytes.len() - SECTOR_BYTES)
@@ -152,13 +222,17 @@ async fn a_synced_checkpoint_lost_from_both_copies_is_refused() {
 }
 
 #[tokio::test]
-async fn a_lost_or_damaged_identity_is_refused() {
+async fn each_copy_of_the_identity_mends_the_other_and_the_loss_of_both_is_refused() {
     let folder = checkpointed().await;
-    folder
-        .fs
-        .rot(&folder.path("identity"), |bytes| bytes[30] ^= 1);
+    let paths = ["identity", "checkpoints/identity"].map(|name| folder.path(name));
+    let flip = |path: &PathBuf| folder.fs.rot(path, |bytes| bytes[30] ^= 1);
+    for path in &paths {
+        flip(path);
+        assert_eq!(folder.open().unwrap().log(REPLICA).entries, 10);
+    }
+    paths.iter().for_each(flip);
     assert_damaged(folder.open(), "fails its checksum");
-    folder.fs.remove(&folder.path("identity")).unwrap();
+    paths.iter().for_each(|it| folder.fs.remove(it).unwrap());
     assert_damaged(folder.open(), "no identity file");
 }
 
@@ -167,15 +241,7 @@ async fn sled_is_trusted_only_as_a_clean_stop_left_it() {
     for (sequence, flipped, trusted) in [(2, false, true), (3, false, false), (2, true, false)] {
         let (folder, copy) = (checkpointed().await, tempfile::tempdir().unwrap());
         // sled lets go of its own lock late, so a copy is opened.
-        assert!(
-            std::process::Command::new("cp")
-                .arg("-R")
-                .arg(folder.path("."))
-                .arg(copy.path())
-                .status()
-                .unwrap()
-                .success()
-        );
+        super::model::copy_sled(folder.dir.path(), copy.path());
         let path = copy.path().join("sled/db");
         let mut bytes = std::fs::read(&path).unwrap();
         bytes[50] ^= u8::from(flipped);
@@ -188,6 +254,34 @@ async fn sled_is_trusted_only_as_a_clean_stop_left_it() {
             trusted
         );
     }
+}
+
+#[tokio::test]
+async fn sled_is_not_trusted_if_it_rotted_before_a_clean_stop() {
+    let (dir, copy) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let room = crate::room::Room::new(Arc::new(crate::OsFileSystem), dir.path(), None).unwrap();
+    let mut table = Table::recreate(dir.path(), &room).unwrap();
+    let changes = (0..2000u32).map(|number| crate::disk::Change {
+        key: number.to_be_bytes().to_vec().into(),
+        value: Some(vec![7; 1000].into()),
+    });
+    let changes = changes.collect();
+    table
+        .apply(&crate::disk::Checkpoint {
+            changes,
+            ..Default::default()
+        })
+        .unwrap();
+    let file = std::fs::File::options()
+        .write(true)
+        .open(dir.path().join("sled/db"))
+        .unwrap();
+    let middle = file.metadata().unwrap().len() / 2;
+    std::os::unix::fs::FileExt::write_all_at(&file, &[1; 100_000], middle).unwrap();
+    table.seal(dir.path(), 1);
+    super::model::copy_sled(dir.path(), copy.path());
+    assert!(Table::fault(copy.path(), 1).is_none());
+    assert!(Table::reopen(copy.path(), 1, &room).is_none());
 }
 
 #[tokio::test]

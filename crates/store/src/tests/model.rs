@@ -249,7 +249,7 @@ fn is_allowed(
     })
 }
 
-fn copy_sled(from: &Path, to: &Path) {
+pub fn copy_sled(from: &Path, to: &Path) {
     for name in ["sled", "sled.seal"] {
         drop((
             std::fs::remove_dir_all(to.join(name)),
@@ -341,6 +341,10 @@ async fn check(seed: u64, fs: SimulatedFileSystem) -> Result<(), String> {
         folder.fs.fail_after(None);
         store = folder.open().map_err(fail)?;
         let found = observe(&store, all(&live)).await.map_err(fail)?;
+        store.scrub_once(u64::MAX).await.map_err(fail)?;
+        if store.is_damaged() {
+            return Err(format!("seed {seed}: crash {crash} left damage"));
+        }
         if !is_allowed(&found, &start, &steps, synced, checkpointed) {
             return Err(format!(
                 "seed {seed}: crash {crash} left a state that no allowed prefix of the steps gives"

@@ -1,0 +1,80 @@
+//! What a replica does about a damaged batch: it has another replica answer for it, and fetches it again.
+
+use millrace_replication::Source;
+use millrace_store::StoreError;
+use prost::Message;
+
+use crate::index::Row;
+use crate::transfer::TransferError;
+use crate::wire::{Question, Read, Reply, question};
+use crate::{Damage, PartitionReplica};
+
+impl PartitionReplica {
+    fn siblings(&self) -> Vec<Source> {
+        let replication = self.transfers.replication.upgrade();
+        replication.map_or_else(Vec::new, |it| it.siblings(self.id))
+    }
+
+    /// Puts a question that `own` could not answer to each of the other replicas in turn.
+    pub(crate) async fn borrow_answer(
+        &self,
+        kind: Option<question::Kind>,
+        mut own: Reply,
+    ) -> Reply {
+        let kind = kind.map(|kind| match kind {
+            question::Kind::Read(read) => question::Kind::Read(Read { wait_ms: 0, ..read }),
+            other => other,
+        });
+        let question = Question { kind, alone: true };
+        for sibling in self.siblings() {
+            let reply = sibling.query(question.encode_to_vec().into()).await.ok();
+            let has_it = |reply: &Reply| match kind {
+                Some(question::Kind::Read(read)) => reply.offsets().contains(&read.offset),
+                // A search must cover all that this replica would have.
+                _ => {
+                    reply.offsets().start == own.offsets().start
+                        && reply.offsets().end >= own.offsets().end
+                }
+            };
+            match reply.and_then(|reply| Reply::decode(reply).ok()) {
+                Some(reply) if reply.damage.is_some() => {}
+                Some(reply) if has_it(&reply) => return reply,
+                _ => own.may_pass = true,
+            }
+        }
+        let advice = match own.may_pass {
+            true => ", and no replica that is up has them; see `millrace cluster status`",
+            false => ", and no healthy copy is left; read from after them",
+        };
+        own.damage = own.damage.map(|damage| damage + advice);
+        own
+    }
+
+    /// Fetches a damaged batch again, from any replica that has it. Returns whether one had.
+    pub(crate) async fn repair(&self, row: Row) -> Result<bool, StoreError> {
+        let offsets = row.base_offset..row.end();
+        for sibling in self.siblings() {
+            match self.transfers.refetch(self, &sibling, row).await {
+                Ok(()) => {
+                    // Any that is still lost is noted again in the next round.
+                    *self.lost.lock() = None;
+                    return Ok(true);
+                }
+                Err(TransferError::Store(error)) => return Err(error),
+                Err(error) => tracing::debug!(
+                    "replica {} cannot fetch {offsets:?} again: {error}",
+                    self.id
+                ),
+            }
+        }
+        let mut lost = self.lost.lock();
+        if lost.as_ref().is_none_or(|it| it.end <= self.index.floor()) {
+            let damage = Damage::Offsets(lost.insert(offsets).clone());
+            tracing::error!(
+                "in replica {}, {damage}, and no other has supplied them; see `millrace cluster status`",
+                self.id
+            );
+        }
+        Ok(false)
+    }
+}

@@ -1,0 +1,75 @@
+//! What becomes of a folder that may have lost a vote or an entry: its contents move to a folder inside it, and the node
+//! goes on as a new incarnation. They stay until the cluster is whole again.
+
+use std::path::{Path, PathBuf};
+
+use uuid::Uuid;
+
+use crate::error::At;
+use crate::recovery::{CHECKPOINTS, JOURNAL};
+use crate::{FileSystem, Store, StoreError};
+
+/// While this folder exists, the contents are on their way into it and must not be opened.
+pub const UNFINISHED: &str = "damaged.new";
+const FINISHED: &str = "damaged-";
+const CONTENTS: [&str; 5] = [CHECKPOINTS, JOURNAL, "sled.seal", "sled", "identity"];
+
+/// Dooms a folder's contents, durably.
+pub fn begin(fs: &dyn FileSystem, dir: &Path) -> Result<(), StoreError> {
+    fs.create_dir(&dir.join(UNFINISHED)).at(dir)
+}
+
+/// Moves the contents, if they are doomed.
+pub fn finish(fs: &dyn FileSystem, dir: &Path) -> Result<(), StoreError> {
+    let (names, draft) = (fs.list(dir).at(dir)?, dir.join(UNFINISHED));
+    if !names.iter().any(|name| name == UNFINISHED) {
+        return Ok(());
+    }
+    for name in names
+        .iter()
+        .filter(|name| CONTENTS.contains(&name.as_str()))
+    {
+        fs.rename(&dir.join(name), &draft.join(name)).at(&draft)?;
+    }
+    let place = dir.join(format!("{FINISHED}{:08x}", Uuid::new_v4().as_fields().0));
+    fs.sync_dir(&draft)
+        .and_then(|()| fs.sync_dir(dir))
+        .and_then(|()| fs.rename(&draft, &place))
+        .and_then(|()| fs.sync_dir(dir))
+        .at(dir)?;
+    tracing::warn!(
+        "this node's data has been moved to {}, and stays there until the node has been refilled from its peers",
+        place.display()
+    );
+    Ok(())
+}
+
+impl Store {
+    /// The folders that hold what earlier incarnations had. Blocks.
+    pub fn set_aside(&self) -> Result<Vec<PathBuf>, StoreError> {
+        let dir = &self.shared.dir;
+        let names = self.fs.list(dir).at(dir)?.into_iter();
+        let names = names.filter(|name| name.starts_with(FINISHED));
+        Ok(names.map(|name| dir.join(name)).collect())
+    }
+
+    /// Deletes those folders. Blocks.
+    pub fn discard_set_aside(&self) -> Result<(), StoreError> {
+        for folder in self.set_aside()? {
+            std::fs::remove_dir_all(&folder).at(&folder)?;
+            tracing::info!(
+                "this node has been refilled, so {} has been deleted",
+                folder.display()
+            );
+        }
+        Ok(())
+    }
+
+    /// Stops the store, because a peer has found that it lacks what it once synced. It never opens as itself again. Blocks.
+    pub fn disown(&self) {
+        let dir = self.shared.dir.clone();
+        let doomed = begin(&*self.fs, &dir);
+        self.shared
+            .fail(doomed.err().unwrap_or(StoreError::Relapsed { dir }));
+    }
+}

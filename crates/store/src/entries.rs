@@ -1,0 +1,48 @@
+//! Finds the damaged entries of a Raft log, and puts others in their place.
+
+use crate::{EntryId, Frame, ReplicaId, Store, StoreError};
+
+const STEP_BYTES: u64 = 1 << 20;
+
+impl Store {
+    /// The entries of a replica's log that cannot be read, in order.
+    pub async fn damaged_entries(&self, replica: ReplicaId) -> Result<Vec<EntryId>, StoreError> {
+        let (log, mut damaged) = (self.log(replica), Vec::new());
+        let mut next = log.last.map_or(0, |last| last.index + 1) - log.entries;
+        loop {
+            let _pin = self.pin();
+            let locations = self.entries(replica, next..u64::MAX, STEP_BYTES);
+            if locations.is_empty() {
+                return Ok(damaged);
+            }
+            for frame in self.read_intact(&locations).await? {
+                if frame.is_none() {
+                    damaged.extend(self.with_log(replica, |log| log.id_at(next)));
+                }
+                next += 1;
+            }
+        }
+    }
+
+    /// Stores entries again, and has their logs use these copies. An entry that its log no longer has is passed over.
+    pub async fn restore_entries(&self, entries: Vec<Frame>) -> Result<(), StoreError> {
+        let _pin = self.pin();
+        let copies = self.copy_forward(entries.clone()).await?;
+        let mut state = self.shared.state.lock();
+        for (
+            Frame {
+                replica,
+                term,
+                index,
+                ..
+            },
+            copy,
+        ) in entries.into_iter().zip(copies)
+        {
+            state
+                .log_to_change(replica)
+                .relocate(EntryId { term, index }, copy);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,125 @@
+//! One of the journal's files, opened for reading. Whatever keeps synced bytes from being read is damage.
+
+use std::path::PathBuf;
+
+use bytes::Bytes;
+
+use super::format::{FRAME_HEADER_BYTES, WRITE_HEADER_BYTES, WriteHeader};
+use super::{FIRST_KEPT_FILE, Files, Frame, Location, Position, Salt};
+use crate::error::At;
+use crate::{File, SECTOR_BYTES, StoreError};
+
+pub struct JournalFile {
+    pub file: Box<dyn File>,
+    pub path: PathBuf,
+    pub salt: Salt,
+}
+
+/// A write whose headers are all intact.
+pub struct Found {
+    pub frames: Vec<(Frame, Location)>,
+    /// Every frame's body is intact too.
+    pub is_whole: bool,
+    /// And the rest of its last sector is zeros.
+    is_spotless: bool,
+}
+
+fn is_blank(bytes: &[u8]) -> bool {
+    bytes.iter().all(|&byte| byte == 0)
+}
+
+impl JournalFile {
+    pub fn open(files: &Files, number: u32) -> Result<Self, StoreError> {
+        let (path, salt) = (Position::start_of(number).path(&files.dir), files.salt);
+        match files.fs.open(&path).at(&path)? {
+            Some(file) => Ok(Self { file, path, salt }),
+            None => Err(StoreError::damaged(&path, "it is missing")),
+        }
+    }
+
+    pub fn damaged(&self, what: impl Into<String>) -> StoreError {
+        StoreError::damaged(&self.path, what)
+    }
+
+    pub fn size(&self) -> Result<u64, StoreError> {
+        self.file.size().at(&self.path)
+    }
+
+    /// `None` if the file ends before they do.
+    pub fn read(&self, start: Position, length: usize) -> Result<Option<Bytes>, StoreError> {
+        match self.file.read_at(start.offset.into(), length) {
+            Err(error) if error.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error()) => {
+                Err(self.damaged(format!("byte {} cannot be read: {error}", start.offset)))
+            }
+            Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => Ok(None),
+            read => Ok(read.at(&self.path)?.map(Bytes::from)),
+        }
+    }
+
+    pub fn header(&self, start: Position) -> Result<Option<WriteHeader>, StoreError> {
+        let bytes = self.read(start, WRITE_HEADER_BYTES)?;
+        Ok(bytes.and_then(|bytes| self.salt.write_header(start, &bytes)))
+    }
+
+    pub fn write(&self, start: Position, header: WriteHeader) -> Result<Option<Found>, StoreError> {
+        let Some(bytes) = self.read(start, header.length.next_multiple_of(SECTOR_BYTES))? else {
+            return Ok(None);
+        };
+        let (mut frames, mut offset, mut is_whole) = (Vec::new(), WRITE_HEADER_BYTES, true);
+        while offset < header.length {
+            let (position, rest) = (start.plus(offset), bytes.slice(offset..header.length));
+            let Some((frame, has_body)) = self.salt.inspect(position, &rest) else {
+                return Ok(None);
+            };
+            let length = frame.size() as u32;
+            offset += frame.size();
+            is_whole &= has_body;
+            frames.push((frame, Location { position, length }));
+        }
+        let is_spotless = is_whole && is_blank(&bytes[header.length..]);
+        Ok(Some(Found {
+            frames,
+            is_whole,
+            is_spotless,
+        }))
+    }
+
+    /// Checks every byte from `next` until it has passed `until`, and returns where to go on.
+    pub fn verify(&self, mut next: Position, until: u32) -> Result<Position, StoreError> {
+        while next.offset < until {
+            let after = match next.file {
+                FIRST_KEPT_FILE.. => self.after_frame(next)?,
+                _ => self.after_write(next)?,
+            };
+            let fault = match self.size()? < until.into() {
+                true => "it is cut short after",
+                false => "it fails its checksum at or soon after",
+            };
+            next = after.ok_or_else(|| self.damaged(format!("{fault} byte {}", next.offset)))?;
+        }
+        Ok(next)
+    }
+
+    fn after_write(&self, start: Position) -> Result<Option<Position>, StoreError> {
+        let Some(header) = self.header(start)? else {
+            return Ok(None);
+        };
+        let found = self.write(start, header)?.filter(|it| it.is_spotless);
+        Ok(found.map(|_| start.after_write(header.length)))
+    }
+
+    /// Padding may stand in place of a frame.
+    fn after_frame(&self, start: Position) -> Result<Option<Position>, StoreError> {
+        let header = self.read(start, FRAME_HEADER_BYTES)?.unwrap_or_default();
+        let (length, is_padding) = match self.salt.frame_size(start, &header) {
+            Some(size) => (size, false),
+            None => (start.offset.wrapping_neg() as usize % SECTOR_BYTES, true),
+        };
+        let is_intact = |bytes: &Bytes| match is_padding {
+            true => length > 0 && is_blank(bytes),
+            false => self.salt.frame(start, bytes).is_some(),
+        };
+        let bytes = self.read(start, length)?.filter(is_intact);
+        Ok(bytes.map(|_| start.plus(length)))
+    }
+}
