@@ -7,6 +7,7 @@ mod member;
 mod messages;
 mod ports;
 mod process;
+mod rot;
 mod wait;
 mod worker;
 
@@ -17,5 +18,6 @@ pub use member::*;
 pub use messages::*;
 pub use ports::*;
 pub use process::*;
+pub use rot::*;
 pub use wait::*;
 pub use worker::*;

@@ -4,6 +4,9 @@ mod commits;
 mod frames;
 mod records;
 
+use std::io;
+use std::net::SocketAddr;
+
 use bytes::{Buf, BufMut, Bytes};
 use kafka_protocol::messages::{RequestHeader, ResponseHeader};
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
@@ -21,12 +24,16 @@ pub struct Wire {
 
 impl Wire {
     pub async fn to(cluster: &Cluster, node: u32) -> Self {
-        let socket = TcpStream::connect(cluster.ports.address(node, Listener::Kafka)).await;
-        Self {
-            socket: socket.unwrap(),
+        let address = cluster.ports.address(node, Listener::Kafka);
+        Self::connect(address).await.unwrap()
+    }
+
+    pub async fn connect(address: SocketAddr) -> io::Result<Self> {
+        Ok(Self {
+            socket: TcpStream::connect(address).await?,
             sent: 0,
             received: 0,
-        }
+        })
     }
 
     /// Sends `frame` after its length. The node may have closed the connection already.
@@ -39,7 +46,7 @@ impl Wire {
     async fn read(&mut self) -> Option<Bytes> {
         within_deadline("the node answers or hangs up", async {
             let mut frame = vec![0; self.socket.read_u32().await.ok()? as usize];
-            self.socket.read_exact(&mut frame).await.unwrap();
+            self.socket.read_exact(&mut frame).await.ok()?;
             Some(frame.into())
         })
         .await
@@ -55,7 +62,11 @@ impl Wire {
 
     /// The next response, which must answer the oldest request that has had none.
     async fn receive<R: Request>(&mut self, version: i16) -> R::Response {
-        let mut frame = self.read().await.expect("the connection is open");
+        let frame = self.read().await.expect("the connection is open");
+        self.decode::<R>(frame, version)
+    }
+
+    fn decode<R: Request>(&mut self, mut frame: Bytes, version: i16) -> R::Response {
         let header = ResponseHeader::decode(&mut frame, R::Response::header_version(version));
         self.received += 1;
         assert_eq!(header.unwrap().correlation_id, self.received);
@@ -65,8 +76,16 @@ impl Wire {
     }
 
     async fn ask<R: Request>(&mut self, request: &R, version: i16) -> R::Response {
+        self.try_ask(request, version)
+            .await
+            .expect("the connection is open")
+    }
+
+    /// `None` if the connection closes first.
+    pub async fn try_ask<R: Request>(&mut self, request: &R, version: i16) -> Option<R::Response> {
         self.send(request, version).await;
-        self.receive::<R>(version).await
+        let frame = self.read().await?;
+        Some(self.decode::<R>(frame, version))
     }
 }
 

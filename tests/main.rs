@@ -6,6 +6,7 @@
 mod api;
 mod cli;
 mod compaction;
+mod damage;
 mod faults;
 mod harness;
 mod kafka;
@@ -13,3 +14,4 @@ mod operations;
 mod retention;
 mod scenarios;
 mod startup;
+mod storm;

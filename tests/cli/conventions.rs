@@ -73,8 +73,9 @@ async fn every_help_ends_with_a_working_example() {
             api.create("email.send", 3).await;
         }
         for mut line in lines {
-            // These would use ports that are not the test's own, or a node that it lacks, so only their arguments are checked.
-            if ["serve", "dev", "bench", "cluster decommission"].contains(&command.as_str())
+            // These would use ports that are not the test's own, or a node or folder that it lacks, so only their arguments are checked.
+            if ["serve", "dev", "bench", "check", "cluster decommission"]
+                .contains(&command.as_str())
                 || line.contains("--servers")
             {
                 line += " --help";

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::process::CommandExt;
-use std::process::{self, Child, Stdio};
+use std::process::{self, Child, ExitStatus, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use serde_json::Value;
@@ -113,12 +113,24 @@ pub struct Process {
 
 impl Process {
     pub fn is_running(&mut self) -> bool {
-        self.child.try_wait().unwrap().is_none()
+        self.status().is_none()
+    }
+
+    /// How it ended, if it has.
+    pub fn status(&mut self) -> Option<ExitStatus> {
+        self.child.try_wait().unwrap()
     }
 
     pub fn signal(&mut self, signal: Signal) {
-        assert!(self.is_running(), "the process has ended by itself");
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        assert!(
+            self.signal_if_running(signal),
+            "the process has ended by itself"
+        );
+    }
+
+    /// Returns whether it was.
+    pub fn signal_if_running(&mut self, signal: Signal) -> bool {
+        self.is_running() && kill_process(Pid::from_child(&self.child), signal).is_ok()
     }
 
     /// Sends SIGKILL, if it still runs, and waits until it is gone.
@@ -171,15 +183,16 @@ impl Process {
         .await;
     }
 
+    pub async fn ends(&mut self) -> ExitStatus {
+        eventually("the process exits", async || {
+            self.status().ok_or_else(|| "it running".into())
+        })
+        .await
+    }
+
     /// Waits for its end, which must have this exit status.
     pub async fn exits(&mut self, code: i32) -> Output {
-        let status = eventually("the process exits", async || {
-            self.child
-                .try_wait()
-                .unwrap()
-                .ok_or_else(|| "it running".into())
-        })
-        .await;
+        let status = self.ends().await;
         assert_eq!(
             status.code(),
             Some(code),

@@ -1,0 +1,165 @@
+//! Nodes that come back with less than they promised. None may help to shorten the log.
+
+use std::fs::{self, File};
+
+use millrace_proto::v1::ErrorCode;
+
+use super::*;
+
+const STALE: u32 = 3;
+const DAMAGED: u32 = 2;
+
+/// Three stopped nodes. Only nodes 1 and 2 have the last five of ten markers, and they were killed.
+async fn with_a_stale_node() -> Cluster {
+    let mut cluster = with_markers(3, 5).await;
+    cluster.stop(STALE).await;
+    append_markers(&cluster.api(1), 5..10).await;
+    // Its write vouches for the others.
+    level(&cluster).await;
+    cluster.kill(DAMAGED);
+    cluster.kill(1);
+    cluster
+}
+
+/// Cuts the journal's last file where the write with a marker begins.
+fn cut_before(cluster: &Cluster, id: u32, number: u64) {
+    let [.., (_, last), _, _] = files_by_kind(&cluster.data_dir(id));
+    let (bytes, marker) = (fs::read(&last[0]).unwrap(), marker(number));
+    let at = bytes
+        .windows(marker.len())
+        .position(|it| it == marker.as_bytes())
+        .unwrap();
+    let file = File::options().write(true).open(&last[0]).unwrap();
+    file.set_len(at as u64 / 4096 * 4096).unwrap();
+}
+
+async fn assert_is_whole_with_node_1(mut cluster: Cluster) {
+    cluster.bring_back(1).await;
+    append_markers(&cluster.api(STALE), 10..11).await;
+    until_mended(&mut cluster, DAMAGED).await;
+    assert_holds(&mut cluster, DAMAGED, &markers(11)).await;
+}
+
+async fn assert_takes_no_write(cluster: &Cluster) {
+    let api = cluster.api(STALE);
+    api.status().await;
+    let refused = api
+        .produce(to_partition("log", 0, text_records(&["too early"])))
+        .await;
+    assert_refused(refused, ErrorCode::Unavailable);
+}
+
+#[tokio::test]
+async fn a_stale_node_that_comes_back_first_shortens_nothing() {
+    let mut cluster = with_a_stale_node().await;
+    cluster.launch(STALE);
+    assert_takes_no_write(&cluster).await;
+    cluster.launch(DAMAGED);
+    assert_eq!(cluster.api(STALE).end_offsets("log").await, [10]);
+    assert_is_whole_with_node_1(cluster).await;
+}
+
+#[tokio::test]
+async fn a_node_whose_journal_is_cut_at_a_write_does_not_vote_and_deletes_nothing_until_it_is_refilled()
+ {
+    let mut cluster = with_a_stale_node().await;
+    cut_before(&cluster, DAMAGED, 9);
+    assert_eq!(remedies(&cluster, DAMAGED).await, ["refill"]);
+    cluster.launch(DAMAGED);
+    cluster.launch(STALE);
+    cluster.node(DAMAGED).logs("waiting to join").await;
+    assert_takes_no_write(&cluster).await;
+    assert!(set_aside(&cluster, DAMAGED)[0].join("journal").exists());
+    assert_is_whole_with_node_1(cluster).await;
+}
+
+#[tokio::test]
+async fn a_node_with_a_damaged_batch_that_a_stale_one_lacks_leaves_its_offset_taken() {
+    let mut cluster = with_a_stale_node().await;
+    garble(&cluster.data_dir(DAMAGED), &marker(8));
+    assert_eq!(remedies(&cluster, DAMAGED).await, ["fetch"]);
+    cluster.launch(DAMAGED);
+    cluster.launch(STALE);
+    cluster.node(DAMAGED).logs("has damaged entries").await;
+    // If a checkpoint had it as applied, the replica may run, but the stale one cannot catch up to make a majority.
+    let early = cluster
+        .api(STALE)
+        .produce(to_partition("log", 0, text_records(&[&marker(10)])))
+        .await;
+    assert_refused(early, ErrorCode::Unavailable);
+    assert_is_whole_with_node_1(cluster).await;
+}
+
+#[tokio::test]
+async fn a_damaged_entry_that_the_others_have_purged_is_replaced_by_a_snapshot() {
+    let mut cluster = Cluster::start_with(3, &["raft.log.bytes=1KiB"]).await;
+    cluster.api(1).create("log", 1).await;
+    let leader = cluster.api(1).leader("log").await;
+    let ([_, victim], api) = (cluster.others(leader), cluster.api(leader));
+    let mut count = 0;
+    // Until the kill comes before the checkpoint, as it nearly always does.
+    while count == 0
+        || !cluster
+            .node(victim)
+            .output()
+            .stderr
+            .contains("has been mended")
+    {
+        append_markers(&api, count..count + 2).await;
+        level(&cluster).await;
+        cluster.kill(victim);
+        garble(&cluster.data_dir(victim), &marker(count));
+        append_markers(&api, count + 2..count + 200).await;
+        cluster.bring_back(victim).await;
+        count += 200;
+    }
+    assert!(set_aside(&cluster, victim).is_empty());
+    until_mended(&mut cluster, victim).await;
+    assert_holds(&mut cluster, victim, &markers(count)).await;
+}
+
+#[tokio::test]
+async fn a_follower_put_back_to_an_older_copy_is_refilled_and_stops_no_leader() {
+    let mut cluster = with_markers(3, 1).await;
+    let leader = cluster.api(1).leader("log").await;
+    let (api, [_, follower]) = (cluster.api(leader), cluster.others(leader));
+    let folder = cluster.data_dir(follower);
+    cluster.kill(follower);
+    shell(r#"cp -a "$DIR" "$DIR.old""#)
+        .env("DIR", &folder)
+        .succeeds()
+        .await;
+    cluster.launch(follower);
+    append_markers(&api, 1..2).await;
+    cluster.healthy().await;
+
+    cluster.kill(follower);
+    fs::remove_dir_all(&folder).unwrap();
+    fs::rename(folder.with_extension("old"), &folder).unwrap();
+    cluster.launch(follower);
+    cluster
+        .node(follower)
+        .logs("has lost writes that it had synced")
+        .await;
+    append_markers(&api, 2..3).await;
+    until_mended(&mut cluster, follower).await;
+    assert_holds(&mut cluster, follower, &markers(3)).await;
+}
+
+#[tokio::test]
+async fn nodes_that_are_all_damaged_found_no_new_cluster() {
+    let mut cluster = with_markers(3, 1).await;
+    cluster.stop_all().await;
+    for id in cluster.ids() {
+        fs::remove_dir_all(cluster.data_dir(id).join("checkpoints")).unwrap();
+        cluster.launch(id);
+    }
+    for id in cluster.ids() {
+        cluster
+            .node(id)
+            .logs("waits for a member of its cluster")
+            .await;
+        assert_eq!(cluster.api(id).status().await.id, "");
+        assert_eq!(set_aside(&cluster, id).len(), 1);
+    }
+}

@@ -1,0 +1,116 @@
+//! The fault harness: real nodes and clients under a seeded schedule of faults, and a checker of what they were told.
+//!
+//! `STORM_SEEDS=1-20 STORM_DURATION=3m cargo test --test cluster storm::mixed -- --nocapture` runs it for longer.
+//! `STORM_FAULTS=Kill,PowerCut` picks kinds of fault, and `STORM_BUG` plants one of the bugs below. Start with [`run`].
+
+mod checker;
+mod clients;
+mod disk;
+mod history;
+mod isolation;
+mod machine;
+mod network;
+mod nodes;
+mod run;
+mod schedule;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use checker::Kind;
+use run::Storm;
+use schedule::schedule;
+
+fn variable(name: &str, default: &str) -> String {
+    std::env::var(name).unwrap_or_else(|_| default.into())
+}
+
+fn names(list: &str) -> Vec<String> {
+    list.split_terminator(',').map(Into::into).collect()
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn mixed_faults_show_no_anomaly() {
+    let seeds = variable("STORM_SEEDS", "1");
+    let (first, last) = seeds.split_once('-').unwrap_or((&seeds, &seeds));
+    let [first, last] = [first, last].map(|it| {
+        it.parse()
+            .expect("STORM_SEEDS is a number, or two as in 1-20")
+    });
+    let duration = humantime::parse_duration(&variable("STORM_DURATION", "15s"));
+    let duration = duration.expect("STORM_DURATION is a time, as in 3m");
+    let (mut totals, mut failed) = (BTreeMap::<_, u64>::new(), Vec::new());
+    for seed in first..=last {
+        let blows = schedule(seed, duration, &names(&variable("STORM_FAULTS", "")));
+        let verdict = Storm::run(seed, &blows, duration, &variable("STORM_BUG", "")).await;
+        match verdict.report.is_empty() {
+            true => println!("seed {seed}: {} faults and no anomaly", blows.len()),
+            false => {
+                println!("{}", verdict.report);
+                failed.push(seed);
+            }
+        }
+        verdict
+            .counts
+            .into_iter()
+            .for_each(|(name, count)| *totals.entry(name).or_default() += count);
+    }
+    totals
+        .iter()
+        .for_each(|(name, count)| println!("{count:>9} {name}"));
+    assert!(
+        failed.is_empty() && !totals.is_empty(),
+        "these seeds failed: {failed:?}"
+    );
+}
+
+/// Searches for a planted bug with the faults that can show it, as a longer run would, one seed after another.
+async fn is_caught(bug: &str, faults: &str, kinds: &[Kind]) {
+    let duration = Duration::from_secs(12);
+    for seed in 1001..=1010 {
+        let verdict = Storm::run(
+            seed,
+            &schedule(seed, duration, &names(faults)),
+            duration,
+            bug,
+        )
+        .await;
+        if verdict.anomalies.iter().any(|kind| kinds.contains(kind)) {
+            assert!(
+                verdict
+                    .report
+                    .starts_with(&format!("seed {seed}, with these faults"))
+            );
+            return println!("{}", verdict.report);
+        }
+    }
+    panic!("the bug {bug} went unnoticed");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[cfg_attr(not(debug_assertions), ignore = "a release build has no planted bugs")]
+async fn acknowledging_before_the_sync_is_caught() {
+    is_caught(
+        "early-acknowledgement",
+        "SlowDisk,PowerCut",
+        &[Kind::Lost, Kind::TwoAtOneOffset],
+    )
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[cfg_attr(not(debug_assertions), ignore = "a release build has no planted bugs")]
+async fn no_deduplication_after_a_leader_change_is_caught() {
+    is_caught("forgotten-producers", "Kill,Freeze", &[Kind::Doubled]).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[cfg_attr(not(debug_assertions), ignore = "a release build has no planted bugs")]
+async fn no_fencing_of_commits_is_caught() {
+    is_caught(
+        "unfenced-commits",
+        "ClockJump",
+        &[Kind::TwoOwners, Kind::CommitGoesBack],
+    )
+    .await;
+}

@@ -1,0 +1,129 @@
+//! The clients that work through a storm, and note what they are told.
+
+mod kafka;
+mod members;
+mod readers;
+mod writers;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+pub use self::readers::fetch;
+
+use self::kafka::Connection;
+use super::history::{Client, History, PARTITIONS, Partition, Told};
+use super::schedule::VISITOR;
+use crate::harness::{Api, Cluster, Listener};
+
+/// How long a client waits for an answer, and how long it pauses between requests.
+const PATIENCE: Duration = Duration::from_secs(2);
+const PAUSE: Duration = Duration::from_millis(40);
+
+/// What the clients share.
+pub struct Stage {
+    history: History,
+    apis: Vec<Api>,
+    library: millrace_client::Client,
+    kafka: Vec<std::net::SocketAddr>,
+    clients: AtomicU32,
+    /// Cancelled when the faults end. Each writer then goes on until it has had one more write acknowledged.
+    calm: CancellationToken,
+}
+
+impl Stage {
+    fn client(&self, kind: &'static str, group: Option<&'static str>) -> Client {
+        Client {
+            kind,
+            number: self.clients.fetch_add(1, Relaxed),
+            group,
+        }
+    }
+
+    fn any_node(&self) -> &Api {
+        &self.apis[fastrand::usize(..self.apis.len())]
+    }
+
+    fn connection(&self) -> Connection {
+        Connection::new(self.kafka.clone())
+    }
+
+    fn note(&self, client: Client, partition: Partition, began: Instant, told: Told) {
+        self.history.note(client, partition, began, told);
+    }
+}
+
+/// A call's answer or the node's error, or `None` if neither came.
+async fn call<T>(
+    call: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>,
+) -> Option<Result<T, millrace_proto::v1::Error>> {
+    match timeout(PATIENCE, call).await.ok()? {
+        Ok(response) => Some(Ok(response.into_inner())),
+        Err(status) => millrace_proto::v1::Error::from_status(&status).map(Err),
+    }
+}
+
+async fn pause() {
+    tokio::time::sleep(PAUSE.mul_f32(0.5 + fastrand::f32())).await;
+}
+
+/// Dropping this stops them.
+pub struct Clients {
+    stage: Arc<Stage>,
+    writers: JoinSet<()>,
+    others: JoinSet<()>,
+}
+
+impl Clients {
+    pub fn start(cluster: &Cluster, history: &History) -> Self {
+        let stage = Arc::new(Stage {
+            history: history.clone(),
+            apis: (1..=VISITOR).map(|id| cluster.api(id)).collect(),
+            library: cluster.client().with_timeout(2 * PATIENCE),
+            kafka: (1..=VISITOR)
+                .map(|id| cluster.ports.address(id, Listener::Kafka))
+                .collect(),
+            clients: AtomicU32::new(0),
+            calm: CancellationToken::new(),
+        });
+        let (mut writers, mut others) = (JoinSet::new(), JoinSet::new());
+        for partition in PARTITIONS {
+            writers.spawn(writers::library(stage.clone(), partition));
+            writers.spawn(writers::kafka(stage.clone(), partition));
+            writers.spawn(writers::thin(stage.clone(), partition));
+            others.spawn(readers::library(stage.clone(), partition));
+            others.spawn(readers::kafka(stage.clone(), partition));
+            others.spawn(readers::thin(stage.clone(), partition));
+            others.spawn(readers::watch_end(stage.clone(), partition));
+        }
+        for _ in 0..2 {
+            others.spawn(members::library(stage.clone()));
+            others.spawn(members::kafka(stage.clone()));
+            others.spawn(members::thin(stage.clone()));
+        }
+        others.spawn(members::watch_offsets(stage.clone()));
+        Self {
+            stage,
+            writers,
+            others,
+        }
+    }
+
+    /// Has the writers finish. Returns whether they all have. A client that has panicked fails the test.
+    pub fn wind_down(&mut self) -> bool {
+        self.stage.calm.cancel();
+        while let Some(ended) = self
+            .writers
+            .try_join_next()
+            .or_else(|| self.others.try_join_next())
+        {
+            ended.unwrap();
+        }
+        self.writers.is_empty()
+    }
+}

@@ -1,0 +1,87 @@
+//! A leader that is cut off from its peers, while its clients still reach it.
+
+use std::time::Duration;
+
+use kafka_protocol::ResponseError;
+use millrace_proto::v1::{self, ErrorCode};
+use millrace_record::Compression;
+
+use super::nodes::Nodes;
+use super::schedule::{Blow, Fault};
+use crate::harness::*;
+use crate::kafka::Wire;
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_cut_off_leader_stops_answering_and_its_return_disturbs_no_leader() {
+    for fault in [Fault::Isolate, Fault::Mute, Fault::Deafen] {
+        let mut nodes = Nodes::new(0, "").await;
+        nodes.cluster.set(&["leader.return.ms=1h"]);
+        nodes.endure(&[]);
+        nodes.cluster.healthy().await;
+        nodes.cluster.api(1).create("log", 1).await;
+        let old = nodes.cluster.api(1).leader("log").await;
+        let (cut_off, other) = (
+            nodes.cluster.api(old),
+            nodes.cluster.api(nodes.cluster.others(old)[0]),
+        );
+        cut_off.append("log", 0, &["before"]).await;
+
+        nodes.endure(&[Blow {
+            at: Duration::ZERO,
+            lasts: Duration::ZERO,
+            fault,
+            nodes: vec![old],
+        }]);
+        other
+            .partitions_when("log", "another leads", |it| {
+                it.leader.is_some_and(|it| it != old)
+            })
+            .await;
+        assert_eq!(other.append("log", 0, &["during"]).await, 1);
+        cut_off
+            .status_when("it leads nothing", |it| {
+                it.nodes.iter().all(|it| it.leaders == 0)
+            })
+            .await;
+        assert_eq!(
+            cut_off.describe("log").await.unwrap().partitions[0].end_offset,
+            None
+        );
+        assert_refused(
+            cut_off.fetch(fetch_request("log", 0, 1)).await,
+            ErrorCode::Unavailable,
+        );
+        assert_refused(
+            cut_off
+                .produce(to_partition("log", 0, text_records(&["no"])))
+                .await,
+            ErrorCode::Unavailable,
+        );
+        let refused = Wire::to(&nodes.cluster, old)
+            .await
+            .append(batch(text_records(&["no"]), Compression::None, None))
+            .await;
+        assert_eq!(refused, Err(ResponseError::NotLeaderOrFollower.code()));
+
+        nodes.endure(&[]);
+        nodes.cluster.healthy().await;
+        assert_eq!(cut_off.append("log", 0, &["after"]).await, 2);
+        let request = v1::FetchRequest {
+            format: v1::Format::Batches.into(),
+            ..fetch_request("log", 0, 1)
+        };
+        let terms = terms(&nodes.cluster.api(other.leader("log").await), request).await;
+        assert!(
+            matches!(terms[..], [during, after] if during == after),
+            "{fault:?}: terms {terms:?}"
+        );
+    }
+}
+
+/// The term in which each batch was stored.
+async fn terms(api: &Api, request: v1::FetchRequest) -> Vec<i32> {
+    let batches = api.fetch(request).await.unwrap().batches.into_iter();
+    batches
+        .map(|it| millrace_record::Batch::parse(it).unwrap().leader_epoch())
+        .collect()
+}

@@ -1,0 +1,98 @@
+//! The links between nodes. Bytes on a cut link wait, as TCP would keep them, and arrive late when it is mended.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use crate::harness::{Listener, Ports};
+
+/// From one node to another.
+pub type Direction = (u32, u32);
+/// How long each direction that is not sound holds bytes back, or `None` if it is cut.
+pub type Troubles = BTreeMap<Direction, Option<Duration>>;
+
+#[derive(Default)]
+pub struct Network {
+    pub troubles: watch::Sender<Troubles>,
+    links: JoinSet<()>,
+}
+
+impl Network {
+    /// Opens links from one node to others, and returns the port to use in place of each of theirs.
+    pub async fn connect(
+        &mut self,
+        ports: &Ports,
+        from: u32,
+        others: impl Iterator<Item = u32>,
+    ) -> HashMap<u16, u16> {
+        let mut routes = HashMap::new();
+        for to in others {
+            let (entrance, exit) = (
+                TcpListener::bind("127.0.0.1:0").await.unwrap(),
+                ports.address(to, Listener::Peer),
+            );
+            routes.insert(exit.port(), entrance.local_addr().unwrap().port());
+            let troubles = self.troubles.subscribe();
+            self.links.spawn(async move {
+                let mut connections = JoinSet::new();
+                loop {
+                    let caller = entrance.accept().await.unwrap().0;
+                    connections.spawn(relay(caller, exit, (from, to), troubles.clone()));
+                    while connections.try_join_next().is_some() {}
+                }
+            });
+        }
+        routes
+    }
+}
+
+async fn relay(
+    caller: TcpStream,
+    exit: SocketAddr,
+    (from, to): Direction,
+    mut troubles: watch::Receiver<Troubles>,
+) -> Option<()> {
+    cross((from, to), &mut troubles).await?;
+    let called = TcpStream::connect(exit).await.ok()?;
+    caller
+        .set_nodelay(true)
+        .and(called.set_nodelay(true))
+        .ok()?;
+    let (caller, called) = (caller.into_split(), called.into_split());
+    tokio::select! {
+        ended = carry(caller.0, called.1, (from, to), troubles.clone()) => ended,
+        ended = carry(called.0, caller.1, (to, from), troubles) => ended,
+    }
+}
+
+/// The end of the stream is held back like any bytes.
+async fn carry(
+    mut source: OwnedReadHalf,
+    mut sink: OwnedWriteHalf,
+    direction: Direction,
+    mut troubles: watch::Receiver<Troubles>,
+) -> Option<()> {
+    let mut bytes = vec![0; 64 << 10];
+    loop {
+        let length = source.read(&mut bytes).await.unwrap_or(0);
+        cross(direction, &mut troubles)
+            .await
+            .filter(|()| length > 0)?;
+        sink.write_all(&bytes[..length]).await.ok()?;
+    }
+}
+
+async fn cross(direction: Direction, troubles: &mut watch::Receiver<Troubles>) -> Option<()> {
+    let uncut = troubles.wait_for(|all| all.get(&direction) != Some(&None));
+    let delay = uncut.await.ok()?.get(&direction).copied().flatten();
+    if let Some(delay) = delay {
+        tokio::time::sleep(delay).await;
+    }
+    Some(())
+}

@@ -1,0 +1,290 @@
+//! The nodes on their machines. It lands each blow, and starts whatever has stopped, as a supervisor would.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+
+use fastrand::Rng;
+use rustix::process::Signal;
+
+use super::machine::{Condition, Machine};
+use super::network::{Network, Troubles};
+use super::schedule::{Blow, FOUNDERS, Fault, VISITOR};
+use crate::harness::{Cluster, Process, Rot, files_by_kind};
+
+/// Small files and logs and a fast scrub, so that a few minutes have all that takes days in production.
+const SETTINGS: [&str; 8] = [
+    "cache.bytes=1MiB",
+    "raft.log.bytes=128KiB",
+    "scrub.bytes.per.second=256MiB",
+    "leader.return.ms=3s",
+    "replica.lag.time.max.ms=3s",
+    "write.timeout.ms=3s",
+    "group.consumer.session.timeout.ms=2s",
+    "auto.create.topics.enable=false",
+];
+
+struct Node {
+    machine: Machine,
+    process: Option<Process>,
+    is_frozen: bool,
+    has_rotted: bool,
+}
+
+pub struct Nodes {
+    nodes: BTreeMap<u32, Node>,
+    network: Network,
+    planted_bug: String,
+    rng: Rng,
+    /// Whether the visitor is meant to be a member, and whether it may be one.
+    pub wants_visitor: bool,
+    pub has_visitor: bool,
+    /// Each line that a node has logged or that says what was done to it, after its time.
+    log: Vec<String>,
+    /// What no fault excuses: a panic, an exit, or damage that the node has done to itself.
+    pub failures: Vec<String>,
+    pub cluster: Cluster,
+}
+
+impl Nodes {
+    pub async fn new(seed: u64, planted_bug: &str) -> Self {
+        let (mut cluster, mut network, mut nodes) = (
+            Cluster::unstarted(3).await,
+            Network::default(),
+            BTreeMap::new(),
+        );
+        cluster.set(&SETTINGS);
+        for id in 1..=VISITOR {
+            let others = (1..=VISITOR).filter(|&other| other != id);
+            let machine = Machine::new(
+                &cluster.data_dir(id),
+                network.connect(&cluster.ports, id, others).await,
+            );
+            nodes.insert(
+                id,
+                Node {
+                    machine,
+                    process: None,
+                    is_frozen: false,
+                    has_rotted: false,
+                },
+            );
+        }
+        Self {
+            nodes,
+            network,
+            planted_bug: planted_bug.into(),
+            rng: Rng::with_seed(seed),
+            wants_visitor: false,
+            has_visitor: false,
+            log: Vec::new(),
+            failures: Vec::new(),
+            cluster,
+        }
+    }
+
+    /// Does what a blow does at its start.
+    pub fn strike(&mut self, blow: &Blow) {
+        self.note(format!("the harness: {blow}"));
+        if blow.fault.keeps_down() {
+            // So that none sees another die.
+            blow.nodes.iter().for_each(|&id| self.freeze(id, true));
+            blow.nodes.iter().for_each(|&id| self.bury(id));
+        }
+        for &id in &blow.nodes {
+            match blow.fault {
+                Fault::PowerCut => self.nodes[&id]
+                    .machine
+                    .state
+                    .lock()
+                    .disk
+                    .cut_power(&mut self.rng),
+                Fault::Wipe => self.nodes[&id].machine.state.lock().disk.wipe(),
+                Fault::Rot { how, .. } => self.rot(id, how),
+                Fault::Membership => self.wants_visitor ^= true,
+                _ => {}
+            }
+        }
+    }
+
+    /// Makes the machines, the links and the processes what these faults would have them be.
+    pub fn endure(&mut self, blows: &[Blow]) {
+        let mut troubles = Troubles::new();
+        self.has_visitor |= self.wants_visitor;
+        for id in 1..=VISITOR {
+            let faults: Vec<_> = blows
+                .iter()
+                .filter(|it| it.nodes.contains(&id))
+                .map(|it| it.fault)
+                .collect();
+            self.nodes[&id].machine.state.lock().condition = condition(&faults);
+            faults
+                .iter()
+                .for_each(|&fault| trouble(&mut troubles, id, fault));
+            self.reap(id);
+            let is_due =
+                !faults.iter().any(|it| it.keeps_down()) && (id != VISITOR || self.has_visitor);
+            if is_due && self.nodes[&id].process.is_none() {
+                self.launch(id);
+            }
+            self.freeze(id, faults.contains(&Fault::Freeze));
+        }
+        self.network
+            .troubles
+            .send_if_modified(|old| std::mem::replace(old, troubles.clone()) != troubles);
+    }
+
+    /// Stops the founders cleanly.
+    pub async fn stop(&mut self) {
+        for id in FOUNDERS {
+            if let Some(process) = &mut self.node(id).process {
+                process.signal(Signal::TERM);
+                process.exits(0).await;
+            }
+            self.bury(id);
+        }
+    }
+
+    /// Everything that has been logged, in order of each writer's own clock.
+    pub fn log(&mut self) -> String {
+        (1..=VISITOR).for_each(|id| self.bury(id));
+        self.log.sort();
+        self.log.join("\n")
+    }
+
+    fn node(&mut self, id: u32) -> &mut Node {
+        self.nodes.get_mut(&id).unwrap()
+    }
+
+    fn note(&mut self, line: String) {
+        self.log.push(format!(
+            "{} {line}",
+            humantime::format_rfc3339_micros(std::time::SystemTime::now())
+        ));
+    }
+
+    fn launch(&mut self, id: u32) {
+        let command = match id {
+            VISITOR => self.cluster.joining(id, self.rng.u32(1..=3)),
+            _ => self.cluster.serve(id, &[]),
+        };
+        let command = command.env("PLANTED_BUG", &self.planted_bug);
+        let node = self.node(id);
+        node.machine.state.lock().has_failed = false;
+        (node.process, node.is_frozen) = (Some(node.machine.host(command).spawn()), false);
+    }
+
+    fn freeze(&mut self, id: u32, is_frozen: bool) {
+        let node = self.node(id);
+        if std::mem::replace(&mut node.is_frozen, is_frozen) != is_frozen
+            && let Some(process) = &mut node.process
+        {
+            process.signal_if_running(if is_frozen {
+                Signal::STOP
+            } else {
+                Signal::CONT
+            });
+        }
+    }
+
+    /// Deals with a node that has ended by itself.
+    fn reap(&mut self, id: u32) {
+        let Some((status, log)) = self
+            .node(id)
+            .process
+            .as_mut()
+            .and_then(|it| Some((it.status()?, it.output().stderr)))
+        else {
+            return;
+        };
+        self.bury(id);
+        let mut state = self.nodes[&id].machine.state.lock();
+        match status.code() {
+            Some(0) if id == VISITOR => {
+                state.disk.wipe();
+                self.has_visitor = self.wants_visitor;
+            }
+            // The kernel may drop the pages that it has failed to write.
+            Some(1) if state.has_failed => state.disk.cut_power(&mut self.rng),
+            _ => self.failures.push(format!(
+                "node {id} ended with {status}: {}",
+                log.lines().last().unwrap_or_default()
+            )),
+        }
+    }
+
+    /// `kill -9`, if it still runs.
+    fn bury(&mut self, id: u32) {
+        let Some(mut process) = self.node(id).process.take() else {
+            return;
+        };
+        process.kill();
+        let mut time = "";
+        let log = process.output().stderr;
+        for line in log.lines() {
+            // sled panics at some damage, which the node catches.
+            let has_panicked = line.contains("panicked at") && !line.contains("/sled-");
+            // Mending would otherwise hide a missing sync.
+            let is_damaged = ["is damaged: ", "has lost writes"]
+                .iter()
+                .any(|it| line.contains(it));
+            if has_panicked || is_damaged && !self.nodes[&id].has_rotted {
+                self.failures.push(format!("node {id}: {line}"));
+            }
+            let rest;
+            (time, rest) = line.split_once("Z ").unwrap_or((time, line));
+            self.log.push(format!("{time}Z node {id}: {rest}"));
+        }
+    }
+
+    fn rot(&mut self, id: u32, how: Rot) {
+        let kinds = files_by_kind(&self.cluster.data_dir(id)).map(|(_, paths)| paths);
+        let kind = self.rng.choice(Vec::from_iter(
+            kinds.into_iter().filter(|it| !it.is_empty()),
+        ));
+        let Some(path) = kind.and_then(|paths| self.rng.choice(paths)) else {
+            return;
+        };
+        self.node(id).has_rotted = true;
+        let at = how.strike(&path, &mut self.rng);
+        if let (Rot::Truncate, Some(at), Ok(file)) = (how, at, File::open(&path)) {
+            self.nodes[&id].machine.state.lock().disk.shorten(file, at);
+        }
+        self.note(format!(
+            "the harness: {how:?} of {} at {at:?}",
+            path.display()
+        ));
+    }
+}
+
+fn condition(faults: &[Fault]) -> Condition {
+    let mut condition = Condition::default();
+    for &fault in faults {
+        match fault {
+            Fault::ClockJump(seconds) => condition.clock_ahead_seconds = seconds,
+            Fault::SlowDisk(time) => condition.sync_time = time,
+            Fault::FailedWrite => condition.fails_writes = true,
+            Fault::FailedSync => condition.fails_syncs = true,
+            Fault::FullDisk(bytes) => condition.free_bytes = Some(bytes),
+            _ => {}
+        }
+    }
+    condition
+}
+
+fn trouble(troubles: &mut Troubles, id: u32, fault: Fault) {
+    for other in (1..=VISITOR).filter(|&other| other != id) {
+        let both = [(id, other), (other, id)];
+        let (directions, delay) = match fault {
+            Fault::Isolate => (&both[..], None),
+            Fault::CutLink(end) if end == other => (&both[..], None),
+            Fault::Mute => (&both[..1], None),
+            Fault::Deafen => (&both[1..], None),
+            Fault::SlowLinks(time) => (&both[..], Some(time)),
+            _ => continue,
+        };
+        for &direction in directions {
+            let trouble = troubles.entry(direction).or_insert(delay);
+            *trouble = trouble.and(delay);
+        }
+    }
+}

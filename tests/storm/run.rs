@@ -1,0 +1,319 @@
+//! One storm: the faults, the calm after them, and a look at what each replica is left with.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use millrace_client::{Admin, ConfigChange, NewTopic};
+use tokio::sync::watch;
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::checker::{Kind, check, laggards};
+use super::clients::{Clients, fetch};
+use super::history::{BRIEF, Client, History, KEPT, PARTITIONS, Partition, Told, variant};
+use super::nodes::Nodes;
+use super::schedule::{Blow, FOUNDERS, Fault, VISITOR};
+use crate::harness::{DEADLINE, millrace};
+
+const TICK: Duration = Duration::from_millis(20);
+
+/// What a storm showed.
+#[derive(Default)]
+pub struct Verdict {
+    pub anomalies: Vec<Kind>,
+    /// Empty if nothing is wrong.
+    pub report: String,
+    /// How many there were of each fault, and of each thing that a client was told.
+    pub counts: BTreeMap<String, u64>,
+}
+
+pub struct Storm {
+    nodes: Nodes,
+    history: History,
+    admin: Admin,
+    /// Tells the operator whether the visitor is to be a member.
+    invitation: watch::Sender<bool>,
+    troubles: Vec<String>,
+}
+
+impl Storm {
+    /// Runs a schedule. If anything is wrong, the nodes' logs are left in a file that the report names.
+    pub async fn run(seed: u64, blows: &[Blow], duration: Duration, planted_bug: &str) -> Verdict {
+        let mut nodes = Nodes::new(seed, planted_bug).await;
+        nodes.endure(&[]);
+        nodes.cluster.healthy().await;
+        let admin = nodes.cluster.client().admin();
+        let kept = NewTopic::new(KEPT)
+            .partitions(3)
+            .config("retention.ms", "-1");
+        let brief = NewTopic::new(BRIEF)
+            .partitions(1)
+            .config("retention.bytes", "1MiB");
+        for topic in [kept, brief] {
+            admin.create_topic(topic).await.unwrap();
+        }
+        let admin = nodes
+            .cluster
+            .client()
+            .with_timeout(Duration::from_secs(2))
+            .admin();
+        let invitation = watch::Sender::new(false);
+        let _operator =
+            AbortOnDropHandle::new(tokio::spawn(operate(admin.clone(), invitation.subscribe())));
+        let mut storm = Self {
+            nodes,
+            history: History::begin(),
+            admin,
+            invitation,
+            troubles: Vec::new(),
+        };
+        let mut clients = Clients::start(&storm.nodes.cluster, &storm.history);
+        storm.blow(blows, duration).await;
+        let calm = storm.history.start.elapsed();
+        let offsets = storm.recover(&mut clients, calm).await;
+        drop(clients);
+        if let Some(offsets) = &offsets {
+            storm.audit(offsets).await;
+        }
+        storm.judge(seed, blows, calm)
+    }
+
+    async fn blow(&mut self, mut ahead: &[Blow], duration: Duration) {
+        let mut present = Vec::<Blow>::new();
+        while let now = self.history.start.elapsed()
+            && (now < duration || !ahead.is_empty())
+        {
+            present.retain(|it| now < it.at + it.lasts);
+            while let Some((blow, rest)) = ahead.split_first().filter(|(it, _)| it.at <= now) {
+                self.nodes.strike(blow);
+                present.push(blow.clone());
+                ahead = rest;
+            }
+            self.nodes.endure(&present);
+            self.invitation.send_replace(self.nodes.wants_visitor);
+            sleep(TICK).await;
+        }
+        self.nodes.wants_visitor = false;
+        self.invitation.send_replace(false);
+    }
+
+    /// Waits for the cluster and every client to get on, and returns each partition's offsets.
+    async fn recover(&mut self, clients: &mut Clients, calm: Duration) -> Option<Vec<Range<u64>>> {
+        let deadline = Instant::now() + DEADLINE;
+        loop {
+            self.nodes.endure(&[]);
+            let is_idle = clients.wind_down();
+            let (is_wrong, is_level) = {
+                let operations = self.history.operations.lock();
+                (
+                    !check(&operations).is_empty(),
+                    laggards(&operations, calm).is_empty(),
+                )
+            };
+            let outcome = match self.is_whole().await {
+                Ok(()) if is_idle && is_level => {
+                    self.level_replicas().await.map_err(|it| it.to_string())
+                }
+                other => other.and(Err("the clients have not finished".into())),
+            };
+            match outcome {
+                Ok(offsets) => return Some(offsets),
+                Err(_) if is_wrong => return None,
+                Err(why) if Instant::now() > deadline => {
+                    self.troubles
+                        .push(format!("no progress after the faults: {why}"));
+                    return None;
+                }
+                Err(_) => sleep(50 * TICK).await,
+            }
+        }
+    }
+
+    /// Whether the founders alone are a healthy cluster. Damage that is not found yet is left for the audit.
+    async fn is_whole(&self) -> Result<(), String> {
+        for id in FOUNDERS {
+            let client = millrace_client::Client::new([self.nodes.cluster.address(id)]);
+            let status = client
+                .with_timeout(Duration::from_secs(5))
+                .admin()
+                .cluster_status()
+                .await;
+            let status = status.map_err(|error| error.to_string())?;
+            if !status.healthy || status.nodes.len() > FOUNDERS.len() || self.nodes.has_visitor {
+                return Err(format!(
+                    "node {id} has {} nodes and says {:?}",
+                    status.nodes.len(),
+                    status.problems
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Stops retention, and has every replica apply all that there is: a trim is answered only once they have.
+    async fn level_replicas(&self) -> Result<Vec<Range<u64>>, millrace_client::Error> {
+        self.admin
+            .alter_topic(BRIEF, ConfigChange::new().set("retention.bytes", "-1"))
+            .await?;
+        let mut offsets = Vec::new();
+        for (topic, partition) in PARTITIONS {
+            let start = self.admin.trim_topic(topic, partition, 0).await?;
+            let end = self
+                .admin
+                .find_offset(topic, partition, millrace_client::StartAt::End)
+                .await?;
+            offsets.push(start..end.offset);
+        }
+        Ok(offsets)
+    }
+
+    /// Checks each stopped node's folder, and then reads each node's own disk, with all cut off from each other.
+    async fn audit(&mut self, offsets: &[Range<u64>]) {
+        let deadline = Instant::now() + DEADLINE;
+        while let Some(damage) = self.find_damage().await {
+            // The scrub may not have reached it before the stop.
+            self.nodes.endure(&[]);
+            sleep(50 * TICK).await;
+            while self.is_whole().await.is_err() && Instant::now() < deadline {
+                sleep(5 * TICK).await;
+            }
+            if Instant::now() > deadline {
+                return self
+                    .troubles
+                    .push(format!("damage is not mended: {damage}"));
+            }
+        }
+        let (at, lasts) = Default::default();
+        self.nodes.endure(&[Blow {
+            at,
+            lasts,
+            fault: Fault::Isolate,
+            nodes: FOUNDERS.into(),
+        }]);
+        for id in FOUNDERS {
+            for (partition, offsets) in PARTITIONS.into_iter().zip(offsets) {
+                self.read_replica(id, partition, offsets.clone(), deadline)
+                    .await;
+            }
+        }
+    }
+
+    async fn find_damage(&mut self) -> Option<String> {
+        self.nodes.stop().await;
+        for id in FOUNDERS {
+            let mut check = millrace("check")
+                .arg(self.nodes.cluster.data_dir(id))
+                .spawn();
+            if !check.ends().await.success() {
+                return Some(check.output().text().into());
+            }
+        }
+        None
+    }
+
+    async fn read_replica(
+        &self,
+        id: u32,
+        partition: Partition,
+        offsets: Range<u64>,
+        deadline: Instant,
+    ) {
+        let (api, began, mut records) = (self.nodes.cluster.api(id), Instant::now(), Vec::new());
+        let mut next = offsets.start;
+        while next < offsets.end && Instant::now() < deadline {
+            match fetch(&api, partition, next).await {
+                Some(Ok(more)) => records.extend(more),
+                _ => sleep(TICK).await,
+            }
+            next = records.last().map_or(next, |(offset, _)| offset + 1);
+        }
+        let client = Client {
+            kind: "replica on node",
+            number: id,
+            group: None,
+        };
+        self.history.note(
+            client,
+            partition,
+            began,
+            Told::Holds(offsets.start..next, records),
+        );
+    }
+
+    fn judge(mut self, seed: u64, blows: &[Blow], calm: Duration) -> Verdict {
+        let (mut verdict, operations, log) = (
+            Verdict::default(),
+            self.history.operations.lock(),
+            self.nodes.log(),
+        );
+        let mut anomalies = check(&operations);
+        if anomalies.is_empty() {
+            anomalies = laggards(&operations, calm);
+        }
+        let told = operations
+            .iter()
+            .map(|it| format!("told {}", variant(&it.told)));
+        for name in blows
+            .iter()
+            .map(|it| format!("fault {}", variant(&it.fault)))
+            .chain(told)
+        {
+            *verdict.counts.entry(name).or_default() += 1;
+        }
+        for (name, words) in MENDINGS {
+            verdict
+                .counts
+                .insert(format!("mended {name}"), log.matches(words).count() as u64);
+        }
+        let report = &mut verdict.report;
+        for (kind, evidence) in anomalies {
+            verdict.anomalies.push(kind);
+            writeln!(report, "{kind:?}").unwrap();
+            evidence
+                .iter()
+                .for_each(|it| writeln!(report, "{it}").unwrap());
+        }
+        self.troubles
+            .iter()
+            .chain(&self.nodes.failures)
+            .for_each(|it| writeln!(report, "{it}").unwrap());
+        if !report.is_empty() {
+            let path = format!("{}/storm-{seed}.log", env!("CARGO_TARGET_TMPDIR"));
+            std::fs::write(&path, log).unwrap();
+            let schedule = String::from_iter(blows.iter().map(|it| format!("{it}\n")));
+            *report = format!(
+                "seed {seed}, with these faults:\n{schedule}\n{report}The nodes' logs are in {path}"
+            );
+        }
+        verdict
+    }
+}
+
+/// What nodes log when they have mended something.
+const MENDINGS: [(&str, &str); 5] = [
+    ("journal files", "nothing is needed from"),
+    ("Raft logs", "has been mended"),
+    ("second copies", "is being written again"),
+    ("by starting again", "is starting again"),
+    ("whole folders", "this node has been refilled"),
+];
+
+/// Gives the visitor its share once it has joined, and decommissions it when it is to go. What fails is asked again.
+async fn operate(admin: Admin, invitation: watch::Receiver<bool>) {
+    loop {
+        sleep(25 * TICK).await;
+        let nodes = admin
+            .cluster_status()
+            .await
+            .map(|it| it.nodes)
+            .unwrap_or_default();
+        let is_invited = *invitation.borrow();
+        _ = match nodes.iter().find(|it| it.id == VISITOR && !it.leaving) {
+            Some(_) if !is_invited => admin.decommission(VISITOR).await,
+            Some(visitor) if visitor.replicas == 0 => admin.balance().await,
+            _ => Ok(()),
+        };
+    }
+}

@@ -1,0 +1,15 @@
+//! What the shim asks the harness: five numbers, which one number answers. The first two are a kind and a process id.
+
+/// The variable that names the harness's socket.
+pub const SOCKET: &str = "STORM_SOCKET";
+
+/// A descriptor, an offset and a length. The answer is an error number, or 0 to go ahead.
+pub const WRITE: i64 = 0;
+/// A descriptor. The answer is an error number, or 0 once it counts as synced.
+pub const SYNC: i64 = 1;
+/// The answer is the disk's free bytes, or -1 to leave them as they are.
+pub const SPACE: i64 = 2;
+/// The answer is how many seconds the wall clock is ahead.
+pub const CLOCK: i64 = 3;
+/// A loopback port. The answer is the port to connect to in its place.
+pub const ROUTE: i64 = 4;
