@@ -6,6 +6,7 @@
 mod checker;
 mod clients;
 mod disk;
+mod failing_disk;
 mod history;
 mod isolation;
 mod machine;

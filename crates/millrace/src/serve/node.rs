@@ -41,7 +41,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let opened = spawn_blocking(move || Store::open(Arc::new(OsFileSystem), &dir, node, settings));
     let store = opened.await?.map_err(|error| match error.is_damage() {
         true => anyhow!("{error}; start this node with --join to have it refilled from its cluster, or if it has none, restore a backup"),
-        false => error.into(),
+        // As text, so that what a running node starts again for is final here.
+        false => anyhow!("{error}"),
     })?;
     let replication = Replication::new(store.clone(), config.replication.clone());
     let peer_address = match config.peer_address() {
