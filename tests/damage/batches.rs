@@ -166,8 +166,18 @@ async fn a_batch_that_is_fetched_again_brings_no_deleted_key_back() {
     cluster.set(&["compaction.interval.ms=50ms"]);
     cluster.launch(1);
     cluster.node(1).logs("no other has supplied them").await;
+    // Nor is it read from one that has not compacted.
+    let in_sync = |it: &millrace_proto::v1::Partition| it.in_sync.contains(&1);
+    api.partitions_when("log", "it serves its own copy", in_sync)
+        .await;
+    assert_refused(
+        api.fetch(fetch_request("log", 0, 0)).await,
+        ErrorCode::Unavailable,
+    );
     cluster.stop(2).await;
     cluster.launch(2);
     until_mended(&mut cluster, 1).await;
-    eventually("the key is still gone", is_swept).await;
+    api.partitions_when("log", "it serves its own copy", in_sync)
+        .await;
+    is_swept().await.unwrap();
 }

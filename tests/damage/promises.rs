@@ -80,13 +80,8 @@ async fn a_node_with_a_damaged_batch_that_a_stale_one_lacks_leaves_its_offset_ta
     assert_eq!(remedies(&cluster, DAMAGED).await, ["fetch"]);
     cluster.launch(DAMAGED);
     cluster.launch(STALE);
-    cluster.node(DAMAGED).logs("has damaged entries").await;
-    // If a checkpoint had it as applied, the replica may run, but the stale one cannot catch up to make a majority.
-    let early = cluster
-        .api(STALE)
-        .produce(to_partition("log", 0, text_records(&[&marker(10)])))
-        .await;
-    assert_refused(early, ErrorCode::Unavailable);
+    // If a checkpoint has it as applied the replica runs, but the stale one cannot catch up to make a majority.
+    assert_takes_no_write(&cluster).await;
     assert_is_whole_with_node_1(cluster).await;
 }
 
@@ -116,6 +111,27 @@ async fn a_damaged_entry_that_the_others_have_purged_is_replaced_by_a_snapshot()
     assert!(set_aside(&cluster, victim).is_empty());
     until_mended(&mut cluster, victim).await;
     assert_holds(&mut cluster, victim, &markers(count)).await;
+}
+
+#[tokio::test]
+async fn two_replicas_with_the_same_damaged_entry_are_mended_by_a_third_that_has_purged_it() {
+    let mut cluster = with_markers(3, 3).await;
+    for id in [2, 3] {
+        cluster.kill(id);
+        garble(&cluster.data_dir(id), &marker(1));
+    }
+    // The old file is mostly dead, so a start has it reclaimed.
+    cluster.stop(1).await;
+    cluster.launch(1);
+    let first = cluster.data_dir(1).join("journal/0000000001.journal");
+    eventually("the log is purged", async || {
+        require(first.exists(), |exists| !exists)
+    })
+    .await;
+    cluster.launch(2);
+    cluster.bring_back(3).await;
+    until_mended(&mut cluster, 3).await;
+    assert_holds(&mut cluster, 3, &markers(3)).await;
 }
 
 #[tokio::test]

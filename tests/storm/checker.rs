@@ -69,7 +69,11 @@ pub fn laggards(history: &[Operation], calm: Duration) -> Vec<Anomaly<'_>> {
                 Ok(client)
             }
             Told::Offset(_) => Err(client.group),
-            Told::Refused(_) | Told::Unknown(_) | Told::Read(..) | Told::Removed(_)
+            Told::Refused(_)
+            | Told::Unknown(_)
+            | Told::Read(..)
+            | Told::Removed(_)
+            | Told::Assigned(_)
                 if client.group.is_none() =>
             {
                 Ok(client)

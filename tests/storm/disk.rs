@@ -38,7 +38,7 @@ impl Inode {
         let (synced, size) = (self.synced_bytes, bytes.len() as u64);
         let lost_in_eight = [0, 1, 4, 8][rng.usize(..4)];
         // Plain appends are not asked about, so whatever is beyond the synced size and not a hole counts too.
-        for range in self.unsynced.iter().cloned().chain([synced..size]) {
+        for range in self.unsynced.iter().cloned().chain(Some(synced..size)) {
             let blocks = bytes.get_mut(range.start as usize..range.end.min(size) as usize);
             for block in blocks.unwrap_or_default().chunks_mut(BLOCK_BYTES as usize) {
                 if rng.u8(..8) < lost_in_eight && block.iter().any(|&byte| byte != 0) {

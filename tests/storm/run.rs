@@ -17,6 +17,7 @@ use super::nodes::Nodes;
 use super::schedule::{Blow, FOUNDERS, Fault, VISITOR};
 use crate::harness::{DEADLINE, millrace};
 
+const RETENTION_BYTES: usize = 1 << 20;
 const TICK: Duration = Duration::from_millis(20);
 
 /// What a storm showed.
@@ -50,7 +51,7 @@ impl Storm {
             .config("retention.ms", "-1");
         let brief = NewTopic::new(BRIEF)
             .partitions(1)
-            .config("retention.bytes", "1MiB");
+            .config("retention.bytes", RETENTION_BYTES.to_string());
         for topic in [kept, brief] {
             admin.create_topic(topic).await.unwrap();
         }
@@ -194,8 +195,7 @@ impl Storm {
         }]);
         for id in FOUNDERS {
             for (partition, offsets) in PARTITIONS.into_iter().zip(offsets) {
-                self.read_replica(id, partition, offsets.clone(), deadline)
-                    .await;
+                self.read_replica(id, partition, offsets.clone()).await;
             }
         }
     }
@@ -213,21 +213,25 @@ impl Storm {
         None
     }
 
-    async fn read_replica(
-        &self,
-        id: u32,
-        partition: Partition,
-        offsets: Range<u64>,
-        deadline: Instant,
-    ) {
+    async fn read_replica(&mut self, id: u32, partition: Partition, offsets: Range<u64>) {
         let (api, began, mut records) = (self.nodes.cluster.api(id), Instant::now(), Vec::new());
         let mut next = offsets.start;
-        while next < offsets.end && Instant::now() < deadline {
+        while next < offsets.end && began.elapsed() < DEADLINE {
             match fetch(&api, partition, next).await {
                 Some(Ok(more)) => records.extend(more),
                 _ => sleep(TICK).await,
             }
             next = records.last().map_or(next, |(offset, _)| offset + 1);
+        }
+        // Retention counts the batches' headers too.
+        let bytes: usize = records
+            .iter()
+            .map(|(_, id)| id.value(partition).len())
+            .sum();
+        if offsets.start > 0 && bytes < RETENTION_BYTES * 3 / 4 {
+            self.troubles.push(format!(
+                "retention has left only {bytes} bytes on node {id}"
+            ));
         }
         let client = Client {
             kind: "replica on node",

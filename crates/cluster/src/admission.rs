@@ -75,7 +75,7 @@ impl Cluster {
         for (group, name) in held {
             if !self.replication.is_led(group).await {
                 return Err(Status::unavailable(format!(
-                    "{name} has no majority without node {node}'s earlier data folder; start the nodes that are down, or this one with that --data-dir. If it is gone for good, run `millrace cluster recover`"
+                    "{name} has no majority without node {node}'s earlier data folder; start the nodes that are down, or this one with that --data-dir. If it is damaged or gone for good, run `millrace cluster recover`"
                 )));
             }
         }

@@ -1,6 +1,6 @@
 //! Empties the journal files that are mostly dead or damaged, so that the store can remove them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,6 +10,7 @@ use millrace_store::{Frame, Fullness, SparseFile, Store, StoreError};
 
 use crate::PartitionReplica;
 use crate::index::Row;
+use crate::repair::Repair;
 
 const TICK: Duration = Duration::from_millis(250);
 /// A file that is still losing batches may soon have none left, so it is emptied only after it has lost none for this
@@ -95,6 +96,8 @@ impl Reclaimer {
             return Err(StoreError::Full);
         }
         let mut load = Load::default();
+        // The replicas that cannot be repaired in this round.
+        let mut waiting = HashSet::new();
         for (id, mut offset) in self.store.marks(file.number).await? {
             let Some(replica) = self.replication.machine_of::<PartitionReplica>(id) else {
                 continue;
@@ -102,7 +105,7 @@ impl Reclaimer {
             // Several marks can lead to the same rows, once those before them have been removed.
             let taken = load.rows.last().filter(|(last, _)| last.id == id);
             offset = offset.max(taken.and_then(|(_, rows)| rows.last()).map_or(0, Row::end));
-            loop {
+            while !waiting.contains(&id) {
                 let pin = self.store.pin();
                 let mut rows = replica
                     .index
@@ -120,7 +123,9 @@ impl Reclaimer {
                     let damaged = rows.iter().zip(&frames).take_while(|(_, it)| it.is_none());
                     for (&row, _) in damaged {
                         offset = row.end();
-                        if replica.repair(row).await? {
+                        let repair = replica.repair(row).await?;
+                        waiting.extend((repair == Repair::Later).then_some(id));
+                        if repair != Repair::Lost {
                             break;
                         }
                     }

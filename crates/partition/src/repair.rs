@@ -1,13 +1,28 @@
 //! What a replica does about a damaged batch: it has another replica answer for it, and fetches it again.
 
+use std::time::Duration;
+
 use millrace_replication::Source;
 use millrace_store::StoreError;
 use prost::Message;
+use tokio::time::timeout;
 
 use crate::index::Row;
 use crate::transfer::TransferError;
 use crate::wire::{Question, Read, Reply, question};
 use crate::{Damage, PartitionReplica};
+
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// What came of fetching a batch again.
+#[derive(PartialEq)]
+pub enum Repair {
+    Done,
+    /// Every other copy is damaged too.
+    Lost,
+    /// A replica that may have it could not give it.
+    Later,
+}
 
 impl PartitionReplica {
     fn siblings(&self) -> Vec<Source> {
@@ -29,7 +44,13 @@ impl PartitionReplica {
         for sibling in self.siblings() {
             let reply = sibling.query(question.encode_to_vec().into()).await.ok();
             let has_it = |reply: &Reply| match kind {
-                Some(question::Kind::Read(read)) => reply.offsets().contains(&read.offset),
+                Some(question::Kind::Read(read)) => {
+                    // The reader goes on here, and must not get a record from one replica whose tombstone the other has dropped.
+                    let agrees = |a: &Reply, b: &Reply| a.swept <= b.clean.max(read.offset);
+                    reply.offsets().contains(&read.offset)
+                        && agrees(&own, reply)
+                        && agrees(reply, &own)
+                }
                 // A search must cover all that this replica would have.
                 _ => {
                     reply.offsets().start == own.offsets().start
@@ -38,7 +59,12 @@ impl PartitionReplica {
             };
             match reply.and_then(|reply| Reply::decode(reply).ok()) {
                 Some(reply) if reply.damage.is_some() => {}
-                Some(reply) if has_it(&reply) => return reply,
+                Some(reply) if has_it(&reply) => {
+                    return Reply {
+                        summary: own.summary,
+                        ..reply
+                    };
+                }
                 _ => own.may_pass = true,
             }
         }
@@ -50,21 +76,23 @@ impl PartitionReplica {
         own
     }
 
-    /// Fetches a damaged batch again, from any replica that has it. Returns whether one had.
-    pub(crate) async fn repair(&self, row: Row) -> Result<bool, StoreError> {
-        let offsets = row.base_offset..row.end();
+    /// Fetches a damaged batch again, from any replica that has it.
+    pub(crate) async fn repair(&self, row: Row) -> Result<Repair, StoreError> {
+        let (offsets, mut outcome) = (row.base_offset..row.end(), Repair::Lost);
+        // A pass of compaction gives way at once, but catching up does not.
+        let Ok(_alone) = timeout(PATIENCE, self.compaction.suspend()).await else {
+            return Ok(Repair::Later);
+        };
         for sibling in self.siblings() {
             match self.transfers.refetch(self, &sibling, row).await {
                 Ok(()) => {
                     // Any that is still lost is noted again in the next round.
                     *self.lost.lock() = None;
-                    return Ok(true);
+                    return Ok(Repair::Done);
                 }
                 Err(TransferError::Store(error)) => return Err(error),
-                Err(error) => tracing::debug!(
-                    "replica {} cannot fetch {offsets:?} again: {error}",
-                    self.id
-                ),
+                Err(TransferError::Damaged(_)) => {}
+                Err(_) => outcome = Repair::Later,
             }
         }
         let mut lost = self.lost.lock();
@@ -75,6 +103,6 @@ impl PartitionReplica {
                 self.id
             );
         }
-        Ok(false)
+        Ok(outcome)
     }
 }

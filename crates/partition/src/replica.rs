@@ -107,9 +107,11 @@ impl PartitionReplica {
         let (_pin, mut summary, mut reply) =
             (self.store.pin(), *self.summary.borrow(), Reply::default());
         let is_copy = matches!(question, Some(question::Kind::Read(read)) if read.for_copy);
-        if is_copy {
-            reply.clean = self.compaction.lend().clean;
-        }
+        let compacted = || match is_copy {
+            true => self.compaction.lend(),
+            false => self.compaction.get(),
+        };
+        reply.clean = compacted().clean;
         let answered = match question {
             Some(question::Kind::Read(read)) => self
                 .read(read, summary)
@@ -143,9 +145,7 @@ impl PartitionReplica {
                 ..Reply::default()
             };
         }
-        if is_copy {
-            reply.swept = self.compaction.lend().swept;
-        }
+        reply.swept = compacted().swept;
         reply.summary = Some(summary);
         reply.damage = answered
             .err()
@@ -311,7 +311,7 @@ impl StateMachine for PartitionReplica {
 
     fn loss(&self) -> Option<String> {
         let lost = self.lost.lock().clone();
-        let lost = lost.filter(|lost| lost.end > self.index.floor())?;
+        let lost = lost.filter(|lost| lost.end > self.index.floor() && self.store.is_damaged())?;
         Some(format!(
             "{}, and no replica that is up has them; start the nodes that are down, or give them up with `millrace topic trim --before {}`",
             Damage::Offsets(lost.clone()),

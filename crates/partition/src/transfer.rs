@@ -96,30 +96,31 @@ impl Transfers {
         Ok(())
     }
 
-    /// Puts the source's version in place of a damaged batch, and of a few that follow it.
+    /// Puts the source's version in place of a damaged batch, and of a few that follow it. Suspend compaction first.
     pub(crate) async fn refetch(
         &self,
         replica: &PartitionReplica,
         source: &Source,
         row: Row,
     ) -> Result<(), TransferError> {
-        let _alone = replica.compaction.suspend().await;
         let (next, clean) = (row.base_offset, replica.compaction.get().clean);
         let (mut mending, mut until) = (Some(Mending { next, clean }), row.end());
         while let Some(Mending { next, clean }) = mending.filter(|it| it.next < until) {
             let (started, turn) = (Instant::now(), self.turns.acquire().await);
             let offset = next.max(replica.index.floor());
             let fetch = Fetch::from(replica, source, offset, true).await?;
-            if fetch.summary.start_offset <= offset {
-                // It may hold records whose tombstones this replica has dropped.
-                if offset.max(fetch.clean) < replica.compaction.get().swept {
-                    return Err(TransferError::Uncompacted);
-                }
-                // The others that this replica has removed are removed again by its next pass.
-                replica
-                    .compaction
-                    .update(|own| own.clean = own.clean.min(fetch.clean.max(offset)));
+            // A source that is being removed says so of everything. This replica's own log brings any real trim.
+            if fetch.summary.start_offset > offset {
+                return Err(TransferError::Lacking(offset));
             }
+            // It may hold records whose tombstones this replica has dropped.
+            if offset.max(fetch.clean) < replica.compaction.get().swept {
+                return Err(TransferError::Uncompacted);
+            }
+            // The others that this replica has removed are removed again by its next pass.
+            replica
+                .compaction
+                .update(|own| own.clean = own.clean.min(fetch.clean.max(offset)));
             let (fetched, clean) = (fetch.bytes(), clean.min(fetch.clean.max(offset)));
             mending = fetch
                 .store(replica, Some(Mending { next, clean }), until)

@@ -2,18 +2,21 @@
 //!
 //! The store still knows its vote, and the index and term of every entry, so it stays the same replica:
 //!
-//! | A damaged entry that                        | Is                                                                |
-//! | ------------------------------------------- | ----------------------------------------------------------------- |
-//! | It has applied                              | Purged. Records are mended apart from the log                     |
-//! | Another replica has at that index and term  | Fetched from there. That replica need not be running either       |
-//! | The leader has purged, or never had         | Replaced by the leader's snapshot, or dropped as never committed  |
-//! | None of these                               | Waited for                                                        |
+//! | A damaged entry that                       | Is                                                     |
+//! | ------------------------------------------ | ------------------------------------------------------ |
+//! | It has applied                             | Purged. Records are mended apart from the log          |
+//! | Another replica has at that index and term | Fetched from there                                     |
+//! | Another replica has applied and purged     | Replaced by that one's snapshot                        |
+//! | Was never committed                        | Dropped, once a snapshot shows that it never can be    |
+//! | None of these                              | Waited for                                             |
+//!
+//! None of that needs a leader, and replicas that are being mended help each other.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_store::{Changes, EntryId, Frame, ReplicaId, Store, StoreError, Vote};
+use millrace_store::{Changes, EntryId, Frame, ReplicaId, Space, Store, StoreError};
 use openraft::storage::RaftStateMachine;
 use parking_lot::Mutex;
 use prost::Message;
@@ -28,7 +31,7 @@ use crate::{GroupError, GroupPlan, Member, Replication, Source, StateMachine};
 
 const RECALL_BYTES: u64 = 1 << 20;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
-const PAUSE: Duration = Duration::from_millis(250);
+const PAUSE: Duration = Duration::from_millis(100);
 
 /// A replica that is being mended.
 pub struct Patient {
@@ -80,9 +83,56 @@ impl Patient {
         )
     }
 
+    /// Answers what another that is being mended may ask, from what it has applied.
+    pub async fn lend(&self, body: request::Body) -> Result<reply::Body, GroupError> {
+        match body {
+            request::Body::FetchSnapshot(_) => self.snapshot().await.map(reply::Body::Snapshot),
+            request::Body::Query(wire::Query {
+                question: Some(question),
+                confirmed: false,
+            }) => {
+                let body = self
+                    .given_up
+                    .run_until_cancelled(self.machine.query(question))
+                    .await;
+                body.map(|body| reply::Body::Answer(wire::Answer { index: 0, body }))
+            }
+            _ => None,
+        }
+        .ok_or(GroupError::Unavailable)
+    }
+
+    async fn snapshot(&self) -> Option<wire::Snapshot> {
+        let store = &self.peers.store;
+        let applied = async || {
+            store
+                .scan(self.id, Space::Applied, &[], 1)
+                .await
+                .ok()?
+                .pop()
+        };
+        let before = applied().await?;
+        let state = store
+            .scan(self.id, Space::State, &[], usize::MAX)
+            .await
+            .ok()?;
+        // It may have installed a snapshot meanwhile.
+        applied().await.filter(|after| *after == before)?;
+        Some(wire::Snapshot {
+            vote: Some(store.log(self.id).vote?.into()),
+            applied: Some(Message::decode(before.1).ok()?),
+            state: state
+                .into_iter()
+                .map(|(key, value)| wire::Pair { key, value })
+                .collect(),
+        })
+    }
+
     async fn mend(&self) {
         let mut reported = None;
         loop {
+            // First too, in case the log reads well now and fails again at once.
+            tokio::time::sleep(PAUSE).await;
             match self.mend_some().await.map_err(|error| error.to_string()) {
                 Ok(true) => return,
                 Err(cause) if reported.as_ref() != Some(&cause) => {
@@ -94,7 +144,6 @@ impl Patient {
                 }
                 _ => {}
             }
-            tokio::time::sleep(PAUSE).await;
         }
     }
 
@@ -120,19 +169,25 @@ impl Patient {
             store.commit_and_purge(Changes::new(self.id), last);
         }
         let plan = self.plan.lock().clone();
-        for member in plan.holders().filter(|it| it.replica != self.id) {
+        // This node's plan may be from before the leader joined.
+        let leader = self.peers.leaders.claim(plan.id).map(|it| it.member);
+        let others = Vec::from_iter(
+            leader
+                .into_iter()
+                .chain(plan.holders())
+                .filter(|it| it.replica != self.id),
+        );
+        for &member in &others {
             while self.recall(member, &mut damaged).await? {}
         }
-        let leader = self
-            .peers
-            .leaders
-            .claim(plan.id)
-            .filter(|it| !it.in_sync.is_empty());
-        if let Some(leader) = leader.filter(|_| !damaged.is_empty()) {
-            self.take_snapshot(leader.member, &mut applier, applied)
-                .await?;
+        let mut outcome = Ok(false);
+        for &member in others.iter().filter(|_| !damaged.is_empty()) {
+            outcome = self.take_snapshot(member, &mut applier, applied).await;
+            if matches!(outcome, Ok(true)) {
+                break;
+            }
         }
-        Ok(false)
+        outcome.and(Ok(false))
     }
 
     /// Takes from `damaged` the first few, if `member` has them. Returns whether it had any.
@@ -168,21 +223,22 @@ impl Patient {
     }
 
     /// Does by hand what openraft does with a snapshot that is sent to it, but even if the log has what it covers.
+    /// Returns whether `member` had applied more.
     async fn take_snapshot(
         &self,
         member: Member,
         applier: &mut Machine,
         applied: Option<u64>,
-    ) -> io::Result<()> {
+    ) -> io::Result<bool> {
         let (peers, store) = (self.peers.clone(), &self.peers.store);
         let reply = peers
             .inquire(member, request::Body::FetchSnapshot(true), ANSWER_TIMEOUT)
             .await;
         let Some(reply::Body::Snapshot(snapshot)) = reply else {
-            return Ok(());
+            return Ok(false);
         };
-        let Some((leader, snapshot)) = unpack_snapshot(snapshot) else {
-            return Ok(());
+        let Some((vote, snapshot)) = unpack_snapshot(snapshot) else {
+            return Ok(false);
         };
         let Some(last) = snapshot
             .meta
@@ -190,31 +246,16 @@ impl Patient {
             .map(entry_id)
             .filter(|it| Some(it.index) > applied)
         else {
-            return Ok(());
+            return Ok(false);
         };
         let prepared = self
             .machine
             .prepare(&snapshot.snapshot, Source { peers, member });
         prepared.await.map_err(io::Error::other)?;
         let log = store.log(self.id);
-        let as_raft = |Vote {
-                           term,
-                           candidate,
-                           won,
-                       }| {
-            raft::Vote::from(wire::Vote {
-                term,
-                candidate,
-                won,
-            })
-        };
-        let vote = Vote {
-            term: leader.term,
-            candidate: leader.candidate,
-            won: true,
-        };
-        if log.vote.map(as_raft) < Some(leader.into()) {
-            store.append(Frame::vote(self.id, vote))?;
+        // Its term must not be below that of anything that it holds.
+        if log.vote.map(|own| raft::Vote::from(wire::Vote::from(own))) < Some(vote.into()) {
+            store.append(Frame::vote(self.id, vote.into()))?;
         }
         // An entry that follows a committed one of a later term can never be committed.
         if log.last.is_some_and(|own| own.term < last.term) {
@@ -223,16 +264,17 @@ impl Patient {
         applier
             .install_snapshot(&snapshot.meta, snapshot.snapshot)
             .await
+            .and(Ok(true))
     }
 }
 
 impl Replication {
-    /// Takes in each replica that stops by itself, if its log is damaged. It runs for ever.
+    /// Takes in each replica that stops by itself, if that is for a read of its log. It runs for ever.
     pub(crate) async fn tend(self: Arc<Self>) {
         loop {
             self.peers.replica_failed.notified().await;
             for replica in self.failed_replicas() {
-                if self.has_damaged_log(replica.id).await {
+                if self.has_failed_to_read(replica.id) {
                     let plan = replica.plan.borrow().clone();
                     self.treat(plan, replica.id, replica.machine.clone(), Some(replica));
                 }
@@ -240,9 +282,9 @@ impl Replication {
         }
     }
 
-    pub(crate) async fn has_damaged_log(&self, id: ReplicaId) -> bool {
-        let damaged = self.peers.store.damaged_entries(id).await;
-        damaged.is_ok_and(|entries| !entries.is_empty())
+    /// Whether a replica's log has failed a read since this was last asked.
+    pub(crate) fn has_failed_to_read(&self, id: ReplicaId) -> bool {
+        self.peers.unreadable.lock().remove(&id)
     }
 
     /// Mends a replica in the background, and then starts it. `failed` is the one that has stopped, if it ever started.
@@ -280,7 +322,7 @@ impl Replication {
                 let plan = patient.plan.lock().clone();
                 match replication.start(plan, id, patient.machine.clone()).await {
                     Ok(()) => return tracing::info!("replica {id} has been mended"),
-                    Err(_) if replication.has_damaged_log(id).await => {}
+                    Err(_) if replication.has_failed_to_read(id) => {}
                     Err(error) => {
                         return tracing::error!(
                             "replica {id} cannot be opened, and stays out of sync: {error}"

@@ -23,6 +23,7 @@ pub use lane::{LaneKind, MAX_PENDING, PendingReply};
 pub use link::{Connection, Link};
 
 use crate::leaders::Leaders;
+use crate::raft::Unreadables;
 use crate::wire::{self, reply, request};
 use crate::{Answer, GroupError, Member, ReplicationSettings};
 
@@ -88,6 +89,7 @@ pub struct Peers {
     pub liveness: watch::Sender<()>,
     /// Told when a replica stops by itself.
     pub replica_failed: Notify,
+    pub unreadable: Unreadables,
 }
 
 impl Peers {
@@ -104,6 +106,7 @@ impl Peers {
             retiring: CancellationToken::new(),
             liveness: watch::Sender::new(()),
             replica_failed: Notify::new(),
+            unreadable: Unreadables::default(),
         }
     }
 

@@ -18,7 +18,7 @@ use millrace_store::{Location, ReplicaId};
 use openraft::{Config, SnapshotPolicy};
 
 pub use convert::{entry_id, pack_snapshot, unpack_snapshot};
-pub use log::LogStore;
+pub use log::{LogStore, Unreadables};
 pub use machine::Machine;
 pub use network::Network;
 

@@ -94,6 +94,7 @@ impl Replica {
         let log = LogStore {
             store: peers.store.clone(),
             replica: id,
+            unreadable: peers.unreadable.clone(),
         };
         log.found(&plan)?;
         let applier = Machine::open(peers.store.clone(), id, machine.clone(), work.token()).await?;

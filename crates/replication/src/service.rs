@@ -124,15 +124,16 @@ fn handle(
     from: NodeId,
     request: Request,
 ) -> BoxFuture<'static, Result<reply::Body, GroupError>> {
-    if let Some(request::Body::Recall(first)) = request.body {
-        let store = replication.peers.store.clone();
-        return apart(lend_entries(store, ReplicaId(request.replica), first));
-    }
-    let Some((replica, body)) = replication
-        .replica(ReplicaId(request.replica))
-        .zip(request.body)
-    else {
-        return ready(Err(GroupError::Unavailable)).boxed();
+    let id = ReplicaId(request.replica);
+    let (replica, body) = match (replication.replica(id), request.body) {
+        (_, Some(request::Body::Recall(first))) => {
+            return apart(lend_entries(replication.peers.store.clone(), id, first));
+        }
+        (Some(replica), Some(body)) => (replica, body),
+        (None, Some(body)) if let Some(patient) = replication.patient(id) => {
+            return apart(async move { patient.lend(body).await });
+        }
+        _ => return ready(Err(GroupError::Unavailable)).boxed(),
     };
     let answer = |Answer { index, body }| reply::Body::Answer(wire::Answer { index, body });
     match body {

@@ -39,6 +39,7 @@ impl Store {
             copy,
         ) in entries.into_iter().zip(copies)
         {
+            state.usage.reprieve(copy);
             state
                 .log_to_change(replica)
                 .relocate(EntryId { term, index }, copy);

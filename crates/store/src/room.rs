@@ -216,4 +216,8 @@ impl File for PatientFile {
     fn sync(&self) -> io::Result<()> {
         self.1.sync()
     }
+
+    fn uncache(&self) {
+        self.1.uncache();
+    }
 }

@@ -94,8 +94,13 @@ impl Usage {
             .for_each(|end| self.change(end.file).end = end.offset);
     }
 
-    pub fn hold(&mut self, location: Location) {
+    /// Keeps a file that was found dead before something came to point into it.
+    pub fn reprieve(&mut self, location: Location) {
         self.doomed.remove(&location.file());
+    }
+
+    pub fn hold(&mut self, location: Location) {
+        self.reprieve(location);
         self.change(location.file()).held_bytes += u64::from(location.length);
     }
 

@@ -29,6 +29,11 @@ const TURNS_PER_NAP: u32 = 60;
 /// Asks any node for the groups' offsets.
 pub async fn watch_offsets(stage: Arc<Stage>) {
     let clients = [LIBRARY, MIXED].map(|group| (stage.client("watcher", Some(group)), group));
+    let partitions = || PARTITIONS.into_iter().filter(|it| it.0 == KEPT);
+    // So that a group whose offsets are never told is missed.
+    for (client, _) in clients {
+        partitions().for_each(|it| stage.note(client, it, stage.history.start, Told::Offset(0)));
+    }
     for (client, group) in clients.into_iter().cycle() {
         let (began, request) = (
             Instant::now(),
@@ -38,7 +43,7 @@ pub async fn watch_offsets(stage: Arc<Stage>) {
             },
         );
         if let Some(Ok(response)) = call(stage.any_node().groups().get_offsets(request)).await {
-            for partition in PARTITIONS.into_iter().filter(|it| it.0 == KEPT) {
+            for partition in partitions() {
                 let found = response.offsets.iter().find(|it| place(it) == partition);
                 stage.note(
                     client,

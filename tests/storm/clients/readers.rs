@@ -18,9 +18,12 @@ struct Place {
 
 impl Place {
     fn new(stage: &Arc<Stage>, kind: &'static str, partition: Partition) -> Self {
+        let client = stage.client(kind, None);
+        // So that one which never reads is missed.
+        stage.note(client, partition, Instant::now(), Told::Assigned(0));
         Self {
             stage: stage.clone(),
-            client: stage.client(kind, None),
+            client,
             partition,
             offset: 0,
         }

@@ -96,7 +96,11 @@ pub async fn kafka(stage: Arc<Stage>, partition: Partition) {
                 None => break answer.base_offset as u64,
                 Some(error) if error.is_retriable() => connection.move_on(),
                 // No real producer would go on, so the history shows no progress.
-                Some(error) => return eprintln!("{client:?} has given up at {error}"),
+                Some(error) => {
+                    eprintln!("{client:?} has given up at {error}");
+                    return ids
+                        .for_each(|id| stage.note(client, partition, began, Told::Unknown(id)));
+                }
             }
         };
         for (id, offset) in ids.zip(base_offset..) {

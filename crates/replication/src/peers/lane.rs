@@ -90,7 +90,7 @@ impl Lane {
 
     pub fn deliver(&self, id: u64, body: reply::Body) {
         let waiter = self.pending.lock().replies.remove(&id);
-        waiter.map(|waiter| waiter.send(body));
+        waiter.map(|waiter| waiter.send(body).ok());
     }
 
     /// Leaves the outcome of every pending request unknown.

@@ -59,6 +59,38 @@ impl From<wire::Vote> for Vote {
     }
 }
 
+impl From<store::Vote> for wire::Vote {
+    fn from(
+        store::Vote {
+            term,
+            candidate,
+            won,
+        }: store::Vote,
+    ) -> Self {
+        Self {
+            term,
+            candidate,
+            won,
+        }
+    }
+}
+
+impl From<wire::Vote> for store::Vote {
+    fn from(
+        wire::Vote {
+            term,
+            candidate,
+            won,
+        }: wire::Vote,
+    ) -> Self {
+        Self {
+            term,
+            candidate,
+            won,
+        }
+    }
+}
+
 impl From<&Membership> for wire::Membership {
     fn from(membership: &Membership) -> Self {
         let sets = membership.get_joint_config().iter();
@@ -155,14 +187,14 @@ pub fn pack_snapshot(vote: Vote, snapshot: Snapshot) -> wire::Snapshot {
     }
 }
 
-/// The inverse of [`pack_snapshot`], if the vote is a leader's.
+/// The inverse of [`pack_snapshot`].
 pub fn unpack_snapshot(packed: wire::Snapshot) -> Option<(wire::Vote, Snapshot)> {
     let pairs = packed.state.into_iter();
     let snapshot = Snapshot {
         meta: packed.applied.unwrap_or_default().try_into().ok()?,
         snapshot: pairs.map(|pair| (pair.key, pair.value)).collect(),
     };
-    Some((packed.vote.filter(|vote| vote.won)?, snapshot))
+    Some((packed.vote?, snapshot))
 }
 
 /// An entry's head and payload.

@@ -2,6 +2,7 @@
 //!
 //! The committed index is not stored: a restarted replica learns it from its leader.
 
+use std::collections::HashSet;
 use std::fmt::Debug;
 use std::io;
 use std::ops::{Bound, Range, RangeBounds};
@@ -13,6 +14,7 @@ use millrace_record::is_planted;
 use millrace_store::{self as store, Changes, Frame, ReplicaId, Store, StoreError};
 use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
 use openraft::{LogIdOptionExt, RaftLogReader};
+use parking_lot::Mutex;
 use prost::Message;
 
 use super::convert::{entry_id, join, log_id, split};
@@ -27,7 +29,11 @@ const READ_BYTES: u64 = 1 << 20;
 pub struct LogStore {
     pub store: Arc<Store>,
     pub replica: ReplicaId,
+    pub unreadable: Unreadables,
 }
+
+/// The replicas whose logs have failed a read, which stops them.
+pub type Unreadables = Arc<Mutex<HashSet<ReplicaId>>>;
 
 impl LogStore {
     /// Gives an empty log its first entry. Every first replica writes the same one, so none needs to be chosen, and
@@ -53,7 +59,8 @@ impl LogStore {
     async fn read(&self, indexes: Range<u64>, max_bytes: u64) -> io::Result<Vec<Entry>> {
         let _pin = self.store.pin();
         let locations = self.store.entries(self.replica, indexes, max_bytes);
-        let frames = self.store.read(&locations).await?;
+        let frames = self.store.read(&locations).await;
+        let frames = frames.inspect_err(|_| _ = self.unreadable.lock().insert(self.replica))?;
         let entries = frames.into_iter().zip(locations).map(|(frame, location)| {
             let head = EntryHead::decode(frame.head.clone())?;
             if head.kind.is_none() && !frame.head.is_empty() {
@@ -112,20 +119,7 @@ impl RaftLogReader<Types> for LogStore {
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
         let vote = self.store.log(self.replica).vote;
-        Ok(vote.map(
-            |store::Vote {
-                 term,
-                 candidate,
-                 won,
-             }| {
-                wire::Vote {
-                    term,
-                    candidate,
-                    won,
-                }
-                .into()
-            },
-        ))
+        Ok(vote.map(|vote| wire::Vote::from(vote).into()))
     }
 }
 
@@ -145,19 +139,8 @@ impl RaftLogStorage<Types> for LogStore {
     }
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
-        let wire::Vote {
-            term,
-            candidate,
-            won,
-        } = (*vote).into();
-        self.store.append(Frame::vote(
-            self.replica,
-            store::Vote {
-                term,
-                candidate,
-                won,
-            },
-        ))?;
+        self.store
+            .append(Frame::vote(self.replica, wire::Vote::from(*vote).into()))?;
         Ok(self.store.sync().await?)
     }
 

@@ -50,7 +50,15 @@ impl StoreBuilder<Types, LogStore, Machine, TempDir> for OnDisk {
             TaskTracker::new().token(),
         )
         .await;
-        Ok((dir, LogStore { store, replica }, machine.unwrap()))
+        Ok((
+            dir,
+            LogStore {
+                unreadable: Default::default(),
+                store,
+                replica,
+            },
+            machine.unwrap(),
+        ))
     }
 }
 

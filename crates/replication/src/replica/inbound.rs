@@ -178,7 +178,9 @@ impl Replica {
 
     /// Fetches what a snapshot refers to, then installs it.
     pub async fn install(&self, from: NodeId, snapshot: wire::Snapshot) -> Replied {
-        let (leader, snapshot) = unpack_snapshot(snapshot).ok_or(GroupError::Unavailable)?;
+        let (leader, snapshot) = unpack_snapshot(snapshot)
+            .filter(|(vote, _)| vote.won)
+            .ok_or(GroupError::Unavailable)?;
         let own = self.raft.metrics().borrow_watched().vote;
         if own > Vote::from(leader) {
             return Ok(Body::Vote(own.into()));

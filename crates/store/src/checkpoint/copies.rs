@@ -72,7 +72,8 @@ impl CheckpointLog {
 
     /// What is wrong with each file that, by itself, falls short of checkpoint `sequence` or has stray bytes before it.
     pub fn faults(journal: &Files, dir: &Path, sequence: u64) -> Vec<StoreError> {
-        let fault = |name| match Self::open_copies(journal, dir, &[name]) {
+        let uncache = |log: &Self| log.files.iter().for_each(|file| file.uncache());
+        let fault = |name| match Self::open_copies(journal, dir, &[name]).inspect(uncache) {
             Ok(log) if log.extent.spotless_through >= Some(sequence) => None,
             Err(error) if !error.is_damage() => Some(error),
             _ => Some(StoreError::damaged(

@@ -57,8 +57,9 @@ pub fn replay(
             && let Some(write) = file.write(next, header)?
         {
             if !write.is_whole {
+                // A position in a later file says nothing of this one, whose tail a start may have passed over as torn.
                 if synced <= next {
-                    synced = vouched_from(files, next)?.synced;
+                    synced = vouched_from(files, next, |it| it.file == number)?.synced;
                 }
                 if synced <= next {
                     break;
@@ -77,7 +78,7 @@ pub fn replay(
             file.file.sync().at(&file.path)?;
         }
     }
-    let Vouched { synced, checkpoint } = vouched_from(files, found.end)?;
+    let Vouched { synced, checkpoint } = vouched_from(files, found.end, |_| true)?;
     found.checkpoint = found.checkpoint.max(checkpoint);
     if tail == Tail::Closed {
         return Ok(found);
@@ -113,8 +114,12 @@ fn check_length(files: &Files, next: Position, tail: Tail) -> Result<(), StoreEr
     Ok(())
 }
 
-/// Looks at every sector from `from` on, whether or not the chain reaches it.
-fn vouched_from(files: &Files, from: Position) -> Result<Vouched, StoreError> {
+/// Looks at every sector from `from` on, whether or not the chain reaches it, and takes the positions that `counts`.
+fn vouched_from(
+    files: &Files,
+    from: Position,
+    counts: impl Fn(Position) -> bool,
+) -> Result<Vouched, StoreError> {
     let mut most = Vouched::default();
     for number in files.numbers()?.into_iter().filter(|&it| it >= from.file) {
         let file = JournalFile::open(files, number)?;
@@ -124,7 +129,9 @@ fn vouched_from(files: &Files, from: Position) -> Result<Vouched, StoreError> {
                 file: number,
                 offset,
             })? {
-                most.synced = most.synced.max(header.synced);
+                if counts(header.synced) {
+                    most.synced = most.synced.max(header.synced);
+                }
                 most.checkpoint = most.checkpoint.max(header.checkpoint);
             }
         }

@@ -294,3 +294,23 @@ async fn a_failed_sync_stops_the_store() {
     folder.fs.fail_after(None);
     assert!(store.sync().await.is_err() && store.checkpoint().await.is_err());
 }
+
+#[tokio::test]
+async fn a_torn_write_stays_torn_however_many_starts_fail_after_it() {
+    for changes in 0..40 {
+        let (folder, store, locations) = written().await;
+        drop(store);
+        let last = locations[9];
+        let end = (last.position.offset + last.length).next_multiple_of(SECTOR_BYTES as u32);
+        folder.fs.rot(&file_of(&folder, last), |bytes| {
+            bytes[end as usize..].fill(0)
+        });
+        flip(&folder, last, BODY);
+        for _ in 0..3 {
+            folder.fs.fail_after(Some(changes));
+            drop(folder.open());
+        }
+        folder.fs.fail_after(None);
+        assert_eq!(folder.open().unwrap().log(REPLICA).entries, 9);
+    }
+}
