@@ -20,7 +20,7 @@ use std::time::Duration;
 
 use checker::Kind;
 use run::Storm;
-use schedule::schedule;
+use schedule::{Blow, FOUNDERS, Fault, schedule};
 
 fn variable(name: &str, default: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| default.into())
@@ -66,16 +66,18 @@ async fn mixed_faults_show_no_anomaly() {
 }
 
 /// Searches for a planted bug with the faults that can show it, as a longer run would, one seed after another.
-async fn is_caught(bug: &str, faults: &str, kinds: &[Kind]) {
+async fn is_caught(bug: &str, faults: &str, sync_time: Duration, kinds: &[Kind]) {
     let duration = Duration::from_secs(12);
     for seed in 1001..=1010 {
-        let verdict = Storm::run(
-            seed,
-            &schedule(seed, duration, &names(faults)),
-            duration,
-            bug,
-        )
-        .await;
+        let (fault, nodes) = (Fault::SlowDisk(sync_time), FOUNDERS.into());
+        let throughout = Blow {
+            at: Duration::ZERO,
+            lasts: duration,
+            fault,
+            nodes,
+        };
+        let blows = [vec![throughout], schedule(seed, duration, &names(faults))].concat();
+        let verdict = Storm::run(seed, &blows, duration, bug).await;
         if verdict.anomalies.iter().any(|kind| kinds.contains(kind)) {
             assert!(
                 verdict
@@ -93,7 +95,8 @@ async fn is_caught(bug: &str, faults: &str, kinds: &[Kind]) {
 async fn acknowledging_before_the_sync_is_caught() {
     is_caught(
         "early-acknowledgement",
-        "SlowDisk,PowerCut",
+        "PowerCut",
+        Duration::from_millis(50),
         &[Kind::Lost, Kind::TwoAtOneOffset],
     )
     .await;
@@ -102,7 +105,13 @@ async fn acknowledging_before_the_sync_is_caught() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[cfg_attr(not(debug_assertions), ignore = "a release build has no planted bugs")]
 async fn no_deduplication_after_a_leader_change_is_caught() {
-    is_caught("forgotten-producers", "Kill,Freeze", &[Kind::Doubled]).await;
+    is_caught(
+        "forgotten-producers",
+        "Kill,Freeze",
+        Duration::ZERO,
+        &[Kind::Doubled],
+    )
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -111,6 +120,7 @@ async fn no_fencing_of_commits_is_caught() {
     is_caught(
         "unfenced-commits",
         "ClockJump",
+        Duration::ZERO,
         &[Kind::TwoOwners, Kind::CommitGoesBack],
     )
     .await;

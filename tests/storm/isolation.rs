@@ -75,6 +75,8 @@ async fn a_cut_off_leader_stops_answering_and_its_return_disturbs_no_leader() {
             matches!(terms[..], [during, after] if during == after),
             "{fault:?}: terms {terms:?}"
         );
+        // Or the calls that it forwards would hang for as long as it hears its peers.
+        assert!(fault != Fault::Mute || nodes.log().contains("is down: it does not answer"));
     }
 }
 

@@ -1,4 +1,4 @@
-//! Keeps one peer connected. The peer is up while all three lanes are open and its beats arrive.
+//! Keeps one peer connected. The peer is up while all three lanes are open, its beats arrive, and it answers.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -6,7 +6,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
+use millrace_store::ReplicaId;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::JoinSet;
@@ -159,9 +160,11 @@ impl Link {
         for (lane, mut replies) in [appends, calls] {
             readers.spawn(async move { next_beat(&lane, &mut replies).await.err() });
         }
+        let patience = peers.settings.node_timeout;
+        readers.spawn(until_unanswered(control.clone(), patience).map(Some));
         loop {
             tokio::select! {
-                beat = timeout(peers.settings.node_timeout, next_beat(&control, &mut beats)) => {
+                beat = timeout(patience, next_beat(&control, &mut beats)) => {
                     self.hear(peers, beat.map_err(silent)??);
                 }
                 Some(ended) = readers.join_next() => {
@@ -195,6 +198,19 @@ impl Link {
             _ => Err(Status::failed_precondition(
                 "it does not speak Millrace's peer protocol; check --peers",
             )),
+        }
+    }
+}
+
+/// Beats still arrive when only the way to the peer is cut, so it is also asked about a replica that it cannot have.
+async fn until_unanswered(lane: Arc<Lane>, patience: Duration) -> Status {
+    loop {
+        tokio::time::sleep(patience).await;
+        // Twice as long, because this queues behind other requests and beats do not.
+        if let Ok(refusal) = lane.send(ReplicaId::NODE, request::Body::Inquire(true))
+            && timeout(2 * patience, refusal).await.is_err()
+        {
+            return Status::unavailable("it does not answer");
         }
     }
 }
