@@ -45,7 +45,7 @@ async fn measure(dir: &Path, gap: ByteSize, args: &Args) -> Result<()> {
     cluster.until_healthy().await?;
     cluster.kill(absent);
     writer.write(gap).await?;
-    let peaks_before = sources.map(|id| cluster.peak_memory(id));
+    let peaks_before = sources.map(|id| cluster.node(id)?.peak_memory());
 
     let (missed, started) = (writer.acknowledged(), Instant::now());
     cluster.start_node(absent)?;
@@ -65,12 +65,12 @@ async fn measure(dir: &Path, gap: ByteSize, args: &Args) -> Result<()> {
     );
     println!(
         "  node {absent}, catching up: peak memory {}",
-        cluster.peak_memory(absent)?
+        cluster.node(absent)?.peak_memory()?
     );
     for (id, before) in sources.into_iter().zip(peaks_before) {
         println!(
             "  node {id}, a source: peak memory {} ({} before the catching up)",
-            cluster.peak_memory(id)?,
+            cluster.node(id)?.peak_memory()?,
             before?
         );
     }

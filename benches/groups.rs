@@ -172,7 +172,7 @@ async fn commit(consumers: &mut [Consumer], each: u64) -> Result<()> {
 /// Kills all nodes, and times how long it is until the group's offsets are served again.
 async fn restart(cluster: &mut Cluster, commits: u64) -> Result<()> {
     let most = |cluster: &Cluster| {
-        let each: Result<Vec<_>> = NODES.iter().map(|&id| cluster.memory(id)).collect();
+        let each: Result<Vec<_>> = NODES.iter().map(|&id| cluster.node(id)?.memory()).collect();
         anyhow::Ok(each?.into_iter().max().unwrap_or_default())
     };
     let offsets = cluster.client().admin().committed_offsets(GROUP).await?;

@@ -54,7 +54,7 @@ fn main() -> Result<()> {
                 read(&client, end.partition, random.u64(..=end.offset / 2)).await?;
                 reads_ms.push(started.elapsed().as_secs_f64() * 1e3);
             }
-            let memory = cluster.memory(1)?;
+            let memory = cluster.node(1)?.memory()?;
 
             cluster.kill(1);
             let (started, alone) = (
@@ -72,7 +72,7 @@ fn main() -> Result<()> {
                 "{size}: memory {memory}, median read of an old record {:.1} ms, in sync and serving {:.2?} after starting, with {}",
                 median(reads_ms),
                 started.elapsed(),
-                cluster.memory(1)?
+                cluster.node(1)?.memory()?
             );
         }
         Ok(())

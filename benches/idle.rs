@@ -39,16 +39,20 @@ fn main() -> Result<()> {
             started.elapsed()
         );
 
-        let (started, before) = (Instant::now(), NODES.map(|id| cluster.processor_time(id)));
+        let (started, before) = (
+            Instant::now(),
+            NODES.map(|id| cluster.node(id)?.processor_time()),
+        );
         tokio::time::sleep(args.duration).await;
         for (id, before) in NODES.into_iter().zip(before) {
-            let share = (cluster.processor_time(id)? - before?).div_duration_f64(started.elapsed());
+            let share =
+                (cluster.node(id)?.processor_time()? - before?).div_duration_f64(started.elapsed());
             println!(
                 "node {id}: {:.2}% of a core over {:?}, memory {} (peak {})",
                 100.0 * share,
                 args.duration,
-                cluster.memory(id)?,
-                cluster.peak_memory(id)?
+                cluster.node(id)?.memory()?,
+                cluster.node(id)?.peak_memory()?
             );
         }
 

@@ -66,18 +66,21 @@ fn main() -> Result<()> {
                 written = busy.write(ByteSize(share)) => written?,
                 failure = watching => return failure,
             }
-            let peaks: Result<Vec<_>> = NODES.iter().map(|&id| cluster.peak_memory(id)).collect();
+            let peaks: Result<Vec<_>> = NODES
+                .iter()
+                .map(|&id| cluster.node(id)?.peak_memory())
+                .collect();
             println!(
                 "after {}: {:.0} MB/s, largest folder {largest}, highest peak memory {}, node 1 holds {}",
                 busy.acknowledged(),
                 share as f64 / 1e6 / started.elapsed().as_secs_f64(),
                 peaks?.into_iter().max().unwrap_or_default(),
-                cluster.memory(1)?
+                cluster.node(1)?.memory()?
             );
         }
         for id in NODES {
-            let ratio =
-                cluster.disk_writes(id)?.as_u64() as f64 / busy.acknowledged().as_u64() as f64;
+            let ratio = cluster.node(id)?.disk_writes()?.as_u64() as f64
+                / busy.acknowledged().as_u64() as f64;
             println!("node {id} wrote {ratio:.3} bytes for each byte produced");
         }
         let end = admin.find_offset("quiet", 0, StartAt::End).await?.offset;

@@ -3,4 +3,5 @@
 mod catch_up;
 mod crashes;
 mod groups;
+mod resting;
 mod stragglers;

@@ -23,6 +23,30 @@ const CHUNK_BYTES: usize = 1 << 20;
 const CHUNKS_HELD: usize = 16;
 const SECTOR_BYTES: usize = 4096;
 
+/// The options of a benchmark that runs the relay, whose processes are that same program.
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Role {
+    /// Let the relay write through the page cache, which Millrace's journal bypasses
+    #[arg(long)]
+    pub buffered: bool,
+    #[arg(long, hide = true, requires = "relay_file")]
+    relay_index: Option<usize>,
+    #[arg(long, hide = true)]
+    relay_file: Option<PathBuf>,
+}
+
+impl Role {
+    /// Runs as one of the three processes, if it has been started as one.
+    pub fn play(&self) -> Option<Result<()>> {
+        Some(serve(
+            self.relay_index?,
+            self.relay_file.as_ref()?,
+            self.buffered,
+        ))
+    }
+}
+
 /// Relays random bytes for `duration`, and returns the megabytes per second that were synced and delivered.
 pub fn measure(parent: &Path, duration: Duration, buffered: bool) -> Result<f64> {
     let dir = tempfile::tempdir_in(parent)?;
@@ -112,7 +136,7 @@ impl Process {
 }
 
 /// Runs one of the three processes, until the connection on its standard input is closed.
-pub fn serve(index: usize, path: &Path, buffered: bool) -> Result<()> {
+fn serve(index: usize, path: &Path, buffered: bool) -> Result<()> {
     let socket = TcpStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     socket.set_nodelay(true)?;
     let file = File::create(path).with_context(|| format!("cannot create {}", path.display()))?;

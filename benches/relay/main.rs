@@ -6,7 +6,7 @@ mod bare;
 #[path = "../support/mod.rs"]
 pub mod support;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -29,14 +29,8 @@ struct Args {
     /// How long each run lasts. It needs disk space for three times what it sends
     #[arg(long, default_value = "10s", value_parser = humantime::parse_duration)]
     duration: Duration,
-    /// Let the relay write through the page cache, which Millrace's journal bypasses
-    #[arg(long)]
-    buffered: bool,
-    /// Be one of the relay's three processes
-    #[arg(long, hide = true, requires = "relay_file")]
-    relay_index: Option<usize>,
-    #[arg(long, hide = true)]
-    relay_file: Option<PathBuf>,
+    #[command(flatten)]
+    relay: bare::Role,
 }
 
 /// The part of `millrace bench --json` that is compared.
@@ -49,13 +43,13 @@ struct Run {
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    if let (Some(index), Some(file)) = (args.relay_index, &args.relay_file) {
-        return bare::serve(index, file, args.buffered);
+    if let Some(served) = args.relay.play() {
+        return served;
     }
     support::run(&args.common, async |dir| {
         let (mut relay_rates, mut millrace_rates, mut peaks) = (vec![], vec![], vec![]);
         for round in 1..=args.rounds {
-            let relay = bare::measure(dir, args.duration, args.buffered)?;
+            let relay = bare::measure(dir, args.duration, args.relay.buffered)?;
             println!("round {round}: relay {relay:.0} MB/s");
             let run = run_millrace(dir, args.duration)?;
             let millrace = run.megabytes_per_second;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,7 +13,7 @@ use millrace_client::Client;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use super::{MILLRACE, until};
+use super::{MILLRACE, Process, until};
 
 /// The nodes' ids.
 pub const NODES: [u32; 3] = [1, 2, 3];
@@ -23,19 +23,24 @@ const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 /// A throwaway cluster, whose nodes log to standard error. Dropping it kills them and removes their data.
 pub struct Cluster {
     running: BTreeMap<u32, Process>,
-    /// For clients and for peers, by node id.
-    addresses: BTreeMap<u32, (SocketAddr, SocketAddr)>,
+    /// For gRPC clients, for peers and for Kafka clients, by node id.
+    addresses: BTreeMap<u32, [SocketAddr; 3]>,
     dir: TempDir,
 }
 
-struct Process(Child);
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        // These fail only if the process is gone already.
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
+/// Some loopback addresses for each node, on which nothing listens.
+pub fn free_addresses<const N: usize>(nodes: &[u32]) -> Result<BTreeMap<u32, [SocketAddr; N]>> {
+    let held = (0..N * nodes.len()).map(|_| TcpListener::bind("127.0.0.1:0"));
+    let held = held.collect::<Result<Vec<_>, _>>()?;
+    let addresses = held
+        .iter()
+        .map(TcpListener::local_addr)
+        .collect::<Result<Vec<_>, _>>()?;
+    Ok(nodes
+        .iter()
+        .copied()
+        .zip(addresses.as_chunks().0.iter().copied())
+        .collect())
 }
 
 impl Cluster {
@@ -46,19 +51,9 @@ impl Cluster {
 
     /// The same, with only these nodes.
     pub async fn of(parent: &Path, nodes: &[u32]) -> Result<Self> {
-        let (mut addresses, mut held) = (BTreeMap::new(), Vec::new());
-        for &id in nodes {
-            let (client, peer) = (
-                TcpListener::bind("127.0.0.1:0")?,
-                TcpListener::bind("127.0.0.1:0")?,
-            );
-            addresses.insert(id, (client.local_addr()?, peer.local_addr()?));
-            held.extend([client, peer]);
-        }
-        drop(held);
         let mut cluster = Self {
             running: BTreeMap::new(),
-            addresses,
+            addresses: free_addresses(nodes)?,
             dir: tempfile::tempdir_in(parent)?,
         };
         nodes.iter().try_for_each(|&id| cluster.start_node(id))?;
@@ -71,14 +66,14 @@ impl Cluster {
         let peers = self
             .addresses
             .iter()
-            .map(|(id, (_, peer))| format!("{id}={peer}"));
-        let (client, peer) = self.addresses[&id];
+            .map(|(id, [_, peer, _])| format!("{id}={peer}"));
+        let [client, peer, kafka] = self.addresses[&id];
         let child = Command::new(MILLRACE)
             .args(["serve", "--stop-with-stdin"])
             .args(["--node-id", &id.to_string()])
             .args(["--listen", &client.to_string()])
             .args(["--peer-listen", &peer.to_string()])
-            .args(["--kafka-listen", "none"])
+            .args(["--kafka-listen", &kafka.to_string()])
             .args(["--peers", &peers.collect::<Vec<_>>().join(",")])
             .arg("--data-dir")
             .arg(self.dir.path().join(id.to_string()))
@@ -117,18 +112,23 @@ impl Cluster {
 
     /// Where a node takes clients.
     pub fn address(&self, id: u32) -> String {
-        self.addresses[&id].0.to_string()
+        self.addresses[&id][0].to_string()
+    }
+
+    /// Where it takes Kafka's.
+    pub fn kafka_address(&self, id: u32) -> String {
+        self.addresses[&id][2].to_string()
     }
 
     /// A new client, which knows every node.
     pub fn client(&self) -> Client {
-        Client::new(self.addresses.values().map(|(client, _)| client))
+        Client::new(self.addresses.values().map(|[client, ..]| client))
     }
 
     /// Waits until each running node in turn says that all are up and in sync. It fails if one of them ends.
     pub async fn until_healthy(&mut self) -> Result<()> {
         for id in Vec::from_iter(self.running.keys().copied()) {
-            let client = Client::new([self.addresses[&id].0]).with_timeout(STATUS_TIMEOUT);
+            let client = Client::new([self.address(id)]).with_timeout(STATUS_TIMEOUT);
             until(async || {
                 for (id, Process(child)) in &mut self.running {
                     if let Some(status) = child.try_wait()? {
@@ -145,68 +145,16 @@ impl Cluster {
         Ok(())
     }
 
-    /// The memory that a node has resident now.
-    pub fn memory(&self, id: u32) -> Result<ByteSize> {
-        self.status_size(id, "VmRSS:")
-    }
-
-    /// The most memory that a node has had resident since it was last started.
-    pub fn peak_memory(&self, id: u32) -> Result<ByteSize> {
-        self.status_size(id, "VmHWM:")
-    }
-
-    /// The processor time that a node has used, in all its threads and in the kernel.
-    pub fn processor_time(&self, id: u32) -> Result<Duration> {
-        let stat = self.read_proc(id, "stat")?;
-        let (_, after_name) = stat
-            .rsplit_once(')')
-            .context("/proc/PID/stat has no program name")?;
-        // utime and stime, which Linux gives in hundredths of a second.
-        let ticks = after_name
-            .split_whitespace()
-            .skip(11)
-            .take(2)
-            .map(str::parse::<u64>);
-        Ok(Duration::from_millis(10 * ticks.sum::<Result<u64, _>>()?))
-    }
-
-    /// How much a node has sent to the disk since it was last started.
-    pub fn disk_writes(&self, id: u32) -> Result<ByteSize> {
-        let counts = self.read_proc(id, "io")?;
-        let count = counts
-            .lines()
-            .find_map(|line| line.strip_prefix("write_bytes:"));
-        Ok(ByteSize(
-            count
-                .context("/proc/PID/io has no write_bytes")?
-                .trim()
-                .parse()?,
-        ))
+    /// A running node's process.
+    pub fn node(&self, id: u32) -> Result<&Process> {
+        self.running
+            .get(&id)
+            .with_context(|| format!("node {id} is not running"))
     }
 
     /// The size of the files in a node's folder.
     pub fn stored(&self, id: u32) -> ByteSize {
         ByteSize(size_of_tree(&self.dir.path().join(id.to_string())))
-    }
-
-    fn status_size(&self, id: u32, field: &str) -> Result<ByteSize> {
-        let status = self.read_proc(id, "status")?;
-        let value = status
-            .lines()
-            .find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));
-        let value =
-            value.with_context(|| format!("node {id} has no {field} line; it may have stopped"))?;
-        Ok(ByteSize::kib(value.trim().parse()?))
-    }
-
-    fn read_proc(&self, id: u32, name: &str) -> Result<String> {
-        let Process(child) = self
-            .running
-            .get(&id)
-            .with_context(|| format!("node {id} is not running"))?;
-        let path = format!("/proc/{}/{name}", child.id());
-        fs::read_to_string(&path)
-            .with_context(|| format!("cannot read {path}; this benchmark needs Linux"))
     }
 }
 

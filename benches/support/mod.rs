@@ -3,6 +3,7 @@
 //! Memory and processor time are read from `/proc`, so the benchmarks that report them need Linux.
 
 mod cluster;
+mod process;
 mod writer;
 
 use std::path::{Path, PathBuf};
@@ -11,7 +12,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use tokio::signal::unix::{SignalKind, signal};
 
-pub use self::cluster::{Cluster, NODES};
+pub use self::cluster::{Cluster, NODES, free_addresses};
+pub use self::process::Process;
 pub use self::writer::Writer;
 
 /// The program under test, built with the benchmark's profile.

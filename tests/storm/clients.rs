@@ -17,13 +17,15 @@ use tokio_util::sync::CancellationToken;
 pub use self::readers::fetch;
 
 use self::kafka::Connection;
-use super::history::{Client, History, PARTITIONS, Partition, Told};
+use super::history::{Client, History, PARTITIONS, Partition, QUIET, Told};
 use super::schedule::VISITOR;
 use crate::harness::{Api, Cluster, Listener};
 
 /// How long a client waits for an answer, and how long it pauses between requests.
 const PATIENCE: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(40);
+/// The quiet partition's clients work for this long, and then leave it alone for as long.
+const LULL_MS: u64 = 900;
 
 /// What the clients share.
 pub struct Stage {
@@ -42,6 +44,18 @@ impl Stage {
             kind,
             number: self.clients.fetch_add(1, Relaxed),
             group,
+        }
+    }
+
+    /// How long a partition is still to be left alone.
+    fn lull(&self, partition: Partition) -> Option<Duration> {
+        let left = 2 * LULL_MS - self.history.start.elapsed().as_millis() as u64 % (2 * LULL_MS);
+        (partition == QUIET && left <= LULL_MS).then(|| Duration::from_millis(left))
+    }
+
+    async fn wait_out_lull(&self, partition: Partition) {
+        if let Some(left) = self.lull(partition) {
+            tokio::time::sleep(left).await;
         }
     }
 

@@ -10,7 +10,9 @@ use parking_lot::Mutex;
 /// The topic that keeps everything, and the one whose retention is always at work.
 pub const KEPT: &str = "kept";
 pub const BRIEF: &str = "brief";
-pub const PARTITIONS: [Partition; 4] = [(KEPT, 0), (KEPT, 1), (KEPT, 2), (BRIEF, 0)];
+pub const PARTITIONS: [Partition; 5] = [(KEPT, 0), (KEPT, 1), (KEPT, 2), QUIET, (BRIEF, 0)];
+/// Its clients pause together again and again, so that its replicas rest and wake.
+pub const QUIET: Partition = (KEPT, 3);
 
 pub type Partition = (&'static str, u32);
 

@@ -47,7 +47,7 @@ impl Storm {
         nodes.cluster.healthy().await;
         let admin = nodes.cluster.client().admin();
         let kept = NewTopic::new(KEPT)
-            .partitions(3)
+            .partitions(4)
             .config("retention.ms", "-1");
         let brief = NewTopic::new(BRIEF)
             .partitions(1)
@@ -270,6 +270,11 @@ impl Storm {
             verdict
                 .counts
                 .insert(format!("mended {name}"), log.matches(words).count() as u64);
+        }
+        let wakings = log.matches(" wakes").count() as u64;
+        verdict.counts.insert("wakings".into(), wakings);
+        if wakings == 0 {
+            self.troubles.push("no replica has rested".into());
         }
         let report = &mut verdict.report;
         for (kind, evidence) in anomalies {

@@ -104,8 +104,8 @@ impl Args {
 pub fn run(args: Args) -> anyhow::Result<()> {
     let stop_with_stdin = args.stop_with_stdin;
     let config = args.config()?;
-    // openraft reports every unreachable peer of every Raft group as an error, so libraries speak only when debugging.
-    let libraries = if config.log_level > LevelFilter::INFO {
+    // openraft reports every unreachable peer of every Raft group as an error, so libraries speak only when tracing.
+    let libraries = if config.log_level > LevelFilter::DEBUG {
         LevelFilter::INFO
     } else {
         LevelFilter::OFF

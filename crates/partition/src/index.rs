@@ -52,6 +52,7 @@ impl Tail {
     }
 }
 
+/// One replica's rows.
 pub struct Index {
     store: Arc<Store>,
     replica: ReplicaId,
@@ -61,6 +62,7 @@ pub struct Index {
 }
 
 impl Index {
+    /// Loads the last of them.
     pub async fn open(store: Arc<Store>, replica: ReplicaId) -> Result<Self, StoreError> {
         let open_run = store
             .scan(replica, Space::Offsets, &OPEN_RUN, 1)

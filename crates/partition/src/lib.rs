@@ -18,6 +18,8 @@ mod wire {
 }
 
 pub use compaction::{CompactionLimits, CompactionRules};
+#[doc(hidden)]
+pub use index::{Index, Row};
 pub use partition::{AppendError, Found, Numbering, Partition, Progress, ReadError, TrimError};
 pub use reclaim::reclaim;
 pub use replica::{Damage, PartitionReplica};

@@ -274,6 +274,10 @@ impl StateMachine for PartitionReplica {
         Ok(())
     }
 
+    fn may_rest(&self) -> bool {
+        true
+    }
+
     fn prepare<'a>(
         &'a self,
         keys: &'a StateKeys,

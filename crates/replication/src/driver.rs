@@ -1,27 +1,35 @@
 //! Does for one replica what openraft's timers would, and sleeps when there is nothing to do.
 //!
 //! It looks at the replica when a node comes or goes, when a claim or its role changes, and ten times a second while
-//! it is being written to. A quiet Raft group has no timer and sends nothing.
+//! it is being written to. A quiet Raft group has no timer and sends nothing, and its replicas soon rest.
 
 mod election;
 mod leading;
+mod rest;
 mod succession;
 mod trimming;
 
+use std::convert::Infallible;
+use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use millrace_record::NodeId;
 use millrace_store::ReplicaId;
 use openraft::ServerState;
+use openraft::alias::WatchReceiverOf;
 use openraft::async_runtime::WatchReceiver;
+use openraft::metrics::RaftServerMetrics;
 use tokio::sync::Notify;
 
 use crate::GroupPlan;
-use crate::raft::Metrics;
+use crate::raft::{Metrics, Raft, Types};
 use crate::replica::Replica;
 use election::Election;
 use leading::Leading;
+use rest::Rest;
 use trimming::Trimming;
 
 /// How often a busy replica is looked at.
@@ -31,13 +39,26 @@ const TICK: Duration = Duration::from_millis(100);
 struct Look<'a> {
     replica: &'a Replica,
     plan: &'a GroupPlan,
+    /// Missing while it rests.
+    raft: Option<Arc<Raft>>,
+    needs_raft: AtomicBool,
     metrics: Metrics,
     now: Instant,
-    /// Its log has grown since the last look.
+    /// Its log has grown since the last look, or it has woken.
     busy: bool,
 }
 
 impl Look<'_> {
+    /// The instance. If there is none, the replica is woken and looked at again.
+    fn need_raft(&self) -> Option<&Raft> {
+        self.needs_raft.store(true, Relaxed);
+        self.raft.as_deref()
+    }
+
+    fn has_needed_raft(&self) -> bool {
+        self.needs_raft.load(Relaxed)
+    }
+
     /// When to look again, if this node's disk is stuck. One that comes unstuck wakes nobody.
     fn while_stuck(&self) -> Option<Instant> {
         let peers = &self.replica.peers;
@@ -76,20 +97,57 @@ pub async fn drive(replica: Arc<Replica>) {
     let claims_changed = Arc::new(Notify::new());
     leaders.set_driver(group, Some(claims_changed.clone()));
     let looking = look_again_and_again(&replica, &claims_changed);
-    if let Some(failure) = replica.stopped.run_until_cancelled(looking).await
+    let ended = replica.stopped.run_until_cancelled(looking).await;
+    replica.engine.stop().await;
+    if let Some(Err(failure)) = ended
         && !replica.stopped.is_cancelled()
     {
         tracing::error!("replica {} has stopped: {failure}", replica.id);
-        drop(replica.failure.set(failure));
+        drop(replica.failure.set(failure.to_string()));
         replica.peers.replica_failed.notify_one();
     }
     leaders.set(group, replica.peers.node, None);
     leaders.set_driver(group, None);
 }
 
+/// What an instance reports.
+struct Reports {
+    anything: WatchReceiverOf<Types, Metrics>,
+    role: WatchReceiverOf<Types, RaftServerMetrics<Types>>,
+}
+
+impl Reports {
+    fn of(replica: &Replica) -> Option<Self> {
+        replica.engine.running().map(|raft| Self {
+            anything: raft.metrics(),
+            role: raft.server_metrics(),
+        })
+    }
+
+    /// Resolves at a change of role, or with `of_anything` at any report.
+    async fn next(reports: &mut Option<Self>, of_anything: bool) -> io::Result<()> {
+        let Some(Self { anything, role }) = reports else {
+            return std::future::pending().await;
+        };
+        tokio::select! {
+            Ok(()) = anything.changed(), if of_anything => {}
+            changed = role.changed() => {
+                // A core that panics reports nothing.
+                if changed.is_err() && anything.borrow_watched().running_state.is_ok() {
+                    return Err(io::Error::other("its Raft core ended without a reason"));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
 /// Returns why openraft has stopped.
-async fn look_again_and_again(replica: &Replica, claims_changed: &Notify) -> String {
-    let (mut anything, mut role) = (replica.raft.metrics(), replica.raft.server_metrics());
+async fn look_again_and_again(
+    replica: &Replica,
+    claims_changed: &Notify,
+) -> io::Result<Infallible> {
+    let (mut reports, mut rest) = (Reports::of(replica), Rest::new(replica));
     let mut liveness = replica.peers.liveness.subscribe();
     let (mut election, mut leading, mut trimming) =
         (Election::default(), Leading::default(), Trimming::default());
@@ -98,15 +156,18 @@ async fn look_again_and_again(replica: &Replica, claims_changed: &Notify) -> Str
     loop {
         // Read first, so that a retirement during this look brings another.
         let retiring = replica.peers.retiring.is_cancelled();
-        let metrics = anything.borrow_and_update().clone();
-        if let Err(failure) = &metrics.running_state {
-            return failure.to_string();
-        }
+        let metrics = match &mut reports {
+            Some(reports) => reports.anything.borrow_and_update().clone(),
+            None => replica.engine.metrics(),
+        };
+        metrics.running_state.clone().map_err(io::Error::other)?;
         let busy =
             std::mem::replace(&mut last_index, metrics.last_log_index) != metrics.last_log_index;
         let look = Look {
             replica,
             plan: &plan,
+            raft: replica.engine.running(),
+            needs_raft: false.into(),
             metrics,
             now: Instant::now(),
             busy,
@@ -117,22 +178,35 @@ async fn look_again_and_again(replica: &Replica, claims_changed: &Notify) -> Str
             trimming.look(&look).await,
             busy.then(|| look.now + TICK),
         ];
-        let wake = wakes.into_iter().flatten().min();
+        let rest_at = rest.look(&look);
+        let (has_chores, now) = (look.has_needed_raft(), look.now);
+        let wake = wakes.into_iter().flatten().chain(rest_at).min();
+        // One that waits for its turn would lose its place.
+        let wake = wake.filter(|_| look.raft.is_some() || !has_chores);
         let starting_term = look.metrics.state == ServerState::Leader && !leading.is_settled_in();
+        drop(look.raft);
+        if rest_at == Some(now) {
+            Box::pin(rest.begin(replica, look.metrics)).await?;
+            reports = Reports::of(replica);
+            continue;
+        }
         tokio::select! {
-            Ok(()) = anything.changed(), if !busy || starting_term => {}
-            changed = role.changed() => {
-                // A core that panics reports nothing.
-                if changed.is_err() && anything.borrow_watched().running_state.is_ok() {
-                    return "its Raft core ended without a reason".into();
-                }
+            next = Reports::next(&mut reports, !busy || starting_term || rest.is_waking()) => next?,
+            turn = rest.until_needed(replica, has_chores) => {
+                // Boxed, so that a resting replica does not hold the room for it.
+                Box::pin(rest.end(replica, turn)).await?;
+                (reports, last_index) = (Reports::of(replica), None);
             }
             () = claims_changed.notified() => {}
             _ = unwanted.changed() => {}
             _ = plans.changed() => plan = plans.borrow().clone(),
-            _ = liveness.changed() => drop(replica.raft.trigger().reset_backoff([]).await),
+            _ = liveness.changed() => {
+                if let Some(raft) = replica.engine.running() {
+                    drop(raft.trigger().reset_backoff([]).await);
+                }
+            }
             () = replica.peers.retiring.cancelled(), if !retiring => {}
-            () = tokio::time::sleep_until(wake.unwrap_or(look.now).into()), if wake.is_some() => {}
+            () = tokio::time::sleep_until(wake.unwrap_or(now).into()), if wake.is_some() => {}
         }
     }
 }

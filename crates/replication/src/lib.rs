@@ -129,6 +129,8 @@ pub struct ReplicationSettings {
     pub log_bytes: u64,
     /// A leader hands over to a replica that is preferred to it once that has been in sync for this long.
     pub return_after: Duration,
+    /// A replica that may rest does so once it has been quiet for this long, or longer if it is woken often.
+    pub rest_after: Duration,
 }
 
 impl Default for ReplicationSettings {
@@ -139,6 +141,7 @@ impl Default for ReplicationSettings {
             max_lag: Duration::from_secs(10),
             log_bytes: 16 << 20,
             return_after: Duration::from_secs(10),
+            rest_after: Duration::from_millis(250),
         }
     }
 }

@@ -59,6 +59,11 @@ pub trait StateMachine: Any + Send + Sync {
     /// Replaces the whole state, on opening and when a snapshot is installed.
     fn restore(&self, state: &StateKeys) -> Result<(), Unreadable>;
 
+    /// Whether its replica gives up its Raft instance while it is quiet. Each waking exports the state.
+    fn may_rest(&self) -> bool {
+        false
+    }
+
     /// Fetches whatever `state` refers to, before it is installed. It may be cancelled and repeated.
     fn prepare<'a>(
         &'a self,

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use millrace_record::NodeId;
 use millrace_store::{Fullness, Store};
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::transport::{Endpoint, Server};
 use uuid::Uuid;
@@ -33,6 +33,7 @@ pub const MAX_MESSAGE_BYTES: usize = (1 << 30) + (4 << 20);
 const STUCK_AFTER: Duration = Duration::from_secs(5);
 /// How long a question may take, beyond a reader's longest wait.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(75);
+const WAKING_AT_ONCE: usize = 64;
 
 const WINDOW_BYTES: u32 = 16 << 20;
 const FRAME_BYTES: u32 = 1 << 20;
@@ -90,6 +91,9 @@ pub struct Peers {
     /// Told when a replica stops by itself.
     pub replica_failed: Notify,
     pub unreadable: Unreadables,
+    /// For resting leaders that are called, and for replicas that wake by themselves.
+    pub turns_for_calls: Semaphore,
+    pub turns_for_chores: Semaphore,
 }
 
 impl Peers {
@@ -107,6 +111,8 @@ impl Peers {
             liveness: watch::Sender::new(()),
             replica_failed: Notify::new(),
             unreadable: Unreadables::default(),
+            turns_for_calls: Semaphore::new(WAKING_AT_ONCE),
+            turns_for_chores: Semaphore::new(WAKING_AT_ONCE),
         }
     }
 

@@ -10,7 +10,7 @@ mod promise;
 mod storage_suite;
 
 use std::fmt;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use millrace_record::NodeId;
@@ -61,10 +61,17 @@ impl fmt::Display for Data {
 }
 
 /// Requests that may wait for one replica's core.
-const QUEUED_REQUESTS: u64 = 16_384;
+pub const QUEUED_REQUESTS: u64 = 16_384;
+
+/// Whether these come from a running core that has a log. The first that an instance shows are blank.
+pub fn is_reported(metrics: &Metrics) -> bool {
+    metrics.last_log_index.is_some()
+}
 
 /// openraft runs with its timers off and a lease that never ends. Node liveness replaces both: see `driver`.
-pub static CONFIG: LazyLock<Arc<Config>> = LazyLock::new(|| {
+///
+/// After a restart a leader must not `resume` its term: it may have lost an unsynced tail, and replicas would diverge.
+pub fn config(resume: bool) -> Arc<Config> {
     const CENTURY_MS: u64 = 100 * 365 * 24 * 3600 * 1000;
     let config = Config {
         enable_tick: false,
@@ -73,8 +80,7 @@ pub static CONFIG: LazyLock<Arc<Config>> = LazyLock::new(|| {
         election_timeout_min: 5_000,
         election_timeout_max: CENTURY_MS,
         enable_pre_vote: Some(true),
-        // Otherwise a leader that lost its unsynced tail resumes in the same term, and replicas diverge.
-        enable_leader_restore: Some(false),
+        enable_leader_restore: Some(resume),
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX,
         max_payload_entries: 1024,
@@ -87,4 +93,4 @@ pub static CONFIG: LazyLock<Arc<Config>> = LazyLock::new(|| {
             .validate()
             .expect("the constants above agree with each other"),
     )
-});
+}

@@ -1,6 +1,7 @@
 //! One replica on this node: writes and questions put to it. `inbound` has what its Raft peers put to it.
 
 mod course;
+mod engine;
 mod inbound;
 
 use std::io;
@@ -12,10 +13,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use millrace_store::ReplicaId;
-use openraft::ReadPolicy;
 use openraft::errors::ClientWriteError;
 use openraft::impls::ProgressResponder;
 use openraft::raft::linearizable_read::LinearizerOption;
+use openraft::{LogIdOptionExt, ReadPolicy};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::unconstrained;
 use tokio::time::timeout;
@@ -23,8 +24,10 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use self::course::Course;
+pub use self::engine::Rested;
+use self::engine::{Engine, Purpose};
 use crate::peers::Peers;
-use crate::raft::{CONFIG, Data, LogStore, Machine, Network, Raft};
+use crate::raft::{Data, LogStore, Machine, Network, Raft};
 use crate::{Command, GroupId, GroupPlan, StateMachine, driver};
 
 /// With this much unsynced in the journal, a replica refuses entries. Producers are slowed long before.
@@ -64,7 +67,7 @@ pub struct Replica {
     pub id: ReplicaId,
     pub group: GroupId,
     pub plan: watch::Sender<GroupPlan>,
-    pub raft: Raft,
+    pub engine: Engine,
     pub machine: Arc<dyn StateMachine>,
     pub peers: Arc<Peers>,
     /// Tells the streams to followers the last index that is to be purged.
@@ -103,14 +106,12 @@ impl Replica {
             purging: purging.subscribe(),
             promises: Default::default(),
         };
-        let raft = Raft::new(id, CONFIG.clone(), network, log, applier)
-            .await
-            .map_err(io::Error::other)?;
+        let engine = Engine::start(log, network, applier).await?;
         let replica = Arc::new(Self {
             id,
             group: plan.id,
             plan: watch::Sender::new(plan),
-            raft,
+            engine,
             machine,
             peers,
             purging,
@@ -129,9 +130,30 @@ impl Replica {
     /// Resolves once it will never touch the store again.
     pub async fn stop(&self) {
         self.stopped.cancel();
-        drop(self.raft.shutdown().await);
         self.work.close();
         self.work.wait().await;
+    }
+
+    pub async fn wake(&self, rested: Rested) -> io::Result<()> {
+        tracing::debug!("replica {} wakes", self.id);
+        let (store, machine) = (self.peers.store.clone(), self.machine.clone());
+        let applier = Machine::resume(store, self.id, machine, rested.applied, self.work.token());
+        self.engine.wake(applier, rested.is_as_reported).await
+    }
+
+    /// Calls its Raft instance, waking that if need be.
+    fn call<W, F, T, E>(
+        &self,
+        work: W,
+    ) -> impl Future<Output = Result<T, GroupError>> + use<W, F, T, E>
+    where
+        W: FnOnce(Arc<Raft>) -> F + Send + 'static,
+        F: Future<Output = Result<T, E>> + Send + 'static,
+        T: Send,
+        E: Send,
+    {
+        let called = self.engine.call(Purpose::Other, work);
+        async { called.await?.map_err(|_| GroupError::Unavailable) }
     }
 
     fn check_backlog(&self) -> Result<(), GroupError> {
@@ -161,40 +183,18 @@ impl Replica {
         &self,
         command: Command,
     ) -> impl Future<Output = Result<Answer, GroupError>> + use<> {
-        let (responder, outcome) = ProgressResponder::complete_only();
         let (mut cut_off, write_timeout) =
             (self.cut_off.subscribe(), self.peers.settings.write_timeout);
-        let queued = self
-            .check_room(&command)
-            .and(self.check_backlog())
-            .and_then(|()| {
-                let write = self.raft.client_write_ff(
-                    Data {
-                        command,
-                        location: None,
-                    },
-                    Some(responder),
-                );
-                // It waits only if the queue is full.
-                unconstrained(write)
-                    .now_or_never()
-                    .ok_or(GroupError::Overloaded)?
-                    .map_err(|_| GroupError::Unavailable)
-            });
+        let allowed = self.check_room(&command).and(self.check_backlog());
+        let queued = allowed.map(|()| {
+            self.engine
+                .call(Purpose::Write, |raft| write(raft, command))
+        });
         async move {
-            queued?;
-            let outcome = tokio::select! {
+            tokio::select! {
                 biased;
-                outcome = timeout(write_timeout, outcome) => outcome.ok().and_then(Result::ok),
-                _ = cut_off.changed() => None,
-            };
-            match outcome {
-                Some(Ok(applied)) => Ok(Answer {
-                    index: applied.log_id.index,
-                    body: applied.data,
-                }),
-                Some(Err(ClientWriteError::ForwardToLeader(_))) => Err(GroupError::Unavailable),
-                _ => Err(GroupError::Unknown),
+                outcome = timeout(write_timeout, queued?) => outcome.map_err(|_| GroupError::Unknown)??,
+                _ = cut_off.changed() => Err(GroupError::Unknown),
             }
         }
     }
@@ -209,12 +209,9 @@ impl Replica {
         if confirmed {
             let read_index =
                 LinearizerOption::from(ReadPolicy::ReadIndex).with_wait_timeout(READ_TIMEOUT);
-            let read = timeout(READ_TIMEOUT, self.raft.ensure_linearizable(read_index)).await;
-            answer.index = read
-                .ok()
-                .and_then(Result::ok)
-                .ok_or(GroupError::Unavailable)?
-                .index();
+            let read = self.call(|raft| async move { raft.ensure_linearizable(read_index).await });
+            let read = timeout(READ_TIMEOUT, read).await;
+            answer.index = read.map_err(|_| GroupError::Unavailable)??.index();
         }
         if let Some(question) = question {
             answer.body = self
@@ -227,13 +224,35 @@ impl Replica {
     }
 
     pub async fn await_index(&self, index: u64) -> Result<Answer, GroupError> {
-        let wait = self.raft.wait(Some(READ_TIMEOUT));
-        wait.applied_index_at_least(Some(index), "")
-            .await
-            .map_err(|_| GroupError::Unavailable)?;
+        if self.engine.metrics().last_applied.index() < Some(index) {
+            self.call(move |raft| async move {
+                let wait = raft.wait(Some(READ_TIMEOUT));
+                wait.applied_index_at_least(Some(index), "").await
+            })
+            .await?;
+        }
         Ok(Answer {
             index,
             body: Bytes::new(),
         })
+    }
+}
+
+/// The command has its place in the log's order after the first poll.
+async fn write(raft: Arc<Raft>, command: Command) -> Result<Answer, GroupError> {
+    let (responder, outcome) = ProgressResponder::complete_only();
+    let location = None;
+    // It waits only if the queue is full.
+    unconstrained(raft.client_write_ff(Data { command, location }, Some(responder)))
+        .now_or_never()
+        .ok_or(GroupError::Overloaded)?
+        .map_err(|_| GroupError::Unavailable)?;
+    match outcome.await {
+        Ok(Ok(applied)) => Ok(Answer {
+            index: applied.log_id.index,
+            body: applied.data,
+        }),
+        Ok(Err(ClientWriteError::ForwardToLeader(_))) => Err(GroupError::Unavailable),
+        _ => Err(GroupError::Unknown),
     }
 }

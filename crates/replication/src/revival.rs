@@ -5,7 +5,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use millrace_store::{EntryId, Frame, Vote};
-use openraft::async_runtime::WatchReceiver;
 use prost::Message;
 
 use crate::peers::{self, LaneKind};
@@ -19,8 +18,7 @@ const TERM_JUMP: u64 = 10_000;
 
 impl Replica {
     pub fn standing(&self) -> Result<Standing, GroupError> {
-        let (metrics, log) = (self.raft.metrics(), self.peers.store.log(self.id));
-        let metrics = metrics.borrow_watched();
+        let (metrics, log) = (self.engine.metrics(), self.peers.store.log(self.id));
         // Until openraft has reported, the membership would look empty.
         if metrics.running_state.is_err() || metrics.last_log_index.is_none() && log.last.is_some()
         {

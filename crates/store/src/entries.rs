@@ -1,10 +1,17 @@
-//! Finds the damaged entries of a Raft log, and puts others in their place.
+//! Upkeep of a Raft log that is not running: purging it, finding its damaged entries, and putting others in their place.
 
-use crate::{EntryId, Frame, ReplicaId, Store, StoreError};
+use crate::{Changes, EntryId, Frame, ReplicaId, Store, StoreError};
 
 const STEP_BYTES: u64 = 1 << 20;
 
 impl Store {
+    /// Drops a replica's entries up to and including one that it has, at the next checkpoint.
+    pub fn purge(&self, replica: ReplicaId, through: u64) {
+        if let Some(id) = self.with_log(replica, |log| log.id_at(through)) {
+            self.commit_and_purge(Changes::new(replica), id);
+        }
+    }
+
     /// The entries of a replica's log that cannot be read, in order.
     pub async fn damaged_entries(&self, replica: ReplicaId) -> Result<Vec<EntryId>, StoreError> {
         let (log, mut damaged) = (self.log(replica), Vec::new());

@@ -145,6 +145,7 @@ pub async fn kafka(stage: Arc<Stage>, partition: Partition) {
 pub async fn thin(stage: Arc<Stage>, partition: Partition) {
     let mut place = Place::new(&stage, "thin reader", partition);
     loop {
+        stage.wait_out_lull(partition).await;
         let began = Instant::now();
         match fetch(stage.any_node(), partition, place.offset).await {
             Some(Ok(records)) => place.read(began, records),
@@ -165,6 +166,7 @@ pub async fn thin(stage: Arc<Stage>, partition: Partition) {
 pub async fn watch_end(stage: Arc<Stage>, partition: Partition) {
     let client = stage.client("watcher", None);
     loop {
+        stage.wait_out_lull(partition).await;
         let began = Instant::now();
         if let Some(end) = list_offset(stage.any_node(), partition, v1::Position::End).await {
             stage.note(client, partition, began, Told::End(end));

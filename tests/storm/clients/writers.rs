@@ -35,7 +35,7 @@ pub async fn library(stage: Arc<Stage>, partition: Partition) {
     let mut ticks = tokio::time::interval(PAUSE);
     while !(is_done && in_flight.is_empty()) {
         tokio::select! {
-            _ = ticks.tick(), if !is_done => for id in ids.by_ref().take(fastrand::usize(1..4)) {
+            _ = ticks.tick(), if !is_done => for id in ids.by_ref().take(stage.lull(partition).map_or(fastrand::usize(1..4), |_| 0)) {
                 let (began, is_calm) = (Instant::now(), stage.calm.is_cancelled());
                 let sent = producer.send_to(partition.1, Record::new(id.value(partition))).await;
                 in_flight.push_back(async move { (id, began, is_calm, async { sent?.await }.await) });
@@ -65,6 +65,7 @@ pub async fn kafka(stage: Arc<Stage>, partition: Partition) {
     };
     let mut numbers = 0..1;
     loop {
+        stage.wait_out_lull(partition).await;
         let (began, is_calm) = (Instant::now(), stage.calm.is_cancelled());
         let ids = numbers.clone().map(|number| Id(client.number, number));
         let stamp = ProducerStamp {
@@ -119,6 +120,7 @@ pub async fn kafka(stage: Arc<Stage>, partition: Partition) {
 pub async fn thin(stage: Arc<Stage>, partition: Partition) {
     let client = stage.client("thin writer", None);
     for id in (0..).map(|number| Id(client.number, number)) {
+        stage.wait_out_lull(partition).await;
         let (began, is_calm) = (Instant::now(), stage.calm.is_cancelled());
         let request = to_partition(partition.0, partition.1, vec![record(id.value(partition))]);
         let result = match call(stage.any_node().records().produce(request)).await {

@@ -123,6 +123,9 @@ impl Config {
                 return_after: given
                     .take("leader.return.ms", time(10..=365 * DAY_MS))?
                     .unwrap_or(replication.return_after),
+                rest_after: given
+                    .take("replica.rest.ms", time(1..=365 * DAY_MS))?
+                    .unwrap_or(replication.rest_after),
             },
             broker: BrokerSettings {
                 append_buffer_bytes: given
@@ -275,7 +278,7 @@ fn peers(text: &str) -> Result<BTreeMap<NodeId, String>, String> {
 fn level(text: &str) -> Result<LevelFilter, String> {
     text.parse::<tracing::Level>()
         .map(Into::into)
-        .map_err(|_| "give error, warn, info or debug".into())
+        .map_err(|_| "give error, warn, info, debug or trace".into())
 }
 
 fn switch(text: &str) -> Result<bool, String> {

@@ -9,15 +9,20 @@ const ROW_BYTES: usize = 40;
 /// One batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Row {
+    /// Its first offset.
     pub base_offset: Offset,
+    /// How far its last offset is from that.
     pub last_offset_delta: u32,
+    /// The latest of its records' timestamps.
     pub max_timestamp: i64,
     /// When it was stored, by the clock of the node that took it.
     pub time_ms: i64,
+    /// Its frame.
     pub location: Location,
 }
 
 impl Row {
+    /// The row for a batch that has just been given its offsets.
     pub fn new(base_offset: Offset, batch: &Batch, time_ms: i64, location: Location) -> Self {
         Self {
             base_offset,
@@ -33,11 +38,13 @@ impl Row {
         (self, Some(Self { location, ..self }))
     }
 
+    /// The offset after its last.
     pub fn end(&self) -> Offset {
         self.base_offset
             .saturating_add(u64::from(self.last_offset_delta) + 1)
     }
 
+    /// Its size in the journal.
     pub fn bytes(&self) -> u64 {
         self.location.length.into()
     }

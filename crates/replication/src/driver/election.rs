@@ -66,10 +66,11 @@ impl Election {
         }
         let first_turn = self.first_turn(look);
         if *self.campaign_at.get_or_insert(*now + first_turn) <= *now {
+            let raft = look.need_raft()?;
             // Naming no successor, this only ends openraft's lease on the lost leader.
             let end_lease = TransferLeaderRequest::new(metrics.vote, ReplicaId::NODE, None);
-            drop(replica.raft.handle_transfer_leader(end_lease).await);
-            drop(replica.raft.trigger().elect(true).await);
+            drop(raft.handle_transfer_leader(end_lease).await);
+            drop(raft.trigger().elect(true).await);
             self.campaign_at = Some(*now + pause(RETRY, self.pre_votes));
             self.pre_votes += 1;
         }

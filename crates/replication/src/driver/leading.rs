@@ -31,6 +31,8 @@ struct Follower {
     target: (u64, Instant),
     /// The latest time whose end it has reached.
     reached: Option<Instant>,
+    /// The most that it has had, and the last time at which it was asked and answered. A woken instance knows neither.
+    heard: (u64, Option<Instant>),
 }
 
 impl Follower {
@@ -39,6 +41,7 @@ impl Follower {
             level: false,
             target: (end, now),
             reached: None,
+            heard: (0, None),
         }
     }
 
@@ -106,20 +109,23 @@ impl Leading {
                 .copied()
                 .flatten()
                 .map(|at| *now - openraft::Instant::elapsed(&*at));
+            let has = matched.get(&id).copied().flatten().next_index();
+            let before = self.followers.get(&id).map_or((0, None), |it| it.heard);
+            let heard = (has.max(before.0), asked_at.max(before.1));
             // What a node said on an earlier connection shows nothing, for it may have restarted.
-            if up_since.is_none() || asked_at < up_since {
+            if up_since.is_none() || heard.1 < up_since {
                 self.followers.remove(&id);
                 settled &= up_since.is_none();
                 continue;
             }
-            let has = matched.get(&id).copied().flatten().next_index();
             let follower = self
                 .followers
                 .entry(id)
                 .or_insert_with(|| Follower::new(end, *now));
+            follower.heard = heard;
             in_sync.extend(
                 follower
-                    .keeps_up(has, end, *now, replica.peers.settings.max_lag)
+                    .keeps_up(heard.0, end, *now, replica.peers.settings.max_lag)
                     .then_some(node),
             );
             settled &= has >= end && all_committed && asked_at >= self.committed_since;
@@ -141,8 +147,10 @@ impl Leading {
             Verdict::Stay(until) => review_at = until,
             Verdict::HandOver(_) if self.handed_over => {}
             Verdict::HandOver(successor) => {
-                drop(replica.raft.trigger().transfer_leader(successor).await);
-                self.handed_over = true;
+                if let Some(raft) = look.need_raft() {
+                    drop(raft.trigger().transfer_leader(successor).await);
+                    self.handed_over = true;
+                }
             }
         }
         let has_room =
@@ -164,8 +172,12 @@ impl Leading {
         );
 
         // An answered heartbeat shows that a follower is there and knows the last commit.
-        if !settled && !busy && self.heartbeat_at.is_none_or(|at| *now >= at + TICK) {
-            drop(replica.raft.trigger().heartbeat().await);
+        if !settled
+            && let Some(raft) = look.need_raft()
+            && !busy
+            && self.heartbeat_at.is_none_or(|at| *now >= at + TICK)
+        {
+            drop(raft.trigger().heartbeat().await);
             self.heartbeat_at = Some(*now);
         }
         (!settled).then(|| *now + TICK).or(review_at)

@@ -34,6 +34,11 @@ impl Trimming {
         if let Some((index, _)) = self.mark.take_if(|(_, at)| *now >= *at + AGE) {
             self.too_old = Some(index);
         }
+        if let (None, Some(matched)) = (&look.raft, &metrics.replication) {
+            // A woken leader would send these again, to find out what its followers have.
+            let everywhere = matched.values().map(|last| last.index()).min();
+            self.too_old = self.too_old.max(everywhere.flatten());
+        }
         if self.too_old < Some(applied) {
             self.mark.get_or_insert((applied, *now));
         }
@@ -68,24 +73,24 @@ impl Trimming {
             return self.mark.map(|(_, at)| at + AGE);
         };
 
+        let Some(raft) = &look.raft else {
+            store.purge(replica.id, target);
+            return self.mark.map(|(_, at)| at + AGE);
+        };
         // openraft purges only what a snapshot covers.
         if metrics.snapshot.index() < Some(target) {
-            drop(replica.raft.trigger().snapshot().await);
+            drop(raft.trigger().snapshot().await);
             drop(
-                replica
-                    .raft
-                    .wait(Some(TICK))
+                raft.wait(Some(TICK))
                     .metrics(|metrics| metrics.snapshot.index() >= Some(target), "")
                     .await,
             );
         }
-        drop(replica.raft.trigger().purge_log(target).await);
+        drop(raft.trigger().purge_log(target).await);
         replica.purging.send_replace(target);
         // Looking again at once would find the purge unfinished, and ask for it again.
         drop(
-            replica
-                .raft
-                .wait(Some(TICK))
+            raft.wait(Some(TICK))
                 .metrics(|metrics| metrics.purged.index() >= Some(target), "")
                 .await,
         );

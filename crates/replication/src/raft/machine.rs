@@ -11,6 +11,7 @@ use openraft::alias::StoredMembershipOf;
 use openraft::storage::{EntryResponder, RaftSnapshotBuilder, RaftStateMachine};
 use openraft::{EntryPayload, StoredMembership};
 use prost::Message;
+use tokio::sync::oneshot;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::convert::entry_id;
@@ -25,6 +26,7 @@ pub struct Machine {
     replica: ReplicaId,
     machine: Arc<dyn StateMachine>,
     applied: SnapshotMeta,
+    parting: Option<oneshot::Sender<SnapshotMeta>>,
     /// openraft's worker outlives its core, and the replica's keys must not be removed under it.
     _working: TaskTrackerToken,
 }
@@ -49,13 +51,32 @@ impl Machine {
                 .restore(&state.into_iter().collect())
                 .map_err(io::Error::other)?;
         }
-        Ok(Self {
+        Ok(Self::resume(store, replica, machine, applied, working))
+    }
+
+    /// Goes on with a `machine` that has `applied` this much.
+    pub fn resume(
+        store: Arc<Store>,
+        replica: ReplicaId,
+        machine: Arc<dyn StateMachine>,
+        applied: SnapshotMeta,
+        working: TaskTrackerToken,
+    ) -> Self {
+        Self {
             store,
             replica,
             machine,
             applied,
+            parting: None,
             _working: working,
-        })
+        }
+    }
+
+    /// How much it has applied when it is dropped.
+    pub fn last_position(&mut self) -> oneshot::Receiver<SnapshotMeta> {
+        let (parting, position) = oneshot::channel();
+        self.parting = Some(parting);
+        position
     }
 
     fn record_applied(&self, changes: &mut Changes) {
@@ -64,6 +85,13 @@ impl Machine {
             &[],
             Some(wire::Applied::from(&self.applied).encode_to_vec().into()),
         );
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        let applied = std::mem::take(&mut self.applied);
+        drop(self.parting.take().map(|parting| parting.send(applied)));
     }
 }
 

@@ -12,8 +12,8 @@ use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable}
 use openraft::network::v2::RaftNetworkV2;
 use openraft::network::{RPCOption, RaftNetworkFactory};
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, StreamAppendResult,
-    TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
+    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, StreamAppendError,
+    StreamAppendResult, TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -167,6 +167,22 @@ impl RaftNetworkV2<Types> for Client {
                 return Err(GroupError::Unavailable);
             }
             let (promised, last) = (self.promise.of(vote), snapshot.meta.last_log_id);
+            // A woken leader whose log is empty knows no other way to find out what a follower has.
+            if promised.covers(last) {
+                let probe = AppendEntriesRequest {
+                    vote,
+                    prev_log_id: last,
+                    leader_commit: last,
+                    entries: Vec::new(),
+                };
+                return match self.heartbeat(probe).await {
+                    Ok(Ok(_)) => Ok(SnapshotResponse::new(vote)),
+                    Ok(Err(StreamAppendError::HigherVote(higher))) => {
+                        Ok(SnapshotResponse::new(higher))
+                    }
+                    _ => Err(GroupError::Unavailable),
+                };
+            }
             let snapshot = pack_snapshot(vote, snapshot);
             match peers
                 .send(

@@ -27,6 +27,12 @@ pub struct Promised {
     end: u64,
 }
 
+impl Promised {
+    pub fn covers(self, entry: Option<LogId>) -> bool {
+        entry.is_some_and(|entry| entry.index < self.end)
+    }
+}
+
 impl Promise {
     /// What holds for a message that is about to be sent under `vote`.
     pub fn of(&self, vote: Vote) -> Promised {

@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use millrace_record::NodeId;
 use millrace_store::ReplicaId;
-use openraft::async_runtime::WatchReceiver;
 use openraft::vote::leader_id_std::CommittedLeaderId;
 use openraft::{ChangeMembers, LogIdOptionExt, Precondition, ServerState};
 use tokio::time::timeout;
@@ -44,7 +43,7 @@ impl Replica {
     }
 
     pub fn course(self: Arc<Self>) -> Option<Course> {
-        let metrics = self.raft.metrics().borrow_watched().clone();
+        let metrics = self.engine.metrics();
         let claim = self.peers.leaders.claim(self.group)?;
         let is_settled = metrics.state == ServerState::Leader
             && (claim.member.replica, claim.term) == (self.id, metrics.current_term)
@@ -88,13 +87,9 @@ impl Course {
                 last_membership_log_id: *stored.log_id(),
             },
         ];
-        drop(
-            timeout(
-                READ_TIMEOUT,
-                replica.raft.change_membership_if(change, true, as_noted),
-            )
-            .await,
-        );
+        let changing = replica
+            .call(|raft| async move { raft.change_membership_if(change, true, as_noted).await });
+        drop(timeout(READ_TIMEOUT, changing).await);
         false
     }
 
@@ -109,8 +104,7 @@ impl Course {
         {
             return false;
         }
-        let metrics = replica.raft.metrics();
-        let now = metrics.borrow_watched();
+        let now = replica.engine.metrics();
         (now.current_term, now.membership_config.log_id())
             == (
                 self.metrics.current_term,

@@ -6,7 +6,6 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, ready};
 use millrace_record::NodeId;
 use millrace_store::{Fullness, ReplicaId};
-use openraft::async_runtime::WatchReceiver;
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest,
 };
@@ -48,10 +47,8 @@ impl Replica {
             };
             Ok(
                 match self
-                    .raft
-                    .append_entries(request)
-                    .await
-                    .map_err(|_| GroupError::Unavailable)?
+                    .call(|raft| async move { raft.append_entries(request).await })
+                    .await?
                 {
                     AppendEntriesResponse::Success => matched(last.or(previous)),
                     AppendEntriesResponse::PartialSuccess(last) => matched(last),
@@ -95,17 +92,12 @@ impl Replica {
             .is_some_and(|claim| claim.member.replica == self.id)
         {
             // Either the candidate learns of this leader, or this leader of a higher term.
-            drop(self.raft.trigger().heartbeat().await);
+            let heartbeat = self.call(|raft| async move { raft.trigger().heartbeat().await });
+            _ = heartbeat.await;
         }
-        let (vote, term) = {
-            let metrics = self.raft.metrics();
-            let metrics = metrics.borrow_watched();
-            metrics
-                .running_state
-                .as_ref()
-                .map_err(|_| GroupError::Unavailable)?;
-            (metrics.vote, metrics.current_term)
-        };
+        let metrics = self.engine.metrics();
+        metrics.running_state.map_err(|_| GroupError::Unavailable)?;
+        let (vote, term) = (metrics.vote, metrics.current_term);
         let last = self
             .peers
             .store
@@ -137,13 +129,8 @@ impl Replica {
             // Skips openraft's lease. The candidate has won a pre-vote or been handed the group, and nothing reads by lease.
             leadership_transfer: true,
         };
-        Ok(Body::Ballot(
-            self.raft
-                .vote(request)
-                .await
-                .map_err(|_| GroupError::Unavailable)?
-                .into(),
-        ))
+        let ballot = self.call(|raft| async move { raft.vote(request).await });
+        Ok(Body::Ballot(ballot.await?.into()))
     }
 
     pub async fn take_over(&self, hand_over: wire::HandOver) -> Replied {
@@ -160,20 +147,20 @@ impl Replica {
             ReplicaId(successor),
             last.map(Into::into),
         );
-        match self.raft.handle_transfer_leader(request).await {
-            Ok(Ok(())) => Ok(Body::Answer(wire::Answer::default())),
-            _ => Err(GroupError::Unavailable),
-        }
+        let taken = self.call(|raft| async move { raft.handle_transfer_leader(request).await });
+        taken.await?.map_err(|_| GroupError::Unavailable)?;
+        Ok(Body::Answer(wire::Answer::default()))
     }
 
     /// Its state, for a replica that cannot run on its own log.
     pub async fn lend_snapshot(&self) -> Replied {
-        let snapshot = self.raft.get_snapshot().await.ok().flatten();
-        let snapshot = snapshot.ok_or(GroupError::Unavailable)?;
-        // Read after the snapshot, so that it is at least as late as anything in that.
-        let vote = self.raft.with_raft_state(|state| *state.vote_ref()).await;
-        let vote = vote.map_err(|_| GroupError::Unavailable)?;
-        Ok(Body::Snapshot(pack_snapshot(vote, snapshot)))
+        let lent = self.call(|raft| async move {
+            let snapshot = raft.get_snapshot().await.ok().flatten().ok_or(())?;
+            // Read after the snapshot, so that it is at least as late as anything in that.
+            let vote = raft.with_raft_state(|state| *state.vote_ref()).await;
+            vote.map(|vote| pack_snapshot(vote, snapshot)).map_err(drop)
+        });
+        lent.await.map(Body::Snapshot)
     }
 
     /// Fetches what a snapshot refers to, then installs it.
@@ -181,7 +168,7 @@ impl Replica {
         let (leader, snapshot) = unpack_snapshot(snapshot)
             .filter(|(vote, _)| vote.won)
             .ok_or(GroupError::Unavailable)?;
-        let own = self.raft.metrics().borrow_watched().vote;
+        let own = self.engine.metrics().vote;
         if own > Vote::from(leader) {
             return Ok(Body::Vote(own.into()));
         }
@@ -209,12 +196,9 @@ impl Replica {
                 }
                 GroupError::Unavailable
             })?;
-        let installed = self
-            .raft
-            .install_full_snapshot(leader.into(), snapshot)
-            .await;
-        Ok(Body::Vote(
-            installed.map_err(|_| GroupError::Unavailable)?.vote.into(),
-        ))
+        let installed = self.call(move |raft| async move {
+            raft.install_full_snapshot(leader.into(), snapshot).await
+        });
+        Ok(Body::Vote(installed.await?.vote.into()))
     }
 }

@@ -1,0 +1,163 @@
+//! Three brokers of either system.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Instant;
+
+use anyhow::Result;
+use rustix::fs::{Advice, fadvise, syncfs};
+use tempfile::TempDir;
+
+use crate::java::{Java, succeeds};
+use crate::support::{Cluster, NODES, Process, free_addresses};
+
+/// The heap that the comparison asks for, and the collector's settings from Kafka's own start script.
+const JVM: [&str; 7] = [
+    "-Xms1g",
+    "-Xmx1g",
+    "-XX:+UseG1GC",
+    "-XX:MaxGCPauseMillis=20",
+    "-XX:InitiatingHeapOccupancyPercent=35",
+    "-XX:+ExplicitGCInvokesConcurrent",
+    "-XX:MaxInlineLevel=15",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum System {
+    Millrace,
+    Kafka,
+    SyncingKafka,
+}
+
+impl System {
+    pub const fn label(self) -> &'static str {
+        match self {
+            Self::Millrace => "Millrace",
+            Self::Kafka => "Kafka",
+            Self::SyncingKafka => "Kafka, syncing",
+        }
+    }
+}
+
+enum Running {
+    Millrace(Cluster),
+    Kafka(BTreeMap<u32, Process>),
+}
+
+pub struct Brokers {
+    running: Running,
+    /// For Kafka clients.
+    pub servers: String,
+    /// When the first process was started.
+    pub started: Instant,
+    dir: TempDir,
+}
+
+impl Brokers {
+    pub async fn start(system: System, java: &Java, parent: &Path) -> Result<Self> {
+        // What the last system left unwritten is not this one's to write.
+        syncfs(File::open(parent)?)?;
+        let dir = tempfile::tempdir_in(parent)?;
+        if system != System::Millrace {
+            return Self::start_kafka(system == System::SyncingKafka, java, dir);
+        }
+        let (started, cluster) = (Instant::now(), Cluster::start(dir.path()).await?);
+        let servers = NODES.map(|id| cluster.kafka_address(id)).join(",");
+        Ok(Self {
+            running: Running::Millrace(cluster),
+            servers,
+            started,
+            dir,
+        })
+    }
+
+    fn start_kafka(syncs: bool, java: &Java, dir: TempDir) -> Result<Self> {
+        let addresses = free_addresses::<2>(&NODES)?;
+        let voters = NODES
+            .map(|id| format!("{id}@{}", addresses[&id][1]))
+            .join(",");
+        let config = |id| dir.path().join(format!("{id}.properties"));
+        for (&id, [clients, controller]) in &addresses {
+            let data = dir.path().join(id.to_string());
+            let mut lines = vec![
+                format!("node.id={id}"),
+                format!("log.dirs={}", data.display()),
+                format!("listeners=PLAINTEXT://{clients},CONTROLLER://{controller}"),
+                format!("controller.quorum.voters={voters}"),
+                "process.roles=broker,controller".into(),
+                "controller.listener.names=CONTROLLER".into(),
+                // So that one run's records are gone before the next, and retention works within a run.
+                "log.segment.delete.delay.ms=0".into(),
+                "log.retention.check.interval.ms=5000".into(),
+            ];
+            lines.extend(syncs.then(|| "log.flush.interval.messages=1".into()));
+            fs::write(config(id), lines.join("\n"))?;
+            let mut format = java.command(&["-XX:TieredStopAtLevel=1"], "kafka.tools.StorageTool");
+            succeeds(
+                format
+                    .args([
+                        "format",
+                        "--cluster-id",
+                        "bWlsbHJhY2UtY29tcGFyZQ",
+                        "--config",
+                    ])
+                    .arg(config(id)),
+            )?;
+        }
+        let (started, mut running) = (Instant::now(), BTreeMap::new());
+        for id in NODES {
+            let mut broker = java.command(&JVM, "kafka.Kafka");
+            running.insert(
+                id,
+                Process(broker.arg(config(id)).stdout(Stdio::null()).spawn()?),
+            );
+        }
+        let servers = NODES.map(|id| addresses[&id][0].to_string()).join(",");
+        Ok(Self {
+            running: Running::Kafka(running),
+            servers,
+            started,
+            dir,
+        })
+    }
+
+    /// For gRPC clients, if it takes any.
+    pub fn grpc_servers(&self) -> Option<String> {
+        match &self.running {
+            Running::Millrace(cluster) => Some(NODES.map(|id| cluster.address(id)).join(",")),
+            Running::Kafka(_) => None,
+        }
+    }
+
+    pub fn processes(&self) -> impl Iterator<Item = &Process> {
+        NODES.into_iter().filter_map(|id| match &self.running {
+            Running::Millrace(cluster) => cluster.node(id).ok(),
+            Running::Kafka(running) => running.get(&id),
+        })
+    }
+
+    /// `kill -9`.
+    pub fn kill(&mut self, id: u32) {
+        match &mut self.running {
+            Running::Millrace(cluster) => cluster.kill(id),
+            Running::Kafka(running) => drop(running.remove(&id)),
+        }
+    }
+
+    /// Writes their files out, and drops them from the page cache.
+    pub fn cool(&self) -> Result<()> {
+        syncfs(File::open(self.dir.path())?)?;
+        let mut left = vec![self.dir.path().to_owned()];
+        while let Some(path) = left.pop() {
+            // A broker may remove a file meanwhile.
+            match (fs::read_dir(&path), File::open(&path)) {
+                (Ok(entries), _) => left.extend(entries.flatten().map(|entry| entry.path())),
+                (_, Ok(file)) => fadvise(file, 0, None, Advice::DontNeed)?,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}

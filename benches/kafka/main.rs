@@ -1,0 +1,111 @@
+//! Millrace beside Apache Kafka, by default and syncing each write: three brokers of each in turn, under one Java client.
+//!
+//! `works` says what is measured. The order of the systems changes from round to round, and the median counts.
+
+#[path = "../relay/bare.rs"]
+mod bare;
+mod brokers;
+mod java;
+mod results;
+#[path = "../support/mod.rs"]
+pub mod support;
+mod works;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{Parser, ValueEnum};
+
+use brokers::{Brokers, System};
+use java::{Client, Java};
+use results::{RELAY, Results};
+use works::{Turn, Work};
+
+/// Compare Millrace with Apache Kafka, and write JSON and charts
+#[derive(Parser)]
+#[command(after_help = "Example:\n  cargo bench --bench kafka -- --works default,large --rounds 1")]
+struct Args {
+    #[command(flatten)]
+    common: support::Args,
+    #[command(flatten)]
+    relay: bare::Role,
+    /// [default: all]
+    #[arg(long, value_delimiter = ',')]
+    works: Vec<Work>,
+    /// Kafka comes first, because its rate sets that of `half`
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "kafka,millrace,syncing-kafka"
+    )]
+    systems: Vec<System>,
+    /// How many times to run each
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// How long each run lasts. It needs disk space for three times what it sends
+    #[arg(long, default_value = "10s", value_parser = humantime::parse_duration)]
+    duration: Duration,
+    /// How long each new cluster is loaded before it is measured
+    #[arg(long, default_value = "30s", value_parser = humantime::parse_duration)]
+    warm_up: Duration,
+    /// How many partitions `idle` has
+    #[arg(long, default_value_t = 10_000)]
+    idle_partitions: u32,
+    /// Where the JSON and the charts go
+    #[arg(long, default_value = concat!(env!("CARGO_TARGET_TMPDIR"), "/comparison"))]
+    out: PathBuf,
+}
+
+fn main() -> Result<()> {
+    let mut args = Args::parse();
+    if let Some(served) = args.relay.play() {
+        return served;
+    }
+    if args.works.is_empty() {
+        args.works = Work::value_variants().into();
+    }
+    args.works.sort();
+    args.works.dedup();
+    support::run(&args.common, async |dir| compare(&args, dir).await)
+}
+
+async fn compare(args: &Args, dir: &Path) -> Result<()> {
+    let java = Java::install(dir)?;
+    let (mut client, mut results, mut systems) = (
+        Client::start(&java)?,
+        Results::default(),
+        args.systems.clone(),
+    );
+    for _ in 0..args.rounds {
+        for &system in &systems {
+            // A cluster that has lost a broker is of no more use.
+            for works in args.works.split_inclusive(|&work| work >= Work::Failover) {
+                let mut turn = Turn {
+                    system: system.label(),
+                    brokers: Brokers::start(system, &java, dir).await?,
+                    client: &mut client,
+                    results: &mut results,
+                    duration: args.duration,
+                    idle_partitions: args.idle_partitions,
+                };
+                let (cold, warm) = works.split_at(usize::from(works[0] == Work::Start));
+                cold.iter().try_for_each(|&work| turn.run(work))?;
+                turn.warm_up(args.warm_up)?;
+                warm.iter().try_for_each(|&work| turn.run(work))?;
+            }
+        }
+        if args.works.contains(&Work::Large) {
+            let rate = bare::measure(dir, args.duration, args.relay.buffered)?;
+            results.add(Work::Large, RELAY, [("megabytes_per_second", rate)].into());
+        }
+        results.save(&args.out)?;
+        systems.rotate_left(1);
+    }
+    println!(
+        "{}\nThe JSON and the charts are in {}",
+        results.table(),
+        args.out.display()
+    );
+    Ok(())
+}

@@ -1,0 +1,112 @@
+//! Partitions whose replicas rest between one thing and the next.
+
+use std::collections::BTreeSet;
+
+use futures_util::StreamExt;
+use millrace_proto::v1;
+use millrace_record::Batch;
+
+use crate::harness::*;
+
+const SETTINGS: [&str; 3] = [
+    "replica.rest.ms=1",
+    "log.level=debug",
+    "leader.return.ms=1h",
+];
+
+/// A cluster with one partition, and the node that leads it.
+async fn start() -> (Cluster, u32) {
+    let cluster = Cluster::start_with(3, &SETTINGS).await;
+    cluster.api(1).create("log", 1).await;
+    let leader = cluster.api(1).leader("log").await;
+    (cluster, leader)
+}
+
+async fn until_resting(cluster: &mut Cluster, nodes: &[u32]) {
+    eventually("the replicas rest", async || {
+        let last_line = |&id: &u32| {
+            let log = cluster.node(id).output().stderr;
+            let mut lines = log.lines().rev();
+            lines.find_map(|line| ["rests", "wakes"].into_iter().find(|it| line.ends_with(it)))
+        };
+        let lines = Vec::from_iter(nodes.iter().map(last_line));
+        require(lines, |lines| lines.iter().all(|it| *it == Some("rests")))
+    })
+    .await;
+}
+
+/// The term of each batch.
+async fn terms(api: &Api) -> Vec<i32> {
+    let request = v1::FetchRequest {
+        format: v1::Format::Batches.into(),
+        ..fetch_request("log", 0, 0)
+    };
+    let batches = api.fetch(request).await.unwrap().batches;
+    let term = |bytes| Batch::parse(bytes).unwrap().leader_epoch();
+    batches.into_iter().map(term).collect()
+}
+
+#[tokio::test]
+async fn writes_that_wake_a_leader_keep_their_order_and_its_term() {
+    let (mut cluster, leader) = start().await;
+    for (round, via) in (0..).zip(cluster.ids()) {
+        until_resting(&mut cluster, &[1, 2, 3]).await;
+        let requests = (0..20).map(|_| v1::ProduceStreamRequest {
+            request: Some(to_partition("log", 0, text_records(&["x"]))),
+        });
+        let requests = tokio_stream::iter(Vec::from_iter(requests));
+        let answers = cluster.api(via).records().produce_stream(requests).await;
+        let offset = |it: Result<v1::ProduceStreamResponse, _>| match it.unwrap().result {
+            Some(v1::produce_stream_response::Result::Response(it)) => base_offset(&it.results[0]),
+            other => panic!("{other:?}"),
+        };
+        let offsets: Vec<_> = answers.unwrap().into_inner().map(offset).collect().await;
+        assert_eq!(offsets, Vec::from_iter(20 * round..20 * round + 20));
+    }
+    until_resting(&mut cluster, &[1, 2, 3]).await;
+    assert_eq!(cluster.api(leader).end_offsets("log").await, [60]);
+    let terms = terms(&cluster.api(leader)).await;
+    assert_eq!((terms.len(), BTreeSet::from_iter(terms).len()), (60, 1));
+}
+
+#[tokio::test]
+async fn resting_followers_replace_a_dead_leader_and_bring_it_up_to_date() {
+    let (mut cluster, old) = start().await;
+    cluster.api(old).append("log", 0, &["before"]).await;
+    until_resting(&mut cluster, &[1, 2, 3]).await;
+    cluster.kill(old);
+    let others = cluster.others(old);
+    let api = cluster.api(others[0]);
+    api.partitions_when("log", "another leads", |it| {
+        it.leader.is_some_and(|it| it != old)
+    })
+    .await;
+    until_resting(&mut cluster, &others).await;
+    assert_eq!(api.append("log", 0, &["during"]).await, 1);
+
+    until_resting(&mut cluster, &others).await;
+    cluster.bring_back(old).await;
+    until_resting(&mut cluster, &[1, 2, 3]).await;
+    others.into_iter().for_each(|id| cluster.kill(id));
+    let held = cluster.api(old).read_range("log", 0, 0..2).await;
+    assert_eq!(values(&held), ["before", "during"]);
+}
+
+#[tokio::test]
+async fn a_restarted_leader_does_not_resume_its_term_by_resting() {
+    let (mut cluster, old) = start().await;
+    cluster.api(old).append("log", 0, &["before"]).await;
+    until_resting(&mut cluster, &[1, 2, 3]).await;
+    cluster.kill_all();
+    cluster.launch(old);
+    until_resting(&mut cluster, &[old]).await;
+    for id in cluster.others(old) {
+        cluster.launch(id);
+    }
+    cluster.healthy().await;
+
+    let api = cluster.api(cluster.api(old).leader("log").await);
+    assert_eq!(api.append("log", 0, &["after"]).await, 1);
+    let terms = terms(&api).await;
+    assert!(terms[0] < terms[1], "{terms:?}");
+}
