@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use futures_util::StreamExt;
 use millrace_proto::v1;
-use millrace_record::Batch;
 
 use crate::harness::*;
 
@@ -35,17 +34,6 @@ async fn until_resting(cluster: &mut Cluster, nodes: &[u32]) {
     .await;
 }
 
-/// The term of each batch.
-async fn terms(api: &Api) -> Vec<i32> {
-    let request = v1::FetchRequest {
-        format: v1::Format::Batches.into(),
-        ..fetch_request("log", 0, 0)
-    };
-    let batches = api.fetch(request).await.unwrap().batches;
-    let term = |bytes| Batch::parse(bytes).unwrap().leader_epoch();
-    batches.into_iter().map(term).collect()
-}
-
 #[tokio::test]
 async fn writes_that_wake_a_leader_keep_their_order_and_its_term() {
     let (mut cluster, leader) = start().await;
@@ -65,7 +53,7 @@ async fn writes_that_wake_a_leader_keep_their_order_and_its_term() {
     }
     until_resting(&mut cluster, &[1, 2, 3]).await;
     assert_eq!(cluster.api(leader).end_offsets("log").await, [60]);
-    let terms = terms(&cluster.api(leader)).await;
+    let terms = cluster.api(leader).terms("log", 0).await;
     assert_eq!((terms.len(), BTreeSet::from_iter(terms).len()), (60, 1));
 }
 
@@ -94,7 +82,12 @@ async fn resting_followers_replace_a_dead_leader_and_bring_it_up_to_date() {
 
 #[tokio::test]
 async fn a_restarted_leader_does_not_resume_its_term_by_resting() {
-    let (mut cluster, old) = start().await;
+    let (mut cluster, _) = start().await;
+    // A node that starts alone opens only the partitions that its last checkpoint knows.
+    cluster.healthy().await;
+    cluster.stop_all().await;
+    cluster.launch_all().await;
+    let old = cluster.api(1).leader("log").await;
     cluster.api(old).append("log", 0, &["before"]).await;
     until_resting(&mut cluster, &[1, 2, 3]).await;
     cluster.kill_all();
@@ -107,6 +100,6 @@ async fn a_restarted_leader_does_not_resume_its_term_by_resting() {
 
     let api = cluster.api(cluster.api(old).leader("log").await);
     assert_eq!(api.append("log", 0, &["after"]).await, 1);
-    let terms = terms(&api).await;
+    let terms = api.terms("log", 0).await;
     assert!(terms[0] < terms[1], "{terms:?}");
 }

@@ -142,6 +142,17 @@ impl Api {
         led.await[0].leader()
     }
 
+    /// The term in which each batch of a topic's partition 0 was stored, from an offset on.
+    pub async fn terms(&self, topic: &str, offset: u64) -> Vec<i32> {
+        let request = v1::FetchRequest {
+            format: v1::Format::Batches.into(),
+            ..fetch_request(topic, 0, offset)
+        };
+        let batches = self.fetch(request).await.unwrap().batches;
+        let term = |bytes| millrace_record::Batch::parse(bytes).unwrap().leader_epoch();
+        batches.into_iter().map(term).collect()
+    }
+
     /// Each partition's end offset, once all have leaders.
     pub async fn end_offsets(&self, topic: &str) -> Vec<u64> {
         let known = self.partitions_when(topic, "the ends are known", |partition| {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kafka_protocol::ResponseError;
-use millrace_proto::v1::{self, ErrorCode};
+use millrace_proto::v1::ErrorCode;
 use millrace_record::Compression;
 
 use super::nodes::Nodes;
@@ -66,11 +66,8 @@ async fn a_cut_off_leader_stops_answering_and_its_return_disturbs_no_leader() {
         nodes.endure(&[]);
         nodes.cluster.healthy().await;
         assert_eq!(cut_off.append("log", 0, &["after"]).await, 2);
-        let request = v1::FetchRequest {
-            format: v1::Format::Batches.into(),
-            ..fetch_request("log", 0, 1)
-        };
-        let terms = terms(&nodes.cluster.api(other.leader("log").await), request).await;
+        let leader = nodes.cluster.api(other.leader("log").await);
+        let terms = leader.terms("log", 1).await;
         assert!(
             matches!(terms[..], [during, after] if during == after),
             "{fault:?}: terms {terms:?}"
@@ -78,12 +75,4 @@ async fn a_cut_off_leader_stops_answering_and_its_return_disturbs_no_leader() {
         // Or the calls that it forwards would hang for as long as it hears its peers.
         assert!(fault != Fault::Mute || nodes.log().contains("is down: it does not answer"));
     }
-}
-
-/// The term in which each batch was stored.
-async fn terms(api: &Api, request: v1::FetchRequest) -> Vec<i32> {
-    let batches = api.fetch(request).await.unwrap().batches.into_iter();
-    batches
-        .map(|it| millrace_record::Batch::parse(it).unwrap().leader_epoch())
-        .collect()
 }

@@ -53,6 +53,11 @@ impl TableReader {
         })
     }
 
+    /// Has sled write out what it holds, without a sync.
+    pub fn flush(&self) -> io::Result<()> {
+        Ok(self.db.flush().map(drop)?)
+    }
+
     pub fn failure(&self, what: impl ToString) -> StoreError {
         let (dir, what) = (self.dir.clone(), what.to_string());
         StoreError::Index { dir, what }
@@ -166,17 +171,10 @@ impl Table {
     /// Records that sled's files hold checkpoint `sequence`. Nothing is synced: if it is lost, sled is rebuilt.
     pub fn seal(self, data_dir: &Path, sequence: u64) {
         let (dir, seal_path) = paths(data_dir);
-        let sealed = self
-            .reader
-            .db
-            .flush()
-            .map_err(io::Error::from)
-            .and_then(|_| {
-                fs::write(
-                    &seal_path,
-                    seal_text(&dir, sequence, self.digest, self.bytes)?,
-                )
-            });
+        let sealed = self.reader.flush().and_then(|()| {
+            let text = seal_text(&dir, sequence, self.digest, self.bytes)?;
+            fs::write(&seal_path, text)
+        });
         if let Err(error) = sealed {
             tracing::warn!(
                 "{} will be rebuilt at the next start: {error}",

@@ -263,7 +263,7 @@ async fn sled_is_not_trusted_if_it_rotted_before_a_clean_stop() {
     let mut table = Table::recreate(dir.path(), &room).unwrap();
     let changes = (0..2000u32).map(|number| crate::disk::Change {
         key: number.to_be_bytes().to_vec().into(),
-        value: Some(vec![7; 1000].into()),
+        value: Some(vec![if number == 1000 { 0xab } else { 7 }; 1000].into()),
     });
     let changes = changes.collect();
     table
@@ -272,12 +272,14 @@ async fn sled_is_not_trusted_if_it_rotted_before_a_clean_stop() {
             ..Default::default()
         })
         .unwrap();
-    let file = std::fs::File::options()
-        .write(true)
-        .open(dir.path().join("sled/db"))
-        .unwrap();
-    let middle = file.metadata().unwrap().len() / 2;
-    std::os::unix::fs::FileExt::write_all_at(&file, &[1; 100_000], middle).unwrap();
+    // Every copy of one value, because sled's file has superseded pages too.
+    table.reader.flush().unwrap();
+    let path = dir.path().join("sled/db");
+    let mut bytes = std::fs::read(&path).unwrap();
+    let runs = bytes.chunk_by_mut(|left, right| left == right);
+    runs.filter(|run| run[0] == 0xab && run.len() >= 1000)
+        .for_each(|run| run[500] ^= 1);
+    std::fs::write(path, bytes).unwrap();
     table.seal(dir.path(), 1);
     super::model::copy_sled(dir.path(), copy.path());
     assert!(Table::fault(copy.path(), 1).is_none());
