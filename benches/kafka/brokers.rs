@@ -28,7 +28,6 @@ const JVM: [&str; 7] = [
 pub enum System {
     Millrace,
     Kafka,
-    SyncingKafka,
 }
 
 impl System {
@@ -36,7 +35,6 @@ impl System {
         match self {
             Self::Millrace => "Millrace",
             Self::Kafka => "Kafka",
-            Self::SyncingKafka => "Kafka, syncing",
         }
     }
 }
@@ -60,8 +58,8 @@ impl Brokers {
         // What the last system left unwritten is not this one's to write.
         syncfs(File::open(parent)?)?;
         let dir = tempfile::tempdir_in(parent)?;
-        if system != System::Millrace {
-            return Self::start_kafka(system == System::SyncingKafka, java, dir);
+        if system == System::Kafka {
+            return Self::start_kafka(java, dir);
         }
         let (started, cluster) = (Instant::now(), Cluster::start(dir.path()).await?);
         let servers = NODES.map(|id| cluster.kafka_address(id)).join(",");
@@ -73,7 +71,7 @@ impl Brokers {
         })
     }
 
-    fn start_kafka(syncs: bool, java: &Java, dir: TempDir) -> Result<Self> {
+    fn start_kafka(java: &Java, dir: TempDir) -> Result<Self> {
         let addresses = free_addresses::<2>(&NODES)?;
         let voters = NODES
             .map(|id| format!("{id}@{}", addresses[&id][1]))
@@ -81,7 +79,7 @@ impl Brokers {
         let config = |id| dir.path().join(format!("{id}.properties"));
         for (&id, [clients, controller]) in &addresses {
             let data = dir.path().join(id.to_string());
-            let mut lines = vec![
+            let lines = [
                 format!("node.id={id}"),
                 format!("log.dirs={}", data.display()),
                 format!("listeners=PLAINTEXT://{clients},CONTROLLER://{controller}"),
@@ -92,7 +90,6 @@ impl Brokers {
                 "log.segment.delete.delay.ms=0".into(),
                 "log.retention.check.interval.ms=5000".into(),
             ];
-            lines.extend(syncs.then(|| "log.flush.interval.messages=1".into()));
             fs::write(config(id), lines.join("\n"))?;
             let mut format = java.command(&["-XX:TieredStopAtLevel=1"], "kafka.tools.StorageTool");
             succeeds(

@@ -34,11 +34,7 @@ struct Args {
     #[arg(long, value_delimiter = ',')]
     works: Vec<Work>,
     /// Kafka comes first, because its rate sets that of `half`
-    #[arg(
-        long,
-        value_delimiter = ',',
-        default_value = "kafka,millrace,syncing-kafka"
-    )]
+    #[arg(long, value_delimiter = ',', default_value = "kafka,millrace")]
     systems: Vec<System>,
     /// How many times to run each
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
@@ -46,8 +42,8 @@ struct Args {
     /// How long each run lasts. It needs disk space for three times what it sends
     #[arg(long, default_value = "10s", value_parser = humantime::parse_duration)]
     duration: Duration,
-    /// How long each new cluster is loaded before it is measured
-    #[arg(long, default_value = "30s", value_parser = humantime::parse_duration)]
+    /// How long Kafka is loaded before it is measured. Millrace, which compiles nothing, gets a tenth of that
+    #[arg(long, default_value = "2m", value_parser = humantime::parse_duration)]
     warm_up: Duration,
     /// How many partitions `idle` has
     #[arg(long, default_value_t = 10_000)]
@@ -91,8 +87,15 @@ async fn compare(args: &Args, dir: &Path) -> Result<()> {
                 };
                 let (cold, warm) = works.split_at(usize::from(works[0] == Work::Start));
                 cold.iter().try_for_each(|&work| turn.run(work))?;
-                turn.warm_up(args.warm_up)?;
-                warm.iter().try_for_each(|&work| turn.run(work))?;
+                if warm.iter().any(|&work| work != Work::Idle) {
+                    turn.warm_up(args.warm_up / if system == System::Kafka { 1 } else { 10 })?;
+                }
+                for &work in warm {
+                    turn.run(work)?;
+                    if system == System::Kafka && (Work::Default..=Work::Serial).contains(&work) {
+                        turn.run_syncing(work)?;
+                    }
+                }
             }
         }
         if args.works.contains(&Work::Large) {

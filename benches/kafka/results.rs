@@ -14,6 +14,7 @@ use crate::works::Work;
 pub type Figures = BTreeMap<&'static str, f64>;
 
 pub const GRPC: &str = "Millrace, gRPC";
+pub const SYNCING: &str = "Kafka, syncing";
 pub const RELAY: &str = "Bare relay";
 
 /// In the order of the table, each with its colour in the charts.
@@ -21,7 +22,7 @@ const SYSTEMS: [(&str, &str); 5] = [
     (System::Millrace.label(), "#0b7285"),
     (GRPC, "#66b8c4"),
     (System::Kafka.label(), "#c2571a"),
-    (System::SyncingKafka.label(), "#e9ab7a"),
+    (SYNCING, "#e9ab7a"),
     (RELAY, "#868e96"),
 ];
 /// The figures that have a column in the table. Any other goes in the last.

@@ -9,7 +9,7 @@ use bytesize::{GIB, MIB};
 
 use crate::brokers::Brokers;
 use crate::java::{Answer, Client};
-use crate::results::{Figures, GRPC, Results};
+use crate::results::{Figures, GRPC, Results, SYNCING};
 use crate::support::{MILLRACE, NODES, Process};
 
 /// The records a second of a producer that is there to be disturbed.
@@ -125,6 +125,14 @@ impl Turn<'_> {
         Ok(())
     }
 
+    /// Has Kafka sync each write.
+    pub fn run_syncing(&mut self, work: Work) -> Result<()> {
+        let system = std::mem::replace(&mut self.system, SYNCING);
+        self.run(work)?;
+        self.system = system;
+        Ok(())
+    }
+
     /// Runs the common paths until a JVM has compiled them.
     pub fn warm_up(&mut self, time: Duration) -> Result<()> {
         let shape = Shape {
@@ -161,7 +169,11 @@ impl Turn<'_> {
         settings: &str,
         work: impl FnOnce(&mut Self) -> Result<Figures>,
     ) -> Result<Figures> {
-        self.ask("create", shape, settings)?;
+        let flush = match self.system {
+            SYNCING => "topic.flush.messages=1",
+            _ => "",
+        };
+        self.ask("create", shape, &format!("{settings} {flush}"))?;
         let figures = work(self)?;
         self.ask("delete", shape, "")?;
         self.settle().and(Ok(figures))

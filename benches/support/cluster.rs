@@ -69,7 +69,7 @@ impl Cluster {
             .map(|(id, [_, peer, _])| format!("{id}={peer}"));
         let [client, peer, kafka] = self.addresses[&id];
         let child = Command::new(MILLRACE)
-            .args(["serve", "--stop-with-stdin"])
+            .args(["serve", "--stop-with-stdin", "--set", "log.level=warn"])
             .args(["--node-id", &id.to_string()])
             .args(["--listen", &client.to_string()])
             .args(["--peer-listen", &peer.to_string()])

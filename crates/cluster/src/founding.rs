@@ -13,7 +13,7 @@ use millrace_record::NodeId;
 use millrace_store::{Changes, ReplicaId, Space, StoreError};
 use prost::Message;
 use tonic::service::Routes;
-use tonic::transport::Channel;
+use tonic::transport::{Channel, Endpoint};
 use uuid::Uuid;
 
 use crate::wire::founding_service_client::FoundingServiceClient;
@@ -56,7 +56,7 @@ impl FoundingService for Service {
 }
 
 pub async fn connect(address: &str) -> Option<FoundingServiceClient<Channel>> {
-    let endpoint = millrace_replication::endpoint(address).ok()?;
+    let endpoint = Endpoint::from_shared(format!("http://{address}")).ok()?;
     let channel = endpoint.connect_timeout(ANSWER_TIMEOUT).connect().await;
     channel.ok().map(FoundingServiceClient::new)
 }
@@ -195,11 +195,9 @@ impl Introduction {
 }
 
 impl Cluster {
-    /// What to serve on the peer address.
+    /// What to serve on the peer address, beside replication's lanes.
     pub fn peer_routes(self: &Arc<Self>) -> Routes {
-        self.replication
-            .routes()
-            .add_service(FoundingServiceServer::new(Service(self.clone())))
+        Routes::new(FoundingServiceServer::new(Service(self.clone())))
     }
 
     pub(crate) fn founding(&self) -> Option<&Founding> {

@@ -4,6 +4,7 @@ mod config;
 mod kafka;
 mod listener;
 mod node;
+mod peers;
 mod sources;
 
 use std::io::{self, IsTerminal};

@@ -15,7 +15,7 @@ mod revival;
 mod service;
 
 mod wire {
-    tonic::include_proto!("millrace.replication");
+    include!(concat!(env!("OUT_DIR"), "/millrace.replication.rs"));
 }
 
 use std::fmt;
@@ -26,7 +26,7 @@ use millrace_store::ReplicaId;
 
 pub use leaders::Leader;
 pub use machine::{Command, Committed, Source, StateKeys, StateMachine, Unreadable};
-pub use peers::{Peer, endpoint, server};
+pub use peers::{PREFACE, Peer};
 pub use replica::{Answer, Course, GroupError};
 pub use replication::Replication;
 

@@ -1,5 +1,6 @@
 //! This node's connections to the others, and which of them are up.
 
+pub mod framing;
 mod handshake;
 mod lane;
 mod link;
@@ -15,9 +16,9 @@ use millrace_record::NodeId;
 use millrace_store::{Fullness, Store};
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
-use tonic::transport::{Endpoint, Server};
 use uuid::Uuid;
 
+pub use framing::PREFACE;
 pub use handshake::VERSIONS;
 pub use lane::{LaneKind, MAX_PENDING, PendingReply};
 pub use link::{Connection, Link};
@@ -34,30 +35,6 @@ const STUCK_AFTER: Duration = Duration::from_secs(5);
 /// How long a question may take, beyond a reader's longest wait.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(75);
 const WAKING_AT_ONCE: usize = 64;
-
-const WINDOW_BYTES: u32 = 16 << 20;
-const FRAME_BYTES: u32 = 1 << 20;
-const PING_INTERVAL: Duration = Duration::from_secs(10);
-
-/// How to reach a peer's address. The name is resolved again on each connection.
-pub fn endpoint(address: &str) -> Result<Endpoint, tonic::transport::Error> {
-    Ok(Endpoint::from_shared(format!("http://{address}"))?
-        .tcp_nodelay(true)
-        .initial_stream_window_size(WINDOW_BYTES)
-        .initial_connection_window_size(WINDOW_BYTES)
-        .max_frame_size(FRAME_BYTES)
-        .http2_keep_alive_interval(PING_INTERVAL))
-}
-
-/// A server for the peer address.
-pub fn server() -> Server {
-    Server::builder()
-        .initial_stream_window_size(WINDOW_BYTES)
-        .initial_connection_window_size(WINDOW_BYTES)
-        .max_frame_size(FRAME_BYTES)
-        .max_concurrent_streams(16)
-        .http2_keepalive_interval(Some(PING_INTERVAL))
-}
 
 /// Another node of the cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]

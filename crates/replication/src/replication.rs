@@ -14,14 +14,11 @@ use parking_lot::RwLock;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use tonic::service::Routes;
 use uuid::Uuid;
 
 use self::replicas::Replicas;
-use crate::peers::{self, Joined, LaneKind, Link, MAX_MESSAGE_BYTES, Peers};
+use crate::peers::{self, Joined, LaneKind, Link, Peers};
 use crate::replica::READ_TIMEOUT;
-use crate::service::Service;
-use crate::wire::peer_service_server::PeerServiceServer;
 use crate::wire::{self, request};
 use crate::{
     Answer, Command, Course, GroupError, GroupId, GroupPlan, Leader, Member, Peer,
@@ -50,14 +47,6 @@ impl Replication {
             tasks: TaskTracker::new(),
             reviving: Default::default(),
         })
-    }
-
-    /// What to serve on the peer address.
-    pub fn routes(self: &Arc<Self>) -> Routes {
-        Routes::new(
-            PeerServiceServer::new(Service(self.clone()))
-                .max_decoding_message_size(MAX_MESSAGE_BYTES),
-        )
     }
 
     /// Talks to these other nodes of `cluster` from now on, and to no others.

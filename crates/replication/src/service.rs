@@ -1,97 +1,103 @@
 //! The answering end of a lane. It never waits for one Raft group before reading the next request.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, ready};
-use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
 use millrace_record::NodeId;
 use millrace_store::ReplicaId;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio_util::task::AbortOnDropHandle;
-use tonic::{Status, Streaming};
 
 use crate::mending::lend_entries;
-use crate::peers::{MAX_PENDING, Peers, VERSIONS};
-use crate::wire::peer_service_server::PeerService;
-use crate::wire::{self, Refusal, Reply, Request, reply, request};
+use crate::peers::framing::{Incoming, PREFACE, send};
+use crate::peers::{Link, MAX_MESSAGE_BYTES, MAX_PENDING, Peers, VERSIONS};
+use crate::wire::{self, Farewell, Hello, Refusal, Reply, Request, reply, request};
 use crate::{Answer, Command, GroupError, Replication};
 
-/// How long a new stream may take to say hello.
+/// How long a new lane may take to say hello.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_HELLO_BYTES: usize = 4 << 10;
 /// Beats sent in the time after which a silent node is down.
 const BEATS_PER_TIMEOUT: u32 = 5;
 
-pub struct Service(pub Arc<Replication>);
-
-#[tonic::async_trait]
-impl PeerService for Service {
-    type ExchangeStream = BoxStream<'static, Result<Reply, Status>>;
-
-    async fn exchange(
-        &self,
-        call: tonic::Request<Streaming<Request>>,
-    ) -> Result<tonic::Response<Self::ExchangeStream>, Status> {
-        let (replication, mut requests) = (self.0.clone(), call.into_inner());
-        let first = tokio::time::timeout(HELLO_TIMEOUT, requests.message())
-            .await
-            .unwrap_or(Ok(None))?;
-        let Some(Request {
-            body: Some(request::Body::Hello(hello)),
-            ..
-        }) = first
-        else {
-            return Err(Status::invalid_argument(
-                "this is a Millrace node's peer address; clients use its --listen address",
-            ));
+impl Replication {
+    /// Answers a connection to the peer address that begins with [`PREFACE`], until it fails or its peer is dropped.
+    pub async fn serve_lane(
+        self: Arc<Self>,
+        socket: impl AsyncRead + AsyncWrite + Send,
+    ) -> io::Result<()> {
+        let (input, output) = tokio::io::split(socket);
+        let (hello, requests) = tokio::time::timeout(HELLO_TIMEOUT, hear_hello(input)).await??;
+        let link = match admit(&self.peers, &hello) {
+            Ok(link) => link,
+            Err(farewell) => {
+                let farewell = unasked(reply::Body::Farewell(farewell));
+                return send(output, stream::iter([farewell])).await;
+            }
         };
-        let peers = replication.peers.clone();
-        let joined = peers
-            .joined
-            .get()
-            .ok_or_else(|| Status::unavailable("it is starting"))?;
-        let link = peers.link(NodeId(hello.from_node));
-        if let Some(objection) = peers.objection(joined.cluster, link.as_deref(), &hello) {
-            let is_missed =
-                hello.cluster != joined.cluster.as_bytes()[..] && hello.to_node == peers.node.0;
-            peers
-                .is_missed_elsewhere
-                .fetch_or(is_missed && peers.links.borrow().is_empty(), Relaxed);
-            return Err(Status::failed_precondition(objection));
-        }
-        let link = link.ok_or_else(|| Status::unavailable("it has not heard of this node"))?;
         link.heard_from.notify_waiters();
 
-        let (from, stopped) = (link.peer.node, link.dropped.clone().cancelled_owned());
-        let replies = requests.map_ok(move |request| {
+        let replies = requests.all(MAX_MESSAGE_BYTES).map_ok(|request: Request| {
             let id = request.id;
-            handle(&replication, from, request).map(move |result| {
+            handle(&self, link.peer.node, request).map(move |result| {
                 Ok(Reply {
                     id,
                     body: Some(result.unwrap_or_else(refusal)),
                 })
             })
         });
-        let beats = if hello.beats {
-            beats(peers).left_stream()
-        } else {
-            stream::empty().right_stream()
-        };
-        let welcome = stream::once(ready(Ok(Reply {
-            id: 0,
-            body: Some(reply::Body::Welcome(VERSIONS)),
-        })));
-        let all = welcome.chain(stream::select(
-            beats,
-            replies.try_buffer_unordered(MAX_PENDING),
-        ));
-        Ok(tonic::Response::new(all.take_until(stopped).boxed()))
+        let beats = stream::iter(hello.beats.then(|| beats(self.peers.clone()))).flatten();
+        let all = stream::select(beats.map(Ok), replies.try_buffer_unordered(MAX_PENDING));
+        let all = all.scan((), |(), reply| ready(reply.ok()));
+        let all = stream::iter([unasked(reply::Body::Welcome(VERSIONS))]).chain(all);
+        let sent = link.dropped.run_until_cancelled(send(output, all.boxed()));
+        sent.await.unwrap_or(Ok(()))
+    }
+}
+
+async fn hear_hello<R: AsyncRead + Unpin>(mut input: R) -> io::Result<(Hello, Incoming<R>)> {
+    let mut preface = [0; PREFACE.len()];
+    input.read_exact(&mut preface).await?;
+    let mut requests = Incoming::new(input);
+    if &preface == PREFACE
+        && let Some(request::Body::Hello(hello)) =
+            requests.next::<Request>(MAX_HELLO_BYTES).await?.body
+    {
+        return Ok((hello, requests));
+    }
+    Err(io::Error::other("it did not say hello"))
+}
+
+fn admit(peers: &Peers, hello: &Hello) -> Result<Arc<Link>, Farewell> {
+    let joined = peers.joined.get().ok_or("it is starting")?;
+    let link = peers.link(NodeId(hello.from_node));
+    if let Some(reason) = peers.objection(joined.cluster, link.as_deref(), hello) {
+        let is_missed =
+            hello.cluster != joined.cluster.as_bytes()[..] && hello.to_node == peers.node.0;
+        peers
+            .is_missed_elsewhere
+            .fetch_or(is_missed && peers.links.borrow().is_empty(), Relaxed);
+        return Err(Farewell {
+            reason,
+            is_objection: true,
+        });
+    }
+    Ok(link.ok_or("it has not heard of this node")?)
+}
+
+fn unasked(body: reply::Body) -> Reply {
+    Reply {
+        id: 0,
+        body: Some(body),
     }
 }
 
 /// A beat at once, then one at each change of this node's claims and at each interval.
-fn beats(peers: Arc<Peers>) -> impl Stream<Item = Result<Reply, Status>> {
+fn beats(peers: Arc<Peers>) -> impl Stream<Item = Reply> {
     let news = peers.leaders.listen();
     news.arrived.notify_one();
     stream::unfold((peers, news), |(peers, news)| async {
@@ -102,19 +108,16 @@ fn beats(peers: Arc<Peers>) -> impl Stream<Item = Result<Reply, Status>> {
             )
             .await,
         );
-        let beat = peers.is_up(peers.node).then(|| Reply {
-            id: 0,
-            body: Some(reply::Body::Beat(wire::Beat {
+        let body = match peers.is_up(peers.node) {
+            true => reply::Body::Beat(wire::Beat {
                 full: peers.is_full(peers.node),
                 retiring: peers.is_retiring(peers.node),
                 damaged: peers.is_damaged(peers.node),
                 ..peers.leaders.tell(&news)
-            })),
-        });
-        Some((
-            beat.ok_or_else(|| Status::unavailable("its disk is stuck")),
-            (peers, news),
-        ))
+            }),
+            false => reply::Body::Farewell("its disk is stuck".into()),
+        };
+        Some((unasked(body), (peers, news)))
     })
 }
 

@@ -106,6 +106,13 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// Waits for the first byte, and leaves it unread.
+    pub async fn begins_with(&self, byte: u8) -> io::Result<bool> {
+        let mut first = [!byte];
+        self.socket.peek(&mut first).await?;
+        Ok(first == [byte])
+    }
+
     pub fn with_ends(self) -> io::Result<(Self, Ends)> {
         let (local, remote) = (self.socket.local_addr()?, self.socket.peer_addr()?);
         Ok((self, Ends { local, remote }))

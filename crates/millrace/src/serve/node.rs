@@ -96,14 +96,11 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let front = async { tokio::try_join!(grpc, async { Ok(kafka.await) }).map(drop) };
     let mut front = AbortOnDropHandle::new(tokio::spawn(front));
     let mut parts = JoinSet::new();
-    let peer_server = millrace_replication::server().add_routes(cluster.peer_routes());
-    parts.spawn(async move {
-        anyhow::Ok(
-            peer_server
-                .serve_with_incoming(peers.connections(peer_connections))
-                .await?,
-        )
-    });
+    parts.spawn(super::peers::serve(
+        peers.connections(peer_connections),
+        cluster.peer_routes(),
+        replication.clone(),
+    ));
     let open_replica = replica_opener(
         store.clone(),
         Transfers::new(&replication, config.catch_up_bytes_per_second),

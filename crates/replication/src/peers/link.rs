@@ -1,26 +1,30 @@
 //! Keeps one peer connected. The peer is up while all three lanes are open, its beats arrive, and it answers.
 
 use std::convert::Infallible;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use futures_util::{FutureExt, StreamExt, stream};
+use futures_util::{StreamExt, stream};
 use millrace_store::ReplicaId;
 use parking_lot::Mutex;
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio::net::tcp::OwnedReadHalf;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use tonic::{Code, Status, Streaming};
+use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
+use super::framing::{Incoming, PREFACE, send};
 use super::lane::Lane;
-use super::{LaneKind, MAX_MESSAGE_BYTES, Peer, Peers, endpoint};
+use super::{LaneKind, MAX_MESSAGE_BYTES, Peer, Peers};
 use crate::GroupError;
-use crate::wire::peer_service_client::PeerServiceClient;
-use crate::wire::{Beat, Reply, Request, reply, request};
+use crate::wire::{Beat, Farewell, Hello, Reply, Request, reply, request};
 
 /// Appends in flight to one peer, for all Raft groups together. They are answered once synced, so this also bounds
 /// what the peer holds for this node.
@@ -112,11 +116,10 @@ impl Link {
         loop {
             let Err(failure) = self.connect(peers, cluster).await;
             if self.hang_up(peers) {
-                tracing::info!("node {node} is down: {}", failure.message());
+                tracing::info!("node {node} is down: {}", failure.reason);
                 pause = MIN_PAUSE;
             }
-            let objection =
-                (failure.code() == Code::FailedPrecondition).then(|| failure.message().to_owned());
+            let objection = failure.is_objection.then_some(failure.reason);
             if std::mem::replace(&mut *self.objection.lock(), objection.clone()) != objection
                 && let Some(objection) = objection
             {
@@ -128,24 +131,20 @@ impl Link {
     }
 
     /// Returns when the connection fails.
-    async fn connect(&self, peers: &Peers, cluster: Uuid) -> Result<Infallible, Status> {
-        let open = |beats| {
-            self.open_lane(request::Body::Hello(
-                peers.hello(cluster, &self.peer, beats),
-            ))
-        };
+    async fn connect(&self, peers: &Peers, cluster: Uuid) -> Result<Infallible, Farewell> {
+        let open = |beats| Opened::to(&self.peer.address, peers.hello(cluster, &self.peer, beats));
         let opening = async {
             let (mut control, appends, calls) =
                 tokio::try_join!(open(true), open(false), open(false))?;
-            let first_beat = next_beat(&control.0, &mut control.1).await?;
-            Ok::<_, Status>((control, appends, calls, first_beat))
+            let first_beat = control.next_beat().await?;
+            Ok::<_, Farewell>((control, appends, calls, first_beat))
         };
-        let silent = |_| Status::unavailable("it is silent");
-        let ((control, mut beats), appends, calls, first_beat) =
+        let silent = |_| "it is silent";
+        let (mut control, appends, calls, first_beat) =
             timeout(CONNECT_TIMEOUT, opening).await.map_err(silent)??;
         // Its claims come first, or this node would think that its Raft groups need elections.
         self.hear(peers, first_beat);
-        let lanes = [control.clone(), appends.0.clone(), calls.0.clone()];
+        let lanes = [&control, &appends, &calls].map(|opened| opened.lane.clone());
         let connection = Connection {
             since: Instant::now(),
             lanes,
@@ -157,79 +156,106 @@ impl Link {
         tracing::info!("node {} is up", self.peer.node);
 
         let mut readers = JoinSet::new();
-        for (lane, mut replies) in [appends, calls] {
-            readers.spawn(async move { next_beat(&lane, &mut replies).await.err() });
+        for mut opened in [appends, calls] {
+            readers.spawn(async move { opened.next_beat().await.err() });
         }
         let patience = peers.settings.node_timeout;
-        readers.spawn(until_unanswered(control.clone(), patience).map(Some));
+        let unanswered = until_unanswered(control.lane.clone(), patience);
+        readers.spawn(async { Some(unanswered.await) });
         loop {
             tokio::select! {
-                beat = timeout(patience, next_beat(&control, &mut beats)) => {
-                    self.hear(peers, beat.map_err(silent)??);
-                }
+                beat = timeout(patience, control.next_beat()) => self.hear(peers, beat.map_err(silent)??),
                 Some(ended) = readers.join_next() => {
-                    return Err(ended.ok().flatten().unwrap_or_else(|| Status::unavailable("it broke the protocol")));
+                    return Err(ended.ok().flatten().unwrap_or_else(|| "it broke the protocol".into()));
                 }
             }
-        }
-    }
-
-    async fn open_lane(
-        &self,
-        hello: request::Body,
-    ) -> Result<(Arc<Lane>, Streaming<Reply>), Status> {
-        let unreachable = |error: tonic::transport::Error| Status::unavailable(error.to_string());
-        let channel = endpoint(&self.peer.address)
-            .map_err(unreachable)?
-            .connect()
-            .await
-            .map_err(unreachable)?;
-        let (lane, requests) = Lane::new();
-        let requests = stream::iter([Request {
-            body: Some(hello),
-            ..Request::default()
-        }])
-        .chain(requests);
-        let mut client =
-            PeerServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let mut replies = client.exchange(requests).await?.into_inner();
-        match replies.message().await?.and_then(|reply| reply.body) {
-            Some(reply::Body::Welcome(_)) => Ok((lane, replies)),
-            _ => Err(Status::failed_precondition(
-                "it does not speak Millrace's peer protocol; check --peers",
-            )),
         }
     }
 }
 
 /// Beats still arrive when only the way to the peer is cut, so it is also asked about a replica that it cannot have.
-async fn until_unanswered(lane: Arc<Lane>, patience: Duration) -> Status {
+async fn until_unanswered(lane: Arc<Lane>, patience: Duration) -> Farewell {
     loop {
         tokio::time::sleep(patience).await;
         // Twice as long, because this queues behind other requests and beats do not.
         if let Ok(refusal) = lane.send(ReplicaId::NODE, request::Body::Inquire(true))
             && timeout(2 * patience, refusal).await.is_err()
         {
-            return Status::unavailable("it does not answer");
+            return "it does not answer".into();
         }
     }
 }
 
-/// Hands replies to their callers until a beat comes or the lane fails.
-async fn next_beat(lane: &Lane, replies: &mut Streaming<Reply>) -> Result<Beat, Status> {
-    loop {
-        let reply = replies
-            .message()
-            .await
-            .map_err(|status| match status.code() {
-                Code::Unavailable => status,
-                _ => Status::unavailable("the connection broke"),
-            });
-        let reply = reply?.ok_or_else(|| Status::unavailable("it has stopped"))?;
-        match reply.body {
-            Some(reply::Body::Beat(beat)) => return Ok(beat),
-            Some(body) => lane.deliver(reply.id, body),
-            None => {}
+/// A lane and its socket, which closes when this is dropped.
+struct Opened {
+    lane: Arc<Lane>,
+    replies: Incoming<OwnedReadHalf>,
+    /// If it fails, so does the next read.
+    _sending: AbortOnDropHandle<io::Result<()>>,
+}
+
+impl Opened {
+    /// The name is resolved again each time.
+    async fn to(address: &str, hello: Hello) -> Result<Self, Farewell> {
+        let mut socket = TcpStream::connect(address).await?;
+        socket.set_nodelay(true)?;
+        socket.write_all(PREFACE).await?;
+        let ((input, output), (lane, requests)) = (socket.into_split(), Lane::new());
+        let hello = Request {
+            body: Some(request::Body::Hello(hello)),
+            ..Request::default()
+        };
+        let sending = tokio::spawn(send(output, stream::iter([hello]).chain(requests).boxed()));
+        let mut opened = Self {
+            lane,
+            replies: Incoming::new(input),
+            _sending: AbortOnDropHandle::new(sending),
+        };
+        match opened.next_reply().await?.body {
+            Some(reply::Body::Welcome(_)) => Ok(opened),
+            _ => Err(Farewell {
+                reason: "it does not speak Millrace's peer protocol; check --peers".into(),
+                is_objection: true,
+            }),
         }
+    }
+
+    async fn next_reply(&mut self) -> Result<Reply, Farewell> {
+        let reply: Reply = self.replies.next(MAX_MESSAGE_BYTES).await?;
+        match reply.body {
+            Some(reply::Body::Farewell(farewell)) => Err(farewell),
+            _ => Ok(reply),
+        }
+    }
+
+    /// Hands replies to their callers until a beat comes or the lane fails.
+    async fn next_beat(&mut self) -> Result<Beat, Farewell> {
+        loop {
+            let reply = self.next_reply().await?;
+            match reply.body {
+                Some(reply::Body::Beat(beat)) => return Ok(beat),
+                Some(body) => self.lane.deliver(reply.id, body),
+                None => {}
+            }
+        }
+    }
+}
+
+impl From<&str> for Farewell {
+    fn from(reason: &str) -> Self {
+        Self {
+            reason: reason.into(),
+            is_objection: false,
+        }
+    }
+}
+
+impl From<io::Error> for Farewell {
+    fn from(cause: io::Error) -> Self {
+        Self::from(match cause.kind() {
+            io::ErrorKind::UnexpectedEof => "it has hung up",
+            io::ErrorKind::TimedOut => "it is silent",
+            _ => "the connection broke",
+        })
     }
 }

@@ -1,0 +1,53 @@
+//! The peer address, which takes replication's lanes and the gRPC calls that found and join a cluster.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::ready;
+use futures_util::{Stream, StreamExt};
+use millrace_replication::{PREFACE, Replication};
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+use tonic::service::Routes;
+use tonic::transport::Server;
+
+use super::listener::Connection;
+
+/// How long a connection may say nothing at first, and how often one that speaks gRPC is pinged.
+const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_CALLS_PER_CONNECTION: u32 = 16;
+
+/// `connections` must limit how many are open.
+pub async fn serve(
+    connections: impl Stream<Item = io::Result<Connection>>,
+    calls: Routes,
+    replication: Arc<Replication>,
+) -> anyhow::Result<()> {
+    let sorting = connections.map(|accepted| {
+        AbortOnDropHandle::new(tokio::spawn(unless_lane(accepted, replication.clone())))
+    });
+    let others = sorting
+        .buffer_unordered(usize::MAX)
+        .filter_map(|sorted| ready(sorted.ok().flatten().map(io::Result::Ok)));
+    let mut server = Server::builder()
+        .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
+        .http2_keepalive_interval(Some(PATIENCE));
+    Ok(server.add_routes(calls).serve_with_incoming(others).await?)
+}
+
+/// Serves a lane to its end, and gives any other connection back.
+async fn unless_lane(
+    accepted: io::Result<Connection>,
+    replication: Arc<Replication>,
+) -> Option<Connection> {
+    let connection = accepted.ok()?;
+    let is_lane = timeout(PATIENCE, connection.begins_with(PREFACE[0]));
+    if !is_lane.await.ok()?.ok()? {
+        return Some(connection);
+    }
+    if let Err(cause) = replication.serve_lane(connection).await {
+        tracing::debug!("a connection to the peer address has ended: {cause}");
+    }
+    None
+}
