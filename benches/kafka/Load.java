@@ -18,10 +18,12 @@ import java.util.concurrent.atomic.AtomicLong;
 import java.util.concurrent.atomic.AtomicLongArray;
 import java.util.concurrent.atomic.AtomicReference;
 import java.util.concurrent.locks.LockSupport;
+import java.util.function.BooleanSupplier;
 import java.util.stream.IntStream;
 import org.HdrHistogram.ConcurrentHistogram;
 import org.HdrHistogram.Histogram;
 import org.apache.kafka.clients.admin.Admin;
+import org.apache.kafka.clients.admin.NewPartitions;
 import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
@@ -40,6 +42,8 @@ import org.apache.kafka.common.serialization.ByteArraySerializer;
 public final class Load {
     private static final ExecutorService THREADS = Executors.newCachedThreadPool();
     private static final long PATIENCE_NANOS = TimeUnit.MINUTES.toNanos(5);
+    /** Kafka's controller refuses a change of 10,000 partitions. */
+    private static final int CREATED_AT_ONCE = 5000;
     private static final byte[] NOISE = new byte[4 << 20];
 
     private final Map<String, String> order = new HashMap<>();
@@ -96,15 +100,21 @@ public final class Load {
         var config = new HashMap<>(Map.of("min.insync.replicas", "2"));
         prefixed("topic.", config);
         try (var admin = Admin.create(settings("admin.")); var consumer = consumer(topic())) {
-            admin.createTopics(List.of(new NewTopic(topic(), partitions(), (short) 3).configs(config))).all().get();
+            int count = Math.min(partitions(), CREATED_AT_ONCE);
+            admin.createTopics(List.of(new NewTopic(topic(), count, (short) 3).configs(config))).all().get();
+            while (count < partitions()) {
+                count = Math.min(partitions(), count + CREATED_AT_ONCE);
+                admin.createPartitions(Map.of(topic(), NewPartitions.increaseTo(count))).all().get();
+            }
             consumer.endOffsets(consumer.assignment(), Duration.ofNanos(PATIENCE_NANOS));
         }
     }
 
-    /** Has one record acknowledged in each partition. */
+    /** Has one record acknowledged in each partition, or with "every" in one of so many. */
     private void touch() throws Exception {
         try (var producer = producer()) {
-            var sent = IntStream.range(0, partitions())
+            int step = Integer.parseInt(order.getOrDefault("every", "1"));
+            var sent = IntStream.iterate(0, index -> index < partitions(), index -> index + step)
                     .mapToObj(index -> producer.send(new ProducerRecord<>(topic(), index, null, new byte[8])));
             for (var receipt : sent.toList()) {
                 receipt.get();
@@ -121,14 +131,13 @@ public final class Load {
             consumer.assignment().forEach(consumer::position);
             long start = System.nanoTime();
             var lastAcknowledged = new AtomicLongArray(partitions());
+            long deadline = start + duration();
+            BooleanSupplier isOver = () -> System.nanoTime() - deadline >= 0;
             List<Future<?>> writing = new ArrayList<>();
-            producers.forEach(it -> writing.add(THREADS.submit(() -> produce(it, start, lastAcknowledged))));
+            producers.forEach(it -> writing.add(THREADS.submit(() -> produce(it, start, isOver, lastAcknowledged))));
             Future<Long> reading = THREADS.submit(() -> order.containsKey("consume") ? consume(consumer) : 0);
             for (var writer : writing) {
                 writer.get();
-            }
-            if (failure.get() != null) {
-                throw failure.get();
             }
             expected = acknowledged.getTotalCount();
             long end = Math.max(System.nanoTime(), reading.get());
@@ -138,15 +147,17 @@ public final class Load {
     }
 
     /** Each value begins with the time at which it was due. Without a rate that is when it is sent. */
-    private Void produce(KafkaProducer<byte[], byte[]> producer, long start, AtomicLongArray last) throws Exception {
+    private Void produce(
+            KafkaProducer<byte[], byte[]> producer, long start, BooleanSupplier isOver, AtomicLongArray last)
+            throws Exception {
         var random = new Random();
         int size = (int) number("size");
-        long duration = TimeUnit.MILLISECONDS.toNanos(number("milliseconds"));
+        long duration = duration();
         double interval = order.containsKey("rate") ? 1e9 * number("producers") / number("rate") : 0;
         boolean isKeyed = order.containsKey("keyed");
         boolean waits = order.containsKey("serial");
         String topic = topic();
-        for (long count = 0; System.nanoTime() - start < duration; count++) {
+        for (long count = 0; !isOver.getAsBoolean(); count++) {
             long due = interval > 0 ? start + (long) (count * interval) : System.nanoTime();
             while (due > System.nanoTime()) {
                 LockSupport.parkNanos(due - System.nanoTime());
@@ -172,6 +183,9 @@ public final class Load {
             }
         }
         producer.flush();
+        if (failure.get() != null) {
+            throw failure.get();
+        }
         return null;
     }
 
@@ -202,9 +216,7 @@ public final class Load {
             reader.expected = consumer.endOffsets(consumer.assignment()).values().iterator().next();
             long start = System.nanoTime();
             Future<Long> reading = THREADS.submit(() -> reader.consume(consumer));
-            while (!reading.isDone()) {
-                produce(producer, System.nanoTime(), new AtomicLongArray(partitions()));
-            }
+            produce(producer, start, reading::isDone, new AtomicLongArray(partitions()));
             return report(reader.expected, reading.get() - start);
         }
     }
@@ -264,6 +276,10 @@ public final class Load {
 
     private int partitions() {
         return (int) number("partitions");
+    }
+
+    private long duration() {
+        return TimeUnit.MILLISECONDS.toNanos(number("milliseconds"));
     }
 
     private long number(String key) {

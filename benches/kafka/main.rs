@@ -43,7 +43,7 @@ struct Args {
     #[arg(long, default_value = "10s", value_parser = humantime::parse_duration)]
     duration: Duration,
     /// How long Kafka is loaded before it is measured. Millrace, which compiles nothing, gets a tenth of that
-    #[arg(long, default_value = "2m", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "5m", value_parser = humantime::parse_duration)]
     warm_up: Duration,
     /// How many partitions `idle` has
     #[arg(long, default_value_t = 10_000)]
@@ -96,6 +96,7 @@ async fn compare(args: &Args, dir: &Path) -> Result<()> {
                         turn.run_syncing(work)?;
                     }
                 }
+                results.save(&args.out)?;
             }
         }
         if args.works.contains(&Work::Large) {

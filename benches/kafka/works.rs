@@ -15,6 +15,9 @@ use crate::support::{MILLRACE, NODES, Process};
 /// The records a second of a producer that is there to be disturbed.
 const LIGHT_RATE: u64 = 2000;
 
+/// Each partition keeps 64 MiB.
+const RETENTION: &str = "topic.retention.bytes=67108864 topic.segment.bytes=33554432";
+
 /// In the order in which they run. The last two each lose a broker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Work {
@@ -36,7 +39,7 @@ pub enum Work {
     Cold,
     /// Sixty times the duration, with retention at work
     Sustained,
-    /// A broker is killed under a light load
+    /// A broker is killed under the load of `half`, or under a light one
     Failover,
     /// 10,000 partitions that are written once
     Idle,
@@ -136,11 +139,16 @@ impl Turn<'_> {
     /// Runs the common paths until a JVM has compiled them.
     pub fn warm_up(&mut self, time: Duration) -> Result<()> {
         let shape = Shape {
-            rate: Some(50_000),
+            rate: Some(20_000),
             ..PLAIN
         };
-        self.on_new_topic(shape, "", |turn| turn.write(shape, time, "consume=yes"))
-            .map(drop)
+        // Twice, because a JVM throws code away when it first sees a topic deleted.
+        let mut half = || {
+            self.on_new_topic(shape, RETENTION, |turn| {
+                turn.write(shape, time / 2, "consume=yes")
+            })
+        };
+        half().and_then(|_| half()).map(drop)
     }
 
     fn order(&mut self, verb: &str, shape: Shape, time: Duration, more: &str) -> Result<()> {
@@ -192,16 +200,26 @@ impl Turn<'_> {
     }
 
     fn broker_seconds(&self) -> Result<f64> {
-        let times = self.brokers.processes().map(Process::processor_time);
-        Ok(times.sum::<Result<Duration>>()?.as_secs_f64())
+        Ok(self
+            .processor_times()?
+            .iter()
+            .sum::<Duration>()
+            .as_secs_f64())
     }
 
-    /// The most that any broker has resident, in MiB.
+    fn processor_times(&self) -> Result<Vec<Duration>> {
+        self.brokers
+            .processes()
+            .map(Process::processor_time)
+            .collect()
+    }
+
+    /// The most that any broker has had resident since its peak was reset, in MiB.
     fn memory(&self) -> Result<f64> {
         let sizes = self
             .brokers
             .processes()
-            .map(Process::memory)
+            .map(Process::peak_memory)
             .collect::<Result<Vec<_>>>()?;
         Ok(sizes.into_iter().max().unwrap_or_default().as_u64() as f64 / MIB as f64)
     }
@@ -215,6 +233,7 @@ impl Turn<'_> {
             self.broker_seconds()?,
             self.client.process.processor_time()?,
         );
+        self.brokers.processes().try_for_each(Process::reset_peak)?;
         let answer = load(self)?;
         let (bytes, client) = (
             (answer.records * size) as f64,
@@ -263,7 +282,9 @@ impl Turn<'_> {
             turn.write(shape, turn.duration, "consume=yes")
         })?;
         self.results.add(work, self.system, figures);
-        if let Some(servers) = self.brokers.grpc_servers() {
+        // The Rust client fills a large batch for one partition after another, which is neither of these works.
+        let is_comparable = !matches!(work, Work::Default | Work::Keyed);
+        if let Some(servers) = self.brokers.grpc_servers().filter(|_| is_comparable) {
             let mut bench = Command::new(MILLRACE);
             bench
                 .args(["bench", "--json", "--servers", &servers])
@@ -271,7 +292,6 @@ impl Turn<'_> {
             bench.arg(format!("--duration={}ms", self.duration.as_millis()));
             bench.arg(format!("--partitions={}", shape.partitions));
             bench.arg(format!("--record-size={}", shape.size));
-            bench.arg(format!("--producers={}", shape.producers));
             bench.args(shape.rate.map(|rate| format!("--rate={rate}")));
             let mut figures = self.measure(shape.size, |_| {
                 let output = bench.output()?;
@@ -325,7 +345,7 @@ impl Turn<'_> {
         self.settle()?;
         let undisturbed = self.write(LIGHT, self.duration / 2, "")?["ack_p99_ms"];
         let mut figures = self.measure(backlog.size, |turn| {
-            turn.ask("backlog", LIGHT, "backlog=backlog milliseconds=200")
+            turn.ask("backlog", LIGHT, "backlog=backlog")
         })?;
         figures.remove("last_tenth_to_first");
         figures.insert("undisturbed_ack_p99_ms", undisturbed);
@@ -334,19 +354,18 @@ impl Turn<'_> {
     }
 
     fn sustain(&mut self) -> Result<Figures> {
-        let retention = format!(
-            "topic.retention.bytes={} topic.segment.bytes={}",
-            64 * MIB,
-            32 * MIB
-        );
-        self.on_new_topic(LARGE, &retention, |turn| {
+        self.on_new_topic(LARGE, RETENTION, |turn| {
             turn.write(LARGE, 60 * turn.duration, "")
         })
     }
 
     fn fail_over(&mut self) -> Result<Figures> {
-        self.ask("create", LIGHT, "")?;
-        self.order("write", LIGHT, self.duration, "")?;
+        let shape = Shape {
+            rate: self.results.half_rate().or(LIGHT.rate),
+            ..PLAIN
+        };
+        self.ask("create", shape, "")?;
+        self.order("write", shape, self.duration, "")?;
         sleep(self.duration / 2);
         self.brokers.kill(NODES[0]);
         Ok([("longest_wait_ms", self.client.answer()?.longest_wait_ms)].into())
@@ -364,11 +383,14 @@ impl Turn<'_> {
         )?;
         self.ask("touch", shape, "")?;
         self.settle()?;
-        let (before, started) = (self.broker_seconds()?, Instant::now());
+        self.brokers.processes().try_for_each(Process::reset_peak)?;
+        let (before, started) = (self.processor_times()?, Instant::now());
         sleep(2 * self.duration);
-        let cores = (self.broker_seconds()? - before)
-            / started.elapsed().as_secs_f64()
-            / NODES.len() as f64;
+        let used = std::iter::zip(self.processor_times()?, before).map(|(now, then)| now - then);
+        let cores = used
+            .max()
+            .unwrap_or_default()
+            .div_duration_f64(started.elapsed());
         let memory = self.memory()?;
         self.brokers.kill(NODES[0]);
         Ok(Figures::from([
@@ -376,8 +398,8 @@ impl Turn<'_> {
             ("idle_percent_of_a_core", 100.0 * cores),
             ("broker_memory_mib", memory),
             (
-                "seconds_to_write_to_all_after_a_death",
-                self.ask("touch", shape, "")?.seconds,
+                "seconds_to_write_after_a_death",
+                self.ask("touch", shape, "every=100")?.seconds,
             ),
         ]))
     }

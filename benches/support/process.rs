@@ -24,9 +24,14 @@ impl Process {
         self.status_size("VmRSS:")
     }
 
-    /// The most memory that it has had resident since it was started.
+    /// The most memory that it has had resident since it was started, or since the reset.
     pub fn peak_memory(&self) -> Result<ByteSize> {
         self.status_size("VmHWM:")
+    }
+
+    /// Has the peak start again from what it has now.
+    pub fn reset_peak(&self) -> Result<()> {
+        Ok(fs::write(format!("/proc/{}/clear_refs", self.0.id()), "5")?)
     }
 
     /// The processor time that it has used, in all its threads and in the kernel.

@@ -34,7 +34,7 @@ pub const MAX_MESSAGE_BYTES: usize = (1 << 30) + (4 << 20);
 const STUCK_AFTER: Duration = Duration::from_secs(5);
 /// How long a question may take, beyond a reader's longest wait.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(75);
-const WAKING_AT_ONCE: usize = 64;
+const WAKING_AT_ONCE: usize = 32;
 
 /// Another node of the cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -15,6 +15,8 @@ use crate::replica::{READ_TIMEOUT, Replica, Rested};
 
 /// Patience doubles up to this many times its setting, and a rest of that long sets it back.
 const MAX_PATIENCE: u32 = 32;
+/// A turn that leads to nothing ends after this long.
+const LONGEST_TURN: Duration = Duration::from_secs(1);
 
 pub struct Rest<'a> {
     patience: Duration,
@@ -24,7 +26,8 @@ pub struct Rest<'a> {
 }
 
 enum Phase<'a> {
-    /// Writes wait. It gives up its turn once it is confirmed as leader, or after a tick.
+    /// Writes wait. It keeps its turn until its Raft group has a leader that others answer, so that a busy cluster
+    /// wakes no more replicas than it can serve.
     Waking(Instant, Option<SemaphorePermit<'a>>),
     Awake,
     Resting(Rested),
@@ -63,7 +66,10 @@ impl<'a> Rest<'a> {
             if is_confirmed || is_in_vain {
                 replica.engine.admit_writes();
             }
-            turn.take_if(|_| is_confirmed || *now >= *woken + TICK);
+            let is_led_elsewhere = metrics.state != ServerState::Leader
+                && replica.peers.leaders.claim(replica.group).is_some();
+            let is_done = is_confirmed || is_led_elsewhere || !look.has_live_majority();
+            turn.take_if(|_| is_done || *now >= *woken + LONGEST_TURN);
             if turn.is_some() || !(is_confirmed || is_in_vain) {
                 return Some(*now + TICK);
             }

@@ -25,7 +25,7 @@ const READ_BYTES: usize = 64 << 10;
 const WRITE_BYTES: usize = 1 << 20;
 /// A smaller payload is cheaper to copy than to name to the kernel.
 const COPIED_BYTES: usize = 1 << 10;
-/// An end that has nothing to say sends an empty frame this often, and one that hears nothing gives up after `SILENCE`.
+/// An end with nothing to say sends an empty frame this often. One that cannot read or write gives up after `SILENCE`.
 const PULSE: Duration = Duration::from_secs(5);
 const SILENCE: Duration = Duration::from_secs(30);
 
@@ -94,7 +94,7 @@ impl Outgoing {
         slices.push(IoSlice::new(&self.copied[from..]));
         let mut left = &mut slices[..];
         while !left.is_empty() {
-            match socket.write_vectored(left).await? {
+            match timeout(SILENCE, socket.write_vectored(left)).await?? {
                 0 => return Err(io::ErrorKind::WriteZero.into()),
                 written => IoSlice::advance_slices(&mut left, written),
             }
