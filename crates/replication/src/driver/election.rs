@@ -16,6 +16,8 @@ const TURN_AT_START: Duration = Duration::from_secs(1);
 const STARTING: Duration = Duration::from_secs(2);
 /// The same in a new group, whose replicas may be among thousands that are being opened.
 const TURN_IN_NEW_GROUP: Duration = Duration::from_secs(5);
+/// The same once more after waking. It is short, because other replicas wait to wake meanwhile.
+const TURN_ON_WAKING: Duration = Duration::from_millis(40);
 /// The first pause after a refused pre-vote, and the first time left to an election under way. Both double.
 const RETRY: Duration = Duration::from_millis(20);
 const ELECTION: Duration = Duration::from_millis(400);
@@ -27,6 +29,8 @@ pub struct Election {
     /// The term and vote at the last look.
     seen: Option<(u64, Vote)>,
     campaign_at: Option<Instant>,
+    /// Its campaign was due while it rested.
+    has_queued: bool,
     pre_votes: u32,
     terms: u32,
 }
@@ -53,6 +57,7 @@ impl Election {
                 .any(|it| it == replica.id);
         if led || !votes || replica.peers.retiring.is_cancelled() || !look.has_live_majority() {
             (self.campaign_at, self.pre_votes, self.terms) = (None, 0, 0);
+            self.has_queued = false;
             return look.while_stuck();
         }
 
@@ -66,7 +71,13 @@ impl Election {
         }
         let first_turn = self.first_turn(look);
         if *self.campaign_at.get_or_insert(*now + first_turn) <= *now {
-            let raft = look.need_raft()?;
+            let raft = look.need_raft();
+            // Replicas that have queued to wake may well do so together, so their order of preference starts again.
+            if std::mem::replace(&mut self.has_queued, raft.is_none()) && raft.is_some() {
+                self.campaign_at = Some(*now + TURN_ON_WAKING * rank(look, false));
+                return self.campaign_at;
+            }
+            let raft = raft?;
             // Naming no successor, this only ends openraft's lease on the lost leader.
             let end_lease = TransferLeaderRequest::new(metrics.vote, ReplicaId::NODE, None);
             drop(raft.handle_transfer_leader(end_lease).await);
