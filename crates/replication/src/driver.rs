@@ -42,6 +42,8 @@ struct Look<'a> {
     /// Missing while it rests.
     raft: Option<Arc<Raft>>,
     needs_raft: AtomicBool,
+    /// It has just woken, and others wait for it to be done.
+    has_turn: bool,
     metrics: Metrics,
     now: Instant,
     /// Its log has grown since the last look, or it has woken.
@@ -168,6 +170,7 @@ async fn look_again_and_again(
             plan: &plan,
             raft: replica.engine.running(),
             needs_raft: false.into(),
+            has_turn: rest.has_turn(),
             metrics,
             now: Instant::now(),
             busy,

@@ -72,9 +72,10 @@ impl Election {
         let first_turn = self.first_turn(look);
         if *self.campaign_at.get_or_insert(*now + first_turn) <= *now {
             let raft = look.need_raft();
-            // Replicas that have queued to wake may well do so together, so their order of preference starts again.
             if std::mem::replace(&mut self.has_queued, raft.is_none()) && raft.is_some() {
-                self.campaign_at = Some(*now + TURN_ON_WAKING * rank(look, false));
+                // Two may get their turns together. One that wakes without a turn is most likely being asked for its vote.
+                let called = TURN * u32::from(!look.has_turn);
+                self.campaign_at = Some(*now + called + TURN_ON_WAKING * rank(look, false));
                 return self.campaign_at;
             }
             let raft = raft?;

@@ -46,6 +46,10 @@ impl<'a> Rest<'a> {
         matches!(self.phase, Phase::Waking(..))
     }
 
+    pub fn has_turn(&self) -> bool {
+        matches!(self.phase, Phase::Waking(_, Some(_)))
+    }
+
     /// Returns when to look again. If that is now, the replica is due to rest.
     pub fn look(&mut self, look: &Look<'_>) -> Option<Instant> {
         let Look {
