@@ -1,8 +1,8 @@
 //! The least that any replicated log must do with a byte: three copies over TCP, three synced writes, one delivery.
 //!
 //! There are no records, checksums, indexes or elections. Like Millrace's journal, each process syncs once for all that
-//! is waiting, and bypasses the page cache where it can. Each sends a third of the chunks on, as a leader of a third of
-//! the partitions would.
+//! is waiting, and writes from huge pages past the page cache where it can. Each sends a third of the chunks on, as a
+//! leader of a third of the partitions would.
 
 use std::fs::File;
 use std::io::{self, IoSlice, Read, Write};
@@ -15,13 +15,13 @@ use std::thread::{self, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use bytes::{Buf, BytesMut};
+use bytes::BytesMut;
+use millrace_store::direct_buffer;
 
 const PROCESSES: usize = 3;
 const CHUNK_BYTES: usize = 1 << 20;
 /// How many chunks a process holds at most, between its socket, its disk and its reader.
 const CHUNKS_HELD: usize = 16;
-const SECTOR_BYTES: usize = 4096;
 
 /// The options of a benchmark that runs the relay, whose processes are that same program.
 #[derive(clap::Args)]
@@ -146,8 +146,10 @@ fn serve(index: usize, path: &Path, buffered: bool) -> Result<()> {
     let (to_reuse, empty) = sync_channel(CHUNKS_HELD);
     let (to_store, received) = sync_channel(CHUNKS_HELD);
     let (to_deliver, synced) = sync_channel(CHUNKS_HELD);
+    let mut memory = direct_buffer(CHUNKS_HELD * CHUNK_BYTES);
+    memory.resize(CHUNKS_HELD * CHUNK_BYTES, 0);
     for _ in 0..CHUNKS_HELD {
-        to_reuse.send(aligned_chunk())?;
+        to_reuse.send(memory.split_to(CHUNK_BYTES))?;
     }
     thread::scope(|scope| {
         let storing = scope.spawn(|| store(&file, received, to_deliver));
@@ -210,14 +212,6 @@ fn deliver(
         let _ = to_reuse.send(chunk);
     }
     Ok(())
-}
-
-/// A chunk at an address that direct I/O accepts.
-fn aligned_chunk() -> BytesMut {
-    let mut chunk = BytesMut::zeroed(CHUNK_BYTES + SECTOR_BYTES);
-    chunk.advance(chunk.as_ptr().align_offset(SECTOR_BYTES));
-    chunk.truncate(CHUNK_BYTES);
-    chunk
 }
 
 #[cfg(target_os = "linux")]

@@ -40,6 +40,7 @@ impl Checkpointer {
             }
             let (phase, waiters) = (state.phase, std::mem::take(&mut state.checkpoint_waiters));
             let is_doubted = std::mem::take(&mut state.doubts_checkpoints);
+            state.checkpoint_log_bytes = self.log.extent.bytes;
             drop(state);
             if phase == Phase::Abandoned {
                 return Ok(());

@@ -5,6 +5,7 @@ mod format;
 mod queue;
 mod reader;
 mod replay;
+mod slabs;
 mod writer;
 
 use std::path::PathBuf;
@@ -18,6 +19,7 @@ pub use file::JournalFile;
 pub use format::{FIRST_KEPT_FILE, Frame, Kind, Location, Position, Salt};
 pub use queue::{Cut, Waiter};
 pub use replay::{Replayed, replay};
+pub use slabs::direct_buffer;
 
 use crate::error::At;
 use crate::room::Room;

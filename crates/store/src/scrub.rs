@@ -28,6 +28,13 @@ impl State {
     }
 }
 
+async fn pay(bytes: u64, bytes_per_second: u64) {
+    sleep(Duration::from_secs_f64(
+        bytes as f64 / bytes_per_second as f64,
+    ))
+    .await;
+}
+
 impl Store {
     /// Whether any file that is known to be damaged is still needed.
     pub fn is_damaged(&self) -> bool {
@@ -64,7 +71,12 @@ impl Store {
         bytes_per_second: u64,
     ) -> Result<(), StoreError> {
         self.blocking(Self::mend_identity).await?;
-        self.shared.state.lock().doubts_checkpoints = true;
+        let checkpoint_log_bytes = {
+            let mut state = self.shared.state.lock();
+            state.doubts_checkpoints = true;
+            state.checkpoint_log_bytes
+        };
+        pay(2 * checkpoint_log_bytes, bytes_per_second).await;
         let mut ends = self.synced_ends().await?;
         // Or a node that is often restarted would never reach its later files.
         let first = fastrand::usize(..=ends.len());
@@ -89,7 +101,7 @@ impl Store {
         while next < end {
             let (from, until) = (next, end.offset.min(next.offset + STEP_BYTES));
             let step = move |store: &Self| {
-                let file = JournalFile::open(&store.shared.journal.files, end.file)?;
+                let mut file = JournalFile::open(&store.shared.journal.files, end.file)?;
                 let verified = file.verify(from, until);
                 if until == end.offset {
                     file.file.uncache();
@@ -97,8 +109,7 @@ impl Store {
                 verified
             };
             next = self.blocking(step).await?;
-            let bytes = f64::from(next.offset - from.offset);
-            sleep(Duration::from_secs_f64(bytes / bytes_per_second as f64)).await;
+            pay((next.offset - from.offset).into(), bytes_per_second).await;
         }
         Ok(())
     }

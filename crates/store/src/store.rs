@@ -82,6 +82,8 @@ pub(crate) struct State {
     pub checkpoint_waiters: Vec<oneshot::Sender<()>>,
     /// Has the checkpoint log read back.
     pub doubts_checkpoints: bool,
+    /// The size of one copy of that.
+    pub checkpoint_log_bytes: u64,
     pub phase: Phase,
 }
 
@@ -211,7 +213,9 @@ impl Store {
             table: found.table,
         };
         store.spawn("journal", move || {
-            shared.journal.write_until_stopped(found.next_file)
+            shared
+                .journal
+                .write_until_stopped(found.next_file, shared.settings.cache_bytes)
         })?;
         checkpointer.take(Tail::Spared)?;
         for number in found.stray_files {

@@ -29,7 +29,7 @@ pub struct Extent {
     pub replay_from: u64,
     pub tail: Tail,
     full_copy_bytes: u64,
-    bytes: u64,
+    pub bytes: u64,
     /// The last checkpoint up to which all padding is zeros.
     spotless_through: Option<u64>,
     /// Both files hold every record and nothing else.

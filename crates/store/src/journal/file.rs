@@ -9,10 +9,15 @@ use super::{FIRST_KEPT_FILE, Files, Frame, Location, Position, Salt};
 use crate::error::At;
 use crate::{File, SECTOR_BYTES, StoreError};
 
+/// Small writes are verified from reads of this size.
+const AHEAD_BYTES: u32 = 256 << 10;
+
 pub struct JournalFile {
     pub file: Box<dyn File>,
     pub path: PathBuf,
     pub salt: Salt,
+    /// Bytes that were read ahead, and where they start.
+    ahead: (u32, Bytes),
 }
 
 /// A write whose headers are all intact.
@@ -32,7 +37,12 @@ impl JournalFile {
     pub fn open(files: &Files, number: u32) -> Result<Self, StoreError> {
         let (path, salt) = (Position::start_of(number).path(&files.dir), files.salt);
         match files.fs.open(&path).at(&path)? {
-            Some(file) => Ok(Self { file, path, salt }),
+            Some(file) => Ok(Self {
+                file,
+                path,
+                salt,
+                ahead: Default::default(),
+            }),
             None => Err(StoreError::damaged(&path, "it is missing")),
         }
     }
@@ -47,6 +57,11 @@ impl JournalFile {
 
     /// `None` if the file ends before they do.
     pub fn read(&self, start: Position, length: usize) -> Result<Option<Bytes>, StoreError> {
+        if let Some(skip) = start.offset.checked_sub(self.ahead.0).map(|it| it as usize)
+            && skip + length <= self.ahead.1.len()
+        {
+            return Ok(Some(self.ahead.1.slice(skip..skip + length)));
+        }
         match self.file.read_at(start.offset.into(), length) {
             Err(error) if error.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error()) => {
                 Err(self.damaged(format!("byte {} cannot be read: {error}", start.offset)))
@@ -85,17 +100,25 @@ impl JournalFile {
     }
 
     /// Checks every byte from `next` until it has passed `until`, and returns where to go on.
-    pub fn verify(&self, mut next: Position, until: u32) -> Result<Position, StoreError> {
+    pub fn verify(&mut self, mut next: Position, until: u32) -> Result<Position, StoreError> {
         while next.offset < until {
+            if next.offset as usize >= self.ahead.0 as usize + self.ahead.1.len() {
+                // If this fails, the reads below find out where.
+                let ahead = self.read(next, AHEAD_BYTES.min(until - next.offset) as usize);
+                self.ahead = (next.offset, ahead.ok().flatten().unwrap_or_default());
+            }
             let after = match next.file {
                 FIRST_KEPT_FILE.. => self.after_frame(next)?,
                 _ => self.after_write(next)?,
             };
-            let fault = match self.size()? < until.into() {
-                true => "it is cut short after",
-                false => "it fails its checksum at or soon after",
+            let Some(after) = after else {
+                let fault = match self.size()? < until.into() {
+                    true => "it is cut short after",
+                    false => "it fails its checksum at or soon after",
+                };
+                return Err(self.damaged(format!("{fault} byte {}", next.offset)));
             };
-            next = after.ok_or_else(|| self.damaged(format!("{fault} byte {}", next.offset)))?;
+            next = after;
         }
         Ok(next)
     }

@@ -1,6 +1,7 @@
 //! The bytes of the journal: files of writes, writes of frames. `docs/format.md` draws them.
 
 use std::fmt;
+use std::ops::DerefMut;
 use std::path::{Path, PathBuf};
 
 use bytes::{Buf, BufMut, Bytes};
@@ -234,7 +235,12 @@ impl Salt {
         header[..4] == self.checksum(position.into(), &header[4..])
     }
 
-    pub fn put_write_header(self, position: Position, header: WriteHeader, out: &mut Vec<u8>) {
+    pub fn put_write_header(
+        self,
+        position: Position,
+        header: WriteHeader,
+        out: &mut (impl BufMut + DerefMut<Target = [u8]>),
+    ) {
         let start = out.len();
         out.put_u32_le(0);
         out.put_slice(&WRITE_MAGIC);
@@ -256,7 +262,12 @@ impl Salt {
         })
     }
 
-    pub fn put_frame(self, position: Position, frame: &Frame, out: &mut Vec<u8>) {
+    pub fn put_frame(
+        self,
+        position: Position,
+        frame: &Frame,
+        out: &mut (impl BufMut + DerefMut<Target = [u8]>),
+    ) {
         let start = out.len();
         out.put_u32_le(0);
         out.put_u32_le(checksum(&[&frame.head, &frame.payload]));

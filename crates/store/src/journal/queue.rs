@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::format::WRITE_HEADER_BYTES;
 use super::{Frame, Location, Position};
-use crate::{SECTOR_BYTES, StoreError, StoreSettings};
+use crate::{StoreError, StoreSettings};
 
 /// A write takes no more frames once it is this large.
 const MAX_WRITE_BYTES: usize = 4 << 20;
@@ -60,8 +60,8 @@ pub struct Queue {
     /// Something is synced that no later write vouches for.
     pub unvouched: bool,
     pub stopped: Option<StoreError>,
-    /// The latest writes as they went to disk, oldest first.
-    cache: VecDeque<(Position, Bytes)>,
+    /// The latest writes as they went to disk, oldest first, each with the memory that it has used up.
+    cache: VecDeque<(Position, Bytes, usize)>,
     cache_room: isize,
 }
 
@@ -196,18 +196,15 @@ impl Queue {
     }
 
     /// Caches a synced write, and returns those who waited for it.
-    pub fn finish_write(&mut self, write: &Write, bytes: Bytes) -> Vec<Waiter> {
-        let footprint = |bytes: &Bytes| (bytes.len() + SECTOR_BYTES) as isize;
+    pub fn finish_write(&mut self, write: &Write, bytes: Bytes, used: usize) -> Vec<Waiter> {
         self.writing = None;
         self.backlog_bytes -= write.length;
-        if !write.frames.is_empty() {
-            self.cache_room -= footprint(&bytes);
-            self.cache.push_back((write.start, bytes));
-        }
+        self.cache_room -= used as isize;
+        self.cache.push_back((write.start, bytes, used));
         while self.cache_room < 0
-            && let Some((_, oldest)) = self.cache.pop_front()
+            && let Some((.., freed)) = self.cache.pop_front()
         {
-            self.cache_room += footprint(&oldest);
+            self.cache_room += freed as isize;
         }
         let done = self
             .waiters
@@ -239,9 +236,9 @@ impl Queue {
         {
             return write.find(position);
         }
-        let (start, bytes) = &self.cache[self
+        let (start, bytes, _) = &self.cache[self
             .cache
-            .partition_point(|(start, _)| *start <= position)
+            .partition_point(|(start, ..)| *start <= position)
             .checked_sub(1)?];
         let offset = position.offset.checked_sub(start.offset)? as usize;
         (start.file == position.file && offset < bytes.len())

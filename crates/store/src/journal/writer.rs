@@ -4,10 +4,11 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 
 use super::format::WriteHeader;
 use super::queue::Write;
+use super::slabs::Slabs;
 use super::{Journal, Position};
 use crate::error::At;
 use crate::{File, SECTOR_BYTES, StoreError};
@@ -54,19 +55,25 @@ impl Journal {
     /// Writes whatever waits, starting in the new file `first_file`, until the journal is stopped.
     ///
     /// A write waits for space. After any other failure it is never tried again, because the kernel may have dropped the pages that it failed on.
-    pub fn write_until_stopped(&self, first_file: u32) -> Result<(), StoreError> {
+    pub fn write_until_stopped(
+        &self,
+        first_file: u32,
+        cache_bytes: usize,
+    ) -> Result<(), StoreError> {
         let (mut file, mut unmeasured) = (self.create_file(first_file)?, 0);
+        let mut slabs = Slabs::new(cache_bytes);
         while let Some((write, checkpoint)) = self.next_write() {
             // A seal promises that the next file exists.
             let next_file = write
                 .seal
                 .then(|| self.create_file(write.start.file + 1))
                 .transpose()?;
-            let bytes = self.encode(&write, checkpoint);
+            let (buffer, used) = slabs.take(write.length.next_multiple_of(SECTOR_BYTES));
+            let bytes = self.encode(&write, checkpoint, buffer);
             if let Err(cause) = file.append(&write, &bytes) {
                 return Err(cause).at(&write.start.path(&self.files.dir));
             }
-            let waiters = self.queue.lock().finish_write(&write, bytes);
+            let waiters = self.queue.lock().finish_write(&write, bytes, used);
             waiters.into_iter().for_each(|waiter| waiter(Ok(())));
             self.drained.notify_waiters();
             unmeasured += write.length.max(SECTOR_BYTES);
@@ -116,12 +123,8 @@ impl Journal {
         })
     }
 
-    /// Lays a write out in whole sectors, at an address that direct I/O accepts.
-    fn encode(&self, write: &Write, checkpoint: u64) -> Bytes {
-        let padded = write.length.next_multiple_of(SECTOR_BYTES);
-        let mut buffer = Vec::<u8>::with_capacity(padded + SECTOR_BYTES);
-        let lead = buffer.as_ptr().addr().wrapping_neg() % SECTOR_BYTES;
-        buffer.resize(lead, 0);
+    /// Lays a write out in whole sectors.
+    fn encode(&self, write: &Write, checkpoint: u64, mut buffer: BytesMut) -> Bytes {
         let header = WriteHeader {
             length: write.length,
             seal: write.seal,
@@ -134,7 +137,7 @@ impl Journal {
         for (position, frame) in &write.frames {
             self.files.salt.put_frame(*position, frame, &mut buffer);
         }
-        buffer.resize(lead + padded, 0);
-        Bytes::from(buffer).slice(lead..)
+        buffer.resize(write.length.next_multiple_of(SECTOR_BYTES), 0);
+        buffer.freeze()
     }
 }
