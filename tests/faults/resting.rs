@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use futures_util::StreamExt;
 use millrace_proto::v1;
+use rustix::process::Signal;
 
 use crate::harness::*;
 
@@ -55,6 +56,41 @@ async fn writes_that_wake_a_leader_keep_their_order_and_its_term() {
     assert_eq!(cluster.api(leader).end_offsets("log").await, [60]);
     let terms = cluster.api(leader).terms("log", 0).await;
     assert_eq!((terms.len(), BTreeSet::from_iter(terms).len()), (60, 1));
+}
+
+#[tokio::test]
+async fn a_resting_leader_gives_its_end_offset_without_waking_anybody() {
+    let (mut cluster, leader) = start().await;
+    cluster.api(leader).append("log", 0, &["only"]).await;
+    let wakings = |cluster: &mut Cluster| {
+        [1, 2, 3].map(|id| cluster.node(id).output().stderr.matches(" wakes").count())
+    };
+    // A leader rests only once its followers need nothing more from it.
+    until_resting(&mut cluster, &[leader]).await;
+    until_resting(&mut cluster, &[1, 2, 3]).await;
+    let before = wakings(&mut cluster);
+    for via in cluster.ids() {
+        assert_eq!(cluster.api(via).end_offsets("log").await, [1]);
+    }
+    assert_eq!(wakings(&mut cluster), before);
+}
+
+#[tokio::test]
+async fn a_leader_that_was_replaced_while_it_rested_gives_no_old_end_offset() {
+    let (mut cluster, old) = start().await;
+    let (api, other) = (cluster.api(old), cluster.api(cluster.others(old)[0]));
+    api.append("log", 0, &["before"]).await;
+    until_resting(&mut cluster, &[1, 2, 3]).await;
+    cluster.node(old).signal(Signal::STOP);
+    other
+        .partitions_when("log", "another leads", |it| {
+            it.leader.is_some_and(|it| it != old)
+        })
+        .await;
+    other.append("log", 0, &["during"]).await;
+
+    let thaw = async { cluster.node(old).signal(Signal::CONT) };
+    assert_eq!(tokio::join!(api.end_offsets("log"), thaw).0, [2]);
 }
 
 #[tokio::test]

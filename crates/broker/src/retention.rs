@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 use futures_util::{StreamExt, stream};
 use millrace_partition::TrimError;
 use millrace_record::Offset;
-use millrace_replication::GroupError;
-use tokio::time::{MissedTickBehavior, interval};
+use millrace_replication::{GroupError, next_tick};
 
 use crate::broker::{CONCURRENT_PARTITIONS, plan};
 use crate::{Broker, Error, ErrorKind, Topic, TopicName};
@@ -66,11 +65,10 @@ impl Broker {
     /// Applies every topic's retention, for as long as the node runs.
     pub async fn keep_topics(&self) -> Result<Infallible, Error> {
         self.cluster.joined().await;
-        let (catalog, mut ticks) = (self.cluster.catalog().await?, interval(TICK));
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+        let catalog = self.cluster.catalog().await?;
         let (mut last_slow, mut version, mut topics) = (Instant::now(), None, Vec::new());
         loop {
-            ticks.tick().await;
+            next_tick(TICK).await;
             let is_slow = last_slow.elapsed() >= SLOW_TICK;
             if is_slow {
                 last_slow = Instant::now();

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use millrace_record::NodeId;
-use millrace_replication::{GroupError, GroupPlan, Leader, Replication, StateMachine};
+use millrace_replication::{GroupError, GroupPlan, Leader, Replication, StateMachine, next_tick};
 use millrace_store::{ReplicaId, Store};
 use prost::Message;
 use tokio::sync::{Mutex, SetOnce};
@@ -143,7 +143,7 @@ impl Cluster {
                 .missing_majority(&metadata.state.read().metadata)
                 .is_some();
             self.presence.lock().tick(Instant::now(), cut_off);
-            tokio::time::sleep(TICK).await;
+            next_tick(TICK).await;
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
 use millrace_record::NodeId;
-use millrace_replication::GroupPlan;
+use millrace_replication::{GroupPlan, next_tick};
 
 use crate::Cluster;
 use crate::machine::{GROUP, Metadata};
@@ -66,7 +66,7 @@ impl Cluster {
     /// Brings the Raft groups that this node leads to their plans, for ever.
     pub(crate) async fn steer(&self, metadata: &Metadata) -> Infallible {
         loop {
-            tokio::time::sleep(TICK).await;
+            next_tick(TICK).await;
             let moving = metadata.state.read().moving.clone();
             let courses = moving
                 .into_iter()
@@ -105,7 +105,7 @@ impl Cluster {
     pub(crate) async fn plan_moves(&self, metadata: &Metadata) -> Infallible {
         let (mut seen, mut reviewed, mut calm_since) = (None, Instant::now(), Instant::now());
         loop {
-            tokio::time::sleep(TICK).await;
+            next_tick(TICK).await;
             if self
                 .replication
                 .leader(GROUP)

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use millrace_record::NodeId;
-use millrace_replication::Peer;
+use millrace_replication::{Peer, next_tick};
 
 use crate::founding::ask;
 use crate::machine::Metadata;
@@ -80,7 +80,7 @@ impl Cluster {
                 match own {
                     None => return Ok(()),
                     Some(Ok(incarnation)) if incarnation == identity.incarnation => {
-                        tokio::time::sleep(TICK).await
+                        next_tick(TICK).await
                     }
                     Some(_) => return Err(JoinError::Replaced(identity.node)),
                 }

@@ -5,14 +5,14 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_replication::Replication;
+use millrace_replication::{Replication, next_tick};
 use millrace_store::{Frame, Fullness, SparseFile, Store, StoreError};
 
 use crate::PartitionReplica;
 use crate::index::Row;
 use crate::repair::Repair;
 
-const TICK: Duration = Duration::from_millis(250);
+const TICK: Duration = Duration::from_millis(200);
 /// A file that is still losing batches may soon have none left, so it is emptied only after it has lost none for this
 /// long, or once no more than one part in `NEARLY_DEAD` is live.
 const SETTLING: Duration = Duration::from_secs(5);
@@ -52,7 +52,7 @@ pub async fn reclaim(
     // Each file as it was last seen, and when it is to be emptied if it stays so.
     let mut seen = HashMap::<u32, (SparseFile, Instant)>::new();
     loop {
-        tokio::time::sleep(TICK).await;
+        next_tick(TICK).await;
         let earlier = std::mem::take(&mut seen);
         let mut files = reclaimer.store.sparse_files();
         // The cheapest first, which on a full disk make room for the others.

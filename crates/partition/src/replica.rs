@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -22,6 +22,8 @@ use crate::wire::{self, Reply, Summary, command, question};
 /// The most that one read returns or waits, whatever it asks for.
 const MAX_READ_BYTES: usize = 16 << 20;
 const MAX_WAIT: Duration = Duration::from_secs(60);
+/// A reader is expected back for this long.
+const RETURN: Duration = Duration::from_secs(5);
 
 /// Why a replica could not read or rewrite its batches.
 #[derive(Debug, thiserror::Error)]
@@ -54,6 +56,8 @@ pub struct PartitionReplica {
     applying: Mutex<Applying>,
     /// What readers may see.
     pub(crate) summary: watch::Sender<Summary>,
+    /// When a reader last asked it for batches.
+    read_at: Mutex<Option<Instant>>,
     /// When the batch at this floor was stored, so that retention need not read the index to find nothing due.
     pub(crate) oldest: Mutex<Option<(Offset, i64)>>,
     /// A damaged batch that no other replica could supply, when last asked.
@@ -76,6 +80,7 @@ impl PartitionReplica {
             transfers,
             applying: Mutex::default(),
             summary: watch::Sender::default(),
+            read_at: Mutex::default(),
             oldest: Mutex::default(),
             lost: Mutex::default(),
         })
@@ -111,6 +116,9 @@ impl PartitionReplica {
             true => self.compaction.lend(),
             false => self.compaction.get(),
         };
+        if matches!(question, Some(question::Kind::Read(_))) && !is_copy {
+            *self.read_at.lock() = Some(Instant::now());
+        }
         reply.clean = compacted().clean;
         let answered = match question {
             Some(question::Kind::Read(read)) => self
@@ -276,6 +284,11 @@ impl StateMachine for PartitionReplica {
 
     fn may_rest(&self) -> bool {
         true
+    }
+
+    fn has_readers(&self) -> bool {
+        self.summary.receiver_count() > 0
+            || self.read_at.lock().is_some_and(|at| at.elapsed() < RETURN)
     }
 
     fn prepare<'a>(

@@ -13,6 +13,7 @@ mod replica;
 mod replication;
 mod revival;
 mod service;
+mod ticks;
 
 mod wire {
     include!(concat!(env!("OUT_DIR"), "/millrace.replication.rs"));
@@ -29,6 +30,7 @@ pub use machine::{Command, Committed, Source, StateKeys, StateMachine, Unreadabl
 pub use peers::{PREFACE, Peer};
 pub use replica::{Answer, Course, GroupError};
 pub use replication::Replication;
+pub use ticks::next_tick;
 
 /// A Raft group's id. Ids are never used again.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -19,7 +19,7 @@ pub type StateKeys = BTreeMap<Bytes, Bytes>;
 pub struct Command {
     /// What to do.
     pub head: Bytes,
-    /// Bulk data, which is written once and never re-encoded.
+    /// Bulk data, which is written once and never re-encoded. Keeping any of it keeps megabytes of the journal's cache.
     pub payload: Bytes,
 }
 
@@ -62,6 +62,11 @@ pub trait StateMachine: Any + Send + Sync {
     /// Whether its replica gives up its Raft instance while it is quiet. Each waking exports the state.
     fn may_rest(&self) -> bool {
         false
+    }
+
+    /// Whether anybody may be waiting for it to apply more. If not, a follower hears of commits a little later.
+    fn has_readers(&self) -> bool {
+        true
     }
 
     /// Fetches whatever `state` refers to, before it is installed. It may be cancelled and repeated.

@@ -4,6 +4,7 @@ mod convert;
 mod log;
 mod machine;
 mod network;
+mod pacing;
 mod pipeline;
 mod promise;
 #[cfg(test)]

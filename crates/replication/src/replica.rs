@@ -1,5 +1,6 @@
 //! One replica on this node: writes and questions put to it. `inbound` has what its Raft peers put to it.
 
+mod confirming;
 mod course;
 mod engine;
 mod inbound;
@@ -13,10 +14,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use millrace_store::ReplicaId;
+use openraft::LogIdOptionExt;
 use openraft::errors::ClientWriteError;
 use openraft::impls::ProgressResponder;
-use openraft::raft::linearizable_read::LinearizerOption;
-use openraft::{LogIdOptionExt, ReadPolicy};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::unconstrained;
 use tokio::time::timeout;
@@ -98,12 +98,14 @@ impl Replica {
             store: peers.store.clone(),
             replica: id,
             unreadable: peers.unreadable.clone(),
+            appended: watch::Sender::new(0),
         };
         log.found(&plan)?;
         let applier = Machine::open(peers.store.clone(), id, machine.clone(), work.token()).await?;
         let network = Network {
             peers: peers.clone(),
             purging: purging.subscribe(),
+            appended: log.appended.subscribe(),
             promises: Default::default(),
         };
         let engine = Engine::start(log, network, applier).await?;
@@ -207,11 +209,7 @@ impl Replica {
     ) -> Result<Answer, GroupError> {
         let mut answer = Answer::default();
         if confirmed {
-            let read_index =
-                LinearizerOption::from(ReadPolicy::ReadIndex).with_wait_timeout(READ_TIMEOUT);
-            let read = self.call(|raft| async move { raft.ensure_linearizable(read_index).await });
-            let read = timeout(READ_TIMEOUT, read).await;
-            answer.index = read.map_err(|_| GroupError::Unavailable)??.index();
+            answer.index = self.confirm().await?;
         }
         if let Some(question) = question {
             answer.body = self

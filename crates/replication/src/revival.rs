@@ -25,7 +25,7 @@ impl Replica {
             return Err(GroupError::Unavailable);
         }
         Ok(Standing {
-            term: metrics.current_term,
+            term: metrics.current_term.max(log.vote.map_or(0, |it| it.term)),
             last: log
                 .last
                 .map(|EntryId { term, index }| wire::EntryId { term, index }),

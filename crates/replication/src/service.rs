@@ -16,7 +16,7 @@ use crate::mending::lend_entries;
 use crate::peers::framing::{Incoming, PREFACE, send};
 use crate::peers::{Link, MAX_MESSAGE_BYTES, MAX_PENDING, Peers, VERSIONS};
 use crate::wire::{self, Farewell, Hello, Refusal, Reply, Request, reply, request};
-use crate::{Answer, Command, GroupError, Replication};
+use crate::{Answer, Command, GroupError, Replication, next_tick};
 
 /// How long a new lane may take to say hello.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -101,13 +101,10 @@ fn beats(peers: Arc<Peers>) -> impl Stream<Item = Reply> {
     let news = peers.leaders.listen();
     news.arrived.notify_one();
     stream::unfold((peers, news), |(peers, news)| async {
-        drop(
-            tokio::time::timeout(
-                peers.settings.node_timeout / BEATS_PER_TIMEOUT,
-                news.arrived.notified(),
-            )
-            .await,
-        );
+        tokio::select! {
+            () = news.arrived.notified() => {}
+            () = next_tick(peers.settings.node_timeout / BEATS_PER_TIMEOUT) => {}
+        }
         let body = match peers.is_up(peers.node) {
             true => reply::Body::Beat(wire::Beat {
                 full: peers.is_full(peers.node),

@@ -5,8 +5,7 @@ use std::convert::Infallible;
 use futures_util::future::join_all;
 use millrace_cluster::Catalog;
 use millrace_coordinator::{ShardReplica, TICK};
-use millrace_replication::GroupPlan;
-use tokio::time::{MissedTickBehavior, interval};
+use millrace_replication::{GroupPlan, next_tick};
 
 use super::fact;
 use crate::{Broker, Error};
@@ -25,10 +24,8 @@ impl Broker {
         let (replication, shard) = (self.cluster.replication(), self.shard(plan));
         // The term, and the version of the metadata, in which the groups were last up to date.
         let mut compared = None;
-        let mut ticks = interval(TICK);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
         loop {
-            ticks.tick().await;
+            next_tick(TICK).await;
             let Some(replica) = replication.machine::<ShardReplica>(plan.id) else {
                 continue;
             };

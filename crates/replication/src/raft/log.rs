@@ -16,6 +16,7 @@ use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
 use openraft::{LogIdOptionExt, RaftLogReader};
 use parking_lot::Mutex;
 use prost::Message;
+use tokio::sync::watch;
 
 use super::convert::{entry_id, join, log_id, split};
 use super::{Entry, LogId, Types, Vote};
@@ -30,6 +31,8 @@ pub struct LogStore {
     pub store: Arc<Store>,
     pub replica: ReplicaId,
     pub unreadable: Unreadables,
+    /// The index after the last that was appended. In a leader that is the end of the log.
+    pub appended: watch::Sender<u64>,
 }
 
 /// The replicas whose logs have failed a read, which stops them.
@@ -149,8 +152,10 @@ impl RaftLogStorage<Types> for LogStore {
         entries: I,
         synced: IOFlushed<Types>,
     ) -> io::Result<()> {
+        let mut end = 0;
         for entry in entries {
             let id = entry_id(entry.log_id);
+            end = id.index + 1;
             let (head, payload) = split(entry);
             self.store.append(Frame::entry(
                 self.replica,
@@ -159,6 +164,7 @@ impl RaftLogStorage<Types> for LogStore {
                 payload,
             ))?;
         }
+        self.appended.send_replace(end);
         if is_planted("early-acknowledgement") {
             synced.io_completed(Ok(()));
             self.store.flush(drop);

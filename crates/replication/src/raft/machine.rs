@@ -5,6 +5,7 @@
 use std::io;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use millrace_store::{Changes, ReplicaId, Space, Store};
 use openraft::alias::StoredMembershipOf;
@@ -121,7 +122,12 @@ impl RaftStateMachine<Types> for Machine {
             {
                 let outcome = match entry.payload {
                     EntryPayload::Blank => None,
-                    EntryPayload::Normal(Data { command, location }) => {
+                    EntryPayload::Normal(Data {
+                        mut command,
+                        location,
+                    }) => {
+                        // A state that kept a slice of it would keep a slab of the journal's cache.
+                        command.head = Bytes::copy_from_slice(&command.head);
                         let location = location
                             .expect("openraft applies entries that it has read back from the log");
                         let committed = Committed {

@@ -30,6 +30,8 @@ pub struct Network {
     pub peers: Arc<Peers>,
     /// The last index that the driver wants purged.
     pub purging: watch::Receiver<u64>,
+    /// See [`LogStore::appended`](super::LogStore::appended).
+    pub appended: watch::Receiver<u64>,
     pub promises: Arc<Mutex<BTreeMap<ReplicaId, Arc<Promise>>>>,
 }
 

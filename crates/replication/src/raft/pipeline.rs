@@ -10,7 +10,9 @@ use openraft::LogIdOptionExt;
 use openraft::errors::RPCError;
 use openraft::raft::{AppendEntriesRequest, StreamAppendResult};
 use prost::Message;
+use tokio::time::{Instant, sleep_until};
 
+use super::pacing::{Pacing, Turn};
 use super::promise::{Promise, Promised};
 use super::{Network, Types};
 use crate::peers::{Connection, LaneKind};
@@ -38,6 +40,7 @@ pub struct Pipeline<S> {
     sending: Fuse<BoxFuture<'static, Result<InFlight, GroupError>>>,
     in_flight: FuturesOrdered<InFlight>,
     bytes: usize,
+    pacing: Pacing,
     /// The first index that the follower is not known to have.
     needs_from: Option<u64>,
 }
@@ -62,6 +65,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
             sending,
             in_flight,
             bytes: 0,
+            pacing: Pacing::default(),
             needs_from: None,
         };
         stream::unfold(pipeline, |mut pipeline| async {
@@ -82,10 +86,18 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
             let has_room = self.sending.is_terminated()
                 && self.bytes < MAX_BYTES
                 && self.in_flight.len() < MAX_APPENDS;
+            let (log_end, now) = (*self.network.appended.borrow_and_update(), Instant::now());
+            let turn = self.pacing.turn(log_end, now);
+            let patience = async {
+                match turn {
+                    Turn::At(at) => sleep_until(at).await,
+                    Turn::Now | Turn::AfterReplies => std::future::pending().await,
+                }
+            };
             tokio::select! {
                 biased;
                 sent = &mut self.sending, if !self.sending.is_terminated() => self.in_flight.push_back(sent?),
-                request = self.input.next(), if has_room && !self.input.is_done() => {
+                request = self.input.next(), if has_room && turn == Turn::Now && !self.input.is_done() => {
                     if let Some(request) = request {
                         self.start(connection.clone(), request);
                     }
@@ -93,18 +105,22 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
                 Some(answered) = self.in_flight.next() => {
                     let (bytes, reply) = answered?;
                     self.bytes -= bytes;
-                    if let reply::Body::Matched(wire::Matched { last: Some(last) }) = reply {
-                        self.needs_from = Some(last.index.saturating_add(1));
+                    if let reply::Body::Matched(wire::Matched { last, is_unread }) = reply {
+                        self.needs_from = last.map(|it| it.index.saturating_add(1)).or(self.needs_from);
+                        if !self.pacing.matched(is_unread) {
+                            continue;
+                        }
                     }
                     return Ok(Some(reply));
                 }
+                Ok(()) = self.network.appended.changed(), if turn != Turn::Now => {}
+                () = patience => {}
                 Ok(()) = self.network.purging.changed() => {
                     // openraft purges nothing that a stream still has to send.
                     if self.needs_from.is_some_and(|index| index <= *self.network.purging.borrow()) {
                         return Err(GroupError::Overloaded);
                     }
                 }
-                else => break,
             }
         }
         Ok(None)
@@ -125,8 +141,12 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
     fn start(&mut self, connection: Arc<Connection>, request: AppendEntriesRequest<Types>) {
         self.promised
             .get_or_insert_with(|| self.promise.of(request.vote));
-        self.needs_from
-            .get_or_insert(request.prev_log_id.next_index());
+        let (first, count) = (
+            request.prev_log_id.next_index(),
+            request.entries.len() as u64,
+        );
+        self.needs_from.get_or_insert(first);
+        self.pacing.send(first + count, count == 0, Instant::now());
         let (append, replica) = (wire::Append::from(request), self.target.replica);
         let bytes = append.encoded_len();
         self.bytes += bytes;

@@ -53,6 +53,7 @@ impl StoreBuilder<Types, LogStore, Machine, TempDir> for OnDisk {
         Ok((
             dir,
             LogStore {
+                appended: Default::default(),
                 unreadable: Default::default(),
                 store,
                 replica,

@@ -95,6 +95,14 @@ impl Engine {
         }
     }
 
+    /// The last metrics of its instance, if it rests.
+    pub fn resting(&self) -> Option<Metrics> {
+        match &self.state.lock().instance {
+            Instance::Resting(metrics) => Some((**metrics).clone()),
+            Instance::Running(_) | Instance::Stopped(_) => None,
+        }
+    }
+
     pub fn metrics(&self) -> Metrics {
         match &self.state.lock().instance {
             Instance::Running(raft) => raft.metrics().borrow_watched().clone(),

@@ -43,6 +43,7 @@ impl Replica {
             let matched = |last: Option<_>| {
                 Body::Matched(wire::Matched {
                     last: last.map(wire::EntryId::from),
+                    is_unread: !self.machine.has_readers(),
                 })
             };
             Ok(

@@ -1,0 +1,87 @@
+//! When a stream to a follower asks openraft for its next append, and which replies openraft is shown.
+//!
+//! Whenever it is asked, openraft follows a commit with an empty append, which costs about as much as a full one. If it
+//! is not asked, the next entries carry the commit instead.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// How long a commit waits for entries to travel with, if nobody reads from the follower.
+const PATIENCE: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub struct Pacing {
+    /// The index after the last that was sent, and when that was.
+    sent: Option<(u64, Instant)>,
+    /// Whether each append that awaits its reply is empty, oldest first.
+    unanswered: VecDeque<bool>,
+    is_unread: bool,
+}
+
+/// When to ask for an append, unless the log grows first.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Turn {
+    Now,
+    At(Instant),
+    AfterReplies,
+}
+
+impl Pacing {
+    pub fn turn(&self, log_end: u64, now: Instant) -> Turn {
+        match self.sent {
+            Some((end, _)) if end < log_end => Turn::Now,
+            _ if !self.unanswered.is_empty() => Turn::AfterReplies,
+            Some((_, at)) if self.is_unread && now < at + PATIENCE => Turn::At(at + PATIENCE),
+            _ => Turn::Now,
+        }
+    }
+
+    pub fn send(&mut self, end: u64, is_empty: bool, now: Instant) {
+        self.sent = Some((end, now));
+        self.unanswered.push_back(is_empty);
+    }
+
+    /// Notes that the oldest append has matched, and returns whether openraft may be told.
+    ///
+    /// openraft would take the reply for one to an empty append behind it too, and so for proof that the follower was
+    /// loyal when that was sent. A deposed leader could then confirm a read. The empty one's own reply says as much.
+    pub fn matched(&mut self, is_unread: bool) -> bool {
+        self.is_unread = is_unread;
+        self.unanswered.pop_front();
+        self.unanswered.front() != Some(&true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn entries_go_at_once_and_a_commit_waits_only_if_nobody_reads() {
+        let (mut pacing, now) = (Pacing::default(), Instant::now());
+        assert_eq!(pacing.turn(5, now), Turn::Now);
+        pacing.send(5, false, now);
+        assert_eq!(pacing.turn(5, now), Turn::AfterReplies);
+        assert_eq!(pacing.turn(6, now), Turn::Now);
+        assert!(pacing.matched(false));
+        assert_eq!(pacing.turn(5, now), Turn::Now);
+
+        pacing.send(6, false, now);
+        assert!(pacing.matched(true));
+        assert_eq!(pacing.turn(6, now), Turn::At(now + PATIENCE));
+        assert_eq!(pacing.turn(7, now), Turn::Now);
+        assert_eq!(pacing.turn(6, now + PATIENCE), Turn::Now);
+    }
+
+    #[test]
+    fn a_reply_never_stands_in_for_that_to_a_later_empty_append() {
+        let (mut pacing, now) = (Pacing::default(), Instant::now());
+        for (end, is_empty) in [(1, false), (2, false), (2, true), (2, true), (3, false)] {
+            pacing.send(end, is_empty, now);
+        }
+        let shown = [(); 5].map(|()| pacing.matched(false));
+        assert_eq!(shown, [true, false, false, true, true]);
+    }
+}
