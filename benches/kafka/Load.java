@@ -83,7 +83,7 @@ public final class Load {
                     admin.deleteTopics(List.of(topic())).all().get();
                 }
             }
-            case "touch" -> touch();
+            case "touch" -> touch(producer()).close();
             case "write" -> {
                 return write();
             }
@@ -111,21 +111,23 @@ public final class Load {
     }
 
     /** Has one record acknowledged in each partition, or with "every" in one of so many. */
-    private void touch() throws Exception {
-        try (var producer = producer()) {
-            int step = Integer.parseInt(order.getOrDefault("every", "1"));
-            var sent = IntStream.iterate(0, index -> index < partitions(), index -> index + step)
-                    .mapToObj(index -> producer.send(new ProducerRecord<>(topic(), index, null, new byte[8])));
-            for (var receipt : sent.toList()) {
-                receipt.get();
-            }
+    private KafkaProducer<byte[], byte[]> touch(KafkaProducer<byte[], byte[]> producer) throws Exception {
+        int step = Integer.parseInt(order.getOrDefault("every", "1"));
+        var sent = IntStream.iterate(0, index -> index < partitions(), index -> index + step)
+                .mapToObj(index -> producer.send(new ProducerRecord<>(topic(), index, null, new byte[8])));
+        for (var receipt : sent.toList()) {
+            receipt.get();
         }
+        return producer;
     }
 
     /** Produces for a time, and with "consume" reads at once. The time runs until the last record has arrived. */
     private String write() throws Exception {
         var producers = IntStream.range(0, (int) number("producers")).mapToObj(index -> producer()).toList();
-        producers.forEach(producer -> producer.partitionsFor(topic()));
+        // Connecting, and the start of replication, are not part of the work.
+        for (var producer : producers) {
+            touch(producer);
+        }
         try (var consumer = consumer(topic())) {
             consumer.seekToEnd(List.of());
             consumer.assignment().forEach(consumer::position);
@@ -211,7 +213,7 @@ public final class Load {
     private String readBacklog() throws Exception {
         var reader = new Load("servers=" + order.get("servers") + " partitions=1");
         try (var consumer = reader.consumer(order.get("backlog")); var producer = producer()) {
-            producer.partitionsFor(topic());
+            touch(producer);
             consumer.seekToBeginning(List.of());
             reader.expected = consumer.endOffsets(consumer.assignment()).values().iterator().next();
             long start = System.nanoTime();

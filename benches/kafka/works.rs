@@ -383,6 +383,8 @@ impl Turn<'_> {
         )?;
         self.ask("touch", shape, "")?;
         self.settle()?;
+        // Both systems have chores in the minute after a write.
+        sleep(7 * self.duration);
         self.brokers.processes().try_for_each(Process::reset_peak)?;
         let (before, started) = (self.processor_times()?, Instant::now());
         sleep(2 * self.duration);

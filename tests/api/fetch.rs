@@ -73,6 +73,21 @@ async fn a_fetch_at_the_end_returns_nothing_once_its_wait_is_over() {
 }
 
 #[tokio::test]
+async fn a_short_wait_at_a_follower_that_nobody_reads_misses_no_acknowledged_record() {
+    let (_cluster, api) = through_a_follower().await;
+    api.append("log", 0, &["first"]).await;
+    let offset = api.append("log", 0, &["second"]).await;
+    let request = v1::FetchRequest {
+        max_wait_ms: 1,
+        ..fetch_request("log", 0, offset)
+    };
+    assert_eq!(
+        values(&api.fetch(request).await.unwrap().records),
+        ["second"]
+    );
+}
+
+#[tokio::test]
 async fn a_waiting_fetch_is_answered_by_the_next_write() {
     let (_cluster, api) = through_a_follower().await;
     let mut waiting = Box::pin(api.fetch(v1::FetchRequest {

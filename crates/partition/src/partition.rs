@@ -16,6 +16,8 @@ use crate::wire::{self, Question, Reply, command, outcome, question};
 /// A producer is forgotten once it has been quiet for this long, or this many others have written since.
 const PRODUCER_EXPIRY: Duration = Duration::from_secs(7 * 24 * 3600);
 const MAX_PRODUCERS: u32 = 10_000;
+/// A shorter wait for a record shows nothing, because a follower may not have been told of its commit.
+const TELLING_WAIT: Duration = Duration::from_secs(1);
 
 /// What the sequence in a batch counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -278,7 +280,7 @@ impl Partition {
             Some(local) => local.answer(read(wait)).await.checked()?,
             None => self.ask_leader(read(wait), false).await?,
         };
-        let waited_at_end = !wait.is_zero()
+        let waited_at_end = wait >= TELLING_WAIT
             && reply.offsets().end == offset
             && self.replication.leader(self.group).is_some();
         if reply.offsets().contains(&offset) || waited_at_end {

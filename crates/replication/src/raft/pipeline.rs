@@ -1,8 +1,10 @@
 //! A leader's stream of appends to one follower: many in flight, bounded in bytes.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::{BoxFuture, Fuse, FusedFuture};
 use futures_util::stream::FuturesOrdered;
 use futures_util::{FutureExt, Stream, StreamExt, stream};
@@ -24,6 +26,8 @@ const MAX_BYTES: usize = 4 << 20;
 const MAX_APPENDS: usize = 256;
 /// An append that is unanswered for this long, and a second more for each MiB of it, ends the stream.
 const SILENCE: Duration = Duration::from_secs(10);
+/// An append that has waited this long for room is copied, or its entries would keep whole slabs of the journal's cache.
+const BORROWING: Duration = Duration::from_millis(100);
 
 /// An append that has been sent. It resolves to its size and its reply.
 type InFlight = BoxFuture<'static, Result<(usize, reply::Body), GroupError>>;
@@ -147,11 +151,19 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
         );
         self.needs_from.get_or_insert(first);
         self.pacing.send(first + count, count == 0, Instant::now());
-        let (append, replica) = (wire::Append::from(request), self.target.replica);
+        let (mut append, replica) = (wire::Append::from(request), self.target.replica);
         let bytes = append.encoded_len();
         self.bytes += bytes;
         let send = async move {
-            let room = connection.room_for(bytes).await?;
+            let mut room = pin!(connection.room_for(bytes));
+            let room = match tokio::time::timeout(BORROWING, &mut room).await {
+                Ok(room) => room?,
+                Err(_) => {
+                    let copy = wire::Append::decode(Bytes::from(append.encode_to_vec()));
+                    append = copy.expect("it has just been encoded");
+                    room.await?
+                }
+            };
             let reply = connection
                 .lane(LaneKind::Appends)
                 .send(replica, request::Body::Append(append))?;

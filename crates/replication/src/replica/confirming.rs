@@ -2,8 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use futures_util::StreamExt;
+use futures_util::future::ready;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, Stream, StreamExt, stream};
+use millrace_store::ReplicaId;
 use openraft::raft::linearizable_read::LinearizerOption;
 use openraft::{ReadPolicy, ServerState};
 use tokio::time::timeout;
@@ -44,26 +46,63 @@ impl Replica {
         let membership = metrics.membership_config.membership();
         let others = membership.voter_ids().filter(|&voter| voter != self.id);
         let asked = others.filter_map(|replica| {
-            let (node, inquiry) = (
-                *membership.get_node(&replica)?,
-                request::Body::Inquire(true),
-            );
+            let node = *membership.get_node(&replica)?;
+            let inquiry = request::Body::Inquire(true);
             let sent = self
                 .peers
-                .send(Member { replica, node }, LaneKind::Control, inquiry);
-            sent.ok().map(|reply| async move { (replica, reply.await) })
+                .send(Member { replica, node }, LaneKind::Control, inquiry)
+                .ok()?;
+            Some(sent.map(move |reply| match reply {
+                Ok(reply::Body::Standing(standing)) => Some((replica, standing.term)),
+                _ => None,
+            }))
         });
-        let (mut replies, mut loyal) = (
-            FuturesUnordered::from_iter(asked),
-            BTreeSet::from([self.id]),
-        );
-        for voters in membership.get_joint_config() {
-            while voters.intersection(&loyal).count() * 2 <= voters.len() {
-                if let (replica, Ok(reply::Body::Standing(standing))) = replies.next().await? {
-                    (standing.term <= term).then(|| loyal.insert(replica))?;
-                }
-            }
+        let answers = FuturesUnordered::from_iter(asked).filter_map(ready);
+        let terms = stream::iter([(self.id, term)]).chain(answers);
+        is_latest(term, membership.get_joint_config(), terms)
+            .await
+            .then_some(applied.index)
+    }
+}
+
+/// Whether a majority of each set of voters shows no later term, before any voter shows one.
+async fn is_latest(
+    term: u64,
+    voter_sets: &[BTreeSet<ReplicaId>],
+    mut terms: impl Stream<Item = (ReplicaId, u64)> + Unpin,
+) -> bool {
+    let mut loyal = BTreeSet::new();
+    for voters in voter_sets {
+        while voters.intersection(&loyal).count() * 2 <= voters.len() {
+            match terms.next().await {
+                Some((voter, seen)) if seen <= term => loyal.insert(voter),
+                _ => return false,
+            };
         }
-        Some(applied.index)
+    }
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The leader's term is 5. `None` if it would wait for more answers.
+    fn judge(voter_sets: &[[u64; 3]], answers: &[(u64, u64)], more: bool) -> Option<bool> {
+        let voter_sets = Vec::from_iter(voter_sets.iter().map(|set| set.map(ReplicaId).into()));
+        let answers = answers.iter().map(|&(id, term)| (ReplicaId(id), term));
+        let terms = stream::iter(answers).chain(stream::pending().take(more.into()));
+        is_latest(5, &voter_sets, terms).now_or_never()
+    }
+
+    #[test]
+    fn a_resting_leader_needs_a_majority_of_each_set_of_voters_without_a_later_term() {
+        let (plain, joint) = (&[[1, 2, 3]], &[[1, 2, 3], [1, 4, 5]]);
+        assert_eq!(judge(plain, &[(1, 5), (3, 4)], true), Some(true));
+        assert_eq!(judge(plain, &[(1, 5), (2, 6)], true), Some(false));
+        assert_eq!(judge(plain, &[(1, 5), (9, 5)], true), None);
+        assert_eq!(judge(plain, &[(1, 5)], false), Some(false));
+        assert_eq!(judge(joint, &[(1, 5), (2, 5), (3, 5)], true), None);
+        assert_eq!(judge(joint, &[(1, 5), (4, 5), (2, 5)], true), Some(true));
     }
 }

@@ -101,11 +101,13 @@ impl JournalFile {
 
     /// Checks every byte from `next` until it has passed `until`, and returns where to go on.
     pub fn verify(&mut self, mut next: Position, until: u32) -> Result<Position, StoreError> {
+        let mut reads_ahead = true;
         while next.offset < until {
-            if next.offset as usize >= self.ahead.0 as usize + self.ahead.1.len() {
-                // If this fails, the reads below find out where.
+            if reads_ahead && next.offset as usize >= self.ahead.0 as usize + self.ahead.1.len() {
                 let ahead = self.read(next, AHEAD_BYTES.min(until - next.offset) as usize);
                 self.ahead = (next.offset, ahead.ok().flatten().unwrap_or_default());
+                // A bad sector can take seconds to fail, so only the small reads below come to it again.
+                reads_ahead = !self.ahead.1.is_empty();
             }
             let after = match next.file {
                 FIRST_KEPT_FILE.. => self.after_frame(next)?,
