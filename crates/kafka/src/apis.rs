@@ -18,8 +18,8 @@ use crate::layout::{I8, I16, I32, I64, UUID, since, until};
 const WIDE: usize = 250_000;
 const NARROW: usize = 25_000;
 
-/// A response that may be yet to come. A write without acknowledgements has none.
-pub type Pending = BoxFuture<'static, Result<Option<Bytes>, Fault>>;
+/// A response that may be yet to come. It is the parts of a frame, of which a write without acknowledgements has none.
+pub type Pending = BoxFuture<'static, Result<Vec<Bytes>, Fault>>;
 
 pub struct Api {
     pub key: ApiKey,
@@ -83,7 +83,7 @@ pub static APIS: &[Api] = &[
     api!(Fetch FetchRequest, 4..=18, WIDE,
         [until(14, &I32), I32, I32, I32, I8, since(7, &I64), Table(&[TOPIC, TOPIC_ID, FETCHED]),
             since(7, &Table(&[TOPIC, TOPIC_ID, INDEXES])), since(11, &Text), Tags(&[Text, Struct(&[I32, I64])])],
-        fetch),
+        |call, request| Ok(async move { call.fetch(request).await }.boxed())),
     api!(ApiVersions ApiVersionsRequest, 0..=4, NARROW, [since(3, &Text), since(3, &Text)], api_versions),
     api!(Metadata MetadataRequest, 0..=13, WIDE,
         [Table(&[since(10, &UUID), Text]), since(4, &I8), Field::In(8, 10, &I8), since(8, &I8)], metadata),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::{ApiKey, BrokerId};
+use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::{Decodable, Encodable, StrBytes};
 use millrace_broker::{Broker, Catalog, Error, Topic, TopicName};
 use millrace_record::{NodeId, TopicId};
@@ -130,13 +130,9 @@ impl Call {
         format!("/{}", self.client.ends.remote.ip().to_canonical())
     }
 
-    pub fn seal(&self, response: &impl Encodable) -> Result<Option<Bytes>, Fault> {
-        let max_bytes = match self.envelope.api.key {
-            // It has a limit of its own, which one batch may pass.
-            ApiKey::Fetch => i32::MAX as usize,
-            _ => self.settings().max_request_bytes.max(1 << 20),
-        };
-        self.envelope.seal(response, max_bytes).map(Some)
+    pub fn seal(&self, response: &impl Encodable) -> Result<Vec<Bytes>, Fault> {
+        let max_bytes = self.settings().max_request_bytes.max(1 << 20);
+        Ok(vec![self.envelope.seal(response, max_bytes)?])
     }
 
     /// Looks topics up. One counts as missing only if the latest metadata that this node can get lacks it.

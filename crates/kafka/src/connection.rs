@@ -13,7 +13,7 @@ use futures_util::{FutureExt, Stream, StreamExt};
 use kafka_protocol::messages::ApiKey;
 use millrace_broker::Broker;
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -161,11 +161,10 @@ async fn write(
         .await
         .map_err(|_| Fault::Idle)?
     {
-        if let Some(frame) = pending.await? {
-            timeout(max_idle, output.write_all(&frame))
-                .await
-                .map_err(|_| Fault::Idle)??;
-        }
+        let parts = pending.await?;
+        timeout(max_idle, frame::write(&mut output, &parts))
+            .await
+            .map_err(|_| Fault::Idle)??;
     }
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! Reads. There are no fetch sessions, so each request names all its partitions and each response answers for all.
 
+mod splice;
+
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,6 +11,7 @@ use kafka_protocol::messages::{FetchRequest, FetchResponse};
 use millrace_broker::{Gathered, Quota, Wanted};
 use millrace_record::Batch;
 
+use self::splice::splice;
 use crate::call::{Call, Named};
 use crate::codes::of_partition;
 use crate::frame::Fault;
@@ -17,10 +20,11 @@ const MAX_BYTES: usize = 16 << 20;
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
 impl Call {
-    pub async fn fetch(&self, request: FetchRequest) -> Result<FetchResponse, Fault> {
+    pub async fn fetch(&self, request: FetchRequest) -> Result<Vec<Bytes>, Fault> {
         let mut response = FetchResponse::default();
         if request.session_id != 0 && request.session_epoch > 0 {
-            return Ok(response.with_error_code(ResponseError::FetchSessionIdNotFound.code()));
+            response.error_code = ResponseError::FetchSessionIdNotFound.code();
+            return splice(self.envelope, &response, Vec::new());
         }
         let named: Vec<_> = request
             .topics
@@ -29,6 +33,7 @@ impl Call {
             .collect();
         let size = |bytes: i32| MAX_BYTES.min(bytes.max(0) as usize);
         let (mut wanted, mut places, mut has_failure) = (Vec::new(), Vec::new(), false);
+        let mut records = Vec::new();
         for (asked, topic) in request.topics.iter().zip(self.topics(&named).await?) {
             let mut partitions = Vec::new();
             for asked in &asked.partitions {
@@ -38,7 +43,7 @@ impl Call {
                     .with_high_watermark(-1);
                 match (led, asked.fetch_offset.try_into()) {
                     (Ok(led), Ok(offset)) => {
-                        places.push((response.responses.len(), partitions.len()));
+                        places.push((response.responses.len(), partitions.len(), records.len()));
                         wanted.push(Wanted {
                             topic: led.topic,
                             partition: led.partition,
@@ -53,6 +58,7 @@ impl Call {
                     }
                 }
                 partitions.push(data);
+                records.push(Vec::new());
             }
             let topic = FetchableTopicResponse::default().with_topic(asked.topic.clone());
             response.responses.push(
@@ -80,26 +86,18 @@ impl Call {
             .iter()
             .position(|it| it.as_ref().is_ok_and(|it| !it.batches.is_empty()));
         *self.client.fetch_turn.lock() = turn + served.map_or(0, |first| first + 1);
-        for ((topic, partition), gathered) in places.into_iter().zip(gathered) {
+        for ((topic, partition, place), gathered) in places.into_iter().zip(gathered) {
             let data = &mut response.responses[topic].partitions[partition];
             match gathered {
                 Ok(Gathered { offsets, batches }) => {
                     (data.high_watermark, data.last_stable_offset) =
                         (offsets.end as i64, offsets.end as i64);
-                    (data.log_start_offset, data.records) =
-                        (offsets.start as i64, Some(joined(batches)));
+                    data.log_start_offset = offsets.start as i64;
+                    records[place] = batches.into_iter().map(Batch::into_bytes).collect();
                 }
                 Err(error) => data.error_code = of_partition(&error).code(),
             }
         }
-        Ok(response)
-    }
-}
-
-fn joined(batches: Vec<Batch>) -> Bytes {
-    let mut parts: Vec<_> = batches.into_iter().map(Batch::into_bytes).collect();
-    match parts.len() {
-        1 => parts.remove(0),
-        _ => parts.concat().into(),
+        splice(self.envelope, &response, records)
     }
 }

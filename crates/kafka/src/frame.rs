@@ -1,11 +1,11 @@
 //! A request from the socket to its checked body, and a response from its message to bytes.
 
-use std::io;
+use std::io::{self, IoSlice};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::Encodable;
-use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Semaphore;
 
 use crate::apis::{APIS, Api};
@@ -74,6 +74,18 @@ pub async fn read(
         }
     }
     Ok(Some(frame.into()))
+}
+
+pub async fn write(socket: &mut (impl AsyncWrite + Unpin), parts: &[Bytes]) -> io::Result<()> {
+    let mut slices = Vec::from_iter(parts.iter().map(|part| IoSlice::new(part)));
+    let mut left = &mut slices[..];
+    while !left.is_empty() {
+        match socket.write_vectored(left).await? {
+            0 => return Err(io::ErrorKind::WriteZero.into()),
+            written => IoSlice::advance_slices(&mut left, written),
+        }
+    }
+    Ok(())
 }
 
 /// What a response needs of its request.

@@ -103,7 +103,7 @@ impl Call {
         })
     }
 
-    async fn answer(self, shares: Vec<Share>, is_wanted: bool) -> Result<Option<Bytes>, Fault> {
+    async fn answer(self, shares: Vec<Share>, is_wanted: bool) -> Result<Vec<Bytes>, Fault> {
         let mut response = ProduceResponse::default();
         for mut share in shares {
             let (mut results, append_time_ms, refusal) = match share.written {
@@ -151,7 +151,7 @@ impl Call {
         }
         match is_wanted {
             true => self.seal(&response),
-            false => Ok(None),
+            false => Ok(Vec::new()),
         }
     }
 

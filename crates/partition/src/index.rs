@@ -247,7 +247,8 @@ impl Index {
     }
 }
 
-fn pick(
+/// Those of `rows` that [`Index::rows`] would give.
+pub fn pick(
     rows: impl Iterator<Item = Row>,
     offset: Offset,
     end: Offset,

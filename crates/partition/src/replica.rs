@@ -15,7 +15,7 @@ use tokio::sync::watch;
 
 use crate::Transfers;
 use crate::compaction::Compaction;
-use crate::index::{Index, Row};
+use crate::index::{Index, Row, pick};
 use crate::state::State;
 use crate::wire::{self, Reply, Summary, command, question};
 
@@ -171,10 +171,19 @@ impl PartitionReplica {
             return Ok(Default::default());
         }
         let max_bytes = MAX_READ_BYTES.min(read.max_bytes as usize);
-        let rows = self
+        // A reader who is behind will ask for as much again, and the disk can fetch that meanwhile.
+        let ahead = self
             .index
-            .rows(read.offset, summary.end_offset, max_bytes)
+            .rows(read.offset, summary.end_offset, 2 * max_bytes)
             .await?;
+        self.store
+            .anticipate(ahead.iter().map(|row| row.location).collect());
+        let rows = pick(
+            ahead.into_iter(),
+            read.offset,
+            summary.end_offset,
+            max_bytes,
+        );
         if rows.is_empty() {
             // No record is left from there on, and this takes the reader to the end.
             let nothing = Batch::empty(0).stamped(summary.end_offset - 1, -1);

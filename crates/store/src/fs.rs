@@ -59,6 +59,8 @@ pub trait File: Send + Sync {
     fn sync(&self) -> io::Result<()>;
     /// Lets go of what the operating system has cached of it, so that the next read reaches the disk.
     fn uncache(&self) {}
+    /// Has the operating system start on bytes that will soon be read.
+    fn anticipate(&self, _offset: u64, _length: u64) {}
 }
 
 /// The operating system's files.
@@ -173,5 +175,12 @@ impl File for fs::File {
     #[cfg(target_os = "linux")]
     fn uncache(&self) {
         _ = rustix::fs::fadvise(self, 0, None, rustix::fs::Advice::DontNeed);
+    }
+
+    #[cfg(target_os = "linux")]
+    fn anticipate(&self, offset: u64, length: u64) {
+        if let Some(length) = std::num::NonZero::new(length) {
+            _ = rustix::fs::fadvise(self, offset, Some(length), rustix::fs::Advice::WillNeed);
+        }
     }
 }

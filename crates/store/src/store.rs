@@ -298,6 +298,11 @@ impl Store {
         Ok(self.read_and_condemn(locations).await?.0)
     }
 
+    /// Says that the frames at `locations` will soon be read.
+    pub fn anticipate(&self, locations: Vec<Location>) {
+        self.shared.journal.anticipate(locations);
+    }
+
     async fn read_and_condemn(
         &self,
         locations: &[Location],

@@ -220,6 +220,12 @@ impl Queue {
         self.waiters.drain(..).map(|(_, waiter)| waiter).collect()
     }
 
+    /// Whether `position` is in the cache, or later.
+    pub fn has(&self, position: Position) -> bool {
+        let oldest = self.cache.front().map(|(start, ..)| *start);
+        oldest.is_some_and(|oldest| (oldest..self.end).contains(&position))
+    }
+
     /// The frame at `position`, if it is in memory. If it is not, it is synced.
     pub fn find(&self, position: Position) -> Option<Frame> {
         if let Some(write) = self

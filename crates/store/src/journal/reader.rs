@@ -52,12 +52,29 @@ impl Journal {
         from_disk.frames = frames.collect();
         Ok(from_disk)
     }
+
+    /// Has the disk start on all of these at once, unless it is busy with reads.
+    pub fn anticipate(&self, mut locations: Vec<Location>) {
+        {
+            let queue = self.queue.lock();
+            locations.retain(|location| !queue.has(location.position));
+        }
+        if locations.len() > 1
+            && let Ok(turn) = self.disk_reads.clone().try_acquire_owned()
+        {
+            let files = self.files.clone();
+            spawn_blocking(move || {
+                files.anticipate(&locations);
+                drop(turn);
+            });
+        }
+    }
 }
 
 impl Files {
     fn read(&self, locations: &[Location]) -> Result<Read, StoreError> {
         let mut read = Read::default();
-        for mut rest in locations.chunk_by(|a, b| a.position.file == b.position.file) {
+        for rest in locations.chunk_by(|a, b| a.position.file == b.position.file) {
             let file = match JournalFile::open(self, rest[0].file()) {
                 Ok(file) => file,
                 Err(error) => {
@@ -65,19 +82,36 @@ impl Files {
                     continue;
                 }
             };
-            while let Some(first) = rest.first() {
-                let near = rest.windows(2).take_while(|pair| {
-                    let gap = pair[1].position.offset.checked_sub(end(&pair[0]));
-                    gap.is_some_and(|gap| gap <= MAX_GAP_BYTES)
-                        && end(&pair[1]) - first.position.offset <= MAX_MERGED_BYTES
-                });
-                let merged;
-                (merged, rest) = rest.split_at(near.count() + 1);
-                read.take(&file, merged)?;
-            }
+            neighbours(rest).try_for_each(|merged| read.take(&file, merged))?;
         }
         Ok(read)
     }
+
+    fn anticipate(&self, locations: &[Location]) {
+        for own in locations.chunk_by(|a, b| a.file() == b.file()) {
+            // The read will find out what is wrong.
+            let Ok(JournalFile { file, .. }) = JournalFile::open(self, own[0].file()) else {
+                continue;
+            };
+            for merged in neighbours(own) {
+                let (start, end) = (merged[0].position.offset, end(&merged[merged.len() - 1]));
+                file.anticipate(start.into(), (end - start).into());
+            }
+        }
+    }
+}
+
+/// Splits frames of one file into those that are read together.
+fn neighbours(mut rest: &[Location]) -> impl Iterator<Item = &[Location]> {
+    std::iter::from_fn(move || {
+        let first = rest.first()?;
+        let near = rest.windows(2).take_while(|pair| {
+            let gap = pair[1].position.offset.checked_sub(end(&pair[0]));
+            gap.is_some_and(|gap| gap <= MAX_GAP_BYTES)
+                && end(&pair[1]) - first.position.offset <= MAX_MERGED_BYTES
+        });
+        rest.split_off(..near.count() + 1)
+    })
 }
 
 impl Read {
