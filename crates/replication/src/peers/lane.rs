@@ -5,12 +5,14 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use bytes::Bytes;
 use millrace_store::ReplicaId;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_stream::{Stream, StreamExt};
 
+use super::framing::Parcel;
 use crate::GroupError;
 use crate::wire::{Refusal, Request, reply, request};
 
@@ -109,6 +111,17 @@ pub struct PendingReply {
     reply: oneshot::Receiver<reply::Body>,
 }
 
+impl PendingReply {
+    /// If the request is still queued, has it let go of the buffers that its payloads lie in.
+    pub fn copy_unsent(&self) {
+        if let Some(request) = self.lane.pending.lock().unsent.get_mut(&self.id) {
+            for payload in request.payloads() {
+                *payload = Bytes::copy_from_slice(payload);
+            }
+        }
+    }
+}
+
 impl Future for PendingReply {
     type Output = Result<reply::Body, GroupError>;
 
@@ -148,5 +161,23 @@ mod tests {
         drop(second);
         let sent: Vec<_> = requests.take(2).map(|sent| sent.replica).collect().await;
         assert_eq!(sent, [1, 3]);
+    }
+
+    #[tokio::test]
+    async fn a_copied_request_is_the_same_and_shares_no_buffer() {
+        let (lane, mut requests) = Lane::new();
+        let buffer = Bytes::from(vec![1, 2, 3, 4]);
+        let proposal = |payload| {
+            request::Body::Proposal(crate::wire::Proposal {
+                payload,
+                ..Default::default()
+            })
+        };
+        let reply = lane.send(ReplicaId(1), proposal(buffer.slice(1..3)));
+        assert!(!buffer.is_unique());
+        reply.as_ref().unwrap().copy_unsent();
+        assert!(buffer.is_unique());
+        let sent = requests.next().await.unwrap().body;
+        assert_eq!(sent, Some(proposal(vec![2, 3].into())));
     }
 }

@@ -12,7 +12,7 @@ use openraft::LogIdOptionExt;
 use openraft::errors::RPCError;
 use openraft::raft::{AppendEntriesRequest, StreamAppendResult};
 use prost::Message;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::pacing::{Pacing, Turn};
 use super::promise::{Promise, Promised};
@@ -26,7 +26,7 @@ const MAX_BYTES: usize = 4 << 20;
 const MAX_APPENDS: usize = 256;
 /// An append that is unanswered for this long, and a second more for each MiB of it, ends the stream.
 const SILENCE: Duration = Duration::from_secs(10);
-/// An append that has waited this long for room is copied, or its entries would keep whole slabs of the journal's cache.
+/// An append that has waited this long to go out is copied, or its entries would keep whole slabs of the journal's cache.
 const BORROWING: Duration = Duration::from_millis(100);
 
 /// An append that has been sent. It resolves to its size and its reply.
@@ -156,7 +156,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
         self.bytes += bytes;
         let send = async move {
             let mut room = pin!(connection.room_for(bytes));
-            let room = match tokio::time::timeout(BORROWING, &mut room).await {
+            let room = match timeout(BORROWING, &mut room).await {
                 Ok(room) => room?,
                 Err(_) => {
                     let copy = wire::Append::decode(Bytes::from(append.encode_to_vec()));
@@ -164,14 +164,19 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
                     room.await?
                 }
             };
-            let reply = connection
+            let mut reply = connection
                 .lane(LaneKind::Appends)
                 .send(replica, request::Body::Append(append))?;
             let answered = async move {
-                let reply =
-                    tokio::time::timeout(SILENCE + Duration::from_secs(bytes as u64 >> 20), reply)
-                        .await
-                        .map_err(|_| GroupError::Unknown)??;
+                let reply = match timeout(BORROWING, &mut reply).await {
+                    Ok(reply) => reply?,
+                    Err(_) => {
+                        reply.copy_unsent();
+                        timeout(SILENCE + Duration::from_secs(bytes as u64 >> 20), reply)
+                            .await
+                            .map_err(|_| GroupError::Unknown)??
+                    }
+                };
                 drop(room);
                 Ok((bytes, reply))
             };
