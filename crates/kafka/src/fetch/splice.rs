@@ -17,6 +17,10 @@ pub fn splice(
 ) -> Result<Vec<Bytes>, Fault> {
     let (version, mut frame) = (envelope.version, envelope.seal(response, usize::MAX)?);
     let (tag_bytes, length_bytes) = if version >= FLEXIBLE { (1, 1) } else { (0, 4) };
+    debug_assert!(
+        frame.ends_with(&[0][..tag_bytes]),
+        "a response has no tagged fields"
+    );
     let unwritable = |cause| Fault::Unwritable(format!("{cause}"));
     // Partitions end their topic and records end their partition, so places are found from the end, and parts too.
     let (mut parts, mut topic_end) = (Vec::new(), frame.len() - tag_bytes);
@@ -26,6 +30,10 @@ pub fn splice(
             let batches = batches.pop().unwrap_or_default();
             if let bytes @ 1.. = batches.iter().map(Bytes::len).sum::<usize>() {
                 parts.push(frame.split_off(partition_end - tag_bytes));
+                debug_assert!(
+                    frame.ends_with(&length(0, version)),
+                    "a partition has empty records and no tagged fields"
+                );
                 frame.truncate(frame.len() - length_bytes);
                 parts.extend(batches.into_iter().rev());
                 parts.push(length(bytes, version));

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Files, Frame, Journal, JournalFile, Location};
+use super::{CONCURRENT_READS, Files, Frame, Journal, JournalFile, Location};
 use crate::StoreError;
 
 /// Frames this close together are fetched in one read, with whatever lies between them.
@@ -60,6 +60,7 @@ impl Journal {
             locations.retain(|location| !queue.has(location.position));
         }
         if locations.len() > 1
+            && self.disk_reads.available_permits() > CONCURRENT_READS / 2
             && let Ok(turn) = self.disk_reads.clone().try_acquire_owned()
         {
             let files = self.files.clone();
