@@ -5,6 +5,7 @@ mod copies;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::SyncSender;
 
 use prost::Message;
 
@@ -15,6 +16,7 @@ use crate::journal::Position;
 use crate::keys::full_key;
 use crate::log::Log;
 use crate::recovery::CHECKPOINTS;
+use crate::shrink::Removed;
 use crate::store::{Phase, Shared};
 use crate::table::Table;
 use crate::{Fullness, ReplicaId, Space, StoreError};
@@ -26,6 +28,7 @@ pub struct Checkpointer {
     pub shared: Arc<Shared>,
     pub log: CheckpointLog,
     pub table: Table,
+    pub to_shrink: SyncSender<Removed>,
 }
 
 impl Checkpointer {
@@ -110,7 +113,9 @@ impl Checkpointer {
         self.shared.journal.record_checkpoint(checkpoint.sequence);
         // First, because sled may need their space.
         for file in dead_files {
-            self.shared.journal.files.remove(file)?;
+            if let Some(removed) = self.shared.journal.files.remove(file)? {
+                _ = self.to_shrink.try_send(removed);
+            }
         }
         self.shared
             .journal

@@ -5,7 +5,7 @@ pub(crate) mod simulated;
 
 use std::fs::{self, OpenOptions, TryLockError};
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 /// Files and folders. A change to a folder's entries is durable only after [`sync_dir`](Self::sync_dir).
@@ -57,6 +57,10 @@ pub trait File: Send + Sync {
     fn resize(&self, bytes: u64) -> io::Result<()>;
     /// Makes its contents and size durable.
     fn sync(&self) -> io::Result<()>;
+    /// Whether a folder may still lead to it.
+    fn has_name(&self) -> io::Result<bool> {
+        Ok(true)
+    }
     /// Lets go of what the operating system has cached of it, so that the next read reaches the disk.
     fn uncache(&self) {}
     /// Has the operating system start on bytes that will soon be read.
@@ -170,6 +174,10 @@ impl File for fs::File {
 
     fn resize(&self, bytes: u64) -> io::Result<()> {
         self.set_len(bytes)
+    }
+
+    fn has_name(&self) -> io::Result<bool> {
+        Ok(self.metadata()?.nlink() > 0)
     }
 
     #[cfg(target_os = "linux")]

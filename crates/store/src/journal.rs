@@ -10,6 +10,8 @@ mod writer;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
@@ -23,7 +25,7 @@ pub use slabs::direct_buffer;
 
 use crate::error::At;
 use crate::room::Room;
-use crate::{FileSystem, StoreError, StoreSettings};
+use crate::{File, FileSystem, StoreError, StoreSettings};
 use queue::Queue;
 
 /// Reads that may be at the disk at once.
@@ -52,12 +54,13 @@ impl Files {
             .collect())
     }
 
-    /// A removal that a crash undoes is made again at the next opening.
-    pub fn remove(&self, number: u32) -> Result<(), StoreError> {
+    /// A removal that a crash undoes is made again at the next opening. The space is free once the result is dropped.
+    pub fn remove(&self, number: u32) -> Result<Option<Box<dyn File>>, StoreError> {
         let path = Position::start_of(number).path(&self.dir);
+        let file = self.fs.open(&path).ok().flatten();
         match self.fs.remove(&path) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
-            removed => removed.at(&path),
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
+            removed => removed.at(&path).map(|()| file),
         }
     }
 
@@ -83,6 +86,7 @@ pub struct Journal {
     /// Wakes those who wait for the backlog to shrink.
     drained: Notify,
     disk_reads: Arc<Semaphore>,
+    written_bytes: AtomicU64,
 }
 
 impl Journal {
@@ -100,6 +104,7 @@ impl Journal {
             work: Condvar::new(),
             drained: Notify::new(),
             disk_reads: Arc::new(Semaphore::new(CONCURRENT_READS)),
+            written_bytes: AtomicU64::new(0),
         }
     }
 
@@ -163,6 +168,11 @@ impl Journal {
             .for_each(|waiter| waiter(Err(reason.clone())));
         self.work.notify_one();
         self.drained.notify_waiters();
+    }
+
+    /// How much has been written since it was opened.
+    pub fn written_bytes(&self) -> u64 {
+        self.written_bytes.load(Relaxed)
     }
 
     pub fn backlog_bytes(&self) -> usize {

@@ -17,6 +17,7 @@ mod log;
 mod recovery;
 mod room;
 mod scrub;
+mod shrink;
 mod store;
 mod table;
 #[cfg(test)]

@@ -24,6 +24,7 @@ use crate::keys::{ChangeMap, PREFIX_BYTES, full_key};
 use crate::log::Log;
 use crate::recovery::recover;
 use crate::room::Room;
+use crate::shrink;
 use crate::table::TableReader;
 use crate::usage::Usage;
 use crate::{
@@ -149,7 +150,7 @@ pub struct Store {
     pub(crate) shared: Arc<Shared>,
     pub(crate) fs: Arc<dyn FileSystem>,
     pub(crate) identity: Mutex<Identity>,
-    /// The journal's writer, then the checkpointer.
+    /// The checkpointer's is the last.
     threads: Mutex<Vec<JoinHandle<()>>>,
     _lock: Box<dyn Send + Sync>,
 }
@@ -207,11 +208,17 @@ impl Store {
             threads: Mutex::default(),
             _lock: lock,
         };
+        let ((to_shrink, removed), its) = (shrink::queue(), shared.clone());
         let mut checkpointer = Checkpointer {
             shared: shared.clone(),
             log: found.log,
             table: found.table,
+            to_shrink,
         };
+        store.spawn("shrink", move || {
+            shrink::shrink_each(&its, removed);
+            Ok(())
+        })?;
         store.spawn("journal", move || {
             shared
                 .journal

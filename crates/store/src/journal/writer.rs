@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
@@ -73,6 +74,7 @@ impl Journal {
             if let Err(cause) = file.append(&write, &bytes) {
                 return Err(cause).at(&write.start.path(&self.files.dir));
             }
+            self.written_bytes.fetch_add(bytes.len() as u64, Relaxed);
             let waiters = self.queue.lock().finish_write(&write, bytes, used);
             waiters.into_iter().for_each(|waiter| waiter(Ok(())));
             self.drained.notify_waiters();

@@ -1,0 +1,97 @@
+//! Gives back the space of removed files a little at a time.
+//!
+//! A disk that discards what is freed takes no writes meanwhile, and a few whole files hold every sync up for a quarter
+//! of a second. So a file stays open when it loses its name, and is cut down from its end. A crash frees the rest.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::time::Instant;
+
+use crate::store::Shared;
+use crate::{File, Fullness};
+
+const STEP_BYTES: u64 = 1 << 20;
+/// A file that finds this many waiting is freed whole.
+const MAX_WAITING: usize = 64;
+
+pub type Removed = Box<dyn File>;
+
+pub fn queue() -> (SyncSender<Removed>, Receiver<Removed>) {
+    sync_channel(MAX_WAITING)
+}
+
+/// Runs until the sender is gone.
+pub fn shrink_each(shared: &Shared, files: Receiver<Removed>) {
+    let room = &shared.journal.files.room;
+    let has_time = || shared.fullness() == Fullness::Roomy && !room.closing.load(Relaxed);
+    for file in files {
+        // After an error, closing it frees it.
+        _ = shrink(&*file, has_time, || shared.journal.written_bytes());
+    }
+}
+
+/// It frees more than twice what is written meanwhile, so the folder only gets smaller while files wait.
+fn shrink(
+    file: &dyn File,
+    has_time: impl Fn() -> bool,
+    mut written_bytes: impl FnMut() -> u64,
+) -> std::io::Result<()> {
+    // Another name may be somebody's backup.
+    if file.has_name()? {
+        return Ok(());
+    }
+    let (mut left, mut before) = (file.size()?, written_bytes());
+    while left > 0 && has_time() {
+        let (now, started) = (written_bytes(), Instant::now());
+        left = left.saturating_sub(STEP_BYTES + 2 * (now - before));
+        before = now;
+        file.resize(left)?;
+        std::thread::sleep(started.elapsed());
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+
+    fn file_of(mebibytes: u64) -> std::fs::File {
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(mebibytes * MIB).unwrap();
+        file
+    }
+
+    #[test]
+    fn steps_are_small_and_outrun_the_writes() {
+        for (writes, expected) in [(0, &[7, 7, 6, 5, 4, 3, 2, 1][..]), (1, &[7, 7, 4, 1])] {
+            let (file, mut sizes) = (file_of(7), Vec::new());
+            let written_bytes = || {
+                sizes.push(file.size().unwrap() / MIB);
+                sizes.len() as u64 * writes * MIB
+            };
+            shrink(&file, || true, written_bytes).unwrap();
+            assert_eq!((&sizes[..], file.size().unwrap()), (expected, 0));
+        }
+    }
+
+    #[test]
+    fn it_takes_no_more_steps_once_the_space_is_needed() {
+        let file = file_of(7);
+        shrink(&file, || file.size().unwrap() > 5 * MIB, || 0).unwrap();
+        assert_eq!(file.size().unwrap(), 5 * MIB);
+    }
+
+    #[test]
+    fn a_file_with_another_name_is_left_whole() {
+        let dir = tempfile::tempdir().unwrap();
+        let (own, other) = (dir.path().join("own"), dir.path().join("other"));
+        let file = std::fs::File::create(&own).unwrap();
+        file.write_at(0, b"records").unwrap();
+        std::fs::hard_link(&own, &other).unwrap();
+        std::fs::remove_file(own).unwrap();
+        shrink(&file, || true, || 0).unwrap();
+        assert_eq!(std::fs::read(other).unwrap(), b"records");
+    }
+}
