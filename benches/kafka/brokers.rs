@@ -7,7 +7,7 @@ use std::process::Stdio;
 use std::time::Instant;
 
 use anyhow::Result;
-use rustix::fs::{Advice, fadvise, syncfs};
+use rustix::fs::{Advice, fadvise, statvfs, syncfs};
 use tempfile::TempDir;
 
 use crate::java::{Java, succeeds};
@@ -141,6 +141,12 @@ impl Brokers {
             Running::Millrace(cluster) => cluster.kill(id),
             Running::Kafka(running) => drop(running.remove(&id)),
         }
+    }
+
+    /// What is left of their disk.
+    pub fn free_bytes(&self) -> Result<u64> {
+        let disk = statvfs(self.dir.path())?;
+        Ok(disk.f_bavail * disk.f_frsize)
     }
 
     /// Writes their files out, and drops them from the page cache.

@@ -187,12 +187,14 @@ impl Turn<'_> {
         self.settle().and(Ok(figures))
     }
 
-    /// Waits for the brokers to finish deleting, or for ten seconds.
+    /// Waits for the brokers to finish deleting, or for twenty seconds. Freeing space keeps the disk busy, and not them.
     fn settle(&self) -> Result<()> {
         for _ in 0..20 {
-            let before = self.broker_seconds()?;
-            sleep(Duration::from_millis(500));
-            if self.broker_seconds()? - before < 0.1 {
+            let (seconds, free) = (self.broker_seconds()?, self.brokers.free_bytes()?);
+            sleep(Duration::from_secs(1));
+            if self.broker_seconds()? - seconds < 0.2
+                && self.brokers.free_bytes()? < free + 16 * MIB
+            {
                 break;
             }
         }
