@@ -120,12 +120,18 @@ async fn two_replicas_with_the_same_damaged_entry_are_mended_by_a_third_that_has
         cluster.kill(id);
         garble(&cluster.data_dir(id), &marker(1));
     }
-    // The old file is mostly dead, so a start has it reclaimed.
+    // The old file is mostly dead, so a start has its entries purged and then its batches copied out. The file itself may
+    // stay, because a lone node cannot learn that another Raft group's last entry was committed.
     cluster.stop(1).await;
     cluster.launch(1);
-    let first = cluster.data_dir(1).join("journal/0000000001.journal");
-    eventually("the log is purged", async || {
-        require(first.exists(), |exists| !exists)
+    let journal = cluster.data_dir(1).join("journal");
+    eventually("the batches are copied out", async || {
+        let paths = fs::read_dir(&journal).unwrap().map(|it| it.unwrap().path());
+        require(Vec::from_iter(paths), |paths| {
+            paths
+                .iter()
+                .any(|it| it.extension().is_some_and(|it| it == "kept"))
+        })
     })
     .await;
     cluster.launch(2);
