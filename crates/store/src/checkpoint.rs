@@ -16,7 +16,7 @@ use crate::journal::Position;
 use crate::keys::full_key;
 use crate::log::Log;
 use crate::recovery::CHECKPOINTS;
-use crate::shrink::Removed;
+use crate::shrink::{Removed, has_time};
 use crate::store::{Phase, Shared};
 use crate::table::Table;
 use crate::{Fullness, ReplicaId, Space, StoreError};
@@ -113,7 +113,9 @@ impl Checkpointer {
         self.shared.journal.record_checkpoint(checkpoint.sequence);
         // First, because sled may need their space.
         for file in dead_files {
-            if let Some(removed) = self.shared.journal.files.remove(file)? {
+            if let Some(removed) = self.shared.journal.files.remove(file)?
+                && has_time(&self.shared)
+            {
                 _ = self.to_shrink.try_send(removed);
             }
         }

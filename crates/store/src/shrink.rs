@@ -20,17 +20,24 @@ pub fn queue() -> (SyncSender<Removed>, Receiver<Removed>) {
     sync_channel(MAX_WAITING)
 }
 
+/// Whether freeing space may take its time.
+pub fn has_time(shared: &Shared) -> bool {
+    shared.fullness() == Fullness::Roomy && !shared.journal.files.room.closing.load(Relaxed)
+}
+
 /// Runs until the sender is gone.
 pub fn shrink_each(shared: &Shared, files: Receiver<Removed>) {
-    let room = &shared.journal.files.room;
-    let has_time = || shared.fullness() == Fullness::Roomy && !room.closing.load(Relaxed);
     for file in files {
         // After an error, closing it frees it.
-        _ = shrink(&*file, has_time, || shared.journal.written_bytes());
+        _ = shrink(
+            &*file,
+            || has_time(shared),
+            || shared.journal.written_bytes(),
+        );
     }
 }
 
-/// It frees more than twice what is written meanwhile, so the folder only gets smaller while files wait.
+/// Each step frees more than twice what the journal wrote during the one before, so that it keeps up at any rate.
 fn shrink(
     file: &dyn File,
     has_time: impl Fn() -> bool,

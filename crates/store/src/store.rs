@@ -209,6 +209,7 @@ impl Store {
             _lock: lock,
         };
         let ((to_shrink, removed), its) = (shrink::queue(), shared.clone());
+        // After `store`, so that on an error its sender goes before `store` waits for the threads.
         let mut checkpointer = Checkpointer {
             shared: shared.clone(),
             log: found.log,
