@@ -73,6 +73,32 @@ async fn a_frame_that_was_appended_under_a_pin_can_be_held_however_late() {
 }
 
 #[tokio::test]
+async fn a_removed_file_that_a_power_cut_brings_back_partly_freed_is_no_damage() {
+    for left in [0, 100, 4096, 20_000] {
+        let folder = Folder::on(SimulatedFileSystem::default());
+        let (store, path) = (
+            folder.open().unwrap(),
+            folder.path("journal/0000000001.journal"),
+        );
+        let removed = folder.fs.open(&path).unwrap().unwrap();
+        assert!(!first_file_stays(&folder, &store).await);
+        let location = store.append(frame(100)).unwrap();
+        point(&store, ID, &[9], Some(location)).await.unwrap();
+        store.checkpoint().await.unwrap();
+        drop(store);
+        let start = removed.read_at(0, left).unwrap().unwrap();
+        let revived = folder.fs.create(&path).unwrap();
+        revived.write_at(0, &start).unwrap();
+
+        let report = crate::check(Arc::new(folder.fs.clone()), folder.dir.path()).unwrap();
+        assert!(report.findings.is_empty(), "{report:?}");
+        let store = folder.open().unwrap();
+        assert!(folder.fs.open(&path).unwrap().is_none());
+        assert_eq!(store.read(&[location]).await.unwrap(), [frame(100)]);
+    }
+}
+
+#[tokio::test]
 async fn an_empty_file_between_two_interrupted_starts_goes() {
     for operations in 0..40 {
         let folder = Folder::on(SimulatedFileSystem::default());
