@@ -1,8 +1,11 @@
 //! Nodes that come back with less than they promised. None may help to shorten the log.
 
 use std::fs::{self, File};
+use std::sync::Arc;
 
 use millrace_proto::v1::ErrorCode;
+use millrace_record::NodeId;
+use millrace_store::{OsFileSystem, Store, StoreSettings};
 
 use super::*;
 
@@ -113,6 +116,25 @@ async fn a_damaged_entry_that_the_others_have_purged_is_replaced_by_a_snapshot()
     assert_holds(&mut cluster, victim, &markers(count)).await;
 }
 
+/// Whether a Raft log has a marker in a node's first file. It opens a copy of the folder, which may be torn.
+async fn logs_marker(cluster: &Cluster, id: u32, number: u64) -> Result<bool, String> {
+    let copy = tempfile::tempdir().unwrap();
+    shell(r#"cp -a "$FROM"/. "$TO" || true"#)
+        .env("FROM", cluster.data_dir(id))
+        .env("TO", copy.path())
+        .succeeds()
+        .await;
+    let (fs, settings) = (Arc::new(OsFileSystem), StoreSettings::default());
+    let store = Store::open(fs, copy.path(), NodeId(id), settings).map_err(|it| it.to_string())?;
+    let logs = store.entries_in(1).into_iter();
+    let entries = logs.flat_map(|(replica, last)| store.entries(replica, 0..last + 1, u64::MAX));
+    let frames = store.read(&Vec::from_iter(entries)).await;
+    let frames = frames.map_err(|it| it.to_string())?;
+    Ok(frames
+        .iter()
+        .any(|it| String::from_utf8_lossy(&it.payload).contains(&marker(number))))
+}
+
 #[tokio::test]
 async fn two_replicas_with_the_same_damaged_entry_are_mended_by_a_third_that_has_purged_it() {
     let mut cluster = with_markers(3, 3).await;
@@ -120,18 +142,12 @@ async fn two_replicas_with_the_same_damaged_entry_are_mended_by_a_third_that_has
         cluster.kill(id);
         garble(&cluster.data_dir(id), &marker(1));
     }
-    // The old file is mostly dead, so a start has its entries purged and then its batches copied out. The file itself may
-    // stay, because a lone node cannot learn that another Raft group's last entry was committed.
     cluster.stop(1).await;
+    assert_eq!(logs_marker(&cluster, 1, 1).await, Ok(true));
+    // The old file is mostly dead, so a start has its entries purged.
     cluster.launch(1);
-    let journal = cluster.data_dir(1).join("journal");
-    eventually("the batches are copied out", async || {
-        let paths = fs::read_dir(&journal).unwrap().map(|it| it.unwrap().path());
-        require(Vec::from_iter(paths), |paths| {
-            paths
-                .iter()
-                .any(|it| it.extension().is_some_and(|it| it == "kept"))
-        })
+    eventually("the entry is purged", async || {
+        require(logs_marker(&cluster, 1, 1).await?, |is_logged| !is_logged)
     })
     .await;
     cluster.launch(2);
