@@ -7,7 +7,8 @@ use std::process::Stdio;
 use std::time::Instant;
 
 use anyhow::Result;
-use rustix::fs::{Advice, fadvise, statvfs, syncfs};
+use millrace_store::{FileSystem, OsFileSystem};
+use rustix::fs::{Advice, fadvise, syncfs};
 use tempfile::TempDir;
 
 use crate::java::{Java, succeeds};
@@ -145,8 +146,7 @@ impl Brokers {
 
     /// What is left of their disk.
     pub fn free_bytes(&self) -> Result<u64> {
-        let disk = statvfs(self.dir.path())?;
-        Ok(disk.f_bavail * disk.f_frsize)
+        Ok(OsFileSystem.capacity(self.dir.path())?.free_bytes)
     }
 
     /// Writes their files out, and drops them from the page cache.
