@@ -29,6 +29,11 @@ const COPIED_BYTES: usize = 1 << 10;
 const PULSE: Duration = Duration::from_secs(5);
 const SILENCE: Duration = Duration::from_secs(30);
 
+/// Has a message let go of the buffers that its parts lie in.
+pub fn detach<M: Message + Default>(message: &mut M) {
+    *message = M::decode(Bytes::from(message.encode_to_vec())).expect("it has just been encoded");
+}
+
 /// A message that may carry payloads.
 pub trait Parcel: Message + Default {
     fn payloads(&mut self) -> impl Iterator<Item = &mut Bytes>;

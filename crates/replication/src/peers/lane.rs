@@ -5,14 +5,13 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use bytes::Bytes;
 use millrace_store::ReplicaId;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_stream::{Stream, StreamExt};
 
-use super::framing::Parcel;
+use super::framing::detach;
 use crate::GroupError;
 use crate::wire::{Refusal, Request, reply, request};
 
@@ -112,12 +111,10 @@ pub struct PendingReply {
 }
 
 impl PendingReply {
-    /// If the request is still queued, has it let go of the buffers that its payloads lie in.
+    /// If the request is still queued, has it let go of the buffers that its parts lie in.
     pub fn copy_unsent(&self) {
         if let Some(request) = self.lane.pending.lock().unsent.get_mut(&self.id) {
-            for payload in request.payloads() {
-                *payload = Bytes::copy_from_slice(payload);
-            }
+            detach(request);
         }
     }
 }
@@ -151,6 +148,8 @@ impl Drop for PendingReply {
 
 #[cfg(test)]
 mod tests {
+    use bytes::Bytes;
+
     use super::*;
 
     #[tokio::test]
@@ -167,10 +166,10 @@ mod tests {
     async fn a_copied_request_is_the_same_and_shares_no_buffer() {
         let (lane, mut requests) = Lane::new();
         let buffer = Bytes::from(vec![1, 2, 3, 4]);
-        let proposal = |payload| {
+        let proposal = |payload: Bytes| {
             request::Body::Proposal(crate::wire::Proposal {
+                command: payload.clone(),
                 payload,
-                ..Default::default()
             })
         };
         let reply = lane.send(ReplicaId(1), proposal(buffer.slice(1..3)));

@@ -4,7 +4,6 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::future::{BoxFuture, Fuse, FusedFuture};
 use futures_util::stream::FuturesOrdered;
 use futures_util::{FutureExt, Stream, StreamExt, stream};
@@ -17,6 +16,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::pacing::{Pacing, Turn};
 use super::promise::{Promise, Promised};
 use super::{Network, Types};
+use crate::peers::framing::detach;
 use crate::peers::{Connection, LaneKind};
 use crate::wire::{self, reply, request};
 use crate::{GroupError, Member};
@@ -159,8 +159,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
             let room = match timeout(BORROWING, &mut room).await {
                 Ok(room) => room?,
                 Err(_) => {
-                    let copy = wire::Append::decode(Bytes::from(append.encode_to_vec()));
-                    append = copy.expect("it has just been encoded");
+                    detach(&mut append);
                     room.await?
                 }
             };
