@@ -1,6 +1,7 @@
 //! Nodes on small file systems of their own. Making those needs `unshare` and user namespaces.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use millrace_client::NewTopic;
@@ -242,4 +243,50 @@ async fn a_full_node_that_missed_a_deletion_gets_its_space_back_from_files_that_
     small.launch(1);
     small.cluster.healthy().await;
     assert_eq!(small.cluster.api(1).read("log").await[0].len() as u64, kept);
+}
+
+#[tokio::test]
+async fn a_full_node_frees_entries_that_it_did_not_know_to_be_committed_and_its_leader_has_purged()
+{
+    let mut small = Small::start([48, 48, 48]).await;
+    let journal = small.disks[0].path.join("node/journal");
+    let journal_bytes = || {
+        let files = fs::read_dir(&journal).unwrap().flatten();
+        let sizes = files
+            .flat_map(|it| it.metadata())
+            .map(|it| it.blocks() * 512);
+        sizes.sum::<u64>()
+    };
+    for _ in 0..4 {
+        assert_eq!(small.write("bulk").await, None);
+    }
+    eventually("node 1 has the records", async || {
+        require(journal_bytes(), |bytes| *bytes > 1 << 20)
+    })
+    .await;
+    small.cluster.kill(1);
+    small.disks[0].fill().await;
+    for _ in 0..4 {
+        small.until_writable("bulk").await;
+    }
+    // A new term, whose leader has never heard from node 1.
+    for id in [2, 3] {
+        small.cluster.stop(id).await;
+        small.launch(id);
+    }
+    small.cluster.api(3).status().await;
+    for _ in 0..4 {
+        small.until_writable("bulk").await;
+    }
+    small
+        .cluster
+        .cli("topic trim bulk --partition 0 --before 8 --yes")
+        .succeeds()
+        .await;
+    small.launch(1);
+    eventually("node 1 has freed the records", async || {
+        require(journal_bytes(), |bytes| *bytes < 256 << 10)
+    })
+    .await;
+    assert_eq!(small.full_nodes().await, [1]);
 }

@@ -125,6 +125,7 @@ impl Patient {
                 .into_iter()
                 .map(|(key, value)| wire::Pair { key, value })
                 .collect(),
+            term_ends: Vec::new(),
         })
     }
 

@@ -9,6 +9,7 @@ mod pipeline;
 mod promise;
 #[cfg(test)]
 mod storage_suite;
+pub mod term_ends;
 
 use std::fmt;
 use std::sync::Arc;

@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::convert::entry_id;
-use super::{Data, LogId, Snapshot, SnapshotMeta, Types};
+use super::{Data, LogId, Snapshot, SnapshotMeta, Types, term_ends};
 use crate::{Committed, StateKeys, StateMachine, wire};
 
 /// The most entries applied before their proposers and readers are told.
@@ -147,7 +147,11 @@ impl RaftStateMachine<Types> for Machine {
                         None
                     }
                 };
-                self.applied.last_log_id = Some(entry.log_id);
+                if let Some(before) = self.applied.last_log_id.replace(entry.log_id)
+                    && before.leader_id != entry.log_id.leader_id
+                {
+                    term_ends::note(&mut changes, before);
+                }
                 outcomes
                     .extend(responder.map(|responder| (responder, outcome.unwrap_or_default())));
             }
@@ -178,7 +182,9 @@ impl RaftStateMachine<Types> for Machine {
         state
             .into_iter()
             .for_each(|(key, value)| changes.set(Space::State, &key, Some(value)));
-        self.applied = meta.clone();
+        if let Some(before) = std::mem::replace(&mut self.applied, meta.clone()).last_log_id {
+            term_ends::note(&mut changes, before);
+        }
         self.record_applied(&mut changes);
         // In one checkpoint, or replay could find the entries that follow the snapshot after those from before it.
         self.store.commit_and_purge(changes, entry_id(last));

@@ -20,7 +20,7 @@ use tokio::sync::watch;
 
 use super::pipeline::Pipeline;
 use super::promise::Promise;
-use super::{Snapshot, Types, Vote, pack_snapshot};
+use super::{Snapshot, Types, Vote, pack_snapshot, term_ends};
 use crate::peers::{LaneKind, Peers};
 use crate::wire::{self, reply, request};
 use crate::{GroupError, Member, StateKeys};
@@ -185,7 +185,11 @@ impl RaftNetworkV2<Types> for Client {
                     _ => Err(GroupError::Unavailable),
                 };
             }
-            let snapshot = pack_snapshot(vote, snapshot);
+            let ends = term_ends::read(&peers.store, vote.leader_id.voted_for).await;
+            let snapshot = wire::Snapshot {
+                term_ends: ends.map_err(|_| GroupError::Unavailable)?,
+                ..pack_snapshot(vote, snapshot)
+            };
             match peers
                 .send(
                     self.target,

@@ -12,7 +12,7 @@ use openraft::raft::{
 use tokio::task::unconstrained;
 
 use super::Replica;
-use crate::raft::{Types, Vote, pack_snapshot, unpack_snapshot};
+use crate::raft::{Types, Vote, pack_snapshot, term_ends, unpack_snapshot};
 use crate::wire::{self, reply::Body};
 use crate::{GroupError, Member, Source};
 
@@ -165,7 +165,8 @@ impl Replica {
     }
 
     /// Fetches what a snapshot refers to, then installs it.
-    pub async fn install(&self, from: NodeId, snapshot: wire::Snapshot) -> Replied {
+    pub async fn install(&self, from: NodeId, mut snapshot: wire::Snapshot) -> Replied {
+        let mut committed = std::mem::take(&mut snapshot.term_ends);
         let (leader, snapshot) = unpack_snapshot(snapshot)
             .filter(|(vote, _)| vote.won)
             .ok_or(GroupError::Unavailable)?;
@@ -184,22 +185,42 @@ impl Replica {
             self.stopped
                 .run_until_cancelled(self.machine.prepare(&snapshot.snapshot, source)),
         );
-        fetching
-            .await
-            .ok_or(GroupError::Unavailable)?
-            .map_err(|cause| {
-                // A full disk has been reported once, and the leader tries twice a second.
-                if !self.peers.is_full(self.peers.node) {
-                    tracing::info!(
-                        "replica {} stopped catching up from node {from}, and will go on: {cause}",
-                        self.id
-                    );
-                }
-                GroupError::Unavailable
-            })?;
+        if let Err(cause) = fetching.await.ok_or(GroupError::Unavailable)? {
+            // A full disk has been reported once, and the leader tries twice a second.
+            if !self.peers.is_full(self.peers.node) {
+                tracing::info!(
+                    "replica {} stopped catching up from node {from}, and will go on: {cause}",
+                    self.id
+                );
+            }
+            committed.extend(snapshot.meta.last_log_id.map(wire::EntryId::from));
+            self.learn_of_commits(leader.into(), committed).await?;
+            return Err(GroupError::Unavailable);
+        }
         let installed = self.call(move |raft| async move {
             raft.install_full_snapshot(leader.into(), snapshot).await
         });
         Ok(Body::Vote(installed.await?.vote.into()))
+    }
+
+    /// Applies the entries that `committed` vouches for, as if the leader had sent a heartbeat that said so.
+    async fn learn_of_commits(
+        &self,
+        vote: Vote,
+        committed: Vec<wire::EntryId>,
+    ) -> Result<(), GroupError> {
+        let own = self.peers.store.log(self.id).last;
+        let last = own.and_then(|own| term_ends::vouched_for(own, committed));
+        if last > self.engine.metrics().local_committed {
+            let heartbeat = AppendEntriesRequest {
+                vote,
+                prev_log_id: last,
+                leader_commit: last,
+                entries: Vec::new(),
+            };
+            self.call(|raft| async move { raft.append_entries(heartbeat).await })
+                .await?;
+        }
+        Ok(())
     }
 }

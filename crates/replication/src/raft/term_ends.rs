@@ -1,0 +1,60 @@
+//! Lets a replica that is behind its leader's log learn which of its own entries were committed.
+//!
+//! Raft tells it by comparing entries, which the leader has purged. Until it knows, it cannot apply or purge its own, and
+//! they keep files that a full disk needs back before it can catch up. So replicas remember where recent terms ended.
+
+use millrace_store::{Changes, EntryId, ReplicaId, Space, Store, StoreError};
+use prost::Message;
+
+use super::LogId;
+use crate::wire;
+
+/// A term's end is kept for at least this many terms.
+const TERMS: u64 = 16;
+
+/// Notes the last entry of its term that has been applied.
+pub fn note(changes: &mut Changes, last: LogId) {
+    let end = wire::EntryId::from(last);
+    let slot = [(end.term % TERMS) as u8];
+    changes.set(Space::Applied, &slot, Some(end.encode_to_vec().into()));
+}
+
+/// What a replica has noted.
+pub async fn read(store: &Store, replica: ReplicaId) -> Result<Vec<wire::EntryId>, StoreError> {
+    let slots = store.scan(replica, Space::Applied, &[0], TERMS as usize);
+    let ends = slots.await?.into_iter();
+    Ok(ends.flat_map(|(_, end)| Message::decode(end)).collect())
+}
+
+/// The last entry of a log ending in `last` that these committed entries vouch for. One leader wrote all of a term's
+/// entries, so two logs that both have some of them agree as far as the shorter goes.
+pub fn vouched_for(
+    last: EntryId,
+    committed: impl IntoIterator<Item = wire::EntryId>,
+) -> Option<LogId> {
+    let of_its_term = committed.into_iter().filter(|it| it.term == last.term);
+    let (term, index) = (last.term, of_its_term.map(|it| it.index).max()?);
+    let index = index.min(last.index);
+    Some(wire::EntryId { term, index }.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_its_own_term_committed_is_vouched_for() {
+        let id = |(term, index)| wire::EntryId { term, index };
+        for (last, expected) in [
+            ((2, 7), Some((2, 7))),
+            ((2, 12), Some((2, 9))),
+            ((3, 12), None),
+            ((4, 15), Some((4, 15))),
+            ((5, 31), None),
+        ] {
+            let (term, index) = last;
+            let found = vouched_for(EntryId { term, index }, [(4, 30), (2, 9), (4, 10)].map(id));
+            assert_eq!(found, expected.map(|it| id(it).into()), "{last:?}");
+        }
+    }
+}
