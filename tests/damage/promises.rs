@@ -138,12 +138,15 @@ async fn logs_marker(cluster: &Cluster, id: u32, number: u64) -> Result<bool, St
 #[tokio::test]
 async fn two_replicas_with_the_same_damaged_entry_are_mended_by_a_third_that_has_purged_it() {
     let mut cluster = with_markers(3, 3).await;
+    // A leader at rest purges at once.
+    let mut is_logged = false;
     for id in [2, 3] {
         cluster.kill(id);
+        is_logged |= logs_marker(&cluster, id, 1).await.unwrap();
         garble(&cluster.data_dir(id), &marker(1));
     }
+    assert!(is_logged);
     cluster.stop(1).await;
-    assert_eq!(logs_marker(&cluster, 1, 1).await, Ok(true));
     // The old file is mostly dead, so a start has its entries purged.
     cluster.launch(1);
     eventually("the entry is purged", async || {

@@ -249,19 +249,12 @@ async fn a_full_node_that_missed_a_deletion_gets_its_space_back_from_files_that_
 async fn a_full_node_frees_entries_that_it_did_not_know_to_be_committed_and_its_leader_has_purged()
 {
     let mut small = Small::start([48, 48, 48]).await;
-    let journal = small.disks[0].path.join("node/journal");
-    let journal_bytes = || {
-        let files = fs::read_dir(&journal).unwrap().flatten();
-        let sizes = files
-            .flat_map(|it| it.metadata())
-            .map(|it| it.blocks() * 512);
-        sizes.sum::<u64>()
-    };
+    let file = small.disks[0].path.join("node/journal/0000000001.journal");
     for _ in 0..4 {
         assert_eq!(small.write("bulk").await, None);
     }
     eventually("node 1 has the records", async || {
-        require(journal_bytes(), |bytes| *bytes > 1 << 20)
+        require(file.metadata().unwrap().blocks() * 512, |it| *it > 1 << 20)
     })
     .await;
     small.cluster.kill(1);
@@ -285,8 +278,13 @@ async fn a_full_node_frees_entries_that_it_did_not_know_to_be_committed_and_its_
         .await;
     small.launch(1);
     eventually("node 1 has freed the records", async || {
-        require(journal_bytes(), |bytes| *bytes < 256 << 10)
+        require(file.exists(), |exists| !exists)
     })
     .await;
     assert_eq!(small.full_nodes().await, [1]);
+    small.disks[0].free();
+    small.cluster.healthy().await;
+    let [own, other] = [1, 3].map(|id| small.cluster.api(id));
+    let left = own.read_range("bulk", 0, 8..12).await;
+    assert!(left.len() == 4 && left == other.read_range("bulk", 0, 8..12).await);
 }

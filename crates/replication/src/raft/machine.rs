@@ -150,7 +150,7 @@ impl RaftStateMachine<Types> for Machine {
                 if let Some(before) = self.applied.last_log_id.replace(entry.log_id)
                     && before.leader_id != entry.log_id.leader_id
                 {
-                    term_ends::note(&mut changes, before);
+                    term_ends::note(&mut changes, before.into());
                 }
                 outcomes
                     .extend(responder.map(|responder| (responder, outcome.unwrap_or_default())));
@@ -182,9 +182,7 @@ impl RaftStateMachine<Types> for Machine {
         state
             .into_iter()
             .for_each(|(key, value)| changes.set(Space::State, &key, Some(value)));
-        if let Some(before) = std::mem::replace(&mut self.applied, meta.clone()).last_log_id {
-            term_ends::note(&mut changes, before);
-        }
+        self.applied = meta.clone();
         self.record_applied(&mut changes);
         // In one checkpoint, or replay could find the entries that follow the snapshot after those from before it.
         self.store.commit_and_purge(changes, entry_id(last));

@@ -9,14 +9,27 @@ use prost::Message;
 use super::LogId;
 use crate::wire;
 
-/// A term's end is kept for at least this many terms.
-const TERMS: u64 = 16;
+/// A term's end is kept for at least this many terms. A prime, so that a recovery's jump in terms lands in another slot.
+const TERMS: u64 = 17;
 
 /// Notes the last entry of its term that has been applied.
-pub fn note(changes: &mut Changes, last: LogId) {
-    let end = wire::EntryId::from(last);
+pub fn note(changes: &mut Changes, end: wire::EntryId) {
     let slot = [(end.term % TERMS) as u8];
     changes.set(Space::Applied, &slot, Some(end.encode_to_vec().into()));
+}
+
+/// Takes over the ends that came with a snapshot which has been installed, unless it has later ones.
+pub async fn adopt(
+    store: &Store,
+    replica: ReplicaId,
+    mut ends: Vec<wire::EntryId>,
+) -> Result<(), StoreError> {
+    ends.extend(read(store, replica).await?);
+    ends.sort_by_key(|end| (end.term, end.index));
+    let mut changes = Changes::new(replica);
+    ends.into_iter().for_each(|end| note(&mut changes, end));
+    store.commit(changes);
+    Ok(())
 }
 
 /// What a replica has noted.

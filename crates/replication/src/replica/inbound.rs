@@ -200,7 +200,14 @@ impl Replica {
         let installed = self.call(move |raft| async move {
             raft.install_full_snapshot(leader.into(), snapshot).await
         });
-        Ok(Body::Vote(installed.await?.vote.into()))
+        let vote = installed.await?.vote;
+        // Or these could be the first keys of their space, where the applied position is looked for.
+        if self.peers.store.log(self.id).purged.is_some() {
+            let adopted = term_ends::adopt(&self.peers.store, self.id, committed);
+            let adopted = self.stopped.run_until_cancelled(adopted);
+            self.work.track_future(adopted).await;
+        }
+        Ok(Body::Vote(vote.into()))
     }
 
     /// Applies the entries that `committed` vouches for, as if the leader had sent a heartbeat that said so.
