@@ -86,7 +86,11 @@ pub async fn reclaim(
 
 impl Reclaimer {
     async fn empty(&self, file: SparseFile) -> Result<(), StoreError> {
-        for (replica, last) in self.store.entries_in(file.number) {
+        let logs = self.store.entries_in(file.number);
+        if file.is_damaged {
+            tracing::debug!("{file:?} is being emptied, and has entries of {logs:?}");
+        }
+        for (replica, last) in logs {
             self.replication.shorten(replica, last);
         }
         if file.held_bytes == 0 {
