@@ -19,8 +19,6 @@ use crate::wire::{Move, Moves};
 const TICK: Duration = Duration::from_millis(100);
 /// How often the plans are looked over while nothing that they depend on seems to have changed.
 const REVIEW: Duration = Duration::from_secs(5);
-/// The same while no replica is moving and no node is leaving. A review takes time in proportion to the partitions.
-const CALM_REVIEW: Duration = Duration::from_secs(60);
 /// Raft groups whose leaders take a step at once, on one node.
 const CONCURRENT_STEPS: usize = 64;
 
@@ -121,12 +119,8 @@ impl Cluster {
                 calm_since = Instant::now();
             }
             let is_calm = calm_since.elapsed() > self.settings.return_after;
-            let review = match &*metadata.state.read() {
-                state if state.moving.is_empty() && hosts.len() == state.nodes.len() => CALM_REVIEW,
-                _ => REVIEW,
-            };
             let present = Some((version, hosts.clone(), is_calm));
-            if seen == present && reviewed.elapsed() < review {
+            if seen == present && reviewed.elapsed() < REVIEW {
                 continue;
             }
             (seen, reviewed) = (present, Instant::now());
