@@ -11,6 +11,7 @@ mod results;
 pub mod support;
 mod works;
 
+use std::iter::repeat_n;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -33,7 +34,7 @@ struct Args {
     /// [default: all]
     #[arg(long, value_delimiter = ',')]
     works: Vec<Work>,
-    /// Kafka comes first, because its rate sets that of `half`
+    /// In the order of the first round
     #[arg(long, value_delimiter = ',', default_value = "kafka,millrace")]
     systems: Vec<System>,
     /// How many times to run each
@@ -45,6 +46,9 @@ struct Args {
     /// How long Kafka is loaded before it is measured. Millrace, which compiles nothing, gets a tenth of that
     #[arg(long, default_value = "5m", value_parser = humantime::parse_duration)]
     warm_up: Duration,
+    /// Records a second in `half` and `failover` [default: half of Kafka's median in `default`]
+    #[arg(long)]
+    half_rate: Option<u64>,
     /// How many partitions `idle` has
     #[arg(long, default_value_t = 10_000)]
     idle_partitions: u32,
@@ -73,14 +77,21 @@ async fn compare(args: &Args, dir: &Path) -> Result<()> {
         Results::default(),
         args.systems.clone(),
     );
-    for _ in 0..args.rounds {
+    // These have their rounds after the others', so that every system and round gets the same rate.
+    let is_paced = |work: &&Work| matches!(work, Work::Half | Work::Failover);
+    let (paced, others): (Vec<Work>, Vec<Work>) = args.works.iter().partition(is_paced);
+    for round in [&others, &paced]
+        .into_iter()
+        .flat_map(|works| repeat_n(works, args.rounds as usize))
+    {
         for &system in &systems {
             // A cluster that has lost a broker is of no more use.
-            for works in args.works.split_inclusive(|&work| work >= Work::Failover) {
+            for works in round.split_inclusive(|&work| work >= Work::Failover) {
                 let mut turn = Turn {
                     system: system.label(),
                     brokers: Brokers::start(system, &java, dir).await?,
                     client: &mut client,
+                    half_rate: args.half_rate.or(results.half_rate()),
                     results: &mut results,
                     duration: args.duration,
                     idle_partitions: args.idle_partitions,
@@ -99,7 +110,7 @@ async fn compare(args: &Args, dir: &Path) -> Result<()> {
                 results.save(&args.out)?;
             }
         }
-        if args.works.contains(&Work::Large) {
+        if round.contains(&Work::Large) {
             let rate = bare::measure(dir, args.duration, args.relay.buffered)?;
             results.add(Work::Large, RELAY, [("megabytes_per_second", rate)].into());
         }

@@ -84,13 +84,10 @@ impl Results {
         self.runs.entry((work, system)).or_default().push(figures);
     }
 
-    /// Half of Kafka's first rate with the client's defaults, so that every system and round gets the same.
+    /// Half of Kafka's median rate so far, with the client's defaults.
     pub fn half_rate(&self) -> Option<u64> {
-        let first = self
-            .runs
-            .get(&(Work::Default, System::Kafka.label()))?
-            .first()?;
-        Some((first["records_per_second"] / 2.0) as u64)
+        let medians = self.medians(Work::Default, System::Kafka.label())?;
+        Some((medians["records_per_second"] / 2.0) as u64)
     }
 
     fn medians(&self, work: Work, system: &'static str) -> Option<Figures> {

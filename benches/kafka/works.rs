@@ -31,7 +31,7 @@ pub enum Work {
     Small,
     /// Keyed 1 KiB records from 20 producers into 256 partitions
     Keyed,
-    /// 1 KiB records at half of Kafka's rate in `default`
+    /// 1 KiB records at half of Kafka's median rate in `default`
     Half,
     /// One record at a time, without linger
     Serial,
@@ -79,6 +79,7 @@ pub struct Turn<'a> {
     pub client: &'a mut Client,
     pub results: &'a mut Results,
     pub duration: Duration,
+    pub half_rate: Option<u64>,
     pub idle_partitions: u32,
 }
 
@@ -100,9 +101,8 @@ impl Turn<'_> {
             }
             Work::Half => {
                 let rate = self
-                    .results
-                    .half_rate()
-                    .context("`half` needs Kafka to have run `default` first")?;
+                    .half_rate
+                    .context("`half` needs --half-rate, or Kafka to run `default` too")?;
                 return self.both_clients(
                     work,
                     Shape {
@@ -363,7 +363,7 @@ impl Turn<'_> {
 
     fn fail_over(&mut self) -> Result<Figures> {
         let shape = Shape {
-            rate: self.results.half_rate().or(LIGHT.rate),
+            rate: self.half_rate.or(LIGHT.rate),
             ..PLAIN
         };
         self.ask("create", shape, "")?;
