@@ -18,6 +18,8 @@ pub struct Trimming {
     /// An index, and a time by which it had been applied.
     mark: Option<(u64, Instant)>,
     too_old: Option<u64>,
+    /// The last purge that openraft was asked for.
+    asked: Option<u64>,
 }
 
 impl Trimming {
@@ -49,27 +51,18 @@ impl Trimming {
         let too_many = exceeds(2)
             .then(|| store.purge_point(replica.id, KEPT_ENTRIES, kept_bytes))
             .flatten();
-        let mut target = too_many
-            .max(self.too_old)
-            .max(*replica.unwanted.borrow())
-            .min(Some(applied));
-        if !exceeds(MAX_HOLD) {
-            // This is also what lets a replica that is fetching a snapshot's records finish from the log.
-            for (follower, matched) in metrics.replication.iter().flatten() {
-                if metrics
-                    .membership_config
-                    .get_node(follower)
-                    .is_some_and(|&node| replica.peers.is_up(node) && !replica.peers.is_full(node))
-                {
-                    target = target.min(matched.index());
-                }
-            }
-        }
-        // A follower that never gets there must not keep whole files for the sake of a few entries in each.
-        target = target.max(self.too_old.min(*replica.unwanted.borrow()));
-        let Some(target) =
-            target.filter(|&target| Some(target) > log.purged.map(|purged| purged.index))
-        else {
+        // This is also what lets a replica that is fetching a snapshot's records finish from the log.
+        let is_waited_for = |follower| {
+            let node = metrics.membership_config.get_node(follower);
+            node.is_some_and(|&node| replica.peers.is_up(node) && !replica.peers.is_full(node))
+        };
+        let followers = metrics.replication.iter().flatten();
+        let followers = followers.filter(|(id, _)| !exceeds(MAX_HOLD) && is_waited_for(*id));
+        let limit = followers
+            .map(|(_, it)| it.index())
+            .fold(Some(applied), Ord::min);
+        let (purged, unwanted) = (log.purged.map(|it| it.index), *replica.unwanted.borrow());
+        let Some(target) = self.target(purged, too_many, unwanted, limit) else {
             return self.mark.map(|(_, at)| at + AGE);
         };
 
@@ -87,6 +80,7 @@ impl Trimming {
             );
         }
         drop(raft.trigger().purge_log(target).await);
+        self.asked = self.asked.max(Some(target));
         replica.purging.send_replace(target);
         // Looking again at once would find the purge unfinished, and ask for it again.
         drop(
@@ -95,5 +89,48 @@ impl Trimming {
                 .await,
         );
         Some(*now + TICK)
+    }
+
+    /// How far to purge next. `limit` is what has been applied, and what the followers that are waited for have.
+    fn target(
+        &self,
+        purged: Option<u64>,
+        too_many: Option<u64>,
+        unwanted: Option<u64>,
+        limit: Option<u64>,
+    ) -> Option<u64> {
+        // openraft puts a purge off while a stream needs the entries, and ignores the same request made again. If it stops
+        // leading meanwhile, or the follower leaves, only a request for more makes it go on.
+        let more = self
+            .asked
+            .filter(|&asked| Some(asked) > purged)
+            .map(|asked| asked + 1);
+        let target = too_many
+            .max(more)
+            .max(self.too_old)
+            .max(unwanted)
+            .min(limit);
+        // A follower that never gets there must not keep whole files for the sake of a few entries in each.
+        target
+            .max(self.too_old.min(unwanted))
+            .filter(|&target| Some(target) > purged)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_purge_that_was_put_off_is_asked_for_with_one_more_entry_once_there_is_one() {
+        let trimming = Trimming {
+            asked: Some(7),
+            ..Trimming::default()
+        };
+        let target = |purged, limit| trimming.target(Some(purged), None, Some(7), Some(limit));
+        assert_eq!(
+            [target(3, 7), target(3, 20), target(7, 20)],
+            [Some(7), Some(8), None]
+        );
     }
 }
