@@ -64,11 +64,8 @@ pub struct Index {
 impl Index {
     /// Loads the last of them.
     pub async fn open(store: Arc<Store>, replica: ReplicaId) -> Result<Self, StoreError> {
-        let open_run = store
-            .scan(replica, Space::Offsets, &OPEN_RUN, 1)
-            .await?
-            .pop();
-        let (extent, rows) = decode(open_run.unwrap_or_default().1);
+        let open_run = store.get(replica, Space::Offsets, &OPEN_RUN).await?;
+        let (extent, rows) = decode(open_run.unwrap_or_default());
         let tail = Mutex::new(Tail {
             rows: rows.collect(),
             open: 0,

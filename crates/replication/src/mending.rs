@@ -104,13 +104,7 @@ impl Patient {
 
     async fn snapshot(&self) -> Option<wire::Snapshot> {
         let store = &self.peers.store;
-        let applied = async || {
-            store
-                .scan(self.id, Space::Applied, &[], 1)
-                .await
-                .ok()?
-                .pop()
-        };
+        let applied = async || store.get(self.id, Space::Applied, &[]).await.ok()?;
         let before = applied().await?;
         let state = store
             .scan(self.id, Space::State, &[], usize::MAX)
@@ -120,7 +114,7 @@ impl Patient {
         applied().await.filter(|after| *after == before)?;
         Some(wire::Snapshot {
             vote: Some(store.log(self.id).vote?.into()),
-            applied: Some(Message::decode(before.1).ok()?),
+            applied: Some(Message::decode(before).ok()?),
             state: state
                 .into_iter()
                 .map(|(key, value)| wire::Pair { key, value })

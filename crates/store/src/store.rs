@@ -376,6 +376,17 @@ impl Store {
         state.removed.push(replica);
     }
 
+    /// One key's value.
+    pub async fn get(
+        &self,
+        replica: ReplicaId,
+        space: Space,
+        key: &[u8],
+    ) -> Result<Option<Bytes>, StoreError> {
+        let first = self.scan(replica, space, key, 1).await?.pop();
+        Ok(first.and_then(|(found, value)| (found == key).then_some(value)))
+    }
+
     /// Up to `limit` keys of one space with their values, in order, from `from` on.
     pub async fn scan(
         &self,

@@ -40,8 +40,8 @@ impl Machine {
         machine: Arc<dyn StateMachine>,
         working: TaskTrackerToken,
     ) -> io::Result<Self> {
-        let applied = match store.scan(replica, Space::Applied, &[], 1).await?.pop() {
-            Some((_, value)) => wire::Applied::decode(value)?
+        let applied = match store.get(replica, Space::Applied, &[]).await? {
+            Some(value) => wire::Applied::decode(value)?
                 .try_into()
                 .map_err(io::Error::other)?,
             None => SnapshotMeta::default(),

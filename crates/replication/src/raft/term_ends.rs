@@ -53,7 +53,34 @@ pub fn vouched_for(
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
+    use millrace_record::NodeId;
+    use millrace_store::{OsFileSystem, StoreSettings};
+
     use super::*;
+
+    #[tokio::test]
+    async fn adopted_ends_replace_only_earlier_ones_and_are_no_applied_position() {
+        let (dir, replica) = (tempfile::tempdir().unwrap(), ReplicaId(1));
+        let (fs, settings) = (Arc::new(OsFileSystem), StoreSettings::default());
+        let store = Store::open(fs, dir.path(), NodeId(1), settings).unwrap();
+        let ids = |ids: &[_]| {
+            Vec::from_iter(
+                ids.iter()
+                    .map(|&(term, index)| wire::EntryId { term, index }),
+            )
+        };
+        for ends in [
+            ids(&[(1, 5), (2, 7), (3 + TERMS, 90)]),
+            ids(&[(1 + TERMS, 80), (2, 9), (3, 20)]),
+        ] {
+            adopt(&store, replica, ends).await.unwrap();
+        }
+        let expected = ids(&[(1 + TERMS, 80), (2, 9), (3 + TERMS, 90)]);
+        assert_eq!(read(&store, replica).await.unwrap(), expected);
+        assert_eq!(store.get(replica, Space::Applied, &[]).await.unwrap(), None);
+    }
 
     #[test]
     fn only_what_its_own_term_committed_is_vouched_for() {

@@ -201,12 +201,9 @@ impl Replica {
             raft.install_full_snapshot(leader.into(), snapshot).await
         });
         let vote = installed.await?.vote;
-        // Or these could be the first keys of their space, where the applied position is looked for.
-        if self.peers.store.log(self.id).purged.is_some() {
-            let adopted = term_ends::adopt(&self.peers.store, self.id, committed);
-            let adopted = self.stopped.run_until_cancelled(adopted);
-            self.work.track_future(adopted).await;
-        }
+        let adopted = term_ends::adopt(&self.peers.store, self.id, committed);
+        let adopted = self.stopped.run_until_cancelled(adopted);
+        self.work.track_future(adopted).await;
         Ok(Body::Vote(vote.into()))
     }
 
