@@ -2,6 +2,7 @@
 
 mod api;
 mod cluster;
+mod http;
 mod load;
 mod member;
 mod messages;

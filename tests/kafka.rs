@@ -37,13 +37,13 @@ impl Wire {
     }
 
     /// Sends `frame` after its length. The node may have closed the connection already.
-    async fn write(&mut self, frame: &[u8]) {
+    pub async fn write(&mut self, frame: &[u8]) {
         let framed = [&(frame.len() as u32).to_be_bytes(), frame].concat();
         _ = self.socket.write_all(&framed).await;
     }
 
     /// The next frame, or `None` once the node has closed the connection.
-    async fn read(&mut self) -> Option<Bytes> {
+    pub async fn read(&mut self) -> Option<Bytes> {
         within_deadline("the node answers or hangs up", async {
             let mut frame = vec![0; self.socket.read_u32().await.ok()? as usize];
             self.socket.read_exact(&mut frame).await.ok()?;
@@ -75,7 +75,7 @@ impl Wire {
         response
     }
 
-    async fn ask<R: Request>(&mut self, request: &R, version: i16) -> R::Response {
+    pub async fn ask<R: Request>(&mut self, request: &R, version: i16) -> R::Response {
         self.try_ask(request, version)
             .await
             .expect("the connection is open")

@@ -136,10 +136,7 @@ async fn a_healthy_node_is_quiet() {
         let output = cluster.node(id).output();
         assert_eq!(output.text(), "");
         assert!(output.stderr.contains("INFO"), "the log shows no levels");
-        // The harness gives every node this flag, which only warns while nothing listens there.
-        let is_loud = |line: &&str| {
-            (line.contains("WARN") || line.contains("ERROR")) && !line.contains("http.listen")
-        };
+        let is_loud = |line: &&str| line.contains("WARN") || line.contains("ERROR");
         assert_eq!(output.stderr.lines().find(is_loud), None);
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
-use millrace_client::Client;
+use millrace_client::{Client, Tls};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
@@ -19,12 +19,21 @@ use super::{MILLRACE, Process, until};
 pub const NODES: [u32; 3] = [1, 2, 3];
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
+const PASSWORD: &str = "only for this run";
+/// The settings of a locked cluster, with their files. Its nodes share a host, and so a certificate.
+const LOCKS: [(&str, &str); 4] = [
+    ("MILLRACE_TLS_CERT_FILE", "node-1.pem"),
+    ("MILLRACE_TLS_KEY_FILE", "node-1-key.pem"),
+    ("MILLRACE_TLS_CA_FILE", "ca.pem"),
+    ("MILLRACE_AUTH_ADMIN_PASSWORD_FILE", "password"),
+];
 
 /// A throwaway cluster, whose nodes log to standard error. Dropping it kills them and removes their data.
 pub struct Cluster {
     running: BTreeMap<u32, Process>,
-    /// For gRPC clients, for peers and for Kafka clients, by node id.
-    addresses: BTreeMap<u32, [SocketAddr; 3]>,
+    /// For gRPC clients, for peers, for Kafka clients and for HTTP, by node id.
+    addresses: BTreeMap<u32, [SocketAddr; 4]>,
+    is_locked: bool,
     dir: TempDir,
 }
 
@@ -51,11 +60,33 @@ impl Cluster {
 
     /// The same, with only these nodes.
     pub async fn of(parent: &Path, nodes: &[u32]) -> Result<Self> {
+        Self::launch(parent, nodes, false).await
+    }
+
+    /// The same as [`start`](Self::start), with TLS on every listener and a login.
+    pub async fn locked(parent: &Path) -> Result<Self> {
+        Self::launch(parent, &NODES, true).await
+    }
+
+    async fn launch(parent: &Path, nodes: &[u32], is_locked: bool) -> Result<Self> {
         let mut cluster = Self {
+            is_locked,
             running: BTreeMap::new(),
             addresses: free_addresses(nodes)?,
             dir: tempfile::tempdir_in(parent)?,
         };
+        if is_locked {
+            fs::write(cluster.dir.path().join("password"), PASSWORD)?;
+            let made = Command::new(MILLRACE)
+                .args(["tls", "create", "1=localhost", "--dir"])
+                .arg(cluster.dir.path())
+                .output()?;
+            ensure!(
+                made.status.success(),
+                "{}",
+                String::from_utf8_lossy(&made.stderr)
+            );
+        }
         nodes.iter().try_for_each(|&id| cluster.start_node(id))?;
         cluster.until_healthy().await?;
         Ok(cluster)
@@ -66,14 +97,17 @@ impl Cluster {
         let peers = self
             .addresses
             .iter()
-            .map(|(id, [_, peer, _])| format!("{id}={peer}"));
-        let [client, peer, kafka] = self.addresses[&id];
+            .map(|(id, [_, peer, ..])| format!("{id}={peer}"));
+        let [client, peer, kafka, http] = self.addresses[&id];
+        let files = LOCKS.iter().filter(|_| self.is_locked);
         let child = Command::new(MILLRACE)
+            .envs(files.map(|(variable, file)| (variable, self.dir.path().join(file))))
             .args(["serve", "--stop-with-stdin", "--set", "log.level=warn"])
             .args(["--node-id", &id.to_string()])
             .args(["--listen", &client.to_string()])
             .args(["--peer-listen", &peer.to_string()])
             .args(["--kafka-listen", &kafka.to_string()])
+            .args(["--http-listen", &http.to_string()])
             .args(["--peers", &peers.collect::<Vec<_>>().join(",")])
             .arg("--data-dir")
             .arg(self.dir.path().join(id.to_string()))
@@ -120,7 +154,21 @@ impl Cluster {
         self.addresses[&id][2].to_string()
     }
 
-    /// A new client, which knows every node.
+    /// A client command of `millrace`, aimed at this cluster.
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(MILLRACE);
+        command.env(
+            "MILLRACE_SERVERS",
+            Vec::from_iter(self.addresses.keys().map(|&id| self.address(id))).join(","),
+        );
+        if self.is_locked {
+            command.envs([("MILLRACE_USER", "admin"), ("MILLRACE_PASSWORD", PASSWORD)]);
+            command.env("MILLRACE_TLS_CA", self.dir.path().join("ca.pem"));
+        }
+        command
+    }
+
+    /// A new client of a cluster that is not locked, which knows every node.
     pub fn client(&self) -> Client {
         Client::new(self.addresses.values().map(|[client, ..]| client))
     }
@@ -128,7 +176,11 @@ impl Cluster {
     /// Waits until each running node in turn says that all are up and in sync. It fails if one of them ends.
     pub async fn until_healthy(&mut self) -> Result<()> {
         for id in Vec::from_iter(self.running.keys().copied()) {
-            let client = Client::new([self.address(id)]).with_timeout(STATUS_TIMEOUT);
+            let mut client = Client::new([self.address(id)]).with_timeout(STATUS_TIMEOUT);
+            if self.is_locked {
+                let ca = fs::read_to_string(self.dir.path().join("ca.pem"))?;
+                client = client.with_tls(Tls::ca(&ca)?).with_login("admin", PASSWORD);
+            }
             until(async || {
                 for (id, Process(child)) in &mut self.running {
                     if let Some(status) = child.try_wait()? {

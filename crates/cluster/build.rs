@@ -5,5 +5,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let files = protox::compile(["founding.proto", "metadata.proto"], ["proto"])?;
     Ok(tonic_prost_build::configure()
         .btree_map(".")
+        .message_attribute("Grant", "#[derive(PartialOrd, Ord)]")
         .compile_fds(files)?)
 }

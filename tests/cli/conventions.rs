@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use millrace_client::TopicPartition;
+use millrace_client::{Grant, Resource, Right, TopicPartition};
 use rustix::process::Signal;
 
 use crate::harness::*;
@@ -66,6 +66,20 @@ async fn every_help_ends_with_a_working_example() {
             );
             admin
                 .commit_offsets("email-send-group", [start])
+                .await
+                .unwrap();
+        }
+        if matches!(&*command, "user delete" | "acl revoke") {
+            let (admin, topic) = (
+                cluster.client().admin(),
+                Resource::Topic("email.send".into()),
+            );
+            admin
+                .create_user("mailer", "a long password", true)
+                .await
+                .unwrap();
+            admin
+                .grant([Grant::new("mailer", Right::Write, topic)])
                 .await
                 .unwrap();
         }

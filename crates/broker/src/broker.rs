@@ -1,6 +1,5 @@
 //! What the operations share, and those that only look.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,12 +8,15 @@ use futures_util::{StreamExt, stream};
 use millrace_cluster::{Cluster, Topic};
 use millrace_partition::{CompactionLimits, Partition, PartitionReplica};
 use millrace_record::{NodeId, Offset, TopicId};
-use millrace_replication::{GroupPlan, Leader};
+use millrace_replication::GroupPlan;
+use millrace_security::Secret;
 use millrace_store::Store;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::logins::Logins;
+use crate::monitor::Monitor;
 use crate::packing::Rotation;
 use crate::room::Room;
 use crate::{Error, ErrorKind};
@@ -37,6 +39,8 @@ pub struct BrokerSettings {
     pub compaction_interval: Duration,
     /// What compacting may take.
     pub compaction: CompactionLimits,
+    /// That of the user `admin`. Without one nobody has to log in, and everybody may do everything.
+    pub admin_password: Option<Secret>,
 }
 
 /// How a request names a topic.
@@ -66,6 +70,8 @@ pub struct Broker {
     pub(crate) room: Room,
     pub(crate) rotation: Rotation,
     pub(crate) leftovers: Arc<Semaphore>,
+    pub(crate) logins: Option<Logins>,
+    pub(crate) monitor: Monitor,
     heavy_jobs: Arc<Semaphore>,
 }
 
@@ -74,6 +80,8 @@ impl Broker {
     pub fn new(cluster: Arc<Cluster>, store: Arc<Store>, settings: BrokerSettings) -> Arc<Self> {
         let room = Room::new(store, settings.append_buffer_bytes);
         Arc::new(Self {
+            logins: settings.admin_password.as_ref().map(Logins::new),
+            monitor: Monitor::default(),
             cluster,
             settings,
             room,
@@ -83,14 +91,14 @@ impl Broker {
         })
     }
 
-    /// Topics' administration, producer ids and the cluster's status.
-    pub fn cluster(&self) -> &Cluster {
-        &self.cluster
+    /// Resolves once the node is a member of a cluster.
+    pub async fn joined(&self) {
+        self.cluster.joined().await;
     }
 
-    /// Goes on without nodes that are gone for good. Returns how many Raft groups had lost their majority.
-    pub async fn recover(&self, gone: &BTreeSet<NodeId>) -> Result<u32, Error> {
-        Ok(self.cluster.recover(gone, Partition::after_loss()).await?)
+    /// Says why, unless this node has caught up.
+    pub async fn readiness(&self) -> Result<(), String> {
+        self.cluster.readiness().await
     }
 
     /// Lets the writes in flight finish, and refuses all later ones.
@@ -98,39 +106,13 @@ impl Broker {
         self.room.close().await;
     }
 
-    /// The node that leads each of a topic's partitions, as far as this one has heard.
-    pub fn leaders<'a>(&'a self, topic: &'a Topic) -> impl Iterator<Item = Option<NodeId>> + 'a {
-        topic
-            .partitions
-            .iter()
-            .map(|plan| Some(self.cluster.replication().leader(plan.id)?.member.node))
-    }
-
     /// This node.
-    pub fn node(&self) -> NodeId {
+    pub(crate) fn node(&self) -> NodeId {
         self.cluster.replication().node()
     }
 
-    /// Whether a node is connected and its journal is not stuck.
-    pub fn is_up(&self, node: NodeId) -> bool {
-        self.cluster.replication().is_up(node)
-    }
-
-    /// One partition's leader, as far as this node has heard.
-    pub fn leader(&self, topic: &Topic, partition: u32) -> Result<Option<Leader>, Error> {
-        Ok(self
-            .cluster
-            .replication()
-            .leader(plan(topic, partition)?.id))
-    }
-
-    /// The size of the batches in this node's replica of a partition, if it has one.
-    pub fn replica_bytes(&self, topic: &Topic, partition: u32) -> Option<u64> {
-        Some(self.replica(plan(topic, partition).ok()?)?.bytes())
-    }
-
     /// The first offset that this node's replica of a partition has, or 0 if it has no replica.
-    pub fn known_start(&self, topic: &Topic, partition: u32) -> Offset {
+    pub(crate) fn known_start(&self, topic: &Topic, partition: u32) -> Offset {
         let progress = plan(topic, partition)
             .ok()
             .and_then(|it| self.partition(it).progress());
@@ -138,11 +120,16 @@ impl Broker {
     }
 
     /// Asks the leader of each of a topic's partitions. It waits for no election.
-    pub async fn describe(&self, topic: &Topic) -> Vec<PartitionState> {
+    ///
+    /// Unless `confirmed`, the offsets may be a moment old, and no resting partition is woken.
+    pub(crate) async fn describe(&self, topic: &Topic, confirmed: bool) -> Vec<PartitionState> {
         let describe = |partition: usize| async move {
             let plan = &topic.partitions[partition];
             let replicas: Vec<_> = plan.holders().map(|member| member.node).collect();
-            let offsets = self.partition(plan).offsets().await.ok();
+            let offsets = match confirmed {
+                true => self.partition(plan).offsets().await.ok(),
+                false => self.partition(plan).glance().await.ok(),
+            };
             let Some((offsets, leader)) = offsets.zip(self.cluster.replication().leader(plan.id))
             else {
                 return PartitionState {

@@ -1,8 +1,10 @@
 //! What the broker knows of the connection that a call came on.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use millrace_security::Tag;
 use parking_lot::Mutex;
 
 use crate::Outflow;
@@ -14,6 +16,19 @@ pub struct Caller {
     pub outflow: Outflow,
     /// Beats whenever bytes arrive on it.
     pub pulse: Pulse,
+    pub(crate) address: Option<IpAddr>,
+    /// Stands for the password that it last logged in with.
+    pub(crate) proof: Arc<Mutex<Option<Tag>>>,
+}
+
+impl Caller {
+    /// A new connection from `address`.
+    pub fn at(address: IpAddr) -> Self {
+        Self {
+            address: Some(address.to_canonical()),
+            ..Self::default()
+        }
+    }
 }
 
 /// The time of the last sign of life. Clones share it.

@@ -1,6 +1,6 @@
 //! Why an operation failed, in terms that each front maps to its own codes.
 
-use millrace_cluster::{ClusterError, Topic};
+use millrace_cluster::{ClusterError, Resource, Topic};
 use millrace_partition::ReadError;
 use millrace_record::BatchError;
 
@@ -32,6 +32,12 @@ pub enum ErrorKind {
     GroupNotEmpty,
     MemberFenced,
     NotOwner,
+    Unauthenticated,
+    /// The user lacks a right on a thing of this kind.
+    Denied(Resource),
+    UserNotFound,
+    UserExists,
+    GrantNotFound,
 }
 
 /// Why an operation failed.
@@ -107,6 +113,9 @@ impl From<ClusterError> for Error {
             ClusterError::Invalid(_) => ErrorKind::InvalidRequest,
             ClusterError::TopicNotFound { .. } => ErrorKind::TopicNotFound,
             ClusterError::TopicExists(_) => ErrorKind::TopicExists,
+            ClusterError::UserNotFound(_) => ErrorKind::UserNotFound,
+            ClusterError::UserExists(_) => ErrorKind::UserExists,
+            ClusterError::GrantNotFound => ErrorKind::GrantNotFound,
             ClusterError::Unavailable(_) => ErrorKind::Unavailable,
             ClusterError::Unknown => ErrorKind::NotConfirmed,
         };

@@ -73,9 +73,19 @@ impl Part {
 
 impl Broker {
     /// Reads each of `wanted`, the first ones first. A failure or a partition with more than fits ends the wait.
-    pub async fn gather(&self, wanted: &[Wanted], quota: Quota) -> Vec<Result<Gathered, Error>> {
+    ///
+    /// `allow` is asked before the wait, and before each read.
+    pub(crate) async fn gather(
+        &self,
+        wanted: &[Wanted],
+        quota: Quota,
+        allow: impl Fn(&Topic) -> Result<(), Error>,
+    ) -> Vec<Result<Gathered, Error>> {
         let deadline = Instant::now() + quota.max_wait;
-        let mut parts: Vec<_> = wanted.iter().map(|it| self.open_part(it)).collect();
+        let mut parts: Vec<_> = wanted
+            .iter()
+            .map(|it| allow(&it.topic).and_then(|()| self.open_part(it)))
+            .collect();
         let has_news = |&index: &usize| {
             let part = parts[index].as_ref();
             part.map_or(true, |part| part.next != part.progress.offsets().end)
@@ -88,17 +98,27 @@ impl Broker {
                     is_cut_short = true;
                     continue;
                 };
-                let end = part.progress.offsets().end;
-                match part
-                    .read(quota.max_bytes.saturating_sub(total), total == 0)
-                    .await
-                {
+                let (end, topic, started) = (
+                    part.progress.offsets().end,
+                    &wanted[index].topic,
+                    Instant::now(),
+                );
+                let read = match allow(topic) {
+                    Ok(()) => {
+                        part.read(quota.max_bytes.saturating_sub(total), total == 0)
+                            .await
+                    }
+                    Err(denial) => Err(denial),
+                };
+                match read {
                     // Reading on would load a batch from every other partition only to drop it.
                     Ok(None) => {
                         is_cut_short = true;
                         break;
                     }
                     Ok(Some(bytes)) => {
+                        self.monitor
+                            .count_read(&topic.name, bytes as u64, started.elapsed());
                         total += bytes;
                         is_cut_short |= bytes == 0 || part.next < end;
                         idle.push(index);

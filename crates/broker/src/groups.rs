@@ -153,7 +153,7 @@ impl Broker {
         })
     }
 
-    fn shard(&self, plan: &GroupPlan) -> Shard {
+    pub(crate) fn shard(&self, plan: &GroupPlan) -> Shard {
         Shard::new(self.cluster.replication().clone(), plan.id)
     }
 

@@ -1,13 +1,16 @@
-//! The operations that every front offers: it checks a request once, finds the partition, and bounds what is in flight.
+//! The operations that every front offers: it decides who may do what, checks a request once, finds the partition, and bounds what is in flight.
 //!
-//! It knows nothing of any client protocol. Start with [`Broker`], then `produce`, `reader` and `groups`.
+//! It knows nothing of any client protocol. A front reaches it through an [`Access`] alone. Start there, then `produce`, `reader` and `groups`.
 
+mod access;
 mod broker;
 mod caller;
 mod compaction;
 mod error;
 mod gather;
 pub mod groups;
+mod logins;
+mod monitor;
 mod offsets;
 mod outflow;
 mod packing;
@@ -16,15 +19,20 @@ mod reader;
 mod retention;
 mod room;
 
+pub use access::{Access, Contact, Placement, Revocation};
 pub use broker::{Broker, BrokerSettings, PartitionState, TopicName};
 pub use caller::{Caller, Pulse};
 pub use error::{Error, ErrorKind};
 pub use gather::{Gathered, Quota, Wanted};
+pub use logins::{MIN_PASSWORD_CHARACTERS, Scram};
 pub use millrace_cluster::{
-    Catalog, NewTopic, NodeStatus, Status, Topic, check_name, read_settings, setting_name,
+    Catalog, Grant, NewTopic, NodeStatus, Resource, Right, Status, Topic, check_name,
+    read_settings, setting_name,
 };
 pub use millrace_partition::Found;
 pub use millrace_replication::Leader;
+pub use millrace_security::Hash;
+pub use monitor::{History, Load};
 pub use offsets::Target;
 pub use outflow::{Outflow, Unsent};
 pub use packing::Records;

@@ -25,7 +25,7 @@ pub enum Target {
 
 impl Broker {
     /// Finds one offset in each of `partitions`, or in all if none is named. Confirmed leaders answer.
-    pub async fn find_offsets(
+    pub(crate) async fn find_offsets(
         &self,
         wanted: &TopicName,
         mut partitions: Vec<u32>,
@@ -57,7 +57,7 @@ impl Broker {
     }
 
     /// The last term up to `term` in which a partition stored anything, and the offset after its records.
-    pub async fn term_end(
+    pub(crate) async fn term_end(
         &self,
         topic: &Topic,
         partition: u32,

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use millrace_cluster::Topic;
+use millrace_metrics::METRICS;
 use millrace_partition::{AppendError, Numbering};
 use millrace_record::{Batch, Compression, Offset, now_ms};
 use millrace_replication::{GroupError, GroupPlan};
@@ -77,11 +78,12 @@ impl Broker {
     /// Resolves once the write has its place in each partition's order, to a future of its outcome.
     ///
     /// It waits while the node has no room. After an error nothing was stored.
-    pub async fn produce(
+    pub(crate) async fn produce(
         self: &Arc<Self>,
         write: Write,
         pipelining: Pipelining,
     ) -> Result<impl Future<Output = Written> + use<>, Error> {
+        let taken = Instant::now();
         let (count, bytes, last_partition, numbering) = match &write.payload {
             Payload::Records(plain) => (
                 plain.records.len().min(1),
@@ -161,14 +163,20 @@ impl Broker {
         let send = |(partition, record_indexes, checked): (u32, _, Result<(Batch, _), Error>)| {
             let sent = checked.and_then(|(batch, aside): (_, Option<_>)| {
                 let spare = may_repeat.then(|| batch.clone());
+                let size = (batch.record_count() as u64, batch.bytes().len() as u64);
                 let partition = self.partition(plan(&topic, partition)?);
                 let first = partition.append(batch, numbering, layout_epoch);
-                Ok((first, spare, aside.map_or_else(|| room.clone(), Arc::new)))
+                Ok((
+                    first,
+                    spare,
+                    size,
+                    aside.map_or_else(|| room.clone(), Arc::new),
+                ))
             });
             let (broker, topic) = (self.clone(), topic.clone());
             async move {
                 let stored = async {
-                    let (first, spare, _room) = sent?;
+                    let (first, spare, (records, bytes), _room) = sent?;
                     let (plan, mut outcome) = (plan(&topic, partition)?, first.await);
                     while let (Err(AppendError::Group(GroupError::Unavailable)), Some(batch)) =
                         (&outcome, &spare)
@@ -180,9 +188,16 @@ impl Broker {
                             .append(batch.clone(), numbering, layout_epoch)
                             .await;
                     }
-                    outcome.map_err(|error| broker.explain(plan, error))
+                    let offset = outcome.map_err(|error| broker.explain(plan, error))?;
+                    broker.monitor.count_write(&topic.name, records, bytes);
+                    Ok::<_, Error>(offset)
                 };
                 let result = stored.await;
+                match &result {
+                    Ok(_) => METRICS.write_seconds.observe(taken.elapsed().as_secs_f64()),
+                    Err(error) if error.outcome_unknown() => METRICS.unconfirmed_writes.inc(),
+                    Err(_) => METRICS.refused_writes.inc(),
+                }
                 BatchResult {
                     partition,
                     record_indexes,

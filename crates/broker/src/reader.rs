@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::iter::Peekable;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -11,33 +10,10 @@ use millrace_record::{Batch, Compression, MAX_BATCH_BYTES, Offset, Record, Recor
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::packing::record_size;
-use crate::{Broker, Error, Outflow, TopicName, Unsent};
+use crate::{Access, Broker, Error, Outflow, Resource, Right, TopicName, Unsent};
 
 /// A waiting reader looks this often whether its topic still exists and its node is still in sync.
 const LOOK_AGAIN: Duration = Duration::from_secs(2);
-
-impl Broker {
-    /// A reader of one partition, from `offset` on.
-    pub async fn reader(
-        self: &Arc<Self>,
-        topic: &TopicName,
-        partition: u32,
-        offset: Offset,
-    ) -> Result<Reader, Error> {
-        let id = Some(self.topic(topic, partition, 0).await?.id);
-        let topic = TopicName {
-            name: topic.name.clone(),
-            id,
-        };
-        Ok(Reader {
-            broker: self.clone(),
-            topic,
-            partition,
-            offset,
-            leftover: None,
-        })
-    }
-}
 
 /// How much one read returns, and in which form. The first batch or record is always returned.
 #[derive(Clone, Copy, Debug)]
@@ -64,7 +40,7 @@ pub struct Fetched {
 
 /// A place in one partition.
 pub struct Reader {
-    broker: Arc<Broker>,
+    access: Access,
     topic: TopicName,
     partition: u32,
     offset: Offset,
@@ -82,6 +58,16 @@ struct Unpacking {
 }
 
 impl Reader {
+    pub(crate) fn new(access: Access, topic: TopicName, partition: u32, offset: Offset) -> Self {
+        Self {
+            access,
+            topic,
+            partition,
+            offset,
+            leftover: None,
+        }
+    }
+
     /// The offset that it reads next.
     pub fn offset(&self) -> Offset {
         self.offset
@@ -95,9 +81,17 @@ impl Reader {
             partition.has(offset, left().min(LOOK_AGAIN)).await
         };
         loop {
-            let topic = self.broker.topic(&self.topic, self.partition, 0).await?;
+            let topic = self
+                .access
+                .broker
+                .topic(&self.topic, self.partition, 0)
+                .await?;
             let ready = self.leftover.is_some()
-                || self.broker.ask(&topic, self.partition, None, has).await?;
+                || self
+                    .access
+                    .broker
+                    .ask(&topic, self.partition, None, has)
+                    .await?;
             if ready || left().is_zero() {
                 return Ok(ready);
             }
@@ -107,6 +101,8 @@ impl Reader {
     /// Reads what there is, once the connection has room. Keep to one form with one reader.
     pub async fn read(&mut self, portion: Portion, outflow: &Outflow) -> Result<Fetched, Error> {
         let _turn = outflow.turn().await;
+        self.access
+            .require(Right::Read, Resource::Topic, &self.topic.name)?;
         let (mut batches, mut records) = (Vec::new(), Vec::new());
         if portion.batches {
             batches = self.fetch(portion.max_bytes).await?;
@@ -139,10 +135,10 @@ impl Reader {
             },
         };
         let (mut records, mut bytes) = (Vec::new(), 0);
-        while let Some((offset, size)) = unpacking.seek(self.offset, &self.broker).await? {
+        while let Some((offset, size)) = unpacking.seek(self.offset, &self.access.broker).await? {
             bytes += size;
             if (bytes > max_bytes as usize || records.len() >= max_records) && !records.is_empty() {
-                let room = self.broker.leftovers.clone();
+                let room = self.access.broker.leftovers.clone();
                 let room = room.try_acquire_many_owned(unpacking.bytes() as u32);
                 self.leftover = room.ok().map(|room| (unpacking, room));
                 self.offset = offset;
@@ -156,9 +152,19 @@ impl Reader {
 
     async fn fetch(&self, max_bytes: u32) -> Result<Vec<Batch>, Error> {
         let offset = self.offset;
-        let topic = self.broker.topic(&self.topic, self.partition, 0).await?;
+        let topic = self
+            .access
+            .broker
+            .topic(&self.topic, self.partition, 0)
+            .await?;
         let read = |partition: Partition| async move { partition.read(offset, max_bytes).await };
-        self.broker.ask(&topic, self.partition, None, read).await
+        let (broker, started) = (&self.access.broker, Instant::now());
+        let batches = broker.ask(&topic, self.partition, None, read).await?;
+        let bytes = batches.iter().map(|it| it.bytes().len() as u64).sum();
+        broker
+            .monitor
+            .count_read(&topic.name, bytes, started.elapsed());
+        Ok(batches)
     }
 }
 

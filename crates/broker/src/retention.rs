@@ -19,7 +19,7 @@ const SLOW_TICK: Duration = Duration::from_secs(10);
 
 impl Broker {
     /// Removes a partition's records before an offset, and returns the first offset left.
-    pub async fn trim(
+    pub(crate) async fn trim(
         &self,
         wanted: &TopicName,
         partition: u32,

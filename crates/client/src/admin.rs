@@ -1,5 +1,6 @@
-//! Topics. `groups` has the consumer groups, and `cluster` the nodes.
+//! Topics. `groups` has the consumer groups, `cluster` the nodes, and `access` the users.
 
+mod access;
 mod cluster;
 mod groups;
 mod types;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use millrace_proto::v1;
 use tokio::time::{Instant, sleep, timeout_at};
 
+pub use self::access::{Grant, Resource, Right};
 pub use self::groups::{Group, GroupDescription, GroupMember, GroupProgress, GroupState};
 pub use self::types::{
     ClusterStatus, ConfigChange, CreatedTopic, NewTopic, NodeStatus, PartitionDescription, Topic,
@@ -27,7 +29,7 @@ enum Subject<'a> {
     Cluster,
 }
 
-/// Manages topics, groups and nodes.
+/// Manages topics, groups, nodes and users.
 ///
 /// Every call is retried, on any node, until the client's timeout. A change is visible through every live node once
 /// it has succeeded. If one fails, [`Error::outcome_unknown`] says whether it may have been made.

@@ -10,9 +10,10 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
 use crate::node::{Node, endpoint};
+use crate::security::Login;
 use crate::{
     Admin, Consumer, ConsumerOptions, Error, ErrorCode, Producer, ProducerOptions, Reader, StartAt,
-    TopicReader,
+    Tls, TopicReader,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -33,6 +34,8 @@ pub struct Client {
     /// The node that answered last comes first.
     nodes: Arc<Mutex<Vec<Arc<Node>>>>,
     pub(crate) timeout: Duration,
+    tls: Option<Tls>,
+    login: Login,
 }
 
 impl Client {
@@ -47,6 +50,8 @@ impl Client {
                 .collect(),
             nodes: Arc::default(),
             timeout: DEFAULT_TIMEOUT,
+            tls: None,
+            login: Login::default(),
         }
     }
 
@@ -56,12 +61,32 @@ impl Client {
         self
     }
 
-    /// Checks that `address` has the form `HOST:PORT`, without looking it up or connecting.
-    pub fn check_address(address: &str) -> Result<(), Error> {
-        endpoint(address).map(drop)
+    /// Connects with TLS, to every node. By default it does not. The result shares no connection with earlier clones.
+    pub fn with_tls(self, tls: Tls) -> Self {
+        Self {
+            tls: Some(tls),
+            nodes: Arc::default(),
+            ..self
+        }
     }
 
-    /// Manages topics and groups, and reports on the cluster.
+    /// Logs in as this user. The password goes with every call, so use [TLS](Self::with_tls) on any network.
+    ///
+    /// A wrong one fails a call with [`ErrorCode::Unauthenticated`]. The result shares no connection with earlier clones.
+    pub fn with_login(self, user: &str, password: &str) -> Self {
+        Self {
+            login: Login::new(user, password),
+            nodes: Arc::default(),
+            ..self
+        }
+    }
+
+    /// Checks that `address` has the form `HOST:PORT`, without looking it up or connecting.
+    pub fn check_address(address: &str) -> Result<(), Error> {
+        endpoint(address, None).map(drop)
+    }
+
+    /// Manages topics, groups and users, and reports on the cluster.
     pub fn admin(&self) -> Admin {
         Admin::new(self.clone())
     }
@@ -107,7 +132,11 @@ impl Client {
     pub(crate) fn apart(&self, choice: usize) -> Self {
         let mut servers = self.servers.to_vec();
         servers.rotate_left(choice % self.servers.len().max(1));
-        Self::new(servers).with_timeout(self.timeout)
+        Self {
+            servers: servers.into(),
+            nodes: Arc::default(),
+            ..self.clone()
+        }
     }
 
     /// The node at `address`, which becomes a candidate for later calls.
@@ -117,7 +146,7 @@ impl Client {
             return Ok(node.clone());
         }
         nodes.truncate(self.servers.len() + MAX_LEARNED_NODES - 1);
-        let node = Node::new(address)?;
+        let node = Node::new(address, self.tls.as_ref(), &self.login)?;
         nodes.push(node.clone());
         Ok(node)
     }

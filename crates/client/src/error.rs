@@ -57,6 +57,16 @@ pub enum ErrorCode {
     MemberFenced,
     /// The consumer does not own the partition.
     NotOwner,
+    /// The nodes need a login, and the client has none or a wrong one, or its user has been deleted.
+    Unauthenticated,
+    /// The user lacks a right. That is said whether or not the thing exists.
+    Denied,
+    /// No user has that name.
+    UserNotFound,
+    /// A user has that name already.
+    UserExists,
+    /// There is no such grant.
+    GrantNotFound,
     /// No node could be reached, or none answered.
     Unreachable,
     /// The producer was dropped before the record was acknowledged.
@@ -105,7 +115,7 @@ impl Error {
 
     pub(crate) fn unreachable(address: &str, cause: &str) -> Self {
         let message = format!(
-            "cannot reach {address}: {cause}; check that a node is running and takes gRPC clients there"
+            "cannot reach {address}: {cause}; check that a node is running and takes gRPC clients there, and that both or neither use TLS"
         );
         Self::passing(ErrorCode::Unreachable, message)
     }
@@ -187,6 +197,11 @@ impl Error {
             v1::ErrorCode::GroupNotEmpty => ErrorCode::GroupNotEmpty,
             v1::ErrorCode::MemberFenced => ErrorCode::MemberFenced,
             v1::ErrorCode::NotOwner => ErrorCode::NotOwner,
+            v1::ErrorCode::Unauthenticated => ErrorCode::Unauthenticated,
+            v1::ErrorCode::Denied => ErrorCode::Denied,
+            v1::ErrorCode::UserNotFound => ErrorCode::UserNotFound,
+            v1::ErrorCode::UserExists => ErrorCode::UserExists,
+            v1::ErrorCode::GrantNotFound => ErrorCode::GrantNotFound,
         };
         Self {
             code,

@@ -32,10 +32,12 @@ mod producer;
 mod reader;
 mod record;
 mod routes;
+mod security;
 
 pub use admin::{
-    Admin, ClusterStatus, ConfigChange, CreatedTopic, Group, GroupDescription, GroupMember,
-    GroupProgress, GroupState, NewTopic, NodeStatus, PartitionDescription, Topic, TopicDescription,
+    Admin, ClusterStatus, ConfigChange, CreatedTopic, Grant, Group, GroupDescription, GroupMember,
+    GroupProgress, GroupState, NewTopic, NodeStatus, PartitionDescription, Resource, Right, Topic,
+    TopicDescription,
 };
 pub use client::Client;
 pub use consumer::{Assignor, CloseError, CommitMode, Consumer, ConsumerOptions, Event};
@@ -45,3 +47,4 @@ pub use offsets::{PartitionOffset, StartAt, TopicPartition};
 pub use producer::{Delivery, Partitioner, Producer, ProducerOptions, Stored};
 pub use reader::{Reader, Step, TopicReader};
 pub use record::{Record, StoredRecord};
+pub use security::Tls;

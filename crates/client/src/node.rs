@@ -3,16 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_proto::v1::access_service_client::AccessServiceClient;
 use millrace_proto::v1::cluster_service_client::ClusterServiceClient;
 use millrace_proto::v1::group_service_client::GroupServiceClient;
 use millrace_proto::v1::record_service_client::RecordServiceClient;
 use millrace_proto::v1::topic_service_client::TopicServiceClient;
 use parking_lot::Mutex;
 use tokio::time::Instant;
+use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Response, Status};
 
-use crate::{Error, ErrorCode};
+use crate::security::Login;
+use crate::{Error, ErrorCode, Tls};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// A frozen node keeps its sockets open, so only an unanswered ping shows it.
@@ -28,33 +31,40 @@ const MAX_RESPONSE_BYTES: usize = (1 << 30) + (4 << 20);
 const FIRST_AVOIDANCE: Duration = Duration::from_secs(1);
 const LONGEST_AVOIDANCE: Duration = Duration::from_secs(30);
 
+type Line = InterceptedService<Channel, Login>;
+
 /// One address. Its connections are made on first use, and again after they break.
 #[derive(Debug)]
 pub(crate) struct Node {
     pub address: String,
-    calls: Channel,
+    calls: Line,
     /// Apart from `calls`, so that a node that has stopped taking records still hears everything else.
-    writes: Channel,
+    writes: Line,
     avoided: Mutex<Option<(Instant, Duration)>>,
 }
 
-pub(crate) fn endpoint(address: &str) -> Result<Endpoint, Error> {
-    let endpoint = Endpoint::from_shared(format!("http://{address}")).ok();
+pub(crate) fn endpoint(address: &str, tls: Option<&Tls>) -> Result<Endpoint, Error> {
+    let scheme = tls.map_or("http", |_| "https");
+    let endpoint = Endpoint::from_shared(format!("{scheme}://{address}")).ok();
     let is_host_and_port = |endpoint: &Endpoint| {
         endpoint.uri().authority().is_some_and(|authority| {
             authority == address && authority.port().is_some() && !authority.host().is_empty()
         })
     };
-    endpoint.filter(is_host_and_port).ok_or_else(|| {
+    let endpoint = endpoint.filter(is_host_and_port).ok_or_else(|| {
         let message =
             format!("{address:?} is not an address; write HOST:PORT, as in 127.0.0.1:7400");
         Error::refused(ErrorCode::InvalidRequest, message)
-    })
+    })?;
+    match tls {
+        Some(tls) => tls.apply(endpoint),
+        None => Ok(endpoint),
+    }
 }
 
 impl Node {
-    pub fn new(address: &str) -> Result<Arc<Self>, Error> {
-        let endpoint = endpoint(address)?
+    pub fn new(address: &str, tls: Option<&Tls>, login: &Login) -> Result<Arc<Self>, Error> {
+        let endpoint = endpoint(address, tls)?
             .tcp_nodelay(true)
             .connect_timeout(CONNECT_TIMEOUT)
             .http2_keep_alive_interval(PING_INTERVAL)
@@ -64,29 +74,33 @@ impl Node {
             .max_frame_size(FRAME_BYTES);
         Ok(Arc::new(Self {
             address: address.to_owned(),
-            calls: endpoint.connect_lazy(),
-            writes: endpoint.connect_lazy(),
+            calls: Line::new(endpoint.connect_lazy(), login.clone()),
+            writes: Line::new(endpoint.connect_lazy(), login.clone()),
             avoided: Mutex::default(),
         }))
     }
 
-    pub fn cluster(&self) -> ClusterServiceClient<Channel> {
+    pub fn access(&self) -> AccessServiceClient<Line> {
+        AccessServiceClient::new(self.calls.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+
+    pub fn cluster(&self) -> ClusterServiceClient<Line> {
         ClusterServiceClient::new(self.calls.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
-    pub fn topics(&self) -> TopicServiceClient<Channel> {
+    pub fn topics(&self) -> TopicServiceClient<Line> {
         TopicServiceClient::new(self.calls.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
-    pub fn groups(&self) -> GroupServiceClient<Channel> {
+    pub fn groups(&self) -> GroupServiceClient<Line> {
         GroupServiceClient::new(self.calls.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
-    pub fn records(&self) -> RecordServiceClient<Channel> {
+    pub fn records(&self) -> RecordServiceClient<Line> {
         RecordServiceClient::new(self.calls.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
-    pub fn writer(&self) -> RecordServiceClient<Channel> {
+    pub fn writer(&self) -> RecordServiceClient<Line> {
         RecordServiceClient::new(self.writes.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
@@ -124,7 +138,7 @@ mod tests {
     #[test]
     fn an_address_is_a_host_and_a_port_and_nothing_else() {
         for good in ["127.0.0.1:7400", "[::1]:7400", "node-1.example:80"] {
-            assert!(endpoint(good).is_ok(), "{good}");
+            assert!(endpoint(good, None).is_ok(), "{good}");
         }
         for bad in [
             "",
@@ -135,7 +149,7 @@ mod tests {
             "node:1/x",
             "a b:1",
         ] {
-            assert!(endpoint(bad).is_err(), "{bad}");
+            assert!(endpoint(bad, None).is_err(), "{bad}");
         }
     }
 }

@@ -84,13 +84,13 @@ impl Cluster {
         Ok((topic, created))
     }
 
-    /// Up to `limit` topics whose names come after `after`, in order.
-    pub async fn topics(&self, after: &str, limit: usize) -> Result<Vec<Arc<Topic>>, ClusterError> {
+    /// The topics whose names come after `after`, in order.
+    pub async fn topics(&self, after: &str) -> Result<Vec<Arc<Topic>>, ClusterError> {
         let state = self.latest().await?.state.read();
         let topics = state
             .topics
             .range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
-        Ok(topics.take(limit).map(|(_, topic)| topic.clone()).collect())
+        Ok(topics.map(|(_, topic)| topic.clone()).collect())
     }
 
     /// Sets some of a topic's settings, resets others and changes its number of replicas, all or none.

@@ -9,7 +9,6 @@ use millrace_replication::GroupId;
 use tokio::task::spawn_blocking;
 use tonic::{Code, Status};
 
-use crate::founding::{ask, connect};
 use crate::machine::Metadata;
 use crate::state::State;
 use crate::wire::command::Kind;
@@ -25,7 +24,7 @@ impl Cluster {
         &self,
         address: &str,
     ) -> Result<Result<Admission, String>, JoinError> {
-        let Some(mut member) = connect(address).await else {
+        let Some(mut member) = self.connect(address).await else {
             return Ok(Err(format!(
                 "nothing answers at {address}; start that node, or name another"
             )));
@@ -61,7 +60,8 @@ impl Cluster {
                 "that node has no address for peers; restart it with --peer-advertise",
             ));
         }
-        if ask(address, IntroduceRequest::default())
+        if self
+            .ask(address, IntroduceRequest::default())
             .await
             .is_none_or(|it| (it.node, &it.incarnation) != (record.id, &record.incarnation))
         {

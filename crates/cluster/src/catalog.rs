@@ -40,6 +40,11 @@ impl Catalog<'_> {
         self.0.state.read().topics.values().cloned().collect()
     }
 
+    /// Every node.
+    pub fn nodes(&self) -> Vec<NodeId> {
+        self.0.state.read().nodes.keys().copied().collect()
+    }
+
     /// Every node, with the address that it has given for the Kafka listener of this name.
     pub fn kafka_addresses(&self, listener: &str) -> BTreeMap<NodeId, Option<String>> {
         let state = self.0.state.read();

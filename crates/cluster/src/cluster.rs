@@ -64,6 +64,8 @@ pub struct ClusterSettings {
     pub max_moves: usize,
     /// How long every node must have been up before leaders are spread unasked.
     pub return_after: Duration,
+    /// Whether an error about a missing name may suggest a like one, which its caller may have no right to know.
+    pub suggests_names: bool,
 }
 
 /// One node's view of its cluster.
@@ -80,6 +82,8 @@ pub struct Cluster {
     /// Held from choosing nodes until the choice is applied, so that the next choice counts it.
     pub(crate) placing: Mutex<()>,
     pub(crate) presence: parking_lot::Mutex<Presence>,
+    /// When a failed handshake was last logged.
+    pub(crate) warned_at: parking_lot::Mutex<Option<Instant>>,
     pub(crate) producer_ids: Mutex<(Range<i64>, Instant)>,
 }
 
@@ -101,6 +105,7 @@ impl Cluster {
             metadata: SetOnce::new(),
             placing: Mutex::default(),
             presence: Presence::new(Instant::now()).into(),
+            warned_at: Default::default(),
             producer_ids: Mutex::new((0..0, Instant::now())),
         };
         cluster.recall_founding().await?;
@@ -323,6 +328,17 @@ impl Cluster {
         })
     }
 
+    /// The one of `others` that a missing name may have been meant for.
+    pub fn suggest<'a>(
+        &self,
+        name: &str,
+        others: impl Iterator<Item = &'a str>,
+    ) -> Option<&'a str> {
+        self.settings
+            .suggests_names
+            .then(|| nearest(name, others))?
+    }
+
     /// A topic with every change that was acknowledged before this call.
     pub async fn current_topic(&self, name: &str) -> Result<Arc<Topic>, ClusterError> {
         check_name(name)?;
@@ -333,10 +349,12 @@ impl Cluster {
             .cloned()
             .ok_or_else(|| ClusterError::TopicNotFound {
                 name: name.into(),
-                advice: nearest(name, state.topics.keys().map(String::as_str)).map_or_else(
-                    || format!("create it with `millrace topic create {name}`"),
-                    |other| format!("did you mean {other:?}?"),
-                ),
+                advice: self
+                    .suggest(name, state.topics.keys().map(String::as_str))
+                    .map_or_else(
+                        || format!("create it with `millrace topic create {name}`"),
+                        |other| format!("did you mean {other:?}?"),
+                    ),
             })
     }
 }

@@ -61,6 +61,12 @@ pub enum ClusterError {
     TopicNotFound { name: String, advice: String },
     #[error("topic {0:?} exists already; choose another name, or pass --if-not-exists")]
     TopicExists(String),
+    #[error("user {0:?} does not exist; see `millrace user list`")]
+    UserNotFound(String),
+    #[error("user {0:?} exists already; to change its password, pass --replace")]
+    UserExists(String),
+    #[error("there is no such grant, so none was revoked; name it as `millrace acl list` does")]
+    GrantNotFound,
     #[error("{0}")]
     Unavailable(String),
     #[error(

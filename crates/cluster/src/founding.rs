@@ -13,10 +13,8 @@ use millrace_record::NodeId;
 use millrace_store::{Changes, ReplicaId, Space, StoreError};
 use prost::Message;
 use tonic::service::Routes;
-use tonic::transport::{Channel, Endpoint};
 use uuid::Uuid;
 
-use crate::wire::founding_service_client::FoundingServiceClient;
 use crate::wire::founding_service_server::{FoundingService, FoundingServiceServer};
 use crate::wire::{
     Admission, Contact, Founding, IntroduceRequest, Introduction, NodeRecord, Roster,
@@ -26,7 +24,6 @@ use crate::{Cluster, JoinError};
 const KEY: &[u8] = b"admission";
 /// It divides evenly among one to four nodes, and six.
 const COORDINATOR_SHARDS: u32 = 12;
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(100);
 /// A wait for peers is logged after this long.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -53,22 +50,6 @@ impl FoundingService for Service {
             .await
             .map(tonic::Response::new)
     }
-}
-
-pub async fn connect(address: &str) -> Option<FoundingServiceClient<Channel>> {
-    let endpoint = Endpoint::from_shared(format!("http://{address}")).ok()?;
-    let channel = endpoint.connect_timeout(ANSWER_TIMEOUT).connect().await;
-    channel.ok().map(FoundingServiceClient::new)
-}
-
-pub async fn ask(address: &str, request: IntroduceRequest) -> Option<Introduction> {
-    let call = async { connect(address).await?.introduce(request).await.ok() };
-    Some(
-        tokio::time::timeout(ANSWER_TIMEOUT, call)
-            .await
-            .ok()??
-            .into_inner(),
-    )
 }
 
 /// How a node that belongs to no cluster is to go on.
@@ -226,7 +207,7 @@ impl Cluster {
     async fn ask_around(&self) -> (Introduction, BTreeMap<u32, Introduction>) {
         let own = self.introduction();
         let answers = own.peers.iter().map(|(&node, address)| async move {
-            Some((node, ask(address, IntroduceRequest::default()).await?))
+            Some((node, self.ask(address, IntroduceRequest::default()).await?))
         });
         let answers = join_all(answers).await.into_iter().flatten().collect();
         (own, answers)

@@ -1,4 +1,4 @@
-//! The cluster's metadata: its nodes, its topics and their settings, and where each replica lives.
+//! The cluster's metadata: its nodes, its topics and their settings, where each replica lives, and its users.
 //!
 //! It knows nothing of records, nor of what runs inside a partition. Start with [`Cluster`]. `founding` forms a cluster,
 //! `state` is what its Raft group replicates, and `reconcile` makes a node's replicas match that. `planner` decides where
@@ -6,6 +6,7 @@
 
 mod admin;
 mod admission;
+mod calls;
 mod catalog;
 mod cluster;
 mod error;
@@ -17,12 +18,15 @@ mod placement;
 mod planner;
 mod presence;
 mod producer_ids;
+mod readiness;
 mod reconcile;
 mod roster;
+mod rules;
 mod settings;
 mod state;
 mod status;
 mod topic;
+mod users;
 
 mod wire {
     tonic::include_proto!("millrace.cluster");
@@ -32,6 +36,9 @@ pub use admin::NewTopic;
 pub use catalog::Catalog;
 pub use cluster::{Cluster, ClusterSettings, OpenReplica, Replicated};
 pub use error::{ClusterError, JoinError};
+pub use readiness::Census;
+pub use rules::{ADMIN, User};
 pub use settings::{read_settings, setting_name};
 pub use status::{NodeStatus, Status};
 pub use topic::{Topic, check_name, nearest};
+pub use wire::{Grant, Resource, Right};

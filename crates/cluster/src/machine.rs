@@ -8,7 +8,7 @@ use millrace_replication::{Committed, GroupId, GroupPlan, StateKeys, StateMachin
 use millrace_store::{Changes, Space};
 use parking_lot::RwLock;
 use prost::Message;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use crate::state::State;
 use crate::wire::{Command, Founding};
@@ -19,6 +19,8 @@ pub struct Metadata {
     pub state: RwLock<State>,
     /// Wakes the reconciler.
     pub changed: Notify,
+    /// Changes when a user or a grant does.
+    pub rules_changed: watch::Sender<()>,
     /// Rises after every change.
     version: AtomicU64,
 }
@@ -28,6 +30,7 @@ impl Metadata {
         Self {
             state: RwLock::new(State::founded(founding)),
             changed: Notify::new(),
+            rules_changed: watch::Sender::new(()),
             version: AtomicU64::new(0),
         }
     }
@@ -55,6 +58,9 @@ impl StateMachine for Metadata {
     }
 
     fn finish(&self, changes: &mut Changes) {
+        if self.state.read().have_rules_changed() {
+            self.rules_changed.send_replace(());
+        }
         self.state
             .write()
             .take_changes()
@@ -68,6 +74,7 @@ impl StateMachine for Metadata {
 
     fn restore(&self, keys: &StateKeys) -> Result<(), Unreadable> {
         *self.state.write() = State::restore(keys)?;
+        self.rules_changed.send_replace(());
         self.announce();
         Ok(())
     }

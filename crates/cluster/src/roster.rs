@@ -9,7 +9,6 @@ use futures_util::future::join_all;
 use millrace_record::NodeId;
 use millrace_replication::{Peer, next_tick};
 
-use crate::founding::ask;
 use crate::machine::Metadata;
 use crate::wire::{Founding, IntroduceRequest, Roster};
 use crate::{Cluster, JoinError};
@@ -114,7 +113,7 @@ impl Cluster {
                 founding: self.founding().cloned(),
                 roster: Some(roster.clone()),
             };
-            if let Some(other) = ask(address, own).await {
+            if let Some(other) = self.ask(address, own).await {
                 self.hear_of(other.founding, other.roster);
             }
         }))

@@ -1,10 +1,11 @@
 //! The metadata, and what each command does to it. No I/O and no clock. `membership` has the commands about nodes and moves,
-//! and `keys` lays it all out for the store.
+//! `users` those about users, and `keys` lays it all out for the store.
 
 mod keys;
 mod membership;
 #[cfg(test)]
 mod tests;
+mod users;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
@@ -17,6 +18,7 @@ use millrace_store::ReplicaId;
 use crate::Topic;
 use crate::machine::GROUP;
 use crate::placement::Load;
+use crate::rules::Rules;
 use crate::wire::command::Kind;
 use crate::wire::{
     Counters, CreateTopic, DeletedTopic, DeletedTopics, Founding, NodeRecord, Outcome, Placement,
@@ -25,7 +27,7 @@ use crate::wire::{
 use keys::Key;
 
 /// The highest cluster level that this release supports.
-pub const LEVEL: u32 = 1;
+pub const LEVEL: u32 = 2;
 pub const SHARD_REPLICAS: usize = 3;
 /// The other nodes learn.
 const MAX_METADATA_VOTERS: usize = 5;
@@ -43,6 +45,7 @@ pub struct State {
     /// Replicas that were moved or deleted, until their nodes confirm that they are gone.
     pub doomed: BTreeMap<ReplicaId, NodeId>,
     deleted: DeletedTopics,
+    pub rules: Rules,
     // The rest is derived from the above.
     names: HashMap<TopicId, String>,
     /// The topic and partition of each Raft group that has one.
@@ -107,6 +110,11 @@ impl State {
         self.counters.first_producer_id..self.counters.next_producer_id
     }
 
+    /// The highest level that every node supports.
+    pub fn level(&self) -> u32 {
+        self.counters.level
+    }
+
     /// The id that the next Raft group or replica will get.
     pub fn horizon(&self) -> u64 {
         self.counters.next_id
@@ -153,6 +161,10 @@ impl State {
                 all.moves.iter().for_each(|it| self.settle(it));
                 Ok(())
             }
+            Kind::PutUser(put) => self.put_user(put),
+            Kind::DeleteUser(name) => self.delete_user(name),
+            Kind::AddGrants(all) => self.add_grants(all),
+            Kind::RemoveGrants(all) => self.remove_grants(all.grants),
             Kind::ConfirmRemoved(removed) => {
                 for replica in removed.replicas.into_iter().map(ReplicaId) {
                     self.doomed.remove(&replica);

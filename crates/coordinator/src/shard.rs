@@ -50,6 +50,20 @@ impl Shard {
             kind,
             question::Kind::Watch(_) | question::Kind::Broken(_) | question::Kind::Call(_)
         );
+        self.query(group, kind, confirmed).await
+    }
+
+    /// The same for display, which may be a moment old.
+    pub async fn glance(&self, group: &str, kind: question::Kind) -> Result<Reply, GroupError> {
+        self.query(group, kind, false).await
+    }
+
+    async fn query(
+        &self,
+        group: &str,
+        kind: question::Kind,
+        confirmed: bool,
+    ) -> Result<Reply, GroupError> {
         let question = Question {
             group: group.into(),
             kind: Some(kind),

@@ -10,12 +10,13 @@ use millrace_proto::v1::{
 use millrace_record::NodeId;
 use tonic::{Request, Response};
 
-use crate::{Front, Reply, convert};
+use crate::{Front, Reply, convert, wire};
 
 #[tonic::async_trait]
 impl ClusterService for Front {
-    async fn get_status(&self, _: Request<GetStatusRequest>) -> Reply<GetStatusResponse> {
-        let status = self.0.cluster().status().await;
+    async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<GetStatusResponse> {
+        let access = wire::access(&request)?;
+        let status = access.status().await.map_err(convert::status)?;
         let nodes = status.nodes.into_iter().map(|node| Node {
             id: node.id.0,
             address: node.address,
@@ -37,8 +38,9 @@ impl ClusterService for Front {
         }))
     }
 
-    async fn balance(&self, _: Request<BalanceRequest>) -> Reply<BalanceResponse> {
-        self.0.cluster().balance().await.map_err(convert::status)?;
+    async fn balance(&self, request: Request<BalanceRequest>) -> Reply<BalanceResponse> {
+        let access = wire::access(&request)?;
+        access.balance().await.map_err(convert::status)?;
         Ok(Response::new(BalanceResponse {}))
     }
 
@@ -46,11 +48,11 @@ impl ClusterService for Front {
         &self,
         request: Request<DecommissionRequest>,
     ) -> Reply<DecommissionResponse> {
+        let access = wire::access(&request)?;
         let node = request.get_ref().node.ok_or_else(|| {
             convert::status(Error::invalid("the request names no node; set `node`"))
         })?;
-        self.0
-            .cluster()
+        access
             .decommission(NodeId(node))
             .await
             .map_err(convert::status)?;
@@ -58,33 +60,33 @@ impl ClusterService for Front {
     }
 
     async fn recover(&self, request: Request<RecoverRequest>) -> Reply<RecoverResponse> {
+        let access = wire::access(&request)?;
         let lost = request
             .into_inner()
             .lost_nodes
             .into_iter()
             .map(NodeId)
             .collect();
-        let restarted = self.0.recover(&lost).await.map_err(convert::status)?;
+        let restarted = access.recover(&lost).await.map_err(convert::status)?;
         Ok(Response::new(RecoverResponse { restarted }))
     }
 
     async fn get_routes(&self, request: Request<GetRoutesRequest>) -> Reply<GetRoutesResponse> {
-        let cluster = self.0.cluster();
-        let topic = cluster
-            .topic(&request.get_ref().topic, |_| true)
+        let access = wire::access(&request)?;
+        let topic = access
+            .topic(&request.get_ref().topic)
             .await
             .map_err(convert::status)?;
         Ok(Response::new(GetRoutesResponse {
             topic: Some(convert::topic(&topic)),
-            routes: self
-                .0
-                .leaders(&topic)
-                .map(|leader| Route {
-                    leader: leader.map(|node| node.0),
+            routes: (0..topic.partitions.len() as u32)
+                .map(|partition| Route {
+                    leader: access.leader(&topic, partition).map(|it| it.member.node.0),
                 })
                 .collect(),
-            addresses: cluster
+            addresses: access
                 .addresses()
+                .map_err(convert::status)?
                 .into_iter()
                 .map(|(node, address)| (node.0, address))
                 .collect(),

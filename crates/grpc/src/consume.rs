@@ -2,14 +2,13 @@
 
 use std::future::ready;
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
 use millrace_broker::groups::{
     Assignor, Event, Join, Place, QUEUED_EVENTS, Request, TopicPartition,
 };
-use millrace_broker::{Broker, Caller, Error, ErrorKind, Target};
+use millrace_broker::{Access, Caller, Error, ErrorKind, Target};
 use millrace_proto::v1::{self, consume_request, consume_response, place, sought};
 use tokio::sync::mpsc;
 use tonic::{Code, Status, Streaming};
@@ -21,7 +20,7 @@ const DEFAULT_PROCESSING_TIMEOUT_MS: u32 = 300_000;
 const DEFAULT_MAX_RECORDS: u32 = 500;
 
 pub fn stream(
-    broker: Arc<Broker>,
+    access: Access,
     caller: Caller,
     messages: Streaming<v1::ConsumeRequest>,
 ) -> impl Stream<Item = Result<v1::ConsumeResponse, Status>> {
@@ -34,7 +33,7 @@ pub fn stream(
             return Err(Error::invalid("a stream's first message must be `join`"));
         };
         let requests = messages.map(|message| request(message?));
-        broker.consume(join(first)?, caller, requests, events).await
+        access.consume(join(first)?, caller, requests, events).await
     });
     let failure = stream::once(session).filter_map(|ended| {
         let stopped = |_| Err(Status::unavailable("this node is stopping; use another"));

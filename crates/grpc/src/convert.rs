@@ -31,6 +31,11 @@ pub fn error(error: Error) -> v1::Error {
         ErrorKind::GroupNotEmpty => ErrorCode::GroupNotEmpty,
         ErrorKind::MemberFenced => ErrorCode::MemberFenced,
         ErrorKind::NotOwner => ErrorCode::NotOwner,
+        ErrorKind::Unauthenticated => ErrorCode::Unauthenticated,
+        ErrorKind::Denied(_) => ErrorCode::Denied,
+        ErrorKind::UserNotFound => ErrorCode::UserNotFound,
+        ErrorKind::UserExists => ErrorCode::UserExists,
+        ErrorKind::GrantNotFound => ErrorCode::GrantNotFound,
     };
     let outcome = if error.outcome_unknown() {
         Outcome::Unknown
@@ -45,8 +50,8 @@ pub fn error(error: Error) -> v1::Error {
     }
 }
 
-pub fn status(failure: impl Into<Error>) -> Status {
-    error(failure.into()).into()
+pub fn status(failure: Error) -> Status {
+    error(failure).into()
 }
 
 pub fn topic_name(name: String, id: &str) -> Result<TopicName, Error> {

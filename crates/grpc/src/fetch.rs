@@ -1,10 +1,9 @@
 //! Reads, one at a time or as a stream that the reader's credit holds back.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
-use millrace_broker::{Broker, Error, Outflow, Portion, Reader, Unsent};
+use millrace_broker::{Access, Error, Outflow, Portion, Reader, Resource, Right, Unsent};
 use millrace_proto::v1::{FetchRequest, FetchResponse, FetchStreamRequest, FetchStreamResponse};
 use prost::Message;
 use tokio::sync::mpsc;
@@ -22,14 +21,10 @@ struct Fetcher {
 }
 
 impl Fetcher {
-    async fn new(
-        broker: &Arc<Broker>,
-        outflow: Outflow,
-        request: FetchRequest,
-    ) -> Result<Self, Error> {
+    async fn new(access: &Access, outflow: Outflow, request: FetchRequest) -> Result<Self, Error> {
         let portion = convert::portion(request.format, request.max_bytes, usize::MAX)?;
         let topic = convert::topic_name(request.topic, &request.topic_id)?;
-        let reader = broker
+        let reader = access
             .reader(&topic, request.partition, request.offset)
             .await?;
         Ok(Self {
@@ -53,12 +48,12 @@ impl Fetcher {
 }
 
 pub async fn once(
-    broker: &Arc<Broker>,
+    access: &Access,
     outflow: Outflow,
     request: FetchRequest,
 ) -> Result<(FetchResponse, Unsent), Error> {
     let wait = MAX_WAIT.min(Duration::from_millis(request.max_wait_ms.into()));
-    Fetcher::new(broker, outflow, request)
+    Fetcher::new(access, outflow, request)
         .await?
         .next(wait)
         .await
@@ -119,7 +114,7 @@ impl Credit {
 }
 
 pub async fn stream(
-    broker: &Arc<Broker>,
+    access: &Access,
     outflow: Outflow,
     mut requests: Streaming<FetchStreamRequest>,
 ) -> Result<impl Stream<Item = Result<FetchStreamResponse, Status>> + use<>, Status> {
@@ -127,7 +122,9 @@ pub async fn stream(
     let start = first
         .start
         .ok_or_else(|| status(Error::invalid("a stream's first message needs `start`")))?;
-    let mut fetcher = Fetcher::new(broker, outflow, start).await.map_err(status)?;
+    let mut revocation = access.revocation();
+    revocation.add(Right::Read, Resource::Topic, &start.topic);
+    let mut fetcher = Fetcher::new(access, outflow, start).await.map_err(status)?;
     let bytes = first
         .credit_bytes
         .try_into()
@@ -141,9 +138,15 @@ pub async fn stream(
     let (responses, queued) = mpsc::channel(1);
     // A task of its own finishes a read, and gives up its turn, even if the client takes no responses.
     let reading = tokio::spawn(async move {
-        while let Ok(place) = responses.reserve().await
-            && let Some(next) = credit.spend(&mut fetcher).await.transpose()
-        {
+        while let Ok(place) = responses.reserve().await {
+            let next = tokio::select! {
+                biased;
+                lack = revocation.happens() => Err(status(lack)),
+                next = credit.spend(&mut fetcher) => next,
+            };
+            let Some(next) = next.transpose() else {
+                break;
+            };
             let failed = next.is_err();
             place.send(next);
             if failed {

@@ -24,8 +24,9 @@ impl GroupService for Front {
         &self,
         requests: Request<Streaming<ConsumeRequest>>,
     ) -> Reply<Self::ConsumeStream> {
+        let access = wire::access(&requests)?;
         let caller = wire::caller(requests.extensions());
-        let responses = consume::stream(self.0.clone(), caller, requests.into_inner());
+        let responses = consume::stream(access, caller, requests.into_inner());
         Ok(Response::new(responses.boxed()))
     }
 
@@ -33,9 +34,10 @@ impl GroupService for Front {
         &self,
         request: Request<CommitOffsetsRequest>,
     ) -> Reply<CommitOffsetsResponse> {
+        let access = wire::access(&request)?;
         let CommitOffsetsRequest { group, offsets } = request.into_inner();
         let offsets = convert::read_offsets(offsets).map_err(status)?;
-        self.0
+        access
             .commit_offsets(&group, offsets)
             .await
             .map_err(status)?;
@@ -43,17 +45,17 @@ impl GroupService for Front {
     }
 
     async fn get_offsets(&self, request: Request<GetOffsetsRequest>) -> Reply<GetOffsetsResponse> {
+        let access = wire::access(&request)?;
         let GetOffsetsRequest { group, topic } = request.into_inner();
-        let mut offsets = self.0.group_offsets(&group).await.map_err(status)?;
+        let mut offsets = access.group_offsets(&group).await.map_err(status)?;
         offsets.retain(|offset| topic.is_empty() || offset.partition.topic.name == topic);
         let offsets = offsets.into_iter().map(convert::offset).collect();
         Ok(Response::new(GetOffsetsResponse { offsets }))
     }
 
     async fn list_groups(&self, request: Request<ListGroupsRequest>) -> Reply<ListGroupsResponse> {
-        let groups = self
-            .0
-            .groups(&request.get_ref().page_token, GROUPS_PER_PAGE);
+        let access = wire::access(&request)?;
+        let groups = access.groups(&request.get_ref().page_token, GROUPS_PER_PAGE);
         let groups = groups.await.map_err(status)?;
         let last_of_full_page = groups.get(GROUPS_PER_PAGE - 1).map(|it| it.name.clone());
         Ok(Response::new(ListGroupsResponse {
@@ -66,7 +68,8 @@ impl GroupService for Front {
         &self,
         request: Request<DescribeGroupRequest>,
     ) -> Reply<DescribeGroupResponse> {
-        let described = self.0.describe_group(&request.get_ref().group).await;
+        let access = wire::access(&request)?;
+        let described = access.describe_group(&request.get_ref().group).await;
         let described = described.map_err(status)?;
         let members = described.members.into_iter().map(|member| v1::GroupMember {
             id: member.id,
@@ -97,7 +100,8 @@ impl GroupService for Front {
         &self,
         request: Request<DeleteGroupRequest>,
     ) -> Reply<DeleteGroupResponse> {
-        let deleted = self.0.delete_group(&request.get_ref().group).await;
+        let access = wire::access(&request)?;
+        let deleted = access.delete_group(&request.get_ref().group).await;
         deleted.map_err(status)?;
         Ok(Response::new(DeleteGroupResponse {}))
     }

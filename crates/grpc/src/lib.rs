@@ -2,6 +2,7 @@
 //!
 //! Start with [`serve`]. Each service has a module.
 
+mod access;
 mod cluster;
 mod consume;
 mod convert;
@@ -15,8 +16,8 @@ mod wire;
 
 pub use server::serve;
 
-/// Every service, on one broker.
+/// Every service. A call brings its own way to the broker.
 #[derive(Clone)]
-struct Front(std::sync::Arc<millrace_broker::Broker>);
+struct Front;
 
 type Reply<T> = Result<tonic::Response<T>, tonic::Status>;

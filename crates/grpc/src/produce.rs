@@ -1,9 +1,9 @@
 //! Writes, one at a time or pipelined.
 
-use std::sync::Arc;
-
 use futures_util::{Stream, StreamExt, stream};
-use millrace_broker::{Broker, Error, Payload, Pipelining, Records, Write, Written};
+use millrace_broker::{
+    Access, Error, Payload, Pipelining, Records, Resource, Right, Write, Written,
+};
 use millrace_proto::v1::{
     ProduceRequest, ProduceResponse, ProduceResult, ProduceStreamRequest, ProduceStreamResponse,
     Producer, produce_result, produce_stream_response,
@@ -18,8 +18,8 @@ use crate::{convert, wire};
 /// Requests of one stream that may be unanswered.
 const MAX_PIPELINED: usize = 1024;
 
-pub async fn once(broker: &Arc<Broker>, request: ProduceRequest) -> Result<ProduceResponse, Error> {
-    let written = broker
+pub async fn once(access: &Access, request: ProduceRequest) -> Result<ProduceResponse, Error> {
+    let written = access
         .produce(write(request)?, Pipelining::Alone)
         .await?
         .await;
@@ -40,19 +40,29 @@ pub async fn once(broker: &Arc<Broker>, request: ProduceRequest) -> Result<Produ
 }
 
 pub fn stream(
-    broker: Arc<Broker>,
+    access: Access,
     mut requests: Streaming<ProduceStreamRequest>,
 ) -> impl Stream<Item = Result<ProduceStreamResponse, Status>> {
     let (answers, in_order) = mpsc::channel(MAX_PIPELINED);
     let reading = tokio::spawn(async move {
+        let mut revocation = access.revocation();
         while let Ok(place) = answers.reserve().await {
-            let request = match requests.message().await {
+            let message = tokio::select! {
+                biased;
+                lack = revocation.happens() => Err(convert::status(lack)),
+                message = requests.message() => message,
+            };
+            let request = match message {
                 Ok(Some(message)) => message.request.unwrap_or_default(),
                 Ok(None) => break,
                 Err(broken) => return place.send(Err(wire::explain(broken))),
             };
+            let topic = request.topic.clone();
             let outcome =
-                async { broker.produce(write(request)?, Pipelining::InStream).await }.await;
+                async { access.produce(write(request)?, Pipelining::InStream).await }.await;
+            if outcome.is_ok() {
+                revocation.add(Right::Write, Resource::Topic, &topic);
+            }
             // A task of its own frees the write's room even if the client reads no answers.
             place.send(Ok(
                 outcome.map(|outcome| AbortOnDropHandle::new(tokio::spawn(outcome)))

@@ -26,7 +26,8 @@ impl RecordService for Front {
     type FetchStreamStream = BoxStream<'static, Result<FetchStreamResponse, Status>>;
 
     async fn produce(&self, request: Request<ProduceRequest>) -> Reply<ProduceResponse> {
-        produce::once(&self.0, request.into_inner())
+        let access = wire::access(&request)?;
+        produce::once(&access, request.into_inner())
             .await
             .map(Response::new)
             .map_err(status)
@@ -36,22 +37,25 @@ impl RecordService for Front {
         &self,
         requests: Request<Streaming<ProduceStreamRequest>>,
     ) -> Reply<Self::ProduceStreamStream> {
+        let access = wire::access(&requests)?;
         Ok(Response::new(
-            produce::stream(self.0.clone(), requests.into_inner()).boxed(),
+            produce::stream(access, requests.into_inner()).boxed(),
         ))
     }
 
     async fn create_producer(
         &self,
-        _: Request<CreateProducerRequest>,
+        request: Request<CreateProducerRequest>,
     ) -> Reply<CreateProducerResponse> {
-        let producer_id = self.0.cluster().new_producer_id().await.map_err(status)?;
+        let access = wire::access(&request)?;
+        let producer_id = access.new_producer_id().await.map_err(status)?;
         Ok(Response::new(CreateProducerResponse { producer_id }))
     }
 
     async fn fetch(&self, request: Request<FetchRequest>) -> Reply<FetchResponse> {
+        let access = wire::access(&request)?;
         let outflow = wire::caller(request.extensions()).outflow;
-        let fetched = fetch::once(&self.0, outflow, request.into_inner()).await;
+        let fetched = fetch::once(&access, outflow, request.into_inner()).await;
         let (response, unsent) = fetched.map_err(status)?;
         let mut response = Response::new(response);
         response.extensions_mut().insert(Arc::new(unsent));
@@ -62,8 +66,9 @@ impl RecordService for Front {
         &self,
         requests: Request<Streaming<FetchStreamRequest>>,
     ) -> Reply<Self::FetchStreamStream> {
+        let access = wire::access(&requests)?;
         let outflow = wire::caller(requests.extensions()).outflow;
-        let responses = fetch::stream(&self.0, outflow, requests.into_inner()).await?;
+        let responses = fetch::stream(&access, outflow, requests.into_inner()).await?;
         Ok(Response::new(responses.boxed()))
     }
 
@@ -71,6 +76,7 @@ impl RecordService for Front {
         &self,
         request: Request<ListOffsetsRequest>,
     ) -> Reply<ListOffsetsResponse> {
+        let access = wire::access(&request)?;
         let ListOffsetsRequest {
             topic,
             partitions,
@@ -90,8 +96,7 @@ impl RecordService for Front {
             None => Target::End,
         };
         let topic = convert::topic_name(topic, &topic_id).map_err(status)?;
-        let found = self
-            .0
+        let found = access
             .find_offsets(&topic, partitions, target)
             .await
             .map_err(status)?;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures_util::Stream;
 use millrace_broker::{Broker, Caller};
+use millrace_proto::v1::access_service_server::{self, AccessServiceServer};
 use millrace_proto::v1::cluster_service_server::{self, ClusterServiceServer};
 use millrace_proto::v1::group_service_server::{self, GroupServiceServer};
 use millrace_proto::v1::record_service_server::{self, RecordServiceServer};
@@ -51,6 +52,7 @@ where
     let report = async |status| {
         for service in [
             "",
+            access_service_server::SERVICE_NAME,
             cluster_service_server::SERVICE_NAME,
             group_service_server::SERVICE_NAME,
             record_service_server::SERVICE_NAME,
@@ -61,11 +63,7 @@ where
     };
     report(ServingStatus::NotServing).await;
     let reporting = async {
-        if stop
-            .run_until_cancelled(broker.cluster().joined())
-            .await
-            .is_some()
-        {
+        if stop.run_until_cancelled(broker.joined()).await.is_some() {
             report(ServingStatus::Serving).await;
             stop.cancelled().await;
             report(ServingStatus::NotServing).await;
@@ -77,7 +75,7 @@ where
             .register_encoded_file_descriptor_set(millrace_proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let front = Front(broker.clone());
+    let doorkeeper = broker.clone();
     let serving = Server::builder()
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
@@ -85,22 +83,22 @@ where
         .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
         .http2_keepalive_interval(Some(PING_INTERVAL))
         .http2_keepalive_timeout(Some(PING_TIMEOUT))
-        .layer(layer_fn(|routes: Routes| {
-            service_fn(move |request| wire::call(routes.clone(), request))
+        .layer(layer_fn(move |routes: Routes| {
+            let broker = doorkeeper.clone();
+            service_fn(move |request| wire::call(broker.clone(), routes.clone(), request))
         }))
+        .add_service(RecordServiceServer::new(Front).max_decoding_message_size(max_request_bytes))
         .add_service(
-            RecordServiceServer::new(front.clone()).max_decoding_message_size(max_request_bytes),
+            GroupServiceServer::new(Front).max_decoding_message_size(MAX_GROUP_REQUEST_BYTES),
         )
         .add_service(
-            GroupServiceServer::new(front.clone())
-                .max_decoding_message_size(MAX_GROUP_REQUEST_BYTES),
+            TopicServiceServer::new(Front).max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES),
         )
         .add_service(
-            TopicServiceServer::new(front.clone())
-                .max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES),
+            ClusterServiceServer::new(Front).max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES),
         )
         .add_service(
-            ClusterServiceServer::new(front).max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES),
+            AccessServiceServer::new(Front).max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES),
         )
         .add_service(health_service)
         .add_service(reflection().build_v1().map_err(io::Error::other)?)

@@ -11,7 +11,7 @@ use millrace_proto::v1::{
 use tonic::{Request, Response};
 
 use crate::convert::{self, given, status};
-use crate::{Front, Reply};
+use crate::{Front, Reply, wire};
 
 const PAGE_TOPICS: usize = 1000;
 
@@ -21,6 +21,7 @@ impl TopicService for Front {
         &self,
         request: Request<CreateTopicRequest>,
     ) -> Reply<CreateTopicResponse> {
+        let access = wire::access(&request)?;
         let CreateTopicRequest {
             name,
             partition_count,
@@ -35,7 +36,7 @@ impl TopicService for Front {
             config,
             if_not_exists,
         };
-        let (topic, created) = self.0.cluster().create_topic(new).await.map_err(status)?;
+        let (topic, created) = access.create_topic(new).await.map_err(status)?;
         Ok(Response::new(CreateTopicResponse {
             topic: Some(convert::topic(&topic)),
             created,
@@ -43,9 +44,8 @@ impl TopicService for Front {
     }
 
     async fn list_topics(&self, request: Request<ListTopicsRequest>) -> Reply<ListTopicsResponse> {
-        let topics = self
-            .0
-            .cluster()
+        let access = wire::access(&request)?;
+        let topics = access
             .topics(&request.get_ref().page_token, PAGE_TOPICS + 1)
             .await
             .map_err(status)?;
@@ -67,13 +67,12 @@ impl TopicService for Front {
         &self,
         request: Request<DescribeTopicRequest>,
     ) -> Reply<DescribeTopicResponse> {
-        let topic = self
-            .0
-            .cluster()
-            .latest_topic(&request.get_ref().name)
+        let access = wire::access(&request)?;
+        let (topic, partitions) = access
+            .describe(&request.get_ref().name, true)
             .await
             .map_err(status)?;
-        let partitions = (0..).zip(self.0.describe(&topic).await).map(
+        let partitions = (0..).zip(partitions).map(
             |(
                 id,
                 PartitionState {
@@ -97,15 +96,14 @@ impl TopicService for Front {
     }
 
     async fn alter_topic(&self, request: Request<AlterTopicRequest>) -> Reply<AlterTopicResponse> {
+        let access = wire::access(&request)?;
         let AlterTopicRequest {
             name,
             config,
             reset_config,
             replica_count,
         } = request.get_ref();
-        let topic = self
-            .0
-            .cluster()
+        let topic = access
             .alter_topic(name, config, reset_config, given(*replica_count))
             .await
             .map_err(status)?;
@@ -118,13 +116,12 @@ impl TopicService for Front {
         &self,
         request: Request<ResizeTopicRequest>,
     ) -> Reply<ResizeTopicResponse> {
+        let access = wire::access(&request)?;
         let ResizeTopicRequest {
             name,
             partition_count,
         } = request.get_ref();
-        let topic = self
-            .0
-            .cluster()
+        let topic = access
             .grow_topic(name, *partition_count)
             .await
             .map_err(status)?;
@@ -134,6 +131,7 @@ impl TopicService for Front {
     }
 
     async fn trim_topic(&self, request: Request<TrimTopicRequest>) -> Reply<TrimTopicResponse> {
+        let access = wire::access(&request)?;
         let TrimTopicRequest {
             name,
             partition,
@@ -141,8 +139,7 @@ impl TopicService for Front {
             topic_id,
         } = request.into_inner();
         let topic = convert::topic_name(name, &topic_id).map_err(status)?;
-        let start_offset = self
-            .0
+        let start_offset = access
             .trim(&topic, partition, before)
             .await
             .map_err(status)?;
@@ -153,13 +150,10 @@ impl TopicService for Front {
         &self,
         request: Request<DeleteTopicRequest>,
     ) -> Reply<DeleteTopicResponse> {
+        let access = wire::access(&request)?;
         let DeleteTopicRequest { name, topic_id } = request.into_inner();
         let topic = convert::topic_name(name, &topic_id).map_err(status)?;
-        self.0
-            .cluster()
-            .delete_topic(&topic.name, topic.id)
-            .await
-            .map_err(status)?;
+        access.delete_topic(&topic).await.map_err(status)?;
         Ok(Response::new(DeleteTopicResponse {}))
     }
 }

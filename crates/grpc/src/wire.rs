@@ -4,13 +4,17 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use millrace_broker::{Caller, Error, ErrorKind, Unsent};
+use millrace_broker::{Access, Broker, Caller, Error, ErrorKind, Unsent};
+use millrace_metrics::METRICS;
 use tonic::body::Body;
 use tonic::codegen::http;
-use tonic::{Code, Status};
+use tonic::{Code, Request, Status};
 use tower::{Service, ServiceExt};
 
 use crate::convert;
+
+/// The services that answer without a login. They show nothing that is not in the release.
+const OPEN: [&str; 2] = ["/grpc.health.", "/grpc.reflection."];
 
 /// A response's bytes, which HTTP/2 drops once they are written.
 struct Frame {
@@ -29,17 +33,36 @@ pub fn caller(call: &http::Extensions) -> Caller {
     call.get().cloned().unwrap_or_default()
 }
 
-/// Makes a call, and counts its response against the connection until it is sent.
+/// What a call's caller may do.
+pub fn access<T>(call: &Request<T>) -> Result<Access, Status> {
+    let access = call.extensions().get().cloned();
+    access.ok_or_else(|| Status::unauthenticated("the call has no login"))
+}
+
+/// Logs the caller in, makes the call, and counts its response against the connection until it is sent.
 ///
 /// A handler whose response is already counted puts that `Arc<Unsent>` in the response's extensions.
 pub async fn call<S>(
+    broker: Arc<Broker>,
     service: S,
-    request: http::Request<Body>,
+    mut request: http::Request<Body>,
 ) -> Result<http::Response<Body>, S::Error>
 where
     S: Service<http::Request<Body>, Response = http::Response<Body>>,
 {
-    let outflow = caller(request.extensions()).outflow;
+    METRICS.grpc_requests.inc();
+    let caller = caller(request.extensions());
+    if !OPEN.iter().any(|it| request.uri().path().starts_with(it)) {
+        let header = request.headers_mut().remove(http::header::AUTHORIZATION);
+        match broker
+            .log_in_by_header(&caller, header.as_ref().map(AsRef::as_ref))
+            .await
+        {
+            Ok(access) => drop(request.extensions_mut().insert(access)),
+            Err(refusal) => return Ok(convert::status(refusal).into_http()),
+        }
+    }
+    let outflow = caller.outflow;
     let mut response = service.oneshot(request).await?;
     if let Some(failure) = Status::from_header_map(response.headers()) {
         return Ok(explain(failure).into_http());

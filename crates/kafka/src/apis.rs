@@ -65,6 +65,7 @@ const TOPIC_ID: Field = since(13, &UUID);
 const INDEXES: Field = List(&I32);
 const NAMES: Field = List(&Text);
 const PARTITIONS: Field = Table(&[Text, INDEXES]);
+const ACL: [Field; 7] = [I8, Text, I8, Text, Text, I8, I8];
 const FETCHED: Field = Table(&[
     I32,
     since(9, &I32),
@@ -138,6 +139,12 @@ pub static APIS: &[Api] = &[
     api!(DescribeLogDirs DescribeLogDirsRequest, 1..=4, WIDE, [PARTITIONS], describe_log_dirs),
     api!(ListPartitionReassignments ListPartitionReassignmentsRequest, 0..=0, WIDE,
         [I32, PARTITIONS], list_partition_reassignments),
+
+    api!(SaslHandshake SaslHandshakeRequest, 0..=1, NARROW, [Text], sasl_handshake),
+    api!(SaslAuthenticate SaslAuthenticateRequest, 0..=2, NARROW, [Blob], sasl_authenticate),
+    api!(CreateAcls CreateAclsRequest, 1..=3, NARROW, [Table(&ACL)], create_acls),
+    api!(DescribeAcls DescribeAclsRequest, 1..=3, NARROW, ACL, describe_acls),
+    api!(DeleteAcls DeleteAclsRequest, 1..=3, 1000, [Table(&ACL)], delete_acls),
 ];
 
 /// What a client that asks too new a question is told, so that it can ask an older one.

@@ -7,13 +7,15 @@ use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::{Decodable, Encodable, StrBytes};
-use millrace_broker::{Broker, Catalog, Error, Topic, TopicName};
+use millrace_broker::{Access, Broker, Caller, Error, Resource, Right, Topic, TopicName};
 use millrace_record::{NodeId, TopicId};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use uuid::Uuid;
 
+use crate::codes::{Refused, of_partition};
 use crate::frame::{Envelope, Fault};
+use crate::sasl::Login;
 use crate::{Ends, KafkaSettings, Listener};
 
 /// One listener.
@@ -29,6 +31,8 @@ pub struct Front {
 pub struct Client {
     pub front: Arc<Front>,
     pub ends: Ends,
+    pub caller: Caller,
+    pub login: Mutex<Login>,
     /// Member ids that it has been given, and has yet to join with.
     pub issued_ids: Mutex<VecDeque<String>>,
     /// The partitions whose last batch from it failed.
@@ -40,6 +44,7 @@ pub struct Client {
 /// One request.
 pub struct Call {
     pub client: Arc<Client>,
+    pub access: Access,
     pub envelope: Envelope,
     pub client_id: String,
 }
@@ -58,6 +63,8 @@ pub struct Led {
 impl Client {
     pub fn new(front: Arc<Front>, ends: Ends) -> Arc<Self> {
         Arc::new(Self {
+            caller: Caller::at(ends.remote.ip()),
+            login: Mutex::default(),
             front,
             ends,
             issued_ids: Mutex::default(),
@@ -72,14 +79,15 @@ impl<'a> Named<'a> {
         Self(name, Uuid::nil())
     }
 
-    pub fn find(self, catalog: Catalog) -> Result<Arc<Topic>, ResponseError> {
+    pub fn for_broker(self) -> (&'a str, Option<TopicId>) {
+        (self.0, (!self.1.is_nil()).then_some(TopicId(self.1)))
+    }
+
+    /// What is said if there is no such topic.
+    pub fn unknown(self) -> ResponseError {
         match self.1.is_nil() {
-            true => catalog
-                .topic(self.0)
-                .ok_or(ResponseError::UnknownTopicOrPartition),
-            false => catalog
-                .topic_by_id(TopicId(self.1))
-                .ok_or(ResponseError::UnknownTopicId),
+            true => ResponseError::UnknownTopicOrPartition,
+            false => ResponseError::UnknownTopicId,
         }
     }
 }
@@ -117,8 +125,10 @@ impl Call {
         self.envelope.version
     }
 
-    pub fn broker(&self) -> &Arc<Broker> {
-        &self.client.front.broker
+    /// Asks for a right ahead of the operation that needs it, where Kafka refuses before it looks at the rest.
+    pub fn require(&self, right: Right, resource: Resource, name: &str) -> Result<(), Refused> {
+        let allowed = self.access.require(right, resource, name);
+        allowed.map_err(|denial| Refused::new(of_partition(&denial), denial))
     }
 
     pub fn settings(&self) -> &KafkaSettings {
@@ -140,9 +150,20 @@ impl Call {
         &self,
         named: &[Named<'_>],
     ) -> Result<Vec<Result<Arc<Topic>, ResponseError>>, Error> {
-        let has_all = |catalog: Catalog| named.iter().all(|it| it.find(catalog).is_ok());
-        let catalog = self.broker().cluster().catalog_that(has_all).await?;
-        Ok(named.iter().map(|it| it.find(catalog)).collect())
+        let wanted = Vec::from_iter(named.iter().map(|it| it.for_broker()));
+        let found = self
+            .access
+            .find_topics(&wanted)
+            .await?
+            .into_iter()
+            .zip(named);
+        Ok(found
+            .map(|(found, named)| {
+                found
+                    .map_err(|it| of_partition(&it))?
+                    .ok_or(named.unknown())
+            })
+            .collect())
     }
 
     /// Checks that this node leads a partition, in the epoch that the client has heard of unless that is negative.
@@ -154,8 +175,8 @@ impl Call {
     ) -> Result<Led, ResponseError> {
         let topic = topic.clone()?;
         let partition = partition_of(&topic, index)?;
-        let leader = self.broker().leader(&topic, partition).ok().flatten();
-        let leader = leader.filter(|leader| leader.member.node == self.broker().node());
+        let leader = self.access.leader(&topic, partition);
+        let leader = leader.filter(|leader| leader.member.node == self.access.node());
         match leader.ok_or(ResponseError::NotLeaderOrFollower)?.term as i32 {
             term if (0..term).contains(&epoch) => Err(ResponseError::FencedLeaderEpoch),
             term if epoch > term => Err(ResponseError::UnknownLeaderEpoch),

@@ -11,10 +11,11 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 use millrace_broker::groups::{Claim, ClassicMember, Entered, Protocol, SESSION_TIMEOUTS, Stage};
+use millrace_broker::{Resource, Right};
 use uuid::Uuid;
 
 use crate::call::{Call, text};
-use crate::codes::{code, group_code};
+use crate::codes::{Refused, code, group_code};
 use crate::frame::Fault;
 
 /// Ids that one connection may have been given and not have used.
@@ -31,6 +32,10 @@ pub fn claim(member: &str, instance: Option<&StrBytes>, epoch: i32) -> Claim {
 impl Call {
     pub async fn join_group(&self, request: JoinGroupRequest) -> Result<JoinGroupResponse, Fault> {
         let response = JoinGroupResponse::default().with_member_id(request.member_id.clone());
+        if let Err(Refused(code, _)) = self.require(Right::Read, Resource::Group, &request.group_id)
+        {
+            return Ok(response.with_error_code(code.code()));
+        }
         let session_timeout_ms = request.session_timeout_ms.max(0) as u32;
         if !SESSION_TIMEOUTS.contains(&Duration::from_millis(session_timeout_ms.into())) {
             return Ok(response.with_error_code(ResponseError::InvalidSessionTimeout.code()));
@@ -66,7 +71,7 @@ impl Call {
         };
         let family = request.protocol_type.to_string();
         let entered = self
-            .broker()
+            .access
             .enter(&request.group_id, (id.clone(), is_new), family, entrant);
         Ok(match entered.await {
             Ok(entered) => self.welcome(entered).with_member_id(text(id)),
@@ -85,7 +90,7 @@ impl Call {
             .into_iter()
             .map(|it| (it.member_id.to_string(), it.assignment));
         let dealt = self
-            .broker()
+            .access
             .deal(&request.group_id, claim, assignments.collect())
             .await;
         let response = SyncGroupResponse::default();
@@ -105,7 +110,7 @@ impl Call {
             request.generation_id,
         );
         let round = self
-            .broker()
+            .access
             .round(&request.group_id, &claim)
             .await
             .map_err(group_code);
@@ -121,7 +126,7 @@ impl Call {
         request: LeaveGroupRequest,
     ) -> Result<LeaveGroupResponse, Fault> {
         let quit = async |claim| {
-            self.broker()
+            self.access
                 .quit(&request.group_id, claim, false)
                 .await
                 .map_err(group_code)
@@ -139,7 +144,11 @@ impl Call {
                 0,
             ))
             .await;
-            if left == Err(ResponseError::CoordinatorNotAvailable) {
+            if matches!(
+                left,
+                Err(ResponseError::CoordinatorNotAvailable
+                    | ResponseError::GroupAuthorizationFailed)
+            ) {
                 return Ok(LeaveGroupResponse::default().with_error_code(code(&left)));
             }
             let answer = MemberResponse::default().with_member_id(member.member_id.clone());

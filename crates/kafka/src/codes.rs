@@ -3,7 +3,7 @@
 use kafka_protocol::ResponseError::{self, *};
 use kafka_protocol::protocol::StrBytes;
 use millrace_broker::groups::{Failure, Refusal};
-use millrace_broker::{Error, ErrorKind};
+use millrace_broker::{Error, ErrorKind, Resource};
 
 use crate::call::text;
 
@@ -64,7 +64,14 @@ pub fn of_partition(error: &Error) -> ResponseError {
         ErrorKind::Overloaded => NotEnoughReplicas,
         ErrorKind::NotConfirmed => RequestTimedOut,
         ErrorKind::Damaged | ErrorKind::DiskFull => KafkaStorageError,
+        ErrorKind::Unauthenticated => SaslAuthenticationFailed,
+        ErrorKind::Denied(Resource::Topic) => TopicAuthorizationFailed,
+        ErrorKind::Denied(Resource::Group) => GroupAuthorizationFailed,
+        ErrorKind::Denied(_) => ClusterAuthorizationFailed,
         ErrorKind::InvalidRequest
+        | ErrorKind::UserNotFound
+        | ErrorKind::UserExists
+        | ErrorKind::GrantNotFound
         | ErrorKind::GroupNotFound
         | ErrorKind::GroupNotEmpty
         | ErrorKind::MemberFenced

@@ -1,6 +1,7 @@
 //! Commits, reads and deletes a group's offsets, under either protocol or none.
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::offset_commit_request::OffsetCommitRequestPartition;
@@ -18,8 +19,8 @@ use kafka_protocol::messages::{
     GroupId, OffsetCommitRequest, OffsetCommitResponse, OffsetDeleteRequest, OffsetDeleteResponse,
     OffsetFetchRequest, OffsetFetchResponse, TopicName,
 };
-use millrace_broker::Topic;
 use millrace_broker::groups::{Failure, GroupOffset, MAX_METADATA_BYTES, Refusal, TopicPartition};
+use millrace_broker::{Resource, Right, Topic};
 
 use crate::call::{Call, Named, exactly, partition_of, text};
 use crate::classic::claim;
@@ -36,8 +37,12 @@ impl Call {
             .iter()
             .map(|it| Named::name(&it.name))
             .collect();
+        let may_commit = self
+            .require(Right::Read, Resource::Group, &request.group_id)
+            .map_err(|it| it.0);
         let (mut response, mut offsets) = (OffsetCommitResponse::default(), Vec::new());
         for (asked, topic) in request.topics.iter().zip(self.topics(&named).await?) {
+            let topic = may_commit.and_then(|()| self.readable(topic));
             let partitions = asked.partitions.iter().map(|asked| {
                 let offset = topic.clone().and_then(|topic| offset(&topic, asked));
                 let taken = offset.map(|offset| offsets.push(offset));
@@ -59,7 +64,7 @@ impl Call {
         );
         let claim = (epoch >= 0).then(|| claim(&request.member_id, instance, epoch));
         let stored = self
-            .broker()
+            .access
             .commit_as(&request.group_id, claim, &offsets)
             .await;
         let stored = stored.map_err(|failure| match group_code(failure) {
@@ -142,11 +147,16 @@ impl Call {
             let indexes = || asked.partitions.iter().map(|it| it.partition_index);
             let known = indexes().flat_map(find).collect();
             let forgotten = self
-                .broker()
+                .access
                 .forget_offsets(&request.group_id, &asked.name, known)
                 .await;
             let forgotten = forgotten.map_err(group_code);
-            if forgotten.is_err_and(|code| code != ResponseError::GroupSubscribedToTopic) {
+            if forgotten.is_err_and(|code| {
+                !matches!(
+                    code,
+                    ResponseError::GroupSubscribedToTopic | ResponseError::TopicAuthorizationFailed
+                )
+            }) {
                 return Ok(OffsetDeleteResponse::default().with_error_code(code(&forgotten)));
             }
             let partitions = indexes().map(|index| {
@@ -162,17 +172,22 @@ impl Call {
         Ok(response)
     }
 
+    fn readable(
+        &self,
+        topic: Result<Arc<Topic>, ResponseError>,
+    ) -> Result<Arc<Topic>, ResponseError> {
+        self.require(Right::Read, Resource::Topic, &topic.clone()?.name)
+            .map_err(|it| it.0)
+            .and(topic)
+    }
+
     /// A group's offsets in the partitions that are named, or all that it has.
     async fn committed(
         &self,
         group: GroupId,
         named: Option<Vec<(TopicName, Vec<i32>)>>,
     ) -> OffsetFetchResponseGroup {
-        let found = self
-            .broker()
-            .group_offsets(&group)
-            .await
-            .map_err(group_code);
+        let found = self.access.group_offsets(&group).await.map_err(group_code);
         let (error_code, mut stored) = (code(&found), BTreeMap::<_, BTreeMap<_, _>>::new());
         for offset in found.unwrap_or_default() {
             let TopicPartition { topic, partition } = offset.partition;
@@ -191,13 +206,21 @@ impl Call {
                 .map(|(name, it)| (text(name), it.keys().copied().collect()))
                 .collect()
         };
-        let none = OffsetFetchResponsePartitions::default()
-            .with_committed_offset(-1)
-            .with_error_code(error_code);
+        let none = OffsetFetchResponsePartitions::default().with_committed_offset(-1);
         let topics = named
             .unwrap_or_else(all)
             .into_iter()
             .map(|(name, indexes)| {
+                // "No offset" would make a consumer start over.
+                let seen = || {
+                    self.require(Right::Describe, Resource::Topic, &name)
+                        .map_err(|it| it.0)
+                };
+                let none = none.clone().with_error_code(if error_code == 0 {
+                    code(&seen())
+                } else {
+                    error_code
+                });
                 let stored = stored.get(name.as_str());
                 let answer = |index| {
                     stored

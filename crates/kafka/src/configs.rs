@@ -12,7 +12,7 @@ use kafka_protocol::messages::{
     IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse, alter_configs_response,
     incremental_alter_configs_response,
 };
-use millrace_broker::{Topic, read_settings, setting_name};
+use millrace_broker::{Resource, Right, Topic, read_settings, setting_name};
 
 use crate::call::{Call, Named, text};
 use crate::codes::{Refused, fields};
@@ -176,6 +176,7 @@ impl Call {
         if asked.resource_type != BROKER || asked.resource_name.is_empty() {
             return Ok(Vec::new());
         }
+        self.require(Right::Describe, Resource::Cluster, "")?;
         let settings = self.settings();
         let own = [
             (
@@ -190,7 +191,7 @@ impl Call {
                 "group.consumer.session.timeout.ms",
                 settings.consumer_session_timeout.as_millis().to_string(),
             ),
-            ("node.id", self.broker().node().to_string()),
+            ("node.id", self.access.node().to_string()),
             ("num.partitions", settings.default_partitions.to_string()),
         ];
         Ok(own
@@ -210,6 +211,7 @@ impl Call {
             let message = "only a topic's settings can be changed here; a node's are in its own configuration";
             return Err(Refused::new(InvalidRequest, message));
         }
+        self.require(Right::AlterConfigs, Resource::Topic, name)?;
         let topic = self.latest_topic(Named::name(name)).await?;
         let refuse = |error| Refused::of_admin(error, InvalidConfig);
         let (mut set, mut reset) = (BTreeMap::new(), Vec::new());
@@ -254,11 +256,10 @@ impl Call {
             );
         }
         if !checks_only {
-            self.broker()
-                .cluster()
+            self.access
                 .alter_topic(&topic.name, &set, &reset, None)
                 .await
-                .map_err(refuse)?;
+                .map_err(|error| Refused::of_admin(error, InvalidConfig))?;
         }
         Ok(())
     }

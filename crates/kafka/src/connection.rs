@@ -3,6 +3,7 @@
 //! Writes are pipelined, so that they share a sync. Any other request begins once those before it are answered, and
 //! nothing more is read until it is, which also bounds what a client that reads nothing can make the node hold.
 
+use std::future::ready;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -11,7 +12,8 @@ use std::time::{Duration, Instant};
 
 use futures_util::{FutureExt, Stream, StreamExt};
 use kafka_protocol::messages::ApiKey;
-use millrace_broker::Broker;
+use millrace_broker::{Access, Broker};
+use millrace_metrics::METRICS;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::sync::{Semaphore, mpsc, oneshot};
@@ -29,6 +31,9 @@ const MAX_PIPELINED: usize = 64;
 const MAX_PIPELINED_BYTES: usize = 32 << 20;
 /// How many requests of the largest size may be arriving at once.
 const LARGEST_AT_ONCE: usize = 4;
+/// A client that has to log in must do so within this time, and with frames up to this size.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_LOGIN_BYTES: usize = 16 << 10;
 /// A fault is logged as a warning at most this often.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -46,7 +51,7 @@ pub async fn serve<C>(
     broker: Arc<Broker>,
     settings: KafkaSettings,
     listener: Listener,
-    connections: impl Stream<Item = io::Result<(C, Ends)>>,
+    connections: impl Stream<Item = io::Result<(Ends, C)>>,
     stop: CancellationToken,
 ) where
     C: AsyncRead + AsyncWrite + Send + 'static,
@@ -61,7 +66,7 @@ pub async fn serve<C>(
     let last_warning = Arc::new(Mutex::new(None::<Instant>));
     while let Some(Some(accepted)) = stop.run_until_cancelled(connections.next()).await {
         while open.try_join_next().is_some() {}
-        let Ok((socket, ends)) = accepted else {
+        let Ok((ends, socket)) = accepted else {
             continue;
         };
         let (client, stop, last_warning) = (
@@ -74,7 +79,10 @@ pub async fn serve<C>(
                 return;
             };
             let (mut last_warning, remote) = (last_warning.lock(), ends.remote);
-            let is_routine = matches!(fault, Fault::Io(_) | Fault::Idle | Fault::Failed(_));
+            let is_routine = matches!(
+                fault,
+                Fault::Io(_) | Fault::Idle | Fault::Unwelcome | Fault::Failed(_)
+            );
             if is_routine || last_warning.is_some_and(|at| at.elapsed() < WARNING_INTERVAL) {
                 tracing::debug!("the Kafka client at {remote} is dropped: {fault}");
             } else {
@@ -112,42 +120,100 @@ async fn read(
     client: &Arc<Client>,
     queue: mpsc::Sender<Pending>,
 ) -> Result<(), Fault> {
-    let (mut input, room) = (
-        BufReader::new(input),
-        Arc::new(Semaphore::new(MAX_PIPELINED_BYTES)),
-    );
-    while let Some(frame) = frame::read(
-        &mut input,
-        client.front.settings.max_request_bytes,
-        &client.front.arriving,
-    )
-    .await?
-    {
+    let mut input = BufReader::new(input);
+    let login = timeout(LOGIN_TIMEOUT, log_in(&mut input, client, &queue)).await;
+    let Some(access) = login.map_err(|_| Fault::Stranger)?? else {
+        return Ok(());
+    };
+    let (front, room) = (&client.front, Arc::new(Semaphore::new(MAX_PIPELINED_BYTES)));
+    let mut revocation = access.revocation();
+    loop {
+        let frame = tokio::select! {
+            biased;
+            ended = revocation.happens() => return Err(ended.into()),
+            frame = frame::read(&mut input, front.settings.max_request_bytes, &front.arriving) => frame?,
+        };
+        let Some(frame) = frame else {
+            return Ok(());
+        };
         let share = room
             .clone()
             .acquire_many_owned(frame.len().min(MAX_PIPELINED_BYTES) as u32)
             .await;
-        let Request {
-            envelope,
-            client_id,
-            body,
-        } = Request::parse(frame)?;
-        let call = Call {
-            client: client.clone(),
-            envelope,
-            client_id,
-        };
-        let pending = match body {
-            Some(body) => (envelope.api.start)(call, body).await?,
-            None => async move { call.seal(&too_new()) }.boxed(),
-        };
-        let (answered, is_answered) = oneshot::channel::<()>();
-        _ = queue
-            .send(pending.inspect(move |_| drop((share, answered))).boxed())
-            .await;
-        if envelope.api.key != ApiKey::Produce {
-            _ = is_answered.await;
+        take(Request::parse(frame)?, client, &access, &queue, share).await?;
+    }
+}
+
+/// Takes nothing but what a login needs, until there is one. Returns `None` if the client has finished.
+async fn log_in(
+    input: &mut (impl AsyncRead + Unpin),
+    client: &Arc<Client>,
+    queue: &mpsc::Sender<Pending>,
+) -> Result<Option<Access>, Fault> {
+    let (stranger, no_room) = (client.front.broker.stranger(), Semaphore::new(0));
+    if !client.front.broker.needs_login() {
+        return Ok(Some(stranger));
+    }
+    loop {
+        if let Some(outcome) = client.login.lock().outcome() {
+            return outcome.map(Some);
         }
+        let frame = match frame::read(input, MAX_LOGIN_BYTES, &no_room).await {
+            Ok(Some(frame)) => frame,
+            Err(Fault::TooLarge(_)) => return Err(Fault::Stranger),
+            ended => return ended.map(|_| None),
+        };
+        if client.login.lock().is_bare {
+            let answer = client
+                .authenticate(&frame)
+                .await
+                .map_err(|_| Fault::Unwelcome)?;
+            let length = (answer.len() as u32).to_be_bytes();
+            _ = queue
+                .send(ready(Ok(vec![[&length, answer.as_bytes()].concat().into()])).boxed())
+                .await;
+            continue;
+        }
+        let request = Request::parse(frame)?;
+        if !matches!(
+            request.envelope.api.key,
+            ApiKey::ApiVersions | ApiKey::SaslHandshake | ApiKey::SaslAuthenticate
+        ) {
+            return Err(Fault::Stranger);
+        }
+        take(request, client, &stranger, queue, ()).await?;
+    }
+}
+
+/// Gives a request its place, and unless it is a write, waits for its answer. `share` is kept until then.
+async fn take(
+    Request {
+        envelope,
+        client_id,
+        body,
+    }: Request,
+    client: &Arc<Client>,
+    access: &Access,
+    queue: &mpsc::Sender<Pending>,
+    share: impl Send + 'static,
+) -> Result<(), Fault> {
+    METRICS.kafka_requests.inc();
+    let call = Call {
+        client: client.clone(),
+        access: access.clone(),
+        envelope,
+        client_id,
+    };
+    let pending = match body {
+        Some(body) => (envelope.api.start)(call, body).await?,
+        None => async move { call.seal(&too_new()) }.boxed(),
+    };
+    let (answered, is_answered) = oneshot::channel::<()>();
+    _ = queue
+        .send(pending.inspect(move |_| drop((share, answered))).boxed())
+        .await;
+    if envelope.api.key != ApiKey::Produce {
+        _ = is_answered.await;
     }
     Ok(())
 }

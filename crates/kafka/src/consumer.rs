@@ -50,7 +50,7 @@ impl Call {
     ) -> Result<ConsumerGroupDescribeResponse, Fault> {
         let mut response = ConsumerGroupDescribeResponse::default();
         for name in BTreeSet::from_iter(request.group_ids) {
-            let group = match self.broker().group(&name).await {
+            let group = match self.access.group(&name).await {
                 Ok(Some(group)) if group.round.is_none() => Ok(describe(&group)),
                 // The client then asks for it as a classic group.
                 Ok(_) => Err(Refused::new(
@@ -81,7 +81,7 @@ impl Call {
             ConsumerGroupHeartbeatResponse::default().with_member_id(Some(text(&claim.member)));
         let refuse = |failure| refusal(failure, &group, epoch);
         if matches!(epoch, LEAVING | LEAVING_FOR_NOW) {
-            self.broker()
+            self.access
                 .quit(&group, claim, epoch == LEAVING_FOR_NOW)
                 .await
                 .map_err(refuse)?;
@@ -125,7 +125,7 @@ impl Call {
         let pattern = heartbeat.check_pattern();
         pattern.map_err(|error| Refused::new(ResponseError::InvalidRegularExpression, error))?;
         let standing = self
-            .broker()
+            .access
             .heartbeat(&group, heartbeat)
             .await
             .map_err(refuse)?;

@@ -81,7 +81,7 @@ impl Call {
             max_bytes: size(request.max_bytes),
             max_wait: MAX_WAIT.min(Duration::from_millis(request.max_wait_ms.max(0) as u64)),
         };
-        let gathered = self.broker().gather(&wanted, quota).await;
+        let gathered = self.access.gather(&wanted, quota).await;
         let served = gathered
             .iter()
             .position(|it| it.as_ref().is_ok_and(|it| !it.batches.is_empty()));

@@ -23,7 +23,7 @@ pub enum Fault {
     #[error("it has been idle for connections.max.idle.ms")]
     Idle,
     #[error(
-        "a message of {0} bytes is over max.request.bytes; if the client uses TLS, SASL or gRPC, it is on the wrong port or has the wrong security.protocol"
+        "a message of {0} bytes is over max.request.bytes; if the client uses TLS or gRPC, it is on the wrong port or has the wrong security.protocol"
     )]
     TooLarge(usize),
     #[error("it asked for API {0} at version {1}, which this release does not have")]
@@ -32,6 +32,10 @@ pub enum Fault {
         "too many large requests are arriving at once; send smaller ones, or raise max.request.bytes"
     )]
     Crowded,
+    #[error("it has not logged in; set its security.protocol to SASL_SSL or SASL_PLAINTEXT")]
+    Stranger,
+    #[error("its login has failed")]
+    Unwelcome,
     #[error("a request ends before its last field")]
     CutShort,
     #[error("a request names too many things; split it")]
@@ -85,7 +89,7 @@ pub async fn write(socket: &mut (impl AsyncWrite + Unpin), parts: &[Bytes]) -> i
             written => IoSlice::advance_slices(&mut left, written),
         }
     }
-    Ok(())
+    socket.flush().await
 }
 
 /// What a response needs of its request.

@@ -34,7 +34,7 @@ impl Call {
         &self,
         request: ListGroupsRequest,
     ) -> Result<ListGroupsResponse, Fault> {
-        let groups = self.broker().groups_led_here().await.map_err(group_code);
+        let groups = self.access.groups_led_here().await.map_err(group_code);
         let response = ListGroupsResponse::default().with_error_code(code(&groups));
         let passes = |filter: &[StrBytes], word| {
             filter.is_empty() || filter.iter().any(|it| it.eq_ignore_ascii_case(word))
@@ -64,7 +64,7 @@ impl Call {
         let mut response = DescribeGroupsResponse::default();
         for name in BTreeSet::from_iter(request.groups) {
             let dead = DescribedGroup::default().with_group_state("Dead".into());
-            let group = match self.broker().group(&name).await {
+            let group = match self.access.group(&name).await {
                 Ok(Some(group)) if group.round.is_some() || group.member_count == 0 => {
                     describe(group)
                 }
@@ -88,7 +88,7 @@ impl Call {
     ) -> Result<DeleteGroupsResponse, Fault> {
         let mut response = DeleteGroupsResponse::default();
         for name in BTreeSet::from_iter(request.groups_names) {
-            let deleted = self.broker().delete_group(&name).await.map_err(group_code);
+            let deleted = self.access.delete_group(&name).await.map_err(group_code);
             let result = DeletableGroupResult::default().with_group_id(name);
             response
                 .results

@@ -3,6 +3,7 @@
 //! Start with [`serve`]. `connection` keeps requests in order, `apis` lists them, and `layout` checks each before it is
 //! decoded. The other modules each answer a few.
 
+mod acls;
 mod apis;
 mod call;
 mod classic;
@@ -20,6 +21,7 @@ mod layout;
 mod metadata;
 mod offsets;
 mod produce;
+mod sasl;
 mod storage;
 mod topics;
 
@@ -51,4 +53,6 @@ pub struct Listener {
     pub name: String,
     /// It takes connections on every interface and has no advertised address, so each client is told the one it used.
     pub follows_client: bool,
+    /// Its connections have TLS, so a password may be sent on them.
+    pub is_encrypted: bool,
 }

@@ -20,7 +20,7 @@ use kafka_protocol::messages::{
     MetadataRequest, MetadataResponse,
 };
 use kafka_protocol::protocol::StrBytes;
-use millrace_broker::{Catalog, Error, NewTopic, Topic, check_name};
+use millrace_broker::{Contact, Error, ErrorKind, NewTopic, Topic, check_name};
 use millrace_record::NodeId;
 
 use crate::call::{Call, Named, broker_id, text};
@@ -86,8 +86,8 @@ impl Call {
         });
         Ok(MetadataResponse::default()
             .with_brokers(brokers.collect())
-            .with_cluster_id(Some(text(self.broker().cluster().id())))
-            .with_controller_id(broker_id(self.broker().node()))
+            .with_cluster_id(Some(text(self.access.cluster_id())))
+            .with_controller_id(broker_id(self.access.node()))
             .with_topics(topics.collect()))
     }
 
@@ -112,8 +112,8 @@ impl Call {
                 broker.with_host(host).with_port(port).with_rack(rack)
             });
         Ok(response
-            .with_cluster_id(text(self.broker().cluster().id()))
-            .with_controller_id(broker_id(self.broker().node()))
+            .with_cluster_id(text(self.access.cluster_id()))
+            .with_controller_id(broker_id(self.access.node()))
             .with_brokers(brokers.collect()))
     }
 
@@ -139,10 +139,14 @@ impl Call {
         for (name, topic) in names.iter().zip(found) {
             let mut described =
                 DescribeTopicPartitionsResponseTopic::default().with_name(Some(text(name)));
-            let Ok(topic) = topic else {
-                described.error_code = missing(name).code();
-                response.topics.push(described);
-                continue;
+            let topic = match topic {
+                Ok(topic) => topic,
+                Err(code) => {
+                    response
+                        .topics
+                        .push(described.with_error_code(missing(name, code).code()));
+                    continue;
+                }
             };
             let is_resumed = cursor.topic_name.as_str() == name;
             let mut left = (if is_resumed {
@@ -223,7 +227,7 @@ impl Call {
     }
 
     pub async fn all_topics(&self) -> Result<Vec<Arc<Topic>>, Error> {
-        Ok(self.broker().cluster().latest_catalog().await?.topics())
+        self.access.topics("", usize::MAX).await
     }
 
     async fn coordinator(&self, key: &str, key_type: i8) -> Result<NodeId, Refused> {
@@ -231,7 +235,7 @@ impl Call {
             let message = "this release has no transactions or share groups; remove transactional.id, or use a consumer group";
             return Err(Refused::new(ResponseError::InvalidRequest, message));
         }
-        let found = self.broker().coordinator(key).await;
+        let found = self.access.coordinator(key).await;
         found.map_err(|error| Refused::new(group_code(error.clone()), error))
     }
 
@@ -241,11 +245,11 @@ impl Call {
         may_create: bool,
     ) -> Result<Vec<Result<Arc<Topic>, ResponseError>>, Error> {
         let (mut found, mut created) = (self.topics(named).await?, 0);
-        for (topic, &Named(name, id)) in found.iter_mut().zip(named) {
-            if topic.is_ok() || !id.is_nil() {
+        for (topic, &Named(name, _)) in found.iter_mut().zip(named) {
+            let Err(code @ ResponseError::UnknownTopicOrPartition) = *topic else {
                 continue;
-            }
-            *topic = Err(missing(name));
+            };
+            *topic = Err(missing(name, code));
             if may_create && created < MAX_CREATED && check_name(name).is_ok() {
                 created += 1;
                 let new = NewTopic {
@@ -255,8 +259,11 @@ impl Call {
                     config: BTreeMap::new(),
                     if_not_exists: true,
                 };
-                match self.broker().cluster().create_topic(new).await {
+                match self.access.create_topic(new).await {
                     Ok((made, _)) => *topic = Ok(made),
+                    Err(error) if matches!(error.kind, ErrorKind::Denied(_)) => {
+                        *topic = Err(ResponseError::TopicAuthorizationFailed)
+                    }
                     // The others would wait as long, and fail alike.
                     Err(_) => created = MAX_CREATED,
                 }
@@ -268,32 +275,22 @@ impl Call {
     /// The nodes that are up, each with its host, port and rack. One that sees no majority lists them all, so
     /// that its clients can turn to the others.
     async fn nodes(&self) -> Result<Nodes, Error> {
-        let (broker, listener) = (self.broker(), &self.client.front.listener);
-        let is_listed = |catalog: Catalog| {
-            catalog
-                .kafka_addresses(&listener.name)
-                .get(&broker.node())
-                .is_some_and(Option::is_some)
-        };
-        let catalog = broker.cluster().catalog_that(is_listed).await?;
-        let all = catalog.kafka_addresses(&listener.name);
-        let is_cut_off = all.keys().filter(|&&node| broker.is_up(node)).count() * 2 <= all.len();
+        let (access, listener) = (&self.access, &self.client.front.listener);
+        let all = access.contacts(&listener.name).await?;
+        let is_cut_off = all.keys().filter(|&&node| access.is_up(node)).count() * 2 <= all.len();
         let listed = all
             .into_iter()
-            .filter(|&(node, _)| is_cut_off || broker.is_up(node));
-        let nodes = listed.filter_map(|(node, address)| {
+            .filter(|&(node, _)| is_cut_off || access.is_up(node));
+        let nodes = listed.filter_map(|(node, Contact { address, rack })| {
             let address = address?;
             let (host, port) = address.rsplit_once(':')?;
             let host = host.trim_matches(['[', ']']);
             let is_anywhere = host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified());
-            let host = match is_anywhere || node == broker.node() && listener.follows_client {
+            let host = match is_anywhere || node == access.node() && listener.follows_client {
                 true => self.client.ends.local.ip().to_canonical().to_string(),
                 false => host.into(),
             };
-            Some((
-                node,
-                (text(host), port.parse().ok()?, catalog.rack(node).map(text)),
-            ))
+            Some((node, (text(host), port.parse().ok()?, rack.map(text))))
         });
         let nodes: Nodes = nodes.collect();
         match nodes.is_empty() {
@@ -306,12 +303,12 @@ impl Call {
 
     fn partition(&self, topic: &Topic, index: usize, nodes: &Nodes) -> MetadataResponsePartition {
         let replicas = || topic.partitions[index].holders().map(|member| member.node);
-        let offline = replicas().filter(|&node| !self.broker().is_up(node));
+        let offline = replicas().filter(|&node| !self.access.is_up(node));
         let partition = MetadataResponsePartition::default()
             .with_partition_index(index as i32)
             .with_replica_nodes(replicas().map(broker_id).collect())
             .with_offline_replicas(offline.map(broker_id).collect());
-        let leader = self.broker().leader(topic, index as u32).ok().flatten();
+        let leader = self.access.leader(topic, index as u32);
         let Some(leader) = leader.filter(|leader| nodes.contains_key(&leader.member.node)) else {
             let unled = partition.with_error_code(ResponseError::LeaderNotAvailable.code());
             return unled.with_leader_id(BrokerId(-1));
@@ -324,9 +321,9 @@ impl Call {
     }
 }
 
-fn missing(name: &str) -> ResponseError {
-    match check_name(name) {
-        Ok(()) => ResponseError::UnknownTopicOrPartition,
-        Err(_) => ResponseError::InvalidTopicException,
+fn missing(name: &str, code: ResponseError) -> ResponseError {
+    match (code, check_name(name)) {
+        (ResponseError::UnknownTopicOrPartition, Err(_)) => ResponseError::InvalidTopicException,
+        _ => code,
     }
 }

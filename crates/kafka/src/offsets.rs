@@ -88,7 +88,7 @@ impl Call {
             };
             let topic = exactly(&led.topic);
             let found = self
-                .broker()
+                .access
                 .find_offsets(&topic, vec![led.partition], target)
                 .await;
             let found: Found = found
@@ -118,7 +118,7 @@ impl Call {
                 return Ok((-1, -1));
             }
             let found = self
-                .broker()
+                .access
                 .term_end(&led.topic, led.partition, asked.leader_epoch as u64)
                 .await;
             let (term, end) = found.map_err(|error| of_partition(&error))?;

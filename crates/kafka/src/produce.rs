@@ -68,7 +68,7 @@ impl Call {
                     counts_by_name: true,
                     payload: Payload::Batches(batches),
                 };
-                let placed = self.broker().produce(write, Pipelining::InStream).await;
+                let placed = self.access.produce(write, Pipelining::InStream).await;
                 written = Some(placed.map(|outcome| AbortOnDropHandle::new(tokio::spawn(outcome))));
             }
             // A copy, so that the answer does not keep the request's frame.
@@ -97,8 +97,11 @@ impl Call {
         if request.transactional_id.is_some() {
             return Ok(refuse(ResponseError::UnsupportedVersion));
         }
-        Ok(match self.broker().cluster().new_producer_id().await {
+        Ok(match self.access.new_producer_id().await {
             Ok(id) => response.with_producer_id(id.into()),
+            Err(error) if matches!(error.kind, ErrorKind::Denied(_)) => {
+                refuse(of_partition(&error))
+            }
             Err(_) => refuse(ResponseError::CoordinatorLoadInProgress),
         })
     }
@@ -137,7 +140,7 @@ impl Call {
                 let start = share
                     .topic
                     .as_ref()
-                    .map_or(0, |it| self.broker().known_start(it, index as u32));
+                    .map_or(0, |it| self.access.known_start(it, index as u32));
                 let partition = PartitionProduceResponse::default()
                     .with_index(index)
                     .with_error_code(code)

@@ -14,10 +14,10 @@ use kafka_protocol::messages::{
     ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse,
 };
 
-use millrace_broker::Target;
+use millrace_broker::{Resource, Right, Target};
 
 use crate::call::{Call, Led, Named, exactly, text};
-use crate::codes::{code, of_partition};
+use crate::codes::{Refused, code, of_partition};
 use crate::frame::Fault;
 
 impl Call {
@@ -25,6 +25,11 @@ impl Call {
         &self,
         request: DescribeLogDirsRequest,
     ) -> Result<DescribeLogDirsResponse, Fault> {
+        if let Err(Refused(code, _)) = self.require(Right::Describe, Resource::Cluster, "") {
+            // Earlier versions have no room for the code, and say it by having no folder.
+            return Ok(DescribeLogDirsResponse::default()
+                .with_error_code(if self.version() >= 3 { code.code() } else { 0 }));
+        }
         let asked = request.topics.iter().flatten();
         let asked = asked.flat_map(|it| {
             it.partitions
@@ -38,7 +43,7 @@ impl Call {
             let partitions = (0..topic.partitions.len() as i32)
                 .filter(is_wanted)
                 .filter_map(|index| {
-                    let bytes = self.broker().replica_bytes(&topic, index as u32)?;
+                    let bytes = self.access.replica_bytes(&topic, index as u32)?;
                     Some(
                         DescribeLogDirsPartition::default()
                             .with_partition_index(index)
@@ -90,10 +95,10 @@ impl Call {
         let Led {
             topic, partition, ..
         } = led?;
-        let (topic, broker) = (exactly(&topic), self.broker());
+        let (topic, access) = (exactly(&topic), &self.access);
         let before = match before {
             -1 => {
-                let end = broker
+                let end = access
                     .find_offsets(&topic, vec![partition], Target::End)
                     .await;
                 end.and_then(|mut it| it.remove(0).1)
@@ -104,7 +109,7 @@ impl Call {
                 .try_into()
                 .map_err(|_| ResponseError::OffsetOutOfRange)?,
         };
-        let start = broker.trim(&topic, partition, before).await;
+        let start = access.trim(&topic, partition, before).await;
         start
             .map(|start| start as i64)
             .map_err(|error| of_partition(&error))

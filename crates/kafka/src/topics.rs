@@ -15,10 +15,10 @@ use kafka_protocol::messages::{
     CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest, CreateTopicsResponse,
     DeleteTopicsRequest, DeleteTopicsResponse,
 };
-use millrace_broker::{NewTopic, Topic, check_name, read_settings};
+use millrace_broker::{NewTopic, Resource, Right, Topic, check_name, read_settings};
 use uuid::Uuid;
 
-use crate::call::{Call, Named, text};
+use crate::call::{Call, Named, exactly, text};
 use crate::codes::{Refused, fields};
 use crate::configs::source;
 use crate::frame::Fault;
@@ -92,11 +92,7 @@ impl Call {
                 let topic = self
                     .latest_topic(Named(name.as_ref().map_or("", |it| it.as_str()), id))
                     .await?;
-                let deleted = self
-                    .broker()
-                    .cluster()
-                    .delete_topic(&topic.name, Some(topic.id))
-                    .await;
+                let deleted = self.access.delete_topic(&exactly(&topic)).await;
                 deleted
                     .map(|()| topic)
                     .map_err(|error| Refused::of_admin(error, InvalidRequest))
@@ -117,8 +113,10 @@ impl Call {
 
     /// A topic that is about to be shown in detail, or changed.
     pub async fn latest_topic(&self, named: Named<'_>) -> Result<Arc<Topic>, Refused> {
-        let catalog = self.broker().cluster().latest_catalog().await;
-        Ok(named.find(catalog.map_err(|error| Refused::of_admin(error, InvalidRequest))?)?)
+        let found = self.access.find_latest_topic(named.for_broker()).await;
+        Ok(found
+            .map_err(|error| Refused::of_admin(error, InvalidRequest))?
+            .ok_or(named.unknown())?)
     }
 
     /// Returns no topic if it only checks.
@@ -127,7 +125,8 @@ impl Call {
         asked: &CreatableTopic,
         checks_only: bool,
     ) -> Result<Option<Arc<Topic>>, Refused> {
-        let (cluster, name) = (self.broker().cluster(), asked.name.to_string());
+        let (access, name) = (&self.access, asked.name.to_string());
+        self.require(Right::Create, Resource::Topic, &name)?;
         check_name(&name)
             .map_err(|error| Refused::of_admin(error, ResponseError::InvalidTopicException))?;
         let exists = || {
@@ -136,12 +135,14 @@ impl Call {
                 format!("Topic '{name}' already exists."),
             )
         };
-        let catalog = cluster
-            .latest_catalog()
-            .await
-            .map_err(|error| Refused::of_admin(error, InvalidRequest))?;
-        if catalog.topic(&name).is_some() {
-            return Err(exists());
+        match self.latest_topic(Named::name(&name)).await {
+            Ok(_) => return Err(exists()),
+            // One who may create any topic need not be allowed to see it.
+            Err(Refused(
+                ResponseError::UnknownTopicOrPartition | ResponseError::TopicAuthorizationFailed,
+                _,
+            )) => {}
+            Err(other) => return Err(other),
         }
         if !asked.assignments.is_empty() {
             return Err(placed_by_hand());
@@ -160,12 +161,12 @@ impl Call {
             count(asked.num_partitions),
         );
         let partitions = partitions.unwrap_or(self.settings().default_partitions);
-        let placeable = cluster.check_replicas(replicas).await;
+        let placeable = access.check_replicas(replicas).await;
         placeable
             .map_err(|error| Refused::of_admin(error, ResponseError::InvalidReplicationFactor))?;
         let refuse = |error| Refused::of_admin(error, InvalidPartitions);
         if checks_only {
-            return cluster
+            return access
                 .check_growth(0, partitions)
                 .await
                 .map(|()| None)
@@ -178,13 +179,14 @@ impl Call {
             config,
             if_not_exists: true,
         };
-        let (topic, is_new) = cluster.create_topic(new).await.map_err(refuse)?;
+        let (topic, is_new) = access.create_topic(new).await.map_err(refuse)?;
         is_new.then_some(Some(topic)).ok_or_else(exists)
     }
 
     async fn grow(&self, asked: &CreatePartitionsTopic, checks_only: bool) -> Result<(), Refused> {
-        let (cluster, topic) = (
-            self.broker().cluster(),
+        self.require(Right::Alter, Resource::Topic, &asked.name)?;
+        let (access, topic) = (
+            &self.access,
             self.latest_topic(Named::name(&asked.name)).await?,
         );
         let (present, count) = (topic.partitions.len(), asked.count.max(0) as u32);
@@ -199,8 +201,8 @@ impl Call {
             return Err(placed_by_hand());
         }
         let grown = match checks_only {
-            true => cluster.check_growth(present, count).await,
-            false => cluster.grow_topic(&topic.name, count).await.map(drop),
+            true => access.check_growth(present, count).await,
+            false => access.grow_topic(&topic.name, count).await.map(drop),
         };
         grown.map_err(|error| Refused::of_admin(error, InvalidPartitions))
     }

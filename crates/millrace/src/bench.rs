@@ -121,7 +121,7 @@ async fn on_running_cluster(
     shape: Shape,
     interrupt: &mut Interrupt,
 ) -> Result<Report> {
-    let client = target.client();
+    let client = target.client()?;
     let mut creating = pin!(create_topic(&client, topic, shape));
     let outcome = tokio::select! {
         created = &mut creating => {
@@ -189,8 +189,10 @@ async fn on_local_cluster(
     }
     let mut cluster = Cluster::start(dir.path(), &local::free_addresses(LOCAL_NODES)?)?;
     let target = ClientArgs {
-        servers: cluster.servers(),
-        ..client.clone()
+        tls: false,
+        tls_ca: None,
+        user: None,
+        ..client.at(cluster.servers())
     };
     let outcome = tokio::select! {
         report = measure_local(&mut cluster, &target, topic, shape) => report,
@@ -215,7 +217,7 @@ async fn measure_local(
 ) -> Result<Report> {
     cluster.until_healthy().await?;
     let measure = async {
-        create_topic(&target.client(), topic, shape).await?;
+        create_topic(&target.client()?, topic, shape).await?;
         load::run(target, topic, shape).await
     };
     let mut report = tokio::select! {

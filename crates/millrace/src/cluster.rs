@@ -109,7 +109,7 @@ pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
 }
 
 async fn ask(servers: &[String], options: &ClientArgs) -> anyhow::Result<(Admin, ClusterStatus)> {
-    let admin = Client::new(servers).with_timeout(options.timeout).admin();
+    let admin = options.at(servers.into()).client()?.admin();
     let status = admin.cluster_status().await?;
     Ok((admin, status))
 }

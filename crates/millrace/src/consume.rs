@@ -119,7 +119,7 @@ async fn consume(
     options: &ClientArgs,
     stop: &CancellationToken,
 ) -> anyhow::Result<()> {
-    let client = options.client();
+    let client = options.client()?;
     let mut topics = Vec::new();
     for topic in BTreeSet::from_iter(&args.topics) {
         topics.push(open(&client, topic, args).await?);

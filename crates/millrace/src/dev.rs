@@ -17,6 +17,7 @@ use crate::terminal;
 
 const FIRST_CLIENT_PORT: u16 = 7400;
 const FIRST_PEER_PORT: u16 = 7500;
+const FIRST_HTTP_PORT: u16 = 7600;
 const FIRST_KAFKA_PORT: u16 = 9092;
 /// A request to bring a node back can overtake the news of its death. This is how long it waits for that news.
 const DEATH_NOTICE: Duration = Duration::from_secs(3);
@@ -31,7 +32,7 @@ pub struct Args {
     /// How many nodes to run, up to 15
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=15))]
     nodes: u16,
-    /// Add N to every port. Clients' ports count up from 7400, Kafka clients' from 9092, and peers' from 7500
+    /// Add N to every port. Clients' ports count up from 7400, Kafka clients' from 9092, peers' from 7500, and consoles' from 7600
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u16).range(..=56_000))]
     port_offset: u16,
 }
@@ -45,6 +46,7 @@ pub async fn run(args: Args) -> Result<()> {
             Ok(Addresses {
                 client: unused(FIRST_CLIENT_PORT + args.port_offset + index)?,
                 peer: unused(FIRST_PEER_PORT + args.port_offset + index)?,
+                http: unused(FIRST_HTTP_PORT + args.port_offset + index)?,
                 kafka: unused(FIRST_KAFKA_PORT + args.port_offset + index)?,
             })
         })

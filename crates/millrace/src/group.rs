@@ -68,7 +68,7 @@ struct Reset {
 
 pub async fn run(args: Args, options: &ClientArgs) -> Result<()> {
     terminal::show_warnings();
-    let (admin, as_json) = (options.client().admin(), options.json);
+    let (admin, as_json) = (options.client()?.admin(), options.json);
     match args.verb {
         Verb::List => show_list(&admin.list_groups().await?, as_json)?,
         Verb::Describe { name } => show_description(&admin.describe_group(&name).await?, as_json)?,

@@ -126,13 +126,14 @@ pub fn free_addresses(nodes: usize) -> Result<Vec<Addresses>> {
     };
     // All are held until the last is chosen, so that none is chosen twice.
     let held = (0..nodes)
-        .map(|_| Ok((bind()?, bind()?, bind()?)))
+        .map(|_| Ok((bind()?, bind()?, bind()?, bind()?)))
         .collect::<Result<Vec<_>>>()?;
     held.iter()
-        .map(|(client, peer, kafka)| {
+        .map(|(client, peer, kafka, http)| {
             Ok(Addresses {
                 client: client.local_addr()?,
                 peer: peer.local_addr()?,
+                http: http.local_addr()?,
                 kafka: kafka.local_addr()?,
             })
         })

@@ -2,8 +2,10 @@
 //!
 //! Each command lives in the module of its name.
 
+mod acl;
 mod bench;
 mod check;
+mod client_args;
 mod cluster;
 mod consume;
 mod dev;
@@ -14,14 +16,17 @@ mod place;
 mod produce;
 mod serve;
 mod terminal;
+mod tls;
 mod topic;
+mod user;
 
-use std::io;
+use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{Parser, Subcommand};
-use millrace_client::Client;
+use clap::{CommandFactory, Parser, Subcommand};
+
+pub use self::client_args::ClientArgs;
 
 /// A Raft-replicated, persistent log
 #[derive(Parser)]
@@ -48,40 +53,15 @@ enum Command {
     Consume(consume::Args),
     Group(group::Args),
     Cluster(cluster::Args),
+    User(user::Args),
+    Acl(acl::Args),
+    Tls(tls::Args),
     Bench(bench::Args),
-}
-
-/// The options of every command that talks to a cluster.
-#[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Client options")]
-pub struct ClientArgs {
-    /// Nodes to connect to; any live one will do
-    #[arg(
-        long,
-        global = true,
-        env = "MILLRACE_SERVERS",
-        value_name = "HOST:PORT"
-    )]
-    #[arg(default_value = "127.0.0.1:7400", value_delimiter = ',', value_parser = server)]
-    pub servers: Vec<String>,
-    /// Print JSON
-    #[arg(long, global = true)]
-    pub json: bool,
-    /// How long each request may take, with its retries
-    #[arg(long, global = true, default_value = "30s", value_name = "DURATION", value_parser = timeout)]
-    pub timeout: Duration,
-}
-
-impl ClientArgs {
-    /// A client for these servers, with this timeout.
-    pub fn client(&self) -> Client {
-        Client::new(&self.servers).with_timeout(self.timeout)
-    }
-}
-
-fn server(text: &str) -> Result<String, millrace_client::Error> {
-    Client::check_address(text.trim())?;
-    Ok(text.trim().to_owned())
+    /// Print a shell's completions for this command
+    #[command(after_help = "Example:\n  millrace completions bash > millrace.bash")]
+    Completions {
+        shell: clap_complete::Shell,
+    },
 }
 
 fn timeout(text: &str) -> Result<Duration, String> {
@@ -104,7 +84,10 @@ fn main() -> ExitCode {
     if io_error.is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    eprintln!("error: {error:#}");
+    match serve::logs_json() {
+        true => tracing::error!("{error:#}"),
+        false => eprintln!("error: {error:#}"),
+    }
     ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
 }
 
@@ -118,6 +101,14 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<()> {
         Command::Consume(args) => block_on(consume::run(args, &client)),
         Command::Group(args) => block_on(group::run(args, &client)),
         Command::Cluster(args) => block_on(cluster::run(args, &client)),
+        Command::User(args) => block_on(user::run(args, &client)),
+        Command::Acl(args) => block_on(acl::run(args, &client)),
+        Command::Tls(args) => tls::run(args, &client),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "millrace", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
         Command::Bench(args) => block_on(bench::run(args, &client)),
     }
 }

@@ -89,7 +89,7 @@ pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
     let settings = ProducerOptions::default()
         .partitioner(partitioner)
         .compression(args.compression);
-    let producer = options.client().producer(&args.topic, settings).await;
+    let producer = options.client()?.producer(&args.topic, settings).await;
     let producer = producer.map_err(|error| anyhow!("{error}\n  nothing was stored"))?;
     if file.is_none() && io::stdin().is_terminal() {
         eprintln!("Type records, and end with Ctrl-D.");

@@ -1,25 +1,26 @@
 //! `millrace serve`: reads a node's settings, and runs it until it is told to stop.
 
 mod config;
+mod connection;
 mod kafka;
 mod listener;
+mod listeners;
+mod logs;
 mod node;
 mod peers;
+mod security;
 mod sources;
 
-use std::io::{self, IsTerminal};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
 use millrace_store::StoreError;
 use tokio::signal::unix::{SignalKind, signal};
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use crate::Usage;
 use config::Config;
+pub use logs::is_json as logs_json;
 use sources::Sources;
 
 const EXAMPLE: &str = "Every flag is also a setting, and docs/configuration.md lists the others. A flag beats --set, which
@@ -65,14 +66,15 @@ pub struct Args {
     /// Where Kafka clients reach this node, if not at --kafka-listen. Name the listener if there are several
     #[arg(long, value_name = "HOST:PORT")]
     kafka_advertise: Option<String>,
+    /// For health checks, metrics and the web console, or none [default: 127.0.0.1:7600]
+    #[arg(long, value_name = "HOST:PORT")]
+    http_listen: Option<String>,
     /// A TOML file of settings
     #[arg(long, value_name = "FILE", env = "MILLRACE_CONFIG")]
     config: Option<PathBuf>,
     /// One setting; may be repeated
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
-    #[arg(long, hide = true)]
-    http_listen: Option<String>,
     /// Stop when standard input closes, so as not to outlive a parent process
     #[arg(long, hide = true)]
     stop_with_stdin: bool,
@@ -105,23 +107,7 @@ impl Args {
 pub fn run(args: Args) -> anyhow::Result<()> {
     let stop_with_stdin = args.stop_with_stdin;
     let config = args.config()?;
-    // openraft reports every unreachable peer of every Raft group as an error, so libraries speak only when tracing.
-    let libraries = if config.log_level > LevelFilter::DEBUG {
-        LevelFilter::INFO
-    } else {
-        LevelFilter::OFF
-    };
-    let targets = Targets::new()
-        .with_target("millrace", config.log_level)
-        .with_default(libraries);
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .with_target(false);
-    tracing_subscriber::registry()
-        .with(targets)
-        .with(lines.log_internal_errors(false))
-        .init();
+    logs::begin(config.log_level, config.logs_json);
 
     // Now, because the file may have been replaced by the time that it is needed.
     let program = std::env::current_exe()?;

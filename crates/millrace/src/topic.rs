@@ -121,7 +121,7 @@ struct Alter {
 
 pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
     terminal::show_warnings();
-    let admin = options.client().admin();
+    let admin = options.client()?.admin();
     let (json, sentence) = match args.verb {
         Verb::List => return Ok(show_list(&admin.list_topics().await?, options.json)?),
         Verb::Describe { name } => {

@@ -305,6 +305,11 @@ impl Partition {
         Ok(self.ask_leader(None, true).await?.offsets())
     }
 
+    /// The same for display, which may be a moment old. It wakes no resting partition.
+    pub async fn glance(&self) -> Result<Range<Offset>, ReadError> {
+        Ok(self.ask_leader(None, false).await?.offsets())
+    }
+
     /// The first record whose timestamp is at least `timestamp`, from a confirmed leader.
     pub async fn search(&self, timestamp: i64) -> Result<Found, ReadError> {
         self.find_record(question::Kind::Timestamp(timestamp)).await

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use millrace_metrics::METRICS;
 use millrace_replication::Source;
 use millrace_store::StoreError;
 use prost::Message;
@@ -88,6 +89,7 @@ impl PartitionReplica {
                 Ok(()) => {
                     // Any that is still lost is noted again in the next round.
                     *self.lost.lock() = None;
+                    METRICS.repaired_batches.inc();
                     return Ok(Repair::Done);
                 }
                 Err(TransferError::Store(error)) => return Err(error),

@@ -23,10 +23,14 @@ impl From<Error> for Status {
             ErrorCode::InvalidRequest | ErrorCode::InvalidBatch | ErrorCode::TooLarge => {
                 Code::InvalidArgument
             }
-            ErrorCode::TopicNotFound | ErrorCode::PartitionNotFound | ErrorCode::GroupNotFound => {
-                Code::NotFound
-            }
-            ErrorCode::TopicExists => Code::AlreadyExists,
+            ErrorCode::TopicNotFound
+            | ErrorCode::PartitionNotFound
+            | ErrorCode::GroupNotFound
+            | ErrorCode::UserNotFound
+            | ErrorCode::GrantNotFound => Code::NotFound,
+            ErrorCode::TopicExists | ErrorCode::UserExists => Code::AlreadyExists,
+            ErrorCode::Unauthenticated => Code::Unauthenticated,
+            ErrorCode::Denied => Code::PermissionDenied,
             ErrorCode::OffsetOutOfRange => Code::OutOfRange,
             ErrorCode::OutOfOrderSequence
             | ErrorCode::StaleSequence

@@ -16,6 +16,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_metrics::METRICS;
 use millrace_store::{Changes, EntryId, Frame, ReplicaId, Space, Store, StoreError};
 use openraft::storage::RaftStateMachine;
 use parking_lot::Mutex;
@@ -316,7 +317,10 @@ impl Replication {
             {
                 let plan = patient.plan.lock().clone();
                 match replication.start(plan, id, patient.machine.clone()).await {
-                    Ok(()) => return tracing::info!("replica {id} has been mended"),
+                    Ok(()) => {
+                        METRICS.repaired_logs.inc();
+                        return tracing::info!("replica {id} has been mended");
+                    }
                     Err(_) if replication.has_failed_to_read(id) => {}
                     Err(error) => {
                         return tracing::error!(

@@ -13,7 +13,9 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use millrace_record::NodeId;
+use millrace_security::Gate;
 use millrace_store::{Fullness, Store};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
@@ -57,7 +59,10 @@ pub struct Peers {
     pub node: NodeId,
     pub store: Arc<Store>,
     pub settings: ReplicationSettings,
+    pub gate: Gate,
     pub leaders: Leaders,
+    /// What this node says of itself for display.
+    pub report: Mutex<Bytes>,
     pub joined: OnceLock<Joined>,
     pub links: watch::Sender<BTreeMap<NodeId, Arc<Link>>>,
     pub is_missed_elsewhere: AtomicBool,
@@ -74,13 +79,15 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub fn new(store: Arc<Store>, settings: ReplicationSettings) -> Self {
+    pub fn new(store: Arc<Store>, settings: ReplicationSettings, gate: Gate) -> Self {
         let node = store.identity().node;
         Self {
             node,
             store,
             settings,
+            gate,
             leaders: Leaders::new(node),
+            report: Mutex::default(),
             joined: OnceLock::new(),
             links: watch::Sender::default(),
             is_missed_elsewhere: false.into(),

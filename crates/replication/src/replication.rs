@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::{Either, join_all};
 use millrace_record::NodeId;
+use millrace_security::Gate;
 use millrace_store::{ReplicaId, Store};
 use parking_lot::RwLock;
 use tokio::sync::watch;
@@ -39,9 +40,9 @@ pub struct Replication {
 
 impl Replication {
     /// Does nothing, and turns peers away, until it is told to [`join`](Self::join).
-    pub fn new(store: Arc<Store>, settings: ReplicationSettings) -> Arc<Self> {
+    pub fn new(store: Arc<Store>, settings: ReplicationSettings, gate: Gate) -> Arc<Self> {
         Arc::new(Self {
-            peers: Arc::new(Peers::new(store, settings)),
+            peers: Arc::new(Peers::new(store, settings, gate)),
             replicas: RwLock::default(),
             stopped: CancellationToken::new(),
             tasks: TaskTracker::new(),
@@ -158,6 +159,30 @@ impl Replication {
     /// Whether a node has damaged files that it has yet to mend.
     pub fn is_damaged(&self, node: NodeId) -> bool {
         self.peers.is_damaged(node)
+    }
+
+    /// Whether this node is about to stop.
+    pub fn is_retiring(&self) -> bool {
+        self.peers.is_retiring(self.peers.node)
+    }
+
+    /// What stands before every connection between nodes.
+    pub fn gate(&self) -> &Gate {
+        &self.peers.gate
+    }
+
+    /// Has the other nodes told something small about this one, in place of what they were told before.
+    pub fn publish(&self, report: Bytes) {
+        *self.peers.report.lock() = report;
+    }
+
+    /// What a node that is up has last published.
+    pub fn report(&self, node: NodeId) -> Option<Bytes> {
+        match self.peers.link(node) {
+            _ if !self.is_up(node) => None,
+            Some(link) => Some(link.report.lock().clone()),
+            None => Some(self.peers.report.lock().clone()),
+        }
     }
 
     /// Whether another cluster has called this node as one of its own, while it had no peers.

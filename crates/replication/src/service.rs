@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::{BoxFuture, ready};
 use futures_util::{FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
 use millrace_record::NodeId;
@@ -100,22 +101,27 @@ fn unasked(body: reply::Body) -> Reply {
 fn beats(peers: Arc<Peers>) -> impl Stream<Item = Reply> {
     let news = peers.leaders.listen();
     news.arrived.notify_one();
-    stream::unfold((peers, news), |(peers, news)| async {
-        tokio::select! {
-            () = news.arrived.notified() => {}
-            () = next_tick(peers.settings.node_timeout / BEATS_PER_TIMEOUT) => {}
-        }
-        let body = match peers.is_up(peers.node) {
-            true => reply::Body::Beat(wire::Beat {
-                full: peers.is_full(peers.node),
-                retiring: peers.is_retiring(peers.node),
-                damaged: peers.is_damaged(peers.node),
-                ..peers.leaders.tell(&news)
-            }),
-            false => reply::Body::Farewell("its disk is stuck".into()),
-        };
-        Some((unasked(body), (peers, news)))
-    })
+    stream::unfold(
+        (peers, news, Bytes::new()),
+        |(peers, news, reported)| async move {
+            tokio::select! {
+                () = news.arrived.notified() => {}
+                () = next_tick(peers.settings.node_timeout / BEATS_PER_TIMEOUT) => {}
+            }
+            let report = peers.report.lock().clone();
+            let body = match peers.is_up(peers.node) {
+                true => reply::Body::Beat(wire::Beat {
+                    full: peers.is_full(peers.node),
+                    retiring: peers.is_retiring(peers.node),
+                    damaged: peers.is_damaged(peers.node),
+                    report: (report != reported).then(|| report.clone()),
+                    ..peers.leaders.tell(&news)
+                }),
+                false => reply::Body::Farewell("its disk is stuck".into()),
+            };
+            Some((unasked(body), (peers, news, report)))
+        },
+    )
 }
 
 /// Appends and proposals are queued before this returns, which keeps their order.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::SyncSender;
 
+use millrace_metrics::METRICS;
 use prost::Message;
 
 pub use copies::CheckpointLog;
@@ -72,6 +73,10 @@ impl Checkpointer {
         self.shared.close_kept_file(is_full);
         // The journal moves only under this lock.
         let state = self.shared.state.lock();
+        METRICS
+            .journal_bytes
+            .set(state.usage.ends().map(|end| i64::from(end.offset)).sum());
+        METRICS.damaged_files.set(state.usage.damaged.len() as i64);
         journal.seal_if(|end| {
             is_full && end.offset >= MIN_FILE_BYTES || state.usage.damaged.contains(&end.file)
         });

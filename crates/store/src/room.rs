@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
+use millrace_metrics::METRICS;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -88,6 +89,7 @@ impl Room {
         };
         if now != was {
             self.fullness.send_replace(now);
+            METRICS.disk_full.set((now > Fullness::Roomy).into());
         }
         match (was, now) {
             (Fullness::Roomy, Fullness::Full | Fullness::Brimming) => tracing::warn!(
@@ -128,12 +130,10 @@ impl Room {
     /// What would be free after `bytes` more. If that is below `least`, the ballast goes first.
     fn left(&self, bytes: u64, least: u64) -> Result<u64, StoreError> {
         loop {
-            let left = self
-                .fs
-                .capacity(&self.dir)
-                .at(&self.dir)?
-                .free_bytes
-                .saturating_sub(bytes);
+            let capacity = self.fs.capacity(&self.dir).at(&self.dir)?;
+            METRICS.disk_free_bytes.set(capacity.free_bytes as i64);
+            METRICS.disk_size_bytes.set(capacity.total_bytes as i64);
+            let left = capacity.free_bytes.saturating_sub(bytes);
             if left >= least || !self.drop_ballast() {
                 return Ok(left);
             }

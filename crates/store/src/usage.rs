@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 
 use bytes::{Buf, Bytes};
+use millrace_metrics::METRICS;
 
 use crate::journal::{FIRST_KEPT_FILE, Position};
 use crate::keys::{ChangeMap, full_key};
@@ -161,6 +162,7 @@ impl Usage {
         self.files.retain(|number, _| !dead.contains(number));
         for number in self.damaged.extract_if(.., |it| dead.contains(it)) {
             let name = Position::start_of(number).path("journal".as_ref());
+            METRICS.repaired_files.inc();
             tracing::info!("nothing is needed from {} any more", name.display());
         }
         for &file in std::mem::take(&mut self.changed).union(&dead) {

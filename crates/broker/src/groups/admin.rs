@@ -6,7 +6,6 @@ use std::time::Instant;
 
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
-use millrace_cluster::nearest;
 use millrace_coordinator::unpack;
 use millrace_coordinator::wire::{
     self, Claim, Description, Partition, Refusal, Until, command, question,
@@ -62,7 +61,7 @@ pub struct Progress {
 
 impl Broker {
     /// Stores offsets for a group that has no members, all or none.
-    pub async fn commit_offsets(
+    pub(crate) async fn commit_offsets(
         &self,
         group: &str,
         offsets: Vec<GroupOffset>,
@@ -81,7 +80,7 @@ impl Broker {
     /// Stores offsets for a member without a stream, or from outside. As in Kafka, any offset will do.
     ///
     /// It returns whether each was stored. One is not if its partition is another member's.
-    pub async fn commit_as(
+    pub(crate) async fn commit_as(
         &self,
         group: &str,
         claim: Option<Claim>,
@@ -120,7 +119,7 @@ impl Broker {
     }
 
     /// Removes a group's offsets in some partitions of a topic that none of its members reads.
-    pub async fn forget_offsets(
+    pub(crate) async fn forget_offsets(
         &self,
         group: &str,
         topic: &str,
@@ -132,14 +131,14 @@ impl Broker {
     }
 
     /// The node that leads a group's shard.
-    pub async fn coordinator(&self, group: &str) -> Result<NodeId, Error> {
+    pub(crate) async fn coordinator(&self, group: &str) -> Result<NodeId, Error> {
         let route = self.route(group).await?;
         let leader = self.cluster.leader(&route.plan, Instant::now()).await;
         Ok(leader.map_err(Error::unavailable)?.member.node)
     }
 
     /// All that the coordinator has of a group, if it exists.
-    pub async fn group(&self, group: &str) -> Result<Option<Description>, Error> {
+    pub(crate) async fn group(&self, group: &str) -> Result<Option<Description>, Error> {
         self.route(group).await?.describe().await
     }
 
@@ -164,7 +163,7 @@ impl Broker {
     }
 
     /// A group's committed offsets, in order of topic and partition.
-    pub async fn group_offsets(&self, group: &str) -> Result<Vec<GroupOffset>, Error> {
+    pub(crate) async fn group_offsets(&self, group: &str) -> Result<Vec<GroupOffset>, Error> {
         let described = self.group(group).await?;
         let Description {
             topics, offsets, ..
@@ -185,13 +184,17 @@ impl Broker {
     }
 
     /// Up to `limit` groups whose names come after `after`, in order.
-    pub async fn groups(&self, after: &str, limit: usize) -> Result<Vec<Description>, Error> {
+    pub(crate) async fn groups(
+        &self,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<Description>, Error> {
         self.list(self.cluster.catalog().await?.shards(), after, limit)
             .await
     }
 
     /// The groups of the shards that this node leads. It fails while any shard has no leader, or none would list those.
-    pub async fn groups_led_here(&self) -> Result<Vec<Description>, Error> {
+    pub(crate) async fn groups_led_here(&self) -> Result<Vec<Description>, Error> {
         let (mut own, since) = (Vec::new(), Instant::now());
         for plan in self.cluster.catalog().await?.shards() {
             let leader = self.cluster.leader(&plan, since).await;
@@ -225,7 +228,7 @@ impl Broker {
     }
 
     /// A group's members and progress. It waits for no partition's election.
-    pub async fn describe_group(&self, group: &str) -> Result<GroupDescription, Error> {
+    pub(crate) async fn describe_group(&self, group: &str) -> Result<GroupDescription, Error> {
         let Some(mut summary) = self.group(group).await? else {
             return Err(self.no_group(group).await);
         };
@@ -260,7 +263,7 @@ impl Broker {
     }
 
     /// Deletes a group that has no members, and its offsets.
-    pub async fn delete_group(&self, group: &str) -> Result<(), Error> {
+    pub(crate) async fn delete_group(&self, group: &str) -> Result<(), Error> {
         let route = self.route(group).await?;
         match route
             .propose(command::Kind::Delete(wire::Delete::default()))
@@ -306,10 +309,13 @@ impl Broker {
 
     async fn no_group(&self, group: &str) -> Error {
         let others = self.groups("", NAMES_SEARCHED).await.unwrap_or_default();
-        let advice = nearest(group, others.iter().map(|other| other.name.as_str())).map_or_else(
-            || "see `millrace group list`".into(),
-            |other| format!("did you mean {other:?}?"),
-        );
+        let advice = self
+            .cluster
+            .suggest(group, others.iter().map(|other| other.name.as_str()))
+            .map_or_else(
+                || "see `millrace group list`".into(),
+                |other| format!("did you mean {other:?}?"),
+            );
         let message = format!("group {group:?} does not exist; {advice}");
         Error::new(ErrorKind::GroupNotFound, message)
     }

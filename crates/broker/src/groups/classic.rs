@@ -28,7 +28,7 @@ pub struct Entered {
 
 impl Broker {
     /// Enters a round, and waits until all members have. `is_new` says that the id has just been made up.
-    pub async fn enter(
+    pub(crate) async fn enter(
         &self,
         group: &str,
         (member, is_new): (String, bool),
@@ -74,7 +74,7 @@ impl Broker {
     }
 
     /// Hands in the assignments if the member leads, and waits for its own.
-    pub async fn deal(
+    pub(crate) async fn deal(
         &self,
         group: &str,
         claim: Claim,
@@ -102,7 +102,7 @@ impl Broker {
     }
 
     /// Notes that a member is alive, and returns how its generation stands.
-    pub async fn round(&self, group: &str, claim: &Claim) -> Result<Round, Failure> {
+    pub(crate) async fn round(&self, group: &str, claim: &Claim) -> Result<Round, Failure> {
         let answer = self.route(group).await?.call(claim, Until::Now).await?;
         answer.round.ok_or(Failure::Refused(Refusal::NoMember))
     }

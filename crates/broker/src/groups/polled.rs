@@ -84,21 +84,30 @@ fn matcher(pattern: Option<&str>) -> Result<Option<regex_lite::Regex>, Error> {
         .map_err(|cause| Error::invalid(format!("the pattern {pattern:?} is not valid: {cause}")))
 }
 
-fn subscription(polling: &Polling, catalog: Catalog) -> Result<Vec<String>, Error> {
+fn subscription(
+    polling: &Polling,
+    catalog: Catalog,
+    is_seen: impl Fn(&str) -> bool,
+) -> Result<Vec<String>, Error> {
     let mut topics = polling.names.clone();
     if let Some(matcher) = matcher(polling.pattern.as_deref())? {
         let matching = catalog
             .topics()
             .into_iter()
-            .filter(|it| matcher.is_match(&it.name));
+            .filter(|it| matcher.is_match(&it.name) && is_seen(&it.name));
         topics.extend(matching.map(|topic| topic.name.clone()));
     }
     check_subscription(&mut topics).map(|()| topics)
 }
 
 impl Broker {
-    /// Takes in a polling member's heartbeat.
-    pub async fn heartbeat(&self, group: &str, beat: Heartbeat) -> Result<Standing, Failure> {
+    /// Takes in a polling member's heartbeat. Its pattern matches only the topics that pass `is_seen`.
+    pub(crate) async fn heartbeat(
+        &self,
+        group: &str,
+        beat: Heartbeat,
+        is_seen: impl Fn(&str) -> bool,
+    ) -> Result<Standing, Failure> {
         let (route, mut claim) = (self.route(group).await?, beat.claim);
         check_claim(&claim)?;
         beat.rack
@@ -132,7 +141,7 @@ impl Broker {
         };
         let profile = Profile {
             client_id: beat.client_id,
-            topics: subscription(&polling, catalog)?,
+            topics: subscription(&polling, catalog, is_seen)?,
             assignor: beat.assignor.map_or(had.assignor, Into::into),
             session_timeout_ms: beat.session_timeout.as_millis() as u32,
             release_timeout_ms: beat.release_timeout_ms.unwrap_or(had.release_timeout_ms),
@@ -173,7 +182,7 @@ impl Broker {
     }
 
     /// Removes a polling or classic member. With `away`, a static polling member's place is kept for its successor.
-    pub async fn quit(&self, group: &str, claim: Claim, away: bool) -> Result<(), Failure> {
+    pub(crate) async fn quit(&self, group: &str, claim: Claim, away: bool) -> Result<(), Failure> {
         let (route, claim) = (self.route(group).await?, Some(claim));
         let quit = command::Kind::Quit(wire::Quit { claim, away });
         route.submit(quit).await.map(drop)

@@ -24,7 +24,7 @@ use tokio::sync::{Notify, Semaphore, mpsc, watch};
 pub use self::messages::{Event, Join, Place, Request};
 
 use self::actor::Actor;
-use crate::{Broker, Caller, Error, Pulse};
+use crate::{Access, Broker, Caller, Error, Pulse, Revocation};
 
 const MAX_CREDIT: usize = 1 << 16;
 /// The size to give the queue of events. Records and leases each take only a part, so answers find room.
@@ -38,6 +38,7 @@ const DROPPED_AFTER: Duration = Duration::from_secs(15);
 /// What the parts of a session share.
 struct Session {
     broker: Arc<Broker>,
+    access: Access,
     join: Join,
     caller: Caller,
     /// Beats at each request.
@@ -58,18 +59,19 @@ struct Session {
     events: mpsc::Sender<Event>,
 }
 
-impl Broker {
-    /// Serves a member until it leaves, is fenced, or its requests end. Let it run to its end.
-    pub async fn consume(
-        self: Arc<Self>,
+impl Access {
+    /// Serves a member whose first message and rights have been checked.
+    pub(crate) async fn attend(
+        self,
         join: Join,
         caller: Caller,
+        mut revocation: Revocation,
         requests: impl Stream<Item = Result<Request, Error>>,
         events: mpsc::Sender<Event>,
     ) -> Result<(), Error> {
-        let join = join.checked()?;
         let session = Arc::new(Session {
-            broker: self.clone(),
+            broker: self.broker.clone(),
+            access: self,
             caller,
             requested: Pulse::default(),
             credit: Semaphore::new(join.credit as usize),
@@ -82,10 +84,11 @@ impl Broker {
             events,
             join,
         });
-        let route = self.route(&session.join.group).await?;
+        let route = session.broker.route(&session.join.group).await?;
         let (queue, queued) = mpsc::channel(QUEUED_REQUESTS);
         let ended = tokio::select! {
             ended = Actor::run(&session, &route, queued) => ended,
+            lack = revocation.happens() => Err(lack),
             never = session.listen(requests, queue) => match never {},
         };
         // A member that this node has failed is given its whole session timeout to find another.

@@ -1,4 +1,4 @@
-//! The metadata as keys and values: one for each node, topic and partition, so that each stays small.
+//! The metadata as keys and values: one for each node, topic, partition, user and grant, so that each stays small.
 
 use std::collections::HashMap;
 
@@ -10,10 +10,10 @@ use prost::Message;
 use uuid::Uuid;
 
 use super::{LEVEL, State, plan};
-use crate::Topic;
 use crate::wire::{Counters, NodeRecord, PartitionRecord, ReplicaRecord, TopicRecord};
+use crate::{Grant, Topic, User};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {
     Counters,
     Deleted,
@@ -23,10 +23,12 @@ pub enum Key {
     Partition(TopicId, u32),
     Doomed(ReplicaId),
     Topic(TopicId),
+    User(String),
+    Grant(Grant),
 }
 
 impl Key {
-    fn encode(self) -> Bytes {
+    fn encode(&self) -> Bytes {
         let key = match self {
             Self::Counters => b"c".to_vec(),
             Self::Deleted => b"d".to_vec(),
@@ -38,6 +40,8 @@ impl Key {
             }
             Self::Doomed(replica) => [&b"r"[..], &replica.0.to_be_bytes()].concat(),
             Self::Topic(topic) => [&b"t"[..], topic.0.as_bytes()].concat(),
+            Self::User(name) => [b"u", name.as_bytes()].concat(),
+            Self::Grant(grant) => [b"a".to_vec(), grant.encode_to_vec()].concat(),
         };
         key.into()
     }
@@ -107,7 +111,11 @@ impl State {
                 .chain(doomed)
                 .chain(shards)
                 .chain([Key::Counters, Key::Deleted, Key::Metadata]);
-        topics.chain(others)
+        let users = self.rules.users.keys().cloned().map(Key::User);
+        topics
+            .chain(others)
+            .chain(users)
+            .chain(self.rules.grants().cloned().map(Key::Grant))
     }
 
     fn value(&self, key: Key) -> Option<Bytes> {
@@ -121,6 +129,8 @@ impl State {
                 encode_group(self.topic(topic)?.partitions.get(partition as usize)?)
             }
             Key::Doomed(replica) => record(replica, *self.doomed.get(&replica)?).encode_to_vec(),
+            Key::User(name) => self.rules.users.get(&name)?.record().encode_to_vec(),
+            Key::Grant(grant) => self.rules.has(&grant).then(|| grant.encode_to_vec())?,
             Key::Topic(topic) => {
                 let Topic {
                     name,
@@ -165,6 +175,12 @@ impl State {
                 .and_then(|id| Uuid::from_slice(id).ok())
                 .map(TopicId);
             match (key.first(), topic) {
+                (Some(b'a'), _) => state.rules.add(Message::decode(&value[..])?),
+                (Some(b'u'), _) => {
+                    let name = String::from_utf8_lossy(&key[1..]).into_owned();
+                    let user = User::from_record(name.clone(), Message::decode(&value[..])?);
+                    state.rules.users.insert(name, user.into());
+                }
                 (Some(b'c'), None) => state.counters = Counters::decode(&value[..])?,
                 (Some(b'd'), None) => state.deleted = Message::decode(&value[..])?,
                 (Some(b'g'), None) => {

@@ -4,7 +4,10 @@ use proptest::test_runner::RngSeed;
 use uuid::Uuid;
 
 use super::*;
-use crate::wire::{AbandonNodes, AlterTopic, ConfirmRemoved, GrowTopic, Move, Moves};
+use crate::Grant;
+use crate::wire::{
+    AbandonNodes, AlterTopic, ConfirmRemoved, Grants, GrowTopic, Move, Moves, PutUser, UserRecord,
+};
 
 fn founded() -> State {
     State::founded(&Founding {
@@ -181,6 +184,63 @@ fn a_node_that_is_leaving_gets_no_new_partition() {
     assert_eq!(state.refusal(create(1, "a")), Refusal::Overtaken);
 }
 
+fn put_user(name: &str, replaces: bool) -> Kind {
+    Kind::PutUser(PutUser {
+        name: name.into(),
+        record: Some(UserRecord::default()),
+        replaces,
+        max_users: 2,
+    })
+}
+
+/// Each is a user's name and then a topic's, of one letter each.
+fn grants(pairs: &[impl AsRef<str>]) -> Grants {
+    let grant = |(user, name): (&str, &str)| Grant {
+        user: user.into(),
+        name: name.repeat(20),
+        ..Grant::default()
+    };
+    Grants {
+        grants: pairs
+            .iter()
+            .map(|it| grant(it.as_ref().split_at(1)))
+            .collect(),
+        max_grants: 3,
+    }
+}
+
+#[test]
+fn users_and_grants_are_bounded_change_all_or_none_and_go_together() {
+    let mut state = founded();
+    for (command, refusal, count) in [
+        (put_user("a", false), Refusal::None, 0),
+        (put_user("a", false), Refusal::Exists, 0),
+        (put_user("b", false), Refusal::None, 0),
+        (put_user("c", true), Refusal::TooMany, 0),
+        (put_user("b", true), Refusal::None, 0),
+        (Kind::AddGrants(grants(&["ax", "ay"])), Refusal::None, 2),
+        (Kind::AddGrants(grants(&["bx", "by"])), Refusal::TooMany, 2),
+        (
+            Kind::AddGrants(grants(&["ax", "bx", "bx"])),
+            Refusal::None,
+            3,
+        ),
+        (
+            Kind::RemoveGrants(grants(&["ax", "by"])),
+            Refusal::NotFound,
+            3,
+        ),
+        (Kind::DeleteUser("a".into()), Refusal::None, 1),
+        (Kind::DeleteUser("a".into()), Refusal::NotFound, 1),
+    ] {
+        assert_eq!(
+            (state.refusal(command.clone()), state.rules.grant_count()),
+            (refusal, count),
+            "{command:?}"
+        );
+    }
+}
+
 fn command() -> impl Strategy<Value = Kind> {
     let setting = || vec!["retention.ms".to_owned()];
     prop_oneof![
@@ -208,6 +268,12 @@ fn command() -> impl Strategy<Value = Kind> {
         (1..5u64, 0..3u64, prop::collection::btree_set(1..6u32, 1..4))
             .prop_map(|(n, epoch, nodes)| Kind::Moves(moves(4 * n, epoch, &Vec::from_iter(nodes)))),
         (0..5u64, 0..3u64).prop_map(|(n, epoch)| Kind::Settled(moves(4 * n, epoch, &[]))),
+        ("[abc]", any::<bool>()).prop_map(|(name, replaces)| put_user(&name, replaces)),
+        "[abc]".prop_map(Kind::DeleteUser),
+        ("[ab][xy]", any::<bool>()).prop_map(|(pair, adds)| match adds {
+            true => Kind::AddGrants(grants(&[pair])),
+            false => Kind::RemoveGrants(grants(&[pair])),
+        }),
         (1..9u32).prop_map(Kind::ReserveProducerIds),
         prop::collection::vec(0..30u64, 0..9)
             .prop_map(|replicas| Kind::ConfirmRemoved(ConfirmRemoved { replicas })),

@@ -27,7 +27,7 @@ struct Tally {
 
 /// Joins the group that has the topic's name, and waits until its partitions have stopped moving.
 pub async fn join(target: &ClientArgs, topic: &str, shape: Shape) -> Result<Vec<Consumer>> {
-    let client = target.client();
+    let client = target.client()?;
     let options = || ConsumerOptions::default().client_id("millrace-bench");
     let consumers = (0..shape.consumers).map(|_| client.consumer(topic, [topic], options()));
     let consumers = try_join_all(consumers).await?;

@@ -44,10 +44,8 @@ pub struct Total {
 pub async fn run(target: &ClientArgs, topic: &str, shape: Shape) -> Result<Report> {
     // Each has its own client, and so its own connections. All are open before the clock starts.
     let producers = (0..shape.producers).map(async |_| {
-        target
-            .client()
-            .producer(topic, ProducerOptions::default())
-            .await
+        let client = target.client()?;
+        anyhow::Ok(client.producer(topic, ProducerOptions::default()).await?)
     });
     let producers = try_join_all(producers).await?;
     let consumers = consumer::join(target, topic, shape).await?;
@@ -67,7 +65,7 @@ pub async fn run(target: &ClientArgs, topic: &str, shape: Shape) -> Result<Repor
             .map(|(index, producer)| spawn(producer::run(load.clone(), index, producer)));
         let counts = try_join_all(tasks).await?;
         let ends = target
-            .client()
+            .client()?
             .admin()
             .list_offsets(topic, StartAt::End)
             .await;

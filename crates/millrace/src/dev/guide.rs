@@ -28,11 +28,14 @@ pub fn guide(cluster: &Cluster, dir: &Path) -> Result<String> {
     }));
     lines.push(format!(
         "
+The console is at http://{}
+
 In another terminal, write a record and read it back:
 
   {millrace} topic create demo --if-not-exists {servers}
   echo hello | {millrace} produce demo {servers}
-  {millrace} consume demo --until-end {servers}"
+  {millrace} consume demo --until-end {servers}",
+        nodes[0].addresses.http
     ));
     if let Some((node, pid)) = running().next_back() {
         let consequence = match nodes.len() {

@@ -22,6 +22,7 @@ pub struct Addresses {
     pub client: SocketAddr,
     pub peer: SocketAddr,
     pub kafka: SocketAddr,
+    pub http: SocketAddr,
 }
 
 /// A node, running or not. Dropping it kills the process.
@@ -66,6 +67,7 @@ impl Node {
             .args(["--listen", &self.addresses.client.to_string()])
             .args(["--peer-listen", &self.addresses.peer.to_string()])
             .args(["--kafka-listen", &self.addresses.kafka.to_string()])
+            .args(["--http-listen", &self.addresses.http.to_string()])
             .args(["--peers", &self.peers])
             .arg("--data-dir")
             .arg(&self.data_dir)

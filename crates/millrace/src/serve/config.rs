@@ -17,10 +17,9 @@ use tracing::level_filters::LevelFilter;
 
 use super::Sources;
 use super::kafka::Endpoint;
+use super::security::Security;
 use crate::Usage;
 
-/// A name that is kept for a listener which this release does not have.
-const RESERVED: &str = "http.listen";
 const MAX_PEERS: usize = 256;
 const DAY_MS: u64 = 24 * 3600 * 1000;
 
@@ -40,6 +39,7 @@ pub struct Config {
     pub kafka_endpoints: Vec<Endpoint>,
     pub kafka: KafkaSettings,
     pub log_level: LevelFilter,
+    pub logs_json: bool,
     pub store: StoreSettings,
     pub replication: ReplicationSettings,
     pub broker: BrokerSettings,
@@ -50,8 +50,9 @@ pub struct Config {
     pub max_connections: u32,
     pub max_topic_partitions: u32,
     pub max_cluster_partitions: u32,
-    /// The reserved name, if it was given.
-    pub ignored: Option<&'static str>,
+    pub http_listen: Option<String>,
+    pub http_hosts: Vec<String>,
+    pub security: Security,
 }
 
 impl Config {
@@ -64,6 +65,7 @@ impl Config {
         let max_request_bytes = given
             .take("max.request.bytes", size(KIB..=MAX_BATCH_BYTES as u64))?
             .unwrap_or(100 << 20);
+        let security = Security::read(&mut given)?;
         let mut config = Self {
             kafka_endpoints: Endpoint::read(&mut given)?,
             kafka: KafkaSettings {
@@ -95,6 +97,7 @@ impl Config {
             max_moves: given.take("max.moves", count)?.unwrap_or(16),
             advertise: given.take("advertise", reachable)?,
             log_level: given.take("log.level", level)?.unwrap_or(LevelFilter::INFO),
+            logs_json: given.take("log.format", is_json)?.unwrap_or(false),
             store: StoreSettings {
                 journal_file_bytes: given
                     .take("journal.file.bytes", size(4 * KIB..=GIB))?
@@ -128,6 +131,7 @@ impl Config {
                     .unwrap_or(replication.rest_after),
             },
             broker: BrokerSettings {
+                admin_password: security.admin_password.clone(),
                 append_buffer_bytes: given
                     .take("append.buffer.bytes", size(4 * KIB..=512 * MIB))?
                     .unwrap_or(32 << 20),
@@ -159,9 +163,14 @@ impl Config {
             max_cluster_partitions: given
                 .take("max.cluster.partitions", count)?
                 .unwrap_or(20_000),
-            ignored: given.take(RESERVED, |_| Ok(RESERVED))?,
+            http_listen: given
+                .take("http.listen", address_or_none)?
+                .unwrap_or(Some("127.0.0.1:7600".into())),
+            http_hosts: given.take("http.hosts", hosts)?.unwrap_or_default(),
+            security,
         };
         given.finish()?;
+        config.security.check()?;
         config.store.can_be_refilled =
             config.join.is_some() || config.peers.as_ref().is_some_and(|it| it.len() > 1);
         let fault = match (&config.peers, node) {
@@ -281,7 +290,30 @@ fn level(text: &str) -> Result<LevelFilter, String> {
         .map_err(|_| "give error, warn, info, debug or trace".into())
 }
 
-fn switch(text: &str) -> Result<bool, String> {
+fn is_json(text: &str) -> Result<bool, String> {
+    match &*text.to_lowercase() {
+        "json" => Ok(true),
+        "text" => Ok(false),
+        _ => Err("give text or json".into()),
+    }
+}
+
+fn address_or_none(text: &str) -> Result<Option<String>, String> {
+    (!text.eq_ignore_ascii_case("none"))
+        .then(|| address(text))
+        .transpose()
+}
+
+fn hosts(text: &str) -> Result<Vec<String>, String> {
+    let host = |name: &str| address(&format!("{name}:1")).map(|_| name.to_lowercase());
+    let hosts = text
+        .split_terminator(',')
+        .map(|name| host(name.trim()))
+        .collect::<Result<_, _>>();
+    hosts.map_err(|_| "give names without a port, such as console.example.com".into())
+}
+
+pub fn switch(text: &str) -> Result<bool, String> {
     text.to_lowercase()
         .parse()
         .map_err(|_| "give true or false".into())
@@ -401,6 +433,16 @@ mod tests {
             ),
             ("kafka.advertise = '0.0.0.0:1'", "nobody can connect"),
             ("auto.create.topics.enable = 'yes'", "true or false"),
+            ("http.hosts = 'a.example:7600'", "without a port"),
+            ("log.format = 'xml'", "text or json"),
+            ("tls.cert.file = 'c'", "tls.key.file"),
+            ("tls.listeners = 'grpc'", "tls.cert.file"),
+            ("tls.cert.file = 'c'\ntls.key.file = 'k'", "tls.ca.file"),
+            ("tls.listeners = 'grpc,web'", "grpc, kafka, http and peer"),
+            (
+                "auth.admin.password.file = 'missing'",
+                "cannot read missing",
+            ),
             ("peers = 'a:1'", "ID=HOST:PORT"),
             ("peers = '1=a:1,1=b:1'", "node 1 is there twice"),
             ("peers = '1=a:1,2=A:1'", "a:1 is there twice"),

@@ -1,22 +1,27 @@
 //! Accepts connections, but never so many that the journal could not open a file.
 
-use std::io::{self, IoSlice};
+use std::future::ready;
+use std::io;
 use std::net::SocketAddr;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
-use futures_util::{Stream, stream};
-use millrace_broker::Caller;
+use futures_util::{Stream, StreamExt, stream};
 use millrace_kafka::Ends;
+use millrace_metrics::METRICS;
+use millrace_security::{Gate, Purpose, Socket, Tls};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tonic::transport::server::Connected;
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
 
+use super::connection::Connection;
+use crate::Usage;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// The pause after the system refuses a connection.
 const PAUSE: Duration = Duration::from_millis(50);
 
@@ -45,47 +50,110 @@ impl Places {
     }
 }
 
+/// What a connection passes before it is served.
+#[derive(Clone)]
+pub enum Entrance {
+    Plain,
+    Tls(Arc<Tls>, Purpose),
+    Gate(Gate),
+}
+
+impl Entrance {
+    async fn pass(&self, socket: TcpStream) -> io::Result<Box<dyn Socket>> {
+        socket.set_nodelay(true)?;
+        match self {
+            Self::Plain => Ok(Box::new(socket)),
+            Self::Tls(tls, purpose) => Ok(Box::new(tls.accept(*purpose, socket).await?)),
+            Self::Gate(gate) => gate
+                .admit(socket)
+                .await
+                .inspect_err(|_| METRICS.refused_peers.inc()),
+        }
+    }
+}
+
 pub struct Listener {
     socket: TcpListener,
     pub address: SocketAddr,
+    entrance: Entrance,
 }
 
 impl Listener {
-    /// `flag` is the one that gave the address.
-    pub async fn bind(address: &str, flag: &str) -> anyhow::Result<Self> {
-        let socket = TcpListener::bind(address).await.map_err(|cause| {
+    /// `flag` is the one that gave the address. Beyond loopback, `may_expose` has its say first.
+    pub async fn bind(
+        address: &str,
+        flag: &str,
+        entrance: Entrance,
+        may_expose: Result<(), Usage>,
+    ) -> anyhow::Result<Self> {
+        let failure = |cause: io::Error| {
             let advice = if cause.kind() == io::ErrorKind::AddrInUse {
                 "stop the process that has the port, or "
             } else {
                 ""
             };
             anyhow!("cannot listen on {address}: {cause}; {advice}choose another {flag}")
-        })?;
+        };
+        let resolved = Vec::from_iter(lookup_host(address).await.map_err(failure)?);
+        if !resolved
+            .iter()
+            .all(|it| it.ip().to_canonical().is_loopback())
+        {
+            may_expose?;
+        }
+        let socket = TcpListener::bind(&resolved[..]).await.map_err(failure)?;
         Ok(Self {
             address: socket.local_addr()?,
             socket,
+            entrance,
         })
     }
 
-    /// While all of `places` are taken, further connections are closed at once.
-    pub fn connections(
+    /// Those that have passed the entrance, each in a task of its own. While all of `places` are taken, further
+    /// connections are closed at once.
+    pub fn connections(self, places: Places) -> impl Stream<Item = io::Result<Connection>> {
+        let (entrance, address, mut warned_at) =
+            (self.entrance.clone(), self.address, None::<Instant>);
+        let entering = self.sockets(places).map(move |(socket, remote, place)| {
+            let entrance = entrance.clone();
+            AbortOnDropHandle::new(tokio::spawn(async move {
+                let passing = async {
+                    let ends = Ends {
+                        local: socket.local_addr()?,
+                        remote,
+                    };
+                    let socket = timeout(HANDSHAKE_TIMEOUT, entrance.pass(socket)).await??;
+                    io::Result::Ok(Connection::new(socket, ends, place))
+                };
+                passing.await.map_err(|cause| (remote, cause))
+            }))
+        });
+        entering.buffer_unordered(usize::MAX).filter_map(move |entered| {
+            // A probe of the port just hangs up.
+            if let Ok(Err((remote, cause))) = &entered
+                && matches!(cause.kind(), io::ErrorKind::InvalidData | io::ErrorKind::Other)
+                && warned_at.is_none_or(|at| at.elapsed() > WARNING_INTERVAL)
+            {
+                warned_at = Some(Instant::now());
+                tracing::warn!("the handshake of {remote} on {address} has failed: {cause}; check that it has the security that this listener needs");
+            }
+            ready(entered.ok().and_then(Result::ok).map(Ok))
+        })
+    }
+
+    fn sockets(
         self,
         Places(limit, places): Places,
-    ) -> impl Stream<Item = io::Result<Connection>> {
+    ) -> impl Stream<Item = (TcpStream, SocketAddr, OwnedSemaphorePermit)> {
         stream::unfold((self, places), move |(listener, places)| async move {
             let mut warned = false;
             loop {
-                let Ok((socket, _)) = listener.socket.accept().await else {
+                let Ok((socket, remote)) = listener.socket.accept().await else {
                     tokio::time::sleep(PAUSE).await;
                     continue;
                 };
                 if let Ok(place) = places.clone().try_acquire_owned() {
-                    let connection = socket.set_nodelay(true).map(|()| Connection {
-                        socket,
-                        caller: Caller::default(),
-                        _place: place,
-                    });
-                    return Some((connection, (listener, places)));
+                    return Some(((socket, remote, place), (listener, places)));
                 }
                 if !std::mem::replace(&mut warned, true) {
                     tracing::warn!(
@@ -95,79 +163,5 @@ impl Listener {
                 }
             }
         })
-    }
-}
-
-/// A socket that counts against its listener's limit.
-pub struct Connection {
-    socket: TcpStream,
-    caller: Caller,
-    _place: OwnedSemaphorePermit,
-}
-
-impl Connection {
-    /// Waits for the first byte, and leaves it unread.
-    pub async fn begins_with(&self, byte: u8) -> io::Result<bool> {
-        let mut first = [!byte];
-        self.socket.peek(&mut first).await?;
-        Ok(first == [byte])
-    }
-
-    pub fn with_ends(self) -> io::Result<(Self, Ends)> {
-        let (local, remote) = (self.socket.local_addr()?, self.socket.peer_addr()?);
-        Ok((self, Ends { local, remote }))
-    }
-}
-
-impl Connected for Connection {
-    type ConnectInfo = Caller;
-
-    fn connect_info(&self) -> Caller {
-        self.caller.clone()
-    }
-}
-
-impl AsyncRead for Connection {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let before = buffer.filled().len();
-        let read = Pin::new(&mut self.socket).poll_read(context, buffer);
-        if buffer.filled().len() > before {
-            self.caller.pulse.beat();
-        }
-        read
-    }
-}
-
-impl AsyncWrite for Connection {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write(context, bytes)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        parts: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write_vectored(context, parts)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.socket.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_shutdown(context)
     }
 }

@@ -1,16 +1,16 @@
 //! Puts a node together from its parts, and takes it apart again in order.
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::anyhow;
-use futures_util::StreamExt;
 use futures_util::future::join_all;
+use futures_util::{FutureExt, StreamExt};
 use millrace_broker::Broker;
 use millrace_cluster::{Cluster, ClusterSettings, OpenReplica, Replicated};
 use millrace_coordinator::ShardReplica;
+use millrace_http::HttpSettings;
 use millrace_partition::{PartitionReplica, Transfers, reclaim};
 use millrace_replication::{Replication, StateMachine};
 use millrace_store::{OsFileSystem, Store};
@@ -20,23 +20,29 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Config;
-use super::listener::{Listener, Places, open_file_limit};
+use super::listener::{Places, open_file_limit};
+use super::listeners::Listeners;
 
 /// On stopping, how long writes in flight may take, and then how long their answers may take to go out.
 const LAST_WRITES: Duration = Duration::from_secs(1);
 const LAST_ANSWERS: Duration = Duration::from_millis(100);
 /// Connections to the peer address: each other node needs four, and a few more while it reconnects.
 const PEER_CONNECTIONS: u64 = 2048;
+/// Apart from the clients' connections, so that a node which has all that it may can still be watched.
+const HTTP_CONNECTIONS: u64 = 256;
 
 /// Runs until `stop` resolves or the node cannot go on.
 pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-    if let Some(name) = config.ignored {
-        tracing::warn!("{name} has no effect: this release has no HTTP listener");
-    }
+    let tls = config.security.load_tls()?;
+    let gate = config.security.gate(tls.as_ref());
     // Before the folder is opened, which may take long, and may create it.
-    let clients = Listener::bind(&config.listen, "--listen").await?;
-    let peers = Listener::bind(&config.peer_listen, "--peer-listen").await?;
-    let (kafka_listeners, kafka_addresses) = bind_kafka(&config).await?;
+    let Listeners {
+        clients,
+        peers,
+        http,
+        kafka: kafka_listeners,
+        kafka_addresses,
+    } = Listeners::bind(&config, tls.as_ref(), &gate).await?;
     let (dir, node, settings) = (config.data_dir.clone(), config.node, config.store.clone());
     let opened = spawn_blocking(move || Store::open(Arc::new(OsFileSystem), &dir, node, settings));
     let store = opened.await?.map_err(|error| match error.is_damage() {
@@ -44,13 +50,22 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         // As text, so that what a running node starts again for is final here.
         false => anyhow!("{error}"),
     })?;
-    let replication = Replication::new(store.clone(), config.replication.clone());
+    let replication = Replication::new(store.clone(), config.replication.clone(), gate);
     let peer_address = match config.peer_address() {
         any_port if any_port.ends_with(":0") => peers.address.to_string(),
         given => given.into(),
     };
+    let address = advertised(&config, clients.address);
+    let own = [&address, &peer_address]
+        .into_iter()
+        .chain(&config.http_listen);
+    let own = own.filter_map(|it| Some(it.rsplit_once(':')?.0.to_owned()));
+    let http_settings = HttpSettings {
+        hosts: own.chain(config.http_hosts).collect(),
+    };
     let settings = ClusterSettings {
-        address: advertised(&config, clients.address),
+        address,
+        suggests_names: config.security.admin_password.is_none(),
         peers: config
             .peers
             .unwrap_or_else(|| [(node, peer_address.clone())].into()),
@@ -77,7 +92,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let closing = CancellationToken::new();
     let kafka = kafka_listeners.into_iter().map(|(socket, listener)| {
         let connections = socket.connections(client_connections.clone());
-        let connections = connections.map(|accepted| accepted?.with_ends());
+        let connections = connections.map(|accepted| accepted.map(|it| (it.ends, it)));
         millrace_kafka::serve(
             broker.clone(),
             config.kafka.clone(),
@@ -96,6 +111,18 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let front = async { tokio::try_join!(grpc, async { Ok(kafka.await) }).map(drop) };
     let mut front = AbortOnDropHandle::new(tokio::spawn(front));
     let mut parts = JoinSet::new();
+    if let Some(http) = http {
+        let connections =
+            http.connections(Places::new(HTTP_CONNECTIONS.min(open_file_limit() / 16)));
+        let connections = connections.map(|accepted| accepted.map(|it| (it.caller.clone(), it)));
+        let serving = millrace_http::serve(broker.clone(), http_settings, connections);
+        parts.spawn(serving.map(Ok));
+    }
+    if let Some(tls) = tls {
+        parts.spawn(async move { match tls.follow_files().await {} });
+    }
+    let watcher = broker.clone();
+    parts.spawn(async move { match watcher.watch_cluster().await? {} });
     parts.spawn(super::peers::serve(
         peers.connections(peer_connections),
         cluster.peer_routes(),
@@ -124,7 +151,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     tokio::select! {
         biased;
         failure = store.failed() => return Err(failure.into()),
-        Some(ended) = parts.join_next() => return ended?.and(Err(anyhow!("the peer listener closed"))),
+        Some(ended) = parts.join_next() => return ended?.and(Err(anyhow!("a listener closed"))),
         ended = &mut front => return Err(anyhow!("the client listener closed: {ended:?}")),
         removed = &mut membership => {
             removed??;
@@ -142,41 +169,6 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     parts.shutdown().await;
     replication.stop().await;
     Ok(spawn_blocking(move || store.close()).await??)
-}
-
-/// Returns the listeners, and what each is advertised as.
-async fn bind_kafka(
-    config: &Config,
-) -> anyhow::Result<(
-    Vec<(Listener, millrace_kafka::Listener)>,
-    BTreeMap<String, String>,
-)> {
-    let (mut listeners, mut addresses) = (Vec::new(), BTreeMap::new());
-    for endpoint in &config.kafka_endpoints {
-        let socket = Listener::bind(&endpoint.listen, "--kafka-listen").await?;
-        let (bound, name) = (socket.address, endpoint.name.clone());
-
-        addresses.insert(
-            name.clone(),
-            endpoint.advertised(bound, config.known_host()),
-        );
-        tracing::info!("node {} listens for Kafka clients on {bound}", config.node);
-        let follows_client = endpoint.follows_client(bound);
-        if follows_client {
-            tracing::warn!(
-                "{bound} cannot be advertised to Kafka clients, so they are told the address at which they reached this node, or its host in --peers; behind NAT or a mapped port, set {}",
-                endpoint.advertise_flag()
-            );
-        }
-        listeners.push((
-            socket,
-            millrace_kafka::Listener {
-                name,
-                follows_client,
-            },
-        ));
-    }
-    Ok((listeners, addresses))
 }
 
 /// A node that listens on every interface gives clients the host by which its peers know it.

@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::service::Routes;
 use tonic::transport::Server;
 
-use super::listener::Connection;
+use super::connection::Connection;
 
 /// How long a connection may say nothing at first, and how often one that speaks gRPC is pinged.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -41,7 +41,7 @@ async fn unless_lane(
     accepted: io::Result<Connection>,
     replication: Arc<Replication>,
 ) -> Option<Connection> {
-    let connection = accepted.ok()?;
+    let mut connection = accepted.ok()?;
     let is_lane = timeout(PATIENCE, connection.begins_with(PREFACE[0]));
     if !is_lane.await.ok()?.ok()? {
         return Some(connection);

@@ -9,10 +9,7 @@ use std::path::Path;
 use millrace_cluster::nearest;
 use toml::Value;
 
-use crate::Usage;
-
-/// Variables that are not a node's settings.
-const OTHER_VARIABLES: [&str; 2] = ["MILLRACE_SERVERS", "MILLRACE_CONFIG"];
+use crate::{Usage, client_args};
 
 struct Given {
     text: String,
@@ -58,10 +55,9 @@ impl Sources {
     ) -> Result<(), Usage> {
         let mut settings = Vec::new();
         for (variable, text) in variables {
-            if let Some(variable) = variable
-                .to_str()
-                .filter(|variable| !OTHER_VARIABLES.contains(variable))
-                && let Some(name) = variable.strip_prefix("MILLRACE_")
+            if let Some(variable) = variable.to_str().filter(|variable| {
+                *variable != "MILLRACE_CONFIG" && !client_args::VARIABLES.contains(variable)
+            }) && let Some(name) = variable.strip_prefix("MILLRACE_")
             {
                 let text = text
                     .into_string()

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use millrace_metrics::METRICS;
 use millrace_store::ReplicaId;
 use openraft::{LogIdOptionExt, ServerState};
 
@@ -20,6 +21,7 @@ pub struct Leading {
     committed_since: Option<Instant>,
     heartbeat_at: Option<Instant>,
     succession: Succession,
+    has_led: bool,
     handed_over: bool,
 }
 
@@ -90,6 +92,9 @@ impl Leading {
             self.publish(look, None);
             return None;
         };
+        if !std::mem::replace(&mut self.has_led, true) {
+            METRICS.leader_changes.inc();
+        }
         let end = metrics.last_log_index.map_or(0, |last| last + 1);
         let all_committed = metrics.cluster_committed.next_index() == end;
         self.committed_since =

@@ -104,7 +104,7 @@ impl Outgoing {
                 written => IoSlice::advance_slices(&mut left, written),
             }
         }
-        Ok(())
+        timeout(SILENCE, socket.flush()).await?
     }
 }
 

@@ -71,7 +71,7 @@ mod tests {
         let (cluster, sender, stranger) = (Uuid::new_v4(), Uuid::new_v4(), bytes(Uuid::new_v4()));
         let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = silent.local_addr().unwrap().to_string();
-        let replication = Replication::new(store.clone(), Default::default());
+        let replication = Replication::new(store.clone(), Default::default(), Default::default());
         replication.join(
             cluster,
             vec![Peer {

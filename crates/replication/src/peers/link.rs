@@ -7,12 +7,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures_util::{StreamExt, stream};
+use millrace_security::{Gate, Reader};
 use millrace_store::ReplicaId;
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
-use tokio::net::tcp::OwnedReadHalf;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -63,6 +63,7 @@ pub struct Link {
     pub is_full: AtomicBool,
     pub is_retiring: AtomicBool,
     pub is_damaged: AtomicBool,
+    pub report: Mutex<Bytes>,
     /// Cancelled when the peer leaves the cluster, or another takes its place.
     pub dropped: CancellationToken,
 }
@@ -77,6 +78,7 @@ impl Link {
             is_full: false.into(),
             is_retiring: false.into(),
             is_damaged: false.into(),
+            report: Mutex::default(),
             dropped,
         }
     }
@@ -101,7 +103,11 @@ impl Link {
         true
     }
 
-    fn hear(&self, peers: &Peers, beat: Beat) {
+    fn hear(&self, peers: &Peers, mut beat: Beat) {
+        if let Some(report) = beat.report.take() {
+            // A copy, or it would keep the lane's buffer.
+            *self.report.lock() = Bytes::copy_from_slice(&report);
+        }
         self.is_retiring.store(beat.retiring, Relaxed);
         self.is_damaged.store(beat.damaged, Relaxed);
         if self.is_full.swap(beat.full, Relaxed) != beat.full {
@@ -132,7 +138,13 @@ impl Link {
 
     /// Returns when the connection fails.
     async fn connect(&self, peers: &Peers, cluster: Uuid) -> Result<Infallible, Farewell> {
-        let open = |beats| Opened::to(&self.peer.address, peers.hello(cluster, &self.peer, beats));
+        let open = |beats| {
+            Opened::to(
+                &peers.gate,
+                &self.peer.address,
+                peers.hello(cluster, &self.peer, beats),
+            )
+        };
         let opening = async {
             let (mut control, appends, calls) =
                 tokio::try_join!(open(true), open(false), open(false))?;
@@ -189,18 +201,16 @@ async fn until_unanswered(lane: Arc<Lane>, patience: Duration) -> Farewell {
 /// A lane and its socket, which closes when this is dropped.
 struct Opened {
     lane: Arc<Lane>,
-    replies: Incoming<OwnedReadHalf>,
+    replies: Incoming<Reader>,
     /// If it fails, so does the next read.
     _sending: AbortOnDropHandle<io::Result<()>>,
 }
 
 impl Opened {
     /// The name is resolved again each time.
-    async fn to(address: &str, hello: Hello) -> Result<Self, Farewell> {
-        let mut socket = TcpStream::connect(address).await?;
-        socket.set_nodelay(true)?;
-        socket.write_all(PREFACE).await?;
-        let ((input, output), (lane, requests)) = (socket.into_split(), Lane::new());
+    async fn to(gate: &Gate, address: &str, hello: Hello) -> Result<Self, Farewell> {
+        let ((input, mut output), (lane, requests)) = (gate.dial(address).await?, Lane::new());
+        output.write_all(PREFACE).await?;
         let hello = Request {
             body: Some(request::Body::Hello(hello)),
             ..Request::default()
@@ -253,6 +263,12 @@ impl From<&str> for Farewell {
 impl From<io::Error> for Farewell {
     fn from(cause: io::Error) -> Self {
         Self::from(match cause.kind() {
+            io::ErrorKind::PermissionDenied => {
+                return Self {
+                    reason: cause.to_string(),
+                    is_objection: true,
+                };
+            }
             io::ErrorKind::UnexpectedEof => "it has hung up",
             io::ErrorKind::TimedOut => "it is silent",
             _ => "the connection broke",

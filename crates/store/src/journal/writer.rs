@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use millrace_metrics::METRICS;
 
 use super::format::WriteHeader;
 use super::queue::Write;
@@ -71,9 +72,13 @@ impl Journal {
                 .transpose()?;
             let (buffer, used) = slabs.take(write.length.next_multiple_of(SECTOR_BYTES));
             let bytes = self.encode(&write, checkpoint, buffer);
-            if let Err(cause) = file.append(&write, &bytes) {
+            if let Err(cause) = METRICS
+                .sync_seconds
+                .observe_closure_duration(|| file.append(&write, &bytes))
+            {
                 return Err(cause).at(&write.start.path(&self.files.dir));
             }
+            METRICS.journal_written_bytes.inc_by(bytes.len() as u64);
             self.written_bytes.fetch_add(bytes.len() as u64, Relaxed);
             let waiters = self.queue.lock().finish_write(&write, bytes, used);
             waiters.into_iter().for_each(|waiter| waiter(Ok(())));

@@ -163,7 +163,7 @@ async fn send_records(
 ) -> Result<Infallible, Error> {
     let (topic, position) = (&partition.topic, cursor.position.load(Relaxed));
     let mut reader = session
-        .broker
+        .access
         .reader(topic, partition.partition, position)
         .await?;
     loop {

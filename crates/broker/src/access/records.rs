@@ -1,0 +1,80 @@
+//! The rights that writing and reading need.
+
+use millrace_metrics::METRICS;
+use millrace_record::Offset;
+
+use super::Access;
+use crate::{
+    Error, Found, Gathered, Pipelining, Quota, Reader, Resource, Right, Target, Topic, TopicName,
+    Wanted, Write, Written,
+};
+
+impl Access {
+    /// A producer id that has never been used.
+    pub async fn new_producer_id(&self) -> Result<i64, Error> {
+        if !self.passes(|user| self.broker.cluster.allows_some_write(user)) {
+            return Err(self.denial(Resource::Cluster, "the right to write to any topic"));
+        }
+        Ok(self.broker.cluster.new_producer_id().await?)
+    }
+
+    /// Resolves once the write has its place in each partition's order, to a future of its outcome.
+    ///
+    /// It waits while the node has no room. After an error nothing was stored.
+    pub async fn produce(
+        &self,
+        write: Write,
+        pipelining: Pipelining,
+    ) -> Result<impl Future<Output = Written> + use<>, Error> {
+        self.on_topic(Right::Write, &write.topic.name)?;
+        let placed = self.broker.produce(write, pipelining).await;
+        placed.inspect_err(|_| METRICS.refused_writes.inc())
+    }
+
+    /// A reader of one partition, from `offset` on. It checks the right again at each read.
+    pub async fn reader(
+        &self,
+        topic: &TopicName,
+        partition: u32,
+        offset: Offset,
+    ) -> Result<Reader, Error> {
+        self.on_topic(Right::Read, &topic.name)?;
+        let id = Some(self.broker.topic(topic, partition, 0).await?.id);
+        let topic = TopicName {
+            name: topic.name.clone(),
+            id,
+        };
+        Ok(Reader::new(self.clone(), topic, partition, offset))
+    }
+
+    /// Reads each of `wanted`, the first ones first. A failure or a partition with more than fits ends the wait.
+    pub async fn gather(&self, wanted: &[Wanted], quota: Quota) -> Vec<Result<Gathered, Error>> {
+        self.broker
+            .gather(wanted, quota, |topic| {
+                self.on_topic(Right::Read, &topic.name)
+            })
+            .await
+    }
+
+    /// Finds one offset in each of `partitions`, or in all if none is named. Confirmed leaders answer.
+    pub async fn find_offsets(
+        &self,
+        topic: &TopicName,
+        partitions: Vec<u32>,
+        target: Target,
+    ) -> Result<Vec<(u32, Result<Found, Error>)>, Error> {
+        self.on_topic(Right::Describe, &topic.name)?;
+        self.broker.find_offsets(topic, partitions, target).await
+    }
+
+    /// The last term up to `term` in which a partition stored anything, and the offset after its records.
+    pub async fn term_end(
+        &self,
+        topic: &Topic,
+        partition: u32,
+        term: u64,
+    ) -> Result<(u64, Offset), Error> {
+        self.on_topic(Right::Describe, &topic.name)?;
+        self.broker.term_end(topic, partition, term).await
+    }
+}

@@ -1,0 +1,294 @@
+//! How a caller comes to be a user: by a password, by SCRAM, or by a ticket from an earlier login.
+
+mod throttle;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
+use millrace_cluster::{ADMIN, User};
+use millrace_metrics::METRICS;
+use millrace_record::now_ms;
+use millrace_security::{Challenge, Hash, Opening, Secret, Signer, Tag, Verifier};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::task::spawn_blocking;
+
+use self::throttle::Throttle;
+use crate::access::Identity;
+use crate::{Access, Broker, Caller, Error, ErrorKind};
+
+/// The shortest password.
+pub const MIN_PASSWORD_CHARACTERS: usize = 8;
+const TICKET_LIFE: Duration = Duration::from_secs(12 * 3600);
+const MAX_REMEMBERED: usize = 20_000;
+
+pub struct Logins {
+    admin: Arc<User>,
+    signer: Signer,
+    /// Stands for each user's password, once it has been checked the slow way.
+    remembered: Mutex<HashMap<String, Tag>>,
+    throttle: Throttle,
+    /// Wrong passwords take one core at most.
+    hashing: Arc<Semaphore>,
+}
+
+impl Logins {
+    pub fn new(admin_password: &Secret) -> Self {
+        Self {
+            admin: User::new(ADMIN.into(), admin_password.expose()).into(),
+            signer: Signer::random(),
+            remembered: Mutex::default(),
+            throttle: Throttle::default(),
+            hashing: Semaphore::new(1).into(),
+        }
+    }
+
+    /// A name that is nobody's is treated like any other, so that a stranger cannot tell which are.
+    fn verifier(&self, name: &str, user: Option<&User>, hash: Hash) -> Verifier {
+        match (user, hash) {
+            (Some(user), Hash::Sha256) => user.sha256.clone(),
+            (Some(user), Hash::Sha512) => user.sha512.clone(),
+            (None, _) => Verifier::decoy(
+                hash,
+                self.signer
+                    .sign(&[b"decoy", &[hash as u8], name.as_bytes()])
+                    .0,
+            ),
+        }
+    }
+
+    fn password_tag(&self, user: &User, password: &[u8]) -> Tag {
+        self.signer
+            .sign(&[b"password", &user.sha256.salt, password])
+    }
+
+    fn ticket_tag(&self, user: &User, until_ms: &str) -> Tag {
+        self.signer
+            .sign(&[b"ticket", &user.sha256.salt, until_ms.as_bytes()])
+    }
+
+    async fn fits(&self, name: &str, user: Option<&User>, password: &[u8]) -> bool {
+        let tag = user.map(|user| self.password_tag(user, password));
+        if tag.is_some() && self.remembered.lock().get(name) == tag.as_ref() {
+            return true;
+        }
+        let (verifier, password) = (self.verifier(name, user, Hash::Sha256), password.to_vec());
+        let turn = self.hashing.clone().acquire_owned().await;
+        let fits = spawn_blocking(move || (verifier.fits(&password), turn).0)
+            .await
+            .unwrap_or(false);
+        if let Some(tag) = tag.filter(|_| fits) {
+            let mut remembered = self.remembered.lock();
+            if remembered.len() >= MAX_REMEMBERED {
+                remembered.clear();
+            }
+            remembered.insert(name.into(), tag);
+        }
+        fits
+    }
+}
+
+fn refusal(message: &str) -> Error {
+    Error::new(ErrorKind::Unauthenticated, message)
+}
+
+fn wrong_password() -> Error {
+    METRICS.failed_logins.inc();
+    refusal("the user or the password is wrong; check both")
+}
+
+impl Broker {
+    /// What a caller has before it logs in.
+    pub fn stranger(self: &Arc<Self>) -> Access {
+        self.access(
+            self.logins
+                .as_ref()
+                .map_or(Identity::Anyone, |_| Identity::Nobody),
+        )
+    }
+
+    /// Whether callers have to log in.
+    pub fn needs_login(&self) -> bool {
+        self.logins.is_some()
+    }
+
+    /// Logs in by an `authorization` header: `Basic` with a password, or `Bearer` with a [ticket](Access::ticket).
+    pub async fn log_in_by_header(
+        self: &Arc<Self>,
+        caller: &Caller,
+        header: Option<&[u8]>,
+    ) -> Result<Access, Error> {
+        let (Some(logins), Some(header)) = (&self.logins, header) else {
+            let stranger = self.stranger();
+            return stranger.require_login().map(|()| stranger);
+        };
+        let malformed = || {
+            refusal(
+                "the authorization header is malformed; send `Basic` and then USER:PASSWORD in base64",
+            )
+        };
+        let (scheme, token) = str::from_utf8(header)
+            .ok()
+            .and_then(|it| it.split_once(' '))
+            .ok_or_else(malformed)?;
+        if scheme.eq_ignore_ascii_case("bearer") {
+            return self
+                .redeem(logins, token)
+                .ok_or_else(|| refusal("the login has ended; log in again"));
+        }
+        let pair = BASE64_STANDARD
+            .decode(token)
+            .ok()
+            .filter(|_| scheme.eq_ignore_ascii_case("basic"));
+        let pair = pair
+            .and_then(|it| String::from_utf8(it).ok())
+            .ok_or_else(malformed)?;
+        let (name, password) = pair.split_once(':').ok_or_else(malformed)?;
+        self.log_in(caller, name, password.as_bytes()).await
+    }
+
+    /// Logs in by a password. A failure is answered late, and holds up the next attempt at that user from that address.
+    pub async fn log_in(
+        self: &Arc<Self>,
+        caller: &Caller,
+        name: &str,
+        password: &[u8],
+    ) -> Result<Access, Error> {
+        let Some(logins) = &self.logins else {
+            return Ok(self.stranger());
+        };
+        let user = self.find_user(logins, name).await?;
+        let tag = user
+            .as_ref()
+            .map(|user| logins.password_tag(user, password));
+        // A connection that has logged in is not held up by a neighbour's mistakes.
+        if tag.is_none() || *caller.proof.lock() != tag {
+            // Or guesses could be tried on it unslowed.
+            *caller.proof.lock() = None;
+            let check = async {
+                logins
+                    .fits(name, user.as_deref(), password)
+                    .await
+                    .then_some(())
+            };
+            logins
+                .throttle
+                .attempt(caller.address, name, check)
+                .await?
+                .ok_or_else(wrong_password)?;
+            *caller.proof.lock() = tag;
+        }
+        user.map(|user| self.admit_user(user))
+            .ok_or_else(wrong_password)
+    }
+
+    /// Takes a client's first SCRAM message. Returns the exchange, and the answer.
+    pub async fn begin_scram(
+        self: &Arc<Self>,
+        hash: Hash,
+        message: &[u8],
+    ) -> Result<(Scram, String), Error> {
+        let opening = Opening::parse(message).zip(self.logins.as_ref());
+        let (opening, logins) =
+            opening.ok_or_else(|| refusal("that is not how SCRAM begins; check sasl.mechanism"))?;
+        let user = self.find_user(logins, opening.user).await?;
+        let (challenge, answer) =
+            opening.challenge(logins.verifier(opening.user, user.as_deref(), hash));
+        Ok((
+            Scram {
+                broker: self.clone(),
+                name: opening.user.into(),
+                user,
+                challenge,
+            },
+            answer,
+        ))
+    }
+
+    fn redeem(self: &Arc<Self>, logins: &Logins, ticket: &str) -> Option<Access> {
+        let (tag, rest) = ticket.split_once(':')?;
+        let (until_ms, name) = rest.split_once(':')?;
+        let (user, tag) = (
+            self.known_user(logins, name)?,
+            BASE64_URL_SAFE_NO_PAD.decode(tag).ok()?,
+        );
+        let is_good = logins.ticket_tag(&user, until_ms) == Tag(tag.try_into().ok()?)
+            && until_ms.parse::<i64>().ok()? > now_ms();
+        is_good.then(|| self.admit_user(user))
+    }
+
+    /// A node that has just started or was cut off first learns of what it missed, if there is a leader to ask.
+    async fn find_user(&self, logins: &Logins, name: &str) -> Result<Option<Arc<User>>, Error> {
+        if name != ADMIN {
+            self.cluster
+                .catalog_that(|_| self.cluster.user(name).is_some())
+                .await?;
+        }
+        Ok(self.known_user(logins, name))
+    }
+
+    fn known_user(&self, logins: &Logins, name: &str) -> Option<Arc<User>> {
+        match name {
+            ADMIN => Some(logins.admin.clone()),
+            _ => self.cluster.user(name),
+        }
+    }
+
+    fn admit_user(self: &Arc<Self>, user: Arc<User>) -> Access {
+        self.access(match &*user.name {
+            ADMIN => Identity::Admin,
+            _ => Identity::User(user),
+        })
+    }
+
+    fn access(self: &Arc<Self>, identity: Identity) -> Access {
+        Access {
+            broker: self.clone(),
+            identity,
+        }
+    }
+}
+
+impl Access {
+    /// What lets a browser log in to this process again for some hours, so that it need not keep the password.
+    pub fn ticket(&self) -> Option<String> {
+        let logins = self.broker.logins.as_ref()?;
+        let user = match &self.identity {
+            Identity::Admin => &logins.admin,
+            Identity::User(user) => user,
+            Identity::Nobody | Identity::Anyone => return None,
+        };
+        let until_ms = (now_ms() + TICKET_LIFE.as_millis() as i64).to_string();
+        let tag = BASE64_URL_SAFE_NO_PAD.encode(logins.ticket_tag(user, &until_ms).0);
+        Some(format!("{tag}:{until_ms}:{}", user.name))
+    }
+}
+
+/// A SCRAM exchange that waits for the client's proof.
+pub struct Scram {
+    broker: Arc<Broker>,
+    name: String,
+    user: Option<Arc<User>>,
+    challenge: Challenge,
+}
+
+impl Scram {
+    /// Takes the client's last message, and returns the login and the answer. A failure is slowed as a password's is.
+    pub async fn finish(self, caller: &Caller, message: &[u8]) -> Result<(Access, String), Error> {
+        let Self {
+            broker,
+            name,
+            user,
+            challenge,
+        } = self;
+        let logins = broker.logins.as_ref().ok_or_else(wrong_password)?;
+        let settled = logins
+            .throttle
+            .attempt(caller.address, &name, async { challenge.settle(message) });
+        let (answer, user) = settled.await?.zip(user).ok_or_else(wrong_password)?;
+        Ok((broker.admit_user(user), answer))
+    }
+}

@@ -1,0 +1,225 @@
+//! Watches the cluster for the console and the metrics.
+//!
+//! Each node measures its own traffic and the lag of the groups that it coordinates, and tells the others with its beats.
+//! So any node can show the whole cluster's last minutes.
+
+mod lag;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::convert::Infallible;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use millrace_metrics::METRICS;
+use millrace_record::{NodeId, now_ms};
+use millrace_replication::next_tick;
+use parking_lot::Mutex;
+use prost::Message;
+
+use crate::{Broker, Catalog, Error};
+
+const TICK: Duration = Duration::from_secs(1);
+const LOAD_KEPT_MS: i64 = 5 * 60_000;
+const LAG_INTERVAL_MS: i64 = 4500;
+const LAG_KEPT_MS: i64 = 15 * 60_000;
+/// A group that no node has reported for this long is forgotten.
+const LAG_SILENCE_MS: i64 = 60_000;
+/// Bounds a history even if the clock is set back.
+const MAX_SAMPLES: usize = 400;
+
+/// Samples, oldest first, each after its time in milliseconds since 1970.
+pub type History<T> = VecDeque<(i64, T)>;
+
+/// What a node is doing. The rates are of what its own clients write and read.
+#[derive(Clone, Copy, PartialEq, Message)]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct Load {
+    #[prost(uint64, tag = "1")]
+    pub written_records_per_second: u64,
+    #[prost(uint64, tag = "2")]
+    pub written_bytes_per_second: u64,
+    #[prost(uint64, tag = "3")]
+    pub read_bytes_per_second: u64,
+    #[prost(uint64, tag = "4")]
+    pub disk_free_bytes: u64,
+    #[prost(uint64, tag = "5")]
+    pub disk_size_bytes: u64,
+    #[prost(uint64, tag = "6")]
+    pub journal_bytes: u64,
+}
+
+/// What a node tells the others.
+#[derive(Message)]
+struct Report {
+    #[prost(message, optional, tag = "1")]
+    load: Option<Load>,
+    #[prost(btree_map = "string, uint64", tag = "2")]
+    lags: BTreeMap<String, u64>,
+}
+
+#[derive(Default)]
+pub struct Monitor {
+    /// Records written, bytes written and bytes read, since the last tick.
+    traffic: [AtomicU64; 3],
+    own_lags: Mutex<BTreeMap<String, u64>>,
+    loads: Mutex<History<Load>>,
+    lags: Mutex<HashMap<String, History<u64>>>,
+}
+
+fn note<T>(history: &mut History<T>, now: i64, sample: T, kept_ms: i64) {
+    while history.len() >= MAX_SAMPLES || history.front().is_some_and(|(at, _)| *at < now - kept_ms)
+    {
+        history.pop_front();
+    }
+    history.push_back((now, sample));
+}
+
+impl Monitor {
+    pub fn count_write(&self, topic: &str, records: u64, bytes: u64) {
+        self.traffic[0].fetch_add(records, Relaxed);
+        self.traffic[1].fetch_add(bytes, Relaxed);
+        METRICS.topics.count(topic, |it| {
+            it.produced_records.inc_by(records);
+            it.produced_bytes.inc_by(bytes);
+        });
+    }
+
+    pub fn count_read(&self, topic: &str, bytes: u64, took: Duration) {
+        self.traffic[2].fetch_add(bytes, Relaxed);
+        METRICS
+            .topics
+            .count(topic, |it| it.fetched_bytes.inc_by(bytes));
+        METRICS.read_seconds.observe(took.as_secs_f64());
+    }
+
+    pub fn load_history(&self) -> History<Load> {
+        self.loads.lock().clone()
+    }
+
+    pub fn lag_history(&self, group: &str) -> History<u64> {
+        self.lags.lock().get(group).cloned().unwrap_or_default()
+    }
+
+    fn report(&self, elapsed: Duration) -> Report {
+        let rate = |count: &AtomicU64| {
+            (count.swap(0, Relaxed) as f64 / elapsed.as_secs_f64()).round() as u64
+        };
+        let [
+            written_records_per_second,
+            written_bytes_per_second,
+            read_bytes_per_second,
+        ] = self.traffic.each_ref().map(rate);
+        let load = Load {
+            written_records_per_second,
+            written_bytes_per_second,
+            read_bytes_per_second,
+            disk_free_bytes: METRICS.disk_free_bytes.get() as u64,
+            disk_size_bytes: METRICS.disk_size_bytes.get() as u64,
+            journal_bytes: METRICS.journal_bytes.get() as u64,
+        };
+        Report {
+            load: Some(load),
+            lags: self.own_lags.lock().clone(),
+        }
+    }
+
+    fn remember(&self, now: i64, reports: impl Iterator<Item = Report>) {
+        let (mut total, mut lags) = (Load::default(), self.lags.lock());
+        let age =
+            |history: &History<u64>| history.back().map_or(i64::MAX, |(at, _)| (now - at).abs());
+        for report in reports {
+            let load = report.load.unwrap_or_default();
+            for (sum, more) in [
+                (
+                    &mut total.written_records_per_second,
+                    load.written_records_per_second,
+                ),
+                (
+                    &mut total.written_bytes_per_second,
+                    load.written_bytes_per_second,
+                ),
+                (&mut total.read_bytes_per_second, load.read_bytes_per_second),
+            ] {
+                *sum = sum.saturating_add(more);
+            }
+            for (group, lag) in report.lags {
+                let history = lags.entry(group).or_default();
+                if age(history) > LAG_INTERVAL_MS {
+                    note(history, now, lag, LAG_KEPT_MS);
+                }
+            }
+        }
+        lags.retain(|_, history| age(history) < LAG_SILENCE_MS);
+        note(&mut self.loads.lock(), now, total, LOAD_KEPT_MS);
+    }
+}
+
+impl Broker {
+    /// Measures and remembers, for as long as the node runs.
+    pub async fn watch_cluster(&self) -> Result<Infallible, Error> {
+        self.cluster.joined().await;
+        let catalog = self.cluster.catalog().await?;
+        tokio::select! {
+            never = self.exchange_reports(catalog) => Ok(never),
+            never = self.measure_lags(catalog) => Ok(never),
+        }
+    }
+
+    async fn exchange_reports(&self, catalog: Catalog<'_>) -> Infallible {
+        let (mut since, mut version) = (Instant::now(), 0);
+        loop {
+            next_tick(TICK).await;
+            let report = self
+                .monitor
+                .report(std::mem::replace(&mut since, Instant::now()).elapsed());
+            self.cluster
+                .replication()
+                .publish(report.encode_to_vec().into());
+            self.monitor.remember(
+                now_ms(),
+                catalog
+                    .nodes()
+                    .into_iter()
+                    .filter_map(|node| self.report_of(node)),
+            );
+            if std::mem::replace(&mut version, catalog.version()) != version {
+                METRICS.topics.retain(|name| catalog.topic(name).is_some());
+            }
+        }
+    }
+
+    fn report_of(&self, node: NodeId) -> Option<Report> {
+        Report::decode(self.cluster.replication().report(node)?).ok()
+    }
+
+    pub(crate) fn load(&self, node: NodeId) -> Option<Load> {
+        self.report_of(node)?.load
+    }
+
+    /// Brings up to date the metrics that nothing counts into, and shows them all.
+    pub(crate) async fn metrics(&self) -> String {
+        METRICS.ready.set(self.readiness().await.is_ok().into());
+        let census = self.cluster.census();
+        for (gauge, count) in [
+            (&METRICS.nodes_up, census.nodes_up),
+            (&METRICS.nodes_down, census.nodes_down),
+            (&METRICS.replicas, census.replicas),
+            (&METRICS.partitions_led, census.led),
+            (&METRICS.replicas_out_of_sync, census.out_of_sync),
+            (&METRICS.partitions_without_leader, census.unled),
+        ] {
+            gauge.set(count.into());
+        }
+        // Held to the end, so that another scrape does not find the series gone.
+        let lags = self.monitor.own_lags.lock();
+        METRICS.group_lag.reset();
+        lags.iter().for_each(|(group, &lag)| {
+            METRICS
+                .group_lag
+                .with_label_values(&[group])
+                .set(lag as i64)
+        });
+        METRICS.render()
+    }
+}

@@ -1,0 +1,91 @@
+//! Measures how far behind the groups are that this node coordinates. It wakes nothing that rests.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use futures_util::{StreamExt, stream};
+use millrace_coordinator::wire::{self, Description, question};
+use millrace_record::Offset;
+use millrace_replication::{GroupId, GroupPlan, next_tick};
+
+use crate::broker::CONCURRENT_PARTITIONS;
+use crate::{Broker, Catalog};
+
+const INTERVAL: Duration = Duration::from_secs(5);
+/// With many groups, the rest after a round is this many times what it took, up to `LONGEST_REST`.
+const REST_FACTOR: u32 = 50;
+const LONGEST_REST: Duration = Duration::from_secs(60);
+/// Of more groups than this on one node, those furthest behind are reported.
+const MAX_GROUPS: usize = 500;
+
+/// Each partition's end, if it has a leader.
+type Ends = HashMap<GroupId, Option<Offset>>;
+
+impl Broker {
+    pub(super) async fn measure_lags(&self, catalog: Catalog<'_>) -> Infallible {
+        loop {
+            next_tick(INTERVAL).await;
+            let (started, mut lags, mut ends) = (Instant::now(), Vec::new(), Ends::new());
+            for plan in catalog.shards().iter().filter(|plan| self.leads(plan)) {
+                let shard = self.shard(plan);
+                let all = question::Kind::List(wire::List { limit: u32::MAX });
+                for Description { name, .. } in
+                    shard.glance("", all).await.unwrap_or_default().groups
+                {
+                    let described = shard
+                        .glance(&name, question::Kind::Describe(wire::Describe {}))
+                        .await;
+                    if let Some(group) = described.unwrap_or_default().groups.pop() {
+                        lags.extend(
+                            self.lag(catalog, &group, &mut ends)
+                                .await
+                                .map(|lag| (name, lag)),
+                        );
+                    }
+                    tokio::task::consume_budget().await;
+                }
+            }
+            lags.sort_by_key(|&(_, lag)| Reverse(lag));
+            *self.monitor.own_lags.lock() = lags.into_iter().take(MAX_GROUPS).collect();
+            tokio::time::sleep(LONGEST_REST.min(started.elapsed() * REST_FACTOR)).await;
+        }
+    }
+
+    /// The sum over the partitions that have a leader and a committed offset, if there are any.
+    async fn lag(&self, catalog: Catalog<'_>, group: &Description, ends: &mut Ends) -> Option<u64> {
+        let current = group.topics.iter().filter_map(|it| catalog.topic(&it.name));
+        let topics: HashMap<_, _> = current.map(|topic| (topic.serial(), topic)).collect();
+        let committed = group.offsets.iter().filter_map(|it| {
+            let wire::Partition { topic, index } = it.partition?;
+            Some((
+                topics.get(&topic)?.partitions.get(index as usize)?,
+                it.offset,
+            ))
+        });
+        let committed = Vec::from_iter(committed);
+        let unknown = committed
+            .iter()
+            .filter(|(plan, _)| !ends.contains_key(&plan.id));
+        let asking = Vec::from_iter(unknown.map(|(plan, _)| {
+            let (id, partition) = (plan.id, self.partition(plan));
+            async move { (id, partition.glance().await.ok().map(|it| it.end)) }
+        }));
+        ends.extend(
+            stream::iter(asking)
+                .buffer_unordered(CONCURRENT_PARTITIONS)
+                .collect::<Vec<_>>()
+                .await,
+        );
+        let lags = committed
+            .into_iter()
+            .filter_map(|(plan, offset)| Some(ends[&plan.id]?.saturating_sub(offset)));
+        lags.reduce(u64::saturating_add)
+    }
+
+    fn leads(&self, plan: &GroupPlan) -> bool {
+        let leader = self.cluster.replication().leader(plan.id);
+        leader.is_some_and(|it| it.member.node == self.node())
+    }
+}

@@ -1,0 +1,75 @@
+//! How a client checks the nodes that it talks to, and who it tells them that it is.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use tonic::metadata::AsciiMetadataValue;
+use tonic::service::Interceptor;
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
+use tonic::{Request, Status};
+
+use crate::{Error, ErrorCode};
+
+/// Whose certificates a client trusts. A node's must name the host at which the client reaches it.
+#[derive(Clone, Debug)]
+pub struct Tls(ClientTlsConfig);
+
+impl Tls {
+    /// Those that the operating system trusts.
+    pub fn system_roots() -> Self {
+        Self(ClientTlsConfig::new().with_native_roots())
+    }
+
+    /// Only those from the CAs in this PEM text, such as the `ca.pem` of `millrace tls create`.
+    pub fn ca(pem: &str) -> Result<Self, Error> {
+        let message = "there is no certificate in it; give the CA's, in PEM form";
+        let ca = Certificate::from_pem(pem.trim_start_matches('\u{feff}'));
+        let tls = pem
+            .contains("-----BEGIN CERTIFICATE-----")
+            .then(|| Self(ClientTlsConfig::new().ca_certificate(ca)));
+        tls.ok_or_else(|| Error::refused(ErrorCode::InvalidRequest, message))
+    }
+
+    pub(crate) fn apply(&self, endpoint: Endpoint) -> Result<Endpoint, Error> {
+        let host = endpoint
+            .uri()
+            .host()
+            .unwrap_or_default()
+            .trim_matches(['[', ']']);
+        let config = self.0.clone().domain_name(host);
+        endpoint.tls_config(config).map_err(|error| {
+            let cause = std::error::Error::source(&error).unwrap_or(&error);
+            Error::refused(
+                ErrorCode::InvalidRequest,
+                format!("TLS cannot be set up: {cause}; check the CA's certificate"),
+            )
+        })
+    }
+}
+
+/// Puts a user and its password on every call, if there is one.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Login(Option<AsciiMetadataValue>);
+
+impl Login {
+    pub fn new(user: &str, password: &str) -> Self {
+        let header = format!(
+            "Basic {}",
+            BASE64_STANDARD.encode(format!("{user}:{password}"))
+        );
+        let mut header = AsciiMetadataValue::try_from(header).expect("base64 is printable ASCII");
+        // That also keeps it out of `Debug`.
+        header.set_sensitive(true);
+        Self(Some(header))
+    }
+}
+
+impl Interceptor for Login {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(header) = &self.0 {
+            request
+                .metadata_mut()
+                .insert("authorization", header.clone());
+        }
+        Ok(request)
+    }
+}

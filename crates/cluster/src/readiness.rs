@@ -1,0 +1,87 @@
+//! Whether this node has caught up, and counts of how its partitions stand.
+
+use millrace_replication::GroupPlan;
+
+use crate::Cluster;
+use crate::machine::GROUP;
+
+/// Counts, as this node sees things.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Census {
+    /// The nodes that are up, this one included.
+    pub nodes_up: u32,
+    /// The others.
+    pub nodes_down: u32,
+    /// The partitions that have a replica on this node.
+    pub replicas: u32,
+    /// Those that it leads.
+    pub led: u32,
+    /// Their replicas that do not keep up.
+    pub out_of_sync: u32,
+    /// The partitions of the whole cluster that have no leader.
+    pub unled: u32,
+}
+
+impl Cluster {
+    /// Says why, unless this node has the latest metadata and each of its replicas is in sync.
+    pub async fn readiness(&self) -> Result<(), String> {
+        let (replication, node) = (&self.replication, self.replication.node());
+        let metadata = self.metadata.get().ok_or(self.why_unjoined())?;
+        if replication.is_retiring() {
+            return Err("this node is stopping".into());
+        }
+        if !replication.is_up(node) {
+            return Err("this node is waiting for its disk".into());
+        }
+        if replication.catch_up(GROUP).await.is_err() {
+            return Err(format!(
+                "this node's metadata may be behind: {}",
+                self.why_unled(&metadata.plan())
+            ));
+        }
+        let is_behind = |plan: &&GroupPlan| match replication.leader(plan.id) {
+            _ if plan.members.iter().all(|it| it.node != node) => false,
+            Some(leader) => !leader.in_sync.contains(&node),
+            // Without a majority there is nothing to catch up with, and the node should go on serving the rest.
+            None => self.missing_majority(plan).is_none(),
+        };
+        let state = metadata.state.read();
+        let partitions = state.topics.values().flat_map(|topic| &topic.partitions);
+        match partitions.chain(&state.shards).filter(is_behind).count() {
+            0 => Ok(()),
+            count => Err(format!(
+                "{count} of this node's replicas have yet to catch up"
+            )),
+        }
+    }
+
+    /// Counts the nodes and the partitions.
+    pub fn census(&self) -> Census {
+        let (mut census, node) = (Census::default(), self.replication.node());
+        let Some(state) = self.metadata.get().map(|it| it.state.read()) else {
+            return census;
+        };
+        census.nodes_up = state
+            .nodes
+            .keys()
+            .filter(|&&it| self.replication.is_up(it))
+            .count() as u32;
+        census.nodes_down = state.nodes.len() as u32 - census.nodes_up;
+        for plan in state.topics.values().flat_map(|topic| &topic.partitions) {
+            census.replicas += u32::from(plan.replica_on(node).is_some());
+            match self.replication.leader(plan.id) {
+                Some(leader) if leader.member.node == node => {
+                    census.led += 1;
+                    census.out_of_sync += plan
+                        .members
+                        .iter()
+                        .filter(|it| !leader.in_sync.contains(&it.node))
+                        .count() as u32;
+                }
+                Some(_) => {}
+                None => census.unled += 1,
+            }
+        }
+        census
+    }
+}

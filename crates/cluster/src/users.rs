@@ -1,0 +1,140 @@
+//! Creates and deletes users and grants, and looks them up in this node's copy of the metadata.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use crate::rules::{Rules, check_user};
+use crate::wire::command::Kind;
+use crate::wire::{Grants, PutUser, Refusal};
+use crate::{Cluster, ClusterError, Grant, Resource, Right, User};
+
+/// The cluster level that has users.
+const LEVEL: u32 = 2;
+const MAX_USERS: u32 = 10_000;
+const MAX_GRANTS: u32 = 100_000;
+
+impl Cluster {
+    /// Creates a user, or with `replaces` also gives one that exists this password.
+    pub async fn put_user(&self, user: User, replaces: bool) -> Result<(), ClusterError> {
+        check_user(&user.name)?;
+        let put = PutUser {
+            name: user.name.clone(),
+            record: Some(user.record()),
+            replaces,
+            max_users: MAX_USERS,
+        };
+        match self.change_rules(Kind::PutUser(put)).await? {
+            Refusal::None => Ok(()),
+            Refusal::Exists => Err(ClusterError::UserExists(user.name)),
+            _ => Err(too_many(MAX_USERS, "users")),
+        }
+    }
+
+    /// Deletes a user and its grants.
+    pub async fn delete_user(&self, name: &str) -> Result<(), ClusterError> {
+        check_user(name)?;
+        match self.change_rules(Kind::DeleteUser(name.into())).await? {
+            Refusal::None => Ok(()),
+            _ => Err(ClusterError::UserNotFound(name.into())),
+        }
+    }
+
+    /// Adds all of these grants or none. Their users need not exist yet.
+    pub async fn add_grants(&self, grants: Vec<Grant>) -> Result<(), ClusterError> {
+        grants.iter().try_for_each(Grant::check)?;
+        match self
+            .change_rules(Kind::AddGrants(Grants {
+                grants,
+                max_grants: MAX_GRANTS,
+            }))
+            .await?
+        {
+            Refusal::None => Ok(()),
+            _ => Err(too_many(MAX_GRANTS, "grants")),
+        }
+    }
+
+    /// Removes all of these grants, or none if one does not exist.
+    pub async fn remove_grants(&self, grants: Vec<Grant>) -> Result<(), ClusterError> {
+        match self
+            .change_rules(Kind::RemoveGrants(Grants {
+                grants,
+                ..Grants::default()
+            }))
+            .await?
+        {
+            Refusal::None => Ok(()),
+            _ => Err(ClusterError::GrantNotFound),
+        }
+    }
+
+    /// Every user's name, in order.
+    pub async fn users(&self) -> Result<Vec<String>, ClusterError> {
+        Ok(self
+            .latest()
+            .await?
+            .state
+            .read()
+            .rules
+            .users
+            .keys()
+            .cloned()
+            .collect())
+    }
+
+    /// Every grant, in order of user and name.
+    pub async fn grants(&self) -> Result<Vec<Grant>, ClusterError> {
+        Ok(self
+            .current()
+            .await?
+            .state
+            .read()
+            .rules
+            .grants()
+            .cloned()
+            .collect())
+    }
+
+    /// The user of this name.
+    pub fn user(&self, name: &str) -> Option<Arc<User>> {
+        self.with_rules(|rules| rules.users.get(name).cloned())
+    }
+
+    /// Whether a user's grants allow something. The cluster's name is empty.
+    pub fn allows(&self, user: &str, resource: Resource, name: &str, right: Right) -> bool {
+        self.with_rules(|rules| rules.allows(user, resource, name, right))
+    }
+
+    /// Whether they allow a write to any topic at all.
+    pub fn allows_some_write(&self, user: &str) -> bool {
+        self.with_rules(|rules| rules.allows_some_write(user))
+    }
+
+    /// Changes when a user or a grant does. Missing until the node has joined its cluster.
+    pub fn watch_rules(&self) -> Option<watch::Receiver<()>> {
+        Some(self.metadata.get()?.rules_changed.subscribe())
+    }
+
+    fn with_rules<T: Default>(&self, look: impl FnOnce(&Rules) -> T) -> T {
+        self.metadata
+            .get()
+            .map(|it| look(&it.state.read().rules))
+            .unwrap_or_default()
+    }
+
+    async fn change_rules(&self, command: Kind) -> Result<Refusal, ClusterError> {
+        if self.current().await?.state.read().level() < LEVEL {
+            let message =
+                "not every node has said that it supports users; start them all, on this release";
+            return Err(ClusterError::Unavailable(message.into()));
+        }
+        self.change(command).await
+    }
+}
+
+fn too_many(limit: u32, things: &str) -> ClusterError {
+    ClusterError::Invalid(format!(
+        "the cluster would have more than {limit} {things}; remove some"
+    ))
+}

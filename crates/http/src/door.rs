@@ -1,0 +1,97 @@
+//! Keeps other sites from using a visitor's browser against the node, and logs callers in.
+//!
+//! There are no cookies and no CORS headers. A page elsewhere could still send a request blindly, or point its own domain
+//! at the node's address, and those are turned away here.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::Response;
+use axum::{Extension, Json};
+use millrace_broker::{Access, Broker, Caller};
+use millrace_metrics::METRICS;
+use serde_json::{Value, json};
+
+use crate::HttpSettings;
+use crate::reply::Refusal;
+
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+
+pub struct Door {
+    pub broker: Arc<Broker>,
+    pub settings: HttpSettings,
+}
+
+impl Door {
+    fn check_site(&self, headers: &HeaderMap) -> Result<(), Refusal> {
+        let text = |name| {
+            headers
+                .get(name)
+                .map(|it: &HeaderValue| it.to_str().unwrap_or_default())
+        };
+        let host = text("host").unwrap_or_default();
+        // Browsers say so outright over TLS and on loopback, which also holds behind a proxy that changes the host.
+        let is_own = match (text("sec-fetch-site"), text("origin")) {
+            (Some(site), _) => matches!(site, "same-origin" | "none"),
+            (None, Some(origin)) => origin
+                .split_once("://")
+                .is_some_and(|(_, it)| it.eq_ignore_ascii_case(host)),
+            (None, None) => true,
+        };
+        let name = host
+            .parse::<Authority>()
+            .map(|it| it.host().to_lowercase())
+            .unwrap_or_default();
+        // A name without a dot is not one that a stranger can register.
+        let is_expected = !name.contains('.')
+            || name.parse::<IpAddr>().is_ok()
+            || self.settings.hosts.contains(&name);
+        let message = match (is_own, is_expected || self.broker.needs_login()) {
+            (true, true) => return Ok(()),
+            (false, _) => "another site cannot call this node; open its console directly".into(),
+            (true, false) => format!(
+                "this node needs no login, and so does not answer as {name:?}; add that to http.hosts, or use its IP address"
+            ),
+        };
+        Err(Refusal(StatusCode::FORBIDDEN, message))
+    }
+}
+
+pub async fn admit(
+    State(door): State<Arc<Door>>,
+    Extension(caller): Extension<Caller>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Refusal> {
+    door.check_site(request.headers())?;
+    let header = request.headers_mut().remove(header::AUTHORIZATION);
+    let access = door
+        .broker
+        .log_in_by_header(&caller, header.as_ref().map(AsRef::as_ref))
+        .await?;
+    request.extensions_mut().insert(access);
+    Ok(next.run(request).await)
+}
+
+pub async fn see_off(mut response: Response) -> Response {
+    METRICS.http_requests.inc();
+    let headers = [
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::REFERRER_POLICY, "same-origin"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    response
+        .headers_mut()
+        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}
+
+pub async fn login(Extension(access): Extension<Access>) -> Json<Value> {
+    Json(json!({"user": access.user(), "ticket": access.ticket(), "node": access.node().0}))
+}

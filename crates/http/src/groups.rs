@@ -1,0 +1,58 @@
+//! Consumer groups, and how far behind they are.
+
+use axum::extract::Query;
+use axum::{Extension, Json};
+use millrace_broker::groups::{Description, Phase};
+use millrace_broker::{Access, Error};
+use serde_json::{Value, json};
+
+use crate::reply::Reply;
+use crate::topics::Named;
+
+const MAX_LISTED: usize = 2000;
+/// How many of its last lags go with each group in a list.
+const LISTED_LAGS: usize = 36;
+
+fn summary(access: &Access, group: &Description, lags: usize) -> Result<Value, Error> {
+    let state = match group.phase() {
+        Phase::Empty => "empty",
+        Phase::Rebalancing => "rebalancing",
+        Phase::Stable => "stable",
+    };
+    let mut history = access.lag_history(&group.name)?;
+    history.drain(..history.len().saturating_sub(lags));
+    Ok(
+        json!({"name": group.name, "state": state, "member_count": group.member_count, "history": history}),
+    )
+}
+
+pub async fn list(Extension(access): Extension<Access>) -> Reply {
+    let groups = access.groups("", MAX_LISTED + 1).await?;
+    let listed = groups
+        .iter()
+        .take(MAX_LISTED)
+        .map(|it| summary(&access, it, LISTED_LAGS));
+    Ok(Json(
+        json!({"groups": listed.collect::<Result<Value, _>>()?, "is_cut_short": groups.len() > MAX_LISTED}),
+    ))
+}
+
+pub async fn describe(
+    Extension(access): Extension<Access>,
+    Query(Named { name }): Query<Named>,
+) -> Reply {
+    let group = access.describe_group(&name).await?;
+    let members = group.members.iter().map(|member| {
+        let partitions = member.partitions.iter().map(|it| json!([it.topic.name, it.partition]));
+        json!({"id": member.id, "client_id": member.client_id, "partitions": partitions.collect::<Value>()})
+    });
+    let offsets = group.progress.iter().map(|it| {
+        json!({"topic": it.partition.topic.name, "partition": it.partition.partition, "committed": it.committed, "end": it.end})
+    });
+    Ok(Json(json!({
+        "summary": summary(&access, &group.summary, usize::MAX)?,
+        "coordinator": group.coordinator.0,
+        "members": members.collect::<Value>(),
+        "offsets": offsets.collect::<Value>(),
+    })))
+}

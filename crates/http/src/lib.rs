@@ -1,0 +1,23 @@
+//! The HTTP front: health checks, metrics, and the web console. It translates, and decides nothing about rights.
+//!
+//! Start with [`serve`], then `routes`. `door` turns other sites away and logs callers in. The console's own files are
+//! in `console/`, and are built into the binary as they stand.
+
+mod cluster;
+mod door;
+mod groups;
+mod records;
+mod reply;
+mod routes;
+mod server;
+mod topics;
+
+pub use routes::routes;
+pub use server::serve;
+
+/// How a node treats HTTP clients.
+#[derive(Clone, Debug)]
+pub struct HttpSettings {
+    /// The domain names under which a node that needs no login answers, in lower case.
+    pub hosts: Vec<String>,
+}

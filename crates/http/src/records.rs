@@ -1,0 +1,176 @@
+//! Pages of records for the browser, and test records from it.
+
+use std::time::Duration;
+
+use axum::extract::Query;
+use axum::{Extension, Json};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
+use millrace_broker::{
+    Access, Caller, Error, Payload, Pipelining, Portion, Records, Resource, Right, Target,
+    TopicName, Write,
+};
+use millrace_record::{Offset, Record, now_ms};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::reply::Reply;
+
+const PAGE_RECORDS: usize = 50;
+const PAGE_BYTES: u32 = 2 << 20;
+/// How much is shown of a key or a value, and how many headers.
+const SHOWN_BYTES: usize = 64 << 10;
+const SHOWN_HEADERS: usize = 64;
+const TAIL_WAIT: Duration = Duration::from_secs(10);
+
+/// A page begins at `offset`, or at `time`, or else is the last.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Page {
+    topic: String,
+    partition: u32,
+    offset: Option<Offset>,
+    time: Option<i64>,
+    /// Waits for a record, and skips to the last page if more than one has come.
+    #[serde(default)]
+    tail: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Sending {
+    topic: String,
+    partition: Option<u32>,
+    key: Option<String>,
+    value: Option<String>,
+}
+
+pub async fn read(
+    Extension(access): Extension<Access>,
+    Extension(caller): Extension<Caller>,
+    Query(page): Query<Page>,
+) -> Reply {
+    access.require(Right::Read, Resource::Topic, &page.topic)?;
+    let (topic, partition) = (
+        TopicName {
+            name: page.topic,
+            id: None,
+        },
+        page.partition,
+    );
+    let find = async |target| {
+        let found = access
+            .find_offsets(&topic, vec![partition], target)
+            .await?
+            .remove(0)
+            .1;
+        found.map(|it| it.offset)
+    };
+    let start = find(Target::Start).await?;
+    if let (Some(offset), true) = (page.offset, page.tail) {
+        access
+            .reader(&topic, partition, offset.max(start))
+            .await?
+            .ready(TAIL_WAIT)
+            .await?;
+    }
+    let end = find(Target::End).await?;
+    let last_page = end.saturating_sub(PAGE_RECORDS as u64);
+    let from = match (page.offset, page.time) {
+        (Some(offset), _) if page.tail => offset.max(last_page),
+        (Some(offset), _) => offset,
+        (None, Some(time)) => find(Target::Time(time)).await?,
+        (None, None) => last_page,
+    };
+    let mut reader = access
+        .reader(&topic, partition, from.min(end).max(start))
+        .await?;
+    let (mut records, mut room) = (Vec::new(), PAGE_BYTES);
+    while reader.offset() < end && records.len() < PAGE_RECORDS && room > 0 {
+        let (portion, before) = (
+            Portion {
+                batches: false,
+                max_bytes: room,
+                max_records: PAGE_RECORDS - records.len(),
+            },
+            reader.offset(),
+        );
+        let fetched = reader.read(portion, &caller.outflow).await?;
+        let values = fetched.records.iter().flat_map(|(_, it)| {
+            [&it.key, &it.value]
+                .into_iter()
+                .chain(it.headers.iter().map(|it| &it.value))
+        });
+        room = room.saturating_sub(values.flatten().map(|it| it.len() as u32).sum());
+        records.extend(fetched.records.iter().map(record));
+        if reader.offset() == before {
+            break;
+        }
+    }
+    Ok(Json(
+        json!({"start": start, "end": end, "next": reader.offset(), "records": records}),
+    ))
+}
+
+fn record((offset, record): &(Offset, Record)) -> Value {
+    let field = |bytes: &Option<Bytes>| {
+        let shown = |it: &Bytes| json!({"size": it.len(), "base64": BASE64_STANDARD.encode(&it[..it.len().min(SHOWN_BYTES)])});
+        bytes.as_ref().map(shown)
+    };
+    let headers = record.headers.iter().take(SHOWN_HEADERS);
+    let headers = headers.map(|it| {
+        json!([
+            it.key[..it.key.floor_char_boundary(SHOWN_BYTES)],
+            field(&it.value)
+        ])
+    });
+    json!({
+        "offset": offset,
+        "timestamp": record.timestamp,
+        "key": field(&record.key),
+        "value": field(&record.value),
+        "headers": headers.collect::<Value>(),
+        "header_count": record.headers.len(),
+    })
+}
+
+pub async fn write(
+    Extension(access): Extension<Access>,
+    Json(Sending {
+        topic,
+        partition,
+        key,
+        value,
+    }): Json<Sending>,
+) -> Reply {
+    let record = Record {
+        key: key.map(Into::into),
+        value: value.map(Into::into),
+        headers: Vec::new(),
+        timestamp: now_ms(),
+    };
+    let write = Write {
+        topic: TopicName {
+            name: topic,
+            id: None,
+        },
+        layout_epoch: None,
+        counts_by_name: false,
+        payload: Payload::Records(Records {
+            records: vec![record],
+            partition,
+            producer: None,
+        }),
+    };
+    let stored = access
+        .produce(write, Pipelining::Alone)
+        .await?
+        .await
+        .results
+        .pop();
+    let stored = stored.ok_or_else(|| Error::invalid("there is no record to send"))?;
+    Ok(Json(
+        json!({"partition": stored.partition, "offset": stored.result?}),
+    ))
+}

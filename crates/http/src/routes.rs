@@ -1,0 +1,119 @@
+//! Every route.
+
+use std::sync::Arc;
+
+use axum::extract::{DefaultBodyLimit, State};
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{Method, StatusCode};
+use axum::middleware::{from_fn_with_state, map_response};
+use axum::response::IntoResponse;
+use axum::routing::{MethodRouter, get, post};
+use axum::{Extension, Router};
+use millrace_broker::{Access, Broker};
+use millrace_metrics::TEXT_FORMAT;
+
+use crate::door::{self, Door};
+use crate::reply::Refusal;
+use crate::{HttpSettings, cluster, groups, records, topics};
+
+const MAX_BODY_BYTES: usize = 1 << 20;
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+
+type Route = (Method, &'static str, MethodRouter<Arc<Door>>);
+
+macro_rules! file {
+    ($path:expr, $kind:expr, $name:expr) => {
+        (
+            Method::GET,
+            $path,
+            get(async || {
+                (
+                    [(CONTENT_TYPE, $kind)],
+                    include_str!(concat!("../console", $name)),
+                )
+            }),
+        )
+    };
+    ($path:expr, $kind:expr) => {
+        file!($path, $kind, $path)
+    };
+}
+
+/// These answer anyone, and show nothing that a user has stored.
+fn open() -> Vec<Route> {
+    vec![
+        (Method::GET, "/healthz", get(async || "alive\n")),
+        (Method::GET, "/readyz", get(readiness)),
+        file!("/", "text/html; charset=utf-8", "/index.html"),
+        file!("/console.css", "text/css; charset=utf-8"),
+        file!("/icon.svg", "image/svg+xml"),
+        file!("/api.js", SCRIPT),
+        file!("/bytes.js", SCRIPT),
+        file!("/chart.js", SCRIPT),
+        file!("/dom.js", SCRIPT),
+        file!("/format.js", SCRIPT),
+        file!("/main.js", SCRIPT),
+        file!("/pages/group.js", SCRIPT),
+        file!("/pages/groups.js", SCRIPT),
+        file!("/pages/login.js", SCRIPT),
+        file!("/pages/map.js", SCRIPT),
+        file!("/pages/overview.js", SCRIPT),
+        file!("/pages/records.js", SCRIPT),
+        file!("/pages/topic.js", SCRIPT),
+        file!("/pages/topics.js", SCRIPT),
+    ]
+}
+
+/// These are behind the door.
+fn guarded() -> Vec<Route> {
+    vec![
+        (Method::GET, "/metrics", get(metrics)),
+        (Method::GET, "/api/login", get(door::login)),
+        (Method::GET, "/api/cluster", get(cluster::overview)),
+        (Method::GET, "/api/topics", get(topics::list)),
+        (Method::POST, "/api/topics", post(topics::create)),
+        (Method::GET, "/api/topic", get(topics::describe)),
+        (Method::GET, "/api/records", get(records::read)),
+        (Method::POST, "/api/records", post(records::write)),
+        (Method::GET, "/api/groups", get(groups::list)),
+        (Method::GET, "/api/group", get(groups::describe)),
+    ]
+}
+
+/// The method and the path of every route.
+pub fn routes() -> Vec<(Method, &'static str)> {
+    open()
+        .into_iter()
+        .chain(guarded())
+        .map(|(method, path, _)| (method, path))
+        .collect()
+}
+
+pub fn router(broker: Arc<Broker>, settings: HttpSettings) -> Router {
+    let door = Arc::new(Door { broker, settings });
+    let join = |routes: Vec<Route>| {
+        routes
+            .into_iter()
+            .fold(Router::new(), |all, (_, path, one)| all.route(path, one))
+    };
+    join(guarded())
+        .route_layer(from_fn_with_state(door.clone(), door::admit))
+        .merge(join(open()))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .layer(map_response(door::see_off))
+        .with_state(door)
+}
+
+async fn readiness(State(door): State<Arc<Door>>) -> impl IntoResponse {
+    match door.broker.readiness().await {
+        Ok(()) => (StatusCode::OK, "ready\n".into()),
+        Err(why) => (StatusCode::SERVICE_UNAVAILABLE, why + "\n"),
+    }
+}
+
+async fn metrics(Extension(access): Extension<Access>) -> Result<impl IntoResponse, Refusal> {
+    Ok((
+        [(CONTENT_TYPE, format!("{TEXT_FORMAT}; charset=utf-8"))],
+        access.metrics().await?,
+    ))
+}

@@ -1,0 +1,77 @@
+//! Topics, and where their partitions are.
+
+use std::collections::BTreeMap;
+
+use axum::extract::Query;
+use axum::{Extension, Json};
+use millrace_broker::{Access, NewTopic, PartitionState, Placement};
+use millrace_record::NodeId;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::reply::Reply;
+
+#[derive(Deserialize)]
+pub struct Named {
+    pub name: String,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Creation {
+    name: String,
+    partitions: Option<u32>,
+    replicas: Option<u32>,
+    #[serde(default)]
+    config: BTreeMap<String, String>,
+}
+
+fn ids(nodes: &[NodeId]) -> Value {
+    nodes.iter().map(|node| node.0).collect()
+}
+
+pub async fn list(Extension(access): Extension<Access>) -> Reply {
+    let topics = access.topics("", usize::MAX).await?.into_iter().map(|topic| {
+        let partitions = access.placements(&topic).into_iter().map(|Placement { replicas, leader }| {
+            let (leader, in_sync) = leader.map(|it| (it.member.node.0, it.in_sync)).unzip();
+            json!({"leader": leader, "replicas": ids(&replicas), "in_sync": ids(&in_sync.unwrap_or_default())})
+        });
+        json!({"name": topic.name, "replicas": topic.replica_count(), "partitions": partitions.collect::<Value>()})
+    });
+    Ok(Json(topics.collect()))
+}
+
+pub async fn describe(
+    Extension(access): Extension<Access>,
+    Query(Named { name }): Query<Named>,
+) -> Reply {
+    let (topic, partitions) = access.describe(&name, false).await?;
+    let partitions = partitions.into_iter().map(|PartitionState { replicas, led, in_sync }| {
+        let (leader, offsets) = led.map(|(node, offsets)| (node.0, [offsets.start, offsets.end])).unzip();
+        json!({"leader": leader, "replicas": ids(&replicas), "in_sync": ids(&in_sync), "offsets": offsets})
+    });
+    Ok(Json(
+        json!({"config": BTreeMap::from_iter(topic.settings()), "partitions": partitions.collect::<Value>()}),
+    ))
+}
+
+pub async fn create(
+    Extension(access): Extension<Access>,
+    Json(Creation {
+        name,
+        partitions,
+        replicas,
+        config,
+    }): Json<Creation>,
+) -> Reply {
+    let new = NewTopic {
+        name,
+        partitions,
+        replicas,
+        config,
+        if_not_exists: false,
+    };
+    Ok(Json(
+        json!({"name": access.create_topic(new).await?.0.name}),
+    ))
+}

@@ -1,0 +1,159 @@
+//! `millrace acl`.
+
+use anyhow::Result;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use millrace_client::{Grant, Resource, Right};
+use serde_json::json;
+
+use crate::ClientArgs;
+use crate::terminal::{self, print_json, print_table};
+
+/// Give users rights, list them and take them away
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  millrace acl list")]
+pub struct Args {
+    #[command(subcommand)]
+    verb: Verb,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// Give a user rights
+    #[command(
+        after_help = "Example:\n  millrace acl grant mailer read --topic email. --group email- --prefix"
+    )]
+    Grant(Rights),
+    /// List the grants
+    #[command(after_help = "Example:\n  millrace acl list mailer --json")]
+    List {
+        /// Only those that name this user
+        #[arg(value_name = "USER")]
+        of: Option<String>,
+    },
+    /// Take grants away, named as they were given, and end the streams that relied on them
+    #[command(after_help = "Example:\n  millrace acl revoke mailer write --topic email.send")]
+    Revoke(Rights),
+}
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("resources").required(true).multiple(true))]
+struct Rights {
+    /// The user, or '*' for every user
+    #[arg(value_name = "USER")]
+    holder: String,
+    /// read, write or administer, or a part of those. Join several with commas
+    #[arg(required = true, num_args = 1, action = clap::ArgAction::Set, value_delimiter = ',', ignore_case = true, value_parser = right())]
+    rights: Vec<Right>,
+    /// On this topic, or '*' for all; may be repeated
+    #[arg(long, value_name = "NAME", group = "resources")]
+    topic: Vec<String>,
+    /// On this group, or '*' for all; may be repeated
+    #[arg(long, value_name = "NAME", group = "resources")]
+    group: Vec<String>,
+    /// On the cluster: read shows its status and metrics, and administer allows everything
+    #[arg(long, group = "resources")]
+    cluster: bool,
+    /// On every topic and group whose name begins with NAME
+    #[arg(long, conflicts_with = "cluster")]
+    prefix: bool,
+}
+
+fn right() -> impl TypedValueParser<Value = Right> {
+    PossibleValuesParser::new(Right::NAMED.iter().map(|it| it.0)).try_map(|text| {
+        let named = Right::NAMED
+            .iter()
+            .find(|it| it.0.eq_ignore_ascii_case(&text));
+        named.map(|it| it.1).ok_or("there is no such right")
+    })
+}
+
+impl Rights {
+    fn grants(self) -> Vec<Grant> {
+        let topics = self.topic.into_iter().map(if self.prefix {
+            Resource::TopicPrefix
+        } else {
+            Resource::Topic
+        });
+        let groups = self.group.into_iter().map(if self.prefix {
+            Resource::GroupPrefix
+        } else {
+            Resource::Group
+        });
+        let resources = topics
+            .chain(groups)
+            .chain(self.cluster.then_some(Resource::Cluster));
+        let holder = &self.holder;
+        resources
+            .flat_map(|on| {
+                self.rights
+                    .iter()
+                    .map(move |&right| Grant::new(holder, right, on.clone()))
+            })
+            .collect()
+    }
+}
+
+pub async fn run(args: Args, options: &ClientArgs) -> Result<()> {
+    terminal::show_warnings();
+    let admin = options.client()?.admin();
+    let user = match args.verb {
+        Verb::Grant(rights) => {
+            let user = rights.holder.clone();
+            admin.grant(rights.grants()).await?;
+            if user != "*"
+                && admin
+                    .list_users()
+                    .await
+                    .is_ok_and(|all| !all.contains(&user))
+            {
+                eprintln!(
+                    "warning: there is no user {user:?} yet; create it with `millrace user create {user}`"
+                );
+            }
+            user
+        }
+        Verb::List { of } => return show(&admin.list_grants(of.as_deref()).await?, options),
+        Verb::Revoke(rights) => {
+            let user = rights.holder.clone();
+            admin.revoke(rights.grants()).await?;
+            user
+        }
+    };
+    // The change is made, even if it took away the caller's own right to look.
+    match admin.list_grants(Some(&user)).await {
+        Ok(grants) => show(&grants, options),
+        Err(error) => {
+            eprintln!("warning: that is done, but the grants cannot be shown: {error}");
+            Ok(())
+        }
+    }
+}
+
+fn show(grants: &[Grant], options: &ClientArgs) -> Result<()> {
+    let rows = grants.iter().map(|grant| {
+        let right = Right::NAMED
+            .iter()
+            .find(|it| it.1 == grant.right)
+            .map_or("", |it| it.0);
+        let (resource, name, prefix) = match &grant.resource {
+            Resource::Topic(name) => ("topic", &**name, false),
+            Resource::TopicPrefix(name) => ("topic", &**name, true),
+            Resource::Group(name) => ("group", &**name, false),
+            Resource::GroupPrefix(name) => ("group", &**name, true),
+            _ => ("cluster", "", false),
+        };
+        (&*grant.user, right, resource, name, prefix)
+    });
+    if options.json {
+        let object = |(user, right, resource, name, prefix)| json!({"user": user, "right": right, "resource": resource, "name": name, "prefix": prefix});
+        print_json(&rows.map(object).collect())?;
+    } else if grants.is_empty() {
+        eprintln!("There are no such grants.");
+    } else {
+        let cells = rows.map(|(user, right, resource, name, prefix)| {
+            [user, right, resource, name, if prefix { "yes" } else { "" }].map(String::from)
+        });
+        print_table(["USER", "RIGHT", "ON", "NAME", "PREFIX"], cells)?;
+    }
+    Ok(())
+}

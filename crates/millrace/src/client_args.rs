@@ -1,0 +1,101 @@
+//! The options of every command that talks to a cluster.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use millrace_client::{Client, Tls};
+use millrace_security::Secret;
+
+use crate::{Usage, timeout};
+
+/// A password has no flag, which other users of the machine could see.
+const PASSWORD: &str = "MILLRACE_PASSWORD";
+/// The variables that stand for these options.
+pub const VARIABLES: [&str; 6] = [
+    "MILLRACE_SERVERS",
+    "MILLRACE_TLS",
+    "MILLRACE_TLS_CA",
+    "MILLRACE_USER",
+    PASSWORD,
+    "MILLRACE_PASSWORD_FILE",
+];
+
+/// Where a cluster is, and how to talk to it.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Client options")]
+pub struct ClientArgs {
+    /// Nodes to connect to; any live one will do
+    #[arg(
+        long,
+        global = true,
+        env = "MILLRACE_SERVERS",
+        value_name = "HOST:PORT"
+    )]
+    #[arg(default_value = "127.0.0.1:7400", value_delimiter = ',', value_parser = server)]
+    pub servers: Vec<String>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// How long each request may take, with its retries
+    #[arg(long, global = true, default_value = "30s", value_name = "DURATION", value_parser = timeout)]
+    pub timeout: Duration,
+    /// Use TLS, and trust the CAs that this system does
+    #[arg(long, global = true, env = "MILLRACE_TLS", value_parser = clap::builder::BoolishValueParser::new())]
+    pub tls: bool,
+    /// Use TLS, and trust only the CAs in this file
+    #[arg(long, global = true, env = "MILLRACE_TLS_CA", value_name = "FILE")]
+    pub tls_ca: Option<PathBuf>,
+    /// Log in as this user, with the password in MILLRACE_PASSWORD or --password-file
+    #[arg(long, global = true, env = "MILLRACE_USER", value_name = "NAME")]
+    pub user: Option<String>,
+    /// A file whose one line is that user's password
+    #[arg(
+        long,
+        global = true,
+        env = "MILLRACE_PASSWORD_FILE",
+        value_name = "FILE"
+    )]
+    pub password_file: Option<PathBuf>,
+}
+
+impl ClientArgs {
+    /// A client with these options.
+    pub fn client(&self) -> Result<Client, Usage> {
+        let mut client = Client::new(&self.servers).with_timeout(self.timeout);
+        if let Some(path) = &self.tls_ca {
+            let pem = std::fs::read_to_string(path).map_err(|it| it.to_string());
+            let tls = pem.and_then(|pem| Tls::ca(&pem).map_err(|it| it.to_string()));
+            client = client.with_tls(tls.map_err(|fault| {
+                Usage(format!("--tls-ca cannot be {}: {fault}", path.display()))
+            })?);
+        } else if self.tls {
+            client = client.with_tls(Tls::system_roots());
+        }
+        let Some(user) = &self.user else {
+            return Ok(client);
+        };
+        let password = match (&self.password_file, std::env::var(PASSWORD)) {
+            (Some(path), _) => Secret::read(path),
+            (None, Ok(text)) => {
+                Secret::from_line(&text).map_err(|fault| format!("in {PASSWORD}, {fault}"))
+            }
+            (None, Err(_)) => Err(format!(
+                "--user needs a password; set {PASSWORD}, or give --password-file"
+            )),
+        };
+        Ok(client.with_login(user, password.map_err(Usage)?.expose()))
+    }
+
+    /// The same options, for other nodes of the cluster.
+    pub fn at(&self, servers: Vec<String>) -> Self {
+        Self {
+            servers,
+            ..self.clone()
+        }
+    }
+}
+
+fn server(text: &str) -> Result<String, millrace_client::Error> {
+    Client::check_address(text.trim())?;
+    Ok(text.trim().to_owned())
+}

@@ -1,0 +1,202 @@
+//! A node's settings for TLS and logins, and its refusal to be open to a network by accident.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use millrace_broker::MIN_PASSWORD_CHARACTERS;
+use millrace_security::{Gate, Purpose, Secret, Tls, TlsFiles};
+
+use super::Sources;
+use super::config::switch;
+use crate::Usage;
+
+const MIN_SECRET_CHARACTERS: usize = 16;
+const PURPOSES: [(&str, Purpose); 4] = [
+    ("grpc", Purpose::Grpc),
+    ("kafka", Purpose::Kafka),
+    ("http", Purpose::Http),
+    ("peer", Purpose::Peer),
+];
+
+#[derive(Debug)]
+pub struct Security {
+    pub admin_password: Option<Secret>,
+    cluster_secret: Option<Secret>,
+    cert: Option<PathBuf>,
+    key: Option<PathBuf>,
+    ca: Option<PathBuf>,
+    listeners: Option<Vec<Purpose>>,
+    allows_unauthenticated: bool,
+    allows_plain_passwords: bool,
+}
+
+impl Security {
+    pub fn read(given: &mut Sources) -> Result<Self, Usage> {
+        let secret = |least| move |path: &str| Secret::read(path.as_ref())?.at_least(least);
+        let file = |path: &str| Ok(PathBuf::from(path));
+        Ok(Self {
+            admin_password: given
+                .take("auth.admin.password.file", secret(MIN_PASSWORD_CHARACTERS))?,
+            cluster_secret: given.take("cluster.secret.file", secret(MIN_SECRET_CHARACTERS))?,
+            cert: given.take("tls.cert.file", file)?,
+            key: given.take("tls.key.file", file)?,
+            ca: given.take("tls.ca.file", file)?,
+            listeners: given.take("tls.listeners", purposes)?,
+            allows_unauthenticated: given
+                .take("allow.unauthenticated", switch)?
+                .unwrap_or(false),
+            allows_plain_passwords: given
+                .take("allow.plaintext.passwords", switch)?
+                .unwrap_or(false),
+        })
+    }
+
+    /// Refuses half a set-up.
+    pub fn check(&self) -> Result<(), Usage> {
+        let fault = match (&self.cert, &self.key) {
+            (None, None) if self.ca.is_none() && self.listeners.is_none() => return Ok(()),
+            (None, _) | (_, None) => {
+                "TLS needs both tls.cert.file and tls.key.file; make them with `millrace tls create`"
+            }
+            _ if self.encrypts(Purpose::Peer) && self.ca.is_none() => {
+                "nodes need tls.ca.file to check each other's certificates; give it, or leave peer out of tls.listeners"
+            }
+            _ => return Ok(()),
+        };
+        Err(Usage(fault.into()))
+    }
+
+    pub fn encrypts(&self, purpose: Purpose) -> bool {
+        self.cert.is_some()
+            && self
+                .listeners
+                .as_ref()
+                .is_none_or(|it| it.contains(&purpose))
+    }
+
+    /// Reads the certificates, if there are any.
+    pub fn load_tls(&self) -> Result<Option<Arc<Tls>>, Usage> {
+        let files = self
+            .cert
+            .clone()
+            .zip(self.key.clone())
+            .map(|(cert, key)| TlsFiles {
+                cert,
+                key,
+                ca: self.ca.clone().filter(|_| self.encrypts(Purpose::Peer)),
+                // A secret is for those whose CA also signs for others.
+                is_mutual: self.cluster_secret.is_none(),
+            });
+        files.map(Tls::load).transpose().map_err(Usage)
+    }
+
+    pub fn gate(&self, tls: Option<&Arc<Tls>>) -> Gate {
+        Gate::new(
+            tls.filter(|_| self.encrypts(Purpose::Peer)).cloned(),
+            self.cluster_secret.clone(),
+        )
+    }
+
+    /// Refuses a listener beyond loopback that would let strangers in, or have passwords sent in the clear.
+    pub fn check_exposed(&self, purpose: Purpose, flag: &str, address: &str) -> Result<(), Usage> {
+        let is_encrypted = self.encrypts(purpose);
+        let (danger, remedy, consent) = match purpose {
+            Purpose::Peer
+                if is_encrypted || self.cluster_secret.is_some() || self.allows_unauthenticated =>
+            {
+                return Ok(());
+            }
+            Purpose::Peer => (
+                "anyone who reaches it could pass for a node",
+                "cluster.secret.file or the tls.* files",
+                "allow.unauthenticated",
+            ),
+            _ if self.admin_password.is_none() && self.allows_unauthenticated => return Ok(()),
+            _ if self.admin_password.is_none() => (
+                "anyone who reaches it could read and change everything",
+                "auth.admin.password.file",
+                "allow.unauthenticated",
+            ),
+            // SCRAM sends none.
+            Purpose::Kafka => return Ok(()),
+            _ if is_encrypted || self.allows_plain_passwords => return Ok(()),
+            _ => (
+                "passwords would be sent to it in the clear",
+                "the tls.* files",
+                "allow.plaintext.passwords",
+            ),
+        };
+        Err(Usage(format!(
+            "{flag} {address} is not on loopback, and {danger}; set {remedy}, or on a network that you trust, {consent}=true"
+        )))
+    }
+}
+
+fn purposes(text: &str) -> Result<Vec<Purpose>, String> {
+    let purpose = |name: &str| {
+        PURPOSES
+            .iter()
+            .find(|it| it.0.eq_ignore_ascii_case(name.trim()))
+            .map(|it| it.1)
+    };
+    let purposes = text
+        .trim_end_matches(',')
+        .split(',')
+        .map(purpose)
+        .collect::<Option<_>>();
+    purposes
+        .ok_or_else(|| "choose among grpc, kafka, http and peer, and join them with commas".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listener_beyond_loopback_needs_a_lock_or_the_consent_that_the_refusal_names() {
+        let secret = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&secret, "sixteen characters\n").unwrap();
+        let path = secret.path().display();
+        let (login, shared) = (
+            format!("auth.admin.password.file={path}"),
+            format!("cluster.secret.file={path}"),
+        );
+        let (open, clear, tls) = (
+            "allow.unauthenticated=true",
+            "allow.plaintext.passwords=true",
+            "tls.cert.file=c",
+        );
+        // What gRPC, Kafka, HTTP and peers each lack.
+        for (settings, lacks) in [
+            (&[][..], [open; 4]),
+            (&[open], [""; 4]),
+            (&[clear], [open; 4]),
+            (&[tls], [open, open, open, ""]),
+            (&[&shared], [open, open, open, ""]),
+            (&[&login], [clear, "", clear, open]),
+            (&[&login, open], [clear, "", clear, ""]),
+            (&[&login, &shared, clear], [""; 4]),
+            (&[&login, tls], [""; 4]),
+            (
+                &[&login, tls, "tls.listeners=GRPC, kafka"],
+                ["", "", clear, open],
+            ),
+        ] {
+            let mut sources = Sources::default();
+            sources
+                .add_assignments(&Vec::from_iter(settings.iter().map(|&it| it.into())))
+                .unwrap();
+            let security = Security::read(&mut sources).unwrap();
+            let refusals = PURPOSES.map(|(_, it)| {
+                security
+                    .check_exposed(it, "", "")
+                    .map_or_else(|it| it.0, |()| String::new())
+            });
+            assert_eq!(
+                refusals.each_ref().map(|it| it.rsplit(' ').next().unwrap()),
+                lacks,
+                "{settings:?}"
+            );
+        }
+    }
+}

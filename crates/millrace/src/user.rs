@@ -1,0 +1,104 @@
+//! `millrace user`.
+
+use std::io::{self, IsTerminal, Read};
+
+use anyhow::{Result, anyhow, ensure};
+use millrace_security::Secret;
+use serde_json::json;
+
+use crate::ClientArgs;
+use crate::terminal::{self, confirm, print, print_json};
+
+/// More than any password has.
+const MAX_INPUT_BYTES: u64 = 4096;
+
+/// Create, list and delete users
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  millrace user list")]
+pub struct Args {
+    #[command(subcommand)]
+    verb: Verb,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// Create a user, who has no rights yet. It asks for the password, or reads it from standard input
+    #[command(
+        after_help = "Example:\n  echo 'a long password' | millrace user create mailer --replace"
+    )]
+    Create {
+        /// Up to 128 of the characters a-z A-Z 0-9 . _ @ -
+        name: String,
+        /// If the user exists, change its password, which logs it out
+        #[arg(long)]
+        replace: bool,
+    },
+    /// List the users, other than admin
+    #[command(after_help = "Example:\n  millrace user list --json")]
+    List,
+    /// Delete a user and its grants, and end its connections
+    #[command(after_help = "Example:\n  millrace user delete mailer --yes")]
+    Delete {
+        /// The user
+        name: String,
+        /// Do not ask first
+        #[arg(long)]
+        yes: bool,
+    },
+}
+
+pub async fn run(args: Args, options: &ClientArgs) -> Result<()> {
+    terminal::show_warnings();
+    let admin = options.client()?.admin();
+    let (json, words) = match args.verb {
+        Verb::Create { name, replace } => {
+            admin
+                .create_user(&name, new_password()?.expose(), replace)
+                .await?;
+            (
+                json!({"name": name}),
+                format!("User {name:?} can log in. Give it rights with `millrace acl grant`."),
+            )
+        }
+        Verb::List => {
+            let names = admin.list_users().await?;
+            (
+                names.iter().map(|name| json!({"name": name})).collect(),
+                names.join("\n"),
+            )
+        }
+        Verb::Delete { name, yes } => {
+            if !yes {
+                confirm(&format!("delete user {name:?} and its grants"))?;
+            }
+            admin.delete_user(&name).await?;
+            (
+                json!({"name": name, "deleted": true}),
+                format!("Deleted user {name:?}."),
+            )
+        }
+    };
+    match options.json {
+        true => print_json(&json)?,
+        false if words.is_empty() => {
+            eprintln!("There are no users. Create one with `millrace user create NAME`.")
+        }
+        false => print(words)?,
+    }
+    Ok(())
+}
+
+fn new_password() -> Result<Secret> {
+    let text = if io::stdin().is_terminal() {
+        let first = rpassword::prompt_password("The new password: ")?;
+        ensure!(
+            first == rpassword::prompt_password("Again: ")?,
+            "the two differ, so nothing was changed"
+        );
+        first
+    } else {
+        io::read_to_string(io::stdin().take(MAX_INPUT_BYTES))
+            .map_err(|cause| anyhow!("cannot read the password: {cause}; give it in UTF-8"))?
+    };
+    Secret::from_line(&text).map_err(|fault| anyhow!("that password will not do: {fault}"))
+}

@@ -1,0 +1,248 @@
+//! What is kept in place of a password, and the server's side of SCRAM (RFC 5802), which checks a proof against it.
+
+use std::num::NonZeroU32;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use ring::{digest, hmac, pbkdf2};
+use subtle::ConstantTimeEq;
+
+use crate::secret::random;
+
+/// Kafka's clients take 4,096 to 16,384.
+const ITERATIONS: u32 = 8192;
+
+/// SCRAM's hash functions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hash {
+    /// Of SCRAM-SHA-256.
+    Sha256,
+    /// Of SCRAM-SHA-512.
+    Sha512,
+}
+
+impl Hash {
+    fn algorithms(self) -> (hmac::Algorithm, pbkdf2::Algorithm) {
+        match self {
+            Self::Sha256 => (hmac::HMAC_SHA256, pbkdf2::PBKDF2_HMAC_SHA256),
+            Self::Sha512 => (hmac::HMAC_SHA512, pbkdf2::PBKDF2_HMAC_SHA512),
+        }
+    }
+
+    fn sign(self, key: &[u8], message: &str) -> Vec<u8> {
+        hmac::sign(
+            &hmac::Key::new(self.algorithms().0, key),
+            message.as_bytes(),
+        )
+        .as_ref()
+        .into()
+    }
+
+    fn digest(self, bytes: &[u8]) -> Vec<u8> {
+        digest::digest(self.algorithms().0.digest_algorithm(), bytes)
+            .as_ref()
+            .into()
+    }
+}
+
+/// Enough to check a password, and not enough to log in with.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the RFC defines them")]
+pub struct Verifier {
+    pub hash: Hash,
+    pub salt: Vec<u8>,
+    pub iterations: u32,
+    pub stored_key: Vec<u8>,
+    pub server_key: Vec<u8>,
+}
+
+impl Verifier {
+    /// With a new salt. It takes milliseconds.
+    pub fn new(hash: Hash, password: &[u8]) -> Self {
+        Self::derive(hash, password, random::<32>().into(), ITERATIONS)
+    }
+
+    /// One that looks like a user's, and that no password fits.
+    pub fn decoy(hash: Hash, salt: [u8; 32]) -> Self {
+        let (stored_key, server_key) = Default::default();
+        Self {
+            hash,
+            salt: salt.into(),
+            iterations: ITERATIONS,
+            stored_key,
+            server_key,
+        }
+    }
+
+    /// Whether it was made from `password`. It takes milliseconds.
+    pub fn fits(&self, password: &[u8]) -> bool {
+        let other = Self::derive(self.hash, password, self.salt.clone(), self.iterations);
+        other.stored_key.ct_eq(&self.stored_key).into()
+    }
+
+    fn derive(hash: Hash, password: &[u8], salt: Vec<u8>, iterations: u32) -> Self {
+        let (signing, stretching) = hash.algorithms();
+        let mut salted = vec![0; signing.digest_algorithm().output_len()];
+        let rounds = NonZeroU32::new(iterations).unwrap_or(NonZeroU32::MIN);
+        pbkdf2::derive(stretching, rounds, &salt, password, &mut salted);
+        Self {
+            stored_key: hash.digest(&hash.sign(&salted, "Client Key")),
+            server_key: hash.sign(&salted, "Server Key"),
+            hash,
+            salt,
+            iterations,
+        }
+    }
+}
+
+/// A client's first message.
+pub struct Opening<'a> {
+    /// Who it says that it is. A name that would need escaping is no user's.
+    pub user: &'a str,
+    header: &'a str,
+    bare: &'a str,
+    nonce: &'a str,
+}
+
+impl<'a> Opening<'a> {
+    /// `None` if it is malformed, needs channel binding, or would act for another user.
+    pub fn parse(message: &'a [u8]) -> Option<Self> {
+        let message = str::from_utf8(message).ok()?;
+        let (binding, rest) = message.split_once(',')?;
+        let (acts_for, bare) = rest.split_once(',')?;
+        let mut fields = bare.split(',');
+        let (user, nonce) = (
+            fields.next()?.strip_prefix("n=")?,
+            fields.next()?.strip_prefix("r=")?,
+        );
+        let is_itself = acts_for.is_empty() || acts_for.strip_prefix("a=") == Some(user);
+        let header = message.strip_suffix(bare)?;
+        (matches!(binding, "n" | "y") && is_itself).then_some(Self {
+            user,
+            header,
+            bare,
+            nonce,
+        })
+    }
+
+    /// Returns what to expect of the client, and the message for it.
+    pub fn challenge(&self, verifier: Verifier) -> (Challenge, String) {
+        self.challenge_with(verifier, &BASE64_STANDARD.encode(random::<24>()))
+    }
+
+    fn challenge_with(&self, verifier: Verifier, own_nonce: &str) -> (Challenge, String) {
+        let (nonce, salt) = (
+            format!("{}{own_nonce}", self.nonce),
+            BASE64_STANDARD.encode(&verifier.salt),
+        );
+        let message = format!("r={nonce},s={salt},i={}", verifier.iterations);
+        let challenge = Challenge {
+            binding: format!("c={}", BASE64_STANDARD.encode(self.header)),
+            transcript: format!("{},{message}", self.bare),
+            nonce,
+            verifier,
+        };
+        (challenge, message)
+    }
+}
+
+/// An exchange that waits for the client's proof.
+pub struct Challenge {
+    verifier: Verifier,
+    binding: String,
+    nonce: String,
+    transcript: String,
+}
+
+impl Challenge {
+    /// The server's last message, if the client's proves that it has the password.
+    pub fn settle(self, message: &[u8]) -> Option<String> {
+        let Verifier {
+            hash,
+            stored_key,
+            server_key,
+            ..
+        } = self.verifier;
+        let (unproved, proof) = str::from_utf8(message).ok()?.rsplit_once(",p=")?;
+        let mut fields = unproved.split(',');
+        // librdkafka before 2.6.1 puts its own nonce in front once more.
+        let belongs = fields.next()? == self.binding
+            && fields.next()?.strip_prefix("r=")?.ends_with(&self.nonce);
+        let transcript = format!("{},{unproved}", self.transcript);
+        let mask = hash.sign(&stored_key, &transcript);
+        let proof = BASE64_STANDARD
+            .decode(proof)
+            .ok()
+            .filter(|it| it.len() == mask.len())?;
+        let client_key = Vec::from_iter(proof.iter().zip(mask).map(|(a, b)| a ^ b));
+        let is_proved = belongs && hash.digest(&client_key).ct_eq(&stored_key).into();
+        is_proved.then(|| {
+            format!(
+                "v={}",
+                BASE64_STANDARD.encode(hash.sign(&server_key, &transcript))
+            )
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    // The figures are those of the example in RFC 7677.
+    const FIRST: &str = "n,,n=user,r=rOprNGfwEbeRWgbNEkqO";
+    const OWN_NONCE: &str = "%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0";
+    const LAST: &str = "c=biws,r=rOprNGfwEbeRWgbNEkqO%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0,p=dHzbZapWIk4jUhN+Ute9ytag9zjfMHgsqmmiz7AndVQ=";
+
+    fn verifier(password: &str) -> Verifier {
+        let salt = BASE64_STANDARD.decode("W22ZaJ0SNY7soEsUEjb6gQ==").unwrap();
+        Verifier::derive(Hash::Sha256, password.as_bytes(), salt, 4096)
+    }
+
+    fn exchange(verifier: &Verifier, own_nonce: &str, first: &[u8], last: &[u8]) -> Option<String> {
+        Opening::parse(first)?
+            .challenge_with(verifier.clone(), own_nonce)
+            .0
+            .settle(last)
+    }
+
+    #[test]
+    fn a_proof_holds_only_for_its_password_and_its_exchange() {
+        let run = |verifier, nonce| exchange(&verifier, nonce, FIRST.as_bytes(), LAST.as_bytes());
+        assert_eq!(
+            run(verifier("pencil"), OWN_NONCE).unwrap(),
+            "v=6rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4="
+        );
+        assert_eq!(run(verifier("pen"), OWN_NONCE), None);
+        assert_eq!(run(verifier("pencil"), "replayed"), None);
+        assert_eq!(run(Verifier::decoy(Hash::Sha256, [0; 32]), OWN_NONCE), None);
+    }
+
+    #[test]
+    fn no_message_that_is_changed_or_cut_short_passes() {
+        let (verifier, messages) = (
+            verifier("pencil"),
+            [FIRST, LAST].map(|it| it.as_bytes().to_vec()),
+        );
+        for (which, at) in
+            (0..2).flat_map(|which| (0..messages[which].len()).map(move |at| (which, at)))
+        {
+            for byte in [None, Some(0), Some(b','), Some(b'y'), Some(0xff)] {
+                let mut spoiled = messages.clone();
+                match byte {
+                    Some(byte) => spoiled[which][at] = byte,
+                    None => spoiled[which].truncate(at),
+                }
+                let passes = exchange(&verifier, OWN_NONCE, &spoiled[0], &spoiled[1]).is_some();
+                assert_eq!(passes, spoiled == messages, "{which} {at} {byte:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_verifier_fits_its_password_alone_and_a_decoy_none() {
+        let verifier = Verifier::new(Hash::Sha512, b"pencil");
+        assert!(verifier.fits(b"pencil") && !verifier.fits(b"Pencil"));
+        assert!(!Verifier::decoy(Hash::Sha256, [0; 32]).fits(b""));
+    }
+}

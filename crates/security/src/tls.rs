@@ -1,0 +1,248 @@
+//! A node's certificate, which follows its files. A connection keeps the one that it began with.
+
+use std::convert::Infallible;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use millrace_metrics::METRICS;
+use parking_lot::RwLock;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio::io::BufReader;
+use tokio::net::TcpStream;
+use tokio::task::spawn_blocking;
+use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+
+/// How often the files are read.
+const INTERVAL: Duration = Duration::from_secs(1);
+/// rustls would ask the kernel for 4 KiB at a time.
+const READ_BYTES: usize = 64 << 10;
+
+/// Where the PEM files are.
+#[derive(Clone, Debug)]
+pub struct TlsFiles {
+    /// This node's certificate, and then any between it and the CA's.
+    pub cert: PathBuf,
+    /// Its private key.
+    pub key: PathBuf,
+    /// The CAs of the other nodes. Missing if nodes do not use TLS among themselves.
+    pub ca: Option<PathBuf>,
+    /// A node that calls must show a certificate from one of those too.
+    pub is_mutual: bool,
+}
+
+/// What a listener is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Purpose {
+    Grpc,
+    Kafka,
+    Http,
+    Peer,
+}
+
+/// The certificate, the key and the CAs.
+type Contents = (String, String, Option<String>);
+
+struct Configs {
+    /// By purpose.
+    servers: [Arc<ServerConfig>; 4],
+    caller: Option<Arc<ClientConfig>>,
+}
+
+/// A node's side of TLS.
+pub struct Tls {
+    files: TlsFiles,
+    first: Contents,
+    configs: RwLock<Configs>,
+}
+
+pub type Encrypted = TlsStream<BufReader<TcpStream>>;
+
+#[allow(
+    deprecated,
+    reason = "it lacks post-quantum key exchange, but the other provider takes minutes to compile"
+)]
+fn provider() -> Arc<CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}
+
+fn certificates(pem: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
+    let found = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
+    let fault = || {
+        format!(
+            "{} has no whole certificate; give one in PEM form",
+            path.display()
+        )
+    };
+    found.ok().filter(|it| !it.is_empty()).ok_or_else(fault)
+}
+
+fn roots(pem: &str, path: &Path) -> Result<Arc<RootCertStore>, String> {
+    let mut roots = RootCertStore::empty();
+    for certificate in certificates(pem, path)? {
+        roots
+            .add(certificate)
+            .map_err(|cause| format!("{} has a faulty certificate: {cause}", path.display()))?;
+    }
+    Ok(roots.into())
+}
+
+/// What checks other nodes' certificates, once it has passed this node's own.
+fn node_verifier(
+    roots: Arc<RootCertStore>,
+    chain: &[CertificateDer],
+) -> Result<Arc<dyn ClientCertVerifier>, String> {
+    let verifier = WebPkiClientVerifier::builder_with_provider(roots, provider())
+        .build()
+        .map_err(|it| it.to_string())?;
+    let checked = verifier.verify_client_cert(&chain[0], &chain[1..], UnixTime::now());
+    checked.map(|_| verifier).map_err(|cause| cause.to_string())
+}
+
+/// Checks that nodes which trust the CAs in a file would take a certificate.
+pub fn check_issued(certificate: &[u8], ca: &Path) -> Result<(), String> {
+    node_verifier(roots(&read(ca)?, ca)?, &[certificate.into()]).map(drop)
+}
+
+fn read(path: &Path) -> Result<String, String> {
+    let text = std::fs::read_to_string(path)
+        .map_err(|cause| format!("cannot read {}: {cause}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+impl TlsFiles {
+    fn read(&self) -> Result<Contents, String> {
+        Ok((
+            read(&self.cert)?,
+            read(&self.key)?,
+            self.ca.as_deref().map(read).transpose()?,
+        ))
+    }
+
+    fn build(&self, (cert, key, ca): &Contents) -> Result<Configs, String> {
+        let (cert_file, key_file) = (self.cert.display(), self.key.display());
+        let chain = certificates(cert, &self.cert)?;
+        let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(|_| {
+            format!("{key_file} has no private key; give one in PEM form, without a passphrase")
+        })?;
+        let misfit = |cause| {
+            format!(
+                "the key in {key_file} cannot serve the certificate in {cert_file}: {cause}; give a pair"
+            )
+        };
+        let server = |verifier, protocol: Option<&str>| {
+            let builder = ServerConfig::builder_with_provider(provider())
+                .with_safe_default_protocol_versions();
+            let builder = builder.map_err(misfit)?.with_client_cert_verifier(verifier);
+            let mut config = builder
+                .with_single_cert(chain.clone(), key.clone_key())
+                .map_err(misfit)?;
+            config.alpn_protocols.extend(protocol.map(Vec::from));
+            Ok::<_, String>(Arc::new(config))
+        };
+        let anyone = WebPkiClientVerifier::no_client_auth;
+        let (mut peers, mut caller) = (anyone(), None);
+        if let Some((pem, path)) = ca.as_ref().zip(self.ca.as_ref()) {
+            let roots = roots(pem, path)?;
+            if self.is_mutual {
+                peers = node_verifier(roots.clone(), &chain).map_err(|cause| {
+                    format!(
+                        "nodes that trust {} would refuse {cert_file}: {cause}; make another with `millrace tls create`",
+                        path.display()
+                    )
+                })?;
+            }
+            let builder = ClientConfig::builder_with_provider(provider())
+                .with_safe_default_protocol_versions();
+            let builder = builder.map_err(misfit)?.with_root_certificates(roots);
+            caller = Some(
+                builder
+                    .with_client_auth_cert(chain.clone(), key.clone_key())
+                    .map_err(misfit)?
+                    .into(),
+            );
+        }
+        let servers = [
+            server(anyone(), Some("h2"))?,
+            server(anyone(), None)?,
+            server(anyone(), Some("http/1.1"))?,
+            server(peers, None)?,
+        ];
+        Ok(Configs { servers, caller })
+    }
+}
+
+impl Tls {
+    /// Reads the files. Blocks.
+    pub fn load(files: TlsFiles) -> Result<Arc<Self>, String> {
+        let first = files.read()?;
+        let configs = files.build(&first)?.into();
+        Ok(Arc::new(Self {
+            files,
+            first,
+            configs,
+        }))
+    }
+
+    /// Takes up changes to the files, for as long as the node runs. Faulty ones leave the last good ones in use.
+    pub async fn follow_files(self: Arc<Self>) -> Infallible {
+        let mut used = self.first.clone();
+        let (mut last_seen, mut was_faulty) = (Ok(used.clone()), false);
+        loop {
+            tokio::time::sleep(INTERVAL).await;
+            let tls = self.clone();
+            let seen = spawn_blocking(move || tls.files.read())
+                .await
+                .unwrap_or_else(|it| Err(it.to_string()));
+            // The files are not replaced at one instant, so they must first have stood still.
+            if std::mem::replace(&mut last_seen, seen.clone()) != seen {
+                continue;
+            }
+            let taken = seen.and_then(|contents| {
+                if contents != used {
+                    let configs = self.files.build(&contents)?;
+                    (*self.configs.write(), used) = (configs, contents);
+                    METRICS.tls_reloads.inc();
+                    tracing::info!("the TLS files have changed, and new connections use them");
+                }
+                Ok(())
+            });
+            METRICS.tls_files_unusable.set(taken.is_err().into());
+            if !std::mem::replace(&mut was_faulty, taken.is_err())
+                && let Err(fault) = taken
+            {
+                tracing::warn!("{fault}; the earlier TLS files stay in use");
+            }
+        }
+    }
+
+    /// Answers a client's handshake. The caller bounds the time.
+    pub async fn accept(&self, purpose: Purpose, socket: TcpStream) -> io::Result<Encrypted> {
+        let acceptor = TlsAcceptor::from(self.configs.read().servers[purpose as usize].clone());
+        Ok(acceptor
+            .accept(BufReader::with_capacity(READ_BYTES, socket))
+            .await?
+            .into())
+    }
+
+    /// Shakes hands with a node, whose certificate must name the host in `address`.
+    pub(crate) async fn connect(&self, address: &str, socket: TcpStream) -> io::Result<Encrypted> {
+        let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
+        let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())
+            .map_err(io::Error::other)?;
+        let config = self.configs.read().caller.clone();
+        let connector =
+            TlsConnector::from(config.ok_or_else(|| io::Error::other("tls.ca.file is not set"))?);
+        Ok(connector
+            .connect(name, BufReader::with_capacity(READ_BYTES, socket))
+            .await?
+            .into())
+    }
+}

@@ -1,0 +1,200 @@
+//! A right that is taken away ends the streams that rely on it, on whichever node.
+
+use kafka_protocol::messages::MetadataRequest;
+use millrace_client::{ErrorCode, NewTopic, Record, Right, StartAt};
+use millrace_proto::v1;
+use prost::Message;
+use tonic::{Code, Streaming};
+
+use super::grpc_rules::open;
+use super::sasl::connect;
+use super::{Locked, PASSWORD, grants, group, topic};
+use crate::harness::*;
+
+/// A stream of ann's that has been answered once, and is then idle.
+async fn idle(
+    locked: &Locked,
+    node: u32,
+    method: &str,
+    first: impl Message + 'static,
+) -> Streaming<()> {
+    let method = format!("millrace.v1.{method}");
+    let mut stream = open(&locked.cluster, node, Some("ann"), &method, (first, true))
+        .await
+        .unwrap();
+    within_deadline("the stream answers", stream.message())
+        .await
+        .unwrap()
+        .unwrap();
+    stream
+}
+
+async fn ending(mut stream: Streaming<()>) -> Code {
+    within_deadline("the stream ends", async {
+        loop {
+            match stream.message().await {
+                Ok(message) => message.expect("it ends with an error"),
+                Err(status) => return status.code(),
+            }
+        }
+    })
+    .await
+}
+
+#[tokio::test]
+async fn revoking_a_right_ends_the_streams_that_rely_on_it_and_no_others() {
+    let locked = Locked::start(3).await;
+    let rights = [
+        (Right::Write, topic("log")),
+        (Right::Read, group("g")),
+        (Right::Read, topic("log")),
+    ];
+    let admin = locked.admin();
+    admin
+        .create_topic(NewTopic::new("log").partitions(1))
+        .await
+        .unwrap();
+    let mut reader = locked
+        .add_user("ann", &rights)
+        .await
+        .reader("log", 0, StartAt::Start)
+        .await
+        .unwrap();
+    let write = v1::ProduceStreamRequest {
+        request: Some(to_partition("log", 0, text_records(&["a"]))),
+    };
+    let (mut writing, mut fetching, mut members) = (Vec::new(), Vec::new(), Vec::new());
+    // Two of the three pass the writes on to the leader.
+    for node in 1..=3 {
+        writing.push(idle(&locked, node, "RecordService/ProduceStream", write.clone()).await);
+        let start = v1::FetchStreamRequest {
+            start: Some(fetch_request("log", 0, 0)),
+            credit_bytes: 1,
+        };
+        fetching.push(idle(&locked, node, "RecordService/FetchStream", start).await);
+        let join = v1::Join {
+            group: "g".into(),
+            topics: vec!["log".into()],
+            ..Default::default()
+        };
+        let join = v1::ConsumeRequest {
+            request: Some(v1::consume_request::Request::Join(join)),
+        };
+        members.push(idle(&locked, node, "GroupService/Consume", join).await);
+    }
+    for (right, streams) in rights.iter().zip([writing, members, fetching]) {
+        assert_eq!(reader.next().await.unwrap().value.unwrap(), "a");
+        admin
+            .revoke(grants("ann", std::slice::from_ref(right)))
+            .await
+            .unwrap();
+        for stream in streams {
+            assert_eq!(ending(stream).await, Code::PermissionDenied, "{right:?}");
+        }
+    }
+    let producer = locked
+        .client_of(1, "admin")
+        .producer("log", Default::default())
+        .await
+        .unwrap();
+    producer
+        .send(Record::new("secret"))
+        .await
+        .unwrap()
+        .await
+        .unwrap();
+    assert_eq!(reader.next().await.unwrap_err().code(), ErrorCode::Denied);
+    for node in 1..=3 {
+        let request = (to_partition("log", 0, text_records(&["late"])), false);
+        let refused = open::<_, ()>(
+            &locked.cluster,
+            node,
+            Some("ann"),
+            "millrace.v1.RecordService/Produce",
+            request,
+        )
+        .await;
+        assert_mentions(
+            refused.unwrap_err().message(),
+            &["user \"ann\"", "write topic \"log\"", "acl grant"],
+        );
+    }
+    assert_eq!(
+        admin
+            .find_offset("log", 0, StartAt::End)
+            .await
+            .unwrap()
+            .offset,
+        4
+    );
+}
+
+#[tokio::test]
+async fn deleting_a_user_or_changing_its_password_ends_its_streams_connections_and_tickets() {
+    let locked = Locked::start(1).await;
+    let (admin, cluster) = (locked.admin(), &locked.cluster);
+    admin
+        .create_topic(NewTopic::new("log").partitions(1))
+        .await
+        .unwrap();
+    let ann = locked
+        .add_user("ann", &[(Right::Administer, topic("log"))])
+        .await
+        .admin();
+    for is_deleted in [false, true] {
+        let write = v1::ProduceStreamRequest {
+            request: Some(to_partition("log", 0, text_records(&["a"]))),
+        };
+        let (stream, mut wire) = (
+            idle(&locked, 1, "RecordService/ProduceStream", write).await,
+            connect(cluster, Some("ann")).await,
+        );
+        let login = cluster
+            .http(
+                1,
+                "GET /api/login",
+                &[&format!("authorization: {}", super::basic("ann", PASSWORD))],
+            )
+            .await
+            .json();
+        let ticket = format!(
+            "authorization: Bearer {}",
+            login["ticket"].as_str().unwrap()
+        );
+        assert_eq!(
+            cluster.http(1, "GET /api/topics", &[&ticket]).await.json()[0]["name"],
+            "log"
+        );
+        assert_eq!(
+            cluster
+                .http(1, "GET /api/topics", &[&ticket.replace(":ann", ":admin")])
+                .await
+                .status,
+            401
+        );
+        wire.ask(&MetadataRequest::default(), 12).await;
+        ann.list_topics().await.unwrap();
+
+        match is_deleted {
+            true => admin.delete_user("ann").await.unwrap(),
+            false => admin.create_user("ann", PASSWORD, true).await.unwrap(),
+        }
+        assert_eq!(
+            (ending(stream).await, wire.read().await),
+            (Code::Unauthenticated, None)
+        );
+        assert_eq!(
+            cluster.http(1, "GET /api/topics", &[&ticket]).await.status,
+            401
+        );
+    }
+    admin
+        .create_user("ann", "another password", false)
+        .await
+        .unwrap();
+    assert_eq!(
+        ann.list_topics().await.unwrap_err().code(),
+        ErrorCode::Unauthenticated
+    );
+    assert_eq!(admin.list_grants(None).await.unwrap(), []);
+}

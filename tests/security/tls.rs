@@ -1,0 +1,174 @@
+//! Certificates: making them, mistakes with them, and replacing them while clients write.
+
+use std::cell::Cell;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
+
+use millrace_client::{NewTopic, Record, StartAt, Tls};
+
+use super::Locked;
+use crate::harness::*;
+
+/// Whether a new connection to a node gets a certificate from the CA in this text.
+async fn is_trusted(locked: &Locked, node: u32, ca: &str) -> bool {
+    let client = locked
+        .client_of(node, "admin")
+        .with_tls(Tls::ca(ca).unwrap());
+    client
+        .with_timeout(Duration::from_millis(500))
+        .admin()
+        .list_users()
+        .await
+        .is_ok()
+}
+
+#[tokio::test]
+async fn the_certificates_and_their_ca_are_replaced_under_load_without_an_error() {
+    let mut locked = Locked::unstarted(3, true).await.launched().await;
+    locked.issue("next").await;
+    let [old_ca, new_ca] =
+        ["ca.pem", "next/ca.pem"].map(|name| fs::read_to_string(locked.path(name)).unwrap());
+    fs::write(
+        locked.path("ca.pem"),
+        format!("\u{feff}{old_ca}\n{new_ca}").replace('\n', "\r\n"),
+    )
+    .unwrap();
+    let client = locked.client_of(1, "admin");
+    client
+        .admin()
+        .create_topic(NewTopic::new("log").partitions(1))
+        .await
+        .unwrap();
+    let producer = client.producer("log", Default::default()).await.unwrap();
+    let mut reader = client.reader("log", 0, StartAt::Start).await.unwrap();
+    let count = Cell::new(0);
+    let load = async {
+        loop {
+            // Larger than what TLS buffers.
+            let value = count.get().to_string().repeat(100_000);
+            producer
+                .send(Record::new(value.clone()))
+                .await
+                .unwrap()
+                .await
+                .unwrap();
+            assert!(reader.next().await.unwrap().value.unwrap() == value);
+            count.update(|it| it + 1);
+        }
+    };
+    let replacing = async {
+        for id in 1..=3 {
+            locked
+                .cluster
+                .node(id)
+                .logs("the TLS files have changed")
+                .await;
+            let copy = |name: String| {
+                fs::copy(locked.path(&format!("next/{name}")), locked.path(&name)).unwrap()
+            };
+            copy(format!("node-{id}-key.pem"));
+        }
+        for id in 1..=3 {
+            locked
+                .cluster
+                .node(id)
+                .logs("the earlier TLS files stay in use")
+                .await;
+            eventually("the old certificate is served", async || {
+                require(is_trusted(&locked, id, &old_ca).await, |&it| it)
+            })
+            .await;
+            fs::copy(
+                locked.path(&format!("next/node-{id}.pem")),
+                locked.path(&format!("node-{id}.pem")),
+            )
+            .unwrap();
+        }
+        for id in 1..=3 {
+            eventually("the new certificate is served", async || {
+                require(is_trusted(&locked, id, &new_ca).await, |&it| it)
+            })
+            .await;
+        }
+        assert!(!is_trusted(&locked, 1, &old_ca).await);
+        let before = count.get();
+        eventually("records go on", async || {
+            require(count.get(), |&it| it > before + 2)
+        })
+        .await;
+    };
+    tokio::select! {
+        () = load => {}
+        () = replacing => {}
+    }
+
+    // The others must call it with their new certificates.
+    fs::write(locked.path("ca.pem"), new_ca).unwrap();
+    locked.cluster.stop(3).await;
+    locked.launch(3);
+    locked.healthy().await;
+}
+
+#[tokio::test]
+async fn a_mistake_with_certificates_is_named_with_its_fix() {
+    let mut locked = Locked::unstarted(1, true).await;
+    locked.issue("other").await;
+    for (setting, file, words) in [
+        ("cert", "missing.pem", "cannot read"),
+        ("cert", "node-1-key.pem", "no whole certificate"),
+        ("key", "node-1.pem", "no private key"),
+        ("key", "node-2-key.pem", "give a pair"),
+        ("ca", "other/ca.pem", "would refuse"),
+    ] {
+        let serve = locked.with_certificate(locked.cluster.serve(1, &[]), ".", 1);
+        let serve = serve.arg(format!(
+            "--set=tls.{setting}.file={}",
+            locked.path(file).display()
+        ));
+        serve.exits(2).await.complains_of(&[file, words]);
+    }
+    assert_eq!(
+        fs::metadata(locked.path("ca-key.pem"))
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o777,
+        0o600
+    );
+    fs::copy(locked.path("ca.pem"), locked.path("other/ca.pem")).unwrap();
+    millrace("tls create 1=a --dir")
+        .arg(locked.path("other"))
+        .exits(1)
+        .await
+        .complains_of(&["another --dir"]);
+    millrace("tls create 1=a:7400")
+        .exits(2)
+        .await
+        .complains_of(&["without a port"]);
+
+    // A second run keeps the CA, and a node serves what it made.
+    let ca = fs::read(locked.path("ca.pem")).unwrap();
+    locked.issue(".").await;
+    assert_eq!(fs::read(locked.path("ca.pem")).unwrap(), ca);
+    locked.cluster.set(&["tls.listeners=grpc,peer"]);
+    locked = locked.launched().await;
+    assert_eq!(
+        locked.cluster.http(1, "GET /healthz", &[]).await.status,
+        200
+    );
+    locked
+        .cluster
+        .cli("topic list --timeout 500ms")
+        .exits(1)
+        .await
+        .complains_of(&["TLS"]);
+    let key = locked.path("ca-key.pem");
+    locked
+        .cluster
+        .cli("topic list --tls-ca")
+        .arg(key)
+        .exits(2)
+        .await
+        .complains_of(&["no certificate"]);
+}

@@ -1,0 +1,160 @@
+//! Tries every way into a node as nobody, as a user who lacks a right, and as one who has just what is needed.
+
+use std::collections::BTreeSet;
+
+use futures_util::future::LocalBoxFuture;
+use millrace_client::{NewTopic, Record, Resource, Right, TopicPartition};
+
+use super::{Locked, grants, group, topic};
+use crate::harness::Cluster;
+
+/// A topic with a record, and a group with an offset in it.
+pub const TOPIC: &str = "seen";
+pub const GROUP: &str = "known";
+/// A topic and a group that are there to be changed, and a name that nothing has.
+pub const SPARE: &str = "spare";
+pub const NEW: &str = "new";
+const USER: &str = "walker";
+
+#[derive(Debug, PartialEq)]
+pub enum Outcome {
+    NoLogin,
+    /// Refused for want of a right, or a list that leaves the thing out.
+    Denied,
+    /// Carried out, or refused for what it asked.
+    Passed,
+}
+
+pub enum Needs {
+    Nothing,
+    /// A login, and all of these.
+    Rights(Vec<(Right, Resource)>),
+    /// A login, and the right to write to any one topic.
+    SomeWrite,
+}
+
+pub type Attempt =
+    Box<dyn for<'a> Fn(&'a Cluster, Option<&'static str>) -> LocalBoxFuture<'a, Outcome>>;
+
+pub struct Rule {
+    pub name: String,
+    pub needs: Needs,
+    pub attempt: Attempt,
+}
+
+pub fn login() -> Needs {
+    Needs::Rights(Vec::new())
+}
+
+pub fn on_topic(right: Right, name: &str) -> Needs {
+    Needs::Rights(vec![(right, topic(name))])
+}
+
+pub fn on_group(right: Right, name: &str) -> Needs {
+    Needs::Rights(vec![(right, group(name))])
+}
+
+pub fn on_cluster(right: Right) -> Needs {
+    Needs::Rights(vec![(right, Resource::Cluster)])
+}
+
+/// `right` on the group, and `on_topic` on [`TOPIC`].
+pub fn on_both(right: Right, name: &str, on_topic: Right) -> Needs {
+    Needs::Rights(vec![(right, group(name)), (on_topic, topic(TOPIC))])
+}
+
+/// As near to a right as a user can come without having it.
+fn near((lacked, on): &(Right, Resource)) -> Vec<(Right, Resource)> {
+    let is_fit = |right: &Right| match (right, on) {
+        (Right::Write | Right::Create | Right::Alter, Resource::Group(_))
+        | (Right::Administer, _) => false,
+        _ => right != lacked && *lacked != Right::Describe,
+    };
+    let others = Right::NAMED
+        .iter()
+        .map(|it| it.1)
+        .filter(is_fit)
+        .map(|right| (right, on.clone()));
+    let elsewhere = match on {
+        Resource::Topic(name) => [Resource::TopicPrefix(format!("{name}s")), group(name)],
+        Resource::Group(name) => [Resource::GroupPrefix(format!("{name}s")), topic(name)],
+        _ => [topic("*"), group("*")],
+    };
+    others
+        .chain(elsewhere.map(|it| (Right::Administer, it)))
+        .collect()
+}
+
+/// `offered` is every way in that the node has. Each must have a rule.
+pub async fn walk(locked: &Locked, offered: BTreeSet<String>, rules: Vec<Rule>) {
+    assert_eq!(
+        BTreeSet::from_iter(rules.iter().map(|it| it.name.clone())),
+        offered
+    );
+    let (admin, client) = (locked.admin(), locked.client_of(1, "admin"));
+    locked.add_user(USER, &[]).await;
+    for name in [TOPIC, SPARE] {
+        admin
+            .create_topic(NewTopic::new(name).partitions(1))
+            .await
+            .unwrap();
+    }
+    let producer = client.producer(TOPIC, Default::default()).await.unwrap();
+    producer
+        .send(Record::new("hello"))
+        .await
+        .unwrap()
+        .await
+        .unwrap();
+    for name in [GROUP, SPARE] {
+        admin
+            .commit_offsets(name, [(TopicPartition::new(TOPIC, 0), 0)])
+            .await
+            .unwrap();
+    }
+    for Rule {
+        name,
+        needs,
+        attempt,
+    } in rules
+    {
+        let as_nobody = attempt(&locked.cluster, None).await;
+        let (lacking, enough) = match needs {
+            Needs::Nothing => {
+                assert_eq!(as_nobody, Outcome::Passed, "{name} as nobody");
+                continue;
+            }
+            Needs::Rights(needs) => {
+                let all_but = |lacked| {
+                    needs
+                        .iter()
+                        .filter(|&it| it != lacked)
+                        .cloned()
+                        .chain(near(lacked))
+                        .collect()
+                };
+                (needs.iter().map(all_but).collect(), needs)
+            }
+            Needs::SomeWrite => (
+                vec![vec![
+                    (Right::Read, topic("*")),
+                    (Right::Administer, group("*")),
+                ]],
+                vec![(Right::Write, topic(NEW))],
+            ),
+        };
+        assert_eq!(as_nobody, Outcome::NoLogin, "{name} as nobody");
+        let lacking = lacking
+            .into_iter()
+            .map(|rights: Vec<_>| (rights, Outcome::Denied));
+        for (rights, expected) in lacking.chain([(enough, Outcome::Passed)]) {
+            admin.grant(grants(USER, &rights)).await.unwrap();
+            assert_eq!(
+                attempt(&locked.cluster, Some(USER)).await,
+                expected,
+                "{name} with {rights:?}"
+            );
+            admin.revoke(grants(USER, &rights)).await.unwrap();
+        }
+    }
+}
