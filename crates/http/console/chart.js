@@ -25,9 +25,17 @@ function plot(series) {
   const top = ceiling(Math.max(0, ...all.map(([, value]) => value)));
   const x = (/** @type {number} */ time) => (WIDTH * (1 - (end - time) / span)).toFixed(1);
   const shapes = series.map((points, index) => {
-    const line = points.map(([time, value]) => `${x(time)},${(HEIGHT * (1 - value / top)).toFixed(1)}`).join(" ");
+    const places = points.map(([time, value]) => `${x(time)},${(HEIGHT * (1 - value / top)).toFixed(1)}`);
+    const [line, last] = [places.join(" "), places.at(-1)];
+    const dot = last && svg("polyline", { class: "latest", points: `${last} ${last}` });
     const area = `${x(points[0]?.[0] ?? end)},${HEIGHT} ${line} ${x(points.at(-1)?.[0] ?? end)},${HEIGHT}`;
-    return svg("g", { class: `series-${index}` }, svg("polygon", { points: area }), svg("polyline", { points: line }));
+    return svg(
+      "g",
+      { class: `series-${index}` },
+      svg("polygon", { points: area }),
+      svg("polyline", { points: line }),
+      dot,
+    );
   });
   const frame = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": "true" };
   return { top, span, picture: svg("svg", frame, shapes.reverse()) };

@@ -67,7 +67,7 @@ def cluster(clusters, request):
 
 @pytest.fixture
 def clients(cluster):
-    clients = Clients(cluster.bootstrap)
+    clients = Clients(cluster.bootstrap, cluster.login)
     yield clients
     clients.close()
 

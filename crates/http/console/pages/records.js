@@ -1,6 +1,7 @@
 // Browses one partition's records, follows its end, and sends a test record.
 //
-// The address holds the place: `partition`, and `offset`, `time` or `tail`.
+// The address holds the place: `partition`, and `offset`, `time` or `tail`. Without one it is the first partition that
+// has records.
 
 import { get, post } from "../api.js";
 import { preview, textOf, viewer } from "../bytes.js";
@@ -13,7 +14,18 @@ const PAGE_RECORDS = 50;
 const MAX_TAILED = 200;
 
 /** @param {import("../dom.js").Visit} visit */
-export function records({ root, query, signal, poll }) {
+export function records(visit) {
+  if (visit.query.has("partition")) return browse(visit);
+  const name = visit.query.get("name") ?? "";
+  visit.poll(1000, async () => {
+    const { partitions } = await get("topic", { name }, visit.signal);
+    const first = partitions.findIndex(({ offsets }) => offsets && offsets[0] < offsets[1]);
+    location.replace(href("records", { name, partition: Math.max(first, 0) }));
+  });
+}
+
+/** @param {import("../dom.js").Visit} visit */
+function browse({ root, query, signal, poll }) {
   const [name, partition, isTail] = [query.get("name") ?? "", query.get("partition") ?? "0", query.has("tail")];
   const at = (/** @type {Record<string, string | number>} */ place) => href("records", { name, partition, ...place });
   const [list, foot, done] = [el("div", { class: "records" }), el("div"), new AbortController()];

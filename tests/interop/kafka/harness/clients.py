@@ -58,8 +58,8 @@ def values(messages: list[Message]) -> list[str]:
 
 
 class Clients:
-    def __init__(self, bootstrap: str):
-        self._settings = {"bootstrap.servers": bootstrap, "log_level": 3}
+    def __init__(self, bootstrap: str, login: dict[str, str]):
+        self._settings = {"bootstrap.servers": bootstrap, "log_level": 3} | login
         self._consumers: list[Consumer] = []
         self.admin = AdminClient(self._settings)
 

@@ -11,10 +11,13 @@ from harness.ports import free_shift, loopback
 from harness.process import Process
 from harness.waiting import await_equal
 
-PORTS_PER_NODE = 5
+PORTS_PER_NODE = 6
 
 
 class Cluster(ABC):
+    # What confluent-kafka needs to be let in.
+    login: dict[str, str] = {}
+
     def __init__(self, node_count: int, settings: dict[str, object]):
         self.nodes = range(1, node_count + 1)
         self.settings = settings
@@ -69,7 +72,7 @@ class Cluster(ABC):
         return [problem for node in self.nodes for problem in self._problems_seen_by(node)]
 
     def _problems_seen_by(self, node: int) -> list[str]:
-        admin = AdminClient({"bootstrap.servers": self.address(node), "log_level": 0})
+        admin = AdminClient({"bootstrap.servers": self.address(node), "log_level": 0} | self.login)
         try:
             metadata = admin.list_topics(timeout=1)
         except KafkaException as error:

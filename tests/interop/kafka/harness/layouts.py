@@ -4,10 +4,10 @@ from pathlib import Path
 
 from harness.cluster import Cluster
 from harness.kafka import Kafka
-from harness.millrace import BehindNat, Dev, Millrace
+from harness.millrace import BehindNat, Dev, Locked, Millrace
 
 # In the order in which they run.
-LAYOUTS = ["dev", "shared", "impatient", "nat"]
+LAYOUTS = ["dev", "shared", "impatient", "nat", "locked"]
 
 NODES_AND_SETTINGS = {
     "shared": (3, {"replica.lag.time.max.ms": 3000, "group.consumer.session.timeout.ms": 8000}),
@@ -41,6 +41,8 @@ class Clusters:
             return Kafka(*NODES_AND_SETTINGS[layout])
         if layout == "dev":
             return Dev(self._millrace)
+        if layout == "locked":
+            return Locked(self._millrace)
         if layout == "nat":
             return BehindNat(self._millrace)
         return Millrace(self._millrace, *NODES_AND_SETTINGS[layout])

@@ -9,7 +9,7 @@ from harness.forwarder import Forwarder
 from harness.ports import free_shift, loopback
 from harness.process import Process, output_of
 
-KAFKA, PEER, GRPC, OUTSIDE, FORWARDED = range(5)
+KAFKA, PEER, GRPC, OUTSIDE, FORWARDED, HTTP = range(6)
 
 
 class Millrace(Cluster):
@@ -22,7 +22,7 @@ class Millrace(Cluster):
         return [
             *[self.binary, "serve", "--node-id", node, "--data-dir", self.folder / f"node-{node}"],
             *["--listen", self.address(node, GRPC), "--peer-listen", self.address(node, PEER)],
-            *["--peers", peers, *self.kafka_flags(node)],
+            *["--peers", peers, "--http-listen", self.address(node, HTTP), *self.kafka_flags(node)],
             *[f"--set={key}={value}" for key, value in self.settings.items()],
         ]
 
@@ -40,7 +40,7 @@ class Millrace(Cluster):
 class Dev(Millrace):
     """The three nodes of `millrace dev`, which cannot be taken down one by one."""
 
-    FIRST_PORTS = {KAFKA: 9092, PEER: 7500, GRPC: 7400}
+    FIRST_PORTS = {KAFKA: 9092, PEER: 7500, GRPC: 7400, HTTP: 7600}
 
     def __init__(self, binary: Path):
         super().__init__(binary, 3, {})
@@ -62,6 +62,42 @@ class Dev(Millrace):
                 process.stop(signal.SIGINT)
         finally:
             super().close()
+
+
+class Locked(Millrace):
+    """TLS on every listener, and a login. Every user has the same password."""
+
+    PASSWORD = "correct horse"
+
+    def __init__(self, binary: Path):
+        super().__init__(binary, 3, {})
+        self.ca, self._password = self.folder / "ca.pem", self.folder / "password"
+        self._password.write_text(self.PASSWORD)
+        self.settings = {"auth.admin.password.file": self._password, "tls.ca.file": self.ca}
+        self.login = self.login_as("admin", "SCRAM-SHA-256")
+        self.issue_certificates()
+
+    def issue_certificates(self) -> None:
+        hosts = [f"{node}=127.0.0.1" for node in self.nodes]
+        output_of(self.binary, "tls", "create", "--dir", self.folder, *hosts)
+
+    def login_as(self, user: str, mechanism: str) -> dict[str, str]:
+        return {
+            "security.protocol": "SASL_SSL",
+            "ssl.ca.location": str(self.ca),
+            "sasl.mechanism": mechanism,
+            "sasl.username": user,
+            "sasl.password": self.PASSWORD,
+        }
+
+    def command(self, node: int) -> list[object]:
+        stem = self.folder / f"node-{node}"
+        files = [f"--set=tls.cert.file={stem}.pem", f"--set=tls.key.file={stem}-key.pem"]
+        return [*super().command(node), *files]
+
+    def cli(self, *arguments: object, stdin: str = "") -> str:
+        login = ["--tls-ca", self.ca, "--user", "admin", "--password-file", self._password]
+        return super().cli(*arguments, *login, stdin=stdin)
 
 
 class BehindNat(Millrace):

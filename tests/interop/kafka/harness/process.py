@@ -35,6 +35,10 @@ class Process:
                 start_new_session=True,
             )
 
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
     def is_running(self) -> bool:
         return self._child.poll() is None
 

@@ -1,0 +1,130 @@
+"""Kafka's clients and `kafka-acls` over SASL_SSL."""
+
+import json
+import ssl
+
+import pytest
+from harness.clients import unique
+from harness.jvm import tool, write_properties
+from harness.process import output_of
+from harness.waiting import await_equal, await_true
+
+pytestmark = [pytest.mark.layout("locked"), pytest.mark.millrace_only]
+
+MECHANISMS = ["SCRAM-SHA-256", "SCRAM-SHA-512", "PLAIN"]
+
+
+@pytest.fixture
+def user(cluster):
+    name = unique("user")
+    cluster.cli("user", "create", name, stdin=cluster.PASSWORD)
+    return name
+
+
+@pytest.fixture
+def java(cluster, tmp_path):
+    """The command line of one of Kafka's tools, logged in."""
+
+    def java(name: str, user: str, mechanism: str, more: dict | None = None) -> list[object]:
+        module = "plain.PlainLoginModule" if mechanism == "PLAIN" else "scram.ScramLoginModule"
+        login = f'required username="{user}" password="{cluster.PASSWORD}";'
+        settings = {
+            "security.protocol": "SASL_SSL",
+            "ssl.truststore.type": "PEM",
+            "ssl.truststore.location": cluster.ca,
+            "sasl.mechanism": mechanism,
+            "sasl.jaas.config": f"org.apache.kafka.common.security.{module} {login}",
+        }
+        file = write_properties(tmp_path / unique("login"), settings | (more or {}))
+        target = ["--bootstrap-server", cluster.bootstrap, "--command-config", file]
+        return [*tool(tmp_path, name), *target]
+
+    return java
+
+
+def kcat(cluster, login: dict[str, str], *arguments: object) -> list[object]:
+    settings = [part for key, value in login.items() for part in ("-X", f"{key}={value}")]
+    return ["kcat", "-b", cluster.bootstrap, *settings, *arguments]
+
+
+@pytest.mark.parametrize("mechanism", MECHANISMS)
+def test_kcat_writes_and_reads_what_its_user_may_and_no_more(cluster, clients, user, mechanism):
+    topic, other, group = clients.topic(), clients.topic(), unique("group")
+    cluster.cli("acl", "grant", user, "read", "--topic", topic, "--group", group)
+    cluster.cli("acl", "grant", user, "write", "--topic", topic)
+    login = cluster.login_as(user, mechanism)
+    output_of(*kcat(cluster, login, "-P", "-t", topic), stdin="hello\n")
+    consume = ["-G", group, "-X", "auto.offset.reset=earliest", "-e", topic]
+    assert output_of(*kcat(cluster, login, *consume)) == "hello\n"
+    listing = json.loads(output_of(*kcat(cluster, login, "-L", "-J")))
+    assert [each["topic"] for each in listing["topics"]] == [topic]
+    with pytest.raises(AssertionError, match="Topic authorization failed"):
+        output_of(*kcat(cluster, login, "-C", "-e", "-t", other))
+    with pytest.raises(AssertionError, match="the user or the password is wrong"):
+        output_of(*kcat(cluster, login | {"sasl.password": "a wrong guess"}, "-L", "-m", 1))
+
+
+def test_kafka_acls_adds_lists_and_removes_and_refuses_what_it_cannot_keep(cluster, java, user):
+    def acls(arguments: str) -> str:
+        return output_of(*java("AclCommand", "admin", "PLAIN"), *arguments.split())
+
+    def granted() -> set[str]:
+        grants = json.loads(cluster.cli("acl", "list", user, "--json"))
+        return {"{right} {resource} {name} {prefix}".format(**grant) for grant in grants}
+
+    mine, prefixed = f"--allow-principal User:{user}", "--resource-pattern-type prefixed"
+    acls(f"--add {mine} --producer --consumer --topic mail. --group mail- {prefixed}")
+    on_topics = {f"{right} topic mail. True" for right in ("read", "write", "describe", "create")}
+    assert granted() == on_topics | {"read group mail- True"}
+
+    cluster.cli("acl", "grant", user, "administer", "--topic", "mail.send", "--topic", "pay")
+    listed = acls("--list --topic mail.send --resource-pattern-type match")
+    assert f"principal=User:{user}, host=*, operation=ALL, permissionType=ALLOW" in listed
+    assert "name=mail., patternType=PREFIXED" in listed
+    assert "name=pay" not in listed
+
+    acls(f"--remove --force {mine} --producer --consumer --topic mail. --group mail- {prefixed}")
+    left = {"administer topic mail.send False", "administer topic pay False"}
+    assert granted() == left
+    with pytest.raises(AssertionError, match="an ACL can only allow"):
+        acls(f"--add {mine} --deny-principal User:other --operation Read --topic news")
+    assert granted() == left
+
+
+def test_java_clients_see_no_error_as_certificates_change_and_stop_when_revoked(
+    cluster, clients, java, user, spawn
+):
+    topic, group = clients.topic(partitions=3), unique("group")
+    cluster.cli("acl", "grant", user, "read,write", "--topic", topic)
+    cluster.cli("acl", "grant", user, "read", "--group", group)
+    producer = spawn(
+        "producer",
+        *java("VerifiableProducer", user, "SCRAM-SHA-512"),
+        *["--topic", topic, "--throughput", 500],
+    )
+    consumer = spawn(
+        "consumer",
+        *java("VerifiableConsumer", user, "SCRAM-SHA-256"),
+        *["--topic", topic, "--group-id", group, "--verbose"],
+    )
+
+    def await_progress() -> None:
+        goal = len(producer.events("producer_send_success")) + 200
+        await_true("records to flow", lambda: len(consumer.events("record_data")) >= goal)
+
+    def served() -> set[str]:
+        addresses = [cluster.address(node).split(":") for node in cluster.nodes]
+        return {ssl.get_server_certificate((host, int(port))) for host, port in addresses}
+
+    await_progress()
+    before = served()
+    cluster.issue_certificates()
+    await_equal("new certificates", set(), lambda: served() & before)
+    await_progress()
+    assert producer.events("producer_send_error") == []
+    logs = producer.errors() + consumer.errors()
+    assert [line for line in logs.splitlines() if " WARN " in line or " ERROR " in line] == []
+
+    cluster.cli("acl", "revoke", user, "read,write", "--topic", topic)
+    producer.await_output("TopicAuthorizationException")
+    await_true("the consumer to fail", lambda: "TopicAuthorizationException" in consumer.errors())
