@@ -27,6 +27,8 @@ kind: Service
 metadata:
   name: millrace-clients
 spec:
+  # A login to the console holds on one node.
+  sessionAffinity: ClientIP
   selector: {app.kubernetes.io/name: millrace}
   ports:
     - {name: grpc, port: 7400}

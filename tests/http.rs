@@ -68,6 +68,65 @@ async fn a_node_is_alive_at_once_and_ready_only_when_it_has_caught_up() {
 }
 
 #[tokio::test]
+async fn nodes_stay_ready_while_they_are_given_new_replicas() {
+    let cluster = Cluster::start_with(
+        3,
+        &["raft.log.bytes=1KiB", "catch.up.bytes.per.second=1KiB"],
+    )
+    .await;
+    cluster
+        .printed("topic create log --partitions 1 --replicas 1")
+        .await;
+    cluster
+        .cli("produce log")
+        .input(format!("{}\n", "x".repeat(100_000)).repeat(60))
+        .succeeds()
+        .await;
+    for id in cluster.ids() {
+        until_readiness(&cluster, id, 200, "ready").await;
+    }
+    let _endless = cluster.cli("topic alter log --replicas 3").spawn();
+    until_metric(&cluster, &[1, 2, 3], "millrace_replicas", 3.0).await;
+    until_metric(&cluster, &[1, 2, 3], "millrace_replicas_out_of_sync", 2.0).await;
+    until_metric(&cluster, &[1, 2, 3], "millrace_ready", 3.0).await;
+}
+
+#[tokio::test]
+async fn a_page_that_ends_before_an_offset_reaches_back_over_a_gap() {
+    let cluster = Cluster::start_with(1, &["compaction.interval.ms=10"]).await;
+    cluster
+        .printed("topic create log --partitions 1 --config cleanup.policy=compact")
+        .await;
+    cluster
+        .cli("produce log --key-separator :")
+        .input(format!("first:v\n{}", "other:v\n".repeat(900)))
+        .succeeds()
+        .await;
+    let offsets = async |place: &str| {
+        let page = cluster
+            .http(
+                1,
+                &format!("GET /api/records?topic=log&partition=0&{place}"),
+                &[],
+            )
+            .await
+            .json();
+        Value::from_iter(
+            page["records"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|it| it["offset"].clone()),
+        )
+    };
+    eventually("the topic is compacted", async || {
+        require(offsets("offset=1").await, |it| *it == json!([900]))
+    })
+    .await;
+    assert_eq!(offsets("before=900").await, json!([0, 900]));
+}
+
+#[tokio::test]
 async fn metrics_count_traffic_and_lag_once_keep_names_as_text_and_forget_deleted_topics() {
     let cluster = Cluster::start(3).await;
     let (api, admin, all) = (cluster.api(1), cluster.client().admin(), [1, 2, 3]);
@@ -138,6 +197,7 @@ async fn another_site_cannot_call_the_console() {
             ],
             403,
         ),
+        (&["host: a{.evil.example"], 403),
         (&["content-type: text/plain"], 415),
         (&[&own], 200),
         (

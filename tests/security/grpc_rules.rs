@@ -128,6 +128,7 @@ fn rules() -> Vec<Rule> {
         rule("GroupService/CommitOffsets", on_both(Read, GROUP, Read), ask!(CommitOffsetsRequest, group: GROUP, offsets: [offset])),
         listing("GroupService/GetOffsets", on_both(Describe, GROUP, Describe), ask!(GetOffsetsRequest, group: GROUP),
             |it: v1::GetOffsetsResponse| !it.offsets.is_empty()),
+        rule("GroupService/GetOffsets", on_both(Describe, GROUP, Describe), ask!(GetOffsetsRequest, group: GROUP, topic: TOPIC)),
         listing("GroupService/ListGroups", on_group(Describe, GROUP), (), |it: v1::ListGroupsResponse| !it.groups.is_empty()),
         listing("GroupService/DescribeGroup", on_both(Describe, GROUP, Describe), ask!(DescribeGroupRequest, group: GROUP),
             |it: v1::DescribeGroupResponse| !it.offsets.is_empty()),

@@ -5,9 +5,11 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use millrace_client::{ErrorCode, NewTopic, Resource, Right};
+use millrace_proto::v1::{self, consume_request::Request};
 use serde_json::json;
+use tokio_stream::StreamExt;
 
-use super::{Locked, PASSWORD, basic, topic};
+use super::{Locked, PASSWORD, basic, grants, group, topic};
 use crate::harness::*;
 
 #[tokio::test]
@@ -172,6 +174,52 @@ async fn an_error_does_not_tell_of_topics_that_a_user_has_no_right_on() {
             ann.describe_topic(name).await.unwrap_err().code(),
             ErrorCode::Denied
         );
+    }
+
+    let rights = [
+        (Right::Read, group("g")),
+        (Right::Create, Resource::Cluster),
+    ];
+    locked.admin().grant(grants("ann", &rights)).await.unwrap();
+    let again = ann
+        .create_topic(NewTopic::new("merger").if_not_exists(true))
+        .await;
+    assert_eq!(again.unwrap_err().code(), ErrorCode::TopicExists);
+    for name in ["merger", "nothing"] {
+        let join = Request::Join(v1::Join {
+            group: "g".into(),
+            topics: vec!["mercer".into()],
+            ..Default::default()
+        });
+        let partition = Some(v1::TopicPartition {
+            topic: name.into(),
+            ..Default::default()
+        });
+        let commit = Request::Commit(v1::Commit {
+            offsets: vec![v1::GroupOffset {
+                partition,
+                ..Default::default()
+            }],
+        });
+        let messages = [join, commit].map(|it| v1::ConsumeRequest { request: Some(it) });
+        let mut call =
+            tonic::Request::new(tokio_stream::iter(messages).chain(tokio_stream::pending()));
+        call.metadata_mut()
+            .insert("authorization", basic("ann", PASSWORD).parse().unwrap());
+        let events = locked
+            .cluster
+            .api(1)
+            .groups()
+            .consume(call)
+            .await
+            .unwrap()
+            .into_inner();
+        let mut errors = events.filter_map(|it| match it.unwrap().event {
+            Some(v1::consume_response::Event::Committed(it)) => it.error,
+            _ => None,
+        });
+        let error = within_deadline("the commit is refused", errors.next()).await;
+        assert_eq!(error.unwrap().code(), v1::ErrorCode::Denied);
     }
 }
 

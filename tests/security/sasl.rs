@@ -47,8 +47,13 @@ async fn scram(
     )
 }
 
-async fn try_login(cluster: &Cluster, user: &str, password: &str) -> (Wire, (String, String)) {
-    let mut wire = Wire::to(cluster, 1).await;
+async fn try_login(
+    cluster: &Cluster,
+    node: u32,
+    user: &str,
+    password: &str,
+) -> (Wire, (String, String)) {
+    let mut wire = Wire::to(cluster, node).await;
     assert_eq!(wire.ask(&handshake("SCRAM-SHA-256"), 1).await.error_code, 0);
     let exchange = async |message: String| {
         let answer = wire
@@ -71,7 +76,7 @@ pub async fn connect(cluster: &Cluster, user: Option<&str>) -> Wire {
     let Some(user) = user else {
         return Wire::to(cluster, 1).await;
     };
-    let (wire, (_, last)) = try_login(cluster, user, PASSWORD).await;
+    let (wire, (_, last)) = try_login(cluster, 1, user, PASSWORD).await;
     assert!(last.starts_with("v="), "{last}");
     wire
 }
@@ -84,11 +89,11 @@ async fn is_served(wire: &mut Wire) -> bool {
 
 #[tokio::test]
 async fn a_wrong_password_and_an_unknown_user_look_alike_and_end_the_connection() {
-    let locked = Locked::start(1).await;
+    let locked = Locked::start(3).await;
     locked.add_user("ann", &[]).await;
     let mut said = Vec::new();
-    for user in ["ann", "bob", "bob"] {
-        let (mut wire, words) = try_login(&locked.cluster, user, "a wrong guess").await;
+    for (node, user) in (1..).zip(["ann", "bob", "bob"]) {
+        let (mut wire, words) = try_login(&locked.cluster, node, user, "a wrong guess").await;
         assert!(!is_served(&mut wire).await);
         said.push(words);
     }

@@ -126,10 +126,7 @@ impl Broker {
         let describe = |partition: usize| async move {
             let plan = &topic.partitions[partition];
             let replicas: Vec<_> = plan.holders().map(|member| member.node).collect();
-            let offsets = match confirmed {
-                true => self.partition(plan).offsets().await.ok(),
-                false => self.partition(plan).glance().await.ok(),
-            };
+            let offsets = self.partition(plan).look(confirmed).await.ok();
             let Some((offsets, leader)) = offsets.zip(self.cluster.replication().leader(plan.id))
             else {
                 return PartitionState {

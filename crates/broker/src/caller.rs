@@ -2,6 +2,8 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use millrace_security::Tag;
@@ -19,9 +21,15 @@ pub struct Caller {
     pub(crate) address: Option<IpAddr>,
     /// Stands for the password that it last logged in with.
     pub(crate) proof: Arc<Mutex<Option<Tag>>>,
+    pub(crate) has_logged_in: Arc<AtomicBool>,
 }
 
 impl Caller {
+    /// Whether it has ever logged in with a password.
+    pub fn has_logged_in(&self) -> bool {
+        self.has_logged_in.load(Relaxed)
+    }
+
     /// A new connection from `address`.
     pub fn at(address: IpAddr) -> Self {
         Self {

@@ -24,7 +24,7 @@ pub use broker::{Broker, BrokerSettings, PartitionState, TopicName};
 pub use caller::{Caller, Pulse};
 pub use error::{Error, ErrorKind};
 pub use gather::{Gathered, Quota, Wanted};
-pub use logins::{MIN_PASSWORD_CHARACTERS, Scram};
+pub use logins::{LOGIN_TIMEOUT, MIN_PASSWORD_CHARACTERS, Scram};
 pub use millrace_cluster::{
     Catalog, Grant, NewTopic, NodeStatus, Resource, Right, Status, Topic, check_name,
     read_settings, setting_name,
@@ -35,6 +35,6 @@ pub use millrace_security::Hash;
 pub use monitor::{History, Load};
 pub use offsets::Target;
 pub use outflow::{Outflow, Unsent};
-pub use packing::Records;
+pub use packing::{Records, record_size};
 pub use produce::{BatchResult, Payload, Pipelining, Write, Written};
 pub use reader::{Fetched, Portion, Reader};

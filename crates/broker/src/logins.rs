@@ -4,6 +4,7 @@ mod throttle;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use base64::Engine;
@@ -22,6 +23,8 @@ use crate::{Access, Broker, Caller, Error, ErrorKind};
 
 /// The shortest password.
 pub const MIN_PASSWORD_CHARACTERS: usize = 8;
+/// How long a client's connection may last without the login that it needs.
+pub const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
 const TICKET_LIFE: Duration = Duration::from_secs(12 * 3600);
 const MAX_REMEMBERED: usize = 20_000;
 
@@ -46,20 +49,6 @@ impl Logins {
         }
     }
 
-    /// A name that is nobody's is treated like any other, so that a stranger cannot tell which are.
-    fn verifier(&self, name: &str, user: Option<&User>, hash: Hash) -> Verifier {
-        match (user, hash) {
-            (Some(user), Hash::Sha256) => user.sha256.clone(),
-            (Some(user), Hash::Sha512) => user.sha512.clone(),
-            (None, _) => Verifier::decoy(
-                hash,
-                self.signer
-                    .sign(&[b"decoy", &[hash as u8], name.as_bytes()])
-                    .0,
-            ),
-        }
-    }
-
     fn password_tag(&self, user: &User, password: &[u8]) -> Tag {
         self.signer
             .sign(&[b"password", &user.sha256.salt, password])
@@ -70,12 +59,18 @@ impl Logins {
             .sign(&[b"ticket", &user.sha256.salt, until_ms.as_bytes()])
     }
 
-    async fn fits(&self, name: &str, user: Option<&User>, password: &[u8]) -> bool {
+    async fn fits(
+        &self,
+        name: &str,
+        user: Option<&User>,
+        verifier: Verifier,
+        password: &[u8],
+    ) -> bool {
         let tag = user.map(|user| self.password_tag(user, password));
         if tag.is_some() && self.remembered.lock().get(name) == tag.as_ref() {
             return true;
         }
-        let (verifier, password) = (self.verifier(name, user, Hash::Sha256), password.to_vec());
+        let password = password.to_vec();
         let turn = self.hashing.clone().acquire_owned().await;
         let fits = spawn_blocking(move || (verifier.fits(&password), turn).0)
             .await
@@ -137,6 +132,7 @@ impl Broker {
         if scheme.eq_ignore_ascii_case("bearer") {
             return self
                 .redeem(logins, token)
+                .inspect(|_| caller.has_logged_in.store(true, Relaxed))
                 .ok_or_else(|| refusal("the login has ended; log in again"));
         }
         let pair = BASE64_STANDARD
@@ -169,8 +165,9 @@ impl Broker {
             // Or guesses could be tried on it unslowed.
             *caller.proof.lock() = None;
             let check = async {
+                let verifier = self.verifier(name, user.as_deref(), Hash::Sha256);
                 logins
-                    .fits(name, user.as_deref(), password)
+                    .fits(name, user.as_deref(), verifier, password)
                     .await
                     .then_some(())
             };
@@ -180,6 +177,7 @@ impl Broker {
                 .await?
                 .ok_or_else(wrong_password)?;
             *caller.proof.lock() = tag;
+            caller.has_logged_in.store(true, Relaxed);
         }
         user.map(|user| self.admit_user(user))
             .ok_or_else(wrong_password)
@@ -196,7 +194,7 @@ impl Broker {
             opening.ok_or_else(|| refusal("that is not how SCRAM begins; check sasl.mechanism"))?;
         let user = self.find_user(logins, opening.user).await?;
         let (challenge, answer) =
-            opening.challenge(logins.verifier(opening.user, user.as_deref(), hash));
+            opening.challenge(self.verifier(opening.user, user.as_deref(), hash));
         Ok((
             Scram {
                 broker: self.clone(),
@@ -223,11 +221,20 @@ impl Broker {
     /// A node that has just started or was cut off first learns of what it missed, if there is a leader to ask.
     async fn find_user(&self, logins: &Logins, name: &str) -> Result<Option<Arc<User>>, Error> {
         if name != ADMIN {
-            self.cluster
-                .catalog_that(|_| self.cluster.user(name).is_some())
-                .await?;
+            self.cluster.catalog_that(|_| true).await?;
         }
         Ok(self.known_user(logins, name))
+    }
+
+    /// A name that is nobody's gets a salt too, the same on every node, so that a stranger cannot tell which are users.
+    fn verifier(&self, name: &str, user: Option<&User>, hash: Hash) -> Verifier {
+        let decoy_salt =
+            Signer::new(&self.cluster.common_key()).sign(&[&[hash as u8], name.as_bytes()]);
+        match (user, hash) {
+            (Some(user), Hash::Sha256) => user.sha256.clone(),
+            (Some(user), Hash::Sha512) => user.sha512.clone(),
+            (None, _) => Verifier::decoy(hash, decoy_salt.0),
+        }
     }
 
     fn known_user(&self, logins: &Logins, name: &str) -> Option<Arc<User>> {

@@ -1,5 +1,7 @@
 //! How a client checks the nodes that it talks to, and who it tells them that it is.
 
+use std::time::Duration;
+
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use tonic::metadata::AsciiMetadataValue;
@@ -8,6 +10,9 @@ use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
 use tonic::{Request, Status};
 
 use crate::{Error, ErrorCode};
+
+/// A frozen node's kernel still accepts a connection, and pings begin only after this.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Whose certificates a client trusts. A node's must name the host at which the client reaches it.
 #[derive(Clone, Debug)]
@@ -35,7 +40,7 @@ impl Tls {
             .host()
             .unwrap_or_default()
             .trim_matches(['[', ']']);
-        let config = self.0.clone().domain_name(host);
+        let config = self.0.clone().domain_name(host).timeout(HANDSHAKE_TIMEOUT);
         endpoint.tls_config(config).map_err(|error| {
             let cause = std::error::Error::source(&error).unwrap_or(&error);
             Error::refused(

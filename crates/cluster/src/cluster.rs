@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::io;
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -82,6 +83,7 @@ pub struct Cluster {
     /// Held from choosing nodes until the choice is applied, so that the next choice counts it.
     pub(crate) placing: Mutex<()>,
     pub(crate) presence: parking_lot::Mutex<Presence>,
+    pub(crate) was_ready: AtomicBool,
     /// When a failed handshake was last logged.
     pub(crate) warned_at: parking_lot::Mutex<Option<Instant>>,
     pub(crate) producer_ids: Mutex<(Range<i64>, Instant)>,
@@ -105,6 +107,7 @@ impl Cluster {
             metadata: SetOnce::new(),
             placing: Mutex::default(),
             presence: Presence::new(Instant::now()).into(),
+            was_ready: false.into(),
             warned_at: Default::default(),
             producer_ids: Mutex::new((0..0, Instant::now())),
         };

@@ -1,5 +1,7 @@
 //! Whether this node has caught up, and counts of how its partitions stand.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use millrace_replication::GroupPlan;
 
 use crate::Cluster;
@@ -39,16 +41,35 @@ impl Cluster {
                 self.why_unled(&metadata.plan())
             ));
         }
-        let is_behind = |plan: &&GroupPlan| match replication.leader(plan.id) {
-            _ if plan.members.iter().all(|it| it.node != node) => false,
-            Some(leader) => !leader.in_sync.contains(&node),
-            // Without a majority there is nothing to catch up with, and the node should go on serving the rest.
-            None => self.missing_majority(plan).is_none(),
-        };
+        // Elections and moves touch many nodes at once, and would leave none ready. So they count only after a start.
+        let is_starting = !self.was_ready.load(Relaxed);
+        let is_behind =
+            |plan: &&GroupPlan| match (replication.leader(plan.id), plan.moving.is_some()) {
+                _ if plan.members.iter().all(|it| it.node != node) => false,
+                (Some(leader), is_moving) => {
+                    !leader.in_sync.contains(&node) && (is_starting || !is_moving)
+                }
+                // Without a majority there is nothing to catch up with, and the node should go on serving the rest.
+                (None, is_moving) => {
+                    is_starting && !is_moving && self.missing_majority(plan).is_none()
+                }
+            };
         let state = metadata.state.read();
         let partitions = state.topics.values().flat_map(|topic| &topic.partitions);
-        match partitions.chain(&state.shards).filter(is_behind).count() {
-            0 => Ok(()),
+        let mut plans = partitions.chain(&state.shards);
+        match plans.clone().filter(is_behind).count() {
+            0 => {
+                // A replica that is being filled cannot be judged while it has no leader.
+                let is_unknown = |plan: &GroupPlan| {
+                    plan.moving.is_some()
+                        && plan.replica_on(node).is_some()
+                        && replication.leader(plan.id).is_none()
+                };
+                if is_starting && !plans.any(is_unknown) {
+                    self.was_ready.store(true, Relaxed);
+                }
+                Ok(())
+            }
             count => Err(format!(
                 "{count} of this node's replicas have yet to catch up"
             )),

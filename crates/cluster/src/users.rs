@@ -96,6 +96,15 @@ impl Cluster {
             .collect())
     }
 
+    /// Random bytes that every node has and that no client is told: the founders' incarnations.
+    pub fn common_key(&self) -> Vec<u8> {
+        let incarnations = self
+            .founding()
+            .into_iter()
+            .flat_map(|it| it.incarnations.values());
+        incarnations.flat_map(|it| it.bytes()).collect()
+    }
+
     /// The user of this name.
     pub fn user(&self, name: &str) -> Option<Arc<User>> {
         self.with_rules(|rules| rules.users.get(name).cloned())

@@ -3,6 +3,7 @@
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use millrace_broker::groups::{Assignor, Description, Phase};
+use millrace_broker::{Resource, Right};
 use millrace_proto::v1::group_service_server::GroupService;
 use millrace_proto::v1::{
     self, CommitOffsetsRequest, CommitOffsetsResponse, ConsumeRequest, ConsumeResponse,
@@ -47,6 +48,12 @@ impl GroupService for Front {
     async fn get_offsets(&self, request: Request<GetOffsetsRequest>) -> Reply<GetOffsetsResponse> {
         let access = wire::access(&request)?;
         let GetOffsetsRequest { group, topic } = request.into_inner();
+        if !topic.is_empty() {
+            // "No offset" would make a consumer start over.
+            access
+                .require(Right::Describe, Resource::Topic, &topic)
+                .map_err(status)?;
+        }
         let mut offsets = access.group_offsets(&group).await.map_err(status)?;
         offsets.retain(|offset| topic.is_empty() || offset.partition.topic.name == topic);
         let offsets = offsets.into_iter().map(convert::offset).collect();
@@ -69,7 +76,7 @@ impl GroupService for Front {
         request: Request<DescribeGroupRequest>,
     ) -> Reply<DescribeGroupResponse> {
         let access = wire::access(&request)?;
-        let described = access.describe_group(&request.get_ref().group).await;
+        let described = access.describe_group(&request.get_ref().group, true).await;
         let described = described.map_err(status)?;
         let members = described.members.into_iter().map(|member| v1::GroupMember {
             id: member.id,

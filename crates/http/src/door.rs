@@ -45,8 +45,7 @@ impl Door {
         };
         let name = host
             .parse::<Authority>()
-            .map(|it| it.host().to_lowercase())
-            .unwrap_or_default();
+            .map_or_else(|_| host.into(), |it| it.host().to_lowercase());
         // A name without a dot is not one that a stranger can register.
         let is_expected = !name.contains('.')
             || name.parse::<IpAddr>().is_ok()

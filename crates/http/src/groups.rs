@@ -41,7 +41,7 @@ pub async fn describe(
     Extension(access): Extension<Access>,
     Query(Named { name }): Query<Named>,
 ) -> Reply {
-    let group = access.describe_group(&name).await?;
+    let group = access.describe_group(&name, false).await?;
     let members = group.members.iter().map(|member| {
         let partitions = member.partitions.iter().map(|it| json!([it.topic.name, it.partition]));
         json!({"id": member.id, "client_id": member.client_id, "partitions": partitions.collect::<Value>()})

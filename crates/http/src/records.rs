@@ -1,5 +1,6 @@
 //! Pages of records for the browser, and test records from it.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use axum::extract::Query;
@@ -8,8 +9,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
 use millrace_broker::{
-    Access, Caller, Error, Payload, Pipelining, Portion, Records, Resource, Right, Target,
-    TopicName, Write,
+    Access, Caller, Error, Payload, Pipelining, Portion, Reader, Records, Resource, Right, Target,
+    TopicName, Write, record_size,
 };
 use millrace_record::{Offset, Record, now_ms};
 use serde::Deserialize;
@@ -19,12 +20,13 @@ use crate::reply::Reply;
 
 const PAGE_RECORDS: usize = 50;
 const PAGE_BYTES: u32 = 2 << 20;
-/// How much is shown of a key or a value, and how many headers.
+/// How much is shown of a key or a value, of a header's name, and how many headers.
 const SHOWN_BYTES: usize = 64 << 10;
+const SHOWN_NAME_BYTES: usize = 256;
 const SHOWN_HEADERS: usize = 64;
 const TAIL_WAIT: Duration = Duration::from_secs(10);
 
-/// A page begins at `offset`, or at `time`, or else is the last.
+/// A page begins at `offset`, or at `time`, or else shortly before `before` or the end.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Page {
@@ -32,6 +34,7 @@ pub struct Page {
     partition: u32,
     offset: Option<Offset>,
     time: Option<i64>,
+    before: Option<Offset>,
     /// Waits for a record, and skips to the last page if more than one has come.
     #[serde(default)]
     tail: bool,
@@ -81,7 +84,14 @@ pub async fn read(
         (Some(offset), _) if page.tail => offset.max(last_page),
         (Some(offset), _) => offset,
         (None, Some(time)) => find(Target::Time(time)).await?,
-        (None, None) => last_page,
+        (None, None) => {
+            let before = page.before.unwrap_or(end).min(end);
+            let (access, topic, caller) = (&access, &topic, &caller);
+            let has_record = |from| async move {
+                has_record(access.reader(topic, partition, from).await?, before, caller).await
+            };
+            page_start(start..before, has_record).await?
+        }
     };
     let mut reader = access
         .reader(&topic, partition, from.min(end).max(start))
@@ -97,12 +107,13 @@ pub async fn read(
             reader.offset(),
         );
         let fetched = reader.read(portion, &caller.outflow).await?;
-        let values = fetched.records.iter().flat_map(|(_, it)| {
-            [&it.key, &it.value]
-                .into_iter()
-                .chain(it.headers.iter().map(|it| &it.value))
-        });
-        room = room.saturating_sub(values.flatten().map(|it| it.len() as u32).sum());
+        room = room.saturating_sub(
+            fetched
+                .records
+                .iter()
+                .map(|(_, it)| record_size(it) as u32)
+                .sum(),
+        );
         records.extend(fetched.records.iter().map(record));
         if reader.offset() == before {
             break;
@@ -113,6 +124,48 @@ pub async fn read(
     ))
 }
 
+/// Where a page begins that has the last record in `offsets`. Compaction leaves gaps, so it has to search.
+async fn page_start<F: Future<Output = Result<bool, Error>>>(
+    offsets: Range<Offset>,
+    has_record_from: impl Fn(Offset) -> F,
+) -> Result<Offset, Error> {
+    let page = PAGE_RECORDS as u64;
+    let (mut low, mut high) = (offsets.start, offsets.end);
+    // Where there is no gap, the first try settles it.
+    let mut middle = high.saturating_sub(page);
+    while high > low.saturating_add(page) {
+        if has_record_from(middle).await? {
+            low = middle;
+        } else {
+            high = middle;
+        }
+        middle = low.midpoint(high);
+    }
+    Ok(low)
+}
+
+async fn has_record(mut reader: Reader, before: Offset, caller: &Caller) -> Result<bool, Error> {
+    loop {
+        let (from, one) = (
+            reader.offset(),
+            Portion {
+                batches: false,
+                max_bytes: 1,
+                max_records: 1,
+            },
+        );
+        let first = reader
+            .read(one, &caller.outflow)
+            .await?
+            .records
+            .first()
+            .map(|it| it.0);
+        if first.is_some() || reader.offset() == from || reader.offset() >= before {
+            return Ok(first.is_some_and(|it| it < before));
+        }
+    }
+}
+
 fn record((offset, record): &(Offset, Record)) -> Value {
     let field = |bytes: &Option<Bytes>| {
         let shown = |it: &Bytes| json!({"size": it.len(), "base64": BASE64_STANDARD.encode(&it[..it.len().min(SHOWN_BYTES)])});
@@ -121,7 +174,7 @@ fn record((offset, record): &(Offset, Record)) -> Value {
     let headers = record.headers.iter().take(SHOWN_HEADERS);
     let headers = headers.map(|it| {
         json!([
-            it.key[..it.key.floor_char_boundary(SHOWN_BYTES)],
+            it.key[..it.key.floor_char_boundary(SHOWN_NAME_BYTES)],
             field(&it.value)
         ])
     });
@@ -173,4 +226,28 @@ pub async fn write(
     Ok(Json(
         json!({"partition": stored.partition, "offset": stored.result?}),
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_page_has_the_last_record_however_long_the_gap_after_it() {
+        for (last, before) in (10..1000)
+            .step_by(7)
+            .flat_map(|last| [1, 50, 51, 500, 1 << 40].map(|gap| (last, last + gap)))
+        {
+            let from = page_start(10..before, |from| async move { Ok(from <= last) })
+                .now_or_never()
+                .unwrap()
+                .unwrap();
+            assert!(
+                from >= 10 && (from..from + PAGE_RECORDS as u64).contains(&last),
+                "{from} for {last} before {before}"
+            );
+        }
+    }
 }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::{FutureExt, Stream, StreamExt};
 use kafka_protocol::messages::ApiKey;
-use millrace_broker::{Access, Broker};
+use millrace_broker::{Access, Broker, LOGIN_TIMEOUT};
 use millrace_metrics::METRICS;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader};
@@ -31,8 +31,7 @@ const MAX_PIPELINED: usize = 64;
 const MAX_PIPELINED_BYTES: usize = 32 << 20;
 /// How many requests of the largest size may be arriving at once.
 const LARGEST_AT_ONCE: usize = 4;
-/// A client that has to log in must do so within this time, and with frames up to this size.
-const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
+/// The largest frame from a client that has yet to log in.
 const MAX_LOGIN_BYTES: usize = 16 << 10;
 /// A fault is logged as a warning at most this often.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);

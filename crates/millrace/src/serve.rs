@@ -8,6 +8,7 @@ mod listeners;
 mod logs;
 mod node;
 mod peers;
+mod places;
 mod security;
 mod sources;
 

@@ -305,9 +305,14 @@ impl Partition {
         Ok(self.ask_leader(None, true).await?.offsets())
     }
 
-    /// The same for display, which may be a moment old. It wakes no resting partition.
-    pub async fn glance(&self) -> Result<Range<Offset>, ReadError> {
-        Ok(self.ask_leader(None, false).await?.offsets())
+    /// The same if `confirmed`. Otherwise it is for display: it may be a moment old, and costs next to nothing.
+    pub async fn look(&self, confirmed: bool) -> Result<Range<Offset>, ReadError> {
+        let leader = self.replication.leader(self.group).filter(|_| !confirmed);
+        let is_in_sync = leader.is_some_and(|it| it.in_sync.contains(&self.replication.node()));
+        match self.progress().filter(|_| is_in_sync) {
+            Some(own) => Ok(own.offsets()),
+            None => Ok(self.ask_leader(None, confirmed).await?.offsets()),
+        }
     }
 
     /// The first record whose timestamp is at least `timestamp`, from a confirmed leader.

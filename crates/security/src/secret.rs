@@ -87,7 +87,8 @@ impl Signer {
         Self::new(&random::<32>())
     }
 
-    pub(crate) fn new(key: &[u8]) -> Self {
+    /// With this key.
+    pub fn new(key: &[u8]) -> Self {
         Self(hmac::Key::new(hmac::HMAC_SHA256, key))
     }
 

@@ -142,6 +142,8 @@ def test_records_are_found_by_offset_and_time_followed_and_shown_as_json_and_hex
     expect(rows.first).to_contain_text("order-60")
     page.get_by_role("link", name="Later").click()
     expect(rows.first).to_contain_text("order-110")
+    page.get_by_role("link", name="Earlier").click()
+    expect(rows.first).to_contain_text("order-60")
     page.get_by_label("From").select_option("offset")
     page.get_by_label("Offset", exact=True).fill("130")
     page.get_by_role("button", name="Seek").click()

@@ -1,13 +1,15 @@
 """Kafka's clients and `kafka-acls` over SASL_SSL."""
 
 import json
+import socket
 import ssl
 
 import pytest
 from harness.clients import unique
 from harness.jvm import tool, write_properties
+from harness.millrace import PEER
 from harness.process import output_of
-from harness.waiting import await_equal, await_true
+from harness.waiting import PATIENCE_SECONDS, await_equal, await_true
 
 pytestmark = [pytest.mark.layout("locked"), pytest.mark.millrace_only]
 
@@ -62,6 +64,22 @@ def test_kcat_writes_and_reads_what_its_user_may_and_no_more(cluster, clients, u
         output_of(*kcat(cluster, login, "-C", "-e", "-t", other))
     with pytest.raises(AssertionError, match="the user or the password is wrong"):
         output_of(*kcat(cluster, login | {"sasl.password": "a wrong guess"}, "-L", "-m", 1))
+
+
+def test_the_peer_address_answers_only_a_caller_with_a_certificate(cluster):
+    context = ssl.create_default_context(cafile=cluster.ca)
+
+    def greet() -> bytes:
+        host, port = cluster.address(1, PEER).split(":")
+        plain = socket.create_connection((host, int(port)), PATIENCE_SECONDS)
+        with context.wrap_socket(plain, server_hostname=host) as secure:
+            secure.sendall(b"PROVE/1\n" + bytes(32))
+            return secure.recv(100)
+
+    with pytest.raises((ssl.SSLError, ConnectionError)):
+        greet()
+    context.load_cert_chain(cluster.folder / "node-2.pem", cluster.folder / "node-2-key.pem")
+    assert len(greet()) == 32
 
 
 def test_kafka_acls_adds_lists_and_removes_and_refuses_what_it_cannot_keep(cluster, java, user):

@@ -154,10 +154,15 @@ impl Access {
         Ok(offsets)
     }
 
-    /// A group's members, and its progress in the topics that the caller has a right on.
-    pub async fn describe_group(&self, group: &str) -> Result<GroupDescription, Error> {
+    /// A group's members, and its progress in the topics that the caller has a right on. Unless `confirmed`, the end
+    /// offsets may be a moment old.
+    pub async fn describe_group(
+        &self,
+        group: &str,
+        confirmed: bool,
+    ) -> Result<GroupDescription, Error> {
         self.on_group(Right::Describe, group)?;
-        let mut described = self.broker.describe_group(group).await?;
+        let mut described = self.broker.describe_group(group, confirmed).await?;
         described
             .progress
             .retain(|it| self.sees_topic(&it.partition.topic.name));

@@ -7,7 +7,9 @@ use millrace_record::{NodeId, Offset, TopicId};
 
 use super::Access;
 use crate::broker::plan;
-use crate::{Catalog, Error, Leader, NewTopic, PartitionState, Resource, Right, Topic, TopicName};
+use crate::{
+    Catalog, Error, ErrorKind, Leader, NewTopic, PartitionState, Resource, Right, Topic, TopicName,
+};
 
 /// Where a partition is, as far as this node has heard.
 pub struct Placement {
@@ -125,7 +127,15 @@ impl Access {
     /// Creates a topic and waits for its leaders. Returns it, and whether it is new.
     pub async fn create_topic(&self, new: NewTopic) -> Result<(Arc<Topic>, bool), Error> {
         self.on_topic(Right::Create, &new.name)?;
-        Ok(self.broker.cluster.create_topic(new).await?)
+        let (topic, is_new) = self.broker.cluster.create_topic(new).await?;
+        if is_new || self.sees_topic(&topic.name) {
+            return Ok((topic, is_new));
+        }
+        let message = format!(
+            "topic {:?} exists already, and this user has no right on it; choose another name",
+            topic.name
+        );
+        Err(Error::new(ErrorKind::TopicExists, message))
     }
 
     /// Checks that a new topic may have this many replicas.

@@ -228,7 +228,11 @@ impl Broker {
     }
 
     /// A group's members and progress. It waits for no partition's election.
-    pub(crate) async fn describe_group(&self, group: &str) -> Result<GroupDescription, Error> {
+    pub(crate) async fn describe_group(
+        &self,
+        group: &str,
+        confirmed: bool,
+    ) -> Result<GroupDescription, Error> {
         let Some(mut summary) = self.group(group).await? else {
             return Err(self.no_group(group).await);
         };
@@ -256,7 +260,7 @@ impl Broker {
         let offsets = std::mem::take(&mut summary.offsets);
         Ok(GroupDescription {
             members: members.chain(classic_members(&summary)).collect(),
-            progress: self.progress(&topics, offsets).await?,
+            progress: self.progress(&topics, offsets, confirmed).await?,
             coordinator,
             summary,
         })
@@ -278,6 +282,7 @@ impl Broker {
         &self,
         topics: &[wire::Topic],
         offsets: Vec<wire::Offset>,
+        confirmed: bool,
     ) -> Result<Vec<Progress>, Error> {
         let offsets = offsets.into_iter().map(|it| (it.partition, it.offset));
         let offsets: HashMap<_, _> = offsets.collect();
@@ -292,7 +297,7 @@ impl Broker {
                 let committed = offsets.get(&Some(partition)).copied();
                 let partition = TopicPartition::of(topic, partition.index);
                 asked.push(async move {
-                    let end = async { Some(way?.offsets().await.ok()?.end) };
+                    let end = async { Some(way?.look(confirmed).await.ok()?.end) };
                     Progress {
                         partition,
                         committed,

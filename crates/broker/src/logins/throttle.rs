@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Semaphore};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::{Error, ErrorKind};
@@ -15,19 +15,26 @@ const FIRST_DELAY: Duration = Duration::from_millis(250);
 const LONGEST_DELAY: Duration = Duration::from_secs(4);
 /// How long an attempt waits for its turn.
 const PATIENCE: Duration = Duration::from_secs(8);
-/// Past this many, the pairs that nobody is waiting at are forgotten.
-const MAX_PAIRS: usize = 50_000;
+/// Attempts from one address that are being checked, or whose failure has yet to be answered.
+const ATTEMPTS_AT_ONCE: usize = 32;
+/// Past about this many addresses or pairs, those that nobody is waiting at are forgotten.
+const MAX_REMEMBERED: usize = 50_000;
+const WARNING_INTERVAL: Duration = Duration::from_secs(1);
 
 struct Strikes {
     delay: Duration,
     until: Instant,
 }
 
+type Shared<T> = parking_lot::Mutex<HashMap<u64, Arc<T>>>;
+
 #[derive(Default)]
 pub struct Throttle {
     /// By a hash of the address and the name, which may be a password typed in the wrong place.
-    pairs: parking_lot::Mutex<HashMap<u64, Arc<Mutex<Strikes>>>>,
+    pairs: Shared<Mutex<Strikes>>,
+    addresses: Shared<Semaphore>,
     hasher: RandomState,
+    warned_at: parking_lot::Mutex<Option<Instant>>,
 }
 
 impl Throttle {
@@ -38,56 +45,71 @@ impl Throttle {
         name: &str,
         check: impl Future<Output = Option<T>>,
     ) -> Result<Option<T>, Error> {
-        let message = "too many logins as this user have failed from this address; correct the password, and wait";
-        let strikes = self.strikes(address, name);
-        let mut strikes = timeout(PATIENCE, strikes.lock())
+        // One host often has a whole /64.
+        let network = address.map(|address| match address {
+            IpAddr::V4(address) => address.to_bits().into(),
+            IpAddr::V6(address) => address.to_bits() >> 64 << 64,
+        });
+        let unblemished = || {
+            Mutex::new(Strikes {
+                delay: Duration::ZERO,
+                until: Instant::now(),
+            })
+        };
+        let strikes = shared(
+            &self.pairs,
+            self.hasher.hash_one((network, name)),
+            unblemished,
+        );
+        let turns = shared(&self.addresses, self.hasher.hash_one(network), || {
+            Semaphore::new(ATTEMPTS_AT_ONCE)
+        });
+        let turn = timeout(PATIENCE, async {
+            (strikes.lock().await, turns.acquire_owned().await)
+        });
+        let message =
+            "too many logins from this address have failed; correct the password, and wait";
+        let (mut strikes, turn) = turn
             .await
             .map_err(|_| Error::new(ErrorKind::Overloaded, message))?;
         if !strikes.delay.is_zero() {
             sleep_until(strikes.until).await;
         }
         // Counted first, or a caller could hang up on whatever was not answered at once.
-        let is_first = strikes.delay.is_zero();
         strikes.delay = (strikes.delay * 2).clamp(FIRST_DELAY, LONGEST_DELAY);
         strikes.until = Instant::now() + strikes.delay;
+        let (until, turn) = (strikes.until, Arc::new(turn));
+        let kept = turn.clone();
+        let keeping = tokio::spawn(async move {
+            sleep_until(until).await;
+            drop(kept);
+        });
         let outcome = check.await;
-        match (&outcome, address) {
-            (Some(_), _) => strikes.delay = Duration::ZERO,
-            (None, Some(address)) if is_first => {
-                tracing::warn!("a login from {address} has failed")
-            }
-            (None, _) => {}
-        }
-        if outcome.is_none() {
+        if outcome.is_some() {
+            keeping.abort();
+            strikes.delay = Duration::ZERO;
+        } else {
+            address.inspect(|address| self.warn(address));
             sleep_until(strikes.until).await;
         }
         Ok(outcome)
     }
 
-    fn strikes(&self, address: Option<IpAddr>, name: &str) -> Arc<Mutex<Strikes>> {
-        // One host often has a whole /64.
-        let network = address.map(|address| match address {
-            IpAddr::V4(address) => address.to_bits().into(),
-            IpAddr::V6(address) => address.to_bits() >> 64 << 64,
-        });
-        let mut pairs = self.pairs.lock();
-        if pairs.len() >= MAX_PAIRS && pairs.len() == pairs.capacity() {
-            pairs.retain(|_, strikes| Arc::strong_count(strikes) > 1);
+    fn warn(&self, address: &IpAddr) {
+        let mut warned_at = self.warned_at.lock();
+        if warned_at.is_none_or(|at| at.elapsed() > WARNING_INTERVAL) {
+            *warned_at = Some(Instant::now());
+            tracing::warn!("a login from {address} has failed");
         }
-        let unblemished = || {
-            Arc::new(
-                Strikes {
-                    delay: Duration::ZERO,
-                    until: Instant::now(),
-                }
-                .into(),
-            )
-        };
-        pairs
-            .entry(self.hasher.hash_one((network, name)))
-            .or_insert_with(unblemished)
-            .clone()
     }
+}
+
+fn shared<T>(all: &Shared<T>, key: u64, new: impl FnOnce() -> T) -> Arc<T> {
+    let mut all = all.lock();
+    if all.len() >= MAX_REMEMBERED && all.len() == all.capacity() {
+        all.retain(|_, it| Arc::strong_count(it) > 1);
+    }
+    all.entry(key).or_insert_with(|| new().into()).clone()
 }
 
 #[cfg(test)]
@@ -118,6 +140,29 @@ mod tests {
             times.extend(attempt(&throttle, "10.0.0.1", "ann", is_right).await);
         }
         assert_eq!(times, [250, 500, 1000, 2000, 4000, 4000, 0, 250]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn trying_many_names_is_slowed_too() {
+        let (throttle, names) = (
+            Throttle::default(),
+            Vec::from_iter((0..4 * ATTEMPTS_AT_ONCE).map(|it| it.to_string())),
+        );
+        let times = join_all(
+            names
+                .iter()
+                .map(|name| attempt(&throttle, "10.0.0.1", name, false)),
+        )
+        .await;
+        assert_eq!(times.into_iter().max(), Some(Some(1000)));
+
+        for name in &names[..ATTEMPTS_AT_ONCE] {
+            assert_eq!(
+                attempt(&throttle, "10.0.0.2", name, false).now_or_never(),
+                None
+            );
+        }
+        assert_eq!(attempt(&throttle, "10.0.0.2", "ann", true).await, Some(250));
     }
 
     #[tokio::test(start_paused = true)]

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use millrace_coordinator::wire::{self, Description, question};
@@ -14,20 +14,20 @@ use crate::broker::CONCURRENT_PARTITIONS;
 use crate::{Broker, Catalog};
 
 const INTERVAL: Duration = Duration::from_secs(5);
-/// With many groups, the rest after a round is this many times what it took, up to `LONGEST_REST`.
-const REST_FACTOR: u32 = 50;
+/// The rest after a round, for each offset in it, up to `LONGEST_REST`.
+const REST: Duration = Duration::from_micros(500);
 const LONGEST_REST: Duration = Duration::from_secs(60);
 /// Of more groups than this on one node, those furthest behind are reported.
 const MAX_GROUPS: usize = 500;
 
-/// Each partition's end, if it has a leader.
+/// Each partition's end, if it has a leader or a replica here.
 type Ends = HashMap<GroupId, Option<Offset>>;
 
 impl Broker {
     pub(super) async fn measure_lags(&self, catalog: Catalog<'_>) -> Infallible {
         loop {
             next_tick(INTERVAL).await;
-            let (started, mut lags, mut ends) = (Instant::now(), Vec::new(), Ends::new());
+            let (mut offsets, mut lags, mut ends) = (0, Vec::new(), Ends::new());
             for plan in catalog.shards().iter().filter(|plan| self.leads(plan)) {
                 let shard = self.shard(plan);
                 let all = question::Kind::List(wire::List { limit: u32::MAX });
@@ -38,6 +38,7 @@ impl Broker {
                         .glance(&name, question::Kind::Describe(wire::Describe {}))
                         .await;
                     if let Some(group) = described.unwrap_or_default().groups.pop() {
+                        offsets += group.offsets.len();
                         lags.extend(
                             self.lag(catalog, &group, &mut ends)
                                 .await
@@ -49,11 +50,11 @@ impl Broker {
             }
             lags.sort_by_key(|&(_, lag)| Reverse(lag));
             *self.monitor.own_lags.lock() = lags.into_iter().take(MAX_GROUPS).collect();
-            tokio::time::sleep(LONGEST_REST.min(started.elapsed() * REST_FACTOR)).await;
+            tokio::time::sleep(LONGEST_REST.min(REST.mul_f64(offsets as f64))).await;
         }
     }
 
-    /// The sum over the partitions that have a leader and a committed offset, if there are any.
+    /// The sum over the partitions that have an end and a committed offset, if there are any.
     async fn lag(&self, catalog: Catalog<'_>, group: &Description, ends: &mut Ends) -> Option<u64> {
         let current = group.topics.iter().filter_map(|it| catalog.topic(&it.name));
         let topics: HashMap<_, _> = current.map(|topic| (topic.serial(), topic)).collect();
@@ -70,7 +71,18 @@ impl Broker {
             .filter(|(plan, _)| !ends.contains_key(&plan.id));
         let asking = Vec::from_iter(unknown.map(|(plan, _)| {
             let (id, partition) = (plan.id, self.partition(plan));
-            async move { (id, partition.glance().await.ok().map(|it| it.end)) }
+            async move {
+                let own = || Some(partition.progress()?.offsets());
+                (
+                    id,
+                    partition
+                        .look(false)
+                        .await
+                        .ok()
+                        .or_else(own)
+                        .map(|it| it.end),
+                )
+            }
         }));
         ends.extend(
             stream::iter(asking)

@@ -203,9 +203,15 @@ impl Admin {
         let request = &v1::RemoveGrantsRequest {
             grants: grants.into_iter().map(Grant::for_node).collect(),
         };
-        let change = self.change(Subject::Cluster, |node, _| async move {
-            node.answer(node.access().remove_grants(request.clone()).await)
+        let change = self.change(Subject::Cluster, |node, in_doubt| async move {
+            match node.answer(node.access().remove_grants(request.clone()).await) {
+                Err(error) if in_doubt && error.code() == ErrorCode::GrantNotFound => {
+                    let message = "a grant does not exist, but an earlier attempt may have revoked them all; see `millrace acl list`";
+                    Err(Error::refused(error.code(), message))
+                }
+                answer => answer.map(drop),
+            }
         });
-        change.await.map(drop)
+        change.await
     }
 }

@@ -115,5 +115,6 @@ function findings({ state, member_count, history }, rows, total) {
       `Most of the lag is in ${worst.topic}-${worst.partition}. Look for a busy key, or a record that its member cannot get past.`,
     member_count > rows.length && "There are more members than partitions, so some have nothing to read.",
   ].filter(Boolean);
-  return found.length ? found : [total ? "It is behind, and the lag is steady." : "It has read everything."];
+  const behind = history.length > 1 ? "It is behind, and the lag is steady." : "It is behind.";
+  return found.length ? found : [total ? behind : "It has read everything."];
 }

@@ -1,6 +1,6 @@
 // Browses one partition's records, follows its end, and sends a test record.
 //
-// The address holds the place: `partition`, and `offset`, `time` or `tail`. Without one it is the first partition that
+// The address holds the place: `partition`, and `offset`, `time`, `before` or `tail`. Without one it is the first partition that
 // has records.
 
 import { get, post } from "../api.js";
@@ -59,7 +59,7 @@ function browse({ root, query, signal, poll }) {
     ),
   );
   /** @type {Record<string, string>} */
-  let place = Object.fromEntries([...query].filter(([key]) => key === "offset" || key === "time"));
+  let place = Object.fromEntries([...query].filter(([key]) => ["offset", "time", "before"].includes(key)));
   let isSkipping = false;
   poll(
     250,
@@ -75,8 +75,8 @@ function browse({ root, query, signal, poll }) {
       narrow();
       isSkipping ||= "tail" in place && end - Number(place.offset) > PAGE_RECORDS;
       const first = page.records[0]?.offset ?? next;
-      const step = (/** @type {string} */ words, /** @type {number | false} */ offset) =>
-        el("a", { class: "button", href: offset !== false && at({ offset }) }, words);
+      const step = (/** @type {string} */ words, /** @type {Record<string, number> | false} */ to) =>
+        el("a", { class: "button", href: to && at(to) }, words);
       update(
         foot,
         !list.children.length &&
@@ -90,8 +90,8 @@ function browse({ root, query, signal, poll }) {
           { class: "tools pager" },
           el("small", {}, `Partition ${partition} starts at ${whole(start)} and ends at ${whole(end)}`),
           !isTail && [
-            step("Earlier", first > start && Math.max(start, first - PAGE_RECORDS)),
-            step("Later", next < end && next),
+            step("Earlier", first > start && { before: first }),
+            step("Later", next < end && { offset: next }),
           ],
         ),
       );

@@ -3,32 +3,43 @@
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use millrace_broker::Caller;
 use millrace_kafka::Ends;
 use millrace_metrics::METRICS;
 use millrace_security::Socket;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader, ReadBuf};
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Sleep, sleep};
 use tonic::transport::server::Connected;
+
+use super::places::Place;
 
 pub struct Connection {
     /// Its buffer is for one byte that has been looked at. Every other read goes past it.
     socket: BufReader<Box<dyn Socket>>,
     pub ends: Ends,
     pub caller: Caller,
-    _place: OwnedSemaphorePermit,
+    login_deadline: Option<Pin<Box<Sleep>>>,
+    _place: Place,
 }
 
 impl Connection {
-    pub fn new(socket: Box<dyn Socket>, ends: Ends, _place: OwnedSemaphorePermit) -> Self {
+    pub fn new(socket: Box<dyn Socket>, ends: Ends, _place: Place) -> Self {
         METRICS.connections.inc();
         Self {
             socket: BufReader::with_capacity(1, socket),
             caller: Caller::at(ends.remote.ip()),
             ends,
+            login_deadline: None,
             _place,
         }
+    }
+
+    /// Has its reads fail after this time, unless it has logged in by then.
+    pub fn expecting_login(mut self, within: Option<Duration>) -> Self {
+        self.login_deadline = within.map(|it| Box::pin(sleep(it)));
+        self
     }
 
     /// Waits for the first byte, and leaves it unread.
@@ -57,6 +68,12 @@ impl AsyncRead for Connection {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        let deadline = self
+            .login_deadline
+            .take_if(|it| it.as_mut().poll(context).is_ready());
+        if deadline.is_some() && !self.caller.has_logged_in() {
+            return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+        }
         let before = buffer.filled().len();
         let read = Pin::new(&mut self.socket).poll_read(context, buffer);
         if buffer.filled().len() > before {
@@ -93,5 +110,31 @@ impl AsyncWrite for Connection {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.socket).poll_shutdown(context)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncReadExt;
+
+    use super::super::places::Places;
+    use super::*;
+
+    #[tokio::test]
+    async fn a_silent_stranger_is_dropped_at_the_deadline() {
+        let ((socket, _other_end), local) = (tokio::io::duplex(1), ([127, 0, 0, 1], 1).into());
+        let (ends, place) = (
+            Ends {
+                local,
+                remote: local,
+            },
+            Places::new(1).take(local.ip()).unwrap(),
+        );
+        let mut connection = Connection::new(Box::new(socket), ends, place)
+            .expecting_login(Some(Duration::from_millis(1)));
+        assert_eq!(
+            connection.read_u8().await.unwrap_err().kind(),
+            io::ErrorKind::TimedOut
+        );
     }
 }

@@ -13,11 +13,11 @@ use millrace_metrics::METRICS;
 use millrace_security::{Gate, Purpose, Socket, Tls};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpStream, lookup_host};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::connection::Connection;
+use super::places::{Place, Places};
 use crate::Usage;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -38,16 +38,6 @@ pub fn open_file_limit() -> u64 {
     raised
         .map_or(limit.current, |()| limit.maximum)
         .unwrap_or(u64::MAX)
-}
-
-/// A limit on connections, which the listeners that have clones of it share.
-#[derive(Clone)]
-pub struct Places(u64, Arc<Semaphore>);
-
-impl Places {
-    pub fn new(limit: u64) -> Self {
-        Self(limit, Arc::new(Semaphore::new(limit as usize)))
-    }
 }
 
 /// What a connection passes before it is served.
@@ -141,25 +131,20 @@ impl Listener {
         })
     }
 
-    fn sockets(
-        self,
-        Places(limit, places): Places,
-    ) -> impl Stream<Item = (TcpStream, SocketAddr, OwnedSemaphorePermit)> {
-        stream::unfold((self, places), move |(listener, places)| async move {
+    fn sockets(self, places: Places) -> impl Stream<Item = (TcpStream, SocketAddr, Place)> {
+        stream::unfold((self, places), move |(listener, mut places)| async move {
             let mut warned = false;
             loop {
                 let Ok((socket, remote)) = listener.socket.accept().await else {
                     tokio::time::sleep(PAUSE).await;
                     continue;
                 };
-                if let Ok(place) = places.clone().try_acquire_owned() {
-                    return Some(((socket, remote, place), (listener, places)));
-                }
-                if !std::mem::replace(&mut warned, true) {
-                    tracing::warn!(
-                        "{} has {limit} connections and refuses more; see max.connections and `ulimit -n`",
-                        listener.address
-                    );
+                match places.take(remote.ip()) {
+                    Ok(place) => return Some(((socket, remote, place), (listener, places))),
+                    Err(limit) if !std::mem::replace(&mut warned, true) => {
+                        tracing::warn!("{} has {limit}", listener.address)
+                    }
+                    Err(_) => {}
                 }
             }
         })

@@ -44,5 +44,8 @@ pub fn begin(level: LevelFilter, as_json: bool) {
         .with(targets)
         .with(lines)
         .init();
+    if as_json {
+        std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
+    }
     IS_JSON.store(as_json, Relaxed);
 }

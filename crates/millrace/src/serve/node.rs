@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use futures_util::future::join_all;
-use futures_util::{FutureExt, StreamExt};
-use millrace_broker::Broker;
+use futures_util::{FutureExt, TryStreamExt};
+use millrace_broker::{Broker, LOGIN_TIMEOUT};
 use millrace_cluster::{Cluster, ClusterSettings, OpenReplica, Replicated};
 use millrace_coordinator::ShardReplica;
 use millrace_http::HttpSettings;
@@ -20,8 +20,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Config;
-use super::listener::{Places, open_file_limit};
+use super::listener::open_file_limit;
 use super::listeners::Listeners;
+use super::places::Places;
 
 /// On stopping, how long writes in flight may take, and then how long their answers may take to go out.
 const LAST_WRITES: Duration = Duration::from_secs(1);
@@ -92,7 +93,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let closing = CancellationToken::new();
     let kafka = kafka_listeners.into_iter().map(|(socket, listener)| {
         let connections = socket.connections(client_connections.clone());
-        let connections = connections.map(|accepted| accepted.map(|it| (it.ends, it)));
+        let connections = connections.map_ok(|it| (it.ends, it));
         millrace_kafka::serve(
             broker.clone(),
             config.kafka.clone(),
@@ -102,9 +103,12 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         )
     });
     let kafka = join_all(kafka);
+    let login_timeout = broker.needs_login().then_some(LOGIN_TIMEOUT);
     let grpc = millrace_grpc::serve(
         broker.clone(),
-        clients.connections(client_connections),
+        clients
+            .connections(client_connections)
+            .map_ok(move |it| it.expecting_login(login_timeout)),
         config.max_request_bytes,
         closing.clone(),
     );
@@ -112,9 +116,10 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let mut front = AbortOnDropHandle::new(tokio::spawn(front));
     let mut parts = JoinSet::new();
     if let Some(http) = http {
-        let connections =
-            http.connections(Places::new(HTTP_CONNECTIONS.min(open_file_limit() / 16)));
-        let connections = connections.map(|accepted| accepted.map(|it| (it.caller.clone(), it)));
+        let connections = http.connections(Places::shared_out(
+            HTTP_CONNECTIONS.min(open_file_limit() / 16),
+        ));
+        let connections = connections.map_ok(|it| (it.caller.clone(), it));
         let serving = millrace_http::serve(broker.clone(), http_settings, connections);
         parts.spawn(serving.map(Ok));
     }

@@ -16,7 +16,7 @@ use super::{Event, Place, Request, Session};
 use crate::broker::plan;
 use crate::groups::polled::new_stream;
 use crate::groups::{GroupOffset, MAX_MEMBERS, Route, TopicPartition, fact};
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Resource, Right};
 
 const TICK: Duration = Duration::from_millis(500);
 
@@ -280,6 +280,9 @@ impl<'a> Actor<'a> {
     async fn not_owned(&self, named: &TopicPartition) -> Error {
         let partition = named.partition;
         let exists = async {
+            self.session
+                .access
+                .require(Right::Describe, Resource::Topic, &named.topic.name)?;
             let topic = self
                 .session
                 .broker
