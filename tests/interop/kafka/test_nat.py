@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.millrace_only, pytest.mark.layout("nat")]
 
 @pytest.fixture
 def outside(cluster):
-    with contextlib.closing(Clients(cluster.forwarders[1].address)) as clients:
+    with contextlib.closing(Clients(cluster.forwarders[1].address, cluster.login)) as clients:
         yield clients
 
 
