@@ -4,8 +4,16 @@ use std::path::PathBuf;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=../../proto");
-    let files = ["access", "cluster", "error", "group", "record", "topic"]
-        .map(|name| format!("millrace/v1/{name}.proto"));
+    let files = [
+        "access",
+        "cluster",
+        "error",
+        "group",
+        "record",
+        "topic",
+        "transaction",
+    ]
+    .map(|name| format!("millrace/v1/{name}.proto"));
     let mut compiler = protox::Compiler::new(["../../proto"])?;
     compiler
         .include_source_info(true)

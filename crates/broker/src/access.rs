@@ -1,12 +1,13 @@
 //! The one place where rights are checked. A front has no other way to the broker's operations.
 //!
 //! A call is checked on the node that took it, before anything is passed to a leader elsewhere. `topics`, `records`,
-//! `groups` and `cluster` say which right each operation needs.
+//! `groups`, `transactions` and `cluster` say which right each operation needs.
 
 mod cluster;
 mod groups;
 mod records;
 mod topics;
+mod transactions;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -80,6 +81,7 @@ impl Access {
         let thing = match resource {
             Resource::Topic => format!("topic {name:?}"),
             Resource::Group => format!("group {name:?}"),
+            Resource::Transaction => format!("transactional id {name:?}"),
             Resource::Cluster | Resource::Unspecified => "the cluster".into(),
         };
         Err(self.denial(resource, &format!("the right to {right} {thing}")))

@@ -180,6 +180,11 @@ impl Broker {
         self.cluster.replication().machine(plan.id)
     }
 
+    pub(crate) fn leads(&self, plan: &GroupPlan) -> bool {
+        let leader = self.cluster.replication().leader(plan.id);
+        leader.is_some_and(|it| it.member.node == self.node())
+    }
+
     /// Whether this node decides what a partition lets go of. A leader whose majority is behind would keep the other
     /// partitions waiting.
     pub(crate) fn decides(&self, plan: &GroupPlan) -> bool {

@@ -32,6 +32,11 @@ pub enum ErrorKind {
     GroupNotEmpty,
     MemberFenced,
     NotOwner,
+    TransactionNotFound,
+    /// It has timed out, or has ended otherwise.
+    TransactionAborted,
+    /// The step does not fit where the transaction stands.
+    TransactionState,
     Unauthenticated,
     /// The user lacks a right on a thing of this kind.
     Denied(Resource),

@@ -1,6 +1,5 @@
 //! Reads many partitions for one response, from this node's replicas. A wait ends with the commit that it waits for.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +10,7 @@ use millrace_record::{Batch, Offset};
 use tokio::time::{Instant, timeout_at};
 
 use crate::broker::plan;
-use crate::{Broker, Error, Topic};
+use crate::{Broker, Error, Isolation, Topic};
 
 /// A place to read from.
 pub struct Wanted {
@@ -34,12 +33,18 @@ pub struct Quota {
     pub max_bytes: usize,
     /// It waits no longer than this.
     pub max_wait: Duration,
+    /// What counts as there.
+    pub isolation: Isolation,
 }
 
 /// What one partition had.
 pub struct Gathered {
-    /// What this node's replica holds.
-    pub offsets: Range<Offset>,
+    /// The first offset that this node's replica holds.
+    pub start: Offset,
+    /// Its last stable offset.
+    pub stable: Offset,
+    /// Its next offset to be written.
+    pub end: Offset,
     /// The first may begin before the offset that was wanted.
     pub batches: Vec<Batch>,
 }
@@ -84,11 +89,11 @@ impl Broker {
         let deadline = Instant::now() + quota.max_wait;
         let mut parts: Vec<_> = wanted
             .iter()
-            .map(|it| allow(&it.topic).and_then(|()| self.open_part(it)))
+            .map(|it| allow(&it.topic).and_then(|()| self.open_part(it, quota.isolation)))
             .collect();
         let has_news = |&index: &usize| {
             let part = parts[index].as_ref();
-            part.map_or(true, |part| part.next != part.progress.offsets().end)
+            part.map_or(true, |part| !part.progress.holds_back(part.next))
         };
         let (mut ready, mut idle): (Vec<_>, Vec<_>) = (0..parts.len()).partition(has_news);
         let (mut waiting, mut total, mut is_cut_short) = (FuturesUnordered::new(), 0, false);
@@ -144,15 +149,22 @@ impl Broker {
                 waiting.next().now_or_never().flatten()
             }));
         }
-        let finish = |part: Part| Gathered {
-            offsets: part.progress.offsets(),
-            batches: part.batches,
+        let finish = |part: Part| {
+            let (start, (stable, end)) = (part.progress.offsets().start, part.progress.ends());
+            Gathered {
+                start,
+                stable,
+                end,
+                batches: part.batches,
+            }
         };
         parts.into_iter().map(|part| part.map(finish)).collect()
     }
 
-    fn open_part(&self, wanted: &Wanted) -> Result<Part, Error> {
-        let partition = self.partition(plan(&wanted.topic, wanted.partition)?);
+    fn open_part(&self, wanted: &Wanted, isolation: Isolation) -> Result<Part, Error> {
+        let partition = self
+            .partition(plan(&wanted.topic, wanted.partition)?)
+            .isolated(isolation);
         let elsewhere =
             || Error::unavailable("this node has no replica of the partition; ask its leader");
         Ok(Part {

@@ -20,7 +20,7 @@ use millrace_coordinator::wire;
 use millrace_record::{Offset, now_ms};
 use millrace_replication::GroupPlan;
 
-pub use self::admin::{GroupDescription, GroupMember, Progress};
+pub use self::admin::{GroupDescription, GroupMember, GroupOffsets, Progress};
 pub use self::classic::Entered;
 pub use self::polled::{Heartbeat, Standing};
 pub use self::route::Failure;
@@ -30,8 +30,9 @@ pub use millrace_coordinator::wire::{
     Stage,
 };
 
-use self::route::Route;
-use crate::{Broker, Error, ErrorKind, Target, Topic, TopicName};
+pub(crate) use self::polled::matcher;
+pub(crate) use self::route::Route;
+use crate::{Broker, Error, ErrorKind, Isolation, Target, Topic, TopicName};
 
 const MAX_NAME_BYTES: usize = 255;
 const MAX_MEMBERS: u32 = 2000;
@@ -128,7 +129,7 @@ fn check_subscription(topics: &mut Vec<String>) -> Result<(), Error> {
 }
 
 /// `what` is the field that gave the text.
-fn check_label(what: &str, text: &str) -> Result<(), Error> {
+pub(crate) fn check_label(what: &str, text: &str) -> Result<(), Error> {
     let fault = if text.is_empty() {
         "is empty".into()
     } else if text.len() > MAX_NAME_BYTES {
@@ -144,7 +145,7 @@ fn check_label(what: &str, text: &str) -> Result<(), Error> {
 }
 
 impl Broker {
-    async fn route<'a>(&'a self, group: &'a str) -> Result<Route<'a>, Error> {
+    pub(crate) async fn route<'a>(&'a self, group: &'a str) -> Result<Route<'a>, Error> {
         check_label("group's name", group)?;
         Ok(Route {
             broker: self,
@@ -160,7 +161,7 @@ impl Broker {
     /// Refuses an offset beyond its partition's end: the records written up to it later would be skipped.
     ///
     /// It fails for a partition that did not answer only if the others pass.
-    async fn check_ends(&self, offsets: &[&GroupOffset]) -> Result<(), Error> {
+    pub(crate) async fn check_ends(&self, offsets: &[&GroupOffset]) -> Result<(), Error> {
         let mut by_topic = BTreeMap::<_, Vec<&GroupOffset>>::new();
         for offset in offsets {
             let TopicName { name, id } = &offset.partition.topic;
@@ -170,7 +171,9 @@ impl Broker {
         for offsets in by_topic.into_values() {
             let topic = &offsets[0].partition.topic;
             let partitions = offsets.iter().map(|it| it.partition.partition).collect();
-            let ends = self.find_offsets(topic, partitions, Target::End).await?;
+            let ends = self
+                .find_offsets(topic, partitions, Target::End, Isolation::Uncommitted)
+                .await?;
             for (GroupOffset { offset, .. }, (partition, end)) in offsets.into_iter().zip(ends) {
                 let end = match end {
                     Ok(end) => end.offset,

@@ -1,6 +1,6 @@
 //! The operations that every front offers: it decides who may do what, checks a request once, finds the partition, and bounds what is in flight.
 //!
-//! It knows nothing of any client protocol. A front reaches it through an [`Access`] alone. Start there, then `produce`, `reader` and `groups`.
+//! It knows nothing of any client protocol. A front reaches it through an [`Access`] alone. Start there, then `produce`, `reader`, `groups` and `transactions`.
 
 mod access;
 mod broker;
@@ -18,6 +18,7 @@ mod produce;
 mod reader;
 mod retention;
 mod room;
+pub mod transactions;
 
 pub use access::{Access, Contact, Placement, Revocation};
 pub use broker::{Broker, BrokerSettings, PartitionState, TopicName};
@@ -29,7 +30,7 @@ pub use millrace_cluster::{
     Catalog, Grant, NewTopic, NodeStatus, Resource, Right, Status, Topic, check_name,
     read_settings, setting_name,
 };
-pub use millrace_partition::Found;
+pub use millrace_partition::{Found, Isolation, ProducerState};
 pub use millrace_replication::Leader;
 pub use millrace_security::Hash;
 pub use monitor::{History, Load};

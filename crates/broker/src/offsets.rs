@@ -8,14 +8,14 @@ use millrace_partition::{Found, Partition, ReadError};
 use millrace_record::Offset;
 
 use crate::broker::{CONCURRENT_PARTITIONS, plan};
-use crate::{Broker, Error, ErrorKind, TopicName};
+use crate::{Broker, Error, ErrorKind, Isolation, TopicName};
 
 /// An offset to look for.
 #[derive(Clone, Copy, Debug)]
 pub enum Target {
     /// The first that can be read.
     Start,
-    /// The next to be written.
+    /// The one after the last that can be read.
     End,
     /// That of the first record with at least this timestamp.
     Time(i64),
@@ -30,6 +30,7 @@ impl Broker {
         wanted: &TopicName,
         mut partitions: Vec<u32>,
         target: Target,
+        isolation: Isolation,
     ) -> Result<Vec<(u32, Result<Found, Error>)>, Error> {
         let topic = self
             .topic(wanted, partitions.iter().copied().max().unwrap_or(0), 0)
@@ -38,6 +39,7 @@ impl Broker {
             partitions.extend(0..topic.partitions.len() as u32);
         }
         let find = |partition: Partition| async move {
+            let partition = partition.isolated(isolation);
             let at = |offset| Found {
                 offset,
                 timestamp: None,

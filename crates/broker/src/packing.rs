@@ -33,7 +33,7 @@ impl Records {
     }
 
     /// Those without a key go to the partition `keyless`.
-    pub(crate) fn pack(self, partitions: u32, keyless: u32) -> Vec<Share> {
+    pub(crate) fn pack(self, partitions: u32, keyless: u32, is_transactional: bool) -> Vec<Share> {
         let mut shares = BTreeMap::<u32, (Vec<u32>, BatchBuilder)>::new();
         for (index, record) in (0..).zip(&self.records) {
             let by_key = || {
@@ -53,7 +53,11 @@ impl Records {
             .map(|(partition, (record_indexes, batch))| Share {
                 partition,
                 record_indexes,
-                batch: batch.finish(Compression::None, self.producer).into_bytes(),
+                batch: match self.producer.filter(|_| is_transactional) {
+                    Some(stamp) => batch.finish_transactional(Compression::None, stamp),
+                    None => batch.finish(Compression::None, self.producer),
+                }
+                .into_bytes(),
             });
         shares.collect()
     }

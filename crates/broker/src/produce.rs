@@ -8,12 +8,13 @@ use futures_util::FutureExt;
 use futures_util::future::join_all;
 use millrace_cluster::Topic;
 use millrace_metrics::METRICS;
-use millrace_partition::{AppendError, Numbering};
+use millrace_partition::{AppendError, Numbering, Ticket};
 use millrace_record::{Batch, Compression, Offset, now_ms};
 use millrace_replication::{GroupError, GroupPlan};
 
 use crate::broker::plan;
 use crate::packing::Share;
+use crate::transactions::Epochs;
 use crate::{Broker, Error, ErrorKind, Records, TopicName};
 
 /// What a batch in flight costs beyond its bytes, so that their number is bounded too.
@@ -30,6 +31,8 @@ pub struct Write {
     pub layout_epoch: Option<u32>,
     /// The producer's sequences belong to the topic's name, and go on when it is deleted and created again.
     pub counts_by_name: bool,
+    /// The transactional id, if it is part of that one's transaction.
+    pub transaction: Option<(String, Epochs)>,
     /// What to store.
     pub payload: Payload,
 }
@@ -123,8 +126,12 @@ impl Broker {
             let (name, current) = (&topic.name, topic.layout_epoch());
             Error::invalid(format!("topic {name:?} has had no layout epoch {layout_epoch}; its present one is {current}"))
         })?;
+        let is_transactional = write.transaction.is_some();
         let shares = match write.payload {
-            Payload::Records(plain) => self.pack(&topic, partitions, plain, bytes).await?,
+            Payload::Records(plain) => {
+                self.pack(&topic, partitions, plain, bytes, is_transactional)
+                    .await?
+            }
             Payload::Batches(batches) => batches
                 .into_iter()
                 .map(|(partition, batch)| Share {
@@ -144,7 +151,7 @@ impl Broker {
         for share in shares {
             let check = async {
                 let plan = plan(&topic, share.partition)?;
-                let batch = self.admit(&topic, share.batch).await?;
+                let batch = self.admit(&topic, share.batch, is_transactional).await?;
                 let batch = append_time_ms
                     .map(|it| batch.appended_at(it))
                     .unwrap_or(batch);
@@ -158,14 +165,25 @@ impl Broker {
             checked.push((share.partition, share.record_indexes, check.await));
         }
 
+        let admitted = checked
+            .iter()
+            .filter_map(|(partition, _, it)| Some((*partition, &it.as_ref().ok()?.0)));
+        let ticket = match &write.transaction {
+            Some(transaction) => {
+                self.ticket_for(transaction, &topic, admitted.collect())
+                    .await?
+            }
+            None => None,
+        };
+
         let room = Arc::new(self.room.take(room_bytes).await?);
         let since = Instant::now();
         let send = |(partition, record_indexes, checked): (u32, _, Result<(Batch, _), Error>)| {
             let sent = checked.and_then(|(batch, aside): (_, Option<_>)| {
-                let spare = may_repeat.then(|| batch.clone());
+                let spare = may_repeat.then(|| (batch.clone(), ticket.clone()));
                 let size = (batch.record_count() as u64, batch.bytes().len() as u64);
                 let partition = self.partition(plan(&topic, partition)?);
-                let first = partition.append(batch, numbering, layout_epoch);
+                let first = partition.append(batch, numbering, layout_epoch, ticket.clone());
                 Ok((
                     first,
                     spare,
@@ -178,14 +196,16 @@ impl Broker {
                 let stored = async {
                     let (first, spare, (records, bytes), _room) = sent?;
                     let (plan, mut outcome) = (plan(&topic, partition)?, first.await);
-                    while let (Err(AppendError::Group(GroupError::Unavailable)), Some(batch)) =
-                        (&outcome, &spare)
+                    while let (
+                        Err(AppendError::Group(GroupError::Unavailable)),
+                        Some((batch, ticket)),
+                    ) = (&outcome, &spare)
                     {
                         let led = broker.cluster.leader_again(plan, since).await;
                         led.map_err(Error::unavailable)?;
                         let partition = broker.partition(plan);
                         outcome = partition
-                            .append(batch.clone(), numbering, layout_epoch)
+                            .append(batch.clone(), numbering, layout_epoch, ticket.clone())
                             .await;
                     }
                     let offset = outcome.map_err(|error| broker.explain(plan, error))?;
@@ -214,6 +234,27 @@ impl Broker {
         }))
     }
 
+    /// Missing if there are no batches.
+    async fn ticket_for(
+        &self,
+        transaction: &(String, Epochs),
+        topic: &Topic,
+        batches: Vec<(u32, &Batch)>,
+    ) -> Result<Option<Ticket>, Error> {
+        let mut stamps = batches.iter().filter_map(|(_, batch)| batch.producer());
+        let Some(stamp) = stamps.next() else {
+            return Ok(None);
+        };
+        if stamps.any(|it| (it.id, it.epoch) != (stamp.id, stamp.epoch)) {
+            let message = "the batches of one transactional write name several producers or epochs; send them apart";
+            return Err(Error::new(ErrorKind::InvalidBatch, message));
+        }
+        let partitions = batches.iter().map(|&(partition, _)| partition).collect();
+        self.ticket(transaction, stamp, topic, partitions)
+            .await
+            .map(Some)
+    }
+
     /// Whether a majority of a partition keeps up. With `since` it waits for an election.
     async fn is_prompt(&self, plan: &GroupPlan, since: Option<Instant>) -> Result<bool, Error> {
         let leader = match since {
@@ -232,6 +273,7 @@ impl Broker {
         partitions: u32,
         plain: Records,
         bytes: usize,
+        is_transactional: bool,
     ) -> Result<Vec<Share>, Error> {
         let keyless = match plain.producer {
             // A repeat must reach the same partition, through whichever node.
@@ -251,12 +293,18 @@ impl Broker {
             }
         };
         if bytes < HEAVY_BYTES {
-            return Ok(plain.pack(partitions, keyless));
+            return Ok(plain.pack(partitions, keyless, is_transactional));
         }
-        self.heavy(move || plain.pack(partitions, keyless)).await
+        self.heavy(move || plain.pack(partitions, keyless, is_transactional))
+            .await
     }
 
-    async fn admit(&self, topic: &Topic, bytes: Bytes) -> Result<Batch, Error> {
+    async fn admit(
+        &self,
+        topic: &Topic,
+        bytes: Bytes,
+        is_transactional: bool,
+    ) -> Result<Batch, Error> {
         let (size, limit) = (bytes.len(), topic.max_message_bytes());
         if size > limit {
             let message = format!(
@@ -265,6 +313,12 @@ impl Broker {
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
         let (batch, limit) = (Batch::parse(bytes)?, self.settings.max_decompressed_bytes);
+        if batch.is_transactional() != is_transactional
+            || is_transactional && batch.producer().is_none()
+        {
+            let message = "a write in a transaction needs a transactional id, a producer and batches whose attributes say so; give all or none";
+            return Err(Error::new(ErrorKind::InvalidBatch, message));
+        }
         if let Some(producer) = batch.producer() {
             self.cluster.check_producer_id(producer.id).await?;
         }
@@ -302,6 +356,8 @@ impl Broker {
             AppendError::OutOfOrder(0) => (ErrorKind::UnknownProducer, error.to_string()),
             AppendError::OutOfOrder(_) => (ErrorKind::OutOfOrderSequence, error.to_string()),
             AppendError::Stale(_) => (ErrorKind::StaleSequence, error.to_string()),
+            AppendError::Ended => (ErrorKind::TransactionAborted, error.to_string()),
+            AppendError::Crowded => (ErrorKind::Overloaded, error.to_string()),
             AppendError::Fenced(_) => (ErrorKind::ProducerFenced, error.to_string()),
         };
         Error::new(kind, message)

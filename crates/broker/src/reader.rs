@@ -10,7 +10,7 @@ use millrace_record::{Batch, Compression, MAX_BATCH_BYTES, Offset, Record, Recor
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::packing::record_size;
-use crate::{Access, Broker, Error, Outflow, Resource, Right, TopicName, Unsent};
+use crate::{Access, Broker, Error, Isolation, Outflow, Resource, Right, TopicName, Unsent};
 
 /// A waiting reader looks this often whether its topic still exists and its node is still in sync.
 const LOOK_AGAIN: Duration = Duration::from_secs(2);
@@ -44,6 +44,7 @@ pub struct Reader {
     topic: TopicName,
     partition: u32,
     offset: Offset,
+    isolation: Isolation,
     /// What did not fit the last answer. Without room for it, it is read again.
     leftover: Option<(Unpacking, OwnedSemaphorePermit)>,
 }
@@ -58,12 +59,19 @@ struct Unpacking {
 }
 
 impl Reader {
-    pub(crate) fn new(access: Access, topic: TopicName, partition: u32, offset: Offset) -> Self {
+    pub(crate) fn new(
+        access: Access,
+        topic: TopicName,
+        partition: u32,
+        offset: Offset,
+        isolation: Isolation,
+    ) -> Self {
         Self {
             access,
             topic,
             partition,
             offset,
+            isolation,
             leftover: None,
         }
     }
@@ -78,7 +86,10 @@ impl Reader {
         let (offset, started) = (self.offset, Instant::now());
         let left = || wait.saturating_sub(started.elapsed());
         let has = |partition: Partition| async move {
-            partition.has(offset, left().min(LOOK_AGAIN)).await
+            partition
+                .isolated(self.isolation)
+                .has(offset, left().min(LOOK_AGAIN))
+                .await
         };
         loop {
             let topic = self
@@ -157,9 +168,21 @@ impl Reader {
             .broker
             .topic(&self.topic, self.partition, 0)
             .await?;
-        let read = |partition: Partition| async move { partition.read(offset, max_bytes).await };
+        let read = |partition: Partition| async move {
+            partition
+                .isolated(self.isolation)
+                .read(offset, max_bytes)
+                .await
+        };
         let (broker, started) = (&self.access.broker, Instant::now());
-        let batches = broker.ask(&topic, self.partition, None, read).await?;
+        let mut batches = broker.ask(&topic, self.partition, None, read).await?;
+        // Markers are left out, so that no client need know of them.
+        let last = batches.pop().map(|last| match last.is_marker() {
+            true => Batch::empty(0).stamped(last.base_offset(), last.leader_epoch()),
+            false => last,
+        });
+        batches.retain(|batch| !batch.is_marker());
+        batches.extend(last);
         let bytes = batches.iter().map(|it| it.bytes().len() as u64).sum();
         broker
             .monitor

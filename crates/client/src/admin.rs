@@ -1,8 +1,9 @@
-//! Topics. `groups` has the consumer groups, `cluster` the nodes, and `access` the users.
+//! Topics. `groups` has the consumer groups, `transactions` those, `cluster` the nodes, and `access` the users.
 
 mod access;
 mod cluster;
 mod groups;
+mod transactions;
 mod types;
 
 use std::sync::Arc;
@@ -12,6 +13,9 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 pub use self::access::{Grant, Resource, Right};
 pub use self::groups::{Group, GroupDescription, GroupMember, GroupProgress, GroupState};
+pub use self::transactions::{
+    Holdup, TransactionDescription, TransactionState, TransactionSummary,
+};
 pub use self::types::{
     ClusterStatus, ConfigChange, CreatedTopic, NewTopic, NodeStatus, PartitionDescription, Topic,
     TopicDescription,
@@ -26,10 +30,11 @@ use crate::{Client, Error, ErrorCode, Offset, PartitionOffset, StartAt, offsets}
 enum Subject<'a> {
     Topic(&'a str),
     Group(&'a str),
+    Transaction(&'a str),
     Cluster,
 }
 
-/// Manages topics, groups, nodes and users.
+/// Manages topics, groups, transactions, nodes and users.
 ///
 /// Every call is retried, on any node, until the client's timeout. A change is visible through every live node once
 /// it has succeeded. If one fails, [`Error::outcome_unknown`] says whether it may have been made.
@@ -198,6 +203,7 @@ impl Admin {
                     let subject = match subject {
                         Subject::Topic(name) => format!("topic {name:?}"),
                         Subject::Group(name) => format!("group {name:?}"),
+                        Subject::Transaction(id) => format!("transactional id {id:?}"),
                         Subject::Cluster => "the cluster".into(),
                     };
                     let message = format!(
@@ -232,6 +238,7 @@ impl Admin {
                     .await
                     .map(drop),
                 Subject::Group(name) => groups::offsets(&node, name).await.map(drop),
+                Subject::Transaction(id) => transactions::describe(&node, id).await.map(drop),
                 Subject::Cluster => cluster::status(&node).await.map(drop),
             };
             match answer {

@@ -12,8 +12,8 @@ use tokio::time::{Instant, sleep_until};
 use crate::node::{Node, endpoint};
 use crate::security::Login;
 use crate::{
-    Admin, Consumer, ConsumerOptions, Error, ErrorCode, Producer, ProducerOptions, Reader, StartAt,
-    Tls, TopicReader,
+    Admin, CommitMode, Consumer, ConsumerOptions, Error, ErrorCode, Isolation, Pipeline, Producer,
+    ProducerOptions, Reader, StartAt, Tls, TopicReader, TransactionOptions, TransactionalProducer,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -34,6 +34,7 @@ pub struct Client {
     /// The node that answered last comes first.
     nodes: Arc<Mutex<Vec<Arc<Node>>>>,
     pub(crate) timeout: Duration,
+    pub(crate) isolation: Isolation,
     tls: Option<Tls>,
     login: Login,
 }
@@ -50,6 +51,7 @@ impl Client {
                 .collect(),
             nodes: Arc::default(),
             timeout: DEFAULT_TIMEOUT,
+            isolation: Isolation::Committed,
             tls: None,
             login: Login::default(),
         }
@@ -59,6 +61,11 @@ impl Client {
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout.min(LONGEST_TIMEOUT);
         self
+    }
+
+    /// What its readers and consumers see of transactions, and where partitions end. Only what is committed, by default.
+    pub fn with_isolation(self, isolation: Isolation) -> Self {
+        Self { isolation, ..self }
     }
 
     /// Connects with TLS, to every node. By default it does not. The result shares no connection with earlier clones.
@@ -93,7 +100,34 @@ impl Client {
 
     /// Starts a producer for `topic`, which must exist.
     pub async fn producer(&self, topic: &str, options: ProducerOptions) -> Result<Producer, Error> {
-        Producer::start(self, topic, options).await
+        Producer::start(self, topic, options, None).await
+    }
+
+    /// Takes over `transactional_id`: any other producer with it is fenced, and its open transaction is aborted.
+    ///
+    /// Give each process an id of its own, and the same one after a restart.
+    pub async fn transactional_producer(
+        &self,
+        transactional_id: &str,
+        options: TransactionOptions,
+    ) -> Result<TransactionalProducer, Error> {
+        TransactionalProducer::start(self, transactional_id, options).await
+    }
+
+    /// Joins `group` to read `topics`, and to write what comes of each record exactly once through `producer`.
+    ///
+    /// It commits only in transactions, whatever the options' commit mode.
+    pub async fn pipeline(
+        &self,
+        group: &str,
+        topics: impl IntoIterator<Item = impl Into<String>>,
+        options: ConsumerOptions,
+        producer: TransactionalProducer,
+    ) -> Result<Pipeline, Error> {
+        let consumer = self
+            .consumer(group, topics, options.commit_mode(CommitMode::Manual))
+            .await?;
+        Ok(Pipeline::new(consumer, producer))
     }
 
     /// Joins `group`, which is created if need be, to read `topics`. It returns before partitions are assigned.

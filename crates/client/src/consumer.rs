@@ -17,6 +17,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures_util::Stream;
+use millrace_proto::v1;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -84,7 +85,9 @@ impl Consumer {
         topics: Vec<String>,
         options: ConsumerOptions,
     ) -> Result<Self, Error> {
-        let membership = Arc::new(Mutex::new(Membership::new(group, topics, options)));
+        let mut membership = Membership::new(group, topics, options);
+        membership.join.isolation = client.isolation as i32;
+        let membership = Arc::new(Mutex::new(membership));
         let (dropped, abandon) = (CancellationToken::new(), CancellationToken::new());
         driver::start(client, membership.clone(), dropped.clone(), abandon.clone())?;
         let consumer = Self {
@@ -196,6 +199,17 @@ impl Consumer {
         let closed = timeout(close_timeout, closed).await;
         self.abandon.cancel();
         closed.unwrap_or_else(|_| Err(self.lock().give_up(close_timeout)))
+    }
+
+    /// What commits a partition's position in a transaction, once the consumer has a stream.
+    pub(crate) async fn claim(
+        &self,
+        partition: &TopicPartition,
+    ) -> Result<v1::SendOffsetsRequest, Error> {
+        let claim = poll_fn(|context| self.lock().poll_claim(context, partition));
+        timeout(self.client.timeout, claim)
+            .await
+            .unwrap_or_else(|_| Err(self.lock().obstacle().after(self.client.timeout)))
     }
 
     async fn commit_these(

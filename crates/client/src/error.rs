@@ -37,7 +37,7 @@ pub enum ErrorCode {
     OutOfOrderSequence,
     /// The batch is older than those that the partition remembers.
     StaleSequence,
-    /// The partition has seen a higher epoch of this producer.
+    /// The partition has seen a higher epoch of this producer, or another producer has its transactional id.
     ProducerFenced,
     /// There is no leader: an election is under way, or a majority of the replicas is down.
     Unavailable,
@@ -67,6 +67,10 @@ pub enum ErrorCode {
     UserExists,
     /// There is no such grant.
     GrantNotFound,
+    /// No producer has had that transactional id in the last week.
+    TransactionNotFound,
+    /// The transaction has not committed, for a passing reason such as its timeout. Do its work again in the next.
+    TransactionAborted,
     /// No node could be reached, or none answered.
     Unreachable,
     /// The producer was dropped before the record was acknowledged.
@@ -202,6 +206,8 @@ impl Error {
             v1::ErrorCode::UserNotFound => ErrorCode::UserNotFound,
             v1::ErrorCode::UserExists => ErrorCode::UserExists,
             v1::ErrorCode::GrantNotFound => ErrorCode::GrantNotFound,
+            v1::ErrorCode::TransactionNotFound => ErrorCode::TransactionNotFound,
+            v1::ErrorCode::TransactionAborted => ErrorCode::TransactionAborted,
         };
         Self {
             code,

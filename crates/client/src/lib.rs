@@ -1,4 +1,4 @@
-//! The Rust client for Millrace: a producer, a group consumer, readers and an admin client, over the public gRPC API.
+//! The Rust client for Millrace: a producer, a group consumer, readers, transactions and an admin client, over the public gRPC API.
 //!
 //! It knows nothing of how a node works, and needs a Tokio runtime. Start with [`Client`].
 //!
@@ -33,18 +33,20 @@ mod reader;
 mod record;
 mod routes;
 mod security;
+mod transaction;
 
 pub use admin::{
     Admin, ClusterStatus, ConfigChange, CreatedTopic, Grant, Group, GroupDescription, GroupMember,
-    GroupProgress, GroupState, NewTopic, NodeStatus, PartitionDescription, Resource, Right, Topic,
-    TopicDescription,
+    GroupProgress, GroupState, Holdup, NewTopic, NodeStatus, PartitionDescription, Resource, Right,
+    Topic, TopicDescription, TransactionDescription, TransactionState, TransactionSummary,
 };
 pub use client::Client;
 pub use consumer::{Assignor, CloseError, CommitMode, Consumer, ConsumerOptions, Event};
 pub use error::{Error, ErrorCode};
 pub use millrace_record::{Compression, Header, Offset};
-pub use offsets::{PartitionOffset, StartAt, TopicPartition};
+pub use offsets::{Isolation, PartitionOffset, StartAt, TopicPartition};
 pub use producer::{Delivery, Partitioner, Producer, ProducerOptions, Stored};
 pub use reader::{Reader, Step, TopicReader};
 pub use record::{Record, StoredRecord};
 pub use security::Tls;
+pub use transaction::{Output, Pipeline, Transaction, TransactionOptions, TransactionalProducer};

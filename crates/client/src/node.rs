@@ -8,6 +8,7 @@ use millrace_proto::v1::cluster_service_client::ClusterServiceClient;
 use millrace_proto::v1::group_service_client::GroupServiceClient;
 use millrace_proto::v1::record_service_client::RecordServiceClient;
 use millrace_proto::v1::topic_service_client::TopicServiceClient;
+use millrace_proto::v1::transaction_service_client::TransactionServiceClient;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tonic::service::interceptor::InterceptedService;
@@ -94,6 +95,11 @@ impl Node {
 
     pub fn groups(&self) -> GroupServiceClient<Line> {
         GroupServiceClient::new(self.calls.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+
+    pub fn transactions(&self) -> TransactionServiceClient<Line> {
+        TransactionServiceClient::new(self.calls.clone())
+            .max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
     pub fn records(&self) -> RecordServiceClient<Line> {

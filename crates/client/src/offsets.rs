@@ -28,6 +28,20 @@ impl TopicPartition {
         }
     }
 
+    /// For whichever topic has the name.
+    pub(crate) fn at(&self, offset: Offset) -> v1::GroupOffset {
+        let partition = v1::TopicPartition {
+            topic: self.topic.to_string(),
+            partition: self.partition,
+            topic_id: String::new(),
+        };
+        v1::GroupOffset {
+            partition: Some(partition),
+            offset,
+            metadata: String::new(),
+        }
+    }
+
     pub(crate) fn from_node(named: &v1::TopicPartition) -> Self {
         Self::new(named.topic.as_str(), named.partition)
     }
@@ -39,6 +53,17 @@ impl fmt::Display for TopicPartition {
     }
 }
 
+/// What reads see of transactions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Isolation {
+    /// A partition ends where its oldest open transaction began, and aborted records are left out.
+    #[default]
+    Committed = 1,
+    /// Every record, as soon as a majority has it.
+    Uncommitted,
+}
+
 /// A place in a partition.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -46,7 +71,7 @@ pub enum StartAt {
     /// The first record that can be read.
     #[default]
     Start,
-    /// The next record to be written.
+    /// After the last record that can be read. Unless a transaction is open, that is the next to be written.
     End,
     /// This offset, which may be from the start up to and including the end.
     Offset(Offset),
@@ -91,6 +116,7 @@ pub(crate) async fn find(
         topic_id: topic.id.clone(),
         partitions,
         target: Some(target),
+        isolation: client.isolation as i32,
     };
     let ask = client.ask(|node| async move {
         let response = node.answer(node.records().list_offsets(request.clone()).await)?;

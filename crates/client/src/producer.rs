@@ -85,16 +85,28 @@ impl Producer {
         client: &Client,
         topic: &str,
         options: ProducerOptions,
+        transaction: Option<(&str, v1::Producer)>,
     ) -> Result<Self, Error> {
         let watch = RouteWatch::start(client, topic).await?;
-        let id = create_id(client).await?;
+        let (transactional_id, id) = match transaction {
+            Some((transactional_id, producer)) => (transactional_id, producer.id),
+            None => ("", create_id(client).await?),
+        };
         let seed = RandomState::new().hash_one(id) as u32;
         let shared = Arc::new(Shared {
             buffer: Mutex::new(Buffer::new(options.clone(), seed)),
             news: Notify::new(),
             room: Notify::new(),
         });
-        let sender = Sender::new(client.clone(), shared.clone(), options, watch.clone(), id);
+        shared.buffer.lock().transaction = transaction.map(|(_, producer)| producer);
+        let sender = Sender::new(
+            client.clone(),
+            shared.clone(),
+            options,
+            watch.clone(),
+            id,
+            transactional_id,
+        );
         Ok(Self {
             client: client.clone(),
             shared,
@@ -140,7 +152,16 @@ impl Producer {
         self.flush().await
     }
 
-    async fn queue(&self, partition: Option<u32>, record: Record) -> Result<Delivery, Error> {
+    /// Has later records written as the next transaction's producer. Flush first.
+    pub(crate) fn go_on_as(&self, producer: v1::Producer) {
+        self.shared.buffer.lock().transaction = Some(producer);
+    }
+
+    pub(crate) async fn queue(
+        &self,
+        partition: Option<u32>,
+        record: Record,
+    ) -> Result<Delivery, Error> {
         let record = record.timestamped();
         if record.headers.len() > MAX_HEADERS {
             let message = format!(

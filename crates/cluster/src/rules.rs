@@ -107,7 +107,7 @@ impl Grant {
             && !self.name.contains(char::is_control);
         let fault = match (self.resource(), self.right()) {
             (Resource::Unspecified, _) | (_, Right::Unspecified) => {
-                "a grant needs a right, on a topic, a group or the cluster"
+                "a grant needs a right, on a topic, a group, a transactional id or the cluster"
             }
             (Resource::Cluster, _) if self.prefix || !self.name.is_empty() => {
                 "the cluster has no name; leave that out"
@@ -115,6 +115,11 @@ impl Grant {
             (Resource::Cluster, _) => return Ok(()),
             (Resource::Group, Right::Write | Right::Create | Right::Alter) => {
                 "a group has no such right; `read` lets a user join it and commit"
+            }
+            (Resource::Transaction, right)
+                if ![Right::Write, Right::Describe, Right::Administer].contains(&right) =>
+            {
+                "a transactional id has no such right; `write` lets a user run its transactions"
             }
             _ if self.prefix && self.name.ends_with(ALL) => {
                 "a prefix is plain text; leave the * out"
@@ -125,6 +130,9 @@ impl Grant {
             }
             (Resource::Topic, _) => return check_name(&self.name),
             _ if is_label => return Ok(()),
+            (Resource::Transaction, _) => {
+                "that is not a transactional id; use 1 to 255 bytes without control characters"
+            }
             _ => "that is not a group's name; use 1 to 255 bytes without control characters",
         };
         Err(ClusterError::Invalid(fault.into()))
@@ -245,7 +253,7 @@ impl Rules {
 
 #[cfg(test)]
 mod tests {
-    use super::Resource::{Cluster, Group, Topic};
+    use super::Resource::{Cluster, Group, Topic, Transaction};
     use super::Right::{Administer, Alter, Create, Delete, Describe, Read, Write};
     use super::*;
 
@@ -313,6 +321,7 @@ mod tests {
             (grant("ann", Read, Group, "log*+"), "plain text"),
             (grant("ann", Read, Group, "+"), "not a group's name"),
             (grant("ann", Write, Group, "g"), "no such right"),
+            (grant("ann", Read, Transaction, "t"), "no such right"),
             (grant("ann", Read, Cluster, "c"), "no name"),
             (
                 Grant {

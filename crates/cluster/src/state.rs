@@ -27,7 +27,7 @@ use crate::wire::{
 use keys::Key;
 
 /// The highest cluster level that this release supports.
-pub const LEVEL: u32 = 2;
+pub const LEVEL: u32 = 3;
 pub const SHARD_REPLICAS: usize = 3;
 /// The other nodes learn.
 const MAX_METADATA_VOTERS: usize = 5;

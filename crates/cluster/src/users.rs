@@ -7,10 +7,8 @@ use tokio::sync::watch;
 use crate::rules::{Rules, check_user};
 use crate::wire::command::Kind;
 use crate::wire::{Grants, PutUser, Refusal};
-use crate::{Cluster, ClusterError, Grant, Resource, Right, User};
+use crate::{Cluster, ClusterError, Feature, Grant, Resource, Right, User};
 
-/// The cluster level that has users.
-const LEVEL: u32 = 2;
 const MAX_USERS: u32 = 10_000;
 const MAX_GRANTS: u32 = 100_000;
 
@@ -43,6 +41,12 @@ impl Cluster {
     /// Adds all of these grants or none. Their users need not exist yet.
     pub async fn add_grants(&self, grants: Vec<Grant>) -> Result<(), ClusterError> {
         grants.iter().try_for_each(Grant::check)?;
+        if grants
+            .iter()
+            .any(|it| it.resource() == Resource::Transaction)
+        {
+            self.require(Feature::Transactions).await?;
+        }
         match self
             .change_rules(Kind::AddGrants(Grants {
                 grants,
@@ -133,11 +137,7 @@ impl Cluster {
     }
 
     async fn change_rules(&self, command: Kind) -> Result<Refusal, ClusterError> {
-        if self.current().await?.state.read().level() < LEVEL {
-            let message =
-                "not every node has said that it supports users; start them all, on this release";
-            return Err(ClusterError::Unavailable(message.into()));
-        }
+        self.require(Feature::Users).await?;
         self.change(command).await
     }
 }

@@ -12,7 +12,7 @@ use crate::assignor::assign;
 use crate::member::Member;
 use crate::wire::{
     Assignor, Claim, ClassicMember, Commit, Description, Forget, Join, Learn, Offset, Outcome,
-    Partition, Phase, Refusal, Release, Round, Sender, Stage, Topic,
+    Partition, Pending, Phase, Refusal, Release, Round, Sender, Stage, Topic,
 };
 
 /// One of a group's keys in the store.
@@ -23,6 +23,7 @@ pub enum Key {
     Classic(String),
     Member(String),
     Offset(Partition),
+    Pending(i64),
     /// Apart from its member, so that a commit does not store the member's partitions again.
     Sequence(String),
     Topic(String),
@@ -38,6 +39,8 @@ pub struct Group {
     /// The topics that have a subscriber, an owner or an offset, by name.
     pub topics: BTreeMap<String, Topic>,
     pub offsets: BTreeMap<Partition, Offset>,
+    /// By producer id.
+    pub pending: BTreeMap<i64, Pending>,
     /// Who gets each partition that another has yet to release. Derived from the members.
     pub heirs: BTreeMap<Partition, String>,
     pub changed: BTreeSet<Key>,
@@ -94,13 +97,16 @@ impl Group {
         Ok(())
     }
 
-    pub fn commit(&mut self, commit: Commit) -> Result<(), Outcome> {
+    pub fn commit(&mut self, mut commit: Commit) -> Result<(), Outcome> {
         let owner = match (&commit.sender, &commit.claim) {
             (None, Some(_)) if is_planted("unfenced-commits") => None,
             (Some(sender), _) => Some(self.member(sender)?),
             (None, Some(claim)) if self.round.is_none() => Some(self.polling_member(claim)?.0),
             (None, Some(claim)) => match self.present_member(claim)? {
-                (_, round) if round.stage() == Stage::Dealing => Err(Refusal::Rebalancing)?,
+                // Kafka's producers cannot take this refusal, and the next owner waits for their marker.
+                (_, round) if round.stage() == Stage::Dealing && commit.part.is_none() => {
+                    Err(Refusal::Rebalancing)?
+                }
                 _ => None,
             },
             (None, None) if self.is_empty() => None,
@@ -121,15 +127,22 @@ impl Group {
             return Err(Refusal::TopicDeleted.into());
         } else if owner.is_none() {
             self.learn_of(commit.topics);
-        } else if let Some(sender) = &commit.sender {
+        } else if let (Some(sender), None) = (&commit.sender, &commit.part) {
             self.follow(sender);
         }
-        for offset in commit.offsets {
-            let partition = offset.partition.unwrap_or_default();
-            if !(commit.only_first && self.offsets.contains_key(&partition)) {
-                self.offsets.insert(partition, offset);
-                self.changed.insert(Key::Offset(partition));
-            }
+        if let Some(part) = commit.part {
+            let member = commit
+                .sender
+                .map(|it| it.member)
+                .or(commit.claim.map(|it| it.member));
+            self.hold(part, member.unwrap_or_default(), commit.offsets);
+        } else if commit.only_first {
+            commit
+                .offsets
+                .retain(|it| !self.offsets.contains_key(&it.partition.unwrap_or_default()));
+            self.store(commit.offsets, 0);
+        } else {
+            self.store(commit.offsets, u64::MAX);
         }
         Ok(())
     }
@@ -172,7 +185,10 @@ impl Group {
             return Err(Refusal::Subscribed.into());
         }
         if let Some(topic) = self.topics.get(&topic).map(|topic| topic.serial) {
-            for partition in indexes.into_iter().map(|index| Partition { topic, index }) {
+            let partitions =
+                BTreeSet::from_iter(indexes.into_iter().map(|index| Partition { topic, index }));
+            self.drop_pending(|_, it| partitions.contains(&it));
+            for partition in partitions {
                 self.offsets.remove(&partition);
                 self.changed.insert(Key::Offset(partition));
             }
@@ -183,6 +199,11 @@ impl Group {
 
     pub fn is_empty(&self) -> bool {
         self.members.is_empty() && self.classic.is_empty()
+    }
+
+    /// Whether it has neither members nor offsets.
+    pub fn is_vacant(&self) -> bool {
+        self.is_empty() && self.offsets.is_empty() && self.pending.is_empty()
     }
 
     /// Removes a member without a stream, or keeps its place for its successor.
@@ -270,6 +291,7 @@ impl Group {
         let members = self.members.keys().flat_map(|id| Self::keys_of(id));
         members
             .chain(self.offsets.keys().copied().map(Key::Offset))
+            .chain(self.pending.keys().copied().map(Key::Pending))
             .chain(self.topics.keys().cloned().map(Key::Topic))
             .chain(self.classic.keys().cloned().map(Key::Classic))
             .chain([Key::Round, Key::Group])
@@ -351,6 +373,7 @@ impl Group {
             return;
         };
         self.changed.insert(Key::Topic(name.into()));
+        self.drop_pending(|_, it| it.topic == topic.serial);
         for partition in topic.all() {
             if self.offsets.remove(&partition).is_some() {
                 self.changed.insert(Key::Offset(partition));
@@ -359,12 +382,18 @@ impl Group {
     }
 
     fn forget_unused_topics(&mut self) {
+        let pending: HashSet<_> = self
+            .pending_offsets()
+            .filter_map(|it| Some(it.partition?.topic))
+            .collect();
         let unused = self.topics.values().filter(|topic| {
             let is_used = |partition| {
                 let owns = |member: &Member| member.owned.contains(&partition);
                 self.offsets.contains_key(&partition) || self.members.values().any(owns)
             };
-            !self.has_subscriber(&topic.name) && !topic.all().any(is_used)
+            !self.has_subscriber(&topic.name)
+                && !pending.contains(&topic.serial)
+                && !topic.all().any(is_used)
         });
         for name in Vec::from_iter(unused.map(|topic| topic.name.clone())) {
             self.forget(&name);

@@ -1,16 +1,18 @@
-//! Consumer groups: their members, who owns which partition, and their committed offsets.
+//! Consumer groups: their members, who owns which partition, and their committed offsets. And transactions.
 //!
-//! Groups are spread by name over a fixed number of shards, each a Raft group. It knows nothing of records, and
+//! Groups and transactional ids are spread by name over a fixed number of shards, each a Raft group. It knows nothing of records, and
 //! of topics only what its commands tell it. Start with `state`, which is what a shard replicates.
 //! `timers` is what only its leader keeps.
 //!
 //! A `group` assigns its partitions itself, to members that have a stream or are `polling`. A `classic` group leaves
-//! that to one of its members, and has the same offsets.
+//! that to one of its members, and has the same offsets. `transactions` decides what commits, and `pending` holds a group's
+//! offsets until then.
 
 mod assignor;
 mod classic;
 mod group;
 mod member;
+mod pending;
 mod polling;
 mod replica;
 mod shard;
@@ -18,6 +20,7 @@ mod state;
 #[cfg(test)]
 mod tests;
 mod timers;
+mod transactions;
 
 /// The commands and questions that a shard takes.
 #[allow(

@@ -1,5 +1,7 @@
 //! This node's replica of a shard: its state, and while it leads, its timers and the members that wait on it.
 
+mod transactions;
+
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -32,6 +34,8 @@ pub struct ShardReplica {
     hasher: RandomState,
     /// A group has learned of a topic, or has subscribed to one, since the groups were compared with the metadata.
     topics_changed: AtomicBool,
+    /// A transaction has got its verdict.
+    verdicts: Notify,
 }
 
 impl Default for ShardReplica {
@@ -42,6 +46,7 @@ impl Default for ShardReplica {
             queues: std::array::from_fn(|_| Notify::new()),
             hasher: RandomState::new(),
             topics_changed: AtomicBool::new(false),
+            verdicts: Notify::new(),
         }
     }
 }
@@ -70,7 +75,7 @@ impl ShardReplica {
         self.state.read().news(next_serial, look_up)
     }
 
-    /// Where a member with a stream waits, or the classic members of a group.
+    /// Where a member with a stream waits, the classic members of a group, or a producer for its markers.
     fn queue(&self, name: &str) -> &Notify {
         &self.queues[self.hasher.hash_one(name) as usize % QUEUES]
     }
@@ -143,6 +148,20 @@ impl ShardReplica {
         let groups = match kind {
             Some(Kind::Watch(watch)) => return self.watch(&group, watch).await,
             Some(Kind::Call(call)) => return self.call(&group, call).await,
+            Some(Kind::Settle(settle)) => return self.settle(&group, settle).await,
+            Some(Kind::DescribeTransaction(_)) => {
+                let id = self.state.read().transactions.ids.get(&group).cloned();
+                return Reply {
+                    transactional_ids: id.map(|id| (group, id)).into_iter().collect(),
+                    ..Reply::default()
+                };
+            }
+            Some(Kind::ListTransactions(list)) => {
+                return Reply {
+                    transactional_ids: self.state.read().transactions.list(&group, list),
+                    ..Reply::default()
+                };
+            }
             Some(Kind::Broken(sender)) => {
                 if let Some(member) = self.state.read().member(&group, &sender) {
                     self.timers.lock().cut_short(member.timed(), Instant::now());
@@ -181,6 +200,12 @@ impl StateMachine for ShardReplica {
             }
             if matches!(key, Key::Member(_) | Key::Topic(_)) {
                 self.topics_changed.store(true, Relaxed);
+            }
+        }
+        for name in &state.transactions.changed {
+            match state.transactions.ids.get(name).and_then(|id| id.ending()) {
+                Some(_) => self.verdicts.notify_one(),
+                None => self.queue(name).notify_waiters(),
             }
         }
         for (key, value) in state.take_changes() {

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use millrace_record::now_ms;
 use millrace_replication::{GroupError, GroupId, Replication};
 use prost::Message;
 
-use crate::wire::{Command, Outcome, Question, Reply, command, question};
+use crate::wire::{Command, Outcome, Question, Reply, Transact, command, question, transact};
 
 /// The most groups in one shard.
 const MAX_GROUPS: u32 = 10_000;
@@ -18,6 +19,17 @@ impl Command {
             max_groups: MAX_GROUPS,
             kind: Some(kind),
         }
+    }
+}
+
+impl command::Kind {
+    /// A step of a transactional id, taken now. `fresh_id` is 0 if it needs none.
+    pub fn transact(step: transact::Step, fresh_id: i64) -> Self {
+        Self::Transact(Transact {
+            time_ms: now_ms(),
+            fresh_id,
+            step: Some(step),
+        })
     }
 }
 
@@ -46,10 +58,14 @@ impl Shard {
 
     /// Asks the leader. A view, a description or a list reflects every command acknowledged before this call.
     pub async fn ask(&self, group: &str, kind: question::Kind) -> Result<Reply, GroupError> {
-        let confirmed = !matches!(
-            kind,
-            question::Kind::Watch(_) | question::Kind::Broken(_) | question::Kind::Call(_)
-        );
+        let confirmed = match &kind {
+            question::Kind::Watch(_) | question::Kind::Broken(_) | question::Kind::Call(_) => false,
+            // Where an epoch has one transaction, an old answer names that one, and the partition knows if it has ended.
+            question::Kind::Settle(settle) => {
+                settle.enlist.as_ref().is_some_and(|it| it.only_checks)
+            }
+            _ => true,
+        };
         self.query(group, kind, confirmed).await
     }
 

@@ -1,4 +1,4 @@
-//! One shard's groups. No I/O and no clock. `keys` lays them out for the store.
+//! One shard's groups and transactions. No I/O and no clock. `keys` lays them out for the store.
 
 mod keys;
 
@@ -9,9 +9,10 @@ use millrace_replication::Unreadable;
 
 use crate::group::{Group, Key};
 use crate::member::Member;
+use crate::transactions::Transactions;
 use crate::wire::command::Kind;
 use crate::wire::{
-    Claim, Command, Description, Learn, Outcome, Refusal, Sender, Stage, Topic, Until,
+    Claim, Command, Description, Learn, Mark, Offset, Outcome, Refusal, Sender, Stage, Topic, Until,
 };
 
 #[derive(Debug, Default)]
@@ -19,6 +20,10 @@ pub struct State {
     pub groups: BTreeMap<String, Group>,
     /// The keys that have changed since they were last taken, by group.
     pub changed: BTreeMap<String, BTreeSet<Key>>,
+    pub transactions: Transactions,
+    /// For each producer id, the highest serial that has had a marker in any group here.
+    pub marked: BTreeMap<i64, u64>,
+    pub changed_marks: BTreeSet<i64>,
 }
 
 impl Sender {
@@ -37,10 +42,31 @@ impl State {
     pub fn apply(&mut self, command: Command, term: u64) -> Result<Outcome, Unreadable> {
         let unknown = || Unreadable("the coordinator got an unknown command".into());
         let (name, kind) = (command.group, command.kind.ok_or_else(unknown)?);
+        match &kind {
+            Kind::Transact(command) => {
+                let step = command.step.as_ref().ok_or_else(unknown)?;
+                return Ok(self
+                    .transactions
+                    .apply(&name, command, step)
+                    .unwrap_or_else(Outcome::from));
+            }
+            Kind::Mark(mark) => self.note_mark(mark),
+            Kind::Commit(commit)
+                if commit
+                    .part
+                    .as_ref()
+                    .is_some_and(|it| self.marked.get(&it.producer_id) >= Some(&it.serial)) =>
+            {
+                return Ok(Refusal::Ended.into());
+            }
+            _ => {}
+        }
         let is_new = !self.groups.contains_key(&name);
         if is_new {
             let refusal = match &kind {
-                Kind::Learn(_) | Kind::Delete(_) | Kind::Forget(_) => Refusal::NoGroup,
+                Kind::Learn(_) | Kind::Delete(_) | Kind::Forget(_) | Kind::Mark(_) => {
+                    Refusal::NoGroup
+                }
                 Kind::Join(join) if !join.resume => Refusal::None,
                 Kind::Commit(commit) if commit.sender.is_none() => Refusal::None,
                 Kind::Poll(_) | Kind::Enter(_) => Refusal::None,
@@ -75,8 +101,13 @@ impl State {
             Kind::Quit(quit) => group.quit(&quit.claim.unwrap_or_default(), quit.away),
             Kind::Enter(enter) => group.enter(enter).map(|entered| outcome = entered),
             Kind::Deal(deal) => group.deal(deal),
+            Kind::Mark(mark) => {
+                group.mark(&mark);
+                Ok(())
+            }
+            Kind::Transact(_) => unreachable!("it is about no group, and has been applied"),
             Kind::Delete(delete)
-                if group.is_empty() && (!delete.only_vacant || group.offsets.is_empty()) =>
+                if group.is_vacant() || group.is_empty() && !delete.only_vacant =>
             {
                 Ok(())
             }
@@ -98,6 +129,19 @@ impl State {
         Ok(outcome)
     }
 
+    fn note_mark(&mut self, mark: &Mark) {
+        if !self.marked.contains_key(&mark.producer_id)
+            && self.marked.len() >= mark.max_producers as usize
+        {
+            // Ids rise with time.
+            self.changed_marks
+                .extend(self.marked.pop_first().map(|(id, _)| id));
+        }
+        let marked = self.marked.entry(mark.producer_id).or_default();
+        *marked = mark.serial.max(*marked);
+        self.changed_marks.insert(mark.producer_id);
+    }
+
     /// A member, if this is its present attachment.
     pub fn member(&self, group: &str, sender: &Sender) -> Option<&Member> {
         self.groups.get(group)?.member(sender).ok()
@@ -111,7 +155,13 @@ impl State {
         let topics = topics.filter(|topic| serials.contains(&topic.serial));
         let offsets = member.owned.iter();
         let offsets = offsets.filter_map(|partition| group.offsets.get(partition));
+        let is_own = |offset: &&Offset| {
+            offset
+                .partition
+                .is_some_and(|it| member.owned.contains(&it))
+        };
         Some(Description {
+            pending: group.pending_offsets().filter(is_own).cloned().collect(),
             topics: topics.cloned().collect(),
             members: [(sender.member.clone(), member.record())].into(),
             offsets: offsets.cloned().collect(),
@@ -168,6 +218,7 @@ impl State {
                 .map(|(id, member)| (id.clone(), member.record()))
                 .collect(),
             offsets: group.offsets.values().cloned().collect(),
+            pending: group.pending_offsets().cloned().collect(),
             classic_members: group.classic.clone(),
             ..group.summary(name)
         })

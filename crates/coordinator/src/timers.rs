@@ -139,7 +139,7 @@ impl Timers {
         let mut expiries = Vec::new();
         let mut was_vacant = std::mem::take(&mut self.vacant);
         for (name, group) in &state.groups {
-            if group.is_empty() && group.offsets.is_empty() {
+            if group.is_vacant() {
                 let (name, since) = was_vacant
                     .remove_entry(name)
                     .unwrap_or_else(|| (name.clone(), clock));

@@ -91,6 +91,7 @@ fn join(join: v1::Join) -> Result<Join, Error> {
         sends_heartbeats: join.sends_heartbeats,
         credit: join.credit.max(1),
         portion: convert::portion(join.format, join.max_bytes, max_records as usize)?,
+        isolation: convert::isolation(join.isolation)?,
         member_id: join.member_id,
         attachment: join.attachment,
         resume: join.resume,

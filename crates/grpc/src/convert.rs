@@ -1,7 +1,9 @@
 //! What several services translate alike.
 
 use millrace_broker::groups::{GroupOffset, TopicPartition};
-use millrace_broker::{Error, ErrorKind, Fetched, Portion, Target, Topic, TopicName, Unsent};
+use millrace_broker::{
+    Error, ErrorKind, Fetched, Isolation, Portion, Target, Topic, TopicName, Unsent,
+};
 use millrace_proto::v1::{self, ErrorCode, Format, Outcome, Position};
 use millrace_record::Batch;
 use tonic::Status;
@@ -12,7 +14,7 @@ const MAX_BYTES: u32 = 3 << 20;
 
 pub fn error(error: Error) -> v1::Error {
     let code = match error.kind {
-        ErrorKind::InvalidRequest => ErrorCode::InvalidRequest,
+        ErrorKind::InvalidRequest | ErrorKind::TransactionState => ErrorCode::InvalidRequest,
         ErrorKind::TopicNotFound => ErrorCode::TopicNotFound,
         ErrorKind::TopicExists => ErrorCode::TopicExists,
         ErrorKind::PartitionNotFound => ErrorCode::PartitionNotFound,
@@ -31,6 +33,8 @@ pub fn error(error: Error) -> v1::Error {
         ErrorKind::GroupNotEmpty => ErrorCode::GroupNotEmpty,
         ErrorKind::MemberFenced => ErrorCode::MemberFenced,
         ErrorKind::NotOwner => ErrorCode::NotOwner,
+        ErrorKind::TransactionNotFound => ErrorCode::TransactionNotFound,
+        ErrorKind::TransactionAborted => ErrorCode::TransactionAborted,
         ErrorKind::Unauthenticated => ErrorCode::Unauthenticated,
         ErrorKind::Denied(_) => ErrorCode::Denied,
         ErrorKind::UserNotFound => ErrorCode::UserNotFound,
@@ -82,6 +86,16 @@ pub fn position(position: i32) -> Result<Target, Error> {
         Ok(Position::End | Position::Unspecified) => Ok(Target::End),
         Err(_) => Err(Error::invalid(format!(
             "there is no position {position}; ask for the start or the end"
+        ))),
+    }
+}
+
+pub fn isolation(isolation: i32) -> Result<Isolation, Error> {
+    match v1::Isolation::try_from(isolation) {
+        Ok(v1::Isolation::Unspecified | v1::Isolation::Committed) => Ok(Isolation::Committed),
+        Ok(v1::Isolation::Uncommitted) => Ok(Isolation::Uncommitted),
+        Err(_) => Err(Error::invalid(format!(
+            "there is no isolation {isolation}; ask for committed or uncommitted"
         ))),
     }
 }

@@ -25,7 +25,12 @@ impl Fetcher {
         let portion = convert::portion(request.format, request.max_bytes, usize::MAX)?;
         let topic = convert::topic_name(request.topic, &request.topic_id)?;
         let reader = access
-            .reader(&topic, request.partition, request.offset)
+            .reader(
+                &topic,
+                request.partition,
+                request.offset,
+                convert::isolation(request.isolation)?,
+            )
             .await?;
         Ok(Self {
             reader,

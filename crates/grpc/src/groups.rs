@@ -54,10 +54,12 @@ impl GroupService for Front {
                 .require(Right::Describe, Resource::Topic, &topic)
                 .map_err(status)?;
         }
-        let mut offsets = access.group_offsets(&group).await.map_err(status)?;
-        offsets.retain(|offset| topic.is_empty() || offset.partition.topic.name == topic);
-        let offsets = offsets.into_iter().map(convert::offset).collect();
-        Ok(Response::new(GetOffsetsResponse { offsets }))
+        let found = access.group_offsets(&group).await.map_err(status)?;
+        let [offsets, pending] = [found.committed, found.pending].map(|mut offsets| {
+            offsets.retain(|offset| topic.is_empty() || offset.partition.topic.name == topic);
+            offsets.into_iter().map(convert::offset).collect()
+        });
+        Ok(Response::new(GetOffsetsResponse { offsets, pending }))
     }
 
     async fn list_groups(&self, request: Request<ListGroupsRequest>) -> Reply<ListGroupsResponse> {

@@ -12,6 +12,7 @@ mod produce;
 mod records;
 mod server;
 mod topics;
+mod transactions;
 mod wire;
 
 pub use server::serve;

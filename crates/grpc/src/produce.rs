@@ -1,6 +1,7 @@
 //! Writes, one at a time or pipelined.
 
 use futures_util::{Stream, StreamExt, stream};
+use millrace_broker::transactions::Epochs;
 use millrace_broker::{
     Access, Error, Payload, Pipelining, Records, Resource, Right, Write, Written,
 };
@@ -98,6 +99,7 @@ fn write(request: ProduceRequest) -> Result<Write, Error> {
         batches,
         topic_id,
         layout_epoch,
+        transactional_id,
     } = request;
     let payload = if batches.is_empty() {
         let now_ms = now_ms();
@@ -126,11 +128,13 @@ fn write(request: ProduceRequest) -> Result<Write, Error> {
         topic: convert::topic_name(topic, &topic_id)?,
         layout_epoch: convert::given(layout_epoch),
         counts_by_name: false,
+        transaction: (!transactional_id.is_empty())
+            .then_some((transactional_id, Epochs::PerTransaction)),
         payload,
     })
 }
 
-fn stamp(
+pub fn stamp(
     Producer {
         id,
         epoch,
@@ -144,7 +148,7 @@ fn stamp(
             sequence,
         }),
         _ => Err(Error::invalid(
-            "a producer needs an id from CreateProducer, an epoch up to 32767 and a sequence below 2^31",
+            "a producer needs an id from CreateProducer or InitProducer, an epoch up to 32767 and a sequence below 2^31",
         )),
     }
 }

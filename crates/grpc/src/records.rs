@@ -82,6 +82,7 @@ impl RecordService for Front {
             partitions,
             target,
             topic_id,
+            isolation,
         } = request.into_inner();
         if partitions.len() > MAX_LISTED_PARTITIONS {
             return Err(status(Error::invalid(format!(
@@ -97,7 +98,12 @@ impl RecordService for Front {
         };
         let topic = convert::topic_name(topic, &topic_id).map_err(status)?;
         let found = access
-            .find_offsets(&topic, partitions, target)
+            .find_offsets(
+                &topic,
+                partitions,
+                target,
+                convert::isolation(isolation).map_err(status)?,
+            )
             .await
             .map_err(status)?;
         let offsets = found.into_iter().map(|(partition, found)| PartitionOffset {

@@ -11,6 +11,7 @@ use millrace_proto::v1::cluster_service_server::{self, ClusterServiceServer};
 use millrace_proto::v1::group_service_server::{self, GroupServiceServer};
 use millrace_proto::v1::record_service_server::{self, RecordServiceServer};
 use millrace_proto::v1::topic_service_server::{self, TopicServiceServer};
+use millrace_proto::v1::transaction_service_server::{self, TransactionServiceServer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
@@ -57,6 +58,7 @@ where
             group_service_server::SERVICE_NAME,
             record_service_server::SERVICE_NAME,
             topic_service_server::SERVICE_NAME,
+            transaction_service_server::SERVICE_NAME,
         ] {
             health.set_service_status(service, status).await;
         }
@@ -99,6 +101,9 @@ where
         )
         .add_service(
             AccessServiceServer::new(Front).max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES),
+        )
+        .add_service(
+            TransactionServiceServer::new(Front).max_decoding_message_size(MAX_GROUP_REQUEST_BYTES),
         )
         .add_service(health_service)
         .add_service(reflection().build_v1().map_err(io::Error::other)?)

@@ -23,8 +23,15 @@
 /** @typedef {{topic: string, partition: number, committed: number | null, end: number | null}} Progress */
 /** @typedef {{summary: Group, coordinator: number, members: Member[], offsets: Progress[]}} GroupDetail */
 /**
+ * @typedef {{name: string, state: string, age_ms: number | null, timeout_ms: number, topics: string[],
+ *   groups: string[]}} Transaction
+ */
+/** @typedef {{topic: string, partition: number, first: number | null, end: number | null}} Holdup */
+/**
  * @typedef {{login: Login, cluster: Cluster, topics: Topic[], topic: TopicDetail, records: Page,
- *   groups: {groups: Group[], is_cut_short: boolean}, group: GroupDetail}} Answers
+ *   groups: {groups: Group[], is_cut_short: boolean}, group: GroupDetail,
+ *   transactions: {transactions: Transaction[], is_cut_short: boolean},
+ *   transaction: {summary: Transaction, partitions: Holdup[]}}} Answers
  */
 /** @typedef {{topics: {name: string}, records: {partition: number, offset: number}}} Outcomes */
 

@@ -10,6 +10,7 @@ import { overview } from "./pages/overview.js";
 import { records } from "./pages/records.js";
 import { topic } from "./pages/topic.js";
 import { topics } from "./pages/topics.js";
+import { transaction, transactions } from "./pages/transactions.js";
 
 const THEME = "millrace-theme";
 const RETRY_MS = 2000;
@@ -19,11 +20,13 @@ const PAGES = new Map([
   ["partitions", { tab: "Partitions", show: map }],
   ["topics", { tab: "Topics", show: topics }],
   ["groups", { tab: "Groups", show: groups }],
+  ["transactions", { tab: "Transactions", show: transactions }],
   ["topic", { tab: "Topics", show: topic }],
   ["records", { tab: "Topics", show: records }],
   ["group", { tab: "Groups", show: group }],
+  ["transaction", { tab: "Transactions", show: transaction }],
 ]);
-const TABS = [...PAGES].slice(0, 4);
+const TABS = [...PAGES].slice(0, 5);
 
 const part = (/** @type {string} */ selector) => /** @type {HTMLElement} */ (document.querySelector(selector));
 let visit = new AbortController();

@@ -11,6 +11,7 @@ mod reply;
 mod routes;
 mod server;
 mod topics;
+mod transactions;
 
 pub use routes::routes;
 pub use server::serve;

@@ -9,8 +9,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
 use millrace_broker::{
-    Access, Caller, Error, Payload, Pipelining, Portion, Reader, Records, Resource, Right, Target,
-    TopicName, Write, record_size,
+    Access, Caller, Error, Isolation, Payload, Pipelining, Portion, Reader, Records, Resource,
+    Right, Target, TopicName, Write, record_size,
 };
 use millrace_record::{Offset, Record, now_ms};
 use serde::Deserialize;
@@ -64,19 +64,16 @@ pub async fn read(
     );
     let find = async |target| {
         let found = access
-            .find_offsets(&topic, vec![partition], target)
+            .find_offsets(&topic, vec![partition], target, Isolation::Committed)
             .await?
             .remove(0)
             .1;
         found.map(|it| it.offset)
     };
+    let reader = |offset| access.reader(&topic, partition, offset, Isolation::Committed);
     let start = find(Target::Start).await?;
     if let (Some(offset), true) = (page.offset, page.tail) {
-        access
-            .reader(&topic, partition, offset.max(start))
-            .await?
-            .ready(TAIL_WAIT)
-            .await?;
+        reader(offset.max(start)).await?.ready(TAIL_WAIT).await?;
     }
     let end = find(Target::End).await?;
     let last_page = end.saturating_sub(PAGE_RECORDS as u64);
@@ -86,16 +83,13 @@ pub async fn read(
         (None, Some(time)) => find(Target::Time(time)).await?,
         (None, None) => {
             let before = page.before.unwrap_or(end).min(end);
-            let (access, topic, caller) = (&access, &topic, &caller);
-            let has_record = |from| async move {
-                has_record(access.reader(topic, partition, from).await?, before, caller).await
-            };
+            let caller = &caller;
+            let has_record =
+                |from| async move { has_record(reader(from).await?, before, caller).await };
             page_start(start..before, has_record).await?
         }
     };
-    let mut reader = access
-        .reader(&topic, partition, from.min(end).max(start))
-        .await?;
+    let mut reader = reader(from.min(end).max(start)).await?;
     let (mut records, mut room) = (Vec::new(), PAGE_BYTES);
     while reader.offset() < end && records.len() < PAGE_RECORDS && room > 0 {
         let (portion, before) = (
@@ -210,6 +204,7 @@ pub async fn write(
         },
         layout_epoch: None,
         counts_by_name: false,
+        transaction: None,
         payload: Payload::Records(Records {
             records: vec![record],
             partition,

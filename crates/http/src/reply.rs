@@ -16,9 +16,10 @@ impl From<Error> for Refusal {
         let status = match error.kind {
             ErrorKind::Unauthenticated => StatusCode::UNAUTHORIZED,
             ErrorKind::Denied(_) => StatusCode::FORBIDDEN,
-            ErrorKind::TopicNotFound | ErrorKind::PartitionNotFound | ErrorKind::GroupNotFound => {
-                StatusCode::NOT_FOUND
-            }
+            ErrorKind::TopicNotFound
+            | ErrorKind::PartitionNotFound
+            | ErrorKind::GroupNotFound
+            | ErrorKind::TransactionNotFound => StatusCode::NOT_FOUND,
             ErrorKind::TopicExists => StatusCode::CONFLICT,
             ErrorKind::Damaged => StatusCode::INTERNAL_SERVER_ERROR,
             _ if error.outcome_unknown() => StatusCode::GATEWAY_TIMEOUT,

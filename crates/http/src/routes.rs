@@ -14,7 +14,7 @@ use millrace_metrics::TEXT_FORMAT;
 
 use crate::door::{self, Door};
 use crate::reply::Refusal;
-use crate::{HttpSettings, cluster, groups, records, topics};
+use crate::{HttpSettings, cluster, groups, records, topics, transactions};
 
 const MAX_BODY_BYTES: usize = 1 << 20;
 const SCRIPT: &str = "text/javascript; charset=utf-8";
@@ -61,6 +61,7 @@ fn open() -> Vec<Route> {
         file!("/pages/records.js", SCRIPT),
         file!("/pages/topic.js", SCRIPT),
         file!("/pages/topics.js", SCRIPT),
+        file!("/pages/transactions.js", SCRIPT),
     ]
 }
 
@@ -77,6 +78,8 @@ fn guarded() -> Vec<Route> {
         (Method::POST, "/api/records", post(records::write)),
         (Method::GET, "/api/groups", get(groups::list)),
         (Method::GET, "/api/group", get(groups::describe)),
+        (Method::GET, "/api/transactions", get(transactions::list)),
+        (Method::GET, "/api/transaction", get(transactions::describe)),
     ]
 }
 

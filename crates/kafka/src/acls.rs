@@ -22,10 +22,11 @@ use crate::frame::Fault;
 
 /// In a filter, for any of the codes below.
 const ANY: i8 = 1;
-const RESOURCES: [(i8, Resource); 3] = [
+const RESOURCES: [(i8, Resource); 4] = [
     (2, Resource::Topic),
     (3, Resource::Group),
     (4, Resource::Cluster),
+    (5, Resource::Transaction),
 ];
 const OPERATIONS: [(i8, Right); 9] = [
     (2, Right::Administer),
@@ -129,7 +130,7 @@ fn grant(asked: &AclCreation) -> Result<Grant, Error> {
         _ if !matches!(asked.resource_pattern_type, LITERAL | PREFIXED) => {
             "an ACL's pattern must be literal or prefixed"
         }
-        (None, ..) => "ACLs are on topics, groups and the cluster alone",
+        (None, ..) => "ACLs are on topics, groups, transactional ids and the cluster alone",
         (_, None, _) => "there is no such operation on that; see docs/security.md",
         (_, _, None) => "write the principal as User:NAME",
         (Some(resource), Some(right), Some(user)) => {

@@ -6,7 +6,9 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::api_versions_response::ApiVersion;
+use kafka_protocol::messages::api_versions_response::{
+    ApiVersion, FinalizedFeatureKey, SupportedFeatureKey,
+};
 use kafka_protocol::messages::{self, ApiKey, ApiVersionsRequest, ApiVersionsResponse};
 
 use crate::call::Call;
@@ -140,6 +142,19 @@ pub static APIS: &[Api] = &[
     api!(ListPartitionReassignments ListPartitionReassignmentsRequest, 0..=0, WIDE,
         [I32, PARTITIONS], list_partition_reassignments),
 
+    // Later versions of this one are for brokers.
+    api!(AddPartitionsToTxn AddPartitionsToTxnRequest, 0..=3, WIDE, [Text, I64, I16, PARTITIONS], add_partitions_to_txn),
+    api!(AddOffsetsToTxn AddOffsetsToTxnRequest, 0..=4, NARROW, [Text, I64, I16, Text], add_offsets_to_txn),
+    api!(TxnOffsetCommit TxnOffsetCommitRequest, 0..=5, WIDE,
+        [Text, Text, I64, I16, since(3, &I32), since(3, &Text), since(3, &Text),
+            Table(&[Text, Table(&[I32, I64, since(2, &I32), Text])])],
+        txn_offset_commit),
+    api!(EndTxn EndTxnRequest, 0..=5, NARROW, [Text, I64, I16, I8], end_txn),
+    api!(ListTransactions ListTransactionsRequest, 0..=2, 1000,
+        [NAMES, List(&I64), since(1, &I64), since(2, &Text)], list_transactions),
+    api!(DescribeTransactions DescribeTransactionsRequest, 0..=0, NARROW, [NAMES], describe_transactions),
+    api!(DescribeProducers DescribeProducersRequest, 0..=0, NARROW, [PARTITIONS], describe_producers),
+
     api!(SaslHandshake SaslHandshakeRequest, 0..=1, NARROW, [Text], sasl_handshake),
     api!(SaslAuthenticate SaslAuthenticateRequest, 0..=2, NARROW, [Blob], sasl_authenticate),
     api!(CreateAcls CreateAclsRequest, 1..=3, NARROW, [Table(&ACL)], create_acls),
@@ -170,6 +185,21 @@ fn versions() -> ApiVersionsResponse {
 
 impl Call {
     async fn api_versions(&self, _: ApiVersionsRequest) -> Result<ApiVersionsResponse, Fault> {
-        Ok(versions())
+        if self.version() < 3 {
+            return Ok(versions());
+        }
+        // From this version on, a client that knows of it gives each transaction its own epoch (KIP-890).
+        let (name, version) = ("transaction.version", 2);
+        let supported = SupportedFeatureKey::default()
+            .with_name(name.into())
+            .with_max_version(version);
+        let finalized = FinalizedFeatureKey::default()
+            .with_name(name.into())
+            .with_min_version_level(version)
+            .with_max_version_level(version);
+        Ok(versions()
+            .with_supported_features(vec![supported])
+            .with_finalized_features(vec![finalized])
+            .with_finalized_features_epoch(1))
     }
 }

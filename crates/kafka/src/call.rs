@@ -7,7 +7,9 @@ use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::{Decodable, Encodable, StrBytes};
-use millrace_broker::{Access, Broker, Caller, Error, Resource, Right, Topic, TopicName};
+use millrace_broker::{
+    Access, Broker, Caller, Error, Isolation, Resource, Right, Topic, TopicName,
+};
 use millrace_record::{NodeId, TopicId};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -98,6 +100,13 @@ pub fn decode<T: Decodable>(body: &mut Bytes, version: i16) -> Result<T, Fault> 
 
 pub fn text<T: From<StrBytes>>(text: impl Into<String>) -> T {
     StrBytes::from_string(text.into()).into()
+}
+
+pub fn isolation(level: i8) -> Isolation {
+    match level {
+        0 => Isolation::Uncommitted,
+        _ => Isolation::Committed,
+    }
 }
 
 pub fn broker_id(node: NodeId) -> BrokerId {

@@ -58,7 +58,9 @@ pub fn of_partition(error: &Error) -> ResponseError {
         ErrorKind::TooLarge => MessageTooLarge,
         ErrorKind::OutOfOrderSequence | ErrorKind::StaleSequence => OutOfOrderSequenceNumber,
         ErrorKind::UnknownProducer => UnknownProducerId,
-        ErrorKind::ProducerFenced => InvalidProducerEpoch,
+        ErrorKind::ProducerFenced | ErrorKind::TransactionAborted => InvalidProducerEpoch,
+        ErrorKind::TransactionNotFound => InvalidProducerIdMapping,
+        ErrorKind::TransactionState => InvalidTxnState,
         ErrorKind::Unavailable => NotLeaderOrFollower,
         // Every client takes this to mean that nothing was stored, and tries again.
         ErrorKind::Overloaded => NotEnoughReplicas,
@@ -67,6 +69,7 @@ pub fn of_partition(error: &Error) -> ResponseError {
         ErrorKind::Unauthenticated => SaslAuthenticationFailed,
         ErrorKind::Denied(Resource::Topic) => TopicAuthorizationFailed,
         ErrorKind::Denied(Resource::Group) => GroupAuthorizationFailed,
+        ErrorKind::Denied(Resource::Transaction) => TransactionalIdAuthorizationFailed,
         ErrorKind::Denied(_) => ClusterAuthorizationFailed,
         ErrorKind::InvalidRequest
         | ErrorKind::UserNotFound
@@ -90,7 +93,6 @@ pub fn of_group(failure: &Failure) -> ResponseError {
             _ => of_partition(error),
         },
         Failure::Refused(refusal) => match refusal {
-            Refusal::None => UnknownServerError,
             Refusal::NoGroup => GroupIdNotFound,
             Refusal::HasMembers => NonEmptyGroup,
             Refusal::NoMember | Refusal::Superseded => UnknownMemberId,
@@ -104,7 +106,18 @@ pub fn of_group(failure: &Failure) -> ResponseError {
             Refusal::Rebalancing => RebalanceInProgress,
             Refusal::InstanceTaken => FencedInstanceId,
             Refusal::Subscribed => GroupSubscribedToTopic,
+            // A transactional id's refusals reach a front as errors.
+            _ => UnknownServerError,
         },
+    }
+}
+
+/// `knows_fenced` is whether the request's version has `ProducerFenced`.
+pub fn of_transaction(error: &Error, knows_fenced: bool) -> ResponseError {
+    match of_partition(error) {
+        _ if error.is_retriable() => CoordinatorNotAvailable,
+        InvalidProducerEpoch if knows_fenced => ProducerFenced,
+        other => other,
     }
 }
 

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::offset_commit_request::OffsetCommitRequestPartition;
 use kafka_protocol::messages::offset_commit_response::{
     OffsetCommitResponsePartition, OffsetCommitResponseTopic,
 };
@@ -19,6 +18,7 @@ use kafka_protocol::messages::{
     GroupId, OffsetCommitRequest, OffsetCommitResponse, OffsetDeleteRequest, OffsetDeleteResponse,
     OffsetFetchRequest, OffsetFetchResponse, TopicName,
 };
+use kafka_protocol::protocol::StrBytes;
 use millrace_broker::groups::{Failure, GroupOffset, MAX_METADATA_BYTES, Refusal, TopicPartition};
 use millrace_broker::{Resource, Right, Topic};
 
@@ -44,7 +44,13 @@ impl Call {
         for (asked, topic) in request.topics.iter().zip(self.topics(&named).await?) {
             let topic = may_commit.and_then(|()| self.readable(topic));
             let partitions = asked.partitions.iter().map(|asked| {
-                let offset = topic.clone().and_then(|topic| offset(&topic, asked));
+                let fields = (
+                    asked.partition_index,
+                    asked.committed_offset,
+                    asked.committed_leader_epoch,
+                    &asked.committed_metadata,
+                );
+                let offset = topic.clone().and_then(|topic| offset(&topic, fields));
                 let taken = offset.map(|offset| offsets.push(offset));
                 let partition = OffsetCommitResponsePartition::default()
                     .with_partition_index(asked.partition_index);
@@ -101,9 +107,10 @@ impl Call {
                 });
                 // A repeat of "everything" would make a small request cost much.
                 if seen.insert(asked.group_id.clone()) {
-                    response
-                        .groups
-                        .push(self.committed(asked.group_id, topics).await);
+                    response.groups.push(
+                        self.committed(asked.group_id, topics, request.require_stable)
+                            .await,
+                    );
                 }
             }
             return Ok(response);
@@ -113,7 +120,9 @@ impl Call {
                 .map(|it| (it.name, it.partition_indexes))
                 .collect()
         });
-        let group = self.committed(request.group_id, topics).await;
+        let group = self
+            .committed(request.group_id, topics, request.require_stable)
+            .await;
         let topics = group.topics.into_iter().map(|topic| {
             let partitions = topic.partitions.into_iter().map(|it| {
                 OffsetFetchResponsePartition::default()
@@ -172,7 +181,7 @@ impl Call {
         Ok(response)
     }
 
-    fn readable(
+    pub fn readable(
         &self,
         topic: Result<Arc<Topic>, ResponseError>,
     ) -> Result<Arc<Topic>, ResponseError> {
@@ -186,15 +195,30 @@ impl Call {
         &self,
         group: GroupId,
         named: Option<Vec<(TopicName, Vec<i32>)>>,
+        require_stable: bool,
     ) -> OffsetFetchResponseGroup {
         let found = self.access.group_offsets(&group).await.map_err(group_code);
         let (error_code, mut stored) = (code(&found), BTreeMap::<_, BTreeMap<_, _>>::new());
-        for offset in found.unwrap_or_default() {
-            let TopicPartition { topic, partition } = offset.partition;
+        let (found, none) = (
+            found.unwrap_or_default(),
+            OffsetFetchResponsePartitions::default().with_committed_offset(-1),
+        );
+        let committed = found.committed.into_iter().map(|offset| {
             let answer = OffsetFetchResponsePartitions::default()
                 .with_committed_offset(offset.offset as i64)
                 .with_committed_leader_epoch(offset.leader_epoch.unwrap_or(-1))
                 .with_metadata(Some(text(offset.metadata)));
+            (offset.partition, answer)
+        });
+        let unstable = none
+            .clone()
+            .with_error_code(ResponseError::UnstableOffsetCommit.code());
+        let pending = found
+            .pending
+            .into_iter()
+            .filter(|_| require_stable)
+            .map(|it| (it.partition, unstable.clone()));
+        for (TopicPartition { topic, partition }, answer) in committed.chain(pending) {
             stored
                 .entry(topic.name)
                 .or_default()
@@ -206,7 +230,6 @@ impl Call {
                 .map(|(name, it)| (text(name), it.keys().copied().collect()))
                 .collect()
         };
-        let none = OffsetFetchResponsePartitions::default().with_committed_offset(-1);
         let topics = named
             .unwrap_or_else(all)
             .into_iter()
@@ -241,24 +264,24 @@ impl Call {
     }
 }
 
-fn offset(
+/// One partition's index, offset, leader epoch and metadata in a request.
+pub fn offset(
     topic: &Topic,
-    asked: &OffsetCommitRequestPartition,
+    (index, offset, epoch, metadata): (i32, i64, i32, &Option<StrBytes>),
 ) -> Result<GroupOffset, ResponseError> {
-    let metadata = asked.committed_metadata.as_deref().unwrap_or_default();
+    let metadata = metadata.as_deref().unwrap_or_default();
     if metadata.len() > MAX_METADATA_BYTES {
         return Err(ResponseError::OffsetMetadataTooLarge);
     }
     Ok(GroupOffset {
         partition: TopicPartition {
             topic: exactly(topic),
-            partition: partition_of(topic, asked.partition_index)?,
+            partition: partition_of(topic, index)?,
         },
-        offset: asked
-            .committed_offset
+        offset: offset
             .try_into()
             .map_err(|_| ResponseError::OffsetOutOfRange)?,
         metadata: metadata.into(),
-        leader_epoch: Some(asked.committed_leader_epoch).filter(|&epoch| epoch >= 0),
+        leader_epoch: Some(epoch).filter(|&epoch| epoch >= 0),
     })
 }

@@ -1,4 +1,6 @@
 //! Reads. There are no fetch sessions, so each request names all its partitions and each response answers for all.
+//!
+//! Aborted records are left out for a client that reads committed ones, so it is told of no aborted transactions.
 
 mod splice;
 
@@ -12,7 +14,7 @@ use millrace_broker::{Gathered, Quota, Wanted};
 use millrace_record::Batch;
 
 use self::splice::splice;
-use crate::call::{Call, Named};
+use crate::call::{Call, Named, isolation};
 use crate::codes::of_partition;
 use crate::frame::Fault;
 
@@ -80,6 +82,7 @@ impl Call {
             },
             max_bytes: size(request.max_bytes),
             max_wait: MAX_WAIT.min(Duration::from_millis(request.max_wait_ms.max(0) as u64)),
+            isolation: isolation(request.isolation_level),
         };
         let gathered = self.access.gather(&wanted, quota).await;
         let served = gathered
@@ -89,10 +92,14 @@ impl Call {
         for ((topic, partition, place), gathered) in places.into_iter().zip(gathered) {
             let data = &mut response.responses[topic].partitions[partition];
             match gathered {
-                Ok(Gathered { offsets, batches }) => {
-                    (data.high_watermark, data.last_stable_offset) =
-                        (offsets.end as i64, offsets.end as i64);
-                    data.log_start_offset = offsets.start as i64;
+                Ok(Gathered {
+                    start,
+                    stable,
+                    end,
+                    batches,
+                }) => {
+                    (data.high_watermark, data.last_stable_offset) = (end as i64, stable as i64);
+                    data.log_start_offset = start as i64;
                     records[place] = batches.into_iter().map(Batch::into_bytes).collect();
                 }
                 Err(error) => data.error_code = of_partition(&error).code(),

@@ -24,6 +24,7 @@ mod produce;
 mod sasl;
 mod storage;
 mod topics;
+mod transactions;
 
 use std::time::Duration;
 

@@ -24,7 +24,7 @@ use millrace_broker::{Contact, Error, ErrorKind, NewTopic, Topic, check_name};
 use millrace_record::NodeId;
 
 use crate::call::{Call, Named, broker_id, text};
-use crate::codes::{Refused, fields, group_code};
+use crate::codes::{Refused, fields, group_code, of_transaction};
 use crate::frame::Fault;
 
 /// The most topics that one request creates by asking for them. The client asks again for the rest.
@@ -32,6 +32,7 @@ const MAX_CREATED: usize = 100;
 const MAX_DESCRIBED_PARTITIONS: usize = 2000;
 const BROKER_ENDPOINTS: i8 = 1;
 const GROUP_KEY: i8 = 0;
+const TRANSACTION_KEY: i8 = 1;
 
 /// Each node's host and port.
 type Nodes = BTreeMap<NodeId, (StrBytes, i32, Option<StrBytes>)>;
@@ -231,8 +232,11 @@ impl Call {
     }
 
     async fn coordinator(&self, key: &str, key_type: i8) -> Result<NodeId, Refused> {
-        if key_type != GROUP_KEY {
-            let message = "this release has no transactions or share groups; remove transactional.id, or use a consumer group";
+        if key_type == TRANSACTION_KEY {
+            let found = self.access.transaction_coordinator(key).await;
+            return found.map_err(|error| Refused::new(of_transaction(&error, false), error));
+        } else if key_type != GROUP_KEY {
+            let message = "there are no share groups; use a consumer group";
             return Err(Refused::new(ResponseError::InvalidRequest, message));
         }
         let found = self.access.coordinator(key).await;

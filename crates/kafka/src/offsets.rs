@@ -16,9 +16,9 @@ use kafka_protocol::messages::{
     ListOffsetsRequest, ListOffsetsResponse, OffsetForLeaderEpochRequest,
     OffsetForLeaderEpochResponse,
 };
-use millrace_broker::{Found, Target, Topic};
+use millrace_broker::{Found, Isolation, Target, Topic};
 
-use crate::call::{Call, Named, exactly};
+use crate::call::{Call, Named, exactly, isolation};
 use crate::codes::{code, of_partition};
 use crate::frame::Fault;
 
@@ -38,8 +38,10 @@ impl Call {
             .map(|it| Named::name(&it.name))
             .collect();
         let (topics, mut response) = (self.topics(&named).await?, ListOffsetsResponse::default());
+        let isolation = isolation(request.isolation_level);
         for (asked, topic) in request.topics.into_iter().zip(topics) {
-            let each = stream::iter(asked.partitions).map(|asked| self.list_offset(&topic, asked));
+            let each = stream::iter(asked.partitions)
+                .map(|asked| self.list_offset(&topic, asked, isolation));
             let partitions = each.buffered(CONCURRENT_PARTITIONS).collect().await;
             let topic = ListOffsetsTopicResponse::default().with_name(asked.name);
             response.topics.push(topic.with_partitions(partitions));
@@ -73,6 +75,7 @@ impl Call {
         &self,
         topic: &Lookup,
         asked: ListOffsetsPartition,
+        isolation: Isolation,
     ) -> ListOffsetsPartitionResponse {
         let found = async {
             let led = self.led(topic, asked.partition_index, asked.current_leader_epoch)?;
@@ -89,7 +92,7 @@ impl Call {
             let topic = exactly(&led.topic);
             let found = self
                 .access
-                .find_offsets(&topic, vec![led.partition], target)
+                .find_offsets(&topic, vec![led.partition], target, isolation)
                 .await;
             let found: Found = found
                 .and_then(|mut it| it.remove(0).1)

@@ -10,6 +10,7 @@ use kafka_protocol::messages::produce_response::{PartitionProduceResponse, Topic
 use kafka_protocol::messages::{
     InitProducerIdRequest, InitProducerIdResponse, ProduceRequest, ProduceResponse,
 };
+use millrace_broker::transactions::Epochs;
 use millrace_broker::{Error, ErrorKind, Payload, Pipelining, Topic, Write, Written};
 use millrace_record::{Offset, TopicId};
 use tokio_util::task::AbortOnDropHandle;
@@ -41,13 +42,18 @@ impl Call {
             .map(|it| Named(&it.name, it.topic_id))
             .collect();
         let topics = self.topics(&named).await?;
-        let allowed = match (request.acks, &request.transactional_id) {
-            (_, Some(_)) => Err(Refused::new(
-                ResponseError::InvalidTxnState,
-                "this release has no transactions",
-            )),
-            (-1..=1, None) => Ok(()),
-            _ => Err(ResponseError::InvalidRequiredAcks.into()),
+        let epochs = if self.version() >= 12 {
+            Epochs::PerTransaction
+        } else {
+            Epochs::PerProducer
+        };
+        let transaction = request
+            .transactional_id
+            .as_ref()
+            .map(|id| (id.to_string(), epochs));
+        let allowed = match request.acks {
+            -1..=1 => Ok(()),
+            _ => Err(Refused::from(ResponseError::InvalidRequiredAcks)),
         };
         let mut shares = Vec::new();
         for (data, topic) in request.topic_data.into_iter().zip(topics) {
@@ -66,6 +72,7 @@ impl Call {
                     topic: exactly(topic),
                     layout_epoch: None,
                     counts_by_name: true,
+                    transaction: transaction.clone(),
                     payload: Payload::Batches(batches),
                 };
                 let placed = self.access.produce(write, Pipelining::InStream).await;
@@ -94,8 +101,13 @@ impl Call {
                 .with_error_code(code.code())
                 .with_producer_epoch(-1)
         };
-        if request.transactional_id.is_some() {
-            return Ok(refuse(ResponseError::UnsupportedVersion));
+        if let Some(id) = &request.transactional_id {
+            return Ok(match self.init_transactional(id, &request).await {
+                Ok(holder) => response
+                    .with_producer_id(holder.producer_id.into())
+                    .with_producer_epoch(holder.epoch),
+                Err(code) => refuse(code),
+            });
         }
         Ok(match self.access.new_producer_id().await {
             Ok(id) => response.with_producer_id(id.into()),

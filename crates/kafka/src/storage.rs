@@ -14,7 +14,7 @@ use kafka_protocol::messages::{
     ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse,
 };
 
-use millrace_broker::{Resource, Right, Target};
+use millrace_broker::{Isolation, Resource, Right, Target};
 
 use crate::call::{Call, Led, Named, exactly, text};
 use crate::codes::{Refused, code, of_partition};
@@ -99,7 +99,7 @@ impl Call {
         let before = match before {
             -1 => {
                 let end = access
-                    .find_offsets(&topic, vec![partition], Target::End)
+                    .find_offsets(&topic, vec![partition], Target::End, Isolation::Uncommitted)
                     .await;
                 end.and_then(|mut it| it.remove(0).1)
                     .map_err(|it| of_partition(&it))?

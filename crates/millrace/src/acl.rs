@@ -50,10 +50,13 @@ struct Rights {
     /// On this group, or '*' for all; may be repeated
     #[arg(long, value_name = "NAME", group = "resources")]
     group: Vec<String>,
+    /// On this transactional id, or '*' for all; may be repeated
+    #[arg(long, value_name = "ID", group = "resources")]
+    transaction: Vec<String>,
     /// On the cluster: read shows its status and metrics, and administer allows everything
     #[arg(long, group = "resources")]
     cluster: bool,
-    /// On every topic and group whose name begins with NAME
+    /// On every topic, group and transactional id whose name begins with NAME
     #[arg(long, conflicts_with = "cluster")]
     prefix: bool,
 }
@@ -79,8 +82,14 @@ impl Rights {
         } else {
             Resource::Group
         });
+        let transactions = self.transaction.into_iter().map(if self.prefix {
+            Resource::TransactionPrefix
+        } else {
+            Resource::Transaction
+        });
         let resources = topics
             .chain(groups)
+            .chain(transactions)
             .chain(self.cluster.then_some(Resource::Cluster));
         let holder = &self.holder;
         resources
@@ -140,6 +149,8 @@ fn show(grants: &[Grant], options: &ClientArgs) -> Result<()> {
             Resource::TopicPrefix(name) => ("topic", &**name, true),
             Resource::Group(name) => ("group", &**name, false),
             Resource::GroupPrefix(name) => ("group", &**name, true),
+            Resource::Transaction(name) => ("transaction", &**name, false),
+            Resource::TransactionPrefix(name) => ("transaction", &**name, true),
             _ => ("cluster", "", false),
         };
         (&*grant.user, right, resource, name, prefix)

@@ -10,7 +10,9 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
-use millrace_client::{Client, Error, Offset, PartitionOffset, StartAt, Step, StoredRecord};
+use millrace_client::{
+    Client, Error, Isolation, Offset, PartitionOffset, StartAt, Step, StoredRecord,
+};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::unix::pipe;
 use tokio_util::sync::CancellationToken;
@@ -41,11 +43,25 @@ pub struct Args {
     /// Stop after this many records
     #[arg(long, value_name = "N")]
     count: Option<usize>,
-    /// Stop at the end offsets as they stand now
+    /// Stop at the end offsets as they stand now, or where an open transaction begins
     #[arg(long)]
     until_end: bool,
+    /// Also read the records of transactions that are open or aborted
+    #[arg(long)]
+    uncommitted: bool,
     #[command(flatten)]
     member: member::Args,
+}
+
+impl Args {
+    fn client(&self, options: &ClientArgs) -> anyhow::Result<Client> {
+        let isolation = if self.uncommitted {
+            Isolation::Uncommitted
+        } else {
+            Isolation::Committed
+        };
+        Ok(options.client()?.with_isolation(isolation))
+    }
 }
 
 type Records = BoxStream<'static, Result<StoredRecord, Error>>;
@@ -119,7 +135,7 @@ async fn consume(
     options: &ClientArgs,
     stop: &CancellationToken,
 ) -> anyhow::Result<()> {
-    let client = options.client()?;
+    let client = args.client(options)?;
     let mut topics = Vec::new();
     for topic in BTreeSet::from_iter(&args.topics) {
         topics.push(open(&client, topic, args).await?);

@@ -5,12 +5,11 @@ use std::io;
 
 use anyhow::{Result, ensure};
 use millrace_client::{
-    Admin, ErrorCode, Group, GroupDescription, GroupMember, GroupProgress, Offset, StartAt,
-    TopicPartition,
+    Admin, ErrorCode, Group, GroupDescription, GroupMember, GroupProgress, StartAt, TopicPartition,
 };
 use serde_json::{Value, json};
 
-use crate::terminal::{self, confirm, counted, print, print_json, print_table, table};
+use crate::terminal::{self, cell, confirm, counted, print, print_json, print_table, table};
 use crate::{ClientArgs, place};
 
 /// Inspect, reset and delete consumer groups
@@ -149,10 +148,6 @@ async fn reset(admin: &Admin, args: Reset, as_json: bool) -> Result<()> {
     Ok(print_json(
         &json!({"name": name, "offsets": Vec::from_iter(offsets)}),
     )?)
-}
-
-fn cell(number: Option<Offset>) -> String {
-    number.map_or_else(|| "-".into(), |number| number.to_string())
 }
 
 fn group_json(group: &Group) -> Value {

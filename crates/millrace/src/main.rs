@@ -18,6 +18,7 @@ mod serve;
 mod terminal;
 mod tls;
 mod topic;
+mod transaction;
 mod user;
 
 use std::io::{self, Write};
@@ -52,6 +53,7 @@ enum Command {
     Produce(produce::Args),
     Consume(consume::Args),
     Group(group::Args),
+    Transaction(transaction::Args),
     Cluster(cluster::Args),
     User(user::Args),
     Acl(acl::Args),
@@ -100,6 +102,7 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<()> {
         Command::Produce(args) => block_on(produce::run(args, &client)),
         Command::Consume(args) => block_on(consume::run(args, &client)),
         Command::Group(args) => block_on(group::run(args, &client)),
+        Command::Transaction(args) => block_on(transaction::run(args, &client)),
         Command::Cluster(args) => block_on(cluster::run(args, &client)),
         Command::User(args) => block_on(user::run(args, &client)),
         Command::Acl(args) => block_on(acl::run(args, &client)),

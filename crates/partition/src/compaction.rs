@@ -3,6 +3,9 @@
 //! A pass notes the newest offset of each key in what is new, for as many keys as memory allows, and then takes what those
 //! supersede out of everything before. A tombstone goes in a later pass, once it has outlived what it deletes for long
 //! enough on this replica, and the leader has said the same through Raft. `transfer` deals with a replica that missed one.
+//!
+//! A pass stops at the last stable offset. It removes aborted records, which supersede nothing. A transaction's marker
+//! counts as a tombstone, and what is known of an aborted transaction goes with its marker.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -18,8 +21,9 @@ use prost::Message;
 use tokio::sync::MutexGuard;
 use tokio::task::spawn_blocking;
 
+use crate::aborts::AbortedSet;
 use crate::index::Row;
-use crate::wire::Compacted;
+use crate::wire::{Compacted, Summary};
 use crate::{Damage, PartitionReplica};
 
 const STEP_BYTES: usize = 2 << 20;
@@ -142,18 +146,40 @@ impl Sieve {
         self.seeds.each_ref().map(|seed| seed.hash_one(key))
     }
 
-    fn note(&mut self, batch: &Batch, max_keys: usize) -> Result<(), BatchError> {
-        batch.each_key(|Keyed { offset, key, .. }| {
-            self.is_full |= self.newest.len() >= max_keys;
-            if offset >= self.end && !self.is_full {
-                self.end = offset + 1;
-                self.newest.extend(key.map(|key| (self.hash(key), offset)));
-            }
-        })?;
+    fn note(
+        &mut self,
+        batch: &Batch,
+        aborted: &AbortedSet,
+        max_keys: usize,
+    ) -> Result<(), BatchError> {
+        if !batch.is_marker() && !aborted.covers(batch) {
+            batch.each_key(|Keyed { offset, key, .. }| {
+                self.is_full |= self.newest.len() >= max_keys;
+                if offset >= self.end && !self.is_full {
+                    self.end = offset + 1;
+                    self.newest.extend(key.map(|key| (self.hash(key), offset)));
+                }
+            })?;
+        }
         if !self.is_full {
             self.end = batch.end_offset();
         }
         Ok(())
+    }
+
+    /// What is left of a batch, or `None` if all of it is.
+    fn sift(&mut self, batch: &Batch, aborted: &AbortedSet) -> Result<Option<Batch>, BatchError> {
+        let offset = batch.base_offset();
+        if aborted.covers(batch) || batch.is_marker() && offset < self.swept {
+            return Ok(Some(
+                Batch::empty(batch.last_offset_delta()).stamped(offset, batch.leader_epoch()),
+            ));
+        }
+        if batch.is_marker() {
+            self.first_tombstone.get_or_insert(offset);
+            return Ok(None);
+        }
+        batch.retain(|record| self.keeps(record))
     }
 
     fn keeps(
@@ -212,9 +238,8 @@ impl PartitionReplica {
             return Ok(true);
         }
         let first = self.index.find(own.clean, |_| true).await?;
-        let first = first.filter(|row| {
-            row.base_offset < summary.end_offset && row.time_ms <= ago(rules.min_lag)
-        });
+        let first = first
+            .filter(|row| row.base_offset < summary.stable() && row.time_ms <= ago(rules.min_lag));
         let idle = self.compaction.notes.lock().passed_at.elapsed();
         Ok(first.is_some_and(|row| {
             summary.appended_bytes.saturating_sub(own.appended_bytes) as f64
@@ -255,7 +280,8 @@ impl PartitionReplica {
         };
         let youngest = ago(rules.min_lag);
         while !sieve.is_full && !is_wanted() {
-            let (_, rows, mut batches) = self.step(sieve.end, summary.end_offset, limits).await?;
+            let (_, rows, mut batches) = self.step(sieve.end, summary.stable(), limits).await?;
+            let aborted = self.aborted_among(&rows, &summary).await?;
             batches.truncate(
                 rows.iter()
                     .take_while(|row| row.time_ms <= youngest)
@@ -267,7 +293,7 @@ impl PartitionReplica {
             let noting = move || {
                 batches
                     .iter()
-                    .try_for_each(|it| sieve.note(it, limits.max_keys))
+                    .try_for_each(|it| sieve.note(it, &aborted, limits.max_keys))
                     .map(|()| sieve)
             };
             sieve = spawn_blocking(noting)
@@ -283,10 +309,11 @@ impl PartitionReplica {
             let Some(next) = rows.last().map(Row::end) else {
                 break;
             };
+            let aborted = self.aborted_among(&rows, &summary).await?;
             let sifting = move || {
                 let mut changed = Vec::new();
                 for (row, batch) in rows.into_iter().zip(batches) {
-                    let left = batch.retain(|record| sieve.keeps(record))?;
+                    let left = sieve.sift(&batch, &aborted)?;
                     changed.extend(
                         left.or((batch.record_count() == 0).then_some(batch))
                             .map(|left| (row, left)),
@@ -313,6 +340,7 @@ impl PartitionReplica {
         if !is_whole {
             return Err(StoreError::Full.into());
         }
+        self.aborts.forget_before(sieve.swept, &summary).await?;
         self.compaction.update(|now| {
             (now.clean, now.first_tombstone) = (sieve.end, sieve.first_tombstone);
             if !sieve.is_full {
@@ -320,6 +348,21 @@ impl PartitionReplica {
             }
         });
         Ok(())
+    }
+
+    async fn aborted_among(
+        &self,
+        rows: &[Row],
+        summary: &Summary,
+    ) -> Result<AbortedSet, StoreError> {
+        match rows.first().zip(rows.last()) {
+            Some((first, last)) => {
+                self.aborts
+                    .overlapping(first.base_offset..last.end(), summary)
+                    .await
+            }
+            None => Ok(AbortedSet::default()),
+        }
     }
 
     /// The next few batches, read no faster than the limit.

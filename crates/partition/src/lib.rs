@@ -1,18 +1,25 @@
-//! A partition: its offsets and producers, where its batches lie, and how a replica fetches those that it lacks.
+//! A partition: its offsets, producers and transactions, where its batches lie, and how a replica fetches those that it lacks.
 //!
 //! It knows nothing of topics or of any client protocol. Start with [`Partition`], which reaches one from any node,
 //! then `state`, which decides what an append does.
 
+mod aborts;
 mod compaction;
 mod index;
+mod isolation;
 mod partition;
 mod reclaim;
 mod repair;
 mod replica;
 mod retention;
 mod state;
+mod transactions;
 mod transfer;
 
+#[allow(
+    missing_docs,
+    reason = "a comment stands where the name does not say it"
+)]
 mod wire {
     include!(concat!(env!("OUT_DIR"), "/millrace.partition.rs"));
 }
@@ -20,7 +27,10 @@ mod wire {
 pub use compaction::{CompactionLimits, CompactionRules};
 #[doc(hidden)]
 pub use index::{Index, Row};
+pub use isolation::Isolation;
 pub use partition::{AppendError, Found, Numbering, Partition, Progress, ReadError, TrimError};
 pub use reclaim::reclaim;
 pub use replica::{Damage, PartitionReplica};
+pub use transactions::{OpenTransaction, ProducerState};
 pub use transfer::Transfers;
+pub use wire::Ticket;

@@ -10,8 +10,8 @@ use millrace_replication::{Answer, Command, GroupError, GroupId, Replication};
 use prost::Message;
 use tokio::sync::watch;
 
-use crate::PartitionReplica;
-use crate::wire::{self, Question, Reply, command, outcome, question};
+use crate::wire::{self, Question, Reply, Summary, Ticket, command, outcome, question};
+use crate::{Isolation, PartitionReplica};
 
 /// A producer is forgotten once it has been quiet for this long, or this many others have written since.
 const PRODUCER_EXPIRY: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -49,6 +49,12 @@ pub enum AppendError {
     /// Nothing was stored.
     #[error("the producer id has moved on to epoch {0}; use that epoch or a new id")]
     Fenced(i32),
+    /// Nothing was stored.
+    #[error("the batch's transaction has ended; abort it, and go on with the next")]
+    Ended,
+    /// Nothing was stored.
+    #[error("it has too many open transactions, or an earlier one of this producer; try again")]
+    Crowded,
 }
 
 /// Why records are not known to be removed.
@@ -100,25 +106,42 @@ pub struct Found {
 
 /// What one replica has applied. It is all committed, but no leader has confirmed that there is no more.
 #[derive(Clone)]
-pub struct Progress(watch::Receiver<wire::Summary>);
+pub struct Progress(watch::Receiver<Summary>, Isolation);
 
 impl Progress {
     /// The first offset that can be read, and the one after the last.
     pub fn offsets(&self) -> Range<Offset> {
-        let summary = self.0.borrow();
-        summary.start_offset..summary.end_offset
+        self.0.borrow().visible(self.1)
     }
 
-    /// Resolves once it has `offset`, or has been removed.
+    /// The last stable offset, and the next to be written.
+    pub fn ends(&self) -> (Offset, Offset) {
+        let summary = self.0.borrow();
+        (summary.stable(), summary.end_offset)
+    }
+
+    /// Whether a reader at `offset` is in range, and has to wait.
+    pub fn holds_back(&self, offset: Offset) -> bool {
+        self.0.borrow().holds_back(offset, self.1)
+    }
+
+    /// Resolves once `offset` can be read, or the replica has been removed.
     pub async fn reached(&mut self, offset: Offset) {
-        drop(self.0.wait_for(|summary| summary.end_offset > offset).await);
+        drop(
+            self.0
+                .wait_for(|summary| summary.visible(self.1).end > offset)
+                .await,
+        );
     }
 }
 
 impl Reply {
     pub(crate) fn offsets(&self) -> Range<Offset> {
-        let summary = self.summary.unwrap_or_default();
-        summary.start_offset..summary.end_offset
+        self.visible(Isolation::Uncommitted)
+    }
+
+    pub(crate) fn visible(&self, isolation: Isolation) -> Range<Offset> {
+        self.summary.unwrap_or_default().visible(isolation)
     }
 
     fn checked(self) -> Result<Self, ReadError> {
@@ -137,21 +160,46 @@ impl Reply {
     }
 }
 
-fn head(kind: command::Kind) -> Bytes {
-    wire::Command { kind: Some(kind) }.encode_to_vec().into()
+pub fn head(kind: command::Kind, ticket: Option<Ticket>) -> Bytes {
+    wire::Command {
+        kind: Some(kind),
+        ticket,
+    }
+    .encode_to_vec()
+    .into()
+}
+
+/// The time, and the limits on remembered producers.
+pub fn limits() -> wire::Append {
+    wire::Append {
+        time_ms: now_ms(),
+        producer_expiry_ms: PRODUCER_EXPIRY.as_millis() as u64,
+        max_producers: MAX_PRODUCERS,
+        ..wire::Append::default()
+    }
 }
 
 /// The way to one partition.
 #[derive(Clone)]
 pub struct Partition {
-    replication: Arc<Replication>,
-    group: GroupId,
+    pub(crate) replication: Arc<Replication>,
+    pub(crate) group: GroupId,
+    isolation: Isolation,
 }
 
 impl Partition {
     /// The partition that `group` replicates.
     pub fn new(replication: Arc<Replication>, group: GroupId) -> Self {
-        Self { replication, group }
+        Self {
+            replication,
+            group,
+            isolation: Isolation::Uncommitted,
+        }
+    }
+
+    /// The same, with reads, offsets and searches as such a reader has them. At first it sees every record.
+    pub fn isolated(self, isolation: Isolation) -> Self {
+        Self { isolation, ..self }
     }
 
     /// Appends a batch that has been admitted, and resolves once a majority has synced it.
@@ -162,19 +210,18 @@ impl Partition {
         batch: Batch,
         numbering: Numbering,
         layout_epoch: u32,
+        ticket: Option<Ticket>,
     ) -> impl Future<Output = Result<Offset, AppendError>> + use<> {
         let append = wire::Append {
-            time_ms: now_ms(),
             numbered_by_request: numbering == Numbering::ByRequest,
             layout_epoch,
-            producer_expiry_ms: PRODUCER_EXPIRY.as_millis() as u64,
-            max_producers: MAX_PRODUCERS,
             former_producers: match numbering {
                 Numbering::ByRecordOfName(below) => below,
                 Numbering::ByRecord | Numbering::ByRequest => 0,
             },
+            ..limits()
         };
-        let head = head(command::Kind::Append(append));
+        let head = head(command::Kind::Append(append), ticket);
         let answer = self.replication.propose(
             self.group,
             Command {
@@ -191,6 +238,8 @@ impl Partition {
                 Some(outcome::Kind::OutOfOrder(next)) => Err(AppendError::OutOfOrder(next)),
                 Some(outcome::Kind::Stale(oldest)) => Err(AppendError::Stale(oldest)),
                 Some(outcome::Kind::Fenced(epoch)) => Err(AppendError::Fenced(epoch)),
+                Some(outcome::Kind::Ended(_)) => Err(AppendError::Ended),
+                Some(outcome::Kind::Crowded(_)) => Err(AppendError::Crowded),
                 _ => Err(GroupError::Unknown.into()),
             }
         }
@@ -222,7 +271,7 @@ impl Partition {
     ///
     /// Nothing left may know how far the offsets had got, but they will not have kept up with the microseconds since 1970.
     pub fn after_loss() -> Bytes {
-        head(command::Kind::Skip(now_ms().unsigned_abs() * 1000))
+        head(command::Kind::Skip(now_ms().unsigned_abs() * 1000), None)
     }
 
     async fn propose(&self, kind: command::Kind) -> Result<Answer, GroupError> {
@@ -230,7 +279,7 @@ impl Partition {
             .propose(
                 self.group,
                 Command {
-                    head: head(kind),
+                    head: head(kind, None),
                     ..Command::default()
                 },
             )
@@ -251,7 +300,7 @@ impl Partition {
         Ok(self
             .find(offset, 0, wait)
             .await?
-            .offsets()
+            .visible(self.isolation)
             .contains(&offset))
     }
 
@@ -268,30 +317,28 @@ impl Partition {
                 max_bytes,
                 wait_ms,
                 for_copy: false,
+                committed: self.isolation == Isolation::Committed,
             }))
         };
         // One that is far behind may hold records whose tombstones it never saw, and that the leader no longer has.
         let can_serve = |local: &Arc<PartitionReplica>| match self.replication.leader(self.group) {
             Some(leader) => leader.in_sync.contains(&self.replication.node()),
-            None => offset < local.summary.borrow().end_offset,
+            None => offset < local.summary.borrow().visible(self.isolation).end,
         };
-        let local = self.replication.machine::<PartitionReplica>(self.group);
-        let reply = match local.filter(can_serve) {
+        let reply = match self.local().filter(can_serve) {
             Some(local) => local.answer(read(wait)).await.checked()?,
             None => self.ask_leader(read(wait), false).await?,
         };
-        let waited_at_end = wait >= TELLING_WAIT
-            && reply.offsets().end == offset
-            && self.replication.leader(self.group).is_some();
-        if reply.offsets().contains(&offset) || waited_at_end {
+        let is_at_end = reply
+            .summary
+            .is_some_and(|it| it.holds_back(offset, self.isolation));
+        let waited_at_end =
+            wait >= TELLING_WAIT && is_at_end && self.replication.leader(self.group).is_some();
+        if reply.visible(self.isolation).contains(&offset) || waited_at_end {
             return Ok(reply);
         }
         // This node's replica may be a moment behind the reader, who then waits at the leader.
-        let left = if reply.offsets().end == offset {
-            Duration::ZERO
-        } else {
-            wait
-        };
+        let left = if is_at_end { Duration::ZERO } else { wait };
         let reply = self.ask_leader(read(left), true).await?;
         let offsets = reply.offsets();
         if offset < offsets.start || offset > offsets.end {
@@ -302,7 +349,7 @@ impl Partition {
 
     /// The first offset that can be read and the next to be written, from a confirmed leader.
     pub async fn offsets(&self) -> Result<Range<Offset>, ReadError> {
-        Ok(self.ask_leader(None, true).await?.offsets())
+        Ok(self.ask_leader(None, true).await?.visible(self.isolation))
     }
 
     /// The same if `confirmed`. Otherwise it is for display: it may be a moment old, and costs next to nothing.
@@ -311,7 +358,10 @@ impl Partition {
         let is_in_sync = leader.is_some_and(|it| it.in_sync.contains(&self.replication.node()));
         match self.progress().filter(|_| is_in_sync) {
             Some(own) => Ok(own.offsets()),
-            None => Ok(self.ask_leader(None, confirmed).await?.offsets()),
+            None => Ok(self
+                .ask_leader(None, confirmed)
+                .await?
+                .visible(self.isolation)),
         }
     }
 
@@ -336,21 +386,24 @@ impl Partition {
 
     /// This node's replica's progress, if it has one.
     pub fn progress(&self) -> Option<Progress> {
-        let local = self.replication.machine::<PartitionReplica>(self.group)?;
-        Some(Progress(local.summary.subscribe()))
+        Some(Progress(self.local()?.summary.subscribe(), self.isolation))
+    }
+
+    pub(crate) fn local(&self) -> Option<Arc<PartitionReplica>> {
+        self.replication.machine(self.group)
     }
 
     async fn find_record(&self, question: question::Kind) -> Result<Found, ReadError> {
         let reply = self.ask_leader(Some(question), true).await?;
+        let end = reply.visible(self.isolation).end;
+        let found = reply.found.filter(|found| found.offset < end);
         Ok(Found {
-            offset: reply
-                .found
-                .map_or(reply.offsets().end, |found| found.offset),
-            timestamp: reply.found.map(|found| found.timestamp),
+            offset: found.map_or(end, |found| found.offset),
+            timestamp: found.map(|found| found.timestamp),
         })
     }
 
-    async fn ask_leader(
+    pub(crate) async fn ask_leader(
         &self,
         kind: Option<question::Kind>,
         confirmed: bool,

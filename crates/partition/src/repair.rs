@@ -48,7 +48,7 @@ impl PartitionReplica {
                 Some(question::Kind::Read(read)) => {
                     // The reader goes on here, and must not get a record from one replica whose tombstone the other has dropped.
                     let agrees = |a: &Reply, b: &Reply| a.swept <= b.clean.max(read.offset);
-                    reply.offsets().contains(&read.offset)
+                    reply.visible(read.isolation()).contains(&read.offset)
                         && agrees(&own, reply)
                         && agrees(reply, &own)
                 }

@@ -17,12 +17,14 @@ impl PartitionReplica {
     /// Lets go of the batches before the partition's start, so that their space can be reclaimed.
     pub async fn shed(&self) -> Result<(), StoreError> {
         let start = self.summary.borrow().start_offset;
-        self.index.trim(start).await
+        self.shed_before(start).await
     }
 
     /// The same for a start that its leader has committed, and that this replica may have no room to replicate up to.
     pub async fn shed_before(&self, start: Offset) -> Result<(), StoreError> {
-        self.index.trim(start).await
+        self.index.trim(start).await?;
+        let summary = *self.summary.borrow();
+        self.aborts.forget_before(start, &summary).await
     }
 
     /// Where the partition should start, if that is later than now.

@@ -3,17 +3,18 @@
 mod producer;
 #[cfg(test)]
 mod tests;
+mod transactions;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound;
 
 use bytes::Bytes;
-use millrace_record::{Batch, Offset, is_planted};
+use millrace_record::{Batch, Offset, ProducerStamp, is_planted};
 use millrace_replication::{StateKeys, Unreadable};
 use prost::Message;
 
 use crate::wire::outcome::Kind as Outcome;
-use crate::wire::{Append, Producer, Summary, TermEnd};
+use crate::wire::{Append, Producer, Summary, TermEnd, Ticket};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Key {
@@ -47,54 +48,117 @@ pub struct State {
     /// The first offset of each term that stored anything.
     terms: BTreeMap<u64, Offset>,
     producers: HashMap<i64, Producer>,
-    /// Each producer under its last batch's offset, so the one that has been quiet longest comes first.
-    by_last_batch: BTreeMap<Offset, i64>,
+    /// The producers without an open transaction. The one that has been quiet longest comes first.
+    quiet: BTreeSet<(Offset, i64)>,
+    /// The others, which are never forgotten, each after its transaction's first offset.
+    open: BTreeSet<(Offset, i64)>,
     changed: BTreeSet<Key>,
 }
 
 impl State {
     /// Gives the batch the next offsets, unless it is a repeat or out of turn.
-    pub fn append(&mut self, command: &Append, batch: &Batch, term: u64) -> Outcome {
+    pub fn append(
+        &mut self,
+        command: &Append,
+        batch: &Batch,
+        term: u64,
+        ticket: Option<Ticket>,
+    ) -> Outcome {
         let (base_offset, records) = (self.summary.end_offset, batch.last_offset_delta() + 1);
         if is_planted("forgotten-producers") && !self.terms.contains_key(&term) && base_offset > 0 {
-            self.producers.clear();
-            self.by_last_batch.clear();
+            self.quiet
+                .iter()
+                .for_each(|(_, id)| drop(self.producers.remove(id)));
+            self.quiet.clear();
             self.summary.highest_forgotten_producer = Some(i64::MAX);
         }
         if let Some(stamp) = batch.producer() {
-            let may_be_forgotten = Some(stamp.id) <= self.summary.highest_forgotten_producer
-                || stamp.id < command.former_producers;
+            let may_be_forgotten = self.may_be_forgotten(stamp.id, command)
+                && !ticket.as_ref().is_some_and(|it| it.has_own_epoch);
             let known = self.producers.get(&stamp.id);
-            if let Some(outcome) = producer::judge(
-                known,
-                may_be_forgotten,
-                stamp,
-                records,
-                command.numbered_by_request,
-            ) {
+            let refusal = ticket
+                .as_ref()
+                .and_then(|it| self.refuse_ticket(known, it, command));
+            let judged = || {
+                producer::judge(
+                    known,
+                    may_be_forgotten,
+                    stamp,
+                    records,
+                    command.numbered_by_request,
+                )
+            };
+            if let Some(outcome) = refusal.or_else(judged) {
                 return outcome;
             }
-            let producer = self.producers.entry(stamp.id).or_insert_with(|| Producer {
-                epoch: stamp.epoch.into(),
-                had_more: may_be_forgotten,
-                ..Producer::default()
+            self.change_producer(stamp, may_be_forgotten, command, |producer| {
+                producer.remember(stamp, records, base_offset);
+                if let (Some(ticket), None) = (ticket, &producer.open) {
+                    producer.open = Some(ticket.opens(base_offset, command.time_ms));
+                }
             });
-            if let Some(last) = producer.batches.last() {
-                self.by_last_batch.remove(&last.base_offset);
-            }
-            producer.remember(stamp, records, base_offset, command.time_ms);
-            self.by_last_batch.insert(base_offset, stamp.id);
-            self.changed.insert(Key::Producer(stamp.id));
         }
         self.forget_producers(command);
+        self.extend(batch, term);
+        Outcome::BaseOffset(base_offset)
+    }
+
+    fn extend(&mut self, batch: &Batch, term: u64) {
         self.terms.entry(term).or_insert_with(|| {
             self.changed.insert(Key::Term(term));
-            base_offset
+            self.summary.end_offset
         });
-        self.summary.end_offset += u64::from(records);
+        self.summary.end_offset += u64::from(batch.last_offset_delta()) + 1;
         self.summary.appended_bytes += batch.bytes().len() as u64;
         self.changed.insert(Key::Summary);
-        Outcome::BaseOffset(base_offset)
+    }
+
+    pub fn producer(&self, id: i64) -> Option<&Producer> {
+        self.producers.get(&id)
+    }
+
+    /// The producer with this id, or all if it is 0.
+    pub fn producers(&self, id: i64) -> impl Iterator<Item = (i64, Producer)> {
+        let all = (id == 0).then_some(&self.producers).into_iter().flatten();
+        all.chain(self.producers.get_key_value(&id))
+            .map(|(&id, producer)| (id, producer.clone()))
+    }
+
+    fn may_be_forgotten(&self, id: i64, command: &Append) -> bool {
+        Some(id) <= self.summary.highest_forgotten_producer || id < command.former_producers
+    }
+
+    /// Changes a producer, which is first brought to the stamp's epoch if that is higher.
+    fn change_producer(
+        &mut self,
+        stamp: ProducerStamp,
+        may_be_forgotten: bool,
+        command: &Append,
+        change: impl FnOnce(&mut Producer),
+    ) {
+        let producer = self.producers.entry(stamp.id).or_insert_with(|| Producer {
+            epoch: stamp.epoch.into(),
+            had_more: may_be_forgotten,
+            ..Producer::default()
+        });
+        match &producer.open {
+            Some(open) => self.open.remove(&(open.first_offset, stamp.id)),
+            None => self.quiet.remove(&(producer.last_offset(), stamp.id)),
+        };
+        producer.reach_epoch(stamp.epoch);
+        producer.last_write_ms = command.time_ms;
+        change(producer);
+        self.file_producer(stamp.id);
+        self.changed.extend([Key::Producer(stamp.id), Key::Summary]);
+    }
+
+    fn file_producer(&mut self, id: i64) {
+        let producer = &self.producers[&id];
+        match &producer.open {
+            Some(open) => self.open.insert((open.first_offset, id)),
+            None => self.quiet.insert((producer.last_offset(), id)),
+        };
+        self.summary.first_open = self.open.first().map(|&(offset, _)| offset);
     }
 
     /// Moves the start forward to `before`, if that is not beyond the end.
@@ -150,11 +214,11 @@ impl State {
         let quiet_since = command
             .time_ms
             .saturating_sub_unsigned(command.producer_expiry_ms);
-        while let Some(oldest) = self.by_last_batch.first_entry()
+        while let Some(&(_, id)) = self.quiet.first()
             && (self.producers.len() > command.max_producers as usize
-                || self.producers[oldest.get()].last_write_ms < quiet_since)
+                || self.producers[&id].last_write_ms < quiet_since)
         {
-            let id = oldest.remove();
+            self.quiet.pop_first();
             self.producers.remove(&id);
             self.changed.insert(Key::Producer(id));
             self.summary.highest_forgotten_producer =
@@ -196,11 +260,8 @@ impl State {
                 Key::Summary => state.summary = Summary::decode(&value[..])?,
                 Key::Term(term) => drop(state.terms.insert(term, u64::decode(&value[..])?)),
                 Key::Producer(id) => {
-                    let producer = Producer::decode(&value[..])?;
-                    state
-                        .by_last_batch
-                        .extend(producer.batches.last().map(|last| (last.base_offset, id)));
-                    state.producers.insert(id, producer);
+                    state.producers.insert(id, Producer::decode(&value[..])?);
+                    state.file_producer(id);
                 }
             }
         }

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use crate::PartitionReplica;
 use crate::index::Row;
-use crate::wire::{Question, Read, Reply, Summary, question};
+use crate::wire::{Aborted, Question, Read, Reply, Summary, question};
 
 /// These two bound the memory that catching up takes on a node, however large the gap.
 const FETCH_BYTES: u32 = 2 << 20;
@@ -167,6 +167,7 @@ struct Fetch {
     summary: Summary,
     /// Each with the time at which it was stored.
     batches: Vec<(Batch, i64)>,
+    aborted: Vec<Aborted>,
     clean: Offset,
     swept: Offset,
 }
@@ -187,6 +188,7 @@ impl Fetch {
             max_bytes: FETCH_BYTES,
             wait_ms: 0,
             for_copy: true,
+            committed: false,
         };
         let question = Question {
             kind: Some(question::Kind::Read(read)),
@@ -203,6 +205,7 @@ impl Fetch {
             batches: batches
                 .map(|(batch, time_ms)| Ok((Batch::parse(batch)?, time_ms)))
                 .collect::<Result<_, BatchError>>()?,
+            aborted: reply.aborted,
             clean: reply.clean,
             swept: reply.swept,
         })
@@ -266,6 +269,7 @@ impl Fetch {
 
     fn append(self, replica: &PartitionReplica) -> Result<(), TransferError> {
         let (_pin, mut rows) = (replica.store.pin(), Vec::new());
+        replica.aborts.note(&self.aborted);
         for (batch, time_ms) in self.batches {
             let location = replica
                 .store

@@ -15,7 +15,7 @@ use tonic_prost::ProstEncoder;
 
 use crate::v1::{
     CommitOffsetsRequest, ConsumeRequest, Error, ErrorCode, Outcome, ProduceRequest,
-    ProduceStreamRequest,
+    ProduceStreamRequest, SendOffsetsRequest,
 };
 
 /// The most records, headers, batches and partitions, taken together, in one request.
@@ -32,6 +32,7 @@ const JOIN: Shape = Shape(&[(2, LEAF), (16, LEAF), (17, LEAF)]);
 const LIST: Shape = Shape(&[(1, LEAF)]);
 const CONSUME: Shape = Shape(&[(1, JOIN), (3, LIST), (4, LIST), (6, LIST), (7, LIST)]);
 const COMMIT_OFFSETS: Shape = Shape(&[(2, LEAF)]);
+const SEND_OFFSETS: Shape = Shape(&[(6, LEAF)]);
 
 impl Shape {
     fn count_parts(&self, mut message: &[u8]) -> Result<usize, DecodeError> {
@@ -105,6 +106,8 @@ fn parts<U: 'static>(message: &[u8]) -> Result<usize, DecodeError> {
         CONSUME.count_parts(message)
     } else if TypeId::of::<U>() == TypeId::of::<CommitOffsetsRequest>() {
         COMMIT_OFFSETS.count_parts(message)
+    } else if TypeId::of::<U>() == TypeId::of::<SendOffsetsRequest>() {
+        SEND_OFFSETS.count_parts(message)
     } else {
         Ok(0)
     }

@@ -27,7 +27,8 @@ impl From<Error> for Status {
             | ErrorCode::PartitionNotFound
             | ErrorCode::GroupNotFound
             | ErrorCode::UserNotFound
-            | ErrorCode::GrantNotFound => Code::NotFound,
+            | ErrorCode::GrantNotFound
+            | ErrorCode::TransactionNotFound => Code::NotFound,
             ErrorCode::TopicExists | ErrorCode::UserExists => Code::AlreadyExists,
             ErrorCode::Unauthenticated => Code::Unauthenticated,
             ErrorCode::Denied => Code::PermissionDenied,
@@ -38,6 +39,7 @@ impl From<Error> for Status {
             | ErrorCode::GroupNotEmpty
             | ErrorCode::MemberFenced
             | ErrorCode::NotOwner => Code::FailedPrecondition,
+            ErrorCode::TransactionAborted => Code::Aborted,
             ErrorCode::Unavailable => Code::Unavailable,
             ErrorCode::Overloaded | ErrorCode::DiskFull => Code::ResourceExhausted,
             // Not `Unavailable`, which gRPC's retry policies repeat blindly.

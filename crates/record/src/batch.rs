@@ -31,6 +31,8 @@ pub(crate) mod at {
 pub(crate) const MAGIC: u8 = 2;
 pub(crate) const CODEC_BITS: u16 = 0b111;
 const APPEND_TIME_BIT: u16 = 0b1000;
+pub(crate) const TRANSACTIONAL_BIT: u16 = 0b1_0000;
+pub(crate) const CONTROL_BIT: u16 = 0b10_0000;
 
 /// Why bytes are not an acceptable batch.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -123,9 +125,9 @@ impl Batch {
     ///
     /// A wrong maximum timestamp is corrected, as Kafka does, because searches by time rely on it.
     pub fn admit(self, max_decompressed_bytes: usize) -> Result<Self, BatchError> {
-        if self.attributes() & !CODEC_BITS != 0 {
+        if self.attributes() & !(CODEC_BITS | TRANSACTIONAL_BIT) != 0 {
             return Err(BatchError::Malformed(
-                "its attributes may name a codec and nothing else",
+                "its attributes may name a codec and a transaction, and nothing else",
             ));
         }
         if self

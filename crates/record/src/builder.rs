@@ -1,6 +1,6 @@
 //! Packs records into a batch.
 
-use crate::batch::{MAGIC, at, put, put_producer, seal};
+use crate::batch::{MAGIC, TRANSACTIONAL_BIT, at, put, put_producer, seal};
 use crate::record::varint_bytes;
 use crate::{BATCH_HEADER_BYTES, Batch, Compression, ProducerStamp, Record};
 
@@ -61,7 +61,21 @@ impl BatchBuilder {
 
     /// Finishes the batch, which needs at least one record. Records that compression does not shrink are left plain,
     /// so the batch is never larger than [`size`](Self::size).
-    pub fn finish(self, mut compression: Compression, producer: Option<ProducerStamp>) -> Batch {
+    pub fn finish(self, compression: Compression, producer: Option<ProducerStamp>) -> Batch {
+        self.finish_with(0, compression, producer)
+    }
+
+    /// The same, for a batch that is part of its producer's transaction.
+    pub fn finish_transactional(self, compression: Compression, producer: ProducerStamp) -> Batch {
+        self.finish_with(TRANSACTIONAL_BIT, compression, Some(producer))
+    }
+
+    pub(crate) fn finish_with(
+        self,
+        flags: u16,
+        mut compression: Compression,
+        producer: Option<ProducerStamp>,
+    ) -> Batch {
         let mut bytes = self.bytes;
         if compression != Compression::None {
             let mut packed = vec![0; BATCH_HEADER_BYTES];
@@ -77,7 +91,7 @@ impl BatchBuilder {
         put(
             &mut bytes,
             at::ATTRIBUTES,
-            (compression as u16).to_be_bytes(),
+            (flags | compression as u16).to_be_bytes(),
         );
         put(
             &mut bytes,

@@ -7,6 +7,7 @@ mod batch;
 mod builder;
 mod compression;
 mod ids;
+mod marker;
 mod partitioner;
 mod planted;
 mod record;

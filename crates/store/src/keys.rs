@@ -47,6 +47,8 @@ pub enum Space {
     Times = 4,
     /// How far this replica is compacted.
     Compaction = 5,
+    /// The aborted transactions whose records this replica may hold.
+    Aborts = 6,
 }
 
 /// The length of what comes before a key's own bytes.

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use super::Access;
 use crate::groups::{
     Claim, ClassicMember, Description, Entered, Event, Failure, GroupDescription, GroupOffset,
-    Heartbeat, Join, Request, Round, Standing,
+    GroupOffsets, Heartbeat, Join, Request, Round, Standing,
 };
 use crate::{Caller, Error, Resource, Right};
 
@@ -19,11 +19,11 @@ impl Access {
         self.require(right, Resource::Group, name)
     }
 
-    fn sees_group(&self, name: &str) -> bool {
+    pub(super) fn sees_group(&self, name: &str) -> bool {
         self.may(Right::Describe, Resource::Group, name)
     }
 
-    fn may_commit(&self, group: &str, offsets: &[GroupOffset]) -> Result<(), Error> {
+    pub(super) fn may_commit(&self, group: &str, offsets: &[GroupOffset]) -> Result<(), Error> {
         self.on_group(Right::Read, group)?;
         offsets
             .iter()
@@ -146,11 +146,13 @@ impl Access {
         self.broker.group(group).await
     }
 
-    /// A group's committed offsets in the topics that the caller has a right on, in order.
-    pub async fn group_offsets(&self, group: &str) -> Result<Vec<GroupOffset>, Error> {
+    /// A group's offsets in the topics that the caller has a right on, in order.
+    pub async fn group_offsets(&self, group: &str) -> Result<GroupOffsets, Error> {
         self.on_group(Right::Describe, group)?;
         let mut offsets = self.broker.group_offsets(group).await?;
-        offsets.retain(|it| self.sees_topic(&it.partition.topic.name));
+        for offsets in [&mut offsets.committed, &mut offsets.pending] {
+            offsets.retain(|it| self.sees_topic(&it.partition.topic.name));
+        }
         Ok(offsets)
     }
 

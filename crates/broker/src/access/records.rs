@@ -5,8 +5,8 @@ use millrace_record::Offset;
 
 use super::Access;
 use crate::{
-    Error, Found, Gathered, Pipelining, Quota, Reader, Resource, Right, Target, Topic, TopicName,
-    Wanted, Write, Written,
+    Error, Found, Gathered, Isolation, Pipelining, ProducerState, Quota, Reader, Resource, Right,
+    Target, Topic, TopicName, Wanted, Write, Written,
 };
 
 impl Access {
@@ -27,6 +27,9 @@ impl Access {
         pipelining: Pipelining,
     ) -> Result<impl Future<Output = Written> + use<>, Error> {
         self.on_topic(Right::Write, &write.topic.name)?;
+        if let Some((id, _)) = &write.transaction {
+            self.on_transaction(Right::Write, id)?;
+        }
         let placed = self.broker.produce(write, pipelining).await;
         placed.inspect_err(|_| METRICS.refused_writes.inc())
     }
@@ -37,6 +40,7 @@ impl Access {
         topic: &TopicName,
         partition: u32,
         offset: Offset,
+        isolation: Isolation,
     ) -> Result<Reader, Error> {
         self.on_topic(Right::Read, &topic.name)?;
         let id = Some(self.broker.topic(topic, partition, 0).await?.id);
@@ -44,7 +48,13 @@ impl Access {
             name: topic.name.clone(),
             id,
         };
-        Ok(Reader::new(self.clone(), topic, partition, offset))
+        Ok(Reader::new(
+            self.clone(),
+            topic,
+            partition,
+            offset,
+            isolation,
+        ))
     }
 
     /// Reads each of `wanted`, the first ones first. A failure or a partition with more than fits ends the wait.
@@ -62,9 +72,25 @@ impl Access {
         topic: &TopicName,
         partitions: Vec<u32>,
         target: Target,
+        isolation: Isolation,
     ) -> Result<Vec<(u32, Result<Found, Error>)>, Error> {
         self.on_topic(Right::Describe, &topic.name)?;
-        self.broker.find_offsets(topic, partitions, target).await
+        self.broker
+            .find_offsets(topic, partitions, target, isolation)
+            .await
+    }
+
+    /// What a partition's confirmed leader remembers of its producers.
+    pub async fn producers(
+        &self,
+        topic: &Topic,
+        partition: u32,
+    ) -> Result<Vec<ProducerState>, Error> {
+        self.on_topic(Right::Read, &topic.name)?;
+        let asked = self.broker.ask(topic, partition, None, |it| async move {
+            it.producers(None).await
+        });
+        Ok(asked.await?.1)
     }
 
     /// The last term up to `term` in which a partition stored anything, and the offset after its records.

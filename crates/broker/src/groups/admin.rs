@@ -59,6 +59,15 @@ pub struct Progress {
     pub end: Option<Offset>,
 }
 
+/// A group's offsets, each list in order of topic and partition.
+#[derive(Debug, Default)]
+pub struct GroupOffsets {
+    /// Those that count.
+    pub committed: Vec<GroupOffset>,
+    /// Those that will, if their transactions commit.
+    pub pending: Vec<GroupOffset>,
+}
+
 impl Broker {
     /// Stores offsets for a group that has no members, all or none.
     pub(crate) async fn commit_offsets(
@@ -132,9 +141,7 @@ impl Broker {
 
     /// The node that leads a group's shard.
     pub(crate) async fn coordinator(&self, group: &str) -> Result<NodeId, Error> {
-        let route = self.route(group).await?;
-        let leader = self.cluster.leader(&route.plan, Instant::now()).await;
-        Ok(leader.map_err(Error::unavailable)?.member.node)
+        self.route(group).await?.leader().await
     }
 
     /// All that the coordinator has of a group, if it exists.
@@ -142,7 +149,10 @@ impl Broker {
         self.route(group).await?.describe().await
     }
 
-    async fn prepare_commit(&self, offsets: &[GroupOffset]) -> Result<wire::Commit, Error> {
+    pub(crate) async fn prepare_commit(
+        &self,
+        offsets: &[GroupOffset],
+    ) -> Result<wire::Commit, Error> {
         let (mut topics, mut stored) = (BTreeMap::new(), Vec::new());
         for offset in offsets {
             let index = offset.partition.partition;
@@ -162,14 +172,16 @@ impl Broker {
         })
     }
 
-    /// A group's committed offsets, in order of topic and partition.
-    pub(crate) async fn group_offsets(&self, group: &str) -> Result<Vec<GroupOffset>, Error> {
+    pub(crate) async fn group_offsets(&self, group: &str) -> Result<GroupOffsets, Error> {
         let described = self.group(group).await?;
         let Description {
-            topics, offsets, ..
+            topics,
+            offsets,
+            pending,
+            ..
         } = described.unwrap_or_default();
         let topics: HashMap<_, _> = topics.iter().map(|it| (it.serial, it)).collect();
-        let named = offsets.into_iter().filter_map(|offset| {
+        let name = |offset: wire::Offset| {
             let Partition { topic, index } = offset.partition?;
             Some(GroupOffset {
                 partition: TopicPartition::of(topics.get(&topic)?, index),
@@ -177,10 +189,17 @@ impl Broker {
                 metadata: offset.metadata,
                 leader_epoch: offset.leader_epoch,
             })
+        };
+        let [committed, pending] = [offsets, pending].map(|offsets| {
+            let mut named = Vec::from_iter(offsets.into_iter().filter_map(name));
+            named.sort_by(
+                |GroupOffset { partition: a, .. }, GroupOffset { partition: b, .. }| {
+                    (&a.topic.name, a.partition).cmp(&(&b.topic.name, b.partition))
+                },
+            );
+            named
         });
-        let mut named: Vec<_> = named.collect();
-        named.sort_by(|a, b| a.partition.topic.name.cmp(&b.partition.topic.name));
-        Ok(named)
+        Ok(GroupOffsets { committed, pending })
     }
 
     /// Up to `limit` groups whose names come after `after`, in order.
@@ -193,8 +212,13 @@ impl Broker {
             .await
     }
 
-    /// The groups of the shards that this node leads. It fails while any shard has no leader, or none would list those.
     pub(crate) async fn groups_led_here(&self) -> Result<Vec<Description>, Error> {
+        self.list(self.shards_led_here().await?, "", u32::MAX as usize)
+            .await
+    }
+
+    /// It fails while any shard has no leader, or no node would list what that has.
+    pub(crate) async fn shards_led_here(&self) -> Result<Vec<GroupPlan>, Error> {
         let (mut own, since) = (Vec::new(), Instant::now());
         for plan in self.cluster.catalog().await?.shards() {
             let leader = self.cluster.leader(&plan, since).await;
@@ -202,7 +226,7 @@ impl Broker {
                 (leader.map_err(Error::unavailable)?.member.node == self.node()).then_some(plan),
             );
         }
-        self.list(own, "", u32::MAX as usize).await
+        Ok(own)
     }
 
     async fn list(

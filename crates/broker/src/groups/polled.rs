@@ -63,7 +63,7 @@ impl Heartbeat {
     }
 }
 
-fn matcher(pattern: Option<&str>) -> Result<Option<regex_lite::Regex>, Error> {
+pub fn matcher(pattern: Option<&str>) -> Result<Option<regex_lite::Regex>, Error> {
     let Some(pattern) = pattern.filter(|pattern| !pattern.is_empty()) else {
         return Ok(None);
     };

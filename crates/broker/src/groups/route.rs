@@ -1,9 +1,11 @@
-//! Puts commands and questions to a group, and says in words why it refuses.
+//! Puts commands and questions to a group or a transactional id, and says in words why it refuses.
 
 use std::time::Instant;
 
 use millrace_cluster::ClusterError;
+use millrace_coordinator::wire::transact::Step;
 use millrace_coordinator::wire::{Command, Outcome, Refusal, Reply, command, question};
+use millrace_record::NodeId;
 use millrace_replication::{GroupError, GroupPlan};
 
 use crate::{Broker, Error, ErrorKind};
@@ -29,7 +31,7 @@ impl From<ClusterError> for Failure {
     }
 }
 
-/// The way to one group, through changes of its shard's leader.
+/// The way to one group or transactional id, through changes of its shard's leader.
 pub struct Route<'a> {
     pub broker: &'a Broker,
     pub group: &'a str,
@@ -37,6 +39,12 @@ pub struct Route<'a> {
 }
 
 impl Route<'_> {
+    /// The node that leads its shard.
+    pub async fn leader(&self) -> Result<NodeId, Error> {
+        let leader = self.broker.cluster.leader(&self.plan, Instant::now()).await;
+        Ok(leader.map_err(Error::unavailable)?.member.node)
+    }
+
     pub async fn ask(&self, kind: question::Kind) -> Result<Reply, Error> {
         let (shard, mut failing) = (self.broker.shard(&self.plan), None);
         loop {
@@ -59,10 +67,18 @@ impl Route<'_> {
     /// A commit counts as refused only if no attempt is in doubt.
     pub async fn submit(&self, kind: command::Kind) -> Result<Outcome, Failure> {
         let is_repeatable = match &kind {
-            command::Kind::Commit(commit) => commit.sender.is_some() || commit.claim.is_some(),
+            command::Kind::Commit(commit) => {
+                commit.sender.is_some() || commit.claim.is_some() || commit.part.is_some()
+            }
             other => !matches!(other, command::Kind::Delete(_) | command::Kind::Forget(_)),
         };
-        let is_commit = matches!(kind, command::Kind::Commit(_));
+        let (is_commit, noun) = match &kind {
+            command::Kind::Transact(it) => (
+                matches!(it.step, Some(Step::End(_) | Step::Abort(_))),
+                "transactional id",
+            ),
+            other => (matches!(other, command::Kind::Commit(_)), "group"),
+        };
         let command = Command::about(self.group, kind);
         let (shard, mut failing, mut in_doubt) = (self.broker.shard(&self.plan), None, false);
         let failure = loop {
@@ -91,7 +107,7 @@ impl Route<'_> {
             return Err(failure.into());
         }
         let message = format!(
-            "no majority confirmed a change to group {:?}, which may have taken effect; {failure}",
+            "no majority confirmed a change to {noun} {:?}, which may have taken effect; {failure}",
             self.group
         );
         Err(Error::new(ErrorKind::NotConfirmed, message).into())
@@ -100,7 +116,7 @@ impl Route<'_> {
     async fn await_leader(&self, failing: &mut Option<Instant>) -> Result<(), Error> {
         let since = *failing.get_or_insert_with(Instant::now);
         let led = self.broker.cluster.leader_again(&self.plan, since).await;
-        let unled = |why| format!("the coordinator of consumer groups is unavailable: {why}");
+        let unled = |why| format!("the coordinator is unavailable: {why}");
         led.map(drop).map_err(|why| Error::unavailable(unled(why)))
     }
 }
@@ -112,7 +128,57 @@ impl Failure {
             Self::Refused(refusal) => refusal,
             Self::Failed(error) => return error,
         };
+        let about_id =
+            |kind, cause| Error::new(kind, format!("transactional id {group:?} {cause}"));
         let (kind, cause) = match refusal {
+            Refusal::NoTransactionalId => {
+                return about_id(
+                    ErrorKind::TransactionNotFound,
+                    "is unknown, or was unused for a week; start a new producer",
+                );
+            }
+            Refusal::TooManyTransactionalIds => {
+                return about_id(
+                    ErrorKind::InvalidRequest,
+                    "cannot be created, because its shard of the coordinator is full; use ids again instead of making new ones",
+                );
+            }
+            Refusal::Fenced => {
+                return about_id(
+                    ErrorKind::ProducerFenced,
+                    "has a later producer or epoch; stop this one, and give each process an id of its own",
+                );
+            }
+            Refusal::Ended => {
+                return about_id(
+                    ErrorKind::TransactionAborted,
+                    "has ended that transaction, at its timeout or on request; abort it, and go on with the next",
+                );
+            }
+            Refusal::Committed => {
+                return about_id(
+                    ErrorKind::TransactionState,
+                    "has committed that transaction, which cannot be undone",
+                );
+            }
+            Refusal::Ending => {
+                return about_id(
+                    ErrorKind::Unavailable,
+                    "is still ending its last transaction; see `millrace transaction describe`",
+                );
+            }
+            Refusal::NotEnlisted => {
+                return about_id(
+                    ErrorKind::TransactionState,
+                    "has no open transaction with that partition or group; add it first",
+                );
+            }
+            Refusal::TransactionTooWide => {
+                return about_id(
+                    ErrorKind::InvalidRequest,
+                    "has as many partitions or groups in its transaction as it may; commit sooner",
+                );
+            }
             Refusal::None => (
                 ErrorKind::NotConfirmed,
                 "gave an answer that this release does not know",

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use millrace_coordinator::wire::{self, Description, question};
 use millrace_record::Offset;
-use millrace_replication::{GroupId, GroupPlan, next_tick};
+use millrace_replication::{GroupId, next_tick};
 
 use crate::broker::CONCURRENT_PARTITIONS;
 use crate::{Broker, Catalog};
@@ -94,10 +94,5 @@ impl Broker {
             .into_iter()
             .filter_map(|(plan, offset)| Some(ends[&plan.id]?.saturating_sub(offset)));
         lags.reduce(u64::saturating_add)
-    }
-
-    fn leads(&self, plan: &GroupPlan) -> bool {
-        let leader = self.cluster.replication().leader(plan.id);
-        leader.is_some_and(|it| it.member.node == self.node())
     }
 }

@@ -11,9 +11,9 @@ use crate::{Error, ErrorCode};
 pub enum Right {
     /// To read a topic's records, to join a group and commit, or to look at the cluster.
     Read = 1,
-    /// To write to a topic.
+    /// To write to a topic, or to run a transactional id's transactions.
     Write,
-    /// Every right. On the cluster, that is on every topic and group too.
+    /// Every right. On the cluster, that is on every topic, group and transactional id too.
     Administer,
     /// To see a thing, its settings and its offsets. The other rights on a topic or a group include this.
     Describe,
@@ -56,6 +56,10 @@ pub enum Resource {
     Group(String),
     /// Every group whose name begins with this.
     GroupPrefix(String),
+    /// This transactional id.
+    Transaction(String),
+    /// Every transactional id that begins with this.
+    TransactionPrefix(String),
     /// The cluster: its status, metrics, nodes, users and grants.
     Cluster,
 }
@@ -88,6 +92,8 @@ impl Grant {
             Resource::TopicPrefix(name) => (v1::Resource::Topic, name, true),
             Resource::Group(name) => (v1::Resource::Group, name, false),
             Resource::GroupPrefix(name) => (v1::Resource::Group, name, true),
+            Resource::Transaction(name) => (v1::Resource::Transaction, name, false),
+            Resource::TransactionPrefix(name) => (v1::Resource::Transaction, name, true),
             Resource::Cluster => (v1::Resource::Cluster, String::new(), false),
         };
         v1::Grant {
@@ -116,6 +122,8 @@ impl Grant {
             (v1::Resource::Topic, true) => Resource::TopicPrefix(grant.name),
             (v1::Resource::Group, false) => Resource::Group(grant.name),
             (v1::Resource::Group, true) => Resource::GroupPrefix(grant.name),
+            (v1::Resource::Transaction, false) => Resource::Transaction(grant.name),
+            (v1::Resource::Transaction, true) => Resource::TransactionPrefix(grant.name),
             (v1::Resource::Cluster, _) => Resource::Cluster,
             (v1::Resource::Unspecified, _) => return Err(unknown()),
         };

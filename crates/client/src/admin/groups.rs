@@ -169,6 +169,8 @@ impl Admin {
     }
 
     /// The next offset that a group reads in each partition where it has committed one. It is never stale.
+    ///
+    /// Offsets in a transaction count once it has finished committing.
     pub async fn committed_offsets(
         &self,
         group: &str,
@@ -189,15 +191,7 @@ impl Admin {
         group: &str,
         offsets: impl IntoIterator<Item = (TopicPartition, Offset)>,
     ) -> Result<(), Error> {
-        let offsets = offsets.into_iter().map(|(named, offset)| v1::GroupOffset {
-            partition: Some(v1::TopicPartition {
-                topic: named.topic.to_string(),
-                partition: named.partition,
-                topic_id: String::new(),
-            }),
-            offset,
-            metadata: String::new(),
-        });
+        let offsets = offsets.into_iter().map(|(named, offset)| named.at(offset));
         let request = &v1::CommitOffsetsRequest {
             group: group.into(),
             offsets: offsets.collect(),

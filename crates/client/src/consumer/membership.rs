@@ -181,6 +181,24 @@ impl Membership {
         Ok(answered)
     }
 
+    pub fn poll_claim(
+        &mut self,
+        context: &Context<'_>,
+        partition: &TopicPartition,
+    ) -> Poll<Result<v1::SendOffsetsRequest, Error>> {
+        self.application.clone_from(context.waker());
+        let held = self.owned(partition)?;
+        self.lease.map_or(Poll::Pending, |_| {
+            Poll::Ready(Ok(v1::SendOffsetsRequest {
+                group: self.join.group.clone(),
+                member_id: self.join.member_id.clone(),
+                attachment: self.join.attachment,
+                offsets: vec![held.at(held.position)],
+                ..Default::default()
+            }))
+        })
+    }
+
     pub fn close(&mut self) {
         self.standing = match std::mem::replace(&mut self.standing, Standing::Closing) {
             Standing::Fenced(cause) => {

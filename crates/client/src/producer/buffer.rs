@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use futures_util::FutureExt;
+use millrace_proto::v1;
 use millrace_record::{BATCH_HEADER_BYTES, BatchBuilder, Record, partition_for_key};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -45,6 +46,8 @@ pub(super) struct Buffer {
     options: ProducerOptions,
     /// The topic's `max.message.bytes`.
     pub max_batch_bytes: usize,
+    /// Whose transaction its records are part of, if any.
+    pub transaction: Option<v1::Producer>,
     queues: Vec<Queue>,
     bytes: usize,
     /// The partition for the next record without a key, and how much sticky partitioning has given it.
@@ -73,6 +76,7 @@ impl Buffer {
             },
             options,
             max_batch_bytes: 0,
+            transaction: None,
             queues: Vec::new(),
             bytes: 0,
             turn_bytes: 0,

@@ -164,11 +164,12 @@ pub(super) struct Links {
 }
 
 impl Links {
-    pub fn new(topic: &v1::Topic) -> Self {
+    pub fn new(topic: &v1::Topic, transactional_id: &str) -> Self {
         Self {
             template: v1::ProduceRequest {
                 topic: topic.name.clone(),
                 topic_id: topic.id.clone(),
+                transactional_id: transactional_id.into(),
                 ..Default::default()
             },
             streams: Vec::new(),

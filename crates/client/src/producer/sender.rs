@@ -68,11 +68,12 @@ impl Sender {
         options: ProducerOptions,
         watch: RouteWatch,
         producer_id: i64,
+        transactional_id: &str,
     ) -> Self {
         let routes = watch.latest();
         shared.adopt(&routes);
         Self {
-            links: Links::new(&routes.topic),
+            links: Links::new(&routes.topic, transactional_id),
             client,
             shared,
             options,
@@ -157,11 +158,15 @@ impl Sender {
             let Unsent {
                 builder, promise, ..
             } = buffer.pop(partition)?;
+            let transaction = buffer.transaction;
             drop(buffer);
+            transaction.inspect(|it| sequencer.keep_to(it.id, it.epoch as i16));
             sequencer.admit(builder.record_count(), |stamp| Sealed {
-                bytes: builder
-                    .finish(self.options.compression, Some(stamp))
-                    .into_bytes(),
+                bytes: match transaction {
+                    Some(_) => builder.finish_transactional(self.options.compression, stamp),
+                    None => builder.finish(self.options.compression, Some(stamp)),
+                }
+                .into_bytes(),
                 promise,
             });
         }

@@ -72,6 +72,20 @@ impl<T> Sequencer<T> {
         });
     }
 
+    /// Has later batches use a transaction's id and epoch, even after a failure: the next epoch is another transaction.
+    pub fn keep_to(&mut self, id: i64, epoch: i16) {
+        if self
+            .stamp
+            .is_none_or(|stamp| (stamp.id, stamp.epoch) != (id, epoch))
+        {
+            self.stamp = Some(ProducerStamp {
+                id,
+                epoch,
+                sequence: 0,
+            });
+        }
+    }
+
     /// The oldest batch that is not settled.
     pub fn first(&self) -> Option<&T> {
         self.window.front().map(|slot| &slot.batch)

@@ -205,6 +205,7 @@ impl Feed {
             max_bytes: MOST_RESPONSE_BYTES.min(self.credit_bytes / 2) as u32,
             max_wait_ms: 0,
             format: v1::Format::Batches.into(),
+            isolation: self.client.isolation as i32,
         }
     }
 }

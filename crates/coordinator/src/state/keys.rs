@@ -1,4 +1,4 @@
-//! The groups as keys and values: one for each member, topic and offset, so that a commit stores only itself.
+//! The state as keys and values: one for each member, topic, offset and transactional id, so that a commit stores only itself.
 
 use bytes::Bytes;
 use millrace_replication::{StateKeys, Unreadable};
@@ -6,7 +6,9 @@ use prost::Message;
 
 use super::State;
 use crate::group::{Group, Key};
-use crate::wire::{ClassicMember, GroupRecord, MemberRecord, Offset, Round, Topic};
+use crate::wire::{
+    ClassicMember, GroupRecord, MemberRecord, Offset, Pending, Round, Topic, TransactionalId,
+};
 
 /// Ends a group's name, which holds no control character.
 const SEPARATOR: u8 = 0;
@@ -21,12 +23,15 @@ fn encode(group: &str, key: &Key) -> Bytes {
             let (topic, index) = (partition.topic.to_be_bytes(), partition.index.to_be_bytes());
             (b'o', [&topic[..], &index].concat())
         }
+        Key::Pending(id) => (b'p', id.to_be_bytes().into()),
         Key::Sequence(id) => (b's', id.clone().into()),
         Key::Topic(name) => (b't', name.clone().into()),
     };
-    [group.as_bytes(), &[SEPARATOR, kind], &rest]
-        .concat()
-        .into()
+    join(group, kind, &rest)
+}
+
+fn join(name: &str, kind: u8, rest: &[u8]) -> Bytes {
+    [name.as_bytes(), &[SEPARATOR, kind], rest].concat().into()
 }
 
 fn decode(key: &[u8]) -> Option<(&str, u8, &[u8])> {
@@ -41,6 +46,7 @@ fn value(group: &Group, key: &Key) -> Option<Bytes> {
         Key::Classic(id) => group.classic.get(id)?.encode_to_vec(),
         Key::Member(id) => group.members.get(id)?.record().encode_to_vec(),
         Key::Offset(partition) => group.offsets.get(partition)?.encode_to_vec(),
+        Key::Pending(id) => group.pending.get(id)?.encode_to_vec(),
         Key::Sequence(id) => group.members.get(id)?.sequence.encode_to_vec(),
         Key::Topic(name) => group.topics.get(name)?.encode_to_vec(),
     };
@@ -56,7 +62,33 @@ impl State {
             let change = |key| (encode(&name, key), group.and_then(|it| value(it, key)));
             changes.extend(keys.iter().map(change));
         }
+        let (ids, marks) = (
+            std::mem::take(&mut self.transactions.changed),
+            std::mem::take(&mut self.changed_marks),
+        );
+        changes.extend(self.transaction_keys(ids.iter(), marks.iter()));
         changes
+    }
+
+    fn transaction_keys<'a>(
+        &self,
+        ids: impl Iterator<Item = &'a String>,
+        marks: impl Iterator<Item = &'a i64>,
+    ) -> impl Iterator<Item = (Bytes, Option<Bytes>)> {
+        let ids = ids.map(|id| {
+            (
+                join(id, b'x', &[]),
+                self.transactions.ids.get(id).map(Message::encode_to_vec),
+            )
+        });
+        let marks = marks.map(|id| {
+            (
+                join("", b'z', &id.to_be_bytes()),
+                self.marked.get(id).map(Message::encode_to_vec),
+            )
+        });
+        ids.chain(marks)
+            .map(|(key, value)| (key, value.map(Bytes::from)))
     }
 
     pub fn export(&self) -> StateKeys {
@@ -64,7 +96,10 @@ impl State {
             let entry = move |key| Some((encode(name, &key), value(group, &key)?));
             group.keys().filter_map(entry)
         });
-        groups.collect()
+        let others = self.transaction_keys(self.transactions.ids.keys(), self.marked.keys());
+        groups
+            .chain(others.filter_map(|(key, value)| Some((key, value?))))
+            .collect()
     }
 
     pub fn restore(keys: &StateKeys) -> Result<Self, Unreadable> {
@@ -72,7 +107,23 @@ impl State {
         for (key, value) in keys {
             let unknown = || Unreadable(format!("the coordinator has the unknown key {key:?}"));
             let (name, kind, rest) = decode(key).ok_or_else(unknown)?;
-            let (group, value) = (state.groups.entry(name.into()).or_default(), &value[..]);
+            let (value, producer) = (&value[..], || {
+                rest.try_into()
+                    .map(i64::from_be_bytes)
+                    .map_err(|_| unknown())
+            });
+            if kind == b'x' {
+                state
+                    .transactions
+                    .ids
+                    .insert(name.into(), TransactionalId::decode(value)?);
+                state.transactions.file(name);
+                continue;
+            } else if kind == b'z' {
+                state.marked.insert(producer()?, u64::decode(value)?);
+                continue;
+            }
+            let group = state.groups.entry(name.into()).or_default();
             let id = || str::from_utf8(rest).map_err(|_| unknown());
             match kind {
                 b'g' => group.epoch = GroupRecord::decode(value)?.epoch,
@@ -91,6 +142,7 @@ impl State {
                     let partition = offset.partition.ok_or_else(unknown)?;
                     group.offsets.insert(partition, offset);
                 }
+                b'p' => drop(group.pending.insert(producer()?, Pending::decode(value)?)),
                 // It sorts after its member.
                 b's' => {
                     let member = group.members.get_mut(id()?).ok_or_else(unknown)?;

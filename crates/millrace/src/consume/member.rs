@@ -125,7 +125,7 @@ pub async fn run(
     options: &ClientArgs,
     stop: &CancellationToken,
 ) -> Result<()> {
-    let client = options.client()?;
+    let client = args.client(options)?;
     let joining = async {
         let ends = look_at_topics(&client.admin(), args).await?;
         let settings = args.member.options().start(args.from);

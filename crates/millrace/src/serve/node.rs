@@ -144,6 +144,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let keeper = broker.clone();
     parts.spawn(async move { match keeper.keep_groups().await? {} });
     let keeper = broker.clone();
+    parts.spawn(async move { match keeper.keep_transactions().await? {} });
+    let keeper = broker.clone();
     parts.spawn(async move { match keeper.keep_topics().await? {} });
     let reclaiming = reclaim(
         store.clone(),

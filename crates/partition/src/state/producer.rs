@@ -36,7 +36,10 @@ pub fn judge(
     if let Some(first_time) = producer.batches.iter().find(same) {
         return Some(Outcome::BaseOffset(first_time.base_offset));
     }
-    let (oldest, last) = (producer.batches.first()?, producer.batches.last()?);
+    let Some((oldest, last)) = producer.batches.first().zip(producer.batches.last()) else {
+        // Only a marker has come in this epoch.
+        return must_start.filter(|_| !(producer.had_more && may_be_forgotten));
+    };
     let next = next_sequence(last.sequence, if may_skip { 1 } else { last.records });
     if stamp.sequence == next || may_skip && precedes(next, stamp.sequence) {
         None
@@ -48,19 +51,22 @@ pub fn judge(
 }
 
 impl Producer {
-    pub fn remember(
-        &mut self,
-        stamp: ProducerStamp,
-        records: u32,
-        base_offset: Offset,
-        time_ms: i64,
-    ) {
-        if self.epoch != i32::from(stamp.epoch) {
-            *self = Self {
-                epoch: stamp.epoch.into(),
-                ..Self::default()
-            };
+    /// Where the partition stood when it last heard of it.
+    pub fn last_offset(&self) -> Offset {
+        self.batches
+            .last()
+            .map_or(0, |last| last.base_offset)
+            .max(self.marked_at)
+    }
+
+    pub fn reach_epoch(&mut self, epoch: i16) {
+        if self.epoch < epoch.into() {
+            (self.epoch, self.had_more) = (epoch.into(), false);
+            self.batches.clear();
         }
+    }
+
+    pub fn remember(&mut self, stamp: ProducerStamp, records: u32, base_offset: Offset) {
         if self.batches.len() >= REMEMBERED_BATCHES {
             self.batches.remove(0);
             self.had_more = true;
@@ -70,6 +76,5 @@ impl Producer {
             records,
             base_offset,
         });
-        self.last_write_ms = time_ms;
     }
 }

@@ -2,8 +2,9 @@ use millrace_record::{BatchBuilder, Compression, ProducerStamp, Record};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::Outcome::{BaseOffset, Fenced, OutOfOrder, Stale};
+use super::Outcome::{BaseOffset, Crowded, Ended, Fenced, OutOfOrder, Stale};
 use super::*;
+use crate::wire::Mark;
 
 const BY_RECORD: Append = Append {
     time_ms: 0,
@@ -36,7 +37,46 @@ impl State {
             &command,
             &batch.finish(Compression::None, Some(stamp)),
             1 + self.summary.end_offset / 10,
+            None,
         )
+    }
+
+    fn send_in(&mut self, serial: u64, (id, epoch, sequence): (i64, i16, i32)) -> Outcome {
+        let mut batch = BatchBuilder::default();
+        batch.push(&Record::default());
+        let batch = batch.finish_transactional(
+            Compression::None,
+            ProducerStamp {
+                id,
+                epoch,
+                sequence,
+            },
+        );
+        self.append(
+            &BY_RECORD,
+            &batch,
+            1,
+            Some(Ticket {
+                serial,
+                ..Ticket::default()
+            }),
+        )
+    }
+
+    /// Returns the offsets of the transaction, if it is aborted.
+    fn end(
+        &mut self,
+        serial: u64,
+        (id, epoch): (i64, i16),
+        commits: bool,
+    ) -> Option<(Offset, Offset)> {
+        let mark = Mark {
+            append: Some(BY_RECORD),
+            serial,
+            commits,
+        };
+        let aborted = self.mark(&mark, &Batch::marker(id, epoch, commits), 1)?;
+        Some((aborted.first_offset, aborted.marker_offset))
     }
 }
 
@@ -116,6 +156,65 @@ fn a_producer_that_was_forgotten_goes_on_where_it_was_and_sequences_wrap() {
     assert_eq!(state.send(later, (7, 0, i32::MAX - 1), 1), Stale(i32::MAX));
 }
 
+#[test]
+fn the_stable_offset_waits_for_the_oldest_open_transaction() {
+    let mut state = State::default();
+    state.send(BY_RECORD, (9, 0, 0), 2);
+    assert_eq!(
+        [7, 8].map(|id| state.send_in(1, (id, 0, 0))),
+        [BaseOffset(2), BaseOffset(3)]
+    );
+    assert_eq!(
+        (state.end(1, (8, 1), true), state.summary.stable()),
+        (None, 2)
+    );
+    state.trim(3);
+    assert_eq!(state.summary.stable(), 3);
+    assert_eq!(
+        (state.end(1, (7, 1), false), state.summary.stable()),
+        (Some((2, 5)), 6)
+    );
+}
+
+#[test]
+fn a_marker_shuts_out_a_late_write_where_nothing_was_written() {
+    let mut state = State::default();
+    assert_eq!(
+        (state.end(1, (7, 1), false), state.summary.end_offset),
+        (None, 0)
+    );
+    assert_eq!(state.send_in(1, (7, 0, 0)), Ended(true));
+    assert_eq!(state.send(BY_RECORD, (7, 0, 0), 1), Fenced(1));
+    assert_eq!(state.send_in(2, (7, 1, 1)), OutOfOrder(0));
+    assert_eq!(state.send_in(2, (7, 1, 0)), BaseOffset(0));
+}
+
+#[test]
+fn within_one_epoch_a_late_marker_or_write_does_not_touch_the_next_transaction() {
+    let mut state = State::default();
+    state.send_in(1, (7, 0, 0));
+    assert_eq!(state.send_in(2, (7, 0, 1)), Crowded(true));
+    assert_eq!(state.end(1, (7, 0), false), Some((0, 1)));
+    assert_eq!(state.send_in(2, (7, 0, 1)), BaseOffset(2));
+    assert_eq!(
+        (state.end(1, (7, 0), false), state.summary.stable()),
+        (None, 2)
+    );
+    assert_eq!(state.send_in(1, (7, 0, 2)), Ended(true));
+}
+
+#[test]
+fn a_producer_with_an_open_transaction_is_never_forgotten() {
+    let mut state = State::default();
+    state.send_in(1, (1, 0, 0));
+    (2..9).for_each(|id| _ = state.send(BY_RECORD, (id, 0, 0), 1));
+    assert_eq!(
+        [20, 21, 22].map(|id| state.send_in(1, (id, 0, 0))),
+        [BaseOffset(8), BaseOffset(9), Crowded(true)]
+    );
+    assert_eq!(state.end(1, (1, 1), false), Some((0, 10)));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
@@ -145,10 +244,14 @@ proptest! {
     }
 
     #[test]
-    fn the_changed_keys_always_add_up_to_the_state(sends in prop::collection::vec((0..6i64, 0..2i16, 0..3i32, 0..3000i64), 0..100)) {
+    fn the_changed_keys_always_add_up_to_the_state(sends in prop::collection::vec((0..6i64, 0..2i16, 0..3i32, 0..3000i64, 0..4u64, 0..4u8), 0..100)) {
         let (mut state, mut keys) = (State::default(), StateKeys::new());
-        for (id, epoch, sequence, time_ms) in sends {
-            state.send(Append { time_ms, ..BY_RECORD }, (id, epoch, sequence), 1);
+        for (id, epoch, sequence, time_ms, serial, kind) in sends {
+            match kind {
+                0 => _ = state.send(Append { time_ms, ..BY_RECORD }, (id + 1, epoch, sequence), 1),
+                1 => _ = state.send_in(serial, (id + 1, epoch, sequence)),
+                _ => _ = state.end(serial, (id + 1, epoch), kind == 2),
+            }
             for (key, value) in state.take_changes() {
                 match value {
                     Some(value) => keys.insert(key, value),

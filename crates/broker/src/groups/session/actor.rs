@@ -26,7 +26,7 @@ pub struct Actor<'a> {
     pub held: BTreeMap<Partition, Feeder>,
     /// The serials of the held partitions' topics.
     pub serials: HashMap<String, u64>,
-    /// The member owns partitions that it has not been told of, because their start could not be found.
+    /// The member owns partitions that it has not been told of, because their start could not be found or is pending.
     pub has_unplaced: bool,
     sequence: u64,
     owing_since: Option<Instant>,
@@ -266,7 +266,12 @@ impl<'a> Actor<'a> {
             Place::Offset(offset) => offset,
             Place::Target(target) => {
                 let broker = &self.session.broker;
-                let found = broker.find_offsets(&held.topic, vec![held.partition], target);
+                let found = broker.find_offsets(
+                    &held.topic,
+                    vec![held.partition],
+                    target,
+                    self.session.join.isolation,
+                );
                 found.await?.remove(0).1?.offset
             }
         };

@@ -1,6 +1,6 @@
 //! Brings what a member has been told into line with what the coordinator says it owns.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use futures_util::future::join_all;
 use millrace_coordinator::unpack;
@@ -21,6 +21,8 @@ struct Owned {
     named: TopicPartition,
     revoked: bool,
     committed: Option<Offset>,
+    /// A transaction may yet commit another offset.
+    is_pending: bool,
 }
 
 type View = BTreeMap<Partition, Owned>;
@@ -67,11 +69,13 @@ impl Actor<'_> {
         let topics: HashMap<_, _> = group.topics.iter().map(|it| (it.serial, it)).collect();
         let offsets = group.offsets.iter().map(|it| (it.partition, it.offset));
         let (offsets, revoked) = (HashMap::<_, _>::from_iter(offsets), unpack(&member.revoked));
+        let pending: HashSet<_> = group.pending.iter().filter_map(|it| it.partition).collect();
         let view = unpack(&member.owned).into_iter().filter_map(|partition| {
             let owned = Owned {
                 named: TopicPartition::of(topics.get(&partition.topic)?, partition.index),
                 revoked: revoked.contains(&partition),
                 committed: offsets.get(&Some(partition)).copied(),
+                is_pending: pending.contains(&partition),
             };
             Some((partition, owned))
         });
@@ -103,8 +107,10 @@ impl Actor<'_> {
         let unwanted = unwanted.map(|(partition, _)| partition).collect();
         self.release(unwanted).await?;
 
+        let wanted = view.len();
+        view.retain(|_, owned| !owned.is_pending);
         let starts = self.find_starts(&view).await?;
-        self.has_unplaced = starts.len() < view.len();
+        self.has_unplaced = starts.len() < wanted;
         let assigned = starts.iter();
         let assigned = assigned.map(|(partition, start)| view[partition].named.clone().at(*start));
         self.announce(assigned.collect(), Event::Assigned).await;
@@ -121,6 +127,7 @@ impl Actor<'_> {
     /// A place that moves is committed, or the next owner would find a later one and skip what lies between.
     async fn find_starts(&mut self, view: &View) -> Result<BTreeMap<Partition, Offset>, Error> {
         let (place, broker) = (self.session.join.start, &self.session.broker);
+        let isolation = self.session.join.isolation;
         let catalog = broker.cluster.catalog().await?;
         let (mut starts, mut unknown) = (BTreeMap::new(), BTreeMap::new());
         for (
@@ -154,7 +161,7 @@ impl Actor<'_> {
         let asked = unknown
             .into_iter()
             .map(|(serial, (topic, indexes))| async move {
-                let found = broker.find_offsets(topic, indexes, target).await;
+                let found = broker.find_offsets(topic, indexes, target, isolation).await;
                 (serial, found.unwrap_or_default())
             });
         let mut offsets = Vec::new();

@@ -125,7 +125,7 @@ async fn skip_removed(
     let find = async |target| {
         let found = session
             .broker
-            .find_offsets(topic, vec![*index], target)
+            .find_offsets(topic, vec![*index], target, session.join.isolation)
             .await;
         found?.remove(0).1.map(|found| found.offset)
     };
@@ -164,7 +164,7 @@ async fn send_records(
     let (topic, position) = (&partition.topic, cursor.position.load(Relaxed));
     let mut reader = session
         .access
-        .reader(topic, partition.partition, position)
+        .reader(topic, partition.partition, position, session.join.isolation)
         .await?;
     loop {
         reader.ready(Duration::MAX).await?;

@@ -10,7 +10,7 @@ use super::MAX_CREDIT;
 use crate::groups::{
     Assignor, GroupOffset, SESSION_TIMEOUTS, TopicPartition, check_label, check_subscription,
 };
-use crate::{Error, Fetched, Portion, Target};
+use crate::{Error, Fetched, Isolation, Portion, Target};
 
 /// A way to find an offset in a partition.
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +35,7 @@ pub struct Join {
     pub sends_heartbeats: bool,
     pub credit: u32,
     pub portion: Portion,
+    pub isolation: Isolation,
     pub member_id: String,
     pub attachment: u64,
     pub resume: bool,

@@ -1,0 +1,346 @@
+//! Transactions, for every front: what their producers ask for.
+//!
+//! No record or offset is stored for a transaction before its coordinator has promised that place a marker. `keeper`
+//! writes the markers, `orphans` ends what a coordinator has lost, and `admin` is for operators.
+
+mod admin;
+mod keeper;
+mod orphans;
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use millrace_cluster::Feature;
+use millrace_coordinator::wire::transact::Step;
+use millrace_coordinator::wire::{self, Claim, Outcome, Refusal, Sender, command, question};
+use millrace_partition::Ticket;
+use millrace_record::{ProducerStamp, now_ms};
+
+pub use self::admin::{Holdup, Phase, Transaction};
+pub use millrace_coordinator::wire::Share;
+
+use crate::broker::plan;
+use crate::groups::{Failure, GroupOffset, Route, TopicPartition, check_label};
+use crate::{Broker, Error, ErrorKind, Topic};
+
+/// The timeouts that a transaction may have.
+pub const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(3600);
+/// The most transactional ids in one shard, and the most partitions and groups in one transaction.
+const MAX_IDS: u32 = 100_000;
+const MAX_PARTITIONS: u32 = 20_000;
+const MAX_GROUPS: u32 = 100;
+/// How long a producer waits for its last transaction's markers.
+const MARKER_WAIT: Duration = Duration::from_secs(1);
+
+/// A transactional id, and the producer that has it or says so.
+#[derive(Clone, Debug)]
+pub struct Holder {
+    /// The name that outlasts the producer's process.
+    pub transactional_id: String,
+    /// The producer's id.
+    pub producer_id: i64,
+    /// Its epoch.
+    pub epoch: i16,
+}
+
+/// How a producer's protocol tells its transactions apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Epochs {
+    /// Each has its own epoch, and a partition or group joins it by being used.
+    PerTransaction,
+    /// It cannot, so partitions and groups must be [declared](crate::Access::declare) first.
+    PerProducer,
+}
+
+/// Who asks for a transactional id.
+#[derive(Clone, Copy, Debug)]
+pub enum Opener {
+    /// A new producer. A repeat with the same number changes nothing, unless that is 0.
+    New(u64),
+    /// The producer that has it, by id and epoch, wants a new epoch.
+    Present(i64, i16),
+}
+
+/// Who sends a group's offsets.
+#[derive(Clone, Debug)]
+pub enum Committer {
+    /// Nobody in the group, which must have no members.
+    Outsider,
+    /// A member with a stream, by id and attachment.
+    Streaming(String, u64),
+    /// A Kafka client, with its claim if it is a member. As in Kafka, any offset will do.
+    Claiming(Option<Claim>),
+}
+
+impl Holder {
+    fn of(transactional_id: &str, producer: Option<wire::Producer>) -> Self {
+        let wire::Producer { id, epoch } = producer.unwrap_or_default();
+        Self {
+            transactional_id: transactional_id.into(),
+            producer_id: id,
+            epoch: epoch as i16,
+        }
+    }
+
+    fn producer(&self) -> Option<wire::Producer> {
+        Some(wire::Producer {
+            id: self.producer_id,
+            epoch: self.epoch.into(),
+        })
+    }
+}
+
+impl Route<'_> {
+    async fn step(&self, step: Step, fresh_id: i64) -> Result<Outcome, Error> {
+        let submitted = self.submit(command::Kind::transact(step, fresh_id)).await;
+        submitted.map_err(|failure| failure.explain(self.group))
+    }
+
+    /// Waits for the last transaction's markers, and returns the open one's serial if it has all that `enlist` names.
+    async fn settle(
+        &self,
+        wait: Duration,
+        enlist: Option<wire::Enlist>,
+    ) -> Result<Option<u64>, Error> {
+        let settle = wire::Settle {
+            wait_ms: wait.as_millis() as u32,
+            enlist,
+        };
+        let reply = self.ask(question::Kind::Settle(settle)).await?;
+        match reply.refusal() {
+            Refusal::None => Ok(Some(reply.serial).filter(|&serial| serial > 0)),
+            refusal => Err(Failure::Refused(refusal).explain(self.group)),
+        }
+    }
+}
+
+fn share(topic: &Topic, mut indexes: Vec<u32>) -> Share {
+    indexes.sort_unstable();
+    indexes.dedup();
+    Share {
+        name: topic.name.clone(),
+        topic: topic.serial(),
+        indexes,
+    }
+}
+
+impl Broker {
+    pub(crate) async fn route_of_id<'a>(&'a self, id: &'a str) -> Result<Route<'a>, Error> {
+        check_label("transactional id", id)?;
+        self.route(id).await
+    }
+
+    pub(crate) async fn init_producer(
+        &self,
+        id: &str,
+        opener: Opener,
+        timeout: Duration,
+    ) -> Result<Holder, Error> {
+        if !TIMEOUTS.contains(&timeout) {
+            return Err(Error::invalid(format!(
+                "a transaction timeout of {timeout:?} is out of range; give up to 1 hour"
+            )));
+        }
+        let route = self.route_of_id(id).await?;
+        self.cluster.require(Feature::Transactions).await?;
+        let (producer, instance) = match opener {
+            Opener::New(instance) => (None, instance),
+            Opener::Present(id, epoch) => (
+                Some(wire::Producer {
+                    id,
+                    epoch: epoch.into(),
+                }),
+                0,
+            ),
+        };
+        let init = wire::Init {
+            producer,
+            instance,
+            timeout_ms: timeout.as_millis() as u32,
+            max_ids: MAX_IDS,
+        };
+        let outcome = route
+            .step(Step::Init(init), self.cluster.new_producer_id().await?)
+            .await?;
+        // Its caller expects to find the offsets that its predecessor committed.
+        route.settle(MARKER_WAIT, None).await?;
+        Ok(Holder::of(id, outcome.producer))
+    }
+
+    pub(crate) async fn declare(
+        &self,
+        holder: &Holder,
+        partitions: &[TopicPartition],
+        group: Option<&str>,
+    ) -> Result<(), Error> {
+        let mut topics = BTreeMap::new();
+        for TopicPartition { topic, partition } in partitions {
+            let topic = self.topic(topic, *partition, 0).await?;
+            plan(&topic, *partition)?;
+            topics
+                .entry(topic.serial())
+                .or_insert((topic, Vec::new()))
+                .1
+                .push(*partition);
+        }
+        let shares = topics
+            .into_values()
+            .map(|(topic, indexes)| share(&topic, indexes));
+        self.enlist(holder, None, shares.collect(), group)
+            .await
+            .map(drop)
+    }
+
+    /// What lets batches of a transaction into their partitions. After an error it may be tried again.
+    pub(crate) async fn ticket(
+        &self,
+        (id, epochs): &(String, Epochs),
+        stamp: ProducerStamp,
+        topic: &Topic,
+        indexes: Vec<u32>,
+    ) -> Result<Ticket, Error> {
+        let mut known = indexes.iter().map(|&index| {
+            self.partition(plan(topic, index).ok()?)
+                .open_serial(id, stamp)
+        });
+        let first = known.next().flatten();
+        let serial = match first.filter(|_| known.all(|it| it == first)) {
+            Some(serial) => serial,
+            None => {
+                let holder = Holder {
+                    transactional_id: id.clone(),
+                    producer_id: stamp.id,
+                    epoch: stamp.epoch,
+                };
+                self.enlist(&holder, Some(*epochs), vec![share(topic, indexes)], None)
+                    .await?
+            }
+        };
+        Ok(Ticket {
+            transactional_id: id.clone(),
+            serial,
+            has_own_epoch: *epochs == Epochs::PerTransaction,
+        })
+    }
+
+    pub(crate) async fn send_offsets(
+        &self,
+        holder: &Holder,
+        epochs: Epochs,
+        group: &str,
+        committer: Committer,
+        offsets: &[GroupOffset],
+    ) -> Result<(), Failure> {
+        let (route, mut commit) = (
+            self.route(group).await?,
+            self.prepare_commit(offsets).await?,
+        );
+        match committer {
+            Committer::Streaming(member, attachment) => {
+                self.check_reach(offsets).await?;
+                commit.sender = Some(Sender::attachment(&member, attachment));
+            }
+            Committer::Outsider => self.check_reach(offsets).await?,
+            Committer::Claiming(claim) => commit.claim = claim,
+        }
+        commit.part = Some(wire::Part {
+            serial: self
+                .enlist(holder, Some(epochs), Vec::new(), Some(group))
+                .await?,
+            transactional_id: holder.transactional_id.clone(),
+            producer_id: holder.producer_id,
+            time_ms: now_ms(),
+        });
+        match route.submit(command::Kind::Commit(commit)).await {
+            Err(ended @ Failure::Refused(Refusal::Ended)) => {
+                Err(ended.explain(&holder.transactional_id).into())
+            }
+            held => held.map(drop),
+        }
+    }
+
+    pub(crate) async fn end_transaction(
+        &self,
+        holder: &Holder,
+        epochs: Epochs,
+        commits: bool,
+        patience: Duration,
+    ) -> Result<Holder, Error> {
+        let route = self.route_of_id(&holder.transactional_id).await?;
+        self.cluster.require(Feature::Transactions).await?;
+        let fresh_id = match holder.epoch >= i16::MAX - 1 {
+            true => self.cluster.new_producer_id().await?,
+            false => 0,
+        };
+        let end = wire::End {
+            producer: holder.producer(),
+            commits,
+            advances: epochs == Epochs::PerTransaction,
+        };
+        let outcome = route.step(Step::End(end), fresh_id).await?;
+        if !patience.is_zero() {
+            // The verdict stands, whenever the markers come.
+            _ = tokio::time::timeout(patience, route.settle(patience, None)).await;
+        }
+        Ok(Holder::of(route.group, outcome.producer))
+    }
+
+    /// Refuses an offset beyond its partition's end. This node's own replica mostly shows that it is not.
+    async fn check_reach(&self, offsets: &[GroupOffset]) -> Result<(), Error> {
+        let catalog = self.cluster.catalog().await?;
+        let is_reached = |it: &GroupOffset| {
+            let topic = catalog.topic(&it.partition.topic.name)?;
+            let progress = self
+                .partition(plan(&topic, it.partition.partition).ok()?)
+                .progress()?;
+            Some(it.offset <= progress.offsets().end)
+        };
+        let unproven = Vec::from_iter(offsets.iter().filter(|it| is_reached(it) != Some(true)));
+        self.check_ends(&unproven).await.or_else(|error| {
+            if error.is_retriable() {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })
+    }
+
+    /// Returns the serial of the open transaction, once that has these partitions and this group.
+    ///
+    /// `used_under` is missing for a declaration.
+    async fn enlist(
+        &self,
+        holder: &Holder,
+        used_under: Option<Epochs>,
+        shares: Vec<Share>,
+        group: Option<&str>,
+    ) -> Result<u64, Error> {
+        let route = self.route_of_id(&holder.transactional_id).await?;
+        group
+            .iter()
+            .try_for_each(|group| check_label("group's name", group))?;
+        self.cluster.require(Feature::Transactions).await?;
+        let enlist = wire::Enlist {
+            producer: holder.producer(),
+            shares,
+            groups: Vec::from_iter(group.map(String::from)),
+            only_checks: used_under == Some(Epochs::PerProducer),
+            max_partitions: MAX_PARTITIONS,
+            max_groups: MAX_GROUPS,
+        };
+        if let Some(serial) = route
+            .settle(MARKER_WAIT, used_under.map(|_| enlist.clone()))
+            .await?
+        {
+            return Ok(serial);
+        }
+        match route.step(Step::Enlist(enlist), 0).await {
+            // What it was for has not been stored, and a marker where nothing was does no harm.
+            Err(doubt) if doubt.kind == ErrorKind::NotConfirmed => {
+                Err(Error::unavailable(doubt.message))
+            }
+            enlisted => Ok(enlisted?.serial),
+        }
+    }
+}

@@ -1,0 +1,285 @@
+//! One shard's transactional ids, and what each command does to them.
+//!
+//! An id has one producer and at most one transaction. That is open from its first [`Enlist`], then has a verdict, and
+//! is finished once every partition and group in it has a marker. Only then can the next one open.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+
+use millrace_record::is_planted;
+
+use crate::wire::transact::Step;
+use crate::wire::{
+    End, Enlist, Init, ListTransactions, Outcome, Producer, Refusal, Share, Transact, Transaction,
+    TransactionalId, Verdict,
+};
+
+/// A marker can carry this epoch, and a producer cannot, because its markers would need the next.
+const SPENT_EPOCH: i32 = i16::MAX as i32;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Transactions {
+    pub ids: BTreeMap<String, TransactionalId>,
+    /// Those of them that have a transaction.
+    unfinished: BTreeSet<String>,
+    pub changed: BTreeSet<String>,
+}
+
+impl Transactions {
+    pub fn apply(
+        &mut self,
+        name: &str,
+        command: &Transact,
+        step: &Step,
+    ) -> Result<Outcome, Refusal> {
+        if let (Step::Init(init), false) = (step, self.ids.contains_key(name)) {
+            if self.ids.len() >= init.max_ids as usize {
+                return Err(Refusal::TooManyTransactionalIds);
+            }
+            self.ids.insert(name.into(), TransactionalId::default());
+        }
+        let (id, mut outcome) = (
+            self.ids.get_mut(name).ok_or(Refusal::NoTransactionalId)?,
+            Outcome::default(),
+        );
+        match step {
+            Step::Init(init) => id.init(init, command.fresh_id)?,
+            Step::Enlist(enlist) => outcome.serial = id.enlist(enlist, command.time_ms)?,
+            Step::End(end) => id.end(end)?,
+            Step::Abort(serial) if id.open().is_some_and(|it| it.serial == *serial) => {
+                id.decide(Verdict::Aborted, true)
+            }
+            Step::Finish(serial) if id.ending().is_some_and(|it| it.serial == *serial) => {
+                id.transaction = None
+            }
+            Step::Retire(since) if id.transaction.is_none() && id.used_ms < *since => {
+                self.ids.remove(name);
+                self.changed.insert(name.into());
+                return Ok(outcome);
+            }
+            Step::Abort(_) | Step::Finish(_) | Step::Retire(_) => return Err(Refusal::Ended),
+        }
+        if matches!(step, Step::Init(_) | Step::End(_)) {
+            if id.producer.is_some_and(|it| it.epoch == SPENT_EPOCH) && command.fresh_id > 0 {
+                id.producer = Some(Producer {
+                    id: command.fresh_id,
+                    epoch: 0,
+                });
+            }
+            outcome.producer = id.producer;
+        }
+        id.used_ms = id.used_ms.max(command.time_ms);
+        self.file(name);
+        self.changed.insert(name.into());
+        Ok(outcome)
+    }
+
+    /// Notes whether an id has a transaction.
+    pub fn file(&mut self, name: &str) {
+        match self.ids[name].transaction {
+            Some(_) => self.unfinished.insert(name.into()),
+            None => self.unfinished.remove(name),
+        };
+    }
+
+    pub fn unfinished(&self) -> impl Iterator<Item = (&String, &TransactionalId)> {
+        self.unfinished.iter().map(|name| (name, &self.ids[name]))
+    }
+
+    pub fn list(&self, after: &str, asked: ListTransactions) -> BTreeMap<String, TransactionalId> {
+        let (later, limit) = (
+            (Bound::Excluded(after), Bound::Unbounded),
+            asked.limit as usize,
+        );
+        let entry = |name: &String| (name.clone(), self.ids[name].clone());
+        match asked.only_unfinished {
+            true => self
+                .unfinished
+                .range::<str, _>(later)
+                .take(limit)
+                .map(entry)
+                .collect(),
+            false => self
+                .ids
+                .range::<str, _>(later)
+                .take(limit)
+                .map(|(name, _)| entry(name))
+                .collect(),
+        }
+    }
+}
+
+impl TransactionalId {
+    /// Its transaction, if that has no verdict.
+    pub fn open(&self) -> Option<&Transaction> {
+        self.transaction
+            .as_ref()
+            .filter(|it| it.verdict() == Verdict::None)
+    }
+
+    /// Its transaction, if that waits for its markers.
+    pub fn ending(&self) -> Option<&Transaction> {
+        self.transaction
+            .as_ref()
+            .filter(|it| it.verdict() != Verdict::None)
+    }
+
+    /// The open transaction's serial, if `enlist` would add nothing to it.
+    pub fn has(&self, enlist: &Enlist) -> Option<u64> {
+        let open = self.open().filter(|_| self.producer == enlist.producer)?;
+        (open.lacks(enlist) == (0, 0)).then_some(open.serial)
+    }
+
+    /// Whether a claim is the present producer's, or else that of its last epoch.
+    fn is_present(&self, claim: Option<Producer>) -> Result<bool, Refusal> {
+        match claim.filter(|it| it.epoch < SPENT_EPOCH) {
+            Some(_) if claim == self.producer => Ok(true),
+            Some(_) if claim == self.previous => Ok(false),
+            _ => Err(Refusal::Fenced),
+        }
+    }
+
+    fn init(&mut self, init: &Init, fresh_id: i64) -> Result<(), Refusal> {
+        let resumes = init.producer.is_some() && self.producer.is_some();
+        let is_repeat = match resumes {
+            true => !self.is_present(init.producer)?,
+            false => init.instance != 0 && init.instance == self.instance,
+        };
+        if is_repeat {
+            return Ok(());
+        }
+        if resumes || self.open().is_some() {
+            self.decide(Verdict::Aborted, true);
+        }
+        if !resumes {
+            // A new producer id, not a new epoch: partitions may remember epochs that a lost majority took with it.
+            (self.producer, self.previous) = (
+                Some(Producer {
+                    id: fresh_id,
+                    epoch: 0,
+                }),
+                None,
+            );
+            self.instance = init.instance;
+            self.set_verdict(Verdict::None);
+        }
+        self.timeout_ms = init.timeout_ms;
+        Ok(())
+    }
+
+    fn enlist(&mut self, enlist: &Enlist, time_ms: i64) -> Result<u64, Refusal> {
+        if !self.is_present(enlist.producer)? {
+            return Err(Refusal::Ended);
+        }
+        if enlist.only_checks {
+            return self.has(enlist).ok_or(Refusal::NotEnlisted);
+        }
+        if self.ending().is_some() {
+            return Err(Refusal::Ending);
+        }
+        let new = Transaction {
+            serial: self.serial + 1,
+            producer: self.producer,
+            started_ms: time_ms,
+            ..Transaction::default()
+        };
+        let before = self.transaction.as_ref().unwrap_or(&new);
+        let (partitions, groups) = before.lacks(enlist);
+        if before.partition_count() + partitions > enlist.max_partitions as usize
+            || before.groups.len() + groups > enlist.max_groups as usize
+        {
+            return Err(Refusal::TransactionTooWide);
+        }
+        let open = self.transaction.get_or_insert(new);
+        open.add(enlist);
+        self.serial = open.serial;
+        Ok(self.serial)
+    }
+
+    fn end(&mut self, end: &End) -> Result<(), Refusal> {
+        let wanted = if end.commits {
+            Verdict::Committed
+        } else {
+            Verdict::Aborted
+        };
+        let is_present =
+            self.is_present(end.producer)? || is_planted("late-ends") && self.open().is_some();
+        // With nothing open the epoch rises all the same, because a write may be on its way.
+        if is_present && (end.advances || self.open().is_some()) {
+            self.decide(wanted, end.advances);
+            return Ok(());
+        }
+        match (self.verdict(), wanted) {
+            (Verdict::Committed, Verdict::Aborted) => Err(Refusal::Committed),
+            (Verdict::Aborted, Verdict::Committed) => Err(Refusal::Ended),
+            (Verdict::None, Verdict::Committed) => Err(Refusal::NotEnlisted),
+            _ => Ok(()),
+        }
+    }
+
+    fn decide(&mut self, verdict: Verdict, advances: bool) {
+        if advances {
+            self.previous = self.producer;
+            self.producer.iter_mut().for_each(|it| it.epoch += 1);
+        }
+        self.set_verdict(verdict);
+        if let Some(open) = self
+            .transaction
+            .as_mut()
+            .filter(|it| it.verdict() == Verdict::None)
+        {
+            (open.verdict, open.producer) = (verdict.into(), self.producer);
+        }
+    }
+}
+
+impl Transaction {
+    /// How many partitions it has.
+    pub fn partition_count(&self) -> usize {
+        self.shares.iter().map(|share| share.indexes.len()).sum()
+    }
+
+    /// How many of the partitions that `enlist` names it lacks, and how many of the groups.
+    fn lacks(&self, enlist: &Enlist) -> (usize, usize) {
+        let partitions = enlist.shares.iter().map(|share| {
+            let known = self
+                .place(share)
+                .map_or(&[][..], |place| &self.shares[place].indexes);
+            share
+                .indexes
+                .iter()
+                .filter(|it| known.binary_search(it).is_err())
+                .count()
+        });
+        (
+            partitions.sum(),
+            enlist
+                .groups
+                .iter()
+                .filter(|it| !self.groups.contains(it))
+                .count(),
+        )
+    }
+
+    fn add(&mut self, enlist: &Enlist) {
+        for share in &enlist.shares {
+            match self.place(share) {
+                Ok(place) => {
+                    let indexes = &mut self.shares[place].indexes;
+                    indexes.extend(&share.indexes);
+                    indexes.sort();
+                    indexes.dedup();
+                }
+                Err(place) => self.shares.insert(place, share.clone()),
+            }
+        }
+        self.groups.extend_from_slice(&enlist.groups);
+        self.groups.sort();
+        self.groups.dedup();
+    }
+
+    fn place(&self, share: &Share) -> Result<usize, usize> {
+        self.shares
+            .binary_search_by_key(&share.topic, |it| it.topic)
+    }
+}

@@ -1,0 +1,192 @@
+//! `TransactionService`.
+
+use std::time::Duration;
+
+use millrace_broker::Error;
+use millrace_broker::transactions::{Committer, Epochs, Holder, Opener, Phase, Transaction};
+use millrace_proto::v1::transaction_service_server::TransactionService;
+use millrace_proto::v1::{
+    self, AbortTransactionRequest, AbortTransactionResponse, DescribeTransactionRequest,
+    DescribeTransactionResponse, EndTransactionRequest, EndTransactionResponse,
+    InitProducerRequest, InitProducerResponse, ListTransactionsRequest, ListTransactionsResponse,
+    SendOffsetsRequest, SendOffsetsResponse, TransactionState, Verdict,
+};
+use tonic::{Request, Response, Status};
+
+use crate::convert::{self, status};
+use crate::{Front, Reply, produce, wire};
+
+const DEFAULT_TIMEOUT_MS: u32 = 60_000;
+/// How long an answer waits for the markers, so that its caller can read what it has committed.
+const MARKER_PATIENCE: Duration = Duration::from_secs(1);
+/// Keeps a page under gRPC's default 4 MiB, however many groups each has.
+const IDS_PER_PAGE: usize = 100;
+
+#[tonic::async_trait]
+impl TransactionService for Front {
+    async fn init_producer(
+        &self,
+        request: Request<InitProducerRequest>,
+    ) -> Reply<InitProducerResponse> {
+        let (access, asked) = (wire::access(&request)?, request.into_inner());
+        let timeout = Duration::from_millis(
+            convert::given(asked.timeout_ms)
+                .unwrap_or(DEFAULT_TIMEOUT_MS)
+                .into(),
+        );
+        let holder = access
+            .init_producer(
+                &asked.transactional_id,
+                Opener::New(asked.instance),
+                timeout,
+            )
+            .await;
+        Ok(Response::new(InitProducerResponse {
+            producer: producer(&holder.map_err(status)?),
+        }))
+    }
+
+    async fn send_offsets(
+        &self,
+        request: Request<SendOffsetsRequest>,
+    ) -> Reply<SendOffsetsResponse> {
+        let (access, asked) = (wire::access(&request)?, request.into_inner());
+        let (holder, offsets) = (
+            holder(asked.transactional_id, asked.producer)?,
+            convert::read_offsets(asked.offsets).map_err(status)?,
+        );
+        if offsets.is_empty() {
+            return Err(status(Error::invalid(
+                "there is no offset to send; give at least one",
+            )));
+        }
+        let committer = match asked.member_id.is_empty() {
+            true => Committer::Outsider,
+            false => Committer::Streaming(asked.member_id, asked.attachment),
+        };
+        let sent = access
+            .send_offsets(
+                &holder,
+                Epochs::PerTransaction,
+                &asked.group,
+                committer,
+                &offsets,
+            )
+            .await;
+        sent.map_err(|failure| status(failure.explain(&asked.group)))?;
+        Ok(Response::new(SendOffsetsResponse {}))
+    }
+
+    async fn end_transaction(
+        &self,
+        request: Request<EndTransactionRequest>,
+    ) -> Reply<EndTransactionResponse> {
+        let (access, asked) = (wire::access(&request)?, request.into_inner());
+        let commits = match asked.verdict() {
+            Verdict::Unspecified => {
+                return Err(status(Error::invalid(
+                    "the request has no verdict; say whether to commit or to abort",
+                )));
+            }
+            verdict => verdict == Verdict::Commit,
+        };
+        let holder = holder(asked.transactional_id, asked.producer)?;
+        let next = access
+            .end_transaction(&holder, Epochs::PerTransaction, commits, MARKER_PATIENCE)
+            .await;
+        Ok(Response::new(EndTransactionResponse {
+            producer: producer(&next.map_err(status)?),
+        }))
+    }
+
+    async fn list_transactions(
+        &self,
+        request: Request<ListTransactionsRequest>,
+    ) -> Reply<ListTransactionsResponse> {
+        let (access, asked) = (wire::access(&request)?, request.into_inner());
+        let page = access
+            .transactions(&asked.page_token, IDS_PER_PAGE, !asked.all)
+            .await
+            .map_err(status)?;
+        Ok(Response::new(ListTransactionsResponse {
+            next_page_token: page
+                .get(IDS_PER_PAGE - 1)
+                .map(|last| last.holder.transactional_id.clone())
+                .unwrap_or_default(),
+            transactions: page.into_iter().map(transaction).collect(),
+        }))
+    }
+
+    async fn describe_transaction(
+        &self,
+        request: Request<DescribeTransactionRequest>,
+    ) -> Reply<DescribeTransactionResponse> {
+        let (access, id) = (wire::access(&request)?, &request.get_ref().transactional_id);
+        let found = access.transaction(id).await.map_err(status)?;
+        let holdups = access.holdups(&found).await.map_err(status)?.into_iter();
+        let partitions = holdups.map(|it| v1::Holdup {
+            topic: it.topic,
+            partition: it.partition,
+            first_offset: it.first_offset,
+            end_offset: it.end,
+        });
+        Ok(Response::new(DescribeTransactionResponse {
+            coordinator: access.transaction_coordinator(id).await.map_err(status)?.0,
+            partitions: partitions.collect(),
+            transaction: Some(transaction(found)),
+        }))
+    }
+
+    async fn abort_transaction(
+        &self,
+        request: Request<AbortTransactionRequest>,
+    ) -> Reply<AbortTransactionResponse> {
+        let aborted = wire::access(&request)?
+            .abort_transaction(&request.get_ref().transactional_id)
+            .await;
+        Ok(Response::new(AbortTransactionResponse {
+            aborted: aborted.map_err(status)?,
+        }))
+    }
+}
+
+fn holder(transactional_id: String, producer: Option<v1::Producer>) -> Result<Holder, Status> {
+    let stamp = produce::stamp(v1::Producer {
+        sequence: 0,
+        ..producer.unwrap_or_default()
+    })
+    .map_err(status)?;
+    Ok(Holder {
+        transactional_id,
+        producer_id: stamp.id,
+        epoch: stamp.epoch,
+    })
+}
+
+fn producer(holder: &Holder) -> Option<v1::Producer> {
+    Some(v1::Producer {
+        id: holder.producer_id,
+        epoch: holder.epoch as u32,
+        sequence: 0,
+    })
+}
+
+fn transaction(found: Transaction) -> v1::Transaction {
+    let state = match found.phase {
+        Phase::Empty => TransactionState::Empty,
+        Phase::Open => TransactionState::Open,
+        Phase::Committing => TransactionState::Committing,
+        Phase::Aborting => TransactionState::Aborting,
+        Phase::Committed => TransactionState::Committed,
+        Phase::Aborted => TransactionState::Aborted,
+    };
+    v1::Transaction {
+        state: state.into(),
+        producer: producer(&found.holder),
+        timeout_ms: found.timeout.as_millis() as u32,
+        started_ms: found.started_ms,
+        partition_count: found.partition_count() as u32,
+        transactional_id: found.holder.transactional_id,
+        groups: found.groups,
+    }
+}

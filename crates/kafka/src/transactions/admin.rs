@@ -1,0 +1,165 @@
+//! Lists and describes transactions, and the producers of partitions.
+
+use std::collections::{BTreeSet, HashSet};
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_producers_response::{
+    PartitionResponse, ProducerState, TopicResponse,
+};
+use kafka_protocol::messages::describe_transactions_response::{self, TopicData};
+use kafka_protocol::messages::{
+    DescribeProducersRequest, DescribeProducersResponse, DescribeTransactionsRequest,
+    DescribeTransactionsResponse, ListTransactionsRequest, ListTransactionsResponse,
+    list_transactions_response,
+};
+use millrace_broker::transactions::{Phase, Transaction};
+use millrace_broker::{Error, ErrorKind};
+use millrace_record::now_ms;
+
+use crate::call::{Call, Named, text};
+use crate::codes::{code, of_partition, of_transaction};
+use crate::frame::Fault;
+
+/// Kafka's word for each phase, and for the two that only it has.
+const STATES: [(&str, Option<Phase>); 8] = [
+    ("Empty", Some(Phase::Empty)),
+    ("Ongoing", Some(Phase::Open)),
+    ("PrepareCommit", Some(Phase::Committing)),
+    ("PrepareAbort", Some(Phase::Aborting)),
+    ("CompleteCommit", Some(Phase::Committed)),
+    ("CompleteAbort", Some(Phase::Aborted)),
+    ("PrepareEpochFence", None),
+    ("Dead", None),
+];
+/// A response takes no further partition once it describes this many producers.
+const MAX_PRODUCERS: usize = 500_000;
+
+fn state(transaction: &Transaction) -> &'static str {
+    STATES
+        .iter()
+        .find(|it| it.1 == Some(transaction.phase))
+        .map_or("", |it| it.0)
+}
+
+impl Call {
+    /// Clients ask every node, so each lists the ids that it coordinates.
+    pub async fn list_transactions(
+        &self,
+        request: ListTransactionsRequest,
+    ) -> Result<ListTransactionsResponse, Fault> {
+        let found = self
+            .access
+            .transactions_led_here(request.transactional_id_pattern.as_deref())
+            .await;
+        let found = found.map_err(|error: Error| match error.kind {
+            ErrorKind::InvalidRequest => ResponseError::InvalidRegularExpression,
+            _ => of_transaction(&error, false),
+        });
+        let unknown = request
+            .state_filters
+            .iter()
+            .filter(|it| STATES.iter().all(|state| state.0 != it.as_str()));
+        let response = ListTransactionsResponse::default()
+            .with_error_code(code(&found))
+            .with_unknown_state_filters(unknown.cloned().collect());
+        let states: HashSet<_> = request.state_filters.iter().map(|it| it.as_str()).collect();
+        let producers: HashSet<_> = request.producer_id_filters.iter().map(|it| it.0).collect();
+        let is_wanted = |it: &Transaction| {
+            (states.is_empty() || states.contains(state(it)))
+                && (producers.is_empty() || producers.contains(&it.holder.producer_id))
+                && (request.duration_filter < 0
+                    || it
+                        .started_ms
+                        .is_some_and(|at| now_ms() - at > request.duration_filter))
+        };
+        let listed = found
+            .unwrap_or_default()
+            .into_iter()
+            .filter(is_wanted)
+            .map(|it| {
+                list_transactions_response::TransactionState::default()
+                    .with_transaction_state(state(&it).into())
+                    .with_producer_id(it.holder.producer_id.into())
+                    .with_transactional_id(text(it.holder.transactional_id))
+            });
+        Ok(response.with_transaction_states(listed.collect()))
+    }
+
+    pub async fn describe_transactions(
+        &self,
+        request: DescribeTransactionsRequest,
+    ) -> Result<DescribeTransactionsResponse, Fault> {
+        let mut response = DescribeTransactionsResponse::default();
+        for id in BTreeSet::from_iter(request.transactional_ids) {
+            let described = describe_transactions_response::TransactionState::default();
+            let described = match self.access.transaction(&id).await {
+                Ok(found) => {
+                    let topics = found.shares.iter().map(|share| {
+                        TopicData::default()
+                            .with_topic(text(&share.name))
+                            .with_partitions(share.indexes.iter().map(|&it| it as i32).collect())
+                    });
+                    described
+                        .with_transaction_state(state(&found).into())
+                        .with_transaction_timeout_ms(found.timeout.as_millis() as i32)
+                        .with_transaction_start_time_ms(found.started_ms.unwrap_or(-1))
+                        .with_producer_id(found.holder.producer_id.into())
+                        .with_producer_epoch(found.holder.epoch)
+                        .with_topics(topics.collect())
+                }
+                Err(error) if error.kind == ErrorKind::TransactionNotFound => {
+                    described.with_error_code(ResponseError::TransactionalIdNotFound.code())
+                }
+                Err(error) => described.with_error_code(of_transaction(&error, false).code()),
+            };
+            response
+                .transaction_states
+                .push(described.with_transactional_id(id));
+        }
+        Ok(response)
+    }
+
+    pub async fn describe_producers(
+        &self,
+        request: DescribeProducersRequest,
+    ) -> Result<DescribeProducersResponse, Fault> {
+        let named = Vec::from_iter(request.topics.iter().map(|it| Named::name(&it.name)));
+        let (mut response, mut count) = (DescribeProducersResponse::default(), 0);
+        for (asked, topic) in request.topics.iter().zip(self.topics(&named).await?) {
+            let (topic, mut partitions) = (self.readable(topic), Vec::new());
+            for &index in &asked.partition_indexes {
+                let found = match self.led(&topic, index, -1) {
+                    Ok(_) if count >= MAX_PRODUCERS => Err(ResponseError::InvalidRequest),
+                    Ok(led) => self
+                        .access
+                        .producers(&led.topic, led.partition)
+                        .await
+                        .map_err(|it| of_partition(&it)),
+                    Err(code) => Err(code),
+                };
+                let partition = PartitionResponse::default()
+                    .with_partition_index(index)
+                    .with_error_code(code(&found));
+                let producers = found.unwrap_or_default().into_iter().map(|it| {
+                    count += 1;
+                    ProducerState::default()
+                        .with_producer_id(it.id.into())
+                        .with_producer_epoch(it.epoch.into())
+                        .with_last_sequence(it.last_sequence.unwrap_or(-1))
+                        .with_last_timestamp(it.last_write_ms)
+                        .with_coordinator_epoch(-1)
+                        .with_current_txn_start_offset(
+                            it.open.map_or(-1, |open| open.first_offset as i64),
+                        )
+                });
+                partitions.push(partition.with_active_producers(producers.collect()));
+            }
+            response.topics.push(
+                TopicResponse::default()
+                    .with_name(asked.name.clone())
+                    .with_partitions(partitions),
+            );
+        }
+        Ok(response)
+    }
+}

@@ -1,0 +1,197 @@
+//! What one replica answers from its own batches.
+
+use std::time::{Duration, Instant};
+
+use millrace_record::{Batch, MAX_BATCH_BYTES, Offset, Record, now_ms};
+use millrace_store::StoreError;
+
+use super::{Damage, PartitionReplica};
+use crate::aborts::AbortedSet;
+use crate::index::{Row, pick};
+use crate::wire::{self, Reply, Summary, question};
+
+/// The most that one read returns or waits, whatever it asks for.
+const MAX_READ_BYTES: usize = 16 << 20;
+const MAX_WAIT: Duration = Duration::from_secs(60);
+
+impl PartitionReplica {
+    /// Answers from what this replica has applied, or if that is damaged, from another.
+    pub(crate) async fn answer(&self, question: Option<question::Kind>) -> Reply {
+        let own = self.answer_alone(question).await;
+        match own.damage {
+            Some(_) => self.borrow_answer(question, own).await,
+            None => own,
+        }
+    }
+
+    pub(super) async fn answer_alone(&self, question: Option<question::Kind>) -> Reply {
+        if let Some(question::Kind::Read(read)) = question
+            && read.wait_ms > 0
+        {
+            let mut summary = self.summary.subscribe();
+            let more =
+                summary.wait_for(|summary| !summary.holds_back(read.offset, read.isolation()));
+            drop(
+                tokio::time::timeout(
+                    MAX_WAIT.min(Duration::from_millis(read.wait_ms.into())),
+                    more,
+                )
+                .await,
+            );
+        }
+        let (_pin, mut summary, mut reply) =
+            (self.store.pin(), *self.summary.borrow(), Reply::default());
+        let is_copy = matches!(question, Some(question::Kind::Read(read)) if read.for_copy);
+        let compacted = || match is_copy {
+            true => self.compaction.lend(),
+            false => self.compaction.get(),
+        };
+        if matches!(question, Some(question::Kind::Read(_))) && !is_copy {
+            *self.read_at.lock() = Some(Instant::now());
+        }
+        reply.clean = compacted().clean;
+        let answered = match question {
+            Some(question::Kind::Read(read)) => self.read(read, summary, &mut reply).await,
+            Some(question::Kind::Timestamp(timestamp)) => self
+                .search(timestamp, summary)
+                .await
+                .map(|found| reply.found = found),
+            Some(question::Kind::Latest(_)) => match self.index.latest().await {
+                Ok(latest) => self
+                    .search(latest, summary)
+                    .await
+                    .map(|found| reply.found = found),
+                Err(error) => Err(error.into()),
+            },
+            Some(question::Kind::Term(term)) => {
+                reply.term_end = Some(self.with_state(|state| state.term_end(term)));
+                Ok(())
+            }
+            Some(question::Kind::Producer(id)) => {
+                reply.producers = self.with_state(|state| state.producers(id).collect());
+                Ok(())
+            }
+            None => Ok(()),
+        };
+        // The index may have been trimmed during the read, or by a transfer ahead of the state.
+        summary.start_offset = summary
+            .start_offset
+            .max(self.index.floor().min(summary.end_offset));
+        if matches!(question, Some(question::Kind::Read(read)) if read.offset < summary.start_offset)
+        {
+            return Reply {
+                summary: Some(summary),
+                ..Reply::default()
+            };
+        }
+        reply.swept = compacted().swept;
+        reply.summary = Some(summary);
+        reply.damage = answered
+            .err()
+            .map(|damage| format!("{damage} on node {}", self.store.identity().node));
+        reply
+    }
+
+    async fn read(
+        &self,
+        read: wire::Read,
+        summary: Summary,
+        reply: &mut Reply,
+    ) -> Result<(), Damage> {
+        let offsets = summary.visible(read.isolation());
+        if read.max_bytes == 0 || !offsets.contains(&read.offset) {
+            return Ok(());
+        }
+        let (rows, aborted) = loop {
+            let forgotten = self.aborts.forgotten();
+            let rows = self.rows_to_read(read, offsets.end).await?;
+            if !read.committed && !read.for_copy {
+                break (rows, AbortedSet::default());
+            }
+            let span = read.offset..rows.last().map_or(offsets.end, Row::end);
+            let aborted = self.aborts.overlapping(span, &summary).await?;
+            if self.aborts.forgotten() == forgotten {
+                break (rows, aborted);
+            }
+        };
+        let mut batches = self.load(&rows).await?;
+        reply
+            .times_ms
+            .extend(rows.iter().map(|row| row.time_ms).take(batches.len()));
+        match batches.last().cloned() {
+            None => {
+                // No record is left from there on, and this takes the reader to the end.
+                batches.push(Batch::empty(0).stamped(offsets.end - 1, -1));
+                reply.times_ms.push(now_ms());
+            }
+            Some(last) if read.committed => {
+                batches.retain(|batch| !aborted.covers(batch));
+                // This takes the reader past them. librdkafka would take an empty batch for one that is cut short.
+                let stamp = last.producer().filter(|_| aborted.covers(&last));
+                let marker = stamp.map(|it| Batch::marker(it.id, it.epoch, false));
+                batches.extend(
+                    marker.map(|it| it.stamped(last.end_offset() - 1, last.leader_epoch())),
+                );
+            }
+            Some(_) => {}
+        }
+        reply.batches = batches.into_iter().map(Batch::into_bytes).collect();
+        if read.for_copy {
+            reply.aborted = aborted.into_list();
+        }
+        Ok(())
+    }
+
+    async fn rows_to_read(&self, read: wire::Read, end: Offset) -> Result<Vec<Row>, StoreError> {
+        let max_bytes = MAX_READ_BYTES.min(read.max_bytes as usize);
+        // A reader who is behind will ask for as much again, and the disk can fetch that meanwhile.
+        let ahead = self.index.rows(read.offset, end, 2 * max_bytes).await?;
+        self.store
+            .anticipate(ahead.iter().map(|row| row.location).collect());
+        Ok(pick(ahead.into_iter(), read.offset, end, max_bytes))
+    }
+
+    /// The rows' batches, up to any that is damaged. It fails if the first is.
+    pub(crate) async fn load(&self, rows: &[Row]) -> Result<Vec<Batch>, Damage> {
+        let locations: Vec<_> = rows.iter().map(|row| row.location).collect();
+        let frames = self.store.read_intact(&locations).await?;
+        if let Some(None) = frames.first() {
+            return Err(Damage::Offsets(rows[0].base_offset..rows[0].end()));
+        }
+        let intact = frames.into_iter().map_while(|frame| frame).zip(rows);
+        intact
+            .map(|(frame, row)| {
+                Ok(Batch::from_trusted(frame.payload)?.stamped(row.base_offset, frame.term as i32))
+            })
+            .collect()
+    }
+
+    async fn search(
+        &self,
+        timestamp: i64,
+        summary: Summary,
+    ) -> Result<Option<wire::Found>, Damage> {
+        let mut offset = summary.start_offset;
+        // The first batch may reach the time only with records that have been removed.
+        while let Some(row) = self.index.first_reaching(timestamp, offset).await?
+            && row.base_offset < summary.end_offset
+            && let Some(batch) = self.load(&[row]).await?.pop()
+        {
+            let search = tokio::task::spawn_blocking(move || {
+                let mut records = batch.records(MAX_BATCH_BYTES)?;
+                let is_it = |found: &Result<(Offset, Record), _>| {
+                    found.as_ref().map_or(true, |(at, it)| {
+                        *at >= offset && it.timestamp >= timestamp && !batch.is_marker()
+                    })
+                };
+                records.find(is_it).transpose()
+            });
+            if let Some((offset, record)) = search.await.map_err(|_| StoreError::Stopped)?? {
+                let timestamp = record.timestamp;
+                return Ok(Some(wire::Found { offset, timestamp }));
+            }
+            offset = row.end();
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,72 @@
+//! Opens and ends transactions.
+//!
+//! A write and a marker each name their transaction by the coordinator's serial. So a write that comes after its marker
+//! is refused, and a marker that comes again ends nothing, whether or not the producer's epoch has moved.
+
+use millrace_record::{Batch, Offset, is_planted};
+
+use super::{Outcome, State};
+use crate::wire::{Aborted, Append, Mark, Open, Producer, Ticket};
+
+impl Ticket {
+    pub(super) fn opens(self, first_offset: Offset, since_ms: i64) -> Open {
+        Open {
+            transactional_id: self.transactional_id,
+            serial: self.serial,
+            first_offset,
+            since_ms,
+        }
+    }
+}
+
+impl State {
+    /// Takes in a marker, which gets an offset only if it ends a transaction. Returns that, if it is aborted.
+    pub fn mark(&mut self, mark: &Mark, marker: &Batch, term: u64) -> Option<Aborted> {
+        let (command, stamp) = (mark.append.unwrap_or_default(), marker.producer()?);
+        let (marker_offset, mut ended) = (self.summary.end_offset, None);
+        self.change_producer(
+            stamp,
+            self.may_be_forgotten(stamp.id, &command),
+            &command,
+            |producer| {
+                ended = producer.open.take_if(|open| open.serial == mark.serial);
+                (producer.marked, producer.marked_at) =
+                    (producer.marked.max(mark.serial), marker_offset);
+            },
+        );
+        self.forget_producers(&command);
+        let first_offset = ended?.first_offset;
+        self.extend(marker, term);
+        if mark.commits || is_planted("forgotten-aborts") {
+            return None;
+        }
+        self.summary.aborted_end = self.summary.end_offset;
+        Some(Aborted {
+            producer_id: stamp.id,
+            first_offset,
+            marker_offset,
+            stable_offset: self.summary.stable(),
+        })
+    }
+
+    /// The producers that have a transaction open, the oldest first.
+    pub fn with_open(&self) -> impl Iterator<Item = (i64, Producer)> {
+        self.open.iter().flat_map(|&(_, id)| self.producers(id))
+    }
+
+    pub(super) fn refuse_ticket(
+        &self,
+        known: Option<&Producer>,
+        ticket: &Ticket,
+        command: &Append,
+    ) -> Option<Outcome> {
+        let is_crowded = match known.and_then(|it| it.open.as_ref()) {
+            _ if known.is_some_and(|it| ticket.serial <= it.marked) => {
+                return Some(Outcome::Ended(true));
+            }
+            Some(open) => open.serial != ticket.serial,
+            None => self.open.len() >= command.max_producers as usize,
+        };
+        is_crowded.then_some(Outcome::Crowded(true))
+    }
+}

@@ -1,0 +1,95 @@
+//! What the coordinator and an operator ask of a partition's transactions.
+
+use millrace_record::{Batch, Offset, ProducerStamp, next_sequence};
+use millrace_replication::{Command, GroupError};
+
+use crate::partition::{head, limits};
+use crate::wire::{Mark, Producer, command, question};
+use crate::{Partition, PartitionReplica, ReadError};
+
+pub use crate::wire::Open as OpenTransaction;
+
+/// What a partition remembers of a producer.
+#[derive(Clone, Debug)]
+pub struct ProducerState {
+    /// Its id.
+    pub id: i64,
+    /// Its epoch.
+    pub epoch: i16,
+    /// That of its last record in this epoch.
+    pub last_sequence: Option<i32>,
+    /// When it last wrote or had a marker.
+    pub last_write_ms: i64,
+    /// Its transaction, if that has written here and has had no marker.
+    pub open: Option<OpenTransaction>,
+}
+
+impl ProducerState {
+    fn of((id, producer): (i64, Producer)) -> Self {
+        let last = producer.batches.last();
+        Self {
+            id,
+            epoch: producer.epoch as i16,
+            last_sequence: last.map(|it| next_sequence(it.sequence, it.records.saturating_sub(1))),
+            last_write_ms: producer.last_write_ms,
+            open: producer.open,
+        }
+    }
+}
+
+impl Partition {
+    /// Ends a producer's transaction, and shuts out its late writes. It is safe to repeat, however late.
+    pub async fn mark(
+        &self,
+        producer_id: i64,
+        epoch: i16,
+        serial: u64,
+        commits: bool,
+    ) -> Result<(), GroupError> {
+        let mark = Mark {
+            append: Some(limits()),
+            serial,
+            commits,
+        };
+        let command = Command {
+            head: head(command::Kind::Mark(mark), None),
+            payload: Batch::marker(producer_id, epoch, commits).into_bytes(),
+        };
+        self.replication
+            .propose(self.group, command)
+            .await
+            .map(drop)
+    }
+
+    /// The serial of the transaction that this node's replica has open for a producer, in that epoch.
+    pub fn open_serial(&self, transactional_id: &str, stamp: ProducerStamp) -> Option<u64> {
+        self.local()?.with_state(|state| {
+            let producer = state
+                .producer(stamp.id)
+                .filter(|it| it.epoch == i32::from(stamp.epoch))?;
+            let open = producer.open.as_ref()?;
+            (open.transactional_id == transactional_id).then_some(open.serial)
+        })
+    }
+
+    /// The end offset, and one producer or all, from a confirmed leader.
+    pub async fn producers(
+        &self,
+        id: Option<i64>,
+    ) -> Result<(Offset, Vec<ProducerState>), ReadError> {
+        let reply = self
+            .ask_leader(Some(question::Kind::Producer(id.unwrap_or(0))), true)
+            .await?;
+        Ok((
+            reply.offsets().end,
+            reply.producers.into_iter().map(ProducerState::of).collect(),
+        ))
+    }
+}
+
+impl PartitionReplica {
+    /// The producers that have a transaction open.
+    pub fn open_transactions(&self) -> Vec<ProducerState> {
+        self.with_state(|state| state.with_open().map(ProducerState::of).collect())
+    }
+}
