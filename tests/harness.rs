@@ -9,6 +9,7 @@ mod messages;
 mod ports;
 mod process;
 mod rot;
+mod transactor;
 mod wait;
 mod worker;
 
@@ -20,5 +21,6 @@ pub use messages::*;
 pub use ports::*;
 pub use process::*;
 pub use rot::*;
+pub use transactor::*;
 pub use wait::*;
 pub use worker::*;

@@ -17,3 +17,4 @@ mod scenarios;
 mod security;
 mod startup;
 mod storm;
+mod transactions;

@@ -9,6 +9,7 @@ mod disk;
 mod failing_disk;
 mod history;
 mod isolation;
+mod ledger;
 mod machine;
 mod network;
 mod nodes;
@@ -122,6 +123,18 @@ async fn no_fencing_of_commits_is_caught() {
         "ClockJump",
         Duration::ZERO,
         &[Kind::TwoOwners, Kind::CommitGoesBack],
+    )
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[cfg_attr(not(debug_assertions), ignore = "a release build has no planted bugs")]
+async fn a_late_request_that_ends_the_next_transaction_is_caught() {
+    is_caught(
+        "late-ends",
+        "SlowLinks",
+        Duration::ZERO,
+        &[Kind::AbortedRead, Kind::PartlyVisible, Kind::WrongVerdict],
     )
     .await;
 }

@@ -10,6 +10,7 @@ import java.util.List;
 import java.util.Locale;
 import java.util.Map;
 import java.util.Random;
+import java.util.UUID;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 import java.util.concurrent.Future;
@@ -86,6 +87,9 @@ public final class Load {
             case "touch" -> touch(producer()).close();
             case "write" -> {
                 return write();
+            }
+            case "transact" -> {
+                return transact();
             }
             case "backlog" -> {
                 return readBacklog();
@@ -187,6 +191,54 @@ public final class Load {
         producer.flush();
         if (failure.get() != null) {
             throw failure.get();
+        }
+        return null;
+    }
+
+    /** Each producer commits one transaction after another, and a consumer reads what is committed. */
+    private String transact() throws Exception {
+        List<KafkaProducer<byte[], byte[]>> producers = new ArrayList<>();
+        while (producers.size() < number("producers")) {
+            order.put("producer.transactional.id", UUID.randomUUID().toString());
+            var producer = producer();
+            producer.initTransactions();
+            producer.beginTransaction();
+            touch(producer).abortTransaction();
+            producers.add(producer);
+        }
+        order.put("consumer.isolation.level", "read_committed");
+        try (var consumer = consumer(topic())) {
+            consumer.seekToBeginning(List.of());
+            consumer.assignment().forEach(consumer::position);
+            long start = System.nanoTime();
+            var writing = producers.stream().map(it -> THREADS.submit(() -> commitUntil(it, start + duration()))).toList();
+            Future<Long> reading = THREADS.submit(() -> consume(consumer));
+            for (var writer : writing) {
+                writer.get();
+            }
+            expected = acknowledged.getTotalCount() * number("records");
+            long end = Math.max(System.nanoTime(), reading.get());
+            producers.forEach(KafkaProducer::close);
+            return report(expected, end - start);
+        }
+    }
+
+    /** The records go to "spread" neighbouring partitions. The commit's time includes storing them. */
+    private Void commitUntil(KafkaProducer<byte[], byte[]> producer, long deadline) {
+        var random = new Random();
+        int size = (int) number("size");
+        while (System.nanoTime() - deadline < 0) {
+            int first = random.nextInt(partitions());
+            producer.beginTransaction();
+            for (int index = 0; index < number("records"); index++) {
+                int from = random.nextInt(NOISE.length - size);
+                var value = ByteBuffer.wrap(Arrays.copyOfRange(NOISE, from, from + size)).putLong(System.nanoTime());
+                int partition = (int) (first + index % number("spread")) % partitions();
+                producer.send(new ProducerRecord<>(topic(), partition, null, value.array()));
+            }
+            long asked = System.nanoTime();
+            producer.commitTransaction();
+            acknowledged.recordValue((System.nanoTime() - asked) / 1000);
         }
         return null;
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use bytesize::{GIB, MIB};
 
-use crate::brokers::Brokers;
+use crate::brokers::{Brokers, System};
 use crate::java::{Answer, Client};
 use crate::results::{Figures, GRPC, Results, SYNCING};
 use crate::support::{MILLRACE, NODES, Process};
@@ -35,6 +35,10 @@ pub enum Work {
     Half,
     /// One record at a time, without linger
     Serial,
+    /// One transaction at a time, of ten 1 KiB records for two of 16 partitions
+    Transaction,
+    /// The same from 16 producers at once
+    Transactions,
     /// One partition's backlog from a cold page cache, beside a light producer
     Cold,
     /// Sixty times the duration, with retention at work
@@ -119,6 +123,8 @@ impl Turn<'_> {
                 };
                 self.on_new_topic(shape, "", |turn| turn.write(shape, turn.duration, ""))?
             }
+            Work::Transaction => self.transact(1)?,
+            Work::Transactions => self.transact(16)?,
             Work::Cold => self.on_new_topic(LIGHT, "", Self::read_cold)?,
             Work::Sustained => self.sustain()?,
             Work::Failover => self.fail_over()?,
@@ -309,6 +315,42 @@ impl Turn<'_> {
             self.settle()?;
         }
         Ok(())
+    }
+
+    /// Its acknowledgements are commits.
+    fn transact(&mut self, producers: u32) -> Result<Figures> {
+        const RECORDS: f64 = 10.0;
+        let (shape, words) = (
+            Shape { producers, ..PLAIN },
+            format!("records={RECORDS} spread=2"),
+        );
+        // The warming up had no transactions.
+        self.on_new_topic(shape, "", |turn| {
+            let time = turn.duration
+                * if turn.system == System::Kafka.label() {
+                    6
+                } else {
+                    1
+                };
+            turn.order(
+                "transact",
+                Shape {
+                    producers: 16,
+                    ..shape
+                },
+                time,
+                &words,
+            )?;
+            turn.client.answer().map(|_| Figures::new())
+        })?;
+        let mut figures = self.on_new_topic(shape, "", |turn| {
+            turn.measure(shape.size, |turn| turn.ask("transact", shape, &words))
+        })?;
+        figures.insert(
+            "transactions_per_second",
+            figures["records_per_second"] / RECORDS,
+        );
+        Ok(figures)
     }
 
     fn first_write(&mut self) -> Result<Figures> {

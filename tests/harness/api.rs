@@ -6,6 +6,7 @@ use millrace_proto::v1::cluster_service_client::ClusterServiceClient;
 use millrace_proto::v1::group_service_client::GroupServiceClient;
 use millrace_proto::v1::record_service_client::RecordServiceClient;
 use millrace_proto::v1::topic_service_client::TopicServiceClient;
+use millrace_proto::v1::transaction_service_client::TransactionServiceClient;
 use millrace_proto::v1::{self, Error, Partition, Record};
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Response, Status};
@@ -15,6 +16,7 @@ use super::{
 };
 
 /// The services of one node.
+#[derive(Clone)]
 pub struct Api {
     pub channel: Channel,
 }
@@ -40,6 +42,10 @@ impl Api {
 
     pub fn groups(&self) -> GroupServiceClient<Channel> {
         GroupServiceClient::new(self.channel.clone())
+    }
+
+    pub fn transactions(&self) -> TransactionServiceClient<Channel> {
+        TransactionServiceClient::new(self.channel.clone())
     }
 
     pub fn topics(&self) -> TopicServiceClient<Channel> {

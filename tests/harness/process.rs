@@ -21,6 +21,12 @@ pub fn millrace(line: &str) -> Command {
     Command::new(MILLRACE).args(line.split_whitespace())
 }
 
+/// This test program, to run one of its ignored tests as a process that can be killed and frozen.
+pub fn own_test(name: &str) -> Command {
+    let program = std::env::current_exe().unwrap();
+    Command::new(program.to_str().unwrap()).args([name, "--exact", "--ignored", "--nocapture"])
+}
+
 /// A shell command that fails if any part of a pipe does.
 pub fn shell(script: &str) -> Command {
     let mut command = Command::new("bash").args(["-o", "pipefail", "-c", script]);

@@ -288,3 +288,25 @@ async fn a_full_node_frees_entries_that_it_did_not_know_to_be_committed_and_its_
     let left = own.read_range("bulk", 0, 8..12).await;
     assert!(left.len() == 4 && left == other.read_range("bulk", 0, 8..12).await);
 }
+
+#[tokio::test]
+async fn a_transaction_ends_while_the_disks_are_full() {
+    let small = Small::start([40; 3]).await;
+    let mut it = Transactor::start(&small.cluster.api(3), "copier").await;
+    it.write(0, &["a"]).await.unwrap();
+    small.write_until_full("bulk").await;
+    eventually("it commits and is read", async || {
+        it.clone()
+            .end(v1::Verdict::Commit)
+            .await
+            .map_err(|error| error.message)?;
+        require(
+            small
+                .cluster
+                .printed("consume log --partition 0 --until-end")
+                .await,
+            |it| it == "a\n",
+        )
+    })
+    .await;
+}

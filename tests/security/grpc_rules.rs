@@ -108,6 +108,7 @@ fn rules() -> Vec<Rule> {
     let offset = ask!(GroupOffset, partition: ask!(TopicPartition, topic: TOPIC));
     let join = v1::consume_request::Request::Join(ask!(Join, group: "joined", topics: [TOPIC.to_owned()]));
     let grant = ask!(Grant, user: "other", resource: v1::Resource::Cluster, right: v1::Right::Read);
+    let producer = v1::Producer { id: 1, ..Default::default() };
     vec![
         rule("grpc.health.v1.Health/Check", Needs::Nothing, ()),
         rule("grpc.health.v1.Health/Watch", Needs::Nothing, ()),
@@ -117,12 +118,23 @@ fn rules() -> Vec<Rule> {
             message_request: Some(v1alpha::server_reflection_request::MessageRequest::ListServices(String::new())), ..Default::default() }),
 
         rule("RecordService/Produce", on_topic(Write, TOPIC), write.clone()),
-        listing("RecordService/ProduceStream", on_topic(Write, TOPIC), ask!(ProduceStreamRequest, request: write),
+        listing("RecordService/ProduceStream", on_topic(Write, TOPIC), ask!(ProduceStreamRequest, request: write.clone()),
             |it: v1::ProduceStreamResponse| !matches!(it.result, Some(produce_stream_response::Result::Error(it)) if it.code() == ErrorCode::Denied)),
         rule("RecordService/Fetch", on_topic(Read, TOPIC), fetch_request(TOPIC, 0, 0)),
         rule("RecordService/FetchStream", on_topic(Read, TOPIC), ask!(FetchStreamRequest, start: fetch_request(TOPIC, 0, 0))),
         rule("RecordService/ListOffsets", on_topic(Describe, TOPIC), ask!(ListOffsetsRequest, topic: TOPIC)),
         rule("RecordService/CreateProducer", Needs::SomeWrite, ()),
+
+        rule("RecordService/Produce", on_transaction(Write, SPARE, on_topic(Write, TOPIC)), v1::ProduceRequest { transactional_id: SPARE.into(), ..write }),
+        rule("TransactionService/InitProducer", on_transaction(Write, SPARE, login()), ask!(InitProducerRequest, transactional_id: SPARE)),
+        rule("TransactionService/SendOffsets", on_transaction(Write, SPARE, on_both(Read, GROUP, Read)),
+            ask!(SendOffsetsRequest, transactional_id: SPARE, producer: producer, group: GROUP, offsets: [offset.clone()])),
+        rule("TransactionService/EndTransaction", on_transaction(Write, SPARE, login()),
+            ask!(EndTransactionRequest, transactional_id: SPARE, producer: producer, verdict: v1::Verdict::Abort)),
+        rule("TransactionService/AbortTransaction", on_transaction(Write, SPARE, login()), ask!(AbortTransactionRequest, transactional_id: SPARE)),
+        listing("TransactionService/ListTransactions", on_transaction(Describe, OPEN, login()), (), |it: v1::ListTransactionsResponse| !it.transactions.is_empty()),
+        listing("TransactionService/DescribeTransaction", on_transaction(Describe, OPEN, on_topic(Describe, TOPIC)), ask!(DescribeTransactionRequest, transactional_id: OPEN),
+            |it: v1::DescribeTransactionResponse| !it.partitions.is_empty()),
 
         rule("GroupService/Consume", on_both(Read, "joined", Read), ask!(ConsumeRequest, request: join)),
         rule("GroupService/CommitOffsets", on_both(Read, GROUP, Read), ask!(CommitOffsetsRequest, group: GROUP, offsets: [offset])),

@@ -70,6 +70,16 @@ async fn every_http_route_has_a_rule_and_keeps_to_it() {
             on_topic(Write, TOPIC),
             "offset",
         ),
+        rule(
+            "GET /api/transactions",
+            on_transaction(Describe, OPEN, on_topic(Describe, TOPIC)),
+            TOPIC,
+        ),
+        rule(
+            &format!("GET /api/transaction?name={OPEN}"),
+            on_transaction(Describe, OPEN, on_topic(Describe, TOPIC)),
+            TOPIC,
+        ),
         rule("GET /api/groups", on_group(Describe, GROUP), GROUP),
         rule(
             &format!("GET /api/group?name={GROUP}"),

@@ -3,6 +3,7 @@
 use futures_util::FutureExt;
 use kafka_protocol::ResponseError::{
     ClusterAuthorizationFailed, GroupAuthorizationFailed, TopicAuthorizationFailed,
+    TransactionalIdAuthorizationFailed,
 };
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Request, StrBytes};
@@ -32,6 +33,7 @@ fn rule<R: Request + Clone + 'static>(
                 TopicAuthorizationFailed,
                 GroupAuthorizationFailed,
                 ClusterAuthorizationFailed,
+                TransactionalIdAuthorizationFailed,
             ]
             .map(|it| it.code());
             match connect(cluster, user)
@@ -105,6 +107,21 @@ fn rules() -> Vec<Rule> {
             partitions: vec![new!(list_offsets_request::ListOffsetsPartition)])]), |it| it.topics[0].partitions[0].error_code),
         rule(4, on_topic(Describe, TOPIC), new!(OffsetForLeaderEpochRequest, topics: vec![new!(offset_for_leader_epoch_request::OffsetForLeaderTopic,
             topic: text(TOPIC), partitions: vec![new!(offset_for_leader_epoch_request::OffsetForLeaderPartition)])]), |it| it.topics[0].partitions[0].error_code),
+
+        rule(3, on_transaction(Describe, SPARE, login()), new!(FindCoordinatorRequest, key: text(SPARE), key_type: 1), |it| it.error_code),
+        rule(4, on_transaction(Write, SPARE, login()), new!(InitProducerIdRequest, transactional_id: Some(text(SPARE)), transaction_timeout_ms: 1000), |it| it.error_code),
+        rule(3, on_transaction(Write, SPARE, on_topic(Write, TOPIC)), new!(AddPartitionsToTxnRequest, v3_and_below_transactional_id: text(SPARE),
+            v3_and_below_topics: vec![new!(add_partitions_to_txn_request::AddPartitionsToTxnTopic, name: text(TOPIC), partitions: vec![0])]),
+            |it| it.results_by_topic_v3_and_below[0].results_by_partition[0].partition_error_code),
+        rule(3, on_transaction(Write, SPARE, on_group(Read, GROUP)), new!(AddOffsetsToTxnRequest, transactional_id: text(SPARE), group_id: text(GROUP)), |it| it.error_code),
+        rule(5, on_transaction(Write, SPARE, on_both(Read, GROUP, Read)), new!(TxnOffsetCommitRequest, transactional_id: text(SPARE), group_id: text(GROUP),
+            topics: vec![new!(txn_offset_commit_request::TxnOffsetCommitRequestTopic, name: text(TOPIC), partitions: vec![Default::default()])]), |it| it.topics[0].partitions[0].error_code),
+        rule(5, on_transaction(Write, SPARE, login()), new!(EndTxnRequest, transactional_id: text(SPARE)), |it| it.error_code),
+        rule(1, on_transaction(Describe, OPEN, login()), new!(ListTransactionsRequest), |it| unless_empty(&it.transaction_states)),
+        rule(0, on_transaction(Describe, OPEN, on_topic(Describe, TOPIC)), new!(DescribeTransactionsRequest, transactional_ids: vec![text(OPEN)]),
+            |it| unless_empty(&it.transaction_states[0].topics)),
+        rule(0, on_topic(Read, TOPIC), new!(DescribeProducersRequest, topics: vec![new!(describe_producers_request::TopicRequest, name: text(TOPIC),
+            partition_indexes: vec![0])]), |it| it.topics[0].partitions[0].error_code),
 
         rule(3, on_group(Describe, GROUP), new!(FindCoordinatorRequest, key: text(GROUP)), |it| it.error_code),
         rule(5, on_group(Read, GROUP), new!(JoinGroupRequest, group_id: text(GROUP), session_timeout_ms: 10_000), |it| it.error_code),

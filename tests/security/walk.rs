@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use futures_util::future::LocalBoxFuture;
-use millrace_client::{NewTopic, Record, Resource, Right, TopicPartition};
+use millrace_client::{NewTopic, Record, Resource, Right, TopicPartition, TransactionOptions};
 
 use super::{Locked, grants, group, topic};
-use crate::harness::Cluster;
+use crate::harness::{Cluster, DEADLINE};
 
 /// A topic with a record, and a group with an offset in it.
 pub const TOPIC: &str = "seen";
@@ -14,6 +14,8 @@ pub const GROUP: &str = "known";
 /// A topic and a group that are there to be changed, and a name that nothing has.
 pub const SPARE: &str = "spare";
 pub const NEW: &str = "new";
+/// A transactional id with an open transaction in [`TOPIC`].
+pub const OPEN: &str = "open";
 const USER: &str = "walker";
 
 #[derive(Debug, PartialEq)]
@@ -54,6 +56,14 @@ pub fn on_group(right: Right, name: &str) -> Needs {
     Needs::Rights(vec![(right, group(name))])
 }
 
+/// `right` on a transactional id, and whatever `more` needs.
+pub fn on_transaction(right: Right, id: &str, more: Needs) -> Needs {
+    let Needs::Rights(more) = more else {
+        panic!("only rights add up")
+    };
+    Needs::Rights([vec![(right, Resource::Transaction(id.into()))], more].concat())
+}
+
 pub fn on_cluster(right: Right) -> Needs {
     Needs::Rights(vec![(right, Resource::Cluster)])
 }
@@ -68,6 +78,7 @@ fn near((lacked, on): &(Right, Resource)) -> Vec<(Right, Resource)> {
     let is_fit = |right: &Right| match (right, on) {
         (Right::Write | Right::Create | Right::Alter, Resource::Group(_))
         | (Right::Administer, _) => false,
+        (_, Resource::Transaction(_)) => (*right, *lacked) == (Right::Describe, Right::Write),
         _ => right != lacked && *lacked != Right::Describe,
     };
     let others = Right::NAMED
@@ -78,6 +89,7 @@ fn near((lacked, on): &(Right, Resource)) -> Vec<(Right, Resource)> {
     let elsewhere = match on {
         Resource::Topic(name) => [Resource::TopicPrefix(format!("{name}s")), group(name)],
         Resource::Group(name) => [Resource::GroupPrefix(format!("{name}s")), topic(name)],
+        Resource::Transaction(id) => [Resource::TransactionPrefix(format!("{id}s")), group(id)],
         _ => [topic("*"), group("*")],
     };
     others
@@ -112,6 +124,11 @@ pub async fn walk(locked: &Locked, offered: BTreeSet<String>, rules: Vec<Rule>) 
             .await
             .unwrap();
     }
+    let options = TransactionOptions::default().timeout(10 * DEADLINE);
+    let mut producer = client.transactional_producer(OPEN, options).await.unwrap();
+    let mut transaction = producer.begin().await.unwrap();
+    transaction.send(TOPIC, Record::new("open")).await.unwrap();
+    transaction.flush().await.unwrap();
     for Rule {
         name,
         needs,

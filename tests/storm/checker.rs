@@ -24,6 +24,12 @@ pub enum Kind {
     TwoOwners,
     ReplicasDiffer,
     NoProgress,
+    /// A record or an offset of a transaction that was open or aborted.
+    AbortedRead,
+    PartlyVisible,
+    NeverEnds,
+    /// A transaction got a verdict that its producer did not ask for, or was told otherwise.
+    WrongVerdict,
 }
 
 /// The operations are the few that show it.

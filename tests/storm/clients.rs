@@ -1,8 +1,10 @@
 //! The clients that work through a storm, and note what they are told.
 
+mod auditors;
 mod kafka;
 mod members;
 mod readers;
+mod transactors;
 mod writers;
 
 use std::sync::Arc;
@@ -10,14 +12,18 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+pub use self::auditors::fetch_entries;
 pub use self::readers::fetch;
 
 use self::kafka::Connection;
+use self::transactors::Protocol;
 use super::history::{Client, History, PARTITIONS, Partition, QUIET, Told};
+use super::ledger::{Ledger, PAGES};
 use super::schedule::VISITOR;
 use crate::harness::{Api, Cluster, Listener};
 
@@ -30,6 +36,8 @@ const LULL_MS: u64 = 900;
 /// What the clients share.
 pub struct Stage {
     history: History,
+    ledger: Arc<Mutex<Ledger>>,
+    looking: tokio::sync::Mutex<()>,
     apis: Vec<Api>,
     library: millrace_client::Client,
     kafka: Vec<std::net::SocketAddr>,
@@ -88,15 +96,17 @@ async fn pause() {
 
 /// Dropping this stops them.
 pub struct Clients {
-    stage: Arc<Stage>,
+    pub stage: Arc<Stage>,
     writers: JoinSet<()>,
     others: JoinSet<()>,
 }
 
 impl Clients {
-    pub fn start(cluster: &Cluster, history: &History) -> Self {
+    pub fn start(cluster: &Cluster, history: &History, ledger: &Arc<Mutex<Ledger>>) -> Self {
         let stage = Arc::new(Stage {
             history: history.clone(),
+            ledger: ledger.clone(),
+            looking: Default::default(),
             apis: (1..=VISITOR).map(|id| cluster.api(id)).collect(),
             library: cluster.client().with_timeout(2 * PATIENCE),
             kafka: (1..=VISITOR)
@@ -121,6 +131,15 @@ impl Clients {
             others.spawn(members::thin(stage.clone()));
         }
         others.spawn(members::watch_offsets(stage.clone()));
+        writers.spawn(transactors::library(stage.clone()));
+        for protocol in [Protocol::Grpc, Protocol::Kafka, Protocol::OldKafka] {
+            writers.spawn(transactors::thin(stage.clone(), protocol));
+        }
+        for page in PAGES {
+            others.spawn(auditors::read(stage.clone(), page, false));
+            others.spawn(auditors::read(stage.clone(), page, true));
+        }
+        others.spawn(auditors::watch_offsets(stage.clone()));
         Self {
             stage,
             writers,

@@ -3,16 +3,19 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_client::{Admin, ConfigChange, NewTopic};
+use millrace_client::{Admin, ConfigChange, NewTopic, StartAt};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::checker::{Kind, check, laggards};
-use super::clients::{Clients, fetch};
+use super::clients::{Clients, fetch, fetch_entries};
 use super::history::{BRIEF, Client, History, KEPT, PARTITIONS, Partition, Told, variant};
+use super::ledger::{LEDGER, Ledger, PAGES};
 use super::nodes::Nodes;
 use super::schedule::{Blow, FOUNDERS, Fault, VISITOR};
 use crate::harness::{DEADLINE, millrace};
@@ -33,6 +36,9 @@ pub struct Verdict {
 pub struct Storm {
     nodes: Nodes,
     history: History,
+    ledger: Arc<Mutex<Ledger>>,
+    /// Where its partitions end, once every transaction has, and every reader has got there.
+    ledger_ends: Option<Vec<u64>>,
     admin: Admin,
     /// Tells the operator whether the visitor is to be a member.
     invitation: watch::Sender<bool>,
@@ -52,7 +58,13 @@ impl Storm {
         let brief = NewTopic::new(BRIEF)
             .partitions(1)
             .config("retention.bytes", RETENTION_BYTES.to_string());
-        for topic in [kept, brief] {
+        for topic in [
+            kept,
+            brief,
+            NewTopic::new(LEDGER)
+                .partitions(2)
+                .config("retention.ms", "-1"),
+        ] {
             admin.create_topic(topic).await.unwrap();
         }
         let admin = nodes
@@ -66,11 +78,13 @@ impl Storm {
         let mut storm = Self {
             nodes,
             history: History::begin(),
+            ledger: Arc::default(),
+            ledger_ends: None,
             admin,
             invitation,
             troubles: Vec::new(),
         };
-        let mut clients = Clients::start(&storm.nodes.cluster, &storm.history);
+        let mut clients = Clients::start(&storm.nodes.cluster, &storm.history, &storm.ledger);
         storm.blow(blows, duration).await;
         let calm = storm.history.start.elapsed();
         let offsets = storm.recover(&mut clients, calm).await;
@@ -109,13 +123,21 @@ impl Storm {
             let (is_wrong, is_level) = {
                 let operations = self.history.operations.lock();
                 (
-                    !check(&operations).is_empty(),
+                    !check(&operations).is_empty() || !self.ledger.lock().check(false).is_empty(),
                     laggards(&operations, calm).is_empty(),
                 )
             };
             let outcome = match self.is_whole().await {
                 Ok(()) if is_idle && is_level => {
-                    self.level_replicas().await.map_err(|it| it.to_string())
+                    let ends = self.close_ledger(clients).await;
+                    if let (Err(why), true) = (&ends, Instant::now() > deadline) {
+                        self.ledger.lock().report(Kind::NeverEnds, why.to_string());
+                    }
+                    self.ledger_ends = ends.as_ref().ok().cloned();
+                    match ends {
+                        Ok(_) => self.level_replicas().await.map_err(|it| it.to_string()),
+                        Err(why) => Err(why.to_string()),
+                    }
                 }
                 other => other.and(Err("the clients have not finished".into())),
             };
@@ -153,6 +175,30 @@ impl Storm {
         Ok(())
     }
 
+    /// Where the ledger's partitions end, if no transaction is unfinished and every reader has got there.
+    async fn close_ledger(&self, clients: &Clients) -> anyhow::Result<Vec<u64>> {
+        let unfinished = self.admin.list_transactions(false).await?;
+        anyhow::ensure!(
+            unfinished.is_empty(),
+            "these are unfinished: {unfinished:?}"
+        );
+        let partitions = self.admin.describe_topic(LEDGER).await?.partitions;
+        let ends = Vec::from_iter(
+            partitions
+                .iter()
+                .map(|it| it.end_offset.unwrap_or(u64::MAX)),
+        );
+        anyhow::ensure!(
+            self.ledger.lock().is_read_to(&ends),
+            "readers are held up before {ends:?}"
+        );
+        anyhow::ensure!(clients.stage.look_at_offsets().await, "offsets are pending");
+        for page in PAGES {
+            self.admin.trim_topic(LEDGER, page, 0).await?;
+        }
+        Ok(ends)
+    }
+
     /// Stops retention, and has every replica apply all that there is: a trim is answered only once they have.
     async fn level_replicas(&self) -> Result<Vec<Range<u64>>, millrace_client::Error> {
         self.admin
@@ -163,7 +209,7 @@ impl Storm {
             let start = self.admin.trim_topic(topic, partition, 0).await?;
             let end = self
                 .admin
-                .find_offset(topic, partition, millrace_client::StartAt::End)
+                .find_offset(topic, partition, StartAt::End)
                 .await?;
             offsets.push(start..end.offset);
         }
@@ -196,6 +242,22 @@ impl Storm {
         for id in FOUNDERS {
             for (partition, offsets) in PARTITIONS.into_iter().zip(offsets) {
                 self.read_replica(id, partition, offsets.clone()).await;
+            }
+            for (page, end) in PAGES.into_iter().zip(self.ledger_ends.iter().flatten()) {
+                let (api, began, mut next) = (self.nodes.cluster.api(id), Instant::now(), 0);
+                while next < *end && began.elapsed() < DEADLINE {
+                    let entries;
+                    (entries, next) = fetch_entries(&api, page, next)
+                        .await
+                        .unwrap_or((Vec::new(), next));
+                    self.ledger.lock().read(
+                        &format!("the replica on node {id}"),
+                        page,
+                        entries,
+                        next,
+                    );
+                    sleep(TICK).await;
+                }
             }
         }
     }
@@ -263,6 +325,7 @@ impl Storm {
             .iter()
             .map(|it| format!("fault {}", variant(&it.fault)))
             .chain(told)
+            .chain(self.ledger.lock().counts())
         {
             *verdict.counts.entry(name).or_default() += 1;
         }
@@ -283,6 +346,10 @@ impl Storm {
             evidence
                 .iter()
                 .for_each(|it| writeln!(report, "{it}").unwrap());
+        }
+        for (kind, words) in self.ledger.lock().check(self.ledger_ends.is_some()) {
+            verdict.anomalies.push(kind);
+            writeln!(report, "{kind:?}\n{words}").unwrap();
         }
         self.troubles
             .iter()

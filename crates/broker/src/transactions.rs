@@ -164,7 +164,10 @@ impl Broker {
             .step(Step::Init(init), self.cluster.new_producer_id().await?)
             .await?;
         // Its caller expects to find the offsets that its predecessor committed.
-        route.settle(MARKER_WAIT, None).await?;
+        route
+            .settle(MARKER_WAIT, None)
+            .await
+            .map_err(|error| Error::new(ErrorKind::NotConfirmed, error.message))?;
         Ok(Holder::of(id, outcome.producer))
     }
 

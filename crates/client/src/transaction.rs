@@ -66,10 +66,22 @@ enum Stage {
 pub struct TransactionalProducer {
     client: Client,
     id: String,
-    options: ProducerOptions,
+    options: TransactionOptions,
     producer: v1::Producer,
     topics: HashMap<String, Producer>,
     stage: Stage,
+}
+
+async fn init(client: &Client, id: &str, timeout: Duration) -> Result<v1::Producer, Error> {
+    let request = &v1::InitProducerRequest {
+        transactional_id: id.into(),
+        timeout_ms: timeout.as_millis().clamp(1, u32::MAX.into()) as u32,
+        instance: Uuid::new_v4().as_u64_pair().1,
+    };
+    let response = client.ask(|node| async move {
+        node.answer(node.transactions().init_producer(request.clone()).await)
+    });
+    Ok(response.await?.producer.unwrap_or_default())
 }
 
 impl TransactionalProducer {
@@ -78,19 +90,11 @@ impl TransactionalProducer {
         id: &str,
         options: TransactionOptions,
     ) -> Result<Self, Error> {
-        let request = &v1::InitProducerRequest {
-            transactional_id: id.into(),
-            timeout_ms: options.timeout.as_millis().clamp(1, u32::MAX.into()) as u32,
-            instance: Uuid::new_v4().as_u64_pair().1,
-        };
-        let response = client.ask(|node| async move {
-            node.answer(node.transactions().init_producer(request.clone()).await)
-        });
         Ok(Self {
-            producer: response.await?.producer.unwrap_or_default(),
+            producer: init(client, id, options.timeout).await?,
             client: client.clone(),
             id: id.into(),
-            options: options.producer,
+            options,
             topics: HashMap::new(),
             stage: Stage::Ended { committed: false },
         })
@@ -112,7 +116,13 @@ impl TransactionalProducer {
                 Stage::Begun => Stage::Ended { committed: false },
                 Stage::Open | Stage::Failed(_) => {
                     self.topics.clear();
-                    self.producer = self.end(Verdict::Abort).await?;
+                    self.producer = match self.end(Verdict::Abort).await {
+                        // It has been idle for so long that its id was retired, and nobody else has taken that.
+                        Err(error) if error.code() == ErrorCode::TransactionNotFound => {
+                            init(&self.client, &self.id, self.options.timeout).await?
+                        }
+                        next => next?,
+                    };
                     Stage::Ended { committed: false }
                 }
                 Stage::Committing => match self.end(Verdict::Commit).await {
@@ -180,7 +190,7 @@ impl TransactionalProducer {
             let producer = Producer::start(
                 &self.client,
                 topic,
-                self.options.clone(),
+                self.options.producer.clone(),
                 Some((&self.id, self.producer)),
             )
             .await?;
@@ -218,6 +228,7 @@ impl TransactionalProducer {
         let passing = [
             ErrorCode::ProducerFenced,
             ErrorCode::TransactionAborted,
+            ErrorCode::TransactionNotFound,
             ErrorCode::MemberFenced,
             ErrorCode::NotOwner,
         ];
@@ -259,12 +270,18 @@ impl Transaction<'_> {
     }
 
     /// Adds the next offsets to read for a group that has no members. A [`Pipeline`] does it for a member.
+    ///
+    /// Find where to go on with [`Admin::settled_offsets`](crate::Admin::settled_offsets).
     pub async fn send_offsets(
         &mut self,
         group: &str,
         offsets: impl IntoIterator<Item = (TopicPartition, Offset)>,
     ) -> Result<(), Error> {
         self.0.open()?;
+        self.0.stage = Stage::Failed(Error::passing(
+            ErrorCode::TransactionAborted,
+            "`send_offsets` was cancelled",
+        ));
         let offsets = offsets
             .into_iter()
             .map(|(partition, offset)| partition.at(offset))
@@ -277,6 +294,7 @@ impl Transaction<'_> {
                 ..Default::default()
             })
             .await;
+        self.0.stage = Stage::Open;
         self.0.note(sent)
     }
 

@@ -15,8 +15,11 @@ impl Group {
             .pending
             .remove(&id)
             .filter(|it| it.serial() == part.serial);
-        let offsets = earlier.into_iter().flat_map(|it| it.offsets).chain(offsets);
-        let offsets = BTreeMap::from_iter(offsets.map(|it| (it.partition, it)))
+        // The highest of a partition counts, so that a late repeat undoes nothing.
+        let mut offsets =
+            Vec::from_iter(earlier.into_iter().flat_map(|it| it.offsets).chain(offsets));
+        offsets.sort_by_key(|it| it.offset);
+        let offsets = BTreeMap::from_iter(offsets.into_iter().map(|it| (it.partition, it)))
             .into_values()
             .collect();
         self.pending.insert(

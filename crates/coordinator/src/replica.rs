@@ -2,6 +2,7 @@
 
 mod transactions;
 
+use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -36,6 +37,8 @@ pub struct ShardReplica {
     topics_changed: AtomicBool,
     /// A transaction has got its verdict.
     verdicts: Notify,
+    /// Each open transaction's serial, and when this replica learned of it.
+    opened: Mutex<HashMap<String, (u64, Instant)>>,
 }
 
 impl Default for ShardReplica {
@@ -47,6 +50,7 @@ impl Default for ShardReplica {
             hasher: RandomState::new(),
             topics_changed: AtomicBool::new(false),
             verdicts: Notify::new(),
+            opened: Mutex::default(),
         }
     }
 }
@@ -202,12 +206,11 @@ impl StateMachine for ShardReplica {
                 self.topics_changed.store(true, Relaxed);
             }
         }
-        for name in &state.transactions.changed {
-            match state.transactions.ids.get(name).and_then(|id| id.ending()) {
-                Some(_) => self.verdicts.notify_one(),
-                None => self.queue(name).notify_waiters(),
-            }
-        }
+        state
+            .transactions
+            .changed
+            .iter()
+            .for_each(|name| self.notice(&state, name));
         for (key, value) in state.take_changes() {
             changes.set(Space::State, &key, value);
         }
@@ -218,7 +221,13 @@ impl StateMachine for ShardReplica {
     }
 
     fn restore(&self, keys: &StateKeys) -> Result<(), Unreadable> {
-        *self.state.write() = State::restore(keys)?;
+        let state = &mut *self.state.write();
+        *state = State::restore(keys)?;
+        self.opened.lock().clear();
+        state
+            .transactions
+            .unfinished()
+            .for_each(|(name, _)| self.notice(state, name));
         Ok(())
     }
 

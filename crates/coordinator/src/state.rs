@@ -12,7 +12,8 @@ use crate::member::Member;
 use crate::transactions::Transactions;
 use crate::wire::command::Kind;
 use crate::wire::{
-    Claim, Command, Description, Learn, Mark, Offset, Outcome, Refusal, Sender, Stage, Topic, Until,
+    Claim, Command, Description, Learn, Mark, Offset, Outcome, Part, Refusal, Sender, Stage, Topic,
+    Until,
 };
 
 #[derive(Debug, Default)]
@@ -55,7 +56,7 @@ impl State {
                 if commit
                     .part
                     .as_ref()
-                    .is_some_and(|it| self.marked.get(&it.producer_id) >= Some(&it.serial)) =>
+                    .is_some_and(|it| self.has_ended(&name, it)) =>
             {
                 return Ok(Refusal::Ended.into());
             }
@@ -127,6 +128,15 @@ impl State {
             self.groups.remove(&name);
         }
         Ok(outcome)
+    }
+
+    fn has_ended(&self, group: &str, part: &Part) -> bool {
+        let pending = self
+            .groups
+            .get(group)
+            .and_then(|it| it.pending.get(&part.producer_id));
+        self.marked.get(&part.producer_id) >= Some(&part.serial)
+            || pending.is_some_and(|it| it.serial() > part.serial)
     }
 
     fn note_mark(&mut self, mark: &Mark) {

@@ -3,6 +3,7 @@
 mod classic;
 mod polling;
 mod properties;
+mod transactions;
 mod transcripts;
 
 use std::collections::BTreeMap;
@@ -17,8 +18,8 @@ use crate::state::State;
 use crate::timers::Timers;
 use crate::wire::command::Kind;
 use crate::wire::{
-    Assignor, Claim, Command, Commit, Join, Offset, Partition, Profile, Quit, Refusal, Release,
-    Sender, Topic,
+    Assignor, Claim, Command, Commit, Join, Offset, Outcome, Partition, Profile, Quit, Refusal,
+    Release, Sender, Topic,
 };
 
 const GROUP: &str = "workers";
@@ -71,9 +72,19 @@ impl Leader {
 
     /// Applies a command, and checks that its changed keys are all that a restart needs.
     fn apply(&mut self, command: Command) -> Refusal {
-        let before = self.state.groups.clone();
-        let refusal = self.state.apply(command, self.term).unwrap().refusal();
-        assert!(refusal == Refusal::None || self.state.groups == before);
+        self.outcome(command).refusal()
+    }
+
+    fn outcome(&mut self, command: Command) -> Outcome {
+        let before = (
+            self.state.groups.clone(),
+            self.state.transactions.ids.clone(),
+        );
+        let outcome = self.state.apply(command, self.term).unwrap();
+        assert!(
+            outcome.refusal() == Refusal::None
+                || (&self.state.groups, &self.state.transactions.ids) == (&before.0, &before.1)
+        );
         for (key, value) in self.state.take_changes() {
             match value {
                 Some(value) => self.stored.insert(key, value),
@@ -81,11 +92,13 @@ impl Leader {
             };
         }
         assert_eq!(self.stored, self.state.export());
+        let restored = State::restore(&self.stored).unwrap();
+        assert_eq!(restored.groups, self.state.groups);
         assert_eq!(
-            State::restore(&self.stored).unwrap().groups,
-            self.state.groups
+            (&restored.transactions, &restored.marked),
+            (&self.state.transactions, &self.state.marked)
         );
-        refusal
+        outcome
     }
 
     fn send(&mut self, kind: Kind) -> Refusal {

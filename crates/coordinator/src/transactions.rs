@@ -141,9 +141,15 @@ impl TransactionalId {
 
     fn init(&mut self, init: &Init, fresh_id: i64) -> Result<(), Refusal> {
         let resumes = init.producer.is_some() && self.producer.is_some();
+        // The node that proposes it may repeat it too.
+        let instance = if init.instance == 0 {
+            fresh_id as u64
+        } else {
+            init.instance
+        };
         let is_repeat = match resumes {
             true => !self.is_present(init.producer)?,
-            false => init.instance != 0 && init.instance == self.instance,
+            false => instance == self.instance,
         };
         if is_repeat {
             return Ok(());
@@ -153,14 +159,18 @@ impl TransactionalId {
         }
         if !resumes {
             // A new producer id, not a new epoch: partitions may remember epochs that a lost majority took with it.
+            // The epoch rises too, because Kafka's clients take 0 to mean that the id has never been used.
+            let epoch = self
+                .producer
+                .map_or(0, |it| it.epoch % (SPENT_EPOCH / 2) + 1);
             (self.producer, self.previous) = (
                 Some(Producer {
                     id: fresh_id,
-                    epoch: 0,
+                    epoch,
                 }),
                 None,
             );
-            self.instance = init.instance;
+            self.instance = instance;
             self.set_verdict(Verdict::None);
         }
         self.timeout_ms = init.timeout_ms;

@@ -172,6 +172,11 @@ impl StateMachine for PartitionReplica {
         Ok(())
     }
 
+    /// A marker does not, or the records behind its transaction could not be read, nor be removed to make room.
+    fn needs_room(&self, payload: &Bytes) -> bool {
+        Batch::from_trusted(payload.clone()).is_ok_and(|batch| !batch.is_marker())
+    }
+
     fn may_rest(&self) -> bool {
         true
     }

@@ -29,7 +29,8 @@ impl PartitionReplica {
 
     /// Where the partition should start, if that is later than now.
     ///
-    /// A batch goes once it has been stored for `max_age`, or once those after it come to `max_bytes` without it.
+    /// A batch goes once it has been stored for `max_age`, or once those after it come to `max_bytes` without it. None
+    /// goes before every reader could see it.
     pub async fn due(
         &self,
         max_age: Option<Duration>,
@@ -38,7 +39,7 @@ impl PartitionReplica {
         self.shed().await?;
         let (floor, end, mut bytes) = (
             self.index.floor(),
-            self.summary.borrow().end_offset,
+            self.summary.borrow().stable(),
             self.bytes(),
         );
         let oldest_kept = max_age.map_or(i64::MIN, |age| {

@@ -59,6 +59,11 @@ pub trait StateMachine: Any + Send + Sync {
     /// Replaces the whole state, on opening and when a snapshot is installed.
     fn restore(&self, state: &StateKeys) -> Result<(), Unreadable>;
 
+    /// Whether a command with this payload is refused while disks are full.
+    fn needs_room(&self, payload: &Bytes) -> bool {
+        !payload.is_empty()
+    }
+
     /// Whether its replica gives up its Raft instance while it is quiet. Each waking exports the state.
     fn may_rest(&self) -> bool {
         false

@@ -172,7 +172,7 @@ impl Replica {
             self.has_room.load(Relaxed),
             self.peers.is_full(self.peers.node),
         ) {
-            _ if command.payload.is_empty() => Ok(()),
+            _ if !self.machine.needs_room(&command.payload) => Ok(()),
             (true, false) => Ok(()),
             // It is about to hand over.
             (true, true) => Err(GroupError::Unavailable),

@@ -6,7 +6,7 @@ use bytes::Buf;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::{FetchRequest, TopicName};
 use kafka_protocol::protocol::Request;
-use kafka_protocol::records::RecordBatchDecoder;
+use kafka_protocol::records::{Record, RecordBatchDecoder};
 use tokio::time::timeout;
 
 use super::PATIENCE;
@@ -55,6 +55,22 @@ impl Connection {
         partition: Partition,
         offset: u64,
     ) -> Option<Result<Vec<(u64, Id)>, i16>> {
+        let id = |it: Record| {
+            (
+                it.offset as u64,
+                Id::of(&it.value.unwrap_or_default(), partition),
+            )
+        };
+        let records = self.fetch_committed(partition, offset).await?;
+        Some(records.map(|records| records.into_iter().map(id).collect()))
+    }
+
+    /// The same, as they are, and with markers.
+    pub async fn fetch_committed(
+        &mut self,
+        partition: Partition,
+        offset: u64,
+    ) -> Option<Result<Vec<Record>, i16>> {
         let wanted = FetchPartition::default()
             .with_partition(partition.1 as i32)
             .with_fetch_offset(offset as i64)
@@ -63,7 +79,12 @@ impl Connection {
             .with_topic(topic_name(partition))
             .with_partitions(vec![wanted]);
         let mut response = self
-            .ask(&FetchRequest::default().with_topics(vec![topic]), 12)
+            .ask(
+                &FetchRequest::default()
+                    .with_isolation_level(1)
+                    .with_topics(vec![topic]),
+                12,
+            )
             .await?;
         let data = response.responses.pop()?.partitions.pop()?;
         if data.error_code != 0 {
@@ -78,12 +99,7 @@ impl Connection {
                 .records
                 .into_iter()
                 .filter(|it| it.offset as u64 >= offset);
-            records.extend(wanted.map(|it| {
-                (
-                    it.offset as u64,
-                    Id::of(&it.value.unwrap_or_default(), partition),
-                )
-            }));
+            records.extend(wanted);
         }
         Some(Ok(records))
     }

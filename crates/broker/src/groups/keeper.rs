@@ -5,7 +5,6 @@ use std::convert::Infallible;
 use futures_util::future::join_all;
 use millrace_cluster::Catalog;
 use millrace_coordinator::{ShardReplica, TICK};
-use millrace_record::now_ms;
 use millrace_replication::{GroupPlan, next_tick};
 
 use super::fact;
@@ -36,7 +35,7 @@ impl Broker {
                 continue;
             };
             let mut commands = replica.expiries(leader.term);
-            commands.extend(replica.overdue(now_ms()));
+            commands.extend(replica.overdue());
             let present = Some((leader.term, catalog.version()));
             if replica.wants_news() || compared != present {
                 let look_up = |name: &str| catalog.topic(name).map(|topic| fact(&topic));

@@ -11,6 +11,7 @@ use millrace_coordinator::wire::transact::Step;
 use millrace_coordinator::wire::{Command, Mark, Refusal, Share, Transaction, Verdict, command};
 use millrace_coordinator::{ShardReplica, TICK};
 use millrace_metrics::METRICS;
+use millrace_record::is_planted;
 use millrace_replication::{GroupPlan, next_tick};
 
 use crate::{Broker, Catalog, Error};
@@ -69,6 +70,15 @@ impl Broker {
 
     /// Gives up only if this node stops leading. Every step may be repeated, by any node and however late.
     async fn finish(&self, plan: &GroupPlan, catalog: Catalog<'_>, id: &str, ending: &Transaction) {
+        let nowhere = Transaction {
+            serial: ending.serial,
+            ..Transaction::default()
+        };
+        let ending = if is_planted("lost-markers") {
+            &nowhere
+        } else {
+            ending
+        };
         let (producer, commits) = (
             ending.producer.unwrap_or_default(),
             ending.verdict() == Verdict::Committed,

@@ -23,8 +23,9 @@ const INTERVAL: Duration = Duration::from_secs(10);
 const ID_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
 const RETIRED_AT_ONCE: usize = 1000;
 
-fn ago(age: Duration) -> i64 {
-    now_ms() - age.as_millis() as i64
+/// A time that is far ahead is from a wrong clock.
+fn is_old(time_ms: i64) -> bool {
+    Duration::from_millis(now_ms().abs_diff(time_ms)) > INTERVAL
 }
 
 impl Broker {
@@ -40,10 +41,7 @@ impl Broker {
                     .map(|it| it.open_transactions())
                     .unwrap_or_default();
                 open.retain(|it| {
-                    it.open
-                        .as_ref()
-                        .is_some_and(|it| it.since_ms < ago(INTERVAL))
-                        && self.leads(plan)
+                    it.open.as_ref().is_some_and(|it| is_old(it.since_ms)) && self.leads(plan)
                 });
                 jobs.extend(
                     open.into_iter()
@@ -85,7 +83,7 @@ impl Broker {
         let Some(replica) = self.cluster.replication().machine::<ShardReplica>(plan.id) else {
             return;
         };
-        for (group, part) in replica.long_pending(ago(INTERVAL)) {
+        for (group, part) in replica.long_pending(is_old) {
             let transaction = (part.producer_id, part.serial);
             if self
                 .is_orphan(catalog, &part.transactional_id, transaction)
@@ -96,7 +94,7 @@ impl Broker {
         }
         let (shard, retirements) = (
             self.shard(plan),
-            replica.retirements(ago(ID_LIFE), RETIRED_AT_ONCE),
+            replica.retirements(now_ms() - ID_LIFE.as_millis() as i64, RETIRED_AT_ONCE),
         );
         join_all(retirements.iter().map(|command| shard.propose(command))).await;
     }

@@ -115,14 +115,22 @@ impl GroupMember {
     }
 }
 
-pub(super) async fn offsets(node: &Node, group: &str) -> Result<Vec<v1::GroupOffset>, Error> {
+pub(super) async fn offsets(node: &Node, group: &str) -> Result<v1::GetOffsetsResponse, Error> {
     let request = v1::GetOffsetsRequest {
         group: group.into(),
         topic: String::new(),
     };
-    Ok(node
-        .answer(node.groups().get_offsets(request).await)?
-        .offsets)
+    node.answer(node.groups().get_offsets(request).await)
+}
+
+fn by_partition(offsets: Vec<v1::GroupOffset>) -> BTreeMap<TopicPartition, Offset> {
+    let entry = |it: v1::GroupOffset| {
+        (
+            TopicPartition::from_node(&it.partition.unwrap_or_default()),
+            it.offset,
+        )
+    };
+    offsets.into_iter().map(entry).collect()
 }
 
 impl Admin {
@@ -178,11 +186,20 @@ impl Admin {
         let found = self
             .client
             .ask(|node| async move { offsets(&node, group).await });
-        let entry = |it: v1::GroupOffset| {
-            let partition = TopicPartition::from_node(&it.partition.unwrap_or_default());
-            (partition, it.offset)
-        };
-        Ok(found.await?.into_iter().map(entry).collect())
+        Ok(by_partition(found.await?.offsets))
+    }
+
+    /// The same, once no transaction has offsets for the group. It fails if one still does at the timeout.
+    pub async fn settled_offsets(
+        &self,
+        group: &str,
+    ) -> Result<BTreeMap<TopicPartition, Offset>, Error> {
+        let found = self.client.ask(|node| async move {
+            let found = offsets(&node, group).await?;
+            let message = format!("group {group:?} has offsets in an unfinished transaction; see `millrace transaction list`");
+            found.pending.is_empty().then_some(found.offsets).ok_or(Error::passing(ErrorCode::Unavailable, message))
+        });
+        found.await.map(by_partition)
     }
 
     /// Sets where a group reads next, all or none. It creates the group if need be, and fails if it has members.

@@ -238,8 +238,12 @@ impl Buffer {
         (0..).zip(&self.queues).filter_map(last).collect()
     }
 
+    /// A transaction's failure stays, so that a flush that is cancelled cannot hide it from the commit.
     pub fn take_failure(&mut self) -> Option<Error> {
-        self.failure.take()
+        match self.transaction {
+            Some(_) => self.failure.clone(),
+            None => self.failure.take(),
+        }
     }
 
     pub fn has_news(&self) -> bool {

@@ -1,8 +1,9 @@
 //! What a shard's leader looks for among its transactions, and the producers that wait on it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{LONGEST_WATCH, ShardReplica};
+use crate::state::State;
 use crate::wire::command::Kind;
 use crate::wire::transact::Step;
 use crate::wire::{Command, Part, Refusal, Reply, Settle, Transaction};
@@ -10,19 +11,36 @@ use crate::wire::{Command, Part, Refusal, Reply, Settle, Transaction};
 impl ShardReplica {
     /// The commands that abort the transactions whose time has run out.
     ///
-    /// They go by the clock, not by timers, or leaders that kept changing would never end one.
-    pub fn overdue(&self, now_ms: i64) -> Vec<Command> {
-        let state = self.state.read();
+    /// Followers keep the time too, or leaders that kept changing would never end one.
+    pub fn overdue(&self) -> Vec<Command> {
+        let (state, opened) = (self.state.read(), self.opened.lock());
         let overdue = state.transactions.unfinished().filter_map(|(name, id)| {
-            let open = id
-                .open()
-                .filter(|it| now_ms.abs_diff(it.started_ms) > id.timeout_ms.into())?;
+            let (serial, _) = opened
+                .get(name)
+                .filter(|(_, since)| since.elapsed().as_millis() > id.timeout_ms.into())?;
             Some(Command::about(
                 name,
-                Kind::transact(Step::Abort(open.serial), 0),
+                Kind::transact(Step::Abort(*serial), 0),
             ))
         });
         overdue.collect()
+    }
+
+    /// Starts or stops the time of an id that has changed, and wakes whoever waits for that.
+    pub(super) fn notice(&self, state: &State, name: &str) {
+        let (id, mut opened) = (state.transactions.ids.get(name), self.opened.lock());
+        match id.and_then(|id| id.open()) {
+            Some(open)
+                if opened
+                    .get(name)
+                    .is_some_and(|&(serial, _)| serial == open.serial) => {}
+            Some(open) => _ = opened.insert(name.into(), (open.serial, Instant::now())),
+            None => _ = opened.remove(name),
+        }
+        match id.and_then(|id| id.ending()) {
+            Some(_) => self.verdicts.notify_one(),
+            None => self.queue(name).notify_waiters(),
+        }
     }
 
     /// Up to `limit` commands that remove transactional ids not used since `since_ms`.
@@ -60,8 +78,8 @@ impl ShardReplica {
         self.verdicts.notified().await;
     }
 
-    /// The transactions that have had offsets pending since before `since_ms`, each after its group.
-    pub fn long_pending(&self, since_ms: i64) -> Vec<(String, Part)> {
+    /// The transactions that have had offsets pending since a time that passes `is_old`, each after its group.
+    pub fn long_pending(&self, is_old: impl Fn(i64) -> bool) -> Vec<(String, Part)> {
         let state = self.state.read();
         let parts = state.groups.iter().flat_map(|(name, group)| {
             group
@@ -70,7 +88,7 @@ impl ShardReplica {
                 .filter_map(move |it| Some((name, it.part.as_ref()?)))
         });
         parts
-            .filter(|(_, part)| part.time_ms < since_ms)
+            .filter(|(_, part)| is_old(part.time_ms))
             .map(|(name, part)| (name.clone(), part.clone()))
             .collect()
     }

@@ -51,7 +51,10 @@ export function transactions({ root, signal, poll }) {
         rows.length
           ? table(["Transactional id", "State", "#Age", "#Timeout", "Holds up topics", "Holds up groups"], rows)
           : nothing("No open transactions", "No reader is waiting for one."),
-        note(answer.is_cut_short && `The first ${whole(rows.length)} by id are shown. "millrace transaction list" has them all.`),
+        note(
+          answer.is_cut_short &&
+            `The first ${whole(rows.length)} by id are shown. "millrace transaction list" has them all.`,
+        ),
       ),
     );
   });
@@ -65,12 +68,14 @@ export function transaction({ root, query, signal, poll }) {
     const held = partitions
       .map((it) => ({ ...it, count: it.end === null ? null : it.end - (it.first ?? it.end) }))
       .sort((a, b) => (b.count ?? Infinity) - (a.count ?? Infinity));
-    const rows = held.slice(0, MAX_SHOWN).map(({ topic, partition, first, end, count }) => [
-      el("a", { href: href("records", { name: topic, partition }) }, `${topic}-${partition}`),
-      whole(first),
-      end === null ? badge("bad", "No leader") : whole(end),
-      whole(count),
-    ]);
+    const rows = held
+      .slice(0, MAX_SHOWN)
+      .map(({ topic, partition, first, end, count }) => [
+        el("a", { href: href("records", { name: topic, partition }) }, `${topic}-${partition}`),
+        whole(first),
+        end === null ? badge("bad", "No leader") : whole(end),
+        whole(count),
+      ]);
     update(
       root,
       heading([name, stateOf(summary)]),
@@ -87,7 +92,8 @@ export function transaction({ root, query, signal, poll }) {
         note(held.length > MAX_SHOWN && `The ${MAX_SHOWN} with the most held back are shown.`),
         note(summary.state === "open" && '"millrace transaction abort" ends it before its timeout.'),
       ),
-      summary.groups.length > 0 && card("Groups whose offsets wait for it", el("p", {}, links("group", summary.groups))),
+      summary.groups.length > 0 &&
+        card("Groups whose offsets wait for it", el("p", {}, links("group", summary.groups))),
     );
   });
 }

@@ -3,7 +3,7 @@
 //! A write and a marker each name their transaction by the coordinator's serial. So a write that comes after its marker
 //! is refused, and a marker that comes again ends nothing, whether or not the producer's epoch has moved.
 
-use millrace_record::{Batch, Offset, is_planted};
+use millrace_record::{Batch, Offset};
 
 use super::{Outcome, State};
 use crate::wire::{Aborted, Append, Mark, Open, Producer, Ticket};
@@ -37,7 +37,7 @@ impl State {
         self.forget_producers(&command);
         let first_offset = ended?.first_offset;
         self.extend(marker, term);
-        if mark.commits || is_planted("forgotten-aborts") {
+        if mark.commits {
             return None;
         }
         self.summary.aborted_end = self.summary.end_offset;

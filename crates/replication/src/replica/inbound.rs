@@ -30,7 +30,11 @@ impl Replica {
             if !append.entries.is_empty() {
                 self.check_backlog()?;
             }
-            if append.entries.iter().any(|entry| !entry.payload.is_empty()) && !self.takes_records()
+            if append
+                .entries
+                .iter()
+                .any(|entry| self.machine.needs_room(&entry.payload))
+                && !self.takes_records()
             {
                 return Err(GroupError::Full);
             }

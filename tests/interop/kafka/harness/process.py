@@ -74,6 +74,9 @@ class Process:
     def wait(self, seconds: float = PATIENCE_SECONDS) -> int:
         return self._child.wait(seconds)
 
+    def send(self, request: signal.Signals) -> None:
+        self._child.send_signal(request)
+
     def stop(self, request: signal.Signals = signal.SIGTERM) -> int:
         self._child.send_signal(request)
         return self.wait()

@@ -1,9 +1,6 @@
 package millrace.interop;
 
 import static org.junit.jupiter.api.Assertions.assertEquals;
-import static org.junit.jupiter.api.Assertions.assertFalse;
-import static org.junit.jupiter.api.Assertions.assertThrows;
-import static org.junit.jupiter.api.Assumptions.assumeTrue;
 
 import java.util.List;
 import java.util.Map;
@@ -11,10 +8,8 @@ import org.apache.kafka.clients.consumer.Consumer;
 import org.apache.kafka.clients.consumer.GroupProtocol;
 import org.apache.kafka.clients.producer.Producer;
 import org.apache.kafka.clients.producer.ProducerRecord;
-import org.apache.kafka.common.KafkaException;
 import org.apache.kafka.common.errors.InvalidTopicException;
 import org.apache.kafka.common.errors.RecordTooLargeException;
-import org.apache.kafka.common.errors.TimeoutException;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.ValueSource;
@@ -74,13 +69,5 @@ class ProducersTest extends Scenario {
     @Test
     void anInvalidTopicNameIsRefused() {
         assertFails(InvalidTopicException.class, producer().send(new ProducerRecord<>("no spaces", "x")));
-    }
-
-    @Test
-    void transactionsAreRefusedRatherThanLeftToTimeOut() {
-        assumeTrue(Cluster.IS_MILLRACE);
-        Producer<String, String> producer = producer(Map.of("transactional.id", unique("transaction")));
-        KafkaException refusal = assertThrows(KafkaException.class, producer::initTransactions);
-        assertFalse(refusal instanceof TimeoutException, refusal.toString());
     }
 }

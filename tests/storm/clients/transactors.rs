@@ -1,0 +1,211 @@
+//! Transactional producers that commit, abort, crash and walk away, and whose old requests keep arriving.
+
+mod protocols;
+
+use std::collections::VecDeque;
+
+use millrace_client::{Record, TransactionOptions};
+
+pub use self::protocols::Protocol;
+use self::protocols::{Answer, Holder, Line, Request, Step};
+use super::*;
+use crate::storm::checker::Kind;
+use crate::storm::ledger::{Deal, Entry, Fate, LEDGER, PAGES};
+
+const TIMEOUT: Duration = Duration::from_secs(3);
+/// How many requests of ended transactions are kept to be sent again.
+const STALE_REQUESTS: usize = 10;
+
+pub fn group_of(producer: u32) -> String {
+    format!("ledger-{producer}")
+}
+
+/// The Rust client.
+pub async fn library(stage: Arc<Stage>) {
+    let (number, options) = (
+        stage.client("library transactor", None).number,
+        TransactionOptions::default().timeout(TIMEOUT),
+    );
+    let mut producer = loop {
+        match stage
+            .library
+            .transactional_producer(&format!("library-{}", fastrand::u32(..)), options.clone())
+            .await
+        {
+            Ok(producer) => break producer,
+            Err(_) => pause().await,
+        }
+    };
+    for deal in (0..).map(|count| (number, count)) {
+        let (is_calm, records) = (stage.calm.is_cancelled(), fastrand::u32(1..4));
+        let mut transaction = producer.begin().await.expect("the last one is resolved");
+        stage.ledger.lock().begin(deal, records);
+        for (page, place) in (0..records).flat_map(|place| PAGES.map(|page| (page, place))) {
+            // A failure keeps it from committing.
+            _ = transaction
+                .send_to(LEDGER, page, Record::new(Entry(deal, place).value()))
+                .await;
+        }
+        pause().await;
+        let mut is_committed = None;
+        if fastrand::u8(..4) > 0 {
+            stage.ledger.lock().settle(deal, Fate::InDoubt);
+            is_committed = match transaction.commit().await {
+                Err(error) if error.outcome_unknown() => None,
+                answer => Some(answer.is_ok()),
+            };
+        } else {
+            drop(transaction);
+        }
+        let resolved = loop {
+            match producer.resolve().await {
+                Ok(resolved) => break resolved,
+                Err(error) if error.is_retriable() => {}
+                Err(error) => {
+                    return stage
+                        .ledger
+                        .lock()
+                        .report(Kind::WrongVerdict, error.to_string());
+                }
+            }
+        };
+        if is_committed == Some(!resolved) {
+            stage
+                .ledger
+                .lock()
+                .report(Kind::WrongVerdict, format!("transaction {deal:?} had both"));
+        }
+        stage.ledger.lock().settle(
+            deal,
+            if resolved {
+                Fate::Committed
+            } else {
+                Fate::Aborted
+            },
+        );
+        if is_calm && resolved {
+            return;
+        }
+    }
+}
+
+/// One that makes its own requests.
+struct Transactor {
+    stage: Arc<Stage>,
+    line: Line,
+    stale: VecDeque<Request>,
+    /// The requests of the present transaction, some of them not sent yet.
+    fresh: Vec<Request>,
+}
+
+pub async fn thin(stage: Arc<Stage>, protocol: Protocol) {
+    let number = stage.client("transactor", None).number;
+    stage.ledger.lock().with_offsets.insert(number);
+    let mut it = Transactor {
+        line: Line::new(&stage, protocol),
+        stage,
+        stale: VecDeque::new(),
+        fresh: Vec::new(),
+    };
+    let (mut holder, mut id) = (None, format!("{protocol:?}"));
+    for deal in (0..).map(|count| (number, count)) {
+        let is_calm = it.stage.calm.is_cancelled();
+        let present = match holder.take() {
+            Some(present) => present,
+            None => it.init(&id).await,
+        };
+        it.stale.extend(
+            it.fresh
+                .drain(..)
+                .filter(|_| protocol != Protocol::OldKafka),
+        );
+        it.stale
+            .drain(..it.stale.len().saturating_sub(STALE_REQUESTS));
+        let fate;
+        (fate, holder) = it.transact(deal, present).await;
+        it.stage.ledger.lock().settle(deal, fate);
+        if is_calm && fate == Fate::Committed {
+            return;
+        }
+        if holder.is_none() && fate == Fate::Aborted && fastrand::u8(..4) == 0 {
+            // Only its timeout can end what is open, and a late commit must not.
+            id = format!("{protocol:?}-{}", deal.1);
+            it.fresh.clear();
+        }
+    }
+}
+
+impl Transactor {
+    async fn init(&mut self, id: &str) -> Holder {
+        loop {
+            match self.line.init(id, TIMEOUT).await {
+                Some(holder) => return holder,
+                None => pause().await,
+            }
+        }
+    }
+
+    /// Returns the holder for the next, unless it has crashed or been fenced.
+    async fn transact(&mut self, deal: Deal, mut holder: Holder) -> (Fate, Option<Holder>) {
+        let records = fastrand::u32(1..4);
+        self.stage.ledger.lock().begin(deal, records);
+        let writes = PAGES
+            .map(|page| Step::Write(page, (0..records).map(|place| Entry(deal, place)).collect()));
+        let mut is_whole = true;
+        for step in writes.into_iter().chain([Step::Offset(deal)]) {
+            let request = self.line.request(&mut holder, step);
+            is_whole = is_whole && matches!(self.insist(request).await, (Answer::Done(_), _));
+        }
+        if fastrand::u8(..25) == 0 || !is_whole && self.line.protocol == Protocol::OldKafka {
+            return (Fate::Aborted, None);
+        }
+        let commits = is_whole && fastrand::u8(..4) > 0;
+        // These are held up on their way, until the transaction has ended.
+        let late = [
+            Step::Write(fastrand::u32(..2), vec![Entry(deal, records)]),
+            Step::End(!commits),
+        ];
+        self.fresh
+            .extend(late.map(|step| self.line.request(&mut holder.clone(), step)));
+        if commits {
+            self.stage.ledger.lock().settle(deal, Fate::InDoubt);
+            match self
+                .insist(self.line.request(&mut holder, Step::End(true)))
+                .await
+            {
+                (Answer::Done(next), _) => return (Fate::Committed, Some(next.unwrap_or(holder))),
+                (Answer::Aborted, _) => {}
+                (Answer::Refused, false) => return (Fate::Aborted, None),
+                _ => return (Fate::InDoubt, None),
+            }
+        }
+        match self
+            .insist(self.line.request(&mut holder, Step::End(false)))
+            .await
+        {
+            (Answer::Done(next), _) => (Fate::Aborted, Some(next.unwrap_or(holder))),
+            _ => (Fate::Aborted, None),
+        }
+    }
+
+    /// Sends a request, now and then twice, and between stale ones. Also returns whether an attempt went unanswered.
+    async fn insist(&mut self, request: Request) -> (Answer, bool) {
+        self.fresh.push(request.clone());
+        let mut in_doubt = false;
+        for _ in 0..12 {
+            if let Some(stale) = fastrand::choice(&self.stale)
+                .filter(|_| fastrand::bool())
+                .cloned()
+            {
+                self.line.send(&stale).await;
+            }
+            match self.line.send(&request).await {
+                Answer::Again => pause().await,
+                Answer::Done(_) if fastrand::u8(..8) == 0 => {}
+                answer => return (answer, in_doubt),
+            }
+            in_doubt = true;
+        }
+        (Answer::Again, true)
+    }
+}
