@@ -79,6 +79,7 @@ def test_a_topic_is_made_and_a_key_of_markup_is_shown_as_text(dev, page):
         ("Overview", "Healthy"),
         ("Partitions", "No partitions yet"),
         ("Groups", "No groups yet"),
+        ("Transactions", "No open transactions"),
         ("Topics", "No topics yet"),
     ]:
         tab(page, name)
@@ -208,6 +209,26 @@ def test_a_wide_topic_a_group_that_is_behind_and_a_killed_node_are_seen(dev, pag
     keep(page, "topic")
     os.kill(dev[0], signal.SIGKILL)
     expect(page.get_by_role("alert")).to_contain_text("This node does not answer")
+
+
+def test_an_open_transaction_is_shown_with_what_it_holds_up(dev, page):
+    def call(method: str, **request: object) -> dict:
+        target = ["127.0.0.1:7400", f"millrace.v1.{method}"]
+        return json.loads(output_of("grpcurl", "-plaintext", "-d", json.dumps(request), *target))
+
+    millrace("topic create mail --partitions 1")
+    holder = call("TransactionService/InitProducer", transactional_id=MARKUP)
+    call("RecordService/Produce", topic="mail", records=[{}], transactional_id=MARKUP, **holder)
+    millrace("produce mail", stdin="behind it\n" * 41)
+    page.goto(f"{CONSOLE}/#/transactions")
+    expect(page.get_by_role("row", name="mail")).to_contain_text("Open")
+    keep(page, "transactions")
+    page.get_by_role("link", name=MARKUP).click()
+    cells = page.get_by_role("row", name="mail-0").get_by_role("cell")
+    expect(cells).to_have_text(["mail-0", "0", "42", "42"])
+    keep(page, "transaction")
+    millrace("transaction abort --yes", MARKUP)
+    expect(page.locator("h1")).to_contain_text("Aborted")
 
 
 def test_another_site_can_neither_call_nor_frame_it(dev, page, spawn, tmp_path):
