@@ -12,6 +12,7 @@ mod harness;
 mod http;
 mod kafka;
 mod operations;
+mod resizing;
 mod retention;
 mod scenarios;
 mod security;

@@ -138,3 +138,10 @@ async fn a_late_request_that_ends_the_next_transaction_is_caught() {
     )
     .await;
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[cfg_attr(not(debug_assertions), ignore = "a release build has no planted bugs")]
+async fn a_group_that_passes_a_barrier_is_caught() {
+    let kinds = [Kind::Key(crate::harness::Flaw::OutOfOrder)];
+    is_caught("no-barrier", "Kill,Freeze", Duration::ZERO, &kinds).await;
+}

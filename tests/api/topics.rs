@@ -153,7 +153,7 @@ async fn a_raised_size_limit_applies_on_every_node_at_once() {
 }
 
 #[tokio::test]
-async fn a_topic_grows_with_its_records_in_place_and_does_not_shrink() {
+async fn a_topic_grows_with_its_records_in_place() {
     let cluster = Cluster::start(3).await;
     let api = cluster.api(1);
     api.create("log", 1).await;
@@ -162,7 +162,7 @@ async fn a_topic_grows_with_its_records_in_place_and_does_not_shrink() {
     let grown = api.resize("log", 2).await.unwrap();
     assert_eq!((grown.partition_count, grown.layout_epoch), (2, 2));
     assert_eq!(api.resize("log", 2).await.unwrap(), grown);
-    assert_refused(api.resize("log", 1).await, ErrorCode::InvalidRequest);
+    assert_refused(api.resize("log", 0).await, ErrorCode::InvalidRequest);
 
     cluster.api(2).append("log", 1, &["new"]).await;
     assert_eq!(cluster.api(3).read_values("log").await, [["old"], ["new"]]);

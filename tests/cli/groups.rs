@@ -102,8 +102,8 @@ async fn describe_has_the_documented_shape() {
         "name": "workers", "state": "stable", "coordinator": 1, "member_count": 1,
         "members": [{"id": consumer.member_id(), "client_id": "a", "topics": ["log"], "partitions": partitions}],
         "offsets": [
-            {"topic": "log", "partition": 0, "committed": 1, "end_offset": 3, "lag": 2},
-            {"topic": "log", "partition": 1, "committed": null, "end_offset": 3, "lag": null},
+            {"topic": "log", "partition": 0, "committed": 1, "end_offset": 3, "lag": 2, "waiting_for": null},
+            {"topic": "log", "partition": 1, "committed": null, "end_offset": 3, "lag": null, "waiting_for": null},
         ],
     });
     assert_eq!(

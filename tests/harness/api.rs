@@ -110,6 +110,7 @@ impl Api {
 
     pub async fn resize(&self, name: &str, partition_count: u32) -> Result<v1::Topic, Error> {
         let request = v1::ResizeTopicRequest {
+            force: false,
             name: name.into(),
             partition_count,
         };

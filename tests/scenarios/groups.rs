@@ -148,6 +148,7 @@ async fn a_group_follows_a_topic_that_is_created_grown_deleted_and_created_again
     api.create("log", 1).await;
     api.deal("log", 1, 0..1).await;
     assert_eq!(next_number(&mut consumer).await, 0);
+    consumer.commit().await.unwrap();
     api.resize("log", 2).await.unwrap();
     api.deal("log", 2, 1..2).await;
     assert_eq!(next_number(&mut consumer).await, 1);

@@ -4,6 +4,7 @@ mod auditors;
 mod kafka;
 mod members;
 mod readers;
+mod resizer;
 mod transactors;
 mod writers;
 
@@ -19,13 +20,14 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::auditors::fetch_entries;
 pub use self::readers::fetch;
+pub use self::resizer::ELASTIC;
 
 use self::kafka::Connection;
 use self::transactors::Protocol;
 use super::history::{Client, History, PARTITIONS, Partition, QUIET, Told};
 use super::ledger::{Ledger, PAGES};
 use super::schedule::VISITOR;
-use crate::harness::{Api, Cluster, Listener};
+use crate::harness::{Api, Cluster, Listener, Sequences};
 
 /// How long a client waits for an answer, and how long it pauses between requests.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -102,7 +104,16 @@ pub struct Clients {
 }
 
 impl Clients {
-    pub fn start(cluster: &Cluster, history: &History, ledger: &Arc<Mutex<Ledger>>) -> Self {
+    pub fn sequences() -> Sequences {
+        Sequences::new(ELASTIC, 2 * PAUSE)
+    }
+
+    pub fn start(
+        cluster: &Cluster,
+        history: &History,
+        ledger: &Arc<Mutex<Ledger>>,
+        sequences: &Sequences,
+    ) -> Self {
         let stage = Arc::new(Stage {
             history: history.clone(),
             ledger: ledger.clone(),
@@ -113,7 +124,7 @@ impl Clients {
                 .map(|id| cluster.ports.address(id, Listener::Kafka))
                 .collect(),
             clients: AtomicU32::new(0),
-            calm: CancellationToken::new(),
+            calm: sequences.finish.clone(),
         });
         let (mut writers, mut others) = (JoinSet::new(), JoinSet::new());
         for partition in PARTITIONS {
@@ -140,6 +151,20 @@ impl Clients {
             others.spawn(auditors::read(stage.clone(), page, true));
         }
         others.spawn(auditors::watch_offsets(stage.clone()));
+        writers.spawn(resizer::resize(stage.clone()));
+        writers.spawn(
+            sequences
+                .clone()
+                .write_by_library(stage.library.clone(), "library"),
+        );
+        writers.spawn(sequences.clone().write_by_calls(stage.apis.clone(), "thin"));
+        for _ in 0..2 {
+            others.spawn(sequences.process(
+                stage.library.clone(),
+                resizer::FOLLOWERS,
+                members::options(),
+            ));
+        }
         Self {
             stage,
             writers,

@@ -13,12 +13,12 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::checker::{Kind, check, laggards};
-use super::clients::{Clients, fetch, fetch_entries};
+use super::clients::{Clients, ELASTIC, fetch, fetch_entries};
 use super::history::{BRIEF, Client, History, KEPT, PARTITIONS, Partition, Told, variant};
 use super::ledger::{LEDGER, Ledger, PAGES};
 use super::nodes::Nodes;
 use super::schedule::{Blow, FOUNDERS, Fault, VISITOR};
-use crate::harness::{DEADLINE, millrace};
+use crate::harness::{DEADLINE, Flaw, Sequences, millrace};
 
 const RETENTION_BYTES: usize = 1 << 20;
 const TICK: Duration = Duration::from_millis(20);
@@ -39,6 +39,7 @@ pub struct Storm {
     ledger: Arc<Mutex<Ledger>>,
     /// Where its partitions end, once every transaction has, and every reader has got there.
     ledger_ends: Option<Vec<u64>>,
+    sequences: Sequences,
     admin: Admin,
     /// Tells the operator whether the visitor is to be a member.
     invitation: watch::Sender<bool>,
@@ -61,6 +62,7 @@ impl Storm {
         for topic in [
             kept,
             brief,
+            NewTopic::new(ELASTIC).config("retention.ms", "-1"),
             NewTopic::new(LEDGER)
                 .partitions(2)
                 .config("retention.ms", "-1"),
@@ -80,11 +82,17 @@ impl Storm {
             history: History::begin(),
             ledger: Arc::default(),
             ledger_ends: None,
+            sequences: Clients::sequences(),
             admin,
             invitation,
             troubles: Vec::new(),
         };
-        let mut clients = Clients::start(&storm.nodes.cluster, &storm.history, &storm.ledger);
+        let mut clients = Clients::start(
+            &storm.nodes.cluster,
+            &storm.history,
+            &storm.ledger,
+            &storm.sequences,
+        );
         storm.blow(blows, duration).await;
         let calm = storm.history.start.elapsed();
         let offsets = storm.recover(&mut clients, calm).await;
@@ -127,6 +135,13 @@ impl Storm {
                     laggards(&operations, calm).is_empty(),
                 )
             };
+            let is_level = is_level
+                && !self
+                    .sequences
+                    .notes
+                    .lock()
+                    .flaws()
+                    .contains_key(&Flaw::Unprocessed);
             let outcome = match self.is_whole().await {
                 Ok(()) if is_idle && is_level => {
                     let ends = self.close_ledger(clients).await;
@@ -334,6 +349,16 @@ impl Storm {
                 .counts
                 .insert(format!("mended {name}"), log.matches(words).count() as u64);
         }
+        for (name, words) in RESIZINGS {
+            verdict
+                .counts
+                .insert(name.into(), log.matches(words).count() as u64);
+        }
+        let notes = self.sequences.notes.lock();
+        verdict.counts.insert(
+            "keyed records acknowledged".into(),
+            notes.acknowledged.len() as u64,
+        );
         let wakings = log.matches(" wakes").count() as u64;
         verdict.counts.insert("wakings".into(), wakings);
         if wakings == 0 {
@@ -347,7 +372,17 @@ impl Storm {
                 .iter()
                 .for_each(|it| writeln!(report, "{it}").unwrap());
         }
-        for (kind, words) in self.ledger.lock().check(self.ledger_ends.is_some()) {
+        let of_keys = notes
+            .flaws()
+            .into_iter()
+            .map(|(flaw, words)| (Kind::Key(flaw), words));
+        for (kind, words) in self
+            .ledger
+            .lock()
+            .check(self.ledger_ends.is_some())
+            .into_iter()
+            .chain(of_keys)
+        {
             verdict.anomalies.push(kind);
             writeln!(report, "{kind:?}\n{words}").unwrap();
         }
@@ -374,6 +409,12 @@ const MENDINGS: [(&str, &str); 5] = [
     ("second copies", "is being written again"),
     ("by starting again", "is starting again"),
     ("whole folders", "this node has been refilled"),
+];
+
+const RESIZINGS: [(&str, &str); 3] = [
+    ("resizes", "has been resized to"),
+    ("resizes undone", "is undone"),
+    ("freeings", "have drained, and are freed"),
 ];
 
 /// Gives the visitor its share once it has joined, and decommissions it when it is to go. What fails is asked again.

@@ -12,6 +12,11 @@ pub enum ErrorKind {
     TopicNotFound,
     TopicExists,
     PartitionNotFound,
+    /// The partition takes no more writes.
+    Draining,
+    /// A batch was routed by a layout that the topic no longer has. No attempt has stored it.
+    LayoutChanged,
+    ResizeUndone,
     OffsetOutOfRange,
     /// Records were removed before a member read them, and it goes on without them.
     Skipped,

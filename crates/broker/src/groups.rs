@@ -1,9 +1,10 @@
 //! Consumer groups, for every front: this is where the coordinator, the metadata and the partitions meet.
 //!
 //! `session` serves a member's stream, and `polled` and `classic` the members that have none. `admin` is what needs no
-//! membership, and `keeper` what no client asks for.
+//! membership, and `keeper` what no client asks for. `barriers` keeps keys in order through resizes.
 
 mod admin;
+mod barriers;
 mod classic;
 mod keeper;
 mod polled;
@@ -112,6 +113,9 @@ fn fact(topic: &Topic) -> wire::Topic {
         serial: topic.serial(),
         layout_epoch: topic.layout_epoch(),
         partitions: topic.partitions.len() as u32,
+        draining: topic.partitions.len() as u32 - topic.partition_count(),
+        frees: topic.frees(),
+        floors: topic.floors().collect(),
     }
 }
 

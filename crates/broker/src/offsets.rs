@@ -53,7 +53,14 @@ impl Broker {
         };
         let (topic, since) = (&topic, Some(Instant::now()));
         let each = stream::iter(partitions).map(|partition| async move {
-            (partition, self.ask(topic, partition, since, find).await)
+            let found = match topic.freed_at(partition) {
+                Some(offset) => Ok(Found {
+                    offset,
+                    timestamp: None,
+                }),
+                None => self.ask(topic, partition, since, find).await,
+            };
+            (partition, found)
         });
         Ok(each.buffered(CONCURRENT_PARTITIONS).collect().await)
     }

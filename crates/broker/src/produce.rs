@@ -1,4 +1,9 @@
 //! The way of a write: check each batch once, wait for room, and hand it to its partition.
+//!
+//! That is one round. `rerouting` has those that follow if a resize gets in the way.
+
+mod lineup;
+mod rerouting;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -6,12 +11,15 @@ use std::time::Instant;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
-use millrace_cluster::Topic;
+use millrace_cluster::{Feature, Topic};
 use millrace_metrics::METRICS;
-use millrace_partition::{AppendError, Numbering, Ticket};
-use millrace_record::{Batch, Compression, Offset, now_ms};
+use millrace_partition::{AppendError, Chooser, Numbering, Routing, Ticket};
+use millrace_record::{Batch, Compression, Offset, ProducerStamp, now_ms};
 use millrace_replication::{GroupError, GroupPlan};
 
+pub use self::lineup::Lineup;
+
+use self::lineup::Turn;
 use crate::broker::plan;
 use crate::packing::Share;
 use crate::transactions::Epochs;
@@ -29,8 +37,10 @@ pub struct Write {
     pub topic: TopicName,
     /// The layout that keys are routed by, if not the current one.
     pub layout_epoch: Option<u32>,
-    /// The producer's sequences belong to the topic's name, and go on when it is deleted and created again.
-    pub counts_by_name: bool,
+    /// Then the producer's sequences belong to the topic's name, and go on when it is deleted and created again.
+    pub is_from_kafka: bool,
+    /// That of its stream, if its plain records are to keep their order with the stream's others.
+    pub lineup: Option<Lineup>,
     /// The transactional id, if it is part of that one's transaction.
     pub transaction: Option<(String, Epochs)>,
     /// What to store.
@@ -77,6 +87,33 @@ pub struct BatchResult {
     pub result: Result<Offset, Error>,
 }
 
+/// What holds for every round of one write.
+struct Terms {
+    numbering: Numbering,
+    chooser: Chooser,
+    transaction: Option<(String, Epochs)>,
+    pipelining: Pipelining,
+    append_time_ms: Option<i64>,
+    /// The plain records' producer.
+    producer: Option<ProducerStamp>,
+}
+
+/// What became of one round of a write.
+#[derive(Default)]
+struct Round {
+    results: Vec<BatchResult>,
+    refused: Vec<Refusal>,
+}
+
+/// A batch that a seal has refused.
+struct Refusal {
+    /// Among its round's results.
+    place: usize,
+    batch: Bytes,
+    /// The seal's layout epoch.
+    seal: u32,
+}
+
 impl Broker {
     /// Resolves once the write has its place in each partition's order, to a future of its outcome.
     ///
@@ -87,19 +124,14 @@ impl Broker {
         pipelining: Pipelining,
     ) -> Result<impl Future<Output = Written> + use<>, Error> {
         let taken = Instant::now();
-        let (count, bytes, last_partition, numbering) = match &write.payload {
-            Payload::Records(plain) => (
-                plain.records.len().min(1),
-                plain.size(),
-                plain.partition,
-                Numbering::ByRequest,
-            ),
+        let (count, bytes, last_partition) = match &write.payload {
+            Payload::Records(plain) => (plain.records.len().min(1), plain.size(), plain.partition),
             Payload::Batches(batches) => {
                 let (bytes, last) = (
                     batches.iter().map(|(_, batch)| batch.len()).sum(),
                     batches.iter().map(|(partition, _)| *partition).max(),
                 );
-                (batches.len(), bytes, last, Numbering::ByRecord)
+                (batches.len(), bytes, last)
             }
         };
         if count == 0 {
@@ -108,59 +140,206 @@ impl Broker {
             ));
         }
         let _waiting = self.room.queue(bytes + count * BATCH_OVERHEAD_BYTES)?;
-        let topic = self
-            .topic(
-                &write.topic,
-                last_partition.unwrap_or(0),
-                write.layout_epoch.unwrap_or(0),
-            )
+        let (last_partition, given_epoch) =
+            (last_partition.unwrap_or(0), write.layout_epoch.unwrap_or(0));
+        let mut topic = self
+            .topic(&write.topic, last_partition, given_epoch)
             .await?;
-        let numbering = match numbering {
-            Numbering::ByRecord if write.counts_by_name => {
-                Numbering::ByRecordOfName(topic.former_producers)
-            }
-            other => other,
-        };
-        let layout_epoch = write.layout_epoch.unwrap_or(topic.layout_epoch());
-        let partitions = topic.partitions_in(layout_epoch).ok_or_else(|| {
-            let (name, current) = (&topic.name, topic.layout_epoch());
-            Error::invalid(format!("topic {name:?} has had no layout epoch {layout_epoch}; its present one is {current}"))
-        })?;
-        let is_transactional = write.transaction.is_some();
-        let shares = match write.payload {
+        if given_epoch == 0 && last_partition >= topic.partition_count() {
+            // It may have grown again a moment ago.
+            let latest = self.cluster.latest_catalog().await?.topic_by_id(topic.id);
+            topic = latest.unwrap_or(topic);
+        }
+        let (terms, layout_epoch) = self.terms(&topic, &write, pipelining)?;
+        let (shares, turn) = match write.payload {
             Payload::Records(plain) => {
-                self.pack(&topic, partitions, plain, bytes, is_transactional)
-                    .await?
+                let turn = write
+                    .lineup
+                    .filter(|_| plain.partition.is_none())
+                    .map(Lineup::join);
+                (self.pack(&topic, layout_epoch, plain, &terms).await?, turn)
             }
-            Payload::Batches(batches) => batches
-                .into_iter()
-                .map(|(partition, batch)| Share {
+            Payload::Batches(batches) => {
+                let share = |(partition, batch)| Share {
                     partition,
                     record_indexes: Vec::new(),
                     batch,
-                })
-                .collect(),
+                };
+                (batches.into_iter().map(share).collect(), None)
+            }
         };
+        let round = self
+            .place(&topic, layout_epoch, shares, &terms, turn.as_ref())
+            .await?;
+        let broker = self.clone();
+        Ok(async move {
+            let round = round.await;
+            let mut results = match round.refused.is_empty() {
+                true => round.results,
+                false => {
+                    Box::pin(broker.reroute(&mut topic, layout_epoch, round, &terms, turn.as_ref()))
+                        .await
+                }
+            };
+            drop(turn);
+            for BatchResult {
+                partition, result, ..
+            } in &mut results
+            {
+                match result {
+                    Ok(_) => METRICS.write_seconds.observe(taken.elapsed().as_secs_f64()),
+                    Err(error) => {
+                        let counter = if error.outcome_unknown() {
+                            &METRICS.unconfirmed_writes
+                        } else {
+                            &METRICS.refused_writes
+                        };
+                        counter.inc();
+                        *error = error.clone().about(&topic, *partition);
+                    }
+                }
+            }
+            Written {
+                layout_epoch: topic.layout_epoch(),
+                append_time_ms: terms.append_time_ms,
+                results,
+            }
+        })
+    }
 
-        let (since, plain) = (Instant::now(), numbering == Numbering::ByRequest);
-        let may_wait = plain || pipelining == Pipelining::Alone;
+    /// Also returns the layout epoch of the first round.
+    fn terms(
+        &self,
+        topic: &Topic,
+        write: &Write,
+        pipelining: Pipelining,
+    ) -> Result<(Terms, u32), Error> {
+        let (current, given) = (topic.layout_epoch(), write.layout_epoch);
+        if let Some(unknown) = given.filter(|&it| it > current) {
+            let name = &topic.name;
+            return Err(Error::invalid(format!(
+                "topic {name:?} has had no layout epoch {unknown}; its present one is {current}"
+            )));
+        }
+        let (numbering, chooser, layout_epoch, producer) = match &write.payload {
+            Payload::Records(plain) if plain.partition.is_some() => (
+                Numbering::ByRequest(0),
+                Chooser::Client,
+                current,
+                plain.producer,
+            ),
+            // A repeat must go the way of its first attempt.
+            Payload::Records(Records {
+                producer: Some(stamp),
+                ..
+            }) => (
+                Numbering::ByRequest(0),
+                Chooser::Layout,
+                given.unwrap_or_else(|| topic.epoch_of_repeats(now_ms())),
+                Some(*stamp),
+            ),
+            Payload::Records(_) => (Numbering::ByRequest(0), Chooser::Layout, current, None),
+            Payload::Batches(_) if write.is_from_kafka => {
+                let chooser = if self.cluster.supports(Feature::Resizing) {
+                    Chooser::KafkaClient
+                } else {
+                    Chooser::Client
+                };
+                (
+                    Numbering::ByRecordOfName(topic.former_producers),
+                    chooser,
+                    current,
+                    None,
+                )
+            }
+            Payload::Batches(_) => (
+                Numbering::ByRecord,
+                given.map_or(Chooser::Client, |_| Chooser::Layout),
+                given.unwrap_or(current),
+                None,
+            ),
+        };
+        let (transaction, append_time_ms) = (
+            write.transaction.clone(),
+            topic.stamps_append_time().then(now_ms),
+        );
+        Ok((
+            Terms {
+                numbering,
+                chooser,
+                transaction,
+                pipelining,
+                append_time_ms,
+                producer,
+            },
+            topic.era(layout_epoch).1,
+        ))
+    }
+
+    /// Resolves once each share has its place in its partition's order, to a future of their outcomes.
+    async fn place(
+        self: &Arc<Self>,
+        topic: &Arc<Topic>,
+        layout_epoch: u32,
+        shares: Vec<Share>,
+        terms: &Terms,
+        turn: Option<&Turn>,
+    ) -> Result<impl Future<Output = Round> + use<>, Error> {
+        if let Some(turn) = turn {
+            turn.wait(layout_epoch).await;
+        }
+        let (since, plain, is_alone) = (
+            Instant::now(),
+            terms.is_plain(),
+            terms.pipelining == Pipelining::Alone,
+        );
         // Of several batches for one partition, one that was tried again would be overtaken by the next.
-        let may_repeat = pipelining == Pipelining::Alone && (plain || count == 1);
-        let append_time_ms = topic.stamps_append_time().then(now_ms);
+        let (may_wait, may_repeat) = (plain || is_alone, is_alone && (plain || shares.len() == 1));
+        let numbering = match terms.chooser {
+            Chooser::Layout if plain => Numbering::ByRequest(topic.era(layout_epoch).0 - 1),
+            _ => terms.numbering,
+        };
         let (mut checked, mut room_bytes) = (Vec::with_capacity(shares.len()), 0);
         for share in shares {
             let check = async {
-                let plan = plan(&topic, share.partition)?;
-                let batch = self.admit(&topic, share.batch, is_transactional).await?;
-                let batch = append_time_ms
+                if topic.is_freed_since(layout_epoch, share.partition) {
+                    let message = format!(
+                        "it has been freed since layout epoch {layout_epoch}; go on in epoch {}",
+                        topic.layout_epoch()
+                    );
+                    return Err(Error::new(ErrorKind::PartitionNotFound, message));
+                }
+                let plan = plan(topic, share.partition)?;
+                let batch = self
+                    .admit(topic, share.batch, terms.transaction.is_some())
+                    .await?;
+                let batch = terms
+                    .append_time_ms
                     .map(|it| batch.appended_at(it))
                     .unwrap_or(batch);
+                let routing = match Some(share.partition) < topic.partitions_in(layout_epoch) {
+                    true => Routing {
+                        layout_epoch,
+                        chooser: terms.chooser,
+                    },
+                    // No seal lets this through, but a repeat is still recognised.
+                    false
+                        if share.partition >= topic.partition_count()
+                            && batch.producer().is_some() =>
+                    {
+                        Routing {
+                            layout_epoch: 0,
+                            chooser: Chooser::Layout,
+                        }
+                    }
+                    false => return Err(takes_no_writes(topic, layout_epoch)),
+                };
                 let cost = batch.bytes().len() + BATCH_OVERHEAD_BYTES;
                 if self.is_prompt(plan, may_wait.then_some(since)).await? {
                     room_bytes += cost;
-                    return Ok((batch, None));
+                    return Ok((batch, routing, None));
                 }
-                Ok::<_, Error>((batch, Some(self.room.take_aside(cost)?)))
+                Ok((batch, routing, Some(self.room.take_aside(cost)?)))
             };
             checked.push((share.partition, share.record_indexes, check.await));
         }
@@ -168,9 +347,9 @@ impl Broker {
         let admitted = checked
             .iter()
             .filter_map(|(partition, _, it)| Some((*partition, &it.as_ref().ok()?.0)));
-        let ticket = match &write.transaction {
+        let ticket = match &terms.transaction {
             Some(transaction) => {
-                self.ticket_for(transaction, &topic, admitted.collect())
+                self.ticket_for(transaction, topic, admitted.collect())
                     .await?
             }
             None => None,
@@ -178,59 +357,82 @@ impl Broker {
 
         let room = Arc::new(self.room.take(room_bytes).await?);
         let since = Instant::now();
-        let send = |(partition, record_indexes, checked): (u32, _, Result<(Batch, _), Error>)| {
-            let sent = checked.and_then(|(batch, aside): (_, Option<_>)| {
-                let spare = may_repeat.then(|| (batch.clone(), ticket.clone()));
-                let size = (batch.record_count() as u64, batch.bytes().len() as u64);
-                let partition = self.partition(plan(&topic, partition)?);
-                let first = partition.append(batch, numbering, layout_epoch, ticket.clone());
+        let send = |(partition, record_indexes, checked): (
+            u32,
+            _,
+            Result<(Batch, _, Option<_>), Error>,
+        )| {
+            let sent = checked.and_then(|(batch, routing, aside)| {
+                let first = self.partition(plan(topic, partition)?).append(
+                    batch.clone(),
+                    numbering,
+                    routing,
+                    ticket.clone(),
+                );
                 Ok((
                     first,
-                    spare,
-                    size,
+                    batch,
+                    routing,
+                    may_repeat.then(|| ticket.clone()),
                     aside.map_or_else(|| room.clone(), Arc::new),
                 ))
             });
             let (broker, topic) = (self.clone(), topic.clone());
             async move {
+                let mut refusal = None;
                 let stored = async {
-                    let (first, spare, (records, bytes), _room) = sent?;
+                    let (first, batch, routing, spare, _room) = sent?;
                     let (plan, mut outcome) = (plan(&topic, partition)?, first.await);
-                    while let (
-                        Err(AppendError::Group(GroupError::Unavailable)),
-                        Some((batch, ticket)),
-                    ) = (&outcome, &spare)
+                    while let (Err(AppendError::Group(GroupError::Unavailable)), Some(ticket)) =
+                        (&outcome, &spare)
                     {
                         let led = broker.cluster.leader_again(plan, since).await;
                         led.map_err(Error::unavailable)?;
-                        let partition = broker.partition(plan);
-                        outcome = partition
-                            .append(batch.clone(), numbering, layout_epoch, ticket.clone())
+                        outcome = broker
+                            .partition(plan)
+                            .append(batch.clone(), numbering, routing, ticket.clone())
                             .await;
                     }
-                    let offset = outcome.map_err(|error| broker.explain(plan, error))?;
-                    broker.monitor.count_write(&topic.name, records, bytes);
-                    Ok::<_, Error>(offset)
+                    match outcome {
+                        Ok(_) => broker.monitor.count_write(
+                            &topic.name,
+                            batch.record_count().into(),
+                            batch.bytes().len() as u64,
+                        ),
+                        Err(AppendError::Sealed(_)) if routing.layout_epoch == 0 => {
+                            return Err(takes_no_writes(&topic, layout_epoch));
+                        }
+                        Err(AppendError::Sealed(epoch)) => {
+                            refusal = Some((batch.into_bytes(), epoch))
+                        }
+                        Err(_) => {}
+                    }
+                    outcome.map_err(|error| broker.explain(plan, error))
                 };
                 let result = stored.await;
-                match &result {
-                    Ok(_) => METRICS.write_seconds.observe(taken.elapsed().as_secs_f64()),
-                    Err(error) if error.outcome_unknown() => METRICS.unconfirmed_writes.inc(),
-                    Err(_) => METRICS.refused_writes.inc(),
-                }
-                BatchResult {
-                    partition,
-                    record_indexes,
-                    result: result.map_err(|error: Error| error.about(&topic, partition)),
-                }
+                (
+                    BatchResult {
+                        partition,
+                        record_indexes,
+                        result,
+                    },
+                    refusal,
+                )
             }
         };
         let outcomes = join_all(checked.into_iter().map(send));
-        let layout_epoch = topic.layout_epoch();
-        Ok(outcomes.map(move |results| Written {
-            layout_epoch,
-            append_time_ms,
-            results,
+        turn.inspect(|it| it.note_placed(layout_epoch));
+        Ok(outcomes.map(|outcomes| {
+            let mut round = Round::default();
+            for (result, refusal) in outcomes {
+                round.refused.extend(refusal.map(|(batch, seal)| Refusal {
+                    place: round.results.len(),
+                    batch,
+                    seal,
+                }));
+                round.results.push(result);
+            }
+            round
         }))
     }
 
@@ -270,21 +472,22 @@ impl Broker {
     async fn pack(
         &self,
         topic: &Topic,
-        partitions: u32,
+        layout_epoch: u32,
         plain: Records,
-        bytes: usize,
-        is_transactional: bool,
+        terms: &Terms,
     ) -> Result<Vec<Share>, Error> {
+        let (partitions, is_transactional) = (
+            topic.partitions_in(layout_epoch).unwrap_or(1),
+            terms.transaction.is_some(),
+        );
         let keyless = match plain.producer {
             // A repeat must reach the same partition, through whichever node.
             Some(stamp) => (stamp.id as u32).wrapping_add_signed(stamp.sequence) % partitions,
             None => {
                 let first = self.rotation.next(topic.id) % partitions;
                 let is_led = |&partition: &u32| {
-                    self.cluster
-                        .replication()
-                        .leader(topic.partitions[partition as usize].id)
-                        .is_some()
+                    plan(topic, partition)
+                        .is_ok_and(|it| self.cluster.replication().leader(it.id).is_some())
                 };
                 (first..partitions)
                     .chain(0..first)
@@ -292,7 +495,7 @@ impl Broker {
                     .unwrap_or(first)
             }
         };
-        if bytes < HEAVY_BYTES {
+        if plain.size() < HEAVY_BYTES {
             return Ok(plain.pack(partitions, keyless, is_transactional));
         }
         self.heavy(move || plain.pack(partitions, keyless, is_transactional))
@@ -357,9 +560,24 @@ impl Broker {
             AppendError::OutOfOrder(_) => (ErrorKind::OutOfOrderSequence, error.to_string()),
             AppendError::Stale(_) => (ErrorKind::StaleSequence, error.to_string()),
             AppendError::Ended => (ErrorKind::TransactionAborted, error.to_string()),
+            AppendError::Sealed(_) => (ErrorKind::Unavailable, error.to_string()),
             AppendError::Crowded => (ErrorKind::Overloaded, error.to_string()),
             AppendError::Fenced(_) => (ErrorKind::ProducerFenced, error.to_string()),
         };
         Error::new(kind, message)
     }
+}
+
+impl Terms {
+    fn is_plain(&self) -> bool {
+        matches!(self.numbering, Numbering::ByRequest(_))
+    }
+}
+
+fn takes_no_writes(topic: &Topic, layout_epoch: u32) -> Error {
+    let last = topic.partitions_in(layout_epoch).unwrap_or(1) - 1;
+    Error::new(
+        ErrorKind::Draining,
+        format!("it is draining, and takes no more writes; use a partition from 0 to {last}"),
+    )
 }

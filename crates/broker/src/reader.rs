@@ -5,12 +5,13 @@ use std::iter::Peekable;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use millrace_partition::Partition;
+use futures_util::FutureExt;
+use millrace_partition::{Partition, ReadError, Standing};
 use millrace_record::{Batch, Compression, MAX_BATCH_BYTES, Offset, Record, Records};
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::packing::record_size;
-use crate::{Access, Broker, Error, Isolation, Outflow, Resource, Right, TopicName, Unsent};
+use crate::{Access, Broker, Error, Isolation, Outflow, Resource, Right, Topic, TopicName, Unsent};
 
 /// A waiting reader looks this often whether its topic still exists and its node is still in sync.
 const LOOK_AGAIN: Duration = Duration::from_secs(2);
@@ -47,6 +48,8 @@ pub struct Reader {
     isolation: Isolation,
     /// What did not fit the last answer. Without room for it, it is read again.
     leftover: Option<(Unpacking, OwnedSemaphorePermit)>,
+    /// It reads no record of a later layout epoch than this.
+    pub(crate) last_epoch: Option<u32>,
 }
 
 /// One read's batches, on their way to being plain records.
@@ -73,6 +76,7 @@ impl Reader {
             offset,
             isolation,
             leftover: None,
+            last_epoch: None,
         }
     }
 
@@ -97,12 +101,20 @@ impl Reader {
                 .broker
                 .topic(&self.topic, self.partition, 0)
                 .await?;
-            let ready = self.leftover.is_some()
-                || self
-                    .access
-                    .broker
-                    .ask(&topic, self.partition, None, has)
-                    .await?;
+            let ready = match self.is_freed(&topic)? {
+                _ if self.leftover.is_some() => true,
+                true => {
+                    tokio::time::sleep(left().min(LOOK_AGAIN))
+                        .map(|()| false)
+                        .await
+                }
+                false => {
+                    self.access
+                        .broker
+                        .ask(&topic, self.partition, None, has)
+                        .await?
+                }
+            };
             if ready || left().is_zero() {
                 return Ok(ready);
             }
@@ -168,14 +180,30 @@ impl Reader {
             .broker
             .topic(&self.topic, self.partition, 0)
             .await?;
+        if self.is_freed(&topic)? {
+            return Ok(Vec::new());
+        }
         let read = |partition: Partition| async move {
             partition
                 .isolated(self.isolation)
-                .read(offset, max_bytes)
+                .read_with_standing(offset, max_bytes)
                 .await
         };
         let (broker, started) = (&self.access.broker, Instant::now());
-        let mut batches = broker.ask(&topic, self.partition, None, read).await?;
+        let (mut batches, standing) = broker.ask(&topic, self.partition, None, read).await?;
+        if let Some(end) = self.end_of_epoch(&topic, &standing)
+            && let Some(first_beyond) = batches.iter().position(|batch| batch.end_offset() > end)
+        {
+            batches.truncate(first_beyond);
+            let reached = batches.last().map_or(offset, Batch::end_offset);
+            batches.extend((reached < end).then(|| Batch::empty(0).stamped(end - 1, -1)));
+            if batches.is_empty() {
+                broker
+                    .cluster
+                    .await_layout(&topic, standing.layout_epoch)
+                    .await?;
+            }
+        }
         // Markers are left out, so that no client need know of them.
         let last = batches.pop().map(|last| match last.is_marker() {
             true => Batch::empty(0).stamped(last.base_offset(), last.leader_epoch()),
@@ -188,6 +216,32 @@ impl Reader {
             .monitor
             .count_read(&topic.name, bytes, started.elapsed());
         Ok(batches)
+    }
+
+    /// A freed partition reads as an empty one, which goes on if the topic grows again.
+    fn is_freed(&self, topic: &Topic) -> Result<bool, Error> {
+        match topic.freed_at(self.partition) {
+            Some(end) if end != self.offset => {
+                let error = ReadError::OutOfRange {
+                    offset: self.offset,
+                    offsets: end..end,
+                };
+                Err(Error::from(error).about(topic, self.partition))
+            }
+            end => Ok(end.is_some()),
+        }
+    }
+
+    /// Where the records that it may read end. The replica may know of a resize that this node's metadata does not.
+    fn end_of_epoch(&self, topic: &Topic, standing: &Standing) -> Option<Offset> {
+        let published = topic.barrier_after(self.last_epoch?, self.partition);
+        published.or(
+            match standing.layout_epoch.saturating_sub(topic.layout_epoch()) {
+                0 => None,
+                1 => Some(standing.barrier),
+                _ => Some(self.offset),
+            },
+        )
     }
 }
 

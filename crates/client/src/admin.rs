@@ -110,14 +110,29 @@ impl Admin {
         Topic::from_node(change.await?.topic)
     }
 
-    /// Grows a topic to `partition_count` partitions. The present count changes nothing, and a smaller one is refused.
+    /// Has `partition_count` partitions take a topic's writes. Groups get each key's records in order through it.
     ///
-    /// A key's later records may then go to another partition than its earlier ones.
+    /// Those that it removes stay readable until retention empties them. It refuses a compacted topic, and to shrink one
+    /// that a Kafka client has written to in the last day. After [`ErrorCode::ResizeUndone`] the topic is as it was.
     pub async fn resize_topic(&self, name: &str, partition_count: u32) -> Result<Topic, Error> {
+        self.resize(name, partition_count, false).await
+    }
+
+    /// The same, but it shrinks a topic that Kafka clients write to, and grows a compacted one.
+    pub async fn force_resize_topic(
+        &self,
+        name: &str,
+        partition_count: u32,
+    ) -> Result<Topic, Error> {
+        self.resize(name, partition_count, true).await
+    }
+
+    async fn resize(&self, name: &str, partition_count: u32, force: bool) -> Result<Topic, Error> {
         let change = self.change(Subject::Topic(name), |node, _| async move {
             let request = v1::ResizeTopicRequest {
                 name: name.into(),
                 partition_count,
+                force,
             };
             node.answer(node.topics().resize_topic(request).await)
         });

@@ -25,7 +25,7 @@ pub enum ErrorCode {
     TopicNotFound,
     /// A topic has that name already.
     TopicExists,
-    /// The topic has no such partition.
+    /// The topic has no such partition. Or, for a write, it is draining.
     PartitionNotFound,
     /// The offset is before the partition's start or after its end.
     OffsetOutOfRange,
@@ -71,6 +71,10 @@ pub enum ErrorCode {
     TransactionNotFound,
     /// The transaction has not committed, for a passing reason such as its timeout. Do its work again in the next.
     TransactionAborted,
+    /// The topic has been resized, and the producer could not learn its new partitions in time.
+    LayoutChanged,
+    /// A resize could not finish, and the topic goes on with the partitions that it had.
+    ResizeUndone,
     /// No node could be reached, or none answered.
     Unreachable,
     /// The producer was dropped before the record was acknowledged.
@@ -128,6 +132,14 @@ impl Error {
         let last = partition_count - 1;
         let message =
             format!("topic {topic:?} has no partition {partition}; choose from 0 to {last}");
+        Self::refused(ErrorCode::PartitionNotFound, message)
+    }
+
+    pub(crate) fn unwritable(topic: &str, partition: u32, partition_count: u32) -> Self {
+        let last = partition_count - 1;
+        let message = format!(
+            "topic {topic:?} has no partition {partition} that takes writes; choose from 0 to {last}"
+        );
         Self::refused(ErrorCode::PartitionNotFound, message)
     }
 
@@ -208,6 +220,8 @@ impl Error {
             v1::ErrorCode::GrantNotFound => ErrorCode::GrantNotFound,
             v1::ErrorCode::TransactionNotFound => ErrorCode::TransactionNotFound,
             v1::ErrorCode::TransactionAborted => ErrorCode::TransactionAborted,
+            v1::ErrorCode::LayoutChanged => ErrorCode::LayoutChanged,
+            v1::ErrorCode::ResizeUndone => ErrorCode::ResizeUndone,
         };
         Self {
             code,

@@ -19,7 +19,8 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use self::buffer::{Buffer, size_alone};
+use self::buffer::{Buffer, Layout, size_alone};
+use self::delivery::Fate;
 pub use self::delivery::{Delivery, Stored};
 pub use self::options::{Partitioner, ProducerOptions};
 use self::sender::Sender;
@@ -35,6 +36,8 @@ const DEFAULT_MAX_BATCH_BYTES: usize = 8 << 20;
 ///
 /// Records for one partition are stored in the order of the calls that sent them, and each only once, however often
 /// the producer has to retry. It retries a batch until the client's timeout has passed since the batch's first record.
+///
+/// When the topic is resized, it settles what it has in flight and routes the rest again, so each key keeps its order.
 ///
 /// When a batch fails for good, so does every record that is queued behind it for that partition. The producer stays
 /// usable, and a failed record is never stored after one that was sent later.
@@ -62,9 +65,14 @@ impl Shared {
         let limit = routes.topic.config.get("max.message.bytes");
         let limit = limit.and_then(|limit| limit.parse().ok());
         let led = (0..routes.partition_count()).map(|partition| routes.leader(partition).is_some());
+        let layout = Layout {
+            epoch: routes.topic.layout_epoch,
+            count: routes.topic.partition_count.max(1),
+        };
         self.buffer
             .lock()
-            .set_layout(limit.unwrap_or(DEFAULT_MAX_BATCH_BYTES), led);
+            .set_layout(layout, limit.unwrap_or(DEFAULT_MAX_BATCH_BYTES), led);
+        self.news.notify_one();
         self.room.notify_waiters();
     }
 }
@@ -123,12 +131,12 @@ impl Producer {
         self.queue(None, record).await
     }
 
-    /// Like [`send`](Self::send), to this partition whatever the key. It also fails if there is no such partition.
+    /// Like [`send`](Self::send), to this partition whatever the key. It also fails if no such partition takes writes.
     pub async fn send_to(&self, partition: u32, record: Record) -> Result<Delivery, Error> {
         self.queue(Some(partition), record).await
     }
 
-    /// How many partitions the topic is known to have. Growth is noticed within about a second.
+    /// How many partitions are known to take writes. A resize is noticed within about a second.
     pub fn partition_count(&self) -> u32 {
         self.shared.buffer.lock().partition_count()
     }
@@ -137,11 +145,16 @@ impl Producer {
     ///
     /// It fails if any record has failed since the last flush, with the first such error.
     pub async fn flush(&self) -> Result<(), Error> {
-        let last_deliveries = self.shared.buffer.lock().flush();
-        self.shared.news.notify_one();
-        let mut failure = None;
-        for delivery in last_deliveries {
-            failure = failure.or(delivery.await.err());
+        let (mut failure, mut has_moved) = (None, true);
+        while std::mem::take(&mut has_moved) {
+            let last_receipts = self.shared.buffer.lock().flush();
+            self.shared.news.notify_one();
+            for receipt in last_receipts {
+                match Fate::of(receipt.await) {
+                    Ok(fate) => has_moved |= matches!(fate, Fate::Moved(_)),
+                    Err(error) => failure = failure.or(Some(error)),
+                }
+            }
         }
         let first_failure = self.shared.buffer.lock().take_failure();
         first_failure.or(failure).map_or(Ok(()), Err)
@@ -196,7 +209,7 @@ impl Producer {
         if let Some(partition) =
             partition.filter(|&partition| partition >= buffer.partition_count())
         {
-            return Err(Error::no_partition(
+            return Err(Error::unwritable(
                 &self.watch.latest().topic.name,
                 partition,
                 buffer.partition_count(),

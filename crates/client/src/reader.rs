@@ -107,7 +107,8 @@ impl fmt::Debug for Reader {
     }
 }
 
-/// Reads every partition of a topic, each as a [`Reader`] does. There is no order between partitions.
+/// Reads every partition of a topic, each as a [`Reader`] does. There is no order between partitions, so only a
+/// [`Consumer`](crate::Consumer) keeps a key's order through a resize.
 ///
 /// Partitions that are added to the topic are noticed within about a second, and read from their start. The
 /// partitions share 32 MiB for unread records, with at least 16 KiB and one response more for each.

@@ -49,6 +49,7 @@ impl Routes {
         })
     }
 
+    /// With those that are draining.
     pub fn partition_count(&self) -> u32 {
         self.leaders.len() as u32
     }
@@ -75,9 +76,9 @@ impl Routes {
             .unwrap_or(&self.source)
     }
 
-    /// Whether these are for the same topic as `earlier`, and not from before it last grew.
+    /// Whether these are for the same topic as `earlier`, and not from before it was last resized.
     pub fn follow(&self, earlier: &Self) -> bool {
-        self.topic.id == earlier.topic.id && self.partition_count() >= earlier.partition_count()
+        self.topic.id == earlier.topic.id && self.topic.layout_epoch >= earlier.topic.layout_epoch
     }
 
     fn lack_a_leader(&self) -> bool {

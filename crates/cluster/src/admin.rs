@@ -1,4 +1,4 @@
-//! Creates, lists, alters, grows and deletes topics.
+//! Creates, lists, alters and deletes topics.
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
@@ -13,7 +13,7 @@ use crate::settings::{read_settings, setting_name};
 use crate::state::State;
 use crate::topic::check_name;
 use crate::wire::command::Kind;
-use crate::wire::{AlterTopic, CreateTopic, GrowTopic, Placement, Refusal};
+use crate::wire::{AlterTopic, CreateTopic, Placement, Refusal};
 use crate::{Cluster, ClusterError, Topic};
 
 const DEFAULT_PARTITIONS: u32 = 3;
@@ -79,7 +79,7 @@ impl Cluster {
         if !created && !new.if_not_exists {
             return Err(ClusterError::TopicExists(new.name));
         }
-        let topic = self.changed_topic(&new.name, |_| true).await?;
+        let topic = self.changed_topic(&new.name).await?;
         self.await_leaders(&topic.partitions).await;
         Ok((topic, created))
     }
@@ -124,46 +124,8 @@ impl Cluster {
             }))
             .await?
         {
-            Refusal::None => self.changed_topic(name, |_| true).await,
+            Refusal::None => self.changed_topic(name).await,
             _ => Err(gone(name)),
-        }
-    }
-
-    /// Adds partitions up to `count`, and waits for their leaders.
-    pub async fn grow_topic(&self, name: &str, count: u32) -> Result<Arc<Topic>, ClusterError> {
-        loop {
-            let (topic, metadata) = (self.current_topic(name).await?, self.metadata().await?);
-            let present = topic.partitions.len();
-            if count as usize == present {
-                return Ok(topic);
-            }
-            if (count as usize) < present {
-                return Err(ClusterError::Invalid(format!(
-                    "topic {name:?} has {present} partitions and cannot shrink; ask for more, or copy it to a new topic"
-                )));
-            }
-            let placing = self.placing.lock().await;
-            let partitions = self.place(
-                &metadata.state.read(),
-                &topic.partitions,
-                count,
-                topic.replica_count() as usize,
-            )?;
-            let grow = GrowTopic {
-                id: topic.id.to_string(),
-                layout_epoch: topic.layout_epoch(),
-                partitions,
-            };
-            let refusal = self.change(Kind::GrowTopic(grow)).await?;
-            drop(placing);
-            if refusal == Refusal::None {
-                let grown = self
-                    .changed_topic(name, |grown| grown.layout_epoch() > topic.layout_epoch())
-                    .await?;
-                self.await_leaders(grown.partitions.get(present..).unwrap_or_default())
-                    .await;
-                return Ok(grown);
-            }
         }
     }
 
@@ -192,12 +154,8 @@ impl Cluster {
     }
 
     /// A topic after a change to it, when no error may say that nothing was changed.
-    async fn changed_topic(
-        &self,
-        name: &str,
-        fresh: impl Fn(&Topic) -> bool,
-    ) -> Result<Arc<Topic>, ClusterError> {
-        self.topic(name, fresh)
+    async fn changed_topic(&self, name: &str) -> Result<Arc<Topic>, ClusterError> {
+        self.topic(name, |_| true)
             .await
             .map_err(|_| ClusterError::Unknown)
     }
@@ -222,7 +180,9 @@ impl Cluster {
                 "a topic cannot have {count} partitions; ask for 1 to {in_topic}, or raise max.topic.partitions"
             )));
         }
-        if state.groups.len() + count as usize > in_cluster as usize + present {
+        if count as usize > present
+            && state.groups.len() + count as usize > in_cluster as usize + present
+        {
             return Err(ClusterError::Invalid(format!(
                 "the cluster would have more than {in_cluster} partitions; delete topics, or raise max.cluster.partitions"
             )));
@@ -231,7 +191,7 @@ impl Cluster {
     }
 
     /// Nodes for the partitions that bring a topic from `present` up to `count`.
-    fn place(
+    pub(crate) fn place(
         &self,
         state: &State,
         present: &[GroupPlan],
@@ -239,7 +199,7 @@ impl Cluster {
         replicas: usize,
     ) -> Result<Vec<Placement>, ClusterError> {
         self.check_room(state, present.len(), count)?;
-        let more = count - present.len() as u32;
+        let more = count.saturating_sub(present.len() as u32);
         let staying = state
             .loads
             .iter()
@@ -273,7 +233,7 @@ impl Cluster {
             .collect())
     }
 
-    async fn await_leaders(&self, partitions: &[GroupPlan]) {
+    pub(crate) async fn await_leaders(&self, partitions: &[GroupPlan]) {
         let electable = || {
             partitions
                 .iter()
@@ -315,7 +275,7 @@ fn replica_count(state: &State, asked: Option<u32>) -> Result<usize, ClusterErro
     Ok(replicas)
 }
 
-fn gone(name: &str) -> ClusterError {
+pub(crate) fn gone(name: &str) -> ClusterError {
     ClusterError::TopicNotFound {
         name: name.into(),
         advice: "the one that was meant has been deleted".into(),

@@ -20,6 +20,17 @@ impl Catalog<'_> {
         self.0.version()
     }
 
+    /// Resolves once it is past this version.
+    pub async fn passes(&self, version: u64) {
+        drop(
+            self.0
+                .version
+                .subscribe()
+                .wait_for(|&now| now > version)
+                .await,
+        );
+    }
+
     /// It has seen the creation of every topic whose [serial](Topic::serial) is below this.
     pub fn next_serial(&self) -> u64 {
         self.0.state.read().horizon()

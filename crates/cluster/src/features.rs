@@ -3,19 +3,34 @@
 use crate::machine::Metadata;
 use crate::{Cluster, ClusterError};
 
-/// Each has the number of the cluster level that brings it.
+/// Something that a cluster level brings.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs, reason = "the names say it")]
 pub enum Feature {
-    Users = 2,
-    Transactions = 3,
+    Users,
+    Transactions,
+    Resizing,
+}
+
+impl Feature {
+    fn is_in(self, metadata: &Metadata) -> bool {
+        let level = match self {
+            Self::Users => 2,
+            Self::Transactions | Self::Resizing => 3,
+        };
+        metadata.state.read().level() >= level
+    }
 }
 
 impl Cluster {
+    /// Whether this node knows that every node has a feature.
+    pub fn supports(&self, feature: Feature) -> bool {
+        self.metadata.get().is_some_and(|it| feature.is_in(it))
+    }
+
     /// Refuses a feature that some node may lack.
     pub async fn require(&self, feature: Feature) -> Result<(), ClusterError> {
-        let has_it = |metadata: &Metadata| metadata.state.read().level() >= feature as u32;
-        if has_it(self.metadata().await?) || has_it(self.current().await?) {
+        if self.supports(feature) || feature.is_in(self.current().await?) {
             return Ok(());
         }
         let name = format!("{feature:?}").to_lowercase();

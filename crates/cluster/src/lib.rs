@@ -12,6 +12,7 @@ mod cluster;
 mod error;
 mod features;
 mod founding;
+mod layout;
 mod machine;
 mod moving;
 mod nodes;
@@ -21,6 +22,7 @@ mod presence;
 mod producer_ids;
 mod readiness;
 mod reconcile;
+mod resizing;
 mod roster;
 mod rules;
 mod settings;
@@ -29,6 +31,10 @@ mod status;
 mod topic;
 mod users;
 
+#[allow(
+    missing_docs,
+    reason = "a comment stands where the name does not say it"
+)]
 mod wire {
     tonic::include_proto!("millrace.cluster");
 }
@@ -43,4 +49,4 @@ pub use rules::{ADMIN, User};
 pub use settings::{read_settings, setting_name};
 pub use status::{NodeStatus, Status};
 pub use topic::{Topic, check_name, nearest};
-pub use wire::{Grant, Resource, Right};
+pub use wire::{Grant, Resource, Right, Underway};

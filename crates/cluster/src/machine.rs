@@ -1,8 +1,5 @@
 //! This node's replica of the metadata.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
-
 use bytes::Bytes;
 use millrace_replication::{Committed, GroupId, GroupPlan, StateKeys, StateMachine, Unreadable};
 use millrace_store::{Changes, Space};
@@ -22,7 +19,7 @@ pub struct Metadata {
     /// Changes when a user or a grant does.
     pub rules_changed: watch::Sender<()>,
     /// Rises after every change.
-    version: AtomicU64,
+    pub version: watch::Sender<u64>,
 }
 
 impl Metadata {
@@ -31,7 +28,7 @@ impl Metadata {
             state: RwLock::new(State::founded(founding)),
             changed: Notify::new(),
             rules_changed: watch::Sender::new(()),
-            version: AtomicU64::new(0),
+            version: watch::Sender::new(0),
         }
     }
 
@@ -40,11 +37,11 @@ impl Metadata {
     }
 
     pub fn version(&self) -> u64 {
-        self.version.load(Acquire)
+        *self.version.borrow()
     }
 
     fn announce(&self) {
-        self.version.fetch_add(1, Release);
+        self.version.send_modify(|version| *version += 1);
         self.changed.notify_one();
     }
 }

@@ -1,8 +1,9 @@
 //! The metadata, and what each command does to it. No I/O and no clock. `membership` has the commands about nodes and moves,
-//! `users` those about users, and `keys` lays it all out for the store.
+//! `resizing` and `users` those about resizes and users, and `keys` lays it all out for the store.
 
 mod keys;
 mod membership;
+mod resizing;
 #[cfg(test)]
 mod tests;
 mod users;
@@ -131,12 +132,17 @@ impl State {
                 topic.replicas = alter.replicas.unwrap_or(topic.replicas);
                 Ok(())
             }),
-            Kind::GrowTopic(grow) => self.change(topic_id(&grow.id)?, |state, topic| {
-                if topic.layout_epoch() != grow.layout_epoch {
-                    return Err(Refusal::Overtaken);
-                }
-                state.add_partitions(topic, grow.partitions)
-            }),
+            Kind::ResizeTopic(resize) => {
+                let step = resize
+                    .step
+                    .ok_or_else(|| Unreadable("a resize has an unknown step".into()))?;
+                self.change(topic_id(&resize.id)?, |state, topic| {
+                    match topic.layout_epoch() == resize.layout_epoch {
+                        true => state.resize(topic, step),
+                        false => Err(Refusal::Overtaken),
+                    }
+                })
+            }
             Kind::DeleteTopic(id) => self.delete(topic_id(&id)?),
             Kind::ReserveProducerIds(count) => {
                 outcome.first_producer_id = self.counters.next_producer_id;
@@ -198,10 +204,12 @@ impl State {
             name,
             partitions: Vec::new(),
             config,
-            layouts: Vec::new(),
+            layouts: vec![partitions.len() as u32],
+            coming: Vec::new(),
+            resizes: Default::default(),
             replicas: partitions.first().map_or(0, |it| it.nodes.len() as u32),
         };
-        self.add_partitions(&mut topic, partitions)?;
+        topic.partitions = self.new_partitions(&topic, partitions)?;
         self.changed.insert(Key::Topic(id));
         self.insert(topic);
         Ok(())
@@ -233,8 +241,19 @@ impl State {
         });
         deleted.drain(..deleted.len().saturating_sub(REMEMBERED_DELETIONS));
         self.changed.insert(Key::Deleted);
-        for (partition, plan) in (0..).zip(&topic.partitions) {
-            self.changed.insert(Key::Partition(id, partition));
+        self.drop_partitions(id, 0, topic.plans());
+        Ok(())
+    }
+
+    /// Has the nodes remove the replicas of some partitions, counted from `first`.
+    fn drop_partitions<'a>(
+        &mut self,
+        topic: TopicId,
+        first: u32,
+        plans: impl IntoIterator<Item = &'a GroupPlan>,
+    ) {
+        for (partition, plan) in (first..).zip(plans) {
+            self.changed.insert(Key::Partition(topic, partition));
             self.groups.remove(&plan.id);
             self.moving.remove(&plan.id);
             self.count(plan, -1);
@@ -243,14 +262,14 @@ impl State {
                 self.changed.insert(Key::Doomed(member.replica));
             }
         }
-        Ok(())
     }
 
-    fn add_partitions(
+    /// Raft groups for the partitions that are to follow a topic's own.
+    fn new_partitions(
         &mut self,
-        topic: &mut Topic,
+        topic: &Topic,
         placements: Vec<Placement>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<Vec<GroupPlan>, Refusal> {
         if !placements
             .iter()
             .flat_map(|it| &it.nodes)
@@ -258,16 +277,16 @@ impl State {
         {
             return Err(Refusal::Overtaken);
         }
-        for Placement { nodes } in placements {
-            let (group, members) = self.new_group(nodes);
-            self.changed
-                .insert(Key::Partition(topic.id, topic.partitions.len() as u32));
-            let plan = plan(group, members);
-            self.add_group(&plan, topic.id, topic.partitions.len() as u32);
-            topic.partitions.push(plan);
-        }
-        topic.layouts.push(topic.partitions.len() as u32);
-        Ok(())
+        let plans = (topic.partitions.len() as u32..).zip(placements).map(
+            |(partition, Placement { nodes })| {
+                let (group, members) = self.new_group(nodes);
+                self.changed.insert(Key::Partition(topic.id, partition));
+                let plan = plan(group, members);
+                self.add_group(&plan, topic.id, partition);
+                plan
+            },
+        );
+        Ok(plans.collect())
     }
 
     fn new_group(&mut self, nodes: impl IntoIterator<Item = u32>) -> (GroupId, Vec<Member>) {

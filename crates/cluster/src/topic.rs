@@ -9,6 +9,7 @@ use millrace_replication::GroupPlan;
 
 use crate::ClusterError;
 use crate::settings::SETTINGS;
+use crate::wire::Resizes;
 
 const MAX_NAME_CHARACTERS: usize = 249;
 
@@ -61,31 +62,22 @@ pub struct Topic {
     pub id: TopicId,
     /// Its name.
     pub name: String,
-    /// Each partition's Raft group.
+    /// Each partition's Raft group. The last may be [draining](Self::partition_count).
     pub partitions: Vec<GroupPlan>,
     /// Producers with ids below this may have written to an earlier topic of the same name.
     pub former_producers: i64,
     pub(crate) config: BTreeMap<String, String>,
     pub(crate) layouts: Vec<u32>,
     pub(crate) replicas: u32,
+    /// The partitions that a resize is about to add.
+    pub(crate) coming: Vec<GroupPlan>,
+    pub(crate) resizes: Resizes,
 }
 
 impl Topic {
     /// A number that no other topic has had, and that is higher for a later one.
     pub fn serial(&self) -> u64 {
         self.partitions.first().map_or(0, |first| first.id.0)
-    }
-
-    /// 1 when created, and one more after each resize.
-    pub fn layout_epoch(&self) -> u32 {
-        self.layouts.len() as u32
-    }
-
-    /// How many partitions it had in a layout epoch, if it has reached that.
-    pub fn partitions_in(&self, layout_epoch: u32) -> Option<u32> {
-        self.layouts
-            .get(layout_epoch.checked_sub(1)? as usize)
-            .copied()
     }
 
     /// How many replicas each partition has, or is on its way to.

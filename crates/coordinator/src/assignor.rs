@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use crate::member::{Member, Partitions};
 use crate::wire::{Assignor, Partition, Topic};
 
-/// A topic, and the places of its subscribers among the members. There is at least one.
-type Subscribed<'a> = (&'a Topic, Vec<usize>);
+/// Some partitions of a topic, and the places of its subscribers among the members. There is at least one.
+type Subscribed<'a> = (Vec<Partition>, &'a [usize]);
 
 /// The target of each of `members`, who are in the order in which they joined.
 pub fn assign<'a>(
@@ -22,20 +22,28 @@ pub fn assign<'a>(
             .collect();
         (!subscribers.is_empty()).then_some((topic, subscribers))
     });
-    let topics: Vec<_> = subscribed.collect();
-    let mut targets = vec![Vec::new(); members.len()];
-    match assignor {
-        Assignor::Sticky => sticky(&topics, members, &mut targets),
-        Assignor::Range => range(&topics, &mut targets),
-        Assignor::RoundRobin => round_robin(&topics, &mut targets),
+    let (topics, mut targets) = (Vec::from_iter(subscribed), vec![Vec::new(); members.len()]);
+    // Draining partitions are shared apart, or a member could be left with only those.
+    for drain in [false, true] {
+        let topics = Vec::from_iter(topics.iter().map(|(topic, subscribers)| {
+            let partitions = topic
+                .all()
+                .filter(|it| drain == (it.index + topic.draining >= topic.partitions));
+            (partitions.collect(), &subscribers[..])
+        }));
+        match assignor {
+            Assignor::Sticky => sticky(&topics, members, &mut targets),
+            Assignor::Range => range(&topics, &mut targets),
+            Assignor::RoundRobin => round_robin(&topics, &mut targets),
+        }
     }
     targets.into_iter().map(Partitions::from_iter).collect()
 }
 
 /// Each topic in consecutive shares, so that topics of one size are split alike.
 fn range(topics: &[Subscribed], targets: &mut [Vec<Partition>]) {
-    for (topic, subscribers) in topics {
-        let (mut partitions, count) = (topic.all(), topic.partitions as usize);
+    for (partitions, subscribers) in topics {
+        let (mut partitions, count) = (partitions.iter().copied(), partitions.len());
         for (rank, &member) in subscribers.iter().enumerate() {
             let share = count / subscribers.len() + usize::from(rank < count % subscribers.len());
             targets[member].extend(partitions.by_ref().take(share));
@@ -46,8 +54,8 @@ fn range(topics: &[Subscribed], targets: &mut [Vec<Partition>]) {
 /// All partitions dealt in turn, passing over members that do not subscribe.
 fn round_robin(topics: &[Subscribed], targets: &mut [Vec<Partition>]) {
     let mut turn = 0;
-    for (topic, subscribers) in topics {
-        for partition in topic.all() {
+    for (partitions, subscribers) in topics {
+        for &partition in partitions {
             let rank = subscribers.partition_point(|&member| member < turn);
             let member = subscribers[rank % subscribers.len()];
             targets[member].push(partition);
@@ -73,9 +81,9 @@ fn sticky(topics: &[Subscribed], members: &[&Member], targets: &mut [Vec<Partiti
     let mut loads = vec![0; members.len()];
     // The pools with the least choice come first.
     let mut pools = BTreeMap::<_, Pool>::new();
-    for (topic, subscribers) in topics {
+    for (partitions, subscribers) in topics {
         let pool = pools.entry((subscribers.len(), subscribers)).or_default();
-        for partition in topic.all() {
+        for &partition in partitions {
             match holders.get(&partition) {
                 Some(&holder) if subscribers.binary_search(&holder).is_ok() => {
                     pool.shares.entry(holder).or_default().push(partition);

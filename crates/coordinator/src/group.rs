@@ -4,7 +4,8 @@
 //! revoked, and what it is to get is granted as soon as nobody owns it.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::ops::Range;
 
 use millrace_record::is_planted;
 
@@ -63,7 +64,8 @@ impl Topic {
     }
 
     pub(crate) fn is_newer_than(&self, other: &Self) -> bool {
-        (self.serial, self.layout_epoch) > (other.serial, other.layout_epoch)
+        (self.serial, self.layout_epoch, self.frees)
+            > (other.serial, other.layout_epoch, other.frees)
     }
 }
 
@@ -127,6 +129,15 @@ impl Group {
             return Err(Refusal::TopicDeleted.into());
         } else if owner.is_none() {
             self.learn_of(commit.topics);
+            let counts = self.partition_counts();
+            let is_freed = |it: Partition| {
+                counts
+                    .get(&it.topic)
+                    .is_some_and(|&count| it.index >= count)
+            };
+            commit
+                .offsets
+                .retain(|it| !it.partition.is_some_and(is_freed));
         } else if let (Some(sender), None) = (&commit.sender, &commit.part) {
             self.follow(sender);
         }
@@ -356,11 +367,17 @@ impl Group {
             for partition in topic.all().skip(old_partitions as usize) {
                 let start = Offset {
                     partition: Some(partition),
+                    offset: topic
+                        .floors
+                        .get(partition.index as usize)
+                        .copied()
+                        .unwrap_or(0),
                     ..Offset::default()
                 };
                 self.offsets.insert(partition, start);
                 self.changed.insert(Key::Offset(partition));
             }
+            self.drop_offsets(topic.serial, topic.partitions..old_partitions);
             self.changed.insert(Key::Topic(topic.name.clone()));
             self.topics.insert(topic.name.clone(), topic);
             news = true;
@@ -373,12 +390,24 @@ impl Group {
             return;
         };
         self.changed.insert(Key::Topic(name.into()));
-        self.drop_pending(|_, it| it.topic == topic.serial);
-        for partition in topic.all() {
+        self.drop_offsets(topic.serial, 0..topic.partitions);
+    }
+
+    fn drop_offsets(&mut self, topic: u64, indexes: Range<u32>) {
+        self.drop_pending(|_, it| it.topic == topic && indexes.contains(&it.index));
+        for partition in indexes.map(|index| Partition { topic, index }) {
             if self.offsets.remove(&partition).is_some() {
                 self.changed.insert(Key::Offset(partition));
             }
         }
+    }
+
+    /// By the topic's serial.
+    fn partition_counts(&self) -> HashMap<u64, u32> {
+        self.topics
+            .values()
+            .map(|it| (it.serial, it.partitions))
+            .collect()
     }
 
     fn forget_unused_topics(&mut self) {
@@ -403,15 +432,15 @@ impl Group {
     /// Computes the targets anew, revokes what must move, and grants what is free.
     pub fn rebalance(&mut self) {
         self.forget_unused_topics();
-        let (epoch, assignor) = (self.next_epoch(), self.assignor());
+        let (epoch, assignor, counts) =
+            (self.next_epoch(), self.assignor(), self.partition_counts());
         let mut members: Vec<_> = self.members.iter_mut().collect();
         members.sort_by_key(|(_, member)| member.joined);
         let seen: Vec<_> = members.iter().map(|(_, member)| &**member).collect();
         let targets = assign(assignor, &seen, self.topics.values());
         let taken = seen.iter().flat_map(|member| &member.owned);
         let taken: HashSet<_> = taken.copied().collect();
-        let serials: HashSet<_> = self.topics.values().map(|topic| topic.serial).collect();
-        let exists = |partition: &Partition| serials.contains(&partition.topic);
+        let exists = |it: &Partition| counts.get(&it.topic).is_some_and(|&count| it.index < count);
 
         for ((id, member), target) in members.into_iter().zip(targets) {
             let lost = !member.owned.iter().all(exists);

@@ -17,7 +17,9 @@ pub fn error(error: Error) -> v1::Error {
         ErrorKind::InvalidRequest | ErrorKind::TransactionState => ErrorCode::InvalidRequest,
         ErrorKind::TopicNotFound => ErrorCode::TopicNotFound,
         ErrorKind::TopicExists => ErrorCode::TopicExists,
-        ErrorKind::PartitionNotFound => ErrorCode::PartitionNotFound,
+        ErrorKind::PartitionNotFound | ErrorKind::Draining => ErrorCode::PartitionNotFound,
+        ErrorKind::LayoutChanged => ErrorCode::LayoutChanged,
+        ErrorKind::ResizeUndone => ErrorCode::ResizeUndone,
         ErrorKind::OffsetOutOfRange | ErrorKind::Skipped => ErrorCode::OffsetOutOfRange,
         ErrorKind::InvalidBatch | ErrorKind::CorruptBatch => ErrorCode::InvalidBatch,
         ErrorKind::TooLarge => ErrorCode::TooLarge,
@@ -70,13 +72,16 @@ pub fn topic(topic: &Topic) -> v1::Topic {
     v1::Topic {
         name: topic.name.clone(),
         id: topic.id.to_string(),
-        partition_count: topic.partitions.len() as u32,
+        partition_count: topic.partition_count(),
         replica_count: topic.replica_count(),
         config: topic
             .settings()
             .map(|(name, value)| (name.into(), value.into()))
             .collect(),
         layout_epoch: topic.layout_epoch(),
+        draining_count: topic.partitions.len() as u32 - topic.partition_count(),
+        resizing_to: topic.resize().map(|it| it.count),
+        resize_failure: topic.undone().map(Into::into),
     }
 }
 

@@ -95,6 +95,7 @@ impl GroupService for Front {
             partition: Some(convert::partition(it.partition)),
             committed: it.committed,
             end_offset: it.end,
+            waiting_for: it.waiting_for,
             lag: (it.end.zip(it.committed)).map(|(end, committed)| end.saturating_sub(committed)),
         });
         Ok(Response::new(DescribeGroupResponse {

@@ -3,7 +3,7 @@
 use futures_util::{Stream, StreamExt, stream};
 use millrace_broker::transactions::Epochs;
 use millrace_broker::{
-    Access, Error, Payload, Pipelining, Records, Resource, Right, Write, Written,
+    Access, Error, Lineup, Payload, Pipelining, Records, Resource, Right, Write, Written,
 };
 use millrace_proto::v1::{
     ProduceRequest, ProduceResponse, ProduceResult, ProduceStreamRequest, ProduceStreamResponse,
@@ -21,7 +21,7 @@ const MAX_PIPELINED: usize = 1024;
 
 pub async fn once(access: &Access, request: ProduceRequest) -> Result<ProduceResponse, Error> {
     let written = access
-        .produce(write(request)?, Pipelining::Alone)
+        .produce(write(request, None)?, Pipelining::Alone)
         .await?
         .await;
     let errors: Option<Vec<_>> = written
@@ -46,7 +46,7 @@ pub fn stream(
 ) -> impl Stream<Item = Result<ProduceStreamResponse, Status>> {
     let (answers, in_order) = mpsc::channel(MAX_PIPELINED);
     let reading = tokio::spawn(async move {
-        let mut revocation = access.revocation();
+        let (mut revocation, lineup) = (access.revocation(), Lineup::default());
         while let Ok(place) = answers.reserve().await {
             let message = tokio::select! {
                 biased;
@@ -59,8 +59,12 @@ pub fn stream(
                 Err(broken) => return place.send(Err(wire::explain(broken))),
             };
             let topic = request.topic.clone();
-            let outcome =
-                async { access.produce(write(request)?, Pipelining::InStream).await }.await;
+            let outcome = async {
+                access
+                    .produce(write(request, Some(lineup.clone()))?, Pipelining::InStream)
+                    .await
+            }
+            .await;
             if outcome.is_ok() {
                 revocation.add(Right::Write, Resource::Topic, &topic);
             }
@@ -90,7 +94,7 @@ pub fn stream(
     })
 }
 
-fn write(request: ProduceRequest) -> Result<Write, Error> {
+fn write(request: ProduceRequest, lineup: Option<Lineup>) -> Result<Write, Error> {
     let ProduceRequest {
         topic,
         records,
@@ -127,7 +131,8 @@ fn write(request: ProduceRequest) -> Result<Write, Error> {
     Ok(Write {
         topic: convert::topic_name(topic, &topic_id)?,
         layout_epoch: convert::given(layout_epoch),
-        counts_by_name: false,
+        is_from_kafka: false,
+        lineup,
         transaction: (!transactional_id.is_empty())
             .then_some((transactional_id, Epochs::PerTransaction)),
         payload,

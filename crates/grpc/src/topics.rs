@@ -82,6 +82,7 @@ impl TopicService for Front {
                 },
             )| Partition {
                 id,
+                draining: id >= topic.partition_count(),
                 leader: led.as_ref().map(|(leader, _)| leader.0),
                 replicas: replicas.iter().map(|node| node.0).collect(),
                 in_sync: in_sync.iter().map(|node| node.0).collect(),
@@ -120,9 +121,10 @@ impl TopicService for Front {
         let ResizeTopicRequest {
             name,
             partition_count,
+            force,
         } = request.get_ref();
         let topic = access
-            .grow_topic(name, *partition_count)
+            .resize_topic(name, *partition_count, *force)
             .await
             .map_err(status)?;
         Ok(Response::new(ResizeTopicResponse {

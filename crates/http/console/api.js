@@ -9,8 +9,11 @@
 /** @typedef {[time: number, records: number, written: number, read: number]} Traffic */
 /** @typedef {{id: string | null, problems: string[], nodes: NodeStatus[], history: Traffic[]}} Cluster */
 /** @typedef {{leader: number | null, replicas: number[], in_sync: number[]}} Partition */
-/** @typedef {{name: string, replicas: number, partitions: Partition[]}} Topic */
-/** @typedef {{config: Record<string, string>, partitions: (Partition & {offsets: [number, number] | null})[]}} TopicDetail */
+/** @typedef {{name: string, replicas: number, partition_count: number, partitions: Partition[]}} Topic */
+/**
+ * @typedef {{config: Record<string, string>, partitions: (Partition & {offsets: [number, number] | null})[],
+ *   partition_count: number, undone: string | null}} TopicDetail
+ */
 /** @typedef {{size: number, base64: string} | null} Field */
 /**
  * @typedef {{offset: number, timestamp: number, key: Field, value: Field, headers: [string, Field][],
@@ -20,7 +23,10 @@
 /** @typedef {[time: number, value: number]} Point */
 /** @typedef {{name: string, state: string, member_count: number, history: Point[]}} Group */
 /** @typedef {{id: string, client_id: string, partitions: [string, number][]}} Member */
-/** @typedef {{topic: string, partition: number, committed: number | null, end: number | null}} Progress */
+/**
+ * @typedef {{topic: string, partition: number, committed: number | null, end: number | null,
+ *   waiting_for: number | null}} Progress
+ */
 /** @typedef {{summary: Group, coordinator: number, members: Member[], offsets: Progress[]}} GroupDetail */
 /**
  * @typedef {{name: string, state: string, age_ms: number | null, timeout_ms: number, topics: string[],

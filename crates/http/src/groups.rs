@@ -47,7 +47,7 @@ pub async fn describe(
         json!({"id": member.id, "client_id": member.client_id, "partitions": partitions.collect::<Value>()})
     });
     let offsets = group.progress.iter().map(|it| {
-        json!({"topic": it.partition.topic.name, "partition": it.partition.partition, "committed": it.committed, "end": it.end})
+        json!({"topic": it.partition.topic.name, "partition": it.partition.partition, "committed": it.committed, "end": it.end, "waiting_for": it.waiting_for})
     });
     Ok(Json(json!({
         "summary": summary(&access, &group.summary, usize::MAX)?,

@@ -203,7 +203,8 @@ pub async fn write(
             id: None,
         },
         layout_epoch: None,
-        counts_by_name: false,
+        is_from_kafka: false,
+        lineup: None,
         transaction: None,
         payload: Payload::Records(Records {
             records: vec![record],

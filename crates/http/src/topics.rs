@@ -36,7 +36,7 @@ pub async fn list(Extension(access): Extension<Access>) -> Reply {
             let (leader, in_sync) = leader.map(|it| (it.member.node.0, it.in_sync)).unzip();
             json!({"leader": leader, "replicas": ids(&replicas), "in_sync": ids(&in_sync.unwrap_or_default())})
         });
-        json!({"name": topic.name, "replicas": topic.replica_count(), "partitions": partitions.collect::<Value>()})
+        json!({"name": topic.name, "replicas": topic.replica_count(), "partition_count": topic.partition_count(), "partitions": partitions.collect::<Value>()})
     });
     Ok(Json(topics.collect()))
 }
@@ -51,7 +51,7 @@ pub async fn describe(
         json!({"leader": leader, "replicas": ids(&replicas), "in_sync": ids(&in_sync), "offsets": offsets})
     });
     Ok(Json(
-        json!({"config": BTreeMap::from_iter(topic.settings()), "partitions": partitions.collect::<Value>()}),
+        json!({"config": BTreeMap::from_iter(topic.settings()), "partitions": partitions.collect::<Value>(), "partition_count": topic.partition_count(), "undone": topic.undone()}),
     ))
 }
 

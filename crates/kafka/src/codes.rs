@@ -53,7 +53,7 @@ pub fn of_partition(error: &Error) -> ResponseError {
         ErrorKind::TopicNotFound | ErrorKind::PartitionNotFound => UnknownTopicOrPartition,
         ErrorKind::TopicExists => TopicAlreadyExists,
         ErrorKind::OffsetOutOfRange | ErrorKind::Skipped => OffsetOutOfRange,
-        ErrorKind::InvalidBatch => InvalidRecord,
+        ErrorKind::InvalidBatch | ErrorKind::Draining => InvalidRecord,
         ErrorKind::CorruptBatch => CorruptMessage,
         ErrorKind::TooLarge => MessageTooLarge,
         ErrorKind::OutOfOrderSequence | ErrorKind::StaleSequence => OutOfOrderSequenceNumber,
@@ -71,7 +71,9 @@ pub fn of_partition(error: &Error) -> ResponseError {
         ErrorKind::Denied(Resource::Group) => GroupAuthorizationFailed,
         ErrorKind::Denied(Resource::Transaction) => TransactionalIdAuthorizationFailed,
         ErrorKind::Denied(_) => ClusterAuthorizationFailed,
+        ErrorKind::ResizeUndone => BrokerNotAvailable,
         ErrorKind::InvalidRequest
+        | ErrorKind::LayoutChanged
         | ErrorKind::UserNotFound
         | ErrorKind::UserExists
         | ErrorKind::GrantNotFound

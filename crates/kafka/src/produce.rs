@@ -71,7 +71,8 @@ impl Call {
                 let write = Write {
                     topic: exactly(topic),
                     layout_epoch: None,
-                    counts_by_name: true,
+                    is_from_kafka: true,
+                    lineup: None,
                     transaction: transaction.clone(),
                     payload: Payload::Batches(batches),
                 };

@@ -189,8 +189,8 @@ impl Call {
             &self.access,
             self.latest_topic(Named::name(&asked.name)).await?,
         );
-        let (present, count) = (topic.partitions.len(), asked.count.max(0) as u32);
-        if count as usize <= present {
+        let (present, count) = (topic.partition_count(), asked.count.max(0) as u32);
+        if count <= present {
             let message = format!(
                 "topic {:?} has {present} partitions already; ask for more",
                 topic.name
@@ -201,8 +201,11 @@ impl Call {
             return Err(placed_by_hand());
         }
         let grown = match checks_only {
-            true => access.check_growth(present, count).await,
-            false => access.grow_topic(&topic.name, count).await.map(drop),
+            true => access.check_growth(topic.partitions.len(), count).await,
+            false => access
+                .resize_topic(&topic.name, count, true)
+                .await
+                .map(drop),
         };
         grown.map_err(|error| Refused::of_admin(error, InvalidPartitions))
     }

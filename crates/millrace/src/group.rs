@@ -190,6 +190,7 @@ fn progress_json(progress: &GroupProgress) -> Value {
         "committed": progress.committed,
         "end_offset": progress.end_offset,
         "lag": progress.lag,
+        "waiting_for": progress.waiting_for,
     })
 }
 
@@ -241,5 +242,18 @@ fn show_description(description: &GroupDescription, as_json: bool) -> io::Result
         ]
     };
     let header = ["TOPIC", "PARTITION", "COMMITTED", "END", "LAG", "OWNER"];
-    print_table(header, offsets.iter().map(row))
+    print_table(header, offsets.iter().map(row))?;
+    let waits = offsets
+        .iter()
+        .filter_map(|it| Some((&it.partition, it.waiting_for?)));
+    for (place, (held_back, earlier)) in waits.enumerate() {
+        if place == 0 {
+            print("\nAfter a resize, a key's records wait until its earlier ones are committed:")?;
+        }
+        print(format_args!(
+            "{held_back} is waiting for {}",
+            TopicPartition::new(&*held_back.topic, earlier)
+        ))?;
+    }
+    Ok(())
 }

@@ -42,18 +42,9 @@ enum Verb {
         after_help = "Example:\n  millrace topic alter email.send --config max.message.bytes=2MiB"
     )]
     Alter(Alter),
-    /// Add partitions to a topic
+    /// Grow or shrink a topic while it is in use, and keep each key's records in order
     #[command(after_help = "Example:\n  millrace topic resize email.send --partitions 5")]
-    Resize {
-        /// The topic
-        name: String,
-        /// The new total. A key's later records may go to another partition than its earlier ones
-        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
-        partitions: u32,
-        /// Do not ask first. Growing a topic loses nothing, so it never asks
-        #[arg(long = "yes")]
-        _yes: bool,
-    },
+    Resize(Resize),
     /// Remove a partition's oldest records
     #[command(
         after_help = "Example:\n  millrace topic trim email.send --partition 0 --before 0 --yes"
@@ -68,6 +59,21 @@ enum Verb {
         #[arg(long)]
         yes: bool,
     },
+}
+
+#[derive(clap::Args)]
+struct Resize {
+    /// The topic
+    name: String,
+    /// How many partitions are to take writes. Any others stay readable until retention empties them
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    partitions: u32,
+    /// Shrink it although Kafka clients have written to it in the last day, or grow it although it is compacted
+    #[arg(long)]
+    force: bool,
+    /// Do not ask before shrinking
+    #[arg(long)]
+    yes: bool,
 }
 
 #[derive(clap::Args)]
@@ -132,15 +138,7 @@ pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
         }
         Verb::Create(args) => create(&admin, args).await?,
         Verb::Alter(args) => alter(&admin, args, options).await?,
-        Verb::Resize {
-            name, partitions, ..
-        } => {
-            let topic = admin.resize_topic(&name, partitions).await?;
-            (
-                topic_json(&topic),
-                format!("Topic {name:?} has {}.", shape(&topic)),
-            )
-        }
+        Verb::Resize(args) => resize(&admin, args).await?,
         Verb::Trim(args) => trim(&admin, args).await?,
         Verb::Delete { name, yes } => {
             if !yes {
@@ -229,6 +227,33 @@ async fn alter(
     ))
 }
 
+async fn resize(
+    admin: &Admin,
+    Resize {
+        name,
+        partitions,
+        force,
+        yes,
+    }: Resize,
+) -> anyhow::Result<(Value, String)> {
+    if !yes {
+        let present = admin.describe_topic(&name).await?.topic.partition_count;
+        if partitions < present {
+            confirm(&format!(
+                "shrink topic {name:?} from {present} partitions to {partitions}"
+            ))?;
+        }
+    }
+    let topic = match force {
+        true => admin.force_resize_topic(&name, partitions).await?,
+        false => admin.resize_topic(&name, partitions).await?,
+    };
+    Ok((
+        topic_json(&topic),
+        format!("Topic {name:?} has {}.{}", shape(&topic), draining(&topic)),
+    ))
+}
+
 async fn trim(
     admin: &Admin,
     Trim {
@@ -263,11 +288,27 @@ fn shape(topic: &Topic) -> String {
     )
 }
 
+fn draining(topic: &Topic) -> String {
+    match (topic.partition_count, topic.draining_count) {
+        (_, 0) => String::new(),
+        (first, 1) => {
+            format!(" Partition {first} is draining: it stays readable until retention empties it.")
+        }
+        (first, count) => format!(
+            " Partitions {first} to {} are draining: they stay readable until retention empties them.",
+            first + count - 1
+        ),
+    }
+}
+
 fn topic_json(topic: &Topic) -> Value {
     json!({
         "name": topic.name,
         "id": topic.id,
         "partition_count": topic.partition_count,
+        "draining_count": topic.draining_count,
+        "resizing_to": topic.resizing_to,
+        "resize_failure": topic.resize_failure,
         "replica_count": topic.replica_count,
         "config": topic.config,
     })
@@ -284,7 +325,10 @@ fn show_list(topics: &[Topic], as_json: bool) -> io::Result<()> {
     let row = |topic: &Topic| {
         [
             topic.name.clone(),
-            topic.partition_count.to_string(),
+            match topic.draining_count {
+                0 => topic.partition_count.to_string(),
+                draining => format!("{} (+{draining} draining)", topic.partition_count),
+            },
             topic.replica_count.to_string(),
         ]
     };
@@ -299,11 +343,21 @@ fn show_description(description: &TopicDescription, as_json: bool) -> io::Result
         return print_json(&json);
     }
     print(format_args!(
-        "Topic {:?} ({}) has {}.\n",
+        "Topic {:?} ({}) has {}.{}",
         topic.name,
         topic.id,
-        shape(topic)
+        shape(topic),
+        draining(topic)
     ))?;
+    if let Some(count) = topic.resizing_to {
+        print(format_args!(
+            "It is being resized to {}.",
+            counted(count, "partition")
+        ))?;
+    } else if let Some(why) = &topic.resize_failure {
+        print(format_args!("Its last resize was undone: {why}"))?;
+    }
+    print("")?;
     let settings = topic.config.clone().into_iter();
     print_table(["SETTING", "VALUE"], settings.map(<[String; 2]>::from))?;
     print("")?;
@@ -319,6 +373,7 @@ fn partition_json(partition: &PartitionDescription) -> Value {
         "in_sync": partition.in_sync,
         "start_offset": partition.start_offset,
         "end_offset": partition.end_offset,
+        "draining": partition.draining,
     })
 }
 
@@ -332,7 +387,15 @@ fn partition_row(partition: &PartitionDescription) -> [String; 6] {
         }
     }
     [
-        partition.id.to_string(),
+        format!(
+            "{}{}",
+            partition.id,
+            if partition.draining {
+                " (draining)"
+            } else {
+                ""
+            }
+        ),
         cell(partition.leader.as_slice()),
         cell(&partition.replicas),
         cell(&partition.in_sync),

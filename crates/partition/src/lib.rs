@@ -1,4 +1,4 @@
-//! A partition: its offsets, producers and transactions, where its batches lie, and how a replica fetches those that it lacks.
+//! A partition: its offsets, producers, transactions and seals, where its batches lie, and how a replica fetches those that it lacks.
 //!
 //! It knows nothing of topics or of any client protocol. Start with [`Partition`], which reaches one from any node,
 //! then `state`, which decides what an append does.
@@ -12,6 +12,7 @@ mod reclaim;
 mod repair;
 mod replica;
 mod retention;
+mod seals;
 mod state;
 mod transactions;
 mod transfer;
@@ -28,9 +29,12 @@ pub use compaction::{CompactionLimits, CompactionRules};
 #[doc(hidden)]
 pub use index::{Index, Row};
 pub use isolation::Isolation;
-pub use partition::{AppendError, Found, Numbering, Partition, Progress, ReadError, TrimError};
+pub use partition::{
+    AppendError, Found, Numbering, Partition, Progress, ReadError, Routing, TrimError,
+};
 pub use reclaim::reclaim;
 pub use replica::{Damage, PartitionReplica};
+pub use seals::Standing;
 pub use transactions::{OpenTransaction, ProducerState};
 pub use transfer::Transfers;
-pub use wire::Ticket;
+pub use wire::{Chooser, Seal, Ticket};

@@ -10,8 +10,8 @@ use millrace_replication::{Answer, Command, GroupError, GroupId, Replication};
 use prost::Message;
 use tokio::sync::watch;
 
-use crate::wire::{self, Question, Reply, Summary, Ticket, command, outcome, question};
-use crate::{Isolation, PartitionReplica};
+use crate::wire::{self, Chooser, Question, Reply, Summary, Ticket, command, outcome, question};
+use crate::{Isolation, PartitionReplica, Standing};
 
 /// A producer is forgotten once it has been quiet for this long, or this many others have written since.
 const PRODUCER_EXPIRY: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -26,8 +26,17 @@ pub enum Numbering {
     ByRecord,
     /// The same, but one with an id below this may go on from its count in an earlier topic of the same name.
     ByRecordOfName(i64),
-    /// The producer's requests, whichever partitions they went to.
-    ByRequest,
+    /// The producer's requests, whichever partitions they went to. One may come again in a higher era, with other records.
+    ByRequest(u32),
+}
+
+/// How a batch came to its partition.
+#[derive(Clone, Copy, Debug)]
+pub struct Routing {
+    /// The topic's layout epoch, as the chooser knew it.
+    pub layout_epoch: u32,
+    /// Who picked the partition.
+    pub chooser: Chooser,
 }
 
 /// Why a batch is not known to be stored.
@@ -55,6 +64,9 @@ pub enum AppendError {
     /// Nothing was stored.
     #[error("it has too many open transactions, or an earlier one of this producer; try again")]
     Crowded,
+    /// No attempt has stored it, and none from before this layout epoch will.
+    #[error("the topic is being resized; try again")]
+    Sealed(u32),
 }
 
 /// Why records are not known to be removed.
@@ -209,15 +221,21 @@ impl Partition {
         &self,
         batch: Batch,
         numbering: Numbering,
-        layout_epoch: u32,
+        routing: Routing,
         ticket: Option<Ticket>,
     ) -> impl Future<Output = Result<Offset, AppendError>> + use<> {
         let append = wire::Append {
-            numbered_by_request: numbering == Numbering::ByRequest,
-            layout_epoch,
+            numbered_by_request: matches!(numbering, Numbering::ByRequest(_)),
+            era: if let Numbering::ByRequest(era) = numbering {
+                era
+            } else {
+                0
+            },
+            layout_epoch: routing.layout_epoch,
+            chooser: routing.chooser.into(),
             former_producers: match numbering {
                 Numbering::ByRecordOfName(below) => below,
-                Numbering::ByRecord | Numbering::ByRequest => 0,
+                Numbering::ByRecord | Numbering::ByRequest(_) => 0,
             },
             ..limits()
         };
@@ -240,6 +258,7 @@ impl Partition {
                 Some(outcome::Kind::Fenced(epoch)) => Err(AppendError::Fenced(epoch)),
                 Some(outcome::Kind::Ended(_)) => Err(AppendError::Ended),
                 Some(outcome::Kind::Crowded(_)) => Err(AppendError::Crowded),
+                Some(outcome::Kind::Sealed(epoch)) => Err(AppendError::Sealed(epoch)),
                 _ => Err(GroupError::Unknown.into()),
             }
         }
@@ -274,7 +293,7 @@ impl Partition {
         head(command::Kind::Skip(now_ms().unsigned_abs() * 1000), None)
     }
 
-    async fn propose(&self, kind: command::Kind) -> Result<Answer, GroupError> {
+    pub(crate) async fn propose(&self, kind: command::Kind) -> Result<Answer, GroupError> {
         self.replication
             .propose(
                 self.group,
@@ -291,8 +310,18 @@ impl Partition {
     /// This node's replica serves what it has, if it is in sync or there is no leader. An empty answer is confirmed by the leader, so a record that was
     /// acknowledged before the call is never missed.
     pub async fn read(&self, offset: Offset, max_bytes: u32) -> Result<Vec<Batch>, ReadError> {
+        Ok(self.read_with_standing(offset, max_bytes).await?.0)
+    }
+
+    /// The same, with the standing of the replica that had them.
+    pub async fn read_with_standing(
+        &self,
+        offset: Offset,
+        max_bytes: u32,
+    ) -> Result<(Vec<Batch>, Standing), ReadError> {
         let reply = self.find(offset, max_bytes.max(1), Duration::ZERO).await?;
-        reply.into_batches()
+        let standing = Standing::of(reply.summary.unwrap_or_default());
+        Ok((reply.into_batches()?, standing))
     }
 
     /// Whether there is anything to [`read`](Self::read). At the end it waits up to `wait` for a batch.

@@ -20,7 +20,7 @@ use crate::aborts::Aborts;
 use crate::compaction::Compaction;
 use crate::index::{Index, Row};
 use crate::state::State;
-use crate::wire::{self, Aborted, Summary, command};
+use crate::wire::{self, Aborted, Summary, command, outcome};
 
 /// A reader is expected back for this long.
 const RETURN: Duration = Duration::from_secs(5);
@@ -126,7 +126,11 @@ impl StateMachine for PartitionReplica {
                 let marker = batch()?;
                 aborted.extend(state.mark(&mark, &marker, committed.term));
                 keep(state, marker, mark.append.unwrap_or_default().time_ms);
-                None
+                Some(outcome::Kind::Summary(state.summary))
+            }
+            Some(command::Kind::Seal(seal)) => {
+                state.seal(seal);
+                Some(outcome::Kind::Summary(state.summary))
             }
             Some(command::Kind::Trim(before)) => Some(state.trim(before)),
             Some(command::Kind::Horizon(horizon)) => {

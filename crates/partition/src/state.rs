@@ -14,7 +14,7 @@ use millrace_replication::{StateKeys, Unreadable};
 use prost::Message;
 
 use crate::wire::outcome::Kind as Outcome;
-use crate::wire::{Append, Producer, Summary, TermEnd, Ticket};
+use crate::wire::{Append, Chooser, Producer, Seal, Summary, TermEnd, Ticket};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Key {
@@ -72,6 +72,9 @@ impl State {
             self.quiet.clear();
             self.summary.highest_forgotten_producer = Some(i64::MAX);
         }
+        let is_shut_out = command.layout_epoch < self.summary.layout_epoch
+            && (self.summary.is_closed || command.chooser() == Chooser::Layout);
+        let sealed = is_shut_out.then_some(Outcome::Sealed(self.summary.layout_epoch));
         if let Some(stamp) = batch.producer() {
             let may_be_forgotten = self.may_be_forgotten(stamp.id, command)
                 && !ticket.as_ref().is_some_and(|it| it.has_own_epoch);
@@ -79,24 +82,26 @@ impl State {
             let refusal = ticket
                 .as_ref()
                 .and_then(|it| self.refuse_ticket(known, it, command));
-            let judged = || {
-                producer::judge(
-                    known,
-                    may_be_forgotten,
-                    stamp,
-                    records,
-                    command.numbered_by_request,
-                )
+            let judged = || producer::judge(known, may_be_forgotten, stamp, records, command);
+            // The seal explains a gap in the sequence. A repeat is answered as ever.
+            let outcome = match refusal.or_else(judged) {
+                gap @ (None | Some(Outcome::OutOfOrder(_))) => sealed.or(gap),
+                other => other,
             };
-            if let Some(outcome) = refusal.or_else(judged) {
+            if let Some(outcome) = outcome {
                 return outcome;
             }
             self.change_producer(stamp, may_be_forgotten, command, |producer| {
-                producer.remember(stamp, records, base_offset);
+                producer.remember(stamp, records, command.era, base_offset);
                 if let (Some(ticket), None) = (ticket, &producer.open) {
                     producer.open = Some(ticket.opens(base_offset, command.time_ms));
                 }
             });
+        } else if let Some(outcome) = sealed {
+            return outcome;
+        }
+        if command.chooser() == Chooser::KafkaClient {
+            self.summary.kafka_write_ms = Some(command.time_ms);
         }
         self.forget_producers(command);
         self.extend(batch, term);
@@ -179,6 +184,21 @@ impl State {
                 .extend(self.terms.pop_first().map(|(term, _)| Key::Term(term)));
         }
         Outcome::StartOffset(start)
+    }
+
+    /// A repeat keeps the first barrier.
+    pub fn seal(&mut self, seal: Seal) {
+        let summary = &mut self.summary;
+        if seal.floor > summary.end_offset {
+            (summary.start_offset, summary.end_offset) = (seal.floor, seal.floor);
+            summary.highest_forgotten_producer = Some(seal.former_producers);
+        }
+        if seal.layout_epoch > summary.layout_epoch {
+            (summary.layout_epoch, summary.barrier, summary.is_closed) =
+                (seal.layout_epoch, summary.end_offset, false);
+        }
+        summary.is_closed |= seal.closes && seal.layout_epoch == summary.layout_epoch;
+        self.changed.insert(Key::Summary);
     }
 
     /// Lets the tombstones before an offset go.

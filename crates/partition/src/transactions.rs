@@ -5,7 +5,7 @@ use millrace_replication::{Command, GroupError};
 
 use crate::partition::{head, limits};
 use crate::wire::{Mark, Producer, command, question};
-use crate::{Partition, PartitionReplica, ReadError};
+use crate::{Partition, PartitionReplica, ReadError, Standing};
 
 pub use crate::wire::Open as OpenTransaction;
 
@@ -45,7 +45,7 @@ impl Partition {
         epoch: i16,
         serial: u64,
         commits: bool,
-    ) -> Result<(), GroupError> {
+    ) -> Result<Standing, GroupError> {
         let mark = Mark {
             append: Some(limits()),
             serial,
@@ -55,10 +55,7 @@ impl Partition {
             head: head(command::Kind::Mark(mark), None),
             payload: Batch::marker(producer_id, epoch, commits).into_bytes(),
         };
-        self.replication
-            .propose(self.group, command)
-            .await
-            .map(drop)
+        Standing::after(self.replication.propose(self.group, command).await?)
     }
 
     /// The serial of the transaction that this node's replica has open for a producer, in that epoch.

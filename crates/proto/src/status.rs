@@ -38,8 +38,9 @@ impl From<Error> for Status {
             | ErrorCode::ProducerFenced
             | ErrorCode::GroupNotEmpty
             | ErrorCode::MemberFenced
+            | ErrorCode::LayoutChanged
             | ErrorCode::NotOwner => Code::FailedPrecondition,
-            ErrorCode::TransactionAborted => Code::Aborted,
+            ErrorCode::TransactionAborted | ErrorCode::ResizeUndone => Code::Aborted,
             ErrorCode::Unavailable => Code::Unavailable,
             ErrorCode::Overloaded | ErrorCode::DiskFull => Code::ResourceExhausted,
             // Not `Unavailable`, which gRPC's retry policies repeat blindly.

@@ -211,14 +211,21 @@ def test_a_wide_topic_a_group_that_is_behind_and_a_killed_node_are_seen(dev, pag
     expect(page.get_by_role("alert")).to_contain_text("This node does not answer")
 
 
-def test_an_open_transaction_is_shown_with_what_it_holds_up(dev, page):
+def open_transaction(partition: int) -> None:
+    """Leaves one open in a partition of `mail`."""
+
     def call(method: str, **request: object) -> dict:
         target = ["127.0.0.1:7400", f"millrace.v1.{method}"]
         return json.loads(output_of("grpcurl", "-plaintext", "-d", json.dumps(request), *target))
 
-    millrace("topic create mail --partitions 1")
     holder = call("TransactionService/InitProducer", transactional_id=MARKUP)
-    call("RecordService/Produce", topic="mail", records=[{}], transactional_id=MARKUP, **holder)
+    write = {"topic": "mail", "partition": partition, "records": [{}]}
+    call("RecordService/Produce", transactional_id=MARKUP, **write, **holder)
+
+
+def test_an_open_transaction_is_shown_with_what_it_holds_up(dev, page):
+    millrace("topic create mail --partitions 1")
+    open_transaction(0)
     millrace("produce mail", stdin="behind it\n" * 41)
     page.goto(f"{CONSOLE}/#/transactions")
     expect(page.get_by_role("row", name="mail")).to_contain_text("Open")
@@ -229,6 +236,23 @@ def test_an_open_transaction_is_shown_with_what_it_holds_up(dev, page):
     keep(page, "transaction")
     millrace("transaction abort --yes", MARKUP)
     expect(page.locator("h1")).to_contain_text("Aborted")
+
+
+def test_draining_partitions_are_shown_and_what_a_group_waits_for(dev, page, spawn):
+    millrace("topic create mail --partitions 2")
+    open_transaction(1)
+    millrace("topic resize mail --partitions 1 --yes")
+    millrace("produce mail", stdin="after\n")
+    spawn("member", MILLRACE, "consume", "mail", "--group", "mailers")
+    page.goto(f"{CONSOLE}/#/topics")
+    expect(page.get_by_role("row", name="mail")).to_contain_text("1 + 1 draining")
+    page.get_by_role("link", name="mail").click()
+    expect(page.get_by_role("row", name="Partition 1")).to_contain_text("Draining")
+    expect(page.get_by_role("row", name="Partition 0")).not_to_contain_text("Draining")
+    keep(page, "draining")
+    page.goto(f"{CONSOLE}/#/group?name=mailers")
+    expect(page.locator(".problems")).to_contain_text("mail-0 is waiting for mail-1")
+    keep(page, "waiting")
 
 
 def test_another_site_can_neither_call_nor_frame_it(dev, page, spawn, tmp_path):

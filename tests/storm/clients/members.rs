@@ -61,18 +61,17 @@ fn place(offset: &v1::GroupOffset) -> Partition {
     (KEPT, offset.partition.as_ref().unwrap().partition)
 }
 
+pub fn options() -> ConsumerOptions {
+    ConsumerOptions::default()
+        .session_timeout(SESSION_TIMEOUT)
+        .commit_interval(5 * PAUSE)
+}
+
 /// The Rust client, which commits by itself and keeps its partitions when its node fails.
 pub async fn library(stage: Arc<Stage>) {
     let client = stage.client("library member", Some(LIBRARY));
-    let options = ConsumerOptions::default()
-        .session_timeout(SESSION_TIMEOUT)
-        .commit_interval(5 * PAUSE);
     let mut consumer = loop {
-        match stage
-            .library
-            .consumer(LIBRARY, [KEPT], options.clone())
-            .await
-        {
+        match stage.library.consumer(LIBRARY, [KEPT], options()).await {
             Ok(consumer) => break consumer,
             Err(_) => pause().await,
         }

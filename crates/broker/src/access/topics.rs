@@ -169,10 +169,16 @@ impl Access {
             .await?)
     }
 
-    /// Adds partitions up to `count`, and waits for their leaders.
-    pub async fn grow_topic(&self, name: &str, count: u32) -> Result<Arc<Topic>, Error> {
+    /// Has `count` partitions take a topic's writes. With `force` it grows a compacted one, and shrinks one that
+    /// Kafka's producers use.
+    pub async fn resize_topic(
+        &self,
+        name: &str,
+        count: u32,
+        force: bool,
+    ) -> Result<Arc<Topic>, Error> {
         self.on_topic(Right::Alter, name)?;
-        Ok(self.broker.cluster.grow_topic(name, count).await?)
+        self.broker.resize(name, count, force).await
     }
 
     /// Removes a partition's records before an offset, and returns the first offset left.

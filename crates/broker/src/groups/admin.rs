@@ -1,6 +1,6 @@
 //! Commits, reads, lists, describes and deletes groups without joining them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -13,9 +13,10 @@ use millrace_coordinator::wire::{
 use millrace_record::{NodeId, Offset};
 use millrace_replication::GroupPlan;
 
+use super::barriers::{Commits, Lookout, commits};
 use super::{Failure, GroupOffset, Route, TopicPartition, fact};
 use crate::broker::{CONCURRENT_PARTITIONS, plan};
-use crate::{Broker, Error, ErrorKind, Topic, TopicName};
+use crate::{Broker, Error, ErrorKind, Isolation, Topic, TopicName};
 
 /// How many names are searched for one like that of a missing group.
 const NAMES_SEARCHED: usize = 1000;
@@ -57,6 +58,8 @@ pub struct Progress {
     pub committed: Option<Offset>,
     /// The next to be written, if the partition has a leader.
     pub end: Option<Offset>,
+    /// The partition of the same topic that its owner is held back for, since a resize.
+    pub waiting_for: Option<u32>,
 }
 
 /// A group's offsets, each list in order of topic and partition.
@@ -265,6 +268,11 @@ impl Broker {
         let by_serial: HashMap<_, _> = topics.iter().map(|it| (it.serial, it)).collect();
         let mut members = Vec::from_iter(std::mem::take(&mut summary.members));
         members.sort_by_key(|(_, member)| member.joined);
+        let fed = members
+            .iter()
+            .filter(|(_, it)| it.polling.is_none())
+            .flat_map(|(_, it)| unpack(&it.owned))
+            .collect();
         let members = members.into_iter().map(|(id, member)| {
             let profile = member.profile.unwrap_or_default();
             let named = |Partition { topic, index }| {
@@ -284,7 +292,9 @@ impl Broker {
         let offsets = std::mem::take(&mut summary.offsets);
         Ok(GroupDescription {
             members: members.chain(classic_members(&summary)).collect(),
-            progress: self.progress(&topics, offsets, confirmed).await?,
+            progress: self
+                .progress(&topics, &commits(&offsets), &fed, confirmed)
+                .await?,
             coordinator,
             summary,
         })
@@ -302,15 +312,17 @@ impl Broker {
         }
     }
 
+    /// Only the partitions that are `fed` to a member's stream wait at barriers.
     async fn progress(
         &self,
         topics: &[wire::Topic],
-        offsets: Vec<wire::Offset>,
+        offsets: &Commits,
+        fed: &HashSet<Partition>,
         confirmed: bool,
     ) -> Result<Vec<Progress>, Error> {
-        let offsets = offsets.into_iter().map(|it| (it.partition, it.offset));
-        let offsets: HashMap<_, _> = offsets.collect();
+        let lookout = Lookout::new(Isolation::Committed);
         let (catalog, mut asked) = (self.cluster.catalog().await?, Vec::new());
+        let lookout = &lookout;
         for topic in topics {
             let current = catalog.topic(&topic.name);
             let current = current.filter(|current| current.serial() == topic.serial);
@@ -318,14 +330,29 @@ impl Broker {
                 let plans = current.as_ref().map(|topic| &topic.partitions);
                 let plan = plans.and_then(|plans| plans.get(partition.index as usize));
                 let way = plan.map(|plan| self.partition(plan));
-                let committed = offsets.get(&Some(partition)).copied();
-                let partition = TopicPartition::of(topic, partition.index);
+                let (committed, index) = (offsets.get(&partition).copied(), partition.index);
+                let held_back = current.clone().filter(|_| fed.contains(&partition));
+                let partition = TopicPartition::of(topic, index);
                 asked.push(async move {
-                    let end = async { Some(way?.look(confirmed).await.ok()?.end) };
+                    let range = async { way?.look(confirmed).await.ok() }.await;
+                    let waiting_for = async {
+                        let (topic, range) = (held_back?, range.as_ref()?);
+                        let next = Some(committed.unwrap_or(0).max(range.start))
+                            .filter(|&it| it < range.end)?;
+                        let barriers = topic.predecessors(topic.epoch_at(index, next), index);
+                        Some(
+                            lookout
+                                .first_unread(self, &topic, offsets, barriers)
+                                .await?
+                                .1,
+                        )
+                    };
+                    let waiting_for = waiting_for.await;
                     Progress {
                         partition,
                         committed,
-                        end: end.await,
+                        end: range.map(|it| it.end),
+                        waiting_for,
                     }
                 });
             }

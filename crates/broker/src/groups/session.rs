@@ -24,6 +24,7 @@ use tokio::sync::{Notify, Semaphore, mpsc, watch};
 pub use self::messages::{Event, Join, Place, Request};
 
 use self::actor::Actor;
+use super::barriers::Lookout;
 use crate::{Access, Broker, Caller, Error, Pulse, Revocation};
 
 const MAX_CREDIT: usize = 1 << 16;
@@ -56,6 +57,7 @@ struct Session {
     lease: watch::Sender<Instant>,
     /// The member's partitions have changed at the coordinator.
     changed: Notify,
+    lookout: Lookout,
     events: mpsc::Sender<Event>,
 }
 
@@ -81,6 +83,7 @@ impl Access {
             is_deaf: AtomicBool::new(false),
             lease: watch::Sender::new(Instant::now()),
             changed: Notify::new(),
+            lookout: Lookout::new(join.isolation),
             events,
             join,
         });

@@ -138,7 +138,7 @@ impl Broker {
         false
     }
 
-    /// A partition that has been deleted counts as marked.
+    /// A partition that has been deleted or freed counts as marked.
     async fn mark_partition(
         &self,
         catalog: Catalog<'_>,
@@ -154,17 +154,28 @@ impl Broker {
         else {
             return is_known;
         };
-        let (Some(plan), producer) = (
-            topic.partitions.get(index as usize),
+        let (producer, commits) = (
             ending.producer.unwrap_or_default(),
-        ) else {
-            return false;
-        };
-        let commits = ending.verdict() == Verdict::Committed;
-        self.partition(plan)
-            .mark(producer.id, producer.epoch as i16, ending.serial, commits)
-            .await
-            .is_ok()
+            ending.verdict() == Verdict::Committed,
+        );
+        let plan = topic.partitions.get(index as usize);
+        if let Some(plan) = plan {
+            match self
+                .partition(plan)
+                .mark(producer.id, producer.epoch as i16, ending.serial, commits)
+                .await
+            {
+                Ok(standing) if standing.is_closed => {}
+                marked => return marked.is_ok(),
+            }
+        }
+        // It may have been freed, and the transaction may have written to a new one that this node has not heard of.
+        let current = self.cluster.current_topic(&share.name).await;
+        current.is_ok_and(|it| {
+            it.partitions
+                .get(index as usize)
+                .is_none_or(|now| plan.is_some_and(|plan| plan.id == now.id))
+        })
     }
 
     pub(super) async fn mark_group(

@@ -83,6 +83,8 @@ pub struct GroupProgress {
     pub end_offset: Option<Offset>,
     /// The difference, if both are known.
     pub lag: Option<u64>,
+    /// Since a resize, its records are held back until the group has committed earlier ones in this partition of its topic.
+    pub waiting_for: Option<u32>,
 }
 
 impl Group {
@@ -163,6 +165,7 @@ impl Admin {
             committed: it.committed,
             end_offset: it.end_offset,
             lag: it.lag,
+            waiting_for: it.waiting_for,
         });
         Ok(GroupDescription {
             group: Group::from_node(response.group.unwrap_or_default()),

@@ -82,8 +82,14 @@ pub struct Topic {
     pub name: String,
     /// A UUID. A topic that is deleted and created again has a new one.
     pub id: String,
-    /// How many partitions it has.
+    /// How many partitions take writes.
     pub partition_count: u32,
+    /// How many more, after those, can only be read. They go once retention has emptied them.
+    pub draining_count: u32,
+    /// The partition count that a resize under way is to give it.
+    pub resizing_to: Option<u32>,
+    /// Why its last resize was undone, if it was.
+    pub resize_failure: Option<String>,
     /// How many replicas each partition has.
     pub replica_count: u32,
     /// Every setting, defaults included, with Kafka's names and units.
@@ -97,6 +103,9 @@ impl Topic {
             name: topic.name,
             id: topic.id,
             partition_count: topic.partition_count,
+            draining_count: topic.draining_count,
+            resizing_to: topic.resizing_to,
+            resize_failure: topic.resize_failure,
             replica_count: topic.replica_count,
             config: topic.config,
         })
@@ -139,6 +148,8 @@ pub struct PartitionDescription {
     pub start_offset: Option<Offset>,
     /// The next offset to be written. Missing while it has no leader.
     pub end_offset: Option<Offset>,
+    /// The topic has shrunk, and it takes no more writes.
+    pub draining: bool,
 }
 
 impl PartitionDescription {
@@ -150,6 +161,7 @@ impl PartitionDescription {
             in_sync: partition.in_sync,
             start_offset: partition.start_offset,
             end_offset: partition.end_offset,
+            draining: partition.draining,
         }
     }
 }

@@ -1,6 +1,9 @@
 //! Records on their way into batches: the choice of partition, and the bound on memory. It reads no clock.
 
+mod rerouting;
+
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use futures_util::FutureExt;
 use millrace_proto::v1;
@@ -8,7 +11,7 @@ use millrace_record::{BATCH_HEADER_BYTES, BatchBuilder, Record, partition_for_ke
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::delivery::{Delivery, Receipt};
+use super::delivery::{Delivery, Fate, Receipt};
 use super::{Partitioner, ProducerOptions};
 use crate::{Error, Offset};
 
@@ -17,7 +20,16 @@ use crate::{Error, Offset};
 pub(super) struct Promise {
     pub opened: Instant,
     bytes: usize,
-    resolve: oneshot::Sender<Result<Offset, Error>>,
+    /// The runs of its records whose partition the caller chose.
+    pinned: Vec<Range<u32>>,
+    resolve: oneshot::Sender<Result<Fate, Error>>,
+}
+
+/// How many partitions take writes in one of a topic's layout epochs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Layout {
+    pub epoch: u32,
+    pub count: u32,
 }
 
 #[derive(Debug)]
@@ -48,6 +60,10 @@ pub(super) struct Buffer {
     pub max_batch_bytes: usize,
     /// Whose transaction its records are part of, if any.
     pub transaction: Option<v1::Producer>,
+    /// What every unsettled record was routed by.
+    layout: Layout,
+    /// The topic's, which they are [routed by again](Self::reroute) if it is another.
+    latest: Layout,
     queues: Vec<Queue>,
     bytes: usize,
     /// The partition for the next record without a key, and how much sticky partitioning has given it.
@@ -77,6 +93,8 @@ impl Buffer {
             options,
             max_batch_bytes: 0,
             transaction: None,
+            layout: Layout::default(),
+            latest: Layout::default(),
             queues: Vec::new(),
             bytes: 0,
             turn_bytes: 0,
@@ -85,19 +103,48 @@ impl Buffer {
         }
     }
 
-    /// Takes note of the topic's size limit, and of whether each partition has a leader. Partitions are only added.
-    pub fn set_layout(&mut self, max_batch_bytes: usize, led: impl ExactSizeIterator<Item = bool>) {
-        self.max_batch_bytes = max_batch_bytes;
+    /// Takes note of the topic's layout and size limit, and of whether each partition has a leader.
+    pub fn set_layout(
+        &mut self,
+        layout: Layout,
+        max_batch_bytes: usize,
+        led: impl Iterator<Item = bool>,
+    ) {
+        if layout.epoch < self.latest.epoch {
+            return;
+        }
+        (self.latest, self.max_batch_bytes) = (layout, max_batch_bytes);
         self.queues
-            .resize_with(led.len().max(self.queues.len()), Queue::default);
+            .resize_with(self.queues.len().max(layout.count as usize), Queue::default);
         for (queue, led) in self.queues.iter_mut().zip(led) {
             queue.leaderless = !led;
         }
-        self.turn %= self.partition_count();
+        // A resize that was undone has moved no key.
+        let undone = Layout {
+            epoch: self.layout.epoch + 1,
+            ..self.layout
+        };
+        if self.layout.count == 0 || layout == undone {
+            self.take_up_latest();
+        }
+    }
+
+    fn take_up_latest(&mut self) {
+        self.layout = self.latest;
+        self.turn %= self.layout.count;
+    }
+
+    /// The epoch that its batches were routed by.
+    pub fn layout_epoch(&self) -> u32 {
+        self.layout.epoch
+    }
+
+    pub fn is_outdated(&self) -> bool {
+        self.layout != self.latest
     }
 
     pub fn partition_count(&self) -> u32 {
-        self.queues.len() as u32
+        self.latest.count
     }
 
     /// Adds a record of `size` [alone](size_alone) to a batch, or returns `None` if there is no room for it yet.
@@ -108,20 +155,20 @@ impl Buffer {
         size: usize,
         now: impl FnOnce() -> Instant,
     ) -> Option<Delivery> {
-        let by_key = || {
-            Some(partition_for_key(
-                record.key.as_ref()?,
-                self.partition_count(),
-            ))
-        };
-        let fixed = partition.or_else(by_key);
+        if partition >= Some(self.layout.count) {
+            return None;
+        }
+        let (is_pinned, fixed) = (
+            partition.is_some(),
+            partition.or_else(|| self.keyed_partition(record)),
+        );
         let partition = fixed.unwrap_or_else(|| self.keyless_partition(size));
         if !self.has_room(partition, size) {
             // No room will come from a batch that is lingering.
             self.close_all();
             return None;
         }
-        let delivery = self.append(partition, record, size, now);
+        let delivery = self.append(partition, is_pinned, record, size, now);
         if fixed.is_none() {
             self.take_turn(partition, size);
         }
@@ -137,6 +184,10 @@ impl Buffer {
         self.bytes == 0 || self.queues[partition as usize].bytes + size <= free
     }
 
+    fn keyed_partition(&self, record: &Record) -> Option<u32> {
+        Some(partition_for_key(record.key.as_ref()?, self.layout.count))
+    }
+
     fn keyless_partition(&self, size: usize) -> u32 {
         let usable = |&partition: &u32| {
             let queue = &self.queues[partition as usize];
@@ -145,7 +196,7 @@ impl Buffer {
                 Partitioner::RoundRobin => !(queue.leaderless && queue.failing),
             }
         };
-        let in_turn = || (self.turn..self.partition_count()).chain(0..self.turn);
+        let in_turn = || (self.turn..self.layout.count).chain(0..self.turn);
         let led = |&partition: &u32| !self.queues[partition as usize].leaderless;
         in_turn()
             .find(usable)
@@ -166,12 +217,13 @@ impl Buffer {
             }
             self.close(partition);
         }
-        (self.turn, self.turn_bytes) = ((partition + 1) % self.partition_count(), 0);
+        (self.turn, self.turn_bytes) = ((partition + 1) % self.layout.count, 0);
     }
 
     fn append(
         &mut self,
         partition: u32,
+        is_pinned: bool,
         record: &Record,
         size: usize,
         now: impl FnOnce() -> Instant,
@@ -191,6 +243,7 @@ impl Buffer {
                 promise: Promise {
                     opened: now(),
                     bytes: 0,
+                    pinned: Vec::new(),
                     resolve,
                 },
                 full: size >= limit,
@@ -200,6 +253,11 @@ impl Buffer {
         let open = queue.unsent.back_mut().expect("a batch is open");
         let index = open.builder.record_count();
         open.builder.push(record);
+        match open.promise.pinned.last_mut() {
+            _ if !is_pinned => {}
+            Some(run) if run.end == index => run.end += 1,
+            _ => open.promise.pinned.push(index..index + 1),
+        }
         let added = open.builder.size() - open.promise.bytes;
         open.promise.bytes += added;
         queue.last_batch_bytes = open.promise.bytes;
@@ -222,20 +280,16 @@ impl Buffer {
     }
 
     fn close_all(&mut self) {
-        (0..self.partition_count()).for_each(|partition| self.close(partition));
+        (0..self.layout.count).for_each(|partition| self.close(partition));
     }
 
-    /// Makes every batch ready to send, and returns a delivery for the last of each partition.
-    pub fn flush(&mut self) -> Vec<Delivery> {
+    /// Makes every batch ready to send, and returns the receipt of each partition's last.
+    pub fn flush(&mut self) -> Vec<Receipt> {
         self.close_all();
-        let last = |(partition, queue): (u32, &Queue)| {
-            Some(Delivery {
-                receipt: queue.receipt.clone()?,
-                partition,
-                index: 0,
-            })
-        };
-        (0..).zip(&self.queues).filter_map(last).collect()
+        self.queues
+            .iter()
+            .filter_map(|queue| queue.receipt.clone())
+            .collect()
     }
 
     /// A transaction's failure stays, so that a flush that is cancelled cannot hide it from the commit.
@@ -280,7 +334,7 @@ impl Buffer {
             self.failure.get_or_insert_with(|| error.clone());
         }
         // Nobody need be listening.
-        _ = promise.resolve.send(result);
+        _ = promise.resolve.send(result.map(Fate::Stored));
     }
 }
 

@@ -1,6 +1,7 @@
 //! The promise of a record's offset.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures_util::FutureExt;
@@ -9,8 +10,26 @@ use tokio::sync::oneshot;
 
 use crate::{Error, ErrorCode, Offset};
 
-/// A batch's first offset, or why it has none. All of its records share one.
-pub(super) type Receipt = Shared<oneshot::Receiver<Result<Offset, Error>>>;
+/// What became of a batch. All of its records share one.
+pub(super) type Receipt = Shared<oneshot::Receiver<Result<Fate, Error>>>;
+
+#[derive(Clone, Debug)]
+pub(super) enum Fate {
+    /// From this offset on.
+    Stored(Offset),
+    /// A resize has put its records into other batches. These are their deliveries.
+    Moved(Arc<[Delivery]>),
+}
+
+impl Fate {
+    pub fn of(received: <Receipt as Future>::Output) -> Result<Self, Error> {
+        received.map_err(|_| {
+            let message =
+                "the producer was dropped before the record was acknowledged; call `close` first";
+            Error::refused(ErrorCode::Closed, message).with_doubt(true)
+        })?
+    }
+}
 
 /// Where a record was stored. It is synced on a majority of the partition's replicas.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -33,7 +52,17 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    /// The partition that the record is going to.
+    pub(super) fn failed(partition: u32, error: Error) -> Self {
+        let (resolve, receipt) = oneshot::channel();
+        _ = resolve.send(Err(error));
+        Self {
+            receipt: receipt.shared(),
+            partition,
+            index: 0,
+        }
+    }
+
+    /// The partition that the record is going to, unless a resize comes first. [`Stored`] says where it went.
     pub fn partition(&self) -> u32 {
         self.partition
     }
@@ -43,14 +72,14 @@ impl Future for Delivery {
     type Output = Result<Stored, Error>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let base_offset = ready!(self.receipt.poll_unpin(cx)).map_err(|_| {
-            let message =
-                "the producer was dropped before the record was acknowledged; call `close` first";
-            Error::refused(ErrorCode::Closed, message).with_doubt(true)
-        })??;
-        Poll::Ready(Ok(Stored {
-            partition: self.partition,
-            offset: base_offset + u64::from(self.index),
-        }))
+        loop {
+            match Fate::of(ready!(self.receipt.poll_unpin(cx)))? {
+                Fate::Moved(deliveries) => *self = deliveries[self.index as usize].clone(),
+                Fate::Stored(first) => {
+                    let (partition, offset) = (self.partition, first + u64::from(self.index));
+                    return Poll::Ready(Ok(Stored { partition, offset }));
+                }
+            }
+        }
     }
 }

@@ -177,6 +177,11 @@ impl Links {
         }
     }
 
+    /// Says what later requests' batches were routed by.
+    pub fn set_layout_epoch(&mut self, layout_epoch: u32) {
+        self.template.layout_epoch = layout_epoch;
+    }
+
     /// Whether the stream to `node` can take another batch.
     pub fn has_room(&self, node: &Arc<Node>) -> bool {
         let link = self

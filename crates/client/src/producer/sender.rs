@@ -5,9 +5,9 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
+use millrace_record::Batch;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::DropGuard;
 
@@ -27,7 +27,7 @@ const SUSPICION: Duration = Duration::from_millis(250);
 const IDLE: Duration = Duration::from_secs(5);
 
 struct Sealed {
-    bytes: Bytes,
+    batch: Batch,
     promise: Promise,
 }
 
@@ -113,6 +113,7 @@ impl Sender {
     /// Sends all that can be sent, and returns when to look again.
     fn advance_all(&mut self) -> Instant {
         let now = Instant::now();
+        let is_outdated = self.follow_layout(now);
         self.busy.extend(self.shared.buffer.lock().take_news());
         let (later, earlier) = (
             self.busy.range(self.resume_at..),
@@ -132,14 +133,41 @@ impl Sender {
             if now > lane.heard + IDLE {
                 lane.sequencer.be_cautious();
             }
-            if let Some(lingers_until) = self.admit(partition, now) {
+            if !is_outdated && let Some(lingers_until) = self.admit(partition, now) {
                 wake_at = wake_at.min(lingers_until);
             }
             self.supervise(partition, now);
-            self.transmit(partition, now);
+            if !is_outdated || !self.lanes[&partition].sequencer.has_stored_none() {
+                self.transmit(partition, now);
+            }
         }
         self.links.dispatch();
         wake_at
+    }
+
+    /// After a resize it routes all records again, once it knows which are stored. Returns whether that is still to come.
+    fn follow_layout(&mut self, now: Instant) -> bool {
+        let mut buffer = self.shared.buffer.lock();
+        if buffer.is_outdated()
+            && self
+                .lanes
+                .values()
+                .all(|lane| lane.sequencer.has_stored_none())
+        {
+            let mut refused = Vec::new();
+            for (&partition, lane) in &mut self.lanes {
+                refused.extend(
+                    lane.sequencer
+                        .take_back()
+                        .map(|it| (partition, it.batch, it.promise)),
+                );
+                (lane.call, lane.failure, lane.retry_at) = (None, None, now);
+            }
+            buffer.reroute(&self.routes.topic.name, refused);
+            self.shared.room.notify_waiters();
+        }
+        self.links.set_layout_epoch(buffer.layout_epoch());
+        buffer.is_outdated()
     }
 
     /// Stamps the batches that are ready, and returns when one that lingers will be.
@@ -162,11 +190,10 @@ impl Sender {
             drop(buffer);
             transaction.inspect(|it| sequencer.keep_to(it.id, it.epoch as i16));
             sequencer.admit(builder.record_count(), |stamp| Sealed {
-                bytes: match transaction {
+                batch: match transaction {
                     Some(_) => builder.finish_transactional(self.options.compression, stamp),
                     None => builder.finish(self.options.compression, Some(stamp)),
-                }
-                .into_bytes(),
+                },
                 promise,
             });
         }
@@ -234,7 +261,7 @@ impl Sender {
             let Some((attempt, batch)) = lane.sequencer.send() else {
                 return;
             };
-            let (ticket, batch) = (Ticket { partition, attempt }, batch.bytes.clone());
+            let (ticket, batch) = (Ticket { partition, attempt }, batch.batch.bytes().clone());
             if alone {
                 lane.call = Some(self.links.call(node, ticket, batch));
             } else {
@@ -284,7 +311,7 @@ impl Sender {
             return self.fail(partition, &error);
         }
         lane.retry_at = now + RETRY_PAUSE;
-        if error.is_retriable() {
+        if error.is_retriable() || error.code() == ErrorCode::LayoutChanged {
             lane.failure = Some(error.or_earlier(lane.failure.take()));
         }
         self.shared.buffer.lock().note_failed_attempt(partition);

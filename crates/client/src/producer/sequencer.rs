@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use millrace_record::{ProducerStamp, next_sequence};
 
-use crate::{Error, Offset};
+use crate::{Error, ErrorCode, Offset};
 
 /// As many batches as a partition remembers.
 const WINDOW: usize = 5;
@@ -30,6 +30,7 @@ enum Progress {
 #[derive(Debug)]
 struct Slot<T> {
     batch: T,
+    stamp: ProducerStamp,
     progress: Progress,
     /// Some attempt may have stored it.
     in_doubt: bool,
@@ -112,13 +113,13 @@ impl<T> Sequencer<T> {
     /// Adds the batch that `build` makes with the next stamp. There must be room.
     pub fn admit(&mut self, record_count: u32, build: impl FnOnce(ProducerStamp) -> T) {
         let stamp = self.stamp.as_mut().expect("there is room only with an id");
-        let batch = build(*stamp);
-        stamp.sequence = next_sequence(stamp.sequence, record_count);
         self.window.push_back(Slot {
-            batch,
+            batch: build(*stamp),
+            stamp: *stamp,
             progress: Progress::Waiting,
             in_doubt: false,
         });
+        stamp.sequence = next_sequence(stamp.sequence, record_count);
     }
 
     /// The next batch to send, if any may be sent now.
@@ -162,8 +163,14 @@ impl<T> Sequencer<T> {
             Err(error) => {
                 slot.progress = Progress::Waiting;
                 slot.in_doubt |= error.outcome_unknown();
+                // A seal refuses only what no attempt has stored, and then refuses every straggler too.
+                slot.in_doubt &= error.code() != ErrorCode::LayoutChanged;
                 self.cautious = true;
-                attempt.was_first && !error.is_retriable()
+                let was_resized = matches!(
+                    error.code(),
+                    ErrorCode::LayoutChanged | ErrorCode::PartitionNotFound
+                );
+                attempt.was_first && !error.is_retriable() && (slot.in_doubt || !was_resized)
             }
         }
     }
@@ -183,6 +190,20 @@ impl<T> Sequencer<T> {
             return None;
         };
         self.window.pop_front().map(|slot| (slot.batch, offset))
+    }
+
+    /// Whether no batch has been stored. None follows a first one that has not.
+    pub fn has_stored_none(&self) -> bool {
+        self.window
+            .front()
+            .is_none_or(|slot| slot.progress == Progress::Waiting && !slot.in_doubt)
+    }
+
+    /// Returns every batch, for others to take their sequences. It must [have stored none](Self::has_stored_none), and
+    /// the partition must have been sealed against them.
+    pub fn take_back(&mut self) -> impl Iterator<Item = T> {
+        self.stamp = self.window.front().map(|slot| slot.stamp).or(self.stamp);
+        self.window.drain(..).map(|slot| slot.batch)
     }
 
     /// Gives up on every batch, and returns each with its offset or with whether it may have been stored.

@@ -97,7 +97,7 @@ impl State {
 
     pub(super) fn keys(&self) -> impl Iterator<Item = Key> {
         let topics = self.topics.values().flat_map(|topic| {
-            let partitions = (0..topic.partitions.len() as u32)
+            let partitions = (0..topic.plans().count() as u32)
                 .map(|partition| Key::Partition(topic.id, partition));
             partitions.chain([Key::Topic(topic.id)])
         });
@@ -125,9 +125,7 @@ impl State {
             Key::Metadata => encode_group(&self.metadata),
             Key::Shard(index) => encode_group(self.shards.get(index as usize)?),
             Key::Node(node) => self.nodes.get(&node)?.encode_to_vec(),
-            Key::Partition(topic, partition) => {
-                encode_group(self.topic(topic)?.partitions.get(partition as usize)?)
-            }
+            Key::Partition(topic, partition) => encode_group(self.topic(topic)?.plan(partition)?),
             Key::Doomed(replica) => record(replica, *self.doomed.get(&replica)?).encode_to_vec(),
             Key::User(name) => self.rules.users.get(&name)?.record().encode_to_vec(),
             Key::Grant(grant) => self.rules.has(&grant).then(|| grant.encode_to_vec())?,
@@ -138,6 +136,7 @@ impl State {
                     layouts,
                     former_producers,
                     replicas,
+                    resizes,
                     ..
                 } = &**self.topic(topic)?;
                 TopicRecord {
@@ -146,6 +145,7 @@ impl State {
                     layouts: layouts.clone(),
                     former_producers: *former_producers,
                     replicas: *replicas,
+                    resizes: Some(resizes.clone()).filter(|it| *it != Default::default()),
                 }
                 .encode_to_vec()
             }
@@ -212,11 +212,21 @@ impl State {
                         layouts,
                         former_producers,
                         replicas,
+                        resizes,
                     } = Message::decode(&value[..])?;
+                    let (resizes, mut partitions) = (
+                        resizes.unwrap_or_default(),
+                        partitions.remove(&id).unwrap_or_default(),
+                    );
+                    let listed = resizes
+                        .underway
+                        .map_or(usize::MAX, |it| it.first_new as usize);
                     state.insert(Topic {
                         id,
                         name,
-                        partitions: partitions.remove(&id).unwrap_or_default(),
+                        coming: partitions.split_off(listed.min(partitions.len())),
+                        partitions,
+                        resizes,
                         config,
                         layouts,
                         former_producers,

@@ -45,13 +45,13 @@ impl State {
 
     /// The plans of the coordinator's shards, and then those of the partitions.
     pub fn plans(&self) -> impl Iterator<Item = &GroupPlan> {
-        let partitions = self.topics.values().flat_map(|topic| &topic.partitions);
+        let partitions = self.topics.values().flat_map(|topic| topic.plans());
         self.shards.iter().chain(partitions)
     }
 
     pub fn plan(&self, id: GroupId) -> Option<&GroupPlan> {
         match self.groups.get(&id) {
-            Some(&(topic, partition)) => self.topic(topic)?.partitions.get(partition as usize),
+            Some(&(topic, partition)) => self.topic(topic)?.plan(partition),
             None => self
                 .shards
                 .iter()
@@ -247,7 +247,13 @@ impl State {
                 .get(&id)
                 .and_then(|name| self.topics.get_mut(name));
             let topic = Arc::make_mut(topic.expect("`groups` is derived from the topics"));
-            let earlier = std::mem::replace(&mut topic.partitions[partition as usize], plan);
+            let place = topic
+                .partitions
+                .iter_mut()
+                .chain(&mut topic.coming)
+                .nth(partition as usize);
+            let earlier =
+                std::mem::replace(place.expect("`groups` is derived from the topics"), plan);
             self.count(&earlier, -1);
             self.changed.insert(Key::Partition(id, partition));
         } else if let Some(index) = self.shards.iter().position(|it| it.id == plan.id) {

@@ -5,8 +5,10 @@ use uuid::Uuid;
 
 use super::*;
 use crate::Grant;
+use crate::wire::resize_topic::Step;
 use crate::wire::{
-    AbandonNodes, AlterTopic, ConfirmRemoved, Grants, GrowTopic, Move, Moves, PutUser, UserRecord,
+    AbandonNodes, AlterTopic, Begin, Boundary, ConfirmRemoved, Free, Grants, Move, Moves, Publish,
+    PutUser, ResizeTopic, UserRecord,
 };
 
 fn founded() -> State {
@@ -39,11 +41,30 @@ fn create(n: u8, name: &str) -> Kind {
     })
 }
 
-fn grow(n: u8, layout_epoch: u32) -> Kind {
-    Kind::GrowTopic(GrowTopic {
-        id: id(n),
+fn step(layout_epoch: u32, step: Step) -> Kind {
+    Kind::ResizeTopic(ResizeTopic {
+        id: id(1),
         layout_epoch,
-        partitions: partitions(1),
+        step: Some(step),
+    })
+}
+
+fn begin(count: u32, added: usize) -> Step {
+    Step::Begin(Begin {
+        count,
+        partitions: partitions(added),
+        frees: 0,
+    })
+}
+
+fn publish(layout_epoch: u32, barriers: &[u64]) -> Step {
+    Step::Publish(Publish {
+        boundary: Some(Boundary {
+            layout_epoch,
+            time_ms: 0,
+            barriers: barriers.into(),
+        }),
+        first_needed: 0,
     })
 }
 
@@ -85,12 +106,61 @@ fn a_topic_that_is_created_again_shares_no_id_with_the_first() {
 }
 
 #[test]
-fn of_two_growths_from_one_layout_only_the_first_counts() {
+fn a_resize_has_one_beginning_and_one_end_and_an_undone_one_leaves_only_its_epoch() {
     let mut state = founded();
     state.refusal(create(1, "a"));
-    assert_eq!(state.refusal(grow(1, 1)), Refusal::None);
-    assert_eq!(state.refusal(grow(1, 1)), Refusal::Overtaken);
-    assert_eq!(state.topics["a"].layouts, [2, 3]);
+    for (epoch, next, refusal) in [
+        (1, begin(3, 1), Refusal::None),
+        (1, begin(4, 2), Refusal::Overtaken),
+        (1, Step::Undo("why".into()), Refusal::None),
+        (1, publish(2, &[0; 3]), Refusal::Overtaken),
+        (2, publish(3, &[0; 3]), Refusal::Overtaken),
+    ] {
+        assert_eq!(
+            state.refusal(step(epoch, next.clone())),
+            refusal,
+            "{next:?}"
+        );
+    }
+    let topic = &state.topics["a"];
+    assert_eq!(
+        (&topic.layouts[..], topic.plans().count(), topic.undone()),
+        (&[2, 2][..], 2, Some("why"))
+    );
+    assert_eq!((state.groups.len(), state.doomed.len()), (2, 3));
+}
+
+#[test]
+fn only_draining_partitions_are_freed_and_not_during_a_resize() {
+    let mut state = founded();
+    state.refusal(create(1, "a"));
+    let free = || {
+        Step::Free(Free {
+            first: 1,
+            ends: vec![6],
+        })
+    };
+    for (epoch, next, refusal) in [
+        (1, free(), Refusal::Overtaken),
+        (1, begin(1, 0), Refusal::None),
+        (1, publish(2, &[5, 6]), Refusal::None),
+        (2, begin(2, 0), Refusal::None),
+        (2, free(), Refusal::Overtaken),
+        (2, Step::Undo("why".into()), Refusal::None),
+        (3, free(), Refusal::None),
+        // It counted on the partition that is gone.
+        (3, begin(2, 0), Refusal::Overtaken),
+    ] {
+        assert_eq!(
+            state.refusal(step(epoch, next.clone())),
+            refusal,
+            "{next:?}"
+        );
+    }
+    assert_eq!(
+        (state.topics["a"].freed_at(1), state.doomed.len()),
+        (Some(6), 3)
+    );
 }
 
 #[test]
@@ -241,11 +311,23 @@ fn users_and_grants_are_bounded_change_all_or_none_and_go_together() {
     }
 }
 
+fn resize_step() -> impl Strategy<Value = Kind> {
+    let any = prop_oneof![
+        (1..5u32, 0..3usize).prop_map(|(count, added)| begin(count, added)),
+        Just(publish(2, &[5, 6])),
+        Just(Step::Undo("why".into())),
+        (1..3u32, 1..3usize).prop_map(|(first, count)| Step::Free(Free {
+            first,
+            ends: vec![7; count]
+        })),
+    ];
+    (1..4u32, any).prop_map(|(epoch, any)| step(epoch, any))
+}
+
 fn command() -> impl Strategy<Value = Kind> {
     let setting = || vec!["retention.ms".to_owned()];
     prop_oneof![
         (0..4u8, "[ab]").prop_map(|(n, name)| create(n, &name)),
-        (0..4u8, 1..3u32).prop_map(|(n, epoch)| grow(n, epoch)),
         (0..4u8).prop_map(move |n| Kind::AlterTopic(AlterTopic {
             id: id(n),
             set: BTreeMap::new(),
@@ -283,10 +365,35 @@ fn command() -> impl Strategy<Value = Kind> {
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
+    /// Each partition is given ten records in each epoch in which it takes writes.
     #[test]
-    fn the_changed_keys_always_add_up_to_the_state(commands in prop::collection::vec(command(), 0..40)) {
+    fn a_keys_partition_waits_for_every_other_that_the_key_has_had(counts in prop::collection::vec(1..13u32, 1..6), hash: u32) {
+        let (mut state, mut ends, mut written) = (founded(), vec![0; 12], Vec::new());
+        state.refusal(create(1, "a"));
+        for (epoch, count) in (1..).zip(counts) {
+            let (present, held) = (state.topics["a"].partition_count(), state.topics["a"].partitions.len());
+            written.push((hash % present, ends[(hash % present) as usize] + 9));
+            ends[..present as usize].iter_mut().for_each(|end| *end += 10);
+            state.refusal(step(epoch, begin(count, (count as usize).saturating_sub(held))));
+            let last = if count == present { Step::Undo("why".into()) } else { publish(epoch + 1, &ends[..count.max(present) as usize]) };
+            prop_assert_eq!(state.refusal(step(epoch, last)), Refusal::None);
+        }
+        let topic = &state.topics["a"];
+        for (place, &(partition, offset)) in written.iter().enumerate() {
+            let awaited = Vec::from_iter(topic.predecessors(topic.epoch_at(partition, offset), partition));
+            for &(other, earlier) in written[..place].iter().filter(|it| it.0 != partition) {
+                prop_assert!(awaited.iter().any(|&(it, barrier)| it == other && earlier < barrier));
+            }
+            // So no two wait for each other.
+            let epoch = topic.epoch_at(partition, offset);
+            prop_assert!(awaited.iter().all(|&(it, barrier)| barrier == 0 || topic.epoch_at(it, barrier - 1) < epoch));
+        }
+    }
+
+    #[test]
+    fn the_changed_keys_always_add_up_to_the_state(commands in prop::collection::vec(prop_oneof![command(), resize_step()], 0..80)) {
         let (mut state, mut keys) = (founded(), StateKeys::new());
-        for command in commands {
+        for command in [create(1, "a")].into_iter().chain(commands) {
             state.refusal(command);
             for (key, value) in state.take_changes() {
                 keys.remove(&key);

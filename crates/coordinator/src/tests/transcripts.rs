@@ -279,3 +279,33 @@ fn a_group_without_members_or_offsets_goes_after_a_while_and_one_with_offsets_st
     );
     assert_eq!(leader.offsets(), "a0=3");
 }
+
+#[test]
+fn draining_partitions_are_shared_apart_and_a_freed_ones_successor_starts_at_its_end() {
+    let mut leader = Leader::new(&[("a", 4)]);
+    leader.join_with("x", &["a"], Assignor::Range);
+    leader.join_with("y", &["a"], Assignor::Range);
+    leader.settle();
+    leader.commit_as("y", &["a3"], 4);
+    let mut change = |layout_epoch, partitions, draining, frees| {
+        let (topic, floors) = (leader.topics.get_mut("a").unwrap(), vec![0, 0, 7, 9]);
+        *topic = Topic {
+            layout_epoch,
+            partitions,
+            draining,
+            frees,
+            floors,
+            ..topic.clone()
+        };
+        leader.learn();
+        leader.settle();
+        (leader.owners(), leader.offsets())
+    };
+    assert_eq!(change(2, 4, 2, 0).0, "x: a0 a2 | y: a1 a3");
+    let (owners, offsets) = change(2, 2, 0, 1);
+    assert!(
+        owners == "x: a0 | y: a1" && !offsets.contains("a3"),
+        "{owners}, {offsets}"
+    );
+    assert!(change(3, 4, 0, 1).1.ends_with("a2=7 a3=9"));
+}

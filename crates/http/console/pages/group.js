@@ -9,6 +9,7 @@ import { stateOf } from "./groups.js";
 /** @typedef {import("../api.js").Progress & {lag: number | null, owner: string | undefined}} Row */
 
 const MAX_SHOWN = 500;
+const MAX_WAITS = 5;
 /** Five seconds apart, so about a minute. */
 const TREND_SAMPLES = 12;
 
@@ -98,9 +99,17 @@ function findings({ state, member_count, history }, rows, total) {
   const [then, now] = [history.at(-TREND_SAMPLES) ?? history[0], history.at(-1)];
   const slope = then && now && now[0] > then[0] ? ((now[1] - then[1]) * 1000) / (now[0] - then[0]) : 0;
   const isRead = total > 0 && member_count > 0;
+  const waits = rows.filter((it) => it.waiting_for !== null);
   const found = [
     total > 0 && !member_count && "No consumer is running, so nothing is being read. Start one.",
     state === "rebalancing" && "Partitions are moving between members, and are not read meanwhile.",
+    ...waits
+      .slice(0, MAX_WAITS)
+      .map(
+        ({ topic, partition, waiting_for }) =>
+          `${topic}-${partition} is waiting for ${topic}-${waiting_for}, which has its keys' records from before a resize.`,
+      ),
+    waits.length > MAX_WAITS && `${whole(waits.length)} partitions are waiting in all.`,
     unled > 0 && `There is no leader for ${counted(unled, "partition")}. See the overview.`,
     unread > 0 &&
       `Nothing has been committed in ${counted(unread, "partition")} with records, which the lag leaves out.`,
@@ -110,6 +119,7 @@ function findings({ state, member_count, history }, rows, total) {
     isRead && slope <= -1 && `It is catching up by ${counted(Math.round(-slope), "record")} a second.`,
     isRead &&
       rows.length > 2 &&
+      !waits.length &&
       worst?.lag &&
       worst.lag > total * 0.75 &&
       `Most of the lag is in ${worst.topic}-${worst.partition}. Look for a busy key, or a record that its member cannot get past.`,

@@ -17,6 +17,14 @@ export function health(partitions) {
   return troubled ? badge("warn", `${whole(troubled)} out of sync`) : badge("good", "In sync");
 }
 
+/**
+ * @param {number} writable
+ * @param {number} all
+ */
+export function breadth(writable, all) {
+  return all > writable ? `${whole(writable)} + ${whole(all - writable)} draining` : whole(all);
+}
+
 /** @param {import("../dom.js").Visit} visit */
 export function topics({ root, signal, poll }) {
   /** @type {import("../api.js").Topic[]} */
@@ -26,10 +34,10 @@ export function topics({ root, signal, poll }) {
     const wanted = all.filter((it) => matches(it.name));
     const rows = wanted
       .slice(0, MAX_SHOWN)
-      .map(({ name, replicas, partitions }) => [
+      .map(({ name, replicas, partition_count, partitions }) => [
         el("a", { href: href("topic", { name }) }, name),
         health(partitions),
-        whole(partitions.length),
+        breadth(partition_count, partitions.length),
         replicas,
         el("a", { href: href("records", { name }) }, "Browse records"),
       ]);

@@ -98,6 +98,24 @@ impl Ends {
         }
     }
 
+    /// Lets go of each topic's last partition if it has drained and been freed, since nobody will reach its end.
+    async fn forget_freed(&mut self, admin: &Admin) -> Result<()> {
+        let mut lasts = HashMap::new();
+        for it in self.unreached.keys() {
+            let last = lasts.entry(it.topic.clone()).or_default();
+            *last = it.partition.max(*last);
+        }
+        for (topic, last) in lasts {
+            match admin.find_offset(&topic, last, StartAt::Offset(0)).await {
+                Err(freed) if freed.code() == ErrorCode::PartitionNotFound => {
+                    self.unreached.remove(&TopicPartition::new(&*topic, last));
+                }
+                found => drop(found?),
+            }
+        }
+        Ok(())
+    }
+
     fn excludes(&self, record: &StoredRecord) -> bool {
         record.offset
             >= self
@@ -204,6 +222,7 @@ impl Member<'_> {
                     let reached = committed.into_iter().chain(self.consumer.positions());
                     if let Some(ends) = &mut self.ends {
                         ends.reach(reached.collect::<HashMap<_, _>>());
+                        ends.forget_freed(&self.admin).await?;
                     }
                 }
             }

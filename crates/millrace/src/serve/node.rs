@@ -147,6 +147,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     parts.spawn(async move { match keeper.keep_transactions().await? {} });
     let keeper = broker.clone();
     parts.spawn(async move { match keeper.keep_topics().await? {} });
+    let keeper = broker.clone();
+    parts.spawn(async move { match keeper.keep_layouts().await? {} });
     let reclaiming = reclaim(
         store.clone(),
         replication.clone(),

@@ -3,7 +3,7 @@
 use millrace_record::{Offset, ProducerStamp, next_sequence};
 
 use crate::wire::outcome::Kind as Outcome;
-use crate::wire::{Producer, StoredBatch};
+use crate::wire::{Append, Producer, StoredBatch};
 
 /// As in Kafka, whose producers have at most this many in flight.
 const REMEMBERED_BATCHES: usize = 5;
@@ -19,8 +19,9 @@ pub fn judge(
     may_be_forgotten: bool,
     stamp: ProducerStamp,
     records: u32,
-    may_skip: bool,
+    command: &Append,
 ) -> Option<Outcome> {
+    let (may_skip, era) = (command.numbered_by_request, command.era);
     // Otherwise a second batch could overtake a first that was refused.
     let must_start = (stamp.sequence != 0 && !may_skip).then_some(Outcome::OutOfOrder(0));
     let Some(producer) = known else {
@@ -32,7 +33,9 @@ pub fn judge(
     if i32::from(stamp.epoch) > producer.epoch {
         return must_start;
     }
-    let same = |batch: &&StoredBatch| (batch.sequence, batch.records) == (stamp.sequence, records);
+    let same = |batch: &&StoredBatch| {
+        (batch.sequence, batch.records, batch.era) == (stamp.sequence, records, era)
+    };
     if let Some(first_time) = producer.batches.iter().find(same) {
         return Some(Outcome::BaseOffset(first_time.base_offset));
     }
@@ -41,9 +44,14 @@ pub fn judge(
         return must_start.filter(|_| !(producer.had_more && may_be_forgotten));
     };
     let next = next_sequence(last.sequence, if may_skip { 1 } else { last.records });
-    if stamp.sequence == next || may_skip && precedes(next, stamp.sequence) {
+    let is_later =
+        precedes(next, stamp.sequence) || stamp.sequence == last.sequence && era > last.era;
+    if stamp.sequence == next || may_skip && is_later {
         None
-    } else if producer.had_more && precedes(stamp.sequence, oldest.sequence) {
+    } else if producer.had_more
+        && (precedes(stamp.sequence, oldest.sequence)
+            || stamp.sequence == oldest.sequence && era < oldest.era)
+    {
         Some(Outcome::Stale(oldest.sequence))
     } else {
         Some(Outcome::OutOfOrder(next))
@@ -66,7 +74,7 @@ impl Producer {
         }
     }
 
-    pub fn remember(&mut self, stamp: ProducerStamp, records: u32, base_offset: Offset) {
+    pub fn remember(&mut self, stamp: ProducerStamp, records: u32, era: u32, base_offset: Offset) {
         if self.batches.len() >= REMEMBERED_BATCHES {
             self.batches.remove(0);
             self.had_more = true;
@@ -75,6 +83,7 @@ impl Producer {
             sequence: stamp.sequence,
             records,
             base_offset,
+            era,
         });
     }
 }

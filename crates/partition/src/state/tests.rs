@@ -2,7 +2,7 @@ use millrace_record::{BatchBuilder, Compression, ProducerStamp, Record};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::Outcome::{BaseOffset, Crowded, Ended, Fenced, OutOfOrder, Stale};
+use super::Outcome::{BaseOffset, Crowded, Ended, Fenced, OutOfOrder, Sealed, Stale};
 use super::*;
 use crate::wire::Mark;
 
@@ -13,6 +13,8 @@ const BY_RECORD: Append = Append {
     producer_expiry_ms: 1000,
     max_producers: 3,
     former_producers: 0,
+    chooser: 0,
+    era: 0,
 };
 const BY_REQUEST: Append = Append {
     numbered_by_request: true,
@@ -213,6 +215,85 @@ fn a_producer_with_an_open_transaction_is_never_forgotten() {
         [BaseOffset(8), BaseOffset(9), Crowded(true)]
     );
     assert_eq!(state.end(1, (1, 1), false), Some((0, 10)));
+}
+
+impl State {
+    fn seal_for(&mut self, layout_epoch: u32, closes: bool) -> (u32, Offset) {
+        self.seal(Seal {
+            layout_epoch,
+            closes,
+            ..Seal::default()
+        });
+        (self.summary.layout_epoch, self.summary.barrier)
+    }
+}
+
+#[test]
+fn a_seal_refuses_what_was_routed_before_it_but_a_repeat_and_keeps_its_first_barrier() {
+    let mut state = State::default();
+    let chosen = Append {
+        chooser: Chooser::Client.into(),
+        ..BY_RECORD
+    };
+    state.send(BY_RECORD, (1, 0, 0), 2);
+    assert_eq!(state.seal_for(2, false), (2, 2));
+    assert_eq!(
+        [0, 2, 3].map(|sequence| state.send(BY_RECORD, (1, 0, sequence), 2)),
+        [BaseOffset(0), Sealed(2), Sealed(2)]
+    );
+    assert_eq!(state.send(chosen, (2, 0, 0), 1), BaseOffset(2));
+    assert_eq!(state.seal_for(1, true), (2, 2));
+    assert_eq!(state.send(chosen, (2, 0, 1), 1), BaseOffset(3));
+    assert_eq!(
+        [true, false].map(|closes| state.seal_for(2, closes)),
+        [(2, 2); 2]
+    );
+    assert_eq!(state.send(chosen, (2, 0, 2), 1), Sealed(2));
+    assert_eq!(
+        state.send(
+            Append {
+                layout_epoch: 2,
+                ..BY_RECORD
+            },
+            (1, 0, 2),
+            1
+        ),
+        BaseOffset(4)
+    );
+}
+
+#[test]
+fn a_request_brings_one_batch_in_each_era_and_each_is_recognised() {
+    let mut state = State::default();
+    let offsets = [0, 1, 0, 1].map(|era| state.send(Append { era, ..BY_REQUEST }, (1, 0, 7), 1));
+    assert_eq!(offsets, [0, 1, 0, 1].map(BaseOffset));
+}
+
+#[test]
+fn a_partition_that_follows_a_freed_one_goes_on_from_its_offsets_and_its_producers() {
+    let (mut state, seal) = (
+        State::default(),
+        Seal {
+            layout_epoch: 1,
+            closes: false,
+            floor: 40,
+            former_producers: 5,
+        },
+    );
+    state.seal(seal);
+    assert_eq!(
+        [4, 6].map(|id| state.send(BY_RECORD, (id, 0, 9), 1)),
+        [BaseOffset(40), OutOfOrder(0)]
+    );
+    state.seal(seal);
+    assert_eq!(
+        (
+            state.summary.start_offset,
+            state.summary.barrier,
+            state.summary.end_offset
+        ),
+        (40, 40, 41)
+    );
 }
 
 proptest! {

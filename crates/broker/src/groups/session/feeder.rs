@@ -1,4 +1,4 @@
-//! Sends one partition's records to its owner, as credit allows.
+//! Sends one partition's records to its owner, as credit and the topic's barriers allow.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use millrace_record::Offset;
+use millrace_record::{Offset, is_planted};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Event, Place, Session};
@@ -166,8 +166,18 @@ async fn send_records(
         .access
         .reader(topic, partition.partition, position, session.join.isolation)
         .await?;
+    let (broker, index) = (&session.broker, partition.partition);
     loop {
         reader.ready(Duration::MAX).await?;
+        let layouts = broker.topic(topic, index, 0).await?;
+        let epoch = layouts.epoch_at(index, reader.offset());
+        if epoch > reader.last_epoch.unwrap_or(0) && !is_planted("no-barrier") {
+            session
+                .lookout
+                .wait(broker, &session.join.group, &layouts, epoch, index)
+                .await?;
+        }
+        reader.last_epoch = reader.last_epoch.max(Some(epoch));
         let read = reader.read(session.join.portion, &session.caller.outflow);
         send(session, partition, cursor, read).await?;
     }
@@ -182,6 +192,9 @@ async fn send(
 ) -> Result<(), Error> {
     let credit = session.credit.acquire().await;
     let (credit, fetched) = (credit.expect("the semaphore is never closed"), read.await?);
+    if fetched.next_offset == cursor.position.load(Relaxed) {
+        return Ok(());
+    }
     drop(
         session
             .lease

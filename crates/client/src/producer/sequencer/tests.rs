@@ -4,7 +4,6 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::ErrorCode;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Batch {
@@ -251,6 +250,35 @@ fn a_refusal_means_nothing_stored_only_if_no_attempt_was_in_doubt() {
         Hear(0),
     ]);
     assert_eq!(doubted.outcomes[0].1, Err(true));
+}
+
+#[test]
+fn batches_are_taken_back_only_once_a_seal_has_settled_the_doubt_and_then_leave_no_gap() {
+    use Step::*;
+    let mut world = World::after(vec![
+        Admit(2),
+        Send,
+        Arrive(0),
+        Hear(0),
+        Admit(1),
+        Admit(1),
+        Send,
+        Abandon,
+    ]);
+    let sequencer = &mut world.sequencer;
+    for (error, is_settled) in [
+        (passing(), false),
+        (refusal(ErrorCode::LayoutChanged), true),
+    ] {
+        let (attempt, _) = sequencer.send().unwrap();
+        assert!(!sequencer.answer(attempt, &Err(error)));
+        assert_eq!(sequencer.has_stored_none(), is_settled);
+    }
+    assert!(sequencer.take_back().map(|it| it.number).eq([1, 2]));
+    world.requests.clear();
+    world.step(Admit(3));
+    world.heal();
+    assert_eq!(world.outcomes[1].1, Ok(2));
 }
 
 #[test]

@@ -1,0 +1,287 @@
+//! Resizes topics. Any node begins one, and whichever leads the metadata carries it on from there: it seals the
+//! partitions, and publishes their barriers or undoes it. It also frees the partitions that have drained.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::stream::FuturesUnordered;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use millrace_cluster::{Feature, Underway};
+use millrace_partition::{Partition, Seal, Standing};
+use millrace_record::{Offset, now_ms};
+use millrace_replication::{GroupPlan, next_tick};
+use tokio::time::timeout;
+
+use crate::broker::CONCURRENT_PARTITIONS;
+use crate::{Broker, Error, ErrorKind, Topic};
+
+/// How often the topics that are being resized or have draining partitions are looked at.
+const TICK: Duration = Duration::from_millis(250);
+/// How long a partition may take to answer at all, and then to take its seal while writes wait.
+const WAKING_TIME: Duration = Duration::from_secs(10);
+const SEALING_TIME: Duration = Duration::from_secs(5);
+/// A command to a leader that has frozen is sent again after this long.
+const ATTEMPT_TIME: Duration = Duration::from_secs(1);
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// A partition is kept this long after its last write, to recognise the repeats of that.
+const LEAST_DRAIN: Duration = Duration::from_secs(10);
+/// A topic that a Kafka client has written to within this time is taken to have Kafka's producers.
+const KAFKA_MEMORY: Duration = Duration::from_secs(24 * 3600);
+
+impl Broker {
+    /// Has `count` partitions take a topic's writes, after any resize that is under way.
+    pub(crate) async fn resize(
+        &self,
+        name: &str,
+        count: u32,
+        force: bool,
+    ) -> Result<Arc<Topic>, Error> {
+        self.cluster.require(Feature::Resizing).await?;
+        loop {
+            let topic = self.cluster.current_topic(name).await?;
+            let target = match topic.resize() {
+                Some(underway) => underway.count,
+                None if count == topic.partition_count() => return Ok(topic),
+                None => {
+                    self.check_resize(&topic, count, force).await?;
+                    if !self.cluster.begin_resize(&topic, count).await? {
+                        continue;
+                    }
+                    count
+                }
+            };
+            let resized = self.cluster.await_resize(&topic).await?;
+            if resized.partitions_in(topic.layout_epoch() + 1) == Some(count) {
+                return Ok(resized);
+            }
+            if target == count {
+                let message = format!(
+                    "the resize was undone, and topic {name:?} goes on with its {} partitions: {}",
+                    resized.partition_count(),
+                    resized
+                        .undone()
+                        .unwrap_or("another has followed it; see `millrace topic describe`")
+                );
+                return Err(Error::new(ErrorKind::ResizeUndone, message));
+            }
+        }
+    }
+
+    async fn check_resize(&self, topic: &Topic, count: u32, force: bool) -> Result<(), Error> {
+        let (name, shrinks) = (&topic.name, count < topic.partition_count());
+        self.cluster
+            .check_growth(topic.partitions.len(), count)
+            .await?;
+        let objection = if topic.is_compacted() && shrinks {
+            "is compacted, so its partitions would never drain; copy it to a new topic instead"
+        } else if topic.is_compacted() && !force {
+            "is compacted, and a key's value in its old partition would be neither replaced nor deleted by those in its new one; copy it to a new topic, or pass --force"
+        } else if shrinks && !force && self.has_kafka_producers(topic).await? {
+            "has been written by a Kafka client in the last day. Those pick partitions themselves, and would fail on the ones that are draining; move them to another topic, or pass --force"
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(format!("topic {name:?} {objection}")))
+    }
+
+    async fn has_kafka_producers(&self, topic: &Topic) -> Result<bool, Error> {
+        let (since, ask) = (Some(Instant::now()), |it: Partition| async move {
+            it.standing().await
+        });
+        let standings = stream::iter(0..topic.partition_count())
+            .map(|partition| self.ask(topic, partition, since, ask));
+        let standings: Vec<_> = standings
+            .buffered(CONCURRENT_PARTITIONS)
+            .try_collect()
+            .await?;
+        let mut times_ms = standings.iter().filter_map(|it| it.kafka_write_ms);
+        Ok(
+            times_ms
+                .any(|time_ms| Duration::from_millis(now_ms().abs_diff(time_ms)) < KAFKA_MEMORY),
+        )
+    }
+
+    /// Runs for as long as the node does. Every step may be repeated, by any node and however late.
+    pub async fn keep_layouts(&self) -> Result<Infallible, Error> {
+        self.cluster.joined().await;
+        let catalog = self.cluster.catalog().await?;
+        let (mut running, mut jobs) = (HashSet::new(), FuturesUnordered::new());
+        let (mut version, mut unsettled) = (None, Vec::new());
+        loop {
+            if version.replace(catalog.version()) != version {
+                unsettled = catalog.topics();
+                unsettled.retain(|it| {
+                    it.resize().is_some() || it.partitions.len() > it.partition_count() as usize
+                });
+            }
+            for topic in unsettled.iter().filter(|_| self.cluster.leads_metadata()) {
+                let (job, topic) = (
+                    (topic.id, topic.layout_epoch(), topic.resize().is_some()),
+                    topic.clone(),
+                );
+                if running.insert(job) {
+                    jobs.push(async move {
+                        match topic.resize() {
+                            Some(underway) => self.carry_on(&topic, underway).await,
+                            None => self.free_drained(&topic).await,
+                        }
+                        next_tick(TICK).await;
+                        job
+                    });
+                }
+            }
+            tokio::select! {
+                Some(job) = jobs.next() => drop(running.remove(&job)),
+                () = catalog.passes(version.unwrap_or(0)) => {}
+                () = next_tick(TICK), if !unsettled.is_empty() => {}
+            }
+        }
+    }
+
+    /// If the metadata does not take the outcome, it all happens again.
+    async fn carry_on(&self, topic: &Topic, underway: Underway) {
+        let (name, count) = (&topic.name, underway.count);
+        match self.find_barriers(topic, underway).await {
+            Ok((barriers, first_needed)) => {
+                if self
+                    .cluster
+                    .publish_resize(topic, barriers, first_needed)
+                    .await
+                    == Ok(true)
+                {
+                    tracing::info!("topic {name:?} has been resized to {count} partitions");
+                }
+            }
+            Err(why) => {
+                if self.cluster.undo_resize(topic, why.clone()).await == Ok(true) {
+                    tracing::warn!(
+                        "the resize of topic {name:?} to {count} partitions is undone: {why}"
+                    );
+                }
+            }
+        }
+    }
+
+    /// Also returns the first epoch whose boundary is still needed.
+    async fn find_barriers(
+        &self,
+        topic: &Topic,
+        underway: Underway,
+    ) -> Result<(Vec<Offset>, u32), String> {
+        // Elections, wakings and most failures come here, before any write has to wait.
+        let ready = self.seal_all(topic, underway, 0, WAKING_TIME).await?;
+        let starts = Vec::from_iter(ready.iter().map(|it| it.offsets.start));
+        let (first_needed, next) = (
+            topic.first_needed_epoch(&starts, now_ms())?,
+            topic.layout_epoch() + 1,
+        );
+        let sealed = self.seal_all(topic, underway, next, SEALING_TIME).await?;
+        if sealed.iter().any(|it| it.layout_epoch != next) {
+            return Err(
+                "a partition is in a later layout epoch than the metadata; try again".into(),
+            );
+        }
+        Ok((sealed.iter().map(|it| it.barrier).collect(), first_needed))
+    }
+
+    /// Seals each partition that takes writes before the resize or after it, within `patience` of its turn.
+    async fn seal_all(
+        &self,
+        topic: &Topic,
+        underway: Underway,
+        layout_epoch: u32,
+        patience: Duration,
+    ) -> Result<Vec<Standing>, String> {
+        let Underway {
+            count,
+            former_producers,
+            ..
+        } = underway;
+        let seals = (0..count.max(topic.partition_count()))
+            .zip(topic.plans())
+            .map(|(partition, plan)| async move {
+                let (closes, floor) = (
+                    layout_epoch > 0 && partition >= count,
+                    topic.floor(partition),
+                );
+                let sealed = timeout(
+                    patience,
+                    self.insist_on_seal(
+                        plan,
+                        Seal {
+                            layout_epoch,
+                            closes,
+                            floor,
+                            former_producers,
+                        },
+                    ),
+                );
+                sealed.await.map_err(|_| {
+                    format!(
+                        "partition {partition} did not answer for {patience:?}, as {}",
+                        self.cluster.why_unled(plan)
+                    )
+                })
+            });
+        stream::iter(Vec::from_iter(seals))
+            .buffered(CONCURRENT_PARTITIONS)
+            .try_collect()
+            .await
+    }
+
+    async fn insist_on_seal(&self, plan: &GroupPlan, seal: Seal) -> Standing {
+        // Earlier attempts are still listened for, in case the partition is only slow.
+        let mut attempts = FuturesUnordered::new();
+        loop {
+            attempts.push(async { self.partition(plan).seal(seal).await });
+            match timeout(ATTEMPT_TIME, attempts.next()).await {
+                Ok(Some(Ok(standing))) => return standing,
+                _ => tokio::time::sleep(RETRY_PAUSE).await,
+            }
+        }
+    }
+
+    /// Frees as many of a topic's last partitions as have drained, so that the others keep their numbers.
+    async fn free_drained(&self, topic: &Topic) {
+        let mut ends = Vec::new();
+        for (partition, plan) in topic.partitions.iter().enumerate().rev() {
+            match self.drained_end(topic, partition as u32, plan).await {
+                Some(end) => ends.push(end),
+                None => break,
+            }
+        }
+        ends.reverse();
+        let (first, last) = (
+            topic.partitions.len() - ends.len(),
+            topic.partitions.len() - 1,
+        );
+        if !ends.is_empty() && self.cluster.free_partitions(topic, ends).await == Ok(true) {
+            tracing::info!(
+                "partitions {first} to {last} of topic {:?} have drained, and are freed",
+                topic.name
+            );
+        }
+    }
+
+    /// Where a partition ends, if it is empty and stays so for as long as the topic's epoch lasts.
+    async fn drained_end(&self, topic: &Topic, partition: u32, plan: &GroupPlan) -> Option<Offset> {
+        let way = self.partition(plan);
+        if !topic.has_drained_for(partition, LEAST_DRAIN, now_ms())
+            || !way.look(false).await.ok()?.is_empty()
+        {
+            return None;
+        }
+        // A growth that was undone may have opened it again.
+        let closed = way
+            .seal(Seal {
+                layout_epoch: topic.layout_epoch(),
+                closes: true,
+                ..Seal::default()
+            })
+            .await
+            .ok()?;
+        (closed.offsets.is_empty() && !closed.awaits_marker).then_some(closed.offsets.end)
+    }
+}

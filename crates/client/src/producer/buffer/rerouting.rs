@@ -1,0 +1,65 @@
+//! Moves every unsettled record to the partition that it has after a resize.
+
+use millrace_record::{Batch, Compression, MAX_BATCH_BYTES};
+
+use super::{Buffer, Delivery, Fate, Promise, size_alone};
+use crate::Error;
+
+impl Buffer {
+    /// Takes up the latest layout. `refused` has all that has left the buffer and is unsettled, in each partition's order.
+    ///
+    /// A key's records are all in one partition, so they keep their order, and they keep their time limit.
+    pub fn reroute(&mut self, topic: &str, mut refused: Vec<(u32, Batch, Promise)>) {
+        for (partition, queue) in (0..).zip(&mut self.queues) {
+            let unsent = queue.unsent.drain(..);
+            refused.extend(unsent.map(|it| {
+                (
+                    partition,
+                    it.builder.finish(Compression::None, None),
+                    it.promise,
+                )
+            }));
+            (queue.bytes, queue.receipt) = (0, None);
+        }
+        self.bytes = 0;
+        self.take_up_latest();
+        for (partition, batch, promise) in refused {
+            let deliveries = self.requeue(topic, partition, &batch, &promise);
+            _ = promise.resolve.send(Ok(Fate::Moved(deliveries.into())));
+        }
+        // Some may be due to a flush.
+        self.close_all();
+    }
+
+    fn requeue(
+        &mut self,
+        topic: &str,
+        partition: u32,
+        batch: &Batch,
+        promise: &Promise,
+    ) -> Vec<Delivery> {
+        let (count, mut runs) = (self.layout.count, promise.pinned.iter().peekable());
+        let records = batch
+            .records(MAX_BATCH_BYTES)
+            .expect("the producer built it");
+        let requeue = |(index, record): (u32, Result<_, _>)| {
+            let (_, record) = record.expect("the producer built it");
+            runs.next_if(|run| run.end == index);
+            let is_pinned = runs.peek().is_some_and(|run| run.contains(&index));
+            if is_pinned && partition >= count {
+                let error = Error::unwritable(topic, partition, count);
+                self.failure.get_or_insert_with(|| error.clone());
+                return Delivery::failed(partition, error);
+            }
+            let by_key = self.keyed_partition(&record).filter(|_| !is_pinned);
+            self.append(
+                by_key.unwrap_or(partition % count),
+                is_pinned,
+                &record,
+                size_alone(&record),
+                || promise.opened,
+            )
+        };
+        (0..).zip(records).map(requeue).collect()
+    }
+}

@@ -1,0 +1,217 @@
+//! What a topic's resizes have left: which partitions took writes when, and where each epoch's records begin.
+//!
+//! An epoch that undoes a resize has the partitions of the one before. Such a run of epochs is an *era*: in it every key
+//! keeps its partition, and a boundary lies between it and the next.
+
+use std::time::Duration;
+
+use millrace_record::Offset;
+use millrace_replication::GroupPlan;
+
+use crate::Topic;
+use crate::wire::{Boundary, Underway};
+
+/// How long after a resize a request from before it is expected to be repeated.
+const REPEATS: Duration = Duration::from_secs(60);
+/// A topic remembers this many boundaries, with this many barriers in all, and has this many epochs.
+const MAX_BOUNDARIES: usize = 1000;
+const MAX_BARRIERS: usize = 100_000;
+const MAX_EPOCHS: u32 = 100_000;
+
+impl Boundary {
+    /// A time that is far ahead is from a wrong clock.
+    fn is_within(&self, time: Duration, now_ms: i64) -> bool {
+        Duration::from_millis(now_ms.abs_diff(self.time_ms)) < time
+    }
+
+    fn barrier(&self, partition: u32) -> Option<Offset> {
+        self.barriers.get(partition as usize).copied()
+    }
+}
+
+fn common_divisor(a: u32, b: u32) -> u32 {
+    if b == 0 { a } else { common_divisor(b, a % b) }
+}
+
+impl Topic {
+    /// 1 when created, and one more after each resize, even one that is undone.
+    pub fn layout_epoch(&self) -> u32 {
+        self.layouts.len() as u32
+    }
+
+    /// How many partitions take writes. Any others are draining.
+    pub fn partition_count(&self) -> u32 {
+        self.layouts.last().copied().unwrap_or(0)
+    }
+
+    /// How many took writes in a layout epoch, if it has reached that.
+    pub fn partitions_in(&self, layout_epoch: u32) -> Option<u32> {
+        self.layouts
+            .get(layout_epoch.checked_sub(1)? as usize)
+            .copied()
+    }
+
+    /// The first and the last epoch so far of the era that has this one.
+    pub fn era(&self, layout_epoch: u32) -> (u32, u32) {
+        let is_like = |other: &u32| self.partitions_in(*other) == self.partitions_in(layout_epoch);
+        let first = (1..layout_epoch).rev().take_while(is_like).last();
+        let last = (layout_epoch..=self.layout_epoch())
+            .take_while(is_like)
+            .last();
+        (first.unwrap_or(layout_epoch), last.unwrap_or(layout_epoch))
+    }
+
+    /// The earliest epoch in which a request that comes now may have had its first attempt.
+    pub fn epoch_of_repeats(&self, now_ms: i64) -> u32 {
+        let recent = self
+            .resizes
+            .boundaries
+            .iter()
+            .rev()
+            .take_while(|it| it.is_within(REPEATS, now_ms));
+        recent.last().map_or(self.layout_epoch(), |oldest| {
+            let freed_in = self.resizes.floors.iter().map(|it| it.layout_epoch);
+            freed_in.fold(oldest.layout_epoch - 1, u32::max)
+        })
+    }
+
+    /// The resize that is under way.
+    pub fn resize(&self) -> Option<Underway> {
+        self.resizes.underway
+    }
+
+    /// Why the last resize was undone, if it was.
+    pub fn undone(&self) -> Option<&str> {
+        Some(self.resizes.undone.as_str()).filter(|why| !why.is_empty())
+    }
+
+    /// Each partition's Raft group, and then those that a resize is about to add.
+    pub fn plans(&self) -> impl Iterator<Item = &GroupPlan> {
+        self.partitions.iter().chain(&self.coming)
+    }
+
+    pub(crate) fn plan(&self, partition: u32) -> Option<&GroupPlan> {
+        self.plans().nth(partition as usize)
+    }
+
+    /// How often partitions have been freed.
+    pub fn frees(&self) -> u32 {
+        self.resizes.frees
+    }
+
+    /// Where each partition began, up to the last that has ever been freed. Any later one began at 0.
+    pub fn floors(&self) -> impl Iterator<Item = Offset> {
+        self.resizes.floors.iter().map(|it| it.offset)
+    }
+
+    /// Where a partition began, or would if it were added now.
+    pub fn floor(&self, partition: u32) -> Offset {
+        self.resizes
+            .floors
+            .get(partition as usize)
+            .map_or(0, |it| it.offset)
+    }
+
+    /// Where a partition ended, if it has been freed.
+    pub fn freed_at(&self, partition: u32) -> Option<Offset> {
+        (self.partitions.len()..self.resizes.floors.len())
+            .contains(&(partition as usize))
+            .then(|| self.floor(partition))
+    }
+
+    /// Whether a partition has been freed since this epoch, even if another has its number now.
+    pub fn is_freed_since(&self, layout_epoch: u32, partition: u32) -> bool {
+        self.resizes
+            .floors
+            .get(partition as usize)
+            .is_some_and(|it| it.layout_epoch > layout_epoch)
+    }
+
+    /// Whether a partition has taken no writes for this long.
+    pub fn has_drained_for(&self, partition: u32, time: Duration, now_ms: i64) -> bool {
+        let mut recent = self
+            .resizes
+            .boundaries
+            .iter()
+            .rev()
+            .take_while(|it| it.is_within(time, now_ms));
+        partition >= self.partition_count()
+            && recent.all(|it| self.partitions_in(it.layout_epoch - 1) <= Some(partition))
+    }
+
+    /// The epoch that began the era of a partition's record, or 0 if no boundary lies before that.
+    pub fn epoch_at(&self, partition: u32, offset: Offset) -> u32 {
+        let is_passed = |it: &&Boundary| {
+            it.barrier(partition)
+                .is_some_and(|barrier| barrier <= offset)
+        };
+        self.resizes
+            .boundaries
+            .iter()
+            .rfind(is_passed)
+            .map_or(0, |it| it.layout_epoch)
+    }
+
+    /// A partition's first barrier after this epoch.
+    pub fn barrier_after(&self, layout_epoch: u32, partition: u32) -> Option<Offset> {
+        let later = self
+            .resizes
+            .boundaries
+            .iter()
+            .filter(|it| it.layout_epoch > layout_epoch);
+        later.filter_map(|it| it.barrier(partition)).next()
+    }
+
+    /// The other partitions that may hold earlier records of the keys that one has in this epoch, each with the offset
+    /// before which they lie. One comes once for each era.
+    pub fn predecessors(
+        &self,
+        layout_epoch: u32,
+        partition: u32,
+    ) -> impl Iterator<Item = (u32, Offset)> {
+        let count = self.partitions_in(layout_epoch).unwrap_or(0);
+        let earlier = self.resizes.boundaries.iter();
+        earlier
+            .filter(move |it| it.layout_epoch <= layout_epoch && partition < count)
+            .flat_map(move |it| {
+                let before = self.partitions_in(it.layout_epoch - 1).unwrap_or(0);
+                // Two remainders of one hash agree in what their divisors share.
+                let step = common_divisor(before, count);
+                let others = (partition % step..before)
+                    .step_by(step as usize)
+                    .filter(move |&other| other != partition);
+                others.filter_map(|other| Some((other, it.barrier(other)?)))
+            })
+    }
+
+    /// The first epoch whose boundary may have a record before it, given where the first partitions start.
+    ///
+    /// It fails if the topic could not remember those, and one more with a barrier for each of `starts`.
+    pub fn first_needed_epoch(&self, starts: &[Offset], now_ms: i64) -> Result<u32, String> {
+        let start = |partition: u32| {
+            starts
+                .get(partition as usize)
+                .copied()
+                .unwrap_or(self.floor(partition))
+        };
+        let is_spent = |it: &&Boundary| {
+            !it.is_within(REPEATS, now_ms)
+                && (0..)
+                    .zip(&it.barriers)
+                    .all(|(partition, &barrier)| barrier <= start(partition))
+        };
+        let needed = Vec::from_iter(self.resizes.boundaries.iter().skip_while(is_spent));
+        let barriers: usize = needed.iter().map(|it| it.barriers.len()).sum();
+        if needed.len() >= MAX_BOUNDARIES || barriers + starts.len() > MAX_BARRIERS {
+            return Err(format!(
+                "the topic has records from before its last {} resizes, and can remember no more; wait for retention, or trim them",
+                needed.len()
+            ));
+        }
+        Ok(needed.first().map_or(u32::MAX, |it| it.layout_epoch))
+    }
+
+    pub(crate) fn has_epochs_left(&self) -> bool {
+        self.layout_epoch() < MAX_EPOCHS
+    }
+}

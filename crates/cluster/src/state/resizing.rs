@@ -1,0 +1,62 @@
+//! The steps of a resize. Each that begins ends in the next layout epoch, whether it is published or undone.
+
+use std::iter::repeat_n;
+
+use super::State;
+use crate::Topic;
+use crate::wire::resize_topic::Step;
+use crate::wire::{Floor, Free, Refusal, Underway};
+
+impl State {
+    pub(super) fn resize(&mut self, topic: &mut Topic, step: Step) -> Result<(), Refusal> {
+        let (present, epoch) = (topic.partition_count(), topic.layout_epoch());
+        match (step, topic.resizes.underway.take()) {
+            (Step::Begin(begin), None) if begin.frees == topic.frees() => {
+                topic.coming = self.new_partitions(topic, begin.partitions)?;
+                topic.resizes.underway = Some(Underway {
+                    count: begin.count,
+                    first_new: topic.partitions.len() as u32,
+                    former_producers: self.counters.next_producer_id,
+                });
+            }
+            (Step::Publish(publish), Some(underway)) => {
+                topic.partitions.append(&mut topic.coming);
+                topic.layouts.push(underway.count);
+                topic.resizes.undone.clear();
+                topic
+                    .resizes
+                    .boundaries
+                    .retain(|it| it.layout_epoch >= publish.first_needed);
+                topic.resizes.boundaries.extend(publish.boundary);
+            }
+            (Step::Undo(why), Some(underway)) => {
+                self.drop_partitions(
+                    topic.id,
+                    underway.first_new,
+                    &std::mem::take(&mut topic.coming),
+                );
+                topic.layouts.push(present);
+                topic.resizes.undone = why;
+            }
+            (Step::Free(Free { first, ends }), None)
+                if first >= present && first as usize + ends.len() == topic.partitions.len() =>
+            {
+                let floors = &mut topic.resizes.floors;
+                floors.resize(floors.len().max(topic.partitions.len()), Floor::default());
+                for (floor, offset) in floors.iter_mut().skip(first as usize).zip(ends) {
+                    *floor = Floor {
+                        offset,
+                        layout_epoch: epoch,
+                    };
+                }
+                topic.resizes.frees += 1;
+                self.drop_partitions(topic.id, first, &topic.partitions.split_off(first as usize));
+            }
+            (Step::Reach(wanted), None) => topic
+                .layouts
+                .extend(repeat_n(present, wanted.saturating_sub(epoch) as usize)),
+            _ => return Err(Refusal::Overtaken),
+        }
+        Ok(())
+    }
+}

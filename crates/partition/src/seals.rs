@@ -1,0 +1,64 @@
+//! What a resize asks of a partition.
+
+use std::ops::Range;
+
+use millrace_record::Offset;
+use millrace_replication::{Answer, GroupError};
+use prost::Message;
+
+use crate::wire::{Outcome, Seal, Summary, command, outcome};
+use crate::{Partition, ReadError};
+
+/// Where a partition stands with its topic's layouts.
+#[derive(Clone, Debug)]
+pub struct Standing {
+    /// The first offset that can be read, and the next to be written.
+    pub offsets: Range<Offset>,
+    /// That of its latest seal, or 0.
+    pub layout_epoch: u32,
+    /// Where it ended at that seal.
+    pub barrier: Offset,
+    /// That seal was to end its writes.
+    pub is_closed: bool,
+    /// A transaction has yet to bring it a marker.
+    pub awaits_marker: bool,
+    /// When a Kafka client last wrote to it.
+    pub kafka_write_ms: Option<i64>,
+}
+
+impl Standing {
+    pub(crate) fn of(summary: Summary) -> Self {
+        Self {
+            offsets: summary.start_offset..summary.end_offset,
+            layout_epoch: summary.layout_epoch,
+            barrier: summary.barrier,
+            is_closed: summary.is_closed,
+            awaits_marker: summary.first_open.is_some(),
+            kafka_write_ms: summary.kafka_write_ms,
+        }
+    }
+
+    pub(crate) fn after(answer: Answer) -> Result<Self, GroupError> {
+        match Outcome::decode(answer.body).unwrap_or_default().kind {
+            Some(outcome::Kind::Summary(summary)) => Ok(Self::of(summary)),
+            _ => Err(GroupError::Unknown),
+        }
+    }
+}
+
+impl Partition {
+    /// Seals it. That is safe to repeat, however late, and a seal for epoch 0 only shows that it takes commands.
+    pub async fn seal(&self, seal: Seal) -> Result<Standing, GroupError> {
+        Standing::after(self.propose(command::Kind::Seal(seal)).await?)
+    }
+
+    /// From a confirmed leader.
+    pub async fn standing(&self) -> Result<Standing, ReadError> {
+        Ok(Standing::of(
+            self.ask_leader(None, true)
+                .await?
+                .summary
+                .unwrap_or_default(),
+        ))
+    }
+}

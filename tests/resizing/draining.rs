@@ -1,0 +1,177 @@
+//! What becomes of the partitions that a shrink removes.
+
+use millrace_client::{ConfigChange, StartAt};
+use millrace_proto::v1;
+
+use super::*;
+
+#[tokio::test]
+async fn a_removed_partition_is_readable_and_not_writable_until_the_topic_grows_again() {
+    let cluster = Cluster::with_log(2).await;
+    let api = cluster.api(1);
+    api.append("log", 1, &["old"]).await;
+    let shrunk = api.resize("log", 1).await.unwrap();
+    assert_eq!(
+        (
+            shrunk.partition_count,
+            shrunk.draining_count,
+            shrunk.layout_epoch
+        ),
+        (1, 1, 2)
+    );
+    assert_eq!(api.resize("log", 1).await.unwrap(), shrunk);
+
+    let refused = cluster
+        .api(2)
+        .produce(to_partition("log", 1, vec![record("refused")]))
+        .await;
+    assert_mentions(
+        &assert_refused(refused, ErrorCode::PartitionNotFound),
+        &["draining"],
+    );
+    let producer = cluster
+        .client()
+        .producer("log", Default::default())
+        .await
+        .unwrap();
+    let by_library = async || {
+        producer
+            .send_to(1, millrace_client::Record::new("newest"))
+            .await?
+            .await
+    };
+    assert_eq!(
+        by_library().await.unwrap_err().code(),
+        Code::PartitionNotFound
+    );
+    assert_eq!(
+        cluster
+            .printed("consume log --from start --until-end")
+            .await,
+        "old\n"
+    );
+    assert_mentions(
+        &cluster.printed("topic describe log").await,
+        &["Partition 1 is draining", "1 (draining)"],
+    );
+    let json = cluster
+        .cli("topic describe log --json")
+        .succeeds()
+        .await
+        .json();
+    assert_eq!(
+        [0, 1].map(|it| json["partitions"][it]["draining"].clone()),
+        [false, true]
+    );
+
+    assert_eq!(api.resize("log", 2).await.unwrap().draining_count, 0);
+    assert_eq!(cluster.api(3).append("log", 1, &["new"]).await, 1);
+    assert_eq!(by_library().await.unwrap().offset, 2);
+    assert_eq!(api.read_values("log").await[1], ["old", "new", "newest"]);
+}
+
+#[tokio::test]
+async fn batches_routed_before_a_resize_are_refused_unless_they_are_stored() {
+    let cluster = Cluster::with_log(2).await;
+    let api = cluster.api(1);
+    let id = answer(
+        api.records()
+            .create_producer(v1::CreateProducerRequest {})
+            .await,
+    )
+    .unwrap()
+    .producer_id;
+    let request = |layout_epoch, sequence| {
+        let stamp = millrace_record::ProducerStamp {
+            id,
+            epoch: 0,
+            sequence,
+        };
+        v1::ProduceRequest {
+            layout_epoch,
+            ..batch_request(
+                "log",
+                batch(vec![record("a")], Compression::None, Some(stamp)).into_bytes(),
+            )
+        }
+    };
+    api.produce(request(1, 0)).await.unwrap();
+    api.resize("log", 3).await.unwrap();
+    assert_eq!(
+        base_offset(&api.produce(request(1, 0)).await.unwrap().results[0]),
+        0
+    );
+    assert_refused(api.produce(request(1, 1)).await, ErrorCode::LayoutChanged);
+    assert_refused(api.produce(request(3, 1)).await, ErrorCode::InvalidRequest);
+    assert_eq!(
+        base_offset(&api.produce(request(2, 1)).await.unwrap().results[0]),
+        1
+    );
+}
+
+#[tokio::test]
+async fn retention_frees_a_draining_partition_and_a_new_one_goes_on_from_its_offsets() {
+    let mut cluster = Cluster::with_log(3).await;
+    let (api, client) = (cluster.api(1), cluster.client());
+    let producer = client.producer("log", Default::default()).await.unwrap();
+    let write = async |value: &'static str| {
+        producer
+            .send_to(2, millrace_client::Record::new(value))
+            .await
+            .unwrap()
+            .await
+            .unwrap()
+            .offset
+    };
+    assert_eq!([write("0").await, write("1").await], [0, 1]);
+    let mut reader = client.reader("log", 2, StartAt::End).await.unwrap();
+    let worker = [Worker::join(
+        &client,
+        GROUP,
+        &["log"],
+        patient().commit_interval(order::COMMIT_INTERVAL),
+    )
+    .await];
+    read_by(&worker, 2).await;
+    api.resize("log", 1).await.unwrap();
+    let retain = async |time| {
+        client
+            .admin()
+            .alter_topic("log", ConfigChange::new().set("retention.ms", time))
+            .await
+            .unwrap()
+    };
+    retain("1").await;
+    for id in cluster.ids() {
+        let is_freed =
+            |status: &v1::GetStatusResponse| status.nodes.iter().all(|it| it.replicas == 1);
+        cluster
+            .api(id)
+            .status_when("the partitions are freed", is_freed)
+            .await;
+    }
+    cluster
+        .group_when("the group has let go of them", |it| {
+            shares(it) == [[0]] && it.offsets.len() == 1
+        })
+        .await;
+    retain("-1").await;
+
+    cluster.kill_all();
+    cluster.launch_all().await;
+    assert_eq!(
+        cluster
+            .api(2)
+            .resize("log", 3)
+            .await
+            .unwrap()
+            .draining_count,
+        0
+    );
+    assert_eq!(write("2").await, 2);
+    assert_eq!(read_by(&worker, 3).await, [0, 1, 2]);
+    assert_eq!(
+        number(&within_deadline("it is read", reader.next()).await.unwrap()),
+        2
+    );
+}

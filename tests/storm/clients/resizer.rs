@@ -1,0 +1,37 @@
+//! An operator who cannot decide how many partitions a topic should have.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{PAUSE, Stage};
+
+/// The topic that is resized, and the group that reads it.
+pub const ELASTIC: &str = "elastic";
+pub const FOLLOWERS: &str = "followers";
+
+/// It also trims what the group has committed in draining partitions, so that those are freed.
+pub async fn resize(stage: Arc<Stage>) {
+    let admin = stage.library.admin();
+    while !stage.calm.is_cancelled() {
+        _ = admin.resize_topic(ELASTIC, fastrand::u32(1..=6)).await;
+        let (Ok(topic), Ok(offsets)) = (
+            admin.describe_topic(ELASTIC).await,
+            admin.committed_offsets(FOLLOWERS).await,
+        ) else {
+            tokio::time::sleep(PAUSE).await;
+            continue;
+        };
+        for (it, offset) in offsets
+            .into_iter()
+            .filter(|(it, _)| it.partition >= topic.topic.partition_count)
+        {
+            _ = admin.trim_topic(ELASTIC, it.partition, offset).await;
+        }
+        // Often too short for the clients to have heard of the last one.
+        let rest = Duration::from_secs(6).mul_f32(fastrand::f32().powi(2));
+        stage
+            .calm
+            .run_until_cancelled(tokio::time::sleep(rest))
+            .await;
+    }
+}
