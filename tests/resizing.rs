@@ -34,7 +34,7 @@ async fn a_topic_that_kafka_clients_write_to_grows_and_shrinks_only_by_force() {
 
     let unasked = cluster
         .cli("topic resize log --partitions 1 --force")
-        .exits(1)
+        .exits(2)
         .await;
     unasked.complains_of(&["--yes"]);
     let refused = cluster
@@ -114,13 +114,11 @@ async fn a_resize_that_cannot_finish_is_undone_and_says_why_and_the_topic_stays_
     assert_eq!(write().await, 0);
     cluster.kill(holders[2]);
 
-    let resizing = cluster
-        .cli("topic resize log --partitions 2 --yes")
-        .exits(1);
+    let resizing = cluster.cli("topic resize log --partitions 4").exits(1);
     let writing = async {
         eventually("it is under way", async || {
             require(admin.list_topics().await.unwrap(), |it| {
-                it[0].resizing_to == Some(2)
+                it[0].resizing_to == Some(4)
             })
         })
         .await;

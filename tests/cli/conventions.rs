@@ -69,6 +69,9 @@ async fn every_help_ends_with_a_working_example() {
                 .await
                 .unwrap();
         }
+        if command.starts_with("transaction") {
+            Transactor::start(&api, "mailer-1").await;
+        }
         if matches!(&*command, "user delete" | "acl revoke") {
             let (admin, topic) = (
                 cluster.client().admin(),

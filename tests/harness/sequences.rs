@@ -174,7 +174,9 @@ impl Sequences {
     }
 
     /// Numbered requests on generated stubs. Each is sent to any node until all of it is stored, and then once more.
-    pub async fn write_by_calls(self, apis: Vec<Api>, writer: &'static str) {
+    ///
+    /// It gives one up after `patience`, which must end well within the nodes' `resize.grace.ms`.
+    pub async fn write_by_calls(self, apis: Vec<Api>, writer: &'static str, patience: Duration) {
         let any_node = || apis[fastrand::usize(..apis.len())].records();
         let id = loop {
             match timeout(
@@ -207,11 +209,17 @@ impl Sequences {
             let is_stored = |it: &v1::ProduceResult| {
                 matches!(it.result, Some(produce_result::Result::BaseOffset(_)))
             };
-            while !attempt()
-                .await
-                .is_some_and(|it| it.get_ref().results.iter().all(is_stored))
-            {
-                sleep(self.pause).await;
+            let insisting = async {
+                while !attempt()
+                    .await
+                    .is_some_and(|it| it.get_ref().results.iter().all(is_stored))
+                {
+                    sleep(self.pause).await;
+                }
+            };
+            if timeout(patience, insisting).await.is_err() {
+                self.notes.lock().failures += marks.len();
+                continue;
             }
             self.notes.lock().acknowledged.extend(marks);
             attempt().await;

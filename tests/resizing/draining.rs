@@ -64,6 +64,12 @@ async fn a_removed_partition_is_readable_and_not_writable_until_the_topic_grows_
         [false, true]
     );
 
+    let compacting = cluster
+        .cli("topic alter log --config cleanup.policy=compact")
+        .exits(1)
+        .await;
+    compacting.complains_of(&["draining"]);
+
     assert_eq!(api.resize("log", 2).await.unwrap().draining_count, 0);
     assert_eq!(cluster.api(3).append("log", 1, &["new"]).await, 1);
     assert_eq!(by_library().await.unwrap().offset, 2);
@@ -111,8 +117,9 @@ async fn batches_routed_before_a_resize_are_refused_unless_they_are_stored() {
 
 #[tokio::test]
 async fn retention_frees_a_draining_partition_and_a_new_one_goes_on_from_its_offsets() {
-    let mut cluster = Cluster::with_log(3).await;
+    let mut cluster = Cluster::start_with(3, &["resize.grace.ms=1s"]).await;
     let (api, client) = (cluster.api(1), cluster.client());
+    api.create("log", 3).await;
     let producer = client.producer("log", Default::default()).await.unwrap();
     let write = async |value: &'static str| {
         producer

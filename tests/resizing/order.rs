@@ -26,11 +26,11 @@ impl Busy {
         for name in ["a", "b"] {
             writers.spawn(sequences.clone().write_by_library(cluster.client(), name));
         }
-        writers.spawn(
-            sequences
-                .clone()
-                .write_by_calls(cluster.ids().map(|id| cluster.api(id)).collect(), "c"),
-        );
+        writers.spawn(sequences.clone().write_by_calls(
+            cluster.ids().map(|id| cluster.api(id)).collect(),
+            "c",
+            DEADLINE / 2,
+        ));
         let mut busy = Self {
             sequences,
             writers,

@@ -157,7 +157,11 @@ impl Clients {
                 .clone()
                 .write_by_library(stage.library.clone(), "library"),
         );
-        writers.spawn(sequences.clone().write_by_calls(stage.apis.clone(), "thin"));
+        writers.spawn(
+            sequences
+                .clone()
+                .write_by_calls(stage.apis.clone(), "thin", 3 * PATIENCE),
+        );
         for _ in 0..2 {
             others.spawn(sequences.process(
                 stage.library.clone(),

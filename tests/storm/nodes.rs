@@ -12,12 +12,13 @@ use super::schedule::{Blow, FOUNDERS, Fault, VISITOR};
 use crate::harness::{Cluster, Process, Rot, files_by_kind};
 
 /// Small files and logs and a fast scrub, so that a few minutes have all that takes days in production.
-const SETTINGS: [&str; 10] = [
+const SETTINGS: [&str; 11] = [
     "cache.bytes=1MiB",
     "raft.log.bytes=128KiB",
     "scrub.bytes.per.second=256MiB",
     "leader.return.ms=3s",
     "replica.rest.ms=10",
+    "resize.grace.ms=15s",
     "log.level=debug",
     "replica.lag.time.max.ms=3s",
     "write.timeout.ms=3s",

@@ -18,6 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::logins::Logins;
 use crate::monitor::Monitor;
 use crate::packing::Rotation;
+use crate::resizing::Grace;
 use crate::room::Room;
 use crate::{Error, ErrorKind};
 
@@ -35,6 +36,8 @@ pub struct BrokerSettings {
     pub append_buffer_bytes: usize,
     /// The largest that a batch's records may be once decompressed.
     pub max_decompressed_bytes: usize,
+    /// How long after a resize the repeat of a request that names no layout epoch is recognised.
+    pub resize_grace: Duration,
     /// How often compacted topics are looked at.
     pub compaction_interval: Duration,
     /// What compacting may take.
@@ -69,6 +72,7 @@ pub struct Broker {
     pub(crate) settings: BrokerSettings,
     pub(crate) room: Room,
     pub(crate) rotation: Rotation,
+    pub(crate) grace: Grace,
     pub(crate) leftovers: Arc<Semaphore>,
     pub(crate) logins: Option<Logins>,
     pub(crate) monitor: Monitor,
@@ -82,6 +86,7 @@ impl Broker {
         Arc::new(Self {
             logins: settings.admin_password.as_ref().map(Logins::new),
             monitor: Monitor::default(),
+            grace: Grace::new(settings.resize_grace),
             cluster,
             settings,
             room,

@@ -40,3 +40,4 @@ pub use outflow::{Outflow, Unsent};
 pub use packing::{Records, record_size};
 pub use produce::{BatchResult, Lineup, Payload, Pipelining, Write, Written};
 pub use reader::{Fetched, Portion, Reader};
+pub use resizing::Override;

@@ -139,6 +139,9 @@ impl Broker {
                 "the request is empty; give it records or batches",
             ));
         }
+        if let Some(lineup) = &write.lineup {
+            lineup.is_moving().await;
+        }
         let _waiting = self.room.queue(bytes + count * BATCH_OVERHEAD_BYTES)?;
         let (last_partition, given_epoch) =
             (last_partition.unwrap_or(0), write.layout_epoch.unwrap_or(0));
@@ -156,7 +159,7 @@ impl Broker {
                 let turn = write
                     .lineup
                     .filter(|_| plain.partition.is_none())
-                    .map(Lineup::join);
+                    .map(|it| it.join(topic.id));
                 (self.pack(&topic, layout_epoch, plain, &terms).await?, turn)
             }
             Payload::Batches(batches) => {
@@ -235,7 +238,7 @@ impl Broker {
             }) => (
                 Numbering::ByRequest(0),
                 Chooser::Layout,
-                given.unwrap_or_else(|| topic.epoch_of_repeats(now_ms())),
+                given.unwrap_or_else(|| self.grace.epoch_of_repeats(topic)),
                 Some(*stamp),
             ),
             Payload::Records(_) => (Numbering::ByRequest(0), Chooser::Layout, current, None),

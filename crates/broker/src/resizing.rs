@@ -1,6 +1,8 @@
 //! Resizes topics. Any node begins one, and whichever leads the metadata carries it on from there: it seals the
 //! partitions, and publishes their barriers or undoes it. It also frees the partitions that have drained.
 
+mod grace;
+
 use std::collections::HashSet;
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -14,6 +16,8 @@ use millrace_record::{Offset, now_ms};
 use millrace_replication::{GroupPlan, next_tick};
 use tokio::time::timeout;
 
+pub use self::grace::Grace;
+
 use crate::broker::CONCURRENT_PARTITIONS;
 use crate::{Broker, Error, ErrorKind, Topic};
 
@@ -25,10 +29,19 @@ const SEALING_TIME: Duration = Duration::from_secs(5);
 /// A command to a leader that has frozen is sent again after this long.
 const ATTEMPT_TIME: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
-/// A partition is kept this long after its last write, to recognise the repeats of that.
-const LEAST_DRAIN: Duration = Duration::from_secs(10);
 /// A topic that a Kafka client has written to within this time is taken to have Kafka's producers.
 const KAFKA_MEMORY: Duration = Duration::from_secs(24 * 3600);
+
+/// Which objections to a resize its caller overrides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Override {
+    /// None.
+    Nothing,
+    /// It grows a compacted topic, and shrinks one that Kafka's producers use.
+    Force,
+    /// It grows any topic, and shrinks none.
+    AsInKafka,
+}
 
 impl Broker {
     /// Has `count` partitions take a topic's writes, after any resize that is under way.
@@ -36,7 +49,7 @@ impl Broker {
         &self,
         name: &str,
         count: u32,
-        force: bool,
+        overrides: Override,
     ) -> Result<Arc<Topic>, Error> {
         self.cluster.require(Feature::Resizing).await?;
         loop {
@@ -45,7 +58,7 @@ impl Broker {
                 Some(underway) => underway.count,
                 None if count == topic.partition_count() => return Ok(topic),
                 None => {
-                    self.check_resize(&topic, count, force).await?;
+                    self.check_resize(&topic, count, overrides).await?;
                     if !self.cluster.begin_resize(&topic, count).await? {
                         continue;
                     }
@@ -69,12 +82,20 @@ impl Broker {
         }
     }
 
-    async fn check_resize(&self, topic: &Topic, count: u32, force: bool) -> Result<(), Error> {
+    async fn check_resize(
+        &self,
+        topic: &Topic,
+        count: u32,
+        overrides: Override,
+    ) -> Result<(), Error> {
         let (name, shrinks) = (&topic.name, count < topic.partition_count());
         self.cluster
             .check_growth(topic.partitions.len(), count)
             .await?;
-        let objection = if topic.is_compacted() && shrinks {
+        let force = overrides != Override::Nothing;
+        let objection = if shrinks && overrides == Override::AsInKafka {
+            "has more partitions already; ask for more"
+        } else if topic.is_compacted() && shrinks {
             "is compacted, so its partitions would never drain; copy it to a new topic instead"
         } else if topic.is_compacted() && !force {
             "is compacted, and a key's value in its old partition would be neither replaced nor deleted by those in its new one; copy it to a new topic, or pass --force"
@@ -112,6 +133,7 @@ impl Broker {
         loop {
             if version.replace(catalog.version()) != version {
                 unsettled = catalog.topics();
+                self.grace.note(&unsettled);
                 unsettled.retain(|it| {
                     it.resize().is_some() || it.partitions.len() > it.partition_count() as usize
                 });
@@ -174,7 +196,7 @@ impl Broker {
         let ready = self.seal_all(topic, underway, 0, WAKING_TIME).await?;
         let starts = Vec::from_iter(ready.iter().map(|it| it.offsets.start));
         let (first_needed, next) = (
-            topic.first_needed_epoch(&starts, now_ms())?,
+            topic.first_needed_epoch(&starts, self.grace.epoch_of_repeats(topic))?,
             topic.layout_epoch() + 1,
         );
         let sealed = self.seal_all(topic, underway, next, SEALING_TIME).await?;
@@ -268,7 +290,8 @@ impl Broker {
     /// Where a partition ends, if it is empty and stays so for as long as the topic's epoch lasts.
     async fn drained_end(&self, topic: &Topic, partition: u32, plan: &GroupPlan) -> Option<Offset> {
         let way = self.partition(plan);
-        if !topic.has_drained_for(partition, LEAST_DRAIN, now_ms())
+        // It is kept for as long as it may have a repeat to recognise.
+        if !topic.has_drained_since(self.grace.epoch_of_repeats(topic), partition)
             || !way.look(false).await.ok()?.is_empty()
         {
             return None;

@@ -113,7 +113,20 @@ impl Cluster {
                 "{both} is both set and reset; do one or the other"
             )));
         }
-        let id = self.current_topic(name).await?.id.to_string();
+        let topic = self.current_topic(name).await?;
+        let is_unsettled =
+            topic.resize().is_some() || topic.partitions.len() > topic.partition_count() as usize;
+        if is_unsettled
+            && set
+                .get("cleanup.policy")
+                .is_some_and(|it| it.contains("compact"))
+            && !topic.is_compacted()
+        {
+            return Err(ClusterError::Invalid(format!(
+                "topic {name:?} is being resized or has draining partitions, which compaction would never empty; wait until they are gone"
+            )));
+        }
+        let id = topic.id.to_string();
         self.check_replicas(replicas).await?;
         match self
             .change(Kind::AlterTopic(AlterTopic {

@@ -11,19 +11,12 @@ use millrace_replication::GroupPlan;
 use crate::Topic;
 use crate::wire::{Boundary, Underway};
 
-/// How long after a resize a request from before it is expected to be repeated.
-const REPEATS: Duration = Duration::from_secs(60);
 /// A topic remembers this many boundaries, with this many barriers in all, and has this many epochs.
 const MAX_BOUNDARIES: usize = 1000;
 const MAX_BARRIERS: usize = 100_000;
 const MAX_EPOCHS: u32 = 100_000;
 
 impl Boundary {
-    /// A time that is far ahead is from a wrong clock.
-    fn is_within(&self, time: Duration, now_ms: i64) -> bool {
-        Duration::from_millis(now_ms.abs_diff(self.time_ms)) < time
-    }
-
     fn barrier(&self, partition: u32) -> Option<Offset> {
         self.barriers.get(partition as usize).copied()
     }
@@ -61,18 +54,30 @@ impl Topic {
         (first.unwrap_or(layout_epoch), last.unwrap_or(layout_epoch))
     }
 
-    /// The earliest epoch in which a request that comes now may have had its first attempt.
-    pub fn epoch_of_repeats(&self, now_ms: i64) -> u32 {
-        let recent = self
+    /// The epoch that it had a while ago, or a later one of that era. A time that is far ahead is from a wrong clock.
+    pub fn epoch_before(&self, time: Duration, now_ms: i64) -> u32 {
+        let is_recent = |it: &&Boundary| Duration::from_millis(now_ms.abs_diff(it.time_ms)) < time;
+        let oldest = self
             .resizes
             .boundaries
             .iter()
             .rev()
-            .take_while(|it| it.is_within(REPEATS, now_ms));
-        recent.last().map_or(self.layout_epoch(), |oldest| {
-            let freed_in = self.resizes.floors.iter().map(|it| it.layout_epoch);
-            freed_in.fold(oldest.layout_epoch - 1, u32::max)
-        })
+            .take_while(is_recent)
+            .last();
+        oldest.map_or(self.layout_epoch(), |it| it.layout_epoch - 1)
+    }
+
+    /// The first epoch, from this one on, after which no partition that took writes has been freed.
+    pub fn first_whole_epoch(&self, layout_epoch: u32) -> u32 {
+        let has_lost = |&epoch: &u32| {
+            let floors = self.resizes.floors.iter();
+            floors
+                .take(self.partitions_in(epoch).unwrap_or(0) as usize)
+                .any(|it| it.layout_epoch > epoch)
+        };
+        (layout_epoch..self.layout_epoch())
+            .rfind(has_lost)
+            .map_or(layout_epoch, |it| it + 1)
     }
 
     /// The resize that is under way.
@@ -127,16 +132,10 @@ impl Topic {
             .is_some_and(|it| it.layout_epoch > layout_epoch)
     }
 
-    /// Whether a partition has taken no writes for this long.
-    pub fn has_drained_for(&self, partition: u32, time: Duration, now_ms: i64) -> bool {
-        let mut recent = self
-            .resizes
-            .boundaries
-            .iter()
-            .rev()
-            .take_while(|it| it.is_within(time, now_ms));
-        partition >= self.partition_count()
-            && recent.all(|it| self.partitions_in(it.layout_epoch - 1) <= Some(partition))
+    /// Whether a partition has taken no writes from this epoch on.
+    pub fn has_drained_since(&self, layout_epoch: u32, partition: u32) -> bool {
+        (layout_epoch..=self.layout_epoch())
+            .all(|epoch| self.partitions_in(epoch) <= Some(partition))
     }
 
     /// The epoch that began the era of a partition's record, or 0 if no boundary lies before that.
@@ -184,10 +183,14 @@ impl Topic {
             })
     }
 
-    /// The first epoch whose boundary may have a record before it, given where the first partitions start.
+    /// The first epoch whose boundary may have a record or a repeat before it, given where the first partitions start.
     ///
     /// It fails if the topic could not remember those, and one more with a barrier for each of `starts`.
-    pub fn first_needed_epoch(&self, starts: &[Offset], now_ms: i64) -> Result<u32, String> {
+    pub fn first_needed_epoch(
+        &self,
+        starts: &[Offset],
+        epoch_of_repeats: u32,
+    ) -> Result<u32, String> {
         let start = |partition: u32| {
             starts
                 .get(partition as usize)
@@ -195,7 +198,7 @@ impl Topic {
                 .unwrap_or(self.floor(partition))
         };
         let is_spent = |it: &&Boundary| {
-            !it.is_within(REPEATS, now_ms)
+            it.layout_epoch <= epoch_of_repeats
                 && (0..)
                     .zip(&it.barriers)
                     .all(|(partition, &barrier)| barrier <= start(partition))

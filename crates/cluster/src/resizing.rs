@@ -15,8 +15,8 @@ use crate::{Cluster, ClusterError, Topic};
 
 /// How long a caller waits for a resize to end. It goes on regardless.
 const RESIZE_WAIT: Duration = Duration::from_secs(120);
-/// How long a request waits for the layout epoch that a partition has been sealed for.
-const LAYOUT_WAIT: Duration = Duration::from_secs(3);
+/// How long a request waits for the layout epoch that a partition has been sealed for. That outlasts a failed sealing.
+const LAYOUT_WAIT: Duration = Duration::from_secs(8);
 
 impl Cluster {
     /// Whether this node leads the metadata.

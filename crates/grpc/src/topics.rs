@@ -1,6 +1,6 @@
 //! `TopicService`.
 
-use millrace_broker::{NewTopic, PartitionState};
+use millrace_broker::{NewTopic, Override, PartitionState};
 use millrace_proto::v1::topic_service_server::TopicService;
 use millrace_proto::v1::{
     AlterTopicRequest, AlterTopicResponse, CreateTopicRequest, CreateTopicResponse,
@@ -123,8 +123,13 @@ impl TopicService for Front {
             partition_count,
             force,
         } = request.get_ref();
+        let overrides = if *force {
+            Override::Force
+        } else {
+            Override::Nothing
+        };
         let topic = access
-            .resize_topic(name, *partition_count, *force)
+            .resize_topic(name, *partition_count, overrides)
             .await
             .map_err(status)?;
         Ok(Response::new(ResizeTopicResponse {

@@ -15,7 +15,7 @@ use kafka_protocol::messages::{
     CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest, CreateTopicsResponse,
     DeleteTopicsRequest, DeleteTopicsResponse,
 };
-use millrace_broker::{NewTopic, Resource, Right, Topic, check_name, read_settings};
+use millrace_broker::{NewTopic, Override, Resource, Right, Topic, check_name, read_settings};
 use uuid::Uuid;
 
 use crate::call::{Call, Named, exactly, text};
@@ -203,7 +203,7 @@ impl Call {
         let grown = match checks_only {
             true => access.check_growth(topic.partitions.len(), count).await,
             false => access
-                .resize_topic(&topic.name, count, true)
+                .resize_topic(&topic.name, count, Override::AsInKafka)
                 .await
                 .map(drop),
         };

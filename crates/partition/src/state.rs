@@ -85,6 +85,7 @@ impl State {
             let judged = || producer::judge(known, may_be_forgotten, stamp, records, command);
             // The seal explains a gap in the sequence. A repeat is answered as ever.
             let outcome = match refusal.or_else(judged) {
+                late @ Some(_) if known.is_some_and(|it| it.has_overtaken(stamp, command)) => late,
                 gap @ (None | Some(Outcome::OutOfOrder(_))) => sealed.or(gap),
                 other => other,
             };

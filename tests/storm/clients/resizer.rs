@@ -13,7 +13,13 @@ pub const FOLLOWERS: &str = "followers";
 pub async fn resize(stage: Arc<Stage>) {
     let admin = stage.library.admin();
     while !stage.calm.is_cancelled() {
-        _ = admin.resize_topic(ELASTIC, fastrand::u32(1..=6)).await;
+        // It stays small for long enough that the others can go.
+        let most = if stage.history.start.elapsed().as_secs() % 40 < 15 {
+            7
+        } else {
+            3
+        };
+        _ = admin.resize_topic(ELASTIC, fastrand::u32(1..=most)).await;
         let (Ok(topic), Ok(offsets)) = (
             admin.describe_topic(ELASTIC).await,
             admin.committed_offsets(FOLLOWERS).await,

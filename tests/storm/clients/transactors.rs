@@ -96,6 +96,8 @@ struct Transactor {
     stale: VecDeque<Request>,
     /// The requests of the present transaction, some of them not sent yet.
     fresh: Vec<Request>,
+    /// A write that the last commit has overtaken. Until that has its markers, it could rightly still be part of it.
+    overtaken: Option<Request>,
 }
 
 pub async fn thin(stage: Arc<Stage>, protocol: Protocol) {
@@ -106,6 +108,7 @@ pub async fn thin(stage: Arc<Stage>, protocol: Protocol) {
         stage,
         stale: VecDeque::new(),
         fresh: Vec::new(),
+        overtaken: None,
     };
     let (mut holder, mut id) = (None, format!("{protocol:?}"));
     for deal in (0..).map(|count| (number, count)) {
@@ -131,6 +134,7 @@ pub async fn thin(stage: Arc<Stage>, protocol: Protocol) {
             // Only its timeout can end what is open, and a late commit must not.
             id = format!("{protocol:?}-{}", deal.1);
             it.fresh.clear();
+            it.overtaken = None;
         }
     }
 }
@@ -155,6 +159,11 @@ impl Transactor {
         for step in writes.into_iter().chain([Step::Offset(deal)]) {
             let request = self.line.request(&mut holder, step);
             is_whole = is_whole && matches!(self.insist(request).await, (Answer::Done(_), _));
+            // A transaction opens only once the last has its markers.
+            self.stale.extend(
+                self.overtaken
+                    .take_if(|_| is_whole && self.line.protocol != Protocol::OldKafka),
+            );
         }
         if fastrand::u8(..25) == 0 || !is_whole && self.line.protocol == Protocol::OldKafka {
             return (Fate::Aborted, None);
@@ -165,9 +174,12 @@ impl Transactor {
             Step::Write(fastrand::u32(..2), vec![Entry(deal, records)]),
             Step::End(!commits),
         ];
-        self.fresh
-            .extend(late.map(|step| self.line.request(&mut holder.clone(), step)));
-        if commits {
+        let [write, end] = late.map(|step| self.line.request(&mut holder.clone(), step));
+        self.fresh.push(end);
+        if !commits {
+            self.fresh.push(write);
+        } else {
+            self.overtaken = Some(write);
             self.stage.ledger.lock().settle(deal, Fate::InDoubt);
             match self
                 .insist(self.line.request(&mut holder, Step::End(true)))

@@ -8,7 +8,8 @@ use millrace_record::{NodeId, Offset, TopicId};
 use super::Access;
 use crate::broker::plan;
 use crate::{
-    Catalog, Error, ErrorKind, Leader, NewTopic, PartitionState, Resource, Right, Topic, TopicName,
+    Catalog, Error, ErrorKind, Leader, NewTopic, Override, PartitionState, Resource, Right, Topic,
+    TopicName,
 };
 
 /// Where a partition is, as far as this node has heard.
@@ -169,16 +170,15 @@ impl Access {
             .await?)
     }
 
-    /// Has `count` partitions take a topic's writes. With `force` it grows a compacted one, and shrinks one that
-    /// Kafka's producers use.
+    /// Has `count` partitions take a topic's writes.
     pub async fn resize_topic(
         &self,
         name: &str,
         count: u32,
-        force: bool,
+        overrides: Override,
     ) -> Result<Arc<Topic>, Error> {
         self.on_topic(Right::Alter, name)?;
-        self.broker.resize(name, count, force).await
+        self.broker.resize(name, count, overrides).await
     }
 
     /// Removes a partition's records before an offset, and returns the first offset left.

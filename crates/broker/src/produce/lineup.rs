@@ -1,37 +1,56 @@
 //! Keeps a stream's pipelined requests in order while some of them are routed again.
 //!
 //! Within one layout epoch a key has one partition, which keeps the order of placing. So it is enough that no request is
-//! placed in an epoch before all earlier ones have been, or have ended.
+//! placed in an epoch before all earlier ones for its topic have been, or have ended.
 
 use std::collections::BTreeMap;
 
+use millrace_record::TopicId;
 use tokio::sync::watch;
 
-/// A stream's unfinished requests by number, each with the epoch that it was last placed in. Those never rise from one to the next.
+#[derive(Debug, Default)]
+struct Line {
+    /// The unfinished requests by topic and number, each with the epoch that it was last placed in. Within a topic those
+    /// never rise from one to the next.
+    placed: BTreeMap<(TopicId, u64), u32>,
+    next_number: u64,
+    /// How many wait for a resize to end.
+    stalled: usize,
+}
+
+/// One stream's requests.
 #[derive(Clone, Debug, Default)]
-pub struct Lineup(watch::Sender<BTreeMap<u64, u32>>);
+pub struct Lineup(watch::Sender<Line>);
 
 /// One request's place. Dropping it ends the request.
-pub struct Turn(Lineup, u64);
+pub struct Turn(Lineup, (TopicId, u64));
+
+/// Keeps the stream from taking further requests, which would only fill the node's queue.
+pub struct Stall<'a>(&'a Lineup);
 
 impl Lineup {
-    pub(super) fn join(self) -> Turn {
-        let mut number = 0;
+    /// Resolves once none of its requests is stalled.
+    pub(super) async fn is_moving(&self) {
+        drop(self.0.subscribe().wait_for(|line| line.stalled == 0).await);
+    }
+
+    pub(super) fn join(self, topic: TopicId) -> Turn {
+        let mut place = (topic, 0);
         self.0.send_modify(|line| {
-            number = line.last_key_value().map_or(0, |(last, _)| last + 1);
-            line.insert(number, 0);
+            line.next_number += 1;
+            place.1 = line.next_number;
+            line.placed.insert(place, 0);
         });
-        Turn(self, number)
+        Turn(self, place)
     }
 }
 
 impl Turn {
     /// Resolves once it may be placed in this epoch.
     pub async fn wait(&self, layout_epoch: u32) {
-        let is_next = |line: &BTreeMap<u64, u32>| {
-            line.range(..self.1)
-                .next_back()
-                .is_none_or(|(_, &ahead)| ahead >= layout_epoch)
+        let is_next = |line: &Line| {
+            let ahead = line.placed.range((self.1.0, 0)..self.1).next_back();
+            ahead.is_none_or(|(_, &epoch)| epoch >= layout_epoch)
         };
         drop(self.0.0.subscribe().wait_for(is_next).await);
     }
@@ -39,12 +58,23 @@ impl Turn {
     pub fn note_placed(&self, layout_epoch: u32) {
         self.0
             .0
-            .send_modify(|line| _ = line.insert(self.1, layout_epoch));
+            .send_modify(|line| _ = line.placed.insert(self.1, layout_epoch));
+    }
+
+    pub fn stall(&self) -> Stall<'_> {
+        self.0.0.send_modify(|line| line.stalled += 1);
+        Stall(&self.0)
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        self.0.0.send_modify(|line| _ = line.remove(&self.1));
+        self.0.0.send_modify(|line| _ = line.placed.remove(&self.1));
+    }
+}
+
+impl Drop for Stall<'_> {
+    fn drop(&mut self) {
+        self.0.0.send_modify(|line| line.stalled -= 1);
     }
 }

@@ -122,7 +122,9 @@ impl Broker {
                 .sum(),
         )?;
         let seal = last.refused.iter().map(|it| it.seal).max().unwrap_or(0);
+        let stall = turn.map(Turn::stall);
         *topic = self.cluster.await_layout(topic, seal).await?;
+        drop(stall);
         let end_of_era = topic.era(*layout_epoch).1;
         if terms.chooser != Chooser::Layout
             || !terms.is_plain() && end_of_era == topic.layout_epoch()

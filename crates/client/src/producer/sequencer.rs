@@ -34,6 +34,8 @@ struct Slot<T> {
     progress: Progress,
     /// Some attempt may have stored it.
     in_doubt: bool,
+    /// A resize has shut it out, and all behind it.
+    is_shut_out: bool,
 }
 
 #[derive(Debug)]
@@ -118,6 +120,7 @@ impl<T> Sequencer<T> {
             stamp: *stamp,
             progress: Progress::Waiting,
             in_doubt: false,
+            is_shut_out: false,
         });
         stamp.sequence = next_sequence(stamp.sequence, record_count);
     }
@@ -170,7 +173,8 @@ impl<T> Sequencer<T> {
                     error.code(),
                     ErrorCode::LayoutChanged | ErrorCode::PartitionNotFound
                 );
-                attempt.was_first && !error.is_retriable() && (slot.in_doubt || !was_resized)
+                slot.is_shut_out = was_resized && !slot.in_doubt;
+                attempt.was_first && !error.is_retriable() && !slot.is_shut_out
             }
         }
     }
@@ -192,15 +196,17 @@ impl<T> Sequencer<T> {
         self.window.pop_front().map(|slot| (slot.batch, offset))
     }
 
-    /// Whether no batch has been stored. None follows a first one that has not.
+    /// Whether no batch has been stored, and no attempt that is on its way will store one.
     pub fn has_stored_none(&self) -> bool {
-        self.window
+        let is_absent = |slot: &Slot<T>| slot.progress == Progress::Waiting && !slot.in_doubt;
+        let is_shut_out = self
+            .window
             .front()
-            .is_none_or(|slot| slot.progress == Progress::Waiting && !slot.in_doubt)
+            .is_some_and(|first| first.is_shut_out && is_absent(first));
+        is_shut_out || self.window.iter().all(is_absent)
     }
 
-    /// Returns every batch, for others to take their sequences. It must [have stored none](Self::has_stored_none), and
-    /// the partition must have been sealed against them.
+    /// Returns every batch, for others to take their sequences. It must [have stored none](Self::has_stored_none).
     pub fn take_back(&mut self) -> impl Iterator<Item = T> {
         self.stamp = self.window.front().map(|slot| slot.stamp).or(self.stamp);
         self.window.drain(..).map(|slot| slot.batch)

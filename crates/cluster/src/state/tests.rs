@@ -158,6 +158,10 @@ fn only_draining_partitions_are_freed_and_not_during_a_resize() {
         );
     }
     assert_eq!(
+        [1, 2].map(|epoch| state.topics["a"].first_whole_epoch(epoch)),
+        [2, 2]
+    );
+    assert_eq!(
         (state.topics["a"].freed_at(1), state.doomed.len()),
         (Some(6), 3)
     );

@@ -138,6 +138,9 @@ impl Config {
                 max_decompressed_bytes: given
                     .take("max.decompressed.bytes", size(KIB..=MAX_BATCH_BYTES as u64))?
                     .unwrap_or(64 << 20),
+                resize_grace: given
+                    .take("resize.grace.ms", time(10..=DAY_MS))?
+                    .unwrap_or(Duration::from_secs(60)),
                 compaction_interval: given
                     .take("compaction.interval.ms", time(10..=DAY_MS))?
                     .unwrap_or(Duration::from_secs(5)),

@@ -67,6 +67,15 @@ impl Producer {
             .max(self.marked_at)
     }
 
+    /// Whether a later request was stored in this one's era. Then this one must not be routed again, to follow that.
+    pub fn has_overtaken(&self, stamp: ProducerStamp, command: &Append) -> bool {
+        let is_later =
+            |it: &StoredBatch| it.era == command.era && precedes(stamp.sequence, it.sequence);
+        command.numbered_by_request
+            && self.epoch == stamp.epoch.into()
+            && self.batches.iter().any(is_later)
+    }
+
     pub fn reach_epoch(&mut self, epoch: i16) {
         if self.epoch < epoch.into() {
             (self.epoch, self.had_more) = (epoch.into(), false);

@@ -270,6 +270,27 @@ fn a_request_brings_one_batch_in_each_era_and_each_is_recognised() {
 }
 
 #[test]
+fn a_request_that_was_overtaken_before_a_seal_is_not_sent_on_to_the_next_layout() {
+    let (mut state, mut command) = (
+        State::default(),
+        Append {
+            layout_epoch: 1,
+            ..BY_REQUEST
+        },
+    );
+    command.set_chooser(Chooser::Layout);
+    state.send(command, (1, 0, 1), 1);
+    state.seal(Seal {
+        layout_epoch: 2,
+        ..Seal::default()
+    });
+    assert_eq!(
+        [0, 2].map(|sequence| state.send(command, (1, 0, sequence), 1)),
+        [OutOfOrder(2), Sealed(2)]
+    );
+}
+
+#[test]
 fn a_partition_that_follows_a_freed_one_goes_on_from_its_offsets_and_its_producers() {
     let (mut state, seal) = (
         State::default(),
