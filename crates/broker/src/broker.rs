@@ -18,7 +18,6 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::logins::Logins;
 use crate::monitor::Monitor;
 use crate::packing::Rotation;
-use crate::resizing::Grace;
 use crate::room::Room;
 use crate::{Error, ErrorKind};
 
@@ -72,7 +71,6 @@ pub struct Broker {
     pub(crate) settings: BrokerSettings,
     pub(crate) room: Room,
     pub(crate) rotation: Rotation,
-    pub(crate) grace: Grace,
     pub(crate) leftovers: Arc<Semaphore>,
     pub(crate) logins: Option<Logins>,
     pub(crate) monitor: Monitor,
@@ -86,7 +84,6 @@ impl Broker {
         Arc::new(Self {
             logins: settings.admin_password.as_ref().map(Logins::new),
             monitor: Monitor::default(),
-            grace: Grace::new(settings.resize_grace),
             cluster,
             settings,
             room,

@@ -1,8 +1,6 @@
 //! Resizes topics. Any node begins one, and whichever leads the metadata carries it on from there: it seals the
 //! partitions, and publishes their barriers or undoes it. It also frees the partitions that have drained.
 
-mod grace;
-
 use std::collections::HashSet;
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -10,13 +8,11 @@ use std::time::{Duration, Instant};
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use millrace_cluster::{Feature, Underway};
+use millrace_cluster::{Catalog, Feature, Underway};
 use millrace_partition::{Partition, Seal, Standing};
 use millrace_record::{Offset, now_ms};
 use millrace_replication::{GroupPlan, next_tick};
 use tokio::time::timeout;
-
-pub use self::grace::Grace;
 
 use crate::broker::CONCURRENT_PARTITIONS;
 use crate::{Broker, Error, ErrorKind, Topic};
@@ -41,6 +37,31 @@ pub enum Override {
     Force,
     /// It grows any topic, and shrinks none.
     AsInKafka,
+}
+
+/// What a topic's layout can be waiting for.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Chore {
+    CarryOn,
+    EndGrace,
+    Free,
+}
+
+impl Chore {
+    fn all_of(topic: Arc<Topic>) -> impl Iterator<Item = (Self, Arc<Topic>)> {
+        let (is_resizing, drains) = (
+            topic.resize().is_some(),
+            topic.partitions.len() > topic.partition_count() as usize,
+        );
+        let due = [
+            (Self::CarryOn, is_resizing),
+            (Self::EndGrace, topic.is_in_grace()),
+            (Self::Free, drains && !is_resizing),
+        ];
+        due.into_iter()
+            .filter(|it| it.1)
+            .map(move |(chore, _)| (chore, topic.clone()))
+    }
 }
 
 impl Broker {
@@ -127,27 +148,26 @@ impl Broker {
     /// Runs for as long as the node does. Every step may be repeated, by any node and however late.
     pub async fn keep_layouts(&self) -> Result<Infallible, Error> {
         self.cluster.joined().await;
-        let catalog = self.cluster.catalog().await?;
+        let catalog = &self.cluster.catalog().await?;
         let (mut running, mut jobs) = (HashSet::new(), FuturesUnordered::new());
-        let (mut version, mut unsettled) = (None, Vec::new());
+        let (mut version, mut chores) = (None, Vec::new());
         loop {
             if version.replace(catalog.version()) != version {
-                unsettled = catalog.topics();
-                self.grace.note(&unsettled);
-                unsettled.retain(|it| {
-                    it.resize().is_some() || it.partitions.len() > it.partition_count() as usize
-                });
+                chores = Vec::from_iter(catalog.topics().into_iter().flat_map(Chore::all_of));
             }
-            for topic in unsettled.iter().filter(|_| self.cluster.leads_metadata()) {
-                let (job, topic) = (
-                    (topic.id, topic.layout_epoch(), topic.resize().is_some()),
-                    topic.clone(),
-                );
+            let leads = self.cluster.leads_metadata();
+            for (chore, topic) in chores
+                .iter()
+                .filter(|it| leads || it.0 == Chore::EndGrace)
+                .cloned()
+            {
+                let job = (chore, topic.id, topic.layout_epoch());
                 if running.insert(job) {
                     jobs.push(async move {
-                        match topic.resize() {
-                            Some(underway) => self.carry_on(&topic, underway).await,
-                            None => self.free_drained(&topic).await,
+                        match (chore, topic.resize()) {
+                            (Chore::EndGrace, _) => self.end_grace(catalog, &topic).await,
+                            (_, Some(underway)) => self.carry_on(&topic, underway).await,
+                            (_, None) => self.free_drained(&topic).await,
                         }
                         next_tick(TICK).await;
                         job
@@ -157,8 +177,18 @@ impl Broker {
             tokio::select! {
                 Some(job) = jobs.next() => drop(running.remove(&job)),
                 () = catalog.passes(version.unwrap_or(0)) => {}
-                () = next_tick(TICK), if !unsettled.is_empty() => {}
+                () = next_tick(TICK), if !chores.is_empty() => {}
             }
+        }
+    }
+
+    /// Every node times this for itself, so that neither a clock's jump nor a restart can cut it short.
+    async fn end_grace(&self, catalog: &Catalog<'_>, topic: &Topic) {
+        tokio::time::sleep(self.settings.resize_grace).await;
+        let is_due = |it: &Arc<Topic>| it.epoch_of_repeats() < topic.layout_epoch();
+        while let Some(latest) = catalog.topic_by_id(topic.id).filter(is_due) {
+            _ = self.cluster.end_grace(&latest, topic.layout_epoch()).await;
+            next_tick(TICK).await;
         }
     }
 
@@ -195,10 +225,7 @@ impl Broker {
         // Elections, wakings and most failures come here, before any write has to wait.
         let ready = self.seal_all(topic, underway, 0, WAKING_TIME).await?;
         let starts = Vec::from_iter(ready.iter().map(|it| it.offsets.start));
-        let (first_needed, next) = (
-            topic.first_needed_epoch(&starts, self.grace.epoch_of_repeats(topic))?,
-            topic.layout_epoch() + 1,
-        );
+        let (first_needed, next) = (topic.first_needed_epoch(&starts)?, topic.layout_epoch() + 1);
         let sealed = self.seal_all(topic, underway, next, SEALING_TIME).await?;
         if sealed.iter().any(|it| it.layout_epoch != next) {
             return Err(
@@ -290,10 +317,7 @@ impl Broker {
     /// Where a partition ends, if it is empty and stays so for as long as the topic's epoch lasts.
     async fn drained_end(&self, topic: &Topic, partition: u32, plan: &GroupPlan) -> Option<Offset> {
         let way = self.partition(plan);
-        // It is kept for as long as it may have a repeat to recognise.
-        if !topic.has_drained_since(self.grace.epoch_of_repeats(topic), partition)
-            || !way.look(false).await.ok()?.is_empty()
-        {
+        if !topic.is_past_use(partition) || !way.look(false).await.ok()?.is_empty() {
             return None;
         }
         // A growth that was undone may have opened it again.

@@ -276,7 +276,17 @@ impl Broker {
             true => self.cluster.new_producer_id().await?,
             false => 0,
         };
+        // An attempt of this node's that is held up must not end the next transaction of the same epoch.
+        let any = wire::Enlist {
+            producer: holder.producer(),
+            ..Default::default()
+        };
+        let serial = match epochs {
+            Epochs::PerTransaction => None,
+            _ => route.settle(MARKER_WAIT, Some(any)).await?,
+        };
         let end = wire::End {
+            serial: serial.unwrap_or(0),
             producer: holder.producer(),
             commits,
             advances: epochs == Epochs::PerTransaction,

@@ -3,8 +3,6 @@
 //! An epoch that undoes a resize has the partitions of the one before. Such a run of epochs is an *era*: in it every key
 //! keeps its partition, and a boundary lies between it and the next.
 
-use std::time::Duration;
-
 use millrace_record::Offset;
 use millrace_replication::GroupPlan;
 
@@ -54,30 +52,14 @@ impl Topic {
         (first.unwrap_or(layout_epoch), last.unwrap_or(layout_epoch))
     }
 
-    /// The epoch that it had a while ago, or a later one of that era. A time that is far ahead is from a wrong clock.
-    pub fn epoch_before(&self, time: Duration, now_ms: i64) -> u32 {
-        let is_recent = |it: &&Boundary| Duration::from_millis(now_ms.abs_diff(it.time_ms)) < time;
-        let oldest = self
-            .resizes
-            .boundaries
-            .iter()
-            .rev()
-            .take_while(is_recent)
-            .last();
-        oldest.map_or(self.layout_epoch(), |it| it.layout_epoch - 1)
+    /// The earliest epoch in which a request that comes now may have had its first attempt.
+    pub fn epoch_of_repeats(&self) -> u32 {
+        self.resizes.epoch_of_repeats.max(1)
     }
 
-    /// The first epoch, from this one on, after which no partition that took writes has been freed.
-    pub fn first_whole_epoch(&self, layout_epoch: u32) -> u32 {
-        let has_lost = |&epoch: &u32| {
-            let floors = self.resizes.floors.iter();
-            floors
-                .take(self.partitions_in(epoch).unwrap_or(0) as usize)
-                .any(|it| it.layout_epoch > epoch)
-        };
-        (layout_epoch..self.layout_epoch())
-            .rfind(has_lost)
-            .map_or(layout_epoch, |it| it + 1)
+    /// Whether that may have been before its last resize.
+    pub fn is_in_grace(&self) -> bool {
+        self.era(self.epoch_of_repeats()).1 < self.layout_epoch()
     }
 
     /// The resize that is under way.
@@ -132,9 +114,9 @@ impl Topic {
             .is_some_and(|it| it.layout_epoch > layout_epoch)
     }
 
-    /// Whether a partition has taken no writes from this epoch on.
-    pub fn has_drained_since(&self, layout_epoch: u32, partition: u32) -> bool {
-        (layout_epoch..=self.layout_epoch())
+    /// Whether a partition takes no writes, and has no repeat left to recognise.
+    pub fn is_past_use(&self, partition: u32) -> bool {
+        (self.epoch_of_repeats()..=self.layout_epoch())
             .all(|epoch| self.partitions_in(epoch) <= Some(partition))
     }
 
@@ -186,11 +168,7 @@ impl Topic {
     /// The first epoch whose boundary may have a record or a repeat before it, given where the first partitions start.
     ///
     /// It fails if the topic could not remember those, and one more with a barrier for each of `starts`.
-    pub fn first_needed_epoch(
-        &self,
-        starts: &[Offset],
-        epoch_of_repeats: u32,
-    ) -> Result<u32, String> {
+    pub fn first_needed_epoch(&self, starts: &[Offset]) -> Result<u32, String> {
         let start = |partition: u32| {
             starts
                 .get(partition as usize)
@@ -198,7 +176,7 @@ impl Topic {
                 .unwrap_or(self.floor(partition))
         };
         let is_spent = |it: &&Boundary| {
-            it.layout_epoch <= epoch_of_repeats
+            it.layout_epoch <= self.epoch_of_repeats()
                 && (0..)
                     .zip(&it.barriers)
                     .all(|(partition, &barrier)| barrier <= start(partition))

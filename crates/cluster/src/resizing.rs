@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_record::{Offset, now_ms};
+use millrace_record::Offset;
 use tokio::time::timeout;
 
 use crate::admin::gone;
@@ -62,7 +62,6 @@ impl Cluster {
     ) -> Result<bool, ClusterError> {
         let boundary = Some(Boundary {
             layout_epoch: topic.layout_epoch() + 1,
-            time_ms: now_ms(),
             barriers,
         });
         self.step(
@@ -78,6 +77,11 @@ impl Cluster {
     /// Ends it without a change, in an epoch that the seals let through.
     pub async fn undo_resize(&self, topic: &Topic, why: String) -> Result<bool, ClusterError> {
         self.step(topic, Step::Undo(why)).await
+    }
+
+    /// Stops expecting repeats from before an epoch, unless the topic has changed meanwhile.
+    pub async fn end_grace(&self, topic: &Topic, layout_epoch: u32) -> Result<bool, ClusterError> {
+        self.step(topic, Step::EndGrace(layout_epoch)).await
     }
 
     /// Removes a topic's last partitions, which have these ends, unless a resize has begun meanwhile.

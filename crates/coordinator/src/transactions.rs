@@ -214,6 +214,9 @@ impl TransactionalId {
         };
         let is_present =
             self.is_present(end.producer)? || is_planted("late-ends") && self.open().is_some();
+        if is_present && !end.advances && self.open().is_some_and(|it| it.serial != end.serial) {
+            return Err(Refusal::Ending);
+        }
         // With nothing open the epoch rises all the same, because a write may be on its way.
         if is_present && (end.advances || self.open().is_some()) {
             self.decide(wanted, end.advances);

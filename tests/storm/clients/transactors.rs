@@ -20,12 +20,9 @@ pub fn group_of(producer: u32) -> String {
     format!("ledger-{producer}")
 }
 
-/// The Rust client.
+/// The Rust client, which is producer 0. The others have the numbers of their protocols.
 pub async fn library(stage: Arc<Stage>) {
-    let (number, options) = (
-        stage.client("library transactor", None).number,
-        TransactionOptions::default().timeout(TIMEOUT),
-    );
+    let (number, options) = (0, TransactionOptions::default().timeout(TIMEOUT));
     let mut producer = loop {
         match stage
             .library
@@ -98,10 +95,12 @@ struct Transactor {
     fresh: Vec<Request>,
     /// A write that the last commit has overtaken. Until that has its markers, it could rightly still be part of it.
     overtaken: Option<Request>,
+    /// An offset or an end of the present transaction may still be on its way.
+    has_stragglers: bool,
 }
 
 pub async fn thin(stage: Arc<Stage>, protocol: Protocol) {
-    let number = stage.client("transactor", None).number;
+    let number = protocol as u32;
     stage.ledger.lock().with_offsets.insert(number);
     let mut it = Transactor {
         line: Line::new(&stage, protocol),
@@ -109,6 +108,7 @@ pub async fn thin(stage: Arc<Stage>, protocol: Protocol) {
         stale: VecDeque::new(),
         fresh: Vec::new(),
         overtaken: None,
+        has_stragglers: false,
     };
     let (mut holder, mut id) = (None, format!("{protocol:?}"));
     for deal in (0..).map(|count| (number, count)) {
@@ -127,6 +127,10 @@ pub async fn thin(stage: Arc<Stage>, protocol: Protocol) {
         let fate;
         (fate, holder) = it.transact(deal, present).await;
         it.stage.ledger.lock().settle(deal, fate);
+        // Only a new epoch keeps an old client's stragglers out of its next transaction.
+        if std::mem::take(&mut it.has_stragglers) && protocol == Protocol::OldKafka {
+            holder = None;
+        }
         if is_calm && fate == Fate::Committed {
             return;
         }
@@ -212,7 +216,10 @@ impl Transactor {
                 self.line.send(&stale).await;
             }
             match self.line.send(&request).await {
-                Answer::Again => pause().await,
+                Answer::Again => {
+                    self.has_stragglers |= !matches!(request.1, Step::Write(..));
+                    pause().await;
+                }
                 Answer::Done(_) if fastrand::u8(..8) == 0 => {}
                 answer => return (answer, in_doubt),
             }

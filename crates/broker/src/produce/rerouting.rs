@@ -8,7 +8,9 @@ use std::sync::Arc;
 use millrace_partition::Chooser;
 use millrace_record::{Batch, MAX_BATCH_BYTES};
 
-use super::{BATCH_OVERHEAD_BYTES, BatchResult, Round, Terms, Turn, takes_no_writes};
+use super::lineup::Turn;
+use super::round::{Round, takes_no_writes};
+use super::{BATCH_OVERHEAD_BYTES, BatchResult, Terms};
 use crate::{Broker, Error, ErrorKind, Records, Topic};
 
 impl Round {

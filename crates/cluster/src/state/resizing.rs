@@ -52,6 +52,10 @@ impl State {
                 topic.resizes.frees += 1;
                 self.drop_partitions(topic.id, first, &topic.partitions.split_off(first as usize));
             }
+            (Step::EndGrace(reached), underway) => {
+                topic.resizes.epoch_of_repeats = reached.clamp(topic.epoch_of_repeats(), epoch);
+                topic.resizes.underway = underway;
+            }
             (Step::Reach(wanted), None) => topic
                 .layouts
                 .extend(repeat_n(present, wanted.saturating_sub(epoch) as usize)),

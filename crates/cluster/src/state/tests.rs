@@ -61,7 +61,6 @@ fn publish(layout_epoch: u32, barriers: &[u64]) -> Step {
     Step::Publish(Publish {
         boundary: Some(Boundary {
             layout_epoch,
-            time_ms: 0,
             barriers: barriers.into(),
         }),
         first_needed: 0,
@@ -131,6 +130,24 @@ fn a_resize_has_one_beginning_and_one_end_and_an_undone_one_leaves_only_its_epoc
 }
 
 #[test]
+fn a_partition_is_past_use_only_once_the_grace_has_ended_which_no_late_step_takes_back() {
+    let mut state = founded();
+    state.refusal(create(1, "a"));
+    for (epoch, next, is_past_use) in [
+        (1, begin(1, 0), false),
+        (1, publish(2, &[5, 6]), false),
+        (2, begin(2, 0), false),
+        (2, Step::EndGrace(2), true),
+        (2, Step::EndGrace(1), true),
+        (2, publish(3, &[7, 6]), false),
+    ] {
+        assert_eq!(state.refusal(step(epoch, next.clone())), Refusal::None);
+        assert_eq!(state.topics["a"].is_past_use(1), is_past_use, "{next:?}");
+    }
+    assert!(state.topics["a"].is_in_grace());
+}
+
+#[test]
 fn only_draining_partitions_are_freed_and_not_during_a_resize() {
     let mut state = founded();
     state.refusal(create(1, "a"));
@@ -157,10 +174,6 @@ fn only_draining_partitions_are_freed_and_not_during_a_resize() {
             "{next:?}"
         );
     }
-    assert_eq!(
-        [1, 2].map(|epoch| state.topics["a"].first_whole_epoch(epoch)),
-        [2, 2]
-    );
     assert_eq!(
         (state.topics["a"].freed_at(1), state.doomed.len()),
         (Some(6), 3)
@@ -320,6 +333,7 @@ fn resize_step() -> impl Strategy<Value = Kind> {
         (1..5u32, 0..3usize).prop_map(|(count, added)| begin(count, added)),
         Just(publish(2, &[5, 6])),
         Just(Step::Undo("why".into())),
+        (0..4u32).prop_map(Step::EndGrace),
         (1..3u32, 1..3usize).prop_map(|(first, count)| Step::Free(Free {
             first,
             ends: vec![7; count]

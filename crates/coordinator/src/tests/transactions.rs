@@ -65,6 +65,7 @@ impl Leader {
                 producer: Some(producer),
                 commits,
                 advances,
+                serial: self.id().serial,
             }))?
             .producer
             .unwrap())
@@ -263,6 +264,24 @@ fn only_the_owner_sends_offsets_and_the_next_is_told_of_their_marker() {
     leader.mark((1, 1), true);
     assert!(leader.member("y").unwrap().epoch > epoch);
     assert_eq!(leader.offsets(), "a0=5");
+}
+
+#[test]
+fn a_nodes_late_attempt_to_end_a_transaction_spares_the_next_of_the_same_epoch() {
+    let mut leader = Leader::new(&[("a", 1)]);
+    let producer = leader.init(None, 1).unwrap();
+    let serial = leader.enlist(producer, 0, false).unwrap();
+    let end = Step::End(End {
+        producer: Some(producer),
+        commits: true,
+        advances: false,
+        serial,
+    });
+    leader.step(end.clone()).unwrap();
+    assert_eq!(leader.finish(), Some(Verdict::Committed));
+    leader.enlist(producer, 0, false).unwrap();
+    assert_eq!(leader.step(end).err(), Some(Refusal::Ending));
+    assert!(leader.id().open().is_some());
 }
 
 proptest! {

@@ -19,7 +19,7 @@ use crate::harness::{group_offset, record, to_partition};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
-    Grpc,
+    Grpc = 1,
     Kafka,
     /// Without an epoch for each transaction, so a late request can reach the next.
     OldKafka,
@@ -44,7 +44,7 @@ pub enum Step {
 }
 
 #[derive(Clone)]
-pub struct Request(Holder, Step);
+pub struct Request(Holder, pub Step);
 
 pub enum Answer {
     /// With the next holder, if the epoch has risen.

@@ -1,0 +1,114 @@
+//! What a write goes through before any partition sees it: packing, checks, and its transaction's ticket.
+
+use bytes::Bytes;
+use millrace_partition::Ticket;
+use millrace_record::{Batch, Compression};
+
+use super::Terms;
+use crate::broker::plan;
+use crate::packing::Share;
+use crate::transactions::Epochs;
+use crate::{Broker, Error, ErrorKind, Records, Topic};
+
+/// Records are packed off the runtime's threads from this size on.
+const HEAVY_BYTES: usize = 1 << 20;
+
+impl Broker {
+    pub(super) async fn pack(
+        &self,
+        topic: &Topic,
+        layout_epoch: u32,
+        plain: Records,
+        terms: &Terms,
+    ) -> Result<Vec<Share>, Error> {
+        let (partitions, is_transactional) = (
+            topic.partitions_in(layout_epoch).unwrap_or(1),
+            terms.transaction.is_some(),
+        );
+        let keyless = match plain.producer {
+            // A repeat must reach the same partition, through whichever node.
+            Some(stamp) => (stamp.id as u32).wrapping_add_signed(stamp.sequence) % partitions,
+            None => {
+                let first = self.rotation.next(topic.id) % partitions;
+                let is_led = |&partition: &u32| {
+                    plan(topic, partition)
+                        .is_ok_and(|it| self.cluster.replication().leader(it.id).is_some())
+                };
+                (first..partitions)
+                    .chain(0..first)
+                    .find(is_led)
+                    .unwrap_or(first)
+            }
+        };
+        if plain.size() < HEAVY_BYTES {
+            return Ok(plain.pack(partitions, keyless, is_transactional));
+        }
+        self.heavy(move || plain.pack(partitions, keyless, is_transactional))
+            .await
+    }
+
+    pub(super) async fn admit(
+        &self,
+        topic: &Topic,
+        bytes: Bytes,
+        is_transactional: bool,
+    ) -> Result<Batch, Error> {
+        let (size, limit) = (bytes.len(), topic.max_message_bytes());
+        if size > limit {
+            let message = format!(
+                "a batch of {size} bytes is over the limit of {limit}; send less at once, or raise the topic's max.message.bytes"
+            );
+            return Err(Error::new(ErrorKind::TooLarge, message));
+        }
+        let (batch, limit) = (Batch::parse(bytes)?, self.settings.max_decompressed_bytes);
+        if batch.is_transactional() != is_transactional
+            || is_transactional && batch.producer().is_none()
+        {
+            let message = "a write in a transaction needs a transactional id, a producer and batches whose attributes say so; give all or none";
+            return Err(Error::new(ErrorKind::InvalidBatch, message));
+        }
+        if let Some(producer) = batch.producer() {
+            self.cluster.check_producer_id(producer.id).await?;
+        }
+        let (is_plain, needs_keys) = (
+            batch.compression() == Compression::None,
+            topic.is_compacted(),
+        );
+        let check = move || {
+            let (batch, mut lacks_key) = (batch.admit(limit)?, false);
+            if needs_keys {
+                batch.each_key(|record| lacks_key |= record.key.is_none())?;
+            }
+            let message = "the topic is compacted, and a record has no key; give each record one";
+            (!lacks_key)
+                .then_some(batch)
+                .ok_or_else(|| Error::new(ErrorKind::InvalidBatch, message))
+        };
+        if is_plain {
+            check()
+        } else {
+            self.heavy(check).await?
+        }
+    }
+
+    /// Missing if there are no batches.
+    pub(super) async fn ticket_for(
+        &self,
+        transaction: &(String, Epochs),
+        topic: &Topic,
+        batches: Vec<(u32, &Batch)>,
+    ) -> Result<Option<Ticket>, Error> {
+        let mut stamps = batches.iter().filter_map(|(_, batch)| batch.producer());
+        let Some(stamp) = stamps.next() else {
+            return Ok(None);
+        };
+        if stamps.any(|it| (it.id, it.epoch) != (stamp.id, stamp.epoch)) {
+            let message = "the batches of one transactional write name several producers or epochs; send them apart";
+            return Err(Error::new(ErrorKind::InvalidBatch, message));
+        }
+        let partitions = batches.iter().map(|&(partition, _)| partition).collect();
+        self.ticket(transaction, stamp, topic, partitions)
+            .await
+            .map(Some)
+    }
+}

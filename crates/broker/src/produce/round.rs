@@ -1,0 +1,247 @@
+//! Brings each share of a write to its partition, under one layout epoch.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+use millrace_partition::{AppendError, Chooser, Numbering, Routing};
+use millrace_record::Batch;
+use millrace_replication::{GroupError, GroupPlan};
+
+use super::lineup::Turn;
+use super::{BATCH_OVERHEAD_BYTES, BatchResult, Pipelining, Terms};
+use crate::broker::plan;
+use crate::packing::Share;
+use crate::{Broker, Error, ErrorKind, Topic};
+
+/// No seal lets this through, but a repeat is still recognised.
+const ONLY_IF_REPEAT: Routing = Routing {
+    layout_epoch: 0,
+    chooser: Chooser::Layout,
+};
+
+/// What became of one round of a write.
+#[derive(Default)]
+pub struct Round {
+    pub results: Vec<BatchResult>,
+    pub refused: Vec<Refusal>,
+}
+
+/// A batch that a seal has refused.
+pub struct Refusal {
+    /// Among its round's results.
+    pub place: usize,
+    pub batch: Bytes,
+    /// The seal's layout epoch.
+    pub seal: u32,
+}
+
+impl FromIterator<(BatchResult, Option<(Bytes, u32)>)> for Round {
+    fn from_iter<I: IntoIterator<Item = (BatchResult, Option<(Bytes, u32)>)>>(outcomes: I) -> Self {
+        let mut round = Self::default();
+        for (place, (result, refusal)) in outcomes.into_iter().enumerate() {
+            round
+                .refused
+                .extend(refusal.map(|(batch, seal)| Refusal { place, batch, seal }));
+            round.results.push(result);
+        }
+        round
+    }
+}
+
+impl Broker {
+    /// Resolves once each share has its place in its partition's order, to a future of their outcomes.
+    pub(super) async fn place(
+        self: &Arc<Self>,
+        topic: &Arc<Topic>,
+        layout_epoch: u32,
+        shares: Vec<Share>,
+        terms: &Terms,
+        turn: Option<&Turn>,
+    ) -> Result<impl Future<Output = Round> + use<>, Error> {
+        if let Some(turn) = turn {
+            turn.wait(layout_epoch).await;
+        }
+        let (plain, is_alone) = (terms.is_plain(), terms.pipelining == Pipelining::Alone);
+        let waits_since = (plain || is_alone).then(Instant::now);
+        // Of several batches for one partition, one that was tried again would be overtaken by the next.
+        let may_repeat = is_alone && (plain || shares.len() == 1);
+        let numbering = match terms.chooser {
+            Chooser::Layout if plain => Numbering::ByRequest(topic.era(layout_epoch).0 - 1),
+            _ => terms.numbering,
+        };
+        let (mut checked, mut room_bytes) = (Vec::with_capacity(shares.len()), 0);
+        for share in shares {
+            let check = async {
+                let (batch, routing) = self
+                    .check(topic, layout_epoch, share.partition, share.batch, terms)
+                    .await?;
+                let cost = batch.bytes().len() + BATCH_OVERHEAD_BYTES;
+                if self
+                    .is_prompt(plan(topic, share.partition)?, waits_since)
+                    .await?
+                {
+                    room_bytes += cost;
+                    return Ok((batch, routing, None));
+                }
+                Ok::<_, Error>((batch, routing, Some(self.room.take_aside(cost)?)))
+            };
+            checked.push((share.partition, share.record_indexes, check.await));
+        }
+
+        let admitted = checked
+            .iter()
+            .filter_map(|(partition, _, it)| Some((*partition, &it.as_ref().ok()?.0)));
+        let ticket = match &terms.transaction {
+            Some(transaction) => {
+                self.ticket_for(transaction, topic, admitted.collect())
+                    .await?
+            }
+            None => None,
+        };
+
+        let room = Arc::new(self.room.take(room_bytes).await?);
+        let since = Instant::now();
+        let outcomes = join_all(
+            checked
+                .into_iter()
+                .map(|(partition, record_indexes, checked)| {
+                    let sent = checked.and_then(|(batch, routing, aside)| {
+                        let way = self.partition(plan(topic, partition)?);
+                        let first = way.append(batch.clone(), numbering, routing, ticket.clone());
+                        let room = aside.map_or_else(|| room.clone(), Arc::new);
+                        Ok((first, batch, routing, room))
+                    });
+                    let (broker, topic) = (self.clone(), topic.clone());
+                    let spare = may_repeat.then(|| ticket.clone());
+                    async move {
+                        let mut refusal = None;
+                        let stored = async {
+                            let (first, batch, routing, _room) = sent?;
+                            let (plan, mut outcome) = (plan(&topic, partition)?, first.await);
+                            while let (
+                                Err(AppendError::Group(GroupError::Unavailable)),
+                                Some(ticket),
+                            ) = (&outcome, &spare)
+                            {
+                                let led = broker.cluster.leader_again(plan, since).await;
+                                led.map_err(Error::unavailable)?;
+                                let way = broker.partition(plan);
+                                outcome = way
+                                    .append(batch.clone(), numbering, routing, ticket.clone())
+                                    .await;
+                            }
+                            let (records, bytes) =
+                                (batch.record_count().into(), batch.bytes().len() as u64);
+                            match outcome {
+                                Ok(_) => broker.monitor.count_write(&topic.name, records, bytes),
+                                Err(AppendError::Sealed(_))
+                                    if routing.layout_epoch == ONLY_IF_REPEAT.layout_epoch =>
+                                {
+                                    return Err(takes_no_writes(&topic, layout_epoch));
+                                }
+                                Err(AppendError::Sealed(epoch)) => {
+                                    refusal = Some((batch.into_bytes(), epoch))
+                                }
+                                Err(_) => {}
+                            }
+                            outcome.map_err(|error| broker.explain(plan, error))
+                        };
+                        let result = stored.await;
+                        (
+                            BatchResult {
+                                partition,
+                                record_indexes,
+                                result,
+                            },
+                            refusal,
+                        )
+                    }
+                }),
+        );
+        turn.inspect(|it| it.note_placed(layout_epoch));
+        Ok(outcomes.map(Round::from_iter))
+    }
+
+    async fn check(
+        &self,
+        topic: &Topic,
+        layout_epoch: u32,
+        partition: u32,
+        bytes: Bytes,
+        terms: &Terms,
+    ) -> Result<(Batch, Routing), Error> {
+        if topic.is_freed_since(layout_epoch, partition) {
+            let message = format!(
+                "it has been freed since layout epoch {layout_epoch}; go on in epoch {}",
+                topic.layout_epoch()
+            );
+            return Err(Error::new(ErrorKind::PartitionNotFound, message));
+        }
+        plan(topic, partition)?;
+        let batch = self
+            .admit(topic, bytes, terms.transaction.is_some())
+            .await?;
+        let batch = terms
+            .append_time_ms
+            .map(|it| batch.appended_at(it))
+            .unwrap_or(batch);
+        if Some(partition) < topic.partitions_in(layout_epoch) {
+            let chooser = terms.chooser;
+            Ok((
+                batch,
+                Routing {
+                    layout_epoch,
+                    chooser,
+                },
+            ))
+        } else if partition >= topic.partition_count() && batch.producer().is_some() {
+            Ok((batch, ONLY_IF_REPEAT))
+        } else {
+            Err(takes_no_writes(topic, layout_epoch))
+        }
+    }
+
+    /// Whether a majority of a partition keeps up. With `since` it waits for an election.
+    async fn is_prompt(&self, plan: &GroupPlan, since: Option<Instant>) -> Result<bool, Error> {
+        let leader = match since {
+            Some(since) => self.cluster.leader(plan, since).await,
+            None => {
+                let leader = self.cluster.replication().leader(plan.id);
+                leader.ok_or_else(|| self.cluster.why_unled(plan))
+            }
+        };
+        Ok(leader.map_err(Error::unavailable)?.is_prompt)
+    }
+
+    fn explain(&self, plan: &GroupPlan, error: AppendError) -> Error {
+        let (kind, message) = match error {
+            AppendError::Group(GroupError::Unavailable) => (ErrorKind::Unavailable, self.cluster.why_unled(plan)),
+            AppendError::Group(GroupError::Overloaded) => (ErrorKind::Overloaded, format!("{error}; try again")),
+            AppendError::Group(GroupError::Full) => {
+                (ErrorKind::DiskFull, format!("{error}; free some space, or delete or trim topics, and try again"))
+            }
+            AppendError::Group(GroupError::Unknown) => {
+                (ErrorKind::NotConfirmed, "no majority confirmed the batch, which may yet be stored; see `millrace cluster status`".into())
+            }
+            AppendError::OutOfOrder(0) => (ErrorKind::UnknownProducer, error.to_string()),
+            AppendError::OutOfOrder(_) => (ErrorKind::OutOfOrderSequence, error.to_string()),
+            AppendError::Stale(_) => (ErrorKind::StaleSequence, error.to_string()),
+            AppendError::Ended => (ErrorKind::TransactionAborted, error.to_string()),
+            AppendError::Sealed(_) => (ErrorKind::Unavailable, error.to_string()),
+            AppendError::Crowded => (ErrorKind::Overloaded, error.to_string()),
+            AppendError::Fenced(_) => (ErrorKind::ProducerFenced, error.to_string()),
+        };
+        Error::new(kind, message)
+    }
+}
+
+pub fn takes_no_writes(topic: &Topic, layout_epoch: u32) -> Error {
+    let last = topic.partitions_in(layout_epoch).unwrap_or(1) - 1;
+    Error::new(
+        ErrorKind::Draining,
+        format!("it is draining, and takes no more writes; use a partition from 0 to {last}"),
+    )
+}
