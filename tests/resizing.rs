@@ -214,3 +214,33 @@ async fn a_transaction_that_is_open_through_a_shrink_ends_whole_and_holds_back_w
         }
     }
 }
+
+#[tokio::test]
+async fn a_group_that_reads_until_the_end_stops_at_a_barrier_behind_an_open_transaction() {
+    let cluster = Cluster::with_log(2).await;
+    let api = cluster.api(1);
+    api.append("log", 0, &["before"]).await;
+    api.append("log", 1, &["before"]).await;
+    let mut transactor = Transactor::start(&api, "t").await;
+    transactor.write(1, &["open"]).await.unwrap();
+    api.resize("log", 3).await.unwrap();
+    api.append("log", 0, &["after"]).await;
+    api.append("log", 2, &["after"]).await;
+
+    let commands = ["at-least-once", "at-most-once"]
+        .map(|it| format!("consume log --until-end --group {it} --delivery {it}"));
+    for command in &commands {
+        assert_eq!(cluster.printed(command).await, "before\nbefore\n");
+    }
+    transactor.end(Verdict::Commit).await.unwrap();
+    eventually("the transaction is finished", async || {
+        let read = cluster
+            .printed("consume log --until-end --partition 1")
+            .await;
+        require(read, |it| it == "before\nopen\n")
+    })
+    .await;
+    for command in &commands {
+        assert_eq!(cluster.printed(command).await, "open\nafter\nafter\n");
+    }
+}

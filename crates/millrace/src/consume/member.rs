@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use millrace_client::{
-    Admin, Assignor, CommitMode, Consumer, ConsumerOptions, ErrorCode, Event, Offset, StartAt,
-    StoredRecord, TopicPartition,
+    Admin, Assignor, CommitMode, Consumer, ConsumerOptions, ErrorCode, Event, GroupProgress,
+    Offset, StartAt, StoredRecord, TopicPartition,
 };
 use tokio::time::{MissedTickBehavior, interval};
 use tokio_util::sync::CancellationToken;
@@ -83,6 +83,8 @@ struct Ends {
     all: HashMap<TopicPartition, Offset>,
     /// Those that neither this member nor the group's commits have reached.
     unreached: HashMap<TopicPartition, Offset>,
+    /// Where the group stood at the last look.
+    seen: HashMap<TopicPartition, Offset>,
 }
 
 impl Ends {
@@ -96,6 +98,26 @@ impl Ends {
                 self.unreached.remove(&partition);
             }
         }
+    }
+
+    /// Ends a partition at a resize's barrier if it waits there for records past another's end, as behind an open transaction.
+    fn stop_at_barriers(&mut self, progress: &[GroupProgress]) {
+        let committed = progress
+            .iter()
+            .map(|it| (&it.partition, it.committed.unwrap_or(0)));
+        let committed: HashMap<_, _> = committed.collect();
+        for it in progress {
+            let awaited = it
+                .waiting_for
+                .map(|index| TopicPartition::new(it.partition.topic.clone(), index));
+            if awaited.is_some_and(|other| committed.get(&other) >= self.all.get(&other)) {
+                for ends in [&mut self.all, &mut self.unreached] {
+                    ends.entry(it.partition.clone())
+                        .and_modify(|end| *end = committed[&it.partition].min(*end));
+                }
+            }
+        }
+        self.unreached.retain(|_, end| *end > 0);
     }
 
     /// Lets go of each topic's last partition if it has drained and been freed, since nobody will reach its end.
@@ -199,7 +221,11 @@ async fn look_at_topics(admin: &Admin, args: &super::Args) -> Result<Option<Ends
     }
     all.retain(|_, end| *end > 0);
     let unreached = all.clone();
-    Ok(args.until_end.then_some(Ends { all, unreached }))
+    Ok(args.until_end.then_some(Ends {
+        all,
+        unreached,
+        seen: HashMap::new(),
+    }))
 }
 
 impl Member<'_> {
@@ -216,18 +242,26 @@ impl Member<'_> {
                 biased;
                 () = &mut stopped => break,
                 event = self.consumer.next_event() => self.deal_with(event?).await?,
-                _ = looks.tick(), if self.ends.is_some() => {
-                    let committed = self.admin.committed_offsets(self.group).await?;
-                    // Its own positions replace the commits, which at most once are ahead of what it has printed.
-                    let reached = committed.into_iter().chain(self.consumer.positions());
-                    if let Some(ends) = &mut self.ends {
-                        ends.reach(reached.collect::<HashMap<_, _>>());
-                        ends.forget_freed(&self.admin).await?;
-                    }
-                }
+                _ = looks.tick(), if self.ends.is_some() => self.look_at_group().await?,
             }
         }
         Ok(())
+    }
+
+    async fn look_at_group(&mut self) -> Result<()> {
+        let Some(ends) = &mut self.ends else {
+            return Ok(());
+        };
+        let committed = self.admin.committed_offsets(self.group).await?;
+        // Its own positions replace the commits, which at most once are ahead of what it has printed.
+        let reached = HashMap::from_iter(committed.into_iter().chain(self.consumer.positions()));
+        // A description asks every partition, so it is had only when nothing moves.
+        if reached == ends.seen {
+            ends.stop_at_barriers(&self.admin.describe_group(self.group).await?.offsets);
+        }
+        ends.reach(reached.clone());
+        ends.seen = reached;
+        ends.forget_freed(&self.admin).await
     }
 
     async fn deal_with(&mut self, event: Event) -> Result<()> {
