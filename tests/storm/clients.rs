@@ -176,15 +176,15 @@ impl Clients {
         }
     }
 
-    /// Has the writers finish. Returns whether they all have. A client that has panicked fails the test.
-    pub fn wind_down(&mut self) -> bool {
+    /// Has the writers finish. Returns whether they all have. A client's panic is a trouble: lost records can cause one.
+    pub fn wind_down(&mut self, troubles: &mut Vec<String>) -> bool {
         self.stage.calm.cancel();
         while let Some(ended) = self
             .writers
             .try_join_next()
             .or_else(|| self.others.try_join_next())
         {
-            ended.unwrap();
+            troubles.extend(ended.err().map(|it| format!("a client failed: {it}")));
         }
         self.writers.is_empty()
     }

@@ -127,7 +127,7 @@ impl Storm {
         let deadline = Instant::now() + DEADLINE;
         loop {
             self.nodes.endure(&[]);
-            let is_idle = clients.wind_down();
+            let is_idle = clients.wind_down(&mut self.troubles);
             let (is_wrong, is_level) = {
                 let operations = self.history.operations.lock();
                 (
