@@ -50,6 +50,9 @@ async fn a_lagging_follower_leaves_the_in_sync_list_until_it_has_caught_up() {
     cluster.api(1).create("log", 1).await;
     let leader = cluster.api(1).leader("log").await;
     let (api, [_, laggard]) = (cluster.api(leader), cluster.others(leader));
+    // A restart hands over what it leads: a status would wait for a frozen leader of the metadata until it is down.
+    cluster.stop(laggard).await;
+    cluster.bring_back(laggard).await;
     api.partitions_when("log", "all are in sync", |partition| {
         partition.in_sync.len() == 3
     })
