@@ -60,12 +60,13 @@ impl Leader {
         commits: bool,
         advances: bool,
     ) -> Result<Producer, Refusal> {
+        let id = self.state.transactions.ids.get(ID);
         Ok(self
             .step(Step::End(End {
                 producer: Some(producer),
                 commits,
                 advances,
-                serial: self.id().serial,
+                serial: id.map_or(0, |it| it.serial),
             }))?
             .producer
             .unwrap())
