@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use millrace_client::{Client, ConsumerOptions, ProducerOptions, Record};
@@ -248,19 +248,20 @@ impl Sequences {
         }
     }
 
-    /// A member of a group, until it is dropped.
+    /// A member of a group, until it is dropped. It works and rests by turns, each for up to `nap`, until the finish.
     pub fn process(
         &self,
         client: Client,
         group: &'static str,
         options: ConsumerOptions,
+        nap: Duration,
     ) -> impl Future<Output = ()> + use<> {
         self.notes.lock().groups.entry(group).or_default();
         let Self {
             topic,
             pause,
             notes,
-            ..
+            finish,
         } = self.clone();
         async move {
             let mut consumer = loop {
@@ -271,7 +272,12 @@ impl Sequences {
             };
             let text =
                 |bytes: Option<bytes::Bytes>| String::from_utf8(bytes.unwrap().into()).unwrap();
+            let (spell, mut tired) = (|| nap.mul_f32(fastrand::f32()), Instant::now());
             loop {
+                if !nap.is_zero() && Instant::now() > tired {
+                    finish.run_until_cancelled(sleep(spell())).await;
+                    tired = Instant::now() + spell();
+                }
                 match consumer.next().await {
                     Ok(it) => notes.lock().process(
                         group,

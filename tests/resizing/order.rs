@@ -43,10 +43,12 @@ impl Busy {
     fn add_group(&mut self, cluster: &Cluster, group: &'static str) {
         let options: ConsumerOptions = patient().commit_interval(COMMIT_INTERVAL);
         for _ in 0..3 {
-            self.members.spawn(
-                self.sequences
-                    .process(cluster.client(), group, options.clone()),
-            );
+            self.members.spawn(self.sequences.process(
+                cluster.client(),
+                group,
+                options.clone(),
+                Duration::ZERO,
+            ));
         }
     }
 

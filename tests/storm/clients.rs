@@ -167,6 +167,7 @@ impl Clients {
                 stage.library.clone(),
                 resizer::FOLLOWERS,
                 members::options(),
+                resizer::NAP,
             ));
         }
         Self {

@@ -8,6 +8,8 @@ use super::{PAUSE, Stage};
 /// The topic that is resized, and the group that reads it.
 pub const ELASTIC: &str = "elastic";
 pub const FOLLOWERS: &str = "followers";
+/// Its members fall behind by this much. If they kept up, they would have each key in order even with no barrier.
+pub const NAP: Duration = Duration::from_millis(1500);
 
 /// It also trims what the group has committed in draining partitions, so that those are freed.
 pub async fn resize(stage: Arc<Stage>) {
