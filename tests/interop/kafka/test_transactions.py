@@ -45,7 +45,9 @@ class Copiers:
     def __init__(self, cluster, clients, spawn, scratch):
         self.source, self.target, self.name = clients.topic(2), clients.topic(2), unique("copier")
         self.size, self.processes = 2, {}
-        self._clients, self._spawn = clients, spawn
+        self._spawn = spawn
+        # Unlike an admin client, it turns to another node. Pending offsets do not hold it up.
+        self._watcher = clients.consumer(self.name, {"isolation.level": "read_uncommitted"})
         self._command = [
             *tool(scratch, "TransactionalMessageCopier"),
             *["--broker-list", cluster.bootstrap, "--consumer-group", self.name],
@@ -58,7 +60,9 @@ class Copiers:
 
     def copied(self, unless: int = -1) -> list[int]:
         """Starts those that are not running, `unless` they have copied so many."""
-        offsets = self._clients.committed(self.name)
+        sources = [TopicPartition(self.source, partition) for partition in (0, 1)]
+        found = self._watcher.committed(sources, PATIENCE_SECONDS)
+        offsets = {it.partition: it.offset for it in found if it.offset >= 0}
         for partition in (0, 1):
             process = self.processes.get(partition)
             if not (process and process.is_running()) and offsets.get(partition) != unless:
