@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the suites share for installing what they need.
+# What the suites share for installing what they need, and for their temporary files.
 
 apt_get() {
   local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
@@ -24,4 +24,11 @@ install_python_packages() {
   python3 -m venv "$2"
   "$2/bin/pip" install --quiet --disable-pip-version-check --requirement "$1"
   cp "$1" "$2/requirements.txt"
+}
+
+# At its end, pytest deletes the temporary folders of every other run that shares its root, running or not.
+use_own_temporary_root() {
+  PYTEST_DEBUG_TEMPROOT=$(mktemp -d)
+  export PYTEST_DEBUG_TEMPROOT
+  trap 'rm -rf "$PYTEST_DEBUG_TEMPROOT"' EXIT
 }
