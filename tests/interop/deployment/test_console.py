@@ -251,7 +251,7 @@ def test_draining_partitions_are_shown_and_what_a_group_waits_for(dev, page, spa
     expect(page.get_by_role("row", name="Partition 0")).not_to_contain_text("Draining")
     keep(page, "draining")
     page.goto(f"{CONSOLE}/#/group?name=mailers")
-    expect(page.locator(".problems")).to_contain_text("mail-0 is waiting for mail-1")
+    expect(page.locator(".problems")).to_contain_text("Partition mail-0 is waiting for mail-1")
     keep(page, "waiting")
 
 

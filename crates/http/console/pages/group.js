@@ -107,7 +107,7 @@ function findings({ state, member_count, history }, rows, total) {
       .slice(0, MAX_WAITS)
       .map(
         ({ topic, partition, waiting_for }) =>
-          `${topic}-${partition} is waiting for ${topic}-${waiting_for}, which has its keys' records from before a resize.`,
+          `Partition ${topic}-${partition} is waiting for ${topic}-${waiting_for}, which has its keys' records from before a resize.`,
       ),
     waits.length > MAX_WAITS && `${whole(waits.length)} partitions are waiting in all.`,
     unled > 0 && `There is no leader for ${counted(unled, "partition")}. See the overview.`,
