@@ -182,3 +182,37 @@ async fn retention_frees_a_draining_partition_and_a_new_one_goes_on_from_its_off
         2
     );
 }
+
+/// The partitions of this test are past those that take a trial seal.
+#[tokio::test]
+async fn the_last_partitions_of_a_wide_topic_are_sealed_and_go_on_from_their_offsets() {
+    let cluster = Cluster::start_with(1, &["resize.grace.ms=1s"]).await;
+    let (api, admin) = (cluster.api(1), cluster.client().admin());
+    api.create("log", 258).await;
+    let write = async |layout_epoch, partition| {
+        let one = batch(vec![record("a")], Compression::None, None);
+        let mut request = batch_request("log", one.into_bytes());
+        (request.layout_epoch, request.batches[0].partition) = (layout_epoch, partition);
+        api.produce(request).await
+    };
+    let offset = async |layout_epoch, partition| {
+        base_offset(&write(layout_epoch, partition).await.unwrap().results[0])
+    };
+    assert_eq!(offset(1, 257).await, 0);
+    api.resize("log", 257).await.unwrap();
+    assert_refused(write(1, 256).await, ErrorCode::LayoutChanged);
+    let retain = async |time| {
+        let change = ConfigChange::new().set("retention.ms", time);
+        admin.alter_topic("log", change).await.unwrap()
+    };
+    retain("1").await;
+    api.status_when("the last is freed", |it| it.nodes[0].replicas == 257)
+        .await;
+    retain("-1").await;
+
+    api.resize("log", 259).await.unwrap();
+    assert_eq!([offset(3, 257).await, offset(3, 258).await], [1, 0]);
+    api.resize("log", 260).await.unwrap();
+    assert_refused(write(3, 258).await, ErrorCode::LayoutChanged);
+    assert_eq!(offset(4, 258).await, 1);
+}

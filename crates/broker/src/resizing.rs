@@ -22,6 +22,9 @@ const TICK: Duration = Duration::from_millis(250);
 /// How long a partition may take to answer at all, and then to take its seal while writes wait.
 const WAKING_TIME: Duration = Duration::from_secs(10);
 const SEALING_TIME: Duration = Duration::from_secs(5);
+/// This many partitions first take a seal that changes nothing, which wakes them and shows that the disks work. The others
+/// only answer, since waking is most of what a seal costs, and they would be resting again by the time of the real one.
+const TRIAL_SEALS: u32 = 256;
 /// A command to a leader that has frozen is sent again after this long.
 const ATTEMPT_TIME: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
@@ -222,71 +225,77 @@ impl Broker {
         topic: &Topic,
         underway: Underway,
     ) -> Result<(Vec<Offset>, u32), String> {
-        // Elections, wakings and most failures come here, before any write has to wait.
-        let ready = self.seal_all(topic, underway, 0, WAKING_TIME).await?;
-        let starts = Vec::from_iter(ready.iter().map(|it| it.offsets.start));
-        let (first_needed, next) = (topic.first_needed_epoch(&starts)?, topic.layout_epoch() + 1);
-        let sealed = self.seal_all(topic, underway, next, SEALING_TIME).await?;
+        let (all, next) = (
+            underway.count.max(topic.partition_count()),
+            topic.layout_epoch() + 1,
+        );
+        // No client can have a route to the others, so they need no seal.
+        let known = all.min(topic.most_partitions());
+        let seal = |partition, layout_epoch| Seal {
+            layout_epoch,
+            closes: layout_epoch > 0 && partition >= underway.count,
+            floor: topic.floor(partition),
+            former_producers: underway.former_producers,
+        };
+        // Elections and most failures come here, before any write has to wait.
+        let trial = |partition| (partition < known.min(TRIAL_SEALS)).then(|| seal(partition, 0));
+        let ready = self.reach_all(topic, all, trial, WAKING_TIME).await?;
+        let starts = Vec::from_iter(
+            (0..)
+                .zip(ready)
+                .map(|(partition, it)| it.offsets.start.max(topic.floor(partition))),
+        );
+        let first_needed = topic.first_needed_epoch(&starts)?;
+        let real = |partition| Some(seal(partition, next));
+        let sealed = self.reach_all(topic, known, real, SEALING_TIME).await?;
         if sealed.iter().any(|it| it.layout_epoch != next) {
             return Err(
                 "a partition is in a later layout epoch than the metadata; try again".into(),
             );
         }
-        Ok((sealed.iter().map(|it| it.barrier).collect(), first_needed))
+        let mut barriers = Vec::from_iter(sealed.iter().map(|it| it.barrier));
+        barriers.resize(all as usize, 0);
+        Ok((barriers, first_needed))
     }
 
-    /// Seals each partition that takes writes before the resize or after it, within `patience` of its turn.
-    async fn seal_all(
+    /// Has each of the first `count` partitions take its seal, if it has one, and answer within `patience` of its turn.
+    async fn reach_all(
         &self,
         topic: &Topic,
-        underway: Underway,
-        layout_epoch: u32,
+        count: u32,
+        seal: impl Fn(u32) -> Option<Seal>,
         patience: Duration,
     ) -> Result<Vec<Standing>, String> {
-        let Underway {
-            count,
-            former_producers,
-            ..
-        } = underway;
-        let seals = (0..count.max(topic.partition_count()))
-            .zip(topic.plans())
-            .map(|(partition, plan)| async move {
-                let (closes, floor) = (
-                    layout_epoch > 0 && partition >= count,
-                    topic.floor(partition),
-                );
-                let sealed = timeout(
-                    patience,
-                    self.insist_on_seal(
-                        plan,
-                        Seal {
-                            layout_epoch,
-                            closes,
-                            floor,
-                            former_producers,
-                        },
-                    ),
-                );
-                sealed.await.map_err(|_| {
+        let each = (0..count).zip(topic.plans()).map(|(partition, plan)| {
+            let seal = seal(partition);
+            async move {
+                let reached = timeout(patience, self.reach(plan, seal)).await;
+                reached.map_err(|_| {
                     format!(
                         "partition {partition} did not answer for {patience:?}, as {}",
                         self.cluster.why_unled(plan)
                     )
                 })
-            });
-        stream::iter(Vec::from_iter(seals))
+            }
+        });
+        stream::iter(Vec::from_iter(each))
             .buffered(CONCURRENT_PARTITIONS)
             .try_collect()
             .await
     }
 
-    async fn insist_on_seal(&self, plan: &GroupPlan, seal: Seal) -> Standing {
+    async fn reach(&self, plan: &GroupPlan, seal: Option<Seal>) -> Standing {
         // Earlier attempts are still listened for, in case the partition is only slow.
         let mut attempts = FuturesUnordered::new();
         loop {
-            attempts.push(async { self.partition(plan).seal(seal).await });
+            attempts.push(async {
+                match seal {
+                    Some(seal) => self.partition(plan).seal(seal).await.ok(),
+                    None => self.partition(plan).standing().await.ok(),
+                }
+            });
             match timeout(ATTEMPT_TIME, attempts.next()).await {
-                Ok(Some(Ok(standing))) => return standing,
+                Ok(Some(Some(standing))) => return standing,
                 _ => tokio::time::sleep(RETRY_PAUSE).await,
             }
         }

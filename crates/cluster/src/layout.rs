@@ -81,6 +81,11 @@ impl Topic {
         self.plans().nth(partition as usize)
     }
 
+    /// The most partitions that it has had at once.
+    pub fn most_partitions(&self) -> u32 {
+        self.partitions.len().max(self.resizes.floors.len()) as u32
+    }
+
     /// How often partitions have been freed.
     pub fn frees(&self) -> u32 {
         self.resizes.frees
