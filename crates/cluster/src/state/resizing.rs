@@ -41,8 +41,9 @@ impl State {
             (Step::Free(Free { first, ends }), None)
                 if first >= present && first as usize + ends.len() == topic.partitions.len() =>
             {
+                let most = topic.most_partitions() as usize;
                 let floors = &mut topic.resizes.floors;
-                floors.resize(floors.len().max(topic.partitions.len()), Floor::default());
+                floors.resize(most, Floor::default());
                 for (floor, offset) in floors.iter_mut().skip(first as usize).zip(ends) {
                     *floor = Floor {
                         offset,
