@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use millrace_cluster::{Feature, Topic};
+use millrace_cluster::Topic;
 use millrace_metrics::METRICS;
 use millrace_partition::{Chooser, Numbering};
 use millrace_record::{Offset, ProducerStamp, now_ms};
@@ -221,19 +221,12 @@ impl Broker {
                 Some(*stamp),
             ),
             Payload::Records(_) => (Numbering::ByRequest(0), Chooser::Layout, current, None),
-            Payload::Batches(_) if write.is_from_kafka => {
-                let chooser = if self.cluster.supports(Feature::Resizing) {
-                    Chooser::KafkaClient
-                } else {
-                    Chooser::Client
-                };
-                (
-                    Numbering::ByRecordOfName(topic.former_producers),
-                    chooser,
-                    current,
-                    None,
-                )
-            }
+            Payload::Batches(_) if write.is_from_kafka => (
+                Numbering::ByRecordOfName(topic.former_producers),
+                Chooser::KafkaClient,
+                current,
+                None,
+            ),
             Payload::Batches(_) => (
                 Numbering::ByRecord,
                 given.map_or(Chooser::Client, |_| Chooser::Layout),

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use millrace_cluster::{Catalog, Feature, Underway};
+use millrace_cluster::{Catalog, Underway};
 use millrace_partition::{Partition, Seal, Standing};
 use millrace_record::{Offset, now_ms};
 use millrace_replication::{GroupPlan, next_tick};
@@ -75,7 +75,6 @@ impl Broker {
         count: u32,
         overrides: Override,
     ) -> Result<Arc<Topic>, Error> {
-        self.cluster.require(Feature::Resizing).await?;
         loop {
             let topic = self.cluster.current_topic(name).await?;
             let target = match topic.resize() {

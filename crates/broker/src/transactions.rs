@@ -11,7 +11,6 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use millrace_cluster::Feature;
 use millrace_coordinator::wire::transact::Step;
 use millrace_coordinator::wire::{self, Claim, Outcome, Refusal, Sender, command, question};
 use millrace_partition::Ticket;
@@ -143,7 +142,6 @@ impl Broker {
             )));
         }
         let route = self.route_of_id(id).await?;
-        self.cluster.require(Feature::Transactions).await?;
         let (producer, instance) = match opener {
             Opener::New(instance) => (None, instance),
             Opener::Present(id, epoch) => (
@@ -271,7 +269,6 @@ impl Broker {
         patience: Duration,
     ) -> Result<Holder, Error> {
         let route = self.route_of_id(&holder.transactional_id).await?;
-        self.cluster.require(Feature::Transactions).await?;
         let fresh_id = match holder.epoch >= i16::MAX - 1 {
             true => self.cluster.new_producer_id().await?,
             false => 0,
@@ -333,7 +330,6 @@ impl Broker {
         group
             .iter()
             .try_for_each(|group| check_label("group's name", group))?;
-        self.cluster.require(Feature::Transactions).await?;
         let enlist = wire::Enlist {
             producer: holder.producer(),
             shares,

@@ -1,22 +1,21 @@
 //! What may be used only once every node supports it.
+//!
+//! Every release supports level 3, so only what came later has a gate.
 
 use crate::machine::Metadata;
 use crate::{Cluster, ClusterError};
 
 /// Something that a cluster level brings.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs, reason = "the names say it")]
 pub enum Feature {
-    Users,
-    Transactions,
-    Resizing,
+    /// The commands and fields that came with level 4.
+    Level4,
 }
 
 impl Feature {
     fn is_in(self, metadata: &Metadata) -> bool {
         let level = match self {
-            Self::Users => 2,
-            Self::Transactions | Self::Resizing => 3,
+            Self::Level4 => 4,
         };
         metadata.state.read().level() >= level
     }
@@ -33,9 +32,8 @@ impl Cluster {
         if self.supports(feature) || feature.is_in(self.current().await?) {
             return Ok(());
         }
-        let name = format!("{feature:?}").to_lowercase();
-        Err(ClusterError::Unavailable(format!(
-            "not every node has said that it supports {name}; start them all, on this release"
-        )))
+        Err(ClusterError::Unavailable(
+            "not every node has said that it runs this release; upgrade and start them all".into(),
+        ))
     }
 }

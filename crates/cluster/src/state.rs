@@ -28,7 +28,7 @@ use crate::wire::{
 use keys::Key;
 
 /// The highest cluster level that this release supports.
-pub const LEVEL: u32 = 3;
+pub const LEVEL: u32 = 4;
 pub const SHARD_REPLICAS: usize = 3;
 /// The other nodes learn.
 const MAX_METADATA_VOTERS: usize = 5;

@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use crate::rules::{Rules, check_user};
 use crate::wire::command::Kind;
 use crate::wire::{Grants, PutUser, Refusal};
-use crate::{Cluster, ClusterError, Feature, Grant, Resource, Right, User};
+use crate::{Cluster, ClusterError, Grant, Resource, Right, User};
 
 const MAX_USERS: u32 = 10_000;
 const MAX_GRANTS: u32 = 100_000;
@@ -22,7 +22,7 @@ impl Cluster {
             replaces,
             max_users: MAX_USERS,
         };
-        match self.change_rules(Kind::PutUser(put)).await? {
+        match self.change(Kind::PutUser(put)).await? {
             Refusal::None => Ok(()),
             Refusal::Exists => Err(ClusterError::UserExists(user.name)),
             _ => Err(too_many(MAX_USERS, "users")),
@@ -32,7 +32,7 @@ impl Cluster {
     /// Deletes a user and its grants.
     pub async fn delete_user(&self, name: &str) -> Result<(), ClusterError> {
         check_user(name)?;
-        match self.change_rules(Kind::DeleteUser(name.into())).await? {
+        match self.change(Kind::DeleteUser(name.into())).await? {
             Refusal::None => Ok(()),
             _ => Err(ClusterError::UserNotFound(name.into())),
         }
@@ -41,14 +41,8 @@ impl Cluster {
     /// Adds all of these grants or none. Their users need not exist yet.
     pub async fn add_grants(&self, grants: Vec<Grant>) -> Result<(), ClusterError> {
         grants.iter().try_for_each(Grant::check)?;
-        if grants
-            .iter()
-            .any(|it| it.resource() == Resource::Transaction)
-        {
-            self.require(Feature::Transactions).await?;
-        }
         match self
-            .change_rules(Kind::AddGrants(Grants {
+            .change(Kind::AddGrants(Grants {
                 grants,
                 max_grants: MAX_GRANTS,
             }))
@@ -62,7 +56,7 @@ impl Cluster {
     /// Removes all of these grants, or none if one does not exist.
     pub async fn remove_grants(&self, grants: Vec<Grant>) -> Result<(), ClusterError> {
         match self
-            .change_rules(Kind::RemoveGrants(Grants {
+            .change(Kind::RemoveGrants(Grants {
                 grants,
                 ..Grants::default()
             }))
@@ -134,11 +128,6 @@ impl Cluster {
             .get()
             .map(|it| look(&it.state.read().rules))
             .unwrap_or_default()
-    }
-
-    async fn change_rules(&self, command: Kind) -> Result<Refusal, ClusterError> {
-        self.require(Feature::Users).await?;
-        self.change(command).await
     }
 }
 
