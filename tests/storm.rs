@@ -10,9 +10,10 @@ mod failing_disk;
 mod history;
 mod isolation;
 mod ledger;
-mod machine;
-mod network;
+pub mod machine;
+pub mod network;
 mod nodes;
+pub mod rig;
 mod run;
 mod schedule;
 

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 
 use super::eventually;
 
-const MAX_NODES: u16 = 5;
+pub const MAX_NODES: u16 = 5;
 /// The default ports are 100 apart, which leaves room for 16 offsets. The next 16 start above the highest default.
 const OFFSETS_PER_BAND: u16 = 16;
 const BANDS: u16 = 6;

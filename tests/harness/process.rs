@@ -16,9 +16,10 @@ use super::{eventually, require};
 pub const MILLRACE: &str = env!("CARGO_BIN_EXE_millrace");
 const LINES_SHOWN: usize = 60;
 
-/// `millrace` with the words of `line` as its arguments.
+/// `millrace` with the words of `line` as its arguments. `TESTED_MILLRACE` names another build to run, such as a release.
 pub fn millrace(line: &str) -> Command {
-    Command::new(MILLRACE).args(line.split_whitespace())
+    let program = std::env::var("TESTED_MILLRACE").unwrap_or_else(|_| MILLRACE.into());
+    Command::new(&program).args(line.split_whitespace())
 }
 
 /// This test program, to run one of its ignored tests as a process that can be killed and frozen.

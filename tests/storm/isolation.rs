@@ -15,14 +15,14 @@ use crate::kafka::Wire;
 async fn a_cut_off_leader_stops_answering_and_its_return_disturbs_no_leader() {
     for fault in [Fault::Isolate, Fault::Mute, Fault::Deafen] {
         let mut nodes = Nodes::new(0, "").await;
-        nodes.cluster.set(&["leader.return.ms=1h"]);
+        nodes.rig.cluster.set(&["leader.return.ms=1h"]);
         nodes.endure(&[]);
-        nodes.cluster.healthy().await;
-        nodes.cluster.api(1).create("log", 1).await;
-        let old = nodes.cluster.api(1).leader("log").await;
+        nodes.rig.cluster.healthy().await;
+        nodes.rig.cluster.api(1).create("log", 1).await;
+        let old = nodes.rig.cluster.api(1).leader("log").await;
         let (cut_off, other) = (
-            nodes.cluster.api(old),
-            nodes.cluster.api(nodes.cluster.others(old)[0]),
+            nodes.rig.cluster.api(old),
+            nodes.rig.cluster.api(nodes.rig.cluster.others(old)[0]),
         );
         cut_off.append("log", 0, &["before"]).await;
 
@@ -57,16 +57,16 @@ async fn a_cut_off_leader_stops_answering_and_its_return_disturbs_no_leader() {
                 .await,
             ErrorCode::Unavailable,
         );
-        let refused = Wire::to(&nodes.cluster, old)
+        let refused = Wire::to(&nodes.rig.cluster, old)
             .await
             .append(batch(text_records(&["no"]), Compression::None, None))
             .await;
         assert_eq!(refused, Err(ResponseError::NotLeaderOrFollower.code()));
 
         nodes.endure(&[]);
-        nodes.cluster.healthy().await;
+        nodes.rig.cluster.healthy().await;
         assert_eq!(cut_off.append("log", 0, &["after"]).await, 2);
-        let leader = nodes.cluster.api(other.leader("log").await);
+        let leader = nodes.rig.cluster.api(other.leader("log").await);
         let terms = leader.terms("log", 1).await;
         assert!(
             matches!(terms[..], [during, after] if during == after),

@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::disk::Disk;
-use crate::harness::{Command, MILLRACE};
+use crate::harness::Command;
 
 /// How a machine is doing.
 #[derive(Clone, Copy, Debug, Default)]
@@ -71,7 +71,9 @@ impl Machine {
 
     /// Makes a command run on this machine.
     pub fn host(&self, command: Command) -> Command {
-        let shim = Path::new(MILLRACE).with_file_name("deps/libmillrace_shim.so");
+        let shim = std::env::current_exe()
+            .unwrap()
+            .with_file_name("libmillrace_shim.so");
         assert!(shim.exists(), "{} has not been built", shim.display());
         command
             .env("LD_PRELOAD", shim)

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
@@ -17,9 +19,45 @@ pub type Direction = (u32, u32);
 /// How long each direction that is not sound holds bytes back, or `None` if it is cut.
 pub type Troubles = BTreeMap<Direction, Option<Duration>>;
 
+/// How bytes change on a link, as in a faulty network card that TCP's checksum misses.
+#[derive(Clone, Copy, Debug)]
+pub enum Tampering {
+    /// The next time that the first text passes, the second arrives in its place. They are equally long.
+    Replace(&'static str, &'static str),
+    /// One bit is flipped in one of so many reads from the socket.
+    FlipBits(u32),
+}
+
+/// Changes bytes on the links.
+#[derive(Default)]
+pub struct Tamperer {
+    pub plans: BTreeMap<Direction, Tampering>,
+    /// How many changes it has made.
+    pub changes: u64,
+}
+
+impl Tamperer {
+    fn pass(&mut self, direction: Direction, bytes: &mut [u8]) -> Option<()> {
+        match *self.plans.get(&direction)? {
+            Tampering::Replace(sent, arriving) => {
+                let at = (bytes.windows(sent.len())).position(|text| text == sent.as_bytes())?;
+                bytes[at..at + sent.len()].copy_from_slice(arriving.as_bytes());
+                self.plans.remove(&direction);
+            }
+            Tampering::FlipBits(one_in) if fastrand::u32(..one_in) == 0 => {
+                bytes[fastrand::usize(..bytes.len())] ^= 1 << fastrand::u8(..8);
+            }
+            Tampering::FlipBits(_) => return None,
+        }
+        self.changes += 1;
+        Some(())
+    }
+}
+
 #[derive(Default)]
 pub struct Network {
     pub troubles: watch::Sender<Troubles>,
+    pub tamperer: Arc<Mutex<Tamperer>>,
     links: JoinSet<()>,
 }
 
@@ -38,12 +76,18 @@ impl Network {
                 ports.address(to, Listener::Peer),
             );
             routes.insert(exit.port(), entrance.local_addr().unwrap().port());
-            let troubles = self.troubles.subscribe();
+            let (troubles, tamperer) = (self.troubles.subscribe(), self.tamperer.clone());
             self.links.spawn(async move {
                 let mut connections = JoinSet::new();
                 loop {
                     let caller = entrance.accept().await.unwrap().0;
-                    connections.spawn(relay(caller, exit, (from, to), troubles.clone()));
+                    connections.spawn(relay(
+                        caller,
+                        exit,
+                        (from, to),
+                        troubles.clone(),
+                        tamperer.clone(),
+                    ));
                     while connections.try_join_next().is_some() {}
                 }
             });
@@ -57,6 +101,7 @@ async fn relay(
     exit: SocketAddr,
     (from, to): Direction,
     mut troubles: watch::Receiver<Troubles>,
+    tamperer: Arc<Mutex<Tamperer>>,
 ) -> Option<()> {
     cross((from, to), &mut troubles).await?;
     let called = TcpStream::connect(exit).await.ok()?;
@@ -66,8 +111,8 @@ async fn relay(
         .ok()?;
     let (caller, called) = (caller.into_split(), called.into_split());
     tokio::select! {
-        ended = carry(caller.0, called.1, (from, to), troubles.clone()) => ended,
-        ended = carry(called.0, caller.1, (to, from), troubles) => ended,
+        ended = carry(caller.0, called.1, (from, to), troubles.clone(), &tamperer) => ended,
+        ended = carry(called.0, caller.1, (to, from), troubles, &tamperer) => ended,
     }
 }
 
@@ -77,6 +122,7 @@ async fn carry(
     mut sink: OwnedWriteHalf,
     direction: Direction,
     mut troubles: watch::Receiver<Troubles>,
+    tamperer: &Mutex<Tamperer>,
 ) -> Option<()> {
     let mut bytes = vec![0; 64 << 10];
     loop {
@@ -84,6 +130,7 @@ async fn carry(
         cross(direction, &mut troubles)
             .await
             .filter(|()| length > 0)?;
+        tamperer.lock().pass(direction, &mut bytes[..length]);
         sink.write_all(&bytes[..length]).await.ok()?;
     }
 }

@@ -6,8 +6,9 @@ use std::fs::File;
 use fastrand::Rng;
 use rustix::process::Signal;
 
-use super::machine::{Condition, Machine};
-use super::network::{Network, Troubles};
+use super::machine::Condition;
+use super::network::Troubles;
+use super::rig::Rig;
 use super::schedule::{Blow, FOUNDERS, Fault, VISITOR};
 use crate::harness::{Cluster, Process, Rot, files_by_kind};
 
@@ -26,8 +27,8 @@ const SETTINGS: [&str; 11] = [
     "auto.create.topics.enable=false",
 ];
 
+#[derive(Default)]
 struct Node {
-    machine: Machine,
     process: Option<Process>,
     is_frozen: bool,
     has_rotted: bool,
@@ -35,7 +36,6 @@ struct Node {
 
 pub struct Nodes {
     nodes: BTreeMap<u32, Node>,
-    network: Network,
     planted_bug: String,
     rng: Rng,
     /// Whether the visitor is meant to be a member, and whether it may be one.
@@ -45,43 +45,22 @@ pub struct Nodes {
     log: Vec<String>,
     /// What no fault excuses: a panic, an exit, or damage that the node has done to itself.
     pub failures: Vec<String>,
-    pub cluster: Cluster,
+    pub rig: Rig,
 }
 
 impl Nodes {
     pub async fn new(seed: u64, planted_bug: &str) -> Self {
-        let (mut cluster, mut network, mut nodes) = (
-            Cluster::unstarted(3).await,
-            Network::default(),
-            BTreeMap::new(),
-        );
-        cluster.set(&SETTINGS);
-        for id in 1..=VISITOR {
-            let others = (1..=VISITOR).filter(|&other| other != id);
-            let machine = Machine::new(
-                &cluster.data_dir(id),
-                network.connect(&cluster.ports, id, others).await,
-            );
-            nodes.insert(
-                id,
-                Node {
-                    machine,
-                    process: None,
-                    is_frozen: false,
-                    has_rotted: false,
-                },
-            );
-        }
+        let mut rig = Rig::around(Cluster::unstarted(3).await).await;
+        rig.cluster.set(&SETTINGS);
         Self {
-            nodes,
-            network,
+            nodes: (1..=VISITOR).map(|id| (id, Node::default())).collect(),
             planted_bug: planted_bug.into(),
             rng: Rng::with_seed(seed),
             wants_visitor: false,
             has_visitor: false,
             log: Vec::new(),
             failures: Vec::new(),
-            cluster,
+            rig,
         }
     }
 
@@ -95,13 +74,12 @@ impl Nodes {
         }
         for &id in &blow.nodes {
             match blow.fault {
-                Fault::PowerCut => self.nodes[&id]
-                    .machine
+                Fault::PowerCut => self.rig.machines[&id]
                     .state
                     .lock()
                     .disk
                     .cut_power(&mut self.rng),
-                Fault::Wipe => self.nodes[&id].machine.state.lock().disk.wipe(),
+                Fault::Wipe => self.rig.machines[&id].state.lock().disk.wipe(),
                 Fault::Rot { how, .. } => self.rot(id, how),
                 Fault::Membership => self.wants_visitor ^= true,
                 _ => {}
@@ -119,7 +97,7 @@ impl Nodes {
                 .filter(|it| it.nodes.contains(&id))
                 .map(|it| it.fault)
                 .collect();
-            self.nodes[&id].machine.state.lock().condition = condition(&faults);
+            self.rig.machines[&id].state.lock().condition = condition(&faults);
             faults
                 .iter()
                 .for_each(|&fault| trouble(&mut troubles, id, fault));
@@ -131,7 +109,8 @@ impl Nodes {
             }
             self.freeze(id, faults.contains(&Fault::Freeze));
         }
-        self.network
+        self.rig
+            .network
             .troubles
             .send_if_modified(|old| std::mem::replace(old, troubles.clone()) != troubles);
     }
@@ -167,13 +146,15 @@ impl Nodes {
 
     fn launch(&mut self, id: u32) {
         let command = match id {
-            VISITOR => self.cluster.joining(id, self.rng.u32(1..=3)),
-            _ => self.cluster.serve(id, &[]),
+            VISITOR => self.rig.cluster.joining(id, self.rng.u32(1..=3)),
+            _ => self.rig.cluster.serve(id, &[]),
         };
         let command = command.env("PLANTED_BUG", &self.planted_bug);
+        let machine = &self.rig.machines[&id];
+        machine.state.lock().has_failed = false;
+        let process = machine.host(command).spawn();
         let node = self.node(id);
-        node.machine.state.lock().has_failed = false;
-        (node.process, node.is_frozen) = (Some(node.machine.host(command).spawn()), false);
+        (node.process, node.is_frozen) = (Some(process), false);
     }
 
     fn freeze(&mut self, id: u32, is_frozen: bool) {
@@ -200,7 +181,7 @@ impl Nodes {
             return;
         };
         self.bury(id);
-        let mut state = self.nodes[&id].machine.state.lock();
+        let mut state = self.rig.machines[&id].state.lock();
         match status.code() {
             Some(0) if id == VISITOR => {
                 state.disk.wipe();
@@ -240,7 +221,7 @@ impl Nodes {
     }
 
     fn rot(&mut self, id: u32, how: Rot) {
-        let kinds = files_by_kind(&self.cluster.data_dir(id)).map(|(_, paths)| paths);
+        let kinds = files_by_kind(&self.rig.cluster.data_dir(id)).map(|(_, paths)| paths);
         let kind = self.rng.choice(Vec::from_iter(
             kinds.into_iter().filter(|it| !it.is_empty()),
         ));
@@ -250,7 +231,7 @@ impl Nodes {
         self.node(id).has_rotted = true;
         let at = how.strike(&path, &mut self.rng);
         if let (Rot::Truncate, Some(at), Ok(file)) = (how, at, File::open(&path)) {
-            self.nodes[&id].machine.state.lock().disk.shorten(file, at);
+            self.rig.machines[&id].state.lock().disk.shorten(file, at);
         }
         self.note(format!(
             "the harness: {how:?} of {} at {at:?}",

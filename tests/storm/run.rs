@@ -51,8 +51,8 @@ impl Storm {
     pub async fn run(seed: u64, blows: &[Blow], duration: Duration, planted_bug: &str) -> Verdict {
         let mut nodes = Nodes::new(seed, planted_bug).await;
         nodes.endure(&[]);
-        nodes.cluster.healthy().await;
-        let admin = nodes.cluster.client().admin();
+        nodes.rig.cluster.healthy().await;
+        let admin = nodes.rig.cluster.client().admin();
         let kept = NewTopic::new(KEPT)
             .partitions(4)
             .config("retention.ms", "-1");
@@ -70,6 +70,7 @@ impl Storm {
             admin.create_topic(topic).await.unwrap();
         }
         let admin = nodes
+            .rig
             .cluster
             .client()
             .with_timeout(Duration::from_secs(2))
@@ -88,7 +89,7 @@ impl Storm {
             troubles: Vec::new(),
         };
         let mut clients = Clients::start(
-            &storm.nodes.cluster,
+            &storm.nodes.rig.cluster,
             &storm.history,
             &storm.ledger,
             &storm.sequences,
@@ -172,7 +173,7 @@ impl Storm {
     /// Whether the founders alone are a healthy cluster. Damage that is not found yet is left for the audit.
     async fn is_whole(&self) -> Result<(), String> {
         for id in FOUNDERS {
-            let client = millrace_client::Client::new([self.nodes.cluster.address(id)]);
+            let client = millrace_client::Client::new([self.nodes.rig.cluster.address(id)]);
             let status = client
                 .with_timeout(Duration::from_secs(5))
                 .admin()
@@ -259,7 +260,7 @@ impl Storm {
                 self.read_replica(id, partition, offsets.clone()).await;
             }
             for (page, end) in PAGES.into_iter().zip(self.ledger_ends.iter().flatten()) {
-                let (api, began, mut next) = (self.nodes.cluster.api(id), Instant::now(), 0);
+                let (api, began, mut next) = (self.nodes.rig.cluster.api(id), Instant::now(), 0);
                 while next < *end && began.elapsed() < DEADLINE {
                     let entries;
                     (entries, next) = fetch_entries(&api, page, next)
@@ -281,7 +282,7 @@ impl Storm {
         self.nodes.stop().await;
         for id in FOUNDERS {
             let mut check = millrace("check")
-                .arg(self.nodes.cluster.data_dir(id))
+                .arg(self.nodes.rig.cluster.data_dir(id))
                 .spawn();
             if !check.ends().await.success() {
                 return Some(check.output().text().into());
@@ -291,7 +292,8 @@ impl Storm {
     }
 
     async fn read_replica(&mut self, id: u32, partition: Partition, offsets: Range<u64>) {
-        let (api, began, mut records) = (self.nodes.cluster.api(id), Instant::now(), Vec::new());
+        let (api, began, mut records) =
+            (self.nodes.rig.cluster.api(id), Instant::now(), Vec::new());
         let mut next = offsets.start;
         while next < offsets.end && began.elapsed() < DEADLINE {
             match fetch(&api, partition, next).await {
