@@ -2,7 +2,7 @@
 
 mod admin;
 mod bench;
-mod conventions;
+pub mod conventions;
 mod dev;
 mod groups;
 mod records;

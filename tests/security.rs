@@ -1,5 +1,6 @@
 //! Logins, rights, TLS and the peer address. `interop/kafka` has Kafka's own clients over SASL.
 
+mod commands;
 mod grpc_rules;
 mod http_rules;
 mod kafka_rules;

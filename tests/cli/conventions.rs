@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use crate::harness::*;
 
 /// Each command and subcommand, with the lines of the example that ends its `--help`.
-async fn examples() -> Vec<(String, Vec<String>)> {
+pub async fn examples() -> Vec<(String, Vec<String>)> {
     let (mut unvisited, mut found) = (vec![String::new()], Vec::new());
     while let Some(command) = unvisited.pop() {
         let help = millrace(&format!("{command} --help")).succeeds().await;

@@ -86,6 +86,13 @@ impl ClientArgs {
         Ok(client.with_login(user, password.map_err(Usage)?.expose()))
     }
 
+    /// A client with these options, which also tries the nodes at `others`. An empty address is left out.
+    pub fn client_knowing(&self, others: impl Iterator<Item = String>) -> Result<Client, Usage> {
+        let others = others.filter(|address| !address.is_empty());
+        self.at(self.servers.iter().cloned().chain(others).collect())
+            .client()
+    }
+
     /// The same options, for other nodes of the cluster.
     pub fn at(&self, servers: Vec<String>) -> Self {
         Self {

@@ -4,7 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use millrace_client::{Admin, Client, ClusterStatus, NodeStatus};
+use millrace_client::{Admin, ClusterStatus, NodeStatus};
 use serde_json::json;
 
 use crate::ClientArgs;
@@ -131,14 +131,8 @@ pub async fn follow(
     known: &ClusterStatus,
     is_done: impl Fn(&ClusterStatus) -> bool,
 ) -> anyhow::Result<()> {
-    let others = known
-        .nodes
-        .iter()
-        .map(|it| &it.address)
-        .filter(|it| !it.is_empty());
-    let admin = Client::new(options.servers.iter().chain(others))
-        .with_timeout(options.timeout)
-        .admin();
+    let others = known.nodes.iter().map(|it| it.address.clone());
+    let admin = options.client_knowing(others)?.admin();
     let mut shown = String::new();
     loop {
         let status = admin.cluster_status().await?;
