@@ -1,24 +1,37 @@
-//! The cluster's health, as this node sees it.
+//! The cluster's health: what this node sees, together with what each node that it reaches says of itself.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod groups;
+mod nodes;
+mod problems;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use millrace_record::NodeId;
-use millrace_replication::GroupPlan;
+use millrace_replication::{HealthReport, Severity};
 
+use self::groups::Groups;
+use self::problems::{Problem, rank};
 use crate::Cluster;
 use crate::machine::GROUP;
+use crate::state::State;
 
-/// How many problems a status lists, and how many partitions a problem names.
-const MAX_PROBLEMS: usize = 50;
-const MAX_NAMED: usize = 8;
+/// How long the metadata's leader has to confirm this node's copy. A leader that is frozen never does.
+const CONFIRM_WAIT: Duration = Duration::from_secs(1);
+
+/// What each node that is up says of itself.
+type Reports = BTreeMap<NodeId, Arc<HealthReport>>;
 
 /// The cluster's health.
 #[derive(Clone, Debug)]
 pub struct Status {
     /// The cluster's id, once it is founded.
     pub id: Option<String>,
-    /// What is wrong and what to do. Empty when it is healthy.
+    /// What is wrong and what to do, worst first. Empty when it is healthy.
     pub problems: Vec<String>,
+    /// What an operator should know of, though it keeps no client from its work.
+    pub warnings: Vec<String>,
     /// The nodes, in order.
     pub nodes: Vec<NodeStatus>,
     /// About how many Raft groups are moving or have yet to. Missing if this node's copy of the metadata may be behind.
@@ -65,91 +78,48 @@ impl Cluster {
             return Status {
                 id: None,
                 problems: vec![self.why_unjoined().into()],
+                warnings: Vec::new(),
                 moves: None,
                 balancing: false,
                 nodes: self.settings.peers.keys().map(node).collect(),
             };
         };
-        let current = self.replication.catch_up(GROUP).await.is_ok();
+        let confirmed = tokio::time::timeout(CONFIRM_WAIT, self.replication.catch_up(GROUP));
+        let is_current = confirmed.await.is_ok_and(|it| it.is_ok());
+        let (replication, mut reports) = (&*self.replication, self.replication.health_reports());
         let state = metadata.state.read();
-        let mut nodes: BTreeMap<_, _> = (state.nodes.iter())
-            .map(|(&id, node)| {
-                let (address, version, up) = (
-                    node.address.clone(),
-                    node.version.clone(),
-                    self.replication.is_up(id),
-                );
-                (
-                    id,
-                    NodeStatus {
-                        id,
-                        address,
-                        version,
-                        up,
-                        leaders: 0,
-                        replicas: state.loads.get(&id).map_or(0, |load| load.replicas),
-                        rack: node.rack.clone(),
-                        full: up && self.replication.is_full(id),
-                        leaving: node.draining,
-                    },
-                )
-            })
-            .collect();
-        let mut problems: Vec<_> = nodes
-            .values()
-            .filter_map(|node| self.node_problem(node))
-            .collect();
+        reports.retain(|node, _| state.nodes.contains_key(node));
+        let groups = Groups {
+            replication,
+            reports: &reports,
+        };
+        let survey = groups.survey(&state);
+        let nodes = self.node_statuses(&state, &survey.leaders);
         let moves = self.moves_left(&state);
-        problems.extend((moves > 0).then(|| {
-            format!("replicas are being moved, with about {moves} moves to go; wait for them")
-        }));
-        let behind =
-            || (!current).then(|| "this node's copy is behind; wait for it to catch up".into());
-        problems.extend(
-            self.group_problem(&state.metadata)
-                .or_else(behind)
-                .map(|problem| format!("the metadata: {problem}")),
-        );
-        let shards = state.shards.iter();
-        let troubles = BTreeSet::from_iter(shards.filter_map(|plan| self.group_problem(plan)));
-        let about_groups = |problem| format!("the coordinator of consumer groups: {problem}");
-        problems.extend(troubles.into_iter().map(about_groups));
-        for topic in state.topics.values() {
-            let mut troubled = BTreeMap::<_, Vec<_>>::new();
-            for (partition, plan) in topic.partitions.iter().enumerate() {
-                if let Some(node) = self
-                    .replication
-                    .leader(plan.id)
-                    .and_then(|leader| nodes.get_mut(&leader.member.node))
-                {
-                    node.leaders += 1;
-                }
-                if let Some(problem) = self.group_problem(plan) {
-                    troubled
-                        .entry(problem)
-                        .or_default()
-                        .push(partition.to_string());
-                }
-            }
-            problems.extend(troubled.into_iter().map(|(problem, partitions)| {
-                let noun = if partitions.len() == 1 {
-                    "partition"
-                } else {
-                    "partitions"
-                };
-                format!(
-                    "topic {:?}, {noun} {}: {problem}",
-                    topic.name,
-                    at_most(MAX_NAMED, partitions).join(", ")
-                )
-            }));
+
+        let mut all = Vec::from_iter(nodes.iter().filter_map(|node| self.node_problem(node)));
+        all.extend(nodes::reported(&reports));
+        all.extend(nodes::disagreements(&reports));
+        all.extend(nodes::cut_links(replication, &reports));
+        all.extend(nodes::wrong_clocks(replication));
+        if !is_current && replication.leader(GROUP).is_some() {
+            let text = "the metadata: its leader has not confirmed this node's copy; wait for an election, or for this node to catch up";
+            all.push(Problem::new(Severity::Outage, text));
         }
+        all.extend(survey.problems);
+        if moves > 0 {
+            let text =
+                format!("replicas are being moved, with about {moves} moves to go; wait for them");
+            all.push(Problem::new(Severity::Pending, text));
+        }
+        let (problems, warnings) = rank(all);
         Status {
             id: self.founding().map(|founding| founding.cluster.clone()),
-            moves: current.then_some(moves as u32),
+            problems,
+            warnings,
+            nodes,
+            moves: is_current.then_some(moves as u32),
             balancing: state.is_balancing(),
-            problems: at_most(MAX_PROBLEMS, problems),
-            nodes: nodes.into_values().collect(),
         }
     }
 
@@ -166,87 +136,28 @@ impl Cluster {
         nodes.map(|(id, node)| (id, node.address)).collect()
     }
 
-    fn node_problem(
-        &self,
-        &NodeStatus {
-            id,
-            up,
-            ref address,
-            full,
-            leaving,
-            ..
-        }: &NodeStatus,
-    ) -> Option<String> {
-        Some(if let Some(objection) = self.replication.objection(id) {
-            format!("node {id} cannot be joined: {objection}")
-        } else if !up && id == self.replication.node() {
-            format!("node {id} is waiting for its disk; check the disk")
-        } else if leaving {
-            format!("node {id} is being decommissioned; wait for it")
-        } else if !up {
-            let roster = self.roster.lock();
-            let address = roster
-                .nodes
-                .get(&id.0)
-                .map_or("its address", |it| &it.peer_address);
-            format!("node {id} is down; start it, or check that its peers can reach {address}")
-        } else if full {
-            format!(
-                "node {id} has a full disk, and takes no new records; free some space, or delete or trim topics"
-            )
-        } else if self.replication.is_damaged(id) {
-            format!(
-                "node {id} has damaged files, and is mending them; if this lasts, ask that node for its status"
-            )
-        } else if address.is_empty() {
-            format!("node {id} is starting; wait for it")
-        } else {
-            return None;
-        })
+    fn node_statuses(&self, state: &State, leaders: &BTreeMap<NodeId, u32>) -> Vec<NodeStatus> {
+        let statuses = state.nodes.iter().map(|(&id, node)| {
+            let up = self.replication.is_up(id);
+            NodeStatus {
+                id,
+                address: node.address.clone(),
+                version: node.version.clone(),
+                up,
+                leaders: leaders.get(&id).copied().unwrap_or(0),
+                replicas: state.loads.get(&id).map_or(0, |load| load.replicas),
+                rack: node.rack.clone(),
+                full: up && self.replication.is_full(id),
+                leaving: node.draining,
+            }
+        });
+        statuses.collect()
     }
 
-    fn group_problem(&self, plan: &GroupPlan) -> Option<String> {
-        if let Some(failure) = self.replication.failure(plan.id) {
-            return Some(format!(
-                "the replica on node {} has stopped: {failure}",
-                self.replication.node()
-            ));
-        }
-        if let Some(loss) = self.replication.loss(plan.id) {
-            return Some(format!("on node {}, {loss}", self.replication.node()));
-        }
-        let Some(leader) = self.replication.leader(plan.id) else {
-            let advice = if self.missing_majority(plan).is_some() {
-                "no majority is up; start the nodes that are down"
-            } else if plan.moving.is_some() {
-                "an election is under way or too many copies are lost; if this lasts, see `millrace cluster recover`"
-            } else {
-                "an election is under way; wait for it"
-            };
-            return Some(format!("no leader, because {advice}"));
-        };
-        let mut behind: Vec<_> = plan
-            .members
-            .iter()
-            .map(|member| member.node)
-            .filter(|node| !leader.in_sync.contains(node))
-            .collect();
-        behind.sort_unstable();
-        let behind: Vec<_> = behind.iter().map(|node| format!("node {node}")).collect();
-        (!behind.is_empty()).then(|| {
-            format!(
-                "out of sync on {}; a node that is up catches up by itself",
-                behind.join(" and ")
-            )
-        })
+    fn node_problem(&self, node: &NodeStatus) -> Option<Problem> {
+        let roster = self.roster.lock();
+        let listed = roster.nodes.get(&node.id.0);
+        let peer_address = listed.map_or("its address", |it| &it.peer_address);
+        nodes::seen(&self.replication, node, peer_address)
     }
-}
-
-fn at_most(limit: usize, mut items: Vec<String>) -> Vec<String> {
-    if items.len() > limit {
-        let more = items.len() - limit;
-        items.truncate(limit);
-        items.push(format!("and {more} more"));
-    }
-    items
 }

@@ -32,6 +32,7 @@ impl ClusterService for Front {
             id: status.id.unwrap_or_default(),
             healthy: status.problems.is_empty(),
             problems: status.problems,
+            warnings: status.warnings,
             nodes: nodes.collect(),
             moves: status.moves,
             balancing: status.balancing,

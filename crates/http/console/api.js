@@ -7,7 +7,7 @@
  *   leaving: boolean, leaders: number, replicas: number, load: Load | null}} NodeStatus
  */
 /** @typedef {[time: number, records: number, written: number, read: number]} Traffic */
-/** @typedef {{id: string | null, problems: string[], nodes: NodeStatus[], history: Traffic[]}} Cluster */
+/** @typedef {{id: string | null, problems: string[], warnings: string[], nodes: NodeStatus[], history: Traffic[]}} Cluster */
 /** @typedef {{leader: number | null, replicas: number[], in_sync: number[]}} Partition */
 /** @typedef {{name: string, replicas: number, partition_count: number, partitions: Partition[]}} Topic */
 /**

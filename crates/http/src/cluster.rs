@@ -34,6 +34,7 @@ pub async fn overview(Extension(access): Extension<Access>) -> Reply {
     Ok(Json(json!({
         "id": status.id,
         "problems": status.problems,
+        "warnings": status.warnings,
         "nodes": status.nodes.iter().map(node).collect::<Result<Value, Error>>()?,
         "history": history.collect::<Value>(),
     })))

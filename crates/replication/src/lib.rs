@@ -3,7 +3,9 @@
 //! It knows nothing of topics, and openraft's types stay inside it. Start with [`Replication`]. `raft` fits the store
 //! and the peers to openraft, and `driver` does what openraft's timers would.
 
+mod clock;
 mod driver;
+mod health;
 mod leaders;
 mod machine;
 mod mending;
@@ -25,6 +27,8 @@ use std::time::Duration;
 use millrace_record::NodeId;
 use millrace_store::ReplicaId;
 
+pub use clock::AgreedClock;
+pub use health::{Health, HealthReport, Severity};
 pub use leaders::Leader;
 pub use machine::{Command, Committed, Source, StateKeys, StateMachine, Unreadable};
 pub use peers::{PREFACE, Peer};

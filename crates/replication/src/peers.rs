@@ -28,7 +28,7 @@ pub use link::{Connection, Link};
 use crate::leaders::Leaders;
 use crate::raft::Unreadables;
 use crate::wire::{self, reply, request};
-use crate::{Answer, GroupError, Member, ReplicationSettings};
+use crate::{AgreedClock, Answer, GroupError, Health, Member, ReplicationSettings};
 
 /// The largest message between nodes. It is above the largest batch that any setting allows.
 pub const MAX_MESSAGE_BYTES: usize = (1 << 30) + (4 << 20);
@@ -63,6 +63,8 @@ pub struct Peers {
     pub leaders: Leaders,
     /// What this node says of itself for display.
     pub report: Mutex<Bytes>,
+    pub health: Health,
+    pub clock: Arc<AgreedClock>,
     pub joined: OnceLock<Joined>,
     pub links: watch::Sender<BTreeMap<NodeId, Arc<Link>>>,
     pub is_missed_elsewhere: AtomicBool,
@@ -88,6 +90,8 @@ impl Peers {
             gate,
             leaders: Leaders::new(node),
             report: Mutex::default(),
+            health: Health::default(),
+            clock: Arc::new(AgreedClock::new(node)),
             joined: OnceLock::new(),
             links: watch::Sender::default(),
             is_missed_elsewhere: false.into(),
@@ -119,6 +123,13 @@ impl Peers {
         } else {
             self.up_since(node).is_some()
         }
+    }
+
+    /// The peers that are not connected.
+    pub fn unreached(&self) -> Vec<NodeId> {
+        let links = self.links.borrow();
+        let down = links.values().filter(|it| it.connection.borrow().is_none());
+        down.map(|link| link.peer.node).collect()
     }
 
     /// Whether a node's disk has no room for records, as far as this one has heard.

@@ -22,7 +22,7 @@ use crate::peers::{self, Joined, LaneKind, Link, Peers};
 use crate::replica::READ_TIMEOUT;
 use crate::wire::{self, request};
 use crate::{
-    Answer, Command, Course, GroupError, GroupId, GroupPlan, Leader, Member, Peer,
+    AgreedClock, Answer, Command, Course, GroupError, GroupId, GroupPlan, Leader, Member, Peer,
     ReplicationSettings,
 };
 
@@ -69,6 +69,7 @@ impl Replication {
                     link
                 });
             }
+            self.peers.clock.set_nodes(links.len() + 1);
             is_first = self
                 .peers
                 .joined
@@ -84,6 +85,9 @@ impl Replication {
                 .clone()
                 .run_until_cancelled_owned(self.clone().tend());
             self.tasks.spawn(tending);
+            let surveying = self.clone().keep_surveying();
+            self.tasks
+                .spawn(self.stopped.clone().run_until_cancelled_owned(surveying));
             let (peers, mut fullness) = (self.peers.clone(), self.peers.store.watch_fullness());
             self.tasks
                 .spawn(self.stopped.clone().run_until_cancelled_owned(async move {
@@ -144,6 +148,11 @@ impl Replication {
     /// This node's id.
     pub fn node(&self) -> NodeId {
         self.peers.node
+    }
+
+    /// The time that a majority of the nodes agree on.
+    pub fn clock(&self) -> &Arc<AgreedClock> {
+        &self.peers.clock
     }
 
     /// Whether a node is connected and its journal is not stuck.

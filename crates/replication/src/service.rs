@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, ready};
 use futures_util::{FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
-use millrace_record::NodeId;
+use millrace_record::{NodeId, now_ms};
 use millrace_store::ReplicaId;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio_util::task::AbortOnDropHandle;
@@ -102,24 +102,29 @@ fn beats(peers: Arc<Peers>) -> impl Stream<Item = Reply> {
     let news = peers.leaders.listen();
     news.arrived.notify_one();
     stream::unfold(
-        (peers, news, Bytes::new()),
-        |(peers, news, reported)| async move {
+        (peers, news, Bytes::new(), None),
+        |(peers, news, reported, told_health)| async move {
             tokio::select! {
                 () = news.arrived.notified() => {}
                 () = next_tick(peers.settings.node_timeout / BEATS_PER_TIMEOUT) => {}
             }
             let report = peers.report.lock().clone();
+            let health = peers.health.report();
+            let is_told = told_health.is_some_and(|told| Arc::ptr_eq(&told, &health));
             let body = match peers.is_up(peers.node) {
                 true => reply::Body::Beat(wire::Beat {
                     full: peers.is_full(peers.node),
                     retiring: peers.is_retiring(peers.node),
                     damaged: peers.is_damaged(peers.node),
                     report: (report != reported).then(|| report.clone()),
+                    clock_ms: Some(now_ms()),
+                    health: (!is_told).then(|| (*health).clone()),
+                    unreached: peers.unreached().iter().map(|node| node.0).collect(),
                     ..peers.leaders.tell(&news)
                 }),
                 false => reply::Body::Farewell("its disk is stuck".into()),
             };
-            Some((unasked(body), (peers, news, report)))
+            Some((unasked(body), (peers, news, report, Some(health))))
         },
     )
 }

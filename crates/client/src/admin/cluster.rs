@@ -21,6 +21,7 @@ impl Admin {
             id: status.id,
             healthy: status.healthy,
             problems: status.problems,
+            warnings: status.warnings,
             nodes: status
                 .nodes
                 .into_iter()

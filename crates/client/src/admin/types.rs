@@ -172,10 +172,12 @@ impl PartitionDescription {
 pub struct ClusterStatus {
     /// The cluster's UUID. Empty until it is founded.
     pub id: String,
-    /// Every node is up, and every Raft group has a leader and all its replicas in sync.
+    /// There are no `problems`: every node is up, and every Raft group has a leader and all its replicas in sync.
     pub healthy: bool,
-    /// What is wrong and what to do, in words. Empty when healthy.
+    /// What is wrong and what to do, in words, worst first. Empty when healthy.
     pub problems: Vec<String>,
+    /// What an operator should know of, though it keeps no client from its work.
+    pub warnings: Vec<String>,
     /// The nodes, in order of id.
     pub nodes: Vec<NodeStatus>,
     /// About how many partitions and other Raft groups are changing their replicas, or have yet to. Missing while the

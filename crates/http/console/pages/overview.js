@@ -8,7 +8,7 @@ import { counted, rate, short, size, sum, whole } from "../format.js";
 /** @param {import("../dom.js").Visit} visit */
 export function overview({ root, signal, poll }) {
   poll(1000, async () => {
-    const { id, problems, nodes, history } = await get("cluster", {}, signal);
+    const { id, problems, warnings, nodes, history } = await get("cluster", {}, signal);
     const [, records = 0, written = 0, read = 0] = history.at(-1) ?? [];
     const series = (/** @type {string} */ name, /** @type {1 | 2 | 3} */ column) => ({
       name,
@@ -18,16 +18,7 @@ export function overview({ root, signal, poll }) {
     update(
       root,
       heading(["Cluster", health], el("small", {}, id)),
-      el(
-        "div",
-        {},
-        problems.length > 0 &&
-          el(
-            "ul",
-            { class: "problems" },
-            problems.map((words) => el("li", {}, words)),
-          ),
-      ),
+      el("div", {}, list("problems", problems), list("warnings", warnings)),
       stats([
         ["Nodes up", `${nodes.filter((it) => it.up).length} of ${nodes.length}`],
         ["Partitions led", el("a", { href: href("partitions") }, whole(sum(nodes.map((it) => it.leaders))))],
@@ -44,6 +35,15 @@ export function overview({ root, signal, poll }) {
       el("div", { class: "nodes" }, nodes.map(nodeCard)),
     );
   });
+}
+
+/**
+ * @param {string} kind
+ * @param {string[]} lines
+ */
+function list(kind, lines) {
+  const items = lines.map((words) => el("li", {}, words));
+  return lines.length > 0 && el("ul", { class: kind }, items);
 }
 
 /** @param {import("../api.js").NodeStatus} node */

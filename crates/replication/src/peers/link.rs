@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
+use millrace_record::NodeId;
 use millrace_security::{Gate, Reader};
 use millrace_store::ReplicaId;
 use parking_lot::Mutex;
@@ -23,8 +24,8 @@ use uuid::Uuid;
 use super::framing::{Incoming, PREFACE, send};
 use super::lane::Lane;
 use super::{LaneKind, MAX_MESSAGE_BYTES, Peer, Peers};
-use crate::GroupError;
 use crate::wire::{Beat, Farewell, Hello, Reply, Request, reply, request};
+use crate::{GroupError, HealthReport};
 
 /// Appends in flight to one peer, for all Raft groups together. They are answered once synced, so this also bounds
 /// what the peer holds for this node.
@@ -64,6 +65,8 @@ pub struct Link {
     pub is_retiring: AtomicBool,
     pub is_damaged: AtomicBool,
     pub report: Mutex<Bytes>,
+    pub health: Mutex<Arc<HealthReport>>,
+    pub unreached: Mutex<Vec<NodeId>>,
     /// Cancelled when the peer leaves the cluster, or another takes its place.
     pub dropped: CancellationToken,
 }
@@ -79,6 +82,8 @@ impl Link {
             is_retiring: false.into(),
             is_damaged: false.into(),
             report: Mutex::default(),
+            health: Mutex::default(),
+            unreached: Mutex::default(),
             dropped,
         }
     }
@@ -98,6 +103,7 @@ impl Link {
         };
         connection.window.close();
         connection.lanes.iter().for_each(|lane| lane.close());
+        peers.clock.hear(self.peer.node, None);
         peers.leaders.forget(self.peer.node);
         peers.liveness.send_replace(());
         true
@@ -108,6 +114,11 @@ impl Link {
             // A copy, or it would keep the lane's buffer.
             *self.report.lock() = Bytes::copy_from_slice(&report);
         }
+        if let Some(health) = beat.health.take() {
+            *self.health.lock() = Arc::new(health);
+        }
+        *self.unreached.lock() = beat.unreached.drain(..).map(NodeId).collect();
+        peers.clock.hear(self.peer.node, beat.clock_ms);
         self.is_retiring.store(beat.retiring, Relaxed);
         self.is_damaged.store(beat.damaged, Relaxed);
         if self.is_full.swap(beat.full, Relaxed) != beat.full {
@@ -154,6 +165,7 @@ impl Link {
         let silent = |_| "it is silent";
         let (mut control, appends, calls, first_beat) =
             timeout(CONNECT_TIMEOUT, opening).await.map_err(silent)??;
+        *self.health.lock() = Arc::default();
         // Its claims come first, or this node would think that its Raft groups need elections.
         self.hear(peers, first_beat);
         let lanes = [&control, &appends, &calls].map(|opened| opened.lane.clone());
@@ -175,8 +187,15 @@ impl Link {
         let unanswered = until_unanswered(control.lane.clone(), patience);
         readers.spawn(async { Some(unanswered.await) });
         loop {
+            let waiting_since = boot_time::Instant::now();
             tokio::select! {
-                beat = timeout(patience, control.next_beat()) => self.hear(peers, beat.map_err(silent)??),
+                beat = timeout(patience, control.next_beat()) => {
+                    // The peer has hung up by now, and the claims and the time in its last heartbeats are stale.
+                    if waiting_since.elapsed() > 3 * patience {
+                        return Err("this node was paused".into());
+                    }
+                    self.hear(peers, beat.map_err(silent)??);
+                }
                 Some(ended) = readers.join_next() => {
                     return Err(ended.ok().flatten().unwrap_or_else(|| "it broke the protocol".into()));
                 }

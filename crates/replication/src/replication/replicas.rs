@@ -218,6 +218,13 @@ impl Replication {
         self.replicas.read().by_group.keys().copied().collect()
     }
 
+    /// The Raft groups that have a replica here, whether it runs or is being mended.
+    pub(crate) fn held_groups(&self) -> Vec<GroupId> {
+        let replicas = self.replicas.read();
+        let groups = replicas.by_group.keys().chain(replicas.patients.keys());
+        groups.copied().collect()
+    }
+
     pub(super) async fn close_all(&self) {
         // First, because one that has just been mended becomes a running replica.
         let patients = Vec::from_iter(self.replicas.read().patients.values().cloned());

@@ -1,0 +1,105 @@
+//! What is wrong with the nodes: as this one sees them, as they report, and between them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use millrace_record::NodeId;
+use millrace_replication::{Replication, Severity};
+
+use super::problems::{Problem, name_nodes};
+use super::{NodeStatus, Reports};
+
+/// A clock that is further from the agreed time than this is a problem.
+const MAX_SKEW: Duration = Duration::from_secs(5);
+
+/// What this node sees of another, whose peers reach it at `peer_address`.
+pub fn seen(replication: &Replication, node: &NodeStatus, peer_address: &str) -> Option<Problem> {
+    let id = node.id;
+    let (severity, text) = if let Some(objection) = replication.objection(id) {
+        (Severity::Degraded, format!("cannot be joined: {objection}"))
+    } else if !node.up && id == replication.node() {
+        let text = "is waiting for its disk; check the disk";
+        (Severity::Outage, text.into())
+    } else if node.leaving {
+        let text = "is being decommissioned; wait for it";
+        (Severity::Pending, text.into())
+    } else if !node.up {
+        let effect = match node.replicas {
+            0 => String::new(),
+            1 => ", so its replica of 1 partition is out of sync".into(),
+            count => format!(", so its replicas of {count} partitions are out of sync"),
+        };
+        let text =
+            format!("is down{effect}; start it, or check that its peers can reach {peer_address}");
+        (Severity::Degraded, text)
+    } else if node.full {
+        let text =
+            "has a full disk, and takes no new records; free some space, or delete or trim topics";
+        (Severity::Degraded, text.into())
+    } else if replication.is_damaged(id) {
+        let text = "has damaged files, and is mending them; if this lasts, see its log";
+        (Severity::Degraded, text.into())
+    } else if node.address.is_empty() {
+        (Severity::Pending, "is starting; wait for it".into())
+    } else {
+        return None;
+    };
+    Some(Problem::new(severity, format!("node {id} {text}")))
+}
+
+/// What the nodes say of themselves.
+pub fn reported(reports: &Reports) -> impl Iterator<Item = Problem> {
+    reports.iter().flat_map(|(node, report)| {
+        let problems = report.problems.values();
+        problems.map(move |it| Problem::new(it.severity(), format!("node {node} {}", it.text)))
+    })
+}
+
+/// Links that are cut between other nodes, both of which this one reaches.
+pub fn cut_links(replication: &Replication, reports: &Reports) -> impl Iterator<Item = Problem> {
+    reports.keys().filter_map(|&node| {
+        let mut unreached = replication.unreached_by(node);
+        unreached.retain(|other| reports.contains_key(other));
+        (!unreached.is_empty()).then(|| {
+            let text = format!(
+                "node {node} cannot reach {}, so its clients cannot use what is led there; check the network between them",
+                name_nodes(unreached)
+            );
+            Problem::new(Severity::Outage, text)
+        })
+    })
+}
+
+pub fn wrong_clocks(replication: &Replication) -> impl Iterator<Item = Problem> {
+    let skews = replication.clock().skews().into_iter();
+    skews.filter_map(|(node, ahead_ms)| {
+        let skew = Duration::from_secs(ahead_ms.unsigned_abs().saturating_add(500) / 1000);
+        let side = if ahead_ms > 0 { "ahead of" } else { "behind" };
+        let text = format!(
+            "node {node} has a clock that is {} {side} the cluster's time; synchronize the nodes' clocks",
+            humantime::format_duration(skew)
+        );
+        (skew > MAX_SKEW).then(|| Problem::new(Severity::Degraded, text))
+    })
+}
+
+/// Each declared setting that has more than one value.
+pub fn disagreements(reports: &Reports) -> impl Iterator<Item = Problem> {
+    let mut settings = BTreeMap::<&str, BTreeMap<&str, Vec<NodeId>>>::new();
+    for (&node, report) in reports {
+        for (name, value) in &report.settings {
+            let values = settings.entry(name).or_default();
+            values.entry(value).or_default().push(node);
+        }
+    }
+    let disputed = settings.into_iter().filter(|(_, values)| values.len() > 1);
+    disputed.map(|(name, values)| {
+        let sides = values.into_iter();
+        let sides = sides.map(|(value, nodes)| format!("{value} on {}", name_nodes(nodes)));
+        let text = format!(
+            "the nodes disagree on {name}, so some clients cannot use some of them: it is {}; make it the same on all",
+            Vec::from_iter(sides).join(", but ")
+        );
+        Problem::new(Severity::Outage, text)
+    })
+}

@@ -1,0 +1,265 @@
+//! The time that a majority of the nodes agree on, so that one wrong clock removes nothing early.
+//!
+//! Each heartbeat carries its sender's wall clock. A clock is kept as its origin: what it showed when this node started,
+//! going by the machine's boot clock, which never steps and which counts suspended time.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use boot_time::Instant;
+use millrace_record::NodeId;
+use parking_lot::Mutex;
+
+/// Clocks that are this close count as the same, and a smaller change of one is no step.
+const TOLERANCE_MS: u64 = 1000;
+/// Reading this node's two clocks may take this long, which is far too little to pass for a step.
+const MAX_READING_MS: i64 = 100;
+/// How many of a lone node's steps are remembered.
+const MAX_STEPS: usize = 64;
+
+/// The cluster's time, in milliseconds since 1970.
+pub struct AgreedClock {
+    node: NodeId,
+    started: Instant,
+    clocks: Mutex<Clocks>,
+}
+
+/// A jump of a lone node's clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Step {
+    from_ms: i64,
+    to_ms: i64,
+}
+
+#[derive(Default)]
+struct Clocks {
+    /// How many nodes the cluster has. 0 until this node has joined it.
+    nodes: usize,
+    own: i64,
+    /// The peers that are connected.
+    peers: BTreeMap<NodeId, i64>,
+    /// The latest origin that a majority of the clocks have reached. Missing while no majority is heard.
+    reached: Option<i64>,
+    /// The median, as of when a majority was last heard.
+    agreed: Option<i64>,
+    /// Oldest first.
+    steps: VecDeque<Step>,
+}
+
+impl AgreedClock {
+    pub(crate) fn new(node: NodeId) -> Self {
+        let clocks = Clocks {
+            own: millrace_record::now_ms(),
+            ..Clocks::default()
+        };
+        Self {
+            node,
+            started: Instant::now(),
+            clocks: clocks.into(),
+        }
+    }
+
+    /// The time to store with whatever happens now. While the clocks leave it in doubt, it errs on the late side.
+    ///
+    /// To tell whether a stored time is old enough to act on, compare it with [`ago`](Self::ago) and not with this.
+    pub fn now_ms(&self) -> i64 {
+        self.read(|clocks, uptime_ms| clocks.now_ms(uptime_ms))
+    }
+
+    /// A stored time that is below this is surely older than `age`. It is `i64::MIN` while no majority is heard.
+    pub fn ago(&self, age: Duration) -> i64 {
+        self.read(|clocks, uptime_ms| clocks.ago(uptime_ms, age))
+    }
+
+    /// How many milliseconds each connected node's clock is ahead of the agreed time. Empty while no majority is heard.
+    pub fn skews(&self) -> BTreeMap<NodeId, i64> {
+        self.read(|clocks, _| {
+            let Some(agreed) = clocks.reached.and(clocks.agreed) else {
+                return BTreeMap::new();
+            };
+            let origins = clocks.peers.iter().chain([(&self.node, &clocks.own)]);
+            origins
+                .map(|(&node, origin)| (node, origin.saturating_sub(agreed)))
+                .collect()
+        })
+    }
+
+    pub(crate) fn set_nodes(&self, nodes: usize) {
+        self.read(|clocks, _| {
+            clocks.nodes = nodes;
+            clocks.agree();
+        });
+    }
+
+    /// Takes in what a peer's clock shows, or that it is not known.
+    pub(crate) fn hear(&self, node: NodeId, clock_ms: Option<i64>) {
+        self.read(|clocks, uptime_ms| {
+            match clock_ms {
+                Some(ms) => clocks.peers.insert(node, ms.saturating_sub(uptime_ms)),
+                None => clocks.peers.remove(&node),
+            };
+            clocks.agree();
+        });
+    }
+
+    fn read<T>(&self, with: impl FnOnce(&mut Clocks, i64) -> T) -> T {
+        let mut clocks = self.clocks.lock();
+        let uptime_ms = || self.started.elapsed().as_millis() as i64;
+        // A pause between the readings of the two clocks would pass for a step.
+        let (uptime_ms, wall_ms) = loop {
+            let (before, wall_ms) = (uptime_ms(), millrace_record::now_ms());
+            if uptime_ms() - before <= MAX_READING_MS {
+                break (before, wall_ms);
+            }
+        };
+        clocks.set_own(uptime_ms, wall_ms);
+        with(&mut clocks, uptime_ms)
+    }
+}
+
+impl Clocks {
+    fn set_own(&mut self, uptime_ms: i64, wall_ms: i64) {
+        let step = Step {
+            from_ms: self.own + uptime_ms,
+            to_ms: wall_ms,
+        };
+        self.own = wall_ms - uptime_ms;
+        if step.from_ms.abs_diff(step.to_ms) <= TOLERANCE_MS {
+            return;
+        }
+        tracing::warn!(
+            "this machine's clock has stepped by {:+} s",
+            (step.to_ms - step.from_ms) / 1000
+        );
+        if self.nodes == 1 {
+            if self.steps.len() == MAX_STEPS {
+                self.steps.pop_front();
+            }
+            self.steps.push_back(step);
+        }
+        self.agree();
+    }
+
+    fn agree(&mut self) {
+        let mut origins = Vec::from_iter(self.peers.values().copied().chain([self.own]));
+        origins.sort_unstable();
+        let majority = self.nodes / 2 + 1;
+        if self.nodes == 0 || origins.len() < majority {
+            self.reached = None;
+            return;
+        }
+        // These are the same clock when every node of an odd number is heard. Otherwise the last agreement decides.
+        let (one, other) = (origins[origins.len() - majority], origins[majority - 1]);
+        let (early, late) = (one.min(other), one.max(other));
+        self.reached = Some(early);
+        self.agreed = Some(self.agreed.unwrap_or(late).clamp(early, late));
+    }
+
+    fn now_ms(&self, uptime_ms: i64) -> i64 {
+        let origin = match self.agreed {
+            Some(agreed) if agreed.abs_diff(self.own) <= TOLERANCE_MS => self.own,
+            Some(agreed) if self.reached.is_some() => agreed,
+            earlier => earlier.map_or(self.own, |agreed| agreed.max(self.own)),
+        };
+        origin.saturating_add(uptime_ms)
+    }
+
+    /// Nobody can tell a lone node whether its clock was right before a step or after it, so the step counts as no time:
+    ///
+    /// 1. The clock is a week behind, and a batch with a retention of one day is stored at "Monday 10:00".
+    /// 2. An hour later the clock is put right. By the new time the batch is a week old.
+    /// 3. "A day ago" lies before the step, so it is told by the clock of then, and the batch stays for 23 more hours.
+    fn ago(&self, uptime_ms: i64, age: Duration) -> i64 {
+        let Some(reached) = self.reached else {
+            return i64::MIN;
+        };
+        let origin = if self.nodes == 1 { self.own } else { reached };
+        let age_ms = age.as_millis().try_into().unwrap_or(u64::MAX);
+        let mut then = origin
+            .saturating_add(uptime_ms)
+            .saturating_sub_unsigned(age_ms);
+        let mut earliest = then;
+        for step in self.steps.iter().rev() {
+            if then >= step.to_ms {
+                break;
+            }
+            then = then.saturating_sub(step.to_ms - step.from_ms);
+            earliest = earliest.min(then);
+        }
+        earliest
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOUR: i64 = 3_600_000;
+    const WEEK: i64 = 168 * HOUR;
+    /// The right time at the node's start.
+    const START: i64 = 3000 * WEEK;
+    const DAY: Duration = Duration::from_secs(86_400);
+
+    /// A cluster whose clocks are off by these amounts, with this node's first.
+    fn heard(nodes: usize, errors: &[i64]) -> Clocks {
+        let origins = errors[1..].iter().map(|error| START + error);
+        let mut clocks = Clocks {
+            nodes,
+            own: START + errors[0],
+            peers: (2..).map(NodeId).zip(origins).collect(),
+            ..Clocks::default()
+        };
+        clocks.agree();
+        clocks
+    }
+
+    #[test]
+    fn a_minority_of_wrong_clocks_never_makes_anything_look_older_than_it_is() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let nodes = random.usize(1..8);
+            let mut errors = vec![0; nodes];
+            for error in &mut errors[..(nodes - 1) / 2] {
+                *error = random.i64(2..1000) * HOUR * random.i64(-1..=1);
+            }
+            random.shuffle(&mut errors);
+            let all = heard(nodes, &errors);
+            assert_eq!(all.now_ms(0), START, "{errors:?}");
+            assert_eq!(all.ago(0, DAY), START - 24 * HOUR, "{errors:?}");
+
+            let up = random.usize(nodes / 2 + 1..=nodes);
+            let some = heard(nodes, &errors[..up]);
+            assert!(some.now_ms(0) >= START, "{up} of {errors:?}");
+            assert!(some.ago(0, DAY) <= START - 24 * HOUR, "{up} of {errors:?}");
+        }
+    }
+
+    #[test]
+    fn nothing_is_old_while_no_majority_is_heard() {
+        assert_eq!(heard(3, &[WEEK]).ago(0, DAY), i64::MIN);
+        assert_eq!(heard(0, &[0]).ago(0, DAY), i64::MIN);
+    }
+
+    #[test]
+    fn the_last_agreement_decides_between_two_clocks_that_differ() {
+        let mut clocks = heard(3, &[WEEK, 0, 0]);
+        clocks.peers.pop_last();
+        clocks.agree();
+        assert_eq!(clocks.now_ms(HOUR), START + HOUR);
+    }
+
+    #[test]
+    fn a_step_of_a_lone_clock_counts_as_no_time() {
+        for (before, after) in [(-WEEK, 0), (0, WEEK)] {
+            let mut clocks = heard(1, &[before]);
+            let first = clocks.now_ms(0);
+            clocks.set_own(HOUR, START + HOUR + after);
+            let second = clocks.now_ms(2 * HOUR);
+            assert_eq!(second, START + 2 * HOUR + after);
+            for (stored, at) in [(first, 0), (second, 2 * HOUR)] {
+                assert!(stored >= clocks.ago(at + 24 * HOUR, DAY));
+                assert!(stored < clocks.ago(at + 24 * HOUR + 1, DAY));
+            }
+        }
+    }
+}
