@@ -212,17 +212,22 @@ async fn a_replica_that_missed_removed_records_fetches_only_what_is_left() {
 }
 
 #[tokio::test]
-async fn a_group_whose_place_was_removed_is_told_and_goes_on_from_where_it_would_start() {
+async fn a_group_whose_place_was_removed_is_told_and_goes_on_from_the_first_record_left() {
     let cluster = Cluster::with_log(1).await;
     let (api, admin) = (cluster.api(1), cluster.client().admin());
     api.deal("log", 1, 0..5).await;
-    for group in ["early", "late"] {
+    for group in ["early", "late", "timed"] {
         admin.commit_offsets(group, [(log(0), 1)]).await.unwrap();
     }
     admin.trim_topic("log", 0, 3).await.unwrap();
     for (options, printed, warning) in [
         ("--group early", "3\n4\n", Some("goes on from 3")),
-        ("--group late --from end", "", Some("goes on from 5")),
+        ("--group late --from end", "3\n4\n", Some("goes on from 3")),
+        (
+            "--group timed --from 2100-01-01T00:00:00Z",
+            "3\n4\n",
+            Some("goes on from 3"),
+        ),
         ("--group new", "3\n4\n", None),
     ] {
         let output = cluster

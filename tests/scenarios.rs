@@ -2,6 +2,7 @@
 
 mod consumer;
 mod groups;
+mod idle_groups;
 mod leaving;
 mod partitions;
 mod replication;

@@ -1,7 +1,9 @@
 //! Transactions: what readers see of them, what ends them, and what they outlast.
 
+mod deadlines;
 mod library;
 mod pipeline;
+mod rewinding;
 mod storage;
 
 use millrace_client::{NewTopic, TransactionState};

@@ -37,6 +37,8 @@ pub struct BrokerSettings {
     pub max_decompressed_bytes: usize,
     /// How long after a resize the repeat of a request that names no layout epoch is recognised.
     pub resize_grace: Duration,
+    /// How long a group is kept without members or commits, once its topics keep none of its offsets.
+    pub group_retention: Duration,
     /// How often compacted topics are looked at.
     pub compaction_interval: Duration,
     /// What compacting may take.

@@ -1,11 +1,13 @@
 //! Consumer groups, for every front: this is where the coordinator, the metadata and the partitions meet.
 //!
 //! `session` serves a member's stream, and `polled` and `classic` the members that have none. `admin` is what needs no
-//! membership, and `keeper` what no client asks for. `barriers` keeps keys in order through resizes.
+//! membership, and `keeper` what no client asks for. `barriers` keeps keys in order through resizes, and `expiry` deletes
+//! the groups that nobody uses.
 
 mod admin;
 mod barriers;
 mod classic;
+mod expiry;
 mod keeper;
 mod polled;
 mod route;

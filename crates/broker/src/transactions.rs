@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use millrace_cluster::Feature;
 use millrace_coordinator::wire::transact::Step;
 use millrace_coordinator::wire::{self, Claim, Outcome, Refusal, Sender, command, question};
 use millrace_partition::Ticket;
@@ -92,7 +93,12 @@ impl Holder {
 
 impl Route<'_> {
     async fn step(&self, step: Step, fresh_id: i64) -> Result<Outcome, Error> {
-        let submitted = self.submit(command::Kind::transact(step, fresh_id)).await;
+        let transact = wire::Transact {
+            time_ms: self.broker.cluster.replication().clock().now_ms(),
+            fresh_id,
+            step: Some(step),
+        };
+        let submitted = self.submit(command::Kind::Transact(transact)).await;
         submitted.map_err(|failure| failure.explain(self.group))
     }
 
@@ -112,6 +118,14 @@ impl Route<'_> {
             refusal => Err(Failure::Refused(refusal).explain(self.group)),
         }
     }
+}
+
+/// Whether an error says that the producer's transaction is over, and has not taken what was sent.
+fn has_lost_transaction(error: &Error) -> bool {
+    matches!(
+        error.kind,
+        ErrorKind::TransactionAborted | ErrorKind::ProducerFenced | ErrorKind::TransactionNotFound
+    )
 }
 
 fn share(topic: &Topic, mut indexes: Vec<u32>) -> Share {
@@ -157,6 +171,7 @@ impl Broker {
             instance,
             timeout_ms: timeout.as_millis() as u32,
             max_ids: MAX_IDS,
+            evicts: self.cluster.supports(Feature::Level4),
         };
         let outcome = route
             .step(Step::Init(init), self.cluster.new_producer_id().await?)
@@ -241,24 +256,41 @@ impl Broker {
             Committer::Streaming(member, attachment) => {
                 self.check_reach(offsets).await?;
                 commit.sender = Some(Sender::attachment(&member, attachment));
+                commit.keeps_order = self.cluster.supports(Feature::Level4);
             }
             Committer::Outsider => self.check_reach(offsets).await?,
             Committer::Claiming(claim) => commit.claim = claim,
         }
-        commit.part = Some(wire::Part {
-            serial: self
-                .enlist(holder, Some(epochs), Vec::new(), Some(group))
-                .await?,
-            transactional_id: holder.transactional_id.clone(),
-            producer_id: holder.producer_id,
-            time_ms: now_ms(),
+        let abandon = commit.keeps_order.then(|| wire::Abandon {
+            sender: commit.sender.clone(),
+            offsets: commit.offsets.clone(),
         });
-        match route.submit(command::Kind::Commit(commit)).await {
-            Err(ended @ Failure::Refused(Refusal::Ended)) => {
-                Err(ended.explain(&holder.transactional_id).into())
+        let held = async {
+            let enlisted = self.enlist(holder, Some(epochs), Vec::new(), Some(group));
+            commit.part = Some(wire::Part {
+                serial: enlisted.await?,
+                transactional_id: holder.transactional_id.clone(),
+                producer_id: holder.producer_id,
+                time_ms: now_ms(),
+            });
+            match route.submit(command::Kind::Commit(commit)).await {
+                Err(ended @ Failure::Refused(Refusal::Ended)) => {
+                    Err(Failure::from(ended.explain(&holder.transactional_id)))
+                }
+                held => held.map(drop),
             }
-            held => held.map(drop),
+        };
+        let held = held.await;
+        if let (Err(Failure::Failed(error)), Some(abandon)) = (&held, abandon)
+            && has_lost_transaction(error)
+        {
+            // No marker will tell the group that these records are unprocessed. A member that is gone need not be told.
+            let abandoned = route.submit(command::Kind::Abandon(abandon)).await;
+            if let Err(unanswered @ Failure::Failed(_)) = abandoned {
+                return Err(unanswered);
+            }
         }
+        held
     }
 
     pub(crate) async fn end_transaction(

@@ -13,7 +13,7 @@ use crate::assignor::assign;
 use crate::member::Member;
 use crate::wire::{
     Assignor, Claim, ClassicMember, Commit, Description, Forget, Join, Learn, Offset, Outcome,
-    Partition, Pending, Phase, Refusal, Release, Round, Sender, Stage, Topic,
+    Partition, Pending, Phase, Refusal, Release, Round, Sender, Stage, Topic, Wait,
 };
 
 /// One of a group's keys in the store.
@@ -28,11 +28,14 @@ pub enum Key {
     /// Apart from its member, so that a commit does not store the member's partitions again.
     Sequence(String),
     Topic(String),
+    Wait(String),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Group {
     pub epoch: u64,
+    /// When a command last left it without members. 0 if none has since level 4.
+    pub idle_since_ms: i64,
     pub members: BTreeMap<String, Member>,
     /// Set while the latest members are classic ones. Then `members` is empty, and otherwise `classic` is.
     pub round: Option<Round>,
@@ -42,6 +45,8 @@ pub struct Group {
     pub offsets: BTreeMap<Partition, Offset>,
     /// By producer id.
     pub pending: BTreeMap<i64, Pending>,
+    /// By member id.
+    pub waits: BTreeMap<String, Wait>,
     /// Who gets each partition that another has yet to release. Derived from the members.
     pub heirs: BTreeMap<Partition, String>,
     pub changed: BTreeSet<Key>,
@@ -138,8 +143,13 @@ impl Group {
             commit
                 .offsets
                 .retain(|it| !it.partition.is_some_and(is_freed));
-        } else if let (Some(sender), None) = (&commit.sender, &commit.part) {
-            self.follow(sender);
+        } else if let Some(sender) = &commit.sender {
+            self.check_order(&sender.member, &commit)?;
+            match commit.part {
+                Some(_) if commit.keeps_order => self.note_transacting(&sender.member),
+                Some(_) => {}
+                None => self.follow(sender),
+            }
         }
         if let Some(part) = commit.part {
             let member = commit
@@ -154,6 +164,9 @@ impl Group {
             self.store(commit.offsets, 0);
         } else {
             self.store(commit.offsets, u64::MAX);
+            if let Some(sender) = &commit.sender {
+                self.forget_aborts(&sender.member);
+            }
         }
         Ok(())
     }
@@ -173,11 +186,15 @@ impl Group {
             if !self.members[id].revoked.contains(&partition) {
                 continue;
             }
+            let heir = self.heirs.remove(&partition);
             let member = self.change(id, epoch);
             member.revoked.remove(&partition);
             member.owned.remove(&partition);
             member.revoked_since = epoch;
-            if let Some(heir) = self.heirs.remove(&partition) {
+            if heir.as_deref() != Some(id) {
+                member.aborted.remove(&partition);
+            }
+            if let Some(heir) = heir {
                 self.change(&heir, epoch).owned.insert(partition);
             }
         }
@@ -305,6 +322,7 @@ impl Group {
             .chain(self.pending.keys().copied().map(Key::Pending))
             .chain(self.topics.keys().cloned().map(Key::Topic))
             .chain(self.classic.keys().cloned().map(Key::Classic))
+            .chain(self.waits.keys().cloned().map(Key::Wait))
             .chain([Key::Round, Key::Group])
     }
 
@@ -451,6 +469,7 @@ impl Group {
             }
             member.owned.retain(exists);
             member.revoked.retain(exists);
+            member.aborted.retain(|partition, _| exists(partition));
             let revoked_before = member.revoked.len();
             if revoked_before == 0 {
                 member.revoked_since = epoch;

@@ -1,8 +1,8 @@
 //! One member of a group, and its three sets of partitions.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::wire::{MemberRecord, Partition, PartitionRun, Polling, Profile};
+use crate::wire::{MemberRecord, Offset, Partition, PartitionRun, Polling, Profile};
 
 /// A set of partitions, in order of topic and index.
 pub type Partitions = BTreeSet<Partition>;
@@ -21,6 +21,8 @@ pub struct Member {
     pub owned: Partitions,
     pub revoked: Partitions,
     pub polling: Option<Polling>,
+    pub aborted: BTreeMap<Partition, u64>,
+    pub transacts: bool,
 }
 
 impl Member {
@@ -37,6 +39,11 @@ impl Member {
     }
 
     pub fn record(&self) -> MemberRecord {
+        let aborted = self.aborted.iter().map(|(&partition, &offset)| Offset {
+            partition: Some(partition),
+            offset,
+            ..Offset::default()
+        });
         MemberRecord {
             profile: Some(self.profile.clone()),
             attachment: self.attachment,
@@ -48,12 +55,16 @@ impl Member {
             owned: pack(&self.owned),
             revoked: pack(&self.revoked),
             polling: self.polling.clone(),
+            aborted: aborted.collect(),
+            transacts: self.transacts,
         }
     }
 }
 
 impl From<MemberRecord> for Member {
     fn from(record: MemberRecord) -> Self {
+        let aborted = record.aborted.iter();
+        let aborted = aborted.filter_map(|it| Some((it.partition?, it.offset)));
         Self {
             profile: record.profile.unwrap_or_default(),
             attachment: record.attachment,
@@ -66,6 +77,8 @@ impl From<MemberRecord> for Member {
             owned: unpack(&record.owned),
             revoked: unpack(&record.revoked),
             polling: record.polling,
+            aborted: aborted.collect(),
+            transacts: record.transacts,
         }
     }
 }

@@ -47,6 +47,9 @@ impl Group {
         self.wake_heirs(&pending);
         if mark.commits && pending.serial() == mark.serial {
             self.store(pending.offsets, pending.order);
+            self.forget_aborts(&pending.member);
+        } else if mark.rewinds {
+            self.rewind(&pending.member, &pending.offsets);
         }
     }
 

@@ -17,11 +17,12 @@ use parking_lot::{Mutex, RwLock};
 use prost::Message;
 use tokio::sync::Notify;
 
+use self::transactions::Stopwatch;
 use crate::group::Key;
 use crate::state::State;
 use crate::timers::Timers;
 use crate::wire::question::Kind;
-use crate::wire::{Call, Command, Question, Refusal, Reply, Topic, Watch};
+use crate::wire::{Call, Command, Description, Question, Refusal, Reply, Topic, Watch};
 
 /// Members wait in this many queues, so that a change to one wakes few others.
 const QUEUES: usize = 64;
@@ -37,8 +38,8 @@ pub struct ShardReplica {
     topics_changed: AtomicBool,
     /// A transaction has got its verdict.
     verdicts: Notify,
-    /// Each open transaction's serial, and when this replica learned of it.
-    opened: Mutex<HashMap<String, (u64, Instant)>>,
+    /// How long each open transaction has been so, by its transactional id.
+    opened: Mutex<HashMap<String, Stopwatch>>,
 }
 
 impl Default for ShardReplica {
@@ -60,6 +61,25 @@ impl ShardReplica {
     pub fn expiries(&self, term: u64) -> Vec<Command> {
         let state = self.state.read();
         self.timers.lock().expiries(&state, term, Instant::now())
+    }
+
+    /// The commands that store how long members and transactions have been waited for, so that the next leader goes
+    /// on from there. They are from level 4 on. Call it after [`expiries`](Self::expiries).
+    pub fn waits(&self, term: u64) -> Vec<Command> {
+        let state = self.state.read();
+        let mut commands = self.timers.lock().waits(&state, term);
+        commands.extend(self.ages(&state));
+        commands
+    }
+
+    /// How many groups it has.
+    pub fn group_count(&self) -> usize {
+        self.state.read().groups.len()
+    }
+
+    /// The groups that have been idle since before `offsets_ms` if they have offsets, or else since before `vacant_ms`.
+    pub fn idle_groups(&self, offsets_ms: i64, vacant_ms: i64) -> Vec<Description> {
+        self.state.read().idle_groups(offsets_ms, vacant_ms)
     }
 
     /// Drops the timers of a replica that does not lead.
@@ -87,9 +107,9 @@ impl ShardReplica {
     async fn watch(&self, group: &str, watch: Watch) -> Reply {
         let sender = watch.sender.unwrap_or_default();
         let ms = |count: u32| Duration::from_millis(count.into());
-        let renewed = self.state.read().member(group, &sender).is_some_and(|it| {
+        let renewed = self.state.read().timed(group, &sender).is_some_and(|it| {
             let mut timers = self.timers.lock();
-            timers.renew(it.timed(), ms(watch.silent_ms), Instant::now())
+            timers.renew(it, ms(watch.silent_ms), Instant::now())
         });
         let epoch = || {
             let state = self.state.read();
@@ -167,8 +187,8 @@ impl ShardReplica {
                 };
             }
             Some(Kind::Broken(sender)) => {
-                if let Some(member) = self.state.read().member(&group, &sender) {
-                    self.timers.lock().cut_short(member.timed(), Instant::now());
+                if let Some(member) = self.state.read().timed(&group, &sender) {
+                    self.timers.lock().cut_short(member, Instant::now());
                 }
                 Vec::new()
             }

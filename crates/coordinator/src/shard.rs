@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use millrace_record::now_ms;
 use millrace_replication::{GroupError, GroupId, Replication};
 use prost::Message;
 
@@ -17,18 +16,18 @@ impl Command {
         Self {
             group: group.into(),
             max_groups: MAX_GROUPS,
+            time_ms: 0,
             kind: Some(kind),
         }
     }
 }
 
 impl command::Kind {
-    /// A step of a transactional id, taken now. `fresh_id` is 0 if it needs none.
-    pub fn transact(step: transact::Step, fresh_id: i64) -> Self {
+    /// A step of a transactional id, which a leader takes by itself, and which so does not count as a use of the id.
+    pub fn upkeep(step: transact::Step) -> Self {
         Self::Transact(Transact {
-            time_ms: now_ms(),
-            fresh_id,
             step: Some(step),
+            ..Transact::default()
         })
     }
 }

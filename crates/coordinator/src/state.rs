@@ -63,6 +63,8 @@ impl State {
             _ => {}
         }
         let is_new = !self.groups.contains_key(&name);
+        let mut outcome = Outcome::default();
+        let mut evicted = None;
         if is_new {
             let refusal = match &kind {
                 Kind::Learn(_) | Kind::Delete(_) | Kind::Forget(_) | Kind::Mark(_) => {
@@ -77,12 +79,16 @@ impl State {
                 return Ok(refusal.into());
             }
             if self.groups.len() >= command.max_groups as usize {
-                return Ok(Refusal::TooManyGroups.into());
+                evicted = self.group_to_evict().filter(|_| command.time_ms != 0);
+                if evicted.is_none() {
+                    return Ok(Refusal::TooManyGroups.into());
+                }
             }
         }
         let group = self.groups.entry(name.clone()).or_default();
         let deletes = matches!(kind, Kind::Delete(_));
-        let mut outcome = Outcome::default();
+        let is_use = !matches!(kind, Kind::Learn(_) | Kind::Mark(_));
+        let may_remove_members = !matches!(kind, Kind::Commit(_) | Kind::NoteWait(_));
         let done = match kind {
             Kind::Join(join) => group.join(join),
             Kind::Commit(commit) => group.commit(commit),
@@ -93,6 +99,9 @@ impl State {
             Kind::Expire(expire) => {
                 group.remove(&Sender::attachment(&expire.member, expire.attachment))
             }
+            Kind::NoteWait(note) if note.term != term => Err(Refusal::Superseded.into()),
+            Kind::NoteWait(note) => group.note_wait(note).map_err(Outcome::from),
+            Kind::Abandon(abandon) => group.abandon(abandon),
             Kind::Learn(news) => {
                 group.learn(news);
                 Ok(())
@@ -107,12 +116,7 @@ impl State {
                 Ok(())
             }
             Kind::Transact(_) => unreachable!("it is about no group, and has been applied"),
-            Kind::Delete(delete)
-                if group.is_vacant() || group.is_empty() && !delete.only_vacant =>
-            {
-                Ok(())
-            }
-            Kind::Delete(_) => Err(Refusal::HasMembers.into()),
+            Kind::Delete(delete) => group.check_deletion(delete).map_err(Outcome::from),
         };
         if let Err(refused) = done {
             if is_new {
@@ -120,14 +124,28 @@ impl State {
             }
             return Ok(refused);
         }
+        if is_use {
+            group.note_use(command.time_ms);
+        }
+        if may_remove_members {
+            group.forget_waits();
+        }
         let changed = self.changed.entry(name.clone()).or_default();
         changed.extend(std::mem::take(&mut group.changed));
         changed.extend(is_new.then_some(Key::Group));
         if deletes {
-            changed.extend(group.keys());
-            self.groups.remove(&name);
+            self.remove(&name);
         }
-        Ok(outcome)
+        if let Some(evicted) = &evicted {
+            self.remove(evicted);
+        }
+        Ok(Outcome { evicted, ..outcome })
+    }
+
+    fn remove(&mut self, name: &str) {
+        if let Some((name, group)) = self.groups.remove_entry(name) {
+            self.changed.entry(name).or_default().extend(group.keys());
+        }
     }
 
     fn has_ended(&self, group: &str, part: &Part) -> bool {

@@ -232,6 +232,9 @@ impl Leader {
             for expiry in self.timers.expiries(&self.state, self.term, self.now) {
                 assert_eq!(self.apply(expiry), Refusal::None);
             }
+            for wait in self.timers.waits(&self.state, self.term) {
+                assert_eq!(self.apply(wait), Refusal::None);
+            }
             if self.now >= end {
                 return;
             }

@@ -1,15 +1,16 @@
-//! When each member's time runs out. Only a shard's leader keeps these, and a new leader starts them again.
+//! When each member's time runs out. Only a shard's leader keeps these.
 //!
 //! The time is handed in. It stands still while nobody looks, so a leader that was paused expires no one for that.
+//! A leader stores how long it has waited for a member that is slow or silent, and the next leader goes on from there.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use crate::group::Group;
+use crate::group::{Group, Key};
 use crate::member::Member;
 use crate::state::State;
 use crate::wire::command::Kind;
-use crate::wire::{ClassicMember, Command, Delete, Expire, Round, Stage};
+use crate::wire::{ClassicMember, Command, Expire, NoteWait, Refusal, Round, Sender, Stage, Wait};
 
 /// How often a leader looks at its timers.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -17,8 +18,9 @@ pub const TICK: Duration = Duration::from_millis(100);
 const LONGEST_STEP: Duration = Duration::from_millis(300);
 /// How long a member whose stream has broken has to attach again.
 pub const GRACE: Duration = Duration::from_secs(1);
-/// How long a group may have neither members nor offsets before it is deleted.
-pub const VACANCY: Duration = Duration::from_secs(600);
+/// A wait is stored each time that it has grown by this much, and this many waits in one tick at most.
+pub const WAIT_STEP_MS: u32 = 1000;
+pub const WAITS_AT_ONCE: usize = 256;
 
 struct Timer {
     deadline: Duration,
@@ -26,6 +28,10 @@ struct Timer {
     is_final: bool,
     /// Which duty the member has, and by when it must be done.
     duty: Option<(u64, Duration)>,
+    /// This leader has had a sign of life from it.
+    is_heard: bool,
+    /// The wait that was last proposed.
+    proposed: Wait,
 }
 
 #[derive(Default)]
@@ -35,8 +41,6 @@ pub struct Timers {
     last_look: Option<Instant>,
     /// By stream, so each attachment has its own.
     running: HashMap<u64, Timer>,
-    /// When each group that has neither members nor offsets was first seen so.
-    vacant: HashMap<String, Duration>,
 }
 
 /// What the timers need to know of a member of either kind.
@@ -47,20 +51,28 @@ pub struct Timed {
     session_timeout: Duration,
     /// Something that others wait for it to do: a number that changes with the duty, and the time allowed.
     duty: Option<(u64, Duration)>,
+    /// What the shard has stored.
+    wait: Wait,
 }
 
 fn ms(count: u32) -> Duration {
     Duration::from_millis(count.into())
 }
 
+fn whole_steps_ms(time: Duration) -> u32 {
+    let ms = u32::try_from(time.as_millis()).unwrap_or(u32::MAX);
+    ms - ms % WAIT_STEP_MS
+}
+
 impl Member {
-    pub fn timed(&self) -> Timed {
+    fn timed(&self) -> Timed {
         let release = (self.revoked_since, ms(self.profile.release_timeout_ms));
         Timed {
             stream: self.stream,
             attachment: self.attachment,
             session_timeout: ms(self.profile.session_timeout_ms),
             duty: (!self.revoked.is_empty()).then_some(release),
+            wait: Wait::default(),
         }
     }
 }
@@ -78,26 +90,106 @@ impl ClassicMember {
             attachment: 0,
             session_timeout: ms(self.session_timeout_ms),
             duty: has_duty.then_some((step, ms(self.rebalance_timeout_ms))),
+            wait: Wait::default(),
         }
     }
 }
 
 impl Group {
     pub fn timed(&self, id: &str) -> Option<Timed> {
-        match &self.round {
-            Some(round) => Some(self.classic.get(id)?.timed(id, round)),
-            None => Some(self.members.get(id)?.timed()),
+        let member = match &self.round {
+            Some(round) => self.classic.get(id)?.timed(id, round),
+            None => self.members.get(id)?.timed(),
+        };
+        let mut wait = self.waits.get(id).copied().unwrap_or_default();
+        if wait.stream != member.stream {
+            (wait.stream, wait.silent_ms) = (member.stream, 0);
         }
+        Some(Timed { wait, ..member })
+    }
+
+    fn all_timed(&self) -> impl Iterator<Item = (&String, Timed)> {
+        let ids = self.members.keys().chain(self.classic.keys());
+        ids.filter_map(|id| Some((id, self.timed(id)?)))
+    }
+
+    pub fn note_wait(&mut self, note: NoteWait) -> Result<(), Refusal> {
+        let stored = self.timed(&note.member).ok_or(Refusal::NoMember)?.wait;
+        let wait = note.wait.unwrap_or_default();
+        if wait.stream != stored.stream || wait.serial <= stored.serial {
+            return Err(Refusal::Superseded);
+        }
+        self.changed.insert(Key::Wait(note.member.clone()));
+        self.waits.insert(note.member, wait);
+        Ok(())
+    }
+
+    /// Drops the waits of those that are no longer members.
+    pub fn forget_waits(&mut self) {
+        let is_gone = |id: &String, _: &mut Wait| {
+            !self.members.contains_key(id) && !self.classic.contains_key(id)
+        };
+        let gone = self.waits.extract_if(.., is_gone);
+        self.changed.extend(gone.map(|(id, _)| Key::Wait(id)));
+    }
+}
+
+impl State {
+    /// A member, if this is its present attachment.
+    pub fn timed(&self, group: &str, sender: &Sender) -> Option<Timed> {
+        self.member(group, sender)?;
+        self.groups.get(group)?.timed(&sender.member)
     }
 }
 
 impl Timer {
     fn start(member: Timed, clock: Duration) -> Self {
+        let wait = member.wait;
+        let due = |allowed: Duration, waited_ms| clock + allowed.saturating_sub(ms(waited_ms));
+        let duty = member.duty.filter(|&(duty, _)| duty == wait.duty);
         Self {
-            deadline: clock + member.session_timeout,
+            deadline: due(member.session_timeout, wait.silent_ms),
             is_final: false,
-            duty: None,
+            duty: duty.map(|(duty, allowed)| (duty, due(allowed, wait.duty_ms))),
+            is_heard: false,
+            proposed: wait,
         }
+    }
+
+    /// Whether any later leader would give the member a whole session timeout. Only then may it have a lease:
+    ///
+    /// 1. A member with a timeout of 10 s is silent for 8 s, and the leader stores that.
+    /// 2. The member is heard and gets a lease of 10 s, but the leader dies before it has stored that the silence ended.
+    /// 3. The next leader gives the partitions away after 2 s, while the member still hands out their records.
+    fn binds_next_leader(&self, member: Timed) -> bool {
+        self.proposed == member.wait && member.wait.silent_ms == 0
+    }
+
+    /// The wait to propose, unless it is stored already.
+    fn changed_wait(&mut self, member: Timed, clock: Duration) -> Option<Wait> {
+        let waited = |allowed: Duration, due: Duration| (clock + allowed).saturating_sub(due);
+        let silent = waited(member.session_timeout, self.deadline);
+        // Kafka's clients are advised to send three heartbeats in a session timeout, so this much silence is usual.
+        let is_usual = self.is_heard && silent < member.session_timeout * 2 / 5;
+        let (duty, duty_ms) = match (member.duty, self.duty) {
+            (Some((duty, allowed)), Some((timed, due))) if duty == timed => {
+                (duty, whole_steps_ms(waited(allowed, due)))
+            }
+            _ => (0, 0),
+        };
+        let mut wait = Wait {
+            serial: self.proposed.serial,
+            stream: member.stream,
+            silent_ms: if is_usual { 0 } else { whole_steps_ms(silent) },
+            duty: if duty_ms > 0 { duty } else { 0 },
+            duty_ms,
+        };
+        if wait == self.proposed && wait == member.wait {
+            return None;
+        }
+        wait.serial = wait.serial.max(member.wait.serial) + 1;
+        self.proposed = wait;
+        Some(wait)
     }
 
     fn has_run_out(&mut self, member: Timed, clock: Duration) -> bool {
@@ -117,9 +209,10 @@ impl Timers {
         let (timer, clock) = self.timer(member, now);
         if !timer.is_final {
             let renewed = (clock + member.session_timeout).saturating_sub(silent);
+            timer.is_heard |= renewed > timer.deadline;
             timer.deadline = timer.deadline.max(renewed);
         }
-        !timer.is_final
+        !timer.is_final && timer.binds_next_leader(member)
     }
 
     /// Notes that a member's stream has broken.
@@ -128,7 +221,7 @@ impl Timers {
         (timer.deadline, timer.is_final) = (timer.deadline.min(clock + GRACE), true);
     }
 
-    /// The commands that remove the members and vacant groups whose time has run out, for the leader of `term`.
+    /// The commands that remove the members whose time has run out, for the leader of `term`.
     pub fn expiries(&mut self, state: &State, term: u64, now: Instant) -> Vec<Command> {
         let clock = self.advance(now);
         let mut earlier = std::mem::take(&mut self.running);
@@ -137,22 +230,8 @@ impl Timers {
             earlier.clear();
         }
         let mut expiries = Vec::new();
-        let mut was_vacant = std::mem::take(&mut self.vacant);
         for (name, group) in &state.groups {
-            if group.is_vacant() {
-                let (name, since) = was_vacant
-                    .remove_entry(name)
-                    .unwrap_or_else(|| (name.clone(), clock));
-                if clock >= since + VACANCY {
-                    expiries.push(Command::about(
-                        &name,
-                        Kind::Delete(Delete { only_vacant: true }),
-                    ));
-                }
-                self.vacant.insert(name, since);
-            }
-            let ids = group.members.keys().chain(group.classic.keys());
-            for (id, member) in ids.filter_map(|id| Some((id, group.timed(id)?))) {
+            for (id, member) in group.all_timed() {
                 let timer = earlier.remove(&member.stream);
                 let mut timer = timer.unwrap_or_else(|| Timer::start(member, clock));
                 if timer.has_run_out(member, clock) {
@@ -167,6 +246,22 @@ impl Timers {
             }
         }
         expiries
+    }
+
+    /// The commands that store the waits which have changed, for the leader of `term`.
+    pub fn waits(&mut self, state: &State, term: u64) -> Vec<Command> {
+        let members = state.groups.iter();
+        let members = members.flat_map(|(name, group)| group.all_timed().map(move |it| (name, it)));
+        let changed = members.filter_map(|(name, (id, member))| {
+            let timer = self.running.get_mut(&member.stream)?;
+            let wait = Some(timer.changed_wait(member, self.clock)?);
+            let member = id.clone();
+            Some(Command::about(
+                name,
+                Kind::NoteWait(NoteWait { member, term, wait }),
+            ))
+        });
+        changed.take(WAITS_AT_ONCE).collect()
     }
 
     fn timer(&mut self, member: Timed, now: Instant) -> (&mut Timer, Duration) {

@@ -32,16 +32,17 @@ impl Transactions {
         command: &Transact,
         step: &Step,
     ) -> Result<Outcome, Refusal> {
+        let mut outcome = Outcome::default();
         if let (Step::Init(init), false) = (step, self.ids.contains_key(name)) {
             if self.ids.len() >= init.max_ids as usize {
-                return Err(Refusal::TooManyTransactionalIds);
+                let evicted = self.longest_unused().filter(|_| init.evicts);
+                let evicted = evicted.ok_or(Refusal::TooManyTransactionalIds)?;
+                self.remove(&evicted);
+                outcome.evicted = Some(evicted);
             }
             self.ids.insert(name.into(), TransactionalId::default());
         }
-        let (id, mut outcome) = (
-            self.ids.get_mut(name).ok_or(Refusal::NoTransactionalId)?,
-            Outcome::default(),
-        );
+        let id = self.ids.get_mut(name).ok_or(Refusal::NoTransactionalId)?;
         match step {
             Step::Init(init) => id.init(init, command.fresh_id)?,
             Step::Enlist(enlist) => outcome.serial = id.enlist(enlist, command.time_ms)?,
@@ -53,9 +54,13 @@ impl Transactions {
                 id.transaction = None
             }
             Step::Retire(since) if id.transaction.is_none() && id.used_ms < *since => {
-                self.ids.remove(name);
-                self.changed.insert(name.into());
+                self.remove(name);
                 return Ok(outcome);
+            }
+            Step::Age(age) => {
+                let transaction = id.transaction.as_mut().filter(|it| it.serial == age.serial);
+                let transaction = transaction.ok_or(Refusal::Ended)?;
+                transaction.age_ms = transaction.age_ms.max(age.age_ms);
             }
             Step::Abort(_) | Step::Finish(_) | Step::Retire(_) => return Err(Refusal::Ended),
         }
@@ -72,6 +77,17 @@ impl Transactions {
         self.file(name);
         self.changed.insert(name.into());
         Ok(outcome)
+    }
+
+    fn longest_unused(&self) -> Option<String> {
+        let unused = self.ids.iter().filter(|(_, id)| id.transaction.is_none());
+        let longest = unused.min_by_key(|(_, id)| id.used_ms);
+        longest.map(|(name, _)| name.clone())
+    }
+
+    fn remove(&mut self, name: &str) {
+        self.ids.remove(name);
+        self.changed.insert(name.into());
     }
 
     /// Notes whether an id has a transaction.

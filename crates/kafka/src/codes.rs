@@ -102,7 +102,9 @@ pub fn of_group(failure: &Failure) -> ResponseError {
             Refusal::NotOwner => PolicyViolation,
             Refusal::WrongEpoch => StaleMemberEpoch,
             Refusal::TopicDeleted => UnknownTopicOrPartition,
-            Refusal::TooManyGroups | Refusal::TooManyMembers => GroupMaxSizeReached,
+            // Kafka has no limit on the number of groups.
+            Refusal::TooManyGroups => PolicyViolation,
+            Refusal::TooManyMembers => GroupMaxSizeReached,
             Refusal::OtherProtocol => InconsistentGroupProtocol,
             Refusal::WrongGeneration => IllegalGeneration,
             Refusal::Rebalancing => RebalanceInProgress,

@@ -2,12 +2,15 @@
 
 use std::convert::Infallible;
 
-use futures_util::future::join_all;
-use millrace_cluster::Catalog;
+use futures_util::future::{join, join_all};
+use millrace_cluster::{Catalog, Feature};
 use millrace_coordinator::{ShardReplica, TICK};
+use millrace_metrics::METRICS;
 use millrace_replication::{GroupPlan, next_tick};
 
+use super::expiry::expire_groups;
 use super::fact;
+use super::route::command_time_ms;
 use crate::{Broker, Error};
 
 impl Broker {
@@ -16,30 +19,45 @@ impl Broker {
         self.cluster.joined().await;
         let catalog = self.cluster.catalog().await?;
         let shards = catalog.shards();
-        join_all(shards.iter().map(|plan| self.keep(plan, catalog))).await;
-        std::future::pending().await
+        let keeping = join_all(shards.iter().map(|plan| self.keep(plan, catalog)));
+        Ok(join(keeping, expire_groups(self, catalog)).await.1)
     }
 
     async fn keep(&self, plan: &GroupPlan, catalog: Catalog<'_>) {
         let (replication, shard) = (self.cluster.replication(), self.shard(plan));
         // The term, and the version of the metadata, in which the groups were last up to date.
         let mut compared = None;
+        // This shard's share of the gauge.
+        let mut counted = 0;
         loop {
             next_tick(TICK).await;
-            let Some(replica) = replication.machine::<ShardReplica>(plan.id) else {
+            let replica = replication.machine::<ShardReplica>(plan.id);
+            let leader = replication.leader(plan.id);
+            let leader = leader.filter(|it| it.member.node == replication.node());
+            let led = replica.as_ref().filter(|_| leader.is_some());
+            let groups = led.map_or(0, |it| it.group_count() as i64);
+            METRICS
+                .groups
+                .add(groups - std::mem::replace(&mut counted, groups));
+            let Some(replica) = replica else {
                 continue;
             };
-            let leader = replication.leader(plan.id);
-            let Some(leader) = leader.filter(|it| it.member.node == replication.node()) else {
+            let Some(leader) = leader else {
                 replica.stand_by();
                 continue;
             };
             let mut commands = replica.expiries(leader.term);
+            for expiry in &mut commands {
+                expiry.time_ms = command_time_ms(&self.cluster);
+            }
             commands.extend(replica.overdue());
             let present = Some((leader.term, catalog.version()));
             if replica.wants_news() || compared != present {
                 let look_up = |name: &str| catalog.topic(name).map(|topic| fact(&topic));
                 commands.extend(replica.news(catalog.next_serial(), look_up));
+            }
+            if self.cluster.supports(Feature::Level4) {
+                commands.extend(replica.waits(leader.term));
             }
             let outcomes = join_all(commands.iter().map(|command| shard.propose(command))).await;
             compared = present.filter(|_| outcomes.iter().all(Result::is_ok));

@@ -2,9 +2,10 @@
 
 use std::time::Instant;
 
-use millrace_cluster::ClusterError;
+use millrace_cluster::{Cluster, ClusterError, Feature};
 use millrace_coordinator::wire::transact::Step;
 use millrace_coordinator::wire::{Command, Outcome, Refusal, Reply, command, question};
+use millrace_metrics::METRICS;
 use millrace_record::NodeId;
 use millrace_replication::{GroupError, GroupPlan};
 
@@ -28,6 +29,14 @@ impl From<Error> for Failure {
 impl From<ClusterError> for Failure {
     fn from(error: ClusterError) -> Self {
         Self::Failed(error.into())
+    }
+}
+
+/// The time that a command for a shard carries. It is 0 until every node would make the same of it.
+pub fn command_time_ms(cluster: &Cluster) -> i64 {
+    match cluster.supports(Feature::Level4) {
+        true => cluster.replication().clock().now_ms(),
+        false => 0,
     }
 }
 
@@ -79,12 +88,24 @@ impl Route<'_> {
             ),
             other => (matches!(other, command::Kind::Commit(_)), "group"),
         };
-        let command = Command::about(self.group, kind);
+        let command = Command {
+            time_ms: command_time_ms(&self.broker.cluster),
+            ..Command::about(self.group, kind)
+        };
         let (shard, mut failing, mut in_doubt) = (self.broker.shard(&self.plan), None, false);
         let failure = loop {
             match shard.propose(&command).await {
                 Ok(outcome) => match outcome.refusal() {
-                    Refusal::None => return Ok(outcome),
+                    Refusal::None => {
+                        if let Some(evicted) = &outcome.evicted {
+                            METRICS.evictions.inc();
+                            tracing::warn!(
+                                "{noun} {evicted:?}, the longest idle in its full shard of the coordinator, is deleted to make room for {:?}; have programs use the same id at each start",
+                                self.group
+                            );
+                        }
+                        return Ok(outcome);
+                    }
                     refusal if is_commit && in_doubt => {
                         break Failure::Refused(refusal).explain(self.group);
                     }
@@ -134,13 +155,13 @@ impl Failure {
             Refusal::NoTransactionalId => {
                 return about_id(
                     ErrorKind::TransactionNotFound,
-                    "is unknown, or was unused for a week; start a new producer",
+                    "is unknown, or was removed for being unused; start a new producer",
                 );
             }
             Refusal::TooManyTransactionalIds => {
                 return about_id(
                     ErrorKind::InvalidRequest,
-                    "cannot be created, because its shard of the coordinator is full; use ids again instead of making new ones",
+                    "cannot be created, because its shard of the coordinator has as many ids as it may, all with open transactions; end some first",
                 );
             }
             Refusal::Fenced => {
@@ -220,13 +241,21 @@ impl Failure {
                 ErrorKind::NotOwner,
                 "has taken a partition from this member; commit only those that it still owns",
             ),
+            Refusal::SkipsAborted => (
+                ErrorKind::NotOwner,
+                "has revoked the partition, because a transaction with its earlier records was aborted and this offset would skip them; abort, release it, and they come again",
+            ),
+            Refusal::SkipsPending => (
+                ErrorKind::Unavailable,
+                "has an earlier offset of the partition in another transaction, whose records this one would skip if that is aborted; end it first",
+            ),
             Refusal::TopicDeleted => (
                 ErrorKind::TopicNotFound,
                 "knows a later topic of that name; the one that was meant has been deleted",
             ),
             Refusal::TooManyGroups => (
                 ErrorKind::InvalidRequest,
-                "cannot be created, because its shard of the coordinator is full; delete groups that are no longer used",
+                "cannot be created, because its shard of the coordinator has as many groups as it may, and none is idle; stop the consumers of groups that are no longer needed",
             ),
             Refusal::TooManyMembers => (
                 ErrorKind::InvalidRequest,

@@ -14,7 +14,7 @@ use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use futures_util::{Stream, StreamExt};
@@ -50,6 +50,11 @@ struct Session {
     places: Arc<Semaphore>,
     /// Seeks and pauses that wait for the actor. Credit must not overtake them.
     moves: AtomicUsize,
+    /// How many `Records` have been sent, and how much credit has come back.
+    sent: AtomicU64,
+    credited: AtomicU64,
+    /// The member sends offsets in transactions, and its credit says what it has processed. So the actor takes that.
+    credits_transactions: AtomicBool,
     has_joined: AtomicBool,
     /// The member has taken no event for its processing timeout.
     is_deaf: AtomicBool,
@@ -79,6 +84,9 @@ impl Access {
             credit: Semaphore::new(join.credit as usize),
             places: Arc::new(Semaphore::new(QUEUED_RECORDS)),
             moves: AtomicUsize::new(0),
+            sent: AtomicU64::new(0),
+            credited: AtomicU64::new(0),
+            credits_transactions: AtomicBool::new(false),
             has_joined: AtomicBool::new(false),
             is_deaf: AtomicBool::new(false),
             lease: watch::Sender::new(Instant::now()),
@@ -118,7 +126,12 @@ impl Session {
         }
     }
 
+    fn credit_must_wait(&self) -> bool {
+        self.moves.load(Relaxed) > 0 || self.credits_transactions.load(Relaxed)
+    }
+
     fn add_credit(&self, more: u32) {
+        self.credited.fetch_add(more.into(), Relaxed);
         let room = MAX_CREDIT.saturating_sub(self.credit.available_permits());
         self.credit.add_permits(room.min(more as usize));
     }
@@ -132,7 +145,7 @@ impl Session {
         while let Some(request) = requests.next().await {
             self.requested.beat();
             match request {
-                Ok(Request::Credit(more)) if self.moves.load(Relaxed) == 0 => self.add_credit(more),
+                Ok(Request::Credit(more)) if !self.credit_must_wait() => self.add_credit(more),
                 // A member that is this far behind in reading has no use for another lease.
                 Ok(Request::Heartbeat(_)) if self.events.capacity() < QUEUED_EVENTS / 2 => {}
                 Ok(Request::Heartbeat(heartbeat)) => {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::future::{OptionFuture, join, join_all};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use millrace_cluster::Feature;
 use millrace_coordinator::wire::transact::Step;
 use millrace_coordinator::wire::{Command, Mark, Refusal, Share, Transaction, Verdict, command};
 use millrace_coordinator::{ShardReplica, TICK};
@@ -104,7 +105,7 @@ impl Broker {
         .await;
         let (shard, finish) = (
             self.shard(plan),
-            Command::about(id, command::Kind::transact(Step::Finish(ending.serial), 0)),
+            Command::about(id, command::Kind::upkeep(Step::Finish(ending.serial))),
         );
         let propose = || {
             shard.propose(&finish).map(|outcome| {
@@ -190,6 +191,7 @@ impl Broker {
             serial,
             commits,
             max_producers: MAX_MARKED,
+            rewinds: self.cluster.supports(Feature::Level4),
         };
         self.shard(&catalog.shard_of(group))
             .propose(&Command::about(group, command::Kind::Mark(mark)))

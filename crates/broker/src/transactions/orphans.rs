@@ -92,10 +92,9 @@ impl Broker {
                 self.mark_group(catalog, &group, transaction, false).await;
             }
         }
-        let (shard, retirements) = (
-            self.shard(plan),
-            replica.retirements(now_ms() - ID_LIFE.as_millis() as i64, RETIRED_AT_ONCE),
-        );
+        let unused_since_ms = self.cluster.replication().clock().ago(ID_LIFE);
+        let retirements = replica.retirements(unused_since_ms, RETIRED_AT_ONCE);
+        let shard = self.shard(plan);
         join_all(retirements.iter().map(|command| shard.propose(command))).await;
     }
 

@@ -4,37 +4,73 @@ use std::time::{Duration, Instant};
 
 use super::{LONGEST_WATCH, ShardReplica};
 use crate::state::State;
+use crate::timers::{WAIT_STEP_MS, WAITS_AT_ONCE};
 use crate::wire::command::Kind;
 use crate::wire::transact::Step;
-use crate::wire::{Command, Part, Refusal, Reply, Settle, Transaction};
+use crate::wire::{Age, Command, Part, Refusal, Reply, Settle, Transaction};
+
+/// How long one transaction has been open, at the least. No wall clock has a say in it.
+///
+/// Followers keep the time too, or leaders that kept changing would never end a transaction. A replica that restarts
+/// goes on from the age that the leader last stored.
+pub(super) struct Stopwatch {
+    serial: u64,
+    /// The transaction had this age at `at`.
+    age: Duration,
+    at: Instant,
+}
+
+impl Stopwatch {
+    fn of(transaction: &Transaction) -> Self {
+        Self {
+            serial: transaction.serial,
+            age: Duration::from_millis(transaction.age_ms.into()),
+            at: Instant::now(),
+        }
+    }
+
+    fn age_ms(&self) -> u32 {
+        let age = self.age + self.at.elapsed();
+        age.as_millis().try_into().unwrap_or(u32::MAX)
+    }
+}
 
 impl ShardReplica {
     /// The commands that abort the transactions whose time has run out.
-    ///
-    /// Followers keep the time too, or leaders that kept changing would never end one.
     pub fn overdue(&self) -> Vec<Command> {
         let (state, opened) = (self.state.read(), self.opened.lock());
         let overdue = state.transactions.unfinished().filter_map(|(name, id)| {
-            let (serial, _) = opened
-                .get(name)
-                .filter(|(_, since)| since.elapsed().as_millis() > id.timeout_ms.into())?;
-            Some(Command::about(
-                name,
-                Kind::transact(Step::Abort(*serial), 0),
-            ))
+            let late = opened.get(name).filter(|it| it.age_ms() > id.timeout_ms)?;
+            Some(Command::about(name, Kind::upkeep(Step::Abort(late.serial))))
         });
         overdue.collect()
+    }
+
+    /// The commands that store the ages which have grown by a step.
+    pub(super) fn ages(&self, state: &State) -> Vec<Command> {
+        let opened = self.opened.lock();
+        let aged = state.transactions.unfinished().filter_map(|(name, id)| {
+            let (open, age_ms) = (id.open()?, opened.get(name)?.age_ms());
+            let step = Step::Age(Age {
+                serial: open.serial,
+                age_ms,
+            });
+            (age_ms.saturating_sub(open.age_ms) >= WAIT_STEP_MS)
+                .then(|| Command::about(name, Kind::upkeep(step)))
+        });
+        aged.take(WAITS_AT_ONCE).collect()
     }
 
     /// Starts or stops the time of an id that has changed, and wakes whoever waits for that.
     pub(super) fn notice(&self, state: &State, name: &str) {
         let (id, mut opened) = (state.transactions.ids.get(name), self.opened.lock());
+        let is_timed = |open: &Transaction| {
+            let running = opened.get(name);
+            running.is_some_and(|it| it.serial == open.serial && it.age_ms() >= open.age_ms)
+        };
         match id.and_then(|id| id.open()) {
-            Some(open)
-                if opened
-                    .get(name)
-                    .is_some_and(|&(serial, _)| serial == open.serial) => {}
-            Some(open) => _ = opened.insert(name.into(), (open.serial, Instant::now())),
+            Some(open) if is_timed(open) => {}
+            Some(open) => _ = opened.insert(name.into(), Stopwatch::of(open)),
             None => _ = opened.remove(name),
         }
         match id.and_then(|id| id.ending()) {
@@ -53,7 +89,7 @@ impl ShardReplica {
             .filter(|(_, id)| id.transaction.is_none() && id.used_ms < since_ms);
         unused
             .take(limit)
-            .map(|(name, _)| Command::about(name, Kind::transact(Step::Retire(since_ms), 0)))
+            .map(|(name, _)| Command::about(name, Kind::upkeep(Step::Retire(since_ms))))
             .collect()
     }
 

@@ -7,7 +7,7 @@ use prost::Message;
 use super::State;
 use crate::group::{Group, Key};
 use crate::wire::{
-    ClassicMember, GroupRecord, MemberRecord, Offset, Pending, Round, Topic, TransactionalId,
+    ClassicMember, GroupRecord, MemberRecord, Offset, Pending, Round, Topic, TransactionalId, Wait,
 };
 
 /// Ends a group's name, which holds no control character.
@@ -26,6 +26,7 @@ fn encode(group: &str, key: &Key) -> Bytes {
         Key::Pending(id) => (b'p', id.to_be_bytes().into()),
         Key::Sequence(id) => (b's', id.clone().into()),
         Key::Topic(name) => (b't', name.clone().into()),
+        Key::Wait(id) => (b'w', id.clone().into()),
     };
     join(group, kind, &rest)
 }
@@ -41,7 +42,11 @@ fn decode(key: &[u8]) -> Option<(&str, u8, &[u8])> {
 
 fn value(group: &Group, key: &Key) -> Option<Bytes> {
     let value = match key {
-        Key::Group => GroupRecord { epoch: group.epoch }.encode_to_vec(),
+        Key::Group => GroupRecord {
+            epoch: group.epoch,
+            idle_since_ms: group.idle_since_ms,
+        }
+        .encode_to_vec(),
         Key::Round => group.round.as_ref()?.encode_to_vec(),
         Key::Classic(id) => group.classic.get(id)?.encode_to_vec(),
         Key::Member(id) => group.members.get(id)?.record().encode_to_vec(),
@@ -49,6 +54,7 @@ fn value(group: &Group, key: &Key) -> Option<Bytes> {
         Key::Pending(id) => group.pending.get(id)?.encode_to_vec(),
         Key::Sequence(id) => group.members.get(id)?.sequence.encode_to_vec(),
         Key::Topic(name) => group.topics.get(name)?.encode_to_vec(),
+        Key::Wait(id) => group.waits.get(id)?.encode_to_vec(),
     };
     Some(value.into())
 }
@@ -126,7 +132,10 @@ impl State {
             let group = state.groups.entry(name.into()).or_default();
             let id = || str::from_utf8(rest).map_err(|_| unknown());
             match kind {
-                b'g' => group.epoch = GroupRecord::decode(value)?.epoch,
+                b'g' => {
+                    let record = GroupRecord::decode(value)?;
+                    (group.epoch, group.idle_since_ms) = (record.epoch, record.idle_since_ms);
+                }
                 b'c' => group.round = Some(Round::decode(value)?),
                 b'k' => drop(
                     group
@@ -149,6 +158,7 @@ impl State {
                     member.sequence = u64::decode(value)?;
                 }
                 b't' => drop(group.topics.insert(id()?.into(), Topic::decode(value)?)),
+                b'w' => drop(group.waits.insert(id()?.into(), Wait::decode(value)?)),
                 _ => return Err(unknown()),
             }
         }

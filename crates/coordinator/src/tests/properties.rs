@@ -65,8 +65,13 @@ impl Leader {
             Step::Leave(id) => drop(self.leave(id)),
             Step::Expire(id) => {
                 let alive: Vec<_> = MEMBERS.into_iter().filter(|&other| other != id).collect();
-                // A new term, so that earlier steps' waits do not add up to a release timeout.
+                // Earlier steps' waits must not add up to a release timeout.
                 self.term += 1;
+                self.state
+                    .groups
+                    .values_mut()
+                    .for_each(|it| it.waits.clear());
+                self.stored = self.state.export();
                 self.pass(SESSION + TICK, &alive);
                 assert_eq!(self.member(id), None);
             }

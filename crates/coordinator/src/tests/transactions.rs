@@ -5,14 +5,21 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::wire::transact::Step;
-use crate::wire::{End, Enlist, Init, Mark, Part, Producer, Share, TransactionalId, Verdict};
+use crate::wire::{
+    End, Enlist, Init, Mark, Part, Producer, Share, Transact, TransactionalId, Verdict,
+};
 
 const ID: &str = "copier";
 
 impl Leader {
     fn step(&mut self, step: Step) -> Result<Outcome, Refusal> {
         let fresh_id = self.count() as i64;
-        let outcome = self.outcome(Command::about(ID, Kind::transact(step, fresh_id)));
+        let transact = Transact {
+            time_ms: fresh_id,
+            fresh_id,
+            step: Some(step),
+        };
+        let outcome = self.outcome(Command::about(ID, Kind::Transact(transact)));
         match outcome.refusal() {
             Refusal::None => Ok(outcome),
             refusal => Err(refusal),
@@ -29,6 +36,7 @@ impl Leader {
             instance,
             timeout_ms: 1000,
             max_ids: 1,
+            evicts: false,
         };
         Ok(self.step(Step::Init(init))?.producer.unwrap())
     }
@@ -106,6 +114,7 @@ impl Leader {
             serial,
             commits,
             max_producers: 2,
+            rewinds: true,
         }));
     }
 }
@@ -318,4 +327,50 @@ proptest! {
             prop_assert!(serials.get(&key).is_none_or(|serial| (marked[serial] == Verdict::Committed) == commits));
         }
     }
+}
+
+#[test]
+fn a_full_shard_gives_up_an_id_for_a_new_one_unless_it_has_a_transaction() {
+    let mut leader = Leader::new(&[]);
+    let init_other = |leader: &mut Leader| {
+        let init = Init {
+            max_ids: 1,
+            evicts: true,
+            instance: 1,
+            ..Init::default()
+        };
+        leader.outcome(Command::about("other", Kind::upkeep(Step::Init(init))))
+    };
+    let producer = leader.init(None, 0).unwrap();
+    leader.enlist(producer, 0, false).unwrap();
+    assert_eq!(
+        init_other(&mut leader).refusal(),
+        Refusal::TooManyTransactionalIds
+    );
+    leader.end(producer, true, true).unwrap();
+    leader.finish();
+    assert_eq!(init_other(&mut leader).evicted.as_deref(), Some(ID));
+}
+
+#[test]
+fn an_abort_revokes_the_partition_and_no_later_offset_passes_its_records() {
+    let mut leader = Leader::new(&[("a", 1)]);
+    leader.join("x", &["a"]);
+    leader.hold("x", (1, 1), 5);
+    leader.mark((1, 1), false);
+    assert_eq!(leader.owners(), "x: a0!");
+    assert_eq!(leader.hold("x", (1, 2), 6), Refusal::SkipsAborted);
+    assert_eq!(leader.commit_as("x", &["a0"], 6), Refusal::SkipsAborted);
+    // The member has done the work again from the records that it kept.
+    assert_eq!(leader.hold("x", (1, 3), 5), Refusal::None);
+    leader.mark((1, 3), true);
+    assert_eq!(leader.hold("x", (1, 4), 9), Refusal::None);
+    leader.mark((1, 4), false);
+
+    leader.settle();
+    assert_eq!(
+        (leader.owners(), leader.offsets()),
+        ("x: a0".into(), "a0=5".into())
+    );
+    assert_eq!(leader.hold("x", (1, 5), 12), Refusal::None);
 }

@@ -1,7 +1,7 @@
 //! What a group does, step by step.
 
 use super::*;
-use crate::timers::{GRACE, VACANCY};
+use crate::timers::GRACE;
 use crate::wire::{Delete, Phase};
 
 #[test]
@@ -164,7 +164,7 @@ fn a_broken_stream_has_a_second_to_attach_again() {
     let mut leader = Leader::new(&[("a", 1)]);
     leader.join("x", &["a"]);
     let cut = |leader: &mut Leader| {
-        let member = leader.member("x").unwrap().timed();
+        let member = leader.group().timed("x").unwrap();
         leader.timers.cut_short(member, leader.now);
         // A watch that was on its way does not undo that.
         leader.pass(GRACE - TICK, &["x"]);
@@ -191,20 +191,54 @@ fn a_live_member_that_keeps_a_revoked_partition_expires_at_its_release_timeout()
 }
 
 #[test]
-fn a_new_leader_starts_the_timers_again_and_voids_the_old_ones_expiry() {
+fn a_new_leader_goes_on_from_the_stored_silence_and_voids_the_old_ones_expiry() {
     let mut leader = Leader::new(&[("a", 1)]);
     leader.join("x", &["a"]);
     leader.pass(SESSION - TICK, &[]);
     let late = leader.timers.expiries(&leader.state, 1, leader.now + TICK);
-    let member = leader.member("x").unwrap().timed();
+    let member = leader.group().timed("x").unwrap();
     assert!(!leader.timers.renew(member, Duration::ZERO, leader.now));
 
     (leader.term, leader.now) = (2, leader.now + TICK);
     assert_eq!(leader.apply(late[0].clone()), Refusal::Superseded);
-    leader.pass(SESSION - TICK, &[]);
+    leader.pass(Duration::from_secs(1) - TICK, &[]);
     assert_eq!(leader.owners(), "x: a0");
     leader.pass(TICK, &[]);
     assert_eq!(leader.owners(), "");
+}
+
+#[test]
+fn session_and_release_timeouts_run_out_however_often_the_leader_changes() {
+    for (alive, timeout) in [(&["y"][..], SESSION), (&["x", "y"], RELEASE)] {
+        let mut leader = Leader::new(&[("a", 2)]);
+        leader.join("x", &["a"]);
+        leader.join("y", &["a"]);
+        let tenure = Duration::from_secs(2);
+        for _ in 0..timeout.as_secs() / tenure.as_secs() {
+            assert_eq!(leader.owners(), "x: a0 a1! | y:");
+            (leader.term, leader.timers) = (leader.term + 1, Timers::default());
+            leader.pass(tenure, alive);
+        }
+        assert_eq!(leader.owners(), "y: a0 a1");
+    }
+}
+
+#[test]
+fn a_member_that_is_heard_again_has_no_lease_until_the_end_of_its_silence_is_stored() {
+    let mut leader = Leader::new(&[("a", 1)]);
+    let gets_lease = |leader: &mut Leader| {
+        let member = leader.group().timed("x").unwrap();
+        leader.timers.renew(member, Duration::ZERO, leader.now)
+    };
+    leader.join("x", &["a"]);
+    leader.pass(SESSION / 2, &[]);
+    assert!(!gets_lease(&mut leader));
+    leader.pass(Duration::ZERO, &["x"]);
+    assert!(gets_lease(&mut leader));
+
+    (leader.term, leader.timers) = (2, Timers::default());
+    leader.pass(SESSION - TICK, &[]);
+    assert_eq!(leader.owners(), "x: a0");
 }
 
 #[test]
@@ -250,6 +284,7 @@ fn groups_and_members_are_limited() {
     );
     let other = Command {
         max_groups: 1,
+        time_ms: 1,
         ..Command::about("other", Kind::Join(join))
     };
     assert_eq!(leader.apply(other), Refusal::TooManyGroups);
@@ -262,22 +297,29 @@ fn an_unknown_command_or_key_stops_the_replica() {
 }
 
 #[test]
-fn a_group_without_members_or_offsets_goes_after_a_while_and_one_with_offsets_stays() {
+fn a_group_is_idle_from_when_its_last_member_left_and_is_not_deleted_if_it_was_used_since() {
     let mut leader = Leader::new(&[("a", 1)]);
-    leader.join("x", &["a"]);
-    leader.leave("x");
-    leader.pass(VACANCY - TICK, &[]);
-    assert_eq!(leader.owners(), "");
-    leader.pass(TICK, &[]);
-    assert_eq!(leader.stored, StateKeys::new());
-
+    let delete_if_idle_before = |leader: &mut Leader, time_ms| {
+        leader.send(Kind::Delete(Delete {
+            only_vacant: false,
+            idle_before_ms: Some(time_ms),
+        }))
+    };
     leader.commit(None, &["a0"], 3);
-    leader.pass(VACANCY * 2, &[]);
-    assert_ne!(
-        leader.send(Kind::Delete(Delete { only_vacant: true })),
-        Refusal::None
-    );
-    assert_eq!(leader.offsets(), "a0=3");
+    leader.join("x", &["a"]);
+    assert_eq!(leader.state.idle_groups(i64::MAX, i64::MAX), []);
+    let leave = Kind::Leave(leader.sender("x"));
+    leader.apply(Command {
+        time_ms: 100,
+        ..Command::about(GROUP, leave)
+    });
+    leader.grow("a", 1);
+    leader.learn();
+    assert_eq!(leader.state.idle_groups(100, i64::MAX), []);
+    assert_eq!(leader.state.idle_groups(101, 0).len(), 1);
+    assert_eq!(delete_if_idle_before(&mut leader, 100), Refusal::HasMembers);
+    assert_eq!(delete_if_idle_before(&mut leader, 101), Refusal::None);
+    assert_eq!(leader.stored, StateKeys::new());
 }
 
 #[test]

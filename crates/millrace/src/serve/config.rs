@@ -141,6 +141,9 @@ impl Config {
                 resize_grace: given
                     .take("resize.grace.ms", time(10..=DAY_MS))?
                     .unwrap_or(Duration::from_secs(60)),
+                group_retention: given
+                    .take("group.retention.ms", time(100..=3650 * DAY_MS))?
+                    .unwrap_or(Duration::from_millis(7 * DAY_MS)),
                 compaction_interval: given
                     .take("compaction.interval.ms", time(10..=DAY_MS))?
                     .unwrap_or(Duration::from_secs(5)),

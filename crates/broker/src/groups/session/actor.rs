@@ -191,11 +191,24 @@ impl<'a> Actor<'a> {
                     }
                 }
             }
-            Request::Credit(more) => session.add_credit(more),
+            Request::Credit(more) => self.take_credit(more).await?,
             Request::Heartbeat(_) | Request::Leave => {}
         }
         session.moves.fetch_sub(is_move.into(), Relaxed);
         Ok(())
+    }
+
+    /// A member that has just aborted must get the aborted records next, so the coordinator is asked first.
+    async fn take_credit(&mut self, more: u32) -> Result<(), Error> {
+        let session = self.session;
+        if session.credits_transactions.load(Relaxed) {
+            self.refresh().await?;
+        }
+        session.add_credit(more);
+        let done = self.held.iter();
+        let done = done.filter(|(_, it)| it.is_released_by_credit && !it.is_in_hand(session));
+        self.release(done.map(|(&partition, _)| partition).collect())
+            .await
     }
 
     pub async fn release(&mut self, partitions: Vec<Partition>) -> Result<(), Error> {

@@ -1,6 +1,7 @@
 //! Brings what a member has been told into line with what the coordinator says it owns.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::join_all;
 use millrace_coordinator::unpack;
@@ -23,6 +24,17 @@ struct Owned {
     committed: Option<Offset>,
     /// A transaction may yet commit another offset.
     is_pending: bool,
+    /// The member's offset in an aborted transaction, which the group's commits have yet to reach.
+    aborted: Option<Offset>,
+}
+
+impl Owned {
+    /// Whether a place that the member brings from its last stream may lie past records that it must get again.
+    ///
+    /// That stream may have released the partition for the member, and broken before it told of the new place.
+    fn may_skip_aborted(&self, place: Offset) -> bool {
+        self.aborted.is_some() && !self.revoked && Some(place) > self.committed
+    }
 }
 
 type View = BTreeMap<Partition, Owned>;
@@ -37,7 +49,8 @@ impl Actor<'_> {
             let index = *partition;
             let owned = (self.serials.get(&topic.name))
                 .and_then(|&topic| view.get_key_value(&Partition { topic, index }))
-                .filter(|(_, owned)| topic.id.is_none() || topic.id == owned.named.topic.id);
+                .filter(|(_, owned)| topic.id.is_none() || topic.id == owned.named.topic.id)
+                .filter(|(_, owned)| !owned.may_skip_aborted(claim.offset));
             match owned {
                 Some((&partition, owned)) => {
                     let feeder = Feeder::new(owned.named.clone(), claim.offset);
@@ -70,12 +83,18 @@ impl Actor<'_> {
         let offsets = group.offsets.iter().map(|it| (it.partition, it.offset));
         let (offsets, revoked) = (HashMap::<_, _>::from_iter(offsets), unpack(&member.revoked));
         let pending: HashSet<_> = group.pending.iter().filter_map(|it| it.partition).collect();
+        let aborted = member.aborted.iter().map(|it| (it.partition, it.offset));
+        let aborted = HashMap::<_, _>::from_iter(aborted);
+        // One that sends heartbeats may give credit long before it has processed the records.
+        let credits = member.transacts && !self.session.join.sends_heartbeats;
+        self.session.credits_transactions.store(credits, Relaxed);
         let view = unpack(&member.owned).into_iter().filter_map(|partition| {
             let owned = Owned {
                 named: TopicPartition::of(topics.get(&partition.topic)?, partition.index),
                 revoked: revoked.contains(&partition),
                 committed: offsets.get(&Some(partition)).copied(),
                 is_pending: pending.contains(&partition),
+                aborted: aborted.get(&Some(partition)).copied(),
             };
             Some((partition, owned))
         });
@@ -94,6 +113,10 @@ impl Actor<'_> {
             };
             if owned.revoked && !std::mem::replace(&mut feeder.revoked, true) {
                 feeder.stop().await;
+                // The member has no record but those of its aborted transaction, so it has nothing left to commit.
+                feeder.is_released_by_credit = self.session.credits_transactions.load(Relaxed)
+                    && owned.aborted >= Some(feeder.position())
+                    && feeder.is_in_hand(self.session);
                 revoked.push(owned.named);
             }
             feeder.start(self.session);

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use millrace_record::{Offset, is_planted};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Event, Place, Session};
+use super::{Event, Session};
 use crate::groups::TopicPartition;
 use crate::{Error, ErrorKind, Fetched, Target};
 
@@ -21,6 +21,8 @@ pub struct Feeder {
     pub paused: bool,
     /// The member has been told to release it.
     pub revoked: bool,
+    /// The member's credit for its last message will do for a release.
+    pub is_released_by_credit: bool,
     cursor: Arc<Cursor>,
     task: Option<AbortOnDropHandle<()>>,
 }
@@ -31,6 +33,8 @@ struct Cursor {
     position: AtomicU64,
     /// The partition is known to reach this far.
     reached: AtomicU64,
+    /// Which of the session's `Records` was its last, counted from 1.
+    last_message: AtomicU64,
 }
 
 impl Feeder {
@@ -38,15 +42,26 @@ impl Feeder {
     pub fn new(partition: TopicPartition, position: Offset) -> Self {
         let cursor = Cursor {
             position: position.into(),
-            reached: 0.into(),
+            ..Cursor::default()
         };
         Self {
             partition,
             paused: false,
             revoked: false,
+            is_released_by_credit: false,
             cursor: cursor.into(),
             task: None,
         }
+    }
+
+    /// The next offset to send.
+    pub fn position(&self) -> Offset {
+        self.cursor.position.load(Relaxed)
+    }
+
+    /// Whether the member has yet to give back the credit for this partition's last message.
+    pub fn is_in_hand(&self, session: &Session) -> bool {
+        session.credited.load(Relaxed) < self.cursor.last_message.load(Relaxed)
     }
 
     /// Whether `offset` is known not to be beyond the partition's end.
@@ -109,7 +124,7 @@ async fn feed(session: Arc<Session>, partition: TopicPartition, cursor: Arc<Curs
     }
 }
 
-/// Moves on to where the member would start, if its place has been removed, and returns whether it has.
+/// Moves on to the first record left, if the member's place has been removed, and returns whether it has.
 async fn skip_removed(
     session: &Session,
     partition: &TopicPartition,
@@ -122,19 +137,12 @@ async fn skip_removed(
         },
         position,
     ) = (partition, cursor.position.load(Relaxed));
-    let find = async |target| {
-        let found = session
-            .broker
-            .find_offsets(topic, vec![*index], target, session.join.isolation)
-            .await;
-        found?.remove(0).1.map(|found| found.offset)
-    };
-    let start = find(Target::Start).await?;
-    let next_offset = match session.join.start {
-        _ if position >= start => return Ok(false),
-        Place::Offset(_) | Place::Target(Target::Start) => start,
-        Place::Target(target) => find(target).await?,
-    };
+    let (broker, isolation) = (&session.broker, session.join.isolation);
+    let found = broker.find_offsets(topic, vec![*index], Target::Start, isolation);
+    let next_offset = found.await?.remove(0).1?.offset;
+    if position >= next_offset {
+        return Ok(false);
+    }
     let message = format!(
         "partition {index} of topic {:?}: offset {position} was removed before it was read, so reading goes on from {next_offset}",
         topic.name
@@ -209,6 +217,8 @@ async fn send(
     credit.forget();
     cursor.position.store(fetched.next_offset, Relaxed);
     cursor.reached.fetch_max(fetched.next_offset, Relaxed);
+    let message = session.sent.fetch_add(1, Relaxed) + 1;
+    cursor.last_message.store(message, Relaxed);
     place.send(Event::Records(partition.clone(), fetched, queued));
     Ok(())
 }
