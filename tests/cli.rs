@@ -4,5 +4,6 @@ mod admin;
 mod bench;
 pub mod conventions;
 mod dev;
+mod files;
 mod groups;
 mod records;

@@ -36,6 +36,11 @@ fn parse_at(text: &str, now_ms: i64) -> Option<StartAt> {
         let age_ms = i64::try_from(age.as_millis()).ok()?;
         return Some(StartAt::Timestamp(now_ms - age_ms));
     }
+    parse_time(text).map(StartAt::Timestamp)
+}
+
+/// The milliseconds since 1970 of an RFC 3339 time with its zone.
+pub fn parse_time(text: &str) -> Option<i64> {
     // The parser would take a time without a zone as UTC, which the person may not mean.
     let has_zone = text
         .get("YYYY-MM-DD".len()..)?
@@ -44,11 +49,9 @@ fn parse_at(text: &str, now_ms: i64) -> Option<StartAt> {
         return None;
     }
     let time: prost_types::Timestamp = text.to_uppercase().parse().ok()?;
-    let time_ms = time
-        .seconds
+    time.seconds
         .checked_mul(1000)?
-        .checked_add(i64::from(time.nanos / 1_000_000))?;
-    Some(StartAt::Timestamp(time_ms))
+        .checked_add(i64::from(time.nanos / 1_000_000))
 }
 
 #[cfg(test)]

@@ -1,9 +1,11 @@
 //! `millrace produce`.
 
 mod input;
+mod json;
 mod ledger;
 
 use std::io::{self, IsTerminal};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::pin::pin;
 
@@ -15,7 +17,7 @@ use tokio::sync::mpsc;
 use tokio::task::unconstrained;
 use tokio_util::sync::CancellationToken;
 
-use self::input::{Format, Input};
+use self::input::{Entry, Format, Input};
 use self::ledger::{Fate, Ledger};
 use crate::terminal::{self, counted, key_value};
 use crate::{ClientArgs, Usage};
@@ -39,7 +41,7 @@ pub struct Args {
     /// How the input is cut into records
     #[arg(long, value_enum, ignore_case = true, default_value = "lines")]
     format: Format,
-    /// Take what comes before the first SEP in each line as its key
+    /// Take what comes before the first SEP in each line as its key; \t is a tab
     #[arg(long, value_name = "SEP", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     key_separator: Option<String>,
     /// A header for every record; may be repeated
@@ -81,7 +83,9 @@ pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
         ));
     }
     let file = args.file.as_deref().filter(|path| *path != "-");
-    let input = Input::open(file, args.format, args.key_separator.clone()).await?;
+    let separator = args.key_separator.as_ref();
+    let separator = separator.map(|text| text.replace(r"\t", "\t"));
+    let input = Input::open(file, args.format, separator)?;
     let partitioner = match args.partitioner {
         Partitioner::Sticky => millrace_client::Partitioner::Sticky,
         Partitioner::RoundRobin => millrace_client::Partitioner::RoundRobin,
@@ -118,46 +122,45 @@ pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
 
 async fn send(
     args: &Args,
-    mut input: Input,
+    input: Input,
     producer: &Producer,
-    sent: mpsc::Sender<(u64, Delivery)>,
+    sent: mpsc::Sender<(RangeInclusive<u64>, Delivery)>,
 ) -> anyhow::Result<()> {
-    loop {
-        // Room comes first, so that stopping cannot leave a record sent but unaccounted for.
-        let room = sent.reserve().await?;
-        let delivery = send_next(args, &mut input, producer).await;
-        match delivery.with_context(|| format!("line {}", input.line))? {
-            Some(delivery) => room.send((input.line, delivery)),
-            None => return Ok(()),
+    let mut chunks = input.read_ahead();
+    while let Some(chunk) = chunks.recv().await {
+        for entry in chunk {
+            let entry = entry?;
+            let lines = entry.lines.clone();
+            // The permit comes first, so that stopping cannot leave a record sent but unaccounted for.
+            let permit = sent.reserve().await?;
+            let delivery = send_entry(args, entry, producer).await;
+            let delivery = delivery.with_context(|| format!("line {}", lines.start()))?;
+            permit.send((lines, delivery));
         }
     }
+    Ok(())
 }
 
-async fn send_next(
-    args: &Args,
-    input: &mut Input,
-    producer: &Producer,
-) -> anyhow::Result<Option<Delivery>> {
-    let Some((mut record, named)) = input.next().await? else {
-        return Ok(None);
-    };
+async fn send_entry(args: &Args, entry: Entry, producer: &Producer) -> anyhow::Result<Delivery> {
+    let mut record = entry.record;
     for (key, value) in &args.header {
         record = record.header(key, value.clone());
     }
     let partition = if args.keep_partition {
-        Some(named.context(r#"it has no "partition"; add one, or leave out --keep-partition"#)?)
+        let advice = r#"it has no "partition"; add one, or leave out --keep-partition"#;
+        Some(entry.partition.context(advice)?)
     } else {
         args.partition
     };
-    Ok(Some(match partition {
+    Ok(match partition {
         Some(partition) => producer.send_to(partition, record).await?,
         None => producer.send(record).await?,
-    }))
+    })
 }
 
 /// Waits for every line that was sent. The first failure stops the sending, and is returned.
 async fn settle(
-    mut deliveries: mpsc::Receiver<(u64, Delivery)>,
+    mut deliveries: mpsc::Receiver<(RangeInclusive<u64>, Delivery)>,
     ledger: &mut Ledger,
     stop: &CancellationToken,
     as_json: bool,
@@ -168,15 +171,16 @@ async fn settle(
         failure: None,
     };
     let mut failure = None;
-    while let Some((line, delivery)) = receipts.flush_before(deliveries.recv()).await {
+    while let Some((lines, delivery)) = receipts.flush_before(deliveries.recv()).await {
+        let line = *lines.start();
         match receipts.flush_before(delivery).await {
             Ok(stored) => {
-                ledger.note(line, Fate::Stored);
+                ledger.note(&lines, Fate::Stored);
                 receipts.print(line, stored).await;
             }
             Err(error) => {
                 ledger.note(
-                    line,
+                    &lines,
                     if error.outcome_unknown() {
                         Fate::InDoubt
                     } else {

@@ -36,6 +36,17 @@ def test_keys_headers_and_tombstones_come_back_as_sent(kcat, clients, codec):
     assert printed == f"0 a 1000 trace=abc {long}\n1 gone -1 trace=abc \n"
 
 
+@pytest.mark.millrace_only
+def test_millrace_produce_reads_what_kcat_writes_as_json(kcat, clients, cluster):
+    source, copy = clients.topic(), clients.topic()
+    kcat("-P", "-t", source, "-K:", "-Z", "-H", "a=1", "-H", "a=2", stdin='k:{"é": 1}\ngone:\n')
+    cluster.cli("produce", copy, "--format", "jsonl", stdin=kcat("-C", "-t", source, "-e", "-J"))
+    whole = ["-C", "-e", "-f", r"%T %k %S %h %s\n"]
+    copied = kcat("-t", copy, *whole)
+    assert copied == kcat("-t", source, *whole)
+    assert len(copied.splitlines()) == 2
+
+
 def test_compression_is_not_turned_off(kcat, clients):
     topic = clients.topic(config={"max.message.bytes": "2000"})
     for codec in ("gzip", "snappy", "lz4", "zstd"):

@@ -1,6 +1,7 @@
 //! What became of each input line, for when not all were stored.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 /// The most runs of lines that are listed for one fate.
 const MAX_LISTED_RUNS: usize = 100;
@@ -20,12 +21,12 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    /// Lines must come in order.
-    pub fn note(&mut self, line: u64, fate: Fate) {
+    /// Notes the lines of one record. Records must come in order.
+    pub fn note(&mut self, lines: &RangeInclusive<u64>, fate: Fate) {
         self.stored += u64::from(fate == Fate::Stored);
         match self.runs.last_mut() {
-            Some((same, _, last)) if *same == fate => *last = line,
-            _ => self.runs.push((fate, line, line)),
+            Some((same, _, last)) if *same == fate => *last = *lines.end(),
+            _ => self.runs.push((fate, *lines.start(), *lines.end())),
         }
     }
 
@@ -74,7 +75,7 @@ mod tests {
     fn every_line_is_accounted_for_in_runs() {
         let mut ledger = Ledger::default();
         for (line, fate) in (1..).zip([Stored, Stored, InDoubt, Stored, NotStored, NotStored]) {
-            ledger.note(line, fate);
+            ledger.note(&(line..=line), fate);
         }
         assert_eq!(
             ledger.to_string(),
