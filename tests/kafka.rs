@@ -29,11 +29,15 @@ impl Wire {
     }
 
     pub async fn connect(address: SocketAddr) -> io::Result<Self> {
-        Ok(Self {
-            socket: TcpStream::connect(address).await?,
+        TcpStream::connect(address).await.map(Self::over)
+    }
+
+    pub fn over(socket: TcpStream) -> Self {
+        Self {
+            socket,
             sent: 0,
             received: 0,
-        })
+        }
     }
 
     /// Sends `frame` after its length. The node may have closed the connection already.
@@ -52,7 +56,7 @@ impl Wire {
         .await
     }
 
-    async fn send<R: Request>(&mut self, request: &R, version: i16) {
+    pub async fn send<R: Request>(&mut self, request: &R, version: i16) {
         self.sent += 1;
         let mut frame = header(R::KEY, version, R::header_version(version));
         (&mut frame[4..]).put_i32(self.sent);

@@ -16,6 +16,7 @@ mod nodes;
 pub mod rig;
 mod run;
 mod schedule;
+mod table;
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -30,6 +30,8 @@ pub enum Kind {
     NeverEnds,
     /// A transaction got a verdict that its producer did not ask for, or was told otherwise.
     WrongVerdict,
+    /// Compaction has removed a tombstone, and left a value that it deleted.
+    DeletedKeyIsBack,
     /// In the topic that is resized.
     Key(crate::harness::Flaw),
 }

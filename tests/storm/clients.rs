@@ -1,16 +1,18 @@
 //! The clients that work through a storm, and note what they are told.
 
 mod auditors;
+mod compacted;
 mod kafka;
 mod members;
 mod readers;
 mod resizer;
+mod stallers;
 mod transactors;
 mod writers;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -19,6 +21,8 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 pub use self::auditors::fetch_entries;
+pub use self::compacted::scan;
+pub use self::members::CLASSIC;
 pub use self::readers::fetch;
 pub use self::resizer::ELASTIC;
 
@@ -27,6 +31,7 @@ use self::transactors::Protocol;
 use super::history::{Client, History, PARTITIONS, Partition, QUIET, Told};
 use super::ledger::{Ledger, PAGES};
 use super::schedule::VISITOR;
+use super::table::Table;
 use crate::harness::{Api, Cluster, Listener, Sequences};
 
 /// How long a client waits for an answer, and how long it pauses between requests.
@@ -39,9 +44,13 @@ const LULL_MS: u64 = 900;
 pub struct Stage {
     history: History,
     ledger: Arc<Mutex<Ledger>>,
+    pub table: Mutex<Table>,
+    /// How many readers have stalled.
+    pub stalls: AtomicU64,
     looking: tokio::sync::Mutex<()>,
     apis: Vec<Api>,
     library: millrace_client::Client,
+    grpc: Vec<String>,
     kafka: Vec<std::net::SocketAddr>,
     clients: AtomicU32,
     /// Cancelled when the faults end. Each writer then goes on until it has had one more write acknowledged.
@@ -117,9 +126,12 @@ impl Clients {
         let stage = Arc::new(Stage {
             history: history.clone(),
             ledger: ledger.clone(),
+            table: Mutex::default(),
+            stalls: AtomicU64::new(0),
             looking: Default::default(),
             apis: (1..=VISITOR).map(|id| cluster.api(id)).collect(),
             library: cluster.client().with_timeout(2 * PATIENCE),
+            grpc: (1..=VISITOR).map(|id| cluster.address(id)).collect(),
             kafka: (1..=VISITOR)
                 .map(|id| cluster.ports.address(id, Listener::Kafka))
                 .collect(),
@@ -138,10 +150,14 @@ impl Clients {
         }
         for _ in 0..2 {
             others.spawn(members::library(stage.clone()));
-            others.spawn(members::kafka(stage.clone()));
+            others.spawn(members::kafka(stage.clone(), members::MIXED));
+            others.spawn(members::kafka(stage.clone(), members::CLASSIC));
             others.spawn(members::thin(stage.clone()));
         }
         others.spawn(members::watch_offsets(stage.clone()));
+        writers.spawn(compacted::write(stage.clone()));
+        others.spawn(compacted::read(stage.clone()));
+        others.spawn(stallers::stall(stage.clone()));
         writers.spawn(transactors::library(stage.clone()));
         for protocol in [Protocol::Grpc, Protocol::Kafka, Protocol::OldKafka] {
             writers.spawn(transactors::thin(stage.clone(), protocol));

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// The topic that keeps everything, and the one whose retention is always at work.
+/// The topic that keeps everything for the default seven days, and the one whose retention is always at work.
 pub const KEPT: &str = "kept";
 pub const BRIEF: &str = "brief";
 pub const PARTITIONS: [Partition; 5] = [(KEPT, 0), (KEPT, 1), (KEPT, 2), QUIET, (BRIEF, 0)];

@@ -7,13 +7,14 @@ use fastrand::Rng;
 use rustix::process::Signal;
 
 use super::machine::Condition;
-use super::network::Troubles;
+use super::network::{Tampering, Troubles};
 use super::rig::Rig;
 use super::schedule::{Blow, FOUNDERS, Fault, VISITOR};
 use crate::harness::{Cluster, Process, Rot, files_by_kind};
 
 /// Small files and logs and a fast scrub, so that a few minutes have all that takes days in production.
-const SETTINGS: [&str; 11] = [
+const SETTINGS: &[&str] = &[
+    "compaction.interval.ms=200",
     "cache.bytes=1MiB",
     "raft.log.bytes=128KiB",
     "scrub.bytes.per.second=256MiB",
@@ -51,7 +52,7 @@ pub struct Nodes {
 impl Nodes {
     pub async fn new(seed: u64, planted_bug: &str) -> Self {
         let mut rig = Rig::around(Cluster::unstarted(3).await).await;
-        rig.cluster.set(&SETTINGS);
+        rig.cluster.set(SETTINGS);
         Self {
             nodes: (1..=VISITOR).map(|id| (id, Node::default())).collect(),
             planted_bug: planted_bug.into(),
@@ -89,7 +90,7 @@ impl Nodes {
 
     /// Makes the machines, the links and the processes what these faults would have them be.
     pub fn endure(&mut self, blows: &[Blow]) {
-        let mut troubles = Troubles::new();
+        let (mut troubles, mut tamperings) = (Troubles::new(), BTreeMap::new());
         self.has_visitor |= self.wants_visitor;
         for id in 1..=VISITOR {
             let faults: Vec<_> = blows
@@ -98,9 +99,13 @@ impl Nodes {
                 .map(|it| it.fault)
                 .collect();
             self.rig.machines[&id].state.lock().condition = condition(&faults);
-            faults
-                .iter()
-                .for_each(|&fault| trouble(&mut troubles, id, fault));
+            for &fault in &faults {
+                trouble(&mut troubles, id, fault);
+                if let Fault::FlippedBits(one_in) = fault {
+                    let links = (1..=VISITOR).flat_map(|other| [(id, other), (other, id)]);
+                    tamperings.extend(links.map(|link| (link, Tampering::FlipBits(one_in))));
+                }
+            }
             self.reap(id);
             let is_due =
                 !faults.iter().any(|it| it.keeps_down()) && (id != VISITOR || self.has_visitor);
@@ -109,6 +114,7 @@ impl Nodes {
             }
             self.freeze(id, faults.contains(&Fault::Freeze));
         }
+        self.rig.network.tamperer.lock().plans = tamperings;
         self.rig
             .network
             .troubles
@@ -244,7 +250,9 @@ fn condition(faults: &[Fault]) -> Condition {
     let mut condition = Condition::default();
     for &fault in faults {
         match fault {
-            Fault::ClockJump(seconds) => condition.clock_ahead_seconds = seconds,
+            Fault::ClockJump(seconds) | Fault::ClockLeap(seconds) => {
+                condition.clock_ahead_seconds = seconds
+            }
             Fault::SlowDisk(time) => condition.sync_time = time,
             Fault::FailedWrite => condition.fails_writes = true,
             Fault::FailedSync => condition.fails_syncs = true,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use millrace_client::{Admin, ConfigChange, NewTopic, StartAt};
@@ -13,11 +14,14 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::checker::{Kind, check, laggards};
-use super::clients::{Clients, ELASTIC, fetch, fetch_entries};
-use super::history::{BRIEF, Client, History, KEPT, PARTITIONS, Partition, Told, variant};
+use super::clients::{CLASSIC, Clients, ELASTIC, Stage, fetch, fetch_entries, scan};
+use super::history::{
+    BRIEF, Client, History, KEPT, Operation, PARTITIONS, Partition, Told, variant,
+};
 use super::ledger::{LEDGER, Ledger, PAGES};
 use super::nodes::Nodes;
 use super::schedule::{Blow, FOUNDERS, Fault, VISITOR};
+use super::table::TABLE;
 use crate::harness::{DEADLINE, Flaw, Sequences, millrace};
 
 const RETENTION_BYTES: usize = 1 << 20;
@@ -53,15 +57,18 @@ impl Storm {
         nodes.endure(&[]);
         nodes.rig.cluster.healthy().await;
         let admin = nodes.rig.cluster.client().admin();
-        let kept = NewTopic::new(KEPT)
-            .partitions(4)
-            .config("retention.ms", "-1");
+        let kept = NewTopic::new(KEPT).partitions(4);
+        let table = NewTopic::new(TABLE)
+            .partitions(1)
+            .config("cleanup.policy", "compact")
+            .config("delete.retention.ms", "3000");
         let brief = NewTopic::new(BRIEF)
             .partitions(1)
             .config("retention.bytes", RETENTION_BYTES.to_string());
         for topic in [
             kept,
             brief,
+            table,
             NewTopic::new(ELASTIC).config("retention.ms", "-1"),
             NewTopic::new(LEDGER)
                 .partitions(2)
@@ -97,11 +104,13 @@ impl Storm {
         storm.blow(blows, duration).await;
         let calm = storm.history.start.elapsed();
         let offsets = storm.recover(&mut clients, calm).await;
+        let stage = clients.stage.clone();
         drop(clients);
         if let Some(offsets) = &offsets {
             storm.audit(offsets).await;
+            storm.audit_table(&stage).await;
         }
-        storm.judge(seed, blows, calm)
+        storm.judge(seed, blows, calm, &stage)
     }
 
     async fn blow(&mut self, mut ahead: &[Blow], duration: Duration) {
@@ -220,6 +229,7 @@ impl Storm {
         self.admin
             .alter_topic(BRIEF, ConfigChange::new().set("retention.bytes", "-1"))
             .await?;
+        self.admin.trim_topic(TABLE, 0, 0).await?;
         let mut offsets = Vec::new();
         for (topic, partition) in PARTITIONS {
             let start = self.admin.trim_topic(topic, partition, 0).await?;
@@ -278,6 +288,31 @@ impl Storm {
         }
     }
 
+    /// Reads each node's copy of the compacted topic. Nodes that are cut off from each other do not compact.
+    async fn audit_table(&mut self, stage: &Stage) {
+        for id in FOUNDERS {
+            let (api, began) = (self.nodes.rig.cluster.api(id), Instant::now());
+            let (reader, end) = (
+                format!("the replica on node {id}"),
+                stage.table.lock().end(),
+            );
+            loop {
+                match scan(&api, &reader, end).await {
+                    Some(scan) => break stage.table.lock().check_replica(&scan),
+                    None if began.elapsed() < DEADLINE => sleep(TICK).await,
+                    None => {
+                        break self
+                            .troubles
+                            .push(format!("{reader} of {TABLE} cannot be read"));
+                    }
+                }
+            }
+        }
+        if stage.table.lock().removed == 0 {
+            self.troubles.push("nothing has been compacted".into());
+        }
+    }
+
     async fn find_damage(&mut self) -> Option<String> {
         self.nodes.stop().await;
         for id in FOUNDERS {
@@ -325,7 +360,7 @@ impl Storm {
         );
     }
 
-    fn judge(mut self, seed: u64, blows: &[Blow], calm: Duration) -> Verdict {
+    fn judge(mut self, seed: u64, blows: &[Blow], calm: Duration, stage: &Stage) -> Verdict {
         let (mut verdict, operations, log) = (
             Verdict::default(),
             self.history.operations.lock(),
@@ -338,6 +373,10 @@ impl Storm {
         let told = operations
             .iter()
             .map(|it| format!("told {}", variant(&it.told)));
+        let is_classic = |it: &&Operation| {
+            it.client.group == Some(CLASSIC) && matches!(it.told, Told::Committed(_))
+        };
+        let classic_commits = operations.iter().filter(is_classic).count() as u64;
         for name in blows
             .iter()
             .map(|it| format!("fault {}", variant(&it.fault)))
@@ -361,6 +400,20 @@ impl Storm {
             "keyed records acknowledged".into(),
             notes.acknowledged.len() as u64,
         );
+        let table = stage.table.lock();
+        let counts = [
+            (
+                "bits flipped on links",
+                self.nodes.rig.network.tamperer.lock().changes,
+            ),
+            ("commits of the classic group", classic_commits),
+            ("readers stalled", stage.stalls.load(Relaxed)),
+            ("scans of the compacted topic", table.scans),
+            ("records compacted away", table.removed),
+        ];
+        verdict
+            .counts
+            .extend(counts.map(|(name, count)| (name.into(), count)));
         let wakings = log.matches(" wakes").count() as u64;
         verdict.counts.insert("wakings".into(), wakings);
         if wakings == 0 {
@@ -384,6 +437,7 @@ impl Storm {
             .check(self.ledger_ends.is_some())
             .into_iter()
             .chain(of_keys)
+            .chain(table.anomalies())
         {
             verdict.anomalies.push(kind);
             writeln!(report, "{kind:?}\n{words}").unwrap();

@@ -27,8 +27,12 @@ pub enum Fault {
     /// From this node alone.
     CutLink(u32),
     SlowLinks(Duration),
+    /// A bit changes in one of so many reads from its links, both ways.
+    FlippedBits(u32),
     /// By this many seconds.
     ClockJump(i64),
+    /// By this many seconds, which is more than any topic's retention.
+    ClockLeap(i64),
     SlowDisk(Duration),
     FailedWrite,
     FailedSync,
@@ -91,7 +95,8 @@ pub fn schedule(seed: u64, duration: Duration, only: &[String]) -> Vec<Blow> {
     let mut rng = Rng::with_seed(seed);
     // Data is promised to survive its loss on a minority, so one node suffers all of that.
     let (unlucky, mut at, mut blows) = (rng.u32(1..=3), Duration::ZERO, Vec::new());
-    let mut deck = Vec::new();
+    // Likewise, only a minority may have its clock wrong by more than the retention.
+    let (drifter, mut deck) = (rng.u32(1..=3), Vec::new());
     loop {
         at += Duration::from_millis(rng.u64(100..3900));
         if at >= duration {
@@ -99,14 +104,16 @@ pub fn schedule(seed: u64, duration: Duration, only: &[String]) -> Vec<Blow> {
         }
         // Dealt from a deck, so that even a short run has most kinds.
         if deck.is_empty() {
-            deck = deal(&mut rng, unlucky);
+            deck = deal(&mut rng, unlucky, drifter);
             deck.retain(|(fault, _)| only.is_empty() || only.contains(&variant(fault)));
         }
         let (fault, nodes) = deck.pop().expect("a kind of fault has been named");
         let lasts = match fault {
             // Longer than a node waits for its disk.
             Fault::SlowDisk(time) if time.as_secs() > 0 => time,
-            Fault::ClockJump(_) => Duration::from_millis(rng.u64(1000..20_000)),
+            Fault::ClockJump(_) | Fault::ClockLeap(_) => {
+                Duration::from_millis(rng.u64(1000..20_000))
+            }
             _ => Duration::from_millis(rng.u64(200..4000)),
         };
         blows.push(Blow {
@@ -118,7 +125,7 @@ pub fn schedule(seed: u64, duration: Duration, only: &[String]) -> Vec<Blow> {
     }
 }
 
-fn deal(rng: &mut Rng, unlucky: u32) -> Vec<(Fault, Vec<u32>)> {
+fn deal(rng: &mut Rng, unlucky: u32, drifter: u32) -> Vec<(Fault, Vec<u32>)> {
     const DAY: i64 = 24 * 3600;
     let milliseconds = Duration::from_millis;
     let on_any = [
@@ -130,6 +137,7 @@ fn deal(rng: &mut Rng, unlucky: u32) -> Vec<(Fault, Vec<u32>)> {
         Fault::Mute,
         Fault::Deafen,
         Fault::SlowLinks(milliseconds(rng.u64(10..700))),
+        Fault::FlippedBits(rng.u32(2..200)),
         Fault::ClockJump(rng.i64(-3 * DAY..3 * DAY)),
         Fault::SlowDisk(milliseconds(if rng.u8(..4) == 0 {
             6500
@@ -155,6 +163,11 @@ fn deal(rng: &mut Rng, unlucky: u32) -> Vec<(Fault, Vec<u32>)> {
             every_node.clone(),
         ),
         (Fault::PowerCut, every_node),
+        (Fault::ClockLeap(rng.i64(8 * DAY..400 * DAY)), vec![drifter]),
+        (
+            Fault::ClockLeap(-rng.i64(8 * DAY..400 * DAY)),
+            vec![drifter],
+        ),
         (Fault::Membership, vec![VISITOR]),
     ]);
     deck.extend(Rot::ALL.map(|how| {

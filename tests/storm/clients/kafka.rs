@@ -13,6 +13,8 @@ use super::PATIENCE;
 use crate::kafka::Wire;
 use crate::storm::history::{Id, Partition};
 
+pub const FETCH_VERSION: i16 = 12;
+
 pub struct Connection {
     nodes: Vec<SocketAddr>,
     wire: Option<Wire>,
@@ -20,6 +22,20 @@ pub struct Connection {
 
 pub fn topic_name(partition: Partition) -> TopicName {
     TopicName(partition.0.into())
+}
+
+/// Asks for committed records.
+pub fn fetch_request(partition: Partition, offset: u64) -> FetchRequest {
+    let wanted = FetchPartition::default()
+        .with_partition(partition.1 as i32)
+        .with_fetch_offset(offset as i64)
+        .with_partition_max_bytes(1 << 20);
+    let topic = FetchTopic::default()
+        .with_topic(topic_name(partition))
+        .with_partitions(vec![wanted]);
+    FetchRequest::default()
+        .with_isolation_level(1)
+        .with_topics(vec![topic])
 }
 
 impl Connection {
@@ -71,21 +87,8 @@ impl Connection {
         partition: Partition,
         offset: u64,
     ) -> Option<Result<Vec<Record>, i16>> {
-        let wanted = FetchPartition::default()
-            .with_partition(partition.1 as i32)
-            .with_fetch_offset(offset as i64)
-            .with_partition_max_bytes(1 << 20);
-        let topic = FetchTopic::default()
-            .with_topic(topic_name(partition))
-            .with_partitions(vec![wanted]);
-        let mut response = self
-            .ask(
-                &FetchRequest::default()
-                    .with_isolation_level(1)
-                    .with_topics(vec![topic]),
-                12,
-            )
-            .await?;
+        let request = fetch_request(partition, offset);
+        let mut response = self.ask(&request, FETCH_VERSION).await?;
         let data = response.responses.pop()?.partitions.pop()?;
         if data.error_code != 0 {
             self.move_on();

@@ -1,34 +1,37 @@
-//! The members of two groups that read [`KEPT`]: one of the Rust client, and one that mixes both protocols.
+//! The members of three groups that read [`KEPT`]: one of the Rust client, one that mixes gRPC with Kafka's consumer
+//! protocol, and one of Kafka's classic protocol.
+
+mod seat;
 
 use std::collections::{BTreeMap, VecDeque};
 
-use kafka_protocol::messages::consumer_group_heartbeat_request::TopicPartitions;
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
-use kafka_protocol::messages::{
-    ConsumerGroupHeartbeatRequest, GroupId, OffsetCommitRequest, OffsetFetchRequest,
-};
+use kafka_protocol::messages::{OffsetCommitRequest, OffsetFetchRequest};
 use millrace_client::{ConsumerOptions, Event};
 use millrace_proto::v1::consume_request::Request;
 use millrace_proto::v1::{self, ConsumeRequest, consume_response};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
+use self::seat::Seat;
 use super::kafka::topic_name;
 use super::*;
 use crate::storm::history::{Id, KEPT};
 
 const LIBRARY: &str = "library";
-const MIXED: &str = "mixed";
+pub const MIXED: &str = "mixed";
+pub const CLASSIC: &str = "classic";
 const SESSION_TIMEOUT: Duration = Duration::from_secs(2);
 /// A Kafka member falls silent in about one of this many turns, for longer than its session.
 const TURNS_PER_NAP: u32 = 60;
 
 /// Asks any node for the groups' offsets.
 pub async fn watch_offsets(stage: Arc<Stage>) {
-    let clients = [LIBRARY, MIXED].map(|group| (stage.client("watcher", Some(group)), group));
+    let clients =
+        [LIBRARY, MIXED, CLASSIC].map(|group| (stage.client("watcher", Some(group)), group));
     let partitions = || PARTITIONS.into_iter().filter(|it| it.0 == KEPT);
     // So that a group whose offsets are never told is missed.
     for (client, _) in clients {
@@ -174,41 +177,40 @@ async fn stream(stage: &Stage) -> Option<()> {
     }
 }
 
-/// Kafka's consumer protocol. After any doubt it goes on as a new member, so that no commit of its own overtakes another.
-pub async fn kafka(stage: Arc<Stage>) {
-    let mut member = KafkaMember {
-        coordinator: stage.connection(),
-        leaders: BTreeMap::new(),
-        client: stage.client("Kafka member", Some(MIXED)),
-        epoch: 0,
-        stage,
-    };
+/// A Kafka client. After any doubt it goes on as a new member, so that no commit of its own overtakes another.
+pub async fn kafka(stage: Arc<Stage>, group: &'static str) {
+    let (mut coordinator, mut leaders) = (stage.connection(), BTreeMap::new());
     loop {
+        let client = stage.client("Kafka member", Some(group));
+        let mut member = KafkaMember {
+            stage: &stage,
+            coordinator: &mut coordinator,
+            leaders: &mut leaders,
+            client,
+            seat: Seat::new(group, client.number),
+        };
         member.poll().await;
-        member.epoch = -1;
-        member.heartbeat(None).await;
-        member.coordinator.move_on();
-        (member.client, member.epoch) = (member.stage.client(member.client.kind, Some(MIXED)), 0);
+        member.seat.leave(member.coordinator).await;
+        coordinator.move_on();
         pause().await;
     }
 }
 
-struct KafkaMember {
-    stage: Arc<Stage>,
-    coordinator: Connection,
-    leaders: BTreeMap<i32, Connection>,
+struct KafkaMember<'a> {
+    stage: &'a Stage,
+    coordinator: &'a mut Connection,
+    leaders: &'a mut BTreeMap<i32, Connection>,
     client: Client,
-    epoch: i32,
+    seat: Seat,
 }
 
-impl KafkaMember {
+impl KafkaMember<'_> {
     async fn poll(&mut self) -> Option<()> {
-        let (mut held, mut places) = (Vec::new(), BTreeMap::new());
+        let mut places = BTreeMap::new();
         loop {
-            held = self.heartbeat(Some(held)).await?;
-            let indexes = held.first().map_or(&[][..], |it| &it.partitions);
-            places.retain(|index, _| indexes.contains(index));
-            for &index in indexes {
+            let is_unbroken = self.seat.heartbeat(self.coordinator).await?;
+            places.retain(|index, _| is_unbroken && self.seat.partitions.contains(index));
+            for index in self.seat.partitions.clone() {
                 let place = match places.get(&index) {
                     Some(&place) => place,
                     None => self.take_up(index).await?,
@@ -227,43 +229,13 @@ impl KafkaMember {
         }
     }
 
-    /// Reports what it holds, and returns what it is to hold.
-    async fn heartbeat(
-        &mut self,
-        held: Option<Vec<TopicPartitions>>,
-    ) -> Option<Vec<TopicPartitions>> {
-        let request = ConsumerGroupHeartbeatRequest::default()
-            .with_group_id(GroupId(MIXED.into()))
-            .with_member_id(self.client.number.to_string().into())
-            .with_member_epoch(self.epoch)
-            .with_rebalance_timeout_ms(5000)
-            .with_subscribed_topic_names(Some(vec![topic_name((KEPT, 0))]))
-            .with_topic_partitions(held);
-        let response = self
-            .coordinator
-            .ask(&request, 1)
-            .await
-            .filter(|it| it.error_code == 0)?;
-        self.epoch = response.member_epoch;
-        let topics = response.assignment?.topic_partitions.into_iter();
-        Some(
-            topics
-                .map(|it| {
-                    TopicPartitions::default()
-                        .with_topic_id(it.topic_id)
-                        .with_partitions(it.partitions)
-                })
-                .collect(),
-        )
-    }
-
     async fn take_up(&mut self, index: i32) -> Option<u64> {
         let (began, partition) = (Instant::now(), (KEPT, index as u32));
         let topic = OffsetFetchRequestTopic::default()
             .with_name(topic_name(partition))
             .with_partition_indexes(vec![index]);
         let request = OffsetFetchRequest::default()
-            .with_group_id(GroupId(MIXED.into()))
+            .with_group_id(self.seat.group_id())
             .with_topics(Some(vec![topic]));
         let mut response = self
             .coordinator
@@ -312,9 +284,9 @@ impl KafkaMember {
             .with_name(topic_name(partition))
             .with_partitions(vec![one]);
         let request = OffsetCommitRequest::default()
-            .with_group_id(GroupId(MIXED.into()))
-            .with_member_id(self.client.number.to_string().into())
-            .with_generation_id_or_member_epoch(self.epoch)
+            .with_group_id(self.seat.group_id())
+            .with_member_id(self.seat.member_id.clone())
+            .with_generation_id_or_member_epoch(self.seat.epoch)
             .with_topics(vec![topic]);
         let mut response = self.coordinator.ask(&request, 9).await?;
         response
