@@ -1,8 +1,10 @@
 //! Rot in a node's files: what is served meanwhile, how it is mended, and what `millrace check` says of it.
 
 mod batches;
+mod erasure;
 mod files;
 mod promises;
+mod stored;
 
 use std::path::PathBuf;
 

@@ -57,11 +57,15 @@ impl StateMachine for Metadata {
     fn finish(&self, changes: &mut Changes) {
         if self.state.read().have_rules_changed() {
             self.rules_changed.send_replace(());
+            // An earlier command may hold the keys of a password that has been replaced.
+            changes.erase_commands();
         }
-        self.state
-            .write()
-            .take_changes()
-            .for_each(|(key, value)| changes.set(Space::State, &key, value));
+        for (key, value) in self.state.write().take_changes() {
+            if value.is_none() {
+                changes.erase_commands();
+            }
+            changes.set(Space::State, &key, value);
+        }
         self.announce();
     }
 

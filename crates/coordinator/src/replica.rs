@@ -232,6 +232,9 @@ impl StateMachine for ShardReplica {
             .iter()
             .for_each(|name| self.notice(&state, name));
         for (key, value) in state.take_changes() {
+            if value.is_none() && State::is_name_key(&key) {
+                changes.erase_commands();
+            }
             changes.set(Space::State, &key, value);
         }
     }

@@ -26,6 +26,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use millrace_store::PRIVATE_UMASK;
+use rustix::fs::Mode;
 
 pub use self::client_args::ClientArgs;
 
@@ -94,6 +96,8 @@ fn main() -> ExitCode {
 }
 
 fn run(Cli { command, client }: Cli) -> anyhow::Result<()> {
+    // No command makes a file or a folder that is for other users, except certificates, which are given their own mode.
+    rustix::process::umask(Mode::from_raw_mode(PRIVATE_UMASK));
     match command {
         Command::Dev(args) => block_on(dev::run(args)),
         Command::Serve(args) => serve::run(args),

@@ -1,6 +1,7 @@
 //! Where one replica's batches lie in its node's journal, by offset and by time. `upkeep` removes and moves them.
 //!
 //! Offsets may lack rows, but the last row is never taken out, so that the index's end stays where it is.
+//! Each run names the one before it, which tells a run that has gone missing from one that compaction has emptied.
 //! The index may run ahead of the replica's state, after a crash or during a transfer. Its rows are all committed, so
 //! they are kept, and readers are shown only those below the state's end. Each live row holds its frame in the store.
 
@@ -10,13 +11,15 @@ mod tests;
 mod upkeep;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
+use bytes::{Buf, Bytes};
 use millrace_record::Offset;
 use millrace_store::{Changes, ReplicaId, Space, Store, StoreError};
 use parking_lot::Mutex;
 
 pub use self::run::Row;
-use self::run::{Extent, decode, encode, time_key};
+use self::run::{Extent, decode, encode, previous, time_key};
 
 /// Rows under one key.
 const RUN_ROWS: usize = 64;
@@ -31,6 +34,8 @@ struct Tail {
     rows: Vec<Row>,
     /// Where the open run starts in `rows`.
     open: usize,
+    /// The key of the run before the open one.
+    previous: Option<Offset>,
     extent: Extent,
 }
 
@@ -47,7 +52,7 @@ impl Tail {
     }
 
     fn save_open_run(&self, changes: &mut Changes) {
-        let run = encode(self.extent, &self.rows[self.open..]);
+        let run = encode(self.extent, &self.rows[self.open..], self.previous);
         changes.set(Space::Offsets, &OPEN_RUN, Some(run));
     }
 }
@@ -59,16 +64,20 @@ pub struct Index {
     tail: Mutex<Tail>,
     /// Held while rows are removed or moved.
     upkeep: tokio::sync::Mutex<()>,
+    /// The last floor at which the first batch was found to hold no earlier record.
+    pub(crate) erased_floor: AtomicU64,
 }
 
 impl Index {
     /// Loads the last of them.
     pub async fn open(store: Arc<Store>, replica: ReplicaId) -> Result<Self, StoreError> {
         let open_run = store.get(replica, Space::Offsets, &OPEN_RUN).await?;
+        let previous = open_run.as_deref().map_or(Some(0), previous);
         let (extent, rows) = decode(open_run.unwrap_or_default());
         let tail = Mutex::new(Tail {
             rows: rows.collect(),
             open: 0,
+            previous,
             extent,
         });
         Ok(Self {
@@ -76,6 +85,7 @@ impl Index {
             replica,
             tail,
             upkeep: Default::default(),
+            erased_floor: AtomicU64::new(0),
         })
     }
 
@@ -113,8 +123,10 @@ impl Index {
             if tail.rows.len() - tail.open == RUN_ROWS {
                 tail.rows.drain(..tail.open);
                 tail.open = RUN_ROWS;
-                let key = tail.rows[RUN_ROWS - 1].end().to_be_bytes();
-                changes.set(Space::Offsets, &key, Some(encode(tail.extent, &tail.rows)));
+                let end = tail.rows[RUN_ROWS - 1].end();
+                let run = encode(tail.extent, &tail.rows, tail.previous.replace(end));
+                let key = end.to_be_bytes();
+                changes.set(Space::Offsets, &key, Some(run));
                 let latest = tail
                     .rows
                     .iter()
@@ -153,11 +165,7 @@ impl Index {
                 }
                 tail.rows[0].base_offset
             };
-            let after = (offset + 1).to_be_bytes();
-            let runs = self
-                .store
-                .scan(self.replica, Space::Offsets, &after, RUNS_PER_READ)
-                .await?;
+            let runs = self.runs(offset, RUNS_PER_READ).await?;
             let rows = runs.into_iter().flat_map(|(_, run)| decode(run).1);
             // Runs after that point may be changing under the scan.
             let rows = pick(rows, offset, end.min(tail_start), max_bytes);
@@ -165,6 +173,23 @@ impl Index {
                 return Ok(rows);
             }
             offset = tail_start;
+        }
+    }
+
+    /// Up to `limit` runs with their keys, from the one that holds or follows `offset`. It fails rather than skip one.
+    async fn runs(&self, offset: Offset, limit: usize) -> Result<Vec<(Bytes, Bytes)>, StoreError> {
+        let after = (offset + 1).to_be_bytes();
+        let scan = || self.store.scan(self.replica, Space::Offsets, &after, limit);
+        let runs = scan().await?;
+        if is_unbroken(&runs, offset.max(self.floor()), limit) {
+            return Ok(runs);
+        }
+        // If sled has lost a key, the node now rebuilds it. Otherwise the scan has crossed a change to the runs.
+        self.store.verify_keys().await?;
+        let runs = scan().await?;
+        match is_unbroken(&runs, offset.max(self.floor()), limit) {
+            true => Ok(runs),
+            false => Err(StoreError::MissingRows { offset }),
         }
     }
 
@@ -211,11 +236,8 @@ impl Index {
                     .await?
                     .pop();
                 let key = key.unwrap_or_default().1;
-                let run = self
-                    .store
-                    .scan(self.replica, Space::Offsets, &key, 1)
-                    .await?
-                    .pop();
+                let end = (&key[..]).try_get_u64().unwrap_or(0);
+                let run = self.runs(end.saturating_sub(1), 1).await?.pop();
                 let run = run.unwrap_or_default();
                 decode(run.1).1.next().map_or(0, |row| row.base_offset)
             }
@@ -242,6 +264,17 @@ impl Index {
         self.find(0, note).await?;
         Ok(latest)
     }
+}
+
+/// Whether a scan for `limit` runs has found every run whose key is above `reached`, as far as it went.
+fn is_unbroken(runs: &[(Bytes, Bytes)], mut reached: Offset, limit: usize) -> bool {
+    for (key, run) in runs {
+        if previous(run).is_some_and(|previous| previous > reached) {
+            return false;
+        }
+        reached = reached.max((&key[..]).try_get_u64().unwrap_or(0));
+    }
+    runs.len() == limit || reached == Offset::MAX
 }
 
 /// Those of `rows` that [`Index::rows`] would give.

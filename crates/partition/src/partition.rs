@@ -156,6 +156,20 @@ impl Reply {
         self.summary.unwrap_or_default().visible(isolation)
     }
 
+    /// Decodes a replica's reply, and keeps its batches up to the first that fails its checksum.
+    pub(crate) fn verified(encoded: Bytes) -> Result<Self, prost::DecodeError> {
+        let mut reply = Self::decode(encoded)?;
+        let is_damaged = |batch: &Bytes| Batch::parse(batch.clone()).is_err();
+        if let Some(first) = reply.batches.iter().position(is_damaged) {
+            reply.batches.truncate(first);
+            if first == 0 {
+                reply.damage = Some("another node has sent a damaged batch".into());
+                reply.may_pass = true;
+            }
+        }
+        Ok(reply)
+    }
+
     fn checked(self) -> Result<Self, ReadError> {
         match self.damage {
             Some(damage) if self.may_pass => Err(ReadError::DamagedForNow(damage)),
@@ -442,7 +456,7 @@ impl Partition {
             .replication
             .query_leader(self.group, question, confirmed)
             .await?;
-        Reply::decode(reply)
+        Reply::verified(reply)
             .map_err(|_| GroupError::Unavailable)?
             .checked()
     }

@@ -1,4 +1,4 @@
-//! Empties the journal files that are mostly dead or damaged, so that the store can remove them.
+//! Empties the journal files that are mostly dead, damaged or overdue, so that the store can remove them.
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
@@ -21,6 +21,8 @@ const NEARLY_DEAD: u64 = 32;
 const MENDING: Duration = Duration::from_secs(2);
 /// How long a file that could not be emptied is left alone.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(60);
+/// How long a round may spend on overdue files, of which there may be hours' worth, before it looks for urgent ones.
+const ROUND: Duration = Duration::from_secs(1);
 /// What is copied with one sync.
 const STEP_BYTES: usize = 4 << 20;
 
@@ -57,15 +59,18 @@ pub async fn reclaim(
         let mut files = reclaimer.store.sparse_files();
         // The cheapest first, which on a full disk make room for the others.
         files.sort_by_key(|file| file.held_bytes);
+        let started = Instant::now();
         for file in files {
-            let patience = if file.held_bytes * NEARLY_DEAD > file.bytes && !file.is_damaged {
+            let must_go = file.is_damaged || file.is_overdue;
+            let patience = if file.held_bytes * NEARLY_DEAD > file.bytes && !must_go {
                 SETTLING
             } else {
                 Duration::ZERO
             };
             let unchanged = earlier.get(&file.number).filter(|(was, _)| *was == file);
             let mut due = unchanged.map_or_else(|| Instant::now() + patience, |&(_, due)| due);
-            if due <= Instant::now() {
+            let must_wait = file.is_overdue && !file.is_damaged && started.elapsed() > ROUND;
+            if due <= Instant::now() && !must_wait {
                 let emptied = reclaimer.empty(file).await;
                 due = Instant::now()
                     + match emptied {

@@ -58,8 +58,11 @@ impl PartitionReplica {
                         && reply.offsets().end >= own.offsets().end
                 }
             };
-            match reply.and_then(|reply| Reply::decode(reply).ok()) {
-                Some(reply) if reply.damage.is_some() => {}
+            // A replica that is being refilled is among those that are asked, and must not wait for itself.
+            let is_yet_to_copy_it = |reply: &Reply| matches!(kind, Some(question::Kind::Read(read)) if read.for_copy && reply.offsets().end <= read.offset);
+            match reply.and_then(|reply| Reply::verified(reply).ok()) {
+                Some(reply) if reply.damage.is_some() => own.may_pass |= reply.may_pass,
+                Some(reply) if is_yet_to_copy_it(&reply) => {}
                 Some(reply) if has_it(&reply) => {
                     return Reply {
                         summary: own.summary,
@@ -70,7 +73,9 @@ impl PartitionReplica {
             }
         }
         let advice = match own.may_pass {
-            true => ", and no replica that is up has them; see `millrace cluster status`",
+            true => {
+                ", and no replica that is up has them; try again, and see `millrace cluster status`"
+            }
             false => ", and no healthy copy is left; read from after them",
         };
         own.damage = own.damage.map(|damage| damage + advice);

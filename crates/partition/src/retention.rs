@@ -23,6 +23,7 @@ impl PartitionReplica {
     /// The same for a start that its leader has committed, and that this replica may have no room to replicate up to.
     pub async fn shed_before(&self, start: Offset) -> Result<(), StoreError> {
         self.index.trim(start).await?;
+        self.erase_trimmed().await?;
         let summary = *self.summary.borrow();
         self.aborts.forget_before(start, &summary).await
     }

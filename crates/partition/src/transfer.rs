@@ -32,6 +32,8 @@ pub enum TransferError {
     Reply(#[from] prost::DecodeError),
     #[error("{0}")]
     Damaged(String),
+    #[error("{0}")]
+    Unread(String),
     #[error("the source lacks offset {0} too")]
     Lacking(Offset),
     #[error("the source is not compacted far enough")]
@@ -167,6 +169,8 @@ struct Fetch {
     summary: Summary,
     /// Each with the time at which it was stored.
     batches: Vec<(Batch, i64)>,
+    /// No replica has the next batch intact, and `batches` holds only what stands for it.
+    is_lost: bool,
     aborted: Vec<Aborted>,
     clean: Offset,
     swept: Offset,
@@ -194,17 +198,25 @@ impl Fetch {
             kind: Some(question::Kind::Read(read)),
             alone,
         };
-        let reply = Reply::decode(source.query(question.encode_to_vec().into()).await?)?;
-        if let Some(damage) = reply.damage {
-            return Err(TransferError::Damaged(damage));
-        }
-        let batches = reply.batches.into_iter().zip(reply.times_ms);
+        let reply = Reply::verified(source.query(question.encode_to_vec().into()).await?)?;
+        // Unless it was asked alone, the source has asked every other replica too.
+        let lost = reply.damaged_batch.filter(|_| !alone && !reply.may_pass);
+        let batches = match (reply.damage, lost) {
+            (Some(_), Some(lost)) => {
+                let batch = Batch::lost(lost.last_offset_delta, lost.max_timestamp);
+                vec![(batch.stamped(lost.base_offset, 0), lost.time_ms)]
+            }
+            (Some(cause), None) if reply.may_pass => return Err(TransferError::Unread(cause)),
+            (Some(damage), None) => return Err(TransferError::Damaged(damage)),
+            (None, _) => (reply.batches.into_iter().zip(reply.times_ms))
+                .map(|(batch, time_ms)| Ok((Batch::from_trusted(batch)?, time_ms)))
+                .collect::<Result<_, BatchError>>()?,
+        };
         Ok(Self {
             offset,
             summary: reply.summary.unwrap_or_default(),
-            batches: batches
-                .map(|(batch, time_ms)| Ok((Batch::parse(batch)?, time_ms)))
-                .collect::<Result<_, BatchError>>()?,
+            batches,
+            is_lost: lost.is_some(),
             aborted: reply.aborted,
             clean: reply.clean,
             swept: reply.swept,
@@ -263,8 +275,26 @@ impl Fetch {
         });
         match mending {
             Some(mending) => self.mend(replica, mending, reached).await,
+            None if self.is_lost => self.append_lost(replica).await.map(|()| None),
             None => self.append(replica).map(|()| None),
         }
+    }
+
+    /// Gives a lost batch a row whose frame reads as damaged, so that the replica refuses readers as the others do.
+    async fn append_lost(self, replica: &PartitionReplica) -> Result<(), TransferError> {
+        let _pin = replica.store.pin();
+        for (batch, time_ms) in self.batches {
+            let offset = batch.base_offset();
+            // Not into the journal, whose cache would serve it without a check.
+            let copies = replica
+                .store
+                .copy_forward(vec![replica.frame(offset, &batch)]);
+            let rows = copies.await?.into_iter();
+            replica
+                .index
+                .extend(rows.map(|copy| Row::new(offset, &batch, time_ms, copy)));
+        }
+        Ok(())
     }
 
     fn append(self, replica: &PartitionReplica) -> Result<(), TransferError> {
@@ -307,10 +337,10 @@ impl Fetch {
                 ),
             )
         };
-        if !replica
-            .rewrite(rows.into_iter().map(version).collect())
-            .await?
-        {
+        // What stands for a lost batch never takes the place of this replica's own copy.
+        let is_replaced = |row: &Row| !(self.is_lost && row.end() == reached);
+        let versions = rows.into_iter().filter(is_replaced).map(version);
+        if !replica.rewrite(versions.collect()).await? {
             return Ok(Some(Mending { clean, ..mending }));
         }
         let is_done = next >= replica.index.end();

@@ -8,6 +8,9 @@ use crate::{Compression, Offset, Records};
 /// The size of a batch's header.
 pub const BATCH_HEADER_BYTES: usize = 61;
 
+/// How many of a batch's first bytes its own checksum leaves out: base offset, length, leader epoch, magic and checksum.
+pub const BATCH_PREFIX_BYTES: usize = at::ATTRIBUTES;
+
 /// No setting lets a batch be larger than this, as stored or decompressed.
 pub const MAX_BATCH_BYTES: usize = 1 << 30;
 

@@ -5,6 +5,7 @@
 
 mod batch;
 mod builder;
+mod checksum;
 mod compression;
 mod ids;
 mod marker;
@@ -14,9 +15,11 @@ mod record;
 mod sift;
 
 pub use batch::{
-    BATCH_HEADER_BYTES, Batch, BatchError, MAX_BATCH_BYTES, ProducerStamp, next_sequence,
+    BATCH_HEADER_BYTES, BATCH_PREFIX_BYTES, Batch, BatchError, MAX_BATCH_BYTES, ProducerStamp,
+    next_sequence,
 };
 pub use builder::BatchBuilder;
+pub use checksum::checksum;
 pub use compression::Compression;
 pub use ids::{NodeId, Offset, TopicId};
 pub use partitioner::partition_for_key;

@@ -30,6 +30,15 @@ impl Batch {
         seal(bytes)
     }
 
+    /// Stands for a batch of which no intact copy is left. It fails its checksum, so that no reader takes it for empty.
+    pub fn lost(last_offset_delta: u32, max_timestamp: i64) -> Self {
+        let mut bytes = Vec::from(Self::empty(last_offset_delta).0);
+        put(&mut bytes, at::MAX_TIMESTAMP, max_timestamp.to_be_bytes());
+        let mut bytes = Vec::from(seal(bytes).0);
+        bytes[at::CHECKSUM] ^= 0xff;
+        Self(bytes.into())
+    }
+
     /// Shows each record to `visit`, in order.
     pub fn each_key(&self, mut visit: impl FnMut(Keyed)) -> Result<(), BatchError> {
         self.walk(|keyed, _, _| visit(keyed))

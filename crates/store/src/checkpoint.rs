@@ -8,11 +8,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::SyncSender;
 
 use millrace_metrics::METRICS;
+use millrace_record::now_ms;
 use prost::Message;
 
 pub use copies::CheckpointLog;
 
 use crate::disk::{Change, Checkpoint, Tail};
+use crate::erasure::{KeysWritten, patience_ms};
 use crate::journal::Position;
 use crate::keys::full_key;
 use crate::log::Log;
@@ -29,6 +31,7 @@ pub struct Checkpointer {
     pub shared: Arc<Shared>,
     pub log: CheckpointLog,
     pub table: Table,
+    pub keys_written: KeysWritten,
     pub to_shrink: SyncSender<Removed>,
 }
 
@@ -60,6 +63,7 @@ impl Checkpointer {
             if is_doubted {
                 self.mend()?;
             }
+            self.erase_old_values()?;
             waiters.into_iter().for_each(|waiter| _ = waiter.send(()));
         }
     }
@@ -70,6 +74,8 @@ impl Checkpointer {
         room.key_bytes.store(self.table.bytes, Relaxed);
         room.measure(journal.backlog_bytes() as u64)?;
         let is_full = self.shared.fullness() > Fullness::Roomy;
+        let patience_ms = patience_ms(self.shared.settings.erase_within);
+        self.shared.state.lock().usage.age(now_ms(), patience_ms);
         self.shared.close_kept_file(is_full);
         // The journal moves only under this lock.
         let state = self.shared.state.lock();
@@ -78,13 +84,14 @@ impl Checkpointer {
             .set(state.usage.ends().map(|end| i64::from(end.offset)).sum());
         METRICS.damaged_files.set(state.usage.damaged.len() as i64);
         journal.seal_if(|end| {
-            is_full && end.offset >= MIN_FILE_BYTES || state.usage.damaged.contains(&end.file)
+            is_full && end.offset >= MIN_FILE_BYTES || state.usage.must_go(end.file)
         });
         Ok(())
     }
 
-    /// Writes both copies of the log afresh, if either is damaged.
+    /// Fails if sled has lost or changed a key, and writes both copies of the log afresh if either is damaged.
     fn mend(&mut self) -> Result<(), StoreError> {
+        self.table.copy(|_, _| Ok(()))?;
         let (files, dir) = (
             &self.shared.journal.files,
             self.shared.dir.join(CHECKPOINTS),
@@ -93,6 +100,22 @@ impl Checkpointer {
         if let Some(fault) = faults.into_iter().find(StoreError::is_damage) {
             tracing::warn!("{fault}; it is being written again");
             self.log.start_over(&self.table)?;
+        }
+        Ok(())
+    }
+
+    /// Writes the log and sled afresh, if that is due and there is room. Both keep the values of deleted keys.
+    fn erase_old_values(&mut self) -> Result<(), StoreError> {
+        let (shared, now_ms) = (&self.shared, now_ms());
+        let patience_ms = patience_ms(shared.settings.erase_within);
+        let is_due =
+            (self.keys_written).is_overdue(now_ms, patience_ms, &mut shared.state.lock().changes);
+        if is_due && shared.fullness() == Fullness::Roomy {
+            self.log.start_over(&self.table)?;
+            let room = &shared.journal.files.room;
+            self.table.rewrite(&shared.dir, room, &shared.table)?;
+            self.keys_written
+                .set(now_ms, &mut shared.state.lock().changes);
         }
         Ok(())
     }

@@ -45,6 +45,8 @@ pub enum StoreError {
     },
     #[error("entry {index} does not follow a log that ends before {end}")]
     Gap { index: u64, end: u64 },
+    #[error("the index lacks rows at or after offset {offset}")]
+    MissingRows { offset: u64 },
     #[error("the disk is full")]
     Full,
     #[error("the store has stopped")]

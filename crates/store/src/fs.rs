@@ -7,6 +7,15 @@ use std::fs::{self, OpenOptions, TryLockError};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
+use std::thread::sleep;
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+/// The pause before a call that has failed for a passing reason is made again.
+const PAUSE: Duration = Duration::from_millis(50);
+/// How often a read must fail with EIO before the bytes count as unreadable.
+const READ_ATTEMPTS: u32 = 3;
 
 /// Files and folders. A change to a folder's entries is durable only after [`sync_dir`](Self::sync_dir).
 pub trait FileSystem: Send + Sync {
@@ -70,6 +79,41 @@ pub trait File: Send + Sync {
 /// The operating system's files.
 pub struct OsFileSystem;
 
+/// Repeats a call for as long as the process or the system is out of descriptors or memory, which says nothing of the
+/// file. Never a write or a sync, whose failure may have dropped pages.
+fn outlast_shortage<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    let mut has_warned = false;
+    loop {
+        match call() {
+            Err(error)
+                if matches!(
+                    Errno::from_io_error(&error),
+                    Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM)
+                ) =>
+            {
+                if !std::mem::replace(&mut has_warned, true) {
+                    tracing::warn!(
+                        "the data folder waits for the system: {error}; see `ulimit -a`"
+                    );
+                }
+                sleep(PAUSE);
+            }
+            done => return done,
+        }
+    }
+}
+
+/// Repeats a read that fails with EIO, as a sound sector does while its disk or the way to it is being reset.
+fn outlast_bad_reads(mut read: impl FnMut() -> io::Result<()>) -> io::Result<()> {
+    for _ in 1..READ_ATTEMPTS {
+        match read() {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::IO) => sleep(PAUSE),
+            done => return done,
+        }
+    }
+    read()
+}
+
 impl FileSystem for OsFileSystem {
     fn create_dir(&self, dir: &Path) -> io::Result<()> {
         let dir = std::path::absolute(dir)?;
@@ -82,18 +126,18 @@ impl FileSystem for OsFileSystem {
     }
 
     fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
-        fs::read_dir(dir)?
+        outlast_shortage(|| fs::read_dir(dir))?
             .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
             .collect()
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn File>> {
-        Ok(Box::new(fs::File::create(path)?))
+        Ok(Box::new(outlast_shortage(|| fs::File::create(path))?))
     }
 
     #[cfg(target_os = "linux")]
     fn create_direct(&self, path: &Path) -> io::Result<Box<dyn File>> {
-        let file = fs::File::create(path)?;
+        let file = outlast_shortage(|| fs::File::create(path))?;
         match rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::DIRECT) {
             // A file system without direct I/O is slower, and no less durable.
             Ok(()) | Err(rustix::io::Errno::INVAL) => Ok(Box::new(file)),
@@ -102,7 +146,7 @@ impl FileSystem for OsFileSystem {
     }
 
     fn open(&self, path: &Path) -> io::Result<Option<Box<dyn File>>> {
-        match OpenOptions::new().read(true).write(true).open(path) {
+        match outlast_shortage(|| OpenOptions::new().read(true).write(true).open(path)) {
             Ok(file) => Ok(Some(Box::new(file))),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(error),
@@ -118,7 +162,7 @@ impl FileSystem for OsFileSystem {
     }
 
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
-        fs::File::open(dir)?.sync_all()
+        outlast_shortage(|| fs::File::open(dir))?.sync_all()
     }
 
     fn lock(&self, dir: &Path) -> io::Result<Option<Box<dyn Send + Sync>>> {
@@ -139,7 +183,7 @@ impl FileSystem for OsFileSystem {
     }
 
     fn occupy(&self, path: &Path, bytes: u64) -> io::Result<()> {
-        let file = OpenOptions::new().create(true).append(true).open(path)?;
+        let file = outlast_shortage(|| OpenOptions::new().create(true).append(true).open(path))?;
         Ok(rustix::fs::fallocate(
             file,
             rustix::fs::FallocateFlags::empty(),
@@ -160,7 +204,7 @@ impl File for fs::File {
             return Ok(None);
         }
         let mut bytes = vec![0; length];
-        self.read_exact_at(&mut bytes, offset)?;
+        outlast_bad_reads(|| outlast_shortage(|| self.read_exact_at(&mut bytes, offset)))?;
         Ok(Some(bytes))
     }
 
@@ -190,5 +234,29 @@ impl File for fs::File {
         if let Some(length) = std::num::NonZero::new(length) {
             _ = rustix::fs::fadvise(self, offset, Some(length), rustix::fs::Advice::WillNeed);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Fails so many times, and then works.
+    fn failing(mut times: u32, errno: Errno) -> impl FnMut() -> io::Result<()> {
+        move || match times.checked_sub(1) {
+            Some(left) => {
+                times = left;
+                Err(errno.into())
+            }
+            None => Ok(()),
+        }
+    }
+
+    #[test]
+    fn a_passing_error_is_outlasted_and_a_lasting_one_is_returned() {
+        assert!(outlast_shortage(failing(4, Errno::NFILE)).is_ok());
+        assert!(outlast_shortage(failing(1, Errno::ACCESS)).is_err());
+        assert!(outlast_bad_reads(failing(READ_ATTEMPTS - 1, Errno::IO)).is_ok());
+        assert!(outlast_bad_reads(failing(READ_ATTEMPTS, Errno::IO)).is_err());
     }
 }

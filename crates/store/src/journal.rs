@@ -20,6 +20,7 @@ use tokio::sync::{Notify, Semaphore};
 pub use file::JournalFile;
 pub use format::{FIRST_KEPT_FILE, Frame, Kind, Location, Position, Salt};
 pub use queue::{Cut, Waiter};
+pub use reader::Verify;
 pub use replay::{Replayed, replay};
 pub use slabs::direct_buffer;
 

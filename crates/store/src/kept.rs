@@ -73,13 +73,14 @@ impl Store {
 }
 
 impl Shared {
-    /// Finishes the file that is being copied into, if it is damaged or is a full disk's and mostly dead.
+    /// Finishes the file that is being copied into, if it is damaged, overdue, or a full disk's and mostly dead.
     pub fn close_kept_file(&self, is_full: bool) {
         if let Some(mut keeper) = self.keeper.try_lock() {
             let usage = &mut self.state.lock().usage;
-            if usage.open_kept_file.is_some_and(|file| {
-                usage.damaged.contains(&file) || is_full && usage.is_sparse(file)
-            }) {
+            if usage
+                .open_kept_file
+                .is_some_and(|file| usage.must_go(file) || is_full && usage.is_sparse(file))
+            {
                 (keeper.open, usage.open_kept_file) = (None, None);
             }
         }
@@ -116,8 +117,12 @@ impl Shared {
             files.salt.put_frame(position, frame, &mut bytes);
             Location { position, length }
         });
-        let (locations, end) = (locations.collect(), start.after_write(bytes.len()));
+        let (locations, end) = (Vec::from_iter(locations), start.after_write(bytes.len()));
         bytes.resize(bytes.len().next_multiple_of(SECTOR_BYTES), 0);
+        // Before the write, which may leave some of them on the disk even if it fails.
+        for (frame, &location) in frames.iter().zip(&locations) {
+            self.state.lock().usage.record(frame, location);
+        }
         let written = file
             .write_at(start.offset.into(), &bytes)
             .and_then(|()| file.sync());

@@ -37,7 +37,7 @@ impl fmt::Display for ReplicaId {
 pub enum Space {
     /// The store's own: a replica's Raft log, or the node's journal files.
     Log = 0,
-    /// How far the state machine has got.
+    /// How far the state machine has got, or when the node last wrote its keys afresh.
     Applied = 1,
     /// The state machine's state, the same on every replica.
     State = 2,
@@ -72,6 +72,7 @@ pub struct Changes {
     pub(crate) list: Vec<(Bytes, Option<Bytes>)>,
     pub(crate) held: Vec<Location>,
     pub(crate) released: Vec<Location>,
+    pub(crate) erases_commands: bool,
 }
 
 impl Changes {
@@ -82,6 +83,7 @@ impl Changes {
             list: Vec::new(),
             held: Vec::new(),
             released: Vec::new(),
+            erases_commands: false,
         }
     }
 
@@ -93,6 +95,11 @@ impl Changes {
     /// Undoes one [`hold`](Self::hold).
     pub fn release(&mut self, location: Location) {
         self.released.push(location);
+    }
+
+    /// Says that the replica's commands so far tell of something that has been deleted, and must leave the disk.
+    pub fn erase_commands(&mut self) {
+        self.erases_commands = true;
     }
 
     /// Leaves a number by which the replica can find its frames in a file, until the file goes.

@@ -7,6 +7,7 @@ mod aside;
 mod check;
 mod checkpoint;
 mod entries;
+mod erasure;
 mod error;
 mod fs;
 mod identity;
@@ -14,6 +15,7 @@ mod journal;
 mod kept;
 mod keys;
 mod log;
+mod private;
 mod recovery;
 mod room;
 mod scrub;
@@ -37,16 +39,19 @@ pub use identity::Identity;
 pub use journal::{Frame, Location, direct_buffer};
 pub use keys::{Changes, ReplicaId, Space};
 pub use log::LogSummary;
+pub use private::{PRIVATE_UMASK, make_private};
 pub use room::Fullness;
 pub use store::{Store, StoreSettings};
 pub use usage::{Pin, SparseFile};
+
+/// The most files that a store has open at once, besides [`StoreSettings::max_shrinking_files`]: 8 for reads, 6 for the
+/// checkpoint log, 4 each for the journal, sled and the scrub, and 6 for copies, removals and the lock.
+pub const OPEN_FILES: u64 = 32;
 
 /// The unit that a disk may tear. No two writes to either log share one.
 const SECTOR_BYTES: usize = 4096;
 
 /// The CRC32C of `parts`, one after another.
 fn checksum(parts: &[&[u8]]) -> u32 {
-    let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi);
-    parts.iter().for_each(|part| digest.update(part));
-    digest.finalize() as u32
+    millrace_record::checksum(parts.iter().copied())
 }

@@ -106,6 +106,7 @@ pub fn recover(
     let usage = load_usage(&files, &table.reader)?;
     let mut state = State::new(load_logs(&table.reader, &checkpoint_dir)?, usage);
     let replayed = replay(&files, &log, |frame, location| {
+        state.usage.record(frame, location);
         let log = state.log_to_change(frame.replica);
         log.check(frame).map(|()| log.record(frame, location))
     })?;

@@ -4,21 +4,15 @@
 //! of a second. So a file stays open when it loses its name, and is cut down from its end. A crash frees the rest.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
 use crate::store::Shared;
 use crate::{File, Fullness};
 
 const STEP_BYTES: u64 = 1 << 20;
-/// A file that finds this many waiting is freed whole.
-const MAX_WAITING: usize = 64;
 
 pub type Removed = Box<dyn File>;
-
-pub fn queue() -> (SyncSender<Removed>, Receiver<Removed>) {
-    sync_channel(MAX_WAITING)
-}
 
 /// Whether freeing space may take its time.
 pub fn has_time(shared: &Shared) -> bool {

@@ -6,19 +6,21 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::sync_channel;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use bytes::Bytes;
 use millrace_record::NodeId;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, RwLock};
 use tokio::sync::{oneshot, watch};
 use uuid::Uuid;
 
 use crate::checkpoint::Checkpointer;
 use crate::disk::Tail;
+use crate::erasure::KeysWritten;
 use crate::error::At;
-use crate::journal::Journal;
+use crate::journal::{Journal, Verify};
 use crate::kept::Keeper;
 use crate::keys::{ChangeMap, PREFIX_BYTES, full_key};
 use crate::log::Log;
@@ -47,6 +49,10 @@ pub struct StoreSettings {
     pub reserve_bytes: Option<u64>,
     /// The node has peers to refill it from, so a folder that may have lost a promise is set aside and not refused.
     pub can_be_refilled: bool,
+    /// How long deleted bytes may stay in the folder.
+    pub erase_within: Duration,
+    /// How many removed files may wait, open, for their space to be given back in steps. Any more are freed whole.
+    pub max_shrinking_files: usize,
 }
 
 impl Default for StoreSettings {
@@ -58,6 +64,8 @@ impl Default for StoreSettings {
             checkpoint_log_bytes: 16 << 20,
             reserve_bytes: None,
             can_be_refilled: false,
+            erase_within: Duration::from_secs(24 * 3600),
+            max_shrinking_files: 64,
         }
     }
 }
@@ -81,7 +89,7 @@ pub(crate) struct State {
     pub in_checkpoint: Arc<ChangeMap>,
     pub removed: Vec<ReplicaId>,
     pub checkpoint_waiters: Vec<oneshot::Sender<()>>,
-    /// Has the checkpoint log read back.
+    /// Has sled and the checkpoint log read back.
     pub doubts_checkpoints: bool,
     /// The size of one copy of that.
     pub checkpoint_log_bytes: u64,
@@ -98,6 +106,9 @@ impl State {
     }
 
     fn commit(&mut self, changes: Changes) {
+        if changes.erases_commands {
+            self.usage.erase_commands(changes.replica);
+        }
         self.changes.extend(changes.list);
         changes.held.into_iter().for_each(|it| self.usage.hold(it));
         changes
@@ -119,7 +130,8 @@ pub(crate) struct Shared {
     pub state: Mutex<State>,
     pub keeper: Mutex<Keeper>,
     pub checkpoint_wanted: Condvar,
-    table: TableReader,
+    /// A scan holds the lock until it ends, so that no file of sled is removed under it.
+    pub table: Arc<RwLock<TableReader>>,
     failure: watch::Sender<Option<StoreError>>,
 }
 
@@ -198,7 +210,7 @@ impl Store {
                 open: None,
             }),
             checkpoint_wanted: Condvar::new(),
-            table: found.table.reader.clone(),
+            table: Arc::new(RwLock::new(found.table.reader.clone())),
             failure: watch::Sender::new(None),
         });
         let store = Self {
@@ -208,10 +220,12 @@ impl Store {
             threads: Mutex::default(),
             _lock: lock,
         };
-        let ((to_shrink, removed), its) = (shrink::queue(), shared.clone());
+        let (to_shrink, removed) = sync_channel(shared.settings.max_shrinking_files);
+        let its = shared.clone();
         // After `store`, so that on an error its sender goes before `store` waits for the threads.
         let mut checkpointer = Checkpointer {
             shared: shared.clone(),
+            keys_written: KeysWritten::load(&found.table.reader)?,
             log: found.log,
             table: found.table,
             to_shrink,
@@ -277,6 +291,7 @@ impl Store {
         log.check(&frame)?;
         let location = self.shared.journal.append(frame.clone());
         log.record(&frame, location);
+        state.usage.record(&frame, location);
         Ok(location)
     }
 
@@ -292,18 +307,32 @@ impl Store {
         result.await.unwrap_or(Err(StoreError::Stopped))
     }
 
-    /// The frames at `locations`. Those that come from disk have been checked.
+    /// The frames at `locations`. It fails if a frame or its batch is damaged.
     pub async fn read(&self, locations: &[Location]) -> Result<Vec<Frame>, StoreError> {
-        let (frames, damage) = self.read_and_condemn(locations).await?;
+        self.read_all(locations, Verify::FrameAndBatch).await
+    }
+
+    /// The frames at `locations` as they were stored, even if a batch was damaged before that. Only for applying a log.
+    pub async fn read_as_stored(&self, locations: &[Location]) -> Result<Vec<Frame>, StoreError> {
+        self.read_all(locations, Verify::Frame).await
+    }
+
+    async fn read_all(
+        &self,
+        locations: &[Location],
+        verify: Verify,
+    ) -> Result<Vec<Frame>, StoreError> {
+        let (frames, damage) = self.read_and_condemn(locations, verify).await?;
         damage.map_or_else(|| Ok(frames.into_iter().flatten().collect()), Err)
     }
 
-    /// The same, with `None` for each that is damaged.
+    /// The frames at `locations`, with `None` for each that is damaged or holds a damaged batch.
     pub async fn read_intact(
         &self,
         locations: &[Location],
     ) -> Result<Vec<Option<Frame>>, StoreError> {
-        Ok(self.read_and_condemn(locations).await?.0)
+        let read = self.read_and_condemn(locations, Verify::FrameAndBatch);
+        Ok(read.await?.0)
     }
 
     /// Says that the frames at `locations` will soon be read.
@@ -314,8 +343,9 @@ impl Store {
     async fn read_and_condemn(
         &self,
         locations: &[Location],
+        verify: Verify,
     ) -> Result<(Vec<Option<Frame>>, Option<StoreError>), StoreError> {
-        let read = self.shared.journal.read(locations).await?;
+        let read = self.shared.journal.read(locations, verify).await?;
         for (&file, fault) in &read.damage {
             self.shared.state.lock().condemn(file, fault);
         }
@@ -373,6 +403,7 @@ impl Store {
     pub fn remove(&self, replica: ReplicaId) {
         let mut state = self.shared.state.lock();
         state.logs.remove(&replica);
+        state.usage.erase_commands(replica);
         state.removed.push(replica);
     }
 
@@ -422,7 +453,10 @@ impl Store {
                 .filter_map(|(key, value)| Some((key.slice(PREFIX_BYTES..), value?)));
             Ok(live.take(limit).collect())
         };
-        let scan = tokio::task::spawn_blocking(move || table.guard(|| merge(&table)));
+        let scan = tokio::task::spawn_blocking(move || {
+            let table = table.read();
+            table.guard(|| merge(&table))
+        });
         let scanned = scan.await.map_err(|_| StoreError::Stopped)?;
         scanned.inspect_err(|error| self.shared.fail(error.clone()))
     }
@@ -439,6 +473,12 @@ impl Store {
         }
         self.shared.checkpoint_wanted.notify_one();
         result.await.map_err(|_| StoreError::Stopped)
+    }
+
+    /// Reads back every key. If sled has lost or changed one, the store stops, and opening it again rebuilds sled.
+    pub async fn verify_keys(&self) -> Result<(), StoreError> {
+        self.shared.state.lock().doubts_checkpoints = true;
+        self.checkpoint().await
     }
 
     /// How much is appended and not yet synced. Callers keep it bounded.

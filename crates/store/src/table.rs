@@ -11,6 +11,8 @@ use std::{fs, io};
 
 use bytes::Bytes;
 use crc_fast::{CrcAlgorithm, Digest};
+use parking_lot::RwLock;
+use uuid::Uuid;
 
 use crate::disk::Checkpoint;
 use crate::error::At;
@@ -18,6 +20,8 @@ use crate::room::Room;
 use crate::{ReplicaId, StoreError, checksum};
 
 const CACHE_BYTES: u64 = 4 << 20;
+/// Starts the name of the folder inside `sled/` that has the keys once they have been rewritten.
+const REWRITTEN: &str = "rewritten-";
 
 /// Reads keys. Any thread may hold one.
 #[derive(Clone)]
@@ -58,6 +62,12 @@ impl TableReader {
         Ok(self.db.flush().map(drop)?)
     }
 
+    /// Removes a key behind the digest's back.
+    #[cfg(test)]
+    pub fn lose(&self, key: &[u8]) {
+        self.db.remove(key).unwrap().unwrap();
+    }
+
     pub fn failure(&self, what: impl ToString) -> StoreError {
         let (dir, what) = (self.dir.clone(), what.to_string());
         StoreError::Index { dir, what }
@@ -78,6 +88,9 @@ impl Table {
         let (digest, bytes) = sealed?;
         // The files may have rotted before they were hashed.
         let open = || {
+            let rewritten = (fs::read_dir(&dir).ok()?.flatten())
+                .find(|it| it.file_name().to_string_lossy().starts_with(REWRITTEN));
+            let dir = rewritten.map_or(dir, |it| it.path());
             let table = Self::open(dir, digest, bytes, room).ok()?;
             table.copy(|_, _| Ok(())).ok().and(Some(table))
         };
@@ -98,6 +111,34 @@ impl Table {
             fs::remove_dir_all(&dir).at(&dir)?;
         }
         Self::open(dir, 0, 0, room)
+    }
+
+    /// Copies the keys into new files, moves `readers` there, and removes the old files with whatever else they held.
+    pub fn rewrite(
+        &mut self,
+        data_dir: &Path,
+        room: &Room,
+        readers: &RwLock<TableReader>,
+    ) -> Result<(), StoreError> {
+        let (dir, _) = paths(data_dir);
+        // A name of its own, because sled finds its large pages by path, and lets go of its files late.
+        let new_dir = dir.join(format!("{REWRITTEN}{}", Uuid::new_v4()));
+        let mut new = Self::open(new_dir.clone(), 0, 0, room)?;
+        room.await_sled(self.bytes)?;
+        (self.reader).guard(|| self.copy(|key, value| new.set(&key, Some(&value))))?;
+        *readers.write() = new.reader.clone();
+        *self = new;
+        let remove_old = || {
+            for entry in fs::read_dir(&dir)? {
+                match entry?.path() {
+                    path if path == new_dir => {}
+                    path if path.is_dir() => fs::remove_dir_all(path)?,
+                    path => fs::remove_file(path)?,
+                }
+            }
+            io::Result::Ok(())
+        };
+        remove_old().map_err(|error| self.reader.failure(error))
     }
 
     fn open(dir: PathBuf, digest: u64, bytes: u64, room: &Room) -> Result<Self, StoreError> {

@@ -29,13 +29,12 @@ impl Folder {
 
     fn open(&self) -> Result<Arc<Store>, StoreError> {
         let settings = StoreSettings {
-            reserve_bytes: None,
-            can_be_refilled: false,
             journal_file_bytes: 32 << 10,
             cache_bytes: 24 << 10,
             // Only when a test asks.
             checkpoint_interval: Duration::from_secs(3600),
             checkpoint_log_bytes: 0,
+            ..StoreSettings::default()
         };
         Store::open(
             Arc::new(self.fs.clone()),

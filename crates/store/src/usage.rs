@@ -2,16 +2,19 @@
 //!
 //! A file goes when no key holds a frame in it, no Raft log has an entry in it, replay starts after it, and whoever
 //! might have learned of a location in it has finished. A checkpoint says so first, and only then is it removed.
+//!
+//! A file is emptied when it is mostly dead, damaged, or has held deleted bytes for too long.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 
-use bytes::{Buf, Bytes};
+use bytes::{Buf, BufMut, Bytes};
 use millrace_metrics::METRICS;
 
+use crate::erasure::Remains;
 use crate::journal::{FIRST_KEPT_FILE, Position};
 use crate::keys::{ChangeMap, full_key};
-use crate::{Location, ReplicaId, Space};
+use crate::{Frame, Location, ReplicaId, Space};
 
 /// Keeps on disk every frame that is live now or is appended later, until it is dropped.
 #[must_use]
@@ -19,7 +22,7 @@ pub struct Pin {
     _generation: Arc<()>,
 }
 
-/// A finished file that is less than half live, or damaged.
+/// A finished file that is less than half live, damaged or overdue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SparseFile {
     /// Its number.
@@ -30,6 +33,8 @@ pub struct SparseFile {
     pub held_bytes: u64,
     /// It is to be emptied however much is live.
     pub is_damaged: bool,
+    /// It has held deleted bytes for too long, so it too is to be emptied however much is live.
+    pub is_overdue: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -37,6 +42,7 @@ struct FileUse {
     /// How far it is synced.
     end: u32,
     held_bytes: u64,
+    remains: Remains,
 }
 
 #[derive(Default)]
@@ -71,6 +77,7 @@ impl Usage {
             FileUse {
                 end: end.offset,
                 held_bytes,
+                remains: Remains::take(&mut value),
             },
         );
         Some(end)
@@ -100,6 +107,35 @@ impl Usage {
         self.doomed.remove(&location.file());
     }
 
+    /// Notes a frame that has been written, or replayed.
+    pub fn record(&mut self, frame: &Frame, location: Location) {
+        self.change(location.file()).remains.record(frame);
+    }
+
+    /// Counts every command that a replica has logged so far as deleted.
+    pub fn erase_commands(&mut self, replica: ReplicaId) {
+        for (&number, file) in &mut self.files {
+            if file.remains.erase_commands(replica) {
+                self.changed.insert(number);
+            }
+        }
+    }
+
+    /// Notes since when each file has held deleted bytes, and whether that is `patience_ms` or longer.
+    pub fn age(&mut self, now_ms: i64, patience_ms: i64) {
+        for (&number, file) in &mut self.files {
+            if file.remains.age(file.held_bytes, now_ms, patience_ms) {
+                self.changed.insert(number);
+            }
+        }
+    }
+
+    /// Whether a file is to be emptied however much of it is live, and so must take no more writes.
+    pub fn must_go(&self, number: u32) -> bool {
+        let is_overdue = |file: &FileUse| file.remains.is_overdue;
+        self.damaged.contains(&number) || self.files.get(&number).is_some_and(is_overdue)
+    }
+
     pub fn hold(&mut self, location: Location) {
         self.reprieve(location);
         self.change(location.file()).held_bytes += u64::from(location.length);
@@ -124,7 +160,7 @@ impl Usage {
 
     pub fn is_sparse(&self, number: u32) -> bool {
         let is_mostly_dead = |file: &FileUse| file.held_bytes * 2 < u64::from(file.end).max(1);
-        self.damaged.contains(&number) || self.files.get(&number).is_some_and(is_mostly_dead)
+        self.must_go(number) || self.files.get(&number).is_some_and(is_mostly_dead)
     }
 
     pub fn sparse(&self) -> impl Iterator<Item = SparseFile> {
@@ -137,6 +173,7 @@ impl Usage {
             bytes: file.end.into(),
             held_bytes: file.held_bytes,
             is_damaged: self.damaged.contains(&number),
+            is_overdue: file.remains.is_overdue,
         });
         files.filter(move |file| is_finished(file.number) && self.is_sparse(file.number))
     }
@@ -171,9 +208,10 @@ impl Usage {
                     file,
                     offset: used.end,
                 });
-                [end.to_le_bytes(), used.held_bytes.to_le_bytes()]
-                    .concat()
-                    .into()
+                let mut value = end.to_le_bytes().to_vec();
+                value.put_u64_le(used.held_bytes);
+                used.remains.put(&mut value);
+                value.into()
             });
             changes.insert(file_key(file), value);
         }

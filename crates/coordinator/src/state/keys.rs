@@ -60,6 +60,11 @@ fn value(group: &Group, key: &Key) -> Option<Bytes> {
 }
 
 impl State {
+    /// Whether a key lasts for as long as its group or transactional id does.
+    pub fn is_name_key(key: &[u8]) -> bool {
+        matches!(decode(key), Some((_, b'g' | b'x', _)))
+    }
+
     /// The keys that have changed since the last call, with `None` for those that are gone.
     pub fn take_changes(&mut self) -> Vec<(Bytes, Option<Bytes>)> {
         let mut changes = Vec::new();

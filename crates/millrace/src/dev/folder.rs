@@ -34,6 +34,7 @@ pub fn claim(dir: &Path, nodes: u16) -> Result<Claim> {
         locked => locked.with_context(unusable)?,
     }
     let claim = Claim(lock);
+    millrace_store::make_private(dir);
     let path = dir.join(NODE_COUNT);
     let recorded = match fs::read_to_string(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => String::new(),

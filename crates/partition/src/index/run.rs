@@ -4,7 +4,9 @@ use bytes::{Buf, BufMut, Bytes};
 use millrace_record::{Batch, Offset};
 use millrace_store::Location;
 
+const EXTENT_BYTES: usize = 24;
 const ROW_BYTES: usize = 40;
+const LINK_BYTES: usize = 8;
 
 /// One batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,8 +63,9 @@ pub struct Extent {
     pub bytes: u64,
 }
 
-pub fn encode(extent: Extent, rows: &[Row]) -> Bytes {
-    let mut value = Vec::with_capacity(24 + rows.len() * ROW_BYTES);
+/// `previous` is the key of the run before, or 0 if there is none.
+pub fn encode(extent: Extent, rows: &[Row], previous: Option<Offset>) -> Bytes {
+    let mut value = Vec::with_capacity(EXTENT_BYTES + rows.len() * ROW_BYTES + LINK_BYTES);
     value.put_i64_le(extent.latest_in_full_runs);
     value.put_u64_le(extent.floor);
     value.put_u64_le(extent.bytes);
@@ -73,7 +76,14 @@ pub fn encode(extent: Extent, rows: &[Row]) -> Bytes {
         value.put_i64_le(row.time_ms);
         row.location.put(&mut value);
     }
+    value.extend(previous.iter().flat_map(|key| key.to_le_bytes()));
     value.into()
+}
+
+/// The key of the run before this one. A run that an earlier release wrote does not say.
+pub fn previous(value: &[u8]) -> Option<Offset> {
+    let rows = value.get(EXTENT_BYTES..)?.chunks_exact(ROW_BYTES);
+    rows.remainder().try_get_u64_le().ok()
 }
 
 pub fn decode(mut value: Bytes) -> (Extent, impl Iterator<Item = Row>) {

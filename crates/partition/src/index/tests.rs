@@ -175,6 +175,33 @@ async fn run(steps: Vec<Step>) {
     assert!(store.scan(ID, Space::Times, &[], 9).await.unwrap().len() <= 1);
 }
 
+#[tokio::test]
+async fn a_run_that_has_gone_missing_is_an_error_and_never_a_gap() {
+    for key in [64, 128, 192] {
+        let dir = tempfile::tempdir().unwrap();
+        let settings = StoreSettings::default();
+        let store = Store::open(Arc::new(OsFileSystem), dir.path(), NodeId(1), settings).unwrap();
+        let mut subject = Subject {
+            index: Index::open(store.clone(), ID).await.unwrap(),
+            store: store.clone(),
+            rows: Vec::new(),
+            floor: 0,
+        };
+        subject.add(&[(0, 0); 200]);
+        let index = Index::open(store.clone(), ID).await.unwrap();
+        let mut loss = Changes::new(ID);
+        loss.set(Space::Offsets, &u64::to_be_bytes(key), None);
+        store.commit(loss);
+        let read = index.rows(key - 10, 200, usize::MAX).await;
+        assert!(
+            matches!(read, Err(StoreError::MissingRows { .. })),
+            "{read:?}"
+        );
+        let rest = index.rows(key, 200, usize::MAX).await.unwrap();
+        assert_eq!(rest[0].base_offset, key);
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 40, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 

@@ -2,11 +2,11 @@
 //!
 //! Each step commits the rows along with the holds that they stand for, so a crash between any two leaves both right.
 
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 use millrace_record::Offset;
 use millrace_store::{Changes, Space, StoreError};
 
-use super::run::{Extent, decode, encode};
+use super::run::{Extent, decode, encode, previous};
 use super::{Index, OPEN_RUN, Row, Tail, pick};
 
 /// A row, and what is to stand in its place.
@@ -73,26 +73,26 @@ impl Index {
         let mut edits = &edits[edits.partition_point(|(row, _)| row.end() <= floor)..];
         while let Some(&(first, _)) = edits.first() {
             let is_open = self.tail.lock().forget_full_run().covers(first.base_offset);
-            let after = (first.base_offset + 1).to_be_bytes();
             let stored = match is_open {
-                true => None,
-                false => self
-                    .store
-                    .scan(self.replica, Space::Offsets, &after, 1)
-                    .await?
-                    .pop(),
+                true => Vec::new(),
+                false => self.runs(first.base_offset, 2).await?,
             };
             let (mut tail, mut changes) = (self.tail.lock(), Changes::new(self.replica));
             let tail = tail.forget_full_run();
-            let made = match stored {
-                Some((key, run)) if key != OPEN_RUN[..] => {
-                    let mut rows: Vec<_> = decode(run).1.collect();
+            let made = match &stored[..] {
+                // The open run has been filled meanwhile, so another run follows this one now.
+                [_, (key, next)] if *key == OPEN_RUN[..] && previous(next) != tail.previous => {
+                    continue;
+                }
+                [(key, run), (next_key, next)] => {
+                    let mut rows: Vec<_> = decode(run.clone()).1.collect();
                     let made = edit(&mut rows, edits, &mut tail.extent, &mut changes);
-                    changes.set(
-                        Space::Offsets,
-                        &key,
-                        (!rows.is_empty()).then(|| encode(tail.extent, &rows)),
-                    );
+                    let left =
+                        (!rows.is_empty()).then(|| encode(tail.extent, &rows, previous(run)));
+                    if left.is_none() {
+                        tail.relink(next_key, next.clone(), previous(run), &mut changes);
+                    }
+                    changes.set(Space::Offsets, key, left);
                     made
                 }
                 _ if !is_open => 0,
@@ -170,6 +170,20 @@ impl Index {
 }
 
 impl Tail {
+    /// Has a run name another as the one before it. The caller saves the open run.
+    fn relink(&mut self, key: &[u8], run: Bytes, previous: Option<Offset>, changes: &mut Changes) {
+        if key == OPEN_RUN {
+            self.previous = previous;
+        } else {
+            let rows: Vec<_> = decode(run).1.collect();
+            changes.set(
+                Space::Offsets,
+                key,
+                Some(encode(self.extent, &rows, previous)),
+            );
+        }
+    }
+
     /// The store has it too, and that is the copy to change.
     fn forget_full_run(&mut self) -> &mut Self {
         self.rows.drain(..std::mem::take(&mut self.open));

@@ -86,6 +86,7 @@ impl PartitionReplica {
         }
         reply.swept = compacted().swept;
         reply.summary = Some(summary);
+        reply.may_pass = matches!(&answered, Err(Damage::Store(error)) if !error.is_damage());
         reply.damage = answered
             .err()
             .map(|damage| format!("{damage} on node {}", self.store.identity().node));
@@ -114,7 +115,16 @@ impl PartitionReplica {
                 break (rows, aborted);
             }
         };
-        let mut batches = self.load(&rows).await?;
+        let loaded = self.load(&rows).await;
+        if read.for_copy && matches!(loaded, Err(Damage::Offsets(_))) {
+            reply.damaged_batch = Some(wire::DamagedBatch {
+                base_offset: rows[0].base_offset,
+                last_offset_delta: rows[0].last_offset_delta,
+                max_timestamp: rows[0].max_timestamp,
+                time_ms: rows[0].time_ms,
+            });
+        }
+        let mut batches = loaded?;
         reply
             .times_ms
             .extend(rows.iter().map(|row| row.time_ms).take(batches.len()));

@@ -35,6 +35,15 @@ pub struct LogStore {
     pub appended: watch::Sender<u64>,
 }
 
+/// Why entries are read.
+#[derive(Clone, Copy)]
+enum Purpose {
+    /// A batch that every replica stored damaged must still take its offsets. Readers are refused it later.
+    Apply,
+    /// A follower would refuse a damaged batch, so this replica has its log repaired first.
+    Replicate,
+}
+
 /// The replicas whose logs have failed a read, which stops them.
 pub type Unreadables = Arc<Mutex<HashSet<ReplicaId>>>;
 
@@ -59,10 +68,18 @@ impl LogStore {
         Ok(())
     }
 
-    async fn read(&self, indexes: Range<u64>, max_bytes: u64) -> io::Result<Vec<Entry>> {
+    async fn read(
+        &self,
+        indexes: Range<u64>,
+        max_bytes: u64,
+        purpose: Purpose,
+    ) -> io::Result<Vec<Entry>> {
         let _pin = self.store.pin();
         let locations = self.store.entries(self.replica, indexes, max_bytes);
-        let frames = self.store.read(&locations).await;
+        let frames = match purpose {
+            Purpose::Apply => self.store.read_as_stored(&locations).await,
+            Purpose::Replicate => self.store.read(&locations).await,
+        };
         let frames = frames.inspect_err(|_| _ = self.unreadable.lock().insert(self.replica))?;
         let entries = frames.into_iter().zip(locations).map(|(frame, location)| {
             let head = EntryHead::decode(frame.head.clone())?;
@@ -100,11 +117,11 @@ impl RaftLogReader<Types> for LogStore {
         &mut self,
         range: R,
     ) -> io::Result<Vec<Entry>> {
-        self.read(indexes(range), u64::MAX).await
+        self.read(indexes(range), u64::MAX, Purpose::Apply).await
     }
 
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
-        self.read(start..end, READ_BYTES).await
+        self.read(start..end, READ_BYTES, Purpose::Replicate).await
     }
 
     async fn entries_stream<R: RangeBounds<u64> + Clone + Debug + Send>(
@@ -113,7 +130,7 @@ impl RaftLogReader<Types> for LogStore {
     ) -> impl Stream<Item = io::Result<Entry>> + Send {
         let log = &*self;
         let chunks = stream::try_unfold(indexes(range), move |left| async move {
-            let entries = log.read(left.clone(), READ_BYTES).await?;
+            let entries = log.read(left.clone(), READ_BYTES, Purpose::Apply).await?;
             let left = entries.last().map(|last| last.log_id.index + 1..left.end);
             io::Result::Ok(left.map(|left| (stream::iter(entries.into_iter().map(Ok)), left)))
         });

@@ -174,6 +174,8 @@ impl RaftStateMachine<Types> for Machine {
             return Ok(());
         };
         let mut changes = Changes::new(self.replica);
+        // The commands that the snapshot stands for may have deleted anything.
+        changes.erase_commands();
         self.machine
             .export()
             .keys()

@@ -129,8 +129,24 @@ impl JournalFile {
         let Some(header) = self.header(start)? else {
             return Ok(None);
         };
-        let found = self.write(start, header)?.filter(|it| it.is_spotless);
-        Ok(found.map(|_| start.after_write(header.length)))
+        let Some(found) = self.write(start, header)?.filter(|it| it.is_spotless) else {
+            return Ok(None);
+        };
+        for (frame, location) in &found.frames {
+            self.verify_batch(frame, location.position)?;
+        }
+        Ok(Some(start.after_write(header.length)))
+    }
+
+    /// Fails if the frame that lies at `start` holds a damaged batch.
+    pub fn verify_batch(&self, frame: &Frame, start: Position) -> Result<(), StoreError> {
+        match frame.has_damaged_batch() {
+            true => Err(self.damaged(format!(
+                "the batch at byte {} fails its own checksum",
+                start.offset
+            ))),
+            false => Ok(()),
+        }
     }
 
     /// Padding may stand in place of a frame.
@@ -140,11 +156,16 @@ impl JournalFile {
             Some(size) => (size, false),
             None => (start.offset.wrapping_neg() as usize % SECTOR_BYTES, true),
         };
-        let is_intact = |bytes: &Bytes| match is_padding {
-            true => length > 0 && is_blank(bytes),
-            false => self.salt.frame(start, bytes).is_some(),
+        let Some(bytes) = self.read(start, length)? else {
+            return Ok(None);
         };
-        let bytes = self.read(start, length)?.filter(is_intact);
-        Ok(bytes.map(|_| start.plus(length)))
+        if is_padding {
+            return Ok((length > 0 && is_blank(&bytes)).then(|| start.plus(length)));
+        }
+        let Some(frame) = self.salt.frame(start, &bytes) else {
+            return Ok(None);
+        };
+        self.verify_batch(&frame, start)?;
+        Ok(Some(start.plus(length)))
     }
 }

@@ -5,6 +5,7 @@ use std::ops::DerefMut;
 use std::path::{Path, PathBuf};
 
 use bytes::{Buf, BufMut, Bytes};
+use millrace_record::{Batch, BatchError};
 use uuid::Uuid;
 
 use crate::{EntryId, ReplicaId, SECTOR_BYTES, Vote, checksum};
@@ -175,6 +176,13 @@ impl Frame {
 
     pub(crate) fn size(&self) -> usize {
         FRAME_HEADER_BYTES + self.head.len() + self.payload.len()
+    }
+
+    /// Whether its payload is a batch that fails its own checksum. The frame's checksum holds over a batch that was
+    /// damaged before it was stored.
+    pub(crate) fn has_damaged_batch(&self) -> bool {
+        let parsed = Batch::parse(self.payload.clone());
+        matches!(parsed, Err(BatchError::Checksum { .. }))
     }
 
     /// Splits the frame at the front of `bytes`, without checking it.

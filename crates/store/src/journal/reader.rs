@@ -14,8 +14,17 @@ const MAX_GAP_BYTES: u32 = 16 << 10;
 /// Merging stops at this size.
 const MAX_MERGED_BYTES: u32 = 1 << 20;
 
+/// Which checksums a frame that comes from disk must pass. Those in memory were verified on their way in.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Verify {
+    Frame,
+    #[default]
+    FrameAndBatch,
+}
+
 #[derive(Default)]
 pub struct Read {
+    verify: Verify,
     pub frames: Vec<Option<Frame>>,
     /// The first damage in each file.
     pub damage: BTreeMap<u32, StoreError>,
@@ -23,7 +32,7 @@ pub struct Read {
 
 impl Journal {
     /// The frames at `locations`, in that order, with `None` for each that is damaged. It also says what the damage is.
-    pub async fn read(&self, locations: &[Location]) -> Result<Read, StoreError> {
+    pub async fn read(&self, locations: &[Location], verify: Verify) -> Result<Read, StoreError> {
         let cached: Vec<_> = {
             let queue = self.queue.lock();
             locations
@@ -42,7 +51,7 @@ impl Journal {
             // In a task of its own, or a caller that is no longer polled would keep its turn.
             let read = AbortOnDropHandle::new(tokio::spawn(async move {
                 let turn = turns.acquire_owned().await;
-                spawn_blocking(move || (files.read(&missing), turn).0).await
+                spawn_blocking(move || (files.read(&missing, verify), turn).0).await
             }));
             let read = read.await.flatten().map_err(|_| StoreError::Stopped)?;
             from_disk = read?;
@@ -73,8 +82,11 @@ impl Journal {
 }
 
 impl Files {
-    fn read(&self, locations: &[Location]) -> Result<Read, StoreError> {
-        let mut read = Read::default();
+    fn read(&self, locations: &[Location], verify: Verify) -> Result<Read, StoreError> {
+        let mut read = Read {
+            verify,
+            ..Read::default()
+        };
         for rest in locations.chunk_by(|a, b| a.position.file == b.position.file) {
             let file = match JournalFile::open(self, rest[0].file()) {
                 Ok(file) => file,
@@ -135,12 +147,18 @@ impl Read {
                 // Or the frames would keep the gaps in memory.
                 own = Bytes::copy_from_slice(&own);
             }
-            match file.salt.frame(location.position, &own) {
-                Some(frame) => self.frames.push(Some(frame)),
-                None => {
-                    let what = format!("the frame at byte {offset} fails its checksum");
-                    self.lose(&[*location], file.damaged(what))?;
+            let frame = file.salt.frame(location.position, &own).ok_or_else(|| {
+                file.damaged(format!("the frame at byte {offset} fails its checksum"))
+            });
+            let verified = frame.and_then(|frame| match self.verify {
+                Verify::Frame => Ok(frame),
+                Verify::FrameAndBatch => {
+                    file.verify_batch(&frame, location.position).and(Ok(frame))
                 }
+            });
+            match verified {
+                Ok(frame) => self.frames.push(Some(frame)),
+                Err(fault) => self.lose(&[*location], fault)?,
             }
         }
         Ok(())

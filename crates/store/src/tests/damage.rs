@@ -316,3 +316,20 @@ async fn a_torn_write_stays_torn_however_many_starts_fail_after_it() {
         assert_eq!(folder.open().unwrap().log(REPLICA).entries, 9);
     }
 }
+
+#[tokio::test]
+async fn a_key_that_sled_loses_while_it_runs_is_found_missing_and_rebuilt() {
+    let folder = Folder::on(Default::default());
+    let (store, mut changes) = (folder.open().unwrap(), Changes::new(REPLICA));
+    changes.set(Space::Offsets, b"run", Some("rows".into()));
+    store.commit(changes);
+    store.verify_keys().await.unwrap();
+    let key = crate::keys::full_key(REPLICA, Space::Offsets, b"run");
+    store.shared.table.read().lose(&key);
+    assert!(store.verify_keys().await.is_err());
+    assert!(store.failed().await.needs_reopening());
+    drop(store);
+    let store = folder.open().unwrap();
+    let value = store.get(REPLICA, Space::Offsets, b"run").await.unwrap();
+    assert_eq!(value.unwrap(), "rows");
+}
