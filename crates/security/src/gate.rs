@@ -13,17 +13,21 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 use tokio_rustls::TlsStream;
 
+use crate::connect::connect;
 use crate::secret::random;
 use crate::tls::Encrypted;
 use crate::{Purpose, Secret, Signer, Socket, Tag, Tls};
 
 const GREETING: &[u8; 8] = b"PROVE/1\n";
 const EXPORTER_LABEL: &[u8] = b"EXPORTER-millrace-peer";
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
 
 type Nonce = [u8; 32];
 /// The receiving half of a connection.
@@ -44,10 +48,23 @@ impl Gate {
         Self { tls, secret }
     }
 
-    /// Connects to a node. The caller bounds the time. An error of the kind `PermissionDenied` says what to check.
+    /// Connects to a node. Each step has a time limit. An error of the kind `PermissionDenied` says what to check.
     pub async fn dial(&self, address: &str) -> io::Result<(Reader, Writer)> {
-        let mut socket = TcpStream::connect(address).await?;
-        socket.set_nodelay(true)?;
+        let socket = connect(address).await?;
+        timeout(HANDSHAKE_TIMEOUT, self.enter(address, socket)).await?
+    }
+
+    /// Connects to a node's listener for clients, with no proof. TLS is possible only if nodes use it among themselves.
+    pub async fn dial_as_client(&self, address: &str, tls: bool) -> io::Result<Box<dyn Socket>> {
+        if !tls {
+            return Ok(Box::new(connect(address).await?));
+        }
+        let tls = self.tls.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+        let handshake = tls.connect(address, connect(address).await?);
+        Ok(Box::new(timeout(HANDSHAKE_TIMEOUT, handshake).await??))
+    }
+
+    async fn enter(&self, address: &str, mut socket: TcpStream) -> io::Result<(Reader, Writer)> {
         let Some(tls) = &self.tls else {
             if self.secret.is_some() {
                 self.call(&mut socket, &[]).await.map_err(refusal)?;

@@ -2,6 +2,7 @@
 //!
 //! It knows nothing of users' rights, nor of any protocol that runs on top. Start with [`Tls`] and [`Gate`].
 
+mod connect;
 mod gate;
 mod scram;
 mod secret;

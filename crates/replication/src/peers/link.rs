@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use millrace_record::NodeId;
-use millrace_security::{Gate, Reader};
+use millrace_security::{Reader, Writer};
 use millrace_store::ReplicaId;
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
@@ -30,7 +30,7 @@ use crate::{GroupError, HealthReport};
 /// Appends in flight to one peer, for all Raft groups together. They are answered once synced, so this also bounds
 /// what the peer holds for this node.
 const WINDOW_BYTES: usize = 16 << 20;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const WELCOME_TIMEOUT: Duration = Duration::from_secs(3);
 const MIN_PAUSE: Duration = Duration::from_millis(20);
 const MAX_PAUSE: Duration = Duration::from_millis(500);
 
@@ -149,22 +149,22 @@ impl Link {
 
     /// Returns when the connection fails.
     async fn connect(&self, peers: &Peers, cluster: Uuid) -> Result<Infallible, Farewell> {
-        let open = |beats| {
-            Opened::to(
-                &peers.gate,
-                &self.peer.address,
-                peers.hello(cluster, &self.peer, beats),
-            )
-        };
+        let dial = || peers.gate.dial(&self.peer.address);
+        // The name is resolved again each time, which may take longer than the peer has for its answer.
+        let (control, appends, calls) = tokio::try_join!(dial(), dial(), dial())?;
+        let open = |socket, beats| Opened::over(socket, peers.hello(cluster, &self.peer, beats));
         let opening = async {
-            let (mut control, appends, calls) =
-                tokio::try_join!(open(true), open(false), open(false))?;
+            let (mut control, appends, calls) = tokio::try_join!(
+                open(control, true),
+                open(appends, false),
+                open(calls, false)
+            )?;
             let first_beat = control.next_beat().await?;
             Ok::<_, Farewell>((control, appends, calls, first_beat))
         };
         let silent = |_| "it is silent";
         let (mut control, appends, calls, first_beat) =
-            timeout(CONNECT_TIMEOUT, opening).await.map_err(silent)??;
+            timeout(WELCOME_TIMEOUT, opening).await.map_err(silent)??;
         *self.health.lock() = Arc::default();
         // Its claims come first, or this node would think that its Raft groups need elections.
         self.hear(peers, first_beat);
@@ -226,9 +226,8 @@ struct Opened {
 }
 
 impl Opened {
-    /// The name is resolved again each time.
-    async fn to(gate: &Gate, address: &str, hello: Hello) -> Result<Self, Farewell> {
-        let ((input, mut output), (lane, requests)) = (gate.dial(address).await?, Lane::new());
+    async fn over((input, mut output): (Reader, Writer), hello: Hello) -> Result<Self, Farewell> {
+        let (lane, requests) = Lane::new();
         output.write_all(PREFACE).await?;
         let hello = Request {
             body: Some(request::Body::Hello(hello)),
