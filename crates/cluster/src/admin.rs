@@ -8,16 +8,16 @@ use std::time::{Duration, Instant};
 use millrace_record::TopicId;
 use millrace_replication::GroupPlan;
 
+use crate::growth::DEFAULT_REPLICAS;
 use crate::placement::{Candidate, Load, place};
 use crate::settings::{read_settings, setting_name};
 use crate::state::State;
 use crate::topic::check_name;
 use crate::wire::command::Kind;
-use crate::wire::{AlterTopic, CreateTopic, Placement, Refusal};
-use crate::{Cluster, ClusterError, Topic};
+use crate::wire::{AlterTopic, CreateTopic, Placement, Refusal, ReplicaOrigin};
+use crate::{Cluster, ClusterError, Feature, Topic};
 
 const DEFAULT_PARTITIONS: u32 = 3;
-const DEFAULT_REPLICAS: usize = 3;
 /// How long a new partition may take to be led, after the one before it.
 const FIRST_ELECTION: Duration = Duration::from_secs(8);
 /// How long new partitions' followers are given to show that they are in sync.
@@ -30,7 +30,7 @@ pub struct NewTopic {
     pub name: String,
     /// 3 if missing.
     pub partitions: Option<u32>,
-    /// 3 if missing, or the number of nodes if that is less.
+    /// 3 if missing. A smaller cluster gives it one on each node, and the rest once it has three nodes.
     pub replicas: Option<u32>,
     /// Settings, as people write them.
     pub config: BTreeMap<String, String>,
@@ -54,6 +54,11 @@ impl Cluster {
                 .transpose()?
         };
         let (id, name) = (TopicId::random().to_string(), new.name.clone());
+        let origin = match new.replicas {
+            _ if !self.supports(Feature::Level4) => ReplicaOrigin::Unrecorded,
+            Some(_) => ReplicaOrigin::Chosen,
+            None => ReplicaOrigin::Default,
+        };
         let created = match partitions {
             Some(partitions) => {
                 match self
@@ -62,6 +67,7 @@ impl Cluster {
                         name,
                         config,
                         partitions,
+                        replica_origin: origin.into(),
                     }))
                     .await?
                 {
@@ -134,6 +140,7 @@ impl Cluster {
                 set,
                 reset,
                 replicas,
+                chooses_replicas: replicas.is_some() && self.supports(Feature::Level4),
             }))
             .await?
         {

@@ -15,10 +15,13 @@ use millrace_store::{ReplicaId, Store};
 use prost::Message;
 use tokio::sync::{Mutex, SetOnce};
 
+use crate::addresses::Addresses;
 use crate::machine::{GROUP, Metadata};
 use crate::presence::{Presence, TICK};
+use crate::recent::Recent;
+use crate::split::Split;
 use crate::topic::{check_name, nearest};
-use crate::wire::{self, Admission, Outcome, Roster, command};
+use crate::wire::{self, Admission, IntroduceRequest, Outcome, Roster, command};
 use crate::{ClusterError, JoinError, Topic};
 
 /// How long a request waits for an election, and for a node that has just started to find its peers.
@@ -79,6 +82,10 @@ pub struct Cluster {
     pub(crate) was_member: bool,
     pub(crate) admission: OnceLock<Admission>,
     pub(crate) roster: parking_lot::Mutex<Roster>,
+    pub(crate) addresses: parking_lot::Mutex<Addresses>,
+    /// A call from a cluster that expects this node here with another folder.
+    pub(crate) summons: Recent<IntroduceRequest>,
+    pub(crate) split: Split,
     pub(crate) metadata: SetOnce<Arc<Metadata>>,
     /// Held from choosing nodes until the choice is applied, so that the next choice counts it.
     pub(crate) placing: Mutex<()>,
@@ -98,6 +105,9 @@ impl Cluster {
     ) -> Result<Arc<Self>, JoinError> {
         let cluster = Self {
             was_member: !store.set_aside()?.is_empty(),
+            split: Split::load(&store).await?,
+            addresses: Addresses::new(settings.peers.clone()).into(),
+            summons: Recent::default(),
             store,
             replication,
             settings,
@@ -231,7 +241,7 @@ impl Cluster {
         match self.settings.join {
             Some(_) => "this node has not joined the cluster yet; see its log",
             None => {
-                "the cluster is not founded yet, or this node has yet to join it; start every node in --peers, each with the same line"
+                "the cluster is not founded yet, or this node has yet to join it; to found it, start every node in --peers with the same line, and if it exists already, start this node with --join"
             }
         }
     }

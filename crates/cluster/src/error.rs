@@ -30,11 +30,11 @@ pub enum JoinError {
     #[error("cannot join the cluster at {address}: {why}")]
     Refused { address: String, why: String },
     #[error(
-        "node {0} has joined the cluster with another data folder since this one was last used; start it with that --data-dir, or empty this one to have it refilled"
+        "node {0} has joined the cluster with another data folder since this one was last used; start it with that --data-dir, or with a new, empty one to have it refilled"
     )]
     Replaced(NodeId),
     #[error(
-        "this node has founded a cluster of its own, but another cluster expects its node {0} at this peer address; empty the data folder and use --join, or choose another --peer-listen"
+        "another cluster expects its node {0} at this peer address; to return to that cluster, start the node with --join and a new, empty --data-dir. Otherwise choose another --peer-listen, or decommission node {0} there"
     )]
     MissedElsewhere(NodeId),
     #[error(
@@ -45,6 +45,10 @@ pub enum JoinError {
         "this data folder belongs to cluster {ours}, but most of --peers belong to another cluster, {theirs}; check --data-dir and --peers"
     )]
     OtherCluster { ours: String, theirs: String },
+    #[error(
+        "this data folder holds a cluster of its own, {ours}, but --join names cluster {theirs}; to join that, give a new, empty --data-dir"
+    )]
+    JoinsAnother { ours: String, theirs: String },
     #[error("cannot load the cluster's metadata: {0}")]
     Metadata(String),
     #[error(transparent)]

@@ -2,7 +2,7 @@
 //!
 //! Every release supports level 3, so only what came later has a gate.
 
-use crate::machine::Metadata;
+use crate::state::State;
 use crate::{Cluster, ClusterError};
 
 /// Something that a cluster level brings.
@@ -13,23 +13,25 @@ pub enum Feature {
 }
 
 impl Feature {
-    fn is_in(self, metadata: &Metadata) -> bool {
+    pub(crate) fn is_in(self, state: &State) -> bool {
         let level = match self {
             Self::Level4 => 4,
         };
-        metadata.state.read().level() >= level
+        state.level() >= level
     }
 }
 
 impl Cluster {
     /// Whether this node knows that every node has a feature.
     pub fn supports(&self, feature: Feature) -> bool {
-        self.metadata.get().is_some_and(|it| feature.is_in(it))
+        self.metadata
+            .get()
+            .is_some_and(|it| feature.is_in(&it.state.read()))
     }
 
     /// Refuses a feature that some node may lack.
     pub async fn require(&self, feature: Feature) -> Result<(), ClusterError> {
-        if self.supports(feature) || feature.is_in(self.current().await?) {
+        if self.supports(feature) || feature.is_in(&self.current().await?.state.read()) {
             return Ok(());
         }
         Err(ClusterError::Unavailable(

@@ -3,6 +3,7 @@
 //! The lowest id founds, and only once every node has answered that it belongs to no cluster. It syncs the founding
 //! before it tells anyone, and the others take it from whoever has it. So a crash at any step resumes, and nodes with
 //! empty folders can never found a second cluster while one member of the first is left: they ask to be admitted.
+//! That holds even if `--peers` names no member that is left, because the members keep calling a node that is down.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,21 +11,23 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use millrace_record::NodeId;
-use millrace_store::{Changes, ReplicaId, Space, StoreError};
-use prost::Message;
+use millrace_store::StoreError;
 use tonic::service::Routes;
 use uuid::Uuid;
 
+use crate::node_keys::{self, ADMISSION};
+use crate::roster::ASK_INTERVAL;
 use crate::wire::founding_service_server::{FoundingService, FoundingServiceServer};
 use crate::wire::{
     Admission, Contact, Founding, IntroduceRequest, Introduction, NodeRecord, Roster,
 };
 use crate::{Cluster, JoinError};
 
-const KEY: &[u8] = b"admission";
 /// It divides evenly among one to four nodes, and six.
 const COORDINATOR_SHARDS: u32 = 12;
 const PAUSE: Duration = Duration::from_millis(100);
+/// Founders listen this long first, so that a cluster which is looking for one of them has called.
+const LISTENING_MS: u64 = ASK_INTERVAL.as_millis() as u64 * 3 / 2;
 /// A wait for peers is logged after this long.
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -36,8 +39,7 @@ impl FoundingService for Service {
         &self,
         call: tonic::Request<IntroduceRequest>,
     ) -> Result<tonic::Response<Introduction>, tonic::Status> {
-        let IntroduceRequest { founding, roster } = call.into_inner();
-        self.0.hear_of(founding, roster);
+        self.0.hear_call(call.into_inner());
         Ok(tonic::Response::new(self.0.introduction()))
     }
 
@@ -98,6 +100,15 @@ impl Introduction {
         }
     }
 
+    /// Whether `other` is a member of a cluster that has this node's id at this node's address.
+    fn is_expected_by(&self, other: &Introduction) -> bool {
+        let listed = other
+            .roster
+            .as_ref()
+            .and_then(|it| it.nodes.get(&self.node));
+        other.node != self.node && listed.map(|it| &it.peer_address) == self.peers.get(&self.node)
+    }
+
     fn admission(&self, founding: Founding) -> Admission {
         let contacts = founding.incarnations.iter().map(|(&node, incarnation)| {
             let peer_address = self.peers.get(&node).cloned().unwrap_or_default();
@@ -131,6 +142,8 @@ impl Introduction {
                 .misplaces(node, other)
                 .or_else(|| (other.founding.is_none() && other.peers != self.peers).then(differs));
             match fault {
+                // A later member may have taken over a founder's address.
+                Some(_) if node != self.node && self.is_expected_by(other) => {}
                 // A newcomer's mistake must not stop a node that was waiting in good order.
                 Some(_) if other.uptime_ms < self.uptime_ms && other.peers != self.peers => {}
                 Some(fault) => return Err(fault),
@@ -138,11 +151,11 @@ impl Introduction {
             }
         }
         let members = answers
-            .values()
-            .filter_map(|other| Some((other, other.founding.as_ref()?)));
+            .iter()
+            .filter_map(|(&entry, other)| Some((entry, other, other.founding.as_ref()?)));
         // A different one each time, in case one is cut off from the rest.
         let members: Vec<_> = members.collect();
-        if let Some(&(member, founding)) =
+        if let Some(&(entry, member, founding)) =
             members.get(self.uptime_ms as usize % members.len().max(1))
         {
             let is_listed = member
@@ -157,13 +170,14 @@ impl Introduction {
                     recorded: ids(&founding.incarnations),
                     given: ids(&self.peers),
                 }),
-                _ => Ok(Next::Apply(member.node)),
+                _ => Ok(Next::Apply(entry)),
             };
         }
         // Nodes that have all been damaged at once must not start the offsets over.
         let founds = agreed.len() == self.peers.len()
             && self.peers.keys().next() == Some(&self.node)
-            && !answers.values().chain([self]).any(|it| it.was_member);
+            && !answers.values().chain([self]).any(|it| it.was_member)
+            && (self.peers.len() == 1 || answers.values().all(|it| it.uptime_ms >= LISTENING_MS));
         if !founds {
             return Ok(Next::Wait);
         }
@@ -186,7 +200,8 @@ impl Cluster {
     }
 
     fn introduction(&self) -> Introduction {
-        let identity = self.store.identity();
+        let (identity, roster) = (self.store.identity(), self.roster.lock().clone());
+        let nodes = roster.nodes.keys().copied();
         Introduction {
             node: identity.node.0,
             incarnation: identity.incarnation.to_string(),
@@ -198,32 +213,26 @@ impl Cluster {
                 .collect(),
             uptime_ms: self.started.elapsed().as_millis() as u64,
             founding: self.founding().cloned(),
-            roster: Some(self.roster.lock().clone()),
-            was_member: self.was_member,
+            up: nodes
+                .filter(|&it| self.replication.is_up(NodeId(it)))
+                .collect(),
+            roster: Some(roster),
+            was_member: self.was_member || self.summons.get().is_some(),
+            has_served: self.split.has_served(),
         }
     }
 
-    /// Asks every address in `--peers`, this node's own too. Returns this node's introduction and the answers.
-    async fn ask_around(&self) -> (Introduction, BTreeMap<u32, Introduction>) {
-        let own = self.introduction();
+    /// Asks every address in `own.peers`, this node's own too.
+    async fn ask_around(&self, own: &Introduction) -> BTreeMap<u32, Introduction> {
         let answers = own.peers.iter().map(|(&node, address)| async move {
             Some((node, self.ask(address, IntroduceRequest::default()).await?))
         });
-        let answers = join_all(answers).await.into_iter().flatten().collect();
-        (own, answers)
+        join_all(answers).await.into_iter().flatten().collect()
     }
 
     /// Loads the admission, if the node has one. That must come before it answers any peer.
     pub(crate) async fn recall_founding(&self) -> Result<(), JoinError> {
-        if let Some((_, stored)) = self
-            .store
-            .scan(ReplicaId::NODE, Space::State, KEY, 1)
-            .await?
-            .pop()
-            .filter(|(key, _)| key == KEY)
-        {
-            let admission = Admission::decode(stored)
-                .map_err(|error| JoinError::Metadata(error.to_string()))?;
+        if let Some(admission) = node_keys::load(&self.store, ADMISSION).await? {
             self.admission.get_or_init(|| admission);
         } else if self.store.identity().cluster.is_some() {
             return Err(JoinError::Metadata(
@@ -242,10 +251,7 @@ impl Cluster {
             }
             match self.seek_admission().await? {
                 Ok(admission) => {
-                    let mut changes = Changes::new(ReplicaId::NODE);
-                    changes.set(Space::State, KEY, Some(admission.encode_to_vec().into()));
-                    self.store.commit(changes);
-                    self.store.checkpoint().await?;
+                    node_keys::save(&self.store, ADMISSION, &admission).await?;
                     break self.admission.get_or_init(|| admission);
                 }
                 Err(obstacles) if self.started.elapsed() > PATIENCE && reported != obstacles => {
@@ -277,23 +283,48 @@ impl Cluster {
             let applied = self.apply_at(address).await?;
             Ok(applied.map_err(|why| vec![format!("waiting to join the cluster: {why}")]))
         };
+        let summons = self.summons.get();
+        let summoner = summons.as_ref().and_then(|call| call.caller.as_ref());
         if let Some(address) = &self.settings.join {
-            return apply(address).await;
+            return match summoner {
+                Some(member) if self.ask(address, Default::default()).await.is_none() => {
+                    apply(&member.peer_address).await
+                }
+                _ => apply(address).await,
+            };
         }
-        let (own, answers) = self.ask_around().await;
+        let own = self.introduction();
+        let answers = self.ask_around(&own).await;
+        if let Some(member) = summoner {
+            if own.peers.len() == 1 {
+                return Err(JoinError::MissedElsewhere(NodeId(own.node)));
+            }
+            // Members that `--peers` names come first, in case the caller is a stray node of an old cluster.
+            if !answers
+                .values()
+                .any(|it| it.founding.is_some() && own.is_expected_by(it))
+            {
+                return apply(&member.peer_address).await;
+            }
+        }
         let silent = own
             .peers
             .iter()
             .filter(|(node, _)| !answers.contains_key(node));
         let obstacles = silent.map(|(node, address)| match *node == own.node {
             true => format!("this node does not answer at {address}, where --peers has it; check --peer-listen"),
-            false => format!("waiting for node {node} at {address} to found the cluster; start it, or correct --peers"),
+            false => format!("waiting for node {node} at {address} to found a new cluster; if this node's cluster exists already, start this node with --join in place of --peers"),
         });
         match own.decide(&answers)? {
-            Next::Wait if own.was_member => Ok(Err(vec![
-                "this node has set a damaged folder aside, and waits for a member of its cluster; start one, and name it in --peers or --join. To found a new cluster instead, empty every node's data folder".into(),
+            Next::Wait if self.was_member => Ok(Err(vec![
+                "this node has set a damaged folder aside, and waits for a member of its cluster; start one, and name it in --peers or --join. To found a new cluster instead, give every node a new, empty --data-dir".into(),
             ])),
-            Next::Wait => Ok(Err(obstacles.collect())),
+            Next::Wait => {
+                let former = answers.values().filter(|it| it.was_member).map(|it| {
+                    format!("node {} belongs to a cluster that exists already; to add this node, start it with --join in place of --peers", it.node)
+                });
+                Ok(Err(obstacles.chain(former).collect()))
+            }
             Next::Record(founding) => Ok(Ok(own.admission(founding))),
             Next::Apply(node) => apply(&own.peers[&node]).await,
         }
@@ -301,26 +332,59 @@ impl Cluster {
 
     /// Resolves once a peer of the same cluster has answered. After that, no other node's mistake can stop this one.
     pub(crate) async fn check_company(&self, cluster: &str) -> Result<(), JoinError> {
-        while self.settings.peers.len() > 1 {
-            let (own, answers) = self.ask_around().await;
+        if let Some(address) = &self.settings.join {
+            return self.check_join(cluster, address).await;
+        }
+        loop {
+            let mut own = self.introduction();
+            // The address of a founder that has left may be anyone's by now.
+            let members = own.roster.take().unwrap_or_default().nodes;
+            own.peers.retain(|node, _| members.contains_key(node));
+            if own.peers.len() <= 1 {
+                return Ok(());
+            }
+            let answers = self.ask_around(&own).await;
             let founded = answers.iter().filter_map(|(&node, other)| {
                 Some((node, other, &other.founding.as_ref()?.cluster))
             });
             let (ours, foreign): (Vec<_>, Vec<_>) =
                 founded.partition(|(_, _, theirs)| *theirs == cluster);
-            if foreign.len() * 2 > own.peers.len() {
+            let is_linked = |&node: &u32| node != own.node && self.replication.is_up(NodeId(node));
+            let has_company = members.keys().any(is_linked);
+            if foreign.len() * 2 > own.peers.len() && !has_company {
                 return Err(JoinError::OtherCluster {
                     ours: cluster.into(),
                     theirs: foreign[0].2.clone(),
                 });
             }
-            ours.iter()
-                .find_map(|(node, other, _)| own.misplaces(*node, other))
+            // Only its own entry must be right, because it announces that one. The roster finds the other nodes.
+            let at_own_address = ours.iter().find(|(node, ..)| *node == own.node);
+            at_own_address
+                .and_then(|(node, other, _)| own.misplaces(*node, other))
                 .map_or(Ok(()), Err)?;
-            if ours.iter().any(|(node, ..)| *node != own.node) {
-                break;
+            if has_company {
+                return Ok(());
             }
             tokio::time::sleep(PAUSE * 5).await;
+        }
+    }
+
+    /// A node that was once started without `--join` has founded a cluster, and would otherwise go on alone in silence.
+    async fn check_join(&self, cluster: &str, address: &str) -> Result<(), JoinError> {
+        let has_founded_alone = self.admission.get().is_some_and(|it| it.replica == 1)
+            && self.founding().is_some_and(|it| it.incarnations.len() == 1);
+        while has_founded_alone && self.roster.lock().nodes.len() == 1 {
+            let answer = self.ask(address, IntroduceRequest::default()).await;
+            match answer.and_then(|it| it.founding) {
+                Some(theirs) if theirs.cluster == cluster => break,
+                Some(theirs) => {
+                    return Err(JoinError::JoinsAnother {
+                        ours: cluster.into(),
+                        theirs: theirs.cluster,
+                    });
+                }
+                None => tokio::time::sleep(PAUSE * 5).await,
+            }
         }
         Ok(())
     }
@@ -343,10 +407,8 @@ mod tests {
             node,
             incarnation: format!("first {node}"),
             peers,
-            uptime_ms: 100,
-            founding: None,
-            roster: None,
-            was_member: false,
+            uptime_ms: LISTENING_MS,
+            ..Introduction::default()
         }
     }
 
@@ -373,6 +435,14 @@ mod tests {
         assert_eq!(node(1).decide(&answers([node(2)])).unwrap(), Next::Wait);
         assert_eq!(
             node(2).decide(&answers([node(1), node(3)])).unwrap(),
+            Next::Wait
+        );
+        let fresh = Introduction {
+            uptime_ms: LISTENING_MS - 1,
+            ..node(3)
+        };
+        assert_eq!(
+            node(1).decide(&answers([node(2), fresh])).unwrap(),
             Next::Wait
         );
         let member = member(2);

@@ -4,6 +4,8 @@
 //! `state` is what its Raft group replicates, and `reconcile` makes a node's replicas match that. `planner` decides where
 //! replicas move, and `moving` carries that out.
 
+mod absence;
+mod addresses;
 mod admin;
 mod admission;
 mod calls;
@@ -12,20 +14,24 @@ mod cluster;
 mod error;
 mod features;
 mod founding;
+mod growth;
 mod layout;
 mod machine;
 mod moving;
+mod node_keys;
 mod nodes;
 mod placement;
 mod planner;
 mod presence;
 mod producer_ids;
 mod readiness;
+mod recent;
 mod reconcile;
 mod resizing;
 mod roster;
 mod rules;
 mod settings;
+mod split;
 mod state;
 mod status;
 mod topic;
@@ -39,6 +45,7 @@ mod wire {
     tonic::include_proto!("millrace.cluster");
 }
 
+pub use absence::health_name;
 pub use admin::NewTopic;
 pub use catalog::Catalog;
 pub use cluster::{Cluster, ClusterSettings, OpenReplica, Replicated};

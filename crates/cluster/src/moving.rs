@@ -9,12 +9,13 @@ use futures_util::{StreamExt, stream};
 use millrace_record::NodeId;
 use millrace_replication::{GroupPlan, next_tick};
 
-use crate::Cluster;
+use crate::growth::{self, DEFAULT_REPLICAS};
 use crate::machine::{GROUP, Metadata};
 use crate::planner::{Family, Host, Hosts, Placed, move_leaders, move_replicas};
-use crate::state::{SHARD_REPLICAS, State};
+use crate::state::State;
 use crate::wire::command::Kind;
 use crate::wire::{Move, Moves};
+use crate::{Cluster, Topic};
 
 const TICK: Duration = Duration::from_millis(100);
 /// How often the plans are looked over while nothing that they depend on seems to have changed.
@@ -44,12 +45,16 @@ impl Cluster {
             replicas,
             groups: plans.iter().map(viable).collect(),
         };
+        let replicas = |topic: &Topic| match self.founding() {
+            Some(founding) if growth::is_due(topic, state, founding) => DEFAULT_REPLICAS,
+            _ => topic.replicas as usize,
+        };
         let topics = state
             .topics
             .values()
-            .map(|it| family(it.replicas as usize, &it.partitions));
+            .map(|it| family(replicas(it), &it.partitions));
         [
-            vec![family(SHARD_REPLICAS, &state.shards)],
+            vec![family(growth::shard_replicas(state), &state.shards)],
             topics.collect(),
         ]
     }
@@ -150,6 +155,9 @@ impl Cluster {
     }
 
     fn next_command(&self, state: &State, hosts: &Hosts, is_calm: bool) -> Option<Kind> {
+        if let Some(growth) = growth::due_topics(state, self.founding()?) {
+            return Some(Kind::GrowTopics(growth));
+        }
         // A move that waits for a node holds up no other.
         let advancing = state
             .moving

@@ -12,7 +12,7 @@ use prost::Message;
 use crate::machine::Metadata;
 use crate::wire::command::Kind;
 use crate::wire::{AbandonNodes, Command, Contact, Refusal};
-use crate::{Cluster, ClusterError};
+use crate::{Cluster, ClusterError, absence};
 
 /// How long the replicas that replace lost ones may take to be planned and opened.
 const REVIVAL: Duration = Duration::from_secs(20);
@@ -108,6 +108,7 @@ impl Cluster {
                 "this node's copy of the metadata is from before node {node} joined; name that node in --servers"
             )));
         }
+        absence::confirm(self, metadata, gone).await?;
         let lost = roster
             .into_iter()
             .filter(|(id, _)| gone.contains(&NodeId(*id)));

@@ -22,6 +22,8 @@ pub struct Census {
     pub out_of_sync: u32,
     /// The partitions of the whole cluster that have no leader.
     pub unled: u32,
+    /// The coordinator's shards that have no leader. Their groups cannot commit.
+    pub unled_shards: u32,
 }
 
 impl Cluster {
@@ -87,6 +89,9 @@ impl Cluster {
             .keys()
             .filter(|&&it| self.replication.is_up(it))
             .count() as u32;
+        let shards = state.shards.iter();
+        let unled_shards = shards.filter(|plan| self.replication.leader(plan.id).is_none());
+        census.unled_shards = unled_shards.count() as u32;
         census.nodes_down = state.nodes.len() as u32 - census.nodes_up;
         for plan in state.topics.values().flat_map(|topic| &topic.partitions) {
             census.replicas += u32::from(plan.replica_on(node).is_some());

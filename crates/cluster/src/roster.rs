@@ -1,122 +1,288 @@
 //! Keeps this node talking to the cluster's present nodes, and notices when it is no longer one of them.
 //!
 //! The metadata says who they are. But a node that was away may know none of those that could bring its copy up to date,
-//! so while any peer is down it also swaps lists with the others, and each takes the later.
+//! so while any peer is down it also swaps lists with the others, and each takes the later. The same calls find a node
+//! that has moved, and tell a node with an empty folder that its cluster is looking for it.
 
+use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use millrace_record::NodeId;
 use millrace_replication::{Peer, next_tick};
 
-use crate::machine::Metadata;
-use crate::wire::{Founding, IntroduceRequest, Roster};
+use crate::machine::{GROUP, Metadata};
+use crate::split::Rosters;
+use crate::state::JUMP;
+use crate::wire::{Contact, IntroduceRequest, Introduction, Roster};
 use crate::{Cluster, JoinError};
 
 const TICK: Duration = Duration::from_millis(100);
-const ASK_INTERVAL: Duration = Duration::from_secs(1);
+/// How often the nodes of a small cluster call each other while one is down.
+pub const ASK_INTERVAL: Duration = Duration::from_millis(250);
+/// In a larger cluster the interval is this much for each node.
+const ASK_INTERVAL_PER_NODE: Duration = Duration::from_millis(50);
+
+impl Roster {
+    pub(crate) fn lists(&self, incarnation: &str) -> bool {
+        self.nodes.values().any(|it| it.incarnation == incarnation)
+    }
+
+    /// How often nodes have been given up.
+    pub(crate) fn recoveries(&self) -> u64 {
+        self.version / u64::from(JUMP)
+    }
+}
 
 impl Cluster {
     /// Takes `roster` unless the one in use is later, and returns the one in use.
     pub(crate) fn adopt(&self, mut roster: Roster) -> Roster {
         let mut known = self.roster.lock();
-        let is_later = roster.version > known.version || known.nodes.is_empty();
-        if let Some(founding) = self.founding().filter(|_| is_later) {
+        if roster.version > known.version || known.nodes.is_empty() {
             for (id, node) in &mut roster.nodes {
-                let is_founder = founding.incarnations.get(id) == Some(&node.incarnation);
-                let given = self.settings.peers.get(&NodeId(*id)).filter(|_| is_founder);
-                let earlier = known.nodes.get(id).filter(|_| node.peer_address.is_empty());
-                if let Some(address) = given.or(earlier.map(|it| &it.peer_address)) {
-                    node.peer_address.clone_from(address);
+                if let Some(earlier) = known.nodes.get(id).filter(|_| node.peer_address.is_empty())
+                {
+                    node.peer_address.clone_from(&earlier.peer_address);
                 }
             }
-            let others = roster
-                .nodes
-                .iter()
-                .filter(|(id, _)| **id != self.replication.node().0);
-            let others = others.filter_map(|(&id, node)| {
-                Some(Peer {
-                    node: NodeId(id),
-                    incarnation: node.incarnation.parse().ok()?,
-                    address: node.peer_address.clone(),
-                })
-            });
-            self.replication.join(
-                founding.cluster.parse().unwrap_or_default(),
-                others.collect(),
-            );
             *known = roster;
+            self.addresses.lock().keep_only(&known);
+            self.link_to(&known);
         }
         known.clone()
     }
 
-    /// Adopts another node's roster, if that node is of this cluster.
-    pub(crate) fn hear_of(&self, founding: Option<Founding>, roster: Option<Roster>) {
-        if let Some(roster) = roster.filter(|_| founding.as_ref() == self.founding()) {
-            self.adopt(roster);
+    fn link_to(&self, roster: &Roster) {
+        let others = roster
+            .nodes
+            .iter()
+            .filter(|(id, _)| **id != self.replication.node().0);
+        let others = others.filter_map(|(&id, contact)| {
+            Some(Peer {
+                node: NodeId(id),
+                incarnation: contact.incarnation.parse().ok()?,
+                address: self.addresses_of(id, contact).into_iter().next()?,
+            })
+        });
+        self.replication
+            .join(self.id().parse().unwrap_or_default(), others.collect());
+    }
+
+    /// Every peer address at which a node may be. The first is the one in use.
+    pub(crate) fn addresses_of(&self, node: u32, contact: &Contact) -> Vec<String> {
+        self.founding().map_or_else(Vec::new, |founding| {
+            self.addresses.lock().of(node, contact, founding)
+        })
+    }
+
+    fn own_contact(&self) -> Contact {
+        Contact {
+            incarnation: self.store.identity().incarnation.to_string(),
+            peer_address: self.settings.peer_address.clone(),
         }
+    }
+
+    /// Takes in what a member of any cluster says when it calls.
+    pub(crate) fn hear_call(&self, call: IntroduceRequest) {
+        let (Some(founding), Some(roster)) = (&call.founding, &call.roster) else {
+            return;
+        };
+        let own = self.own_contact().incarnation;
+        if self.founding() != Some(founding) {
+            // The caller means a folder that this node had before. One that lists this folder is only a step ahead.
+            if call.callee == Some(self.replication.node().0) && !roster.lists(&own) {
+                self.summons.set(call);
+            }
+        } else if call.refuses_callee {
+            let mut theirs = roster.nodes.clone();
+            let ours = self.roster.lock().clone();
+            theirs.retain(|_, contact| !ours.lists(&contact.incarnation));
+            if !theirs.is_empty() {
+                self.split.note_other_side(&theirs);
+            }
+        } else if roster.lists(&own) {
+            let ours = self.adopt(roster.clone());
+            if let Some(caller) = call.caller.filter(|it| ours.lists(&it.incarnation)) {
+                self.addresses.lock().note_announced(caller);
+            }
+        }
+    }
+
+    /// Says so while two clusters lay claim to this node, or to its cluster's id.
+    pub(crate) fn rivalry(&self) -> Option<String> {
+        let missed = || JoinError::MissedElsewhere(self.replication.node()).to_string();
+        self.split
+            .problem()
+            .or_else(|| self.is_missed_elsewhere().then(missed))
+    }
+
+    /// Whether another cluster expects this node here. One stray node of an old cluster does not count against a whole one.
+    fn is_missed_elsewhere(&self) -> bool {
+        self.summons.get().is_some_and(|call| {
+            call.founding.as_ref() != self.founding()
+                && (call.has_majority || self.roster.lock().nodes.len() == 1)
+        })
     }
 
     /// Resolves once this node has been removed from the cluster.
     pub(crate) async fn follow_roster(&self, metadata: &Metadata) -> Result<(), JoinError> {
-        let (identity, mut version) = (self.store.identity(), None);
+        let (node, incarnation) = (self.replication.node(), self.own_contact().incarnation);
+        let is_founder = self
+            .founding()
+            .is_some_and(|it| it.incarnations.get(&node.0) == Some(&incarnation));
+        let mut version = None;
         let following = async {
             loop {
                 if version.replace(metadata.version()) != version {
                     let roster = metadata.state.read().roster();
                     self.adopt(roster);
                 }
-                if self.replication.is_missed_elsewhere() && metadata.state.read().topics.is_empty()
+                if is_founder
+                    && self.is_missed_elsewhere()
+                    && metadata.state.read().topics.is_empty()
                 {
-                    return Err(JoinError::MissedElsewhere(identity.node));
+                    return Err(JoinError::MissedElsewhere(node));
                 }
-                let own = self
-                    .roster
-                    .lock()
-                    .nodes
-                    .get(&identity.node.0)
-                    .map(|it| it.incarnation.parse::<uuid::Uuid>());
-                match own {
+                let listed = self.roster.lock().nodes.get(&node.0).cloned();
+                match listed {
                     None => return Ok(()),
-                    Some(Ok(incarnation)) if incarnation == identity.incarnation => {
-                        next_tick(TICK).await
-                    }
-                    Some(_) => return Err(JoinError::Replaced(identity.node)),
+                    Some(listed) if listed.incarnation == incarnation => next_tick(TICK).await,
+                    Some(_) => return Err(JoinError::Replaced(node)),
                 }
-            }
-        };
-        let asking = async {
-            loop {
-                let next = Instant::now() + ASK_INTERVAL;
-                self.ask_for_rosters().await;
-                tokio::time::sleep_until(next.into()).await;
             }
         };
         tokio::select! {
             ended = following => ended,
-            never = asking => never,
+            failure = self.keep_asking(metadata) => match failure? {},
         }
     }
 
-    async fn ask_for_rosters(&self) {
-        let roster = self.roster.lock().clone();
-        let known = &roster.nodes;
-        if known.keys().all(|&id| self.replication.is_up(NodeId(id))) {
-            return;
-        }
-        let addresses = known
-            .values()
-            .map(|it| &it.peer_address)
-            .chain(&self.settings.join);
-        join_all(addresses.map(async |address| {
-            let own = IntroduceRequest {
-                founding: self.founding().cloned(),
-                roster: Some(roster.clone()),
-            };
-            if let Some(other) = self.ask(address, own).await {
-                self.hear_of(other.founding, other.roster);
+    async fn keep_asking(&self, metadata: &Metadata) -> Result<Infallible, JoinError> {
+        // This round comes first, so that nodes which were given up while they were down hear of it before they serve.
+        self.ask_for_rosters(metadata).await?;
+        let serving = async {
+            while self.current().await.is_err() {
+                next_tick(TICK).await;
             }
-        }))
-        .await;
+            self.split.note_service();
+            std::future::pending().await
+        };
+        let asking = async {
+            loop {
+                let roster = self.roster.lock().clone();
+                let interval = ASK_INTERVAL.max(ASK_INTERVAL_PER_NODE * roster.nodes.len() as u32);
+                let next = Instant::now() + interval;
+                let mut nodes = roster.nodes.keys();
+                // A node that has moved reaches all the others. If they need it for a majority, it cannot register.
+                if nodes.any(|&id| !self.replication.is_up(NodeId(id)))
+                    || self.replication.leader(GROUP).is_none()
+                {
+                    self.ask_for_rosters(metadata).await?;
+                }
+                tokio::time::sleep_until(next.into()).await;
+            }
+        };
+        tokio::select! {
+            never = serving => never,
+            failure = asking => failure,
+        }
+    }
+
+    async fn ask_for_rosters(&self, metadata: &Metadata) -> Result<(), JoinError> {
+        let roster = self.roster.lock().clone();
+        let request = IntroduceRequest {
+            founding: self.founding().cloned(),
+            roster: Some(roster.clone()),
+            caller: Some(self.own_contact()),
+            callee: None,
+            has_majority: self.replication.leader(GROUP).is_some(),
+            refuses_callee: false,
+        };
+        let others = roster
+            .nodes
+            .iter()
+            .filter(|(id, _)| **id != self.replication.node().0);
+        let members = others.map(|(&id, contact)| self.look_for(id, contact, &request));
+        let given = self.settings.join.iter();
+        let given = given.map(|address| self.ask(address, request.clone()));
+        let (members, given) = tokio::join!(join_all(members), join_all(given));
+        let answers = members.into_iter().flatten();
+        let mut answers = Vec::from_iter(answers.chain(given.into_iter().flatten()));
+        answers.retain(|answer| answer.founding == request.founding);
+        for theirs in answers.iter().filter_map(|it| it.roster.as_ref()) {
+            self.weigh(theirs, &answers, metadata).await?;
+        }
+        Ok(())
+    }
+
+    /// Calls a node. One that is down is called wherever it may be, and is linked to where it answers.
+    async fn look_for(
+        &self,
+        node: u32,
+        contact: &Contact,
+        request: &IntroduceRequest,
+    ) -> Vec<Introduction> {
+        let mut addresses = self.addresses_of(node, contact);
+        if self.replication.is_up(NodeId(node)) {
+            addresses.truncate(1);
+        }
+        let request = IntroduceRequest {
+            callee: Some(node),
+            refuses_callee: self.split.is_on_other_side(node),
+            ..request.clone()
+        };
+        let answers = addresses.iter().map(|it| self.ask(it, request.clone()));
+        let answers = join_all(answers).await;
+        let is_the_node = |answer: &Option<Introduction>| {
+            answer
+                .as_ref()
+                .is_some_and(|it| it.incarnation == contact.incarnation)
+        };
+        if let Some(other @ 1..) = answers.iter().position(is_the_node) {
+            let peer_address = addresses.swap_remove(other);
+            tracing::info!("node {node} has moved to {peer_address}");
+            self.addresses.lock().note_found(Contact {
+                peer_address,
+                ..contact.clone()
+            });
+            self.link_to(&self.roster.lock());
+        }
+        answers.into_iter().flatten().collect()
+    }
+
+    /// Adopts another node's roster, unless that would stop a majority.
+    async fn weigh(
+        &self,
+        theirs: &Roster,
+        answers: &[Introduction],
+        metadata: &Metadata,
+    ) -> Result<(), JoinError> {
+        let ours = self.roster.lock().clone();
+        if theirs.version > ours.version && !theirs.lists(&self.own_contact().incarnation) {
+            let fellow_has_served = answers
+                .iter()
+                .any(|it| it.has_served && !theirs.lists(&it.incarnation));
+            let refusing = self.split.refuses(
+                Rosters {
+                    ours: &ours,
+                    theirs,
+                },
+                fellow_has_served,
+                metadata,
+                &self.replication,
+                &self.store,
+            );
+            if refusing.await? {
+                self.split.note_other_side(&theirs.nodes);
+                return Ok(());
+            }
+            if theirs.recoveries() > ours.recoveries() {
+                tracing::warn!(
+                    "`cluster recover` has been run without this node; keep its data folder, which may hold records that the cluster lacks"
+                );
+            }
+        }
+        self.adopt(theirs.clone());
+        Ok(())
     }
 }

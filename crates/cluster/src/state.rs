@@ -23,12 +23,15 @@ use crate::rules::Rules;
 use crate::wire::command::Kind;
 use crate::wire::{
     Counters, CreateTopic, DeletedTopic, DeletedTopics, Founding, NodeRecord, Outcome, Placement,
-    Refusal,
+    Refusal, ReplicaOrigin,
 };
 use keys::Key;
 
 /// The highest cluster level that this release supports.
 pub const LEVEL: u32 = 4;
+/// How far each counter jumps when nodes are abandoned, to be above any value that only they knew of.
+pub const JUMP: u32 = u32::MAX;
+/// How many replicas the coordinator's shards have at the founding.
 pub const SHARD_REPLICAS: usize = 3;
 /// The other nodes learn.
 const MAX_METADATA_VOTERS: usize = 5;
@@ -130,8 +133,23 @@ impl State {
                 topic.config.retain(|name, _| !alter.reset.contains(name));
                 topic.config.extend(alter.set);
                 topic.replicas = alter.replicas.unwrap_or(topic.replicas);
+                if alter.chooses_replicas {
+                    topic.replica_origin = ReplicaOrigin::Chosen;
+                }
                 Ok(())
             }),
+            Kind::GrowTopics(growth) => {
+                for id in &growth.ids {
+                    // A topic may have been deleted meanwhile.
+                    _ = self.change(topic_id(id)?, |_, topic| {
+                        if topic.replica_origin != ReplicaOrigin::Chosen {
+                            topic.replicas = topic.replicas.max(growth.replicas);
+                        }
+                        Ok(())
+                    });
+                }
+                Ok(())
+            }
             Kind::ResizeTopic(resize) => {
                 let step = resize
                     .step
@@ -191,6 +209,7 @@ impl State {
             name,
             config,
             partitions,
+            replica_origin,
             ..
         }: CreateTopic,
     ) -> Result<(), Refusal> {
@@ -208,6 +227,7 @@ impl State {
             coming: Vec::new(),
             resizes: Default::default(),
             replicas: partitions.first().map_or(0, |it| it.nodes.len() as u32),
+            replica_origin: replica_origin.try_into().unwrap_or_default(),
         };
         topic.partitions = self.new_partitions(&topic, partitions)?;
         self.changed.insert(Key::Topic(id));

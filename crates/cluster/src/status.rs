@@ -98,6 +98,10 @@ impl Cluster {
         let moves = self.moves_left(&state);
 
         let mut all = Vec::from_iter(nodes.iter().filter_map(|node| self.node_problem(node)));
+        all.extend(
+            self.rivalry()
+                .map(|text| Problem::new(Severity::Loss, text)),
+        );
         all.extend(nodes::reported(&reports));
         all.extend(nodes::disagreements(&reports));
         all.extend(nodes::cut_links(replication, &reports));

@@ -9,7 +9,7 @@ use millrace_replication::GroupPlan;
 
 use crate::ClusterError;
 use crate::settings::SETTINGS;
-use crate::wire::Resizes;
+use crate::wire::{ReplicaOrigin, Resizes};
 
 const MAX_NAME_CHARACTERS: usize = 249;
 
@@ -69,6 +69,7 @@ pub struct Topic {
     pub(crate) config: BTreeMap<String, String>,
     pub(crate) layouts: Vec<u32>,
     pub(crate) replicas: u32,
+    pub(crate) replica_origin: ReplicaOrigin,
     /// The partitions that a resize is about to add.
     pub(crate) coming: Vec<GroupPlan>,
     pub(crate) resizes: Resizes,

@@ -6,7 +6,6 @@ mod lane;
 mod link;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -67,7 +66,6 @@ pub struct Peers {
     pub clock: Arc<AgreedClock>,
     pub joined: OnceLock<Joined>,
     pub links: watch::Sender<BTreeMap<NodeId, Arc<Link>>>,
-    pub is_missed_elsewhere: AtomicBool,
     /// Cancelled when this node is about to stop.
     pub retiring: CancellationToken,
     /// Changes whenever a node comes up, goes down, fills up or gets room.
@@ -94,7 +92,6 @@ impl Peers {
             clock: Arc::new(AgreedClock::new(node)),
             joined: OnceLock::new(),
             links: watch::Sender::default(),
-            is_missed_elsewhere: false.into(),
             retiring: CancellationToken::new(),
             liveness: watch::Sender::new(()),
             replica_failed: Notify::new(),

@@ -3,7 +3,6 @@
 mod replicas;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -192,11 +191,6 @@ impl Replication {
             Some(link) => Some(link.report.lock().clone()),
             None => Some(self.peers.report.lock().clone()),
         }
-    }
-
-    /// Whether another cluster has called this node as one of its own, while it had no peers.
-    pub fn is_missed_elsewhere(&self) -> bool {
-        self.peers.is_missed_elsewhere.load(Relaxed)
     }
 
     /// Why a peer turns this node away, if it does.

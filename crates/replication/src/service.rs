@@ -2,7 +2,6 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -77,11 +76,6 @@ fn admit(peers: &Peers, hello: &Hello) -> Result<Arc<Link>, Farewell> {
     let joined = peers.joined.get().ok_or("it is starting")?;
     let link = peers.link(NodeId(hello.from_node));
     if let Some(reason) = peers.objection(joined.cluster, link.as_deref(), hello) {
-        let is_missed =
-            hello.cluster != joined.cluster.as_bytes()[..] && hello.to_node == peers.node.0;
-        peers
-            .is_missed_elsewhere
-            .fetch_or(is_missed && peers.links.borrow().is_empty(), Relaxed);
         return Err(Farewell {
             reason,
             is_objection: true,

@@ -136,6 +136,7 @@ impl State {
                     layouts,
                     former_producers,
                     replicas,
+                    replica_origin,
                     resizes,
                     ..
                 } = &**self.topic(topic)?;
@@ -145,6 +146,7 @@ impl State {
                     layouts: layouts.clone(),
                     former_producers: *former_producers,
                     replicas: *replicas,
+                    replica_origin: (*replica_origin).into(),
                     resizes: Some(resizes.clone()).filter(|it| *it != Default::default()),
                 }
                 .encode_to_vec()
@@ -213,6 +215,7 @@ impl State {
                         former_producers,
                         replicas,
                         resizes,
+                        replica_origin,
                     } = Message::decode(&value[..])?;
                     let (resizes, mut partitions) = (
                         resizes.unwrap_or_default(),
@@ -231,6 +234,7 @@ impl State {
                         layouts,
                         former_producers,
                         replicas,
+                        replica_origin: replica_origin.try_into().unwrap_or_default(),
                     });
                 }
                 _ => {

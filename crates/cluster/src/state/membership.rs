@@ -7,12 +7,9 @@ use millrace_record::NodeId;
 use millrace_replication::{GroupId, GroupPlan, Member, Moving};
 use millrace_store::ReplicaId;
 
-use super::{Key, State, voters};
+use super::{JUMP, Key, State, voters};
 use crate::machine::GROUP;
 use crate::wire::{Contact, Move, NodeRecord, Refusal, Roster};
-
-/// How far each counter jumps when nodes are abandoned, to be above any value that only they knew of.
-const JUMP: u32 = u32::MAX;
 
 impl State {
     pub fn roster(&self) -> Roster {

@@ -38,6 +38,7 @@ fn create(n: u8, name: &str) -> Kind {
         name: name.into(),
         config: BTreeMap::new(),
         partitions: partitions(2),
+        replica_origin: i32::from(n % 3),
     })
 }
 
@@ -350,13 +351,19 @@ fn command() -> impl Strategy<Value = Kind> {
             id: id(n),
             set: BTreeMap::new(),
             reset: setting(),
-            replicas: Some(2)
+            replicas: Some(2),
+            chooses_replicas: n % 2 == 0
         })),
         (0..4u8).prop_map(move |n| Kind::AlterTopic(AlterTopic {
             id: id(n),
             set: setting().into_iter().zip([n.to_string()]).collect(),
             reset: vec![],
-            replicas: None
+            replicas: None,
+            chooses_replicas: false
+        })),
+        (0..4u8).prop_map(|n| Kind::GrowTopics(crate::wire::GrowTopics {
+            ids: vec![id(n)],
+            replicas: 3
         })),
         (0..4u8).prop_map(|n| Kind::DeleteTopic(id(n))),
         (0..5u32).prop_map(|node| register(node, 1)),

@@ -1,0 +1,103 @@
+//! Makes sure that the nodes which a recovery would give up are gone, and not merely cut off from this one.
+
+use std::collections::BTreeSet;
+
+use futures_util::future::{join_all, try_join_all};
+use millrace_record::NodeId;
+
+use crate::machine::Metadata;
+use crate::wire::{Contact, IntroduceRequest};
+use crate::{Cluster, ClusterError};
+
+/// The service name under which a member answers gRPC's health check, which needs no login. No other process knows it.
+pub fn health_name(cluster: &str, node: NodeId) -> String {
+    format!("millrace.node/{cluster}/{node}")
+}
+
+fn running(node: u32, evidence: &str) -> ClusterError {
+    ClusterError::Invalid(format!(
+        "node {node} is running, because {evidence}, so nothing was given up; repair the link to it, and the cluster goes on with no loss"
+    ))
+}
+
+/// Looks for each of `gone` at its peer addresses, at its address for clients, and through every survivor.
+pub async fn confirm(
+    cluster: &Cluster,
+    metadata: &Metadata,
+    gone: &BTreeSet<NodeId>,
+) -> Result<(), ClusterError> {
+    let mut others = cluster.roster.lock().nodes.clone();
+    others.remove(&cluster.replication.node().0);
+    try_join_all(others.iter().map(async |(&node, contact)| {
+        match gone.contains(&NodeId(node)) {
+            true => tokio::try_join!(
+                silent_to_peers(cluster, node, contact),
+                silent_to_clients(cluster, metadata, node)
+            )
+            .map(drop),
+            false => unseen_by(cluster, node, contact, gone).await,
+        }
+    }))
+    .await?;
+    match gone.iter().find(|&&node| cluster.replication.is_up(node)) {
+        Some(node) => Err(running(node.0, "it has just come up")),
+        None => Ok(()),
+    }
+}
+
+/// A node that answers with another incarnation has lost its folder, and so may be given up.
+async fn silent_to_peers(
+    cluster: &Cluster,
+    node: u32,
+    contact: &Contact,
+) -> Result<(), ClusterError> {
+    let addresses = cluster.addresses_of(node, contact);
+    try_join_all(addresses.iter().map(async |address| {
+        match cluster.ask(address, IntroduceRequest::default()).await {
+            Some(answer) if answer.incarnation == contact.incarnation => {
+                Err(running(node, &format!("it answers at {address}")))
+            }
+            _ => Ok(()),
+        }
+    }))
+    .await
+    .map(drop)
+}
+
+async fn silent_to_clients(
+    cluster: &Cluster,
+    metadata: &Metadata,
+    node: u32,
+) -> Result<(), ClusterError> {
+    let record = metadata.state.read().nodes.get(&NodeId(node)).cloned();
+    let Some(address) = record.map(|it| it.address) else {
+        return Ok(());
+    };
+    let name = health_name(cluster.id(), NodeId(node));
+    // The metadata does not say whether that listener has TLS.
+    let attempts = [false, true].map(|tls| cluster.knows_service(&address, tls, &name));
+    match join_all(attempts).await.contains(&true) {
+        true => Err(running(node, &format!("it answers clients at {address}"))),
+        false => Ok(()),
+    }
+}
+
+async fn unseen_by(
+    cluster: &Cluster,
+    survivor: u32,
+    contact: &Contact,
+    gone: &BTreeSet<NodeId>,
+) -> Result<(), ClusterError> {
+    let addresses = cluster.addresses_of(survivor, contact);
+    let address = addresses.first().map_or("", String::as_str);
+    let answer = cluster.ask(address, IntroduceRequest::default()).await;
+    let answer = answer.ok_or_else(|| {
+        ClusterError::Unavailable(format!(
+            "node {survivor} has not said which nodes it can reach, so nothing was given up; try again"
+        ))
+    })?;
+    match answer.up.iter().find(|&&it| gone.contains(&NodeId(it))) {
+        Some(&node) => Err(running(node, &format!("node {survivor} can reach it"))),
+        None => Ok(()),
+    }
+}
