@@ -209,3 +209,54 @@ async fn a_made_up_producer_id_is_refused() {
     }
     assert_eq!(api.end_offsets("log").await, [0]);
 }
+
+#[tokio::test]
+async fn other_records_with_a_used_sequence_are_refused_and_a_true_repeat_is_still_recognised() {
+    let (mut cluster, api) = through_a_follower().await;
+    let (plain_id, batch_id) = (producer_id(&api).await, producer_id(&api).await);
+    let plain = |records| numbered(plain_id, 0, 0, records);
+    let packed = |records, compression| {
+        let stamp = ProducerStamp {
+            id: batch_id,
+            epoch: 0,
+            sequence: 0,
+        };
+        batch_request("log", batch(records, compression, Some(stamp)).into_bytes())
+    };
+    let (a, b) = (keyed("k", &"a".repeat(100)), keyed("k", "b"));
+    let records = vec![a.clone(), b.clone()];
+    let first_plain = api.produce(plain(records.clone())).await.unwrap();
+    let first_packed = api
+        .produce(packed(records.clone(), Compression::None))
+        .await
+        .unwrap();
+
+    let leader = api.leader("log").await;
+    cluster.kill(leader);
+    api.partitions_when("log", "another node leads", |partition| {
+        partition.leader.is_some_and(|new| new != leader)
+    })
+    .await;
+    let with_header = v1::Record {
+        headers: vec![v1::Header::default()],
+        ..b.clone()
+    };
+    for other in [
+        vec![a.clone(), keyed("k", "c")],
+        vec![a.clone(), keyed("j", "b")],
+        vec![a.clone(), with_header],
+        vec![b, a.clone()],
+        vec![a],
+    ] {
+        for request in [plain(other.clone()), packed(other, Compression::None)] {
+            let refusal = assert_refused(api.produce(request).await, ErrorCode::OutOfOrderSequence);
+            assert_mentions(&refusal, &["different records", "sequence 0"]);
+        }
+    }
+    assert_eq!(api.produce(plain(records.clone())).await, Ok(first_plain));
+    assert_eq!(
+        api.produce(packed(records, Compression::Lz4)).await,
+        Ok(first_packed)
+    );
+    assert_eq!(api.end_offsets("log").await, [4]);
+}

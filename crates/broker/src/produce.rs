@@ -11,10 +11,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use millrace_cluster::Topic;
+use millrace_cluster::{Feature, Topic};
 use millrace_metrics::METRICS;
 use millrace_partition::{Chooser, Numbering};
-use millrace_record::{Offset, ProducerStamp, now_ms};
+use millrace_record::{Fingerprint, Offset, ProducerStamp, now_ms};
 
 pub use self::lineup::Lineup;
 
@@ -91,6 +91,10 @@ struct Terms {
     append_time_ms: Option<i64>,
     /// The plain records' producer.
     producer: Option<ProducerStamp>,
+    /// Every node can make the partition's [`Checks`](millrace_partition::Checks).
+    is_checked: bool,
+    /// What each numbered batch's fingerprint starts from. Kafka's clients have none taken, as in Kafka.
+    fingerprint: Option<Fingerprint>,
 }
 
 impl Broker {
@@ -238,8 +242,12 @@ impl Broker {
             write.transaction.clone(),
             topic.stamps_append_time().then(now_ms),
         );
+        let is_checked = self.cluster.supports(Feature::Level4);
+        let fingerprint = (is_checked && !write.is_from_kafka).then(|| Fingerprint::new(false));
         Ok((
             Terms {
+                is_checked,
+                fingerprint,
                 numbering,
                 chooser,
                 transaction,

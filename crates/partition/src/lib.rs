@@ -31,7 +31,7 @@ pub use compaction::{CompactionLimits, CompactionRules};
 pub use index::{Index, Row};
 pub use isolation::Isolation;
 pub use partition::{
-    AppendError, Found, Numbering, Partition, Progress, ReadError, Routing, TrimError,
+    AppendError, Checks, Found, Numbering, Partition, Progress, ReadError, Routing, TrimError,
 };
 pub use reclaim::reclaim;
 pub use replica::{Damage, PartitionReplica};

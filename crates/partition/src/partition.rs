@@ -39,6 +39,15 @@ pub struct Routing {
     pub chooser: Chooser,
 }
 
+/// What a partition checks beyond a batch's sequence. Below level 4 it must be the default, which is nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Checks {
+    /// A hash of the records, which a repeat must have too.
+    pub fingerprint: Option<u64>,
+    /// While the producer has a transaction open in the partition, a batch that is not part of it is refused.
+    pub keeps_to_transaction: bool,
+}
+
 /// Why a batch is not known to be stored.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum AppendError {
@@ -50,6 +59,16 @@ pub enum AppendError {
         "the producer's next sequence there is {0}; send its batches in order, or start a new epoch"
     )]
     OutOfOrder(i32),
+    /// Nothing was stored.
+    #[error(
+        "the producer has stored different records with sequence {0}; give new records the next sequence, and send a repeat unchanged"
+    )]
+    Reused(i32),
+    /// Nothing was stored.
+    #[error(
+        "the producer has a transaction open, and this write is not part of it; give it the transactional id, or use another producer"
+    )]
+    OutsideTransaction,
     /// An earlier attempt may have stored it.
     #[error(
         "it remembers the producer's sequences only from {0} on; repeat only the last five batches"
@@ -236,6 +255,7 @@ impl Partition {
         batch: Batch,
         numbering: Numbering,
         routing: Routing,
+        checks: Checks,
         ticket: Option<Ticket>,
     ) -> impl Future<Output = Result<Offset, AppendError>> + use<> {
         let append = wire::Append {
@@ -247,6 +267,8 @@ impl Partition {
             },
             layout_epoch: routing.layout_epoch,
             chooser: routing.chooser.into(),
+            fingerprint: checks.fingerprint,
+            keeps_to_transaction: checks.keeps_to_transaction,
             former_producers: match numbering {
                 Numbering::ByRecordOfName(below) => below,
                 Numbering::ByRecord | Numbering::ByRequest(_) => 0,
@@ -268,6 +290,8 @@ impl Partition {
             {
                 Some(outcome::Kind::BaseOffset(offset)) => Ok(offset),
                 Some(outcome::Kind::OutOfOrder(next)) => Err(AppendError::OutOfOrder(next)),
+                Some(outcome::Kind::Reused(sequence)) => Err(AppendError::Reused(sequence)),
+                Some(outcome::Kind::OutsideTransaction(_)) => Err(AppendError::OutsideTransaction),
                 Some(outcome::Kind::Stale(oldest)) => Err(AppendError::Stale(oldest)),
                 Some(outcome::Kind::Fenced(epoch)) => Err(AppendError::Fenced(epoch)),
                 Some(outcome::Kind::Ended(_)) => Err(AppendError::Ended),

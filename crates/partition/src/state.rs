@@ -92,8 +92,12 @@ impl State {
             if let Some(outcome) = outcome {
                 return outcome;
             }
+            let is_outside = ticket.is_none() && known.is_some_and(|it| it.open.is_some());
+            if is_outside && command.keeps_to_transaction {
+                return Outcome::OutsideTransaction(true);
+            }
             self.change_producer(stamp, may_be_forgotten, command, |producer| {
-                producer.remember(stamp, records, command.era, base_offset);
+                producer.remember(stamp, records, command, base_offset);
                 if let (Some(ticket), None) = (ticket, &producer.open) {
                     producer.open = Some(ticket.opens(base_offset, command.time_ms));
                 }

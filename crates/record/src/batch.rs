@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use crate::record::RawRecord;
-use crate::{Compression, Offset, Records};
+use crate::{Compression, Fingerprint, Offset, Records};
 
 /// The size of a batch's header.
 pub const BATCH_HEADER_BYTES: usize = 61;
@@ -128,6 +128,15 @@ impl Batch {
     ///
     /// A wrong maximum timestamp is corrected, as Kafka does, because searches by time rely on it.
     pub fn admit(self, max_decompressed_bytes: usize) -> Result<Self, BatchError> {
+        self.admit_with(max_decompressed_bytes, &mut None)
+    }
+
+    /// [`admit`](Self::admit), which also adds the records to a fingerprint on its way through them.
+    pub fn admit_with(
+        self,
+        max_decompressed_bytes: usize,
+        fingerprint: &mut Option<Fingerprint>,
+    ) -> Result<Self, BatchError> {
         if self.attributes() & !(CODEC_BITS | TRANSACTIONAL_BIT) != 0 {
             return Err(BatchError::Malformed(
                 "its attributes may name a codec and a transaction, and nothing else",
@@ -150,8 +159,11 @@ impl Batch {
                     "its offset deltas do not count up from 0",
                 ));
             }
-            max_timestamp =
-                max_timestamp.max(records.base_timestamp.wrapping_add(record.timestamp_delta));
+            let timestamp = records.base_timestamp.wrapping_add(record.timestamp_delta);
+            if let Some(fingerprint) = fingerprint {
+                fingerprint.add(timestamp, record.content);
+            }
+            max_timestamp = max_timestamp.max(timestamp);
             count += 1;
         }
         if count != i64::from(self.record_count())

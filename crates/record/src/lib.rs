@@ -7,6 +7,7 @@ mod batch;
 mod builder;
 mod checksum;
 mod compression;
+mod fingerprint;
 mod ids;
 mod marker;
 mod partitioner;
@@ -21,6 +22,7 @@ pub use batch::{
 pub use builder::BatchBuilder;
 pub use checksum::checksum;
 pub use compression::Compression;
+pub use fingerprint::Fingerprint;
 pub use ids::{NodeId, Offset, TopicId};
 pub use partitioner::partition_for_key;
 #[doc(hidden)]

@@ -74,6 +74,8 @@ pub(crate) struct RawRecord<'a> {
     pub offset_delta: i64,
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
+    /// The key, the value and the headers, as they are encoded.
+    pub content: &'a [u8],
 }
 
 impl<'a> RawRecord<'a> {
@@ -88,6 +90,7 @@ impl<'a> RawRecord<'a> {
         let record = Self {
             timestamp_delta: take_varint(body)?,
             offset_delta: take_varint(body)?,
+            content: body,
             key: take_field(body)?,
             value: take_field(body)?,
         };

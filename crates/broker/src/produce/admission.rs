@@ -1,8 +1,8 @@
 //! What a write goes through before any partition sees it: packing, checks, and its transaction's ticket.
 
 use bytes::Bytes;
-use millrace_partition::Ticket;
-use millrace_record::{Batch, Compression};
+use millrace_partition::{Checks, Ticket};
+use millrace_record::{Batch, Compression, Fingerprint};
 
 use super::Terms;
 use crate::broker::plan;
@@ -51,8 +51,9 @@ impl Broker {
         &self,
         topic: &Topic,
         bytes: Bytes,
-        is_transactional: bool,
-    ) -> Result<Batch, Error> {
+        terms: &Terms,
+    ) -> Result<(Batch, Checks), Error> {
+        let is_transactional = terms.transaction.is_some();
         let (size, limit) = (bytes.len(), topic.max_message_bytes());
         if size > limit {
             let message = format!(
@@ -74,14 +75,20 @@ impl Broker {
             batch.compression() == Compression::None,
             topic.is_compacted(),
         );
+        let mut fingerprint = batch.producer().and(terms.fingerprint);
+        let keeps_to_transaction = terms.is_checked;
         let check = move || {
-            let (batch, mut lacks_key) = (batch.admit(limit)?, false);
+            let (batch, mut lacks_key) = (batch.admit_with(limit, &mut fingerprint)?, false);
+            let checks = Checks {
+                fingerprint: fingerprint.map(Fingerprint::hash),
+                keeps_to_transaction,
+            };
             if needs_keys {
                 batch.each_key(|record| lacks_key |= record.key.is_none())?;
             }
             let message = "the topic is compacted, and a record has no key; give each record one";
             (!lacks_key)
-                .then_some(batch)
+                .then_some((batch, checks))
                 .ok_or_else(|| Error::new(ErrorKind::InvalidBatch, message))
         };
         if is_plain {

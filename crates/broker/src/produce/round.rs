@@ -6,7 +6,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
-use millrace_partition::{AppendError, Chooser, Numbering, Routing};
+use millrace_partition::{AppendError, Checks, Chooser, Numbering, Routing};
 use millrace_record::Batch;
 use millrace_replication::{GroupError, GroupPlan};
 
@@ -75,7 +75,7 @@ impl Broker {
         let (mut checked, mut room_bytes) = (Vec::with_capacity(shares.len()), 0);
         for share in shares {
             let check = async {
-                let (batch, routing) = self
+                let (batch, routing, checks) = self
                     .check(topic, layout_epoch, share.partition, share.batch, terms)
                     .await?;
                 let cost = batch.bytes().len() + BATCH_OVERHEAD_BYTES;
@@ -84,9 +84,9 @@ impl Broker {
                     .await?
                 {
                     room_bytes += cost;
-                    return Ok((batch, routing, None));
+                    return Ok((batch, routing, checks, None));
                 }
-                Ok::<_, Error>((batch, routing, Some(self.room.take_aside(cost)?)))
+                Ok::<_, Error>((batch, routing, checks, Some(self.room.take_aside(cost)?)))
             };
             checked.push((share.partition, share.record_indexes, check.await));
         }
@@ -108,18 +108,19 @@ impl Broker {
             checked
                 .into_iter()
                 .map(|(partition, record_indexes, checked)| {
-                    let sent = checked.and_then(|(batch, routing, aside)| {
+                    let sent = checked.and_then(|(batch, routing, checks, aside)| {
                         let way = self.partition(plan(topic, partition)?);
-                        let first = way.append(batch.clone(), numbering, routing, ticket.clone());
+                        let first =
+                            way.append(batch.clone(), numbering, routing, checks, ticket.clone());
                         let room = aside.map_or_else(|| room.clone(), Arc::new);
-                        Ok((first, batch, routing, room))
+                        Ok((first, batch, routing, checks, room))
                     });
                     let (broker, topic) = (self.clone(), topic.clone());
                     let spare = may_repeat.then(|| ticket.clone());
                     async move {
                         let mut refusal = None;
                         let stored = async {
-                            let (first, batch, routing, _room) = sent?;
+                            let (first, batch, routing, checks, _room) = sent?;
                             let (plan, mut outcome) = (plan(&topic, partition)?, first.await);
                             while let (
                                 Err(AppendError::Group(GroupError::Unavailable)),
@@ -130,7 +131,13 @@ impl Broker {
                                 led.map_err(Error::unavailable)?;
                                 let way = broker.partition(plan);
                                 outcome = way
-                                    .append(batch.clone(), numbering, routing, ticket.clone())
+                                    .append(
+                                        batch.clone(),
+                                        numbering,
+                                        routing,
+                                        checks,
+                                        ticket.clone(),
+                                    )
                                     .await;
                             }
                             let (records, bytes) =
@@ -172,7 +179,7 @@ impl Broker {
         partition: u32,
         bytes: Bytes,
         terms: &Terms,
-    ) -> Result<(Batch, Routing), Error> {
+    ) -> Result<(Batch, Routing, Checks), Error> {
         if topic.is_freed_since(layout_epoch, partition) {
             let message = format!(
                 "it has been freed since layout epoch {layout_epoch}; go on in epoch {}",
@@ -181,9 +188,7 @@ impl Broker {
             return Err(Error::new(ErrorKind::PartitionNotFound, message));
         }
         plan(topic, partition)?;
-        let batch = self
-            .admit(topic, bytes, terms.transaction.is_some())
-            .await?;
+        let (batch, checks) = self.admit(topic, bytes, terms).await?;
         let batch = terms
             .append_time_ms
             .map(|it| batch.appended_at(it))
@@ -196,9 +201,10 @@ impl Broker {
                     layout_epoch,
                     chooser,
                 },
+                checks,
             ))
         } else if partition >= topic.partition_count() && batch.producer().is_some() {
-            Ok((batch, ONLY_IF_REPEAT))
+            Ok((batch, ONLY_IF_REPEAT, checks))
         } else {
             Err(takes_no_writes(topic, layout_epoch))
         }
@@ -227,7 +233,8 @@ impl Broker {
                 (ErrorKind::NotConfirmed, "no majority confirmed the batch, which may yet be stored; see `millrace cluster status`".into())
             }
             AppendError::OutOfOrder(0) => (ErrorKind::UnknownProducer, error.to_string()),
-            AppendError::OutOfOrder(_) => (ErrorKind::OutOfOrderSequence, error.to_string()),
+            AppendError::OutOfOrder(_) | AppendError::Reused(_) => (ErrorKind::OutOfOrderSequence, error.to_string()),
+            AppendError::OutsideTransaction => (ErrorKind::TransactionState, error.to_string()),
             AppendError::Stale(_) => (ErrorKind::StaleSequence, error.to_string()),
             AppendError::Ended => (ErrorKind::TransactionAborted, error.to_string()),
             AppendError::Sealed(_) => (ErrorKind::Unavailable, error.to_string()),

@@ -33,11 +33,14 @@ pub fn judge(
     if i32::from(stamp.epoch) > producer.epoch {
         return must_start;
     }
-    let same = |batch: &&StoredBatch| {
-        (batch.sequence, batch.records, batch.era) == (stamp.sequence, records, era)
-    };
-    if let Some(first_time) = producer.batches.iter().find(same) {
-        return Some(Outcome::BaseOffset(first_time.base_offset));
+    let mut batches = producer.batches.iter();
+    if let Some(first) = batches.find(|it| (it.sequence, it.era) == (stamp.sequence, era)) {
+        let fingerprints = first.fingerprint.zip(command.fingerprint);
+        if fingerprints.is_some_and(|(first, this)| first != this) {
+            return Some(Outcome::Reused(stamp.sequence));
+        } else if first.records == records {
+            return Some(Outcome::BaseOffset(first.base_offset));
+        }
     }
     let Some((oldest, last)) = producer.batches.first().zip(producer.batches.last()) else {
         // Only a marker has come in this epoch.
@@ -83,7 +86,13 @@ impl Producer {
         }
     }
 
-    pub fn remember(&mut self, stamp: ProducerStamp, records: u32, era: u32, base_offset: Offset) {
+    pub fn remember(
+        &mut self,
+        stamp: ProducerStamp,
+        records: u32,
+        command: &Append,
+        base_offset: Offset,
+    ) {
         if self.batches.len() >= REMEMBERED_BATCHES {
             self.batches.remove(0);
             self.had_more = true;
@@ -92,7 +101,8 @@ impl Producer {
             sequence: stamp.sequence,
             records,
             base_offset,
-            era,
+            era: command.era,
+            fingerprint: command.fingerprint,
         });
     }
 }

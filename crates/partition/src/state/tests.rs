@@ -15,6 +15,8 @@ const BY_RECORD: Append = Append {
     former_producers: 0,
     chooser: 0,
     era: 0,
+    fingerprint: None,
+    keeps_to_transaction: false,
 };
 const BY_REQUEST: Append = Append {
     numbered_by_request: true,
@@ -365,4 +367,22 @@ proptest! {
             prop_assert_eq!(&State::restore(&state.export()).unwrap(), &state);
         }
     }
+}
+
+#[test]
+fn a_repeat_must_have_the_first_fingerprint_unless_either_came_before_level_4() {
+    let mut state = State::default();
+    let mut send = |sequence, fingerprint| {
+        let command = Append {
+            fingerprint,
+            ..BY_RECORD
+        };
+        state.send(command, (1, 0, sequence), 1)
+    };
+    assert_eq!([send(0, None), send(0, Some(7))], [BaseOffset(0); 2]);
+    assert_eq!(
+        [Some(7), Some(7), None].map(|it| send(1, it)),
+        [BaseOffset(1); 3]
+    );
+    assert_eq!(send(1, Some(8)), Outcome::Reused(1));
 }
