@@ -1,7 +1,9 @@
 //! Topics that grow and shrink while they are in use.
 
+mod compacted;
 mod draining;
 mod order;
+mod whole_topic;
 
 use millrace_client::{ErrorCode as Code, NewTopic};
 use millrace_proto::v1::{ErrorCode, Record, Verdict};

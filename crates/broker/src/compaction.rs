@@ -1,12 +1,16 @@
 //! Compacts this node's replicas, one at a time.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use millrace_partition::{CompactionRules, Damage};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use millrace_cluster::read_settings;
+use millrace_partition::{CompactionRules, Damage, Partition};
 use millrace_replication::GroupPlan;
 use millrace_store::StoreError;
 
+use crate::broker::CONCURRENT_PARTITIONS;
 use crate::{Broker, Error, Topic};
 
 fn rules(topic: &Topic) -> Option<CompactionRules> {
@@ -18,6 +22,46 @@ fn rules(topic: &Topic) -> Option<CompactionRules> {
         max_lag: time("max.compaction.lag.ms")?,
         dirty_ratio: topic.number("min.cleanable.dirty.ratio")?,
     })
+}
+
+/// Whether a partition still has offsets from before a resize, whose keys may now go to other partitions.
+///
+/// Unless `confirmed`, it wakes nothing, and may say so for a moment longer.
+async fn has_moved_keys(broker: &Broker, topic: &Topic, confirmed: bool) -> Result<bool, Error> {
+    let last_barriers = (0..topic.partitions.len()).filter_map(|partition| {
+        let barriers = topic.barriers().filter_map(|it| it.get(partition).copied());
+        Some((partition as u32, barriers.max().filter(|&it| it > 0)?))
+    });
+    let looks = Vec::from_iter(last_barriers)
+        .into_iter()
+        .map(|(partition, barrier)| async move {
+            let look = |it: Partition| async move { it.look(confirmed).await };
+            let offsets = broker.ask(topic, partition, None, look).await?;
+            Ok::<_, Error>(offsets.start < barrier)
+        });
+    stream::iter(Vec::from_iter(looks))
+        .buffer_unordered(CONCURRENT_PARTITIONS)
+        .try_any(std::future::ready)
+        .await
+}
+
+/// Refuses settings that make a topic compacted while a tombstone would miss its key's earlier records.
+pub(crate) async fn check_policy(
+    broker: &Broker,
+    name: &str,
+    settings: &BTreeMap<String, String>,
+) -> Result<(), Error> {
+    let policy = read_settings(settings)?.remove("cleanup.policy");
+    if !policy.is_some_and(|it| it.contains("compact")) {
+        return Ok(());
+    }
+    let topic = broker.cluster.current_topic(name).await?;
+    if topic.is_compacted() || !has_moved_keys(broker, &topic, true).await? {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "topic {name:?} has records from before it was resized. Their keys now go to other partitions, so compaction would neither replace nor delete them; copy it to a new compacted topic, or wait until retention has removed them"
+    )))
 }
 
 impl Broker {
@@ -59,7 +103,9 @@ impl Broker {
             let current = self.cluster.current_topic(&topic.name).await;
             current.is_ok_and(|it| it.id == topic.id && rules(&it).as_ref() == Some(known))
         };
+        // A topic that was grown by force keeps its tombstones, or the values in the keys' old partitions would come back.
         if let Some(horizon) = replica.ripen(known).filter(|_| self.decides(plan))
+            && has_moved_keys(self, topic, false).await == Ok(false)
             && is_current().await
         {
             // If it fails, it is proposed again.

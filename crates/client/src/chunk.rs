@@ -11,6 +11,8 @@ const MAX_DECOMPRESSED_BYTES: usize = 1 << 30;
 
 pub(crate) struct Chunk {
     pub partition: TopicPartition,
+    /// Routes of at least this layout epoch have every boundary before its records.
+    pub layout_epoch: u32,
     /// The first batch may begin before this.
     wanted: Offset,
     batches: VecDeque<Batch>,
@@ -22,6 +24,7 @@ impl Default for Chunk {
     fn default() -> Self {
         Self {
             partition: TopicPartition::new("", 0),
+            layout_epoch: 0,
             wanted: 0,
             batches: VecDeque::new(),
             records: None,
@@ -40,6 +43,7 @@ impl Chunk {
         Ok(Self {
             batches: batches.map_err(|cause| unreadable(&partition, wanted, &cause))?,
             partition,
+            layout_epoch: 0,
             wanted,
             records: None,
         })

@@ -21,6 +21,7 @@ const SECOND_OPINION_TIMEOUT: Duration = Duration::from_millis(300);
 #[derive(Debug)]
 pub(crate) struct Routes {
     pub topic: v1::Topic,
+    pub boundaries: Vec<v1::Boundary>,
     leaders: Vec<Option<u32>>,
     up: BTreeMap<u32, Arc<Node>>,
     /// The node that gave this view, so one that the client can reach.
@@ -41,6 +42,7 @@ impl Routes {
         let addresses = response.addresses.iter();
         Ok(Self {
             topic: topic.ok_or_else(|| Error::malformed_answer("has no routes"))?,
+            boundaries: response.boundaries,
             leaders: response.routes.iter().map(|route| route.leader).collect(),
             up: addresses
                 .filter_map(|(&id, address)| Some((id, client.node(address).ok()?)))

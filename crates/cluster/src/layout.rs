@@ -138,6 +138,11 @@ impl Topic {
             .map_or(0, |it| it.layout_epoch)
     }
 
+    /// Each boundary's barriers by partition, oldest first.
+    pub fn barriers(&self) -> impl Iterator<Item = &[Offset]> {
+        self.resizes.boundaries.iter().map(|it| &it.barriers[..])
+    }
+
     /// A partition's first barrier after this epoch.
     pub fn barrier_after(&self, layout_epoch: u32, partition: u32) -> Option<Offset> {
         let later = self

@@ -3,9 +3,9 @@
 use millrace_broker::Error;
 use millrace_proto::v1::cluster_service_server::ClusterService;
 use millrace_proto::v1::{
-    BalanceRequest, BalanceResponse, DecommissionRequest, DecommissionResponse, GetRoutesRequest,
-    GetRoutesResponse, GetStatusRequest, GetStatusResponse, Node, RecoverRequest, RecoverResponse,
-    Route,
+    BalanceRequest, BalanceResponse, Boundary, DecommissionRequest, DecommissionResponse,
+    GetRoutesRequest, GetRoutesResponse, GetStatusRequest, GetStatusResponse, Node, RecoverRequest,
+    RecoverResponse, Route,
 };
 use millrace_record::NodeId;
 use tonic::{Request, Response};
@@ -83,6 +83,12 @@ impl ClusterService for Front {
             routes: (0..topic.partitions.len() as u32)
                 .map(|partition| Route {
                     leader: access.leader(&topic, partition).map(|it| it.member.node.0),
+                })
+                .collect(),
+            boundaries: topic
+                .barriers()
+                .map(|barriers| Boundary {
+                    barriers: barriers.into(),
                 })
                 .collect(),
             addresses: access

@@ -4,15 +4,14 @@ mod member;
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
-use millrace_client::{
-    Client, Error, Isolation, Offset, PartitionOffset, StartAt, Step, StoredRecord,
-};
+use millrace_client::{Client, Error, Isolation, Offset, StartAt, Step, StoredRecord};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::unix::pipe;
 use tokio_util::sync::CancellationToken;
@@ -65,6 +64,8 @@ impl Args {
 }
 
 type Records = BoxStream<'static, Result<StoredRecord, Error>>;
+/// Offsets, by partition.
+type Spans = HashMap<u32, Range<Offset>>;
 
 pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
     terminal::show_warnings();
@@ -87,6 +88,8 @@ async fn out_of_time(stop: &CancellationToken) {
 /// Records on their way to standard output.
 struct Output {
     json: bool,
+    /// For each topic that has records from before a resize, where its last resize fell in each partition.
+    last_barriers: HashMap<String, Vec<Offset>>,
     text: Vec<u8>,
     out: tokio::io::Stdout,
 }
@@ -95,6 +98,7 @@ impl Output {
     fn new(json: bool) -> Self {
         Self {
             json,
+            last_barriers: HashMap::new(),
             text: Vec::new(),
             out: tokio::io::stdout(),
         }
@@ -102,7 +106,14 @@ impl Output {
 
     fn push(&mut self, record: &StoredRecord) -> anyhow::Result<()> {
         if self.json {
-            jsonl::write(&mut self.text, record)?;
+            let before_resize = self
+                .last_barriers
+                .get(&*record.topic)
+                .is_some_and(|barriers| {
+                    let barrier = barriers.get(record.partition as usize);
+                    barrier.is_none_or(|&barrier| record.offset < barrier)
+                });
+            jsonl::write(&mut self.text, record, before_resize)?;
         } else {
             let value = record.value.as_deref().unwrap_or_default();
             self.text.extend_from_slice(value);
@@ -136,12 +147,11 @@ async fn consume(
     stop: &CancellationToken,
 ) -> anyhow::Result<()> {
     let client = args.client(options)?;
-    let mut topics = Vec::new();
+    let (mut topics, mut output) = (Vec::new(), Output::new(options.json));
     for topic in BTreeSet::from_iter(&args.topics) {
-        topics.push(open(&client, topic, args).await?);
+        topics.push(open(&client, topic, args, &mut output).await?);
     }
     let mut records = stream::select_all(topics).take(args.count.unwrap_or(usize::MAX));
-    let mut output = Output::new(options.json);
     while let Some(mut next) = stop.run_until_cancelled(records.next()).await {
         // What ends the records is held back until those before it are written.
         let end = loop {
@@ -164,9 +174,14 @@ async fn consume(
     Ok(())
 }
 
-async fn open(client: &Client, topic: &str, args: &Args) -> anyhow::Result<Records> {
-    let ends = if args.until_end {
-        Some(unread_ends(client, topic, args).await?)
+async fn open(
+    client: &Client,
+    topic: &str,
+    args: &Args,
+    output: &mut Output,
+) -> anyhow::Result<Records> {
+    let mut spans = if args.until_end {
+        Some(spans(client, topic, args).await?)
     } else {
         None
     };
@@ -180,44 +195,67 @@ async fn open(client: &Client, topic: &str, args: &Args) -> anyhow::Result<Recor
         }
         None => {
             let reader = client.topic_reader(topic, args.from).await?;
+            if let Some(last) = reader.barriers().last() {
+                output.last_barriers.insert(topic.into(), last.into());
+            }
+            if let Some(spans) = &mut spans {
+                stop_at_barriers(topic, spans, reader.barriers());
+            }
             stream::unfold(reader, |mut reader| async {
                 Some((reader.step().await, reader))
             })
             .boxed()
         }
     };
+    let ends = spans.map(|spans| {
+        let unread = spans.into_iter().filter(|(_, span)| !span.is_empty());
+        unread
+            .map(|(partition, span)| (partition, span.end))
+            .collect()
+    });
     Ok(until(steps, ends))
 }
 
-/// The end offset of each partition that has anything to read.
-async fn unread_ends(
-    client: &Client,
-    topic: &str,
-    args: &Args,
-) -> anyhow::Result<HashMap<u32, Offset>> {
+/// The offsets that each partition has to be read.
+async fn spans(client: &Client, topic: &str, args: &Args) -> anyhow::Result<Spans> {
     let admin = client.admin();
     let find = async |place| place::find(&admin, topic, args.partition, place).await;
     let (ends, starts) = (find(StartAt::End).await?, find(args.from).await?);
-    let mut unread = HashMap::new();
-    for (
-        start,
-        PartitionOffset {
-            partition,
-            offset: end,
-            ..
-        },
-    ) in starts.into_iter().zip(ends)
-    {
+    let mut spans = Spans::new();
+    for (start, end) in starts.into_iter().zip(ends) {
+        let (partition, start, end) = (end.partition, start.offset, end.offset);
         ensure!(
             !matches!(args.from, StartAt::Offset(offset) if offset > end),
-            "offset {} is out of range: partition {partition} of topic {topic:?} ends at {end}; give a lower --from, or another --partition",
-            start.offset
+            "offset {start} is out of range: partition {partition} of topic {topic:?} ends at {end}; give a lower --from, or another --partition"
         );
-        if start.offset < end {
-            unread.insert(partition, end);
+        spans.insert(partition, start..end);
+    }
+    Ok(spans)
+}
+
+/// Ends every partition at the first resize that one of them does not reach, as behind an open transaction.
+fn stop_at_barriers<'a>(
+    topic: &str,
+    spans: &mut Spans,
+    resizes: impl Iterator<Item = &'a [Offset]>,
+) {
+    let is_reached = |barriers: &&[Offset]| {
+        let mut each = (0..).zip(*barriers);
+        each.all(|(partition, &barrier)| spans.get(&partition).is_none_or(|it| it.end >= barrier))
+    };
+    let mut omits = false;
+    for barriers in Vec::from_iter(resizes.skip_while(is_reached)) {
+        for (partition, &barrier) in (0..).zip(barriers) {
+            if let Some(span) = spans.get_mut(&partition).filter(|it| it.end > barrier) {
+                (span.end, omits) = (barrier, true);
+            }
         }
     }
-    Ok(unread)
+    if omits {
+        eprintln!(
+            "warning: topic {topic:?} is read only up to a resize, because a transaction from before that is still open; see `millrace transaction list`"
+        );
+    }
 }
 
 /// The records. With `ends` it passes over what lies beyond them, and finishes once every partition has reached its own.

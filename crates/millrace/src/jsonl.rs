@@ -14,6 +14,8 @@ struct Written<'a> {
     partition: u32,
     offset: u64,
     timestamp: i64,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    before_resize: bool,
     #[serde(flatten)]
     key: Field<'a>,
     #[serde(flatten)]
@@ -56,7 +58,11 @@ impl Serialize for Field<'_> {
 }
 
 /// Appends the record's JSON to `out`, without a line ending.
-pub fn write<'a>(out: &mut Vec<u8>, record: &'a StoredRecord) -> serde_json::Result<()> {
+pub fn write<'a>(
+    out: &mut Vec<u8>,
+    record: &'a StoredRecord,
+    before_resize: bool,
+) -> serde_json::Result<()> {
     let value = |value: &'a Option<Bytes>| Field::new(["value", "value_base64"], value.as_deref());
     let header = |header: &'a Header| WrittenHeader {
         key: &header.key,
@@ -67,6 +73,7 @@ pub fn write<'a>(out: &mut Vec<u8>, record: &'a StoredRecord) -> serde_json::Res
         partition: record.partition,
         offset: record.offset,
         timestamp: record.timestamp,
+        before_resize,
         key: Field::new(["key", "key_base64"], record.key.as_deref()),
         value: value(&record.value),
         headers: record.headers.iter().map(header).collect(),

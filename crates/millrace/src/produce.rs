@@ -50,7 +50,7 @@ pub struct Args {
     /// Send every record to this partition, whatever its key
     #[arg(long, value_name = "P")]
     partition: Option<u32>,
-    /// Send each record to the partition that its JSON names
+    /// Send each record to the partition that its JSON names, unless a resize has moved its key since
     #[arg(long, conflicts_with = "partition")]
     keep_partition: bool,
     /// Where records without a key go
@@ -148,7 +148,11 @@ async fn send_entry(args: &Args, entry: Entry, producer: &Producer) -> anyhow::R
     }
     let partition = if args.keep_partition {
         let advice = r#"it has no "partition"; add one, or leave out --keep-partition"#;
-        Some(entry.partition.context(advice)?)
+        let named = entry.origin.partition.context(advice)?;
+        // A record from before a resize must join its key's later ones, or the copy would have them in no order.
+        let has_moved = entry.origin.before_resize
+            && (record.key.is_some() || named >= producer.partition_count());
+        (!has_moved).then_some(named)
     } else {
         args.partition
     };

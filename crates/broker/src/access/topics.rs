@@ -7,6 +7,7 @@ use millrace_record::{NodeId, Offset, TopicId};
 
 use super::Access;
 use crate::broker::plan;
+use crate::compaction::check_policy;
 use crate::{
     Catalog, Error, ErrorKind, Leader, NewTopic, Override, PartitionState, Resource, Right, Topic,
     TopicName,
@@ -163,6 +164,7 @@ impl Access {
             self.on_topic(Right::AlterConfigs, name)?;
         }
         replicas.map_or(Ok(()), |_| self.on_topic(Right::Alter, name))?;
+        check_policy(&self.broker, name, set).await?;
         Ok(self
             .broker
             .cluster

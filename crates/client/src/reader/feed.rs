@@ -83,6 +83,8 @@ pub(super) struct Feed {
 
 impl Feed {
     /// An endless stream. It owns the read in progress, which is what makes its readers cancel-safe.
+    ///
+    /// If `position` has to be looked up, the first chunk is an empty one that says where it is.
     pub fn chunks(
         client: &Client,
         watch: &RouteWatch,
@@ -108,7 +110,9 @@ impl Feed {
     }
 
     async fn next(&mut self) -> Result<Chunk, Error> {
-        let wanted = self.offset().await?;
+        let StartAt::Offset(wanted) = self.position else {
+            return Chunk::parse(self.name(), self.offset().await?, Vec::new());
+        };
         match self.read(wanted).await {
             Err(error) if self.follows_start && error.code() == ErrorCode::OffsetOutOfRange => {
                 tracing::warn!(
@@ -131,15 +135,13 @@ impl Feed {
             response => response.map_err(|error| error.with_doubt(false))?,
         };
         let chunk = Chunk::parse(self.name(), wanted, response.batches);
-        let chunk = chunk.inspect_err(|_| self.subscription = None)?;
+        let mut chunk = chunk.inspect_err(|_| self.subscription = None)?;
+        chunk.layout_epoch = response.layout_epoch;
         self.position = StartAt::Offset(response.next_offset.max(wanted));
         Ok(chunk)
     }
 
     async fn offset(&mut self) -> Result<Offset, Error> {
-        if let StartAt::Offset(offset) = self.position {
-            return Ok(offset);
-        }
         let routes = self.watch.latest();
         let found = offsets::find(
             &self.client,

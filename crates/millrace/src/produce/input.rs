@@ -32,8 +32,7 @@ pub enum Format {
 #[derive(Debug)]
 pub struct Entry {
     pub record: Record,
-    /// The partition that its JSON names.
-    pub partition: Option<u32>,
+    pub origin: json::Origin,
     /// Where it stands, counted from 1.
     pub lines: RangeInclusive<u64>,
 }
@@ -113,10 +112,10 @@ impl Input {
             let Some(bytes) = self.read_line().with_context(at_line)? else {
                 return Ok(None);
             };
-            if let Some((record, partition)) = self.parse(bytes).with_context(at_line)? {
+            if let Some((record, origin)) = self.parse(bytes).with_context(at_line)? {
                 return Ok(Some(Entry {
                     record,
-                    partition,
+                    origin,
                     lines: first..=self.line,
                 }));
             }
@@ -124,12 +123,12 @@ impl Input {
     }
 
     /// The record that begins on this line. A blank line has none if records have keys or are JSON.
-    fn parse(&mut self, line: Bytes) -> anyhow::Result<Option<(Record, Option<u32>)>> {
+    fn parse(&mut self, line: Bytes) -> anyhow::Result<Option<(Record, json::Origin)>> {
         if self.format != Format::Jsonl {
             let is_blank = line.trim_ascii().is_empty();
             return match self.split(line) {
                 Err(_) if is_blank => Ok(None),
-                record => Ok(Some((record?, None))),
+                record => Ok(Some((record?, json::Origin::default()))),
             };
         }
         match json::parse(&line) {

@@ -40,6 +40,8 @@ struct Fields<'a> {
     #[serde(alias = "ts")]
     timestamp: Option<&'a RawValue>,
     partition: Option<u32>,
+    #[serde(default)]
+    before_resize: bool,
     offset: Option<IgnoredAny>,
     #[serde(rename = "topic")]
     _topic: Option<IgnoredAny>,
@@ -61,8 +63,16 @@ struct HeaderFields<'a> {
     value_base64: Option<String>,
 }
 
-/// The record in a text and the partition that it names, or `None` if the text is blank.
-pub fn parse(text: &[u8]) -> anyhow::Result<Option<(Record, Option<u32>)>> {
+/// Where a record's JSON says that it was.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Origin {
+    pub partition: Option<u32>,
+    /// The topic has been resized since, so its key's later records may be in another partition.
+    pub before_resize: bool,
+}
+
+/// The record in a text and where it was, or `None` if the text is blank.
+pub fn parse(text: &[u8]) -> anyhow::Result<Option<(Record, Origin)>> {
     let text = str::from_utf8(text).context("it is not UTF-8 text; save the file as UTF-8")?;
     // Files that were joined with `cat` have a byte order mark each.
     let text = text.trim_start_matches('\u{feff}');
@@ -83,7 +93,11 @@ pub fn parse(text: &[u8]) -> anyhow::Result<Option<(Record, Option<u32>)>> {
     if let Some(timestamp) = fields.timestamp {
         record.timestamp = Some(milliseconds_of(timestamp, fields.offset.is_some())?);
     }
-    Ok(Some((record, fields.partition)))
+    let origin = Origin {
+        partition: fields.partition,
+        before_resize: fields.before_resize,
+    };
+    Ok(Some((record, origin)))
 }
 
 /// Reads up to the end of an object, and not a byte further. Its lines end in LF, however they were saved.
@@ -229,7 +243,8 @@ mod tests {
             .key("k")
             .header("trace", "abc")
             .timestamp(1_767_225_600);
-        assert_eq!(parse(line.as_bytes()).unwrap(), Some((expected, Some(2))));
+        let (record, origin) = parse(line.as_bytes()).unwrap().unwrap();
+        assert_eq!((record, origin.partition), (expected, Some(2)));
     }
 
     #[test]
