@@ -19,3 +19,4 @@ mod security;
 mod startup;
 mod storm;
 mod transactions;
+mod upgrade;

@@ -17,6 +17,7 @@ pub mod rig;
 mod run;
 mod schedule;
 mod table;
+mod upgrade;
 
 use std::collections::BTreeMap;
 use std::time::Duration;

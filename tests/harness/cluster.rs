@@ -9,7 +9,7 @@ use millrace_proto::v1::GetStatusResponse;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use super::{Api, Command, DEADLINE, Listener, Ports, Process, millrace};
+use super::{Api, Command, DEADLINE, Listener, Ports, Process, millrace, program};
 
 /// Nodes 1 to n. Dropping it kills them and removes their data.
 pub struct Cluster {
@@ -19,6 +19,8 @@ pub struct Cluster {
     settings: BTreeMap<String, String>,
     folder: TempDir,
     pub ports: Ports,
+    /// Another binary for the nodes that are started from now on.
+    pub program: Option<String>,
 }
 
 impl Cluster {
@@ -43,6 +45,7 @@ impl Cluster {
             settings: BTreeMap::new(),
             folder: TempDir::new().unwrap(),
             ports: Ports::claim().await,
+            program: None,
         };
         // Small files, so that tests cross from one to the next, and leaders that move only when a test has them move.
         cluster.set(&[
@@ -99,7 +102,12 @@ impl Cluster {
             flags.insert("--peers", self.peers(self.ids()));
         }
         flags.extend(changes.iter().map(|&(flag, value)| (flag, value.into())));
-        millrace("serve --stop-with-stdin")
+        let line = "serve --stop-with-stdin";
+        let serve = self
+            .program
+            .as_ref()
+            .map_or_else(|| millrace(line), |path| program(path, line));
+        serve
             .args(flags.iter().flat_map(|(&flag, value)| [flag, value]))
             .args(
                 self.settings

@@ -18,8 +18,12 @@ const LINES_SHOWN: usize = 60;
 
 /// `millrace` with the words of `line` as its arguments. `TESTED_MILLRACE` names another build to run, such as a release.
 pub fn millrace(line: &str) -> Command {
-    let program = std::env::var("TESTED_MILLRACE").unwrap_or_else(|_| MILLRACE.into());
-    Command::new(&program).args(line.split_whitespace())
+    let tested = std::env::var("TESTED_MILLRACE");
+    program(tested.as_deref().unwrap_or(MILLRACE), line)
+}
+
+pub fn program(path: &str, line: &str) -> Command {
+    Command::new(path).args(line.split_whitespace())
 }
 
 /// This test program, to run one of its ignored tests as a process that can be killed and frozen.

@@ -11,6 +11,7 @@ use super::network::{Tampering, Troubles};
 use super::rig::Rig;
 use super::schedule::{Blow, FOUNDERS, Fault, VISITOR};
 use crate::harness::{Cluster, Process, Rot, files_by_kind};
+use crate::upgrade::released_binary;
 
 /// Small files and logs and a fast scrub, so that a few minutes have all that takes days in production.
 const SETTINGS: &[&str] = &[
@@ -33,6 +34,9 @@ struct Node {
     process: Option<Process>,
     is_frozen: bool,
     has_rotted: bool,
+    runs_release: bool,
+    /// It has been told to stop, and so may exit 0.
+    is_stopping: bool,
 }
 
 pub struct Nodes {
@@ -65,6 +69,14 @@ impl Nodes {
         }
     }
 
+    /// Has the nodes that a schedule upgrades begin as the last release.
+    pub fn prepare(&mut self, blows: &[Blow]) {
+        let upgrades = blows.iter().filter(|blow| blow.fault == Fault::Upgrade);
+        for &id in upgrades.flat_map(|blow| &blow.nodes) {
+            self.node(id).runs_release = true;
+        }
+    }
+
     /// Does what a blow does at its start.
     pub fn strike(&mut self, blow: &Blow) {
         self.note(format!("the harness: {blow}"));
@@ -82,6 +94,7 @@ impl Nodes {
                     .cut_power(&mut self.rng),
                 Fault::Wipe => self.rig.machines[&id].state.lock().disk.wipe(),
                 Fault::Rot { how, .. } => self.rot(id, how),
+                Fault::Upgrade => self.upgrade(id),
                 Fault::Membership => self.wants_visitor ^= true,
                 _ => {}
             }
@@ -150,7 +163,16 @@ impl Nodes {
         ));
     }
 
+    fn upgrade(&mut self, id: u32) {
+        let node = self.node(id);
+        node.runs_release = false;
+        let process = node.process.as_mut();
+        node.is_stopping = process.is_some_and(|process| process.signal_if_running(Signal::TERM));
+    }
+
     fn launch(&mut self, id: u32) {
+        self.node(id).is_stopping = false;
+        self.rig.cluster.program = self.nodes[&id].runs_release.then(released_binary);
         let command = match id {
             VISITOR => self.rig.cluster.joining(id, self.rng.u32(1..=3)),
             _ => self.rig.cluster.serve(id, &[]),
@@ -193,6 +215,8 @@ impl Nodes {
                 state.disk.wipe();
                 self.has_visitor = self.wants_visitor;
             }
+            // A node that has only just started has no handler for the signal yet.
+            Some(0) | None if self.nodes[&id].is_stopping => {}
             // The kernel may drop the pages that it has failed to write.
             Some(1) if state.has_failed => state.disk.cut_power(&mut self.rng),
             _ => self.failures.push(format!(

@@ -54,6 +54,7 @@ impl Storm {
     /// Runs a schedule. If anything is wrong, the nodes' logs are left in a file that the report names.
     pub async fn run(seed: u64, blows: &[Blow], duration: Duration, planted_bug: &str) -> Verdict {
         let mut nodes = Nodes::new(seed, planted_bug).await;
+        nodes.prepare(blows);
         nodes.endure(&[]);
         nodes.rig.cluster.healthy().await;
         let admin = nodes.rig.cluster.client().admin();

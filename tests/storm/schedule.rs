@@ -48,6 +48,8 @@ pub enum Fault {
     Wipe,
     /// The visitor joins and gets its share, or is decommissioned.
     Membership,
+    /// The node has run the last release until now. It is stopped cleanly, and started as this build.
+    Upgrade,
 }
 
 impl Fault {
