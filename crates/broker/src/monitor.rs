@@ -4,6 +4,7 @@
 //! So any node can show the whole cluster's last minutes.
 
 mod lag;
+mod topic_lags;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::convert::Infallible;
@@ -17,6 +18,7 @@ use millrace_replication::next_tick;
 use parking_lot::Mutex;
 use prost::Message;
 
+use self::topic_lags::{LagSample, TopicLags};
 use crate::{Broker, Catalog, Error};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -54,17 +56,21 @@ pub struct Load {
 struct Report {
     #[prost(message, optional, tag = "1")]
     load: Option<Load>,
+    /// Each group's lag in all its topics.
     #[prost(btree_map = "string, uint64", tag = "2")]
     lags: BTreeMap<String, u64>,
+    /// Each group's lag by topic. A node of an earlier release leaves this out.
+    #[prost(btree_map = "string, message", tag = "3")]
+    topic_lags: BTreeMap<String, TopicLags>,
 }
 
 #[derive(Default)]
 pub struct Monitor {
     /// Records written, bytes written and bytes read, since the last tick.
     traffic: [AtomicU64; 3],
-    own_lags: Mutex<BTreeMap<String, u64>>,
+    own_lags: Mutex<BTreeMap<String, TopicLags>>,
     loads: Mutex<History<Load>>,
-    lags: Mutex<HashMap<String, History<u64>>>,
+    lags: Mutex<HashMap<String, History<LagSample>>>,
 }
 
 fn note<T>(history: &mut History<T>, now: i64, sample: T, kept_ms: i64) {
@@ -97,8 +103,19 @@ impl Monitor {
         self.loads.lock().clone()
     }
 
-    pub fn lag_history(&self, group: &str) -> History<u64> {
-        self.lags.lock().get(group).cloned().unwrap_or_default()
+    /// A group's lag in the topics that pass `is_shown`.
+    pub fn lag_history(&self, group: &str, is_shown: impl Fn(&str) -> bool) -> History<u64> {
+        let history = self.lags.lock().get(group).cloned().unwrap_or_default();
+        let mut decided = HashMap::new();
+        let mut total = |sample: LagSample| {
+            sample.total_in(|name| {
+                *decided
+                    .entry(name.clone())
+                    .or_insert_with(|| is_shown(name))
+            })
+        };
+        let samples = history.into_iter();
+        samples.map(|(at, sample)| (at, total(sample))).collect()
     }
 
     fn report(&self, elapsed: Duration) -> Report {
@@ -118,17 +135,23 @@ impl Monitor {
             disk_size_bytes: METRICS.disk_size_bytes.get() as u64,
             journal_bytes: METRICS.journal_bytes.get() as u64,
         };
+        let topic_lags = self.own_lags.lock().clone();
+        let totals = topic_lags.iter();
         Report {
             load: Some(load),
-            lags: self.own_lags.lock().clone(),
+            lags: totals
+                .map(|(group, lags)| (group.clone(), lags.total()))
+                .collect(),
+            topic_lags,
         }
     }
 
     fn remember(&self, now: i64, reports: impl Iterator<Item = Report>) {
         let (mut total, mut lags) = (Load::default(), self.lags.lock());
-        let age =
-            |history: &History<u64>| history.back().map_or(i64::MAX, |(at, _)| (now - at).abs());
-        for report in reports {
+        let age = |history: &History<LagSample>| {
+            history.back().map_or(i64::MAX, |(at, _)| (now - at).abs())
+        };
+        for mut report in reports {
             let load = report.load.unwrap_or_default();
             for (sum, more) in [
                 (
@@ -144,9 +167,12 @@ impl Monitor {
                 *sum = sum.saturating_add(more);
             }
             for (group, lag) in report.lags {
+                let measured = report.topic_lags.remove(&group);
                 let history = lags.entry(group).or_default();
                 if age(history) > LAG_INTERVAL_MS {
-                    note(history, now, lag, LAG_KEPT_MS);
+                    let measured = measured.unwrap_or_else(|| TopicLags::anywhere(lag));
+                    let sample = LagSample::new(measured, history.back().map(|(_, last)| last));
+                    note(history, now, sample, LAG_KEPT_MS);
                 }
             }
         }
@@ -214,11 +240,11 @@ impl Broker {
         // Held to the end, so that another scrape does not find the series gone.
         let lags = self.monitor.own_lags.lock();
         METRICS.group_lag.reset();
-        lags.iter().for_each(|(group, &lag)| {
+        lags.iter().for_each(|(group, lag)| {
             METRICS
                 .group_lag
                 .with_label_values(&[group])
-                .set(lag as i64)
+                .set(lag.total() as i64)
         });
         METRICS.render()
     }

@@ -93,10 +93,11 @@ impl Access {
         Ok(self.broker.monitor.load_history())
     }
 
-    /// How far a group was behind in the last minutes.
+    /// How far a group was behind in the last minutes, in the topics that the caller has a right on.
     pub fn lag_history(&self, group: &str) -> Result<History<u64>, Error> {
         self.require(Right::Describe, Resource::Group, group)?;
-        Ok(self.broker.monitor.lag_history(group))
+        let monitor = &self.broker.monitor;
+        Ok(monitor.lag_history(group, |topic| self.sees_topic(topic)))
     }
 
     /// Starts to spread replicas and leaders evenly.

@@ -140,10 +140,21 @@ impl Access {
         self.broker.coordinator(group).await
     }
 
-    /// All that the coordinator has of a group, if it exists.
+    /// What the coordinator has of a group, if it exists. It names only topics that the caller has a right on.
     pub async fn group(&self, group: &str) -> Result<Option<Description>, Error> {
         self.on_group(Right::Describe, group)?;
-        self.broker.group(group).await
+        let mut found = self.broker.group(group).await?;
+        if let Some(group) = &mut found {
+            group.topics.retain(|topic| self.sees_topic(&topic.name));
+            for member in group.members.values_mut() {
+                let streamed = member.profile.as_mut().map(|it| &mut it.topics);
+                let polled = member.polling.as_mut().map(|it| &mut it.names);
+                for names in streamed.into_iter().chain(polled) {
+                    names.retain(|name| self.sees_topic(name));
+                }
+            }
+        }
+        Ok(found)
     }
 
     /// A group's offsets in the topics that the caller has a right on, in order.
@@ -156,7 +167,7 @@ impl Access {
         Ok(offsets)
     }
 
-    /// A group's members, and its progress in the topics that the caller has a right on. Unless `confirmed`, the end
+    /// A group's members, with their partitions and its progress in the topics that the caller has a right on. Unless `confirmed`, the end
     /// offsets may be a moment old.
     pub async fn describe_group(
         &self,
@@ -168,6 +179,12 @@ impl Access {
         described
             .progress
             .retain(|it| self.sees_topic(&it.partition.topic.name));
+        for member in &mut described.members {
+            member.topics.retain(|name| self.sees_topic(name));
+            member
+                .partitions
+                .retain(|it| self.sees_topic(&it.topic.name));
+        }
         Ok(described)
     }
 

@@ -1,7 +1,7 @@
 //! Measures how far behind the groups are that this node coordinates. It wakes nothing that rests.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use millrace_coordinator::wire::{self, Description, question};
 use millrace_record::Offset;
 use millrace_replication::{GroupId, next_tick};
 
+use super::TopicLags;
 use crate::broker::CONCURRENT_PARTITIONS;
 use crate::{Broker, Catalog};
 
@@ -48,28 +49,35 @@ impl Broker {
                     tokio::task::consume_budget().await;
                 }
             }
-            lags.sort_by_key(|&(_, lag)| Reverse(lag));
+            lags.sort_by_key(|(_, lag)| Reverse(lag.total()));
             *self.monitor.own_lags.lock() = lags.into_iter().take(MAX_GROUPS).collect();
             tokio::time::sleep(LONGEST_REST.min(REST.mul_f64(offsets as f64))).await;
         }
     }
 
-    /// The sum over the partitions that have an end and a committed offset, if there are any.
-    async fn lag(&self, catalog: Catalog<'_>, group: &Description, ends: &mut Ends) -> Option<u64> {
+    /// Each topic's sum over the partitions that have an end and a committed offset, if there are any.
+    async fn lag(
+        &self,
+        catalog: Catalog<'_>,
+        group: &Description,
+        ends: &mut Ends,
+    ) -> Option<TopicLags> {
         let current = group.topics.iter().filter_map(|it| catalog.topic(&it.name));
         let topics: HashMap<_, _> = current.map(|topic| (topic.serial(), topic)).collect();
         let committed = group.offsets.iter().filter_map(|it| {
             let wire::Partition { topic, index } = it.partition?;
+            let topic = topics.get(&topic)?;
             Some((
-                topics.get(&topic)?.partitions.get(index as usize)?,
+                topic.partitions.get(index as usize)?,
                 it.offset,
+                &topic.name,
             ))
         });
         let committed = Vec::from_iter(committed);
         let unknown = committed
             .iter()
-            .filter(|(plan, _)| !ends.contains_key(&plan.id));
-        let asking = Vec::from_iter(unknown.map(|(plan, _)| {
+            .filter(|(plan, ..)| !ends.contains_key(&plan.id));
+        let asking = Vec::from_iter(unknown.map(|(plan, ..)| {
             let (id, partition) = (plan.id, self.partition(plan));
             async move {
                 let own = || Some(partition.progress()?.offsets());
@@ -90,9 +98,13 @@ impl Broker {
                 .collect::<Vec<_>>()
                 .await,
         );
-        let lags = committed
-            .into_iter()
-            .filter_map(|(plan, offset)| Some(ends[&plan.id]?.saturating_sub(offset)));
-        lags.reduce(u64::saturating_add)
+        let mut lags = BTreeMap::<String, u64>::new();
+        for (plan, offset, topic) in committed {
+            if let Some(end) = ends[&plan.id] {
+                let lag = lags.entry(topic.clone()).or_default();
+                *lag = lag.saturating_add(end.saturating_sub(offset));
+            }
+        }
+        (!lags.is_empty()).then(|| TopicLags::new(lags))
     }
 }
