@@ -52,6 +52,7 @@ async fn every_http_route_has_a_rule_and_keeps_to_it() {
         rule("GET /healthz", Needs::Nothing, "alive"),
         rule("GET /readyz", Needs::Nothing, "ready"),
         rule("GET /api/login", login(), "ticket"),
+        rule("POST /api/logout", login(), ""),
         rule("GET /metrics", on_cluster(Describe), "millrace_ready"),
         rule("GET /api/cluster", on_cluster(Describe), "nodes"),
         rule("GET /api/topics", on_topic(Describe, TOPIC), TOPIC),

@@ -1,5 +1,6 @@
-//! How a caller comes to be a user: by a password, by SCRAM, or by a ticket from an earlier login.
+//! How a caller comes to be a user: by a password, by SCRAM, or by the token of a session.
 
+mod sessions;
 mod throttle;
 
 use std::collections::HashMap;
@@ -8,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use base64::Engine;
-use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
+use base64::prelude::BASE64_STANDARD;
 use millrace_cluster::{ADMIN, User};
 use millrace_metrics::METRICS;
 use millrace_record::now_ms;
@@ -17,6 +18,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
+use self::sessions::Sessions;
 use self::throttle::Throttle;
 use crate::access::Identity;
 use crate::{Access, Broker, Caller, Error, ErrorKind};
@@ -25,7 +27,6 @@ use crate::{Access, Broker, Caller, Error, ErrorKind};
 pub const MIN_PASSWORD_CHARACTERS: usize = 8;
 /// How long a client's connection may last without the login that it needs.
 pub const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
-const TICKET_LIFE: Duration = Duration::from_secs(12 * 3600);
 const MAX_REMEMBERED: usize = 20_000;
 
 pub struct Logins {
@@ -33,6 +34,7 @@ pub struct Logins {
     signer: Signer,
     /// Stands for each user's password, once it has been checked the slow way.
     remembered: Mutex<HashMap<String, Tag>>,
+    sessions: Sessions,
     throttle: Throttle,
     /// Wrong passwords take one core at most.
     hashing: Arc<Semaphore>,
@@ -44,6 +46,7 @@ impl Logins {
             admin: User::new(ADMIN.into(), admin_password.expose()).into(),
             signer: Signer::random(),
             remembered: Mutex::default(),
+            sessions: Sessions::default(),
             throttle: Throttle::default(),
             hashing: Semaphore::new(1).into(),
         }
@@ -52,11 +55,6 @@ impl Logins {
     fn password_tag(&self, user: &User, password: &[u8]) -> Tag {
         self.signer
             .sign(&[b"password", &user.sha256.salt, password])
-    }
-
-    fn ticket_tag(&self, user: &User, until_ms: &str) -> Tag {
-        self.signer
-            .sign(&[b"ticket", &user.sha256.salt, until_ms.as_bytes()])
     }
 
     async fn fits(
@@ -110,13 +108,13 @@ impl Broker {
         self.logins.is_some()
     }
 
-    /// Logs in by an `authorization` header: `Basic` with a password, or `Bearer` with a [ticket](Access::ticket).
+    /// Logs in by an `authorization` header that has `Basic` and a password.
     pub async fn log_in_by_header(
         self: &Arc<Self>,
         caller: &Caller,
         header: Option<&[u8]>,
     ) -> Result<Access, Error> {
-        let (Some(logins), Some(header)) = (&self.logins, header) else {
+        let Some(header) = header.filter(|_| self.needs_login()) else {
             let stranger = self.stranger();
             return stranger.require_login().map(|()| stranger);
         };
@@ -129,12 +127,6 @@ impl Broker {
             .ok()
             .and_then(|it| it.split_once(' '))
             .ok_or_else(malformed)?;
-        if scheme.eq_ignore_ascii_case("bearer") {
-            return self
-                .redeem(logins, token)
-                .inspect(|_| caller.has_logged_in.store(true, Relaxed))
-                .ok_or_else(|| refusal("the login has ended; log in again"));
-        }
         let pair = BASE64_STANDARD
             .decode(token)
             .ok()
@@ -206,16 +198,16 @@ impl Broker {
         ))
     }
 
-    fn redeem(self: &Arc<Self>, logins: &Logins, ticket: &str) -> Option<Access> {
-        let (tag, rest) = ticket.split_once(':')?;
-        let (until_ms, name) = rest.split_once(':')?;
-        let (user, tag) = (
-            self.known_user(logins, name)?,
-            BASE64_URL_SAFE_NO_PAD.decode(tag).ok()?,
-        );
-        let is_good = logins.ticket_tag(&user, until_ms) == Tag(tag.try_into().ok()?)
-            && until_ms.parse::<i64>().ok()? > now_ms();
-        is_good.then(|| self.admit_user(user))
+    /// Logs in by the token of a [session](Access::begin_session). The result is for one short call, because nothing
+    /// tells it when the session ends.
+    pub fn resume_session(self: &Arc<Self>, token: &str) -> Result<Access, Error> {
+        let Some(logins) = &self.logins else {
+            return Ok(self.stranger());
+        };
+        let user = logins.sessions.user(token, now_ms());
+        let access =
+            self.admit_user(user.ok_or_else(|| refusal("the login has ended; log in again"))?);
+        access.require_login().map(|()| access)
     }
 
     /// A node that has just started or was cut off first learns of what it missed, if there is a leader to ask.
@@ -260,17 +252,22 @@ impl Broker {
 }
 
 impl Access {
-    /// What lets a browser log in to this process again for some hours, so that it need not keep the password.
-    pub fn ticket(&self) -> Option<String> {
+    /// A token that lets a browser log in to this process again for some hours.
+    pub fn begin_session(&self) -> Option<String> {
         let logins = self.broker.logins.as_ref()?;
         let user = match &self.identity {
             Identity::Admin => &logins.admin,
             Identity::User(user) => user,
             Identity::Nobody | Identity::Anyone => return None,
         };
-        let until_ms = (now_ms() + TICKET_LIFE.as_millis() as i64).to_string();
-        let tag = BASE64_URL_SAFE_NO_PAD.encode(logins.ticket_tag(user, &until_ms).0);
-        Some(format!("{tag}:{until_ms}:{}", user.name))
+        Some(logins.sessions.begin(user, now_ms()))
+    }
+
+    /// Makes a session's token void.
+    pub fn end_session(&self, token: &str) {
+        if let Some(logins) = &self.broker.logins {
+            logins.sessions.end(token);
+        }
     }
 }
 

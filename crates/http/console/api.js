@@ -105,6 +105,11 @@ export async function logIn(user, password) {
   sessionStorage.setItem(TICKET, login.ticket ?? "");
 }
 
-export function logOut() {
+/** Has the node make the ticket void. */
+export async function logOut() {
+  await call("api/logout", { method: "POST" });
+}
+
+export function forgetLogin() {
   sessionStorage.removeItem(TICKET);
 }

@@ -1,6 +1,6 @@
 // The frame around every page: which one is shown, who is logged in, and the theme.
 
-import { get, logOut, Refusal } from "./api.js";
+import { forgetLogin, get, logOut, Refusal } from "./api.js";
 import { button, el, href, update } from "./dom.js";
 import { group } from "./pages/group.js";
 import { groups } from "./pages/groups.js";
@@ -83,8 +83,20 @@ function applyTheme() {
   document.documentElement.dataset.theme = theme;
 }
 
+async function endLogin() {
+  const isVoid = await logOut().then(
+    () => true,
+    (/** @type {Refusal} */ error) => error.status === 401,
+  );
+  askForLogin();
+  if (isVoid) return;
+  const trouble = part("#trouble");
+  trouble.textContent = "This tab has forgotten the login, but the node did not answer. There it ends within 12 hours.";
+  trouble.hidden = false;
+}
+
 function askForLogin() {
-  logOut();
+  forgetLogin();
   update(part("nav"));
   showAccount();
   login(leave(), route);
@@ -105,7 +117,7 @@ function route() {
     update(part("nav"), tabs);
     showAccount(
       el("small", {}, user ? `${user} on node ${node}` : `Node ${node}`),
-      user && button("Log out", askForLogin),
+      user && button("Log out", endLogin),
     );
     page.show({
       root,

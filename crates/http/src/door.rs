@@ -27,6 +27,18 @@ pub struct Door {
     pub settings: HttpSettings,
 }
 
+/// The token of the session that a call was made in, if it came with no password.
+#[derive(Clone)]
+pub struct SessionToken(Option<String>);
+
+impl SessionToken {
+    fn from_header(header: Option<&HeaderValue>) -> Self {
+        let words = header.and_then(|it| it.to_str().ok()?.split_once(' '));
+        let bearer = words.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        Self(bearer.map(|(_, token)| token.into()))
+    }
+}
+
 impl Door {
     fn check_site(&self, headers: &HeaderMap) -> Result<(), Refusal> {
         let text = |name| {
@@ -69,11 +81,16 @@ pub async fn admit(
 ) -> Result<Response, Refusal> {
     door.check_site(request.headers())?;
     let header = request.headers_mut().remove(header::AUTHORIZATION);
-    let access = door
-        .broker
-        .log_in_by_header(&caller, header.as_ref().map(AsRef::as_ref))
-        .await?;
+    let token = SessionToken::from_header(header.as_ref());
+    let access = match &token.0 {
+        Some(token) => door.broker.resume_session(token)?,
+        None => {
+            let header = header.as_ref().map(AsRef::as_ref);
+            door.broker.log_in_by_header(&caller, header).await?
+        }
+    };
     request.extensions_mut().insert(access);
+    request.extensions_mut().insert(token);
     Ok(next.run(request).await)
 }
 
@@ -91,6 +108,21 @@ pub async fn see_off(mut response: Response) -> Response {
     response
 }
 
-pub async fn login(Extension(access): Extension<Access>) -> Json<Value> {
-    Json(json!({"user": access.user(), "ticket": access.ticket(), "node": access.node().0}))
+/// Only a password begins a session. Otherwise a token could be traded for others, which would outlive it.
+pub async fn login(
+    Extension(access): Extension<Access>,
+    Extension(SessionToken(token)): Extension<SessionToken>,
+) -> Json<Value> {
+    let token = access.user().and(token).or_else(|| access.begin_session());
+    Json(json!({"user": access.user(), "ticket": token, "node": access.node().0}))
+}
+
+pub async fn logout(
+    Extension(access): Extension<Access>,
+    Extension(SessionToken(token)): Extension<SessionToken>,
+) -> Json<Value> {
+    if let Some(token) = token {
+        access.end_session(&token);
+    }
+    Json(json!({}))
 }

@@ -14,7 +14,7 @@ mod topics;
 mod transactions;
 
 pub use routes::routes;
-pub use server::serve;
+pub use server::{serve, serve_idle};
 
 /// How a node treats HTTP clients.
 #[derive(Clone, Debug)]

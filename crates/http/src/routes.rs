@@ -70,6 +70,7 @@ fn guarded() -> Vec<Route> {
     vec![
         (Method::GET, "/metrics", get(metrics)),
         (Method::GET, "/api/login", get(door::login)),
+        (Method::POST, "/api/logout", post(door::logout)),
         (Method::GET, "/api/cluster", get(cluster::overview)),
         (Method::GET, "/api/topics", get(topics::list)),
         (Method::POST, "/api/topics", post(topics::create)),
@@ -105,6 +106,17 @@ pub fn router(broker: Arc<Broker>, settings: HttpSettings) -> Router {
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(map_response(door::see_off))
         .with_state(door)
+}
+
+/// For a node that has left its cluster: it is alive, and serves nothing else.
+pub fn idle_router() -> Router {
+    let removed = (
+        StatusCode::SERVICE_UNAVAILABLE,
+        "this node is no longer a member of the cluster\n",
+    );
+    Router::new()
+        .route("/healthz", get(async || "alive\n"))
+        .fallback(async move || removed)
 }
 
 async fn readiness(State(door): State<Arc<Door>>) -> impl IntoResponse {

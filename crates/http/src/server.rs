@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::Router;
 use futures_util::{Stream, StreamExt};
 use hyper::Request;
 use hyper::body::Incoming;
@@ -18,7 +19,7 @@ use tokio::time::timeout;
 use tower::ServiceExt;
 
 use crate::HttpSettings;
-use crate::routes::router;
+use crate::routes::{idle_router, router};
 
 /// How long a connection may take over a request's head, or stay idle.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -34,8 +35,22 @@ pub async fn serve<C>(
 ) where
     C: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
-    let (router, mut connections, mut open) =
-        (router(broker, settings), pin!(connections), JoinSet::new());
+    serve_routes(router(broker, settings), connections).await;
+}
+
+/// Answers health checks for a node that has left its cluster.
+pub async fn serve_idle<C>(connections: impl Stream<Item = io::Result<(Caller, C)>>)
+where
+    C: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+{
+    serve_routes(idle_router(), connections).await;
+}
+
+async fn serve_routes<C>(router: Router, connections: impl Stream<Item = io::Result<(Caller, C)>>)
+where
+    C: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+{
+    let (mut connections, mut open) = (pin!(connections), JoinSet::new());
     while let Some(accepted) = connections.next().await {
         while open.try_join_next().is_some() {}
         let Ok((caller, socket)) = accepted else {

@@ -72,6 +72,13 @@ impl fmt::Debug for Secret {
 #[derive(Clone, Copy)]
 pub struct Tag(pub [u8; 32]);
 
+impl Tag {
+    /// One that nobody can guess.
+    pub fn random() -> Self {
+        Self(random())
+    }
+}
+
 impl PartialEq for Tag {
     fn eq(&self, other: &Self) -> bool {
         self.0.ct_eq(&other.0).into()
