@@ -1,10 +1,12 @@
 //! Logins, rights, TLS and the peer address. `interop/kafka` has Kafka's own clients over SASL.
 
 mod commands;
+mod console;
 mod grpc_rules;
 mod http_rules;
 mod kafka_rules;
 mod logins;
+mod passwords;
 mod peers;
 mod revoking;
 mod sasl;

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
 use crate::node::{Node, endpoint};
-use crate::security::Login;
+use crate::security::{Login, is_loopback};
 use crate::{
     Admin, CommitMode, Consumer, ConsumerOptions, Error, ErrorCode, Isolation, Pipeline, Producer,
     ProducerOptions, Reader, StartAt, Tls, TopicReader, TransactionOptions, TransactionalProducer,
@@ -37,6 +37,7 @@ pub struct Client {
     pub(crate) isolation: Isolation,
     tls: Option<Tls>,
     login: Login,
+    allows_plaintext_passwords: bool,
 }
 
 impl Client {
@@ -54,6 +55,7 @@ impl Client {
             isolation: Isolation::Committed,
             tls: None,
             login: Login::default(),
+            allows_plaintext_passwords: false,
         }
     }
 
@@ -77,7 +79,8 @@ impl Client {
         }
     }
 
-    /// Logs in as this user. The password goes with every call, so use [TLS](Self::with_tls) on any network.
+    /// Logs in as this user. The password goes with every call, so beyond loopback it needs [TLS](Self::with_tls) or
+    /// [consent](Self::with_plaintext_passwords).
     ///
     /// A wrong one fails a call with [`ErrorCode::Unauthenticated`]. The result shares no connection with earlier clones.
     pub fn with_login(self, user: &str, password: &str) -> Self {
@@ -86,6 +89,32 @@ impl Client {
             nodes: Arc::default(),
             ..self
         }
+    }
+
+    /// Lets passwords go to other hosts without TLS, on a network that you trust.
+    ///
+    /// By default a call that would send one fails with [`ErrorCode::InvalidRequest`], before anything is sent.
+    pub fn with_plaintext_passwords(self) -> Self {
+        Self {
+            allows_plaintext_passwords: true,
+            nodes: Arc::default(),
+            ..self
+        }
+    }
+
+    /// Whether this client would send a password to the node at `address`: over TLS, on loopback, or with consent.
+    pub fn may_send_password_to(&self, address: &str) -> bool {
+        self.tls.is_some() || self.allows_plaintext_passwords || is_loopback(address)
+    }
+
+    pub(crate) fn check_password_route(&self, address: &str) -> Result<(), Error> {
+        if self.may_send_password_to(address) {
+            return Ok(());
+        }
+        let message = format!(
+            "{address} is not on loopback, and a password would be sent to it in the clear; use TLS with `with_tls`, or on a network that you trust, `with_plaintext_passwords`"
+        );
+        Err(Error::refused(ErrorCode::InvalidRequest, message))
     }
 
     /// Checks that `address` has the form `HOST:PORT`, without looking it up or connecting.
@@ -178,6 +207,9 @@ impl Client {
         let mut nodes = self.nodes.lock();
         if let Some(node) = nodes.iter().find(|node| node.address == address) {
             return Ok(node.clone());
+        }
+        if self.login.has_password() {
+            self.check_password_route(address)?;
         }
         nodes.truncate(self.servers.len() + MAX_LEARNED_NODES - 1);
         let node = Node::new(address, self.tls.as_ref(), &self.login)?;

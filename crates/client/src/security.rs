@@ -1,5 +1,6 @@
 //! How a client checks the nodes that it talks to, and who it tells them that it is.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use base64::Engine;
@@ -51,6 +52,15 @@ impl Tls {
     }
 }
 
+/// Whether `HOST:PORT` is on this machine. Another name does not count, because a name server could say anything.
+pub(crate) fn is_loopback(address: &str) -> bool {
+    let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
+    match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+        Ok(ip) => ip.to_canonical().is_loopback(),
+        Err(_) => host.eq_ignore_ascii_case("localhost"),
+    }
+}
+
 /// Puts a user and its password on every call, if there is one.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Login(Option<AsciiMetadataValue>);
@@ -65,6 +75,10 @@ impl Login {
         // That also keeps it out of `Debug`.
         header.set_sensitive(true);
         Self(Some(header))
+    }
+
+    pub fn has_password(&self) -> bool {
+        self.0.is_some()
     }
 }
 

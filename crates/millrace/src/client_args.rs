@@ -10,7 +10,7 @@ use crate::{Usage, timeout};
 
 /// A password has no flag, which other users of the machine could see.
 const PASSWORD: &str = "MILLRACE_PASSWORD";
-/// The variables that stand for these options.
+/// The variables that stand for these options, and for no setting of a node.
 pub const VARIABLES: [&str; 6] = [
     "MILLRACE_SERVERS",
     "MILLRACE_TLS",
@@ -56,24 +56,19 @@ pub struct ClientArgs {
         value_name = "FILE"
     )]
     pub password_file: Option<PathBuf>,
+    /// Send passwords to other hosts without TLS, on a network that you trust
+    #[arg(long, global = true, env = "MILLRACE_ALLOW_PLAINTEXT_PASSWORDS", value_parser = clap::builder::BoolishValueParser::new())]
+    pub allow_plaintext_passwords: bool,
 }
 
 impl ClientArgs {
     /// A client with these options.
     pub fn client(&self) -> Result<Client, Usage> {
-        let mut client = Client::new(&self.servers).with_timeout(self.timeout);
-        if let Some(path) = &self.tls_ca {
-            let pem = std::fs::read_to_string(path).map_err(|it| it.to_string());
-            let tls = pem.and_then(|pem| Tls::ca(&pem).map_err(|it| it.to_string()));
-            client = client.with_tls(tls.map_err(|fault| {
-                Usage(format!("--tls-ca cannot be {}: {fault}", path.display()))
-            })?);
-        } else if self.tls {
-            client = client.with_tls(Tls::system_roots());
-        }
+        let client = self.anonymous_client()?;
         let Some(user) = &self.user else {
             return Ok(client);
         };
+        self.check_password_routes()?;
         let password = match (&self.password_file, std::env::var(PASSWORD)) {
             (Some(path), _) => Secret::read(path),
             (None, Ok(text)) => {
@@ -86,11 +81,46 @@ impl ClientArgs {
         Ok(client.with_login(user, password.map_err(Usage)?.expose()))
     }
 
-    /// A client with these options, which also tries the nodes at `others`. An empty address is left out.
+    /// A client with these options, which also tries the nodes at `others`. It leaves out an empty address, and one that
+    /// the password may not go to.
     pub fn client_knowing(&self, others: impl Iterator<Item = String>) -> Result<Client, Usage> {
-        let others = others.filter(|address| !address.is_empty());
+        let client = self.anonymous_client()?;
+        let is_safe = |address: &str| self.user.is_none() || client.may_send_password_to(address);
+        let others = others.filter(|address| !address.is_empty() && is_safe(address));
         self.at(self.servers.iter().cloned().chain(others).collect())
             .client()
+    }
+
+    /// Refuses to go on if a password would reach one of the servers in the clear.
+    pub fn check_password_routes(&self) -> Result<(), Usage> {
+        let client = self.anonymous_client()?;
+        match self
+            .servers
+            .iter()
+            .find(|it| !client.may_send_password_to(it))
+        {
+            None => Ok(()),
+            Some(server) => Err(Usage(format!(
+                "{server} is not on loopback, and a password would be sent to it in the clear; use TLS with --tls-ca or --tls, or on a network that you trust, give --allow-plaintext-passwords"
+            ))),
+        }
+    }
+
+    fn anonymous_client(&self) -> Result<Client, Usage> {
+        let mut client = Client::new(&self.servers).with_timeout(self.timeout);
+        if let Some(path) = &self.tls_ca {
+            let pem = std::fs::read_to_string(path).map_err(|it| it.to_string());
+            let tls = pem.and_then(|pem| Tls::ca(&pem).map_err(|it| it.to_string()));
+            client = client.with_tls(tls.map_err(|fault| {
+                Usage(format!("--tls-ca cannot be {}: {fault}", path.display()))
+            })?);
+        } else if self.tls {
+            client = client.with_tls(Tls::system_roots());
+        }
+        if self.allow_plaintext_passwords {
+            client = client.with_plaintext_passwords();
+        }
+        Ok(client)
     }
 
     /// The same options, for other nodes of the cluster.

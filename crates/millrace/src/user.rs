@@ -52,6 +52,7 @@ pub async fn run(args: Args, options: &ClientArgs) -> Result<()> {
     let admin = options.client()?.admin();
     let (json, words) = match args.verb {
         Verb::Create { name, replace } => {
+            options.check_password_routes()?;
             admin
                 .create_user(&name, new_password()?.expose(), replace)
                 .await?;

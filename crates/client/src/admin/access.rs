@@ -142,6 +142,7 @@ impl Admin {
         replace: bool,
     ) -> Result<(), Error> {
         let change = self.change(Subject::Cluster, |node, in_doubt| async move {
+            self.client.check_password_route(&node.address)?;
             let request = v1::CreateUserRequest {
                 name: name.into(),
                 password: password.into(),
