@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use axum::extract::Query;
 use axum::{Extension, Json};
-use millrace_broker::{Access, NewTopic, PartitionState, Placement};
+use millrace_broker::{
+    Access, Error, NewTopic, PartitionState, Placement, read_settings, setting_name,
+};
 use millrace_record::NodeId;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -55,6 +57,32 @@ pub async fn describe(
     ))
 }
 
+/// Reads settings as the console's form shows them. Its "Retention" names no unit, and applies whatever the cleanup.
+fn as_meant(given: &BTreeMap<String, String>) -> Result<BTreeMap<String, String>, Error> {
+    for (name, text) in given {
+        if setting_name(name)? == "retention.ms"
+            && let Ok(number) = text.trim().parse::<u64>()
+        {
+            return Err(Error::invalid(format!(
+                "the retention needs a unit; write {number}d for days or {number}h for hours, or -1 for ever"
+            )));
+        }
+    }
+    let mut settings = read_settings(given)?;
+    let limits = |name| settings.get(name).is_some_and(|value| value != "-1");
+    let has_retention = limits("retention.ms") || limits("retention.bytes");
+    if has_retention
+        && settings
+            .get("cleanup.policy")
+            .is_some_and(|it| it == "compact")
+    {
+        settings.insert("cleanup.policy".into(), "compact,delete".into());
+        // A limit on size alone must not bring the default limit on age with it.
+        settings.entry("retention.ms".into()).or_insert("-1".into());
+    }
+    Ok(settings)
+}
+
 pub async fn create(
     Extension(access): Extension<Access>,
     Json(Creation {
@@ -68,7 +96,7 @@ pub async fn create(
         name,
         partitions,
         replicas,
-        config,
+        config: as_meant(&config)?,
         if_not_exists: false,
     };
     Ok(Json(

@@ -102,7 +102,7 @@ struct Create {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     replicas: Option<u32>,
     /// A setting, by its Kafka name; may be repeated
-    #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
+    #[arg(long, value_name = "KEY=VALUE", value_parser = setting)]
     config: Vec<(String, String)>,
     /// Succeed, changing nothing, if the topic exists
     #[arg(long)]
@@ -115,7 +115,7 @@ struct Alter {
     /// The topic
     name: String,
     /// A setting's new value; may be repeated
-    #[arg(long, group = "change", value_name = "KEY=VALUE", value_parser = key_value)]
+    #[arg(long, group = "change", value_name = "KEY=VALUE", value_parser = setting)]
     config: Vec<(String, String)>,
     /// A setting to put back to its default; may be repeated
     #[arg(long, group = "change", value_name = "KEY")]
@@ -123,6 +123,32 @@ struct Alter {
     /// How many nodes hold each partition. It waits for the new replicas while every node is up
     #[arg(long, group = "change", value_name = "N", value_parser = value_parser!(u32).range(1..))]
     replicas: Option<u32>,
+}
+
+/// Refuses a retention of a few milliseconds without its unit, which is most likely a count of days or hours and would
+/// remove every record. 0 and 1 pass, because they are the usual way to empty a topic.
+fn setting(text: &str) -> Result<(String, String), String> {
+    let (name, value) = key_value(text)?;
+    match value.trim().parse::<u64>() {
+        Ok(number @ 2..100) if name.trim().eq_ignore_ascii_case("retention.ms") => Err(format!(
+            "records would be kept for {number} milliseconds; give the unit, as in {number}d, {number}h or {number}ms"
+        )),
+        _ => Ok((name, value)),
+    }
+}
+
+/// Warns if a retention has just been given to a topic that is only compacted.
+fn warn_of_idle_retention(topic: &Topic, given: &[(String, String)]) {
+    let is_limit = |(name, value): &(String, String)| {
+        name.trim().to_lowercase().starts_with("retention.") && value.trim() != "-1"
+    };
+    let policy = topic.config.get("cleanup.policy");
+    if policy.is_some_and(|it| it == "compact") && given.iter().any(is_limit) {
+        eprintln!(
+            "warning: topic {:?} is only compacted, so its retention does not apply; for both, set cleanup.policy=compact,delete",
+            topic.name
+        );
+    }
 }
 
 pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
@@ -167,10 +193,11 @@ async fn create(admin: &Admin, args: Create) -> anyhow::Result<(Value, String)> 
     if let Some(replicas) = args.replicas {
         new = new.replicas(replicas);
     }
-    for (key, value) in args.config {
+    for (key, value) in &args.config {
         new = new.config(key, value);
     }
     let outcome = admin.create_topic(new).await?;
+    warn_of_idle_retention(&outcome.topic, &args.config);
     let (name, shape) = (&args.name, shape(&outcome.topic));
     if outcome.created && outcome.topic.replica_count == 2 {
         warn_of_two(name);
@@ -206,6 +233,7 @@ async fn alter(
     let topic = admin
         .alter_topic(&args.name, change.replicas(args.replicas.unwrap_or(0)))
         .await?;
+    warn_of_idle_retention(&topic, &args.config);
     if args.replicas == Some(2) {
         warn_of_two(&args.name);
     }

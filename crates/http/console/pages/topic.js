@@ -9,6 +9,15 @@ import { breadth, health } from "./topics.js";
 
 const MAX_SHOWN = 1000;
 
+/**
+ * A topic that is only compacted has no retention, whatever those settings say.
+ * @param {Record<string, string>} config
+ */
+function settings(config) {
+  const applies = (/** @type {string} */ name) => config["cleanup.policy"] !== "compact" || !/^retention/.test(name);
+  return Object.entries(config).map(([name, value]) => [name, applies(name) ? value : "Not applied"]);
+}
+
 /** @param {import("../dom.js").Visit} visit */
 export function topic({ root, query, signal, poll }) {
   const name = query.get("name") ?? "";
@@ -54,7 +63,7 @@ export function topic({ root, query, signal, poll }) {
           ),
           note(shown.length > MAX_SHOWN && `The first ${whole(MAX_SHOWN)} are shown, those in trouble first.`),
         ),
-        card("", table(["Setting", "#Value"], Object.entries(config))),
+        card("", table(["Setting", "#Value"], settings(config))),
       ),
     );
   });

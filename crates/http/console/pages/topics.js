@@ -6,6 +6,7 @@ import { whole } from "../format.js";
 import { isTroubled } from "./map.js";
 
 const MAX_SHOWN = 1000;
+const USUAL_RETENTION = "7d, or -1 for ever";
 
 /** @param {import("../api.js").Partition[]} partitions */
 export function health(partitions) {
@@ -76,13 +77,16 @@ function create(root) {
   const name = el("input", { required: true, placeholder: "email.send", autocapitalize: "none" });
   const partitions = el("input", { type: "number", min: 1, max: 1_000_000, placeholder: "3" });
   const replicas = el("input", { type: "number", min: 1, max: 256, placeholder: "3, or one on each node" });
-  const retention = el("input", { placeholder: "7d, or -1 for ever" });
+  const retention = el("input", { placeholder: USUAL_RETENTION });
   const policy = el(
     "select",
     {},
     el("option", { value: "" }, "Delete old records"),
     el("option", { value: "compact" }, "Keep each key's latest record"),
   );
+  policy.addEventListener("change", () => {
+    retention.placeholder = policy.value ? "For ever, or a time such as 7d" : USUAL_RETENTION;
+  });
   const fields = [
     field("Name", name),
     field("Partitions", partitions),
