@@ -3,7 +3,7 @@
 //! Letter case does not matter in a name, nor whether its words are joined by `.`, `-` or `_`.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use millrace_cluster::nearest;
@@ -56,7 +56,9 @@ impl Sources {
         let mut settings = Vec::new();
         for (variable, text) in variables {
             if let Some(variable) = variable.to_str().filter(|variable| {
-                *variable != "MILLRACE_CONFIG" && !client_args::VARIABLES.contains(variable)
+                *variable != "MILLRACE_CONFIG"
+                    && !client_args::VARIABLES.contains(variable)
+                    && !is_service_link(variable, &text)
             }) && let Some(name) = variable.strip_prefix("MILLRACE_")
             {
                 let text = text
@@ -136,6 +138,26 @@ impl Sources {
                 format!("did you mean {name:?}?")
             });
         Err(Usage(format!("{origin} is not a setting; {advice}")))
+    }
+}
+
+/// Whether Kubernetes has set a variable to tell of a Service, such as `millrace` or `millrace-kafka`.
+///
+/// No setting has a name of these forms. `MILLRACE_PORT=7400` is a person's mistake, and the value tells it apart.
+fn is_service_link(variable: &str, value: &OsStr) -> bool {
+    let is_port = |number: &str, protocol: &str| {
+        number.parse::<u16>().is_ok() && ["TCP", "UDP", "SCTP"].contains(&protocol)
+    };
+    match Vec::from_iter(variable.split('_'))[..] {
+        [.., "SERVICE", "HOST" | "PORT"] => true,
+        [.., "PORT", number, protocol]
+        | [.., "PORT", number, protocol, "PROTO" | "PORT" | "ADDR"]
+            if is_port(number, protocol) =>
+        {
+            true
+        }
+        [.., "PORT"] if value.to_string_lossy().contains("://") => true,
+        _ => variable.contains("_SERVICE_PORT_"),
     }
 }
 
