@@ -3,6 +3,7 @@
 mod batches;
 mod erasure;
 mod files;
+mod links;
 mod promises;
 mod stored;
 

@@ -58,7 +58,7 @@ async fn deleted_records_users_and_groups_leave_files_that_stay_mostly_live() {
     };
     for topic in [
         topic("log"),
-        topic("gone-topic"),
+        topic("deleted"),
         // With a size limit it is looked at twice a second.
         topic("trimmed").config("retention.bytes", "1000000000"),
         (topic("compacted").config("cleanup.policy", "compact"))
@@ -68,7 +68,7 @@ async fn deleted_records_users_and_groups_leave_files_that_stay_mostly_live() {
     }
     let live = "<live>".repeat(100_000);
     api.append("log", 0, &[&live]).await;
-    api.append("gone-topic", 0, &["gone-with-its-topic"]).await;
+    api.append("deleted", 0, &["gone-with-its-topic"]).await;
     api.append("trimmed", 0, &["gone-in-a-whole-batch"]).await;
     api.append("trimmed", 0, &["gone-from-half-a-batch", "stays"])
         .await;
@@ -85,7 +85,7 @@ async fn deleted_records_users_and_groups_leave_files_that_stay_mostly_live() {
         let write = to_partition("compacted", 0, vec![keyed("key", value)]);
         api.produce(write).await.unwrap();
     }
-    admin.delete_topic("gone-topic").await.unwrap();
+    admin.delete_topic("deleted").await.unwrap();
     admin.trim_topic("trimmed", 0, 2).await.unwrap();
     admin.delete_user("gone-user").await.unwrap();
     admin.delete_group("gone-group").await.unwrap();

@@ -11,6 +11,7 @@ mod admission;
 mod calls;
 mod catalog;
 mod cluster;
+mod codec;
 mod error;
 mod features;
 mod founding;

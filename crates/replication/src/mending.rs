@@ -25,6 +25,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::peers::Peers;
+use crate::peers::framing::is_damaged_batch;
 use crate::raft::{self, Machine, entry_id, unpack_snapshot};
 use crate::replica::Replica;
 use crate::wire::{self, reply, request};
@@ -201,7 +202,7 @@ impl Patient {
         damaged.retain(|&id| {
             let entry = entries
                 .get((id.index - first) as usize)
-                .filter(|it| it.term == id.term);
+                .filter(|it| it.term == id.term && !is_damaged_batch(&it.payload));
             frames.extend(entry.cloned().map(|wire::Entry { head, payload, .. }| {
                 Frame::entry(
                     self.id,

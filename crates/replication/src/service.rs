@@ -13,14 +13,13 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::mending::lend_entries;
-use crate::peers::framing::{Incoming, PREFACE, send};
+use crate::peers::framing::{Incoming, PREFACE, damaged, greet, send, warn_of_damage};
 use crate::peers::{Link, MAX_MESSAGE_BYTES, MAX_PENDING, Peers, VERSIONS};
 use crate::wire::{self, Farewell, Hello, Refusal, Reply, Request, reply, request};
 use crate::{Answer, Command, GroupError, Replication, next_tick};
 
 /// How long a new lane may take to say hello.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_HELLO_BYTES: usize = 4 << 10;
 /// Beats sent in the time after which a silent node is down.
 const BEATS_PER_TIMEOUT: u32 = 5;
 
@@ -30,20 +29,29 @@ impl Replication {
         self: Arc<Self>,
         socket: impl AsyncRead + AsyncWrite + Send,
     ) -> io::Result<()> {
-        let (input, output) = tokio::io::split(socket);
+        let (input, mut output) = tokio::io::split(socket);
         let (hello, requests) = tokio::time::timeout(HELLO_TIMEOUT, hear_hello(input)).await??;
         let link = match admit(&self.peers, &hello) {
             Ok(link) => link,
             Err(farewell) => {
                 let farewell = unasked(reply::Body::Farewell(farewell));
-                return send(output, stream::iter([farewell])).await;
+                return greet(&mut output, farewell).await;
             }
         };
         link.heard_from.notify_waiters();
+        greet(&mut output, unasked(reply::Body::Welcome(VERSIONS))).await?;
 
-        let replies = requests.all(MAX_MESSAGE_BYTES).map_ok(|request: Request| {
+        let (framing, from) = (requests.framing(), link.peer.node);
+        let requests = requests.all(MAX_MESSAGE_BYTES);
+        let requests = requests.and_then(|request| ready(verify_batches(request, from)));
+        let requests = requests.inspect_err(|cause| {
+            if cause.kind() == io::ErrorKind::InvalidData {
+                warn_of_damage(from);
+            }
+        });
+        let replies = requests.map_ok(|request: Request| {
             let id = request.id;
-            handle(&self, link.peer.node, request).map(move |result| {
+            handle(&self, from, request).map(move |result| {
                 Ok(Reply {
                     id,
                     body: Some(result.unwrap_or_else(refusal)),
@@ -53,8 +61,9 @@ impl Replication {
         let beats = stream::iter(hello.beats.then(|| beats(self.peers.clone()))).flatten();
         let all = stream::select(beats.map(Ok), replies.try_buffer_unordered(MAX_PENDING));
         let all = all.scan((), |(), reply| ready(reply.ok()));
-        let all = stream::iter([unasked(reply::Body::Welcome(VERSIONS))]).chain(all);
-        let sent = link.dropped.run_until_cancelled(send(output, all.boxed()));
+        let sent = link
+            .dropped
+            .run_until_cancelled(send(output, framing, all.boxed()));
         sent.await.unwrap_or(Ok(()))
     }
 }
@@ -62,14 +71,27 @@ impl Replication {
 async fn hear_hello<R: AsyncRead + Unpin>(mut input: R) -> io::Result<(Hello, Incoming<R>)> {
     let mut preface = [0; PREFACE.len()];
     input.read_exact(&mut preface).await?;
-    let mut requests = Incoming::new(input);
     if &preface == PREFACE
-        && let Some(request::Body::Hello(hello)) =
-            requests.next::<Request>(MAX_HELLO_BYTES).await?.body
+        && let (first, requests) = Incoming::open::<Request>(input).await?
+        && let Some(request::Body::Hello(hello)) = first.body
     {
         return Ok((hello, requests));
     }
     Err(io::Error::other("it did not say hello"))
+}
+
+/// Keeps a damaged batch from its replica.
+///
+/// A forwarded write ends the lane, or the writes behind it would overtake its repeat. An append loses its body, and so
+/// is refused and sent again: a leader of an earlier release may have stored the damage, and would end every new lane.
+fn verify_batches(mut request: Request, from: NodeId) -> io::Result<Request> {
+    if request.has_damaged_batch() {
+        let Some(request::Body::Append(_)) = request.body.take() else {
+            return Err(damaged());
+        };
+        warn_of_damage(from);
+    }
+    Ok(request)
 }
 
 fn admit(peers: &Peers, hello: &Hello) -> Result<Arc<Link>, Farewell> {

@@ -1,24 +1,33 @@
 //! A lane's messages on its socket.
 //!
-//! A frame is a length, a length-delimited message, and then the message's payloads, each after its own length. Payloads
-//! travel outside the message so that neither end copies them. An empty frame only shows that the sender is there.
+//! A frame is a length, the length's checksum, a length-delimited message, the message's payloads, each after its own
+//! length, and a checksum. Payloads travel outside the message so that neither end copies them. A frame of length 0 only
+//! shows that the sender is there.
+//!
+//! The last checksum leaves out the bytes that a batch's own checksum covers. So the sender need not read its batches,
+//! and the receiver reads them once, in [`Request::has_damaged_batch`].
 
 use std::io::{self, IoSlice};
+use std::ops::Range;
 use std::pin::pin;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use futures_util::{FutureExt, Stream, StreamExt, stream};
+use millrace_record::{BATCH_PREFIX_BYTES, Batch, NodeId, checksum};
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 
-use crate::wire::{Reply, Request, reply, request};
+use crate::wire::{Reply, Request, Versions, reply, request};
 
 /// What the calling end sends first. HTTP/2, on the same port, begins with another letter.
 pub const PREFACE: &[u8; 8] = b"MILLRACE";
 
 const LENGTH_BYTES: usize = 4;
+const CHECKSUM_BYTES: usize = 4;
+/// The most that a hello, or the answer to it, may take.
+const MAX_GREETING_BYTES: usize = 4 << 10;
 /// Frames that arrive whole within one read share a buffer of this size.
 const READ_BYTES: usize = 64 << 10;
 /// A write takes no more messages once it is this large.
@@ -34,12 +43,91 @@ pub fn detach<M: Message + Default>(message: &mut M) {
     *message = M::decode(Bytes::from(message.encode_to_vec())).expect("it has just been encoded");
 }
 
+/// How frames are laid out. The first frame each way is always in version 1, because it says which the others are in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Framing {
+    /// The length has no checksum. A peer that knows no later version leaves out the last checksum, and passes over ours.
+    V1,
+    V2,
+}
+
+impl Framing {
+    fn header_bytes(self) -> usize {
+        match self {
+            Self::V1 => LENGTH_BYTES,
+            Self::V2 => LENGTH_BYTES + CHECKSUM_BYTES,
+        }
+    }
+
+    /// Takes the first [`header_bytes`](Self::header_bytes) of the result.
+    fn header(length: u32) -> [[u8; 4]; 2] {
+        let length = length.to_be_bytes();
+        [length, checksum([&length[..]]).to_be_bytes()]
+    }
+}
+
+/// What is said of bytes that have changed on their way.
+pub const DAMAGED: &str = "a message arrived damaged";
+
+pub fn damaged() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, DAMAGED)
+}
+
+pub fn warn_of_damage(from: NodeId) {
+    tracing::warn!(
+        "{DAMAGED} from node {from}; if this goes on, check the network between the two"
+    );
+}
+
+/// What a frame ends with.
+fn trailer<'a>(
+    message: &'a [u8],
+    payloads: impl Iterator<Item = &'a Bytes>,
+    are_batches: bool,
+) -> [u8; CHECKSUM_BYTES] {
+    let covered = payloads.map(|payload| match are_batches {
+        true => &payload[..payload.len().min(BATCH_PREFIX_BYTES)],
+        false => &payload[..],
+    });
+    checksum([message].into_iter().chain(covered)).to_be_bytes()
+}
+
+/// Whether the payload of an entry or a proposal is neither empty nor an intact batch.
+pub fn is_damaged_batch(payload: &Bytes) -> bool {
+    !payload.is_empty() && Batch::parse(payload.clone()).is_err()
+}
+
+impl Request {
+    /// Whether a batch in it fails its own checksum. Nothing else vouches for a batch that has crossed a link.
+    pub fn has_damaged_batch(&mut self) -> bool {
+        self.carries_batches() && self.payloads().any(|payload| is_damaged_batch(payload))
+    }
+}
+
 /// A message that may carry payloads.
 pub trait Parcel: Message + Default {
+    /// The versions that its sender speaks, if it is a hello or a welcome.
+    fn versions(&self) -> Option<Versions>;
+    /// Whether each of its payloads is a batch, or empty.
+    fn carries_batches(&self) -> bool;
     fn payloads(&mut self) -> impl Iterator<Item = &mut Bytes>;
 }
 
 impl Parcel for Request {
+    fn versions(&self) -> Option<Versions> {
+        match &self.body {
+            Some(request::Body::Hello(hello)) => hello.versions,
+            _ => None,
+        }
+    }
+
+    fn carries_batches(&self) -> bool {
+        matches!(
+            self.body,
+            Some(request::Body::Append(_) | request::Body::Proposal(_))
+        )
+    }
+
     fn payloads(&mut self) -> impl Iterator<Item = &mut Bytes> {
         let (entries, proposed) = match &mut self.body {
             Some(request::Body::Append(append)) => (&mut append.entries[..], None),
@@ -52,6 +140,17 @@ impl Parcel for Request {
 }
 
 impl Parcel for Reply {
+    fn versions(&self) -> Option<Versions> {
+        match self.body {
+            Some(reply::Body::Welcome(versions)) => Some(versions),
+            _ => None,
+        }
+    }
+
+    fn carries_batches(&self) -> bool {
+        false
+    }
+
     fn payloads(&mut self) -> impl Iterator<Item = &mut Bytes> {
         self.body.iter_mut().filter_map(|body| match body {
             reply::Body::Answer(answer) => Some(&mut answer.body),
@@ -70,14 +169,15 @@ struct Outgoing {
 }
 
 impl Outgoing {
-    fn push(&mut self, mut message: impl Parcel) {
+    fn push(&mut self, mut message: impl Parcel, framing: Framing) {
         let payloads = Vec::from_iter(message.payloads().map(std::mem::take));
-        let start = self.copied.len();
-        self.copied.put_u32(0);
+        let header = self.reserve_header(framing);
         message
             .encode_length_delimited(&mut self.copied)
             .expect("a vector grows");
-        let mut length = self.copied.len() - start - LENGTH_BYTES;
+        let encoded = &self.copied[header.end..];
+        let trailer = trailer(encoded, payloads.iter(), message.carries_batches());
+        let mut length = encoded.len() + CHECKSUM_BYTES;
         for payload in payloads {
             length += LENGTH_BYTES + payload.len();
             self.copied.put_u32(payload.len() as u32);
@@ -86,8 +186,21 @@ impl Outgoing {
                 _ => self.shared.push((self.copied.len(), payload)),
             }
         }
-        (&mut self.copied[start..]).put_u32(length as u32);
+        self.copied.put_slice(&trailer);
+        self.put_header(header, length);
         self.bytes += length;
+    }
+
+    /// Makes room for a frame's header, and returns where that is.
+    fn reserve_header(&mut self, framing: Framing) -> Range<usize> {
+        let start = self.copied.len();
+        self.copied.put_bytes(0, framing.header_bytes());
+        start..self.copied.len()
+    }
+
+    fn put_header(&mut self, place: Range<usize>, length: usize) {
+        let header = Framing::header(length as u32);
+        self.copied[place.clone()].copy_from_slice(&header.as_flattened()[..place.len()]);
     }
 
     async fn write(self, socket: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
@@ -108,25 +221,36 @@ impl Outgoing {
     }
 }
 
+/// Writes the first message of a lane: a hello, or the answer to it.
+pub async fn greet(socket: &mut (impl AsyncWrite + Unpin), message: impl Parcel) -> io::Result<()> {
+    let mut outgoing = Outgoing::default();
+    outgoing.push(message, Framing::V1);
+    outgoing.write(socket).await
+}
+
 /// Writes `messages` until they end. Those that are ready together share a system call.
 pub async fn send(
     mut socket: impl AsyncWrite + Unpin,
+    framing: Framing,
     messages: impl Stream<Item: Parcel>,
 ) -> io::Result<()> {
     let mut messages = pin!(messages.fuse());
     loop {
         let mut outgoing = Outgoing::default();
         match timeout(PULSE, messages.next()).await {
-            Ok(Some(first)) => outgoing.push(first),
+            Ok(Some(first)) => outgoing.push(first, framing),
             Ok(None) => return Ok(()),
-            Err(_) => outgoing.copied.put_u32(0),
+            Err(_) => {
+                let header = outgoing.reserve_header(framing);
+                outgoing.put_header(header, 0);
+            }
         }
         // One sync or one request wakes many Raft groups. This lets the others have their say.
         tokio::task::yield_now().await;
         while outgoing.bytes < WRITE_BYTES
             && let Some(Some(next)) = messages.next().now_or_never()
         {
-            outgoing.push(next);
+            outgoing.push(next, framing);
         }
         outgoing.write(&mut socket).await?;
     }
@@ -136,12 +260,31 @@ pub async fn send(
 pub struct Incoming<R> {
     socket: R,
     buffer: BytesMut,
+    framing: Framing,
 }
 
 impl<R: AsyncRead + Unpin> Incoming<R> {
-    pub fn new(socket: R) -> Self {
-        let buffer = BytesMut::new();
-        Self { socket, buffer }
+    /// Reads the first message of a lane, which settles the framing. The caller bounds the time.
+    ///
+    /// No changed byte makes a peer pass for an old one, because that takes both a lower version and no checksum.
+    pub async fn open<M: Parcel>(socket: R) -> io::Result<(M, Self)> {
+        let mut incoming = Self {
+            socket,
+            buffer: BytesMut::new(),
+            framing: Framing::V1,
+        };
+        let frame = incoming.frame(MAX_GREETING_BYTES).await?;
+        let (greeting, is_verified) = unpack::<M>(frame)?;
+        if greeting.versions().is_some_and(|theirs| theirs.max >= 2) {
+            incoming.framing = Framing::V2;
+        }
+        incoming.require(is_verified)?;
+        Ok((greeting, incoming))
+    }
+
+    /// The framing of both directions.
+    pub fn framing(&self) -> Framing {
+        self.framing
     }
 
     /// The next message. After a failure, or if this is cancelled, the socket is of no more use.
@@ -150,15 +293,13 @@ impl<R: AsyncRead + Unpin> Incoming<R> {
         while frame.is_empty() {
             frame = self.frame(max_bytes).await?;
         }
-        let mut message = M::decode_length_delimited(&mut frame)?;
-        for payload in message.payloads() {
-            let length = frame.try_get_u32()? as usize;
-            if length > frame.len() {
-                return Err(io::Error::other("a payload is longer than its frame"));
-            }
-            *payload = frame.split_to(length);
-        }
-        Ok(message)
+        let (message, is_verified) = unpack(frame)?;
+        self.require(is_verified).and(Ok(message))
+    }
+
+    fn require(&self, is_verified: bool) -> io::Result<()> {
+        let is_allowed = is_verified || self.framing == Framing::V1;
+        is_allowed.then_some(()).ok_or_else(damaged)
     }
 
     /// All the messages, and then why there are no more.
@@ -169,13 +310,20 @@ impl<R: AsyncRead + Unpin> Incoming<R> {
     }
 
     async fn frame(&mut self, max_bytes: usize) -> io::Result<Bytes> {
-        while self.buffer.len() < LENGTH_BYTES {
+        let header_bytes = self.framing.header_bytes();
+        while self.buffer.len() < header_bytes {
             if self.buffer.capacity() < READ_BYTES / 2 {
                 self.buffer.reserve(READ_BYTES - self.buffer.len());
             }
             read_some(&mut self.socket, &mut self.buffer).await?;
         }
-        let length = self.buffer.get_u32() as usize;
+        let length = (&self.buffer[..]).get_u32();
+        // Before anything is allocated or waited for.
+        if self.buffer[..header_bytes] != Framing::header(length).as_flattened()[..header_bytes] {
+            return Err(damaged());
+        }
+        self.buffer.advance(header_bytes);
+        let length = length as usize;
         if length > max_bytes {
             return Err(io::Error::other("a frame is too long"));
         }
@@ -188,6 +336,29 @@ impl<R: AsyncRead + Unpin> Incoming<R> {
             read_some(&mut self.socket, &mut (&mut frame).limit(missing)).await?;
         }
         Ok(frame.into())
+    }
+}
+
+/// A frame's message, and whether it had a checksum. One that it has must hold.
+fn unpack<M: Parcel>(frame: Bytes) -> io::Result<(M, bool)> {
+    let mut rest = frame.clone();
+    let mut message = M::decode_length_delimited(&mut rest).map_err(|_| damaged())?;
+    let encoded = &frame[..frame.len() - rest.len()];
+    for payload in message.payloads() {
+        let length = rest.try_get_u32().map_err(|_| damaged())? as usize;
+        if length > rest.len() {
+            return Err(damaged());
+        }
+        *payload = rest.split_to(length);
+    }
+    if rest.is_empty() {
+        return Ok((message, false));
+    }
+    let are_batches = message.carries_batches();
+    let payloads = message.payloads().map(|payload| &*payload);
+    match rest[..] == trailer(encoded, payloads, are_batches) {
+        true => Ok((message, true)),
+        false => Err(damaged()),
     }
 }
 
@@ -204,7 +375,32 @@ async fn read_some(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::{Append, Entry, Proposal};
+    use crate::wire::{Answer, Append, Entry, Hello, Proposal};
+
+    fn incoming<R>(socket: R, framing: Framing) -> Incoming<R> {
+        Incoming {
+            socket,
+            buffer: BytesMut::new(),
+            framing,
+        }
+    }
+
+    async fn framed(message: impl Parcel) -> Vec<u8> {
+        let mut frame = Vec::new();
+        let only = stream::iter([message]);
+        send(&mut frame, Framing::V2, only).await.unwrap();
+        frame
+    }
+
+    /// Every way in which one byte can change.
+    fn changes(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+        let all = (0..bytes.len()).flat_map(|at| (1..=255).map(move |mask| (at, mask)));
+        all.map(|(at, mask): (usize, u8)| {
+            let mut changed = bytes.to_vec();
+            changed[at] ^= mask;
+            changed
+        })
+    }
 
     fn any_request(random: &mut fastrand::Rng) -> Request {
         let (kind, entries) = (random.u8(..3), random.usize(..4));
@@ -243,49 +439,93 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(seed);
             let sent = Vec::from_iter((0..100).map(|_| any_request(&mut random)));
             let (near, far) = tokio::io::duplex(room);
-            let received = Incoming::new(far).all::<Request>(usize::MAX);
+            let framing = [Framing::V1, Framing::V2][seed as usize % 2];
+            let received = incoming(far, framing).all::<Request>(usize::MAX);
             let received = received.filter_map(async |it| it.ok()).collect::<Vec<_>>();
-            let (ended, received) = tokio::join!(send(near, stream::iter(sent.clone())), received);
+            let (ended, received) =
+                tokio::join!(send(near, framing, stream::iter(sent.clone())), received);
             assert!(ended.is_ok() && received == sent, "seed {seed}");
         }
     }
 
     #[tokio::test]
-    async fn a_frame_that_is_cut_too_long_or_changed_is_an_error_or_another_message() {
+    async fn every_changed_byte_of_a_frame_is_noticed_without_waiting_for_more() {
         let request = Request {
             body: Some(request::Body::Proposal(Proposal {
                 command: "head".into(),
-                payload: "records".into(),
+                payload: Batch::marker(7, 1, true).into_bytes(),
             })),
             ..Request::default()
         };
-        let mut frame = Vec::new();
-        let only = stream::iter([request.clone()]);
-        send(&mut frame, only).await.unwrap();
-        let read = async |bytes: &[u8], most| Incoming::new(bytes).next::<Request>(most).await.ok();
-        let length = frame.len() - LENGTH_BYTES;
-        assert_eq!(read(&frame, length).await.as_ref(), Some(&request));
-        assert_eq!(read(&frame, length - 1).await, None);
+        let frame = framed(request.clone()).await;
+        let read = async |bytes: &[u8], most| {
+            let mut request: Request = incoming(bytes, Framing::V2).next(most).await?;
+            match request.has_damaged_batch() {
+                true => Err(damaged()),
+                false => Ok(request),
+            }
+        };
+        let length = frame.len() - Framing::V2.header_bytes();
+        assert_eq!(read(&frame, length).await.unwrap(), request);
+        assert!(read(&frame, length - 1).await.is_err());
         for at in 0..frame.len() {
-            assert_eq!(read(&frame[..at], length).await, None);
-            let mut changed = frame.clone();
-            changed[at] ^= 0x7f;
-            assert_ne!(read(&changed, length).await.as_ref(), Some(&request));
+            assert!(read(&frame[..at], length).await.is_err());
+        }
+        for changed in changes(&frame) {
+            let error = read(&changed, usize::MAX).await.unwrap_err();
+            assert_eq!(error.kind(), io::ErrorKind::InvalidData);
+        }
+
+        let body = Some(reply::Body::Answer(Answer {
+            index: 3,
+            body: vec![7; 2 * BATCH_PREFIX_BYTES].into(),
+        }));
+        for changed in changes(&framed(Reply { id: 1, body }).await) {
+            let read = incoming(&changed[..], Framing::V2)
+                .next::<Reply>(usize::MAX)
+                .await;
+            assert_eq!(read.unwrap_err().kind(), io::ErrorKind::InvalidData);
+        }
+    }
+
+    #[tokio::test]
+    async fn a_hello_settles_the_framing_and_no_changed_byte_passes_for_an_old_peer() {
+        let hello = |max| Request {
+            body: Some(request::Body::Hello(Hello {
+                versions: Some(Versions { min: 1, max }),
+                to_node: 2,
+                ..Hello::default()
+            })),
+            ..Request::default()
+        };
+        let open = async |bytes: &[u8]| {
+            let (greeting, incoming) = Incoming::open::<Request>(bytes).await.ok()?;
+            Some((greeting, incoming.framing()))
+        };
+        let old = hello(1).encode_length_delimited_to_vec();
+        let old = [&(old.len() as u32).to_be_bytes()[..], &old].concat();
+        assert_eq!(open(&old).await, Some((hello(1), Framing::V1)));
+        let mut new = Vec::new();
+        greet(&mut new, hello(2)).await.unwrap();
+        assert_eq!(open(&new).await, Some((hello(2), Framing::V2)));
+        for changed in changes(&new) {
+            assert_eq!(open(&changed).await, None, "{changed:?}");
         }
     }
 
     #[tokio::test]
     async fn a_quiet_end_sends_an_empty_frame_and_the_other_passes_over_it() {
         let (near, mut far) = tokio::io::duplex(100);
-        let mut frames = vec![1; LENGTH_BYTES];
+        let mut frames = vec![1; Framing::V2.header_bytes()];
         tokio::select! {
-            ended = send(near, stream::pending::<Request>()) => panic!("{ended:?}"),
+            ended = send(near, Framing::V2, stream::pending::<Request>()) => panic!("{ended:?}"),
             read = far.read_exact(&mut frames) => drop(read.unwrap()),
         }
         let request = any_request(&mut fastrand::Rng::with_seed(0));
-        let only = stream::iter([request.clone()]);
-        send(&mut frames, only).await.unwrap();
-        let read = Incoming::new(&frames[..]).next::<Request>(usize::MAX).await;
+        frames.extend(framed(request.clone()).await);
+        let read = incoming(&frames[..], Framing::V2)
+            .next::<Request>(usize::MAX)
+            .await;
         assert!(read.unwrap() == request);
     }
 }

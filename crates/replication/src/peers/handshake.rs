@@ -7,7 +7,7 @@ use super::{Link, Peer, Peers};
 use crate::wire::{Hello, Versions};
 
 /// The versions of the peer protocol that this release speaks.
-pub const VERSIONS: Versions = Versions { min: 1, max: 1 };
+pub const VERSIONS: Versions = Versions { min: 1, max: 2 };
 
 fn bytes(id: Uuid) -> Bytes {
     Bytes::copy_from_slice(id.as_bytes())
@@ -97,7 +97,7 @@ mod tests {
         for (hello, words) in [
             (
                 Hello {
-                    versions: Some(Versions { min: 2, max: 3 }),
+                    versions: Some(Versions { min: 3, max: 4 }),
                     ..good.clone()
                 },
                 "upgrade",

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::StreamExt;
 use millrace_record::NodeId;
 use millrace_security::{Reader, Writer};
 use millrace_store::ReplicaId;
@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use super::framing::{Incoming, PREFACE, send};
+use super::framing::{DAMAGED, Incoming, PREFACE, greet, send, warn_of_damage};
 use super::lane::Lane;
 use super::{LaneKind, MAX_MESSAGE_BYTES, Peer, Peers};
 use crate::wire::{Beat, Farewell, Hello, Reply, Request, reply, request};
@@ -129,14 +129,19 @@ impl Link {
 
     async fn connect_again_and_again(&self, peers: &Peers, cluster: Uuid) {
         let Peer { node, address, .. } = &self.peer;
-        let mut pause = MIN_PAUSE;
+        let (mut pause, mut was_turned_away) = (MIN_PAUSE, false);
         loop {
             let Err(failure) = self.connect(peers, cluster).await;
+            if failure.reason == DAMAGED {
+                warn_of_damage(*node);
+            }
             if self.hang_up(peers) {
                 tracing::info!("node {node} is down: {}", failure.reason);
                 pause = MIN_PAUSE;
             }
-            let objection = failure.is_objection.then_some(failure.reason);
+            // A byte that changes in a handshake can pass for an objection, but not twice in a row.
+            let is_repeated = std::mem::replace(&mut was_turned_away, failure.is_objection);
+            let objection = (failure.is_objection && is_repeated).then_some(failure.reason);
             if std::mem::replace(&mut *self.objection.lock(), objection.clone()) != objection
                 && let Some(objection) = objection
             {
@@ -233,14 +238,18 @@ impl Opened {
             body: Some(request::Body::Hello(hello)),
             ..Request::default()
         };
-        let sending = tokio::spawn(send(output, stream::iter([hello]).chain(requests).boxed()));
-        let mut opened = Self {
-            lane,
-            replies: Incoming::new(input),
-            _sending: AbortOnDropHandle::new(sending),
-        };
-        match opened.next_reply().await?.body {
-            Some(reply::Body::Welcome(_)) => Ok(opened),
+        greet(&mut output, hello).await?;
+        let (answer, replies) = Incoming::open::<Reply>(input).await?;
+        match answer.body {
+            Some(reply::Body::Welcome(_)) => {
+                let sending = tokio::spawn(send(output, replies.framing(), requests.boxed()));
+                Ok(Self {
+                    lane,
+                    replies,
+                    _sending: AbortOnDropHandle::new(sending),
+                })
+            }
+            Some(reply::Body::Farewell(farewell)) => Err(farewell),
             _ => Err(Farewell {
                 reason: "it does not speak Millrace's peer protocol; check --peers".into(),
                 is_objection: true,
@@ -289,6 +298,7 @@ impl From<io::Error> for Farewell {
             }
             io::ErrorKind::UnexpectedEof => "it has hung up",
             io::ErrorKind::TimedOut => "it is silent",
+            io::ErrorKind::InvalidData => DAMAGED,
             _ => "the connection broke",
         })
     }
