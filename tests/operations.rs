@@ -1,5 +1,6 @@
 //! What an operator does to a cluster while it serves, and each procedure of `docs/operations.md`.
 
+mod addresses;
 mod disasters;
 mod full_disk;
 mod nodes;

@@ -1,7 +1,7 @@
 //! What one node runs on: it answers the shim's questions about the disk, the clock and the way to each peer.
 
 #[path = "shim/src/question.rs"]
-mod question;
+pub mod question;
 
 use std::collections::HashMap;
 use std::fs::File;

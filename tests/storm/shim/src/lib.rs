@@ -26,6 +26,9 @@ macro_rules! real {
     }};
 }
 
+// It comes after the macro, which it uses.
+mod names;
+
 /// `None` if there is no harness to ask.
 fn ask(kind: i64, arguments: [i64; 3]) -> Option<i64> {
     thread_local!(static HARNESS: OnceCell<Option<UnixStream>> = const { OnceCell::new() });

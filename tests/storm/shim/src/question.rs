@@ -13,3 +13,10 @@ pub const SPACE: i64 = 2;
 pub const CLOCK: i64 = 3;
 /// A loopback port. The answer is the port to connect to in its place.
 pub const ROUTE: i64 = 4;
+
+/// The host name that the shim resolves by itself, to 127.0.0.1.
+pub const NAME: &str = "peer.test";
+/// The variable that says how many milliseconds each look-up of that name takes.
+pub const LOOKUP_MS: &str = "STORM_LOOKUP_MS";
+/// The variable that gives that name another address, before 127.0.0.1.
+pub const FIRST_ADDRESS: &str = "STORM_FIRST_ADDRESS";
