@@ -31,7 +31,7 @@ struct Driver {
     membership: Arc<Mutex<Membership>>,
     session_timeout: Duration,
     /// Heartbeats are numbered in milliseconds since this.
-    started: Instant,
+    started: boot_time::Instant,
 }
 
 /// Starts the thread. It ends once the consumer has closed, at `abandon`, or a close timeout after `dropped`.
@@ -46,7 +46,7 @@ pub fn start(
         client: client.apart(Uuid::new_v4().as_u128() as usize),
         membership,
         session_timeout: options.session_timeout,
-        started: Instant::now(),
+        started: boot_time::Instant::now(),
     };
     let run = async move {
         let closing = async {
@@ -89,7 +89,7 @@ impl Driver {
     /// Ends once the consumer has closed.
     async fn keep_time(&self) {
         let beat = LONGEST_BEAT.min(self.session_timeout / HEARTBEATS_PER_TIMEOUT);
-        let (mut ticks, mut last_beat) = (interval(TICK), self.started);
+        let (mut ticks, mut last_beat) = (interval(TICK), Instant::now());
         ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
         loop {
             ticks.tick().await;
@@ -99,7 +99,7 @@ impl Driver {
             }
             if now + TICK > last_beat + beat {
                 last_beat = now;
-                membership.heartbeat = Some((now - self.started).as_millis() as u64);
+                membership.heartbeat = Some(self.started.elapsed().as_millis() as u64);
                 membership.stream.wake_by_ref();
             }
             membership.tick(now);
@@ -169,7 +169,7 @@ impl Driver {
     async fn attach(&self, node: &Node) -> Result<(), Error> {
         let patience = (self.session_timeout / 2).clamp(LONGEST_BEAT, LONGEST_SILENCE);
         let silence = |_| Error::unreachable(&node.address, "no answer came");
-        let (asked, join) = (Instant::now(), self.membership.lock().attach());
+        let (asked, join) = (boot_time::Instant::now(), self.membership.lock().attach());
         let mut groups = node.groups();
         let call = timeout(patience, groups.consume(self.requests(join)));
         let mut responses = node.answer(call.await.map_err(silence)?)?;

@@ -50,7 +50,9 @@ pub struct Membership {
     pub refusal: Option<Error>,
     pub has_joined: bool,
     /// It owns its partitions until then at least. Missing while it has no stream.
-    pub lease: Option<Instant>,
+    ///
+    /// The group goes on while this machine is suspended, so the lease runs on a clock that counts that time.
+    pub lease: Option<boot_time::Instant>,
     pub heartbeat: Option<u64>,
     pub stalled_since: Option<Instant>,
     pub last_commit: Instant,
@@ -331,7 +333,8 @@ impl Membership {
 
     /// At most once, it orders the commit that the next record waits for.
     fn may_hand_out(&mut self) -> bool {
-        let is_owner = self.standing == Standing::Member && self.lease > Some(Instant::now());
+        let is_leased = self.lease > Some(boot_time::Instant::now());
+        let is_owner = self.standing == Standing::Member && is_leased;
         let Some((held, end)) = self.holdings.upcoming().filter(|_| is_owner) else {
             return false;
         };
