@@ -207,7 +207,11 @@ fn report(status: &ClusterStatus, check: bool, options: &ClientArgs) -> anyhow::
         show(status)
     };
     // A closed pipe must not turn a failed check into success.
-    ensure!(status.healthy || !check, "the cluster is not healthy");
+    let worst = status.problems.first().map_or("", String::as_str);
+    ensure!(
+        status.healthy || !check,
+        "the cluster is not healthy: {worst}"
+    );
     Ok(shown?)
 }
 
@@ -225,14 +229,18 @@ fn show_json(status: &ClusterStatus) -> io::Result<()> {
             "leaving": node.leaving,
         })
     };
-    print_json(&json!({
+    let mut json = json!({
         "id": status.id,
         "healthy": status.healthy,
         "problems": status.problems,
         "moves": status.moves,
         "balancing": status.balancing,
         "nodes": status.nodes.iter().map(node).collect::<Vec<_>>(),
-    }))
+    });
+    if !status.warnings.is_empty() {
+        json["warnings"] = json!(status.warnings);
+    }
+    print_json(&json)
 }
 
 fn show(status: &ClusterStatus) -> io::Result<()> {
@@ -243,6 +251,9 @@ fn show(status: &ClusterStatus) -> io::Result<()> {
     }
     for problem in &status.problems {
         print(format_args!("- {problem}"))?;
+    }
+    for warning in &status.warnings {
+        print(format_args!("Warning: {warning}"))?;
     }
     let or_dash = |text: &str| if text.is_empty() { "-" } else { text }.to_owned();
     let rows = status.nodes.iter().map(|node| {
