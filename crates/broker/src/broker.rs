@@ -15,16 +15,18 @@ use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::leftovers::Leftovers;
 use crate::logins::Logins;
 use crate::monitor::Monitor;
 use crate::packing::Rotation;
+use crate::reader::Unpacking;
 use crate::room::Room;
 use crate::{Error, ErrorKind};
 
 /// Batches that are being decompressed, or packed from a large request, at once.
 const HEAVY_JOBS: usize = 2;
 /// What all readers together may keep of batches that did not fit their last responses.
-const LEFTOVER_BYTES: usize = 128 << 20;
+const LEFTOVER_BYTES: usize = 64 << 20;
 /// Partitions that one request asks at once.
 pub(crate) const CONCURRENT_PARTITIONS: usize = 128;
 
@@ -73,7 +75,7 @@ pub struct Broker {
     pub(crate) settings: BrokerSettings,
     pub(crate) room: Room,
     pub(crate) rotation: Rotation,
-    pub(crate) leftovers: Arc<Semaphore>,
+    pub(crate) leftovers: Arc<Leftovers<Unpacking>>,
     pub(crate) logins: Option<Logins>,
     pub(crate) monitor: Monitor,
     heavy_jobs: Arc<Semaphore>,
@@ -90,7 +92,7 @@ impl Broker {
             settings,
             room,
             rotation: Rotation::default(),
-            leftovers: Arc::new(Semaphore::new(LEFTOVER_BYTES)),
+            leftovers: Leftovers::new(LEFTOVER_BYTES),
             heavy_jobs: Arc::new(Semaphore::new(HEAVY_JOBS)),
         })
     }

@@ -8,14 +8,19 @@ use std::time::{Duration, Instant};
 
 use millrace_security::Tag;
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
-use crate::Outflow;
+use crate::{Budget, Inflow, Outflow};
 
 /// One connection.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Caller {
     /// What has been read for it and not yet sent.
     pub outflow: Outflow,
+    /// Its open calls and unfinished requests.
+    pub inflow: Inflow,
+    /// Cancelled when it must close, so that other clients have room.
+    pub shed: CancellationToken,
     /// Beats whenever bytes arrive on it.
     pub pulse: Pulse,
     pub(crate) address: Option<IpAddr>,
@@ -24,7 +29,28 @@ pub struct Caller {
     pub(crate) has_logged_in: Arc<AtomicBool>,
 }
 
+impl Default for Caller {
+    /// One that no budget bounds.
+    fn default() -> Self {
+        let (outflow, inflow, shed) = Budget::new(usize::MAX, usize::MAX).open();
+        Self {
+            outflow,
+            inflow,
+            shed,
+            pulse: Pulse::default(),
+            address: None,
+            proof: Arc::default(),
+            has_logged_in: Arc::default(),
+        }
+    }
+}
+
 impl Caller {
+    /// Counts what it holds from now on against `budget`.
+    pub fn charge_to(&mut self, budget: &Arc<Budget>) {
+        (self.outflow, self.inflow, self.shed) = budget.open();
+    }
+
     /// Whether it has ever logged in with a password.
     pub fn has_logged_in(&self) -> bool {
         self.has_logged_in.load(Relaxed)

@@ -10,7 +10,12 @@ use millrace_record::{Batch, Offset};
 use tokio::time::{Instant, timeout_at};
 
 use crate::broker::plan;
-use crate::{Broker, Error, Isolation, Topic};
+use crate::{Broker, Error, Isolation, Outflow, Topic};
+
+/// A response waits at least this long for its turn on a crowded node, and then goes out empty.
+const MIN_WAIT_FOR_TURN: Duration = Duration::from_secs(2);
+/// A response that has batches and waits for more looks this often whether the node needs their memory.
+const LOOK_AGAIN: Duration = Duration::from_millis(500);
 
 /// A place to read from.
 pub struct Wanted {
@@ -76,6 +81,27 @@ impl Part {
     }
 }
 
+/// The next of `waiting`, unless the deadline passes first, or the node needs the `held` bytes for other readers.
+async fn next_news(
+    waiting: &mut FuturesUnordered<impl Future<Output = usize>>,
+    deadline: Instant,
+    held: usize,
+    outflow: &Outflow,
+) -> Option<usize> {
+    if held == 0 {
+        return timeout_at(deadline, waiting.next()).await.ok()?;
+    }
+    while Instant::now() < deadline && !outflow.is_crowded() {
+        // Held afresh each time, because the client has not stalled: it has been sent nothing.
+        let _held = outflow.hold(held);
+        let until = deadline.min(Instant::now() + LOOK_AGAIN);
+        if let Ok(next) = timeout_at(until, waiting.next()).await {
+            return next;
+        }
+    }
+    None
+}
+
 impl Broker {
     /// Reads each of `wanted`, the first ones first. A failure or a partition with more than fits ends the wait.
     ///
@@ -84,6 +110,7 @@ impl Broker {
         &self,
         wanted: &[Wanted],
         quota: Quota,
+        outflow: &Outflow,
         allow: impl Fn(&Topic) -> Result<(), Error>,
     ) -> Vec<Result<Gathered, Error>> {
         let deadline = Instant::now() + quota.max_wait;
@@ -98,6 +125,26 @@ impl Broker {
         let (mut ready, mut idle): (Vec<_>, Vec<_>) = (0..parts.len()).partition(has_news);
         let (mut waiting, mut total, mut is_cut_short) = (FuturesUnordered::new(), 0, false);
         loop {
+            let (mut room, mut max_batch_bytes) = (0_usize, 0);
+            for &index in ready.iter().filter(|&&index| parts[index].is_ok()) {
+                let first_batch = wanted[index].topic.max_message_bytes();
+                room = room.saturating_add(wanted[index].max_bytes.max(first_batch));
+                max_batch_bytes = max_batch_bytes.max(first_batch);
+            }
+            let mut turn = None;
+            if room > 0 {
+                let room = room.min(quota.max_bytes.saturating_sub(total));
+                // One that has batches already must not hold them while it waits.
+                let given_up = match total {
+                    0 => deadline.max(Instant::now() + MIN_WAIT_FOR_TURN),
+                    _ => Instant::now(),
+                };
+                match timeout_at(given_up, outflow.turn(room, max_batch_bytes)).await {
+                    Ok(given) => turn = Some(given),
+                    Err(_) => break,
+                }
+            }
+            let max_bytes = total + turn.as_ref().map_or(0, |turn| turn.bytes);
             for index in ready.drain(..) {
                 let Ok(part) = &mut parts[index] else {
                     is_cut_short = true;
@@ -109,10 +156,7 @@ impl Broker {
                     Instant::now(),
                 );
                 let read = match allow(topic) {
-                    Ok(()) => {
-                        part.read(quota.max_bytes.saturating_sub(total), total == 0)
-                            .await
-                    }
+                    Ok(()) => part.read(max_bytes.saturating_sub(total), total == 0).await,
                     Err(denial) => Err(denial),
                 };
                 match read {
@@ -131,6 +175,7 @@ impl Broker {
                     Err(error) => (parts[index], is_cut_short) = (Err(error), true),
                 }
             }
+            drop(turn);
             if is_cut_short || total >= quota.min_bytes {
                 break;
             }
@@ -141,7 +186,7 @@ impl Broker {
                 let (mut progress, next) = (part.progress.clone(), part.next);
                 waiting.push(async move { progress.reached(next).map(|()| index).await });
             }
-            let Ok(Some(first)) = timeout_at(deadline, waiting.next()).await else {
+            let Some(first) = next_news(&mut waiting, deadline, total, outflow).await else {
                 break;
             };
             ready.push(first);

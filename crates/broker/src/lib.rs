@@ -4,15 +4,16 @@
 
 mod access;
 mod broker;
+mod budget;
 mod caller;
 mod compaction;
 mod error;
 mod gather;
 pub mod groups;
+mod leftovers;
 mod logins;
 mod monitor;
 mod offsets;
-mod outflow;
 mod packing;
 mod produce;
 mod reader;
@@ -23,6 +24,7 @@ pub mod transactions;
 
 pub use access::{Access, Contact, Placement, Revocation};
 pub use broker::{Broker, BrokerSettings, PartitionState, TopicName};
+pub use budget::{Arriving, Budget, Inflow, OpenCall, Outflow, Unsent};
 pub use caller::{Caller, Pulse};
 pub use error::{Error, ErrorKind};
 pub use gather::{Gathered, Quota, Wanted};
@@ -36,7 +38,6 @@ pub use millrace_replication::Leader;
 pub use millrace_security::Hash;
 pub use monitor::{History, Load};
 pub use offsets::Target;
-pub use outflow::{Outflow, Unsent};
 pub use packing::{Records, record_size};
 pub use produce::{BatchResult, Lineup, Payload, Pipelining, Write, Written};
 pub use reader::{Fetched, Portion, Reader};

@@ -8,8 +8,8 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use millrace_partition::{Partition, ReadError, Standing};
 use millrace_record::{Batch, Compression, MAX_BATCH_BYTES, Offset, Record, Records};
-use tokio::sync::OwnedSemaphorePermit;
 
+use crate::leftovers::Leftover;
 use crate::packing::record_size;
 use crate::{Access, Broker, Error, Isolation, Outflow, Resource, Right, Topic, TopicName, Unsent};
 
@@ -47,13 +47,15 @@ pub struct Reader {
     offset: Offset,
     isolation: Isolation,
     /// What did not fit the last answer. Without room for it, it is read again.
-    leftover: Option<(Unpacking, OwnedSemaphorePermit)>,
+    leftover: Option<Leftover<Unpacking>>,
+    /// The topic's `max.message.bytes`, by which a read's size is foreseen.
+    max_batch_bytes: usize,
     /// It reads no record of a later layout epoch than this.
     pub(crate) last_epoch: Option<u32>,
 }
 
 /// One read's batches, on their way to being plain records.
-struct Unpacking {
+pub(crate) struct Unpacking {
     current: Option<Peekable<Records>>,
     current_bytes: usize,
     later: VecDeque<Batch>,
@@ -64,14 +66,18 @@ struct Unpacking {
 impl Reader {
     pub(crate) fn new(
         access: Access,
-        topic: TopicName,
+        topic: &Topic,
         partition: u32,
         offset: Offset,
         isolation: Isolation,
     ) -> Self {
         Self {
             access,
-            topic,
+            topic: TopicName {
+                name: topic.name.clone(),
+                id: Some(topic.id),
+            },
+            max_batch_bytes: topic.max_message_bytes(),
             partition,
             offset,
             isolation,
@@ -121,17 +127,19 @@ impl Reader {
         }
     }
 
-    /// Reads what there is, once the connection has room. Keep to one form with one reader.
+    /// Reads what there is, once the connection and the node have room. Keep to one form with one reader.
     pub async fn read(&mut self, portion: Portion, outflow: &Outflow) -> Result<Fetched, Error> {
-        let _turn = outflow.turn().await;
+        let wanted = portion.max_bytes as usize;
+        let turn = outflow.turn(wanted, self.max_batch_bytes).await;
+        let max_bytes = turn.bytes as u32;
         self.access
             .require(Right::Read, Resource::Topic, &self.topic.name)?;
         let (mut batches, mut records) = (Vec::new(), Vec::new());
         if portion.batches {
-            batches = self.fetch(portion.max_bytes).await?;
+            batches = self.fetch(max_bytes).await?;
             self.offset = batches.last().map_or(self.offset, Batch::end_offset);
         } else {
-            records = self.records(portion.max_bytes, portion.max_records).await?;
+            records = self.records(max_bytes, portion.max_records).await?;
         }
         let sizes = records.iter().map(|(_, record)| record_size(record));
         let sizes = sizes.chain(batches.iter().map(|batch| batch.bytes().len()));
@@ -148,8 +156,8 @@ impl Reader {
         max_bytes: u32,
         max_records: usize,
     ) -> Result<Vec<(Offset, Record)>, Error> {
-        let mut unpacking = match self.leftover.take() {
-            Some((unpacking, _room)) => unpacking,
+        let mut unpacking = match self.leftover.take().and_then(Leftover::take) {
+            Some(unpacking) => unpacking,
             None => Unpacking {
                 current: None,
                 current_bytes: 0,
@@ -161,9 +169,8 @@ impl Reader {
         while let Some((offset, size)) = unpacking.seek(self.offset, &self.access.broker).await? {
             bytes += size;
             if (bytes > max_bytes as usize || records.len() >= max_records) && !records.is_empty() {
-                let room = self.access.broker.leftovers.clone();
-                let room = room.try_acquire_many_owned(unpacking.bytes() as u32);
-                self.leftover = room.ok().map(|room| (unpacking, room));
+                let kept_bytes = unpacking.bytes();
+                self.leftover = self.access.broker.leftovers.keep(unpacking, kept_bytes);
                 self.offset = offset;
                 return Ok(records);
             }

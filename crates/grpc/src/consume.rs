@@ -1,7 +1,6 @@
 //! A member's stream.
 
 use std::future::ready;
-use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
@@ -11,9 +10,10 @@ use millrace_broker::groups::{
 use millrace_broker::{Access, Caller, Error, ErrorKind, Target};
 use millrace_proto::v1::{self, consume_request, consume_response, place, sought};
 use tokio::sync::mpsc;
-use tonic::{Code, Status, Streaming};
+use tonic::{Code, Status};
 
 use crate::convert::{self, given, read_offsets, read_partition, status};
+use crate::streams::Messages;
 
 const DEFAULT_SESSION_TIMEOUT_MS: u32 = 10_000;
 const DEFAULT_PROCESSING_TIMEOUT_MS: u32 = 300_000;
@@ -22,12 +22,12 @@ const DEFAULT_MAX_RECORDS: u32 = 500;
 pub fn stream(
     access: Access,
     caller: Caller,
-    messages: Streaming<v1::ConsumeRequest>,
+    messages: Messages<v1::ConsumeRequest>,
 ) -> impl Stream<Item = Result<v1::ConsumeResponse, Status>> {
     let (events, mut queued) = mpsc::channel(QUEUED_EVENTS);
     // It outlives a call that is cancelled, to tell the coordinator. It ends because the messages do.
     let session = tokio::spawn(async move {
-        let mut messages = pin!(readable(messages));
+        let mut messages = readable(messages);
         let first = messages.next().await.transpose()?;
         let Some(consume_request::Request::Join(first)) = first.and_then(|it| it.request) else {
             return Err(Error::invalid("a stream's first message must be `join`"));
@@ -46,24 +46,21 @@ pub fn stream(
 
 /// The messages up to the first that cannot be read, which is an error unless it was the connection that failed.
 fn readable(
-    messages: Streaming<v1::ConsumeRequest>,
+    messages: Messages<v1::ConsumeRequest>,
 ) -> impl Stream<Item = Result<v1::ConsumeRequest, Error>> {
-    stream::unfold(Some(messages), |messages| async {
-        let mut messages = messages?;
-        let failure = match messages.message().await {
-            Ok(message) => return Some((Ok(message?), Some(messages))),
-            Err(failure) => failure,
-        };
-        let kind = match failure.code() {
-            // The codec attaches an error only to a message with too many parts.
-            _ if v1::Error::from_status(&failure).is_some() => ErrorKind::TooLarge,
-            Code::OutOfRange => ErrorKind::TooLarge,
-            Code::InvalidArgument => ErrorKind::InvalidRequest,
-            _ => return None,
-        };
-        let message = failure.message().into();
-        Some((Err(Error { kind, message }), None))
-    })
+    messages.filter_map(|message| ready(message.map(Some).or_else(explain).transpose()))
+}
+
+fn explain<T>(failure: Status) -> Result<Option<T>, Error> {
+    let kind = match failure.code() {
+        // The codec attaches an error only to a message with too many parts.
+        _ if v1::Error::from_status(&failure).is_some() => ErrorKind::TooLarge,
+        Code::OutOfRange => ErrorKind::TooLarge,
+        Code::InvalidArgument => ErrorKind::InvalidRequest,
+        _ => return Ok(None),
+    };
+    let message = failure.message().into();
+    Err(Error { kind, message })
 }
 
 fn join(join: v1::Join) -> Result<Join, Error> {

@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use millrace_broker::{Access, Error, Outflow, Portion, Reader, Resource, Right, Unsent};
 use millrace_proto::v1::{FetchRequest, FetchResponse, FetchStreamRequest, FetchStreamResponse};
 use prost::Message;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
-use tonic::{Status, Streaming};
+use tonic::Status;
 
 use crate::convert::{self, status};
+use crate::streams::Messages;
 
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
@@ -66,7 +67,7 @@ pub async fn once(
 
 /// What a streaming reader allows to be sent.
 struct Credit {
-    requests: stream::Fuse<Streaming<FetchStreamRequest>>,
+    requests: stream::Fuse<Messages<FetchStreamRequest>>,
     bytes: i64,
 }
 
@@ -121,9 +122,9 @@ impl Credit {
 pub async fn stream(
     access: &Access,
     outflow: Outflow,
-    mut requests: Streaming<FetchStreamRequest>,
+    mut requests: Messages<FetchStreamRequest>,
 ) -> Result<impl Stream<Item = Result<FetchStreamResponse, Status>> + use<>, Status> {
-    let first = requests.message().await?.unwrap_or_default();
+    let first = requests.try_next().await?.unwrap_or_default();
     let start = first
         .start
         .ok_or_else(|| status(Error::invalid("a stream's first message needs `start`")))?;

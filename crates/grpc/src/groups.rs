@@ -1,7 +1,5 @@
 //! `GroupService`. A member's stream goes on in `consume`.
 
-use futures_util::StreamExt;
-use futures_util::stream::BoxStream;
 use millrace_broker::groups::{Assignor, Description, Phase};
 use millrace_broker::{Resource, Right};
 use millrace_proto::v1::group_service_server::GroupService;
@@ -10,16 +8,17 @@ use millrace_proto::v1::{
     DeleteGroupRequest, DeleteGroupResponse, DescribeGroupRequest, DescribeGroupResponse,
     GetOffsetsRequest, GetOffsetsResponse, GroupState, ListGroupsRequest, ListGroupsResponse,
 };
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Request, Response, Streaming};
 
 use crate::convert::{self, status};
+use crate::streams::{self, Messages};
 use crate::{Front, Reply, consume, wire};
 
 const GROUPS_PER_PAGE: usize = 1000;
 
 #[tonic::async_trait]
 impl GroupService for Front {
-    type ConsumeStream = BoxStream<'static, Result<ConsumeResponse, Status>>;
+    type ConsumeStream = Messages<ConsumeResponse>;
 
     async fn consume(
         &self,
@@ -27,8 +26,8 @@ impl GroupService for Front {
     ) -> Reply<Self::ConsumeStream> {
         let access = wire::access(&requests)?;
         let caller = wire::caller(requests.extensions());
-        let responses = consume::stream(access, caller, requests.into_inner());
-        Ok(Response::new(responses.boxed()))
+        let responses = consume::stream(access, caller, streams::requests(requests));
+        Ok(streams::respond(responses))
     }
 
     async fn commit_offsets(

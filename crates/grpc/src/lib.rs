@@ -11,6 +11,7 @@ mod groups;
 mod produce;
 mod records;
 mod server;
+mod streams;
 mod topics;
 mod transactions;
 mod wire;

@@ -1,9 +1,11 @@
 //! Writes, one at a time or pipelined.
 
-use futures_util::{Stream, StreamExt, stream};
+use std::time::Duration;
+
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use millrace_broker::transactions::Epochs;
 use millrace_broker::{
-    Access, Error, Lineup, Payload, Pipelining, Records, Resource, Right, Write, Written,
+    Access, Error, Inflow, Lineup, Payload, Pipelining, Records, Resource, Right, Write, Written,
 };
 use millrace_proto::v1::{
     ProduceRequest, ProduceResponse, ProduceResult, ProduceStreamRequest, ProduceStreamResponse,
@@ -11,13 +13,18 @@ use millrace_proto::v1::{
 };
 use millrace_record::{ProducerStamp, now_ms};
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
-use tonic::{Status, Streaming};
+use tonic::Status;
 
+use crate::server::STREAM_WINDOW_BYTES;
+use crate::streams::Messages;
 use crate::{convert, wire};
 
 /// Requests of one stream that may be unanswered.
 const MAX_PIPELINED: usize = 1024;
+/// A stream that has had so many unanswered for this long has probably filled its window with further requests.
+const BACKED_UP_AFTER: Duration = Duration::from_secs(1);
 
 pub async fn once(access: &Access, request: ProduceRequest) -> Result<ProduceResponse, Error> {
     let written = access
@@ -42,16 +49,17 @@ pub async fn once(access: &Access, request: ProduceRequest) -> Result<ProduceRes
 
 pub fn stream(
     access: Access,
-    mut requests: Streaming<ProduceStreamRequest>,
+    inflow: Inflow,
+    mut requests: Messages<ProduceStreamRequest>,
 ) -> impl Stream<Item = Result<ProduceStreamResponse, Status>> {
     let (answers, in_order) = mpsc::channel(MAX_PIPELINED);
     let reading = tokio::spawn(async move {
         let (mut revocation, lineup) = (access.revocation(), Lineup::default());
-        while let Ok(place) = answers.reserve().await {
+        while let Some(place) = next_place(&answers, &inflow).await {
             let message = tokio::select! {
                 biased;
                 lack = revocation.happens() => Err(convert::status(lack)),
-                message = requests.message() => message,
+                message = requests.try_next() => message,
             };
             let request = match message {
                 Ok(Some(message)) => message.request.unwrap_or_default(),
@@ -92,6 +100,18 @@ pub fn stream(
             result: Some(result),
         })
     })
+}
+
+/// Waits until a further request may be read. The requests that wait in HTTP/2 meanwhile count against the connection.
+async fn next_place<'a, T>(
+    answers: &'a mpsc::Sender<T>,
+    inflow: &Inflow,
+) -> Option<mpsc::Permit<'a, T>> {
+    if let Ok(place) = timeout(BACKED_UP_AFTER, answers.reserve()).await {
+        return place.ok();
+    }
+    let _unread = inflow.hold(STREAM_WINDOW_BYTES as usize);
+    answers.reserve().await.ok()
 }
 
 fn write(request: ProduceRequest, lineup: Option<Lineup>) -> Result<Write, Error> {

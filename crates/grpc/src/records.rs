@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use futures_util::StreamExt;
-use futures_util::stream::BoxStream;
 use millrace_broker::{Error, Target};
 use millrace_proto::v1::record_service_server::RecordService;
 use millrace_proto::v1::{
@@ -12,9 +10,10 @@ use millrace_proto::v1::{
     ProduceResponse, ProduceStreamRequest, ProduceStreamResponse, list_offsets_request,
     partition_offset,
 };
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Request, Response, Streaming};
 
 use crate::convert::{self, status};
+use crate::streams::{self, Messages};
 use crate::{Front, Reply, fetch, produce, wire};
 
 /// The most partitions that one ListOffsets may name.
@@ -22,8 +21,8 @@ const MAX_LISTED_PARTITIONS: usize = 10_000;
 
 #[tonic::async_trait]
 impl RecordService for Front {
-    type ProduceStreamStream = BoxStream<'static, Result<ProduceStreamResponse, Status>>;
-    type FetchStreamStream = BoxStream<'static, Result<FetchStreamResponse, Status>>;
+    type ProduceStreamStream = Messages<ProduceStreamResponse>;
+    type FetchStreamStream = Messages<FetchStreamResponse>;
 
     async fn produce(&self, request: Request<ProduceRequest>) -> Reply<ProduceResponse> {
         let access = wire::access(&request)?;
@@ -38,9 +37,9 @@ impl RecordService for Front {
         requests: Request<Streaming<ProduceStreamRequest>>,
     ) -> Reply<Self::ProduceStreamStream> {
         let access = wire::access(&requests)?;
-        Ok(Response::new(
-            produce::stream(access, requests.into_inner()).boxed(),
-        ))
+        let inflow = wire::caller(requests.extensions()).inflow;
+        let responses = produce::stream(access, inflow, streams::requests(requests));
+        Ok(streams::respond(responses))
     }
 
     async fn create_producer(
@@ -68,8 +67,8 @@ impl RecordService for Front {
     ) -> Reply<Self::FetchStreamStream> {
         let access = wire::access(&requests)?;
         let outflow = wire::caller(requests.extensions()).outflow;
-        let responses = fetch::stream(&access, outflow, requests.into_inner()).await?;
-        Ok(Response::new(responses.boxed()))
+        let responses = fetch::stream(&access, outflow, streams::requests(requests)).await?;
+        Ok(streams::respond(responses))
     }
 
     async fn list_offsets(

@@ -14,6 +14,8 @@ use millrace_proto::v1::topic_service_server::{self, TopicServiceServer};
 use millrace_proto::v1::transaction_service_server::{self, TransactionServiceServer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::sync::CancellationToken;
+use tonic::body::Body;
+use tonic::codegen::http;
 use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic::transport::server::Connected;
@@ -21,12 +23,14 @@ use tonic_health::ServingStatus;
 use tower::layer::layer_fn;
 use tower::service_fn;
 
+use crate::streams::MaxBytes;
 use crate::{Front, wire};
 
 /// What a client may send ahead of the node's reading, on one call and on one connection.
-const STREAM_WINDOW_BYTES: u32 = 4 << 20;
+pub const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 16 << 20;
-const FRAME_BYTES: u32 = 1 << 20;
+/// A connection keeps a buffer as large as the largest frame that it has received.
+const FRAME_BYTES: u32 = 128 << 10;
 /// Enough to follow every partition of the largest topic.
 const MAX_CALLS_PER_CONNECTION: u32 = 16_384;
 /// The largest request that carries no records.
@@ -38,6 +42,17 @@ const MAX_GROUP_REQUEST_BYTES: usize = 8 << 20;
 const PING_INTERVAL: Duration = Duration::from_millis(400);
 /// A client that answers no ping for this long is dropped.
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// The limit on a call's messages, if it is one that streams them.
+fn stream_limit(path: &str, max_request_bytes: usize) -> Option<MaxBytes> {
+    match path.strip_prefix("/millrace.v1.")? {
+        "RecordService/ProduceStream" | "RecordService/FetchStream" => {
+            Some(MaxBytes(max_request_bytes))
+        }
+        "GroupService/Consume" => Some(MaxBytes(MAX_GROUP_REQUEST_BYTES)),
+        _ => None,
+    }
+}
 
 /// Serves `connections` until `stop` is cancelled and their calls have ended.
 pub async fn serve<C>(
@@ -87,7 +102,10 @@ where
         .http2_keepalive_timeout(Some(PING_TIMEOUT))
         .layer(layer_fn(move |routes: Routes| {
             let broker = doorkeeper.clone();
-            service_fn(move |request| wire::call(broker.clone(), routes.clone(), request))
+            service_fn(move |request: http::Request<Body>| {
+                let stream_limit = stream_limit(request.uri().path(), max_request_bytes);
+                wire::call(broker.clone(), routes.clone(), request, stream_limit)
+            })
         }))
         .add_service(RecordServiceServer::new(Front).max_decoding_message_size(max_request_bytes))
         .add_service(

@@ -12,21 +12,10 @@ use tonic::{Code, Request, Status};
 use tower::{Service, ServiceExt};
 
 use crate::convert;
+use crate::streams::{Bypass, MaxBytes};
 
 /// The services that answer without a login. They show nothing that is not in the release.
 const OPEN: [&str; 2] = ["/grpc.health.", "/grpc.reflection."];
-
-/// A response's bytes, which HTTP/2 drops once they are written.
-struct Frame {
-    bytes: Bytes,
-    _unsent: Unsent,
-}
-
-impl AsRef<[u8]> for Frame {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
 
 /// The connection that a call came on.
 pub fn caller(call: &http::Extensions) -> Caller {
@@ -39,19 +28,24 @@ pub fn access<T>(call: &Request<T>) -> Result<Access, Status> {
     access.ok_or_else(|| Status::unauthenticated("the call has no login"))
 }
 
-/// Logs the caller in, makes the call, and counts its response against the connection until it is sent.
+/// Logs the caller in, makes the call, and counts it against the connection, with its request and its response.
 ///
 /// A handler whose response is already counted puts that `Arc<Unsent>` in the response's extensions.
 pub async fn call<S>(
     broker: Arc<Broker>,
     service: S,
     mut request: http::Request<Body>,
+    stream_limit: Option<MaxBytes>,
 ) -> Result<http::Response<Body>, S::Error>
 where
     S: Service<http::Request<Body>, Response = http::Response<Body>>,
 {
     METRICS.grpc_requests.inc();
     let caller = caller(request.extensions());
+    let open_call = match caller.inflow.open_call() {
+        Ok(open_call) => open_call,
+        Err(refusal) => return Ok(convert::status(refusal).into_http()),
+    };
     if !OPEN.iter().any(|it| request.uri().path().starts_with(it)) {
         let header = request.headers_mut().remove(http::header::AUTHORIZATION);
         match broker
@@ -62,18 +56,36 @@ where
             Err(refusal) => return Ok(convert::status(refusal).into_http()),
         }
     }
-    let outflow = caller.outflow;
+    let body = std::mem::take(request.body_mut());
+    if let Some(limit) = stream_limit {
+        request.extensions_mut().insert(limit);
+        Bypass::put(request.extensions_mut(), body);
+    } else {
+        let mut arriving = caller.inflow.hold(0);
+        *request.body_mut() = map_data(body, move |bytes| {
+            arriving.add(bytes.len());
+            bytes
+        });
+    }
     let mut response = service.oneshot(request).await?;
     if let Some(failure) = Status::from_header_map(response.headers()) {
         return Ok(explain(failure).into_http());
     }
     let mut before_encoding = response.extensions_mut().remove::<Arc<Unsent>>();
-    let mut count = move |bytes: Bytes| {
-        let _unsent = outflow.hold(bytes.len());
+    if let Some(body) = Bypass::take(response.extensions_mut()) {
+        *response.body_mut() = body;
+    }
+    let count = move |bytes| {
+        let _until_the_body_is_dropped = &open_call;
+        let counted = caller.outflow.counted(bytes);
         before_encoding.take();
-        Bytes::from_owner(Frame { bytes, _unsent })
+        counted
     };
-    Ok(response.map(|body| Body::new(body.map_frame(move |frame| frame.map_data(&mut count)))))
+    Ok(response.map(|body| map_data(body, count)))
+}
+
+fn map_data(body: Body, mut map: impl FnMut(Bytes) -> Bytes + Send + 'static) -> Body {
+    Body::new(body.map_frame(move |frame| frame.map_data(&mut map)))
 }
 
 /// tonic refuses a message that is over its limit with a bare `OUT_OF_RANGE`, which would leave the outcome in doubt.

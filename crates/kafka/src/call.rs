@@ -12,7 +12,6 @@ use millrace_broker::{
 };
 use millrace_record::{NodeId, TopicId};
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 use uuid::Uuid;
 
 use crate::codes::{Refused, of_partition};
@@ -25,8 +24,6 @@ pub struct Front {
     pub broker: Arc<Broker>,
     pub settings: KafkaSettings,
     pub listener: Listener,
-    /// For the large requests that are still arriving, on all its connections.
-    pub arriving: Semaphore,
 }
 
 /// One connection.
@@ -63,9 +60,9 @@ pub struct Led {
 }
 
 impl Client {
-    pub fn new(front: Arc<Front>, ends: Ends) -> Arc<Self> {
+    pub fn new(front: Arc<Front>, ends: Ends, caller: Caller) -> Arc<Self> {
         Arc::new(Self {
-            caller: Caller::at(ends.remote.ip()),
+            caller,
             login: Mutex::default(),
             front,
             ends,

@@ -10,9 +10,10 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures_util::{FutureExt, Stream, StreamExt};
 use kafka_protocol::messages::ApiKey;
-use millrace_broker::{Access, Broker, LOGIN_TIMEOUT};
+use millrace_broker::{Access, Broker, Caller, LOGIN_TIMEOUT, Outflow};
 use millrace_metrics::METRICS;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader};
@@ -29,8 +30,6 @@ use crate::{KafkaSettings, Listener};
 /// Writes of one connection that may be unanswered: so many, and so many bytes.
 const MAX_PIPELINED: usize = 64;
 const MAX_PIPELINED_BYTES: usize = 32 << 20;
-/// How many requests of the largest size may be arriving at once.
-const LARGEST_AT_ONCE: usize = 4;
 /// The largest frame from a client that has yet to log in.
 const MAX_LOGIN_BYTES: usize = 16 << 10;
 /// A fault is logged as a warning at most this often.
@@ -50,13 +49,12 @@ pub async fn serve<C>(
     broker: Arc<Broker>,
     settings: KafkaSettings,
     listener: Listener,
-    connections: impl Stream<Item = io::Result<(Ends, C)>>,
+    connections: impl Stream<Item = io::Result<(Ends, Caller, C)>>,
     stop: CancellationToken,
 ) where
     C: AsyncRead + AsyncWrite + Send + 'static,
 {
     let front = Arc::new(Front {
-        arriving: Semaphore::new(settings.max_request_bytes * LARGEST_AT_ONCE),
         broker,
         settings,
         listener,
@@ -65,11 +63,11 @@ pub async fn serve<C>(
     let last_warning = Arc::new(Mutex::new(None::<Instant>));
     while let Some(Some(accepted)) = stop.run_until_cancelled(connections.next()).await {
         while open.try_join_next().is_some() {}
-        let Ok((ends, socket)) = accepted else {
+        let Ok((ends, caller, socket)) = accepted else {
             continue;
         };
         let (client, stop, last_warning) = (
-            Client::new(front.clone(), ends),
+            Client::new(front.clone(), ends, caller),
             stop.clone(),
             last_warning.clone(),
         );
@@ -107,7 +105,11 @@ async fn converse(
             _ = failures.send(async { Err(fault) }.boxed()).await;
         }
     };
-    let mut writing = pin!(write(output, queued, client.front.settings.max_idle));
+    let (caller, max_idle) = (&client.caller, client.front.settings.max_idle);
+    let writing = write(output, queued, &caller.outflow, max_idle);
+    // A fetch that waits does not touch the socket, and so would not notice.
+    let writing = caller.shed.run_until_cancelled(writing);
+    let mut writing = pin!(writing.map(|written| written.unwrap_or(Ok(()))));
     tokio::select! {
         written = &mut writing => written,
         () = reading => writing.await,
@@ -127,10 +129,12 @@ async fn read(
     let (front, room) = (&client.front, Arc::new(Semaphore::new(MAX_PIPELINED_BYTES)));
     let mut revocation = access.revocation();
     loop {
+        // A request counts until it is answered, or if it is a write, until the broker counts it.
+        let mut arriving = client.caller.inflow.hold(0);
         let frame = tokio::select! {
             biased;
             ended = revocation.happens() => return Err(ended.into()),
-            frame = frame::read(&mut input, front.settings.max_request_bytes, &front.arriving) => frame?,
+            frame = frame::read(&mut input, front.settings.max_request_bytes, &mut arriving) => frame?,
         };
         let Some(frame) = frame else {
             return Ok(());
@@ -149,7 +153,7 @@ async fn log_in(
     client: &Arc<Client>,
     queue: &mpsc::Sender<Pending>,
 ) -> Result<Option<Access>, Fault> {
-    let (stranger, no_room) = (client.front.broker.stranger(), Semaphore::new(0));
+    let stranger = client.front.broker.stranger();
     if !client.front.broker.needs_login() {
         return Ok(Some(stranger));
     }
@@ -157,7 +161,8 @@ async fn log_in(
         if let Some(outcome) = client.login.lock().outcome() {
             return outcome.map(Some);
         }
-        let frame = match frame::read(input, MAX_LOGIN_BYTES, &no_room).await {
+        let mut arriving = client.caller.inflow.hold(0);
+        let frame = match frame::read(input, MAX_LOGIN_BYTES, &mut arriving).await {
             Ok(Some(frame)) => frame,
             Err(Fault::TooLarge(_)) => return Err(Fault::Stranger),
             ended => return ended.map(|_| None),
@@ -220,6 +225,7 @@ async fn take(
 async fn write(
     mut output: impl AsyncWrite + Unpin,
     mut queued: mpsc::Receiver<Pending>,
+    outflow: &Outflow,
     max_idle: Duration,
 ) -> Result<(), Fault> {
     while let Some(pending) = timeout(max_idle, queued.recv())
@@ -227,6 +233,7 @@ async fn write(
         .map_err(|_| Fault::Idle)?
     {
         let parts = pending.await?;
+        let _unsent = outflow.hold(parts.iter().map(Bytes::len).sum());
         timeout(max_idle, frame::write(&mut output, &parts))
             .await
             .map_err(|_| Fault::Idle)??;

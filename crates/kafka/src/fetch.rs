@@ -20,6 +20,8 @@ use crate::frame::Fault;
 
 const MAX_BYTES: usize = 16 << 20;
 const MAX_WAIT: Duration = Duration::from_secs(60);
+/// Roughly what a fetch takes for each partition that it names, for as long as it waits.
+const PARTITION_BYTES: usize = 512;
 
 impl Call {
     pub async fn fetch(&self, request: FetchRequest) -> Result<Vec<Bytes>, Fault> {
@@ -84,7 +86,9 @@ impl Call {
             max_wait: MAX_WAIT.min(Duration::from_millis(request.max_wait_ms.max(0) as u64)),
             isolation: isolation(request.isolation_level),
         };
-        let gathered = self.access.gather(&wanted, quota).await;
+        let caller = &self.client.caller;
+        let _waiting = caller.inflow.hold(records.len() * PARTITION_BYTES);
+        let gathered = self.access.gather(&wanted, quota, &caller.outflow).await;
         let served = gathered
             .iter()
             .position(|it| it.as_ref().is_ok_and(|it| !it.batches.is_empty()));

@@ -5,8 +5,8 @@ use std::io::{self, IoSlice};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::Encodable;
+use millrace_broker::Arriving;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::sync::Semaphore;
 
 use crate::apis::{APIS, Api};
 use crate::layout::Walk;
@@ -28,10 +28,6 @@ pub enum Fault {
     TooLarge(usize),
     #[error("it asked for API {0} at version {1}, which this release does not have")]
     Unsupported(i16, i16),
-    #[error(
-        "too many large requests are arriving at once; send smaller ones, or raise max.request.bytes"
-    )]
-    Crowded,
     #[error("it has not logged in; set its security.protocol to SASL_SSL or SASL_PLAINTEXT")]
     Stranger,
     #[error("its login has failed")]
@@ -48,11 +44,11 @@ pub enum Fault {
     Failed(#[from] millrace_broker::Error),
 }
 
-/// The next frame, or `None` if the client has finished. What it needs beyond the first allocation it takes from `room`.
+/// The next frame, or `None` if the client has finished. Its bytes are added to `arriving` as they come.
 pub async fn read(
     socket: &mut (impl AsyncRead + Unpin),
     max_bytes: usize,
-    room: &Semaphore,
+    arriving: &mut Arriving,
 ) -> Result<Option<Bytes>, Fault> {
     let length = match socket.read_u32().await {
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
@@ -61,20 +57,14 @@ pub async fn read(
     if length > max_bytes {
         return Err(Fault::TooLarge(length));
     }
-    let (mut frame, mut shares) = (Vec::new(), Vec::new());
+    let mut frame = Vec::new();
     while let missing @ 1.. = length - frame.len() {
         if frame.len() == frame.capacity() {
-            let more = missing.min(frame.len().max(FIRST_ALLOCATION_BYTES));
-            if !frame.is_empty() {
-                shares.push(
-                    room.try_acquire_many(more as u32)
-                        .map_err(|_| Fault::Crowded)?,
-                );
-            }
-            frame.reserve_exact(more);
+            frame.reserve_exact(missing.min(frame.len().max(FIRST_ALLOCATION_BYTES)));
         }
-        if socket.read_buf(&mut (&mut frame).limit(missing)).await? == 0 {
-            return Err(Fault::CutShort);
+        match socket.read_buf(&mut (&mut frame).limit(missing)).await? {
+            0 => return Err(Fault::CutShort),
+            read => arriving.add(read),
         }
     }
     Ok(Some(frame.into()))
@@ -170,25 +160,5 @@ impl Envelope {
             .encode(&mut frame, self.version)
             .map_err(unwritable)?;
         Ok(frame.freeze())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use futures_util::FutureExt;
-
-    use super::*;
-
-    #[test]
-    fn a_large_frame_needs_room_while_it_arrives() {
-        let length = 3 * FIRST_ALLOCATION_BYTES;
-        let stream = [&(length as u32).to_be_bytes()[..], &vec![7; length]].concat();
-        let read = |room| read(&mut &stream[..], length, room).now_or_never().unwrap();
-        let [enough, too_little] =
-            [0, 1].map(|less| Semaphore::new(2 * FIRST_ALLOCATION_BYTES - less));
-        for _again in 0..2 {
-            assert_eq!(read(&enough).unwrap().unwrap(), stream[4..]);
-        }
-        assert!(matches!(read(&too_little), Err(Fault::Crowded)));
     }
 }

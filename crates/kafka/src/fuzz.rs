@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use bytes::{BufMut, Bytes};
 use fastrand::Rng;
 use futures_util::FutureExt;
+use millrace_broker::Caller;
 use millrace_record::{Batch, BatchBuilder, Compression, Header, Record};
-use tokio::sync::Semaphore;
 
 use crate::apis::{APIS, Api};
 use crate::frame::{self, Fault, Request};
@@ -202,7 +202,7 @@ fn frames() {
         spoil(&mut stream, 0, rng);
         let mut input = &stream[..];
         loop {
-            match frame::read(&mut input, MAX_BYTES, &Semaphore::new(0))
+            match frame::read(&mut input, MAX_BYTES, &mut Caller::default().inflow.hold(0))
                 .now_or_never()
                 .unwrap()
             {

@@ -2,6 +2,7 @@
 
 mod config;
 mod connection;
+mod heap;
 mod kafka;
 mod listener;
 mod listeners;

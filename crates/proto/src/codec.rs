@@ -6,7 +6,7 @@
 use std::any::TypeId;
 use std::marker::PhantomData;
 
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 use prost::{DecodeError, Message};
 use tonic::Status;
@@ -80,20 +80,23 @@ impl<T, U: Message + Default + 'static> Decoder for BoundedCodec<T, U> {
     type Error = Status;
 
     fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<U>, Status> {
-        let message = buffer.copy_to_bytes(buffer.remaining());
-        let malformed =
-            |cause| Status::invalid_argument(format!("the message is malformed: {cause}"));
-        if parts::<U>(&message).map_err(malformed)? > MAX_REQUEST_PARTS {
-            return Err(Error {
+        decode(buffer.copy_to_bytes(buffer.remaining())).map(Some)
+    }
+}
+
+/// Decodes a message, unless it has too many parts.
+pub fn decode<U: Message + Default + 'static>(message: Bytes) -> Result<U, Status> {
+    let malformed = |cause| Status::invalid_argument(format!("the message is malformed: {cause}"));
+    if parts::<U>(&message).map_err(malformed)? > MAX_REQUEST_PARTS {
+        return Err(Error {
                 code: ErrorCode::TooLarge.into(),
                 message: format!("a request holds at most {MAX_REQUEST_PARTS} records, headers, batches and partitions; split it"),
                 outcome: Outcome::NothingStored.into(),
                 retriable: false,
             }
             .into());
-        }
-        U::decode(message).map(Some).map_err(malformed)
     }
+    U::decode(message).map_err(malformed)
 }
 
 fn parts<U: 'static>(message: &[u8]) -> Result<usize, DecodeError> {

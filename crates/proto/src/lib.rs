@@ -6,7 +6,7 @@ mod codec;
 mod convert;
 mod status;
 
-pub use codec::MAX_REQUEST_PARTS;
+pub use codec::{MAX_REQUEST_PARTS, decode};
 
 /// Version 1 of the API.
 #[allow(

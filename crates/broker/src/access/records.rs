@@ -5,8 +5,8 @@ use millrace_record::Offset;
 
 use super::Access;
 use crate::{
-    Error, Found, Gathered, Isolation, Pipelining, ProducerState, Quota, Reader, Resource, Right,
-    Target, Topic, TopicName, Wanted, Write, Written,
+    Error, Found, Gathered, Isolation, Outflow, Pipelining, ProducerState, Quota, Reader, Resource,
+    Right, Target, Topic, TopicName, Wanted, Write, Written,
 };
 
 impl Access {
@@ -43,14 +43,10 @@ impl Access {
         isolation: Isolation,
     ) -> Result<Reader, Error> {
         self.on_topic(Right::Read, &topic.name)?;
-        let id = Some(self.broker.topic(topic, partition, 0).await?.id);
-        let topic = TopicName {
-            name: topic.name.clone(),
-            id,
-        };
+        let topic = self.broker.topic(topic, partition, 0).await?;
         Ok(Reader::new(
             self.clone(),
-            topic,
+            &topic,
             partition,
             offset,
             isolation,
@@ -58,9 +54,14 @@ impl Access {
     }
 
     /// Reads each of `wanted`, the first ones first. A failure or a partition with more than fits ends the wait.
-    pub async fn gather(&self, wanted: &[Wanted], quota: Quota) -> Vec<Result<Gathered, Error>> {
+    pub async fn gather(
+        &self,
+        wanted: &[Wanted],
+        quota: Quota,
+        outflow: &Outflow,
+    ) -> Vec<Result<Gathered, Error>> {
         self.broker
-            .gather(wanted, quota, |topic| {
+            .gather(wanted, quota, outflow, |topic| {
                 self.on_topic(Right::Read, &topic.name)
             })
             .await

@@ -47,6 +47,7 @@ pub struct Config {
     pub reclaim_bytes_per_second: u64,
     pub scrub_bytes_per_second: u64,
     pub max_request_bytes: usize,
+    pub fetch_buffer_bytes: usize,
     pub max_connections: u32,
     pub max_topic_partitions: u32,
     pub max_cluster_partitions: u32,
@@ -130,6 +131,9 @@ impl Config {
                     .take("replica.rest.ms", time(1..=365 * DAY_MS))?
                     .unwrap_or(replication.rest_after),
             },
+            fetch_buffer_bytes: given
+                .take("fetch.buffer.bytes", size(16 * MIB..=1024 * GIB))?
+                .unwrap_or(128 << 20),
             broker: BrokerSettings {
                 admin_password: security.admin_password.clone(),
                 append_buffer_bytes: given

@@ -2,15 +2,17 @@
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use millrace_broker::Caller;
+use millrace_broker::{Budget, Caller};
 use millrace_kafka::Ends;
 use millrace_metrics::METRICS;
 use millrace_security::Socket;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader, ReadBuf};
 use tokio::time::{Sleep, sleep};
+use tokio_util::sync::WaitForCancellationFutureOwned;
 use tonic::transport::server::Connected;
 
 use super::places::Place;
@@ -21,6 +23,8 @@ pub struct Connection {
     pub ends: Ends,
     pub caller: Caller,
     login_deadline: Option<Pin<Box<Sleep>>>,
+    /// Missing for a peer, which is never shed.
+    shed: Option<Pin<Box<WaitForCancellationFutureOwned>>>,
     _place: Place,
 }
 
@@ -32,6 +36,7 @@ impl Connection {
             caller: Caller::at(ends.remote.ip()),
             ends,
             login_deadline: None,
+            shed: None,
             _place,
         }
     }
@@ -40,6 +45,28 @@ impl Connection {
     pub fn expecting_login(mut self, within: Option<Duration>) -> Self {
         self.login_deadline = within.map(|it| Box::pin(sleep(it)));
         self
+    }
+
+    /// Counts what it holds against `budget`, and has it fail once the budget sheds it.
+    pub fn within(mut self, budget: &Arc<Budget>) -> Self {
+        self.caller.charge_to(budget);
+        self.shed = Some(Box::pin(self.caller.shed.clone().cancelled_owned()));
+        self
+    }
+
+    /// Fails if the connection has been shed, and otherwise has the task woken when it is.
+    fn check_shed(&mut self, context: &mut Context<'_>) -> io::Result<()> {
+        match self.shed.as_mut().map(|shed| shed.as_mut().poll(context)) {
+            Some(Poll::Ready(())) => Err(io::ErrorKind::ConnectionAborted.into()),
+            _ => Ok(()),
+        }
+    }
+
+    fn count_sent(&self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+        if let (Poll::Ready(Ok(bytes)), Some(_)) = (&written, &self.shed) {
+            self.caller.outflow.sent(*bytes);
+        }
+        written
     }
 
     /// Waits for the first byte, and leaves it unread.
@@ -68,6 +95,7 @@ impl AsyncRead for Connection {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        self.check_shed(context)?;
         let deadline = self
             .login_deadline
             .take_if(|it| it.as_mut().poll(context).is_ready());
@@ -89,7 +117,9 @@ impl AsyncWrite for Connection {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write(context, bytes)
+        self.check_shed(context)?;
+        let written = Pin::new(&mut self.socket).poll_write(context, bytes);
+        self.count_sent(written)
     }
 
     fn poll_write_vectored(
@@ -97,7 +127,9 @@ impl AsyncWrite for Connection {
         context: &mut Context<'_>,
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write_vectored(context, parts)
+        self.check_shed(context)?;
+        let written = Pin::new(&mut self.socket).poll_write_vectored(context, parts);
+        self.count_sent(written)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -105,10 +137,12 @@ impl AsyncWrite for Connection {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.check_shed(context)?;
         Pin::new(&mut self.socket).poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.check_shed(context)?;
         Pin::new(&mut self.socket).poll_shutdown(context)
     }
 }

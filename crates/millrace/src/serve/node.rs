@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::anyhow;
 use futures_util::future::join_all;
 use futures_util::{FutureExt, TryStreamExt};
-use millrace_broker::{Broker, LOGIN_TIMEOUT};
+use millrace_broker::{Broker, Budget, LOGIN_TIMEOUT};
 use millrace_cluster::{Cluster, ClusterSettings, OpenReplica, Replicated};
 use millrace_coordinator::ShardReplica;
 use millrace_http::HttpSettings;
@@ -20,6 +20,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Config;
+use super::connection::Connection;
+use super::heap::Trimmer;
 use super::listener::open_file_limit;
 use super::listeners::Listeners;
 use super::places::Places;
@@ -31,6 +33,8 @@ const LAST_ANSWERS: Duration = Duration::from_millis(100);
 const PEER_CONNECTIONS: u64 = 2048;
 /// Apart from the clients' connections, so that a node which has all that it may can still be watched.
 const HTTP_CONNECTIONS: u64 = 256;
+/// Unfinished requests have room for two of the largest, and at least this.
+const MIN_ARRIVING_BYTES: usize = 128 << 20;
 
 /// Runs until `stop` resolves or the node cannot go on.
 pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
@@ -91,9 +95,17 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     );
 
     let closing = CancellationToken::new();
+    let max_arriving = MIN_ARRIVING_BYTES.max(2 * config.max_request_bytes);
+    let budget = Budget::new(config.fetch_buffer_bytes, max_arriving);
+    let within_budget = {
+        let budget = budget.clone();
+        move |connection: Connection| connection.within(&budget)
+    };
     let kafka = kafka_listeners.into_iter().map(|(socket, listener)| {
         let connections = socket.connections(client_connections.clone());
-        let connections = connections.map_ok(|it| (it.ends, it));
+        let connections = connections
+            .map_ok(within_budget.clone())
+            .map_ok(|it| (it.ends, it.caller.clone(), it));
         millrace_kafka::serve(
             broker.clone(),
             config.kafka.clone(),
@@ -108,6 +120,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         broker.clone(),
         clients
             .connections(client_connections)
+            .map_ok(within_budget.clone())
             .map_ok(move |it| it.expecting_login(login_timeout)),
         config.max_request_bytes,
         closing.clone(),
@@ -115,11 +128,15 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let front = async { tokio::try_join!(grpc, async { Ok(kafka.await) }).map(drop) };
     let mut front = AbortOnDropHandle::new(tokio::spawn(front));
     let mut parts = JoinSet::new();
+    let mut trimmer = Trimmer::new();
+    parts.spawn(async move { match budget.keep(|bytes| trimmer.observe(bytes)).await {} });
     if let Some(http) = http {
         let connections = http.connections(Places::shared_out(
             HTTP_CONNECTIONS.min(open_file_limit() / 16),
         ));
-        let connections = connections.map_ok(|it| (it.caller.clone(), it));
+        let connections = connections
+            .map_ok(within_budget)
+            .map_ok(|it| (it.caller.clone(), it));
         let serving = millrace_http::serve(broker.clone(), http_settings, connections);
         parts.spawn(serving.map(Ok));
     }

@@ -1,0 +1,147 @@
+//! Decides whose read starts next.
+//!
+//! A stalled reader looks like any other until it has been sent something. So the budget has two halves:
+//!
+//! 1. A thousand clients ask for a backlog, and take none of it. As *newcomers* they share the first half, and the rest
+//!    of them wait and hold nothing.
+//! 2. A live client takes its response and asks again within a moment. That makes it *flowing*, and flowing readers may
+//!    use the second half too. The crowd does not slow it.
+//! 3. Another live client connects. It cannot wait for the whole crowd to be tried and shed, so at each tick one
+//!    newcomer is promoted: in turn the newest, and the oldest so that none starves. The stalled ones among those are
+//!    shed before they can fill the second half.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+pub struct Admission {
+    pub limit: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    unsent: usize,
+    /// For the reads in progress, and for those of newcomers among them.
+    reserved: usize,
+    reserved_by_newcomers: usize,
+    flowing: VecDeque<Waiter>,
+    newcomers: VecDeque<Waiter>,
+}
+
+struct Waiter {
+    bytes: usize,
+    is_newcomer: bool,
+    admit: oneshot::Sender<Reservation>,
+}
+
+/// Room for one read in progress.
+pub struct Reservation {
+    admission: Arc<Admission>,
+    bytes: usize,
+    is_newcomer: bool,
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.admission.change(|state| {
+            state.reserved -= self.bytes;
+            state.reserved_by_newcomers -= self.bytes * usize::from(self.is_newcomer);
+        });
+    }
+}
+
+impl Admission {
+    pub fn new(limit: usize) -> Arc<Self> {
+        let state = Mutex::default();
+        Arc::new(Self { limit, state })
+    }
+
+    pub fn crowded_from(&self) -> usize {
+        self.limit / 2
+    }
+
+    pub fn unsent(&self) -> usize {
+        self.state.lock().unsent
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        let state = self.state.lock();
+        state.unsent + state.reserved >= self.crowded_from()
+    }
+
+    /// Whether there may be a reader to shed or to promote.
+    pub fn is_contended(&self) -> bool {
+        let state = self.state.lock();
+        state.unsent >= self.crowded_from() || !state.newcomers.is_empty()
+    }
+
+    pub async fn reserve(self: &Arc<Self>, bytes: usize, is_newcomer: bool) -> Reservation {
+        let (admit, admitted) = oneshot::channel();
+        let waiter = Waiter {
+            bytes,
+            is_newcomer,
+            admit,
+        };
+        self.change(|state| match is_newcomer {
+            true => state.newcomers.push_back(waiter),
+            false => state.flowing.push_back(waiter),
+        });
+        admitted.await.expect("a waiter stays until it is admitted")
+    }
+
+    pub fn hold(&self, bytes: usize) {
+        self.state.lock().unsent += bytes;
+    }
+
+    pub fn release(self: &Arc<Self>, bytes: usize) {
+        self.change(|state| state.unsent -= bytes);
+    }
+
+    /// Lets one newcomer pass as flowing, unless the bytes that slow readers hold leave too little for fast ones.
+    pub fn promote(self: &Arc<Self>, lingering: usize, takes_newest: bool) {
+        self.change(|state| {
+            state.newcomers.retain(|waiter| !waiter.admit.is_closed());
+            if lingering < self.limit - self.limit / 4 {
+                state.flowing.extend(match takes_newest {
+                    true => state.newcomers.pop_back(),
+                    false => state.newcomers.pop_front(),
+                });
+            }
+        });
+    }
+
+    /// Makes a change, and admits the waiters that fit after it.
+    fn change(self: &Arc<Self>, change: impl FnOnce(&mut State)) {
+        let mut state = self.state.lock();
+        change(&mut state);
+        let admitted = Vec::from_iter(std::iter::from_fn(|| self.admit_next(&mut state)));
+        // A reservation whose waiter has just left is dropped here, which takes the lock.
+        drop(state);
+        for waiter in admitted {
+            _ = waiter.admit.send(Reservation {
+                admission: self.clone(),
+                bytes: waiter.bytes,
+                is_newcomer: waiter.is_newcomer,
+            });
+        }
+    }
+
+    fn admit_next(&self, state: &mut State) -> Option<Waiter> {
+        while state.unsent + state.reserved < self.limit {
+            let takes_newcomers = state.unsent + state.reserved_by_newcomers < self.crowded_from();
+            let waiter = match state.flowing.pop_front() {
+                None if takes_newcomers => state.newcomers.pop_front(),
+                flowing => flowing,
+            }?;
+            if !waiter.admit.is_closed() {
+                state.reserved += waiter.bytes;
+                state.reserved_by_newcomers += waiter.bytes * usize::from(waiter.is_newcomer);
+                return Some(waiter);
+            }
+        }
+        None
+    }
+}

@@ -1,0 +1,107 @@
+use futures_util::FutureExt;
+use tokio::task::JoinSet;
+use tokio::time::advance;
+
+use super::inflow::{ASSURED_CALLS, MAX_CALLS};
+use super::*;
+
+const MIB: usize = 1 << 20;
+const LIMIT: usize = 128 * MIB;
+
+/// Reads 1 MiB at a time until it is shed, and takes each after `pause`. It counts what it has taken.
+async fn read(budget: Arc<Budget>, pause: Duration, taken: Arc<AtomicUsize>) {
+    let (outflow, _, shed) = budget.open();
+    let reading = async {
+        loop {
+            let turn = outflow.turn(MIB, 3 * MIB).await;
+            let _unsent = outflow.hold(turn.bytes);
+            drop(turn);
+            sleep(pause).await;
+            outflow.sent(MIB);
+            taken.fetch_add(1, Relaxed);
+        }
+    };
+    shed.run_until_cancelled(reading).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stalled_crowd_is_shed_within_the_limit_and_holds_up_no_live_reader() {
+    let (budget, mut live, mut crowd) = (Budget::new(LIMIT, LIMIT), JoinSet::new(), JoinSet::new());
+    let keeper = budget.clone();
+    live.spawn(async move {
+        let check = |_| assert!(keeper.admission.unsent() <= LIMIT);
+        match keeper.keep(check).await {}
+    });
+    let mut start = |pause_ms| {
+        let (pause, taken) = (Duration::from_millis(pause_ms), Arc::default());
+        live.spawn(read(budget.clone(), pause, Arc::clone(&taken)));
+        taken
+    };
+    // The slower one has shown, before the crowd comes, that it pauses for longer than a stranger may.
+    let (early, slow, slower) = (start(10), start(2_000), start(5_000));
+    sleep(Duration::from_secs(6)).await;
+    for _ in 0..1_000 {
+        crowd.spawn(read(
+            budget.clone(),
+            Duration::from_secs(3_600),
+            Arc::default(),
+        ));
+    }
+    sleep(Duration::from_millis(500)).await;
+    let (late, before) = (start(10), early.load(Relaxed));
+    sleep(Duration::from_secs(2)).await;
+    assert!(early.load(Relaxed) - before >= 190);
+    assert!(late.load(Relaxed) >= 170);
+
+    sleep(Duration::from_secs(90)).await;
+    let shed = std::iter::from_fn(|| crowd.try_join_next()).count();
+    assert!((1_000 - LIMIT / 2 / MIB..1_000).contains(&shed), "{shed}");
+    assert!(live.try_join_next().is_none());
+    assert!(slow.load(Relaxed) > 10 && slower.load(Relaxed) > 5);
+}
+
+#[tokio::test]
+async fn one_connection_has_few_reads_at_once_and_a_quarter_of_the_budget() {
+    let (outflow, ..) = Budget::new(LIMIT, LIMIT).open();
+    let turn = || outflow.turn(MIB, MIB).now_or_never();
+    let turns: Vec<_> = std::iter::from_fn(turn).take(100).collect();
+    assert_eq!(turns.len(), 4);
+    let unsent = outflow.hold(LIMIT / 4);
+    drop(turns);
+    assert!(turn().is_none());
+    drop(unsent);
+    assert!(turn().is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn silent_writers_are_shed_before_a_greedier_one_that_is_sending() {
+    let budget = Budget::new(LIMIT, LIMIT);
+    let write = |mebibytes| {
+        let (_, inflow, shed) = budget.open();
+        (inflow.hold(mebibytes * MIB), shed)
+    };
+    let silent = [0, 10, 30].map(write);
+    advance(2 * SILENT_WRITER).await;
+    let sending = write(100);
+    assert_eq!(
+        silent.each_ref().map(|(_, shed)| shed.is_cancelled()),
+        [false, false, true]
+    );
+    assert!(!sending.1.is_cancelled());
+    let last = write(40);
+    assert!(sending.1.is_cancelled() && !last.1.is_cancelled());
+}
+
+#[tokio::test]
+async fn at_the_limit_on_calls_only_connections_that_have_many_are_refused() {
+    let budget = Budget::new(LIMIT, LIMIT);
+    let open_all = |inflow: &Inflow| Vec::from_iter(std::iter::from_fn(|| inflow.open_call().ok()));
+    let (greedy, modest) = (budget.open().1, budget.open().1);
+    let many = open_all(&greedy);
+    assert_eq!(
+        (many.len(), open_all(&modest).len()),
+        (MAX_CALLS, ASSURED_CALLS)
+    );
+    drop(many);
+    assert_eq!(open_all(&modest).len(), MAX_CALLS);
+}

@@ -1,0 +1,113 @@
+//! Keeps what readers have unpacked and not yet sent, so that they need not read it again.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+/// A leftover that has waited this long gives way to a new one. A younger one stays, or busy readers would only push
+/// out one another's.
+const STALE_AFTER: Duration = Duration::from_millis(500);
+
+/// All readers' leftovers.
+pub struct Leftovers<T> {
+    max_bytes: usize,
+    shelf: Mutex<Shelf<T>>,
+}
+
+struct Shelf<T> {
+    /// The oldest first.
+    kept: BTreeMap<u64, Kept<T>>,
+    bytes: usize,
+    last_id: u64,
+}
+
+struct Kept<T> {
+    value: T,
+    bytes: usize,
+    since: Instant,
+}
+
+impl<T> Shelf<T> {
+    fn remove(&mut self, id: u64) -> Option<T> {
+        let kept = self.kept.remove(&id)?;
+        self.bytes -= kept.bytes;
+        Some(kept.value)
+    }
+}
+
+impl<T> Leftovers<T> {
+    pub fn new(max_bytes: usize) -> Arc<Self> {
+        let shelf = Mutex::new(Shelf {
+            kept: BTreeMap::new(),
+            bytes: 0,
+            last_id: 0,
+        });
+        Arc::new(Self { max_bytes, shelf })
+    }
+
+    /// Keeps `value` if there is room for it. One that is over the limit by itself is kept only alone.
+    pub fn keep(self: &Arc<Self>, value: T, bytes: usize) -> Option<Leftover<T>> {
+        let mut shelf = self.shelf.lock();
+        while shelf.bytes + bytes > self.max_bytes
+            && let Some((&oldest, kept)) = shelf.kept.first_key_value()
+        {
+            if kept.since.elapsed() < STALE_AFTER {
+                return None;
+            }
+            shelf.remove(oldest);
+        }
+        shelf.bytes += bytes;
+        shelf.last_id += 1;
+        let (id, since) = (shelf.last_id, Instant::now());
+        shelf.kept.insert(
+            id,
+            Kept {
+                value,
+                bytes,
+                since,
+            },
+        );
+        let all = self.clone();
+        Some(Leftover { all, id })
+    }
+}
+
+/// One reader's leftover, unless that has given way.
+pub struct Leftover<T> {
+    all: Arc<Leftovers<T>>,
+    id: u64,
+}
+
+impl<T> Leftover<T> {
+    pub fn take(self) -> Option<T> {
+        let taken = self.all.shelf.lock().remove(self.id);
+        drop(self);
+        taken
+    }
+}
+
+impl<T> Drop for Leftover<T> {
+    fn drop(&mut self) {
+        self.all.shelf.lock().remove(self.id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_stale_leftover_gives_way() {
+        let all = Leftovers::new(10);
+        let stalled = all.keep("stalled", 6).unwrap();
+        assert!(all.keep("live", 6).is_none());
+        tokio::time::advance(STALE_AFTER).await;
+        let live = all.keep("live", 6).unwrap();
+        assert_eq!((stalled.take(), live.take()), (None, Some("live")));
+        drop(all.keep("huge", 11).unwrap());
+        assert_eq!(all.shelf.lock().bytes, 0);
+    }
+}
