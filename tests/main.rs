@@ -4,6 +4,7 @@
 //! Start with [`harness::Cluster`]. Run a part with `cargo test --test cluster faults::`.
 
 mod api;
+mod budgets;
 mod cli;
 mod compaction;
 mod damage;

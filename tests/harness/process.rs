@@ -132,6 +132,22 @@ impl Process {
         self.child.try_wait().unwrap()
     }
 
+    /// The bytes that it has resident.
+    pub fn memory(&self) -> u64 {
+        self.size("VmRSS:")
+    }
+
+    /// The most that it has had resident.
+    pub fn peak_memory(&self) -> u64 {
+        self.size("VmHWM:")
+    }
+
+    fn size(&self, field: &str) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let mut words = status.split_whitespace().skip_while(|&word| word != field);
+        words.nth(1).unwrap().parse::<u64>().unwrap() << 10
+    }
+
     pub fn signal(&mut self, signal: Signal) {
         assert!(
             self.signal_if_running(signal),

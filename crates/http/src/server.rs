@@ -1,18 +1,21 @@
 //! Serves each connection.
 
+use std::convert::Infallible;
 use std::io;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::body::{Body, to_bytes};
+use axum::response::Response;
 use futures_util::{Stream, StreamExt};
 use hyper::Request;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use millrace_broker::{Broker, Caller};
+use millrace_broker::{Broker, Caller, Outflow};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -26,6 +29,17 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const MAX_HEAD_BYTES: usize = 32 << 10;
 /// A connection is asked to close after this long, and is cut off `PATIENCE` later, however slowly it sends or reads.
 const LIFE: Duration = Duration::from_secs(300);
+
+/// Has a response count against its connection until it is sent.
+async fn counted(response: Response, outflow: Outflow) -> Result<Response, Infallible> {
+    let (head, body) = response.into_parts();
+    // Every body is whole in memory already, so reading it cannot fail.
+    let body = to_bytes(body, usize::MAX).await.unwrap_or_default();
+    Ok(Response::from_parts(
+        head,
+        Body::from(outflow.counted(body)),
+    ))
+}
 
 /// Serves `connections` for as long as they come.
 pub async fn serve<C>(
@@ -56,12 +70,14 @@ where
         let Ok((caller, socket)) = accepted else {
             continue;
         };
+        let outflow = caller.outflow.clone();
         let service = router
             .clone()
             .map_request(move |mut request: Request<Incoming>| {
                 request.extensions_mut().insert(caller.clone());
                 request
-            });
+            })
+            .and_then(move |response| counted(response, outflow));
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(PATIENCE)
