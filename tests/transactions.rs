@@ -6,12 +6,15 @@ mod pipeline;
 mod rewinding;
 mod storage;
 
+use kafka_protocol::ResponseError;
 use millrace_client::{NewTopic, TransactionState};
 use millrace_proto::v1::Verdict::{Abort, Commit};
 use millrace_proto::v1::{self, ErrorCode};
+use millrace_record::{Compression, ProducerStamp};
 use serde_json::json;
 
 use crate::harness::*;
+use crate::kafka::Wire;
 
 /// What a node serves of a partition of `log` from `offset` to its end, in small portions, as in "0=a 3=b".
 async fn try_read(
@@ -247,6 +250,45 @@ async fn no_write_opens_a_transaction_that_the_coordinator_does_not_know() {
         .exits(1)
         .await
         .complains_of(&["nobody", "does not exist"]);
+}
+
+#[tokio::test]
+async fn a_write_that_leaves_out_its_producers_transactional_id_is_refused() {
+    let cluster = Cluster::with_log(2).await;
+    let api = cluster.api(1);
+    let mut it = Transactor::start(&cluster.api(2), "copier").await;
+    let id = it.producer.id;
+    let packed = |sequence| {
+        let stamp = ProducerStamp {
+            id,
+            epoch: it.producer.epoch as i16,
+            sequence,
+        };
+        batch(text_records(&["stray"]), Compression::None, Some(stamp))
+    };
+    let (first_packed, next_packed) = (packed(0), packed(1));
+    let refuses = async |request| {
+        let refusal = assert_refused(api.produce(request).await, ErrorCode::InvalidRequest);
+        assert_mentions(&refusal, &["transactional_id"]);
+    };
+    let stray = |it: &Transactor, partition| v1::ProduceRequest {
+        producer: Some(it.producer),
+        ..to_partition("log", partition, text_records(&["stray"]))
+    };
+    refuses(stray(&it, 0)).await;
+    refuses(batch_request("log", first_packed.into_bytes())).await;
+    it.write(0, &["undone"]).await.unwrap();
+    for partition in [0, 1] {
+        refuses(stray(&it, partition)).await;
+    }
+    let mut wire = Wire::to(&cluster, api.leader("log").await).await;
+    assert_eq!(
+        wire.append(next_packed).await,
+        Err(ResponseError::InvalidTxnState.code())
+    );
+
+    it.end(Abort).await.unwrap();
+    assert_eq!(cluster.printed("consume log --until-end").await, "");
 }
 
 #[tokio::test]

@@ -174,7 +174,10 @@ impl Broker {
             evicts: self.cluster.supports(Feature::Level4),
         };
         let outcome = route
-            .step(Step::Init(init), self.cluster.new_producer_id().await?)
+            .step(
+                Step::Init(init),
+                self.cluster.new_transactional_producer_id().await?,
+            )
             .await?;
         // Its caller expects to find the offsets that its predecessor committed.
         route
@@ -302,7 +305,7 @@ impl Broker {
     ) -> Result<Holder, Error> {
         let route = self.route_of_id(&holder.transactional_id).await?;
         let fresh_id = match holder.epoch >= i16::MAX - 1 {
-            true => self.cluster.new_producer_id().await?,
+            true => self.cluster.new_transactional_producer_id().await?,
             false => 0,
         };
         // An attempt of this node's that is held up must not end the next transaction of the same epoch.

@@ -114,6 +114,13 @@ impl State {
         self.counters.first_producer_id..self.counters.next_producer_id
     }
 
+    /// Whether a producer id says by itself if it belongs to a transactional id. Those from before level 4 do not.
+    pub fn is_typed_producer_id(&self, id: i64) -> bool {
+        self.counters
+            .first_typed_producer_id
+            .is_some_and(|first| id >= first)
+    }
+
     /// The highest level that every node supports.
     pub fn level(&self) -> u32 {
         self.counters.level
@@ -165,6 +172,14 @@ impl State {
             Kind::ReserveProducerIds(count) => {
                 outcome.first_producer_id = self.counters.next_producer_id;
                 self.counters.next_producer_id += i64::from(count);
+                Ok(())
+            }
+            Kind::ReserveTypedProducerIds(count) => {
+                outcome.first_producer_id = self.counters.next_producer_id;
+                self.counters.next_producer_id += i64::from(count);
+                self.counters
+                    .first_typed_producer_id
+                    .get_or_insert(outcome.first_producer_id);
                 Ok(())
             }
             Kind::AdmitNode(node) => self.admit(node),

@@ -1,7 +1,7 @@
 //! What a write goes through before any partition sees it: packing, checks, and its transaction's ticket.
 
 use bytes::Bytes;
-use millrace_partition::{Checks, Ticket};
+use millrace_partition::{Checks, Chooser, Ticket};
 use millrace_record::{Batch, Compression, Fingerprint};
 
 use super::Terms;
@@ -69,7 +69,15 @@ impl Broker {
             return Err(Error::new(ErrorKind::InvalidBatch, message));
         }
         if let Some(producer) = batch.producer() {
-            self.cluster.check_producer_id(producer.id).await?;
+            let must_be_transactional = self.cluster.check_producer_id(producer.id).await?;
+            // KafkaJS writes outside transactions with such an id, which Kafka allows while none is open.
+            if must_be_transactional && !is_transactional && terms.chooser != Chooser::KafkaClient {
+                let message = format!(
+                    "producer {} belongs to a transactional id, and this write names none, so no abort would take it back; set `transactional_id`, or use a producer from CreateProducer",
+                    producer.id
+                );
+                return Err(Error::new(ErrorKind::TransactionState, message));
+            }
         }
         let (is_plain, needs_keys) = (
             batch.compression() == Compression::None,
