@@ -21,8 +21,6 @@ use crate::wire::{Aborted, Question, Read, Reply, Summary, question};
 /// These two bound the memory that catching up takes on a node, however large the gap.
 const FETCH_BYTES: u32 = 2 << 20;
 const CONCURRENT_FETCHES: usize = 4;
-/// A fetch waits while the journal has this much to sync, so that fresh writes come first.
-const MAX_BACKLOG_BYTES: usize = 8 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TransferError {
@@ -186,7 +184,7 @@ impl Fetch {
         if replica.store.fullness() > Fullness::Roomy {
             return Err(StoreError::Full.into());
         }
-        replica.store.backlog_below(MAX_BACKLOG_BYTES).await;
+        replica.store.await_turn().await;
         let read = Read {
             offset,
             max_bytes: FETCH_BYTES,

@@ -1,5 +1,6 @@
 //! What becomes of a folder that may have lost a vote or an entry: its contents move to a folder inside it, and the node
-//! goes on as a new incarnation. They stay until the cluster is whole again.
+//! goes on as a new incarnation. They stay until the node has been refilled, and for good if they may be the last copy
+//! of anything.
 
 use std::path::{Path, PathBuf};
 
@@ -13,6 +14,24 @@ use crate::{FileSystem, Store, StoreError};
 pub const UNFINISHED: &str = "damaged.new";
 const FINISHED: &str = "damaged-";
 const CONTENTS: [&str; 5] = [CHECKPOINTS, JOURNAL, "sled.seal", "sled", "identity"];
+
+/// What is known of a folder that has been set aside. Each label is an empty file in it.
+#[derive(Clone, Copy, Debug)]
+pub enum Label {
+    /// It has lost writes that it had synced, though nothing in it shows that.
+    WentBack,
+    /// It may hold records that the cluster has gone on without.
+    LastCopy,
+}
+
+impl Label {
+    fn name(self) -> &'static str {
+        match self {
+            Self::WentBack => "went-back",
+            Self::LastCopy => "last-copy",
+        }
+    }
+}
 
 /// Dooms a folder's contents, durably.
 pub fn begin(fs: &dyn FileSystem, dir: &Path) -> Result<(), StoreError> {
@@ -53,15 +72,30 @@ impl Store {
         Ok(names.map(|name| dir.join(name)).collect())
     }
 
+    /// Puts a label on one of those folders, durably. Blocks.
+    pub fn label(&self, folder: &Path, label: Label) -> Result<(), StoreError> {
+        self.fs.create(&folder.join(label.name())).at(folder)?;
+        self.fs.sync_dir(folder).at(folder)
+    }
+
+    /// Whether one of those folders has a label. Blocks.
+    pub fn has_label(&self, folder: &Path, label: Label) -> Result<bool, StoreError> {
+        let names = self.fs.list(folder).at(folder)?;
+        Ok(names.iter().any(|name| name == label.name()))
+    }
+
     /// Deletes those folders. Blocks.
     pub fn discard_set_aside(&self) -> Result<(), StoreError> {
-        for folder in self.set_aside()? {
-            std::fs::remove_dir_all(&folder).at(&folder)?;
-            tracing::info!(
-                "this node has been refilled, so {} has been deleted",
-                folder.display()
-            );
-        }
+        self.set_aside()?.iter().try_for_each(|it| self.discard(it))
+    }
+
+    /// Deletes one of those folders. Blocks.
+    pub fn discard(&self, folder: &Path) -> Result<(), StoreError> {
+        std::fs::remove_dir_all(folder).at(folder)?;
+        tracing::info!(
+            "this node has been refilled, so {} has been deleted",
+            folder.display()
+        );
         Ok(())
     }
 
@@ -69,7 +103,16 @@ impl Store {
     pub fn disown(&self) {
         let dir = self.shared.dir.clone();
         let doomed = begin(&*self.fs, &dir);
+        let labelled = doomed.and_then(|()| self.label(&dir.join(UNFINISHED), Label::WentBack));
         self.shared
-            .fail(doomed.err().unwrap_or(StoreError::Relapsed { dir }));
+            .fail(labelled.err().unwrap_or(StoreError::Relapsed { dir }));
+    }
+
+    /// Stops the store, because the node has had another folder since. It is set aside at the next opening. Blocks.
+    pub fn supersede(&self) {
+        let dir = self.shared.dir.clone();
+        let doomed = begin(&*self.fs, &dir);
+        self.shared
+            .fail(doomed.err().unwrap_or(StoreError::Superseded { dir }));
     }
 }

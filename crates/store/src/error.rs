@@ -37,6 +37,10 @@ pub enum StoreError {
     )]
     Relapsed { dir: PathBuf },
     #[error(
+        "this node has run with another data folder since it used {dir}, which holds the only copy of some partitions"
+    )]
+    Superseded { dir: PathBuf },
+    #[error(
         "cannot use {path}: {cause}; check the disk, its free space and the folder's permissions"
     )]
     Io {
@@ -56,7 +60,10 @@ pub enum StoreError {
 impl StoreError {
     /// Whether the store has stopped over something that opening it again puts right.
     pub fn needs_reopening(&self) -> bool {
-        matches!(self, Self::Index { .. } | Self::Relapsed { .. })
+        matches!(
+            self,
+            Self::Index { .. } | Self::Relapsed { .. } | Self::Superseded { .. }
+        )
     }
 
     /// Whether bytes that were synced are wrong or gone.

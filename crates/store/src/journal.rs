@@ -5,6 +5,7 @@ mod format;
 mod queue;
 mod reader;
 mod replay;
+mod scavenge;
 mod slabs;
 mod writer;
 
@@ -22,12 +23,14 @@ pub use format::{FIRST_KEPT_FILE, Frame, Kind, Location, Position, Salt};
 pub use queue::{Cut, Waiter};
 pub use reader::Verify;
 pub use replay::{Replayed, replay};
+pub use scavenge::{frame_at, scavenge};
 pub use slabs::direct_buffer;
 
 use crate::error::At;
 use crate::room::Room;
 use crate::{File, FileSystem, StoreError, StoreSettings};
 use queue::Queue;
+use reader::ReadsUnderWay;
 
 /// Reads that may be at the disk at once.
 const CONCURRENT_READS: usize = 8;
@@ -87,7 +90,10 @@ pub struct Journal {
     /// Wakes those who wait for the backlog to shrink.
     drained: Notify,
     disk_reads: Arc<Semaphore>,
+    reads_under_way: Arc<ReadsUnderWay>,
     written_bytes: AtomicU64,
+    /// The end of the last synced write that has frames.
+    synced: AtomicU64,
 }
 
 impl Journal {
@@ -105,7 +111,9 @@ impl Journal {
             work: Condvar::new(),
             drained: Notify::new(),
             disk_reads: Arc::new(Semaphore::new(CONCURRENT_READS)),
+            reads_under_way: Arc::default(),
             written_bytes: AtomicU64::new(0),
+            synced: AtomicU64::new(synced.into()),
         }
     }
 
@@ -176,6 +184,10 @@ impl Journal {
         self.written_bytes.load(Relaxed)
     }
 
+    pub fn synced(&self) -> u64 {
+        self.synced.load(Relaxed)
+    }
+
     pub fn backlog_bytes(&self) -> usize {
         self.queue.lock().backlog_bytes
     }
@@ -190,12 +202,13 @@ impl Journal {
         }
     }
 
-    /// How long the write that is at the disk has been there.
+    /// How long the oldest write or read that is at the disk has been there.
     pub fn stalled_for(&self) -> Duration {
-        self.queue
-            .lock()
-            .writing
-            .as_ref()
-            .map_or(Duration::ZERO, |(_, since)| since.elapsed())
+        let writing = self.queue.lock().writing.as_ref().map(|(_, since)| *since);
+        let oldest = writing
+            .into_iter()
+            .chain(self.reads_under_way.oldest())
+            .min();
+        oldest.map_or(Duration::ZERO, |since| since.elapsed())
     }
 }

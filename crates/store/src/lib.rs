@@ -15,8 +15,10 @@ mod journal;
 mod kept;
 mod keys;
 mod log;
+mod old_folder;
 mod private;
 mod recovery;
+
 mod room;
 mod scrub;
 mod shrink;
@@ -31,6 +33,7 @@ mod disk {
     include!(concat!(env!("OUT_DIR"), "/millrace.store.rs"));
 }
 
+pub use aside::Label;
 pub use check::{Finding, Remedy, Report, check};
 pub use disk::{EntryId, Vote};
 pub use error::StoreError;
@@ -39,6 +42,7 @@ pub use identity::Identity;
 pub use journal::{Frame, Location, direct_buffer};
 pub use keys::{Changes, ReplicaId, Space};
 pub use log::LogSummary;
+pub use old_folder::OldFolder;
 pub use private::{PRIVATE_UMASK, make_private};
 pub use room::Fullness;
 pub use store::{Store, StoreSettings};

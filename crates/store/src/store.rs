@@ -34,6 +34,9 @@ use crate::{
     Space, StoreError, aside,
 };
 
+/// A bulk copy gives way to fresh writes while the journal has this much to sync.
+const COPYING_BACKLOG_BYTES: usize = 8 << 20;
+
 /// The store's sizes and times.
 #[derive(Clone, Debug)]
 pub struct StoreSettings {
@@ -489,6 +492,22 @@ impl Store {
     /// Resolves once the backlog is below `bytes`.
     pub async fn backlog_below(&self, bytes: usize) {
         self.shared.journal.backlog_below(bytes).await;
+    }
+
+    /// Resolves when a bulk copy may append some more: once fresh writes leave room, and at the latest once all that was
+    /// queued before this call is synced, so that a disk which is never idle cannot starve the copy.
+    pub async fn await_turn(&self) {
+        tokio::select! {
+            biased;
+            () = self.backlog_below(COPYING_BACKLOG_BYTES) => {}
+            // A failure stops the next append too.
+            _ = self.sync() => {}
+        }
+    }
+
+    /// A number that rises whenever frames have been synced, and that no crash takes back.
+    pub fn synced(&self) -> u64 {
+        self.shared.journal.synced()
     }
 
     /// How much of the disk is left.

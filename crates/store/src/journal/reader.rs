@@ -1,8 +1,10 @@
 //! Reads frames, from memory if they are recent and otherwise from disk.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -30,6 +32,26 @@ pub struct Read {
     pub damage: BTreeMap<u32, StoreError>,
 }
 
+/// When each read that is at the disk began. A replica applies what it reads back, so a read that hangs stops it.
+#[derive(Default)]
+pub struct ReadsUnderWay(Mutex<Vec<Instant>>);
+
+impl ReadsUnderWay {
+    pub fn oldest(&self) -> Option<Instant> {
+        self.0.lock().iter().copied().min()
+    }
+
+    fn time<T>(&self, read: impl FnOnce() -> T) -> T {
+        let began = Instant::now();
+        self.0.lock().push(began);
+        let result = read();
+        let mut all = self.0.lock();
+        let own = all.iter().position(|&it| it == began);
+        own.map(|own| all.swap_remove(own));
+        result
+    }
+}
+
 impl Journal {
     /// The frames at `locations`, in that order, with `None` for each that is damaged. It also says what the damage is.
     pub async fn read(&self, locations: &[Location], verify: Verify) -> Result<Read, StoreError> {
@@ -48,10 +70,12 @@ impl Journal {
         let mut from_disk = Read::default();
         if !missing.is_empty() {
             let (turns, files) = (self.disk_reads.clone(), self.files.clone());
+            let under_way = self.reads_under_way.clone();
             // In a task of its own, or a caller that is no longer polled would keep its turn.
             let read = AbortOnDropHandle::new(tokio::spawn(async move {
                 let turn = turns.acquire_owned().await;
-                spawn_blocking(move || (files.read(&missing, verify), turn).0).await
+                let read = move || under_way.time(|| files.read(&missing, verify));
+                spawn_blocking(move || (read(), turn).0).await
             }));
             let read = read.await.flatten().map_err(|_| StoreError::Stopped)?;
             from_disk = read?;

@@ -80,6 +80,10 @@ impl Journal {
             }
             METRICS.journal_written_bytes.inc_by(bytes.len() as u64);
             self.written_bytes.fetch_add(bytes.len() as u64, Relaxed);
+            if !write.frames.is_empty() {
+                let end = write.start.after_write(write.length);
+                self.synced.store(end.into(), Relaxed);
+            }
             let waiters = self.queue.lock().finish_write(&write, bytes, used);
             waiters.into_iter().for_each(|waiter| waiter(Ok(())));
             self.drained.notify_waiters();
