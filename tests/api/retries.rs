@@ -258,5 +258,18 @@ async fn other_records_with_a_used_sequence_are_refused_and_a_true_repeat_is_sti
         api.produce(packed(records, Compression::Lz4)).await,
         Ok(first_packed)
     );
-    assert_eq!(api.end_offsets("log").await, [4]);
+
+    let at = |timestamp| {
+        let timed = v1::Record {
+            timestamp: Some(timestamp),
+            ..record("tick")
+        };
+        numbered(plain_id, 0, 1, vec![timed])
+    };
+    assert_eq!(
+        api.produce(at(1)).await.unwrap(),
+        api.produce(at(1)).await.unwrap()
+    );
+    assert_refused(api.produce(at(2)).await, ErrorCode::OutOfOrderSequence);
+    assert_eq!(api.end_offsets("log").await, [5]);
 }

@@ -17,6 +17,8 @@ pub struct Records {
     pub partition: Option<u32>,
     /// Its sequence counts requests.
     pub producer: Option<ProducerStamp>,
+    /// The client has given each record its timestamp, so a repeat has the same ones.
+    pub has_own_timestamps: bool,
 }
 
 /// One partition's share of a write.

@@ -242,8 +242,11 @@ impl Broker {
             write.transaction.clone(),
             topic.stamps_append_time().then(now_ms),
         );
+        let has_own_timestamps =
+            matches!(&write.payload, Payload::Records(it) if it.has_own_timestamps);
         let is_checked = self.cluster.supports(Feature::Level4);
-        let fingerprint = (is_checked && !write.is_from_kafka).then(|| Fingerprint::new(false));
+        let fingerprint =
+            (is_checked && !write.is_from_kafka).then(|| Fingerprint::new(has_own_timestamps));
         Ok((
             Terms {
                 is_checked,

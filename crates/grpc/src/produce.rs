@@ -127,6 +127,7 @@ fn write(request: ProduceRequest, lineup: Option<Lineup>) -> Result<Write, Error
     } = request;
     let payload = if batches.is_empty() {
         let now_ms = now_ms();
+        let has_own_timestamps = records.iter().all(|it| it.timestamp.is_some());
         let records = records
             .into_iter()
             .map(|record| record.into_record(now_ms))
@@ -135,6 +136,7 @@ fn write(request: ProduceRequest, lineup: Option<Lineup>) -> Result<Write, Error
             records,
             partition,
             producer: producer.map(stamp).transpose()?,
+            has_own_timestamps,
         })
     } else if records.is_empty() && partition.is_none() && producer.is_none() {
         Payload::Batches(

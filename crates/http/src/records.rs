@@ -210,6 +210,7 @@ pub async fn write(
             records: vec![record],
             partition,
             producer: None,
+            has_own_timestamps: false,
         }),
     };
     let stored = access

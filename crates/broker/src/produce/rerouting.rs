@@ -167,6 +167,8 @@ impl Broker {
                     records,
                     partition: None,
                     producer: terms.producer,
+                    // Only the first round's counts, which `terms` has.
+                    has_own_timestamps: false,
                 },
                 terms,
             )
