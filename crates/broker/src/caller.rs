@@ -27,6 +27,8 @@ pub struct Caller {
     /// Stands for the password that it last logged in with.
     pub(crate) proof: Arc<Mutex<Option<Tag>>>,
     pub(crate) has_logged_in: Arc<AtomicBool>,
+    /// Each excuse from logging in is a clone of the inner `Arc`.
+    excuses: Arc<Arc<()>>,
 }
 
 impl Default for Caller {
@@ -41,6 +43,7 @@ impl Default for Caller {
             address: None,
             proof: Arc::default(),
             has_logged_in: Arc::default(),
+            excuses: Arc::default(),
         }
     }
 }
@@ -54,6 +57,16 @@ impl Caller {
     /// Whether it has ever logged in with a password.
     pub fn has_logged_in(&self) -> bool {
         self.has_logged_in.load(Relaxed)
+    }
+
+    /// Lets the connection stay open without a login, until the result is dropped.
+    pub fn excuse_login(&self) -> impl Send + use<> {
+        Arc::clone(&*self.excuses)
+    }
+
+    /// Whether it may stay open without a login for now.
+    pub fn is_excused(&self) -> bool {
+        Arc::strong_count(&*self.excuses) > 1
     }
 
     /// A new connection from `address`.

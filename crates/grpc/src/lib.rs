@@ -8,6 +8,7 @@ mod consume;
 mod convert;
 mod fetch;
 mod groups;
+mod health;
 mod produce;
 mod records;
 mod server;

@@ -4,14 +4,14 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::Stream;
+use futures_util::{FutureExt, Stream};
 use millrace_broker::{Broker, Caller};
-use millrace_proto::v1::access_service_server::{self, AccessServiceServer};
-use millrace_proto::v1::cluster_service_server::{self, ClusterServiceServer};
-use millrace_proto::v1::group_service_server::{self, GroupServiceServer};
-use millrace_proto::v1::record_service_server::{self, RecordServiceServer};
-use millrace_proto::v1::topic_service_server::{self, TopicServiceServer};
-use millrace_proto::v1::transaction_service_server::{self, TransactionServiceServer};
+use millrace_proto::v1::access_service_server::AccessServiceServer;
+use millrace_proto::v1::cluster_service_server::ClusterServiceServer;
+use millrace_proto::v1::group_service_server::GroupServiceServer;
+use millrace_proto::v1::record_service_server::RecordServiceServer;
+use millrace_proto::v1::topic_service_server::TopicServiceServer;
+use millrace_proto::v1::transaction_service_server::TransactionServiceServer;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::sync::CancellationToken;
 use tonic::body::Body;
@@ -19,10 +19,11 @@ use tonic::codegen::http;
 use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic::transport::server::Connected;
-use tonic_health::ServingStatus;
+use tonic_health::pb::health_server::HealthServer;
 use tower::layer::layer_fn;
 use tower::service_fn;
 
+use crate::health::Readiness;
 use crate::streams::MaxBytes;
 use crate::{Front, wire};
 
@@ -64,29 +65,8 @@ pub async fn serve<C>(
 where
     C: AsyncRead + AsyncWrite + Connected<ConnectInfo = Caller> + Unpin + Send + 'static,
 {
-    let (health, health_service) = tonic_health::server::health_reporter();
-    let report = async |status| {
-        for service in [
-            "",
-            access_service_server::SERVICE_NAME,
-            cluster_service_server::SERVICE_NAME,
-            group_service_server::SERVICE_NAME,
-            record_service_server::SERVICE_NAME,
-            topic_service_server::SERVICE_NAME,
-            transaction_service_server::SERVICE_NAME,
-        ] {
-            health.set_service_status(service, status).await;
-        }
-    };
-    report(ServingStatus::NotServing).await;
-    let reporting = async {
-        if stop.run_until_cancelled(broker.joined()).await.is_some() {
-            report(ServingStatus::Serving).await;
-            stop.cancelled().await;
-            report(ServingStatus::NotServing).await;
-        }
-        Ok(())
-    };
+    let readiness = Arc::new(Readiness::new(broker.clone()));
+    let reporting = readiness.report_until(&stop).map(Ok);
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(millrace_proto::DESCRIPTORS)
@@ -123,7 +103,7 @@ where
         .add_service(
             TransactionServiceServer::new(Front).max_decoding_message_size(MAX_GROUP_REQUEST_BYTES),
         )
-        .add_service(health_service)
+        .add_service(HealthServer::from_arc(readiness.clone()))
         .add_service(reflection().build_v1().map_err(io::Error::other)?)
         .add_service(reflection().build_v1alpha().map_err(io::Error::other)?)
         .serve_with_incoming_shutdown(connections, stop.cancelled());

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use millrace_broker::{Budget, Caller};
+use millrace_broker::{Budget, Caller, LOGIN_TIMEOUT};
 use millrace_kafka::Ends;
 use millrace_metrics::METRICS;
 use millrace_security::Socket;
@@ -41,7 +41,7 @@ impl Connection {
         }
     }
 
-    /// Has its reads fail after this time, unless it has logged in by then.
+    /// Has its reads fail after this time, unless it has logged in by then or is excused.
     pub fn expecting_login(mut self, within: Option<Duration>) -> Self {
         self.login_deadline = within.map(|it| Box::pin(sleep(it)));
         self
@@ -100,7 +100,10 @@ impl AsyncRead for Connection {
             .login_deadline
             .take_if(|it| it.as_mut().poll(context).is_ready());
         if deadline.is_some() && !self.caller.has_logged_in() {
-            return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+            if !self.caller.is_excused() {
+                return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+            }
+            self.login_deadline = Some(Box::pin(sleep(LOGIN_TIMEOUT)));
         }
         let before = buffer.filled().len();
         let read = Pin::new(&mut self.socket).poll_read(context, buffer);
