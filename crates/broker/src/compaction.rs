@@ -104,15 +104,18 @@ impl Broker {
             current.is_ok_and(|it| it.id == topic.id && rules(&it).as_ref() == Some(known))
         };
         // A topic that was grown by force keeps its tombstones, or the values in the keys' old partitions would come back.
-        if let Some(horizon) = replica.ripen(known).filter(|_| self.decides(plan))
+        let clock = self.cluster.replication().clock();
+        if let Some(horizon) = replica.ripen(known, clock).filter(|_| self.decides(plan))
             && has_moved_keys(self, topic, false).await == Ok(false)
             && is_current().await
         {
             // If it fails, it is proposed again.
             _ = self.partition(plan).raise_horizon(horizon).await;
         }
-        if replica.is_dirty(known).await? && is_current().await {
-            replica.compact(known, self.settings.compaction).await?;
+        if replica.is_dirty(known, clock).await? && is_current().await {
+            replica
+                .compact(known, self.settings.compaction, clock)
+                .await?;
         }
         Ok(())
     }

@@ -92,12 +92,14 @@ impl Broker {
     /// What fails is done at a later tick.
     async fn retain(&self, topic: &Topic) {
         let ((age, bytes), mut trims) = (topic.retention(), Vec::new());
+        let clock = self.cluster.replication().clock();
+        let oldest_kept = age.map_or(i64::MIN, |age| clock.ago(age));
         for plan in &topic.partitions {
             let Some(replica) = self.replica(plan) else {
                 continue;
             };
             let due = match self.decides(plan) {
-                true => replica.due(age, bytes).await,
+                true => replica.due(oldest_kept, bytes).await,
                 // Its log may have stopped short of the trim.
                 false if self.cluster.replication().is_full(self.node()) => {
                     let start = self

@@ -14,7 +14,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use millrace_record::{Batch, BatchError, Keyed, Offset, now_ms};
+use millrace_record::{Batch, BatchError, Keyed, Offset};
+use millrace_replication::AgreedClock;
 use millrace_store::{Changes, Frame, Fullness, Pin, ReplicaId, Space, Store, StoreError};
 use parking_lot::Mutex;
 use prost::Message;
@@ -211,40 +212,41 @@ fn needs_copy((row, left): &(Row, Batch), end: Offset) -> bool {
     left.record_count() > 0 || row.end() >= end
 }
 
-fn ago(age: Duration) -> i64 {
-    now_ms().saturating_sub_unsigned(age.as_millis() as u64)
-}
-
 impl PartitionReplica {
     /// Lets its tombstones age. Returns the horizon that it would have, if that is above the partition's.
-    pub fn ripen(&self, rules: &CompactionRules) -> Option<Offset> {
+    pub fn ripen(&self, rules: &CompactionRules, clock: &AgreedClock) -> Option<Offset> {
         let summary = *self.summary.borrow();
         let own = self.compaction.update(|own| {
-            if own.ripening_since_ms <= ago(rules.tombstone_life) {
+            if own.ripening_since_ms <= clock.ago(rules.tombstone_life) {
                 own.ripe = own.ripening;
             }
             let clean = own.clean.min(summary.end_offset);
             if own.ripening == own.ripe && clean > own.ripe && own.first_tombstone.is_some() {
-                (own.ripening, own.ripening_since_ms) = (clean, now_ms());
+                (own.ripening, own.ripening_since_ms) = (clean, clock.now_ms());
             }
         });
         (own.ripe > summary.horizon).then_some(own.ripe)
     }
 
     /// Whether a pass is worth its cost.
-    pub async fn is_dirty(&self, rules: &CompactionRules) -> Result<bool, StoreError> {
+    pub async fn is_dirty(
+        &self,
+        rules: &CompactionRules,
+        clock: &AgreedClock,
+    ) -> Result<bool, StoreError> {
         let (summary, own, bytes) = (*self.summary.borrow(), self.compaction.get(), self.bytes());
         if self.sweepable().is_some() {
             return Ok(true);
         }
         let first = self.index.find(own.clean, |_| true).await?;
-        let first = first
-            .filter(|row| row.base_offset < summary.stable() && row.time_ms <= ago(rules.min_lag));
+        let first = first.filter(|row| {
+            row.base_offset < summary.stable() && row.time_ms <= clock.ago(rules.min_lag)
+        });
         let idle = self.compaction.notes.lock().passed_at.elapsed();
         Ok(first.is_some_and(|row| {
             summary.appended_bytes.saturating_sub(own.appended_bytes) as f64
                 >= bytes as f64 * rules.dirty_ratio
-                || row.time_ms <= ago(rules.max_lag)
+                || row.time_ms <= clock.ago(rules.max_lag)
                 || idle.as_secs() >= bytes / IDLE_BYTES_PER_SECOND
         }))
     }
@@ -262,6 +264,7 @@ impl PartitionReplica {
         &self,
         rules: &CompactionRules,
         limits: CompactionLimits,
+        clock: &AgreedClock,
     ) -> Result<(), Damage> {
         let is_wanted = || self.compaction.is_wanted.load(Relaxed);
         self.compaction.is_wanted.store(false, Relaxed);
@@ -278,7 +281,7 @@ impl PartitionReplica {
             swept: sweepable.unwrap_or(0),
             ..Sieve::default()
         };
-        let youngest = ago(rules.min_lag);
+        let youngest = clock.ago(rules.min_lag);
         while !sieve.is_full && !is_wanted() {
             let (_, rows, mut batches) = self.step(sieve.end, summary.stable(), limits).await?;
             let aborted = self.aborted_among(&rows, &summary).await?;

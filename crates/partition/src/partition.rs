@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use millrace_record::{Batch, Offset, now_ms};
-use millrace_replication::{Answer, Command, GroupError, GroupId, Replication};
+use millrace_replication::{AgreedClock, Answer, Command, GroupError, GroupId, Replication};
 use prost::Message;
 use tokio::sync::watch;
 
@@ -215,10 +215,12 @@ pub fn head(kind: command::Kind, ticket: Option<Ticket>) -> Bytes {
 }
 
 /// The time, and the limits on remembered producers.
-pub fn limits() -> wire::Append {
+pub fn limits(clock: &AgreedClock) -> wire::Append {
+    let (quiet_since, time_ms) = (clock.ago(PRODUCER_EXPIRY), clock.now_ms());
     wire::Append {
-        time_ms: now_ms(),
-        producer_expiry_ms: PRODUCER_EXPIRY.as_millis() as u64,
+        time_ms,
+        // Longer while the clocks are in doubt, so that no producer is forgotten early.
+        producer_expiry_ms: time_ms.abs_diff(quiet_since),
         max_producers: MAX_PRODUCERS,
         ..wire::Append::default()
     }
@@ -273,7 +275,7 @@ impl Partition {
                 Numbering::ByRecordOfName(below) => below,
                 Numbering::ByRecord | Numbering::ByRequest(_) => 0,
             },
-            ..limits()
+            ..limits(self.replication.clock())
         };
         let head = head(command::Kind::Append(append), ticket);
         let answer = self.replication.propose(

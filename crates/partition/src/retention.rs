@@ -1,8 +1,6 @@
 //! Which records a replica no longer needs.
 
-use std::time::Duration;
-
-use millrace_record::{Offset, now_ms};
+use millrace_record::Offset;
 use millrace_store::StoreError;
 
 use crate::PartitionReplica;
@@ -30,11 +28,11 @@ impl PartitionReplica {
 
     /// Where the partition should start, if that is later than now.
     ///
-    /// A batch goes once it has been stored for `max_age`, or once those after it come to `max_bytes` without it. None
+    /// A batch goes if it was stored before `oldest_kept`, or once those after it come to `max_bytes` without it. None
     /// goes before every reader could see it.
     pub async fn due(
         &self,
-        max_age: Option<Duration>,
+        oldest_kept: i64,
         max_bytes: Option<u64>,
     ) -> Result<Option<Offset>, StoreError> {
         self.shed().await?;
@@ -43,9 +41,6 @@ impl PartitionReplica {
             self.summary.borrow().stable(),
             self.bytes(),
         );
-        let oldest_kept = max_age.map_or(i64::MIN, |age| {
-            now_ms().saturating_sub_unsigned(age.as_millis() as u64)
-        });
         let is_young = matches!(*self.oldest.lock(), Some((at, time_ms)) if at == floor && time_ms >= oldest_kept);
         if floor >= end || is_young && max_bytes.is_none_or(|max| bytes <= max) {
             return Ok(None);

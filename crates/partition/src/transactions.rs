@@ -47,7 +47,7 @@ impl Partition {
         commits: bool,
     ) -> Result<Standing, GroupError> {
         let mark = Mark {
-            append: Some(limits()),
+            append: Some(limits(self.replication.clock())),
             serial,
             commits,
         };
