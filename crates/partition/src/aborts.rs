@@ -45,6 +45,14 @@ impl AbortedSet {
             })
     }
 
+    /// The offsets from each one's first record to its marker, in order of their starts.
+    pub fn spans(&self) -> impl Iterator<Item = Range<Offset>> + use<> {
+        let spans = self.0.values().map(|it| it.first_offset..it.marker_offset);
+        let mut spans = Vec::from_iter(spans);
+        spans.sort_unstable_by_key(|span| span.start);
+        spans.into_iter()
+    }
+
     pub fn into_list(self) -> Vec<Aborted> {
         self.0.into_values().collect()
     }

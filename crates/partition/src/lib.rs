@@ -5,6 +5,7 @@
 
 mod aborts;
 mod compaction;
+mod counting;
 mod erasure;
 mod index;
 mod isolation;

@@ -18,6 +18,7 @@ use tokio::sync::watch;
 use crate::Transfers;
 use crate::aborts::Aborts;
 use crate::compaction::Compaction;
+use crate::counting::Tally;
 use crate::index::{Index, Row};
 use crate::state::State;
 use crate::wire::{self, Aborted, Summary, command, outcome};
@@ -55,6 +56,7 @@ pub struct PartitionReplica {
     pub(crate) index: Index,
     pub(crate) aborts: Aborts,
     pub(crate) compaction: Compaction,
+    pub(crate) tally: Tally,
     pub(crate) transfers: Arc<Transfers>,
     applying: Mutex<Applying>,
     /// What readers may see.
@@ -78,6 +80,7 @@ impl PartitionReplica {
         Ok(Self {
             id,
             compaction: Compaction::open(&store, id).await?,
+            tally: Tally::default(),
             aborts: Aborts::new(store.clone(), id),
             store,
             index,

@@ -71,6 +71,10 @@ impl PartitionReplica {
                 reply.producers = self.with_state(|state| state.producers(id).collect());
                 Ok(())
             }
+            Some(question::Kind::Count(span)) => {
+                reply.count = self.count(span, &summary).await.ok();
+                Ok(())
+            }
             None => Ok(()),
         };
         // The index may have been trimmed during the read, or by a transfer ahead of the state.

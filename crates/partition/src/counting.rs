@@ -1,0 +1,185 @@
+//! Counts the records that a reader would get from a range of offsets.
+//!
+//! The index alone says so for most batches. One is read only if it may be a marker, may have been thinned by compaction,
+//! or lies within a transaction that has not committed. Long stretches are remembered, so a backlog is walked once.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use millrace_record::{Batch, Keyed, Offset};
+use millrace_store::StoreError;
+use parking_lot::Mutex;
+use tokio::task::spawn_blocking;
+
+use crate::index::Row;
+use crate::wire::{self, Compacted, Summary, question};
+use crate::{Damage, Partition, PartitionReplica, ReadError};
+
+/// A stretch ends once it has cost this much. A row costs 1, and a batch that is read costs more by its size.
+const STRETCH_COST: u64 = 8192;
+const READ_COST: u64 = 32;
+const BYTES_PER_COST: u64 = 256;
+/// How many stretches one count walks. What is left counts by its offsets, until later counts have got that far.
+const STRETCHES_PER_COUNT: usize = 8;
+/// How many stretches a replica remembers.
+const MAX_STRETCHES: usize = 1024;
+
+/// The stretches of one replica that have been counted.
+#[derive(Default)]
+pub struct Tally(Mutex<Stretches>);
+
+#[derive(Default)]
+struct Stretches {
+    /// How far the replica was compacted. They hold until that changes.
+    compacted: Compacted,
+    by_start: BTreeMap<Offset, Stretch>,
+}
+
+#[derive(Clone, Copy)]
+struct Stretch {
+    end: Offset,
+    records: u64,
+}
+
+impl Tally {
+    /// The first stretch that lies within `offsets`, after its start.
+    fn first_in(&self, offsets: Range<Offset>, compacted: Compacted) -> Option<(Offset, Stretch)> {
+        let known = self.0.lock();
+        let (&start, &stretch) = known.by_start.range(offsets.start..).next()?;
+        (known.compacted == compacted && stretch.end <= offsets.end).then_some((start, stretch))
+    }
+
+    fn remember(&self, start: Offset, stretch: Stretch, compacted: Compacted) {
+        let known = &mut *self.0.lock();
+        if std::mem::replace(&mut known.compacted, compacted) != compacted {
+            known.by_start.clear();
+        }
+        known.by_start.insert(start, stretch);
+        if known.by_start.len() > MAX_STRETCHES {
+            known.by_start.pop_first();
+        }
+    }
+}
+
+impl Partition {
+    /// How many records lie in `offsets`, apart from markers and those of transactions that have not committed.
+    pub async fn count(&self, offsets: Range<Offset>) -> Result<u64, ReadError> {
+        if offsets.is_empty() {
+            return Ok(0);
+        }
+        let span = wire::Span {
+            start: offsets.start,
+            end: offsets.end,
+        };
+        let question = Some(question::Kind::Count(span));
+        let local = self.local();
+        let reply = match local.filter(|it| it.summary.borrow().end_offset >= offsets.end) {
+            Some(local) => local.answer(question).await,
+            None => self.ask_leader(question, false).await?,
+        };
+        // A replica that is damaged, or of an earlier release, gives no count.
+        Ok(reply.count.unwrap_or(offsets.end - offsets.start))
+    }
+}
+
+impl PartitionReplica {
+    pub(crate) async fn count(&self, span: wire::Span, summary: &Summary) -> Result<u64, Damage> {
+        let (compacted, end) = (self.compaction.get(), span.end.min(summary.end_offset));
+        let (mut at, mut records) = (span.start.max(summary.start_offset), 0);
+        let mut walks_left = STRETCHES_PER_COUNT;
+        while at < end {
+            let known = self.tally.first_in(at..end, compacted);
+            let unknown = at..known.map_or(end, |(start, _)| start);
+            let stretch = match known {
+                Some((_, stretch)) if unknown.is_empty() => stretch,
+                _ if walks_left == 0 => Stretch {
+                    end: unknown.end,
+                    records: unknown.end - at,
+                },
+                _ => {
+                    walks_left -= 1;
+                    let stretch = self.walk(unknown.clone(), compacted.clean, summary).await?;
+                    let is_long = stretch.end < unknown.end;
+                    if is_long && stretch.end <= summary.stable() {
+                        self.tally.remember(at, stretch, compacted);
+                    }
+                    stretch
+                }
+            };
+            (at, records) = (stretch.end, records + stretch.records);
+        }
+        Ok(records)
+    }
+
+    /// Counts from the start of `offsets`, up to their end or as far as a stretch goes.
+    async fn walk(
+        &self,
+        offsets: Range<Offset>,
+        clean: Offset,
+        summary: &Summary,
+    ) -> Result<Stretch, Damage> {
+        let open = self.open_transactions().into_iter();
+        let open = BTreeMap::from_iter(open.filter_map(|it| Some((it.id, it.open?.first_offset))));
+        let is_open = |batch: &Batch| {
+            let first = batch.producer().and_then(|it| open.get(&it.id));
+            batch.is_transactional() && first.is_some_and(|&first| first <= batch.base_offset())
+        };
+        let (mut at, mut records, mut cost) = (offsets.start, 0, 0);
+        while at < offsets.end && cost < STRETCH_COST {
+            at = at.max(self.index.floor());
+            let rows = self.index.rows(at, offsets.end, usize::MAX).await?;
+            let Some(last) = rows.last() else {
+                at = offsets.end;
+                break;
+            };
+            let aborted = self.aborts.overlapping(at..last.end(), summary).await?;
+            let mut in_aborted = aborted.spans().peekable();
+            for row in rows {
+                if cost >= STRETCH_COST {
+                    break;
+                }
+                while in_aborted.next_if(|it| it.end <= row.base_offset).is_some() {}
+                let may_be_uncommitted = row.end() > summary.stable()
+                    || in_aborted.peek().is_some_and(|it| it.start < row.end());
+                let part = at.max(row.base_offset)..offsets.end.min(row.end());
+                (at, cost) = (part.end, cost + 1);
+                if !may_be_uncommitted && is_plain(&row, clean) {
+                    records += part.end - part.start;
+                    continue;
+                }
+                cost += READ_COST + row.bytes() / BYTES_PER_COST;
+                for batch in self.load(&[row]).await? {
+                    if !batch.is_marker() && !aborted.covers(&batch) && !is_open(&batch) {
+                        records += records_in(batch, part.clone()).await?;
+                    }
+                }
+            }
+        }
+        let end = at.min(offsets.end);
+        Ok(Stretch { end, records })
+    }
+}
+
+/// Whether a row's batch is sure to have a record at each of its offsets. Markers and empty batches have no timestamp.
+fn is_plain(row: &Row, clean: Offset) -> bool {
+    let may_be_thinned =
+        row.base_offset < clean && (row.last_offset_delta > 0 || row.end() >= clean);
+    row.max_timestamp >= 0 && !may_be_thinned
+}
+
+/// How many of a batch's records lie in `part` of its offsets.
+async fn records_in(batch: Batch, part: Range<Offset>) -> Result<u64, Damage> {
+    if part == (batch.base_offset()..batch.end_offset()) {
+        return Ok(batch.record_count().into());
+    }
+    if batch.record_count() > batch.last_offset_delta() {
+        return Ok(part.end - part.start);
+    }
+    let counting = spawn_blocking(move || {
+        let mut records = 0;
+        let counted =
+            batch.each_key(|Keyed { offset, .. }| records += u64::from(part.contains(&offset)));
+        counted.map(|()| records)
+    });
+    Ok(counting.await.map_err(|_| StoreError::Stopped)??)
+}
