@@ -28,6 +28,8 @@ pub struct Condition {
     pub fails_syncs: bool,
     pub free_bytes: Option<u64>,
     pub clock_ahead_seconds: i64,
+    /// Moves the wall clock and the boot clock, and not the monotonic one. See [`Machine::suspendable`].
+    pub suspended_seconds: i64,
 }
 
 pub struct State {
@@ -67,6 +69,11 @@ impl Machine {
             socket,
             _answering: AbortOnDropHandle::new(answering),
         }
+    }
+
+    /// Has a command's boot clock count its machine's suspensions.
+    pub fn suspendable(command: Command) -> Command {
+        command.env(question::SUSPENDS, "1")
     }
 
     /// Makes a command run on this machine.
@@ -114,7 +121,8 @@ async fn converse(mut thread: UnixStream, state: Arc<Mutex<State>>) -> Option<()
                 0
             }
             question::SPACE => condition.free_bytes.map_or(-1, |bytes| bytes as i64),
-            question::CLOCK => condition.clock_ahead_seconds,
+            question::CLOCK => condition.clock_ahead_seconds + condition.suspended_seconds,
+            question::SUSPENDED => condition.suspended_seconds,
             question::ROUTE => state
                 .lock()
                 .routes

@@ -103,6 +103,11 @@ unsafe extern "C" fn clock_gettime(clock: clockid_t, time: *mut timespec) -> c_i
     if result == 0 && clock == libc::CLOCK_REALTIME {
         unsafe { (*time).tv_sec += ask(question::CLOCK, [0; 3]).unwrap_or(0) };
     }
+    static SUSPENDS: LazyLock<bool> =
+        LazyLock::new(|| std::env::var_os(question::SUSPENDS).is_some());
+    if result == 0 && clock == libc::CLOCK_BOOTTIME && *SUSPENDS {
+        unsafe { (*time).tv_sec += ask(question::SUSPENDED, [0; 3]).unwrap_or(0) };
+    }
     result
 }
 

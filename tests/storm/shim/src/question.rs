@@ -2,6 +2,8 @@
 
 /// The variable that names the harness's socket.
 pub const SOCKET: &str = "STORM_SOCKET";
+/// The variable that has the shim also ask about the boot clock, which is read too often to ask always.
+pub const SUSPENDS: &str = "STORM_SUSPENDS";
 
 /// A descriptor, an offset and a length. The answer is an error number, or 0 to go ahead.
 pub const WRITE: i64 = 0;
@@ -13,6 +15,8 @@ pub const SPACE: i64 = 2;
 pub const CLOCK: i64 = 3;
 /// A loopback port. The answer is the port to connect to in its place.
 pub const ROUTE: i64 = 4;
+/// The answer is for how many seconds the machine has been suspended.
+pub const SUSPENDED: i64 = 10;
 
 /// The host name that the shim resolves by itself, to 127.0.0.1.
 pub const NAME: &str = "peer.test";
