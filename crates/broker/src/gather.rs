@@ -155,7 +155,8 @@ impl Broker {
                     &wanted[index].topic,
                     Instant::now(),
                 );
-                let read = match allow(topic) {
+                let is_current = || self.check_reads(topic, wanted[index].partition);
+                let read = match allow(topic).and_then(|()| is_current()) {
                     Ok(()) => part.read(max_bytes.saturating_sub(total), total == 0).await,
                     Err(denial) => Err(denial),
                 };

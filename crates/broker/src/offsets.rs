@@ -76,6 +76,15 @@ impl Broker {
         self.ask(topic, partition, None, find).await
     }
 
+    /// Refuses to serve a partition's records once this node has been without a majority for too long.
+    pub(crate) fn check_reads(&self, topic: &Topic, partition: u32) -> Result<(), Error> {
+        let checked = plan(topic, partition).and_then(|plan| {
+            let checked = self.cluster.contact().check_reads(plan);
+            checked.map_err(Error::unavailable)
+        });
+        checked.map_err(|error| error.about(topic, partition))
+    }
+
     /// Asks a partition, and again if its leader changes. The wait for that counts from `since` or the first failure.
     pub(crate) async fn ask<T, F>(
         &self,

@@ -134,12 +134,17 @@ impl Reader {
         let max_bytes = turn.bytes as u32;
         self.access
             .require(Right::Read, Resource::Topic, &self.topic.name)?;
+        let broker = &self.access.broker;
+        let topic = broker.topic(&self.topic, self.partition, 0).await?;
+        if !self.is_freed(&topic)? {
+            broker.check_reads(&topic, self.partition)?;
+        }
         let (mut batches, mut records) = (Vec::new(), Vec::new());
         if portion.batches {
-            batches = self.fetch(max_bytes).await?;
+            batches = self.fetch(&topic, max_bytes).await?;
             self.offset = batches.last().map_or(self.offset, Batch::end_offset);
         } else {
-            records = self.records(max_bytes, portion.max_records).await?;
+            records = self.records(&topic, max_bytes, portion.max_records).await?;
         }
         let sizes = records.iter().map(|(_, record)| record_size(record));
         let sizes = sizes.chain(batches.iter().map(|batch| batch.bytes().len()));
@@ -153,6 +158,7 @@ impl Reader {
 
     async fn records(
         &mut self,
+        topic: &Topic,
         max_bytes: u32,
         max_records: usize,
     ) -> Result<Vec<(Offset, Record)>, Error> {
@@ -162,7 +168,7 @@ impl Reader {
                 current: None,
                 current_bytes: 0,
                 end: self.offset,
-                later: self.fetch(max_bytes).await?.into(),
+                later: self.fetch(topic, max_bytes).await?.into(),
             },
         };
         let (mut records, mut bytes) = (Vec::new(), 0);
@@ -180,14 +186,9 @@ impl Reader {
         Ok(records)
     }
 
-    async fn fetch(&self, max_bytes: u32) -> Result<Vec<Batch>, Error> {
+    async fn fetch(&self, topic: &Topic, max_bytes: u32) -> Result<Vec<Batch>, Error> {
         let offset = self.offset;
-        let topic = self
-            .access
-            .broker
-            .topic(&self.topic, self.partition, 0)
-            .await?;
-        if self.is_freed(&topic)? {
+        if self.is_freed(topic)? {
             return Ok(Vec::new());
         }
         let read = |partition: Partition| async move {
@@ -197,8 +198,8 @@ impl Reader {
                 .await
         };
         let (broker, started) = (&self.access.broker, Instant::now());
-        let (mut batches, standing) = broker.ask(&topic, self.partition, None, read).await?;
-        if let Some(end) = self.end_of_epoch(&topic, &standing)
+        let (mut batches, standing) = broker.ask(topic, self.partition, None, read).await?;
+        if let Some(end) = self.end_of_epoch(topic, &standing)
             && let Some(first_beyond) = batches.iter().position(|batch| batch.end_offset() > end)
         {
             batches.truncate(first_beyond);
@@ -207,7 +208,7 @@ impl Reader {
             if batches.is_empty() {
                 broker
                     .cluster
-                    .await_layout(&topic, standing.layout_epoch)
+                    .await_layout(topic, standing.layout_epoch)
                     .await?;
             }
         }

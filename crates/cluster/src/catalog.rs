@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
 
+use boot_time::Instant;
 use millrace_record::{NodeId, TopicId, partition_for_key};
 use millrace_replication::GroupPlan;
 

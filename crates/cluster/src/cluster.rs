@@ -1,7 +1,6 @@
 //! One node's membership of its cluster, and its way to the metadata.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
@@ -10,14 +9,15 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use millrace_record::NodeId;
-use millrace_replication::{GroupError, GroupPlan, Leader, Replication, StateMachine, next_tick};
+use millrace_replication::{GroupError, GroupPlan, Leader, Replication, StateMachine};
 use millrace_store::{ReplicaId, Store};
 use prost::Message;
 use tokio::sync::{Mutex, SetOnce};
 
 use crate::addresses::Addresses;
+use crate::contact::{self, Contact};
 use crate::machine::{GROUP, Metadata};
-use crate::presence::{Presence, TICK};
+use crate::presence::Presence;
 use crate::recent::Recent;
 use crate::split::Split;
 use crate::topic::{check_name, nearest};
@@ -68,6 +68,8 @@ pub struct ClusterSettings {
     pub max_moves: usize,
     /// How long every node must have been up before leaders are spread unasked.
     pub return_after: Duration,
+    /// How long this node goes on serving records while it reaches no majority.
+    pub max_stale_reads: Duration,
     /// Whether an error about a missing name may suggest a like one, which its caller may have no right to know.
     pub suggests_names: bool,
 }
@@ -103,6 +105,7 @@ impl Cluster {
         replication: Arc<Replication>,
         settings: ClusterSettings,
     ) -> Result<Arc<Self>, JoinError> {
+        let presence = contact::recall(&store, &replication).await?;
         let cluster = Self {
             was_member: !store.set_aside()?.is_empty(),
             split: Split::load(&store).await?,
@@ -116,7 +119,7 @@ impl Cluster {
             roster: Default::default(),
             metadata: SetOnce::new(),
             placing: Mutex::default(),
-            presence: Presence::new(Instant::now()).into(),
+            presence: presence.into(),
             was_ready: false.into(),
             warned_at: Default::default(),
             producer_ids: Mutex::new((0..0, Instant::now())),
@@ -144,25 +147,21 @@ impl Cluster {
             self.check_company(&founding.cluster).await?;
             std::future::pending().await
         };
+        let contact = self.contact();
         tokio::select! {
             removed = self.follow_roster(&metadata) => removed,
             failure = checked => failure,
             failure = self.reconcile(&metadata, open_replica) => match failure? {},
-            never = self.tick(&metadata) => match never {},
+            never = contact.keep(&metadata) => match never {},
             never = self.discard_set_aside(&metadata) => match never {},
             never = self.steer(&metadata) => match never {},
             never = self.plan_moves(&metadata) => match never {},
         }
     }
 
-    async fn tick(&self, metadata: &Metadata) -> Infallible {
-        loop {
-            let cut_off = self
-                .missing_majority(&metadata.state.read().metadata)
-                .is_some();
-            self.presence.lock().tick(Instant::now(), cut_off);
-            next_tick(TICK).await;
-        }
+    /// How this node's contact with the others stands.
+    pub fn contact(&self) -> Contact<'_> {
+        Contact(self)
     }
 
     /// The way to every Raft group.
@@ -182,7 +181,10 @@ impl Cluster {
             return Ok(leader);
         }
         let since = match self.missing_majority(plan) {
-            Some(_) => self.presence.lock().awake_since,
+            Some(_) => {
+                let awake_for = self.presence.lock().awake_for(boot_time::Instant::now());
+                Instant::now() - awake_for.min(LEADER_WAIT)
+            }
             None => since,
         };
         let led = self
@@ -273,7 +275,7 @@ impl Cluster {
 
     /// The metadata, with every change that was acknowledged before this call.
     pub(crate) async fn current(&self) -> Result<&Metadata, ClusterError> {
-        let asked = Instant::now();
+        let asked = boot_time::Instant::now();
         self.with_leader(|| self.replication.catch_up(GROUP))
             .await?;
         self.presence.lock().confirm(asked);
@@ -322,7 +324,9 @@ impl Cluster {
                 .filter(|topic| fresh(topic))
                 .cloned()
         };
-        if let Some(topic) = known().filter(|_| self.presence.lock().is_trusted(Instant::now())) {
+        if let Some(topic) =
+            known().filter(|_| self.presence.lock().is_trusted(boot_time::Instant::now()))
+        {
             return Ok(topic);
         }
         self.current_topic(name)

@@ -9,6 +9,8 @@ use crate::JoinError;
 pub const ADMISSION: &[u8] = b"admission";
 /// The `Roster` of nodes that have split off.
 pub const SPLIT: &[u8] = b"split";
+/// A `TimeRecord`.
+pub const TIME: &[u8] = b"time";
 
 pub async fn load<M: Message + Default>(store: &Store, key: &[u8]) -> Result<Option<M>, JoinError> {
     let mut found = store.scan(ReplicaId::NODE, Space::State, key, 1).await?;

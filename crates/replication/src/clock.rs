@@ -84,6 +84,17 @@ impl AgreedClock {
         })
     }
 
+    /// What this node's clock showed before and after each step that it has made while the node was alone, oldest first.
+    pub fn steps(&self) -> Vec<(i64, i64)> {
+        self.read(|clocks, _| Vec::from_iter(clocks.steps.iter().map(|it| (it.from_ms, it.to_ms))))
+    }
+
+    /// Takes up the [`steps`](Self::steps) from before a restart.
+    pub fn recall_steps(&self, steps: impl Iterator<Item = (i64, i64)>) {
+        let steps = steps.map(|(from_ms, to_ms)| Step { from_ms, to_ms });
+        self.clocks.lock().steps = steps.take(MAX_STEPS).collect();
+    }
+
     pub(crate) fn set_nodes(&self, nodes: usize) {
         self.read(|clocks, _| {
             clocks.nodes = nodes;
@@ -183,7 +194,7 @@ impl Clocks {
             if then >= step.to_ms {
                 break;
             }
-            then = then.saturating_sub(step.to_ms - step.from_ms);
+            then = then.saturating_sub(step.to_ms.saturating_sub(step.from_ms));
             earliest = earliest.min(then);
         }
         earliest

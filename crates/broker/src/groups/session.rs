@@ -15,8 +15,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use boot_time::Instant;
 use futures_util::{Stream, StreamExt};
 use millrace_coordinator::wire::{Sender, question};
 use tokio::sync::{Notify, Semaphore, mpsc, watch};
@@ -58,7 +59,7 @@ struct Session {
     has_joined: AtomicBool,
     /// The member has taken no event for its processing timeout.
     is_deaf: AtomicBool,
-    /// The session timeout cannot end the membership before this.
+    /// The session timeout cannot end the membership before this, on a clock that counts suspended time.
     lease: watch::Sender<Instant>,
     /// The member's partitions have changed at the coordinator.
     changed: Notify,

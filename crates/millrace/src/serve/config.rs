@@ -35,6 +35,7 @@ pub struct Config {
     pub peer_advertise: Option<String>,
     pub rack: String,
     pub max_moves: u32,
+    pub max_stale_reads: Duration,
     pub advertise: Option<String>,
     pub kafka_endpoints: Vec<Endpoint>,
     pub kafka: KafkaSettings,
@@ -96,6 +97,9 @@ impl Config {
             peer_advertise: given.take("peer.advertise", reachable)?,
             rack: given.take("rack", rack)?.unwrap_or_default(),
             max_moves: given.take("max.moves", count)?.unwrap_or(16),
+            max_stale_reads: given
+                .take("stale.reads.max.ms", time(1000..=3650 * DAY_MS))?
+                .unwrap_or(Duration::from_secs(30)),
             advertise: given.take("advertise", reachable)?,
             log_level: given.take("log.level", level)?.unwrap_or(LevelFilter::INFO),
             logs_json: given.take("log.format", is_json)?.unwrap_or(false),

@@ -77,6 +77,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         join: config.join,
         peer_address,
         rack: config.rack,
+        max_stale_reads: config.max_stale_reads,
         max_moves: config.max_moves as usize,
         return_after: config.replication.return_after,
         kafka_addresses,

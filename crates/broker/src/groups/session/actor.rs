@@ -91,7 +91,7 @@ impl<'a> Actor<'a> {
 
     async fn join(&mut self) -> Result<(), Error> {
         let (join, cluster) = (&self.session.join, &self.session.broker.cluster);
-        let (asked, mut catalog) = (Instant::now(), cluster.catalog().await?);
+        let (asked, mut catalog) = (boot_time::Instant::now(), cluster.catalog().await?);
         // A topic that the group learned of only later would be read from its start.
         if !join.resume {
             catalog = cluster.latest_catalog().await?;

@@ -4,8 +4,9 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use boot_time::Instant;
 use millrace_record::{Offset, is_planted};
 use tokio_util::task::AbortOnDropHandle;
 

@@ -1,8 +1,9 @@
 //! Tells the coordinator that the member is alive, and hears of changes to its partitions, in one long poll.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use boot_time::Instant;
 use millrace_coordinator::wire::{Watch, question};
 
 use super::Session;
@@ -22,16 +23,18 @@ impl Session {
         };
         let mut known_epoch = 0;
         loop {
-            let heard = pulse.last();
+            let (asked, silence) = (Instant::now(), pulse.silence());
+            // A node that led the shard before it was suspended may still answer as its leader.
+            let is_resuming = self.broker.cluster.contact().is_resuming();
             let watch = Watch {
                 sender: Some(self.sender()),
                 known_epoch,
-                silent_ms: heard.elapsed().as_millis().try_into().unwrap_or(u32::MAX),
+                silent_ms: silence.as_millis().try_into().unwrap_or(u32::MAX),
                 wait_ms: wait.as_millis() as u32,
             };
             let reply = route.ask(question::Kind::Watch(watch)).await?;
-            if reply.renewed && reply.epoch != 0 {
-                self.renew_lease(heard);
+            if reply.renewed && reply.epoch != 0 && !is_resuming {
+                self.renew_lease(asked - silence);
             }
             if reply.epoch != known_epoch || reply.epoch == 0 {
                 self.changed.notify_one();

@@ -1,0 +1,154 @@
+//! Keeps track of when a majority last answered this node, so that a node that is cut off stops serving records.
+//!
+//! 1. Node 3 is cut off, with a replica of a topic and a copy of the users.
+//! 2. The others trim the topic, delete it, or revoke a login.
+//! 3. Node 3 cannot know, so only a limit on the time ends its serving of those records to that user.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use boot_time::Instant;
+use millrace_record::{NodeId, now_ms};
+use millrace_replication::{GroupPlan, Replication, next_tick};
+use millrace_store::Store;
+use prost::Message;
+
+use crate::machine::{GROUP, Metadata};
+use crate::node_keys::{self, TIME};
+use crate::presence::{Presence, TICK};
+use crate::{Cluster, JoinError};
+
+/// How often a node has a majority confirm its copy of the metadata, unless the limit on stale reads is short.
+const CONFIRM_INTERVAL: Duration = Duration::from_secs(2);
+/// How often it stores that one has.
+const SAVE_INTERVAL: Duration = Duration::from_secs(10);
+
+/// What a node remembers of the time across a restart.
+#[derive(Message)]
+struct TimeRecord {
+    /// When a majority last answered it, by its own clock. Missing on a lone node.
+    #[prost(int64, optional, tag = "1")]
+    confirmed_ms: Option<i64>,
+    /// The steps of its clock while it was alone: what it showed before and after each.
+    #[prost(int64, repeated, tag = "2")]
+    steps_from_ms: Vec<i64>,
+    #[prost(int64, repeated, tag = "3")]
+    steps_to_ms: Vec<i64>,
+}
+
+/// Takes up what the folder remembers, so that a restart neither renews stale reads nor hides a step of the clock.
+pub async fn recall(store: &Store, replication: &Replication) -> Result<Presence, JoinError> {
+    let record: TimeRecord = node_keys::load(store, TIME).await?.unwrap_or_default();
+    let steps = record.steps_from_ms.into_iter().zip(record.steps_to_ms);
+    replication.clock().recall_steps(steps);
+    let away_ms = record.confirmed_ms.map_or(0, |ms| now_ms().abs_diff(ms));
+    Ok(Presence::new(
+        Instant::now(),
+        Duration::from_millis(away_ms),
+    ))
+}
+
+/// This node's contact with the others.
+pub struct Contact<'a>(pub(crate) &'a Cluster);
+
+impl Contact<'_> {
+    /// Says why, if this node has been without a majority for too long to serve a partition's records.
+    pub fn check_reads(&self, partition: &GroupPlan) -> Result<(), String> {
+        let (cluster, now) = (self.0, Instant::now());
+        let (replication, limit) = (&cluster.replication, cluster.settings.max_stale_reads);
+        let (is_unconfirmed, long_gone) = {
+            let presence = cluster.presence.lock();
+            let voters = partition.members[..partition.voters].iter();
+            let unseen = voters.filter(|it| presence.unseen_for(it.node, now) > limit);
+            let unseen = Vec::from_iter(unseen.map(|it| it.node));
+            (presence.unconfirmed_for(now) > limit, unseen)
+        };
+        let is_down = |node: &&NodeId| !replication.is_up(**node);
+        // A majority of the partition's replicas can trim it without this node.
+        let is_abandoned = long_gone.iter().filter(is_down).count() * 2 > partition.voters
+            && replication.leader(partition.id).is_none();
+        if !is_unconfirmed && !is_abandoned {
+            return Ok(());
+        }
+        Err(format!(
+            "node {} has been cut off from the majority for over {}, so it cannot tell what has been deleted or revoked; use another node, see `millrace cluster status`, or to read its copy all the same raise stale.reads.max.ms",
+            replication.node(),
+            humantime::format_duration(limit)
+        ))
+    }
+
+    /// Whether this node has been paused or suspended, and no majority has answered it since.
+    pub fn is_resuming(&self) -> bool {
+        self.0.presence.lock().is_resuming(Instant::now())
+    }
+
+    pub(crate) async fn keep(&self, metadata: &Metadata) -> Infallible {
+        tokio::select! {
+            never = self.tick(metadata) => never,
+            never = self.confirm() => never,
+            never = self.save(metadata) => never,
+        }
+    }
+
+    async fn tick(&self, metadata: &Metadata) -> Infallible {
+        let cluster = self.0;
+        loop {
+            let (cut_off, mut up) = {
+                let state = metadata.state.read();
+                let cut_off = cluster.missing_majority(&state.metadata).is_some();
+                (cut_off, Vec::from_iter(state.nodes.keys().copied()))
+            };
+            up.retain(|&node| cluster.replication.is_up(node));
+            {
+                let (mut presence, now) = (cluster.presence.lock(), Instant::now());
+                presence.tick(now, cut_off);
+                presence.see(now, up);
+            }
+            next_tick(TICK).await;
+        }
+    }
+
+    async fn confirm(&self) -> Infallible {
+        let cluster = self.0;
+        let interval = CONFIRM_INTERVAL.min(cluster.settings.max_stale_reads / 10);
+        loop {
+            let asked = Instant::now();
+            let is_due = {
+                let mut presence = cluster.presence.lock();
+                !presence.is_trusted(asked) || presence.unconfirmed_for(asked) >= interval
+            };
+            if is_due && cluster.replication.catch_up(GROUP).await.is_ok() {
+                cluster.presence.lock().confirm(asked);
+            }
+            next_tick(TICK).await;
+        }
+    }
+
+    async fn save(&self, metadata: &Metadata) -> Infallible {
+        let (cluster, clock) = (self.0, self.0.replication.clock());
+        let (mut saved_steps, mut saved_at) = (clock.steps(), None::<Instant>);
+        loop {
+            next_tick(TICK).await;
+            let (steps, now) = (clock.steps(), Instant::now());
+            let is_alone = metadata.state.read().nodes.len() == 1;
+            let unconfirmed_for = cluster.presence.lock().unconfirmed_for(now);
+            let is_confirmed_anew = !is_alone
+                && unconfirmed_for <= CONFIRM_INTERVAL
+                && cluster.presence.lock().is_trusted(now)
+                && saved_at.is_none_or(|at| now - at >= SAVE_INTERVAL);
+            if !is_confirmed_anew && steps == saved_steps {
+                continue;
+            }
+            let (steps_from_ms, steps_to_ms) = steps.iter().copied().unzip();
+            let confirmed_ms = now_ms().saturating_sub(unconfirmed_for.as_millis() as i64);
+            let record = TimeRecord {
+                confirmed_ms: (!is_alone).then_some(confirmed_ms),
+                steps_from_ms,
+                steps_to_ms,
+            };
+            // A store that cannot sync stops the node by itself.
+            _ = node_keys::save(&cluster.store, TIME, &record).await;
+            (saved_steps, saved_at) = (steps, Some(now));
+        }
+    }
+}
