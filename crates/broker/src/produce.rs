@@ -14,7 +14,7 @@ use bytes::Bytes;
 use millrace_cluster::{Feature, Topic};
 use millrace_metrics::METRICS;
 use millrace_partition::{Chooser, Numbering};
-use millrace_record::{Fingerprint, Offset, ProducerStamp, now_ms};
+use millrace_record::{Fingerprint, Offset, ProducerStamp};
 
 pub use self::lineup::Lineup;
 
@@ -240,7 +240,9 @@ impl Broker {
         };
         let (transaction, append_time_ms) = (
             write.transaction.clone(),
-            topic.stamps_append_time().then(now_ms),
+            topic
+                .stamps_append_time()
+                .then(|| self.cluster.replication().clock().now_ms()),
         );
         let has_own_timestamps =
             matches!(&write.payload, Payload::Records(it) if it.has_own_timestamps);
