@@ -12,6 +12,7 @@ mod faults;
 mod harness;
 mod http;
 mod kafka;
+mod mistakes;
 mod operations;
 mod resizing;
 mod retention;

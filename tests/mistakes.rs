@@ -70,3 +70,23 @@ async fn the_variables_that_kubernetes_sets_for_a_service_are_passed_over() {
     cluster.launch_as(1, serve);
     cluster.healthy().await;
 }
+
+#[tokio::test]
+async fn a_decommissioned_node_idles_where_it_would_be_restarted() {
+    let mut cluster = Cluster::start_with(4, &["idle.after.decommission=true"]).await;
+    cluster.cli("cluster decommission 4 --yes").succeeds().await;
+    for _run in ["the first", "after a restart"] {
+        cluster.node(4).logs("idles until it is stopped").await;
+        eventually("the node answers its liveness probe", async || {
+            require(cluster.http(4, "GET /healthz", &[]).await, |it| {
+                it.status == 200
+            })
+        })
+        .await;
+        let readiness = cluster.http(4, "GET /readyz", &[]).await;
+        assert_eq!(readiness.status, 503);
+        assert_mentions(&readiness.body, &["no longer a member"]);
+        cluster.stop(4).await;
+        cluster.launch(4);
+    }
+}

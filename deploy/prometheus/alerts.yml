@@ -114,6 +114,13 @@ groups:
           summary: "{{ $labels.instance }} cannot use its TLS files"
           description: "It serves the earlier ones, and would not start again. Its log says what is wrong."
 
+      - alert: MillraceCertificateExpiring
+        expr: (millrace_tls_expiry_timestamp_seconds > 0) - time() < 30 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.certificate }} certificate of {{ $labels.instance }} expires in {{ $value | humanizeDuration }}"
+          description: "Renew it with `millrace tls create`, or replace the CA. See docs/security.md."
+
       - alert: MillraceLoginsFail
         expr: sum by (job) (rate(millrace_failed_logins_total[2m])) > 0
         for: 10m

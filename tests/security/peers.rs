@@ -2,13 +2,18 @@
 
 use std::fs;
 
+use millrace_client::{NewTopic, Record, StartAt};
+use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tonic::client::Grpc;
 use tonic_prost::ProstCodec;
 
-use super::Locked;
+use super::{Locked, PASSWORD};
 use crate::harness::*;
+use crate::upgrade::released_binary;
+
+const PASSWORD_FILE: &str = "auth.admin.password.file";
 
 /// All that node 1's peer address says to `bytes`, until it hangs up.
 async fn answer_to(locked: &Locked, bytes: &[u8]) -> Vec<u8> {
@@ -127,4 +132,145 @@ async fn with_tls_and_a_secret_a_good_certificate_is_not_enough() {
         })
     })
     .await;
+}
+
+/// Three nodes that are not started, with no secret, and as yet with no logins.
+async fn without_a_secret(has_tls: bool) -> Locked {
+    let locked = Locked {
+        cluster: Cluster::unstarted(3).await,
+        files: TempDir::new().unwrap(),
+        has_tls,
+    };
+    locked.issue(".").await;
+    locked
+}
+
+/// Node 4 joins through node 1, with a certificate from the cluster's CA if it has TLS.
+fn newcomer(locked: &Locked) -> Command {
+    locked.with_certificate(locked.cluster.joining(4, 1), ".", 4)
+}
+
+#[tokio::test]
+async fn with_logins_only_a_node_that_has_admins_password_joins_on_loopback() {
+    let mut locked = without_a_secret(false).await;
+    let without_password = newcomer(&locked);
+    locked.save(PASSWORD_FILE, "what a stranger guesses");
+    let with_another_password = newcomer(&locked);
+    locked.save(PASSWORD_FILE, PASSWORD);
+    locked = locked.launched().await;
+    assert!(!introduces_itself(&locked.cluster).await);
+    assert_eq!(answer_to(&locked, b"MILLRACE\0\0\0\0").await, b"");
+
+    let stranger = without_password.spawn();
+    stranger.logs("waiting to join").await;
+    drop(stranger);
+    is_kept_out(&locked, with_another_password).await;
+    joins(&locked, newcomer(&locked)).await;
+}
+
+#[tokio::test]
+async fn with_logins_a_certificate_is_not_enough_to_join() {
+    let mut locked = without_a_secret(true).await;
+    let without_password = newcomer(&locked);
+    locked.save(PASSWORD_FILE, "what a stranger guesses");
+    let with_another_password = newcomer(&locked);
+    locked.save(PASSWORD_FILE, PASSWORD);
+    locked = locked.launched().await;
+    is_kept_out(&locked, without_password).await;
+    is_kept_out(&locked, with_another_password).await;
+    joins(&locked, newcomer(&locked)).await;
+}
+
+#[tokio::test]
+async fn with_tls_the_nodes_stay_linked_while_logins_are_turned_on_and_admins_password_changes() {
+    let mut locked = without_a_secret(true).await.launched().await;
+    // Node 1 has no logins throughout, and nodes 2 and 3 end up with different passwords.
+    for (id, password) in [(2, PASSWORD), (3, "another password")] {
+        locked.save(PASSWORD_FILE, password);
+        locked.cluster.stop(id).await;
+        locked.launch(id);
+        let client = locked.client_of(id, "admin").with_login("admin", password);
+        for admin in [client.admin(), locked.admin()] {
+            eventually("the node is linked to both others", async || {
+                require(admin.cluster_status().await.unwrap(), |it| it.healthy)
+            })
+            .await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_lone_node_and_dev_start_with_logins_alone_and_their_peer_address_is_closed() {
+    let (mut cluster, files) = (Cluster::unstarted(1).await, TempDir::new().unwrap());
+    let password = files.path().join("password");
+    // As PowerShell saves it.
+    let utf16 = format!("\u{feff}{PASSWORD}\r\n");
+    fs::write(
+        &password,
+        Vec::from_iter(utf16.encode_utf16().flat_map(u16::to_le_bytes)),
+    )
+    .unwrap();
+    let dev = millrace(&format!(
+        "dev --nodes 2 --port-offset {}",
+        cluster.ports.offset
+    ));
+    for (command, is_dev) in [(cluster.serve(1, &[]), false), (dev, true)] {
+        cluster.launch_as(
+            1,
+            command.env("MILLRACE_AUTH_ADMIN_PASSWORD_FILE", &password),
+        );
+        if is_dev {
+            cluster.node(1).printed_lines(1).await;
+        }
+        let admin = cluster.client().with_login("admin", PASSWORD).admin();
+        eventually("the cluster is healthy", async || {
+            require(admin.cluster_status().await.unwrap(), |it| it.healthy)
+        })
+        .await;
+        assert!(!introduces_itself(&cluster).await);
+        cluster.stop(1).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the released binary"]
+async fn a_rolling_upgrade_keeps_a_locked_cluster_linked_and_leaves_no_way_around_the_password() {
+    for has_tls in [true, false] {
+        let mut locked = without_a_secret(has_tls).await;
+        locked.cluster.program = Some(released_binary());
+        let (early_stranger, late_stranger) = (newcomer(&locked), newcomer(&locked));
+        locked.save(PASSWORD_FILE, PASSWORD);
+        locked = locked.launched().await;
+        locked.cluster.program = None;
+        let client = locked.client_of(1, "admin");
+        let log = NewTopic::new("log").partitions(1);
+        client.admin().create_topic(log).await.unwrap();
+        let producer = client.producer("log", Default::default()).await.unwrap();
+        let mut reader = client.reader("log", 0, StartAt::Start).await.unwrap();
+        let mut upgrade = async |locked: &mut Locked, id: u32| {
+            locked.cluster.stop(id).await;
+            // The two that are left must be linked, whichever releases they run.
+            let value = id.to_string();
+            let sent = producer.send(Record::new(value.clone())).await;
+            sent.unwrap().await.unwrap();
+            assert_eq!(reader.next().await.unwrap().value.unwrap(), value);
+            locked.launch(id);
+            locked.healthy().await;
+        };
+
+        upgrade(&mut locked, 1).await;
+        let stranger = early_stranger.spawn();
+        stranger.logs("waiting to join").await;
+        drop(stranger);
+        for id in [2, 3, 1] {
+            upgrade(&mut locked, id).await;
+        }
+        if has_tls {
+            is_kept_out(&locked, late_stranger).await;
+        } else {
+            answer_to(&locked, b"MILLRACE\0\0\0\0").await;
+        }
+        locked.cluster.node(1).logs("offered no proof").await;
+        joins(&locked, newcomer(&locked)).await;
+    }
 }

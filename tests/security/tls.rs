@@ -3,12 +3,48 @@
 use std::cell::Cell;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use millrace_client::{NewTopic, Record, StartAt, Tls};
+use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 
-use super::Locked;
+use super::{Locked, PASSWORD, basic};
 use crate::harness::*;
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+/// A CA that is not from `tls create`.
+struct Authority {
+    issuer: Issuer<'static, KeyPair>,
+    pem: String,
+}
+
+impl Authority {
+    fn new(name: &str, end: SystemTime) -> Self {
+        let (mut params, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
+        params.distinguished_name.push(DnType::CommonName, name);
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.not_after = end.into();
+        Self {
+            pem: params.self_signed(&key).unwrap().pem(),
+            issuer: Issuer::new(params, key),
+        }
+    }
+
+    /// Replaces a node's certificate and key.
+    fn issue(&self, locked: &Locked, id: u32, host: &str, [start, end]: [SystemTime; 2]) {
+        let mut params = CertificateParams::new([host.to_owned()]).unwrap();
+        (params.not_before, params.not_after) = (start.into(), end.into());
+        let key = KeyPair::generate().unwrap();
+        let certificate = params.signed_by(&key, &self.issuer).unwrap();
+        fs::write(
+            locked.path(&format!("node-{id}-key.pem")),
+            key.serialize_pem(),
+        )
+        .unwrap();
+        fs::write(locked.path(&format!("node-{id}.pem")), certificate.pem()).unwrap();
+    }
+}
 
 /// Whether a new connection to a node gets a certificate from the CA in this text.
 async fn is_trusted(locked: &Locked, node: u32, ca: &str) -> bool {
@@ -171,4 +207,89 @@ async fn a_mistake_with_certificates_is_named_with_its_fix() {
         .exits(2)
         .await
         .complains_of(&["no certificate"]);
+}
+
+#[tokio::test]
+async fn a_renewed_certificate_that_would_break_the_links_is_refused_and_the_earlier_one_stays() {
+    let mut locked = Locked::unstarted(4, true).await;
+    // Without a secret, a node also checks its certificate as a caller's, which catches some of these.
+    locked.save("cluster.secret.file", "what every node knows");
+    let (now, host) = (SystemTime::now(), "127.0.0.1");
+    let (ca, valid) = (
+        Authority::new("ours", now + 900 * DAY),
+        [now - DAY, now + 90 * DAY],
+    );
+    fs::write(locked.path("ca.pem"), &ca.pem).unwrap();
+    (1..=4).for_each(|id| ca.issue(&locked, id, host, valid));
+    locked = locked.launched().await;
+
+    ca.issue(&locked, 1, host, [now - 2 * DAY, now - DAY]);
+    ca.issue(&locked, 2, "elsewhere.example", valid);
+    ca.issue(&locked, 3, host, [now + DAY, now + 90 * DAY]);
+    Authority::new("theirs", now + 900 * DAY).issue(&locked, 4, host, valid);
+    let causes = [
+        "has expired",
+        "host, 127.0.0.1",
+        "not valid yet",
+        "would be refused",
+    ];
+    for (id, cause) in (1..).zip(causes) {
+        let node = locked.cluster.node(id);
+        node.logs("TLS files").await;
+        node.output()
+            .complains_of(&[cause, "the earlier TLS files stay in use"]);
+        let admin = locked.client_of(id, "admin").admin();
+        admin.list_users().await.unwrap();
+    }
+
+    ca.issue(&locked, 1, host, valid);
+    locked
+        .cluster
+        .node(1)
+        .logs("new connections use them")
+        .await;
+}
+
+#[tokio::test]
+async fn an_expiry_is_announced_from_thirty_days_before() {
+    let mut locked = Locked::unstarted(2, true).await;
+    locked.cluster.set(&["tls.listeners=grpc,peer"]);
+    let (now, host) = (SystemTime::now(), "127.0.0.1");
+    let (node_end, ca_end) = (now + 29 * DAY, now + 20 * DAY);
+    let (ca, unused) = (
+        Authority::new("ours", ca_end),
+        Authority::new("unused", now - DAY),
+    );
+    fs::write(locked.path("ca.pem"), unused.pem + &ca.pem).unwrap();
+    ca.issue(&locked, 1, host, [now - DAY, now + 31 * DAY]);
+    ca.issue(&locked, 2, host, [now - DAY, node_end]);
+    locked = locked.launched().await;
+
+    let header = format!("authorization: {}", basic("admin", PASSWORD));
+    let metrics = locked.cluster.http(2, "GET /metrics", &[&header]).await;
+    for (certificate, end) in [("node", node_end), ("ca", ca_end)] {
+        let series =
+            format!("millrace_tls_expiry_timestamp_seconds{{certificate=\"{certificate}\"}}");
+        let seconds = end.duration_since(UNIX_EPOCH).unwrap().as_secs();
+        assert_eq!(metrics.metric(&series), Some(seconds as f64));
+    }
+    let warning = "node 2 has a certificate that expires in 28 days";
+    locked.cluster.node(2).logs(warning).await;
+    let status = async || {
+        let check = locked.cli("admin", "cluster status --check --servers");
+        let printed = check.arg(locked.cluster.address(1)).succeeds().await;
+        printed.text().to_owned()
+    };
+    let shown = eventually("node 1 shows node 2's warning", async || {
+        require(status().await, |it| it.contains(warning))
+    })
+    .await;
+    assert_mentions(&shown, &["a CA certificate that expires in 19 days"]);
+    assert!(!shown.contains("node 1 has a certificate"), "{shown}");
+
+    ca.issue(&locked, 2, host, [now - DAY, now + 90 * DAY]);
+    eventually("the renewal ends the warning", async || {
+        require(status().await, |it| !it.contains(warning))
+    })
+    .await;
 }

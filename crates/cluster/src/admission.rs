@@ -96,6 +96,7 @@ impl Cluster {
                 )));
             }
         }
+        let is_guarded = !self.membership().has_earlier_release;
         let state = self.current().await.map_err(later)?.state.read();
         let is_admitted = state
             .nodes
@@ -103,6 +104,7 @@ impl Cluster {
             .is_some_and(|it| it.incarnation == record.incarnation);
         let replica = state.metadata.replica_on(node).filter(|_| is_admitted);
         Ok(Admission {
+            is_guarded,
             founding: self.founding().cloned(),
             roster: Some(self.adopt(state.roster())),
             replica: replica

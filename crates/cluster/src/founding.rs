@@ -127,6 +127,7 @@ impl Introduction {
             }),
             replica: founding.incarnations.range(..=self.node).count() as u64,
             founding: Some(founding),
+            is_guarded: true,
         }
     }
 

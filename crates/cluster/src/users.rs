@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use millrace_security::Membership;
 use tokio::sync::watch;
 
 use crate::rules::{Rules, check_user};
 use crate::wire::command::Kind;
 use crate::wire::{Grants, PutUser, Refusal};
-use crate::{Cluster, ClusterError, Grant, Resource, Right, User};
+use crate::{Cluster, ClusterError, Feature, Grant, Resource, Right, User};
 
 const MAX_USERS: u32 = 10_000;
 const MAX_GRANTS: u32 = 100_000;
@@ -101,6 +102,17 @@ impl Cluster {
             .into_iter()
             .flat_map(|it| it.incarnations.values());
         incarnations.flat_map(|it| it.bytes()).collect()
+    }
+
+    /// What the gate at the peer address goes by.
+    pub fn membership(&self) -> Membership {
+        // A cluster that this release founded is also below level 4, for its first moments.
+        let began_earlier = self.admission.get().is_some_and(|it| !it.is_guarded);
+        let is_level_known = self.metadata.get().is_some();
+        Membership {
+            common_key: self.common_key(),
+            has_earlier_release: began_earlier && is_level_known && !self.supports(Feature::Level4),
+        }
     }
 
     /// The user of this name.

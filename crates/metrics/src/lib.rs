@@ -47,6 +47,8 @@ pub struct Metrics {
     pub refused_peers: IntCounter,
     pub tls_reloads: IntCounter,
     pub tls_files_unusable: IntGauge,
+    pub tls_node_expiry: IntGauge,
+    pub tls_ca_expiry: IntGauge,
     pub leader_changes: IntCounter,
     pub ready: IntGauge,
     pub nodes_up: IntGauge,
@@ -110,6 +112,7 @@ impl Metrics {
         let failures = new.counters("millrace_failed_writes_total", "outcome", "Writes that were not acknowledged");
         let requests = new.counters("millrace_requests_total", "protocol", "Requests. A gRPC stream counts once");
         let nodes = new.gauges("millrace_nodes", "state", "The cluster's nodes, as this one sees them");
+        let expiries = new.gauges("millrace_tls_expiry_timestamp_seconds", "certificate", "When a certificate in use expires, or 0 if there is none");
         let repairs = new.counters("millrace_repairs_total", "kind", "Damage that has been mended");
         Self {
             topics: Topics::new([
@@ -136,6 +139,8 @@ impl Metrics {
             refused_peers: new.counter("millrace_refused_peers_total", "Connections to the peer address that gave no proof"),
             tls_reloads: new.counter("millrace_tls_reloads_total", "Times that changed certificates were taken into use"),
             tls_files_unusable: new.gauge("millrace_tls_files_unusable", "1 while the TLS files are faulty, and earlier ones are in use"),
+            tls_node_expiry: expiries.with_label_values(&["node"]),
+            tls_ca_expiry: expiries.with_label_values(&["ca"]),
             leader_changes: new.counter("millrace_leader_changes_total", "Times that a replica on this node became leader"),
             ready: new.gauge("millrace_ready", "1 while this node is caught up"),
             nodes_up: nodes.with_label_values(&["up"]),

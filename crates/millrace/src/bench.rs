@@ -187,13 +187,8 @@ async fn on_local_cluster(
             parent.display()
         );
     }
-    let mut cluster = Cluster::start(dir.path(), &local::free_addresses(LOCAL_NODES)?)?;
-    let target = ClientArgs {
-        tls: false,
-        tls_ca: None,
-        user: None,
-        ..client.at(cluster.servers())
-    };
+    let mut cluster = Cluster::start(dir.path(), &local::free_addresses(LOCAL_NODES)?, client)?;
+    let target = cluster.admin().clone();
     let outcome = tokio::select! {
         report = measure_local(&mut cluster, &target, topic, shape) => report,
         () = interrupt.arrived() => Err(interrupted()),

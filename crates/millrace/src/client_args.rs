@@ -109,7 +109,7 @@ impl ClientArgs {
     fn anonymous_client(&self) -> Result<Client, Usage> {
         let mut client = Client::new(&self.servers).with_timeout(self.timeout);
         if let Some(path) = &self.tls_ca {
-            let pem = std::fs::read_to_string(path).map_err(|it| it.to_string());
+            let pem = millrace_security::read_text(path).map_err(|it| it.to_string());
             let tls = pem.and_then(|pem| Tls::ca(&pem).map_err(|it| it.to_string()));
             client = client.with_tls(tls.map_err(|fault| {
                 Usage(format!("--tls-ca cannot be {}: {fault}", path.display()))

@@ -13,7 +13,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::timeout;
 
 use crate::local::{Addresses, Cluster, Interrupt};
-use crate::terminal;
+use crate::{ClientArgs, terminal};
 
 const FIRST_CLIENT_PORT: u16 = 7400;
 const FIRST_PEER_PORT: u16 = 7500;
@@ -38,7 +38,7 @@ pub struct Args {
 }
 
 /// Runs the nodes until interrupted.
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(args: Args, options: &ClientArgs) -> Result<()> {
     let mut interrupt = Interrupt::listen()?;
     let revive = signal(SignalKind::user_defined1())?;
     let addresses = (0..args.nodes)
@@ -54,7 +54,7 @@ pub async fn run(args: Args) -> Result<()> {
     let dir = std::path::absolute(&args.dir).context("--dir is not a usable path")?;
     let _claim = folder::claim(&dir, args.nodes)?;
 
-    let mut cluster = Cluster::start(&dir, &addresses)?;
+    let mut cluster = Cluster::start(&dir, &addresses, options)?;
     let outcome = tokio::select! {
         outcome = supervise(&mut cluster, &dir, revive) => outcome,
         () = interrupt.arrived() => {

@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use futures_util::future::{select_all, try_join_all};
-use millrace_client::Client;
 use tokio::time::{Instant, sleep};
 
 pub use self::interrupt::Interrupt;
 pub use self::node::{Addresses, Node};
+use crate::{ClientArgs, serve};
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
@@ -24,11 +24,14 @@ pub struct Cluster {
     program: PathBuf,
     dir: PathBuf,
     nodes: Vec<Node>,
+    admin: ClientArgs,
 }
 
 impl Cluster {
     /// Starts a node for each of `addresses`, with its folder and its log in `dir`.
-    pub fn start(dir: &Path, addresses: &[Addresses]) -> Result<Self> {
+    pub fn start(dir: &Path, addresses: &[Addresses], options: &ClientArgs) -> Result<Self> {
+        let servers = addresses.iter().map(|at| at.client.to_string());
+        let admin = serve::inherited_admin(options.at(servers.collect()))?;
         let program = std::env::current_exe().context("cannot find the millrace program")?;
         let numbered = || (1..).zip(addresses);
         let peers: Vec<_> = numbered()
@@ -44,6 +47,7 @@ impl Cluster {
             program,
             dir: dir.into(),
             nodes,
+            admin,
         })
     }
 
@@ -56,20 +60,18 @@ impl Cluster {
         &self.nodes
     }
 
-    /// Every node's address for clients.
-    pub fn servers(&self) -> Vec<String> {
-        self.nodes
-            .iter()
-            .map(|node| node.addresses.client.to_string())
-            .collect()
+    /// Options that reach every node, with whatever TLS and login the nodes take from this process's variables.
+    pub fn admin(&self) -> &ClientArgs {
+        &self.admin
     }
 
     /// Waits until every node says that the cluster is healthy, and fails at once if a node stops.
     pub async fn until_healthy(&mut self) -> Result<()> {
         let deadline = Instant::now() + START_TIMEOUT;
-        let (servers, dir) = (self.servers(), self.dir.clone());
-        let healthy = servers.iter().map(async |server| {
-            let admin = Client::new([server]).with_timeout(STATUS_TIMEOUT).admin();
+        let (options, dir) = (self.admin.clone(), self.dir.clone());
+        let healthy = options.servers.iter().map(async |server| {
+            let client = options.at(vec![server.clone()]).client()?;
+            let admin = client.with_timeout(STATUS_TIMEOUT).admin();
             loop {
                 let problem = match admin.cluster_status().await {
                     Ok(status) if status.healthy => return Ok(()),

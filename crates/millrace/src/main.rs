@@ -99,7 +99,7 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<()> {
     // No command makes a file or a folder that is for other users, except certificates, which are given their own mode.
     rustix::process::umask(Mode::from_raw_mode(PRIVATE_UMASK));
     match command {
-        Command::Dev(args) => block_on(dev::run(args)),
+        Command::Dev(args) => block_on(dev::run(args, &client)),
         Command::Serve(args) => serve::run(args),
         Command::Check(args) => check::run(args, &client),
         Command::Topic(args) => block_on(topic::run(args, &client)),

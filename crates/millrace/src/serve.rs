@@ -1,8 +1,10 @@
 //! `millrace serve`: reads a node's settings, and runs it until it is told to stop.
 
+mod certificates;
 mod config;
 mod connection;
 mod heap;
+mod idle;
 mod kafka;
 mod listener;
 mod listeners;
@@ -20,9 +22,10 @@ use std::process::Command;
 use millrace_store::StoreError;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::Usage;
+use crate::{ClientArgs, Usage};
 use config::Config;
 pub use logs::is_json as logs_json;
+use security::Security;
 use sources::Sources;
 
 const EXAMPLE: &str = "Every flag is also a setting, and docs/configuration.md lists the others. A flag beats --set, which
@@ -104,6 +107,16 @@ impl Args {
         ])?;
         Config::read(sources)
     }
+}
+
+/// `options`, with the TLS and the login of nodes that this process starts, which take their settings from its variables.
+pub fn inherited_admin(options: ClientArgs) -> Result<ClientArgs, Usage> {
+    let mut sources = Sources::default();
+    if let Some(path) = std::env::var_os("MILLRACE_CONFIG") {
+        sources.add_file(path.as_ref())?;
+    }
+    sources.add_environment(std::env::vars_os())?;
+    Ok(Security::read(&mut sources)?.admin_options(options))
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {

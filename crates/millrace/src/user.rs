@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal, Read};
 
 use anyhow::{Result, anyhow, ensure};
+use encoding_rs_io::DecodeReaderBytes;
 use millrace_security::Secret;
 use serde_json::json;
 
@@ -98,7 +99,7 @@ fn new_password() -> Result<Secret> {
         );
         first
     } else {
-        io::read_to_string(io::stdin().take(MAX_INPUT_BYTES))
+        io::read_to_string(DecodeReaderBytes::new(io::stdin().take(MAX_INPUT_BYTES)))
             .map_err(|cause| anyhow!("cannot read the password: {cause}; give it in UTF-8"))?
     };
     Secret::from_line(&text).map_err(|fault| anyhow!("that password will not do: {fault}"))

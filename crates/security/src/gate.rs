@@ -1,57 +1,140 @@
-//! How nodes prove themselves to each other, before anything else is said on a connection to the peer address.
+//! Which proof a node asks of another, before anything else is said on a connection to the peer address.
 //!
-//! | Step | From         | Bytes                                                  |
-//! | ---- | ------------ | ------------------------------------------------------ |
-//! | 1    | Both         | The TLS handshake, if they use TLS                     |
-//! | 2    | The caller   | `GREETING` and a nonce                                 |
-//! | 3    | The answerer | A nonce                                                |
-//! | 4    | The caller   | Its signature of the nonces and of a key from step 1   |
-//! | 5    | The answerer | Its own, so that a stranger gets nothing to guess from |
+//! | A node with       | Asks for                                    | And also takes                         |
+//! | ----------------- | ------------------------------------------- | -------------------------------------- |
+//! | A cluster secret  | The secret                                  |                                        |
+//! | Logins            | admin's password, or with TLS a member's key | What an earlier release gives, for now |
+//! | Neither, with TLS | A certificate                               | A member's key                         |
+//! | Nothing           | Nothing                                     |                                        |
 //!
-//! Without a secret the signatures have an empty key, and only show the caller that its certificate was taken. With
-//! neither a secret nor TLS, all of this is left out.
+//! With a member's key, nodes stay linked while admin's password is changed or first set, one node at a time. It counts
+//! only over TLS, because a peer address without TLS may once have told it to any local user.
+//!
+//! An earlier release with logins proves no more than a certificate. A rolling upgrade opens no way around the password:
+//!
+//! 1. Node 1 is upgraded. Its folder is from the earlier release and the cluster's level has not risen, so it takes the
+//!    weaker proof, and marks the connection as [unproven](Admitted::is_proven).
+//! 2. A stranger gives that proof. An unproven connection is served only as a link of a member, whose hello must name
+//!    both data folders' random incarnations. The stranger can neither ask for them nor join.
+//! 3. The last node is upgraded, and the level rises for good. From then on the weaker proof is neither taken nor tried.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsStream;
 
 use crate::connect::connect;
-use crate::secret::random;
+use crate::proof::{Greeting, Proof, hear};
 use crate::tls::Encrypted;
-use crate::{Purpose, Secret, Signer, Socket, Tag, Tls};
+use crate::{Purpose, Secret, Signer, Socket, Tls};
 
-const GREETING: &[u8; 8] = b"PROVE/1\n";
 const EXPORTER_LABEL: &[u8] = b"EXPORTER-millrace-peer";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
 
-type Nonce = [u8; 32];
 /// The receiving half of a connection.
 pub type Reader = Box<dyn AsyncRead + Send + Unpin>;
 /// The sending half. What is written may wait in it until it is flushed.
 pub type Writer = Box<dyn AsyncWrite + Send + Unpin>;
+
+/// What a node knows of its cluster.
+#[derive(Default)]
+pub struct Membership {
+    /// Random bytes that every member has. Empty until the node is one.
+    pub common_key: Vec<u8>,
+    /// Whether a member may still run a release that does not prove admin's password.
+    pub has_earlier_release: bool,
+}
+
+/// A connection that has passed the gate.
+pub struct Admitted {
+    /// The connection.
+    pub socket: Box<dyn Socket>,
+    /// If not, the caller may be a member that runs an earlier release, and must be served as nothing else.
+    pub is_proven: bool,
+}
+
+/// What a node asks for, and what else it takes. A proof of `None` is no exchange at all.
+struct Terms {
+    asked: Option<Proof>,
+    taken: Option<Alternative>,
+}
+
+struct Alternative {
+    proof: Option<Proof>,
+    is_weaker: bool,
+}
+
+type MembershipSource = Box<dyn Fn() -> Membership + Send + Sync>;
 
 /// What stands before both ends of every connection between nodes. By default it asks for nothing.
 #[derive(Clone, Default)]
 pub struct Gate {
     tls: Option<Arc<Tls>>,
     secret: Option<Secret>,
+    password_key: Option<[u8; 32]>,
+    membership: Arc<OnceLock<MembershipSource>>,
 }
 
 impl Gate {
-    /// Every node must have the same kind.
-    pub fn new(tls: Option<Arc<Tls>>, secret: Option<Secret>) -> Self {
-        Self { tls, secret }
+    /// Every node must have the same kind. admin's password is used only if there is no secret.
+    pub fn new(tls: Option<Arc<Tls>>, secret: Option<Secret>, password: Option<&Secret>) -> Self {
+        Self {
+            tls,
+            password_key: password.filter(|_| secret.is_none()).map(Secret::peer_key),
+            secret,
+            membership: Arc::default(),
+        }
+    }
+
+    /// Has the gate and its clones ask `source` at each connection. Only the first call counts.
+    pub fn consult(&self, source: impl Fn() -> Membership + Send + Sync + 'static) {
+        self.membership.get_or_init(|| Box::new(source));
+    }
+
+    fn terms(&self) -> Terms {
+        let membership = self
+            .membership
+            .get()
+            .map_or_else(Membership::default, |ask| ask());
+        let has_member_key = self.tls.is_some() && !membership.common_key.is_empty();
+        let member_key = Signer::new(&membership.common_key).sign(&[b"peer"]).0;
+        let by_password = Proof::by_password_or_membership(
+            self.password_key.as_ref().map(|key| &key[..]),
+            has_member_key.then_some(&member_key[..]),
+        );
+        let is_guarded = self.tls.is_some() || self.secret.is_some();
+        let by_secret = is_guarded.then(|| Proof::by_secret(self.secret.as_ref()));
+        match self.password_key {
+            Some(_) => Terms {
+                asked: Some(by_password),
+                taken: membership.has_earlier_release.then_some(Alternative {
+                    proof: by_secret,
+                    is_weaker: true,
+                }),
+            },
+            None => Terms {
+                asked: by_secret,
+                taken: (has_member_key && self.secret.is_none()).then_some(Alternative {
+                    proof: Some(by_password),
+                    is_weaker: false,
+                }),
+            },
+        }
     }
 
     /// Connects to a node. Each step has a time limit. An error of the kind `PermissionDenied` says what to check.
     pub async fn dial(&self, address: &str) -> io::Result<(Reader, Writer)> {
-        let socket = connect(address).await?;
-        timeout(HANDSHAKE_TIMEOUT, self.enter(address, socket)).await?
+        let Terms { asked, taken } = self.terms();
+        match (self.dial_with(address, asked).await, taken) {
+            (Err(refusal), Some(other)) if refusal.kind() == io::ErrorKind::PermissionDenied => {
+                self.dial_with(address, other.proof).await
+            }
+            (dialed, _) => dialed,
+        }
     }
 
     /// Connects to a node's listener for clients, with no proof. TLS is possible only if nodes use it among themselves.
@@ -64,65 +147,75 @@ impl Gate {
         Ok(Box::new(timeout(HANDSHAKE_TIMEOUT, handshake).await??))
     }
 
-    async fn enter(&self, address: &str, mut socket: TcpStream) -> io::Result<(Reader, Writer)> {
+    async fn dial_with(&self, address: &str, proof: Option<Proof>) -> io::Result<(Reader, Writer)> {
+        let socket = connect(address).await?;
+        let entered = timeout(HANDSHAKE_TIMEOUT, self.enter(address, socket, proof));
+        entered.await?.map_err(refusal)
+    }
+
+    async fn enter(
+        &self,
+        address: &str,
+        mut socket: TcpStream,
+        proof: Option<Proof>,
+    ) -> io::Result<(Reader, Writer)> {
         let Some(tls) = &self.tls else {
-            if self.secret.is_some() {
-                self.call(&mut socket, &[]).await.map_err(refusal)?;
+            if let Some(proof) = proof {
+                proof.call(&mut socket, &[]).await?;
             }
             let (input, output) = socket.into_split();
             return Ok((Box::new(input), Box::new(output)));
         };
-        let mut socket = tls.connect(address, socket).await.map_err(refusal)?;
-        let binding = binding(&socket)?;
-        self.call(&mut socket, &binding).await.map_err(refusal)?;
+        let mut socket = tls.connect(address, socket).await?;
+        if let Some(proof) = proof {
+            let binding = binding(&socket)?;
+            proof.call(&mut socket, &binding).await?;
+        }
         let (input, output) = tokio::io::split(socket);
         Ok((Box::new(input), Box::new(output)))
     }
 
     /// Lets a node in. The caller bounds the time.
-    pub async fn admit(&self, mut socket: TcpStream) -> io::Result<Box<dyn Socket>> {
-        let Some(tls) = &self.tls else {
-            if self.secret.is_some() {
-                self.answer(&mut socket, &[]).await?;
+    pub async fn admit(&self, socket: TcpStream) -> io::Result<Admitted> {
+        if let Some(tls) = &self.tls {
+            let socket = tls.accept(Purpose::Peer, socket).await?;
+            let binding = binding(&socket)?;
+            return self.terms().answer(socket, &binding).await;
+        }
+        let mut first = [0];
+        socket.peek(&mut first).await?;
+        let terms = self.terms();
+        let is_proven = match (&terms.asked, &terms.taken) {
+            (None, _) => true,
+            (Some(asked), Some(Alternative { proof: None, .. }))
+                if first[0] != asked.greeting[0] =>
+            {
+                false
             }
-            return Ok(Box::new(socket));
+            _ => return terms.answer(socket, &[]).await,
         };
-        let mut socket = tls.accept(Purpose::Peer, socket).await?;
-        let binding = binding(&socket)?;
-        self.answer(&mut socket, &binding).await?;
-        Ok(Box::new(socket))
+        let socket = Box::new(socket);
+        Ok(Admitted { socket, is_proven })
     }
+}
 
-    async fn call(&self, socket: &mut impl Socket, binding: &[u8]) -> io::Result<()> {
-        let own: Nonce = random();
-        say(socket, &[&GREETING[..], &own].concat()).await?;
-        let [caller, answerer] = self.signatures(own, hear(socket).await?, binding);
-        say(socket, &caller.0).await?;
-        expect(
-            Tag(hear(socket).await?) == answerer,
-            "it has another cluster secret",
-        )
-    }
-
-    async fn answer(&self, socket: &mut impl Socket, binding: &[u8]) -> io::Result<()> {
-        expect(
-            hear(socket).await? == *GREETING,
-            "it offered no proof that it is a node",
-        )?;
-        let (theirs, own) = (hear(socket).await?, random());
-        say(socket, &own).await?;
-        let [caller, answerer] = self.signatures(theirs, own, binding);
-        expect(
-            Tag(hear(socket).await?) == caller,
-            "it has another cluster secret",
-        )?;
-        say(socket, &answerer.0).await
-    }
-
-    fn signatures(&self, caller: Nonce, answerer: Nonce, binding: &[u8]) -> [Tag; 2] {
-        let signer = Signer::new(self.secret.as_ref().map_or("", Secret::expose).as_bytes());
-        ["caller", "answerer"]
-            .map(|role| signer.sign(&[role.as_bytes(), &caller, &answerer, binding]))
+impl Terms {
+    /// Goes through the proof that the caller's greeting names.
+    async fn answer(
+        self,
+        mut socket: impl Socket + 'static,
+        binding: &[u8],
+    ) -> io::Result<Admitted> {
+        let greeting: Greeting = hear(&mut socket).await?;
+        let taken = self.taken.map(|other| (other.proof, !other.is_weaker));
+        let offers = [(self.asked, true)].into_iter().chain(taken);
+        let mut offers = offers.filter_map(|(proof, is_proven)| Some((proof?, is_proven)));
+        let (proof, is_proven) = offers
+            .find(|(proof, _)| *proof.greeting == greeting)
+            .ok_or_else(|| io::Error::other("it offered no proof that it is a node"))?;
+        proof.answer(&mut socket, binding).await?;
+        let socket = Box::new(socket);
+        Ok(Admitted { socket, is_proven })
     }
 }
 
@@ -143,27 +236,13 @@ fn binding(socket: &Encrypted) -> io::Result<[u8; 32]> {
     exported.map_err(io::Error::other)
 }
 
-async fn say(socket: &mut impl Socket, bytes: &[u8]) -> io::Result<()> {
-    socket.write_all(bytes).await?;
-    socket.flush().await
-}
-
-async fn hear<const N: usize>(socket: &mut impl Socket) -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    socket.read_exact(&mut bytes).await.map(|_| bytes)
-}
-
-fn expect(holds: bool, fault: &str) -> io::Result<()> {
-    holds.then_some(()).ok_or_else(|| io::Error::other(fault))
-}
-
 fn refusal(cause: io::Error) -> io::Error {
     let cause = match cause.kind() {
         io::ErrorKind::InvalidData | io::ErrorKind::Other => cause.to_string(),
         _ => "it hung up".into(),
     };
     let message = format!(
-        "the handshake failed ({cause}); check that both nodes have the same cluster.secret.file, tls.ca.file and tls.listeners, and that its certificate names that host"
+        "the handshake failed ({cause}); check that both nodes have the same cluster.secret.file or else auth.admin.password.file, the same tls.ca.file and tls.listeners, and that its certificate names that host"
     );
     io::Error::new(io::ErrorKind::PermissionDenied, message)
 }

@@ -1,14 +1,19 @@
 //! Text that must not be shown, and signatures made with a key.
 
 use std::fmt;
+use std::num::NonZeroU32;
 use std::path::Path;
 use std::str::FromStr;
 
-use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
+use ring::{hmac, pbkdf2};
 use subtle::ConstantTimeEq;
 
+use crate::read_text;
+
 const MAX_BYTES: usize = 1024;
+/// Whoever overhears a proof can try passwords against it, so each try is made slow.
+const PEER_KEY_ROUNDS: NonZeroU32 = NonZeroU32::new(100_000).unwrap();
 
 /// A password, or the cluster's secret. It does not show in a log.
 #[derive(Clone, PartialEq, Eq)]
@@ -18,21 +23,26 @@ impl Secret {
     /// The one line of a file.
     pub fn read(path: &Path) -> Result<Self, String> {
         let file = path.display();
-        let text = std::fs::read_to_string(path)
-            .map_err(|cause| format!("cannot read {file}: {cause}"))?;
+        let text = read_text(path).map_err(|cause| format!("cannot read {file}: {cause}"))?;
         Self::from_line(&text).map_err(|fault| format!("in {file}, {fault}"))
     }
 
     /// A line, without what an editor puts around it.
     pub fn from_line(text: &str) -> Result<Self, String> {
-        text.trim_start_matches('\u{feff}')
-            .trim_matches(['\r', '\n'])
-            .parse()
+        text.trim_matches(['\r', '\n']).parse()
     }
 
     /// The text.
     pub fn expose(&self) -> &str {
         &self.0
+    }
+
+    /// The key by which nodes that have this password know each other. It takes tens of milliseconds.
+    pub(crate) fn peer_key(&self) -> [u8; 32] {
+        let (mut key, algorithm) = ([0; 32], pbkdf2::PBKDF2_HMAC_SHA256);
+        let (salt, password) = (b"millrace peer", self.0.as_bytes());
+        pbkdf2::derive(algorithm, PEER_KEY_ROUNDS, salt, password, &mut key);
+        key
     }
 
     /// Refuses one that is too easy to guess.
@@ -131,7 +141,7 @@ mod tests {
         for saved in [
             "open sesame",
             "open sesame\n",
-            "\u{feff}open sesame\r\n\r\n",
+            "open sesame\r\n\r\n",
             "\nopen sesame\n",
         ] {
             assert_eq!(Secret::from_line(saved).unwrap().expose(), "open sesame");

@@ -4,20 +4,24 @@ use std::convert::Infallible;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use millrace_metrics::METRICS;
 use parking_lot::RwLock;
+use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
+use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio::task::spawn_blocking;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+
+use crate::certificate::Certificate;
+use crate::{Expiry, read_text};
 
 /// How often the files are read.
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -54,6 +58,47 @@ struct Configs {
     /// By purpose.
     servers: [Arc<ServerConfig>; 4],
     caller: Option<Arc<ClientConfig>>,
+    leaf: CertificateDer<'static>,
+    not_before: SystemTime,
+    expiry: Expiry,
+    /// Why nodes that trust the same CAs would not call this one, if they would not.
+    distrust: Option<rustls::Error>,
+}
+
+impl Configs {
+    fn names(&self, host: &str) -> bool {
+        let parsed = ParsedCertificate::try_from(&self.leaf)
+            .ok()
+            .zip(server_name(host).ok());
+        parsed.is_some_and(|(leaf, name)| verify_server_name(&leaf, &name).is_ok())
+    }
+
+    /// Why these must not take the place of `earlier`, on a node that is reached at `hosts`.
+    fn objection(&self, earlier: &Self, hosts: &[String]) -> Option<String> {
+        let now = SystemTime::now();
+        if self.expiry.node < now {
+            return Some("has expired".into());
+        }
+        if self.not_before > now {
+            return Some("is not valid yet".into());
+        }
+        if let Some(host) = hosts.iter().find(|it| earlier.names(it) && !self.names(it)) {
+            return Some(format!("does not name this node's host, {host}"));
+        }
+        let distrust = self
+            .distrust
+            .as_ref()
+            .filter(|_| earlier.distrust.is_none());
+        distrust.map(|cause| format!("would be refused by the other nodes: {cause}"))
+    }
+}
+
+/// How a node's certificates stand.
+pub struct TlsState {
+    /// Of those in use.
+    pub expiry: Expiry,
+    /// Why the files are not in use, if they are not.
+    pub fault: Option<String>,
 }
 
 /// A node's side of TLS.
@@ -71,6 +116,23 @@ pub type Encrypted = TlsStream<BufReader<TcpStream>>;
 )]
 fn provider() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
+}
+
+fn server_name(host: &str) -> io::Result<ServerName<'static>> {
+    ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).map_err(io::Error::other)
+}
+
+/// Checks a chain as a caller does, but for the host's name.
+fn check_server(roots: &RootCertStore, chain: &[CertificateDer]) -> Result<(), rustls::Error> {
+    let leaf = ParsedCertificate::try_from(&chain[0])?;
+    let algorithms = provider().signature_verification_algorithms.all;
+    verify_server_cert_signed_by_trust_anchor(
+        &leaf,
+        roots,
+        &chain[1..],
+        UnixTime::now(),
+        algorithms,
+    )
 }
 
 fn certificates(pem: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
@@ -112,9 +174,7 @@ pub fn check_issued(certificate: &[u8], ca: &Path) -> Result<(), String> {
 }
 
 fn read(path: &Path) -> Result<String, String> {
-    let text = std::fs::read_to_string(path)
-        .map_err(|cause| format!("cannot read {}: {cause}", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').into())
+    read_text(path).map_err(|cause| format!("cannot read {}: {cause}", path.display()))
 }
 
 impl TlsFiles {
@@ -148,9 +208,12 @@ impl TlsFiles {
             Ok::<_, String>(Arc::new(config))
         };
         let anyone = WebPkiClientVerifier::no_client_auth;
-        let (mut peers, mut caller) = (anyone(), None);
+        let (mut peers, mut caller, mut distrust) = (anyone(), None, None);
+        let mut issuers = chain[1..].to_vec();
         if let Some((pem, path)) = ca.as_ref().zip(self.ca.as_ref()) {
             let roots = roots(pem, path)?;
+            issuers.extend(certificates(pem, path)?);
+            distrust = check_server(&roots, &chain).err();
             if self.is_mutual {
                 peers = node_verifier(roots.clone(), &chain).map_err(|cause| {
                     format!(
@@ -175,7 +238,16 @@ impl TlsFiles {
             server(anyone(), Some("http/1.1"))?,
             server(peers, None)?,
         ];
-        Ok(Configs { servers, caller })
+        let own = Certificate::parse(&chain[0])
+            .ok_or_else(|| format!("the dates in {cert_file} cannot be read; make another"))?;
+        Ok(Configs {
+            servers,
+            caller,
+            leaf: chain[0].clone(),
+            not_before: own.not_before,
+            expiry: own.expiry(&issuers),
+            distrust,
+        })
     }
 }
 
@@ -192,10 +264,21 @@ impl Tls {
     }
 
     /// Takes up changes to the files, for as long as the node runs. Faulty ones leave the last good ones in use.
-    pub async fn follow_files(self: Arc<Self>) -> Infallible {
+    ///
+    /// `hosts` are those at which the node is reached over TLS. `report` is called at once, and after each reading.
+    pub async fn follow_files(
+        self: Arc<Self>,
+        hosts: Vec<String>,
+        mut report: impl FnMut(TlsState),
+    ) -> Infallible {
         let mut used = self.first.clone();
-        let (mut last_seen, mut was_faulty) = (Ok(used.clone()), false);
+        let (mut last_seen, mut fault) = (Ok(used.clone()), None);
         loop {
+            let expiry = self.configs.read().expiry;
+            report(TlsState {
+                expiry,
+                fault: fault.clone(),
+            });
             tokio::time::sleep(INTERVAL).await;
             let tls = self.clone();
             let seen = spawn_blocking(move || tls.files.read())
@@ -208,18 +291,17 @@ impl Tls {
             let taken = seen.and_then(|contents| {
                 if contents != used {
                     let configs = self.files.build(&contents)?;
+                    if let Some(objection) = configs.objection(&self.configs.read(), &hosts) {
+                        let file = self.files.cert.display();
+                        return Err(format!("the certificate in {file} {objection}"));
+                    }
                     (*self.configs.write(), used) = (configs, contents);
                     METRICS.tls_reloads.inc();
                     tracing::info!("the TLS files have changed, and new connections use them");
                 }
                 Ok(())
             });
-            METRICS.tls_files_unusable.set(taken.is_err().into());
-            if !std::mem::replace(&mut was_faulty, taken.is_err())
-                && let Err(fault) = taken
-            {
-                tracing::warn!("{fault}; the earlier TLS files stay in use");
-            }
+            fault = taken.err();
         }
     }
 
@@ -235,8 +317,7 @@ impl Tls {
     /// Shakes hands with a node, whose certificate must name the host in `address`.
     pub(crate) async fn connect(&self, address: &str, socket: TcpStream) -> io::Result<Encrypted> {
         let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
-        let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())
-            .map_err(io::Error::other)?;
+        let name = server_name(host)?;
         let config = self.configs.read().caller.clone();
         let connector =
             TlsConnector::from(config.ok_or_else(|| io::Error::other("tls.ca.file is not set"))?);

@@ -9,7 +9,7 @@ use crate::local::Cluster;
 pub fn guide(cluster: &Cluster, dir: &Path) -> Result<String> {
     let nodes = cluster.nodes();
     let millrace = quoted(cluster.program())?;
-    let servers = format!("--servers {}", cluster.servers().join(","));
+    let servers = format!("--servers {}", cluster.admin().servers.join(","));
     let mut lines = vec![
         format!(
             "A {}-node cluster is running. Its data and logs are in {}",

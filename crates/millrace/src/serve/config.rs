@@ -54,6 +54,7 @@ pub struct Config {
     pub max_cluster_partitions: u32,
     pub http_listen: Option<String>,
     pub http_hosts: Vec<String>,
+    pub idles_after_decommission: bool,
     pub security: Security,
 }
 
@@ -181,6 +182,9 @@ impl Config {
                 .take("http.listen", address_or_none)?
                 .unwrap_or(Some("127.0.0.1:7600".into())),
             http_hosts: given.take("http.hosts", hosts)?.unwrap_or_default(),
+            idles_after_decommission: given
+                .take("idle.after.decommission", switch)?
+                .unwrap_or(false),
             security,
         };
         given.finish()?;

@@ -10,8 +10,10 @@ use anyhow::anyhow;
 use futures_util::{Stream, StreamExt, stream};
 use millrace_kafka::Ends;
 use millrace_metrics::METRICS;
-use millrace_security::{Gate, Purpose, Socket, Tls};
+use millrace_replication::PREFACE;
+use millrace_security::{Admitted, Gate, Purpose, Socket, Tls};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
@@ -62,11 +64,25 @@ impl Entrance {
         match self {
             Self::Plain => Ok(Box::new(socket)),
             Self::Tls(tls, purpose) => Ok(Box::new(tls.accept(*purpose, socket).await?)),
-            Self::Gate(gate) => gate
-                .admit(socket)
+            Self::Gate(gate) => admit_peer(gate, socket)
                 .await
                 .inspect_err(|_| METRICS.refused_peers.inc()),
         }
+    }
+}
+
+/// A caller without a full proof may open a link, whose hello only a member can get right. It may not make the calls that
+/// tell of the cluster or join it.
+async fn admit_peer(gate: &Gate, socket: TcpStream) -> io::Result<Box<dyn Socket>> {
+    let Admitted { socket, is_proven } = gate.admit(socket).await?;
+    if is_proven {
+        return Ok(socket);
+    }
+    let mut socket = BufReader::new(socket);
+    match socket.fill_buf().await?.first() == PREFACE.first() {
+        true => Ok(Box::new(socket)),
+        // This kind is not logged, because members that run the earlier release try those calls too.
+        false => Err(io::ErrorKind::PermissionDenied.into()),
     }
 }
 

@@ -25,10 +25,9 @@ impl Listeners {
     ) -> anyhow::Result<Self> {
         let security = &config.security;
         let bind = async |purpose, flag, address: &str| {
-            let entrance = match tls {
-                _ if purpose == Purpose::Peer => Entrance::Gate(gate.clone()),
-                Some(tls) if security.encrypts(purpose) => Entrance::Tls(tls.clone(), purpose),
-                _ => Entrance::Plain,
+            let entrance = match purpose {
+                Purpose::Peer => Entrance::Gate(gate.clone()),
+                _ => security.entrance(purpose, tls),
             };
             Listener::bind(
                 address,

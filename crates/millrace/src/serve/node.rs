@@ -1,6 +1,7 @@
 //! Puts a node together from its parts, and takes it apart again in order.
 
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,18 +14,19 @@ use millrace_coordinator::ShardReplica;
 use millrace_http::HttpSettings;
 use millrace_partition::{PartitionReplica, Transfers, reclaim};
 use millrace_replication::{Replication, StateMachine};
+use millrace_security::{Membership, Purpose};
 use millrace_store::{OsFileSystem, Store};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Config;
 use super::connection::Connection;
 use super::heap::Trimmer;
 use super::listener::open_file_limit;
 use super::listeners::Listeners;
 use super::places::Places;
+use super::{Config, certificates, idle};
 
 /// On stopping, how long writes in flight may take, and then how long their answers may take to go out.
 const LAST_WRITES: Duration = Duration::from_secs(1);
@@ -55,12 +57,13 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         // As text, so that what a running node starts again for is final here.
         false => anyhow!("{error}"),
     })?;
-    let replication = Replication::new(store.clone(), config.replication.clone(), gate);
+    let replication = Replication::new(store.clone(), config.replication.clone(), gate.clone());
     let peer_address = match config.peer_address() {
         any_port if any_port.ends_with(":0") => peers.address.to_string(),
         given => given.into(),
     };
     let address = advertised(&config, clients.address);
+    let tls_hosts = certificates::hosts(&config, &address, &kafka_addresses);
     let own = [&address, &peer_address]
         .into_iter()
         .chain(&config.http_listen);
@@ -88,6 +91,12 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let client_connections =
         Places::new((open_file_limit() / 2).min(config.max_connections.into()));
     let cluster = Cluster::open(store.clone(), replication.clone(), settings).await?;
+    let member = Arc::downgrade(&cluster);
+    gate.consult(move || {
+        member
+            .upgrade()
+            .map_or_else(Membership::default, |it| it.membership())
+    });
     let broker = Broker::new(cluster.clone(), store.clone(), config.broker);
     tracing::info!(
         "node {node} listens for clients on {} and for peers on {}",
@@ -141,8 +150,9 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         let serving = millrace_http::serve(broker.clone(), http_settings, connections);
         parts.spawn(serving.map(Ok));
     }
-    if let Some(tls) = tls {
-        parts.spawn(async move { match tls.follow_files().await {} });
+    if let Some(tls) = &tls {
+        let watching = certificates::watch(tls.clone(), tls_hosts, replication.clone());
+        parts.spawn(async move { match watching.await {} });
     }
     let watcher = broker.clone();
     parts.spawn(async move { match watcher.watch_cluster().await? {} });
@@ -175,17 +185,19 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     parts.spawn(async move { match reclaiming.await {} });
     let scrubbing = store.clone().scrub(config.scrub_bytes_per_second);
     parts.spawn(async move { match scrubbing.await {} });
-    tokio::select! {
+    let mut stop = pin!(stop);
+    let is_removed = tokio::select! {
         biased;
         failure = store.failed() => return Err(failure.into()),
         Some(ended) = parts.join_next() => return ended?.and(Err(anyhow!("a listener closed"))),
         ended = &mut front => return Err(anyhow!("the client listener closed: {ended:?}")),
         removed = &mut membership => {
             removed??;
-            tracing::warn!("node {node} is no longer a member of the cluster; delete its data folder, and to add it again use --join");
+            tracing::warn!("node {node} is no longer a member of the cluster; to add it again, start it with --join and a new, empty data folder");
+            true
         }
-        () = stop => {}
-    }
+        () = &mut stop => false,
+    };
 
     tracing::info!("node {node} is stopping");
     replication.retire().await;
@@ -195,7 +207,12 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     membership.abort();
     parts.shutdown().await;
     replication.stop().await;
-    Ok(spawn_blocking(move || store.close()).await??)
+    spawn_blocking(move || store.close()).await??;
+    if is_removed && config.idles_after_decommission {
+        let entrance = config.security.entrance(Purpose::Http, tls.as_ref());
+        idle::run(config.http_listen.zip(Some(entrance)), stop).await?;
+    }
+    Ok(())
 }
 
 /// A node that listens on every interface gives clients the host by which its peers know it.

@@ -4,11 +4,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use millrace_broker::MIN_PASSWORD_CHARACTERS;
+use millrace_cluster::ADMIN;
 use millrace_security::{Gate, Purpose, Secret, Tls, TlsFiles};
 
 use super::Sources;
 use super::config::switch;
-use crate::Usage;
+use super::listener::Entrance;
+use crate::{ClientArgs, Usage};
 
 const MIN_SECRET_CHARACTERS: usize = 16;
 const PURPOSES: [(&str, Purpose); 4] = [
@@ -21,6 +23,7 @@ const PURPOSES: [(&str, Purpose); 4] = [
 #[derive(Debug)]
 pub struct Security {
     pub admin_password: Option<Secret>,
+    admin_password_file: Option<PathBuf>,
     cluster_secret: Option<Secret>,
     cert: Option<PathBuf>,
     key: Option<PathBuf>,
@@ -32,12 +35,18 @@ pub struct Security {
 
 impl Security {
     pub fn read(given: &mut Sources) -> Result<Self, Usage> {
-        let secret = |least| move |path: &str| Secret::read(path.as_ref())?.at_least(least);
+        let password = |path: &str| {
+            let password = Secret::read(path.as_ref())?.at_least(MIN_PASSWORD_CHARACTERS)?;
+            Ok((password, PathBuf::from(path)))
+        };
+        let (admin_password, admin_password_file) =
+            given.take("auth.admin.password.file", password)?.unzip();
+        let secret = |path: &str| Secret::read(path.as_ref())?.at_least(MIN_SECRET_CHARACTERS);
         let file = |path: &str| Ok(PathBuf::from(path));
         Ok(Self {
-            admin_password: given
-                .take("auth.admin.password.file", secret(MIN_PASSWORD_CHARACTERS))?,
-            cluster_secret: given.take("cluster.secret.file", secret(MIN_SECRET_CHARACTERS))?,
+            admin_password,
+            admin_password_file,
+            cluster_secret: given.take("cluster.secret.file", secret)?,
             cert: given.take("tls.cert.file", file)?,
             key: given.take("tls.key.file", file)?,
             ca: given.take("tls.ca.file", file)?,
@@ -84,7 +93,7 @@ impl Security {
                 cert,
                 key,
                 ca: self.ca.clone().filter(|_| self.encrypts(Purpose::Peer)),
-                // A secret is for those whose CA also signs for others.
+                // With a secret, a certificate need not be one that a caller may use.
                 is_mutual: self.cluster_secret.is_none(),
             });
         files.map(Tls::load).transpose().map_err(Usage)
@@ -94,7 +103,26 @@ impl Security {
         Gate::new(
             tls.filter(|_| self.encrypts(Purpose::Peer)).cloned(),
             self.cluster_secret.clone(),
+            self.admin_password.as_ref(),
         )
+    }
+
+    /// What a connection to a listener for clients passes.
+    pub fn entrance(&self, purpose: Purpose, tls: Option<&Arc<Tls>>) -> Entrance {
+        let tls = tls.filter(|_| self.encrypts(purpose));
+        tls.map_or(Entrance::Plain, |tls| Entrance::Tls(tls.clone(), purpose))
+    }
+
+    /// The options with which a command reaches, as admin, nodes that have these settings.
+    pub fn admin_options(&self, options: ClientArgs) -> ClientArgs {
+        let has_tls = self.encrypts(Purpose::Grpc);
+        ClientArgs {
+            tls: has_tls,
+            tls_ca: self.ca.clone().filter(|_| has_tls),
+            user: self.admin_password.as_ref().map(|_| ADMIN.into()),
+            password_file: self.admin_password_file.clone(),
+            ..options
+        }
     }
 
     /// Refuses a listener beyond loopback that would let strangers in, or have passwords sent in the clear.

@@ -28,7 +28,7 @@ pub struct Sources {
 impl Sources {
     pub fn add_file(&mut self, path: &Path) -> Result<(), Usage> {
         let file = path.display();
-        let text = std::fs::read_to_string(path).map_err(|cause| {
+        let text = millrace_security::read_text(path).map_err(|cause| {
             Usage(format!(
                 "cannot read {file}: {cause}; --config takes a TOML file in UTF-8"
             ))
