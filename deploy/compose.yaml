@@ -20,6 +20,8 @@ x-node: &node
     MILLRACE_KAFKA_LISTEN: host=0.0.0.0:9092,inside=0.0.0.0:19092
     MILLRACE_PEERS: 1=node-1:7500,2=node-2:7500,3=node-3:7500
     MILLRACE_ALLOW_UNAUTHENTICATED: "true"
+    # The restart policy below starts a container again whenever it exits.
+    MILLRACE_IDLE_AFTER_DECOMMISSION: "true"
   healthcheck:
     test: [CMD, millrace, cluster, status, --check, --timeout=2s]
     interval: 5s

@@ -7,8 +7,9 @@
 #   kubectl create secret generic millrace $(printf -- '--from-file=%s ' tls/ca.pem tls/node-*.pem tls/admin-password)
 #   kubectl apply --filename deploy/kubernetes.yaml
 #
-# Clients in the cluster connect to millrace-clients.default.svc. A certificate that is changed in the Secret is taken up
-# without a restart.
+# Clients in the cluster connect to millrace-clients.default.svc. A pod mounts its own certificate and key alone, and
+# Kubernetes does not update such mounts. So after renewing them in the Secret, run
+# `kubectl rollout restart statefulset millrace`.
 
 apiVersion: v1
 kind: Service
@@ -60,7 +61,6 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: millrace}
     spec:
-      # They would become MILLRACE_* variables, which a node refuses as unknown settings.
       enableServiceLinks: false
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 60
@@ -97,11 +97,13 @@ spec:
             - --http-listen=0.0.0.0:7600
             - --kafka-listen=0.0.0.0:9092
             - --kafka-advertise=millrace-$(INDEX).$(DOMAIN):9092
-            - --set=tls.cert.file=/secrets/node-$(INDEX).pem
-            - --set=tls.key.file=/secrets/node-$(INDEX)-key.pem
+            - --set=tls.cert.file=/identity/cert.pem
+            - --set=tls.key.file=/identity/key.pem
             - --set=tls.ca.file=/secrets/ca.pem
             - --set=auth.admin.password.file=/secrets/admin-password
             - --set=log.format=json
+            # Kubernetes starts a container again whenever it exits.
+            - --set=idle.after.decommission=true
           ports:
             - {name: grpc, containerPort: 7400}
             - {name: peer, containerPort: 7500}
@@ -129,8 +131,17 @@ spec:
           volumeMounts:
             - {name: data, mountPath: /data}
             - {name: secrets, mountPath: /secrets, readOnly: true}
+            - {name: identities, mountPath: /identity/cert.pem, subPathExpr: node-$(INDEX).pem, readOnly: true}
+            - {name: identities, mountPath: /identity/key.pem, subPathExpr: node-$(INDEX)-key.pem, readOnly: true}
       volumes:
         - name: secrets
+          secret:
+            secretName: millrace
+            defaultMode: 0440
+            items:
+              - {key: ca.pem, path: ca.pem}
+              - {key: admin-password, path: admin-password}
+        - name: identities
           secret: {secretName: millrace, defaultMode: 0440}
   volumeClaimTemplates:
     - metadata:

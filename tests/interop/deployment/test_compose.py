@@ -63,6 +63,10 @@ def test_clients_on_the_host_and_in_the_network_are_told_addresses_that_they_can
         assert sorted(each["name"] for each in listing["brokers"]) == told
         assert output_of("kcat", "-b", broker, "-C", "-e", "-t", "log") == "from the host\n"
     assert fetch("http://127.0.0.1:7601/readyz") == "ready\n"
+    # The engine would restart a container that exits.
+    output_of(MILLRACE, "topic", "alter", "log", "--replicas", 1)
+    output_of(MILLRACE, "cluster", "decommission", 3, "--yes")
+    nodes[3].await_output("idles until it is stopped")
     assert nodes[3].stop() == 0
     assert output_of(MILLRACE, "consume", "log", "--until-end") == "from the host\n"
 

@@ -22,7 +22,11 @@ expect.set_options(timeout=PATIENCE_SECONDS * 1000)
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        # A name that ends on loopback, and that the browser takes for another host's.
+        another_host = "--host-resolver-rules=MAP console.test 127.0.0.1"
+        yield playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=[another_host]
+        )
 
 
 @pytest.fixture
@@ -92,9 +96,14 @@ def test_a_topic_is_made_and_a_key_of_markup_is_shown_as_text(dev, page):
     keep(page, "new-topic")
     page.get_by_label("Name").fill("mail")
     page.get_by_label("Partitions").fill("2")
+    page.get_by_label("Retention").fill("2")
+    page.get_by_role("button", name="Create").click()
+    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("needs a unit")
     page.get_by_label("Retention").fill("2d")
+    page.get_by_label("Cleanup").select_option("compact")
     page.get_by_role("button", name="Create").click()
     sees(page, "172800000")
+    sees(page, "compact,delete")
     keep(page, "empty-topic")
 
     page.get_by_role("link", name="Browse records").click()
@@ -309,7 +318,39 @@ def test_a_locked_node_asks_for_a_login_and_shows_a_user_only_its_own(page, spaw
     assert "horse" not in page.evaluate(
         "JSON.stringify([sessionStorage, localStorage, document.cookie])"
     )
+    ticket = page.evaluate("sessionStorage.getItem('millrace-ticket')")
+
+    def status_with_ticket() -> int:
+        script = "(it) => fetch('api/topics', {headers: {authorization: it}}).then((it) => it.status)"
+        return page.evaluate(script, f"Bearer {ticket}")
+
+    assert status_with_ticket() == 200
+    page.get_by_role("button", name="Log out").click()
+    sees(page, "Log in to this cluster")
+    assert status_with_ticket() == 401
+    page.get_by_label("User").fill("ann")
+    page.get_by_label("Password").fill(password.read_text())
+    page.get_by_role("button", name="Log in").click()
     tab(page, "Overview")
     expect(page.get_by_role("alert")).to_contain_text("lacks the right to describe the cluster")
     millrace("user delete ann --yes", *admin)
     sees(page, "Log in to this cluster")
+
+
+def test_a_page_without_tls_sends_a_password_only_with_consent(page, spawn, tmp_path):
+    password = tmp_path / "password"
+    password.write_text("correct horse")
+    setting = f"--set=auth.admin.password.file={password}"
+    spawn("node", MILLRACE, "serve", "--data-dir", tmp_path / "data", setting)
+    await_true("the node", lambda: fetch(f"{CONSOLE}/readyz"))
+    other, sent = page.context.new_page(), []
+    other.on("request", lambda it: sent.append(it.headers.get("authorization")))
+    other.goto("http://console.test:7600/#/topics")
+    other.get_by_label("User").fill("admin")
+    other.get_by_label("Password").fill(password.read_text())
+    other.get_by_role("button", name="Log in").click()
+    expect(other.get_by_label("in the clear")).to_be_focused()
+    assert not any(sent)
+    other.get_by_label("in the clear").check()
+    other.get_by_role("button", name="Log in").click()
+    sees(other, "No topics yet")

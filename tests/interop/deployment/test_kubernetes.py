@@ -3,6 +3,7 @@
 import re
 import shutil
 import ssl
+from pathlib import Path
 
 import yaml
 from harness.process import output_of
@@ -38,6 +39,22 @@ def variables_of(index: int) -> dict[str, str]:
     return variables
 
 
+def mount_secrets(secret: Path, root: Path, variables: dict[str, str]) -> None:
+    """Puts in a container's root what the kubelet would mount of the Secret."""
+    volumes = {it["name"]: it["secret"] for it in SET["template"]["spec"]["volumes"]}
+    every_key = [{"key": it.name, "path": it.name} for it in secret.iterdir()]
+    for mount in CONTAINER["volumeMounts"]:
+        if mount["name"] not in volumes:
+            continue
+        keys = {it["path"]: it["key"] for it in volumes[mount["name"]].get("items", every_key)}
+        if "subPathExpr" in mount:
+            keys = {"": keys[expand(mount["subPathExpr"], variables)]}
+        for path, key in keys.items():
+            target = root / mount["mountPath"].lstrip("/") / path
+            target.parent.mkdir(exist_ok=True)
+            shutil.copy(secret / key, target)
+
+
 def passes(index: int, probe: str) -> bool:
     """The kubelet asks the pod's address, and does not check its certificate."""
     get, unchecked = CONTAINER[probe]["httpGet"], ssl.create_default_context()
@@ -70,8 +87,11 @@ def test_the_pods_form_a_locked_cluster_and_their_probes_tell_the_truth(stage, t
     pods = {}
     for index in INDEXES:
         assert not any(passes(other, "readinessProbe") for other in pods)
-        shutil.copytree(tmp_path / "secret", stage.root(index) / mounts["secrets"])
         variables = variables_of(index)
+        mount_secrets(tmp_path / "secret", stage.root(index), variables)
+        files = [it.read_text() for it in stage.root(index).rglob("*.pem")]
+        own_key = (tmp_path / f"tls/node-{index}-key.pem").read_text()
+        assert [text for text in files if "PRIVATE KEY" in text] == [own_key]
         pods[index] = stage.start(
             index, [expand(it, variables) for it in CONTAINER["args"]], variables
         )
@@ -96,3 +116,14 @@ def test_the_pods_form_a_locked_cluster_and_their_probes_tell_the_truth(stage, t
     ]
     kcat = ["kcat", "-b", f"{service}:{PORTS['kafka']}", *(f"-X{setting}" for setting in login)]
     assert output_of(*kcat, "-C", "-e", "-t", "log") == "hello\n"
+
+    # Kubernetes would restart a pod that exits or fails its liveness probe.
+    variables = variables_of(1)
+    pods[1] = stage.start(1, [expand(it, variables) for it in CONTAINER["args"]], variables)
+    await_true("the pod to be back", lambda: passes(1, "readinessProbe"))
+    output_of(*admin, "topic", "delete", "log", "--yes")
+    output_of(*admin, "cluster", "decommission", 3, "--yes")
+    pods[3].await_output("idles until it is stopped")
+    await_true("the pod to be alive", lambda: passes(3, "livenessProbe"))
+    assert not passes(3, "readinessProbe")
+    assert pods[3].stop() == 0

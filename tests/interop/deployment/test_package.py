@@ -65,10 +65,13 @@ def test_systemd_accepts_the_unit_as_hardened_and_its_command_serves(packages, s
     assert (verified.returncode, verified.stderr) == (0, "")
     output_of("systemd-analyze", "security", "--offline=true", "--threshold=15", unit)
 
+    state = re.search(r"^StateDirectory=(.*)$", text, re.MULTILINE)[1]
+    assert f"RequiresMountsFor=/var/lib/{state}\n" in text
+    assert re.search(r"^After=.*time-sync.target", text, re.MULTILINE)
+
     command = re.search(r"^ExecStart=(.*)$", unit.read_text(), re.MULTILINE)[1]
     with_state = "mount -t tmpfs state /var/lib && exec " + command
     node = spawn("node", "unshare", "--mount", "sh", "-c", with_state)
     await_equal("the node to be ready", "ready\n", lambda: fetch("http://127.0.0.1:7600/readyz"))
-    state = re.search(r"^StateDirectory=(.*)$", text, re.MULTILINE)[1]
     assert Path(f"/proc/{node.pid}/root/var/lib/{state}/journal").is_dir()
     assert node.stop() == 0
