@@ -137,7 +137,8 @@ async fn a_healthy_node_is_quiet() {
         assert_eq!(output.text(), "");
         assert!(output.stderr.contains("INFO"), "the log shows no levels");
         let is_loud = |line: &&str| line.contains("WARN") || line.contains("ERROR");
-        assert_eq!(output.stderr.lines().find(is_loud), None);
+        let mut loud = output.stderr.lines().filter(is_loud);
+        assert_eq!(loud.find(|it| !it.contains("founds a new cluster")), None);
     }
 }
 

@@ -326,7 +326,12 @@ impl Cluster {
                 });
                 Ok(Err(obstacles.chain(former).collect()))
             }
-            Next::Record(founding) => Ok(Ok(own.admission(founding))),
+            Next::Record(founding) => {
+                if answers.values().all(|it| it.founding.is_none()) {
+                    tracing::warn!("the data folder is empty, so node {} founds a new cluster, {}; if it should have had data, stop it, and check data.dir and that its volume is mounted", own.node, founding.cluster);
+                }
+                Ok(Ok(own.admission(founding)))
+            }
             Next::Apply(node) => apply(&own.peers[&node]).await,
         }
     }
