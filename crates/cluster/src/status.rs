@@ -3,6 +3,7 @@
 mod groups;
 mod nodes;
 mod problems;
+mod settings;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -103,7 +104,8 @@ impl Cluster {
                 .map(|text| Problem::new(Severity::Loss, text)),
         );
         all.extend(nodes::reported(&reports));
-        all.extend(nodes::disagreements(&reports));
+        all.extend(settings::declared(&reports));
+        all.extend(settings::kafka_listeners(&state, &reports));
         all.extend(nodes::cut_links(replication, &reports));
         all.extend(nodes::wrong_clocks(replication));
         if !is_current && replication.leader(GROUP).is_some() {

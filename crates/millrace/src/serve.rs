@@ -3,6 +3,7 @@
 mod certificates;
 mod config;
 mod connection;
+mod health;
 mod heap;
 mod idle;
 mod kafka;

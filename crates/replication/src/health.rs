@@ -38,9 +38,19 @@ impl Health {
         self.change(|report| drop(report.problems.remove(name)));
     }
 
-    /// Tells of the settings that must be the same on every node, by name. None may be a secret.
-    pub fn declare(&self, settings: BTreeMap<String, String>) {
-        self.change(|report| report.settings = settings);
+    /// Tells of the settings that must be the same on every node, by name: the values, and the fingerprints of secrets.
+    pub fn declare<'a>(
+        &self,
+        values: impl IntoIterator<Item = (&'a str, String)>,
+        secrets: impl IntoIterator<Item = (&'a str, u16)>,
+    ) {
+        let values = values.into_iter().map(|(name, value)| (name.into(), value));
+        let secrets = secrets
+            .into_iter()
+            .map(|(name, it)| (name.into(), it.into()));
+        self.change(|report| {
+            (report.settings, report.fingerprints) = (values.collect(), secrets.collect());
+        });
     }
 
     /// The report as it stands. It is the same `Arc` for as long as nothing changes.

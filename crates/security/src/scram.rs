@@ -10,7 +10,7 @@ use subtle::ConstantTimeEq;
 use crate::secret::random;
 
 /// Kafka's clients take 4,096 to 16,384.
-const ITERATIONS: u32 = 8192;
+pub(crate) const ITERATIONS: u32 = 8192;
 
 /// SCRAM's hash functions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,7 +80,7 @@ impl Verifier {
         other.stored_key.ct_eq(&self.stored_key).into()
     }
 
-    fn derive(hash: Hash, password: &[u8], salt: Vec<u8>, iterations: u32) -> Self {
+    pub(crate) fn derive(hash: Hash, password: &[u8], salt: Vec<u8>, iterations: u32) -> Self {
         let (signing, stretching) = hash.algorithms();
         let mut salted = vec![0; signing.digest_algorithm().output_len()];
         let rounds = NonZeroU32::new(iterations).unwrap_or(NonZeroU32::MIN);

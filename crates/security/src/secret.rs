@@ -9,6 +9,8 @@ use ring::rand::{SecureRandom, SystemRandom};
 use ring::{hmac, pbkdf2};
 use subtle::ConstantTimeEq;
 
+use crate::scram::{Hash, ITERATIONS, Verifier};
+
 use crate::read_text;
 
 const MAX_BYTES: usize = 1024;
@@ -20,6 +22,13 @@ const PEER_KEY_ROUNDS: NonZeroU32 = NonZeroU32::new(100_000).unwrap();
 pub struct Secret(String);
 
 impl Secret {
+    /// Sixteen bits of a slow hash: enough to notice that two nodes have different secrets, and too few to find one.
+    pub fn fingerprint(&self) -> u16 {
+        let salt = b"millrace fingerprint".into();
+        let key = Verifier::derive(Hash::Sha256, self.0.as_bytes(), salt, ITERATIONS).stored_key;
+        u16::from_be_bytes([key[0], key[1]])
+    }
+
     /// The one line of a file.
     pub fn read(path: &Path) -> Result<Self, String> {
         let file = path.display();

@@ -1,9 +1,7 @@
 //! What is wrong with the nodes: as this one sees them, as they report, and between them.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use millrace_record::NodeId;
 use millrace_replication::{Replication, Severity};
 
 use super::problems::{Problem, name_nodes};
@@ -80,26 +78,5 @@ pub fn wrong_clocks(replication: &Replication) -> impl Iterator<Item = Problem> 
             humantime::format_duration(skew)
         );
         (skew > MAX_SKEW).then(|| Problem::new(Severity::Degraded, text))
-    })
-}
-
-/// Each declared setting that has more than one value.
-pub fn disagreements(reports: &Reports) -> impl Iterator<Item = Problem> {
-    let mut settings = BTreeMap::<&str, BTreeMap<&str, Vec<NodeId>>>::new();
-    for (&node, report) in reports {
-        for (name, value) in &report.settings {
-            let values = settings.entry(name).or_default();
-            values.entry(value).or_default().push(node);
-        }
-    }
-    let disputed = settings.into_iter().filter(|(_, values)| values.len() > 1);
-    disputed.map(|(name, values)| {
-        let sides = values.into_iter();
-        let sides = sides.map(|(value, nodes)| format!("{value} on {}", name_nodes(nodes)));
-        let text = format!(
-            "the nodes disagree on {name}, so some clients cannot use some of them: it is {}; make it the same on all",
-            Vec::from_iter(sides).join(", but ")
-        );
-        Problem::new(Severity::Outage, text)
     })
 }

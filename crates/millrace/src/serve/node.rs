@@ -58,6 +58,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         false => anyhow!("{error}"),
     })?;
     let replication = Replication::new(store.clone(), config.replication.clone(), gate.clone());
+    super::health::declare(&config, replication.health());
     let peer_address = match config.peer_address() {
         any_port if any_port.ends_with(":0") => peers.address.to_string(),
         given => given.into(),

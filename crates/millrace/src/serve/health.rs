@@ -1,0 +1,63 @@
+//! What a node says of its own set-up, for the cluster's status.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use bytesize::ByteSize;
+use millrace_replication::{Health, Severity};
+use millrace_security::Purpose;
+
+use super::Config;
+
+/// Tells of the settings that a client relies on at every node, and of a data folder that keeps nothing.
+pub fn declare(config: &Config, health: &Health) {
+    let security = &config.security;
+    let choose = |is_so, yes: &str, no: &str| if is_so { yes } else { no }.to_owned();
+    let tls = |purpose| choose(security.encrypts(purpose), "on", "off");
+    let size = |bytes: usize| format!("{} ({bytes})", ByteSize(bytes as u64));
+    let mut settings = BTreeMap::from([
+        (
+            "TLS for gRPC (tls.cert.file, tls.listeners)",
+            tls(Purpose::Grpc),
+        ),
+        (
+            "logins (auth.admin.password.file)",
+            choose(security.admin_password.is_some(), "on", "off"),
+        ),
+        ("max.request.bytes", size(config.max_request_bytes)),
+        (
+            "max.decompressed.bytes",
+            size(config.broker.max_decompressed_bytes),
+        ),
+    ]);
+    if !config.kafka_endpoints.is_empty() {
+        settings.insert(
+            "TLS for Kafka (tls.cert.file, tls.listeners)",
+            tls(Purpose::Kafka),
+        );
+    }
+    let password = security.admin_password.as_ref();
+    let secrets = password.map(|it| ("the password in auth.admin.password.file", it.fingerprint()));
+    health.declare(settings, secrets);
+
+    if is_in_memory(&config.data_dir) {
+        let text = format!(
+            "keeps its data in memory, so nothing on it is durable: {} is on tmpfs or ramfs, which a reboot empties; put data.dir on a disk",
+            config.data_dir.display()
+        );
+        health.raise("data.dir", Severity::Warning, text);
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn is_in_memory(dir: &Path) -> bool {
+    // From statfs(2).
+    const TMPFS_MAGIC: u32 = 0x0102_1994;
+    const RAMFS_MAGIC: u32 = 0x8584_58f6;
+    rustix::fs::statfs(dir).is_ok_and(|it| [TMPFS_MAGIC, RAMFS_MAGIC].contains(&(it.f_type as u32)))
+}
+
+#[cfg(not(target_os = "linux"))]
+fn is_in_memory(_: &Path) -> bool {
+    false
+}
