@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use millrace_client::StartAt;
+
 use super::*;
 
 const KEYS: usize = 50;
@@ -57,6 +59,35 @@ async fn a_backup_of_a_resized_topic_and_its_restored_copy_keep_each_keys_order(
         restore.input(&saved.stdout).succeeds().await;
         assert_each_key_has("0123", keys_and_values(&dump(&cluster, copy).await));
     }
+}
+
+#[tokio::test]
+async fn a_reader_that_is_behind_keeps_the_order_through_resizes_that_it_has_not_heard_of() {
+    let cluster = Cluster::with_log(2).await;
+    let (api, client) = (cluster.api(1), cluster.client());
+    let mut reader = client.topic_reader("log", StartAt::Start).await.unwrap();
+    let mut following = cluster.cli("consume log --json").spawn();
+    write_round(&api, 0).await;
+    following.printed_lines(KEYS).await;
+    following.signal(rustix::process::Signal::STOP);
+    write_round(&api, 1).await;
+    for (round, partitions) in [(2, 3), (3, 1)] {
+        api.resize("log", partitions).await.unwrap();
+        write_round(&api, round).await;
+    }
+    following.signal(rustix::process::Signal::CONT);
+    let printed = following.printed_lines(4 * KEYS).await;
+    assert_each_key_has("0123", keys_and_values(&printed));
+
+    let mut read = Vec::new();
+    while read.len() < 4 * KEYS {
+        let record = within_deadline("a record comes", reader.next())
+            .await
+            .unwrap();
+        let text = |field: Option<bytes::Bytes>| String::from_utf8(field.unwrap().into()).unwrap();
+        read.push((text(record.key), text(record.value)));
+    }
+    assert_each_key_has("0123", read);
 }
 
 #[tokio::test]

@@ -56,7 +56,9 @@ pub(crate) async fn check_policy(
         return Ok(());
     }
     let topic = broker.cluster.current_topic(name).await?;
-    if topic.is_compacted() || !has_moved_keys(broker, &topic, true).await? {
+    // The metadata refuses a topic that has shrunk, and says why.
+    let is_draining = topic.partitions.len() > topic.partition_count() as usize;
+    if topic.is_compacted() || is_draining || !has_moved_keys(broker, &topic, true).await? {
         return Ok(());
     }
     Err(Error::invalid(format!(

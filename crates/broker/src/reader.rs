@@ -35,6 +35,8 @@ pub struct Fetched {
     pub records: Vec<(Offset, Record)>,
     /// The offset to read next.
     pub next_offset: Offset,
+    /// Metadata of this layout epoch or a later one has every barrier before these records.
+    pub layout_epoch: u32,
     /// Its share of the connection's account.
     pub unsent: Unsent,
 }
@@ -50,6 +52,8 @@ pub struct Reader {
     leftover: Option<Leftover<Unpacking>>,
     /// The topic's `max.message.bytes`, by which a read's size is foreseen.
     max_batch_bytes: usize,
+    /// See [`Fetched::layout_epoch`]. It is of the last read from the partition, which any leftover came from.
+    layout_epoch: u32,
     /// It reads no record of a later layout epoch than this.
     pub(crate) last_epoch: Option<u32>,
 }
@@ -82,6 +86,7 @@ impl Reader {
             offset,
             isolation,
             leftover: None,
+            layout_epoch: 0,
             last_epoch: None,
         }
     }
@@ -151,6 +156,7 @@ impl Reader {
         Ok(Fetched {
             unsent: outflow.hold(sizes.sum::<usize>() + size_of_val(&records[..])),
             next_offset: self.offset,
+            layout_epoch: self.layout_epoch,
             batches,
             records,
         })
@@ -186,14 +192,14 @@ impl Reader {
         Ok(records)
     }
 
-    async fn fetch(&self, topic: &Topic, max_bytes: u32) -> Result<Vec<Batch>, Error> {
-        let offset = self.offset;
+    async fn fetch(&mut self, topic: &Topic, max_bytes: u32) -> Result<Vec<Batch>, Error> {
+        let (offset, isolation) = (self.offset, self.isolation);
         if self.is_freed(topic)? {
             return Ok(Vec::new());
         }
         let read = |partition: Partition| async move {
             partition
-                .isolated(self.isolation)
+                .isolated(isolation)
                 .read_with_standing(offset, max_bytes)
                 .await
         };
@@ -212,6 +218,10 @@ impl Reader {
                     .await?;
             }
         }
+        let is_before_seal = batches
+            .last()
+            .is_none_or(|it| it.end_offset() <= standing.barrier);
+        self.layout_epoch = standing.layout_epoch.saturating_sub(is_before_seal.into());
         // Markers are left out, so that no client need know of them.
         let last = batches.pop().map(|last| match last.is_marker() {
             true => Batch::empty(0).stamped(last.base_offset(), last.leader_epoch()),

@@ -123,7 +123,7 @@ pub fn fetched(fetched: Fetched) -> (v1::FetchResponse, Unsent) {
             .collect(),
         batches: fetched.batches.into_iter().map(Batch::into_bytes).collect(),
         next_offset: fetched.next_offset,
-        ..Default::default()
+        layout_epoch: fetched.layout_epoch,
     };
     (response, fetched.unsent)
 }

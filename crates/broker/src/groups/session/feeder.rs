@@ -158,6 +158,7 @@ async fn skip_removed(
         batches: Vec::new(),
         records: Vec::new(),
         next_offset,
+        layout_epoch: 0,
         unsent: session.caller.outflow.hold(0),
     };
     send(session, partition, cursor, async { Ok(nothing) })
