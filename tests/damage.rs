@@ -4,6 +4,8 @@ mod batches;
 mod erasure;
 mod files;
 mod links;
+mod open_files;
+mod private;
 mod promises;
 mod stored;
 

@@ -78,6 +78,18 @@ impl Command {
         self
     }
 
+    /// Has a shell run `setup`, such as a `ulimit`, and then become this command. It keeps its arguments and variables.
+    pub fn after(self, setup: &str) -> Self {
+        let script = format!(r#"{setup} && exec "$0" "$@""#);
+        let shell = Self::new("bash").args(["-c", &script]);
+        let shell = shell
+            .arg(self.inner.get_program())
+            .args(self.inner.get_args());
+        let variables =
+            (self.inner.get_envs()).filter_map(|(name, value)| name.to_str().zip(value));
+        variables.fold(shell, |shell, (name, value)| shell.env(name, value))
+    }
+
     /// Puts a file in the folder that it runs in.
     pub fn file(self, name: &str, content: impl AsRef<[u8]>) -> Self {
         fs::write(self.folder.path().join(name), content).unwrap();
@@ -130,6 +142,10 @@ impl Process {
     /// How it ended, if it has.
     pub fn status(&mut self) -> Option<ExitStatus> {
         self.child.try_wait().unwrap()
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
     }
 
     /// The bytes that it has resident.

@@ -11,6 +11,7 @@ mod listener;
 mod listeners;
 mod logs;
 mod node;
+mod open_files;
 mod peers;
 mod places;
 mod security;

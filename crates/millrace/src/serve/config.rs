@@ -114,6 +114,9 @@ impl Config {
                 reserve_bytes: given
                     .take("disk.reserve.bytes", size(MIB..=1 << 50))?
                     .map(|bytes| bytes as u64),
+                erase_within: given
+                    .take("erase.within.ms", time(1000..=365 * DAY_MS))?
+                    .unwrap_or(store.erase_within),
                 ..store
             },
             replication: ReplicationSettings {

@@ -12,7 +12,6 @@ use millrace_kafka::Ends;
 use millrace_metrics::METRICS;
 use millrace_replication::PREFACE;
 use millrace_security::{Admitted, Gate, Purpose, Socket, Tls};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::time::timeout;
@@ -30,21 +29,6 @@ const MAX_QUEUED_BYTES: u32 = 128 << 10;
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// The pause after the system refuses a connection.
 const PAUSE: Duration = Duration::from_millis(50);
-
-/// Raises the limit on open files as far as the process may, and returns it.
-pub fn open_file_limit() -> u64 {
-    let limit = getrlimit(Resource::Nofile);
-    let raised = setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: limit.maximum,
-            ..limit
-        },
-    );
-    raised
-        .map_or(limit.current, |()| limit.maximum)
-        .unwrap_or(u64::MAX)
-}
 
 /// What a connection passes before it is served.
 #[derive(Clone)]

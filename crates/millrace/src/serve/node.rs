@@ -15,7 +15,7 @@ use millrace_http::HttpSettings;
 use millrace_partition::{PartitionReplica, Transfers, reclaim};
 use millrace_replication::{Replication, StateMachine};
 use millrace_security::{Membership, Purpose};
-use millrace_store::{OsFileSystem, Store};
+use millrace_store::{OsFileSystem, Store, StoreSettings, make_private};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -23,23 +23,20 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::connection::Connection;
 use super::heap::Trimmer;
-use super::listener::open_file_limit;
 use super::listeners::Listeners;
+use super::open_files::OpenFiles;
 use super::places::Places;
 use super::{Config, certificates, idle};
 
 /// On stopping, how long writes in flight may take, and then how long their answers may take to go out.
 const LAST_WRITES: Duration = Duration::from_secs(1);
 const LAST_ANSWERS: Duration = Duration::from_millis(100);
-/// Connections to the peer address: each other node needs four, and a few more while it reconnects.
-const PEER_CONNECTIONS: u64 = 2048;
-/// Apart from the clients' connections, so that a node which has all that it may can still be watched.
-const HTTP_CONNECTIONS: u64 = 256;
 /// Unfinished requests have room for two of the largest, and at least this.
 const MIN_ARRIVING_BYTES: usize = 128 << 20;
 
 /// Runs until `stop` resolves or the node cannot go on.
 pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+    let files = OpenFiles::reserve(&config)?;
     let tls = config.security.load_tls()?;
     let gate = config.security.gate(tls.as_ref());
     // Before the folder is opened, which may take long, and may create it.
@@ -50,8 +47,15 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         kafka: kafka_listeners,
         kafka_addresses,
     } = Listeners::bind(&config, tls.as_ref(), &gate).await?;
-    let (dir, node, settings) = (config.data_dir.clone(), config.node, config.store.clone());
-    let opened = spawn_blocking(move || Store::open(Arc::new(OsFileSystem), &dir, node, settings));
+    let (dir, node) = (config.data_dir.clone(), config.node);
+    let settings = StoreSettings {
+        max_shrinking_files: files.shrinking as usize,
+        ..config.store.clone()
+    };
+    let opened = spawn_blocking(move || {
+        make_private(&dir);
+        Store::open(Arc::new(OsFileSystem), &dir, node, settings)
+    });
     let store = opened.await?.map_err(|error| match error.is_damage() {
         true => anyhow!("{error}; start this node with --join to have it refilled from its cluster, or if it has none, restore a backup"),
         // As text, so that what a running node starts again for is final here.
@@ -88,9 +92,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         max_topic_partitions: config.max_topic_partitions,
         max_cluster_partitions: config.max_cluster_partitions,
     };
-    let peer_connections = Places::new(PEER_CONNECTIONS.min(open_file_limit() / 4));
-    let client_connections =
-        Places::new((open_file_limit() / 2).min(config.max_connections.into()));
+    let peer_connections = Places::new(files.peers);
+    let client_connections = Places::new(files.clients);
     let cluster = Cluster::open(store.clone(), replication.clone(), settings).await?;
     let member = Arc::downgrade(&cluster);
     gate.consult(move || {
@@ -142,9 +145,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let mut trimmer = Trimmer::new();
     parts.spawn(async move { match budget.keep(|bytes| trimmer.observe(bytes)).await {} });
     if let Some(http) = http {
-        let connections = http.connections(Places::shared_out(
-            HTTP_CONNECTIONS.min(open_file_limit() / 16),
-        ));
+        let connections = http.connections(Places::shared_out(files.http));
         let connections = connections
             .map_ok(within_budget)
             .map_ok(|it| (it.caller.clone(), it));
