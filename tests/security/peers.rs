@@ -192,7 +192,8 @@ async fn with_tls_the_nodes_stay_linked_while_logins_are_turned_on_and_admins_pa
         let client = locked.client_of(id, "admin").with_login("admin", password);
         for admin in [client.admin(), locked.admin()] {
             eventually("the node is linked to both others", async || {
-                require(admin.cluster_status().await.unwrap(), |it| it.healthy)
+                let nodes = admin.cluster_status().await.unwrap().nodes;
+                require(nodes, |all| all.iter().filter(|it| it.up).count() == 3)
             })
             .await;
         }
