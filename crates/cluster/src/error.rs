@@ -27,6 +27,10 @@ pub enum JoinError {
         "another process answers as node {node} at {address}; check --node-id, --peer-listen and --peers"
     )]
     Twin { node: NodeId, address: String },
+    #[error(
+        "node {node} is still running at {address}, so this data folder is a copy that is out of date; to move the node, stop it first and then copy its folder"
+    )]
+    Copy { node: NodeId, address: String },
     #[error("cannot join the cluster at {address}: {why}")]
     Refused { address: String, why: String },
     #[error(

@@ -15,7 +15,7 @@ use millrace_store::StoreError;
 use tonic::service::Routes;
 use uuid::Uuid;
 
-use crate::node_keys::{self, ADMISSION};
+use crate::node_keys::{self, ADMISSION, CONTACT};
 use crate::roster::ASK_INTERVAL;
 use crate::wire::founding_service_server::{FoundingService, FoundingServiceServer};
 use crate::wire::{
@@ -275,6 +275,7 @@ impl Cluster {
                 .await
                 .map_err(|_| StoreError::Stopped)??;
         }
+        self.check_former_address(admission).await?;
         Ok((founding, admission))
     }
 
@@ -286,10 +287,18 @@ impl Cluster {
         };
         let summons = self.summons.get();
         let summoner = summons.as_ref().and_then(|call| call.caller.as_ref());
+        let follow = async |Contact { peer_address, .. }: &Contact| {
+            let applied = self.apply_at(peer_address).await?;
+            Ok(applied.map_err(|why| {
+                vec![format!(
+                    "the node at {peer_address} has this node in its cluster, and cannot admit it yet: {why}"
+                )]
+            }))
+        };
         if let Some(address) = &self.settings.join {
             return match summoner {
                 Some(member) if self.ask(address, Default::default()).await.is_none() => {
-                    apply(&member.peer_address).await
+                    follow(member).await
                 }
                 _ => apply(address).await,
             };
@@ -305,7 +314,7 @@ impl Cluster {
                 .values()
                 .any(|it| it.founding.is_some() && own.is_expected_by(it))
             {
-                return apply(&member.peer_address).await;
+                return follow(member).await;
             }
         }
         let silent = own
@@ -373,6 +382,30 @@ impl Cluster {
             }
             tokio::time::sleep(PAUSE * 5).await;
         }
+    }
+
+    /// Two processes with one folder's contents would vote as one node. So a node that has moved looks where it was.
+    async fn check_former_address(&self, admission: &Admission) -> Result<(), JoinError> {
+        let node = self.replication.node();
+        let first = || admission.roster.as_ref()?.nodes.get(&node.0).cloned();
+        let former = node_keys::load(&self.store, CONTACT).await?.or_else(first);
+        let Some(former) = former.filter(|it| it.peer_address != self.settings.peer_address) else {
+            return Ok(());
+        };
+        let answer = self.ask(&former.peer_address, Default::default()).await;
+        let own = self.introduction();
+        // The former address may be another name for this very process, which cannot have run for longer than itself.
+        if answer
+            .is_some_and(|it| it.incarnation == own.incarnation && it.uptime_ms > own.uptime_ms)
+        {
+            let address = former.peer_address;
+            return Err(JoinError::Copy { node, address });
+        }
+        let present = Contact {
+            peer_address: self.settings.peer_address.clone(),
+            ..former
+        };
+        node_keys::save(&self.store, CONTACT, &present).await
     }
 
     /// A node that was once started without `--join` has founded a cluster, and would otherwise go on alone in silence.

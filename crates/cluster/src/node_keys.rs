@@ -7,6 +7,8 @@ use crate::JoinError;
 
 /// An `Admission`.
 pub const ADMISSION: &[u8] = b"admission";
+/// This node's `Contact` at its last start, if it has ever moved.
+pub const CONTACT: &[u8] = b"contact";
 /// The `Roster` of nodes that have split off.
 pub const SPLIT: &[u8] = b"split";
 /// A `TimeRecord`.
