@@ -102,6 +102,11 @@ impl Broker {
         self.cluster.joined().await;
     }
 
+    /// The name under which a peer that cannot reach the peer address asks gRPC's health check whether this node runs.
+    pub fn health_name(&self) -> String {
+        millrace_cluster::health_name(self.cluster.id(), self.node())
+    }
+
     /// Says why, unless this node has caught up.
     pub async fn readiness(&self) -> Result<(), String> {
         self.cluster.readiness().await

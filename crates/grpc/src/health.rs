@@ -95,6 +95,9 @@ impl Health for Readiness {
     type WatchStream = BoxStream<'static, Result<HealthCheckResponse, Status>>;
 
     async fn check(&self, request: Request<HealthCheckRequest>) -> Reply<HealthCheckResponse> {
+        if request.get_ref().service == self.broker.health_name() {
+            return Ok(Response::new(response(ServingStatus::Serving)));
+        }
         check_name(&request)?;
         Ok(Response::new(response(self.look().await)))
     }
