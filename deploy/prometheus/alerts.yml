@@ -27,6 +27,14 @@ groups:
           summary: "Partitions that take no writes: {{ $value }}"
           description: "Start the nodes that are down. See `millrace cluster status`."
 
+      - alert: MillraceCoordinatorWithoutLeader
+        expr: max by (job) (millrace_coordinator_shards_without_leader) > 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "Shards of the coordinator whose groups cannot commit: {{ $value }}"
+          description: "Start the nodes that are down. See `millrace cluster status`."
+
       - alert: MillraceReplicasOutOfSync
         expr: sum by (job) (millrace_replicas_out_of_sync) > 0
         for: 10m

@@ -234,6 +234,10 @@ impl Broker {
             (&METRICS.partitions_led, census.led),
             (&METRICS.replicas_out_of_sync, census.out_of_sync),
             (&METRICS.partitions_without_leader, census.unled),
+            (
+                &METRICS.coordinator_shards_without_leader,
+                census.unled_shards,
+            ),
         ] {
             gauge.set(count.into());
         }
