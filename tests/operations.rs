@@ -3,8 +3,10 @@
 mod addresses;
 mod disasters;
 mod full_disk;
+mod growth;
 mod nodes;
 mod restarts;
+mod splits;
 
 use millrace_client::ConfigChange;
 use millrace_proto::v1;

@@ -8,6 +8,7 @@ mod kafka_rules;
 mod logins;
 mod passwords;
 mod peers;
+mod recovery;
 mod revoking;
 mod sasl;
 mod tls;

@@ -117,6 +117,25 @@ async fn a_node_that_has_founded_a_cluster_of_its_own_does_not_ignore_join() {
     assert_eq!(cluster.api(2).list().await.len(), 1);
 }
 
+#[tokio::test]
+async fn a_copy_of_a_running_nodes_folder_does_not_start_at_another_address() {
+    let mut cluster = Cluster::start(3).await;
+    cluster.stop(3).await;
+    shell(r#"cp -a "$FROM" "$TO""#)
+        .env("FROM", cluster.data_dir(3))
+        .env("TO", cluster.data_dir(4))
+        .succeeds()
+        .await;
+    cluster.bring_back(3).await;
+
+    let (original, elsewhere) = (peer_address(&cluster, 3), peer_address(&cluster, 4));
+    let peers = cluster.peers(1..=3).replace(&original, &elsewhere);
+    let copy = cluster.serve(4, &[("--node-id", "3"), ("--peers", &peers)]);
+    let refusal = copy.exits(1).await;
+    refusal.complains_of(&["still running", &original]);
+    cluster.healthy().await;
+}
+
 /// Founds two nodes that know each other by name, and starts node 1 again with a variable for its name server.
 async fn reconnects_with(mut cluster: Cluster, variable: &str, value: &str) {
     let machines = [1, 2].map(|id| Machine::new(&cluster.data_dir(id), HashMap::new()));
