@@ -4,7 +4,6 @@ mod readers;
 
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::future::join_all;
 use millrace_proto::v1;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -88,8 +87,17 @@ async fn stalled_readers_give_way_to_live_ones_however_slow_and_their_memory_goe
     memory_falls_below(&mut cluster, before + 48 * MIB).await;
 }
 
-/// What a gRPC client sends to begin a call with a message of `length` bytes, and `frames` times 16,000 of those.
-fn half_a_call(method: &str, length: u32, frames: usize) -> Vec<u8> {
+/// Begins a request of 4 MB in Kafka's protocol, and stops at 3.2 MB.
+async fn half_a_request(address: &str) -> TcpStream {
+    let mut socket = TcpStream::connect(address).await.unwrap();
+    socket.write_u32(4_000_000).await.unwrap();
+    // The node may close it meanwhile.
+    _ = socket.write_all(&vec![7; 3_200_000]).await;
+    socket
+}
+
+/// The same in a gRPC call, in bare HTTP/2.
+async fn half_a_call(address: &str, method: &str) -> TcpStream {
     let frame = |kind: u8, flags: u8, stream: u32, payload: &[u8]| {
         let length = (payload.len() as u32).to_be_bytes();
         [&length[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
@@ -97,36 +105,40 @@ fn half_a_call(method: &str, length: u32, frames: usize) -> Vec<u8> {
     let path = format!("/millrace.v1.RecordService/{method}");
     // HPACK for POST, http, and a literal path.
     let headers = [&[0x83, 0x86, 0x04, path.len() as u8], path.as_bytes()].concat();
-    let parts = [
-        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec(),
-        frame(4, 0, 0, &[]),
+    let mut socket = TcpStream::connect(address).await.unwrap();
+    let greeting = [
+        &b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..],
+        &frame(4, 0, 0, &[]),
+    ];
+    socket.write_all(&greeting.concat()).await.unwrap();
+    // The node's frames, up to the one that opens its window.
+    let mut head = [0; 9];
+    while head[3] != 8 {
+        socket.read_exact(&mut head).await.unwrap();
+        socket
+            .read_exact(&mut vec![0; head[2].into()])
+            .await
+            .unwrap();
+    }
+    let call = [
         frame(4, 1, 0, &[]),
         frame(1, 4, 1, &headers),
-        frame(0, 0, 1, &[&[0], &length.to_be_bytes()[..]].concat()),
-        frame(0, 0, 1, &[7; 16_000]).repeat(frames),
+        frame(0, 0, 1, &[&[0], &4_000_000_u32.to_be_bytes()[..]].concat()),
+        frame(0, 0, 1, &[7; 16_000]).repeat(200),
     ];
-    parts.concat()
+    _ = socket.write_all(&call.concat()).await;
+    socket
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn writers_that_stall_within_a_request_give_way_to_live_ones() {
     let (mut cluster, node) = node_with(0, &["max.request.bytes=64MiB"]).await;
     let before = cluster.node(1).memory();
-    let kafka = [&4_000_000_u32.to_be_bytes()[..], &vec![7; 3_200_000]].concat();
-    let starts = [
-        (&node.kafka, Bytes::from(kafka)),
-        (&node.grpc, half_a_call("Produce", 4_000_000, 200).into()),
-        (
-            &node.grpc,
-            half_a_call("ProduceStream", 4_000_000, 200).into(),
-        ),
-    ];
     let mut crowd = Vec::new();
-    for (address, start) in starts.iter().cycle().take(150) {
-        let mut socket = TcpStream::connect(address).await.unwrap();
-        // The node may have closed it already.
-        _ = socket.write_all(start).await;
-        crowd.push(socket);
+    for _ in 0..50 {
+        crowd.push(half_a_request(&node.kafka).await);
+        crowd.push(half_a_call(&node.grpc, "Produce").await);
+        crowd.push(half_a_call(&node.grpc, "ProduceStream").await);
     }
     eventually("a stalled writer is shed", async || {
         has_shed_within(&mut cluster, before + 256 * MIB).await

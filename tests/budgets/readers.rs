@@ -13,7 +13,8 @@ use millrace_proto::v1::{self, consume_request, consume_response};
 use millrace_record::Batch;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio_stream::StreamExt;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 use tonic::transport::{Channel, Endpoint};
 
@@ -88,7 +89,7 @@ impl Node {
                 }
             }
             Protocol::Consume => {
-                let mut events = join(self.endpoint()?.connect().await?).await?;
+                let (_requests, mut events) = join(self.endpoint()?.connect().await?).await?;
                 while next < end {
                     let event = events.message().await?.context("the stream has ended")?;
                     if let Some(consume_response::Event::Records(sent)) = event.event {
@@ -130,7 +131,13 @@ async fn follow(channel: Channel) -> Result<Streaming<v1::FetchStreamResponse>> 
         .into_inner())
 }
 
-async fn join(channel: Channel) -> Result<Streaming<v1::ConsumeResponse>> {
+/// The member stays until both ends of its call are dropped.
+async fn join(
+    channel: Channel,
+) -> Result<(
+    mpsc::Sender<v1::ConsumeRequest>,
+    Streaming<v1::ConsumeResponse>,
+)> {
     let join = v1::Join {
         group: format!("group-{}", fastrand::u64(..)),
         topics: vec![TOPIC.into()],
@@ -138,10 +145,12 @@ async fn join(channel: Channel) -> Result<Streaming<v1::ConsumeResponse>> {
         ..Default::default()
     };
     let request = Some(consume_request::Request::Join(join));
-    let requests =
-        tokio_stream::once(v1::ConsumeRequest { request }).chain(tokio_stream::pending());
-    let mut client = GroupServiceClient::new(channel);
-    Ok(client.consume(requests).await?.into_inner())
+    let (requests, queued) = mpsc::channel(1);
+    requests.send(v1::ConsumeRequest { request }).await?;
+    let events = GroupServiceClient::new(channel)
+        .consume(ReceiverStream::new(queued))
+        .await?;
+    Ok((requests, events.into_inner()))
 }
 
 /// Asks for as much as a node sends at once.

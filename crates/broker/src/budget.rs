@@ -56,6 +56,7 @@ pub struct Budget {
 struct Account {
     budget: Arc<Budget>,
     id: u64,
+    accepted_at: Instant,
     sending: Mutex<Sending>,
     /// Told whenever `sending` falls.
     has_room: Notify,
@@ -88,10 +89,14 @@ impl Budget {
     }
 
     /// Opens an account. The token is cancelled if its connection must close.
-    pub(crate) fn open(self: &Arc<Self>) -> (Outflow, Inflow, CancellationToken) {
+    pub(crate) fn open(
+        self: &Arc<Self>,
+        accepted_at: Instant,
+    ) -> (Outflow, Inflow, CancellationToken) {
         let account = Arc::new(Account {
             budget: self.clone(),
             id: self.last_id.fetch_add(1, Relaxed),
+            accepted_at,
             sending: Sending::new().into(),
             has_room: Notify::new(),
             asking: ().into(),
@@ -109,15 +114,13 @@ impl Budget {
 
     /// Sheds stalled readers and lets newcomers in, for ever. At each tick it reports roughly what clients take.
     pub async fn keep(&self, mut report: impl FnMut(usize)) -> Infallible {
-        let mut takes_newest = false;
         loop {
             sleep(TICK).await;
             if self.admission.is_contended() {
                 let accounts = self.accounts();
                 self.shed_readers(&accounts);
                 let lingering = accounts.iter().map(|it| it.sending.lock().lingering());
-                takes_newest = !takes_newest;
-                self.admission.promote(lingering.sum(), takes_newest);
+                self.admission.promote(lingering.sum());
             }
             let (unsent, arriving) = (self.admission.unsent(), self.arriving.load(Relaxed));
             METRICS.unsent_bytes.set(unsent as i64);

@@ -34,7 +34,8 @@ pub struct Caller {
 impl Default for Caller {
     /// One that no budget bounds.
     fn default() -> Self {
-        let (outflow, inflow, shed) = Budget::new(usize::MAX, usize::MAX).open();
+        let (outflow, inflow, shed) =
+            Budget::new(usize::MAX, usize::MAX).open(tokio::time::Instant::now());
         Self {
             outflow,
             inflow,
@@ -50,8 +51,8 @@ impl Default for Caller {
 
 impl Caller {
     /// Counts what it holds from now on against `budget`.
-    pub fn charge_to(&mut self, budget: &Arc<Budget>) {
-        (self.outflow, self.inflow, self.shed) = budget.open();
+    pub fn charge_to(&mut self, budget: &Arc<Budget>, accepted_at: tokio::time::Instant) {
+        (self.outflow, self.inflow, self.shed) = budget.open(accepted_at);
     }
 
     /// Whether it has ever logged in with a password.

@@ -12,8 +12,8 @@ use tokio::time::{Instant, timeout_at};
 use crate::broker::plan;
 use crate::{Broker, Error, Isolation, Outflow, Topic};
 
-/// A response waits at least this long for its turn on a crowded node, and then goes out empty.
-const MIN_WAIT_FOR_TURN: Duration = Duration::from_secs(2);
+/// A response waits this long for its turn on a crowded node, and then goes out empty. Only a live client asks again.
+const WAIT_FOR_TURN: Duration = Duration::from_secs(1);
 /// A response that has batches and waits for more looks this often whether the node needs their memory.
 const LOOK_AGAIN: Duration = Duration::from_millis(500);
 
@@ -136,7 +136,7 @@ impl Broker {
                 let room = room.min(quota.max_bytes.saturating_sub(total));
                 // One that has batches already must not hold them while it waits.
                 let given_up = match total {
-                    0 => deadline.max(Instant::now() + MIN_WAIT_FOR_TURN),
+                    0 => Instant::now() + WAIT_FOR_TURN,
                     _ => Instant::now(),
                 };
                 match timeout_at(given_up, outflow.turn(room, max_batch_bytes)).await {

@@ -7,8 +7,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// A leftover that has waited this long gives way to a new one. A younger one stays, or busy readers would only push
-/// out one another's.
+/// Leftovers that have waited this long may fill only a quarter of the room. Younger ones stay, or busy readers would
+/// only push out one another's.
 const STALE_AFTER: Duration = Duration::from_millis(500);
 
 /// All readers' leftovers.
@@ -51,13 +51,14 @@ impl<T> Leftovers<T> {
     /// Keeps `value` if there is room for it. One that is over the limit by itself is kept only alone.
     pub fn keep(self: &Arc<Self>, value: T, bytes: usize) -> Option<Leftover<T>> {
         let mut shelf = self.shelf.lock();
-        while shelf.bytes + bytes > self.max_bytes
+        while shelf.bytes + bytes > self.max_bytes / 4
             && let Some((&oldest, kept)) = shelf.kept.first_key_value()
+            && kept.since.elapsed() >= STALE_AFTER
         {
-            if kept.since.elapsed() < STALE_AFTER {
-                return None;
-            }
             shelf.remove(oldest);
+        }
+        if shelf.bytes + bytes > self.max_bytes && !shelf.kept.is_empty() {
+            return None;
         }
         shelf.bytes += bytes;
         shelf.last_id += 1;

@@ -137,6 +137,19 @@ impl Reader {
         let wanted = portion.max_bytes as usize;
         let turn = outflow.turn(wanted, self.max_batch_bytes).await;
         let max_bytes = turn.bytes as u32;
+        // Boxed, so that a reader that waits for its turn is small.
+        Box::pin(self.read_now(
+            Portion {
+                max_bytes,
+                ..portion
+            },
+            outflow,
+        ))
+        .await
+    }
+
+    async fn read_now(&mut self, portion: Portion, outflow: &Outflow) -> Result<Fetched, Error> {
+        let max_bytes = portion.max_bytes;
         self.access
             .require(Right::Read, Resource::Topic, &self.topic.name)?;
         let broker = &self.access.broker;

@@ -154,7 +154,7 @@ fn response(event: Event) -> v1::ConsumeResponse {
         Event::Revoked(partitions) => Message::Revoked(named(partitions)),
         Event::Lost(partitions) => Message::Lost(named(partitions)),
         Event::Records(partition, fetched, _place) => {
-            let (fetched, _unsent) = convert::fetched(fetched);
+            let (fetched, _unsent) = convert::fetched(*fetched);
             Message::Records(v1::Records {
                 next: Some(convert::offset(partition.at(fetched.next_offset))),
                 records: fetched.records,

@@ -6,15 +6,29 @@
 //!    of them wait and hold nothing.
 //! 2. A live client takes its response and asks again within a moment. That makes it *flowing*, and flowing readers may
 //!    use the second half too. The crowd does not slow it.
-//! 3. Another live client connects. It cannot wait for the whole crowd to be tried and shed, so at each tick one
-//!    newcomer is promoted: in turn the newest, and the oldest so that none starves. The stalled ones among those are
-//!    shed before they can fill the second half.
+//! 3. Another live client asks. It cannot wait for the whole crowd to be tried and shed, so at each tick one newcomer is
+//!    promoted. The stalled ones among those are shed before they can fill the second half.
+//! 4. A thousand flowing readers stall together, and fill both halves. Those that then wait become newcomers again.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+/// A reader that has waited this long is no longer flowing.
+const DEMOTED_AFTER: Duration = Duration::from_secs(1);
+
+/// What is known of the connection that asks for a read.
+#[derive(Clone, Copy)]
+pub struct Applicant {
+    pub is_flowing: bool,
+    pub accepted_at: Instant,
+    /// In its whole life.
+    pub taken_bytes: u64,
+}
 
 pub struct Admission {
     pub limit: usize,
@@ -29,11 +43,28 @@ struct State {
     reserved_by_newcomers: usize,
     flowing: VecDeque<Waiter>,
     newcomers: VecDeque<Waiter>,
+    promotions: u64,
+}
+
+impl State {
+    /// In turn: the newcomer that connected last, and so is probably not of the crowd; the one that has taken the most,
+    /// and so has shown that it reads; and the one that has waited longest, so that none starves.
+    fn take_promoted(&mut self) -> Option<Waiter> {
+        self.promotions += 1;
+        let applicants = self.newcomers.iter().map(|it| it.applicant).enumerate();
+        let (index, _) = match self.promotions % 3 {
+            0 => applicants.max_by_key(|(_, it)| it.accepted_at),
+            1 => applicants.max_by_key(|(_, it)| (it.taken_bytes, it.accepted_at)),
+            _ => applicants.min_by_key(|&(index, _)| index),
+        }?;
+        self.newcomers.remove(index)
+    }
 }
 
 struct Waiter {
     bytes: usize,
-    is_newcomer: bool,
+    applicant: Applicant,
+    since: Instant,
     admit: oneshot::Sender<Reservation>,
 }
 
@@ -75,19 +106,20 @@ impl Admission {
     /// Whether there may be a reader to shed or to promote.
     pub fn is_contended(&self) -> bool {
         let state = self.state.lock();
-        state.unsent >= self.crowded_from() || !state.newcomers.is_empty()
+        state.unsent >= self.crowded_from() || state.newcomers.len() + state.flowing.len() > 0
     }
 
-    pub async fn reserve(self: &Arc<Self>, bytes: usize, is_newcomer: bool) -> Reservation {
+    pub async fn reserve(self: &Arc<Self>, bytes: usize, applicant: Applicant) -> Reservation {
         let (admit, admitted) = oneshot::channel();
         let waiter = Waiter {
             bytes,
-            is_newcomer,
+            applicant,
+            since: Instant::now(),
             admit,
         };
-        self.change(|state| match is_newcomer {
-            true => state.newcomers.push_back(waiter),
-            false => state.flowing.push_back(waiter),
+        self.change(|state| match applicant.is_flowing {
+            false => state.newcomers.push_back(waiter),
+            true => state.flowing.push_back(waiter),
         });
         admitted.await.expect("a waiter stays until it is admitted")
     }
@@ -101,14 +133,21 @@ impl Admission {
     }
 
     /// Lets one newcomer pass as flowing, unless the bytes that slow readers hold leave too little for fast ones.
-    pub fn promote(self: &Arc<Self>, lingering: usize, takes_newest: bool) {
+    pub fn promote(self: &Arc<Self>, lingering: usize) {
         self.change(|state| {
+            while let Some(mut waiter) = state
+                .flowing
+                .pop_front_if(|it| it.since.elapsed() > DEMOTED_AFTER)
+            {
+                waiter.applicant.is_flowing = false;
+                state.newcomers.push_back(waiter);
+            }
             state.newcomers.retain(|waiter| !waiter.admit.is_closed());
-            if lingering < self.limit - self.limit / 4 {
-                state.flowing.extend(match takes_newest {
-                    true => state.newcomers.pop_back(),
-                    false => state.newcomers.pop_front(),
-                });
+            if lingering < self.limit - self.limit / 4
+                && let Some(mut waiter) = state.take_promoted()
+            {
+                waiter.since = Instant::now();
+                state.flowing.push_back(waiter);
             }
         });
     }
@@ -124,7 +163,7 @@ impl Admission {
             _ = waiter.admit.send(Reservation {
                 admission: self.clone(),
                 bytes: waiter.bytes,
-                is_newcomer: waiter.is_newcomer,
+                is_newcomer: !waiter.applicant.is_flowing,
             });
         }
     }
@@ -138,7 +177,8 @@ impl Admission {
             }?;
             if !waiter.admit.is_closed() {
                 state.reserved += waiter.bytes;
-                state.reserved_by_newcomers += waiter.bytes * usize::from(waiter.is_newcomer);
+                state.reserved_by_newcomers +=
+                    waiter.bytes * usize::from(!waiter.applicant.is_flowing);
                 return Some(waiter);
             }
         }

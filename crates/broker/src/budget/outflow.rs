@@ -7,11 +7,11 @@ use bytes::Bytes;
 use tokio::time::{Instant, timeout};
 
 use super::Account;
-use super::admission::Reservation;
+use super::admission::{Applicant, Reservation};
 
 /// One connection's reads in progress.
 const MAX_READS: usize = 4;
-/// A connection that asks for a turn this soon after its last is flowing.
+/// A connection is flowing for this long after a turn, and for longer if it has taken everything by then.
 const FLOWING_WITHIN: Duration = Duration::from_millis(500);
 /// On a crowded node a connection is allowed an eighth of what it takes in a second, and at least this.
 const MIN_ALLOWANCE_BYTES: usize = 1 << 20;
@@ -37,6 +37,9 @@ pub(super) struct Sending {
     /// When it last made progress, or had nothing to take.
     paused_at: Instant,
     longest_pause: Duration,
+    /// It took everything soon after its last turn.
+    was_prompt: bool,
+    taken_bytes: u64,
     /// Sent since the last progress.
     trickled: usize,
     /// Bytes in about the last second, as of an instant.
@@ -53,6 +56,8 @@ impl Sending {
             last_turn: None,
             paused_at: now,
             longest_pause: Duration::ZERO,
+            was_prompt: false,
+            taken_bytes: 0,
             trickled: 0,
             rate: (0.0, now),
         }
@@ -66,12 +71,12 @@ impl Sending {
         (2 * self.longest_pause).clamp(MIN_PATIENCE, MAX_PATIENCE)
     }
 
-    /// What it holds, unless it is flowing.
+    /// What it still holds a while after its last turn.
     pub fn lingering(&self) -> usize {
-        if self.is_flowing() { 0 } else { self.unsent }
+        if self.has_just_read() { 0 } else { self.unsent }
     }
 
-    fn is_flowing(&self) -> bool {
+    fn has_just_read(&self) -> bool {
         self.last_turn
             .is_some_and(|at| at.elapsed() < FLOWING_WITHIN)
     }
@@ -98,13 +103,21 @@ impl Outflow {
         };
         let largest_read = admission.limit / 8;
         let wanted = wanted.min(allowance).min(largest_read);
-        let is_newcomer = !account.sending.lock().is_flowing();
+        let applicant = {
+            let sending = account.sending.lock();
+            Applicant {
+                is_flowing: sending.has_just_read() || sending.was_prompt,
+                accepted_at: account.accepted_at,
+                taken_bytes: sending.taken_bytes,
+            }
+        };
         let reserved = wanted.max(max_batch_bytes.min(largest_read));
-        let reservation = admission.reserve(reserved, is_newcomer).await;
+        let reservation = admission.reserve(reserved, applicant).await;
         // The node may have become crowded during the wait.
         let bytes = wanted.min(self.allowance().unwrap_or(MIN_ALLOWANCE_BYTES));
         let mut sending = account.sending.lock();
         sending.reads += 1;
+        sending.was_prompt = false;
         sending.reading += bytes;
         sending.last_turn = Some(Instant::now());
         Turn {
@@ -129,6 +142,7 @@ impl Outflow {
             sending.paused_at = Instant::now();
         }
         sending.unsent += bytes;
+        sending.was_prompt &= bytes < PROGRESS_BYTES;
         Unsent {
             account: self.0.clone(),
             bytes,
@@ -145,6 +159,7 @@ impl Outflow {
     pub fn sent(&self, bytes: usize) {
         let mut sending = self.0.sending.lock();
         sending.trickled += bytes;
+        sending.taken_bytes += bytes as u64;
         if sending.trickled >= PROGRESS_BYTES {
             let (now, taken) = (Instant::now(), std::mem::take(&mut sending.trickled));
             if sending.unsent > 0 {
@@ -202,7 +217,12 @@ pub struct Unsent {
 
 impl Drop for Unsent {
     fn drop(&mut self) {
-        self.account.sending.lock().unsent -= self.bytes;
+        let mut sending = self.account.sending.lock();
+        sending.unsent -= self.bytes;
+        if sending.unsent == 0 && sending.has_just_read() {
+            sending.was_prompt = true;
+        }
+        drop(sending);
         self.account.budget.admission.release(self.bytes);
         self.account.has_room.notify_waiters();
     }

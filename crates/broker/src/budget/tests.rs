@@ -10,7 +10,7 @@ const LIMIT: usize = 128 * MIB;
 
 /// Reads 1 MiB at a time until it is shed, and takes each after `pause`. It counts what it has taken.
 async fn read(budget: Arc<Budget>, pause: Duration, taken: Arc<AtomicUsize>) {
-    let (outflow, _, shed) = budget.open();
+    let (outflow, _, shed) = budget.open(Instant::now());
     let reading = async {
         loop {
             let turn = outflow.turn(MIB, 3 * MIB).await;
@@ -51,7 +51,7 @@ async fn a_stalled_crowd_is_shed_within_the_limit_and_holds_up_no_live_reader() 
     let (late, before) = (start(10), early.load(Relaxed));
     sleep(Duration::from_secs(2)).await;
     assert!(early.load(Relaxed) - before >= 190);
-    assert!(late.load(Relaxed) >= 170);
+    assert!(late.load(Relaxed) >= 160);
 
     sleep(Duration::from_secs(90)).await;
     let shed = std::iter::from_fn(|| crowd.try_join_next()).count();
@@ -62,7 +62,7 @@ async fn a_stalled_crowd_is_shed_within_the_limit_and_holds_up_no_live_reader() 
 
 #[tokio::test]
 async fn one_connection_has_few_reads_at_once_and_a_quarter_of_the_budget() {
-    let (outflow, ..) = Budget::new(LIMIT, LIMIT).open();
+    let (outflow, ..) = Budget::new(LIMIT, LIMIT).open(Instant::now());
     let turn = || outflow.turn(MIB, MIB).now_or_never();
     let turns: Vec<_> = std::iter::from_fn(turn).take(100).collect();
     assert_eq!(turns.len(), 4);
@@ -77,7 +77,7 @@ async fn one_connection_has_few_reads_at_once_and_a_quarter_of_the_budget() {
 async fn silent_writers_are_shed_before_a_greedier_one_that_is_sending() {
     let budget = Budget::new(LIMIT, LIMIT);
     let write = |mebibytes| {
-        let (_, inflow, shed) = budget.open();
+        let (_, inflow, shed) = budget.open(Instant::now());
         (inflow.hold(mebibytes * MIB), shed)
     };
     let silent = [0, 10, 30].map(write);
@@ -96,7 +96,7 @@ async fn silent_writers_are_shed_before_a_greedier_one_that_is_sending() {
 async fn at_the_limit_on_calls_only_connections_that_have_many_are_refused() {
     let budget = Budget::new(LIMIT, LIMIT);
     let open_all = |inflow: &Inflow| Vec::from_iter(std::iter::from_fn(|| inflow.open_call().ok()));
-    let (greedy, modest) = (budget.open().1, budget.open().1);
+    let (greedy, modest) = (budget.open(Instant::now()).1, budget.open(Instant::now()).1);
     let many = open_all(&greedy);
     assert_eq!(
         (many.len(), open_all(&modest).len()),

@@ -96,7 +96,7 @@ impl Access {
             events,
             join,
         });
-        let route = session.broker.route(&session.join.group).await?;
+        let route = Box::pin(session.broker.route(&session.join.group)).await?;
         let (queue, queued) = mpsc::channel(QUEUED_REQUESTS);
         let ended = tokio::select! {
             ended = Actor::run(&session, &route, queued) => ended,
@@ -108,7 +108,7 @@ impl Access {
             session.has_joined.load(Relaxed) && !ended.as_ref().is_err_and(Error::is_retriable);
         if is_own_doing && session.caller.pulse.silence() < DROPPED_AFTER {
             // If this is lost, the session timeout does the same.
-            _ = route.ask(question::Kind::Broken(session.sender())).await;
+            _ = Box::pin(route.ask(question::Kind::Broken(session.sender()))).await;
         }
         ended
     }

@@ -25,11 +25,11 @@ pub struct Connection {
     login_deadline: Option<Pin<Box<Sleep>>>,
     /// Missing for a peer, which is never shed.
     shed: Option<Pin<Box<WaitForCancellationFutureOwned>>>,
-    _place: Place,
+    place: Place,
 }
 
 impl Connection {
-    pub fn new(socket: Box<dyn Socket>, ends: Ends, _place: Place) -> Self {
+    pub fn new(socket: Box<dyn Socket>, ends: Ends, place: Place) -> Self {
         METRICS.connections.inc();
         Self {
             socket: BufReader::with_capacity(1, socket),
@@ -37,7 +37,7 @@ impl Connection {
             ends,
             login_deadline: None,
             shed: None,
-            _place,
+            place,
         }
     }
 
@@ -49,7 +49,7 @@ impl Connection {
 
     /// Counts what it holds against `budget`, and has it fail once the budget sheds it.
     pub fn within(mut self, budget: &Arc<Budget>) -> Self {
-        self.caller.charge_to(budget);
+        self.caller.charge_to(budget, self.place.taken_at);
         self.shed = Some(Box::pin(self.caller.shed.clone().cancelled_owned()));
         self
     }

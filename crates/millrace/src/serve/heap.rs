@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 /// Use has fallen if it stays low for this long, so that the ups and downs of a steady load cost nothing.
 const WINDOW: Duration = Duration::from_secs(1);
 const WORTHWHILE_BYTES: usize = 32 << 20;
-/// A connection's tasks may free their memory a moment after it has closed, so one trim is not enough.
-const TRIMS: u32 = 3;
+/// A connection's tasks may free their memory long after it has closed, so a trim follows each of so many windows.
+const TRIMS: u32 = 20;
 
 /// Watches what clients take.
 pub struct Trimmer {

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
 
 /// A limit, which the listeners that have clones of it share.
 #[derive(Clone)]
@@ -17,6 +18,7 @@ pub struct Places {
 
 /// One connection's, until it is dropped.
 pub struct Place {
+    pub taken_at: Instant,
     _permit: OwnedSemaphorePermit,
     _share: Option<Arc<()>>,
 }
@@ -64,6 +66,7 @@ impl Places {
             )
         };
         Ok(Place {
+            taken_at: Instant::now(),
             _permit: self.free.clone().try_acquire_owned().map_err(full)?,
             _share,
         })

@@ -47,19 +47,20 @@ impl<'a> Actor<'a> {
             sequence: 0,
             owing_since: None,
         };
-        actor.join().await?;
+        // A task is as large as its largest step, so the steps are boxed. That keeps a waiting member small.
+        Box::pin(actor.join()).await?;
         let mut watcher = AbortOnDropHandle::new(tokio::spawn(session.clone().watch()));
-        actor.take_up_held().await?;
+        Box::pin(actor.take_up_held()).await?;
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
                 failure = &mut watcher => return failure.map_err(|_| Error::stopping())?,
-                () = session.changed.notified() => actor.refresh().await?,
-                _ = ticks.tick() => actor.tick().await?,
+                () = session.changed.notified() => Box::pin(actor.refresh()).await?,
+                _ = ticks.tick() => Box::pin(actor.tick()).await?,
                 request = requests.recv() => match request.transpose()? {
-                    Some(Request::Leave) => return actor.leave().await,
-                    Some(request) => actor.carry_out(request).await?,
+                    Some(Request::Leave) => return Box::pin(actor.leave()).await,
+                    Some(request) => Box::pin(actor.carry_out(request)).await?,
                     None => return Ok(()),
                 },
             }

@@ -103,7 +103,7 @@ async fn feed(session: Arc<Session>, partition: TopicPartition, cursor: Arc<Curs
     loop {
         let Err(mut error) = send_records(&session, &partition, &cursor).await;
         if error.kind == ErrorKind::OffsetOutOfRange {
-            match skip_removed(&session, &partition, &cursor).await {
+            match Box::pin(skip_removed(&session, &partition, &cursor)).await {
                 Ok(true) => continue,
                 Ok(false) => {}
                 Err(failure) => error = failure,
@@ -172,20 +172,18 @@ async fn send_records(
     cursor: &Cursor,
 ) -> Result<Infallible, Error> {
     let (topic, position) = (&partition.topic, cursor.position.load(Relaxed));
-    let mut reader = session
-        .access
-        .reader(topic, partition.partition, position, session.join.isolation)
-        .await?;
+    // A task is as large as its largest step, so the steps are boxed. That keeps a feeder small while it cannot send.
+    let (access, isolation) = (&session.access, session.join.isolation);
+    let mut reader =
+        Box::pin(access.reader(topic, partition.partition, position, isolation)).await?;
     let (broker, index) = (&session.broker, partition.partition);
     loop {
-        reader.ready(Duration::MAX).await?;
-        let layouts = broker.topic(topic, index, 0).await?;
+        Box::pin(reader.ready(Duration::MAX)).await?;
+        let layouts = Box::pin(broker.topic(topic, index, 0)).await?;
         let epoch = layouts.epoch_at(index, reader.offset());
         if epoch > reader.last_epoch.unwrap_or(0) && !is_planted("no-barrier") {
-            session
-                .lookout
-                .wait(broker, &session.join.group, &layouts, epoch, index)
-                .await?;
+            let (lookout, group) = (&session.lookout, &session.join.group);
+            Box::pin(lookout.wait(broker, group, &layouts, epoch, index)).await?;
         }
         reader.last_epoch = reader.last_epoch.max(Some(epoch));
         let read = reader.read(session.join.portion, &session.caller.outflow);
@@ -221,6 +219,6 @@ async fn send(
     cursor.reached.fetch_max(fetched.next_offset, Relaxed);
     let message = session.sent.fetch_add(1, Relaxed) + 1;
     cursor.last_message.store(message, Relaxed);
-    place.send(Event::Records(partition.clone(), fetched, queued));
+    place.send(Event::Records(partition.clone(), fetched.into(), queued));
     Ok(())
 }

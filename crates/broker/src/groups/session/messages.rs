@@ -74,7 +74,7 @@ pub enum Event {
     Revoked(Vec<TopicPartition>),
     Lost(Vec<TopicPartition>),
     /// The permit is its place among the events.
-    Records(TopicPartition, Fetched, OwnedSemaphorePermit),
+    Records(TopicPartition, Box<Fetched>, OwnedSemaphorePermit),
     Committed(Result<(), Error>),
     Sought(TopicPartition, Result<Offset, Error>),
     Unreadable(TopicPartition, Error),
