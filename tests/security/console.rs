@@ -36,7 +36,16 @@ async fn logging_out_makes_that_login_void_and_no_other() {
     let mut topics = TopicServiceClient::new(cluster.api(1).channel);
     let over_grpc = topics.list_topics(request).await.map(drop);
 
-    assert_eq!(status("POST /api/logout", &first).await, 200);
+    // A live tail that is waiting gets no record from after the logout.
+    locked.cli("admin", "topic create log").succeeds().await;
+    let tail = "GET /api/records?topic=log&partition=0&offset=0&tail=true";
+    let log_out_and_write = async {
+        assert_eq!(status("GET /api/topics", &first).await, 200);
+        assert_eq!(status("POST /api/logout", &first).await, 200);
+        let produce = locked.cli("admin", "produce log --partition 0");
+        produce.input("later\n").succeeds().await;
+    };
+    assert_eq!(tokio::join!(status(tail, &first), log_out_and_write).0, 401);
     assert_eq!(status("GET /api/topics", &first).await, 401);
     assert_eq!(status("GET /api/topics", &traded).await, 401);
     assert_eq!(status("GET /api/topics", &other).await, 200);

@@ -90,8 +90,14 @@ pub async fn admit(
         }
     };
     request.extensions_mut().insert(access);
-    request.extensions_mut().insert(token);
-    Ok(next.run(request).await)
+    request.extensions_mut().insert(token.clone());
+    let is_read = request.method().is_safe();
+    let response = next.run(request).await;
+    // A live tail waits for records, and its session may have ended meanwhile.
+    if let Some(token) = token.0.filter(|_| is_read) {
+        door.broker.resume_session(&token)?;
+    }
+    Ok(response)
 }
 
 pub async fn see_off(mut response: Response) -> Response {
