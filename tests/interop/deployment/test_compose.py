@@ -127,3 +127,24 @@ def test_prometheus_scrapes_the_nodes_and_has_all_that_the_dashboard_and_alerts_
     assert [rule["health"] for rule in loaded] == ["ok"] * len(
         yaml.safe_load(rules)["groups"][0]["rules"]
     )
+
+
+def test_the_alert_for_a_certificate_fires_from_thirty_days_before_it_expires(tmp_path):
+    # Time starts at 0 here, and a node without TLS reports 0.
+    days_left = {"without-tls": 0, "soon": 29, "later": 31}
+    series = [
+        {
+            "series": f'millrace_tls_expiry_timestamp_seconds{{instance="{instance}"}}',
+            "values": f"{days * 86400}x2",
+        }
+        for instance, days in days_left.items()
+    ]
+    firing = {
+        "expr": 'count by (instance) (ALERTS{alertname="MillraceCertificateExpiring"})',
+        "eval_time": "1m",
+        "exp_samples": [{"labels": '{instance="soon"}', "value": 1}],
+    }
+    test = {"interval": "1m", "input_series": series, "promql_expr_test": [firing]}
+    rules = [str(DEPLOY / "prometheus/alerts.yml")]
+    (tmp_path / "test.yml").write_text(yaml.safe_dump({"rule_files": rules, "tests": [test]}))
+    output_of("promtool", "test", "rules", tmp_path / "test.yml")

@@ -321,7 +321,7 @@ def test_a_locked_node_asks_for_a_login_and_shows_a_user_only_its_own(page, spaw
     ticket = page.evaluate("sessionStorage.getItem('millrace-ticket')")
 
     def status_with_ticket() -> int:
-        script = "(it) => fetch('api/topics', {headers: {authorization: it}}).then((it) => it.status)"
+        script = "it => fetch('api/topics', {headers: {authorization: it}}).then((r) => r.status)"
         return page.evaluate(script, f"Bearer {ticket}")
 
     assert status_with_ticket() == 200
