@@ -5,7 +5,7 @@ use std::fs;
 use millrace_client::{NewTopic, Record, StartAt};
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::net::{TcpListener, TcpStream};
 use tonic::client::Grpc;
 use tonic_prost::ProstCodec;
 
@@ -165,6 +165,18 @@ async fn with_logins_only_a_node_that_has_admins_password_joins_on_loopback() {
     stranger.logs("waiting to join").await;
     drop(stranger);
     is_kept_out(&locked, with_another_password).await;
+
+    // Whoever takes a stopped node's port cannot pass a caller's proof on to another node.
+    locked.cluster.stop(3).await;
+    let [second, third] = [2, 3].map(|id| locked.cluster.ports.address(id, Listener::Peer));
+    let taken = TcpListener::bind(third).await.unwrap();
+    let (mut caller, _) = taken.accept().await.unwrap();
+    let mut callee = TcpStream::connect(second).await.unwrap();
+    let relaying = tokio::io::copy_bidirectional(&mut caller, &mut callee);
+    let relayed = within_deadline("both hang up", relaying).await;
+    assert_eq!(relayed.unwrap().1, 32, "node 2 says more than its nonce");
+    drop(taken);
+    locked.launch(3);
     joins(&locked, newcomer(&locked)).await;
 }
 

@@ -111,6 +111,7 @@ impl Cluster {
         let is_level_known = self.metadata.get().is_some();
         Membership {
             common_key: self.common_key(),
+            peer_address: self.settings.peer_address.clone(),
             has_earlier_release: began_earlier && is_level_known && !self.supports(Feature::Level4),
         }
     }

@@ -19,6 +19,7 @@
 //! 3. The last node is upgraded, and the level rises for good. From then on the weaker proof is neither taken nor tried.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -47,6 +48,8 @@ pub struct Membership {
     pub common_key: Vec<u8>,
     /// Whether a member may still run a release that does not prove admin's password.
     pub has_earlier_release: bool,
+    /// Where other nodes are told to reach this one.
+    pub peer_address: String,
 }
 
 /// A connection that has passed the gate.
@@ -61,6 +64,7 @@ pub struct Admitted {
 struct Terms {
     asked: Option<Proof>,
     taken: Option<Alternative>,
+    peer_address: String,
 }
 
 struct Alternative {
@@ -115,6 +119,7 @@ impl Gate {
                     proof: by_secret,
                     is_weaker: true,
                 }),
+                peer_address: membership.peer_address,
             },
             None => Terms {
                 asked: by_secret,
@@ -122,13 +127,14 @@ impl Gate {
                     proof: Some(by_password),
                     is_weaker: false,
                 }),
+                peer_address: membership.peer_address,
             },
         }
     }
 
     /// Connects to a node. Each step has a time limit. An error of the kind `PermissionDenied` says what to check.
     pub async fn dial(&self, address: &str) -> io::Result<(Reader, Writer)> {
-        let Terms { asked, taken } = self.terms();
+        let Terms { asked, taken, .. } = self.terms();
         match (self.dial_with(address, asked).await, taken) {
             (Err(refusal), Some(other)) if refusal.kind() == io::ErrorKind::PermissionDenied => {
                 self.dial_with(address, other.proof).await
@@ -161,7 +167,9 @@ impl Gate {
     ) -> io::Result<(Reader, Writer)> {
         let Some(tls) = &self.tls else {
             if let Some(proof) = proof {
-                proof.call(&mut socket, &[]).await?;
+                let is_bound = proof.binds_address && is_loopback(address);
+                let binding = if is_bound { address } else { "" };
+                proof.call(&mut socket, binding.as_bytes()).await?;
             }
             let (input, output) = socket.into_split();
             return Ok((Box::new(input), Box::new(output)));
@@ -180,7 +188,7 @@ impl Gate {
         if let Some(tls) = &self.tls {
             let socket = tls.accept(Purpose::Peer, socket).await?;
             let binding = binding(&socket)?;
-            return self.terms().answer(socket, &binding).await;
+            return self.terms().answer(socket, &[binding.into()]).await;
         }
         let mut first = [0];
         socket.peek(&mut first).await?;
@@ -192,7 +200,10 @@ impl Gate {
             {
                 false
             }
-            _ => return terms.answer(socket, &[]).await,
+            _ => {
+                let bindings = plain_bindings(socket.local_addr()?, &terms.peer_address);
+                return terms.answer(socket, &bindings).await;
+            }
         };
         let socket = Box::new(socket);
         Ok(Admitted { socket, is_proven })
@@ -204,7 +215,7 @@ impl Terms {
     async fn answer(
         self,
         mut socket: impl Socket + 'static,
-        binding: &[u8],
+        bindings: &[Vec<u8>],
     ) -> io::Result<Admitted> {
         let greeting: Greeting = hear(&mut socket).await?;
         let taken = self.taken.map(|other| (other.proof, !other.is_weaker));
@@ -213,10 +224,26 @@ impl Terms {
         let (proof, is_proven) = offers
             .find(|(proof, _)| *proof.greeting == greeting)
             .ok_or_else(|| io::Error::other("it offered no proof that it is a node"))?;
-        proof.answer(&mut socket, binding).await?;
+        proof.answer(&mut socket, bindings).await?;
         let socket = Box::new(socket);
         Ok(Admitted { socket, is_proven })
     }
+}
+
+fn is_loopback(address: &str) -> bool {
+    let parsed = address.parse::<SocketAddr>();
+    address.starts_with("localhost:") || parsed.is_ok_and(|it| it.ip().is_loopback())
+}
+
+/// What a caller without TLS may have bound its proof to: nothing, or on loopback, a name for this listener.
+///
+/// 1. Node 3 is stopped, and another user of the machine listens on its port.
+/// 2. Node 1 calls that port. The user relays the proof to node 2, and would then have a proven connection to both.
+/// 3. Node 1 has signed node 3's address, so node 2 refuses the proof.
+fn plain_bindings(local: SocketAddr, advertised: &str) -> [Vec<u8>; 4] {
+    let by_name = format!("localhost:{}", local.port());
+    let by_number = SocketAddr::new(local.ip().to_canonical(), local.port()).to_string();
+    [String::new(), advertised.into(), by_name, by_number].map(String::into_bytes)
 }
 
 /// A key that only the two ends of this TLS connection have, so that a proof cannot be relayed into another.

@@ -4,8 +4,10 @@
 //! | ---- | ------------ | ------------------------------------------------------------------------ |
 //! | 1    | The caller   | The proof's greeting, and a nonce                                        |
 //! | 2    | The answerer | A nonce                                                                  |
-//! | 3    | The caller   | With each of its keys, a signature of the nonces and of the TLS binding  |
+//! | 3    | The caller   | With each of its keys, a signature of the nonces and of a binding        |
 //! | 4    | The answerer | Its own, with a key that matched. A stranger gets nothing to guess from  |
+//!
+//! A binding ties the proof to one connection, so that it cannot be relayed into another.
 
 use std::io;
 
@@ -20,6 +22,8 @@ type Nonce = [u8; 32];
 /// One way for nodes to prove themselves. Both ends must have one of its keys in common.
 pub struct Proof {
     pub greeting: &'static Greeting,
+    /// Without TLS, the proof is bound to the address that was called.
+    pub binds_address: bool,
     keys: Vec<Signer>,
     mismatch: &'static str,
 }
@@ -29,6 +33,7 @@ impl Proof {
     pub fn by_secret(secret: Option<&Secret>) -> Self {
         Self {
             greeting: b"PROVE/1\n",
+            binds_address: false,
             keys: vec![Signer::new(secret.map_or("", Secret::expose).as_bytes())],
             mismatch: "it has another cluster secret",
         }
@@ -39,8 +44,9 @@ impl Proof {
         let signer = |key: Option<&[u8]>| key.map_or_else(Signer::random, Signer::new);
         Self {
             greeting: b"PROVE/2\n",
+            binds_address: true,
             keys: vec![signer(password), signer(membership)],
-            mismatch: "it has another password for admin, or none",
+            mismatch: "it has another password for admin or none, or it called another address",
         }
     }
 
@@ -58,16 +64,19 @@ impl Proof {
             .ok_or_else(|| io::Error::other(self.mismatch))
     }
 
-    /// The answerer's side, once it has heard the greeting.
-    pub async fn answer(&self, socket: &mut impl Socket, binding: &[u8]) -> io::Result<()> {
+    /// The answerer's side, once it has heard the greeting. The caller may have used any of `bindings`.
+    pub async fn answer(&self, socket: &mut impl Socket, bindings: &[Vec<u8>]) -> io::Result<()> {
         let (theirs, own) = (hear(socket).await?, random());
         say(socket, &own).await?;
-        let mut answer = None;
-        for [caller, answerer] in self.signatures(theirs, own, binding) {
-            if Tag(hear(socket).await?) == caller {
-                answer = Some(answerer);
-            }
+        let mut offered = Vec::new();
+        for _ in &self.keys {
+            offered.push(Tag(hear(socket).await?));
         }
+        let mut pairs = bindings
+            .iter()
+            .flat_map(|it| self.signatures(theirs, own, it));
+        let answer =
+            pairs.find_map(|[caller, answerer]| offered.contains(&caller).then_some(answerer));
         let answer = answer.ok_or_else(|| io::Error::other(self.mismatch))?;
         say(socket, &answer.0).await
     }
