@@ -15,6 +15,7 @@ mod http;
 mod kafka;
 mod mistakes;
 mod operations;
+mod refills;
 mod resizing;
 mod retention;
 mod scenarios;

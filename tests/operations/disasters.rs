@@ -83,7 +83,7 @@ async fn one_survivor_is_recovered_above_every_offset_and_the_cluster_is_rebuilt
         .succeeds()
         .await
         .json();
-    assert!(stored["offset"].as_u64() > Some(1 << 32), "{stored}");
+    assert!(stored["offset"].as_u64() > Some(1_000_000), "{stored}");
     for partition in 0..3 {
         cli(&format!("produce solo --partition {partition}"))
             .input("x\n")

@@ -129,7 +129,7 @@ async fn a_wiped_node_makes_no_majority_with_one_that_missed_a_write() {
 }
 
 #[tokio::test]
-async fn an_empty_folder_displaces_neither_a_running_node_nor_the_only_copy_and_a_replaced_one_is_shut_out()
+async fn an_empty_folder_displaces_no_running_node_and_a_replaced_one_that_is_not_needed_is_shut_out()
  {
     let mut cluster = Cluster::start(3).await;
     let spare = cluster.data_dir(4).display().to_string();
@@ -148,7 +148,7 @@ async fn an_empty_folder_displaces_neither_a_running_node_nor_the_only_copy_and_
     fs::remove_dir_all(&spare).unwrap();
     let replacement = |cluster: &Cluster| cluster.serve(3, &[("--data-dir", &spare)]);
     cluster.launch_as(3, replacement(&cluster));
-    cluster.node(3).logs("topic \"solo\" has no majority").await;
+    cluster.node(3).logs("is a member of cluster").await;
 
     cluster.cli("topic delete solo --yes").succeeds().await;
     cluster.healthy().await;

@@ -26,6 +26,7 @@ pub struct Condition {
     pub sync_time: Duration,
     pub fails_writes: bool,
     pub fails_syncs: bool,
+    pub hangs_journal_reads: bool,
     pub free_bytes: Option<u64>,
     pub clock_ahead_seconds: i64,
     /// Moves the wall clock and the boot clock, and not the monotonic one. See [`Machine::suspendable`].
@@ -118,6 +119,15 @@ async fn converse(mut thread: UnixStream, state: Arc<Mutex<State>>) -> Option<()
                 let time = condition.sync_time + Duration::from_millis(1);
                 tokio::time::timeout(time, thread.read_u8()).await.err()?;
                 state.lock().disk.sync(file);
+                0
+            }
+            question::READ => {
+                let path = std::fs::read_link(format!("/proc/{process}/fd/{first}")).ok()?;
+                let is_journal = path.extension().is_some_and(|it| it == "journal");
+                while is_journal && state.lock().condition.hangs_journal_reads {
+                    let pause = Duration::from_millis(10);
+                    tokio::time::timeout(pause, thread.read_u8()).await.err()?;
+                }
                 0
             }
             question::SPACE => condition.free_bytes.map_or(-1, |bytes| bytes as i64),

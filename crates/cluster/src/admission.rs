@@ -1,22 +1,28 @@
 //! Lets a node into a running cluster: a new one, or one that has come back with an empty folder.
 
-use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use millrace_record::NodeId;
-use millrace_replication::GroupId;
-use tokio::task::spawn_blocking;
+use millrace_replication::GroupPlan;
+use millrace_store::ReplicaId;
+use prost::Message;
+use tokio::time::timeout;
 use tonic::{Code, Status};
 
 use crate::machine::Metadata;
+use crate::refill::{has_survivor, is_alone_on};
 use crate::state::State;
 use crate::wire::command::Kind;
-use crate::wire::{Admission, IntroduceRequest, NodeRecord, Refusal};
-use crate::{Cluster, ClusterError, JoinError};
+use crate::wire::{
+    Admission, AwaitedReplicas, Command, Contact, IntroduceRequest, NodeRecord, Refusal,
+    ReplaceNode,
+};
+use crate::{Cluster, ClusterError, Feature, JoinError};
 
 const MAX_NODES: usize = 256;
-const PAUSE: Duration = Duration::from_millis(500);
+/// Enough for a peer to wait out an election.
+const LISTING_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Cluster {
     /// Asks the node at `address` to let this one in. The inner error says why it cannot yet.
@@ -69,18 +75,12 @@ impl Cluster {
                 "the cluster cannot reach this node at {address}; check --peer-listen and --peer-advertise"
             )));
         }
-        let metadata = self.current().await.map_err(later)?;
-        let held = self.check_vacancy(&metadata.state.read(), &record)?;
-        // The old folder would be shut out, and it may only be unmounted.
-        for (group, name) in held {
-            if !self.replication.is_led(group).await {
-                return Err(Status::unavailable(format!(
-                    "{name} has no majority without node {node}'s earlier data folder; start the nodes that are down, or this one with that --data-dir. If it is damaged or gone for good, run `millrace cluster recover`"
-                )));
-            }
-        }
+        let metadata = self.metadata().await.map_err(later)?;
+        self.admit_partner(metadata, &record).await?;
+        self.current().await.map_err(later)?;
+        self.check_dispensable(metadata, &record).await?;
         match self
-            .change(Kind::AdmitNode(record.clone()))
+            .change(self.admission_of(record.clone()))
             .await
             .map_err(later)?
         {
@@ -113,24 +113,91 @@ impl Cluster {
         })
     }
 
-    /// Deletes what this node's earlier incarnation had, once every replica that replaces one of those votes.
-    pub(crate) async fn discard_set_aside(&self, metadata: &Metadata) -> Infallible {
-        let is_whole = || {
-            let state = metadata.state.read();
-            let mut moving = state.moving.iter().filter_map(|&id| state.plan(id));
-            self.is_member_in(&state)
-                && moving.all(|it| it.replica_on(self.replication.node()).is_none())
-        };
-        if self.was_member {
-            while !is_whole() {
-                tokio::time::sleep(PAUSE).await;
-            }
-            let store = self.store.clone();
-            if let Ok(Err(error)) = spawn_blocking(move || store.discard_set_aside()).await {
-                tracing::warn!("{error}");
+    /// The command that lets a node in.
+    pub(crate) fn admission_of(&self, record: NodeRecord) -> Kind {
+        match self.supports(Feature::Level4) {
+            true => Kind::ReplaceNode(ReplaceNode {
+                seen: self
+                    .replication
+                    .last_seen(NodeId(record.id))
+                    .to_vec()
+                    .into(),
+                node: Some(record),
+            }),
+            false => Kind::AdmitNode(record),
+        }
+    }
+
+    /// Fails unless every Raft group can do without the node's earlier folder, which may only be unmounted.
+    async fn check_dispensable(
+        &self,
+        metadata: &Metadata,
+        record: &NodeRecord,
+    ) -> Result<(), Status> {
+        let (node, held) = (
+            NodeId(record.id),
+            self.check_vacancy(&metadata.state.read(), record)?,
+        );
+        for (plan, name) in held {
+            let can_be_refilled = self.supports(Feature::Level4)
+                && (is_alone_on(&plan, node) || has_survivor(&self.replication, &plan, node));
+            if !can_be_refilled && !self.replication.is_led(plan.id).await {
+                return Err(Status::unavailable(format!(
+                    "{name} has no majority without node {node}'s earlier data folder; start the nodes that are down, or this one with that --data-dir. If it is damaged or gone for good, run `millrace cluster recover`"
+                )));
             }
         }
-        std::future::pending().await
+        Ok(())
+    }
+
+    /// In a cluster of two the metadata has no majority without the earlier folder, but this node has every commit.
+    async fn admit_partner(&self, metadata: &Metadata, record: &NodeRecord) -> Result<(), Status> {
+        let (plan, node) = (metadata.plan(), NodeId(record.id));
+        let is_partner = plan.members.len() == 2 && plan.replica_on(node).is_some();
+        let is_known = metadata.state.read().roster().lists(&record.incarnation);
+        if is_partner && !is_known && self.supports(Feature::Level4) {
+            self.check_dispensable(metadata, record).await?;
+            let (lost, own): (Vec<_>, Vec<_>) = plan.holders().partition(|it| it.node == node);
+            let kind = Some(self.admission_of(record.clone()));
+            let command = Command { kind }.encode_to_vec().into();
+            // If it fails, the metadata is found to have no leader.
+            _ = self.replication.outlive(&own, &lost, Some(command)).await;
+        }
+        Ok(())
+    }
+
+    /// The lost replicas of a node that nothing but its earlier folder can make up for.
+    pub(crate) async fn awaited_from(&self, node: NodeId) -> Result<AwaitedReplicas, Status> {
+        let metadata = self.current().await;
+        let metadata = metadata.map_err(|error| Status::unavailable(error.to_string()))?;
+        let state = metadata.state.read();
+        let plans = state.moving.iter().filter_map(|&id| state.plan(id));
+        let lost = plans
+            .filter(|it| it.is_stranded())
+            .flat_map(GroupPlan::lost);
+        let own = lost.filter(|it| it.member.node == node);
+        Ok(AwaitedReplicas {
+            replicas: own.map(|it| it.member.replica.0).collect(),
+        })
+    }
+
+    /// Has a folder that another has replaced set aside, if the cluster waits for any of its replicas. The node then
+    /// starts again, and salvages those. Otherwise this resolves.
+    pub(crate) async fn offer_last_copies(&self) {
+        let answer = async |contact: &Contact| {
+            let mut peer = self.connect(&contact.peer_address).await?;
+            let call = timeout(LISTING_TIMEOUT, peer.list_awaited(self.own_record()));
+            Some(call.await.ok()?.ok()?.into_inner().replicas)
+        };
+        let mut others = self.roster.lock().nodes.clone();
+        others.remove(&self.replication.node().0);
+        for contact in others.values() {
+            let mut awaited = answer(contact).await.into_iter().flatten();
+            if awaited.any(|id| self.store.log(ReplicaId(id)).last.is_some()) {
+                self.store.supersede();
+                return std::future::pending().await;
+            }
+        }
     }
 
     /// Returns the Raft groups that would lose a replica, each with words for it.
@@ -138,7 +205,7 @@ impl Cluster {
         &self,
         state: &State,
         record: &NodeRecord,
-    ) -> Result<Vec<(GroupId, String)>, Status> {
+    ) -> Result<Vec<(GroupPlan, String)>, Status> {
         let node = NodeId(record.id);
         match state.nodes.get(&node) {
             None if state.nodes.len() >= MAX_NODES => Err(Status::failed_precondition(format!(
@@ -150,17 +217,10 @@ impl Cluster {
                         "node {node} is running with another data folder; stop it, or use another --node-id"
                     )));
                 }
-                let name = |group| {
-                    let topic = state
-                        .groups
-                        .get(&group)
-                        .and_then(|&(topic, _)| state.topic(topic));
-                    topic.map_or("the coordinator".into(), |it| {
-                        format!("topic {:?}", it.name)
-                    })
-                };
                 let held = state.plans().filter(|plan| plan.replica_on(node).is_some());
-                Ok(held.map(|plan| (plan.id, name(plan.id))).collect())
+                Ok(held
+                    .map(|plan| (plan.clone(), state.name_of(plan.id)))
+                    .collect())
             }
             _ => Ok(Vec::new()),
         }

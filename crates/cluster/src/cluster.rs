@@ -19,6 +19,7 @@ use crate::contact::{self, Contact};
 use crate::machine::{GROUP, Metadata};
 use crate::presence::Presence;
 use crate::recent::Recent;
+use crate::refill::why_stranded;
 use crate::split::Split;
 use crate::topic::{check_name, nearest};
 use crate::wire::{self, Admission, IntroduceRequest, Outcome, Roster, command};
@@ -106,8 +107,11 @@ impl Cluster {
         settings: ClusterSettings,
     ) -> Result<Arc<Self>, JoinError> {
         let presence = contact::recall(&store, &replication).await?;
+        replication.recall().await?;
+        let was_member = !store.set_aside()?.is_empty();
+        replication.expect_salvage(was_member);
         let cluster = Self {
-            was_member: !store.set_aside()?.is_empty(),
+            was_member,
             split: Split::load(&store).await?,
             addresses: Addresses::new(settings.peers.clone()).into(),
             summons: Recent::default(),
@@ -132,6 +136,7 @@ impl Cluster {
     pub async fn run(&self, open_replica: OpenReplica) -> Result<(), JoinError> {
         let ((founding, admission), node) = (self.found().await?, self.replication.node());
         self.adopt(admission.roster.clone().unwrap_or_default());
+        self.replication.await_witnesses().await;
         let (metadata, own) = (
             Arc::new(Metadata::new(founding)),
             ReplicaId(admission.replica),
@@ -149,11 +154,15 @@ impl Cluster {
         };
         let contact = self.contact();
         tokio::select! {
-            removed = self.follow_roster(&metadata) => removed,
+            removed = self.follow_roster(&metadata) => {
+                if matches!(removed, Err(JoinError::Replaced(_))) {
+                    self.offer_last_copies().await;
+                }
+                removed
+            }
             failure = checked => failure,
             failure = self.reconcile(&metadata, open_replica) => match failure? {},
             never = contact.keep(&metadata) => match never {},
-            never = self.discard_set_aside(&metadata) => match never {},
             never = self.steer(&metadata) => match never {},
             never = self.plan_moves(&metadata) => match never {},
         }
@@ -211,6 +220,7 @@ impl Cluster {
         });
         self.missing_majority(plan)
             .or(failure)
+            .or_else(|| Some(format!("it has no leader, because {}", why_stranded(plan)?)))
             .unwrap_or_else(|| "it has no leader at the moment; try again".into())
     }
 

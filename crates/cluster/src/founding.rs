@@ -19,7 +19,8 @@ use crate::node_keys::{self, ADMISSION, CONTACT};
 use crate::roster::ASK_INTERVAL;
 use crate::wire::founding_service_server::{FoundingService, FoundingServiceServer};
 use crate::wire::{
-    Admission, Contact, Founding, IntroduceRequest, Introduction, NodeRecord, Roster,
+    Admission, AwaitedReplicas, Contact, Founding, IntroduceRequest, Introduction, NodeRecord,
+    Roster,
 };
 use crate::{Cluster, JoinError};
 
@@ -51,6 +52,14 @@ impl FoundingService for Service {
             .admit(call.into_inner())
             .await
             .map(tonic::Response::new)
+    }
+
+    async fn list_awaited(
+        &self,
+        call: tonic::Request<NodeRecord>,
+    ) -> Result<tonic::Response<AwaitedReplicas>, tonic::Status> {
+        let awaited = self.0.awaited_from(NodeId(call.into_inner().id)).await;
+        awaited.map(tonic::Response::new)
     }
 }
 
@@ -214,6 +223,7 @@ impl Cluster {
                 .collect(),
             uptime_ms: self.started.elapsed().as_millis() as u64,
             founding: self.founding().cloned(),
+            has_set_aside: self.was_member,
             up: nodes
                 .filter(|&it| self.replication.is_up(NodeId(it)))
                 .collect(),

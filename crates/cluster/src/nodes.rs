@@ -1,23 +1,13 @@
 //! What an operator asks of the cluster as a whole: to balance it, to remove a node, and to go on without some.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use futures_util::{StreamExt, stream};
 use millrace_record::NodeId;
-use millrace_replication::{GroupId, GroupPlan};
-use prost::Message;
 
-use crate::machine::Metadata;
+use crate::recovery::{Recovery, Resume};
 use crate::wire::command::Kind;
-use crate::wire::{AbandonNodes, Command, Contact, Refusal};
+use crate::wire::{Contact, Refusal};
 use crate::{Cluster, ClusterError, absence};
-
-/// How long the replicas that replace lost ones may take to be planned and opened.
-const REVIVAL: Duration = Duration::from_secs(20);
-const PAUSE: Duration = Duration::from_millis(100);
-const CONCURRENT_REVIVALS: usize = 64;
 
 impl Cluster {
     /// Has replicas and leaders spread evenly, from now until they are.
@@ -80,11 +70,11 @@ impl Cluster {
     }
 
     /// Gives up the nodes that are down, which must all be in `gone`, and restarts each Raft group that is left without a
-    /// majority. Returns how many those were. A partition applies `on_partition` before anything new. It is safe to repeat.
+    /// majority. Returns how many those were. It is safe to repeat.
     pub async fn recover(
         &self,
         gone: &BTreeSet<NodeId>,
-        on_partition: Bytes,
+        resume: Resume,
     ) -> Result<u32, ClusterError> {
         let (metadata, _alone) = (self.metadata().await?, self.placing.lock().await);
         let roster = self.roster.lock().nodes.clone();
@@ -112,88 +102,11 @@ impl Cluster {
         let lost = roster
             .into_iter()
             .filter(|(id, _)| gone.contains(&NodeId(*id)));
-        let abandon = Kind::AbandonNodes(AbandonNodes {
-            nodes: lost.map(|(id, it)| (id, it.incarnation)).collect(),
-        });
-        let command = Command {
-            kind: Some(abandon.clone()),
-        }
-        .encode_to_vec()
-        .into();
-        let mut revived = u32::from(
-            self.revive(&metadata.plan(), Some(command))
-                .await
-                .ok_or(ClusterError::Unknown)?,
-        );
-        let deadline = Instant::now() + REVIVAL;
-        // The other survivors follow again only once the new leader has added them.
-        while self.current().await.is_err() {
-            pause_until(deadline).await?;
-        }
-        if revived == 0 && !gone.is_empty() {
-            self.change(abandon).await?;
-        }
-        let mut left = Vec::from_iter(metadata.state.read().plans().map(|plan| plan.id));
-        while !left.is_empty() {
-            let attempts: Vec<_> = left
-                .drain(..)
-                .map(|id| self.revive_group(metadata, id, &on_partition))
-                .collect();
-            for (id, done) in stream::iter(attempts)
-                .buffer_unordered(CONCURRENT_REVIVALS)
-                .collect::<Vec<_>>()
-                .await
-            {
-                revived += u32::from(done == Some(true));
-                left.extend(done.is_none().then_some(id));
-            }
-            if !left.is_empty() {
-                pause_until(deadline).await?;
-            }
-        }
-        Ok(revived)
-    }
-
-    async fn revive_group(
-        &self,
-        metadata: &Metadata,
-        id: GroupId,
-        on_partition: &Bytes,
-    ) -> (GroupId, Option<bool>) {
-        let (plan, is_partition) = {
-            let state = metadata.state.read();
-            (state.plan(id).cloned(), state.groups.contains_key(&id))
+        let recovery = Recovery {
+            cluster: self,
+            metadata,
+            resume,
         };
-        let is_whole = |plan: &GroupPlan| plan.holders().all(|it| self.replication.is_up(it.node));
-        let done = match plan {
-            // One that has lost no replica needs nothing.
-            Some(plan) if plan.moving.is_none() => Some(false),
-            Some(plan) if is_whole(&plan) => {
-                self.revive(&plan, is_partition.then(|| on_partition.clone()))
-                    .await
-            }
-            Some(_) => None,
-            None => Some(false),
-        };
-        (id, done)
+        recovery.run(lost.collect()).await
     }
-
-    /// Returns whether it had to, or `None` if that is not known.
-    async fn revive(&self, plan: &GroupPlan, command: Option<Bytes>) -> Option<bool> {
-        let survivors: Vec<_> = plan
-            .holders()
-            .filter(|it| self.replication.is_up(it.node))
-            .collect();
-        self.replication
-            .revive(plan, &survivors, command)
-            .await
-            .ok()
-    }
-}
-
-async fn pause_until(deadline: Instant) -> Result<(), ClusterError> {
-    tokio::time::sleep(PAUSE).await;
-    (Instant::now() < deadline)
-        .then_some(())
-        .ok_or(ClusterError::Unknown)
 }

@@ -25,6 +25,7 @@ use crate::wire::{
     Counters, CreateTopic, DeletedTopic, DeletedTopics, Founding, NodeRecord, Outcome, Placement,
     Refusal, ReplicaOrigin,
 };
+pub use keys::COUNTERS_KEY;
 use keys::Key;
 
 /// The highest cluster level that this release supports.
@@ -182,7 +183,9 @@ impl State {
                     .get_or_insert(outcome.first_producer_id);
                 Ok(())
             }
-            Kind::AdmitNode(node) => self.admit(node),
+            Kind::AdmitNode(node) => self.admit(node, None),
+            Kind::ReplaceNode(it) => self.admit(it.node.unwrap_or_default(), Some(&it.seen)),
+            Kind::ReplaceReplica(it) => self.replace(GroupId(it.group), ReplicaId(it.replica)),
             Kind::DrainNode(node) => self.drain(NodeId(node)),
             Kind::AbandonNodes(gone) => {
                 self.abandon(&gone.nodes);

@@ -8,6 +8,7 @@
 mod run;
 #[cfg(test)]
 mod tests;
+mod truncation;
 mod upkeep;
 
 use std::sync::Arc;
@@ -102,6 +103,11 @@ impl Index {
     /// The size of its batches in the journal.
     pub fn bytes(&self) -> u64 {
         self.tail.lock().extent.bytes
+    }
+
+    /// When its last batch was stored.
+    pub fn last_time_ms(&self) -> Option<i64> {
+        self.tail.lock().rows.last().map(|row| row.time_ms)
     }
 
     /// Adds those of `rows` that it does not have yet, and has not removed.
@@ -275,6 +281,13 @@ fn is_unbroken(runs: &[(Bytes, Bytes)], mut reached: Offset, limit: usize) -> bo
         reached = reached.max((&key[..]).try_get_u64().unwrap_or(0));
     }
     runs.len() == limit || reached == Offset::MAX
+}
+
+/// The floor of an index whose values are `runs`, and the rows above it.
+pub fn live_rows(runs: Vec<Bytes>) -> (Offset, impl Iterator<Item = Row>) {
+    let floor = decode(runs.last().cloned().unwrap_or_default()).0.floor;
+    let rows = runs.into_iter().flat_map(|run| decode(run).1);
+    (floor, rows.filter(move |row| row.end() > floor))
 }
 
 /// Those of `rows` that [`Index::rows`] would give.

@@ -11,6 +11,7 @@ mod index;
 mod isolation;
 mod partition;
 mod reclaim;
+mod recovery;
 mod repair;
 mod replica;
 mod retention;
@@ -35,6 +36,7 @@ pub use partition::{
     AppendError, Checks, Found, Numbering, Partition, Progress, ReadError, Routing, TrimError,
 };
 pub use reclaim::reclaim;
+pub use recovery::{resumption, resumption_at_level_3};
 pub use replica::{Damage, PartitionReplica};
 pub use seals::Standing;
 pub use transactions::{OpenTransaction, ProducerState};

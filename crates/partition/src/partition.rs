@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use millrace_record::{Batch, Offset, now_ms};
+use millrace_record::{Batch, Offset};
 use millrace_replication::{AgreedClock, Answer, Command, GroupError, GroupId, Replication};
 use prost::Message;
 use tokio::sync::watch;
@@ -324,13 +324,6 @@ impl Partition {
         self.propose(command::Kind::Horizon(horizon))
             .await
             .map(drop)
-    }
-
-    /// The command that a partition starts with after losing its majority, so that no offset is given out twice.
-    ///
-    /// Nothing left may know how far the offsets had got, but they will not have kept up with the microseconds since 1970.
-    pub fn after_loss() -> Bytes {
-        head(command::Kind::Skip(now_ms().unsigned_abs() * 1000), None)
     }
 
     pub(crate) async fn propose(&self, kind: command::Kind) -> Result<Answer, GroupError> {

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use millrace_record::{Batch, BatchError, Offset};
 use millrace_replication::{Committed, Source, StateKeys, StateMachine, Unreadable};
-use millrace_store::{Changes, ReplicaId, Space, Store, StoreError};
+use millrace_store::{Changes, OldFolder, ReplicaId, Space, Store, StoreError};
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::watch;
@@ -144,6 +144,10 @@ impl StateMachine for PartitionReplica {
                 state.skip(at_least);
                 None
             }
+            Some(command::Kind::Resume(resume)) => {
+                state.resume(resume);
+                None
+            }
             None => return Err(Unreadable("a partition got an unknown command".into())),
         };
         Ok(wire::Outcome { kind: outcome }.encode_to_vec().into())
@@ -208,6 +212,22 @@ impl StateMachine for PartitionReplica {
                 .await
                 .map_err(|error| error.to_string())
         })
+    }
+
+    fn rewind(&self) -> BoxFuture<'_, Result<(), StoreError>> {
+        Box::pin(self.drop_unapplied())
+    }
+
+    fn salvage(
+        &self,
+        old: Arc<OldFolder>,
+        lost: ReplicaId,
+    ) -> BoxFuture<'_, Result<bool, StoreError>> {
+        Box::pin(self.copy_from(old, lost))
+    }
+
+    fn written_at_ms(&self) -> Option<i64> {
+        self.index.last_time_ms()
     }
 
     fn discard(&self) -> BoxFuture<'_, Result<(), StoreError>> {

@@ -54,6 +54,10 @@ impl PartitionReplica {
             !goes
         };
         let first = self.index.find(floor, stays).await?;
+        // No later batch will take a draining partition's start past the offsets that a recovery has left out.
+        if first.is_none() && self.summary.borrow().is_closed {
+            start = start.max(end);
+        }
         *self.oldest.lock() = first.map(|row| (start, row.time_ms));
         Ok((start > floor).then_some(start))
     }

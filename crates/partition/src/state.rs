@@ -14,7 +14,7 @@ use millrace_replication::{StateKeys, Unreadable};
 use prost::Message;
 
 use crate::wire::outcome::Kind as Outcome;
-use crate::wire::{Append, Chooser, Producer, Seal, Summary, TermEnd, Ticket};
+use crate::wire::{Append, Chooser, Producer, Resume, Seal, Summary, TermEnd, Ticket};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Key {
@@ -215,7 +215,25 @@ impl State {
         self.changed.insert(Key::Summary);
     }
 
-    /// Leaves out the offsets that a lost majority may have given to records.
+    /// Leaves out the offsets that lost records may have had.
+    pub fn resume(&mut self, resume: Resume) {
+        // First, or a new partition would seem to have passed its floor.
+        resume.seal.into_iter().for_each(|seal| self.seal(seal));
+        self.summary.end_offset = self.summary.end_offset.saturating_add(resume.gap);
+        if resume.forgotten_producers.is_some() {
+            let highest = &mut self.summary.highest_forgotten_producer;
+            *highest = resume.forgotten_producers.max(*highest);
+            for (&id, producer) in &mut self.producers {
+                producer.marked_at = producer.last_offset();
+                producer.batches.clear();
+                producer.had_more = true;
+                self.changed.insert(Key::Producer(id));
+            }
+        }
+        self.changed.insert(Key::Summary);
+    }
+
+    /// The same below level 4.
     pub fn skip(&mut self, at_least: Offset) {
         self.summary.end_offset = at_least.max(self.summary.end_offset + (1 << 32));
         self.changed.insert(Key::Summary);

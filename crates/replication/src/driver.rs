@@ -181,6 +181,7 @@ async fn look_again_and_again(
             trimming.look(&look).await,
             busy.then(|| look.now + TICK),
         ];
+        replica.note_whether_in_sync(&plan);
         let rest_at = rest.look(&look);
         let (has_chores, now) = (look.has_needed_raft(), look.now);
         let wake = wakes.into_iter().flatten().chain(rest_at).min();

@@ -11,11 +11,14 @@ mod machine;
 mod mending;
 mod peers;
 mod raft;
+mod regression;
 mod replica;
 mod replication;
 mod revival;
+mod salvage;
 mod service;
 mod ticks;
+mod witness;
 
 mod wire {
     include!(concat!(env!("OUT_DIR"), "/millrace.replication.rs"));
@@ -24,6 +27,7 @@ mod wire {
 use std::fmt;
 use std::time::Duration;
 
+use bytes::Bytes;
 use millrace_record::NodeId;
 use millrace_store::ReplicaId;
 
@@ -34,6 +38,8 @@ pub use machine::{Command, Committed, Source, StateKeys, StateMachine, Unreadabl
 pub use peers::{PREFACE, Peer};
 pub use replica::{Answer, Course, GroupError};
 pub use replication::Replication;
+pub use revival::{Loss, Resumption};
+pub use salvage::Salvage;
 pub use ticks::next_tick;
 
 /// A Raft group's id. Ids are never used again.
@@ -77,6 +83,17 @@ pub struct Moving {
     pub leaving: Vec<Member>,
     /// Its first replicas, if it may never have started.
     pub founders: Vec<Member>,
+    /// Replicas that have been replaced by empty ones on the same nodes, and will never run again.
+    pub lost: Vec<LostReplica>,
+}
+
+/// A replica that went with its node's folder, or lost entries.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LostReplica {
+    /// The replica.
+    pub member: Member,
+    /// Where that folder was [last seen](Replication::last_seen).
+    pub seen: Bytes,
 }
 
 impl GroupPlan {
@@ -86,7 +103,19 @@ impl GroupPlan {
         self.members.iter().chain(leaving).copied()
     }
 
-    /// The one of them that is on a node.
+    /// The replicas that it has yet to make up for.
+    pub fn lost(&self) -> &[LostReplica] {
+        self.moving.as_ref().map_or(&[], |moving| &moving.lost)
+    }
+
+    /// Whether its only replica has been lost, so that no other can refill the one in its place.
+    pub fn is_stranded(&self) -> bool {
+        let mut nodes = self.holders().map(|it| it.node);
+        let (only, lost) = (nodes.next().filter(|_| nodes.next().is_none()), self.lost());
+        !lost.is_empty() && lost.iter().all(|it| Some(it.member.node) == only)
+    }
+
+    /// The one of its holders that is on a node.
     pub fn replica_on(&self, node: NodeId) -> Option<ReplicaId> {
         Some(self.holders().find(|member| member.node == node)?.replica)
     }

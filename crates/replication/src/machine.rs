@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use millrace_store::{Changes, Location, StoreError};
+use millrace_store::{Changes, Location, OldFolder, ReplicaId, StoreError};
 
 use crate::peers::Peers;
 use crate::{GroupError, Member};
@@ -81,6 +81,26 @@ pub trait StateMachine: Any + Send + Sync {
         _source: Source,
     ) -> BoxFuture<'a, Result<(), String>> {
         Box::pin(async { Ok(()) })
+    }
+
+    /// Drops whatever `prepare` has fetched for a state that was never installed.
+    fn rewind(&self) -> BoxFuture<'_, Result<(), StoreError>> {
+        Box::pin(async { Ok(()) })
+    }
+
+    /// Copies whatever the state of the `lost` replica refers to, and returns whether all of that was intact. It may be
+    /// cancelled and repeated.
+    fn salvage(
+        &self,
+        _old: Arc<OldFolder>,
+        _lost: ReplicaId,
+    ) -> BoxFuture<'_, Result<bool, StoreError>> {
+        Box::pin(async { Ok(true) })
+    }
+
+    /// When the last data that it holds was stored, in milliseconds since 1970.
+    fn written_at_ms(&self) -> Option<i64> {
+        None
     }
 
     /// Releases the frames that it holds, before its replica is removed. It may be repeated.

@@ -6,6 +6,7 @@ mod lane;
 mod link;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -26,13 +27,17 @@ pub use link::{Connection, Link};
 
 use crate::leaders::Leaders;
 use crate::raft::Unreadables;
+use crate::regression::Regressions;
 use crate::wire::{self, reply, request};
+use crate::witness::Witness;
 use crate::{AgreedClock, Answer, GroupError, Health, Member, ReplicationSettings};
 
 /// The largest message between nodes. It is above the largest batch that any setting allows.
 pub const MAX_MESSAGE_BYTES: usize = (1 << 30) + (4 << 20);
-/// A node whose journal has waited this long for its disk counts as down.
+/// A node whose journal has waited this long for a write or a read counts as down.
 const STUCK_AFTER: Duration = Duration::from_secs(5);
+/// Why a node that has yet to join its cluster turns a peer away.
+pub const STARTING: &str = "it is starting";
 /// How long a question may take, beyond a reader's longest wait.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(75);
 const WAKING_AT_ONCE: usize = 32;
@@ -64,6 +69,10 @@ pub struct Peers {
     pub report: Mutex<Bytes>,
     pub health: Health,
     pub clock: Arc<AgreedClock>,
+    pub witness: Witness,
+    pub regressions: Regressions,
+    /// This node has folders that its stranded replicas may yet be refilled from.
+    pub expects_salvage: AtomicBool,
     pub joined: OnceLock<Joined>,
     pub links: watch::Sender<BTreeMap<NodeId, Arc<Link>>>,
     /// Cancelled when this node is about to stop.
@@ -83,6 +92,9 @@ impl Peers {
         let node = store.identity().node;
         Self {
             node,
+            witness: Witness::new(store.clone()),
+            regressions: Regressions::default(),
+            expects_salvage: false.into(),
             store,
             settings,
             gate,

@@ -17,6 +17,7 @@ use millrace_store::ReplicaId;
 use openraft::LogIdOptionExt;
 use openraft::errors::ClientWriteError;
 use openraft::impls::ProgressResponder;
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 use tokio::task::unconstrained;
 use tokio::time::timeout;
@@ -28,6 +29,7 @@ pub use self::engine::Rested;
 use self::engine::{Engine, Purpose};
 use crate::peers::Peers;
 use crate::raft::{Data, LogStore, Machine, Network, Raft};
+use crate::revival::InSync;
 use crate::{Command, GroupId, GroupPlan, StateMachine, driver};
 
 /// With this much unsynced in the journal, a replica refuses entries. Producers are slowed long before.
@@ -78,11 +80,14 @@ pub struct Replica {
     pub cut_off: watch::Sender<()>,
     /// While it leads, whether a majority is up and has room for records.
     pub has_room: AtomicBool,
+    /// It has lost entries. See `regression`.
+    pub regressed: AtomicBool,
+    pub in_sync: Mutex<InSync>,
     pub stopped: CancellationToken,
     /// Why it has stopped by itself, if it has.
     pub failure: OnceLock<String>,
     /// Everything that may still write to the store for it.
-    work: TaskTracker,
+    pub work: TaskTracker,
     appends: Arc<Semaphore>,
 }
 
@@ -115,6 +120,8 @@ impl Replica {
             plan: watch::Sender::new(plan),
             engine,
             machine,
+            regressed: peers.regressions.contains(id).into(),
+            in_sync: Mutex::default(),
             peers,
             purging,
             unwanted: watch::Sender::new(None),

@@ -1,9 +1,13 @@
-//! Restarts a Raft group that has lost its majority for good, from the best copy left. Only an operator asks for this.
+//! Restarts a Raft group that has lost its majority for good, from the best copy left.
+//!
+//! If every majority of its voters includes a survivor, the best of those has all that was committed, and the group goes
+//! on unasked. Otherwise only an operator can ask for it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use futures_util::future::join_all;
+use futures_util::future::try_join_all;
 use millrace_store::{EntryId, Frame, Vote};
 use prost::Message;
 
@@ -14,60 +18,159 @@ use crate::wire::{self, EntryHead, Revival, Standing, reply, request};
 use crate::{Answer, GroupError, GroupPlan, Member, Replication};
 
 /// How far the term jumps, to be above any that the lost majority reached unseen.
-const TERM_JUMP: u64 = 10_000;
+pub const TERM_JUMP: u64 = 10_000;
+
+/// What the copy that a Raft group goes on from may lack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// One entry, which others follow.
+    Entry,
+    /// Whatever was committed after this time, in milliseconds since 1970, or at any time.
+    Tail(Option<i64>),
+}
+
+/// What a revived state machine applies before anything new.
+pub enum Resumption<'a> {
+    /// This command, whether or not anything is lost.
+    Always(Bytes),
+    /// The command that this makes, if anything may be lost.
+    AfterLoss(&'a (dyn Fn(Loss) -> Option<Bytes> + Sync)),
+}
+
+/// Whether a replica keeps up with a leader.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum InSync {
+    #[default]
+    NotYet,
+    Now,
+    /// It has everything that was committed before this time.
+    Until(Option<i64>),
+}
 
 impl Replica {
     pub fn standing(&self) -> Result<Standing, GroupError> {
         let (metrics, log) = (self.engine.metrics(), self.peers.store.log(self.id));
         // Until openraft has reported, the membership would look empty.
-        if metrics.running_state.is_err() || metrics.last_log_index.is_none() && log.last.is_some()
-        {
+        let is_starting = metrics.last_log_index.is_none() && log.last.is_some();
+        let awaits_salvage = self.peers.expects_salvage.load(Relaxed) && self.is_stranded();
+        if metrics.running_state.is_err() || is_starting || awaits_salvage {
             return Err(GroupError::Unavailable);
         }
+        let in_sync_until = match *self.in_sync.lock() {
+            InSync::Until(time_ms) if !self.has_regressed() => time_ms,
+            _ => None,
+        };
         Ok(Standing {
             term: metrics.current_term.max(log.vote.map_or(0, |it| it.term)),
             last: log
                 .last
                 .map(|EntryId { term, index }| wire::EntryId { term, index }),
             membership: Some(metrics.membership_config.membership().into()),
+            has_regressed: self.has_regressed(),
+            complete_at_ms: self.machine.written_at_ms().max(in_sync_until),
         })
+    }
+
+    /// Its standing, once it holds nothing that its own log does not account for.
+    pub async fn rewind(&self) -> Result<Standing, GroupError> {
+        let rewinding = self.stopped.run_until_cancelled(self.machine.rewind());
+        match self.work.track_future(rewinding).await {
+            Some(Ok(())) => self.standing(),
+            _ => Err(GroupError::Unavailable),
+        }
+    }
+
+    /// Notes when it stops being in sync. It was at most `max_lag` behind when it last heard from all the others.
+    pub fn note_whether_in_sync(&self, plan: &GroupPlan) {
+        let (peers, mut in_sync) = (&self.peers, self.in_sync.lock());
+        let claim = peers.leaders.claim(self.group);
+        if claim.is_some_and(|claim| claim.in_sync.contains(&peers.node)) {
+            *in_sync = InSync::Now;
+        } else if *in_sync == InSync::Now {
+            let others = plan.holders().filter(|it| it.node != peers.node);
+            let heard = others.map(|it| peers.witness.last_heard_ms(it.node)).min();
+            let lag_ms = peers.settings.max_lag.as_millis() as u64;
+            *in_sync = InSync::Until(heard.flatten().map(|it| it.saturating_sub_unsigned(lag_ms)));
+        }
+    }
+}
+
+/// What the surviving replicas of one Raft group have.
+struct Survivors(Vec<(Member, Standing)>);
+
+impl Survivors {
+    fn best(&self) -> Option<&(Member, Standing)> {
+        let rank = |it: &Standing| it.last.map(|last| (last.term, last.index));
+        let ranked = self.0.iter();
+        ranked.max_by_key(|(member, standing)| (rank(standing), member.replica))
+    }
+
+    /// For each set of voters in the best log: its size, and the voters that can no longer vouch for anything.
+    fn missing(&self) -> Vec<(usize, Vec<u64>)> {
+        let counts = |voter: u64| {
+            let mut all = self.0.iter();
+            all.any(|(member, standing)| member.replica.0 == voter && !standing.has_regressed)
+        };
+        let membership = self.best().and_then(|(_, it)| it.membership.as_ref());
+        let sets = membership.iter().flat_map(|it| &it.voters);
+        let missing = |set: &wire::Voters| {
+            let voters = set.replicas.iter().copied();
+            (
+                set.replicas.len(),
+                voters.filter(|&it| !counts(it)).collect(),
+            )
+        };
+        sets.map(missing).collect()
+    }
+
+    fn have_majority(&self) -> bool {
+        let sets = self.missing();
+        !sets.is_empty() && sets.iter().all(|(all, missing)| missing.len() * 2 < *all)
+    }
+
+    /// Whether the missing voters could commit nothing, and elect nobody, without a survivor.
+    fn have_every_commit(&self) -> bool {
+        let sets = self.missing();
+        !sets.is_empty() && sets.iter().all(|(all, missing)| missing.len() * 2 <= *all)
+    }
+
+    fn next_term(&self) -> u64 {
+        self.0.iter().map(|(_, it)| it.term).max().unwrap_or(0) + TERM_JUMP
     }
 }
 
 impl Replication {
     /// Makes the best of `survivors` the Raft group's only voter, unless they hold a majority. Returns whether it did.
     ///
-    /// Every other replica must be gone for good. The state machine applies `command` before anything new.
+    /// Every other replica must be gone for good. `rewinds` says that every survivor's release can be asked to.
     pub async fn revive(
         self: &Arc<Self>,
         plan: &GroupPlan,
-        survivors: &[Member],
-        command: Option<Bytes>,
+        members: &[Member],
+        resumption: Resumption<'_>,
+        rewinds: bool,
     ) -> Result<bool, GroupError> {
         if self.is_led(plan.id).await {
             return Ok(false);
         }
-        let standings = join_all(survivors.iter().map(|&member| self.standing(member))).await;
-        let standings = standings.into_iter().collect::<Result<Vec<_>, _>>()?;
-        let ranked = survivors.iter().zip(&standings);
-        let (&best, standing) = ranked
-            .max_by_key(|(_, standing)| standing.last.map(|last| (last.term, last.index)))
-            .ok_or(GroupError::Unavailable)?;
-        let has_majority = |voters: &wire::Voters| {
-            let left = survivors
-                .iter()
-                .filter(|it| voters.replicas.contains(&it.replica.0));
-            left.count() * 2 > voters.replicas.len()
-        };
-        let sets = standing
-            .membership
-            .as_ref()
-            .map_or(&[][..], |it| &it.voters);
-        if !sets.is_empty() && sets.iter().all(has_majority) {
+        let mut survivors = self.survey(members, false).await?;
+        if survivors.have_majority() {
             return Ok(false);
         }
-        let term = standings.iter().map(|it| it.term).max().unwrap_or(0) + TERM_JUMP;
-        let revival = Revival { term, command };
+        let command = match resumption {
+            Resumption::Always(command) => Some(command),
+            Resumption::AfterLoss(_) if survivors.have_every_commit() => None,
+            Resumption::AfterLoss(resume) => {
+                survivors = self.survey(members, rewinds).await?;
+                let times = survivors.0.iter().map(|(_, it)| it.complete_at_ms);
+                resume(Loss::Tail(times.max().flatten()))
+            }
+        };
+        let &(best, _) = survivors.best().ok_or(GroupError::Unavailable)?;
+        let revival = Revival {
+            term: survivors.next_term(),
+            command,
+        };
         match self.replica(best.replica) {
             Some(replica) => self.restart_alone(replica, revival).await?,
             None => {
@@ -80,11 +183,45 @@ impl Replication {
         Ok(true)
     }
 
-    async fn standing(&self, member: Member) -> Result<Standing, GroupError> {
-        if let Some(replica) = self.replica(member.replica) {
-            return replica.standing();
-        }
-        let inquiry = request::Body::Inquire(true);
+    /// Makes this node's replica the Raft group's only voter, if the `lost` voters have left it without a majority and
+    /// it is the best of `members`, which have every commit between them. Returns whether it did.
+    pub async fn outlive(
+        self: &Arc<Self>,
+        members: &[Member],
+        lost: &[Member],
+        command: Option<Bytes>,
+    ) -> Result<bool, GroupError> {
+        let survivors = self.survey(members, false).await?;
+        let is_lost = |voter: &u64| lost.iter().any(|it| it.replica.0 == *voter);
+        let sets = survivors.missing();
+        let is_due = !survivors.have_majority()
+            && survivors.have_every_commit()
+            && sets.iter().all(|(_, missing)| missing.iter().all(is_lost));
+        let own = survivors.best().and_then(|it| self.replica(it.0.replica));
+        let Some(replica) = own.filter(|_| is_due) else {
+            return Ok(false);
+        };
+        let term = survivors.next_term();
+        self.restart_alone(replica, Revival { term, command })
+            .await?;
+        Ok(true)
+    }
+
+    async fn survey(&self, members: &[Member], rewinds: bool) -> Result<Survivors, GroupError> {
+        let each = members.iter().map(|&member| async move {
+            let standing = self.standing(member, rewinds).await;
+            standing.map(|standing| (member, standing))
+        });
+        try_join_all(each).await.map(Survivors)
+    }
+
+    async fn standing(&self, member: Member, rewinds: bool) -> Result<Standing, GroupError> {
+        let inquiry = match (self.replica(member.replica), rewinds) {
+            (Some(replica), true) => return replica.rewind().await,
+            (Some(replica), false) => return replica.standing(),
+            (None, true) => request::Body::Rewind(true),
+            (None, false) => request::Body::Inquire(true),
+        };
         match self.peers.inquire(member, inquiry, READ_TIMEOUT).await {
             Some(reply::Body::Standing(standing)) => Ok(standing),
             _ => Err(GroupError::Unavailable),
@@ -148,6 +285,7 @@ impl Replication {
                 ))?;
             }
             store.sync().await?;
+            self.forget_regression(id);
             let plan = replica.plan.borrow().clone();
             self.open(plan, id, replica.machine.clone()).await
         };

@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::mending::lend_entries;
 use crate::peers::framing::{Incoming, PREFACE, damaged, greet, send, warn_of_damage};
-use crate::peers::{Link, MAX_MESSAGE_BYTES, MAX_PENDING, Peers, VERSIONS};
+use crate::peers::{Link, MAX_MESSAGE_BYTES, MAX_PENDING, Peers, STARTING, VERSIONS};
 use crate::wire::{self, Farewell, Hello, Refusal, Reply, Request, reply, request};
 use crate::{Answer, Command, GroupError, Replication, next_tick};
 
@@ -95,7 +95,10 @@ fn verify_batches(mut request: Request, from: NodeId) -> io::Result<Request> {
 }
 
 fn admit(peers: &Peers, hello: &Hello) -> Result<Arc<Link>, Farewell> {
-    let joined = peers.joined.get().ok_or("it is starting")?;
+    if peers.is_found_out_by(hello) {
+        return Err("its data folder is an older copy".into());
+    }
+    let joined = peers.joined.get().ok_or(STARTING)?;
     let link = peers.link(NodeId(hello.from_node));
     if let Some(reason) = peers.objection(joined.cluster, link.as_deref(), hello) {
         return Err(Farewell {
@@ -134,6 +137,7 @@ fn beats(peers: Arc<Peers>) -> impl Stream<Item = Reply> {
                     damaged: peers.is_damaged(peers.node),
                     report: (report != reported).then(|| report.clone()),
                     clock_ms: Some(now_ms()),
+                    synced: peers.witness.own_point(),
                     health: (!is_told).then(|| (*health).clone()),
                     unreached: peers.unreached().iter().map(|node| node.0).collect(),
                     ..peers.leaders.tell(&news)
@@ -164,6 +168,15 @@ fn handle(
     };
     let answer = |Answer { index, body }| reply::Body::Answer(wire::Answer { index, body });
     match body {
+        request::Body::Append(_)
+        | request::Body::PreVote(_)
+        | request::Body::Vote(_)
+        | request::Body::HandOver(_)
+        | request::Body::Snapshot(_)
+            if replica.has_regressed() =>
+        {
+            ready(Err(GroupError::Unavailable)).boxed()
+        }
         request::Body::Append(append) => replica.append(append),
         request::Body::Proposal(wire::Proposal { command, payload }) => replica
             .propose(Command {
@@ -190,14 +203,16 @@ fn handle(
             async move { replica.await_index(index).await.map(answer) }.boxed()
         }
         request::Body::Inquire(_) => ready(replica.standing().map(reply::Body::Standing)).boxed(),
+        request::Body::Rewind(_) => {
+            apart(async move { replica.rewind().await.map(reply::Body::Standing) })
+        }
         request::Body::Revival(revival) => replication
             .restart_alone(replica, revival)
             .map_ok(answer)
             .boxed(),
         request::Body::FetchSnapshot(_) => apart(async move { replica.lend_snapshot().await }),
         request::Body::Relapsed(_) => {
-            let store = replica.peers.store.clone();
-            tokio::task::spawn_blocking(move || store.disown());
+            replica.note_regression();
             ready(Ok(answer(Answer::default()))).boxed()
         }
         request::Body::Hello(_) | request::Body::Recall(_) => {

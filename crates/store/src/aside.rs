@@ -20,7 +20,7 @@ const CONTENTS: [&str; 5] = [CHECKPOINTS, JOURNAL, "sled.seal", "sled", "identit
 pub enum Label {
     /// It has lost writes that it had synced, though nothing in it shows that.
     WentBack,
-    /// It may hold records that the cluster has gone on without.
+    /// It held the only replica of a Raft group.
     LastCopy,
 }
 
@@ -82,11 +82,6 @@ impl Store {
     pub fn has_label(&self, folder: &Path, label: Label) -> Result<bool, StoreError> {
         let names = self.fs.list(folder).at(folder)?;
         Ok(names.iter().any(|name| name == label.name()))
-    }
-
-    /// Deletes those folders. Blocks.
-    pub fn discard_set_aside(&self) -> Result<(), StoreError> {
-        self.set_aside()?.iter().try_for_each(|it| self.discard(it))
     }
 
     /// Deletes one of those folders. Blocks.

@@ -77,3 +77,39 @@ async fn point(
     store.commit(changes);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_bulk_copy_gets_its_turn_on_a_disk_that_is_never_idle() {
+    let dir = tempfile::tempdir().unwrap();
+    let (fs, node) = (
+        std::sync::Arc::new(crate::OsFileSystem),
+        millrace_record::NodeId(1),
+    );
+    let store = crate::Store::open(fs, dir.path(), node, Default::default()).unwrap();
+    let append = |bytes| {
+        let frame = crate::Frame::copy(crate::ReplicaId(1), 0, 0, vec![0; bytes].into());
+        store.append(frame).unwrap();
+    };
+    // The journal's thread stops after the writes so far, until the result is dropped.
+    let pause = || {
+        let (resume, paused) = std::sync::mpsc::channel::<()>();
+        let here = std::thread::current().id();
+        store.flush(move |_| _ = (std::thread::current().id() != here).then(|| paused.recv()));
+        resume
+    };
+    append(1);
+    let first = pause();
+    append(9 << 20);
+    let mut turn = std::pin::pin!(store.await_turn());
+    tokio::select! {
+        biased;
+        () = &mut turn => panic!("fresh writes come first"),
+        () = async {} => {}
+    }
+    let _second = pause();
+    append(9 << 20);
+    drop(first);
+    let patience = std::time::Duration::from_secs(60);
+    tokio::time::timeout(patience, turn).await.unwrap();
+    assert!(store.backlog_bytes() > 9 << 20);
+}

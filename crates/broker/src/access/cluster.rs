@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_cluster::User;
-use millrace_partition::Partition;
 use millrace_record::NodeId;
 use millrace_security::Secret;
 
@@ -115,11 +114,7 @@ impl Access {
     /// Goes on without nodes that are gone for good. Returns how many Raft groups had lost their majority.
     pub async fn recover(&self, gone: &BTreeSet<NodeId>) -> Result<u32, Error> {
         self.on_cluster(Right::Alter)?;
-        Ok(self
-            .broker
-            .cluster
-            .recover(gone, Partition::after_loss())
-            .await?)
+        Ok(self.broker.cluster.recover(gone, crate::resumption).await?)
     }
 
     /// Creates a user, or with `replaces` also gives one that exists this password.

@@ -4,14 +4,19 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 use millrace_record::{NodeId, TopicId};
-use millrace_replication::{GroupId, GroupPlan, Member, Moving, StateKeys, Unreadable};
+use millrace_replication::{
+    GroupId, GroupPlan, LostReplica, Member, Moving, StateKeys, Unreadable,
+};
 use millrace_store::ReplicaId;
 use prost::Message;
 use uuid::Uuid;
 
 use super::{LEVEL, State, plan};
-use crate::wire::{Counters, NodeRecord, PartitionRecord, ReplicaRecord, TopicRecord};
+use crate::wire::{Counters, LostRecord, NodeRecord, PartitionRecord, ReplicaRecord, TopicRecord};
 use crate::{Grant, Topic, User};
+
+/// No other state machine has this key.
+pub const COUNTERS_KEY: &[u8] = b"c";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {
@@ -30,7 +35,7 @@ pub enum Key {
 impl Key {
     fn encode(&self) -> Bytes {
         let key = match self {
-            Self::Counters => b"c".to_vec(),
+            Self::Counters => COUNTERS_KEY.to_vec(),
             Self::Deleted => b"d".to_vec(),
             Self::Metadata => b"m".to_vec(),
             Self::Shard(index) => [&b"g"[..], &index.to_be_bytes()].concat(),
@@ -69,19 +74,21 @@ fn encode_group(plan: &GroupPlan) -> Vec<u8> {
         moving: plan.moving.is_some(),
         leaving: records(&moving.leaving),
         founders: records(&moving.founders),
+        lost: Vec::from_iter(moving.lost.iter().map(|it| LostRecord {
+            replica: Some(record(it.member.replica, it.member.node)),
+            seen: it.seen.to_vec().into(),
+        })),
     };
     group.encode_to_vec()
 }
 
 impl State {
     fn decode_group(&mut self, value: &[u8]) -> Result<GroupPlan, Unreadable> {
-        let members = |records: Vec<ReplicaRecord>| {
-            let member = |it: ReplicaRecord| Member {
-                replica: ReplicaId(it.id),
-                node: NodeId(it.node),
-            };
-            records.into_iter().map(member).collect()
+        let member = |it: ReplicaRecord| Member {
+            replica: ReplicaId(it.id),
+            node: NodeId(it.node),
         };
+        let members = |records: Vec<ReplicaRecord>| records.into_iter().map(member).collect();
         let stored = PartitionRecord::decode(value)?;
         let id = GroupId(stored.group);
         self.moving.extend(stored.moving.then_some(id));
@@ -90,6 +97,10 @@ impl State {
             moving: stored.moving.then(|| Moving {
                 leaving: members(stored.leaving),
                 founders: members(stored.founders),
+                lost: Vec::from_iter(stored.lost.into_iter().map(|it| LostReplica {
+                    member: member(it.replica.unwrap_or_default()),
+                    seen: it.seen.to_vec().into(),
+                })),
             }),
             ..plan(id, members(stored.replicas))
         })

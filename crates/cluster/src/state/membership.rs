@@ -3,13 +3,17 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use millrace_record::NodeId;
-use millrace_replication::{GroupId, GroupPlan, Member, Moving};
+use millrace_replication::{GroupId, GroupPlan, LostReplica, Member, Moving};
 use millrace_store::ReplicaId;
 
 use super::{JUMP, Key, State, voters};
 use crate::machine::GROUP;
 use crate::wire::{Contact, Move, NodeRecord, Refusal, Roster};
+
+/// A plan remembers the first few. Any later one never got as far as being refilled.
+const MAX_LOST_REPLICAS: usize = 8;
 
 impl State {
     pub fn roster(&self) -> Roster {
@@ -57,6 +61,14 @@ impl State {
         }
     }
 
+    /// Words for what a partition's or a shard's Raft group belongs to.
+    pub fn name_of(&self, id: GroupId) -> String {
+        let topic = self.groups.get(&id).and_then(|&(it, _)| self.topic(it));
+        topic.map_or("the coordinator".into(), |it| {
+            format!("topic {:?}", it.name)
+        })
+    }
+
     pub(super) fn register(&mut self, node: NodeRecord) -> Result<(), Refusal> {
         let id = NodeId(node.id);
         let known = self
@@ -75,14 +87,15 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn admit(&mut self, record: NodeRecord) -> Result<(), Refusal> {
+    /// With `seen`, the plans remember the replicas of an earlier incarnation.
+    pub(super) fn admit(&mut self, record: NodeRecord, seen: Option<&[u8]>) -> Result<(), Refusal> {
         let node = NodeId(record.id);
         match self.nodes.get(&node) {
             Some(known) if known.draining => return Err(Refusal::Overtaken),
             Some(known) if known.incarnation == record.incarnation => return Ok(()),
             _ if record.max_level < self.counters.level => return Err(Refusal::NotFound),
             // Its replicas went with its folder, and their successors have made none of their promises.
-            Some(_) => self.lose(node, |state| Some(ReplicaId(state.next_id()))),
+            Some(_) => self.lose(node, seen, |state| Some(ReplicaId(state.next_id()))),
             None => {
                 let replica = ReplicaId(self.next_id());
                 self.replan(GROUP, |_, members, _| {
@@ -121,7 +134,7 @@ impl State {
             .values()
             .filter(|it| incarnations.get(&it.id) == Some(&it.incarnation));
         for node in Vec::from_iter(gone.map(|it| NodeId(it.id))) {
-            self.lose(node, |_| None);
+            self.lose(node, None, |_| None);
             self.remove_node(node);
         }
         // Those that were to take the replicas of a node that was leaving may be gone.
@@ -180,21 +193,57 @@ impl State {
         }
     }
 
+    /// Has a node remove one of its replicas, and open an empty one in its place.
+    pub(super) fn replace(&mut self, id: GroupId, replica: ReplicaId) -> Result<(), Refusal> {
+        let plan = self.plan(id).filter(|_| id != GROUP);
+        let member = plan.and_then(|plan| plan.holders().find(|it| it.replica == replica));
+        let member = member.ok_or(Refusal::NotFound)?;
+        self.lose_replica(id, member, Some(&[]), |state| {
+            Some(ReplicaId(state.next_id()))
+        });
+        self.doomed.insert(replica, member.node);
+        self.changed.insert(Key::Doomed(replica));
+        Ok(())
+    }
+
     /// Takes a node's replicas out of every plan, each in favour of its `successor` on that node.
-    fn lose(&mut self, node: NodeId, successor: impl Fn(&mut Self) -> Option<ReplicaId>) {
+    fn lose(
+        &mut self,
+        node: NodeId,
+        seen: Option<&[u8]>,
+        successor: impl Fn(&mut Self) -> Option<ReplicaId>,
+    ) {
         let plans = self.plans().chain([&self.metadata]);
         let held: Vec<_> = plans
-            .filter_map(|plan| plan.replica_on(node).and(Some(plan.id)))
+            .filter_map(|plan| Some((plan.id, plan.replica_on(node)?)))
             .collect();
-        for id in held {
-            self.replan(id, |state, members, leaving| {
-                leaving.retain(|it| it.node != node);
-                members.retain_mut(|it| {
-                    it.node != node || successor(state).map(|new| it.replica = new).is_some()
-                });
-            });
+        for (id, replica) in held {
+            self.lose_replica(id, Member { replica, node }, seen, &successor);
         }
         self.forget_doomed(node);
+    }
+
+    fn lose_replica(
+        &mut self,
+        id: GroupId,
+        member: Member,
+        seen: Option<&[u8]>,
+        successor: impl Fn(&mut Self) -> Option<ReplicaId>,
+    ) {
+        self.replan(id, |state, members, leaving| {
+            leaving.retain(|it| *it != member);
+            members.retain_mut(|it| {
+                *it != member || successor(state).map(|new| it.replica = new).is_some()
+            });
+        });
+        if let Some(seen) = seen.map(Bytes::copy_from_slice)
+            && let Some(mut plan) = self.plan(id).cloned()
+            && let Some(moving) = &mut plan.moving
+            && moving.lost.len() < MAX_LOST_REPLICAS
+        {
+            moving.lost.push(LostReplica { member, seen });
+            self.put(plan);
+        }
     }
 
     fn remove_node(&mut self, node: NodeId) {
@@ -223,6 +272,7 @@ impl State {
         let may_be_unborn = plan.epoch == 0 && id != GROUP;
         let moving = plan.moving.get_or_insert_with(|| Moving {
             leaving: Vec::new(),
+            lost: Vec::new(),
             founders: if may_be_unborn {
                 plan.members.clone()
             } else {

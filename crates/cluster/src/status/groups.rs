@@ -7,6 +7,7 @@ use millrace_replication::{GroupPlan, Leader, Replication, Severity};
 
 use super::Reports;
 use super::problems::{PartitionProblems, Problem, name_nodes};
+use crate::refill::why_stranded;
 use crate::state::State;
 
 /// What a look at every Raft group has found.
@@ -74,6 +75,8 @@ impl Groups<'_> {
         let down = Vec::from_iter(voters.filter(|&node| !self.replication.is_up(node)));
         let reason = if down.len() * 2 >= plan.voters {
             format!("no majority is up; start {}", name_nodes(down))
+        } else if let Some(why) = why_stranded(plan) {
+            why
         } else if plan.moving.is_some() {
             "an election is under way or too many copies are lost; if this lasts, see `millrace cluster recover`".into()
         } else {

@@ -9,7 +9,7 @@ use anyhow::anyhow;
 use futures_util::future::join_all;
 use futures_util::{FutureExt, TryStreamExt};
 use millrace_broker::{Broker, Budget, LOGIN_TIMEOUT};
-use millrace_cluster::{Cluster, ClusterSettings, OpenReplica, Replicated};
+use millrace_cluster::{Cluster, ClusterSettings, OpenReplica, Refill, Replicated};
 use millrace_coordinator::ShardReplica;
 use millrace_http::HttpSettings;
 use millrace_partition::{PartitionReplica, Transfers, reclaim};
@@ -167,6 +167,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         store.clone(),
         Transfers::new(&replication, config.catch_up_bytes_per_second),
     );
+    let refill = Refill::new(cluster.clone(), millrace_broker::resumption);
+    parts.spawn(async move { match refill.run().await {} });
     let mut membership =
         AbortOnDropHandle::new(tokio::spawn(async move { cluster.run(open_replica).await }));
     let keeper = broker.clone();

@@ -55,6 +55,7 @@ impl Election {
                 .committed_membership_config
                 .voter_ids()
                 .any(|it| it == replica.id);
+        let votes = votes && !replica.has_regressed();
         if led || !votes || replica.peers.retiring.is_cancelled() || !look.has_live_majority() {
             (self.campaign_at, self.pre_votes, self.terms) = (None, 0, 0);
             self.has_queued = false;

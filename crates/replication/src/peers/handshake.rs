@@ -1,6 +1,7 @@
 //! What two nodes check before they exchange anything.
 
 use bytes::Bytes;
+use millrace_record::NodeId;
 use uuid::Uuid;
 
 use super::{Link, Peer, Peers};
@@ -23,7 +24,16 @@ impl Peers {
             to_node: to.node.0,
             to_incarnation: bytes(to.incarnation),
             beats,
+            remembered: self.witness.point_of(to),
         }
+    }
+
+    /// Whether `hello` shows that this node's folder has gone back to an earlier state. The node then starts again.
+    pub fn is_found_out_by(&self, hello: &Hello) -> bool {
+        hello.to_incarnation == bytes(self.store.identity().incarnation)
+            && !self
+                .witness
+                .answer_for(NodeId(hello.from_node), hello.remembered)
     }
 
     /// Why this node, a member of `cluster`, must not talk to the sender of `hello`.
@@ -52,7 +62,6 @@ impl Peers {
 mod tests {
     use std::sync::Arc;
 
-    use millrace_record::NodeId;
     use millrace_store::{OsFileSystem, Store};
 
     use super::*;
@@ -88,6 +97,7 @@ mod tests {
             to_node: 1,
             to_incarnation: bytes(store.identity().incarnation),
             beats: false,
+            remembered: None,
         };
         let link = replication.peers.link(NodeId(2));
         assert_eq!(

@@ -23,7 +23,7 @@ use uuid::Uuid;
 
 use super::framing::{DAMAGED, Incoming, PREFACE, greet, send, warn_of_damage};
 use super::lane::Lane;
-use super::{LaneKind, MAX_MESSAGE_BYTES, Peer, Peers};
+use super::{LaneKind, MAX_MESSAGE_BYTES, Peer, Peers, STARTING};
 use crate::wire::{Beat, Farewell, Hello, Reply, Request, reply, request};
 use crate::{GroupError, HealthReport};
 
@@ -104,6 +104,7 @@ impl Link {
         connection.window.close();
         connection.lanes.iter().for_each(|lane| lane.close());
         peers.clock.hear(self.peer.node, None);
+        peers.witness.see_off(self.peer.node);
         peers.leaders.forget(self.peer.node);
         peers.liveness.send_replace(());
         true
@@ -119,6 +120,9 @@ impl Link {
         }
         *self.unreached.lock() = beat.unreached.drain(..).map(NodeId).collect();
         peers.clock.hear(self.peer.node, beat.clock_ms);
+        if let Some(point) = beat.synced {
+            peers.witness.see(&self.peer, point);
+        }
         self.is_retiring.store(beat.retiring, Relaxed);
         self.is_damaged.store(beat.damaged, Relaxed);
         if self.is_full.swap(beat.full, Relaxed) != beat.full {
@@ -138,6 +142,10 @@ impl Link {
             if self.hang_up(peers) {
                 tracing::info!("node {node} is down: {}", failure.reason);
                 pause = MIN_PAUSE;
+            }
+            // A peer that has answered is about to call, and to say where it last saw this node's folder.
+            if !failure.is_objection && failure.reason != STARTING {
+                peers.witness.excuse(*node);
             }
             // A byte that changes in a handshake can pass for an objection, but not twice in a row.
             let is_repeated = std::mem::replace(&mut was_turned_away, failure.is_objection);

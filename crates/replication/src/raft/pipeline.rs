@@ -109,7 +109,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
                 Some(answered) = self.in_flight.next() => {
                     let (bytes, reply) = answered?;
                     self.bytes -= bytes;
-                    if let reply::Body::Matched(wire::Matched { last, is_unread }) = reply {
+                    if let reply::Body::Matched(wire::Matched { last, is_unread, .. }) = reply {
                         self.needs_from = last.map(|it| it.index.saturating_add(1)).or(self.needs_from);
                         if !self.pacing.matched(is_unread) {
                             continue;

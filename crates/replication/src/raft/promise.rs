@@ -58,12 +58,13 @@ impl Promise {
             reply::Body::Matched(matched) => {
                 let last = matched.last.map(Into::into);
                 self.extend(promised, last);
+                peers.witness.see_reply(follower.node, matched.synced);
                 Ok(Ok(last))
             }
             reply::Body::Conflict(missing) if missing.index < promised.end => {
                 if !self.reported.swap(true, Ordering::Relaxed) {
                     tracing::error!(
-                        "replica {} has lost entries that it had synced, so node {} is told to start afresh; its data folder is an older copy, or its disk ignores syncs",
+                        "replica {} has lost entries that it had synced, so node {} is told to replace it; its disk may ignore syncs",
                         follower.replica,
                         follower.node
                     );

@@ -53,7 +53,9 @@ impl Replica {
                 .send(Member { replica, node }, LaneKind::Control, inquiry)
                 .ok()?;
             Some(sent.map(move |reply| match reply {
-                Ok(reply::Body::Standing(standing)) => Some((replica, standing.term)),
+                Ok(reply::Body::Standing(standing)) if !standing.has_regressed => {
+                    Some((replica, standing.term))
+                }
                 _ => None,
             }))
         });

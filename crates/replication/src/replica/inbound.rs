@@ -48,6 +48,7 @@ impl Replica {
                 Body::Matched(wire::Matched {
                     last: last.map(wire::EntryId::from),
                     is_unread: !self.machine.has_readers(),
+                    synced: self.peers.store.synced(),
                 })
             };
             Ok(

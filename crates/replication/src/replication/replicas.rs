@@ -210,7 +210,7 @@ impl Replication {
         self.replicas.read().by_id.get(&id).cloned()
     }
 
-    pub(super) fn local(&self, group: GroupId) -> Option<Arc<Replica>> {
+    pub(crate) fn local(&self, group: GroupId) -> Option<Arc<Replica>> {
         self.replicas.read().by_group.get(&group).cloned()
     }
 

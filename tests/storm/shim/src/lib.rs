@@ -72,6 +72,13 @@ unsafe extern "C" fn pwrite64(
     }
 }
 
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pread64(file: c_int, bytes: *mut c_void, length: usize, offset: i64) -> isize {
+    let real = real!(c"pread64" as unsafe extern "C" fn(c_int, *mut c_void, usize, i64) -> isize);
+    ask(question::READ, [file.into(), 0, 0]);
+    unsafe { real(file, bytes, length, offset) }
+}
+
 /// The harness alone decides what a power cut leaves, so the real disk need not be waited for.
 #[unsafe(no_mangle)]
 extern "C" fn fsync(file: c_int) -> c_int {

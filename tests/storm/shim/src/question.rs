@@ -15,6 +15,8 @@ pub const SPACE: i64 = 2;
 pub const CLOCK: i64 = 3;
 /// A loopback port. The answer is the port to connect to in its place.
 pub const ROUTE: i64 = 4;
+/// A descriptor. It is answered once the read may go ahead.
+pub const READ: i64 = 20;
 /// The answer is for how many seconds the machine has been suspended.
 pub const SUSPENDED: i64 = 10;
 

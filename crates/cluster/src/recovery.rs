@@ -1,0 +1,151 @@
+//! What `cluster recover` does once it is allowed: it gives up nodes, and restarts each Raft group that has no majority.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
+use millrace_replication::{GroupId, GroupPlan, Loss, Resumption};
+use prost::Message;
+
+use crate::machine::Metadata;
+use crate::state::State;
+use crate::wire::command::Kind;
+use crate::wire::{AbandonNodes, Command, Contact, IntroduceRequest, NodeRecord};
+use crate::{Cluster, ClusterError, Feature, Topic};
+
+/// How long the replicas that replace lost ones may take to be planned and opened.
+const REVIVAL: Duration = Duration::from_secs(20);
+const PAUSE: Duration = Duration::from_millis(100);
+pub const CONCURRENT_REVIVALS: usize = 64;
+
+/// A partition that goes on from a copy which may lack records.
+pub struct PartitionLoss<'a> {
+    /// Its topic.
+    pub topic: &'a Topic,
+    /// Its number.
+    pub partition: u32,
+    /// What the copy may lack.
+    pub loss: Loss,
+    /// Every producer so far has an id below this.
+    pub next_producer_id: i64,
+    /// Whether every node knows the commands of level 4.
+    pub is_at_level_4: bool,
+}
+
+/// Makes the command that such a partition applies in place of what is lost.
+pub type Resume = fn(PartitionLoss<'_>) -> Bytes;
+
+/// That command, if the Raft group is a partition's.
+pub fn resumption(state: &State, group: GroupId, loss: Loss, resume: Resume) -> Option<Bytes> {
+    let &(topic, partition) = state.groups.get(&group)?;
+    Some(resume(PartitionLoss {
+        topic: state.topic(topic)?,
+        partition,
+        loss,
+        next_producer_id: state.producer_ids().end,
+        is_at_level_4: Feature::Level4.is_in(state),
+    }))
+}
+
+pub struct Recovery<'a> {
+    pub cluster: &'a Cluster,
+    pub metadata: &'a Metadata,
+    pub resume: Resume,
+}
+
+impl Recovery<'_> {
+    /// Gives up the folders that the `lost` nodes had. Returns how many Raft groups it has restarted.
+    pub async fn run(&self, mut lost: BTreeMap<u32, Contact>) -> Result<u32, ClusterError> {
+        let (cluster, has_lost_any) = (self.cluster, !lost.is_empty());
+        let returning = join_all(lost.iter().map(|(&id, it)| self.returning(id, it))).await;
+        let returning = Vec::from_iter(returning.into_iter().flatten());
+        lost.retain(|id, _| returning.iter().all(|it| it.id != *id));
+        let nodes = lost.into_iter().map(|(id, it)| (id, it.incarnation));
+        let abandon = Kind::AbandonNodes(AbandonNodes {
+            nodes: nodes.collect(),
+        });
+        let kind = Some(abandon.clone());
+        let first = Resumption::Always(Command { kind }.encode_to_vec().into());
+        let revived = self.revive(&self.metadata.plan(), first).await;
+        let mut revived = u32::from(revived.ok_or(ClusterError::Unknown)?);
+        let deadline = Instant::now() + REVIVAL;
+        // The other survivors follow again only once the new leader has added them.
+        while cluster.current().await.is_err() {
+            pause_until(deadline).await?;
+        }
+        if revived == 0 && has_lost_any {
+            cluster.change(abandon).await?;
+        }
+        for record in returning {
+            cluster.change(cluster.admission_of(record)).await?;
+        }
+        let mut left = Vec::from_iter(self.metadata.state.read().plans().map(|plan| plan.id));
+        while !left.is_empty() {
+            let attempts = Vec::from_iter(left.drain(..).map(|id| self.revive_group(id)));
+            let attempts = stream::iter(attempts).buffer_unordered(CONCURRENT_REVIVALS);
+            for (id, done) in attempts.collect::<Vec<_>>().await {
+                revived += u32::from(done == Some(true));
+                left.extend(done.is_none().then_some(id));
+            }
+            if !left.is_empty() {
+                pause_until(deadline).await?;
+            }
+        }
+        Ok(revived)
+    }
+
+    /// A lost node that has set its folder aside and waits to be let in. It keeps its place, so that it can salvage the
+    /// partitions that only it had.
+    async fn returning(&self, id: u32, known: &Contact) -> Option<NodeRecord> {
+        self.cluster.supports(Feature::Level4).then_some(())?;
+        let asking = self
+            .cluster
+            .ask(&known.peer_address, IntroduceRequest::default());
+        let waiting = asking
+            .await
+            .filter(|it| it.node == id && it.has_set_aside)?;
+        waiting.founding.is_none().then(|| NodeRecord {
+            id,
+            incarnation: waiting.incarnation,
+            peer_address: known.peer_address.clone(),
+            max_level: self.metadata.state.read().level(),
+            ..NodeRecord::default()
+        })
+    }
+
+    async fn revive_group(&self, id: GroupId) -> (GroupId, Option<bool>) {
+        let replication = &self.cluster.replication;
+        let plan = self.metadata.state.read().plan(id).cloned();
+        let resume = |loss| resumption(&self.metadata.state.read(), id, loss, self.resume);
+        let done = match plan {
+            // One that has lost no replica needs nothing.
+            Some(plan) if plan.moving.is_none() => Some(false),
+            Some(plan) if plan.holders().all(|it| replication.is_up(it.node)) => {
+                self.revive(&plan, Resumption::AfterLoss(&resume)).await
+            }
+            Some(_) => None,
+            None => Some(false),
+        };
+        (id, done)
+    }
+
+    /// Returns whether it had to, or `None` if that is not known.
+    async fn revive(&self, plan: &GroupPlan, resumption: Resumption<'_>) -> Option<bool> {
+        let (replication, rewinds) = (
+            &self.cluster.replication,
+            self.cluster.supports(Feature::Level4),
+        );
+        let survivors = Vec::from_iter(plan.holders().filter(|it| replication.is_up(it.node)));
+        let reviving = replication.revive(plan, &survivors, resumption, rewinds);
+        reviving.await.ok()
+    }
+}
+
+async fn pause_until(deadline: Instant) -> Result<(), ClusterError> {
+    tokio::time::sleep(PAUSE).await;
+    (Instant::now() < deadline)
+        .then_some(())
+        .ok_or(ClusterError::Unknown)
+}

@@ -1,0 +1,55 @@
+//! Takes the last rows out of an index that has run ahead of its replica's state.
+
+use bytes::Bytes;
+use millrace_record::Offset;
+use millrace_store::{Changes, Space, StoreError};
+
+use super::run::{decode, previous};
+use super::{Index, RUNS_PER_READ};
+
+impl Index {
+    /// Removes the rows that end after `end`. Nothing may add rows meanwhile.
+    pub async fn truncate(&self, end: Offset) -> Result<(), StoreError> {
+        let _alone = self.upkeep.lock().await;
+        let floor = self.floor();
+        if self.end() <= end.max(floor) {
+            return Ok(());
+        }
+        let (mut changes, mut freed) = (Changes::new(self.replica), 0);
+        // The last run that keeps a row becomes the open one.
+        let (mut from, mut last_kept) = (Vec::new(), None::<(Bytes, Bytes)>);
+        loop {
+            let runs = self
+                .store
+                .scan(self.replica, Space::Offsets, &from, RUNS_PER_READ);
+            let runs = runs.await?;
+            let Some((last, _)) = runs.last() else {
+                break;
+            };
+            from = [&last[..], &[0]].concat();
+            for (key, run) in runs {
+                let rows = Vec::from_iter(decode(run.clone()).1);
+                for row in rows.iter().filter(|row| row.end() > end.max(floor)) {
+                    changes.release(row.location);
+                    freed += row.bytes();
+                }
+                match rows.first() {
+                    Some(first) if first.end() <= end => last_kept = Some((key, run)),
+                    _ => changes.set(Space::Offsets, &key, None),
+                }
+            }
+        }
+        let tail = &mut *self.tail.lock();
+        (tail.rows, tail.open, tail.previous) = (Vec::new(), 0, Some(0));
+        if let Some((key, run)) = last_kept {
+            changes.set(Space::Offsets, &key, None);
+            tail.previous = previous(&run);
+            tail.rows
+                .extend(decode(run).1.filter(|row| row.end() <= end));
+        }
+        tail.extent.bytes = tail.extent.bytes.saturating_sub(freed);
+        tail.save_open_run(&mut changes);
+        self.store.commit(changes);
+        Ok(())
+    }
+}

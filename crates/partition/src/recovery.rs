@@ -1,0 +1,121 @@
+//! How a partition goes on when its replicas have lost records: where its offsets resume, and what is salvaged.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use millrace_record::{Batch, now_ms};
+use millrace_replication::Loss;
+use millrace_store::{Changes, Frame, Fullness, OldFolder, ReplicaId, Space, StoreError};
+use prost::Message;
+use tokio::task::spawn_blocking;
+
+use crate::index::{Row, live_rows};
+use crate::partition::head;
+use crate::wire::{Resume, command};
+use crate::{PartitionReplica, Seal};
+
+/// No partition takes records faster than this for long.
+const MAX_RECORDS_PER_MS: u64 = 10_000;
+/// Allows for bursts, and for clocks that differ.
+const MARGIN_MS: u64 = 10_000;
+
+/// The command with which a partition goes on after a loss, so that no offset is given out twice.
+///
+/// Nothing that is left knows how far the offsets got, so they jump by as many as could have been given out since the
+/// copy was last complete, or else since the topic was created. `seal` is the last that the copy may have missed.
+pub fn resumption(loss: Loss, created_ms: Option<i64>, seal: Seal) -> Bytes {
+    let resume = Resume {
+        gap: gap(loss, created_ms, now_ms()),
+        // Records from before the seal may follow a lost entry.
+        seal: (loss != Loss::Entry).then_some(seal),
+        forgotten_producers: (loss == Loss::Entry).then_some(seal.former_producers),
+    };
+    head(command::Kind::Resume(resume), None)
+}
+
+/// The command for a cluster below level 4. The offsets will not have kept up with the microseconds since 1970.
+pub fn resumption_at_level_3() -> Bytes {
+    head(command::Kind::Skip(now_ms().unsigned_abs() * 1000), None)
+}
+
+fn gap(loss: Loss, created_ms: Option<i64>, now_ms: i64) -> u64 {
+    let since = |time_ms: i64| (now_ms.abs_diff(time_ms) + MARGIN_MS) * MAX_RECORDS_PER_MS;
+    match (loss, created_ms) {
+        (Loss::Entry, _) => since(now_ms),
+        (Loss::Tail(Some(complete_ms)), _) => since(complete_ms),
+        // Twice, because the lost copies may have jumped before.
+        (Loss::Tail(None), Some(created_ms)) => 2 * since(created_ms),
+        (Loss::Tail(None), None) => now_ms.unsigned_abs() * 1000,
+    }
+}
+
+impl PartitionReplica {
+    /// Drops the batches that a transfer has fetched ahead of the state, before the offsets jump past them. Otherwise:
+    ///
+    /// 1. A replica whose state ends at 100 fetches offsets 100 to 499, which a transaction has written and not ended.
+    /// 2. The other replicas are lost, and this one's end jumps past 500.
+    /// 3. Its state knows of no transaction, so readers of committed records get those that never were.
+    pub(crate) async fn drop_unapplied(&self) -> Result<(), StoreError> {
+        let _alone = self.compaction.suspend().await;
+        let end = self.summary.borrow().end_offset;
+        self.index.truncate(end).await
+    }
+
+    /// Copies the intact batches of a lost replica to the same offsets here, and returns whether all were intact.
+    pub(crate) async fn copy_from(
+        &self,
+        old: Arc<OldFolder>,
+        lost: ReplicaId,
+    ) -> Result<bool, StoreError> {
+        let _alone = self.compaction.suspend().await;
+        let runs = Vec::from_iter(old.keys(lost, Space::Offsets).map(|(_, run)| run));
+        let (floor, rows) = live_rows(runs);
+        self.index.trim(floor).await?;
+        let mut has_all = true;
+        for row in rows {
+            if self.store.fullness() > Fullness::Roomy {
+                return Err(StoreError::Full);
+            }
+            let old = old.clone();
+            let frame = spawn_blocking(move || old.read(row.location)).await;
+            let frame = frame.map_err(|_| StoreError::Stopped)??;
+            has_all &= frame.is_some();
+            // A copy that was cut short goes on where it ended.
+            if row.end() > self.index.end() {
+                self.adopt(row, frame).await?;
+            }
+        }
+        let mut changes = Changes::new(self.id);
+        for (key, aborted) in old.keys(lost, Space::Aborts) {
+            changes.set(Space::Aborts, &key, Some(aborted));
+        }
+        self.store.commit(changes);
+        if let Some((_, compacted)) = old.keys(lost, Space::Compaction).next() {
+            let compacted = Message::decode(compacted).unwrap_or_default();
+            self.compaction.update(|own| *own = compacted);
+        }
+        Ok(has_all)
+    }
+
+    /// A batch without an intact frame reads as damaged here too.
+    async fn adopt(&self, row: Row, frame: Option<Frame>) -> Result<(), StoreError> {
+        self.store.await_turn().await;
+        let _pin = self.store.pin();
+        let locations = match frame {
+            Some(Frame { term, payload, .. }) => {
+                let copy = Frame::copy(self.id, row.base_offset, term, payload);
+                vec![self.store.append(copy)?]
+            }
+            None => {
+                let lost = Batch::lost(row.last_offset_delta, row.max_timestamp);
+                let copy = Frame::copy(self.id, row.base_offset, 0, lost.into_bytes());
+                self.store.copy_forward(vec![copy]).await?
+            }
+        };
+        let rows = locations
+            .into_iter()
+            .map(|location| Row { location, ..row });
+        self.index.extend(rows);
+        Ok(())
+    }
+}

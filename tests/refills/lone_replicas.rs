@@ -1,0 +1,142 @@
+//! Topics of one or two replicas, on a node that loses its folder.
+
+use millrace_proto::v1::ErrorCode;
+
+use super::*;
+
+const WRITE_HEADER_BYTES: usize = 32;
+
+/// Writes markers to `solo` and crashes its node, with some bytes inverted in the header of the last frame but two.
+/// Returns how many markers there are.
+async fn crash_with_a_bad_header(cluster: &mut Cluster, holder: u32, bad: Range<usize>) -> u64 {
+    let (dir, mut count) = (cluster.data_dir(holder), 0);
+    // The first round leaves records that a checkpoint has. The last is one in which the crash comes before the next.
+    loop {
+        append_markers(&cluster.api(holder), "solo", count..count + 5).await;
+        count += 5;
+        cluster.kill(holder);
+        let (path, sound, at) = find_in_journal(&dir, &marker(count - 3)).unwrap();
+        let (mut bytes, header) = (sound.clone(), at / 4096 * 4096 + WRITE_HEADER_BYTES);
+        bad.clone().for_each(|it| bytes[header + it] ^= 0xff);
+        fs::write(&path, bytes).unwrap();
+        let report = millrace("check --json").arg(&dir).exits(1).await;
+        if count > 5 && report.text().contains("refill") {
+            return count;
+        }
+        fs::write(&path, sound).unwrap();
+        cluster.bring_back(holder).await;
+        cluster.stop(holder).await;
+        cluster.bring_back(holder).await;
+    }
+}
+
+async fn with_solo() -> (Cluster, u32) {
+    let cluster = Cluster::start(3).await;
+    create(&cluster, "solo", 1, 1).await;
+    let holder = holders(&cluster, "solo", 0).await[0];
+    (cluster, holder)
+}
+
+/// Waits until a node has decided to keep the folder that it has set aside.
+async fn assert_is_kept(cluster: &Cluster, id: u32) {
+    let api = cluster.api(id);
+    api.status_when("the folder is kept", |status| {
+        status.warnings.iter().any(|it| it.contains("damaged-"))
+    })
+    .await;
+    assert!(set_aside(cluster, id)[0].join("journal").exists());
+}
+
+#[tokio::test]
+async fn one_bad_byte_in_a_header_loses_no_record_of_a_lone_replica_even_with_a_recover() {
+    let (mut cluster, holder) = with_solo().await;
+    let count = crash_with_a_bad_header(&mut cluster, holder, 21..22).await;
+    cluster.launch(holder);
+    cluster.node(holder).logs("has been moved to").await;
+    let [other, _] = cluster.others(holder);
+    // It is refused if the node comes up just then, and must do no harm either way.
+    let recover = millrace("cluster recover --yes").env("MILLRACE_SERVERS", cluster.address(other));
+    recover.spawn().ends().await;
+    cluster.healthy().await;
+    append_markers(&cluster.api(other), "solo", count..count + 1).await;
+    assert_eq!(records(&cluster, "solo").await, in_place(0..count + 1));
+    assert_is_kept(&cluster, holder).await;
+}
+
+#[tokio::test]
+async fn a_header_that_is_gone_costs_a_lone_replica_one_batch_and_no_offset_is_given_out_twice() {
+    let (mut cluster, holder) = with_solo().await;
+    let count = crash_with_a_bad_header(&mut cluster, holder, 0..44).await;
+    cluster.bring_back(holder).await;
+    let next = cluster.api(holder).append("solo", 0, &["new"]).await;
+    cluster.kill(holder);
+    cluster.bring_back(holder).await;
+
+    let mut before = records(&cluster, "solo").await;
+    let (offsets, after): (Vec<_>, Vec<_>) = before.drain(count as usize - 3..).unzip();
+    assert_eq!(before, in_place(0..count - 3));
+    assert_eq!(after, [marker(count - 2), marker(count - 1), "new".into()]);
+    assert!(offsets[0] >= count && offsets[2] == next, "{offsets:?}");
+    assert_is_kept(&cluster, holder).await;
+}
+
+#[tokio::test]
+async fn a_node_whose_disk_is_not_mounted_rejoins_and_its_lone_replica_returns_with_the_disk() {
+    let (mut cluster, holder) = with_solo().await;
+    let [other, _] = cluster.others(holder);
+    let api = cluster.api(other);
+    create(&cluster, "pairs", 3, 2).await;
+    append_markers(&api, "solo", 0..70).await;
+    api.deal("pairs", 3, 0..6).await;
+    let (dir, disk) = (cluster.data_dir(holder), cluster.data_dir(4));
+    cluster.stop(holder).await;
+    fs::rename(&dir, &disk).unwrap();
+    cluster.launch(holder);
+
+    let status = api.status_when("only the lone replica is missing", |it| {
+        it.nodes.iter().all(|it| it.up) && it.moves == Some(1)
+    });
+    let problems = status.await.problems.join("\n");
+    assert_mentions(&problems, &["solo", "earlier data folder"]);
+    let early = api.produce(to_partition("solo", 0, text_records(&["early"])));
+    assert_refused(early.await, ErrorCode::Unavailable);
+    api.deal("pairs", 3, 6..9).await;
+    assert_eq!(api.end_offsets("pairs").await, [3, 3, 3]);
+
+    cluster.stop(holder).await;
+    fs::remove_dir_all(&dir).unwrap();
+    fs::rename(&disk, &dir).unwrap();
+    cluster.bring_back(holder).await;
+    append_markers(&api, "solo", 70..71).await;
+    assert_eq!(records(&cluster, "solo").await, in_place(0..71));
+    assert_eq!(
+        cluster.api(holder).read_values("pairs").await,
+        [["0", "3", "6"], ["1", "4", "7"], ["2", "5", "8"]]
+    );
+}
+
+#[tokio::test]
+async fn each_node_of_two_is_refilled_from_the_other() {
+    let mut cluster = Cluster::start(2).await;
+    create(&cluster, "log", 1, 2).await;
+    for (id, numbers) in [(1, 0..3), (2, 3..6)] {
+        append_markers(&cluster.api(id), "log", numbers).await;
+        cluster.wipe(id);
+        cluster.bring_back(id).await;
+    }
+    assert_eq!(records(&cluster, "log").await, in_place(0..6));
+}
+
+#[tokio::test]
+async fn a_recover_that_gives_up_a_majority_salvages_a_damaged_nodes_lone_replica() {
+    let (mut cluster, holder) = with_solo().await;
+    let [survivor, dead] = cluster.others(holder);
+    let count = crash_with_a_bad_header(&mut cluster, holder, 21..22).await;
+    cluster.kill(dead);
+    cluster.launch(holder);
+    cluster.node(holder).logs("waiting to join").await;
+    recover(&cluster, survivor, &[holder.min(dead), holder.max(dead)]).await;
+    cluster.api(survivor).leader("solo").await;
+    assert_eq!(records(&cluster, "solo").await, in_place(0..count));
+    assert_is_kept(&cluster, holder).await;
+}

@@ -1,0 +1,134 @@
+//! What `cluster recover` makes of each partition.
+
+use std::time::Instant;
+
+use millrace_proto::v1::GetStatusResponse;
+
+use super::*;
+
+#[tokio::test]
+async fn offsets_jump_only_as_far_as_they_could_have_got_and_not_at_all_with_two_replicas() {
+    let (mut cluster, started) = (Cluster::start(3).await, Instant::now());
+    for (topic, replicas) in [("solo", 1), ("pairs", 2), ("log", 3)] {
+        create(&cluster, topic, 3, replicas).await;
+        cluster.api(1).deal(topic, 3, 0..6).await;
+    }
+    let pairs = cluster.api(3).describe("pairs").await.unwrap().partitions;
+    cluster.kill(1);
+    cluster.kill(2);
+    recover(&cluster, 3, &[1, 2]).await;
+    cluster.healthy_as(&[3]).await;
+
+    let api = cluster.api(3);
+    // Ten million records a second, for twice the time and a margin.
+    let jumped = 1_000_000..(started.elapsed().as_secs() + 11) * 20_000_000;
+    for (pair, end) in pairs.iter().zip(api.end_offsets("pairs").await) {
+        match pair.replicas.contains(&3) {
+            true => assert_eq!(end, 2),
+            false => assert!(jumped.contains(&end), "{end}"),
+        }
+    }
+    let (log, mut solo) = (api.end_offsets("log").await, api.end_offsets("solo").await);
+    solo.sort_unstable();
+    assert_eq!(solo[0], 2);
+    for end in log.iter().chain(&solo[1..]) {
+        assert!(jumped.contains(end), "{end}");
+    }
+}
+
+#[tokio::test]
+async fn records_that_a_replica_had_fetched_ahead_of_its_state_do_not_appear() {
+    let settings = ["raft.log.bytes=64KiB", "catch.up.bytes.per.second=32KiB"];
+    let mut cluster = Cluster::start_with(3, &settings).await;
+    let api = cluster.api(1);
+    api.create("log", 1).await;
+    append_markers(&api, "log", 0..70).await;
+    cluster.api(3).read("log").await;
+    cluster
+        .client()
+        .admin()
+        .trim_topic("log", 0, 0)
+        .await
+        .unwrap();
+    cluster.stop(3).await;
+    let (mut never_ends, filler) = (Transactor::start(&api, "open").await, "x".repeat(20_000));
+    for number in 1000..1200 {
+        let values = [&marker(number)[..], &filler];
+        never_ends.write(0, &values).await.unwrap();
+    }
+    cluster.launch(3);
+    eventually("a part has been fetched", async || {
+        let found = find_in_journal(&cluster.data_dir(3), &marker(1080));
+        require(found.is_some(), |&is_found| is_found)
+    })
+    .await;
+    cluster.kill(1);
+    cluster.kill(2);
+
+    recover(&cluster, 3, &[1, 2]).await;
+    cluster.healthy_as(&[3]).await;
+    let mut expected = in_place(0..70);
+    expected.push((
+        cluster.api(3).append("log", 0, &["new"]).await,
+        "new".into(),
+    ));
+    let found = records(&cluster, "log").await;
+    assert_eq!(found.len(), expected.len());
+    assert_eq!(found, expected);
+}
+
+async fn until_drained(api: &Api) {
+    eventually("the partition is freed", async || {
+        require(api.list().await[0].draining_count, |&count| count == 0)
+    })
+    .await;
+}
+
+/// Loses the node with the only replica of partition 1 of `log`, and returns another.
+async fn lose_partition_1(cluster: &mut Cluster) -> Api {
+    let lost = holders(cluster, "log", 1).await[0];
+    let [survivor, _] = cluster.others(lost);
+    cluster.kill(lost);
+    recover(cluster, survivor, &[lost]).await;
+    let api = cluster.api(survivor);
+    let is_healthy = |it: &GetStatusResponse| it.healthy;
+    api.status_when("the cluster is healthy", is_healthy).await;
+    api
+}
+
+/// A cluster whose topic `log` has one replica, and has shrunk from two partitions with a record left in the second.
+async fn with_a_draining_partition() -> Cluster {
+    let cluster = Cluster::start_with(3, &["resize.grace.ms=1s"]).await;
+    let line = "topic create log --partitions 2 --replicas 1 --config retention.bytes=1GiB";
+    cluster.cli(line).succeeds().await;
+    cluster.api(1).append("log", 1, &["old"]).await;
+    cluster.api(1).resize("log", 1).await.unwrap();
+    cluster
+}
+
+#[tokio::test]
+async fn a_draining_partition_that_has_lost_its_seal_is_closed_again_and_drains_by_itself() {
+    let mut cluster = with_a_draining_partition().await;
+    let api = lose_partition_1(&mut cluster).await;
+    until_drained(&api).await;
+    api.resize("log", 2).await.unwrap();
+    assert!(api.append("log", 1, &["new"]).await > 0);
+}
+
+#[tokio::test]
+async fn a_regrown_partition_that_has_lost_its_seal_starts_at_its_floor() {
+    let mut cluster = with_a_draining_partition().await;
+    cluster
+        .client()
+        .admin()
+        .trim_topic("log", 1, 1)
+        .await
+        .unwrap();
+    until_drained(&cluster.api(1)).await;
+    cluster.api(1).resize("log", 2).await.unwrap();
+    let api = lose_partition_1(&mut cluster).await;
+    let known = api.partitions_when("log", "the starts are known", |it| {
+        it.start_offset.is_some()
+    });
+    assert_eq!(known.await[1].start_offset, Some(1));
+}
