@@ -152,14 +152,14 @@ impl AsyncWrite for Connection {
 
 #[cfg(test)]
 mod tests {
-    use tokio::io::AsyncReadExt;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 
     use super::super::places::Places;
     use super::*;
 
-    #[tokio::test]
-    async fn a_silent_stranger_is_dropped_at_the_deadline() {
-        let ((socket, _other_end), local) = (tokio::io::duplex(1), ([127, 0, 0, 1], 1).into());
+    /// A connection that has a millisecond to log in.
+    fn stranger(socket: DuplexStream) -> Connection {
+        let local = ([127, 0, 0, 1], 1).into();
         let (ends, place) = (
             Ends {
                 local,
@@ -167,8 +167,25 @@ mod tests {
             },
             Places::new(1).take(local.ip()).unwrap(),
         );
-        let mut connection = Connection::new(Box::new(socket), ends, place)
-            .expecting_login(Some(Duration::from_millis(1)));
+        Connection::new(Box::new(socket), ends, place)
+            .expecting_login(Some(Duration::from_millis(1)))
+    }
+
+    #[tokio::test]
+    async fn a_stranger_who_watches_the_health_outlasts_the_deadline() {
+        let (socket, mut other_end) = tokio::io::duplex(1);
+        let mut connection = stranger(socket);
+        let _watch = connection.caller.excuse_login();
+        connection.login_deadline.as_mut().unwrap().await;
+        other_end.write_u8(7).await.unwrap();
+        assert_eq!(connection.read_u8().await.unwrap(), 7);
+        assert!(connection.login_deadline.is_some());
+    }
+
+    #[tokio::test]
+    async fn a_silent_stranger_is_dropped_at_the_deadline() {
+        let (socket, _other_end) = tokio::io::duplex(1);
+        let mut connection = stranger(socket);
         assert_eq!(
             connection.read_u8().await.unwrap_err().kind(),
             io::ErrorKind::TimedOut
