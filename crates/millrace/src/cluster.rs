@@ -5,13 +5,15 @@ use std::io;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use millrace_client::{Admin, ClusterStatus, NodeStatus};
 use serde_json::json;
 
 use crate::ClientArgs;
 use crate::terminal::{self, confirm, counted, print, print_json, print_table};
 
+/// How long a given server that the status does not list has to say which cluster it belongs to.
+const STRAY_WAIT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How long a node that is thought to be lost has to show that it is not.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -61,7 +63,9 @@ pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
         _ => ask_a_member(options).await?,
     };
     let (json, sentence) = match args.verb {
-        Verb::Status { check } => return report(&status, check, options),
+        Verb::Status { check } => {
+            return report(&with_strays(status, options).await, check, options);
+        }
         Verb::Balance => {
             admin.balance().await?;
             follow(options, &status, |status| !status.balancing).await?;
@@ -117,6 +121,31 @@ async fn ask(servers: &[String], options: &ClientArgs) -> anyhow::Result<(Admin,
     let admin = options.at(servers.into()).client()?.admin();
     let status = admin.cluster_status().await?;
     Ok((admin, status))
+}
+
+/// Adds a problem for each given server that belongs to another cluster, which no node of either can know.
+async fn with_strays(mut status: ClusterStatus, options: &ClientArgs) -> ClusterStatus {
+    let is_unlisted = |server: &&String| status.nodes.iter().all(|it| it.address != **server);
+    let may_differ = options.servers.len() > 1 && !status.id.is_empty();
+    let unlisted = options
+        .servers
+        .iter()
+        .filter(is_unlisted)
+        .filter(|_| may_differ);
+    let asking = unlisted.map(async |server| {
+        let answer = tokio::time::timeout(STRAY_WAIT, ask(std::slice::from_ref(server), options));
+        let (_, other) = answer.await.ok()?.ok()?;
+        (!other.id.is_empty() && other.id != status.id).then(|| {
+            format!(
+                "{server} belongs to another cluster, {}, so clients reach one or the other by chance; correct --servers, or that node's data.dir and --peers",
+                other.id
+            )
+        })
+    });
+    let strays = Vec::from_iter(join_all(asking).await.into_iter().flatten());
+    status.healthy &= strays.is_empty();
+    status.problems.splice(..0, strays);
+    status
 }
 
 /// Passes over nodes that are waiting to join, because they take every other node to be down.
