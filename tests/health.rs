@@ -1,5 +1,7 @@
 //! What the cluster says of itself: its status, gRPC's health service, and the lag of its groups.
 
+mod lag;
+
 use std::time::{Duration, Instant};
 
 use millrace_client::NewTopic;
@@ -95,15 +97,25 @@ async fn every_node_reports_damage_that_only_one_knows_of() {
 }
 
 #[tokio::test]
+async fn a_check_fails_if_the_given_nodes_belong_to_two_clusters() {
+    let (one, other) = tokio::join!(Cluster::start(1), Cluster::start(1));
+    let servers = format!("{},{}", one.servers(), other.servers());
+    let check = millrace("cluster status --check").env("MILLRACE_SERVERS", servers);
+    check
+        .exits(1)
+        .await
+        .complains_of(&["belongs to another cluster"]);
+}
+
+#[tokio::test]
 async fn the_status_does_not_wait_out_a_frozen_leader_of_the_metadata() {
     let mut cluster = Cluster::start_with(3, &["node.timeout.ms=40s"]).await;
-    // One of the two leads, because the founder is preferred, and the third cannot tell yet that they are silent.
+    // The third cannot tell for 40 s that they are silent.
     for id in [1, 2] {
         cluster.node(id).signal(Signal::STOP);
     }
     let asked = Instant::now();
-    let status = cluster.api(3).status().await;
-    assert_mentions(&status.problems[0], &["the metadata", "not confirmed"]);
+    until_reported(&cluster, 3, &["the metadata", "not confirmed"]).await;
     assert!(asked.elapsed() < Duration::from_secs(20));
 }
 

@@ -103,7 +103,7 @@ async fn describe_has_the_documented_shape() {
         "members": [{"id": consumer.member_id(), "client_id": "a", "topics": ["log"], "partitions": partitions}],
         "offsets": [
             {"topic": "log", "partition": 0, "committed": 1, "end_offset": 3, "lag": 2, "waiting_for": null},
-            {"topic": "log", "partition": 1, "committed": null, "end_offset": 3, "lag": null, "waiting_for": null},
+            {"topic": "log", "partition": 1, "committed": null, "end_offset": 3, "lag": 3, "waiting_for": null},
         ],
     });
     assert_eq!(

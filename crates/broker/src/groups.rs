@@ -9,6 +9,7 @@ mod barriers;
 mod classic;
 mod expiry;
 mod keeper;
+mod lag;
 mod polled;
 mod route;
 mod session;
@@ -25,6 +26,7 @@ use millrace_replication::GroupPlan;
 
 pub use self::admin::{GroupDescription, GroupMember, GroupOffsets, Progress};
 pub use self::classic::Entered;
+pub use self::lag::Lag;
 pub use self::polled::{Heartbeat, Standing};
 pub use self::route::Failure;
 pub use self::session::{Event, Join, Place, QUEUED_EVENTS, Request};
@@ -33,6 +35,8 @@ pub use millrace_coordinator::wire::{
     Stage,
 };
 
+pub(crate) use self::barriers::commits;
+pub(crate) use self::lag::topics_of;
 pub(crate) use self::polled::matcher;
 pub(crate) use self::route::Route;
 use crate::{Broker, Error, ErrorKind, Isolation, Target, Topic, TopicName};

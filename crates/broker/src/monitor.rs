@@ -69,6 +69,8 @@ pub struct Monitor {
     /// Records written, bytes written and bytes read, since the last tick.
     traffic: [AtomicU64; 3],
     own_lags: Mutex<BTreeMap<String, TopicLags>>,
+    /// For those of its groups that have any.
+    own_removed_unread: Mutex<BTreeMap<String, u64>>,
     loads: Mutex<History<Load>>,
     lags: Mutex<HashMap<String, History<LagSample>>>,
 }
@@ -250,6 +252,11 @@ impl Broker {
                 .with_label_values(&[group])
                 .set(lag.total() as i64)
         });
+        METRICS.group_removed_unread.reset();
+        for (group, &count) in &*self.monitor.own_removed_unread.lock() {
+            let gauge = METRICS.group_removed_unread.with_label_values(&[group]);
+            gauge.set(count as i64);
+        }
         METRICS.render()
     }
 }

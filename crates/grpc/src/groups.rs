@@ -95,7 +95,8 @@ impl GroupService for Front {
             committed: it.committed,
             end_offset: it.end,
             waiting_for: it.waiting_for,
-            lag: (it.end.zip(it.committed)).map(|(end, committed)| end.saturating_sub(committed)),
+            lag: it.lag.map(|lag| lag.records),
+            removed_unread: it.lag.map_or(0, |lag| lag.removed_unread),
         });
         Ok(Response::new(DescribeGroupResponse {
             group: Some(group(described.summary)),

@@ -25,7 +25,7 @@
 /** @typedef {{id: string, client_id: string, partitions: [string, number][]}} Member */
 /**
  * @typedef {{topic: string, partition: number, committed: number | null, end: number | null,
- *   waiting_for: number | null}} Progress
+ *   lag: number | null, removed_unread: number, waiting_for: number | null}} Progress
  */
 /** @typedef {{summary: Group, coordinator: number, members: Member[], offsets: Progress[]}} GroupDetail */
 /**

@@ -47,7 +47,8 @@ pub async fn describe(
         json!({"id": member.id, "client_id": member.client_id, "partitions": partitions.collect::<Value>()})
     });
     let offsets = group.progress.iter().map(|it| {
-        json!({"topic": it.partition.topic.name, "partition": it.partition.partition, "committed": it.committed, "end": it.end, "waiting_for": it.waiting_for})
+        let (lag, removed_unread) = (it.lag.map(|it| it.records), it.lag.map_or(0, |it| it.removed_unread));
+        json!({"topic": it.partition.topic.name, "partition": it.partition.partition, "committed": it.committed, "end": it.end, "lag": lag, "removed_unread": removed_unread, "waiting_for": it.waiting_for})
     });
     Ok(Json(json!({
         "summary": summary(&access, &group.summary, usize::MAX)?,

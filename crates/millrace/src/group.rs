@@ -184,14 +184,18 @@ fn member_json(member: &GroupMember) -> Value {
 }
 
 fn progress_json(progress: &GroupProgress) -> Value {
-    json!({
+    let mut json = json!({
         "topic": *progress.partition.topic,
         "partition": progress.partition.partition,
         "committed": progress.committed,
         "end_offset": progress.end_offset,
         "lag": progress.lag,
         "waiting_for": progress.waiting_for,
-    })
+    });
+    if progress.removed_unread > 0 {
+        json["removed_unread"] = progress.removed_unread.into();
+    }
+    json
 }
 
 fn show_description(description: &GroupDescription, as_json: bool) -> io::Result<()> {
@@ -243,6 +247,16 @@ fn show_description(description: &GroupDescription, as_json: bool) -> io::Result
     };
     let header = ["TOPIC", "PARTITION", "COMMITTED", "END", "LAG", "OWNER"];
     print_table(header, offsets.iter().map(row))?;
+    let overtaken = offsets.iter().filter(|it| it.removed_unread > 0);
+    for (place, it) in overtaken.enumerate() {
+        if place == 0 {
+            print("\nRetention or a trim has overtaken the group:")?;
+        }
+        print(format_args!(
+            "{}: up to {} records were removed unread",
+            it.partition, it.removed_unread
+        ))?;
+    }
     let waits = offsets
         .iter()
         .filter_map(|it| Some((&it.partition, it.waiting_for?)));

@@ -14,7 +14,7 @@ use millrace_record::{NodeId, Offset};
 use millrace_replication::GroupPlan;
 
 use super::barriers::{Commits, Lookout, commits};
-use super::{Failure, GroupOffset, Route, TopicPartition, fact};
+use super::{Failure, GroupOffset, Lag, Route, TopicPartition, fact, topics_of};
 use crate::broker::{CONCURRENT_PARTITIONS, plan};
 use crate::{Broker, Error, ErrorKind, Isolation, Topic, TopicName};
 
@@ -58,6 +58,8 @@ pub struct Progress {
     pub committed: Option<Offset>,
     /// The next to be written, if the partition has a leader.
     pub end: Option<Offset>,
+    /// How far behind the group is, if the partition has a leader.
+    pub lag: Option<Lag>,
     /// The partition of the same topic that its owner is held back for, since a resize.
     pub waiting_for: Option<u32>,
 }
@@ -264,7 +266,7 @@ impl Broker {
             return Err(self.no_group(group).await);
         };
         let coordinator = self.coordinator(group).await?;
-        let topics = std::mem::take(&mut summary.topics);
+        let topics = topics_of(&summary, self.cluster.catalog().await?);
         let by_serial: HashMap<_, _> = topics.iter().map(|it| (it.serial, it)).collect();
         let mut members = Vec::from_iter(std::mem::take(&mut summary.members));
         members.sort_by_key(|(_, member)| member.joined);
@@ -331,10 +333,15 @@ impl Broker {
                 let plan = plans.and_then(|plans| plans.get(partition.index as usize));
                 let way = plan.map(|plan| self.partition(plan));
                 let (committed, index) = (offsets.get(&partition).copied(), partition.index);
+                let floor = current.as_ref().map_or(0, |topic| topic.floor(index));
                 let held_back = current.clone().filter(|_| fed.contains(&partition));
                 let partition = TopicPartition::of(topic, index);
                 asked.push(async move {
-                    let range = async { way?.look(confirmed).await.ok() }.await;
+                    let range = async { way.as_ref()?.look(confirmed).await.ok() }.await;
+                    let lag = async {
+                        Lag::measure(way.as_ref()?, range.clone()?, floor, committed).await
+                    };
+                    let lag = lag.await;
                     let waiting_for = async {
                         let (topic, range) = (held_back?, range.as_ref()?);
                         let next = Some(committed.unwrap_or(0).max(range.start))
@@ -352,6 +359,7 @@ impl Broker {
                         partition,
                         committed,
                         end: range.map(|it| it.end),
+                        lag,
                         waiting_for,
                     }
                 });

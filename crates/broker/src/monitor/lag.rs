@@ -3,32 +3,36 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
+use std::ops::Range;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use millrace_coordinator::wire::{self, Description, question};
+use millrace_partition::Partition;
 use millrace_record::Offset;
 use millrace_replication::{GroupId, next_tick};
+use parking_lot::Mutex;
 
 use super::TopicLags;
 use crate::broker::CONCURRENT_PARTITIONS;
+use crate::groups::{Lag, commits, topics_of};
 use crate::{Broker, Catalog};
 
 const INTERVAL: Duration = Duration::from_secs(5);
-/// The rest after a round, for each offset in it, up to `LONGEST_REST`.
+/// The rest after a round, for each partition of each group in it, up to `LONGEST_REST`.
 const REST: Duration = Duration::from_micros(500);
 const LONGEST_REST: Duration = Duration::from_secs(60);
 /// Of more groups than this on one node, those furthest behind are reported.
 const MAX_GROUPS: usize = 500;
 
-/// Each partition's end, if it has a leader or a replica here.
-type Ends = HashMap<GroupId, Option<Offset>>;
+/// Each partition's first and next offsets, if it has a leader or a replica here.
+type KnownOffsets = Mutex<HashMap<GroupId, Option<Range<Offset>>>>;
 
 impl Broker {
     pub(super) async fn measure_lags(&self, catalog: Catalog<'_>) -> Infallible {
         loop {
             next_tick(INTERVAL).await;
-            let (mut offsets, mut lags, mut ends) = (0, Vec::new(), Ends::new());
+            let (mut partitions, mut lags, known) = (0, Vec::new(), KnownOffsets::default());
             for plan in catalog.shards().iter().filter(|plan| self.leads(plan)) {
                 let shard = self.shard(plan);
                 let all = question::Kind::List(wire::List { limit: u32::MAX });
@@ -39,72 +43,83 @@ impl Broker {
                         .glance(&name, question::Kind::Describe(wire::Describe {}))
                         .await;
                     if let Some(group) = described.unwrap_or_default().groups.pop() {
-                        offsets += group.offsets.len();
-                        lags.extend(
-                            self.lag(catalog, &group, &mut ends)
-                                .await
-                                .map(|lag| (name, lag)),
-                        );
+                        let measured = self.lags(catalog, &group, &known).await;
+                        partitions += measured.len();
+                        lags.extend(sum(measured).map(|(lag, removed)| (name, lag, removed)));
                     }
                     tokio::task::consume_budget().await;
                 }
             }
-            lags.sort_by_key(|(_, lag)| Reverse(lag.total()));
-            *self.monitor.own_lags.lock() = lags.into_iter().take(MAX_GROUPS).collect();
-            tokio::time::sleep(LONGEST_REST.min(REST.mul_f64(offsets as f64))).await;
+            lags.sort_by_key(|(_, lag, removed)| Reverse(lag.total().saturating_add(*removed)));
+            lags.truncate(MAX_GROUPS);
+            let removed = lags
+                .iter()
+                .map(|(name, _, removed)| (name.clone(), *removed));
+            *self.monitor.own_removed_unread.lock() = removed.filter(|(_, it)| *it > 0).collect();
+            let lags = lags.into_iter().map(|(name, lag, _)| (name, lag));
+            *self.monitor.own_lags.lock() = lags.collect();
+            tokio::time::sleep(LONGEST_REST.min(REST.mul_f64(partitions as f64))).await;
         }
     }
 
-    /// Each topic's sum over the partitions that have an end and a committed offset, if there are any.
-    async fn lag(
+    /// The group's lag in each partition that has a leader or a replica here, after the name of its topic.
+    async fn lags(
         &self,
         catalog: Catalog<'_>,
         group: &Description,
-        ends: &mut Ends,
-    ) -> Option<TopicLags> {
-        let current = group.topics.iter().filter_map(|it| catalog.topic(&it.name));
-        let topics: HashMap<_, _> = current.map(|topic| (topic.serial(), topic)).collect();
-        let committed = group.offsets.iter().filter_map(|it| {
-            let wire::Partition { topic, index } = it.partition?;
-            let topic = topics.get(&topic)?;
-            Some((
-                topic.partitions.get(index as usize)?,
-                it.offset,
-                &topic.name,
-            ))
-        });
-        let committed = Vec::from_iter(committed);
-        let unknown = committed
-            .iter()
-            .filter(|(plan, ..)| !ends.contains_key(&plan.id));
-        let asking = Vec::from_iter(unknown.map(|(plan, ..)| {
-            let (id, partition) = (plan.id, self.partition(plan));
-            async move {
-                let own = || Some(partition.progress()?.offsets());
-                (
-                    id,
-                    partition
-                        .look(false)
-                        .await
-                        .ok()
-                        .or_else(own)
-                        .map(|it| it.end),
-                )
-            }
-        }));
-        ends.extend(
-            stream::iter(asking)
-                .buffer_unordered(CONCURRENT_PARTITIONS)
-                .collect::<Vec<_>>()
-                .await,
-        );
-        let mut lags = BTreeMap::<String, u64>::new();
-        for (plan, offset, topic) in committed {
-            if let Some(end) = ends[&plan.id] {
-                let lag = lags.entry(topic.clone()).or_default();
-                *lag = lag.saturating_add(end.saturating_sub(offset));
+        known: &KnownOffsets,
+    ) -> Vec<(String, Lag)> {
+        let (commits, mut measuring) = (commits(&group.offsets), Vec::new());
+        for read in topics_of(group, catalog) {
+            let current = catalog.topic(&read.name);
+            let Some(topic) = current.filter(|it| it.serial() == read.serial) else {
+                continue;
+            };
+            for (index, plan) in (0..).zip(&topic.partitions) {
+                let (id, partition, name) = (plan.id, self.partition(plan), topic.name.clone());
+                let committed = commits.get(&wire::Partition {
+                    topic: read.serial,
+                    index,
+                });
+                let (committed, floor) = (committed.copied(), topic.floor(index));
+                measuring.push(async move {
+                    let offsets = offsets_of(&partition, id, known).await?;
+                    Some((
+                        name,
+                        Lag::measure(&partition, offsets, floor, committed).await?,
+                    ))
+                });
             }
         }
-        (!lags.is_empty()).then(|| TopicLags::new(lags))
+        let measured = stream::iter(measuring).buffer_unordered(CONCURRENT_PARTITIONS);
+        let measured: Vec<_> = measured.collect().await;
+        measured.into_iter().flatten().collect()
     }
+}
+
+/// Asks a partition only once in a round.
+async fn offsets_of(
+    partition: &Partition,
+    id: GroupId,
+    known: &KnownOffsets,
+) -> Option<Range<Offset>> {
+    let earlier = known.lock().get(&id).cloned();
+    if let Some(offsets) = earlier {
+        return offsets;
+    }
+    let own = || Some(partition.progress()?.offsets());
+    let offsets = partition.look(false).await.ok().or_else(own);
+    known.lock().insert(id, offsets.clone());
+    offsets
+}
+
+/// A group's lag by topic and the offsets that were removed unread, unless no partition could be measured.
+fn sum(partitions: Vec<(String, Lag)>) -> Option<(TopicLags, u64)> {
+    let (mut by_topic, mut removed_unread) = (BTreeMap::<String, u64>::new(), 0u64);
+    for (topic, lag) in partitions {
+        let records = by_topic.entry(topic).or_default();
+        *records = records.saturating_add(lag.records);
+        removed_unread = removed_unread.saturating_add(lag.removed_unread);
+    }
+    (!by_topic.is_empty()).then(|| (TopicLags::new(by_topic), removed_unread))
 }

@@ -81,8 +81,10 @@ pub struct GroupProgress {
     pub committed: Option<Offset>,
     /// The next offset to be written, if the partition has a leader.
     pub end_offset: Option<Offset>,
-    /// The difference, if both are known.
+    /// The records that the group has yet to read, and can, if the partition has a leader. Without a commit, that is all of them.
     pub lag: Option<u64>,
+    /// How many offsets were removed, by retention or a trim, before the group got to them.
+    pub removed_unread: u64,
     /// Since a resize, its records are held back until the group has committed earlier ones in this partition of its topic.
     pub waiting_for: Option<u32>,
 }
@@ -165,6 +167,7 @@ impl Admin {
             committed: it.committed,
             end_offset: it.end_offset,
             lag: it.lag,
+            removed_unread: it.removed_unread,
             waiting_for: it.waiting_for,
         });
         Ok(GroupDescription {

@@ -6,7 +6,7 @@ import { card, el, heading, href, note, nothing, stats, table, update } from "..
 import { counted, short, sum, whole } from "../format.js";
 import { stateOf } from "./groups.js";
 
-/** @typedef {import("../api.js").Progress & {lag: number | null, owner: string | undefined}} Row */
+/** @typedef {import("../api.js").Progress & {owner: string | undefined}} Row */
 
 const MAX_SHOWN = 500;
 const MAX_WAITS = 5;
@@ -26,10 +26,9 @@ export function group({ root, query, signal, poll }) {
     const owners = new Map(members.flatMap((it) => it.partitions.map((own) => [own.join(), it])));
     const lags = new Map(members.map((it) => [it, 0]));
     const rows = offsets.map((it) => {
-      const lag = it.end === null || it.committed === null ? null : Math.max(it.end - it.committed, 0);
       const owner = owners.get([it.topic, it.partition].join());
-      if (owner) lags.set(owner, (lags.get(owner) ?? 0) + (lag ?? 0));
-      return { ...it, lag, owner: owner && label(owner) };
+      if (owner) lags.set(owner, (lags.get(owner) ?? 0) + (it.lag ?? 0));
+      return { ...it, owner: owner && label(owner) };
     });
     rows.sort((a, b) => (b.lag ?? -1) - (a.lag ?? -1));
     const total = sum(rows.map((it) => it.lag ?? 0));
@@ -55,7 +54,7 @@ export function group({ root, query, signal, poll }) {
       heading([name, stateOf(summary)], el("small", {}, `Coordinated by node ${coordinator}`)),
       el(
         "ul",
-        { class: `problems ${total ? "mild" : "none"}` },
+        { class: `problems ${total || rows.some((it) => it.removed_unread) ? "mild" : "none"}` },
         findings(summary, rows, total).map((words) => el("li", {}, words)),
       ),
       stats([
@@ -90,12 +89,8 @@ export function group({ root, query, signal, poll }) {
  * @param {number} total
  */
 function findings({ state, member_count, history }, rows, total) {
-  const count = (/** @type {(row: Row) => unknown} */ test) => rows.filter(test).length;
-  const [unled, unread, worst] = [
-    count((it) => it.end === null),
-    count((it) => it.committed === null && it.end),
-    rows[0],
-  ];
+  const unled = rows.filter((it) => it.end === null).length;
+  const [removed, worst] = [sum(rows.map((it) => it.removed_unread)), rows[0]];
   const [then, now] = [history.at(-TREND_SAMPLES) ?? history[0], history.at(-1)];
   const slope = then && now && now[0] > then[0] ? ((now[1] - then[1]) * 1000) / (now[0] - then[0]) : 0;
   const isRead = total > 0 && member_count > 0;
@@ -111,8 +106,7 @@ function findings({ state, member_count, history }, rows, total) {
       ),
     waits.length > MAX_WAITS && `${whole(waits.length)} partitions are waiting in all.`,
     unled > 0 && `There is no leader for ${counted(unled, "partition")}. See the overview.`,
-    unread > 0 &&
-      `Nothing has been committed in ${counted(unread, "partition")} with records, which the lag leaves out.`,
+    removed > 0 && `Retention or a trim removed up to ${counted(removed, "record")} before the group read them.`,
     isRead &&
       slope >= 1 &&
       `The lag grows by ${counted(Math.round(slope), "record")} a second: the members commit less than is written.`,
