@@ -10,6 +10,7 @@ mod leaders;
 mod machine;
 mod mending;
 mod peers;
+mod pieces;
 mod raft;
 mod regression;
 mod replica;

@@ -29,7 +29,7 @@ use crate::peers::framing::is_damaged_batch;
 use crate::raft::{self, Machine, entry_id, unpack_snapshot};
 use crate::replica::Replica;
 use crate::wire::{self, reply, request};
-use crate::{GroupError, GroupPlan, Member, Replication, Source, StateMachine};
+use crate::{GroupError, GroupPlan, Member, Replication, Source, StateMachine, pieces};
 
 const RECALL_BYTES: u64 = 1 << 20;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -88,7 +88,6 @@ impl Patient {
     /// Answers what another that is being mended may ask, from what it has applied.
     pub async fn lend(&self, body: request::Body) -> Result<reply::Body, GroupError> {
         match body {
-            request::Body::FetchSnapshot(_) => self.snapshot().await.map(reply::Body::Snapshot),
             request::Body::Query(wire::Query {
                 question: Some(question),
                 confirmed: false,
@@ -104,7 +103,8 @@ impl Patient {
         .ok_or(GroupError::Unavailable)
     }
 
-    async fn snapshot(&self) -> Option<wire::Snapshot> {
+    /// What it has applied, for another that is being mended.
+    pub async fn snapshot(&self) -> Option<wire::Snapshot> {
         let store = &self.peers.store;
         let applied = async || store.get(self.id, Space::Applied, &[]).await.ok()?;
         let before = applied().await?;
@@ -121,7 +121,7 @@ impl Patient {
                 .into_iter()
                 .map(|(key, value)| wire::Pair { key, value })
                 .collect(),
-            term_ends: Vec::new(),
+            ..wire::Snapshot::default()
         })
     }
 
@@ -229,20 +229,20 @@ impl Patient {
     ) -> io::Result<bool> {
         let (peers, store) = (self.peers.clone(), &self.peers.store);
         let reply = peers
-            .inquire(member, request::Body::FetchSnapshot(true), ANSWER_TIMEOUT)
+            .inquire(member, pieces::ask(&peers, member.node), ANSWER_TIMEOUT)
             .await;
         let Some(reply::Body::Snapshot(snapshot)) = reply else {
             return Ok(false);
         };
-        let Some((vote, snapshot)) = unpack_snapshot(snapshot) else {
+        let reaches = snapshot.applied.as_ref().and_then(|it| it.last);
+        if reaches.map(|last| last.index) <= applied {
+            return Ok(false);
+        }
+        let snapshot = pieces::complete(&peers, member.node, snapshot).await;
+        let Some((vote, snapshot)) = snapshot.and_then(unpack_snapshot) else {
             return Ok(false);
         };
-        let Some(last) = snapshot
-            .meta
-            .last_log_id
-            .map(entry_id)
-            .filter(|it| Some(it.index) > applied)
-        else {
+        let Some(last) = snapshot.meta.last_log_id.map(entry_id) else {
             return Ok(false);
         };
         let prepared = self

@@ -26,6 +26,7 @@ pub use lane::{LaneKind, MAX_PENDING, PendingReply};
 pub use link::{Connection, Link};
 
 use crate::leaders::Leaders;
+use crate::pieces::Loans;
 use crate::raft::Unreadables;
 use crate::regression::Regressions;
 use crate::wire::{self, reply, request};
@@ -82,6 +83,7 @@ pub struct Peers {
     /// Told when a replica stops by itself.
     pub replica_failed: Notify,
     pub unreadable: Unreadables,
+    pub loans: Loans,
     /// For resting leaders that are called, and for replicas that wake by themselves.
     pub turns_for_calls: Semaphore,
     pub turns_for_chores: Semaphore,
@@ -108,6 +110,7 @@ impl Peers {
             liveness: watch::Sender::new(()),
             replica_failed: Notify::new(),
             unreadable: Unreadables::default(),
+            loans: Loans::default(),
             turns_for_calls: Semaphore::new(WAKING_AT_ONCE),
             turns_for_chores: Semaphore::new(WAKING_AT_ONCE),
         }

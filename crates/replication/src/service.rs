@@ -12,11 +12,12 @@ use millrace_store::ReplicaId;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::mending::lend_entries;
+use crate::mending::{Patient, lend_entries};
 use crate::peers::framing::{Incoming, PREFACE, damaged, greet, send, warn_of_damage};
 use crate::peers::{Link, MAX_MESSAGE_BYTES, MAX_PENDING, Peers, STARTING, VERSIONS};
+use crate::replica::Replica;
 use crate::wire::{self, Farewell, Hello, Refusal, Reply, Request, reply, request};
-use crate::{Answer, Command, GroupError, Replication, next_tick};
+use crate::{Answer, Command, GroupError, Replication, next_tick, pieces};
 
 /// How long a new lane may take to say hello.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -157,6 +158,28 @@ fn handle(
 ) -> BoxFuture<'static, Result<reply::Body, GroupError>> {
     let id = ReplicaId(request.replica);
     let (replica, body) = match (replication.replica(id), request.body) {
+        (_, Some(request::Body::Piece(wanted))) => {
+            let piece = replication.peers.loans.piece(&wanted);
+            return ready(piece.map(reply::Body::Piece)).boxed();
+        }
+        (replica, Some(request::Body::FetchSnapshot(_))) => {
+            let snapshot = snapshot_of(replica, replication.patient(id));
+            return apart(async move {
+                pieces::whole(snapshot.await?, from).map(reply::Body::Snapshot)
+            });
+        }
+        (replica, Some(request::Body::FetchFirstPiece(_))) => {
+            let (snapshot, peers) = (
+                snapshot_of(replica, replication.patient(id)),
+                replication.peers.clone(),
+            );
+            return apart(async move {
+                let snapshot = snapshot.await?;
+                Ok(reply::Body::Snapshot(
+                    peers.loans.lend((from, id), snapshot),
+                ))
+            });
+        }
         (_, Some(request::Body::Recall(first))) => {
             return apart(lend_entries(replication.peers.store.clone(), id, first));
         }
@@ -173,6 +196,7 @@ fn handle(
         | request::Body::Vote(_)
         | request::Body::HandOver(_)
         | request::Body::Snapshot(_)
+        | request::Body::FirstPiece(_)
             if replica.has_regressed() =>
         {
             ready(Err(GroupError::Unavailable)).boxed()
@@ -192,8 +216,13 @@ fn handle(
         request::Body::HandOver(hand_over) => {
             async move { replica.take_over(hand_over).await }.boxed()
         }
-        request::Body::Snapshot(snapshot) => {
-            apart(async move { replica.install(from, snapshot).await })
+        request::Body::Snapshot(snapshot) | request::Body::FirstPiece(snapshot) => {
+            apart(async move {
+                let snapshot = pieces::complete(&replica.peers, from, snapshot).await;
+                replica
+                    .install(from, snapshot.ok_or(GroupError::Unavailable)?)
+                    .await
+            })
         }
         request::Body::Query(query) => apart(async move {
             let answered = replica.query(query.question, query.confirmed).await;
@@ -210,14 +239,27 @@ fn handle(
             .restart_alone(replica, revival)
             .map_ok(answer)
             .boxed(),
-        request::Body::FetchSnapshot(_) => apart(async move { replica.lend_snapshot().await }),
         request::Body::Relapsed(_) => {
             replica.note_regression();
             ready(Ok(answer(Answer::default()))).boxed()
         }
-        request::Body::Hello(_) | request::Body::Recall(_) => {
-            ready(Err(GroupError::Unavailable)).boxed()
-        }
+        request::Body::Hello(_)
+        | request::Body::Recall(_)
+        | request::Body::Piece(_)
+        | request::Body::FetchSnapshot(_)
+        | request::Body::FetchFirstPiece(_) => ready(Err(GroupError::Unavailable)).boxed(),
+    }
+}
+
+/// The state of a replica that runs, or that is being mended.
+async fn snapshot_of(
+    replica: Option<Arc<Replica>>,
+    patient: Option<Arc<Patient>>,
+) -> Result<wire::Snapshot, GroupError> {
+    match (replica, patient) {
+        (Some(replica), _) => replica.lend_snapshot().await,
+        (None, Some(patient)) => patient.snapshot().await.ok_or(GroupError::Unavailable),
+        (None, None) => Err(GroupError::Unavailable),
     }
 }
 

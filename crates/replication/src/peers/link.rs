@@ -36,6 +36,8 @@ const MAX_PAUSE: Duration = Duration::from_millis(500);
 
 pub struct Connection {
     pub since: Instant,
+    /// The latest version of the peer protocol that the peer speaks.
+    pub version: u32,
     lanes: [Arc<Lane>; 3],
     window: Arc<Semaphore>,
 }
@@ -184,6 +186,7 @@ impl Link {
         let lanes = [&control, &appends, &calls].map(|opened| opened.lane.clone());
         let connection = Connection {
             since: Instant::now(),
+            version: calls.version,
             lanes,
             window: Arc::new(Semaphore::new(WINDOW_BYTES)),
         };
@@ -233,6 +236,7 @@ async fn until_unanswered(lane: Arc<Lane>, patience: Duration) -> Farewell {
 /// A lane and its socket, which closes when this is dropped.
 struct Opened {
     lane: Arc<Lane>,
+    version: u32,
     replies: Incoming<Reader>,
     /// If it fails, so does the next read.
     _sending: AbortOnDropHandle<io::Result<()>>,
@@ -249,10 +253,11 @@ impl Opened {
         greet(&mut output, hello).await?;
         let (answer, replies) = Incoming::open::<Reply>(input).await?;
         match answer.body {
-            Some(reply::Body::Welcome(_)) => {
+            Some(reply::Body::Welcome(versions)) => {
                 let sending = tokio::spawn(send(output, replies.framing(), requests.boxed()));
                 Ok(Self {
                     lane,
+                    version: versions.max,
                     replies,
                     _sending: AbortOnDropHandle::new(sending),
                 })

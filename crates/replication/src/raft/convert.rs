@@ -184,7 +184,7 @@ pub fn pack_snapshot(vote: Vote, snapshot: Snapshot) -> wire::Snapshot {
         state: pairs
             .map(|(key, value)| wire::Pair { key, value })
             .collect(),
-        term_ends: Vec::new(),
+        ..wire::Snapshot::default()
     }
 }
 

@@ -23,7 +23,7 @@ use super::promise::Promise;
 use super::{Snapshot, Types, Vote, pack_snapshot, term_ends};
 use crate::peers::{LaneKind, Peers};
 use crate::wire::{self, reply, request};
-use crate::{GroupError, Member, StateKeys};
+use crate::{GroupError, Member, StateKeys, pieces};
 
 #[derive(Clone)]
 pub struct Network {
@@ -190,14 +190,8 @@ impl RaftNetworkV2<Types> for Client {
                 term_ends: ends.map_err(|_| GroupError::Unavailable)?,
                 ..pack_snapshot(vote, snapshot)
             };
-            match peers
-                .send(
-                    self.target,
-                    LaneKind::Calls,
-                    request::Body::Snapshot(snapshot),
-                )?
-                .await?
-            {
+            let offer = pieces::offer(peers, self.target, snapshot)?;
+            match peers.send(self.target, LaneKind::Calls, offer)?.await? {
                 reply::Body::Vote(vote) => {
                     self.promise.extend(promised, last);
                     Ok(SnapshotResponse::new(vote.into()))

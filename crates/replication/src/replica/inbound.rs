@@ -159,14 +159,14 @@ impl Replica {
     }
 
     /// Its state, for a replica that cannot run on its own log.
-    pub async fn lend_snapshot(&self) -> Replied {
+    pub async fn lend_snapshot(&self) -> Result<wire::Snapshot, GroupError> {
         let lent = self.call(|raft| async move {
             let snapshot = raft.get_snapshot().await.ok().flatten().ok_or(())?;
             // Read after the snapshot, so that it is at least as late as anything in that.
             let vote = raft.with_raft_state(|state| *state.vote_ref()).await;
             vote.map(|vote| pack_snapshot(vote, snapshot)).map_err(drop)
         });
-        lent.await.map(Body::Snapshot)
+        lent.await
     }
 
     /// Fetches what a snapshot refers to, then installs it.
