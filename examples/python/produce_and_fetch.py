@@ -8,6 +8,8 @@ from millrace.v1 import error_pb2, record_pb2, record_pb2_grpc, topic_pb2, topic
 TOPIC = "greetings"
 GREETINGS = {"en": "hello", "fr": "bonjour", "ja": "こんにちは"}
 TIMEOUT_SECONDS = 30
+# A topic whose max.message.bytes is over the default can hold records beyond gRPC's 4 MiB.
+OPTIONS = [("grpc.max_receive_message_length", -1)]
 
 
 def produce(records: record_pb2_grpc.RecordServiceStub) -> dict[int, range]:
@@ -47,7 +49,7 @@ def fetch(records: record_pb2_grpc.RecordServiceStub, partition: int, offsets: r
 
 
 def main(server: str) -> None:
-    with grpc.insecure_channel(server) as channel:
+    with grpc.insecure_channel(server, OPTIONS) as channel:
         topics = topic_pb2_grpc.TopicServiceStub(channel)
         request = topic_pb2.CreateTopicRequest(name=TOPIC, if_not_exists=True)
         topics.CreateTopic(request, timeout=TIMEOUT_SECONDS)

@@ -14,6 +14,7 @@ use crate::harness::*;
 
 /// How long a test watches for something that must not happen.
 const SILENCE: Duration = Duration::from_millis(300);
+const RAISE_LIMIT: &str = "topic alter log --config max.message.bytes=8MiB";
 
 /// Follows `log` from its start. The sender gives more credit.
 async fn follow(
@@ -129,7 +130,8 @@ async fn a_node_without_a_replica_serves_writes_and_reads() {
 
 #[tokio::test]
 async fn responses_fit_grpcs_default_limit_however_much_is_asked_for() {
-    let (_cluster, api) = through_a_follower().await;
+    let (cluster, api) = through_a_follower().await;
+    cluster.printed(RAISE_LIMIT).await;
     // Each is one batch that comes to well over 4 MiB as messages: by its size, by its codec, and by its many records.
     let large = vec![record(vec![1; 100_000]); 60];
     let batches = [
@@ -161,7 +163,8 @@ async fn responses_fit_grpcs_default_limit_however_much_is_asked_for() {
 
 #[tokio::test]
 async fn a_record_larger_than_any_response_is_returned_alone() {
-    let (_cluster, api) = through_a_follower().await;
+    let (cluster, api) = through_a_follower().await;
+    cluster.printed(RAISE_LIMIT).await;
     let large = record(vec![9; 5 << 20]);
     api.produce(to_topic("log", vec![large.clone(), record("small")]))
         .await

@@ -91,7 +91,7 @@ async fn settings_are_changed_all_or_none_and_can_be_reset() {
     let cluster = Cluster::start(3).await;
     let api = cluster.api(1);
     let defaults = api.create("log", 1).await.config;
-    assert_eq!(defaults["max.message.bytes"], "8388608");
+    assert_eq!(defaults["max.message.bytes"], "3145728");
 
     let altered = alter(
         &api,

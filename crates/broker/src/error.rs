@@ -151,6 +151,10 @@ impl From<BatchError> for Error {
                 ErrorKind::TooLarge,
                 format!("{error}, or raise max.decompressed.bytes"),
             ),
+            BatchError::RecordTooLarge { .. } => Self::new(
+                ErrorKind::TooLarge,
+                format!("{error}, or raise the topic's max.message.bytes above that limit"),
+            ),
             BatchError::Checksum { .. } => Self::new(ErrorKind::CorruptBatch, error.to_string()),
             _ => Self::new(ErrorKind::InvalidBatch, error.to_string()),
         }

@@ -9,8 +9,9 @@ use millrace_record::TopicId;
 use millrace_replication::GroupPlan;
 
 use crate::growth::DEFAULT_REPLICAS;
+use crate::machine::Metadata;
 use crate::placement::{Candidate, Load, place};
-use crate::settings::{read_settings, setting_name};
+use crate::settings::{new_defaults, read_settings, setting_name};
 use crate::state::State;
 use crate::topic::check_name;
 use crate::wire::command::Kind;
@@ -22,6 +23,9 @@ const DEFAULT_PARTITIONS: u32 = 3;
 const FIRST_ELECTION: Duration = Duration::from_secs(8);
 /// How long new partitions' followers are given to show that they are in sync.
 const FIRST_SYNC: Duration = Duration::from_secs(2);
+/// How long the founders of a cluster are given to say which level they support, and how often that is looked at.
+const FIRST_REGISTRATION: Duration = Duration::from_secs(2);
+const LOOK_AGAIN: Duration = Duration::from_millis(10);
 
 /// A topic to create.
 #[derive(Clone, Debug)]
@@ -38,12 +42,29 @@ pub struct NewTopic {
     pub if_not_exists: bool,
 }
 
+/// Waits until a new cluster has its level, or its first topics would be made as an older release makes them.
+async fn await_level(metadata: &Metadata) {
+    let started = Instant::now();
+    let is_unknown = || {
+        metadata
+            .state
+            .read()
+            .nodes
+            .values()
+            .any(|node| node.max_level == 0)
+    };
+    while is_unknown() && started.elapsed() < FIRST_REGISTRATION {
+        tokio::time::sleep(LOOK_AGAIN).await;
+    }
+}
+
 impl Cluster {
     /// Creates a topic and waits for its leaders. Returns it, and whether it is new.
     pub async fn create_topic(&self, new: NewTopic) -> Result<(Arc<Topic>, bool), ClusterError> {
         check_name(&new.name)?;
         let config = read_settings(&new.config)?;
         let metadata = self.current().await?;
+        await_level(metadata).await;
         let placing = self.placing.lock().await;
         let partitions = {
             let state = metadata.state.read();
@@ -59,6 +80,7 @@ impl Cluster {
             Some(_) => ReplicaOrigin::Chosen,
             None => ReplicaOrigin::Default,
         };
+        let defaults = self.supports(Feature::Level4).then(new_defaults);
         let created = match partitions {
             Some(partitions) => {
                 match self
@@ -66,6 +88,7 @@ impl Cluster {
                         id,
                         name,
                         config,
+                        defaults: defaults.unwrap_or_default(),
                         partitions,
                         replica_origin: origin.into(),
                     }))

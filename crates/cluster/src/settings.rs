@@ -16,6 +16,19 @@ pub struct Setting {
     read: fn(&str) -> Option<String>,
 }
 
+/// A new topic's `max.message.bytes`. A record of this size fits the 4 MiB that gRPC clients accept by default, even
+/// with the most headers, which take more room there than in a batch.
+pub const DEFAULT_MESSAGE_BYTES: usize = 3 << 20;
+
+/// The defaults that a new topic has in place of those in [`SETTINGS`], which topics from before level 4 keep.
+pub fn new_defaults() -> BTreeMap<String, String> {
+    [(
+        "max.message.bytes".into(),
+        DEFAULT_MESSAGE_BYTES.to_string(),
+    )]
+    .into()
+}
+
 pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "cleanup.policy",

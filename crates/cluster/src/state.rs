@@ -226,6 +226,7 @@ impl State {
         CreateTopic {
             name,
             config,
+            defaults,
             partitions,
             replica_origin,
             ..
@@ -241,6 +242,7 @@ impl State {
             name,
             partitions: Vec::new(),
             config,
+            defaults,
             layouts: vec![partitions.len() as u32],
             coming: Vec::new(),
             resizes: Default::default(),

@@ -8,7 +8,7 @@ use millrace_record::TopicId;
 use millrace_replication::GroupPlan;
 
 use crate::ClusterError;
-use crate::settings::SETTINGS;
+use crate::settings::{DEFAULT_MESSAGE_BYTES, SETTINGS};
 use crate::wire::{ReplicaOrigin, Resizes};
 
 const MAX_NAME_CHARACTERS: usize = 249;
@@ -67,6 +67,8 @@ pub struct Topic {
     /// Producers with ids below this may have written to an earlier topic of the same name.
     pub former_producers: i64,
     pub(crate) config: BTreeMap<String, String>,
+    /// Where they differ from those in `SETTINGS`.
+    pub(crate) defaults: BTreeMap<String, String>,
     pub(crate) layouts: Vec<u32>,
     pub(crate) replicas: u32,
     pub(crate) replica_origin: ReplicaOrigin,
@@ -89,8 +91,9 @@ impl Topic {
     /// Every setting that has an effect or was given.
     pub fn settings(&self) -> impl Iterator<Item = (&str, &str)> {
         SETTINGS.iter().filter_map(|setting| {
-            let given = self.config.get(setting.name).map(String::as_str);
-            Some((setting.name, given.or(setting.default)?))
+            let given = self.config.get(setting.name);
+            let own = given.or_else(|| self.defaults.get(setting.name));
+            Some((setting.name, own.map(String::as_str).or(setting.default)?))
         })
     }
 
@@ -108,6 +111,14 @@ impl Topic {
     /// The largest batch that it takes.
     pub fn max_message_bytes(&self) -> usize {
         self.number("max.message.bytes").unwrap_or_default()
+    }
+
+    /// The largest record that it takes, once decompressed. Raising the limit on batches above its default lifts this one.
+    pub fn max_record_bytes(&self) -> usize {
+        match self.max_message_bytes() {
+            ..=DEFAULT_MESSAGE_BYTES => DEFAULT_MESSAGE_BYTES,
+            _ => usize::MAX,
+        }
     }
 
     /// How long it keeps a record, and how much each partition keeps, where there is a limit.

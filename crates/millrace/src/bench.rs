@@ -26,8 +26,9 @@ use crate::local::{self, Cluster, Interrupt, Node};
 use crate::{ClientArgs, terminal};
 
 const LOCAL_NODES: usize = 3;
-/// Leaves room for the key within a topic's default `max.message.bytes`.
+/// Leaves room for the key within the topic's `max.message.bytes`.
 const MAX_RECORD_SIZE: ByteSize = ByteSize::mb(8);
+const MAX_MESSAGE_BYTES: &str = "8MiB";
 const MAX_DURATION: Duration = Duration::from_secs(7 * 24 * 3600);
 /// How long Ctrl-C waits for a topic that is being created, so as to delete it.
 const CREATION_GRACE: Duration = Duration::from_secs(3);
@@ -228,7 +229,9 @@ async fn measure_local(
 }
 
 async fn create_topic(client: &Client, name: &str, shape: Shape) -> Result<()> {
-    let topic = NewTopic::new(name).partitions(shape.partitions);
+    let topic = NewTopic::new(name)
+        .partitions(shape.partitions)
+        .config("max.message.bytes", MAX_MESSAGE_BYTES);
     let created = client.admin().create_topic(topic).await;
     created
         .map(drop)

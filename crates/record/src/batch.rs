@@ -61,6 +61,14 @@ pub enum BatchError {
         /// What the codec said.
         cause: String,
     },
+    /// One of its records is too large once decompressed.
+    #[error("a record of {bytes} bytes before compression is over the limit of {limit}; split it")]
+    RecordTooLarge {
+        /// The record's size.
+        bytes: usize,
+        /// The limit, in bytes.
+        limit: usize,
+    },
     /// Its records are too large once decompressed.
     #[error("the batch decompresses to more than the limit of {limit} bytes; send smaller batches")]
     ExpandsTooFar {
@@ -128,13 +136,14 @@ impl Batch {
     ///
     /// A wrong maximum timestamp is corrected, as Kafka does, because searches by time rely on it.
     pub fn admit(self, max_decompressed_bytes: usize) -> Result<Self, BatchError> {
-        self.admit_with(max_decompressed_bytes, &mut None)
+        self.admit_with(max_decompressed_bytes, usize::MAX, &mut None)
     }
 
-    /// [`admit`](Self::admit), which also adds the records to a fingerprint on its way through them.
+    /// [`admit`](Self::admit), which also limits each record, and adds it to a fingerprint.
     pub fn admit_with(
         self,
         max_decompressed_bytes: usize,
+        max_record_bytes: usize,
         fingerprint: &mut Option<Fingerprint>,
     ) -> Result<Self, BatchError> {
         if self.attributes() & !(CODEC_BITS | TRANSACTIONAL_BIT) != 0 {
@@ -154,6 +163,12 @@ impl Batch {
         let (mut input, mut count, mut max_timestamp) = (&records.rest[..], 0, i64::MIN);
         while !input.is_empty() {
             let record = RawRecord::take(&mut input, |_, _| {})?;
+            if record.content.len() > max_record_bytes {
+                return Err(BatchError::RecordTooLarge {
+                    bytes: record.content.len(),
+                    limit: max_record_bytes,
+                });
+            }
             if record.offset_delta != count {
                 return Err(BatchError::Malformed(
                     "its offset deltas do not count up from 0",

@@ -85,8 +85,17 @@ impl Broker {
         );
         let mut fingerprint = batch.producer().and(terms.fingerprint);
         let keeps_to_transaction = terms.is_checked;
+        // The limit on the batch holds for its records too, unless it is compressed.
+        let max_record_bytes = if is_plain {
+            usize::MAX
+        } else {
+            topic.max_record_bytes()
+        };
         let check = move || {
-            let (batch, mut lacks_key) = (batch.admit_with(limit, &mut fingerprint)?, false);
+            let (batch, mut lacks_key) = (
+                batch.admit_with(limit, max_record_bytes, &mut fingerprint)?,
+                false,
+            );
             let checks = Checks {
                 fingerprint: fingerprint.map(Fingerprint::hash),
                 keeps_to_transaction,

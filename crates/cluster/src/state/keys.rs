@@ -144,6 +144,7 @@ impl State {
                 let Topic {
                     name,
                     config,
+                    defaults,
                     layouts,
                     former_producers,
                     replicas,
@@ -154,6 +155,7 @@ impl State {
                 TopicRecord {
                     name: name.clone(),
                     config: config.clone(),
+                    defaults: defaults.clone(),
                     layouts: layouts.clone(),
                     former_producers: *former_producers,
                     replicas: *replicas,
@@ -222,6 +224,7 @@ impl State {
                     let TopicRecord {
                         name,
                         config,
+                        defaults,
                         layouts,
                         former_producers,
                         replicas,
@@ -242,6 +245,7 @@ impl State {
                         partitions,
                         resizes,
                         config,
+                        defaults,
                         layouts,
                         former_producers,
                         replicas,

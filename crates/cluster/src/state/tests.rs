@@ -37,6 +37,7 @@ fn create(n: u8, name: &str) -> Kind {
         id: id(n),
         name: name.into(),
         config: BTreeMap::new(),
+        defaults: crate::settings::new_defaults(),
         partitions: partitions(2),
         replica_origin: i32::from(n % 3),
     })
