@@ -1,6 +1,7 @@
 //! A node's memory under crowds of clients that stall. `benches/stalled.rs` has the figures for larger crowds.
 
 mod readers;
+mod sizes;
 
 use std::time::Duration;
 

@@ -25,6 +25,7 @@ async fn offsets_are_committed_and_read_without_joining_but_not_behind_a_members
         let request = v1::GetOffsetsRequest {
             group: GROUP.into(),
             topic: "log".into(),
+            page_token: None,
         };
         let read = answer(cluster.api(node).groups().get_offsets(request).await).unwrap();
         let [offset] = &read.offsets[..] else {

@@ -10,6 +10,7 @@ use millrace_proto::v1::{
 use tonic::{Request, Response};
 
 use crate::convert::status;
+use crate::pages::Page;
 use crate::wire::access;
 use crate::{Front, Reply};
 
@@ -76,8 +77,16 @@ impl AccessService for Front {
                 right,
             },
         );
+        let key = |it: &v1::Grant| {
+            format!(
+                "{}\0{}\0{} {} {}",
+                it.user, it.name, it.resource, it.prefix, it.right
+            )
+        };
+        let mut page = Page::after(request.get_ref().page_token.clone());
         Ok(Response::new(ListGrantsResponse {
-            grants: grants.collect(),
+            grants: page.take(grants, key),
+            next_page_token: page.next_token(),
         }))
     }
 

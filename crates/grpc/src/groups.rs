@@ -11,6 +11,7 @@ use millrace_proto::v1::{
 use tonic::{Request, Response, Streaming};
 
 use crate::convert::{self, status};
+use crate::pages::{Page, partition_key};
 use crate::streams::{self, Messages};
 use crate::{Front, Reply, consume, wire};
 
@@ -46,7 +47,11 @@ impl GroupService for Front {
 
     async fn get_offsets(&self, request: Request<GetOffsetsRequest>) -> Reply<GetOffsetsResponse> {
         let access = wire::access(&request)?;
-        let GetOffsetsRequest { group, topic } = request.into_inner();
+        let GetOffsetsRequest {
+            group,
+            topic,
+            page_token,
+        } = request.into_inner();
         if !topic.is_empty() {
             // "No offset" would make a consumer start over.
             access
@@ -54,11 +59,19 @@ impl GroupService for Front {
                 .map_err(status)?;
         }
         let found = access.group_offsets(&group).await.map_err(status)?;
-        let [offsets, pending] = [found.committed, found.pending].map(|mut offsets| {
+        let mut page = Page::after(page_token);
+        // The pending ones come first, or one that commits between two pages would be in neither.
+        let [pending, offsets] = [found.pending, found.committed].map(|mut offsets| {
             offsets.retain(|offset| topic.is_empty() || offset.partition.topic.name == topic);
-            offsets.into_iter().map(convert::offset).collect()
+            page.take(offsets.into_iter().map(convert::offset), |it| {
+                key(&it.partition)
+            })
         });
-        Ok(Response::new(GetOffsetsResponse { offsets, pending }))
+        Ok(Response::new(GetOffsetsResponse {
+            offsets,
+            pending,
+            next_page_token: page.next_token(),
+        }))
     }
 
     async fn list_groups(&self, request: Request<ListGroupsRequest>) -> Reply<ListGroupsResponse> {
@@ -98,11 +111,13 @@ impl GroupService for Front {
             lag: it.lag.map(|lag| lag.records),
             removed_unread: it.lag.map_or(0, |lag| lag.removed_unread),
         });
+        let mut page = Page::after(request.into_inner().page_token);
         Ok(Response::new(DescribeGroupResponse {
             group: Some(group(described.summary)),
             coordinator: described.coordinator.0,
-            members: members.collect(),
-            offsets: offsets.collect(),
+            members: page.take(members, |it| it.id.clone()),
+            offsets: page.take(offsets, |it| key(&it.partition)),
+            next_page_token: page.next_token(),
         }))
     }
 
@@ -115,6 +130,13 @@ impl GroupService for Front {
         deleted.map_err(status)?;
         Ok(Response::new(DeleteGroupResponse {}))
     }
+}
+
+fn key(partition: &Option<v1::TopicPartition>) -> String {
+    let key = partition
+        .as_ref()
+        .map(|it| partition_key(&it.topic, it.partition));
+    key.unwrap_or_default()
 }
 
 fn group(summary: Description) -> v1::Group {

@@ -9,6 +9,7 @@ mod convert;
 mod fetch;
 mod groups;
 mod health;
+mod pages;
 mod produce;
 mod records;
 mod server;

@@ -14,6 +14,7 @@ use millrace_proto::v1::{
 use tonic::{Request, Response, Status};
 
 use crate::convert::{self, status};
+use crate::pages::{Page, partition_key};
 use crate::{Front, Reply, produce, wire};
 
 const DEFAULT_TIMEOUT_MS: u32 = 60_000;
@@ -130,9 +131,11 @@ impl TransactionService for Front {
             first_offset: it.first_offset,
             end_offset: it.end,
         });
+        let mut page = Page::after(request.get_ref().page_token.clone());
         Ok(Response::new(DescribeTransactionResponse {
             coordinator: access.transaction_coordinator(id).await.map_err(status)?.0,
-            partitions: partitions.collect(),
+            partitions: page.take(partitions, |it| partition_key(&it.topic, it.partition)),
+            next_page_token: page.next_token(),
             transaction: Some(transaction(found)),
         }))
     }

@@ -68,6 +68,7 @@ impl Stage {
             let request = v1::GetOffsetsRequest {
                 group: group_of(producer),
                 topic: String::new(),
+                page_token: None,
             };
             let response = call(
                 self.apis[fastrand::usize(..3)]

@@ -43,6 +43,7 @@ pub async fn watch_offsets(stage: Arc<Stage>) {
             v1::GetOffsetsRequest {
                 group: group.into(),
                 topic: KEPT.into(),
+                page_token: None,
             },
         );
         if let Some(Ok(response)) = call(stage.any_node().groups().get_offsets(request)).await {

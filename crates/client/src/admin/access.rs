@@ -196,6 +196,7 @@ impl Admin {
         let listed = self.client.ask(|node| async move {
             let request = v1::ListGrantsRequest {
                 user: user.unwrap_or_default().into(),
+                page_token: None,
             };
             node.answer(node.access().list_grants(request).await)
         });

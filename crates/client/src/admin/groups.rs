@@ -123,6 +123,7 @@ pub(super) async fn offsets(node: &Node, group: &str) -> Result<v1::GetOffsetsRe
     let request = v1::GetOffsetsRequest {
         group: group.into(),
         topic: String::new(),
+        page_token: None,
     };
     node.answer(node.groups().get_offsets(request).await)
 }
@@ -158,7 +159,10 @@ impl Admin {
     /// A group's members, and how far behind it is in each partition.
     pub async fn describe_group(&self, name: &str) -> Result<GroupDescription, Error> {
         let response = self.client.ask(|node| async move {
-            let request = v1::DescribeGroupRequest { group: name.into() };
+            let request = v1::DescribeGroupRequest {
+                group: name.into(),
+                page_token: None,
+            };
             node.answer(node.groups().describe_group(request).await)
         });
         let response = response.await?;

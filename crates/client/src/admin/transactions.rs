@@ -104,6 +104,7 @@ pub(super) async fn describe(
 ) -> Result<v1::DescribeTransactionResponse, Error> {
     let request = v1::DescribeTransactionRequest {
         transactional_id: id.into(),
+        page_token: None,
     };
     node.answer(node.transactions().describe_transaction(request).await)
 }
