@@ -63,6 +63,30 @@ async fn a_wiped_node_rejoins_though_its_line_names_only_nodes_that_have_left() 
 }
 
 #[tokio::test]
+async fn a_second_cluster_that_has_topics_goes_on_and_none_of_its_nodes_calls_it_healthy() {
+    let mut cluster = Cluster::start(1).await;
+    cluster.join(2);
+    cluster.healthy_as(&[1, 2]).await;
+    cluster.join(3);
+    cluster.healthy_as(&[1, 2, 3]).await;
+    [2, 3].into_iter().for_each(|id| cluster.kill(id));
+    cluster.wipe(1);
+    cluster.bring_back(1).await;
+    cluster.api(1).create("log", 1).await;
+    cluster.join(4);
+    cluster.healthy_as(&[1, 4]).await;
+
+    [2, 3].into_iter().for_each(|id| cluster.join(id));
+    let is_told = |it: &v1::GetStatusResponse| {
+        let worst = it.problems.first();
+        worst.is_some_and(|it| it.contains("node 1 may be in the wrong cluster"))
+    };
+    for id in [1, 4] {
+        cluster.api(id).status_when("it is told", is_told).await;
+    }
+}
+
+#[tokio::test]
 async fn founders_start_after_a_new_node_has_taken_a_dead_founders_address() {
     let mut cluster = Cluster::with_log(1).await;
     cluster.api(1).append("log", 0, &["kept"]).await;

@@ -32,7 +32,7 @@ impl Cluster {
     ) -> Result<Result<Admission, String>, JoinError> {
         let Some(mut member) = self.connect(address).await else {
             return Ok(Err(format!(
-                "nothing answers at {address}; start that node, or name another"
+                "nothing answers at {address}; give --join the peer address of a member that is running"
             )));
         };
         let refused = |why| {

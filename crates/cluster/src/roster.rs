@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use millrace_record::NodeId;
-use millrace_replication::{Peer, next_tick};
+use millrace_replication::{Peer, Severity, next_tick};
 
 use crate::machine::{GROUP, Metadata};
 use crate::split::Rosters;
@@ -17,6 +17,8 @@ use crate::state::JUMP;
 use crate::wire::{Contact, IntroduceRequest, Introduction, Roster};
 use crate::{Cluster, JoinError};
 
+/// The name of the problem that two clusters at odds raise.
+const RIVALRY: &str = "rivalry";
 const TICK: Duration = Duration::from_millis(100);
 /// How often the nodes of a small cluster call each other while one is down.
 pub const ASK_INTERVAL: Duration = Duration::from_millis(250);
@@ -108,12 +110,18 @@ impl Cluster {
         }
     }
 
-    /// Says so while two clusters lay claim to this node, or to its cluster's id.
-    pub(crate) fn rivalry(&self) -> Option<String> {
-        let missed = || JoinError::MissedElsewhere(self.replication.node()).to_string();
-        self.split
-            .problem()
-            .or_else(|| self.is_missed_elsewhere().then(missed))
+    /// Has every node's status say so while two clusters lay claim to this node, or to its cluster's id.
+    fn report_rivalry(&self) {
+        let missed = || {
+            let cause = JoinError::MissedElsewhere(self.replication.node());
+            format!("may be in the wrong cluster: {cause}")
+        };
+        let split = self.split.problem();
+        let health = self.replication.health();
+        match split.or_else(|| self.is_missed_elsewhere().then(missed)) {
+            Some(problem) => health.raise(RIVALRY, Severity::Loss, problem),
+            None => health.clear(RIVALRY),
+        }
     }
 
     /// Whether another cluster expects this node here. One stray node of an old cluster does not count against a whole one.
@@ -143,6 +151,7 @@ impl Cluster {
                 {
                     return Err(JoinError::MissedElsewhere(node));
                 }
+                self.report_rivalry();
                 let listed = self.roster.lock().nodes.get(&node.0).cloned();
                 match listed {
                     None => return Ok(()),

@@ -90,7 +90,7 @@ impl Split {
         let is_news = self.other_side.get().is_none();
         self.other_side.set(nodes.keys().copied().collect());
         if let Some(problem) = self.problem().filter(|_| is_news) {
-            tracing::error!("{problem}");
+            tracing::error!("this node {problem}");
         }
     }
 
@@ -98,12 +98,12 @@ impl Split {
         self.other_side.get().is_some_and(|it| it.contains(&node))
     }
 
-    /// What an operator must be told, while the other side is heard from.
+    /// What an operator must be told of this node, while the other side is heard from.
     pub fn problem(&self) -> Option<String> {
         let nodes = self.other_side.get()?;
         let nodes = Vec::from_iter(nodes.iter().map(|node| format!("node {node}")));
         Some(format!(
-            "the cluster is split in two, because `cluster recover` gave up nodes that were only cut off. The other side is {}, and each side may have records that the other lacks; keep every data folder, and follow \"A split cluster\" in docs/operations.md",
+            "has found that the cluster is split in two, because `cluster recover` gave up nodes that were only cut off. The other side is {}, and each side may have records that the other lacks; keep every data folder, and follow \"A split cluster\" in docs/operations.md",
             nodes.join(" and ")
         ))
     }

@@ -99,10 +99,6 @@ impl Cluster {
         let moves = self.moves_left(&state);
 
         let mut all = Vec::from_iter(nodes.iter().filter_map(|node| self.node_problem(node)));
-        all.extend(
-            self.rivalry()
-                .map(|text| Problem::new(Severity::Loss, text)),
-        );
         all.extend(nodes::reported(&reports));
         all.extend(settings::declared(&reports));
         all.extend(settings::kafka_listeners(&state, &reports));

@@ -83,7 +83,7 @@ pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
             .await?;
             (
                 json!({"node": node, "decommissioned": true}),
-                format!("Node {node} has left the cluster. Its data folder can be deleted."),
+                format!("Node {node} has left the cluster."),
             )
         }
         Verb::Recover { yes } => {
