@@ -29,6 +29,9 @@ const SETTINGS: &[&str] = &[
     "auto.create.topics.enable=false",
 ];
 
+/// The last release does not know these. Stalled readers fill a small budget, and erasure rewrites files all the time.
+const NEW_SETTINGS: [&str; 2] = ["--set=fetch.buffer.bytes=16MiB", "--set=erase.within.ms=1m"];
+
 #[derive(Default)]
 struct Node {
     process: Option<Process>,
@@ -173,10 +176,13 @@ impl Nodes {
     fn launch(&mut self, id: u32) {
         self.node(id).is_stopping = false;
         self.rig.cluster.program = self.nodes[&id].runs_release.then(released_binary);
-        let command = match id {
+        let mut command = match id {
             VISITOR => self.rig.cluster.joining(id, self.rng.u32(1..=3)),
             _ => self.rig.cluster.serve(id, &[]),
         };
+        if !self.nodes[&id].runs_release {
+            command = command.args(NEW_SETTINGS);
+        }
         let command = command.env("PLANTED_BUG", &self.planted_bug);
         let machine = &self.rig.machines[&id];
         machine.state.lock().has_failed = false;

@@ -259,6 +259,7 @@ impl Storm {
                     .push(format!("damage is not mended: {damage}"));
             }
         }
+        self.nodes.rig.cluster.set(&["stale.reads.max.ms=1h"]);
         let (at, lasts) = Default::default();
         self.nodes.endure(&[Blow {
             at,
