@@ -252,7 +252,7 @@ impl StateMachine for PartitionReplica {
         let lost = self.lost.lock().clone();
         let lost = lost.filter(|lost| lost.end > self.index.floor() && self.store.is_damaged())?;
         Some(format!(
-            "{}, and no replica that is up has them; start the nodes that are down, or give them up with `millrace topic trim --before {}`",
+            "{}, and no replica that is up has them; start the nodes that are down. If none is, read what you need of the records before them, which `millrace topic trim --before {}` gives up too",
             Damage::Offsets(lost.clone()),
             lost.end
         ))
