@@ -10,7 +10,7 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_cluster::{Catalog, Underway};
 use millrace_partition::{Partition, Seal, Standing};
-use millrace_record::{Offset, now_ms};
+use millrace_record::Offset;
 use millrace_replication::{GroupPlan, next_tick};
 use tokio::time::timeout;
 
@@ -141,10 +141,7 @@ impl Broker {
             .try_collect()
             .await?;
         let mut times_ms = standings.iter().filter_map(|it| it.kafka_write_ms);
-        Ok(
-            times_ms
-                .any(|time_ms| Duration::from_millis(now_ms().abs_diff(time_ms)) < KAFKA_MEMORY),
-        )
+        Ok(times_ms.any(|time_ms| time_ms >= self.cluster.replication().clock().ago(KAFKA_MEMORY)))
     }
 
     /// Runs for as long as the node does. Every step may be repeated, by any node and however late.
