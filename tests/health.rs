@@ -12,6 +12,7 @@ use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
 use crate::harness::*;
+use crate::kafka::Wire;
 use crate::storm::rig::Rig;
 
 fn lines(list: &Value) -> Vec<&str> {
@@ -75,6 +76,18 @@ async fn every_node_reports_a_cut_link_between_two_others() {
     until_reported(&rig.cluster, 1, &["node 2 cannot reach node 3"]).await;
     rig.heal();
     rig.cluster.healthy().await;
+}
+
+#[tokio::test]
+async fn every_node_reports_one_that_turns_clients_away() {
+    let cluster = Cluster::start_with(3, &["max.connections=20"]).await;
+    let mut crowd = Vec::new();
+    for _ in 0..21 {
+        crowd.push(Wire::to(&cluster, 3).await);
+    }
+    until_reported(&cluster, 1, &["node 3", "max.connections"]).await;
+    drop(crowd);
+    cluster.healthy().await;
 }
 
 #[tokio::test]

@@ -1,13 +1,18 @@
-//! What a node says of its own set-up, for the cluster's status.
+//! What a node says of its own set-up and limits, for the cluster's status.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::path::Path;
+use std::time::Duration;
 
 use bytesize::ByteSize;
-use millrace_replication::{Health, Severity};
+use millrace_replication::{Health, Severity, next_tick};
 use millrace_security::Purpose;
 
 use super::Config;
+use super::places::Places;
+
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Tells of the settings that a client relies on at every node, and of a data folder that keeps nothing.
 pub fn declare(config: &Config, health: &Health) {
@@ -46,6 +51,22 @@ pub fn declare(config: &Config, health: &Health) {
             config.data_dir.display()
         );
         health.raise("data.dir", Severity::Warning, text);
+    }
+}
+
+/// Reports for as long as the node turns new clients away.
+pub async fn watch_connections(clients: Places, health: &Health) -> Infallible {
+    loop {
+        next_tick(WATCH_INTERVAL).await;
+        match clients.exceeded() {
+            Some(limit) => {
+                let text = format!(
+                    "has {limit} client connections, and refuses more; close some, or raise max.connections and `ulimit -n`"
+                );
+                health.raise("max.connections", Severity::Outage, text);
+            }
+            None => health.clear("max.connections"),
+        }
     }
 }
 

@@ -94,6 +94,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     };
     let peer_connections = Places::new(files.peers);
     let client_connections = Places::new(files.clients);
+    let (watched, reporter) = (client_connections.clone(), replication.clone());
     let cluster = Cluster::open(store.clone(), replication.clone(), settings).await?;
     let member = Arc::downgrade(&cluster);
     gate.consult(move || {
@@ -142,6 +143,9 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let front = async { tokio::try_join!(grpc, async { Ok(kafka.await) }).map(drop) };
     let mut front = AbortOnDropHandle::new(tokio::spawn(front));
     let mut parts = JoinSet::new();
+    parts.spawn(async move {
+        match super::health::watch_connections(watched, reporter.health()).await {}
+    });
     let mut trimmer = Trimmer::new();
     parts.spawn(async move { match budget.keep(|bytes| trimmer.observe(bytes)).await {} });
     if let Some(http) = http {

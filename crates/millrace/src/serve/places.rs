@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
@@ -12,6 +14,8 @@ use tokio::time::Instant;
 pub struct Places {
     limit: usize,
     free: Arc<Semaphore>,
+    /// The last connection that came was refused for want of a place.
+    has_refused: Arc<AtomicBool>,
     /// How many one address may have, and for each address, what its connections hold clones of.
     shares: Option<(usize, HashMap<IpAddr, Arc<()>>)>,
 }
@@ -29,6 +33,7 @@ impl Places {
         Self {
             limit,
             free: Semaphore::new(limit).into(),
+            has_refused: Arc::default(),
             shares: None,
         }
     }
@@ -39,6 +44,12 @@ impl Places {
             shares: Some((limit.div_ceil(4) as usize, HashMap::new())),
             ..Self::new(limit)
         }
+    }
+
+    /// The limit, if a connection has been refused for it and no place has come free since.
+    pub fn exceeded(&self) -> Option<usize> {
+        let is_full = self.free.available_permits() == 0;
+        (is_full && self.has_refused.load(Relaxed)).then_some(self.limit)
     }
 
     /// The error says which limit has been reached.
@@ -65,9 +76,11 @@ impl Places {
                 self.limit
             )
         };
+        let permit = self.free.clone().try_acquire_owned();
+        self.has_refused.store(permit.is_err(), Relaxed);
         Ok(Place {
             taken_at: Instant::now(),
-            _permit: self.free.clone().try_acquire_owned().map_err(full)?,
+            _permit: permit.map_err(full)?,
             _share,
         })
     }
