@@ -27,8 +27,8 @@ pub struct Caller {
     /// Stands for the password that it last logged in with.
     pub(crate) proof: Arc<Mutex<Option<Tag>>>,
     pub(crate) has_logged_in: Arc<AtomicBool>,
-    /// Each excuse from logging in is a clone of the inner `Arc`.
-    excuses: Arc<Arc<()>>,
+    /// Each excuse from logging in is a receiver.
+    excuses: tokio::sync::watch::Sender<()>,
 }
 
 impl Default for Caller {
@@ -44,7 +44,7 @@ impl Default for Caller {
             address: None,
             proof: Arc::default(),
             has_logged_in: Arc::default(),
-            excuses: Arc::default(),
+            excuses: Default::default(),
         }
     }
 }
@@ -62,12 +62,12 @@ impl Caller {
 
     /// Lets the connection stay open without a login, until the result is dropped.
     pub fn excuse_login(&self) -> impl Send + use<> {
-        Arc::clone(&*self.excuses)
+        self.excuses.subscribe()
     }
 
     /// Whether it may stay open without a login for now.
     pub fn is_excused(&self) -> bool {
-        Arc::strong_count(&*self.excuses) > 1
+        self.excuses.receiver_count() > 0
     }
 
     /// A new connection from `address`.

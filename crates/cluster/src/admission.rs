@@ -117,11 +117,7 @@ impl Cluster {
     pub(crate) fn admission_of(&self, record: NodeRecord) -> Kind {
         match self.supports(Feature::Level4) {
             true => Kind::ReplaceNode(ReplaceNode {
-                seen: self
-                    .replication
-                    .last_seen(NodeId(record.id))
-                    .to_vec()
-                    .into(),
+                seen: self.replication.last_seen(NodeId(record.id)).to_vec(),
                 node: Some(record),
             }),
             false => Kind::AdmitNode(record),

@@ -76,7 +76,7 @@ fn encode_group(plan: &GroupPlan) -> Vec<u8> {
         founders: records(&moving.founders),
         lost: Vec::from_iter(moving.lost.iter().map(|it| LostRecord {
             replica: Some(record(it.member.replica, it.member.node)),
-            seen: it.seen.to_vec().into(),
+            seen: it.seen.to_vec(),
         })),
     };
     group.encode_to_vec()
