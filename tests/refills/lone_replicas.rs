@@ -140,3 +140,33 @@ async fn a_recover_that_gives_up_a_majority_salvages_a_damaged_nodes_lone_replic
     assert_eq!(records(&cluster, "solo").await, in_place(0..count));
     assert_is_kept(&cluster, holder).await;
 }
+
+#[tokio::test]
+async fn a_recover_takes_a_lone_replica_past_a_damaged_entry_and_keeps_the_batches_after_it() {
+    // Until the crash comes before a checkpoint has the entry as applied, as it nearly always does.
+    let cluster = loop {
+        let mut cluster = Cluster::start_with(1, &["scrub.bytes.per.second=1GiB"]).await;
+        cluster.api(1).create("log", 1).await;
+        cluster.stop(1).await;
+        cluster.bring_back(1).await;
+        append_markers(&cluster.api(1), "log", 0..5).await;
+        cluster.kill(1);
+        garble(&cluster.data_dir(1), &marker(2));
+        cluster.launch(1);
+        let api = cluster.api(1);
+        let status = api.status_when("the damage is reported", |status| {
+            let mut problems = status.problems.iter();
+            problems.any(|it| it.contains("its copy of") || it.contains("topic trim"))
+        });
+        if status.await.problems.join("").contains("its copy of") {
+            break cluster;
+        }
+    };
+    recover(&cluster, 1, &[]).await;
+    cluster.healthy().await;
+    let mut before = records(&cluster, "log").await;
+    let (offsets, after): (Vec<_>, Vec<_>) = before.drain(2..).unzip();
+    assert_eq!(before, in_place(0..2));
+    assert_eq!(after, [marker(3), marker(4)]);
+    assert!(offsets[0] >= 5, "{offsets:?}");
+}

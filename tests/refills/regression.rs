@@ -13,12 +13,17 @@ async fn a_node_that_goes_back_to_a_snapshot_is_refilled_though_the_leaders_have
     let mut cluster = Cluster::with_log(1).await;
     let (dir, snapshot) = (cluster.data_dir(2), cluster.data_dir(4));
     append_markers(&cluster.api(1), "log", 0..1).await;
+    create(&cluster, "solo", 3, 1).await;
+    cluster.api(1).deal("solo", 3, 0..3).await;
+    let solo = cluster.api(1).describe("solo").await.unwrap().partitions;
+    let on_2 = solo.iter().position(|it| it.replicas == [2]).unwrap() as u32;
     cluster.stop(3).await;
     cluster.node(2).signal(Signal::STOP);
     let copy = shell(r#"cp -a "$FROM" "$TO""#).env("FROM", &dir);
     copy.env("TO", &snapshot).succeeds().await;
     cluster.node(2).signal(Signal::CONT);
     cluster.cli("produce log").input(marker(1)).succeeds().await;
+    let forgotten = cluster.api(2).append("solo", on_2, &["forgotten"]).await;
     cluster.stop(2).await;
     cluster.stop(1).await;
     fs::remove_dir_all(&dir).unwrap();
@@ -38,6 +43,8 @@ async fn a_node_that_goes_back_to_a_snapshot_is_refilled_though_the_leaders_have
     cluster.bring_back(1).await;
     append_markers(&cluster.api(3), "log", 2..3).await;
     assert_eq!(records(&cluster, "log").await, in_place(0..3));
+    assert_eq!(records(&cluster, "solo").await.len(), 3);
+    assert!(cluster.api(2).append("solo", on_2, &["new"]).await > forgotten);
 
     // A crash of every node takes none of them back.
     let identities = |cluster: &Cluster| {

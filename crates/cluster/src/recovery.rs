@@ -120,8 +120,15 @@ impl Recovery<'_> {
         let plan = self.metadata.state.read().plan(id).cloned();
         let resume = |loss| resumption(&self.metadata.state.read(), id, loss, self.resume);
         let done = match plan {
-            // One that has lost no replica needs nothing.
-            Some(plan) if plan.moving.is_none() => Some(false),
+            // One that has lost no replica needs nothing, unless its only one has damaged entries.
+            Some(plan) if plan.moving.is_none() => {
+                Some(match (&plan.members[..], resume(Loss::Entry)) {
+                    (&[only], Some(command)) if self.cluster.supports(Feature::Level4) => {
+                        replication.fill(only, command).await
+                    }
+                    _ => false,
+                })
+            }
             Some(plan) if plan.holders().all(|it| replication.is_up(it.node)) => {
                 self.revive(&plan, Resumption::AfterLoss(&resume)).await
             }

@@ -8,7 +8,7 @@
 //! | Another replica has at that index and term | Fetched from there                                     |
 //! | Another replica has applied and purged     | Replaced by that one's snapshot                        |
 //! | Was never committed                        | Dropped, once a snapshot shows that it never can be    |
-//! | None of these                              | Waited for                                             |
+//! | None of these                              | Waited for, or given up by an operator's recovery      |
 //!
 //! None of that needs a leader, and replicas that are being mended help each other.
 
@@ -16,6 +16,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use millrace_metrics::METRICS;
 use millrace_store::{Changes, EntryId, Frame, ReplicaId, Space, Store, StoreError};
 use openraft::storage::RaftStateMachine;
@@ -40,6 +41,8 @@ pub struct Patient {
     pub id: ReplicaId,
     pub plan: Mutex<GroupPlan>,
     pub machine: Arc<dyn StateMachine>,
+    /// The command that is to take the place of each damaged entry, once an operator has given those up.
+    filler: Mutex<Option<Bytes>>,
     peers: Arc<Peers>,
     given_up: CancellationToken,
     work: TaskTracker,
@@ -79,15 +82,29 @@ impl Patient {
     }
 
     pub fn complaint(&self) -> String {
-        format!(
-            "its copy of {} is damaged, and it waits for another replica that has one",
-            self.machine.unapplied()
-        )
+        let unapplied = self.machine.unapplied();
+        match self.is_alone() {
+            true => format!(
+                "its copy of {unapplied} is damaged, and there is no other; `millrace cluster recover` gives up the damaged batches and keeps the rest"
+            ),
+            false => format!(
+                "its copy of {unapplied} is damaged, and it waits for another replica that has one"
+            ),
+        }
     }
 
-    /// Answers what another that is being mended may ask, from what it has applied.
+    fn is_alone(&self) -> bool {
+        self.plan.lock().holders().all(|it| it.replica == self.id)
+    }
+
+    /// Answers what a recovery, or another that is being mended, may ask.
     pub async fn lend(&self, body: request::Body) -> Result<reply::Body, GroupError> {
         match body {
+            // Beside another replica, the two would apply different commands at one index.
+            request::Body::Fill(command) if self.is_alone() => {
+                *self.filler.lock() = Some(command);
+                Some(reply::Body::Answer(wire::Answer::default()))
+            }
             request::Body::Query(wire::Query {
                 question: Some(question),
                 confirmed: false,
@@ -164,6 +181,15 @@ impl Patient {
             .last()
         {
             store.commit_and_purge(Changes::new(self.id), last);
+        }
+        let filler = self.filler.lock().take();
+        if let Some(command) = filler {
+            let kind = Some(wire::entry_head::Kind::Command(command));
+            let head = Bytes::from(wire::EntryHead { kind }.encode_to_vec());
+            let fill = |id| Frame::entry(self.id, id, head.clone(), Bytes::new());
+            store
+                .restore_entries(damaged.drain(..).map(fill).collect())
+                .await?;
         }
         let plan = self.plan.lock().clone();
         // This node's plan may be from before the leader joined.
@@ -266,6 +292,17 @@ impl Patient {
 }
 
 impl Replication {
+    /// Has the only replica of a Raft group put `command` in the place of each damaged entry that it waits for. Returns
+    /// whether it was waiting.
+    pub async fn fill(&self, only: Member, command: Bytes) -> bool {
+        let fill = request::Body::Fill(command);
+        let reply = match self.patient(only.replica) {
+            Some(patient) => patient.lend(fill).await.ok(),
+            None => self.peers.inquire(only, fill, ANSWER_TIMEOUT).await,
+        };
+        matches!(reply, Some(reply::Body::Answer(_)))
+    }
+
     /// Takes in each replica that stops by itself, if that is for a read of its log. It runs for ever.
     pub(crate) async fn tend(self: Arc<Self>) {
         loop {
@@ -296,6 +333,7 @@ impl Replication {
             id,
             plan: plan.into(),
             machine,
+            filler: Mutex::default(),
             peers: self.peers.clone(),
             given_up: self.stopped.child_token(),
             work: TaskTracker::new(),

@@ -244,6 +244,7 @@ fn handle(
             ready(Ok(answer(Answer::default()))).boxed()
         }
         request::Body::Hello(_)
+        | request::Body::Fill(_)
         | request::Body::Recall(_)
         | request::Body::Piece(_)
         | request::Body::FetchSnapshot(_)
