@@ -81,11 +81,15 @@ async fn every_node_reports_a_cut_link_between_two_others() {
 #[tokio::test]
 async fn every_node_reports_one_that_turns_clients_away() {
     let cluster = Cluster::start_with(3, &["max.connections=20"]).await;
-    let mut crowd = Vec::new();
-    for _ in 0..21 {
+    let (api, mut crowd) = (cluster.api(1), Vec::new());
+    let says_so = |it: &String| it.contains("node 3") && it.contains("max.connections");
+    eventually("node 1 knows that node 3 is full", async || {
+        // One more each time, because the harness's own connections give up their places as they close.
         crowd.push(Wire::to(&cluster, 3).await);
-    }
-    until_reported(&cluster, 1, &["node 3", "max.connections"]).await;
+        let problems = api.status().await.problems;
+        require(problems, |all| all.iter().any(says_so))
+    })
+    .await;
     drop(crowd);
     cluster.healthy().await;
 }
