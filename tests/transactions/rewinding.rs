@@ -111,3 +111,79 @@ async fn a_member_that_does_the_aborted_work_again_from_memory_gets_nothing_twic
     member.send(Request::Credit(1)).await;
     assert_eq!(next_values(&mut member).await, "2 3");
 }
+
+#[tokio::test]
+async fn an_earlier_abort_lets_no_offset_pass_a_later_and_shorter_one() {
+    let (cluster, mut member) = start(3).await;
+    let mut it = Transactor::start(&cluster.api(1), "copier").await;
+    for aborted in [4, 2] {
+        for expected in ["0 1", "2 3", "4 5"] {
+            assert_eq!(next_values(&mut member).await, expected);
+        }
+        it.send_offset("m", aborted).await.unwrap();
+        it.end(Abort).await.unwrap();
+        assert_eq!(member.next().await, "revoked 0");
+        // Being refused once does not make the offset one that may be sent again.
+        for _ in 0..2 {
+            assert_refused(it.send_offset("m", aborted + 2).await, ErrorCode::NotOwner);
+            it.end(Abort).await.unwrap();
+        }
+        member.send(Request::Release(log_partitions(&[0]))).await;
+        assert_eq!(member.next().await, "assigned 0@0");
+        member.send(Request::Credit(3)).await;
+    }
+}
+
+#[tokio::test]
+async fn a_member_that_never_releases_gets_the_records_again_once_all_that_it_has_are_refused() {
+    let (cluster, mut member) = start(2).await;
+    let mut it = Transactor::start(&cluster.api(1), "copier").await;
+    for expected in ["0 1", "2 3"] {
+        assert_eq!(next_values(&mut member).await, expected);
+    }
+    it.send_offset("m", 2).await.unwrap();
+    it.end(Abort).await.unwrap();
+    assert_eq!(member.next().await, "revoked 0");
+    member.send(Request::Credit(1)).await;
+    assert_refused(it.send_offset("m", 4).await, ErrorCode::NotOwner);
+    it.end(Abort).await.unwrap();
+    member.send(Request::Credit(1)).await;
+    assert_eq!(next_values(&mut member).await, "0 1");
+}
+
+#[tokio::test]
+async fn offsets_that_are_refused_for_one_partition_rewind_the_others_too() {
+    let cluster = Cluster::start(1).await;
+    let api = cluster.api(1);
+    api.create("log", 2).await;
+    api.deal("log", 2, 0..4).await;
+    let join = v1::Join {
+        member_id: "m".into(),
+        credit: 2,
+        ..join_request()
+    };
+    let mut member = Member::join(&api, join).await;
+    let mut unread = 4;
+    while unread > 0 {
+        unread -= next_values(&mut member).await.split(' ').count();
+    }
+    let mut it = Transactor::start(&api, "copier").await;
+    it.send_offset("m", 1).await.unwrap();
+    it.end(Abort).await.unwrap();
+    assert_eq!(member.next().await, "revoked 0");
+
+    let both = v1::SendOffsetsRequest {
+        transactional_id: it.id.clone(),
+        producer: Some(it.producer),
+        group: GROUP.into(),
+        member_id: "m".into(),
+        attachment: 0,
+        offsets: vec![group_offset("log", 0, 2), group_offset("log", 1, 2)],
+    };
+    let sent = answer(api.transactions().send_offsets(both).await);
+    assert_refused(sent, ErrorCode::NotOwner);
+    it.end(Abort).await.unwrap();
+    assert_eq!(member.next().await, "revoked 1");
+    member.send(Request::Release(log_partitions(&[0, 1]))).await;
+    assert_eq!(member.next().await, "assigned 0@0 1@0");
+}

@@ -120,14 +120,6 @@ impl Route<'_> {
     }
 }
 
-/// Whether an error says that the producer's transaction is over, and has not taken what was sent.
-fn has_lost_transaction(error: &Error) -> bool {
-    matches!(
-        error.kind,
-        ErrorKind::TransactionAborted | ErrorKind::ProducerFenced | ErrorKind::TransactionNotFound
-    )
-}
-
 fn share(topic: &Topic, mut indexes: Vec<u32>) -> Share {
     indexes.sort_unstable();
     indexes.dedup();
@@ -284,10 +276,9 @@ impl Broker {
             }
         };
         let held = held.await;
-        if let (Err(Failure::Failed(error)), Some(abandon)) = (&held, abandon)
-            && has_lost_transaction(error)
-        {
-            // No marker will tell the group that these records are unprocessed. A member that is gone need not be told.
+        if let Some(abandon) = abandon.filter(|_| held.is_err()) {
+            // The member now aborts, and no marker will tell the group that these records are unprocessed. That goes for
+            // every partition of the request, also if it was refused for one. A member that is gone need not be told.
             let abandoned = route.submit(command::Kind::Abandon(abandon)).await;
             if let Err(unanswered @ Failure::Failed(_)) = abandoned {
                 return Err(unanswered);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::wire::{MemberRecord, Offset, Partition, PartitionRun, Polling, Profile};
+use crate::wire::{AbortedOffsets, MemberRecord, Partition, PartitionRun, Polling, Profile};
 
 /// A set of partitions, in order of topic and index.
 pub type Partitions = BTreeSet<Partition>;
@@ -21,7 +21,7 @@ pub struct Member {
     pub owned: Partitions,
     pub revoked: Partitions,
     pub polling: Option<Polling>,
-    pub aborted: BTreeMap<Partition, u64>,
+    pub aborted: BTreeMap<Partition, AbortedOffsets>,
     pub transacts: bool,
 }
 
@@ -39,11 +39,6 @@ impl Member {
     }
 
     pub fn record(&self) -> MemberRecord {
-        let aborted = self.aborted.iter().map(|(&partition, &offset)| Offset {
-            partition: Some(partition),
-            offset,
-            ..Offset::default()
-        });
         MemberRecord {
             profile: Some(self.profile.clone()),
             attachment: self.attachment,
@@ -55,7 +50,7 @@ impl Member {
             owned: pack(&self.owned),
             revoked: pack(&self.revoked),
             polling: self.polling.clone(),
-            aborted: aborted.collect(),
+            aborted: self.aborted.values().copied().collect(),
             transacts: self.transacts,
         }
     }
@@ -64,7 +59,7 @@ impl Member {
 impl From<MemberRecord> for Member {
     fn from(record: MemberRecord) -> Self {
         let aborted = record.aborted.iter();
-        let aborted = aborted.filter_map(|it| Some((it.partition?, it.offset)));
+        let aborted = aborted.filter_map(|it| Some((it.partition?, *it)));
         Self {
             profile: record.profile.unwrap_or_default(),
             attachment: record.attachment,

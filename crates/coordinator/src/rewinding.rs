@@ -10,7 +10,7 @@
 //! once the member has released the partition, it is assigned anew from the group's offset.
 
 use crate::group::{Group, Key};
-use crate::wire::{Abandon, Commit, Offset, Outcome, Partition, Refusal};
+use crate::wire::{Abandon, AbortedOffsets, Commit, Offset, Outcome, Partition, Refusal};
 
 impl Group {
     pub fn abandon(&mut self, Abandon { sender, offsets }: Abandon) -> Result<(), Outcome> {
@@ -40,16 +40,22 @@ impl Group {
             member.revoked_since = epoch;
         }
         for (partition, offset) in ahead {
-            let aborted = member.aborted.entry(partition).or_default();
-            *aborted = offset.max(*aborted);
-            member.revoked.insert(partition);
+            // An abort from before the partition was last assigned says nothing of the records that the member has now.
+            let was_revoked = !member.revoked.insert(partition);
+            let earlier = member.aborted.get(&partition).filter(|_| was_revoked);
+            let aborted = AbortedOffsets {
+                partition: Some(partition),
+                lowest: earlier.map_or(offset, |it| it.lowest.min(offset)),
+                highest: earlier.map_or(offset, |it| it.highest.max(offset)),
+            };
+            member.aborted.insert(partition, aborted);
         }
         self.find_heirs();
     }
 
     /// Refuses a member's offsets if they would pass over records whose own transaction has not committed.
     ///
-    /// An aborted offset itself is taken again, from a member that has kept its records and done their work anew.
+    /// The lowest aborted offset is taken again, from a member that has kept its records and done their work anew.
     pub fn check_order(&self, id: &str, commit: &Commit) -> Result<(), Refusal> {
         let member = &self.members[id];
         let producer = commit.part.as_ref().map(|it| it.producer_id);
@@ -57,11 +63,14 @@ impl Group {
         let others = others.filter(|&(&other, _)| commit.keeps_order && Some(other) != producer);
         for offset in &commit.offsets {
             let partition = offset.partition.unwrap_or_default();
-            let skips = |end: u64| self.committed(partition) < end && end < offset.offset;
+            let committed = self.committed(partition);
             let aborted = member.aborted.get(&partition);
-            if aborted.is_some_and(|&end| skips(end) && member.revoked.contains(&partition)) {
+            if aborted.is_some_and(|it| committed < it.highest && it.lowest < offset.offset)
+                && member.revoked.contains(&partition)
+            {
                 return Err(Refusal::SkipsAborted);
             }
+            let skips = |end: u64| committed < end && end < offset.offset;
             let mut pending = others.clone().flat_map(|(_, it)| &it.offsets);
             if pending.any(|it| it.partition == offset.partition && skips(it.offset)) {
                 return Err(Refusal::SkipsPending);
@@ -83,9 +92,9 @@ impl Group {
         let Some(member) = self.members.get_mut(id) else {
             return;
         };
-        let is_reached = |partition: &Partition, aborted: &mut u64| {
+        let is_reached = |partition: &Partition, aborted: &mut AbortedOffsets| {
             let committed = self.offsets.get(partition);
-            committed.is_some_and(|it| it.offset >= *aborted)
+            committed.is_some_and(|it| it.offset >= aborted.highest)
         };
         if member.aborted.extract_if(.., is_reached).count() > 0 {
             self.changed.insert(Key::Member(id.into()));

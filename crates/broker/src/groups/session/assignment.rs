@@ -24,7 +24,7 @@ struct Owned {
     committed: Option<Offset>,
     /// A transaction may yet commit another offset.
     is_pending: bool,
-    /// The member's offset in an aborted transaction, which the group's commits have yet to reach.
+    /// The member's highest offset in an aborted transaction, which the group's commits have yet to reach.
     aborted: Option<Offset>,
 }
 
@@ -83,7 +83,7 @@ impl Actor<'_> {
         let offsets = group.offsets.iter().map(|it| (it.partition, it.offset));
         let (offsets, revoked) = (HashMap::<_, _>::from_iter(offsets), unpack(&member.revoked));
         let pending: HashSet<_> = group.pending.iter().filter_map(|it| it.partition).collect();
-        let aborted = member.aborted.iter().map(|it| (it.partition, it.offset));
+        let aborted = member.aborted.iter().map(|it| (it.partition, it.highest));
         let aborted = HashMap::<_, _>::from_iter(aborted);
         // One that sends heartbeats may give credit long before it has processed the records.
         let credits = member.transacts && !self.session.join.sends_heartbeats;
@@ -113,12 +113,13 @@ impl Actor<'_> {
             };
             if owned.revoked && !std::mem::replace(&mut feeder.revoked, true) {
                 feeder.stop().await;
-                // The member has no record but those of its aborted transaction, so it has nothing left to commit.
-                feeder.is_released_by_credit = self.session.credits_transactions.load(Relaxed)
-                    && owned.aborted >= Some(feeder.position())
-                    && feeder.is_in_hand(self.session);
                 revoked.push(owned.named);
             }
+            // The member has no record but those of its aborted transactions, so it has nothing left to commit.
+            feeder.is_released_by_credit |= feeder.revoked
+                && self.session.credits_transactions.load(Relaxed)
+                && owned.aborted >= Some(feeder.position())
+                && feeder.is_in_hand(self.session);
             feeder.start(self.session);
             self.held.insert(partition, feeder);
         }
