@@ -3,6 +3,7 @@
 mod commands;
 mod console;
 mod grpc_rules;
+mod hidden_topics;
 mod http_rules;
 mod kafka_rules;
 mod logins;

@@ -5,7 +5,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use bytes::{Buf, Bytes};
+use bytes::{Buf, BufMut, Bytes};
 
 use crate::group::{Group, Key};
 use crate::wire::{Claim, ClassicMember, Deal, Enter, Outcome, Refusal, Round, Stage};
@@ -37,6 +37,26 @@ impl ClassicMember {
         list(&mut self.assignment.get(2..).unwrap_or_default(), topic).unwrap_or_default()
     }
 
+    /// Leaves a consumer's metadata and assignment with only the topics that are `shown`, if they name any other.
+    pub fn hide_topics(&mut self, shown: impl Fn(&str) -> bool) {
+        let (mut topics, mut dealt) = (self.topics(), self.partitions());
+        let named = topics.len() + dealt.len();
+        topics.retain(|name| shown(name));
+        dealt.retain(|(name, _)| shown(name));
+        if topics.len() + dealt.len() == named {
+            return;
+        }
+        let subscription = encode(&topics, |output, name| put_text(output, name));
+        for protocol in &mut self.protocols {
+            protocol.metadata = subscription.clone();
+        }
+        self.assignment = encode(&dealt, |output, (name, indexes)| {
+            put_text(output, name);
+            output.put_u32(indexes.len() as u32);
+            indexes.iter().for_each(|&index| output.put_u32(index));
+        });
+    }
+
     fn bytes(&self) -> u64 {
         let sizes = self
             .protocols
@@ -55,6 +75,21 @@ fn text(input: &mut &[u8]) -> Option<String> {
 fn list<T>(input: &mut &[u8], item: impl Fn(&mut &[u8]) -> Option<T>) -> Option<Vec<T>> {
     let count = input.try_get_u32().ok().filter(|&count| count <= 100_000)?;
     (0..count).map(|_| item(input)).collect()
+}
+
+fn put_text(output: &mut Vec<u8>, text: &str) {
+    output.put_u16(text.len() as u16);
+    output.put_slice(text.as_bytes());
+}
+
+/// A subscription or an assignment in version 0. It has none of the assignor's own data, which may name topics too.
+fn encode<T>(items: &[T], put: impl Fn(&mut Vec<u8>, &T)) -> Bytes {
+    let (version, no_user_data, mut output) = (0, -1, Vec::new());
+    output.put_u16(version);
+    output.put_u32(items.len() as u32);
+    items.iter().for_each(|item| put(&mut output, item));
+    output.put_i32(no_user_data);
+    output.into()
 }
 
 impl Group {

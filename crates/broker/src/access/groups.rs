@@ -153,6 +153,11 @@ impl Access {
                     names.retain(|name| self.sees_topic(name));
                 }
             }
+            if group.round.as_ref().is_some_and(Round::is_of_consumers) {
+                for member in group.classic_members.values_mut() {
+                    member.hide_topics(|name| self.sees_topic(name));
+                }
+            }
         }
         Ok(found)
     }
