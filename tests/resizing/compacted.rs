@@ -1,5 +1,8 @@
 //! A deleted key stays deleted, although a resize has left its value in another partition.
 
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
+use kafka_protocol::messages::{CreatePartitionsRequest, TopicName};
 use millrace_client::ConfigChange;
 
 use super::*;
@@ -70,4 +73,28 @@ async fn a_compacted_topic_that_was_grown_by_force_keeps_its_tombstones() {
         .await;
     }
     assert_eq!(read("grown").await, "old\n\n");
+}
+
+#[tokio::test]
+async fn kafkas_clients_grow_a_compacted_topic_only_while_it_is_empty() {
+    let cluster = Cluster::start(1).await;
+    let (api, mut wire) = (cluster.api(1), Wire::to(&cluster, 1).await);
+    let create = "topic create log --partitions 1 --config cleanup.policy=compact";
+    cluster.printed(create).await;
+    let mut grow = async |count, validate_only| {
+        let topic = CreatePartitionsTopic::default().with_name(TopicName("log".into()));
+        let request = CreatePartitionsRequest::default()
+            .with_topics(vec![topic.with_count(count)])
+            .with_validate_only(validate_only);
+        wire.ask(&request, 3).await.results.remove(0)
+    };
+    assert_eq!(grow(2, false).await.error_code, 0);
+    let value = to_partition("log", 1, vec![keyed("k", "old")]);
+    api.produce(value).await.unwrap();
+    for validate_only in [true, false] {
+        let refusal = grow(3, validate_only).await;
+        assert_eq!(refusal.error_code, ResponseError::PolicyViolation.code());
+        assert_mentions(&refusal.error_message.unwrap(), &["compacted", "new topic"]);
+    }
+    assert_eq!(api.list().await[0].partition_count, 2);
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_cluster::read_settings;
 use millrace_partition::{CompactionRules, Damage, Partition};
+use millrace_record::Offset;
 use millrace_replication::GroupPlan;
 use millrace_store::StoreError;
 
@@ -30,15 +31,30 @@ fn rules(topic: &Topic) -> Option<CompactionRules> {
 async fn has_moved_keys(broker: &Broker, topic: &Topic, confirmed: bool) -> Result<bool, Error> {
     let last_barriers = (0..topic.partitions.len()).filter_map(|partition| {
         let barriers = topic.barriers().filter_map(|it| it.get(partition).copied());
-        Some((partition as u32, barriers.max().filter(|&it| it > 0)?))
+        let last = barriers.max().filter(|&it| it > 0)?;
+        Some((partition as u32, Some(last)))
     });
-    let looks = Vec::from_iter(last_barriers)
-        .into_iter()
-        .map(|(partition, barrier)| async move {
-            let look = |it: Partition| async move { it.look(confirmed).await };
-            let offsets = broker.ask(topic, partition, None, look).await?;
-            Ok::<_, Error>(offsets.start < barrier)
-        });
+    has_offsets_before(broker, topic, last_barriers.collect(), confirmed).await
+}
+
+/// Whether any partition holds an offset.
+pub(crate) async fn has_records(broker: &Broker, topic: &Topic) -> Result<bool, Error> {
+    let limits = (0..topic.partition_count()).map(|partition| (partition, None));
+    has_offsets_before(broker, topic, limits.collect(), true).await
+}
+
+/// Whether one of these partitions starts before the offset that is given with it, or else before its end.
+async fn has_offsets_before(
+    broker: &Broker,
+    topic: &Topic,
+    limits: Vec<(u32, Option<Offset>)>,
+    confirmed: bool,
+) -> Result<bool, Error> {
+    let looks = limits.into_iter().map(|(partition, limit)| async move {
+        let look = |it: Partition| async move { it.look(confirmed).await };
+        let offsets = broker.ask(topic, partition, None, look).await?;
+        Ok::<_, Error>(offsets.start < limit.unwrap_or(offsets.end))
+    });
     stream::iter(Vec::from_iter(looks))
         .buffer_unordered(CONCURRENT_PARTITIONS)
         .try_any(std::future::ready)

@@ -200,6 +200,14 @@ impl Call {
         if asked.assignments.as_ref().is_some_and(|it| !it.is_empty()) {
             return Err(placed_by_hand());
         }
+        let strands_keys = access.has_compacted_records(&topic).await;
+        if strands_keys.map_err(|error| Refused::of_admin(error, InvalidPartitions))? {
+            let message = format!(
+                "topic {:?} is compacted and has records, which those in their keys' new partitions would neither replace nor delete; copy it to a new topic, or use `millrace topic resize --force`",
+                topic.name
+            );
+            return Err(Refused::new(ResponseError::PolicyViolation, message));
+        }
         let grown = match checks_only {
             true => access.check_growth(topic.partitions.len(), count).await,
             false => access

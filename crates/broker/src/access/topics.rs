@@ -7,7 +7,7 @@ use millrace_record::{NodeId, Offset, TopicId};
 
 use super::Access;
 use crate::broker::plan;
-use crate::compaction::check_policy;
+use crate::compaction::{check_policy, has_records};
 use crate::{
     Catalog, Error, ErrorKind, Leader, NewTopic, Override, PartitionState, Resource, Right, Topic,
     TopicName,
@@ -150,6 +150,12 @@ impl Access {
     pub async fn check_growth(&self, present: usize, count: u32) -> Result<(), Error> {
         self.require_login()?;
         Ok(self.broker.cluster.check_growth(present, count).await?)
+    }
+
+    /// Whether a topic is compacted and has records, which growth would put out of the reach of their keys' later ones.
+    pub async fn has_compacted_records(&self, topic: &Topic) -> Result<bool, Error> {
+        self.on_topic(Right::Describe, &topic.name)?;
+        Ok(topic.is_compacted() && has_records(&self.broker, topic).await?)
     }
 
     /// Sets some of a topic's settings, resets others and changes its number of replicas, all or none.
