@@ -49,3 +49,32 @@ async fn a_transaction_and_a_session_end_in_time_though_their_node_keeps_restart
     }
     panic!("the timeouts start over with each restart");
 }
+
+#[tokio::test]
+async fn a_rolling_restart_does_not_start_a_transactions_timeout_over() {
+    let (timeout, restart_at) = (Duration::from_secs(6), Duration::from_secs(4));
+    let mut cluster = Cluster::with_log(1).await;
+    let (api, timeout_ms) = (cluster.api(1), timeout.as_millis() as u32);
+    let mut abandoned = Transactor::start_with(&api, "t", timeout_ms).await.unwrap();
+    let began = Instant::now();
+    abandoned.write(0, &["abandoned"]).await.unwrap();
+    api.append("log", 0, &["behind"]).await;
+
+    tokio::time::sleep(restart_at).await;
+    let mut first_return = None;
+    for id in cluster.ids() {
+        cluster.stop(id).await;
+        first_return.get_or_insert_with(Instant::now);
+        cluster.bring_back(id).await;
+    }
+    // A restarted node cannot have counted a whole timeout by itself before this, unless the restarts were that slow.
+    let latest = (first_return.unwrap() + timeout).max(Instant::now() + Duration::from_secs(2));
+    let api = cluster.api(1);
+    eventually("the readers get past the transaction", async || {
+        let read = try_read(&api, 0, 0, v1::Isolation::Committed).await?;
+        require(read, |it| it == "1=behind")
+    })
+    .await;
+    let waited = began.elapsed();
+    assert!((timeout..latest - began).contains(&waited), "{waited:?}");
+}
