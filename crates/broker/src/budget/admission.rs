@@ -6,8 +6,9 @@
 //!    of them wait and hold nothing.
 //! 2. A live client takes its response and asks again within a moment. That makes it *flowing*, and flowing readers may
 //!    use the second half too. The crowd does not slow it.
-//! 3. Another live client asks. It cannot wait for the whole crowd to be tried and shed, so at each tick one newcomer is
-//!    promoted. The stalled ones among those are shed before they can fill the second half.
+//! 3. Another live client asks. It cannot wait for the whole crowd to be tried and shed, so for each tick one newcomer is
+//!    promoted: at once if it looks promising, and otherwise from the queue. The stalled ones among those are shed
+//!    before they can fill the second half.
 //! 4. A thousand flowing readers stall together, and fill both halves. Those that then wait become newcomers again.
 
 use std::collections::VecDeque;
@@ -20,6 +21,14 @@ use tokio::time::Instant;
 
 /// A reader that has waited this long is no longer flowing.
 const DEMOTED_AFTER: Duration = Duration::from_secs(1);
+/// Promotions that are saved up for promising newcomers.
+const MAX_PASSES: u32 = 3;
+/// As long as it takes for each way of choosing a newcomer to have its turn.
+const JUST_COME: Duration = Duration::from_millis(350);
+/// A connection that is younger than this is probably not of a crowd that came before.
+const YOUNG: Duration = Duration::from_secs(2);
+/// More than a stalled client's buffers take in.
+const PROVEN_BYTES: u64 = 32 << 20;
 
 /// What is known of the connection that asks for a read.
 #[derive(Clone, Copy)]
@@ -28,6 +37,12 @@ pub struct Applicant {
     pub accepted_at: Instant,
     /// In its whole life.
     pub taken_bytes: u64,
+}
+
+impl Applicant {
+    fn is_promising(&self) -> bool {
+        self.accepted_at.elapsed() < YOUNG || self.taken_bytes >= PROVEN_BYTES
+    }
 }
 
 pub struct Admission {
@@ -44,20 +59,29 @@ struct State {
     flowing: VecDeque<Waiter>,
     newcomers: VecDeque<Waiter>,
     promotions: u64,
+    passes: u32,
 }
 
 impl State {
     /// In turn: the newcomer that connected last, and so is probably not of the crowd; the one that has taken the most,
-    /// and so has shown that it reads; and the one that has waited longest, so that none starves.
+    /// and so has shown that it reads; and the one that has waited longest, so that none starves. The first two turns
+    /// make up for spent passes instead, unless their newcomer has just come.
     fn take_promoted(&mut self) -> Option<Waiter> {
         self.promotions += 1;
         let applicants = self.newcomers.iter().map(|it| it.applicant).enumerate();
-        let (index, _) = match self.promotions % 3 {
+        let turn = self.promotions % 3;
+        let chosen = match turn {
             0 => applicants.max_by_key(|(_, it)| it.accepted_at),
             1 => applicants.max_by_key(|(_, it)| (it.taken_bytes, it.accepted_at)),
             _ => applicants.min_by_key(|&(index, _)| index),
-        }?;
-        self.newcomers.remove(index)
+        };
+        let chosen = chosen.map(|(index, _)| index);
+        let has_just_come = |index: usize| self.newcomers[index].since.elapsed() < JUST_COME;
+        if turn < 2 && self.passes < MAX_PASSES && !chosen.is_some_and(has_just_come) {
+            self.passes += 1;
+            return None;
+        }
+        self.newcomers.remove(chosen?)
     }
 }
 
@@ -117,9 +141,16 @@ impl Admission {
             since: Instant::now(),
             admit,
         };
-        self.change(|state| match applicant.is_flowing {
-            false => state.newcomers.push_back(waiter),
-            true => state.flowing.push_back(waiter),
+        self.change(|state| {
+            let must_wait = !state.newcomers.is_empty() || !self.takes_newcomers(state);
+            if applicant.is_flowing {
+                state.flowing.push_back(waiter);
+            } else if must_wait && state.passes > 0 && applicant.is_promising() {
+                state.passes -= 1;
+                state.flowing.push_back(waiter);
+            } else {
+                state.newcomers.push_back(waiter);
+            }
         });
         admitted.await.expect("a waiter stays until it is admitted")
     }
@@ -168,11 +199,14 @@ impl Admission {
         }
     }
 
+    fn takes_newcomers(&self, state: &State) -> bool {
+        state.unsent + state.reserved_by_newcomers < self.crowded_from()
+    }
+
     fn admit_next(&self, state: &mut State) -> Option<Waiter> {
         while state.unsent + state.reserved < self.limit {
-            let takes_newcomers = state.unsent + state.reserved_by_newcomers < self.crowded_from();
             let waiter = match state.flowing.pop_front() {
-                None if takes_newcomers => state.newcomers.pop_front(),
+                None if self.takes_newcomers(state) => state.newcomers.pop_front(),
                 flowing => flowing,
             }?;
             if !waiter.admit.is_closed() {

@@ -53,6 +53,11 @@ async fn a_stalled_crowd_is_shed_within_the_limit_and_holds_up_no_live_reader() 
     assert!(early.load(Relaxed) - before >= 190);
     assert!(late.load(Relaxed) >= 160);
 
+    // By now the crowd is no longer young, and a new connection does not wait at all.
+    sleep(Duration::from_secs(1)).await;
+    let (outflow, ..) = budget.open(Instant::now());
+    assert!(outflow.turn(MIB, MIB).now_or_never().is_some());
+
     sleep(Duration::from_secs(90)).await;
     let shed = std::iter::from_fn(|| crowd.try_join_next()).count();
     assert!((1_000 - LIMIT / 2 / MIB..1_000).contains(&shed), "{shed}");
