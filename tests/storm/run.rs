@@ -140,7 +140,8 @@ impl Storm {
             self.nodes.endure(&[]);
             let is_idle = clients.wind_down(&mut self.troubles);
             let (is_wrong, is_level) = {
-                let operations = self.history.operations.lock();
+                // Clients that waited for the lock would block the threads that answer the nodes' machines.
+                let operations = self.history.operations.lock().clone();
                 (
                     !check(&operations).is_empty() || !self.ledger.lock().check(false).is_empty(),
                     laggards(&operations, calm).is_empty(),
