@@ -68,15 +68,12 @@ impl Broker {
             let message = "a write in a transaction needs a transactional id, a producer and batches whose attributes say so; give all or none";
             return Err(Error::new(ErrorKind::InvalidBatch, message));
         }
+        let mut stray_producer = None;
         if let Some(producer) = batch.producer() {
             let must_be_transactional = self.cluster.check_producer_id(producer.id).await?;
             // KafkaJS writes outside transactions with such an id, which Kafka allows while none is open.
             if must_be_transactional && !is_transactional && terms.chooser != Chooser::KafkaClient {
-                let message = format!(
-                    "producer {} belongs to a transactional id, and this write names none, so no abort would take it back; set `transactional_id`, or use a producer from CreateProducer",
-                    producer.id
-                );
-                return Err(Error::new(ErrorKind::TransactionState, message));
+                stray_producer = Some(producer.id);
             }
         }
         let (is_plain, needs_keys) = (
@@ -96,6 +93,12 @@ impl Broker {
                 batch.admit_with(limit, max_record_bytes, &mut fingerprint)?,
                 false,
             );
+            if let Some(id) = stray_producer {
+                let message = format!(
+                    "producer {id} belongs to a transactional id, and this write names none, so no abort would take it back; set `transactional_id`, or use a producer from CreateProducer"
+                );
+                return Err(Error::new(ErrorKind::TransactionState, message));
+            }
             let checks = Checks {
                 fingerprint: fingerprint.map(Fingerprint::hash),
                 keeps_to_transaction,
