@@ -441,7 +441,9 @@ mod tests {
             let (near, far) = tokio::io::duplex(room);
             let framing = [Framing::V1, Framing::V2][seed as usize % 2];
             let received = incoming(far, framing).all::<Request>(usize::MAX);
-            let received = received.filter_map(async |it| it.ok()).collect::<Vec<_>>();
+            let received = received
+                .filter_map(|it| std::future::ready(it.ok()))
+                .collect::<Vec<_>>();
             let (ended, received) =
                 tokio::join!(send(near, framing, stream::iter(sent.clone())), received);
             assert!(ended.is_ok() && received == sent, "seed {seed}");
