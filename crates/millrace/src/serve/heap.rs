@@ -2,6 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use tokio::runtime::Handle;
+use tokio::task::spawn_blocking;
+
 /// Use has fallen if it stays low for this long, so that the ups and downs of a steady load cost nothing.
 const WINDOW: Duration = Duration::from_secs(1);
 const WORTHWHILE_BYTES: usize = 32 << 20;
@@ -40,9 +43,22 @@ impl Trimmer {
         }
         if self.trims_left > 0 {
             self.trims_left -= 1;
-            tokio::task::spawn_blocking(trim);
+            spawn_blocking(|| {
+                trim();
+                for _ in 0..Handle::current().metrics().num_workers() {
+                    tokio::spawn(async { shrink_own_arena() });
+                }
+            });
         }
     }
+}
+
+/// `malloc_trim` leaves the free end of a thread's arena, which can be 64 MiB. glibc gives that back only when the thread
+/// frees 64 KiB at once, which an idle worker never does.
+fn shrink_own_arena() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(64 << 10)));
+    // Keeps this worker busy, so that the next such task goes to another.
+    std::thread::sleep(Duration::from_millis(1));
 }
 
 fn trim() {
