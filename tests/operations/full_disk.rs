@@ -32,15 +32,12 @@ impl Disk {
     /// Takes every last byte at once, as another program might. The node may take some between the look and the grab.
     async fn fill(&self) {
         let file = fs::File::create(self.path.join("filler")).unwrap();
+        let mut bytes = u64::MAX;
         eventually("the disk is filled", async || {
+            // A grab that fails fills the disk for a moment. The next must not take the ballast that this gave up.
             let left = statvfs(&self.path).unwrap();
-            fallocate(
-                &file,
-                FallocateFlags::empty(),
-                0,
-                left.f_bavail * left.f_frsize,
-            )
-            .map_err(|it| it.to_string())
+            bytes = bytes.min(left.f_bavail * left.f_frsize);
+            fallocate(&file, FallocateFlags::empty(), 0, bytes).map_err(|it| it.to_string())
         })
         .await;
     }
