@@ -105,7 +105,8 @@ impl Replication {
             };
             Some((group.0, ReplicaProblem { text, is_loss }))
         };
-        let mut problems = BTreeMap::from_iter(self.held_groups().into_iter().filter_map(problem));
+        let mut problems =
+            BTreeMap::from_iter(self.suspect_groups().into_iter().filter_map(problem));
         while problems.len() > MAX_REPLICA_PROBLEMS {
             problems.pop_last();
         }

@@ -197,7 +197,7 @@ impl Replication {
     }
 
     /// What this node's replica of a Raft group has lost to damage and cannot fetch again, if anything.
-    pub fn loss(&self, group: GroupId) -> Option<String> {
+    pub(crate) fn loss(&self, group: GroupId) -> Option<String> {
         self.replicas.read().machine(group)?.loss()
     }
 
@@ -218,11 +218,14 @@ impl Replication {
         self.replicas.read().by_group.keys().copied().collect()
     }
 
-    /// The Raft groups that have a replica here, whether it runs or is being mended.
-    pub(crate) fn held_groups(&self) -> Vec<GroupId> {
+    /// The Raft groups whose replica here may have a failure or a loss. Only a damaged store has losses.
+    pub(crate) fn suspect_groups(&self) -> Vec<GroupId> {
+        let is_damaged = self.is_damaged(self.node());
         let replicas = self.replicas.read();
-        let groups = replicas.by_group.keys().chain(replicas.patients.keys());
-        groups.copied().collect()
+        let running = replicas.by_group.iter();
+        let running = running.filter(|(_, it)| is_damaged || it.failure.get().is_some());
+        let groups = running.map(|(group, _)| group);
+        groups.chain(replicas.patients.keys()).copied().collect()
     }
 
     pub(super) async fn close_all(&self) {
