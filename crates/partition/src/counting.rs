@@ -1,7 +1,8 @@
 //! Counts the records that a reader would get from a range of offsets.
 //!
 //! The index alone says so for most batches. One is read only if it may be a marker, may have been thinned by compaction,
-//! or lies within a transaction that has not committed. Long stretches are remembered, so a backlog is walked once.
+//! or lies within a transaction that has not committed. Long stretches are remembered, so a backlog is walked once, and
+//! so are whole counts, so that a group which stands still in an idle partition costs no walk at all.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -23,10 +24,24 @@ const BYTES_PER_COST: u64 = 256;
 const STRETCHES_PER_COUNT: usize = 8;
 /// How many stretches a replica remembers.
 const MAX_STRETCHES: usize = 1024;
+/// How many whole counts it remembers.
+const MAX_COUNTS: usize = 64;
 
-/// The stretches of one replica that have been counted.
+/// What has been counted of one replica.
 #[derive(Default)]
-pub struct Tally(Mutex<Stretches>);
+pub struct Tally {
+    stretches: Mutex<Stretches>,
+    counts: Mutex<Counts>,
+}
+
+/// A replica's end, and how far it is compacted. A count holds until either changes.
+type Version = (Offset, Compacted);
+
+#[derive(Default)]
+struct Counts {
+    version: Version,
+    by_span: BTreeMap<(Offset, Offset), u64>,
+}
 
 #[derive(Default)]
 struct Stretches {
@@ -44,19 +59,52 @@ struct Stretch {
 impl Tally {
     /// The first stretch that lies within `offsets`, after its start.
     fn first_in(&self, offsets: Range<Offset>, compacted: Compacted) -> Option<(Offset, Stretch)> {
-        let known = self.0.lock();
+        let known = self.stretches.lock();
         let (&start, &stretch) = known.by_start.range(offsets.start..).next()?;
         (known.compacted == compacted && stretch.end <= offsets.end).then_some((start, stretch))
     }
 
     fn remember(&self, start: Offset, stretch: Stretch, compacted: Compacted) {
-        let known = &mut *self.0.lock();
+        let known = &mut *self.stretches.lock();
         if std::mem::replace(&mut known.compacted, compacted) != compacted {
             known.by_start.clear();
         }
         known.by_start.insert(start, stretch);
         if known.by_start.len() > MAX_STRETCHES {
+            known.join_pairs();
+        }
+        if known.by_start.len() > MAX_STRETCHES {
             known.by_start.pop_first();
+        }
+    }
+
+    fn recall_count(&self, span: (Offset, Offset), version: Version) -> Option<u64> {
+        let known = self.counts.lock();
+        let records = known.by_span.get(&span).copied();
+        records.filter(|_| known.version == version)
+    }
+
+    fn remember_count(&self, span: (Offset, Offset), records: u64, version: Version) {
+        let known = &mut *self.counts.lock();
+        if std::mem::replace(&mut known.version, version) != version {
+            known.by_span.clear();
+        }
+        known.by_span.insert(span, records);
+        if known.by_span.len() > MAX_COUNTS {
+            known.by_span.pop_first();
+        }
+    }
+}
+
+impl Stretches {
+    /// Makes room without forgetting any, or the start of a very long backlog would be walked again by every count.
+    fn join_pairs(&mut self) {
+        let mut apart = std::mem::take(&mut self.by_start);
+        while let Some((start, mut stretch)) = apart.pop_first() {
+            if let Some(next) = apart.remove(&stretch.end) {
+                (stretch.end, stretch.records) = (next.end, stretch.records + next.records);
+            }
+            self.by_start.insert(start, stretch);
         }
     }
 }
@@ -86,16 +134,23 @@ impl PartitionReplica {
     pub(crate) async fn count(&self, span: wire::Span, summary: &Summary) -> Result<u64, Damage> {
         let (compacted, end) = (self.compaction.get(), span.end.min(summary.end_offset));
         let (mut at, mut records) = (span.start.max(summary.start_offset), 0);
-        let mut walks_left = STRETCHES_PER_COUNT;
+        let (span, version) = ((at, end), (summary.end_offset, compacted));
+        if let Some(records) = self.tally.recall_count(span, version) {
+            return Ok(records);
+        }
+        let (mut walks_left, mut is_exact) = (STRETCHES_PER_COUNT, true);
         while at < end {
             let known = self.tally.first_in(at..end, compacted);
             let unknown = at..known.map_or(end, |(start, _)| start);
             let stretch = match known {
                 Some((_, stretch)) if unknown.is_empty() => stretch,
-                _ if walks_left == 0 => Stretch {
-                    end: unknown.end,
-                    records: unknown.end - at,
-                },
+                _ if walks_left == 0 => {
+                    is_exact = false;
+                    Stretch {
+                        end: unknown.end,
+                        records: unknown.end - at,
+                    }
+                }
                 _ => {
                     walks_left -= 1;
                     let stretch = self.walk(unknown.clone(), compacted.clean, summary).await?;
@@ -107,6 +162,9 @@ impl PartitionReplica {
                 }
             };
             (at, records) = (stretch.end, records + stretch.records);
+        }
+        if is_exact {
+            self.tally.remember_count(span, records, version);
         }
         Ok(records)
     }
@@ -182,4 +240,38 @@ async fn records_in(batch: Batch, part: Range<Offset>) -> Result<u64, Damage> {
         counted.map(|()| records)
     });
     Ok(counting.await.map_err(|_| StoreError::Stopped)??)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_backlog_of_more_stretches_than_the_limit_is_remembered_whole() {
+        let (tally, compacted) = (Tally::default(), Compacted::default());
+        let count = 5 * MAX_STRETCHES as u64;
+        for start in (0..count).map(|number| number * 10) {
+            let (end, records) = (start + 10, 3);
+            tally.remember(start, Stretch { end, records }, compacted);
+        }
+        assert!(tally.stretches.lock().by_start.len() <= MAX_STRETCHES);
+        let (mut at, mut records) = (0, 0);
+        while let Some((start, stretch)) = tally.first_in(at..count * 10, compacted) {
+            assert_eq!(start, at);
+            (at, records) = (stretch.end, records + stretch.records);
+        }
+        assert_eq!((at, records), (count * 10, count * 3));
+    }
+
+    #[test]
+    fn a_count_holds_until_the_replica_grows_or_is_compacted() {
+        let (tally, before) = (Tally::default(), Compacted::default());
+        let after = Compacted { clean: 9, ..before };
+        tally.remember_count((2, 9), 5, (9, before));
+        let recalled =
+            [(9, before), (10, before), (9, after)].map(|it| tally.recall_count((2, 9), it));
+        assert_eq!(recalled, [Some(5), None, None]);
+        tally.remember_count((3, 9), 1, (9, after));
+        assert_eq!(tally.recall_count((2, 9), (9, after)), None);
+    }
 }
