@@ -166,3 +166,21 @@ async fn a_step_of_a_lone_nodes_clock_removes_nothing_even_after_a_restart() {
     until_retention_has_run(&rig.cluster).await;
     assert_eq!(kept(&rig.cluster.api(1), "log").await, ["a"]);
 }
+
+#[tokio::test]
+async fn a_lone_node_whose_clock_is_ahead_at_its_start_removes_nothing() {
+    let mut rig = Rig::start(1, &[]).await;
+    create_topics(&rig.cluster).await;
+    rig.cluster.api(1).append("log", 0, &["a"]).await;
+    until_retention_has_run(&rig.cluster).await;
+
+    // The second start finds the same clock as the first, and the third finds it put right.
+    for seconds in [WEEK_SECONDS, WEEK_SECONDS, 0] {
+        rig.cluster.stop(1).await;
+        rig.set(1, |it| it.clock_ahead_seconds = seconds);
+        rig.launch(1);
+        rig.cluster.healthy().await;
+        until_retention_has_run(&rig.cluster).await;
+        assert_eq!(kept(&rig.cluster.api(1), "log").await, ["a"]);
+    }
+}

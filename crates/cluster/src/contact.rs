@@ -22,6 +22,10 @@ use crate::{Cluster, JoinError};
 const CONFIRM_INTERVAL: Duration = Duration::from_secs(2);
 /// How often it stores that one has.
 const SAVE_INTERVAL: Duration = Duration::from_secs(10);
+/// How often a lone node stores what its clock shows.
+const LONE_SAVE_INTERVAL: Duration = Duration::from_secs(600);
+/// A lone node cannot tell a long stop from a clock that is ahead at its start, so a longer stop counts as a step.
+const MAX_LONE_STOP_MS: i64 = 3_600_000;
 
 /// What a node remembers of the time across a restart.
 #[derive(Message)]
@@ -34,13 +38,25 @@ struct TimeRecord {
     steps_from_ms: Vec<i64>,
     #[prost(int64, repeated, tag = "3")]
     steps_to_ms: Vec<i64>,
+    /// What its clock showed when this was stored. Missing unless it was alone.
+    #[prost(int64, optional, tag = "4")]
+    alone_at_ms: Option<i64>,
 }
 
 /// Takes up what the folder remembers, so that a restart neither renews stale reads nor hides a step of the clock.
 pub async fn recall(store: &Store, replication: &Replication) -> Result<Presence, JoinError> {
     let record: TimeRecord = node_keys::load(store, TIME).await?.unwrap_or_default();
     let steps = record.steps_from_ms.into_iter().zip(record.steps_to_ms);
-    replication.clock().recall_steps(steps);
+    let stop = record.alone_at_ms.map(|from_ms| (from_ms, now_ms()));
+    let long_stop =
+        stop.filter(|&(from_ms, to_ms)| to_ms.saturating_sub(from_ms) > MAX_LONE_STOP_MS);
+    if let Some((from_ms, to_ms)) = long_stop {
+        tracing::info!(
+            "by its clock this node last ran {} ago; no other node can confirm that, so retention does not count it",
+            humantime::format_duration(Duration::from_secs(to_ms.abs_diff(from_ms) / 1000))
+        );
+    }
+    replication.clock().recall_steps(steps.chain(long_stop));
     let away_ms = record.confirmed_ms.map_or(0, |ms| now_ms().abs_diff(ms));
     Ok(Presence::new(
         Instant::now(),
@@ -129,22 +145,25 @@ impl Contact<'_> {
         let (mut saved_steps, mut saved_at) = (clock.steps(), None::<Instant>);
         loop {
             next_tick(TICK).await;
-            let (steps, now) = (clock.steps(), Instant::now());
+            // The clock is read before its steps, so that what is stored never lies past a step that is not.
+            let (clock_ms, steps, now) = (now_ms(), clock.steps(), Instant::now());
             let is_alone = metadata.state.read().nodes.len() == 1;
             let unconfirmed_for = cluster.presence.lock().unconfirmed_for(now);
             let is_confirmed_anew = !is_alone
                 && unconfirmed_for <= CONFIRM_INTERVAL
                 && cluster.presence.lock().is_trusted(now)
                 && saved_at.is_none_or(|at| now - at >= SAVE_INTERVAL);
-            if !is_confirmed_anew && steps == saved_steps {
+            let is_due_alone = is_alone && saved_at.is_none_or(|at| now - at >= LONE_SAVE_INTERVAL);
+            if !is_confirmed_anew && !is_due_alone && steps == saved_steps {
                 continue;
             }
             let (steps_from_ms, steps_to_ms) = steps.iter().copied().unzip();
-            let confirmed_ms = now_ms().saturating_sub(unconfirmed_for.as_millis() as i64);
+            let confirmed_ms = clock_ms.saturating_sub(unconfirmed_for.as_millis() as i64);
             let record = TimeRecord {
                 confirmed_ms: (!is_alone).then_some(confirmed_ms),
                 steps_from_ms,
                 steps_to_ms,
+                alone_at_ms: is_alone.then_some(clock_ms),
             };
             // A store that cannot sync stops the node by itself.
             _ = node_keys::save(&cluster.store, TIME, &record).await;

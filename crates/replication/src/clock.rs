@@ -89,10 +89,12 @@ impl AgreedClock {
         self.read(|clocks, _| Vec::from_iter(clocks.steps.iter().map(|it| (it.from_ms, it.to_ms))))
     }
 
-    /// Takes up the [`steps`](Self::steps) from before a restart.
+    /// Takes up the [`steps`](Self::steps) from before a restart. Of too many, the latest are kept.
     pub fn recall_steps(&self, steps: impl Iterator<Item = (i64, i64)>) {
         let steps = steps.map(|(from_ms, to_ms)| Step { from_ms, to_ms });
-        self.clocks.lock().steps = steps.take(MAX_STEPS).collect();
+        let mut steps = VecDeque::from_iter(steps);
+        steps.drain(..steps.len().saturating_sub(MAX_STEPS));
+        self.clocks.lock().steps = steps;
     }
 
     pub(crate) fn set_nodes(&self, nodes: usize) {
