@@ -120,3 +120,42 @@ async fn nodes_that_were_given_up_while_down_stop_and_are_told_to_keep_their_fol
     }
     cluster.healthy_as(&[3]).await;
 }
+
+#[tokio::test]
+async fn the_recovered_side_gives_way_for_as_long_as_it_hears_a_working_majority() {
+    let mut rig = hidden_rig().await;
+    rig.cluster.set(&["stale.reads.max.ms=2s"]);
+    rig.cluster.stop(3).await;
+    launch_hidden(&mut rig, 3);
+    rig.cluster.healthy().await;
+    let api = rig.cluster.api(3);
+    api.create("log", 1).await;
+    rig.isolate(3);
+    until_down(&rig.cluster, 3, &[1, 2]).await;
+    let recover = through(&rig.cluster, &[3], "cluster recover --yes");
+    recover.succeeds().await;
+    rig.cluster.healthy_as(&[3]).await;
+    let offset = api.append("log", 0, &["apart"]).await;
+
+    rig.heal();
+    let read = eventually("it serves no records", async || {
+        require(
+            api.fetch(fetch_request("log", 0, offset)).await,
+            Result::is_err,
+        )
+    });
+    let refusal = assert_refused(read.await, v1::ErrorCode::Unavailable);
+    assert_mentions(&refusal, &["working majority", "A split cluster"]);
+    let write = || api.produce(to_partition("log", 0, text_records(&["next"])));
+    let refusal = assert_refused(write().await, v1::ErrorCode::Unavailable);
+    assert_mentions(&refusal, &["working majority"]);
+    let produce = through(&rig.cluster, &[1, 2], "produce log");
+    produce.input("kept").succeeds().await;
+
+    // What is left of the other side is no majority.
+    rig.cluster.kill(1);
+    let written = eventually("it takes records again", async || {
+        require(write().await, Result::is_ok)
+    });
+    assert_eq!(base_offset(&written.await.unwrap().results[0]), offset + 1);
+}

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use millrace_proto::v1::GetStatusResponse;
+use millrace_proto::v1::{ErrorCode, GetStatusResponse};
 
 use super::*;
 
@@ -131,4 +131,24 @@ async fn a_regrown_partition_that_has_lost_its_seal_starts_at_its_floor() {
         it.start_offset.is_some()
     });
     assert_eq!(known.await[1].start_offset, Some(1));
+}
+
+#[tokio::test]
+async fn a_write_that_names_a_draining_partition_is_refused_after_a_recovery() {
+    let mut cluster = Cluster::with_log(2).await;
+    let api = cluster.api(3);
+    api.append("log", 1, &["old"]).await;
+    api.resize("log", 1).await.unwrap();
+    api.read("log").await;
+    cluster.kill(1);
+    cluster.kill(2);
+    recover(&cluster, 3, &[1, 2]).await;
+    cluster.healthy_as(&[3]).await;
+
+    let late = api.produce(to_partition("log", 1, text_records(&["late"])));
+    let refusal = assert_refused(late.await, ErrorCode::PartitionNotFound);
+    assert_mentions(&refusal, &["draining"]);
+    api.append("log", 0, &["new"]).await;
+    let values = records(&cluster, "log").await.into_iter().map(|it| it.1);
+    assert_eq!(Vec::from_iter(values.filter(|it| it != "new")), ["old"]);
 }

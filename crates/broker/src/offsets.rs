@@ -79,7 +79,10 @@ impl Broker {
     /// Refuses to serve a partition's records once this node has been without a majority for too long.
     pub(crate) fn check_reads(&self, topic: &Topic, partition: u32) -> Result<(), Error> {
         let checked = plan(topic, partition).and_then(|plan| {
-            let checked = self.cluster.contact().check_reads(plan);
+            let contact = self.cluster.contact();
+            let checked = contact
+                .check_side_for_reads()
+                .and(contact.check_reads(plan));
             checked.map_err(Error::unavailable)
         });
         checked.map_err(|error| error.about(topic, partition))

@@ -122,6 +122,10 @@ impl Broker {
                 "the request is empty; give it records or batches",
             ));
         }
+        let contact = self.cluster.contact();
+        contact
+            .check_side_for_writes()
+            .map_err(Error::unavailable)?;
         if let Some(lineup) = &write.lineup {
             lineup.is_moving().await;
         }

@@ -37,6 +37,7 @@ impl Cluster {
         if !replication.is_up(node) {
             return Err("this node is waiting for its disk".into());
         }
+        self.contact().check_side_for_writes()?;
         if replication.catch_up(GROUP).await.is_err() {
             return Err(format!(
                 "this node's metadata may be behind: {}",

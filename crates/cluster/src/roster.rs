@@ -101,6 +101,9 @@ impl Cluster {
             theirs.retain(|_, contact| !ours.lists(&contact.incarnation));
             if !theirs.is_empty() {
                 self.split.note_other_side(&theirs);
+                if call.has_majority && ours.recoveries() > roster.recoveries() {
+                    self.split.note_outvoted();
+                }
             }
         } else if roster.lists(&own) {
             let ours = self.adopt(roster.clone());

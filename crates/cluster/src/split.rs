@@ -5,21 +5,23 @@
 //! 3. The link heals, and nodes 1 and 2 hear of a later roster without them.
 //!
 //! If they obeyed it, nothing would serve what they had acknowledged. So a node obeys only if it cannot be part of a
-//! majority, or if it has just been started and so really was down. Otherwise both sides go on, and both say so.
+//! majority, or if it has just been started and so really was down. Otherwise both sides say so, and the recovered
+//! one gives way while it hears that majority, or clients that know every address would write to either.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use millrace_replication::Replication;
 use millrace_store::Store;
 use parking_lot::Mutex;
 
-use crate::JoinError;
 use crate::machine::{GROUP, Metadata};
 use crate::node_keys::{self, SPLIT};
 use crate::recent::Recent;
 use crate::wire::{Contact, Roster};
+use crate::{JoinError, contact};
 
 /// What this node knows of nodes that have its cluster's id and go on apart from it.
 pub struct Split {
@@ -29,6 +31,8 @@ pub struct Split {
     refused: Mutex<Roster>,
     /// The nodes on the other side, while they are heard from.
     other_side: Recent<Vec<u32>>,
+    /// Since when a majority that this side has given up is heard to be working.
+    outvoted_since: Recent<Instant>,
 }
 
 impl Split {
@@ -37,6 +41,7 @@ impl Split {
             has_served: false.into(),
             refused: Mutex::new(node_keys::load(store, SPLIT).await?.unwrap_or_default()),
             other_side: Recent::default(),
+            outvoted_since: Recent::default(),
         })
     }
 
@@ -94,6 +99,22 @@ impl Split {
         }
     }
 
+    /// Notes that the nodes which this side has given up are a working majority.
+    pub fn note_outvoted(&self) {
+        let since = self.outvoted_since.get().unwrap_or_else(Instant::now);
+        self.outvoted_since.set(since);
+    }
+
+    /// Says why this node must give way, once it has heard such a majority for `patience`.
+    fn check_outvoted(&self, patience: Duration) -> Result<(), String> {
+        match self.outvoted_since.get() {
+            Some(since) if since.elapsed() >= patience => Err(
+                "the nodes that `cluster recover` gave up are still a working majority, so this node gives way to them; use those nodes, and follow \"A split cluster\" in docs/operations.md".into(),
+            ),
+            _ => Ok(()),
+        }
+    }
+
     pub fn is_on_other_side(&self, node: u32) -> bool {
         self.other_side.get().is_some_and(|it| it.contains(&node))
     }
@@ -106,6 +127,18 @@ impl Split {
             "has found that the cluster is split in two, because `cluster recover` gave up nodes that were only cut off. The other side is {}, and each side may have records that the other lacks; keep every data folder, and follow \"A split cluster\" in docs/operations.md",
             nodes.join(" and ")
         ))
+    }
+}
+
+impl contact::Contact<'_> {
+    /// Says why, if this node is on the side of a split cluster that gives way.
+    pub fn check_side_for_writes(&self) -> Result<(), String> {
+        self.0.split.check_outvoted(Duration::ZERO)
+    }
+
+    /// The same, once it has given way for as long as reads may be stale.
+    pub fn check_side_for_reads(&self) -> Result<(), String> {
+        self.0.split.check_outvoted(self.0.settings.max_stale_reads)
     }
 }
 
