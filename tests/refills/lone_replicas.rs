@@ -170,3 +170,85 @@ async fn a_recover_takes_a_lone_replica_past_a_damaged_entry_and_keeps_the_batch
     assert_eq!(after, [marker(3), marker(4)]);
     assert!(offsets[0] >= 5, "{offsets:?}");
 }
+
+#[tokio::test]
+async fn a_lone_replica_is_salvaged_though_its_topic_has_been_given_more_and_holds_up_no_move() {
+    let mut cluster = Cluster::start_with(3, &["max.moves=1"]).await;
+    create(&cluster, "solo", 1, 1).await;
+    let holder = holders(&cluster, "solo", 0).await[0];
+    let api = cluster.api(cluster.others(holder)[0]);
+    append_markers(&api, "solo", 0..5).await;
+    let (dir, disk) = (cluster.data_dir(holder), cluster.data_dir(4));
+    cluster.stop(holder).await;
+    create(&cluster, "other", 1, 1).await;
+    fs::rename(&dir, &disk).unwrap();
+    cluster.launch(holder);
+    api.status_when("only the lone replica is missing", |it| {
+        it.nodes.iter().all(|it| it.up) && it.moves == Some(1)
+    })
+    .await;
+
+    // The command goes on waiting for its moves.
+    let _altering = ["solo", "other"].map(|topic| {
+        let line = format!("topic alter {topic} --replicas 3");
+        cluster.cli(&line).spawn()
+    });
+    api.partitions_when("other", "it has grown", |it| it.in_sync.len() == 3)
+        .await;
+    cluster.stop(holder).await;
+    fs::remove_dir_all(&dir).unwrap();
+    fs::rename(&disk, &dir).unwrap();
+    cluster.bring_back(holder).await;
+    api.partitions_when("solo", "it has grown", |it| it.in_sync.len() == 3)
+        .await;
+    assert_eq!(records(&cluster, "solo").await, in_place(0..5));
+}
+
+#[tokio::test]
+async fn the_survivor_of_two_acknowledges_no_record_until_it_has_refilled_the_other() {
+    let settings = ["raft.log.bytes=64KiB", "catch.up.bytes.per.second=32KiB"];
+    let mut cluster = Cluster::start_with(3, &settings).await;
+    create(&cluster, "pair", 1, 2).await;
+    let pair = holders(&cluster, "pair", 0).await;
+    let (api, filler) = (cluster.api(pair[0]), "x".repeat(20_000));
+    for _ in 0..100 {
+        api.append("pair", 0, &[&filler]).await;
+    }
+    cluster.wipe(pair[1]);
+    cluster.launch(pair[1]);
+    api.status_when("the refill is under way", |status| {
+        let mut problems = status.problems.iter();
+        problems.any(|it| it.contains("pair") && it.contains("writes wait"))
+    })
+    .await;
+    let early = api.produce(to_partition("pair", 0, text_records(&["early"])));
+    let refusal = assert_refused(early.await, ErrorCode::Unavailable);
+    assert_mentions(&refusal, &["being refilled"]);
+    assert_eq!(api.end_offsets("pair").await, [100]);
+
+    cluster.set(&["catch.up.bytes.per.second=1GiB"]);
+    cluster.stop(pair[1]).await;
+    cluster.bring_back(pair[1]).await;
+    append_markers(&api, "pair", 100..101).await;
+}
+
+#[tokio::test]
+async fn a_folder_that_was_set_aside_is_kept_if_a_peer_has_damaged_batches_after_the_refill() {
+    let (mut cluster, holder) = with_solo().await;
+    let [other, _] = cluster.others(holder);
+    append_markers(&cluster.api(holder), "solo", 0..5).await;
+    cluster.stop(holder).await;
+    garble(&cluster.data_dir(holder), &marker(2));
+    cluster.set(&["scrub.bytes.per.second=1GiB"]);
+    cluster.launch(holder);
+    let api = cluster.api(other);
+    api.status_when("the damage is reported", |status| {
+        status.problems.iter().any(|it| it.contains("topic trim"))
+    })
+    .await;
+
+    cluster.stop(other).await;
+    fs::create_dir(cluster.data_dir(other).join("damaged.new")).unwrap();
+    cluster.launch(other);
+    assert_is_kept(&cluster, other).await;
+}

@@ -218,8 +218,14 @@ impl Cluster {
         let failure = failure.map(|why| {
             format!("it has no leader, and its replica on node {node} has stopped: {why}")
         });
+        let leader = self.replication.leader(plan.id);
+        let refilling = leader.filter(|it| !it.is_prompt && !plan.lost().is_empty());
+        let refilling = refilling.map(|_| {
+            "a lost replica is being refilled, and writes wait for that; see `millrace cluster status`".into()
+        });
         self.missing_majority(plan)
             .or(failure)
+            .or(refilling)
             .or_else(|| Some(format!("it has no leader, because {}", why_stranded(plan)?)))
             .unwrap_or_else(|| "it has no leader at the moment; try again".into())
     }

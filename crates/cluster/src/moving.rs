@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
 use millrace_record::NodeId;
-use millrace_replication::{GroupPlan, next_tick};
+use millrace_replication::{GroupPlan, Member, next_tick};
 
 use crate::growth::{self, DEFAULT_REPLICAS};
 use crate::machine::{GROUP, Metadata};
@@ -43,7 +43,11 @@ impl Cluster {
         };
         let family = |replicas, plans: &[GroupPlan]| Family {
             replicas,
-            groups: plans.iter().map(viable).collect(),
+            groups: plans
+                .iter()
+                .filter(|it| !self.awaits_only_replica(it))
+                .map(viable)
+                .collect(),
         };
         let replicas = |topic: &Topic| match self.founding() {
             Some(founding) if growth::is_due(topic, state, founding) => DEFAULT_REPLICAS,
@@ -57,6 +61,13 @@ impl Cluster {
             vec![family(growth::shard_replicas(state), &state.shards)],
             topics.collect(),
         ]
+    }
+
+    /// Whether a Raft group's only replica is down or lost. Nothing could fill another, and only a Raft group that
+    /// still has a single replica is salvaged.
+    fn awaits_only_replica(&self, plan: &GroupPlan) -> bool {
+        let is_down = |it: Member| !self.replication.is_up(it.node);
+        plan.is_stranded() || plan.holders().count() == 1 && plan.holders().all(is_down)
     }
 
     /// The node that a replica is moving to, if it has filled up on the way. Another is to be found.
@@ -167,7 +178,7 @@ impl Cluster {
                 let is_up = plan.members.iter().all(|it| {
                     self.replication.is_up(it.node) && !self.replication.is_full(it.node)
                 });
-                is_up && self.missing_majority(plan).is_none()
+                is_up && self.missing_majority(plan).is_none() && !plan.is_stranded()
             });
         let mut slots = self.settings.max_moves.saturating_sub(advancing.count());
         let (families, is_whole) = (self.families(state), hosts.values().all(|host| host.is_up));

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_record::NodeId;
 use millrace_replication::{GroupPlan, Salvage, Severity};
 use millrace_store::{Label, OldFolder, Store, StoreError};
 use prost::Message;
@@ -139,7 +140,13 @@ impl SetAside<'_> {
     }
 
     async fn discard(&self) -> Result<(), StoreError> {
-        let recoveries = self.metadata.state.read().roster().recoveries();
+        let roster = self.metadata.state.read().roster();
+        let is_damaged = |&node: &u32| self.cluster.replication.is_damaged(NodeId(node));
+        // A refill passes over the batches that its source cannot read, and a folder here may have those intact.
+        if roster.nodes.keys().any(is_damaged) {
+            return self.keep_all().await;
+        }
+        let recoveries = roster.recoveries();
         self.blocking(move |store| {
             for folder in store.set_aside()? {
                 if is_redundant(store, &folder, recoveries)? {

@@ -85,6 +85,13 @@ impl Look<'_> {
         })
     }
 
+    /// Whether one voter is left of several, because the others have been lost.
+    fn is_refilling_alone(&self) -> bool {
+        !self.plan.lost().is_empty()
+            && self.plan.voters > 1
+            && self.metrics.membership_config.voter_ids().count() == 1
+    }
+
     fn is_voter(&self, replica: ReplicaId) -> bool {
         self.metrics
             .membership_config

@@ -80,6 +80,8 @@ pub struct Replica {
     pub cut_off: watch::Sender<()>,
     /// While it leads, whether a majority is up and has room for records.
     pub has_room: AtomicBool,
+    /// While it leads, whether it is the only voter until the successor of a lost one has been refilled.
+    pub is_refilling_alone: AtomicBool,
     /// It has lost entries. See `regression`.
     pub regressed: AtomicBool,
     pub in_sync: Mutex<InSync>,
@@ -127,6 +129,7 @@ impl Replica {
             unwanted: watch::Sender::new(None),
             cut_off: watch::Sender::new(()),
             has_room: true.into(),
+            is_refilling_alone: false.into(),
             stopped: CancellationToken::new(),
             failure: OnceLock::new(),
             work,
@@ -180,6 +183,8 @@ impl Replica {
             self.peers.is_full(self.peers.node),
         ) {
             _ if !self.machine.needs_room(&command.payload) => Ok(()),
+            // They would be acknowledged with one copy, which is no majority of the replicas.
+            _ if self.is_refilling_alone.load(Relaxed) => Err(GroupError::Unavailable),
             (true, false) => Ok(()),
             // It is about to hand over.
             (true, true) => Err(GroupError::Unavailable),

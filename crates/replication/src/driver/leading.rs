@@ -161,6 +161,8 @@ impl Leading {
         let has_room =
             look.has_majority(|node| replica.peers.is_up(node) && !replica.peers.is_full(node));
         replica.has_room.store(has_room, Relaxed);
+        let is_alone = look.is_refilling_alone();
+        replica.is_refilling_alone.store(is_alone, Relaxed);
         let member = Member {
             replica: replica.id,
             node: replica.peers.node,
@@ -170,7 +172,7 @@ impl Leading {
             (!self.handed_over).then_some(Leader {
                 member,
                 term: self.term,
-                is_prompt: look.has_majority(|node| in_sync.contains(&node)),
+                is_prompt: !is_alone && look.has_majority(|node| in_sync.contains(&node)),
                 has_room,
                 in_sync,
             }),
