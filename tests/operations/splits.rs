@@ -1,6 +1,7 @@
 //! `cluster recover`, when the nodes that it would give up are not gone.
 
 use millrace_client::Client;
+use rustix::process::Signal;
 
 use super::*;
 use crate::storm::rig::Rig;
@@ -57,6 +58,32 @@ async fn a_node_that_is_cut_off_does_not_give_up_nodes_that_answer_clients() {
     assert_mentions(&refusal, &["is running", "answers clients"]);
     rig.heal();
     rig.cluster.healthy().await;
+}
+
+#[tokio::test]
+async fn frozen_nodes_are_not_given_up_and_the_loss_of_a_dead_one_is_named() {
+    let mut cluster = Cluster::start(3).await;
+    cluster
+        .printed("topic create lone --partitions 3 --replicas 1")
+        .await;
+    [1, 2]
+        .into_iter()
+        .for_each(|id| cluster.node(id).signal(Signal::STOP));
+    until_down(&cluster, 3, &[1, 2]).await;
+    let recover = through(&cluster, &[3], "cluster recover --yes");
+    recover
+        .exits(1)
+        .await
+        .complains_of(&["frozen", "nothing was given up"]);
+
+    [1, 2]
+        .into_iter()
+        .for_each(|id| cluster.node(id).signal(Signal::CONT));
+    cluster.healthy().await;
+    cluster.kill(1);
+    until_down(&cluster, 3, &[1]).await;
+    let unconfirmed = through(&cluster, &[3], "cluster recover").spawn();
+    unconfirmed.logs("\"lone\"").await;
 }
 
 #[tokio::test]

@@ -1,11 +1,12 @@
 //! `millrace cluster`.
 
-use std::collections::BTreeSet;
+mod lost_nodes;
+
 use std::io;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::join_all;
 use millrace_client::{Admin, ClusterStatus, NodeStatus};
 use serde_json::json;
 
@@ -15,8 +16,6 @@ use crate::terminal::{self, confirm, counted, print, print_json, print_table};
 /// How long a given server that the status does not list has to say which cluster it belongs to.
 const STRAY_WAIT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
-/// How long a node that is thought to be lost has to show that it is not.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Look at the cluster, and change its nodes
 #[derive(clap::Args)]
@@ -87,18 +86,7 @@ pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
             )
         }
         Verb::Recover { yes } => {
-            let lost: Vec<_> = status
-                .nodes
-                .iter()
-                .filter(|it| !it.up)
-                .map(|it| it.id)
-                .collect();
-            ensure_gone(&lost, &status, options).await?;
-            if !yes {
-                confirm(&format!(
-                    "give up the nodes that are down, {lost:?}, and any records that only they had"
-                ))?;
-            }
+            let lost = lost_nodes::confirmed(&status, yes, options).await?;
             let restarted = admin.recover(&lost).await?;
             (
                 json!({"lost_nodes": lost, "restarted": restarted}),
@@ -157,33 +145,6 @@ async fn ask_a_member(options: &ClientArgs) -> anyhow::Result<(Admin, ClusterSta
         }
     }
     bail!("no node in --servers belongs to a cluster yet; name one that does")
-}
-
-/// Asks every node that this machine can reach, because the one that gave `status` may merely be cut off.
-async fn ensure_gone(
-    lost: &[u32],
-    status: &ClusterStatus,
-    options: &ClientArgs,
-) -> anyhow::Result<()> {
-    let mut addresses = BTreeSet::from_iter(status.nodes.iter().map(|it| &it.address));
-    addresses.extend(&options.servers);
-    addresses.retain(|address| !address.is_empty() && !lost.is_empty());
-    try_join_all(addresses.into_iter().map(async |address| {
-        let client = options.at(vec![address.clone()]).client()?;
-        let admin = client.with_timeout(ANSWER_TIMEOUT).admin();
-        let theirs = admin.cluster_status().await.ok();
-        let nodes = theirs.filter(|it| it.id == status.id).map(|it| it.nodes);
-        let mut nodes = nodes.into_iter().flatten();
-        match nodes.find(|it| it.up && lost.contains(&it.id)) {
-            Some(running) => bail!(
-                "node {} is running, says the node at {address}, so nothing was given up; repair the links between the nodes, and the cluster goes on with no loss",
-                running.id
-            ),
-            None => Ok(()),
-        }
-    }))
-    .await
-    .map(drop)
 }
 
 /// Shows the moves that are left until the cluster passes `is_done`. It asks any node in `known`, for some may leave.
