@@ -48,15 +48,16 @@ pub async fn recall(store: &Store, replication: &Replication) -> Result<Presence
     let record: TimeRecord = node_keys::load(store, TIME).await?.unwrap_or_default();
     let steps = record.steps_from_ms.into_iter().zip(record.steps_to_ms);
     let stop = record.alone_at_ms.map(|from_ms| (from_ms, now_ms()));
-    let long_stop =
-        stop.filter(|&(from_ms, to_ms)| to_ms.saturating_sub(from_ms) > MAX_LONE_STOP_MS);
-    if let Some((from_ms, to_ms)) = long_stop {
+    // A clock that has gone back is a step too, or an earlier step forward would hold up retention until it was reached.
+    let is_plain = |ms: i64| (0..=MAX_LONE_STOP_MS).contains(&ms);
+    let step = stop.filter(|&(from_ms, to_ms)| !is_plain(to_ms.saturating_sub(from_ms)));
+    if let Some((from_ms, to_ms)) = step {
         tracing::info!(
-            "by its clock this node last ran {} ago; no other node can confirm that, so retention does not count it",
-            humantime::format_duration(Duration::from_secs(to_ms.abs_diff(from_ms) / 1000))
+            "the clock has moved by {:+} s since this node last ran; no other node can confirm that, so retention does not count it",
+            to_ms.saturating_sub(from_ms) / 1000
         );
     }
-    replication.clock().recall_steps(steps.chain(long_stop));
+    replication.clock().recall_steps(steps.chain(step));
     let away_ms = record.confirmed_ms.map_or(0, |ms| now_ms().abs_diff(ms));
     Ok(Presence::new(
         Instant::now(),
