@@ -22,6 +22,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
+pub use self::admission::PROVEN_BYTES;
 pub use self::inflow::{Arriving, Inflow, OpenCall};
 pub use self::outflow::{Outflow, Unsent};
 

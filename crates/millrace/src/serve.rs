@@ -1,6 +1,7 @@
 //! `millrace serve`: reads a node's settings, and runs it until it is told to stop.
 
 mod certificates;
+mod client_socket;
 mod config;
 mod connection;
 mod health;

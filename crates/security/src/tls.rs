@@ -108,7 +108,7 @@ pub struct Tls {
     configs: RwLock<Configs>,
 }
 
-pub type Encrypted = TlsStream<BufReader<TcpStream>>;
+pub type Encrypted<S = TcpStream> = TlsStream<BufReader<S>>;
 
 #[allow(
     deprecated,
@@ -306,7 +306,11 @@ impl Tls {
     }
 
     /// Answers a client's handshake. The caller bounds the time.
-    pub async fn accept(&self, purpose: Purpose, socket: TcpStream) -> io::Result<Encrypted> {
+    pub async fn accept<S: crate::Socket>(
+        &self,
+        purpose: Purpose,
+        socket: S,
+    ) -> io::Result<Encrypted<S>> {
         let acceptor = TlsAcceptor::from(self.configs.read().servers[purpose as usize].clone());
         Ok(acceptor
             .accept(BufReader::with_capacity(READ_BYTES, socket))

@@ -28,7 +28,7 @@ const JUST_COME: Duration = Duration::from_millis(350);
 /// A connection that is younger than this is probably not of a crowd that came before.
 const YOUNG: Duration = Duration::from_secs(2);
 /// More than a stalled client's buffers take in.
-const PROVEN_BYTES: u64 = 32 << 20;
+pub const PROVEN_BYTES: u64 = 32 << 20;
 
 /// What is known of the connection that asks for a read.
 #[derive(Clone, Copy)]

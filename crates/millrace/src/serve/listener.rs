@@ -17,15 +17,12 @@ use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::client_socket::ClientSocket;
 use super::connection::Connection;
 use super::places::{Place, Places};
 use crate::Usage;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// What the kernel queues for a client beyond the client's window. With the default of megabytes, stalled readers would
-/// fill the kernel's memory, and a slow reader would show no progress for minutes.
-#[cfg(target_os = "linux")]
-const MAX_QUEUED_BYTES: u32 = 128 << 10;
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// The pause after the system refuses a connection.
 const PAUSE: Duration = Duration::from_millis(50);
@@ -41,13 +38,11 @@ pub enum Entrance {
 impl Entrance {
     async fn pass(&self, socket: TcpStream) -> io::Result<Box<dyn Socket>> {
         socket.set_nodelay(true)?;
-        #[cfg(target_os = "linux")]
-        if !matches!(self, Self::Gate(_)) {
-            socket2::SockRef::from(&socket).set_tcp_notsent_lowat(MAX_QUEUED_BYTES)?;
-        }
         match self {
-            Self::Plain => Ok(Box::new(socket)),
-            Self::Tls(tls, purpose) => Ok(Box::new(tls.accept(*purpose, socket).await?)),
+            Self::Plain => Ok(Box::new(ClientSocket::new(socket)?)),
+            Self::Tls(tls, purpose) => Ok(Box::new(
+                tls.accept(*purpose, ClientSocket::new(socket)?).await?,
+            )),
             Self::Gate(gate) => admit_peer(gate, socket)
                 .await
                 .inspect_err(|_| METRICS.refused_peers.inc()),
