@@ -69,17 +69,19 @@ def test_kcat_writes_and_reads_what_its_user_may_and_no_more(cluster, clients, u
 def test_the_peer_address_answers_only_a_caller_with_a_certificate(cluster):
     context = ssl.create_default_context(cafile=cluster.ca)
 
-    def greet() -> bytes:
+    def greet(proof: bytes = b"PROVE/2\n") -> bytes:
         host, port = cluster.address(1, PEER).split(":")
         plain = socket.create_connection((host, int(port)), PATIENCE_SECONDS)
         with context.wrap_socket(plain, server_hostname=host) as secure:
-            secure.sendall(b"PROVE/1\n" + bytes(32))
+            secure.sendall(proof + bytes(32))
             return secure.recv(100)
 
     with pytest.raises((ssl.SSLError, ConnectionError)):
         greet()
     context.load_cert_chain(cluster.folder / "node-2.pem", cluster.folder / "node-2-key.pem")
     assert len(greet()) == 32
+    # With logins, the proof by a certificate alone is not offered.
+    assert greet(b"PROVE/1\n") == b""
 
 
 def test_kafka_acls_adds_lists_and_removes_and_refuses_what_it_cannot_keep(cluster, java, user):
