@@ -146,6 +146,18 @@ impl Transfers {
     }
 }
 
+/// A batch is not given up by a replica whose own Raft log may hold the last intact copy:
+///
+/// 1. All nodes crash. Node 1 has applied a batch and its copy has rotted. Node 3 has the batch as an entry still to apply.
+/// 2. Node 3 needs a snapshot for the sake of another entry, and node 1 says that no replica serves the batch.
+/// 3. If node 3 passed over the batch, installing the snapshot would purge its entry, and the records would be gone.
+async fn may_have_entry_of_lost_batch(replica: &PartitionReplica) -> Result<bool, StoreError> {
+    match replica.transfers.replication.upgrade() {
+        Some(replication) => replication.has_unapplied_entries(replica.id).await,
+        None => Ok(true),
+    }
+}
+
 /// A second fetch of what a replica holds.
 #[derive(Clone, Copy, PartialEq)]
 struct Mending {
@@ -198,7 +210,10 @@ impl Fetch {
         };
         let reply = Reply::verified(source.query(question.encode_to_vec().into()).await?)?;
         // Unless it was asked alone, the source has asked every other replica too.
-        let lost = reply.damaged_batch.filter(|_| !alone && !reply.may_pass);
+        let mut lost = reply.damaged_batch.filter(|_| !alone && !reply.may_pass);
+        if lost.is_some() && may_have_entry_of_lost_batch(replica).await? {
+            lost = None;
+        }
         let batches = match (reply.damage, lost) {
             (Some(_), Some(lost)) => {
                 let batch = Batch::lost(lost.last_offset_delta, lost.max_timestamp);

@@ -292,6 +292,14 @@ impl Patient {
 }
 
 impl Replication {
+    /// Whether a replica's log has entries past the last that it has applied.
+    pub async fn has_unapplied_entries(&self, id: ReplicaId) -> Result<bool, StoreError> {
+        let store = &self.peers.store;
+        let applied = store.get(id, Space::Applied, &[]).await?;
+        let applied = applied.and_then(|bytes| wire::Applied::decode(bytes).ok()?.last);
+        Ok(store.log(id).last.map(|last| last.index) > applied.map(|last| last.index))
+    }
+
     /// Has the only replica of a Raft group put `command` in the place of each damaged entry that it waits for. Returns
     /// whether it was waiting.
     pub async fn fill(&self, only: Member, command: Bytes) -> bool {
