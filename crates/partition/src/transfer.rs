@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use crate::PartitionReplica;
 use crate::index::Row;
-use crate::wire::{Aborted, Question, Read, Reply, Summary, question};
+use crate::wire::{Aborted, DamagedBatch, Question, Read, Reply, Summary, question};
 
 /// These two bound the memory that catching up takes on a node, however large the gap.
 const FETCH_BYTES: u32 = 2 << 20;
@@ -146,6 +146,27 @@ impl Transfers {
     }
 }
 
+/// The source's damaged batch, if this replica has the same Raft entry intact and has yet to apply it.
+async fn from_own_log(
+    replica: &PartitionReplica,
+    damaged: DamagedBatch,
+) -> Result<Option<Batch>, TransferError> {
+    let (Some(index), term) = (damaged.entry_index, damaged.entry_term) else {
+        return Ok(None);
+    };
+    let _pin = replica.store.pin();
+    let locations = replica
+        .store
+        .entries(replica.id, index..index.saturating_add(1), u64::MAX);
+    let frame = replica.store.read_intact(&locations).await?.pop().flatten();
+    let Some(frame) = frame.filter(|frame| (frame.index, frame.term) == (index, term)) else {
+        return Ok(None);
+    };
+    Ok(Some(
+        Batch::from_trusted(frame.payload)?.stamped(damaged.base_offset, term as i32),
+    ))
+}
+
 /// A batch is not given up by a replica whose own Raft log may hold the last intact copy:
 ///
 /// 1. All nodes crash. Node 1 has applied a batch and its copy has rotted. Node 3 has the batch as an entry still to apply.
@@ -208,7 +229,13 @@ impl Fetch {
             kind: Some(question::Kind::Read(read)),
             alone,
         };
-        let reply = Reply::verified(source.query(question.encode_to_vec().into()).await?)?;
+        let mut reply = Reply::verified(source.query(question.encode_to_vec().into()).await?)?;
+        if let Some(damaged) = reply.damaged_batch
+            && let Some(batch) = from_own_log(replica, damaged).await?
+        {
+            (reply.damage, reply.damaged_batch) = (None, None);
+            (reply.batches, reply.times_ms) = (vec![batch.into_bytes()], vec![damaged.time_ms]);
+        }
         // Unless it was asked alone, the source has asked every other replica too.
         let mut lost = reply.damaged_batch.filter(|_| !alone && !reply.may_pass);
         if lost.is_some() && may_have_entry_of_lost_batch(replica).await? {

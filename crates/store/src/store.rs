@@ -320,6 +320,11 @@ impl Store {
         self.read_all(locations, Verify::Frame).await
     }
 
+    /// Which Raft entry lies at `location`, even if its body is damaged.
+    pub async fn entry_at(&self, location: Location) -> Option<EntryId> {
+        self.shared.journal.entry_at(location).await
+    }
+
     async fn read_all(
         &self,
         locations: &[Location],

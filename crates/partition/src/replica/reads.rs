@@ -121,12 +121,17 @@ impl PartitionReplica {
         };
         let loaded = self.load(&rows).await;
         if read.for_copy && matches!(loaded, Err(Damage::Offsets(_))) {
+            let entry = self.store.entry_at(rows[0].location).await;
             reply.damaged_batch = Some(wire::DamagedBatch {
                 base_offset: rows[0].base_offset,
                 last_offset_delta: rows[0].last_offset_delta,
                 max_timestamp: rows[0].max_timestamp,
                 time_ms: rows[0].time_ms,
+                entry_index: entry.map(|entry| entry.index),
+                entry_term: entry.map_or(0, |entry| entry.term),
             });
+            reply.aborted = aborted.into_list();
+            return loaded.map(drop);
         }
         let mut batches = loaded?;
         reply

@@ -8,8 +8,9 @@ use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::format::Kind;
 use super::{CONCURRENT_READS, Files, Frame, Journal, JournalFile, Location};
-use crate::StoreError;
+use crate::{EntryId, StoreError};
 
 /// Frames this close together are fetched in one read, with whatever lies between them.
 const MAX_GAP_BYTES: u32 = 16 << 10;
@@ -84,6 +85,26 @@ impl Journal {
         let frames = cached.into_iter().map(|it| it.or_else(|| found.next()?));
         from_disk.frames = frames.collect();
         Ok(from_disk)
+    }
+
+    /// Which Raft entry lies at `location`, if the frame's header is intact, whatever has become of its body.
+    pub async fn entry_at(&self, location: Location) -> Option<EntryId> {
+        let files = self.files.clone();
+        let _turn = self.disk_reads.acquire().await;
+        let read = spawn_blocking(move || {
+            let file = JournalFile::open(&files, location.file()).ok()?;
+            let bytes = file
+                .read(location.position, location.length as usize)
+                .ok()??;
+            let (
+                Frame {
+                    kind, index, term, ..
+                },
+                _,
+            ) = file.salt.inspect(location.position, &bytes)?;
+            (kind == Kind::Entry).then_some(EntryId { index, term })
+        });
+        read.await.ok()?
     }
 
     /// Has the disk start on all of these at once, unless it is busy with reads.
