@@ -260,7 +260,8 @@ impl Storm {
                     .push(format!("damage is not mended: {damage}"));
             }
         }
-        self.nodes.rig.cluster.set(&["stale.reads.max.ms=1h"]);
+        // Longer than any leap, since a node may have noted its last contact by a wrong clock.
+        self.nodes.rig.cluster.set(&["stale.reads.max.ms=1000d"]);
         let (at, lasts) = Default::default();
         self.nodes.endure(&[Blow {
             at,
