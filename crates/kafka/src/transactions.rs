@@ -189,12 +189,12 @@ impl Call {
         if offsets.is_empty() {
             return Ok(response);
         }
-        let is_member = request.generation_id >= 0 || !request.member_id.is_empty();
+        let is_member = request.generation_id_or_member_epoch >= 0 || !request.member_id.is_empty();
         let claim = is_member.then(|| {
             claim(
                 &request.member_id,
                 request.group_instance_id.as_ref(),
-                request.generation_id,
+                request.generation_id_or_member_epoch,
             )
         });
         let sent = self
