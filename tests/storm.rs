@@ -44,16 +44,13 @@ async fn mixed_faults_show_no_anomaly() {
     });
     let duration = humantime::parse_duration(&variable("STORM_DURATION", "15s"));
     let duration = duration.expect("STORM_DURATION is a time, as in 3m");
-    let (mut totals, mut failed) = (BTreeMap::<_, u64>::new(), Vec::new());
+    let (mut totals, mut reports) = (BTreeMap::<_, u64>::new(), Vec::new());
     for seed in first..=last {
         let blows = schedule(seed, duration, &names(&variable("STORM_FAULTS", "")));
         let verdict = Storm::run(seed, &blows, duration, &variable("STORM_BUG", "")).await;
         match verdict.report.is_empty() {
             true => println!("seed {seed}: {} faults and no anomaly", blows.len()),
-            false => {
-                println!("{}", verdict.report);
-                failed.push(seed);
-            }
+            false => reports.push(verdict.report),
         }
         verdict
             .counts
@@ -63,10 +60,9 @@ async fn mixed_faults_show_no_anomaly() {
     totals
         .iter()
         .for_each(|(name, count)| println!("{count:>9} {name}"));
-    assert!(
-        failed.is_empty() && !totals.is_empty(),
-        "these seeds failed: {failed:?}"
-    );
+    assert!(!totals.is_empty(), "STORM_SEEDS names no seed");
+    // Reports come last, because the end of the output is often all that is kept.
+    assert!(reports.is_empty(), "{}", reports.join("\n\n"));
 }
 
 /// Searches for a planted bug with the faults that can show it, as a longer run would, one seed after another.
