@@ -28,12 +28,16 @@ SMALL_AND_PROMPT = {
 
 
 class Kafka(Cluster):
+    presets: dict[str, object] = LIKE_MILLRACE | SMALL_AND_PROMPT
+    format_flags: list[str] = []
+
     def open(self) -> None:
         for node in self.nodes:
             self.processes[node] = Process(
                 self.folder / f"format-{node}",
                 *java(self.folder, "kafka.tools.StorageTool"),
                 *["format", "--cluster-id", CLUSTER_ID, "--config", self._configure(node)],
+                *self.format_flags,
             )
         for node, formatting in list(self.processes.items()):
             assert formatting.wait() == 0, formatting.tail()
@@ -56,5 +60,5 @@ class Kafka(Cluster):
             "offsets.topic.replication.factor": count,
             "min.insync.replicas": count // 2 + 1,
         }
-        settings = identity | LIKE_MILLRACE | SMALL_AND_PROMPT | self.settings
+        settings = identity | self.presets | self.settings
         return write_properties(self.folder / f"node-{node}.properties", settings)

@@ -1,6 +1,7 @@
 """Finds free loopback ports."""
 
 import contextlib
+import random
 import socket
 from collections.abc import Sequence
 
@@ -14,7 +15,9 @@ def loopback(port: int) -> str:
 
 def free_shift(ports: Sequence[int]) -> int:
     """Returns a number which, added to each of `ports`, gives a free port."""
-    for shift in range(CANDIDATES.start - min(ports), CANDIDATES.stop - max(ports)):
+    shifts = range(CANDIDATES.start - min(ports), CANDIDATES.stop - max(ports))
+    # A suite that runs beside this one may have chosen ports that it has yet to bind.
+    for shift in random.sample(shifts, len(shifts)):
         with contextlib.suppress(OSError), contextlib.ExitStack() as held:
             for port in ports:
                 held.enter_context(socket.create_server(("127.0.0.1", port + shift)))

@@ -1,0 +1,1 @@
+"""The requests that both brokers are sent, by subject."""
