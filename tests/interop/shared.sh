@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the suites share for installing what they need, and for their temporary files.
+# What the suites share for installing what they need, for their temporary files, and for starting pytest.
 
 apt_get() {
   local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
@@ -31,4 +31,33 @@ use_own_temporary_root() {
   PYTEST_DEBUG_TEMPROOT=$(mktemp -d)
   export PYTEST_DEBUG_TEMPROOT
   trap 'rm -rf "$PYTEST_DEBUG_TEMPROOT"' EXIT
+}
+
+# compile_java CLASSPATH OUTPUT SOURCE...
+compile_java() {
+  rm -rf "$2"
+  # The `path` warnings are about the manifests of other people's jars.
+  javac -J-XX:TieredStopAtLevel=1 --release 17 -encoding UTF-8 -proc:none -parameters -Xlint:all,-path -Werror \
+    -cp "$1" -d "$2" "${@:3}"
+}
+
+# run_kafka_tests REPOSITORY PYTEST_INI FOLDER [PYTEST_ARGUMENT...]
+run_kafka_tests() {
+  local build=$1/target/ci/kafka
+  local arguments=(--config-file "$2" "--millrace=${CARGO_TARGET_DIR:-$1/target}/debug/millrace" "$3")
+  shift 3
+  # pytest would take the value of an option that it does not know yet for a folder of tests.
+  while (($#)); do
+    case $1 in
+    --broker | --millrace | --junit | --kafka | --seed | --seeds)
+      arguments+=("$1=${2?$1 needs a value}")
+      shift
+      ;;
+    *) arguments+=("$1") ;;
+    esac
+    shift
+  done
+  export PYTHONPYCACHEPREFIX=$build/pycache PYTHONUTF8=1
+  use_own_temporary_root
+  "$build/venv/bin/pytest" --override-ini "cache_dir=$build/pytest-cache" "${arguments[@]}"
 }
