@@ -61,7 +61,9 @@ pub use readiness::Census;
 pub use recovery::{PartitionLoss, Resume};
 pub use refill::Refill;
 pub use rules::{ADMIN, User};
-pub use settings::{read_settings, setting_name};
+pub use settings::{
+    SETTINGS, Setting, SettingKind, TimestampLimits, new_defaults, read_settings, setting_name,
+};
 pub use status::{NodeStatus, Status};
 pub use topic::{Topic, check_name, nearest};
 pub use wire::{Grant, Resource, Right, Underway};

@@ -1,184 +1,48 @@
-//! A topic's settings: which there are, and the values that they take.
+//! Topic settings. `table` lists them, `kind` checks their values, and `config` holds those of one topic.
+
+mod config;
+mod kind;
+mod table;
 
 use std::collections::BTreeMap;
 
-use bytesize::ByteSize;
-
+pub use self::config::{DEFAULT_MESSAGE_BYTES, TimestampLimits, TopicConfig, new_defaults};
+pub use self::kind::SettingKind;
+use self::kind::{Unit, unit};
+pub use self::table::SETTINGS;
 use crate::ClusterError;
 use crate::topic::{nearest, shortened};
 
+/// Only a list of replicas comes near this.
+const MAX_VALUE_BYTES: usize = i16::MAX as usize;
+
+/// A setting that topics have.
 pub struct Setting {
+    /// Its name.
     pub name: &'static str,
-    /// Missing if it changes nothing, and then it is shown only where it was given.
+    /// Its values.
+    pub kind: SettingKind,
+    /// Missing for a setting that Kafka 4 does not list. A new topic has [others](new_defaults) in place of some.
     pub default: Option<&'static str>,
-    expected: &'static str,
-    /// Gives a value in Kafka's units.
-    read: fn(&str) -> Option<String>,
+    /// The name of its default among a Kafka broker's settings.
+    pub node_name: Option<&'static str>,
+    /// Whether Millrace's own API shows it even where it was not given.
+    pub(crate) is_main: bool,
 }
 
-/// A new topic's `max.message.bytes`. A record of this size fits the 4 MiB that gRPC clients accept by default, even
-/// with the most headers, which take more room there than in a batch.
-pub const DEFAULT_MESSAGE_BYTES: usize = 3 << 20;
-
-/// The defaults that a new topic has in place of those in [`SETTINGS`], which topics from before level 4 keep.
-pub fn new_defaults() -> BTreeMap<String, String> {
-    [(
-        "max.message.bytes".into(),
-        DEFAULT_MESSAGE_BYTES.to_string(),
-    )]
-    .into()
-}
-
-pub const SETTINGS: &[Setting] = &[
-    Setting {
-        name: "cleanup.policy",
-        default: Some("delete"),
-        expected: "delete, compact or compact,delete",
-        read: |text| match &*text.replace(' ', "") {
-            policy @ ("delete" | "compact") => Some(policy.into()),
-            "compact,delete" | "delete,compact" => Some("compact,delete".into()),
-            _ => None,
-        },
-    },
-    time_setting("delete.retention.ms", "86400000"),
-    time_setting("max.compaction.lag.ms", "9223372036854775807"),
-    Setting {
-        name: "max.message.bytes",
-        default: Some("8388608"),
-        expected: "a size from 64 bytes to 1GiB",
-        read: |text| {
-            size(text)
-                .filter(|bytes| (64..=1 << 30).contains(bytes))
-                .map(|bytes| bytes.to_string())
-        },
-    },
-    Setting {
-        name: "message.timestamp.type",
-        default: Some("CreateTime"),
-        expected: "CreateTime or LogAppendTime",
-        read: |text| one_of(text, &["CreateTime", "LogAppendTime"]),
-    },
-    Setting {
-        name: "min.cleanable.dirty.ratio",
-        default: Some("0.5"),
-        expected: "a number from 0 to 1",
-        read: |text| {
-            let ratio = text
-                .parse::<f64>()
-                .ok()
-                .filter(|it| (0.0..=1.0).contains(it));
-            ratio.map(|ratio| ratio.to_string())
-        },
-    },
-    time_setting("min.compaction.lag.ms", "0"),
-    Setting {
-        name: "retention.bytes",
-        default: Some("-1"),
-        expected: "a size such as 10GiB, or -1 for no limit",
-        read: |text| limit(text, size),
-    },
-    Setting {
-        name: "retention.ms",
-        default: Some("604800000"),
-        expected: "milliseconds, a duration such as 7d, or -1 for no limit",
-        read: |text| limit(text, time),
-    },
-    // Millrace does these already.
-    idle(
-        "compression.type",
-        "producer, because batches are stored as they were sent",
-        |text| one_of(text, &["producer"]),
-    ),
-    idle("flush.messages", NUMBER, number),
-    idle("flush.ms", NUMBER, number),
-    idle("min.insync.replicas", NUMBER, number),
-    idle(
-        "remote.storage.enable",
-        "false, because there is no remote storage",
-        |text| one_of(text, &["false"]),
-    ),
-    idle(
-        "unclean.leader.election.enable",
-        "false, because a replica that lacks records never leads",
-        |text| one_of(text, &["false"]),
-    ),
-    // These are about Kafka's files.
-    idle("file.delete.delay.ms", NUMBER, number),
-    idle("index.interval.bytes", NUMBER, number),
-    idle("preallocate", "true or false", |text| {
-        one_of(text, &["true", "false"])
-    }),
-    idle("segment.bytes", NUMBER, number),
-    idle("segment.index.bytes", NUMBER, number),
-    idle("segment.jitter.ms", NUMBER, number),
-    idle("segment.ms", NUMBER, number),
-];
-
-const NUMBER: &str = "a whole number from 0 up";
-
-/// A setting of Kafka's that is accepted and changes nothing.
-const fn idle(
-    name: &'static str,
-    expected: &'static str,
-    read: fn(&str) -> Option<String>,
-) -> Setting {
-    Setting {
-        name,
-        default: None,
-        expected,
-        read,
+impl Setting {
+    /// The setting with exactly this name.
+    pub fn find(name: &str) -> Option<&'static Self> {
+        SETTINGS.iter().find(|setting| setting.name == name)
     }
-}
 
-const fn time_setting(name: &'static str, default: &'static str) -> Setting {
-    Setting {
-        name,
-        default: Some(default),
-        expected: "milliseconds, or a duration such as 1h",
-        read: |text| limit(text, time).filter(|value| value != "-1"),
-    }
-}
-
-fn time(text: &str) -> Option<i64> {
-    humantime::parse_duration(text)
-        .ok()?
-        .as_millis()
-        .try_into()
-        .ok()
-}
-
-fn one_of(text: &str, choices: &[&str]) -> Option<String> {
-    let choice = choices
-        .iter()
-        .find(|choice| choice.eq_ignore_ascii_case(text));
-    choice.map(ToString::to_string)
-}
-
-fn number(text: &str) -> Option<String> {
-    let number = text.parse::<i64>().ok().filter(|&number| number >= 0);
-    number.map(|number| number.to_string())
-}
-
-fn size(text: &str) -> Option<i64> {
-    text.parse::<ByteSize>().ok()?.as_u64().try_into().ok()
-}
-
-fn limit(text: &str, with_unit: fn(&str) -> Option<i64>) -> Option<String> {
-    let value = text.parse().ok().or_else(|| with_unit(text));
-    value
-        .filter(|&value| value >= -1)
-        .map(|value| value.to_string())
-}
-
-fn setting(name: &str) -> Result<&'static Setting, ClusterError> {
-    SETTINGS
-        .iter()
-        .find(|setting| setting.name.eq_ignore_ascii_case(name.trim()))
-        .ok_or_else(|| {
-            let active = SETTINGS.iter().filter(|setting| setting.default.is_some());
-            let active: Vec<_> = active.map(|setting| setting.name).collect();
+    /// The setting with exactly this name, or an error that suggests the nearest.
+    pub fn named(name: &str) -> Result<&'static Self, ClusterError> {
+        Self::find(name).ok_or_else(|| {
+            let main = SETTINGS.iter().filter(|setting| setting.is_main);
+            let main = Vec::from_iter(main.map(|setting| setting.name));
             let advice = nearest(name, SETTINGS.iter().map(|setting| setting.name)).map_or_else(
-                || format!("leave it out: Millrace has {}", active.join(", ")),
+                || format!("leave it out: the main ones are {}", main.join(", ")),
                 |name| format!("did you mean {name:?}?"),
             );
             ClusterError::Invalid(format!(
@@ -186,11 +50,47 @@ fn setting(name: &str) -> Result<&'static Setting, ClusterError> {
                 shortened(name)
             ))
         })
+    }
+
+    /// Checks a value as Kafka does, and gives it in the form in which it is stored.
+    pub fn parse(&self, text: &str) -> Result<String, ClusterError> {
+        if text.len() > MAX_VALUE_BYTES {
+            return Err(self.refusal(text, &format!("up to {MAX_VALUE_BYTES} bytes")));
+        }
+        let value = self.kind.parse(text);
+        value.ok_or_else(|| self.refusal(text, &self.kind.expected()))
+    }
+
+    /// Takes whatever [`parse`](Self::parse) does, and units too.
+    fn read(&self, text: &str) -> Result<String, ClusterError> {
+        self.parse(text).or_else(|refusal| {
+            let translated = self.kind.translate(self.name, text);
+            translated
+                .and_then(|text| self.kind.parse(&text))
+                .ok_or_else(|| {
+                    let example = match unit(self.name) {
+                        Some(Unit::Milliseconds) => "a duration such as 7d",
+                        Some(Unit::Bytes) => "a size such as 64MiB",
+                        None => return refusal,
+                    };
+                    self.refusal(text, &format!("{example}, or {}", self.kind.expected()))
+                })
+        })
+    }
+
+    fn refusal(&self, text: &str, expected: &str) -> ClusterError {
+        let (name, text) = (self.name, shortened(text));
+        ClusterError::Invalid(format!("{name} cannot be {text:?}; give {expected}"))
+    }
+}
+
+fn in_any_case(name: &str) -> Result<&'static Setting, ClusterError> {
+    Setting::named(&shortened(name.trim()).to_ascii_lowercase())
 }
 
 /// A setting's name as Kafka writes it.
 pub fn setting_name(name: &str) -> Result<String, ClusterError> {
-    Ok(setting(name)?.name.into())
+    Ok(in_any_case(name)?.name.into())
 }
 
 /// Checks settings as people write them, and gives them Kafka's names and units.
@@ -199,19 +99,9 @@ pub fn read_settings(
 ) -> Result<BTreeMap<String, String>, ClusterError> {
     let mut settings = BTreeMap::new();
     for (name, text) in given {
-        let Setting {
-            name,
-            expected,
-            read,
-            ..
-        } = setting(name)?;
-        let value = read(text.trim()).ok_or_else(|| {
-            ClusterError::Invalid(format!(
-                "{name} cannot be {:?}; give {expected}",
-                shortened(text)
-            ))
-        })?;
-        if settings.insert((*name).into(), value).is_some() {
+        let setting = in_any_case(name)?;
+        let name = setting.name;
+        if settings.insert(name.into(), setting.read(text)?).is_some() {
             return Err(ClusterError::Invalid(format!(
                 "{name} is given twice; give it once"
             )));
@@ -233,14 +123,27 @@ mod tests {
 
     #[test]
     fn settings_are_stored_in_kafkas_units() {
-        assert_eq!(read("retention.ms", "7d").unwrap(), "604800000");
-        assert_eq!(read("Retention.MS", " -1 ").unwrap(), "-1");
-        assert_eq!(read("retention.bytes", "1 GB").unwrap(), "1000000000");
-        assert_eq!(read("max.message.bytes", "64MiB").unwrap(), "67108864");
-        assert_eq!(
-            read("cleanup.policy", "delete, compact").unwrap(),
-            "compact,delete"
-        );
+        for (name, text, stored) in [
+            ("retention.ms", "7d", "604800000"),
+            ("Retention.MS", " -1 ", "-1"),
+            ("retention.bytes", "1 GB", "1000000000"),
+            ("max.message.bytes", "64MiB", "67108864"),
+            ("cleanup.policy", "delete, compact", "delete,compact"),
+            ("message.timestamp.type", "logappendtime", "LogAppendTime"),
+            ("max.compaction.lag.ms", "0", "1"),
+            ("message.format.version", "3.0-IV1", "3.0-IV1"),
+        ] {
+            assert_eq!(read(name, text).as_deref(), Ok(stored), "{name}");
+        }
+    }
+
+    #[test]
+    fn every_default_is_a_value_that_reads_back_unchanged() {
+        for setting in SETTINGS {
+            if let Some(default) = setting.default {
+                assert_eq!(read(setting.name, default).as_deref(), Ok(default));
+            }
+        }
     }
 
     #[test]
@@ -253,10 +156,11 @@ mod tests {
         for (name, text) in [
             ("retention.ms", "-2"),
             ("retention.ms", "soon"),
-            ("compression.type", "gzip"),
-            ("unclean.leader.election.enable", "true"),
+            ("compression.type", "brotli"),
+            ("remote.storage.enable", "true"),
             ("retention.bytes", "-5 GB"),
             ("max.message.bytes", "2GiB"),
+            ("leader.replication.throttled.replicas", "*,0:1"),
         ] {
             assert!(
                 read(name, text)

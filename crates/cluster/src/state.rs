@@ -20,6 +20,7 @@ use crate::Topic;
 use crate::machine::GROUP;
 use crate::placement::Load;
 use crate::rules::Rules;
+use crate::settings::TopicConfig;
 use crate::wire::command::Kind;
 use crate::wire::{
     Counters, CreateTopic, DeletedTopic, DeletedTopics, Founding, NodeRecord, Outcome, Placement,
@@ -138,8 +139,7 @@ impl State {
             Kind::RegisterNode(node) => self.register(node),
             Kind::CreateTopic(create) => self.create(topic_id(&create.id)?, create),
             Kind::AlterTopic(alter) => self.change(topic_id(&alter.id)?, |_, topic| {
-                topic.config.retain(|name, _| !alter.reset.contains(name));
-                topic.config.extend(alter.set);
+                topic.config.alter(alter.set, &alter.reset);
                 topic.replicas = alter.replicas.unwrap_or(topic.replicas);
                 if alter.chooses_replicas {
                     topic.replica_origin = ReplicaOrigin::Chosen;
@@ -241,8 +241,7 @@ impl State {
             id,
             name,
             partitions: Vec::new(),
-            config,
-            defaults,
+            config: TopicConfig::new(config, defaults),
             layouts: vec![partitions.len() as u32],
             coming: Vec::new(),
             resizes: Default::default(),

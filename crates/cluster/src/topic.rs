@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::time::Duration;
 
-use millrace_record::TopicId;
+use millrace_record::{Compression, TopicId};
 use millrace_replication::GroupPlan;
 
 use crate::ClusterError;
-use crate::settings::{DEFAULT_MESSAGE_BYTES, SETTINGS};
+use crate::settings::{DEFAULT_MESSAGE_BYTES, SETTINGS, TimestampLimits, TopicConfig};
 use crate::wire::{ReplicaOrigin, Resizes};
 
 const MAX_NAME_CHARACTERS: usize = 249;
@@ -66,9 +66,7 @@ pub struct Topic {
     pub partitions: Vec<GroupPlan>,
     /// Producers with ids below this may have written to an earlier topic of the same name.
     pub former_producers: i64,
-    pub(crate) config: BTreeMap<String, String>,
-    /// Where they differ from those in `SETTINGS`.
-    pub(crate) defaults: BTreeMap<String, String>,
+    pub(crate) config: TopicConfig,
     pub(crate) layouts: Vec<u32>,
     pub(crate) replicas: u32,
     pub(crate) replica_origin: ReplicaOrigin,
@@ -88,29 +86,51 @@ impl Topic {
         self.replicas
     }
 
-    /// Every setting that has an effect or was given.
+    /// The main settings, and any other that was given.
     pub fn settings(&self) -> impl Iterator<Item = (&str, &str)> {
-        SETTINGS.iter().filter_map(|setting| {
-            let given = self.config.get(setting.name);
-            let own = given.or_else(|| self.defaults.get(setting.name));
-            Some((setting.name, own.map(String::as_str).or(setting.default)?))
-        })
+        let is_given = |name| self.given_settings().contains_key(name);
+        let shown = SETTINGS
+            .iter()
+            .filter(move |it| it.is_main || is_given(it.name));
+        shown.filter_map(|setting| Some((setting.name, self.config.value(setting.name)?)))
     }
 
     /// The settings that were given.
     pub fn given_settings(&self) -> &BTreeMap<String, String> {
-        &self.config
+        self.config.given()
+    }
+
+    /// The defaults that it has in place of those in [`SETTINGS`].
+    pub fn own_defaults(&self) -> &BTreeMap<String, String> {
+        self.config.defaults()
     }
 
     /// Whether its records get the time at which they are stored, in place of their own.
     pub fn stamps_append_time(&self) -> bool {
-        let kind = self.config.get("message.timestamp.type");
-        kind.is_some_and(|kind| kind == "LogAppendTime")
+        self.config.rules().stamps_append_time
+    }
+
+    /// The bounds on a new record's timestamp, if there are any. Kafka's default holds only for Kafka's clients.
+    pub fn timestamp_limits(&self, is_from_kafka: bool) -> Option<TimestampLimits> {
+        match is_from_kafka {
+            true => self.config.rules().kafka_timestamp_limits,
+            false => self.config.rules().timestamp_limits,
+        }
+    }
+
+    /// The codec in which its batches are stored, unless that is left to their producers.
+    pub fn codec(&self) -> Option<Compression> {
+        self.config.rules().codec
+    }
+
+    /// Its `min.insync.replicas`, if that was given.
+    pub fn min_in_sync(&self) -> Option<u32> {
+        self.config.rules().min_in_sync
     }
 
     /// The largest batch that it takes.
     pub fn max_message_bytes(&self) -> usize {
-        self.number("max.message.bytes").unwrap_or_default()
+        self.config.rules().max_message_bytes
     }
 
     /// The largest record that it takes, once decompressed. Raising the limit on batches above its default lifts this one.
@@ -121,29 +141,34 @@ impl Topic {
         }
     }
 
+    /// Its `max.decompressed.message.bytes`, which is a further limit on each record of a compressed batch.
+    pub fn max_decompressed_record_bytes(&self) -> usize {
+        self.config.rules().max_decompressed_record_bytes
+    }
+
     /// How long it keeps a record, and how much each partition keeps, where there is a limit.
     pub fn retention(&self) -> (Option<Duration>, Option<u64>) {
-        let deletes = self
-            .config
-            .get("cleanup.policy")
-            .is_none_or(|it| it.contains("delete"));
-        let limit = |name| self.number(name).filter(|_| deletes);
+        let limit = |name| self.number(name).filter(|_| self.deletes_old_records());
         (
             limit("retention.ms").map(Duration::from_millis),
             limit("retention.bytes"),
         )
     }
 
+    /// Whether its `cleanup.policy` includes `delete`.
+    pub fn deletes_old_records(&self) -> bool {
+        let policy = self.config.value("cleanup.policy");
+        policy.is_some_and(|policy| policy.contains("delete"))
+    }
+
     /// Whether only the newest record of each key need be kept.
     pub fn is_compacted(&self) -> bool {
-        self.config
-            .get("cleanup.policy")
-            .is_some_and(|it| it.contains("compact"))
+        self.config.rules().is_compacted
     }
 
     /// A setting's value, if it is one of this type.
     pub fn number<T: FromStr>(&self, name: &str) -> Option<T> {
-        self.settings().find(|(it, _)| *it == name)?.1.parse().ok()
+        self.config.number(name)
     }
 }
 

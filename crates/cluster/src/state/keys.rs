@@ -12,6 +12,7 @@ use prost::Message;
 use uuid::Uuid;
 
 use super::{LEVEL, State, plan};
+use crate::settings::TopicConfig;
 use crate::wire::{Counters, LostRecord, NodeRecord, PartitionRecord, ReplicaRecord, TopicRecord};
 use crate::{Grant, Topic, User};
 
@@ -144,7 +145,6 @@ impl State {
                 let Topic {
                     name,
                     config,
-                    defaults,
                     layouts,
                     former_producers,
                     replicas,
@@ -154,8 +154,8 @@ impl State {
                 } = &**self.topic(topic)?;
                 TopicRecord {
                     name: name.clone(),
-                    config: config.clone(),
-                    defaults: defaults.clone(),
+                    config: config.given().clone(),
+                    defaults: config.defaults().clone(),
                     layouts: layouts.clone(),
                     former_producers: *former_producers,
                     replicas: *replicas,
@@ -244,8 +244,7 @@ impl State {
                         coming: partitions.split_off(listed.min(partitions.len())),
                         partitions,
                         resizes,
-                        config,
-                        defaults,
+                        config: TopicConfig::new(config, defaults),
                         layouts,
                         former_producers,
                         replicas,

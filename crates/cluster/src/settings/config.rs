@@ -1,0 +1,182 @@
+//! One topic's settings.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use millrace_record::{Compression, MAX_BATCH_BYTES};
+
+use super::Setting;
+
+/// A new topic's `max.message.bytes`. A record of this size fits the 4 MiB that gRPC clients accept by default, even
+/// with the most headers, which take more room there than in a batch.
+pub const DEFAULT_MESSAGE_BYTES: usize = 3 << 20;
+
+/// The defaults that a new topic has in place of those in the table, which topics from before level 4 keep.
+pub fn new_defaults() -> BTreeMap<String, String> {
+    [
+        ("max.message.bytes", DEFAULT_MESSAGE_BYTES.to_string()),
+        ("message.timestamp.after.max.ms", "3600000".into()),
+    ]
+    .map(|(name, value)| (name.into(), value))
+    .into()
+}
+
+/// How far a record's timestamp may be from the time at which it is written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TimestampLimits {
+    before_ms: i64,
+    after_ms: i64,
+}
+
+impl TimestampLimits {
+    fn new(before_ms: Option<i64>, after_ms: Option<i64>) -> Option<Self> {
+        let [before_ms, after_ms] = [before_ms, after_ms].map(|it| it.unwrap_or(i64::MAX));
+        (before_ms.min(after_ms) < i64::MAX).then_some(Self {
+            before_ms,
+            after_ms,
+        })
+    }
+
+    /// The timestamps that a write at this time may have.
+    pub fn around(self, now_ms: i64) -> RangeInclusive<i64> {
+        now_ms.saturating_sub(self.before_ms)..=now_ms.saturating_add(self.after_ms)
+    }
+}
+
+/// The settings that every write looks at, parsed once.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct WriteRules {
+    pub is_compacted: bool,
+    pub stamps_append_time: bool,
+    pub max_message_bytes: usize,
+    pub max_decompressed_record_bytes: usize,
+    pub min_in_sync: Option<u32>,
+    pub codec: Option<Compression>,
+    /// As they were given.
+    pub timestamp_limits: Option<TimestampLimits>,
+    /// With the defaults.
+    pub kafka_timestamp_limits: Option<TimestampLimits>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TopicConfig {
+    given: BTreeMap<String, String>,
+    /// Where they differ from those in the table.
+    defaults: BTreeMap<String, String>,
+    rules: WriteRules,
+}
+
+impl TopicConfig {
+    pub fn new(given: BTreeMap<String, String>, defaults: BTreeMap<String, String>) -> Self {
+        let mut config = Self {
+            given,
+            defaults,
+            rules: WriteRules::default(),
+        };
+        config.rules = config.parse_rules();
+        config
+    }
+
+    pub fn alter(&mut self, set: BTreeMap<String, String>, reset: &[String]) {
+        self.given.retain(|name, _| !reset.contains(name));
+        self.given.extend(set);
+        self.rules = self.parse_rules();
+    }
+
+    pub fn given(&self) -> &BTreeMap<String, String> {
+        &self.given
+    }
+
+    pub fn defaults(&self) -> &BTreeMap<String, String> {
+        &self.defaults
+    }
+
+    pub fn rules(&self) -> &WriteRules {
+        &self.rules
+    }
+
+    pub fn value(&self, name: &str) -> Option<&str> {
+        let own = self.given.get(name).or_else(|| self.defaults.get(name));
+        own.map(String::as_str)
+            .or_else(|| Setting::find(name)?.default)
+    }
+
+    pub fn number<T: FromStr>(&self, name: &str) -> Option<T> {
+        self.value(name)?.parse().ok()
+    }
+
+    fn given_number<T: FromStr>(&self, name: &str) -> Option<T> {
+        self.given.get(name)?.parse().ok()
+    }
+
+    fn parse_rules(&self) -> WriteRules {
+        let text = |name| self.value(name).unwrap_or_default();
+        let size = |name| self.number::<usize>(name).unwrap_or_default();
+        let stamps_append_time = text("message.timestamp.type") == "LogAppendTime";
+        // Kafka 3 has one setting for both directions, which the other two override.
+        let either_way = self.given_number("message.timestamp.difference.max.ms");
+        let [before, after] = [
+            "message.timestamp.before.max.ms",
+            "message.timestamp.after.max.ms",
+        ]
+        .map(|name| self.given_number(name).or(either_way));
+        let after_by_default = after.or(self.number("message.timestamp.after.max.ms"));
+        let limits = |after| TimestampLimits::new(before, after).filter(|_| !stamps_append_time);
+        WriteRules {
+            is_compacted: text("cleanup.policy").contains("compact"),
+            stamps_append_time,
+            max_message_bytes: size("max.message.bytes").min(MAX_BATCH_BYTES),
+            max_decompressed_record_bytes: size("max.decompressed.message.bytes"),
+            min_in_sync: self.given_number("min.insync.replicas"),
+            codec: match text("compression.type") {
+                "uncompressed" => Some(Compression::None),
+                codec => codec.parse().ok(),
+            },
+            timestamp_limits: limits(after),
+            kafka_timestamp_limits: limits(after_by_default),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rules(given: &[(&str, &str)]) -> WriteRules {
+        let given = given
+            .iter()
+            .map(|&(name, value)| (name.into(), value.into()));
+        TopicConfig::new(given.collect(), new_defaults()).rules
+    }
+
+    /// For gRPC clients and for Kafka's, at the time 100.
+    fn windows(given: &[(&str, &str)]) -> [Option<RangeInclusive<i64>>; 2] {
+        let rules = rules(given);
+        [rules.timestamp_limits, rules.kafka_timestamp_limits]
+            .map(|limits| limits.map(|it| it.around(100)))
+    }
+
+    #[test]
+    fn the_default_bound_on_timestamps_holds_for_kafkas_clients_of_new_topics() {
+        assert_eq!(windows(&[]), [None, Some(100 - i64::MAX..=3_600_100)]);
+        let old = TopicConfig::new(BTreeMap::new(), BTreeMap::new());
+        assert_eq!(old.rules.kafka_timestamp_limits, None);
+    }
+
+    #[test]
+    fn given_bounds_on_timestamps_hold_for_all_unless_the_node_sets_the_time() {
+        let both = ("message.timestamp.difference.max.ms", "10");
+        let after = ("message.timestamp.after.max.ms", "5");
+        assert_eq!(windows(&[both]), [Some(90..=110), Some(90..=110)]);
+        assert_eq!(windows(&[both, after]), [Some(90..=105), Some(90..=105)]);
+        let stamped = ("message.timestamp.type", "LogAppendTime");
+        assert_eq!(windows(&[both, stamped]), [None, None]);
+    }
+
+    #[test]
+    fn no_setting_lifts_the_limit_on_a_batch() {
+        let largest = rules(&[("max.message.bytes", "2147483647")]);
+        assert_eq!(largest.max_message_bytes, MAX_BATCH_BYTES);
+    }
+}
