@@ -101,7 +101,8 @@ impl Access {
         }
     }
 
-    pub(crate) fn may(&self, right: Right, resource: Resource, name: &str) -> bool {
+    /// Whether the caller has a right. Unlike a refusal, a no is not counted as a denial.
+    pub fn may(&self, right: Right, resource: Resource, name: &str) -> bool {
         self.passes(|user| self.broker.cluster.allows(user, resource, name, right))
     }
 

@@ -156,7 +156,7 @@ impl Cluster {
             )));
         }
         let id = topic.id.to_string();
-        self.check_replicas(replicas).await?;
+        self.replica_count(replicas).await?;
         match self
             .change(Kind::AlterTopic(AlterTopic {
                 id,
@@ -208,9 +208,9 @@ impl Cluster {
         self.check_room(&self.metadata().await?.state.read(), present, count)
     }
 
-    /// Checks that a new topic may have this many replicas.
-    pub async fn check_replicas(&self, replicas: Option<u32>) -> Result<(), ClusterError> {
-        replica_count(&self.metadata().await?.state.read(), replicas).map(drop)
+    /// How many replicas a new topic gets that asks for this many, if it may.
+    pub async fn replica_count(&self, asked: Option<u32>) -> Result<u32, ClusterError> {
+        replica_count(&self.metadata().await?.state.read(), asked).map(|count| count as u32)
     }
 
     fn check_room(&self, state: &State, present: usize, count: u32) -> Result<(), ClusterError> {

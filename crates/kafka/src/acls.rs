@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kafka_protocol::ResponseError::InvalidRequest;
+use kafka_protocol::ResponseError::{InvalidRequest, SecurityDisabled};
 use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::create_acls_response::AclCreationResult;
 use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
@@ -41,6 +41,13 @@ const OPERATIONS: [(i8, Right); 9] = [
 ];
 /// Kafka's name for writing on the cluster.
 const IDEMPOTENT_WRITE: i8 = 12;
+/// What Kafka's brokers do to each other, which is as much as administering the cluster.
+const CLUSTER_ACTION: i8 = 9;
+/// The highest codes that Kafka has for a kind of resource and for an operation.
+const LAST_RESOURCE: i8 = 7;
+const LAST_OPERATION: i8 = 15;
+/// Beyond this many entries, an ACL that several filters match is listed for the first alone.
+const MAX_REPEATED_MATCHES: usize = 10_000;
 /// Kinds of pattern. A filter with `MATCH` finds every ACL that applies to its name.
 const MATCH: i8 = 2;
 const LITERAL: i8 = 3;
@@ -109,33 +116,45 @@ impl<'a> Acl<'a> {
     }
 }
 
-/// What cannot be kept to is refused, and never stored to be ignored.
-fn grant(asked: &AclCreation) -> Result<Grant, Error> {
-    let resource = RESOURCES
-        .iter()
-        .find(|it| it.0 == asked.resource_type)
-        .map(|it| it.1);
-    let right = match (asked.operation, resource) {
-        (IDEMPOTENT_WRITE, Some(Resource::Cluster)) => Some(Right::Write),
-        (operation, _) => OPERATIONS
+/// Refuses an ACL that Kafka would keep to and Millrace cannot, so that it is never stored to be ignored.
+fn check_supported(asked: &AclCreation) -> Result<(), Refused> {
+    let fault = if asked.permission_type != ALLOW {
+        "an ACL can only allow; whatever none allows is denied"
+    } else if asked.host.as_str() != ALL {
+        "an ACL holds for every host; leave the host out"
+    } else if !RESOURCES.iter().any(|it| it.0 == asked.resource_type) {
+        "ACLs are on topics, groups, transactional ids and the cluster alone"
+    } else {
+        return Ok(());
+    };
+    Err(Refused::new(InvalidRequest, fault))
+}
+
+fn right_of(operation: i8, resource: Resource) -> Option<Right> {
+    match (operation, resource) {
+        (IDEMPOTENT_WRITE, Resource::Cluster) => Some(Right::Write),
+        _ => OPERATIONS
             .iter()
             .find(|it| it.0 == operation)
             .map(|it| it.1),
-    };
-    let fault = match (resource, right, asked.principal.strip_prefix(PRINCIPAL)) {
-        _ if asked.permission_type != ALLOW => {
-            "an ACL can only allow; whatever none allows is denied"
-        }
-        _ if asked.host.as_str() != ALL => "an ACL holds for every host; leave the host out",
+    }
+}
+
+fn grant(asked: &AclCreation) -> Result<Grant, Error> {
+    let resource = RESOURCES.iter().find(|it| it.0 == asked.resource_type);
+    let resource = resource.map_or(Resource::Unspecified, |it| it.1);
+    let is_cluster = resource == Resource::Cluster;
+    let user = asked.principal.strip_prefix(PRINCIPAL);
+    let fault = match (right_of(asked.operation, resource), user) {
         _ if !matches!(asked.resource_pattern_type, LITERAL | PREFIXED) => {
             "an ACL's pattern must be literal or prefixed"
         }
-        (None, ..) => "ACLs are on topics, groups, transactional ids and the cluster alone",
-        (_, None, _) => "there is no such operation on that; see docs/security.md",
-        (_, _, None) => "write the principal as User:NAME",
-        (Some(resource), Some(right), Some(user)) => {
-            let is_cluster =
-                resource == Resource::Cluster && asked.resource_name.as_str() == CLUSTER_NAME;
+        _ if is_cluster && asked.resource_name.as_str() != CLUSTER_NAME => {
+            "the cluster's name is kafka-cluster"
+        }
+        (None, _) => "there is no such operation on that; see docs/security.md",
+        (_, None) => "write the principal as User:NAME",
+        (Some(right), Some(user)) => {
             let grant = Grant {
                 user: user.into(),
                 resource: resource.into(),
@@ -149,32 +168,74 @@ fn grant(asked: &AclCreation) -> Result<Grant, Error> {
     Err(Error::invalid(fault))
 }
 
+fn check_filter(filter: &DeleteAclsFilter) -> Result<(), Refused> {
+    let is_known = (ANY..=LAST_RESOURCE).contains(&filter.resource_type_filter)
+        && (ANY..=PREFIXED).contains(&filter.pattern_type_filter)
+        && (ANY..=LAST_OPERATION).contains(&filter.operation)
+        && (ANY..=ALLOW).contains(&filter.permission_type);
+    let message = "the filter has an unknown type, pattern, operation or permission";
+    is_known
+        .then_some(())
+        .ok_or_else(|| Refused::new(InvalidRequest, message))
+}
+
 fn refuse(error: Error) -> Refused {
     Refused::of_admin(error, InvalidRequest)
 }
 
 impl Call {
-    /// All or none, because the allowing half of a request without its denying half would allow too much.
+    /// What the caller may do with a thing, as a bit for each of Kafka's operations. The cluster's name is empty.
+    pub fn authorized_operations(&self, is_wanted: bool, resource: Resource, name: &str) -> i32 {
+        if !is_wanted {
+            return i32::MIN;
+        }
+        if !self.access.may(Right::Describe, resource, name) {
+            return 0;
+        }
+        let is_authorized = |&operation: &i8| {
+            let right = match operation {
+                CLUSTER_ACTION if resource == Resource::Cluster => Some(Right::Administer),
+                _ => right_of(operation, resource).filter(|&it| applies(it, operation, resource)),
+            };
+            right.is_some_and(|right| self.access.may(right, resource, name))
+        };
+        let operations = (ANY..=LAST_OPERATION).filter(is_authorized);
+        operations.map(|operation| 1 << operation).sum()
+    }
+
+    /// Without logins an ACL would restrict nobody, so none is taken or shown.
+    fn require_acls(&self, right: Right) -> Result<(), Refused> {
+        if !self.client.front.broker.needs_login() {
+            let message = "this node lets everybody do everything; see docs/security.md";
+            return Err(Refused::new(SecurityDisabled, message));
+        }
+        self.require(right, Resource::Cluster, "")
+    }
+
     pub async fn create_acls(
         &self,
         request: CreateAclsRequest,
     ) -> Result<CreateAclsResponse, Fault> {
+        let grants = request.creations.iter().map(grant);
+        let grants = Vec::from_iter(grants.map(|grant| grant.map_err(refuse)));
         let added = async {
-            self.access
-                .add_grants(
-                    request
-                        .creations
-                        .iter()
-                        .map(grant)
-                        .collect::<Result<_, _>>()?,
-                )
-                .await
+            self.require_acls(Right::Alter)?;
+            // The allowing half of a request without its denying half would allow too much.
+            request.creations.iter().try_for_each(check_supported)?;
+            let sound = Vec::from_iter(grants.iter().flatten().cloned());
+            match sound.is_empty() {
+                true => Ok(()),
+                false => self.access.add_grants(sound).await.map_err(refuse),
+            }
         };
-        let (code, message) = fields(&added.await.map_err(refuse));
-        let result = AclCreationResult::default()
-            .with_error_code(code)
-            .with_error_message(message);
-        Ok(CreateAclsResponse::default().with_results(vec![result; request.creations.len()]))
+        let added = added.await;
+        let results = grants.into_iter().map(|grant| {
+            let (code, message) = fields(&added.clone().and(grant));
+            AclCreationResult::default()
+                .with_error_code(code)
+                .with_error_message(message)
+        });
+        Ok(CreateAclsResponse::default().with_results(results.collect()))
     }
 
     pub async fn describe_acls(
@@ -189,10 +250,11 @@ impl Call {
             .with_host_filter(request.host_filter)
             .with_operation(request.operation)
             .with_permission_type(request.permission_type);
-        let (grants, mut by_pattern) = (
-            self.access.grants().await.map_err(refuse),
-            BTreeMap::<_, Vec<_>>::new(),
-        );
+        let grants = match self.require_acls(Right::Describe) {
+            Ok(()) => self.access.grants().await.map_err(refuse),
+            Err(refused) => Err(refused),
+        };
+        let mut by_pattern = BTreeMap::<_, Vec<_>>::new();
         for acl in grants
             .iter()
             .flatten()
@@ -229,29 +291,45 @@ impl Call {
         &self,
         request: DeleteAclsRequest,
     ) -> Result<DeleteAclsResponse, Fault> {
+        let checks = Vec::from_iter(request.filters.iter().map(check_filter));
         let mut matched = vec![Vec::new(); request.filters.len()];
         let removed = async {
-            let mut doomed = BTreeSet::new();
-            for grant in self.access.grants().await? {
-                let acl = Acl::of(&grant);
-                if let Some(first) = request.filters.iter().position(|it| acl.matches(it)) {
-                    matched[first].push(deleted(&acl));
-                    doomed.insert(grant);
+            self.require_acls(Right::Alter)?;
+            let (mut doomed, mut repeats) = (BTreeSet::new(), 0..MAX_REPEATED_MATCHES);
+            for grant in self.access.grants().await.map_err(refuse)? {
+                let (acl, mut is_matched) = (Acl::of(&grant), false);
+                for (filter, matches) in request.filters.iter().zip(&mut matched) {
+                    if acl.matches(filter) && (!is_matched || repeats.next().is_some()) {
+                        matches.push(deleted(&acl));
+                        is_matched = true;
+                    }
                 }
+                doomed.extend(is_matched.then_some(grant));
                 tokio::task::consume_budget().await;
             }
-            self.access
-                .remove_grants(doomed.into_iter().collect())
-                .await
+            let removed = self.access.remove_grants(doomed.into_iter().collect());
+            removed.await.map_err(refuse)
         };
-        let (code, message) = fields(&removed.await.map_err(refuse));
-        let results = matched.into_iter().map(|acls| {
-            let result = DeleteAclsFilterResult::default()
+        let removed = removed.await;
+        let results = matched.into_iter().zip(checks).map(|(acls, check)| {
+            let (code, message) = fields(&removed.clone().and(check));
+            DeleteAclsFilterResult::default()
                 .with_error_code(code)
-                .with_error_message(message.clone());
-            result.with_matching_acls(if code == 0 { acls } else { Vec::new() })
+                .with_error_message(message)
+                .with_matching_acls(if code == 0 { acls } else { Vec::new() })
         });
         Ok(DeleteAclsResponse::default().with_filter_results(results.collect()))
+    }
+}
+
+/// Whether Kafka has an operation, which stands for this right, on a kind of resource.
+fn applies(right: Right, operation: i8, resource: Resource) -> bool {
+    match (resource, right) {
+        (_, Right::Administer) => false,
+        (Resource::Group, Right::Write | Right::Create | Right::Alter) => false,
+        (Resource::Cluster, Right::Read | Right::Delete) => false,
+        (Resource::Cluster, Right::Write) => operation == IDEMPOTENT_WRITE,
+        _ => true,
     }
 }
 

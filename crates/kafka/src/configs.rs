@@ -1,48 +1,164 @@
-//! Shows and changes topics' settings, and shows a few of the node's.
+//! Shows settings. `alter` changes a topic's, and `node` lists those of a node that tools read.
 
-use std::collections::BTreeMap;
+mod alter;
+mod node;
 
-use kafka_protocol::ResponseError::{InvalidConfig, InvalidRequest};
+use std::collections::{BTreeMap, HashSet};
+
+use kafka_protocol::ResponseError::{InvalidRequest, InvalidTopicException};
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
 };
-use kafka_protocol::messages::{
-    AlterConfigsRequest, AlterConfigsResponse, DescribeConfigsRequest, DescribeConfigsResponse,
-    IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse, alter_configs_response,
-    incremental_alter_configs_response,
-};
-use millrace_broker::{Resource, Right, Topic, read_settings, setting_name};
+use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
+use millrace_broker::{Resource, Right, SETTINGS, Setting, SettingKind, Topic, check_name};
 
+pub use self::alter::checked;
 use crate::call::{Call, Named, text};
 use crate::codes::{Refused, fields};
 use crate::frame::Fault;
 
-const MIN_IN_SYNC: &str = "min.insync.replicas";
 /// Kinds of resource.
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
+const LOGGERS: i8 = 8;
+const CLIENT_METRICS: i8 = 16;
+const GROUP: i8 = 32;
+
 /// Where a value comes from.
-const GIVEN_FOR_TOPIC: i8 = 1;
-const GIVEN_FOR_NODE: i8 = 4;
-const DEFAULT: i8 = 5;
-/// Types of value.
-const STRING: i8 = 2;
-const LONG: i8 = 5;
-/// Operations on a setting.
-const SET: i8 = 0;
-const DELETE: i8 = 1;
-const APPEND: i8 = 2;
-const SUBTRACT: i8 = 3;
+#[derive(Clone, Copy, PartialEq)]
+pub enum Source {
+    Topic = 1,
+    Node = 4,
+    Default = 5,
+}
 
-/// A setting's name, an operation, and its value.
-type Change<'a> = (&'a str, i8, Option<&'a str>);
+#[derive(Clone, Copy)]
+enum ValueType {
+    Boolean = 1,
+    String = 2,
+    Int = 3,
+    Short = 4,
+    Long = 5,
+    Double = 6,
+    List = 7,
+}
 
-pub fn source(topic: &Topic, name: &str) -> i8 {
-    if topic.given_settings().contains_key(name) {
-        GIVEN_FOR_TOPIC
-    } else {
-        DEFAULT
+impl From<SettingKind> for ValueType {
+    fn from(kind: SettingKind) -> Self {
+        match kind {
+            SettingKind::Boolean | SettingKind::Off(_) => Self::Boolean,
+            SettingKind::Choice(_) | SettingKind::Release => Self::String,
+            SettingKind::Int(..) | SettingKind::GzipLevel => Self::Int,
+            SettingKind::Long(_) => Self::Long,
+            SettingKind::Ratio => Self::Double,
+            SettingKind::Choices(_) | SettingKind::Replicas => Self::List,
+        }
+    }
+}
+
+/// A setting as a client is shown it.
+pub struct Entry {
+    pub name: &'static str,
+    pub value: Option<String>,
+    pub source: Source,
+    value_type: ValueType,
+    /// The node's setting that holds where a topic is given none, with its value.
+    fallback: Option<(&'static str, String)>,
+}
+
+/// What decides the settings of a topic that exists, or of one that would.
+pub struct TopicSettings<'a> {
+    pub given: &'a BTreeMap<String, String>,
+    pub defaults: &'a BTreeMap<String, String>,
+    pub replicas: u32,
+}
+
+impl<'a> TopicSettings<'a> {
+    pub fn of(topic: &'a Topic) -> Self {
+        Self {
+            given: topic.given_settings(),
+            defaults: topic.own_defaults(),
+            replicas: topic.replica_count(),
+        }
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = Entry> {
+        SETTINGS.iter().filter_map(|setting| {
+            let default = self.default(setting);
+            let (value, source) = match self.given.get(setting.name) {
+                // Java writes a fraction for every such number.
+                Some(ratio) if setting.kind == SettingKind::Ratio && !ratio.contains('.') => {
+                    (format!("{ratio}.0"), Source::Topic)
+                }
+                Some(given) => (given.clone(), Source::Topic),
+                None => (default.clone()?, Source::Default),
+            };
+            let node_name = setting.node_name.filter(|name| has_default_in_kafka(name));
+            Some(Entry {
+                name: setting.name,
+                value: Some(value),
+                source,
+                value_type: setting.kind.into(),
+                fallback: node_name.zip(default),
+            })
+        })
+    }
+
+    fn default(&self, setting: &Setting) -> Option<String> {
+        // No write is answered with fewer copies than a majority.
+        if setting.name == "min.insync.replicas" {
+            return Some((self.replicas / 2 + 1).to_string());
+        }
+        let own = self.defaults.get(setting.name).cloned();
+        own.or_else(|| setting.default.map(Into::into))
+    }
+}
+
+/// Kafka keeps the defaults of these in other units, so it lists no synonym for them.
+fn has_default_in_kafka(node_name: &str) -> bool {
+    let in_other_units = [
+        "log.flush.interval.ms",
+        "log.retention.ms",
+        "log.roll.jitter.ms",
+        "log.roll.ms",
+    ];
+    !in_other_units.contains(&node_name)
+}
+
+impl Entry {
+    fn described(self, with_synonyms: bool) -> DescribeConfigsResourceResult {
+        let value = self.value.map(text);
+        let synonym = |name: &'static str, value, source: Source| {
+            DescribeConfigsSynonym::default()
+                .with_name(name.into())
+                .with_value(value)
+                .with_source(source as i8)
+        };
+        let mut synonyms = Vec::new();
+        if with_synonyms {
+            let is_set = self.source != Source::Default;
+            synonyms.extend(is_set.then(|| synonym(self.name, value.clone(), self.source)));
+            let fallback = self.fallback.map(|(name, value)| (name, Some(text(value))));
+            synonyms.extend(fallback.map(|(name, value)| synonym(name, value, Source::Default)));
+        }
+        DescribeConfigsResourceResult::default()
+            .with_name(self.name.into())
+            .with_value(value)
+            .with_config_source(self.source as i8)
+            .with_config_type(self.value_type as i8)
+            .with_synonyms(synonyms)
+            .with_documentation(None)
+    }
+}
+
+fn check_kind(kind: i8) -> Result<(), Refused> {
+    match kind {
+        TOPIC | BROKER | LOGGERS | CLIENT_METRICS | GROUP => Ok(()),
+        _ => Err(Refused::new(
+            InvalidRequest,
+            format!("there is no resource type {kind}; ask for a topic or a broker"),
+        )),
     }
 }
 
@@ -51,216 +167,48 @@ impl Call {
         &self,
         request: DescribeConfigsRequest,
     ) -> Result<DescribeConfigsResponse, Fault> {
+        let (mut resources, mut seen) = (request.resources, HashSet::new());
+        resources.retain(|it| seen.insert((it.resource_type, it.resource_name.clone())));
+        let kinds = resources
+            .iter()
+            .try_for_each(|it| check_kind(it.resource_type));
         let mut response = DescribeConfigsResponse::default();
-        for asked in request.resources {
-            let settings = self.settings_of(&asked).await;
-            let (code, message) = fields(&settings);
+        for asked in resources {
+            let entries = match kinds.clone() {
+                Ok(()) => self.entries_of(&asked).await,
+                Err(refused) => Err(refused),
+            };
+            let (code, message) = fields(&entries);
             let keys = asked.configuration_keys.unwrap_or_default();
-            let wanted = settings.unwrap_or_default().into_iter();
-            let wanted = wanted.filter(|(name, ..)| {
-                keys.is_empty() || keys.iter().any(|key| key.as_str() == name)
-            });
-            let configs = wanted.map(|(name, value, source)| {
-                let itself = DescribeConfigsSynonym::default()
-                    .with_name(text(&name))
-                    .with_source(source);
-                DescribeConfigsResourceResult::default()
-                    .with_synonyms(Vec::from_iter(
-                        request
-                            .include_synonyms
-                            .then(|| itself.with_value(Some(text(&value)))),
-                    ))
-                    .with_config_type(if value.parse::<i64>().is_ok() {
-                        LONG
-                    } else {
-                        STRING
-                    })
-                    .with_name(text(name))
-                    .with_value(Some(text(value)))
-                    .with_read_only(source == GIVEN_FOR_NODE)
-                    .with_config_source(source)
-                    .with_documentation(None)
+            let is_wanted =
+                |entry: &Entry| keys.is_empty() || keys.iter().any(|it| it.as_str() == entry.name);
+            let wanted = entries.unwrap_or_default().into_iter().filter(is_wanted);
+            let configs = wanted.map(|entry| {
+                let described = entry.described(request.include_synonyms);
+                described.with_read_only(asked.resource_type == BROKER)
             });
             let result = DescribeConfigsResult::default()
                 .with_error_code(code)
-                .with_error_message(message);
-            let result = result
+                .with_error_message(message)
+                .with_configs(configs.collect())
                 .with_resource_type(asked.resource_type)
                 .with_resource_name(asked.resource_name);
-            response
-                .results
-                .push(result.with_configs(configs.collect()));
+            response.results.push(result);
         }
         Ok(response)
     }
 
-    pub async fn alter_configs(
-        &self,
-        request: AlterConfigsRequest,
-    ) -> Result<AlterConfigsResponse, Fault> {
-        let mut response = AlterConfigsResponse::default();
-        for asked in request.resources {
-            let changes: Vec<_> = asked
-                .configs
-                .iter()
-                .map(|it| (&*it.name, SET, it.value.as_deref()))
-                .collect();
-            let resource = (asked.resource_type, &*asked.resource_name);
-            let (code, message) = fields(
-                &self
-                    .alter(resource, changes, true, request.validate_only)
-                    .await,
-            );
-            let result = alter_configs_response::AlterConfigsResourceResponse::default();
-            let result = result
-                .with_resource_type(asked.resource_type)
-                .with_resource_name(asked.resource_name);
-            response
-                .responses
-                .push(result.with_error_code(code).with_error_message(message));
-        }
-        Ok(response)
-    }
-
-    pub async fn incremental_alter_configs(
-        &self,
-        request: IncrementalAlterConfigsRequest,
-    ) -> Result<IncrementalAlterConfigsResponse, Fault> {
-        let mut response = IncrementalAlterConfigsResponse::default();
-        for asked in request.resources {
-            let changes: Vec<_> = asked
-                .configs
-                .iter()
-                .map(|it| (&*it.name, it.config_operation, it.value.as_deref()))
-                .collect();
-            let resource = (asked.resource_type, &*asked.resource_name);
-            let (code, message) = fields(
-                &self
-                    .alter(resource, changes, false, request.validate_only)
-                    .await,
-            );
-            let result =
-                incremental_alter_configs_response::AlterConfigsResourceResponse::default();
-            let result = result
-                .with_resource_type(asked.resource_type)
-                .with_resource_name(asked.resource_name);
-            response
-                .responses
-                .push(result.with_error_code(code).with_error_message(message));
-        }
-        Ok(response)
-    }
-
-    /// Each setting's name, value and source.
-    async fn settings_of(
-        &self,
-        asked: &DescribeConfigsResource,
-    ) -> Result<Vec<(String, String, i8)>, Refused> {
-        if asked.resource_type == TOPIC {
-            let topic = self.latest_topic(Named::name(&asked.resource_name)).await?;
-            let settings = topic
-                .settings()
-                .map(|(name, value)| (name.into(), value.into(), source(&topic, name)));
-            let mut settings: Vec<_> = settings.collect();
-            // Kafka's tools count on it.
-            if !topic.given_settings().contains_key(MIN_IN_SYNC) {
-                settings.push((
-                    MIN_IN_SYNC.into(),
-                    (topic.replica_count() / 2 + 1).to_string(),
-                    DEFAULT,
-                ));
+    async fn entries_of(&self, asked: &DescribeConfigsResource) -> Result<Vec<Entry>, Refused> {
+        let name = asked.resource_name.as_str();
+        match asked.resource_type {
+            TOPIC => {
+                self.require(Right::Describe, Resource::Topic, name)?;
+                check_name(name).map_err(|it| Refused::of_admin(it, InvalidTopicException))?;
+                let topic = self.latest_topic(Named::name(name)).await?;
+                Ok(TopicSettings::of(&topic).entries().collect())
             }
-            return Ok(settings);
+            BROKER => self.node_entries(name).await,
+            _ => Ok(Vec::new()),
         }
-        // Without a name, it asks for what has been changed for all nodes while they run.
-        if asked.resource_type != BROKER || asked.resource_name.is_empty() {
-            return Ok(Vec::new());
-        }
-        self.require(Right::Describe, Resource::Cluster, "")?;
-        let settings = self.settings();
-        let own = [
-            (
-                "auto.create.topics.enable",
-                settings.auto_create_topics.to_string(),
-            ),
-            (
-                "connections.max.idle.ms",
-                settings.max_idle.as_millis().to_string(),
-            ),
-            (
-                "group.consumer.session.timeout.ms",
-                settings.consumer_session_timeout.as_millis().to_string(),
-            ),
-            ("node.id", self.access.node().to_string()),
-            ("num.partitions", settings.default_partitions.to_string()),
-        ];
-        Ok(own
-            .map(|(name, value)| (name.into(), value, GIVEN_FOR_NODE))
-            .into())
-    }
-
-    /// With `replaces`, the settings that are not named go back to their defaults.
-    async fn alter(
-        &self,
-        (kind, name): (i8, &str),
-        changes: Vec<Change<'_>>,
-        replaces: bool,
-        checks_only: bool,
-    ) -> Result<(), Refused> {
-        if kind != TOPIC {
-            let message = "only a topic's settings can be changed here; a node's are in its own configuration";
-            return Err(Refused::new(InvalidRequest, message));
-        }
-        self.require(Right::AlterConfigs, Resource::Topic, name)?;
-        let topic = self.latest_topic(Named::name(name)).await?;
-        let refuse = |error| Refused::of_admin(error, InvalidConfig);
-        let (mut set, mut reset) = (BTreeMap::new(), Vec::new());
-        for (name, operation, value) in changes {
-            let name = setting_name(name).map_err(refuse)?;
-            let value = match (operation, value) {
-                (DELETE, _) | (SET, None) => {
-                    reset.push(name);
-                    continue;
-                }
-                (SET, Some(value)) => value.into(),
-                (APPEND | SUBTRACT, Some(items)) => {
-                    let present = topic
-                        .settings()
-                        .find(|(it, _)| *it == name)
-                        .map(|(_, value)| value);
-                    let items: Vec<_> = items.split(',').map(str::trim).collect();
-                    let kept = present
-                        .into_iter()
-                        .flat_map(|it| it.split(','))
-                        .filter(|it| !items.contains(it));
-                    let added = items.iter().copied().filter(|_| operation == APPEND);
-                    Vec::from_iter(kept.chain(added)).join(",")
-                }
-                _ => {
-                    return Err(Refused::new(
-                        InvalidRequest,
-                        format!("{name} has no value, or an unknown operation"),
-                    ));
-                }
-            };
-            set.insert(name, value);
-        }
-        let set = read_settings(&set).map_err(refuse)?;
-        if replaces {
-            reset.extend(
-                topic
-                    .given_settings()
-                    .keys()
-                    .filter(|it| !set.contains_key(*it))
-                    .cloned(),
-            );
-        }
-        if !checks_only {
-            self.access
-                .alter_topic(&topic.name, &set, &reset, None)
-                .await
-                .map_err(|error| Refused::of_admin(error, InvalidConfig))?;
-        }
-        Ok(())
     }
 }

@@ -1,6 +1,7 @@
-//! What this node holds, and the removal of records.
+//! What this node holds, which replicas are moving, and the removal of records.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_records_response::{
@@ -9,15 +10,18 @@ use kafka_protocol::messages::delete_records_response::{
 use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
 };
+use kafka_protocol::messages::list_partition_reassignments_response::{
+    OngoingPartitionReassignment, OngoingTopicReassignment,
+};
 use kafka_protocol::messages::{
     DeleteRecordsRequest, DeleteRecordsResponse, DescribeLogDirsRequest, DescribeLogDirsResponse,
     ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse,
 };
 
-use millrace_broker::{Isolation, Resource, Right, Target};
+use millrace_broker::{Isolation, Resource, Right, Target, Topic};
 
-use crate::call::{Call, Led, Named, exactly, text};
-use crate::codes::{Refused, code, of_partition};
+use crate::call::{Call, Led, Named, broker_id, exactly, text};
+use crate::codes::{Refused, code, fields, of_partition};
 use crate::frame::Fault;
 
 impl Call {
@@ -53,7 +57,11 @@ impl Call {
             let held = DescribeLogDirsTopic::default().with_name(text(&topic.name));
             Some(held.with_partitions(partitions.collect())).filter(|it| !it.partitions.is_empty())
         });
-        let folder = DescribeLogDirsResult::default().with_log_dir(text(&self.settings().data_dir));
+        let (total_bytes, free_bytes) = self.access.disk_bytes()?;
+        let folder = DescribeLogDirsResult::default()
+            .with_log_dir(text(&self.settings().data_dir))
+            .with_total_bytes(total_bytes)
+            .with_usable_bytes(free_bytes);
         Ok(DescribeLogDirsResponse::default()
             .with_results(vec![folder.with_topics(topics.collect())]))
     }
@@ -62,22 +70,25 @@ impl Call {
         &self,
         request: DeleteRecordsRequest,
     ) -> Result<DeleteRecordsResponse, Fault> {
-        let named: Vec<_> = request
-            .topics
-            .iter()
-            .map(|it| Named::name(&it.name))
-            .collect();
+        // Of a partition that is named twice, Kafka takes the last offset.
+        let mut asked = BTreeMap::<&str, BTreeMap<i32, i64>>::new();
+        for topic in &request.topics {
+            for partition in &topic.partitions {
+                let offsets = asked.entry(topic.name.as_str()).or_default();
+                offsets.insert(partition.partition_index, partition.offset);
+            }
+        }
+        let named = Vec::from_iter(asked.keys().copied().map(Named::name));
         let (topics, mut response) = (self.topics(&named).await?, DeleteRecordsResponse::default());
-        for (asked, topic) in request.topics.into_iter().zip(topics) {
-            let mut result = DeleteRecordsTopicResult::default().with_name(asked.name);
-            for asked in asked.partitions {
-                let start = self
-                    .trim(self.led(&topic, asked.partition_index, -1), asked.offset)
-                    .await;
-                let partition = DeleteRecordsPartitionResult::default()
-                    .with_partition_index(asked.partition_index);
+        for ((name, offsets), topic) in asked.into_iter().zip(topics) {
+            let allowed = self.require(Right::Delete, Resource::Topic, name);
+            let topic: Result<Arc<Topic>, _> = allowed.map_err(|denial| denial.0).and(topic);
+            let mut result = DeleteRecordsTopicResult::default().with_name(text(name));
+            for (index, before) in offsets {
+                let start = self.trim(self.led(&topic, index, -1), before).await;
                 result.partitions.push(
-                    partition
+                    DeleteRecordsPartitionResult::default()
+                        .with_partition_index(index)
                         .with_error_code(code(&start))
                         .with_low_watermark(start.unwrap_or(-1)),
                 );
@@ -95,6 +106,10 @@ impl Call {
         let Led {
             topic, partition, ..
         } = led?;
+        // Such a topic promises to keep each key's latest value.
+        if topic.is_compacted() && !topic.deletes_old_records() {
+            return Err(ResponseError::PolicyViolation);
+        }
         let (topic, access) = (exactly(&topic), &self.access);
         let before = match before {
             -1 => {
@@ -115,11 +130,49 @@ impl Call {
             .map_err(|error| of_partition(&error))
     }
 
-    /// Moves are the cluster's own business, and no client can ask for one.
     pub async fn list_partition_reassignments(
         &self,
-        _: ListPartitionReassignmentsRequest,
+        request: ListPartitionReassignmentsRequest,
     ) -> Result<ListPartitionReassignmentsResponse, Fault> {
-        Ok(ListPartitionReassignmentsResponse::default().with_error_message(None))
+        let allowed = self.require(Right::Describe, Resource::Cluster, "");
+        let (code, message) = fields(&allowed);
+        let mut response = ListPartitionReassignmentsResponse::default()
+            .with_error_code(code)
+            .with_error_message(message);
+        if allowed.is_err() {
+            return Ok(response);
+        }
+        let asked = request.topics.iter().flatten().flat_map(|topic| {
+            let indexes = topic.partition_indexes.iter();
+            indexes.map(|&index| (topic.name.as_str(), index))
+        });
+        let asked: HashSet<_> = asked.collect();
+        for topic in self.all_topics().await? {
+            let is_wanted =
+                |&index: &i32| request.topics.is_none() || asked.contains(&(&topic.name, index));
+            let wanted = (0..topic.partitions.len() as i32).filter(is_wanted);
+            let moves = Vec::from_iter(wanted.filter_map(|index| self.reassignment(&topic, index)));
+            if !moves.is_empty() {
+                let moving = OngoingTopicReassignment::default().with_name(text(&topic.name));
+                response.topics.push(moving.with_partitions(moves));
+            }
+        }
+        Ok(response)
+    }
+
+    /// A partition's move, if it is in one. The replicas that count as being added are those yet to catch up.
+    fn reassignment(&self, topic: &Topic, index: i32) -> Option<OngoingPartitionReassignment> {
+        let plan = &topic.partitions[index as usize];
+        let leaving = plan.moving.as_ref()?.leaving.iter();
+        let leader = self.access.leader(topic, index as u32);
+        let members = plan.members.iter().map(|member| member.node);
+        let adding =
+            members.filter(|node| leader.as_ref().is_some_and(|it| !it.in_sync.contains(node)));
+        let reassignment = OngoingPartitionReassignment::default()
+            .with_partition_index(index)
+            .with_replicas(plan.holders().map(|it| broker_id(it.node)).collect())
+            .with_adding_replicas(adding.map(broker_id).collect())
+            .with_removing_replicas(leaving.map(|it| broker_id(it.node)).collect());
+        Some(reassignment)
     }
 }

@@ -1,9 +1,13 @@
 //! Creates, grows and deletes topics.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::hash::Hash;
 use std::sync::Arc;
 
-use kafka_protocol::ResponseError::{self, InvalidConfig, InvalidPartitions, InvalidRequest};
+use kafka_protocol::ResponseError::{
+    self, InvalidConfig, InvalidPartitions, InvalidReplicationFactor, InvalidRequest,
+    PolicyViolation,
+};
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
@@ -15,21 +19,68 @@ use kafka_protocol::messages::{
     CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest, CreateTopicsResponse,
     DeleteTopicsRequest, DeleteTopicsResponse,
 };
-use millrace_broker::{NewTopic, Override, Resource, Right, Topic, check_name, read_settings};
+use millrace_broker::{NewTopic, Override, Resource, Right, Topic, check_name, new_defaults};
 use uuid::Uuid;
 
 use crate::call::{Call, Named, exactly, text};
 use crate::codes::{Refused, fields};
-use crate::configs::source;
+use crate::configs::{TopicSettings, checked};
 use crate::frame::Fault;
 
 /// A count that the client leaves to the cluster.
 const DEFAULT: i32 = -1;
 
+/// Kafka keeps its metadata under this name.
+const METADATA_TOPIC: &str = "__cluster_metadata";
+
 fn placed_by_hand() -> Refused {
     let message =
         "Millrace places replicas itself; give a number of partitions and of replicas instead";
     Refused::new(ResponseError::InvalidReplicaAssignment, message)
+}
+
+pub fn named_twice() -> Refused {
+    Refused::new(InvalidRequest, "the request names this twice; name it once")
+}
+
+/// The keys that occur more than once.
+pub fn repeated<K: Hash + Eq>(keys: impl IntoIterator<Item = K>) -> HashSet<K> {
+    let mut seen = HashSet::new();
+    let repeats = keys.into_iter().filter_map(|key| seen.replace(key));
+    repeats.collect()
+}
+
+/// The first entry with each key, and a refusal if there are more.
+fn once_each<'a, T, K: Hash + Eq>(
+    entries: &'a [T],
+    key: impl Fn(&'a T) -> K,
+) -> Vec<(&'a T, Result<(), Refused>)> {
+    let (twice, mut seen) = (repeated(entries.iter().map(&key)), HashSet::new());
+    let firsts = entries.iter().filter(|&entry| seen.insert(key(entry)));
+    Vec::from_iter(firsts.map(|entry| match twice.contains(&key(entry)) {
+        true => (entry, Err(named_twice())),
+        false => (entry, Ok(())),
+    }))
+}
+
+/// Kafka's topic with two replicas outlives a node, and a Raft group needs three for that. So such a topic takes the
+/// default, which is three wherever there are three nodes.
+fn replicas_that_last(asked: Option<u32>) -> Option<u32> {
+    asked.filter(|&replicas| replicas != 2)
+}
+
+fn created(id: Uuid, partitions: usize, settings: &TopicSettings) -> CreatableTopicResult {
+    let configs = settings.entries().map(|entry| {
+        CreatableTopicConfigs::default()
+            .with_name(entry.name.into())
+            .with_value(entry.value.map(text))
+            .with_config_source(entry.source as i8)
+    });
+    CreatableTopicResult::default()
+        .with_topic_id(id)
+        .with_num_partitions(partitions as i32)
+        .with_replication_factor(settings.replicas as i16)
+        .with_configs(Some(configs.collect()))
 }
 
 impl Call {
@@ -38,23 +89,13 @@ impl Call {
         request: CreateTopicsRequest,
     ) -> Result<CreateTopicsResponse, Fault> {
         let mut response = CreateTopicsResponse::default();
-        for asked in request.topics {
-            let created = self.create(&asked, request.validate_only).await;
+        for (asked, is_alone) in once_each(&request.topics, |it| it.name.as_str()) {
+            let created = match is_alone {
+                Ok(()) => self.create(asked, request.validate_only).await,
+                Err(refused) => Err(refused),
+            };
             let (code, message) = fields(&created);
-            let mut result = CreatableTopicResult::default().with_name(asked.name);
-            if let Ok(Some(topic)) = created {
-                let configs = topic.settings().map(|(name, value)| {
-                    let config = CreatableTopicConfigs::default().with_name(text(name));
-                    config
-                        .with_value(Some(text(value)))
-                        .with_config_source(source(&topic, name))
-                });
-                result = result
-                    .with_topic_id(topic.id.0)
-                    .with_num_partitions(topic.partitions.len() as i32)
-                    .with_replication_factor(topic.replica_count() as i16)
-                    .with_configs(Some(configs.collect()));
-            }
+            let result = created.unwrap_or_default().with_name(asked.name.clone());
             response
                 .topics
                 .push(result.with_error_code(code).with_error_message(message));
@@ -67,9 +108,12 @@ impl Call {
         request: CreatePartitionsRequest,
     ) -> Result<CreatePartitionsResponse, Fault> {
         let mut response = CreatePartitionsResponse::default();
-        for asked in request.topics {
-            let (code, message) = fields(&self.grow(&asked, request.validate_only).await);
-            let result = CreatePartitionsTopicResult::default().with_name(asked.name);
+        for (asked, is_alone) in once_each(&request.topics, |it| it.name.as_str()) {
+            let (code, message) = fields(&match is_alone {
+                Ok(()) => self.grow(asked, request.validate_only).await,
+                refused => refused,
+            });
+            let result = CreatePartitionsTopicResult::default().with_name(asked.name.clone());
             response
                 .results
                 .push(result.with_error_code(code).with_error_message(message));
@@ -81,26 +125,44 @@ impl Call {
         &self,
         request: DeleteTopicsRequest,
     ) -> Result<DeleteTopicsResponse, Fault> {
-        let by_name = request
-            .topic_names
-            .into_iter()
-            .map(|name| (Some(name), Uuid::nil()));
-        let mut response = DeleteTopicsResponse::default();
-        for (name, id) in by_name.chain(request.topics.into_iter().map(|it| (it.name, it.topic_id)))
-        {
-            let deleted = async {
-                let topic = self
-                    .latest_topic(Named(name.as_ref().map_or("", |it| it.as_str()), id))
-                    .await?;
-                let deleted = self.access.delete_topic(&exactly(&topic)).await;
-                deleted
-                    .map(|()| topic)
-                    .map_err(|error| Refused::of_admin(error, InvalidRequest))
+        let by_name = request.topic_names.into_iter();
+        let by_name = by_name.map(|name| (Some(name), Uuid::nil()));
+        let by_either = request.topics.into_iter().map(|it| (it.name, it.topic_id));
+        let named = Vec::from_iter(by_name.chain(by_either));
+        let mut found = Vec::new();
+        for ((name, id), is_alone) in once_each(&named, |it| it) {
+            let topic = match (is_alone, name, id.is_nil()) {
+                (Err(refused), ..) => Err(refused),
+                (_, Some(name), true) => self.latest_topic(Named::name(name)).await,
+                (_, None, false) => self.latest_topic(Named("", *id)).await,
+                _ => Err(Refused::new(
+                    InvalidRequest,
+                    "give a topic's name or its id, and not both",
+                )),
             };
-            let deleted = deleted.await;
+            found.push((name.clone(), *id, topic));
+        }
+        // One entry may have given a topic's name, and another its id.
+        let topics = found.iter().filter_map(|(.., topic)| topic.as_ref().ok());
+        let (twice, mut seen) = (repeated(topics.map(|topic| topic.id)), HashSet::new());
+        let mut response = DeleteTopicsResponse::default();
+        for (mut name, mut id, topic) in found {
+            let deleted = match topic {
+                Ok(topic) if !seen.insert(topic.id) => continue,
+                Ok(topic) => {
+                    let allowed = self.require(Right::Delete, Resource::Topic, &topic.name);
+                    name = Some(text(&topic.name));
+                    id = if allowed.is_ok() { topic.id.0 } else { id };
+                    match allowed {
+                        Ok(()) if twice.contains(&topic.id) => Err(named_twice()),
+                        Ok(()) => (self.access.delete_topic(&exactly(&topic)).await)
+                            .map_err(|error| Refused::of_admin(error, InvalidRequest)),
+                        denied => denied,
+                    }
+                }
+                Err(refused) => Err(refused),
+            };
             let (code, message) = fields(&deleted);
-            let (name, id) =
-                deleted.map_or((name, id), |topic| (Some(text(&topic.name)), topic.id.0));
             let result = DeletableTopicResult::default()
                 .with_name(name)
                 .with_topic_id(id);
@@ -119,13 +181,16 @@ impl Call {
             .ok_or(named.unknown())?)
     }
 
-    /// Returns no topic if it only checks.
     async fn create(
         &self,
         asked: &CreatableTopic,
         checks_only: bool,
-    ) -> Result<Option<Arc<Topic>>, Refused> {
+    ) -> Result<CreatableTopicResult, Refused> {
         let (access, name) = (&self.access, asked.name.to_string());
+        if name == METADATA_TOPIC {
+            let message = "this name is reserved for Kafka's metadata; choose another";
+            return Err(Refused::new(InvalidRequest, message));
+        }
         self.require(Right::Create, Resource::Topic, &name)?;
         check_name(&name)
             .map_err(|error| Refused::of_admin(error, ResponseError::InvalidTopicException))?;
@@ -144,33 +209,23 @@ impl Call {
             )) => {}
             Err(other) => return Err(other),
         }
-        if !asked.assignments.is_empty() {
-            return Err(placed_by_hand());
-        }
-        let given = asked.configs.iter().map(|it| {
-            (
-                it.name.to_string(),
-                it.value.as_deref().unwrap_or_default().into(),
-            )
-        });
-        let config = read_settings(&BTreeMap::from_iter(given))
-            .map_err(|error| Refused::of_admin(error, InvalidConfig))?;
-        let count = |count: i32| (count != DEFAULT).then_some(count.max(0) as u32);
-        let (replicas, partitions) = (
-            count(asked.replication_factor.into()),
-            count(asked.num_partitions),
-        );
+        let config = config_of(asked)?;
+        let (partitions, replicas) = counts_of(asked)?;
         let partitions = partitions.unwrap_or(self.settings().default_partitions);
-        let placeable = access.check_replicas(replicas).await;
-        placeable
-            .map_err(|error| Refused::of_admin(error, ResponseError::InvalidReplicationFactor))?;
-        let refuse = |error| Refused::of_admin(error, InvalidPartitions);
+        let unplaceable = |error| Refused::of_admin(error, InvalidReplicationFactor);
+        access.replica_count(replicas).await.map_err(unplaceable)?;
+        let replicas = replicas_that_last(replicas);
+        let over_a_limit = |error| Refused::of_admin(error, PolicyViolation);
         if checks_only {
-            return access
-                .check_growth(0, partitions)
-                .await
-                .map(|()| None)
-                .map_err(refuse);
+            let room = access.check_growth(0, partitions).await;
+            room.map_err(over_a_limit)?;
+            let settings = TopicSettings {
+                replicas: access.replica_count(replicas).await.map_err(unplaceable)?,
+                given: &config,
+                defaults: &new_defaults(),
+            };
+            // Kafka too makes up an id for a topic that it only checks.
+            return Ok(created(Uuid::new_v4(), partitions as usize, &settings));
         }
         let new = NewTopic {
             name: name.clone(),
@@ -179,8 +234,13 @@ impl Call {
             config,
             if_not_exists: true,
         };
-        let (topic, is_new) = access.create_topic(new).await.map_err(refuse)?;
-        is_new.then_some(Some(topic)).ok_or_else(exists)
+        let (topic, is_new) = access.create_topic(new).await.map_err(over_a_limit)?;
+        let result = created(
+            topic.id.0,
+            topic.partitions.len(),
+            &TopicSettings::of(&topic),
+        );
+        is_new.then_some(result).ok_or_else(exists)
     }
 
     async fn grow(&self, asked: &CreatePartitionsTopic, checks_only: bool) -> Result<(), Refused> {
@@ -197,7 +257,7 @@ impl Call {
             );
             return Err(Refused::new(InvalidPartitions, message));
         }
-        if asked.assignments.as_ref().is_some_and(|it| !it.is_empty()) {
+        if asked.assignments.is_some() {
             return Err(placed_by_hand());
         }
         let strands_keys = access.has_compacted_records(&topic).await;
@@ -206,7 +266,7 @@ impl Call {
                 "topic {:?} is compacted and has records, which those in their keys' new partitions would neither replace nor delete; copy it to a new topic, or use `millrace topic resize --force`",
                 topic.name
             );
-            return Err(Refused::new(ResponseError::PolicyViolation, message));
+            return Err(Refused::new(PolicyViolation, message));
         }
         let grown = match checks_only {
             true => access.check_growth(topic.partitions.len(), count).await,
@@ -215,6 +275,42 @@ impl Call {
                 .await
                 .map(drop),
         };
-        grown.map_err(|error| Refused::of_admin(error, InvalidPartitions))
+        grown.map_err(|error| Refused::of_admin(error, PolicyViolation))
     }
+}
+
+fn config_of(asked: &CreatableTopic) -> Result<BTreeMap<String, String>, Refused> {
+    // Of a setting that is given twice, Kafka takes the last.
+    let mut given = BTreeMap::new();
+    for setting in &asked.configs {
+        let Some(value) = &setting.value else {
+            let message = "a setting has no value; give one, or leave the setting out";
+            return Err(Refused::new(InvalidConfig, message));
+        };
+        given.insert(setting.name.as_str(), value.as_str());
+    }
+    checked(given, &BTreeMap::new())
+}
+
+/// The numbers of partitions and of replicas, where they are given.
+fn counts_of(asked: &CreatableTopic) -> Result<(Option<u32>, Option<u32>), Refused> {
+    let count = |count: i32, what: &str, code| match count {
+        DEFAULT => Ok(None),
+        1.. => Ok(Some(count as u32)),
+        _ => Err(Refused::new(
+            code,
+            format!("a topic cannot have {count} {what}; ask for 1 or more, or -1 for the default"),
+        )),
+    };
+    let replicas = asked.replication_factor.into();
+    if !asked.assignments.is_empty() {
+        let message = "the request gives both an assignment and a count; give counts alone";
+        return Err(match (asked.num_partitions, replicas) {
+            (DEFAULT, DEFAULT) => placed_by_hand(),
+            _ => Refused::new(InvalidRequest, message),
+        });
+    }
+    let replicas = count(replicas, "replicas", InvalidReplicationFactor)?;
+    let partitions = count(asked.num_partitions, "partitions", InvalidPartitions)?;
+    Ok((partitions, replicas))
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_cluster::User;
+use millrace_metrics::METRICS;
 use millrace_record::NodeId;
 use millrace_security::Secret;
 
@@ -84,6 +85,19 @@ impl Access {
     pub fn load(&self, node: NodeId) -> Result<Option<Load>, Error> {
         self.on_cluster(Right::Describe)?;
         Ok(self.broker.load(node))
+    }
+
+    /// The size of this node's disk, and how much of that is free.
+    pub fn disk_bytes(&self) -> Result<(i64, i64), Error> {
+        self.on_cluster(Right::Describe)?;
+        Ok((METRICS.disk_size_bytes.get(), METRICS.disk_free_bytes.get()))
+    }
+
+    /// How many nodes keep each group's offsets and each transaction.
+    pub async fn coordinator_replicas(&self) -> Result<usize, Error> {
+        self.on_cluster(Right::Describe)?;
+        let shards = self.broker.cluster.catalog().await?.shards();
+        Ok(shards.iter().map(|it| it.members.len()).min().unwrap_or(0))
     }
 
     /// What all nodes together did in the last minutes.

@@ -140,10 +140,10 @@ impl Access {
         Err(Error::new(ErrorKind::TopicExists, message))
     }
 
-    /// Checks that a new topic may have this many replicas.
-    pub async fn check_replicas(&self, replicas: Option<u32>) -> Result<(), Error> {
+    /// How many replicas a new topic gets that asks for this many, if it may.
+    pub async fn replica_count(&self, asked: Option<u32>) -> Result<u32, Error> {
         self.require_login()?;
-        Ok(self.broker.cluster.check_replicas(replicas).await?)
+        Ok(self.broker.cluster.replica_count(asked).await?)
     }
 
     /// Checks that a topic with `present` partitions, or a new one with none, may come to have `count`.
