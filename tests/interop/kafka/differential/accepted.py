@@ -38,3 +38,31 @@ STRANGERS_LEARN_NOTHING = Accepted(
     "of a login is not answered",
     "Nobody can find out which users exist without a password",
 )
+SURVIVES_A_NODE = Accepted(
+    "A topic that asks for two replicas gets three, and min.insync.replicas is a majority unless "
+    "it is given",
+    "A Raft group of two stops with either node, and every write waits for a majority",
+    (r"Configs\[min\.insync\.replicas\]\.(ConfigSource: [34] != 5|Synonyms\[)",),
+)
+LARGER_BATCHES = Accepted(
+    "The default max.message.bytes is 3 MiB",
+    "Every batch that Kafka takes by default fits, and every record still fits a gRPC message",
+    (r"Configs\[max\.message\.bytes\].*Value: '1048588' != '3145728'",),
+)
+NEEDLESS_REFUSALS = Accepted(
+    "Administration takes what Kafka 4.4 refuses for reasons of its own: the topic settings of "
+    "Kafka 3, names that differ only in '.' and '_', and a timeout that has already passed",
+    "A topic can be copied from any release of Kafka, and a change that is made is not called late",
+)
+PLACED_BY_CLUSTER = Accepted(
+    "A manual assignment of replicas is refused",
+    "The cluster moves replicas as nodes come and go, so it would not keep to the assignment",
+)
+FIXED_NODE_SETTINGS = Accepted(
+    "A node's settings cannot be changed through the API, and only those that tools read are shown",
+    "A node runs as its configuration says, and shows no setting that it does not act on",
+)
+ACLS_ONLY_ALLOW = Accepted(
+    "A request with an ACL that denies or names a host is refused whole",
+    "No ACL is stored to be ignored, and none allows more than its request meant to",
+)

@@ -9,6 +9,7 @@ from differential.wire import api_name
 CANNOT_FAIL = {
     "ApiVersions": range(3),
     "DescribeCluster": range(1),
+    "DescribeLogDirs": range(3),
     "ListGroups": range(6),
     "ListTransactions": range(2),
 }

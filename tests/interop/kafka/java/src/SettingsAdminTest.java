@@ -4,7 +4,6 @@ import static java.util.stream.Collectors.toMap;
 import static millrace.interop.Await.awaitEqual;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
-import static org.junit.jupiter.api.Assumptions.assumeTrue;
 
 import java.util.Collection;
 import java.util.List;
@@ -30,13 +29,16 @@ class SettingsAdminTest extends Scenario {
                 "segment.bytes", "10485760",
                 "retention.ms", "3600000",
                 "max.message.bytes", "5000",
-                "compression.type", "producer");
+                "message.timestamp.after.max.ms", "60000",
+                "local.retention.ms", "-2",
+                "cleanup.policy", "delete,compact",
+                "compression.type", "lz4");
         Topic topic = topic(1, settings);
         awaitEqual("the settings", settings, () -> overrides(topic));
 
-        ConfigEntry policy = describe(resource(topic.name)).get("cleanup.policy");
-        assertEquals("delete", policy.value());
-        assertTrue(policy.isDefault());
+        ConfigEntry type = describe(resource(topic.name)).get("message.timestamp.type");
+        assertEquals("CreateTime", type.value());
+        assertTrue(type.isDefault());
     }
 
     @Test
@@ -81,15 +83,13 @@ class SettingsAdminTest extends Scenario {
     void aNodeShowsItsSettings() throws Exception {
         Config settings = describe(new ConfigResource(ConfigResource.Type.BROKER, "2"));
         assertEquals("1", settings.get("num.partitions").value());
+        assertEquals("3", settings.get("default.replication.factor").value());
         assertEquals("true", settings.get("auto.create.topics.enable").value());
     }
 
     @Test
-    void aSettingThatWouldBeIgnoredIsRefusedByName() throws Exception {
-        assumeTrue(Cluster.IS_MILLRACE);
-        Future<Void> outcome = alter(topic(1), OpType.SET, "compression.type", "gzip");
-        String message = assertFails(InvalidConfigurationException.class, outcome).getMessage();
-        assertTrue(message.contains("compression.type"), message);
+    void aSettingThatNeedsRemoteStorageIsRefused() throws Exception {
+        assertFails(InvalidConfigurationException.class, alter(topic(1), OpType.SET, "remote.storage.enable", "true"));
     }
 
     private static ConfigResource resource(String topic) {

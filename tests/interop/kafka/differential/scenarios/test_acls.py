@@ -1,0 +1,179 @@
+"""CreateAcls, DescribeAcls, DeleteAcls, and the operations that a user is told it may do."""
+
+import contextlib
+
+import pytest
+
+from differential.accepted import ACLS_ONLY_ALLOW
+from differential.both import unique
+from differential.brokers import USER
+from differential.side import errors, succeeds
+
+ANY = 1
+TOPIC, GROUP, CLUSTER, TRANSACTION = 2, 3, 4, 5
+MATCH, LITERAL, PREFIXED = 2, 3, 4
+ALL, READ, WRITE, CREATE, DELETE, ALTER, DESCRIBE = range(2, 9)
+DESCRIBE_CONFIGS, ALTER_CONFIGS, IDEMPOTENT_WRITE = 10, 11, 12
+DENY, ALLOW = 2, 3
+
+
+def acl(principal, name, operation=READ, kind=TOPIC, pattern=LITERAL):
+    thing = {"ResourceType": kind, "ResourceName": name, "ResourcePatternType": pattern}
+    entry = {"Principal": principal, "Host": "*", "Operation": operation, "PermissionType": ALLOW}
+    return thing | entry
+
+
+def matching(principal, name=None, operation=ANY, kind=ANY, pattern=ANY):
+    thing = {"ResourceTypeFilter": kind, "ResourceNameFilter": name, "PatternTypeFilter": pattern}
+    entry = {"PrincipalFilter": principal, "HostFilter": None, "Operation": operation}
+    return thing | entry | {"PermissionType": ANY}
+
+
+def await_count(both, principal, count):
+    """Kafka answers a change before its brokers have acted on it."""
+
+    def has_all(answer):
+        return sum(len(it.Acls) for it in answer.Resources) == count
+
+    both.send("DescribeAcls", 3, until=has_all, **matching(principal))
+
+
+@contextlib.contextmanager
+def granted(both, *acls):
+    principal = acls[0]["Principal"]
+    try:
+        assert succeeds(both.send("CreateAcls", 3, Creations=list(acls)))
+        await_count(both, principal, len(acls))
+        yield
+    finally:
+        both.send("DeleteAcls", 3, Filters=[matching(principal)])
+        await_count(both, principal, 0)
+
+
+@pytest.fixture
+def principal(both):
+    """A new user, which has to exist before Millrace grants it anything."""
+    both.brokers.millrace.cli("user", "create", name := unique("user"), stdin=f"{USER[1]}\n")
+    return f"User:{name}"
+
+
+def test_a_cluster_without_logins_has_no_acls(both):
+    for version in both.versions("CreateAcls"):
+        for answer in (
+            both.send("CreateAcls", version, Creations=[acl("User:*", "log")]),
+            both.send("DescribeAcls", version, **matching(None)),
+            both.send("DeleteAcls", version, Filters=[matching(None)]),
+        ):
+            assert errors(answer) == {"SECURITY_DISABLED"}
+
+
+@pytest.mark.locked
+def test_each_acl_is_created_or_refused_and_each_filter_lists_its_own(both, principal):
+    good = acl(principal, "log")
+    faults = [
+        {"Operation": 99},
+        {"ResourceName": ""},
+        {"Principal": "x"},
+        {"ResourceType": CLUSTER},
+    ]
+    filters = [matching(principal, "log"), matching(principal), matching(principal, operation=99)]
+    for version in both.versions("CreateAcls"):
+        assert succeeds(both.send("CreateAcls", version, Creations=[good, good]))
+        both.send(
+            "CreateAcls", version, Creations=[*(good | it for it in faults), acl(principal, "b")]
+        )
+        await_count(both, principal, 2)
+        assert succeeds(both.send("DescribeAcls", version, **filters[0]))
+        both.send("DeleteAcls", version, Filters=filters)
+        await_count(both, principal, 0)
+        assert succeeds(both.send("DeleteAcls", version, Filters=filters[:1]))
+
+
+@pytest.mark.locked
+def test_a_request_that_denies_or_names_a_host_is_refused_whole(both, principal):
+    for narrowing in ({"PermissionType": DENY}, {"Host": "10.0.0.1"}):
+        creations = [acl(principal, "log"), acl(principal, "log") | narrowing]
+        with both.differing(ACLS_ONLY_ALLOW, "'NONE' != 'INVALID_REQUEST'"):
+            both.send("CreateAcls", 3, Creations=creations)
+    assert both.millrace.ask(1, "DescribeAcls", 3, **matching(principal)).Resources == []
+    both.kafka.ask(1, "DeleteAcls", 3, Filters=[matching(principal)])
+
+
+@pytest.mark.locked
+def test_a_sequence_of_grants_and_filters(both, principal, rng):
+    things = [
+        ("*", LITERAL),
+        *((it, how) for it in ("a", "ab", "b") for how in (LITERAL, PREFIXED)),
+    ]
+    pool = [
+        acl(principal, name, operation, kind, pattern)
+        for name, pattern in things
+        for kind in (TOPIC, GROUP, TRANSACTION)
+        for operation in (ALL, DESCRIBE)
+    ]
+
+    def any_filter():
+        name, operation = (
+            rng.choice([None, "*", "a", "ab", "abc"]),
+            rng.choice([ANY, ALL, DESCRIBE]),
+        )
+        return matching(
+            principal, name, operation, rng.choice([ANY, TOPIC, GROUP]), rng.randint(1, 4)
+        )
+
+    with granted(both, *rng.sample(pool, left := 30)):
+        for _ in range(8):
+            for _ in range(5):
+                both.send("DescribeAcls", rng.randint(1, 3), **any_filter())
+            answer = both.send("DeleteAcls", rng.randint(1, 3), Filters=[any_filter()])
+            left -= len(answer.FilterResults[0].MatchingAcls)
+            await_count(both, principal, left)
+
+
+@pytest.mark.locked
+def test_a_user_without_rights_sees_and_changes_no_acl(both):
+    user = both.connect(login=USER)
+    for answer in (
+        user.send("CreateAcls", 3, Creations=[acl("User:alice", "log"), acl("x", "")]),
+        user.send("DescribeAcls", 3, **matching(None)),
+        user.send("DeleteAcls", 3, Filters=[matching(None)]),
+    ):
+        assert errors(answer) == {"CLUSTER_AUTHORIZATION_FAILED"}
+
+
+def ask_for_operations(connection, topic, group):
+    """Returns those on the topic."""
+    topics, cluster = [{"Name": topic}], {"IncludeClusterAuthorizedOperations": True}
+    connection.send("DescribeCluster", 1, **cluster)
+    connection.send("DescribeTopicPartitions", 0, Topics=topics)
+    connection.send("DescribeGroups", 5, Groups=[group], IncludeAuthorizedOperations=True)
+    answer = connection.send(
+        "Metadata", 10, Topics=topics, IncludeTopicAuthorizedOperations=True, **cluster
+    )
+    return answer.Topics[0].TopicAuthorizedOperations
+
+
+def test_without_logins_every_operation_is_authorized(both):
+    topic, group = both.topic().Name, unique("group")
+    connection = both.connect(both.coordinator(group))
+    assert ask_for_operations(connection, topic, group) & 1 << ALTER_CONFIGS
+
+
+@pytest.mark.locked
+@pytest.mark.parametrize(
+    ("on_topic", "on_group", "on_cluster"),
+    [
+        ([READ], [READ], [DESCRIBE, IDEMPOTENT_WRITE]),
+        ([WRITE, DELETE], [DESCRIBE], [ALTER]),
+        ([ALL], [ALL], [IDEMPOTENT_WRITE]),
+        ([ALTER, ALTER_CONFIGS], [DELETE], [DESCRIBE, ALTER_CONFIGS]),
+    ],
+)
+def test_a_user_is_told_the_operations_that_it_was_granted(both, on_topic, on_group, on_cluster):
+    topic, group, alice = both.topic().Name, unique("group"), f"User:{USER[0]}"
+    both.coordinator(group)
+    acls = [acl(alice, topic, operation) for operation in on_topic]
+    acls += [acl(alice, group, operation, GROUP) for operation in on_group]
+    acls += [acl(alice, "kafka-cluster", operation, CLUSTER) for operation in on_cluster]
+    with granted(both, *acls):
+        assert ask_for_operations(both.connect(login=USER), topic, group) & 1 << DESCRIBE
