@@ -17,7 +17,8 @@ async fn with_compacted_log(size: u32, settings: &[&str], config: &[(&str, &str)
         Cluster::start_with(size, &[&["compaction.interval.ms=50"], settings].concat()).await;
     let topic = NewTopic::new("log")
         .partitions(1)
-        .config("cleanup.policy", "compact");
+        .config("cleanup.policy", "compact")
+        .config("segment.ms", "1");
     let topic = config
         .iter()
         .fold(topic, |topic, &(key, value)| topic.config(key, value));
@@ -66,6 +67,8 @@ async fn until_served(cluster: &Cluster, id: u32, end: u64, expected: &[Entry]) 
 #[derive(Default)]
 struct Model {
     live: BTreeMap<String, (u64, String)>,
+    /// The last record, if that is a tombstone.
+    last_tombstone: Option<Entry>,
     end: u64,
 }
 
@@ -114,6 +117,8 @@ impl Model {
                         .as_deref()
                         .map(|value| (text(record.key()), (self.end, text(value)))),
                 );
+                let entry = (self.end, text(record.key()), None);
+                self.last_tombstone = record.value.is_none().then_some(entry);
                 self.end += 1;
             }
         }
@@ -126,6 +131,7 @@ impl Model {
             .map(|(key, (offset, value))| (*offset, key.clone(), Some(value.clone())))
             .collect();
         entries.sort();
+        entries.extend(self.last_tombstone.clone());
         entries
     }
 }
@@ -175,7 +181,7 @@ async fn every_replica_matches_the_model_through_restarts_leader_changes_and_a_l
     assert_eq!(through_kafka.collect::<Vec<_>>(), expected);
     let lines: String = expected
         .iter()
-        .flat_map(|(_, _, value)| [value.as_deref().unwrap(), "\n"])
+        .flat_map(|(_, _, value)| [value.as_deref().unwrap_or_default(), "\n"])
         .collect();
     for options in ["", "--partition 0", "--group workers"] {
         assert_eq!(
@@ -211,7 +217,10 @@ async fn a_key_stays_deleted_on_a_replica_that_never_saw_its_tombstone() {
         write(vec![keyed("filler", &"f".repeat(1000))]).await;
     }
     let end = write(vec![tombstone("filler")]).await + 1;
-    let expected = [(1, "kept".into(), Some("y".into()))];
+    let expected = [
+        (1, "kept".into(), Some("y".into())),
+        (end - 1, "filler".into(), None),
+    ];
     for id in cluster.others(away) {
         until_served(&cluster, id, end, &expected).await;
     }
@@ -227,7 +236,7 @@ async fn a_key_stays_deleted_on_a_replica_that_never_saw_its_tombstone() {
     cluster.bring_back(away).await;
     cluster.node(away).logs("fetched offsets").await;
     assert_eq!(entries(&cluster.api(away), end).await.unwrap(), expected);
-    assert_eq!(cluster.printed("consume log --until-end").await, "y\n");
+    assert_eq!(cluster.printed("consume log --until-end").await, "y\n\n");
 }
 
 #[tokio::test]
@@ -263,6 +272,52 @@ async fn a_tombstone_stays_for_its_time_and_young_records_for_theirs() {
         .await
         .unwrap();
     until_served(&cluster, 1, 5, &[b(3, "3"), b(4, "4")]).await;
+}
+
+#[tokio::test]
+async fn the_last_record_stays_until_another_follows_it() {
+    let cluster = with_compacted_log(1, &[], &[("delete.retention.ms", "0")]).await;
+    let api = cluster.api(1);
+    let write = async |records| api.produce(to_partition("log", 0, records)).await.unwrap();
+    let entry =
+        |offset, key: &str, value: Option<&str>| (offset, key.into(), value.map(Into::into));
+    write(vec![keyed("a", "1"), keyed("b", "2"), keyed("c", "3")]).await;
+    write(vec![tombstone("b"), tombstone("c")]).await;
+    until_served(
+        &cluster,
+        1,
+        5,
+        &[entry(0, "a", Some("1")), entry(4, "c", None)],
+    )
+    .await;
+    write(vec![keyed("d", "4")]).await;
+    let expected = [entry(0, "a", Some("1")), entry(5, "d", Some("4"))];
+    until_served(&cluster, 1, 6, &expected).await;
+}
+
+#[tokio::test]
+async fn the_head_is_left_alone_until_its_size_or_the_longest_lag_ends_it() {
+    let config = [("segment.ms", "604800000"), ("segment.bytes", "1048576")];
+    let cluster = with_compacted_log(1, &[], &config).await;
+    let api = cluster.api(1);
+    let write = async |records| api.produce(to_partition("log", 0, records)).await.unwrap();
+    let until_left = async |expected: &[u64]| {
+        eventually("it is compacted", async || {
+            let offsets = entries(&api, 6).await?.into_iter().map(|it| it.0);
+            require(Vec::from_iter(offsets), |it| it == expected)
+        })
+        .await
+    };
+    write(vec![keyed("order", "draft"), keyed("order", "placed")]).await;
+    // This batch fills the head by itself.
+    let states = ["created", "paid", "shipped"].map(|it| keyed("order", it));
+    write([&[keyed("large", &"x".repeat(1 << 20))][..], &states].concat()).await;
+    until_left(&[1, 2, 3, 4, 5]).await;
+
+    let lag = ConfigChange::new().set("max.compaction.lag.ms", "1");
+    let admin = cluster.client().admin();
+    admin.alter_topic("log", lag).await.unwrap();
+    until_left(&[2, 5]).await;
 }
 
 #[tokio::test]

@@ -95,7 +95,9 @@ async fn nodes_stay_ready_while_they_are_given_new_replicas() {
 async fn a_page_that_ends_before_an_offset_reaches_back_over_a_gap() {
     let cluster = Cluster::start_with(1, &["compaction.interval.ms=10"]).await;
     cluster
-        .printed("topic create log --partitions 1 --config cleanup.policy=compact")
+        .printed(
+            "topic create log --partitions 1 --config cleanup.policy=compact --config segment.ms=1",
+        )
         .await;
     cluster
         .cli("produce log --key-separator :")

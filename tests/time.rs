@@ -104,7 +104,8 @@ async fn a_clock_that_is_ahead_forgets_no_producer_and_no_tombstone() {
     create_topics(&rig.cluster).await;
     let table = NewTopic::new("table")
         .partitions(1)
-        .config("cleanup.policy", "compact");
+        .config("cleanup.policy", "compact")
+        .config("segment.ms", "1");
     rig.cluster
         .client()
         .admin()

@@ -112,7 +112,9 @@ async fn a_long_backlog_is_counted_exactly_before_and_after_it_is_compacted() {
     }
     commit(&cluster, 0, 1).await;
     until_lags(&cluster, &[179]).await;
-    let compacted = millrace_client::ConfigChange::new().set("cleanup.policy", "compact");
+    let compacted = millrace_client::ConfigChange::new()
+        .set("cleanup.policy", "compact")
+        .set("segment.ms", "1");
     admin.alter_topic("log", compacted).await.unwrap();
     until_lags(&cluster, &[120]).await;
     commit(&cluster, 0, 92).await;

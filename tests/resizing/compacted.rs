@@ -46,7 +46,8 @@ async fn a_compacted_topic_that_was_grown_by_force_keeps_its_tombstones() {
     for topic in ["grown", "plain"] {
         let new = NewTopic::new(topic)
             .partitions(1)
-            .config("cleanup.policy", "compact");
+            .config("cleanup.policy", "compact")
+            .config("segment.ms", "1");
         admin
             .create_topic(new.config("delete.retention.ms", "50ms"))
             .await
@@ -60,19 +61,21 @@ async fn a_compacted_topic_that_was_grown_by_force_keeps_its_tombstones() {
         let line = format!("consume {topic} --until-end");
         cluster.printed(&line).await
     };
-    api.produce(to_topic("grown", vec![tombstone.clone()]))
+    // A partition's last record would stay in any case.
+    let records = vec![tombstone, keyed("last", "last")];
+    api.produce(to_partition("grown", 1, records.clone()))
         .await
         .unwrap();
     for _ in 0..2 {
-        api.produce(to_topic("plain", vec![tombstone.clone()]))
+        api.produce(to_topic("plain", records.clone()))
             .await
             .unwrap();
         eventually("the tombstone is gone", async || {
-            require(read("plain").await, String::is_empty)
+            require(read("plain").await, |it| it == "last\n")
         })
         .await;
     }
-    assert_eq!(read("grown").await, "old\n\n");
+    assert_eq!(read("grown").await, "old\n\nlast\n");
 }
 
 #[tokio::test]

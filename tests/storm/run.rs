@@ -62,6 +62,7 @@ impl Storm {
         let table = NewTopic::new(TABLE)
             .partitions(1)
             .config("cleanup.policy", "compact")
+            .config("segment.ms", "200")
             .config("delete.retention.ms", "3000");
         let brief = NewTopic::new(BRIEF)
             .partitions(1)

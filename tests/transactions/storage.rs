@@ -92,6 +92,7 @@ async fn compaction_waits_for_open_transactions_and_drops_aborted_records_and_ma
     let topic = NewTopic::new("log")
         .partitions(1)
         .config("cleanup.policy", "compact")
+        .config("segment.ms", "1")
         .config("delete.retention.ms", "0");
     cluster.client().admin().create_topic(topic).await.unwrap();
     let leader = cluster.api(1).leader("log").await;
@@ -127,14 +128,14 @@ async fn compaction_waits_for_open_transactions_and_drops_aborted_records_and_ma
     outrun_the_log(&mut it).await;
     let last = write_and(&mut it, Commit, vec![keyed("b", "3")]).await;
     until_stored(&format!("1=1 {last}=3")).await;
-    eventually("the markers have gone", async || {
+    eventually("all markers but the last have gone", async || {
         let records = crate::kafka::Wire::to(&cluster, leader)
             .await
             .read_up_to(last + 2)
             .await;
         require(
             Vec::from_iter(records.iter().map(|it| it.offset as u64)),
-            |it| *it == [1, last],
+            |it| *it == [1, last, last + 1],
         )
     })
     .await;

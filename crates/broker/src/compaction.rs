@@ -20,6 +20,8 @@ fn rules(topic: &Topic) -> Option<CompactionRules> {
     Some(CompactionRules {
         tombstone_life: time("delete.retention.ms")?,
         min_lag: time("min.compaction.lag.ms")?,
+        head_age: time("segment.ms")?,
+        head_bytes: topic.number("segment.bytes")?,
         max_lag: time("max.compaction.lag.ms")?,
         dirty_ratio: topic.number("min.cleanable.dirty.ratio")?,
     })

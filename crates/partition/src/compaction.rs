@@ -4,8 +4,9 @@
 //! supersede out of everything before. A tombstone goes in a later pass, once it has outlived what it deletes for long
 //! enough on this replica, and the leader has said the same through Raft. `transfer` deals with a replica that missed one.
 //!
-//! A pass stops at the last stable offset. It removes aborted records, which supersede nothing. A transaction's marker
-//! counts as a tombstone, and what is known of an aborted transaction goes with its marker.
+//! A pass stops at the head, which is the newest batches, or at the last stable offset. It removes aborted records, which supersede nothing. A transaction's marker
+//! counts as a tombstone, and what is known of an aborted transaction goes with its marker. The last record or marker
+//! always stays, because some of Kafka's clients find a partition's end only by reading a record there.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -49,7 +50,11 @@ pub struct CompactionRules {
     pub tombstone_life: Duration,
     /// A batch is left alone until it is this old.
     pub min_lag: Duration,
-    /// A pass is due once a batch has waited this long.
+    /// A batch is in the head while it is younger than this, and the batches after it are smaller than `head_bytes`.
+    pub head_age: Duration,
+    /// The size of the head.
+    pub head_bytes: u64,
+    /// A pass is due once a batch has waited this long, and then takes in the head too.
     pub max_lag: Duration,
     /// Or once this share of the partition is new.
     pub dirty_ratio: f64,
@@ -240,7 +245,11 @@ impl PartitionReplica {
         }
         let first = self.index.find(own.clean, |_| true).await?;
         let first = first.filter(|row| {
-            row.base_offset < summary.stable() && row.time_ms <= clock.ago(rules.min_lag)
+            let may_have_left_head = row.time_ms <= clock.ago(rules.head_age.min(rules.max_lag))
+                || bytes > rules.head_bytes;
+            row.base_offset < summary.stable()
+                && row.time_ms <= clock.ago(rules.min_lag)
+                && may_have_left_head
         });
         let idle = self.compaction.notes.lock().passed_at.elapsed();
         Ok(first.is_some_and(|row| {
@@ -253,10 +262,31 @@ impl PartitionReplica {
 
     /// The offset before which tombstones may go, if it holds any there.
     fn sweepable(&self) -> Option<Offset> {
-        let (horizon, notes) = (self.summary.borrow().horizon, self.compaction.notes.lock());
+        let (summary, notes) = (*self.summary.borrow(), self.compaction.notes.lock());
+        let horizon = summary.horizon.min(summary.stable().saturating_sub(1));
         let limit = horizon.min(notes.stored.ripe).min(notes.stored.clean);
         let is_lent = notes.lent_at.is_some_and(|at| at.elapsed() < LOAN);
         (notes.stored.first_tombstone? < limit && !is_lent).then_some(limit)
+    }
+
+    /// Where the head begins, for a replica that is compacted up to `clean`.
+    async fn head_start(
+        &self,
+        clean: Offset,
+        rules: &CompactionRules,
+        clock: &AgreedClock,
+    ) -> Result<Offset, StoreError> {
+        let first_new = self.index.find(clean, |_| true).await?;
+        if first_new.is_some_and(|row| row.time_ms <= clock.ago(rules.max_lag)) {
+            return Ok(Offset::MAX);
+        }
+        let (oldest, mut later_bytes) = (clock.ago(rules.head_age), self.bytes());
+        let is_in_head = |row: &Row| {
+            later_bytes = later_bytes.saturating_sub(row.bytes());
+            row.time_ms > oldest && later_bytes < rules.head_bytes
+        };
+        let first = self.index.find(0, is_in_head).await?;
+        Ok(first.map_or(Offset::MAX, |row| row.base_offset))
     }
 
     /// Makes one pass, unless the replica is catching up. It may be cancelled at any point.
@@ -281,9 +311,10 @@ impl PartitionReplica {
             swept: sweepable.unwrap_or(0),
             ..Sieve::default()
         };
-        let youngest = clock.ago(rules.min_lag);
+        let head_start = self.head_start(own.clean, rules, clock).await?;
+        let (youngest, end) = (clock.ago(rules.min_lag), head_start.min(summary.stable()));
         while !sieve.is_full && !is_wanted() {
-            let (_, rows, mut batches) = self.step(sieve.end, summary.stable(), limits).await?;
+            let (_, rows, mut batches) = self.step(sieve.end, end, limits).await?;
             let aborted = self.aborted_among(&rows, &summary).await?;
             batches.truncate(
                 rows.iter()
@@ -302,6 +333,13 @@ impl PartitionReplica {
             sieve = spawn_blocking(noting)
                 .await
                 .map_err(|_| StoreError::Stopped)??;
+        }
+        if sieve.end == own.clean && sweepable.is_none() {
+            // All that is new is in the head, so a sifting would change nothing.
+            self.compaction.notes.lock().passed_at = Instant::now();
+            self.compaction
+                .update(|now| now.appended_bytes = summary.appended_bytes);
+            return Ok(());
         }
         let (mut offset, mut is_whole) = (0, true);
         loop {

@@ -1,5 +1,6 @@
 //! One replica of a partition: its state and index, driven by its Raft group. `reads` has what it answers.
 
+mod gaps;
 mod reads;
 
 use std::ops::Range;
@@ -91,6 +92,11 @@ impl PartitionReplica {
             oldest: Mutex::default(),
             lost: Mutex::default(),
         })
+    }
+
+    /// The term in which the record at `offset` was stored, unless that is beyond the last.
+    pub fn term_at(&self, offset: Offset) -> Option<u64> {
+        self.with_state(|state| state.term_at(offset))
     }
 
     pub(crate) fn with_state<T>(&self, look: impl FnOnce(&State) -> T) -> T {

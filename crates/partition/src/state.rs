@@ -239,6 +239,12 @@ impl State {
         self.changed.insert(Key::Summary);
     }
 
+    /// The term in which the record at `offset` was stored, unless that is beyond the last.
+    pub fn term_at(&self, offset: Offset) -> Option<u64> {
+        let (&term, _) = self.terms.iter().rfind(|&(_, &first)| first <= offset)?;
+        (offset < self.summary.end_offset).then_some(term)
+    }
+
     pub fn term_end(&self, term: u64) -> TermEnd {
         let mut later = self.terms.range((Bound::Excluded(term), Bound::Unbounded));
         TermEnd {

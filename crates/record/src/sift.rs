@@ -39,6 +39,18 @@ impl Batch {
         Self(bytes.into())
     }
 
+    /// Whether some of its offsets have no record.
+    pub fn is_thinned(&self) -> bool {
+        self.record_count() <= self.last_offset_delta()
+    }
+
+    /// Whether it has a record at `offset` or later. It decompresses the records, and says yes if they are damaged.
+    pub fn has_record_from(&self, offset: Offset) -> bool {
+        let mut is_found = false;
+        let walked = self.each_key(|record| is_found |= record.offset >= offset);
+        is_found || walked.is_err()
+    }
+
     /// Shows each record to `visit`, in order.
     pub fn each_key(&self, mut visit: impl FnMut(Keyed)) -> Result<(), BatchError> {
         self.walk(|keyed, _, _| visit(keyed))

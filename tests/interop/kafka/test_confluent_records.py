@@ -119,8 +119,9 @@ def test_an_idempotent_producer_goes_on_after_its_idle_connection_is_closed(clie
 @pytest.mark.millrace_only
 @pytest.mark.parametrize("codec", ["none", "zstd"])
 def test_a_compacted_topic_is_read_to_its_end(clients, codec):
-    """Kafka would leave its newest segment alone."""
-    topic = clients.topic(config={"cleanup.policy": "compact", "delete.retention.ms": "0"})
+    """Kafka would end its newest segment only with a further write."""
+    config = {"cleanup.policy": "compact", "delete.retention.ms": "0", "segment.ms": "1"}
+    topic = clients.topic(config=config)
     producer = clients.producer({"compression.type": codec, "linger.ms": 1000})
     send(producer, topic, *[{"key": key, "value": key * 500} for key in "abcab"])
     send(producer, topic, {"key": "a", "value": None})
@@ -135,4 +136,5 @@ def test_a_compacted_topic_is_read_to_its_end(clients, codec):
         consumer.close()
         return found
 
-    await_equal("only the live keys to be left", [(2, b"c" * 500), (4, b"b" * 500)], read)
+    left = [(2, b"c" * 500), (4, b"b" * 500), (5, None)]
+    await_equal("only the live keys and the last record to be left", left, read)

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use millrace_coordinator::wire::{self, Partition};
 use millrace_partition::ReadError;
-use millrace_record::{Batch, MAX_BATCH_BYTES, Offset};
+use millrace_record::{Batch, Offset};
 use tokio::sync::Mutex;
 
 use crate::broker::plan;
@@ -175,16 +175,10 @@ impl Broker {
     }
 
     async fn has_record_from(&self, batch: &Batch, offset: Offset) -> Result<bool, Error> {
-        let (count, batch) = (batch.record_count(), batch.clone());
-        if batch.is_marker() || count == 0 || count > batch.last_offset_delta() {
-            return Ok(!batch.is_marker() && count > 0);
+        if batch.is_marker() || !batch.is_thinned() {
+            return Ok(!batch.is_marker());
         }
-        // Compaction has thinned it.
-        let search = move || {
-            batch.records(MAX_BATCH_BYTES).map_or(true, |mut all| {
-                all.any(|it| it.map_or(true, |(at, _)| at >= offset))
-            })
-        };
-        self.heavy(search).await
+        let batch = batch.clone();
+        self.heavy(move || batch.has_record_from(offset)).await
     }
 }

@@ -4,8 +4,9 @@ use std::time::{Duration, Instant};
 
 use millrace_record::{Batch, MAX_BATCH_BYTES, Offset, Record, now_ms};
 use millrace_store::StoreError;
+use tokio::task::spawn_blocking;
 
-use super::{Damage, PartitionReplica};
+use super::{Damage, PartitionReplica, gaps};
 use crate::aborts::AbortedSet;
 use crate::index::{Row, pick};
 use crate::wire::{self, Reply, Summary, question};
@@ -56,7 +57,7 @@ impl PartitionReplica {
                 .search(timestamp, summary)
                 .await
                 .map(|found| reply.found = found),
-            Some(question::Kind::Latest(_)) => match self.index.latest().await {
+            Some(question::Kind::Latest(_)) => match self.latest_timestamp().await {
                 Ok(latest) => self
                     .search(latest, summary)
                     .await
@@ -134,30 +135,33 @@ impl PartitionReplica {
             return loaded.map(drop);
         }
         let mut batches = loaded?;
-        reply
-            .times_ms
-            .extend(rows.iter().map(|row| row.time_ms).take(batches.len()));
-        match batches.last().cloned() {
-            None => {
-                // No record is left from there on, and this takes the reader to the end.
+        if read.for_copy {
+            reply.times_ms = Vec::from_iter(rows.iter().map(|row| row.time_ms).take(batches.len()));
+            if batches.is_empty() {
+                // No record is left from there on, and this takes the copy to the end.
                 batches.push(Batch::empty(0).stamped(offsets.end - 1, -1));
                 reply.times_ms.push(now_ms());
             }
-            Some(last) if read.committed => {
-                batches.retain(|batch| !aborted.covers(batch));
-                // This takes the reader past them. librdkafka would take an empty batch for one that is cut short.
-                let stamp = last.producer().filter(|_| aborted.covers(&last));
-                let marker = stamp.map(|it| Batch::marker(it.id, it.epoch, false));
-                batches.extend(
-                    marker.map(|it| it.stamped(last.end_offset() - 1, last.leader_epoch())),
-                );
-            }
-            Some(_) => {}
+            reply.batches = batches.into_iter().map(Batch::into_bytes).collect();
+            reply.aborted = aborted.into_list();
+            return Ok(());
+        }
+        if gaps::may_end_in_gap(&batches, read.offset, offsets.end) {
+            let sifting = spawn_blocking(move || {
+                batches.retain(|batch| batch.has_record_from(read.offset));
+                batches
+            });
+            batches = sifting.await.map_err(|_| StoreError::Stopped)?;
+        }
+        gaps::bridge(&mut batches, offsets.end);
+        if let Some(last) = batches.last().filter(|_| read.committed).cloned() {
+            batches.retain(|batch| !aborted.covers(batch));
+            // This takes the reader past them. librdkafka would take an empty batch for one that is cut short.
+            let stamp = last.producer().filter(|_| aborted.covers(&last));
+            let marker = stamp.map(|it| Batch::marker(it.id, it.epoch, false));
+            batches.extend(marker.map(|it| it.stamped(last.end_offset() - 1, last.leader_epoch())));
         }
         reply.batches = batches.into_iter().map(Batch::into_bytes).collect();
-        if read.for_copy {
-            reply.aborted = aborted.into_list();
-        }
         Ok(())
     }
 
@@ -185,6 +189,12 @@ impl PartitionReplica {
             .collect()
     }
 
+    async fn latest_timestamp(&self) -> Result<i64, StoreError> {
+        // The index counts trimmed records until they are shed.
+        self.shed().await?;
+        self.index.latest().await
+    }
+
     async fn search(
         &self,
         timestamp: i64,
@@ -196,7 +206,7 @@ impl PartitionReplica {
             && row.base_offset < summary.end_offset
             && let Some(batch) = self.load(&[row]).await?.pop()
         {
-            let search = tokio::task::spawn_blocking(move || {
+            let search = spawn_blocking(move || {
                 let mut records = batch.records(MAX_BATCH_BYTES)?;
                 let is_it = |found: &Result<(Offset, Record), _>| {
                     found.as_ref().map_or(true, |(at, it)| {

@@ -128,9 +128,9 @@ class RecordsTest extends Scenario {
 
     @Test
     void aCompactedTopicIsReadToItsEnd() throws Exception {
-        // Kafka would leave its newest segment alone.
+        // Kafka would end its newest segment only with a further write.
         assumeTrue(Cluster.IS_MILLRACE);
-        Topic topic = topic(1, Map.of("cleanup.policy", "compact", "delete.retention.ms", "0"));
+        Topic topic = topic(1, Map.of("cleanup.policy", "compact", "delete.retention.ms", "0", "segment.ms", "1"));
         Producer<byte[], byte[]> producer =
                 producer(Map.of("compression.type", "snappy", "linger.ms", 1000), new ByteArraySerializer());
         for (byte key : "abcab".getBytes(UTF_8)) {
@@ -141,7 +141,7 @@ class RecordsTest extends Scenario {
 
         try (Consumer<byte[], byte[]> consumer = group(GroupProtocol.CLASSIC).consumer(Map.of())) {
             consumer.assign(List.of(topic.partition(0)));
-            Await.awaitEqual("only the live keys to be left", List.of(2L, 4L), () -> {
+            Await.awaitEqual("only the live keys and the last record to be left", List.of(2L, 4L, 5L), () -> {
                 consumer.seek(topic.partition(0), 0);
                 List<Long> offsets = new ArrayList<>();
                 Await.awaitEqual("the end", 6L, () -> {
