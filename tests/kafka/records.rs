@@ -6,13 +6,14 @@ use kafka_protocol::messages::delete_records_request::{
 };
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::fetch_response::PartitionData;
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::offset_for_leader_epoch_request::{
     OffsetForLeaderPartition, OffsetForLeaderTopic,
 };
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::produce_response::PartitionProduceResponse;
 use kafka_protocol::messages::{
-    DeleteRecordsRequest, FetchRequest, InitProducerIdRequest, MetadataRequest,
+    DeleteRecordsRequest, FetchRequest, InitProducerIdRequest, ListOffsetsRequest, MetadataRequest,
     OffsetForLeaderEpochRequest, ProduceRequest, TopicName,
 };
 use kafka_protocol::records::RecordBatchDecoder;
@@ -112,6 +113,17 @@ impl Wire {
             }
         }
         records
+    }
+
+    /// The offset and the leader epoch that a search of that partition finds.
+    async fn list_offset(&mut self, timestamp: i64) -> (i64, i32) {
+        let partition = ListOffsetsPartition::default().with_timestamp(timestamp);
+        let topic = ListOffsetsTopic::default()
+            .with_name(log())
+            .with_partitions(vec![partition]);
+        let request = ListOffsetsRequest::default().with_topics(vec![topic]);
+        let found = &self.ask(&request, 7).await.topics[0].partitions[0];
+        (found.offset, found.leader_epoch)
     }
 
     async fn leader_epoch(&mut self) -> i32 {
@@ -295,7 +307,7 @@ async fn a_topic_that_stamps_its_records_shows_that_time_through_both_protocols(
 }
 
 #[tokio::test]
-async fn only_the_leader_serves_and_a_new_one_says_where_the_old_epoch_ended() {
+async fn only_the_leader_serves_and_a_new_one_knows_the_old_epochs_records() {
     let mut cluster = Cluster::with_log(1).await;
     let (old, not_leader) = (
         cluster.api(1).leader("log").await,
@@ -318,6 +330,11 @@ async fn only_the_leader_serves_and_a_new_one_says_where_the_old_epoch_ended() {
     let mut wire = Wire::to(&cluster, led[0].leader()).await;
     assert_eq!(wire.store(a).await.base_offset, 2);
     let new_epoch = wire.leader_epoch().await;
+    // The start, a time, the latest time, and the end.
+    for timestamp in [-2, 1, -3] {
+        assert_eq!(wire.list_offset(timestamp).await, (0, old_epoch));
+    }
+    assert_eq!(wire.list_offset(-1).await, (3, new_epoch));
     for (asked, known, expected) in [
         (old_epoch, new_epoch, (0, old_epoch, 2)),
         (new_epoch, -1, (0, new_epoch, 3)),

@@ -1,5 +1,6 @@
 //! Finds offsets by position, by time and by leader epoch.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
@@ -18,7 +19,7 @@ use kafka_protocol::messages::{
 };
 use millrace_broker::{Found, Isolation, Target, Topic};
 
-use crate::call::{Call, Named, exactly, isolation};
+use crate::call::{Call, Led, Named, exactly, isolation};
 use crate::codes::{code, of_partition};
 use crate::frame::Fault;
 
@@ -26,6 +27,20 @@ use crate::frame::Fault;
 const CONCURRENT_PARTITIONS: usize = 128;
 
 type Lookup = Result<Arc<Topic>, ResponseError>;
+
+/// What a request's timestamp stands for. Nothing is in remote storage, so a search for that has no target.
+fn target(timestamp: i64, version: i16) -> Result<Option<Target>, ResponseError> {
+    Ok(match (timestamp, version) {
+        (0.., _) => Some(Target::Time(timestamp)),
+        (-1, _) => Some(Target::End),
+        // The earliest, and the earliest that is not in remote storage.
+        (-2, _) | (-4, 8..) => Some(Target::Start),
+        (-3, 7..) => Some(Target::Latest),
+        // The latest in remote storage, and the earliest that is on its way there.
+        (-5, 9..) | (-6, 11..) => None,
+        _ => return Err(ResponseError::UnsupportedVersion),
+    })
+}
 
 impl Call {
     pub async fn list_offsets(
@@ -38,10 +53,30 @@ impl Call {
             .map(|it| Named::name(&it.name))
             .collect();
         let (topics, mut response) = (self.topics(&named).await?, ListOffsetsResponse::default());
-        let isolation = isolation(request.isolation_level);
-        for (asked, topic) in request.topics.into_iter().zip(topics) {
-            let each = stream::iter(asked.partitions)
-                .map(|asked| self.list_offset(&topic, asked, isolation));
+        let mut mentions = HashMap::<_, usize>::new();
+        for topic in &request.topics {
+            for asked in &topic.partitions {
+                let key = (topic.name.clone(), asked.partition_index);
+                *mentions.entry(key).or_default() += 1;
+            }
+        }
+        for (mut asked, topic) in request.topics.into_iter().zip(topics) {
+            // A partition that is named twice is answered once.
+            let partitions = std::mem::take(&mut asked.partitions).into_iter();
+            let partitions = Vec::from_iter(partitions.filter_map(|partition| {
+                let count = mentions.remove(&(asked.name.clone(), partition.partition_index))?;
+                let isolation = match (count, request.isolation_level) {
+                    (2.., _) => Err(ResponseError::InvalidRequest),
+                    (_, level @ 0..=1) => Ok(isolation(level)),
+                    _ => Err(ResponseError::UnknownServerError),
+                };
+                Some((partition, isolation))
+            }));
+            if partitions.is_empty() {
+                continue;
+            }
+            let each = stream::iter(partitions)
+                .map(|(asked, isolation)| self.list_offset(&topic, asked, isolation));
             let partitions = each.buffered(CONCURRENT_PARTITIONS).collect().await;
             let topic = ListOffsetsTopicResponse::default().with_name(asked.name);
             response.topics.push(topic.with_partitions(partitions));
@@ -75,19 +110,13 @@ impl Call {
         &self,
         topic: &Lookup,
         asked: ListOffsetsPartition,
-        isolation: Isolation,
+        isolation: Result<Isolation, ResponseError>,
     ) -> ListOffsetsPartitionResponse {
         let found = async {
+            let (isolation, target) = (isolation?, target(asked.timestamp, self.version())?);
             let led = self.led(topic, asked.partition_index, asked.current_leader_epoch)?;
-            let target = match asked.timestamp {
-                -1 => Target::End,
-                // The earliest, and the earliest that is not in remote storage.
-                -2 | -4 => Target::Start,
-                -3 => Target::Latest,
-                // The latest in remote storage.
-                -5 => return Ok(None),
-                ..0 => return Err(ResponseError::UnsupportedVersion),
-                timestamp => Target::Time(timestamp),
+            let Some(target) = target else {
+                return Ok(None);
             };
             let topic = exactly(&led.topic);
             let found = self
@@ -99,7 +128,12 @@ impl Call {
                 .map_err(|it| of_partition(&it))?;
             let is_answer =
                 found.timestamp.is_some() || matches!(target, Target::Start | Target::End);
-            Ok(is_answer.then_some((found, led.epoch)))
+            // A client commits this epoch with the offset, and librdkafka then commits no record of a lower epoch.
+            let term = match target {
+                Target::End => None,
+                _ => self.access.term_at(&led.topic, led.partition, found.offset),
+            };
+            Ok(is_answer.then_some((found, term.map_or(led.epoch, |term| term as i32))))
         };
         let found = found.await;
         let response =
@@ -110,32 +144,31 @@ impl Call {
         response
             .with_offset(found.offset as i64)
             .with_timestamp(found.timestamp.unwrap_or(-1))
-            // No later leader can have cut the log before an offset that is in it now, which is all that clients check.
             .with_leader_epoch(if self.version() >= 4 { epoch } else { -1 })
+    }
+
+    /// The last epoch up to `epoch` that has records or is the present one, and where it ends, unless `epoch` has not been.
+    pub async fn end_of_epoch(
+        &self,
+        led: &Led,
+        epoch: i32,
+    ) -> Result<Option<(i32, i64)>, ResponseError> {
+        if !(0..=led.epoch).contains(&epoch) {
+            return Ok(None);
+        }
+        let found = self.access.term_end(&led.topic, led.partition, epoch as u64);
+        let (term, end) = found.await.map_err(|error| of_partition(&error))?;
+        let last = if epoch == led.epoch { epoch } else { term as i32 };
+        Ok(Some((last, end as i64)))
     }
 
     async fn epoch_end(&self, topic: &Lookup, asked: OffsetForLeaderPartition) -> EpochEndOffset {
         let found = async {
             let led = self.led(topic, asked.partition, asked.current_leader_epoch)?;
-            if !(0..=led.epoch).contains(&asked.leader_epoch) {
-                return Ok((-1, -1));
-            }
-            let found = self
-                .access
-                .term_end(&led.topic, led.partition, asked.leader_epoch as u64)
-                .await;
-            let (term, end) = found.map_err(|error| of_partition(&error))?;
-            Ok((
-                if asked.leader_epoch == led.epoch {
-                    led.epoch
-                } else {
-                    term as i32
-                },
-                end as i64,
-            ))
+            self.end_of_epoch(&led, asked.leader_epoch).await
         };
         let found = found.await;
-        let (epoch, end) = found.unwrap_or((-1, -1));
+        let (epoch, end) = found.ok().flatten().unwrap_or((-1, -1));
         EpochEndOffset::default()
             .with_partition(asked.partition)
             .with_error_code(code(&found))

@@ -4,6 +4,7 @@ use millrace_metrics::METRICS;
 use millrace_record::Offset;
 
 use super::Access;
+use crate::broker::plan;
 use crate::{
     Error, Found, Gathered, Isolation, Outflow, Pipelining, ProducerState, Quota, Reader, Resource,
     Right, Target, Topic, TopicName, Wanted, Write, Written,
@@ -92,6 +93,12 @@ impl Access {
             it.producers(None).await
         });
         Ok(asked.await?.1)
+    }
+
+    /// The term in which a record was stored, if this node's replica has it. Whoever has found its offset may know.
+    pub fn term_at(&self, topic: &Topic, partition: u32, offset: Offset) -> Option<u64> {
+        let replica = self.broker.replica(plan(topic, partition).ok()?)?;
+        replica.term_at(offset)
     }
 
     /// The last term up to `term` in which a partition stored anything, and the offset after its records.
