@@ -1,13 +1,13 @@
 //! Frames that are cut short, too large, or lying.
 
-use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, ApiVersionsResponse};
+use kafka_protocol::messages::{ApiKey, ApiVersionsRequest};
 
 use super::*;
 use crate::harness::*;
 
 /// The key, the version and the header of every request that the node offers.
 async fn offered(wire: &mut Wire) -> Vec<(ApiKey, i16, Vec<u8>)> {
-    let offered = wire.ask(&ApiVersionsRequest::default(), 3).await.api_keys;
+    let offered = wire.ask(&ApiVersionsRequest::default(), 2).await.api_keys;
     let headers = offered.into_iter().flat_map(|api| {
         let key = ApiKey::try_from(api.api_key).unwrap();
         let first = if key == ApiKey::Produce {
@@ -106,17 +106,16 @@ async fn every_version_of_every_request_is_answered_or_refused_whatever_is_in_it
 }
 
 #[tokio::test]
-async fn an_api_versions_request_that_is_too_new_is_told_the_versions_in_the_oldest_form() {
+async fn a_feature_whose_lowest_level_is_0_is_kept_from_clients_that_fail_on_it() {
     let cluster = Cluster::start(1).await;
     let mut wire = Wire::to(&cluster, 1).await;
-    wire.write(&header(ApiKey::ApiVersions as i16, 99, 2)).await;
-    let response =
-        ApiVersionsResponse::decode(&mut wire.read().await.unwrap().split_off(4), 0).unwrap();
-    assert_eq!(response.error_code, 35);
-    assert_eq!(
-        response.api_keys,
-        wire.ask(&ApiVersionsRequest::default(), 4).await.api_keys
-    );
+    let request = ApiVersionsRequest::default()
+        .with_client_software_name("test".into())
+        .with_client_software_version("1".into());
+    let (old, new) = (wire.ask(&request, 3).await, wire.ask(&request, 4).await);
+    assert_eq!((old.supported_features.len(), new.supported_features.len()), (0, 2));
+    let finalized = old.finalized_features.iter().map(|it| it.name.as_str());
+    assert_eq!(Vec::from_iter(finalized), ["group.version", "transaction.version"]);
 }
 
 #[tokio::test]

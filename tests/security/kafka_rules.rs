@@ -86,9 +86,9 @@ fn rules() -> Vec<Rule> {
     let acl = new!(create_acls_request::AclCreation, resource_type: 2, resource_name: text(NEW), principal: text("User:other"),
         host: text("*"), operation: 3, permission_type: 3);
     vec![
-        rule(3, Needs::Nothing, new!(ApiVersionsRequest), |it| it.error_code),
+        rule(2, Needs::Nothing, new!(ApiVersionsRequest), |it| it.error_code),
         rule(1, Needs::Nothing, new!(SaslHandshakeRequest), |it| it.error_code),
-        rule(2, Needs::Nothing, new!(SaslAuthenticateRequest), |it| it.error_code),
+        rule(2, login(), new!(SaslAuthenticateRequest), |it| it.error_code),
         rule(1, login(), new!(DescribeClusterRequest), |it| it.error_code),
         rule(0, login(), new!(ListPartitionReassignmentsRequest), |it| it.error_code),
 
@@ -172,7 +172,7 @@ async fn every_kafka_api_has_a_rule_and_keeps_to_it() {
     let locked = Locked::start(1).await;
     let versions = connect(&locked.cluster, None)
         .await
-        .ask(&ApiVersionsRequest::default(), 3)
+        .ask(&ApiVersionsRequest::default(), 2)
         .await;
     walk(
         &locked,

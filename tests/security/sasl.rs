@@ -119,11 +119,10 @@ async fn plain_needs_tls_and_steps_out_of_turn_give_no_login() {
         Vec::from_iter(refusal.mechanisms.iter().map(|it| it.as_str())),
         ["SCRAM-SHA-256", "SCRAM-SHA-512"]
     );
-    assert_eq!(
-        wire.ask(&plain, 2).await.error_code,
-        ResponseError::IllegalSaslState.code()
-    );
-    assert!(!is_served(&mut wire).await);
+    assert!(wire.try_ask(&plain, 2).await.is_none());
+
+    let mut wire = connect(&locked.cluster, None).await;
+    assert!(wire.try_ask(&plain, 2).await.is_none());
 
     let mut wire = connect(&locked.cluster, None).await;
     wire.ask(&handshake("SCRAM-SHA-256"), 1).await;

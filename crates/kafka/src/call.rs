@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::BrokerId;
-use kafka_protocol::protocol::{Decodable, Encodable, StrBytes};
+use kafka_protocol::protocol::{Encodable, StrBytes};
 use millrace_broker::{
     Access, Broker, Caller, Error, Isolation, Resource, Right, Topic, TopicName,
 };
@@ -89,10 +89,6 @@ impl<'a> Named<'a> {
             false => ResponseError::UnknownTopicId,
         }
     }
-}
-
-pub fn decode<T: Decodable>(body: &mut Bytes, version: i16) -> Result<T, Fault> {
-    T::decode(body, version).map_err(|cause| Fault::Malformed(cause.to_string()))
 }
 
 pub fn text<T: From<StrBytes>>(text: impl Into<String>) -> T {

@@ -22,9 +22,10 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::apis::{Pending, too_new};
+use crate::apis::Pending;
 use crate::call::{Call, Client, Front};
 use crate::frame::{self, Fault, Request};
+use crate::versions::too_new;
 use crate::{KafkaSettings, Listener};
 
 /// Writes of one connection that may be unanswered: so many, and so many bytes.
@@ -179,10 +180,7 @@ async fn log_in(
             continue;
         }
         let request = Request::parse(frame)?;
-        if !matches!(
-            request.envelope.api.key,
-            ApiKey::ApiVersions | ApiKey::SaslHandshake | ApiKey::SaslAuthenticate
-        ) {
+        if !client.login.lock().admits(request.envelope.api.key) {
             return Err(Fault::Stranger);
         }
         take(request, client, &stranger, queue, ()).await?;

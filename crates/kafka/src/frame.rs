@@ -1,4 +1,4 @@
-//! A request from the socket to its checked body, and a response from its message to bytes.
+//! A request from the socket to its body, and a response from its message to bytes.
 
 use std::io::{self, IoSlice};
 
@@ -9,11 +9,11 @@ use millrace_broker::Arriving;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::apis::{APIS, Api};
-use crate::layout::Walk;
 
 /// A frame is given this much at first, and more only as its bytes arrive.
 const FIRST_ALLOCATION_BYTES: usize = 1 << 20;
 const MAX_CLIENT_ID_BYTES: usize = 200;
+const MAX_HEADER_TAGS: usize = 100;
 
 /// Why a connection is closed. The protocol has no way to tell the client.
 #[derive(Debug, thiserror::Error)]
@@ -35,7 +35,7 @@ pub enum Fault {
     #[error("a request ends before its last field")]
     CutShort,
     #[error("a request names too many things; split it")]
-    TooManyParts,
+    TooManyFields,
     #[error("a request is malformed: {0}")]
     Malformed(String),
     #[error("a response cannot be written: {0}")]
@@ -90,7 +90,7 @@ pub struct Envelope {
     pub correlation_id: i32,
 }
 
-/// A request whose body is safe to decode.
+/// A request whose header has been read.
 pub struct Request {
     pub envelope: Envelope,
     /// Shortened, and without control characters.
@@ -120,26 +120,38 @@ impl Request {
                 .then_some(request)
                 .ok_or(Fault::Unsupported(key, version));
         }
-        let mut walk = Walk {
-            rest: &frame[8..],
-            version,
-            is_flexible: false,
-            parts: api.max_parts,
-        };
-        let client_id = String::from_utf8_lossy(walk.bytes(true)?);
+        let mut rest = &frame[8..];
+        let length = rest.try_get_i16().or(Err(Fault::CutShort))?;
+        let client_id = String::from_utf8_lossy(take(&mut rest, length.max(0) as usize)?);
         let printable = client_id.chars().filter(|it| !it.is_control());
         request.client_id = printable.collect();
         request
             .client_id
             .truncate(request.client_id.floor_char_boundary(MAX_CLIENT_ID_BYTES));
-        walk.is_flexible = api.key.request_header_version(version) >= 2;
-        walk.structure(&[])?;
-        let start = frame.len() - walk.rest.len();
-        walk.structure(api.layout)?;
-        // Kafka passes over bytes after the last field too, and clients rely on that.
-        request.body = Some(frame.slice(start..frame.len() - walk.rest.len()));
+        if api.key.request_header_version(version) >= 2 {
+            skip_tagged_fields(&mut rest)?;
+        }
+        request.body = Some(frame.slice(frame.len() - rest.len()..));
         Ok(request)
     }
+}
+
+fn take<'a>(rest: &mut &'a [u8], length: usize) -> Result<&'a [u8], Fault> {
+    rest.split_off(..length).ok_or(Fault::CutShort)
+}
+
+fn skip_tagged_fields(rest: &mut &[u8]) -> Result<(), Fault> {
+    let varint = |rest: &mut &[u8]| prost::decode_length_delimiter(rest).or(Err(Fault::CutShort));
+    let count = varint(rest)?;
+    if count > MAX_HEADER_TAGS {
+        return Err(Fault::TooManyFields);
+    }
+    for _ in 0..count {
+        let _tag = varint(rest)?;
+        let size = varint(rest)?;
+        take(rest, size)?;
+    }
+    Ok(())
 }
 
 impl Envelope {

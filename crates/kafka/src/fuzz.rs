@@ -2,20 +2,25 @@
 //!
 //! Each makes a valid input and then spoils it. `FUZZ_SECONDS` runs them for that long, and `FUZZ_SEED` varies them.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use bytes::{BufMut, Bytes};
+use bytes::{Buf, BufMut, Bytes, TryGetError};
 use fastrand::Rng;
 use futures_util::FutureExt;
+use kafka_protocol::protocol::Decodable;
+use kafka_protocol::protocol::buf::{ByteBuf, NotEnoughBytesError};
 use millrace_broker::Caller;
 use millrace_record::{Batch, BatchBuilder, Compression, Header, Record};
 
 use crate::apis::{APIS, Api};
+use crate::decode::{self, FIELDS_PER_ELEMENT};
 use crate::frame::{self, Fault, Request};
-use crate::layout::Field;
 
 const QUICK_CASES: u64 = 30_000;
 const MAX_BYTES: usize = 1 << 20;
+/// Decoding may take this much memory for each byte of a request, or for each field that it may have if that is less.
+const MAX_AMPLIFICATION: usize = 256;
 
 fn fuzz(name: &str, mut case: impl FnMut(&mut Rng) -> bool) {
     let number = |name| std::env::var(name).map(|it| it.parse::<u64>().unwrap());
@@ -60,125 +65,179 @@ fn spoil(bytes: &mut Vec<u8>, start: usize, rng: &mut Rng) {
     }
 }
 
-/// Writes a random request that follows a layout.
-struct Writer<'a> {
-    out: Vec<u8>,
-    version: i16,
-    is_flexible: bool,
-    rng: &'a mut Rng,
+/// The decoder of one API. Each row of `APIS` has one, so no request escapes the fuzzing.
+pub struct Parser {
+    max_elements: usize,
+    decode: fn(Bytes, i16, usize) -> Result<(), Fault>,
+    /// Returns whether what was made up is a valid request.
+    invent: fn(&mut Inventor, i16) -> bool,
 }
 
-impl Writer<'_> {
-    fn request(api: &Api, version: i16, rng: &mut Rng) -> Vec<u8> {
-        let mut out = Vec::new();
-        out.put_i16(api.key as i16);
-        out.put_i16(version);
-        out.put_slice(b"\0\0\0\x07\0\x02id");
-        let is_flexible = api.key.request_header_version(version) >= 2;
-        let mut writer = Writer {
-            out,
-            version,
-            is_flexible,
-            rng,
+impl Parser {
+    pub const fn of<T: Decodable>(max_elements: usize) -> Self {
+        Self {
+            max_elements,
+            decode: |body, version, max| decode::decode::<T>(body, version, max).map(drop),
+            invent: |inventor, version| T::decode(inventor, version).is_ok(),
+        }
+    }
+}
+
+/// Makes up each field as the decoder asks for it. The numbers are small, since any of them may be a length.
+struct Inventor {
+    out: Vec<u8>,
+    rng: Rng,
+}
+
+impl Inventor {
+    fn number(&mut self, bytes: usize) -> u8 {
+        // A byte is mostly a compact length, where 1 is empty, or a count of tagged fields.
+        let number = [0, 1, 1, 2, 2, 3][self.rng.usize(..6)];
+        self.out.put_uint(number.into(), bytes);
+        number
+    }
+}
+
+impl Buf for Inventor {
+    fn remaining(&self) -> usize {
+        self.chunk().len()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        &[7; 16]
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.out.put_bytes(7, count);
+    }
+
+    fn try_get_u8(&mut self) -> Result<u8, TryGetError> {
+        Ok(self.number(1))
+    }
+
+    fn try_get_i8(&mut self) -> Result<i8, TryGetError> {
+        Ok(self.number(1) as i8)
+    }
+
+    fn try_get_i16(&mut self) -> Result<i16, TryGetError> {
+        Ok(self.number(2).into())
+    }
+
+    fn try_get_i32(&mut self) -> Result<i32, TryGetError> {
+        Ok(self.number(4).into())
+    }
+}
+
+impl ByteBuf for Inventor {
+    fn peek_bytes(&mut self, range: Range<usize>) -> Bytes {
+        vec![b'a'; range.len()].into()
+    }
+
+    fn get_bytes(&mut self, size: usize) -> Bytes {
+        self.out.put_bytes(b'a', size);
+        self.peek_bytes(0..size)
+    }
+
+    fn try_get_bytes(&mut self, size: usize) -> Result<Bytes, NotEnoughBytesError> {
+        Ok(self.get_bytes(size))
+    }
+}
+
+fn valid_request(api: &Api, version: i16, rng: &mut Rng) -> Vec<u8> {
+    let mut header = Vec::new();
+    header.put_i16(api.key as i16);
+    header.put_i16(version);
+    header.put_slice(b"\0\0\0\x07\0\x02id");
+    if api.key.request_header_version(version) >= 2 {
+        header.put_slice(if rng.bool() { b"\0" } else { b"\x01\x09\x01a" });
+    }
+    for _ in 0..10_000 {
+        let mut inventor = Inventor {
+            out: header.clone(),
+            rng: rng.fork(),
         };
-        writer.structure(&[]);
-        writer.structure(api.layout);
-        writer.out
-    }
-
-    fn structure(&mut self, fields: &[Field]) {
-        fields.iter().for_each(|field| self.field(field));
-        if !self.is_flexible {
-            return;
-        }
-        let (tag, field) = match (fields.last(), self.rng.usize(..8)) {
-            // Only the last version has every known tag.
-            (Some(Field::Tags(known)), tag @ (0 | 1)) if self.version == 18 => (tag, known[tag]),
-            (_, 2) => (9, Field::Blob),
-            _ => return self.out.push(0),
-        };
-        self.out.extend([1, tag as u8, 0]);
-        let start = self.out.len();
-        self.field(&field);
-        self.out[start - 1] = (self.out.len() - start) as u8;
-    }
-
-    fn length(&mut self, bytes: usize) -> usize {
-        let length = self.rng.usize(..4);
-        match self.is_flexible {
-            true => self.out.push(length as u8 + 1),
-            false => self.out.put_uint(length as u64, bytes),
-        }
-        length
-    }
-
-    fn field(&mut self, field: &Field) {
-        match *field {
-            Field::Fixed(length) => (0..length).for_each(|_| self.out.push(self.rng.u8(..))),
-            Field::Text => {
-                (0..self.length(2)).for_each(|_| self.out.push(self.rng.alphabetic() as u8))
-            }
-            Field::Blob => (0..self.length(4)).for_each(|_| self.out.push(self.rng.u8(..))),
-            Field::List(element) => (0..self.length(4)).for_each(|_| self.field(element)),
-            Field::Table(fields) => (0..self.length(4)).for_each(|_| self.structure(fields)),
-            Field::Struct(fields) => self.structure(fields),
-            Field::Maybe(_) if self.rng.bool() => self.out.push(0xff),
-            Field::Maybe(fields) => {
-                self.out.push(1);
-                self.structure(fields);
-            }
-            Field::In(first, last, field) if (first..=last).contains(&self.version) => {
-                self.field(field)
-            }
-            Field::In(..) | Field::Tags(_) => {}
+        if (api.parser.invent)(&mut inventor, version) {
+            return inventor.out;
         }
     }
+    panic!("the decoder lacks {:?} {version}", api.key)
 }
 
 fn random_request(rng: &mut Rng) -> Vec<u8> {
     let api = &APIS[rng.usize(..APIS.len())];
-    Writer::request(api, rng.i16(api.versions.clone()), rng)
+    valid_request(api, rng.i16(api.versions.clone()), rng)
 }
 
-/// Checks that the decoder reads exactly what the walk has vouched for.
+/// Checks how much memory the decoder takes, whether or not it accepts the request.
 fn decode(frame: Bytes) -> Result<(), Fault> {
     let Request { envelope, body, .. } = Request::parse(frame)?;
-    let left = body.map_or(Ok(0), |body| (envelope.api.decode)(body, envelope.version))?;
-    assert_eq!(left, 0, "{:?} {}", envelope.api.key, envelope.version);
-    Ok(())
+    let (Some(body), parser) = (body, &envelope.api.parser) else {
+        return Ok(());
+    };
+    let fields = body.len().min(parser.max_elements * FIELDS_PER_ELEMENT);
+    let mut outcome = Ok(());
+    let taken = allocation_counter::measure(|| {
+        outcome = (parser.decode)(body, envelope.version, parser.max_elements);
+    });
+    // An error has a message, and perhaps a backtrace.
+    let allowed = MAX_AMPLIFICATION * fields + (64 << 10);
+    assert!(
+        taken.bytes_max <= allowed as u64,
+        "{:?} {} took {} bytes",
+        envelope.api.key,
+        envelope.version,
+        taken.bytes_max
+    );
+    outcome
 }
 
 #[test]
-fn every_layout_is_the_decoders_at_every_version_and_refuses_every_truncation() {
+fn every_listed_version_is_decoded_and_refused_if_cut_short() {
     let mut rng = Rng::with_seed(1);
     for api in APIS {
-        for version in api.versions.clone().flat_map(|version| [version; 20]) {
-            let frame = Bytes::from(Writer::request(api, version, &mut rng));
+        for version in api.versions.clone().flat_map(|version| [version; 10]) {
+            let frame = Bytes::from(valid_request(api, version, &mut rng));
             let decoded = decode(frame.clone());
             assert!(decoded.is_ok(), "{:?} {version}: {decoded:?}", api.key);
-            assert!((0..frame.len()).all(|length| Request::parse(frame.slice(..length)).is_err()));
+            assert!((0..frame.len()).all(|length| decode(frame.slice(..length)).is_err()));
         }
     }
 }
 
 #[test]
-fn an_array_that_lies_about_its_length_is_refused_wherever_it_is() {
-    let mut rng = Rng::with_seed(1);
+fn an_array_that_claims_every_byte_of_a_large_frame_takes_bounded_memory() {
+    // Each says 16 Mi elements, the second as a compact length.
+    let lies: [&[u8]; 2] = [b"\x01\0\0\0", b"\x80\x80\x80\x08"];
+    let (mut rng, mut frame) = (Rng::with_seed(1), Bytes::from(vec![0; 17 << 20]));
     for api in APIS {
-        for version in api.versions.clone().flat_map(|version| [version; 5]) {
-            let frame = Writer::request(api, version, &mut rng);
-            let lies: [&[u8]; 2] = [b"\x7f\xff\xff\xff", b"\xff\xff\xff\xff\x0f"];
-            for (at, lie) in (8..frame.len()).flat_map(|at| lies.map(|lie| (at, lie))) {
-                // The decoder would reserve gigabytes for it, or say that the bytes ran out.
-                let decoded = decode([&frame[..at], lie, &frame[at..]].concat().into());
-                assert!(
-                    !format!("{decoded:?}").contains("Not enough"),
-                    "{:?} {version}",
-                    api.key
-                );
+        for version in [*api.versions.start(), *api.versions.end()] {
+            let request = valid_request(api, version, &mut rng);
+            for (at, lie) in (8..request.len().min(60)).flat_map(|at| lies.map(|lie| (at, lie))) {
+                let mut bytes = frame.try_into_mut().unwrap();
+                bytes[..64].fill(0);
+                bytes[..at].copy_from_slice(&request[..at]);
+                bytes[at..at + lie.len()].copy_from_slice(lie);
+                frame = bytes.freeze();
+                drop(decode(frame.clone()));
             }
         }
     }
+}
+
+#[test]
+fn a_request_with_too_many_fields_is_refused_though_each_array_is_short_enough() {
+    let fetch_offsets = |topics: u32| {
+        let mut frame = b"\0\x09\0\x01\0\0\0\x07\0\0\0\x01g".to_vec();
+        frame.put_u32(topics);
+        for _ in 0..topics {
+            frame.put_slice(b"\0\x01t");
+            frame.put_u32(10_000);
+            frame.put_bytes(0, 4 * 10_000);
+        }
+        decode(frame.into())
+    };
+    assert!(fetch_offsets(49).is_ok());
+    assert!(matches!(fetch_offsets(50), Err(Fault::TooManyFields)));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The front for Kafka clients. It translates Kafka's protocol to the broker's operations and back, and decides nothing.
 //!
-//! Start with [`serve`]. `connection` keeps requests in order, `apis` lists them, and `layout` checks each before it is
-//! decoded. The other modules each answer a few.
+//! Start with [`serve`]. `connection` keeps requests in order, `apis` lists them, and `decode` bounds the memory that
+//! each takes. The other modules each answer a few.
 
 mod acls;
 mod apis;
@@ -12,12 +12,12 @@ mod commits;
 mod configs;
 mod connection;
 mod consumer;
+mod decode;
 mod fetch;
 mod frame;
 #[cfg(test)]
 mod fuzz;
 mod groups;
-mod layout;
 mod metadata;
 mod offsets;
 mod produce;
@@ -25,6 +25,7 @@ mod sasl;
 mod storage;
 mod topics;
 mod transactions;
+mod versions;
 
 use std::time::Duration;
 

@@ -2,7 +2,7 @@
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{
-    SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest, SaslHandshakeResponse,
+    ApiKey, SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest, SaslHandshakeResponse,
 };
 use millrace_broker::{Access, Error, Hash, Scram};
 
@@ -36,6 +36,17 @@ enum Step {
 }
 
 impl Login {
+    /// Whether a client that has yet to log in may send this request now.
+    pub fn admits(&self, api: ApiKey) -> bool {
+        let has_chosen = !matches!(self.step, Step::Unchosen);
+        match api {
+            ApiKey::ApiVersions => !has_chosen,
+            ApiKey::SaslHandshake => true,
+            ApiKey::SaslAuthenticate => has_chosen,
+            _ => false,
+        }
+    }
+
     pub fn outcome(&self) -> Option<Result<Access, Fault>> {
         match &self.step {
             Step::Done(access) => Some(Ok(access.clone())),
@@ -51,28 +62,25 @@ impl Call {
         request: SaslHandshakeRequest,
     ) -> Result<SaslHandshakeResponse, Fault> {
         let (front, mut login) = (&self.client.front, self.client.login.lock());
-        let offered = MECHANISMS.into_iter().filter(|(_, hash)| {
-            front.broker.needs_login() && (hash.is_some() || front.listener.is_encrypted)
-        });
-        let response = SaslHandshakeResponse::default()
-            .with_mechanisms(offered.clone().map(|(name, _)| name.into()).collect());
-        let refusal = match (
-            &login.step,
-            offered
-                .clone()
-                .find(|(name, _)| *name == request.mechanism.as_str()),
-        ) {
-            (Step::Unchosen, Some((_, hash))) => {
-                *login = Login {
-                    step: Step::Chosen(hash),
-                    is_bare: self.version() == 0,
-                };
-                return Ok(response);
-            }
-            (Step::Unchosen, None) => ResponseError::UnsupportedSaslMechanism,
-            _ => ResponseError::IllegalSaslState,
+        let response = SaslHandshakeResponse::default();
+        // A refusal ends the connection of a client that has yet to log in.
+        let step = std::mem::replace(&mut login.step, Step::Failed);
+        if !front.broker.needs_login() || !matches!(step, Step::Unchosen) {
+            return Ok(response.with_error_code(ResponseError::IllegalSaslState.code()));
+        }
+        let mut offered = MECHANISMS
+            .into_iter()
+            .filter(|(_, hash)| hash.is_some() || front.listener.is_encrypted);
+        let response =
+            response.with_mechanisms(offered.clone().map(|(name, _)| name.into()).collect());
+        let Some((_, hash)) = offered.find(|(name, _)| *name == request.mechanism.as_str()) else {
+            return Ok(response.with_error_code(ResponseError::UnsupportedSaslMechanism.code()));
         };
-        Ok(response.with_error_code(refusal.code()))
+        *login = Login {
+            step: Step::Chosen(hash),
+            is_bare: self.version() == 0,
+        };
+        Ok(response)
     }
 
     pub async fn sasl_authenticate(
