@@ -1,5 +1,6 @@
 //! Kafka's protocol on a bare socket, for what real clients cannot be made to send. `interop/kafka` has those clients.
 
+mod classic;
 mod commits;
 mod frames;
 mod records;

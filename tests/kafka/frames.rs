@@ -113,9 +113,15 @@ async fn a_feature_whose_lowest_level_is_0_is_kept_from_clients_that_fail_on_it(
         .with_client_software_name("test".into())
         .with_client_software_version("1".into());
     let (old, new) = (wire.ask(&request, 3).await, wire.ask(&request, 4).await);
-    assert_eq!((old.supported_features.len(), new.supported_features.len()), (0, 2));
+    assert_eq!(
+        (old.supported_features.len(), new.supported_features.len()),
+        (0, 2)
+    );
     let finalized = old.finalized_features.iter().map(|it| it.name.as_str());
-    assert_eq!(Vec::from_iter(finalized), ["group.version", "transaction.version"]);
+    assert_eq!(
+        Vec::from_iter(finalized),
+        ["group.version", "transaction.version"]
+    );
 }
 
 #[tokio::test]

@@ -25,7 +25,7 @@ use millrace_record::{Offset, now_ms};
 use millrace_replication::GroupPlan;
 
 pub use self::admin::{GroupDescription, GroupMember, GroupOffsets, Progress};
-pub use self::classic::Entered;
+pub use self::classic::{Entered, Entrant};
 pub use self::lag::Lag;
 pub use self::polled::{Heartbeat, Standing};
 pub use self::route::Failure;
@@ -46,8 +46,8 @@ const MAX_MEMBERS: u32 = 2000;
 const MAX_TOPICS: usize = 1000;
 /// The most metadata that is stored with an offset.
 pub const MAX_METADATA_BYTES: usize = 4 << 10;
-/// The session timeouts that a member may have.
-pub const SESSION_TIMEOUTS: RangeInclusive<Duration> =
+/// The session timeouts that a member with a stream may have.
+const SESSION_TIMEOUTS: RangeInclusive<Duration> =
     Duration::from_secs(1)..=Duration::from_secs(3600);
 
 /// One partition of one topic.
@@ -70,6 +70,8 @@ pub struct GroupOffset {
     pub metadata: String,
     /// That of the last record read, if the client keeps track.
     pub leader_epoch: Option<i32>,
+    /// What a Kafka client has given in place of an offset, which is then 0. To anyone else the partition has none.
+    pub negative: Option<i64>,
 }
 
 impl TopicPartition {
@@ -88,6 +90,7 @@ impl TopicPartition {
             offset,
             metadata: String::new(),
             leader_epoch: None,
+            negative: None,
         }
     }
 }
@@ -107,6 +110,7 @@ impl GroupOffset {
             metadata: self.metadata,
             time_ms: now_ms(),
             leader_epoch: self.leader_epoch,
+            negative: self.negative,
         })
     }
 }

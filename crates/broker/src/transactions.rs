@@ -254,7 +254,10 @@ impl Broker {
                 commit.keeps_order = self.cluster.supports(Feature::Level4);
             }
             Committer::Outsider => self.check_reach(offsets).await?,
-            Committer::Claiming(claim) => commit.claim = claim,
+            Committer::Claiming(claim) => {
+                commit.claim = claim;
+                commit.from_kafka = self.cluster.supports(Feature::Level4);
+            }
         }
         let abandon = commit.keeps_order.then(|| wire::Abandon {
             sender: commit.sender.clone(),

@@ -1,11 +1,13 @@
 //! Kafka's classic groups. Every change starts a round: all members enter, and then their leader deals.
 //!
-//! The coordinator keeps the rounds, and passes the members' metadata and assignments on without acting on them.
+//! The coordinator keeps the rounds, and passes the members' metadata and assignments on. `consumers` reads those of consumers.
+
+mod consumers;
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::Bytes;
 
 use crate::group::{Group, Key};
 use crate::wire::{Claim, ClassicMember, Deal, Enter, Outcome, Refusal, Round, Stage};
@@ -17,44 +19,18 @@ impl Round {
     }
 }
 
+impl Enter {
+    /// Stored logs replay under the rules of the level that wrote them.
+    fn is_of_level_4(&self) -> bool {
+        self.initial_delay_ms.is_some()
+    }
+}
+
 impl ClassicMember {
     /// Its metadata for a protocol, if it supports that.
     pub fn metadata(&self, protocol: &str) -> Option<&Bytes> {
         let found = self.protocols.iter().find(|it| it.name == protocol);
         found.map(|found| &found.metadata)
-    }
-
-    /// The topics that a consumer subscribes to.
-    pub fn topics(&self) -> Vec<String> {
-        let subscription = self.protocols.first().and_then(|it| it.metadata.get(2..));
-        list(&mut subscription.unwrap_or_default(), text).unwrap_or_default()
-    }
-
-    /// The partitions that a consumer was dealt, by topic.
-    pub fn partitions(&self) -> Vec<(String, Vec<u32>)> {
-        let topic =
-            |input: &mut &[u8]| Some((text(input)?, list(input, |it| it.try_get_u32().ok())?));
-        list(&mut self.assignment.get(2..).unwrap_or_default(), topic).unwrap_or_default()
-    }
-
-    /// Leaves a consumer's metadata and assignment with only the topics that are `shown`, if they name any other.
-    pub fn hide_topics(&mut self, shown: impl Fn(&str) -> bool) {
-        let (mut topics, mut dealt) = (self.topics(), self.partitions());
-        let named = topics.len() + dealt.len();
-        topics.retain(|name| shown(name));
-        dealt.retain(|(name, _)| shown(name));
-        if topics.len() + dealt.len() == named {
-            return;
-        }
-        let subscription = encode(&topics, |output, name| put_text(output, name));
-        for protocol in &mut self.protocols {
-            protocol.metadata = subscription.clone();
-        }
-        self.assignment = encode(&dealt, |output, (name, indexes)| {
-            put_text(output, name);
-            output.put_u32(indexes.len() as u32);
-            indexes.iter().for_each(|&index| output.put_u32(index));
-        });
     }
 
     fn bytes(&self) -> u64 {
@@ -64,32 +40,6 @@ impl ClassicMember {
             .map(|it| it.name.len() + it.metadata.len());
         sizes.sum::<usize>() as u64
     }
-}
-
-fn text(input: &mut &[u8]) -> Option<String> {
-    let length = input.try_get_u16().ok()?.into();
-    String::from_utf8(input.split_off(..length)?.to_vec()).ok()
-}
-
-/// A consumer's subscription and assignment each begin with a version and such a list.
-fn list<T>(input: &mut &[u8], item: impl Fn(&mut &[u8]) -> Option<T>) -> Option<Vec<T>> {
-    let count = input.try_get_u32().ok().filter(|&count| count <= 100_000)?;
-    (0..count).map(|_| item(input)).collect()
-}
-
-fn put_text(output: &mut Vec<u8>, text: &str) {
-    output.put_u16(text.len() as u16);
-    output.put_slice(text.as_bytes());
-}
-
-/// A subscription or an assignment in version 0. It has none of the assignor's own data, which may name topics too.
-fn encode<T>(items: &[T], put: impl Fn(&mut Vec<u8>, &T)) -> Bytes {
-    let (version, no_user_data, mut output) = (0, -1, Vec::new());
-    output.put_u16(version);
-    output.put_u32(items.len() as u32);
-    items.iter().for_each(|item| put(&mut output, item));
-    output.put_i32(no_user_data);
-    output.into()
 }
 
 impl Group {
@@ -111,34 +61,67 @@ impl Group {
             .ok_or(Refusal::WrongGeneration)
     }
 
+    /// Notes an id with which a new member is to enter. A round waits for it, as for a member.
+    pub fn invite(&mut self, enter: Enter) -> Result<(), Outcome> {
+        if self.admit(&enter)?.is_some() {
+            return Ok(());
+        }
+        let entrant = enter.entrant.unwrap_or_default();
+        let invited = ClassicMember {
+            session_timeout_ms: entrant.session_timeout_ms,
+            rebalance_timeout_ms: entrant.rebalance_timeout_ms,
+            stream: entrant.stream,
+            ..ClassicMember::default()
+        };
+        self.round.get_or_insert_default();
+        self.changed
+            .extend([Key::Round, Key::Invited(enter.member.clone())]);
+        self.invited.insert(enter.member, invited);
+        Ok(())
+    }
+
     pub fn enter(&mut self, enter: Enter) -> Result<Outcome, Outcome> {
         let former = self.admit(&enter)?;
+        let is_of_level_4 = enter.is_of_level_4();
         let (id, mut entrant) = (enter.member, enter.entrant.unwrap_or_default());
         let (joined, mut round) = (self.next_epoch(), self.round.take().unwrap_or_default());
         let before = former
             .as_ref()
             .and_then(|former| self.classic.remove(former));
+        entrant.joined = before.as_ref().map_or(joined, |it| it.joined);
         let succeeds = former.as_ref().is_some_and(|former| *former != id);
         let unchanged = before
             .as_ref()
             .is_some_and(|it| it.protocols == entrant.protocols);
-        let stays = match round.stage() {
+        let stays = match (round.stage(), &before) {
             // A leader enters again to have the partitions dealt anew.
-            Stage::Stable if !succeeds => unchanged && round.leader != id,
-            Stage::Stable => entrant.metadata(&round.protocol).is_some(),
-            Stage::Dealing => unchanged && !succeeds,
-            Stage::Empty | Stage::Gathering => false,
+            (Stage::Stable, _) if !succeeds => unchanged && round.leader != id,
+            (Stage::Stable, Some(before)) if is_of_level_4 => {
+                self.suits_successor(&round, before, &entrant)
+            }
+            (Stage::Stable, _) => entrant.metadata(&round.protocol).is_some(),
+            (Stage::Dealing, _) => unchanged && !succeeds,
+            (Stage::Empty | Stage::Gathering, _) => false,
         };
         let generation = round.generation.saturating_add((!stays).into());
         let replaces_leader = succeeds && former.as_ref() == Some(&round.leader);
         if replaces_leader {
             round.leader = id.clone();
         }
-        (entrant.joined, entrant.entered) =
-            (before.as_ref().map_or(joined, |it| it.joined), generation);
-        entrant.assignment = before.map(|it| it.assignment).unwrap_or_default();
+        let before = before.unwrap_or_default();
+        (entrant.entered, entrant.assignment) = (generation, before.assignment);
+        if is_of_level_4 {
+            entrant.instance = entrant.instance.or(before.instance);
+            entrant.keeps_place = entrant.instance.is_some();
+            let timeouts = self.classic.values().map(|it| it.rebalance_timeout_ms);
+            round.rebalance_timeout_ms = timeouts.fold(entrant.rebalance_timeout_ms, u32::max);
+        }
+        if round.stage() == Stage::Empty {
+            round.delay_ms = enter.initial_delay_ms.unwrap_or(0);
+        }
         round.family = enter.family;
         self.round = Some(round);
+        self.withdraw_invitation(&id);
         self.changed
             .extend(former.iter().chain([&id]).cloned().map(Key::Classic));
         self.changed.insert(Key::Round);
@@ -151,6 +134,27 @@ impl Group {
             replaced_leader: former.filter(|_| replaces_leader && stays),
             ..Outcome::default()
         })
+    }
+
+    /// Lets the round that follows `generation` end without waiting for more members.
+    pub fn end_delay(&mut self, generation: i32) {
+        let round = self.round.as_mut();
+        if let Some(round) = round.filter(|it| it.generation == generation && it.delay_ms > 0) {
+            round.delay_ms = 0;
+            self.gather();
+        }
+    }
+
+    /// Lets a round end without a static member, which gets its share as if it had entered.
+    pub fn excuse(&mut self, id: &str) -> Result<(), Refusal> {
+        let found = self.classic.get_mut(id).zip(self.round.as_ref());
+        let (member, round) = found.ok_or(Refusal::NoMember)?;
+        if round.stage() == Stage::Gathering && member.entered <= round.generation {
+            (member.entered, member.absent) = (round.generation.saturating_add(1), true);
+            self.changed.insert(Key::Classic(id.into()));
+            self.gather();
+        }
+        Ok(())
     }
 
     /// From any member but the leader of a generation that waits for it, it changes nothing.
@@ -177,21 +181,60 @@ impl Group {
     pub fn leave_rounds(&mut self, claim: &Claim) -> Result<(), Outcome> {
         let id = match self.classic_instance(claim.instance.as_ref()) {
             Some(holder) if claim.member.is_empty() => holder.clone(),
+            _ if self.invited.contains_key(&claim.member) => claim.member.clone(),
             _ => self.classic_member(claim).map(|_| claim.member.clone())?,
         };
         self.drop_classic(&id);
         Ok(())
     }
 
+    /// Removes a member, or one that has only been invited.
     pub fn drop_classic(&mut self, id: &str) {
+        if self.withdraw_invitation(id) && !self.is_gathering() {
+            return;
+        }
         self.classic.remove(id);
-        self.changed.extend([Key::Round, Key::Classic(id.into())]);
+        self.changed.insert(Key::Classic(id.into()));
+        let timeouts = self.classic.values().map(|it| it.rebalance_timeout_ms);
+        if let Some(round) = &mut self.round {
+            round.rebalance_timeout_ms =
+                round.rebalance_timeout_ms.min(timeouts.max().unwrap_or(0));
+        }
         self.gather();
     }
 
     /// An empty classic group becomes the other kind.
     pub fn end_rounds(&mut self) {
         self.changed.extend(self.round.take().map(|_| Key::Round));
+        let invited = std::mem::take(&mut self.invited).into_keys();
+        self.changed.extend(invited.map(Key::Invited));
+    }
+
+    /// Whether a round is waiting for members to enter.
+    pub fn is_gathering(&self) -> bool {
+        let stage = self.round.as_ref().map(Round::stage);
+        stage == Some(Stage::Gathering)
+    }
+
+    /// Returns whether there was one.
+    fn withdraw_invitation(&mut self, id: &str) -> bool {
+        let was_invited = self.invited.remove(id).is_some();
+        self.changed
+            .extend(was_invited.then(|| Key::Invited(id.into())));
+        was_invited
+    }
+
+    /// Whether a static member's assignment will do for its successor. Neither of the two is in the group.
+    fn suits_successor(
+        &self,
+        round: &Round,
+        before: &ClassicMember,
+        successor: &ClassicMember,
+    ) -> bool {
+        let topics = |member: &ClassicMember| BTreeSet::from_iter(member.topics());
+        let members = Vec::from_iter(self.classic.values().chain([successor]));
+        elect_protocol(&members) == Some(&round.protocol)
+            && (!round.is_of_consumers() || topics(before) == topics(successor))
     }
 
     fn classic_instance(&self, instance: Option<&String>) -> Option<&String> {
@@ -203,7 +246,12 @@ impl Group {
     /// Checks that a member may enter, and returns the id under which it or its predecessor is in the group.
     fn admit(&self, enter: &Enter) -> Result<Option<String>, Refusal> {
         let entrant = enter.entrant.as_ref().ok_or(Refusal::OtherProtocol)?;
-        let former = if enter.is_new && !self.classic.contains_key(&enter.member) {
+        if enter.is_of_level_4() && !shares_protocol(&Vec::from_iter(self.classic.values()), enter)
+        {
+            return Err(Refusal::OtherProtocol);
+        }
+        let is_invited = self.invited.contains_key(&enter.member);
+        let former = if (enter.is_new || is_invited) && !self.classic.contains_key(&enter.member) {
             self.classic_instance(entrant.instance.as_ref())
         } else {
             self.classic_member(&Claim {
@@ -215,34 +263,37 @@ impl Group {
         };
         let others = self.classic.iter().filter(|(id, _)| Some(*id) != former);
         let others: Vec<_> = others.map(|(_, member)| member).collect();
-        let is_shared = |name: &str| others.iter().all(|it| it.metadata(name).is_some());
-        let is_alike = others.is_empty() || self.round.iter().all(|it| it.family == enter.family);
+        let keeps_family = !others.is_empty() || enter.is_of_level_4() && !self.is_empty();
+        let is_alike = !keeps_family || self.round.iter().all(|it| it.family == enter.family);
         let bytes = others.iter().map(|it| it.bytes()).sum::<u64>() + entrant.bytes();
-        if !self.members.is_empty()
-            || !is_alike
-            || !entrant.protocols.iter().any(|it| is_shared(&it.name))
-        {
+        let count = others.len() + self.invited.len() - usize::from(is_invited);
+        if !self.members.is_empty() || !is_alike || !shares_protocol(&others, enter) {
             Err(Refusal::OtherProtocol)
-        } else if others.len() >= enter.max_members as usize || bytes > enter.max_bytes {
+        } else if count >= enter.max_members as usize || bytes > enter.max_bytes {
             Err(Refusal::TooManyMembers)
         } else {
             Ok(former.cloned())
         }
     }
 
-    /// Starts a round, if none is under way, and ends it if every member has entered.
+    /// Starts a round, if none is under way, and ends it if it has nobody to wait for.
     fn gather(&mut self) {
         let Some(round) = &mut self.round else {
             return;
         };
+        self.changed.insert(Key::Round);
         let (members, next) = (&self.classic, round.generation.saturating_add(1));
-        if members.values().any(|member| member.entered != next) {
+        let present = members.iter().filter(|(_, member)| !member.absent);
+        let oldest = present.min_by_key(|(_, member)| member.joined);
+        let is_complete = members.values().all(|member| member.entered == next);
+        let may_begin = oldest.is_some() && round.delay_ms == 0;
+        if !self.invited.is_empty() || !(members.is_empty() || is_complete && may_begin) {
             return round.set_stage(Stage::Gathering);
         }
-        (round.generation, round.dealt) = (next, false);
-        round.protocol = elect_protocol(members).unwrap_or_default().into();
-        if !members.contains_key(&round.leader) {
-            let oldest = members.iter().min_by_key(|(_, member)| member.joined);
+        (round.generation, round.dealt, round.delay_ms) = (next, false, 0);
+        let protocol = elect_protocol(&Vec::from_iter(members.values()));
+        round.protocol = protocol.unwrap_or_default().into();
+        if members.get(&round.leader).is_none_or(|it| it.absent) {
             round.leader = oldest.map(|(id, _)| id.clone()).unwrap_or_default();
         }
         round.set_stage(if members.is_empty() {
@@ -253,13 +304,23 @@ impl Group {
     }
 }
 
+/// Whether the entrant has a protocol that all of `members` support.
+fn shares_protocol(members: &[&ClassicMember], enter: &Enter) -> bool {
+    let mut protocols = enter.entrant.iter().flat_map(|it| &it.protocols);
+    protocols.any(|protocol| {
+        members
+            .iter()
+            .all(|it| it.metadata(&protocol.name).is_some())
+    })
+}
+
 /// Of the protocols that all support, the first choice of the most. The oldest member's order breaks a tie.
-fn elect_protocol(members: &BTreeMap<String, ClassicMember>) -> Option<&str> {
-    let oldest = members.values().min_by_key(|member| member.joined)?;
+fn elect_protocol<'a>(members: &[&'a ClassicMember]) -> Option<&'a str> {
+    let oldest = members.iter().min_by_key(|member| member.joined)?;
     let names = oldest.protocols.iter().map(|it| it.name.as_str());
-    let shared = names.filter(|name| members.values().all(|it| it.metadata(name).is_some()));
+    let shared = names.filter(|name| members.iter().all(|it| it.metadata(name).is_some()));
     let mut votes: Vec<_> = shared.map(|name| (name, 0)).collect();
-    for member in members.values() {
+    for member in members {
         let mut ranks = member
             .protocols
             .iter()

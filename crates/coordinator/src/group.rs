@@ -7,13 +7,11 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
-use millrace_record::is_planted;
-
 use crate::assignor::assign;
 use crate::member::Member;
 use crate::wire::{
-    Assignor, Claim, ClassicMember, Commit, Description, Forget, Join, Learn, Offset, Outcome,
-    Partition, Pending, Phase, Refusal, Release, Round, Sender, Stage, Topic, Wait,
+    Assignor, Claim, ClassicMember, Description, Join, Learn, Offset, Outcome, Partition, Pending,
+    Phase, Refusal, Release, Round, Sender, Stage, Topic, Wait,
 };
 
 /// One of a group's keys in the store.
@@ -22,6 +20,7 @@ pub enum Key {
     Round,
     Group,
     Classic(String),
+    Invited(String),
     Member(String),
     Offset(Partition),
     Pending(i64),
@@ -36,10 +35,14 @@ pub struct Group {
     pub epoch: u64,
     /// When a command last left it without members. 0 if none has since level 4.
     pub idle_since_ms: i64,
+    /// The last member to join, classic ones apart, was a polling one.
+    pub polled: bool,
     pub members: BTreeMap<String, Member>,
     /// Set while the latest members are classic ones. Then `members` is empty, and otherwise `classic` is.
     pub round: Option<Round>,
     pub classic: BTreeMap<String, ClassicMember>,
+    /// Those that have been given an id for a classic group, and have yet to enter with it.
+    pub invited: BTreeMap<String, ClassicMember>,
     /// The topics that have a subscriber, an owner or an offset, by name.
     pub topics: BTreeMap<String, Topic>,
     pub offsets: BTreeMap<Partition, Offset>,
@@ -96,77 +99,12 @@ impl Group {
         changed |= member.profile != profile;
         (member.profile, member.stream) = (profile, join.stream);
         (member.attachment, member.sequence, member.polling) = (join.attachment, 0, None);
+        member.host = join.host;
+        self.polled = false;
         self.end_rounds();
         self.changed.extend(Self::keys_of(&join.member));
         if changed {
             self.rebalance();
-        }
-        Ok(())
-    }
-
-    pub fn commit(&mut self, mut commit: Commit) -> Result<(), Outcome> {
-        let owner = match (&commit.sender, &commit.claim) {
-            (None, Some(_)) if is_planted("unfenced-commits") => None,
-            (Some(sender), _) => Some(self.member(sender)?),
-            (None, Some(claim)) if self.round.is_none() => Some(self.polling_member(claim)?.0),
-            (None, Some(claim)) => match self.present_member(claim)? {
-                // Kafka's producers cannot take this refusal, and the next owner waits for their marker.
-                (_, round) if round.stage() == Stage::Dealing && commit.part.is_none() => {
-                    Err(Refusal::Rebalancing)?
-                }
-                _ => None,
-            },
-            (None, None) if self.is_empty() => None,
-            (None, None) => Err(Refusal::HasMembers)?,
-        };
-        let mut partitions = commit.offsets.iter().filter_map(|offset| offset.partition);
-        let is_anothers = |it: &Partition| owner.is_some_and(|owner| !owner.owned.contains(it));
-        let is_replaced = |topic: &Topic| {
-            let known = self.topics.get(&topic.name);
-            known.is_some_and(|known| known.serial > topic.serial)
-        };
-        if let Some(other) = partitions.find(is_anothers) {
-            return Err(Outcome {
-                partition: Some(other),
-                ..Refusal::NotOwner.into()
-            });
-        } else if commit.topics.iter().any(is_replaced) {
-            return Err(Refusal::TopicDeleted.into());
-        } else if owner.is_none() {
-            self.learn_of(commit.topics);
-            let counts = self.partition_counts();
-            let is_freed = |it: Partition| {
-                counts
-                    .get(&it.topic)
-                    .is_some_and(|&count| it.index >= count)
-            };
-            commit
-                .offsets
-                .retain(|it| !it.partition.is_some_and(is_freed));
-        } else if let Some(sender) = &commit.sender {
-            self.check_order(&sender.member, &commit)?;
-            match commit.part {
-                Some(_) if commit.keeps_order => self.note_transacting(&sender.member),
-                Some(_) => {}
-                None => self.follow(sender),
-            }
-        }
-        if let Some(part) = commit.part {
-            let member = commit
-                .sender
-                .map(|it| it.member)
-                .or(commit.claim.map(|it| it.member));
-            self.hold(part, member.unwrap_or_default(), commit.offsets);
-        } else if commit.only_first {
-            commit
-                .offsets
-                .retain(|it| !self.offsets.contains_key(&it.partition.unwrap_or_default()));
-            self.store(commit.offsets, 0);
-        } else {
-            self.store(commit.offsets, u64::MAX);
-            if let Some(sender) = &commit.sender {
-                self.forget_aborts(&sender.member);
-            }
         }
         Ok(())
     }
@@ -200,33 +138,8 @@ impl Group {
         }
     }
 
-    pub fn forget_offsets(&mut self, Forget { topic, indexes }: Forget) -> Result<(), Outcome> {
-        if self
-            .round
-            .as_ref()
-            .is_some_and(|it| !self.is_empty() && !it.is_of_consumers())
-        {
-            return Err(Refusal::HasMembers.into());
-        }
-        let mut classic = self.classic.values();
-        if self.has_subscriber(&topic) || classic.any(|it| it.topics().contains(&topic)) {
-            return Err(Refusal::Subscribed.into());
-        }
-        if let Some(topic) = self.topics.get(&topic).map(|topic| topic.serial) {
-            let partitions =
-                BTreeSet::from_iter(indexes.into_iter().map(|index| Partition { topic, index }));
-            self.drop_pending(|_, it| partitions.contains(&it));
-            for partition in partitions {
-                self.offsets.remove(&partition);
-                self.changed.insert(Key::Offset(partition));
-            }
-        }
-        self.forget_unused_topics();
-        Ok(())
-    }
-
     pub fn is_empty(&self) -> bool {
-        self.members.is_empty() && self.classic.is_empty()
+        self.members.is_empty() && self.classic.is_empty() && !self.is_gathering()
     }
 
     /// Whether it has neither members nor offsets.
@@ -244,7 +157,7 @@ impl Group {
 
     /// Removes a member that leaves or has expired.
     pub fn remove(&mut self, sender: &Sender) -> Result<(), Outcome> {
-        if self.classic.contains_key(&sender.member) {
+        if self.classic.contains_key(&sender.member) || self.invited.contains_key(&sender.member) {
             self.drop_classic(&sender.member);
             return Ok(());
         }
@@ -311,6 +224,7 @@ impl Group {
             assignor: self.assignor().into(),
             member_count: (self.members.len() + self.classic.len()) as u32,
             round: self.round.clone(),
+            polled: self.polled,
             ..Description::default()
         }
     }
@@ -322,6 +236,7 @@ impl Group {
             .chain(self.pending.keys().copied().map(Key::Pending))
             .chain(self.topics.keys().cloned().map(Key::Topic))
             .chain(self.classic.keys().cloned().map(Key::Classic))
+            .chain(self.invited.keys().cloned().map(Key::Invited))
             .chain(self.waits.keys().cloned().map(Key::Wait))
             .chain([Key::Round, Key::Group])
     }
@@ -345,7 +260,7 @@ impl Group {
         self.epoch
     }
 
-    fn follow(&mut self, sender: &Sender) {
+    pub fn follow(&mut self, sender: &Sender) {
         if let Some(member) = self.members.get_mut(&sender.member) {
             member.sequence = sender.sequence;
             self.changed.insert(Key::Sequence(sender.member.clone()));
@@ -421,14 +336,14 @@ impl Group {
     }
 
     /// By the topic's serial.
-    fn partition_counts(&self) -> HashMap<u64, u32> {
+    pub fn partition_counts(&self) -> HashMap<u64, u32> {
         self.topics
             .values()
             .map(|it| (it.serial, it.partitions))
             .collect()
     }
 
-    fn forget_unused_topics(&mut self) {
+    pub fn forget_unused_topics(&mut self) {
         let pending: HashSet<_> = self
             .pending_offsets()
             .filter_map(|it| Some(it.partition?.topic))

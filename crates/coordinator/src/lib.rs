@@ -5,11 +5,12 @@
 //! `timers` is what only its leader keeps.
 //!
 //! A `group` assigns its partitions itself, to members that have a stream or are `polling`. A `classic` group leaves
-//! that to one of its members, and has the same offsets. `transactions` decides what commits, and `pending` holds a group's
+//! that to one of its members, and has the same `commits`. `transactions` decides what commits, and `pending` holds a group's
 //! offsets until then. `rewinding` gives a member the records of an aborted transaction again, and `idle` says which groups may go.
 
 mod assignor;
 mod classic;
+mod commits;
 mod group;
 mod idle;
 mod member;

@@ -23,6 +23,7 @@ pub struct Member {
     pub polling: Option<Polling>,
     pub aborted: BTreeMap<Partition, AbortedOffsets>,
     pub transacts: bool,
+    pub host: String,
 }
 
 impl Member {
@@ -52,6 +53,7 @@ impl Member {
             polling: self.polling.clone(),
             aborted: self.aborted.values().copied().collect(),
             transacts: self.transacts,
+            host: self.host.clone(),
         }
     }
 }
@@ -74,6 +76,7 @@ impl From<MemberRecord> for Member {
             polling: record.polling,
             aborted: aborted.collect(),
             transacts: record.transacts,
+            host: record.host,
         }
     }
 }

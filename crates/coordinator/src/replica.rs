@@ -22,7 +22,9 @@ use crate::group::Key;
 use crate::state::State;
 use crate::timers::Timers;
 use crate::wire::question::Kind;
-use crate::wire::{Call, Command, Description, Question, Refusal, Reply, Topic, Watch};
+use crate::wire::{
+    Call, Command, Description, Question, Refusal, Reply, Stage, Topic, Until, Watch,
+};
 
 /// Members wait in this many queues, so that a change to one wakes few others.
 const QUEUES: usize = 64;
@@ -147,9 +149,11 @@ impl ShardReplica {
                         .get(group)
                         .and_then(|it| it.timed(&claim.member));
                     if let Some(member) = timed {
-                        self.timers
-                            .lock()
-                            .renew(member, Duration::ZERO, Instant::now());
+                        let (mut timers, now) = (self.timers.lock(), Instant::now());
+                        timers.renew(member, Duration::ZERO, now);
+                        if until != Until::Now {
+                            timers.await_sync(member, time_to_sync(&answer.0, until), now);
+                        }
                     }
                     answer
                 };
@@ -202,6 +206,14 @@ impl ShardReplica {
             ..Reply::default()
         }
     }
+}
+
+/// How long a classic member that gets this answer has to ask for its assignment, if it must.
+fn time_to_sync(answer: &Description, until: Until) -> Option<Duration> {
+    let round = answer.round.as_ref()?;
+    let must_sync = until == Until::Gathered && round.stage() == Stage::Dealing;
+    let allowed = Duration::from_millis(round.rebalance_timeout_ms.into());
+    (must_sync && !allowed.is_zero()).then_some(allowed)
 }
 
 impl StateMachine for ShardReplica {

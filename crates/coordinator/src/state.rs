@@ -12,8 +12,8 @@ use crate::member::Member;
 use crate::transactions::Transactions;
 use crate::wire::command::Kind;
 use crate::wire::{
-    Claim, Command, Description, Learn, Mark, Offset, Outcome, Part, Refusal, Sender, Stage, Topic,
-    Until,
+    Claim, Command, Description, Learn, Mark, Offset, Outcome, Part, Refusal, Round, Sender, Stage,
+    Topic, Until,
 };
 
 #[derive(Debug, Default)]
@@ -71,8 +71,10 @@ impl State {
                     Refusal::NoGroup
                 }
                 Kind::Join(join) if !join.resume => Refusal::None,
+                Kind::Commit(commit) if commit.claim.is_some() => Refusal::NoGroup,
                 Kind::Commit(commit) if commit.sender.is_none() => Refusal::None,
-                Kind::Poll(_) | Kind::Enter(_) => Refusal::None,
+                Kind::Enter(enter) if enter.is_new => Refusal::None,
+                Kind::Poll(_) | Kind::Invite(_) => Refusal::None,
                 _ => Refusal::NoMember,
             };
             if refusal != Refusal::None {
@@ -86,6 +88,10 @@ impl State {
             }
         }
         let group = self.groups.entry(name.clone()).or_default();
+        if is_new && matches!(&kind, Kind::Commit(commit) if commit.from_kafka) {
+            group.round = Some(Round::default());
+            group.changed.insert(Key::Round);
+        }
         let deletes = matches!(kind, Kind::Delete(_));
         let is_use = !matches!(kind, Kind::Learn(_) | Kind::Mark(_));
         let may_remove_members = !matches!(kind, Kind::Commit(_) | Kind::NoteWait(_));
@@ -96,6 +102,9 @@ impl State {
             Kind::Leave(_) if group.round.is_some() => Err(Refusal::NoMember.into()),
             Kind::Leave(sender) => group.remove(&sender),
             Kind::Expire(expire) if expire.term != term => Err(Refusal::Superseded.into()),
+            Kind::Expire(expire) if expire.keeps_place => {
+                group.excuse(&expire.member).map_err(Outcome::from)
+            }
             Kind::Expire(expire) => {
                 group.remove(&Sender::attachment(&expire.member, expire.attachment))
             }
@@ -107,9 +116,17 @@ impl State {
                 Ok(())
             }
             Kind::Forget(forget) => group.forget_offsets(forget),
-            Kind::Poll(poll) => group.poll(poll).map(|polled| outcome = polled),
+            Kind::Poll(poll) => group.poll(poll).map(|polled| {
+                group.polled |= command.time_ms != 0;
+                outcome = polled;
+            }),
             Kind::Quit(quit) => group.quit(&quit.claim.unwrap_or_default(), quit.away),
             Kind::Enter(enter) => group.enter(enter).map(|entered| outcome = entered),
+            Kind::Invite(enter) => group.invite(enter),
+            Kind::EndDelay(generation) => {
+                group.end_delay(generation);
+                Ok(())
+            }
             Kind::Deal(deal) => group.deal(deal),
             Kind::Mark(mark) => {
                 group.mark(&mark);
@@ -182,7 +199,7 @@ impl State {
         let topics = group.topics.values();
         let topics = topics.filter(|topic| serials.contains(&topic.serial));
         let offsets = member.owned.iter();
-        let offsets = offsets.filter_map(|partition| group.offsets.get(partition));
+        let offsets = offsets.filter_map(|partition| group.offset(partition));
         let is_own = |offset: &&Offset| {
             offset
                 .partition
@@ -240,12 +257,15 @@ impl State {
     pub fn describe(&self, name: &str) -> Option<Description> {
         let group = self.groups.get(name)?;
         let members = group.members.iter();
+        let offsets = group.offsets.values().cloned();
+        let (offsets, negative_offsets) = offsets.partition(|it| it.negative.is_none());
         Some(Description {
             topics: group.topics.values().cloned().collect(),
             members: members
                 .map(|(id, member)| (id.clone(), member.record()))
                 .collect(),
-            offsets: group.offsets.values().cloned().collect(),
+            offsets,
+            negative_offsets,
             pending: group.pending_offsets().cloned().collect(),
             classic_members: group.classic.clone(),
             ..group.summary(name)

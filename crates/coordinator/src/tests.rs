@@ -130,6 +130,7 @@ impl Leader {
                 release_timeout_ms: RELEASE.as_millis() as u32,
             }),
             max_members: 8,
+            host: String::new(),
         }
     }
 

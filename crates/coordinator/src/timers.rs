@@ -23,11 +23,14 @@ pub const WAIT_STEP_MS: u32 = 1000;
 pub const WAITS_AT_ONCE: usize = 256;
 
 struct Timer {
+    started: Duration,
     deadline: Duration,
     /// The stream has broken or the expiry has been proposed, so no sign of life counts any more.
     is_final: bool,
     /// Which duty the member has, and by when it must be done.
     duty: Option<(u64, Duration)>,
+    /// By when a classic member that has been told of its generation must ask for its assignment.
+    sync_deadline: Option<Duration>,
     /// This leader has had a sign of life from it.
     is_heard: bool,
     /// The wait that was last proposed.
@@ -51,6 +54,8 @@ pub struct Timed {
     session_timeout: Duration,
     /// Something that others wait for it to do: a number that changes with the duty, and the time allowed.
     duty: Option<(u64, Duration)>,
+    /// Failing in the duty does not cost it its membership.
+    keeps_place: bool,
     /// What the shard has stored.
     wait: Wait,
 }
@@ -72,6 +77,7 @@ impl Member {
             attachment: self.attachment,
             session_timeout: ms(self.profile.session_timeout_ms),
             duty: (!self.revoked.is_empty()).then_some(release),
+            keeps_place: false,
             wait: Wait::default(),
         }
     }
@@ -85,11 +91,13 @@ impl ClassicMember {
             Stage::Empty | Stage::Stable => false,
         };
         let step = (round.generation as u64) << 8 | round.stage as u64;
+        let allowed_ms = self.rebalance_timeout_ms.max(round.rebalance_timeout_ms);
         Timed {
             stream: self.stream,
             attachment: 0,
             session_timeout: ms(self.session_timeout_ms),
-            duty: has_duty.then_some((step, ms(self.rebalance_timeout_ms))),
+            duty: has_duty.then_some((step, ms(allowed_ms))),
+            keeps_place: self.keeps_place && round.stage() == Stage::Gathering,
             wait: Wait::default(),
         }
     }
@@ -98,7 +106,11 @@ impl ClassicMember {
 impl Group {
     pub fn timed(&self, id: &str) -> Option<Timed> {
         let member = match &self.round {
-            Some(round) => self.classic.get(id)?.timed(id, round),
+            Some(round) => self
+                .classic
+                .get(id)
+                .or(self.invited.get(id))?
+                .timed(id, round),
             None => self.members.get(id)?.timed(),
         };
         let mut wait = self.waits.get(id).copied().unwrap_or_default();
@@ -110,6 +122,7 @@ impl Group {
 
     fn all_timed(&self) -> impl Iterator<Item = (&String, Timed)> {
         let ids = self.members.keys().chain(self.classic.keys());
+        let ids = ids.chain(self.invited.keys());
         ids.filter_map(|id| Some((id, self.timed(id)?)))
     }
 
@@ -127,7 +140,9 @@ impl Group {
     /// Drops the waits of those that are no longer members.
     pub fn forget_waits(&mut self) {
         let is_gone = |id: &String, _: &mut Wait| {
-            !self.members.contains_key(id) && !self.classic.contains_key(id)
+            !self.members.contains_key(id)
+                && !self.classic.contains_key(id)
+                && !self.invited.contains_key(id)
         };
         let gone = self.waits.extract_if(.., is_gone);
         self.changed.extend(gone.map(|(id, _)| Key::Wait(id)));
@@ -148,6 +163,8 @@ impl Timer {
         let due = |allowed: Duration, waited_ms| clock + allowed.saturating_sub(ms(waited_ms));
         let duty = member.duty.filter(|&(duty, _)| duty == wait.duty);
         Self {
+            started: clock,
+            sync_deadline: None,
             deadline: due(member.session_timeout, wait.silent_ms),
             is_final: false,
             duty: duty.map(|(duty, allowed)| (duty, due(allowed, wait.duty_ms))),
@@ -197,9 +214,12 @@ impl Timer {
             let running = self.duty.filter(|&(earlier, _)| earlier == duty);
             running.unwrap_or((duty, clock + allowed))
         });
-        let run_out = clock >= self.deadline || self.duty.is_some_and(|(_, by)| clock >= by);
-        self.is_final |= run_out;
-        run_out
+        let is_late = self.duty.is_some_and(|(_, by)| clock >= by);
+        // A new round asks something else of it.
+        let sync_deadline = self.sync_deadline.filter(|_| member.duty.is_none());
+        let is_gone = clock >= self.deadline || sync_deadline.is_some_and(|by| clock >= by);
+        self.is_final |= is_gone || is_late && !member.keeps_place;
+        is_gone || is_late
     }
 }
 
@@ -215,13 +235,19 @@ impl Timers {
         !timer.is_final && timer.binds_next_leader(member)
     }
 
+    /// Notes how long a classic member has to ask for its assignment, or with `None` that it has asked.
+    pub fn await_sync(&mut self, member: Timed, allowed: Option<Duration>, now: Instant) {
+        let (timer, clock) = self.timer(member, now);
+        timer.sync_deadline = allowed.map(|allowed| clock + allowed);
+    }
+
     /// Notes that a member's stream has broken.
     pub fn cut_short(&mut self, member: Timed, now: Instant) {
         let (timer, clock) = self.timer(member, now);
         (timer.deadline, timer.is_final) = (timer.deadline.min(clock + GRACE), true);
     }
 
-    /// The commands that remove the members whose time has run out, for the leader of `term`.
+    /// The commands that remove the members whose time has run out, and end initial delays, for the leader of `term`.
     pub fn expiries(&mut self, state: &State, term: u64, now: Instant) -> Vec<Command> {
         let clock = self.advance(now);
         let mut earlier = std::mem::take(&mut self.running);
@@ -239,10 +265,15 @@ impl Timers {
                         member: id.clone(),
                         attachment: member.attachment,
                         term,
+                        keeps_place: !timer.is_final,
                     };
                     expiries.push(Command::about(name, Kind::Expire(expire)));
                 }
                 self.running.insert(member.stream, timer);
+            }
+            let delayed = group.round.as_ref().filter(|it| it.delay_ms > 0);
+            if let Some(round) = delayed.filter(|round| self.has_waited_for_more(group, round)) {
+                expiries.push(Command::about(name, Kind::EndDelay(round.generation)));
             }
         }
         expiries
@@ -262,6 +293,15 @@ impl Timers {
             ))
         });
         changed.take(WAITS_AT_ONCE).collect()
+    }
+
+    /// Each member that enters begins the initial delay anew, within the rebalance timeout.
+    fn has_waited_for_more(&self, group: &Group, round: &Round) -> bool {
+        let timers = group.classic.values();
+        let timers = timers.filter_map(|member| self.running.get(&member.stream));
+        let mut waits = timers.map(|timer| self.clock - timer.started);
+        waits.clone().all(|wait| wait >= ms(round.delay_ms))
+            || waits.any(|wait| wait >= ms(round.rebalance_timeout_ms))
     }
 
     fn timer(&mut self, member: Timed, now: Instant) -> (&mut Timer, Duration) {

@@ -142,6 +142,7 @@ pub fn read_offsets(offsets: Vec<v1::GroupOffset>) -> Result<Vec<GroupOffset>, E
             offset: offset.offset,
             metadata: offset.metadata,
             leader_epoch: None,
+            negative: None,
         })
     };
     offsets.into_iter().map(read).collect()

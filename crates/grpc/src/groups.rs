@@ -62,6 +62,7 @@ impl GroupService for Front {
         let mut page = Page::after(page_token);
         // The pending ones come first, or one that commits between two pages would be in neither.
         let [pending, offsets] = [found.pending, found.committed].map(|mut offsets| {
+            offsets.retain(|offset| offset.negative.is_none());
             offsets.retain(|offset| topic.is_empty() || offset.partition.topic.name == topic);
             page.take(offsets.into_iter().map(convert::offset), |it| {
                 key(&it.partition)

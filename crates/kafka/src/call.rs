@@ -1,6 +1,6 @@
 //! What every answer has at hand: the node, the connection and the request's header.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -32,8 +32,6 @@ pub struct Client {
     pub ends: Ends,
     pub caller: Caller,
     pub login: Mutex<Login>,
-    /// Member ids that it has been given, and has yet to join with.
-    pub issued_ids: Mutex<VecDeque<String>>,
     /// The partitions whose last batch from it failed.
     pub failing: Mutex<HashSet<(TopicId, u32)>>,
     /// Where its next fetch starts among the partitions that it names.
@@ -66,7 +64,6 @@ impl Client {
             login: Mutex::default(),
             front,
             ends,
-            issued_ids: Mutex::default(),
             failing: Mutex::default(),
             fetch_turn: Mutex::default(),
         })

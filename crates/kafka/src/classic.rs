@@ -10,16 +10,12 @@ use kafka_protocol::messages::{
     LeaveGroupResponse, SyncGroupRequest, SyncGroupResponse,
 };
 use kafka_protocol::protocol::StrBytes;
-use millrace_broker::groups::{Claim, ClassicMember, Entered, Protocol, SESSION_TIMEOUTS, Stage};
+use millrace_broker::groups::{Claim, ClassicMember, Entered, Entrant, Protocol, Round, Stage};
 use millrace_broker::{Resource, Right};
-use uuid::Uuid;
 
 use crate::call::{Call, text};
-use crate::codes::{Refused, code, group_code};
+use crate::codes::{code, group_code};
 use crate::frame::Fault;
-
-/// Ids that one connection may have been given and not have used.
-const MAX_ISSUED_IDS: usize = 64;
 
 pub fn claim(member: &str, instance: Option<&StrBytes>, epoch: i32) -> Claim {
     Claim {
@@ -31,52 +27,15 @@ pub fn claim(member: &str, instance: Option<&StrBytes>, epoch: i32) -> Claim {
 
 impl Call {
     pub async fn join_group(&self, request: JoinGroupRequest) -> Result<JoinGroupResponse, Fault> {
-        let response = JoinGroupResponse::default().with_member_id(request.member_id.clone());
-        if let Err(Refused(code, _)) = self.require(Right::Read, Resource::Group, &request.group_id)
-        {
-            return Ok(response.with_error_code(code.code()));
+        let refusal = JoinGroupResponse::default().with_member_id(request.member_id.clone());
+        let mut response = self
+            .join(request)
+            .await
+            .unwrap_or_else(|code| refusal.with_error_code(code.code()));
+        if response.error_code != 0 && self.version() >= 7 {
+            response.protocol_name = None;
         }
-        let session_timeout_ms = request.session_timeout_ms.max(0) as u32;
-        if !SESSION_TIMEOUTS.contains(&Duration::from_millis(session_timeout_ms.into())) {
-            return Ok(response.with_error_code(ResponseError::InvalidSessionTimeout.code()));
-        }
-        let (id, is_new) = self.member_id(&request.member_id);
-        // A client that gives up on this request and asks again then leaves no second member behind.
-        if request.member_id.is_empty()
-            && request.group_instance_id.is_none()
-            && self.version() >= 4
-        {
-            let mut issued = self.client.issued_ids.lock();
-            issued.truncate(MAX_ISSUED_IDS - 1);
-            issued.push_front(id.clone());
-            return Ok(response
-                .with_member_id(text(id))
-                .with_error_code(ResponseError::MemberIdRequired.code()));
-        }
-        let protocols = request.protocols.into_iter().map(|it| Protocol {
-            name: it.name.to_string(),
-            metadata: it.metadata,
-        });
-        let entrant = ClassicMember {
-            instance: request.group_instance_id.map(|it| it.to_string()),
-            client_id: self.client_id.clone(),
-            host: self.host(),
-            session_timeout_ms,
-            rebalance_timeout_ms: request
-                .rebalance_timeout_ms
-                .try_into()
-                .unwrap_or(session_timeout_ms),
-            protocols: protocols.collect(),
-            ..ClassicMember::default()
-        };
-        let family = request.protocol_type.to_string();
-        let entered = self
-            .access
-            .enter(&request.group_id, (id.clone(), is_new), family, entrant);
-        Ok(match entered.await {
-            Ok(entered) => self.welcome(entered).with_member_id(text(id)),
-            Err(failure) => response.with_error_code(group_code(failure).code()),
-        })
+        Ok(response)
     }
 
     pub async fn sync_group(&self, request: SyncGroupRequest) -> Result<SyncGroupResponse, Fault> {
@@ -89,9 +48,15 @@ impl Call {
             .assignments
             .into_iter()
             .map(|it| (it.member_id.to_string(), it.assignment));
+        let fits =
+            |named: &Option<StrBytes>, own: &str| named.as_deref().is_none_or(|it| it == own);
+        let is_meant = |round: &Round| {
+            fits(&request.protocol_type, &round.family)
+                && fits(&request.protocol_name, &round.protocol)
+        };
         let dealt = self
             .access
-            .deal(&request.group_id, claim, assignments.collect())
+            .deal(&request.group_id, claim, is_meant, assignments.collect())
             .await;
         let response = SyncGroupResponse::default();
         Ok(match dealt {
@@ -137,6 +102,9 @@ impl Call {
                 response.with_error_code(code(&quit(claim(&request.member_id, None, 0)).await))
             );
         }
+        if let Err(refused) = self.check_group(Right::Read, &request.group_id) {
+            return Ok(response.with_error_code(refused.code()));
+        }
         for member in &request.members {
             let left = quit(claim(
                 &member.member_id,
@@ -144,11 +112,7 @@ impl Call {
                 0,
             ))
             .await;
-            if matches!(
-                left,
-                Err(ResponseError::CoordinatorNotAvailable
-                    | ResponseError::GroupAuthorizationFailed)
-            ) {
+            if left == Err(ResponseError::CoordinatorNotAvailable) {
                 return Ok(LeaveGroupResponse::default().with_error_code(code(&left)));
             }
             let answer = MemberResponse::default().with_member_id(member.member_id.clone());
@@ -158,22 +122,69 @@ impl Call {
         Ok(response)
     }
 
-    /// The id to join with, and whether it is new to the group.
-    fn member_id(&self, given: &str) -> (String, bool) {
-        if given.is_empty() {
-            return (format!("{}-{}", self.client_id, Uuid::new_v4()), true);
+    /// What Kafka checks of a request for one group before it looks at the rest.
+    pub fn check_group(&self, right: Right, group: &str) -> Result<(), ResponseError> {
+        self.require(right, Resource::Group, group)
+            .map_err(|it| it.0)?;
+        match group {
+            "" => Err(ResponseError::InvalidGroupId),
+            _ => Ok(()),
         }
-        let mut issued = self.client.issued_ids.lock();
-        let place = issued.iter().position(|id| id == given);
-        (
-            given.into(),
-            place.and_then(|place| issued.remove(place)).is_some(),
-        )
+    }
+
+    async fn join(&self, request: JoinGroupRequest) -> Result<JoinGroupResponse, ResponseError> {
+        let (group, settings) = (&request.group_id, self.settings());
+        self.check_group(Right::Read, group)?;
+        let is_allowed = |&ms: &u32| {
+            let timeout = Duration::from_millis(ms.into());
+            settings.classic_session_timeouts.contains(&timeout)
+        };
+        let session_timeout_ms = request.session_timeout_ms.try_into().ok();
+        let session_timeout_ms = session_timeout_ms
+            .filter(is_allowed)
+            .ok_or(ResponseError::InvalidSessionTimeout)?;
+        let protocols = request.protocols.into_iter().map(|it| Protocol {
+            name: it.name.to_string(),
+            metadata: it.metadata,
+        });
+        let entrant = Entrant {
+            id: request.member_id.to_string(),
+            family: request.protocol_type.to_string(),
+            member: ClassicMember {
+                instance: request.group_instance_id.map(|it| it.to_string()),
+                client_id: self.client_id.clone(),
+                host: self.host(),
+                session_timeout_ms,
+                rebalance_timeout_ms: request
+                    .rebalance_timeout_ms
+                    .try_into()
+                    .unwrap_or(session_timeout_ms),
+                protocols: protocols.collect(),
+                ..ClassicMember::default()
+            },
+            initial_delay: settings.initial_rebalance_delay,
+        };
+        let needs_id = entrant.id.is_empty() && entrant.member.instance.is_none();
+        if needs_id
+            && self.version() >= 4
+            && let Some(id) = self
+                .access
+                .invite(group, &entrant)
+                .await
+                .map_err(group_code)?
+        {
+            return Ok(JoinGroupResponse::default()
+                .with_member_id(text(id))
+                .with_error_code(ResponseError::MemberIdRequired.code()));
+        }
+        let entered = self.access.enter(group, &entrant).await;
+        Ok(self.welcome(entered.map_err(group_code)?))
     }
 
     fn welcome(
         &self,
         Entered {
+            id,
             round,
             mut members,
             replaced_leader,
@@ -198,6 +209,7 @@ impl Call {
                 .with_group_instance_id(member.instance.map(text))
         });
         response
+            .with_member_id(text(id))
             .with_members(members.collect())
             .with_generation_id(round.generation)
             .with_protocol_type(Some(text(round.family)))

@@ -1,6 +1,6 @@
 //! Commits, reads and deletes a group's offsets, under either protocol or none.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
@@ -10,22 +10,35 @@ use kafka_protocol::messages::offset_commit_response::{
 use kafka_protocol::messages::offset_delete_response::{
     OffsetDeleteResponsePartition, OffsetDeleteResponseTopic,
 };
+use kafka_protocol::messages::offset_fetch_request::{
+    OffsetFetchRequestGroup, OffsetFetchRequestTopics,
+};
 use kafka_protocol::messages::offset_fetch_response::{
     OffsetFetchResponseGroup, OffsetFetchResponsePartition, OffsetFetchResponsePartitions,
     OffsetFetchResponseTopic, OffsetFetchResponseTopics,
 };
 use kafka_protocol::messages::{
-    GroupId, OffsetCommitRequest, OffsetCommitResponse, OffsetDeleteRequest, OffsetDeleteResponse,
-    OffsetFetchRequest, OffsetFetchResponse, TopicName,
+    OffsetCommitRequest, OffsetCommitResponse, OffsetDeleteRequest, OffsetDeleteResponse,
+    OffsetFetchRequest, OffsetFetchResponse,
 };
 use kafka_protocol::protocol::StrBytes;
-use millrace_broker::groups::{Failure, GroupOffset, MAX_METADATA_BYTES, Refusal, TopicPartition};
+use millrace_broker::groups::{
+    Description, Failure, GroupOffset, GroupOffsets, MAX_METADATA_BYTES, Refusal, TopicPartition,
+};
 use millrace_broker::{Resource, Right, Topic};
+use uuid::Uuid;
 
 use crate::call::{Call, Named, exactly, partition_of, text};
 use crate::classic::claim;
 use crate::codes::{code, group_code};
 use crate::frame::Fault;
+use crate::groups::without_many_repeats;
+
+/// The version of OffsetCommit and OffsetFetch from which they name topics by id.
+const FIRST_WITH_TOPIC_IDS: i16 = 10;
+
+/// For each topic's name, its id and what is said of each partition that has an offset.
+type Answers = BTreeMap<String, (Uuid, BTreeMap<i32, OffsetFetchResponsePartitions>)>;
 
 impl Call {
     pub async fn offset_commit(
@@ -35,14 +48,14 @@ impl Call {
         let named: Vec<_> = request
             .topics
             .iter()
-            .map(|it| Named::name(&it.name))
+            .map(|it| Named(&it.name, it.topic_id))
             .collect();
         let may_commit = self
             .require(Right::Read, Resource::Group, &request.group_id)
             .map_err(|it| it.0);
         let (mut response, mut offsets) = (OffsetCommitResponse::default(), Vec::new());
         for (asked, topic) in request.topics.iter().zip(self.topics(&named).await?) {
-            let topic = may_commit.and_then(|()| self.readable(topic));
+            let topic = may_commit.and_then(|()| self.readable(self.by_id_if_new(topic)));
             let partitions = asked.partitions.iter().map(|asked| {
                 let fields = (
                     asked.partition_index,
@@ -56,38 +69,40 @@ impl Call {
                     .with_partition_index(asked.partition_index);
                 partition.with_error_code(code(&taken))
             });
-            let topic = OffsetCommitResponseTopic::default().with_name(asked.name.clone());
+            let topic = OffsetCommitResponseTopic::default()
+                .with_name(asked.name.clone())
+                .with_topic_id(asked.topic_id);
             response
                 .topics
                 .push(topic.with_partitions(partitions.collect()));
         }
-        if offsets.is_empty() {
+        let has_known_partition = |topic: &OffsetCommitResponseTopic| {
+            topic
+                .partitions
+                .iter()
+                .any(|it| is_up_to_group(it.error_code))
+        };
+        if !response.topics.iter().any(has_known_partition) {
             return Ok(response);
         }
-        let (epoch, instance) = (
-            request.generation_id_or_member_epoch,
-            request.group_instance_id.as_ref(),
-        );
-        let claim = (epoch >= 0).then(|| claim(&request.member_id, instance, epoch));
-        let stored = self
-            .access
-            .commit_as(&request.group_id, claim, &offsets)
-            .await;
-        let stored = stored.map_err(|failure| match group_code(failure) {
-            ResponseError::NonEmptyGroup => ResponseError::UnknownMemberId,
-            other => other,
-        });
+        let stored = self.commit(&request, &offsets).await;
         let partitions = response
             .topics
             .iter_mut()
             .flat_map(|topic| &mut topic.partitions);
-        for (index, partition) in partitions.filter(|it| it.error_code == 0).enumerate() {
-            partition.error_code = match &stored {
-                Ok(stored) if !stored[index] => {
-                    group_code(Failure::Refused(Refusal::NotOwner)).code()
+        let mut index = 0;
+        for partition in partitions.filter(|it| is_up_to_group(it.error_code)) {
+            match &stored {
+                Err(refused) => partition.error_code = refused.code(),
+                Ok(_) if partition.error_code != 0 => {}
+                Ok(stored) => {
+                    if !stored[index] {
+                        partition.error_code =
+                            group_code(Failure::Refused(Refusal::NotOwner)).code();
+                    }
+                    index += 1;
                 }
-                stored => code(stored),
-            };
+            }
         }
         Ok(response)
     }
@@ -98,31 +113,23 @@ impl Call {
     ) -> Result<OffsetFetchResponse, Fault> {
         let mut response = OffsetFetchResponse::default();
         if self.version() >= 8 {
-            let mut seen = HashSet::new();
-            for asked in request.groups {
-                let topics = asked.topics.map(|all| {
-                    all.into_iter()
-                        .map(|it| (it.name, it.partition_indexes))
-                        .collect()
-                });
-                // A repeat of "everything" would make a small request cost much.
-                if seen.insert(asked.group_id.clone()) {
-                    response.groups.push(
-                        self.committed(asked.group_id, topics, request.require_stable)
-                            .await,
-                    );
-                }
+            for asked in without_many_repeats(request.groups, |it| it.group_id.clone()) {
+                let group = self.committed(asked, request.require_stable).await?;
+                response.groups.push(group);
             }
             return Ok(response);
         }
-        let topics = request.topics.map(|all| {
-            all.into_iter()
-                .map(|it| (it.name, it.partition_indexes))
-                .collect()
+        let topics = request.topics.map(|topics| {
+            Vec::from_iter(topics.into_iter().map(|it| {
+                OffsetFetchRequestTopics::default()
+                    .with_name(it.name)
+                    .with_partition_indexes(it.partition_indexes)
+            }))
         });
-        let group = self
-            .committed(request.group_id, topics, request.require_stable)
-            .await;
+        let asked = OffsetFetchRequestGroup::default()
+            .with_group_id(request.group_id)
+            .with_topics(topics);
+        let group = self.committed(asked, request.require_stable).await?;
         let topics = group.topics.into_iter().map(|topic| {
             let partitions = topic.partitions.into_iter().map(|it| {
                 OffsetFetchResponsePartition::default()
@@ -151,6 +158,14 @@ impl Call {
             .map(|it| Named::name(&it.name))
             .collect();
         let mut response = OffsetDeleteResponse::default();
+        if let Err(refused) = self.check_group(Right::Delete, &request.group_id) {
+            return Ok(response.with_error_code(refused.code()));
+        }
+        if request.topics.is_empty() {
+            let found = self.access.group(&request.group_id).await;
+            let found = found.map_err(group_code).and_then(check_forgetting);
+            return Ok(response.with_error_code(code(&found)));
+        }
         for (asked, topic) in request.topics.iter().zip(self.topics(&named).await?) {
             let find = |index| topic.clone().and_then(|topic| partition_of(&topic, index));
             let indexes = || asked.partitions.iter().map(|it| it.partition_index);
@@ -190,78 +205,172 @@ impl Call {
             .and(topic)
     }
 
+    /// Returns whether each offset was stored.
+    async fn commit(
+        &self,
+        request: &OffsetCommitRequest,
+        offsets: &[GroupOffset],
+    ) -> Result<Vec<bool>, ResponseError> {
+        let (group, epoch) = (&request.group_id, request.generation_id_or_member_epoch);
+        let claim = claim(
+            &request.member_id,
+            request.group_instance_id.as_ref(),
+            epoch,
+        );
+        // An empty group takes a commit without an epoch, whatever member it names.
+        if epoch < 0 {
+            match self.access.commit_as(group, None, offsets).await {
+                Err(Failure::Refused(Refusal::HasMembers)) => {}
+                stored => return stored.map_err(group_code),
+            }
+        }
+        let stored = self.access.commit_as(group, Some(claim), offsets).await;
+        stored.map_err(|failure| match group_code(failure) {
+            ResponseError::GroupIdNotFound if self.version() < 9 => {
+                ResponseError::IllegalGeneration
+            }
+            other => other,
+        })
+    }
+
+    /// A member of the consumer protocol that names itself gets offsets only in its present epoch.
+    async fn check_member(
+        &self,
+        group: &str,
+        member: Option<&str>,
+        epoch: i32,
+    ) -> Result<(), ResponseError> {
+        if member.is_none() && epoch < 0 {
+            return Ok(());
+        }
+        let group = self.access.group(group).await.map_err(group_code)?;
+        let Some(group) = group.filter(|it| it.round.is_none()) else {
+            return Ok(());
+        };
+        let polling = member.and_then(|id| group.members.get(id)?.polling.as_ref());
+        let polling = polling.ok_or(ResponseError::UnknownMemberId)?;
+        match (polling.first_epoch..=polling.last_epoch).contains(&epoch) {
+            true => Ok(()),
+            false => Err(ResponseError::StaleMemberEpoch),
+        }
+    }
+
     /// A group's offsets in the partitions that are named, or all that it has.
     async fn committed(
         &self,
-        group: GroupId,
-        named: Option<Vec<(TopicName, Vec<i32>)>>,
+        asked: OffsetFetchRequestGroup,
         require_stable: bool,
-    ) -> OffsetFetchResponseGroup {
-        let found = self.access.group_offsets(&group).await.map_err(group_code);
-        let (error_code, mut stored) = (code(&found), BTreeMap::<_, BTreeMap<_, _>>::new());
-        let (found, none) = (
-            found.unwrap_or_default(),
-            OffsetFetchResponsePartitions::default().with_committed_offset(-1),
-        );
-        let committed = found.committed.into_iter().map(|offset| {
-            let answer = OffsetFetchResponsePartitions::default()
-                .with_committed_offset(offset.offset as i64)
-                .with_committed_leader_epoch(offset.leader_epoch.unwrap_or(-1))
-                .with_metadata(Some(text(offset.metadata)));
-            (offset.partition, answer)
-        });
-        let unstable = none
-            .clone()
-            .with_error_code(ResponseError::UnstableOffsetCommit.code());
-        let pending = found
-            .pending
-            .into_iter()
-            .filter(|_| require_stable)
-            .map(|it| (it.partition, unstable.clone()));
-        for (TopicPartition { topic, partition }, answer) in committed.chain(pending) {
-            stored
-                .entry(topic.name)
-                .or_default()
-                .insert(partition as i32, answer);
-        }
-        let all = || {
-            stored
-                .iter()
-                .map(|(name, it)| (text(name), it.keys().copied().collect()))
-                .collect()
+    ) -> Result<OffsetFetchResponseGroup, Fault> {
+        let (group, member) = (&asked.group_id, asked.member_id.as_deref());
+        let found = match self.check_member(group, member, asked.member_epoch).await {
+            Ok(()) => self.access.group_offsets(group).await.map_err(group_code),
+            Err(refused) => Err(refused),
         };
-        let topics = named
-            .unwrap_or_else(all)
-            .into_iter()
-            .map(|(name, indexes)| {
-                // "No offset" would make a consumer start over.
-                let seen = || {
-                    self.require(Right::Describe, Resource::Topic, &name)
-                        .map_err(|it| it.0)
-                };
-                let none = none.clone().with_error_code(if error_code == 0 {
-                    code(&seen())
-                } else {
-                    error_code
-                });
-                let stored = stored.get(name.as_str());
-                let answer = |index| {
-                    stored
-                        .and_then(|it| it.get(&index))
-                        .unwrap_or(&none)
-                        .clone()
-                        .with_partition_index(index)
-                };
-                let partitions = indexes.into_iter().map(answer).collect();
-                OffsetFetchResponseTopics::default()
-                    .with_name(name)
-                    .with_partitions(partitions)
+        let mut response = OffsetFetchResponseGroup::default()
+            .with_group_id(asked.group_id)
+            .with_error_code(code(&found));
+        let refusal = found.as_ref().err().copied();
+        // Version 1 has no code for the whole group.
+        if refusal.is_some() && self.version() >= 2 {
+            return Ok(response);
+        }
+        let stored = answers(found.unwrap_or_default(), require_stable);
+        let all = || {
+            Vec::from_iter(stored.iter().map(|(name, (id, partitions))| {
+                OffsetFetchRequestTopics::default()
+                    .with_name(text(name))
+                    .with_topic_id(*id)
+                    .with_partition_indexes(partitions.keys().copied().collect())
+            }))
+        };
+        let topics = asked.topics.unwrap_or_else(all);
+        let names = self.visible_names(&topics).await?;
+        for (topic, name) in topics.into_iter().zip(names) {
+            let name = refusal.map_or(name, Err);
+            // With no error, "no offset" would make a consumer start over.
+            let none = no_offset().with_error_code(code(&name));
+            let stored = name.ok().and_then(|name| stored.get(&name));
+            let partitions = topic.partition_indexes.iter().map(|&index| {
+                let answer = stored.and_then(|(_, partitions)| partitions.get(&index));
+                answer.unwrap_or(&none).clone().with_partition_index(index)
             });
-        let response = OffsetFetchResponseGroup::default().with_group_id(group);
-        response
-            .with_error_code(error_code)
-            .with_topics(topics.collect())
+            let answer = OffsetFetchResponseTopics::default()
+                .with_partitions(partitions.collect())
+                .with_name(topic.name)
+                .with_topic_id(topic.topic_id);
+            response.topics.push(answer);
+        }
+        Ok(response)
     }
+
+    /// The name of each topic that the caller may ask about. One that is asked for by name need not exist.
+    async fn visible_names(
+        &self,
+        topics: &[OffsetFetchRequestTopics],
+    ) -> Result<Vec<Result<String, ResponseError>>, Fault> {
+        if self.version() < FIRST_WITH_TOPIC_IDS {
+            let visible = |topic: &OffsetFetchRequestTopics| {
+                let allowed = self.require(Right::Describe, Resource::Topic, &topic.name);
+                allowed.map(|()| topic.name.to_string()).map_err(|it| it.0)
+            };
+            return Ok(topics.iter().map(visible).collect());
+        }
+        let named = Vec::from_iter(topics.iter().map(|it| Named("", it.topic_id)));
+        let found = self.topics(&named).await?.into_iter();
+        let found = found.map(|topic| self.by_id_if_new(topic).map(|it| it.name.clone()));
+        Ok(found.collect())
+    }
+
+    /// In the versions that have only ids, even the nil one is an unknown id.
+    fn by_id_if_new<T>(&self, found: Result<T, ResponseError>) -> Result<T, ResponseError> {
+        found.map_err(|code| match code {
+            ResponseError::UnknownTopicOrPartition if self.version() >= FIRST_WITH_TOPIC_IDS => {
+                ResponseError::UnknownTopicId
+            }
+            other => other,
+        })
+    }
+}
+
+/// How a group refuses to forget any offset, if it does.
+fn check_forgetting(group: Option<Description>) -> Result<(), ResponseError> {
+    let group = group.ok_or(ResponseError::GroupIdNotFound)?;
+    match group.round {
+        Some(round) if group.member_count > 0 && !round.is_of_consumers() => {
+            Err(ResponseError::NonEmptyGroup)
+        }
+        _ => Ok(()),
+    }
+}
+
+fn no_offset() -> OffsetFetchResponsePartitions {
+    OffsetFetchResponsePartitions::default().with_committed_offset(-1)
+}
+
+fn answers(offsets: GroupOffsets, require_stable: bool) -> Answers {
+    let committed = offsets.committed.into_iter().chain(offsets.negative);
+    let committed = committed.map(|offset| {
+        let answer = OffsetFetchResponsePartitions::default()
+            .with_committed_offset(offset.negative.unwrap_or(offset.offset as i64))
+            .with_committed_leader_epoch(offset.leader_epoch.unwrap_or(-1))
+            .with_metadata(Some(text(offset.metadata)));
+        (offset.partition, answer)
+    });
+    let unstable = no_offset().with_error_code(ResponseError::UnstableOffsetCommit.code());
+    let pending = offsets.pending.into_iter().filter(|_| require_stable);
+    let pending = pending.map(|it| (it.partition, unstable.clone()));
+    let mut answers = Answers::new();
+    for (TopicPartition { topic, partition }, answer) in committed.chain(pending) {
+        let (id, partitions) = answers.entry(topic.name).or_default();
+        *id = topic.id.map(|id| id.0).unwrap_or_default();
+        partitions.insert(partition as i32, answer);
+    }
+    answers
+}
+
+/// Whether a refusal by the group goes before this code of a partition's commit.
+fn is_up_to_group(code: i16) -> bool {
+    code == 0 || code == ResponseError::OffsetMetadataTooLarge.code()
 }
 
 /// One partition's index, offset, leader epoch and metadata in a request.
@@ -278,9 +387,8 @@ pub fn offset(
             topic: exactly(topic),
             partition: partition_of(topic, index)?,
         },
-        offset: offset
-            .try_into()
-            .map_err(|_| ResponseError::OffsetOutOfRange)?,
+        offset: offset.try_into().unwrap_or(0),
+        negative: Some(offset).filter(|&offset| offset < 0),
         metadata: metadata.into(),
         leader_epoch: Some(epoch).filter(|&epoch| epoch >= 0),
     })

@@ -1,6 +1,7 @@
 //! Lists, describes and deletes groups.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
+use std::hash::Hash;
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
@@ -8,14 +9,27 @@ use kafka_protocol::messages::describe_groups_response::{DescribedGroup, Describ
 use kafka_protocol::messages::list_groups_response::ListedGroup;
 use kafka_protocol::messages::{
     DeleteGroupsRequest, DeleteGroupsResponse, DescribeGroupsRequest, DescribeGroupsResponse,
-    ListGroupsRequest, ListGroupsResponse,
+    GroupId, ListGroupsRequest, ListGroupsResponse,
 };
 use kafka_protocol::protocol::StrBytes;
-use millrace_broker::groups::{Description, Phase, Round, Stage};
+use millrace_broker::Resource;
+use millrace_broker::groups::{
+    Assignor, ClassicMember, Description, Phase, Protocol, Round, Stage,
+};
 
 use crate::call::{Call, text};
-use crate::codes::{code, group_code};
+use crate::codes::{Refused, code, fields, group_code};
 use crate::frame::Fault;
+
+/// How many entries of one request are answered although an earlier one names the same thing.
+const MAX_REPEATS: usize = 16;
+
+/// One entry's answer can be large, so without a bound a small request could cost much.
+pub fn without_many_repeats<T, K: Hash + Eq>(mut entries: Vec<T>, key: impl Fn(&T) -> K) -> Vec<T> {
+    let (mut seen, mut repeats) = (HashSet::new(), 0..MAX_REPEATS);
+    entries.retain(|entry| seen.insert(key(entry)) || repeats.next().is_some());
+    entries
+}
 
 /// Kafka's word for a group's state.
 pub fn state(group: &Description) -> &'static str {
@@ -37,7 +51,7 @@ impl Call {
         let groups = self.access.groups_led_here().await.map_err(group_code);
         let response = ListGroupsResponse::default().with_error_code(code(&groups));
         let passes = |filter: &[StrBytes], word| {
-            filter.is_empty() || filter.iter().any(|it| it.eq_ignore_ascii_case(word))
+            filter.is_empty() || filter.iter().any(|it| it.trim().eq_ignore_ascii_case(word))
         };
         let listed = groups.unwrap_or_default().into_iter().filter_map(|group| {
             let (kind, family) = group
@@ -62,12 +76,11 @@ impl Call {
         request: DescribeGroupsRequest,
     ) -> Result<DescribeGroupsResponse, Fault> {
         let mut response = DescribeGroupsResponse::default();
-        for name in BTreeSet::from_iter(request.groups) {
+        for name in without_many_repeats(request.groups, GroupId::clone) {
             let dead = DescribedGroup::default().with_group_state("Dead".into());
             let group = match self.access.group(&name).await {
-                Ok(Some(group)) if group.round.is_some() || group.member_count == 0 => {
-                    describe(group)
-                }
+                Ok(Some(group)) if group.round.is_some() => describe(group),
+                Ok(Some(group)) if is_of_streams(&group) => describe(as_classic(group)),
                 Ok(_) if self.version() < 6 => dead,
                 Ok(_) => dead
                     .with_error_code(ResponseError::GroupIdNotFound.code())
@@ -77,6 +90,9 @@ impl Call {
                     )))),
                 Err(error) => dead.with_error_code(group_code(error).code()),
             };
+            let is_wanted = request.include_authorized_operations && group.error_code == 0;
+            let operations = self.authorized_operations(is_wanted, Resource::Group, &name);
+            let group = group.with_authorized_operations(operations);
             response.groups.push(group.with_group_id(name));
         }
         Ok(response)
@@ -88,14 +104,64 @@ impl Call {
     ) -> Result<DeleteGroupsResponse, Fault> {
         let mut response = DeleteGroupsResponse::default();
         for name in BTreeSet::from_iter(request.groups_names) {
-            let deleted = self.access.delete_group(&name).await.map_err(group_code);
-            let result = DeletableGroupResult::default().with_group_id(name);
-            response
-                .results
-                .push(result.with_error_code(code(&deleted)));
+            let deleted = self.access.delete_group(&name).await;
+            let deleted = deleted.map_err(|error| Refused::new(group_code(error.clone()), error));
+            let (code, message) = fields(&deleted);
+            let result = DeletableGroupResult::default()
+                .with_group_id(name)
+                .with_error_code(code)
+                .with_error_message(message.filter(|_| self.version() >= 3));
+            response.results.push(result);
         }
         Ok(response)
     }
+}
+
+/// Whether the group has gRPC members, or had them last. Kafka describes the consumer protocol's groups elsewhere.
+fn is_of_streams(group: &Description) -> bool {
+    let mut members = group.members.values();
+    members.any(|it| it.polling.is_none()) || group.members.is_empty() && !group.polled
+}
+
+/// A group that the coordinator assigns, as the tools that know only classic groups can show it.
+fn as_classic(mut group: Description) -> Description {
+    let protocol = match group.assignor() {
+        Assignor::Sticky => "sticky",
+        Assignor::Range => "range",
+        Assignor::RoundRobin => "roundrobin",
+    };
+    for (id, member) in std::mem::take(&mut group.members) {
+        let (profile, polling) = (member.profile.unwrap_or_default(), member.polling);
+        let owned = member.owned.into_iter().filter_map(|run| {
+            let topic = group.topics.iter().find(|it| it.serial == run.topic)?;
+            Some((topic.name.clone(), run.indexes))
+        });
+        let (instance, host) = polling.map_or((None, member.host), |it| (it.instance, it.host));
+        let mut classic = ClassicMember {
+            instance,
+            host,
+            client_id: profile.client_id,
+            protocols: vec![Protocol {
+                name: protocol.into(),
+                ..Protocol::default()
+            }],
+            ..ClassicMember::default()
+        };
+        classic.set_topics(&profile.topics, &Vec::from_iter(owned));
+        group.classic_members.insert(id, classic);
+    }
+    let stage = match group.phase() {
+        Phase::Empty => Stage::Empty,
+        Phase::Rebalancing => Stage::Dealing,
+        Phase::Stable => Stage::Stable,
+    };
+    group.round = Some(Round {
+        family: "consumer".into(),
+        protocol: protocol.into(),
+        stage: stage.into(),
+        ..Round::default()
+    });
+    group
 }
 
 fn describe(group: Description) -> DescribedGroup {

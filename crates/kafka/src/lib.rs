@@ -12,6 +12,7 @@ mod commits;
 mod configs;
 mod connection;
 mod consumer;
+mod coordinators;
 mod decode;
 mod fetch;
 mod frame;
@@ -27,6 +28,7 @@ mod topics;
 mod transactions;
 mod versions;
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 pub use connection::{Ends, serve};
@@ -44,6 +46,10 @@ pub struct KafkaSettings {
     pub default_partitions: u32,
     /// The session timeout of members that use the consumer protocol.
     pub consumer_session_timeout: Duration,
+    /// The session timeouts that members of classic groups may ask for.
+    pub classic_session_timeouts: RangeInclusive<Duration>,
+    /// An empty classic group waits for more members until none has come for this long.
+    pub initial_rebalance_delay: Duration,
     /// What to show as the log folder.
     pub data_dir: String,
 }

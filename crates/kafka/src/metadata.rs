@@ -4,35 +4,29 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use futures_util::future::join_all;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::describe_topic_partitions_response::{
     Cursor, DescribeTopicPartitionsResponsePartition, DescribeTopicPartitionsResponseTopic,
 };
-use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
 use kafka_protocol::messages::{
     BrokerId, DescribeClusterRequest, DescribeClusterResponse, DescribeTopicPartitionsRequest,
-    DescribeTopicPartitionsResponse, FindCoordinatorRequest, FindCoordinatorResponse,
-    MetadataRequest, MetadataResponse,
+    DescribeTopicPartitionsResponse, MetadataRequest, MetadataResponse,
 };
 use kafka_protocol::protocol::StrBytes;
 use millrace_broker::{Contact, Error, ErrorKind, NewTopic, Topic, check_name};
 use millrace_record::NodeId;
 
 use crate::call::{Call, Named, broker_id, text};
-use crate::codes::{Refused, fields, group_code, of_transaction};
 use crate::frame::Fault;
 
 /// The most topics that one request creates by asking for them. The client asks again for the rest.
 const MAX_CREATED: usize = 100;
 const MAX_DESCRIBED_PARTITIONS: usize = 2000;
 const BROKER_ENDPOINTS: i8 = 1;
-const GROUP_KEY: i8 = 0;
-const TRANSACTION_KEY: i8 = 1;
 
 /// Each node's host and port.
 type Nodes = BTreeMap<NodeId, (StrBytes, i32, Option<StrBytes>)>;
@@ -183,64 +177,8 @@ impl Call {
         Ok(response)
     }
 
-    pub async fn find_coordinator(
-        &self,
-        request: FindCoordinatorRequest,
-    ) -> Result<FindCoordinatorResponse, Fault> {
-        let is_batched = self.version() >= 4;
-        let keys = if is_batched {
-            request.coordinator_keys
-        } else {
-            vec![request.key]
-        };
-        let found = join_all(
-            keys.iter()
-                .map(|key| self.coordinator(key, request.key_type)),
-        )
-        .await;
-        let nodes = self.nodes().await?;
-        let mut coordinators = keys.into_iter().zip(found).map(|(key, found)| {
-            let unlisted = || ResponseError::CoordinatorNotAvailable.into();
-            let found = found.and_then(|node| nodes.get_key_value(&node).ok_or_else(unlisted));
-            let (code, message) = fields(&found);
-            let (node, (host, port, _)) = found
-                .map_or((BrokerId(-1), (text(""), -1, None)), |(&node, at)| {
-                    (broker_id(node), at.clone())
-                });
-            let coordinator = Coordinator::default().with_key(key).with_node_id(node);
-            coordinator
-                .with_host(host)
-                .with_port(port)
-                .with_error_code(code)
-                .with_error_message(message)
-        });
-        let response = FindCoordinatorResponse::default();
-        if is_batched {
-            return Ok(response.with_coordinators(coordinators.collect()));
-        }
-        let only = coordinators.next().unwrap_or_default();
-        Ok(response
-            .with_error_code(only.error_code)
-            .with_error_message(only.error_message)
-            .with_node_id(only.node_id)
-            .with_host(only.host)
-            .with_port(only.port))
-    }
-
     pub async fn all_topics(&self) -> Result<Vec<Arc<Topic>>, Error> {
         self.access.topics("", usize::MAX).await
-    }
-
-    async fn coordinator(&self, key: &str, key_type: i8) -> Result<NodeId, Refused> {
-        if key_type == TRANSACTION_KEY {
-            let found = self.access.transaction_coordinator(key).await;
-            return found.map_err(|error| Refused::new(of_transaction(&error, false), error));
-        } else if key_type != GROUP_KEY {
-            let message = "there are no share groups; use a consumer group";
-            return Err(Refused::new(ResponseError::InvalidRequest, message));
-        }
-        let found = self.access.coordinator(key).await;
-        found.map_err(|error| Refused::new(group_code(error.clone()), error))
     }
 
     async fn find_or_create(
@@ -278,7 +216,7 @@ impl Call {
 
     /// The nodes that are up, each with its host, port and rack. One that sees no majority lists them all, so
     /// that its clients can turn to the others.
-    async fn nodes(&self) -> Result<Nodes, Error> {
+    pub async fn nodes(&self) -> Result<Nodes, Error> {
         let (access, listener) = (&self.access, &self.client.front.listener);
         let all = access.contacts(&listener.name).await?;
         let is_cut_off = all.keys().filter(|&&node| access.is_up(node)).count() * 2 <= all.len();

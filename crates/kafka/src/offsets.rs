@@ -156,9 +156,15 @@ impl Call {
         if !(0..=led.epoch).contains(&epoch) {
             return Ok(None);
         }
-        let found = self.access.term_end(&led.topic, led.partition, epoch as u64);
+        let found = self
+            .access
+            .term_end(&led.topic, led.partition, epoch as u64);
         let (term, end) = found.await.map_err(|error| of_partition(&error))?;
-        let last = if epoch == led.epoch { epoch } else { term as i32 };
+        let last = if epoch == led.epoch {
+            epoch
+        } else {
+            term as i32
+        };
         Ok(Some((last, end as i64)))
     }
 

@@ -210,7 +210,7 @@ impl Call {
         // After these two a producer aborts and goes on. It takes any other refusal of a group for fatal.
         let sent = sent.map_err(|failure| match failure {
             Failure::Refused(Refusal::HasMembers) => ResponseError::UnknownMemberId,
-            Failure::Refused(Refusal::NotOwner | Refusal::WrongEpoch) => {
+            Failure::Refused(Refusal::NoGroup | Refusal::NotOwner | Refusal::WrongEpoch) => {
                 ResponseError::IllegalGeneration
             }
             other => of_group(&other),

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 
 use super::Access;
 use crate::groups::{
-    Claim, ClassicMember, Description, Entered, Event, Failure, GroupDescription, GroupOffset,
+    Claim, Description, Entered, Entrant, Event, Failure, GroupDescription, GroupOffset,
     GroupOffsets, Heartbeat, Join, Request, Round, Standing,
 };
 use crate::{Caller, Error, Resource, Right};
@@ -60,27 +60,28 @@ impl Access {
             .await
     }
 
-    /// Enters a classic group's round, and waits until all members have. The flag says that the id has just been made up.
-    pub async fn enter(
-        &self,
-        group: &str,
-        member: (String, bool),
-        family: String,
-        entrant: ClassicMember,
-    ) -> Result<Entered, Failure> {
+    /// Gives a new classic member the id with which it is to enter, or `None` if it is to enter without one.
+    pub async fn invite(&self, group: &str, entrant: &Entrant) -> Result<Option<String>, Failure> {
         self.on_group(Right::Read, group)?;
-        self.broker.enter(group, member, family, entrant).await
+        self.broker.invite(group, entrant).await
     }
 
-    /// Hands in the assignments if the member leads, and waits for its own.
+    /// Enters a classic group's round, and waits until all members have.
+    pub async fn enter(&self, group: &str, entrant: &Entrant) -> Result<Entered, Failure> {
+        self.on_group(Right::Read, group)?;
+        self.broker.enter(group, entrant).await
+    }
+
+    /// Hands in the assignments if the member leads, and waits for its own. Its generation must pass `is_meant`.
     pub async fn deal(
         &self,
         group: &str,
         claim: Claim,
+        is_meant: impl Fn(&Round) -> bool,
         assignments: BTreeMap<String, Bytes>,
     ) -> Result<(Round, Bytes), Failure> {
         self.on_group(Right::Read, group)?;
-        self.broker.deal(group, claim, assignments).await
+        self.broker.deal(group, claim, is_meant, assignments).await
     }
 
     /// Notes that a classic member is alive, and returns how its generation stands.
@@ -166,7 +167,11 @@ impl Access {
     pub async fn group_offsets(&self, group: &str) -> Result<GroupOffsets, Error> {
         self.on_group(Right::Describe, group)?;
         let mut offsets = self.broker.group_offsets(group).await?;
-        for offsets in [&mut offsets.committed, &mut offsets.pending] {
+        for offsets in [
+            &mut offsets.committed,
+            &mut offsets.pending,
+            &mut offsets.negative,
+        ] {
             offsets.retain(|it| self.sees_topic(&it.partition.topic.name));
         }
         Ok(offsets)

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
+use millrace_cluster::Feature;
 use millrace_coordinator::unpack;
 use millrace_coordinator::wire::{
     self, Claim, Description, Partition, Refusal, Until, command, question,
@@ -71,6 +72,8 @@ pub struct GroupOffsets {
     pub committed: Vec<GroupOffset>,
     /// Those that will, if their transactions commit.
     pub pending: Vec<GroupOffset>,
+    /// Those that count only for Kafka's clients.
+    pub negative: Vec<GroupOffset>,
 }
 
 impl Broker {
@@ -107,6 +110,7 @@ impl Broker {
         let (mut commit, mut stored) = (
             wire::Commit {
                 claim,
+                from_kafka: self.cluster.supports(Feature::Level4),
                 ..prepared.clone()
             },
             vec![true; offsets.len()],
@@ -144,9 +148,15 @@ impl Broker {
         route.submit(forget).await.map(drop)
     }
 
-    /// The node that leads a group's shard.
+    /// The node that leads a group's shard. Even a name that no group may have has one, which then refuses it.
     pub(crate) async fn coordinator(&self, group: &str) -> Result<NodeId, Error> {
-        self.route(group).await?.leader().await
+        let (broker, plan) = (self, self.cluster.catalog().await?.shard_of(group));
+        let route = Route {
+            broker,
+            group,
+            plan,
+        };
+        route.leader().await
     }
 
     /// All that the coordinator has of a group, if it exists.
@@ -160,6 +170,10 @@ impl Broker {
     ) -> Result<wire::Commit, Error> {
         let (mut topics, mut stored) = (BTreeMap::new(), Vec::new());
         for offset in offsets {
+            if offset.negative.is_some() && !self.cluster.supports(Feature::Level4) {
+                let message = "an offset cannot be negative until every node has been upgraded";
+                return Err(Error::new(ErrorKind::OffsetOutOfRange, message));
+            }
             let index = offset.partition.partition;
             let topic = self.topic(&offset.partition.topic, index, 0).await?;
             plan(&topic, index).map_err(|error| error.about(&topic, index))?;
@@ -183,6 +197,7 @@ impl Broker {
             topics,
             offsets,
             pending,
+            negative_offsets,
             ..
         } = described.unwrap_or_default();
         let topics: HashMap<_, _> = topics.iter().map(|it| (it.serial, it)).collect();
@@ -193,9 +208,10 @@ impl Broker {
                 offset: offset.offset,
                 metadata: offset.metadata,
                 leader_epoch: offset.leader_epoch,
+                negative: offset.negative,
             })
         };
-        let [committed, pending] = [offsets, pending].map(|offsets| {
+        let [committed, pending, negative] = [offsets, pending, negative_offsets].map(|offsets| {
             let mut named = Vec::from_iter(offsets.into_iter().filter_map(name));
             named.sort_by(
                 |GroupOffset { partition: a, .. }, GroupOffset { partition: b, .. }| {
@@ -204,7 +220,11 @@ impl Broker {
             );
             named
         });
-        Ok(GroupOffsets { committed, pending })
+        Ok(GroupOffsets {
+            committed,
+            pending,
+            negative,
+        })
     }
 
     /// Up to `limit` groups whose names come after `after`, in order.

@@ -1,23 +1,42 @@
 //! The members of classic groups, whose calls wait for one another.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use bytes::Bytes;
+use millrace_cluster::Feature;
 use millrace_coordinator::wire::{
     self, Claim, ClassicMember, Refusal, Round, Stage, Until, command,
 };
+use uuid::Uuid;
+use uuid::fmt::Hyphenated;
 
-use super::polled::{check_claim, new_stream};
-use super::{Failure, MAX_MEMBERS, check_label};
+use super::polled::new_stream;
+use super::{Failure, MAX_MEMBERS, MAX_NAME_BYTES, check_label};
 use crate::{Broker, Error, ErrorKind};
 
 const MAX_PROTOCOLS: usize = 32;
 /// For all members' metadata, and again for all their assignments.
 const MAX_GROUP_BYTES: usize = 32 << 20;
 
+/// One that asks to be in a classic group's next generation.
+#[derive(Debug)]
+pub struct Entrant {
+    /// Empty if it has none yet.
+    pub id: String,
+    /// The kind of client, such as "consumer".
+    pub family: String,
+    /// Its names, timeouts and protocols.
+    pub member: ClassicMember,
+    /// If the group is empty, its round waits for more members until none has come for this long.
+    pub initial_delay: Duration,
+}
+
 /// The generation that a member has entered.
 #[derive(Debug)]
 pub struct Entered {
+    /// The member's id.
+    pub id: String,
     /// Its number, protocol and leader.
     pub round: Round,
     /// Every member, if this one leads.
@@ -26,61 +45,104 @@ pub struct Entered {
     pub replaced_leader: Option<String>,
 }
 
-impl Broker {
-    /// Enters a round, and waits until all members have. `is_new` says that the id has just been made up.
-    pub(crate) async fn enter(
-        &self,
-        group: &str,
-        (member, is_new): (String, bool),
-        family: String,
-        entrant: ClassicMember,
-    ) -> Result<Entered, Failure> {
-        let route = self.route(group).await?;
-        let mut claim = Claim {
-            member: member.clone(),
-            instance: entrant.instance.clone(),
-            epoch: 0,
-        };
-        check_claim(&claim)?;
-        if entrant.protocols.len() > MAX_PROTOCOLS || check_label("protocol type", &family).is_err()
-        {
+impl Entrant {
+    /// As in Kafka, an id begins with the name of the instance or the client, which decides its place in an assignment.
+    fn new_id(&self) -> String {
+        let name = self.member.instance.as_ref();
+        let name = name.unwrap_or(&self.member.client_id);
+        let room = MAX_NAME_BYTES - "-".len() - Hyphenated::LENGTH;
+        let name = &name[..name.floor_char_boundary(room)];
+        format!("{name}-{}", Uuid::new_v4())
+    }
+
+    /// With an id that has just been made up, if it has none.
+    fn command(&self, is_at_level_4: bool) -> Result<wire::Enter, Failure> {
+        let ClassicMember {
+            instance,
+            protocols,
+            ..
+        } = &self.member;
+        if protocols.len() > MAX_PROTOCOLS || check_label("protocol type", &self.family).is_err() {
             return Err(Failure::Refused(Refusal::OtherProtocol));
+        } else if self.id.len() > MAX_NAME_BYTES {
+            return Err(Failure::Refused(Refusal::NoMember));
         }
-        check_size(
-            entrant
-                .protocols
-                .iter()
-                .map(|it| it.name.len() + it.metadata.len()),
-        )?;
-        let enter = wire::Enter {
-            member,
+        instance
+            .iter()
+            .try_for_each(|it| check_label("instance id", it))?;
+        check_size(protocols.iter().map(|it| it.name.len() + it.metadata.len()))?;
+        let is_new = self.id.is_empty();
+        Ok(wire::Enter {
+            member: if is_new {
+                self.new_id()
+            } else {
+                self.id.clone()
+            },
             is_new,
-            family,
+            family: self.family.clone(),
             entrant: Some(ClassicMember {
                 stream: new_stream(),
-                ..entrant
+                ..self.member.clone()
             }),
             max_members: MAX_MEMBERS,
             max_bytes: MAX_GROUP_BYTES as u64,
-        };
+            initial_delay_ms: is_at_level_4.then_some(self.initial_delay.as_millis() as u32),
+        })
+    }
+}
+
+impl Broker {
+    /// Gives a new member the id with which it is to enter, if it could. Below level 4 it is to enter without one.
+    ///
+    /// A client that gives up on entering and tries again then leaves no second member behind.
+    pub(crate) async fn invite(
+        &self,
+        group: &str,
+        entrant: &Entrant,
+    ) -> Result<Option<String>, Failure> {
+        if !self.cluster.supports(Feature::Level4) {
+            return Ok(None);
+        }
+        let (route, enter) = (self.route(group).await?, entrant.command(true)?);
+        let id = enter.member.clone();
+        route.submit(command::Kind::Invite(enter)).await?;
+        Ok(Some(id))
+    }
+
+    /// Enters a round, and waits until all members have.
+    pub(crate) async fn enter(&self, group: &str, entrant: &Entrant) -> Result<Entered, Failure> {
+        let route = self.route(group).await?;
+        let enter = entrant.command(self.cluster.supports(Feature::Level4))?;
+        let member = enter.member.clone();
         let outcome = route.submit(command::Kind::Enter(enter)).await?;
-        claim.epoch = outcome.generation;
+        let claim = Claim {
+            member,
+            instance: entrant.member.instance.clone(),
+            epoch: outcome.generation,
+        };
         let answer = route.call(&claim, Until::Gathered).await?;
         Ok(Entered {
+            id: claim.member,
             round: answer.round.ok_or(Failure::Refused(Refusal::NoMember))?,
             members: answer.classic_members,
             replaced_leader: outcome.replaced_leader,
         })
     }
 
-    /// Hands in the assignments if the member leads, and waits for its own.
+    /// Hands in the assignments if the member leads, and waits for its own. Its generation must pass `is_meant`.
     pub(crate) async fn deal(
         &self,
         group: &str,
         claim: Claim,
+        is_meant: impl Fn(&Round) -> bool,
         assignments: BTreeMap<String, Bytes>,
     ) -> Result<(Round, Bytes), Failure> {
         let (route, round) = (self.route(group).await?, self.round(group, &claim).await?);
+        if !is_meant(&round) {
+            return Err(Failure::Refused(Refusal::OtherProtocol));
+        } else if round.stage() == Stage::Gathering {
+            return Err(Failure::Refused(Refusal::Rebalancing));
+        }
         if round.stage() == Stage::Dealing && round.leader == claim.member {
             check_size(
                 assignments

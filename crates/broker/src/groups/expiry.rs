@@ -59,7 +59,7 @@ impl Expiry<'_> {
                 break;
             }
             if !self.has_kept_offset(&group).await {
-                let only_vacant = group.offsets.is_empty();
+                let only_vacant = group.offsets.is_empty() && group.negative_offsets.is_empty();
                 let delete = Delete {
                     only_vacant,
                     idle_before_ms: Some(if only_vacant { vacant_ms } else { offsets_ms }),

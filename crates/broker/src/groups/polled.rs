@@ -189,7 +189,7 @@ impl Broker {
     }
 }
 
-pub(super) fn check_claim(claim: &Claim) -> Result<(), Error> {
+fn check_claim(claim: &Claim) -> Result<(), Error> {
     check_label("member id", &claim.member)?;
     claim
         .instance

@@ -17,6 +17,7 @@ fn encode(group: &str, key: &Key) -> Bytes {
     let (kind, rest) = match key {
         Key::Round => (b'c', Vec::new()),
         Key::Group => (b'g', Vec::new()),
+        Key::Invited(id) => (b'i', id.clone().into()),
         Key::Classic(id) => (b'k', id.clone().into()),
         Key::Member(id) => (b'm', id.clone().into()),
         Key::Offset(partition) => {
@@ -45,9 +46,11 @@ fn value(group: &Group, key: &Key) -> Option<Bytes> {
         Key::Group => GroupRecord {
             epoch: group.epoch,
             idle_since_ms: group.idle_since_ms,
+            polled: group.polled,
         }
         .encode_to_vec(),
         Key::Round => group.round.as_ref()?.encode_to_vec(),
+        Key::Invited(id) => group.invited.get(id)?.encode_to_vec(),
         Key::Classic(id) => group.classic.get(id)?.encode_to_vec(),
         Key::Member(id) => group.members.get(id)?.record().encode_to_vec(),
         Key::Offset(partition) => group.offsets.get(partition)?.encode_to_vec(),
@@ -140,8 +143,14 @@ impl State {
                 b'g' => {
                     let record = GroupRecord::decode(value)?;
                     (group.epoch, group.idle_since_ms) = (record.epoch, record.idle_since_ms);
+                    group.polled = record.polled;
                 }
                 b'c' => group.round = Some(Round::decode(value)?),
+                b'i' => drop(
+                    group
+                        .invited
+                        .insert(id()?.into(), ClassicMember::decode(value)?),
+                ),
                 b'k' => drop(
                     group
                         .classic

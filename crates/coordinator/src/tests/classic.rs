@@ -1,7 +1,7 @@
 //! Classic groups.
 
 use super::*;
-use crate::wire::{ClassicMember, Deal, Enter, Forget, Outcome, Protocol};
+use crate::wire::{ClassicMember, Deal, Enter, Forget, Outcome, Part, Protocol};
 
 /// A consumer's subscription to the topic "a".
 const SUBSCRIPTION: &[u8] = b"\0\0\0\0\0\x01\0\x01a";
@@ -31,12 +31,35 @@ impl Leader {
             }),
             max_members: 3,
             max_bytes: 1000,
+            initial_delay_ms: Some(0),
         }
     }
 
     fn enter(&mut self, name: &str, protocols: &[&str]) -> Refusal {
         let enter = self.entering(name, protocols);
         self.send(Kind::Enter(enter))
+    }
+
+    fn invite(&mut self, name: &str, protocols: &[&str]) -> Refusal {
+        let enter = self.entering(name, protocols);
+        self.send(Kind::Invite(enter))
+    }
+
+    /// Enters a group that waits a second for more members if it is empty.
+    fn enter_early(&mut self, name: &str) {
+        let enter = Enter {
+            initial_delay_ms: Some(1000),
+            ..self.entering(name, &["range"])
+        };
+        assert_eq!(self.send(Kind::Enter(enter)), Refusal::None);
+    }
+
+    /// The successor of x@host, which subscribes to the topics "a" and "b".
+    fn successor_with_more_topics(&mut self) -> Enter {
+        let mut enter = self.entering("z@host", &["range"]);
+        let entrant = enter.entrant.as_mut().unwrap();
+        entrant.set_topics(&["a".into(), "b".into()], &[]);
+        enter
     }
 
     fn deal(&mut self, name: &str, generation: i32) -> Refusal {
@@ -195,4 +218,116 @@ fn only_the_offsets_of_a_topic_without_a_subscriber_are_forgotten() {
         assert_eq!(leader.send(Kind::Forget(forget)), refusal);
     }
     assert_eq!(leader.offsets(), "a0=1");
+}
+
+#[test]
+fn a_static_successor_with_other_topics_starts_a_round_but_not_in_a_log_from_level_3() {
+    for (initial_delay_ms, expected) in [
+        (Some(0), "2 Gathering range z: y z"),
+        (None, "2 Stable range z: y z"),
+    ] {
+        let mut leader = Leader::pair();
+        let enter = Enter {
+            initial_delay_ms,
+            ..leader.successor_with_more_topics()
+        };
+        leader.send(Kind::Enter(enter));
+        assert_eq!(leader.round(), expected);
+    }
+}
+
+#[test]
+fn a_static_member_that_misses_a_round_stays_until_its_session_ends_and_does_not_lead() {
+    let mut leader = Leader::pair();
+    leader.enter("z", &["range"]);
+    leader.enter("y", &["range"]);
+    leader.pass(RELEASE - TICK, &["x", "y", "z"]);
+    assert_eq!(leader.round(), "2 Gathering range x: x y z");
+    leader.pass(TICK, &["x", "y", "z"]);
+    assert_eq!(leader.round(), "3 Dealing range y: x y z");
+    leader.deal("y", 3);
+    leader.pass(SESSION, &["y", "z"]);
+    assert_eq!(leader.round(), "3 Gathering range y: y z");
+}
+
+#[test]
+fn a_round_that_only_static_members_have_missed_waits_for_one_of_them() {
+    let mut leader = Leader::pair();
+    leader.quit(claim("y", 0), false);
+    leader.pass(2 * RELEASE, &["x"]);
+    assert_eq!(leader.round(), "2 Gathering range x: x");
+    leader.enter("x@host", &["range"]);
+    assert_eq!(leader.round(), "3 Dealing range x: x");
+}
+
+#[test]
+fn a_member_that_does_not_ask_for_its_assignment_is_dropped() {
+    let mut leader = Leader::pair();
+    let member = leader.group().timed("y").unwrap();
+    leader.timers.await_sync(member, Some(RELEASE), leader.now);
+    leader.pass(RELEASE - TICK, &["x", "y"]);
+    assert_eq!(leader.round(), "2 Stable range x: x y");
+    leader.pass(TICK, &["x", "y"]);
+    assert_eq!(leader.round(), "2 Gathering range x: x");
+}
+
+#[test]
+fn an_empty_group_waits_until_no_member_has_come_for_the_delay_and_no_later_round_does() {
+    let (mut leader, second) = (Leader::new(&[]), Duration::from_secs(1));
+    leader.enter_early("x");
+    leader.pass(second - TICK, &[]);
+    leader.enter_early("y");
+    leader.pass(second - TICK, &[]);
+    assert_eq!(leader.round(), "0 Gathering  : x y");
+    leader.pass(TICK, &[]);
+    assert_eq!(leader.round(), "1 Dealing range x: x y");
+    for name in ["z", "x", "y"] {
+        leader.enter_early(name);
+    }
+    assert_eq!(leader.round(), "2 Dealing range x: x y z");
+}
+
+#[test]
+fn an_invitation_starts_no_round_and_holds_one_up_until_it_is_used_given_back_or_expired() {
+    let ends: [(fn(&mut Leader), &str); 3] = [
+        (|it| _ = it.enter("z", &["range"]), "x y z"),
+        (|it| _ = it.quit(claim("z", 0), false), "x y"),
+        (|it| it.pass(SESSION, &["x", "y"]), "x y"),
+    ];
+    for (end, members) in ends {
+        let mut leader = Leader::pair();
+        assert_eq!(leader.invite("z", &["sticky"]), Refusal::OtherProtocol);
+        assert_eq!(leader.invite("z", &["range"]), Refusal::None);
+        assert_eq!(leader.invite("w", &["range"]), Refusal::TooManyMembers);
+        assert_eq!(leader.round(), "2 Stable range x: x y");
+        leader.enter("x@host", &["range"]);
+        leader.enter("y", &["range"]);
+        assert_eq!(leader.round(), "2 Gathering range x: x y");
+        end(&mut leader);
+        assert_eq!(leader.round(), format!("3 Dealing range x: {members}"));
+    }
+}
+
+#[test]
+fn a_kafka_transaction_that_names_no_member_is_kept_out_only_by_a_member_with_a_stream() {
+    let send = |leader: &mut Leader, partition: &str, from_kafka| {
+        leader.send(Kind::Commit(Commit {
+            topics: vec![leader.topics[&partition[..1]].clone()],
+            offsets: vec![Offset {
+                partition: Some(leader.partition(partition)),
+                ..Offset::default()
+            }],
+            part: Some(Part::default()),
+            from_kafka,
+            ..Commit::default()
+        }))
+    };
+    let mut leader = Leader::pair();
+    assert_eq!(send(&mut leader, "a0", false), Refusal::HasMembers);
+    assert_eq!(send(&mut leader, "a0", true), Refusal::None);
+
+    let mut leader = Leader::new(&[("a", 1), ("b", 1)]);
+    leader.join("x", &["a"]);
+    assert_eq!(send(&mut leader, "a0", true), Refusal::HasMembers);
+    assert_eq!(send(&mut leader, "b0", true), Refusal::None);
 }

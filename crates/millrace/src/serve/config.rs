@@ -83,6 +83,10 @@ impl Config {
                 consumer_session_timeout: given
                     .take("group.consumer.session.timeout.ms", time(1000..=3_600_000))?
                     .unwrap_or(Duration::from_secs(45)),
+                classic_session_timeouts: classic_session_timeouts(&mut given)?,
+                initial_rebalance_delay: given
+                    .take("group.initial.rebalance.delay.ms", time(0..=3_600_000))?
+                    .unwrap_or(Duration::from_millis(500)),
                 data_dir: data_dir.clone().unwrap_or_default().display().to_string(),
             },
             node: node.unwrap_or(NodeId(1)),
@@ -235,6 +239,14 @@ impl Config {
             .or(self.peer_advertise.as_ref())
             .unwrap_or(&self.peer_listen)
     }
+}
+
+fn classic_session_timeouts(given: &mut Sources) -> Result<RangeInclusive<Duration>, Usage> {
+    let least = given.take("group.min.session.timeout.ms", time(1000..=DAY_MS))?;
+    let least = least.unwrap_or(Duration::from_secs(6));
+    let allowed = least.as_millis() as u64..=DAY_MS;
+    let most = given.take("group.max.session.timeout.ms", time(allowed))?;
+    Ok(least..=most.unwrap_or(least.max(Duration::from_secs(1800))))
 }
 
 fn node_id(text: &str) -> Result<NodeId, String> {

@@ -22,7 +22,7 @@ SHARED_SETTINGS: dict[str, object] = {
     "group.initial.rebalance.delay.ms": 0,
     "group.min.session.timeout.ms": 1000,
 }
-MILLRACE_SETTINGS = {"compaction.interval.ms": 200, "leader.return.ms": 3_600_000}
+MILLRACE_SETTINGS = SHARED_SETTINGS | {"compaction.interval.ms": 200, "leader.return.ms": 3_600_000}
 
 
 class DefaultKafka(Kafka):

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use millrace_cluster::Feature;
 use millrace_coordinator::wire::{self, Partition, Sender, command};
 use millrace_record::Offset;
 use tokio::sync::mpsc;
@@ -99,7 +100,10 @@ impl<'a> Actor<'a> {
         }
         let topics = join.topics.iter().filter_map(|name| catalog.topic(name));
         let ms = |timeout: Duration| timeout.as_millis().try_into().unwrap_or(u32::MAX);
+        let address = self.session.caller.address;
+        let address = address.filter(|_| cluster.supports(Feature::Level4));
         let command = wire::Join {
+            host: address.map(|it| format!("/{it}")).unwrap_or_default(),
             member: join.member_id.clone(),
             attachment: join.attachment,
             stream: new_stream(),
