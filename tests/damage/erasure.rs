@@ -34,6 +34,20 @@ fn let_half_a_day_pass(rig: &Rig) {
     }
 }
 
+/// Waits until no file holds a value that begins with "gone-".
+async fn until_erased(rig: &Rig) {
+    // A node starts to count when it has noticed a deletion, so the clocks keep running fast.
+    let mut jumped = Instant::now();
+    eventually("the deleted bytes are gone", async || {
+        if jumped.elapsed() > Duration::from_secs(2) {
+            jumped = Instant::now();
+            let_half_a_day_pass(rig);
+        }
+        require(holding(&rig.cluster, "gone-"), Vec::is_empty)
+    })
+    .await;
+}
+
 /// Waits until a node has looked at what is overdue, which it shows by writing sled afresh.
 async fn until_sled_is_rewritten(rig: &Rig) {
     let sled = rig.cluster.data_dir(1).join("sled");
@@ -93,16 +107,7 @@ async fn deleted_records_users_and_groups_leave_files_that_stay_mostly_live() {
     rig.cluster.stop(2).await;
     rig.launch(2);
 
-    // A node starts to count when it has noticed a deletion, so the clocks keep running fast.
-    let mut jumped = Instant::now();
-    eventually("the deleted bytes are gone", async || {
-        if jumped.elapsed() > Duration::from_secs(2) {
-            jumped = Instant::now();
-            let_half_a_day_pass(&rig);
-        }
-        require(holding(&rig.cluster, "gone-"), Vec::is_empty)
-    })
-    .await;
+    until_erased(&rig).await;
 
     let settled = holding(&rig.cluster, "<live>");
     for _ in 0..2 {
@@ -116,4 +121,29 @@ async fn deleted_records_users_and_groups_leave_files_that_stay_mostly_live() {
     assert!(!rig.cluster.node(1).output().stderr.contains("rebuilding"));
     assert!(api.read_values("log").await == [[live]]);
     assert_eq!(values(&api.read_range("trimmed", 0, 2..3).await), ["stays"]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_batch_without_a_healthy_copy_keeps_no_deleted_record_on_the_disk() {
+    let mut rig = Rig::start(1, &["scrub.bytes.per.second=1GiB"]).await;
+    let (api, admin) = (rig.cluster.api(1), rig.cluster.client().admin());
+    let log = NewTopic::new("log").partitions(1);
+    admin
+        .create_topic(log.config("retention.ms", "-1"))
+        .await
+        .unwrap();
+    api.create("deleted", 1).await;
+    api.append("deleted", 0, &["gone-with-its-topic"]).await;
+    api.append("log", 0, &["rotten, and still legible"]).await;
+    api.append("log", 0, &["sound"]).await;
+    rig.cluster.stop(1).await;
+    garble(&rig.cluster.data_dir(1), "rotten");
+    rig.launch(1);
+    admin.delete_topic("deleted").await.unwrap();
+
+    until_erased(&rig).await;
+    assert!(!holding(&rig.cluster, "still legible").is_empty());
+    let read = api.fetch(fetch_request("log", 0, 0)).await;
+    assert_refused(read, v1::ErrorCode::Damaged);
+    assert_eq!(values(&api.read_range("log", 0, 1..2).await), ["sound"]);
 }

@@ -89,6 +89,33 @@ async fn a_node_with_a_damaged_batch_that_a_stale_one_lacks_leaves_its_offset_ta
 }
 
 #[tokio::test]
+async fn a_node_whose_very_last_write_has_rotted_does_not_help_a_stale_one_to_drop_it() {
+    let mut cluster = with_markers(3, 5).await;
+    // Until the crash comes before any later write, as it nearly always does.
+    let mut count = 5;
+    loop {
+        cluster.stop(STALE).await;
+        append_markers(&cluster.api(1), count..count + 1).await;
+        cluster.node(1).signal(rustix::process::Signal::STOP);
+        cluster.kill(DAMAGED);
+        cluster.kill(1);
+        count += 1;
+        let [.., (_, last), _, _] = files_by_kind(&cluster.data_dir(DAMAGED));
+        let text = String::from_utf8_lossy(&fs::read(&last[0]).unwrap()).into_owned();
+        if text.rfind(&marker(count - 1)) > text.rfind("MRJW") {
+            break;
+        }
+        cluster.launch_all().await;
+    }
+    garble(&cluster.data_dir(DAMAGED), &marker(count - 1));
+    cluster.launch(DAMAGED);
+    cluster.launch(STALE);
+    assert_takes_no_write(&cluster).await;
+    cluster.bring_back(1).await;
+    assert_holds(&mut cluster, STALE, &markers(count)).await;
+}
+
+#[tokio::test]
 async fn a_damaged_entry_that_the_others_have_purged_is_replaced_by_a_snapshot() {
     let mut cluster = Cluster::start_with(3, &["raft.log.bytes=1KiB"]).await;
     cluster.api(1).create("log", 1).await;

@@ -19,18 +19,7 @@ impl Rot {
     /// Damages a file, and returns the byte that it flipped or cut at. `None` if the file is gone or has nothing in it.
     pub fn strike(self, path: &Path, rng: &mut Rng) -> Option<u64> {
         let bytes = fs::read(path).ok()?;
-        let mut end = bytes.iter().rposition(|&byte| byte != 0)? + 1;
-        if self == Self::Flip && path.extension().is_some_and(|it| it == "journal") {
-            // A flip in the last write before a crash passes for tearing, and a power cut can make that the last but one.
-            let mut writes = bytes
-                .chunks(4096)
-                .enumerate()
-                .filter(|(_, it)| it.get(4..8) == Some(b"MRJW"));
-            end = writes
-                .nth_back(1)
-                .map(|(sector, _)| sector * 4096)
-                .filter(|&it| it > 0)?;
-        }
+        let end = bytes.iter().rposition(|&byte| byte != 0)? + 1;
         let (at, file) = (
             rng.usize(..end),
             File::options().write(true).open(path).ok()?,

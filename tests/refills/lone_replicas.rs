@@ -233,22 +233,66 @@ async fn the_survivor_of_two_acknowledges_no_record_until_it_has_refilled_the_ot
 }
 
 #[tokio::test]
-async fn a_folder_that_was_set_aside_is_kept_if_a_peer_has_damaged_batches_after_the_refill() {
+async fn a_folder_that_was_set_aside_supplies_the_batch_that_its_peer_has_lost_and_is_deleted() {
+    let mut cluster = Cluster::start(3).await;
+    create(&cluster, "pair", 1, 2).await;
+    let pair = holders(&cluster, "pair", 0).await;
+    append_markers(&cluster.api(1), "pair", 0..5).await;
+    let admin = cluster.client().admin();
+    admin.trim_topic("pair", 0, 0).await.unwrap();
+    cluster.stop_all().await;
+    garble(&cluster.data_dir(pair[0]), &marker(2));
+    fs::create_dir(cluster.data_dir(pair[1]).join("damaged.new")).unwrap();
+    cluster.set(&["scrub.bytes.per.second=1GiB"]);
+    cluster.ids().for_each(|id| cluster.launch(id));
+    cluster.node(pair[1]).logs("has been deleted").await;
+    cluster.healthy().await;
+    assert_eq!(records(&cluster, "pair").await, in_place(0..5));
+}
+
+#[tokio::test]
+async fn a_folder_that_has_been_salvaged_is_erased_in_time() {
     let (mut cluster, holder) = with_solo().await;
-    let [other, _] = cluster.others(holder);
     append_markers(&cluster.api(holder), "solo", 0..5).await;
     cluster.stop(holder).await;
-    garble(&cluster.data_dir(holder), &marker(2));
-    cluster.set(&["scrub.bytes.per.second=1GiB"]);
-    cluster.launch(holder);
-    let api = cluster.api(other);
-    api.status_when("the damage is reported", |status| {
-        status.problems.iter().any(|it| it.contains("topic trim"))
-    })
-    .await;
+    fs::create_dir(cluster.data_dir(holder).join("damaged.new")).unwrap();
+    cluster.bring_back(holder).await;
+    assert_is_kept(&cluster, holder).await;
+    cluster.stop(holder).await;
+    cluster.set(&["erase.within.ms=2s"]);
+    cluster.bring_back(holder).await;
+    cluster.node(holder).logs("has been deleted").await;
+    assert!(set_aside(&cluster, holder).is_empty());
+    assert_eq!(records(&cluster, "solo").await, in_place(0..5));
+}
 
-    cluster.stop(other).await;
-    fs::create_dir(cluster.data_dir(other).join("damaged.new")).unwrap();
-    cluster.launch(other);
-    assert_is_kept(&cluster, other).await;
+#[tokio::test]
+async fn a_cluster_of_one_loses_nothing_to_a_wrong_byte_in_a_header() {
+    let mut cluster = Cluster::start_with(1, &["scrub.bytes.per.second=1GiB"]).await;
+    create(&cluster, "solo", 1, 1).await;
+    let count = crash_with_a_bad_header(&mut cluster, 1, 21..22).await;
+    // This one lies before the last checkpoint.
+    let (path, mut bytes, at) = find_in_journal(&cluster.data_dir(1), &marker(1)).unwrap();
+    let frame = bytes[..at].windows(4).rposition(|it| it == b"MRJW");
+    bytes[frame.map_or(0, |it| it - 4 + WRITE_HEADER_BYTES) + 21] ^= 0xff;
+    fs::write(path, bytes).unwrap();
+    cluster.launch(1);
+    cluster.node(1).logs("nothing is needed from").await;
+    cluster.healthy().await;
+    assert_eq!(records(&cluster, "solo").await, in_place(0..count));
+}
+
+#[tokio::test]
+async fn reading_to_the_end_prints_the_partitions_that_have_a_leader_and_fails_for_the_other() {
+    let mut cluster = Cluster::start(3).await;
+    create(&cluster, "solo", 3, 1).await;
+    cluster.api(1).deal("solo", 3, 0..3).await;
+    let down = holders(&cluster, "solo", 1).await[0];
+    cluster.kill(down);
+    let consume = cluster.cli("consume solo --until-end --timeout 5s");
+    let output = consume.exits(1).await;
+    output.complains_of(&["partition 1"]);
+    let mut printed = Vec::from_iter(output.text().lines());
+    printed.sort_unstable();
+    assert_eq!(printed, ["0", "2"]);
 }

@@ -1,5 +1,5 @@
 //! What a node does with the folders that its earlier incarnations have set aside. It salvages the replicas that have no
-//! other copy, and deletes a folder only once the cluster is known to have all that the folder had.
+//! other copy, and deletes a folder once the cluster is known to have all that can be read from it.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -7,18 +7,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_record::NodeId;
-use millrace_replication::{GroupPlan, Salvage, Severity};
-use millrace_store::{Label, OldFolder, Store, StoreError};
+use millrace_replication::{GroupId, GroupPlan, Salvage, Severity};
+use millrace_store::{Label, OldFolder, ReplicaId, Space, Store, StoreError};
 use prost::Message;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use crate::Cluster;
 use crate::machine::Metadata;
+use crate::node_keys::ADMISSION;
 use crate::recovery::{Resume, resumption};
-use crate::state::{COUNTERS_KEY, JUMP};
-use crate::wire::Counters;
+use crate::state::{COUNTERS_KEY, JUMP, State};
+use crate::wire::{Admission, Counters};
 
 const PAUSE: Duration = Duration::from_millis(200);
 /// The pause after a failure of the disk, and between looks at the folders that are kept.
@@ -53,14 +53,21 @@ impl SetAside<'_> {
         while !self.own_moving_plans().is_empty() || cluster.current().await.is_err() {
             sleep(PAUSE).await;
         }
-        if let Err(error) = self.discard().await {
-            tracing::warn!("{error}");
-        }
-        while let Some(folder) = self.folders().await.unwrap_or_default().first() {
-            let text = format!(
-                "keeps {}, which may be the last copy of some records; delete it once you have looked at the topics, and want nothing from it",
-                folder.display()
-            );
+        let redundant = loop {
+            match self.redundant_folders().await {
+                Ok(folders) => break folders,
+                Err(error) => {
+                    let text =
+                        format!("cannot look through the data that it has set aside: {error}");
+                    health.raise(PROBLEM, Severity::Warning, text);
+                    sleep(LONG_PAUSE).await;
+                }
+            }
+        };
+        while let Some(text) = self.discard(&redundant).await.transpose() {
+            let text = text.unwrap_or_else(|error| {
+                format!("cannot delete the data that it has set aside: {error}")
+            });
             health.raise(PROBLEM, Severity::Warning, text);
             sleep(LONG_PAUSE).await;
         }
@@ -91,8 +98,17 @@ impl SetAside<'_> {
         if stranded.is_empty() {
             return Ok(());
         }
-        self.keep_all().await?;
         let folders = self.read(&stranded).await?;
+        for folder in self.folders().await? {
+            let has_index = folders.iter().any(|it| it.folder == folder && it.has_index);
+            let label = if has_index {
+                Label::Salvaged
+            } else {
+                Label::LastCopy
+            };
+            self.blocking(move |store| store.label(&folder, label))
+                .await?;
+        }
         for plan in stranded {
             let Some(salvage) = Salvage::best(&folders, plan.lost()) else {
                 continue;
@@ -129,33 +145,72 @@ impl SetAside<'_> {
         .await
     }
 
-    async fn keep_all(&self) -> Result<(), StoreError> {
-        self.blocking(|store| {
-            let folders = store.set_aside()?;
-            folders
-                .iter()
-                .try_for_each(|it| store.label(it, Label::LastCopy))
-        })
-        .await
+    /// The folders from which the cluster needs nothing, once they have given what the refill had to pass over.
+    async fn redundant_folders(&self) -> Result<Vec<PathBuf>, StoreError> {
+        let recoveries = self.metadata.state.read().roster().recoveries();
+        let mut redundant = Vec::new();
+        for folder in self.folders().await? {
+            let has_no_more = self.fill_holes(&folder).await?;
+            let judging = self.blocking(move |store| {
+                if !has_no_more {
+                    store.label(&folder, Label::LastCopy)?;
+                }
+                Ok(is_redundant(store, &folder, recoveries)?.then_some(folder))
+            });
+            redundant.extend(judging.await?);
+        }
+        Ok(redundant)
     }
 
-    async fn discard(&self) -> Result<(), StoreError> {
-        let roster = self.metadata.state.read().roster();
-        let is_damaged = |&node: &u32| self.cluster.replication.is_damaged(NodeId(node));
-        // A refill passes over the batches that its source cannot read, and a folder here may have those intact.
-        if roster.nodes.keys().any(is_damaged) {
-            return self.keep_all().await;
-        }
-        let recoveries = roster.recoveries();
-        self.blocking(move |store| {
-            for folder in store.set_aside()? {
-                if is_redundant(store, &folder, recoveries)? {
-                    store.discard(&folder)?;
-                }
+    /// A refill passes over the batches that no peer can read, and a folder may have those intact. Returns whether the
+    /// folder has nothing more to give.
+    async fn fill_holes(&self, folder: &Path) -> Result<bool, StoreError> {
+        let groups = Vec::from_iter(self.metadata.state.read().groups.keys().copied());
+        let mut has_no_more = true;
+        for group in groups {
+            let Some(machine) = self.cluster.replication.any_machine(group) else {
+                continue;
+            };
+            if !machine.has_holes().await? {
+                continue;
             }
-            Ok(())
-        })
-        .await
+            let folder = folder.to_owned();
+            has_no_more &= match self
+                .blocking(move |store| former_replica(store, &folder, group))
+                .await
+            {
+                Ok(Some((old, lost))) => {
+                    let has_index = old.has_index;
+                    machine.fill_holes(old.into(), lost).await? && has_index
+                }
+                Ok(None) => true,
+                Err(error) if error.is_damage() => false,
+                Err(error) => return Err(error),
+            };
+        }
+        Ok(has_no_more)
+    }
+
+    /// Deletes those of the `redundant` folders whose stay is over. Returns what to say of a folder that is left.
+    async fn discard(&self, redundant: &[PathBuf]) -> Result<Option<String>, StoreError> {
+        let mut news = None;
+        for folder in self.folders().await? {
+            let name = folder.display().to_string();
+            if !redundant.contains(&folder) {
+                news = Some(format!(
+                    "keeps {name}, which may be the last copy of some records; delete it once you have looked at the topics, and want nothing from it"
+                ));
+                continue;
+            }
+            let deleting = self.blocking(move |store| match store.stay_left(&folder)? {
+                Duration::ZERO => store.discard(&folder).and(Ok(None)),
+                left => Ok(Some(left.as_secs().div_ceil(3600))),
+            });
+            news = news.or(deleting.await?.map(|hours| {
+                format!("has salvaged all that it can read of {name}, and deletes it within {hours} h; move it elsewhere to keep it")
+            }));
+        }
+        Ok(news)
     }
 
     async fn folders(&self) -> Result<Vec<PathBuf>, StoreError> {
@@ -170,6 +225,36 @@ impl SetAside<'_> {
         let done = spawn_blocking(move || work(&store)).await;
         done.map_err(|_| StoreError::Stopped)?
     }
+}
+
+/// The replica of a Raft group that a folder of this cluster had, by the folder's own copy of the metadata. Blocks.
+fn former_replica(
+    store: &Store,
+    folder: &Path,
+    group: GroupId,
+) -> Result<Option<(OldFolder, ReplicaId)>, StoreError> {
+    let unreadable = || StoreError::Damaged {
+        path: folder.into(),
+        what: "its metadata cannot be read".into(),
+    };
+    let read = |replica| store.old_folder(folder, &[replica].into());
+    let node = store.old_folder(folder, &BTreeSet::new())?;
+    if node.cluster != store.identity().cluster {
+        return Ok(None);
+    }
+    let admission = node
+        .keys(ReplicaId::NODE, Space::State)
+        .find(|(key, _)| key == ADMISSION);
+    let admission = admission.and_then(|(_, value)| Admission::decode(value).ok());
+    let metadata = ReplicaId(admission.ok_or_else(unreadable)?.replica);
+    let keys = read(metadata)?.keys(metadata, Space::State).collect();
+    let state = State::restore(&keys).map_err(|_| unreadable())?;
+    let replica = state
+        .plan(group)
+        .and_then(|it| it.replica_on(store.identity().node));
+    replica
+        .map(|replica| Ok((read(replica)?, replica)))
+        .transpose()
 }
 
 /// Whether a refilled node's cluster, which has had this many `recoveries`, has all that a folder had.

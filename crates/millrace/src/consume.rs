@@ -11,7 +11,9 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
-use millrace_client::{Client, Error, Isolation, Offset, StartAt, Step, StoredRecord};
+use millrace_client::{
+    Client, Error, Isolation, Offset, PartitionOffset, StartAt, Step, StoredRecord,
+};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::unix::pipe;
 use tokio_util::sync::CancellationToken;
@@ -22,6 +24,9 @@ use crate::{ClientArgs, jsonl, place, terminal};
 const WRITE_BYTES: usize = 256 << 10;
 /// How long a write that is under way may take to finish after Ctrl-C.
 const STOP_GRACE: Duration = Duration::from_secs(1);
+/// Once a topic's partitions have not all answered, each is asked alone, for this long and so many at once.
+const SECOND_TRY: Duration = Duration::from_secs(5);
+const CONCURRENT_SEARCHES: usize = 64;
 
 /// Print a topic's records, and follow it until Ctrl-C
 #[derive(clap::Args)]
@@ -64,6 +69,8 @@ impl Args {
 }
 
 type Records = BoxStream<'static, Result<StoredRecord, Error>>;
+/// Each partition's start and end.
+type Places = Vec<(PartitionOffset, PartitionOffset)>;
 /// Offsets, by partition.
 type Spans = HashMap<u32, Range<Offset>>;
 
@@ -151,7 +158,11 @@ async fn consume(
     for topic in BTreeSet::from_iter(&args.topics) {
         topics.push(open(&client, topic, args, &mut output).await?);
     }
-    let mut records = stream::select_all(topics).take(args.count.unwrap_or(usize::MAX));
+    let (topics, omissions): (Vec<_>, Vec<_>) = topics.into_iter().unzip();
+    let omissions = stream::iter(omissions.into_iter().flatten().map(Err));
+    let mut records = stream::select_all(topics)
+        .chain(omissions)
+        .take(args.count.unwrap_or(usize::MAX));
     while let Some(mut next) = stop.run_until_cancelled(records.next()).await {
         // What ends the records is held back until those before it are written.
         let end = loop {
@@ -174,17 +185,18 @@ async fn consume(
     Ok(())
 }
 
+/// The records, and why some partition is left out, if one is.
 async fn open(
     client: &Client,
     topic: &str,
     args: &Args,
     output: &mut Output,
-) -> anyhow::Result<Records> {
-    let mut spans = if args.until_end {
-        Some(spans(client, topic, args).await?)
-    } else {
-        None
-    };
+) -> anyhow::Result<(Records, Option<Error>)> {
+    let (mut spans, mut omission) = (None, None);
+    if args.until_end {
+        let (places, failure) = places(client, topic, args).await?;
+        (spans, omission) = (Some(to_spans(topic, args, places)?), failure);
+    }
     let steps = match args.partition {
         Some(partition) => {
             let reader = client.reader(topic, partition, args.from).await?;
@@ -213,16 +225,46 @@ async fn open(
             .map(|(partition, span)| (partition, span.end))
             .collect()
     });
-    Ok(until(steps, ends))
+    Ok((until(steps, ends), omission))
+}
+
+/// Where to start and end in each partition. If only some can say, it returns those, and why another cannot.
+async fn places(
+    client: &Client,
+    topic: &str,
+    args: &Args,
+) -> Result<(Places, Option<Error>), Error> {
+    let find = async |client: &Client, partition| {
+        let admin = client.admin();
+        let ends = place::find(&admin, topic, partition, StartAt::End).await?;
+        let starts = place::find(&admin, topic, partition, args.from).await?;
+        Ok::<Places, Error>(starts.into_iter().zip(ends).collect())
+    };
+    let failure = match find(client, args.partition).await {
+        Err(error) if error.is_retriable() && args.partition.is_none() => error,
+        found => return Ok((found?, None)),
+    };
+    let hasty = client.clone().with_timeout(SECOND_TRY);
+    let Ok(described) = hasty.admin().describe_topic(topic).await else {
+        return Err(failure);
+    };
+    let led = described.partitions.iter().filter(|it| it.leader.is_some());
+    let each = stream::iter(led).map(|it| find(&hasty, Some(it.id)));
+    let found: Vec<_> = each.buffer_unordered(CONCURRENT_SEARCHES).collect().await;
+    let places = Places::from_iter(found.into_iter().flatten().flatten());
+    match places.len() {
+        0 => Err(failure),
+        count => Ok((
+            places,
+            (count < described.partitions.len()).then_some(failure),
+        )),
+    }
 }
 
 /// The offsets that each partition has to be read.
-async fn spans(client: &Client, topic: &str, args: &Args) -> anyhow::Result<Spans> {
-    let admin = client.admin();
-    let find = async |place| place::find(&admin, topic, args.partition, place).await;
-    let (ends, starts) = (find(StartAt::End).await?, find(args.from).await?);
+fn to_spans(topic: &str, args: &Args, places: Places) -> anyhow::Result<Spans> {
     let mut spans = Spans::new();
-    for (start, end) in starts.into_iter().zip(ends) {
+    for (start, end) in places {
         let (partition, start, end) = (end.partition, start.offset, end.offset);
         ensure!(
             !matches!(args.from, StartAt::Offset(offset) if offset > end),

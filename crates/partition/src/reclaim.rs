@@ -132,7 +132,9 @@ impl Reclaimer {
                     let damaged = rows.iter().zip(&frames).take_while(|(_, it)| it.is_none());
                     for (&row, _) in damaged {
                         offset = row.end();
-                        let repair = replica.repair(row).await?;
+                        let repair = replica
+                            .repair(row, file.is_damaged && file.is_overdue)
+                            .await?;
                         waiting.extend((repair == Repair::Later).then_some(id));
                         if repair != Repair::Lost {
                             break;

@@ -11,6 +11,7 @@ use tokio::task::spawn_blocking;
 
 use crate::index::{Row, live_rows};
 use crate::partition::head;
+use crate::transfer::OwnCopy;
 use crate::wire::{Resume, command};
 use crate::{PartitionReplica, Seal};
 
@@ -47,6 +48,34 @@ fn gap(loss: Loss, created_ms: Option<i64>, now_ms: i64) -> u64 {
         (Loss::Tail(None), Some(created_ms)) => 2 * since(created_ms),
         (Loss::Tail(None), None) => now_ms.unsigned_abs() * 1000,
     }
+}
+
+/// What a lost replica has of a row's batch. Blocks.
+fn find_in(old: &OldFolder, lost: ReplicaId, row: Row) -> Result<OwnCopy, StoreError> {
+    let read = |location| {
+        let frame = old.read(location)?;
+        let batch = |it: Frame| {
+            Some(
+                Batch::from_trusted(it.payload)
+                    .ok()?
+                    .stamped(row.base_offset, it.term as i32),
+            )
+        };
+        Ok::<_, StoreError>(frame.and_then(batch))
+    };
+    let runs = Vec::from_iter(old.keys(lost, Space::Offsets).map(|(_, run)| run));
+    let is_it = |it: &Row| (it.base_offset, it.end()) == (row.base_offset, row.end());
+    if let Some(Row { location, .. }) = live_rows(runs).1.find(is_it) {
+        return Ok(read(location)?.map_or(OwnCopy::None, OwnCopy::Intact));
+    }
+    // The entries since its last checkpoint have no offsets.
+    for (_, location) in old.entries(lost, 0) {
+        let shape = read(location)?.map(|it| (it.last_offset_delta(), it.max_timestamp()));
+        if shape == Some((row.last_offset_delta, row.max_timestamp)) {
+            return Ok(OwnCopy::Possible);
+        }
+    }
+    Ok(OwnCopy::None)
 }
 
 impl PartitionReplica {
@@ -97,6 +126,45 @@ impl PartitionReplica {
         Ok(has_all)
     }
 
+    /// The rows of the batches that a transfer has passed over, because no replica could supply them.
+    pub(crate) async fn passed_over(&self) -> Result<Vec<Row>, StoreError> {
+        let (mut rows, mut offset) = (Vec::new(), 0);
+        let stand_in = Frame::copy(self.id, 0, 0, Batch::lost(0, 0).into_bytes());
+        let has_its_size = |row: &Row| row.bytes() == stand_in.size() as u64;
+        while let Some(row) = self.index.find(offset, has_its_size).await? {
+            if self.store.read_intact(&[row.location]).await? == [None] {
+                rows.push(row);
+            }
+            offset = row.end();
+        }
+        Ok(rows)
+    }
+
+    /// Takes those batches from a lost replica. Returns false if it may have one that cannot be taken.
+    pub(crate) async fn fill_from(
+        &self,
+        old: Arc<OldFolder>,
+        lost: ReplicaId,
+    ) -> Result<bool, StoreError> {
+        let _alone = self.compaction.suspend().await;
+        let mut is_exhausted = true;
+        for row in self.passed_over().await? {
+            let old = old.clone();
+            let finding = spawn_blocking(move || find_in(&old, lost, row));
+            match finding.await.map_err(|_| StoreError::Stopped)?? {
+                // An older version may hold records whose tombstones this replica has dropped.
+                OwnCopy::Intact(batch) if self.compaction.get().swept <= row.base_offset => {
+                    self.compaction
+                        .update(|own| own.clean = own.clean.min(row.base_offset));
+                    is_exhausted &= self.rewrite(vec![(row, batch)]).await?;
+                }
+                OwnCopy::Intact(_) | OwnCopy::Possible => is_exhausted = false,
+                OwnCopy::None => {}
+            }
+        }
+        self.store.checkpoint().await.and(Ok(is_exhausted))
+    }
+
     /// A batch without an intact frame reads as damaged here too.
     async fn adopt(&self, row: Row, frame: Option<Frame>) -> Result<(), StoreError> {
         self.store.await_turn().await;
@@ -106,11 +174,7 @@ impl PartitionReplica {
                 let copy = Frame::copy(self.id, row.base_offset, term, payload);
                 vec![self.store.append(copy)?]
             }
-            None => {
-                let lost = Batch::lost(row.last_offset_delta, row.max_timestamp);
-                let copy = Frame::copy(self.id, row.base_offset, 0, lost.into_bytes());
-                self.store.copy_forward(vec![copy]).await?
-            }
+            None => self.store.copy_forward(vec![self.stand_in(row)]).await?,
         };
         let rows = locations
             .into_iter()

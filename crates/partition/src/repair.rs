@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use millrace_metrics::METRICS;
+use millrace_record::Batch;
 use millrace_replication::Source;
-use millrace_store::StoreError;
+use millrace_store::{Frame, Leftover, StoreError};
 use prost::Message;
 use tokio::time::timeout;
 
@@ -82,8 +83,39 @@ impl PartitionReplica {
         own
     }
 
-    /// Fetches a damaged batch again, from any replica that has it.
-    pub(crate) async fn repair(&self, row: Row) -> Result<Repair, StoreError> {
+    /// Corrects a damaged batch's frame, or fetches the batch again.
+    ///
+    /// If neither can be done and its file `must_go`, a stand-in in another file takes its place and keeps its bytes.
+    pub(crate) async fn repair(&self, row: Row, must_go: bool) -> Result<Repair, StoreError> {
+        let bytes = match self.store.leftover(row.location).await? {
+            Leftover::Whole(frame) => return self.relocate(row, frame).await.and(Ok(Repair::Done)),
+            Leftover::Damaged(bytes) => bytes,
+        };
+        let outcome = self.fetch_again(row).await?;
+        if outcome == Repair::Done || !must_go {
+            return Ok(outcome);
+        }
+        let mut stand_in = self.stand_in(row);
+        stand_in.head = bytes;
+        self.relocate(row, stand_in).await.and(Ok(Repair::Lost))
+    }
+
+    /// A frame that reads as damaged, for a row whose batch is lost.
+    pub(crate) fn stand_in(&self, row: Row) -> Frame {
+        let lost = Batch::lost(row.last_offset_delta, row.max_timestamp);
+        Frame::copy(self.id, row.base_offset, 0, lost.into_bytes())
+    }
+
+    async fn relocate(&self, row: Row, frame: Frame) -> Result<(), StoreError> {
+        let _pin = self.store.pin();
+        let copies = self.store.copy_forward(vec![frame]).await?;
+        let moves = Vec::from_iter(copies.iter().map(|&copy| row.moved_to(copy)));
+        self.index.replace(&moves).await?;
+        // Reading a stand-in has its new file condemned, so the loss stays in the status and repairs go on.
+        self.store.read_intact(&copies).await.map(drop)
+    }
+
+    async fn fetch_again(&self, row: Row) -> Result<Repair, StoreError> {
         let (offsets, mut outcome) = (row.base_offset..row.end(), Repair::Lost);
         // A pass of compaction gives way at once, but catching up does not.
         let Ok(_alone) = timeout(PATIENCE, self.compaction.suspend()).await else {

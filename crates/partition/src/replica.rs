@@ -232,6 +232,18 @@ impl StateMachine for PartitionReplica {
         Box::pin(self.copy_from(old, lost))
     }
 
+    fn has_holes(&self) -> BoxFuture<'_, Result<bool, StoreError>> {
+        Box::pin(async { Ok(!self.passed_over().await?.is_empty()) })
+    }
+
+    fn fill_holes(
+        &self,
+        old: Arc<OldFolder>,
+        lost: ReplicaId,
+    ) -> BoxFuture<'_, Result<bool, StoreError>> {
+        Box::pin(self.fill_from(old, lost))
+    }
+
     fn written_at_ms(&self) -> Option<i64> {
         self.index.last_time_ms()
     }

@@ -3,6 +3,8 @@
 //! The source may have dropped tombstones that this replica never saw. Then what it holds already is fetched again, or the
 //! keys that they deleted would come back.
 
+mod own_copy;
+
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -14,9 +16,10 @@ use prost::Message;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
+pub(crate) use self::own_copy::OwnCopy;
 use crate::PartitionReplica;
 use crate::index::Row;
-use crate::wire::{Aborted, DamagedBatch, Question, Read, Reply, Summary, question};
+use crate::wire::{Aborted, Question, Read, Reply, Summary, question};
 
 /// These two bound the memory that catching up takes on a node, however large the gap.
 const FETCH_BYTES: u32 = 2 << 20;
@@ -146,39 +149,6 @@ impl Transfers {
     }
 }
 
-/// The source's damaged batch, if this replica has the same Raft entry intact and has yet to apply it.
-async fn from_own_log(
-    replica: &PartitionReplica,
-    damaged: DamagedBatch,
-) -> Result<Option<Batch>, TransferError> {
-    let (Some(index), term) = (damaged.entry_index, damaged.entry_term) else {
-        return Ok(None);
-    };
-    let _pin = replica.store.pin();
-    let locations = replica
-        .store
-        .entries(replica.id, index..index.saturating_add(1), u64::MAX);
-    let frame = replica.store.read_intact(&locations).await?.pop().flatten();
-    let Some(frame) = frame.filter(|frame| (frame.index, frame.term) == (index, term)) else {
-        return Ok(None);
-    };
-    Ok(Some(
-        Batch::from_trusted(frame.payload)?.stamped(damaged.base_offset, term as i32),
-    ))
-}
-
-/// A batch is not given up by a replica whose own Raft log may hold the last intact copy:
-///
-/// 1. All nodes crash. Node 1 has applied a batch and its copy has rotted. Node 3 has the batch as an entry still to apply.
-/// 2. Node 3 needs a snapshot for the sake of another entry, and node 1 says that no replica serves the batch.
-/// 3. If node 3 passed over the batch, installing the snapshot would purge its entry, and the records would be gone.
-async fn may_have_entry_of_lost_batch(replica: &PartitionReplica) -> Result<bool, StoreError> {
-    match replica.transfers.replication.upgrade() {
-        Some(replication) => replication.has_unapplied_entries(replica.id).await,
-        None => Ok(true),
-    }
-}
-
 /// A second fetch of what a replica holds.
 #[derive(Clone, Copy, PartialEq)]
 struct Mending {
@@ -230,36 +200,57 @@ impl Fetch {
             alone,
         };
         let mut reply = Reply::verified(source.query(question.encode_to_vec().into()).await?)?;
-        if let Some(damaged) = reply.damaged_batch
-            && let Some(batch) = from_own_log(replica, damaged).await?
-        {
-            (reply.damage, reply.damaged_batch) = (None, None);
-            (reply.batches, reply.times_ms) = (vec![batch.into_bytes()], vec![damaged.time_ms]);
-        }
-        // Unless it was asked alone, the source has asked every other replica too.
-        let mut lost = reply.damaged_batch.filter(|_| !alone && !reply.may_pass);
-        if lost.is_some() && may_have_entry_of_lost_batch(replica).await? {
-            lost = None;
-        }
-        let batches = match (reply.damage, lost) {
-            (Some(_), Some(lost)) => {
-                let batch = Batch::lost(lost.last_offset_delta, lost.max_timestamp);
-                vec![(batch.stamped(lost.base_offset, 0), lost.time_ms)]
+        let (batches, is_lost) = match reply.damage.take() {
+            Some(cause) => {
+                let (batch, is_lost) = Self::despite(replica, &reply, cause, alone).await?;
+                (vec![batch], is_lost)
             }
-            (Some(cause), None) if reply.may_pass => return Err(TransferError::Unread(cause)),
-            (Some(damage), None) => return Err(TransferError::Damaged(damage)),
-            (None, _) => (reply.batches.into_iter().zip(reply.times_ms))
-                .map(|(batch, time_ms)| Ok((Batch::from_trusted(batch)?, time_ms)))
-                .collect::<Result<_, BatchError>>()?,
+            None => {
+                let batches = reply.batches.into_iter().zip(reply.times_ms);
+                let batches =
+                    batches.map(|(batch, time_ms)| Ok((Batch::from_trusted(batch)?, time_ms)));
+                (batches.collect::<Result<_, BatchError>>()?, false)
+            }
         };
         Ok(Self {
             offset,
             summary: reply.summary.unwrap_or_default(),
             batches,
-            is_lost: lost.is_some(),
+            is_lost,
             aborted: reply.aborted,
             clean: reply.clean,
             swept: reply.swept,
+        })
+    }
+
+    /// What to store for a batch that the source cannot read, and whether that only stands in for a lost one.
+    async fn despite(
+        replica: &PartitionReplica,
+        reply: &Reply,
+        cause: String,
+        alone: bool,
+    ) -> Result<((Batch, i64), bool), TransferError> {
+        if let Some((damaged, replication)) = reply
+            .damaged_batch
+            .zip(replica.transfers.replication.upgrade())
+        {
+            let unapplied = replication.first_unapplied(replica.id).await?;
+            match OwnCopy::find(&replica.store, replica.id, unapplied, damaged).await? {
+                OwnCopy::Intact(batch) => return Ok(((batch, damaged.time_ms), false)),
+                // Unless it was asked alone, the source has asked every other replica too.
+                OwnCopy::None if !alone && !reply.may_pass => {
+                    let batch = Batch::lost(damaged.last_offset_delta, damaged.max_timestamp);
+                    return Ok((
+                        (batch.stamped(damaged.base_offset, 0), damaged.time_ms),
+                        true,
+                    ));
+                }
+                OwnCopy::None | OwnCopy::Possible => {}
+            }
+        }
+        Err(match reply.may_pass {
+            true => TransferError::Unread(cause),
+            false => TransferError::Damaged(cause),
         })
     }
 

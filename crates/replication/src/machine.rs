@@ -98,6 +98,20 @@ pub trait StateMachine: Any + Send + Sync {
         Box::pin(async { Ok(true) })
     }
 
+    /// Whether `prepare` has passed over data that no other replica could supply.
+    fn has_holes(&self) -> BoxFuture<'_, Result<bool, StoreError>> {
+        Box::pin(async { Ok(false) })
+    }
+
+    /// Takes that data from the `lost` replica, and returns whether that has nothing more to give.
+    fn fill_holes(
+        &self,
+        _old: Arc<OldFolder>,
+        _lost: ReplicaId,
+    ) -> BoxFuture<'_, Result<bool, StoreError>> {
+        Box::pin(async { Ok(true) })
+    }
+
     /// When the last data that it holds was stored, in milliseconds since 1970.
     fn written_at_ms(&self) -> Option<i64> {
         None

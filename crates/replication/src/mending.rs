@@ -73,6 +73,18 @@ pub async fn lend_entries(
     }))
 }
 
+/// How far a replica has applied its log, as stored.
+async fn applied(store: &Store, replica: ReplicaId) -> Result<Option<wire::Applied>, StoreError> {
+    let stored = store.get(replica, Space::Applied, &[]).await?;
+    Ok(stored.and_then(|bytes| wire::Applied::decode(bytes).ok()))
+}
+
+async fn last_applied(store: &Store, replica: ReplicaId) -> Result<Option<u64>, StoreError> {
+    Ok(applied(store, replica)
+        .await?
+        .and_then(|it| Some(it.last?.index)))
+}
+
 impl Patient {
     /// Resolves once it will never touch the store again. It may have been listed as running by then.
     pub async fn give_up(&self) {
@@ -123,17 +135,19 @@ impl Patient {
     /// What it has applied, for another that is being mended.
     pub async fn snapshot(&self) -> Option<wire::Snapshot> {
         let store = &self.peers.store;
-        let applied = async || store.get(self.id, Space::Applied, &[]).await.ok()?;
-        let before = applied().await?;
+        let before = applied(store, self.id).await.ok()??;
         let state = store
             .scan(self.id, Space::State, &[], usize::MAX)
             .await
             .ok()?;
         // It may have installed a snapshot meanwhile.
-        applied().await.filter(|after| *after == before)?;
+        applied(store, self.id)
+            .await
+            .ok()?
+            .filter(|after| *after == before)?;
         Some(wire::Snapshot {
             vote: Some(store.log(self.id).vote?.into()),
-            applied: Some(Message::decode(before).ok()?),
+            applied: Some(before),
             state: state
                 .into_iter()
                 .map(|(key, value)| wire::Pair { key, value })
@@ -175,7 +189,7 @@ impl Patient {
             self.work.token(),
         )
         .await?;
-        let applied = applier.applied_state().await?.0.map(|id| id.index);
+        let applied = last_applied(store, self.id).await?;
         if let Some(last) = damaged
             .extract_if(.., |id| Some(id.index) <= applied)
             .last()
@@ -292,12 +306,10 @@ impl Patient {
 }
 
 impl Replication {
-    /// Whether a replica's log has entries past the last that it has applied.
-    pub async fn has_unapplied_entries(&self, id: ReplicaId) -> Result<bool, StoreError> {
-        let store = &self.peers.store;
-        let applied = store.get(id, Space::Applied, &[]).await?;
-        let applied = applied.and_then(|bytes| wire::Applied::decode(bytes).ok()?.last);
-        Ok(store.log(id).last.map(|last| last.index) > applied.map(|last| last.index))
+    /// The index of the first entry that a replica has yet to apply.
+    pub async fn first_unapplied(&self, id: ReplicaId) -> Result<u64, StoreError> {
+        let last = last_applied(&self.peers.store, id).await?;
+        Ok(last.map_or(0, |last| last + 1))
     }
 
     /// Has the only replica of a Raft group put `command` in the place of each damaged entry that it waits for. Returns

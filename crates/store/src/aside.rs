@@ -1,11 +1,13 @@
 //! What becomes of a folder that may have lost a vote or an entry: its contents move to a folder inside it, and the node
-//! goes on as a new incarnation. They stay until the node has been refilled, and for good if they may be the last copy
-//! of anything.
+//! goes on as a new incarnation. They stay until the node has been refilled, and for good if they may hold intact
+//! records that the cluster lacks.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use uuid::Uuid;
 
+use crate::erasure::patience_ms;
 use crate::error::At;
 use crate::recovery::{CHECKPOINTS, JOURNAL};
 use crate::{FileSystem, Store, StoreError};
@@ -20,8 +22,10 @@ const CONTENTS: [&str; 5] = [CHECKPOINTS, JOURNAL, "sled.seal", "sled", "identit
 pub enum Label {
     /// It has lost writes that it had synced, though nothing in it shows that.
     WentBack,
-    /// It held the only replica of a Raft group.
+    /// It may hold the last intact copy of some records, which the node cannot take from it.
     LastCopy,
+    /// All that could be read of an only replica has been taken from it. It stays for a while, to be looked at.
+    Salvaged,
 }
 
 impl Label {
@@ -29,6 +33,7 @@ impl Label {
         match self {
             Self::WentBack => "went-back",
             Self::LastCopy => "last-copy",
+            Self::Salvaged => "salvaged",
         }
     }
 }
@@ -82,6 +87,18 @@ impl Store {
     pub fn has_label(&self, folder: &Path, label: Label) -> Result<bool, StoreError> {
         let names = self.fs.list(folder).at(folder)?;
         Ok(names.iter().any(|name| name == label.name()))
+    }
+
+    /// How long one of those folders is yet to stay because it has been salvaged. It holds deleted bytes, so it stays
+    /// as long as a journal file with those would. Blocks.
+    pub fn stay_left(&self, folder: &Path) -> Result<Duration, StoreError> {
+        if !self.has_label(folder, Label::Salvaged)? {
+            return Ok(Duration::ZERO);
+        }
+        let label = std::fs::metadata(folder.join(Label::Salvaged.name()));
+        let labelled = label.and_then(|it| it.modified()).at(folder)?;
+        let stay = Duration::from_millis(patience_ms(self.shared.settings.erase_within) as u64);
+        Ok(stay.saturating_sub(labelled.elapsed().unwrap_or_default()))
     }
 
     /// Deletes one of those folders. Blocks.

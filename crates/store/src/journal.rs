@@ -1,7 +1,9 @@
 //! The journal: one sequence of files for all replicas, written by one thread with one sync for whatever is waiting.
 
 mod file;
+mod flips;
 mod format;
+mod leftover;
 mod queue;
 mod reader;
 mod replay;
@@ -19,7 +21,9 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, Semaphore};
 
 pub use file::JournalFile;
+pub use flips::correct_headers;
 pub use format::{FIRST_KEPT_FILE, Frame, Kind, Location, Position, Salt};
+pub use leftover::Leftover;
 pub use queue::{Cut, Waiter};
 pub use reader::Verify;
 pub use replay::{Replayed, replay};

@@ -39,7 +39,7 @@ pub use disk::{EntryId, Vote};
 pub use error::StoreError;
 pub use fs::{Capacity, File, FileSystem, OsFileSystem};
 pub use identity::Identity;
-pub use journal::{Frame, Location, direct_buffer};
+pub use journal::{Frame, Leftover, Location, direct_buffer};
 pub use keys::{Changes, ReplicaId, Space};
 pub use log::LogSummary;
 pub use old_folder::OldFolder;

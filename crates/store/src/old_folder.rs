@@ -22,6 +22,8 @@ pub struct OldFolder {
     pub cluster: Option<Uuid>,
     /// Where its journal ends, as [`Store::synced`] counts, if it has every frame that it was ever seen to sync.
     pub whole_up_to: Option<u64>,
+    /// It has its last checkpoint, and so knows where each of its batches lies.
+    pub has_index: bool,
     files: Files,
     keys: BTreeMap<Bytes, Bytes>,
     /// Each replica's entries by index, with their terms. A damaged header leaves a hole.
@@ -45,6 +47,7 @@ impl Store {
             folder: folder.into(),
             cluster: identity.cluster,
             whole_up_to: None,
+            has_index: false,
             keys: load_keys(log.as_ref(), is_wanted)?,
             logs: BTreeMap::new(),
             files,
@@ -63,9 +66,9 @@ impl Store {
             }
         };
         let found = scavenge(&old.files, extent.replay_from.into(), extent.tail, note)?;
-        let is_whole = found.is_whole
-            && log.is_some_and(|_| found.checkpoint <= extent.sequence)
-            && !self.has_label(folder, Label::WentBack)?;
+        old.has_index = log.is_some_and(|_| found.checkpoint <= extent.sequence);
+        let is_whole =
+            found.is_whole && old.has_index && !self.has_label(folder, Label::WentBack)?;
         (old.logs, old.whole_up_to) = (logs, is_whole.then_some(found.end.into()));
         Ok(old)
     }

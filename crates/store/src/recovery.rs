@@ -10,6 +10,7 @@
 //! | A checkpoint is lost in both, and the journal saw it synced | Refuse                                        |
 //! | A file before replay's start is missing or short            | Go on: the keys say what it held              |
 //! | A file before replay's start that no checkpoint names       | Remove it                                     |
+//! | A header has one wrong byte, and no peer can refill the node | Correct it                                   |
 //! | The journal breaks off after the last checkpoint            | See `journal::replay`                         |
 //!
 //! A folder that is refused may have lost a vote or an entry. `aside` says what becomes of it.
@@ -34,7 +35,7 @@ use crate::room::Room;
 use crate::store::State;
 use crate::table::{Table, TableReader};
 use crate::usage::Usage;
-use crate::{FileSystem, Identity, ReplicaId, Space, StoreError};
+use crate::{FileSystem, Identity, ReplicaId, Space, StoreError, StoreSettings};
 
 pub const JOURNAL: &str = "journal";
 pub const CHECKPOINTS: &str = "checkpoints";
@@ -60,6 +61,7 @@ pub fn recover(
     dir: &Path,
     node: NodeId,
     room: Arc<Room>,
+    settings: &StoreSettings,
 ) -> Result<Recovered, StoreError> {
     let (journal_dir, checkpoint_dir) = (dir.join(JOURNAL), dir.join(CHECKPOINTS));
     let known = Identity::load(&**fs, dir)?;
@@ -103,6 +105,9 @@ pub fn recover(
         ));
     }
 
+    if !settings.can_be_refilled {
+        journal::correct_headers(&files, log.extent.replay_from.into())?;
+    }
     let usage = load_usage(&files, &table.reader)?;
     let mut state = State::new(load_logs(&table.reader, &checkpoint_dir)?, usage);
     let replayed = replay(&files, &log, |frame, location| {

@@ -1,9 +1,11 @@
 //! The store as its users see it.
 
-use std::collections::{HashMap, HashSet};
+mod settings;
+mod shared;
+
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::sync_channel;
@@ -16,11 +18,13 @@ use parking_lot::{Condvar, Mutex, RwLock};
 use tokio::sync::{oneshot, watch};
 use uuid::Uuid;
 
+pub use self::settings::StoreSettings;
+pub(crate) use self::shared::{Phase, Shared, State};
 use crate::checkpoint::Checkpointer;
 use crate::disk::Tail;
 use crate::erasure::KeysWritten;
 use crate::error::At;
-use crate::journal::{Journal, Verify};
+use crate::journal::{Journal, Leftover, Verify};
 use crate::kept::Keeper;
 use crate::keys::{ChangeMap, PREFIX_BYTES, full_key};
 use crate::log::Log;
@@ -28,7 +32,6 @@ use crate::recovery::recover;
 use crate::room::Room;
 use crate::shrink;
 use crate::table::TableReader;
-use crate::usage::Usage;
 use crate::{
     Changes, EntryId, FileSystem, Frame, Fullness, Identity, Location, LogSummary, ReplicaId,
     Space, StoreError, aside,
@@ -36,129 +39,6 @@ use crate::{
 
 /// A bulk copy gives way to fresh writes while the journal has this much to sync.
 const COPYING_BACKLOG_BYTES: usize = 8 << 20;
-
-/// The store's sizes and times.
-#[derive(Clone, Debug)]
-pub struct StoreSettings {
-    /// A journal file takes no more writes once it is this large. At most 1 GiB.
-    pub journal_file_bytes: usize,
-    /// How much of the journal's end is kept in memory.
-    pub cache_bytes: usize,
-    /// How often changed keys are made durable.
-    pub checkpoint_interval: Duration,
-    /// The checkpoint log never starts over below this size.
-    pub checkpoint_log_bytes: u64,
-    /// The free space below which the disk is full, besides what the keys need. By default it follows the disk's size.
-    pub reserve_bytes: Option<u64>,
-    /// The node has peers to refill it from, so a folder that may have lost a promise is set aside and not refused.
-    pub can_be_refilled: bool,
-    /// How long deleted bytes may stay in the folder.
-    pub erase_within: Duration,
-    /// How many removed files may wait, open, for their space to be given back in steps. Any more are freed whole.
-    pub max_shrinking_files: usize,
-}
-
-impl Default for StoreSettings {
-    fn default() -> Self {
-        Self {
-            journal_file_bytes: 64 << 20,
-            cache_bytes: 64 << 20,
-            checkpoint_interval: Duration::from_secs(1),
-            checkpoint_log_bytes: 16 << 20,
-            reserve_bytes: None,
-            can_be_refilled: false,
-            erase_within: Duration::from_secs(24 * 3600),
-            max_shrinking_files: 64,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Phase {
-    #[default]
-    Open,
-    Closing,
-    Abandoned,
-}
-
-/// What a checkpoint is cut from.
-#[derive(Default)]
-pub(crate) struct State {
-    pub logs: HashMap<ReplicaId, Log>,
-    pub changed_logs: HashSet<ReplicaId>,
-    pub changes: ChangeMap,
-    pub usage: Usage,
-    /// The changes that are on their way to sled.
-    pub in_checkpoint: Arc<ChangeMap>,
-    pub removed: Vec<ReplicaId>,
-    pub checkpoint_waiters: Vec<oneshot::Sender<()>>,
-    /// Has sled and the checkpoint log read back.
-    pub doubts_checkpoints: bool,
-    /// The size of one copy of that.
-    pub checkpoint_log_bytes: u64,
-    pub phase: Phase,
-}
-
-impl State {
-    pub fn new(logs: HashMap<ReplicaId, Log>, usage: Usage) -> Self {
-        Self {
-            logs,
-            usage,
-            ..Self::default()
-        }
-    }
-
-    fn commit(&mut self, changes: Changes) {
-        if changes.erases_commands {
-            self.usage.erase_commands(changes.replica);
-        }
-        self.changes.extend(changes.list);
-        changes.held.into_iter().for_each(|it| self.usage.hold(it));
-        changes
-            .released
-            .into_iter()
-            .for_each(|it| self.usage.release(it));
-    }
-
-    pub fn log_to_change(&mut self, replica: ReplicaId) -> &mut Log {
-        self.changed_logs.insert(replica);
-        self.logs.entry(replica).or_default()
-    }
-}
-
-pub(crate) struct Shared {
-    pub dir: PathBuf,
-    pub settings: StoreSettings,
-    pub journal: Journal,
-    pub state: Mutex<State>,
-    pub keeper: Mutex<Keeper>,
-    pub checkpoint_wanted: Condvar,
-    /// A scan holds the lock until it ends, so that no file of sled is removed under it.
-    pub table: Arc<RwLock<TableReader>>,
-    failure: watch::Sender<Option<StoreError>>,
-}
-
-impl Shared {
-    pub fn fullness(&self) -> Fullness {
-        *self.journal.files.room.fullness.borrow()
-    }
-
-    /// Stops the store, and tells whoever waits for that.
-    pub fn fail(&self, error: StoreError) {
-        self.failure
-            .send_modify(|first| _ = first.get_or_insert(error.clone()));
-        self.abandon(error);
-    }
-
-    fn abandon(&self, reason: StoreError) {
-        self.journal.files.room.closing.store(true, Relaxed);
-        self.journal.stop(reason);
-        let mut state = self.state.lock();
-        state.phase = Phase::Abandoned;
-        state.checkpoint_waiters.clear();
-        self.checkpoint_wanted.notify_one();
-    }
-}
 
 /// An open data folder. Dropping it without [`close`](Self::close) is as safe as a crash.
 pub struct Store {
@@ -189,11 +69,11 @@ impl Store {
             .journal_file_bytes
             .min(room.reserve_bytes as usize / 4);
         aside::finish(&*fs, dir)?;
-        let found = match recover(&fs, dir, node, room.clone()) {
+        let found = match recover(&fs, dir, node, room.clone(), &settings) {
             Err(fault) if fault.is_damage() && settings.can_be_refilled => {
                 tracing::error!("{fault}");
                 aside::begin(&*fs, dir).and_then(|()| aside::finish(&*fs, dir))?;
-                recover(&fs, dir, node, room)?
+                recover(&fs, dir, node, room, &settings)?
             }
             recovered => recovered?,
         };
@@ -323,6 +203,13 @@ impl Store {
     /// Which Raft entry lies at `location`, even if its body is damaged.
     pub async fn entry_at(&self, location: Location) -> Option<EntryId> {
         self.shared.journal.entry_at(location).await
+    }
+
+    /// What is left of a frame that does not read as intact.
+    pub async fn leftover(&self, location: Location) -> Result<Leftover, StoreError> {
+        let files = self.shared.journal.files.clone();
+        let reading = tokio::task::spawn_blocking(move || Leftover::read(&files, location));
+        reading.await.unwrap_or(Err(StoreError::Stopped))
     }
 
     async fn read_all(

@@ -51,7 +51,7 @@ impl Peers {
         } else if hello.to_incarnation != bytes(self.store.identity().incarnation)
             || sender.is_some_and(|link| bytes(link.peer.incarnation) != hello.from_incarnation)
         {
-            "one of the two has another data folder than it joined the cluster with; check --data-dir".into()
+            "one of the two has a new data folder, which passes once the other has heard that the cluster has admitted it".into()
         } else {
             return None;
         })

@@ -203,7 +203,12 @@ impl Replication {
 
     /// The state machine of this node's replica of a Raft group.
     pub fn machine<M: StateMachine>(&self, group: GroupId) -> Option<Arc<M>> {
-        downcast(self.replicas.read().machine(group)?)
+        downcast(self.any_machine(group)?)
+    }
+
+    /// That state machine, whatever its type.
+    pub fn any_machine(&self, group: GroupId) -> Option<Arc<dyn StateMachine>> {
+        self.replicas.read().machine(group)
     }
 
     pub(crate) fn replica(&self, id: ReplicaId) -> Option<Arc<Replica>> {

@@ -29,7 +29,7 @@ pub struct Found {
     is_spotless: bool,
 }
 
-fn is_blank(bytes: &[u8]) -> bool {
+pub fn is_blank(bytes: &[u8]) -> bool {
     bytes.iter().all(|&byte| byte == 0)
 }
 

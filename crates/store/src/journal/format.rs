@@ -174,7 +174,8 @@ impl Frame {
         }
     }
 
-    pub(crate) fn size(&self) -> usize {
+    /// Its size in the journal.
+    pub fn size(&self) -> usize {
         FRAME_HEADER_BYTES + self.head.len() + self.payload.len()
     }
 

@@ -6,12 +6,15 @@
 //! | ---------------------------------------------------------- | ----------------------------------------------- | ------ |
 //! | A later file whose first write names the break             | The file was full, or an earlier run ended here | Go on  |
 //! | Only bodies are bad, and a write names a position past them | Entries are damaged, but it is known which      | Go on  |
+//! | One bit of a body is wrong, and nothing else               | The same: no power cut does that                | Go on  |
 //! | The checkpoint was the last of a clean stop                | Nothing that matters followed it                | Ignore |
 //! | Any write that names a position past the break             | Synced bytes are damaged or missing             | Refuse |
+//! | One byte of a header is wrong, and nothing else            | The same                                        | Refuse |
 //! | No next file, though the last write is a seal              | A file is missing                               | Refuse |
 //! | The file has no spare sector after the break               | It has been cut short                           | Refuse |
 //! | Anything else                                              | A torn write, never acknowledged                | Ignore |
 
+use super::flips::Rotted;
 use super::{Files, Frame, JournalFile, Location, Position};
 use crate::disk::Tail;
 use crate::error::At;
@@ -61,7 +64,7 @@ pub fn replay(
                 if synced <= next {
                     synced = vouched_from(files, next, |it| it.file == number)?.synced;
                 }
-                if synced <= next {
+                if synced <= next && Rotted::at(&file, next)?.is_none() {
                     break;
                 }
                 found.damaged.push(number);
@@ -72,6 +75,16 @@ pub fn replay(
             next = next.after_write(header.length);
             (found.end, sealed) = (next, header.seal);
             found.checkpoint = found.checkpoint.max(header.checkpoint);
+        }
+        if tail != Tail::Closed
+            && Rotted::at(&file, next)?
+                .is_some_and(|it| it.has_frames() && it.header.synced == found.end)
+        {
+            let what = format!(
+                "a header after byte {} is wrong, though it was synced",
+                next.offset
+            );
+            return Err(file.damaged(what));
         }
         if found.end.file == number {
             found.file_ends.push(found.end);

@@ -5,6 +5,7 @@
 
 use bytes::Bytes;
 
+use super::flips::repair;
 use super::format::{FRAME_HEADER_BYTES, WRITE_HEADER_BYTES};
 use super::{Files, Frame, JournalFile, Location, Position, Salt};
 use crate::disk::Tail;
@@ -107,17 +108,6 @@ pub fn frame_at(salt: Salt, position: Position, bytes: &Bytes) -> Option<Frame> 
         let (header, size) = repair(bytes, FRAME_HEADER_BYTES, sized)?;
         let body = bytes.get(FRAME_HEADER_BYTES..size)?;
         salt.frame(position, &[&header[..], body].concat().into())
-    })
-}
-
-/// What `parse` makes of the first `length` bytes, once one of them has been changed so that it accepts them.
-fn repair<T>(bytes: &[u8], length: usize, parse: impl Fn(&Bytes) -> Option<T>) -> Option<T> {
-    let header = bytes.get(..length)?;
-    let mut changes = (0..length).flat_map(|at| (1..=u8::MAX).map(move |bits| (at, bits)));
-    changes.find_map(|(at, bits)| {
-        let mut changed = header.to_vec();
-        changed[at] ^= bits;
-        parse(&changed.into())
     })
 }
 

@@ -44,6 +44,23 @@ fn flip(folder: &Folder, location: Location, at: usize) {
     });
 }
 
+/// Spoils more of a header than its checksum can correct.
+fn spoil_header(folder: &Folder, location: Location) {
+    (HEADER..HEADER + 3).for_each(|at| flip(folder, location, at));
+}
+
+/// A crashed folder in which no write follows that of the last entry.
+async fn crashed_after_a_write() -> (Folder, Location) {
+    let (folder, store, locations) = written().await;
+    drop(store);
+    let last = locations[9];
+    let end = (last.position.offset + last.length).next_multiple_of(SECTOR_BYTES as u32);
+    folder.fs.rot(&file_of(&folder, last), |bytes| {
+        bytes[end as usize..].fill(0)
+    });
+    (folder, last)
+}
+
 /// The indexes of the entries that cannot be read. All ten must still be known.
 async fn damaged_indexes(store: &Store) -> Vec<u64> {
     assert!(store.is_damaged() && store.log(REPLICA).entries == 10);
@@ -65,7 +82,7 @@ async fn rot_in_a_header_that_a_later_write_vouches_for_is_refused() {
     for victim in 0..9 {
         let (folder, store, locations) = written().await;
         drop(store);
-        flip(&folder, locations[victim], HEADER);
+        spoil_header(&folder, locations[victim]);
         assert_damaged(folder.open(), "though it was synced");
     }
 }
@@ -135,7 +152,7 @@ async fn after_a_pause_the_last_write_is_vouched_for_too() {
         tokio::task::yield_now().await;
     }
     drop(store);
-    flip(&folder, last, HEADER);
+    spoil_header(&folder, last);
     assert_damaged(folder.open(), "though it was synced");
 }
 
@@ -300,14 +317,11 @@ async fn a_failed_sync_stops_the_store() {
 #[tokio::test]
 async fn a_torn_write_stays_torn_however_many_starts_fail_after_it() {
     for changes in 0..40 {
-        let (folder, store, locations) = written().await;
-        drop(store);
-        let last = locations[9];
-        let end = (last.position.offset + last.length).next_multiple_of(SECTOR_BYTES as u32);
+        let (folder, last) = crashed_after_a_write().await;
+        let block = (last.position.offset as usize).next_multiple_of(512);
         folder.fs.rot(&file_of(&folder, last), |bytes| {
-            bytes[end as usize..].fill(0)
+            bytes[block..block + 512].fill(0)
         });
-        flip(&folder, last, BODY);
         for _ in 0..3 {
             folder.fs.fail_after(Some(changes));
             drop(folder.open());
@@ -332,4 +346,56 @@ async fn a_key_that_sled_loses_while_it_runs_is_found_missing_and_rebuilt() {
     let store = folder.open().unwrap();
     let value = store.get(REPLICA, Space::Offsets, b"run").await.unwrap();
     assert_eq!(value.unwrap(), "rows");
+}
+
+#[tokio::test]
+async fn a_bit_that_flips_in_the_last_write_is_not_taken_for_tearing() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for round in 0..20 {
+        let (folder, last) = crashed_after_a_write().await;
+        let body = 44..last.length as usize;
+        let at = [body.start, body.end - 1, rng.usize(body)][round.min(2)];
+        folder.fs.rot(&file_of(&folder, last), |bytes| {
+            bytes[last.position.offset as usize + at] ^= 1 << rng.u8(..8)
+        });
+        assert_eq!(
+            damaged_indexes(&folder.open().unwrap()).await,
+            [9],
+            "byte {at}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_wrong_byte_in_the_last_writes_headers_is_reported_and_a_lone_node_corrects_it() {
+    for at in (0..32 + 44).step_by(5) {
+        let (folder, last) = crashed_after_a_write().await;
+        folder.fs.rot(&file_of(&folder, last), |bytes| {
+            bytes[last.position.offset as usize - 32 + at] ^= 0x5a
+        });
+        let report = crate::check(Arc::new(folder.fs.clone()), folder.dir.path()).unwrap();
+        let mut remedies = report.findings.iter().map(|it| it.remedy);
+        assert!(remedies.any(|it| it == crate::Remedy::Refill), "byte {at}");
+        let store = folder.open().unwrap();
+        assert_eq!(store.log(REPLICA).entries, 10, "byte {at}");
+        assert_eq!(store.damaged_entries(REPLICA).await.unwrap(), []);
+    }
+}
+
+#[tokio::test]
+async fn a_lost_block_that_held_a_single_bit_is_taken_for_tearing() {
+    let folder = Folder::on(Default::default());
+    let store = folder.open().unwrap();
+    store.sync().await.unwrap();
+    let (id, head) = (EntryId { term: 1, index: 0 }, vec![1; 513 - 32 - 44]);
+    let entry = Frame::entry(REPLICA, id, head.into(), Default::default());
+    let location = store.append(entry).unwrap();
+    store.sync().await.unwrap();
+    drop(store);
+    let last = (location.position.offset + location.length) as usize - 1;
+    assert_eq!(last % 512, 0);
+    folder
+        .fs
+        .rot(&file_of(&folder, location), |bytes| bytes[last..].fill(0));
+    assert_eq!(folder.open().unwrap().log(REPLICA).entries, 0);
 }
