@@ -201,3 +201,12 @@ async fn black_hole(address: SocketAddr) -> (TcpListener, Vec<TcpStream>) {
     }
     (listener, queued)
 }
+
+#[tokio::test]
+async fn a_founder_that_has_moved_is_told_of_its_old_entry_in_peers() {
+    let mut cluster = Cluster::start(3).await;
+    cluster.stop(3).await;
+    let serve = cluster.serve(3, &[("--peer-listen", &peer_address(&cluster, 4))]);
+    cluster.launch_as(3, serve);
+    cluster.node(3).logs("own entry in --peers").await;
+}

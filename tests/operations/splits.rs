@@ -75,6 +75,7 @@ async fn frozen_nodes_are_not_given_up_and_the_loss_of_a_dead_one_is_named() {
         .exits(1)
         .await
         .complains_of(&["frozen", "nothing was given up"]);
+    assert_mentions(&refusal_of_call(&cluster, 3, &[1, 2]).await, &["frozen"]);
 
     [1, 2]
         .into_iter()
@@ -176,6 +177,17 @@ async fn the_recovered_side_gives_way_for_as_long_as_it_hears_a_working_majority
     let write = || api.produce(to_partition("log", 0, text_records(&["next"])));
     let refusal = assert_refused(write().await, v1::ErrorCode::Unavailable);
     assert_mentions(&refusal, &["working majority"]);
+    let commit = v1::CommitOffsetsRequest {
+        group: GROUP.into(),
+        offsets: vec![group_offset("log", 0, 0)],
+    };
+    let commit = answer(api.groups().commit_offsets(commit).await);
+    assert_mentions(
+        &assert_refused(commit, v1::ErrorCode::Unavailable),
+        &["working majority"],
+    );
+    let change = through(&rig.cluster, &[3], "topic delete log --yes --timeout 2s");
+    change.exits(1).await.complains_of(&["working majority"]);
     let produce = through(&rig.cluster, &[1, 2], "produce log");
     produce.input("kept").succeeds().await;
 

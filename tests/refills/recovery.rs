@@ -2,9 +2,10 @@
 
 use std::time::Instant;
 
-use millrace_proto::v1::{ErrorCode, GetStatusResponse};
+use millrace_proto::v1::{ErrorCode, GetStatusResponse, Verdict};
 
 use super::*;
+use crate::storm::rig::Rig;
 
 #[tokio::test]
 async fn offsets_jump_only_as_far_as_they_could_have_got_and_not_at_all_with_two_replicas() {
@@ -151,4 +152,81 @@ async fn a_write_that_names_a_draining_partition_is_refused_after_a_recovery() {
     api.append("log", 0, &["new"]).await;
     let values = records(&cluster, "log").await.into_iter().map(|it| it.1);
     assert_eq!(Vec::from_iter(values.filter(|it| it != "new")), ["old"]);
+}
+
+/// A producer whose transactional id has this node as its coordinator.
+async fn coordinated_by(cluster: &Cluster, node: u32, prefix: &str) -> Transactor {
+    for number in 0..100 {
+        let id = format!("{prefix}-{number}");
+        let transactor = Transactor::start(&cluster.api(2), &id).await;
+        let describe = cluster.cli(&format!("transaction describe {id} --json"));
+        if describe.succeeds().await.json()["coordinator"] == node {
+            return transactor;
+        }
+    }
+    panic!("node {node} leads no shard");
+}
+
+async fn until_read(cluster: &Cluster, id: u32, partition: u32, expected: &[&str]) {
+    eventually("the committed records are read", async || {
+        let fetched = cluster
+            .api(id)
+            .fetch(fetch_request("log", partition, 0))
+            .await;
+        require(values(&fetched.map_err(|it| it.message)?.records), |it| {
+            it == expected
+        })
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn transactions_whose_markers_or_verdicts_the_survivor_has_missed_end_whole() {
+    let mut rig = Rig::start(3, &[]).await;
+    let (cluster, api) = (&rig.cluster, rig.cluster.api(2));
+    api.create("log", 3).await;
+    let partitions = api.describe("log").await.unwrap().partitions;
+    let led_by = |node| partitions.iter().position(|it| it.leader == Some(node));
+    let [stale, fresh] = [1, 2].map(|node| led_by(node).unwrap() as u32);
+    let mut transactors = Vec::new();
+    for (node, value) in [(1, "verdict-lost"), (2, "verdict-kept"), (1, "open")] {
+        let mut transactor = coordinated_by(cluster, node, value).await;
+        for partition in [stale, fresh] {
+            transactor.write(partition, &[value]).await.unwrap();
+        }
+        transactors.push(transactor);
+    }
+    let admin = cluster.client().admin();
+    admin.trim_topic("log", stale, 0).await.unwrap();
+    // Node 3 hears no more of the Raft groups that node 1 leads.
+    rig.cut(1, 3);
+    for transactor in &mut transactors[..2] {
+        transactor.end(Verdict::Commit).await.unwrap();
+    }
+    let committed = ["verdict-lost", "verdict-kept"];
+    until_read(cluster, 2, stale, &committed).await;
+    until_read(cluster, 2, fresh, &committed).await;
+    rig.cluster.api(2).append("log", fresh, &["after"]).await;
+    eventually("node 3 has the markers of one partition", async || {
+        let found = find_in_journal(&rig.cluster.data_dir(3), "after");
+        require(found.is_some(), |&is_found| is_found)
+    })
+    .await;
+    rig.cluster.kill(1);
+    rig.cluster.kill(2);
+    recover(&rig.cluster, 3, &[1, 2]).await;
+
+    transactors[2].api = rig.cluster.api(3);
+    assert_refused(
+        transactors[2].end(Verdict::Commit).await,
+        ErrorCode::ProducerFenced,
+    );
+    until_read(&rig.cluster, 3, stale, &committed).await;
+    until_read(
+        &rig.cluster,
+        3,
+        fresh,
+        &[committed[0], committed[1], "after"],
+    )
+    .await;
 }

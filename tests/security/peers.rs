@@ -213,6 +213,30 @@ async fn with_tls_the_nodes_stay_linked_while_logins_are_turned_on_and_admins_pa
 }
 
 #[tokio::test]
+async fn a_decommissioned_node_is_kept_out_without_admins_present_password() {
+    let mut locked = without_a_secret(true).await;
+    locked.save(PASSWORD_FILE, PASSWORD);
+    locked = locked.launched().await;
+    let (folder, copy) = (locked.cluster.data_dir(3), locked.cluster.data_dir(4));
+    locked.cluster.stop(3).await;
+    let copying = shell(r#"cp -a "$FROM" "$TO""#).env("FROM", &folder);
+    copying.env("TO", &copy).succeeds().await;
+    locked.launch(3);
+    locked.admin().decommission(3).await.unwrap();
+    locked.cluster.node(3).exits(0).await;
+    for id in [1, 2] {
+        locked.cluster.node(id).logs("have a new key").await;
+    }
+
+    fs::remove_dir_all(&folder).unwrap();
+    fs::rename(copy, folder).unwrap();
+    locked.save(PASSWORD_FILE, "a former password");
+    locked.launch(3);
+    locked.cluster.node(3).logs("the handshake failed").await;
+    assert!(locked.cluster.node(3).is_running());
+}
+
+#[tokio::test]
 async fn a_lone_node_and_dev_start_with_logins_alone_and_their_peer_address_is_closed() {
     let (mut cluster, files) = (Cluster::unstarted(1).await, TempDir::new().unwrap());
     let password = files.path().join("password");

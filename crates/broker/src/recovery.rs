@@ -1,14 +1,50 @@
-//! Joins what the metadata knows of a partition to the command with which it goes on after a loss.
+//! The commands with which partitions and the coordinator go on after a loss.
+
+use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use millrace_cluster::PartitionLoss;
+use futures_util::future::try_join_all;
+use millrace_cluster::{Feature, Lost, PartitionLoss};
+use millrace_coordinator::Shard;
+use millrace_coordinator::wire::command::Kind;
+use millrace_coordinator::wire::transact::Step;
 use millrace_partition::Seal;
+use millrace_record::NodeId;
 
-/// The command that a partition applies in place of what it has lost.
-///
+use crate::groups::Route;
+use crate::{Broker, Error};
+
+impl Broker {
+    /// Goes on without the `gone` nodes, and returns how many Raft groups have been restarted.
+    pub(crate) async fn recover(&self, gone: &BTreeSet<NodeId>) -> Result<u32, Error> {
+        let restarted = self.cluster.recover(gone, resumption).await?;
+        if restarted > 0 && self.cluster.supports(Feature::Level4) {
+            let shards = self.cluster.catalog().await?.shards();
+            let aborts = shards.into_iter().map(|plan| async move {
+                let route = Route {
+                    broker: self,
+                    group: "",
+                    plan,
+                };
+                route.propose(Kind::upkeep(Step::AbortAll(true))).await
+            });
+            try_join_all(aborts).await?;
+        }
+        Ok(restarted)
+    }
+}
+
+/// The command that a Raft group applies in place of what it has lost.
+pub fn resumption(lost: Lost<'_>) -> Bytes {
+    match lost {
+        Lost::Partition(loss) => partitions_resumption(loss),
+        Lost::Shard => Shard::resumption(),
+    }
+}
+
 /// The partition may have missed the seal of the present layout. Without it a draining partition would take writes, and
 /// a new one would start below the end of the freed one whose number it has.
-pub fn resumption(it: PartitionLoss<'_>) -> Bytes {
+fn partitions_resumption(it: PartitionLoss<'_>) -> Bytes {
     if !it.is_at_level_4 {
         return millrace_partition::resumption_at_level_3();
     }

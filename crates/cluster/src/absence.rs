@@ -1,13 +1,22 @@
 //! Makes sure that the nodes which a recovery would give up are gone, and not merely cut off from this one.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use millrace_record::NodeId;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
 
 use crate::machine::Metadata;
 use crate::wire::{Contact, IntroduceRequest};
 use crate::{Cluster, ClusterError};
+
+/// How long a node that is thought to be lost has to show that it is not.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
+/// Neither HTTP/2 nor TLS, so that a live node or proxy hangs up at it.
+const PROBE: &[u8] = b"GET / HTTP/1.0\r\nHost: millrace\r\n\r\n";
 
 /// The service name under which a member answers gRPC's health check, which needs no login. No other process knows it.
 pub fn health_name(cluster: &str, node: NodeId) -> String {
@@ -73,6 +82,7 @@ async fn silent_to_clients(
     let Some(address) = record.map(|it| it.address) else {
         return Ok(());
     };
+    ensure_not_frozen(node, &address).await?;
     let name = health_name(cluster.id(), NodeId(node));
     // The metadata does not say whether that listener has TLS.
     let attempts = [false, true].map(|tls| cluster.knows_service(&address, tls, &name));
@@ -100,4 +110,18 @@ async fn unseen_by(
         Some(&node) => Err(running(node, &format!("node {survivor} can reach it"))),
         None => Ok(()),
     }
+}
+
+/// Fails if a node's address for clients takes connections and is silent. The kernel does that for a frozen process,
+/// which may go on at any moment with all its records.
+pub async fn ensure_not_frozen(node: u32, address: &str) -> Result<(), ClusterError> {
+    let Ok(Ok(mut socket)) = timeout(ANSWER_TIMEOUT, TcpStream::connect(address)).await else {
+        return Ok(());
+    };
+    let reaction = async { socket.write_all(PROBE).await.and(socket.read_u8().await) };
+    timeout(ANSWER_TIMEOUT, reaction).await.map(drop).map_err(|_| {
+        ClusterError::Invalid(format!(
+            "node {node} seems frozen and not gone, because {address} takes connections and is silent, so nothing was given up; resume or restart that node, and the cluster goes on with no loss. If its data is gone for good, end its process first"
+        ))
+    })
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use millrace_record::NodeId;
 use millrace_replication::{GroupError, GroupPlan, Leader, Replication, StateMachine};
@@ -23,7 +24,7 @@ use crate::refill::why_stranded;
 use crate::split::Split;
 use crate::topic::{check_name, nearest};
 use crate::wire::{self, Admission, IntroduceRequest, Outcome, Roster, command};
-use crate::{ClusterError, JoinError, Topic};
+use crate::{ClusterError, JoinError, Topic, member_key};
 
 /// How long a request waits for an election, and for a node that has just started to find its peers.
 const LEADER_WAIT: Duration = Duration::from_secs(3);
@@ -84,6 +85,8 @@ pub struct Cluster {
     /// Its folder holds what an earlier incarnation had.
     pub(crate) was_member: bool,
     pub(crate) admission: OnceLock<Admission>,
+    /// Those of the metadata, as the folder had them when it was opened.
+    pub(crate) stored_counters: Option<wire::Counters>,
     pub(crate) roster: parking_lot::Mutex<Roster>,
     pub(crate) addresses: parking_lot::Mutex<Addresses>,
     /// A call from a cluster that expects this node here with another folder.
@@ -112,6 +115,7 @@ impl Cluster {
         replication.expect_salvage(was_member);
         let cluster = Self {
             was_member,
+            stored_counters: member_key::recall(&store).await?,
             split: Split::load(&store).await?,
             addresses: Addresses::new(settings.peers.clone()).into(),
             summons: Recent::default(),
@@ -149,7 +153,8 @@ impl Cluster {
         drop(self.metadata.set(metadata.clone()));
         tracing::info!("node {node} is a member of cluster {}", founding.cluster);
         let checked = async {
-            self.check_company(&founding.cluster).await?;
+            let own_address = self.check_own_address().map(Ok);
+            tokio::try_join!(self.check_company(&founding.cluster), own_address)?;
             std::future::pending().await
         };
         let contact = self.contact();
@@ -310,6 +315,8 @@ impl Cluster {
         &self,
         kind: command::Kind,
     ) -> Result<(Outcome, u64), ClusterError> {
+        let side = self.contact().check_side_for_writes();
+        side.map_err(ClusterError::Unavailable)?;
         let head = wire::Command { kind: Some(kind) }.encode_to_vec().into();
         let command = millrace_replication::Command {
             head,

@@ -19,6 +19,7 @@ mod founding;
 mod growth;
 mod layout;
 mod machine;
+mod member_key;
 mod moving;
 mod node_keys;
 mod nodes;
@@ -50,7 +51,7 @@ mod wire {
     tonic::include_proto!("millrace.cluster");
 }
 
-pub use absence::health_name;
+pub use absence::{ensure_not_frozen, health_name};
 pub use admin::NewTopic;
 pub use catalog::Catalog;
 pub use cluster::{Cluster, ClusterSettings, OpenReplica, Replicated};
@@ -58,7 +59,7 @@ pub use contact::Contact;
 pub use error::{ClusterError, JoinError};
 pub use features::Feature;
 pub use readiness::Census;
-pub use recovery::{PartitionLoss, Resume};
+pub use recovery::{Lost, PartitionLoss, Resume};
 pub use refill::Refill;
 pub use rules::{ADMIN, User};
 pub use settings::{

@@ -15,7 +15,7 @@ use crate::planner::{Family, Host, Hosts, Placed, move_leaders, move_replicas};
 use crate::state::State;
 use crate::wire::command::Kind;
 use crate::wire::{Move, Moves};
-use crate::{Cluster, Topic};
+use crate::{Cluster, Topic, member_key};
 
 const TICK: Duration = Duration::from_millis(100);
 /// How often the plans are looked over while nothing that they depend on seems to have changed.
@@ -166,6 +166,9 @@ impl Cluster {
     }
 
     fn next_command(&self, state: &State, hosts: &Hosts, is_calm: bool) -> Option<Kind> {
+        if let Some(renewal) = member_key::renewal(state) {
+            return Some(renewal);
+        }
         if let Some(growth) = growth::due_topics(state, self.founding()?) {
             return Some(Kind::GrowTopics(growth));
         }

@@ -34,19 +34,38 @@ pub struct PartitionLoss<'a> {
     pub is_at_level_4: bool,
 }
 
-/// Makes the command that such a partition applies in place of what is lost.
-pub type Resume = fn(PartitionLoss<'_>) -> Bytes;
+/// A Raft group that goes on from a copy which may lack commands.
+pub enum Lost<'a> {
+    /// That of a partition.
+    Partition(PartitionLoss<'a>),
+    /// That of a shard of the coordinator, from level 4 on.
+    Shard,
+}
 
-/// That command, if the Raft group is a partition's.
+/// Makes the command that such a Raft group applies in place of what is lost.
+pub type Resume = fn(Lost<'_>) -> Bytes;
+
+/// That command, if the Raft group needs one.
 pub fn resumption(state: &State, group: GroupId, loss: Loss, resume: Resume) -> Option<Bytes> {
+    let is_at_level_4 = Feature::Level4.is_in(state);
+    if state.shards.iter().any(|it| it.id == group) {
+        return is_at_level_4.then(|| resume(Lost::Shard));
+    }
     let &(topic, partition) = state.groups.get(&group)?;
-    Some(resume(PartitionLoss {
+    Some(resume(Lost::Partition(PartitionLoss {
         topic: state.topic(topic)?,
         partition,
         loss,
         next_producer_id: state.producer_ids().end,
-        is_at_level_4: Feature::Level4.is_in(state),
-    }))
+        is_at_level_4,
+    })))
+}
+
+impl Cluster {
+    /// Whether `cluster recover` has ever given up a node.
+    pub async fn has_been_recovered(&self) -> Result<bool, ClusterError> {
+        Ok(self.current().await?.state.read().roster().recoveries() > 0)
+    }
 }
 
 pub struct Recovery<'a> {

@@ -191,6 +191,10 @@ impl State {
                 self.abandon(&gone.nodes);
                 Ok(())
             }
+            Kind::RenewMemberKey(key) => {
+                self.counters.member_key = Some(key);
+                Ok(())
+            }
             Kind::Balance(on) => {
                 self.counters.balancing = on;
                 Ok(())

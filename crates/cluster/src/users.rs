@@ -110,7 +110,7 @@ impl Cluster {
         let began_earlier = self.admission.get().is_some_and(|it| !it.is_guarded);
         let is_level_known = self.metadata.get().is_some();
         Membership {
-            common_key: self.common_key(),
+            member_key: self.member_key(),
             peer_address: self.settings.peer_address.clone(),
             has_earlier_release: began_earlier && is_level_known && !self.supports(Feature::Level4),
         }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use millrace_replication::{GroupError, GroupId, Replication};
 use prost::Message;
 
@@ -43,6 +44,12 @@ impl Shard {
     /// The shard that the Raft group `id` replicates.
     pub fn new(replication: Arc<Replication>, id: GroupId) -> Self {
         Self { replication, id }
+    }
+
+    /// The command that a shard applies in place of those that it has lost. It is from level 4 on.
+    pub fn resumption() -> Bytes {
+        let resume = command::Kind::upkeep(transact::Step::Resume(true));
+        Command::about("", resume).encode_to_vec().into()
     }
 
     /// Resolves once a majority has synced the command, and the leader has applied it.

@@ -6,16 +6,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
-use millrace_record::is_planted;
+use millrace_record::{RecentCommits, is_planted};
 
 use crate::wire::transact::Step;
 use crate::wire::{
-    End, Enlist, Init, ListTransactions, Outcome, Producer, Refusal, Share, Transact, Transaction,
-    TransactionalId, Verdict,
+    Commits, End, Enlist, Init, ListTransactions, Outcome, Producer, Refusal, Share, Transact,
+    Transaction, TransactionalId, Verdict,
 };
 
 /// A marker can carry this epoch, and a producer cannot, because its markers would need the next.
 const SPENT_EPOCH: i32 = i16::MAX as i32;
+/// How many of an id's producers have their commits remembered.
+const REMEMBERED_PRODUCERS: usize = 4;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Transactions {
@@ -33,6 +35,10 @@ impl Transactions {
         step: &Step,
     ) -> Result<Outcome, Refusal> {
         let mut outcome = Outcome::default();
+        if let Step::AbortAll(_) | Step::Resume(_) = step {
+            self.recover(matches!(step, Step::Resume(_)));
+            return Ok(outcome);
+        }
         if let (Step::Init(init), false) = (step, self.ids.contains_key(name)) {
             if self.ids.len() >= init.max_ids as usize {
                 let evicted = self.longest_unused().filter(|_| init.evicts);
@@ -53,6 +59,12 @@ impl Transactions {
             Step::Finish(serial) if id.ending().is_some_and(|it| it.serial == *serial) => {
                 id.transaction = None
             }
+            Step::Conclude(serial) if id.ending().is_some_and(|it| it.serial == *serial) => {
+                id.conclude()
+            }
+            Step::AbortAll(_) | Step::Resume(_) => {
+                unreachable!("it is about no id, and has been applied")
+            }
             Step::Retire(since) if id.transaction.is_none() && id.used_ms < *since => {
                 self.remove(name);
                 return Ok(outcome);
@@ -62,7 +74,9 @@ impl Transactions {
                 let transaction = transaction.ok_or(Refusal::Ended)?;
                 transaction.age_ms = transaction.age_ms.max(age.age_ms);
             }
-            Step::Abort(_) | Step::Finish(_) | Step::Retire(_) => return Err(Refusal::Ended),
+            Step::Abort(_) | Step::Finish(_) | Step::Conclude(_) | Step::Retire(_) => {
+                return Err(Refusal::Ended);
+            }
         }
         if matches!(step, Step::Init(_) | Step::End(_)) {
             if id.producer.is_some_and(|it| it.epoch == SPENT_EPOCH) && command.fresh_id > 0 {
@@ -77,6 +91,28 @@ impl Transactions {
         self.file(name);
         self.changed.insert(name.into());
         Ok(outcome)
+    }
+
+    /// Lets no transaction that was open at a recovery commit, because some of its records may be gone.
+    ///
+    /// A shard that `has_lost_commands` cannot abort them: partitions may have the markers of a verdict that it lacks.
+    /// It forgets them, and their partitions and groups then look for such a marker.
+    fn recover(&mut self, has_lost_commands: bool) {
+        let names = match has_lost_commands {
+            true => Vec::from_iter(self.ids.keys().cloned()),
+            false => Vec::from_iter(self.unfinished.iter().cloned()),
+        };
+        for name in names {
+            self.ids
+                .entry(name.clone())
+                .and_modify(|id| match has_lost_commands {
+                    true => id.resume(),
+                    false if id.open().is_some() => id.decide(Verdict::Aborted, true),
+                    false => {}
+                });
+            self.file(&name);
+            self.changed.insert(name);
+        }
     }
 
     fn longest_unused(&self) -> Option<String> {
@@ -138,6 +174,39 @@ impl TransactionalId {
         self.transaction
             .as_ref()
             .filter(|it| it.verdict() != Verdict::None)
+    }
+
+    /// Whether a transaction that it has finished is known to have committed.
+    pub fn has_committed(&self, producer_id: i64, serial: u64) -> bool {
+        let mut all = self.commits.iter();
+        all.any(|it| it.producer_id == producer_id && it.recent().contains(serial))
+    }
+
+    fn conclude(&mut self) {
+        let finished = self.transaction.take();
+        let Some(committed) = finished.filter(|it| it.verdict() == Verdict::Committed) else {
+            return;
+        };
+        let producer_id = committed.producer.unwrap_or_default().id;
+        let earlier = self.commits.pop_if(|it| it.producer_id == producer_id);
+        let RecentCommits { last, bits } =
+            earlier.unwrap_or_default().recent().with(committed.serial);
+        self.commits.push(Commits {
+            producer_id,
+            last,
+            bits,
+        });
+        let excess = self.commits.len().saturating_sub(REMEMBERED_PRODUCERS);
+        self.commits.drain(..excess);
+    }
+
+    /// The producer may have got to any later epoch, so only a new one can go on.
+    fn resume(&mut self) {
+        self.transaction.take_if(|it| it.verdict() == Verdict::None);
+        self.producer
+            .iter_mut()
+            .for_each(|it| it.epoch = SPENT_EPOCH);
+        (self.previous, self.instance) = (None, 0);
     }
 
     /// The open transaction's serial, if `enlist` would add nothing to it.
@@ -258,6 +327,15 @@ impl TransactionalId {
             .filter(|it| it.verdict() == Verdict::None)
         {
             (open.verdict, open.producer) = (verdict.into(), self.producer);
+        }
+    }
+}
+
+impl Commits {
+    fn recent(&self) -> RecentCommits {
+        RecentCommits {
+            last: self.last,
+            bits: self.bits,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What the coordinator and an operator ask of a partition's transactions.
 
-use millrace_record::{Batch, Offset, ProducerStamp, next_sequence};
+use millrace_record::{Batch, Offset, ProducerStamp, RecentCommits, next_sequence};
 use millrace_replication::{Command, GroupError};
 
 use crate::partition::{head, limits};
@@ -22,6 +22,8 @@ pub struct ProducerState {
     pub last_write_ms: i64,
     /// Its transaction, if that has written here and has had no marker.
     pub open: Option<OpenTransaction>,
+    /// Its transactions that have had a commit marker here.
+    pub commits: RecentCommits,
 }
 
 impl ProducerState {
@@ -32,6 +34,7 @@ impl ProducerState {
             epoch: producer.epoch as i16,
             last_sequence: last.map(|it| next_sequence(it.sequence, it.records.saturating_sub(1))),
             last_write_ms: producer.last_write_ms,
+            commits: producer.commits(),
             open: producer.open,
         }
     }
@@ -39,17 +42,21 @@ impl ProducerState {
 
 impl Partition {
     /// Ends a producer's transaction, and shuts out its late writes. It is safe to repeat, however late.
+    ///
+    /// With `is_noted`, which is from level 4 on, a commit shows in [`ProducerState::commits`].
     pub async fn mark(
         &self,
         producer_id: i64,
         epoch: i16,
         serial: u64,
         commits: bool,
+        is_noted: bool,
     ) -> Result<Standing, GroupError> {
         let mark = Mark {
             append: Some(limits(self.replication.clock())),
             serial,
             commits,
+            is_noted,
         };
         let command = Command {
             head: head(command::Kind::Mark(mark), None),

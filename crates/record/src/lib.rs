@@ -24,6 +24,7 @@ pub use checksum::checksum;
 pub use compression::Compression;
 pub use fingerprint::Fingerprint;
 pub use ids::{NodeId, Offset, TopicId};
+pub use marker::RecentCommits;
 pub use partitioner::partition_for_key;
 #[doc(hidden)]
 pub use planted::is_planted;

@@ -3,6 +3,35 @@
 use crate::batch::{CONTROL_BIT, TRANSACTIONAL_BIT};
 use crate::{Batch, BatchBuilder, Compression, ProducerStamp, Record};
 
+/// Which of a producer's latest 64 transactions are known to have committed. Whoever has missed a marker asks for these.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RecentCommits {
+    /// The serial of the latest that has.
+    pub last: u64,
+    /// Bit n is set if the transaction n before that has.
+    pub bits: u64,
+}
+
+impl RecentCommits {
+    /// These and one more, in whatever order they come.
+    #[must_use]
+    pub fn with(self, serial: u64) -> Self {
+        let last = self.last.max(serial);
+        let bits = shifted(self.bits, last - self.last) | shifted(1, last - serial);
+        Self { last, bits }
+    }
+
+    /// Whether a transaction is one of them.
+    pub fn contains(self, serial: u64) -> bool {
+        let age = self.last.checked_sub(serial);
+        age.is_some_and(|age| self.bits & shifted(1, age) != 0)
+    }
+}
+
+fn shifted(bits: u64, by: u64) -> u64 {
+    bits.unbounded_shl(by.try_into().unwrap_or(u32::MAX))
+}
+
 impl Batch {
     /// A marker. It has no timestamp, so that it changes no search by time.
     pub fn marker(producer_id: i64, epoch: i16, commits: bool) -> Self {
@@ -40,6 +69,19 @@ impl Batch {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_the_latest_serials_that_were_noted_count_as_committed() {
+        let commits = [1, 37, 100, 98, 36]
+            .into_iter()
+            .fold(RecentCommits::default(), RecentCommits::with);
+        assert!(
+            (0..200)
+                .filter(|&it| commits.contains(it))
+                .eq([37, 98, 100])
+        );
+        assert!(!commits.with(u64::MAX).contains(100));
+    }
 
     #[test]
     fn a_producer_can_send_a_transactions_records_but_not_its_marker() {

@@ -44,8 +44,8 @@ pub type Writer = Box<dyn AsyncWrite + Send + Unpin>;
 /// What a node knows of its cluster.
 #[derive(Default)]
 pub struct Membership {
-    /// Random bytes that every member has. Empty until the node is one.
-    pub common_key: Vec<u8>,
+    /// Random bytes that every member has, and no former one. Empty until the node is a member.
+    pub member_key: Vec<u8>,
     /// Whether a member may still run a release that does not prove admin's password.
     pub has_earlier_release: bool,
     /// Where other nodes are told to reach this one.
@@ -104,8 +104,8 @@ impl Gate {
             .membership
             .get()
             .map_or_else(Membership::default, |ask| ask());
-        let has_member_key = self.tls.is_some() && !membership.common_key.is_empty();
-        let member_key = Signer::new(&membership.common_key).sign(&[b"peer"]).0;
+        let has_member_key = self.tls.is_some() && !membership.member_key.is_empty();
+        let member_key = Signer::new(&membership.member_key).sign(&[b"peer"]).0;
         let by_password = Proof::by_password_or_membership(
             self.password_key.as_ref().map(|key| &key[..]),
             has_member_key.then_some(&member_key[..]),

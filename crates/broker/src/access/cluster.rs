@@ -128,7 +128,7 @@ impl Access {
     /// Goes on without nodes that are gone for good. Returns how many Raft groups had lost their majority.
     pub async fn recover(&self, gone: &BTreeSet<NodeId>) -> Result<u32, Error> {
         self.on_cluster(Right::Alter)?;
-        Ok(self.broker.cluster.recover(gone, crate::resumption).await?)
+        self.broker.recover(gone).await
     }
 
     /// Creates a user, or with `replaces` also gives one that exists this password.

@@ -75,6 +75,8 @@ impl Route<'_> {
     ///
     /// A commit counts as refused only if no attempt is in doubt.
     pub async fn submit(&self, kind: command::Kind) -> Result<Outcome, Failure> {
+        let side = self.broker.cluster.contact().check_side_for_writes();
+        side.map_err(Error::unavailable)?;
         let is_repeatable = match &kind {
             command::Kind::Commit(commit) => {
                 commit.sender.is_some() || commit.claim.is_some() || commit.part.is_some()

@@ -103,9 +103,13 @@ impl Broker {
             all_at_once(groups.collect()),
         )
         .await;
+        let step = match self.cluster.supports(Feature::Level4) {
+            true => Step::Conclude(ending.serial),
+            false => Step::Finish(ending.serial),
+        };
         let (shard, finish) = (
             self.shard(plan),
-            Command::about(id, command::Kind::upkeep(Step::Finish(ending.serial))),
+            Command::about(id, command::Kind::upkeep(step)),
         );
         let propose = || {
             shard.propose(&finish).map(|outcome| {
@@ -163,7 +167,13 @@ impl Broker {
         if let Some(plan) = plan {
             match self
                 .partition(plan)
-                .mark(producer.id, producer.epoch as i16, ending.serial, commits)
+                .mark(
+                    producer.id,
+                    producer.epoch as i16,
+                    ending.serial,
+                    commits,
+                    self.cluster.supports(Feature::Level4),
+                )
                 .await
             {
                 Ok(standing) if standing.is_closed => {}

@@ -1,13 +1,18 @@
-//! Aborts what is open in a partition or a group although its coordinator knows nothing of it, and retires unused ids.
+//! Ends what is open in a partition or a group although its coordinator knows nothing of it, and retires unused ids.
 //!
-//! That takes a shard that has lost its majority, or a write so late that its marker has been forgotten. No marker would
-//! ever come, and readers would wait for ever.
+//! That takes a Raft group that has lost commands, or a write so late that its marker has been forgotten. No marker would
+//! ever come, and readers would wait for ever. Such an orphan is aborted only if nothing shows that it has committed:
+//!
+//! 1. A transaction commits, and readers get its records in partition 0.
+//! 2. Two nodes are lost. The survivor has partition 1's records without their marker, and its shard lacks the verdict.
+//! 3. If partition 1 aborted, the transaction would be left in part, though all its records are there.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::{FutureExt, StreamExt, stream};
+use millrace_cluster::Feature;
 use millrace_coordinator::ShardReplica;
 use millrace_coordinator::wire::{self, question};
 use millrace_partition::ProducerState;
@@ -68,13 +73,19 @@ impl Broker {
         producer: ProducerState,
     ) {
         if let Some(open) = producer.open
-            && self
-                .is_orphan(catalog, &open.transactional_id, (producer.id, open.serial))
+            && let Some(commits) = self
+                .orphans_verdict(catalog, &open.transactional_id, (producer.id, open.serial))
                 .await
         {
             _ = self
                 .partition(plan)
-                .mark(producer.id, producer.epoch, open.serial, false)
+                .mark(
+                    producer.id,
+                    producer.epoch,
+                    open.serial,
+                    commits,
+                    self.cluster.supports(Feature::Level4),
+                )
                 .await;
         }
     }
@@ -85,11 +96,11 @@ impl Broker {
         };
         for (group, part) in replica.long_pending(is_old) {
             let transaction = (part.producer_id, part.serial);
-            if self
-                .is_orphan(catalog, &part.transactional_id, transaction)
+            if let Some(commits) = self
+                .orphans_verdict(catalog, &part.transactional_id, transaction)
                 .await
             {
-                self.mark_group(catalog, &group, transaction, false).await;
+                self.mark_group(catalog, &group, transaction, commits).await;
             }
         }
         let unused_since_ms = self.cluster.replication().clock().ago(ID_LIFE);
@@ -98,26 +109,56 @@ impl Broker {
         join_all(retirements.iter().map(|command| shard.propose(command))).await;
     }
 
-    /// Whether a confirmed leader has no such transaction. If it has just finished it, another marker changes nothing.
-    async fn is_orphan(
+    /// Whether a transaction that its shard's confirmed leader does not have is to commit. `None` if the leader has it,
+    /// or if that cannot be told now. If the leader has just finished it, another marker changes nothing.
+    async fn orphans_verdict(
         &self,
         catalog: Catalog<'_>,
         id: &str,
         (producer_id, serial): (i64, u64),
-    ) -> bool {
-        let reply = self
-            .shard(&catalog.shard_of(id))
-            .ask(id, question::Kind::DescribeTransaction(wire::Describe {}))
-            .await;
-        let is_it = |it: wire::Transaction| {
+    ) -> Option<bool> {
+        let shard = self.shard(&catalog.shard_of(id));
+        let reply = shard.ask(id, question::Kind::DescribeTransaction(wire::Describe {}));
+        let known = reply
+            .await
+            .ok()?
+            .transactional_ids
+            .remove(id)
+            .unwrap_or_default();
+        let is_it = |it: &wire::Transaction| {
             it.serial == serial && it.producer.is_some_and(|it| it.id == producer_id)
         };
-        reply.is_ok_and(|reply| {
-            !reply
-                .transactional_ids
-                .into_values()
-                .filter_map(|it| it.transaction)
-                .any(is_it)
-        })
+        if known.transaction.as_ref().is_some_and(is_it) {
+            return None;
+        }
+        if known.has_committed(producer_id, serial) {
+            return Some(true);
+        }
+        match self.cluster.has_been_recovered().await.ok()? {
+            true => self.has_commit_marker(catalog, producer_id, serial).await,
+            false => Some(false),
+        }
+    }
+
+    /// Asks every partition, because the shard may not know which the transaction had. `None` if one that did not
+    /// answer may have such a marker.
+    async fn has_commit_marker(
+        &self,
+        catalog: Catalog<'_>,
+        producer_id: i64,
+        serial: u64,
+    ) -> Option<bool> {
+        let mut questions = Vec::<BoxFuture<Option<bool>>>::new();
+        for plan in catalog.topics().iter().flat_map(|topic| &topic.partitions) {
+            let partition = self.partition(plan);
+            questions.push(Box::pin(async move {
+                let (_, producers) = partition.producers(Some(producer_id)).await.ok()?;
+                Some(producers.iter().any(|it| it.commits.contains(serial)))
+            }));
+        }
+        let answers = stream::iter(questions).buffer_unordered(CONCURRENT_PARTITIONS);
+        let answers: Vec<_> = answers.collect().await;
+        let is_found = answers.contains(&Some(true));
+        (is_found || !answers.contains(&None)).then_some(is_found)
     }
 }

@@ -10,7 +10,7 @@ use millrace_store::ReplicaId;
 
 use super::{JUMP, Key, State, voters};
 use crate::machine::GROUP;
-use crate::wire::{Contact, Move, NodeRecord, Refusal, Roster};
+use crate::wire::{Contact, MemberKey, Move, NodeRecord, Refusal, Roster};
 
 /// A plan remembers the first few. Any later one never got as far as being refilled.
 const MAX_LOST_REPLICAS: usize = 8;
@@ -29,6 +29,17 @@ impl State {
                 .map(|node| (node.id, contact(node)))
                 .collect(),
         }
+    }
+
+    /// A number that rises when a node leaves, moves or gets a new folder, and not when one joins.
+    pub fn turnover(&self) -> u64 {
+        self.counters
+            .roster_version
+            .saturating_sub(self.nodes.len() as u64)
+    }
+
+    pub fn member_key(&self) -> Option<&MemberKey> {
+        self.counters.member_key.as_ref()
     }
 
     pub fn is_balancing(&self) -> bool {

@@ -374,3 +374,42 @@ fn an_abort_revokes_the_partition_and_no_later_offset_passes_its_records() {
     );
     assert_eq!(leader.hold("x", (1, 5), 12), Refusal::None);
 }
+
+#[test]
+fn a_recovery_lets_no_open_transaction_commit_and_keeps_the_verdicts_that_the_shard_has() {
+    for step in [Step::AbortAll(true), Step::Resume(true)] {
+        let mut leader = Leader::new(&[]);
+        let mut producer = leader.init(None, 7).unwrap();
+        let enlist = |producer| {
+            Step::Enlist(Enlist {
+                producer: Some(producer),
+                ..Enlist::default()
+            })
+        };
+        let end = |producer, commits| {
+            Step::End(End {
+                producer: Some(producer),
+                commits,
+                advances: true,
+                ..End::default()
+            })
+        };
+        for commits in [true, false] {
+            let serial = leader.step(enlist(producer)).unwrap().serial;
+            producer = leader
+                .step(end(producer, commits))
+                .unwrap()
+                .producer
+                .unwrap();
+            leader.step(Step::Conclude(serial)).unwrap();
+        }
+        leader.step(enlist(producer)).unwrap();
+        leader.step(step.clone()).unwrap();
+        assert!(leader.step(end(producer, true)).is_err());
+        let verdict = matches!(step, Step::AbortAll(_)).then_some(Verdict::Aborted);
+        assert_eq!(leader.finish(), verdict);
+        leader.init(None, 8).unwrap();
+        let committed = [1, 2, 3].map(|serial| leader.id().has_committed(producer.id, serial));
+        assert_eq!(committed, [true, false, false]);
+    }
+}

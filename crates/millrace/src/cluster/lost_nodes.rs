@@ -5,18 +5,14 @@ use std::time::Duration;
 
 use anyhow::bail;
 use futures_util::future::{try_join, try_join_all};
-use millrace_client::{ClusterStatus, NodeStatus};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
-use tokio::time::timeout;
+use millrace_client::ClusterStatus;
+use millrace_cluster::ensure_not_frozen;
 
 use crate::ClientArgs;
 use crate::terminal::confirm;
 
 /// How long a node that is thought to be lost has to show that it is not.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
-/// Neither HTTP/2 nor TLS, so that a live node or proxy hangs up at it.
-const PROBE: &[u8] = b"GET / HTTP/1.0\r\nHost: millrace\r\n\r\n";
 
 /// The nodes that are down, once none shows a sign of life and the operator has seen what depends on them.
 pub async fn confirmed(
@@ -35,7 +31,7 @@ pub async fn confirmed(
         .map(|address| ensure_unseen(address, &lost, status, options));
     try_join(
         try_join_all(asking),
-        try_join_all(down().map(ensure_not_frozen)),
+        try_join_all(down().map(async |it| Ok(ensure_not_frozen(it.id, &it.address).await?))),
     )
     .await?;
 
@@ -73,18 +69,4 @@ async fn ensure_unseen(
         ),
         None => Ok(()),
     }
-}
-
-/// The kernel takes connections for a frozen process, which may go on at any moment with all its records.
-async fn ensure_not_frozen(NodeStatus { id, address, .. }: &NodeStatus) -> anyhow::Result<()> {
-    let Ok(Ok(mut socket)) = timeout(ANSWER_TIMEOUT, TcpStream::connect(address)).await else {
-        return Ok(());
-    };
-    let reaction = async { socket.write_all(PROBE).await.and(socket.read_u8().await) };
-    if timeout(ANSWER_TIMEOUT, reaction).await.is_err() {
-        bail!(
-            "node {id} seems frozen and not gone, because {address} takes connections and is silent, so nothing was given up; resume or restart that node, and the cluster goes on with no loss. If its data is gone for good, end its process first"
-        );
-    }
-    Ok(())
 }

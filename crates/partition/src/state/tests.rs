@@ -78,6 +78,7 @@ impl State {
             append: Some(BY_RECORD),
             serial,
             commits,
+            is_noted: true,
         };
         let aborted = self.mark(&mark, &Batch::marker(id, epoch, commits), 1)?;
         Some((aborted.first_offset, aborted.marker_offset))

@@ -3,7 +3,7 @@
 //! A write and a marker each name their transaction by the coordinator's serial. So a write that comes after its marker
 //! is refused, and a marker that comes again ends nothing, whether or not the producer's epoch has moved.
 
-use millrace_record::{Batch, Offset};
+use millrace_record::{Batch, Offset, RecentCommits};
 
 use super::{Outcome, State};
 use crate::wire::{Aborted, Append, Mark, Open, Producer, Ticket};
@@ -19,6 +19,15 @@ impl Ticket {
     }
 }
 
+impl Producer {
+    pub fn commits(&self) -> RecentCommits {
+        RecentCommits {
+            last: self.last_commit,
+            bits: self.commit_bits,
+        }
+    }
+}
+
 impl State {
     /// Takes in a marker, which gets an offset only if it ends a transaction. Returns that, if it is aborted.
     pub fn mark(&mut self, mark: &Mark, marker: &Batch, term: u64) -> Option<Aborted> {
@@ -29,6 +38,10 @@ impl State {
             self.may_be_forgotten(stamp.id, &command),
             &command,
             |producer| {
+                if mark.commits && mark.is_noted {
+                    let RecentCommits { last, bits } = producer.commits().with(mark.serial);
+                    (producer.last_commit, producer.commit_bits) = (last, bits);
+                }
                 ended = producer.open.take_if(|open| open.serial == mark.serial);
                 (producer.marked, producer.marked_at) =
                     (producer.marked.max(mark.serial), marker_offset);

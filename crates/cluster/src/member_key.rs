@@ -1,0 +1,56 @@
+//! The key by which members know each other when their passwords for admin differ. It is renewed once a node has left:
+//!
+//! 1. Node 4 is decommissioned, and its disk and its certificate go to someone else.
+//! 2. The operator changes admin's password.
+//! 3. With the key that it had as a member, node 4 would still pass for one.
+
+use millrace_store::{ReplicaId, Space, Store};
+use prost::Message;
+use uuid::Uuid;
+
+use crate::node_keys::{self, ADMISSION};
+use crate::state::{COUNTERS_KEY, State};
+use crate::wire::command::Kind;
+use crate::wire::{Admission, Counters, MemberKey};
+use crate::{Cluster, Feature, JoinError};
+
+/// The counters as the folder has them. A node meets its peers before it opens the metadata.
+pub async fn recall(store: &Store) -> Result<Option<Counters>, JoinError> {
+    let Some(Admission { replica, .. }) = node_keys::load(store, ADMISSION).await? else {
+        return Ok(None);
+    };
+    let stored = store
+        .get(ReplicaId(replica), Space::State, COUNTERS_KEY)
+        .await?;
+    Ok(stored.and_then(|it| Counters::decode(it).ok()))
+}
+
+/// The command that renews the key, if a former member may have it.
+pub fn renewal(state: &State) -> Option<Kind> {
+    let turnover = state.turnover();
+    let is_due = turnover > state.member_key().map_or(0, |it| it.turnover);
+    (is_due && Feature::Level4.is_in(state)).then(|| {
+        let key = [Uuid::new_v4(), Uuid::new_v4()]
+            .map(Uuid::into_bytes)
+            .concat();
+        Kind::RenewMemberKey(MemberKey { key, turnover })
+    })
+}
+
+impl Cluster {
+    /// Empty while this node cannot know the present key.
+    pub(crate) fn member_key(&self) -> Vec<u8> {
+        let or_first =
+            |key: Option<&MemberKey>| key.map_or_else(|| self.common_key(), |it| it.key.clone());
+        let key = match self.metadata.get().map(|it| it.state.read()) {
+            Some(state) => self
+                .is_member_in(&state)
+                .then(|| or_first(state.member_key())),
+            None => self
+                .stored_counters
+                .as_ref()
+                .map(|it| or_first(it.member_key.as_ref())),
+        };
+        key.unwrap_or_default()
+    }
+}
