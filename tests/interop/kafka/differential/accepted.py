@@ -66,3 +66,19 @@ ACLS_ONLY_ALLOW = Accepted(
     "A request with an ACL that denies or names a host is refused whole",
     "No ACL is stored to be ignored, and none allows more than its request meant to",
 )
+ANY_NODE_COORDINATES = Accepted(
+    "Any node answers for any group or transactional id, so there is no NOT_COORDINATOR",
+    "A client goes on through an election without an error, and without looking for the node",
+)
+STATIC_SUBSCRIPTION = Accepted(
+    "A static member of a classic group that restarts with other topics starts a rebalance",
+    "Kafka never assigns the added topic, whose records then wait unread",
+)
+NEW_PARTITIONS_START = Accepted(
+    "When a topic grows, a group with offsets in it gets the first offset of each new partition",
+    "With auto.offset.reset=latest, Kafka's group skips what is written before it notices them",
+)
+GROUP_NAMES = Accepted(
+    "A group's name has 1 to 255 bytes, without control characters",
+    "Every group can be named in the command line, in a grant and in a metric",
+)

@@ -210,3 +210,9 @@ class Both:
         self.brokers.elect(topic.Name, partition)
         self._usual.clear()
         return self.await_topic(topic.Name, len(topic.Partitions))
+
+    def elect_coordinator(self, key: str, is_transactional: bool = False) -> Any:
+        """Gives a group or a transactional id another coordinator, and returns that node."""
+        self.brokers.elect_coordinator(key, is_transactional)
+        self._usual.clear()
+        return pair(*(side.coordinator(key, is_transactional) for side in self.sides.values()))

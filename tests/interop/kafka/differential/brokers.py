@@ -131,7 +131,23 @@ class Brokers:
 
     def elect(self, topic: str, index: int) -> None:
         """Kafka is asked to prefer another replica. Millrace's leader is stopped and started."""
-        kafka, millrace = self.sides[KAFKA], self.sides[MILLRACE]
+        self._elect_in_kafka(topic, index)
+        millrace = self.sides[MILLRACE]
+        leader = millrace.describe(topic, succeeds).Partitions[index].LeaderId
+        self.millrace.stop(leader)
+        _await_other_leader(millrace, topic, index, leader)
+        self.millrace.heal()
+
+    def elect_coordinator(self, key: str, is_transactional: bool) -> None:
+        """Gives a group or a transactional id another coordinator, in the same ways."""
+        topic = "__transaction_state" if is_transactional else "__consumer_offsets"
+        count = len(self.sides[KAFKA].describe(topic, succeeds).Partitions)
+        self._elect_in_kafka(topic, abs(_java_hash(key)) % count)
+        self.millrace.stop(self.sides[MILLRACE].coordinator(key, is_transactional))
+        self.millrace.heal()
+
+    def _elect_in_kafka(self, topic: str, index: int) -> None:
+        kafka = self.sides[KAFKA]
         before = kafka.describe(topic, succeeds).Partitions[index]
         replicas = sorted(before.ReplicaNodes, key=lambda node: node == before.LeaderId)
         moves = [{"Name": topic, "Partitions": [{"PartitionIndex": index, "Replicas": replicas}]}]
@@ -139,10 +155,12 @@ class Brokers:
         kafka.ask(1, "ElectLeaders", 2, TopicPartitions=[{"Topic": topic, "Partitions": [index]}])
         _await_other_leader(kafka, topic, index, before.LeaderId)
 
-        leader = millrace.describe(topic, succeeds).Partitions[index].LeaderId
-        self.millrace.stop(leader)
-        _await_other_leader(millrace, topic, index, leader)
-        self.millrace.heal()
+
+def _java_hash(text: str) -> int:
+    value = 0
+    for character in text:
+        value = (31 * value + ord(character)) % 2**32
+    return int.from_bytes(value.to_bytes(4), signed=True)
 
 
 def _await_other_leader(side: Side, topic: str, index: int, old: int) -> None:
