@@ -1,23 +1,22 @@
 //! Which nodes there are, where a client reaches them, and what each leads.
 
+mod pages;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
-use kafka_protocol::messages::describe_topic_partitions_response::{
-    Cursor, DescribeTopicPartitionsResponsePartition, DescribeTopicPartitionsResponseTopic,
-};
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
 use kafka_protocol::messages::{
-    BrokerId, DescribeClusterRequest, DescribeClusterResponse, DescribeTopicPartitionsRequest,
-    DescribeTopicPartitionsResponse, MetadataRequest, MetadataResponse,
+    BrokerId, DescribeClusterRequest, DescribeClusterResponse, MetadataRequest, MetadataResponse,
 };
 use kafka_protocol::protocol::StrBytes;
-use millrace_broker::{Contact, Error, ErrorKind, NewTopic, Topic, check_name};
+use millrace_broker::{Contact, Error, ErrorKind, NewTopic, Resource, Topic, check_name};
 use millrace_record::NodeId;
 
 use crate::call::{Call, Named, broker_id, text};
@@ -25,8 +24,15 @@ use crate::frame::Fault;
 
 /// The most topics that one request creates by asking for them. The client asks again for the rest.
 const MAX_CREATED: usize = 100;
-const MAX_DESCRIBED_PARTITIONS: usize = 2000;
 const BROKER_ENDPOINTS: i8 = 1;
+const CONTROLLER_ENDPOINTS: i8 = 2;
+/// Kafka keeps its own state under these names. Lag monitors ask for them, which must not create an ordinary topic.
+const INTERNAL_TOPICS: [&str; 3] = [
+    "__consumer_offsets",
+    "__transaction_state",
+    "__share_group_state",
+];
+const METADATA_LOG: &str = "__cluster_metadata";
 
 /// Each node's host and port.
 type Nodes = BTreeMap<NodeId, (StrBytes, i32, Option<StrBytes>)>;
@@ -38,39 +44,49 @@ impl Call {
             .filter(|it| self.version() > 0 || !it.is_empty());
         let mut topics = Vec::new();
         if let Some(asked) = &asked {
-            let names = asked
-                .iter()
-                .map(|it| (it.name.as_ref().map_or("", |it| it.as_str()), it.topic_id));
-            let named = BTreeSet::from_iter(names)
-                .into_iter()
-                .map(|(name, id)| Named(name, id));
-            let named: Vec<_> = named.collect();
+            if self.version() < 10 && asked.iter().any(|it| it.name.is_none()) {
+                return Err(Fault::Malformed("a topic's name is null".into()));
+            }
+            let named = match self.named(asked) {
+                Ok(named) => named,
+                Err(code) => return Ok(refusal(asked, code)),
+            };
             let may_create =
                 request.allow_auto_topic_creation && self.settings().auto_create_topics;
             let found = self.find_or_create(&named, may_create).await?;
-            topics.extend(
-                found
-                    .into_iter()
-                    .zip(named)
-                    .map(|(found, named)| found.map_err(|code| (code, named))),
-            );
+            let found = found.into_iter().zip(named);
+            topics.extend(found.map(|(found, named)| found.map_err(|code| (code, named))));
         } else {
             topics.extend(self.all_topics().await?.into_iter().map(Ok));
         }
         let nodes = self.nodes().await?;
+        let wants_operations = request.include_topic_authorized_operations;
+        let operations =
+            |name: &str| self.authorized_operations(wants_operations, Resource::Topic, name);
         let topics = topics.into_iter().map(|topic| match topic {
             Ok(topic) => MetadataResponseTopic::default()
                 .with_name(Some(text(&topic.name)))
                 .with_topic_id(topic.id.0)
+                .with_topic_authorized_operations(operations(&topic.name))
                 .with_partitions(
                     (0..topic.partitions.len())
                         .map(|it| self.partition(&topic, it, &nodes))
                         .collect(),
                 ),
-            Err((code, Named(name, id))) => MetadataResponseTopic::default()
-                .with_error_code(code.code())
-                .with_name((id.is_nil() || self.version() < 12).then(|| text(name)))
-                .with_topic_id(id),
+            Err((code, Named(name, id))) => {
+                let unknown = MetadataResponseTopic::default()
+                    .with_error_code(code.code())
+                    .with_name(id.is_nil().then(|| text(name)))
+                    .with_topic_id(id);
+                match code {
+                    ResponseError::TopicAuthorizationFailed | ResponseError::UnknownTopicId => {
+                        unknown
+                    }
+                    _ => unknown
+                        .with_is_internal(INTERNAL_TOPICS.contains(&name))
+                        .with_topic_authorized_operations(operations(name)),
+                }
+            }
         });
         let brokers = nodes.iter().map(|(&node, (host, port, rack))| {
             let broker = MetadataResponseBroker::default().with_node_id(broker_id(node));
@@ -83,6 +99,11 @@ impl Call {
             .with_brokers(brokers.collect())
             .with_cluster_id(Some(text(self.access.cluster_id())))
             .with_controller_id(broker_id(self.access.node()))
+            .with_cluster_authorized_operations(self.authorized_operations(
+                request.include_cluster_authorized_operations,
+                Resource::Cluster,
+                "",
+            ))
             .with_topics(topics.collect()))
     }
 
@@ -92,11 +113,14 @@ impl Call {
     ) -> Result<DescribeClusterResponse, Fault> {
         let response = DescribeClusterResponse::default();
         if request.endpoint_type != BROKER_ENDPOINTS {
+            let code = match request.endpoint_type {
+                CONTROLLER_ENDPOINTS => ResponseError::MismatchedEndpointType,
+                _ => ResponseError::UnsupportedEndpointType,
+            };
+            let message = "there are no controllers; use --bootstrap-server";
             return Ok(response
-                .with_error_code(ResponseError::MismatchedEndpointType.code())
-                .with_error_message(Some(
-                    "there are no controllers; use --bootstrap-server".into(),
-                )));
+                .with_error_code(code.code())
+                .with_error_message(Some(message.into())));
         }
         let brokers = self
             .nodes()
@@ -109,76 +133,34 @@ impl Call {
         Ok(response
             .with_cluster_id(text(self.access.cluster_id()))
             .with_controller_id(broker_id(self.access.node()))
+            .with_cluster_authorized_operations(self.authorized_operations(
+                request.include_cluster_authorized_operations,
+                Resource::Cluster,
+                "",
+            ))
             .with_brokers(brokers.collect()))
-    }
-
-    pub async fn describe_topic_partitions(
-        &self,
-        request: DescribeTopicPartitionsRequest,
-    ) -> Result<DescribeTopicPartitionsResponse, Fault> {
-        let mut names: BTreeSet<_> = request
-            .topics
-            .iter()
-            .map(|it| it.name.to_string())
-            .collect();
-        if names.is_empty() {
-            names.extend(self.all_topics().await?.iter().map(|it| it.name.clone()));
-        }
-        let cursor = request.cursor.unwrap_or_default();
-        let names = names.split_off(cursor.topic_name.as_str());
-        let named: Vec<_> = names.iter().map(|name| Named::name(name)).collect();
-        let (found, nodes) = (self.topics(&named).await?, self.nodes().await?);
-        let mut room =
-            (request.response_partition_limit.max(1) as usize).min(MAX_DESCRIBED_PARTITIONS);
-        let mut response = DescribeTopicPartitionsResponse::default();
-        for (name, topic) in names.iter().zip(found) {
-            let mut described =
-                DescribeTopicPartitionsResponseTopic::default().with_name(Some(text(name)));
-            let topic = match topic {
-                Ok(topic) => topic,
-                Err(code) => {
-                    response
-                        .topics
-                        .push(described.with_error_code(missing(name, code).code()));
-                    continue;
-                }
-            };
-            let is_resumed = cursor.topic_name.as_str() == name;
-            let mut left = (if is_resumed {
-                cursor.partition_index.max(0) as usize
-            } else {
-                0
-            })..topic.partitions.len();
-            described
-                .partitions
-                .extend(left.by_ref().take(room).map(|index| {
-                    let partition = self.partition(&topic, index, &nodes);
-                    DescribeTopicPartitionsResponsePartition::default()
-                        .with_partition_index(partition.partition_index)
-                        .with_leader_id(partition.leader_id)
-                        .with_leader_epoch(partition.leader_epoch)
-                        .with_replica_nodes(partition.replica_nodes)
-                        .with_isr_nodes(partition.isr_nodes)
-                        .with_eligible_leader_replicas(Some(Vec::new()))
-                        .with_last_known_elr(Some(Vec::new()))
-                        .with_offline_replicas(partition.offline_replicas)
-                }));
-            if room > 0 {
-                room -= described.partitions.len();
-                response.topics.push(described.with_topic_id(topic.id.0));
-            }
-            if let Some(next) = left.next() {
-                let cursor = Cursor::default().with_topic_name(text(name));
-                return Ok(
-                    response.with_next_cursor(Some(cursor.with_partition_index(next as i32)))
-                );
-            }
-        }
-        Ok(response)
     }
 
     pub async fn all_topics(&self) -> Result<Vec<Arc<Topic>>, Error> {
         self.access.topics("", usize::MAX).await
+    }
+
+    /// Each topic once. As in Kafka, a request that has any id is answered for its ids alone.
+    fn named<'a>(
+        &self,
+        asked: &'a [MetadataRequestTopic],
+    ) -> Result<Vec<Named<'a>>, ResponseError> {
+        let ids = BTreeSet::from_iter(asked.iter().map(|it| it.topic_id).filter(|id| !id.is_nil()));
+        let names = asked
+            .iter()
+            .map(|it| it.name.as_ref().map(|name| name.as_str()));
+        match (names.collect::<Option<BTreeSet<_>>>(), ids.is_empty()) {
+            (Some(names), true) => Ok(names.into_iter().map(Named::name).collect()),
+            // Versions 10 and 11 have a field for the id, which Kafka never took.
+            _ if self.version() < 12 => Err(ResponseError::InvalidRequest),
+            (_, false) => Ok(ids.into_iter().map(|id| Named("", id)).collect()),
+            (None, true) => Err(ResponseError::UnknownServerError),
+        }
     }
 
     async fn find_or_create(
@@ -192,7 +174,8 @@ impl Call {
                 continue;
             };
             *topic = Err(missing(name, code));
-            if may_create && created < MAX_CREATED && check_name(name).is_ok() {
+            let is_kafkas_own = INTERNAL_TOPICS.contains(&name) || name == METADATA_LOG;
+            if may_create && created < MAX_CREATED && check_name(name).is_ok() && !is_kafkas_own {
                 created += 1;
                 let new = NewTopic {
                     name: name.into(),
@@ -261,6 +244,18 @@ impl Call {
             .with_leader_epoch(leader.term as i32)
             .with_isr_nodes(in_sync.map(broker_id).collect())
     }
+}
+
+fn refusal(asked: &[MetadataRequestTopic], code: ResponseError) -> MetadataResponse {
+    let topics = asked.iter().map(|topic| {
+        MetadataResponseTopic::default()
+            .with_error_code(code.code())
+            .with_name(Some(topic.name.clone().unwrap_or_default()))
+            .with_topic_id(topic.topic_id)
+    });
+    MetadataResponse::default()
+        .with_error_code(code.code())
+        .with_topics(topics.collect())
 }
 
 fn missing(name: &str, code: ResponseError) -> ResponseError {

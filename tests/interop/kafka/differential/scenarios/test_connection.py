@@ -2,15 +2,19 @@
 
 import struct
 
+from differential.accepted import FEWER_APIS
 from differential.side import CLOSED
 from differential.wire import api_name
 
 SOFTWARE = {"ClientSoftwareName": "differential", "ClientSoftwareVersion": "1.0"}
+# The later versions of AddPartitionsToTxn, whose key is 24, are for Kafka's brokers.
+LACKING = r"(ApiKeys|Features)\[[^]]*\]: .* != absent|ApiKeys\[24\]\.MaxVersion"
 
 
 def test_versions_and_features_are_listed(both):
-    for version in both.versions("ApiVersions"):
-        both.send("ApiVersions", version, **SOFTWARE)
+    with both.differing(FEWER_APIS, LACKING):
+        for version in both.versions("ApiVersions"):
+            assert both.send("ApiVersions", version, **SOFTWARE).ErrorCode == "NONE"
 
 
 def test_software_with_an_illegal_name_is_refused(both):
@@ -23,9 +27,10 @@ def test_software_with_an_illegal_name_is_refused(both):
 
 def test_a_client_that_has_reached_another_node_than_it_meant_to_is_told(both):
     cluster = both.send("Metadata", 12, Topics=[]).ClusterId
-    for cluster_id in (cluster, "another", "", None):
-        for node in (1, 2, -1, -2):
-            both.send("ApiVersions", 5, ClusterId=cluster_id, NodeId=node, **SOFTWARE)
+    with both.differing(FEWER_APIS, LACKING):
+        for cluster_id in (cluster, "another", "", None):
+            for node in (1, 2, -1, -2):
+                both.send("ApiVersions", 5, ClusterId=cluster_id, NodeId=node, **SOFTWARE)
 
 
 def test_a_client_that_is_too_new_is_told_which_versions_to_ask_with(both):
@@ -50,12 +55,10 @@ def test_a_request_that_is_cut_short_closes_the_connection(both):
 
 
 def test_a_length_that_lies_closes_the_connection(both):
-    for version, tail in [
-        (1, b"\x7f\xff\xff\xff"),
-        (1, b"\0\0\0\x01\x7f\xffa"),
-        (1, b"\0\0\0\1\xff\xff"),
-    ]:
-        assert both.connect().start("Metadata", version, lambda it, t=tail: it[:-4] + t)() == CLOSED
+    for topics in (b"\x7f\xff\xff\xff", b"\0\0\0\x01\x7f\xffa", b"\0\0\0\x02\0\x01a"):
+        assert both.connect().start("Metadata", 1, lambda it, t=topics: it[:-4] + t)() == CLOSED
+    for version in both.versions("Metadata")[:10]:
+        assert both.connect().send("Metadata", version, Topics=[{"Name": None}]) == CLOSED
     assert both.connect().start("Metadata", 1, lambda _: b"")() == CLOSED
 
 

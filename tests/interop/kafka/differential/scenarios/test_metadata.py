@@ -2,7 +2,12 @@
 
 import uuid
 
-from differential.side import succeeds
+import pytest
+
+from differential.accepted import CREATED_AT_ONCE, NO_INTERNAL_TOPICS
+from differential.brokers import USER
+from differential.pair import MILLRACE, half
+from differential.side import errors, succeeds
 
 ILLEGAL_NAMES = ["", ".", "..", "a b", "é", "x" * 250]
 
@@ -49,9 +54,34 @@ def test_a_name_that_is_illegal_or_unknown_is_refused(both):
 def test_asking_for_a_topic_creates_it(both):
     for version in both.versions("Metadata"):
         name = both.name()
-        both.send("Metadata", version, Topics=named(name))
+        pattern = r"'UNKNOWN_TOPIC_OR_PARTITION' != 'NONE'|\.TopicId|Partitions\[0\]: absent"
+        with both.differing(CREATED_AT_ONCE, pattern):
+            both.send("Metadata", version, Topics=named(name))
         both.await_topic(name)
         both.send("Metadata", version, Topics=named(name))
+
+
+def test_asking_for_a_topic_of_kafkas_own_does_not_create_it(both):
+    both.coordinator("any"), both.transaction_coordinator("any")
+    topics = named("__consumer_offsets", "__transaction_state", "__cluster_metadata")
+    pattern = r"\[__(consumer|trans)\w+\]\.(ErrorCode|TopicId|Partitions\[\d\]: .* != absent)"
+    with both.differing(NO_INTERNAL_TOPICS, pattern):
+        for version in both.versions("Metadata"):
+            answer = both.send("Metadata", version, Topics=topics)
+            assert errors(half(answer, MILLRACE)) == {"UNKNOWN_TOPIC_OR_PARTITION"}
+        both.send("DescribeTopicPartitions", 0, Topics=topics)
+    listed = both.millrace.ask(1, "Metadata", 12, Topics=None).Topics
+    assert [topic.Name for topic in listed if topic.Name.startswith("__")] == []
+
+
+def test_every_topic_is_listed(both):
+    ours = {both.topic(1).Name, both.topic(2).Name}
+    asked = [("Metadata", version, None) for version in both.versions("Metadata")[1:]]
+    for api, version, topics in [*asked, ("Metadata", 0, []), ("DescribeTopicPartitions", 0, [])]:
+        answers = [side.ask(1, api, version, Topics=topics) for side in both.sides.values()]
+        for answer in answers:
+            answer["Topics"] = [topic for topic in answer.Topics if topic.Name in ours]
+        assert len(both.judge(api, version, {"Topics": topics}, *answers).Topics) == 2
 
 
 def test_a_topic_that_is_created_again_has_another_id(both):
@@ -113,3 +143,44 @@ def test_seeded_pages_and_cursors(both, rng):
             ResponsePartitionLimit=rng.choice([-1, 0, 1, 2, 3, 4, 2000]),
             Cursor=rng.choice([None, cursor]),
         )
+
+
+def ask_what_is_allowed(connection, both, topics):
+    for version in both.versions("Metadata")[8:]:
+        for may_create in (False, True):
+            connection.send(
+                "Metadata",
+                version,
+                Topics=topics[:-1] if may_create else topics,
+                AllowAutoTopicCreation=may_create,
+                IncludeClusterAuthorizedOperations=True,
+                IncludeTopicAuthorizedOperations=True,
+            )
+    for version in both.versions("DescribeCluster"):
+        connection.send("DescribeCluster", version, IncludeClusterAuthorizedOperations=True)
+    for limit in (1, 2000):
+        connection.send("DescribeTopicPartitions", 0, Topics=topics, ResponsePartitionLimit=limit)
+
+
+def test_a_client_is_told_what_it_may_do(both):
+    ask_what_is_allowed(both.connect(), both, named(both.topic().Name, "a b", both.name()))
+
+
+@pytest.mark.locked
+def test_a_user_is_told_only_of_topics_that_it_has_a_right_on(both):
+    seen, hidden = both.topic(2, name=both.name("a")), both.topic(name=both.name("b"))
+    unknown = both.name("c")
+    for name in (seen.Name, unknown):
+        acl = {"ResourceType": 2, "ResourceName": name, "ResourcePatternType": 3}
+        acl |= {"Principal": f"User:{USER[0]}", "Host": "*", "Operation": 3, "PermissionType": 3}
+        both.send("CreateAcls", 3, Creations=[acl])
+    user = both.connect(login=USER)
+    for_unknown = {"Topics": named(unknown), "AllowAutoTopicCreation": False}
+    user.send(
+        "Metadata", 13, lambda it: errors(it) == {"UNKNOWN_TOPIC_OR_PARTITION"}, **for_unknown
+    )
+    ask_what_is_allowed(user, both, named(seen.Name, hidden.Name, both.name(), "a b", unknown))
+    user.send("Metadata", 13, Topics=named(unknown), IncludeTopicAuthorizedOperations=True)
+    user.send(
+        "Metadata", 13, Topics=[{"Name": None, "TopicId": it.TopicId} for it in (seen, hidden)]
+    )
