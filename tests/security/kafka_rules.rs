@@ -90,7 +90,7 @@ fn rules() -> Vec<Rule> {
         rule(1, Needs::Nothing, new!(SaslHandshakeRequest), |it| it.error_code),
         rule(2, login(), new!(SaslAuthenticateRequest), |it| it.error_code),
         rule(1, login(), new!(DescribeClusterRequest), |it| it.error_code),
-        rule(0, login(), new!(ListPartitionReassignmentsRequest), |it| it.error_code),
+        rule(0, on_cluster(Describe), new!(ListPartitionReassignmentsRequest), |it| it.error_code),
 
         rule(12, on_topic(Describe, TOPIC), new!(MetadataRequest, topics: named(TOPIC)), |it| it.topics[0].error_code),
         rule(12, on_topic(Describe, TOPIC), new!(MetadataRequest, topics: None), |it| unless_empty(&it.topics)),
