@@ -61,7 +61,7 @@ pub static APIS: &[Api] = &[
     api!(DescribeCluster DescribeClusterRequest, 0..=2, NARROW, describe_cluster),
     api!(DescribeTopicPartitions DescribeTopicPartitionsRequest, 0..=0, NARROW, describe_topic_partitions),
     api!(InitProducerId InitProducerIdRequest, 0..=5, NARROW, init_producer_id),
-    api!(ListOffsets ListOffsetsRequest, 1..=10, WIDE, list_offsets),
+    api!(ListOffsets ListOffsetsRequest, 1..=11, WIDE, list_offsets),
     api!(OffsetForLeaderEpoch OffsetForLeaderEpochRequest, 2..=4, WIDE, offset_for_leader_epoch),
 
     api!(FindCoordinator FindCoordinatorRequest, 0..=6, NARROW, find_coordinator),
