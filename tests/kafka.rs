@@ -4,6 +4,7 @@ mod classic;
 mod commits;
 mod frames;
 mod records;
+mod writes;
 
 use std::io;
 use std::net::SocketAddr;

@@ -254,7 +254,10 @@ async fn a_bad_write_or_read_gets_kafkas_code_and_stores_nothing() {
             ResponseError::InvalidRecord,
         ),
         (Bytes::new(), ResponseError::InvalidRecord),
-        (vec![0; 9 << 20].into(), ResponseError::MessageTooLarge),
+        (
+            batch(&"a".repeat(9 << 20), Compression::None, None),
+            ResponseError::MessageTooLarge,
+        ),
     ] {
         let written = wire.store(batch).await;
         assert_eq!(

@@ -4,6 +4,9 @@ use millrace_cluster::{ClusterError, Resource, Topic};
 use millrace_partition::ReadError;
 use millrace_record::BatchError;
 
+/// The most records of one batch that an error names.
+pub(crate) const MAX_NAMED_RECORDS: usize = 1000;
+
 /// The kinds of failure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the names say it")]
@@ -31,6 +34,12 @@ pub enum ErrorKind {
     Unavailable,
     Overloaded,
     DiskFull,
+    /// Fewer replicas are in sync than the topic asks for.
+    TooFewInSync,
+    /// The batch is committed, but on fewer replicas than the topic asks for.
+    TooFewCopies,
+    /// The request may be from an earlier transaction of its producer. A repeat on its connection shows that it is not.
+    MayBeLate,
     NotConfirmed,
     Damaged,
     GroupNotFound,
@@ -58,6 +67,8 @@ pub struct Error {
     pub kind: ErrorKind,
     /// The thing, the cause and the next step.
     pub message: String,
+    /// The indexes of the records that a batch was refused for, if the others were fine.
+    pub records: Box<[u32]>,
 }
 
 impl Error {
@@ -66,11 +77,19 @@ impl Error {
         Self::new(ErrorKind::InvalidRequest, message)
     }
 
-    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+    /// A failure that names no records.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self {
             kind,
             message: message.into(),
+            records: Box::default(),
         }
+    }
+
+    /// Names the records at fault by their indexes in their batch.
+    pub(crate) fn in_records(self, indexes: impl IntoIterator<Item = u32>) -> Self {
+        let records = indexes.into_iter().take(MAX_NAMED_RECORDS).collect();
+        Self { records, ..self }
     }
 
     pub(crate) fn unavailable(message: impl Into<String>) -> Self {
@@ -87,20 +106,18 @@ impl Error {
 
     /// Names the partition that it is about.
     pub(crate) fn about(self, topic: &Topic, partition: u32) -> Self {
-        Self::new(
-            self.kind,
-            format!(
-                "partition {partition} of topic {:?}: {}",
-                topic.name, self.message
-            ),
-        )
+        let message = format!(
+            "partition {partition} of topic {:?}: {}",
+            topic.name, self.message
+        );
+        Self { message, ..self }
     }
 
     /// Whether the write may have been stored. Otherwise it was not, and never will be.
     pub fn outcome_unknown(&self) -> bool {
         matches!(
             self.kind,
-            ErrorKind::NotConfirmed | ErrorKind::StaleSequence
+            ErrorKind::NotConfirmed | ErrorKind::TooFewCopies | ErrorKind::StaleSequence
         )
     }
 
@@ -111,6 +128,9 @@ impl Error {
             ErrorKind::Unavailable
                 | ErrorKind::Overloaded
                 | ErrorKind::DiskFull
+                | ErrorKind::TooFewInSync
+                | ErrorKind::TooFewCopies
+                | ErrorKind::MayBeLate
                 | ErrorKind::NotConfirmed
                 | ErrorKind::Skipped
         )

@@ -40,7 +40,7 @@ pub use millrace_security::Hash;
 pub use monitor::{History, Load};
 pub use offsets::Target;
 pub use packing::{Records, record_size};
-pub use produce::{BatchResult, Lineup, Payload, Pipelining, Write, Written};
+pub use produce::{BatchResult, KafkaWrite, Lineup, Payload, Pipelining, Write, Written};
 pub use reader::{Fetched, Portion, Reader};
 pub use recovery::resumption;
 pub use resizing::Override;

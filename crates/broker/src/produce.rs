@@ -8,7 +8,7 @@ mod rerouting;
 mod round;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use millrace_cluster::{Feature, Topic};
@@ -32,14 +32,26 @@ pub struct Write {
     pub topic: TopicName,
     /// The layout that keys are routed by, if not the current one.
     pub layout_epoch: Option<u32>,
-    /// Then the producer's sequences belong to the topic's name, and go on when it is deleted and created again.
-    pub is_from_kafka: bool,
+    /// Missing unless it is a Kafka client's.
+    pub kafka: Option<KafkaWrite>,
     /// That of its stream, if its plain records are to keep their order with the stream's others.
     pub lineup: Option<Lineup>,
     /// The transactional id, if it is part of that one's transaction.
     pub transaction: Option<(String, Epochs)>,
     /// What to store.
     pub payload: Payload,
+}
+
+/// What a Kafka client asks of a write.
+///
+/// Such a write must have had its [turn](Broker::turn_to_write), and waits for room until its caller gives up. Its
+/// producer's sequences belong to the topic's name, and go on when that is deleted and created again.
+#[derive(Clone, Copy, Debug)]
+pub struct KafkaWrite {
+    /// How long its batches wait for their replicas.
+    pub timeout: Duration,
+    /// Whether the topic's `min.insync.replicas` holds for it.
+    pub acks_all: bool,
 }
 
 /// What a write stores.
@@ -89,6 +101,10 @@ struct Terms {
     transaction: Option<(String, Epochs)>,
     pipelining: Pipelining,
     append_time_ms: Option<i64>,
+    /// In place of `write.timeout.ms`.
+    timeout: Option<Duration>,
+    /// How many replicas must have each batch, if that is more than a majority.
+    min_copies: Option<u32>,
     /// The plain records' producer.
     producer: Option<ProducerStamp>,
     /// Every node can make the partition's [`Checks`](millrace_partition::Checks).
@@ -129,7 +145,10 @@ impl Broker {
         if let Some(lineup) = &write.lineup {
             lineup.is_moving().await;
         }
-        let _waiting = self.room.queue(bytes + count * BATCH_OVERHEAD_BYTES)?;
+        let _waiting = match write.kafka {
+            Some(_) => None,
+            None => Some(self.room.queue(bytes + count * BATCH_OVERHEAD_BYTES)?),
+        };
         let (last_partition, given_epoch) =
             (last_partition.unwrap_or(0), write.layout_epoch.unwrap_or(0));
         let mut topic = self
@@ -229,7 +248,7 @@ impl Broker {
                 Some(*stamp),
             ),
             Payload::Records(_) => (Numbering::ByRequest(0), Chooser::Layout, current, None),
-            Payload::Batches(_) if write.is_from_kafka => (
+            Payload::Batches(_) if write.kafka.is_some() => (
                 Numbering::ByRecordOfName(topic.former_producers),
                 Chooser::KafkaClient,
                 current,
@@ -252,9 +271,16 @@ impl Broker {
             matches!(&write.payload, Payload::Records(it) if it.has_own_timestamps);
         let is_checked = self.cluster.supports(Feature::Level4);
         let fingerprint =
-            (is_checked && !write.is_from_kafka).then(|| Fingerprint::new(has_own_timestamps));
+            (is_checked && write.kafka.is_none()).then(|| Fingerprint::new(has_own_timestamps));
+        let replicas = topic.replica_count();
+        // As in Kafka, a topic cannot ask for more copies than it has replicas.
+        let min_copies = topic.min_in_sync().map(|it| it.min(replicas));
+        let min_copies = min_copies.filter(|&copies| copies > replicas / 2 + 1);
+        let wants_copies = is_checked && write.kafka.is_none_or(|it| it.acks_all);
         Ok((
             Terms {
+                timeout: write.kafka.map(|it| it.timeout),
+                min_copies: min_copies.filter(|_| wants_copies),
                 is_checked,
                 fingerprint,
                 numbering,

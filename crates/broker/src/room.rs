@@ -1,11 +1,12 @@
-//! Bounds the writes that a node holds. A producer waits for room, and only past a second limit is it refused.
+//! Bounds the writes that a node holds. A producer waits for room. Past a second limit it is refused, or if it is a
+//! Kafka client, its request is left unread.
 
 use std::sync::Arc;
 
 use millrace_store::Store;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
-use crate::{Error, ErrorKind};
+use crate::{Broker, Error, ErrorKind};
 
 /// Writes that wait for room may add up to this many times the room itself.
 const WAITING_FACTOR: usize = 4;
@@ -20,6 +21,10 @@ pub struct Room {
     /// As much again for partitions whose majority is behind, so that their writes keep no others waiting.
     aside: Arc<Semaphore>,
     waiting: Semaphore,
+    /// The same for Kafka's clients, who wait for a place too.
+    turns: Semaphore,
+    /// The part of `turns` that may wait for `aside`.
+    waiting_aside: Semaphore,
 }
 
 impl Room {
@@ -30,6 +35,8 @@ impl Room {
             in_flight: Arc::new(Semaphore::new(bytes)),
             aside: Arc::new(Semaphore::new(bytes)),
             waiting: Semaphore::new(bytes * WAITING_FACTOR),
+            turns: Semaphore::new(bytes * WAITING_FACTOR),
+            waiting_aside: Semaphore::new(bytes),
         }
     }
 
@@ -53,10 +60,15 @@ impl Room {
     /// Room for a write that may take long. It does not wait.
     pub fn take_aside(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Error> {
         let room = self.aside.clone().try_acquire_many_owned(self.share(bytes));
-        room.map_err(|_| {
-            let message = "most of its replicas are behind, and too many writes wait for them; see `millrace cluster status`";
-            Error::new(ErrorKind::Overloaded, message)
-        })
+        room.map_err(|_| too_many_behind())
+    }
+
+    /// The same, but it waits unless such writes would then keep others from their turns.
+    pub async fn await_aside(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Error> {
+        let place = self.waiting_aside.try_acquire_many(self.share(bytes));
+        let _place = place.map_err(|_| too_many_behind())?;
+        let room = self.aside.clone().acquire_many_owned(self.share(bytes));
+        room.await.map_err(|_| Error::stopping())
     }
 
     /// Lets the writes in flight finish, and refuses all later ones.
@@ -68,4 +80,18 @@ impl Room {
     fn share(&self, bytes: usize) -> u32 {
         bytes.min(self.bytes) as u32
     }
+}
+
+impl Broker {
+    /// Waits until a Kafka request with writes may be read. Keep the result until they have their places.
+    pub async fn turn_to_write(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
+        // A length is only a claim so far, so no request counts for so much that a few could hold up all others.
+        let share = bytes.min(self.room.bytes / WAITING_FACTOR);
+        self.room.turns.acquire_many(share as u32).await.ok()
+    }
+}
+
+fn too_many_behind() -> Error {
+    let message = "most of its replicas are behind, and too many writes wait for them; see `millrace cluster status`";
+    Error::new(ErrorKind::Overloaded, message)
 }

@@ -59,8 +59,7 @@ fn explain<T>(failure: Status) -> Result<Option<T>, Error> {
         Code::InvalidArgument => ErrorKind::InvalidRequest,
         _ => return Ok(None),
     };
-    let message = failure.message().into();
-    Err(Error { kind, message })
+    Err(Error::new(kind, failure.message()))
 }
 
 fn join(join: v1::Join) -> Result<Join, Error> {

@@ -26,10 +26,12 @@ pub fn error(error: Error) -> v1::Error {
         ErrorKind::OutOfOrderSequence | ErrorKind::UnknownProducer => ErrorCode::OutOfOrderSequence,
         ErrorKind::StaleSequence => ErrorCode::StaleSequence,
         ErrorKind::ProducerFenced => ErrorCode::ProducerFenced,
-        ErrorKind::Unavailable => ErrorCode::Unavailable,
+        ErrorKind::Unavailable | ErrorKind::TooFewInSync | ErrorKind::MayBeLate => {
+            ErrorCode::Unavailable
+        }
         ErrorKind::Overloaded => ErrorCode::Overloaded,
         ErrorKind::DiskFull => ErrorCode::DiskFull,
-        ErrorKind::NotConfirmed => ErrorCode::NotConfirmed,
+        ErrorKind::NotConfirmed | ErrorKind::TooFewCopies => ErrorCode::NotConfirmed,
         ErrorKind::Damaged => ErrorCode::Damaged,
         ErrorKind::GroupNotFound => ErrorCode::GroupNotFound,
         ErrorKind::GroupNotEmpty => ErrorCode::GroupNotEmpty,

@@ -153,7 +153,7 @@ fn write(request: ProduceRequest, lineup: Option<Lineup>) -> Result<Write, Error
     Ok(Write {
         topic: convert::topic_name(topic, &topic_id)?,
         layout_epoch: convert::given(layout_epoch),
-        is_from_kafka: false,
+        kafka: None,
         lineup,
         transaction: (!transactional_id.is_empty())
             .then_some((transactional_id, Epochs::PerTransaction)),

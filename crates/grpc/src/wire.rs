@@ -93,11 +93,9 @@ pub fn explain(failure: Status) -> Status {
     if failure.code() != Code::OutOfRange || !failure.details().is_empty() {
         return failure;
     }
-    convert::status(Error {
-        kind: ErrorKind::TooLarge,
-        message: format!(
-            "{}; send less at once, or for records raise max.request.bytes",
-            failure.message().trim_start_matches("Error, ")
-        ),
-    })
+    let message = format!(
+        "{}; send less at once, or for records raise max.request.bytes",
+        failure.message().trim_start_matches("Error, ")
+    );
+    convert::status(Error::new(ErrorKind::TooLarge, message))
 }

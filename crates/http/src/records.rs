@@ -203,7 +203,7 @@ pub async fn write(
             id: None,
         },
         layout_epoch: None,
-        is_from_kafka: false,
+        kafka: None,
         lineup: None,
         transaction: None,
         payload: Payload::Records(Records {

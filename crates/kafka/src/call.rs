@@ -1,6 +1,5 @@
 //! What every answer has at hand: the node, the connection and the request's header.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -16,6 +15,7 @@ use uuid::Uuid;
 
 use crate::codes::{Refused, of_partition};
 use crate::frame::{Envelope, Fault};
+use crate::produce::Writes;
 use crate::sasl::Login;
 use crate::{Ends, KafkaSettings, Listener};
 
@@ -32,8 +32,7 @@ pub struct Client {
     pub ends: Ends,
     pub caller: Caller,
     pub login: Mutex<Login>,
-    /// The partitions whose last batch from it failed.
-    pub failing: Mutex<HashSet<(TopicId, u32)>>,
+    pub writes: Mutex<Writes>,
     /// Where its next fetch starts among the partitions that it names.
     pub fetch_turn: Mutex<usize>,
 }
@@ -64,7 +63,7 @@ impl Client {
             login: Mutex::default(),
             front,
             ends,
-            failing: Mutex::default(),
+            writes: Mutex::default(),
             fetch_turn: Mutex::default(),
         })
     }

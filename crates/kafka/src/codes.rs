@@ -47,7 +47,7 @@ pub fn code<T>(result: &Result<T, ResponseError>) -> i16 {
     result.as_ref().err().map_or(0, ResponseError::code)
 }
 
-/// `RequestTimedOut` alone leaves a write's outcome open.
+/// Only `RequestTimedOut` and `NotEnoughReplicasAfterAppend` leave a write's outcome open.
 pub fn of_partition(error: &Error) -> ResponseError {
     match error.kind {
         ErrorKind::TopicNotFound | ErrorKind::PartitionNotFound => UnknownTopicOrPartition,
@@ -63,7 +63,8 @@ pub fn of_partition(error: &Error) -> ResponseError {
         ErrorKind::TransactionState => InvalidTxnState,
         ErrorKind::Unavailable => NotLeaderOrFollower,
         // Every client takes this to mean that nothing was stored, and tries again.
-        ErrorKind::Overloaded => NotEnoughReplicas,
+        ErrorKind::Overloaded | ErrorKind::TooFewInSync | ErrorKind::MayBeLate => NotEnoughReplicas,
+        ErrorKind::TooFewCopies => NotEnoughReplicasAfterAppend,
         ErrorKind::NotConfirmed => RequestTimedOut,
         ErrorKind::Damaged | ErrorKind::DiskFull => KafkaStorageError,
         ErrorKind::Unauthenticated => SaslAuthenticationFailed,
@@ -91,6 +92,7 @@ pub fn of_group(failure: &Failure) -> ResponseError {
             ErrorKind::InvalidRequest => InvalidGroupId,
             ErrorKind::GroupNotFound => GroupIdNotFound,
             ErrorKind::GroupNotEmpty => NonEmptyGroup,
+            ErrorKind::MayBeLate => CoordinatorLoadInProgress,
             _ if error.is_retriable() => CoordinatorNotAvailable,
             _ => of_partition(error),
         },
@@ -119,6 +121,8 @@ pub fn of_group(failure: &Failure) -> ResponseError {
 /// `knows_fenced` is whether the request's version has `ProducerFenced`.
 pub fn of_transaction(error: &Error, knows_fenced: bool) -> ResponseError {
     match of_partition(error) {
+        // After this one a client asks again on the same connection.
+        _ if error.kind == ErrorKind::MayBeLate => ConcurrentTransactions,
         _ if error.is_retriable() => CoordinatorNotAvailable,
         InvalidProducerEpoch if knows_fenced => ProducerFenced,
         other => other,

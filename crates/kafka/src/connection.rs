@@ -13,11 +13,11 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::{FutureExt, Stream, StreamExt};
 use kafka_protocol::messages::ApiKey;
-use millrace_broker::{Access, Broker, Caller, LOGIN_TIMEOUT, Outflow};
+use millrace_broker::{Access, Arriving, Broker, Caller, LOGIN_TIMEOUT, Outflow};
 use millrace_metrics::METRICS;
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, BufReader};
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader};
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -31,6 +31,8 @@ use crate::{KafkaSettings, Listener};
 /// Writes of one connection that may be unanswered: so many, and so many bytes.
 const MAX_PIPELINED: usize = 64;
 const MAX_PIPELINED_BYTES: usize = 32 << 20;
+/// A request that takes longer to arrive gives up its turn, so that a slow client holds up no other.
+const TURN_TO_ARRIVE: Duration = Duration::from_millis(50);
 /// The largest frame from a client that has yet to log in.
 const MAX_LOGIN_BYTES: usize = 16 << 10;
 /// A fault is logged as a warning at most this often.
@@ -135,9 +137,9 @@ async fn read(
         let frame = tokio::select! {
             biased;
             ended = revocation.happens() => return Err(ended.into()),
-            frame = frame::read(&mut input, front.settings.max_request_bytes, &mut arriving) => frame?,
+            frame = read_in_turn(&mut input, front, &mut arriving) => frame?,
         };
-        let Some(frame) = frame else {
+        let (Some(frame), _turn) = frame else {
             return Ok(());
         };
         let share = room
@@ -145,7 +147,36 @@ async fn read(
             .acquire_many_owned(frame.len().min(MAX_PIPELINED_BYTES) as u32)
             .await;
         take(Request::parse(frame)?, client, &access, &queue, share).await?;
+        if let Some(overload) = client.writes.lock().overload.take() {
+            // Later writes must not overtake the one that was refused. The client sends them all again, in order.
+            return Err(overload.into());
+        }
     }
+}
+
+/// The next frame. A write stays in the socket while too many wait for room, and then comes with its turn.
+async fn read_in_turn<'a>(
+    input: &mut BufReader<impl AsyncRead + Unpin>,
+    front: &'a Front,
+    arriving: &mut Arriving,
+) -> Result<(Option<Bytes>, Option<SemaphorePermit<'a>>), Fault> {
+    let length = match *input.fill_buf().await? {
+        // The key of Produce is 0.
+        [a, b, c, d, 0, 0, ..] => Some(u32::from_be_bytes([a, b, c, d])),
+        _ => None,
+    };
+    let mut frame = pin!(frame::read(
+        input,
+        front.settings.max_request_bytes,
+        arriving
+    ));
+    if let Some(length) = length {
+        let turn = front.broker.turn_to_write(length as usize).await;
+        if let Ok(frame) = timeout(TURN_TO_ARRIVE, &mut frame).await {
+            return Ok((frame?, turn));
+        }
+    }
+    Ok((frame.await?, None))
 }
 
 /// Takes nothing but what a login needs, until there is one. Returns `None` if the client has finished.

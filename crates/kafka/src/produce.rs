@@ -1,83 +1,127 @@
-//! Writes, and the ids that make them safe to repeat.
+//! Writes, and the ids that make them safe to repeat. `answer` tells the client what became of each batch.
 
-use std::io;
-use std::sync::Arc;
+mod answer;
+
+use std::collections::HashSet;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::produce_response::{PartitionProduceResponse, TopicProduceResponse};
-use kafka_protocol::messages::{
-    InitProducerIdRequest, InitProducerIdResponse, ProduceRequest, ProduceResponse,
-};
+use kafka_protocol::messages::produce_response::TopicProduceResponse;
+use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse, ProduceRequest};
 use millrace_broker::transactions::Epochs;
-use millrace_broker::{Error, ErrorKind, Payload, Pipelining, Topic, Write, Written};
-use millrace_record::{Offset, TopicId};
+use millrace_broker::{Error, ErrorKind, KafkaWrite, Payload, Pipelining, Write, Written};
+use millrace_metrics::METRICS;
+use millrace_record::{Batch, Compression, TopicId};
+use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
+use self::answer::Share;
 use crate::apis::Pending;
-use crate::call::{Call, Named, exactly, text};
-use crate::codes::{Refused, fields, of_partition};
+use crate::call::{Call, Named, exactly, partition_of, text};
+use crate::codes::{Refused, code, of_partition};
 use crate::frame::Fault;
 
-/// The most partitions whose failure a connection remembers.
-const MAX_FAILING: usize = 20_000;
+/// The bounds on a request's timeout. A shorter one would leave the outcome of healthy writes unknown.
+const MIN_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_TIMEOUT: Duration = Duration::from_secs(300);
+/// The least that a request gets whose timeout Kafka would not look at.
+const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// One topic's share of a request.
-struct Share {
-    response: TopicProduceResponse,
-    topic: Option<Arc<Topic>>,
-    /// Each partition, and whether its batch was handed to the broker.
-    partitions: Vec<(i32, Result<(), Refused>)>,
-    /// In a task of its own, which frees the write's room even if the client reads no answers.
-    written: Option<Result<AbortOnDropHandle<Written>, Error>>,
+/// What a connection remembers of its writes.
+#[derive(Default)]
+pub struct Writes {
+    /// The partitions whose last batch failed.
+    failing: HashSet<(TopicId, u32)>,
+    /// Why the node has turned one away for lack of room.
+    pub overload: Option<Error>,
+}
+
+fn asked_of(request: &ProduceRequest) -> KafkaWrite {
+    let acks_all = request.acks == -1;
+    let given = Duration::from_millis(request.timeout_ms.max(0) as u64);
+    let least = match acks_all && !given.is_zero() {
+        true => MIN_TIMEOUT,
+        false => USUAL_TIMEOUT,
+    };
+    KafkaWrite {
+        timeout: given.clamp(least, MAX_TIMEOUT),
+        acks_all,
+    }
+}
+
+/// Refuses what Kafka does before it looks for a batch's partition. Returns whether the batch is transactional.
+fn screen(records: &Bytes, version: i16, has_transactional_id: bool) -> Result<bool, Refused> {
+    let refuse = |code, why| Err(Refused::new(code, why));
+    let Some(&[.., a, b, c, d, _, _, _, _, magic]) = records.first_chunk::<17>() else {
+        return refuse(ResponseError::InvalidRecord, "there is no batch; send one");
+    };
+    let length = i32::from_be_bytes([a, b, c, d]);
+    // No record of any format is shorter.
+    if length < 14 || magic > 2 {
+        return refuse(ResponseError::CorruptMessage, "these bytes are not a batch");
+    }
+    if magic < 2 || length as usize + 12 != records.len() {
+        let why = "send exactly one whole batch for a partition, in Kafka's v2 format";
+        return refuse(ResponseError::InvalidRecord, why);
+    }
+    match Batch::from_trusted(records.clone()) {
+        Ok(batch) if version < 7 && batch.compression() == Compression::Zstd => {
+            let why = "zstd needs version 7 of Produce; use a later client, or another codec";
+            refuse(ResponseError::UnsupportedCompressionType, why)
+        }
+        Ok(batch) if batch.is_transactional() && !has_transactional_id => {
+            let why = "the batch is transactional; give the request its transactional id";
+            refuse(ResponseError::TransactionalIdAuthorizationFailed, why)
+        }
+        // The broker says what else is wrong with it.
+        parsed => Ok(parsed.is_ok_and(|batch| batch.is_transactional())),
+    }
 }
 
 impl Call {
     /// Whatever `acks` is, a batch is answered for only once a majority has synced it.
     pub async fn produce(self, request: ProduceRequest) -> Result<Pending, Fault> {
-        let named: Vec<_> = request
-            .topic_data
-            .iter()
-            .map(|it| Named(&it.name, it.topic_id))
-            .collect();
+        let named = request.topic_data.iter();
+        let named = Vec::from_iter(named.map(|it| Named(&it.name, it.topic_id)));
         let topics = self.topics(&named).await?;
-        let epochs = if self.version() >= 12 {
-            Epochs::PerTransaction
-        } else {
-            Epochs::PerProducer
+        let epochs = match self.version() {
+            12.. => Epochs::PerTransaction,
+            _ => Epochs::PerProducer,
         };
-        let transaction = request
-            .transactional_id
-            .as_ref()
-            .map(|id| (id.to_string(), epochs));
-        let allowed = match request.acks {
-            -1..=1 => Ok(()),
-            _ => Err(Refused::from(ResponseError::InvalidRequiredAcks)),
-        };
+        let (asked, id) = (asked_of(&request), request.transactional_id);
+        let deadline = Instant::now() + asked.timeout;
         let mut shares = Vec::new();
         for (data, topic) in request.topic_data.into_iter().zip(topics) {
             let (mut partitions, mut batches) = (Vec::new(), Vec::new());
+            let mut is_transactional = false;
             for data in data.partition_data {
-                let led = allowed
-                    .clone()
-                    .and_then(|()| Ok(self.led(&topic, data.index, -1)?));
-                let handed =
-                    led.map(|led| batches.push((led.partition, data.records.unwrap_or_default())));
-                partitions.push((data.index, handed));
+                let records = data.records.unwrap_or_default();
+                let hand_over = || -> Result<(), Refused> {
+                    partition_of(topic.as_ref().map_err(|&code| code)?, data.index)?;
+                    let is_part = screen(&records, self.version(), id.is_some())?;
+                    if !(-1..=1).contains(&request.acks) {
+                        return Err(ResponseError::InvalidRequiredAcks.into());
+                    }
+                    batches.push((self.led(&topic, data.index, -1)?.partition, records));
+                    is_transactional |= is_part;
+                    Ok(())
+                };
+                partitions.push((data.index, hand_over()));
             }
             let mut written = None;
             if let Some(topic) = topic.as_ref().ok().filter(|_| !batches.is_empty()) {
+                let transaction = id.as_ref().filter(|_| is_transactional);
                 let write = Write {
                     topic: exactly(topic),
                     layout_epoch: None,
-                    is_from_kafka: true,
+                    kafka: Some(asked),
                     lineup: None,
-                    transaction: transaction.clone(),
+                    transaction: transaction.map(|id| (id.to_string(), epochs)),
                     payload: Payload::Batches(batches),
                 };
-                let placed = self.access.produce(write, Pipelining::InStream).await;
-                written = Some(placed.map(|outcome| AbortOnDropHandle::new(tokio::spawn(outcome))));
+                written = Some(self.place(write, deadline).await);
             }
             // A copy, so that the answer does not keep the request's frame.
             let response = TopicProduceResponse::default().with_name(text(data.name.as_str()));
@@ -88,120 +132,56 @@ impl Call {
                 written,
             });
         }
-        Ok(self.answer(shares, request.acks != 0).boxed())
+        Ok(self.answer_writes(shares, request.acks != 0).boxed())
+    }
+
+    /// The write goes on in a task of its own, which frees its room even if the client reads no answers.
+    async fn place(
+        &self,
+        write: Write,
+        deadline: Instant,
+    ) -> Result<AbortOnDropHandle<Written>, Error> {
+        let placing = self.access.produce(write, Pipelining::InStream);
+        let placed = timeout_at(deadline, placing).await.unwrap_or_else(|_| {
+            METRICS.refused_writes.inc();
+            let message = "this node had no room for the write within its timeout; send less, or see `millrace cluster status`";
+            Err(Error::new(ErrorKind::Overloaded, message))
+        });
+        match placed {
+            Ok(outcome) => Ok(AbortOnDropHandle::new(tokio::spawn(outcome))),
+            Err(error) => {
+                if error.kind == ErrorKind::Overloaded {
+                    self.client.writes.lock().overload = Some(error.clone());
+                }
+                Err(error)
+            }
+        }
     }
 
     pub async fn init_producer_id(
         &self,
         request: InitProducerIdRequest,
     ) -> Result<InitProducerIdResponse, Fault> {
-        let response = InitProducerIdResponse::default();
-        let refuse = |code: ResponseError| {
-            response
-                .clone()
-                .with_error_code(code.code())
-                .with_producer_epoch(-1)
-        };
-        if let Some(id) = &request.transactional_id {
-            return Ok(match self.init_transactional(id, &request).await {
-                Ok(holder) => response
-                    .with_producer_id(holder.producer_id.into())
-                    .with_producer_epoch(holder.epoch),
-                Err(code) => refuse(code),
-            });
-        }
-        Ok(match self.access.new_producer_id().await {
-            Ok(id) => response.with_producer_id(id.into()),
-            Err(error) if matches!(error.kind, ErrorKind::Denied(_)) => {
-                refuse(of_partition(&error))
+        let given = match &request.transactional_id {
+            _ if (request.producer_id.0 == -1) != (request.producer_epoch == -1) => {
+                Err(ResponseError::InvalidRequest)
             }
-            Err(_) => refuse(ResponseError::CoordinatorLoadInProgress),
-        })
-    }
-
-    async fn answer(self, shares: Vec<Share>, is_wanted: bool) -> Result<Vec<Bytes>, Fault> {
-        let mut response = ProduceResponse::default();
-        for mut share in shares {
-            let (mut results, append_time_ms, refusal) = match share.written {
-                Some(Ok(task)) => {
-                    let written = task.await.map_err(io::Error::other)?;
-                    (written.results.into_iter(), written.append_time_ms, None)
+            Some(id) => {
+                let holder = self.init_transactional(id, &request).await;
+                holder.map(|holder| (holder.producer_id, holder.epoch))
+            }
+            None => match self.access.new_producer_id().await {
+                Ok(id) => Ok((id, 0)),
+                Err(error) if matches!(error.kind, ErrorKind::Denied(_)) => {
+                    Err(of_partition(&error))
                 }
-                refused => (Vec::new().into_iter(), None, refused.and_then(Result::err)),
-            };
-            for (index, handed) in share.partitions {
-                let stored = handed.and_then(|()| {
-                    let result = refusal
-                        .clone()
-                        .map(Err)
-                        .or_else(|| Some(results.next()?.result));
-                    result
-                        .ok_or(ResponseError::RequestTimedOut)?
-                        .map_err(refuse)
-                });
-                let stored = self.remember(
-                    share.topic.as_ref().map(|topic| (topic.id, index as u32)),
-                    stored,
-                );
-                if let (Err(Refused(code, _)), false) = (&stored, is_wanted) {
-                    // Closing the connection is the only way to make such a client look for the leader again.
-                    return Err(
-                        Error::invalid(format!("a write without acks failed with {code}")).into(),
-                    );
-                }
-                let (code, message) = fields(&stored);
-                let start = share
-                    .topic
-                    .as_ref()
-                    .map_or(0, |it| self.access.known_start(it, index as u32));
-                let partition = PartitionProduceResponse::default()
-                    .with_index(index)
-                    .with_error_code(code)
-                    .with_error_message(message)
-                    .with_log_append_time_ms(append_time_ms.filter(|_| code == 0).unwrap_or(-1))
-                    .with_log_start_offset(start as i64)
-                    .with_base_offset(stored.map_or(-1, |offset| offset as i64));
-                share.response.partition_responses.push(partition);
-            }
-            response.responses.push(share.response);
-        }
-        match is_wanted {
-            true => self.seal(&response),
-            false => Ok(Vec::new()),
-        }
-    }
-
-    /// Tells a producer that the partition does not know from one whose first batch has just failed.
-    ///
-    /// Clients start a new epoch for the one, and send their batches again in order for the other.
-    fn remember(
-        &self,
-        partition: Option<(TopicId, u32)>,
-        stored: Result<Offset, Refused>,
-    ) -> Result<Offset, Refused> {
-        let (Some(partition), mut failing) = (partition, self.client.failing.lock()) else {
-            return stored;
+                Err(_) => Err(ResponseError::CoordinatorLoadInProgress),
+            },
         };
-        let follows_failure = failing.remove(&partition);
-        if stored.is_err() {
-            if failing.len() >= MAX_FAILING {
-                failing.clear();
-            }
-            failing.insert(partition);
-        }
-        stored.map_err(|Refused(code, message)| match code {
-            ResponseError::UnknownProducerId if follows_failure => {
-                Refused(ResponseError::OutOfOrderSequenceNumber, message)
-            }
-            code => Refused(code, message),
-        })
-    }
-}
-
-fn refuse(error: Error) -> Refused {
-    match error.kind {
-        // Its id is not this cluster's.
-        ErrorKind::InvalidRequest => Refused::new(ResponseError::InvalidRecord, error),
-        _ => Refused::new(of_partition(&error), error),
+        let (id, epoch) = given.unwrap_or((-1, -1));
+        Ok(InitProducerIdResponse::default()
+            .with_error_code(code(&given))
+            .with_producer_id(id.into())
+            .with_producer_epoch(epoch))
     }
 }

@@ -251,7 +251,8 @@ impl Partition {
 
     /// Appends a batch that has been admitted, and resolves once a majority has synced it.
     ///
-    /// Batches are stored in the order of these calls. Repeating a producer's batch returns its first offset.
+    /// Batches are stored in the order of these calls. It returns the batch's first offset, also for a repeat, and
+    /// the index of the command.
     pub fn append(
         &self,
         batch: Batch,
@@ -259,7 +260,8 @@ impl Partition {
         routing: Routing,
         checks: Checks,
         ticket: Option<Ticket>,
-    ) -> impl Future<Output = Result<Offset, AppendError>> + use<> {
+        timeout: Option<Duration>,
+    ) -> impl Future<Output = Result<(Offset, u64), AppendError>> + use<> {
         let append = wire::Append {
             numbered_by_request: matches!(numbering, Numbering::ByRequest(_)),
             era: if let Numbering::ByRequest(era) = numbering {
@@ -278,19 +280,18 @@ impl Partition {
             ..limits(self.replication.clock())
         };
         let head = head(command::Kind::Append(append), ticket);
-        let answer = self.replication.propose(
+        let answer = self.replication.propose_within(
             self.group,
             Command {
                 head,
                 payload: batch.into_bytes(),
             },
+            timeout,
         );
         async {
-            match wire::Outcome::decode(answer.await?.body)
-                .unwrap_or_default()
-                .kind
-            {
-                Some(outcome::Kind::BaseOffset(offset)) => Ok(offset),
+            let answer = answer.await?;
+            match wire::Outcome::decode(answer.body).unwrap_or_default().kind {
+                Some(outcome::Kind::BaseOffset(offset)) => Ok((offset, answer.index)),
                 Some(outcome::Kind::OutOfOrder(next)) => Err(AppendError::OutOfOrder(next)),
                 Some(outcome::Kind::Reused(sequence)) => Err(AppendError::Reused(sequence)),
                 Some(outcome::Kind::OutsideTransaction(_)) => Err(AppendError::OutsideTransaction),

@@ -28,8 +28,9 @@ pub use self::course::Course;
 pub use self::engine::Rested;
 use self::engine::{Engine, Purpose};
 use crate::peers::Peers;
-use crate::raft::{Data, LogStore, Machine, Network, Raft};
+use crate::raft::{Data, LogStore, Machine, Metrics, Network, Raft};
 use crate::revival::InSync;
+use crate::wire::AwaitCopies;
 use crate::{Command, GroupId, GroupPlan, StateMachine, driver};
 
 /// With this much unsynced in the journal, a replica refuses entries. Producers are slowed long before.
@@ -193,12 +194,15 @@ impl Replica {
     }
 
     /// Appends a command, if this replica leads, and resolves once it is applied. Commands keep the order of these calls.
+    ///
+    /// `write_timeout` takes the place of the node's own.
     pub fn propose(
         &self,
         command: Command,
+        write_timeout: Option<Duration>,
     ) -> impl Future<Output = Result<Answer, GroupError>> + use<> {
-        let (mut cut_off, write_timeout) =
-            (self.cut_off.subscribe(), self.peers.settings.write_timeout);
+        let mut cut_off = self.cut_off.subscribe();
+        let write_timeout = write_timeout.unwrap_or(self.peers.settings.write_timeout);
         let allowed = self.check_room(&command).and(self.check_backlog());
         let queued = allowed.map(|()| {
             self.engine
@@ -231,6 +235,24 @@ impl Replica {
                 .ok_or(GroupError::Unavailable)?;
         }
         Ok(answer)
+    }
+
+    /// Resolves once enough replicas have synced an index, if this one leads for that long.
+    pub async fn await_copies(&self, wanted: AwaitCopies) -> Result<Answer, GroupError> {
+        let has_copies = move |metrics: &Metrics| {
+            let matched = metrics.replication.iter().flat_map(|it| it.values());
+            let copies = matched.filter(|it| it.index() >= Some(wanted.index));
+            copies.count() >= wanted.count as usize
+        };
+        let last = self.call(move |raft| async move {
+            let wait = raft.wait(Some(Duration::from_millis(wanted.wait_ms.into())));
+            let is_over = move |it: &Metrics| has_copies(it) || it.replication.is_none();
+            wait.metrics(is_over, "").await
+        });
+        match last.await {
+            Ok(metrics) if has_copies(&metrics) => Ok(Answer::default()),
+            _ => Err(GroupError::Unknown),
+        }
     }
 
     pub async fn await_index(&self, index: u64) -> Result<Answer, GroupError> {

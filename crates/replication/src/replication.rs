@@ -233,10 +233,20 @@ impl Replication {
         group: GroupId,
         command: Command,
     ) -> impl Future<Output = Result<Answer, GroupError>> + use<> {
+        self.propose_within(group, command, None)
+    }
+
+    /// [`propose`](Self::propose), with a timeout in place of this node's own. A leader elsewhere keeps to its own too.
+    pub fn propose_within(
+        &self,
+        group: GroupId,
+        command: Command,
+        timeout: Option<Duration>,
+    ) -> impl Future<Output = Result<Answer, GroupError>> + use<> {
         let sent = self.leader(group).ok_or(GroupError::Unavailable).and_then(
             |Leader { member, .. }| {
                 if let Some(replica) = self.replica(member.replica) {
-                    return Ok(Either::Left(replica.propose(command)));
+                    return Ok(Either::Left(replica.propose(command, timeout)));
                 }
                 let proposal = wire::Proposal {
                     command: command.head,
@@ -247,11 +257,41 @@ impl Replication {
                         .send(member, LaneKind::Calls, request::Body::Proposal(proposal))?;
                 Ok(Either::Right(peers::answer(
                     reply,
-                    self.peers.settings.write_timeout,
+                    timeout.unwrap_or(self.peers.settings.write_timeout),
                 )))
             },
         );
         async { sent?.await }
+    }
+
+    /// Whether `count` replicas sync a committed index in time. It gives up once fewer than that are in sync.
+    pub async fn await_copies(
+        &self,
+        group: GroupId,
+        index: u64,
+        count: u32,
+        timeout: Option<Duration>,
+    ) -> bool {
+        let wait = timeout.unwrap_or(self.peers.settings.write_timeout);
+        let wanted = wire::AwaitCopies {
+            index,
+            count,
+            wait_ms: wait.as_millis().try_into().unwrap_or(u32::MAX),
+        };
+        let copied = async {
+            let member = self.leader(group).ok_or(GroupError::Unavailable)?.member;
+            if let Some(replica) = self.replica(member.replica) {
+                return replica.await_copies(wanted).await;
+            }
+            let request = request::Body::AwaitCopies(wanted);
+            peers::answer(self.peers.send(member, LaneKind::Calls, request)?, wait).await
+        };
+        let has_too_few = |leader: &Leader| leader.in_sync.len() < count as usize;
+        tokio::select! {
+            biased;
+            copied = copied => copied.is_ok(),
+            _ = self.await_leader(group, Instant::now() + wait, has_too_few) => false,
+        }
     }
 
     /// Asks the leader's state machine. If `confirmed`, its answer reflects every command acknowledged before this call.

@@ -203,10 +203,13 @@ fn handle(
         }
         request::Body::Append(append) => replica.append(append),
         request::Body::Proposal(wire::Proposal { command, payload }) => replica
-            .propose(Command {
-                head: command,
-                payload,
-            })
+            .propose(
+                Command {
+                    head: command,
+                    payload,
+                },
+                None,
+            )
             .map_ok(answer)
             .boxed(),
         request::Body::PreVote(candidacy) => {
@@ -230,6 +233,9 @@ fn handle(
         }),
         request::Body::AwaitIndex(index) => {
             async move { replica.await_index(index).await.map(answer) }.boxed()
+        }
+        request::Body::AwaitCopies(wanted) => {
+            async move { replica.await_copies(wanted).await.map(answer) }.boxed()
         }
         request::Body::Inquire(_) => ready(replica.standing().map(reply::Body::Standing)).boxed(),
         request::Body::Rewind(_) => {

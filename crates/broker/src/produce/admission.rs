@@ -6,12 +6,28 @@ use millrace_record::{Batch, Compression, Fingerprint};
 
 use super::Terms;
 use crate::broker::plan;
+use crate::error::MAX_NAMED_RECORDS;
 use crate::packing::Share;
 use crate::transactions::Epochs;
 use crate::{Broker, Error, ErrorKind, Records, Topic};
 
 /// Records are packed off the runtime's threads from this size on.
 const HEAVY_BYTES: usize = 1 << 20;
+
+fn require_keys(batch: &Batch) -> Result<(), Error> {
+    let (mut keyless, mut index) = (Vec::new(), 0);
+    batch.each_key(|record| {
+        if record.key.is_none() && keyless.len() < MAX_NAMED_RECORDS {
+            keyless.push(index);
+        }
+        index += 1;
+    })?;
+    if keyless.is_empty() {
+        return Ok(());
+    }
+    let message = "the topic is compacted, and a record has no key; give each record one";
+    Err(Error::new(ErrorKind::InvalidBatch, message).in_records(keyless))
+}
 
 impl Broker {
     pub(super) async fn pack(
@@ -69,10 +85,16 @@ impl Broker {
             return Err(Error::new(ErrorKind::InvalidBatch, message));
         }
         let mut stray_producer = None;
-        if let Some(producer) = batch.producer() {
+        if terms.chooser == Chooser::KafkaClient {
+            if batch.base_offset() != 0 {
+                let message = "the batch has a base offset; leave that 0";
+                return Err(Error::new(ErrorKind::InvalidBatch, message));
+            }
+            // Its producer id is not looked at. One that is still running may have it from the cluster that it used
+            // before, and KafkaJS writes outside transactions with a transactional one.
+        } else if let Some(producer) = batch.producer() {
             let must_be_transactional = self.cluster.check_producer_id(producer.id).await?;
-            // KafkaJS writes outside transactions with such an id, which Kafka allows while none is open.
-            if must_be_transactional && !is_transactional && terms.chooser != Chooser::KafkaClient {
+            if must_be_transactional && !is_transactional {
                 stray_producer = Some(producer.id);
             }
         }
@@ -89,10 +111,7 @@ impl Broker {
             topic.max_record_bytes()
         };
         let check = move || {
-            let (batch, mut lacks_key) = (
-                batch.admit_with(limit, max_record_bytes, &mut fingerprint)?,
-                false,
-            );
+            let batch = batch.admit_with(limit, max_record_bytes, &mut fingerprint)?;
             if let Some(id) = stray_producer {
                 let message = format!(
                     "producer {id} belongs to a transactional id, and this write names none, so no abort would take it back; set `transactional_id`, or use a producer from CreateProducer"
@@ -104,12 +123,9 @@ impl Broker {
                 keeps_to_transaction,
             };
             if needs_keys {
-                batch.each_key(|record| lacks_key |= record.key.is_none())?;
+                require_keys(&batch)?;
             }
-            let message = "the topic is compacted, and a record has no key; give each record one";
-            (!lacks_key)
-                .then_some((batch, checks))
-                .ok_or_else(|| Error::new(ErrorKind::InvalidBatch, message))
+            Ok((batch, checks))
         };
         if is_plain {
             check()

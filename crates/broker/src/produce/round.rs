@@ -1,14 +1,15 @@
 //! Brings each share of a write to its partition, under one layout epoch.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use millrace_partition::{AppendError, Checks, Chooser, Numbering, Routing};
-use millrace_record::Batch;
+use millrace_record::{Batch, Offset};
 use millrace_replication::{GroupError, GroupPlan};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::lineup::Turn;
 use super::{BATCH_OVERHEAD_BYTES, BatchResult, Pipelining, Terms};
@@ -21,6 +22,16 @@ const ONLY_IF_REPEAT: Routing = Routing {
     layout_epoch: 0,
     chooser: Chooser::Layout,
 };
+
+/// Which room a batch takes while it is in flight.
+enum Space {
+    /// Its part of the write's.
+    Prompt,
+    /// Its part of what the write waits for aside.
+    Behind,
+    /// Its own, aside.
+    Aside(OwnedSemaphorePermit),
+}
 
 /// What became of one round of a write.
 #[derive(Default)]
@@ -73,20 +84,24 @@ impl Broker {
             _ => terms.numbering,
         };
         let (mut checked, mut room_bytes) = (Vec::with_capacity(shares.len()), 0);
+        let mut aside_bytes = 0;
         for share in shares {
             let check = async {
                 let (batch, routing, checks) = self
                     .check(topic, layout_epoch, share.partition, share.batch, terms)
                     .await?;
                 let cost = batch.bytes().len() + BATCH_OVERHEAD_BYTES;
-                if self
-                    .is_prompt(plan(topic, share.partition)?, waits_since)
-                    .await?
-                {
+                let plan = plan(topic, share.partition)?;
+                let space = if self.is_prompt(plan, waits_since, terms).await? {
                     room_bytes += cost;
-                    return Ok((batch, routing, checks, None));
-                }
-                Ok::<_, Error>((batch, routing, checks, Some(self.room.take_aside(cost)?)))
+                    Space::Prompt
+                } else if terms.chooser == Chooser::KafkaClient {
+                    aside_bytes += cost;
+                    Space::Behind
+                } else {
+                    Space::Aside(self.room.take_aside(cost)?)
+                };
+                Ok::<_, Error>((batch, routing, checks, space))
             };
             checked.push((share.partition, share.record_indexes, check.await));
         }
@@ -102,17 +117,31 @@ impl Broker {
             None => None,
         };
 
+        let aside = match aside_bytes {
+            0 => None,
+            bytes => Some(Arc::new(self.room.await_aside(bytes).await?)),
+        };
         let room = Arc::new(self.room.take(room_bytes).await?);
-        let since = Instant::now();
+        let (since, timeout, min_copies) = (Instant::now(), terms.timeout, terms.min_copies);
         let outcomes = join_all(
             checked
                 .into_iter()
                 .map(|(partition, record_indexes, checked)| {
-                    let sent = checked.and_then(|(batch, routing, checks, aside)| {
+                    let sent = checked.and_then(|(batch, routing, checks, space)| {
                         let way = self.partition(plan(topic, partition)?);
-                        let first =
-                            way.append(batch.clone(), numbering, routing, checks, ticket.clone());
-                        let room = aside.map_or_else(|| room.clone(), Arc::new);
+                        let first = way.append(
+                            batch.clone(),
+                            numbering,
+                            routing,
+                            checks,
+                            ticket.clone(),
+                            timeout,
+                        );
+                        let room = match space {
+                            Space::Prompt => Some(room.clone()),
+                            Space::Behind => aside.clone(),
+                            Space::Aside(own) => Some(Arc::new(own)),
+                        };
                         Ok((first, batch, routing, checks, room))
                     });
                     let (broker, topic) = (self.clone(), topic.clone());
@@ -137,6 +166,7 @@ impl Broker {
                                         routing,
                                         checks,
                                         ticket.clone(),
+                                        timeout,
                                     )
                                     .await;
                             }
@@ -156,7 +186,15 @@ impl Broker {
                             }
                             outcome.map_err(|error| broker.explain(plan, error))
                         };
-                        let result = stored.await;
+                        let result = match (stored.await, min_copies) {
+                            // By now it has left its room, so a slow replica holds up no other partition.
+                            (Ok(stored), Some(count)) => {
+                                let copied =
+                                    broker.await_copies(&topic, partition, stored, count, timeout);
+                                Box::pin(copied).await
+                            }
+                            (stored, _) => stored.map(|(offset, _)| offset),
+                        };
                         (
                             BatchResult {
                                 partition,
@@ -211,7 +249,14 @@ impl Broker {
     }
 
     /// Whether a majority of a partition keeps up. With `since` it waits for an election.
-    async fn is_prompt(&self, plan: &GroupPlan, since: Option<Instant>) -> Result<bool, Error> {
+    ///
+    /// It fails if fewer replicas keep up than must have the batch.
+    async fn is_prompt(
+        &self,
+        plan: &GroupPlan,
+        since: Option<Instant>,
+        terms: &Terms,
+    ) -> Result<bool, Error> {
         let leader = match since {
             Some(since) => self.cluster.leader(plan, since).await,
             None => {
@@ -219,7 +264,34 @@ impl Broker {
                 leader.ok_or_else(|| self.cluster.why_unled(plan))
             }
         };
-        Ok(leader.map_err(Error::unavailable)?.is_prompt)
+        let leader = leader.map_err(Error::unavailable)?;
+        let in_sync = leader.in_sync.len();
+        if let Some(count) = terms.min_copies.filter(|&it| it as usize > in_sync) {
+            let message = format!(
+                "only {in_sync} of its replicas are in sync, and the topic's min.insync.replicas asks for {count}; see `millrace cluster status`, or lower that setting"
+            );
+            return Err(Error::new(ErrorKind::TooFewInSync, message));
+        }
+        Ok(leader.is_prompt)
+    }
+
+    /// Returns the offset of a committed batch once `count` replicas have synced the index of its command.
+    async fn await_copies(
+        &self,
+        topic: &Topic,
+        partition: u32,
+        (offset, index): (Offset, u64),
+        count: u32,
+        timeout: Option<Duration>,
+    ) -> Result<Offset, Error> {
+        let (replication, group) = (self.cluster.replication(), plan(topic, partition)?.id);
+        if replication.await_copies(group, index, count, timeout).await {
+            return Ok(offset);
+        }
+        let message = format!(
+            "the batch is stored, but not yet on the {count} replicas that the topic's min.insync.replicas asks for; see `millrace cluster status`"
+        );
+        Err(Error::new(ErrorKind::TooFewCopies, message))
     }
 
     fn explain(&self, plan: &GroupPlan, error: AppendError) -> Error {

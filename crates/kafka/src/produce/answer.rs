@@ -1,0 +1,187 @@
+//! The response to Produce.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use kafka_protocol::ResponseError::{self, *};
+use kafka_protocol::messages::ProduceResponse;
+use kafka_protocol::messages::produce_response::{
+    BatchIndexAndErrorMessage, LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse,
+    TopicProduceResponse,
+};
+use millrace_broker::{Error, ErrorKind, Topic, Written};
+use millrace_record::{NodeId, Offset, TopicId};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Writes;
+use crate::call::{Call, broker_id, text};
+use crate::codes::{Refused, fields, of_partition};
+use crate::frame::Fault;
+
+/// The most partitions whose failure a connection remembers.
+const MAX_FAILING: usize = 20_000;
+/// The most records that one response names as being at fault.
+const MAX_RECORD_ERRORS: usize = 2000;
+
+/// One topic's share of a request.
+pub struct Share {
+    pub response: TopicProduceResponse,
+    pub topic: Option<Arc<Topic>>,
+    /// Each partition, and whether its batch was handed to the broker.
+    pub partitions: Vec<(i32, Result<(), Refused>)>,
+    pub written: Option<Result<AbortOnDropHandle<Written>, Error>>,
+}
+
+impl Call {
+    pub(super) async fn answer_writes(
+        self,
+        shares: Vec<Share>,
+        is_wanted: bool,
+    ) -> Result<Vec<Bytes>, Fault> {
+        let (mut response, mut named) = (ProduceResponse::default(), 0);
+        let mut leaders = BTreeSet::new();
+        for mut share in shares.into_iter().filter(|it| !it.partitions.is_empty()) {
+            let (mut results, append_time_ms, refusal) = match share.written {
+                Some(Ok(task)) => {
+                    let written = task.await.map_err(io::Error::other)?;
+                    (written.results.into_iter(), written.append_time_ms, None)
+                }
+                refused => (Vec::new().into_iter(), None, refused.and_then(Result::err)),
+            };
+            let refusal = refusal.map(|error| self.refuse_whole(error));
+            for (index, handed) in share.partitions {
+                let mut answer = PartitionProduceResponse::default().with_index(index);
+                let handed = handed.and_then(|()| refusal.clone().map_or(Ok(()), Err));
+                let has_met_partition = handed.is_ok();
+                let mut stored = handed.and_then(|()| {
+                    let result = results.next().ok_or(RequestTimedOut)?.result;
+                    result.map_err(|error| {
+                        answer.record_errors = name_records(&error, &mut named);
+                        Refused::new(of_partition(&error), error)
+                    })
+                });
+                if let Some(topic) = &share.topic {
+                    let partition = index as u32;
+                    stored = self.client.writes.lock().note(topic.id, partition, stored);
+                    let code = stored.as_ref().err().map(|it| it.0);
+                    if has_met_partition && tells_start(code) {
+                        answer.log_start_offset = self.access.known_start(topic, partition) as i64;
+                    }
+                    if code == Some(NotLeaderOrFollower) && self.version() >= 10 {
+                        leaders.extend(self.name_leader(topic, partition, &mut answer));
+                    }
+                }
+                if let (Err(Refused(code, _)), false) = (&stored, is_wanted) {
+                    // Closing the connection is the only way to make such a client look for the leader again.
+                    let message = format!("a write without acks failed with {code}");
+                    return Err(Error::invalid(message).into());
+                }
+                let (code, message) = fields(&stored);
+                let answer = answer
+                    .with_error_code(code)
+                    .with_error_message(message)
+                    .with_log_append_time_ms(append_time_ms.filter(|_| code == 0).unwrap_or(-1))
+                    .with_base_offset(stored.map_or(-1, |offset| offset as i64));
+                share.response.partition_responses.push(answer);
+            }
+            response.responses.push(share.response);
+        }
+        if !leaders.is_empty() {
+            response.node_endpoints = self.endpoints(&leaders).await;
+        }
+        match is_wanted {
+            true => self.seal(&response),
+            false => Ok(Vec::new()),
+        }
+    }
+
+    /// For a write of which no batch has reached its partition.
+    fn refuse_whole(&self, error: Error) -> Refused {
+        let code = match error.kind {
+            ErrorKind::TransactionState if self.version() >= 11 => TransactionAbortable,
+            ErrorKind::InvalidRequest => InvalidRecord,
+            _ => of_partition(&error),
+        };
+        Refused::new(code, error)
+    }
+
+    /// Tells the client which other node leads, so that it need not ask for metadata first. Returns that node.
+    fn name_leader(
+        &self,
+        topic: &Topic,
+        partition: u32,
+        answer: &mut PartitionProduceResponse,
+    ) -> Option<NodeId> {
+        let leader = self.access.leader(topic, partition);
+        let leader = leader.filter(|it| it.member.node != self.access.node())?;
+        answer.current_leader = LeaderIdAndEpoch::default()
+            .with_leader_id(broker_id(leader.member.node))
+            .with_leader_epoch(leader.term as i32);
+        Some(leader.member.node)
+    }
+
+    async fn endpoints(&self, wanted: &BTreeSet<NodeId>) -> Vec<NodeEndpoint> {
+        let nodes = self.nodes().await.into_iter().flatten();
+        let nodes = nodes.filter(|(node, _)| wanted.contains(node));
+        let endpoints = nodes.map(|(node, (host, port, rack))| {
+            NodeEndpoint::default()
+                .with_node_id(broker_id(node))
+                .with_host(host)
+                .with_port(port)
+                .with_rack(rack)
+        });
+        endpoints.collect()
+    }
+}
+
+impl Writes {
+    /// Tells a producer that the partition does not know from one whose first batch has just failed.
+    ///
+    /// Clients start a new epoch for the one, and send their batches again in order for the other.
+    fn note(
+        &mut self,
+        topic: TopicId,
+        partition: u32,
+        stored: Result<Offset, Refused>,
+    ) -> Result<Offset, Refused> {
+        let follows_failure = self.failing.remove(&(topic, partition));
+        if stored.is_err() {
+            if self.failing.len() >= MAX_FAILING {
+                self.failing.clear();
+            }
+            self.failing.insert((topic, partition));
+        }
+        stored.map_err(|Refused(code, message)| match code {
+            UnknownProducerId if follows_failure => Refused(OutOfOrderSequenceNumber, message),
+            code => Refused(code, message),
+        })
+    }
+}
+
+/// Whether Kafka gives the partition's first offset along with a batch's outcome.
+fn tells_start(failure: Option<ResponseError>) -> bool {
+    !matches!(
+        failure,
+        Some(
+            CorruptMessage
+                | MessageTooLarge
+                | NotLeaderOrFollower
+                | UnknownTopicOrPartition
+                | KafkaStorageError
+        )
+    )
+}
+
+/// `named` counts those of the whole response.
+fn name_records(error: &Error, named: &mut usize) -> Vec<BatchIndexAndErrorMessage> {
+    let indexes = &error.records[..error.records.len().min(MAX_RECORD_ERRORS - *named)];
+    *named += indexes.len();
+    let each = BatchIndexAndErrorMessage::default()
+        .with_batch_index_error_message(Some(text(&error.message)));
+    let errors = indexes
+        .iter()
+        .map(|&index| each.clone().with_batch_index(index as i32));
+    errors.collect()
+}
