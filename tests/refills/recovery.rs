@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use millrace_proto::v1::{ErrorCode, GetStatusResponse, Verdict};
+use millrace_proto::v1::{self, ErrorCode, GetStatusResponse, Verdict};
 
 use super::*;
 use crate::storm::rig::Rig;
@@ -196,6 +196,18 @@ async fn transactions_whose_markers_or_verdicts_the_survivor_has_missed_end_whol
         }
         transactors.push(transactor);
     }
+    // Only its group will show that this one has committed.
+    let mut copier = coordinated_by(cluster, 1, "copier").await;
+    copier.write(stale, &["copied"]).await.unwrap();
+    let offsets = v1::SendOffsetsRequest {
+        transactional_id: copier.id.clone(),
+        producer: Some(copier.producer),
+        group: coordinated_by(cluster, 2, "group").await.id,
+        offsets: vec![group_offset("log", fresh, 1)],
+        ..Default::default()
+    };
+    let group = offsets.group.clone();
+    answer(api.transactions().send_offsets(offsets).await).unwrap();
     let admin = cluster.client().admin();
     admin.trim_topic("log", stale, 0).await.unwrap();
     // Node 3 hears no more of the Raft groups that node 1 leads.
@@ -203,11 +215,18 @@ async fn transactions_whose_markers_or_verdicts_the_survivor_has_missed_end_whol
     for transactor in &mut transactors[..2] {
         transactor.end(Verdict::Commit).await.unwrap();
     }
+    copier.end(Verdict::Commit).await.unwrap();
+    eventually("the offset is committed", async || {
+        let offsets = admin.committed_offsets(&group).await;
+        require(offsets.map_err(|it| it.to_string())?, |it| !it.is_empty())
+    })
+    .await;
     let committed = ["verdict-lost", "verdict-kept"];
     until_read(cluster, 2, stale, &committed).await;
     until_read(cluster, 2, fresh, &committed).await;
-    rig.cluster.api(2).append("log", fresh, &["after"]).await;
-    eventually("node 3 has the markers of one partition", async || {
+    // Node 2 sends its Raft groups' entries in order, so node 3 has the markers once it has this.
+    api.append("log", fresh, &["after"]).await;
+    eventually("node 3 has what node 2 leads", async || {
         let found = find_in_journal(&rig.cluster.data_dir(3), "after");
         require(found.is_some(), |&is_found| is_found)
     })
@@ -221,7 +240,13 @@ async fn transactions_whose_markers_or_verdicts_the_survivor_has_missed_end_whol
         transactors[2].end(Verdict::Commit).await,
         ErrorCode::ProducerFenced,
     );
-    until_read(&rig.cluster, 3, stale, &committed).await;
+    until_read(
+        &rig.cluster,
+        3,
+        stale,
+        &[committed[0], committed[1], "copied"],
+    )
+    .await;
     until_read(
         &rig.cluster,
         3,

@@ -190,6 +190,13 @@ impl ShardReplica {
                     ..Reply::default()
                 };
             }
+            Some(Kind::Committed(part)) => {
+                let has_committed = self.state.read().has_committed(&part);
+                return Reply {
+                    serial: if has_committed { part.serial } else { 0 },
+                    ..Reply::default()
+                };
+            }
             Some(Kind::Broken(sender)) => {
                 if let Some(member) = self.state.read().timed(&group, &sender) {
                     self.timers.lock().cut_short(member, Instant::now());

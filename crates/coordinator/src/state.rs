@@ -5,6 +5,7 @@ mod keys;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
+use millrace_record::RecentCommits;
 use millrace_replication::Unreadable;
 
 use crate::group::{Group, Key};
@@ -12,8 +13,8 @@ use crate::member::Member;
 use crate::transactions::Transactions;
 use crate::wire::command::Kind;
 use crate::wire::{
-    Claim, Command, Description, Learn, Mark, Offset, Outcome, Part, Refusal, Round, Sender, Stage,
-    Topic, Until,
+    Claim, Command, Description, Learn, Mark, Marked, Offset, Outcome, Part, Refusal, Round,
+    Sender, Stage, Topic, Until,
 };
 
 #[derive(Debug, Default)]
@@ -22,8 +23,8 @@ pub struct State {
     /// The keys that have changed since they were last taken, by group.
     pub changed: BTreeMap<String, BTreeSet<Key>>,
     pub transactions: Transactions,
-    /// For each producer id, the highest serial that has had a marker in any group here.
-    pub marked: BTreeMap<i64, u64>,
+    /// For each producer id, the markers that any group here has had.
+    pub marked: BTreeMap<i64, Marked>,
     pub changed_marks: BTreeSet<i64>,
 }
 
@@ -34,6 +35,15 @@ impl Sender {
             member: member.into(),
             attachment,
             sequence: u64::MAX,
+        }
+    }
+}
+
+impl Marked {
+    fn commits(&self) -> RecentCommits {
+        RecentCommits {
+            last: self.last_commit,
+            bits: self.commit_bits,
         }
     }
 }
@@ -170,8 +180,14 @@ impl State {
             .groups
             .get(group)
             .and_then(|it| it.pending.get(&part.producer_id));
-        self.marked.get(&part.producer_id) >= Some(&part.serial)
+        self.marked.get(&part.producer_id).map(|it| it.serial) >= Some(part.serial)
             || pending.is_some_and(|it| it.serial() > part.serial)
+    }
+
+    /// Whether any group has had a transaction's commit marker.
+    pub fn has_committed(&self, part: &Part) -> bool {
+        let marked = self.marked.get(&part.producer_id);
+        marked.is_some_and(|it| it.commits().contains(part.serial))
     }
 
     fn note_mark(&mut self, mark: &Mark) {
@@ -183,7 +199,12 @@ impl State {
                 .extend(self.marked.pop_first().map(|(id, _)| id));
         }
         let marked = self.marked.entry(mark.producer_id).or_default();
-        *marked = mark.serial.max(*marked);
+        marked.serial = mark.serial.max(marked.serial);
+        // Commits are noted from level 4 on, which is when markers rewind.
+        if mark.commits && mark.rewinds {
+            let RecentCommits { last, bits } = marked.commits().with(mark.serial);
+            (marked.last_commit, marked.commit_bits) = (last, bits);
+        }
         self.changed_marks.insert(mark.producer_id);
     }
 

@@ -140,7 +140,7 @@ impl Broker {
         }
     }
 
-    /// Asks every partition, because the shard may not know which the transaction had. `None` if one that did not
+    /// Asks every partition and shard, because the shard may not know which the transaction had. `None` if one that did not
     /// answer may have such a marker.
     async fn has_commit_marker(
         &self,
@@ -154,6 +154,18 @@ impl Broker {
             questions.push(Box::pin(async move {
                 let (_, producers) = partition.producers(Some(producer_id)).await.ok()?;
                 Some(producers.iter().any(|it| it.commits.contains(serial)))
+            }));
+        }
+        for plan in catalog.shards() {
+            let part = wire::Part {
+                producer_id,
+                serial,
+                ..wire::Part::default()
+            };
+            let shard = self.shard(&plan);
+            questions.push(Box::pin(async move {
+                let reply = shard.ask("", question::Kind::Committed(part)).await.ok()?;
+                Some(reply.serial == serial)
             }));
         }
         let answers = stream::iter(questions).buffer_unordered(CONCURRENT_PARTITIONS);

@@ -134,7 +134,7 @@ impl State {
                 state.transactions.file(name);
                 continue;
             } else if kind == b'z' {
-                state.marked.insert(producer()?, u64::decode(value)?);
+                state.marked.insert(producer()?, Message::decode(value)?);
                 continue;
             }
             let group = state.groups.entry(name.into()).or_default();
