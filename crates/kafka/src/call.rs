@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::codes::{Refused, of_partition};
+use crate::fetch::Fetches;
 use crate::frame::{Envelope, Fault};
 use crate::produce::Writes;
 use crate::sasl::Login;
@@ -33,8 +34,7 @@ pub struct Client {
     pub caller: Caller,
     pub login: Mutex<Login>,
     pub writes: Mutex<Writes>,
-    /// Where its next fetch starts among the partitions that it names.
-    pub fetch_turn: Mutex<usize>,
+    pub fetches: Mutex<Fetches>,
 }
 
 /// One request.
@@ -49,10 +49,11 @@ pub struct Call {
 #[derive(Clone, Copy)]
 pub struct Named<'a>(pub &'a str, pub Uuid);
 
-/// A partition that this node leads.
+/// A partition that has a leader, and that this node may serve.
 pub struct Led {
     pub topic: Arc<Topic>,
     pub partition: u32,
+    pub leader: NodeId,
     pub epoch: i32,
 }
 
@@ -64,7 +65,7 @@ impl Client {
             front,
             ends,
             writes: Mutex::default(),
-            fetch_turn: Mutex::default(),
+            fetches: Mutex::default(),
         })
     }
 }
@@ -164,8 +165,21 @@ impl Call {
             .collect())
     }
 
-    /// Checks that this node leads a partition, in the epoch that the client has heard of unless that is negative.
+    /// Checks that this node leads a partition, in the epoch that the client has heard of unless that is -1.
     pub fn led(
+        &self,
+        topic: &Result<Arc<Topic>, ResponseError>,
+        index: i32,
+        epoch: i32,
+    ) -> Result<Led, ResponseError> {
+        match self.replicated(topic, index, epoch)? {
+            led if led.leader == self.access.node() => Ok(led),
+            _ => Err(ResponseError::NotLeaderOrFollower),
+        }
+    }
+
+    /// Like [`led`](Self::led), but this node may also be a follower that keeps up.
+    pub fn replicated(
         &self,
         topic: &Result<Arc<Topic>, ResponseError>,
         index: i32,
@@ -174,13 +188,15 @@ impl Call {
         let topic = topic.clone()?;
         let partition = partition_of(&topic, index)?;
         let leader = self.access.leader(&topic, partition);
-        let leader = leader.filter(|leader| leader.member.node == self.access.node());
-        match leader.ok_or(ResponseError::NotLeaderOrFollower)?.term as i32 {
-            term if (0..term).contains(&epoch) => Err(ResponseError::FencedLeaderEpoch),
+        let leader = leader.filter(|leader| leader.in_sync.contains(&self.access.node()));
+        let leader = leader.ok_or(ResponseError::NotLeaderOrFollower)?;
+        match leader.term as i32 {
+            term if epoch < term && epoch != -1 => Err(ResponseError::FencedLeaderEpoch),
             term if epoch > term => Err(ResponseError::UnknownLeaderEpoch),
             epoch => Ok(Led {
                 topic,
                 partition,
+                leader: leader.member.node,
                 epoch,
             }),
         }

@@ -1,114 +1,319 @@
-//! Reads. There are no fetch sessions, so each request names all its partitions and each response answers for all.
+//! Reads. `session` keeps what a client need not repeat, and `splice` puts the batches into the response.
 //!
 //! Aborted records are left out for a client that reads committed ones, so it is told of no aborted transactions.
 
+mod session;
 mod splice;
 
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, PartitionData};
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::fetch_response::{
+    EpochEndOffset, FetchableTopicResponse, LeaderIdAndEpoch, NodeEndpoint, PartitionData,
+};
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
-use millrace_broker::{Gathered, Quota, Wanted};
-use millrace_record::Batch;
+use millrace_broker::{Gathered, Isolation, Quota, Topic, Wanted};
+use millrace_record::{Batch, Offset};
 
+use self::session::{NO_SESSION, Session};
 use self::splice::splice;
-use crate::call::{Call, Named, isolation};
+use crate::call::{Call, Led, Named, broker_id, isolation, partition_of};
 use crate::codes::of_partition;
 use crate::frame::Fault;
 
-const MAX_BYTES: usize = 16 << 20;
-const MAX_WAIT: Duration = Duration::from_secs(60);
+/// Kafka's `fetch.max.bytes`. The node's memory budget may allow a response less.
+const MAX_BYTES: usize = 55 << 20;
 /// Roughly what a fetch takes for each partition that it names, for as long as it waits.
 const PARTITION_BYTES: usize = 512;
+/// The first versions in which a client may ask a follower, names topics by id, and is told who leads.
+const FOLLOWERS: i16 = 11;
+const TOPIC_IDS: i16 = 13;
+const LEADER_HINTS: i16 = 16;
+
+/// What a connection's fetches leave for the next.
+#[derive(Default)]
+pub struct Fetches {
+    session: Option<Session>,
+    /// Where the next starts among its partitions.
+    turn: usize,
+}
+
+/// One partition's part of a response.
+struct Answer {
+    data: PartitionData,
+    batches: Vec<Bytes>,
+}
+
+fn size(bytes: i32) -> usize {
+    MAX_BYTES.min(bytes.max(0) as usize)
+}
+
+/// Keeps only the last mention of each partition.
+fn drop_repeats(topics: &mut [FetchTopic]) {
+    let mut seen = HashSet::new();
+    for FetchTopic {
+        topic,
+        topic_id,
+        partitions,
+        ..
+    } in topics.iter_mut().rev()
+    {
+        let (name, id) = (&*topic, *topic_id);
+        partitions.reverse();
+        partitions.retain(|asked| seen.insert((name, id, asked.partition)));
+        partitions.reverse();
+    }
+}
 
 impl Call {
-    pub async fn fetch(&self, request: FetchRequest) -> Result<Vec<Bytes>, Fault> {
+    pub async fn fetch(&self, mut request: FetchRequest) -> Result<Vec<Bytes>, Fault> {
         let mut response = FetchResponse::default();
-        if request.session_id != 0 && request.session_epoch > 0 {
-            response.error_code = ResponseError::FetchSessionIdNotFound.code();
-            return splice(self.envelope, &response, Vec::new());
+        if let Err(code) = self.complete_fetch(&mut request) {
+            return splice(
+                self.envelope,
+                &response.with_error_code(code.code()),
+                Vec::new(),
+            );
         }
-        let named: Vec<_> = request
+        let count = request
             .topics
             .iter()
-            .map(|it| Named(&it.topic, it.topic_id))
-            .collect();
-        let size = |bytes: i32| MAX_BYTES.min(bytes.max(0) as usize);
-        let (mut wanted, mut places, mut has_failure) = (Vec::new(), Vec::new(), false);
-        let mut records = Vec::new();
-        for (asked, topic) in request.topics.iter().zip(self.topics(&named).await?) {
-            let mut partitions = Vec::new();
+            .map(|it| it.partitions.len())
+            .sum::<usize>();
+        let _waiting = self.client.caller.inflow.hold(count * PARTITION_BYTES);
+        let answers = self.read_partitions(&request).await?;
+        response.node_endpoints = self.named_leaders(&answers).await?;
+
+        let (mut answers, mut records) = (answers.into_iter(), Vec::new());
+        let fetches = &mut *self.client.fetches.lock();
+        let mut session = fetches
+            .session
+            .as_mut()
+            .filter(|_| request.session_epoch != NO_SESSION);
+        response.session_id = session.as_ref().map_or(0, |session| session.id);
+        for asked in request.topics {
+            let (key, mut partitions) = ((asked.topic, asked.topic_id), Vec::new());
+            for Answer { data, batches } in answers.by_ref().take(asked.partitions.len()) {
+                let is_news = session.as_mut().is_none_or(|it| it.is_news(&key, &data));
+                if is_news || !batches.is_empty() {
+                    partitions.push(data);
+                    records.push(batches);
+                }
+            }
+            if !partitions.is_empty() {
+                let topic = FetchableTopicResponse::default().with_topic(key.0);
+                let topic = topic.with_topic_id(key.1).with_partitions(partitions);
+                response.responses.push(topic);
+            }
+        }
+        splice(self.envelope, &response, records)
+    }
+
+    /// Makes a request name each partition that is to be read, once.
+    fn complete_fetch(&self, request: &mut FetchRequest) -> Result<(), ResponseError> {
+        if self.version() >= TOPIC_IDS && !matches!(request.isolation_level, 0 | 1) {
+            return Err(ResponseError::UnknownServerError);
+        }
+        drop_repeats(&mut request.topics);
+        let (session, inflow) = (
+            &mut self.client.fetches.lock().session,
+            &self.client.caller.inflow,
+        );
+        Session::advance(session, request, self.version(), inflow)
+    }
+
+    /// An answer for each partition, in the request's order.
+    async fn read_partitions(&self, request: &FetchRequest) -> Result<Vec<Answer>, Fault> {
+        let named = request
+            .topics
+            .iter()
+            .map(|it| Named(&it.topic, it.topic_id));
+        let topics = self.topics(&Vec::from_iter(named)).await?;
+        let (mut answers, mut wanted, mut places) = (Vec::new(), Vec::new(), Vec::new());
+        let mut is_urgent = false;
+        for (asked, topic) in request.topics.iter().zip(topics) {
+            let topic = topic.map_err(|code| match code {
+                ResponseError::UnknownTopicOrPartition if self.version() >= TOPIC_IDS => {
+                    ResponseError::UnknownTopicId
+                }
+                code => code,
+            });
             for asked in &asked.partitions {
-                let led = self.led(&topic, asked.partition, asked.current_leader_epoch);
                 let mut data = PartitionData::default()
                     .with_partition_index(asked.partition)
                     .with_high_watermark(-1);
-                match (led, asked.fetch_offset.try_into()) {
-                    (Ok(led), Ok(offset)) => {
-                        places.push((response.responses.len(), partitions.len(), records.len()));
-                        wanted.push(Wanted {
-                            topic: led.topic,
-                            partition: led.partition,
-                            offset,
-                            max_bytes: size(asked.partition_max_bytes),
-                        });
+                match self.want(&topic, asked, &mut data).await {
+                    Ok(place) => {
+                        places.push(answers.len());
+                        wanted.push(place);
                     }
-                    (led, _) => {
-                        data.error_code =
-                            led.err().unwrap_or(ResponseError::OffsetOutOfRange).code();
-                        has_failure = true;
-                    }
+                    Err(code) => self.refuse_fetch(&topic, code, &mut data),
                 }
-                partitions.push(data);
-                records.push(Vec::new());
+                is_urgent |= data.error_code != 0 || data.diverging_epoch.epoch >= 0;
+                answers.push(Answer {
+                    data,
+                    batches: Vec::new(),
+                });
             }
-            let topic = FetchableTopicResponse::default().with_topic(asked.topic.clone());
-            response.responses.push(
-                topic
-                    .with_topic_id(asked.topic_id)
-                    .with_partitions(partitions),
-            );
         }
 
         // The first partitions of a wide request would otherwise fill every response.
-        let turn = *self.client.fetch_turn.lock() % wanted.len().max(1);
+        let turn = self.client.fetches.lock().turn % wanted.len().max(1);
         wanted.rotate_left(turn);
         places.rotate_left(turn);
+        let max_wait = Duration::from_millis(request.max_wait_ms.max(0) as u64);
         let quota = Quota {
-            min_bytes: if has_failure {
+            min_bytes: if is_urgent || wanted.is_empty() {
                 0
             } else {
                 size(request.min_bytes)
             },
             max_bytes: size(request.max_bytes),
-            max_wait: MAX_WAIT.min(Duration::from_millis(request.max_wait_ms.max(0) as u64)),
+            max_wait: max_wait.min(self.settings().max_idle),
             isolation: isolation(request.isolation_level),
         };
-        let caller = &self.client.caller;
-        let _waiting = caller.inflow.hold(records.len() * PARTITION_BYTES);
-        let gathered = self.access.gather(&wanted, quota, &caller.outflow).await;
+        let outflow = &self.client.caller.outflow;
+        let gathered = self.access.gather(&wanted, quota, outflow).await;
         let served = gathered
             .iter()
             .position(|it| it.as_ref().is_ok_and(|it| !it.batches.is_empty()));
-        *self.client.fetch_turn.lock() = turn + served.map_or(0, |first| first + 1);
-        for ((topic, partition, place), gathered) in places.into_iter().zip(gathered) {
-            let data = &mut response.responses[topic].partitions[partition];
+        self.client.fetches.lock().turn = turn + served.map_or(0, |first| first + 1);
+        for (place, gathered) in places.into_iter().zip(gathered) {
+            let answer = &mut answers[place];
             match gathered {
-                Ok(Gathered {
-                    start,
-                    stable,
-                    end,
-                    batches,
-                }) => {
-                    (data.high_watermark, data.last_stable_offset) = (end as i64, stable as i64);
-                    data.log_start_offset = start as i64;
-                    records[place] = batches.into_iter().map(Batch::into_bytes).collect();
-                }
-                Err(error) => data.error_code = of_partition(&error).code(),
+                Ok(gathered) => answer.fill(gathered, quota.isolation),
+                Err(error) => answer.refuse(of_partition(&error)),
             }
         }
-        splice(self.envelope, &response, records)
+        Ok(answers)
+    }
+
+    /// Where to read. If the log of the client has diverged, `data` says so, and it is sent no batches.
+    async fn want(
+        &self,
+        topic: &Result<Arc<Topic>, ResponseError>,
+        asked: &FetchPartition,
+        data: &mut PartitionData,
+    ) -> Result<Wanted, ResponseError> {
+        let (index, epoch) = (asked.partition, asked.current_leader_epoch);
+        let led = match self.version() {
+            FOLLOWERS.. => self.replicated(topic, index, epoch)?,
+            _ => self.led(topic, index, epoch)?,
+        };
+        if asked.partition_max_bytes < 0 {
+            return Err(ResponseError::UnknownServerError);
+        }
+        let mut offset =
+            Offset::try_from(asked.fetch_offset).or(Err(ResponseError::OffsetOutOfRange))?;
+        if asked.last_fetched_epoch >= 0
+            && let Some(divergence) = Box::pin(self.divergence(&led, asked)).await?
+        {
+            offset = divergence.end_offset as Offset;
+            data.diverging_epoch = divergence;
+        }
+        Ok(Wanted {
+            topic: led.topic,
+            partition: led.partition,
+            offset,
+            max_bytes: size(asked.partition_max_bytes),
+        })
+    }
+
+    /// Where the client's last epoch ended, if the client believes that it went on.
+    async fn divergence(
+        &self,
+        led: &Led,
+        asked: &FetchPartition,
+    ) -> Result<Option<EpochEndOffset>, ResponseError> {
+        let end = self.end_of_epoch(led, asked.last_fetched_epoch).await?;
+        let (epoch, end) = end.ok_or(ResponseError::OffsetOutOfRange)?;
+        let has_diverged = epoch < asked.last_fetched_epoch || end < asked.fetch_offset;
+        let divergence = EpochEndOffset::default()
+            .with_epoch(epoch)
+            .with_end_offset(end);
+        Ok(has_diverged.then_some(divergence))
+    }
+
+    /// Refuses a partition before it is read, and names its leader if that is what the client has wrong.
+    fn refuse_fetch(
+        &self,
+        topic: &Result<Arc<Topic>, ResponseError>,
+        code: ResponseError,
+        data: &mut PartitionData,
+    ) {
+        data.error_code = code.code();
+        let Ok((topic, Ok(partition))) = topic
+            .as_ref()
+            .map(|it| (it, partition_of(it, data.partition_index)))
+        else {
+            return;
+        };
+        data.aborted_transactions = None;
+        let is_misled = matches!(
+            code,
+            ResponseError::NotLeaderOrFollower | ResponseError::FencedLeaderEpoch
+        );
+        if is_misled
+            && self.version() >= LEADER_HINTS
+            && let Some(leader) = self.access.leader(topic, partition)
+        {
+            data.current_leader = LeaderIdAndEpoch::default()
+                .with_leader_id(broker_id(leader.member.node))
+                .with_leader_epoch(leader.term as i32);
+        }
+    }
+
+    /// The addresses of the leaders that the answers name.
+    async fn named_leaders(&self, answers: &[Answer]) -> Result<Vec<NodeEndpoint>, Fault> {
+        let leaders = answers.iter().map(|it| it.data.current_leader.leader_id);
+        let leaders = BTreeSet::from_iter(leaders.filter(|leader| leader.0 >= 0));
+        if leaders.is_empty() {
+            return Ok(Vec::new());
+        }
+        let nodes = self.nodes().await?.into_iter();
+        let named = nodes.filter(|&(node, _)| leaders.contains(&broker_id(node)));
+        let endpoints = named.map(|(node, (host, port, rack))| {
+            let endpoint = NodeEndpoint::default().with_node_id(broker_id(node));
+            endpoint.with_host(host).with_port(port).with_rack(rack)
+        });
+        Ok(endpoints.collect())
+    }
+}
+
+impl Answer {
+    fn fill(&mut self, gathered: Gathered, isolation: Isolation) {
+        let Gathered {
+            start,
+            stable,
+            end,
+            batches,
+        } = gathered;
+        let data = &mut self.data;
+        // A follower that is a moment behind the client has passed on its leader's batches.
+        let reached = batches.last().map_or(0, Batch::end_offset);
+        let stable = if isolation == Isolation::Committed {
+            stable.max(reached)
+        } else {
+            stable
+        };
+        (data.high_watermark, data.last_stable_offset) = (end.max(reached) as i64, stable as i64);
+        data.log_start_offset = start as i64;
+        if isolation == Isolation::Uncommitted || batches.is_empty() {
+            data.aborted_transactions = None;
+        }
+        if data.diverging_epoch.epoch < 0 {
+            self.batches = batches.into_iter().map(Batch::into_bytes).collect();
+        }
+    }
+
+    fn refuse(&mut self, code: ResponseError) {
+        self.data.error_code = code.code();
+        if code != ResponseError::TopicAuthorizationFailed {
+            self.data.aborted_transactions = None;
+        }
     }
 }

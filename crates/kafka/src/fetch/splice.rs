@@ -6,7 +6,8 @@ use kafka_protocol::protocol::Encodable;
 
 use crate::frame::{Envelope, Fault};
 
-/// From this version on lengths are varints, and each structure ends in a count of tagged fields, which is 0 here.
+/// From this version on lengths are varints, and each structure ends in a count of tagged fields. A topic has
+/// none, and nor has a partition with batches.
 const FLEXIBLE: i16 = 12;
 
 /// The parts of the frame. `batches` has a list for each partition, in the response's order.
@@ -17,13 +18,15 @@ pub fn splice(
 ) -> Result<Vec<Bytes>, Fault> {
     let (version, mut frame) = (envelope.version, envelope.seal(response, usize::MAX)?);
     let (tag_bytes, length_bytes) = if version >= FLEXIBLE { (1, 1) } else { (0, 4) };
-    debug_assert!(
-        frame.ends_with(&[0][..tag_bytes]),
-        "a response has no tagged fields"
-    );
     let unwritable = |cause| Fault::Unwritable(format!("{cause}"));
     // Partitions end their topic and records end their partition, so places are found from the end, and parts too.
-    let (mut parts, mut topic_end) = (Vec::new(), frame.len() - tag_bytes);
+    let bare = FetchResponse::default();
+    let with_endpoints = bare
+        .clone()
+        .with_node_endpoints(response.node_endpoints.clone());
+    let endpoint_bytes = with_endpoints.compute_size(version).map_err(unwritable)?
+        - bare.compute_size(version).map_err(unwritable)?;
+    let (mut parts, mut topic_end) = (Vec::new(), frame.len() - tag_bytes - endpoint_bytes);
     for topic in response.responses.iter().rev() {
         let mut partition_end = topic_end - tag_bytes;
         for partition in topic.partitions.iter().rev() {
@@ -62,7 +65,9 @@ fn length(bytes: usize, version: i16) -> Bytes {
 #[cfg(test)]
 mod tests {
     use kafka_protocol::messages::ApiKey;
-    use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, PartitionData};
+    use kafka_protocol::messages::fetch_response::{
+        FetchableTopicResponse, NodeEndpoint, PartitionData,
+    };
 
     use super::*;
     use crate::apis::APIS;
@@ -80,6 +85,9 @@ mod tests {
                 let topic = FetchableTopicResponse::default().with_partitions(partitions.collect());
                 let name = text("t".repeat(random.usize(1..200)));
                 response.responses.push(topic.with_topic(name));
+            }
+            if version >= 16 {
+                response.node_endpoints = vec![NodeEndpoint::default(); random.usize(..3)];
             }
             let mut whole = response.clone();
             for partition in whole.responses.iter_mut().flat_map(|it| &mut it.partitions) {

@@ -1,0 +1,142 @@
+//! Fetch sessions (KIP-227), in which a request names only the partitions that have changed, and so does its response.
+//!
+//! A connection has at most one, which ends with it. A client whose session is gone begins another with a full request.
+
+use std::collections::BTreeMap;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::fetch_response::PartitionData;
+use kafka_protocol::messages::{FetchRequest, TopicName};
+use millrace_broker::{Arriving, Inflow};
+use uuid::Uuid;
+
+use super::TOPIC_IDS;
+use crate::call::text;
+
+/// The epochs of a full request: one that wants no session, and one that begins a session.
+pub const NO_SESSION: i32 = -1;
+const NEW_SESSION: i32 = 0;
+/// Roughly what a session takes for each partition, and for each topic beside its name.
+const PARTITION_BYTES: usize = 256;
+const TOPIC_BYTES: usize = 1536;
+/// A larger session ends, and its client goes on with full requests.
+const MAX_BYTES: usize = 16 << 20;
+
+/// A topic as requests name it: by name or by id, with the other left empty.
+type TopicKey = (TopicName, Uuid);
+
+pub struct Session {
+    pub id: i32,
+    /// The epoch of its next request.
+    epoch: i32,
+    has_topic_ids: bool,
+    topics: BTreeMap<TopicKey, BTreeMap<i32, Cursor>>,
+    /// Its share of the node's memory for requests.
+    held: Arriving,
+}
+
+#[derive(Default)]
+struct Cursor {
+    asked: FetchPartition,
+    /// The log start offset and the high watermark that the client has last been told without an error.
+    told: Option<(i64, i64)>,
+}
+
+impl Session {
+    /// Brings a connection's session up to date with a request, and makes that request a full one.
+    pub fn advance(
+        slot: &mut Option<Self>,
+        request: &mut FetchRequest,
+        version: i16,
+        inflow: &Inflow,
+    ) -> Result<(), ResponseError> {
+        let is_incremental = !matches!(request.session_epoch, NO_SESSION | NEW_SESSION);
+        if request.session_epoch == NEW_SESSION {
+            *slot = Some(Self {
+                id: (Uuid::new_v4().as_fields().0 >> 1).max(1) as i32,
+                epoch: NEW_SESSION,
+                has_topic_ids: version >= TOPIC_IDS,
+                topics: BTreeMap::new(),
+                held: inflow.hold(0),
+            });
+        } else if request.session_epoch == NO_SESSION {
+            slot.take_if(|session| session.id == request.session_id);
+            return Ok(());
+        }
+        let session = slot.as_mut();
+        let session = session.filter(|it| !is_incremental || it.id == request.session_id);
+        let session = session.ok_or(ResponseError::FetchSessionIdNotFound)?;
+        if session.epoch != request.session_epoch {
+            return Err(ResponseError::InvalidFetchSessionEpoch);
+        } else if session.has_topic_ids != (version >= TOPIC_IDS) {
+            return Err(ResponseError::FetchSessionTopicIdError);
+        }
+        session.epoch = session.epoch.checked_add(1).unwrap_or(1);
+        let bytes = session.take_in(request);
+        if is_incremental {
+            request.topics = session.all();
+        }
+        session.held.clear();
+        if bytes > MAX_BYTES || is_incremental && session.topics.is_empty() {
+            *slot = None;
+            // Only an error makes a client that has a session name all its partitions again.
+            return match is_incremental && bytes > MAX_BYTES {
+                true => Err(ResponseError::FetchSessionIdNotFound),
+                false => Ok(()),
+            };
+        }
+        session.held.add(bytes);
+        Ok(())
+    }
+
+    /// Notes a partition's answer, and returns whether it tells the client anything new apart from its records.
+    pub fn is_news(&mut self, topic: &TopicKey, data: &PartitionData) -> bool {
+        let cursors = self.topics.get_mut(topic);
+        let Some(cursor) = cursors.and_then(|it| it.get_mut(&data.partition_index)) else {
+            return true;
+        };
+        let is_plain = data.error_code == 0 && data.diverging_epoch.epoch < 0;
+        let told = is_plain.then_some((data.log_start_offset, data.high_watermark));
+        std::mem::replace(&mut cursor.told, told) != told || !is_plain
+    }
+
+    /// Returns its new size.
+    fn take_in(&mut self, request: &FetchRequest) -> usize {
+        for topic in &request.topics {
+            // Copies, so that the session does not keep the request's frame.
+            let key = (text(topic.topic.as_str()), topic.topic_id);
+            let cursors = self.topics.entry(key).or_default();
+            for asked in &topic.partitions {
+                let asked = asked.clone().with_unknown_tagged_fields(BTreeMap::new());
+                let cursor = cursors.entry(asked.partition).or_default();
+                cursor.asked = asked;
+            }
+        }
+        let forgotten = request.forgotten_topics_data.iter();
+        for topic in forgotten.filter(|_| request.session_epoch != NEW_SESSION) {
+            if let Some(cursors) = self.topics.get_mut(&(topic.topic.clone(), topic.topic_id)) {
+                for partition in &topic.partitions {
+                    cursors.remove(partition);
+                }
+            }
+        }
+        self.topics.retain(|_, cursors| !cursors.is_empty());
+        let sizes = self
+            .topics
+            .iter()
+            .map(|((name, _), cursors)| TOPIC_BYTES + name.len() + cursors.len() * PARTITION_BYTES);
+        sizes.sum()
+    }
+
+    fn all(&self) -> Vec<FetchTopic> {
+        let topics = self.topics.iter().map(|((name, id), cursors)| {
+            let partitions = cursors.values().map(|cursor| cursor.asked.clone());
+            FetchTopic::default()
+                .with_topic(name.clone())
+                .with_topic_id(*id)
+                .with_partitions(partitions.collect())
+        });
+        topics.collect()
+    }
+}
