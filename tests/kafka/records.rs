@@ -1,5 +1,7 @@
 //! Writes and reads.
 
+use std::ops::Range;
+
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_records_request::{
     DeleteRecordsPartition, DeleteRecordsTopic,
@@ -92,13 +94,21 @@ impl Wire {
 
     /// Writes a batch to partition 0 of `log`. Returns its first offset, or the error's code.
     pub async fn append(&mut self, batch: Batch) -> Result<u64, i16> {
-        let answer = self.store(batch.into_bytes()).await;
+        self.append_to(0, batch).await
+    }
+
+    /// Like [`append`](Self::append), for any partition.
+    pub async fn append_to(&mut self, partition: i32, batch: Batch) -> Result<u64, i16> {
+        let mut request = produce(batch.into_bytes());
+        request.topic_data[0].partition_data[0].index = partition;
+        self.send(&request, VERSION).await;
+        let answer = self.written().await;
         (answer.error_code == 0)
             .then_some(answer.base_offset as u64)
             .ok_or(answer.error_code)
     }
 
-    /// Reads that partition up to `end`, with a decoder that is not Millrace's.
+    /// Reads partition 0 up to `end`, with a decoder that is not Millrace's.
     pub async fn read_up_to(&mut self, end: u64) -> Vec<kafka_protocol::records::Record> {
         let (mut records, mut offset) = (Vec::new(), 0);
         while offset < end as i64 {
@@ -127,10 +137,20 @@ impl Wire {
     }
 
     async fn leader_epoch(&mut self) -> i32 {
+        self.leader_epochs().await[0]
+    }
+
+    /// The epoch of each partition of the only topic.
+    pub async fn leader_epochs(&mut self) -> Vec<i32> {
         let metadata = self
             .ask(&MetadataRequest::default().with_topics(None), VERSION)
             .await;
-        metadata.topics[0].partitions[0].leader_epoch
+        Vec::from_iter(
+            metadata.topics[0]
+                .partitions
+                .iter()
+                .map(|it| it.leader_epoch),
+        )
     }
 }
 
@@ -218,6 +238,35 @@ async fn a_fetch_too_small_for_any_batch_gets_one_and_every_partition_has_its_tu
             1
         );
     }
+}
+
+#[tokio::test]
+async fn a_fetch_session_is_told_only_of_changes_and_ends_when_it_is_too_large() {
+    let (cluster, mut wire) = with_log(3).await;
+    let first = fetch(0..3, 0).with_max_wait_ms(0).with_session_epoch(0);
+    let opened = wire.ask(&first, VERSION).await;
+    assert_eq!(opened.responses[0].partitions.len(), 3);
+    let next = |partitions: Range<i32>, epoch| {
+        let request = fetch(partitions, 0).with_session_id(opened.session_id);
+        request.with_session_epoch(epoch)
+    };
+    cluster.api(1).append("log", 2, &["a"]).await;
+    let changed = wire.fetched(&next(0..0, 1)).await;
+    assert_eq!(
+        Vec::from_iter(changed.iter().map(|it| it.partition_index)),
+        [2]
+    );
+
+    let too_many = wire.ask(&next(3..70_000, 2), VERSION).await;
+    assert_eq!(
+        too_many.error_code,
+        ResponseError::FetchSessionIdNotFound.code()
+    );
+    let without = wire.ask(&next(0..70_000, 0), VERSION).await;
+    assert_eq!(
+        (without.session_id, without.responses[0].partitions.len()),
+        (0, 70_000)
+    );
 }
 
 #[tokio::test]
@@ -310,7 +359,7 @@ async fn a_topic_that_stamps_its_records_shows_that_time_through_both_protocols(
 }
 
 #[tokio::test]
-async fn only_the_leader_serves_and_a_new_one_knows_the_old_epochs_records() {
+async fn only_the_leader_takes_writes_and_a_new_one_knows_the_old_epochs_records() {
     let mut cluster = Cluster::with_log(1).await;
     let (old, not_leader) = (
         cluster.api(1).leader("log").await,
@@ -319,8 +368,13 @@ async fn only_the_leader_serves_and_a_new_one_knows_the_old_epochs_records() {
     let ([follower, _], a) = (cluster.others(old), batch("a", Compression::None, None));
     let mut wire = Wire::to(&cluster, follower).await;
     assert_eq!(wire.store(a.clone()).await.error_code, not_leader);
-    assert_eq!(wire.fetched(&fetch([0], 0)).await[0].error_code, not_leader);
+    let of_old_client = wire.ask(&fetch([0], 0), 10).await;
+    assert_eq!(
+        of_old_client.responses[0].partitions[0].error_code,
+        not_leader
+    );
     cluster.api(old).append("log", 0, &["a", "b"]).await;
+    assert_eq!(wire.read_up_to(2).await.len(), 2);
     let old_epoch = wire.leader_epoch().await;
 
     cluster.kill(old);
@@ -418,5 +472,33 @@ async fn a_producer_goes_on_counting_in_a_topic_that_was_created_again() {
     assert_eq!(
         wire.store(numbered(3)).await.error_code,
         ResponseError::OutOfOrderSequenceNumber.code()
+    );
+}
+
+#[tokio::test]
+async fn the_leader_epoch_rises_when_a_topic_is_created_again_or_a_partition_is_added_again() {
+    let cluster = Cluster::start_with(3, &["resize.grace.ms=10"]).await;
+    let (api, mut wire) = (cluster.api(1), Wire::to(&cluster, 1).await);
+    let mut epochs = async || {
+        api.end_offsets("log").await;
+        wire.leader_epochs().await
+    };
+    api.create("log", 2).await;
+    let first = epochs().await;
+
+    api.resize("log", 1).await.unwrap();
+    let is_freed = |status: &v1::GetStatusResponse| status.nodes.iter().all(|it| it.replicas == 1);
+    api.status_when("the partition is freed", is_freed).await;
+    api.resize("log", 2).await.unwrap();
+    let second = epochs().await;
+    assert!(second[1] > first[1], "{first:?}, then {second:?}");
+
+    api.delete("log", "").await.unwrap();
+    api.create("log", 1).await;
+    api.resize("log", 2).await.unwrap();
+    let third = epochs().await;
+    assert!(
+        third[0] > second[0] && third[1] > second[1],
+        "{second:?}, then {third:?}"
     );
 }

@@ -87,7 +87,7 @@ async fn kafkas_clients_grow_a_compacted_topic_only_while_it_is_empty() {
     let mut grow = async |count, validate_only| {
         let topic = CreatePartitionsTopic::default().with_name(TopicName("log".into()));
         let request = CreatePartitionsRequest::default()
-            .with_topics(vec![topic.with_count(count)])
+            .with_topics(vec![topic.with_count(count).with_assignments(None)])
             .with_validate_only(validate_only);
         wire.ask(&request, 3).await.results.remove(0)
     };

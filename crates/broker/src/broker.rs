@@ -67,6 +67,8 @@ pub struct PartitionState {
     pub led: Option<(NodeId, Range<Offset>)>,
     /// Those of `replicas` that keep up.
     pub in_sync: Vec<NodeId>,
+    /// When a Kafka client last wrote to it.
+    pub kafka_write_ms: Option<i64>,
 }
 
 /// One node's entrance to every topic.
@@ -137,8 +139,8 @@ impl Broker {
         let describe = |partition: usize| async move {
             let plan = &topic.partitions[partition];
             let replicas: Vec<_> = plan.holders().map(|member| member.node).collect();
-            let offsets = self.partition(plan).look(confirmed).await.ok();
-            let Some((offsets, leader)) = offsets.zip(self.cluster.replication().leader(plan.id))
+            let standing = self.partition(plan).look_at_standing(confirmed).await.ok();
+            let Some((standing, leader)) = standing.zip(self.cluster.replication().leader(plan.id))
             else {
                 return PartitionState {
                     replicas,
@@ -152,7 +154,8 @@ impl Broker {
                 .collect();
             PartitionState {
                 replicas,
-                led: Some((leader.member.node, offsets)),
+                led: Some((leader.member.node, standing.offsets)),
+                kafka_write_ms: standing.kafka_write_ms,
                 in_sync,
             }
         };

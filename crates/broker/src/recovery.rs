@@ -55,6 +55,7 @@ fn partitions_resumption(it: PartitionLoss<'_>) -> Bytes {
         closes: is_sealed && partition >= topic.partition_count(),
         floor: topic.floor(partition),
         former_producers: it.next_producer_id,
+        retires: false,
     };
     millrace_partition::resumption(it.loss, topic.id.created_ms(), seal)
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use millrace_cluster::{Catalog, Underway};
+use millrace_cluster::{Catalog, Feature, Underway};
 use millrace_partition::{Partition, Seal, Standing};
 use millrace_record::Offset;
 use millrace_replication::{GroupPlan, next_tick};
@@ -30,6 +30,9 @@ const ATTEMPT_TIME: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// A topic that a Kafka client has written to within this time is taken to have Kafka's producers.
 const KAFKA_MEMORY: Duration = Duration::from_secs(24 * 3600);
+/// No partition is freed until Kafka's clients have not written to its topic for this many times the resize grace. By
+/// default that outlasts the ten minutes for which such a client may keep its list of partitions.
+const KAFKA_GRACES: u32 = 15;
 
 /// Which objections to a resize its caller overrides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -122,26 +125,31 @@ impl Broker {
             "is compacted, so its partitions would never drain; copy it to a new topic instead"
         } else if topic.is_compacted() && !force {
             "is compacted, and a key's value in its old partition would be neither replaced nor deleted by those in its new one; copy it to a new topic, or pass --force"
-        } else if shrinks && !force && self.has_kafka_producers(topic).await? {
-            "has been written by a Kafka client in the last day. Those pick partitions themselves, and would fail on the ones that are draining; move them to another topic, or pass --force"
+        } else if shrinks && !force && self.has_kafka_writes(topic, KAFKA_MEMORY, true).await? {
+            "has been written by a Kafka client in the last day. Those pick partitions themselves, and would go on writing to the ones that are to drain; move them to another topic, or pass --force"
         } else {
             return Ok(());
         };
         Err(Error::invalid(format!("topic {name:?} {objection}")))
     }
 
-    async fn has_kafka_producers(&self, topic: &Topic) -> Result<bool, Error> {
-        let (since, ask) = (Some(Instant::now()), |it: Partition| async move {
-            it.standing().await
-        });
-        let standings = stream::iter(0..topic.partition_count())
+    /// Whether a Kafka client has written to any partition `within` this time. Unless `confirmed` it wakes none.
+    async fn has_kafka_writes(
+        &self,
+        topic: &Topic,
+        within: Duration,
+        confirmed: bool,
+    ) -> Result<bool, Error> {
+        let since = Some(Instant::now());
+        let ask = move |it: Partition| async move { it.look_at_standing(confirmed).await };
+        let standings = stream::iter(0..topic.partitions.len() as u32)
             .map(|partition| self.ask(topic, partition, since, ask));
         let standings: Vec<_> = standings
             .buffered(CONCURRENT_PARTITIONS)
             .try_collect()
             .await?;
         let mut times_ms = standings.iter().filter_map(|it| it.kafka_write_ms);
-        Ok(times_ms.any(|time_ms| time_ms >= self.cluster.replication().clock().ago(KAFKA_MEMORY)))
+        Ok(times_ms.any(|time_ms| time_ms >= self.cluster.replication().clock().ago(within)))
     }
 
     /// Runs for as long as the node does. Every step may be repeated, by any node and however late.
@@ -232,6 +240,7 @@ impl Broker {
             closes: layout_epoch > 0 && partition >= underway.count,
             floor: topic.floor(partition),
             former_producers: underway.former_producers,
+            retires: false,
         };
         // Elections and most failures come here, before any write has to wait.
         let trial = |partition| (partition < known.min(TRIAL_SEALS)).then(|| seal(partition, 0));
@@ -299,37 +308,58 @@ impl Broker {
 
     /// Frees as many of a topic's last partitions as have drained, so that the others keep their numbers.
     async fn free_drained(&self, topic: &Topic) {
-        let mut ends = Vec::new();
+        let retires = self.cluster.supports(Feature::Level4);
+        let (mut ends, mut is_quiet) = (Vec::new(), None);
         for (partition, plan) in topic.partitions.iter().enumerate().rev() {
-            match self.drained_end(topic, partition as u32, plan).await {
-                Some(end) => ends.push(end),
-                None => break,
+            let Some(standing) = self.emptied(topic, partition as u32, plan).await else {
+                break;
+            };
+            // A retired partition refuses Kafka's producers, so it has to go whatever they do.
+            if !standing.is_retired && is_quiet.is_none() {
+                let within = self.settings.resize_grace.saturating_mul(KAFKA_GRACES);
+                is_quiet = Some(self.has_kafka_writes(topic, within, false).await == Ok(false));
             }
+            if !standing.is_retired && is_quiet == Some(false) {
+                break;
+            }
+            let Some(end) = self.close(topic, plan, retires).await else {
+                break;
+            };
+            ends.push(end);
         }
         ends.reverse();
         let (first, last) = (
             topic.partitions.len() - ends.len(),
             topic.partitions.len() - 1,
         );
-        if !ends.is_empty() && self.cluster.free_partitions(topic, ends).await == Ok(true) {
+        if !ends.is_empty() && self.cluster.free_partitions(topic, ends, retires).await == Ok(true)
+        {
             tracing::info!(
                 "partitions {first} to {last} of topic {:?} have drained, and are freed",
                 topic.name
             );
         }
+        if is_quiet == Some(false) {
+            tokio::time::sleep(self.settings.resize_grace).await;
+        }
+    }
+
+    /// A partition's standing, if it is past use and looks empty.
+    async fn emptied(&self, topic: &Topic, partition: u32, plan: &GroupPlan) -> Option<Standing> {
+        topic.is_past_use(partition).then_some(())?;
+        let standing = self.partition(plan).look_at_standing(false).await.ok()?;
+        standing.offsets.is_empty().then_some(standing)
     }
 
     /// Where a partition ends, if it is empty and stays so for as long as the topic's epoch lasts.
-    async fn drained_end(&self, topic: &Topic, partition: u32, plan: &GroupPlan) -> Option<Offset> {
+    async fn close(&self, topic: &Topic, plan: &GroupPlan, retires: bool) -> Option<Offset> {
         let way = self.partition(plan);
-        if !topic.is_past_use(partition) || !way.look(false).await.ok()?.is_empty() {
-            return None;
-        }
         // A growth that was undone may have opened it again.
         let closed = way
             .seal(Seal {
                 layout_epoch: topic.layout_epoch(),
                 closes: true,
+                retires,
                 ..Seal::default()
             })
             .await

@@ -15,7 +15,7 @@ use crate::settings::{new_defaults, read_settings, setting_name};
 use crate::state::State;
 use crate::topic::check_name;
 use crate::wire::command::Kind;
-use crate::wire::{AlterTopic, CreateTopic, Placement, Refusal, ReplicaOrigin};
+use crate::wire::{AlterTopic, CreateTopic, Placement, Refusal, RemoveTopic, ReplicaOrigin};
 use crate::{Cluster, ClusterError, Feature, Topic};
 
 const DEFAULT_PARTITIONS: u32 = 3;
@@ -178,9 +178,13 @@ impl Cluster {
         name: &str,
         only: Option<TopicId>,
     ) -> Result<(), ClusterError> {
-        let id = self.current_topic(name).await?.id;
-        if only.is_none_or(|only| only == id)
-            && self.change(Kind::DeleteTopic(id.to_string())).await? == Refusal::None
+        let topic = self.current_topic(name).await?;
+        let id = topic.id.to_string();
+        let deletion = match self.last_term(&topic.partitions) {
+            Some(last_term) => Kind::RemoveTopic(RemoveTopic { id, last_term }),
+            None => Kind::DeleteTopic(id),
+        };
+        if only.is_none_or(|only| only == topic.id) && self.change(deletion).await? == Refusal::None
         {
             return Ok(());
         }

@@ -40,6 +40,7 @@ mod settings;
 mod split;
 mod state;
 mod status;
+mod terms;
 mod topic;
 mod users;
 

@@ -85,13 +85,22 @@ impl Cluster {
     }
 
     /// Removes a topic's last partitions, which have these ends, unless a resize has begun meanwhile.
+    ///
+    /// From level 4 on Kafka's clients write to draining partitions, so those that are not retired stay.
     pub async fn free_partitions(
         &self,
         topic: &Topic,
         ends: Vec<Offset>,
+        are_retired: bool,
     ) -> Result<bool, ClusterError> {
         let first = (topic.partitions.len() - ends.len()) as u32;
-        self.step(topic, Step::Free(Free { first, ends })).await
+        let last_term = self.last_term(&topic.partitions[first as usize..]);
+        let free = Free {
+            first,
+            ends,
+            last_term: last_term.filter(|_| are_retired).unwrap_or(0),
+        };
+        self.step(topic, Step::Free(free)).await
     }
 
     /// The topic once the resize that follows its present epoch has ended, and every live node knows.

@@ -169,7 +169,8 @@ impl State {
                     }
                 })
             }
-            Kind::DeleteTopic(id) => self.delete(topic_id(&id)?),
+            Kind::DeleteTopic(id) => self.delete(topic_id(&id)?, 0),
+            Kind::RemoveTopic(it) => self.delete(topic_id(&it.id)?, it.last_term),
             Kind::ReserveProducerIds(count) => {
                 outcome.first_producer_id = self.counters.next_producer_id;
                 self.counters.next_producer_id += i64::from(count);
@@ -242,6 +243,7 @@ impl State {
         let former = self.deleted.topics.iter().rfind(|it| it.name == name);
         let mut topic = Topic {
             former_producers: former.map_or(0, |it| it.next_producer_id),
+            base_term: former.map_or(self.deleted.last_term, |it| it.last_term),
             id,
             name,
             partitions: Vec::new(),
@@ -270,7 +272,7 @@ impl State {
         Ok(())
     }
 
-    fn delete(&mut self, id: TopicId) -> Result<(), Refusal> {
+    fn delete(&mut self, id: TopicId, last_term: u64) -> Result<(), Refusal> {
         let topic = self
             .names
             .remove(&id)
@@ -281,8 +283,11 @@ impl State {
         deleted.push(DeletedTopic {
             name: topic.name.clone(),
             next_producer_id: self.counters.next_producer_id,
+            last_term: last_term.max(topic.base_term),
         });
-        deleted.drain(..deleted.len().saturating_sub(REMEMBERED_DELETIONS));
+        let forgotten = deleted.drain(..deleted.len().saturating_sub(REMEMBERED_DELETIONS));
+        let last_terms = forgotten.map(|it| it.last_term);
+        self.deleted.last_term = last_terms.fold(self.deleted.last_term, u64::max);
         self.changed.insert(Key::Deleted);
         self.drop_partitions(id, 0, topic.plans());
         Ok(())
@@ -324,7 +329,10 @@ impl State {
             |(partition, Placement { nodes })| {
                 let (group, members) = self.new_group(nodes);
                 self.changed.insert(Key::Partition(topic.id, partition));
-                let plan = plan(group, members);
+                let plan = GroupPlan {
+                    base_term: topic.base_term,
+                    ..plan(group, members)
+                };
                 self.add_group(&plan, topic.id, partition);
                 plan
             },
@@ -379,6 +387,7 @@ fn plan(id: GroupId, members: Vec<Member>) -> GroupPlan {
         voters: voters(id, &members),
         members,
         epoch: 0,
+        base_term: 0,
         moving: None,
     }
 }

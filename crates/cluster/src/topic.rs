@@ -68,6 +68,8 @@ pub struct Topic {
     pub former_producers: i64,
     pub(crate) config: TopicConfig,
     pub(crate) layouts: Vec<u32>,
+    /// Its new partitions start above this term, which no earlier partition of their name and number has passed.
+    pub(crate) base_term: u64,
     pub(crate) replicas: u32,
     pub(crate) replica_origin: ReplicaOrigin,
     /// The partitions that a resize is about to add.

@@ -79,9 +79,11 @@ impl TopicService for Front {
                     replicas,
                     led,
                     in_sync,
+                    kafka_write_ms,
                 },
             )| Partition {
                 id,
+                kafka_write_ms,
                 draining: id >= topic.partition_count(),
                 leader: led.as_ref().map(|(leader, _)| leader.0),
                 replicas: replicas.iter().map(|node| node.0).collect(),

@@ -48,7 +48,7 @@ pub async fn describe(
     Query(Named { name }): Query<Named>,
 ) -> Reply {
     let (topic, partitions) = access.describe(&name, false).await?;
-    let partitions = partitions.into_iter().map(|PartitionState { replicas, led, in_sync }| {
+    let partitions = partitions.into_iter().map(|PartitionState { replicas, led, in_sync, .. }| {
         let (leader, offsets) = led.map(|(node, offsets)| (node.0, [offsets.start, offsets.end])).unzip();
         json!({"leader": leader, "replicas": ids(&replicas), "in_sync": ids(&in_sync), "offsets": offsets})
     });

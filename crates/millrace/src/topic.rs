@@ -1,6 +1,7 @@
 //! `millrace topic`.
 
 use std::io;
+use std::time::{Duration, UNIX_EPOCH};
 
 use clap::value_parser;
 use millrace_client::{
@@ -377,6 +378,14 @@ fn show_description(description: &TopicDescription, as_json: bool) -> io::Result
         shape(topic),
         draining(topic)
     ))?;
+    let last_kafka_write = partitions.clone().filter_map(|it| it.kafka_write_ms).max();
+    if let Some(time_ms) = last_kafka_write.filter(|_| topic.draining_count > 0) {
+        let time = UNIX_EPOCH + Duration::from_millis(time_ms.max(0) as u64);
+        print(format_args!(
+            "A Kafka client last wrote to it at {}. Kafka's producers also write to draining partitions, so none is freed until they have stopped.",
+            humantime::format_rfc3339_seconds(time)
+        ))?;
+    }
     if let Some(count) = topic.resizing_to {
         print(format_args!(
             "It is being resized to {}.",
@@ -402,6 +411,7 @@ fn partition_json(partition: &PartitionDescription) -> Value {
         "start_offset": partition.start_offset,
         "end_offset": partition.end_offset,
         "draining": partition.draining,
+        "kafka_write_ms": partition.kafka_write_ms,
     })
 }
 

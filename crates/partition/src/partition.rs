@@ -417,15 +417,22 @@ impl Partition {
 
     /// The same if `confirmed`. Otherwise it is for display: it may be a moment old, and costs next to nothing.
     pub async fn look(&self, confirmed: bool) -> Result<Range<Offset>, ReadError> {
+        Ok(self.summary(confirmed).await?.visible(self.isolation))
+    }
+
+    /// Its standing, which is as fresh as the offsets of [`look`](Self::look).
+    pub async fn look_at_standing(&self, confirmed: bool) -> Result<Standing, ReadError> {
+        Ok(Standing::of(self.summary(confirmed).await?))
+    }
+
+    async fn summary(&self, confirmed: bool) -> Result<Summary, ReadError> {
         let leader = self.replication.leader(self.group).filter(|_| !confirmed);
         let is_in_sync = leader.is_some_and(|it| it.in_sync.contains(&self.replication.node()));
-        match self.progress().filter(|_| is_in_sync) {
-            Some(own) => Ok(own.offsets()),
-            None => Ok(self
-                .ask_leader(None, confirmed)
-                .await?
-                .visible(self.isolation)),
+        if let Some(own) = self.local().filter(|_| is_in_sync) {
+            return Ok(*own.summary.borrow());
         }
+        let reply = self.ask_leader(None, confirmed).await?;
+        Ok(reply.summary.unwrap_or_default())
     }
 
     /// The first record whose timestamp is at least `timestamp`, from a confirmed leader.

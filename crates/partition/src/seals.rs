@@ -20,6 +20,8 @@ pub struct Standing {
     pub barrier: Offset,
     /// That seal was to end its writes.
     pub is_closed: bool,
+    /// It refuses Kafka's clients too.
+    pub is_retired: bool,
     /// A transaction has yet to bring it a marker.
     pub awaits_marker: bool,
     /// When a Kafka client last wrote to it.
@@ -33,6 +35,7 @@ impl Standing {
             layout_epoch: summary.layout_epoch,
             barrier: summary.barrier,
             is_closed: summary.is_closed,
+            is_retired: summary.is_retired,
             awaits_marker: summary.first_open.is_some(),
             kafka_write_ms: summary.kafka_write_ms,
         }
@@ -54,11 +57,6 @@ impl Partition {
 
     /// From a confirmed leader.
     pub async fn standing(&self) -> Result<Standing, ReadError> {
-        Ok(Standing::of(
-            self.ask_leader(None, true)
-                .await?
-                .summary
-                .unwrap_or_default(),
-        ))
+        self.look_at_standing(true).await
     }
 }

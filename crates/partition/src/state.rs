@@ -72,8 +72,9 @@ impl State {
             self.quiet.clear();
             self.summary.highest_forgotten_producer = Some(i64::MAX);
         }
-        let is_shut_out = command.layout_epoch < self.summary.layout_epoch
+        let is_outdated = command.layout_epoch < self.summary.layout_epoch
             && (self.summary.is_closed || command.chooser() == Chooser::Layout);
+        let is_shut_out = is_outdated || self.summary.is_retired;
         let sealed = is_shut_out.then_some(Outcome::Sealed(self.summary.layout_epoch));
         if let Some(stamp) = batch.producer() {
             let may_be_forgotten = self.may_be_forgotten(stamp.id, command)
@@ -201,8 +202,12 @@ impl State {
         if seal.layout_epoch > summary.layout_epoch {
             (summary.layout_epoch, summary.barrier, summary.is_closed) =
                 (seal.layout_epoch, summary.end_offset, false);
+            summary.is_retired = false;
         }
-        summary.is_closed |= seal.closes && seal.layout_epoch == summary.layout_epoch;
+        let closes = seal.closes && seal.layout_epoch == summary.layout_epoch;
+        let is_empty = summary.start_offset == summary.end_offset && summary.first_open.is_none();
+        summary.is_closed |= closes;
+        summary.is_retired |= closes && seal.retires && is_empty;
         self.changed.insert(Key::Summary);
     }
 

@@ -73,6 +73,8 @@ pub struct GroupPlan {
     pub voters: usize,
     /// How often it has been changed.
     pub epoch: u64,
+    /// Its first leader has a later term than this.
+    pub base_term: u64,
     /// What is left of earlier plans, until the Raft group is known to match this one.
     pub moving: Option<Moving>,
 }

@@ -148,8 +148,10 @@ pub struct PartitionDescription {
     pub start_offset: Option<Offset>,
     /// The next offset to be written. Missing while it has no leader.
     pub end_offset: Option<Offset>,
-    /// The topic has shrunk, and it takes no more writes.
+    /// The topic has shrunk, and it takes no more writes except from Kafka's clients.
     pub draining: bool,
+    /// When a Kafka client last wrote to it, in milliseconds since 1970. Missing if none has, or while it has no leader.
+    pub kafka_write_ms: Option<i64>,
 }
 
 impl PartitionDescription {
@@ -162,6 +164,7 @@ impl PartitionDescription {
             start_offset: partition.start_offset,
             end_offset: partition.end_offset,
             draining: partition.draining,
+            kafka_write_ms: partition.kafka_write_ms,
         }
     }
 }

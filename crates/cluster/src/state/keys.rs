@@ -72,6 +72,7 @@ fn encode_group(plan: &GroupPlan) -> Vec<u8> {
         group: plan.id.0,
         replicas: records(&plan.members),
         epoch: plan.epoch,
+        base_term: plan.base_term,
         moving: plan.moving.is_some(),
         leaving: records(&moving.leaving),
         founders: records(&moving.founders),
@@ -95,6 +96,7 @@ impl State {
         self.moving.extend(stored.moving.then_some(id));
         Ok(GroupPlan {
             epoch: stored.epoch,
+            base_term: stored.base_term,
             moving: stored.moving.then(|| Moving {
                 leaving: members(stored.leaving),
                 founders: members(stored.founders),
@@ -146,6 +148,7 @@ impl State {
                     name,
                     config,
                     layouts,
+                    base_term,
                     former_producers,
                     replicas,
                     replica_origin,
@@ -157,6 +160,7 @@ impl State {
                     config: config.given().clone(),
                     defaults: config.defaults().clone(),
                     layouts: layouts.clone(),
+                    base_term: *base_term,
                     former_producers: *former_producers,
                     replicas: *replicas,
                     replica_origin: (*replica_origin).into(),
@@ -226,6 +230,7 @@ impl State {
                         config,
                         defaults,
                         layouts,
+                        base_term,
                         former_producers,
                         replicas,
                         resizes,
@@ -246,6 +251,7 @@ impl State {
                         resizes,
                         config: TopicConfig::new(config, defaults),
                         layouts,
+                        base_term,
                         former_producers,
                         replicas,
                         replica_origin: replica_origin.try_into().unwrap_or_default(),

@@ -3,9 +3,9 @@
 use std::iter::repeat_n;
 
 use super::State;
-use crate::Topic;
 use crate::wire::resize_topic::Step;
 use crate::wire::{Floor, Free, Refusal, Underway};
+use crate::{Feature, Topic};
 
 impl State {
     pub(super) fn resize(&mut self, topic: &mut Topic, step: Step) -> Result<(), Refusal> {
@@ -38,8 +38,16 @@ impl State {
                 topic.layouts.push(present);
                 topic.resizes.undone = why;
             }
-            (Step::Free(Free { first, ends }), None)
-                if first >= present && first as usize + ends.len() == topic.partitions.len() =>
+            (
+                Step::Free(Free {
+                    first,
+                    ends,
+                    last_term,
+                }),
+                None,
+            ) if first >= present
+                && first as usize + ends.len() == topic.partitions.len()
+                && (last_term > 0 || !Feature::Level4.is_in(self)) =>
             {
                 let most = topic.most_partitions() as usize;
                 let floors = &mut topic.resizes.floors;
@@ -51,6 +59,7 @@ impl State {
                     };
                 }
                 topic.resizes.frees += 1;
+                topic.base_term = topic.base_term.max(last_term);
                 self.drop_partitions(topic.id, first, &topic.partitions.split_off(first as usize));
             }
             (Step::EndGrace(reached), underway) => {

@@ -78,10 +78,34 @@ fn register(id: u32, max_level: u32) -> Kind {
     })
 }
 
+fn removal(number: u8, last_term: u64) -> Kind {
+    let id = id(number);
+    Kind::RemoveTopic(crate::wire::RemoveTopic { id, last_term })
+}
+
 impl State {
     fn refusal(&mut self, command: Kind) -> Refusal {
         self.apply(command).unwrap().refusal()
     }
+}
+
+#[test]
+fn a_topic_starts_above_the_terms_of_one_that_was_deleted_however_long_ago() {
+    let mut state = founded();
+    let mut replace = |name: &str, last_term| {
+        state.refusal(create(1, name));
+        let base_term = state.topics[name].partitions[0].base_term;
+        assert_eq!(state.refusal(removal(1, last_term)), Refusal::None);
+        base_term
+    };
+    assert_eq!(
+        [replace("a", 50), replace("a", 7), replace("b", 1)],
+        [0, 50, 0]
+    );
+    for _ in 0..REMEMBERED_DELETIONS {
+        replace("b", 1);
+    }
+    assert_eq!(replace("a", 60), 50);
 }
 
 #[test]
@@ -157,6 +181,7 @@ fn only_draining_partitions_are_freed_and_not_during_a_resize() {
         Step::Free(Free {
             first: 1,
             ends: vec![6],
+            last_term: 9,
         })
     };
     for (epoch, next, refusal) in [
@@ -338,7 +363,8 @@ fn resize_step() -> impl Strategy<Value = Kind> {
         (0..4u32).prop_map(Step::EndGrace),
         (1..3u32, 1..3usize).prop_map(|(first, count)| Step::Free(Free {
             first,
-            ends: vec![7; count]
+            ends: vec![7; count],
+            last_term: 9,
         })),
     ];
     (1..4u32, any).prop_map(|(epoch, any)| step(epoch, any))
@@ -367,6 +393,7 @@ fn command() -> impl Strategy<Value = Kind> {
             replicas: 3
         })),
         (0..4u8).prop_map(|n| Kind::DeleteTopic(id(n))),
+        (0..4u8, 0..9u64).prop_map(|(n, last_term)| removal(n, last_term)),
         (0..5u32).prop_map(|node| register(node, 1)),
         (1..6u32, "[12]").prop_map(|(node, incarnation)| admit(node, &incarnation)),
         (1..6u32).prop_map(Kind::DrainNode),

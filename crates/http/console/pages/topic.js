@@ -59,7 +59,7 @@ export function topic({ root, query, signal, poll }) {
           table(["Partition", "Nodes", "#Start", "#End", "Size"], rows),
           note(
             partitions.length > partition_count &&
-              "A draining partition takes no writes, and is removed once retention has emptied it.",
+              "A draining partition is removed once retention has emptied it and no Kafka client writes to the topic.",
           ),
           note(shown.length > MAX_SHOWN && `The first ${whole(MAX_SHOWN)} are shown, those in trouble first.`),
         ),

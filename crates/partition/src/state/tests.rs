@@ -302,6 +302,7 @@ fn a_partition_that_follows_a_freed_one_goes_on_from_its_offsets_and_its_produce
             closes: false,
             floor: 40,
             former_producers: 5,
+            retires: false,
         },
     );
     state.seal(seal);
@@ -386,4 +387,29 @@ fn a_repeat_must_have_the_first_fingerprint_unless_either_came_before_level_4() 
         [BaseOffset(1); 3]
     );
     assert_eq!(send(1, Some(8)), Outcome::Reused(1));
+}
+
+#[test]
+fn a_closed_partition_takes_writes_of_its_own_epoch_until_it_is_found_empty() {
+    let mut state = State::default();
+    let write = |layout_epoch| Append {
+        layout_epoch,
+        ..BY_RECORD
+    };
+    let retirement = Seal {
+        layout_epoch: 2,
+        closes: true,
+        retires: true,
+        ..Seal::default()
+    };
+    state.seal_for(2, true);
+    assert_eq!(state.send(write(2), (1, 0, 0), 1), BaseOffset(0));
+    state.seal(retirement);
+    assert_eq!(state.send(write(2), (1, 0, 1), 1), BaseOffset(1));
+    state.trim(2);
+    state.seal(retirement);
+    assert_eq!(state.send(write(2), (1, 0, 2), 1), Sealed(2));
+    state.seal_for(3, false);
+    state.seal(retirement);
+    assert_eq!(state.send(write(3), (1, 0, 2), 1), BaseOffset(2));
 }

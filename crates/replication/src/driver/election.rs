@@ -63,7 +63,8 @@ impl Election {
         }
 
         // The first look comes before openraft has reported anything.
-        if before.is_some_and(|before| before.1.leader_id.term > 0 || self.campaign_at.is_some())
+        let has_voted = |vote: Vote| vote.leader_id.term > look.plan.base_term;
+        if before.is_some_and(|before| has_voted(before.1) || self.campaign_at.is_some())
             && before != self.seen
         {
             self.campaign_at = Some(*now + pause(ELECTION, self.terms) + TURN * rank(look, false));
@@ -99,7 +100,7 @@ impl Election {
             .is_some_and(|joined| look.now < joined.since + STARTING);
         if self.has_been_led {
             TURN * rank(look, false)
-        } else if starting || look.metrics.current_term > 0 {
+        } else if starting || look.metrics.current_term > look.plan.base_term {
             TURN_AT_START * rank(look, starting)
         } else {
             TURN_IN_NEW_GROUP * rank(look, false)

@@ -54,6 +54,13 @@ impl LogStore {
         if let Some(plan) = &plan.first_for(self.replica)
             && self.store.log(self.replica).last.is_none()
         {
+            // Before the entry, without which the replica cannot campaign.
+            let own_term = self.store.log(self.replica).vote.map_or(0, |it| it.term);
+            if own_term < plan.base_term {
+                let for_nobody = Vote::new(plan.base_term, ReplicaId::NODE);
+                let vote = wire::Vote::from(for_nobody).into();
+                self.store.append(Frame::vote(self.replica, vote))?;
+            }
             let head = EntryHead {
                 kind: Some(Kind::Membership(plan.into())),
             }

@@ -179,8 +179,7 @@ mod tests {
             id: GroupId(1),
             members: members.collect(),
             voters: wanted.len(),
-            epoch: 1,
-            moving: None,
+            ..GroupPlan::default()
         };
         let nodes: BTreeMap<_, _> = all.iter().map(|&id| (ReplicaId(id), NodeId(0))).collect();
         let present = Membership::new(voters.iter().map(|set| ids(set)).collect(), nodes).unwrap();
