@@ -82,3 +82,12 @@ GROUP_NAMES = Accepted(
     "A group's name has 1 to 255 bytes, without control characters",
     "Every group can be named in the command line, in a grant and in a metric",
 )
+NO_STARVED_PARTITION = Accepted(
+    "A connection's fetches take turns at which partition comes first, and each partition gives "
+    "its first batch if the response has room for it",
+    "A busy partition, or a batch over the client's limit for one partition, holds up no other",
+)
+TRIMMED_RECORDS_ARE_GONE = Accepted(
+    "A trim that lands inside a batch takes the earlier records out of that batch",
+    "Deleted records leave the disk, and no fetch or search gives them back",
+)

@@ -27,7 +27,7 @@ IDS = {
     "Leader": "member",
     "ProducerId": "producer",
 }
-LEADER_EPOCHS = {"LeaderEpoch", "PartitionLeaderEpoch"}
+LEADER_EPOCHS = {"Epoch", "LeaderEpoch", "PartitionLeaderEpoch"}
 GROUP_EPOCHS = {"GenerationId", "MemberEpoch", "GroupEpoch", "AssignmentEpoch"}
 TIMES = {
     *["Timestamp", "BaseTimestamp", "MaxTimestamp", "LastTimestamp"],
@@ -178,6 +178,8 @@ class Comparer:
             return True
         if is_none(kafka) or is_none(millrace):
             return bool(kafka == millrace)
+        if name == "SessionId":
+            return bool(kafka) == bool(millrace)
         if name in IDS:
             return self._is_one_to_one(IDS[name], kafka, millrace)
         if name in LEADER_EPOCHS:
