@@ -1,0 +1,1 @@
+"""The matrix of real clients. README.md says how it works."""
