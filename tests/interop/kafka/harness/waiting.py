@@ -6,8 +6,10 @@ from collections.abc import Callable
 PATIENCE_SECONDS = 90
 
 
-def await_equal(what: str, expected: object, observe: Callable[[], object]) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+def await_equal(
+    what: str, expected: object, observe: Callable[[], object], seconds: float = PATIENCE_SECONDS
+) -> None:
+    deadline = time.monotonic() + seconds
     while (actual := observe()) != expected:
         if time.monotonic() > deadline:
             raise AssertionError(f"gave up on {what}\nexpected: {expected!r}\nactual:   {actual!r}")

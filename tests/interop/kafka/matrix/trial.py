@@ -17,6 +17,9 @@ KEYS = 30
 OUTPUT_PARTITIONS = 3
 RECORDS_PER_FLOW = 60
 
+# KafkaJS tries a dead coordinator for up to a minute, and waits up to 30 s more before it restarts.
+RECOVERY_SECONDS = 180
+
 # How long a reader is watched at the end of a log. One that waits there sends a few packets a
 # second, and one that spins sends hundreds.
 WATCH_SECONDS = 3
@@ -178,7 +181,7 @@ class Trial:
                     delivered.add(place)
             return sorted(expected.keys() - delivered)
 
-        await_equal("the records that the group has yet to deliver", [], missing)
+        await_equal("the records that the group has yet to deliver", [], missing, RECOVERY_SECONDS)
         self._await_commits()
         missing()
         for name, member in self._members.items():
@@ -195,10 +198,11 @@ class Trial:
 
     def _await_commits(self) -> None:
         partitions = [TopicPartition(self._name, id) for id in range(len(self._written))]
+        ends = [len(log) for log in self._written]
         # librdkafka's admin client would go on asking a coordinator that has died.
         with closing(self._clients.consumer(self._name)) as onlooker:
             offsets = _or_error(lambda: [each.offset for each in onlooker.committed(partitions, 5)])
-            await_equal("the group's offsets", [len(log) for log in self._written], offsets)
+            await_equal("the group's offsets", ends, offsets, RECOVERY_SECONDS)
 
     # Reading a log
 
