@@ -25,6 +25,7 @@ pub enum ErrorKind {
     Skipped,
     InvalidBatch,
     CorruptBatch,
+    InvalidTimestamp,
     TooLarge,
     OutOfOrderSequence,
     /// Out of order, where the partition expects the first.

@@ -4,6 +4,7 @@
 
 mod admission;
 mod lineup;
+mod record_rules;
 mod rerouting;
 mod round;
 

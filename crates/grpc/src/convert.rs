@@ -21,7 +21,9 @@ pub fn error(error: Error) -> v1::Error {
         ErrorKind::LayoutChanged => ErrorCode::LayoutChanged,
         ErrorKind::ResizeUndone => ErrorCode::ResizeUndone,
         ErrorKind::OffsetOutOfRange | ErrorKind::Skipped => ErrorCode::OffsetOutOfRange,
-        ErrorKind::InvalidBatch | ErrorKind::CorruptBatch => ErrorCode::InvalidBatch,
+        ErrorKind::InvalidBatch | ErrorKind::CorruptBatch | ErrorKind::InvalidTimestamp => {
+            ErrorCode::InvalidBatch
+        }
         ErrorKind::TooLarge => ErrorCode::TooLarge,
         ErrorKind::OutOfOrderSequence | ErrorKind::UnknownProducer => ErrorCode::OutOfOrderSequence,
         ErrorKind::StaleSequence => ErrorCode::StaleSequence,

@@ -85,7 +85,7 @@ pub static APIS: &[Api] = &[
     api!(DescribeGroups DescribeGroupsRequest, 0..=6, NARROW, describe_groups),
     api!(DeleteGroups DeleteGroupsRequest, 0..=3, NARROW, delete_groups),
     api!(OffsetDelete OffsetDeleteRequest, 0..=0, WIDE, offset_delete),
-    api!(DescribeLogDirs DescribeLogDirsRequest, 1..=4, WIDE, describe_log_dirs),
+    api!(DescribeLogDirs DescribeLogDirsRequest, 1..=5, WIDE, describe_log_dirs),
     api!(ListPartitionReassignments ListPartitionReassignmentsRequest, 0..=0, WIDE, list_partition_reassignments),
 
     // Later versions of this one are for brokers.

@@ -54,6 +54,7 @@ pub fn of_partition(error: &Error) -> ResponseError {
         ErrorKind::TopicExists => TopicAlreadyExists,
         ErrorKind::OffsetOutOfRange | ErrorKind::Skipped => OffsetOutOfRange,
         ErrorKind::InvalidBatch | ErrorKind::Draining => InvalidRecord,
+        ErrorKind::InvalidTimestamp => InvalidTimestamp,
         ErrorKind::CorruptBatch => CorruptMessage,
         ErrorKind::TooLarge => MessageTooLarge,
         ErrorKind::OutOfOrderSequence | ErrorKind::StaleSequence => OutOfOrderSequenceNumber,

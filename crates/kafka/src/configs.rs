@@ -3,7 +3,7 @@
 mod alter;
 mod node;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use kafka_protocol::ResponseError::{InvalidRequest, InvalidTopicException};
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
@@ -17,6 +17,7 @@ pub use self::alter::checked;
 use crate::call::{Call, Named, text};
 use crate::codes::{Refused, fields};
 use crate::frame::Fault;
+use crate::groups::without_many_repeats;
 
 /// Kinds of resource.
 const TOPIC: i8 = 2;
@@ -167,8 +168,9 @@ impl Call {
         &self,
         request: DescribeConfigsRequest,
     ) -> Result<DescribeConfigsResponse, Fault> {
-        let (mut resources, mut seen) = (request.resources, HashSet::new());
-        resources.retain(|it| seen.insert((it.resource_type, it.resource_name.clone())));
+        let resources = without_many_repeats(request.resources, |it| {
+            (it.resource_type, it.resource_name.clone())
+        });
         let kinds = resources
             .iter()
             .try_for_each(|it| check_kind(it.resource_type));

@@ -1,4 +1,4 @@
-//! Looks at a batch's keys, and takes records out of it. Those that stay keep their offsets and their bytes.
+//! Looks at a batch's keys, changes its codec, and takes records out of it. Those that stay keep their offsets and their bytes.
 
 use crate::batch::{CODEC_BITS, at, put, seal};
 use crate::record::RawRecord;
@@ -85,6 +85,26 @@ impl Batch {
         );
         put(&mut bytes, at::RECORD_COUNT, count.to_be_bytes());
         Ok(Some(seal(bytes)))
+    }
+
+    /// The same records in another codec.
+    pub fn in_codec(&self, codec: Compression) -> Result<Self, BatchError> {
+        let mut bytes = self.0[..BATCH_HEADER_BYTES].to_vec();
+        let packed = codec.compress(&self.records(MAX_BATCH_BYTES)?.rest, &mut bytes);
+        packed.map_err(|cause| BatchError::Compression {
+            codec: codec.name(),
+            cause: cause.to_string(),
+        })?;
+        let length = (bytes.len() - at::LEADER_EPOCH) as u32;
+        let attributes = self.attributes() & !CODEC_BITS | codec as u16;
+        put(&mut bytes, at::LENGTH, length.to_be_bytes());
+        put(&mut bytes, at::ATTRIBUTES, attributes.to_be_bytes());
+        Ok(seal(bytes))
+    }
+
+    /// Shows each record's key and its own timestamp to `visit`, in order.
+    pub fn each_timed_key(&self, mut visit: impl FnMut(Keyed, i64)) -> Result<(), BatchError> {
+        self.walk(|keyed, timestamp, _| visit(keyed, timestamp))
     }
 
     /// `visit` is also given each record's own timestamp, and its bytes.

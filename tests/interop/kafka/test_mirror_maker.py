@@ -118,7 +118,7 @@ def test_topics_settings_and_groups_are_copied_and_outlive_a_node(
     await_copy(clients, written)
     assert {name: given_settings(clients, f"source.{name}") for name in TOPICS} == TOPICS
 
-    # MirrorMaker translates offsets after a minute, and commits them a minute later.
+    # MirrorMaker translates offsets once a minute, and commits them once a minute.
     clients.read("source.checkpoints.internal", 1)
     await_true("the group's copy", lambda: len(clients.committed(GROUP)) == PARTITIONS)
     # A translation may fall short, so that no record is skipped.

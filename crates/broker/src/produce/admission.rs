@@ -2,32 +2,17 @@
 
 use bytes::Bytes;
 use millrace_partition::{Checks, Chooser, Ticket};
-use millrace_record::{Batch, Compression, Fingerprint};
+use millrace_record::{Batch, Fingerprint};
 
 use super::Terms;
+use super::record_rules::RecordRules;
 use crate::broker::plan;
-use crate::error::MAX_NAMED_RECORDS;
 use crate::packing::Share;
 use crate::transactions::Epochs;
 use crate::{Broker, Error, ErrorKind, Records, Topic};
 
 /// Records are packed off the runtime's threads from this size on.
 const HEAVY_BYTES: usize = 1 << 20;
-
-fn require_keys(batch: &Batch) -> Result<(), Error> {
-    let (mut keyless, mut index) = (Vec::new(), 0);
-    batch.each_key(|record| {
-        if record.key.is_none() && keyless.len() < MAX_NAMED_RECORDS {
-            keyless.push(index);
-        }
-        index += 1;
-    })?;
-    if keyless.is_empty() {
-        return Ok(());
-    }
-    let message = "the topic is compacted, and a record has no key; give each record one";
-    Err(Error::new(ErrorKind::InvalidBatch, message).in_records(keyless))
-}
 
 impl Broker {
     pub(super) async fn pack(
@@ -98,20 +83,15 @@ impl Broker {
                 stray_producer = Some(producer.id);
             }
         }
-        let (is_plain, needs_keys) = (
-            batch.compression() == Compression::None,
-            topic.is_compacted(),
-        );
+        let timestamps = topic.timestamp_limits(terms.chooser == Chooser::KafkaClient);
+        let timestamps =
+            timestamps.map(|it| it.around(self.cluster.replication().clock().now_ms()));
+        let rules = RecordRules::new(topic, &batch, timestamps);
+        let is_heavy = rules.are_heavy();
         let mut fingerprint = batch.producer().and(terms.fingerprint);
         let keeps_to_transaction = terms.is_checked;
-        // The limit on the batch holds for its records too, unless it is compressed.
-        let max_record_bytes = if is_plain {
-            usize::MAX
-        } else {
-            topic.max_record_bytes()
-        };
         let check = move || {
-            let batch = batch.admit_with(limit, max_record_bytes, &mut fingerprint)?;
+            let batch = rules.apply(batch, limit, &mut fingerprint)?;
             if let Some(id) = stray_producer {
                 let message = format!(
                     "producer {id} belongs to a transactional id, and this write names none, so no abort would take it back; set `transactional_id`, or use a producer from CreateProducer"
@@ -122,15 +102,12 @@ impl Broker {
                 fingerprint: fingerprint.map(Fingerprint::hash),
                 keeps_to_transaction,
             };
-            if needs_keys {
-                require_keys(&batch)?;
-            }
             Ok((batch, checks))
         };
-        if is_plain {
-            check()
-        } else {
+        if is_heavy {
             self.heavy(check).await?
+        } else {
+            check()
         }
     }
 

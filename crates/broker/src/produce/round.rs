@@ -85,11 +85,17 @@ impl Broker {
         };
         let (mut checked, mut room_bytes) = (Vec::with_capacity(shares.len()), 0);
         let mut aside_bytes = 0;
+        // A batch may grow in its topic's codec, beyond what the write has been counted for so far.
+        let mut growth = Vec::new();
         for share in shares {
             let check = async {
+                let sent_bytes = share.batch.len();
                 let (batch, routing, checks) = self
                     .check(topic, layout_epoch, share.partition, share.batch, terms)
                     .await?;
+                if batch.bytes().len() > sent_bytes {
+                    growth.push(self.room.queue(batch.bytes().len() - sent_bytes)?);
+                }
                 let cost = batch.bytes().len() + BATCH_OVERHEAD_BYTES;
                 let plan = plan(topic, share.partition)?;
                 let space = if self.is_prompt(plan, waits_since, terms).await? {

@@ -38,9 +38,13 @@ impl TimestampLimits {
         })
     }
 
-    /// The timestamps that a write at this time may have.
+    /// The timestamps that a write at this time may have. Without a limit on the past they start at `i64::MIN`.
     pub fn around(self, now_ms: i64) -> RangeInclusive<i64> {
-        now_ms.saturating_sub(self.before_ms)..=now_ms.saturating_add(self.after_ms)
+        let earliest = match self.before_ms {
+            i64::MAX => i64::MIN,
+            before_ms => now_ms.saturating_sub(before_ms),
+        };
+        earliest..=now_ms.saturating_add(self.after_ms)
     }
 }
 
@@ -159,7 +163,7 @@ mod tests {
 
     #[test]
     fn the_default_bound_on_timestamps_holds_for_kafkas_clients_of_new_topics() {
-        assert_eq!(windows(&[]), [None, Some(100 - i64::MAX..=3_600_100)]);
+        assert_eq!(windows(&[]), [None, Some(i64::MIN..=3_600_100)]);
         let old = TopicConfig::new(BTreeMap::new(), BTreeMap::new());
         assert_eq!(old.rules.kafka_timestamp_limits, None);
     }

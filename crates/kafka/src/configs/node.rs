@@ -72,12 +72,8 @@ impl Call {
         let refuse = |error| Refused::of_admin(error, InvalidRequest);
         let replicas = self.access.replica_count(None).await.map_err(refuse)?;
         let shard_replicas = self.access.coordinator_replicas().await.map_err(refuse)?;
-        let cluster = self.describe_cluster(Default::default()).await;
-        let mut brokers = cluster.map(|it| it.brokers).unwrap_or_default().into_iter();
-        let own_entry = brokers.find(|it| it.broker_id == crate::call::broker_id(node));
-        let (host, port, rack) = own_entry
-            .map(|it| (it.host, it.port, it.rack))
-            .unwrap_or_default();
+        let mut nodes = self.nodes().await.map_err(refuse)?;
+        let (host, port, rack) = nodes.remove(&node).unwrap_or_default();
         let advertised = match host.contains(':') {
             true => format!("[{}]:{port}", host.as_str()),
             false => format!("{}:{port}", host.as_str()),
@@ -89,6 +85,7 @@ impl Call {
             (true, false) => "SASL_PLAINTEXT",
             (true, true) => "SASL_SSL",
         };
+        let sessions = &settings.classic_session_timeouts;
         #[rustfmt::skip]
         let mut entries = vec![
             own("advertised.listeners", List, format!("{protocol}://{advertised}")),
@@ -99,6 +96,9 @@ impl Call {
             own("default.replication.factor", Int, replicas),
             fixed("delete.topic.enable", Boolean, true),
             own("group.consumer.session.timeout.ms", Int, settings.consumer_session_timeout.as_millis()),
+            own("group.initial.rebalance.delay.ms", Int, settings.initial_rebalance_delay.as_millis()),
+            own("group.max.session.timeout.ms", Int, sessions.end().as_millis()),
+            own("group.min.session.timeout.ms", Int, sessions.start().as_millis()),
             own("listeners", List, format!("{protocol}://{}", self.client.ends.local)),
             fixed("log.cleaner.enable", Boolean, true),
             own("log.dirs", List, &settings.data_dir),

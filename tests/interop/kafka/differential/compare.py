@@ -36,7 +36,9 @@ TIMES = {
 NODES = {"NodeId", "BrokerId", "LeaderId", "ControllerId"}
 NODE_LISTS = {"ReplicaNodes", "IsrNodes", "OfflineReplicas", "Replicas"}
 # Numbers of which a client learns only whether there is one.
-COUNTERS = {"CoordinatorEpoch", "FinalizedFeaturesEpoch", "TotalBytes", "UsableBytes"}
+COUNTERS = {"CoordinatorEpoch", "FinalizedFeaturesEpoch"}
+# Sizes on a broker's disk, which depend on that disk and on the broker's own file format.
+COUNTERS |= {"TotalBytes", "UsableBytes", "PartitionSize"}
 # Text and bytes of which it is compared only whether there are any.
 OPAQUE = {"AuthBytes", "LogDir"}
 WORDING = {"ErrorMessage", "BatchIndexErrorMessage", "Documentation"}

@@ -175,7 +175,7 @@ def test_a_node_tells_the_size_of_its_replicas_and_of_its_disk(both):
         answer = both.send("DescribeLogDirs", version, to=topic.Partitions[0].LeaderId, Topics=held)
     (folder,) = half(answer, MILLRACE).Results
     assert folder.TotalBytes >= folder.UsableBytes > 0
-    assert folder.Topics[0].Partitions[0].PartitionSize > 0
+    assert folder.Topics[0].Partitions[0].PartitionSize >= 5 * len("k0v")
 
 
 def test_a_partition_that_stays_is_not_listed_as_moving(both):
