@@ -18,6 +18,9 @@ from differential.wire import Message, spec
 # Clients ask again after these, and when they occur is a matter of timing.
 TRANSIENT = {"COORDINATOR_LOAD_IN_PROGRESS", "CONCURRENT_TRANSACTIONS"}
 
+# An entry, its pattern, and the differences that have matched it.
+Expected = tuple[Accepted, str, list[str]]
+
 
 def unique(prefix: str) -> str:
     return f"{prefix}-{uuid.uuid4().hex[:8]}"
@@ -95,7 +98,7 @@ class Both:
         self.kafka, self.millrace = self.sides[KAFKA], self.sides[MILLRACE]
         self.comparer = Comparer(Pair(self.kafka.addresses, self.millrace.addresses))
         self.differences: list[str] = []
-        self._expected: list[tuple[Accepted, str, list[str]]] = []
+        self._expected: list[Expected] = []
         self._connections: list[Connection] = []
         self._usual: dict[object, Connection] = {}
         self._topics: set[str] = set()
@@ -142,7 +145,9 @@ class Both:
         return merged
 
     def _accept(self, difference: str) -> bool:
-        standing = [(entry, it, []) for entry in entries() for it in entry.everywhere]
+        standing: list[Expected] = [
+            (entry, it, []) for entry in entries() for it in entry.everywhere
+        ]
         matching = [it for it in self._expected + standing if re.search(it[1], difference)]
         for entry, _, seen in matching:
             self._tally.occurred.add(entry)

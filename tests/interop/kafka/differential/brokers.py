@@ -5,6 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
+from differential.wire import Message
 from harness.cluster import Cluster
 from harness.kafka import Kafka
 from harness.millrace import Millrace
@@ -164,8 +165,8 @@ def _java_hash(text: str) -> int:
 
 
 def _await_other_leader(side: Side, topic: str, index: int, old: int) -> None:
-    def has_moved(found: dict) -> bool:
-        leaders = {it["PartitionIndex"]: it["LeaderId"] for it in found["Partitions"]}
+    def has_moved(found: Message) -> bool:
+        leaders = {it.PartitionIndex: it.LeaderId for it in found.Partitions}
         return leaders[index] not in (old, -1)
 
     for node in side.addresses.keys() - {old}:

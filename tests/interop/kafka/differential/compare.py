@@ -29,6 +29,8 @@ IDS = {
 }
 LEADER_EPOCHS = {"Epoch", "LeaderEpoch", "PartitionLeaderEpoch"}
 GROUP_EPOCHS = {"GenerationId", "MemberEpoch", "GroupEpoch", "AssignmentEpoch"}
+# The fields that say whose epoch one is.
+SCOPES = {"GroupId", "ProducerId"}
 TIMES = {
     *["Timestamp", "BaseTimestamp", "MaxTimestamp", "LastTimestamp"],
     *["LogAppendTimeMs", "TransactionStartTimeMs"],
@@ -94,7 +96,7 @@ class Comparer:
             merged = Message({key: Pair(kafka.get(key), millrace.get(key)) for key in kafka})
             closed = ["closed" if "Closed" in it else it for it in (kafka, millrace)]
             return merged, [Difference(api, *closed)]
-        scope = {name: request[name] for name in ("GroupId", "ProducerId") if name in request}
+        scope = {name: value for name, value in request.items() if name in SCOPES}
         return self._structure(api, kafka, millrace, scope), self._found
 
     def _structure(
@@ -114,7 +116,7 @@ class Comparer:
 
     def _scope(self, kafka: Message, outer: dict[str, Any]) -> dict[str, Any]:
         """Which topic, partition, group and producer a structure speaks of, in Kafka's terms."""
-        scope = outer | {name: kafka[name] for name in ("GroupId", "ProducerId") if name in kafka}
+        scope = outer | {name: value for name, value in kafka.items() if name in SCOPES}
         name, id = kafka.get("Name") or kafka.get("Topic"), kafka.get("TopicId", NIL)
         if name and id != NIL:
             self._topic_ids[name] = id
@@ -163,7 +165,7 @@ class Comparer:
 
     def _label(self, element: Message, side: int) -> str:
         """An id is given as Kafka knows it, or as `new`."""
-        parts = []
+        parts: list[str] = []
         for name in (name for name in KEYS if name in element):
             value = element[name]
             if name in NODES or name == "TopicId" and parts or value is None:
