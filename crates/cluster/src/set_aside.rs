@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_replication::{GroupId, GroupPlan, Salvage, Severity};
+use millrace_replication::{GroupId, GroupPlan, Salvage, Severity, StateMachine};
 use millrace_store::{Label, OldFolder, ReplicaId, Space, Store, StoreError};
 use prost::Message;
 use tokio::task::spawn_blocking;
@@ -168,7 +168,7 @@ impl SetAside<'_> {
         let groups = Vec::from_iter(self.metadata.state.read().groups.keys().copied());
         let mut has_no_more = true;
         for group in groups {
-            let Some(machine) = self.cluster.replication.any_machine(group) else {
+            let Some(machine) = self.own_machine(group).await else {
                 continue;
             };
             if !machine.has_holes().await? {
@@ -189,6 +189,22 @@ impl SetAside<'_> {
             };
         }
         Ok(has_no_more)
+    }
+
+    /// The state machine of this node's replica of a Raft group, once that is open. `None` if the node has no replica.
+    async fn own_machine(&self, group: GroupId) -> Option<Arc<dyn StateMachine>> {
+        let replication = &self.cluster.replication;
+        loop {
+            self.metadata
+                .state
+                .read()
+                .plan(group)?
+                .replica_on(replication.node())?;
+            match replication.any_machine(group) {
+                Some(machine) => return Some(machine),
+                None => sleep(PAUSE).await,
+            }
+        }
     }
 
     /// Deletes those of the `redundant` folders whose stay is over. Returns what to say of a folder that is left.
