@@ -37,20 +37,27 @@ async fn a_commit_without_an_epoch_needs_an_empty_group_and_a_members_counts_whe
     assert_eq!(commit(&mut wire, -1, 0).await, [0, 0]);
 
     let _over_grpc = cluster.worker().await;
-    let join = ConsumerGroupHeartbeatRequest::default()
+    let mut beat = ConsumerGroupHeartbeatRequest::default()
         .with_group_id(GroupId(GROUP.into()))
         .with_member_id("m".into())
         .with_rebalance_timeout_ms(60_000)
+        .with_topic_partitions(Some(Vec::new()))
         .with_subscribed_topic_names(Some(vec![TopicName("log".into())]));
-    let epoch = wire.ask(&join, 1).await.member_epoch;
+    let epoch = loop {
+        let told = wire.ask(&beat, 1).await;
+        beat.member_epoch = told.member_epoch;
+        if !told.assignment.unwrap().topic_partitions.is_empty() {
+            break told.member_epoch;
+        }
+    };
     assert_eq!(shares(&cluster.settled(2).await), [[0], [1]]);
     assert_eq!(
         commit(&mut wire, -1, 1).await,
-        [ResponseError::UnknownMemberId.code(); 2]
+        [ResponseError::StaleMemberEpoch.code(); 2]
     );
     assert_eq!(
         commit(&mut wire, epoch, 2).await,
-        [ResponseError::PolicyViolation.code(), 0]
+        [ResponseError::StaleMemberEpoch.code(), 0]
     );
     assert_eq!(cluster.committed(GROUP).await, "log-0=0 log-1=2");
 }

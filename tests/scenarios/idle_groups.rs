@@ -91,7 +91,9 @@ async fn a_shard_full_of_groups_with_members_does_not_blame_a_new_groups_size() 
     let join = async |wire: &mut Wire, group: &str| {
         let request = ConsumerGroupHeartbeatRequest::default()
             .with_group_id(GroupId(group.to_owned().into()))
+            .with_member_id("m".into())
             .with_rebalance_timeout_ms(60_000)
+            .with_topic_partitions(Some(Vec::new()))
             .with_subscribed_topic_names(Some(Vec::new()));
         wire.ask(&request, 1).await
     };

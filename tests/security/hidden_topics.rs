@@ -93,7 +93,9 @@ async fn a_member_of_a_consumer_group_is_described_without_them() {
     let (_locked, mut admin, mut ann) = start().await;
     let join = ConsumerGroupHeartbeatRequest::default()
         .with_group_id(GroupId(GROUP.into()))
+        .with_member_id("m".into())
         .with_rebalance_timeout_ms(60_000)
+        .with_topic_partitions(Some(Vec::new()))
         .with_subscribed_topic_names(Some(TOPICS.map(|name| TopicName(name.into())).into()));
     assert_eq!(admin.ask(&join, 1).await.error_code, 0);
 

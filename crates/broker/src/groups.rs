@@ -2,7 +2,7 @@
 //!
 //! `session` serves a member's stream, and `polled` and `classic` the members that have none. `admin` is what needs no
 //! membership, and `keeper` what no client asks for. `barriers` keeps keys in order through resizes, and `expiry` deletes
-//! the groups that nobody uses.
+//! the groups that nobody uses. `migration` serves a group that changes its protocol.
 
 mod admin;
 mod barriers;
@@ -10,6 +10,8 @@ mod classic;
 mod expiry;
 mod keeper;
 mod lag;
+mod migration;
+mod pattern;
 mod polled;
 mod route;
 mod session;
@@ -30,6 +32,7 @@ pub use self::lag::Lag;
 pub use self::polled::{Heartbeat, Standing};
 pub use self::route::Failure;
 pub use self::session::{Event, Join, Place, QUEUED_EVENTS, Request};
+pub use millrace_coordinator::pack;
 pub use millrace_coordinator::wire::{
     Assignor, Claim, ClassicMember, Description, PartitionRun, Phase, Protocol, Refusal, Round,
     Stage,
@@ -37,7 +40,7 @@ pub use millrace_coordinator::wire::{
 
 pub(crate) use self::barriers::commits;
 pub(crate) use self::lag::topics_of;
-pub(crate) use self::polled::matcher;
+pub(crate) use self::pattern::matcher;
 pub(crate) use self::route::Route;
 use crate::{Broker, Error, ErrorKind, Isolation, Target, Topic, TopicName};
 
@@ -131,6 +134,12 @@ fn fact(topic: &Topic) -> wire::Topic {
 
 /// Sorts a member's topics, and checks them.
 fn check_subscription(topics: &mut Vec<String>) -> Result<(), Error> {
+    check_topic_count(topics)?;
+    Ok(topics.iter().try_for_each(|name| check_name(name))?)
+}
+
+/// Sorts a member's topics, and checks how many they are.
+fn check_topic_count(topics: &mut Vec<String>) -> Result<(), Error> {
     topics.sort_unstable();
     topics.dedup();
     if topics.len() > MAX_TOPICS {
@@ -139,7 +148,7 @@ fn check_subscription(topics: &mut Vec<String>) -> Result<(), Error> {
             topics.len()
         )));
     }
-    Ok(topics.iter().try_for_each(|name| check_name(name))?)
+    Ok(())
 }
 
 /// `what` is the field that gave the text.

@@ -2,6 +2,7 @@
 //!
 //! Every replica runs this as it applies a command, so a change to any result needs a new cluster level.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use crate::member::{Member, Partitions};
@@ -10,7 +11,34 @@ use crate::wire::{Assignor, Partition, Topic};
 /// Some partitions of a topic, and the places of its subscribers among the members. There is at least one.
 type Subscribed<'a> = (Vec<Partition>, &'a [usize]);
 
-/// The target of each of `members`, who are in the order in which they joined.
+/// The assignor that most members ask for. The longest-standing of them breaks a tie.
+pub fn elect<'a>(members: impl Iterator<Item = &'a Member>) -> Assignor {
+    let mut votes = BTreeMap::new();
+    for member in members.filter(|it| !it.profile.abstains) {
+        let (count, first) = votes
+            .entry(member.profile.assignor())
+            .or_insert((0, Reverse(member.joined)));
+        (*count, *first) = (*count + 1, Reverse(member.joined).max(*first));
+    }
+    let winner = votes.into_iter().max_by_key(|(_, votes)| *votes);
+    winner.map(|(assignor, _)| assignor).unwrap_or_default()
+}
+
+/// Puts members, with their ids, in the order in which they joined.
+///
+/// Where there are Kafka's consumers, `range` has Kafka's order: static members by instance id, then the rest by id.
+pub fn line_up(assignor: Assignor, members: &mut [(&String, &mut Member)]) {
+    if assignor == Assignor::Range && members.iter().any(|(_, it)| it.reconciles()) {
+        members.sort_by_cached_key(|&(id, ref member)| {
+            let instance = member.polling.as_ref().and_then(|it| it.instance.clone());
+            (instance.is_none(), instance, id)
+        });
+    } else {
+        members.sort_by_key(|(_, member)| member.joined);
+    }
+}
+
+/// The target of each of `members`, who have been lined up.
 pub fn assign<'a>(
     assignor: Assignor,
     members: &[&Member],

@@ -2,7 +2,7 @@
 //!
 //! The coordinator keeps the rounds, and passes the members' metadata and assignments on. `consumers` reads those of consumers.
 
-mod consumers;
+pub mod consumers;
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -21,7 +21,7 @@ impl Round {
 
 impl Enter {
     /// Stored logs replay under the rules of the level that wrote them.
-    fn is_of_level_4(&self) -> bool {
+    pub fn is_of_level_4(&self) -> bool {
         self.initial_delay_ms.is_some()
     }
 }
@@ -33,7 +33,7 @@ impl ClassicMember {
         found.map(|found| &found.metadata)
     }
 
-    fn bytes(&self) -> u64 {
+    pub(crate) fn bytes(&self) -> u64 {
         let sizes = self
             .protocols
             .iter()
@@ -258,6 +258,7 @@ impl Group {
                 member: enter.member.clone(),
                 instance: entrant.instance.clone(),
                 epoch: 0,
+                is_classic: false,
             })?;
             Some(&enter.member)
         };
@@ -267,7 +268,7 @@ impl Group {
         let is_alike = !keeps_family || self.round.iter().all(|it| it.family == enter.family);
         let bytes = others.iter().map(|it| it.bytes()).sum::<u64>() + entrant.bytes();
         let count = others.len() + self.invited.len() - usize::from(is_invited);
-        if !self.members.is_empty() || !is_alike || !shares_protocol(&others, enter) {
+        if !is_alike || !shares_protocol(&others, enter) {
             Err(Refusal::OtherProtocol)
         } else if count >= enter.max_members as usize || bytes > enter.max_bytes {
             Err(Refusal::TooManyMembers)
@@ -305,7 +306,7 @@ impl Group {
 }
 
 /// Whether the entrant has a protocol that all of `members` support.
-fn shares_protocol(members: &[&ClassicMember], enter: &Enter) -> bool {
+pub fn shares_protocol(members: &[&ClassicMember], enter: &Enter) -> bool {
     let mut protocols = enter.entrant.iter().flat_map(|it| &it.protocols);
     protocols.any(|protocol| {
         members
@@ -315,7 +316,7 @@ fn shares_protocol(members: &[&ClassicMember], enter: &Enter) -> bool {
 }
 
 /// Of the protocols that all support, the first choice of the most. The oldest member's order breaks a tie.
-fn elect_protocol<'a>(members: &[&'a ClassicMember]) -> Option<&'a str> {
+pub fn elect_protocol<'a>(members: &[&'a ClassicMember]) -> Option<&'a str> {
     let oldest = members.iter().min_by_key(|member| member.joined)?;
     let names = oldest.protocols.iter().map(|it| it.name.as_str());
     let shared = names.filter(|name| members.iter().all(|it| it.metadata(name).is_some()));

@@ -12,7 +12,12 @@ impl Group {
         let owner = match (&commit.sender, &commit.claim) {
             (None, Some(_)) if is_planted("unfenced-commits") => None,
             (Some(sender), _) => Some(self.member(sender)?),
-            (None, Some(claim)) if self.round.is_none() => Some(self.polling_member(claim)?.0),
+            (None, Some(claim)) if self.round.is_none() => match self.members.get(&claim.member) {
+                Some(member) if !member.reconciles() => Some(self.polling_member(claim)?.0),
+                _ => self
+                    .check_epoch_of_commit(claim, &commit.offsets)
+                    .map(|()| None)?,
+            },
             (None, Some(claim)) => match self.present_member(claim)? {
                 // Kafka's producers cannot take this refusal, and the next owner waits for their marker.
                 (_, round) if round.stage() == Stage::Dealing && commit.part.is_none() => {
@@ -29,6 +34,7 @@ impl Group {
             let known = self.topics.get(&topic.name);
             known.is_some_and(|known| known.serial > topic.serial)
         };
+        let mut has_new_partitions = false;
         if let Some(other) = partitions.find(is_anothers) {
             return Err(Outcome {
                 partition: Some(other),
@@ -37,7 +43,10 @@ impl Group {
         } else if commit.topics.iter().any(is_replaced) {
             return Err(Refusal::TopicDeleted.into());
         } else if owner.is_none() {
-            self.learn_of(commit.topics);
+            let topics = commit.topics.into_iter();
+            let (subscribed, others) = topics.partition(|it| self.has_subscriber(&it.name));
+            has_new_partitions = self.learn_of(subscribed);
+            self.learn_of(others);
             let counts = self.partition_counts();
             let is_freed = |it: Partition| {
                 counts
@@ -71,6 +80,10 @@ impl Group {
             if let Some(sender) = &commit.sender {
                 self.forget_aborts(&sender.member);
             }
+        }
+        // The leader sends no news of a topic that the group has learned of from a commit.
+        if has_new_partitions {
+            self.rebalance();
         }
         Ok(())
     }

@@ -3,11 +3,10 @@
 //! There is no barrier. A change computes a target, and each member moves toward its own: what it must give up is
 //! revoked, and what it is to get is granted as soon as nobody owns it.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
-use crate::assignor::assign;
+use crate::assignor::{assign, elect, line_up};
 use crate::member::Member;
 use crate::wire::{
     Assignor, Claim, ClassicMember, Description, Join, Learn, Offset, Outcome, Partition, Pending,
@@ -37,6 +36,8 @@ pub struct Group {
     pub idle_since_ms: i64,
     /// The last member to join, classic ones apart, was a polling one.
     pub polled: bool,
+    /// Rises with each rebalance. It stays 0 until a polling member reconciles.
+    pub assignment_epoch: i32,
     pub members: BTreeMap<String, Member>,
     /// Set while the latest members are classic ones. Then `members` is empty, and otherwise `classic` is.
     pub round: Option<Round>,
@@ -164,7 +165,9 @@ impl Group {
         self.member(sender)?;
         self.members.remove(&sender.member);
         self.changed.extend(Self::keys_of(&sender.member));
-        self.rebalance();
+        if !self.downgrade() {
+            self.rebalance();
+        }
         Ok(())
     }
 
@@ -187,21 +190,12 @@ impl Group {
         Ok(member)
     }
 
-    /// The one that most members ask for. The longest-standing of them breaks a tie.
     pub fn assignor(&self) -> Assignor {
-        let mut votes = BTreeMap::new();
-        for member in self.members.values() {
-            let (count, first) = votes
-                .entry(member.profile.assignor())
-                .or_insert((0, Reverse(member.joined)));
-            (*count, *first) = (*count + 1, Reverse(member.joined).max(*first));
-        }
-        let winner = votes.into_iter().max_by_key(|(_, votes)| *votes);
-        winner.map(|(assignor, _)| assignor).unwrap_or_default()
+        elect(self.members.values())
     }
 
     pub fn phase(&self) -> Phase {
-        let is_moving = |member: &Member| !member.revoked.is_empty();
+        let is_moving = |member: &Member| !member.is_settled(self.assignment_epoch);
         let in_round = self
             .round
             .as_ref()
@@ -225,6 +219,7 @@ impl Group {
             member_count: (self.members.len() + self.classic.len()) as u32,
             round: self.round.clone(),
             polled: self.polled,
+            assignment_epoch: self.assignment_epoch,
             ..Description::default()
         }
     }
@@ -365,10 +360,13 @@ impl Group {
     /// Computes the targets anew, revokes what must move, and grants what is free.
     pub fn rebalance(&mut self) {
         self.forget_unused_topics();
+        if self.assignment_epoch > 0 {
+            self.assignment_epoch = self.assignment_epoch.saturating_add(1);
+        }
         let (epoch, assignor, counts) =
             (self.next_epoch(), self.assignor(), self.partition_counts());
         let mut members: Vec<_> = self.members.iter_mut().collect();
-        members.sort_by_key(|(_, member)| member.joined);
+        line_up(assignor, &mut members);
         let seen: Vec<_> = members.iter().map(|(_, member)| &**member).collect();
         let targets = assign(assignor, &seen, self.topics.values());
         let taken = seen.iter().flat_map(|member| &member.owned);

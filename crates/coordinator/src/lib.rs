@@ -7,6 +7,7 @@
 //! A `group` assigns its partitions itself, to members that have a stream or are `polling`. A `classic` group leaves
 //! that to one of its members, and has the same `commits`. `transactions` decides what commits, and `pending` holds a group's
 //! offsets until then. `rewinding` gives a member the records of an aborted transaction again, and `idle` says which groups may go.
+//! `reconciling` gives polling members Kafka's epochs, and `migration` moves a running group between the two kinds.
 
 mod assignor;
 mod classic;
@@ -14,8 +15,10 @@ mod commits;
 mod group;
 mod idle;
 mod member;
+mod migration;
 mod pending;
 mod polling;
+mod reconciling;
 mod replica;
 mod rewinding;
 mod shard;
@@ -30,11 +33,15 @@ mod transactions;
     missing_docs,
     reason = "a comment stands where the name does not say it"
 )]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "commands are applied as they are decoded"
+)]
 pub mod wire {
     include!(concat!(env!("OUT_DIR"), "/millrace.coordinator.rs"));
 }
 
-pub use member::{Partitions, unpack};
+pub use member::{Partitions, pack, unpack};
 pub use replica::ShardReplica;
 pub use shard::Shard;
 pub use timers::TICK;

@@ -81,6 +81,7 @@ impl From<MemberRecord> for Member {
     }
 }
 
+/// The same partitions as a member's record has them.
 pub fn pack(partitions: &Partitions) -> Vec<PartitionRun> {
     let mut runs = Vec::<PartitionRun>::new();
     for &Partition { topic, index } in partitions {

@@ -131,7 +131,15 @@ impl State {
                 outcome = polled;
             }),
             Kind::Quit(quit) => group.quit(&quit.claim.unwrap_or_default(), quit.away),
+            Kind::Enter(enter) if !group.members.is_empty() => group
+                .enter_in_disguise(enter)
+                .map(|entered| outcome = entered),
             Kind::Enter(enter) => group.enter(enter).map(|entered| outcome = entered),
+            // Such a group takes any id, and no round waits for the member.
+            Kind::Invite(enter) if !group.members.is_empty() => group
+                .admit_in_disguise(&enter)
+                .map(drop)
+                .map_err(Outcome::from),
             Kind::Invite(enter) => group.invite(enter),
             Kind::EndDelay(generation) => {
                 group.end_delay(generation);
@@ -244,8 +252,11 @@ impl State {
     ) -> Result<(Description, bool), Refusal> {
         let group = self.groups.get(name).ok_or(Refusal::NoMember)?;
         let (id, mut answer) = (claim.member.clone(), Description::default());
-        if group.round.is_none() {
+        if group.is_disguised(&id) {
+            return Ok((group.answer_in_disguise(claim, until)?, true));
+        } else if group.round.is_none() {
             let (member, _) = group.polling_member(claim)?;
+            answer.assignment_epoch = group.assignment_epoch;
             let topics = member.profile.topics.iter();
             let mut serials: BTreeSet<_> = member.owned.iter().map(|owned| owned.topic).collect();
             serials.extend(topics.filter_map(|name| Some(group.topics.get(name)?.serial)));

@@ -1,8 +1,10 @@
 //! One group, driven by commands and a made-up clock.
 
 mod classic;
+mod migration;
 mod polling;
 mod properties;
+mod reconciling;
 mod transactions;
 mod transcripts;
 
@@ -45,6 +47,7 @@ fn claim(name: &str, epoch: i32) -> Claim {
         member: parts.next().unwrap(),
         instance: parts.next(),
         epoch,
+        is_classic: false,
     }
 }
 
@@ -128,6 +131,7 @@ impl Leader {
                 assignor: assignor.into(),
                 session_timeout_ms: SESSION.as_millis() as u32,
                 release_timeout_ms: RELEASE.as_millis() as u32,
+                abstains: false,
             }),
             max_members: 8,
             host: String::new(),

@@ -70,13 +70,21 @@ fn whole_steps_ms(time: Duration) -> u32 {
 }
 
 impl Member {
-    fn timed(&self) -> Timed {
-        let release = (self.revoked_since, ms(self.profile.release_timeout_ms));
+    fn timed(&self, assignment_epoch: i32) -> Timed {
+        // A classic member that goes on with its heartbeats but never enters again would leave its partitions unread.
+        let duty = match self.revoked.is_empty() {
+            true => self
+                .polling
+                .as_ref()
+                .filter(|_| self.must_enter(assignment_epoch))
+                .map(|it| it.told + it.last_epoch as u64),
+            false => Some(self.revoked_since),
+        };
         Timed {
             stream: self.stream,
             attachment: self.attachment,
             session_timeout: ms(self.profile.session_timeout_ms),
-            duty: (!self.revoked.is_empty()).then_some(release),
+            duty: duty.map(|duty| (duty, ms(self.profile.release_timeout_ms))),
             keeps_place: false,
             wait: Wait::default(),
         }
@@ -111,7 +119,7 @@ impl Group {
                 .get(id)
                 .or(self.invited.get(id))?
                 .timed(id, round),
-            None => self.members.get(id)?.timed(),
+            None => self.members.get(id)?.timed(self.assignment_epoch),
         };
         let mut wait = self.waits.get(id).copied().unwrap_or_default();
         if wait.stream != member.stream {

@@ -22,6 +22,7 @@ pub fn claim(member: &str, instance: Option<&StrBytes>, epoch: i32) -> Claim {
         member: member.into(),
         instance: instance.map(ToString::to_string),
         epoch,
+        is_classic: false,
     }
 }
 
@@ -81,6 +82,7 @@ impl Call {
             .map_err(group_code);
         let steady = round.and_then(|round| match round.stage() {
             Stage::Gathering => Err(ResponseError::RebalanceInProgress),
+            _ if round.enters_again => Err(ResponseError::RebalanceInProgress),
             _ => Ok(()),
         });
         Ok(HeartbeatResponse::default().with_error_code(code(&steady)))

@@ -101,8 +101,6 @@ pub fn of_group(failure: &Failure) -> ResponseError {
             Refusal::NoGroup => GroupIdNotFound,
             Refusal::HasMembers => NonEmptyGroup,
             Refusal::NoMember | Refusal::Superseded => UnknownMemberId,
-            // Kafka has no such refusal. Clients neither repeat this one nor leave the group over it.
-            Refusal::NotOwner => PolicyViolation,
             Refusal::WrongEpoch => StaleMemberEpoch,
             Refusal::TopicDeleted => UnknownTopicOrPartition,
             // Kafka has no limit on the number of groups.

@@ -96,10 +96,8 @@ impl Call {
                 Err(refused) => partition.error_code = refused.code(),
                 Ok(_) if partition.error_code != 0 => {}
                 Ok(stored) => {
-                    if !stored[index] {
-                        partition.error_code =
-                            group_code(Failure::Refused(Refusal::NotOwner)).code();
-                    }
+                    let stored = stored[index].map_err(|it| group_code(Failure::Refused(it)));
+                    partition.error_code = code(&stored);
                     index += 1;
                 }
             }
@@ -205,18 +203,19 @@ impl Call {
             .and(topic)
     }
 
-    /// Returns whether each offset was stored.
+    /// Returns the outcome of each offset.
     async fn commit(
         &self,
         request: &OffsetCommitRequest,
         offsets: &[GroupOffset],
-    ) -> Result<Vec<bool>, ResponseError> {
+    ) -> Result<Vec<Result<(), Refusal>>, ResponseError> {
         let (group, epoch) = (&request.group_id, request.generation_id_or_member_epoch);
-        let claim = claim(
+        let mut claim = claim(
             &request.member_id,
             request.group_instance_id.as_ref(),
             epoch,
         );
+        claim.is_classic = self.version() < 9;
         // An empty group takes a commit without an epoch, whatever member it names.
         if epoch < 0 {
             match self.access.commit_as(group, None, offsets).await {
@@ -229,6 +228,7 @@ impl Call {
             ResponseError::GroupIdNotFound if self.version() < 9 => {
                 ResponseError::IllegalGeneration
             }
+            ResponseError::InconsistentGroupProtocol => ResponseError::UnsupportedVersion,
             other => other,
         })
     }
@@ -249,9 +249,9 @@ impl Call {
         };
         let polling = member.and_then(|id| group.members.get(id)?.polling.as_ref());
         let polling = polling.ok_or(ResponseError::UnknownMemberId)?;
-        match (polling.first_epoch..=polling.last_epoch).contains(&epoch) {
+        match epoch == polling.last_epoch && !polling.away {
             true => Ok(()),
-            false => Err(ResponseError::StaleMemberEpoch),
+            false => Err(group_code(Failure::Refused(polling.stale_refusal()))),
         }
     }
 

@@ -1,15 +1,15 @@
 //! The consumer group protocol (KIP-848), in which the coordinator assigns.
 
-use std::collections::BTreeSet;
-
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, ConsumerGroupHeartbeatRequest,
-    ConsumerGroupHeartbeatResponse, consumer_group_describe_response as described,
+    ConsumerGroupHeartbeatResponse, GroupId, consumer_group_describe_response as described,
     consumer_group_heartbeat_response as told,
 };
-use millrace_broker::ErrorKind;
-use millrace_broker::groups::{Assignor, Description, Failure, Heartbeat, PartitionRun, Refusal};
+use millrace_broker::groups::{
+    Assignor, Description, Failure, Heartbeat, PartitionRun, Refusal, pack,
+};
+use millrace_broker::{ErrorKind, Resource, Right};
 use millrace_record::TopicId;
 use uuid::Uuid;
 
@@ -17,11 +17,15 @@ use crate::call::{Call, text};
 use crate::classic::claim;
 use crate::codes::{Refused, fields, group_code, of_group};
 use crate::frame::Fault;
-use crate::groups::state;
+use crate::groups::{state, without_many_repeats};
 
 const JOINING: i32 = 0;
 const LEAVING: i32 = -1;
 const LEAVING_FOR_NOW: i32 = -2;
+/// In place of a rebalance timeout.
+const UNCHANGED: i32 = -1;
+const CLASSIC_MEMBER: i8 = 0;
+const CONSUMER_MEMBER: i8 = 1;
 /// A member learns of a change only from a heartbeat, and one that changes nothing costs no write.
 const INTERVAL_MS: u128 = 1000;
 const INTERVAL_WHILE_WAITING_MS: u128 = 100;
@@ -49,16 +53,11 @@ impl Call {
         request: ConsumerGroupDescribeRequest,
     ) -> Result<ConsumerGroupDescribeResponse, Fault> {
         let mut response = ConsumerGroupDescribeResponse::default();
-        for name in BTreeSet::from_iter(request.group_ids) {
-            let group = match self.access.group(&name).await {
-                Ok(Some(group)) if group.round.is_none() => Ok(describe(&group)),
-                // The client then asks for it as a classic group.
-                Ok(_) => Err(Refused::new(
-                    ResponseError::GroupIdNotFound,
-                    "there is no such consumer group",
-                )),
-                Err(error) => Err(Refused::new(group_code(error.clone()), error)),
-            };
+        for name in without_many_repeats(request.group_ids, GroupId::clone) {
+            let is_wanted = request.include_authorized_operations;
+            let operations = self.authorized_operations(is_wanted, Resource::Group, &name);
+            let group = self.describe_consumer_group(&name).await;
+            let group = group.map(|it| it.with_authorized_operations(operations));
             let (code, message) = fields(&group);
             let group = group.unwrap_or_default().with_group_id(name);
             response
@@ -68,10 +67,42 @@ impl Call {
         Ok(response)
     }
 
+    async fn describe_consumer_group(
+        &self,
+        name: &str,
+    ) -> Result<described::DescribedGroup, Refused> {
+        self.check_group(Right::Describe, name)?;
+        match self.access.group(name).await {
+            Ok(Some(group)) if group.round.is_none() => Ok(describe(&group)),
+            // The client then asks for it as a classic group.
+            Ok(_) => Err(Refused::new(
+                ResponseError::GroupIdNotFound,
+                "there is no such consumer group",
+            )),
+            Err(error) => Err(Refused::new(group_code(error.clone()), error)),
+        }
+    }
+
     async fn beat(
         &self,
         request: ConsumerGroupHeartbeatRequest,
     ) -> Result<ConsumerGroupHeartbeatResponse, Refused> {
+        self.require(Right::Read, Resource::Group, &request.group_id)?;
+        for name in request.subscribed_topic_names.iter().flatten() {
+            self.require(Right::Describe, Resource::Topic, name)?;
+        }
+        if let Some(fault) = fault_of(&request, self.version()) {
+            return Err(Refused::new(ResponseError::InvalidRequest, fault));
+        }
+        let assignor = request
+            .server_assignor
+            .as_deref()
+            .map(assignor)
+            .transpose()?;
+        // A client sends everything after a failure, when it may have missed its assignment.
+        let is_full = request.rebalance_timeout_ms != UNCHANGED
+            && has_subscription(&request)
+            && request.topic_partitions.is_some();
         let (group, epoch) = (request.group_id.clone(), request.member_epoch);
         let mut claim = claim(&request.member_id, request.instance_id.as_ref(), epoch);
         if claim.member.is_empty() && epoch == JOINING {
@@ -87,13 +118,6 @@ impl Call {
                 .map_err(refuse)?;
             return Ok(response.with_member_epoch(epoch));
         }
-        let release_timeout_ms = request.rebalance_timeout_ms.try_into().ok();
-        if epoch == JOINING && release_timeout_ms.is_none() {
-            return Err(Refused::new(
-                ResponseError::InvalidRequest,
-                "a member that joins must give its rebalance timeout",
-            ));
-        }
         let holds = request.topic_partitions.map(|topics| {
             let indexes =
                 |partitions: Vec<i32>| partitions.into_iter().map(|it| it as u32).collect();
@@ -102,8 +126,7 @@ impl Call {
                 .map(|it| (TopicId(it.topic_id), indexes(it.partitions)))
                 .collect()
         });
-        let (session_timeout, reports) =
-            (self.settings().consumer_session_timeout, holds.is_some());
+        let session_timeout = self.settings().consumer_session_timeout;
         let heartbeat = Heartbeat {
             claim,
             client_id: self.client_id.clone(),
@@ -113,13 +136,9 @@ impl Call {
                 .subscribed_topic_names
                 .map(|names| names.iter().map(|it| it.to_string()).collect()),
             pattern: request.subscribed_topic_regex.map(|it| it.to_string()),
-            assignor: request
-                .server_assignor
-                .as_deref()
-                .map(assignor)
-                .transpose()?,
+            assignor,
             session_timeout,
-            release_timeout_ms,
+            release_timeout_ms: request.rebalance_timeout_ms.try_into().ok(),
             holds,
         };
         let pattern = heartbeat.check_pattern();
@@ -142,8 +161,38 @@ impl Call {
         Ok(response
             .with_member_epoch(standing.epoch)
             .with_heartbeat_interval_ms(interval_ms.min(session_timeout.as_millis() / 4) as i32)
-            .with_assignment((reports || standing.epoch != epoch).then_some(assignment)))
+            .with_assignment((is_full || standing.is_news).then_some(assignment)))
     }
+}
+
+fn has_subscription(request: &ConsumerGroupHeartbeatRequest) -> bool {
+    request.subscribed_topic_names.is_some() || request.subscribed_topic_regex.is_some()
+}
+
+/// What makes a heartbeat invalid whatever the state of its group.
+fn fault_of(request: &ConsumerGroupHeartbeatRequest, version: i16) -> Option<&'static str> {
+    let is_blank = |text: &str| text.trim().is_empty();
+    let epoch = request.member_epoch;
+    let needs_id = version >= 1 || epoch > JOINING || epoch == LEAVING;
+    let holds_nothing = request.topic_partitions.as_ref().is_some_and(Vec::is_empty);
+    Some(match epoch {
+        _ if needs_id && is_blank(&request.member_id) => "the member id is empty",
+        _ if is_blank(&request.group_id) => "the group id is empty",
+        _ if request.instance_id.as_deref().is_some_and(is_blank) => "the instance id is empty",
+        _ if request.rack_id.as_deref().is_some_and(is_blank) => "the rack is empty",
+        JOINING if request.rebalance_timeout_ms == UNCHANGED => {
+            "a member that joins must give its rebalance timeout"
+        }
+        JOINING if !holds_nothing => "a member that joins must report an empty list of partitions",
+        JOINING if !has_subscription(request) => {
+            "a member that joins must give topics or a pattern"
+        }
+        LEAVING_FOR_NOW if request.instance_id.is_none() => {
+            "only a member with an instance id can leave for a while"
+        }
+        ..LEAVING_FOR_NOW => "a member epoch cannot be below -2",
+        _ => return None,
+    })
 }
 
 fn assignor(name: &str) -> Result<Assignor, Refused> {
@@ -161,6 +210,8 @@ fn refusal(failure: Failure, group: &str, epoch: i32) -> Refused {
         Failure::Refused(Refusal::InstanceTaken) if epoch == JOINING => {
             ResponseError::UnreleasedInstanceId
         }
+        // A classic group has gone on to another round while it was to be upgraded. The client asks again.
+        Failure::Refused(Refusal::Rebalancing) => ResponseError::CoordinatorLoadInProgress,
         Failure::Refused(Refusal::OtherProtocol) => ResponseError::GroupIdNotFound,
         Failure::Failed(error) if error.kind == ErrorKind::InvalidRequest => {
             ResponseError::InvalidRequest
@@ -188,32 +239,45 @@ fn describe(group: &Description) -> described::DescribedGroup {
         });
         described::Assignment::default().with_topic_partitions(topics.collect())
     };
+    let epoch = match group.assignment_epoch {
+        0 => group.epoch as i32,
+        counted => counted,
+    };
     let members = group.members.iter().map(|(id, member)| {
         let profile = member.profile.clone().unwrap_or_default();
         let (names, epoch) = match &member.polling {
             Some(polling) if polling.away => (polling.names.clone(), LEAVING_FOR_NOW),
             Some(polling) => (polling.names.clone(), polling.last_epoch),
-            None => (profile.topics, member.epoch as i32),
+            None => (profile.topics, epoch),
         };
         let polling = member.polling.clone().unwrap_or_default();
+        let host = if member.polling.is_some() {
+            &polling.host
+        } else {
+            &member.host
+        };
         described::Member::default()
             .with_member_id(text(id))
             .with_instance_id(polling.instance.map(text))
             .with_rack_id(polling.rack.map(text))
             .with_member_epoch(epoch)
             .with_client_id(text(profile.client_id))
-            .with_client_host(text(polling.host))
+            .with_client_host(text(host))
             .with_subscribed_topic_names(names.into_iter().map(text).collect())
-            .with_subscribed_topic_regex(polling.pattern.map(text))
-            .with_assignment(assignment(&member.owned))
+            .with_subscribed_topic_regex(Some(text(polling.pattern.unwrap_or_default())))
+            .with_assignment(assignment(&pack(&member.known())))
             .with_target_assignment(assignment(&member.target))
-            .with_member_type(1)
+            .with_member_type(if polling.classic.is_some() {
+                CLASSIC_MEMBER
+            } else {
+                CONSUMER_MEMBER
+            })
     });
     let assignor = ASSIGNORS.iter().find(|(_, it)| *it == group.assignor());
     described::DescribedGroup::default()
         .with_group_state(state(group).into())
-        .with_group_epoch(group.epoch as i32)
-        .with_assignment_epoch(group.epoch as i32)
+        .with_group_epoch(epoch)
+        .with_assignment_epoch(epoch)
         .with_assignor_name(assignor.map_or("", |&(name, _)| name).into())
         .with_members(members.collect())
 }

@@ -1,4 +1,5 @@
-//! Seeded fuzzing of the three parsers that face a Kafka client: frames, requests and batches.
+//! Seeded fuzzing of the parsers that face a Kafka client: of frames, requests, batches, and what classic consumers pass
+//! to each other.
 //!
 //! Each makes a valid input and then spoils it. `FUZZ_SECONDS` runs them for that long, and `FUZZ_SEED` varies them.
 
@@ -11,6 +12,7 @@ use futures_util::FutureExt;
 use kafka_protocol::protocol::Decodable;
 use kafka_protocol::protocol::buf::{ByteBuf, NotEnoughBytesError};
 use millrace_broker::Caller;
+use millrace_broker::groups::{ClassicMember, Protocol};
 use millrace_record::{Batch, BatchBuilder, Compression, Header, Record};
 
 use crate::apis::{APIS, Api};
@@ -307,5 +309,51 @@ fn batches() {
         let records: Result<Vec<_>, _> = batch.records(MAX_BYTES).unwrap().collect();
         assert_eq!(records.unwrap().len(), batch.record_count() as usize);
         true
+    });
+}
+
+#[test]
+fn subscriptions_and_assignments() {
+    const TOPICS: &[u8] = b"\0\0\0\x02\0\x06orders\0\x01b";
+    const PARTITIONS: &[u8] = b"\0\0\0\x01\0\x04held\0\0\0\x02\0\0\0\0\0\0\0\x07";
+    const NO_DATA: &[u8] = b"\xff\xff\xff\xff";
+    fuzz("subscriptions and assignments", |rng| {
+        let (version, generation_and_rack) = ([0, rng.u8(..5)], b"\0\0\0\x09\0\x04rack");
+        let mut metadata = [
+            &version[..],
+            TOPICS,
+            NO_DATA,
+            PARTITIONS,
+            generation_and_rack,
+        ]
+        .concat();
+        let mut assignment = [&version[..], PARTITIONS, NO_DATA].concat();
+        let spoiled = [&mut metadata, &mut assignment]
+            .into_iter()
+            .nth(rng.usize(..2));
+        spoil(spoiled.unwrap(), 0, rng);
+        let allowed = MAX_AMPLIFICATION * (metadata.len() + assignment.len());
+        let mut member = ClassicMember {
+            protocols: vec![Protocol {
+                name: "range".into(),
+                metadata: metadata.into(),
+            }],
+            assignment: assignment.into(),
+            ..ClassicMember::default()
+        };
+        let mut is_read = false;
+        let taken = allocation_counter::measure(|| {
+            let dealt = member.plain_assignment();
+            assert!(dealt.iter().all(|it| *it == member.partitions()));
+            is_read = dealt.is_some() && member.named_topics().len() >= 3;
+            member.hide_topics(|name| name == "orders");
+        });
+        assert!(
+            taken.bytes_max <= allowed as u64,
+            "{} bytes",
+            taken.bytes_max
+        );
+        assert!(member.topics().iter().all(|name| name == "orders"));
+        is_read
     });
 }

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use super::Access;
 use crate::groups::{
     Claim, Description, Entered, Entrant, Event, Failure, GroupDescription, GroupOffset,
-    GroupOffsets, Heartbeat, Join, Request, Round, Standing,
+    GroupOffsets, Heartbeat, Join, Refusal, Request, Round, Standing,
 };
 use crate::{Caller, Error, Resource, Right};
 
@@ -69,7 +69,9 @@ impl Access {
     /// Enters a classic group's round, and waits until all members have.
     pub async fn enter(&self, group: &str, entrant: &Entrant) -> Result<Entered, Failure> {
         self.on_group(Right::Read, group)?;
-        self.broker.enter(group, entrant).await
+        self.broker
+            .enter(group, entrant, |name| self.sees_topic(name))
+            .await
     }
 
     /// Hands in the assignments if the member leads, and waits for its own. Its generation must pass `is_meant`.
@@ -106,13 +108,13 @@ impl Access {
         self.broker.commit_offsets(group, offsets).await
     }
 
-    /// Stores offsets for a member without a stream, or from outside, and returns whether each was stored.
+    /// Stores offsets for a member without a stream, or from outside, and returns the outcome of each.
     pub async fn commit_as(
         &self,
         group: &str,
         claim: Option<Claim>,
         offsets: &[GroupOffset],
-    ) -> Result<Vec<bool>, Failure> {
+    ) -> Result<Vec<Result<(), Refusal>>, Failure> {
         self.may_commit(group, offsets)?;
         self.broker.commit_as(group, claim, offsets).await
     }
@@ -152,6 +154,9 @@ impl Access {
                 let polled = member.polling.as_mut().map(|it| &mut it.names);
                 for names in streamed.into_iter().chain(polled) {
                     names.retain(|name| self.sees_topic(name));
+                }
+                if let Some(classic) = member.polling.as_mut().and_then(|it| it.classic.as_mut()) {
+                    classic.hide_topics(|name| self.sees_topic(name));
                 }
             }
             if group.round.as_ref().is_some_and(Round::is_of_consumers) {

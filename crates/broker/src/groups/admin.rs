@@ -8,9 +8,7 @@ use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
 use millrace_cluster::Feature;
 use millrace_coordinator::unpack;
-use millrace_coordinator::wire::{
-    self, Claim, Description, Partition, Refusal, Until, command, question,
-};
+use millrace_coordinator::wire::{self, Claim, Description, Partition, Refusal, command, question};
 use millrace_record::{NodeId, Offset};
 use millrace_replication::GroupPlan;
 
@@ -96,44 +94,39 @@ impl Broker {
 
     /// Stores offsets for a member without a stream, or from outside. As in Kafka, any offset will do.
     ///
-    /// It returns whether each was stored. One is not if its partition is another member's.
+    /// It returns the outcome of each. An offset of another member's partition is refused as if its epoch were stale.
     pub(crate) async fn commit_as(
         &self,
         group: &str,
         claim: Option<Claim>,
         offsets: &[GroupOffset],
-    ) -> Result<Vec<bool>, Failure> {
-        let (route, prepared) = (
-            self.route(group).await?,
-            self.prepare_commit(offsets).await?,
-        );
-        let (mut commit, mut stored) = (
-            wire::Commit {
-                claim,
-                from_kafka: self.cluster.supports(Feature::Level4),
-                ..prepared.clone()
-            },
-            vec![true; offsets.len()],
-        );
+    ) -> Result<Vec<Result<(), Refusal>>, Failure> {
+        let route = self.route(group).await?;
+        let mut commit = wire::Commit {
+            claim,
+            from_kafka: self.cluster.supports(Feature::Level4),
+            ..self.prepare_commit(offsets).await?
+        };
         let submitted = route.submit(command::Kind::Commit(commit.clone())).await;
         let (Err(Failure::Refused(Refusal::NotOwner)), Some(claim)) = (&submitted, &commit.claim)
         else {
-            return submitted.map(|_| stored);
+            return submitted.map(|_| vec![Ok(()); offsets.len()]);
         };
-        let view = route.call(claim, Until::Now).await?;
-        let owned = view
-            .members
-            .values()
-            .next()
-            .map(|it| unpack(&it.owned))
-            .unwrap_or_default();
-        let is_own = |offset: &wire::Offset| offset.partition.is_some_and(|it| owned.contains(&it));
-        stored = prepared.offsets.iter().map(is_own).collect();
-        commit.offsets.retain(is_own);
-        route
-            .submit(command::Kind::Commit(commit))
-            .await
-            .map(|_| stored)
+        let members = route.describe().await?.unwrap_or_default().members;
+        let member = members.get(&claim.member);
+        let found = member.and_then(|it| Some((it, it.polling.as_ref()?.stale_refusal())));
+        let (member, stale) = found.ok_or(Failure::Refused(Refusal::NoMember))?;
+        let owned: HashSet<_> = members.values().flat_map(|it| unpack(&it.owned)).collect();
+        let judge = |offset: &wire::Offset| match offset.partition {
+            Some(it) if member.is_barred_from(&it, owned.contains(&it)) => Err(stale),
+            _ => Ok(()),
+        };
+        let outcomes = commit.offsets.iter().map(judge).collect();
+        commit.offsets.retain(|offset| judge(offset).is_ok());
+        match route.submit(command::Kind::Commit(commit)).await {
+            Err(Failure::Refused(Refusal::NotOwner)) => Err(Failure::Refused(stale)),
+            submitted => submitted.map(|_| outcomes),
+        }
     }
 
     /// Removes a group's offsets in some partitions of a topic that none of its members reads.

@@ -86,6 +86,7 @@ impl Entrant {
             }),
             max_members: MAX_MEMBERS,
             max_bytes: MAX_GROUP_BYTES as u64,
+            migration: None,
             initial_delay_ms: is_at_level_4.then_some(self.initial_delay.as_millis() as u32),
         })
     }
@@ -109,16 +110,22 @@ impl Broker {
         Ok(Some(id))
     }
 
-    /// Enters a round, and waits until all members have.
-    pub(crate) async fn enter(&self, group: &str, entrant: &Entrant) -> Result<Entered, Failure> {
+    /// Enters a round, and waits until all members have. The coordinator assigns only topics that pass `is_seen`.
+    pub(crate) async fn enter(
+        &self,
+        group: &str,
+        entrant: &Entrant,
+        is_seen: impl Fn(&str) -> bool,
+    ) -> Result<Entered, Failure> {
         let route = self.route(group).await?;
         let enter = entrant.command(self.cluster.supports(Feature::Level4))?;
         let member = enter.member.clone();
-        let outcome = route.submit(command::Kind::Enter(enter)).await?;
+        let outcome = route.enter(enter, is_seen).await?;
         let claim = Claim {
             member,
             instance: entrant.member.instance.clone(),
             epoch: outcome.generation,
+            is_classic: false,
         };
         let answer = route.call(&claim, Until::Gathered).await?;
         Ok(Entered {
@@ -138,7 +145,10 @@ impl Broker {
         assignments: BTreeMap<String, Bytes>,
     ) -> Result<(Round, Bytes), Failure> {
         let (route, round) = (self.route(group).await?, self.round(group, &claim).await?);
-        if !is_meant(&round) {
+        // While the coordinator assigned, each member was told its own first protocol.
+        let follows_downgrade =
+            round.dealt && round.leader.is_empty() && round.stage() == Stage::Gathering;
+        if !is_meant(&round) && !follows_downgrade {
             return Err(Failure::Refused(Refusal::OtherProtocol));
         } else if round.stage() == Stage::Gathering {
             return Err(Failure::Refused(Refusal::Rebalancing));

@@ -3,22 +3,23 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use millrace_cluster::{Feature, check_name};
 use millrace_coordinator::wire::{
     self, Call, Claim, Description, MemberRecord, Partition, Polling, Profile, Refusal, Until,
     command, question,
 };
 use millrace_coordinator::{Partitions, unpack};
 use millrace_record::TopicId;
-use regex_lite::RegexBuilder;
 use uuid::Uuid;
 
-use super::{Assignor, Failure, MAX_MEMBERS, Route, check_label, check_subscription, fact};
+use super::{
+    Assignor, Failure, MAX_MEMBERS, MAX_NAME_BYTES, Route, check_label, check_topic_count, fact,
+    matcher,
+};
 use crate::{Broker, Catalog, Error};
 
 /// How long one question waits. It must leave time for another within the shortest session timeout.
 const CALL_WAIT_MS: u32 = 300;
-const MAX_PATTERN_BYTES: usize = 4 << 10;
-const MAX_COMPILED_PATTERN_BYTES: usize = 256 << 10;
 
 /// What a polling member says. What it leaves out is as it last said.
 #[derive(Debug)]
@@ -48,10 +49,12 @@ pub struct Heartbeat {
 /// What a polling member is told.
 #[derive(Debug)]
 pub struct Standing {
-    /// Rises when `partitions` changes.
+    /// What it is to claim from now on.
     pub epoch: i32,
     /// All that it may hold.
     pub partitions: Vec<(TopicId, Vec<u32>)>,
+    /// It may not have been told of exactly these.
+    pub is_news: bool,
     /// More are on their way to it.
     pub is_waiting: bool,
 }
@@ -63,33 +66,14 @@ impl Heartbeat {
     }
 }
 
-pub fn matcher(pattern: Option<&str>) -> Result<Option<regex_lite::Regex>, Error> {
-    let Some(pattern) = pattern.filter(|pattern| !pattern.is_empty()) else {
-        return Ok(None);
-    };
-    if pattern.len() > MAX_PATTERN_BYTES {
-        return Err(Error::invalid(format!(
-            "a pattern may have up to {MAX_PATTERN_BYTES} bytes"
-        )));
-    }
-    let build = |text: &str| {
-        RegexBuilder::new(text)
-            .size_limit(MAX_COMPILED_PATTERN_BYTES)
-            .build()
-    };
-    // Alone first, or a stray bracket would pair with those around it.
-    let whole = build(pattern).and_then(|_| build(&format!("^(?:{pattern})$")));
-    whole
-        .map(Some)
-        .map_err(|cause| Error::invalid(format!("the pattern {pattern:?} is not valid: {cause}")))
-}
-
+/// The topics that a member subscribes to. A name that no topic could have is passed over.
 fn subscription(
     polling: &Polling,
     catalog: Catalog,
     is_seen: impl Fn(&str) -> bool,
 ) -> Result<Vec<String>, Error> {
     let mut topics = polling.names.clone();
+    topics.retain(|name| check_name(name).is_ok());
     if let Some(matcher) = matcher(polling.pattern.as_deref())? {
         let matching = catalog
             .topics()
@@ -97,7 +81,7 @@ fn subscription(
             .filter(|it| matcher.is_match(&it.name) && is_seen(&it.name));
         topics.extend(matching.map(|topic| topic.name.clone()));
     }
-    check_subscription(&mut topics).map(|()| topics)
+    check_topic_count(&mut topics).map(|()| topics)
 }
 
 impl Broker {
@@ -112,7 +96,6 @@ impl Broker {
         check_claim(&claim)?;
         beat.rack
             .iter()
-            .filter(|rack| !rack.is_empty())
             .try_for_each(|rack| check_label("rack", rack))?;
         let (view, catalog) = match claim.epoch {
             0 => (Description::default(), self.cluster.latest_catalog().await?),
@@ -129,8 +112,14 @@ impl Broker {
             member.polling.clone().unwrap_or_default(),
             member.profile.clone().unwrap_or_default(),
         );
+        let holds = beat.holds.map(|holds| by_serial(&view, holds));
+        if !member.takes_epoch(claim.epoch, holds.as_ref()) {
+            return Err(Failure::Refused(Refusal::WrongEpoch));
+        }
+        let (joins, reconciles) = (claim.epoch == 0, self.cluster.supports(Feature::Level4));
         let mut names = beat.names.unwrap_or(was.names.clone());
-        check_subscription(&mut names)?;
+        names.retain(|name| name.len() <= MAX_NAME_BYTES);
+        check_topic_count(&mut names)?;
         let polling = Polling {
             instance: claim.instance.clone().or(was.instance.clone()),
             rack: beat.rack.or(was.rack.clone()),
@@ -145,18 +134,11 @@ impl Broker {
             assignor: beat.assignor.map_or(had.assignor, Into::into),
             session_timeout_ms: beat.session_timeout.as_millis() as u32,
             release_timeout_ms: beat.release_timeout_ms.unwrap_or(had.release_timeout_ms),
+            abstains: beat.assignor.is_none() && (had.abstains || joins && reconciles),
         };
-        let holds = beat.holds.map(|holds| by_serial(&view, holds));
-        let releases = holds
-            .as_ref()
-            .is_some_and(|holds| !unpack(&member.revoked).is_subset(holds));
-        if claim.epoch != 0
-            && polling == was
-            && profile == had
-            && member.epoch == was.told
-            && !releases
-        {
-            return Ok(standing(&view, &member));
+        let has_news = member.has_news(view.assignment_epoch, holds.as_ref());
+        if !has_news && polling == was && profile == had {
+            return Ok(standing(&view, &member, &member));
         }
         let topics = profile.topics.iter().filter_map(|name| catalog.topic(name));
         let poll = wire::Poll {
@@ -165,20 +147,21 @@ impl Broker {
             profile: Some(profile),
             polling: Some(Polling {
                 offered: Vec::new(),
+                reconciliation: None,
                 ..polling
             }),
             stream: new_stream(),
             reports: holds.is_some(),
             reported: holds.into_iter().flatten().collect(),
             max_members: MAX_MEMBERS,
+            reconciles,
+            upgrade: None,
         };
-        claim.epoch = route.submit(command::Kind::Poll(poll)).await?.generation;
+        claim.epoch = route.poll(poll).await?.generation;
         let view = route.call(&claim, Until::Now).await?;
-        let member = view.members.values().next();
-        Ok(standing(
-            &view,
-            member.ok_or(Failure::Refused(Refusal::NoMember))?,
-        ))
+        let polled = view.members.values().next();
+        let polled = polled.ok_or(Failure::Refused(Refusal::NoMember))?;
+        Ok(standing(&view, &member, polled))
     }
 
     /// Removes a polling or classic member. With `away`, a static polling member's place is kept for its successor.
@@ -216,10 +199,17 @@ fn by_serial(view: &Description, holds: Vec<(TopicId, Vec<u32>)>) -> Partitions 
         .collect()
 }
 
-fn standing(view: &Description, member: &MemberRecord) -> Standing {
-    let polling = member.polling.clone().unwrap_or_default();
-    // Only what the coordinator knows that it was offered, or a later revocation would not wait for it.
-    let kept = &(&unpack(&polling.offered) & &unpack(&member.owned)) - &unpack(&member.revoked);
+/// `before` is the member as its heartbeat found it.
+fn standing(view: &Description, before: &MemberRecord, member: &MemberRecord) -> Standing {
+    let (polling, kept) = (
+        member.polling.clone().unwrap_or_default(),
+        member.assigned(),
+    );
+    // Before level 4, the coordinator does not keep track of which revocations a member has heard of.
+    let is_tracked = before
+        .polling
+        .as_ref()
+        .is_some_and(|it| it.reconciliation.is_some());
     let partitions = view.topics.iter().filter_map(|topic| {
         let at = |index| Partition {
             topic: topic.serial,
@@ -234,6 +224,7 @@ fn standing(view: &Description, member: &MemberRecord) -> Standing {
     Standing {
         epoch: polling.last_epoch,
         partitions: partitions.collect(),
+        is_news: !is_tracked || kept != before.assigned(),
         is_waiting: !unpack(&member.target).is_subset(&kept),
     }
 }

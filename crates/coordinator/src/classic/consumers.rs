@@ -4,7 +4,67 @@ use bytes::{Buf, BufMut, Bytes};
 
 use crate::wire::ClassicMember;
 
+/// Later versions only add fields.
+const LAST_VERSION: u16 = 3;
+
+/// Partitions, by the name of their topic.
+pub type ByTopic = Vec<(String, Vec<u32>)>;
+
+/// What a consumer says of itself when it enters.
+#[derive(Debug, Default, PartialEq)]
+pub struct Subscription {
+    pub topics: Vec<String>,
+    /// What a cooperative consumer holds on to through the round.
+    pub owned: ByTopic,
+    pub rack: Option<String>,
+}
+
+impl Subscription {
+    fn parse(mut input: &[u8]) -> Option<Self> {
+        let input = &mut input;
+        let version = version(input)?;
+        let mut subscription = Self {
+            topics: list(input, text)?,
+            ..Self::default()
+        };
+        user_data(input)?;
+        if version >= 1 {
+            subscription.owned = by_topic(input)?;
+        }
+        if version >= 2 {
+            let _generation = input.try_get_i32().ok()?;
+        }
+        if version >= 3 && *input.first()? < 0x80 {
+            subscription.rack = Some(text(input)?).filter(|rack| !rack.is_empty());
+        }
+        Some(subscription)
+    }
+}
+
 impl ClassicMember {
+    /// A consumer's metadata, if all of it can be read.
+    pub(crate) fn subscription(&self) -> Option<Subscription> {
+        Subscription::parse(&self.protocols.first()?.metadata)
+    }
+
+    /// The partitions that a consumer was dealt, unless its assignor has sent data of its own along.
+    pub fn plain_assignment(&self) -> Option<ByTopic> {
+        let input = &mut &self.assignment[..];
+        if input.is_empty() {
+            return Some(Vec::new());
+        }
+        version(input)?;
+        let dealt = by_topic(input)?;
+        user_data(input)?.is_empty().then_some(dealt)
+    }
+
+    /// Every topic that a consumer subscribes to, holds or was dealt.
+    pub fn named_topics(&self) -> Vec<String> {
+        let Subscription { topics, owned, .. } = self.subscription().unwrap_or_default();
+        let held = owned.into_iter().chain(self.partitions());
+        held.map(|(name, _)| name).chain(topics).collect()
+    }
+
     /// The topics that a consumer subscribes to.
     pub fn topics(&self) -> Vec<String> {
         let subscription = self.protocols.first().and_then(|it| it.metadata.get(2..));
@@ -12,10 +72,8 @@ impl ClassicMember {
     }
 
     /// The partitions that a consumer was dealt, by topic.
-    pub fn partitions(&self) -> Vec<(String, Vec<u32>)> {
-        let topic =
-            |input: &mut &[u8]| Some((text(input)?, list(input, |it| it.try_get_u32().ok())?));
-        list(&mut self.assignment.get(2..).unwrap_or_default(), topic).unwrap_or_default()
+    pub fn partitions(&self) -> ByTopic {
+        by_topic(&mut self.assignment.get(2..).unwrap_or_default()).unwrap_or_default()
     }
 
     /// Leaves a consumer's metadata and assignment with only the topics that are `shown`, if they name any other.
@@ -31,16 +89,44 @@ impl ClassicMember {
 
     /// Gives it the metadata and the assignment of a consumer that subscribes to `topics` and was `dealt` these partitions.
     pub fn set_topics(&mut self, topics: &[String], dealt: &[(String, Vec<u32>)]) {
-        let subscription = encode(topics, |output, name| put_text(output, name));
+        let subscription = encode(0, topics, |output, name| put_text(output, name));
         for protocol in &mut self.protocols {
             protocol.metadata = subscription.clone();
         }
-        self.assignment = encode(dealt, |output, (name, indexes)| {
-            put_text(output, name);
-            output.put_u32(indexes.len() as u32);
-            indexes.iter().for_each(|&index| output.put_u32(index));
-        });
+        self.set_assignment(dealt);
     }
+
+    /// Deals a consumer these partitions, in the version of its subscription.
+    pub(crate) fn set_assignment(&mut self, dealt: &[(String, Vec<u32>)]) {
+        let own = self
+            .protocols
+            .first()
+            .and_then(|it| version(&mut &it.metadata[..]));
+        self.assignment = encode(
+            own.unwrap_or(0).min(LAST_VERSION),
+            dealt,
+            |output, (name, indexes)| {
+                put_text(output, name);
+                output.put_u32(indexes.len() as u32);
+                indexes.iter().for_each(|&index| output.put_u32(index));
+            },
+        );
+    }
+}
+
+fn version(input: &mut &[u8]) -> Option<u16> {
+    input.try_get_i16().ok()?.try_into().ok()
+}
+
+/// An assignor's own data. It is empty if there is none.
+fn user_data<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let length = usize::try_from(input.try_get_i32().ok()?).unwrap_or(0);
+    input.split_off(..length)
+}
+
+fn by_topic(input: &mut &[u8]) -> Option<ByTopic> {
+    let indexes = |input: &mut &[u8]| list(input, |it| it.try_get_u32().ok());
+    list(input, |input| Some((text(input)?, indexes(input)?)))
 }
 
 fn text(input: &mut &[u8]) -> Option<String> {
@@ -59,9 +145,9 @@ fn put_text(output: &mut Vec<u8>, text: &str) {
     output.put_slice(text.as_bytes());
 }
 
-/// A subscription or an assignment in version 0. It has none of the assignor's own data, which may name topics too.
-fn encode<T>(items: &[T], put: impl Fn(&mut Vec<u8>, &T)) -> Bytes {
-    let (version, no_user_data, mut output) = (0, -1, Vec::new());
+/// An assignment, or a subscription in version 0. It has none of the assignor's own data, which may name topics too.
+fn encode<T>(version: u16, items: &[T], put: impl Fn(&mut Vec<u8>, &T)) -> Bytes {
+    let (no_user_data, mut output) = (-1, Vec::new());
     output.put_u16(version);
     output.put_u32(items.len() as u32);
     items.iter().for_each(|item| put(&mut output, item));

@@ -47,6 +47,7 @@ fn value(group: &Group, key: &Key) -> Option<Bytes> {
             epoch: group.epoch,
             idle_since_ms: group.idle_since_ms,
             polled: group.polled,
+            assignment_epoch: group.assignment_epoch,
         }
         .encode_to_vec(),
         Key::Round => group.round.as_ref()?.encode_to_vec(),
@@ -143,7 +144,8 @@ impl State {
                 b'g' => {
                     let record = GroupRecord::decode(value)?;
                     (group.epoch, group.idle_since_ms) = (record.epoch, record.idle_since_ms);
-                    group.polled = record.polled;
+                    (group.polled, group.assignment_epoch) =
+                        (record.polled, record.assignment_epoch);
                 }
                 b'c' => group.round = Some(Round::decode(value)?),
                 b'i' => drop(

@@ -32,6 +32,7 @@ impl Leader {
             max_members: 3,
             max_bytes: 1000,
             initial_delay_ms: Some(0),
+            migration: None,
         }
     }
 

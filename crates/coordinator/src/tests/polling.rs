@@ -26,6 +26,7 @@ impl Leader {
             reports: holds.is_some(),
             reported: reported.collect(),
             max_members: join.max_members,
+            ..Poll::default()
         }))
     }
 }

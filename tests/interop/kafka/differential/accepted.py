@@ -82,6 +82,27 @@ GROUP_NAMES = Accepted(
     "A group's name has 1 to 255 bytes, without control characters",
     "Every group can be named in the command line, in a grant and in a metric",
 )
+OWNERS_COMMIT = Accepted(
+    "Under the consumer protocol, a commit for another member's partition is refused",
+    "A late commit cannot overwrite the owner's, which would repeat or skip records",
+)
+QUICK_HEARTBEATS = Accepted(
+    "Heartbeats of the consumer protocol come every second, and more often during a move",
+    "A partition stands still for a second or so when it moves, and not for five to ten",
+    (r"^ConsumerGroupHeartbeat\.HeartbeatIntervalMs: 5000 != (1000|100)$",),
+)
+STALE_MEMBERS_REJOIN = Accepted(
+    "A heartbeat for a consumer group that is gone gets UNKNOWN_MEMBER_ID",
+    "A consumer that was paused joins again, where GROUP_ID_NOT_FOUND would be fatal to it",
+)
+GENTLE_DOWNGRADE = Accepted(
+    "A group goes back to the classic protocol in a rebalance that waits for members to catch up",
+    "No member is fenced and loses its last commit, and the leader knows that it leads",
+)
+HIDDEN_TOPICS = Accepted(
+    "A group's description leaves out the topics that the caller has no right on",
+    "A team can watch its own topics in a group that also reads those of others",
+)
 NO_STARVED_PARTITION = Accepted(
     "A connection's fetches take turns at which partition comes first, and each partition gives "
     "its first batch if the response has room for it",

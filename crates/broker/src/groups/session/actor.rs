@@ -114,6 +114,7 @@ impl<'a> Actor<'a> {
                 assignor: join.assignor.into(),
                 session_timeout_ms: ms(join.session_timeout),
                 release_timeout_ms: ms(join.processing_timeout),
+                abstains: false,
             }),
             topics: topics.map(|topic| fact(&topic)).collect(),
             max_members: MAX_MEMBERS,

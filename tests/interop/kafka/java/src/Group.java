@@ -63,7 +63,11 @@ final class Group {
     }
 
     Member join(Map<String, ?> settings, Member.Subscription subscription) {
-        Member member = new Member(consumer(settings), subscription);
+        return join(protocol, settings, subscription);
+    }
+
+    Member join(GroupProtocol spoken, Map<String, ?> settings, Member.Subscription subscription) {
+        Member member = new Member(consumer(name, spoken, settings), subscription);
         members.add(member);
         return member;
     }
