@@ -21,7 +21,7 @@ def entries() -> list[Accepted]:
 
 FEWER_APIS = Accepted(
     "ApiVersions lists no API or feature for share groups, streams groups, quotas, delegation "
-    "tokens, telemetry or the work of Kafka's brokers and controllers",
+    "tokens, SCRAM users, ListConfigResources, moving replicas or leaders, or the KRaft quorum",
     "A client that is told so fails at once with a clear error, or does without",
 )
 CREATED_AT_ONCE = Accepted(

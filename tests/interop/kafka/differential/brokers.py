@@ -5,13 +5,13 @@ import signal
 import sys
 from pathlib import Path
 
-from differential.wire import Message
 from harness.cluster import Cluster
 from harness.kafka import Kafka
 from harness.millrace import Millrace
 
 from differential.pair import KAFKA, MILLRACE
 from differential.side import Side, succeeds
+from differential.wire import Message
 
 # In the order in which they run. A locked cluster has SCRAM logins and ACLs, and no TLS.
 NODES = {"open": 3, "locked": 1}
