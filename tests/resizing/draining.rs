@@ -216,3 +216,50 @@ async fn the_last_partitions_of_a_wide_topic_are_sealed_and_go_on_from_their_off
     assert_refused(write(3, 258).await, ErrorCode::LayoutChanged);
     assert_eq!(offset(4, 258).await, 1);
 }
+
+#[tokio::test]
+async fn kafkas_producers_write_to_draining_partitions_which_stay_until_they_have_stopped() {
+    let mut cluster = Cluster::start_with(1, &["resize.grace.ms=1s"]).await;
+    let (api, admin) = (cluster.api(1), cluster.client().admin());
+    api.create("log", 8).await;
+    api.append("log", 7, &["before"]).await;
+    api.resize("log", 2).await.unwrap();
+    let mut wire = Wire::to(&cluster, 1).await;
+    let one = || batch(vec![record("after")], Compression::None, None);
+    for partition in 0..8 {
+        let offset = wire.append_to(partition, one()).await;
+        assert_eq!(offset, Ok(u64::from(partition == 7)));
+    }
+    for options in ["", "--group workers"] {
+        let line = format!("consume log --from start --until-end {options}");
+        assert_eq!(cluster.printed(&line).await.lines().count(), 9);
+    }
+    let described = cluster.printed("topic describe log").await;
+    assert_mentions(&described, &["Kafka client last wrote", "none is freed"]);
+
+    // Another topic, which no Kafka client writes to, shows when an emptied partition's time is up.
+    api.create("other", 2).await;
+    for partition in 2..8 {
+        admin
+            .trim_topic("log", partition, 1 + u64::from(partition == 7))
+            .await
+            .unwrap();
+    }
+    api.resize("other", 1).await.unwrap();
+    eventually("the other topic has drained", async || {
+        assert!(Wire::to(&cluster, 1).await.append(one()).await.is_ok());
+        let draining = Vec::from_iter(api.list().await.iter().map(|it| it.draining_count));
+        require(draining, |it| *it == [6, 0])
+    })
+    .await;
+
+    cluster.stop(1).await;
+    cluster.set(&["resize.grace.ms=10"]);
+    cluster.launch_all().await;
+    let is_freed = |status: &v1::GetStatusResponse| status.nodes[0].replicas == 3;
+    cluster
+        .api(1)
+        .status_when("the partitions are freed", is_freed)
+        .await;
+    assert_eq!(Wire::to(&cluster, 1).await.leader_epochs().await.len(), 2);
+}

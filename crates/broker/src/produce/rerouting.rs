@@ -9,7 +9,7 @@ use millrace_partition::Chooser;
 use millrace_record::{Batch, MAX_BATCH_BYTES};
 
 use super::lineup::Turn;
-use super::round::{Round, takes_no_writes};
+use super::round::{Round, may_enter_draining, takes_no_writes};
 use super::{BATCH_OVERHEAD_BYTES, BatchResult, Terms};
 use crate::{Broker, Error, ErrorKind, Records, Topic};
 
@@ -76,7 +76,9 @@ impl Broker {
                 Ok(next) => next,
                 Err(error) => {
                     let is_draining = |partition| {
-                        terms.chooser != Chooser::Layout && partition >= topic.partition_count()
+                        terms.chooser != Chooser::Layout
+                            && !may_enter_draining(terms)
+                            && partition >= topic.partition_count()
                     };
                     let why = |partition| {
                         if is_draining(partition) {

@@ -237,7 +237,7 @@ impl Broker {
             .append_time_ms
             .map(|it| batch.appended_at(it))
             .unwrap_or(batch);
-        if Some(partition) < topic.partitions_in(layout_epoch) {
+        if Some(partition) < topic.partitions_in(layout_epoch) || may_enter_draining(terms) {
             let chooser = terms.chooser;
             Ok((
                 batch,
@@ -321,6 +321,11 @@ impl Broker {
         };
         Error::new(kind, message)
     }
+}
+
+/// Kafka's protocol cannot say that a partition is only to be read, so its producers write to every one that is listed.
+pub(super) fn may_enter_draining(terms: &Terms) -> bool {
+    terms.chooser == Chooser::KafkaClient && terms.is_checked
 }
 
 pub fn takes_no_writes(topic: &Topic, layout_epoch: u32) -> Error {
