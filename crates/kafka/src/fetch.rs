@@ -199,7 +199,7 @@ impl Call {
         asked: &FetchPartition,
         data: &mut PartitionData,
     ) -> Result<Wanted, ResponseError> {
-        let (index, epoch) = (asked.partition, asked.current_leader_epoch);
+        let (index, epoch) = (asked.partition, asked.current_leader_epoch.max(-1));
         let led = match self.version() {
             FOLLOWERS.. => self.replicated(topic, index, epoch)?,
             _ => self.led(topic, index, epoch)?,
@@ -302,7 +302,7 @@ impl Answer {
         };
         (data.high_watermark, data.last_stable_offset) = (end.max(reached) as i64, stable as i64);
         data.log_start_offset = start as i64;
-        if isolation == Isolation::Uncommitted || batches.is_empty() {
+        if isolation == Isolation::Uncommitted {
             data.aborted_transactions = None;
         }
         if data.diverging_epoch.epoch < 0 {

@@ -65,7 +65,10 @@ impl PartitionReplica {
                 Err(error) => Err(error.into()),
             },
             Some(question::Kind::Term(term)) => {
-                reply.term_end = Some(self.with_state(|state| state.term_end(term)));
+                let mut end = self.with_state(|state| state.term_end(term));
+                // A client that is told of an end before the start would take the log for truncated.
+                end.end_offset = end.end_offset.max(summary.start_offset);
+                reply.term_end = Some(end);
                 Ok(())
             }
             Some(question::Kind::Producer(id)) => {

@@ -86,8 +86,9 @@ def test_reads_after_an_election(both):
     old, topic = topic.Partitions[0].LeaderEpoch, both.elect(topic)
     new = topic.Partitions[0].LeaderEpoch
 
-    def read():
-        search_all(both, topic, [2, 3])
+    def read(times=(*SPECIAL_TIMES, 0, AN_HOUR_AGO + 2, AN_HOUR_AGO + 3)):
+        for timestamp in times:
+            search(both, topic, timestamp)
         for epoch in (old, new, new + 1, -1):
             for version in both.versions("OffsetForLeaderEpoch"):
                 epoch_end(both, topic, epoch, version)
@@ -105,9 +106,12 @@ def test_reads_after_an_election(both):
             for version in (9, 12, 16):
                 request = fetch_of(topic, place(CurrentLeaderEpoch=known))
                 both.send("Fetch", version, node, until=lambda it: reaches(it, 3), **request)
-    for start in (2, 3):
-        trim(both, topic, start)
-        read()
+    trim(both, topic, 2)
+    read()
+    trim(both, topic, 3)
+    with both.differing(TRIMMED_RECORDS_ARE_GONE, r"^ListOffsets.* != -1$"):
+        search(both, topic, MAX_TIMESTAMP)
+    read(times=(EARLIEST, LATEST, 0))
 
 
 def reaches(answer, end):
