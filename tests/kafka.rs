@@ -3,6 +3,7 @@
 mod classic;
 mod commits;
 mod frames;
+mod late_requests;
 mod records;
 mod writes;
 

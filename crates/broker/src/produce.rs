@@ -20,7 +20,7 @@ use millrace_record::{Fingerprint, Offset, ProducerStamp};
 pub use self::lineup::Lineup;
 
 use crate::packing::Share;
-use crate::transactions::Epochs;
+use crate::transactions::Protocol;
 use crate::{Broker, Error, Records, TopicName};
 
 /// What a batch in flight costs beyond its bytes, so that their number is bounded too.
@@ -38,7 +38,7 @@ pub struct Write {
     /// That of its stream, if its plain records are to keep their order with the stream's others.
     pub lineup: Option<Lineup>,
     /// The transactional id, if it is part of that one's transaction.
-    pub transaction: Option<(String, Epochs)>,
+    pub transaction: Option<(String, Protocol)>,
     /// What to store.
     pub payload: Payload,
 }
@@ -99,7 +99,7 @@ pub struct BatchResult {
 struct Terms {
     numbering: Numbering,
     chooser: Chooser,
-    transaction: Option<(String, Epochs)>,
+    transaction: Option<(String, Protocol)>,
     pipelining: Pipelining,
     append_time_ms: Option<i64>,
     /// In place of `write.timeout.ms`.

@@ -1,23 +1,27 @@
 //! Transactions, for every front: what their producers ask for.
 //!
 //! No record or offset is stored for a transaction before its coordinator has promised that place a marker. `keeper`
-//! writes the markers, `orphans` ends what a coordinator has lost, and `admin` is for operators.
+//! writes the markers, `orphans` ends what a coordinator has lost, `origin` keeps late requests out of later transactions, and
+//! `admin` is for operators.
 
 mod admin;
 mod keeper;
+mod origin;
 mod orphans;
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_cluster::Feature;
 use millrace_coordinator::wire::transact::Step;
 use millrace_coordinator::wire::{self, Claim, Outcome, Refusal, Sender, command, question};
 use millrace_partition::Ticket;
-use millrace_record::{ProducerStamp, now_ms};
+use millrace_record::{Batch, ProducerStamp, now_ms};
 
 pub use self::admin::{Holdup, Phase, Transaction};
+pub use self::origin::Origin;
 pub use millrace_coordinator::wire::Share;
 
 use crate::broker::plan;
@@ -44,13 +48,34 @@ pub struct Holder {
     pub epoch: i16,
 }
 
-/// How a producer's protocol tells its transactions apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Epochs {
-    /// Each has its own epoch, and a partition or group joins it by being used.
-    PerTransaction,
-    /// It cannot, so partitions and groups must be [declared](crate::Access::declare) first.
-    PerProducer,
+/// What a producer speaks. Unless it has only one epoch, a partition or group joins its transaction by being used.
+#[derive(Clone, Debug)]
+pub enum Protocol {
+    /// Each transaction has its own epoch.
+    Grpc,
+    /// So it has here (KIP-890).
+    Kafka,
+    /// Transactions share an epoch, so partitions and groups must be [declared](crate::Access::declare) first.
+    OneEpochKafka(Arc<Origin>),
+}
+
+impl Protocol {
+    fn origin(&self) -> Option<&Origin> {
+        match self {
+            Self::OneEpochKafka(origin) => Some(origin),
+            Self::Grpc | Self::Kafka => None,
+        }
+    }
+
+    fn is_kafka(&self) -> bool {
+        !matches!(self, Self::Grpc)
+    }
+}
+
+/// An open transaction, as its coordinator has it.
+struct Open {
+    serial: u64,
+    history: wire::History,
 }
 
 /// Who asks for a transactional id.
@@ -58,7 +83,9 @@ pub enum Epochs {
 pub enum Opener {
     /// A new producer. A repeat with the same number changes nothing, unless that is 0.
     New(u64),
-    /// The producer that has it, by id and epoch, wants a new epoch.
+    /// A new producer that is a Kafka client.
+    NewInKafka,
+    /// The Kafka client that has it, by id and epoch, wants a new epoch.
     Present(i64, i16),
 }
 
@@ -92,32 +119,88 @@ impl Holder {
 }
 
 impl Route<'_> {
-    async fn step(&self, step: Step, fresh_id: i64) -> Result<Outcome, Error> {
+    async fn step(&self, step: Step, fresh_id: i64, from_kafka: bool) -> Result<Outcome, Error> {
         let transact = wire::Transact {
             time_ms: self.broker.cluster.replication().clock().now_ms(),
             fresh_id,
+            from_kafka: from_kafka && self.broker.cluster.supports(Feature::Level4),
             step: Some(step),
         };
         let submitted = self.submit(command::Kind::Transact(transact)).await;
         submitted.map_err(|failure| failure.explain(self.group))
     }
 
-    /// Waits for the last transaction's markers, and returns the open one's serial if it has all that `enlist` names.
+    /// Waits for the last transaction's markers, and returns the open one if it has all that `enlist` names.
     async fn settle(
         &self,
         wait: Duration,
         enlist: Option<wire::Enlist>,
-    ) -> Result<Option<u64>, Error> {
+    ) -> Result<Option<Open>, Error> {
         let settle = wire::Settle {
             wait_ms: wait.as_millis() as u32,
             enlist,
         };
-        let reply = self.ask(question::Kind::Settle(settle)).await?;
+        let mut reply = self.ask(question::Kind::Settle(settle)).await?;
         match reply.refusal() {
-            Refusal::None => Ok(Some(reply.serial).filter(|&serial| serial > 0)),
+            Refusal::None => {
+                let id = reply.transactional_ids.pop_first();
+                let history = id.and_then(|(_, id)| id.history).unwrap_or_default();
+                let serial = Some(reply.serial).filter(|&serial| serial > 0);
+                Ok(serial.map(|serial| Open { serial, history }))
+            }
             refusal => Err(Failure::Refused(refusal).explain(self.group)),
         }
     }
+
+    /// Returns the serial of the open transaction.
+    async fn enlist(&self, enlist: wire::Enlist, from_kafka: bool) -> Result<u64, Error> {
+        match self.step(Step::Enlist(enlist), 0, from_kafka).await {
+            // What it was for has not been stored, and a marker where nothing was does no harm.
+            Err(doubt) if doubt.kind == ErrorKind::NotConfirmed => {
+                Err(Error::unavailable(doubt.message))
+            }
+            enlisted => Ok(enlisted?.serial),
+        }
+    }
+
+    /// The same, with no command if the transaction has all that `enlist` names.
+    async fn join(&self, enlist: wire::Enlist, protocol: &Protocol) -> Result<u64, Error> {
+        match self.settle(MARKER_WAIT, Some(enlist.clone())).await? {
+            Some(open) => Ok(open.serial),
+            None => self.enlist(enlist, protocol.is_kafka()).await,
+        }
+    }
+
+    /// The open transaction, which must have all that `enlist` names.
+    async fn declared(&self, mut enlist: wire::Enlist) -> Result<Open, Error> {
+        enlist.only_checks = true;
+        if let Some(open) = self.settle(MARKER_WAIT, Some(enlist.clone())).await? {
+            return Ok(open);
+        }
+        // Its refusal says why there is none.
+        self.enlist(enlist, true).await?;
+        Err(Error::unavailable(
+            "the transaction has only just opened; try again",
+        ))
+    }
+}
+
+fn enlistment(
+    holder: &Holder,
+    shares: Vec<Share>,
+    group: Option<&str>,
+) -> Result<wire::Enlist, Error> {
+    group
+        .iter()
+        .try_for_each(|group| check_label("group's name", group))?;
+    Ok(wire::Enlist {
+        producer: holder.producer(),
+        shares,
+        groups: Vec::from_iter(group.map(String::from)),
+        max_partitions: MAX_PARTITIONS,
+        max_groups: MAX_GROUPS,
+        ..wire::Enlist::default()
+    })
 }
 
 fn share(topic: &Topic, mut indexes: Vec<u32>) -> Share {
@@ -150,6 +233,7 @@ impl Broker {
         let route = self.route_of_id(id).await?;
         let (producer, instance) = match opener {
             Opener::New(instance) => (None, instance),
+            Opener::NewInKafka => (None, 0),
             Opener::Present(id, epoch) => (
                 Some(wire::Producer {
                     id,
@@ -169,6 +253,7 @@ impl Broker {
             .step(
                 Step::Init(init),
                 self.cluster.new_transactional_producer_id().await?,
+                !matches!(opener, Opener::New(_)),
             )
             .await?;
         // Its caller expects to find the offsets that its predecessor committed.
@@ -182,6 +267,7 @@ impl Broker {
     pub(crate) async fn declare(
         &self,
         holder: &Holder,
+        origin: &Origin,
         partitions: &[TopicPartition],
         group: Option<&str>,
     ) -> Result<(), Error> {
@@ -198,47 +284,87 @@ impl Broker {
         let shares = topics
             .into_values()
             .map(|(topic, indexes)| share(&topic, indexes));
-        self.enlist(holder, None, shares.collect(), group)
-            .await
-            .map(drop)
+        let route = self.route_of_id(&holder.transactional_id).await?;
+        let enlist = enlistment(holder, shares.collect(), group)?;
+        route.settle(MARKER_WAIT, None).await?;
+        origin.note_declaration(holder, route.enlist(enlist, true).await?);
+        Ok(())
     }
 
     /// What lets batches of a transaction into their partitions. After an error it may be tried again.
     pub(crate) async fn ticket(
         &self,
-        (id, epochs): &(String, Epochs),
-        stamp: ProducerStamp,
+        (id, protocol): &(String, Protocol),
         topic: &Topic,
-        indexes: Vec<u32>,
+        stamp: ProducerStamp,
+        batches: &[(u32, &Batch)],
     ) -> Result<Ticket, Error> {
+        let holder = Holder {
+            transactional_id: id.clone(),
+            producer_id: stamp.id,
+            epoch: stamp.epoch,
+        };
+        let indexes = Vec::from_iter(batches.iter().map(|&(index, _)| index));
         let mut known = indexes.iter().map(|&index| {
             self.partition(plan(topic, index).ok()?)
                 .open_serial(id, stamp)
         });
-        let first = known.next().flatten();
-        let serial = match first.filter(|_| known.all(|it| it == first)) {
+        let (first, origin) = (known.next().flatten(), protocol.origin());
+        let serial = first
+            .filter(|_| known.all(|it| it == first))
+            .filter(|&serial| origin.is_none_or(|it| it.writes_in(&holder, serial)));
+        let serial = match serial {
             Some(serial) => serial,
             None => {
-                let holder = Holder {
-                    transactional_id: id.clone(),
-                    producer_id: stamp.id,
-                    epoch: stamp.epoch,
-                };
-                self.enlist(&holder, Some(*epochs), vec![share(topic, indexes)], None)
-                    .await?
+                let enlist = enlistment(&holder, vec![share(topic, indexes)], None)?;
+                let route = self.route_of_id(id).await?;
+                match origin {
+                    Some(origin) => {
+                        let open = route.declared(enlist).await?;
+                        origin.admit_writes(&holder, &open, topic, batches)?;
+                        open.serial
+                    }
+                    None => route.join(enlist, protocol).await?,
+                }
             }
         };
         Ok(Ticket {
-            transactional_id: id.clone(),
+            transactional_id: holder.transactional_id,
             serial,
-            has_own_epoch: *epochs == Epochs::PerTransaction,
+            has_own_epoch: origin.is_none(),
         })
+    }
+
+    /// Returns the serial of the transaction that a group's offsets belong to.
+    async fn enlist_offsets(
+        &self,
+        holder: &Holder,
+        protocol: &Protocol,
+        group: &str,
+        offsets: &[GroupOffset],
+    ) -> Result<u64, Error> {
+        let route = self.route_of_id(&holder.transactional_id).await?;
+        let enlist = enlistment(holder, Vec::new(), Some(group))?;
+        let Some(origin) = protocol.origin() else {
+            return route.join(enlist, protocol).await;
+        };
+        let open = route.declared(enlist.clone()).await?;
+        origin.admit_offsets(holder, &open, group, offsets)?;
+        if !origin.is_last_for(group, &open) && self.cluster.supports(Feature::Level4) {
+            let note = wire::Enlist {
+                only_checks: true,
+                connection: origin.id(),
+                ..enlist
+            };
+            route.enlist(note, true).await?;
+        }
+        Ok(open.serial)
     }
 
     pub(crate) async fn send_offsets(
         &self,
         holder: &Holder,
-        epochs: Epochs,
+        protocol: &Protocol,
         group: &str,
         committer: Committer,
         offsets: &[GroupOffset],
@@ -264,7 +390,7 @@ impl Broker {
             offsets: commit.offsets.clone(),
         });
         let held = async {
-            let enlisted = self.enlist(holder, Some(epochs), Vec::new(), Some(group));
+            let enlisted = self.enlist_offsets(holder, protocol, group, offsets);
             commit.part = Some(wire::Part {
                 serial: enlisted.await?,
                 transactional_id: holder.transactional_id.clone(),
@@ -293,7 +419,7 @@ impl Broker {
     pub(crate) async fn end_transaction(
         &self,
         holder: &Holder,
-        epochs: Epochs,
+        protocol: &Protocol,
         commits: bool,
         patience: Duration,
     ) -> Result<Holder, Error> {
@@ -307,17 +433,22 @@ impl Broker {
             producer: holder.producer(),
             ..Default::default()
         };
-        let serial = match epochs {
-            Epochs::PerTransaction => None,
-            _ => route.settle(MARKER_WAIT, Some(any)).await?,
-        };
+        let mut serial = 0;
+        if let Some(origin) = protocol.origin()
+            && let Some(open) = route.settle(MARKER_WAIT, Some(any)).await?
+        {
+            origin.admit_end(holder, &open)?;
+            serial = open.serial;
+        }
         let end = wire::End {
-            serial: serial.unwrap_or(0),
+            serial,
             producer: holder.producer(),
             commits,
-            advances: epochs == Epochs::PerTransaction,
+            advances: protocol.origin().is_none(),
         };
-        let outcome = route.step(Step::End(end), fresh_id).await?;
+        let outcome = route
+            .step(Step::End(end), fresh_id, protocol.is_kafka())
+            .await?;
         if !patience.is_zero() {
             // The verdict stands, whenever the markers come.
             _ = tokio::time::timeout(patience, route.settle(patience, None)).await;
@@ -343,42 +474,5 @@ impl Broker {
                 Err(error)
             }
         })
-    }
-
-    /// Returns the serial of the open transaction, once that has these partitions and this group.
-    ///
-    /// `used_under` is missing for a declaration.
-    async fn enlist(
-        &self,
-        holder: &Holder,
-        used_under: Option<Epochs>,
-        shares: Vec<Share>,
-        group: Option<&str>,
-    ) -> Result<u64, Error> {
-        let route = self.route_of_id(&holder.transactional_id).await?;
-        group
-            .iter()
-            .try_for_each(|group| check_label("group's name", group))?;
-        let enlist = wire::Enlist {
-            producer: holder.producer(),
-            shares,
-            groups: Vec::from_iter(group.map(String::from)),
-            only_checks: used_under == Some(Epochs::PerProducer),
-            max_partitions: MAX_PARTITIONS,
-            max_groups: MAX_GROUPS,
-        };
-        if let Some(serial) = route
-            .settle(MARKER_WAIT, used_under.map(|_| enlist.clone()))
-            .await?
-        {
-            return Ok(serial);
-        }
-        match route.step(Step::Enlist(enlist), 0).await {
-            // What it was for has not been stored, and a marker where nothing was does no harm.
-            Err(doubt) if doubt.kind == ErrorKind::NotConfirmed => {
-                Err(Error::unavailable(doubt.message))
-            }
-            enlisted => Ok(enlisted?.serial),
-        }
     }
 }

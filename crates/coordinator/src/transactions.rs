@@ -10,8 +10,8 @@ use millrace_record::{RecentCommits, is_planted};
 
 use crate::wire::transact::Step;
 use crate::wire::{
-    Commits, End, Enlist, Init, ListTransactions, Outcome, Producer, Refusal, Share, Transact,
-    Transaction, TransactionalId, Verdict,
+    Commits, End, Enlist, History, Init, ListTransactions, Outcome, Producer, Refusal, Share,
+    Transact, Transaction, TransactionalId, Verdict,
 };
 
 /// A marker can carry this epoch, and a producer cannot, because its markers would need the next.
@@ -50,8 +50,9 @@ impl Transactions {
         }
         let id = self.ids.get_mut(name).ok_or(Refusal::NoTransactionalId)?;
         match step {
-            Step::Init(init) => id.init(init, command.fresh_id)?,
-            Step::Enlist(enlist) => outcome.serial = id.enlist(enlist, command.time_ms)?,
+            Step::Init(init) => id.init(init, command)?,
+            Step::Enlist(enlist) => outcome.serial = id.enlist(enlist, command)?,
+            Step::End(end) if command.from_kafka => id.end_as_in_kafka(end, command.time_ms)?,
             Step::End(end) => id.end(end)?,
             Step::Abort(serial) if id.open().is_some_and(|it| it.serial == *serial) => {
                 id.decide(Verdict::Aborted, true)
@@ -224,7 +225,17 @@ impl TransactionalId {
         }
     }
 
-    fn init(&mut self, init: &Init, fresh_id: i64) -> Result<(), Refusal> {
+    /// Kafka tells a producer id that is not this transactional id's from an old epoch.
+    fn check_producer_id(&self, claim: Option<Producer>) -> Result<(), Refusal> {
+        let mut known = self.producer.iter().chain(&self.previous);
+        match known.any(|it| Some(it.id) == claim.map(|claim| claim.id)) {
+            true => Ok(()),
+            false => Err(Refusal::NoTransactionalId),
+        }
+    }
+
+    fn init(&mut self, init: &Init, command: &Transact) -> Result<(), Refusal> {
+        let fresh_id = command.fresh_id;
         let resumes = init.producer.is_some() && self.producer.is_some();
         // The node that proposes it may repeat it too.
         let instance = if init.instance == 0 {
@@ -243,31 +254,48 @@ impl TransactionalId {
             self.decide(Verdict::Aborted, true);
         }
         if !resumes {
-            // A new producer id, not a new epoch: partitions may remember epochs that a lost majority took with it.
-            // The epoch rises too, because Kafka's clients take 0 to mean that the id has never been used.
-            let epoch = self
-                .producer
-                .map_or(0, |it| it.epoch % (SPENT_EPOCH / 2) + 1);
-            (self.producer, self.previous) = (
-                Some(Producer {
-                    id: fresh_id,
-                    epoch,
-                }),
-                None,
-            );
+            (self.producer, self.previous) = (Some(self.successor(command)), None);
             self.instance = instance;
             self.set_verdict(Verdict::None);
         }
+        if command.from_kafka {
+            self.set_verdict(Verdict::None);
+        }
+        (self.history, self.started_ms) = (command.from_kafka.then(History::default), None);
         self.timeout_ms = init.timeout_ms;
         Ok(())
     }
 
-    fn enlist(&mut self, enlist: &Enlist, time_ms: i64) -> Result<u64, Refusal> {
+    /// A Kafka client that follows another gets its producer id with the next epoch, unless the epochs are spent.
+    ///
+    /// They count as spent after a loss, because partitions may remember epochs and serials that went with it.
+    fn successor(&self, command: &Transact) -> Producer {
+        let (id, epoch) = match self.producer {
+            Some(last)
+                if command.from_kafka && self.history.is_some() && last.epoch + 1 < SPENT_EPOCH =>
+            {
+                (last.id, last.epoch + 1)
+            }
+            // The epoch rises too, because Kafka's clients take 0 to mean that the id has never been used.
+            Some(last) => (command.fresh_id, last.epoch % (SPENT_EPOCH / 2) + 1),
+            None => (command.fresh_id, 0),
+        };
+        Producer { id, epoch }
+    }
+
+    fn enlist(&mut self, enlist: &Enlist, command: &Transact) -> Result<u64, Refusal> {
+        if command.from_kafka {
+            self.check_producer_id(enlist.producer)?;
+        }
         if !self.is_present(enlist.producer)? {
             return Err(Refusal::Ended);
         }
         if enlist.only_checks {
-            return self.has(enlist).ok_or(Refusal::NotEnlisted);
+            let serial = self.has(enlist).ok_or(Refusal::NotEnlisted)?;
+            if command.from_kafka && enlist.connection != 0 {
+                self.history.get_or_insert_default().note_offsets(enlist);
+            }
+            return Ok(serial);
         }
         if self.ending().is_some() {
             return Err(Refusal::Ending);
@@ -275,7 +303,7 @@ impl TransactionalId {
         let new = Transaction {
             serial: self.serial + 1,
             producer: self.producer,
-            started_ms: time_ms,
+            started_ms: command.time_ms,
             ..Transaction::default()
         };
         let before = self.transaction.as_ref().unwrap_or(&new);
@@ -288,15 +316,36 @@ impl TransactionalId {
         let open = self.transaction.get_or_insert(new);
         open.add(enlist);
         self.serial = open.serial;
+        self.started_ms = Some(open.started_ms).filter(|_| command.from_kafka);
         Ok(self.serial)
     }
 
+    /// Kafka takes an end with nothing open only as a repeat, or as an abort that brings a new epoch.
+    fn end_as_in_kafka(&mut self, end: &End, time_ms: i64) -> Result<(), Refusal> {
+        self.check_producer_id(end.producer)?;
+        let (is_present, is_open) = (self.is_present(end.producer)?, self.open().is_some());
+        let is_repeat = self.verdict() == end.wanted();
+        match (is_present, end.advances) {
+            (false, false) => return Err(Refusal::Fenced),
+            (true, _) if is_open => {}
+            (true, true) if !end.commits => self.started_ms = Some(time_ms),
+            (false, true) | (true, false) if is_repeat => {}
+            _ => return Err(Refusal::NotEnlisted),
+        }
+        self.end(end)?;
+        if is_open && !end.advances {
+            let history = self.history.get_or_insert_default();
+            history.has_ended = true;
+            if !end.commits {
+                history.aborted = self.serial;
+                history.connections.clear();
+            }
+        }
+        Ok(())
+    }
+
     fn end(&mut self, end: &End) -> Result<(), Refusal> {
-        let wanted = if end.commits {
-            Verdict::Committed
-        } else {
-            Verdict::Aborted
-        };
+        let wanted = end.wanted();
         let is_present =
             self.is_present(end.producer)? || is_planted("late-ends") && self.open().is_some();
         if is_present && !end.advances && self.open().is_some_and(|it| it.serial != end.serial) {
@@ -318,6 +367,7 @@ impl TransactionalId {
     fn decide(&mut self, verdict: Verdict, advances: bool) {
         if advances {
             self.previous = self.producer;
+            self.history = self.history.as_ref().map(|_| History::default());
             self.producer.iter_mut().for_each(|it| it.epoch += 1);
         }
         self.set_verdict(verdict);
@@ -336,6 +386,27 @@ impl Commits {
         RecentCommits {
             last: self.last,
             bits: self.bits,
+        }
+    }
+}
+
+impl End {
+    fn wanted(&self) -> Verdict {
+        match self.commits {
+            true => Verdict::Committed,
+            false => Verdict::Aborted,
+        }
+    }
+}
+
+impl History {
+    fn note_offsets(&mut self, enlist: &Enlist) {
+        for group in &enlist.groups {
+            let is_full = self.connections.len() >= enlist.max_groups as usize;
+            if is_full && !self.connections.contains_key(group) {
+                self.connections.pop_first();
+            }
+            self.connections.insert(group.clone(), enlist.connection);
         }
     }
 }

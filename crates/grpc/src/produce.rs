@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
-use millrace_broker::transactions::Epochs;
+use millrace_broker::transactions::Protocol;
 use millrace_broker::{
     Access, Error, Inflow, Lineup, Payload, Pipelining, Records, Resource, Right, Write, Written,
 };
@@ -155,8 +155,7 @@ fn write(request: ProduceRequest, lineup: Option<Lineup>) -> Result<Write, Error
         layout_epoch: convert::given(layout_epoch),
         kafka: None,
         lineup,
-        transaction: (!transactional_id.is_empty())
-            .then_some((transactional_id, Epochs::PerTransaction)),
+        transaction: (!transactional_id.is_empty()).then_some((transactional_id, Protocol::Grpc)),
         payload,
     })
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use millrace_broker::Error;
-use millrace_broker::transactions::{Committer, Epochs, Holder, Opener, Phase, Transaction};
+use millrace_broker::transactions::{Committer, Holder, Opener, Phase, Protocol, Transaction};
 use millrace_proto::v1::transaction_service_server::TransactionService;
 use millrace_proto::v1::{
     self, AbortTransactionRequest, AbortTransactionResponse, DescribeTransactionRequest,
@@ -66,13 +66,7 @@ impl TransactionService for Front {
             false => Committer::Streaming(asked.member_id, asked.attachment),
         };
         let sent = access
-            .send_offsets(
-                &holder,
-                Epochs::PerTransaction,
-                &asked.group,
-                committer,
-                &offsets,
-            )
+            .send_offsets(&holder, &Protocol::Grpc, &asked.group, committer, &offsets)
             .await;
         sent.map_err(|failure| status(failure.explain(&asked.group)))?;
         Ok(Response::new(SendOffsetsResponse {}))
@@ -93,7 +87,7 @@ impl TransactionService for Front {
         };
         let holder = holder(asked.transactional_id, asked.producer)?;
         let next = access
-            .end_transaction(&holder, Epochs::PerTransaction, commits, MARKER_PATIENCE)
+            .end_transaction(&holder, &Protocol::Grpc, commits, MARKER_PATIENCE)
             .await;
         Ok(Response::new(EndTransactionResponse {
             producer: producer(&next.map_err(status)?),

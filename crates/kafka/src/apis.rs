@@ -91,8 +91,9 @@ pub static APIS: &[Api] = &[
     // Later versions of this one are for brokers.
     api!(AddPartitionsToTxn AddPartitionsToTxnRequest, 0..=3, WIDE, add_partitions_to_txn),
     api!(AddOffsetsToTxn AddOffsetsToTxnRequest, 0..=4, NARROW, add_offsets_to_txn),
-    api!(TxnOffsetCommit TxnOffsetCommitRequest, 0..=5, WIDE, txn_offset_commit),
+    api!(TxnOffsetCommit TxnOffsetCommitRequest, 0..=6, WIDE, txn_offset_commit),
     api!(EndTxn EndTxnRequest, 0..=5, NARROW, end_txn),
+    api!(WriteTxnMarkers WriteTxnMarkersRequest, 1..=2, NARROW, write_txn_markers),
     api!(ListTransactions ListTransactionsRequest, 0..=2, 1000, list_transactions),
     api!(DescribeTransactions DescribeTransactionsRequest, 0..=0, NARROW, describe_transactions),
     api!(DescribeProducers DescribeProducersRequest, 0..=0, NARROW, describe_producers),

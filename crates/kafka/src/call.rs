@@ -6,6 +6,7 @@ use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::{Encodable, StrBytes};
+use millrace_broker::transactions::Origin;
 use millrace_broker::{
     Access, Broker, Caller, Error, Isolation, Resource, Right, Topic, TopicName,
 };
@@ -34,6 +35,7 @@ pub struct Client {
     pub caller: Caller,
     pub login: Mutex<Login>,
     pub writes: Mutex<Writes>,
+    pub origin: Arc<Origin>,
     pub fetches: Mutex<Fetches>,
 }
 
@@ -65,6 +67,7 @@ impl Client {
             front,
             ends,
             writes: Mutex::default(),
+            origin: Arc::default(),
             fetches: Mutex::default(),
         })
     }

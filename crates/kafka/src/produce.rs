@@ -10,7 +10,6 @@ use futures_util::FutureExt;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_response::TopicProduceResponse;
 use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse, ProduceRequest};
-use millrace_broker::transactions::Epochs;
 use millrace_broker::{Error, ErrorKind, KafkaWrite, Payload, Pipelining, Write, Written};
 use millrace_metrics::METRICS;
 use millrace_record::{Batch, Compression, TopicId};
@@ -86,10 +85,6 @@ impl Call {
         let named = request.topic_data.iter();
         let named = Vec::from_iter(named.map(|it| Named(&it.name, it.topic_id)));
         let topics = self.topics(&named).await?;
-        let epochs = match self.version() {
-            12.. => Epochs::PerTransaction,
-            _ => Epochs::PerProducer,
-        };
         let (asked, id) = (asked_of(&request), request.transactional_id);
         let deadline = Instant::now() + asked.timeout;
         let mut shares = Vec::new();
@@ -118,7 +113,7 @@ impl Call {
                     layout_epoch: None,
                     kafka: Some(asked),
                     lineup: None,
-                    transaction: transaction.map(|id| (id.to_string(), epochs)),
+                    transaction: transaction.map(|id| (id.to_string(), self.protocol(12))),
                     payload: Payload::Batches(batches),
                 };
                 written = Some(self.place(write, deadline).await);

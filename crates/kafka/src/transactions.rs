@@ -3,6 +3,7 @@
 //! A producer that follows KIP-890 shows so by the versions that it uses, and has an epoch for each transaction.
 
 mod admin;
+mod markers;
 
 use std::time::Duration;
 
@@ -19,8 +20,8 @@ use kafka_protocol::messages::{
     TxnOffsetCommitRequest, TxnOffsetCommitResponse,
 };
 use millrace_broker::groups::{Failure, Refusal, TopicPartition};
-use millrace_broker::transactions::{Committer, Epochs, Holder, Opener, TIMEOUTS};
-use millrace_broker::{Resource, Right};
+use millrace_broker::transactions::{Committer, Holder, Opener, Protocol, TIMEOUTS};
+use millrace_broker::{ErrorKind, Resource, Right};
 
 use crate::call::{Call, Named, exactly, partition_of};
 use crate::classic::claim;
@@ -47,7 +48,7 @@ impl Call {
             return Err(ResponseError::InvalidTransactionTimeout);
         }
         let opener = match request.producer_id.0 {
-            ..0 => Opener::New(0),
+            ..0 => Opener::NewInKafka,
             id => Opener::Present(id, request.producer_epoch),
         };
         self.access
@@ -114,7 +115,7 @@ impl Call {
             true => Err(ResponseError::OperationNotAttempted),
             false => self
                 .access
-                .declare(&holder, &partitions, None)
+                .declare(&holder, &self.client.origin, &partitions, None)
                 .await
                 .map_err(|error| of_transaction(&error, self.version() >= 2)),
         };
@@ -137,7 +138,7 @@ impl Call {
         );
         let added = self
             .access
-            .declare(&holder, &[], Some(&request.group_id))
+            .declare(&holder, &self.client.origin, &[], Some(&request.group_id))
             .await;
         Ok(AddOffsetsToTxnResponse::default().with_error_code(code(
             &added.map_err(|error| of_transaction(&error, self.version() >= 2)),
@@ -161,7 +162,7 @@ impl Call {
         let may_commit = may_commit
             .and_then(|()| self.require(Right::Read, Resource::Group, &request.group_id))
             .map_err(|it| it.0);
-        let named = Vec::from_iter(request.topics.iter().map(|it| Named::name(&it.name)));
+        let named = Vec::from_iter(request.topics.iter().map(|it| Named(&it.name, it.topic_id)));
         let (mut response, mut offsets) = (TxnOffsetCommitResponse::default(), Vec::new());
         for (asked, topic) in request.topics.iter().zip(self.topics(&named).await?) {
             let topic = may_commit.and_then(|()| self.readable(topic));
@@ -183,13 +184,16 @@ impl Call {
             response.topics.push(
                 TxnOffsetCommitResponseTopic::default()
                     .with_name(asked.name.clone())
+                    .with_topic_id(asked.topic_id)
                     .with_partitions(each.collect()),
             );
         }
         if offsets.is_empty() {
             return Ok(response);
         }
-        let is_member = request.generation_id_or_member_epoch >= 0 || !request.member_id.is_empty();
+        let is_member = request.generation_id_or_member_epoch >= 0
+            || !request.member_id.is_empty()
+            || request.group_instance_id.is_some();
         let claim = is_member.then(|| {
             claim(
                 &request.member_id,
@@ -201,14 +205,22 @@ impl Call {
             .access
             .send_offsets(
                 &holder,
-                self.epochs(),
+                &self.protocol(5),
                 &request.group_id,
                 Committer::Claiming(claim),
                 &offsets,
             )
             .await;
-        // After these two a producer aborts and goes on. It takes any other refusal of a group for fatal.
+        // After these a producer aborts and goes on. It takes any other refusal of a group for fatal.
         let sent = sent.map_err(|failure| match failure {
+            Failure::Failed(it)
+                if it.kind == ErrorKind::TransactionState && self.version() >= 4 =>
+            {
+                ResponseError::TransactionAbortable
+            }
+            Failure::Refused(Refusal::NoGroup | Refusal::WrongEpoch) if self.version() >= 6 => {
+                of_group(&failure)
+            }
             Failure::Refused(Refusal::HasMembers) => ResponseError::UnknownMemberId,
             Failure::Refused(Refusal::NoGroup | Refusal::NotOwner | Refusal::WrongEpoch) => {
                 ResponseError::IllegalGeneration
@@ -235,10 +247,15 @@ impl Call {
         Ok(
             match self
                 .access
-                .end_transaction(&holder, self.epochs(), request.committed, Duration::ZERO)
+                .end_transaction(
+                    &holder,
+                    &self.protocol(5),
+                    request.committed,
+                    Duration::ZERO,
+                )
                 .await
             {
-                Ok(next) if self.epochs() == Epochs::PerTransaction => response
+                Ok(next) if self.version() >= 5 => response
                     .with_producer_id(next.producer_id.into())
                     .with_producer_epoch(next.epoch),
                 Ok(_) => response,
@@ -249,11 +266,11 @@ impl Call {
         )
     }
 
-    /// For TxnOffsetCommit and EndTxn.
-    fn epochs(&self) -> Epochs {
-        match self.version() {
-            5.. => Epochs::PerTransaction,
-            _ => Epochs::PerProducer,
+    /// `first_with_epochs` is the first version of the request whose producers have an epoch for each transaction.
+    pub fn protocol(&self, first_with_epochs: i16) -> Protocol {
+        match self.version() >= first_with_epochs {
+            true => Protocol::Kafka,
+            false => Protocol::OneEpochKafka(self.client.origin.clone()),
         }
     }
 }

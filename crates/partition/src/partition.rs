@@ -16,6 +16,10 @@ use crate::{Isolation, PartitionReplica, Standing};
 /// A producer is forgotten once it has been quiet for this long, or this many others have written since.
 const PRODUCER_EXPIRY: Duration = Duration::from_secs(7 * 24 * 3600);
 const MAX_PRODUCERS: u32 = 10_000;
+/// But it is never forgotten sooner than this, which is longer than clients repeat a batch for by default. Rather than
+/// that, a partition that remembers so many has new producers wait.
+const MIN_PRODUCER_MEMORY: Duration = Duration::from_secs(15 * 60);
+const MAX_RECENT_PRODUCERS: u32 = 100_000;
 /// A shorter wait for a record shows nothing, because a follower may not have been told of its commit.
 const TELLING_WAIT: Duration = Duration::from_secs(1);
 
@@ -46,6 +50,8 @@ pub struct Checks {
     pub fingerprint: Option<u64>,
     /// While the producer has a transaction open in the partition, a batch that is not part of it is refused.
     pub keeps_to_transaction: bool,
+    /// No producer is forgotten while it may still repeat a batch.
+    pub keeps_recent_producers: bool,
 }
 
 /// Why a batch is not known to be stored.
@@ -81,7 +87,9 @@ pub enum AppendError {
     #[error("the batch's transaction has ended; abort it, and go on with the next")]
     Ended,
     /// Nothing was stored.
-    #[error("it has too many open transactions, or an earlier one of this producer; try again")]
+    #[error(
+        "it has too many recent producers or open transactions, or an earlier one of this producer; try again, and keep producers for longer"
+    )]
     Crowded,
     /// No attempt has stored it, and none from before this layout epoch will.
     #[error("the topic is being resized; try again")]
@@ -215,15 +223,21 @@ pub fn head(kind: command::Kind, ticket: Option<Ticket>) -> Bytes {
 }
 
 /// The time, and the limits on remembered producers.
-pub fn limits(clock: &AgreedClock) -> wire::Append {
+pub fn limits(clock: &AgreedClock, keeps_recent_producers: bool) -> wire::Append {
     let (quiet_since, time_ms) = (clock.ago(PRODUCER_EXPIRY), clock.now_ms());
-    wire::Append {
+    let mut limits = wire::Append {
         time_ms,
         // Longer while the clocks are in doubt, so that no producer is forgotten early.
         producer_expiry_ms: time_ms.abs_diff(quiet_since),
         max_producers: MAX_PRODUCERS,
         ..wire::Append::default()
+    };
+    if keeps_recent_producers {
+        let shorter_by = (PRODUCER_EXPIRY - MIN_PRODUCER_MEMORY).as_millis() as u64;
+        limits.min_memory_ms = limits.producer_expiry_ms.saturating_sub(shorter_by);
+        limits.max_recent_producers = MAX_RECENT_PRODUCERS;
     }
+    limits
 }
 
 /// The way to one partition.
@@ -277,7 +291,7 @@ impl Partition {
                 Numbering::ByRecordOfName(below) => below,
                 Numbering::ByRecord | Numbering::ByRequest(_) => 0,
             },
-            ..limits(self.replication.clock())
+            ..limits(self.replication.clock(), checks.keeps_recent_producers)
         };
         let head = head(command::Kind::Append(append), ticket);
         let answer = self.replication.propose_within(

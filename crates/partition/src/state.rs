@@ -77,6 +77,9 @@ impl State {
         let is_shut_out = is_outdated || self.summary.is_retired;
         let sealed = is_shut_out.then_some(Outcome::Sealed(self.summary.layout_epoch));
         if let Some(stamp) = batch.producer() {
+            if !self.make_room_for(stamp.id, command) {
+                return Outcome::Crowded(true);
+            }
             let may_be_forgotten = self.may_be_forgotten(stamp.id, command)
                 && !ticket.as_ref().is_some_and(|it| it.has_own_epoch);
             let known = self.producers.get(&stamp.id);
@@ -264,12 +267,25 @@ impl State {
         }
     }
 
+    /// Whether a producer is remembered or can be, without forgetting one that may still repeat a batch.
+    fn make_room_for(&mut self, id: i64, command: &Append) -> bool {
+        let most = command.max_recent_producers as usize;
+        if most == 0 || self.producers.len() < most || self.producers.contains_key(&id) {
+            return true;
+        }
+        self.forget_producers(command);
+        self.producers.len() < most
+    }
+
     fn forget_producers(&mut self, command: &Append) {
+        let is_recent =
+            |it: &Producer| command.time_ms.abs_diff(it.last_write_ms) < command.min_memory_ms;
         let quiet_since = command
             .time_ms
             .saturating_sub_unsigned(command.producer_expiry_ms);
         while let Some(&(_, id)) = self.quiet.first()
             && (self.producers.len() > command.max_producers as usize
+                && !is_recent(&self.producers[&id])
                 || self.producers[&id].last_write_ms < quiet_since)
         {
             self.quiet.pop_first();

@@ -20,6 +20,8 @@ pub struct ProducerState {
     pub last_sequence: Option<i32>,
     /// When it last wrote or had a marker.
     pub last_write_ms: i64,
+    /// Whether any of its transactions has ended here.
+    pub has_had_marker: bool,
     /// Its transaction, if that has written here and has had no marker.
     pub open: Option<OpenTransaction>,
     /// Its transactions that have had a commit marker here.
@@ -35,6 +37,7 @@ impl ProducerState {
             last_sequence: last.map(|it| next_sequence(it.sequence, it.records.saturating_sub(1))),
             last_write_ms: producer.last_write_ms,
             commits: producer.commits(),
+            has_had_marker: producer.marked > 0,
             open: producer.open,
         }
     }
@@ -53,7 +56,7 @@ impl Partition {
         is_noted: bool,
     ) -> Result<Standing, GroupError> {
         let mark = Mark {
-            append: Some(limits(self.replication.clock())),
+            append: Some(limits(self.replication.clock(), is_noted)),
             serial,
             commits,
             is_noted,

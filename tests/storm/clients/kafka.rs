@@ -60,6 +60,16 @@ impl Connection {
         timeout(PATIENCE, exchange).await.ok()?
     }
 
+    /// Gives up the socket without closing it. The next request goes to the same node over a new one.
+    pub fn abandon(&mut self) -> Self {
+        let abandoned = Self {
+            nodes: self.nodes.clone(),
+            wire: self.wire.take(),
+        };
+        self.nodes.rotate_right(abandoned.wire.is_some().into());
+        abandoned
+    }
+
     /// Has the next request go to the next node.
     pub fn move_on(&mut self) {
         self.wire = None;

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use millrace_client::{Record, TransactionOptions};
 
 pub use self::protocols::Protocol;
-use self::protocols::{Answer, Holder, Line, Request, Step};
+use self::protocols::{Answer, HeldUp, Holder, Line, Request, Step};
 use super::*;
 use crate::storm::checker::Kind;
 use crate::storm::ledger::{Deal, Entry, Fate, LEDGER, PAGES};
@@ -95,8 +95,9 @@ struct Transactor {
     fresh: Vec<Request>,
     /// A write that the last commit has overtaken. Until that has its markers, it could rightly still be part of it.
     overtaken: Option<Request>,
-    /// An offset or an end of the present transaction may still be on its way.
-    has_stragglers: bool,
+    /// An old client's requests of the present transaction that are held up, and those of ended ones.
+    held_up: Vec<HeldUp>,
+    late: Vec<HeldUp>,
 }
 
 pub async fn thin(stage: Arc<Stage>, protocol: Protocol) {
@@ -108,7 +109,8 @@ pub async fn thin(stage: Arc<Stage>, protocol: Protocol) {
         stale: VecDeque::new(),
         fresh: Vec::new(),
         overtaken: None,
-        has_stragglers: false,
+        held_up: Vec::new(),
+        late: Vec::new(),
     };
     let (mut holder, mut id) = (None, format!("{protocol:?}"));
     for deal in (0..).map(|count| (number, count)) {
@@ -117,20 +119,13 @@ pub async fn thin(stage: Arc<Stage>, protocol: Protocol) {
             Some(present) => present,
             None => it.init(&id).await,
         };
-        it.stale.extend(
-            it.fresh
-                .drain(..)
-                .filter(|_| protocol != Protocol::OldKafka),
-        );
+        it.stale.extend(it.fresh.drain(..));
+        it.late = std::mem::take(&mut it.held_up);
         it.stale
             .drain(..it.stale.len().saturating_sub(STALE_REQUESTS));
         let fate;
         (fate, holder) = it.transact(deal, present).await;
         it.stage.ledger.lock().settle(deal, fate);
-        // Only a new epoch keeps an old client's stragglers out of its next transaction.
-        if std::mem::take(&mut it.has_stragglers) && protocol == Protocol::OldKafka {
-            holder = None;
-        }
         if is_calm && fate == Fate::Committed {
             return;
         }
@@ -138,6 +133,7 @@ pub async fn thin(stage: Arc<Stage>, protocol: Protocol) {
             // Only its timeout can end what is open, and a late commit must not.
             id = format!("{protocol:?}-{}", deal.1);
             it.fresh.clear();
+            it.held_up.clear();
             it.overtaken = None;
         }
     }
@@ -179,9 +175,9 @@ impl Transactor {
             Step::End(!commits),
         ];
         let [write, end] = late.map(|step| self.line.request(&mut holder.clone(), step));
-        self.fresh.push(end);
+        self.delay(end);
         if !commits {
-            self.fresh.push(write);
+            self.delay(write);
         } else {
             self.overtaken = Some(write);
             self.stage.ledger.lock().settle(deal, Fate::InDoubt);
@@ -204,9 +200,18 @@ impl Transactor {
         }
     }
 
+    /// Has a copy of a request arrive after its transaction has ended.
+    fn delay(&mut self, request: Request) {
+        if self.line.protocol != Protocol::OldKafka {
+            self.fresh.push(request);
+        } else if fastrand::bool() {
+            self.held_up.push(self.line.hold_up(request));
+        }
+    }
+
     /// Sends a request, now and then twice, and between stale ones. Also returns whether an attempt went unanswered.
     async fn insist(&mut self, request: Request) -> (Answer, bool) {
-        self.fresh.push(request.clone());
+        self.delay(request.clone());
         let mut in_doubt = false;
         for _ in 0..12 {
             if let Some(stale) = fastrand::choice(&self.stale)
@@ -215,11 +220,11 @@ impl Transactor {
             {
                 self.line.send(&stale).await;
             }
+            for late in Vec::from_iter(self.late.extract_if(.., |_| fastrand::bool())) {
+                late.arrive().await;
+            }
             match self.line.send(&request).await {
-                Answer::Again => {
-                    self.has_stragglers |= !matches!(request.1, Step::Write(..));
-                    pause().await;
-                }
+                Answer::Again => pause().await,
                 Answer::Done(_) if fastrand::u8(..8) == 0 => {}
                 answer => return (answer, in_doubt),
             }

@@ -6,8 +6,8 @@ use millrace_record::NodeId;
 
 use super::Access;
 use crate::groups::{Failure, GroupOffset, TopicPartition, matcher};
-use crate::transactions::{Committer, Epochs, Holder, Holdup, Opener, Transaction};
-use crate::{Error, Resource, Right};
+use crate::transactions::{Committer, Holder, Holdup, Opener, Origin, Protocol, Transaction};
+use crate::{Error, Resource, Right, Topic};
 
 impl Access {
     pub(super) fn on_transaction(&self, right: Right, id: &str) -> Result<(), Error> {
@@ -29,6 +29,7 @@ impl Access {
     pub async fn declare(
         &self,
         holder: &Holder,
+        origin: &Origin,
         partitions: &[TopicPartition],
         group: Option<&str>,
     ) -> Result<(), Error> {
@@ -39,14 +40,14 @@ impl Access {
         group
             .iter()
             .try_for_each(|group| self.may_commit(group, &[]))?;
-        self.broker.declare(holder, partitions, group).await
+        self.broker.declare(holder, origin, partitions, group).await
     }
 
     /// Stores a group's offsets, all or none, to take effect if the transaction commits.
     pub async fn send_offsets(
         &self,
         holder: &Holder,
-        epochs: Epochs,
+        protocol: &Protocol,
         group: &str,
         committer: Committer,
         offsets: &[GroupOffset],
@@ -54,7 +55,7 @@ impl Access {
         self.on_transaction(Right::Write, &holder.transactional_id)?;
         self.may_commit(group, offsets)?;
         self.broker
-            .send_offsets(holder, epochs, group, committer, offsets)
+            .send_offsets(holder, protocol, group, committer, offsets)
             .await
     }
 
@@ -62,13 +63,13 @@ impl Access {
     pub async fn end_transaction(
         &self,
         holder: &Holder,
-        epochs: Epochs,
+        protocol: &Protocol,
         commits: bool,
         patience: Duration,
     ) -> Result<Holder, Error> {
         self.on_transaction(Right::Write, &holder.transactional_id)?;
         self.broker
-            .end_transaction(holder, epochs, commits, patience)
+            .end_transaction(holder, protocol, commits, patience)
             .await
     }
 
@@ -76,6 +77,19 @@ impl Access {
     pub async fn abort_transaction(&self, id: &str) -> Result<bool, Error> {
         self.on_transaction(Right::Write, id)?;
         self.broker.abort_transaction(id).await
+    }
+
+    /// Aborts the whole transaction that a producer, given by id and epoch, has open in a partition.
+    pub async fn abort_in_partition(
+        &self,
+        topic: &Topic,
+        partition: u32,
+        producer: (i64, i16),
+    ) -> Result<(), Error> {
+        self.require(Right::Alter, Resource::Cluster, "")?;
+        self.broker
+            .abort_in_partition(topic, partition, producer)
+            .await
     }
 
     /// The node that leads a transactional id's shard.

@@ -8,7 +8,7 @@ use super::Terms;
 use super::record_rules::RecordRules;
 use crate::broker::plan;
 use crate::packing::Share;
-use crate::transactions::Epochs;
+use crate::transactions::Protocol;
 use crate::{Broker, Error, ErrorKind, Records, Topic};
 
 /// Records are packed off the runtime's threads from this size on.
@@ -89,7 +89,7 @@ impl Broker {
         let rules = RecordRules::new(topic, &batch, timestamps);
         let is_heavy = rules.are_heavy();
         let mut fingerprint = batch.producer().and(terms.fingerprint);
-        let keeps_to_transaction = terms.is_checked;
+        let is_checked = terms.is_checked;
         let check = move || {
             let batch = rules.apply(batch, limit, &mut fingerprint)?;
             if let Some(id) = stray_producer {
@@ -100,7 +100,8 @@ impl Broker {
             }
             let checks = Checks {
                 fingerprint: fingerprint.map(Fingerprint::hash),
-                keeps_to_transaction,
+                keeps_to_transaction: is_checked,
+                keeps_recent_producers: is_checked,
             };
             Ok((batch, checks))
         };
@@ -114,7 +115,7 @@ impl Broker {
     /// Missing if there are no batches.
     pub(super) async fn ticket_for(
         &self,
-        transaction: &(String, Epochs),
+        transaction: &(String, Protocol),
         topic: &Topic,
         batches: Vec<(u32, &Batch)>,
     ) -> Result<Option<Ticket>, Error> {
@@ -126,8 +127,7 @@ impl Broker {
             let message = "the batches of one transactional write name several producers or epochs; send them apart";
             return Err(Error::new(ErrorKind::InvalidBatch, message));
         }
-        let partitions = batches.iter().map(|&(partition, _)| partition).collect();
-        self.ticket(transaction, stamp, topic, partitions)
+        self.ticket(transaction, topic, stamp, &batches)
             .await
             .map(Some)
     }

@@ -13,7 +13,7 @@ use millrace_replication::GroupPlan;
 use super::{Holder, MARKER_WAIT, Share};
 use crate::broker::CONCURRENT_PARTITIONS;
 use crate::groups::Route;
-use crate::{Broker, Error, ErrorKind};
+use crate::{Broker, Error, ErrorKind, Topic};
 
 /// Where a transactional id's latest transaction stands. It prints in lower case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +44,8 @@ pub struct Transaction {
     pub timeout: Duration,
     /// When it was opened.
     pub started_ms: Option<i64>,
+    /// The same, also once it has finished, if its producer is a Kafka client.
+    pub last_started_ms: Option<i64>,
     /// Its partitions.
     pub shares: Vec<Share>,
     /// The groups that it has offsets for.
@@ -82,6 +84,7 @@ impl Transaction {
             phase,
             timeout: Duration::from_millis(id.timeout_ms.into()),
             started_ms,
+            last_started_ms: id.started_ms.or(started_ms),
             shares: unfinished.shares,
             groups: unfinished.groups,
             key: (
@@ -178,11 +181,55 @@ impl Broker {
     }
 
     pub(crate) async fn abort_transaction(&self, id: &str) -> Result<bool, Error> {
-        let (route, transaction) = (self.route_of_id(id).await?, self.transaction(id).await?);
+        self.abort(&self.transaction(id).await?).await
+    }
+
+    /// Aborts the whole of the transaction that a producer has open in a partition, if it has one.
+    ///
+    /// One that its coordinator does not know is left to `orphans`.
+    pub(crate) async fn abort_in_partition(
+        &self,
+        topic: &Topic,
+        partition: u32,
+        (producer_id, epoch): (i64, i16),
+    ) -> Result<(), Error> {
+        let asked = self.ask(topic, partition, None, |it| async move {
+            it.producers(Some(producer_id)).await
+        });
+        let producers = asked.await?.1;
+        let Some(producer) = producers.into_iter().find(|it| it.id == producer_id) else {
+            return Ok(());
+        };
+        if epoch < producer.epoch {
+            let message = format!(
+                "the producer has moved on to epoch {}; give that",
+                producer.epoch
+            );
+            return Err(Error::new(ErrorKind::ProducerFenced, message));
+        }
+        let Some(open) = producer.open else {
+            return Ok(());
+        };
+        let transaction = self.transaction(&open.transactional_id).await?;
+        if transaction.key != (producer_id, open.serial) {
+            return Ok(());
+        }
+        if self.abort(&transaction).await? || transaction.phase == Phase::Aborting {
+            return Ok(());
+        }
+        let message = "the transaction has its verdict; see `millrace transaction describe`";
+        Err(Error::new(ErrorKind::TransactionState, message))
+    }
+
+    /// Returns whether it was still open.
+    async fn abort(&self, transaction: &Transaction) -> Result<bool, Error> {
+        let route = self
+            .route_of_id(&transaction.holder.transactional_id)
+            .await?;
         if transaction.phase != Phase::Open {
             return Ok(false);
         }
-        match route.step(Step::Abort(transaction.key.1), 0).await {
+        match route.step(Step::Abort(transaction.key.1), 0, false).await {
             Err(ended) if ended.kind == ErrorKind::TransactionAborted => return Ok(false),
             aborted => aborted?,
         };

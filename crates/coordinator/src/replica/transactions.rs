@@ -7,7 +7,7 @@ use crate::state::State;
 use crate::timers::{WAIT_STEP_MS, WAITS_AT_ONCE};
 use crate::wire::command::Kind;
 use crate::wire::transact::Step;
-use crate::wire::{Age, Command, Part, Refusal, Reply, Settle, Transaction};
+use crate::wire::{Age, Command, Part, Refusal, Reply, Settle, Transaction, TransactionalId};
 
 /// How long one transaction has been open, at the least. No wall clock has a say in it.
 ///
@@ -138,7 +138,7 @@ impl ShardReplica {
                     id => {
                         return id
                             .zip(enlist.as_ref())
-                            .and_then(|(id, enlist)| id.has(enlist));
+                            .and_then(|(id, enlist)| Some((id.has(enlist)?, id.history.clone())));
                     }
                 }
                 changed.await;
@@ -151,7 +151,15 @@ impl ShardReplica {
         )
         .await
         {
-            Ok(serial) => reply.serial = serial.unwrap_or(0),
+            Ok(Some((serial, history))) => {
+                let id = TransactionalId {
+                    history,
+                    ..TransactionalId::default()
+                };
+                reply.serial = serial;
+                reply.transactional_ids.insert(name.into(), id);
+            }
+            Ok(None) => {}
             Err(_) => reply.set_refusal(Refusal::Ending),
         }
         reply

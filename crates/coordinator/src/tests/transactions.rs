@@ -13,10 +13,15 @@ const ID: &str = "copier";
 
 impl Leader {
     fn step(&mut self, step: Step) -> Result<Outcome, Refusal> {
+        self.step_from(false, step)
+    }
+
+    fn step_from(&mut self, from_kafka: bool, step: Step) -> Result<Outcome, Refusal> {
         let fresh_id = self.count() as i64;
         let transact = Transact {
             time_ms: fresh_id,
             fresh_id,
+            from_kafka,
             step: Some(step),
         };
         let outcome = self.outcome(Command::about(ID, Kind::Transact(transact)));
@@ -412,4 +417,22 @@ fn a_recovery_lets_no_open_transaction_commit_and_keeps_the_verdicts_that_the_sh
         let committed = [1, 2, 3].map(|serial| leader.id().has_committed(producer.id, serial));
         assert_eq!(committed, [true, false, false]);
     }
+}
+
+#[test]
+fn kafkas_producers_share_a_producer_id_until_the_shard_has_lost_commands() {
+    let mut leader = Leader::new(&[]);
+    let init = |leader: &mut Leader| {
+        let init = Init {
+            max_ids: 1,
+            ..Init::default()
+        };
+        let outcome = leader.step_from(true, Step::Init(init));
+        outcome.unwrap().producer.unwrap()
+    };
+    let (first, second) = (init(&mut leader), init(&mut leader));
+    assert_eq!((second.id, second.epoch), (first.id, first.epoch + 1));
+    assert_eq!(leader.enlist(first, 0, false), Err(Refusal::Fenced));
+    leader.step(Step::Resume(true)).unwrap();
+    assert_ne!(init(&mut leader).id, first.id);
 }

@@ -13,10 +13,10 @@ use kafka_protocol::messages::{
     list_transactions_response,
 };
 use millrace_broker::transactions::{Phase, Transaction};
-use millrace_broker::{Error, ErrorKind};
+use millrace_broker::{Error, ErrorKind, check_name};
 use millrace_record::now_ms;
 
-use crate::call::{Call, Named, text};
+use crate::call::{Call, Named, partition_of, text};
 use crate::codes::{code, of_partition, of_transaction};
 use crate::frame::Fault;
 
@@ -68,9 +68,7 @@ impl Call {
             (states.is_empty() || states.contains(state(it)))
                 && (producers.is_empty() || producers.contains(&it.holder.producer_id))
                 && (request.duration_filter < 0
-                    || it
-                        .started_ms
-                        .is_some_and(|at| now_ms() - at > request.duration_filter))
+                    || now_ms() - it.last_started_ms.unwrap_or(-1) > request.duration_filter)
         };
         let listed = found
             .unwrap_or_default()
@@ -102,7 +100,7 @@ impl Call {
                     described
                         .with_transaction_state(state(&found).into())
                         .with_transaction_timeout_ms(found.timeout.as_millis() as i32)
-                        .with_transaction_start_time_ms(found.started_ms.unwrap_or(-1))
+                        .with_transaction_start_time_ms(found.last_started_ms.unwrap_or(-1))
                         .with_producer_id(found.holder.producer_id.into())
                         .with_producer_epoch(found.holder.epoch)
                         .with_topics(topics.collect())
@@ -126,13 +124,18 @@ impl Call {
         let named = Vec::from_iter(request.topics.iter().map(|it| Named::name(&it.name)));
         let (mut response, mut count) = (DescribeProducersResponse::default(), 0);
         for (asked, topic) in request.topics.iter().zip(self.topics(&named).await?) {
-            let (topic, mut partitions) = (self.readable(topic), Vec::new());
+            let is_legal =
+                check_name(&asked.name).map_err(|_| ResponseError::InvalidTopicException);
+            let (topic, mut partitions) = (is_legal.and(self.readable(topic)), Vec::new());
             for &index in &asked.partition_indexes {
-                let found = match self.led(&topic, index, -1) {
+                let place = topic
+                    .clone()
+                    .and_then(|it| Ok((partition_of(&it, index)?, it)));
+                let found = match place {
                     Ok(_) if count >= MAX_PRODUCERS => Err(ResponseError::InvalidRequest),
-                    Ok(led) => self
+                    Ok((partition, topic)) => self
                         .access
-                        .producers(&led.topic, led.partition)
+                        .producers(&topic, partition)
                         .await
                         .map_err(|it| of_partition(&it)),
                     Err(code) => Err(code),
@@ -147,7 +150,7 @@ impl Call {
                         .with_producer_epoch(it.epoch.into())
                         .with_last_sequence(it.last_sequence.unwrap_or(-1))
                         .with_last_timestamp(it.last_write_ms)
-                        .with_coordinator_epoch(-1)
+                        .with_coordinator_epoch(if it.has_had_marker { 0 } else { -1 })
                         .with_current_txn_start_offset(
                             it.open.map_or(-1, |open| open.first_offset as i64),
                         )

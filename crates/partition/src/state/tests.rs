@@ -17,6 +17,8 @@ const BY_RECORD: Append = Append {
     era: 0,
     fingerprint: None,
     keeps_to_transaction: false,
+    min_memory_ms: 0,
+    max_recent_producers: 0,
 };
 const BY_REQUEST: Append = Append {
     numbered_by_request: true,
@@ -159,6 +161,27 @@ fn a_producer_that_was_forgotten_goes_on_where_it_was_and_sequences_wrap() {
     assert_eq!(state.send(later, (7, 0, i32::MAX), 2), BaseOffset(2));
     assert_eq!(state.send(later, (7, 0, 1), 1), BaseOffset(4));
     assert_eq!(state.send(later, (7, 0, i32::MAX - 1), 1), Stale(i32::MAX));
+}
+
+#[test]
+fn a_crowd_of_new_producers_waits_rather_than_have_a_repeat_stored_again() {
+    let mut state = State::default();
+    let at = |time_ms| Append {
+        time_ms,
+        min_memory_ms: 100,
+        max_recent_producers: 5,
+        ..BY_RECORD
+    };
+    for id in 0..5 {
+        assert_eq!(state.send(at(id), (id, 0, 0), 1), BaseOffset(id as u64));
+    }
+    assert_eq!(state.send(at(99), (5, 0, 0), 1), Crowded(true));
+    assert_eq!(state.send(at(99), (0, 0, 0), 1), BaseOffset(0));
+    assert_eq!(state.send(at(100), (5, 0, 0), 1), BaseOffset(5));
+    assert_eq!(state.send(at(100), (1, 0, 0), 1), BaseOffset(1));
+    // One that has been idle for longer goes on where it was.
+    assert_eq!(state.send(at(500), (0, 0, 1), 1), BaseOffset(6));
+    assert_eq!(state.producers.len(), 3);
 }
 
 #[test]

@@ -32,6 +32,8 @@ impl State {
     /// Takes in a marker, which gets an offset only if it ends a transaction. Returns that, if it is aborted.
     pub fn mark(&mut self, mark: &Mark, marker: &Batch, term: u64) -> Option<Aborted> {
         let (command, stamp) = (mark.append.unwrap_or_default(), marker.producer()?);
+        // Nothing is open for a producer that is not remembered, and a late write would be ended as an orphan.
+        self.make_room_for(stamp.id, &command).then_some(())?;
         let (marker_offset, mut ended) = (self.summary.end_offset, None);
         self.change_producer(
             stamp,

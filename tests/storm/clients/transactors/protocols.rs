@@ -17,11 +17,14 @@ use millrace_record::{BatchBuilder, Compression, ProducerStamp};
 use super::*;
 use crate::harness::{group_offset, record, to_partition};
 
+/// The connection for all but writes.
+const COORDINATORS: usize = 2;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
     Grpc = 1,
     Kafka,
-    /// Without an epoch for each transaction, so a late request can reach the next.
+    /// Without an epoch for each transaction, so only its connection tells a late request.
     OldKafka,
 }
 
@@ -45,6 +48,24 @@ pub enum Step {
 
 #[derive(Clone)]
 pub struct Request(Holder, pub Step);
+
+/// An old client's request that is held up on a connection which the client has left.
+pub struct HeldUp(Request, Connection);
+
+impl HeldUp {
+    pub async fn arrive(mut self) {
+        over_kafka(&mut self.1, true, &self.0.0, &self.0.1).await;
+    }
+}
+
+impl Step {
+    fn connection(&self) -> usize {
+        match self {
+            Self::Write(page, _) => *page as usize,
+            Self::Offset(_) | Self::End(_) => COORDINATORS,
+        }
+    }
+}
 
 pub enum Answer {
     /// With the next holder, if the epoch has risen.
@@ -107,8 +128,8 @@ impl Line {
         let request = InitProducerIdRequest::default()
             .with_transactional_id(Some(text(id)))
             .with_transaction_timeout_ms(timeout.as_millis() as i32);
-        self.connections[2].move_on();
-        let response = self.connections[2]
+        self.connections[COORDINATORS].move_on();
+        let response = self.connections[COORDINATORS]
             .ask(&request, 4)
             .await
             .filter(|it| it.error_code == 0)?;
@@ -127,6 +148,11 @@ impl Line {
         request
     }
 
+    pub fn hold_up(&mut self, request: Request) -> HeldUp {
+        let connection = self.connections[request.1.connection()].abandon();
+        HeldUp(request, connection)
+    }
+
     pub async fn send(&mut self, Request(holder, step): &Request) -> Answer {
         if self.protocol == Protocol::Grpc {
             return match self.over_grpc(holder, step).await {
@@ -138,21 +164,27 @@ impl Line {
                 _ => Answer::Again,
             };
         }
-        let connection = if let Step::Write(page, _) = step {
-            *page as usize
-        } else {
-            2
-        };
-        let answer = over_kafka(
-            &mut self.connections[connection],
-            self.protocol == Protocol::OldKafka,
-            holder,
-            step,
-        )
-        .await;
+        let (is_old, mut connection) = (self.protocol == Protocol::OldKafka, COORDINATORS);
+        let mut answer = match is_old {
+            true => declare(&mut self.connections[connection], holder, step).await,
+            false => Some(0),
+        }
+        .map(|code| (code, None));
+        if matches!(answer, Some((0, _))) {
+            connection = step.connection();
+            let connection = &mut self.connections[connection];
+            answer = over_kafka(connection, is_old, holder, step).await;
+            if answer.as_ref().is_some_and(|it| asks_again_at_once(it.0)) {
+                answer = over_kafka(connection, is_old, holder, step).await;
+            }
+        }
         match answer.map(|(code, next)| (ResponseError::try_from_code(code), next)) {
             Some((None, next)) => Answer::Done(next),
-            Some((Some(error), _)) if !error.is_retriable() => Answer::Refused,
+            Some((Some(error), _))
+                if !error.is_retriable() && !asks_again_at_once(error.code()) =>
+            {
+                Answer::Refused
+            }
             _ => {
                 self.connections[connection].move_on();
                 Answer::Again
@@ -216,16 +248,22 @@ impl Line {
     }
 }
 
-/// The error's code, and the next holder.
-async fn over_kafka(
-    connection: &mut Connection,
-    is_old: bool,
-    holder: &Holder,
-    step: &Step,
-) -> Option<(i16, Option<Holder>)> {
+/// Whether a client repeats its request on the same connection after this code.
+fn asks_again_at_once(code: i16) -> bool {
+    use ResponseError::{ConcurrentTransactions, CoordinatorLoadInProgress, NotEnoughReplicas};
+    let errors = [
+        ConcurrentTransactions,
+        CoordinatorLoadInProgress,
+        NotEnoughReplicas,
+    ];
+    errors.iter().any(|it| it.code() == code)
+}
+
+/// Adds a step's partition or group to the transaction, and returns the error's code.
+async fn declare(connection: &mut Connection, holder: &Holder, step: &Step) -> Option<i16> {
     let (id, producer, epoch) = (&holder.id, holder.producer.into(), holder.epoch);
-    let declared = match step {
-        Step::Write(page, _) if is_old => {
+    Some(match step {
+        Step::Write(page, _) => {
             let topic = AddPartitionsToTxnTopic::default()
                 .with_name(text(LEDGER))
                 .with_partitions(vec![*page as i32]);
@@ -241,7 +279,7 @@ async fn over_kafka(
                 .results_by_partition[0]
                 .partition_error_code
         }
-        Step::Offset(deal) if is_old => {
+        Step::Offset(deal) => {
             let request = AddOffsetsToTxnRequest::default()
                 .with_transactional_id(text(id))
                 .with_group_id(text(&group_of(deal.0)));
@@ -255,10 +293,19 @@ async fn over_kafka(
                 .await?
                 .error_code
         }
-        _ => 0,
-    };
+        Step::End(_) => 0,
+    })
+}
+
+/// The error's code, and the next holder.
+async fn over_kafka(
+    connection: &mut Connection,
+    is_old: bool,
+    holder: &Holder,
+    step: &Step,
+) -> Option<(i16, Option<Holder>)> {
+    let (id, producer, epoch) = (&holder.id, holder.producer.into(), holder.epoch);
     let code = match step {
-        _ if declared != 0 => declared,
         Step::Write(page, entries) => {
             let mut builder = BatchBuilder::default();
             entries

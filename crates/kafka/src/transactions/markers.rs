@@ -1,0 +1,65 @@
+//! WriteTxnMarkers, as `kafka-transactions abort` sends it.
+//!
+//! Only a coordinator writes markers. So this has it abort the whole transaction, which then cannot commit in part.
+
+use std::sync::Arc;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::write_txn_markers_request::WritableTxnMarker;
+use kafka_protocol::messages::write_txn_markers_response::{
+    WritableTxnMarkerPartitionResult, WritableTxnMarkerResult, WritableTxnMarkerTopicResult,
+};
+use kafka_protocol::messages::{WriteTxnMarkersRequest, WriteTxnMarkersResponse};
+use millrace_broker::{Resource, Right, Topic};
+
+use crate::call::{Call, Named};
+use crate::codes::{code, of_partition};
+use crate::frame::Fault;
+
+impl Call {
+    pub async fn write_txn_markers(
+        &self,
+        request: WriteTxnMarkersRequest,
+    ) -> Result<WriteTxnMarkersResponse, Fault> {
+        let mut response = WriteTxnMarkersResponse::default();
+        for marker in &request.markers {
+            let named = Vec::from_iter(marker.topics.iter().map(|it| Named::name(&it.name)));
+            let mut result = WritableTxnMarkerResult::default();
+            for (asked, topic) in marker.topics.iter().zip(self.topics(&named).await?) {
+                let mut answer = WritableTxnMarkerTopicResult::default();
+                for &index in &asked.partition_indexes {
+                    let aborted = self.abort_for(marker, &topic, index).await;
+                    answer.partitions.push(
+                        WritableTxnMarkerPartitionResult::default()
+                            .with_partition_index(index)
+                            .with_error_code(code(&aborted)),
+                    );
+                }
+                result.topics.push(answer.with_name(asked.name.clone()));
+            }
+            response
+                .markers
+                .push(result.with_producer_id(marker.producer_id));
+        }
+        Ok(response)
+    }
+
+    async fn abort_for(
+        &self,
+        marker: &WritableTxnMarker,
+        topic: &Result<Arc<Topic>, ResponseError>,
+        index: i32,
+    ) -> Result<(), ResponseError> {
+        self.require(Right::Alter, Resource::Cluster, "")
+            .map_err(|it| it.0)?;
+        let led = self.led(topic, index, -1)?;
+        if marker.transaction_result {
+            return Err(ResponseError::InvalidRequest);
+        }
+        let producer = (marker.producer_id.0, marker.producer_epoch);
+        let aborted = self
+            .access
+            .abort_in_partition(&led.topic, led.partition, producer);
+        aborted.await.map_err(|error| of_partition(&error))
+    }
+}
