@@ -2,13 +2,16 @@
 
 import json
 import random
+import shutil
 import signal
 from collections import Counter
 
 import pytest
 from confluent_kafka import KafkaException, TopicPartition
-from harness.clients import poll, receive, send, unique, values
+from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
+from harness.clients import poll, receive, result, send, unique, values
 from harness.jvm import java, tool
+from harness.process import output_of
 from harness.waiting import PATIENCE_SECONDS, await_equal, await_true
 
 
@@ -37,6 +40,19 @@ def test_librdkafka_commits_records_with_offsets_and_is_fenced(clients):
     assert refusal.value.args[0].fatal()
     send(clients.producer(), target, {"value": "last"})
     assert values(clients.read(target, 2)) == ["a", "last"]
+
+
+def test_kafka_transactions_aborts_one_that_holds_readers_up(cluster, clients, tmp_path):
+    topic = clients.topic()
+    settings = {"transactional.id": unique("stuck"), "transaction.timeout.ms": 900_000}
+    producer = clients.producer(settings)
+    producer.init_transactions(PATIENCE_SECONDS)
+    producer.begin_transaction()
+    send(producer, topic, {"value": "stuck"})
+    send(clients.producer(), topic, {"value": "behind"})
+    command = [*tool(tmp_path, "TransactionsCommand"), "--bootstrap-server", cluster.bootstrap]
+    output_of(*command, "abort", "--topic", topic, "--partition", 0, "--start-offset", 0)
+    assert values(clients.read(topic, 1)) == ["behind"]
 
 
 class Copiers:
@@ -133,61 +149,111 @@ def test_the_copier_copies_each_record_once_through_kills_and_freezes(
     )
 
 
-def test_streams_counts_exactly_across_a_killed_instance_and_a_killed_node(
-    cluster, clients, spawn, tmp_path
-):
-    lines, counts, name = clients.topic(2), clients.topic(2), unique("counter")
-    instances = [
-        spawn(
-            f"streams-{number}",
-            *java(tmp_path, "millrace.interop.WordCount"),
-            *[lines, counts, f"bootstrap.servers={cluster.bootstrap}", f"application.id={name}"],
-            *[f"state.dir={tmp_path}/state-{number}", "transaction.timeout.ms=6000"],
+class Counting:
+    """Feeds WordCount, and checks that each word's counts come as 1, 2, 3 and so on."""
+
+    WORDS = [f"word{n}" for n in range(20)]
+
+    def __init__(self, cluster, clients, spawn, scratch):
+        self.name, self.written, self._counted = unique("counter"), Counter(), Counter()
+        self._lines, counts = clients.topic(2), clients.topic(2)
+        self._clients, self._spawn, self._scratch = clients, spawn, scratch
+        self._producer, self._reader = clients.producer(), clients.consumer(unique("reader"))
+        self._reader.assign([TopicPartition(counts, id, 0) for id in range(2)])
+        self._rng, self._latest = random.Random(1), None
+        self._command = [
+            *java(scratch, "millrace.interop.WordCount"),
+            *[self._lines, counts, f"bootstrap.servers={cluster.bootstrap}"],
+            *[f"application.id={self.name}", "transaction.timeout.ms=6000"],
             *["session.timeout.ms=6000", "heartbeat.interval.ms=500"],
-        )
-        for number in range(2)
-    ]
-    producer, reader = clients.producer(), clients.consumer(unique("reader"))
-    reader.assign([TopicPartition(counts, id, 0) for id in range(2)])
-    words, written, counted = [f"word{n}" for n in range(20)], Counter(), Counter()
-    rng = random.Random(1)
+        ]
 
-    def read() -> Counter:
-        instances[1].assert_running()
-        for message in poll(reader):
-            counted[word := message.key().decode()] += 1
-            assert int(message.value()) == counted[word]
-        return counted
+    def start(self, number: int):
+        state = f"state.dir={self._scratch}/state-{number}"
+        self._latest = self._spawn(f"streams-{number}", *self._command, state)
+        return self._latest
 
-    def keep_writing(what: str, until) -> None:
+    def internal_topics(self) -> dict[str, str]:
+        """By the last word of their names."""
+        topics = self._clients.admin.list_topics(timeout=PATIENCE_SECONDS).topics
+        return {it.rsplit("-", 1)[1]: it for it in topics if self.name in it}
+
+    def keep_writing(self, what: str, until) -> None:
         def step() -> bool:
             for partition in (0, 1):
-                line = rng.choices(words, k=5)
-                written.update(line)
-                producer.produce(lines, " ".join(line), partition=partition)
-            read()
+                line = self._rng.choices(self.WORDS, k=5)
+                self.written.update(line)
+                self._producer.produce(self._lines, " ".join(line), partition=partition)
+            self._read()
             return until()
 
         await_true(what, step)
 
-    def advance() -> None:
-        due = written + Counter(words)
-        keep_writing("every count to get on", lambda: counted >= due)
+    def advance(self, times: int = 1) -> None:
+        due = self.written + Counter(self.WORDS * times)
+        self.keep_writing("every count to get on", lambda: self._counted >= due)
+
+    def finish(self) -> None:
+        assert self._producer.flush(PATIENCE_SECONDS) == 0
+        await_equal("the last counts", self.written, self._read)
+
+    def _read(self) -> Counter:
+        self._latest.assert_running()
+        for message in poll(self._reader):
+            self._counted[word := message.key().decode()] += 1
+            assert int(message.value()) == self._counted[word]
+        return self._counted
+
+
+def test_streams_counts_exactly_across_a_killed_instance_and_a_killed_node(
+    cluster, clients, spawn, tmp_path
+):
+    counting = Counting(cluster, clients, spawn, tmp_path)
+    first, _second = counting.start(0), counting.start(1)
 
     def are_both_busy() -> bool:
-        group = clients.admin.describe_consumer_groups([name])[name].result(PATIENCE_SECONDS)
+        group = result(clients.admin.describe_consumer_groups([counting.name]))
         return [bool(it.assignment.topic_partitions) for it in group.members] == [True, True]
 
-    advance()
-    keep_writing("both instances to have tasks", are_both_busy)
-    advance()
-    instances[0].kill()
-    advance()
+    counting.advance()
+    counting.keep_writing("both instances to have tasks", are_both_busy)
+    counting.advance()
+    first.kill()
+    counting.advance()
     cluster.kill(1)
-    advance()
-    assert producer.flush(PATIENCE_SECONDS) == 0
-    await_equal("the last counts", written, read)
-    internal = [
-        it for it in clients.admin.list_topics(timeout=PATIENCE_SECONDS).topics if name in it
-    ]
-    assert sorted(it.rsplit("-", 1)[1] for it in internal) == ["changelog", "repartition"]
+    counting.advance()
+    counting.finish()
+    assert sorted(counting.internal_topics()) == ["changelog", "repartition"]
+
+
+@pytest.mark.millrace_only
+def test_streams_restores_a_lost_store_also_from_a_compacted_changelog(
+    cluster, clients, spawn, tmp_path
+):
+    counting = Counting(cluster, clients, spawn, tmp_path)
+    instances = [counting.start(0)]
+
+    def lose_state() -> int:
+        """Returns how many records the next instance has restored."""
+        instances[-1].kill()
+        shutil.rmtree(tmp_path / f"state-{len(instances) - 1}")
+        instances.append(counting.start(len(instances)))
+        counting.advance()
+        return sum(it["count"] for it in instances[-1].events("restored"))
+
+    # The first instance dies at work, and so mostly in a transaction.
+    counting.advance(times=10)
+    assert lose_state() >= 10 * len(Counting.WORDS)
+
+    changelog = counting.internal_topics()["changelog"]
+    prompt = ConfigEntry("max.compaction.lag.ms", "1", incremental_operation=AlterConfigOpType.SET)
+    resource = ConfigResource("topic", changelog, incremental_configs=[prompt])
+    result(clients.admin.incremental_alter_configs([resource]))
+    counting.finish()
+    await_equal(
+        "one record of each word to be left",
+        len(Counting.WORDS),
+        lambda: len(cluster.cli("consume", changelog, "--until-end", "--json").splitlines()),
+    )
+    assert lose_state() == len(Counting.WORDS)
+    counting.finish()

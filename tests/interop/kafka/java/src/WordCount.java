@@ -2,9 +2,11 @@ package millrace.interop;
 
 import java.util.List;
 import java.util.Properties;
+import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.serialization.Serdes;
 import org.apache.kafka.streams.KafkaStreams;
 import org.apache.kafka.streams.StreamsBuilder;
+import org.apache.kafka.streams.processor.StateRestoreListener;
 
 /** Counts the words of one topic, and writes each new count to another. Its arguments are those, then KEY=VALUE. */
 public final class WordCount {
@@ -35,6 +37,21 @@ public final class WordCount {
                 Runtime.getRuntime().halt(1);
             }
         });
+        streams.setGlobalStateRestoreListener(new RestoreReporter());
         streams.start();
+    }
+
+    /** Prints how many records each partition of the store has been restored from. */
+    private static final class RestoreReporter implements StateRestoreListener {
+        @Override
+        public void onRestoreStart(TopicPartition partition, String store, long start, long end) {}
+
+        @Override
+        public void onBatchRestored(TopicPartition partition, String store, long end, long count) {}
+
+        @Override
+        public void onRestoreEnd(TopicPartition partition, String store, long count) {
+            System.out.println("{\"name\":\"restored\",\"count\":" + count + "}");
+        }
     }
 }
