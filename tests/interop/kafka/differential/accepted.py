@@ -112,3 +112,25 @@ TRIMMED_RECORDS_ARE_GONE = Accepted(
     "A trim that lands inside a batch takes the earlier records out of that batch",
     "Deleted records leave the disk, and no fetch or search gives them back",
 )
+MALFORMED_BATCHES = Accepted(
+    "Every malformed batch gets INVALID_RECORD, also one that Kafka would store or answer with "
+    "UNKNOWN_SERVER_ERROR",
+    "No write is acknowledged with a part left out, and the error names the batch as its cause",
+)
+FIRST_SEQUENCE = Accepted(
+    "A producer that a partition has never seen must start at sequence 0",
+    "A second batch cannot overtake a first that was refused, which would then be lost",
+)
+PRODUCER_TIMES = Accepted(
+    "A partition remembers when a producer wrote, and not its records' timestamps",
+    "A repeat is answered as its first attempt was, and old timestamps make no producer look idle",
+    (r"LogAppendTimeMs: \d+ != -1", r"ActiveProducers\[\w+\]\.LastTimestamp: \d+ != \d+"),
+)
+LATE_REQUESTS = Accepted(
+    "A request that may be from an earlier transaction of the same epoch has to be sent again",
+    "A request that was held up never joins or ends the next transaction",
+)
+MARKERS = Accepted(
+    "Only a transaction's coordinator writes markers, and only where it has records",
+    "An operator's abort takes in the whole transaction, and nobody can commit a part of one",
+)
