@@ -7,8 +7,8 @@ use kafka_protocol::ResponseError::{
 };
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Request, StrBytes};
-use millrace_client::Compression;
 use millrace_client::Right::{Alter, AlterConfigs, Create, Delete, Describe, Read, Write};
+use millrace_client::{Compression, Resource};
 
 use super::Locked;
 use super::sasl::connect;
@@ -117,7 +117,8 @@ fn rules() -> Vec<Rule> {
         rule(5, on_transaction(Write, SPARE, on_both(Read, GROUP, Read)), new!(TxnOffsetCommitRequest, transactional_id: text(SPARE), group_id: text(GROUP),
             topics: vec![new!(txn_offset_commit_request::TxnOffsetCommitRequestTopic, name: text(TOPIC), partitions: vec![Default::default()])]), |it| it.topics[0].partitions[0].error_code),
         rule(5, on_transaction(Write, SPARE, login()), new!(EndTxnRequest, transactional_id: text(SPARE)), |it| it.error_code),
-        rule(1, on_cluster(Alter), new!(WriteTxnMarkersRequest, markers: vec![new!(write_txn_markers_request::WritableTxnMarker,
+        rule(1, Needs::Rights(vec![(Alter, Resource::Cluster), (Describe, super::topic(TOPIC))]),
+            new!(WriteTxnMarkersRequest, markers: vec![new!(write_txn_markers_request::WritableTxnMarker,
             topics: vec![new!(write_txn_markers_request::WritableTxnMarkerTopic, name: text(TOPIC), partition_indexes: vec![0])])]),
             |it| it.markers[0].topics[0].partitions[0].error_code),
         rule(1, on_transaction(Describe, OPEN, login()), new!(ListTransactionsRequest), |it| unless_empty(&it.transaction_states)),
