@@ -116,7 +116,8 @@ impl Group {
             let timeouts = self.classic.values().map(|it| it.rebalance_timeout_ms);
             round.rebalance_timeout_ms = timeouts.fold(entrant.rebalance_timeout_ms, u32::max);
         }
-        if round.stage() == Stage::Empty {
+        let is_first = round.stage() == Stage::Empty;
+        if is_first {
             round.delay_ms = enter.initial_delay_ms.unwrap_or(0);
         }
         round.family = enter.family;
@@ -127,7 +128,7 @@ impl Group {
         self.changed.insert(Key::Round);
         self.classic.insert(id, entrant);
         if !stays {
-            self.gather();
+            self.gather_after(is_first);
         }
         Ok(Outcome {
             generation,
@@ -141,7 +142,7 @@ impl Group {
         let round = self.round.as_mut();
         if let Some(round) = round.filter(|it| it.generation == generation && it.delay_ms > 0) {
             round.delay_ms = 0;
-            self.gather();
+            self.gather_after(true);
         }
     }
 
@@ -167,6 +168,7 @@ impl Group {
         self.round = Some(Round {
             stage: Stage::Stable.into(),
             dealt: true,
+            skipped_deal: false,
             ..round.clone()
         });
         for (id, member) in &mut self.classic {
@@ -246,8 +248,10 @@ impl Group {
     /// Checks that a member may enter, and returns the id under which it or its predecessor is in the group.
     fn admit(&self, enter: &Enter) -> Result<Option<String>, Refusal> {
         let entrant = enter.entrant.as_ref().ok_or(Refusal::OtherProtocol)?;
-        if enter.is_of_level_4() && !shares_protocol(&Vec::from_iter(self.classic.values()), enter)
-        {
+        let is_of_family = self.round.iter().all(|it| it.family == enter.family);
+        let suits_all = (is_of_family || self.is_empty())
+            && shares_protocol(&Vec::from_iter(self.classic.values()), enter);
+        if enter.is_of_level_4() && !suits_all {
             return Err(Refusal::OtherProtocol);
         }
         let is_invited = self.invited.contains_key(&enter.member);
@@ -264,8 +268,7 @@ impl Group {
         };
         let others = self.classic.iter().filter(|(id, _)| Some(*id) != former);
         let others: Vec<_> = others.map(|(_, member)| member).collect();
-        let keeps_family = !others.is_empty() || enter.is_of_level_4() && !self.is_empty();
-        let is_alike = !keeps_family || self.round.iter().all(|it| it.family == enter.family);
+        let is_alike = others.is_empty() || is_of_family;
         let bytes = others.iter().map(|it| it.bytes()).sum::<u64>() + entrant.bytes();
         let count = others.len() + self.invited.len() - usize::from(is_invited);
         if !is_alike || !shares_protocol(&others, enter) {
@@ -279,16 +282,24 @@ impl Group {
 
     /// Starts a round, if none is under way, and ends it if it has nobody to wait for.
     fn gather(&mut self) {
+        self.gather_after(false);
+    }
+
+    /// An empty group's round waits for those who have only been invited no longer than its `initial_delay` lasts.
+    fn gather_after(&mut self, initial_delay: bool) {
         let Some(round) = &mut self.round else {
             return;
         };
         self.changed.insert(Key::Round);
+        let is_of_level_4 = round.rebalance_timeout_ms > 0;
+        round.skipped_deal |= is_of_level_4 && round.stage() == Stage::Dealing;
         let (members, next) = (&self.classic, round.generation.saturating_add(1));
         let present = members.iter().filter(|(_, member)| !member.absent);
         let oldest = present.min_by_key(|(_, member)| member.joined);
         let is_complete = members.values().all(|member| member.entered == next);
         let may_begin = oldest.is_some() && round.delay_ms == 0;
-        if !self.invited.is_empty() || !(members.is_empty() || is_complete && may_begin) {
+        let awaits_invited = !self.invited.is_empty() && !initial_delay;
+        if awaits_invited || !(members.is_empty() || is_complete && may_begin) {
             return round.set_stage(Stage::Gathering);
         }
         (round.generation, round.dealt, round.delay_ms) = (next, false, 0);

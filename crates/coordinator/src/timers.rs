@@ -18,6 +18,8 @@ pub const TICK: Duration = Duration::from_millis(100);
 const LONGEST_STEP: Duration = Duration::from_millis(300);
 /// How long a member whose stream has broken has to attach again.
 pub const GRACE: Duration = Duration::from_secs(1);
+/// How long an initial delay lasts for a classic member that has only been given its id.
+const WAIT_FOR_INVITED: Duration = Duration::from_secs(3);
 /// A wait is stored each time that it has grown by this much, and this many waits in one tick at most.
 pub const WAIT_STEP_MS: u32 = 1000;
 pub const WAITS_AT_ONCE: usize = 256;
@@ -303,13 +305,16 @@ impl Timers {
         changed.take(WAITS_AT_ONCE).collect()
     }
 
-    /// Each member that enters begins the initial delay anew, within the rebalance timeout.
+    /// Each member that comes begins the initial delay anew, within the rebalance timeout.
     fn has_waited_for_more(&self, group: &Group, round: &Round) -> bool {
-        let timers = group.classic.values();
-        let timers = timers.filter_map(|member| self.running.get(&member.stream));
-        let mut waits = timers.map(|timer| self.clock - timer.started);
-        waits.clone().all(|wait| wait >= ms(round.delay_ms))
-            || waits.any(|wait| wait >= ms(round.rebalance_timeout_ms))
+        let wait = |member: &ClassicMember| {
+            let timer = self.running.get(&member.stream);
+            timer.map_or(Duration::ZERO, |timer| self.clock - timer.started)
+        };
+        let (mut entered, mut invited) = (group.classic.values(), group.invited.values());
+        let is_quiet = entered.clone().all(|it| wait(it) >= ms(round.delay_ms))
+            && invited.all(|it| wait(it) >= WAIT_FOR_INVITED);
+        is_quiet || entered.any(|it| wait(it) >= ms(round.rebalance_timeout_ms))
     }
 
     fn timer(&mut self, member: Timed, now: Instant) -> (&mut Timer, Duration) {

@@ -28,11 +28,14 @@ pub fn claim(member: &str, instance: Option<&StrBytes>, epoch: i32) -> Claim {
 
 impl Call {
     pub async fn join_group(&self, request: JoinGroupRequest) -> Result<JoinGroupResponse, Fault> {
-        let refusal = JoinGroupResponse::default().with_member_id(request.member_id.clone());
-        let mut response = self
-            .join(request)
-            .await
-            .unwrap_or_else(|code| refusal.with_error_code(code.code()));
+        let member_id = request.member_id.clone();
+        let mut response = self.join(request).await.unwrap_or_else(|code| {
+            let refusal = JoinGroupResponse::default().with_error_code(code.code());
+            match code {
+                ResponseError::GroupAuthorizationFailed => refusal,
+                _ => refusal.with_member_id(member_id),
+            }
+        });
         if response.error_code != 0 && self.version() >= 7 {
             response.protocol_name = None;
         }
@@ -40,6 +43,11 @@ impl Call {
     }
 
     pub async fn sync_group(&self, request: SyncGroupRequest) -> Result<SyncGroupResponse, Fault> {
+        let response = SyncGroupResponse::default();
+        let names_protocol = request.protocol_type.is_some() && request.protocol_name.is_some();
+        if self.version() >= 5 && !names_protocol {
+            return Ok(response.with_error_code(ResponseError::InconsistentGroupProtocol.code()));
+        }
         let claim = claim(
             &request.member_id,
             request.group_instance_id.as_ref(),
@@ -59,7 +67,6 @@ impl Call {
             .access
             .deal(&request.group_id, claim, is_meant, assignments.collect())
             .await;
-        let response = SyncGroupResponse::default();
         Ok(match dealt {
             Ok((round, assignment)) => response
                 .with_protocol_type(Some(text(round.family)))

@@ -56,6 +56,9 @@ impl Call {
         let (mut response, mut offsets) = (OffsetCommitResponse::default(), Vec::new());
         for (asked, topic) in request.topics.iter().zip(self.topics(&named).await?) {
             let topic = may_commit.and_then(|()| self.readable(self.by_id_if_new(topic)));
+            if topic.is_ok() && asked.partitions.is_empty() {
+                continue;
+            }
             let partitions = asked.partitions.iter().map(|asked| {
                 let fields = (
                     asked.partition_index,
@@ -180,6 +183,9 @@ impl Call {
                 )
             }) {
                 return Ok(OffsetDeleteResponse::default().with_error_code(code(&forgotten)));
+            }
+            if topic.is_ok() && asked.partitions.is_empty() {
+                continue;
             }
             let partitions = indexes().map(|index| {
                 let partition =

@@ -88,7 +88,7 @@ impl Call {
                         "there is no classic group {:?}",
                         name.as_str()
                     )))),
-                Err(error) => dead.with_error_code(group_code(error).code()),
+                Err(error) => DescribedGroup::default().with_error_code(group_code(error).code()),
             };
             let is_wanted = request.include_authorized_operations && group.error_code == 0;
             let operations = self.authorized_operations(is_wanted, Resource::Group, &name);
@@ -175,6 +175,8 @@ fn describe(group: Description) -> DescribedGroup {
                 .metadata(&round.protocol)
                 .cloned()
                 .unwrap_or_default();
+        }
+        if !round.skipped_deal {
             described.member_assignment = member.assignment;
         }
         described

@@ -1,5 +1,9 @@
 //! Classic groups.
 
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
+
 use super::*;
 use crate::wire::{ClassicMember, Deal, Enter, Forget, Outcome, Part, Protocol};
 
@@ -289,6 +293,17 @@ fn an_empty_group_waits_until_no_member_has_come_for_the_delay_and_no_later_roun
 }
 
 #[test]
+fn an_empty_group_waits_three_seconds_for_a_member_that_has_only_been_invited() {
+    let mut leader = Leader::new(&[]);
+    leader.invite("y", &["range"]);
+    leader.enter_early("x");
+    leader.pass(Duration::from_secs(3) - TICK, &[]);
+    assert_eq!(leader.round(), "0 Gathering  : x");
+    leader.pass(TICK, &[]);
+    assert_eq!(leader.round(), "1 Dealing range x: x");
+}
+
+#[test]
 fn an_invitation_starts_no_round_and_holds_one_up_until_it_is_used_given_back_or_expired() {
     let ends: [(fn(&mut Leader), &str); 3] = [
         (|it| _ = it.enter("z", &["range"]), "x y z"),
@@ -331,4 +346,43 @@ fn a_kafka_transaction_that_names_no_member_is_kept_out_only_by_a_member_with_a_
     leader.join("x", &["a"]);
     assert_eq!(send(&mut leader, "a0", true), Refusal::HasMembers);
     assert_eq!(send(&mut leader, "b0", true), Refusal::None);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 64,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn every_generation_has_a_leader_that_entered_it_and_a_silent_group_ends_up_empty(
+        steps in prop::collection::vec((0..8, select(&["w", "x", "y@host", "z@host"])), 1..40),
+    ) {
+        let mut leader = Leader::pair();
+        for (step, name) in steps {
+            let before = leader.group().round.clone().unwrap();
+            match step {
+                0 if !name.contains('@') => _ = leader.invite(name, &["range"]),
+                1 => _ = leader.quit(claim(name, 0), false),
+                2 => _ = leader.deal(&before.leader, before.generation),
+                3 => leader.pass(RELEASE, &["w", "x", "y", "z"]),
+                _ => {
+                    let enter = leader.entering(name, &["range"]);
+                    leader.send(Kind::Enter(Enter { initial_delay_ms: Some(500), ..enter }));
+                }
+            }
+            let (group, round) = (leader.group(), leader.group().round.as_ref().unwrap());
+            prop_assert!(round.generation >= before.generation);
+            prop_assert!(group.classic.len() + group.invited.len() <= 3);
+            prop_assert!(group.classic.values().filter(|it| it.instance.is_some()).count() <= 1);
+            if !group.is_empty() && !group.is_gathering() {
+                prop_assert!(!group.classic[&round.leader].absent);
+                prop_assert!(group.classic.values().all(|it| it.entered == round.generation));
+            }
+        }
+        leader.pass(SESSION + TICK, &[]);
+        prop_assert!(leader.group().is_empty() && leader.group().invited.is_empty());
+    }
 }
