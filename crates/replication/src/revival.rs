@@ -18,7 +18,13 @@ use crate::wire::{self, EntryHead, Revival, Standing, reply, request};
 use crate::{Answer, GroupError, GroupPlan, Member, Replication};
 
 /// How far the term jumps, to be above any that the lost majority reached unseen.
-pub const TERM_JUMP: u64 = 10_000;
+const TERM_JUMP: u64 = 10_000;
+
+/// The term in which a Raft group starts again, from a copy that has reached `term`. An empty copy has reached none,
+/// and yet the lost ones began at the plan's base term.
+pub fn term_of_revival(term: u64, plan: &GroupPlan) -> u64 {
+    term.max(plan.base_term) + TERM_JUMP
+}
 
 /// What the copy that a Raft group goes on from may lack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,8 +140,9 @@ impl Survivors {
         !sets.is_empty() && sets.iter().all(|(all, missing)| missing.len() * 2 <= *all)
     }
 
-    fn next_term(&self) -> u64 {
-        self.0.iter().map(|(_, it)| it.term).max().unwrap_or(0) + TERM_JUMP
+    fn next_term(&self, plan: &GroupPlan) -> u64 {
+        let last = self.0.iter().map(|(_, it)| it.term).max();
+        term_of_revival(last.unwrap_or(0), plan)
     }
 }
 
@@ -168,7 +175,7 @@ impl Replication {
         };
         let &(best, _) = survivors.best().ok_or(GroupError::Unavailable)?;
         let revival = Revival {
-            term: survivors.next_term(),
+            term: survivors.next_term(plan),
             command,
         };
         match self.replica(best.replica) {
@@ -201,7 +208,7 @@ impl Replication {
         let Some(replica) = own.filter(|_| is_due) else {
             return Ok(false);
         };
-        let term = survivors.next_term();
+        let term = survivors.next_term(&replica.plan.borrow());
         self.restart_alone(replica, Revival { term, command })
             .await?;
         Ok(true)
@@ -297,5 +304,20 @@ impl Replication {
             "replica {id} has been made the only voter of its Raft group, in term {term}"
         );
         Ok(Answer::default())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_revival_passes_the_base_term_even_from_an_empty_copy() {
+        let plan = GroupPlan {
+            base_term: 100_000,
+            ..GroupPlan::default()
+        };
+        assert_eq!(term_of_revival(0, &plan), 110_000);
+        assert_eq!(term_of_revival(100_007, &plan), 110_007);
     }
 }

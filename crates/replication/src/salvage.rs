@@ -12,7 +12,7 @@ use millrace_store::{Changes, EntryId, Frame, OldFolder, ReplicaId, Space, Store
 use prost::Message;
 
 use crate::replica::Replica;
-use crate::revival::{Loss, TERM_JUMP};
+use crate::revival::{Loss, term_of_revival};
 use crate::wire::entry_head::Kind;
 use crate::wire::{Applied, EntryHead, Revival};
 use crate::{GroupId, LostReplica, Replication, witness};
@@ -137,7 +137,7 @@ impl Replication {
             .track_future(replica.stopped.run_until_cancelled(copying));
         let has_all = copying.await.ok_or_else(gone)??;
         let was_whole = witness::is_whole(&old, &salvage.lost.seen);
-        let term = salvage.last.term + TERM_JUMP;
+        let term = term_of_revival(salvage.last.term, &replica.plan.borrow());
         let (store, id, hole) = (self.peers.store.clone(), replica.id, resume(Loss::Entry));
         let copying = replica
             .work
