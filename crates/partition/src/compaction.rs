@@ -4,9 +4,10 @@
 //! supersede out of everything before. A tombstone goes in a later pass, once it has outlived what it deletes for long
 //! enough on this replica, and the leader has said the same through Raft. `transfer` deals with a replica that missed one.
 //!
-//! A pass stops at the head, which is the newest batches, or at the last stable offset. It removes aborted records, which supersede nothing. A transaction's marker
-//! counts as a tombstone, and what is known of an aborted transaction goes with its marker. The last record or marker
-//! always stays, because some of Kafka's clients find a partition's end only by reading a record there.
+//! A pass stops at the head, which is the newest batches, or at the last stable offset. It removes aborted records,
+//! which supersede nothing. A transaction's marker counts as a tombstone, and what is known of an aborted transaction
+//! goes with its marker. The last record or marker always stays, because some of Kafka's clients find a partition's end
+//! only by reading a record there.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};

@@ -96,7 +96,10 @@ impl PartitionReplica {
             return Ok(outcome);
         }
         let mut stand_in = self.stand_in(row);
-        stand_in.head = bytes;
+        // A bare header has no records to keep. Without it a stand-in keeps the size by which `passed_over` finds it.
+        if bytes.len() > stand_in.payload.len() {
+            stand_in.head = bytes;
+        }
         self.relocate(row, stand_in).await.and(Ok(Repair::Lost))
     }
 

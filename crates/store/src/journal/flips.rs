@@ -1,11 +1,14 @@
 //! Finds the one flipped bit in a write that fails its checksums, which shows that the write has rotted and was not torn.
 //!
-//! A power cut blanks or garbles whole blocks, and a checksum's error then points at no single bit. So a write that is
+//! A power cut blanks or garbles whole blocks, and a checksum's error then seldom points at one bit. So a write that is
 //! right but for one bit had reached the disk, and may have been acknowledged. If it were dropped as torn:
 //!
 //! 1. Nodes 1 and 2 sync a record while node 3 is behind, and it is acknowledged. Node 2 crashes at once.
 //! 2. A bit flips in node 2's last write, and node 2 starts without the record.
 //! 3. Node 2 votes for node 3, which leads without the record and has node 1 drop it.
+//!
+//! A torn body's error points at one of its bits by chance, at most once in 512 times for a body of 1 MiB. Its entry
+//! then counts as damaged, which is the safe side.
 
 use bytes::Bytes;
 
