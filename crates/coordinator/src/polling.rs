@@ -67,7 +67,7 @@ impl Group {
         // A node that has yet to hear of level 4 does not take a member back to the earlier rules.
         let reconciles = poll.reconciles || member.reconciles();
         let before = member.polling.take().unwrap_or_default();
-        let last_epoch = before.last_epoch;
+        let (last_epoch, said) = (before.last_epoch, poll.polling.unwrap_or_default());
         member.polling = Some(Polling {
             first_epoch: before.first_epoch,
             last_epoch,
@@ -75,7 +75,8 @@ impl Group {
             offered: before.offered,
             reconciliation: before.reconciliation.or(reconciles.then(Default::default)),
             away: false,
-            ..poll.polling.unwrap_or_default()
+            rack: said.rack.or(before.rack.filter(|_| reconciles)),
+            ..said
         });
         if joins {
             member.stream = poll.stream;

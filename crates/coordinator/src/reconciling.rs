@@ -161,6 +161,8 @@ impl Group {
     pub fn release_for_absent(&mut self, id: &str) {
         let mut offer = Offer::to(&self.members[id]);
         self.release_withdrawn(id, &mut offer);
+        // The rest are its successor's from the start.
+        offer.since.values_mut().for_each(|since| *since = 0);
         let member = self.members.get_mut(id);
         if let Some(polling) = member.and_then(|it| it.polling.as_mut()) {
             offer.store(polling);

@@ -28,14 +28,17 @@ pub fn claim(member: &str, instance: Option<&StrBytes>, epoch: i32) -> Claim {
 
 impl Call {
     pub async fn join_group(&self, request: JoinGroupRequest) -> Result<JoinGroupResponse, Fault> {
-        let member_id = request.member_id.clone();
-        let mut response = self.join(request).await.unwrap_or_else(|code| {
-            let refusal = JoinGroupResponse::default().with_error_code(code.code());
-            match code {
-                ResponseError::GroupAuthorizationFailed => refusal,
-                _ => refusal.with_member_id(member_id),
+        let (group, member_id) = (request.group_id.clone(), request.member_id.clone());
+        let mut response = match self.join(request).await {
+            Ok(response) => response,
+            Err(code) => {
+                let refusal = JoinGroupResponse::default().with_error_code(code.code());
+                match !member_id.is_empty() && self.names_member(&group, code).await {
+                    true => refusal.with_member_id(member_id),
+                    false => refusal,
+                }
             }
-        });
+        };
         if response.error_code != 0 && self.version() >= 7 {
             response.protocol_name = None;
         }
@@ -138,6 +141,21 @@ impl Call {
         match group {
             "" => Err(ResponseError::InvalidGroupId),
             _ => Ok(()),
+        }
+    }
+
+    /// Whether Kafka's refusal of a join repeats the member's id. That of a consumer group does not.
+    async fn names_member(&self, group: &str, refusal: ResponseError) -> bool {
+        match refusal {
+            ResponseError::GroupAuthorizationFailed => false,
+            ResponseError::UnknownMemberId
+            | ResponseError::FencedInstanceId
+            | ResponseError::InconsistentGroupProtocol
+            | ResponseError::GroupMaxSizeReached => {
+                let group = self.access.group(group).await.ok().flatten();
+                group.is_none_or(|it| it.members.is_empty())
+            }
+            _ => true,
         }
     }
 

@@ -199,6 +199,7 @@ fn a_static_member_changes_its_protocol_without_disturbing_the_others() {
     let mut world = World::settled(4, &[Style::Eager, Style::Eager], true);
     let (shares, generation) = (world.shares(), world.clients[&0].claim.epoch);
     world.take(&Step::Restart(1, true, Style::Polling, true));
+    world.advance(&[1]);
     world.settle();
     assert_eq!(
         (world.shares(), world.clients[&0].claim.epoch),

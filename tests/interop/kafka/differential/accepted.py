@@ -92,8 +92,9 @@ QUICK_HEARTBEATS = Accepted(
     (r"^ConsumerGroupHeartbeat\.HeartbeatIntervalMs: 5000 != (1000|100)$",),
 )
 STALE_MEMBERS_REJOIN = Accepted(
-    "A heartbeat for a consumer group that is gone gets UNKNOWN_MEMBER_ID",
-    "A consumer that was paused joins again, where GROUP_ID_NOT_FOUND would be fatal to it",
+    "A fenced member of the consumer protocol can join again, also if it is static or its group "
+    "is gone",
+    "Kafka's UNRELEASED_INSTANCE_ID and GROUP_ID_NOT_FOUND stop a consumer that could go on",
 )
 GENTLE_DOWNGRADE = Accepted(
     "A group goes back to the classic protocol in a rebalance that waits for members to catch up",

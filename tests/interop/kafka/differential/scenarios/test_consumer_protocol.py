@@ -107,6 +107,14 @@ def test_a_member_of_a_group_that_is_gone_is_told_to_join_again(both):
         member.leave()
 
 
+def test_a_static_member_that_was_fenced_can_join_again(both):
+    member = Polling(Group(both, both.topic(1)), "a", "east")
+    member.join()
+    with both.differing(STALE_MEMBERS_REJOIN, "^ConsumerGroupHeartbeat"):
+        answer = member.join()
+    assert answer.ErrorCode == Pair("UNRELEASED_INSTANCE_ID", "NONE")
+
+
 def test_a_name_that_no_topic_could_have_is_passed_over(both):
     member = Polling(Group(both, both.topic(1)), "a")
     member.topics += [" refunds", "", "..", "é", "x" * 250, unique("absent")]
@@ -202,7 +210,7 @@ def test_a_seeded_sequence_of_heartbeats(both, rng):
         elif step < 0.16:
             member.topics = [it.Name for it in rng.sample(topics, rng.randint(1, 2))]
             answer = member.beat(SubscribedTopicNames=member.topics)
-        elif step < 0.2:
+        elif step < 0.2 and not member.instance:
             answer = member.join()
         elif step < 0.26:
             member.ask()
@@ -211,6 +219,7 @@ def test_a_seeded_sequence_of_heartbeats(both, rng):
             answer = member.beat() if step < 0.5 else member.report()
         assert not both.differences
         if not succeeds(answer):
+            member.leave()
             member.join()
         group.describe()
         if member.partitions:
