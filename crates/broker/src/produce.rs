@@ -155,7 +155,7 @@ impl Broker {
         let mut topic = self
             .topic(&write.topic, last_partition, given_epoch)
             .await?;
-        if given_epoch == 0 && last_partition >= topic.partition_count() {
+        if given_epoch == 0 && last_partition >= topic.partition_count() && write.kafka.is_none() {
             // It may have grown again a moment ago.
             let latest = self.cluster.latest_catalog().await?.topic_by_id(topic.id);
             topic = latest.unwrap_or(topic);
