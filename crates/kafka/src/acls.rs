@@ -197,7 +197,10 @@ impl Call {
                 CLUSTER_ACTION if resource == Resource::Cluster => Some(Right::Administer),
                 _ => right_of(operation, resource).filter(|&it| applies(it, operation, resource)),
             };
-            right.is_some_and(|right| self.access.may(right, resource, name))
+            let may = |right| self.access.may(right, resource, name);
+            // In Kafka, the right to change settings includes the right to see them.
+            let is_implied = right == Some(Right::DescribeConfigs) && may(Right::AlterConfigs);
+            is_implied || right.is_some_and(may)
         };
         let operations = (ANY..=LAST_OPERATION).filter(is_authorized);
         operations.map(|operation| 1 << operation).sum()

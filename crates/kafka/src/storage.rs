@@ -160,18 +160,22 @@ impl Call {
         Ok(response)
     }
 
-    /// A partition's move, if it is in one. The replicas that count as being added are those yet to catch up.
+    /// A partition's move, if it is in one.
     fn reassignment(&self, topic: &Topic, index: i32) -> Option<OngoingPartitionReassignment> {
         let plan = &topic.partitions[index as usize];
-        let leaving = plan.moving.as_ref()?.leaving.iter();
+        let moving = plan.moving.as_ref()?;
         let leader = self.access.leader(topic, index as u32);
-        let members = plan.members.iter().map(|member| member.node);
-        let adding =
-            members.filter(|node| leader.as_ref().is_some_and(|it| !it.in_sync.contains(node)));
+        // Only a partition's first move records where it began. In a later one, newcomers show by being behind.
+        let adding = plan.members.iter().filter(|member| match &leader {
+            _ if !moving.founders.is_empty() => !moving.founders.contains(member),
+            Some(leader) => !leader.in_sync.contains(&member.node),
+            None => false,
+        });
+        let leaving = moving.leaving.iter();
         let reassignment = OngoingPartitionReassignment::default()
             .with_partition_index(index)
             .with_replicas(plan.holders().map(|it| broker_id(it.node)).collect())
-            .with_adding_replicas(adding.map(broker_id).collect())
+            .with_adding_replicas(adding.map(|it| broker_id(it.node)).collect())
             .with_removing_replicas(leaving.map(|it| broker_id(it.node)).collect());
         Some(reassignment)
     }

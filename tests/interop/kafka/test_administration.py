@@ -26,20 +26,21 @@ def test_a_topic_that_asked_for_two_replicas_outlives_its_leader(cluster, client
 
 def test_a_move_is_listed_as_a_reassignment_until_it_ends(cluster):
     topic, side = unique("topic"), Side(cluster.address(1), None)
-    cluster.cli("topic", "create", topic, "--partitions", 1, "--replicas", 1)
-    holder = side.describe(topic, succeeds).Partitions[0].LeaderId
-    other = holder % 3 + 1
-    # The move cannot end while the only replica is down.
-    cluster.kill(holder)
-    cluster.cli("topic", "alter", topic, "--replicas", 2)
+    cluster.cli("topic", "create", topic, "--partitions", 1, "--replicas", 2)
+    partition = side.describe(topic, succeeds).Partitions[0]
+    (follower,) = set(partition.ReplicaNodes) - {partition.LeaderId}
+    (newcomer,) = set(cluster.nodes) - set(partition.ReplicaNodes)
+    # The move cannot end while the partition lacks a majority.
+    cluster.kill(follower)
+    cluster.cli("topic", "alter", topic, "--replicas", 3)
 
     def moves(until, indexes=(0,)):
         asked = [{"Name": topic, "PartitionIndexes": list(indexes)}]
-        return side.ask(other, "ListPartitionReassignments", 0, until, Topics=asked).Topics
+        return side.ask(newcomer, "ListPartitionReassignments", 0, until, Topics=asked).Topics
 
     (move,) = moves(lambda answer: answer.Topics)[0].Partitions
-    (added,) = set(move.Replicas) - {holder}
-    assert (move.AddingReplicas, move.RemovingReplicas) == ([added], [])
+    assert (sorted(move.Replicas), move.RemovingReplicas) == (list(cluster.nodes), [])
+    assert move.AddingReplicas == [newcomer]
     assert moves(succeeds, [1]) == []
     cluster.heal()
     moves(lambda answer: answer.Topics == [])

@@ -41,6 +41,10 @@ def await_count(both, principal, count):
 @contextlib.contextmanager
 def granted(both, *acls):
     principal = acls[0]["Principal"]
+    # Other scenarios grant the same user rights, and leave them.
+    for side in both.sides.values():
+        side.ask(1, "DeleteAcls", 3, Filters=[matching(principal)])
+    await_count(both, principal, 0)
     try:
         assert succeeds(both.send("CreateAcls", 3, Creations=list(acls)))
         await_count(both, principal, len(acls))
