@@ -225,7 +225,8 @@ def test_a_rebalance_waits_for_a_member_that_has_only_been_given_its_id(both):
 def test_a_member_with_a_long_client_id_joins(both):
     group = Group(both)
     group.settle(Member(group, "é" * 200))
-    group.describe()
+    with both.differing(GROUP_NAMES, r"\.ClientId: "):
+        assert group.describe().Members[0].ClientId.millrace == "é" * 127
 
 
 def test_a_group_goes_on_under_another_coordinator(both):
