@@ -32,7 +32,8 @@ const INTERNAL_TOPICS: [&str; 3] = [
     "__transaction_state",
     "__share_group_state",
 ];
-const METADATA_LOG: &str = "__cluster_metadata";
+/// Kafka keeps its metadata under this name.
+pub const METADATA_LOG: &str = "__cluster_metadata";
 
 /// Each node's host and port.
 type Nodes = BTreeMap<NodeId, (StrBytes, i32, Option<StrBytes>)>;

@@ -26,12 +26,10 @@ use crate::call::{Call, Named, exactly, text};
 use crate::codes::{Refused, fields};
 use crate::configs::{TopicSettings, checked};
 use crate::frame::Fault;
+use crate::metadata::METADATA_LOG;
 
 /// A count that the client leaves to the cluster.
 const DEFAULT: i32 = -1;
-
-/// Kafka keeps its metadata under this name.
-const METADATA_TOPIC: &str = "__cluster_metadata";
 
 fn placed_by_hand() -> Refused {
     let message =
@@ -187,7 +185,7 @@ impl Call {
         checks_only: bool,
     ) -> Result<CreatableTopicResult, Refused> {
         let (access, name) = (&self.access, asked.name.to_string());
-        if name == METADATA_TOPIC {
+        if name == METADATA_LOG {
             let message = "this name is reserved for Kafka's metadata; choose another";
             return Err(Refused::new(InvalidRequest, message));
         }
