@@ -151,6 +151,48 @@ async fn a_write_is_answered_only_once_min_insync_replicas_have_it() {
 }
 
 #[tokio::test]
+async fn connections_with_the_most_unanswered_writes_hold_up_no_other() {
+    // Writes of this size let 16 connections have a turn at once. The last of each finds its connection's queue full.
+    const CONNECTIONS: i64 = 16;
+    const WRITES: i64 = 66;
+    let padding = "x".repeat(1024);
+    let settings = [
+        "append.buffer.bytes=4KiB",
+        "node.timeout.ms=30s",
+        "replica.lag.time.max.ms=60s",
+    ];
+    let (mut cluster, leader) = with_min_in_sync(&settings, 3).await;
+    let [frozen, _] = cluster.others(leader);
+    let mut waiting = join_all((0..CONNECTIONS).map(|_| Wire::to(&cluster, leader))).await;
+    let mut other = Wire::to(&cluster, leader).await;
+    cluster.node(frozen).signal(Signal::STOP);
+    for wire in &mut waiting {
+        for _ in 0..WRITES {
+            wire.send(&request(&padding, DEADLINE), VERSION).await;
+        }
+    }
+
+    let (probe, mut probes) = (request("probe", DEADLINE).with_acks(1), 0);
+    eventually("a write is stored after all that wait", async || {
+        let response = other.ask(&probe, VERSION).await;
+        let answer = &response.responses[0].partition_responses[0];
+        assert_eq!(answer.error_code, 0);
+        let before = answer.base_offset - probes;
+        probes += 1;
+        require(before, |&it| it == CONNECTIONS * WRITES)
+    })
+    .await;
+
+    // Had the probe waited for them, they would have failed by now.
+    cluster.node(frozen).signal(Signal::CONT);
+    for wire in &mut waiting {
+        for _ in 0..WRITES {
+            assert_eq!(wire.refusal().await, None);
+        }
+    }
+}
+
+#[tokio::test]
 async fn every_front_refuses_a_write_while_fewer_than_min_insync_replicas_are_in_sync() {
     // As in Kafka, more than the topic has means all.
     let (mut cluster, leader) = with_min_in_sync(&[], 5).await;

@@ -139,14 +139,16 @@ async fn read(
             ended = revocation.happens() => return Err(ended.into()),
             frame = read_in_turn(&mut input, front, &mut arriving) => frame?,
         };
-        let (Some(frame), _turn) = frame else {
+        let (Some(frame), mut turn) = frame else {
             return Ok(());
         };
-        let share = room
-            .clone()
-            .acquire_many_owned(frame.len().min(MAX_PIPELINED_BYTES) as u32)
-            .await;
-        take(Request::parse(frame)?, client, &access, &queue, share).await?;
+        let bytes = frame.len().min(MAX_PIPELINED_BYTES);
+        // A connection that waits for its own answers must keep no other from its turn.
+        if room.available_permits() < bytes {
+            turn = None;
+        }
+        let share = room.clone().acquire_many_owned(bytes as u32).await;
+        take(Request::parse(frame)?, client, &access, &queue, turn, share).await?;
         if let Some(overload) = client.writes.lock().overload.take() {
             // Later writes must not overtake the one that was refused. The client sends them all again, in order.
             return Err(overload.into());
@@ -214,11 +216,13 @@ async fn log_in(
         if !client.login.lock().admits(request.envelope.api.key) {
             return Err(Fault::Stranger);
         }
-        take(request, client, &stranger, queue, ()).await?;
+        take(request, client, &stranger, queue, None, ()).await?;
     }
 }
 
-/// Gives a request its place, and unless it is a write, waits for its answer. `share` is kept until then.
+/// Gives a request its place, and unless it is a write, waits for its answer.
+///
+/// `turn` is kept until the request has its place, and `share` until it has its answer.
 async fn take(
     Request {
         envelope,
@@ -228,6 +232,7 @@ async fn take(
     client: &Arc<Client>,
     access: &Access,
     queue: &mpsc::Sender<Pending>,
+    turn: Option<SemaphorePermit<'_>>,
     share: impl Send + 'static,
 ) -> Result<(), Fault> {
     METRICS.kafka_requests.inc();
@@ -241,6 +246,7 @@ async fn take(
         Some(body) => (envelope.api.start)(call, body).await?,
         None => async move { call.seal(&too_new()) }.boxed(),
     };
+    drop(turn);
     let (answered, is_answered) = oneshot::channel::<()>();
     _ = queue
         .send(pending.inspect(move |_| drop((share, answered))).boxed())
