@@ -79,7 +79,7 @@ NEW_PARTITIONS_START = Accepted(
     "With auto.offset.reset=latest, Kafka's group skips what is written before it notices them",
 )
 GROUP_NAMES = Accepted(
-    "A group's name has 1 to 255 bytes, without control characters, and a client id is cut to that",
+    "A group's name has 1 to 255 bytes, without control characters. A client id is cut to 200",
     "Every group can be named in the command line, in a grant and in a metric",
 )
 OWNERS_COMMIT = Accepted(

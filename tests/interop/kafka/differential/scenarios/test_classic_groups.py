@@ -226,7 +226,7 @@ def test_a_member_with_a_long_client_id_joins(both):
     group = Group(both)
     group.settle(Member(group, "é" * 200))
     with both.differing(GROUP_NAMES, r"\.ClientId: "):
-        assert group.describe().Members[0].ClientId.millrace == "é" * 127
+        assert group.describe().Members[0].ClientId.millrace == "é" * 100
 
 
 def test_a_group_goes_on_under_another_coordinator(both):
