@@ -33,7 +33,12 @@ const INTERNAL_TOPICS: [&str; 3] = [
     "__share_group_state",
 ];
 /// Kafka keeps its metadata under this name.
-pub const METADATA_LOG: &str = "__cluster_metadata";
+const METADATA_LOG: &str = "__cluster_metadata";
+
+/// Whether tools would take a topic of this name for Kafka's own state.
+pub fn is_reserved(name: &str) -> bool {
+    INTERNAL_TOPICS.contains(&name) || name == METADATA_LOG
+}
 
 /// Each node's host and port.
 type Nodes = BTreeMap<NodeId, (StrBytes, i32, Option<StrBytes>)>;
@@ -175,8 +180,8 @@ impl Call {
                 continue;
             };
             *topic = Err(missing(name, code));
-            let is_kafkas_own = INTERNAL_TOPICS.contains(&name) || name == METADATA_LOG;
-            if may_create && created < MAX_CREATED && check_name(name).is_ok() && !is_kafkas_own {
+            if may_create && created < MAX_CREATED && check_name(name).is_ok() && !is_reserved(name)
+            {
                 created += 1;
                 let new = NewTopic {
                     name: name.into(),

@@ -26,7 +26,7 @@ use crate::call::{Call, Named, exactly, text};
 use crate::codes::{Refused, fields};
 use crate::configs::{TopicSettings, checked};
 use crate::frame::Fault;
-use crate::metadata::METADATA_LOG;
+use crate::metadata::is_reserved;
 
 /// A count that the client leaves to the cluster.
 const DEFAULT: i32 = -1;
@@ -185,8 +185,8 @@ impl Call {
         checks_only: bool,
     ) -> Result<CreatableTopicResult, Refused> {
         let (access, name) = (&self.access, asked.name.to_string());
-        if name == METADATA_LOG {
-            let message = "this name is reserved for Kafka's metadata; choose another";
+        if is_reserved(&name) {
+            let message = "this name is reserved for Kafka's own state; choose another";
             return Err(Refused::new(InvalidRequest, message));
         }
         self.require(Right::Create, Resource::Topic, &name)?;

@@ -9,7 +9,7 @@ use millrace_coordinator::wire::{
     self, ClassicMember, Enter, Migration, Outcome, Poll, Refusal, Upgrade, command,
 };
 
-use super::{Failure, Route, fact};
+use super::{Failure, Route, check_topic_count, fact};
 use crate::Error;
 
 fn is_other_protocol<T>(result: &Result<T, Failure>) -> bool {
@@ -27,12 +27,13 @@ impl Route<'_> {
         let round = group.round.unwrap_or_default();
         let members = group.classic_members.values();
         let names = BTreeSet::from_iter(members.flat_map(ClassicMember::named_topics));
+        let names = Vec::from_iter(names);
         // The topics are looked up after the round was, so none that the round has dealt can be missed.
         poll.upgrade = Some(Upgrade {
             generation: round.generation,
             dealt: round.dealt,
             topics: self.look_up(&names).await?,
-            names: names.into_iter().collect(),
+            names,
         });
         self.submit(command::Kind::Poll(poll)).await
     }
@@ -47,16 +48,17 @@ impl Route<'_> {
         if !(enter.is_of_level_4() && is_other_protocol(&entered)) {
             return entered;
         }
-        let mut names = BTreeSet::from_iter(enter.entrant.iter().flat_map(ClassicMember::topics));
+        let mut names = Vec::from_iter(enter.entrant.iter().flat_map(ClassicMember::topics));
+        check_topic_count(&mut names)?;
         names.retain(|name| is_seen(name));
         enter.migration = Some(Migration {
             topics: self.look_up(&names).await?,
-            names: names.into_iter().collect(),
+            names,
         });
         self.submit(command::Kind::Enter(enter)).await
     }
 
-    async fn look_up(&self, names: &BTreeSet<String>) -> Result<Vec<wire::Topic>, Error> {
+    async fn look_up(&self, names: &[String]) -> Result<Vec<wire::Topic>, Error> {
         let catalog = self.broker.cluster.latest_catalog().await?;
         let topics = names.iter().filter_map(|name| catalog.topic(name));
         Ok(topics.map(|topic| fact(&topic)).collect())

@@ -88,14 +88,11 @@ impl Broker {
         // A batch may grow in its topic's codec, beyond what the write has been counted for so far.
         let mut growth = Vec::new();
         for share in shares {
+            let sent_bytes = share.batch.len();
             let check = async {
-                let sent_bytes = share.batch.len();
                 let (batch, routing, checks) = self
                     .check(topic, layout_epoch, share.partition, share.batch, terms)
                     .await?;
-                if batch.bytes().len() > sent_bytes {
-                    growth.push(self.room.queue(batch.bytes().len() - sent_bytes)?);
-                }
                 let cost = batch.bytes().len() + BATCH_OVERHEAD_BYTES;
                 let plan = plan(topic, share.partition)?;
                 let space = if self.is_prompt(plan, waits_since, terms).await? {
@@ -109,7 +106,14 @@ impl Broker {
                 };
                 Ok::<_, Error>((batch, routing, checks, space))
             };
-            checked.push((share.partition, share.record_indexes, check.await));
+            let verdict = check.await;
+            if let Ok((batch, ..)) = &verdict
+                && batch.bytes().len() > sent_bytes
+            {
+                // This refuses the whole write, as any lack of room does, so that no later write overtakes a part of it.
+                growth.push(self.room.queue(batch.bytes().len() - sent_bytes)?);
+            }
+            checked.push((share.partition, share.record_indexes, verdict));
         }
 
         let admitted = checked

@@ -22,10 +22,15 @@ impl Call {
         request: WriteTxnMarkersRequest,
     ) -> Result<WriteTxnMarkersResponse, Fault> {
         let mut response = WriteTxnMarkersResponse::default();
+        let allowed = self.require(Right::Alter, Resource::Cluster, "");
         for marker in &request.markers {
             let named = Vec::from_iter(marker.topics.iter().map(|it| Named::name(&it.name)));
             let mut result = WritableTxnMarkerResult::default();
-            for (asked, topic) in marker.topics.iter().zip(self.topics(&named).await?) {
+            let topics = match &allowed {
+                Ok(()) => self.topics(&named).await?,
+                Err(denial) => vec![Err(denial.0); named.len()],
+            };
+            for (asked, topic) in marker.topics.iter().zip(topics) {
                 let mut answer = WritableTxnMarkerTopicResult::default();
                 for &index in &asked.partition_indexes {
                     let aborted = self.abort_for(marker, &topic, index).await;
@@ -50,8 +55,6 @@ impl Call {
         topic: &Result<Arc<Topic>, ResponseError>,
         index: i32,
     ) -> Result<(), ResponseError> {
-        self.require(Right::Alter, Resource::Cluster, "")
-            .map_err(|it| it.0)?;
         let led = self.led(topic, index, -1)?;
         if marker.transaction_result {
             return Err(ResponseError::InvalidRequest);

@@ -70,6 +70,8 @@ def test_asking_for_a_topic_of_kafkas_own_does_not_create_it(both):
             answer = both.send("Metadata", version, Topics=topics)
             assert errors(half(answer, MILLRACE)) == {"UNKNOWN_TOPIC_OR_PARTITION"}
         both.send("DescribeTopicPartitions", 0, Topics=topics)
+    wanted = [{"Name": it["Name"], "NumPartitions": 1, "ReplicationFactor": 3} for it in topics]
+    assert errors(both.millrace.ask(1, "CreateTopics", 7, Topics=wanted)) == {"INVALID_REQUEST"}
     listed = both.millrace.ask(1, "Metadata", 12, Topics=None).Topics
     assert [topic.Name for topic in listed if topic.Name.startswith("__")] == []
 
