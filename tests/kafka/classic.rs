@@ -39,16 +39,16 @@ async fn a_join_that_can_never_succeed_is_refused_before_it_is_given_an_id() {
             InconsistentGroupProtocol,
         ),
         (
-            joining().with_session_timeout_ms(5999),
+            joining().with_session_timeout_ms(999),
             InvalidSessionTimeout,
         ),
         (
-            joining().with_session_timeout_ms(1_800_001),
+            joining().with_session_timeout_ms(3_600_001),
             InvalidSessionTimeout,
         ),
-        (joining().with_session_timeout_ms(6000), MemberIdRequired),
+        (joining().with_session_timeout_ms(1000), MemberIdRequired),
         (
-            joining().with_session_timeout_ms(1_800_000),
+            joining().with_session_timeout_ms(3_600_000),
             MemberIdRequired,
         ),
     ] {

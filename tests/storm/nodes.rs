@@ -30,11 +30,7 @@ const SETTINGS: &[&str] = &[
 ];
 
 /// The last release does not know these. Stalled readers fill a small budget, and erasure rewrites files all the time.
-const NEW_SETTINGS: [&str; 3] = [
-    "--set=fetch.buffer.bytes=16MiB",
-    "--set=erase.within.ms=1m",
-    "--set=group.min.session.timeout.ms=2s",
-];
+const NEW_SETTINGS: [&str; 2] = ["--set=fetch.buffer.bytes=16MiB", "--set=erase.within.ms=1m"];
 
 #[derive(Default)]
 struct Node {

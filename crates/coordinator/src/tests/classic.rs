@@ -305,7 +305,8 @@ fn an_empty_group_waits_three_seconds_for_a_member_that_has_only_been_invited() 
 
 #[test]
 fn an_invitation_starts_no_round_and_holds_one_up_until_it_is_used_given_back_or_expired() {
-    let ends: [(fn(&mut Leader), &str); 3] = [
+    type End = fn(&mut Leader);
+    let ends: [(End, &str); 3] = [
         (|it| _ = it.enter("z", &["range"]), "x y z"),
         (|it| _ = it.quit(claim("z", 0), false), "x y"),
         (|it| it.pass(SESSION, &["x", "y"]), "x y"),

@@ -243,10 +243,10 @@ impl Config {
 
 fn classic_session_timeouts(given: &mut Sources) -> Result<RangeInclusive<Duration>, Usage> {
     let least = given.take("group.min.session.timeout.ms", time(1000..=DAY_MS))?;
-    let least = least.unwrap_or(Duration::from_secs(6));
+    let least = least.unwrap_or(Duration::from_secs(1));
     let allowed = least.as_millis() as u64..=DAY_MS;
     let most = given.take("group.max.session.timeout.ms", time(allowed))?;
-    Ok(least..=most.unwrap_or(least.max(Duration::from_secs(1800))))
+    Ok(least..=most.unwrap_or(least.max(Duration::from_secs(3600))))
 }
 
 fn node_id(text: &str) -> Result<NodeId, String> {

@@ -18,9 +18,10 @@ NODES = {"open": 3, "locked": 1}
 PASSWORD = "correct-horse"
 ADMIN, USER = ("admin", PASSWORD), ("alice", PASSWORD)
 
-# What both are told, so that scenarios need not wait.
+# What both are told, so that scenarios need not wait and meet the same bounds.
 SHARED_SETTINGS: dict[str, object] = {
     "group.initial.rebalance.delay.ms": 0,
+    "group.max.session.timeout.ms": 1_800_000,
     "group.min.session.timeout.ms": 1000,
 }
 MILLRACE_SETTINGS = SHARED_SETTINGS | {"compaction.interval.ms": 200, "leader.return.ms": 3_600_000}
