@@ -54,7 +54,7 @@ async fn holders(cluster: &Cluster, topic: &str, partition: usize) -> Vec<u32> {
 }
 
 /// Runs `cluster recover` at a node, once that sees just the `down` nodes down.
-async fn recover(cluster: &Cluster, at: u32, down: &[u32]) {
+pub async fn recover(cluster: &Cluster, at: u32, down: &[u32]) {
     let api = cluster.api(at);
     api.status_when("the nodes are seen to be down", |status| {
         let nodes = status.nodes.iter();

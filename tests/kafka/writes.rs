@@ -217,6 +217,23 @@ async fn every_front_refuses_a_write_while_fewer_than_min_insync_replicas_are_in
 }
 
 #[tokio::test]
+async fn a_lone_survivor_keeps_to_min_insync_replicas_and_the_status_says_so() {
+    let (mut cluster, _) = with_min_in_sync(&[], 2).await;
+    cluster.kill(1);
+    cluster.kill(2);
+    crate::refills::recover(&cluster, 3, &[1, 2]).await;
+    let api = cluster.api(3);
+    let is_named = |it: &v1::GetStatusResponse| matches!(&it.problems[..], [only] if only.contains("min.insync.replicas"));
+    let status = api.status_when("the setting is named", is_named).await;
+    assert_mentions(&status.problems[0], &["\"log\"", "writes are refused"]);
+    assert_mentions(&status.warnings.concat(), &["only 1 of its 3 replicas"]);
+
+    let mut wire = Wire::to(&cluster, 3).await;
+    let write = request("alone", DEADLINE);
+    assert_eq!(wire.refusal_of(&write).await, Some(NotEnoughReplicas));
+}
+
+#[tokio::test]
 async fn the_records_without_keys_in_a_batch_for_a_compacted_topic_are_named() {
     let cluster = Cluster::start(1).await;
     let create = "topic create log --partitions 1 --config cleanup.policy=compact";

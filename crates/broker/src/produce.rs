@@ -104,8 +104,8 @@ struct Terms {
     append_time_ms: Option<i64>,
     /// In place of `write.timeout.ms`.
     timeout: Option<Duration>,
-    /// How many replicas must have each batch, if that is more than a majority.
-    min_copies: Option<u32>,
+    /// Whether the topic's `min.insync.replicas` holds for the write.
+    wants_copies: bool,
     /// The plain records' producer.
     producer: Option<ProducerStamp>,
     /// Every node can make the partition's [`Checks`](millrace_partition::Checks).
@@ -273,15 +273,11 @@ impl Broker {
         let is_checked = self.cluster.supports(Feature::Level4);
         let fingerprint =
             (is_checked && write.kafka.is_none()).then(|| Fingerprint::new(has_own_timestamps));
-        let replicas = topic.replica_count();
-        // As in Kafka, a topic cannot ask for more copies than it has replicas.
-        let min_copies = topic.min_in_sync().map(|it| it.min(replicas));
-        let min_copies = min_copies.filter(|&copies| copies > replicas / 2 + 1);
         let wants_copies = is_checked && write.kafka.is_none_or(|it| it.acks_all);
         Ok((
             Terms {
                 timeout: write.kafka.map(|it| it.timeout),
-                min_copies: min_copies.filter(|_| wants_copies),
+                wants_copies,
                 is_checked,
                 fingerprint,
                 numbering,

@@ -41,7 +41,9 @@ impl Setting {
         Self::find(name).ok_or_else(|| {
             let main = SETTINGS.iter().filter(|setting| setting.is_main);
             let main = Vec::from_iter(main.map(|setting| setting.name));
-            let advice = nearest(name, SETTINGS.iter().map(|setting| setting.name)).map_or_else(
+            // Kafka's brokers have many of these settings with `log.` in front.
+            let meant = name.strip_prefix("log.").unwrap_or(name);
+            let advice = nearest(meant, SETTINGS.iter().map(|setting| setting.name)).map_or_else(
                 || format!("leave it out: the main ones are {}", main.join(", ")),
                 |name| format!("did you mean {name:?}?"),
             );
@@ -148,11 +150,13 @@ mod tests {
 
     #[test]
     fn a_bad_setting_is_named_with_its_fix() {
-        assert!(
-            read("retension.ms", "1")
-                .unwrap_err()
-                .ends_with("did you mean \"retention.ms\"?")
-        );
+        for name in ["retension.ms", "log.retention.ms"] {
+            let message = read(name, "1").unwrap_err();
+            assert!(
+                message.ends_with("did you mean \"retention.ms\"?"),
+                "{message}"
+            );
+        }
         for (name, text) in [
             ("retention.ms", "-2"),
             ("retention.ms", "soon"),

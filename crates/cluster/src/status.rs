@@ -110,8 +110,7 @@ impl Cluster {
         }
         all.extend(survey.problems);
         if moves > 0 {
-            let text =
-                format!("replicas are being moved, with about {moves} moves to go; wait for them");
+            let text = format!("replicas are being moved, with about {moves} to go; wait for them");
             all.push(Problem::new(Severity::Pending, text));
         }
         let (problems, warnings) = rank(all);

@@ -125,9 +125,13 @@ impl Topic {
         self.config.rules().codec
     }
 
-    /// Its `min.insync.replicas`, if that was given.
-    pub fn min_in_sync(&self) -> Option<u32> {
-        self.config.rules().min_in_sync
+    /// How many replicas `min.insync.replicas` asks of a partition, if that is more than a majority of its voters.
+    ///
+    /// A partition has fewer voters than its topic has replicas after a recovery, until it is refilled.
+    pub fn min_copies(&self, plan: &GroupPlan) -> Option<u32> {
+        // As in Kafka, a topic cannot ask for more copies than it has replicas.
+        let copies = self.config.rules().min_in_sync?.min(self.replicas);
+        Some(copies).filter(|&copies| copies as usize > plan.voters / 2 + 1)
     }
 
     /// The largest batch that it takes.

@@ -87,6 +87,10 @@ impl Broker {
         let mut aside_bytes = 0;
         // A batch may grow in its topic's codec, beyond what the write has been counted for so far.
         let mut growth = Vec::new();
+        let min_copies = |partition| {
+            let plan = plan(topic, partition).ok().filter(|_| terms.wants_copies)?;
+            topic.min_copies(plan)
+        };
         for share in shares {
             let sent_bytes = share.batch.len();
             let check = async {
@@ -95,7 +99,10 @@ impl Broker {
                     .await?;
                 let cost = batch.bytes().len() + BATCH_OVERHEAD_BYTES;
                 let plan = plan(topic, share.partition)?;
-                let space = if self.is_prompt(plan, waits_since, terms).await? {
+                let space = if self
+                    .is_prompt(plan, waits_since, min_copies(share.partition))
+                    .await?
+                {
                     room_bytes += cost;
                     Space::Prompt
                 } else if terms.chooser == Chooser::KafkaClient {
@@ -132,7 +139,7 @@ impl Broker {
             bytes => Some(Arc::new(self.room.await_aside(bytes).await?)),
         };
         let room = Arc::new(self.room.take(room_bytes).await?);
-        let (since, timeout, min_copies) = (Instant::now(), terms.timeout, terms.min_copies);
+        let (since, timeout) = (Instant::now(), terms.timeout);
         let outcomes = join_all(
             checked
                 .into_iter()
@@ -155,6 +162,7 @@ impl Broker {
                         Ok((first, batch, routing, checks, room))
                     });
                     let (broker, topic) = (self.clone(), topic.clone());
+                    let min_copies = min_copies(partition);
                     let spare = may_repeat.then(|| ticket.clone());
                     async move {
                         let mut refusal = None;
@@ -265,7 +273,7 @@ impl Broker {
         &self,
         plan: &GroupPlan,
         since: Option<Instant>,
-        terms: &Terms,
+        min_copies: Option<u32>,
     ) -> Result<bool, Error> {
         let leader = match since {
             Some(since) => self.cluster.leader(plan, since).await,
@@ -276,7 +284,7 @@ impl Broker {
         };
         let leader = leader.map_err(Error::unavailable)?;
         let in_sync = leader.in_sync.len();
-        if let Some(count) = terms.min_copies.filter(|&it| it as usize > in_sync) {
+        if let Some(count) = min_copies.filter(|&it| it as usize > in_sync) {
             let message = format!(
                 "only {in_sync} of its replicas are in sync, and the topic's min.insync.replicas asks for {count}; see `millrace cluster status`, or lower that setting"
             );

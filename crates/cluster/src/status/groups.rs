@@ -7,6 +7,7 @@ use millrace_replication::{GroupPlan, Leader, Replication, Severity};
 
 use super::Reports;
 use super::problems::{PartitionProblems, Problem, name_nodes};
+use crate::Topic;
 use crate::refill::why_stranded;
 use crate::state::State;
 
@@ -30,10 +31,13 @@ impl Groups<'_> {
         let mut partitions = PartitionProblems::default();
         for topic in state.topics.values() {
             for (partition, plan) in topic.partitions.iter().enumerate() {
+                let mut problems = self.problems(plan, true);
                 if let Some(leader) = self.replication.leader(plan.id) {
                     *survey.leaders.entry(leader.member.node).or_default() += 1;
+                    problems.extend(too_few_in_sync(topic, plan, &leader));
                 }
-                for problem in self.problems(plan, true) {
+                problems.extend(too_few_nodes(topic, state));
+                for problem in problems {
                     partitions.add(problem, &topic.name, partition);
                 }
             }
@@ -106,4 +110,22 @@ impl Groups<'_> {
         let text = format!("writes are refused, because the disk is full on {full}");
         Some(Problem::new(Severity::Outage, text))
     }
+}
+
+fn too_few_in_sync(topic: &Topic, plan: &GroupPlan, leader: &Leader) -> Option<Problem> {
+    let in_sync = leader.in_sync.len();
+    let copies = topic.min_copies(plan).filter(|&it| it as usize > in_sync)?;
+    let text = format!(
+        "writes are refused, because min.insync.replicas asks for {copies} replicas in sync; bring them back, or lower that setting"
+    );
+    Some(Problem::new(Severity::Outage, text))
+}
+
+/// `cluster recover` can leave a topic with more replicas than there are nodes.
+fn too_few_nodes(topic: &Topic, state: &State) -> Option<Problem> {
+    let (replicas, nodes) = (topic.replica_count() as usize, state.nodes.len());
+    (replicas > nodes).then(|| {
+        let text = format!("there are nodes for only {nodes} of its {replicas} replicas; start empty nodes, which are then refilled");
+        Problem::new(Severity::Warning, text)
+    })
 }
