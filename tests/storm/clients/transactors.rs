@@ -170,14 +170,16 @@ impl Transactor {
         }
         let commits = is_whole && fastrand::u8(..4) > 0;
         // These are held up on their way, until the transaction has ended.
-        let late = [
-            Step::Write(fastrand::u32(..2), vec![Entry(deal, records)]),
-            Step::End(!commits),
-        ];
-        let [write, end] = late.map(|step| self.line.request(&mut holder.clone(), step));
-        self.delay(end);
+        let mut after_write = holder.clone();
+        let write = Step::Write(fastrand::u32(..2), vec![Entry(deal, records)]);
+        let write = self.line.request(&mut after_write, write);
+        self.delay(self.line.request(&mut holder, Step::End(!commits)));
         if !commits {
-            self.delay(write);
+            // The write may be stored ahead of the abort's marker. Other records under its sequence would then pass for
+            // a repeat, so no client uses that sequence again in the same epoch.
+            if self.delay(write) {
+                holder = after_write;
+            }
         } else {
             self.overtaken = Some(write);
             self.stage.ledger.lock().settle(deal, Fate::InDoubt);
@@ -200,13 +202,14 @@ impl Transactor {
         }
     }
 
-    /// Has a copy of a request arrive after its transaction has ended.
-    fn delay(&mut self, request: Request) {
-        if self.line.protocol != Protocol::OldKafka {
-            self.fresh.push(request);
-        } else if fastrand::bool() {
-            self.held_up.push(self.line.hold_up(request));
+    /// May have a copy of a request arrive after its transaction has ended. Returns whether it has kept one for that.
+    fn delay(&mut self, request: Request) -> bool {
+        match self.line.protocol {
+            Protocol::OldKafka if fastrand::bool() => return false,
+            Protocol::OldKafka => self.held_up.push(self.line.hold_up(request)),
+            Protocol::Grpc | Protocol::Kafka => self.fresh.push(request),
         }
+        true
     }
 
     /// Sends a request, now and then twice, and between stale ones. Also returns whether an attempt went unanswered.
