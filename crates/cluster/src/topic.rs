@@ -112,12 +112,9 @@ impl Topic {
         self.config.rules().stamps_append_time
     }
 
-    /// The bounds on a new record's timestamp, if there are any. Kafka's default holds only for Kafka's clients.
-    pub fn timestamp_limits(&self, is_from_kafka: bool) -> Option<TimestampLimits> {
-        match is_from_kafka {
-            true => self.config.rules().kafka_timestamp_limits,
-            false => self.config.rules().timestamp_limits,
-        }
+    /// The bounds on a new record's timestamp, if there are any.
+    pub fn timestamp_limits(&self) -> Option<TimestampLimits> {
+        self.config.rules().timestamp_limits
     }
 
     /// The codec in which its batches are stored, unless that is left to their producers.

@@ -46,7 +46,7 @@ def test_a_move_is_listed_as_a_reassignment_until_it_ends(cluster):
     moves(lambda answer: answer.Topics == [])
 
 
-def test_only_a_bound_on_timestamps_that_was_given_holds_for_grpc_clients(cluster, clients):
+def test_a_bound_on_timestamps_holds_for_grpc_clients_once_it_is_given(cluster, clients):
     topic = clients.topic()
     tomorrow = json.dumps({"value": "early", "timestamp": int(time.time() * 1000) + DAY_MS})
     cluster.cli("produce", topic, "--format", "jsonl", stdin=tomorrow)

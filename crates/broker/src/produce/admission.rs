@@ -83,7 +83,7 @@ impl Broker {
                 stray_producer = Some(producer.id);
             }
         }
-        let timestamps = topic.timestamp_limits(terms.chooser == Chooser::KafkaClient);
+        let timestamps = topic.timestamp_limits();
         let timestamps =
             timestamps.map(|it| it.around(self.cluster.replication().clock().now_ms()));
         let rules = RecordRules::new(topic, &batch, timestamps);

@@ -14,11 +14,10 @@ pub const DEFAULT_MESSAGE_BYTES: usize = 3 << 20;
 
 /// The defaults that a new topic has in place of those in the table, which topics from before level 4 keep.
 pub fn new_defaults() -> BTreeMap<String, String> {
-    [
-        ("max.message.bytes", DEFAULT_MESSAGE_BYTES.to_string()),
-        ("message.timestamp.after.max.ms", "3600000".into()),
-    ]
-    .map(|(name, value)| (name.into(), value))
+    [(
+        "max.message.bytes".into(),
+        DEFAULT_MESSAGE_BYTES.to_string(),
+    )]
     .into()
 }
 
@@ -57,10 +56,8 @@ pub struct WriteRules {
     pub max_decompressed_record_bytes: usize,
     pub min_in_sync: Option<u32>,
     pub codec: Option<Compression>,
-    /// As they were given.
+    /// There are none by default, so that a node with a wrong clock refuses no timely record.
     pub timestamp_limits: Option<TimestampLimits>,
-    /// With the defaults.
-    pub kafka_timestamp_limits: Option<TimestampLimits>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -125,8 +122,6 @@ impl TopicConfig {
             "message.timestamp.after.max.ms",
         ]
         .map(|name| self.given_number(name).or(either_way));
-        let after_by_default = after.or(self.number("message.timestamp.after.max.ms"));
-        let limits = |after| TimestampLimits::new(before, after).filter(|_| !stamps_append_time);
         WriteRules {
             is_compacted: text("cleanup.policy").contains("compact"),
             stamps_append_time,
@@ -137,8 +132,7 @@ impl TopicConfig {
                 "uncompressed" => Some(Compression::None),
                 codec => codec.parse().ok(),
             },
-            timestamp_limits: limits(after),
-            kafka_timestamp_limits: limits(after_by_default),
+            timestamp_limits: TimestampLimits::new(before, after).filter(|_| !stamps_append_time),
         }
     }
 }
@@ -154,28 +148,20 @@ mod tests {
         TopicConfig::new(given.collect(), new_defaults()).rules
     }
 
-    /// For gRPC clients and for Kafka's, at the time 100.
-    fn windows(given: &[(&str, &str)]) -> [Option<RangeInclusive<i64>>; 2] {
-        let rules = rules(given);
-        [rules.timestamp_limits, rules.kafka_timestamp_limits]
-            .map(|limits| limits.map(|it| it.around(100)))
+    /// The timestamps that a write at the time 100 may have.
+    fn window(given: &[(&str, &str)]) -> Option<RangeInclusive<i64>> {
+        rules(given).timestamp_limits.map(|it| it.around(100))
     }
 
     #[test]
-    fn the_default_bound_on_timestamps_holds_for_kafkas_clients_of_new_topics() {
-        assert_eq!(windows(&[]), [None, Some(i64::MIN..=3_600_100)]);
-        let old = TopicConfig::new(BTreeMap::new(), BTreeMap::new());
-        assert_eq!(old.rules.kafka_timestamp_limits, None);
-    }
-
-    #[test]
-    fn given_bounds_on_timestamps_hold_for_all_unless_the_node_sets_the_time() {
+    fn timestamps_are_bounded_only_as_given_and_unless_the_node_sets_the_time() {
         let both = ("message.timestamp.difference.max.ms", "10");
         let after = ("message.timestamp.after.max.ms", "5");
-        assert_eq!(windows(&[both]), [Some(90..=110), Some(90..=110)]);
-        assert_eq!(windows(&[both, after]), [Some(90..=105), Some(90..=105)]);
+        assert_eq!(window(&[]), None);
+        assert_eq!(window(&[both]), Some(90..=110));
+        assert_eq!(window(&[both, after]), Some(90..=105));
         let stamped = ("message.timestamp.type", "LogAppendTime");
-        assert_eq!(windows(&[both, stamped]), [None, None]);
+        assert_eq!(window(&[both, stamped]), None);
     }
 
     #[test]

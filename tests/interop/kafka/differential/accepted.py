@@ -49,6 +49,11 @@ LARGER_BATCHES = Accepted(
     "Every batch that Kafka takes by default fits, and every record still fits a gRPC message",
     (r"Configs\[max\.message\.bytes\].*Value: '1048588' != '3145728'",),
 )
+ANY_TIMESTAMP = Accepted(
+    "By default a record's timestamp may be any time ahead",
+    "A node with a wrong clock fails no write, and retention does not go by timestamps",
+    (r"timestamp\.after\.max\.ms\].*Value: '3600000' != '9223372036854775807'",),
+)
 NEEDLESS_REFUSALS = Accepted(
     "Administration takes what Kafka 4.4 refuses for reasons of its own: the topic settings of "
     "Kafka 3, names that differ only in '.' and '_', and a timeout that has already passed",

@@ -2,6 +2,7 @@
 
 import time
 
+from differential.accepted import ANY_TIMESTAMP
 from differential.records import AN_HOUR_AGO, GZIP, batch
 from differential.side import errors, succeeds
 
@@ -25,8 +26,16 @@ def in_hours(hours, key="k"):
     return {"Key": key, "Value": "v", "Timestamp": int(time.time() * 1000) + int(hours * HOUR_MS)}
 
 
-def test_by_default_a_timestamp_may_be_an_hour_ahead(both):
+def test_by_default_only_kafka_refuses_a_timestamp_that_is_hours_ahead(both):
     topic = both.topic()
+    with both.differing(
+        ANY_TIMESTAMP, r"'INVALID_TIMESTAMP' != 'NONE'|BaseOffset|RecordErrors|ErrorMessage"
+    ):
+        write(both, topic, in_hours(9))
+
+
+def test_a_timestamp_may_be_as_far_ahead_as_its_topic_says(both):
+    topic = both.topic(configs={"message.timestamp.after.max.ms": HOUR_MS})
     assert succeeds(write(both, topic, in_hours(0.9), {"Timestamp": 0}, {"Timestamp": -1}))
     for version in (7, 8):
         answer = write(both, topic, in_hours(0), in_hours(1.1), in_hours(9), version=version)
