@@ -113,7 +113,12 @@ pub fn recover(
     let replayed = replay(&files, &log, |frame, location| {
         state.usage.record(frame, location);
         let log = state.log_to_change(frame.replica);
-        log.check(frame).map(|()| log.record(frame, location))
+        // Only a checkpoint lets a log skip entries, as after a snapshot, so both copies have lost that checkpoint.
+        let lost = |gap| format!("a checkpoint that was synced is in neither copy, and {gap}");
+        log.check(frame)
+            .map_err(|gap| StoreError::damaged(&checkpoint_dir, lost(gap)))?;
+        log.record(frame, location);
+        Ok(())
     })?;
     state.usage.reach(&replayed.file_ends);
     for number in replayed.damaged {

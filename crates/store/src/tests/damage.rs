@@ -230,12 +230,31 @@ async fn a_synced_checkpoint_lost_from_both_copies_is_refused() {
     store.append(Frame::truncation(REPLICA, 5)).unwrap();
     store.sync().await.unwrap();
     drop(store);
+    lose_last_checkpoint(&folder);
+    assert_damaged(folder.open(), "neither copy goes past");
+}
+
+#[tokio::test]
+async fn the_loss_of_a_snapshots_checkpoint_from_both_copies_counts_as_damage() {
+    let (folder, store, _) = written().await;
+    store.checkpoint().await.unwrap();
+    let id = |index| EntryId { term: 1, index };
+    store.commit_and_purge(Changes::new(REPLICA), id(20));
+    store.checkpoint().await.unwrap();
+    let next = Frame::entry(REPLICA, id(21), "head".into(), "body".into());
+    store.append(next).unwrap();
+    store.sync().await.unwrap();
+    drop(store);
+    lose_last_checkpoint(&folder);
+    assert_damaged(folder.open(), "entry 21 does not follow");
+}
+
+fn lose_last_checkpoint(folder: &Folder) {
     for name in ["checkpoints/a", "checkpoints/b"] {
         folder.fs.rot(&folder.path(name), |bytes| {
             bytes.truncate(bytes.len() - SECTOR_BYTES)
         });
     }
-    assert_damaged(folder.open(), "neither copy goes past");
 }
 
 #[tokio::test]
