@@ -55,6 +55,8 @@ pub struct Stage {
     clients: AtomicU32,
     /// Cancelled when the faults end. Each writer then goes on until it has had one more write acknowledged.
     calm: CancellationToken,
+    /// Some nodes begin as the last release, which lets an old client's late request into its next transaction.
+    has_release: bool,
 }
 
 impl Stage {
@@ -122,6 +124,7 @@ impl Clients {
         history: &History,
         ledger: &Arc<Mutex<Ledger>>,
         sequences: &Sequences,
+        has_release: bool,
     ) -> Self {
         let stage = Arc::new(Stage {
             history: history.clone(),
@@ -137,6 +140,7 @@ impl Clients {
                 .collect(),
             clients: AtomicU32::new(0),
             calm: sequences.finish.clone(),
+            has_release,
         });
         let (mut writers, mut others) = (JoinSet::new(), JoinSet::new());
         for partition in PARTITIONS {

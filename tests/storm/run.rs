@@ -102,6 +102,7 @@ impl Storm {
             &storm.history,
             &storm.ledger,
             &storm.sequences,
+            blows.iter().any(|blow| blow.fault == Fault::Upgrade),
         );
         storm.blow(blows, duration).await;
         let calm = storm.history.start.elapsed();

@@ -98,6 +98,8 @@ struct Transactor {
     /// An old client's requests of the present transaction that are held up, and those of ended ones.
     held_up: Vec<HeldUp>,
     late: Vec<HeldUp>,
+    /// An offset or an end of the present transaction may still be on its way.
+    has_stragglers: bool,
 }
 
 pub async fn thin(stage: Arc<Stage>, protocol: Protocol) {
@@ -111,6 +113,7 @@ pub async fn thin(stage: Arc<Stage>, protocol: Protocol) {
         overtaken: None,
         held_up: Vec::new(),
         late: Vec::new(),
+        has_stragglers: false,
     };
     let (mut holder, mut id) = (None, format!("{protocol:?}"));
     for deal in (0..).map(|count| (number, count)) {
@@ -126,6 +129,11 @@ pub async fn thin(stage: Arc<Stage>, protocol: Protocol) {
         let fate;
         (fate, holder) = it.transact(deal, present).await;
         it.stage.ledger.lock().settle(deal, fate);
+        // In the last release, only a new epoch keeps an old client's stragglers out of its next transaction.
+        let is_exposed = it.stage.has_release && protocol == Protocol::OldKafka;
+        if std::mem::take(&mut it.has_stragglers) && is_exposed {
+            holder = None;
+        }
         if is_calm && fate == Fate::Committed {
             return;
         }
@@ -205,7 +213,7 @@ impl Transactor {
     /// May have a copy of a request arrive after its transaction has ended. Returns whether it has kept one for that.
     fn delay(&mut self, request: Request) -> bool {
         match self.line.protocol {
-            Protocol::OldKafka if fastrand::bool() => return false,
+            Protocol::OldKafka if self.stage.has_release || fastrand::bool() => return false,
             Protocol::OldKafka => self.held_up.push(self.line.hold_up(request)),
             Protocol::Grpc | Protocol::Kafka => self.fresh.push(request),
         }
@@ -227,7 +235,10 @@ impl Transactor {
                 late.arrive().await;
             }
             match self.line.send(&request).await {
-                Answer::Again => pause().await,
+                Answer::Again => {
+                    self.has_stragglers |= !matches!(request.1, Step::Write(..));
+                    pause().await;
+                }
                 Answer::Done(_) if fastrand::u8(..8) == 0 => {}
                 answer => return (answer, in_doubt),
             }
