@@ -1,6 +1,7 @@
 //! Kafka's descriptions of a group name only the topics that the user has a right on.
 
 use bytes::{BufMut, Bytes};
+use kafka_protocol::ResponseError::TopicAuthorizationFailed;
 use kafka_protocol::messages::consumer_protocol_assignment::TopicPartition;
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use kafka_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
@@ -89,7 +90,7 @@ async fn a_classic_member_is_described_without_them() {
 }
 
 #[tokio::test]
-async fn a_member_of_a_consumer_group_is_described_without_them() {
+async fn a_consumer_group_that_reads_one_is_not_described() {
     let (_locked, mut admin, mut ann) = start().await;
     let join = ConsumerGroupHeartbeatRequest::default()
         .with_group_id(GroupId(GROUP.into()))
@@ -100,16 +101,13 @@ async fn a_member_of_a_consumer_group_is_described_without_them() {
     assert_eq!(admin.ask(&join, 1).await.error_code, 0);
 
     let describe = ConsumerGroupDescribeRequest::default().with_group_ids(vec![join.group_id]);
-    for (wire, expected) in [(&mut admin, &TOPICS[..]), (&mut ann, &TOPICS[..1])] {
-        let member = wire.ask(&describe, 1).await.groups[0].members.remove(0);
-        let subscribed = member.subscribed_topic_names.iter().map(|it| it.as_str());
-        assert_eq!(Vec::from_iter(subscribed), expected);
-        for assignment in [member.assignment, member.target_assignment] {
-            let topics = assignment.topic_partitions.iter();
-            assert_eq!(
-                Vec::from_iter(topics.map(|it| it.topic_name.as_str())),
-                expected
-            );
-        }
-    }
+    let member = admin.ask(&describe, 1).await.groups[0].members.remove(0);
+    let topics = member.assignment.topic_partitions.iter();
+    assert_eq!(
+        Vec::from_iter(topics.map(|it| it.topic_name.as_str())),
+        TOPICS
+    );
+    let refused = ann.ask(&describe, 1).await.groups.remove(0);
+    assert_eq!(refused.error_code, TopicAuthorizationFailed.code());
+    assert!(!format!("{refused:?}").contains(TOPICS[1]), "{refused:?}");
 }

@@ -25,7 +25,7 @@ pub struct Wanted {
     pub partition: u32,
     /// The first offset.
     pub offset: Offset,
-    /// The most to take from this partition, unless its first batch is larger.
+    /// The most to take from this partition, unless it gives the response's first batch and that is larger.
     pub max_bytes: usize,
 }
 
@@ -63,21 +63,19 @@ struct Part {
 }
 
 impl Part {
-    /// Reads once, and returns how much it took, or `None` if that was over `room`. `is_first` allows one such batch.
-    async fn read(&mut self, room: usize, is_first: bool) -> Result<Option<usize>, Error> {
+    /// Reads once, and returns how much it took. Only the response's first batch may pass `room` or the part's own limit.
+    async fn read(&mut self, room: usize, is_first: bool) -> Result<usize, Error> {
         let max_bytes = u32::try_from(self.room.min(room)).unwrap_or(u32::MAX);
-        if max_bytes == 0 && !is_first {
-            return Ok((room > 0).then_some(0));
-        }
-        let batches = self.partition.read(self.next, max_bytes).await?;
+        let batches = match (is_first, max_bytes) {
+            (true, _) => self.partition.read(self.next, max_bytes).await?,
+            (false, 0) => return Ok(0),
+            (false, _) => self.partition.read_within(self.next, max_bytes).await?,
+        };
         let bytes = batches.iter().map(|batch| batch.bytes().len()).sum();
-        if bytes > room && !is_first {
-            return Ok(None);
-        }
         self.next = batches.last().map_or(self.next, Batch::end_offset);
         self.room = self.room.saturating_sub(bytes);
         self.batches.extend(batches);
-        Ok(Some(bytes))
+        Ok(bytes)
     }
 }
 
@@ -161,12 +159,7 @@ impl Broker {
                     Err(denial) => Err(denial),
                 };
                 match read {
-                    // Reading on would load a batch from every other partition only to drop it.
-                    Ok(None) => {
-                        is_cut_short = true;
-                        break;
-                    }
-                    Ok(Some(bytes)) => {
+                    Ok(bytes) => {
                         self.monitor
                             .count_read(&topic.name, bytes as u64, started.elapsed());
                         total += bytes;

@@ -31,8 +31,8 @@ pub use error::{Error, ErrorKind};
 pub use gather::{Gathered, Quota, Wanted};
 pub use logins::{LOGIN_TIMEOUT, MIN_PASSWORD_CHARACTERS, Scram};
 pub use millrace_cluster::{
-    Catalog, Grant, NewTopic, NodeStatus, Resource, Right, SETTINGS, Setting, SettingKind, Status,
-    Topic, check_name, new_defaults, read_settings, setting_name,
+    Assignment, Catalog, Grant, NewTopic, NodeStatus, Resource, Right, SETTINGS, Setting,
+    SettingKind, Status, Topic, check_name, new_defaults, read_settings, setting_name,
 };
 pub use millrace_partition::{Found, Isolation, ProducerState};
 pub use millrace_replication::Leader;

@@ -93,6 +93,8 @@ pub struct BatchResult {
     pub record_indexes: Vec<u32>,
     /// Its first offset, once a majority has synced it.
     pub result: Result<Offset, Error>,
+    /// If it is a repeat, the latest timestamp that its first attempt was stored with.
+    pub first_timestamp: Option<i64>,
 }
 
 /// What holds for every round of one write.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use millrace_cluster::{Catalog, Feature, Underway};
+use millrace_cluster::{Assignment, Catalog, Feature, Underway};
 use millrace_partition::{Partition, Seal, Standing};
 use millrace_record::Offset;
 use millrace_replication::{GroupPlan, next_tick};
@@ -77,6 +77,7 @@ impl Broker {
         name: &str,
         count: u32,
         overrides: Override,
+        assignment: &Assignment,
     ) -> Result<Arc<Topic>, Error> {
         loop {
             let topic = self.cluster.current_topic(name).await?;
@@ -85,7 +86,7 @@ impl Broker {
                 None if count == topic.partition_count() => return Ok(topic),
                 None => {
                     self.check_resize(&topic, count, overrides).await?;
-                    if !self.cluster.begin_resize(&topic, count).await? {
+                    if !self.cluster.begin_resize(&topic, count, assignment).await? {
                         continue;
                     }
                     count

@@ -16,7 +16,7 @@ use crate::state::State;
 use crate::topic::check_name;
 use crate::wire::command::Kind;
 use crate::wire::{AlterTopic, CreateTopic, Placement, Refusal, RemoveTopic, ReplicaOrigin};
-use crate::{Cluster, ClusterError, Feature, Topic};
+use crate::{Assignment, Cluster, ClusterError, Feature, Topic};
 
 const DEFAULT_PARTITIONS: u32 = 3;
 /// How long a new partition may take to be led, after the one before it.
@@ -28,7 +28,7 @@ const FIRST_REGISTRATION: Duration = Duration::from_secs(2);
 const LOOK_AGAIN: Duration = Duration::from_millis(10);
 
 /// A topic to create.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct NewTopic {
     /// Its name.
     pub name: String,
@@ -36,6 +36,8 @@ pub struct NewTopic {
     pub partitions: Option<u32>,
     /// 3 if missing. A smaller cluster gives it one on each node, and the rest once it has three nodes.
     pub replicas: Option<u32>,
+    /// The nodes of its `partitions`, if the cluster is not to choose them.
+    pub assignment: Assignment,
     /// Settings, as people write them.
     pub config: BTreeMap<String, String>,
     /// Succeeds if the topic exists.
@@ -71,12 +73,13 @@ impl Cluster {
             let replicas = replica_count(&state, new.replicas)?;
             let count = new.partitions.unwrap_or(DEFAULT_PARTITIONS);
             (!state.topics.contains_key(&new.name))
-                .then(|| self.place(&state, &[], count, replicas))
+                .then(|| self.place(&state, &[], count, replicas, &new.assignment))
                 .transpose()?
         };
         let (id, name) = (TopicId::random().to_string(), new.name.clone());
         let origin = match new.replicas {
             _ if !self.supports(Feature::Level4) => ReplicaOrigin::Unrecorded,
+            _ if new.assignment.is_given() => ReplicaOrigin::Assigned,
             Some(_) => ReplicaOrigin::Chosen,
             None => ReplicaOrigin::Default,
         };
@@ -212,6 +215,16 @@ impl Cluster {
         self.check_room(&self.metadata().await?.state.read(), present, count)
     }
 
+    /// Checks that new partitions could be on these nodes.
+    pub async fn check_assignment(&self, assignment: &Assignment) -> Result<(), ClusterError> {
+        let metadata = self.current().await?;
+        await_level(metadata).await;
+        let is_up = |node| self.replication.is_up(node);
+        assignment
+            .placements(&metadata.state.read(), 0, is_up)
+            .map(drop)
+    }
+
     /// How many replicas a new topic gets that asks for this many, if it may.
     pub async fn replica_count(&self, asked: Option<u32>) -> Result<u32, ClusterError> {
         replica_count(&self.metadata().await?.state.read(), asked).map(|count| count as u32)
@@ -244,9 +257,18 @@ impl Cluster {
         present: &[GroupPlan],
         count: u32,
         replicas: usize,
+        assignment: &Assignment,
     ) -> Result<Vec<Placement>, ClusterError> {
         self.check_room(state, present.len(), count)?;
         let more = count.saturating_sub(present.len() as u32);
+        if assignment.is_given() {
+            return match assignment.0.len() == more as usize {
+                true => assignment.placements(state, replicas, |it| self.replication.is_up(it)),
+                false => Err(ClusterError::Invalid(format!(
+                    "{more} partitions are to be added; give the nodes of each"
+                ))),
+            };
+        }
         let staying = state
             .loads
             .iter()

@@ -1,6 +1,7 @@
 //! Look-ups in this node's copy of the metadata, for callers that make many.
 
 use std::collections::BTreeMap;
+use std::ops::Bound;
 use std::sync::Arc;
 
 use boot_time::Instant;
@@ -39,6 +40,29 @@ impl Catalog<'_> {
     /// The topic of this name.
     pub fn topic(&self, name: &str) -> Option<Arc<Topic>> {
         self.0.state.read().topics.get(name).cloned()
+    }
+
+    /// Whether another topic's name differs from this one only in `.` and `_`.
+    pub fn has_look_alike(&self, name: &str) -> bool {
+        let topics = &self.0.state.read().topics;
+        let begins_a_name = |start: &String| {
+            let mut later =
+                topics.range::<str, _>((Bound::Included(start.as_str()), Bound::Unbounded));
+            later
+                .next()
+                .is_some_and(|(name, _)| name.starts_with(start))
+        };
+        let mut words = name.split(['.', '_']);
+        let mut starts = Vec::from_iter(words.next().map(String::from));
+        for word in words {
+            let longer = starts
+                .iter()
+                .flat_map(|start| ['.', '_'].map(|joint| format!("{start}{joint}{word}")));
+            starts = longer.filter(begins_a_name).collect();
+        }
+        starts
+            .iter()
+            .any(|it| it != name && topics.contains_key(it))
     }
 
     /// The topic with this id.

@@ -8,6 +8,7 @@ mod absence;
 mod addresses;
 mod admin;
 mod admission;
+mod assignment;
 mod calls;
 mod catalog;
 mod cluster;
@@ -54,6 +55,7 @@ mod wire {
 
 pub use absence::{ensure_not_frozen, health_name};
 pub use admin::NewTopic;
+pub use assignment::Assignment;
 pub use catalog::Catalog;
 pub use cluster::{Cluster, ClusterSettings, OpenReplica, Replicated};
 pub use contact::Contact;

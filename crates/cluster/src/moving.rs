@@ -14,7 +14,7 @@ use crate::machine::{GROUP, Metadata};
 use crate::planner::{Family, Host, Hosts, Placed, move_leaders, move_replicas};
 use crate::state::State;
 use crate::wire::command::Kind;
-use crate::wire::{Move, Moves};
+use crate::wire::{Move, Moves, ReplicaOrigin};
 use crate::{Cluster, Topic, member_key};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -48,15 +48,16 @@ impl Cluster {
                 .filter(|it| !self.awaits_only_replica(it))
                 .map(viable)
                 .collect(),
+            is_assigned: false,
         };
         let replicas = |topic: &Topic| match self.founding() {
             Some(founding) if growth::is_due(topic, state, founding) => DEFAULT_REPLICAS,
             _ => topic.replicas as usize,
         };
-        let topics = state
-            .topics
-            .values()
-            .map(|it| family(replicas(it), &it.partitions));
+        let topics = state.topics.values().map(|it| Family {
+            is_assigned: it.replica_origin == ReplicaOrigin::Assigned,
+            ..family(replicas(it), &it.partitions)
+        });
         [
             vec![family(growth::shard_replicas(state), &state.shards)],
             topics.collect(),

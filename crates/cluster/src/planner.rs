@@ -34,6 +34,8 @@ pub struct Placed {
 pub struct Family {
     pub replicas: usize,
     pub groups: Vec<Placed>,
+    /// Its nodes were given by hand. It is repaired, and never balanced.
+    pub is_assigned: bool,
 }
 
 pub type Hosts = BTreeMap<NodeId, Host>;
@@ -126,14 +128,19 @@ pub fn move_replicas(
         family: Tally::default(),
         all,
     };
-    for Family { replicas, groups } in families {
+    for Family {
+        replicas,
+        groups,
+        is_assigned,
+    } in families
+    {
         spread.family = Tally::of(groups, usize::MAX);
         for group in groups {
             if *slots == 0 && !group.is_moving {
                 continue;
             }
             let mut nodes = repaired(hosts, &spread, &group.nodes, hosts.len().min(*replicas));
-            if balancing && !group.is_moving && nodes == group.nodes {
+            if balancing && !is_assigned && !group.is_moving && nodes == group.nodes {
                 improve(hosts, &spread, &mut nodes);
             }
             if nodes != group.nodes {
@@ -215,7 +222,7 @@ pub fn move_leaders(families: &[Family], slots: usize) -> Vec<Placed> {
         family: Tally::default(),
         all,
     };
-    for family in families {
+    for family in families.iter().filter(|it| !it.is_assigned) {
         let mut groups = family.groups.clone();
         spread.family = Tally::of(&groups, 1);
         while moves.len() < slots

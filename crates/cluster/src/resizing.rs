@@ -11,7 +11,7 @@ use crate::machine::GROUP;
 use crate::wire::command::Kind;
 use crate::wire::resize_topic::Step;
 use crate::wire::{Begin, Boundary, Free, Moves, Publish, Refusal, ResizeTopic};
-use crate::{Cluster, ClusterError, Topic};
+use crate::{Assignment, Cluster, ClusterError, Topic};
 
 /// How long a caller waits for a resize to end. It goes on regardless.
 const RESIZE_WAIT: Duration = Duration::from_secs(120);
@@ -27,7 +27,12 @@ impl Cluster {
     }
 
     /// Begins a resize, with any partitions that it needs. Returns false if the topic has changed meanwhile.
-    pub async fn begin_resize(&self, topic: &Topic, count: u32) -> Result<bool, ClusterError> {
+    pub async fn begin_resize(
+        &self,
+        topic: &Topic,
+        count: u32,
+        assignment: &Assignment,
+    ) -> Result<bool, ClusterError> {
         if !topic.has_epochs_left() {
             let message = format!(
                 "topic {:?} has been resized as often as a topic can be; copy it to a new one",
@@ -41,6 +46,7 @@ impl Cluster {
             &topic.partitions,
             count,
             topic.replica_count() as usize,
+            assignment,
         )?;
         self.step(
             topic,
@@ -48,6 +54,7 @@ impl Cluster {
                 count,
                 partitions,
                 frees: topic.frees(),
+                is_assigned: assignment.is_given(),
             }),
         )
         .await

@@ -150,7 +150,10 @@ impl State {
                 for id in &growth.ids {
                     // A topic may have been deleted meanwhile.
                     _ = self.change(topic_id(id)?, |_, topic| {
-                        if topic.replica_origin != ReplicaOrigin::Chosen {
+                        if !matches!(
+                            topic.replica_origin,
+                            ReplicaOrigin::Chosen | ReplicaOrigin::Assigned
+                        ) {
                             topic.replicas = topic.replicas.max(growth.replicas);
                         }
                         Ok(())

@@ -38,6 +38,8 @@ pub struct Group {
     pub polled: bool,
     /// Rises with each rebalance. It stays 0 until a polling member reconciles.
     pub assignment_epoch: i32,
+    /// Set while the targets are from this earlier assignment epoch, because members have left and none has polled since.
+    pub stale_since: Option<i32>,
     pub members: BTreeMap<String, Member>,
     /// Set while the latest members are classic ones. Then `members` is empty, and otherwise `classic` is.
     pub round: Option<Round>,
@@ -165,9 +167,17 @@ impl Group {
         self.member(sender)?;
         self.members.remove(&sender.member);
         self.changed.extend(Self::keys_of(&sender.member));
-        if !self.downgrade() {
-            self.rebalance();
+        if self.downgrade() {
+            return Ok(());
         }
+        if self.members.is_empty() || !self.members.values().all(Member::reconciles) {
+            self.rebalance();
+            return Ok(());
+        }
+        // Nobody would hear of new targets before the next poll, so members that leave together cost one assignment.
+        self.stale_since.get_or_insert(self.assignment_epoch);
+        self.raise_assignment_epoch();
+        self.find_heirs();
         Ok(())
     }
 
@@ -220,6 +230,7 @@ impl Group {
             round: self.round.clone(),
             polled: self.polled,
             assignment_epoch: self.assignment_epoch,
+            stale_since: self.stale_since,
             ..Description::default()
         }
     }
@@ -357,12 +368,23 @@ impl Group {
         }
     }
 
-    /// Computes the targets anew, revokes what must move, and grants what is free.
+    /// Begins the next assignment epoch, and assigns for it.
     pub fn rebalance(&mut self) {
-        self.forget_unused_topics();
+        self.raise_assignment_epoch();
+        self.assign();
+    }
+
+    fn raise_assignment_epoch(&mut self) {
         if self.assignment_epoch > 0 {
             self.assignment_epoch = self.assignment_epoch.saturating_add(1);
+            self.changed.insert(Key::Group);
         }
+    }
+
+    /// Computes the targets anew, revokes what must move, and grants what is free.
+    pub fn assign(&mut self) {
+        self.forget_unused_topics();
+        self.stale_since = None;
         let (epoch, assignor, counts) =
             (self.next_epoch(), self.assignor(), self.partition_counts());
         let mut members: Vec<_> = self.members.iter_mut().collect();

@@ -280,7 +280,7 @@ impl Group {
             ..Round::default()
         });
         self.changed.extend([Key::Round, Key::Group]);
-        self.assignment_epoch = 0;
+        (self.assignment_epoch, self.stale_since) = (0, None);
         self.heirs.clear();
         self.forget_unused_topics();
         true

@@ -8,7 +8,9 @@ use std::iter::repeat;
 
 use crate::group::{Group, Key};
 use crate::member::{Member, Partitions, pack, unpack};
-use crate::wire::{Claim, MemberRecord, Offset, Partition, Polling, Reconciliation, Refusal};
+use crate::wire::{
+    Claim, Description, MemberRecord, Offset, Partition, Polling, Reconciliation, Refusal,
+};
 
 /// The partitions that a polling member may hold.
 #[derive(Default)]
@@ -75,14 +77,15 @@ impl MemberRecord {
     }
 
     /// Whether a poll would move a polling member on. `holds` is all that it reports, if it does.
-    pub fn has_news(&self, assignment_epoch: i32, holds: Option<&Partitions>) -> bool {
-        let Some(polling) = self.polling.as_ref().filter(|it| it.told == self.epoch) else {
+    pub fn has_news(&self, group: &Description, holds: Option<&Partitions>) -> bool {
+        let is_told = |it: &&Polling| it.told == self.epoch && group.stale_since.is_none();
+        let Some(polling) = self.polling.as_ref().filter(is_told) else {
             return true;
         };
         let withdrawn = polling.withdrawn();
         match polling.reconciliation {
             None => holds.is_some_and(|it| !unpack(&self.revoked).is_subset(it)),
-            Some(_) if withdrawn.is_empty() => polling.last_epoch != assignment_epoch,
+            Some(_) if withdrawn.is_empty() => polling.last_epoch != group.assignment_epoch,
             Some(_) => holds.is_some_and(|it| it.is_disjoint(&withdrawn)),
         }
     }

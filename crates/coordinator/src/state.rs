@@ -256,7 +256,8 @@ impl State {
             return Ok((group.answer_in_disguise(claim, until)?, true));
         } else if group.round.is_none() {
             let (member, _) = group.polling_member(claim)?;
-            answer.assignment_epoch = group.assignment_epoch;
+            (answer.assignment_epoch, answer.stale_since) =
+                (group.assignment_epoch, group.stale_since);
             let topics = member.profile.topics.iter();
             let mut serials: BTreeSet<_> = member.owned.iter().map(|owned| owned.topic).collect();
             serials.extend(topics.filter_map(|name| Some(group.topics.get(name)?.serial)));

@@ -35,6 +35,7 @@ impl TopicService for Front {
             replicas: given(replica_count),
             config,
             if_not_exists,
+            ..NewTopic::default()
         };
         let (topic, created) = access.create_topic(new).await.map_err(status)?;
         Ok(Response::new(CreateTopicResponse {
@@ -131,7 +132,7 @@ impl TopicService for Front {
             Override::Nothing
         };
         let topic = access
-            .resize_topic(name, *partition_count, overrides)
+            .resize_topic(name, *partition_count, overrides, &Default::default())
             .await
             .map_err(status)?;
         Ok(Response::new(ResizeTopicResponse {

@@ -97,7 +97,7 @@ pub async fn create(
         partitions,
         replicas,
         config: as_meant(&config)?,
-        if_not_exists: false,
+        ..NewTopic::default()
     };
     Ok(Json(
         json!({"name": access.create_topic(new).await?.0.name}),

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::codes::{Refused, of_partition};
-use crate::fetch::Fetches;
+use crate::fetch::Session;
 use crate::frame::{Envelope, Fault};
 use crate::produce::Writes;
 use crate::sasl::Login;
@@ -36,7 +36,7 @@ pub struct Client {
     pub login: Mutex<Login>,
     pub writes: Mutex<Writes>,
     pub origin: Arc<Origin>,
-    pub fetches: Mutex<Fetches>,
+    pub fetch_session: Mutex<Option<Session>>,
 }
 
 /// One request.
@@ -68,7 +68,7 @@ impl Client {
             ends,
             writes: Mutex::default(),
             origin: Arc::default(),
-            fetches: Mutex::default(),
+            fetch_session: Mutex::default(),
         })
     }
 }

@@ -1,5 +1,7 @@
 //! The consumer group protocol (KIP-848), in which the coordinator assigns.
 
+use std::collections::HashSet;
+
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, ConsumerGroupHeartbeatRequest,
@@ -73,6 +75,10 @@ impl Call {
     ) -> Result<described::DescribedGroup, Refused> {
         self.check_group(Right::Describe, name)?;
         match self.access.group(name).await {
+            Ok(Some(group)) if reads_hidden_topic(&group) => Err(Refused::new(
+                ResponseError::TopicAuthorizationFailed,
+                "the group reads a topic that this user has no right on",
+            )),
             Ok(Some(group)) if group.round.is_none() => Ok(describe(&group)),
             // The client then asks for it as a classic group.
             Ok(_) => Err(Refused::new(
@@ -110,13 +116,15 @@ impl Call {
         }
         let response =
             ConsumerGroupHeartbeatResponse::default().with_member_id(Some(text(&claim.member)));
-        let refuse = |failure| refusal(failure, &group, epoch);
         if matches!(epoch, LEAVING | LEAVING_FOR_NOW) {
-            self.access
+            return match self
+                .access
                 .quit(&group, claim, epoch == LEAVING_FOR_NOW)
                 .await
-                .map_err(refuse)?;
-            return Ok(response.with_member_epoch(epoch));
+            {
+                Ok(()) => Ok(response.with_member_epoch(epoch)),
+                Err(failure) => Err(self.refuse_heartbeat(failure, &group, epoch).await),
+            };
         }
         let holds = request.topic_partitions.map(|topics| {
             let indexes =
@@ -143,11 +151,10 @@ impl Call {
         };
         let pattern = heartbeat.check_pattern();
         pattern.map_err(|error| Refused::new(ResponseError::InvalidRegularExpression, error))?;
-        let standing = self
-            .access
-            .heartbeat(&group, heartbeat)
-            .await
-            .map_err(refuse)?;
+        let standing = match self.access.heartbeat(&group, heartbeat).await {
+            Ok(standing) => standing,
+            Err(failure) => return Err(self.refuse_heartbeat(failure, &group, epoch).await),
+        };
         let interval_ms = if standing.is_waiting {
             INTERVAL_WHILE_WAITING_MS
         } else {
@@ -162,6 +169,16 @@ impl Call {
             .with_member_epoch(standing.epoch)
             .with_heartbeat_interval_ms(interval_ms.min(session_timeout.as_millis() / 4) as i32)
             .with_assignment((is_full || standing.is_news).then_some(assignment)))
+    }
+
+    /// The coordinator says the same of a missing member and of a missing group, which Kafka tells apart.
+    async fn refuse_heartbeat(&self, mut failure: Failure, group: &str, epoch: i32) -> Refused {
+        if matches!(failure, Failure::Refused(Refusal::NoMember))
+            && matches!(self.access.group(group).await, Ok(None))
+        {
+            failure = Failure::Refused(Refusal::NoGroup);
+        }
+        refusal(failure, group, epoch)
     }
 }
 
@@ -221,6 +238,14 @@ fn refusal(failure: Failure, group: &str, epoch: i32) -> Refused {
     Refused::new(code, failure.explain(group))
 }
 
+/// Whether a member has partitions of a topic that has been left out of the description, as the caller may not see it.
+fn reads_hidden_topic(group: &Description) -> bool {
+    let seen = HashSet::<_>::from_iter(group.topics.iter().map(|topic| topic.serial));
+    let members = group.members.values();
+    let mut runs = members.flat_map(|member| member.owned.iter().chain(&member.target));
+    runs.any(|run| !seen.contains(&run.topic))
+}
+
 fn describe(group: &Description) -> described::DescribedGroup {
     let assignment = |runs: &[PartitionRun]| {
         let topics = runs.iter().filter_map(|run| {
@@ -277,7 +302,7 @@ fn describe(group: &Description) -> described::DescribedGroup {
     described::DescribedGroup::default()
         .with_group_state(state(group).into())
         .with_group_epoch(epoch)
-        .with_assignment_epoch(epoch)
+        .with_assignment_epoch(group.stale_since.unwrap_or(epoch))
         .with_assignor_name(assignor.map_or("", |&(name, _)| name).into())
         .with_members(members.collect())
 }

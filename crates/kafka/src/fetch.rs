@@ -19,7 +19,8 @@ use kafka_protocol::messages::{FetchRequest, FetchResponse};
 use millrace_broker::{Gathered, Isolation, Quota, Topic, Wanted};
 use millrace_record::{Batch, Offset};
 
-use self::session::{NO_SESSION, Session};
+use self::session::NO_SESSION;
+pub use self::session::Session;
 use self::splice::splice;
 use crate::call::{Call, Led, Named, broker_id, isolation, partition_of};
 use crate::codes::of_partition;
@@ -33,14 +34,6 @@ const PARTITION_BYTES: usize = 512;
 const FOLLOWERS: i16 = 11;
 const TOPIC_IDS: i16 = 13;
 const LEADER_HINTS: i16 = 16;
-
-/// What a connection's fetches leave for the next.
-#[derive(Default)]
-pub struct Fetches {
-    session: Option<Session>,
-    /// Where the next starts among its partitions.
-    turn: usize,
-}
 
 /// One partition's part of a response.
 struct Answer {
@@ -72,34 +65,39 @@ fn drop_repeats(topics: &mut [FetchTopic]) {
 impl Call {
     pub async fn fetch(&self, mut request: FetchRequest) -> Result<Vec<Bytes>, Fault> {
         let mut response = FetchResponse::default();
-        if let Err(code) = self.complete_fetch(&mut request) {
-            return splice(
-                self.envelope,
-                &response.with_error_code(code.code()),
-                Vec::new(),
-            );
-        }
+        let ranks = match self.complete_fetch(&mut request) {
+            Ok(ranks) => ranks,
+            Err(code) => {
+                return splice(
+                    self.envelope,
+                    &response.with_error_code(code.code()),
+                    Vec::new(),
+                );
+            }
+        };
         let count = request
             .topics
             .iter()
             .map(|it| it.partitions.len())
             .sum::<usize>();
         let _waiting = self.client.caller.inflow.hold(count * PARTITION_BYTES);
-        let answers = self.read_partitions(&request).await?;
+        let answers = self.read_partitions(&request, &ranks).await?;
         response.node_endpoints = self.named_leaders(&answers).await?;
 
         let (mut answers, mut records) = (answers.into_iter(), Vec::new());
-        let fetches = &mut *self.client.fetches.lock();
-        let mut session = fetches
-            .session
+        let mut session = self.client.fetch_session.lock();
+        let mut session = session
             .as_mut()
             .filter(|_| request.session_epoch != NO_SESSION);
         response.session_id = session.as_ref().map_or(0, |session| session.id);
         for asked in request.topics {
             let (key, mut partitions) = ((asked.topic, asked.topic_id), Vec::new());
             for Answer { data, batches } in answers.by_ref().take(asked.partitions.len()) {
-                let is_news = session.as_mut().is_none_or(|it| it.is_news(&key, &data));
-                if is_news || !batches.is_empty() {
+                let has_batches = !batches.is_empty();
+                if session
+                    .as_mut()
+                    .is_none_or(|it| it.is_news(&key, &data, has_batches))
+                {
                     partitions.push(data);
                     records.push(batches);
                 }
@@ -113,27 +111,31 @@ impl Call {
         splice(self.envelope, &response, records)
     }
 
-    /// Makes a request name each partition that is to be read, once.
-    fn complete_fetch(&self, request: &mut FetchRequest) -> Result<(), ResponseError> {
+    /// Makes a request name each partition that is to be read, once. Returns their ranks, if its session decides their order.
+    fn complete_fetch(&self, request: &mut FetchRequest) -> Result<Vec<u64>, ResponseError> {
         if self.version() >= TOPIC_IDS && !matches!(request.isolation_level, 0 | 1) {
             return Err(ResponseError::UnknownServerError);
         }
         drop_repeats(&mut request.topics);
         let (session, inflow) = (
-            &mut self.client.fetches.lock().session,
+            &mut self.client.fetch_session.lock(),
             &self.client.caller.inflow,
         );
         Session::advance(session, request, self.version(), inflow)
     }
 
-    /// An answer for each partition, in the request's order.
-    async fn read_partitions(&self, request: &FetchRequest) -> Result<Vec<Answer>, Fault> {
+    /// An answer for each partition, in the request's order. They are read in that of their `ranks`, if they have any.
+    async fn read_partitions(
+        &self,
+        request: &FetchRequest,
+        ranks: &[u64],
+    ) -> Result<Vec<Answer>, Fault> {
         let named = request
             .topics
             .iter()
             .map(|it| Named(&it.topic, it.topic_id));
         let topics = self.topics(&Vec::from_iter(named)).await?;
-        let (mut answers, mut wanted, mut places) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut answers, mut reads) = (Vec::new(), Vec::new());
         let mut is_urgent = false;
         for (asked, topic) in request.topics.iter().zip(topics) {
             let topic = topic.map_err(|code| match code {
@@ -147,10 +149,7 @@ impl Call {
                     .with_partition_index(asked.partition)
                     .with_high_watermark(-1);
                 match self.want(&topic, asked, &mut data).await {
-                    Ok(place) => {
-                        places.push(answers.len());
-                        wanted.push(place);
-                    }
+                    Ok(wanted) => reads.push((answers.len(), wanted)),
                     Err(code) => self.refuse_fetch(&topic, code, &mut data),
                 }
                 is_urgent |= data.error_code != 0 || data.diverging_epoch.epoch >= 0;
@@ -161,10 +160,8 @@ impl Call {
             }
         }
 
-        // The first partitions of a wide request would otherwise fill every response.
-        let turn = self.client.fetches.lock().turn % wanted.len().max(1);
-        wanted.rotate_left(turn);
-        places.rotate_left(turn);
+        reads.sort_by_key(|&(place, _)| ranks.get(place));
+        let (places, wanted): (Vec<_>, Vec<_>) = reads.into_iter().unzip();
         let max_wait = Duration::from_millis(request.max_wait_ms.max(0) as u64);
         let quota = Quota {
             min_bytes: if is_urgent || wanted.is_empty() {
@@ -178,10 +175,6 @@ impl Call {
         };
         let outflow = &self.client.caller.outflow;
         let gathered = self.access.gather(&wanted, quota, outflow).await;
-        let served = gathered
-            .iter()
-            .position(|it| it.as_ref().is_ok_and(|it| !it.batches.is_empty()));
-        self.client.fetches.lock().turn = turn + served.map_or(0, |first| first + 1);
         for (place, gathered) in places.into_iter().zip(gathered) {
             let answer = &mut answers[place];
             match gathered {

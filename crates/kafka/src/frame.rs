@@ -12,7 +12,7 @@ use crate::apis::{APIS, Api};
 
 /// A frame is given this much at first, and more only as its bytes arrive.
 const FIRST_ALLOCATION_BYTES: usize = 1 << 20;
-const MAX_CLIENT_ID_BYTES: usize = 200;
+const MAX_CLIENT_ID_BYTES: usize = 255;
 const MAX_HEADER_TAGS: usize = 100;
 
 /// Why a connection is closed. The protocol has no way to tell the client.

@@ -36,6 +36,7 @@ pub fn state(group: &Description) -> &'static str {
     match (group.phase(), group.round.as_ref().map(Round::stage)) {
         (Phase::Empty, _) => "Empty",
         (Phase::Stable, _) => "Stable",
+        (Phase::Rebalancing, None) if group.stale_since.is_some() => "Assigning",
         (Phase::Rebalancing, None) => "Reconciling",
         (Phase::Rebalancing, Some(Stage::Dealing)) => "CompletingRebalance",
         (Phase::Rebalancing, Some(_)) => "PreparingRebalance",

@@ -183,15 +183,18 @@ impl Call {
             if may_create && created < MAX_CREATED && check_name(name).is_ok() && !is_reserved(name)
             {
                 created += 1;
+                if self.access.has_look_alike(name).await.unwrap_or(false) {
+                    continue;
+                }
                 let new = NewTopic {
                     name: name.into(),
                     partitions: Some(self.settings().default_partitions),
-                    replicas: None,
-                    config: BTreeMap::new(),
                     if_not_exists: true,
+                    ..NewTopic::default()
                 };
                 match self.access.create_topic(new).await {
-                    Ok((made, _)) => *topic = Ok(made),
+                    // As in Kafka, the client finds the topic when it asks again.
+                    Ok(_) => {}
                     Err(error) if matches!(error.kind, ErrorKind::Denied(_)) => {
                         *topic = Err(ResponseError::TopicAuthorizationFailed)
                     }

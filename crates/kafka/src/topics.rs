@@ -1,12 +1,14 @@
-//! Creates, grows and deletes topics.
+//! Creates, grows and deletes topics. `assignments` reads the nodes that a request gives to new partitions.
+
+mod assignments;
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::Hash;
 use std::sync::Arc;
 
 use kafka_protocol::ResponseError::{
-    self, InvalidConfig, InvalidPartitions, InvalidReplicationFactor, InvalidRequest,
-    PolicyViolation,
+    self, InvalidConfig, InvalidPartitions, InvalidReplicaAssignment, InvalidReplicationFactor,
+    InvalidRequest, InvalidTopicException, PolicyViolation, RequestTimedOut,
 };
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
@@ -19,7 +21,9 @@ use kafka_protocol::messages::{
     CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest, CreateTopicsResponse,
     DeleteTopicsRequest, DeleteTopicsResponse,
 };
-use millrace_broker::{NewTopic, Override, Resource, Right, Topic, check_name, new_defaults};
+use millrace_broker::{
+    Assignment, NewTopic, Override, Resource, Right, Topic, check_name, new_defaults,
+};
 use uuid::Uuid;
 
 use crate::call::{Call, Named, exactly, text};
@@ -30,12 +34,6 @@ use crate::metadata::is_reserved;
 
 /// A count that the client leaves to the cluster.
 const DEFAULT: i32 = -1;
-
-fn placed_by_hand() -> Refused {
-    let message =
-        "Millrace places replicas itself; give a number of partitions and of replicas instead";
-    Refused::new(ResponseError::InvalidReplicaAssignment, message)
-}
 
 pub fn named_twice() -> Refused {
     Refused::new(InvalidRequest, "the request names this twice; name it once")
@@ -48,11 +46,16 @@ pub fn repeated<K: Hash + Eq>(keys: impl IntoIterator<Item = K>) -> HashSet<K> {
     repeats.collect()
 }
 
-/// The first entry with each key, and a refusal if there are more.
-fn once_each<'a, T, K: Hash + Eq>(
+/// The first entry with each key, and a refusal if there are more. A request that allows no time has every entry refused.
+fn to_be_done<'a, T, K: Hash + Eq>(
     entries: &'a [T],
+    timeout_ms: i32,
     key: impl Fn(&'a T) -> K,
 ) -> Vec<(&'a T, Result<(), Refused>)> {
+    if timeout_ms <= 0 {
+        let late = Refused::new(RequestTimedOut, "nothing was done; give a timeout above 0");
+        return Vec::from_iter(entries.iter().map(|entry| (entry, Err(late.clone()))));
+    }
     let (twice, mut seen) = (repeated(entries.iter().map(&key)), HashSet::new());
     let firsts = entries.iter().filter(|&entry| seen.insert(key(entry)));
     Vec::from_iter(firsts.map(|entry| match twice.contains(&key(entry)) {
@@ -87,7 +90,9 @@ impl Call {
         request: CreateTopicsRequest,
     ) -> Result<CreateTopicsResponse, Fault> {
         let mut response = CreateTopicsResponse::default();
-        for (asked, is_alone) in once_each(&request.topics, |it| it.name.as_str()) {
+        for (asked, is_alone) in
+            to_be_done(&request.topics, request.timeout_ms, |it| it.name.as_str())
+        {
             let created = match is_alone {
                 Ok(()) => self.create(asked, request.validate_only).await,
                 Err(refused) => Err(refused),
@@ -106,7 +111,9 @@ impl Call {
         request: CreatePartitionsRequest,
     ) -> Result<CreatePartitionsResponse, Fault> {
         let mut response = CreatePartitionsResponse::default();
-        for (asked, is_alone) in once_each(&request.topics, |it| it.name.as_str()) {
+        for (asked, is_alone) in
+            to_be_done(&request.topics, request.timeout_ms, |it| it.name.as_str())
+        {
             let (code, message) = fields(&match is_alone {
                 Ok(()) => self.grow(asked, request.validate_only).await,
                 refused => refused,
@@ -128,7 +135,7 @@ impl Call {
         let by_either = request.topics.into_iter().map(|it| (it.name, it.topic_id));
         let named = Vec::from_iter(by_name.chain(by_either));
         let mut found = Vec::new();
-        for ((name, id), is_alone) in once_each(&named, |it| it) {
+        for ((name, id), is_alone) in to_be_done(&named, request.timeout_ms, |it| it) {
             let topic = match (is_alone, name, id.is_nil()) {
                 (Err(refused), ..) => Err(refused),
                 (_, Some(name), true) => self.latest_topic(Named::name(name)).await,
@@ -190,8 +197,7 @@ impl Call {
             return Err(Refused::new(InvalidRequest, message));
         }
         self.require(Right::Create, Resource::Topic, &name)?;
-        check_name(&name)
-            .map_err(|error| Refused::of_admin(error, ResponseError::InvalidTopicException))?;
+        check_name(&name).map_err(|error| Refused::of_admin(error, InvalidTopicException))?;
         let exists = || {
             Refused::new(
                 ResponseError::TopicAlreadyExists,
@@ -207,8 +213,18 @@ impl Call {
             )) => {}
             Err(other) => return Err(other),
         }
+        let similar = access.has_look_alike(&name).await;
+        if similar.map_err(|error| Refused::of_admin(error, InvalidRequest))? {
+            let message = "another topic's name differs from this one only in '.' and '_', which Kafka's tools confuse; choose another";
+            return Err(Refused::new(InvalidTopicException, message));
+        }
         let config = config_of(asked)?;
-        let (partitions, replicas) = counts_of(asked)?;
+        let assignment = assignments::of_new_topic(asked)?;
+        self.check_assignment(&assignment).await?;
+        let (partitions, replicas) = match assignment.replica_count() {
+            Some(replicas) => (Some(assignment.0.len() as u32), Some(replicas)),
+            None => counts_of(asked)?,
+        };
         let partitions = partitions.unwrap_or(self.settings().default_partitions);
         let unplaceable = |error| Refused::of_admin(error, InvalidReplicationFactor);
         access.replica_count(replicas).await.map_err(unplaceable)?;
@@ -229,6 +245,7 @@ impl Call {
             name: name.clone(),
             partitions: Some(partitions),
             replicas,
+            assignment,
             config,
             if_not_exists: true,
         };
@@ -255,9 +272,8 @@ impl Call {
             );
             return Err(Refused::new(InvalidPartitions, message));
         }
-        if asked.assignments.is_some() {
-            return Err(placed_by_hand());
-        }
+        let assignment = assignments::of_growth(asked, &topic)?;
+        self.check_assignment(&assignment).await?;
         let strands_keys = access.has_compacted_records(&topic).await;
         if strands_keys.map_err(|error| Refused::of_admin(error, InvalidPartitions))? {
             let message = format!(
@@ -269,11 +285,19 @@ impl Call {
         let grown = match checks_only {
             true => access.check_growth(topic.partitions.len(), count).await,
             false => access
-                .resize_topic(&topic.name, count, Override::AsInKafka)
+                .resize_topic(&topic.name, count, Override::AsInKafka, &assignment)
                 .await
                 .map(drop),
         };
         grown.map_err(|error| Refused::of_admin(error, PolicyViolation))
+    }
+
+    async fn check_assignment(&self, assignment: &Assignment) -> Result<(), Refused> {
+        if !assignment.is_given() {
+            return Ok(());
+        }
+        let checked = self.access.check_assignment(assignment).await;
+        checked.map_err(|error| Refused::of_admin(error, InvalidReplicaAssignment))
     }
 }
 
@@ -300,15 +324,11 @@ fn counts_of(asked: &CreatableTopic) -> Result<(Option<u32>, Option<u32>), Refus
             format!("a topic cannot have {count} {what}; ask for 1 or more, or -1 for the default"),
         )),
     };
-    let replicas = asked.replication_factor.into();
-    if !asked.assignments.is_empty() {
-        let message = "the request gives both an assignment and a count; give counts alone";
-        return Err(match (asked.num_partitions, replicas) {
-            (DEFAULT, DEFAULT) => placed_by_hand(),
-            _ => Refused::new(InvalidRequest, message),
-        });
-    }
-    let replicas = count(replicas, "replicas", InvalidReplicationFactor)?;
+    let replicas = count(
+        asked.replication_factor.into(),
+        "replicas",
+        InvalidReplicationFactor,
+    )?;
     let partitions = count(asked.num_partitions, "partitions", InvalidPartitions)?;
     Ok((partitions, replicas))
 }

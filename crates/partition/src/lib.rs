@@ -7,6 +7,7 @@ mod aborts;
 mod compaction;
 mod counting;
 mod erasure;
+mod error;
 mod index;
 mod isolation;
 mod partition;
@@ -29,12 +30,11 @@ mod wire {
 }
 
 pub use compaction::{CompactionLimits, CompactionRules};
+pub use error::{AppendError, ReadError, TrimError};
 #[doc(hidden)]
 pub use index::{Index, Row};
 pub use isolation::Isolation;
-pub use partition::{
-    AppendError, Checks, Found, Numbering, Partition, Progress, ReadError, Routing, TrimError,
-};
+pub use partition::{Appended, Checks, Found, Numbering, Partition, Progress, Routing};
 pub use reclaim::reclaim;
 pub use recovery::{resumption, resumption_at_level_3};
 pub use replica::{Damage, PartitionReplica};

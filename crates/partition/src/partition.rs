@@ -11,7 +11,7 @@ use prost::Message;
 use tokio::sync::watch;
 
 use crate::wire::{self, Chooser, Question, Reply, Summary, Ticket, command, outcome, question};
-use crate::{Isolation, PartitionReplica, Standing};
+use crate::{AppendError, Isolation, PartitionReplica, ReadError, Standing, TrimError};
 
 /// A producer is forgotten once it has been quiet for this long, or this many others have written since.
 const PRODUCER_EXPIRY: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -54,84 +54,15 @@ pub struct Checks {
     pub keeps_recent_producers: bool,
 }
 
-/// Why a batch is not known to be stored.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum AppendError {
-    /// It says itself whether anything may have been stored.
-    #[error(transparent)]
-    Group(#[from] GroupError),
-    /// Nothing was stored.
-    #[error(
-        "the producer's next sequence there is {0}; send its batches in order, or start a new epoch"
-    )]
-    OutOfOrder(i32),
-    /// Nothing was stored.
-    #[error(
-        "the producer has stored different records with sequence {0}; give new records the next sequence, and send a repeat unchanged"
-    )]
-    Reused(i32),
-    /// Nothing was stored.
-    #[error(
-        "the producer has a transaction open, and this write is not part of it; give it the transactional id, or use another producer"
-    )]
-    OutsideTransaction,
-    /// An earlier attempt may have stored it.
-    #[error(
-        "it remembers the producer's sequences only from {0} on; repeat only the last five batches"
-    )]
-    Stale(i32),
-    /// Nothing was stored.
-    #[error("the producer id has moved on to epoch {0}; use that epoch or a new id")]
-    Fenced(i32),
-    /// Nothing was stored.
-    #[error("the batch's transaction has ended; abort it, and go on with the next")]
-    Ended,
-    /// Nothing was stored.
-    #[error(
-        "it has too many recent producers or open transactions, or an earlier one of this producer; try again, and keep producers for longer"
-    )]
-    Crowded,
-    /// No attempt has stored it, and none from before this layout epoch will.
-    #[error("the topic is being resized; try again")]
-    Sealed(u32),
-}
-
-/// Why records are not known to be removed.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum TrimError {
-    /// It says itself whether they may have been.
-    #[error(transparent)]
-    Group(#[from] GroupError),
-    /// None was.
-    #[error("offset {offset} is out of range; trim up to at most its end, {end}")]
-    Beyond {
-        /// What was asked for.
-        offset: Offset,
-        /// The partition's end.
-        end: Offset,
-    },
-}
-
-/// Why a read has no answer.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum ReadError {
-    /// No replica that could answer was reached.
-    #[error(transparent)]
-    Group(#[from] GroupError),
-    /// A confirmed leader has said so.
-    #[error("offset {offset} is out of range; read from {} up to {}", offsets.start, offsets.end)]
-    OutOfRange {
-        /// What was asked for.
-        offset: Offset,
-        /// What there is.
-        offsets: Range<Offset>,
-    },
-    /// Stored bytes failed their checks.
-    #[error("{0}")]
-    Damaged(String),
-    /// The same, but a replica that did not answer may have them.
-    #[error("{0}")]
-    DamagedForNow(String),
+/// A batch that a majority has synced.
+#[derive(Clone, Copy, Debug)]
+pub struct Appended {
+    /// Its first offset.
+    pub offset: Offset,
+    /// The index of its command in the Raft log.
+    pub index: u64,
+    /// If it is a repeat, the latest timestamp that its first attempt was stored with.
+    pub first_timestamp: Option<i64>,
 }
 
 /// Where a search by time landed.
@@ -236,6 +167,7 @@ pub fn limits(clock: &AgreedClock, keeps_recent_producers: bool) -> wire::Append
         let shorter_by = (PRODUCER_EXPIRY - MIN_PRODUCER_MEMORY).as_millis() as u64;
         limits.min_memory_ms = limits.producer_expiry_ms.saturating_sub(shorter_by);
         limits.max_recent_producers = MAX_RECENT_PRODUCERS;
+        limits.keeps_timestamp = true;
     }
     limits
 }
@@ -265,8 +197,7 @@ impl Partition {
 
     /// Appends a batch that has been admitted, and resolves once a majority has synced it.
     ///
-    /// Batches are stored in the order of these calls. It returns the batch's first offset, also for a repeat, and
-    /// the index of the command.
+    /// Batches are stored in the order of these calls. A repeat gets the offset of its first attempt.
     pub fn append(
         &self,
         batch: Batch,
@@ -275,7 +206,7 @@ impl Partition {
         checks: Checks,
         ticket: Option<Ticket>,
         timeout: Option<Duration>,
-    ) -> impl Future<Output = Result<(Offset, u64), AppendError>> + use<> {
+    ) -> impl Future<Output = Result<Appended, AppendError>> + use<> {
         let append = wire::Append {
             numbered_by_request: matches!(numbering, Numbering::ByRequest(_)),
             era: if let Numbering::ByRequest(era) = numbering {
@@ -304,8 +235,14 @@ impl Partition {
         );
         async {
             let answer = answer.await?;
+            let at = |offset, first_timestamp| Appended {
+                offset,
+                index: answer.index,
+                first_timestamp,
+            };
             match wire::Outcome::decode(answer.body).unwrap_or_default().kind {
-                Some(outcome::Kind::BaseOffset(offset)) => Ok((offset, answer.index)),
+                Some(outcome::Kind::BaseOffset(offset)) => Ok(at(offset, None)),
+                Some(outcome::Kind::Repeat(it)) => Ok(at(it.base_offset, it.max_timestamp)),
                 Some(outcome::Kind::OutOfOrder(next)) => Err(AppendError::OutOfOrder(next)),
                 Some(outcome::Kind::Reused(sequence)) => Err(AppendError::Reused(sequence)),
                 Some(outcome::Kind::OutsideTransaction(_)) => Err(AppendError::OutsideTransaction),
@@ -367,15 +304,28 @@ impl Partition {
         offset: Offset,
         max_bytes: u32,
     ) -> Result<(Vec<Batch>, Standing), ReadError> {
-        let reply = self.find(offset, max_bytes.max(1), Duration::ZERO).await?;
+        let reply = self
+            .find(offset, max_bytes.max(1), false, Duration::ZERO)
+            .await?;
         let standing = Standing::of(reply.summary.unwrap_or_default());
         Ok((reply.into_batches()?, standing))
+    }
+
+    /// Like [`read`](Self::read), but gives nothing if the first batch is larger than `max_bytes`.
+    pub async fn read_within(
+        &self,
+        offset: Offset,
+        max_bytes: u32,
+    ) -> Result<Vec<Batch>, ReadError> {
+        self.find(offset, max_bytes, true, Duration::ZERO)
+            .await?
+            .into_batches()
     }
 
     /// Whether there is anything to [`read`](Self::read). At the end it waits up to `wait` for a batch.
     pub async fn has(&self, offset: Offset, wait: Duration) -> Result<bool, ReadError> {
         Ok(self
-            .find(offset, 0, wait)
+            .find(offset, 0, false, wait)
             .await?
             .visible(self.isolation)
             .contains(&offset))
@@ -385,6 +335,7 @@ impl Partition {
         &self,
         offset: Offset,
         max_bytes: u32,
+        must_fit: bool,
         wait: Duration,
     ) -> Result<Reply, ReadError> {
         let read = |wait: Duration| {
@@ -393,6 +344,7 @@ impl Partition {
                 offset,
                 max_bytes,
                 wait_ms,
+                must_fit,
                 for_copy: false,
                 committed: self.isolation == Isolation::Committed,
             }))

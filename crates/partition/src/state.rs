@@ -101,7 +101,7 @@ impl State {
                 return Outcome::OutsideTransaction(true);
             }
             self.change_producer(stamp, may_be_forgotten, command, |producer| {
-                producer.remember(stamp, records, command, base_offset);
+                producer.remember(stamp, batch, command, base_offset);
                 if let (Some(ticket), None) = (ticket, &producer.open) {
                     producer.open = Some(ticket.opens(base_offset, command.time_ms));
                 }

@@ -18,8 +18,8 @@ pub struct ProducerState {
     pub epoch: i16,
     /// That of its last record in this epoch.
     pub last_sequence: Option<i32>,
-    /// When it last wrote or had a marker.
-    pub last_write_ms: i64,
+    /// The latest timestamp in its last batch, or the time of a marker that has followed that batch.
+    pub last_timestamp: i64,
     /// Whether any of its transactions has ended here.
     pub has_had_marker: bool,
     /// Its transaction, if that has written here and has had no marker.
@@ -35,7 +35,7 @@ impl ProducerState {
             id,
             epoch: producer.epoch as i16,
             last_sequence: last.map(|it| next_sequence(it.sequence, it.records.saturating_sub(1))),
-            last_write_ms: producer.last_write_ms,
+            last_timestamp: producer.last_timestamp(),
             commits: producer.commits(),
             has_had_marker: producer.marked > 0,
             open: producer.open,
@@ -46,20 +46,21 @@ impl ProducerState {
 impl Partition {
     /// Ends a producer's transaction, and shuts out its late writes. It is safe to repeat, however late.
     ///
-    /// With `is_noted`, which is from level 4 on, a commit shows in [`ProducerState::commits`].
+    /// From level 4 on, a commit shows in [`ProducerState::commits`], and a marker is stored even where nothing was written.
     pub async fn mark(
         &self,
         producer_id: i64,
         epoch: i16,
         serial: u64,
         commits: bool,
-        is_noted: bool,
+        is_at_level_4: bool,
     ) -> Result<Standing, GroupError> {
         let mark = Mark {
-            append: Some(limits(self.replication.clock(), is_noted)),
+            append: Some(limits(self.replication.clock(), is_at_level_4)),
             serial,
             commits,
-            is_noted,
+            is_noted: is_at_level_4,
+            marks_empty: is_at_level_4,
         };
         let command = Command {
             head: head(command::Kind::Mark(mark), None),

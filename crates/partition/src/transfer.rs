@@ -194,6 +194,7 @@ impl Fetch {
             wait_ms: 0,
             for_copy: true,
             committed: false,
+            must_fit: false,
         };
         let question = Question {
             kind: Some(question::Kind::Read(read)),

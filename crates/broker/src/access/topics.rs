@@ -9,8 +9,8 @@ use super::Access;
 use crate::broker::plan;
 use crate::compaction::{check_policy, has_records};
 use crate::{
-    Catalog, Error, ErrorKind, Leader, NewTopic, Override, PartitionState, Resource, Right, Topic,
-    TopicName,
+    Assignment, Catalog, Error, ErrorKind, Leader, NewTopic, Override, PartitionState, Resource,
+    Right, Topic, TopicName,
 };
 
 /// Where a partition is, as far as this node has heard.
@@ -152,6 +152,18 @@ impl Access {
         Ok(self.broker.cluster.check_growth(present, count).await?)
     }
 
+    /// Checks that new partitions could be on these nodes.
+    pub async fn check_assignment(&self, assignment: &Assignment) -> Result<(), Error> {
+        self.require_login()?;
+        Ok(self.broker.cluster.check_assignment(assignment).await?)
+    }
+
+    /// Whether a topic that the caller may create would differ from another only in `.` and `_`.
+    pub async fn has_look_alike(&self, name: &str) -> Result<bool, Error> {
+        self.on_topic(Right::Create, name)?;
+        Ok(self.broker.cluster.catalog().await?.has_look_alike(name))
+    }
+
     /// Whether a topic is compacted and has records, which growth would put out of the reach of their keys' later ones.
     pub async fn has_compacted_records(&self, topic: &Topic) -> Result<bool, Error> {
         self.on_topic(Right::Describe, &topic.name)?;
@@ -184,9 +196,10 @@ impl Access {
         name: &str,
         count: u32,
         overrides: Override,
+        assignment: &Assignment,
     ) -> Result<Arc<Topic>, Error> {
         self.on_topic(Right::Alter, name)?;
-        self.broker.resize(name, count, overrides).await
+        self.broker.resize(name, count, overrides, assignment).await
     }
 
     /// Removes a partition's records before an offset, and returns the first offset left.

@@ -1,5 +1,6 @@
 //! The rights that running transactions and looking at them need.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_record::NodeId;
@@ -77,6 +78,12 @@ impl Access {
     pub async fn abort_transaction(&self, id: &str) -> Result<bool, Error> {
         self.on_transaction(Right::Write, id)?;
         self.broker.abort_transaction(id).await
+    }
+
+    /// Looks up a topic in which a transaction is to be aborted, for which the caller needs no right on the topic.
+    pub async fn topic_to_abort_in(&self, name: &str) -> Result<Arc<Topic>, Error> {
+        self.require(Right::Alter, Resource::Cluster, "")?;
+        Ok(self.broker.cluster.topic(name, |_| true).await?)
     }
 
     /// Aborts the whole transaction that a producer, given by id and epoch, has open in a partition.

@@ -136,7 +136,7 @@ impl Broker {
             release_timeout_ms: beat.release_timeout_ms.unwrap_or(had.release_timeout_ms),
             abstains: beat.assignor.is_none() && (had.abstains || joins && reconciles),
         };
-        let has_news = member.has_news(view.assignment_epoch, holds.as_ref());
+        let has_news = member.has_news(&view, holds.as_ref());
         if !has_news && polling == was && profile == had {
             return Ok(standing(&view, &member, &member));
         }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
-use millrace_partition::{AppendError, Checks, Chooser, Numbering, Routing};
+use millrace_partition::{AppendError, Appended, Checks, Chooser, Numbering, Routing};
 use millrace_record::{Batch, Offset};
 use millrace_replication::{GroupError, GroupPlan};
 use tokio::sync::OwnedSemaphorePermit;
@@ -204,20 +204,24 @@ impl Broker {
                             }
                             outcome.map_err(|error| broker.explain(plan, error))
                         };
-                        let result = match (stored.await, min_copies) {
+                        let stored = stored.await;
+                        let first_timestamp =
+                            stored.as_ref().ok().and_then(|it| it.first_timestamp);
+                        let result = match (stored, min_copies) {
                             // By now it has left its room, so a slow replica holds up no other partition.
                             (Ok(stored), Some(count)) => {
                                 let copied =
                                     broker.await_copies(&topic, partition, stored, count, timeout);
                                 Box::pin(copied).await
                             }
-                            (stored, _) => stored.map(|(offset, _)| offset),
+                            (stored, _) => stored.map(|it| it.offset),
                         };
                         (
                             BatchResult {
                                 partition,
                                 record_indexes,
                                 result,
+                                first_timestamp,
                             },
                             refusal,
                         )
@@ -298,7 +302,7 @@ impl Broker {
         &self,
         topic: &Topic,
         partition: u32,
-        (offset, index): (Offset, u64),
+        Appended { offset, index, .. }: Appended,
         count: u32,
         timeout: Option<Duration>,
     ) -> Result<Offset, Error> {

@@ -24,6 +24,7 @@ fn families(sizes: &[usize], replicas: usize) -> Vec<Family> {
         Family {
             replicas,
             groups: ids.by_ref().take(size).map(placed).collect(),
+            is_assigned: false,
         }
     };
     sizes.iter().map(family).collect()

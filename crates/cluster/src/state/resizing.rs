@@ -4,7 +4,7 @@ use std::iter::repeat_n;
 
 use super::State;
 use crate::wire::resize_topic::Step;
-use crate::wire::{Floor, Free, Refusal, Underway};
+use crate::wire::{Floor, Free, Refusal, ReplicaOrigin, Underway};
 use crate::{Feature, Topic};
 
 impl State {
@@ -13,6 +13,9 @@ impl State {
         match (step, topic.resizes.underway.take()) {
             (Step::Begin(begin), None) if begin.frees == topic.frees() => {
                 topic.coming = self.new_partitions(topic, begin.partitions)?;
+                if begin.is_assigned {
+                    topic.replica_origin = ReplicaOrigin::Assigned;
+                }
                 topic.resizes.underway = Some(Underway {
                     count: begin.count,
                     first_new: topic.partitions.len() as u32,

@@ -39,7 +39,7 @@ fn create(n: u8, name: &str) -> Kind {
         config: BTreeMap::new(),
         defaults: crate::settings::new_defaults(),
         partitions: partitions(2),
-        replica_origin: i32::from(n % 3),
+        replica_origin: i32::from(n % 4),
     })
 }
 
@@ -55,7 +55,7 @@ fn begin(count: u32, added: usize) -> Step {
     Step::Begin(Begin {
         count,
         partitions: partitions(added),
-        frees: 0,
+        ..Begin::default()
     })
 }
 

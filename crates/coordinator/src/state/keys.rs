@@ -48,6 +48,7 @@ fn value(group: &Group, key: &Key) -> Option<Bytes> {
             idle_since_ms: group.idle_since_ms,
             polled: group.polled,
             assignment_epoch: group.assignment_epoch,
+            stale_since: group.stale_since,
         }
         .encode_to_vec(),
         Key::Round => group.round.as_ref()?.encode_to_vec(),
@@ -146,6 +147,7 @@ impl State {
                     (group.epoch, group.idle_since_ms) = (record.epoch, record.idle_since_ms);
                     (group.polled, group.assignment_epoch) =
                         (record.polled, record.assignment_epoch);
+                    group.stale_since = record.stale_since;
                 }
                 b'c' => group.round = Some(Round::decode(value)?),
                 b'i' => drop(

@@ -1,6 +1,9 @@
 //! Fetch sessions (KIP-227), in which a request names only the partitions that have changed, and so does its response.
 //!
 //! A connection has at most one, which ends with it. A client whose session is gone begins another with a full request.
+//!
+//! The first partitions of a wide request may fill its response. A client without a session takes turns at which it names
+//! first. In a session, a partition that has been served goes to the back.
 
 use std::collections::BTreeMap;
 
@@ -32,6 +35,8 @@ pub struct Session {
     epoch: i32,
     has_topic_ids: bool,
     topics: BTreeMap<TopicKey, BTreeMap<i32, Cursor>>,
+    /// The highest rank that a partition has had.
+    last_rank: u64,
     /// Its share of the node's memory for requests.
     held: Arriving,
 }
@@ -39,18 +44,22 @@ pub struct Session {
 #[derive(Default)]
 struct Cursor {
     asked: FetchPartition,
+    /// Partitions with lower ranks are read first.
+    rank: u64,
     /// The log start offset and the high watermark that the client has last been told without an error.
     told: Option<(i64, i64)>,
 }
 
 impl Session {
     /// Brings a connection's session up to date with a request, and makes that request a full one.
+    ///
+    /// Returns the rank of each partition of an incremental request.
     pub fn advance(
         slot: &mut Option<Self>,
         request: &mut FetchRequest,
         version: i16,
         inflow: &Inflow,
-    ) -> Result<(), ResponseError> {
+    ) -> Result<Vec<u64>, ResponseError> {
         let is_incremental = !matches!(request.session_epoch, NO_SESSION | NEW_SESSION);
         if request.session_epoch == NEW_SESSION {
             *slot = Some(Self {
@@ -58,11 +67,12 @@ impl Session {
                 epoch: NEW_SESSION,
                 has_topic_ids: version >= TOPIC_IDS,
                 topics: BTreeMap::new(),
+                last_rank: 0,
                 held: inflow.hold(0),
             });
         } else if request.session_epoch == NO_SESSION {
             slot.take_if(|session| session.id == request.session_id);
-            return Ok(());
+            return Ok(Vec::new());
         }
         let session = slot.as_mut();
         let session = session.filter(|it| !is_incremental || it.id == request.session_id);
@@ -74,8 +84,11 @@ impl Session {
         }
         session.epoch = session.epoch.checked_add(1).unwrap_or(1);
         let bytes = session.take_in(request);
+        let mut ranks = Vec::new();
         if is_incremental {
             request.topics = session.all();
+            let cursors = session.topics.values().flat_map(BTreeMap::values);
+            ranks.extend(cursors.map(|cursor| cursor.rank));
         }
         session.held.clear();
         if bytes > MAX_BYTES || is_incremental && session.topics.is_empty() {
@@ -83,22 +96,27 @@ impl Session {
             // Only an error makes a client that has a session name all its partitions again.
             return match is_incremental && bytes > MAX_BYTES {
                 true => Err(ResponseError::FetchSessionIdNotFound),
-                false => Ok(()),
+                false => Ok(ranks),
             };
         }
         session.held.add(bytes);
-        Ok(())
+        Ok(ranks)
     }
 
-    /// Notes a partition's answer, and returns whether it tells the client anything new apart from its records.
-    pub fn is_news(&mut self, topic: &TopicKey, data: &PartitionData) -> bool {
+    /// Notes a partition's answer, and returns whether it tells the client anything new.
+    pub fn is_news(&mut self, topic: &TopicKey, data: &PartitionData, has_batches: bool) -> bool {
         let cursors = self.topics.get_mut(topic);
         let Some(cursor) = cursors.and_then(|it| it.get_mut(&data.partition_index)) else {
             return true;
         };
+        // As in Kafka, the full request that begins a session leaves the order as it is.
+        if has_batches && self.epoch != NEW_SESSION + 1 {
+            self.last_rank += 1;
+            cursor.rank = self.last_rank;
+        }
         let is_plain = data.error_code == 0 && data.diverging_epoch.epoch < 0;
         let told = is_plain.then_some((data.log_start_offset, data.high_watermark));
-        std::mem::replace(&mut cursor.told, told) != told || !is_plain
+        std::mem::replace(&mut cursor.told, told) != told || !is_plain || has_batches
     }
 
     /// Returns its new size.
@@ -109,7 +127,11 @@ impl Session {
             let cursors = self.topics.entry(key).or_default();
             for asked in &topic.partitions {
                 let asked = asked.clone().with_unknown_tagged_fields(BTreeMap::new());
-                let cursor = cursors.entry(asked.partition).or_default();
+                self.last_rank += 1;
+                let cursor = cursors.entry(asked.partition).or_insert(Cursor {
+                    rank: self.last_rank,
+                    ..Cursor::default()
+                });
                 cursor.asked = asked;
             }
         }

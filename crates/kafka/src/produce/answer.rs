@@ -55,9 +55,12 @@ impl Call {
                 let mut answer = PartitionProduceResponse::default().with_index(index);
                 let handed = handed.and_then(|()| refusal.clone().map_or(Ok(()), Err));
                 let has_met_partition = handed.is_ok();
+                let mut time_ms = append_time_ms;
                 let mut stored = handed.and_then(|()| {
-                    let result = results.next().ok_or(RequestTimedOut)?.result;
-                    result.map_err(|error| {
+                    let batch = results.next().ok_or(RequestTimedOut)?;
+                    // Kafka tells a repeat the time of its first attempt, also where producers set the timestamps.
+                    time_ms = batch.first_timestamp.or(time_ms);
+                    batch.result.map_err(|error| {
                         answer.record_errors = name_records(&error, &mut named);
                         Refused::new(of_partition(&error), error)
                     })
@@ -82,7 +85,7 @@ impl Call {
                 let answer = answer
                     .with_error_code(code)
                     .with_error_message(message)
-                    .with_log_append_time_ms(append_time_ms.filter(|_| code == 0).unwrap_or(-1))
+                    .with_log_append_time_ms(time_ms.filter(|_| code == 0).unwrap_or(-1))
                     .with_base_offset(stored.map_or(-1, |offset| offset as i64));
                 share.response.partition_responses.push(answer);
             }

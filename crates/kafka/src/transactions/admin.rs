@@ -149,7 +149,7 @@ impl Call {
                         .with_producer_id(it.id.into())
                         .with_producer_epoch(it.epoch.into())
                         .with_last_sequence(it.last_sequence.unwrap_or(-1))
-                        .with_last_timestamp(it.last_write_ms)
+                        .with_last_timestamp(it.last_timestamp)
                         .with_coordinator_epoch(if it.has_had_marker { 0 } else { -1 })
                         .with_current_txn_start_offset(
                             it.open.map_or(-1, |open| open.first_offset as i64),

@@ -10,9 +10,9 @@ use kafka_protocol::messages::write_txn_markers_response::{
     WritableTxnMarkerPartitionResult, WritableTxnMarkerResult, WritableTxnMarkerTopicResult,
 };
 use kafka_protocol::messages::{WriteTxnMarkersRequest, WriteTxnMarkersResponse};
-use millrace_broker::{Resource, Right, Topic};
+use millrace_broker::Topic;
 
-use crate::call::{Call, Named};
+use crate::call::Call;
 use crate::codes::{code, of_partition};
 use crate::frame::Fault;
 
@@ -22,15 +22,11 @@ impl Call {
         request: WriteTxnMarkersRequest,
     ) -> Result<WriteTxnMarkersResponse, Fault> {
         let mut response = WriteTxnMarkersResponse::default();
-        let allowed = self.require(Right::Alter, Resource::Cluster, "");
         for marker in &request.markers {
-            let named = Vec::from_iter(marker.topics.iter().map(|it| Named::name(&it.name)));
             let mut result = WritableTxnMarkerResult::default();
-            let topics = match &allowed {
-                Ok(()) => self.topics(&named).await?,
-                Err(denial) => vec![Err(denial.0); named.len()],
-            };
-            for (asked, topic) in marker.topics.iter().zip(topics) {
+            for asked in &marker.topics {
+                let topic = self.access.topic_to_abort_in(&asked.name).await;
+                let topic = topic.map_err(|error| of_partition(&error));
                 let mut answer = WritableTxnMarkerTopicResult::default();
                 for &index in &asked.partition_indexes {
                     let aborted = self.abort_for(marker, &topic, index).await;

@@ -86,7 +86,7 @@ impl Config {
                 classic_session_timeouts: classic_session_timeouts(&mut given)?,
                 initial_rebalance_delay: given
                     .take("group.initial.rebalance.delay.ms", time(0..=3_600_000))?
-                    .unwrap_or(Duration::from_millis(500)),
+                    .unwrap_or(Duration::from_secs(3)),
                 data_dir: data_dir.clone().unwrap_or_default().display().to_string(),
             },
             node: node.unwrap_or(NodeId(1)),

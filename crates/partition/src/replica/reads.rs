@@ -123,6 +123,13 @@ impl PartitionReplica {
                 break (rows, aborted);
             }
         };
+        if read.must_fit
+            && rows
+                .first()
+                .is_some_and(|it| it.bytes() > read.max_bytes.into())
+        {
+            return Ok(());
+        }
         let loaded = self.load(&rows).await;
         if read.for_copy && matches!(loaded, Err(Damage::Offsets(_))) {
             let entry = self.store.entry_at(rows[0].location).await;

@@ -1,6 +1,6 @@
 //! The rules by which a partition tells a producer's next batch from a repeat, and from one that is out of turn.
 
-use millrace_record::{Offset, ProducerStamp, next_sequence};
+use millrace_record::{Batch, Offset, ProducerStamp, next_sequence};
 
 use crate::wire::outcome::Kind as Outcome;
 use crate::wire::{Append, Producer, StoredBatch};
@@ -39,7 +39,10 @@ pub fn judge(
         if fingerprints.is_some_and(|(first, this)| first != this) {
             return Some(Outcome::Reused(stamp.sequence));
         } else if first.records == records {
-            return Some(Outcome::BaseOffset(first.base_offset));
+            return Some(match first.max_timestamp {
+                Some(_) => Outcome::Repeat(*first),
+                None => Outcome::BaseOffset(first.base_offset),
+            });
         }
     }
     let Some((oldest, last)) = producer.batches.first().zip(producer.batches.last()) else {
@@ -70,6 +73,14 @@ impl Producer {
             .max(self.marked_at)
     }
 
+    /// The latest timestamp in its last batch, or the time of a marker that has followed that batch.
+    pub fn last_timestamp(&self) -> i64 {
+        let last = self.batches.last();
+        let unmarked = last.filter(|it| it.base_offset >= self.marked_at);
+        let timestamp = unmarked.and_then(|it| it.max_timestamp);
+        timestamp.unwrap_or(self.last_write_ms)
+    }
+
     /// Whether a later request was stored in this one's era. Then this one must not be routed again, to follow that.
     pub fn has_overtaken(&self, stamp: ProducerStamp, command: &Append) -> bool {
         let is_later =
@@ -89,7 +100,7 @@ impl Producer {
     pub fn remember(
         &mut self,
         stamp: ProducerStamp,
-        records: u32,
+        batch: &Batch,
         command: &Append,
         base_offset: Offset,
     ) {
@@ -99,10 +110,11 @@ impl Producer {
         }
         self.batches.push(StoredBatch {
             sequence: stamp.sequence,
-            records,
+            records: batch.last_offset_delta() + 1,
             base_offset,
             era: command.era,
             fingerprint: command.fingerprint,
+            max_timestamp: command.keeps_timestamp.then(|| batch.max_timestamp()),
         });
     }
 }

@@ -19,6 +19,7 @@ const BY_RECORD: Append = Append {
     keeps_to_transaction: false,
     min_memory_ms: 0,
     max_recent_producers: 0,
+    keeps_timestamp: false,
 };
 const BY_REQUEST: Append = Append {
     numbered_by_request: true,
@@ -81,6 +82,7 @@ impl State {
             serial,
             commits,
             is_noted: true,
+            marks_empty: true,
         };
         let aborted = self.mark(&mark, &Batch::marker(id, epoch, commits), 1)?;
         Some((aborted.first_offset, aborted.marker_offset))
@@ -207,14 +209,14 @@ fn the_stable_offset_waits_for_the_oldest_open_transaction() {
 #[test]
 fn a_marker_shuts_out_a_late_write_where_nothing_was_written() {
     let mut state = State::default();
-    assert_eq!(
-        (state.end(1, (7, 1), false), state.summary.end_offset),
-        (None, 0)
-    );
+    for _repeat in 0..2 {
+        let aborted = state.end(1, (7, 1), false);
+        assert_eq!((aborted, state.summary.end_offset), (None, 1));
+    }
     assert_eq!(state.send_in(1, (7, 0, 0)), Ended(true));
     assert_eq!(state.send(BY_RECORD, (7, 0, 0), 1), Fenced(1));
     assert_eq!(state.send_in(2, (7, 1, 1)), OutOfOrder(0));
-    assert_eq!(state.send_in(2, (7, 1, 0)), BaseOffset(0));
+    assert_eq!(state.send_in(2, (7, 1, 0)), BaseOffset(1));
 }
 
 #[test]

@@ -29,12 +29,13 @@ impl Producer {
 }
 
 impl State {
-    /// Takes in a marker, which gets an offset only if it ends a transaction. Returns that, if it is aborted.
+    /// Takes in a marker, which gets an offset unless it is a repeat. Returns the records that it aborts, if any.
     pub fn mark(&mut self, mark: &Mark, marker: &Batch, term: u64) -> Option<Aborted> {
         let (command, stamp) = (mark.append.unwrap_or_default(), marker.producer()?);
         // Nothing is open for a producer that is not remembered, and a late write would be ended as an orphan.
         self.make_room_for(stamp.id, &command).then_some(())?;
         let (marker_offset, mut ended) = (self.summary.end_offset, None);
+        let mut ends_empty = false;
         self.change_producer(
             stamp,
             self.may_be_forgotten(stamp.id, &command),
@@ -44,12 +45,17 @@ impl State {
                     let RecentCommits { last, bits } = producer.commits().with(mark.serial);
                     (producer.last_commit, producer.commit_bits) = (last, bits);
                 }
+                ends_empty = producer.open.is_none() && mark.serial > producer.marked;
                 ended = producer.open.take_if(|open| open.serial == mark.serial);
                 (producer.marked, producer.marked_at) =
                     (producer.marked.max(mark.serial), marker_offset);
             },
         );
         self.forget_producers(&command);
+        // A closed partition may have been found empty, and be about to be freed with its present end.
+        if ends_empty && mark.marks_empty && !self.summary.is_closed {
+            self.extend(marker, term);
+        }
         let first_offset = ended?.first_offset;
         self.extend(marker, term);
         if mark.commits {

@@ -24,10 +24,6 @@ FEWER_APIS = Accepted(
     "tokens, SCRAM users, ListConfigResources, moving replicas or leaders, or the KRaft quorum",
     "A client that is told so fails at once with a clear error, or does without",
 )
-CREATED_AT_ONCE = Accepted(
-    "The Metadata request that creates a topic is answered with that topic and its leaders",
-    "The first write goes through without a wait, also from a client that does not ask again",
-)
 NO_INTERNAL_TOPICS = Accepted(
     "There is no __consumer_offsets or __transaction_state topic",
     "Groups and transactions have logs of their own, which need no sizing and no compaction, and "
@@ -54,14 +50,9 @@ ANY_TIMESTAMP = Accepted(
     "A node with a wrong clock fails no write, and retention does not go by timestamps",
     (r"timestamp\.after\.max\.ms\].*Value: '3600000' != '9223372036854775807'",),
 )
-NEEDLESS_REFUSALS = Accepted(
-    "Administration takes what Kafka 4.4 refuses for reasons of its own: the topic settings of "
-    "Kafka 3, names that differ only in '.' and '_', and a timeout that has already passed",
-    "A topic can be copied from any release of Kafka, and a change that is made is not called late",
-)
-PLACED_BY_CLUSTER = Accepted(
-    "A manual assignment of replicas is refused",
-    "The cluster moves replicas as nodes come and go, so it would not keep to the assignment",
+OLDER_SETTINGS = Accepted(
+    "A topic takes the settings of Kafka 3 that Kafka 4.4 refuses",
+    "A topic can be copied from any release of Kafka",
 )
 FIXED_NODE_SETTINGS = Accepted(
     "A node's settings cannot be changed through the API, and only those that tools read are shown",
@@ -83,8 +74,8 @@ NEW_PARTITIONS_START = Accepted(
     "When a topic grows, a group with offsets in it gets the first offset of each new partition",
     "With auto.offset.reset=latest, Kafka's group skips what is written before it notices them",
 )
-GROUP_NAMES = Accepted(
-    "A group's name has 1 to 255 bytes, without control characters. A client id is cut to 200",
+NAME_LIMITS = Accepted(
+    "A group's name has 1 to 255 bytes, without control characters. A client id is cut to 255",
     "Every group can be named in the command line, in a grant and in a metric",
 )
 OWNERS_COMMIT = Accepted(
@@ -96,23 +87,13 @@ QUICK_HEARTBEATS = Accepted(
     "A partition stands still for a second or so when it moves, and not for five to ten",
     (r"^ConsumerGroupHeartbeat\.HeartbeatIntervalMs: 5000 != (1000|100)$",),
 )
-STALE_MEMBERS_REJOIN = Accepted(
-    "A fenced member of the consumer protocol can join again, also if it is static or its group "
-    "is gone",
-    "Kafka's UNRELEASED_INSTANCE_ID and GROUP_ID_NOT_FOUND stop a consumer that could go on",
-)
 GENTLE_DOWNGRADE = Accepted(
     "A group goes back to the classic protocol in a rebalance that waits for members to catch up",
     "No member is fenced and loses its last commit, and the leader knows that it leads",
 )
 HIDDEN_TOPICS = Accepted(
-    "A group's description leaves out the topics that the caller has no right on",
-    "A team can watch its own topics in a group that also reads those of others",
-)
-NO_STARVED_PARTITION = Accepted(
-    "A connection's fetches take turns at which partition comes first, and each partition gives "
-    "its first batch if the response has room for it",
-    "A busy partition, or a batch over the client's limit for one partition, holds up no other",
+    "A classic group's description leaves out the topics that the caller has no right on",
+    "A right on a group does not give away the names of other teams' topics",
 )
 TRIMMED_RECORDS_ARE_GONE = Accepted(
     "A trim that lands inside a batch takes the earlier records out of that batch",
@@ -127,16 +108,11 @@ FIRST_SEQUENCE = Accepted(
     "A producer that a partition has never seen must start at sequence 0",
     "A second batch cannot overtake a first that was refused, which would then be lost",
 )
-PRODUCER_TIMES = Accepted(
-    "A partition remembers when a producer wrote, and not its records' timestamps",
-    "A repeat is answered as its first attempt was, and old timestamps make no producer look idle",
-    (r"LogAppendTimeMs: \d+ != -1", r"ActiveProducers\[\w+\]\.LastTimestamp: \d+ != \d+"),
-)
 LATE_REQUESTS = Accepted(
     "A request that may be from an earlier transaction of the same epoch has to be sent again",
     "A request that was held up never joins or ends the next transaction",
 )
 MARKERS = Accepted(
-    "Only a transaction's coordinator writes markers, and only where it has records",
+    "WriteTxnMarkers has the transaction's coordinator abort it, and commits nothing",
     "An operator's abort takes in the whole transaction, and nobody can commit a part of one",
 )

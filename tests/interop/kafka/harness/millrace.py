@@ -10,6 +10,8 @@ from harness.ports import free_shift, loopback
 from harness.process import Process, output_of
 
 KAFKA, PEER, GRPC, OUTSIDE, FORWARDED, HTTP = range(6)
+# So that a test's first consumer does not wait for seconds.
+PRESETS: dict[str, object] = {"group.initial.rebalance.delay.ms": 500}
 
 
 class Millrace(Cluster):
@@ -23,7 +25,7 @@ class Millrace(Cluster):
             *[self.binary, "serve", "--node-id", node, "--data-dir", self.folder / f"node-{node}"],
             *["--listen", self.address(node, GRPC), "--peer-listen", self.address(node, PEER)],
             *["--peers", peers, "--http-listen", self.address(node, HTTP), *self.kafka_flags(node)],
-            *[f"--set={key}={value}" for key, value in self.settings.items()],
+            *[f"--set={key}={value}" for key, value in (PRESETS | self.settings).items()],
         ]
 
     def kafka_flags(self, node: int) -> list[str]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from differential.accepted import ANY_NODE_COORDINATES, GROUP_NAMES, STATIC_SUBSCRIPTION
+from differential.accepted import ANY_NODE_COORDINATES, NAME_LIMITS, STATIC_SUBSCRIPTION
 from differential.both import unique
 from differential.brokers import USER
 from differential.classic import Group, Member, at, subscription
@@ -225,8 +225,8 @@ def test_a_rebalance_waits_for_a_member_that_has_only_been_given_its_id(both):
 def test_a_member_with_a_long_client_id_joins(both):
     group = Group(both)
     group.settle(Member(group, "é" * 200))
-    with both.differing(GROUP_NAMES, r"\.ClientId: "):
-        assert group.describe().Members[0].ClientId.millrace == "é" * 100
+    with both.differing(NAME_LIMITS, r"\.ClientId: "):
+        assert group.describe().Members[0].ClientId.millrace == "é" * 127
 
 
 def test_a_group_goes_on_under_another_coordinator(both):
@@ -257,7 +257,7 @@ def test_a_groups_name_has_1_to_255_bytes(both):
     topic, group = both.topic(), Group(both)
     for name in ("", "x" * 256, "a\nb"):
         group.name, group.node = name, both.kafka.coordinator(name, False)
-        with both.differing(GROUP_NAMES, "'NONE' != 'INVALID_GROUP_ID'"):
+        with both.differing(NAME_LIMITS, "'NONE' != 'INVALID_GROUP_ID'"):
             group.commit(at(topic, 1))
 
 

@@ -1,12 +1,13 @@
 """ConsumerGroupHeartbeat and ConsumerGroupDescribe, and the commits of such a group's members."""
 
+import itertools
+
 import pytest
 
-from differential.accepted import HIDDEN_TOPICS, OWNERS_COMMIT, STALE_MEMBERS_REJOIN
+from differential.accepted import OWNERS_COMMIT
 from differential.both import unique
 from differential.brokers import USER
 from differential.members import Group, Polling
-from differential.pair import Pair
 from differential.side import succeeds
 
 HEARTBEAT, DESCRIBE = "ConsumerGroupHeartbeat", "ConsumerGroupDescribe"
@@ -32,6 +33,7 @@ def test_partitions_move_as_members_join_and_leave(both):
         assert first.beat().Assignment is None
         assert first.beat(**first.everything()).Assignment
         second.leave()
+        assert group.describe(version).GroupState == "Assigning"
         first.beat(RackId="north")
         assert first.partitions == [0, 1]
         group.describe(version)
@@ -100,19 +102,31 @@ def test_only_consumer_groups_are_described(both):
     assert group.describe(GroupIds=[group.name] * 2).GroupState == "Stable"
 
 
-def test_a_member_of_a_group_that_is_gone_is_told_to_join_again(both):
+def test_a_group_that_is_gone_takes_only_a_join(both):
     member = Polling(Group(both, both.topic(1)), "a")
-    with both.differing(STALE_MEMBERS_REJOIN, "'GROUP_ID_NOT_FOUND' != 'UNKNOWN_MEMBER_ID'"):
-        member.ask(MemberEpoch=2)
-        member.leave()
+    for answer in (member.ask(MemberEpoch=2), member.leave()):
+        assert answer.ErrorCode == "GROUP_ID_NOT_FOUND"
+    assert succeeds(member.join())
 
 
-def test_a_static_member_that_was_fenced_can_join_again(both):
+def test_a_static_member_joins_again_only_once_it_has_left(both):
     member = Polling(Group(both, both.topic(1)), "a", "east")
     member.join()
-    with both.differing(STALE_MEMBERS_REJOIN, "^ConsumerGroupHeartbeat"):
-        answer = member.join()
-    assert answer.ErrorCode == Pair("UNRELEASED_INSTANCE_ID", "NONE")
+    assert member.join().ErrorCode == "UNRELEASED_INSTANCE_ID"
+    member.leave()
+    assert succeeds(member.join())
+
+
+def test_a_member_joins_again_without_its_assignor_pattern_or_topics(both):
+    group = Group(both, both.topic(1))
+    member = Polling(group, "a")
+    member.join(RackId="north")
+    for left_out in (
+        {"ServerAssignor": None},
+        {"SubscribedTopicNames": None, "SubscribedTopicRegex": ""},
+    ):
+        assert succeeds(member.join(**left_out))
+        group.describe()
 
 
 def test_a_name_that_no_topic_could_have_is_passed_over(both):
@@ -164,8 +178,9 @@ def test_a_commit_needs_an_epoch_since_which_the_member_has_had_the_partition(bo
     assert first.commit(0, epoch=earlier, topic=unread) == [stale]
     assert first.commit(0, epoch=first.epoch + 1) == second.commit(1, epoch=earlier) == [stale]
     assert first.commit(0, version=8) == ["UNSUPPORTED_VERSION"]
-    for epoch in (earlier, first.epoch, first.epoch + 1):
-        asked = {"GroupId": group.name, "MemberId": "a", "MemberEpoch": epoch, "Topics": None}
+    epochs = (earlier, first.epoch, first.epoch + 1, -1)
+    for member, epoch in itertools.product(("a", "nobody", "", None), epochs):
+        asked = {"GroupId": group.name, "MemberId": member, "MemberEpoch": epoch, "Topics": None}
         both.send("OffsetFetch", 9, group.coordinator, Groups=[asked])
     with both.differing(
         OWNERS_COMMIT, r"Partitions\[1\].ErrorCode: 'NONE' != 'STALE_MEMBER_EPOCH'"
@@ -206,6 +221,7 @@ def test_a_seeded_sequence_of_heartbeats(both, rng):
             answer = member.join()
         elif (step := rng.random()) < 0.08:
             members.pop(slot).leave()
+            group.describe()
             continue
         elif step < 0.16:
             member.topics = [it.Name for it in rng.sample(topics, rng.randint(1, 2))]
@@ -245,6 +261,5 @@ def test_a_member_needs_rights_on_its_group_and_topics(both):
     assert succeeds(alice.send(HEARTBEAT, 1, **joining | {"SubscribedTopicNames": []}))
     alice.send(DESCRIBE, 1, GroupIds=[group.name], IncludeAuthorizedOperations=True)
     member.join()
-    with both.differing(HIDDEN_TOPICS, "^ConsumerGroupDescribe"):
-        described = alice.send(DESCRIBE, 1, GroupIds=[group.name]).Groups[0]
-    assert described.ErrorCode == Pair("TOPIC_AUTHORIZATION_FAILED", "NONE")
+    described = alice.send(DESCRIBE, 1, GroupIds=[group.name]).Groups[0]
+    assert described.ErrorCode == "TOPIC_AUTHORIZATION_FAILED"

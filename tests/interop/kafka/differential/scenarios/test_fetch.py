@@ -4,7 +4,6 @@ import uuid
 
 import pytest
 
-from differential.accepted import NO_STARVED_PARTITION
 from differential.reading import fetch, fetch_of, leader, offsets_in, place, write
 from differential.records import GZIP
 from differential.side import succeeds
@@ -17,6 +16,10 @@ def with_records(both):
     write(both, topic, "c" * 300, "d" * 300, Attributes=GZIP)
     write(both, topic, "e")
     return topic
+
+
+def with_batches(answer) -> list[int]:
+    return [it.PartitionIndex for it in answer.Responses[0].Partitions if it.Records]
 
 
 def test_batches_are_read_from_any_offset(both):
@@ -39,17 +42,16 @@ def test_a_response_keeps_to_its_limits_but_has_one_batch(both):
 
 
 @pytest.mark.locked
-def test_no_partition_is_starved_by_the_ones_before_it(both):
-    topic = both.topic(2)
-    for partition in (0, 1):
-        write(both, topic, "a", partition=partition)
-    small = [place(partition=it, PartitionMaxBytes=1) for it in (0, 1)]
-    with both.differing(NO_STARVED_PARTITION, r"\[1\]\.Records\[0\]: absent != "):
-        both.connect().send("Fetch", 18, **fetch_of(topic, *small))
-    connection, request = both.connect(), fetch_of(topic, *small, MaxBytes=1)
-    connection.send("Fetch", 18, **request)
-    with both.differing(NO_STARVED_PARTITION, r"Records\[0\]: .*absent"):
-        connection.send("Fetch", 18, **request)
+def test_only_the_first_batch_of_a_response_may_pass_a_limit(both):
+    topic = both.topic(3)
+    for partition in range(3):
+        write(both, topic, "a" * 1000, partition=partition)
+    limits = {2: 1, 0: 1, 1: 5000}
+    places = [place(partition=index, PartitionMaxBytes=limit) for index, limit in limits.items()]
+    connection = both.connect()
+    for max_bytes, served in ((1, [2]), (1, [2]), (1 << 20, [1, 2])):
+        answer = connection.send("Fetch", 18, **fetch_of(topic, *places, MaxBytes=max_bytes))
+        assert with_batches(answer) == served
 
 
 def test_unknown_repeated_and_no_partitions_are_answered(both):
@@ -143,6 +145,16 @@ def test_a_session_answers_only_for_what_has_changed(both):
         assert not session.fetch(forget=[1, 2]).Responses
         assert session.fetch(forget=[0]).SessionId == 0
         assert session.fetch().ErrorCode == "FETCH_SESSION_ID_NOT_FOUND"
+
+
+@pytest.mark.locked
+def test_the_partitions_of_a_session_take_turns(both):
+    topic = both.topic(3)
+    for partition in range(3):
+        write(both, topic, "a", partition=partition)
+    session = Session(both, topic, 18, *(place(partition=index) for index in (2, 0, 1)))
+    served = [with_batches(session.fetch(MaxBytes=1)) for _ in range(4)]
+    assert served == [[2], [0], [1], [2]]
 
 
 def test_a_session_refuses_what_is_out_of_turn_and_can_be_replaced_or_closed(both):

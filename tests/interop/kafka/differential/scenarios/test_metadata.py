@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from differential.accepted import CREATED_AT_ONCE, NO_INTERNAL_TOPICS
+from differential.accepted import NO_INTERNAL_TOPICS
 from differential.brokers import USER
 from differential.pair import MILLRACE, half
 from differential.side import errors, succeeds
@@ -54,9 +54,8 @@ def test_a_name_that_is_illegal_or_unknown_is_refused(both):
 def test_asking_for_a_topic_creates_it(both):
     for version in both.versions("Metadata"):
         name = both.name()
-        pattern = r"'UNKNOWN_TOPIC_OR_PARTITION' != 'NONE'|\.TopicId|Partitions\[0\]: absent"
-        with both.differing(CREATED_AT_ONCE, pattern):
-            both.send("Metadata", version, Topics=named(name))
+        answer = both.send("Metadata", version, Topics=named(name))
+        assert errors(answer) == {"UNKNOWN_TOPIC_OR_PARTITION"}
         both.await_topic(name)
         both.send("Metadata", version, Topics=named(name))
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from differential.accepted import GENTLE_DOWNGRADE
+from differential.accepted import GENTLE_DOWNGRADE, HIDDEN_TOPICS
+from differential.brokers import USER
 from differential.members import Classic, Group, Polling
 from differential.side import succeeds
 
@@ -127,6 +128,29 @@ def test_a_group_is_downgraded_only_once_its_members_have_caught_up(both):
     new.leave()
     with both.differing(GENTLE_DOWNGRADE, "'ILLEGAL_GENERATION' != 'NONE'"):
         old.commit(0, 1)
+
+
+@pytest.mark.locked
+def test_a_group_moves_where_its_members_log_in(both):
+    group = Group(both, both.topic(2))
+    old, new = leading(Classic(group), 0, 1), Polling(group, "z")
+    alice = both.connect(login=USER)
+    describe = {"ResourceType": 3, "ResourceName": group.name, "ResourcePatternType": 3}
+    describe |= {"Principal": f"User:{USER[0]}", "Host": "*", "Operation": 8, "PermissionType": 3}
+    both.send("CreateAcls", 3, Creations=[describe])
+    with both.differing(HIDDEN_TOPICS, r"\.Member(Metadata|Assignment): "):
+        alice.send("DescribeGroups", 6, succeeds, Groups=[group.name])
+    joining = new.everything() | {"GroupId": group.name, "MemberId": "y"}
+    assert not succeeds(alice.send("ConsumerGroupHeartbeat", 1, **joining))
+    assert kind_of(group) == "classic"
+
+    new.join()
+    while old.beat().ErrorCode == REBALANCING:
+        for step in (old.join, old.sync, new.beat, group.describe):
+            step()
+    assert (kind_of(group), old.partitions, new.partitions) == ("consumer", [0], [1])
+    new.leave()
+    assert (kind_of(group), leading(old, 0, 1).partitions) == ("classic", [0, 1])
 
 
 def test_a_seeded_sequence_of_both_protocols(both, rng):

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from differential.accepted import FIXED_NODE_SETTINGS, NEEDLESS_REFUSALS
+from differential.accepted import FIXED_NODE_SETTINGS, OLDER_SETTINGS
 from differential.brokers import USER
 from differential.pair import KAFKA, MILLRACE, half
 from differential.side import errors, succeeds
@@ -98,7 +98,7 @@ def test_each_setting_takes_the_values_that_kafka_takes(both):
         for value in VALUES[setting.ConfigType]:
             change = changes(topic, (setting.Name, SET, value))
             if setting.Name == "segment.bytes" and value in ("17", "23"):
-                with both.differing(NEEDLESS_REFUSALS, "'INVALID_CONFIG' != 'NONE'"):
+                with both.differing(OLDER_SETTINGS, "'INVALID_CONFIG' != 'NONE'"):
                     alter(both, change, ValidateOnly=True)
             else:
                 alter(both, change, ValidateOnly=True)
@@ -112,7 +112,7 @@ def test_the_settings_of_kafka_3_are_taken(both):
         "message.format.version": "2.8-IV1",
         "message.timestamp.difference.max.ms": "1000",
     }.items():
-        with both.differing(NEEDLESS_REFUSALS, "'INVALID_CONFIG' != 'NONE'"):
+        with both.differing(OLDER_SETTINGS, "'INVALID_CONFIG' != 'NONE'"):
             alter(both, changes(topic, (name, SET, value)))
         asked = [resource(topic, ConfigurationKeys=[name])]
         (shown,) = both.millrace.ask(1, "DescribeConfigs", 4, Resources=asked).Results[0].Configs

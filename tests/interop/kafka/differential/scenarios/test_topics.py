@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from differential.accepted import NEEDLESS_REFUSALS, PLACED_BY_CLUSTER, SURVIVES_A_NODE
+from differential.accepted import SURVIVES_A_NODE
 from differential.brokers import USER
 from differential.pair import MILLRACE, half
 from differential.records import batch
@@ -71,14 +71,14 @@ def test_a_topic_is_created_grown_and_deleted(both):
 
 def test_a_bad_topic_is_refused_for_its_first_fault(both):
     taken, unknown = both.topic().Name, [("colour", "red")]
-    placed = {"Assignments": [{"PartitionIndex": 0, "BrokerIds": [1]}]}
+    by_hand = {"Assignments": [{"PartitionIndex": 0, "BrokerIds": [1]}]}
     lags = [("min.compaction.lag.ms", "2"), ("max.compaction.lag.ms", "1")]
     for version in both.versions("CreateTopics"):
         bad = [new(name) for name in ("", ".", "a b", "x" * 250, "__cluster_metadata")]
         bad += [new(both.name(), *counts) for counts in [(0, 0), (0, 4), (-2, 1), (1, -2), (1, 4)]]
         bad += [new(both.name(), 0, 0, unknown), new(taken, 0, 0, unknown)]
         bad += [new(both.name(), settings=it) for it in ([("retention.ms", None)], lags)]
-        bad += [new(both.name(), 1, 1, **placed)]
+        bad += [new(both.name(), 1, 1, **by_hand)]
         for only_checks in (False, True):
             answer = create(both, *bad, version=version, ValidateOnly=only_checks)
             assert "NONE" not in [it.ErrorCode for it in answer.Topics]
@@ -120,21 +120,70 @@ def test_bad_growth_is_refused(both):
 def test_a_topic_that_asks_for_two_replicas_gets_three(both):
     with both.differing(SURVIVES_A_NODE, r"ReplicationFactor: 2 != 3"):
         create(both, new(name := both.name(), 1, 2))
+        create(both, placed(by_hand := both.name(), [3, 1]))
     assert len(both.millrace.describe(name, succeeds).Partitions[0].ReplicaNodes) == 3
+    assert succeeds(grow_onto(both, by_hand, 2, [2, 3]))
+    partitions = both.millrace.await_topic(by_hand, 2).Partitions
+    assert [it.ReplicaNodes for it in partitions] == [[3, 1, 2], [2, 3, 1]]
 
 
-def test_replicas_are_not_placed_by_hand(both):
-    placed = new(both.name(), -1, -1, Assignments=[{"PartitionIndex": 0, "BrokerIds": [1, 2, 3]}])
-    with both.differing(PLACED_BY_CLUSTER, "'NONE' != 'INVALID_REPLICA_ASSIGNMENT'"):
-        create(both, placed, version=4, ValidateOnly=True)
+def placed(name, *nodes, indexes=None):
+    partitions = zip(indexes or range(len(nodes)), nodes, strict=True)
+    given = [{"PartitionIndex": index, "BrokerIds": ids} for index, ids in partitions]
+    return new(name, -1, -1, Assignments=given)
 
 
-def test_neither_haste_nor_a_similar_name_stops_a_creation(both):
-    with both.differing(NEEDLESS_REFUSALS, "'REQUEST_TIMED_OUT' != 'NONE'"):
-        create(both, new(both.name()), version=4, TimeoutMs=-1)
-    similar = both.topic(name=both.name("a.b")).Name.replace(".", "_")
-    with both.differing(NEEDLESS_REFUSALS, "'INVALID_TOPIC_EXCEPTION' != 'NONE'"):
-        create(both, new(similar), version=4, ValidateOnly=True)
+def grow_onto(both, name, count, *nodes, **fields):
+    topics = [{"Name": name, "Count": count, "Assignments": [{"BrokerIds": it} for it in nodes]}]
+    return both.send("CreatePartitions", 3, Topics=topics, **PATIENCE | fields)
+
+
+@pytest.mark.parametrize("nodes", [[[3, 1, 2], [3, 2, 1], [2, 3, 1]], [[2], [2], [1]]])
+def test_replicas_are_placed_by_hand(both, nodes):
+    name = both.name()
+    for only_checks in (True, False):
+        topic = placed(name, nodes[1], nodes[0], indexes=[1, 0])
+        assert succeeds(create(both, topic, ValidateOnly=only_checks))
+    for only_checks in (True, False):
+        assert succeeds(grow_onto(both, name, 3, nodes[2], ValidateOnly=only_checks))
+    partitions = both.await_topic(name, 3).Partitions
+    assert [it.ReplicaNodes for it in partitions] == [sorted(it) for it in nodes]
+    for side in both.sides.values():
+        partitions = side.describe(name, succeeds).Partitions
+        assert [it.ReplicaNodes for it in partitions] == nodes
+
+
+def test_a_bad_placement_is_refused(both):
+    wrong = [[], [1, 2, 2], [1, 2, 9], [1, 2, -1]]
+    bad = [placed(both.name(), nodes) for nodes in wrong]
+    bad += [placed(both.name(), [1], [1, 2, 3])]
+    bad += [placed(both.name(), [1], [2], indexes=it) for it in ([0, 0], [0, 2], [-1, 0])]
+    codes = [it.ErrorCode for it in create(both, *bad).Topics]
+    assert codes == ["INVALID_REPLICA_ASSIGNMENT"] * len(bad)
+    name = both.topic().Name
+    for nodes in [*([it] for it in wrong), [[1]], [[1, 2, 3]] * 2]:
+        assert errors(grow_onto(both, name, 2, *nodes)) == {"INVALID_REPLICA_ASSIGNMENT"}
+
+
+def test_a_request_that_allows_no_time_does_nothing(both):
+    name, topic = both.name(), both.topic().Name
+    for ms in (0, -1):
+        for answer in (
+            create(both, new(name), new(name), new("a b"), TimeoutMs=ms),
+            grow(both, (topic, 2), TimeoutMs=ms),
+            both.send("DeleteTopics", 6, Topics=[{"Name": topic}], TimeoutMs=ms),
+        ):
+            assert errors(answer) == {"REQUEST_TIMED_OUT"}
+    both.await_topic(topic, 1)
+    assert succeeds(create(both, new(name), ValidateOnly=True))
+
+
+def test_a_name_cannot_differ_from_another_only_in_dots_and_underscores(both):
+    name = both.topic(name=both.name("a.b_c.")).Name
+    for similar in (name.replace(".", "_"), name.replace("_", "."), name.replace("a.", "a_")):
+        assert errors(create(both, new(similar))) == {"INVALID_TOPIC_EXCEPTION"}
+    for other in (name.replace(".", "-"), name.replace(".", "_")[:-1], "a_b"):
+        assert succeeds(create(both, new(other), ValidateOnly=True))
 
 
 def test_records_are_deleted_up_to_an_offset(both):

@@ -246,8 +246,12 @@ def test_a_marker_where_nothing_was_written(both):
     topic, producer = both.topic(), Transactor(both, True)
     producer.add(topic.Name)
     producer.end(True)
-    with both.differing(MARKERS, "Offset: 1 != 0"):
-        compare_ends(both, topic)
+    compare_ends(both, topic)
+    producer.add(topic.Name)
+    producer.end(False)
+    producer.put(topic)
+    producer.end(True)
+    compare_ends(both, topic)
 
 
 def test_an_operator_aborts_a_transaction_in_a_partition(both):

@@ -1,0 +1,75 @@
+//! Replicas whose nodes are given by hand.
+
+use std::collections::BTreeSet;
+
+use millrace_record::NodeId;
+
+use crate::state::State;
+use crate::wire::Placement;
+use crate::{ClusterError, Feature};
+
+/// The nodes of each new partition, preferred leader first. Empty if the cluster is to choose them.
+#[derive(Clone, Debug, Default)]
+pub struct Assignment(pub Vec<Vec<NodeId>>);
+
+impl Assignment {
+    /// Whether it names any partition.
+    pub fn is_given(&self) -> bool {
+        !self.0.is_empty()
+    }
+
+    /// How many nodes it gives each partition.
+    pub fn replica_count(&self) -> Option<u32> {
+        self.0.first().map(|nodes| nodes.len() as u32)
+    }
+
+    /// Checks it, and gives each partition further nodes until it has `replicas`. Those take turns, and are up if any is.
+    pub(crate) fn placements(
+        &self,
+        state: &State,
+        replicas: usize,
+        is_up: impl Fn(NodeId) -> bool,
+    ) -> Result<Vec<Placement>, ClusterError> {
+        let place = |(turn, given): (usize, &Vec<NodeId>)| {
+            if let Some(fault) = self.fault_of(given, state, &is_up) {
+                return Err(ClusterError::Invalid(fault));
+            }
+            let others = state.nodes.keys().copied();
+            let others = others.filter(|it| state.takes_replicas(*it) && !given.contains(it));
+            let mut others = Vec::from_iter(others);
+            let first = turn % others.len().max(1);
+            others.rotate_left(first);
+            others.sort_by_key(|&node| !is_up(node));
+            let nodes = given.iter().chain(&others).take(replicas.max(given.len()));
+            Ok(Placement {
+                nodes: nodes.map(|node| node.0).collect(),
+            })
+        };
+        self.0.iter().enumerate().map(place).collect()
+    }
+
+    fn fault_of(
+        &self,
+        nodes: &[NodeId],
+        state: &State,
+        is_up: impl Fn(NodeId) -> bool,
+    ) -> Option<String> {
+        if let Some(node) = nodes.iter().find(|&&node| !state.takes_replicas(node)) {
+            return Some(format!(
+                "node {node} is not in the cluster, or is leaving it; see `millrace cluster status`"
+            ));
+        }
+        let fault = if !Feature::Level4.is_in(state) {
+            "some nodes run a release that would move these replicas; upgrade them first"
+        } else if Some(nodes.len() as u32) != self.replica_count() {
+            "the partitions have different numbers of replicas; give each the same"
+        } else if BTreeSet::from_iter(nodes).len() < nodes.len() {
+            "a partition names a node twice; give each replica a node of its own"
+        } else if !nodes.iter().any(|&node| is_up(node)) {
+            "a partition names no node that is up; see `millrace cluster status`"
+        } else {
+            return None;
+        };
+        Some(fault.into())
+    }
+}
