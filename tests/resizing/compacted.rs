@@ -88,6 +88,7 @@ async fn kafkas_clients_grow_a_compacted_topic_only_while_it_is_empty() {
         let topic = CreatePartitionsTopic::default().with_name(TopicName("log".into()));
         let request = CreatePartitionsRequest::default()
             .with_topics(vec![topic.with_count(count).with_assignments(None)])
+            .with_timeout_ms(30_000)
             .with_validate_only(validate_only);
         wire.ask(&request, 3).await.results.remove(0)
     };

@@ -165,10 +165,10 @@ impl Group {
             ..Poll::default()
         };
         let polled = self.take_poll(&claim, predecessor, poll, false);
-        Ok(match self.downgrade() {
-            true => self.enter(enter).unwrap_or(polled),
-            false => polled,
-        })
+        // The member hears of its new generation before it joins the round that a downgrade begins. Otherwise an upgrade
+        // that ended this round would leave it with a generation in which it cannot commit.
+        self.downgrade();
+        Ok(polled)
     }
 
     /// Checks that a classic member may join. Returns the member whose place it takes, and what it subscribes to.

@@ -255,7 +255,11 @@ impl State {
         if group.is_disguised(&id) {
             return Ok((group.answer_in_disguise(claim, until)?, true));
         } else if group.round.is_none() {
-            let (member, _) = group.polling_member(claim)?;
+            // A member that is about to join again asks what it said before.
+            let (member, _) = match claim.epoch {
+                0 => group.claimed(claim)?,
+                _ => group.polling_member(claim)?,
+            };
             (answer.assignment_epoch, answer.stale_since) =
                 (group.assignment_epoch, group.stale_since);
             let topics = member.profile.topics.iter();

@@ -253,7 +253,8 @@ impl Call {
         let Some(group) = group.filter(|it| it.round.is_none()) else {
             return Ok(());
         };
-        let polling = member.and_then(|id| group.members.get(id)?.polling.as_ref());
+        let member = member.ok_or(ResponseError::UnknownServerError)?;
+        let polling = group.members.get(member).and_then(|it| it.polling.as_ref());
         let polling = polling.ok_or(ResponseError::UnknownMemberId)?;
         match epoch == polling.last_epoch && !polling.away {
             true => Ok(()),

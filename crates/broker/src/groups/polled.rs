@@ -64,6 +64,21 @@ impl Heartbeat {
     pub fn check_pattern(&self) -> Result<(), Error> {
         matcher(self.pattern.as_deref()).map(drop)
     }
+
+    /// Fills in what a join leaves out, if the group has the member already.
+    async fn recall(&mut self, route: &Route<'_>) {
+        let known = route.call(&self.claim, Until::Now).await.ok();
+        let Some(member) = known.and_then(|view| view.members.into_values().next()) else {
+            return;
+        };
+        let (was, had) = (
+            member.polling.unwrap_or_default(),
+            member.profile.unwrap_or_default(),
+        );
+        self.names.get_or_insert(was.names);
+        self.pattern = self.pattern.take().or(was.pattern);
+        self.assignor = self.assignor.or((!had.abstains).then(|| had.assignor()));
+    }
 }
 
 /// The topics that a member subscribes to. A name that no topic could have is passed over.
@@ -89,11 +104,15 @@ impl Broker {
     pub(crate) async fn heartbeat(
         &self,
         group: &str,
-        beat: Heartbeat,
+        mut beat: Heartbeat,
         is_seen: impl Fn(&str) -> bool,
     ) -> Result<Standing, Failure> {
-        let (route, mut claim) = (self.route(group).await?, beat.claim);
-        check_claim(&claim)?;
+        let route = self.route(group).await?;
+        check_claim(&beat.claim)?;
+        if beat.claim.epoch == 0 {
+            beat.recall(&route).await;
+        }
+        let mut claim = beat.claim;
         beat.rack
             .iter()
             .try_for_each(|rack| check_label("rack", rack))?;

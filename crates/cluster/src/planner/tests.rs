@@ -67,6 +67,19 @@ fn unevenness<'a>(
 }
 
 #[test]
+fn replicas_that_were_placed_by_hand_move_only_off_a_node_that_leaves() {
+    let mut families = families(&[20], 3);
+    families[0].is_assigned = true;
+    let placed = families[0].groups.clone();
+    settle(&hosts(0..5, |_| String::new()), &mut families, true);
+    assert_eq!(families[0].groups, placed);
+    assert_eq!(
+        settle(&hosts(1..5, |_| String::new()), &mut families, true),
+        20
+    );
+}
+
+#[test]
 fn two_more_nodes_get_their_share_and_no_more_is_copied() {
     let (hosts, mut families) = (hosts(0..5, |_| String::new()), families(&[20], 3));
     assert_eq!(settle(&hosts, &mut families, false), 0);

@@ -145,8 +145,13 @@ impl World {
             };
             for client in self.clients.values() {
                 let name = format!("a{}", partition.index);
-                let is_stored = self.leader.commit_by(client.claim.clone(), &name) == Refusal::None;
-                assert_eq!(is_stored, client.claim == owner.claim, "{name}: {client:?}");
+                let refusal = self.leader.commit_by(client.claim.clone(), &name);
+                let (is_stored, group) = (refusal == Refusal::None, self.leader.group());
+                assert_eq!(
+                    is_stored,
+                    client.claim == owner.claim,
+                    "{name}: {refusal:?} for {client:?} in {group:?}"
+                );
             }
         }
     }

@@ -143,11 +143,11 @@ def test_replicas_are_placed_by_hand(both, nodes):
     name = both.name()
     for only_checks in (True, False):
         topic = placed(name, nodes[1], nodes[0], indexes=[1, 0])
+        topic["Configs"] = [{"Name": "min.insync.replicas", "Value": "1"}]
         assert succeeds(create(both, topic, ValidateOnly=only_checks))
     for only_checks in (True, False):
         assert succeeds(grow_onto(both, name, 3, nodes[2], ValidateOnly=only_checks))
-    partitions = both.await_topic(name, 3).Partitions
-    assert [it.ReplicaNodes for it in partitions] == [sorted(it) for it in nodes]
+    both.await_topic(name, 3)
     for side in both.sides.values():
         partitions = side.describe(name, succeeds).Partitions
         assert [it.ReplicaNodes for it in partitions] == nodes
