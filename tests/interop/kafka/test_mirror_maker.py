@@ -114,7 +114,7 @@ def test_topics_settings_and_groups_are_copied_and_outlive_a_node(
     await_copy(clients, written)
 
     cluster.kill(1)
-    clients.await_controller(dead_node=1)
+    clients.renew_admin()
     written |= write(source, range(10, 20))
     await_copy(clients, written)
     assert {name: given_settings(clients, f"source.{name}") for name in TOPICS} == TOPICS

@@ -99,13 +99,9 @@ class Clients:
 
         await_true(f"{count} partitions of {topic}", served)
 
-    def await_controller(self, dead_node: int) -> None:
-        """librdkafka's admin client waits for a dead controller until it is made to ask again."""
-
-        def controller() -> int:
-            return self.admin.list_topics(timeout=PATIENCE_SECONDS).controller_id
-
-        await_true("another controller", lambda: controller() != dead_node)
+    def renew_admin(self) -> None:
+        """Call it after a node's death: librdkafka's admin client waits for a dead controller."""
+        self.admin = AdminClient(self._settings)
 
     def partition_count(self, topic: str) -> int:
         # Asking for this topic alone could create it.
