@@ -1,8 +1,11 @@
 //! Replicas that a cluster gains by itself as it gains nodes.
 
+use kafka_protocol::messages::create_topics_request::{CreatableReplicaAssignment, CreatableTopic};
+use kafka_protocol::messages::{BrokerId, CreateTopicsRequest, TopicName};
 use millrace_client::TopicPartition;
 
 use super::*;
+use crate::kafka::Wire;
 
 const UNLED_SHARDS: &str = "millrace_coordinator_shards_without_leader";
 
@@ -50,4 +53,42 @@ async fn topics_that_took_the_default_on_one_node_have_three_replicas_once_three
     }
     cluster.kill(1);
     assert_eq!(cluster.api(2).read_values("seen").await, [["a", "b"]]);
+}
+
+#[tokio::test]
+async fn a_topic_that_was_placed_by_hand_gains_its_third_replica_and_stays_until_it_is_handed_back()
+{
+    let mut cluster = Cluster::start(2).await;
+    let partitions = (0..8).map(|index| {
+        let partition = CreatableReplicaAssignment::default().with_partition_index(index);
+        partition.with_broker_ids(vec![BrokerId(2), BrokerId(1)])
+    });
+    let topic = CreatableTopic::default()
+        .with_name(TopicName("log".into()))
+        .with_num_partitions(-1)
+        .with_replication_factor(-1)
+        .with_assignments(partitions.collect());
+    let create = CreateTopicsRequest::default().with_topics(vec![topic]);
+    let created = Wire::to(&cluster, 1).await.ask(&create, 7).await;
+    assert_eq!(created.topics[0].error_code, 0, "{created:?}");
+    for nodes in [&[1, 2, 3][..], &[1, 2, 3, 4]] {
+        cluster.join(nodes.len() as u32);
+        cluster.healthy_as(nodes).await;
+    }
+    let balanced = async || {
+        cluster.cli("cluster balance").succeeds().await;
+        let partitions = cluster.api(1).describe("log").await.unwrap().partitions;
+        Vec::from_iter(partitions.into_iter().map(|it| it.replicas))
+    };
+    assert_eq!(balanced().await, [[2, 1, 3]; 8]);
+    cluster.cli("topic alter log --replicas 3").succeeds().await;
+    assert_eq!(
+        balanced()
+            .await
+            .concat()
+            .iter()
+            .filter(|&&it| it == 4)
+            .count(),
+        6
+    );
 }

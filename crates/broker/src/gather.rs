@@ -154,11 +154,17 @@ impl Broker {
                     Instant::now(),
                 );
                 let is_current = || self.check_reads(topic, wanted[index].partition);
+                let room = max_bytes.saturating_sub(total);
                 let read = match allow(topic).and_then(|()| is_current()) {
-                    Ok(()) => part.read(max_bytes.saturating_sub(total), total == 0).await,
+                    Ok(()) => part.read(room, total == 0).await,
                     Err(denial) => Err(denial),
                 };
                 match read {
+                    // The response is full. Reading on would search every other partition's index for a batch that fits.
+                    Ok(0) if total > 0 && room < part.room => {
+                        is_cut_short = true;
+                        break;
+                    }
                     Ok(bytes) => {
                         self.monitor
                             .count_read(&topic.name, bytes as u64, started.elapsed());

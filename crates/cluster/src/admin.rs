@@ -5,7 +5,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_record::TopicId;
+use millrace_record::{NodeId, TopicId};
 use millrace_replication::GroupPlan;
 
 use crate::growth::DEFAULT_REPLICAS;
@@ -79,7 +79,6 @@ impl Cluster {
         let (id, name) = (TopicId::random().to_string(), new.name.clone());
         let origin = match new.replicas {
             _ if !self.supports(Feature::Level4) => ReplicaOrigin::Unrecorded,
-            _ if new.assignment.is_given() => ReplicaOrigin::Assigned,
             Some(_) => ReplicaOrigin::Chosen,
             None => ReplicaOrigin::Default,
         };
@@ -94,6 +93,7 @@ impl Cluster {
                         defaults: defaults.unwrap_or_default(),
                         partitions,
                         replica_origin: origin.into(),
+                        is_assigned: new.assignment.is_given(),
                     }))
                     .await?
                 {
@@ -219,15 +219,19 @@ impl Cluster {
     pub async fn check_assignment(&self, assignment: &Assignment) -> Result<(), ClusterError> {
         let metadata = self.current().await?;
         await_level(metadata).await;
-        let is_up = |node| self.replication.is_up(node);
         assignment
-            .placements(&metadata.state.read(), 0, is_up)
+            .placements(&metadata.state.read(), 0, |it| self.is_fit(it))
             .map(drop)
     }
 
     /// How many replicas a new topic gets that asks for this many, if it may.
     pub async fn replica_count(&self, asked: Option<u32>) -> Result<u32, ClusterError> {
         replica_count(&self.metadata().await?.state.read(), asked).map(|count| count as u32)
+    }
+
+    /// Whether a node is up, and has room for new replicas.
+    fn is_fit(&self, node: NodeId) -> bool {
+        self.replication.is_up(node) && !self.replication.is_full(node)
     }
 
     fn check_room(&self, state: &State, present: usize, count: u32) -> Result<(), ClusterError> {
@@ -263,7 +267,7 @@ impl Cluster {
         let more = count.saturating_sub(present.len() as u32);
         if assignment.is_given() {
             return match assignment.0.len() == more as usize {
-                true => assignment.placements(state, replicas, |it| self.replication.is_up(it)),
+                true => assignment.placements(state, replicas, |it| self.is_fit(it)),
                 false => Err(ClusterError::Invalid(format!(
                     "{more} partitions are to be added; give the nodes of each"
                 ))),
@@ -283,7 +287,7 @@ impl Cluster {
             };
             Candidate {
                 node,
-                up: self.replication.is_up(node) && !self.replication.is_full(node),
+                up: self.is_fit(node),
                 rack: state.nodes[&node].rack.clone(),
                 load,
                 in_topic,

@@ -23,15 +23,16 @@ impl Assignment {
         self.0.first().map(|nodes| nodes.len() as u32)
     }
 
-    /// Checks it, and gives each partition further nodes until it has `replicas`. Those take turns, and are up if any is.
+    /// Checks it, and gives each partition further nodes until it has `replicas`. Those take turns, but nodes
+    /// that are up and have room come first, and then those in other racks.
     pub(crate) fn placements(
         &self,
         state: &State,
         replicas: usize,
-        is_up: impl Fn(NodeId) -> bool,
+        is_fit: impl Fn(NodeId) -> bool,
     ) -> Result<Vec<Placement>, ClusterError> {
         let place = |(turn, given): (usize, &Vec<NodeId>)| {
-            if let Some(fault) = self.fault_of(given, state, &is_up) {
+            if let Some(fault) = self.fault_of(given, state, &is_fit) {
                 return Err(ClusterError::Invalid(fault));
             }
             let others = state.nodes.keys().copied();
@@ -39,7 +40,10 @@ impl Assignment {
             let mut others = Vec::from_iter(others);
             let first = turn % others.len().max(1);
             others.rotate_left(first);
-            others.sort_by_key(|&node| !is_up(node));
+            let rack = |node: NodeId| Some(&state.nodes[&node].rack).filter(|it| !it.is_empty());
+            let shares_rack =
+                |node| rack(node).is_some() && given.iter().any(|&it| rack(it) == rack(node));
+            others.sort_by_key(|&node| (!is_fit(node), shares_rack(node)));
             let nodes = given.iter().chain(&others).take(replicas.max(given.len()));
             Ok(Placement {
                 nodes: nodes.map(|node| node.0).collect(),
@@ -52,7 +56,7 @@ impl Assignment {
         &self,
         nodes: &[NodeId],
         state: &State,
-        is_up: impl Fn(NodeId) -> bool,
+        is_fit: impl Fn(NodeId) -> bool,
     ) -> Option<String> {
         if let Some(node) = nodes.iter().find(|&&node| !state.takes_replicas(node)) {
             return Some(format!(
@@ -65,8 +69,8 @@ impl Assignment {
             "the partitions have different numbers of replicas; give each the same"
         } else if BTreeSet::from_iter(nodes).len() < nodes.len() {
             "a partition names a node twice; give each replica a node of its own"
-        } else if !nodes.iter().any(|&node| is_up(node)) {
-            "a partition names no node that is up; see `millrace cluster status`"
+        } else if !nodes.iter().any(|&node| is_fit(node)) {
+            "a partition names no node that is up and has room; see `millrace cluster status`"
         } else {
             return None;
         };

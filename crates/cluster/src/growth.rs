@@ -24,7 +24,7 @@ pub fn is_due(topic: &Topic, state: &State, founding: &Founding) -> bool {
         && Feature::Level4.is_in(state)
         && match topic.replica_origin {
             ReplicaOrigin::Default => true,
-            ReplicaOrigin::Chosen | ReplicaOrigin::Assigned => false,
+            ReplicaOrigin::Chosen => false,
             // A replica on every node is what the default gave. Fewer than that must have been asked for.
             ReplicaOrigin::Unrecorded => {
                 topic.replicas as usize >= nodes_at_creation(topic, state, founding)

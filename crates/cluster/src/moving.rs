@@ -14,7 +14,7 @@ use crate::machine::{GROUP, Metadata};
 use crate::planner::{Family, Host, Hosts, Placed, move_leaders, move_replicas};
 use crate::state::State;
 use crate::wire::command::Kind;
-use crate::wire::{Move, Moves, ReplicaOrigin};
+use crate::wire::{Move, Moves};
 use crate::{Cluster, Topic, member_key};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -55,7 +55,7 @@ impl Cluster {
             _ => topic.replicas as usize,
         };
         let topics = state.topics.values().map(|it| Family {
-            is_assigned: it.replica_origin == ReplicaOrigin::Assigned,
+            is_assigned: it.is_assigned,
             ..family(replicas(it), &it.partitions)
         });
         [

@@ -142,7 +142,7 @@ impl State {
                 topic.config.alter(alter.set, &alter.reset);
                 topic.replicas = alter.replicas.unwrap_or(topic.replicas);
                 if alter.chooses_replicas {
-                    topic.replica_origin = ReplicaOrigin::Chosen;
+                    (topic.replica_origin, topic.is_assigned) = (ReplicaOrigin::Chosen, false);
                 }
                 Ok(())
             }),
@@ -150,10 +150,7 @@ impl State {
                 for id in &growth.ids {
                     // A topic may have been deleted meanwhile.
                     _ = self.change(topic_id(id)?, |_, topic| {
-                        if !matches!(
-                            topic.replica_origin,
-                            ReplicaOrigin::Chosen | ReplicaOrigin::Assigned
-                        ) {
+                        if topic.replica_origin != ReplicaOrigin::Chosen {
                             topic.replicas = topic.replicas.max(growth.replicas);
                         }
                         Ok(())
@@ -237,6 +234,7 @@ impl State {
             defaults,
             partitions,
             replica_origin,
+            is_assigned,
             ..
         }: CreateTopic,
     ) -> Result<(), Refusal> {
@@ -256,6 +254,7 @@ impl State {
             resizes: Default::default(),
             replicas: partitions.first().map_or(0, |it| it.nodes.len() as u32),
             replica_origin: replica_origin.try_into().unwrap_or_default(),
+            is_assigned,
         };
         topic.partitions = self.new_partitions(&topic, partitions)?;
         self.changed.insert(Key::Topic(id));

@@ -72,6 +72,8 @@ pub struct Topic {
     pub(crate) base_term: u64,
     pub(crate) replicas: u32,
     pub(crate) replica_origin: ReplicaOrigin,
+    /// Its nodes were given by hand.
+    pub(crate) is_assigned: bool,
     /// The partitions that a resize is about to add.
     pub(crate) coming: Vec<GroupPlan>,
     pub(crate) resizes: Resizes,

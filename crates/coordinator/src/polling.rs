@@ -23,9 +23,6 @@ impl Group {
             self.polling_member(&claim)?;
             return Ok(self.take_poll(&claim, None, poll, false));
         }
-        if self.is_unreleased(&claim, &poll) {
-            return Err(Refusal::InstanceTaken.into());
-        }
         let mut must_rebalance = false;
         let predecessor = match poll.upgrade.take().filter(|_| !self.classic.is_empty()) {
             None => self.find_place(&claim, poll.max_members)?,
@@ -171,15 +168,6 @@ impl Group {
             None if self.holder_of(claim).is_some() => Err(Refusal::InstanceTaken),
             None => Err(Refusal::NoMember),
         }
-    }
-
-    /// Whether a static member joins a second time without having left. A repeat of its first join has that one's stream.
-    fn is_unreleased(&self, claim: &Claim, poll: &Poll) -> bool {
-        let Ok((member, polling)) = self.claimed(claim) else {
-            return false;
-        };
-        let is_static = claim.instance.is_some() && member.reconciles();
-        is_static && !polling.away && polling.classic.is_none() && member.stream != poll.stream
     }
 
     /// Checks that a member may join, and returns the one whose place it takes.

@@ -116,15 +116,13 @@ impl Call {
         }
         let response =
             ConsumerGroupHeartbeatResponse::default().with_member_id(Some(text(&claim.member)));
+        let refuse = |failure| refusal(failure, &group, epoch);
         if matches!(epoch, LEAVING | LEAVING_FOR_NOW) {
-            return match self
-                .access
+            self.access
                 .quit(&group, claim, epoch == LEAVING_FOR_NOW)
                 .await
-            {
-                Ok(()) => Ok(response.with_member_epoch(epoch)),
-                Err(failure) => Err(self.refuse_heartbeat(failure, &group, epoch).await),
-            };
+                .map_err(refuse)?;
+            return Ok(response.with_member_epoch(epoch));
         }
         let holds = request.topic_partitions.map(|topics| {
             let indexes =
@@ -151,10 +149,11 @@ impl Call {
         };
         let pattern = heartbeat.check_pattern();
         pattern.map_err(|error| Refused::new(ResponseError::InvalidRegularExpression, error))?;
-        let standing = match self.access.heartbeat(&group, heartbeat).await {
-            Ok(standing) => standing,
-            Err(failure) => return Err(self.refuse_heartbeat(failure, &group, epoch).await),
-        };
+        let standing = self
+            .access
+            .heartbeat(&group, heartbeat)
+            .await
+            .map_err(refuse)?;
         let interval_ms = if standing.is_waiting {
             INTERVAL_WHILE_WAITING_MS
         } else {
@@ -169,16 +168,6 @@ impl Call {
             .with_member_epoch(standing.epoch)
             .with_heartbeat_interval_ms(interval_ms.min(session_timeout.as_millis() / 4) as i32)
             .with_assignment((is_full || standing.is_news).then_some(assignment)))
-    }
-
-    /// The coordinator says the same of a missing member and of a missing group, which Kafka tells apart.
-    async fn refuse_heartbeat(&self, mut failure: Failure, group: &str, epoch: i32) -> Refused {
-        if matches!(failure, Failure::Refused(Refusal::NoMember))
-            && matches!(self.access.group(group).await, Ok(None))
-        {
-            failure = Failure::Refused(Refusal::NoGroup);
-        }
-        refusal(failure, group, epoch)
     }
 }
 

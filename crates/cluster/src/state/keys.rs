@@ -152,6 +152,7 @@ impl State {
                     former_producers,
                     replicas,
                     replica_origin,
+                    is_assigned,
                     resizes,
                     ..
                 } = &**self.topic(topic)?;
@@ -164,6 +165,7 @@ impl State {
                     former_producers: *former_producers,
                     replicas: *replicas,
                     replica_origin: (*replica_origin).into(),
+                    is_assigned: *is_assigned,
                     resizes: Some(resizes.clone()).filter(|it| *it != Default::default()),
                 }
                 .encode_to_vec()
@@ -235,6 +237,7 @@ impl State {
                         replicas,
                         resizes,
                         replica_origin,
+                        is_assigned,
                     } = Message::decode(&value[..])?;
                     let (resizes, mut partitions) = (
                         resizes.unwrap_or_default(),
@@ -255,6 +258,7 @@ impl State {
                         former_producers,
                         replicas,
                         replica_origin: replica_origin.try_into().unwrap_or_default(),
+                        is_assigned,
                     });
                 }
                 _ => {

@@ -4,7 +4,7 @@ use std::iter::repeat_n;
 
 use super::State;
 use crate::wire::resize_topic::Step;
-use crate::wire::{Floor, Free, Refusal, ReplicaOrigin, Underway};
+use crate::wire::{Floor, Free, Refusal, Underway};
 use crate::{Feature, Topic};
 
 impl State {
@@ -13,18 +13,17 @@ impl State {
         match (step, topic.resizes.underway.take()) {
             (Step::Begin(begin), None) if begin.frees == topic.frees() => {
                 topic.coming = self.new_partitions(topic, begin.partitions)?;
-                if begin.is_assigned {
-                    topic.replica_origin = ReplicaOrigin::Assigned;
-                }
                 topic.resizes.underway = Some(Underway {
                     count: begin.count,
                     first_new: topic.partitions.len() as u32,
                     former_producers: self.counters.next_producer_id,
+                    is_assigned: begin.is_assigned,
                 });
             }
             (Step::Publish(publish), Some(underway)) => {
                 topic.partitions.append(&mut topic.coming);
                 topic.layouts.push(underway.count);
+                topic.is_assigned |= underway.is_assigned;
                 topic.resizes.undone.clear();
                 topic
                     .resizes

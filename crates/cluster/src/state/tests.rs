@@ -39,7 +39,8 @@ fn create(n: u8, name: &str) -> Kind {
         config: BTreeMap::new(),
         defaults: crate::settings::new_defaults(),
         partitions: partitions(2),
-        replica_origin: i32::from(n % 4),
+        replica_origin: i32::from(n % 3),
+        is_assigned: n.is_multiple_of(2),
     })
 }
 

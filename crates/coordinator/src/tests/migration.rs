@@ -158,8 +158,8 @@ impl World {
 
     /// Lets every client run, and checks that they come to read every partition under the protocol that suits them.
     fn settle(&mut self) {
+        self.expire_stopped();
         for slot in (0..SLOTS).cycle().take(30 * SLOTS) {
-            self.expire_stopped();
             self.take(&Step::Advance(slot));
         }
         assert_eq!(self.held(), self.leader.topics["a"].all().collect());

@@ -83,17 +83,6 @@ fn members_that_leave_together_cost_one_assignment_at_the_next_poll() {
 }
 
 #[test]
-fn a_static_members_join_may_be_repeated_but_not_made_twice() {
-    let mut leader = Leader::new(&[("a", 1)]);
-    let [first, second] =
-        [(); 2].map(|()| leader.reconciling(claim("x@host", 0), &Partitions::new()));
-    for _repeat in 0..2 {
-        assert_eq!(leader.told_after(first.clone()), "2: a0");
-    }
-    assert_eq!(leader.send(Kind::Poll(second)), Refusal::InstanceTaken);
-}
-
-#[test]
 fn a_revocation_that_the_member_never_heard_of_is_taken_back() {
     let mut leader = Leader::new(&[("a", 2)]);
     leader.beat("x", 0, &[]);

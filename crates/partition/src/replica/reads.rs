@@ -113,7 +113,9 @@ impl PartitionReplica {
         }
         let (rows, aborted) = loop {
             let forgotten = self.aborts.forgotten();
-            let rows = self.rows_to_read(read, offsets.end).await?;
+            let Some(rows) = self.rows_to_read(read, offsets.end).await? else {
+                return Ok(());
+            };
             if !read.committed && !read.for_copy {
                 break (rows, AbortedSet::default());
             }
@@ -123,13 +125,6 @@ impl PartitionReplica {
                 break (rows, aborted);
             }
         };
-        if read.must_fit
-            && rows
-                .first()
-                .is_some_and(|it| it.bytes() > read.max_bytes.into())
-        {
-            return Ok(());
-        }
         let loaded = self.load(&rows).await;
         if read.for_copy && matches!(loaded, Err(Damage::Offsets(_))) {
             let entry = self.store.entry_at(rows[0].location).await;
@@ -175,13 +170,25 @@ impl PartitionReplica {
         Ok(())
     }
 
-    async fn rows_to_read(&self, read: wire::Read, end: Offset) -> Result<Vec<Row>, StoreError> {
+    /// `None` if the first batch must fit, and does not.
+    async fn rows_to_read(
+        &self,
+        read: wire::Read,
+        end: Offset,
+    ) -> Result<Option<Vec<Row>>, StoreError> {
         let max_bytes = MAX_READ_BYTES.min(read.max_bytes as usize);
         // A reader who is behind will ask for as much again, and the disk can fetch that meanwhile.
         let ahead = self.index.rows(read.offset, end, 2 * max_bytes).await?;
+        if read.must_fit
+            && ahead
+                .first()
+                .is_some_and(|it| it.bytes() > read.max_bytes.into())
+        {
+            return Ok(None);
+        }
         self.store
             .anticipate(ahead.iter().map(|row| row.location).collect());
-        Ok(pick(ahead.into_iter(), read.offset, end, max_bytes))
+        Ok(Some(pick(ahead.into_iter(), read.offset, end, max_bytes)))
     }
 
     /// The rows' batches, up to any that is damaged. It fails if the first is.

@@ -220,6 +220,23 @@ fn a_marker_shuts_out_a_late_write_where_nothing_was_written() {
 }
 
 #[test]
+fn a_marker_without_records_takes_no_offset_below_level_4_or_in_a_closed_partition() {
+    let mut state = State::default();
+    let earlier = Mark {
+        append: Some(BY_RECORD),
+        serial: 1,
+        ..Mark::default()
+    };
+    state.mark(&earlier, &Batch::marker(7, 0, false), 1);
+    state.seal_for(2, true);
+    state.end(2, (7, 0), true);
+    assert_eq!(
+        (state.producer(7).unwrap().marked, state.summary.end_offset),
+        (2, 0)
+    );
+}
+
+#[test]
 fn within_one_epoch_a_late_marker_or_write_does_not_touch_the_next_transaction() {
     let mut state = State::default();
     state.send_in(1, (7, 0, 0));

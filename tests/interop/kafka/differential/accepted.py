@@ -87,6 +87,11 @@ QUICK_HEARTBEATS = Accepted(
     "A partition stands still for a second or so when it moves, and not for five to ten",
     (r"^ConsumerGroupHeartbeat\.HeartbeatIntervalMs: 5000 != (1000|100)$",),
 )
+STALE_MEMBERS_REJOIN = Accepted(
+    "A fenced member of the consumer protocol can join again, also if it is static or its group "
+    "is gone",
+    "Kafka's UNRELEASED_INSTANCE_ID and GROUP_ID_NOT_FOUND stop a consumer that could go on",
+)
 GENTLE_DOWNGRADE = Accepted(
     "A group goes back to the classic protocol in a rebalance that waits for members to catch up",
     "No member is fenced and loses its last commit, and the leader knows that it leads",

@@ -153,11 +153,8 @@ impl Client {
         if has_news {
             let poll = leader.upgrading(self.claim.clone(), &self.holds);
             match leader.send(Kind::Poll(poll)) {
-                // Its predecessor has yet to expire. If that is the member itself, its process starts again.
-                Refusal::InstanceTaken if epoch == 0 => {
-                    self.claim.member = format!("m{}", leader.count());
-                    return Next::Join;
-                }
+                // Its predecessor has yet to expire.
+                Refusal::InstanceTaken if epoch == 0 => return Next::Join,
                 refusal => assert_eq!(refusal, Refusal::None),
             }
         }

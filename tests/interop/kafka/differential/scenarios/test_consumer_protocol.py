@@ -4,10 +4,11 @@ import itertools
 
 import pytest
 
-from differential.accepted import OWNERS_COMMIT
+from differential.accepted import OWNERS_COMMIT, STALE_MEMBERS_REJOIN
 from differential.both import unique
 from differential.brokers import USER
 from differential.members import Group, Polling
+from differential.pair import Pair
 from differential.side import succeeds
 
 HEARTBEAT, DESCRIBE = "ConsumerGroupHeartbeat", "ConsumerGroupDescribe"
@@ -102,19 +103,19 @@ def test_only_consumer_groups_are_described(both):
     assert group.describe(GroupIds=[group.name] * 2).GroupState == "Stable"
 
 
-def test_a_group_that_is_gone_takes_only_a_join(both):
+def test_a_member_of_a_group_that_is_gone_is_told_to_join_again(both):
     member = Polling(Group(both, both.topic(1)), "a")
-    for answer in (member.ask(MemberEpoch=2), member.leave()):
-        assert answer.ErrorCode == "GROUP_ID_NOT_FOUND"
-    assert succeeds(member.join())
+    with both.differing(STALE_MEMBERS_REJOIN, "'GROUP_ID_NOT_FOUND' != 'UNKNOWN_MEMBER_ID'"):
+        member.ask(MemberEpoch=2)
+        member.leave()
 
 
-def test_a_static_member_joins_again_only_once_it_has_left(both):
+def test_a_static_member_that_was_fenced_can_join_again(both):
     member = Polling(Group(both, both.topic(1)), "a", "east")
     member.join()
-    assert member.join().ErrorCode == "UNRELEASED_INSTANCE_ID"
-    member.leave()
-    assert succeeds(member.join())
+    with both.differing(STALE_MEMBERS_REJOIN, "^ConsumerGroupHeartbeat"):
+        answer = member.join()
+    assert answer.ErrorCode == Pair("UNRELEASED_INSTANCE_ID", "NONE")
 
 
 def test_a_member_joins_again_without_its_assignor_pattern_or_topics(both):
