@@ -1,5 +1,6 @@
 //! A node's memory under crowds of clients that stall. `benches/stalled.rs` has the figures for larger crowds.
 
+mod http2;
 mod readers;
 mod sizes;
 
@@ -9,6 +10,7 @@ use futures_util::future::join_all;
 use millrace_proto::v1;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::task::JoinSet;
 use tokio_stream::StreamExt;
 
 use self::readers::{Node, Protocol, TOPIC, ask_kafka, offset_after};
@@ -88,6 +90,43 @@ async fn stalled_readers_give_way_to_live_ones_however_slow_and_their_memory_goe
     memory_falls_below(&mut cluster, before + 48 * MIB).await;
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn stalled_members_that_take_few_records_at_a_time_keep_no_whole_batch() {
+    const MEMBERS: usize = 300;
+    let (mut cluster, node) = node_with(0, &[]).await;
+    let (api, records) = (cluster.api(1), vec![record(vec![7; 1000]); 1000]);
+    api.produce(to_topic(TOPIC, records)).await.unwrap();
+    let (before, mut crowd) = (cluster.node(1).memory(), Vec::new());
+    for number in 0..MEMBERS {
+        let join = v1::Join {
+            group: format!("group-{number}"),
+            topics: vec![TOPIC.into()],
+            max_records: 5,
+            credit: 65_536,
+            ..join_request()
+        };
+        let request = Some(v1::consume_request::Request::Join(join));
+        let mut socket = http2::connect(&node.grpc).await;
+        let call = [
+            http2::call(1, "GroupService/Consume"),
+            http2::message(1, &v1::ConsumeRequest { request }),
+        ];
+        socket.write_all(&call.concat()).await.unwrap();
+        http2::read_through(&mut socket, http2::DATA).await;
+        crowd.push(socket);
+    }
+    // Each has 16 messages of 5 kB waiting.
+    eventually("the members have stalled", async || {
+        let metrics = cluster.http(1, "GET /metrics", &[]).await;
+        require(metrics.metric("millrace_unsent_bytes"), |&it| {
+            it > Some(MEMBERS as f64 * 80e3)
+        })
+    })
+    .await;
+    let grown = cluster.node(1).peak_memory().saturating_sub(before);
+    assert!(grown < 208 * MIB, "they take {} MiB", grown / MIB);
+}
+
 /// Begins a request of 4 MB in Kafka's protocol, and stops at 3.2 MB.
 async fn half_a_request(address: &str) -> TcpStream {
     let mut socket = TcpStream::connect(address).await.unwrap();
@@ -97,36 +136,10 @@ async fn half_a_request(address: &str) -> TcpStream {
     socket
 }
 
-/// The same in a gRPC call, in bare HTTP/2.
+/// The same in a gRPC call.
 async fn half_a_call(address: &str, method: &str) -> TcpStream {
-    let frame = |kind: u8, flags: u8, stream: u32, payload: &[u8]| {
-        let length = (payload.len() as u32).to_be_bytes();
-        [&length[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
-    };
-    let path = format!("/millrace.v1.RecordService/{method}");
-    // HPACK for POST, http, and a literal path.
-    let headers = [&[0x83, 0x86, 0x04, path.len() as u8], path.as_bytes()].concat();
-    let mut socket = TcpStream::connect(address).await.unwrap();
-    let greeting = [
-        &b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..],
-        &frame(4, 0, 0, &[]),
-    ];
-    socket.write_all(&greeting.concat()).await.unwrap();
-    // The node's frames, up to the one that opens its window.
-    let mut head = [0; 9];
-    while head[3] != 8 {
-        socket.read_exact(&mut head).await.unwrap();
-        socket
-            .read_exact(&mut vec![0; head[2].into()])
-            .await
-            .unwrap();
-    }
-    let call = [
-        frame(4, 1, 0, &[]),
-        frame(1, 4, 1, &headers),
-        frame(0, 0, 1, &[&[0], &4_000_000_u32.to_be_bytes()[..]].concat()),
-        frame(0, 0, 1, &[7; 16_000]).repeat(200),
-    ];
+    let mut socket = http2::connect(address).await;
+    let call = [http2::call(1, method), http2::half_a_message(1)];
     _ = socket.write_all(&call.concat()).await;
     socket
 }
@@ -138,8 +151,8 @@ async fn writers_that_stall_within_a_request_give_way_to_live_ones() {
     let mut crowd = Vec::new();
     for _ in 0..50 {
         crowd.push(half_a_request(&node.kafka).await);
-        crowd.push(half_a_call(&node.grpc, "Produce").await);
-        crowd.push(half_a_call(&node.grpc, "ProduceStream").await);
+        crowd.push(half_a_call(&node.grpc, "RecordService/Produce").await);
+        crowd.push(half_a_call(&node.grpc, "RecordService/ProduceStream").await);
     }
     eventually("a stalled writer is shed", async || {
         has_shed_within(&mut cluster, before + 256 * MIB).await
@@ -148,6 +161,101 @@ async fn writers_that_stall_within_a_request_give_way_to_live_ones() {
     cluster.api(1).produce(megabyte()).await.unwrap();
     drop(crowd);
     memory_falls_below(&mut cluster, before + 48 * MIB).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn clients_that_fill_the_windows_of_stalled_calls_give_way_to_live_ones() {
+    let (mut cluster, node) = node_with(1, &[]).await;
+    let (before, mut stalled, mut crowd) = (cluster.node(1).memory(), Vec::new(), JoinSet::new());
+    let start = v1::FetchStreamRequest {
+        start: Some(v1::FetchRequest {
+            max_bytes: 1,
+            ..fetch_request(TOPIC, 0, 0)
+        }),
+        credit_bytes: 0,
+    };
+    // A call whose responses are not taken reads no further requests.
+    for _ in 0..100 {
+        let mut socket = http2::connect(&node.grpc).await;
+        let call = [
+            http2::call(1, "RecordService/FetchStream"),
+            http2::message(1, &start),
+        ];
+        socket.write_all(&call.concat()).await.unwrap();
+        http2::read_through(&mut socket, http2::DATA).await;
+        stalled.push(socket);
+    }
+    for mut socket in stalled {
+        crowd.spawn(async move {
+            _ = socket.write_all(&http2::half_a_message(1)).await;
+            socket
+        });
+    }
+    let api = cluster.api(1);
+    eventually("a stalled connection is shed", async || {
+        // Live writers go on meanwhile. This write is refused, so that no cache grows.
+        let write = v1::ProduceRequest {
+            partition: Some(7),
+            ..megabyte()
+        };
+        assert_refused(api.produce(write).await, v1::ErrorCode::PartitionNotFound);
+        has_shed_within(&mut cluster, before + 192 * MIB).await
+    })
+    .await;
+    drop(crowd);
+    memory_falls_below(&mut cluster, before + 48 * MIB).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn live_writers_that_send_more_ahead_than_the_node_has_room_for_only_wait() {
+    let (cluster, node) = node_with(0, &["append.buffer.bytes=16MiB"]).await;
+    let write = async |_| {
+        let request = Some(megabyte());
+        let writes = tokio_stream::iter(vec![v1::ProduceStreamRequest { request }; 8]);
+        let answers = Api::new(&node.grpc).records().produce_stream(writes).await;
+        let answers = answer(answers).unwrap().map(|it| it.unwrap().result);
+        let is_stored =
+            |it: &_| matches!(it, Some(v1::produce_stream_response::Result::Response(_)));
+        answers.filter(is_stored).collect::<Vec<_>>().await.len()
+    };
+    assert_eq!(join_all((0..40).map(write)).await, [8; 40]);
+    let shed = cluster.http(1, "GET /metrics", &[]).await.metric(SHED);
+    assert_eq!(shed, Some(0.0));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_feeds_a_limited_number_of_partitions_and_refuses_only_greedy_members() {
+    let cluster = Cluster::start(1).await;
+    let api = cluster.api(1);
+    api.create("log", 250).await;
+    api.create("small", 1).await;
+    let join = async |api: &Api, group: String, topic: &str| {
+        let join = v1::Join {
+            group,
+            topics: vec![topic.into()],
+            ..join_request()
+        };
+        let mut member = Member::join(api, join).await;
+        member.try_next().await.map(|_| member)
+    };
+    let mut members = Vec::new();
+    for number in 0..400 {
+        members.push(join(&api, format!("group-{number}"), "log").await.unwrap());
+    }
+    let other = Api::new(&cluster.address(1));
+    let late = join(&other, "late".into(), "log").await.map(drop);
+    let refusal = assert_refused(late, v1::ErrorCode::Overloaded);
+    assert_mentions(&refusal, &["100000 partitions", "another node"]);
+    join(&other, "modest".into(), "small").await.unwrap();
+
+    members.truncate(390);
+    let mut attempts = 0;
+    eventually("there is room again", async || {
+        attempts += 1;
+        let joined = join(&other, format!("later-{attempts}"), "log").await;
+        joined.map(drop).map_err(|it| it.message)
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

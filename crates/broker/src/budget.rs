@@ -1,12 +1,14 @@
 //! Bounds what a node holds for all its clients together, however many they are and however slowly they go.
 //!
 //! Each connection has an account. `outflow` counts the responses that it has not taken, and `inflow` the requests that
-//! it has not finished. `admission` decides whose read starts next. This file closes the connections that keep others
-//! waiting.
+//! it has not finished. `unread` counts what it has sent ahead, and `feeds` its members' partitions. `admission` decides
+//! whose read starts next. This file closes the connections that keep others waiting.
 
 mod admission;
+mod feeds;
 mod inflow;
 mod outflow;
+mod unread;
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -23,11 +25,14 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 pub use self::admission::PROVEN_BYTES;
+pub(crate) use self::feeds::Feeds;
 pub use self::inflow::{Arriving, Inflow, OpenCall};
 pub use self::outflow::{Outflow, Unsent};
+pub use self::unread::{Behind, Unread};
 
 use self::admission::Admission;
 use self::outflow::Sending;
+use self::unread::Window;
 
 /// How often a node looks for stalled readers, and lets one more newcomer read while it is crowded.
 const TICK: Duration = Duration::from_millis(100);
@@ -37,9 +42,10 @@ const NEGLIGIBLE_BYTES: usize = 16 << 10;
 const SILENT_WRITER: Duration = Duration::from_millis(250);
 /// What is left of every reader's patience once responses that wait for no turn have overdrawn the budget by half.
 const OVERDRAWN_PATIENCE: Duration = Duration::from_millis(500);
-/// Roughly what a connection and a call take in buffers and tasks of their own.
+/// Roughly what a connection, a call and a member's partition take in buffers and tasks of their own.
 const CONNECTION_BYTES: usize = 128 << 10;
 const CALL_BYTES: usize = 16 << 10;
+const FEED_BYTES: usize = 2 << 10;
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// One node's memory for its clients.
@@ -47,7 +53,9 @@ pub struct Budget {
     admission: Arc<Admission>,
     arriving: AtomicUsize,
     max_arriving: usize,
+    unread: AtomicUsize,
     calls: AtomicUsize,
+    feeds: AtomicUsize,
     accounts: Mutex<HashMap<u64, Weak<Account>>>,
     last_id: AtomicU64,
     warned_at: Mutex<Option<Instant>>,
@@ -65,13 +73,18 @@ struct Account {
     asking: tokio::sync::Mutex<()>,
     arriving: AtomicUsize,
     last_arrival: Mutex<Instant>,
+    window: Mutex<Window>,
     calls: AtomicUsize,
+    feeds: AtomicUsize,
     shed: CancellationToken,
 }
 
 impl Drop for Account {
     fn drop(&mut self) {
         self.budget.accounts.lock().remove(&self.id);
+        self.budget
+            .unread
+            .fetch_sub(self.window.get_mut().bytes, Relaxed);
     }
 }
 
@@ -82,7 +95,9 @@ impl Budget {
             admission: Admission::new(max_unsent),
             arriving: 0.into(),
             max_arriving,
+            unread: 0.into(),
             calls: 0.into(),
+            feeds: 0.into(),
             accounts: Mutex::default(),
             last_id: 0.into(),
             warned_at: Mutex::default(),
@@ -103,7 +118,9 @@ impl Budget {
             asking: ().into(),
             arriving: 0.into(),
             last_arrival: Instant::now().into(),
+            window: Window::new().into(),
             calls: 0.into(),
+            feeds: 0.into(),
             shed: CancellationToken::new(),
         });
         self.accounts
@@ -113,7 +130,7 @@ impl Budget {
         (Outflow(account.clone()), Inflow(account), shed)
     }
 
-    /// Sheds stalled readers and lets newcomers in, for ever. At each tick it reports roughly what clients take.
+    /// Sheds stalled clients and lets newcomers in, for ever. At each tick it reports roughly what clients take.
     pub async fn keep(&self, mut report: impl FnMut(usize)) -> Infallible {
         loop {
             sleep(TICK).await;
@@ -123,11 +140,17 @@ impl Budget {
                 let lingering = accounts.iter().map(|it| it.sending.lock().lingering());
                 self.admission.promote(lingering.sum());
             }
-            let (unsent, arriving) = (self.admission.unsent(), self.arriving.load(Relaxed));
+            if self.unread.load(Relaxed) > 0 {
+                self.review_unread(&self.accounts());
+            }
+            let arriving = self.arriving.load(Relaxed) + self.unread.load(Relaxed);
+            let unsent = self.admission.unsent();
             METRICS.unsent_bytes.set(unsent as i64);
             METRICS.arriving_bytes.set(arriving as i64);
             let connections = self.accounts.lock().len() * CONNECTION_BYTES;
-            report(unsent + arriving + connections + self.calls.load(Relaxed) * CALL_BYTES);
+            let tasks =
+                self.calls.load(Relaxed) * CALL_BYTES + self.feeds.load(Relaxed) * FEED_BYTES;
+            report(unsent + arriving + connections + tasks);
         }
     }
 
@@ -154,13 +177,25 @@ impl Budget {
                 stalled.push((sending.unsent, account));
             }
         }
+        let reason = "have stopped reading are being closed, because their responses fill half of fetch.buffer.bytes";
+        self.shed_greediest(stalled, unsent, self.admission.crowded_from(), reason);
+    }
+
+    /// Closes some of the `stalled`, each of which holds a part of `held`, until less than `enough` is held.
+    fn shed_greediest(
+        &self,
+        mut stalled: Vec<(usize, &Arc<Account>)>,
+        mut held: usize,
+        enough: usize,
+        reason: &str,
+    ) {
         stalled.sort_by_key(|&(bytes, _)| Reverse(bytes));
         for (bytes, account) in stalled {
-            if unsent < self.admission.crowded_from() {
+            if held < enough {
                 break;
             }
-            unsent -= bytes;
-            self.shed(account, "have stopped reading are being closed, because their responses fill half of fetch.buffer.bytes");
+            held -= bytes;
+            self.shed(account, reason);
         }
     }
 

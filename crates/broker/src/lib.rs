@@ -25,7 +25,9 @@ pub mod transactions;
 
 pub use access::{Access, Contact, Placement, Revocation};
 pub use broker::{Broker, BrokerSettings, PartitionState, TopicName};
-pub use budget::{Arriving, Budget, Inflow, OpenCall, Outflow, PROVEN_BYTES, Unsent};
+pub use budget::{
+    Arriving, Behind, Budget, Inflow, OpenCall, Outflow, PROVEN_BYTES, Unread, Unsent,
+};
 pub use caller::{Caller, Pulse};
 pub use error::{Error, ErrorKind};
 pub use gather::{Gathered, Quota, Wanted};

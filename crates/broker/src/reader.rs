@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::iter::Peekable;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
+use bytes::BytesMut;
 use futures_util::FutureExt;
 use millrace_partition::{Partition, ReadError, Standing};
 use millrace_record::{Batch, Compression, MAX_BATCH_BYTES, Offset, Record, Records};
@@ -15,6 +15,8 @@ use crate::{Access, Broker, Error, Isolation, Outflow, Resource, Right, Topic, T
 
 /// A waiting reader looks this often whether its topic still exists and its node is still in sync.
 const LOOK_AGAIN: Duration = Duration::from_secs(2);
+/// Records that are less than one part in this many of their batches are copied out of those.
+const MAX_PINNED_FACTOR: usize = 4;
 
 /// How much one read returns, and in which form. The first batch or record is always returned.
 #[derive(Clone, Copy, Debug)]
@@ -65,6 +67,37 @@ pub(crate) struct Unpacking {
     later: VecDeque<Batch>,
     /// The offset after the last batch that has been opened.
     end: Offset,
+}
+
+/// One answer's plain records.
+#[derive(Default)]
+struct Taken {
+    records: Vec<(Offset, Record)>,
+    bytes: usize,
+    /// The size of their batches, each of which stays in memory for as long as any of its records.
+    pinned_bytes: usize,
+}
+
+impl Taken {
+    /// The records, and the memory that they keep.
+    fn finish(mut self) -> (Vec<(Offset, Record)>, usize) {
+        if self.pinned_bytes > MAX_PINNED_FACTOR * self.bytes {
+            let mut copy = BytesMut::with_capacity(self.bytes);
+            for (_, record) in &mut self.records {
+                let headers = record.headers.iter_mut().map(|header| &mut header.value);
+                for field in headers
+                    .chain([&mut record.key, &mut record.value])
+                    .flatten()
+                {
+                    copy.extend_from_slice(field);
+                    *field = copy.split().freeze();
+                }
+            }
+            self.pinned_bytes = 0;
+        }
+        let bytes = self.bytes.max(self.pinned_bytes) + size_of_val(&self.records[..]);
+        (self.records, bytes)
+    }
 }
 
 impl Reader {
@@ -157,17 +190,17 @@ impl Reader {
         if !self.is_freed(&topic)? {
             broker.check_reads(&topic, self.partition)?;
         }
-        let (mut batches, mut records) = (Vec::new(), Vec::new());
+        let (mut batches, mut plain) = (Vec::new(), Taken::default());
         if portion.batches {
             batches = self.fetch(&topic, max_bytes).await?;
             self.offset = batches.last().map_or(self.offset, Batch::end_offset);
         } else {
-            records = self.records(&topic, max_bytes, portion.max_records).await?;
+            plain = self.records(&topic, max_bytes, portion.max_records).await?;
         }
-        let sizes = records.iter().map(|(_, record)| record_size(record));
-        let sizes = sizes.chain(batches.iter().map(|batch| batch.bytes().len()));
+        let (records, record_bytes) = plain.finish();
+        let batch_bytes: usize = batches.iter().map(|batch| batch.bytes().len()).sum();
         Ok(Fetched {
-            unsent: outflow.hold(sizes.sum::<usize>() + size_of_val(&records[..])),
+            unsent: outflow.hold(batch_bytes + record_bytes),
             next_offset: self.offset,
             layout_epoch: self.layout_epoch,
             batches,
@@ -180,7 +213,7 @@ impl Reader {
         topic: &Topic,
         max_bytes: u32,
         max_records: usize,
-    ) -> Result<Vec<(Offset, Record)>, Error> {
+    ) -> Result<Taken, Error> {
         let mut unpacking = match self.leftover.take().and_then(Leftover::take) {
             Some(unpacking) => unpacking,
             None => Unpacking {
@@ -190,19 +223,24 @@ impl Reader {
                 later: self.fetch(topic, max_bytes).await?.into(),
             },
         };
-        let (mut records, mut bytes) = (Vec::new(), 0);
+        let (mut taken, mut last_batch_end) = (Taken::default(), None);
         while let Some((offset, size)) = unpacking.seek(self.offset, &self.access.broker).await? {
-            bytes += size;
-            if (bytes > max_bytes as usize || records.len() >= max_records) && !records.is_empty() {
+            let is_full =
+                taken.bytes + size > max_bytes as usize || taken.records.len() >= max_records;
+            if is_full && !taken.records.is_empty() {
                 let kept_bytes = unpacking.bytes();
                 self.leftover = self.access.broker.leftovers.keep(unpacking, kept_bytes);
                 self.offset = offset;
-                return Ok(records);
+                return Ok(taken);
             }
-            records.extend(unpacking.take(max_bytes));
+            if last_batch_end.replace(unpacking.end) != last_batch_end {
+                taken.pinned_bytes += unpacking.current_bytes;
+            }
+            taken.bytes += size;
+            taken.records.extend(unpacking.take());
         }
         self.offset = unpacking.end;
-        Ok(records)
+        Ok(taken)
     }
 
     async fn fetch(&mut self, topic: &Topic, max_bytes: u32) -> Result<Vec<Batch>, Error> {
@@ -307,17 +345,8 @@ impl Unpacking {
         }
     }
 
-    fn take(&mut self, max_bytes: u32) -> Option<(Offset, Record)> {
-        let (offset, mut record) = self.current.as_mut()?.next()?.ok()?;
-        if self.current_bytes > max_bytes as usize {
-            // Or a small answer would keep the whole batch in memory.
-            let headers = record.headers.iter_mut().map(|header| &mut header.value);
-            let fields = headers.chain([&mut record.key, &mut record.value]);
-            fields
-                .flatten()
-                .for_each(|field| *field = Bytes::copy_from_slice(field));
-        }
-        Some((offset, record))
+    fn take(&mut self) -> Option<(Offset, Record)> {
+        self.current.as_mut()?.next()?.ok()
     }
 
     fn bytes(&self) -> usize {

@@ -28,12 +28,9 @@ pub fn stream(
     // It outlives a call that is cancelled, to tell the coordinator. It ends because the messages do.
     let session = tokio::spawn(async move {
         let mut messages = readable(messages);
-        let first = messages.next().await.transpose()?;
-        let Some(consume_request::Request::Join(first)) = first.and_then(|it| it.request) else {
-            return Err(Error::invalid("a stream's first message must be `join`"));
-        };
+        let join = first_message(&mut messages).await?;
         let requests = messages.map(|message| request(message?));
-        access.consume(join(first)?, caller, requests, events).await
+        access.consume(join, caller, requests, events).await
     });
     let failure = stream::once(session).filter_map(|ended| {
         let stopped = |_| Err(Status::unavailable("this node is stopping; use another"));
@@ -41,14 +38,25 @@ pub fn stream(
         ready(ended.err().map(Err))
     });
     let events = stream::poll_fn(move |context| queued.poll_recv(context));
-    events.map(|event| Ok(response(event))).chain(failure)
+    events.map(|event| Ok(response(*event))).chain(failure)
+}
+
+async fn first_message(
+    messages: &mut (impl Stream<Item = Result<v1::ConsumeRequest, Error>> + Unpin),
+) -> Result<Box<Join>, Error> {
+    match messages.next().await.transpose()?.and_then(|it| it.request) {
+        Some(consume_request::Request::Join(first)) => join(first).map(Box::new),
+        _ => Err(Error::invalid("a stream's first message must be `join`")),
+    }
 }
 
 /// The messages up to the first that cannot be read, which is an error unless it was the connection that failed.
 fn readable(
     messages: Messages<v1::ConsumeRequest>,
 ) -> impl Stream<Item = Result<v1::ConsumeRequest, Error>> {
-    messages.filter_map(|message| ready(message.map(Some).or_else(explain).transpose()))
+    let messages = messages.filter_map(|it| ready(it.map(Some).or_else(explain).transpose()));
+    // It has room for a message, and a member's task would have it once for each function that passes it on.
+    messages.boxed()
 }
 
 fn explain<T>(failure: Status) -> Result<Option<T>, Error> {

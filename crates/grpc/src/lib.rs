@@ -16,9 +16,11 @@ mod server;
 mod streams;
 mod topics;
 mod transactions;
+mod windows;
 mod wire;
 
 pub use server::serve;
+pub use windows::DataFrames;
 
 /// Every service. A call brings its own way to the broker.
 #[derive(Clone)]

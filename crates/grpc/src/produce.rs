@@ -1,8 +1,6 @@
 //! Writes, one at a time or pipelined.
 
-use std::time::Duration;
-
-use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use millrace_broker::transactions::Protocol;
 use millrace_broker::{
     Access, Error, Inflow, Lineup, Payload, Pipelining, Records, Resource, Right, Write, Written,
@@ -13,18 +11,16 @@ use millrace_proto::v1::{
 };
 use millrace_record::{ProducerStamp, now_ms};
 use tokio::sync::mpsc;
-use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
-use crate::server::STREAM_WINDOW_BYTES;
 use crate::streams::Messages;
 use crate::{convert, wire};
 
 /// Requests of one stream that may be unanswered.
 const MAX_PIPELINED: usize = 1024;
-/// A stream that has had so many unanswered for this long has probably filled its window with further requests.
-const BACKED_UP_AFTER: Duration = Duration::from_secs(1);
+/// Roughly what a write's finished task takes until its answer is sent.
+const ANSWER_BYTES: usize = 2 << 10;
 
 pub async fn once(access: &Access, request: ProduceRequest) -> Result<ProduceResponse, Error> {
     let written = access
@@ -55,7 +51,7 @@ pub fn stream(
     let (answers, in_order) = mpsc::channel(MAX_PIPELINED);
     let reading = tokio::spawn(async move {
         let (mut revocation, lineup) = (access.revocation(), Lineup::default());
-        while let Some(place) = next_place(&answers, &inflow).await {
+        while let Ok(place) = answers.reserve().await {
             let message = tokio::select! {
                 biased;
                 lack = revocation.happens() => Err(convert::status(lack)),
@@ -76,10 +72,15 @@ pub fn stream(
             if outcome.is_ok() {
                 revocation.add(Right::Write, Resource::Topic, &topic);
             }
+            let inflow = inflow.clone();
             // A task of its own frees the write's room even if the client reads no answers.
-            place.send(Ok(
-                outcome.map(|outcome| AbortOnDropHandle::new(tokio::spawn(outcome)))
-            ));
+            place.send(Ok(match outcome {
+                Ok(outcome) => {
+                    let counted = outcome.map(move |it| (inflow.hold(answer_bytes(&it)), it));
+                    Ok(AbortOnDropHandle::new(tokio::spawn(counted)))
+                }
+                Err(refusal) => Err((inflow.hold(ANSWER_BYTES), refusal)),
+            }));
         }
     });
     let pending = stream::unfold(
@@ -89,12 +90,14 @@ pub fn stream(
     pending.then(|outcome| async {
         let result = match outcome? {
             Ok(outcome) => {
-                let written = outcome
+                let (_counted, written) = outcome
                     .await
                     .map_err(|_| Status::unavailable("this node is stopping"))?;
                 produce_stream_response::Result::Response(response(written))
             }
-            Err(refusal) => produce_stream_response::Result::Error(convert::error(refusal)),
+            Err((_counted, refusal)) => {
+                produce_stream_response::Result::Error(convert::error(refusal))
+            }
         };
         Ok(ProduceStreamResponse {
             result: Some(result),
@@ -102,16 +105,12 @@ pub fn stream(
     })
 }
 
-/// Waits until a further request may be read. The requests that wait in HTTP/2 meanwhile count against the connection.
-async fn next_place<'a, T>(
-    answers: &'a mpsc::Sender<T>,
-    inflow: &Inflow,
-) -> Option<mpsc::Permit<'a, T>> {
-    if let Ok(place) = timeout(BACKED_UP_AFTER, answers.reserve()).await {
-        return place.ok();
-    }
-    let _unread = inflow.hold(STREAM_WINDOW_BYTES as usize);
-    answers.reserve().await.ok()
+fn answer_bytes(written: &Written) -> usize {
+    let indexes = written
+        .results
+        .iter()
+        .map(|it| size_of_val(&it.record_indexes[..]));
+    ANSWER_BYTES + size_of_val(&written.results[..]) + indexes.sum::<usize>()
 }
 
 fn write(request: ProduceRequest, lineup: Option<Lineup>) -> Result<Write, Error> {

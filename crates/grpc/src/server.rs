@@ -28,7 +28,7 @@ use crate::streams::MaxBytes;
 use crate::{Front, wire};
 
 /// What a client may send ahead of the node's reading, on one call and on one connection.
-pub const STREAM_WINDOW_BYTES: u32 = 4 << 20;
+const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 16 << 20;
 /// A connection keeps a buffer as large as the largest frame that it has received.
 const FRAME_BYTES: u32 = 128 << 10;

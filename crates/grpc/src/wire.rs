@@ -13,6 +13,7 @@ use tower::{Service, ServiceExt};
 
 use crate::convert;
 use crate::streams::{Bypass, MaxBytes};
+use crate::windows::Metered;
 
 /// The services that answer without a login. They show nothing that is not in the release.
 const OPEN: [&str; 2] = ["/grpc.health.", "/grpc.reflection."];
@@ -46,6 +47,7 @@ where
         Ok(open_call) => open_call,
         Err(refusal) => return Ok(convert::status(refusal).into_http()),
     };
+    let body = Metered::wrap(std::mem::take(request.body_mut()), caller.inflow.unread());
     if !OPEN.iter().any(|it| request.uri().path().starts_with(it)) {
         let header = request.headers_mut().remove(http::header::AUTHORIZATION);
         match broker
@@ -56,7 +58,6 @@ where
             Err(refusal) => return Ok(convert::status(refusal).into_http()),
         }
     }
-    let body = std::mem::take(request.body_mut());
     if let Some(limit) = stream_limit {
         request.extensions_mut().insert(limit);
         Bypass::put(request.extensions_mut(), body);

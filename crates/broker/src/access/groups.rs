@@ -33,10 +33,10 @@ impl Access {
     /// Serves a member until it leaves, is fenced, loses a right, or its requests end. Let it run to its end.
     pub async fn consume(
         self,
-        join: Join,
+        join: Box<Join>,
         caller: Caller,
         requests: impl Stream<Item = Result<Request, Error>>,
-        events: mpsc::Sender<Event>,
+        events: mpsc::Sender<Box<Event>>,
     ) -> Result<(), Error> {
         let (join, mut revocation) = (join.checked()?, self.revocation());
         let topics = join.topics.iter().map(|name| (Resource::Topic, name));

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::time::Instant;
 
-use super::Account;
+use super::{Account, Feeds, Unread};
 use crate::{Error, ErrorKind};
 
 /// Open calls on a node, past which a connection gets only a few.
@@ -28,6 +28,19 @@ impl Inflow {
         };
         arriving.add(bytes);
         arriving
+    }
+
+    /// What the connection has sent ahead of its calls' reading.
+    pub fn unread(&self) -> Unread {
+        Unread(self.0.clone())
+    }
+
+    /// Counts a member's partitions, of which it has none yet, until the result is dropped.
+    pub(crate) fn feeds(&self) -> Feeds {
+        Feeds {
+            account: self.0.clone(),
+            count: 0,
+        }
     }
 
     /// Counts a call until the result is dropped.

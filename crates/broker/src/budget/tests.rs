@@ -2,7 +2,9 @@ use futures_util::FutureExt;
 use tokio::task::JoinSet;
 use tokio::time::advance;
 
+use super::feeds::{ASSURED_FEEDS, MAX_FEEDS};
 use super::inflow::{ASSURED_CALLS, MAX_CALLS};
+use super::unread::{ASSURED_BYTES, MAX_UNREAD_BYTES, SETTLED_AFTER, STALLED_AFTER};
 use super::*;
 
 const MIB: usize = 1 << 20;
@@ -109,4 +111,61 @@ async fn at_the_limit_on_calls_only_connections_that_have_many_are_refused() {
     );
     drop(many);
     assert_eq!(open_all(&modest).len(), MAX_CALLS);
+}
+
+#[tokio::test]
+async fn at_the_limit_on_partitions_only_connections_that_have_many_get_no_more() {
+    let budget = Budget::new(LIMIT, LIMIT);
+    let [mut greedy, mut modest] = [(); 2].map(|()| budget.open(Instant::now()).1.feeds());
+    assert!(greedy.resize(MAX_FEEDS + 1).is_err() && greedy.resize(MAX_FEEDS).is_ok());
+    assert!(modest.resize(ASSURED_FEEDS + 1).is_err() && modest.resize(ASSURED_FEEDS).is_ok());
+    assert!(greedy.resize(MAX_FEEDS).is_ok() && greedy.resize(MAX_FEEDS - 1).is_ok());
+    drop(greedy);
+    assert!(modest.resize(MAX_FEEDS).is_ok());
+}
+
+fn is_read(unread: &Unread) -> bool {
+    let room = std::future::poll_fn(|context| unread.poll_room(context));
+    room.now_or_never().is_some()
+}
+
+#[tokio::test(start_paused = true)]
+async fn past_the_limit_on_unread_bytes_live_connections_wait_and_stalled_ones_are_shed() {
+    let budget = Budget::new(LIMIT, LIMIT);
+    let send = |bytes| {
+        let (_, inflow, shed) = budget.open(Instant::now());
+        let unread = inflow.unread();
+        unread.add(bytes);
+        (unread.behind(), unread, shed)
+    };
+    let all = [MAX_UNREAD_BYTES * 3 / 4, MIB, 16 * MIB, ASSURED_BYTES - 1].map(send);
+    let [_, _, live, _] = all.each_ref().map(|(_, unread, _)| unread);
+    assert_eq!(
+        all.each_ref().map(|it| is_read(&it.1)),
+        [false, false, false, true]
+    );
+    advance(2 * STALLED_AFTER).await;
+    live.take(1);
+    budget.review_unread(&budget.accounts());
+    assert_eq!(
+        all.each_ref().map(|it| it.2.is_cancelled()),
+        [true, false, false, false]
+    );
+    live.take(16 * MIB - 1);
+    assert!(is_read(live));
+    drop(all);
+    assert_eq!(budget.unread.load(Relaxed), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_unread_bytes_of_calls_that_have_ended_hold_up_nothing() {
+    let budget = Budget::new(LIMIT, LIMIT);
+    let (_, inflow, shed) = budget.open(Instant::now());
+    let unread = inflow.unread();
+    unread.add(MAX_UNREAD_BYTES);
+    budget.review_unread(&budget.accounts());
+    assert!(!is_read(&unread));
+    advance(2 * SETTLED_AFTER).await;
+    budget.review_unread(&budget.accounts());
+    assert!(is_read(&unread) && !shed.is_cancelled());
 }

@@ -41,7 +41,7 @@ const DROPPED_AFTER: Duration = Duration::from_secs(15);
 struct Session {
     broker: Arc<Broker>,
     access: Access,
-    join: Join,
+    join: Box<Join>,
     caller: Caller,
     /// Beats at each request.
     requested: Pulse,
@@ -64,18 +64,19 @@ struct Session {
     /// The member's partitions have changed at the coordinator.
     changed: Notify,
     lookout: Lookout,
-    events: mpsc::Sender<Event>,
+    /// A queue takes room for 32 items at once, so events and requests are boxed. That keeps a member small.
+    events: mpsc::Sender<Box<Event>>,
 }
 
 impl Access {
     /// Serves a member whose first message and rights have been checked.
     pub(crate) async fn attend(
         self,
-        join: Join,
+        join: Box<Join>,
         caller: Caller,
         mut revocation: Revocation,
         requests: impl Stream<Item = Result<Request, Error>>,
-        events: mpsc::Sender<Event>,
+        events: mpsc::Sender<Box<Event>>,
     ) -> Result<(), Error> {
         let session = Arc::new(Session {
             broker: self.broker.clone(),
@@ -122,7 +123,8 @@ impl Session {
     /// A member that has gone hears nothing, but what it sent before is still carried out.
     async fn tell(&self, event: Event) {
         if !self.is_deaf.load(Relaxed) {
-            let sent = tokio::time::timeout(self.join.processing_timeout, self.events.send(event));
+            let sent =
+                tokio::time::timeout(self.join.processing_timeout, self.events.send(event.into()));
             self.is_deaf.fetch_or(sent.await.is_err(), Relaxed);
         }
     }
@@ -140,7 +142,7 @@ impl Session {
     async fn listen(
         &self,
         requests: impl Stream<Item = Result<Request, Error>>,
-        queue: mpsc::Sender<Result<Request, Error>>,
+        queue: mpsc::Sender<Box<Result<Request, Error>>>,
     ) -> Infallible {
         let mut requests = pin!(requests);
         while let Some(request) = requests.next().await {
@@ -151,12 +153,14 @@ impl Session {
                 Ok(Request::Heartbeat(_)) if self.events.capacity() < QUEUED_EVENTS / 2 => {}
                 Ok(Request::Heartbeat(heartbeat)) => {
                     let remaining = self.lease.borrow().duration_since(Instant::now());
-                    _ = self.events.try_send(Event::Lease(heartbeat, remaining));
+                    _ = self
+                        .events
+                        .try_send(Event::Lease(heartbeat, remaining).into());
                 }
                 other => {
                     let is_move = other.as_ref().is_ok_and(Request::is_move);
                     self.moves.fetch_add(is_move.into(), Relaxed);
-                    _ = queue.send(other).await;
+                    _ = queue.send(other.into()).await;
                 }
             }
         }

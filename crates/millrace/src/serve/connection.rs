@@ -3,10 +3,11 @@
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use millrace_broker::{Budget, Caller, LOGIN_TIMEOUT};
+use millrace_broker::{Budget, Caller, LOGIN_TIMEOUT, Unread};
+use millrace_grpc::DataFrames;
 use millrace_kafka::Ends;
 use millrace_metrics::METRICS;
 use millrace_security::Socket;
@@ -25,6 +26,8 @@ pub struct Connection {
     login_deadline: Option<Pin<Box<Sleep>>>,
     /// Missing for a peer, which is never shed.
     shed: Option<Pin<Box<WaitForCancellationFutureOwned>>>,
+    /// Missing unless it speaks HTTP/2.
+    windows: Option<(DataFrames, Unread)>,
     place: Place,
 }
 
@@ -37,6 +40,7 @@ impl Connection {
             ends,
             login_deadline: None,
             shed: None,
+            windows: None,
             place,
         }
     }
@@ -52,6 +56,13 @@ impl Connection {
         self.caller.charge_to(budget, self.place.taken_at);
         self.shed = Some(Box::pin(self.caller.shed.clone().cancelled_owned()));
         self
+    }
+
+    /// The same, and also counts what it sends ahead in HTTP/2. Its reads wait while the budget has no room for more.
+    pub fn with_http2_within(self, budget: &Arc<Budget>) -> Self {
+        let mut connection = self.within(budget);
+        connection.windows = Some((DataFrames::default(), connection.caller.inflow.unread()));
+        connection
     }
 
     /// Fails if the connection has been shed, and otherwise has the task woken when it is.
@@ -105,10 +116,16 @@ impl AsyncRead for Connection {
             }
             self.login_deadline = Some(Box::pin(sleep(LOGIN_TIMEOUT)));
         }
+        if let Some((_, unread)) = &self.windows {
+            ready!(unread.poll_room(context));
+        }
         let before = buffer.filled().len();
         let read = Pin::new(&mut self.socket).poll_read(context, buffer);
         if buffer.filled().len() > before {
             self.caller.pulse.beat();
+        }
+        if let Some((frames, unread)) = &mut self.windows {
+            unread.add(frames.count(&buffer.filled()[before..]));
         }
         read
     }

@@ -131,11 +131,12 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     });
     let kafka = join_all(kafka);
     let login_timeout = broker.needs_login().then_some(LOGIN_TIMEOUT);
+    let grpc_budget = budget.clone();
     let grpc = millrace_grpc::serve(
         broker.clone(),
         clients
             .connections(client_connections)
-            .map_ok(within_budget.clone())
+            .map_ok(move |it| it.with_http2_within(&grpc_budget))
             .map_ok(move |it| it.expecting_login(login_timeout)),
         config.max_request_bytes,
         closing.clone(),

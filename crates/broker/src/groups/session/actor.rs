@@ -15,6 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::feeder::Feeder;
 use super::{Event, Place, Request, Session};
 use crate::broker::plan;
+use crate::budget::Feeds;
 use crate::groups::polled::new_stream;
 use crate::groups::{GroupOffset, MAX_MEMBERS, Route, TopicPartition, fact};
 use crate::{Error, ErrorKind, Resource, Right};
@@ -25,6 +26,8 @@ pub struct Actor<'a> {
     pub session: &'a Arc<Session>,
     pub route: &'a Route<'a>,
     pub held: BTreeMap<Partition, Feeder>,
+    /// Counts the partitions that the member owns against the node's budget.
+    pub feeds: Feeds,
     /// The serials of the held partitions' topics.
     pub serials: HashMap<String, u64>,
     /// The member owns partitions that it has not been told of, because their start could not be found or is pending.
@@ -37,12 +40,13 @@ impl<'a> Actor<'a> {
     pub async fn run(
         session: &'a Arc<Session>,
         route: &'a Route<'a>,
-        mut requests: mpsc::Receiver<Result<Request, Error>>,
+        mut requests: mpsc::Receiver<Box<Result<Request, Error>>>,
     ) -> Result<(), Error> {
         let mut actor = Self {
             session,
             route,
             held: BTreeMap::new(),
+            feeds: session.caller.inflow.feeds(),
             serials: HashMap::new(),
             has_unplaced: false,
             sequence: 0,
@@ -59,7 +63,7 @@ impl<'a> Actor<'a> {
                 failure = &mut watcher => return failure.map_err(|_| Error::stopping())?,
                 () = session.changed.notified() => Box::pin(actor.refresh()).await?,
                 _ = ticks.tick() => Box::pin(actor.tick()).await?,
-                request = requests.recv() => match request.transpose()? {
+                request = requests.recv() => match request.map(|it| *it).transpose()? {
                     Some(Request::Leave) => return Box::pin(actor.leave()).await,
                     Some(request) => Box::pin(actor.carry_out(request)).await?,
                     None => return Ok(()),

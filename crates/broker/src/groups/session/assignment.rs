@@ -100,7 +100,9 @@ impl Actor<'_> {
         });
         let serials = group.topics.iter().map(|it| (it.name.clone(), it.serial));
         self.serials = serials.collect();
-        Ok(view.collect())
+        let view = View::from_iter(view);
+        self.feeds.resize(view.len())?;
+        Ok(view)
     }
 
     async fn follow(&mut self, mut view: View) -> Result<(), Error> {

@@ -219,6 +219,6 @@ async fn send(
     cursor.reached.fetch_max(fetched.next_offset, Relaxed);
     let message = session.sent.fetch_add(1, Relaxed) + 1;
     cursor.last_message.store(message, Relaxed);
-    place.send(Event::Records(partition.clone(), fetched.into(), queued));
+    place.send(Event::Records(partition.clone(), fetched.into(), queued).into());
     Ok(())
 }

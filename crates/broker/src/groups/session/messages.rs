@@ -83,7 +83,7 @@ pub enum Event {
 
 impl Join {
     /// Checks it, sorts its topics, and gives it a member id if it has none.
-    pub(crate) fn checked(mut self) -> Result<Self, Error> {
+    pub(crate) fn checked(mut self: Box<Self>) -> Result<Box<Self>, Error> {
         if self.member_id.is_empty() && !self.resume {
             self.member_id = Uuid::new_v4().to_string();
         }

@@ -1,0 +1,128 @@
+//! Counts the bytes that have come off a connection's socket and that no call has read. They lie in HTTP/2's windows.
+//!
+//! A window that has been granted cannot be taken back. So past the node's limit a connection's socket is left unread
+//! until its calls have caught up, and TCP holds the client back. Only a connection whose calls read nothing is closed.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Account, Budget};
+
+pub(super) const MAX_UNREAD_BYTES: usize = 64 << 20;
+/// A connection that has less than this is always read.
+pub(super) const ASSURED_BYTES: usize = 64 << 10;
+/// Calls that have read nothing for this long have stalled. A write may wait 3 s for an election.
+pub(super) const STALLED_AFTER: Duration = Duration::from_secs(5);
+/// By this time a call whose bytes have been counted has started.
+pub(super) const SETTLED_AFTER: Duration = Duration::from_secs(1);
+
+/// One connection's unread bytes.
+#[derive(Clone)]
+pub struct Unread(pub(super) Arc<Account>);
+
+pub(super) struct Window {
+    pub bytes: usize,
+    /// When bytes last came or were read.
+    moved_at: Instant,
+    /// How many calls may have something to read.
+    behind: usize,
+    /// The task that waits to read the socket.
+    paused: Option<Waker>,
+}
+
+impl Window {
+    pub fn new() -> Self {
+        Self {
+            bytes: 0,
+            moved_at: Instant::now(),
+            behind: 0,
+            paused: None,
+        }
+    }
+
+    fn has_room(&self, budget: &Budget) -> bool {
+        self.bytes < ASSURED_BYTES || budget.unread.load(Relaxed) < MAX_UNREAD_BYTES
+    }
+
+    fn release(&mut self, bytes: usize, budget: &Budget) {
+        let bytes = bytes.min(self.bytes);
+        self.bytes -= bytes;
+        budget.unread.fetch_sub(bytes, Relaxed);
+        if self.has_room(budget)
+            && let Some(paused) = self.paused.take()
+        {
+            paused.wake();
+        }
+    }
+}
+
+impl Unread {
+    /// Ready if the socket may be read.
+    pub fn poll_room(&self, context: &mut Context<'_>) -> Poll<()> {
+        let mut window = self.0.window.lock();
+        if window.has_room(&self.0.budget) {
+            return Poll::Ready(());
+        }
+        window.paused = Some(context.waker().clone());
+        Poll::Pending
+    }
+
+    /// Counts bytes that have arrived for a call.
+    pub fn add(&self, bytes: usize) {
+        if bytes > 0 {
+            let mut window = self.0.window.lock();
+            window.bytes += bytes;
+            window.moved_at = Instant::now();
+            self.0.budget.unread.fetch_add(bytes, Relaxed);
+        }
+    }
+
+    /// Notes that a call has read bytes.
+    pub fn take(&self, bytes: usize) {
+        let mut window = self.0.window.lock();
+        window.moved_at = Instant::now();
+        window.release(bytes, &self.0.budget);
+    }
+
+    /// Notes that a call may have something to read, until the result is dropped.
+    pub fn behind(&self) -> Behind {
+        self.0.window.lock().behind += 1;
+        Behind(self.0.clone())
+    }
+}
+
+/// A call that may have something to read.
+pub struct Behind(Arc<Account>);
+
+impl Drop for Behind {
+    fn drop(&mut self) {
+        self.0.window.lock().behind -= 1;
+    }
+}
+
+impl Budget {
+    /// Resumes the connections that have room again. While any has none, stalled ones are closed, the greediest first.
+    pub(super) fn review_unread(&self, accounts: &[Arc<Account>]) {
+        let (mut unread, mut is_any_paused, mut stalled) = (0, false, Vec::new());
+        for account in accounts {
+            let mut window = account.window.lock();
+            let still_for = window.moved_at.elapsed();
+            // HTTP/2 drops the bytes of a call that has ended, and tells nobody.
+            let is_empty = window.behind == 0 && still_for > SETTLED_AFTER;
+            window.release(if is_empty { usize::MAX } else { 0 }, self);
+            unread += window.bytes;
+            is_any_paused |= window.paused.is_some();
+            if window.bytes >= ASSURED_BYTES && still_for > STALLED_AFTER {
+                stalled.push((window.bytes, account));
+            }
+        }
+        if is_any_paused {
+            let reason = "go on sending to calls that have stalled are being closed, because other clients need the room; read each stream's responses";
+            self.shed_greediest(stalled, unread, MAX_UNREAD_BYTES / 2, reason);
+        }
+    }
+}
