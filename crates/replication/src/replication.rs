@@ -286,11 +286,22 @@ impl Replication {
             let request = request::Body::AwaitCopies(wanted);
             peers::answer(self.peers.send(member, LaneKind::Calls, request)?, wait).await
         };
-        let has_too_few = |leader: &Leader| leader.in_sync.len() < count as usize;
+        self.while_in_sync(group, wanted, copied).await.is_ok()
+    }
+
+    /// Waits for the `wanted` copies only while enough replicas are in sync to make them.
+    pub(crate) async fn while_in_sync(
+        &self,
+        group: GroupId,
+        wanted: wire::AwaitCopies,
+        copied: impl Future<Output = Result<Answer, GroupError>>,
+    ) -> Result<Answer, GroupError> {
+        let deadline = Instant::now() + Duration::from_millis(wanted.wait_ms.into());
+        let has_too_few = |leader: &Leader| leader.in_sync.len() < wanted.count as usize;
         tokio::select! {
             biased;
-            copied = copied => copied.is_ok(),
-            _ = self.await_leader(group, Instant::now() + wait, has_too_few) => false,
+            copied = copied => copied,
+            _ = self.await_leader(group, deadline, has_too_few) => Err(GroupError::Unknown),
         }
     }
 

@@ -235,7 +235,14 @@ fn handle(
             async move { replica.await_index(index).await.map(answer) }.boxed()
         }
         request::Body::AwaitCopies(wanted) => {
-            async move { replica.await_copies(wanted).await.map(answer) }.boxed()
+            // The caller gives up as soon, and its request must not keep a place on the lane after that.
+            let replication = replication.clone();
+            async move {
+                let copied = replica.await_copies(wanted);
+                let copied = replication.while_in_sync(replica.group, wanted, copied);
+                copied.await.map(answer)
+            }
+            .boxed()
         }
         request::Body::Inquire(_) => ready(replica.standing().map(reply::Body::Standing)).boxed(),
         request::Body::Rewind(_) => {

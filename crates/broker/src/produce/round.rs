@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
-use millrace_partition::{AppendError, Appended, Checks, Chooser, Numbering, Routing};
+use millrace_partition::{AppendError, Appended, Checks, Chooser, Numbering, Partition, Routing};
 use millrace_record::{Batch, Offset};
 use millrace_replication::{GroupError, GroupPlan};
 use tokio::sync::OwnedSemaphorePermit;
@@ -145,48 +145,41 @@ impl Broker {
                 .into_iter()
                 .map(|(partition, record_indexes, checked)| {
                     let sent = checked.and_then(|(batch, routing, checks, space)| {
-                        let way = self.partition(plan(topic, partition)?);
-                        let first = way.append(
-                            batch.clone(),
-                            numbering,
-                            routing,
-                            checks,
-                            ticket.clone(),
-                            timeout,
-                        );
+                        let ticket = ticket.clone();
+                        let append = move |way: Partition, batch: &Batch| {
+                            way.append(
+                                batch.clone(),
+                                numbering,
+                                routing,
+                                checks,
+                                ticket.clone(),
+                                timeout,
+                            )
+                        };
+                        let first = append(self.partition(plan(topic, partition)?), &batch);
                         let room = match space {
                             Space::Prompt => Some(room.clone()),
                             Space::Behind => aside.clone(),
                             Space::Aside(own) => Some(Arc::new(own)),
                         };
-                        Ok((first, batch, routing, checks, room))
+                        Ok((first, append, batch, routing, room))
                     });
                     let (broker, topic) = (self.clone(), topic.clone());
                     let min_copies = min_copies(partition);
-                    let spare = may_repeat.then(|| ticket.clone());
                     async move {
                         let mut refusal = None;
                         let stored = async {
-                            let (first, batch, routing, checks, _room) = sent?;
+                            let (first, append, batch, routing, _room) = sent?;
                             let (plan, mut outcome) = (plan(&topic, partition)?, first.await);
-                            while let (
-                                Err(AppendError::Group(GroupError::Unavailable)),
-                                Some(ticket),
-                            ) = (&outcome, &spare)
+                            while may_repeat
+                                && matches!(
+                                    outcome,
+                                    Err(AppendError::Group(GroupError::Unavailable))
+                                )
                             {
                                 let led = broker.cluster.leader_again(plan, since).await;
                                 led.map_err(Error::unavailable)?;
-                                let way = broker.partition(plan);
-                                outcome = way
-                                    .append(
-                                        batch.clone(),
-                                        numbering,
-                                        routing,
-                                        checks,
-                                        ticket.clone(),
-                                        timeout,
-                                    )
-                                    .await;
+                                outcome = append(broker.partition(plan), &batch).await;
                             }
                             let (records, bytes) =
                                 (batch.record_count().into(), batch.bytes().len() as u64);
