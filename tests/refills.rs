@@ -1,5 +1,6 @@
 //! Replicas that are lost or have lost something, and what takes their place.
 
+mod lone_nodes;
 mod lone_replicas;
 mod recovery;
 mod regression;
@@ -34,11 +35,13 @@ fn in_place(numbers: Range<u64>) -> Vec<(u64, String)> {
 async fn records(cluster: &Cluster, topic: &str) -> Vec<(u64, String)> {
     let line = format!("consume {topic} --json --until-end");
     let lines = cluster.cli(&line).succeeds().await.json_lines();
-    let record = |it: serde_json::Value| {
-        let value = it["value"].as_str().unwrap();
-        (it["offset"].as_u64().unwrap(), value.into())
-    };
-    lines.into_iter().map(record).collect()
+    lines.into_iter().map(record_of).collect()
+}
+
+/// The offset and the value in a line of `consume --json`.
+fn record_of(line: serde_json::Value) -> (u64, String) {
+    let value = line["value"].as_str().unwrap();
+    (line["offset"].as_u64().unwrap(), value.into())
 }
 
 async fn create(cluster: &Cluster, topic: &str, partitions: u32, replicas: u32) {

@@ -3,12 +3,13 @@
 use millrace_proto::v1::ErrorCode;
 
 use super::*;
+use crate::storm::rig::Rig;
 
 const WRITE_HEADER_BYTES: usize = 32;
 
 /// Writes markers to `solo` and crashes its node, with some bytes inverted in the header of the last frame but two.
 /// Returns how many markers there are.
-async fn crash_with_a_bad_header(cluster: &mut Cluster, holder: u32, bad: Range<usize>) -> u64 {
+pub async fn crash_with_a_bad_header(cluster: &mut Cluster, holder: u32, bad: Range<usize>) -> u64 {
     let (dir, mut count) = (cluster.data_dir(holder), 0);
     // The first round leaves records that a checkpoint has. The last is one in which the crash comes before the next.
     loop {
@@ -30,7 +31,7 @@ async fn crash_with_a_bad_header(cluster: &mut Cluster, holder: u32, bad: Range<
     }
 }
 
-async fn with_solo() -> (Cluster, u32) {
+pub async fn with_solo() -> (Cluster, u32) {
     let cluster = Cluster::start(3).await;
     create(&cluster, "solo", 1, 1).await;
     let holder = holders(&cluster, "solo", 0).await[0];
@@ -38,7 +39,7 @@ async fn with_solo() -> (Cluster, u32) {
 }
 
 /// Waits until a node has decided to keep the folder that it has set aside.
-async fn assert_is_kept(cluster: &Cluster, id: u32) {
+pub async fn assert_is_kept(cluster: &Cluster, id: u32) {
     let api = cluster.api(id);
     api.status_when("the folder is kept", |status| {
         status.warnings.iter().any(|it| it.contains("damaged-"))
@@ -264,6 +265,30 @@ async fn a_folder_that_has_been_salvaged_is_erased_in_time() {
     cluster.node(holder).logs("has been deleted").await;
     assert!(set_aside(&cluster, holder).is_empty());
     assert_eq!(records(&cluster, "solo").await, in_place(0..5));
+}
+
+#[tokio::test]
+async fn a_clock_that_leaps_ahead_does_not_cut_a_salvaged_folders_stay_short() {
+    let mut rig = Rig::start(3, &[]).await;
+    create(&rig.cluster, "solo", 1, 1).await;
+    let holder = holders(&rig.cluster, "solo", 0).await[0];
+    append_markers(&rig.cluster.api(holder), "solo", 0..5).await;
+    rig.cluster.stop(holder).await;
+    fs::create_dir(rig.cluster.data_dir(holder).join("damaged.new")).unwrap();
+    rig.launch(holder);
+    let api = rig.cluster.api(holder);
+    let until_left = async |words: &str| {
+        let says = |it: &String| it.contains(words);
+        api.status_when(words, |it| it.warnings.iter().any(says))
+            .await;
+    };
+    until_left("within 12 h").await;
+    rig.set(holder, |it| it.clock_ahead_seconds = 7 * 24 * 3600);
+    for other in rig.cluster.others(holder) {
+        rig.set(other, |it| it.clock_ahead_seconds = 2 * 3600);
+    }
+    until_left("within 10 h").await;
+    assert_is_kept(&rig.cluster, holder).await;
 }
 
 #[tokio::test]

@@ -255,3 +255,43 @@ async fn transactions_whose_markers_or_verdicts_the_survivor_has_missed_end_whol
     )
     .await;
 }
+
+#[tokio::test]
+async fn a_repeat_finishes_a_recovery_that_was_cut_short_and_a_third_run_aborts_nothing() {
+    let mut cluster = Cluster::start(3).await;
+    create(&cluster, "log", 1, 1).await;
+    let lost = holders(&cluster, "log", 0).await[0];
+    let [failing, other] = cluster.others(lost);
+    cluster.stop(failing).await;
+    let planted = cluster
+        .serve(failing, &[])
+        .env("PLANTED_BUG", "cut-short-recovery");
+    cluster.launch_as(failing, planted);
+    cluster.healthy().await;
+    let api = cluster.api(other);
+    let mut open = Transactor::start(&api, "open").await;
+    open.write(0, &["lost"]).await.unwrap();
+    cluster.kill(lost);
+    let first = cluster.api(failing);
+    first
+        .status_when("a node is down", |it| it.nodes.iter().any(|it| !it.up))
+        .await;
+    let lost_nodes = vec![lost];
+    let cut_short = answer(
+        first
+            .cluster()
+            .recover(v1::RecoverRequest { lost_nodes })
+            .await,
+    );
+    assert_mentions(
+        &assert_refused(cut_short, ErrorCode::Unavailable),
+        &["stopping"],
+    );
+
+    recover(&cluster, other, &[]).await;
+    assert!(open.end(Verdict::Commit).await.is_err());
+    let mut later = Transactor::start(&api, "later").await;
+    later.write(0, &["kept"]).await.unwrap();
+    recover(&cluster, other, &[]).await;
+    later.end(Verdict::Commit).await.unwrap();
+}

@@ -9,7 +9,7 @@ use millrace_coordinator::Shard;
 use millrace_coordinator::wire::command::Kind;
 use millrace_coordinator::wire::transact::Step;
 use millrace_partition::Seal;
-use millrace_record::NodeId;
+use millrace_record::{NodeId, is_planted};
 
 use crate::groups::Route;
 use crate::{Broker, Error};
@@ -17,8 +17,11 @@ use crate::{Broker, Error};
 impl Broker {
     /// Goes on without the `gone` nodes, and returns how many Raft groups have been restarted.
     pub(crate) async fn recover(&self, gone: &BTreeSet<NodeId>) -> Result<u32, Error> {
-        let restarted = self.cluster.recover(gone, resumption).await?;
-        if restarted > 0 && self.cluster.supports(Feature::Level4) {
+        let recovered = self.cluster.recover(gone, resumption).await?;
+        if is_planted("cut-short-recovery") {
+            return Err(Error::stopping());
+        }
+        if recovered.may_lack_records && self.cluster.supports(Feature::Level4) {
             let shards = self.cluster.catalog().await?.shards();
             let aborts = shards.into_iter().map(|plan| async move {
                 let route = Route {
@@ -30,7 +33,8 @@ impl Broker {
             });
             try_join_all(aborts).await?;
         }
-        Ok(restarted)
+        self.cluster.finish_recovery().await?;
+        Ok(recovered.restarted)
     }
 }
 

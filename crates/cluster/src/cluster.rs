@@ -24,7 +24,7 @@ use crate::refill::why_stranded;
 use crate::split::Split;
 use crate::topic::{check_name, nearest};
 use crate::wire::{self, Admission, IntroduceRequest, Outcome, Roster, command};
-use crate::{ClusterError, JoinError, Topic, member_key};
+use crate::{ClusterError, JoinError, Topic, lone_salvage, member_key};
 
 /// How long a request waits for an election, and for a node that has just started to find its peers.
 const LEADER_WAIT: Duration = Duration::from_secs(3);
@@ -138,6 +138,11 @@ impl Cluster {
 
     /// Founds or joins the cluster, and keeps this node's replicas as the metadata says. Resolves once it has been removed.
     pub async fn run(&self, open_replica: OpenReplica) -> Result<(), JoinError> {
+        if self.admission.get().is_none()
+            && let Some(admission) = lone_salvage::admit(self).await?
+        {
+            self.keep_admission(admission).await?;
+        }
         let ((founding, admission), node) = (self.found().await?, self.replication.node());
         self.adopt(admission.roster.clone().unwrap_or_default());
         self.replication.await_witnesses().await;
@@ -168,6 +173,7 @@ impl Cluster {
             failure = checked => failure,
             failure = self.reconcile(&metadata, open_replica) => match failure? {},
             never = contact.keep(&metadata) => match never {},
+            never = member_key::log_renewals(&metadata) => match never {},
             never = self.steer(&metadata) => match never {},
             never = self.plan_moves(&metadata) => match never {},
         }

@@ -253,6 +253,14 @@ impl Cluster {
         Ok(())
     }
 
+    pub(crate) async fn keep_admission(
+        &self,
+        admission: Admission,
+    ) -> Result<&Admission, JoinError> {
+        node_keys::save(&self.store, ADMISSION, &admission).await?;
+        Ok(self.admission.get_or_init(|| admission))
+    }
+
     /// Resolves once the node durably belongs to a cluster.
     pub(crate) async fn found(&self) -> Result<(&Founding, &Admission), JoinError> {
         let mut reported = Vec::new();
@@ -261,10 +269,7 @@ impl Cluster {
                 break admission;
             }
             match self.seek_admission().await? {
-                Ok(admission) => {
-                    node_keys::save(&self.store, ADMISSION, &admission).await?;
-                    break self.admission.get_or_init(|| admission);
-                }
+                Ok(admission) => break self.keep_admission(admission).await?,
                 Err(obstacles) if self.started.elapsed() > PATIENCE && reported != obstacles => {
                     obstacles
                         .iter()
@@ -337,7 +342,7 @@ impl Cluster {
         });
         match own.decide(&answers)? {
             Next::Wait if self.was_member => Ok(Err(vec![
-                "this node has set a damaged folder aside, and waits for a member of its cluster; start one, and name it in --peers or --join. To found a new cluster instead, give every node a new, empty --data-dir".into(),
+                "this node has set a damaged folder aside, and waits for a member of its cluster; start one, and name it in --peers or --join. To read that folder without the cluster, see \"Damage\" in docs/operations.md. To found a new cluster instead, give every node a new, empty --data-dir".into(),
             ])),
             Next::Wait => {
                 let former = answers.values().filter(|it| it.was_member).map(|it| {

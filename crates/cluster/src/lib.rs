@@ -19,6 +19,7 @@ mod features;
 mod founding;
 mod growth;
 mod layout;
+mod lone_salvage;
 mod machine;
 mod member_key;
 mod moving;
@@ -62,7 +63,7 @@ pub use contact::Contact;
 pub use error::{ClusterError, JoinError};
 pub use features::Feature;
 pub use readiness::Census;
-pub use recovery::{Lost, PartitionLoss, Resume};
+pub use recovery::{Lost, PartitionLoss, Recovered, Resume};
 pub use refill::Refill;
 pub use rules::{ADMIN, User};
 pub use settings::{

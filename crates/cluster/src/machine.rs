@@ -8,7 +8,6 @@ use prost::Message;
 use tokio::sync::{Notify, watch};
 
 use crate::state::State;
-use crate::wire::command::Kind;
 use crate::wire::{Command, Founding};
 
 pub const GROUP: GroupId = GroupId(0);
@@ -52,9 +51,6 @@ impl StateMachine for Metadata {
         let command = Command::decode(committed.command.head)?.kind;
         let command =
             command.ok_or_else(|| Unreadable("the metadata got an unknown command".into()))?;
-        if matches!(command, Kind::RenewMemberKey(_)) {
-            tracing::info!("the nodes have a new key, which no former member has");
-        }
         Ok(self.state.write().apply(command)?.encode_to_vec().into())
     }
 

@@ -4,10 +4,13 @@
 //! 2. The operator changes admin's password.
 //! 3. With the key that it had as a member, node 4 would still pass for one.
 
+use std::convert::Infallible;
+
 use millrace_store::{ReplicaId, Space, Store};
 use prost::Message;
 use uuid::Uuid;
 
+use crate::machine::Metadata;
 use crate::node_keys::{self, ADMISSION};
 use crate::state::{COUNTERS_KEY, State};
 use crate::wire::command::Kind;
@@ -35,6 +38,20 @@ pub fn renewal(state: &State) -> Option<Kind> {
             .concat();
         Kind::RenewMemberKey(MemberKey { key, turnover })
     })
+}
+
+/// Logs each renewal that this node's copy of the metadata comes to.
+pub async fn log_renewals(metadata: &Metadata) -> Infallible {
+    let turnover = || metadata.state.read().member_key().map(|it| it.turnover);
+    let (mut versions, mut logged) = (metadata.version.subscribe(), turnover());
+    loop {
+        // `metadata` holds the sender.
+        _ = versions.changed().await;
+        let present = turnover();
+        if std::mem::replace(&mut logged, present) != present {
+            tracing::info!("the nodes have a new key, which no former member has");
+        }
+    }
 }
 
 impl Cluster {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use millrace_record::NodeId;
 
-use crate::recovery::{Recovery, Resume};
+use crate::recovery::{Recovered, Recovery, Resume};
 use crate::wire::command::Kind;
 use crate::wire::{Contact, Refusal};
 use crate::{Cluster, ClusterError, absence};
@@ -70,12 +70,12 @@ impl Cluster {
     }
 
     /// Gives up the nodes that are down, which must all be in `gone`, and restarts each Raft group that is left without a
-    /// majority. Returns how many those were. It is safe to repeat.
+    /// majority. It is safe to repeat.
     pub async fn recover(
         &self,
         gone: &BTreeSet<NodeId>,
         resume: Resume,
-    ) -> Result<u32, ClusterError> {
+    ) -> Result<Recovered, ClusterError> {
         let (metadata, _alone) = (self.metadata().await?, self.placing.lock().await);
         let roster = self.roster.lock().nodes.clone();
         let known = Vec::from_iter(roster.keys().copied().map(NodeId));

@@ -61,7 +61,27 @@ pub fn resumption(state: &State, group: GroupId, loss: Loss, resume: Resume) -> 
     })))
 }
 
+/// What a recovery has done. Deal with that, and then [finish](Cluster::finish_recovery) it.
+pub struct Recovered {
+    /// How many Raft groups it has restarted.
+    pub restarted: u32,
+    /// It has restarted some, or an earlier one that was never finished may have.
+    pub may_lack_records: bool,
+}
+
 impl Cluster {
+    /// Records that a repeat of `cluster recover` has nothing to make up for.
+    pub async fn finish_recovery(&self) -> Result<(), ClusterError> {
+        self.set_recovering(false).await
+    }
+
+    async fn set_recovering(&self, is_recovering: bool) -> Result<(), ClusterError> {
+        if self.supports(Feature::Level4) {
+            self.change(Kind::SetRecovering(is_recovering)).await?;
+        }
+        Ok(())
+    }
+
     /// Whether `cluster recover` has ever given up a node.
     pub async fn has_been_recovered(&self) -> Result<bool, ClusterError> {
         Ok(self.current().await?.state.read().roster().recoveries() > 0)
@@ -75,8 +95,8 @@ pub struct Recovery<'a> {
 }
 
 impl Recovery<'_> {
-    /// Gives up the folders that the `lost` nodes had. Returns how many Raft groups it has restarted.
-    pub async fn run(&self, mut lost: BTreeMap<u32, Contact>) -> Result<u32, ClusterError> {
+    /// Gives up the folders that the `lost` nodes had.
+    pub async fn run(&self, mut lost: BTreeMap<u32, Contact>) -> Result<Recovered, ClusterError> {
         let (cluster, has_lost_any) = (self.cluster, !lost.is_empty());
         let returning = join_all(lost.iter().map(|(&id, it)| self.returning(id, it))).await;
         let returning = Vec::from_iter(returning.into_iter().flatten());
@@ -94,6 +114,8 @@ impl Recovery<'_> {
         while cluster.current().await.is_err() {
             pause_until(deadline).await?;
         }
+        let was_cut_short = self.metadata.state.read().is_recovering();
+        cluster.set_recovering(true).await?;
         if revived == 0 && has_lost_any {
             cluster.change(abandon).await?;
         }
@@ -112,7 +134,10 @@ impl Recovery<'_> {
                 pause_until(deadline).await?;
             }
         }
-        Ok(revived)
+        Ok(Recovered {
+            restarted: revived,
+            may_lack_records: revived > 0 || was_cut_short,
+        })
     }
 
     /// A lost node that has set its folder aside and waits to be let in. It keeps its place, so that it can salvage the

@@ -101,13 +101,12 @@ impl SetAside<'_> {
         let folders = self.read(&stranded).await?;
         for folder in self.folders().await? {
             let has_index = folders.iter().any(|it| it.folder == folder && it.has_index);
-            let label = if has_index {
-                Label::Salvaged
-            } else {
-                Label::LastCopy
-            };
-            self.blocking(move |store| store.label(&folder, label))
-                .await?;
+            let now_ms = replication.clock().now_ms();
+            self.blocking(move |store| match has_index {
+                true => store.label_salvaged(&folder, now_ms),
+                false => store.label(&folder, Label::LastCopy),
+            })
+            .await?;
         }
         for plan in stranded {
             let Some(salvage) = Salvage::best(&folders, plan.lost()) else {
@@ -218,7 +217,9 @@ impl SetAside<'_> {
                 ));
                 continue;
             }
-            let deleting = self.blocking(move |store| match store.stay_left(&folder)? {
+            let clock = self.cluster.replication.clock().clone();
+            let ago = move |age| clock.ago(age);
+            let deleting = self.blocking(move |store| match store.stay_left(&folder, ago)? {
                 Duration::ZERO => store.discard(&folder).and(Ok(None)),
                 left => Ok(Some(left.as_secs().div_ceil(3600))),
             });
@@ -249,20 +250,13 @@ fn former_replica(
     folder: &Path,
     group: GroupId,
 ) -> Result<Option<(OldFolder, ReplicaId)>, StoreError> {
-    let unreadable = || StoreError::Damaged {
-        path: folder.into(),
-        what: "its metadata cannot be read".into(),
-    };
+    let unreadable = || unreadable_metadata(folder);
     let read = |replica| store.old_folder(folder, &[replica].into());
     let node = store.old_folder(folder, &BTreeSet::new())?;
     if node.cluster != store.identity().cluster {
         return Ok(None);
     }
-    let admission = node
-        .keys(ReplicaId::NODE, Space::State)
-        .find(|(key, _)| key == ADMISSION);
-    let admission = admission.and_then(|(_, value)| Admission::decode(value).ok());
-    let metadata = ReplicaId(admission.ok_or_else(unreadable)?.replica);
+    let metadata = ReplicaId(admission_in(&node).ok_or_else(unreadable)?.replica);
     let keys = read(metadata)?.keys(metadata, Space::State).collect();
     let state = State::restore(&keys).map_err(|_| unreadable())?;
     let replica = state
@@ -271,6 +265,19 @@ fn former_replica(
     replica
         .map(|replica| Ok((read(replica)?, replica)))
         .transpose()
+}
+
+/// How the node that had a folder became a member, if it did.
+pub fn admission_in(old: &OldFolder) -> Option<Admission> {
+    let mut keys = old.keys(ReplicaId::NODE, Space::State);
+    Admission::decode(keys.find(|(key, _)| key == ADMISSION)?.1).ok()
+}
+
+pub fn unreadable_metadata(folder: &Path) -> StoreError {
+    StoreError::Damaged {
+        path: folder.into(),
+        what: "its metadata cannot be read".into(),
+    }
 }
 
 /// Whether a refilled node's cluster, which has had this many `recoveries`, has all that a folder had.

@@ -196,6 +196,10 @@ impl State {
                 self.counters.member_key = Some(key);
                 Ok(())
             }
+            Kind::SetRecovering(is_recovering) => {
+                self.counters.is_recovering = is_recovering;
+                Ok(())
+            }
             Kind::Balance(on) => {
                 self.counters.balancing = on;
                 Ok(())

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
-use millrace_store::{EntryId, Frame, Vote};
+use millrace_store::{EntryId, Frame, ReplicaId, StoreError, Vote};
 use prost::Message;
 
 use crate::peers::{self, LaneKind};
@@ -248,6 +248,26 @@ impl Replication {
         async { task.await.unwrap_or(Err(GroupError::Unknown)) }
     }
 
+    /// Has a stopped replica win a term by its own vote, and returns the membership in which that is enough.
+    pub(crate) fn begin_term_alone(
+        &self,
+        id: ReplicaId,
+        term: u64,
+    ) -> Result<wire::Membership, StoreError> {
+        let vote = Vote {
+            term,
+            candidate: id.0,
+            won: true,
+        };
+        self.peers.store.append(Frame::vote(id, vote))?;
+        Ok(wire::Membership {
+            voters: vec![wire::Voters {
+                replicas: vec![id.0],
+            }],
+            nodes: [(id.0, self.peers.node.0)].into(),
+        })
+    }
+
     async fn rewrite_and_restart(
         self: &Arc<Self>,
         replica: Arc<Replica>,
@@ -261,21 +281,8 @@ impl Replication {
             return Err(GroupError::Unavailable);
         }
         replica.stop().await;
-        let alone = wire::Membership {
-            voters: vec![wire::Voters {
-                replicas: vec![id.0],
-            }],
-            nodes: [(id.0, self.peers.node.0)].into(),
-        };
         let restart = async {
-            store.append(Frame::vote(
-                id,
-                Vote {
-                    term,
-                    candidate: id.0,
-                    won: true,
-                },
-            ))?;
+            let alone = self.begin_term_alone(id, term)?;
             let next = store.log(id).last.map_or(0, |last| last.index + 1);
             // The membership comes last, so that a crash cannot leave it without the command.
             let kinds = command

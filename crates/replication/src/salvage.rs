@@ -8,14 +8,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use millrace_store::{Changes, EntryId, Frame, OldFolder, ReplicaId, Space, Store, Vote};
+use millrace_store::{
+    Changes, EntryId, Frame, OldFolder, ReplicaId, Space, Store, StoreError, Vote,
+};
 use prost::Message;
 
 use crate::replica::Replica;
 use crate::revival::{Loss, term_of_revival};
 use crate::wire::entry_head::Kind;
-use crate::wire::{Applied, EntryHead, Revival};
-use crate::{GroupId, LostReplica, Replication, witness};
+use crate::wire::{self, Applied, EntryHead, Revival};
+use crate::{GroupId, GroupPlan, LostReplica, Replication, StateKeys, witness};
 
 /// A lost replica as a folder that has been set aside holds it.
 pub struct Salvage {
@@ -52,6 +54,22 @@ impl Salvage {
             lost,
             applied,
         })
+    }
+
+    /// The commands that follow the stored state, up to the first entry that is lost. Blocks.
+    pub fn commands_before_loss(&self) -> Result<Vec<Bytes>, StoreError> {
+        let (first, mut commands) = (after(self.applied), Vec::new());
+        let entries = self.old.entries(self.lost.member.replica, first);
+        for (index, (id, location)) in (first..).zip(entries) {
+            let frame = self.old.read(location)?.filter(|_| id.index == index);
+            let Some(head) = frame.and_then(|it| EntryHead::decode(it.head).ok()) else {
+                break;
+            };
+            if let Some(Kind::Command(command)) = head.kind {
+                commands.push(command);
+            }
+        }
+        Ok(commands)
     }
 
     /// Copies the state and the entries that follow it. Each entry that is lost becomes the command `hole`, and the
@@ -117,6 +135,32 @@ impl Replication {
     /// Whether this node's replica of a Raft group waits for the contents of a lost one. `None` until it is open.
     pub fn is_stranded(&self, group: GroupId) -> Option<bool> {
         Some(self.local(group)?.is_stranded())
+    }
+
+    /// Stores, durably, a replica that has `state` and is its Raft group's only voter, in place of a lost one.
+    pub async fn store_alone(
+        &self,
+        plan: &GroupPlan,
+        id: ReplicaId,
+        lost: &Salvage,
+        state: StateKeys,
+    ) -> Result<(), StoreError> {
+        let (term, index) = (term_of_revival(lost.last.term, plan), lost.last.index + 1);
+        let last = Some(wire::EntryId { term, index });
+        let applied = Applied {
+            last,
+            membership_entry: last,
+            membership: Some(self.begin_term_alone(id, term)?),
+        };
+        let mut changes = Changes::new(id);
+        changes.set(Space::Applied, &[], Some(applied.encode_to_vec().into()));
+        for (key, value) in state {
+            changes.set(Space::State, &key, Some(value));
+        }
+        let store = &self.peers.store;
+        store.commit_and_purge(changes, EntryId { term, index });
+        store.sync().await?;
+        store.checkpoint().await
     }
 
     /// Copies a lost replica into this node's stranded one, and makes that the only voter.

@@ -3,7 +3,7 @@
 //! records that the cluster lacks.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use uuid::Uuid;
 
@@ -26,6 +26,8 @@ pub enum Label {
     LastCopy,
     /// All that could be read of an only replica has been taken from it. It stays for a while, to be looked at.
     Salvaged,
+    /// An operator wants the node to go on from it without the cluster's other nodes. No node puts this one on.
+    Alone,
 }
 
 impl Label {
@@ -34,6 +36,7 @@ impl Label {
             Self::WentBack => "went-back",
             Self::LastCopy => "last-copy",
             Self::Salvaged => "salvaged",
+            Self::Alone => "alone",
         }
     }
 }
@@ -62,7 +65,7 @@ pub fn finish(fs: &dyn FileSystem, dir: &Path) -> Result<(), StoreError> {
         .and_then(|()| fs.sync_dir(dir))
         .at(dir)?;
     tracing::warn!(
-        "this node's data has been moved to {}, and stays there until the node has been refilled from its peers",
+        "this node's data has been moved to {}, and stays there until the cluster is known to have all of it",
         place.display()
     );
     Ok(())
@@ -89,16 +92,36 @@ impl Store {
         Ok(names.iter().any(|name| name == label.name()))
     }
 
+    /// Labels one of those folders as salvaged at a time, in milliseconds since 1970. Blocks.
+    pub fn label_salvaged(&self, folder: &Path, now_ms: i64) -> Result<(), StoreError> {
+        self.label(folder, Label::Salvaged)?;
+        let now = UNIX_EPOCH + Duration::from_millis(now_ms.try_into().unwrap_or(0));
+        let label = std::fs::File::open(folder.join(Label::Salvaged.name())).at(folder)?;
+        label
+            .set_modified(now)
+            .and_then(|()| label.sync_all())
+            .at(folder)
+    }
+
     /// How long one of those folders is yet to stay because it has been salvaged. It holds deleted bytes, so it stays
-    /// as long as a journal file with those would. Blocks.
-    pub fn stay_left(&self, folder: &Path) -> Result<Duration, StoreError> {
+    /// as long as a journal file with those would. `ago` gives a time that is surely so long past. Blocks.
+    pub fn stay_left(
+        &self,
+        folder: &Path,
+        ago: impl FnOnce(Duration) -> i64,
+    ) -> Result<Duration, StoreError> {
         if !self.has_label(folder, Label::Salvaged)? {
             return Ok(Duration::ZERO);
         }
         let label = std::fs::metadata(folder.join(Label::Salvaged.name()));
         let labelled = label.and_then(|it| it.modified()).at(folder)?;
+        let labelled_ms = labelled
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_millis() as i64;
         let stay = Duration::from_millis(patience_ms(self.shared.settings.erase_within) as u64);
-        Ok(stay.saturating_sub(labelled.elapsed().unwrap_or_default()))
+        let left_ms = labelled_ms.saturating_sub(ago(stay)).max(0);
+        Ok(Duration::from_millis(left_ms as u64).min(stay))
     }
 
     /// Deletes one of those folders. Blocks.

@@ -71,6 +71,10 @@ impl StoreError {
         matches!(self, Self::Damaged { .. })
     }
 
+    pub(crate) fn is_damage_within(&self, dir: &Path) -> bool {
+        matches!(self, Self::Damaged { path, .. } if path.starts_with(dir))
+    }
+
     pub(crate) fn damaged(path: &Path, what: impl Into<String>) -> Self {
         Self::Damaged {
             path: path.into(),

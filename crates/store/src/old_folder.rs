@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
+use millrace_record::NodeId;
 use uuid::Uuid;
 
 use crate::aside::Label;
@@ -18,6 +19,8 @@ use crate::{EntryId, Frame, Identity, Location, ReplicaId, Space, Store, StoreEr
 pub struct OldFolder {
     /// The folder.
     pub folder: PathBuf,
+    /// The node that had it.
+    pub node: NodeId,
     /// The cluster that it belonged to.
     pub cluster: Option<Uuid>,
     /// Where its journal ends, as [`Store::synced`] counts, if it has every frame that it was ever seen to sync.
@@ -45,6 +48,7 @@ impl Store {
         };
         let mut old = OldFolder {
             folder: folder.into(),
+            node: identity.node,
             cluster: identity.cluster,
             whole_up_to: None,
             has_index: false,
@@ -182,8 +186,6 @@ mod tests {
     use std::os::unix::fs::FileExt;
     use std::sync::Arc;
     use std::time::Duration;
-
-    use millrace_record::NodeId;
 
     use super::*;
     use crate::{OsFileSystem, StoreSettings};

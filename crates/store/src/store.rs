@@ -28,7 +28,7 @@ use crate::journal::{Journal, Leftover, Verify};
 use crate::kept::Keeper;
 use crate::keys::{ChangeMap, PREFIX_BYTES, full_key};
 use crate::log::Log;
-use crate::recovery::recover;
+use crate::recovery::{JOURNAL, recover};
 use crate::room::Room;
 use crate::shrink;
 use crate::table::TableReader;
@@ -69,8 +69,12 @@ impl Store {
             .journal_file_bytes
             .min(room.reserve_bytes as usize / 4);
         aside::finish(&*fs, dir)?;
+        let is_set_aside = |fault: &StoreError| {
+            fault.is_damage() && settings.can_be_refilled
+                || fault.is_damage_within(&dir.join(JOURNAL)) && settings.can_be_salvaged
+        };
         let found = match recover(&fs, dir, node, room.clone(), &settings) {
-            Err(fault) if fault.is_damage() && settings.can_be_refilled => {
+            Err(fault) if is_set_aside(&fault) => {
                 tracing::error!("{fault}");
                 aside::begin(&*fs, dir).and_then(|()| aside::finish(&*fs, dir))?;
                 recover(&fs, dir, node, room, &settings)?

@@ -42,6 +42,10 @@ impl State {
         self.counters.member_key.as_ref()
     }
 
+    pub fn is_recovering(&self) -> bool {
+        self.counters.is_recovering
+    }
+
     pub fn is_balancing(&self) -> bool {
         self.counters.balancing
     }

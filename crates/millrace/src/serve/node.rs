@@ -50,6 +50,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let (dir, node) = (config.data_dir.clone(), config.node);
     let settings = StoreSettings {
         max_shrinking_files: files.shrinking as usize,
+        can_be_salvaged: true,
         ..config.store.clone()
     };
     let opened = spawn_blocking(move || {

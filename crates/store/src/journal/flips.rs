@@ -8,7 +8,7 @@
 //! 3. Node 2 votes for node 3, which leads without the record and has node 1 drop it.
 //!
 //! A torn body's error points at one of its bits by chance, at most once in 512 times for a body of 1 MiB. Its entry
-//! then counts as damaged, which is the safe side.
+//! then counts as damaged, which is the safe side. That chance is also why no body is ever corrected.
 
 use bytes::Bytes;
 

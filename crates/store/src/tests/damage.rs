@@ -386,6 +386,21 @@ async fn a_bit_that_flips_in_the_last_write_is_not_taken_for_tearing() {
 }
 
 #[tokio::test]
+async fn a_torn_body_that_passes_for_one_flipped_bit_is_not_corrected_or_read() {
+    // CRC32C's polynomial, which changes no checksum wherever it is added.
+    const UNSEEN: [u8; 5] = [0xf1, 0x76, 0xec, 0x05, 0x01];
+    let (folder, last) = crashed_after_a_write().await;
+    folder.fs.rot(&file_of(&folder, last), |bytes| {
+        let body = &mut bytes[last.position.offset as usize + BODY..];
+        let errors = UNSEEN.repeat(100).into_iter().chain([1]);
+        errors.zip(body).for_each(|(error, byte)| *byte ^= error);
+    });
+    let store = folder.open().unwrap();
+    assert_eq!(damaged_indexes(&store).await, [9]);
+    assert_eq!(store.read_intact(&[last]).await.unwrap(), [None]);
+}
+
+#[tokio::test]
 async fn a_wrong_byte_in_the_last_writes_headers_is_reported_and_a_lone_node_corrects_it() {
     for at in (0..32 + 44).step_by(5) {
         let (folder, last) = crashed_after_a_write().await;
