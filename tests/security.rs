@@ -2,10 +2,13 @@
 
 mod commands;
 mod console;
+mod credentials;
+mod denials;
 mod grpc_rules;
 mod hidden_topics;
 mod http_rules;
 mod kafka_rules;
+mod listeners;
 mod logins;
 mod passwords;
 mod peers;

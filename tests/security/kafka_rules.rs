@@ -168,6 +168,10 @@ fn rules() -> Vec<Rule> {
         rule(3, on_cluster(Alter), new!(CreateAclsRequest, creations: vec![acl]), |it| it.results[0].error_code),
         rule(3, on_cluster(Describe), new!(DescribeAclsRequest), |it| it.error_code),
         rule(3, on_cluster(Alter), new!(DeleteAclsRequest, filters: vec![Default::default()]), |it| it.filter_results[0].error_code),
+        rule(0, on_cluster(Describe), new!(DescribeUserScramCredentialsRequest), |it| it.error_code),
+        rule(0, on_cluster(Alter), new!(AlterUserScramCredentialsRequest, deletions: vec![new!(alter_user_scram_credentials_request::ScramCredentialDeletion,
+            name: text("other"), mechanism: 1)]), |it| it.results[0].error_code),
+        rule(1, on_cluster(Describe), new!(DescribeClientQuotasRequest), |it| it.error_code),
     ]
 }
 

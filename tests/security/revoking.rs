@@ -1,7 +1,7 @@
 //! A right that is taken away ends the streams that rely on it, on whichever node.
 
 use kafka_protocol::messages::MetadataRequest;
-use millrace_client::{ErrorCode, NewTopic, Record, Right, StartAt};
+use millrace_client::{Admin, Error, ErrorCode, Grant, NewTopic, Record, Right, StartAt};
 use millrace_proto::v1;
 use prost::Message;
 use tonic::{Code, Streaming};
@@ -43,6 +43,29 @@ async fn ending(mut stream: Streaming<()>) -> Code {
 
 #[tokio::test]
 async fn revoking_a_right_ends_the_streams_that_rely_on_it_and_no_others() {
+    streams_end_when(
+        async |admin, grants| admin.revoke(grants).await,
+        "acl grant",
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn denying_a_right_ends_the_streams_that_rely_on_it_and_no_others() {
+    let deny = async |admin: &Admin, grants: Vec<Grant>| {
+        let denials = grants
+            .into_iter()
+            .map(|it| it.denied().for_host("127.0.0.1"));
+        admin.grant(denials).await
+    };
+    streams_end_when(deny, "acl revoke --deny").await;
+}
+
+/// `remedy` is what a later refusal advises.
+async fn streams_end_when(
+    take_away: impl AsyncFn(&Admin, Vec<Grant>) -> Result<(), Error>,
+    remedy: &str,
+) {
     let locked = Locked::start(3).await;
     let rights = [
         (Right::Write, topic("log")),
@@ -84,8 +107,7 @@ async fn revoking_a_right_ends_the_streams_that_rely_on_it_and_no_others() {
     }
     for (right, streams) in rights.iter().zip([writing, members, fetching]) {
         assert_eq!(reader.next().await.unwrap().value.unwrap(), "a");
-        admin
-            .revoke(grants("ann", std::slice::from_ref(right)))
+        take_away(&admin, grants("ann", std::slice::from_ref(right)))
             .await
             .unwrap();
         for stream in streams {
@@ -116,7 +138,7 @@ async fn revoking_a_right_ends_the_streams_that_rely_on_it_and_no_others() {
         .await;
         assert_mentions(
             refused.unwrap_err().message(),
-            &["user \"ann\"", "write topic \"log\"", "acl grant"],
+            &["user \"ann\"", "write topic \"log\"", remedy],
         );
     }
     assert_eq!(

@@ -10,7 +10,7 @@ use super::{Locked, PASSWORD};
 use crate::harness::Cluster;
 use crate::kafka::Wire;
 
-fn handshake(mechanism: &'static str) -> SaslHandshakeRequest {
+pub fn handshake(mechanism: &'static str) -> SaslHandshakeRequest {
     SaslHandshakeRequest::default().with_mechanism(mechanism.into())
 }
 
@@ -47,7 +47,8 @@ async fn scram(
     )
 }
 
-async fn try_login(
+/// Returns the connection, with the salt and the count that the node gave and its last word.
+pub async fn try_login(
     cluster: &Cluster,
     node: u32,
     user: &str,
@@ -128,6 +129,12 @@ async fn plain_needs_tls_and_steps_out_of_turn_give_no_login() {
     wire.ask(&handshake("SCRAM-SHA-256"), 1).await;
     let opening = SaslAuthenticateRequest::default().with_auth_bytes("n,,n=admin,r=nonce".into());
     assert_eq!(wire.ask(&opening, 2).await.error_code, 0);
+    let interruption = wire.ask(&MetadataRequest::default(), 13).await;
+    assert_eq!(
+        interruption.error_code,
+        ResponseError::IllegalSaslState.code()
+    );
+    assert!(interruption.brokers.is_empty() && interruption.cluster_id.is_none());
     assert!(!is_served(&mut wire).await);
 }
 

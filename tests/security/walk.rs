@@ -1,9 +1,11 @@
-//! Tries every way into a node as nobody, as a user who lacks a right, and as one who has just what is needed.
+//! Tries every way into a node as nobody, as a user who lacks a right or is denied it, and as one who has just what is needed.
 
 use std::collections::BTreeSet;
 
 use futures_util::future::LocalBoxFuture;
-use millrace_client::{NewTopic, Record, Resource, Right, TopicPartition, TransactionOptions};
+use millrace_client::{
+    Grant, NewTopic, Record, Resource, Right, TopicPartition, TransactionOptions,
+};
 
 use super::{Locked, grants, group, topic};
 use crate::harness::{Cluster, DEADLINE};
@@ -17,6 +19,9 @@ pub const NEW: &str = "new";
 /// A transactional id with an open transaction in [`TOPIC`].
 pub const OPEN: &str = "open";
 const USER: &str = "walker";
+/// Where the test's calls come from, and where they do not.
+const HERE: &str = "127.0.0.0/8";
+const ELSEWHERE: &str = "192.0.2.7";
 
 #[derive(Debug, PartialEq)]
 pub enum Outcome {
@@ -97,6 +102,36 @@ fn near((lacked, on): &(Right, Resource)) -> Vec<(Right, Resource)> {
         .collect()
 }
 
+/// Sets of grants that come close to all of `needs`: each lacks one, has it for another host, or is denied it.
+fn falling_short(needs: &[(Right, Resource)]) -> Vec<Vec<Grant>> {
+    let mut sets = Vec::new();
+    for lacked in needs {
+        let others = Vec::from_iter(needs.iter().filter(|&it| it != lacked).cloned());
+        let (right, on) = lacked.clone();
+        let own = Grant::new(USER, right, on.clone());
+        for more in [
+            grants(USER, &near(lacked)),
+            vec![own.clone().for_host(ELSEWHERE)],
+            vec![own.clone(), own.clone().denied()],
+            vec![
+                own,
+                Grant::new("*", Right::Administer, on)
+                    .denied()
+                    .for_host(HERE),
+            ],
+        ] {
+            sets.push([grants(USER, &others), more].concat());
+        }
+    }
+    sets
+}
+
+/// All of `needs` for this host, and denied for another.
+fn just_enough(needs: &[(Right, Resource)]) -> Vec<Grant> {
+    let both = |it: Grant| [it.clone().for_host(HERE), it.denied().for_host(ELSEWHERE)];
+    grants(USER, needs).into_iter().flat_map(both).collect()
+}
+
 /// `offered` is every way in that the node has. Each must have a rule.
 pub async fn walk(locked: &Locked, offered: BTreeSet<String>, rules: Vec<Rule>) {
     assert_eq!(
@@ -141,37 +176,26 @@ pub async fn walk(locked: &Locked, offered: BTreeSet<String>, rules: Vec<Rule>) 
                 assert_eq!(as_nobody, Outcome::Passed, "{name} as nobody");
                 continue;
             }
-            Needs::Rights(needs) => {
-                let all_but = |lacked| {
-                    needs
-                        .iter()
-                        .filter(|&it| it != lacked)
-                        .cloned()
-                        .chain(near(lacked))
-                        .collect()
-                };
-                (needs.iter().map(all_but).collect(), needs)
+            Needs::Rights(needs) => (falling_short(&needs), just_enough(&needs)),
+            Needs::SomeWrite => {
+                let write = [(Right::Write, topic(NEW))];
+                let others = [(Right::Read, topic("*")), (Right::Administer, group("*"))];
+                let mut lacking = falling_short(&write);
+                // A right on any other topic would do.
+                lacking[0] = grants(USER, &others);
+                (lacking, just_enough(&write))
             }
-            Needs::SomeWrite => (
-                vec![vec![
-                    (Right::Read, topic("*")),
-                    (Right::Administer, group("*")),
-                ]],
-                vec![(Right::Write, topic(NEW))],
-            ),
         };
         assert_eq!(as_nobody, Outcome::NoLogin, "{name} as nobody");
-        let lacking = lacking
-            .into_iter()
-            .map(|rights: Vec<_>| (rights, Outcome::Denied));
+        let lacking = lacking.into_iter().map(|rights| (rights, Outcome::Denied));
         for (rights, expected) in lacking.chain([(enough, Outcome::Passed)]) {
-            admin.grant(grants(USER, &rights)).await.unwrap();
+            admin.grant(rights.clone()).await.unwrap();
             assert_eq!(
                 attempt(&locked.cluster, Some(USER)).await,
                 expected,
                 "{name} with {rights:?}"
             );
-            admin.revoke(grants(USER, &rights)).await.unwrap();
+            admin.revoke(rights).await.unwrap();
         }
     }
 }

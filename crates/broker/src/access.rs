@@ -10,9 +10,10 @@ mod topics;
 mod transactions;
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::Arc;
 
-use millrace_cluster::{ADMIN, User};
+use millrace_cluster::{ADMIN, ANONYMOUS, Principal, Rules, User};
 use millrace_metrics::METRICS;
 use tokio::sync::watch;
 
@@ -29,6 +30,8 @@ pub(crate) enum Identity {
     Nobody,
     /// Need not log in.
     Anyone,
+    /// Came through a listener without logins, in a cluster that has them.
+    Anonymous,
     Admin,
     /// Lasts for as long as the user has this password.
     User(Arc<User>),
@@ -39,13 +42,16 @@ pub(crate) enum Identity {
 pub struct Access {
     pub(crate) broker: Arc<Broker>,
     pub(crate) identity: Identity,
+    /// Where the connection comes from, for the grants that name a host.
+    pub(crate) address: Option<IpAddr>,
 }
 
 impl Access {
-    /// Missing for a caller who has not logged in.
+    /// Missing for a caller who has yet to log in, and on a node without logins.
     pub fn user(&self) -> Option<&str> {
         match &self.identity {
             Identity::Nobody | Identity::Anyone => None,
+            Identity::Anonymous => Some(ANONYMOUS),
             Identity::Admin => Some(ADMIN),
             Identity::User(user) => Some(&user.name),
         }
@@ -77,19 +83,21 @@ impl Access {
         if self.may(right, resource, name) {
             return Ok(());
         }
-        let name = String::from_iter(name.chars().take(SHOWN_CHARACTERS));
-        let thing = match resource {
-            Resource::Topic => format!("topic {name:?}"),
-            Resource::Group => format!("group {name:?}"),
-            Resource::Transaction => format!("transactional id {name:?}"),
-            Resource::Cluster | Resource::Unspecified => "the cluster".into(),
-        };
-        Err(self.denial(resource, &format!("the right to {right} {thing}")))
+        Err(self.lack(right, resource, name))
+    }
+
+    /// Refuses a caller who may not see a thing's settings. Whoever sees the thing does, unless a denial says otherwise.
+    pub fn require_settings(&self, resource: Resource, name: &str) -> Result<(), Error> {
+        self.require(Right::Describe, resource, name)?;
+        match self.is_denied(Right::DescribeConfigs, resource, name) {
+            true => Err(self.lack(Right::DescribeConfigs, resource, name)),
+            false => Ok(()),
+        }
     }
 
     /// Tells when the caller's login ends, or when it loses a right that is added to the result.
     pub fn revocation(&self) -> Revocation {
-        let is_revocable = matches!(self.identity, Identity::User(_));
+        let is_revocable = matches!(self.identity, Identity::User(_) | Identity::Anonymous);
         let mut changes = is_revocable
             .then(|| self.broker.cluster.watch_rules())
             .flatten();
@@ -103,25 +111,54 @@ impl Access {
 
     /// Whether the caller has a right. Unlike a refusal, a no is not counted as a denial.
     pub fn may(&self, right: Right, resource: Resource, name: &str) -> bool {
-        self.passes(|user| self.broker.cluster.allows(user, resource, name, right))
+        self.passes(|rules, who| rules.allows(who, resource, name, right))
     }
 
-    /// `test` is given the name of a user whose grants decide.
-    fn passes(&self, test: impl FnOnce(&str) -> bool) -> bool {
-        match &self.identity {
-            Identity::User(user) => self.require_login().is_ok() && test(&user.name),
-            Identity::Nobody => false,
-            Identity::Anyone | Identity::Admin => true,
+    fn is_denied(&self, right: Right, resource: Resource, name: &str) -> bool {
+        !self.passes(|rules, who| !rules.denies(who, resource, name, right))
+    }
+
+    /// `test` is asked only about a caller whose grants decide.
+    fn passes(&self, test: impl FnOnce(&Rules, Principal) -> bool) -> bool {
+        let user = match &self.identity {
+            Identity::Anyone | Identity::Admin => return true,
+            Identity::Anonymous => ANONYMOUS,
+            Identity::User(user) if self.require_login().is_ok() => &user.name,
+            Identity::User(_) | Identity::Nobody => return false,
+        };
+        let who = Principal {
+            user,
+            address: self.address,
+        };
+        self.broker.cluster.with_rules(|rules| test(rules, who))
+    }
+
+    fn lack(&self, right: Right, resource: Resource, name: &str) -> Error {
+        let shown = String::from_iter(name.chars().take(SHOWN_CHARACTERS));
+        let thing = match resource {
+            Resource::Topic => format!("topic {shown:?}"),
+            Resource::Group => format!("group {shown:?}"),
+            Resource::Transaction => format!("transactional id {shown:?}"),
+            Resource::Cluster | Resource::Unspecified => "the cluster".into(),
+        };
+        let lack = format!("the right to {right} {thing}");
+        if !self.is_denied(right, resource, name) {
+            return self.denial(resource, &lack);
         }
+        let remedy = "lift the denial with `millrace acl revoke --deny`";
+        self.refusal(resource, &format!("is denied {lack}"), remedy)
     }
 
     fn denial(&self, resource: Resource, lack: &str) -> Error {
+        let remedy = "give it with `millrace acl grant`";
+        self.refusal(resource, &format!("lacks {lack}"), remedy)
+    }
+
+    fn refusal(&self, resource: Resource, fault: &str, remedy: &str) -> Error {
         self.require_login().err().unwrap_or_else(|| {
             METRICS.denials.inc();
             let user = self.user().unwrap_or_default();
-            let message = format!(
-                "user {user:?} lacks {lack}; an administrator can give it with `millrace acl grant`"
-            );
+            let message = format!("user {user:?} {fault}; an administrator can {remedy}");
             tracing::debug!("{message}");
             Error::new(ErrorKind::Denied(resource), message)
         })

@@ -32,11 +32,11 @@ pub use gather::{Gathered, Quota, Wanted};
 pub use logins::{LOGIN_TIMEOUT, MIN_PASSWORD_CHARACTERS, Scram};
 pub use millrace_cluster::{
     Assignment, Catalog, Grant, NewTopic, NodeStatus, Resource, Right, SETTINGS, Setting,
-    SettingKind, Status, Topic, check_name, new_defaults, read_settings, setting_name,
+    SettingKind, Status, Topic, User, check_name, new_defaults, read_settings, setting_name,
 };
 pub use millrace_partition::{Found, Isolation, ProducerState};
 pub use millrace_replication::Leader;
-pub use millrace_security::Hash;
+pub use millrace_security::{Hash, Verifier};
 pub use monitor::{History, Load};
 pub use offsets::Target;
 pub use packing::{Records, record_size};

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use millrace_cluster::{ADMIN, User};
+use millrace_cluster::{ADMIN, Rules, User};
 use millrace_metrics::METRICS;
 use millrace_record::now_ms;
 use millrace_security::{Challenge, Hash, Opening, Secret, Signer, Tag, Verifier};
@@ -53,8 +53,10 @@ impl Logins {
     }
 
     fn password_tag(&self, user: &User, password: &[u8]) -> Tag {
+        // Not the salt, which a client may choose again for a new password.
+        let key = user.credentials.first().map(|it| &it.stored_key[..]);
         self.signer
-            .sign(&[b"password", &user.sha256.salt, password])
+            .sign(&[b"password", key.unwrap_or_default(), password])
     }
 
     async fn fits(
@@ -95,12 +97,22 @@ fn wrong_password() -> Error {
 
 impl Broker {
     /// What a caller has before it logs in.
-    pub fn stranger(self: &Arc<Self>) -> Access {
+    pub fn stranger(self: &Arc<Self>, caller: &Caller) -> Access {
         self.access(
+            caller,
             self.logins
                 .as_ref()
                 .map_or(Identity::Anyone, |_| Identity::Nobody),
         )
+    }
+
+    /// What a caller has on a listener without logins. Where the node has logins, that is the grants of `ANONYMOUS`.
+    pub async fn anonymous(self: &Arc<Self>, caller: &Caller) -> Result<Access, Error> {
+        if !self.needs_login() {
+            return Ok(self.stranger(caller));
+        }
+        self.catch_up_on_rules().await?;
+        Ok(self.access(caller, Identity::Anonymous))
     }
 
     /// Whether callers have to log in.
@@ -115,7 +127,7 @@ impl Broker {
         header: Option<&[u8]>,
     ) -> Result<Access, Error> {
         let Some(header) = header.filter(|_| self.needs_login()) else {
-            let stranger = self.stranger();
+            let stranger = self.stranger(caller);
             return stranger.require_login().map(|()| stranger);
         };
         let malformed = || {
@@ -146,7 +158,7 @@ impl Broker {
         password: &[u8],
     ) -> Result<Access, Error> {
         let Some(logins) = &self.logins else {
-            return Ok(self.stranger());
+            return Ok(self.stranger(caller));
         };
         let user = self.find_user(logins, name).await?;
         let tag = user
@@ -157,7 +169,8 @@ impl Broker {
             // Or guesses could be tried on it unslowed.
             *caller.proof.lock() = None;
             let check = async {
-                let verifier = self.verifier(name, user.as_deref(), Hash::Sha256);
+                let newest = user.as_ref().and_then(|it| it.credentials.first().cloned());
+                let verifier = newest.unwrap_or_else(|| self.decoy(name, Hash::Sha256));
                 logins
                     .fits(name, user.as_deref(), verifier, password)
                     .await
@@ -171,7 +184,7 @@ impl Broker {
             *caller.proof.lock() = tag;
             caller.has_logged_in.store(true, Relaxed);
         }
-        user.map(|user| self.admit_user(user))
+        user.map(|user| self.admit_user(caller, user))
             .ok_or_else(wrong_password)
     }
 
@@ -185,8 +198,10 @@ impl Broker {
         let (opening, logins) =
             opening.ok_or_else(|| refusal("that is not how SCRAM begins; check sasl.mechanism"))?;
         let user = self.find_user(logins, opening.user).await?;
-        let (challenge, answer) =
-            opening.challenge(self.verifier(opening.user, user.as_deref(), hash));
+        // Made for a user too, or the time that this takes would tell.
+        let decoy = self.decoy(opening.user, hash);
+        let credential = user.as_ref().and_then(|it| it.credential(hash).cloned());
+        let (challenge, answer) = opening.challenge(credential.unwrap_or(decoy));
         Ok((
             Scram {
                 broker: self.clone(),
@@ -200,33 +215,37 @@ impl Broker {
 
     /// Logs in by the token of a [session](Access::begin_session). The result is for one short call, because nothing
     /// tells it when the session ends.
-    pub fn resume_session(self: &Arc<Self>, token: &str) -> Result<Access, Error> {
+    pub fn resume_session(self: &Arc<Self>, caller: &Caller, token: &str) -> Result<Access, Error> {
         let Some(logins) = &self.logins else {
-            return Ok(self.stranger());
+            return Ok(self.stranger(caller));
         };
         let user = logins.sessions.user(token, now_ms());
-        let access =
-            self.admit_user(user.ok_or_else(|| refusal("the login has ended; log in again"))?);
+        let access = self.admit_user(
+            caller,
+            user.ok_or_else(|| refusal("the login has ended; log in again"))?,
+        );
         access.require_login().map(|()| access)
     }
 
     /// A node that has just started or was cut off first learns of what it missed, if there is a leader to ask.
+    async fn catch_up_on_rules(&self) -> Result<(), Error> {
+        Ok(self.cluster.catalog_that(|_| true).await.map(drop)?)
+    }
+
     async fn find_user(&self, logins: &Logins, name: &str) -> Result<Option<Arc<User>>, Error> {
         if name != ADMIN {
-            self.cluster.catalog_that(|_| true).await?;
+            self.catch_up_on_rules().await?;
         }
         Ok(self.known_user(logins, name))
     }
 
     /// A name that is nobody's gets a salt too, the same on every node, so that a stranger cannot tell which are users.
-    fn verifier(&self, name: &str, user: Option<&User>, hash: Hash) -> Verifier {
-        let decoy_salt =
-            Signer::new(&self.cluster.common_key()).sign(&[&[hash as u8], name.as_bytes()]);
-        match (user, hash) {
-            (Some(user), Hash::Sha256) => user.sha256.clone(),
-            (Some(user), Hash::Sha512) => user.sha512.clone(),
-            (None, _) => Verifier::decoy(hash, decoy_salt.0),
-        }
+    fn decoy(&self, name: &str, hash: Hash) -> Verifier {
+        let signer = Signer::new(&self.cluster.common_key());
+        let like_a_user =
+            |rules: &Rules| Some(Verifier::decoy(hash, name, &signer, rules.credentials()));
+        let decoy = self.cluster.with_rules(like_a_user);
+        decoy.unwrap_or_else(|| Verifier::decoy(hash, name, &signer, []))
     }
 
     fn known_user(&self, logins: &Logins, name: &str) -> Option<Arc<User>> {
@@ -236,17 +255,21 @@ impl Broker {
         }
     }
 
-    fn admit_user(self: &Arc<Self>, user: Arc<User>) -> Access {
-        self.access(match &*user.name {
-            ADMIN => Identity::Admin,
-            _ => Identity::User(user),
-        })
+    fn admit_user(self: &Arc<Self>, caller: &Caller, user: Arc<User>) -> Access {
+        self.access(
+            caller,
+            match &*user.name {
+                ADMIN => Identity::Admin,
+                _ => Identity::User(user),
+            },
+        )
     }
 
-    fn access(self: &Arc<Self>, identity: Identity) -> Access {
+    fn access(self: &Arc<Self>, caller: &Caller, identity: Identity) -> Access {
         Access {
             broker: self.clone(),
             identity,
+            address: caller.address,
         }
     }
 }
@@ -258,7 +281,7 @@ impl Access {
         let user = match &self.identity {
             Identity::Admin => &logins.admin,
             Identity::User(user) => user,
-            Identity::Nobody | Identity::Anyone => return None,
+            Identity::Nobody | Identity::Anyone | Identity::Anonymous => return None,
         };
         Some(logins.sessions.begin(user, now_ms()))
     }
@@ -293,6 +316,6 @@ impl Scram {
             .throttle
             .attempt(caller.address, &name, async { challenge.settle(message) });
         let (answer, user) = settled.await?.zip(user).ok_or_else(wrong_password)?;
-        Ok((broker.admit_user(user), answer))
+        Ok((broker.admit_user(caller, user), answer))
     }
 }

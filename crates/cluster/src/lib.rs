@@ -43,6 +43,7 @@ mod state;
 mod status;
 mod terms;
 mod topic;
+mod user;
 mod users;
 
 #[allow(
@@ -64,10 +65,11 @@ pub use features::Feature;
 pub use readiness::Census;
 pub use recovery::{Lost, PartitionLoss, Resume};
 pub use refill::Refill;
-pub use rules::{ADMIN, User};
+pub use rules::{Principal, Rules};
 pub use settings::{
     SETTINGS, Setting, SettingKind, TimestampLimits, new_defaults, read_settings, setting_name,
 };
 pub use status::{NodeStatus, Status};
 pub use topic::{Topic, check_name, nearest};
+pub use user::{ADMIN, ANONYMOUS, User};
 pub use wire::{Grant, Resource, Right, Underway};

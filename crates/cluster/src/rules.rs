@@ -1,104 +1,41 @@
-//! Users, their grants, and what those allow. No I/O and no clock.
+//! Grants, and what they allow and deny. No I/O and no clock.
+
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::Arc;
 
-use millrace_security::{Hash, Verifier};
+use ipnet::IpNet;
+use millrace_security::Verifier;
 
-use crate::wire::{ScramRecord, UserRecord};
-use crate::{ClusterError, Grant, Resource, Right, check_name};
+use crate::user::check_user;
+use crate::{ClusterError, Grant, Resource, Right, User, check_name};
 
-/// The user that a node's own settings define. It is not in the metadata, so it can log in whatever state that is in.
-pub const ADMIN: &str = "admin";
 /// Stands for every user, or every name.
 const ALL: &str = "*";
-const MAX_USER_BYTES: usize = 128;
 const MAX_NAME_BYTES: usize = 255;
 
-/// A user, as of one password.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct User {
-    /// Its name.
-    pub name: String,
-    /// For SCRAM-SHA-256, and for a password that is sent. Its salt is new with each password.
-    pub sha256: Verifier,
-    /// For SCRAM-SHA-512.
-    pub sha512: Verifier,
+/// Whose grants decide a call.
+#[derive(Clone, Copy, Debug)]
+pub struct Principal<'a> {
+    /// The user's name.
+    pub user: &'a str,
+    /// The client's address, with IPv4 not mapped to IPv6.
+    pub address: Option<IpAddr>,
 }
 
-impl User {
-    /// It takes milliseconds.
-    pub fn new(name: String, password: &str) -> Self {
-        let [sha256, sha512] =
-            [Hash::Sha256, Hash::Sha512].map(|hash| Verifier::new(hash, password.as_bytes()));
-        Self {
-            name,
-            sha256,
-            sha512,
-        }
-    }
-
-    pub(crate) fn from_record(name: String, record: UserRecord) -> Self {
-        let verifier = |hash, record: Option<ScramRecord>| {
-            let ScramRecord {
-                salt,
-                iterations,
-                stored_key,
-                server_key,
-            } = record.unwrap_or_default();
-            Verifier {
-                hash,
-                salt,
-                iterations,
-                stored_key,
-                server_key,
-            }
-        };
-        Self {
-            name,
-            sha256: verifier(Hash::Sha256, record.sha256),
-            sha512: verifier(Hash::Sha512, record.sha512),
-        }
-    }
-
-    pub(crate) fn record(&self) -> UserRecord {
-        let [sha256, sha512] = [&self.sha256, &self.sha512].map(|verifier| {
-            let Verifier {
-                salt,
-                iterations,
-                stored_key,
-                server_key,
-                ..
-            } = verifier.clone();
-            Some(ScramRecord {
-                salt,
-                iterations,
-                stored_key,
-                server_key,
-            })
-        });
-        UserRecord { sha256, sha512 }
-    }
-}
-
-pub fn check_user(name: &str) -> Result<(), ClusterError> {
-    let is_fit = |it: char| it.is_ascii_alphanumeric() || "._@-".contains(it);
-    Err(ClusterError::Invalid(match name {
-        ADMIN => format!(
-            "{ADMIN:?} is the user of auth.admin.password.file, and has every right; choose another name"
-        ),
-        _ if (1..=MAX_USER_BYTES).contains(&name.len()) && name.chars().all(is_fit) => {
-            return Ok(());
-        }
-        _ => format!(
-            "that is not a user's name; use 1 to {MAX_USER_BYTES} of the characters a-z A-Z 0-9 . _ @ -"
-        ),
-    }))
+/// The addresses that a grant's host stands for. No client has an IPv4 address in IPv6's form.
+fn network(host: &str) -> Option<IpNet> {
+    let one = || host.parse::<IpAddr>().ok().map(IpNet::from);
+    let network = host.parse().ok().or_else(one)?;
+    (network.addr().to_canonical() == network.addr()).then_some(network)
 }
 
 impl Grant {
-    /// Refuses one that could never allow anything.
+    /// Refuses one that could never apply.
     pub fn check(&self) -> Result<(), ClusterError> {
         if self.user != ALL {
             check_user(&self.user)?;
@@ -108,6 +45,9 @@ impl Grant {
         let fault = match (self.resource(), self.right()) {
             (Resource::Unspecified, _) | (_, Right::Unspecified) => {
                 "a grant needs a right, on a topic, a group, a transactional id or the cluster"
+            }
+            _ if !self.host.is_empty() && network(&self.host).is_none() => {
+                "a host is a client's IP address or a range, and not a name; write it as 10.0.0.7 or 10.0.0.0/24"
             }
             (Resource::Cluster, _) if self.prefix || !self.name.is_empty() => {
                 "the cluster has no name; leave that out"
@@ -138,13 +78,38 @@ impl Grant {
         Err(ClusterError::Invalid(fault.into()))
     }
 
-    fn gives(&self, resource: Resource, needed: Right) -> bool {
-        self.resource() == resource
+    /// Whether it denies or names a host, which level 4 brought.
+    pub fn is_conditional(&self) -> bool {
+        self.deny || !self.host.is_empty()
+    }
+
+    /// A client whose address is unknown gets no right that depends on it.
+    fn holds_at(&self, address: Option<IpAddr>) -> bool {
+        let is_inside = |address| network(&self.host).is_some_and(|it| it.contains(&address));
+        self.host.is_empty() || address.map_or(self.deny, is_inside)
+    }
+
+    /// A denial takes only the right that it names, and none that the right includes.
+    fn takes(&self, needed: Right) -> bool {
+        self.deny
+            && match (self.resource(), self.right()) {
+                (_, Right::Administer) => true,
+                // On the cluster these are two names for one right.
+                (Resource::Cluster, Right::Read) => matches!(needed, Right::Read | Right::Describe),
+                (_, denied) => denied == needed,
+            }
+    }
+
+    fn gives(&self, needed: Right) -> bool {
+        !self.deny
             && match (self.right(), needed) {
                 (Right::Administer, _) => true,
                 (Right::Unspecified, _) => false,
                 // Producers are granted these, and the cluster's description names every topic.
-                (Right::Write | Right::Create, Right::Describe) => resource != Resource::Cluster,
+                (Right::Write | Right::Create, Right::Describe) => {
+                    self.resource() != Resource::Cluster
+                }
+                (Right::AlterConfigs, Right::DescribeConfigs) => true,
                 (held, needed) => held == needed || needed == Right::Describe,
             }
     }
@@ -162,24 +127,32 @@ impl fmt::Display for Right {
     }
 }
 
+/// The users and the grants.
 #[derive(Debug, Default, PartialEq)]
 pub struct Rules {
-    pub users: BTreeMap<String, Arc<User>>,
+    pub(crate) users: BTreeMap<String, Arc<User>>,
     /// By user and name, so that a check costs the same however many there are.
     grants: BTreeMap<String, BTreeMap<String, BTreeSet<Grant>>>,
     count: usize,
+    /// How many of them deny. While none does, a check ends at the first grant that allows.
+    denial_count: usize,
 }
 
 impl Rules {
-    pub fn grant_count(&self) -> usize {
+    /// Every user's credentials.
+    pub fn credentials(&self) -> impl Iterator<Item = &Verifier> {
+        self.users.values().flat_map(|user| &user.credentials)
+    }
+
+    pub(crate) fn grant_count(&self) -> usize {
         self.count
     }
 
-    pub fn grants(&self) -> impl Iterator<Item = &Grant> {
+    pub(crate) fn grants(&self) -> impl Iterator<Item = &Grant> {
         self.grants.values().flat_map(BTreeMap::values).flatten()
     }
 
-    pub fn grants_of(&self, user: &str) -> impl Iterator<Item = &Grant> {
+    pub(crate) fn grants_of(&self, user: &str) -> impl Iterator<Item = &Grant> {
         self.grants
             .get(user)
             .into_iter()
@@ -187,21 +160,28 @@ impl Rules {
             .flatten()
     }
 
-    pub fn has(&self, grant: &Grant) -> bool {
+    pub(crate) fn has(&self, grant: &Grant) -> bool {
         self.named(&grant.user, &grant.name).any(|it| it == grant)
     }
 
-    pub fn add(&mut self, grant: Grant) {
+    pub(crate) fn add(&mut self, grant: Grant) {
         let by_name = self.grants.entry(grant.user.clone()).or_default();
-        self.count += usize::from(by_name.entry(grant.name.clone()).or_default().insert(grant));
+        let is_denial = grant.deny;
+        if by_name.entry(grant.name.clone()).or_default().insert(grant) {
+            self.count += 1;
+            self.denial_count += usize::from(is_denial);
+        }
     }
 
-    pub fn remove(&mut self, grant: &Grant) {
+    pub(crate) fn remove(&mut self, grant: &Grant) {
         let Some(by_name) = self.grants.get_mut(&grant.user) else {
             return;
         };
         let named = by_name.entry(grant.name.clone()).or_default();
-        self.count -= usize::from(named.remove(grant));
+        if named.remove(grant) {
+            self.count -= 1;
+            self.denial_count -= usize::from(grant.deny);
+        }
         if named.is_empty() {
             by_name.remove(&grant.name);
         }
@@ -211,35 +191,70 @@ impl Rules {
     }
 
     /// Whether a user may do something. The cluster's name is empty.
-    pub fn allows(&self, user: &str, resource: Resource, name: &str, right: Right) -> bool {
-        [user, ALL]
-            .into_iter()
-            .filter(|&it| self.grants.contains_key(it))
-            .any(|user| {
-                let gives = |grant: &Grant| grant.gives(resource, right);
-                let mut prefixes =
-                    (1..name.len().min(MAX_NAME_BYTES + 1)).filter_map(|end| name.get(..end));
-                let on_cluster = match (resource, right) {
-                    (Resource::Topic, Right::Create) => Right::Create,
-                    _ => Right::Administer,
-                };
-                self.named(user, name)
-                    .chain(self.named(user, ALL))
-                    .any(gives)
-                    || self
-                        .named(user, "")
-                        .any(|it| it.gives(Resource::Cluster, on_cluster))
-                    || prefixes
-                        .any(|prefix| self.named(user, prefix).any(|it| it.prefix && gives(it)))
-            })
+    pub fn allows(&self, who: Principal, resource: Resource, name: &str, right: Right) -> bool {
+        let on_cluster =
+            |right| resource != Resource::Cluster && self.allows(who, Resource::Cluster, "", right);
+        // Kafka asks about the topic only if the cluster does not give this right.
+        if (resource, right) == (Resource::Topic, Right::Create) && on_cluster(Right::Create) {
+            return true;
+        }
+        let is_given = self.covering(who, resource, name).any(|it| it.gives(right));
+        (is_given || on_cluster(Right::Administer)) && !self.denies(who, resource, name, right)
     }
 
-    /// Whether a user may write to any topic at all.
-    pub fn allows_some_write(&self, user: &str) -> bool {
-        let gives = |it: &Grant| {
-            it.gives(Resource::Topic, Right::Write) || it.gives(Resource::Cluster, Right::Write)
+    /// Whether a denial takes a right from a user.
+    pub fn denies(&self, who: Principal, resource: Resource, name: &str, right: Right) -> bool {
+        self.denial_count > 0 && self.covering(who, resource, name).any(|it| it.takes(right))
+    }
+
+    /// Whether a denial takes a right on a topic whose name begins with `prefix`, other than one that covers them all.
+    pub fn denies_under(&self, who: Principal, prefix: &str, right: Right) -> bool {
+        self.denial_count > 0
+            && self
+                .held(who, Resource::Topic)
+                .any(|it| it.name.starts_with(prefix) && it.takes(right))
+    }
+
+    /// Whether a user may write to any topic at all: whether some grant gives more than the denials take.
+    pub fn allows_some_write(&self, who: Principal) -> bool {
+        let is_void = |grant: &Grant| {
+            let mut denials = self
+                .covering(who, Resource::Topic, &grant.name)
+                .filter(|it| it.takes(Right::Write));
+            // A denial of one name leaves the other names of a prefix.
+            denials.any(|denial| !grant.prefix || denial.prefix || denial.name == ALL)
         };
-        self.grants_of(user).chain(self.grants_of(ALL)).any(gives)
+        self.allows(who, Resource::Cluster, "", Right::Write)
+            || self.allows(who, Resource::Topic, ALL, Right::Write)
+            || self
+                .held(who, Resource::Topic)
+                .any(|it| it.gives(Right::Write) && !is_void(it))
+    }
+
+    /// The grants that hold for a user on one kind of thing.
+    fn held(&self, who: Principal, resource: Resource) -> impl Iterator<Item = &Grant> {
+        let all = self.grants_of(who.user).chain(self.grants_of(ALL));
+        all.filter(move |it| it.resource() == resource && it.holds_at(who.address))
+    }
+
+    /// The grants that hold for a user on one thing.
+    fn covering(
+        &self,
+        who: Principal,
+        resource: Resource,
+        name: &str,
+    ) -> impl Iterator<Item = &Grant> {
+        let holders = [who.user, ALL]
+            .into_iter()
+            .filter(|&it| self.grants.contains_key(it));
+        let all = holders.flat_map(move |user| {
+            let prefixes =
+                (1..name.len().min(MAX_NAME_BYTES + 1)).filter_map(|end| name.get(..end));
+            let on_prefixes = prefixes.flat_map(move |prefix| self.named(user, prefix));
+            let on_whole_name = self.named(user, name).chain(self.named(user, ALL));
+            on_whole_name.chain(on_prefixes.filter(|it| it.prefix))
+        });
+        all.filter(move |it| it.resource() == resource && it.holds_at(who.address))
     }
 
     fn named(&self, user: &str, name: &str) -> impl Iterator<Item = &Grant> {
@@ -248,91 +263,5 @@ impl Rules {
             .and_then(|it| it.get(name))
             .into_iter()
             .flatten()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Resource::{Cluster, Group, Topic, Transaction};
-    use super::Right::{Administer, Alter, Create, Delete, Describe, Read, Write};
-    use super::*;
-
-    /// A name that ends in `+` is a prefix.
-    fn grant(user: &str, right: Right, resource: Resource, name: &str) -> Grant {
-        Grant {
-            user: user.into(),
-            resource: resource.into(),
-            name: name.trim_end_matches('+').into(),
-            prefix: name.ends_with('+'),
-            right: right.into(),
-        }
-    }
-
-    #[test]
-    fn a_grant_allows_what_it_says_and_no_more() {
-        for (held, needed, is_allowed) in [
-            (("ann", Read, Topic, "log"), (Read, Topic, "log"), true),
-            (("ann", Read, Topic, "log"), (Describe, Topic, "log"), true),
-            (("ann", Read, Topic, "log"), (Write, Topic, "log"), false),
-            (("ann", Read, Topic, "log"), (Read, Topic, "logs"), false),
-            (("ann", Read, Topic, "log"), (Read, Topic, "*"), false),
-            (("ann", Read, Topic, "log"), (Read, Group, "log"), false),
-            (("bob", Read, Topic, "log"), (Read, Topic, "log"), false),
-            (("*", Read, Topic, "log"), (Read, Topic, "log"), true),
-            (("ann", Read, Topic, "*"), (Read, Topic, "log"), true),
-            (("ann", Read, Topic, "*"), (Describe, Cluster, ""), false),
-            (("ann", Read, Topic, "log+"), (Read, Topic, "log"), true),
-            (("ann", Read, Topic, "log+"), (Read, Topic, "logs"), true),
-            (("ann", Read, Topic, "log+"), (Read, Topic, "lo"), false),
-            (("ann", Read, Group, "é+"), (Read, Group, "été"), true),
-            (("ann", Create, Topic, "log"), (Delete, Topic, "log"), false),
-            (
-                ("ann", Administer, Topic, "log"),
-                (Read, Topic, "log"),
-                true,
-            ),
-            (("ann", Administer, Topic, "*"), (Alter, Cluster, ""), false),
-            (("ann", Read, Cluster, ""), (Describe, Cluster, ""), true),
-            (("ann", Read, Cluster, ""), (Describe, Topic, "log"), false),
-            (("ann", Write, Cluster, ""), (Describe, Cluster, ""), false),
-            (("ann", Write, Cluster, ""), (Write, Topic, "log"), false),
-            (("ann", Create, Cluster, ""), (Create, Topic, "log"), true),
-            (("ann", Administer, Cluster, ""), (Delete, Group, "g"), true),
-        ] {
-            let (mut rules, given) = (Rules::default(), grant(held.0, held.1, held.2, held.3));
-            given.check().unwrap();
-            rules.add(given.clone());
-            assert_eq!(
-                rules.allows("ann", needed.1, needed.2, needed.0),
-                is_allowed,
-                "{held:?} {needed:?}"
-            );
-            rules.remove(&given);
-            assert_eq!(rules, Rules::default());
-        }
-    }
-
-    #[test]
-    fn a_grant_that_could_allow_nothing_is_refused() {
-        for (given, words) in [
-            (grant("admin", Read, Topic, "log"), "every right"),
-            (grant("a b", Read, Topic, "log"), "not a user's name"),
-            (grant("ann", Read, Topic, "log*"), "grant a prefix"),
-            (grant("ann", Read, Group, "log*+"), "plain text"),
-            (grant("ann", Read, Group, "+"), "not a group's name"),
-            (grant("ann", Write, Group, "g"), "no such right"),
-            (grant("ann", Read, Transaction, "t"), "no such right"),
-            (grant("ann", Read, Cluster, "c"), "no name"),
-            (
-                Grant {
-                    right: 99,
-                    ..grant("ann", Read, Topic, "log")
-                },
-                "needs a right",
-            ),
-        ] {
-            let fault = given.check().unwrap_err().to_string();
-            assert!(fault.contains(words), "{fault}");
-        }
     }
 }

@@ -209,6 +209,7 @@ impl State {
                 Ok(())
             }
             Kind::PutUser(put) => self.put_user(put),
+            Kind::SetCredential(set) => self.set_credential(set),
             Kind::DeleteUser(name) => self.delete_user(name),
             Kind::AddGrants(all) => self.add_grants(all),
             Kind::RemoveGrants(all) => self.remove_grants(all.grants),

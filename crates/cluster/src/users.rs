@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use millrace_security::Membership;
+use millrace_security::{Hash, Membership, Verifier};
 use tokio::sync::watch;
 
-use crate::rules::{Rules, check_user};
+use crate::user::check_user;
 use crate::wire::command::Kind;
-use crate::wire::{Grants, PutUser, Refusal};
-use crate::{Cluster, ClusterError, Feature, Grant, Resource, Right, User};
+use crate::wire::{Grants, PutUser, Refusal, ScramRecord, SetCredential};
+use crate::{Cluster, ClusterError, Feature, Grant, Rules, User};
 
 const MAX_USERS: u32 = 10_000;
 const MAX_GRANTS: u32 = 100_000;
@@ -30,6 +30,30 @@ impl Cluster {
         }
     }
 
+    /// Sets a user's credential for one mechanism, or without one removes it.
+    ///
+    /// The user begins with its first credential and ends with its last. Its grants stay.
+    pub async fn set_credential(
+        &self,
+        name: &str,
+        hash: Hash,
+        credential: Option<&Verifier>,
+    ) -> Result<(), ClusterError> {
+        check_user(name)?;
+        self.require(Feature::Level4).await?;
+        let set = SetCredential {
+            name: name.into(),
+            is_sha512: hash == Hash::Sha512,
+            record: credential.map(ScramRecord::of),
+            max_users: MAX_USERS,
+        };
+        match self.change(Kind::SetCredential(set)).await? {
+            Refusal::None => Ok(()),
+            Refusal::NotFound => Err(ClusterError::UserNotFound(name.into())),
+            _ => Err(too_many(MAX_USERS, "users")),
+        }
+    }
+
     /// Deletes a user and its grants.
     pub async fn delete_user(&self, name: &str) -> Result<(), ClusterError> {
         check_user(name)?;
@@ -42,6 +66,7 @@ impl Cluster {
     /// Adds all of these grants or none. Their users need not exist yet.
     pub async fn add_grants(&self, grants: Vec<Grant>) -> Result<(), ClusterError> {
         grants.iter().try_for_each(Grant::check)?;
+        self.require_level_of(&grants).await?;
         match self
             .change(Kind::AddGrants(Grants {
                 grants,
@@ -56,6 +81,7 @@ impl Cluster {
 
     /// Removes all of these grants, or none if one does not exist.
     pub async fn remove_grants(&self, grants: Vec<Grant>) -> Result<(), ClusterError> {
+        self.require_level_of(&grants).await?;
         match self
             .change(Kind::RemoveGrants(Grants {
                 grants,
@@ -68,8 +94,16 @@ impl Cluster {
         }
     }
 
-    /// Every user's name, in order.
-    pub async fn users(&self) -> Result<Vec<String>, ClusterError> {
+    /// A node of an earlier release would take a denial, or a grant for one host, for a plain grant.
+    async fn require_level_of(&self, grants: &[Grant]) -> Result<(), ClusterError> {
+        match grants.iter().any(Grant::is_conditional) {
+            true => self.require(Feature::Level4).await,
+            false => Ok(()),
+        }
+    }
+
+    /// Every user, in order of name.
+    pub async fn users(&self) -> Result<Vec<Arc<User>>, ClusterError> {
         Ok(self
             .latest()
             .await?
@@ -77,7 +111,7 @@ impl Cluster {
             .read()
             .rules
             .users
-            .keys()
+            .values()
             .cloned()
             .collect())
     }
@@ -121,22 +155,13 @@ impl Cluster {
         self.with_rules(|rules| rules.users.get(name).cloned())
     }
 
-    /// Whether a user's grants allow something. The cluster's name is empty.
-    pub fn allows(&self, user: &str, resource: Resource, name: &str, right: Right) -> bool {
-        self.with_rules(|rules| rules.allows(user, resource, name, right))
-    }
-
-    /// Whether they allow a write to any topic at all.
-    pub fn allows_some_write(&self, user: &str) -> bool {
-        self.with_rules(|rules| rules.allows_some_write(user))
-    }
-
     /// Changes when a user or a grant does. Missing until the node has joined its cluster.
     pub fn watch_rules(&self) -> Option<watch::Receiver<()>> {
         Some(self.metadata.get()?.rules_changed.subscribe())
     }
 
-    fn with_rules<T: Default>(&self, look: impl FnOnce(&Rules) -> T) -> T {
+    /// Looks at this node's copy of the users and grants. Until the node has joined its cluster, the result is the default.
+    pub fn with_rules<T: Default>(&self, look: impl FnOnce(&Rules) -> T) -> T {
         self.metadata
             .get()
             .map(|it| look(&it.state.read().rules))

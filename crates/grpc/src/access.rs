@@ -1,13 +1,13 @@
 //! `AccessService`.
 
-use millrace_broker::Grant;
+use millrace_broker::{Error, Grant};
 use millrace_proto::v1::access_service_server::AccessService;
 use millrace_proto::v1::{
     self, AddGrantsRequest, AddGrantsResponse, CreateUserRequest, CreateUserResponse,
     DeleteUserRequest, DeleteUserResponse, ListGrantsRequest, ListGrantsResponse, ListUsersRequest,
     ListUsersResponse, RemoveGrantsRequest, RemoveGrantsResponse,
 };
-use tonic::{Request, Response};
+use tonic::{Request, Response, Status};
 
 use crate::convert::status;
 use crate::pages::Page;
@@ -33,8 +33,13 @@ impl AccessService for Front {
     }
 
     async fn list_users(&self, request: Request<ListUsersRequest>) -> Reply<ListUsersResponse> {
-        let names = access(&request)?.users().await.map_err(status)?;
-        let users = names.into_iter().map(|name| v1::User { name }).collect();
+        let users = access(&request)?.users().await.map_err(status)?;
+        let users = users
+            .iter()
+            .map(|it| v1::User {
+                name: it.name.clone(),
+            })
+            .collect();
         Ok(Response::new(ListUsersResponse { users }))
     }
 
@@ -48,7 +53,7 @@ impl AccessService for Front {
 
     async fn add_grants(&self, request: Request<AddGrantsRequest>) -> Reply<AddGrantsResponse> {
         access(&request)?
-            .add_grants(read(request.into_inner().grants))
+            .add_grants(read(request.into_inner().grants)?)
             .await
             .map_err(status)?;
         Ok(Response::new(AddGrantsResponse {}))
@@ -62,30 +67,15 @@ impl AccessService for Front {
         let wanted = all
             .into_iter()
             .filter(|it| only.is_empty() || it.user == *only);
-        let grants = wanted.map(
-            |Grant {
-                 user,
-                 resource,
-                 name,
-                 prefix,
-                 right,
-             }| v1::Grant {
-                user,
-                resource,
-                name,
-                prefix,
-                right,
-            },
-        );
         let key = |it: &v1::Grant| {
             format!(
-                "{}\0{}\0{} {} {}",
-                it.user, it.name, it.resource, it.prefix, it.right
+                "{}\0{}\0{} {} {} {:?}",
+                it.user, it.name, it.resource, it.prefix, it.right, it.conditional
             )
         };
         let mut page = Page::after(request.get_ref().page_token.clone());
         Ok(Response::new(ListGrantsResponse {
-            grants: page.take(grants, key),
+            grants: page.take(wanted.map(shown), key),
             next_page_token: page.next_token(),
         }))
     }
@@ -95,7 +85,7 @@ impl AccessService for Front {
         request: Request<RemoveGrantsRequest>,
     ) -> Reply<RemoveGrantsResponse> {
         access(&request)?
-            .remove_grants(read(request.into_inner().grants))
+            .remove_grants(read(request.into_inner().grants)?)
             .await
             .map_err(status)?;
         Ok(Response::new(RemoveGrantsResponse {}))
@@ -103,19 +93,55 @@ impl AccessService for Front {
 }
 
 /// The API and the metadata number their resources and rights alike.
-fn read(grants: Vec<v1::Grant>) -> Vec<Grant> {
-    let grant = |v1::Grant {
-                     user,
-                     resource,
-                     name,
-                     prefix,
-                     right,
-                 }| Grant {
+fn read(grants: Vec<v1::Grant>) -> Result<Vec<Grant>, Status> {
+    if grants
+        .iter()
+        .any(|it| it.conditional.is_some() && it.right() != v1::Right::Unspecified)
+    {
+        return Err(status(Error::invalid(
+            "a grant has both `right` and `conditional`; set one",
+        )));
+    }
+    let grants = grants.into_iter().map(|grant| {
+        let v1::ConditionalRight { right, deny, host } =
+            grant.conditional.unwrap_or(v1::ConditionalRight {
+                right: grant.right,
+                ..Default::default()
+            });
+        Grant {
+            user: grant.user,
+            resource: grant.resource,
+            name: grant.name,
+            prefix: grant.prefix,
+            right,
+            deny,
+            host,
+        }
+    });
+    Ok(grants.collect())
+}
+
+fn shown(grant: Grant) -> v1::Grant {
+    let is_conditional = grant.is_conditional();
+    let Grant {
         user,
         resource,
         name,
         prefix,
         right,
-    };
-    grants.into_iter().map(grant).collect()
+        deny,
+        host,
+    } = grant;
+    v1::Grant {
+        user,
+        resource,
+        name,
+        prefix,
+        right: if is_conditional {
+            v1::Right::Unspecified.into()
+        } else {
+            right
+        },
+        conditional: is_conditional.then_some(v1::ConditionalRight { right, deny, host }),
+    }
 }

@@ -79,7 +79,7 @@ impl ClusterService for Front {
             .await
             .map_err(convert::status)?;
         Ok(Response::new(GetRoutesResponse {
-            topic: Some(convert::topic(&topic)),
+            topic: Some(convert::topic(&access, &topic)),
             routes: (0..topic.partitions.len() as u32)
                 .map(|partition| Route {
                     leader: access.leader(&topic, partition).map(|it| it.member.node.0),

@@ -2,7 +2,7 @@
 
 use millrace_broker::groups::{GroupOffset, TopicPartition};
 use millrace_broker::{
-    Error, ErrorKind, Fetched, Isolation, Portion, Target, Topic, TopicName, Unsent,
+    Access, Error, ErrorKind, Fetched, Isolation, Portion, Target, Topic, TopicName, Unsent,
 };
 use millrace_proto::v1::{self, ErrorCode, Format, Outcome, Position};
 use millrace_record::Batch;
@@ -72,16 +72,13 @@ pub fn topic_name(name: String, id: &str) -> Result<TopicName, Error> {
     Ok(TopicName { name, id })
 }
 
-pub fn topic(topic: &Topic) -> v1::Topic {
+pub fn topic(access: &Access, topic: &Topic) -> v1::Topic {
     v1::Topic {
         name: topic.name.clone(),
         id: topic.id.to_string(),
         partition_count: topic.partition_count(),
         replica_count: topic.replica_count(),
-        config: topic
-            .settings()
-            .map(|(name, value)| (name.into(), value.into()))
-            .collect(),
+        config: access.settings_of(topic),
         layout_epoch: topic.layout_epoch(),
         draining_count: topic.partitions.len() as u32 - topic.partition_count(),
         resizing_to: topic.resize().map(|it| it.count),

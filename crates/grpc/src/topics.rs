@@ -39,7 +39,7 @@ impl TopicService for Front {
         };
         let (topic, created) = access.create_topic(new).await.map_err(status)?;
         Ok(Response::new(CreateTopicResponse {
-            topic: Some(convert::topic(&topic)),
+            topic: Some(convert::topic(&access, &topic)),
             created,
         }))
     }
@@ -54,7 +54,7 @@ impl TopicService for Front {
             topics: topics
                 .iter()
                 .take(PAGE_TOPICS)
-                .map(|topic| convert::topic(topic))
+                .map(|topic| convert::topic(&access, topic))
                 .collect(),
             next_page_token: if topics.len() > PAGE_TOPICS {
                 topics[PAGE_TOPICS - 1].name.clone()
@@ -94,7 +94,7 @@ impl TopicService for Front {
             },
         );
         Ok(Response::new(DescribeTopicResponse {
-            topic: Some(convert::topic(&topic)),
+            topic: Some(convert::topic(&access, &topic)),
             partitions: partitions.collect(),
         }))
     }
@@ -112,7 +112,7 @@ impl TopicService for Front {
             .await
             .map_err(status)?;
         Ok(Response::new(AlterTopicResponse {
-            topic: Some(convert::topic(&topic)),
+            topic: Some(convert::topic(&access, &topic)),
         }))
     }
 
@@ -136,7 +136,7 @@ impl TopicService for Front {
             .await
             .map_err(status)?;
         Ok(Response::new(ResizeTopicResponse {
-            topic: Some(convert::topic(&topic)),
+            topic: Some(convert::topic(&access, &topic)),
         }))
     }
 

@@ -83,7 +83,7 @@ pub async fn admit(
     let header = request.headers_mut().remove(header::AUTHORIZATION);
     let token = SessionToken::from_header(header.as_ref());
     let access = match &token.0 {
-        Some(token) => door.broker.resume_session(token)?,
+        Some(token) => door.broker.resume_session(&caller, token)?,
         None => {
             let header = header.as_ref().map(AsRef::as_ref);
             door.broker.log_in_by_header(&caller, header).await?
@@ -95,7 +95,7 @@ pub async fn admit(
     let response = next.run(request).await;
     // A live tail waits for records, and its session may have ended meanwhile.
     if let Some(token) = token.0.filter(|_| is_read) {
-        door.broker.resume_session(&token)?;
+        door.broker.resume_session(&caller, &token)?;
     }
     Ok(response)
 }

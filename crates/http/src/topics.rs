@@ -53,7 +53,7 @@ pub async fn describe(
         json!({"leader": leader, "replicas": ids(&replicas), "in_sync": ids(&in_sync), "offsets": offsets})
     });
     Ok(Json(
-        json!({"config": BTreeMap::from_iter(topic.settings()), "partitions": partitions.collect::<Value>(), "partition_count": topic.partition_count(), "undone": topic.undone()}),
+        json!({"config": access.settings_of(&topic), "partitions": partitions.collect::<Value>(), "partition_count": topic.partition_count(), "undone": topic.undone()}),
     ))
 }
 

@@ -1,4 +1,4 @@
-//! Grants, as Kafka's ACLs. Each allows something to a user from any host, and none denies.
+//! Grants, as Kafka's ACLs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -52,6 +52,7 @@ const MAX_REPEATED_MATCHES: usize = 10_000;
 const MATCH: i8 = 2;
 const LITERAL: i8 = 3;
 const PREFIXED: i8 = 4;
+const DENY: i8 = 2;
 const ALLOW: i8 = 3;
 const CLUSTER_NAME: &str = "kafka-cluster";
 const PRINCIPAL: &str = "User:";
@@ -64,6 +65,8 @@ struct Acl<'a> {
     name: &'a str,
     pattern: i8,
     operation: i8,
+    permission: i8,
+    host: &'a str,
 }
 
 impl<'a> Acl<'a> {
@@ -81,6 +84,12 @@ impl<'a> Acl<'a> {
                 &grant.name
             },
             pattern: if grant.prefix { PREFIXED } else { LITERAL },
+            permission: if grant.deny { DENY } else { ALLOW },
+            host: if grant.host.is_empty() {
+                ALL
+            } else {
+                &grant.host
+            },
             operation: match grant.right() {
                 Right::Write if is_cluster => IDEMPOTENT_WRITE,
                 right => OPERATIONS
@@ -104,7 +113,7 @@ impl<'a> Acl<'a> {
         };
         fits(filter.resource_type_filter, self.resource)
             && fits(filter.operation, self.operation)
-            && fits(filter.permission_type, ALLOW)
+            && fits(filter.permission_type, self.permission)
             && (fits(filter.pattern_type_filter, self.pattern)
                 || filter.pattern_type_filter == MATCH)
             && filter.resource_name_filter.as_deref().is_none_or(is_named)
@@ -112,22 +121,11 @@ impl<'a> Acl<'a> {
                 .principal_filter
                 .as_deref()
                 .is_none_or(|it| it.strip_prefix(PRINCIPAL) == Some(self.user))
-            && filter.host_filter.as_deref().is_none_or(|it| it == ALL)
+            && filter
+                .host_filter
+                .as_deref()
+                .is_none_or(|it| it == self.host)
     }
-}
-
-/// Refuses an ACL that Kafka would keep to and Millrace cannot, so that it is never stored to be ignored.
-fn check_supported(asked: &AclCreation) -> Result<(), Refused> {
-    let fault = if asked.permission_type != ALLOW {
-        "an ACL can only allow; whatever none allows is denied"
-    } else if asked.host.as_str() != ALL {
-        "an ACL holds for every host; leave the host out"
-    } else if !RESOURCES.iter().any(|it| it.0 == asked.resource_type) {
-        "ACLs are on topics, groups, transactional ids and the cluster alone"
-    } else {
-        return Ok(());
-    };
-    Err(Refused::new(InvalidRequest, fault))
 }
 
 fn right_of(operation: i8, resource: Resource) -> Option<Right> {
@@ -149,6 +147,11 @@ fn grant(asked: &AclCreation) -> Result<Grant, Error> {
         _ if !matches!(asked.resource_pattern_type, LITERAL | PREFIXED) => {
             "an ACL's pattern must be literal or prefixed"
         }
+        _ if !matches!(asked.permission_type, DENY | ALLOW) => "an ACL must allow or deny",
+        _ if asked.host.is_empty() => "an ACL needs a host; write * for all",
+        _ if resource == Resource::Unspecified => {
+            "ACLs are on topics, groups, transactional ids and the cluster alone"
+        }
         _ if is_cluster && asked.resource_name.as_str() != CLUSTER_NAME => {
             "the cluster's name is kafka-cluster"
         }
@@ -161,6 +164,13 @@ fn grant(asked: &AclCreation) -> Result<Grant, Error> {
                 name: if is_cluster { "" } else { &asked.resource_name }.into(),
                 prefix: asked.resource_pattern_type == PREFIXED,
                 right: right.into(),
+                deny: asked.permission_type == DENY,
+                host: if asked.host.as_str() == ALL {
+                    ""
+                } else {
+                    &asked.host
+                }
+                .into(),
             };
             return Ok(grant.check().map(|()| grant)?);
         }
@@ -197,10 +207,7 @@ impl Call {
                 CLUSTER_ACTION if resource == Resource::Cluster => Some(Right::Administer),
                 _ => right_of(operation, resource).filter(|&it| applies(it, operation, resource)),
             };
-            let may = |right| self.access.may(right, resource, name);
-            // In Kafka, the right to change settings includes the right to see them.
-            let is_implied = right == Some(Right::DescribeConfigs) && may(Right::AlterConfigs);
-            is_implied || right.is_some_and(may)
+            right.is_some_and(|right| self.access.may(right, resource, name))
         };
         let operations = (ANY..=LAST_OPERATION).filter(is_authorized);
         operations.map(|operation| 1 << operation).sum()
@@ -224,7 +231,9 @@ impl Call {
         let added = async {
             self.require_acls(Right::Alter)?;
             // The allowing half of a request without its denying half would allow too much.
-            request.creations.iter().try_for_each(check_supported)?;
+            let outcomes = request.creations.iter().zip(&grants);
+            let mut denials = outcomes.filter(|(asked, _)| asked.permission_type == DENY);
+            denials.try_for_each(|(_, denial)| denial.clone().map(drop))?;
             let sound = Vec::from_iter(grants.iter().flatten().cloned());
             match sound.is_empty() {
                 true => Ok(()),
@@ -266,10 +275,10 @@ impl Call {
         {
             let entry = AclDescription::default()
                 .with_principal(text(acl.principal()))
-                .with_host(ALL.into());
+                .with_host(text(acl.host));
             let entry = entry
                 .with_operation(acl.operation)
-                .with_permission_type(ALLOW);
+                .with_permission_type(acl.permission);
             by_pattern
                 .entry((acl.resource, acl.name, acl.pattern))
                 .or_default()
@@ -343,7 +352,7 @@ fn deleted(acl: &Acl) -> DeleteAclsMatchingAcl {
         .with_resource_name(text(acl.name))
         .with_pattern_type(acl.pattern)
         .with_principal(text(acl.principal()))
-        .with_host(ALL.into())
+        .with_host(text(acl.host))
         .with_operation(acl.operation)
-        .with_permission_type(ALLOW)
+        .with_permission_type(acl.permission)
 }

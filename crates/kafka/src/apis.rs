@@ -103,4 +103,7 @@ pub static APIS: &[Api] = &[
     api!(CreateAcls CreateAclsRequest, 1..=3, NARROW, create_acls),
     api!(DescribeAcls DescribeAclsRequest, 1..=3, NARROW, describe_acls),
     api!(DeleteAcls DeleteAclsRequest, 1..=3, 1000, delete_acls),
+    api!(DescribeUserScramCredentials DescribeUserScramCredentialsRequest, 0..=0, NARROW, describe_user_scram_credentials),
+    api!(AlterUserScramCredentials AlterUserScramCredentialsRequest, 0..=0, 1000, alter_user_scram_credentials),
+    api!(DescribeClientQuotas DescribeClientQuotasRequest, 0..=1, 100, describe_client_quotas),
 ];

@@ -47,6 +47,13 @@ pub struct Ends {
     pub remote: SocketAddr,
 }
 
+impl Ends {
+    /// Whether what is sent stays on this machine.
+    pub(crate) fn is_on_loopback(&self) -> bool {
+        self.local.ip().to_canonical().is_loopback()
+    }
+}
+
 /// Serves one listener's `connections` until `stop` is cancelled and their writes are answered.
 pub async fn serve<C>(
     broker: Arc<Broker>,
@@ -187,9 +194,11 @@ async fn log_in(
     client: &Arc<Client>,
     queue: &mpsc::Sender<Pending>,
 ) -> Result<Option<Access>, Fault> {
-    let stranger = client.front.broker.stranger();
-    if !client.front.broker.needs_login() {
-        return Ok(Some(stranger));
+    let Front {
+        broker, listener, ..
+    } = &*client.front;
+    if !listener.has_sasl {
+        return Ok(Some(broker.anonymous(&client.caller).await?));
     }
     loop {
         if let Some(outcome) = client.login.lock().outcome() {
@@ -201,22 +210,30 @@ async fn log_in(
             Err(Fault::TooLarge(_)) => return Err(Fault::Stranger),
             ended => return ended.map(|_| None),
         };
-        if client.login.lock().is_bare {
+        let is_bare = client.login.lock().is_bare;
+        let answer = if is_bare {
             let answer = client
                 .authenticate(&frame)
                 .await
                 .map_err(|_| Fault::Unwelcome)?;
             let length = (answer.len() as u32).to_be_bytes();
-            _ = queue
-                .send(ready(Ok(vec![[&length, answer.as_bytes()].concat().into()])).boxed())
-                .await;
-            continue;
-        }
-        let request = Request::parse(frame)?;
-        if !client.login.lock().admits(request.envelope.api.key) {
-            return Err(Fault::Stranger);
-        }
-        take(request, client, &stranger, queue, None, ()).await?;
+            vec![[&length, answer.as_bytes()].concat().into()]
+        } else {
+            let Request {
+                envelope,
+                client_id,
+                body,
+            } = Request::parse(frame)?;
+            METRICS.kafka_requests.inc();
+            let call = Call {
+                client: client.clone(),
+                access: broker.stranger(&client.caller),
+                envelope,
+                client_id,
+            };
+            call.answer_stranger(body).await?
+        };
+        _ = queue.send(ready(Ok(answer)).boxed()).await;
     }
 }
 

@@ -20,12 +20,15 @@ mod frame;
 mod fuzz;
 mod groups;
 mod metadata;
+mod mid_login;
 mod offsets;
 mod produce;
+mod quotas;
 mod sasl;
 mod storage;
 mod topics;
 mod transactions;
+mod users;
 mod versions;
 
 use std::ops::RangeInclusive;
@@ -61,6 +64,12 @@ pub struct Listener {
     pub name: String,
     /// It takes connections on every interface and has no advertised address, so each client is told the one it used.
     pub follows_client: bool,
-    /// Its connections have TLS, so a password may be sent on them.
+    /// Its connections have TLS.
     pub is_encrypted: bool,
+    /// Its clients log in.
+    pub has_sasl: bool,
+    /// It offers the PLAIN mechanism, which sends the password.
+    pub offers_plain: bool,
+    /// It takes new credentials from other machines even without TLS.
+    pub allows_plaintext_passwords: bool,
 }

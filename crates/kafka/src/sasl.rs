@@ -1,15 +1,19 @@
-//! Logging in: SCRAM anywhere, and PLAIN over TLS.
+//! Logging in: by SCRAM, or by PLAIN where a password may be sent.
 
+use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{
-    ApiKey, SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest,
-    SaslHandshakeResponse,
+    ApiKey, ApiVersionsRequest, SaslAuthenticateRequest, SaslAuthenticateResponse,
+    SaslHandshakeRequest, SaslHandshakeResponse,
 };
 use millrace_broker::{Access, Error, Hash, Scram};
 
 use crate::call::{Call, Client};
 use crate::codes::{Refused, fields};
+use crate::decode::decode;
 use crate::frame::Fault;
+use crate::mid_login;
+use crate::versions::too_new;
 
 /// Each mechanism, with its hash if it is SCRAM.
 const MECHANISMS: [(&str, Option<Hash>); 3] = [
@@ -17,6 +21,9 @@ const MECHANISMS: [(&str, Option<Hash>); 3] = [
     ("SCRAM-SHA-512", Some(Hash::Sha512)),
     ("PLAIN", None),
 ];
+
+/// The longest array in a request from a client that has yet to log in.
+pub const MAX_STRANGERS_ELEMENTS: usize = 1000;
 
 /// How far a connection has got with logging in.
 #[derive(Default)]
@@ -30,6 +37,8 @@ pub struct Login {
 enum Step {
     #[default]
     Unchosen,
+    /// ApiVersions has been answered, which it is only once before a login.
+    Introduced,
     Chosen(Option<Hash>),
     Challenged(Box<Scram>),
     Done(Access),
@@ -37,17 +46,6 @@ enum Step {
 }
 
 impl Login {
-    /// Whether a client that has yet to log in may send this request now.
-    pub fn admits(&self, api: ApiKey) -> bool {
-        let has_chosen = !matches!(self.step, Step::Unchosen);
-        match api {
-            ApiKey::ApiVersions => !has_chosen,
-            ApiKey::SaslHandshake => true,
-            ApiKey::SaslAuthenticate => has_chosen,
-            _ => false,
-        }
-    }
-
     pub fn outcome(&self) -> Option<Result<Access, Fault>> {
         match &self.step {
             Step::Done(access) => Some(Ok(access.clone())),
@@ -58,6 +56,39 @@ impl Login {
 }
 
 impl Call {
+    /// Answers a client that has yet to log in. A request that has no answer closes the connection.
+    pub async fn answer_stranger(self, body: Option<Bytes>) -> Result<Vec<Bytes>, Fault> {
+        let (api, login) = (self.envelope.api, &self.client.login);
+        let (is_new, has_chosen) = match login.lock().step {
+            Step::Unchosen => (true, false),
+            Step::Introduced => (false, false),
+            _ => (false, true),
+        };
+        match (api.key, has_chosen, body) {
+            (ApiKey::ApiVersions, false, body) if is_new => self.introduce(body).await,
+            (ApiKey::SaslHandshake, false, Some(body))
+            | (ApiKey::SaslAuthenticate, true, Some(body)) => (api.start)(self, body).await?.await,
+            (_, true, body) => {
+                login.lock().step = Step::Failed;
+                mid_login::refuse(&self, body)
+            }
+            (_, false, _) => Err(Fault::Stranger),
+        }
+    }
+
+    /// A client that is refused may ask for the versions again.
+    async fn introduce(&self, body: Option<Bytes>) -> Result<Vec<Bytes>, Fault> {
+        let Some(body) = body else {
+            return self.seal(&too_new());
+        };
+        let request: ApiVersionsRequest = decode(body, self.version(), MAX_STRANGERS_ELEMENTS)?;
+        let response = self.api_versions(request).await?;
+        if response.error_code == 0 {
+            self.client.login.lock().step = Step::Introduced;
+        }
+        self.seal(&response)
+    }
+
     pub async fn sasl_handshake(
         &self,
         request: SaslHandshakeRequest,
@@ -66,12 +97,12 @@ impl Call {
         let response = SaslHandshakeResponse::default();
         // A refusal ends the connection of a client that has yet to log in.
         let step = std::mem::replace(&mut login.step, Step::Failed);
-        if !front.broker.needs_login() || !matches!(step, Step::Unchosen) {
+        if !front.listener.has_sasl || !matches!(step, Step::Unchosen | Step::Introduced) {
             return Ok(response.with_error_code(ResponseError::IllegalSaslState.code()));
         }
         let mut offered = MECHANISMS
             .into_iter()
-            .filter(|(_, hash)| hash.is_some() || front.listener.is_encrypted);
+            .filter(|(_, hash)| hash.is_some() || front.listener.offers_plain);
         let response =
             response.with_mechanisms(offered.clone().map(|(name, _)| name.into()).collect());
         let Some((_, hash)) = offered.find(|(name, _)| *name == request.mechanism.as_str()) else {
@@ -130,7 +161,9 @@ impl Client {
                 .plain(message)
                 .await
                 .map(|access| (Step::Done(access), String::new())),
-            Step::Unchosen | Step::Done(_) | Step::Failed => return Err(Mishap::OutOfTurn),
+            Step::Unchosen | Step::Introduced | Step::Done(_) | Step::Failed => {
+                return Err(Mishap::OutOfTurn);
+            }
         };
         let (step, answer) = next.map_err(Mishap::Failed)?;
         self.login.lock().step = step;

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use millrace_client::{Grant, Resource, Right};
+use millrace_cluster::ANONYMOUS;
 use serde_json::json;
 
 use crate::ClientArgs;
@@ -18,7 +19,7 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Verb {
-    /// Give a user rights
+    /// Give a user rights, or deny them
     #[command(
         after_help = "Example:\n  millrace acl grant mailer read --topic email. --group email- --prefix"
     )]
@@ -59,6 +60,12 @@ struct Rights {
     /// On every topic, group and transactional id whose name begins with NAME
     #[arg(long, conflicts_with = "cluster")]
     prefix: bool,
+    /// A denial of the rights, which wins over every grant
+    #[arg(long)]
+    deny: bool,
+    /// Only for clients at this IP address, or in a range such as 10.0.0.0/24; may be repeated
+    #[arg(long, value_name = "ADDRESS", default_value = "*")]
+    host: Vec<String>,
 }
 
 fn right() -> impl TypedValueParser<Value = Right> {
@@ -91,14 +98,15 @@ impl Rights {
             .chain(groups)
             .chain(transactions)
             .chain(self.cluster.then_some(Resource::Cluster));
-        let holder = &self.holder;
-        resources
-            .flat_map(|on| {
-                self.rights
-                    .iter()
-                    .map(move |&right| Grant::new(holder, right, on.clone()))
-            })
-            .collect()
+        let mut grants = Vec::new();
+        for on in resources {
+            for &right in &self.rights {
+                let mut grant = Grant::new(&self.holder, right, on.clone());
+                grant.deny = self.deny;
+                grants.extend(self.host.iter().map(|host| grant.clone().for_host(host)));
+            }
+        }
+        grants
     }
 }
 
@@ -109,7 +117,7 @@ pub async fn run(args: Args, options: &ClientArgs) -> Result<()> {
         Verb::Grant(rights) => {
             let user = rights.holder.clone();
             admin.grant(rights.grants()).await?;
-            if user != "*"
+            if !["*", ANONYMOUS].contains(&&*user)
                 && admin
                     .list_users()
                     .await
@@ -153,18 +161,40 @@ fn show(grants: &[Grant], options: &ClientArgs) -> Result<()> {
             Resource::TransactionPrefix(name) => ("transaction", &**name, true),
             _ => ("cluster", "", false),
         };
-        (&*grant.user, right, resource, name, prefix)
+        (grant, right, resource, name, prefix)
     });
     if options.json {
-        let object = |(user, right, resource, name, prefix)| json!({"user": user, "right": right, "resource": resource, "name": name, "prefix": prefix});
-        print_json(&rows.map(object).collect())?;
+        let objects = rows.map(|(grant, right, resource, name, prefix)| {
+            // A script that knows nothing of denials must not find a right in one.
+            let effect = if grant.deny { "denied" } else { "right" };
+            let mut object = json!({"user": grant.user, effect: right, "resource": resource, "name": name, "prefix": prefix});
+            if let Some(host) = &grant.host {
+                object["host"] = json!(host);
+            }
+            object
+        });
+        print_json(&objects.collect())?;
     } else if grants.is_empty() {
         eprintln!("There are no such grants.");
     } else {
-        let cells = rows.map(|(user, right, resource, name, prefix)| {
-            [user, right, resource, name, if prefix { "yes" } else { "" }].map(String::from)
+        let cells = rows.map(|(grant, right, resource, name, prefix)| {
+            let right = if grant.deny {
+                &format!("deny {right}")
+            } else {
+                right
+            };
+            let (prefix, host) = (if prefix { "yes" } else { "" }, grant.host.as_deref());
+            [
+                &grant.user,
+                right,
+                resource,
+                name,
+                prefix,
+                host.unwrap_or_default(),
+            ]
+            .map(String::from)
         });
-        print_table(["USER", "RIGHT", "ON", "NAME", "PREFIX"], cells)?;
+        print_table(["USER", "RIGHT", "ON", "NAME", "PREFIX", "HOST"], cells)?;
     }
     Ok(())
 }

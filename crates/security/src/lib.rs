@@ -4,6 +4,7 @@
 
 mod certificate;
 mod connect;
+mod decoy;
 mod gate;
 mod proof;
 mod scram;

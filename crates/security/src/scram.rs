@@ -1,6 +1,7 @@
 //! What is kept in place of a password, and the server's side of SCRAM (RFC 5802), which checks a proof against it.
 
 use std::num::NonZeroU32;
+use std::ops::RangeInclusive;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -9,8 +10,11 @@ use subtle::ConstantTimeEq;
 
 use crate::secret::random;
 
-/// Kafka's clients take 4,096 to 16,384.
 pub(crate) const ITERATIONS: u32 = 8192;
+/// What Kafka's clients take. The highest bounds the work of checking a password.
+const ALLOWED_ITERATIONS: RangeInclusive<u32> = 4096..=16_384;
+pub(crate) const SALT_BYTES: usize = 32;
+const MAX_SALT_BYTES: usize = 256;
 
 /// SCRAM's hash functions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,18 +63,24 @@ pub struct Verifier {
 impl Verifier {
     /// With a new salt. It takes milliseconds.
     pub fn new(hash: Hash, password: &[u8]) -> Self {
-        Self::derive(hash, password, random::<32>().into(), ITERATIONS)
+        Self::derive(hash, password, random::<SALT_BYTES>().into(), ITERATIONS)
     }
 
-    /// One that looks like a user's, and that no password fits.
-    pub fn decoy(hash: Hash, salt: [u8; 32]) -> Self {
-        let (stored_key, server_key) = Default::default();
-        Self {
-            hash,
-            salt: salt.into(),
-            iterations: ITERATIONS,
-            stored_key,
-            server_key,
+    /// From a password that a client has salted itself, as Kafka's tools do. The error says what is wrong with it.
+    pub fn from_salted(
+        hash: Hash,
+        salted: &[u8],
+        salt: &[u8],
+        iterations: u32,
+    ) -> Result<Self, &'static str> {
+        if !ALLOWED_ITERATIONS.contains(&iterations) {
+            Err("a credential needs 4096 to 16384 iterations")
+        } else if salt.len() > MAX_SALT_BYTES {
+            Err("a salt has at most 256 bytes")
+        } else if salted.is_empty() {
+            Err("the salted password is empty")
+        } else {
+            Ok(Self::with_keys(hash, salted, salt.into(), iterations))
         }
     }
 
@@ -85,9 +95,13 @@ impl Verifier {
         let mut salted = vec![0; signing.digest_algorithm().output_len()];
         let rounds = NonZeroU32::new(iterations).unwrap_or(NonZeroU32::MIN);
         pbkdf2::derive(stretching, rounds, &salt, password, &mut salted);
+        Self::with_keys(hash, &salted, salt, iterations)
+    }
+
+    fn with_keys(hash: Hash, salted: &[u8], salt: Vec<u8>, iterations: u32) -> Self {
         Self {
-            stored_key: hash.digest(&hash.sign(&salted, "Client Key")),
-            server_key: hash.sign(&salted, "Server Key"),
+            stored_key: hash.digest(&hash.sign(salted, "Client Key")),
+            server_key: hash.sign(salted, "Server Key"),
             hash,
             salt,
             iterations,
@@ -199,6 +213,10 @@ mod tests {
         Verifier::derive(Hash::Sha256, password.as_bytes(), salt, 4096)
     }
 
+    fn decoy() -> Verifier {
+        Verifier::decoy(Hash::Sha256, "nobody", &crate::Signer::random(), [])
+    }
+
     fn exchange(verifier: &Verifier, own_nonce: &str, first: &[u8], last: &[u8]) -> Option<String> {
         Opening::parse(first)?
             .challenge_with(verifier.clone(), own_nonce)
@@ -215,7 +233,7 @@ mod tests {
         );
         assert_eq!(run(verifier("pen"), OWN_NONCE), None);
         assert_eq!(run(verifier("pencil"), "replayed"), None);
-        assert_eq!(run(Verifier::decoy(Hash::Sha256, [0; 32]), OWN_NONCE), None);
+        assert_eq!(run(decoy(), OWN_NONCE), None);
     }
 
     #[test]
@@ -243,6 +261,6 @@ mod tests {
     fn a_verifier_fits_its_password_alone_and_a_decoy_none() {
         let verifier = Verifier::new(Hash::Sha512, b"pencil");
         assert!(verifier.fits(b"pencil") && !verifier.fits(b"Pencil"));
-        assert!(!Verifier::decoy(Hash::Sha256, [0; 32]).fits(b""));
+        assert!(!decoy().fits(b""));
     }
 }

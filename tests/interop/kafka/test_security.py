@@ -1,4 +1,4 @@
-"""Kafka's clients and `kafka-acls` over SASL_SSL."""
+"""Kafka's clients, `kafka-acls` and `kafka-configs` over SASL_SSL."""
 
 import json
 import socket
@@ -7,7 +7,7 @@ import ssl
 import pytest
 from harness.clients import unique
 from harness.jvm import tool, write_properties
-from harness.millrace import PEER
+from harness.millrace import INSIDE, PEER
 from harness.process import output_of
 from harness.waiting import PATIENCE_SECONDS, await_equal, await_true
 
@@ -84,7 +84,7 @@ def test_the_peer_address_answers_only_a_caller_with_a_certificate(cluster):
     assert greet(b"PROVE/1\n") == b""
 
 
-def test_kafka_acls_adds_lists_and_removes_and_refuses_what_it_cannot_keep(cluster, java, user):
+def test_kafka_acls_adds_lists_and_removes(cluster, java, user):
     def acls(arguments: str) -> str:
         return output_of(*java("AclCommand", "admin", "PLAIN"), *arguments.split())
 
@@ -106,9 +106,65 @@ def test_kafka_acls_adds_lists_and_removes_and_refuses_what_it_cannot_keep(clust
     acls(f"--remove --force {mine} --producer --consumer --topic mail. --group mail- {prefixed}")
     left = {"administer topic mail.send False", "administer topic pay False"}
     assert granted() == left
-    with pytest.raises(AssertionError, match="an ACL can only allow"):
-        acls(f"--add {mine} --deny-principal User:other --operation Read --topic news")
-    assert granted() == left
+
+
+def test_kafka_acls_denies_and_names_hosts(cluster, clients, java, user):
+    def acls(arguments: str) -> str:
+        return output_of(*java("AclCommand", "admin", "PLAIN"), *arguments.split())
+
+    def write() -> None:
+        output_of(*kcat(cluster, cluster.login_as(user, "PLAIN"), "-P", "-t", topic), stdin="a\n")
+
+    topic = clients.topic()
+    on_topic = f"--operation Write --topic {topic}"
+    denial = f"--deny-principal User:{user} --deny-host 127.0.0.1 {on_topic}"
+    acls(f"--add --allow-principal User:{user} --allow-host 127.0.0.0/8 {denial}")
+    listed = acls(f"--list --topic {topic}")
+    assert "host=127.0.0.1, operation=WRITE, permissionType=DENY" in listed
+    assert "host=127.0.0.0/8, operation=WRITE, permissionType=ALLOW" in listed
+    with pytest.raises(AssertionError, match="Topic authorization failed"):
+        write()
+    acls(f"--remove --force {denial}")
+    write()
+
+
+def test_kafka_configs_makes_describes_and_deletes_the_same_users(cluster, java, user):
+    def configs(arguments: str) -> str:
+        command = [*java("ConfigCommand", "admin", "PLAIN"), "--entity-type", "users"]
+        return output_of(*command, *arguments.split(" ", 4))
+
+    def log_in(mechanism: str) -> None:
+        output_of(*kcat(cluster, cluster.login_as(name, mechanism), "-L", "-m", 2))
+
+    def is_listed() -> bool:
+        return {"name": name} in json.loads(cluster.cli("user", "list", "--json"))
+
+    name = unique("made")
+    alter = f"--entity-name {name} --alter"
+    configs(f"{alter} --add-config SCRAM-SHA-512=[password={cluster.PASSWORD}]")
+    assert is_listed()
+    log_in("SCRAM-SHA-512")
+    log_in("PLAIN")
+    with pytest.raises(AssertionError, match="the user or the password is wrong"):
+        log_in("SCRAM-SHA-256")
+    described = configs("--describe")
+    assert f"'{name}' are SCRAM-SHA-512=iterations=4096\n" in described
+    assert f"'{user}' are SCRAM-SHA-256=iterations=8192, SCRAM-SHA-512=iterations=8192" in described
+
+    configs(f"{alter} --delete-config SCRAM-SHA-512")
+    assert not is_listed()
+    assert name not in configs(f"--entity-name {name} --describe")
+
+
+def test_a_client_without_a_login_does_what_anonymous_may_on_the_listener_for_it(cluster, clients):
+    topic, other = clients.topic(partitions=3), clients.topic()
+    cluster.cli("acl", "grant", "ANONYMOUS", "read,write", "--topic", topic)
+    inside = ["kcat", "-b", cluster.address(1, INSIDE)]
+    for partition in range(3):
+        output_of(*inside, "-P", "-t", topic, "-p", partition, stdin="hello\n")
+    assert output_of(*inside, "-C", "-e", "-t", topic) == "hello\n" * 3
+    with pytest.raises(AssertionError, match="Topic authorization failed"):
+        output_of(*inside, "-C", "-e", "-t", other)
 
 
 def test_java_clients_see_no_error_as_certificates_change_and_stop_when_revoked(

@@ -1,11 +1,12 @@
 //! The rights that looking at the cluster, and changing its nodes, users and grants need.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use millrace_cluster::User;
 use millrace_metrics::METRICS;
 use millrace_record::NodeId;
-use millrace_security::Secret;
+use millrace_security::{Hash, Secret, Verifier};
 
 use super::Access;
 use crate::logins::MIN_PASSWORD_CHARACTERS;
@@ -109,8 +110,14 @@ impl Access {
     /// How far a group was behind in the last minutes, in the topics that the caller has a right on.
     pub fn lag_history(&self, group: &str) -> Result<History<u64>, Error> {
         self.require(Right::Describe, Resource::Group, group)?;
-        let monitor = &self.broker.monitor;
-        Ok(monitor.lag_history(group, |topic| self.sees_topic(topic)))
+        // A name that ends in `*` stands for several topics, and a denial may hide one of them.
+        let hides_some = |prefix: &str| {
+            !self.passes(|rules, who| !rules.denies_under(who, prefix, Right::Describe))
+        };
+        let is_shown = |topic: &str| {
+            self.sees_topic(topic) && !topic.strip_suffix('*').is_some_and(hides_some)
+        };
+        Ok(self.broker.monitor.lag_history(group, is_shown))
     }
 
     /// Starts to spread replicas and leaders evenly.
@@ -151,14 +158,29 @@ impl Access {
         Ok(self.broker.cluster.put_user(user, replaces).await?)
     }
 
+    /// Sets a user's credential for one mechanism, or without one removes it. The user exists for as long as it has any.
+    pub async fn set_credential(
+        &self,
+        name: &str,
+        hash: Hash,
+        credential: Option<&Verifier>,
+    ) -> Result<(), Error> {
+        self.on_cluster(Right::Alter)?;
+        Ok(self
+            .broker
+            .cluster
+            .set_credential(name, hash, credential)
+            .await?)
+    }
+
     /// Deletes a user and its grants.
     pub async fn delete_user(&self, name: &str) -> Result<(), Error> {
         self.on_cluster(Right::Alter)?;
         Ok(self.broker.cluster.delete_user(name).await?)
     }
 
-    /// Every user's name, in order.
-    pub async fn users(&self) -> Result<Vec<String>, Error> {
+    /// Every user, in order of name.
+    pub async fn users(&self) -> Result<Vec<Arc<User>>, Error> {
         self.on_cluster(Right::Describe)?;
         Ok(self.broker.cluster.users().await?)
     }

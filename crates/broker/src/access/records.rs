@@ -13,7 +13,7 @@ use crate::{
 impl Access {
     /// A producer id that has never been used.
     pub async fn new_producer_id(&self) -> Result<i64, Error> {
-        if !self.passes(|user| self.broker.cluster.allows_some_write(user)) {
+        if !self.passes(|rules, who| rules.allows_some_write(who)) {
             return Err(self.denial(Resource::Cluster, "the right to write to any topic"));
         }
         Ok(self.broker.cluster.new_producer_id().await?)

@@ -37,6 +37,15 @@ impl Access {
         self.may(Right::Describe, Resource::Topic, name)
     }
 
+    /// A topic's settings, or none if the caller is denied them.
+    pub fn settings_of(&self, topic: &Topic) -> BTreeMap<String, String> {
+        let is_shown = !self.is_denied(Right::DescribeConfigs, Resource::Topic, &topic.name);
+        let settings = topic.settings().filter(|_| is_shown);
+        settings
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect()
+    }
+
     /// Looks topics up. One counts as missing only if the latest metadata that this node can get lacks it.
     ///
     /// A name that the caller has no right on is refused whether it exists or not.

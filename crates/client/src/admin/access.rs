@@ -23,7 +23,7 @@ pub enum Right {
     Delete,
     /// To change a topic's partitions and replicas, or the cluster's nodes, users and grants.
     Alter,
-    /// The same as `Describe`.
+    /// The same as `Describe`. Denying it hides only the settings.
     DescribeConfigs,
     /// To change a topic's settings.
     AlterConfigs,
@@ -64,16 +64,20 @@ pub enum Resource {
     Cluster,
 }
 
-/// One right of one user. Whatever no grant allows is denied.
+/// One right of one user. Whatever no grant allows is denied, and so is whatever a grant denies.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Grant {
     /// The user's name, or `*` for every user.
     pub user: String,
-    /// What it allows.
+    /// What it allows, or with `deny` what it denies.
     pub right: Right,
     /// What it is on.
     pub resource: Resource,
+    /// It takes the right away, whatever other grants allow.
+    pub deny: bool,
+    /// It holds only for clients at this IP address, or in this range.
+    pub host: Option<String>,
 }
 
 impl Grant {
@@ -83,10 +87,30 @@ impl Grant {
             user: user.into(),
             right,
             resource,
+            deny: false,
+            host: None,
         }
     }
 
-    fn for_node(self) -> v1::Grant {
+    /// Denies the right in place of allowing it. The rights that it includes stay, except with [`Right::Administer`].
+    pub fn denied(self) -> Self {
+        Self { deny: true, ..self }
+    }
+
+    /// Holds only for clients at an IP address, or in a range such as `10.0.0.0/24`. `*` stands for all, as by default.
+    pub fn for_host(self, host: impl Into<String>) -> Self {
+        Self {
+            host: Some(host.into()).filter(|it| it != "*"),
+            ..self
+        }
+    }
+
+    fn for_node(self) -> Result<v1::Grant, Error> {
+        // To a node it would mean every host.
+        if self.host.as_deref() == Some("") {
+            let message = "a grant's host is empty; give an IP address or a range";
+            return Err(Error::refused(ErrorCode::InvalidRequest, message));
+        }
         let (resource, name, prefix) = match self.resource {
             Resource::Topic(name) => (v1::Resource::Topic, name, false),
             Resource::TopicPrefix(name) => (v1::Resource::Topic, name, true),
@@ -96,13 +120,22 @@ impl Grant {
             Resource::TransactionPrefix(name) => (v1::Resource::Transaction, name, true),
             Resource::Cluster => (v1::Resource::Cluster, String::new(), false),
         };
-        v1::Grant {
+        let right = self.right as i32;
+        let conditional = (self.deny || self.host.is_some()).then(|| v1::ConditionalRight {
+            right,
+            deny: self.deny,
+            host: self.host.unwrap_or_default(),
+        });
+        Ok(v1::Grant {
             user: self.user,
             resource: resource.into(),
             name,
             prefix,
-            right: self.right as i32,
-        }
+            right: conditional
+                .as_ref()
+                .map_or(right, |_| v1::Right::Unspecified.into()),
+            conditional,
+        })
     }
 
     fn from_node(grant: v1::Grant) -> Result<Self, Error> {
@@ -112,9 +145,17 @@ impl Grant {
                 "a grant is of a kind that this release does not know; upgrade the client",
             )
         };
+        let (right, deny, host) = match &grant.conditional {
+            Some(it) => (
+                it.right,
+                it.deny,
+                Some(it.host.clone()).filter(|it| !it.is_empty()),
+            ),
+            None => (grant.right, false, None),
+        };
         let right = Right::NAMED
             .iter()
-            .find(|it| it.1 as i32 == grant.right)
+            .find(|it| it.1 as i32 == right)
             .ok_or_else(unknown)?
             .1;
         let resource = match (grant.resource(), grant.prefix) {
@@ -127,7 +168,11 @@ impl Grant {
             (v1::Resource::Cluster, _) => Resource::Cluster,
             (v1::Resource::Unspecified, _) => return Err(unknown()),
         };
-        Ok(Self::new(grant.user, right, resource))
+        Ok(Self {
+            deny,
+            host,
+            ..Self::new(grant.user, right, resource)
+        })
     }
 }
 
@@ -183,7 +228,10 @@ impl Admin {
     /// Adds grants, all or none. One that exists is no error, and its user need not exist yet.
     pub async fn grant(&self, grants: impl IntoIterator<Item = Grant>) -> Result<(), Error> {
         let request = &v1::AddGrantsRequest {
-            grants: grants.into_iter().map(Grant::for_node).collect(),
+            grants: grants
+                .into_iter()
+                .map(Grant::for_node)
+                .collect::<Result<_, _>>()?,
         };
         let change = self.change(Subject::Cluster, |node, _| async move {
             node.answer(node.access().add_grants(request.clone()).await)
@@ -191,7 +239,7 @@ impl Admin {
         change.await.map(drop)
     }
 
-    /// The grants that name `user`, or all, in order of user and name.
+    /// The grants that name `user`, or all, in order of user and name. Those that deny are among them.
     pub async fn list_grants(&self, user: Option<&str>) -> Result<Vec<Grant>, Error> {
         let listed = self.client.ask(|node| async move {
             let request = v1::ListGrantsRequest {
@@ -211,7 +259,10 @@ impl Admin {
     /// Removes grants, and ends the streams that relied on them. If one does not exist, none is removed.
     pub async fn revoke(&self, grants: impl IntoIterator<Item = Grant>) -> Result<(), Error> {
         let request = &v1::RemoveGrantsRequest {
-            grants: grants.into_iter().map(Grant::for_node).collect(),
+            grants: grants
+                .into_iter()
+                .map(Grant::for_node)
+                .collect::<Result<_, _>>()?,
         };
         let change = self.change(Subject::Cluster, |node, in_doubt| async move {
             match node.answer(node.access().remove_grants(request.clone()).await) {

@@ -8,7 +8,7 @@ use crate::Grant;
 use crate::wire::resize_topic::Step;
 use crate::wire::{
     AbandonNodes, AlterTopic, Begin, Boundary, ConfirmRemoved, Free, Grants, Move, Moves, Publish,
-    PutUser, ResizeTopic, UserRecord,
+    PutUser, ResizeTopic, SetCredential, UserRecord,
 };
 
 fn founded() -> State {
@@ -308,6 +308,15 @@ fn put_user(name: &str, replaces: bool) -> Kind {
     })
 }
 
+fn set_credential(name: &str, is_sha512: bool, is_removal: bool) -> Kind {
+    Kind::SetCredential(SetCredential {
+        name: name.into(),
+        is_sha512,
+        record: (!is_removal).then(Default::default),
+        max_users: 2,
+    })
+}
+
 /// Each is a user's name and then a topic's, of one letter each.
 fn grants(pairs: &[impl AsRef<str>]) -> Grants {
     let grant = |(user, name): (&str, &str)| Grant {
@@ -347,6 +356,12 @@ fn users_and_grants_are_bounded_change_all_or_none_and_go_together() {
         ),
         (Kind::DeleteUser("a".into()), Refusal::None, 1),
         (Kind::DeleteUser("a".into()), Refusal::NotFound, 1),
+        (set_credential("c", true, false), Refusal::None, 1),
+        (set_credential("d", true, false), Refusal::TooMany, 1),
+        (set_credential("c", false, true), Refusal::NotFound, 1),
+        (Kind::AddGrants(grants(&["cx"])), Refusal::None, 2),
+        (set_credential("c", true, true), Refusal::None, 2),
+        (Kind::DeleteUser("c".into()), Refusal::NotFound, 2),
     ] {
         assert_eq!(
             (state.refusal(command.clone()), state.rules.grant_count()),
@@ -406,6 +421,9 @@ fn command() -> impl Strategy<Value = Kind> {
         (0..5u64, 0..3u64).prop_map(|(n, epoch)| Kind::Settled(moves(4 * n, epoch, &[]))),
         ("[abc]", any::<bool>()).prop_map(|(name, replaces)| put_user(&name, replaces)),
         "[abc]".prop_map(Kind::DeleteUser),
+        ("[abc]", any::<[bool; 2]>()).prop_map(|(name, [is_sha512, is_removal])| set_credential(
+            &name, is_sha512, is_removal
+        )),
         ("[ab][xy]", any::<bool>()).prop_map(|(pair, adds)| match adds {
             true => Kind::AddGrants(grants(&[pair])),
             false => Kind::RemoveGrants(grants(&[pair])),

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use millrace_security::Hash;
+
 use super::{Key, State};
-use crate::wire::{Grants, PutUser, Refusal};
+use crate::wire::{Grants, PutUser, Refusal, SetCredential};
 use crate::{Grant, User};
 
 impl State {
@@ -27,6 +29,38 @@ impl State {
             name.clone(),
             User::from_record(name, record.unwrap_or_default()).into(),
         );
+        Ok(())
+    }
+
+    pub(super) fn set_credential(&mut self, set: SetCredential) -> Result<(), Refusal> {
+        let hash = if set.is_sha512 {
+            Hash::Sha512
+        } else {
+            Hash::Sha256
+        };
+        let users = &mut self.rules.users;
+        let user = users.get(&set.name);
+        match (user, &set.record) {
+            (_, None) if user.and_then(|it| it.credential(hash)).is_none() => {
+                return Err(Refusal::NotFound);
+            }
+            (None, _) if users.len() >= set.max_users as usize => return Err(Refusal::TooMany),
+            _ => {}
+        }
+        let kept = user
+            .iter()
+            .flat_map(|it| &it.credentials)
+            .filter(|it| it.hash != hash);
+        let new = set.record.map(|it| it.into_verifier(hash));
+        let user = User {
+            name: set.name.clone(),
+            credentials: new.into_iter().chain(kept.cloned()).collect(),
+        };
+        match user.credentials.is_empty() {
+            true => users.remove(&set.name),
+            false => users.insert(set.name.clone(), user.into()),
+        };
+        self.changed.insert(Key::User(set.name));
         Ok(())
     }
 

@@ -24,10 +24,9 @@ pub fn hosts(config: &Config, grpc: &str, kafka: &BTreeMap<String, String>) -> V
         (Purpose::Peer, config.known_host()),
         (Purpose::Http, config.http_listen.as_deref()),
     ];
-    let kafka = kafka.values().map(|it| (Purpose::Kafka, Some(it.as_str())));
-    let hosts = addresses.into_iter().chain(kafka);
-    let hosts =
-        hosts.filter_map(|(purpose, address)| Some((purpose, address?.rsplit_once(':')?.0)));
+    let hosts = addresses
+        .into_iter()
+        .filter_map(|(purpose, address)| Some((purpose, host(address?)?)));
     let consoles = config
         .http_hosts
         .iter()
@@ -35,7 +34,17 @@ pub fn hosts(config: &Config, grpc: &str, kafka: &BTreeMap<String, String>) -> V
     let encrypted = hosts
         .chain(consoles)
         .filter(|(purpose, _)| config.security.encrypts(*purpose));
-    encrypted.map(|(_, host)| host.into()).collect()
+    let endpoints = config.kafka_endpoints.iter().filter(|it| it.protocol.tls);
+    let for_kafka = endpoints.filter_map(|it| host(kafka.get(&it.name)?));
+    encrypted
+        .map(|(_, host)| host)
+        .chain(for_kafka)
+        .map(Into::into)
+        .collect()
+}
+
+fn host(address: &str) -> Option<&str> {
+    Some(address.rsplit_once(':')?.0)
 }
 
 /// Follows the TLS files for as long as the node runs. `hosts` are those at which the node is reached over TLS.

@@ -70,7 +70,7 @@ impl Config {
             .unwrap_or(100 << 20);
         let security = Security::read(&mut given)?;
         let mut config = Self {
-            kafka_endpoints: Endpoint::read(&mut given)?,
+            kafka_endpoints: Endpoint::read(&mut given, &security)?,
             kafka: KafkaSettings {
                 max_request_bytes,
                 max_idle: given

@@ -1,6 +1,5 @@
 //! What a node says of its own set-up and limits, for the cluster's status.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::path::Path;
 use std::time::Duration;
@@ -10,6 +9,7 @@ use millrace_replication::{Health, Severity, next_tick};
 use millrace_security::Purpose;
 
 use super::Config;
+use super::kafka::Endpoint;
 use super::places::Places;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
@@ -18,12 +18,11 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 pub fn declare(config: &Config, health: &Health) {
     let security = &config.security;
     let choose = |is_so, yes: &str, no: &str| if is_so { yes } else { no }.to_owned();
-    let tls = |purpose| choose(security.encrypts(purpose), "on", "off");
     let size = |bytes: usize| format!("{} ({bytes})", ByteSize(bytes as u64));
-    let mut settings = BTreeMap::from([
+    let settings = [
         (
             "TLS for gRPC (tls.cert.file, tls.listeners)",
-            tls(Purpose::Grpc),
+            choose(security.encrypts(Purpose::Grpc), "on", "off"),
         ),
         (
             "logins (auth.admin.password.file)",
@@ -34,16 +33,28 @@ pub fn declare(config: &Config, health: &Health) {
             "max.decompressed.bytes",
             size(config.broker.max_decompressed_bytes),
         ),
-    ]);
-    if !config.kafka_endpoints.is_empty() {
-        settings.insert(
-            "TLS for Kafka (tls.cert.file, tls.listeners)",
-            tls(Purpose::Kafka),
+    ];
+    let mut listeners = Vec::new();
+    for Endpoint { name, protocol, .. } in &config.kafka_endpoints {
+        let (listener, map) = (
+            format!("the Kafka listener {name:?}"),
+            "listener.security.protocol.map",
         );
+        listeners.push((
+            format!("TLS for {listener} (tls.cert.file, tls.listeners, {map})"),
+            protocol.tls,
+        ));
+        // A node without logins disagrees on those already.
+        if security.admin_password.is_some() {
+            listeners.push((format!("SASL for {listener} ({map})"), protocol.sasl));
+        }
     }
     let password = security.admin_password.as_ref();
     let secrets = password.map(|it| ("the password in auth.admin.password.file", it.fingerprint()));
-    health.declare(settings, secrets);
+    let listeners = listeners
+        .iter()
+        .map(|(name, is_on)| (name.as_str(), choose(*is_on, "on", "off")));
+    health.declare(settings.into_iter().chain(listeners), secrets);
 
     if is_in_memory(&config.data_dir) {
         let text = format!(

@@ -1,25 +1,68 @@
-//! A node's listeners for Kafka clients, and the address that the clients of each are told.
+//! A node's listeners for Kafka clients: the security of each, and the address that its clients are told.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use super::Sources;
+use millrace_security::Purpose;
+
 use super::config::{address, reachable};
+use super::{Security, Sources};
 use crate::Usage;
 
 /// The name of a listener that is given none.
 const UNNAMED: &str = "default";
 const MAX_LISTENERS: usize = 16;
 
+/// Kafka's security protocols.
+const PROTOCOLS: [(&str, Protocol); 4] = [
+    (
+        "PLAINTEXT",
+        Protocol {
+            tls: false,
+            sasl: false,
+        },
+    ),
+    (
+        "SSL",
+        Protocol {
+            tls: true,
+            sasl: false,
+        },
+    ),
+    (
+        "SASL_PLAINTEXT",
+        Protocol {
+            tls: false,
+            sasl: true,
+        },
+    ),
+    (
+        "SASL_SSL",
+        Protocol {
+            tls: true,
+            sasl: true,
+        },
+    ),
+];
+
+#[derive(Clone, Copy, Debug)]
+pub struct Protocol {
+    pub tls: bool,
+    pub sasl: bool,
+}
+
 #[derive(Debug)]
 pub struct Endpoint {
     pub name: String,
     pub listen: String,
     advertise: Option<String>,
+    pub protocol: Protocol,
+    /// Whether it offers the PLAIN mechanism, which sends the password.
+    pub offers_plain: bool,
 }
 
 impl Endpoint {
-    pub fn read(given: &mut Sources) -> Result<Vec<Self>, Usage> {
+    pub fn read(given: &mut Sources, security: &Security) -> Result<Vec<Self>, Usage> {
         let listen = given.take("kafka.listen", |text| by_name(text, address))?;
         let listen = listen.unwrap_or_else(|| [(UNNAMED.into(), "127.0.0.1:9092".into())].into());
         let advertise = given.take("kafka.advertise", |text| {
@@ -33,10 +76,25 @@ impl Endpoint {
             }
         });
         let mut advertise = advertise?.unwrap_or_default();
-        let endpoints = listen.into_iter().map(|(name, listen)| Self {
-            advertise: advertise.remove(&name),
-            name,
-            listen,
+        let chosen = given.take("listener.security.protocol.map", |text| {
+            protocols(text, &listen, security)
+        })?;
+        let chosen = chosen.unwrap_or_default();
+        let usual = Protocol {
+            tls: security.encrypts(Purpose::Kafka),
+            sasl: security.admin_password.is_some(),
+        };
+        let endpoints = listen.into_iter().map(|(name, listen)| {
+            let protocol = chosen.get(&name).copied().unwrap_or(usual);
+            // The consent alone may have been meant for gRPC and HTTP, behind a proxy that ends TLS.
+            let has_consent = security.allows_plain_passwords && chosen.contains_key(&name);
+            Self {
+                advertise: advertise.remove(&name),
+                protocol,
+                offers_plain: protocol.tls || has_consent,
+                name,
+                listen,
+            }
         });
         Ok(endpoints.collect())
     }
@@ -84,6 +142,38 @@ impl Endpoint {
     }
 }
 
+/// Refuses a protocol that the node lacks the means for.
+fn protocols(
+    text: &str,
+    listeners: &BTreeMap<String, String>,
+    security: &Security,
+) -> Result<BTreeMap<String, Protocol>, String> {
+    let mut chosen = BTreeMap::new();
+    for entry in text.trim_end_matches(',').split(',') {
+        let (name, protocol) = entry.split_once([':', '=']).unwrap_or((UNNAMED, entry));
+        let name = name.trim().to_lowercase();
+        let known = PROTOCOLS
+            .iter()
+            .find(|it| it.0.eq_ignore_ascii_case(protocol.trim()));
+        let (label, protocol) = *known.ok_or(
+            "write NAME:PROTOCOL for each listener, with PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL",
+        )?;
+        if !listeners.contains_key(&name) || chosen.insert(name, protocol).is_some() {
+            let names = Vec::from_iter(listeners.keys().cloned()).join(", ");
+            return Err(format!(
+                "name only listeners in kafka.listen, once each; there are {names}"
+            ));
+        }
+        if protocol.tls && !security.has_certificate() {
+            return Err(format!("{label} needs tls.cert.file and tls.key.file"));
+        }
+        if protocol.sasl && security.admin_password.is_none() {
+            return Err(format!("{label} needs auth.admin.password.file"));
+        }
+    }
+    Ok(chosen)
+}
+
 fn by_name(
     text: &str,
     read: fn(&str) -> Result<String, String>,
@@ -122,6 +212,8 @@ mod tests {
                 name: UNNAMED.into(),
                 listen: listen.into(),
                 advertise: advertise.map(Into::into),
+                protocol: PROTOCOLS[0].1,
+                offers_plain: false,
             };
             let bound = SocketAddr::new(listen.parse::<SocketAddr>().unwrap().ip(), 7);
             assert_eq!(endpoint.advertised(bound, Some(peer)), expected);

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use millrace_cluster::ANONYMOUS;
 use millrace_security::{Gate, Purpose, Tls};
 
 use super::Config;
@@ -45,17 +46,23 @@ impl Listeners {
             kafka_addresses: BTreeMap::new(),
         };
         for endpoint in &config.kafka_endpoints {
-            let socket = bind(Purpose::Kafka, "--kafka-listen", &endpoint.listen).await?;
+            let (flag, address, protocol) = ("--kafka-listen", &endpoint.listen, endpoint.protocol);
+            let tls = tls.filter(|_| protocol.tls).cloned();
+            let entrance = tls.map_or(Entrance::Plain, |tls| Entrance::Tls(tls, Purpose::Kafka));
+            let may_expose = security.check_exposed(Purpose::Kafka, flag, address);
+            let socket = Listener::bind(address, flag, entrance, may_expose).await?;
             let (bound, name) = (socket.address, endpoint.name.clone());
             all.kafka_addresses.insert(
                 name.clone(),
                 endpoint.advertised(bound, config.known_host()),
             );
             tracing::info!("node {} listens for Kafka clients on {bound}", config.node);
-            let (follows_client, is_encrypted) = (
-                endpoint.follows_client(bound),
-                security.encrypts(Purpose::Kafka),
-            );
+            if security.admin_password.is_some() && !protocol.sasl {
+                tracing::info!(
+                    "clients on {bound} do not log in, and have the grants of {ANONYMOUS} and of *"
+                );
+            }
+            let follows_client = endpoint.follows_client(bound);
             if follows_client {
                 tracing::warn!(
                     "{bound} cannot be advertised to Kafka clients, so they are told the address at which they reached this node, or its host in --peers; behind NAT or a mapped port, or with TLS, set {}",
@@ -67,7 +74,10 @@ impl Listeners {
                 millrace_kafka::Listener {
                     name,
                     follows_client,
-                    is_encrypted,
+                    is_encrypted: protocol.tls,
+                    has_sasl: protocol.sasl,
+                    offers_plain: endpoint.offers_plain,
+                    allows_plaintext_passwords: security.allows_plain_passwords,
                 },
             ));
         }

@@ -30,7 +30,7 @@ pub struct Security {
     ca: Option<PathBuf>,
     listeners: Option<Vec<Purpose>>,
     allows_unauthenticated: bool,
-    allows_plain_passwords: bool,
+    pub allows_plain_passwords: bool,
 }
 
 impl Security {
@@ -75,8 +75,13 @@ impl Security {
         Err(Usage(fault.into()))
     }
 
-    pub fn encrypts(&self, purpose: Purpose) -> bool {
+    pub fn has_certificate(&self) -> bool {
         self.cert.is_some()
+    }
+
+    /// For Kafka, this holds for the listeners that are given no protocol of their own.
+    pub fn encrypts(&self, purpose: Purpose) -> bool {
+        self.has_certificate()
             && self
                 .listeners
                 .as_ref()
@@ -145,7 +150,7 @@ impl Security {
                 "auth.admin.password.file",
                 "allow.unauthenticated",
             ),
-            // SCRAM sends none.
+            // SCRAM sends no password, and a listener without logins gives only what `ANONYMOUS` is granted.
             Purpose::Kafka => return Ok(()),
             _ if is_encrypted || self.allows_plain_passwords => return Ok(()),
             _ => (

@@ -20,8 +20,8 @@ def entries() -> list[Accepted]:
 
 
 FEWER_APIS = Accepted(
-    "ApiVersions lists no API or feature for share groups, streams groups, quotas, delegation "
-    "tokens, SCRAM users, ListConfigResources, moving replicas or leaders, or the KRaft quorum",
+    "ApiVersions lists no API or feature for share groups, streams groups, setting quotas, "
+    "delegation tokens, ListConfigResources, moving replicas or leaders, or the KRaft quorum",
     "A client that is told so fails at once with a clear error, or does without",
 )
 NO_INTERNAL_TOPICS = Accepted(
@@ -30,8 +30,7 @@ NO_INTERNAL_TOPICS = Accepted(
     "which a client cannot damage",
 )
 STRANGERS_LEARN_NOTHING = Accepted(
-    "A login as an unknown user fails only at its last step, and another request in the middle "
-    "of a login is not answered",
+    "A login as an unknown user fails only at its last step",
     "Nobody can find out which users exist without a password",
 )
 SURVIVES_A_NODE = Accepted(
@@ -58,9 +57,9 @@ FIXED_NODE_SETTINGS = Accepted(
     "A node's settings cannot be changed through the API, and only those that tools read are shown",
     "A node runs as its configuration says, and shows no setting that it does not act on",
 )
-ACLS_ONLY_ALLOW = Accepted(
-    "A request with an ACL that denies or names a host is refused whole",
-    "No ACL is stored to be ignored, and none allows more than its request meant to",
+UNUSABLE_ENTRIES = Accepted(
+    "An ACL or a credential that could never be used is refused, such as an ACL on a host's name",
+    "No denial is stored to be ignored, and no request allows more than it meant to",
 )
 ANY_NODE_COORDINATES = Accepted(
     "Any node answers for any group or transactional id, so there is no NOT_COORDINATOR",

@@ -50,7 +50,7 @@ ORDERED = (".Records", ".Headers", ".Synonyms", ".FilterResults", "CreateAcls.Re
 KEYS = [
     *["ApiKey", "ResourceType", "ResourceName", "Name", "Topic", "TopicName", "TopicId", "Key"],
     *["GroupId", "TransactionalId", "PartitionIndex", "Partition", "Index", "BatchIndex"],
-    *["MemberId", "ProducerId", "NodeId", "BrokerId"],
+    *["MemberId", "ProducerId", "NodeId", "BrokerId", "User"],
 ]
 MAPPED = {*IDS, *LEADER_EPOCHS, *GROUP_EPOCHS, *TIMES, *NODES, *NODE_LISTS, *COUNTERS, *OPAQUE}
 

@@ -10,6 +10,8 @@ from harness.ports import free_shift, loopback
 from harness.process import Process, output_of
 
 KAFKA, PEER, GRPC, OUTSIDE, FORWARDED, HTTP = range(6)
+# No cluster has both.
+INSIDE = OUTSIDE
 # So that a test's first consumer does not wait for seconds.
 PRESETS: dict[str, object] = {"group.initial.rebalance.delay.ms": 500}
 
@@ -67,7 +69,7 @@ class Dev(Millrace):
 
 
 class Locked(Millrace):
-    """TLS on every listener, and a login. Every user has the same password."""
+    """TLS and a login, other than on the Kafka listener `inside`. Every user has one password."""
 
     PASSWORD = "correct horse"
 
@@ -76,8 +78,13 @@ class Locked(Millrace):
         self.ca, self._password = self.folder / "ca.pem", self.folder / "password"
         self._password.write_text(self.PASSWORD)
         self.settings = {"auth.admin.password.file": self._password, "tls.ca.file": self.ca}
+        self.settings["listener.security.protocol.map"] = "inside:PLAINTEXT"
         self.login = self.login_as("admin", "SCRAM-SHA-256")
         self.issue_certificates()
+
+    def kafka_flags(self, node: int) -> list[str]:
+        listeners = f"outside={self.address(node, KAFKA)},inside={self.address(node, INSIDE)}"
+        return ["--kafka-listen", listeners]
 
     def issue_certificates(self) -> None:
         hosts = [f"{node}=127.0.0.1" for node in self.nodes]

@@ -4,9 +4,11 @@ import contextlib
 
 import pytest
 
-from differential.accepted import ACLS_ONLY_ALLOW
+from differential.accepted import UNUSABLE_ENTRIES
 from differential.both import unique
 from differential.brokers import USER
+from differential.producers import produce_fields
+from differential.records import batch
 from differential.side import errors, succeeds
 
 ANY = 1
@@ -21,6 +23,10 @@ def acl(principal, name, operation=READ, kind=TOPIC, pattern=LITERAL):
     thing = {"ResourceType": kind, "ResourceName": name, "ResourcePatternType": pattern}
     entry = {"Principal": principal, "Host": "*", "Operation": operation, "PermissionType": ALLOW}
     return thing | entry
+
+
+def denial(*arguments, **options):
+    return acl(*arguments, **options) | {"PermissionType": DENY}
 
 
 def matching(principal, name=None, operation=ANY, kind=ANY, pattern=ANY):
@@ -79,6 +85,10 @@ def test_each_acl_is_created_or_refused_and_each_filter_lists_its_own(both, prin
         {"ResourceName": ""},
         {"Principal": "x"},
         {"ResourceType": CLUSTER},
+        {"PermissionType": 99},
+        {"Host": ""},
+        {"Host": "10.0.0.0/33"},
+        {"Host": "::ffff:10.0.0.0/120"},
     ]
     filters = [matching(principal, "log"), matching(principal), matching(principal, operation=99)]
     for version in both.versions("CreateAcls"):
@@ -94,11 +104,10 @@ def test_each_acl_is_created_or_refused_and_each_filter_lists_its_own(both, prin
 
 
 @pytest.mark.locked
-def test_a_request_that_denies_or_names_a_host_is_refused_whole(both, principal):
-    for narrowing in ({"PermissionType": DENY}, {"Host": "10.0.0.1"}):
-        creations = [acl(principal, "log"), acl(principal, "log") | narrowing]
-        with both.differing(ACLS_ONLY_ALLOW, "'NONE' != 'INVALID_REQUEST'"):
-            both.send("CreateAcls", 3, Creations=creations)
+def test_a_denial_that_could_never_apply_is_refused_with_its_whole_request(both, principal):
+    creations = [acl(principal, "log"), denial(principal, "log") | {"Host": "example.com"}]
+    with both.differing(UNUSABLE_ENTRIES, "'NONE' != 'INVALID_REQUEST'"):
+        both.send("CreateAcls", 3, Creations=creations)
     assert both.millrace.ask(1, "DescribeAcls", 3, **matching(principal)).Resources == []
     both.kafka.ask(1, "DeleteAcls", 3, Filters=[matching(principal)])
 
@@ -110,10 +119,12 @@ def test_a_sequence_of_grants_and_filters(both, principal, rng):
         *((it, how) for it in ("a", "ab", "b") for how in (LITERAL, PREFIXED)),
     ]
     pool = [
-        acl(principal, name, operation, kind, pattern)
+        acl(principal, name, operation, kind, pattern) | {"PermissionType": effect, "Host": host}
         for name, pattern in things
         for kind in (TOPIC, GROUP, TRANSACTION)
         for operation in (ALL, DESCRIBE)
+        for effect in (ALLOW, DENY)
+        for host in ("*", "10.0.0.7", "10.0.0.0/24")
     ]
 
     def any_filter():
@@ -121,11 +132,11 @@ def test_a_sequence_of_grants_and_filters(both, principal, rng):
             rng.choice([None, "*", "a", "ab", "abc"]),
             rng.choice([ANY, ALL, DESCRIBE]),
         )
-        return matching(
-            principal, name, operation, rng.choice([ANY, TOPIC, GROUP]), rng.randint(1, 4)
-        )
+        kind, host = rng.choice([ANY, TOPIC, GROUP]), rng.choice([None, None, "*", "10.0.0.7"])
+        entry = {"PermissionType": rng.choice([ANY, ALLOW, DENY]), "HostFilter": host}
+        return matching(principal, name, operation, kind, rng.randint(1, 4)) | entry
 
-    with granted(both, *rng.sample(pool, left := 30)):
+    with granted(both, *rng.sample(pool, left := 120)):
         for _ in range(8):
             for _ in range(5):
                 both.send("DescribeAcls", rng.randint(1, 3), **any_filter())
@@ -181,3 +192,61 @@ def test_a_user_is_told_the_operations_that_it_was_granted(both, on_topic, on_gr
     acls += [acl(alice, "kafka-cluster", operation, CLUSTER) for operation in on_cluster]
     with granted(both, *acls):
         assert ask_for_operations(both.connect(login=USER), topic, group) & 1 << DESCRIBE
+
+
+@pytest.mark.locked
+def test_a_sequence_of_denials_and_hosts_decides_what_a_user_may_do(both, rng):
+    topic, alice = both.topic(), f"User:{USER[0]}"
+    names = [(topic.Name, LITERAL), ("*", LITERAL), (topic.Name[:-1], PREFIXED), ("x", PREFIXED)]
+    hosts = ["*", "*", "127.0.0.1", "127.0.0.0/8", "127.0.0.2", "10.0.0.0/8", "::/0"]
+    user, end = both.connect(login=USER), [{"PartitionIndex": 0, "Timestamp": -1}]
+
+    def some(make, count, operations):
+        choices = [(name, how, it) for name, how in names for it in operations]
+        return [
+            make(alice, name, operation, TOPIC, how) | {"Host": rng.choice(hosts)}
+            for name, how, operation in rng.sample(choices, count)
+        ]
+
+    for _ in range(25):
+        grants = some(acl, 3, [ALL, READ, WRITE, DELETE, ALTER, DESCRIBE])
+        denials = some(denial, 2, [ALL, READ, WRITE, ALTER, DESCRIBE_CONFIGS])
+        with granted(both, *grants, *denials):
+            asked = {"Topics": [{"Name": topic.Name}], "AllowAutoTopicCreation": False}
+            user.send("Metadata", 12, IncludeTopicAuthorizedOperations=True, **asked)
+            user.send("InitProducerId", 4, TransactionalId=None)
+            user.send("Produce", 9, **produce_fields(topic, batch("a")))
+            user.send(
+                "ListOffsets", 7, ReplicaId=-1, Topics=[{"Name": topic.Name, "Partitions": end}]
+            )
+
+
+@pytest.mark.locked
+def test_a_denial_of_describe_hides_a_topic_that_the_user_may_read(both):
+    topic, alice = both.topic().Name, f"User:{USER[0]}"
+    with granted(both, acl(alice, topic, READ), denial(alice, topic, DESCRIBE)):
+        answer = both.connect(login=USER).send("Metadata", 12, Topics=[{"Name": topic}])
+        assert errors(answer) == {"TOPIC_AUTHORIZATION_FAILED"}
+
+
+@pytest.mark.locked
+def test_the_right_to_create_any_topic_is_not_narrowed_by_a_denial_on_one(both):
+    alice, user = f"User:{USER[0]}", both.connect(login=USER)
+    on_cluster = (alice, "kafka-cluster", CREATE, CLUSTER)
+    for acls, is_allowed in (
+        ([acl(*on_cluster), denial(alice, "*", CREATE)], True),
+        ([denial(*on_cluster), acl(alice, "*", CREATE)], True),
+        ([acl(alice, "*", CREATE), denial(alice, "topic-", CREATE, TOPIC, PREFIXED)], False),
+    ):
+        with granted(both, *acls):
+            new = [{"Name": both.name(), "NumPartitions": 1, "ReplicationFactor": 1}]
+            assert (
+                succeeds(user.send("CreateTopics", 4, Topics=new, TimeoutMs=30_000)) == is_allowed
+            )
+
+
+@pytest.mark.locked
+def test_a_denial_for_everybody_spares_the_super_user(both):
+    topic = both.topic().Name
+    with granted(both, denial("User:*", topic, ALL)):
+        assert succeeds(both.send("Metadata", 12, Topics=[{"Name": topic}]))

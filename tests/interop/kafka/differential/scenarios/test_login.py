@@ -1,11 +1,15 @@
 """SaslHandshake and SaslAuthenticate."""
 
+import uuid
+
 import pytest
 
-from differential.accepted import STRANGERS_LEARN_NOTHING
+from differential.accepted import FEWER_APIS, STRANGERS_LEARN_NOTHING
 from differential.brokers import PASSWORD, USER
 from differential.pair import SIDES, each
+from differential.records import batch
 from differential.side import CLOSED, Scram
+from differential.wire import api_name, spec
 
 
 def begin(both, bits=256):
@@ -66,9 +70,47 @@ def test_a_message_that_is_not_scram_is_refused(both):
 def test_a_stranger_learns_nothing(both):
     with both.differing(STRANGERS_LEARN_NOTHING, r"\.(ErrorCode: .* != 'NONE'|AuthBytes)"):
         begin(both).send("SaslAuthenticate", 2, AuthBytes=Scram("nobody", PASSWORD).first())
-    with both.differing(STRANGERS_LEARN_NOTHING, r"!= 'closed'"):
-        begin(both).send("Metadata", 13, Topics=[])
-        begin(both).send("ApiVersions", 0)
+
+
+def filled(fields):
+    """A message that names one of everything."""
+
+    def value(field, kind):
+        if kind.startswith("[]"):
+            return [value(field, kind[2:])]
+        if field.fields:
+            return filled(field.fields)
+        others = {"uuid": uuid.UUID(int=7), "bytes": b"", "records": batch("a"), "bool": False}
+        return ({"string": field.name, "int8": 3} | others).get(kind, 1)
+
+    return {field.name: value(field, field.type) for field in fields if field.tag is None}
+
+
+@pytest.mark.locked
+def test_any_request_in_the_middle_of_a_login_is_refused_and_ends_the_connection(both):
+    for api in {api_name(key) for key in both.brokers.listed} - {"SaslAuthenticate"}:
+        for version in both.versions(api):
+            connection = begin(both)
+            connection.send(api, version, **filled(spec(f"{api}Request").fields))
+            assert not is_let_in(connection)
+            connection.close()
+    connection = begin(both)
+    connection.send("SaslAuthenticate", 2, AuthBytes=Scram(*USER).first())
+    assert connection.send("Metadata", 13, Topics=None).ErrorCode == "ILLEGAL_SASL_STATE"
+    begin(both).send("Produce", 9, **filled(spec("ProduceRequest").fields) | {"Acks": 0})
+
+
+@pytest.mark.locked
+def test_the_versions_are_told_once_before_a_login(both):
+    software = {"ClientSoftwareName": "differential", "ClientSoftwareVersion": "1.0"}
+    connection = both.connect(login=False)
+    assert connection.send("ApiVersions", 1000).ErrorCode == "UNSUPPORTED_VERSION"
+    assert connection.send("ApiVersions", 3).ErrorCode == "INVALID_REQUEST"
+    with both.differing(FEWER_APIS, r": .* != absent|ApiKeys\[24\]\.MaxVersion"):
+        assert connection.send("ApiVersions", 3, **software).ErrorCode == "NONE"
+        both.connect(login=False).send("ApiVersions", 5, ClusterId="other", NodeId=1, **software)
+    both.connect(login=False).send("ApiVersions", 5, NodeId=1, **software)
+    assert connection.send("ApiVersions", 3, **software) == CLOSED
 
 
 @pytest.mark.locked
