@@ -47,13 +47,6 @@ pub struct Ends {
     pub remote: SocketAddr,
 }
 
-impl Ends {
-    /// Whether what is sent stays on this machine.
-    pub(crate) fn is_on_loopback(&self) -> bool {
-        self.local.ip().to_canonical().is_loopback()
-    }
-}
-
 /// Serves one listener's `connections` until `stop` is cancelled and their writes are answered.
 pub async fn serve<C>(
     broker: Arc<Broker>,

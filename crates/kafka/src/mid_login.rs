@@ -50,6 +50,10 @@ macro_rules! set {
 #[rustfmt::skip]
 pub fn refuse(call: &Call, body: Option<Bytes>) -> Result<Vec<Bytes>, Fault> {
     let (code, version, body) = (IllegalSaslState.code(), call.version(), body.unwrap_or_default());
+    // A write without acknowledgements has no response.
+    if call.envelope.api.key == ApiKey::Produce && decode::<ProduceRequest>(body.clone(), version, MAX_STRANGERS_ELEMENTS)?.acks == 0 {
+        return Ok(Vec::new());
+    }
     // A row without a closure is for a response that has one code for the whole request.
     macro_rules! table {
         (@row $request:ident $response:ident) => {

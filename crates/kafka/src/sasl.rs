@@ -81,7 +81,11 @@ impl Call {
         let Some(body) = body else {
             return self.seal(&too_new());
         };
-        let request: ApiVersionsRequest = decode(body, self.version(), MAX_STRANGERS_ELEMENTS)?;
+        let mut request: ApiVersionsRequest = decode(body, self.version(), MAX_STRANGERS_ELEMENTS)?;
+        // Kafka does not tell a stranger whether it has reached the node that it meant to.
+        if request.cluster_id.is_some() && request.node_id != -1 {
+            (request.cluster_id, request.node_id) = (None, -1);
+        }
         let response = self.api_versions(request).await?;
         if response.error_code == 0 {
             self.client.login.lock().step = Step::Introduced;

@@ -1,6 +1,7 @@
 //! Users, as Kafka's SCRAM credentials.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use futures_util::{StreamExt, stream};
 use kafka_protocol::ResponseError::{
@@ -19,6 +20,7 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 use millrace_broker::{ErrorKind, Hash, Resource, Right, User, Verifier};
 
+use crate::Listener;
 use crate::call::{Call, text};
 use crate::codes::{Refused, fields};
 use crate::frame::Fault;
@@ -39,6 +41,13 @@ fn hash_of(name: &str, mechanism: i8) -> Result<Hash, Refused> {
     known
         .map(|it| it.1)
         .ok_or_else(|| Refused::new(UnsupportedSaslMechanism, message))
+}
+
+/// A salted password is enough to log in with, so it must not cross a network in the clear. `local` is the address called.
+fn takes_credentials(listener: &Listener, local: IpAddr) -> bool {
+    listener.is_encrypted
+        || listener.allows_plaintext_passwords
+        || local.to_canonical().is_loopback()
 }
 
 fn named_twice() -> Refused {
@@ -136,10 +145,7 @@ impl Call {
 
     fn upsertion(&self, asked: &ScramCredentialUpsertion) -> Result<Change, Refused> {
         let hash = hash_of(&asked.name, asked.mechanism)?;
-        let listener = &self.client.front.listener;
-        let is_private = listener.is_encrypted || self.client.ends.is_on_loopback();
-        // A salted password is enough to log in with.
-        if !is_private && !listener.allows_plaintext_passwords {
+        if !takes_credentials(&self.client.front.listener, self.client.ends.local.ip()) {
             let message = "this credential came in the clear; send it over TLS, or on a network that you trust, set allow.plaintext.passwords=true";
             return Err(Refused::new(UnacceptableCredential, message));
         }
@@ -157,5 +163,33 @@ impl Call {
             _ if new.is_none() => Refused::of_admin(error, ResourceNotFound),
             _ => Refused::of_admin(error, UnacceptableCredential),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_credential_needs_tls_loopback_or_consent() {
+        for (is_encrypted, allows_plaintext_passwords, local, is_taken) in [
+            (false, false, "10.0.0.1", false),
+            (true, false, "10.0.0.1", true),
+            (false, true, "10.0.0.1", true),
+            (false, false, "::ffff:127.0.0.1", true),
+        ] {
+            let listener = Listener {
+                name: String::new(),
+                follows_client: false,
+                is_encrypted,
+                has_sasl: true,
+                offers_plain: is_encrypted,
+                allows_plaintext_passwords,
+            };
+            assert_eq!(
+                takes_credentials(&listener, local.parse().unwrap()),
+                is_taken
+            );
+        }
     }
 }

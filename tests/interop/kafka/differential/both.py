@@ -137,7 +137,9 @@ class Both:
     ) -> Message:
         merged, differences = self.comparer.compare(api, half(request, KAFKA), kafka, millrace)
         outcome = "closed" if kafka == CLOSED else "bad" if errors(kafka) else "good"
-        self._tally.outcomes[api, version].add(outcome)
+        # Any request gets this in the middle of a login, which shows nothing about its API.
+        if "ILLEGAL_SASL_STATE" not in errors(kafka):
+            self._tally.outcomes[api, version].add(outcome)
         if unaccepted := [text for text in map(str, differences) if not self._accept(text)]:
             self.differences.append(
                 "\n    ".join([f"{api} v{version} {request!r:.600}", *unaccepted])

@@ -224,6 +224,7 @@ class Comparer:
 def _unmapped(value: Any) -> str:
     """What is left of a value without the fields that may differ."""
     if isinstance(value, Message):
-        free = MAPPED | WORDING | {"Host", "Port", "ProducerEpoch"}
+        address = {"Host", "Port"} if "Port" in value else set()
+        free = MAPPED | WORDING | address | {"ProducerEpoch"}
         return str([_unmapped(item) for name, item in value.items() if name not in free])
     return str(sorted(map(_unmapped, value)) if isinstance(value, list) else value)

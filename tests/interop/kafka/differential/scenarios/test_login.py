@@ -88,12 +88,16 @@ def filled(fields):
 
 @pytest.mark.locked
 def test_any_request_in_the_middle_of_a_login_is_refused_and_ends_the_connection(both):
+    # Kafka delays each refusal, so all are sent before any is awaited.
+    interrupted = []
     for api in {api_name(key) for key in both.brokers.listed} - {"SaslAuthenticate"}:
         for version in both.versions(api):
-            connection = begin(both)
-            connection.send(api, version, **filled(spec(f"{api}Request").fields))
-            assert not is_let_in(connection)
-            connection.close()
+            connection, fields = begin(both), filled(spec(f"{api}Request").fields)
+            interrupted.append((connection, connection.start(api, version, **fields)))
+    for connection, answer in interrupted:
+        assert answer() != CLOSED
+        assert not is_let_in(connection)
+    begin(both).send("ApiVersions", 1000)
     connection = begin(both)
     connection.send("SaslAuthenticate", 2, AuthBytes=Scram(*USER).first())
     assert connection.send("Metadata", 13, Topics=None).ErrorCode == "ILLEGAL_SASL_STATE"
