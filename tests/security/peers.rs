@@ -1,8 +1,9 @@
 //! Only nodes get anything from the peer address. `interop/kafka` has a caller over TLS without a certificate.
 
 use std::fs;
+use std::time::Duration;
 
-use millrace_client::{NewTopic, Record, StartAt};
+use millrace_client::{Grant, NewTopic, Record, Right, StartAt};
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -296,6 +297,11 @@ async fn a_rolling_upgrade_keeps_a_locked_cluster_linked_and_leaves_no_way_aroun
         };
 
         upgrade(&mut locked, 1).await;
+        // The nodes that are not upgraded would store it as a grant.
+        let denial = Grant::new("ann", Right::Read, super::topic("log")).denied();
+        let hasty = client.clone().with_timeout(Duration::from_secs(2));
+        hasty.admin().grant([denial]).await.unwrap_err();
+        assert_eq!(client.admin().list_grants(None).await.unwrap(), []);
         let stranger = early_stranger.spawn();
         stranger.logs("waiting to join").await;
         drop(stranger);
