@@ -97,7 +97,6 @@ def test_any_request_in_the_middle_of_a_login_is_refused_and_ends_the_connection
     for connection, answer in interrupted:
         assert answer() != CLOSED
         assert not is_let_in(connection)
-    begin(both).send("ApiVersions", 1000)
     connection = begin(both)
     connection.send("SaslAuthenticate", 2, AuthBytes=Scram(*USER).first())
     assert connection.send("Metadata", 13, Topics=None).ErrorCode == "ILLEGAL_SASL_STATE"
