@@ -50,7 +50,7 @@ ORDERED = (".Records", ".Headers", ".Synonyms", ".FilterResults", "CreateAcls.Re
 KEYS = [
     *["ApiKey", "ResourceType", "ResourceName", "Name", "Topic", "TopicName", "TopicId", "Key"],
     *["GroupId", "TransactionalId", "PartitionIndex", "Partition", "Index", "BatchIndex"],
-    *["MemberId", "ProducerId", "NodeId", "BrokerId"],
+    *["MemberId", "ProducerId", "NodeId", "BrokerId", "User"],
 ]
 MAPPED = {*IDS, *LEADER_EPOCHS, *GROUP_EPOCHS, *TIMES, *NODES, *NODE_LISTS, *COUNTERS, *OPAQUE}
 
@@ -224,6 +224,7 @@ class Comparer:
 def _unmapped(value: Any) -> str:
     """What is left of a value without the fields that may differ."""
     if isinstance(value, Message):
-        free = MAPPED | WORDING | {"Host", "Port", "ProducerEpoch"}
+        address = {"Host", "Port"} if "Port" in value else set()
+        free = MAPPED | WORDING | address | {"ProducerEpoch"}
         return str([_unmapped(item) for name, item in value.items() if name not in free])
     return str(sorted(map(_unmapped, value)) if isinstance(value, list) else value)
