@@ -175,7 +175,7 @@ async fn clients_that_fill_the_windows_of_stalled_calls_give_way_to_live_ones() 
         credit_bytes: 0,
     };
     // A call whose responses are not taken reads no further requests.
-    for _ in 0..100 {
+    for _ in 0..130 {
         let mut socket = http2::connect(&node.grpc).await;
         let call = [
             http2::call(1, "RecordService/FetchStream"),
@@ -199,7 +199,7 @@ async fn clients_that_fill_the_windows_of_stalled_calls_give_way_to_live_ones() 
             ..megabyte()
         };
         assert_refused(api.produce(write).await, v1::ErrorCode::PartitionNotFound);
-        has_shed_within(&mut cluster, before + 192 * MIB).await
+        has_shed_within(&mut cluster, before + 256 * MIB).await
     })
     .await;
     drop(crowd);
@@ -218,7 +218,7 @@ async fn live_writers_that_send_more_ahead_than_the_node_has_room_for_only_wait(
             |it: &_| matches!(it, Some(v1::produce_stream_response::Result::Response(_)));
         answers.filter(is_stored).collect::<Vec<_>>().await.len()
     };
-    assert_eq!(join_all((0..40).map(write)).await, [8; 40]);
+    assert_eq!(join_all((0..60).map(write)).await, [8; 60]);
     let shed = cluster.http(1, "GET /metrics", &[]).await.metric(SHED);
     assert_eq!(shed, Some(0.0));
 }
@@ -246,6 +246,8 @@ async fn a_node_feeds_a_limited_number_of_partitions_and_refuses_only_greedy_mem
     let late = join(&other, "late".into(), "log").await.map(drop);
     let refusal = assert_refused(late, v1::ErrorCode::Overloaded);
     assert_mentions(&refusal, &["100000 partitions", "another node"]);
+    let admin = cluster.client().admin();
+    assert!(admin.describe_group("late").await.is_err(), "it has joined");
     join(&other, "modest".into(), "small").await.unwrap();
 
     members.truncate(390);

@@ -4,6 +4,7 @@ use millrace_proto::v1::{ErrorCode, Verdict};
 
 use super::lone_replicas::{assert_is_kept, crash_with_a_bad_header, with_solo};
 use super::*;
+use crate::harness::Listener;
 
 const WHOLE_HEADER: Range<usize> = 0..44;
 
@@ -20,6 +21,16 @@ async fn crash_with_a_cut(cluster: &mut Cluster, text: &str) {
     cluster.kill(1);
     let (path, bytes, at) = find_in_journal(&cluster.data_dir(1), text).unwrap();
     fs::write(path, &bytes[..at / 4096 * 4096]).unwrap();
+    salvage(cluster).await;
+}
+
+/// Checks that a cluster of one sets nothing aside unasked, and then asks it to.
+async fn salvage(cluster: &mut Cluster) {
+    let (before, file) = (set_aside(cluster, 1), cluster.data_dir(1).join("alone"));
+    let refused = cluster.serve(1, &[]).exits(1).await;
+    refused.complains_of(&["is damaged", file.to_str().unwrap()]);
+    assert_eq!(set_aside(cluster, 1), before);
+    fs::write(file, "").unwrap();
     cluster.launch(1);
     cluster.node(1).logs("goes on alone").await;
 }
@@ -38,7 +49,8 @@ async fn a_header_that_is_gone_costs_a_cluster_of_one_only_that_batch() {
         .await
         .unwrap();
     let count = crash_with_a_bad_header(&mut cluster, 1, WHOLE_HEADER).await;
-    cluster.bring_back(1).await;
+    salvage(&mut cluster).await;
+    cluster.healthy().await;
     assert_is_kept(&cluster, 1).await;
     cluster.kill(1);
     cluster.bring_back(1).await;
@@ -121,6 +133,8 @@ async fn the_damaged_folder_of_a_node_that_was_given_up_can_be_read_alone_but_on
         count,
     );
     assert_is_kept(&apart, holder).await;
+    let peer_address = apart.ports.address(holder, Listener::Peer);
+    assert!(std::net::TcpStream::connect(peer_address).is_err());
 
     let load = cluster.cli("produce solo --format jsonl --keep-partition");
     load.input(saved.text()).succeeds().await;

@@ -288,8 +288,14 @@ async fn a_repeat_finishes_a_recovery_that_was_cut_short_and_a_third_run_aborts_
         &["stopping"],
     );
 
+    let is_unfinished = |it: &String| it.contains("recover` has not finished");
+    api.status_when("it is shown", |it| it.problems.iter().any(is_unfinished))
+        .await;
     recover(&cluster, other, &[]).await;
-    assert!(open.end(Verdict::Commit).await.is_err());
+    assert_refused(
+        open.end(Verdict::Commit).await,
+        ErrorCode::TransactionAborted,
+    );
     let mut later = Transactor::start(&api, "later").await;
     later.write(0, &["kept"]).await.unwrap();
     recover(&cluster, other, &[]).await;

@@ -124,8 +124,8 @@ async fn a_user_who_is_denied_a_topics_settings_uses_it_without_seeing_them() {
             .http(1, "GET /api/topic?name=log", &[&login])
             .await;
         [
-            !listed[0].config.is_empty(),
-            page.json()["config"] != json!({}),
+            listed[0].config.contains_key("retention.ms"),
+            page.json()["config"].get("retention.ms").is_some(),
         ]
     };
     assert_eq!(are_shown().await, [true; 2]);

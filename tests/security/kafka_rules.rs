@@ -7,8 +7,8 @@ use kafka_protocol::ResponseError::{
 };
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Request, StrBytes};
-use millrace_client::Right::{Alter, AlterConfigs, Create, Delete, Describe, Read, Write};
 use millrace_client::Compression;
+use millrace_client::Right::{Alter, AlterConfigs, Create, Delete, Describe, Read, Write};
 
 use super::Locked;
 use super::sasl::connect;

@@ -10,12 +10,12 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use millrace_cluster::{ADMIN, Rules, User};
+use millrace_cluster::{ADMIN, User};
 use millrace_metrics::METRICS;
 use millrace_record::now_ms;
-use millrace_security::{Challenge, Hash, Opening, Secret, Signer, Tag, Verifier};
+use millrace_security::{Challenge, Decoys, Hash, Opening, Secret, Signer, Tag, Verifier};
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::spawn_blocking;
 
 use self::sessions::Sessions;
@@ -34,6 +34,8 @@ pub struct Logins {
     signer: Signer,
     /// Stands for each user's password, once it has been checked the slow way.
     remembered: Mutex<HashMap<String, Tag>>,
+    /// Like the users' credentials, with what tells of a change to those. Missing until the node has joined its cluster.
+    decoys: Mutex<Option<(watch::Receiver<()>, Decoys)>>,
     sessions: Sessions,
     throttle: Throttle,
     /// Wrong passwords take one core at most.
@@ -46,6 +48,7 @@ impl Logins {
             admin: User::new(ADMIN.into(), admin_password.expose()).into(),
             signer: Signer::random(),
             remembered: Mutex::default(),
+            decoys: Mutex::default(),
             sessions: Sessions::default(),
             throttle: Throttle::default(),
             hashing: Semaphore::new(1).into(),
@@ -170,7 +173,7 @@ impl Broker {
             *caller.proof.lock() = None;
             let check = async {
                 let newest = user.as_ref().and_then(|it| it.credentials.first().cloned());
-                let verifier = newest.unwrap_or_else(|| self.decoy(name, Hash::Sha256));
+                let verifier = newest.unwrap_or_else(|| self.decoy(logins, name, Hash::Sha256));
                 logins
                     .fits(name, user.as_deref(), verifier, password)
                     .await
@@ -199,7 +202,7 @@ impl Broker {
             opening.ok_or_else(|| refusal("that is not how SCRAM begins; check sasl.mechanism"))?;
         let user = self.find_user(logins, opening.user).await?;
         // Made for a user too, or the time that this takes would tell.
-        let decoy = self.decoy(opening.user, hash);
+        let decoy = self.decoy(logins, opening.user, hash);
         let credential = user.as_ref().and_then(|it| it.credential(hash).cloned());
         let (challenge, answer) = opening.challenge(credential.unwrap_or(decoy));
         Ok((
@@ -240,12 +243,19 @@ impl Broker {
     }
 
     /// A name that is nobody's gets a salt too, the same on every node, so that a stranger cannot tell which are users.
-    fn decoy(&self, name: &str, hash: Hash) -> Verifier {
+    fn decoy(&self, logins: &Logins, name: &str, hash: Hash) -> Verifier {
         let signer = Signer::new(&self.cluster.common_key());
-        let like_a_user =
-            |rules: &Rules| Some(Verifier::decoy(hash, name, &signer, rules.credentials()));
-        let decoy = self.cluster.with_rules(like_a_user);
-        decoy.unwrap_or_else(|| Verifier::decoy(hash, name, &signer, []))
+        let mut known = logins.decoys.lock();
+        known.take_if(|(changes, _)| changes.has_changed().unwrap_or(true));
+        if known.is_none() {
+            let like_users = || self.cluster.with_rules(|it| Decoys::like(it.credentials()));
+            *known = self.cluster.watch_rules().map(|it| (it, like_users()));
+        }
+        let none = Decoys::default();
+        known
+            .as_ref()
+            .map_or(&none, |it| &it.1)
+            .make(hash, name, &signer)
     }
 
     fn known_user(&self, logins: &Logins, name: &str) -> Option<Arc<User>> {

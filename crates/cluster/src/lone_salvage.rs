@@ -1,8 +1,8 @@
 //! Lets a node go on from a folder that it has set aside, when no other node is there to admit it.
 //!
 //! It takes the metadata from that folder, and does to it what a recovery and an admission would. Each of its replicas is
-//! then stranded, and `set_aside` salvages it. A cluster of one does this unasked. A node of a larger cluster needs the
-//! label `alone` on the folder, because the others may be working.
+//! then stranded, and `set_aside` salvages it. That leaves gaps and fences producers, and the damage may be one that passes,
+//! so an operator has to ask for it with the label `alone`.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -78,8 +78,7 @@ impl OldMetadata {
         let Some(latest) = all.into_iter().max_by_key(|it| it.state.roster().version) else {
             return Ok(None);
         };
-        let is_allowed = latest.state.nodes.len() == 1
-            || store.has_label(&latest.salvage.old.folder, Label::Alone)?;
+        let is_allowed = store.has_label(&latest.salvage.old.folder, Label::Alone)?;
         Ok(is_allowed.then_some(latest))
     }
 

@@ -134,8 +134,8 @@ pub struct Rules {
     /// By user and name, so that a check costs the same however many there are.
     grants: BTreeMap<String, BTreeMap<String, BTreeSet<Grant>>>,
     count: usize,
-    /// How many of them deny. While none does, a check ends at the first grant that allows.
-    denial_count: usize,
+    /// How many of each user's grants deny, where any does. Without those, a check ends at the first grant that allows.
+    denial_counts: BTreeMap<String, usize>,
 }
 
 impl Rules {
@@ -166,10 +166,12 @@ impl Rules {
 
     pub(crate) fn add(&mut self, grant: Grant) {
         let by_name = self.grants.entry(grant.user.clone()).or_default();
-        let is_denial = grant.deny;
+        let denied_user = grant.deny.then(|| grant.user.clone());
         if by_name.entry(grant.name.clone()).or_default().insert(grant) {
             self.count += 1;
-            self.denial_count += usize::from(is_denial);
+            if let Some(user) = denied_user {
+                *self.denial_counts.entry(user).or_default() += 1;
+            }
         }
     }
 
@@ -180,7 +182,15 @@ impl Rules {
         let named = by_name.entry(grant.name.clone()).or_default();
         if named.remove(grant) {
             self.count -= 1;
-            self.denial_count -= usize::from(grant.deny);
+            match self
+                .denial_counts
+                .get_mut(&grant.user)
+                .filter(|_| grant.deny)
+            {
+                Some(1) => _ = self.denial_counts.remove(&grant.user),
+                Some(count) => *count -= 1,
+                None => {}
+            }
         }
         if named.is_empty() {
             by_name.remove(&grant.name);
@@ -195,21 +205,36 @@ impl Rules {
         let on_cluster =
             |right| resource != Resource::Cluster && self.allows(who, Resource::Cluster, "", right);
         // Kafka asks about the topic only if the cluster does not give this right.
-        if (resource, right) == (Resource::Topic, Right::Create) && on_cluster(Right::Create) {
+        let creates_topic = (resource, right) == (Resource::Topic, Right::Create);
+        if creates_topic && on_cluster(Right::Create) {
             return true;
         }
-        let is_given = self.covering(who, resource, name).any(|it| it.gives(right));
-        (is_given || on_cluster(Right::Administer)) && !self.denies(who, resource, name, right)
+        let is_given = !creates_topic && on_cluster(Right::Administer)
+            || self
+                .covering(who, resource, name, |it| it.gives(right))
+                .next()
+                .is_some();
+        is_given && !self.denies(who, resource, name, right)
+    }
+
+    fn has_denials(&self, who: Principal) -> bool {
+        [who.user, ALL]
+            .iter()
+            .any(|&it| self.denial_counts.contains_key(it))
     }
 
     /// Whether a denial takes a right from a user.
     pub fn denies(&self, who: Principal, resource: Resource, name: &str, right: Right) -> bool {
-        self.denial_count > 0 && self.covering(who, resource, name).any(|it| it.takes(right))
+        self.has_denials(who)
+            && self
+                .covering(who, resource, name, |it| it.takes(right))
+                .next()
+                .is_some()
     }
 
     /// Whether a denial takes a right on a topic whose name begins with `prefix`, other than one that covers them all.
     pub fn denies_under(&self, who: Principal, prefix: &str, right: Right) -> bool {
-        self.denial_count > 0
+        self.has_denials(who)
             && self
                 .held(who, Resource::Topic)
                 .any(|it| it.name.starts_with(prefix) && it.takes(right))
@@ -218,9 +243,9 @@ impl Rules {
     /// Whether a user may write to any topic at all: whether some grant gives more than the denials take.
     pub fn allows_some_write(&self, who: Principal) -> bool {
         let is_void = |grant: &Grant| {
-            let mut denials = self
-                .covering(who, Resource::Topic, &grant.name)
-                .filter(|it| it.takes(Right::Write));
+            let mut denials = self.covering(who, Resource::Topic, &grant.name, |it| {
+                it.takes(Right::Write)
+            });
             // A denial of one name leaves the other names of a prefix.
             denials.any(|denial| !grant.prefix || denial.prefix || denial.name == ALL)
         };
@@ -237,12 +262,13 @@ impl Rules {
         all.filter(move |it| it.resource() == resource && it.holds_at(who.address))
     }
 
-    /// The grants that hold for a user on one thing.
+    /// The grants that hold for a user on one thing, and that pass `is_wanted`. Only their hosts are parsed.
     fn covering(
         &self,
         who: Principal,
         resource: Resource,
         name: &str,
+        is_wanted: impl Fn(&Grant) -> bool,
     ) -> impl Iterator<Item = &Grant> {
         let holders = [who.user, ALL]
             .into_iter()
@@ -254,7 +280,7 @@ impl Rules {
             let on_whole_name = self.named(user, name).chain(self.named(user, ALL));
             on_whole_name.chain(on_prefixes.filter(|it| it.prefix))
         });
-        all.filter(move |it| it.resource() == resource && it.holds_at(who.address))
+        all.filter(move |it| it.resource() == resource && is_wanted(it) && it.holds_at(who.address))
     }
 
     fn named(&self, user: &str, name: &str) -> impl Iterator<Item = &Grant> {

@@ -109,6 +109,10 @@ impl Cluster {
             all.push(Problem::new(Severity::Outage, text));
         }
         all.extend(survey.problems);
+        if state.is_recovering() {
+            let text = "`millrace cluster recover` has not finished, so transactions that lost records may still commit; if it has stopped, run it again";
+            all.push(Problem::new(Severity::Outage, text));
+        }
         if moves > 0 {
             let text = format!("replicas are being moved, with about {moves} to go; wait for them");
             all.push(Problem::new(Severity::Pending, text));

@@ -49,7 +49,9 @@ pub fn stream(
     mut requests: Messages<ProduceStreamRequest>,
 ) -> impl Stream<Item = Result<ProduceStreamResponse, Status>> {
     let (answers, in_order) = mpsc::channel(MAX_PIPELINED);
+    let unread = inflow.unread();
     let reading = tokio::spawn(async move {
+        let unread = inflow.unread();
         let (mut revocation, lineup) = (access.revocation(), Lineup::default());
         while let Ok(place) = answers.reserve().await {
             let message = tokio::select! {
@@ -63,12 +65,11 @@ pub fn stream(
                 Err(broken) => return place.send(Err(wire::explain(broken))),
             };
             let topic = request.topic.clone();
-            let outcome = async {
-                access
-                    .produce(write(request, Some(lineup.clone()))?, Pipelining::InStream)
-                    .await
-            }
-            .await;
+            let placing = async {
+                let write = write(request, Some(lineup.clone()))?;
+                access.produce(write, Pipelining::InStream).await
+            };
+            let outcome = unread.excusing(placing).await;
             if outcome.is_ok() {
                 revocation.add(Right::Write, Resource::Topic, &topic);
             }
@@ -87,21 +88,24 @@ pub fn stream(
         (in_order, AbortOnDropHandle::new(reading)),
         |(mut in_order, reading)| async { Some((in_order.recv().await?, (in_order, reading))) },
     );
-    pending.then(|outcome| async {
-        let result = match outcome? {
-            Ok(outcome) => {
-                let (_counted, written) = outcome
-                    .await
-                    .map_err(|_| Status::unavailable("this node is stopping"))?;
-                produce_stream_response::Result::Response(response(written))
-            }
-            Err((_counted, refusal)) => {
-                produce_stream_response::Result::Error(convert::error(refusal))
-            }
-        };
-        Ok(ProduceStreamResponse {
-            result: Some(result),
-        })
+    pending.then(move |outcome| {
+        let unread = unread.clone();
+        async move {
+            let result = match outcome? {
+                Ok(outcome) => {
+                    let stored = unread.excusing(outcome).await;
+                    let (_counted, written) =
+                        stored.map_err(|_| Status::unavailable("this node is stopping"))?;
+                    produce_stream_response::Result::Response(response(written))
+                }
+                Err((_counted, refusal)) => {
+                    produce_stream_response::Result::Error(convert::error(refusal))
+                }
+            };
+            Ok(ProduceStreamResponse {
+                result: Some(result),
+            })
+        }
     })
 }
 

@@ -133,6 +133,12 @@ impl Call {
         allowed.map_err(|denial| Refused::new(of_partition(&denial), denial))
     }
 
+    /// Refuses a caller who may not see a thing's settings.
+    pub fn require_settings(&self, resource: Resource, name: &str) -> Result<(), Refused> {
+        let allowed = self.access.require_settings(resource, name);
+        allowed.map_err(|denial| Refused::new(of_partition(&denial), denial))
+    }
+
     pub fn settings(&self) -> &KafkaSettings {
         &self.client.front.settings
     }

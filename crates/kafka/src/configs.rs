@@ -11,7 +11,7 @@ use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
-use millrace_broker::{Resource, Right, SETTINGS, Setting, SettingKind, Topic, check_name};
+use millrace_broker::{Resource, SETTINGS, Setting, SettingKind, Topic, check_name};
 
 pub use self::alter::checked;
 use crate::call::{Call, Named, text};
@@ -204,7 +204,7 @@ impl Call {
         let name = asked.resource_name.as_str();
         match asked.resource_type {
             TOPIC => {
-                self.require(Right::Describe, Resource::Topic, name)?;
+                self.require_settings(Resource::Topic, name)?;
                 check_name(name).map_err(|it| Refused::of_admin(it, InvalidTopicException))?;
                 let topic = self.latest_topic(Named::name(name)).await?;
                 Ok(TopicSettings::of(&topic).entries().collect())

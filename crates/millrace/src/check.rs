@@ -29,7 +29,7 @@ fn describe(remedy: Remedy) -> (&'static str, &'static str) {
         ),
         Remedy::Refill => (
             "refill",
-            "the node sets the whole folder aside, and is refilled from other nodes or salvages what is intact",
+            "the node sets the whole folder aside, and is refilled from other nodes",
         ),
     }
 }

@@ -49,25 +49,35 @@ fn number(noise: impl Iterator<Item = u8>) -> u128 {
         .fold(0, |number, byte| number << 8 | u128::from(byte))
 }
 
-impl Verifier {
-    /// One that no password fits, and that looks like one of `real` or a new one. The same arguments give the same decoy.
-    pub fn decoy<'a>(
-        hash: Hash,
-        name: &str,
-        signer: &Signer,
-        real: impl IntoIterator<Item = &'a Self>,
-    ) -> Self {
+/// The iteration counts and the kinds of salt that some credentials have.
+#[derive(Debug, Default)]
+pub struct Decoys([BTreeSet<(u32, SaltKind)>; 2]);
+
+impl Decoys {
+    /// Decoys that look like these credentials, or like a new one.
+    pub fn like<'a>(real: impl IntoIterator<Item = &'a Verifier>) -> Self {
+        let mut looks = Self::default();
+        for it in real {
+            looks.0[it.hash as usize].insert((it.iterations, SaltKind::of(&it.salt)));
+        }
+        looks
+    }
+
+    /// A credential that no password fits. The same arguments give the same decoy.
+    ///
+    /// Each name ranks the looks in an order of its own. So a new look changes only the decoys that take it, as if
+    /// those users had changed their passwords.
+    pub fn make(&self, hash: Hash, name: &str, signer: &Signer) -> Verifier {
         let first = signer.sign(&[&[hash as u8], name.as_bytes()]);
         let noise = iter::successors(Some(first), |last| Some(signer.sign(&[b"more", &last.0])));
-        let choice = signer.sign(&[b"look", &[hash as u8], name.as_bytes()]);
-        let mut looks = BTreeSet::from([(ITERATIONS, SaltKind::Bytes(SALT_BYTES))]);
-        for real in real.into_iter().filter(|it| it.hash == hash) {
-            looks.insert((real.iterations, SaltKind::of(&real.salt)));
-        }
-        let looks = Vec::from_iter(looks);
-        let (iterations, kind) =
-            looks[(number(choice.0.into_iter()) % looks.len() as u128) as usize];
-        Self {
+        let rank = |look: &(u32, SaltKind)| {
+            let look = format!("{hash:?} {look:?}");
+            signer.sign(&[look.as_bytes(), name.as_bytes()]).0
+        };
+        let own = (ITERATIONS, SaltKind::Bytes(SALT_BYTES));
+        let looks = self.0[hash as usize].iter().copied().chain([own]);
+        let (iterations, kind) = looks.min_by_key(rank).unwrap_or(own);
+        Verifier {
             hash,
             salt: kind.make(noise.flat_map(|it| it.0)),
             iterations,
@@ -83,15 +93,18 @@ mod tests {
 
     #[test]
     fn decoys_look_like_each_kind_of_credential_that_exists_and_no_other() {
-        let made =
-            |hash, salt: &[u8], rounds| Verifier::from_salted(hash, b"key", salt, rounds).unwrap();
+        let made = |hash, salt: &[u8], iterations| Verifier {
+            salt: salt.into(),
+            iterations,
+            ..Decoys::default().make(hash, "", &Signer::new(b""))
+        };
         let real = [
             made(Hash::Sha256, b"1fq0s9mdk3xk2zq7o4hlw8b5ta", 4096),
             made(Hash::Sha256, &[0xff; 64], 5000),
             made(Hash::Sha512, &[0xff; 16], 6000),
         ];
         let signer = Signer::new(b"a key");
-        let decoy = |name: u32| Verifier::decoy(Hash::Sha256, &name.to_string(), &signer, &real);
+        let decoy = |name: u32| Decoys::like(&real).make(Hash::Sha256, &name.to_string(), &signer);
         let looks = (0..100)
             .map(decoy)
             .map(|it| (it.iterations, SaltKind::of(&it.salt)));
@@ -105,5 +118,12 @@ mod tests {
             .into()
         );
         assert!(decoy(1) == decoy(1) && decoy(1) != decoy(2));
+        for name in (0..100).filter(|&name| decoy(name).iterations != 4096) {
+            let earlier = Decoys::like(&real[1..]).make(Hash::Sha256, &name.to_string(), &signer);
+            assert!(
+                earlier == decoy(name),
+                "a new look has changed the decoy of {name}"
+            );
+        }
     }
 }

@@ -19,6 +19,7 @@ use encoding_rs_io::DecodeReaderBytes;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 pub use certificate::Expiry;
+pub use decoy::Decoys;
 pub use gate::{Admitted, Gate, Membership, Reader, Writer};
 pub use scram::{Challenge, Hash, Opening, Verifier};
 pub use secret::{Secret, Signer, Tag};

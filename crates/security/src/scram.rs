@@ -75,10 +75,10 @@ impl Verifier {
     ) -> Result<Self, &'static str> {
         if !ALLOWED_ITERATIONS.contains(&iterations) {
             Err("a credential needs 4096 to 16384 iterations")
-        } else if salt.len() > MAX_SALT_BYTES {
-            Err("a salt has at most 256 bytes")
-        } else if salted.is_empty() {
-            Err("the salted password is empty")
+        } else if !(1..=MAX_SALT_BYTES).contains(&salt.len()) {
+            Err("a salt has 1 to 256 bytes")
+        } else if salted.len() != hash.digest(salted).len() {
+            Err("the salted password must be as long as the mechanism's hash")
         } else {
             Ok(Self::with_keys(hash, salted, salt.into(), iterations))
         }
@@ -214,7 +214,7 @@ mod tests {
     }
 
     fn decoy() -> Verifier {
-        Verifier::decoy(Hash::Sha256, "nobody", &crate::Signer::random(), [])
+        crate::Decoys::default().make(Hash::Sha256, "nobody", &crate::Signer::random())
     }
 
     fn exchange(verifier: &Verifier, own_nonce: &str, first: &[u8], last: &[u8]) -> Option<String> {

@@ -15,7 +15,14 @@ use crate::{FileSystem, Store, StoreError};
 /// While this folder exists, the contents are on their way into it and must not be opened.
 pub const UNFINISHED: &str = "damaged.new";
 const FINISHED: &str = "damaged-";
-const CONTENTS: [&str; 5] = [CHECKPOINTS, JOURNAL, "sled.seal", "sled", "identity"];
+const CONTENTS: [&str; 6] = [
+    CHECKPOINTS,
+    JOURNAL,
+    "sled.seal",
+    "sled",
+    "alone",
+    "identity",
+];
 
 /// What is known of a folder that has been set aside. Each label is an empty file in it.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +33,8 @@ pub enum Label {
     LastCopy,
     /// All that could be read of an only replica has been taken from it. It stays for a while, to be looked at.
     Salvaged,
-    /// An operator wants the node to go on from it without the cluster's other nodes. No node puts this one on.
+    /// An operator wants the node to go on from it without any other node. No node puts this one on. On a data folder whose
+    /// journal is damaged, it has the node set that folder aside.
     Alone,
 }
 
@@ -71,6 +79,11 @@ pub fn finish(fs: &dyn FileSystem, dir: &Path) -> Result<(), StoreError> {
     Ok(())
 }
 
+pub fn has_label(fs: &dyn FileSystem, folder: &Path, label: Label) -> Result<bool, StoreError> {
+    let names = fs.list(folder).at(folder)?;
+    Ok(names.iter().any(|name| name == label.name()))
+}
+
 impl Store {
     /// The folders that hold what earlier incarnations had. Blocks.
     pub fn set_aside(&self) -> Result<Vec<PathBuf>, StoreError> {
@@ -88,8 +101,15 @@ impl Store {
 
     /// Whether one of those folders has a label. Blocks.
     pub fn has_label(&self, folder: &Path, label: Label) -> Result<bool, StoreError> {
-        let names = self.fs.list(folder).at(folder)?;
-        Ok(names.iter().any(|name| name == label.name()))
+        has_label(&*self.fs, folder, label)
+    }
+
+    /// Whether any of those folders is labelled [`Label::Alone`]. Blocks.
+    pub fn is_to_be_alone(&self) -> Result<bool, StoreError> {
+        let mut folders = self.set_aside()?.into_iter();
+        folders.try_fold(false, |any, it| {
+            Ok(any || self.has_label(&it, Label::Alone)?)
+        })
     }
 
     /// Labels one of those folders as salvaged at a time, in milliseconds since 1970. Blocks.

@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use millrace_record::NodeId;
 
+use crate::recovery::JOURNAL;
+
 /// Why the store refuses a folder, fails a read, or stops.
 #[derive(Clone, Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
@@ -71,8 +73,10 @@ impl StoreError {
         matches!(self, Self::Damaged { .. })
     }
 
-    pub(crate) fn is_damage_within(&self, dir: &Path) -> bool {
-        matches!(self, Self::Damaged { path, .. } if path.starts_with(dir))
+    /// Whether the journal is what is damaged. The checkpoints are then intact, so the folder can be salvaged.
+    pub fn is_journal_damage(&self) -> bool {
+        let is_in_journal = |path: &Path| path.ancestors().take(2).any(|it| it.ends_with(JOURNAL));
+        matches!(self, Self::Damaged { path, .. } if is_in_journal(path))
     }
 
     pub(crate) fn damaged(path: &Path, what: impl Into<String>) -> Self {

@@ -28,7 +28,7 @@ use crate::journal::{Journal, Leftover, Verify};
 use crate::kept::Keeper;
 use crate::keys::{ChangeMap, PREFIX_BYTES, full_key};
 use crate::log::Log;
-use crate::recovery::{JOURNAL, recover};
+use crate::recovery::recover;
 use crate::room::Room;
 use crate::shrink;
 use crate::table::TableReader;
@@ -69,9 +69,10 @@ impl Store {
             .journal_file_bytes
             .min(room.reserve_bytes as usize / 4);
         aside::finish(&*fs, dir)?;
+        let may_salvage = aside::has_label(&*fs, dir, aside::Label::Alone)?;
         let is_set_aside = |fault: &StoreError| {
             fault.is_damage() && settings.can_be_refilled
-                || fault.is_damage_within(&dir.join(JOURNAL)) && settings.can_be_salvaged
+                || fault.is_journal_damage() && may_salvage
         };
         let found = match recover(&fs, dir, node, room.clone(), &settings) {
             Err(fault) if is_set_aside(&fault) => {

@@ -37,10 +37,12 @@ impl Access {
         self.may(Right::Describe, Resource::Topic, name)
     }
 
-    /// A topic's settings, or none if the caller is denied them.
+    /// A topic's settings, or if the caller is denied them, only the limit by which producers size their batches.
     pub fn settings_of(&self, topic: &Topic) -> BTreeMap<String, String> {
         let is_shown = !self.is_denied(Right::DescribeConfigs, Resource::Topic, &topic.name);
-        let settings = topic.settings().filter(|_| is_shown);
+        let settings = topic
+            .settings()
+            .filter(|&(name, _)| is_shown || name == "max.message.bytes");
         settings
             .map(|(name, value)| (name.into(), value.into()))
             .collect()

@@ -6,8 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Account;
 use crate::{Error, ErrorKind};
 
-/// Partitions on a node, past which a connection gets only a few.
-pub(super) const MAX_FEEDS: usize = 100_000;
+/// Partitions on a node, from which on it takes no new members. Those that it has may go on to the second number, since
+/// their groups wait for them.
+pub(super) const FULL_FEEDS: usize = 100_000;
+pub(super) const MAX_FEEDS: usize = 150_000;
+/// What a connection gets whatever the others have.
 pub(super) const ASSURED_FEEDS: usize = 32;
 
 /// One member's partitions.
@@ -16,7 +19,23 @@ pub(crate) struct Feeds {
     pub(super) count: usize,
 }
 
+fn no_room(limit: usize) -> Error {
+    let message = format!(
+        "this node has reached its limit of {limit} partitions for the members of groups; use another node, or stop some members"
+    );
+    Error::new(ErrorKind::Overloaded, message)
+}
+
 impl Feeds {
+    /// Checks that a member which may come to have this many can join, before its group gives it any.
+    pub fn admit(&self, most: usize) -> Result<(), Error> {
+        let has_many = self.account.feeds.load(Relaxed) + most > ASSURED_FEEDS;
+        match has_many && self.account.budget.feeds.load(Relaxed) >= FULL_FEEDS {
+            true => Err(no_room(FULL_FEEDS)),
+            false => Ok(()),
+        }
+    }
+
     /// Counts this many from now on. Only a rise can be refused, and then nothing changes.
     pub fn resize(&mut self, count: usize) -> Result<(), Error> {
         let (own, all) = (&self.account.feeds, &self.account.budget.feeds);
@@ -29,10 +48,7 @@ impl Feeds {
         let before = std::mem::replace(&mut self.count, count);
         if has_many && is_full {
             self.shrink_to(before);
-            let message = format!(
-                "this node feeds at most {MAX_FEEDS} partitions to the members of groups, and has no room for this member's {count}; use another node, or stop some members"
-            );
-            return Err(Error::new(ErrorKind::Overloaded, message));
+            return Err(no_room(MAX_FEEDS));
         }
         Ok(())
     }

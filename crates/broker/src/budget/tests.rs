@@ -2,9 +2,9 @@ use futures_util::FutureExt;
 use tokio::task::JoinSet;
 use tokio::time::advance;
 
-use super::feeds::{ASSURED_FEEDS, MAX_FEEDS};
+use super::feeds::{ASSURED_FEEDS, FULL_FEEDS, MAX_FEEDS};
 use super::inflow::{ASSURED_CALLS, MAX_CALLS};
-use super::unread::{ASSURED_BYTES, MAX_UNREAD_BYTES, SETTLED_AFTER, STALLED_AFTER};
+use super::unread::{ASSURED_BYTES, MAX_UNREAD_BYTES, STALLED_AFTER};
 use super::*;
 
 const MIB: usize = 1 << 20;
@@ -117,11 +117,13 @@ async fn at_the_limit_on_calls_only_connections_that_have_many_are_refused() {
 async fn at_the_limit_on_partitions_only_connections_that_have_many_get_no_more() {
     let budget = Budget::new(LIMIT, LIMIT);
     let [mut greedy, mut modest] = [(); 2].map(|()| budget.open(Instant::now()).1.feeds());
+    assert!(greedy.admit(MAX_FEEDS).is_ok() && greedy.resize(FULL_FEEDS).is_ok());
+    assert!(modest.admit(ASSURED_FEEDS + 1).is_err() && modest.admit(ASSURED_FEEDS).is_ok());
     assert!(greedy.resize(MAX_FEEDS + 1).is_err() && greedy.resize(MAX_FEEDS).is_ok());
     assert!(modest.resize(ASSURED_FEEDS + 1).is_err() && modest.resize(ASSURED_FEEDS).is_ok());
     assert!(greedy.resize(MAX_FEEDS).is_ok() && greedy.resize(MAX_FEEDS - 1).is_ok());
     drop(greedy);
-    assert!(modest.resize(MAX_FEEDS).is_ok());
+    assert!(modest.admit(MAX_FEEDS).is_ok() && modest.resize(MAX_FEEDS).is_ok());
 }
 
 fn is_read(unread: &Unread) -> bool {
@@ -163,9 +165,24 @@ async fn the_unread_bytes_of_calls_that_have_ended_hold_up_nothing() {
     let (_, inflow, shed) = budget.open(Instant::now());
     let unread = inflow.unread();
     unread.add(MAX_UNREAD_BYTES);
-    budget.review_unread(&budget.accounts());
     assert!(!is_read(&unread));
-    advance(2 * SETTLED_AFTER).await;
     budget.review_unread(&budget.accounts());
     assert!(is_read(&unread) && !shed.is_cancelled());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_has_not_stalled_while_its_write_waits_for_the_node() {
+    let budget = Budget::new(LIMIT, LIMIT);
+    let (_, inflow, shed) = budget.open(Instant::now());
+    let unread = inflow.unread();
+    let _behind = unread.behind();
+    unread.add(MAX_UNREAD_BYTES);
+    assert!(!is_read(&unread));
+    let is_shed_later = async || {
+        advance(2 * STALLED_AFTER).await;
+        budget.review_unread(&budget.accounts());
+        shed.is_cancelled()
+    };
+    assert!(!unread.excusing(is_shed_later()).await);
+    assert!(is_shed_later().await);
 }

@@ -1,7 +1,8 @@
 //! Counts the bytes that have come off a connection's socket and that no call has read. They lie in HTTP/2's windows.
 //!
 //! A window that has been granted cannot be taken back. So past the node's limit a connection's socket is left unread
-//! until its calls have caught up, and TCP holds the client back. Only a connection whose calls read nothing is closed.
+//! until its calls have caught up, and TCP holds the client back. Only a connection whose calls read nothing, and do not
+//! wait for the node, is closed.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,13 +13,11 @@ use tokio::time::Instant;
 
 use super::{Account, Budget};
 
-pub(super) const MAX_UNREAD_BYTES: usize = 64 << 20;
+pub(super) const MAX_UNREAD_BYTES: usize = 128 << 20;
 /// A connection that has less than this is always read.
 pub(super) const ASSURED_BYTES: usize = 64 << 10;
-/// Calls that have read nothing for this long have stalled. A write may wait 3 s for an election.
+/// Calls that have read nothing for this long have stalled, unless one of them waits for the node.
 pub(super) const STALLED_AFTER: Duration = Duration::from_secs(5);
-/// By this time a call whose bytes have been counted has started.
-pub(super) const SETTLED_AFTER: Duration = Duration::from_secs(1);
 
 /// One connection's unread bytes.
 #[derive(Clone)]
@@ -30,6 +29,8 @@ pub(super) struct Window {
     moved_at: Instant,
     /// How many calls may have something to read.
     behind: usize,
+    /// How many writes wait for the node, and so keep their calls from reading on.
+    excuses: usize,
     /// The task that waits to read the socket.
     paused: Option<Waker>,
 }
@@ -40,6 +41,7 @@ impl Window {
             bytes: 0,
             moved_at: Instant::now(),
             behind: 0,
+            excuses: 0,
             paused: None,
         }
     }
@@ -93,6 +95,21 @@ impl Unread {
         self.0.window.lock().behind += 1;
         Behind(self.0.clone())
     }
+
+    /// Waits for the node's own work on a request. The connection does not count as stalled meanwhile.
+    pub async fn excusing<T>(&self, work: impl Future<Output = T>) -> T {
+        self.0.window.lock().excuses += 1;
+        let _excuse = Excuse(&self.0);
+        work.await
+    }
+}
+
+struct Excuse<'a>(&'a Account);
+
+impl Drop for Excuse<'_> {
+    fn drop(&mut self) {
+        self.0.window.lock().excuses -= 1;
+    }
 }
 
 /// A call that may have something to read.
@@ -110,9 +127,12 @@ impl Budget {
         let (mut unread, mut is_any_paused, mut stalled) = (0, false, Vec::new());
         for account in accounts {
             let mut window = account.window.lock();
+            if window.excuses > 0 {
+                window.moved_at = Instant::now();
+            }
             let still_for = window.moved_at.elapsed();
             // HTTP/2 drops the bytes of a call that has ended, and tells nobody.
-            let is_empty = window.behind == 0 && still_for > SETTLED_AFTER;
+            let is_empty = window.behind == 0;
             window.release(if is_empty { usize::MAX } else { 0 }, self);
             unread += window.bytes;
             is_any_paused |= window.paused.is_some();

@@ -149,6 +149,7 @@ fn a_denial_wins_and_takes_only_the_right_that_it_names() {
         (("bob", Read, Topic, "log"), (Read, Topic, "log"), true),
         (("ann", Alter, Cluster, ""), (Alter, Topic, "log"), true),
         (("ann", Create, Topic, "log"), (Create, Topic, "log"), true),
+        (("ann", Create, Cluster, ""), (Create, Topic, "log"), false),
     ] {
         let denial = denial(denied.0, denied.1, denied.2, denied.3);
         let mut rules = rules(&[&everything, &denial]);

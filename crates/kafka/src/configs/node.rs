@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use kafka_protocol::ResponseError::InvalidRequest;
 use millrace_broker::transactions::TIMEOUTS;
-use millrace_broker::{Resource, Right, SETTINGS, new_defaults};
+use millrace_broker::{Resource, SETTINGS, new_defaults};
 
 use super::ValueType::{self, Boolean, Int, List, Long, Short};
 use super::{Entry, Source, TopicSettings};
@@ -59,7 +59,7 @@ fn topic_defaults(replicas: u32) -> Vec<Entry> {
 
 impl Call {
     pub(super) async fn node_entries(&self, id: &str) -> Result<Vec<Entry>, Refused> {
-        self.require(Right::Describe, Resource::Cluster, "")?;
+        self.require_settings(Resource::Cluster, "")?;
         // Without an id, the client asks for what has been changed for all nodes while they run.
         if id.is_empty() {
             return Ok(Vec::new());
@@ -79,7 +79,7 @@ impl Call {
             false => format!("{}:{port}", host.as_str()),
         };
         let (front, settings) = (&self.client.front, self.settings());
-        let protocol = match (front.broker.needs_login(), front.listener.is_encrypted) {
+        let protocol = match (front.listener.has_sasl, front.listener.is_encrypted) {
             (false, false) => "PLAINTEXT",
             (false, true) => "SSL",
             (true, false) => "SASL_PLAINTEXT",

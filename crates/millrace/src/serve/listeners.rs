@@ -49,7 +49,10 @@ impl Listeners {
             let (flag, address, protocol) = ("--kafka-listen", &endpoint.listen, endpoint.protocol);
             let tls = tls.filter(|_| protocol.tls).cloned();
             let entrance = tls.map_or(Entrance::Plain, |tls| Entrance::Tls(tls, Purpose::Kafka));
-            let may_expose = security.check_exposed(Purpose::Kafka, flag, address);
+            let mut may_expose = security.check_exposed(Purpose::Kafka, flag, address);
+            if !protocol.sasl {
+                may_expose = may_expose.and(security.check_anonymous(address));
+            }
             let socket = Listener::bind(address, flag, entrance, may_expose).await?;
             let (bound, name) = (socket.address, endpoint.name.clone());
             all.kafka_addresses.insert(

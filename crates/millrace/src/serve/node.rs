@@ -50,7 +50,6 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let (dir, node) = (config.data_dir.clone(), config.node);
     let settings = StoreSettings {
         max_shrinking_files: files.shrinking as usize,
-        can_be_salvaged: true,
         ..config.store.clone()
     };
     let opened = spawn_blocking(move || {
@@ -58,6 +57,10 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         Store::open(Arc::new(OsFileSystem), &dir, node, settings)
     });
     let store = opened.await?.map_err(|error| match error.is_damage() {
+        true if error.is_journal_damage() => anyhow!(
+            "{error}; start this node with --join to have it refilled from its cluster. If it has none, restore a backup, or to salvage what is intact, create the empty file {} and start it again",
+            config.data_dir.join("alone").display()
+        ),
         true => anyhow!("{error}; start this node with --join to have it refilled from its cluster, or if it has none, restore a backup"),
         // As text, so that what a running node starts again for is final here.
         false => anyhow!("{error}"),
@@ -164,11 +167,17 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     }
     let watcher = broker.clone();
     parts.spawn(async move { match watcher.watch_cluster().await? {} });
-    parts.spawn(super::peers::serve(
-        peers.connections(peer_connections),
-        cluster.peer_routes(),
-        replication.clone(),
-    ));
+    // Its list of members would pass for a later one, and the nodes of its former cluster would take themselves for removed.
+    if !config.store.can_be_refilled && store.is_to_be_alone()? {
+        drop(peers);
+        tracing::warn!("node {node} answers no peer while a damaged-* folder has the file `alone`");
+    } else {
+        parts.spawn(super::peers::serve(
+            peers.connections(peer_connections),
+            cluster.peer_routes(),
+            replication.clone(),
+        ));
+    }
     let open_replica = replica_opener(
         store.clone(),
         Transfers::new(&replication, config.catch_up_bytes_per_second),

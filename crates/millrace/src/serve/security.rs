@@ -150,7 +150,7 @@ impl Security {
                 "auth.admin.password.file",
                 "allow.unauthenticated",
             ),
-            // SCRAM sends no password, and a listener without logins gives only what `ANONYMOUS` is granted.
+            // SCRAM sends no password.
             Purpose::Kafka => return Ok(()),
             _ if is_encrypted || self.allows_plain_passwords => return Ok(()),
             _ => (
@@ -161,6 +161,16 @@ impl Security {
         };
         Err(Usage(format!(
             "{flag} {address} is not on loopback, and {danger}; set {remedy}, or on a network that you trust, {consent}=true"
+        )))
+    }
+
+    /// Refuses a Kafka listener beyond loopback that has no logins, although the node has.
+    pub fn check_anonymous(&self, address: &str) -> Result<(), Usage> {
+        if self.admin_password.is_none() || self.allows_unauthenticated {
+            return Ok(());
+        }
+        Err(Usage(format!(
+            "--kafka-listen {address} is not on loopback, and anyone who reaches it would have the grants of ANONYMOUS and of *; give it a SASL protocol, or on a network that you trust, set allow.unauthenticated=true"
         )))
     }
 }
@@ -230,6 +240,8 @@ mod tests {
                 lacks,
                 "{settings:?}"
             );
+            let lacks_consent = settings.contains(&&*login) && !settings.contains(&open);
+            assert_eq!(security.check_anonymous("").is_err(), lacks_consent);
         }
     }
 }

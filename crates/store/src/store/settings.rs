@@ -17,8 +17,6 @@ pub struct StoreSettings {
     pub reserve_bytes: Option<u64>,
     /// The node has peers to refill it from, so a folder that may have lost a promise is set aside and not refused.
     pub can_be_refilled: bool,
-    /// The node can salvage from a folder that has its checkpoints, so one whose journal alone is at fault is set aside too.
-    pub can_be_salvaged: bool,
     /// How long deleted bytes may stay in the folder.
     pub erase_within: Duration,
     /// How many removed files may wait, open, for their space to be given back in steps. Any more are freed whole.
@@ -34,7 +32,6 @@ impl Default for StoreSettings {
             checkpoint_log_bytes: 16 << 20,
             reserve_bytes: None,
             can_be_refilled: false,
-            can_be_salvaged: false,
             erase_within: Duration::from_secs(24 * 3600),
             max_shrinking_files: 64,
         }

@@ -102,7 +102,11 @@ impl<'a> Actor<'a> {
         if !join.resume {
             catalog = cluster.latest_catalog().await?;
         }
-        let topics = join.topics.iter().filter_map(|name| catalog.topic(name));
+        let topics = Vec::from_iter(join.topics.iter().filter_map(|name| catalog.topic(name)));
+        if !join.resume {
+            self.feeds
+                .admit(topics.iter().map(|it| it.partitions.len()).sum())?;
+        }
         let ms = |timeout: Duration| timeout.as_millis().try_into().unwrap_or(u32::MAX);
         let address = self.session.caller.address;
         let address = address.filter(|_| cluster.supports(Feature::Level4));
@@ -120,7 +124,7 @@ impl<'a> Actor<'a> {
                 release_timeout_ms: ms(join.processing_timeout),
                 abstains: false,
             }),
-            topics: topics.map(|topic| fact(&topic)).collect(),
+            topics: topics.iter().map(|topic| fact(topic)).collect(),
             max_members: MAX_MEMBERS,
         };
         self.route.propose(command::Kind::Join(command)).await?;

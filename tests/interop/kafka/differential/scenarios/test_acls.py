@@ -222,6 +222,18 @@ def test_a_sequence_of_denials_and_hosts_decides_what_a_user_may_do(both, rng):
 
 
 @pytest.mark.locked
+def test_a_denial_of_describe_configs_hides_the_settings(both):
+    topic, alice = both.topic().Name, f"User:{USER[0]}"
+    things = [(topic, TOPIC), ("kafka-cluster", CLUSTER)]
+    grants = [acl(alice, name, ALL, kind) for name, kind in things]
+    denials = [denial(alice, name, DESCRIBE_CONFIGS, kind) for name, kind in things]
+    asked = [{"ResourceType": 2, "ResourceName": topic}, {"ResourceType": 4, "ResourceName": "1"}]
+    with granted(both, *grants, *denials):
+        answer = both.connect(login=USER).send("DescribeConfigs", 4, Resources=asked)
+        assert errors(answer) == {"TOPIC_AUTHORIZATION_FAILED", "CLUSTER_AUTHORIZATION_FAILED"}
+
+
+@pytest.mark.locked
 def test_a_denial_of_describe_hides_a_topic_that_the_user_may_read(both):
     topic, alice = both.topic().Name, f"User:{USER[0]}"
     with granted(both, acl(alice, topic, READ), denial(alice, topic, DESCRIBE)):
@@ -236,6 +248,7 @@ def test_the_right_to_create_any_topic_is_not_narrowed_by_a_denial_on_one(both):
     for acls, is_allowed in (
         ([acl(*on_cluster), denial(alice, "*", CREATE)], True),
         ([denial(*on_cluster), acl(alice, "*", CREATE)], True),
+        ([denial(*on_cluster), acl(alice, "kafka-cluster", ALL, CLUSTER)], False),
         ([acl(alice, "*", CREATE), denial(alice, "topic-", CREATE, TOPIC, PREFIXED)], False),
     ):
         with granted(both, *acls):

@@ -89,9 +89,11 @@ def test_each_user_of_a_request_is_changed_or_refused(both):
     assert succeeds(alter(both, deletions=map(removal, names[:2])))
 
 
-def test_a_name_that_no_user_can_have_is_refused(both):
+def test_a_credential_that_nobody_could_log_in_with_is_refused(both):
     with both.differing(UNUSABLE_ENTRIES, "'NONE' != 'UNACCEPTABLE_CREDENTIAL'"):
         alter(both, [credential(unique("a b"))])
+    with both.differing(UNUSABLE_ENTRIES, "'NONE' != 'UNACCEPTABLE_CREDENTIAL'"):
+        alter(both, [credential(unique("user")) | {"SaltedPassword": b"short"}])
 
 
 @pytest.mark.locked
