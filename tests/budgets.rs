@@ -235,7 +235,7 @@ async fn a_node_feeds_a_limited_number_of_partitions_and_refuses_only_greedy_mem
             topics: vec![topic.into()],
             ..join_request()
         };
-        let mut member = Member::join(api, join).await;
+        let mut member = Member::try_join(api, join).await?;
         member.try_next().await.map(|_| member)
     };
     let mut members = Vec::new();

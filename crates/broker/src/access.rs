@@ -145,7 +145,7 @@ impl Access {
         if !self.is_denied(right, resource, name) {
             return self.denial(resource, &lack);
         }
-        let remedy = "lift the denial with `millrace acl revoke --deny`";
+        let remedy = "find the denial with `millrace acl list`, and lift it with `millrace acl revoke --deny`";
         self.refusal(resource, &format!("is denied {lack}"), remedy)
     }
 

@@ -342,7 +342,7 @@ impl Cluster {
         });
         match own.decide(&answers)? {
             Next::Wait if self.was_member => Ok(Err(vec![
-                "this node has set a damaged folder aside, and waits for a member of its cluster; start one, and name it in --peers or --join. To read that folder without the cluster, see \"Damage\" in docs/operations.md. To found a new cluster instead, give every node a new, empty --data-dir".into(),
+                "this node has set a damaged folder aside, and waits for a member of its cluster; start one, and name it in --peers or --join. To go on from that damaged-* folder without any other node, create an empty file named `alone` in it, and start this node without --peers or --join. To found a new cluster instead, give every node a new, empty --data-dir".into(),
             ])),
             Next::Wait => {
                 let former = answers.values().filter(|it| it.was_member).map(|it| {

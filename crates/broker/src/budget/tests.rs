@@ -140,7 +140,13 @@ async fn past_the_limit_on_unread_bytes_live_connections_wait_and_stalled_ones_a
         unread.add(bytes);
         (unread.behind(), unread, shed)
     };
-    let all = [MAX_UNREAD_BYTES * 3 / 4, MIB, 16 * MIB, ASSURED_BYTES - 1].map(send);
+    let all = [
+        MAX_UNREAD_BYTES - 16 * MIB,
+        MIB,
+        16 * MIB,
+        ASSURED_BYTES - 1,
+    ]
+    .map(send);
     let [_, _, live, _] = all.each_ref().map(|(_, unread, _)| unread);
     assert_eq!(
         all.each_ref().map(|it| is_read(&it.1)),

@@ -170,7 +170,9 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     // Its list of members would pass for a later one, and the nodes of its former cluster would take themselves for removed.
     if !config.store.can_be_refilled && store.is_to_be_alone()? {
         drop(peers);
-        tracing::warn!("node {node} answers no peer while a damaged-* folder has the file `alone`");
+        tracing::warn!(
+            "node {node} answers no peer while a damaged-* folder has the file `alone`; before you add nodes, delete that file and restart this one"
+        );
     } else {
         parts.spawn(super::peers::serve(
             peers.connections(peer_connections),
