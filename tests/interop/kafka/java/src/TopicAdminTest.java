@@ -6,7 +6,6 @@ import static millrace.interop.Await.awaitTrue;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertTrue;
-import static org.junit.jupiter.api.Assumptions.assumeTrue;
 
 import java.util.List;
 import java.util.Map;
@@ -145,10 +144,15 @@ class TopicAdminTest extends Scenario {
     }
 
     @Test
-    void placingReplicasByHandIsRefused() {
-        assumeTrue(Cluster.IS_MILLRACE);
-        NewTopic placed = new NewTopic(unique("placed"), Map.of(0, List.of(1, 2)));
-        assertFails(InvalidReplicaAssignmentException.class, admin.createTopics(List.of(placed)).all());
+    void replicasArePlacedByHand() throws Exception {
+        String name = unique("placed");
+        NewTopic twice = new NewTopic(name, Map.of(0, List.of(3, 1, 3)));
+        assertFails(InvalidReplicaAssignmentException.class, admin.createTopics(List.of(twice)).all());
+        admin.createTopics(List.of(new NewTopic(name, Map.of(0, List.of(3, 1, 2))))).all().get();
+        awaitEqual("its replicas", List.of(3, 1, 2), () -> {
+            TopicDescription topic = admin.describeTopics(List.of(name)).allTopicNames().get().get(name);
+            return topic.partitions().get(0).replicas().stream().map(node -> node.id()).toList();
+        });
     }
 
     private Future<Void> grow(String topic, int partitions) {
