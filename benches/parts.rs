@@ -93,7 +93,7 @@ fn journal(criterion: &mut Criterion, runtime: &Runtime) {
         let locations = Vec::from_iter((0..64).map(|_| append(&store, &payload)));
         runtime.block_on(store.sync()).unwrap();
         group.bench_function(format!("read 64 from {place}"), |bencher| {
-            bencher.iter(|| runtime.block_on(store.read(&locations)).unwrap());
+            bencher.iter(|| runtime.block_on(store.frames().read(&locations)).unwrap());
         });
     }
 }

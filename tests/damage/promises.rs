@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use millrace_proto::v1::ErrorCode;
 use millrace_record::NodeId;
-use millrace_store::{OsFileSystem, Store, StoreSettings};
+use millrace_store::{OsFileSystem, SparseFiles, Store, StoreSettings};
 
 use super::*;
 
@@ -153,9 +153,9 @@ async fn logs_marker(cluster: &Cluster, id: u32, number: u64) -> Result<bool, St
         .await;
     let (fs, settings) = (Arc::new(OsFileSystem), StoreSettings::default());
     let store = Store::open(fs, copy.path(), NodeId(id), settings).map_err(|it| it.to_string())?;
-    let logs = store.entries_in(1).into_iter();
+    let logs = SparseFiles(&store).entries_in(1).into_iter();
     let entries = logs.flat_map(|(replica, last)| store.entries(replica, 0..last + 1, u64::MAX));
-    let frames = store.read(&Vec::from_iter(entries)).await;
+    let frames = store.frames().read(&Vec::from_iter(entries)).await;
     let frames = frames.map_err(|it| it.to_string())?;
     Ok(frames
         .iter()

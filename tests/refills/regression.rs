@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use millrace_record::NodeId;
-use millrace_store::{OsFileSystem, Store, StoreSettings};
+use millrace_store::{OsFileSystem, SparseFiles, Store, StoreSettings};
 use rustix::process::Signal;
 
 use super::*;
@@ -66,9 +66,9 @@ async fn forget_replica_with(cluster: &Cluster, id: u32, number: u64) {
     let (fs, dir) = (Arc::new(OsFileSystem), cluster.data_dir(id));
     let store = Store::open(fs, &dir, NodeId(id), settings).unwrap();
     let mut forgotten = 0;
-    for (replica, _) in store.entries_in(1) {
+    for (replica, _) in SparseFiles(&store).entries_in(1) {
         let frames = store.entries(replica, 0..u64::MAX, u64::MAX);
-        let frames = store.read(&frames).await.unwrap();
+        let frames = store.frames().read(&frames).await.unwrap();
         let mut payloads = frames.iter().map(|it| String::from_utf8_lossy(&it.payload));
         if payloads.any(|it| it.contains(&marker(number))) {
             store.remove(replica);

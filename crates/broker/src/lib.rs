@@ -1,48 +1,60 @@
-//! The operations that every front offers: it decides who may do what, checks a request once, finds the partition, and bounds what is in flight.
+//! The operations that every front offers: the broker decides who may do what, and passes each call to its service.
 //!
-//! It knows nothing of any client protocol. A front reaches it through an [`Access`] alone. Start there, then `produce`, `reader`, `groups` and `transactions`.
+//! The broker knows no client protocol. A front depends on this crate and on none of the services' crates, so Cargo leaves
+//! it no way round [`Access`]. Start there, then [`Broker`], which builds the services, and `produce`, the path of a write.
 
 mod access;
 mod broker;
-mod budget;
-mod caller;
-mod compaction;
-mod error;
-mod gather;
-pub mod groups;
-mod leftovers;
-mod logins;
 mod monitor;
-mod offsets;
-mod packing;
 mod produce;
-mod reader;
 mod recovery;
-mod resizing;
-mod retention;
-mod room;
-pub mod transactions;
 
-pub use access::{Access, Contact, Placement, Revocation};
-pub use broker::{Broker, BrokerSettings, PartitionState, TopicName};
-pub use budget::{
-    Arriving, Behind, Budget, Inflow, OpenCall, Outflow, PROVEN_BYTES, Unread, Unsent,
+pub use access::{
+    Access, ClusterApi, Contact, GroupsApi, Placement, RecordsApi, TopicsApi, TransactionsApi,
+    UsersApi,
 };
-pub use caller::{Caller, Pulse};
-pub use error::{Error, ErrorKind};
-pub use gather::{Gathered, Quota, Wanted};
-pub use logins::{LOGIN_TIMEOUT, MIN_PASSWORD_CHARACTERS, Scram};
+pub use broker::{Broker, BrokerSettings};
+pub use millrace_auth::{
+    Authenticator, LOGIN_TIMEOUT, MIN_PASSWORD_CHARACTERS, Principal, Revocation, Scram,
+};
+pub use millrace_budget::{
+    Arriving, Behind, Budget, Caller, Inflow, OpenCall, Outflow, PROVEN_BYTES, Pulse, Unread,
+    Unsent,
+};
 pub use millrace_cluster::{
-    Assignment, Catalog, Grant, NewTopic, NodeStatus, Resource, Right, SETTINGS, Setting,
-    SettingKind, Status, Topic, User, check_name, new_defaults, read_settings, setting_name,
+    Assignment, Grant, NewTopic, NodeStatus, Resource, Right, SETTINGS, Setting, SettingKind,
+    Status, Topic, User, check_name, new_defaults, read_settings, setting_name,
 };
+pub use millrace_error::{Error, ErrorKind};
 pub use millrace_partition::{Found, Isolation, ProducerState};
 pub use millrace_replication::Leader;
 pub use millrace_security::{Hash, Verifier};
+pub use millrace_topics::{
+    Fetched, Gathered, NextRecord, Override, PartitionState, Portion, Quota, Reader, Target,
+    TopicName, Wanted, record_size,
+};
 pub use monitor::{History, Load};
-pub use offsets::Target;
-pub use packing::{Records, record_size};
-pub use produce::{BatchResult, KafkaWrite, Lineup, Payload, Pipelining, Write, Written};
-pub use reader::{Fetched, Portion, Reader};
+pub use produce::{BatchResult, KafkaWrite, Lineup, Payload, Pipelining, Records, Write, Written};
 pub use recovery::resumption;
-pub use resizing::Override;
+
+/// What the operations on groups take and return.
+pub mod groups {
+    pub use millrace_coordinator::pack;
+    pub use millrace_coordinator::wire::{
+        Assignor, Claim, ClassicMember, Description, PartitionRun, Phase, Protocol, Refusal, Round,
+        Stage,
+    };
+    pub use millrace_groups::{
+        Entered, Entrant, Event, Failure, GroupDescription, GroupMember, GroupOffset, GroupOffsets,
+        Heartbeat, Join, Lag, Listing, MAX_METADATA_BYTES, Place, Progress, QUEUED_EVENTS, Request,
+        Standing, TopicPartition,
+    };
+}
+
+/// What the operations on transactions take and return.
+pub mod transactions {
+    pub use millrace_coordinator::wire::Share;
+    pub use millrace_transactions::{
+        Committer, Holder, Holdup, Opener, Origin, Phase, Protocol, TIMEOUTS, Transaction,
+    };
+}

@@ -8,18 +8,19 @@ mod topic_lags;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::convert::Infallible;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use millrace_cluster::{Catalog, ClusterHealth, MetadataClient};
+use millrace_groups::Shards;
 use millrace_metrics::METRICS;
+use millrace_pacing::next_tick;
 use millrace_record::{NodeId, now_ms};
-use millrace_replication::next_tick;
+use millrace_topics::{Partitions, Traffic};
 use parking_lot::Mutex;
 use prost::Message;
 
 use self::topic_lags::{LagSample, TopicLags};
-use crate::{Broker, Catalog, Error};
 
 const TICK: Duration = Duration::from_secs(1);
 const LOAD_KEPT_MS: i64 = 5 * 60_000;
@@ -65,9 +66,7 @@ struct Report {
 }
 
 #[derive(Default)]
-pub struct Monitor {
-    /// Records written, bytes written and bytes read, since the last tick.
-    traffic: [AtomicU64; 3],
+pub struct Samples {
     own_lags: Mutex<BTreeMap<String, TopicLags>>,
     /// For those of its groups that have any.
     own_removed_unread: Mutex<BTreeMap<String, u64>>,
@@ -83,24 +82,7 @@ fn note<T>(history: &mut History<T>, now: i64, sample: T, kept_ms: i64) {
     history.push_back((now, sample));
 }
 
-impl Monitor {
-    pub fn count_write(&self, topic: &str, records: u64, bytes: u64) {
-        self.traffic[0].fetch_add(records, Relaxed);
-        self.traffic[1].fetch_add(bytes, Relaxed);
-        METRICS.topics.count(topic, |it| {
-            it.produced_records.inc_by(records);
-            it.produced_bytes.inc_by(bytes);
-        });
-    }
-
-    pub fn count_read(&self, topic: &str, bytes: u64, took: Duration) {
-        self.traffic[2].fetch_add(bytes, Relaxed);
-        METRICS
-            .topics
-            .count(topic, |it| it.fetched_bytes.inc_by(bytes));
-        METRICS.read_seconds.observe(took.as_secs_f64());
-    }
-
+impl Samples {
     pub fn load_history(&self) -> History<Load> {
         self.loads.lock().clone()
     }
@@ -120,15 +102,13 @@ impl Monitor {
         samples.map(|(at, sample)| (at, total(sample))).collect()
     }
 
-    fn report(&self, elapsed: Duration) -> Report {
-        let rate = |count: &AtomicU64| {
-            (count.swap(0, Relaxed) as f64 / elapsed.as_secs_f64()).round() as u64
-        };
+    fn report(&self, traffic: [u64; 3], elapsed: Duration) -> Report {
+        let rate = |count: u64| (count as f64 / elapsed.as_secs_f64()).round() as u64;
         let [
             written_records_per_second,
             written_bytes_per_second,
             read_bytes_per_second,
-        ] = self.traffic.each_ref().map(rate);
+        ] = traffic.map(rate);
         let load = Load {
             written_records_per_second,
             written_bytes_per_second,
@@ -155,19 +135,16 @@ impl Monitor {
         };
         for mut report in reports {
             let load = report.load.unwrap_or_default();
-            for (sum, more) in [
-                (
-                    &mut total.written_records_per_second,
-                    load.written_records_per_second,
-                ),
-                (
-                    &mut total.written_bytes_per_second,
-                    load.written_bytes_per_second,
-                ),
-                (&mut total.read_bytes_per_second, load.read_bytes_per_second),
-            ] {
-                *sum = sum.saturating_add(more);
-            }
+            let add = |sum: &mut u64, more| *sum = sum.saturating_add(more);
+            add(
+                &mut total.written_records_per_second,
+                load.written_records_per_second,
+            );
+            add(
+                &mut total.written_bytes_per_second,
+                load.written_bytes_per_second,
+            );
+            add(&mut total.read_bytes_per_second, load.read_bytes_per_second);
             for (group, lag) in report.lags {
                 let measured = report.topic_lags.remove(&group);
                 let history = lags.entry(group).or_default();
@@ -183,34 +160,39 @@ impl Monitor {
     }
 }
 
-impl Broker {
+/// Measures this node, and remembers what every node has measured.
+pub struct Monitor {
+    pub(crate) metadata: Arc<MetadataClient>,
+    pub(crate) partitions: Arc<Partitions>,
+    pub(crate) shards: Arc<Shards>,
+    pub(crate) health: Arc<ClusterHealth>,
+    pub(crate) traffic: Arc<Traffic>,
+    pub(crate) samples: Samples,
+}
+
+impl Monitor {
     /// Measures and remembers, for as long as the node runs.
-    pub async fn watch_cluster(&self) -> Result<Infallible, Error> {
-        self.cluster.joined().await;
-        let catalog = self.cluster.catalog().await?;
+    pub async fn run(self: Arc<Self>) -> Infallible {
+        let catalog = self.metadata.joined().await;
         tokio::select! {
-            never = self.exchange_reports(catalog) => Ok(never),
-            never = self.measure_lags(catalog) => Ok(never),
+            never = self.exchange_reports(catalog) => never,
+            never = self.measure_lags(catalog) => never,
         }
     }
 
-    async fn exchange_reports(&self, catalog: Catalog<'_>) -> Infallible {
+    async fn exchange_reports(&self, catalog: &Catalog) -> Infallible {
         let (mut since, mut version) = (Instant::now(), 0);
         loop {
             next_tick(TICK).await;
-            let report = self
-                .monitor
-                .report(std::mem::replace(&mut since, Instant::now()).elapsed());
-            self.cluster
-                .replication()
+            let elapsed = std::mem::replace(&mut since, Instant::now()).elapsed();
+            let report = self.samples.report(self.traffic.take(), elapsed);
+            self.metadata
+                .replication
+                .peers()
                 .publish(report.encode_to_vec().into());
-            self.monitor.remember(
-                now_ms(),
-                catalog
-                    .nodes()
-                    .into_iter()
-                    .filter_map(|node| self.report_of(node)),
-            );
+            let nodes = catalog.nodes().into_iter();
+            let reports = nodes.filter_map(|node| self.report_of(node));
+            self.samples.remember(now_ms(), reports);
             if std::mem::replace(&mut version, catalog.version()) != version {
                 METRICS.topics.retain(|name| catalog.topic(name).is_some());
             }
@@ -218,7 +200,7 @@ impl Broker {
     }
 
     fn report_of(&self, node: NodeId) -> Option<Report> {
-        Report::decode(self.cluster.replication().report(node)?).ok()
+        Report::decode(self.metadata.replication.peers().report(node)?).ok()
     }
 
     pub(crate) fn load(&self, node: NodeId) -> Option<Load> {
@@ -227,8 +209,10 @@ impl Broker {
 
     /// Brings up to date the metrics that nothing counts into, and shows them all.
     pub(crate) async fn metrics(&self) -> String {
-        METRICS.ready.set(self.readiness().await.is_ok().into());
-        let census = self.cluster.census();
+        METRICS
+            .ready
+            .set(self.health.readiness().await.is_ok().into());
+        let census = self.health.census();
         for (gauge, count) in [
             (&METRICS.nodes_up, census.nodes_up),
             (&METRICS.nodes_down, census.nodes_down),
@@ -244,7 +228,7 @@ impl Broker {
             gauge.set(count.into());
         }
         // Held to the end, so that another scrape does not find the series gone.
-        let lags = self.monitor.own_lags.lock();
+        let lags = self.samples.own_lags.lock();
         METRICS.group_lag.reset();
         lags.iter().for_each(|(group, lag)| {
             METRICS
@@ -253,7 +237,7 @@ impl Broker {
                 .set(lag.total() as i64)
         });
         METRICS.group_removed_unread.reset();
-        for (group, &count) in &*self.monitor.own_removed_unread.lock() {
+        for (group, &count) in &*self.samples.own_removed_unread.lock() {
             let gauge = METRICS.group_removed_unread.with_label_values(&[group]);
             gauge.set(count as i64);
         }

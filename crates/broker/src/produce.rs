@@ -4,24 +4,30 @@
 
 mod admission;
 mod lineup;
+mod packing;
 mod record_rules;
 mod rerouting;
+mod room;
 mod round;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use millrace_cluster::{Feature, Topic};
+use millrace_cluster::Freshness::Latest;
+use millrace_cluster::{Feature, Layouts, MetadataClient, ProducerIds, Topic};
+use millrace_error::Error;
 use millrace_metrics::METRICS;
 use millrace_partition::{Chooser, Numbering};
 use millrace_record::{Fingerprint, Offset, ProducerStamp};
+use millrace_topics::{CpuPool, Partitions, TopicName, Traffic};
+use millrace_transactions::Transactions;
 
 pub use self::lineup::Lineup;
-
-use crate::packing::Share;
+pub use self::packing::Records;
+use self::packing::{Rotation, Share};
+pub use self::room::Room;
 use crate::transactions::Protocol;
-use crate::{Broker, Error, Records, TopicName};
 
 /// What a batch in flight costs beyond its bytes, so that their number is bounded too.
 const BATCH_OVERHEAD_BYTES: usize = 2 << 10;
@@ -45,7 +51,7 @@ pub struct Write {
 
 /// What a Kafka client asks of a write.
 ///
-/// Such a write must have had its [turn](Broker::turn_to_write), and waits for room until its caller gives up. Its
+/// Such a write must have had its [turn](crate::Broker::turn_to_write), and waits for room until its caller gives up. Its
 /// producer's sequences belong to the topic's name, and go on when that is deleted and created again.
 #[derive(Clone, Copy, Debug)]
 pub struct KafkaWrite {
@@ -116,7 +122,21 @@ struct Terms {
     fingerprint: Option<Fingerprint>,
 }
 
-impl Broker {
+/// Appends records for every front.
+pub struct Appender {
+    pub(crate) metadata: Arc<MetadataClient>,
+    pub(crate) partitions: Arc<Partitions>,
+    pub(crate) layouts: Arc<Layouts>,
+    pub(crate) producer_ids: Arc<ProducerIds>,
+    pub(crate) transactions: Arc<Transactions>,
+    pub(crate) traffic: Arc<Traffic>,
+    pub(crate) cpu: CpuPool,
+    pub(crate) room: Room,
+    pub(crate) rotation: Rotation,
+    pub(crate) max_decompressed_bytes: usize,
+}
+
+impl Appender {
     /// Resolves once the write has its place in each partition's order, to a future of its outcome.
     ///
     /// It waits while the node has no room. After an error nothing was stored.
@@ -141,10 +161,7 @@ impl Broker {
                 "the request is empty; give it records or batches",
             ));
         }
-        let contact = self.cluster.contact();
-        contact
-            .check_side_for_writes()
-            .map_err(Error::unavailable)?;
+        self.metadata.check_writes()?;
         if let Some(lineup) = &write.lineup {
             lineup.is_moving().await;
         }
@@ -155,11 +172,12 @@ impl Broker {
         let (last_partition, given_epoch) =
             (last_partition.unwrap_or(0), write.layout_epoch.unwrap_or(0));
         let mut topic = self
+            .partitions
             .topic(&write.topic, last_partition, given_epoch)
             .await?;
         if given_epoch == 0 && last_partition >= topic.partition_count() && write.kafka.is_none() {
             // It may have grown again a moment ago.
-            let latest = self.cluster.latest_catalog().await?.topic_by_id(topic.id);
+            let latest = self.metadata.catalog(Latest).await?.topic_by_id(topic.id);
             topic = latest.unwrap_or(topic);
         }
         let (terms, layout_epoch) = self.terms(&topic, &write, pipelining)?;
@@ -183,14 +201,20 @@ impl Broker {
         let round = self
             .place(&topic, layout_epoch, shares, &terms, turn.as_ref())
             .await?;
-        let broker = self.clone();
+        let appender = self.clone();
         Ok(async move {
             let round = round.await;
             let mut results = match round.refused.is_empty() {
                 true => round.results,
                 false => {
-                    Box::pin(broker.reroute(&mut topic, layout_epoch, round, &terms, turn.as_ref()))
-                        .await
+                    Box::pin(appender.reroute(
+                        &mut topic,
+                        layout_epoch,
+                        round,
+                        &terms,
+                        turn.as_ref(),
+                    ))
+                    .await
                 }
             };
             drop(turn);
@@ -201,13 +225,11 @@ impl Broker {
                 match result {
                     Ok(_) => METRICS.write_seconds.observe(taken.elapsed().as_secs_f64()),
                     Err(error) => {
-                        let counter = if error.outcome_unknown() {
-                            &METRICS.unconfirmed_writes
-                        } else {
-                            &METRICS.refused_writes
-                        };
-                        counter.inc();
-                        *error = error.clone().about(&topic, *partition);
+                        match error.outcome_unknown() {
+                            true => METRICS.unconfirmed_writes.inc(),
+                            false => METRICS.refused_writes.inc(),
+                        }
+                        *error = error.clone().about(&topic.name, *partition);
                     }
                 }
             }
@@ -267,30 +289,29 @@ impl Broker {
         let (transaction, append_time_ms) = (
             write.transaction.clone(),
             topic
+                .config
                 .stamps_append_time()
-                .then(|| self.cluster.replication().clock().now_ms()),
+                .then(|| self.metadata.replication.clock().now_ms()),
         );
         let has_own_timestamps =
             matches!(&write.payload, Payload::Records(it) if it.has_own_timestamps);
-        let is_checked = self.cluster.supports(Feature::Level4);
+        let is_checked = self.metadata.supports(Feature::Level4);
         let fingerprint =
             (is_checked && write.kafka.is_none()).then(|| Fingerprint::new(has_own_timestamps));
         let wants_copies = is_checked && write.kafka.is_none_or(|it| it.acks_all);
-        Ok((
-            Terms {
-                timeout: write.kafka.map(|it| it.timeout),
-                wants_copies,
-                is_checked,
-                fingerprint,
-                numbering,
-                chooser,
-                transaction,
-                pipelining,
-                append_time_ms,
-                producer,
-            },
-            topic.era(layout_epoch).1,
-        ))
+        let terms = Terms {
+            timeout: write.kafka.map(|it| it.timeout),
+            wants_copies,
+            is_checked,
+            fingerprint,
+            numbering,
+            chooser,
+            transaction,
+            pipelining,
+            append_time_ms,
+            producer,
+        };
+        Ok((terms, topic.era(layout_epoch).1))
     }
 }
 

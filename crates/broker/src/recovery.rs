@@ -4,38 +4,36 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
-use millrace_cluster::{Feature, Lost, PartitionLoss};
+use millrace_cluster::Freshness::Local;
+use millrace_cluster::{Feature, Lost, NodeAdmin, PartitionLoss};
 use millrace_coordinator::Shard;
 use millrace_coordinator::wire::command::Kind;
 use millrace_coordinator::wire::transact::Step;
+use millrace_error::Error;
+use millrace_groups::Shards;
 use millrace_partition::Seal;
 use millrace_record::{NodeId, is_planted};
 
-use crate::groups::Route;
-use crate::{Broker, Error};
-
-impl Broker {
-    /// Goes on without the `gone` nodes, and returns how many Raft groups have been restarted.
-    pub(crate) async fn recover(&self, gone: &BTreeSet<NodeId>) -> Result<u32, Error> {
-        let recovered = self.cluster.recover(gone, resumption).await?;
-        if is_planted("cut-short-recovery") {
-            return Err(Error::stopping());
-        }
-        if recovered.may_lack_records && self.cluster.supports(Feature::Level4) {
-            let shards = self.cluster.catalog().await?.shards();
-            let aborts = shards.into_iter().map(|plan| async move {
-                let route = Route {
-                    broker: self,
-                    group: "",
-                    plan,
-                };
-                route.propose(Kind::upkeep(Step::AbortAll(true))).await
-            });
-            try_join_all(aborts).await?;
-        }
-        self.cluster.finish_recovery().await?;
-        Ok(recovered.restarted)
+/// Goes on without the `gone` nodes, and returns how many Raft groups have been restarted.
+pub async fn recover(
+    nodes: &NodeAdmin,
+    shards: &Shards,
+    gone: &BTreeSet<NodeId>,
+) -> Result<u32, Error> {
+    let recovered = nodes.recover(gone, resumption).await?;
+    if is_planted("cut-short-recovery") {
+        return Err(Error::stopping());
     }
+    if recovered.may_lack_records && shards.metadata.supports(Feature::Level4) {
+        let plans = shards.metadata.catalog(Local).await?.shards();
+        let aborts = plans.into_iter().map(|plan| async move {
+            let route = shards.route_in(plan, "");
+            route.propose(Kind::upkeep(Step::AbortAll(true))).await
+        });
+        try_join_all(aborts).await?;
+    }
+    nodes.finish_recovery().await?;
+    Ok(recovered.restarted)
 }
 
 /// The command that a Raft group applies in place of what it has lost.

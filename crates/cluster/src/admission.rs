@@ -1,62 +1,43 @@
 //! Lets a node into a running cluster: a new one, or one that has come back with an empty folder.
 
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::sync::Arc;
 
+use millrace_error::Error;
 use millrace_record::NodeId;
-use millrace_replication::GroupPlan;
-use millrace_store::ReplicaId;
+use millrace_replication::{GroupPlan, GroupRecovery, Replication};
 use prost::Message;
-use tokio::time::timeout;
-use tonic::{Code, Status};
+use tonic::Status;
 
-use crate::machine::Metadata;
+use crate::Freshness::{Current, Local};
+use crate::discovery::Discovery;
+use crate::member_key::membership;
 use crate::refill::{has_survivor, is_alone_on};
 use crate::state::State;
 use crate::wire::command::Kind;
+use crate::wire::founding_service_server::FoundingService;
 use crate::wire::{
-    Admission, AwaitedReplicas, Command, Contact, IntroduceRequest, NodeRecord, Refusal,
+    Admission, AwaitedReplicas, Command, IntroduceRequest, Introduction, NodeRecord, Refusal,
     ReplaceNode,
 };
-use crate::{Cluster, ClusterError, Feature, JoinError};
+use crate::{Catalog, Feature, MetadataClient};
 
 const MAX_NODES: usize = 256;
-/// Enough for a peer to wait out an election.
-const LISTING_TIMEOUT: Duration = Duration::from_secs(10);
 
-impl Cluster {
-    /// Asks the node at `address` to let this one in. The inner error says why it cannot yet.
-    pub(crate) async fn apply_at(
-        &self,
-        address: &str,
-    ) -> Result<Result<Admission, String>, JoinError> {
-        let Some(mut member) = self.connect(address).await else {
-            return Ok(Err(format!(
-                "nothing answers at {address}; give --join the peer address of a member that is running"
-            )));
-        };
-        let refused = |why| {
-            Err(JoinError::Refused {
-                address: address.into(),
-                why,
-            })
-        };
-        match member.admit(self.own_record()).await {
-            Ok(admission) => Ok(Ok(admission.into_inner())),
-            Err(status) => match status.code() {
-                Code::FailedPrecondition => refused(status.message().into()),
-                Code::Unimplemented => {
-                    refused("that is not a peer address; give a node's --peer-listen".into())
-                }
-                _ => Ok(Err(status.message().into())),
-            },
-        }
-    }
+/// Answers the nodes that ask to join.
+pub struct Admissions {
+    pub metadata: Arc<MetadataClient>,
+    pub replication: Arc<Replication>,
+    pub discovery: Arc<Discovery>,
+}
 
-    pub(crate) async fn admit(&self, record: NodeRecord) -> Result<Admission, Status> {
-        let later = |error: ClusterError| Status::unavailable(error.to_string());
+impl Admissions {
+    async fn admit_node(&self, record: NodeRecord) -> Result<Admission, Status> {
+        let later = |error: Error| Status::unavailable(error.to_string());
         let (node, address) = (NodeId(record.id), &record.peer_address);
         if self
+            .metadata
+            .node
             .settings
             .peer_address
             .parse()
@@ -67,6 +48,8 @@ impl Cluster {
             ));
         }
         if self
+            .discovery
+            .dialer
             .ask(address, IntroduceRequest::default())
             .await
             .is_none_or(|it| (it.node, &it.incarnation) != (record.id, &record.incarnation))
@@ -75,12 +58,13 @@ impl Cluster {
                 "the cluster cannot reach this node at {address}; check --peer-listen and --peer-advertise"
             )));
         }
-        let metadata = self.metadata().await.map_err(later)?;
-        self.admit_partner(metadata, &record).await?;
-        self.current().await.map_err(later)?;
-        self.check_dispensable(metadata, &record).await?;
+        let catalog = self.metadata.catalog(Local).await.map_err(later)?;
+        self.admit_partner(catalog, &record).await?;
+        self.metadata.catalog(Current).await.map_err(later)?;
+        self.check_dispensable(catalog, &record).await?;
         match self
-            .change(self.admission_of(record.clone()))
+            .metadata
+            .change(admission_of(&self.metadata, record.clone()))
             .await
             .map_err(later)?
         {
@@ -96,8 +80,14 @@ impl Cluster {
                 )));
             }
         }
-        let is_guarded = !self.membership().has_earlier_release;
-        let state = self.current().await.map_err(later)?.state.read();
+        let is_guarded = !membership(&self.metadata).has_earlier_release;
+        let state = self
+            .metadata
+            .catalog(Current)
+            .await
+            .map_err(later)?
+            .state
+            .read();
         let is_admitted = state
             .nodes
             .get(&node)
@@ -105,37 +95,26 @@ impl Cluster {
         let replica = state.metadata.replica_on(node).filter(|_| is_admitted);
         Ok(Admission {
             is_guarded,
-            founding: self.founding().cloned(),
-            roster: Some(self.adopt(state.roster())),
+            founding: self.metadata.node.founding().cloned(),
+            roster: Some(self.discovery.adopt(state.roster())),
             replica: replica
                 .ok_or_else(|| Status::unavailable("another node has just joined under this id"))?
                 .0,
         })
     }
 
-    /// The command that lets a node in.
-    pub(crate) fn admission_of(&self, record: NodeRecord) -> Kind {
-        match self.supports(Feature::Level4) {
-            true => Kind::ReplaceNode(ReplaceNode {
-                seen: self.replication.last_seen(NodeId(record.id)).to_vec(),
-                node: Some(record),
-            }),
-            false => Kind::AdmitNode(record),
-        }
-    }
-
     /// Fails unless every Raft group can do without the node's earlier folder, which may only be unmounted.
     async fn check_dispensable(
         &self,
-        metadata: &Metadata,
+        catalog: &Catalog,
         record: &NodeRecord,
     ) -> Result<(), Status> {
         let (node, held) = (
             NodeId(record.id),
-            self.check_vacancy(&metadata.state.read(), record)?,
+            self.check_vacancy(&catalog.state.read(), record)?,
         );
         for (plan, name) in held {
-            let can_be_refilled = self.supports(Feature::Level4)
+            let can_be_refilled = self.metadata.supports(Feature::Level4)
                 && (is_alone_on(&plan, node) || has_survivor(&self.replication, &plan, node));
             if !can_be_refilled && !self.replication.is_led(plan.id).await {
                 return Err(Status::unavailable(format!(
@@ -147,26 +126,28 @@ impl Cluster {
     }
 
     /// In a cluster of two the metadata has no majority without the earlier folder, but this node has every commit.
-    async fn admit_partner(&self, metadata: &Metadata, record: &NodeRecord) -> Result<(), Status> {
-        let (plan, node) = (metadata.plan(), NodeId(record.id));
+    async fn admit_partner(&self, catalog: &Catalog, record: &NodeRecord) -> Result<(), Status> {
+        let (plan, node) = (catalog.plan(), NodeId(record.id));
         let is_partner = plan.members.len() == 2 && plan.replica_on(node).is_some();
-        let is_known = metadata.state.read().roster().lists(&record.incarnation);
-        if is_partner && !is_known && self.supports(Feature::Level4) {
-            self.check_dispensable(metadata, record).await?;
+        let is_known = catalog.state.read().roster().lists(&record.incarnation);
+        if is_partner && !is_known && self.metadata.supports(Feature::Level4) {
+            self.check_dispensable(catalog, record).await?;
             let (lost, own): (Vec<_>, Vec<_>) = plan.holders().partition(|it| it.node == node);
-            let kind = Some(self.admission_of(record.clone()));
+            let kind = Some(admission_of(&self.metadata, record.clone()));
             let command = Command { kind }.encode_to_vec().into();
             // If it fails, the metadata is found to have no leader.
-            _ = self.replication.outlive(&own, &lost, Some(command)).await;
+            _ = GroupRecovery(&self.replication)
+                .outlive(&own, &lost, Some(command))
+                .await;
         }
         Ok(())
     }
 
     /// The lost replicas of a node that nothing but its earlier folder can make up for.
-    pub(crate) async fn awaited_from(&self, node: NodeId) -> Result<AwaitedReplicas, Status> {
-        let metadata = self.current().await;
-        let metadata = metadata.map_err(|error| Status::unavailable(error.to_string()))?;
-        let state = metadata.state.read();
+    async fn awaited_from(&self, node: NodeId) -> Result<AwaitedReplicas, Status> {
+        let catalog = self.metadata.catalog(Current).await;
+        let catalog = catalog.map_err(|error| Status::unavailable(error.to_string()))?;
+        let state = catalog.state.read();
         let plans = state.moving.iter().filter_map(|&id| state.plan(id));
         let lost = plans
             .filter(|it| it.is_stranded())
@@ -175,25 +156,6 @@ impl Cluster {
         Ok(AwaitedReplicas {
             replicas: own.map(|it| it.member.replica.0).collect(),
         })
-    }
-
-    /// Has a folder that another has replaced set aside, if the cluster waits for any of its replicas. The node then
-    /// starts again, and salvages those. Otherwise this resolves.
-    pub(crate) async fn offer_last_copies(&self) {
-        let answer = async |contact: &Contact| {
-            let mut peer = self.connect(&contact.peer_address).await?;
-            let call = timeout(LISTING_TIMEOUT, peer.list_awaited(self.own_record()));
-            Some(call.await.ok()?.ok()?.into_inner().replicas)
-        };
-        let mut others = self.roster.lock().nodes.clone();
-        others.remove(&self.replication.node().0);
-        for contact in others.values() {
-            let mut awaited = answer(contact).await.into_iter().flatten();
-            if awaited.any(|id| self.store.log(ReplicaId(id)).last.is_some()) {
-                self.store.supersede();
-                return std::future::pending().await;
-            }
-        }
     }
 
     /// Returns the Raft groups that would lose a replica, each with words for it.
@@ -220,5 +182,47 @@ impl Cluster {
             }
             _ => Ok(Vec::new()),
         }
+    }
+}
+
+#[tonic::async_trait]
+impl FoundingService for Admissions {
+    async fn introduce(
+        &self,
+        call: tonic::Request<IntroduceRequest>,
+    ) -> Result<tonic::Response<Introduction>, Status> {
+        self.discovery.hear_call(call.into_inner());
+        Ok(tonic::Response::new(self.discovery.introduction()))
+    }
+
+    async fn admit(
+        &self,
+        call: tonic::Request<NodeRecord>,
+    ) -> Result<tonic::Response<Admission>, Status> {
+        let admitted = self.admit_node(call.into_inner()).await;
+        admitted.map(tonic::Response::new)
+    }
+
+    async fn list_awaited(
+        &self,
+        call: tonic::Request<NodeRecord>,
+    ) -> Result<tonic::Response<AwaitedReplicas>, Status> {
+        let awaited = self.awaited_from(NodeId(call.into_inner().id)).await;
+        awaited.map(tonic::Response::new)
+    }
+}
+
+/// The command that lets a node in.
+pub fn admission_of(metadata: &MetadataClient, record: NodeRecord) -> Kind {
+    match metadata.supports(Feature::Level4) {
+        true => Kind::ReplaceNode(ReplaceNode {
+            seen: metadata
+                .replication
+                .peers()
+                .last_seen(NodeId(record.id))
+                .to_vec(),
+            node: Some(record),
+        }),
+        false => Kind::AdmitNode(record),
     }
 }

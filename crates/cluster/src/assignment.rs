@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use millrace_error::Error;
 use millrace_record::NodeId;
 
+use crate::Feature;
 use crate::state::State;
 use crate::wire::Placement;
-use crate::{ClusterError, Feature};
 
 /// The nodes of each new partition, preferred leader first. Empty if the cluster is to choose them.
 #[derive(Clone, Debug, Default)]
@@ -30,10 +31,10 @@ impl Assignment {
         state: &State,
         replicas: usize,
         is_fit: impl Fn(NodeId) -> bool,
-    ) -> Result<Vec<Placement>, ClusterError> {
+    ) -> Result<Vec<Placement>, Error> {
         let place = |(turn, given): (usize, &Vec<NodeId>)| {
             if let Some(fault) = self.fault_of(given, state, &is_fit) {
-                return Err(ClusterError::Invalid(fault));
+                return Err(Error::invalid(fault));
             }
             let others = state.nodes.keys().copied();
             let others = others.filter(|it| state.takes_replicas(*it) && !given.contains(it));
@@ -63,7 +64,7 @@ impl Assignment {
                 "node {node} is not in the cluster, or is leaving it; see `millrace cluster status`"
             ));
         }
-        let fault = if !Feature::Level4.is_in(state) {
+        let fault = if !state.supports(Feature::Level4) {
             "some nodes run a release that would move these replicas; upgrade them first"
         } else if Some(nodes.len() as u32) != self.replica_count() {
             "the partitions have different numbers of replicas; give each the same"

@@ -1,50 +1,104 @@
-//! Look-ups in this node's copy of the metadata, for callers that make many.
+//! This node's replica of the metadata, and look-ups in it.
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use boot_time::Instant;
+use bytes::Bytes;
 use millrace_record::{NodeId, TopicId, partition_for_key};
-use millrace_replication::GroupPlan;
+use millrace_replication::{Committed, GroupPlan, StateKeys, StateMachine, Unreadable};
+use millrace_store::{Changes, Space};
+use parking_lot::RwLock;
+use prost::Message;
+use tokio::sync::{Notify, watch};
 
-use crate::machine::Metadata;
-use crate::{Cluster, ClusterError, Topic};
+use crate::Topic;
+use crate::state::State;
+use crate::wire::{Command, Founding};
 
 /// This node's copy of the metadata. It only ever moves forward.
-#[derive(Clone, Copy)]
-pub struct Catalog<'a>(&'a Metadata);
+pub struct Catalog {
+    pub(crate) state: RwLock<State>,
+    /// Wakes the reconciler.
+    pub(crate) changed: Notify,
+    /// Changes when a user or a grant does.
+    pub(crate) rules_changed: watch::Sender<()>,
+    pub(crate) version: watch::Sender<u64>,
+}
 
-impl Catalog<'_> {
-    /// Rises after every change.
-    pub fn version(&self) -> u64 {
-        self.0.version()
+/// What has become of a topic that another Raft group knows by its name and [serial](Topic::serial).
+pub enum Resolved {
+    /// The topic exists.
+    Found(Arc<Topic>),
+    /// The topic has been deleted, though another may have its name.
+    Deleted,
+    /// This copy of the metadata is from before the topic was created.
+    NotYetSeen,
+}
+
+impl Resolved {
+    /// The topic, if it exists.
+    pub fn found(self) -> Option<Arc<Topic>> {
+        match self {
+            Self::Found(topic) => Some(topic),
+            Self::Deleted | Self::NotYetSeen => None,
+        }
+    }
+}
+
+impl Catalog {
+    pub(crate) fn new(founding: &Founding) -> Self {
+        Self {
+            state: RwLock::new(State::founded(founding)),
+            changed: Notify::new(),
+            rules_changed: watch::Sender::new(()),
+            version: watch::Sender::new(0),
+        }
     }
 
-    /// Resolves once it is past this version.
+    pub(crate) fn plan(&self) -> GroupPlan {
+        self.state.read().metadata.clone()
+    }
+
+    fn announce(&self) {
+        self.version.send_modify(|version| *version += 1);
+        self.changed.notify_one();
+    }
+
+    /// Rises after every change.
+    pub fn version(&self) -> u64 {
+        *self.version.borrow()
+    }
+
+    /// Resolves once the copy is past this version.
     pub async fn passes(&self, version: u64) {
-        drop(
-            self.0
-                .version
-                .subscribe()
-                .wait_for(|&now| now > version)
-                .await,
-        );
+        let mut versions = self.version.subscribe();
+        drop(versions.wait_for(|&now| now > version).await);
     }
 
     /// It has seen the creation of every topic whose [serial](Topic::serial) is below this.
     pub fn next_serial(&self) -> u64 {
-        self.0.state.read().horizon()
+        self.state.read().horizon()
     }
 
     /// The topic of this name.
     pub fn topic(&self, name: &str) -> Option<Arc<Topic>> {
-        self.0.state.read().topics.get(name).cloned()
+        self.state.read().topics.get(name).cloned()
+    }
+
+    /// Finds the topic that has this name and serial.
+    pub fn resolve(&self, name: &str, serial: u64) -> Resolved {
+        let state = self.state.read();
+        match state.topics.get(name) {
+            Some(topic) if topic.serial() == serial => Resolved::Found(topic.clone()),
+            _ if serial < state.horizon() => Resolved::Deleted,
+            _ => Resolved::NotYetSeen,
+        }
     }
 
     /// Whether another topic's name differs from this one only in `.` and `_`.
     pub fn has_look_alike(&self, name: &str) -> bool {
-        let topics = &self.0.state.read().topics;
+        let topics = &self.state.read().topics;
         let begins_a_name = |start: &String| {
             let mut later =
                 topics.range::<str, _>((Bound::Included(start.as_str()), Bound::Unbounded));
@@ -67,22 +121,22 @@ impl Catalog<'_> {
 
     /// The topic with this id.
     pub fn topic_by_id(&self, id: TopicId) -> Option<Arc<Topic>> {
-        self.0.state.read().topic(id).cloned()
+        self.state.read().topic(id).cloned()
     }
 
     /// Every topic, in order of name.
     pub fn topics(&self) -> Vec<Arc<Topic>> {
-        self.0.state.read().topics.values().cloned().collect()
+        self.state.read().topics.values().cloned().collect()
     }
 
     /// Every node.
     pub fn nodes(&self) -> Vec<NodeId> {
-        self.0.state.read().nodes.keys().copied().collect()
+        self.state.read().nodes.keys().copied().collect()
     }
 
     /// Every node, with the address that it has given for the Kafka listener of this name.
     pub fn kafka_addresses(&self, listener: &str) -> BTreeMap<NodeId, Option<String>> {
-        let state = self.0.state.read();
+        let state = self.state.read();
         let nodes = state.nodes.iter();
         nodes
             .map(|(&id, node)| (id, node.kafka_addresses.get(listener).cloned()))
@@ -91,46 +145,52 @@ impl Catalog<'_> {
 
     /// A node's rack, if it names one.
     pub fn rack(&self, node: NodeId) -> Option<String> {
-        Some(self.0.state.read().nodes.get(&node)?.rack.clone()).filter(|rack| !rack.is_empty())
+        Some(self.state.read().nodes.get(&node)?.rack.clone()).filter(|rack| !rack.is_empty())
     }
 
     /// The coordinator's Raft groups.
     pub fn shards(&self) -> Vec<GroupPlan> {
-        self.0.state.read().shards.clone()
+        self.state.read().shards.clone()
     }
 
     /// The one of them that has the consumer group of this name.
     pub fn shard_of(&self, group: &str) -> GroupPlan {
-        let shards = &self.0.state.read().shards;
+        let shards = &self.state.read().shards;
         shards[partition_for_key(group.as_bytes(), shards.len() as u32) as usize].clone()
     }
 }
 
-impl Cluster {
-    /// This node's copy of the metadata, as it stands.
-    pub async fn catalog(&self) -> Result<Catalog<'_>, ClusterError> {
-        self.metadata().await.map(Catalog)
+impl StateMachine for Catalog {
+    fn apply(&self, committed: Committed, _: &mut Changes) -> Result<Bytes, Unreadable> {
+        let command = Command::decode(committed.command.head)?.kind;
+        let command =
+            command.ok_or_else(|| Unreadable("the metadata got an unknown command".into()))?;
+        Ok(self.state.write().apply(command)?.encode_to_vec().into())
     }
 
-    /// The same, brought up to date first if this node may have missed something, or if the copy fails `will_do`.
-    pub async fn catalog_that(
-        &self,
-        will_do: impl Fn(Catalog) -> bool,
-    ) -> Result<Catalog<'_>, ClusterError> {
-        let catalog = self.catalog().await?;
-        if self.presence.lock().is_trusted(Instant::now()) && will_do(catalog) {
-            return Ok(catalog);
+    fn finish(&self, changes: &mut Changes) {
+        if self.state.read().have_rules_changed() {
+            self.rules_changed.send_replace(());
+            // An earlier command may hold the keys of a password that has been replaced.
+            changes.erase_commands();
         }
-        self.latest_catalog().await
+        for (key, value) in self.state.write().take_changes() {
+            if value.is_none() {
+                changes.erase_commands();
+            }
+            changes.set(Space::State, &key, value);
+        }
+        self.announce();
     }
 
-    /// The cluster's id. Empty until it is founded.
-    pub fn id(&self) -> &str {
-        self.founding().map_or("", |founding| &founding.cluster)
+    fn export(&self) -> StateKeys {
+        self.state.read().export()
     }
 
-    /// The copy, brought up to date first unless the metadata has no leader.
-    pub async fn latest_catalog(&self) -> Result<Catalog<'_>, ClusterError> {
-        self.latest().await.map(Catalog)
+    fn restore(&self, keys: &StateKeys) -> Result<(), Unreadable> {
+        *self.state.write() = State::restore(keys)?;
+        self.rules_changed.send_replace(());
+        self.announce();
+        Ok(())
     }
 }

@@ -5,18 +5,21 @@
 //! 3. Node 3 cannot know, so only a limit on the time ends its serving of those records to that user.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use boot_time::Instant;
+use millrace_error::Error;
+use millrace_pacing::next_tick;
 use millrace_record::{NodeId, now_ms};
-use millrace_replication::{GroupPlan, Replication, next_tick};
+use millrace_replication::{GroupPlan, Replication};
 use millrace_store::Store;
 use prost::Message;
 
-use crate::machine::{GROUP, Metadata};
 use crate::node_keys::{self, TIME};
 use crate::presence::{Presence, TICK};
-use crate::{Cluster, JoinError};
+use crate::state::GROUP;
+use crate::{Catalog, JoinError, MetadataClient};
 
 /// How often a node has a majority confirm its copy of the metadata, unless the limit on stale reads is short.
 const CONFIRM_INTERVAL: Duration = Duration::from_secs(2);
@@ -66,15 +69,19 @@ pub async fn recall(store: &Store, replication: &Replication) -> Result<Presence
 }
 
 /// This node's contact with the others.
-pub struct Contact<'a>(pub(crate) &'a Cluster);
+pub struct MajorityContact {
+    pub(crate) metadata: Arc<MetadataClient>,
+}
 
-impl Contact<'_> {
-    /// Says why, if this node has been without a majority for too long to serve a partition's records.
-    pub fn check_reads(&self, partition: &GroupPlan) -> Result<(), String> {
-        let (cluster, now) = (self.0, Instant::now());
-        let (replication, limit) = (&cluster.replication, cluster.settings.max_stale_reads);
+impl MajorityContact {
+    /// Refuses to serve a partition's records once this node has been without a majority, or outvoted, for too long.
+    pub fn check_reads(&self, partition: &GroupPlan) -> Result<(), Error> {
+        let (cluster, now) = (&self.metadata, Instant::now());
+        let (replication, limit) = (&cluster.replication, cluster.node.settings.max_stale_reads);
+        let side = cluster.split.check_outvoted(limit);
+        side.map_err(Error::unavailable)?;
         let (is_unconfirmed, long_gone) = {
-            let presence = cluster.presence.lock();
+            let presence = cluster.router.presence.lock();
             let voters = partition.members[..partition.voters].iter();
             let unseen = voters.filter(|it| presence.unseen_for(it.node, now) > limit);
             let unseen = Vec::from_iter(unseen.map(|it| it.node));
@@ -87,37 +94,41 @@ impl Contact<'_> {
         if !is_unconfirmed && !is_abandoned {
             return Ok(());
         }
-        Err(format!(
+        Err(Error::unavailable(format!(
             "node {} has been cut off from the majority for over {}, so it cannot tell what has been deleted or revoked; use another node, see `millrace cluster status`, or to read its copy all the same raise stale.reads.max.ms",
             replication.node(),
             humantime::format_duration(limit)
-        ))
+        )))
     }
 
     /// Whether this node has been paused or suspended, and no majority has answered it since.
     pub fn is_resuming(&self) -> bool {
-        self.0.presence.lock().is_resuming(Instant::now())
+        self.metadata
+            .router
+            .presence
+            .lock()
+            .is_resuming(Instant::now())
     }
 
-    pub(crate) async fn keep(&self, metadata: &Metadata) -> Infallible {
+    pub(crate) async fn keep(&self, catalog: &Catalog) -> Infallible {
         tokio::select! {
-            never = self.tick(metadata) => never,
+            never = self.tick(catalog) => never,
             never = self.confirm() => never,
-            never = self.save(metadata) => never,
+            never = self.save(catalog) => never,
         }
     }
 
-    async fn tick(&self, metadata: &Metadata) -> Infallible {
-        let cluster = self.0;
+    async fn tick(&self, catalog: &Catalog) -> Infallible {
+        let cluster = &self.metadata;
         loop {
             let (cut_off, mut up) = {
-                let state = metadata.state.read();
-                let cut_off = cluster.missing_majority(&state.metadata).is_some();
+                let state = catalog.state.read();
+                let cut_off = cluster.router.missing_majority(&state.metadata).is_some();
                 (cut_off, Vec::from_iter(state.nodes.keys().copied()))
             };
             up.retain(|&node| cluster.replication.is_up(node));
             {
-                let (mut presence, now) = (cluster.presence.lock(), Instant::now());
+                let (mut presence, now) = (cluster.router.presence.lock(), Instant::now());
                 presence.tick(now, cut_off);
                 presence.see(now, up);
             }
@@ -126,33 +137,33 @@ impl Contact<'_> {
     }
 
     async fn confirm(&self) -> Infallible {
-        let cluster = self.0;
-        let interval = CONFIRM_INTERVAL.min(cluster.settings.max_stale_reads / 10);
+        let cluster = &self.metadata;
+        let interval = CONFIRM_INTERVAL.min(cluster.node.settings.max_stale_reads / 10);
         loop {
             let asked = Instant::now();
             let is_due = {
-                let mut presence = cluster.presence.lock();
+                let mut presence = cluster.router.presence.lock();
                 !presence.is_trusted(asked) || presence.unconfirmed_for(asked) >= interval
             };
             if is_due && cluster.replication.catch_up(GROUP).await.is_ok() {
-                cluster.presence.lock().confirm(asked);
+                cluster.router.presence.lock().confirm(asked);
             }
             next_tick(TICK).await;
         }
     }
 
-    async fn save(&self, metadata: &Metadata) -> Infallible {
-        let (cluster, clock) = (self.0, self.0.replication.clock());
+    async fn save(&self, catalog: &Catalog) -> Infallible {
+        let (cluster, clock) = (&self.metadata, self.metadata.replication.clock());
         let (mut saved_steps, mut saved_at) = (clock.steps(), None::<Instant>);
         loop {
             next_tick(TICK).await;
             // The clock is read before its steps, so that what is stored never lies past a step that is not.
             let (clock_ms, steps, now) = (now_ms(), clock.steps(), Instant::now());
-            let is_alone = metadata.state.read().nodes.len() == 1;
-            let unconfirmed_for = cluster.presence.lock().unconfirmed_for(now);
+            let is_alone = catalog.state.read().nodes.len() == 1;
+            let unconfirmed_for = cluster.router.presence.lock().unconfirmed_for(now);
             let is_confirmed_anew = !is_alone
                 && unconfirmed_for <= CONFIRM_INTERVAL
-                && cluster.presence.lock().is_trusted(now)
+                && cluster.router.presence.lock().is_trusted(now)
                 && saved_at.is_none_or(|at| now - at >= SAVE_INTERVAL);
             let is_due_alone = is_alone && saved_at.is_none_or(|at| now - at >= LONE_SAVE_INTERVAL);
             if !is_confirmed_anew && !is_due_alone && steps == saved_steps {
@@ -167,7 +178,7 @@ impl Contact<'_> {
                 alone_at_ms: is_alone.then_some(clock_ms),
             };
             // A store that cannot sync stops the node by itself.
-            _ = node_keys::save(&cluster.store, TIME, &record).await;
+            _ = node_keys::save(&cluster.node.store, TIME, &record).await;
             (saved_steps, saved_at) = (steps, Some(now));
         }
     }

@@ -1,4 +1,4 @@
-//! Why a node cannot be part of its cluster, and why the metadata refuses a request.
+//! Why a node cannot be part of its cluster.
 
 use millrace_record::NodeId;
 use millrace_store::StoreError;
@@ -57,28 +57,4 @@ pub enum JoinError {
     Metadata(String),
     #[error(transparent)]
     Store(#[from] StoreError),
-}
-
-/// Why a request about the cluster failed. Only `Unknown` may have changed anything.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
-pub enum ClusterError {
-    #[error("{0}")]
-    Invalid(String),
-    #[error("topic {name:?} does not exist; {advice}")]
-    TopicNotFound { name: String, advice: String },
-    #[error("topic {0:?} exists already; choose another name, or pass --if-not-exists")]
-    TopicExists(String),
-    #[error("user {0:?} does not exist; see `millrace user list`")]
-    UserNotFound(String),
-    #[error("user {0:?} exists already; to change its password, pass --replace")]
-    UserExists(String),
-    #[error("there is no such grant, so none was revoked; name it as `millrace acl list` does")]
-    GrantNotFound,
-    #[error("{0}")]
-    Unavailable(String),
-    #[error(
-        "no majority confirmed the change, which may yet take effect; see `millrace cluster status`, then look before repeating it"
-    )]
-    Unknown,
 }

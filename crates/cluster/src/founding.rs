@@ -6,23 +6,21 @@
 //! That holds even if `--peers` names no member that is left, because the members keep calling a node that is down.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use millrace_record::NodeId;
-use millrace_store::StoreError;
-use tonic::service::Routes;
+use millrace_store::{ReplicaId, StoreError};
+use tokio::time::timeout;
+use tonic::Code;
 use uuid::Uuid;
 
-use crate::node_keys::{self, ADMISSION, CONTACT};
-use crate::roster::ASK_INTERVAL;
-use crate::wire::founding_service_server::{FoundingService, FoundingServiceServer};
-use crate::wire::{
-    Admission, AwaitedReplicas, Contact, Founding, IntroduceRequest, Introduction, NodeRecord,
-    Roster,
-};
-use crate::{Cluster, JoinError};
+use crate::JoinError;
+use crate::discovery::{ASK_INTERVAL, Discovery};
+use crate::local_node::LocalNode;
+use crate::node_keys::{self, CONTACT};
+use crate::wire::founding_service_server::FoundingService;
+use crate::wire::{Admission, Contact, Founding, IntroduceRequest, Introduction, Roster};
 
 /// It divides evenly among one to four nodes, and six.
 const COORDINATOR_SHARDS: u32 = 12;
@@ -32,36 +30,8 @@ const LISTENING_MS: u64 = ASK_INTERVAL.as_millis() as u64 * 3 / 2;
 /// A wait for peers is logged after this long.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-struct Service(Arc<Cluster>);
-
-#[tonic::async_trait]
-impl FoundingService for Service {
-    async fn introduce(
-        &self,
-        call: tonic::Request<IntroduceRequest>,
-    ) -> Result<tonic::Response<Introduction>, tonic::Status> {
-        self.0.hear_call(call.into_inner());
-        Ok(tonic::Response::new(self.0.introduction()))
-    }
-
-    async fn admit(
-        &self,
-        call: tonic::Request<NodeRecord>,
-    ) -> Result<tonic::Response<Admission>, tonic::Status> {
-        self.0
-            .admit(call.into_inner())
-            .await
-            .map(tonic::Response::new)
-    }
-
-    async fn list_awaited(
-        &self,
-        call: tonic::Request<NodeRecord>,
-    ) -> Result<tonic::Response<AwaitedReplicas>, tonic::Status> {
-        let awaited = self.0.awaited_from(NodeId(call.into_inner().id)).await;
-        awaited.map(tonic::Response::new)
-    }
-}
+/// Enough for a peer to wait out an election.
+const LISTING_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How a node that belongs to no cluster is to go on.
 #[derive(Debug, PartialEq)]
@@ -199,78 +169,39 @@ impl Introduction {
     }
 }
 
-impl Cluster {
-    /// What to serve on the peer address, beside replication's lanes.
-    pub fn peer_routes(self: &Arc<Self>) -> Routes {
-        Routes::new(FoundingServiceServer::new(Service(self.clone())))
-    }
+/// Makes this node a member: as a founder, or by asking a member to admit it.
+pub struct Joiner<'a> {
+    pub node: &'a LocalNode,
+    pub discovery: &'a Discovery,
+}
 
-    pub(crate) fn founding(&self) -> Option<&Founding> {
-        self.admission.get()?.founding.as_ref()
-    }
-
-    fn introduction(&self) -> Introduction {
-        let (identity, roster) = (self.store.identity(), self.roster.lock().clone());
-        let nodes = roster.nodes.keys().copied();
-        Introduction {
-            node: identity.node.0,
-            incarnation: identity.incarnation.to_string(),
-            peers: self
-                .settings
-                .peers
-                .iter()
-                .map(|(node, address)| (node.0, address.clone()))
-                .collect(),
-            uptime_ms: self.started.elapsed().as_millis() as u64,
-            founding: self.founding().cloned(),
-            has_set_aside: self.was_member,
-            up: nodes
-                .filter(|&it| self.replication.is_up(NodeId(it)))
-                .collect(),
-            roster: Some(roster),
-            was_member: self.was_member || self.summons.get().is_some(),
-            has_served: self.split.has_served(),
-        }
-    }
-
+impl Joiner<'_> {
     /// Asks every address in `own.peers`, this node's own too.
     async fn ask_around(&self, own: &Introduction) -> BTreeMap<u32, Introduction> {
         let answers = own.peers.iter().map(|(&node, address)| async move {
-            Some((node, self.ask(address, IntroduceRequest::default()).await?))
+            Some((
+                node,
+                self.discovery
+                    .dialer
+                    .ask(address, IntroduceRequest::default())
+                    .await?,
+            ))
         });
         join_all(answers).await.into_iter().flatten().collect()
     }
 
-    /// Loads the admission, if the node has one. That must come before it answers any peer.
-    pub(crate) async fn recall_founding(&self) -> Result<(), JoinError> {
-        if let Some(admission) = node_keys::load(&self.store, ADMISSION).await? {
-            self.admission.get_or_init(|| admission);
-        } else if self.store.identity().cluster.is_some() {
-            return Err(JoinError::Metadata(
-                "the folder names a cluster but has no record of its founding".into(),
-            ));
-        }
-        Ok(())
-    }
-
-    pub(crate) async fn keep_admission(
-        &self,
-        admission: Admission,
-    ) -> Result<&Admission, JoinError> {
-        node_keys::save(&self.store, ADMISSION, &admission).await?;
-        Ok(self.admission.get_or_init(|| admission))
-    }
-
     /// Resolves once the node durably belongs to a cluster.
-    pub(crate) async fn found(&self) -> Result<(&Founding, &Admission), JoinError> {
+    pub async fn found(&self) -> Result<(&Founding, &Admission), JoinError> {
         let mut reported = Vec::new();
         let admission = loop {
-            if let Some(admission) = self.admission.get() {
+            if let Some(admission) = self.node.admission.get() {
                 break admission;
             }
             match self.seek_admission().await? {
-                Ok(admission) => break self.keep_admission(admission).await?,
-                Err(obstacles) if self.started.elapsed() > PATIENCE && reported != obstacles => {
+                Ok(admission) => break self.node.keep_admission(admission).await?,
+                Err(obstacles)
+                    if self.node.started.elapsed() > PATIENCE && reported != obstacles =>
+                {
                     obstacles
                         .iter()
                         .for_each(|obstacle| tracing::warn!("{obstacle}"));
@@ -281,11 +212,12 @@ impl Cluster {
             tokio::time::sleep(PAUSE).await;
         };
         let founding = self
+            .node
             .founding()
             .ok_or_else(|| JoinError::Metadata("its admission names no cluster".into()))?;
         let cluster = uuid(&founding.cluster)?;
-        if self.store.identity().cluster.is_none() {
-            let store = self.store.clone();
+        if self.node.store.identity().cluster.is_none() {
+            let store = self.node.store.clone();
             tokio::task::spawn_blocking(move || store.set_cluster(cluster))
                 .await
                 .map_err(|_| StoreError::Stopped)??;
@@ -300,7 +232,7 @@ impl Cluster {
             let applied = self.apply_at(address).await?;
             Ok(applied.map_err(|why| vec![format!("waiting to join the cluster: {why}")]))
         };
-        let summons = self.summons.get();
+        let summons = self.discovery.summons.get();
         let summoner = summons.as_ref().and_then(|call| call.caller.as_ref());
         let follow = async |Contact { peer_address, .. }: &Contact| {
             let applied = self.apply_at(peer_address).await?;
@@ -310,15 +242,22 @@ impl Cluster {
                 )]
             }))
         };
-        if let Some(address) = &self.settings.join {
+        if let Some(address) = &self.node.settings.join {
             return match summoner {
-                Some(member) if self.ask(address, Default::default()).await.is_none() => {
+                Some(member)
+                    if self
+                        .discovery
+                        .dialer
+                        .ask(address, Default::default())
+                        .await
+                        .is_none() =>
+                {
                     follow(member).await
                 }
                 _ => apply(address).await,
             };
         }
-        let own = self.introduction();
+        let own = self.discovery.introduction();
         let answers = self.ask_around(&own).await;
         if let Some(member) = summoner {
             if own.peers.len() == 1 {
@@ -341,7 +280,7 @@ impl Cluster {
             false => format!("waiting for node {node} at {address} to found a new cluster; if this node's cluster exists already, start this node with --join in place of --peers"),
         });
         match own.decide(&answers)? {
-            Next::Wait if self.was_member => Ok(Err(vec![
+            Next::Wait if self.node.was_member => Ok(Err(vec![
                 "this node has set a damaged folder aside, and waits for a member of its cluster; start one, and name it in --peers or --join. To go on from that damaged-* folder without any other node, create an empty file named `alone` in it, and start this node without --peers or --join. To found a new cluster instead, give every node a new, empty --data-dir".into(),
             ])),
             Next::Wait => {
@@ -361,12 +300,12 @@ impl Cluster {
     }
 
     /// Resolves once a peer of the same cluster has answered. After that, no other node's mistake can stop this one.
-    pub(crate) async fn check_company(&self, cluster: &str) -> Result<(), JoinError> {
-        if let Some(address) = &self.settings.join {
+    pub async fn check_company(&self, cluster: &str) -> Result<(), JoinError> {
+        if let Some(address) = &self.node.settings.join {
             return self.check_join(cluster, address).await;
         }
         loop {
-            let mut own = self.introduction();
+            let mut own = self.discovery.introduction();
             // The address of a founder that has left may be anyone's by now.
             let members = own.roster.take().unwrap_or_default().nodes;
             own.peers.retain(|node, _| members.contains_key(node));
@@ -379,7 +318,8 @@ impl Cluster {
             });
             let (ours, foreign): (Vec<_>, Vec<_>) =
                 founded.partition(|(_, _, theirs)| *theirs == cluster);
-            let is_linked = |&node: &u32| node != own.node && self.replication.is_up(NodeId(node));
+            let is_linked =
+                |&node: &u32| node != own.node && self.discovery.replication.is_up(NodeId(node));
             let has_company = members.keys().any(is_linked);
             if foreign.len() * 2 > own.peers.len() && !has_company {
                 return Err(JoinError::OtherCluster {
@@ -400,11 +340,16 @@ impl Cluster {
     }
 
     /// Warns if the node does not answer at the address that it announces, where the others will look for it.
-    pub(crate) async fn check_own_address(&self) {
-        let address = &self.settings.peer_address;
+    pub async fn check_own_address(&self) {
+        let address = &self.node.settings.peer_address;
         tokio::time::sleep(PATIENCE).await;
-        if self.roster.lock().nodes.len() > 1
-            && self.ask(address, Default::default()).await.is_none()
+        if self.discovery.roster.lock().nodes.len() > 1
+            && self
+                .discovery
+                .dialer
+                .ask(address, Default::default())
+                .await
+                .is_none()
         {
             tracing::warn!(
                 "this node does not answer at {address}, where it tells the other nodes to reach it; if --peer-listen has changed, change this node's own entry in --peers, or --peer-advertise, to match"
@@ -414,14 +359,21 @@ impl Cluster {
 
     /// Two processes with one folder's contents would vote as one node. So a node that has moved looks where it was.
     async fn check_former_address(&self, admission: &Admission) -> Result<(), JoinError> {
-        let node = self.replication.node();
+        let node = self.discovery.replication.node();
         let first = || admission.roster.as_ref()?.nodes.get(&node.0).cloned();
-        let former = node_keys::load(&self.store, CONTACT).await?.or_else(first);
-        let Some(former) = former.filter(|it| it.peer_address != self.settings.peer_address) else {
+        let former = node_keys::load(&self.node.store, CONTACT)
+            .await?
+            .or_else(first);
+        let Some(former) = former.filter(|it| it.peer_address != self.node.settings.peer_address)
+        else {
             return Ok(());
         };
-        let answer = self.ask(&former.peer_address, Default::default()).await;
-        let own = self.introduction();
+        let answer = self
+            .discovery
+            .dialer
+            .ask(&former.peer_address, Default::default())
+            .await;
+        let own = self.discovery.introduction();
         // The former address may be another name for this very process, which cannot have run for longer than itself.
         if answer
             .is_some_and(|it| it.incarnation == own.incarnation && it.uptime_ms > own.uptime_ms)
@@ -430,18 +382,25 @@ impl Cluster {
             return Err(JoinError::Copy { node, address });
         }
         let present = Contact {
-            peer_address: self.settings.peer_address.clone(),
+            peer_address: self.node.settings.peer_address.clone(),
             ..former
         };
-        node_keys::save(&self.store, CONTACT, &present).await
+        node_keys::save(&self.node.store, CONTACT, &present).await
     }
 
     /// A node that was once started without `--join` has founded a cluster, and would otherwise go on alone in silence.
     async fn check_join(&self, cluster: &str, address: &str) -> Result<(), JoinError> {
-        let has_founded_alone = self.admission.get().is_some_and(|it| it.replica == 1)
-            && self.founding().is_some_and(|it| it.incarnations.len() == 1);
-        while has_founded_alone && self.roster.lock().nodes.len() == 1 {
-            let answer = self.ask(address, IntroduceRequest::default()).await;
+        let has_founded_alone = self.node.admission.get().is_some_and(|it| it.replica == 1)
+            && self
+                .node
+                .founding()
+                .is_some_and(|it| it.incarnations.len() == 1);
+        while has_founded_alone && self.discovery.roster.lock().nodes.len() == 1 {
+            let answer = self
+                .discovery
+                .dialer
+                .ask(address, IntroduceRequest::default())
+                .await;
             match answer.and_then(|it| it.founding) {
                 Some(theirs) if theirs.cluster == cluster => break,
                 Some(theirs) => {
@@ -454,6 +413,50 @@ impl Cluster {
             }
         }
         Ok(())
+    }
+
+    /// Asks the node at `address` to let this one in. The inner error says why it cannot yet.
+    pub async fn apply_at(&self, address: &str) -> Result<Result<Admission, String>, JoinError> {
+        let Some(mut member) = self.discovery.dialer.connect(address).await else {
+            return Ok(Err(format!(
+                "nothing answers at {address}; give --join the peer address of a member that is running"
+            )));
+        };
+        let refused = |why| {
+            Err(JoinError::Refused {
+                address: address.into(),
+                why,
+            })
+        };
+        match member.admit(self.node.own_record()).await {
+            Ok(admission) => Ok(Ok(admission.into_inner())),
+            Err(status) => match status.code() {
+                Code::FailedPrecondition => refused(status.message().into()),
+                Code::Unimplemented => {
+                    refused("that is not a peer address; give a node's --peer-listen".into())
+                }
+                _ => Ok(Err(status.message().into())),
+            },
+        }
+    }
+
+    /// Has a folder that another has replaced set aside, if the cluster waits for any of its replicas. The node then
+    /// starts again, and salvages those. Otherwise this resolves.
+    pub async fn offer_last_copies(&self) {
+        let answer = async |contact: &Contact| {
+            let mut peer = self.discovery.dialer.connect(&contact.peer_address).await?;
+            let call = timeout(LISTING_TIMEOUT, peer.list_awaited(self.node.own_record()));
+            Some(call.await.ok()?.ok()?.into_inner().replicas)
+        };
+        let mut others = self.discovery.roster.lock().nodes.clone();
+        others.remove(&self.discovery.replication.node().0);
+        for contact in others.values() {
+            let mut awaited = answer(contact).await.into_iter().flatten();
+            if awaited.any(|id| self.node.store.log(ReplicaId(id)).last.is_some()) {
+                self.node.store.set_aside().supersede();
+                return std::future::pending().await;
+            }
+        }
     }
 }
 

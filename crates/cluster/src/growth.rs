@@ -11,7 +11,7 @@ const WIDE_SHARD_REPLICAS: usize = 5;
 
 pub fn shard_replicas(state: &State) -> usize {
     // An older release that came to lead the metadata would take the added replicas away again.
-    match Feature::Level4.is_in(state) && state.staying_nodes() >= WIDE_SHARD_REPLICAS {
+    match state.supports(Feature::Level4) && state.staying_nodes() >= WIDE_SHARD_REPLICAS {
         true => WIDE_SHARD_REPLICAS,
         false => SHARD_REPLICAS,
     }
@@ -21,7 +21,7 @@ pub fn shard_replicas(state: &State) -> usize {
 pub fn is_due(topic: &Topic, state: &State, founding: &Founding) -> bool {
     (topic.replicas as usize) < DEFAULT_REPLICAS
         && state.staying_nodes() >= DEFAULT_REPLICAS
-        && Feature::Level4.is_in(state)
+        && state.supports(Feature::Level4)
         && match topic.replica_origin {
             ReplicaOrigin::Default => true,
             ReplicaOrigin::Chosen => false,

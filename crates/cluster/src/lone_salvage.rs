@@ -9,16 +9,17 @@ use std::path::Path;
 use std::sync::Arc;
 
 use millrace_record::NodeId;
-use millrace_replication::{LostReplica, Member, Salvage};
-use millrace_store::{Label, ReplicaId, Space, Store, StoreError};
+use millrace_replication::{GroupRecovery, LostReplica, Member, Replication, Salvage};
+use millrace_store::{Label, OldFolder, ReplicaId, Space, Store, StoreError};
 use prost::Message;
 use tokio::task::spawn_blocking;
 
+use crate::JoinError;
+use crate::local_node::LocalNode;
 use crate::set_aside::{admission_in, unreadable_metadata};
 use crate::state::State;
 use crate::wire::command::Kind;
 use crate::wire::{AbandonNodes, Admission, Command, NodeRecord, Refusal, ReplaceNode};
-use crate::{Cluster, JoinError};
 
 /// The metadata as a folder that has been set aside holds it.
 struct OldMetadata {
@@ -28,12 +29,15 @@ struct OldMetadata {
 }
 
 /// Gives the node a replica of the metadata, and returns its admission. `None` if it must wait for another node.
-pub async fn admit(cluster: &Cluster) -> Result<Option<Admission>, JoinError> {
-    let settings = &cluster.settings;
-    if !cluster.was_member || settings.join.is_some() || settings.peers.len() > 1 {
+pub async fn admit(
+    node: &LocalNode,
+    replication: &Arc<Replication>,
+) -> Result<Option<Admission>, JoinError> {
+    let settings = &node.settings;
+    if !node.was_member || settings.join.is_some() || settings.peers.len() > 1 {
         return Ok(None);
     }
-    let store = cluster.store.clone();
+    let store = node.store.clone();
     let reading = spawn_blocking(move || OldMetadata::to_go_on_from(&store));
     let mut old = match reading.await.map_err(|_| StoreError::Stopped)? {
         Ok(Some(old)) => old,
@@ -45,7 +49,7 @@ pub async fn admit(cluster: &Cluster) -> Result<Option<Admission>, JoinError> {
         Err(error) => return Err(error.into()),
     };
     let folder = old.salvage.old.folder.clone();
-    let replica = old.hand_to(cluster.own_record());
+    let replica = old.hand_to(node.own_record());
     let replica = replica.ok_or_else(|| unreadable_metadata(&folder))?;
     let OldMetadata {
         admission,
@@ -53,8 +57,7 @@ pub async fn admit(cluster: &Cluster) -> Result<Option<Admission>, JoinError> {
         salvage,
     } = old;
     let keys = state.export();
-    let replication = &cluster.replication;
-    replication
+    GroupRecovery(replication)
         .store_alone(&state.metadata, replica, &salvage, keys)
         .await?;
     tracing::warn!(
@@ -72,20 +75,22 @@ impl OldMetadata {
     /// The latest of any folder, if the node may go on from it. Blocks.
     fn to_go_on_from(store: &Store) -> Result<Option<Self>, StoreError> {
         let mut all = Vec::new();
-        for folder in store.set_aside()? {
+        for folder in store.set_aside().folders()? {
             all.extend(Self::read(store, &folder)?);
         }
         let Some(latest) = all.into_iter().max_by_key(|it| it.state.roster().version) else {
             return Ok(None);
         };
-        let is_allowed = store.has_label(&latest.salvage.old.folder, Label::Alone)?;
+        let is_allowed = store
+            .set_aside()
+            .has_label(&latest.salvage.old.folder, Label::Alone)?;
         Ok(is_allowed.then_some(latest))
     }
 
     /// `None` if the folder never had any. Blocks.
     fn read(store: &Store, folder: &Path) -> Result<Option<Self>, StoreError> {
         let unreadable = || unreadable_metadata(folder);
-        let node_keys = store.old_folder(folder, &BTreeSet::new())?;
+        let node_keys = OldFolder::open(store, folder, &BTreeSet::new())?;
         if !node_keys.has_index {
             return Err(unreadable());
         }
@@ -98,7 +103,7 @@ impl OldMetadata {
             return Ok(None);
         };
         let replica = ReplicaId(admission.replica);
-        let old = Arc::new(store.old_folder(folder, &[replica].into())?);
+        let old = Arc::new(OldFolder::open(store, folder, &[replica].into())?);
         let keys = old.keys(replica, Space::State).collect();
         let mut state = match old.keys(replica, Space::Applied).next() {
             Some(_) => State::restore(&keys).map_err(|_| unreadable())?,

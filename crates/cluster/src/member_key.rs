@@ -6,33 +6,24 @@
 
 use std::convert::Infallible;
 
-use millrace_store::{ReplicaId, Space, Store};
-use prost::Message;
+use millrace_security::Membership;
 use uuid::Uuid;
 
-use crate::machine::Metadata;
-use crate::node_keys::{self, ADMISSION};
-use crate::state::{COUNTERS_KEY, State};
+use crate::state::State;
+use crate::wire::MemberKey;
 use crate::wire::command::Kind;
-use crate::wire::{Admission, Counters, MemberKey};
-use crate::{Cluster, Feature, JoinError};
-
-/// The counters as the folder has them. A node meets its peers before it opens the metadata.
-pub async fn recall(store: &Store) -> Result<Option<Counters>, JoinError> {
-    let Some(Admission { replica, .. }) = node_keys::load(store, ADMISSION).await? else {
-        return Ok(None);
-    };
-    let stored = store
-        .get(ReplicaId(replica), Space::State, COUNTERS_KEY)
-        .await?;
-    Ok(stored.and_then(|it| Counters::decode(it).ok()))
-}
+use crate::{Catalog, Feature, MetadataClient};
 
 /// The command that renews the key, if a former member may have it.
 pub fn renewal(state: &State) -> Option<Kind> {
     let turnover = state.turnover();
-    let is_due = turnover > state.member_key().map_or(0, |it| it.turnover);
-    (is_due && Feature::Level4.is_in(state)).then(|| {
+    let is_due = turnover
+        > state
+            .counters
+            .member_key
+            .as_ref()
+            .map_or(0, |it| it.turnover);
+    (is_due && state.supports(Feature::Level4)).then(|| {
         let key = [Uuid::new_v4(), Uuid::new_v4()]
             .map(Uuid::into_bytes)
             .concat();
@@ -41,9 +32,17 @@ pub fn renewal(state: &State) -> Option<Kind> {
 }
 
 /// Logs each renewal that this node's copy of the metadata comes to.
-pub async fn log_renewals(metadata: &Metadata) -> Infallible {
-    let turnover = || metadata.state.read().member_key().map(|it| it.turnover);
-    let (mut versions, mut logged) = (metadata.version.subscribe(), turnover());
+pub async fn log_renewals(catalog: &Catalog) -> Infallible {
+    let turnover = || {
+        catalog
+            .state
+            .read()
+            .counters
+            .member_key
+            .as_ref()
+            .map(|it| it.turnover)
+    };
+    let (mut versions, mut logged) = (catalog.version.subscribe(), turnover());
     loop {
         // `metadata` holds the sender.
         _ = versions.changed().await;
@@ -54,20 +53,37 @@ pub async fn log_renewals(metadata: &Metadata) -> Infallible {
     }
 }
 
-impl Cluster {
-    /// Empty while this node cannot know the present key.
-    pub(crate) fn member_key(&self) -> Vec<u8> {
-        let or_first =
-            |key: Option<&MemberKey>| key.map_or_else(|| self.common_key(), |it| it.key.clone());
-        let key = match self.metadata.get().map(|it| it.state.read()) {
-            Some(state) => self
-                .is_member_in(&state)
-                .then(|| or_first(state.member_key())),
-            None => self
-                .stored_counters
-                .as_ref()
-                .map(|it| or_first(it.member_key.as_ref())),
-        };
-        key.unwrap_or_default()
+/// What the gate at the peer address goes by.
+pub fn membership(metadata: &MetadataClient) -> Membership {
+    // A cluster that this release founded is also below level 4, for its first moments.
+    let began_earlier = metadata
+        .node
+        .admission
+        .get()
+        .is_some_and(|it| !it.is_guarded);
+    let is_level_known = metadata.replica.get().is_some();
+    Membership {
+        member_key: member_key(metadata),
+        peer_address: metadata.node.settings.peer_address.clone(),
+        has_earlier_release: began_earlier && is_level_known && !metadata.supports(Feature::Level4),
     }
+}
+
+/// Empty while this node cannot know the present key.
+fn member_key(metadata: &MetadataClient) -> Vec<u8> {
+    let or_first = |key: Option<&MemberKey>| {
+        key.map_or_else(|| metadata.node.common_key(), |it| it.key.clone())
+    };
+    let key = match metadata.replica.get().map(|it| it.state.read()) {
+        Some(state) => metadata
+            .node
+            .is_member_in(&state)
+            .then(|| or_first(state.counters.member_key.as_ref())),
+        None => metadata
+            .node
+            .stored_counters
+            .as_ref()
+            .map(|it| or_first(it.member_key.as_ref())),
+    };
+    key.unwrap_or_default()
 }

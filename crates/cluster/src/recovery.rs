@@ -6,14 +6,18 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
-use millrace_replication::{GroupId, GroupPlan, Loss, Resumption};
+use millrace_error::Error;
+use millrace_replication::{GroupId, GroupPlan, GroupRecovery, Loss, Resumption};
 use prost::Message;
 
-use crate::machine::Metadata;
+use crate::Freshness::Current;
+use crate::admission::admission_of;
+use crate::dialer::Dialer;
+use crate::metadata::unconfirmed;
 use crate::state::State;
 use crate::wire::command::Kind;
 use crate::wire::{AbandonNodes, Command, Contact, IntroduceRequest, NodeRecord};
-use crate::{Cluster, ClusterError, Feature, Topic};
+use crate::{Catalog, Feature, MetadataClient, Topic};
 
 /// How long the replicas that replace lost ones may take to be planned and opened.
 const REVIVAL: Duration = Duration::from_secs(20);
@@ -47,7 +51,7 @@ pub type Resume = fn(Lost<'_>) -> Bytes;
 
 /// That command, if the Raft group needs one.
 pub fn resumption(state: &State, group: GroupId, loss: Loss, resume: Resume) -> Option<Bytes> {
-    let is_at_level_4 = Feature::Level4.is_in(state);
+    let is_at_level_4 = state.supports(Feature::Level4);
     if state.shards.iter().any(|it| it.id == group) {
         return is_at_level_4.then(|| resume(Lost::Shard));
     }
@@ -61,7 +65,7 @@ pub fn resumption(state: &State, group: GroupId, loss: Loss, resume: Resume) -> 
     })))
 }
 
-/// What a recovery has done. Deal with that, and then [finish](Cluster::finish_recovery) it.
+/// What a recovery has done. Deal with that, and then [finish](crate::NodeAdmin::finish_recovery) it.
 pub struct Recovered {
     /// How many Raft groups it has restarted.
     pub restarted: u32,
@@ -69,35 +73,17 @@ pub struct Recovered {
     pub may_lack_records: bool,
 }
 
-impl Cluster {
-    /// Records that a repeat of `cluster recover` has nothing to make up for.
-    pub async fn finish_recovery(&self) -> Result<(), ClusterError> {
-        self.set_recovering(false).await
-    }
-
-    async fn set_recovering(&self, is_recovering: bool) -> Result<(), ClusterError> {
-        if self.supports(Feature::Level4) {
-            self.change(Kind::SetRecovering(is_recovering)).await?;
-        }
-        Ok(())
-    }
-
-    /// Whether `cluster recover` has ever given up a node.
-    pub async fn has_been_recovered(&self) -> Result<bool, ClusterError> {
-        Ok(self.current().await?.state.read().roster().recoveries() > 0)
-    }
-}
-
 pub struct Recovery<'a> {
-    pub cluster: &'a Cluster,
-    pub metadata: &'a Metadata,
+    pub metadata: &'a MetadataClient,
+    pub dialer: &'a Dialer,
+    pub catalog: &'a Catalog,
     pub resume: Resume,
 }
 
 impl Recovery<'_> {
     /// Gives up the folders that the `lost` nodes had.
-    pub async fn run(&self, mut lost: BTreeMap<u32, Contact>) -> Result<Recovered, ClusterError> {
-        let (cluster, has_lost_any) = (self.cluster, !lost.is_empty());
+    pub async fn run(&self, mut lost: BTreeMap<u32, Contact>) -> Result<Recovered, Error> {
+        let (metadata, has_lost_any) = (self.metadata, !lost.is_empty());
         let returning = join_all(lost.iter().map(|(&id, it)| self.returning(id, it))).await;
         let returning = Vec::from_iter(returning.into_iter().flatten());
         lost.retain(|id, _| returning.iter().all(|it| it.id != *id));
@@ -107,22 +93,22 @@ impl Recovery<'_> {
         });
         let kind = Some(abandon.clone());
         let first = Resumption::Always(Command { kind }.encode_to_vec().into());
-        let revived = self.revive(&self.metadata.plan(), first).await;
-        let mut revived = u32::from(revived.ok_or(ClusterError::Unknown)?);
+        let revived = self.revive(&self.catalog.plan(), first).await;
+        let mut revived = u32::from(revived.ok_or_else(unconfirmed)?);
         let deadline = Instant::now() + REVIVAL;
         // The other survivors follow again only once the new leader has added them.
-        while cluster.current().await.is_err() {
+        while metadata.catalog(Current).await.is_err() {
             pause_until(deadline).await?;
         }
-        let was_cut_short = self.metadata.state.read().is_recovering();
-        cluster.set_recovering(true).await?;
+        let was_cut_short = self.catalog.state.read().counters.is_recovering;
+        set_recovering(metadata, true).await?;
         if revived == 0 && has_lost_any {
-            cluster.change(abandon).await?;
+            metadata.change(abandon).await?;
         }
         for record in returning {
-            cluster.change(cluster.admission_of(record)).await?;
+            metadata.change(admission_of(metadata, record)).await?;
         }
-        let mut left = Vec::from_iter(self.metadata.state.read().plans().map(|plan| plan.id));
+        let mut left = Vec::from_iter(self.catalog.state.read().plans().map(|plan| plan.id));
         while !left.is_empty() {
             let attempts = Vec::from_iter(left.drain(..).map(|id| self.revive_group(id)));
             let attempts = stream::iter(attempts).buffer_unordered(CONCURRENT_REVIVALS);
@@ -143,9 +129,9 @@ impl Recovery<'_> {
     /// A lost node that has set its folder aside and waits to be let in. It keeps its place, so that it can salvage the
     /// partitions that only it had.
     async fn returning(&self, id: u32, known: &Contact) -> Option<NodeRecord> {
-        self.cluster.supports(Feature::Level4).then_some(())?;
+        self.metadata.supports(Feature::Level4).then_some(())?;
         let asking = self
-            .cluster
+            .dialer
             .ask(&known.peer_address, IntroduceRequest::default());
         let waiting = asking
             .await
@@ -154,21 +140,21 @@ impl Recovery<'_> {
             id,
             incarnation: waiting.incarnation,
             peer_address: known.peer_address.clone(),
-            max_level: self.metadata.state.read().level(),
+            max_level: self.catalog.state.read().counters.level,
             ..NodeRecord::default()
         })
     }
 
     async fn revive_group(&self, id: GroupId) -> (GroupId, Option<bool>) {
-        let replication = &self.cluster.replication;
-        let plan = self.metadata.state.read().plan(id).cloned();
-        let resume = |loss| resumption(&self.metadata.state.read(), id, loss, self.resume);
+        let replication = &self.metadata.replication;
+        let plan = self.catalog.state.read().plan(id).cloned();
+        let resume = |loss| resumption(&self.catalog.state.read(), id, loss, self.resume);
         let done = match plan {
             // One that has lost no replica needs nothing, unless its only one has damaged entries.
             Some(plan) if plan.moving.is_none() => {
                 Some(match (&plan.members[..], resume(Loss::Entry)) {
-                    (&[only], Some(command)) if self.cluster.supports(Feature::Level4) => {
-                        replication.fill(only, command).await
+                    (&[only], Some(command)) if self.metadata.supports(Feature::Level4) => {
+                        GroupRecovery(replication).fill(only, command).await
                     }
                     _ => false,
                 })
@@ -185,18 +171,26 @@ impl Recovery<'_> {
     /// Returns whether it had to, or `None` if that is not known.
     async fn revive(&self, plan: &GroupPlan, resumption: Resumption<'_>) -> Option<bool> {
         let (replication, rewinds) = (
-            &self.cluster.replication,
-            self.cluster.supports(Feature::Level4),
+            &self.metadata.replication,
+            self.metadata.supports(Feature::Level4),
         );
         let survivors = Vec::from_iter(plan.holders().filter(|it| replication.is_up(it.node)));
-        let reviving = replication.revive(plan, &survivors, resumption, rewinds);
+        let recovery = GroupRecovery(replication);
+        let reviving = recovery.revive(plan, &survivors, resumption, rewinds);
         reviving.await.ok()
     }
 }
 
-async fn pause_until(deadline: Instant) -> Result<(), ClusterError> {
+async fn pause_until(deadline: Instant) -> Result<(), Error> {
     tokio::time::sleep(PAUSE).await;
     (Instant::now() < deadline)
         .then_some(())
-        .ok_or(ClusterError::Unknown)
+        .ok_or_else(unconfirmed)
+}
+
+pub async fn set_recovering(metadata: &MetadataClient, is_recovering: bool) -> Result<(), Error> {
+    if metadata.supports(Feature::Level4) {
+        metadata.change(Kind::SetRecovering(is_recovering)).await?;
+    }
+    Ok(())
 }

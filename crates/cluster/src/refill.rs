@@ -11,16 +11,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
+use millrace_pacing::next_tick;
 use millrace_record::NodeId;
-use millrace_replication::{GroupId, GroupPlan, Replication, next_tick};
+use millrace_replication::{GroupId, GroupPlan, GroupRecovery, Replication};
 use millrace_store::ReplicaId;
 
-use crate::machine::{GROUP, Metadata};
+use crate::Freshness::Current;
 use crate::recovery::{CONCURRENT_REVIVALS, Resume};
-use crate::set_aside::SetAside;
+use crate::set_aside::OldFolders;
+use crate::state::GROUP;
 use crate::wire::ReplaceReplica;
 use crate::wire::command::Kind;
-use crate::{Cluster, Feature};
+use crate::{Catalog, Feature, MetadataClient};
 
 const TICK: Duration = Duration::from_millis(200);
 
@@ -45,64 +47,51 @@ pub fn has_survivor(replication: &Replication, plan: &GroupPlan, node: NodeId) -
         && others.all(|it| replication.is_up(it.node))
 }
 
-/// Says so, if a Raft group's only replica has been lost.
-pub fn why_stranded(plan: &GroupPlan) -> Option<String> {
-    let node = plan
-        .lost()
-        .first()
-        .filter(|_| plan.is_stranded())?
-        .member
-        .node;
-    Some(format!(
-        "its only replica was in an earlier data folder of node {node}; start that node with that folder, and it salvages the replica. If the folder is gone for good, run `millrace cluster recover`"
-    ))
-}
-
-/// One node's part in that.
+/// One node's part in making up for lost replicas.
 pub struct Refill {
-    cluster: Arc<Cluster>,
+    metadata: Arc<MetadataClient>,
     resume: Resume,
 }
 
 impl Refill {
     /// `resume` is for partitions whose salvaged copy may lack records.
-    pub fn new(cluster: Arc<Cluster>, resume: Resume) -> Self {
-        Self { cluster, resume }
+    pub fn new(metadata: Arc<MetadataClient>, resume: Resume) -> Self {
+        Self { metadata, resume }
     }
 
     /// Runs for as long as the node does.
     pub async fn run(&self) -> Infallible {
-        let metadata = self.cluster.metadata.wait().await;
-        let set_aside = SetAside {
-            cluster: &self.cluster,
-            metadata,
+        let catalog = self.metadata.joined().await;
+        let set_aside = OldFolders {
+            metadata: &self.metadata,
+            catalog,
             resume: self.resume,
         };
         let watching = async {
             loop {
                 next_tick(TICK).await;
-                for (group, replica) in self.cluster.replication.regressions() {
-                    self.replace(metadata, group, replica).await;
+                for (group, replica) in GroupRecovery(&self.metadata.replication).regressions() {
+                    self.replace(catalog, group, replica).await;
                 }
-                self.outlive_lost_replicas(metadata).await;
+                self.outlive_lost_replicas(catalog).await;
             }
         };
         tokio::join!(set_aside.settle(), watching).1
     }
 
     /// Replaces a replica that has lost entries, unless its Raft group may yet need what is left of it.
-    async fn replace(&self, metadata: &Metadata, group: GroupId, replica: ReplicaId) {
-        let (cluster, replication) = (&self.cluster, &self.cluster.replication);
+    async fn replace(&self, catalog: &Catalog, group: GroupId, replica: ReplicaId) {
+        let (metadata, replication) = (&self.metadata, &self.metadata.replication);
         let (plan, node) = (
-            metadata.state.read().plan(group).cloned(),
+            catalog.state.read().plan(group).cloned(),
             replication.node(),
         );
         let Some(plan) = plan.filter(|plan| plan.replica_on(node) == Some(replica)) else {
             // This node's copy of the metadata may have yet to come to the replica.
-            if group != GROUP && cluster.current().await.is_ok() {
-                let state = metadata.state.read();
+            if group != GROUP && metadata.catalog(Current).await.is_ok() {
+                let state = catalog.state.read();
                 if state.plan(group).and_then(|it| it.replica_on(node)) != Some(replica) {
-                    replication.forget_regression(replica);
+                    GroupRecovery(replication).forget_regression(replica);
                 }
             }
             return;
@@ -111,20 +100,20 @@ impl Refill {
             return;
         }
         // A node is a member through its replica of the metadata, so the two are replaced together.
-        if group == GROUP || !cluster.supports(Feature::Level4) {
-            return cluster.store.disown();
+        if group == GROUP || !metadata.supports(Feature::Level4) {
+            return metadata.node.store.set_aside().disown();
         }
         let replace = ReplaceReplica {
             group: group.0,
             replica: replica.0,
         };
         // It is proposed again until the plan has changed.
-        _ = cluster.propose(Kind::ReplaceReplica(replace)).await;
+        _ = metadata.propose(Kind::ReplaceReplica(replace)).await;
     }
 
     /// Restarts each Raft group in which this node's replica has every commit, and too few voters are left to elect it.
-    async fn outlive_lost_replicas(&self, metadata: &Metadata) {
-        let replication = &self.cluster.replication;
+    async fn outlive_lost_replicas(&self, catalog: &Catalog) {
+        let replication = &self.metadata.replication;
         let is_stuck = |plan: &&GroupPlan| {
             !plan.lost().is_empty()
                 && !plan.is_stranded()
@@ -133,12 +122,16 @@ impl Refill {
                 && plan.holders().all(|it| replication.is_up(it.node))
         };
         let attempts = {
-            let state = metadata.state.read();
+            let state = catalog.state.read();
             let plans = state.moving.iter().filter_map(|&id| state.plan(id));
             Vec::from_iter(plans.filter(is_stuck).map(|plan| {
                 let members = Vec::from_iter(plan.holders());
                 let lost = Vec::from_iter(plan.lost().iter().map(|it| it.member));
-                async move { _ = replication.outlive(&members, &lost, None).await }
+                async move {
+                    _ = GroupRecovery(replication)
+                        .outlive(&members, &lost, None)
+                        .await
+                }
             }))
         };
         let attempts = stream::iter(attempts).buffer_unordered(CONCURRENT_REVIVALS);

@@ -9,10 +9,11 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use millrace_error::Error;
 use millrace_security::Verifier;
 
 use crate::user::check_user;
-use crate::{ClusterError, Grant, Resource, Right, User, check_name};
+use crate::{Grant, Resource, Right, User, check_name};
 
 /// Stands for every user, or every name.
 const ALL: &str = "*";
@@ -20,7 +21,7 @@ const MAX_NAME_BYTES: usize = 255;
 
 /// Whose grants decide a call.
 #[derive(Clone, Copy, Debug)]
-pub struct Principal<'a> {
+pub struct Requester<'a> {
     /// The user's name.
     pub user: &'a str,
     /// The client's address, with IPv4 not mapped to IPv6.
@@ -36,7 +37,7 @@ fn network(host: &str) -> Option<IpNet> {
 
 impl Grant {
     /// Refuses one that could never apply.
-    pub fn check(&self) -> Result<(), ClusterError> {
+    pub fn check(&self) -> Result<(), Error> {
         if self.user != ALL {
             check_user(&self.user)?;
         }
@@ -75,7 +76,7 @@ impl Grant {
             }
             _ => "that is not a group's name; use 1 to 255 bytes without control characters",
         };
-        Err(ClusterError::Invalid(fault.into()))
+        Err(Error::invalid(fault))
     }
 
     /// Whether it denies or names a host, which level 4 brought.
@@ -201,7 +202,7 @@ impl Rules {
     }
 
     /// Whether a user may do something. The cluster's name is empty.
-    pub fn allows(&self, who: Principal, resource: Resource, name: &str, right: Right) -> bool {
+    pub fn allows(&self, who: Requester, resource: Resource, name: &str, right: Right) -> bool {
         let on_cluster =
             |right| resource != Resource::Cluster && self.allows(who, Resource::Cluster, "", right);
         // Kafka asks about the topic only if the cluster does not give this right.
@@ -217,14 +218,14 @@ impl Rules {
         is_given && !self.denies(who, resource, name, right)
     }
 
-    fn has_denials(&self, who: Principal) -> bool {
+    fn has_denials(&self, who: Requester) -> bool {
         [who.user, ALL]
             .iter()
             .any(|&it| self.denial_counts.contains_key(it))
     }
 
     /// Whether a denial takes a right from a user.
-    pub fn denies(&self, who: Principal, resource: Resource, name: &str, right: Right) -> bool {
+    pub fn denies(&self, who: Requester, resource: Resource, name: &str, right: Right) -> bool {
         self.has_denials(who)
             && self
                 .covering(who, resource, name, |it| it.takes(right))
@@ -233,7 +234,7 @@ impl Rules {
     }
 
     /// Whether a denial takes a right on a topic whose name begins with `prefix`, other than one that covers them all.
-    pub fn denies_under(&self, who: Principal, prefix: &str, right: Right) -> bool {
+    pub fn denies_under(&self, who: Requester, prefix: &str, right: Right) -> bool {
         self.has_denials(who)
             && self
                 .held(who, Resource::Topic)
@@ -241,7 +242,7 @@ impl Rules {
     }
 
     /// Whether a user may write to any topic at all: whether some grant gives more than the denials take.
-    pub fn allows_some_write(&self, who: Principal) -> bool {
+    pub fn allows_some_write(&self, who: Requester) -> bool {
         let is_void = |grant: &Grant| {
             let mut denials = self.covering(who, Resource::Topic, &grant.name, |it| {
                 it.takes(Right::Write)
@@ -257,7 +258,7 @@ impl Rules {
     }
 
     /// The grants that hold for a user on one kind of thing.
-    fn held(&self, who: Principal, resource: Resource) -> impl Iterator<Item = &Grant> {
+    fn held(&self, who: Requester, resource: Resource) -> impl Iterator<Item = &Grant> {
         let all = self.grants_of(who.user).chain(self.grants_of(ALL));
         all.filter(move |it| it.resource() == resource && it.holds_at(who.address))
     }
@@ -265,7 +266,7 @@ impl Rules {
     /// The grants that hold for a user on one thing, and that pass `is_wanted`. Only their hosts are parsed.
     fn covering(
         &self,
-        who: Principal,
+        who: Requester,
         resource: Resource,
         name: &str,
         is_wanted: impl Fn(&Grant) -> bool,

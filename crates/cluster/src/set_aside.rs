@@ -7,18 +7,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_replication::{GroupId, GroupPlan, Salvage, Severity, StateMachine};
+use millrace_replication::{GroupId, GroupPlan, GroupRecovery, Salvage, Severity, StateMachine};
 use millrace_store::{Label, OldFolder, ReplicaId, Space, Store, StoreError};
 use prost::Message;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-use crate::Cluster;
-use crate::machine::Metadata;
+use crate::Freshness::Current;
 use crate::node_keys::ADMISSION;
 use crate::recovery::{Resume, resumption};
 use crate::state::{COUNTERS_KEY, JUMP, State};
 use crate::wire::{Admission, Counters};
+use crate::{Catalog, MetadataClient};
 
 const PAUSE: Duration = Duration::from_millis(200);
 /// The pause after a failure of the disk, and between looks at the folders that are kept.
@@ -26,20 +26,21 @@ const LONG_PAUSE: Duration = Duration::from_secs(2);
 /// The name under which the status tells of these folders.
 const PROBLEM: &str = "set aside";
 
-pub struct SetAside<'a> {
-    pub cluster: &'a Cluster,
-    pub metadata: &'a Metadata,
+pub struct OldFolders<'a> {
+    pub metadata: &'a MetadataClient,
+    pub catalog: &'a Catalog,
     pub resume: Resume,
 }
 
-impl SetAside<'_> {
+impl OldFolders<'_> {
     /// Resolves once no such folder is left.
     pub async fn settle(&self) {
-        let (cluster, health) = (self.cluster, self.cluster.replication.health());
-        if !cluster.was_member {
+        let (metadata, health) = (self.metadata, self.metadata.replication.peers().health());
+        if !metadata.node.was_member {
             return;
         }
-        while cluster.current().await.is_err() || !cluster.is_member_in(&self.metadata.state.read())
+        while metadata.catalog(Current).await.is_err()
+            || !metadata.node.is_member_in(&self.catalog.state.read())
         {
             sleep(PAUSE).await;
         }
@@ -49,8 +50,8 @@ impl SetAside<'_> {
             sleep(LONG_PAUSE).await;
         }
         health.clear(PROBLEM);
-        cluster.replication.expect_salvage(false);
-        while !self.own_moving_plans().is_empty() || cluster.current().await.is_err() {
+        GroupRecovery(&metadata.replication).expect_salvage(false);
+        while !self.own_moving_plans().is_empty() || metadata.catalog(Current).await.is_err() {
             sleep(PAUSE).await;
         }
         let redundant = loop {
@@ -75,7 +76,7 @@ impl SetAside<'_> {
     }
 
     fn own_moving_plans(&self) -> Vec<GroupPlan> {
-        let (state, node) = (self.metadata.state.read(), self.cluster.replication.node());
+        let (state, node) = (self.catalog.state.read(), self.metadata.replication.node());
         let plans = state.moving.iter().filter_map(|&id| state.plan(id));
         let own = plans.filter(|plan| plan.replica_on(node).is_some());
         own.cloned().collect()
@@ -83,13 +84,15 @@ impl SetAside<'_> {
 
     /// Refills each of this node's stranded replicas, if a folder has anything of it.
     async fn salvage(&self) -> io::Result<()> {
-        let replication = &self.cluster.replication;
+        let replication = &self.metadata.replication;
         let stranded = loop {
             let mut plans = self.own_moving_plans();
-            plans.retain(|it| it.is_stranded() && replication.is_stranded(it.id) != Some(false));
+            plans.retain(|it| {
+                it.is_stranded() && GroupRecovery(replication).is_stranded(it.id) != Some(false)
+            });
             if plans
                 .iter()
-                .all(|it| replication.is_stranded(it.id).is_some())
+                .all(|it| GroupRecovery(replication).is_stranded(it.id).is_some())
             {
                 break plans;
             }
@@ -103,8 +106,8 @@ impl SetAside<'_> {
             let has_index = folders.iter().any(|it| it.folder == folder && it.has_index);
             let now_ms = replication.clock().now_ms();
             self.blocking(move |store| match has_index {
-                true => store.label_salvaged(&folder, now_ms),
-                false => store.label(&folder, Label::LastCopy),
+                true => store.set_aside().label_salvaged(&folder, now_ms),
+                false => store.set_aside().label(&folder, Label::LastCopy),
             })
             .await?;
         }
@@ -113,9 +116,12 @@ impl SetAside<'_> {
                 continue;
             };
             let folder = salvage.old.folder.display().to_string();
-            let name = self.metadata.state.read().name_of(plan.id);
-            let resume = |loss| resumption(&self.metadata.state.read(), plan.id, loss, self.resume);
-            if replication.salvage(plan.id, salvage, resume).await? {
+            let name = self.catalog.state.read().name_of(plan.id);
+            let resume = |loss| resumption(&self.catalog.state.read(), plan.id, loss, self.resume);
+            if GroupRecovery(replication)
+                .salvage(plan.id, salvage, resume)
+                .await?
+            {
                 tracing::info!("a replica of {name} has been salvaged whole from {folder}");
             } else {
                 tracing::warn!(
@@ -132,8 +138,8 @@ impl SetAside<'_> {
         let lost = BTreeSet::from_iter(lost.map(|it| it.member.replica));
         self.blocking(move |store| {
             let mut all = Vec::new();
-            for folder in store.set_aside()? {
-                match store.old_folder(&folder, &lost) {
+            for folder in store.set_aside().folders()? {
+                match OldFolder::open(store, &folder, &lost) {
                     Ok(it) if it.cluster == store.identity().cluster => all.push(it.into()),
                     Err(error) if !error.is_damage() => return Err(error),
                     _ => {}
@@ -146,13 +152,13 @@ impl SetAside<'_> {
 
     /// The folders from which the cluster needs nothing, once they have given what the refill had to pass over.
     async fn redundant_folders(&self) -> Result<Vec<PathBuf>, StoreError> {
-        let recoveries = self.metadata.state.read().roster().recoveries();
+        let recoveries = self.catalog.state.read().roster().recoveries();
         let mut redundant = Vec::new();
         for folder in self.folders().await? {
             let has_no_more = self.fill_holes(&folder).await?;
             let judging = self.blocking(move |store| {
                 if !has_no_more {
-                    store.label(&folder, Label::LastCopy)?;
+                    store.set_aside().label(&folder, Label::LastCopy)?;
                 }
                 Ok(is_redundant(store, &folder, recoveries)?.then_some(folder))
             });
@@ -164,7 +170,7 @@ impl SetAside<'_> {
     /// A refill passes over the batches that no peer can read, and a folder may have those intact. Returns whether the
     /// folder has nothing more to give.
     async fn fill_holes(&self, folder: &Path) -> Result<bool, StoreError> {
-        let groups = Vec::from_iter(self.metadata.state.read().groups.keys().copied());
+        let groups = Vec::from_iter(self.catalog.state.read().groups.keys().copied());
         let mut has_no_more = true;
         for group in groups {
             let Some(machine) = self.own_machine(group).await else {
@@ -192,14 +198,14 @@ impl SetAside<'_> {
 
     /// The state machine of this node's replica of a Raft group, once that is open. `None` if the node has no replica.
     async fn own_machine(&self, group: GroupId) -> Option<Arc<dyn StateMachine>> {
-        let replication = &self.cluster.replication;
+        let replication = &self.metadata.replication;
         loop {
-            self.metadata
+            self.catalog
                 .state
                 .read()
                 .plan(group)?
                 .replica_on(replication.node())?;
-            match replication.any_machine(group) {
+            match replication.replicas().any_machine(group) {
                 Some(machine) => return Some(machine),
                 None => sleep(PAUSE).await,
             }
@@ -217,12 +223,15 @@ impl SetAside<'_> {
                 ));
                 continue;
             }
-            let clock = self.cluster.replication.clock().clone();
+            let clock = self.metadata.replication.clock().clone();
             let ago = move |age| clock.ago(age);
-            let deleting = self.blocking(move |store| match store.stay_left(&folder, ago)? {
-                Duration::ZERO => store.discard(&folder).and(Ok(None)),
-                left => Ok(Some(left.as_secs().div_ceil(3600))),
-            });
+            let deleting =
+                self.blocking(
+                    move |store| match store.set_aside().stay_left(&folder, ago)? {
+                        Duration::ZERO => store.set_aside().discard(&folder).and(Ok(None)),
+                        left => Ok(Some(left.as_secs().div_ceil(3600))),
+                    },
+                );
             news = news.or(deleting.await?.map(|hours| {
                 format!("has salvaged all that it can read of {name}, and deletes it within {hours} h; move it elsewhere to keep it")
             }));
@@ -231,14 +240,14 @@ impl SetAside<'_> {
     }
 
     async fn folders(&self) -> Result<Vec<PathBuf>, StoreError> {
-        self.blocking(Store::set_aside).await
+        self.blocking(|store| store.set_aside().folders()).await
     }
 
     async fn blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Store) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, StoreError> {
-        let store = self.cluster.store.clone();
+        let store = self.metadata.node.store.clone();
         let done = spawn_blocking(move || work(&store)).await;
         done.map_err(|_| StoreError::Stopped)?
     }
@@ -251,8 +260,8 @@ fn former_replica(
     group: GroupId,
 ) -> Result<Option<(OldFolder, ReplicaId)>, StoreError> {
     let unreadable = || unreadable_metadata(folder);
-    let read = |replica| store.old_folder(folder, &[replica].into());
-    let node = store.old_folder(folder, &BTreeSet::new())?;
+    let read = |replica| OldFolder::open(store, folder, &[replica].into());
+    let node = OldFolder::open(store, folder, &BTreeSet::new())?;
     if node.cluster != store.identity().cluster {
         return Ok(None);
     }
@@ -284,12 +293,12 @@ pub fn unreadable_metadata(folder: &Path) -> StoreError {
 ///
 /// A Raft group loses commits only in a recovery, or in a salvage that labels the folder.
 fn is_redundant(store: &Store, folder: &Path, recoveries: u64) -> Result<bool, StoreError> {
-    let (cluster, counters) = match store.recall(folder, COUNTERS_KEY) {
+    let (cluster, counters) = match OldFolder::recall(store, folder, COUNTERS_KEY) {
         Err(error) if error.is_damage() => Default::default(),
         recalled => recalled?,
     };
     let counters = Counters::decode(counters.unwrap_or_default()).unwrap_or_default();
     Ok(counters.roster_version / u64::from(JUMP) == recoveries
         && cluster.is_none_or(|it| Some(it) == store.identity().cluster)
-        && !store.has_label(folder, Label::LastCopy)?)
+        && !store.set_aside().has_label(folder, Label::LastCopy)?)
 }

@@ -6,12 +6,13 @@ mod table;
 
 use std::collections::BTreeMap;
 
-pub use self::config::{DEFAULT_MESSAGE_BYTES, TimestampLimits, TopicConfig, new_defaults};
+use millrace_error::Error;
+
+pub use self::config::{TimestampLimits, TopicConfig, new_defaults};
 pub use self::kind::SettingKind;
 use self::kind::{Unit, unit};
 pub use self::table::SETTINGS;
-use crate::ClusterError;
-use crate::topic::{nearest, shortened};
+use crate::names::{nearest, shortened};
 
 /// Only a list of replicas comes near this.
 const MAX_VALUE_BYTES: usize = i16::MAX as usize;
@@ -37,7 +38,7 @@ impl Setting {
     }
 
     /// The setting with exactly this name, or an error that suggests the nearest.
-    pub fn named(name: &str) -> Result<&'static Self, ClusterError> {
+    pub fn named(name: &str) -> Result<&'static Self, Error> {
         Self::find(name).ok_or_else(|| {
             let main = SETTINGS.iter().filter(|setting| setting.is_main);
             let main = Vec::from_iter(main.map(|setting| setting.name));
@@ -47,7 +48,7 @@ impl Setting {
                 || format!("leave it out: the main ones are {}", main.join(", ")),
                 |name| format!("did you mean {name:?}?"),
             );
-            ClusterError::Invalid(format!(
+            Error::invalid(format!(
                 "there is no topic setting {:?}; {advice}",
                 shortened(name)
             ))
@@ -55,7 +56,7 @@ impl Setting {
     }
 
     /// Checks a value as Kafka does, and gives it in the form in which it is stored.
-    pub fn parse(&self, text: &str) -> Result<String, ClusterError> {
+    pub fn parse(&self, text: &str) -> Result<String, Error> {
         if text.len() > MAX_VALUE_BYTES {
             return Err(self.refusal(text, &format!("up to {MAX_VALUE_BYTES} bytes")));
         }
@@ -64,7 +65,7 @@ impl Setting {
     }
 
     /// Takes whatever [`parse`](Self::parse) does, and units too.
-    fn read(&self, text: &str) -> Result<String, ClusterError> {
+    fn read(&self, text: &str) -> Result<String, Error> {
         self.parse(text).or_else(|refusal| {
             let translated = self.kind.translate(self.name, text);
             translated
@@ -80,31 +81,29 @@ impl Setting {
         })
     }
 
-    fn refusal(&self, text: &str, expected: &str) -> ClusterError {
+    fn refusal(&self, text: &str, expected: &str) -> Error {
         let (name, text) = (self.name, shortened(text));
-        ClusterError::Invalid(format!("{name} cannot be {text:?}; give {expected}"))
+        Error::invalid(format!("{name} cannot be {text:?}; give {expected}"))
     }
 }
 
-fn in_any_case(name: &str) -> Result<&'static Setting, ClusterError> {
+fn in_any_case(name: &str) -> Result<&'static Setting, Error> {
     Setting::named(&shortened(name.trim()).to_ascii_lowercase())
 }
 
 /// A setting's name as Kafka writes it.
-pub fn setting_name(name: &str) -> Result<String, ClusterError> {
+pub fn setting_name(name: &str) -> Result<String, Error> {
     Ok(in_any_case(name)?.name.into())
 }
 
 /// Checks settings as people write them, and gives them Kafka's names and units.
-pub fn read_settings(
-    given: &BTreeMap<String, String>,
-) -> Result<BTreeMap<String, String>, ClusterError> {
+pub fn read_settings(given: &BTreeMap<String, String>) -> Result<BTreeMap<String, String>, Error> {
     let mut settings = BTreeMap::new();
     for (name, text) in given {
         let setting = in_any_case(name)?;
         let name = setting.name;
         if settings.insert(name.into(), setting.read(text)?).is_some() {
-            return Err(ClusterError::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "{name} is given twice; give it once"
             )));
         }

@@ -17,11 +17,11 @@ use millrace_replication::Replication;
 use millrace_store::Store;
 use parking_lot::Mutex;
 
-use crate::machine::{GROUP, Metadata};
 use crate::node_keys::{self, SPLIT};
 use crate::recent::Recent;
+use crate::state::GROUP;
 use crate::wire::{Contact, Roster};
-use crate::{JoinError, contact};
+use crate::{Catalog, JoinError};
 
 /// What this node knows of nodes that have its cluster's id and go on apart from it.
 pub struct Split {
@@ -59,7 +59,7 @@ impl Split {
         &self,
         Rosters { ours, theirs }: Rosters<'_>,
         fellow_has_served: bool,
-        metadata: &Metadata,
+        catalog: &Catalog,
         replication: &Replication,
         store: &Store,
     ) -> Result<bool, JoinError> {
@@ -78,7 +78,7 @@ impl Split {
         let leader = replication.leader(GROUP);
         let has_majority = leader.is_some_and(|it| is_left_out(it.member.node.0))
             && replication.is_led(GROUP).await;
-        let plan = metadata.plan();
+        let plan = catalog.plan();
         let voters = plan.members[..plan.voters].iter();
         // Without a recovery, nodes leave one by one with a majority's consent, and never make a majority again.
         let may_regain_majority = theirs.recoveries() > ours.recoveries()
@@ -106,7 +106,7 @@ impl Split {
     }
 
     /// Says why this node must give way, once it has heard such a majority for `patience`.
-    fn check_outvoted(&self, patience: Duration) -> Result<(), String> {
+    pub fn check_outvoted(&self, patience: Duration) -> Result<(), String> {
         match self.outvoted_since.get() {
             Some(since) if since.elapsed() >= patience => Err(
                 "the nodes that `cluster recover` gave up are still a working majority, so this node gives way to them; use those nodes, and follow \"A split cluster\" in docs/operations.md".into(),
@@ -127,18 +127,6 @@ impl Split {
             "has found that the cluster is split in two, because `cluster recover` gave up nodes that were only cut off. The other side is {}, and each side may have records that the other lacks; keep every data folder, and follow \"A split cluster\" in docs/operations.md",
             nodes.join(" and ")
         ))
-    }
-}
-
-impl contact::Contact<'_> {
-    /// Says why, if this node is on the side of a split cluster that gives way.
-    pub fn check_side_for_writes(&self) -> Result<(), String> {
-        self.0.split.check_outvoted(Duration::ZERO)
-    }
-
-    /// The same, once it has given way for as long as reads may be stale.
-    pub fn check_side_for_reads(&self) -> Result<(), String> {
-        self.0.split.check_outvoted(self.0.settings.max_stale_reads)
     }
 }
 

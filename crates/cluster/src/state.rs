@@ -1,34 +1,35 @@
-//! The metadata, and what each command does to it. No I/O and no clock. `membership` has the commands about nodes and moves,
-//! `resizing` and `users` those about resizes and users, and `keys` lays it all out for the store.
+//! The metadata, and what each command does to it. No I/O and no clock.
+//!
+//! `topics`, `resizing`, `membership` and `users` have the commands, and `keys` lays the state out for the store.
 
 mod keys;
 mod membership;
 mod resizing;
 #[cfg(test)]
 mod tests;
+mod topics;
 mod users;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use keys::COUNTERS_KEY;
+use keys::Key;
 use millrace_record::{NodeId, TopicId};
 use millrace_replication::{GroupId, GroupPlan, Member, Unreadable};
 use millrace_store::ReplicaId;
 
-use crate::Topic;
-use crate::machine::GROUP;
 use crate::placement::Load;
 use crate::rules::Rules;
-use crate::settings::TopicConfig;
 use crate::wire::command::Kind;
 use crate::wire::{
-    Counters, CreateTopic, DeletedTopic, DeletedTopics, Founding, NodeRecord, Outcome, Placement,
-    Refusal, ReplicaOrigin,
+    Contact, Counters, DeletedTopics, Founding, NodeRecord, Outcome, Refusal, ReplicaOrigin, Roster,
 };
-pub use keys::COUNTERS_KEY;
-use keys::Key;
+use crate::{Feature, Topic};
 
+/// The Raft group of the metadata.
+pub const GROUP: GroupId = GroupId(0);
 /// The highest cluster level that this release supports.
 pub const LEVEL: u32 = 4;
 /// How far each counter jumps when nodes are abandoned, to be above any value that only they knew of.
@@ -37,12 +38,10 @@ pub const JUMP: u32 = u32::MAX;
 pub const SHARD_REPLICAS: usize = 3;
 /// The other nodes learn.
 const MAX_METADATA_VOTERS: usize = 5;
-/// How many deleted topics are remembered, in case they are created again under running producers.
-const REMEMBERED_DELETIONS: usize = 100;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct State {
-    counters: Counters,
+    pub counters: Counters,
     pub nodes: BTreeMap<NodeId, NodeRecord>,
     pub topics: BTreeMap<String, Arc<Topic>>,
     pub metadata: GroupPlan,
@@ -123,22 +122,85 @@ impl State {
             .is_some_and(|first| id >= first)
     }
 
-    /// The highest level that every node supports.
-    pub fn level(&self) -> u32 {
-        self.counters.level
-    }
-
     /// The id that the next Raft group or replica will get.
     pub fn horizon(&self) -> u64 {
         self.counters.next_id
     }
 
+    pub fn roster(&self) -> Roster {
+        let contact = |node: &NodeRecord| Contact {
+            incarnation: node.incarnation.clone(),
+            peer_address: node.peer_address.clone(),
+        };
+        Roster {
+            version: self.counters.roster_version,
+            nodes: self
+                .nodes
+                .values()
+                .map(|node| (node.id, contact(node)))
+                .collect(),
+        }
+    }
+
+    /// A number that rises when a node leaves, moves or gets a new folder, and not when one joins.
+    pub fn turnover(&self) -> u64 {
+        self.counters
+            .roster_version
+            .saturating_sub(self.nodes.len() as u64)
+    }
+
+    pub fn takes_replicas(&self, node: NodeId) -> bool {
+        self.nodes.get(&node).is_some_and(|node| !node.draining)
+    }
+
+    /// How many nodes are not leaving.
+    pub fn staying_nodes(&self) -> usize {
+        self.nodes.values().filter(|node| !node.draining).count()
+    }
+
+    /// The plans of the coordinator's shards, and then those of the partitions.
+    pub fn plans(&self) -> impl Iterator<Item = &GroupPlan> {
+        let partitions = self.topics.values().flat_map(|topic| topic.plans());
+        self.shards.iter().chain(partitions)
+    }
+
+    pub fn plan(&self, id: GroupId) -> Option<&GroupPlan> {
+        match self.groups.get(&id) {
+            Some(&(topic, partition)) => self.topic(topic)?.plan(partition),
+            None => self
+                .shards
+                .iter()
+                .chain([&self.metadata])
+                .find(|plan| plan.id == id),
+        }
+    }
+
+    /// Words for what a partition's or a shard's Raft group belongs to.
+    pub fn name_of(&self, id: GroupId) -> String {
+        let topic = self.groups.get(&id).and_then(|&(it, _)| self.topic(it));
+        topic.map_or("the coordinator".into(), |it| {
+            format!("topic {:?}", it.name)
+        })
+    }
+
+    /// Whether the keys that have changed include a user or a grant.
+    pub fn have_rules_changed(&self) -> bool {
+        self.changed
+            .iter()
+            .any(|key| matches!(key, Key::User(_) | Key::Grant(_)))
+    }
+
+    /// Whether every node has a feature.
+    pub fn supports(&self, feature: Feature) -> bool {
+        self.counters.level >= feature.level()
+    }
+
     pub fn apply(&mut self, command: Kind) -> Result<Outcome, Unreadable> {
         let mut outcome = Outcome::default();
         let done = match command {
-            Kind::RegisterNode(node) => self.register(node),
-            Kind::CreateTopic(create) => self.create(topic_id(&create.id)?, create),
-            Kind::AlterTopic(alter) => self.change(topic_id(&alter.id)?, |_, topic| {
+            Kind::RegisterNode(node) => membership::register(self, node),
+            Kind::CreateTopic(create) => topics::create(self, topic_id(&create.id)?, create),
+            Kind::AlterTopic(alter) => topics::update(self, topic_id(&alter.id)?, |_, topic| {
                 topic.config.alter(alter.set, &alter.reset);
                 topic.replicas = alter.replicas.unwrap_or(topic.replicas);
                 if alter.chooses_replicas {
@@ -149,7 +211,7 @@ impl State {
             Kind::GrowTopics(growth) => {
                 for id in &growth.ids {
                     // A topic may have been deleted meanwhile.
-                    _ = self.change(topic_id(id)?, |_, topic| {
+                    _ = topics::update(self, topic_id(id)?, |_, topic| {
                         if topic.replica_origin != ReplicaOrigin::Chosen {
                             topic.replicas = topic.replicas.max(growth.replicas);
                         }
@@ -162,15 +224,15 @@ impl State {
                 let step = resize
                     .step
                     .ok_or_else(|| Unreadable("a resize has an unknown step".into()))?;
-                self.change(topic_id(&resize.id)?, |state, topic| {
+                topics::update(self, topic_id(&resize.id)?, |state, topic| {
                     match topic.layout_epoch() == resize.layout_epoch {
-                        true => state.resize(topic, step),
+                        true => resizing::resize(state, topic, step),
                         false => Err(Refusal::Overtaken),
                     }
                 })
             }
-            Kind::DeleteTopic(id) => self.delete(topic_id(&id)?, 0),
-            Kind::RemoveTopic(it) => self.delete(topic_id(&it.id)?, it.last_term),
+            Kind::DeleteTopic(id) => topics::delete(self, topic_id(&id)?, 0),
+            Kind::RemoveTopic(it) => topics::delete(self, topic_id(&it.id)?, it.last_term),
             Kind::ReserveProducerIds(count) => {
                 outcome.first_producer_id = self.counters.next_producer_id;
                 self.counters.next_producer_id += i64::from(count);
@@ -184,12 +246,16 @@ impl State {
                     .get_or_insert(outcome.first_producer_id);
                 Ok(())
             }
-            Kind::AdmitNode(node) => self.admit(node, None),
-            Kind::ReplaceNode(it) => self.admit(it.node.unwrap_or_default(), Some(&it.seen)),
-            Kind::ReplaceReplica(it) => self.replace(GroupId(it.group), ReplicaId(it.replica)),
-            Kind::DrainNode(node) => self.drain(NodeId(node)),
+            Kind::AdmitNode(node) => membership::admit(self, node, None),
+            Kind::ReplaceNode(it) => {
+                membership::admit(self, it.node.unwrap_or_default(), Some(&it.seen))
+            }
+            Kind::ReplaceReplica(it) => {
+                membership::replace(self, GroupId(it.group), ReplicaId(it.replica))
+            }
+            Kind::DrainNode(node) => membership::drain(self, NodeId(node)),
             Kind::AbandonNodes(gone) => {
-                self.abandon(&gone.nodes);
+                membership::abandon(self, &gone.nodes);
                 Ok(())
             }
             Kind::RenewMemberKey(key) => {
@@ -205,18 +271,20 @@ impl State {
                 Ok(())
             }
             Kind::Moves(all) => {
-                all.moves.iter().for_each(|it| self.start_move(it));
+                all.moves
+                    .iter()
+                    .for_each(|it| membership::start_move(self, it));
                 Ok(())
             }
             Kind::Settled(all) => {
-                all.moves.iter().for_each(|it| self.settle(it));
+                all.moves.iter().for_each(|it| membership::settle(self, it));
                 Ok(())
             }
-            Kind::PutUser(put) => self.put_user(put),
-            Kind::SetCredential(set) => self.set_credential(set),
-            Kind::DeleteUser(name) => self.delete_user(name),
-            Kind::AddGrants(all) => self.add_grants(all),
-            Kind::RemoveGrants(all) => self.remove_grants(all.grants),
+            Kind::PutUser(put) => users::put_user(self, put),
+            Kind::SetCredential(set) => users::set_credential(self, set),
+            Kind::DeleteUser(name) => users::delete_user(self, name),
+            Kind::AddGrants(all) => users::add_grants(self, all),
+            Kind::RemoveGrants(all) => users::remove_grants(self, all.grants),
             Kind::ConfirmRemoved(removed) => {
                 for replica in removed.replicas.into_iter().map(ReplicaId) {
                     self.doomed.remove(&replica);
@@ -228,123 +296,6 @@ impl State {
         self.changed.insert(Key::Counters);
         outcome.set_refusal(done.err().unwrap_or_default());
         Ok(outcome)
-    }
-
-    fn create(
-        &mut self,
-        id: TopicId,
-        CreateTopic {
-            name,
-            config,
-            defaults,
-            partitions,
-            replica_origin,
-            is_assigned,
-            ..
-        }: CreateTopic,
-    ) -> Result<(), Refusal> {
-        if self.topics.contains_key(&name) || self.names.contains_key(&id) {
-            return Err(Refusal::Exists);
-        }
-        let former = self.deleted.topics.iter().rfind(|it| it.name == name);
-        let mut topic = Topic {
-            former_producers: former.map_or(0, |it| it.next_producer_id),
-            base_term: former.map_or(self.deleted.last_term, |it| it.last_term),
-            id,
-            name,
-            partitions: Vec::new(),
-            config: TopicConfig::new(config, defaults),
-            layouts: vec![partitions.len() as u32],
-            coming: Vec::new(),
-            resizes: Default::default(),
-            replicas: partitions.first().map_or(0, |it| it.nodes.len() as u32),
-            replica_origin: replica_origin.try_into().unwrap_or_default(),
-            is_assigned,
-        };
-        topic.partitions = self.new_partitions(&topic, partitions)?;
-        self.changed.insert(Key::Topic(id));
-        self.insert(topic);
-        Ok(())
-    }
-
-    fn change(
-        &mut self,
-        id: TopicId,
-        change: impl FnOnce(&mut Self, &mut Topic) -> Result<(), Refusal>,
-    ) -> Result<(), Refusal> {
-        let mut topic = Topic::clone(self.topic(id).ok_or(Refusal::NotFound)?);
-        change(self, &mut topic)?;
-        self.changed.insert(Key::Topic(id));
-        self.insert(topic);
-        Ok(())
-    }
-
-    fn delete(&mut self, id: TopicId, last_term: u64) -> Result<(), Refusal> {
-        let topic = self
-            .names
-            .remove(&id)
-            .and_then(|name| self.topics.remove(&name))
-            .ok_or(Refusal::NotFound)?;
-        self.changed.insert(Key::Topic(id));
-        let deleted = &mut self.deleted.topics;
-        deleted.push(DeletedTopic {
-            name: topic.name.clone(),
-            next_producer_id: self.counters.next_producer_id,
-            last_term: last_term.max(topic.base_term),
-        });
-        let forgotten = deleted.drain(..deleted.len().saturating_sub(REMEMBERED_DELETIONS));
-        let last_terms = forgotten.map(|it| it.last_term);
-        self.deleted.last_term = last_terms.fold(self.deleted.last_term, u64::max);
-        self.changed.insert(Key::Deleted);
-        self.drop_partitions(id, 0, topic.plans());
-        Ok(())
-    }
-
-    /// Has the nodes remove the replicas of some partitions, counted from `first`.
-    fn drop_partitions<'a>(
-        &mut self,
-        topic: TopicId,
-        first: u32,
-        plans: impl IntoIterator<Item = &'a GroupPlan>,
-    ) {
-        for (partition, plan) in (first..).zip(plans) {
-            self.changed.insert(Key::Partition(topic, partition));
-            self.groups.remove(&plan.id);
-            self.moving.remove(&plan.id);
-            self.count(plan, -1);
-            for member in plan.holders() {
-                self.doomed.insert(member.replica, member.node);
-                self.changed.insert(Key::Doomed(member.replica));
-            }
-        }
-    }
-
-    /// Raft groups for the partitions that are to follow a topic's own.
-    fn new_partitions(
-        &mut self,
-        topic: &Topic,
-        placements: Vec<Placement>,
-    ) -> Result<Vec<GroupPlan>, Refusal> {
-        if !placements
-            .iter()
-            .flat_map(|it| &it.nodes)
-            .all(|&node| self.takes_replicas(NodeId(node)))
-        {
-            return Err(Refusal::Overtaken);
-        }
-        let plans = (topic.partitions.len() as u32..).zip(placements).map(
-            |(partition, Placement { nodes })| {
-                let (group, members) = self.new_group(nodes);
-                self.changed.insert(Key::Partition(topic.id, partition));
-                let plan = GroupPlan {
-                    base_term: topic.base_term,
-                    ..plan(group, members)
-                };
-                self.add_group(&plan, topic.id, partition);
-                plan
-            },
-        );
-        Ok(plans.collect())
     }
 
     fn new_group(&mut self, nodes: impl IntoIterator<Item = u32>) -> (GroupId, Vec<Member>) {

@@ -3,20 +3,24 @@
 mod groups;
 mod nodes;
 mod problems;
+mod readiness;
 mod settings;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use millrace_record::NodeId;
-use millrace_replication::{HealthReport, Severity};
+use millrace_replication::{HealthReport, Replication, Severity};
 
 use self::groups::Groups;
 use self::problems::{Problem, rank};
-use crate::Cluster;
-use crate::machine::GROUP;
-use crate::state::State;
+pub use self::readiness::Census;
+use crate::MetadataClient;
+use crate::balancer::Balancer;
+use crate::discovery::Discovery;
+use crate::state::{GROUP, State};
 
 /// How long the metadata's leader has to confirm this node's copy. A leader that is frozen never does.
 const CONFIRM_WAIT: Duration = Duration::from_secs(1);
@@ -64,13 +68,23 @@ pub struct NodeStatus {
     pub leaving: bool,
 }
 
-impl Cluster {
+/// Says how the cluster and this node are doing.
+pub struct ClusterHealth {
+    pub(crate) metadata: Arc<MetadataClient>,
+    pub(crate) replication: Arc<Replication>,
+    pub(crate) discovery: Arc<Discovery>,
+    pub(crate) balancer: Arc<Balancer>,
+    /// This node has been ready since it started.
+    pub(crate) was_ready: AtomicBool,
+}
+
+impl ClusterHealth {
     /// Reports health. It needs no majority.
     pub async fn status(&self) -> Status {
-        if self.founding().is_some() {
-            self.joined().await;
+        if self.metadata.node.founding().is_some() {
+            self.metadata.joined().await;
         }
-        let Some(metadata) = self.metadata.get() else {
+        let Some(catalog) = self.metadata.replica.get() else {
             let node = |&id| NodeStatus {
                 id,
                 up: id == self.replication.node(),
@@ -78,17 +92,17 @@ impl Cluster {
             };
             return Status {
                 id: None,
-                problems: vec![self.why_unjoined().into()],
+                problems: vec![self.metadata.node.why_unjoined().into()],
                 warnings: Vec::new(),
                 moves: None,
                 balancing: false,
-                nodes: self.settings.peers.keys().map(node).collect(),
+                nodes: self.metadata.node.settings.peers.keys().map(node).collect(),
             };
         };
         let confirmed = tokio::time::timeout(CONFIRM_WAIT, self.replication.catch_up(GROUP));
         let is_current = confirmed.await.is_ok_and(|it| it.is_ok());
         let (replication, mut reports) = (&*self.replication, self.replication.health_reports());
-        let state = metadata.state.read();
+        let state = catalog.state.read();
         reports.retain(|node, _| state.nodes.contains_key(node));
         let groups = Groups {
             replication,
@@ -96,7 +110,7 @@ impl Cluster {
         };
         let survey = groups.survey(&state);
         let nodes = self.node_statuses(&state, &survey.leaders);
-        let moves = self.moves_left(&state);
+        let moves = self.balancer.moves_left(&state);
 
         let mut all = Vec::from_iter(nodes.iter().filter_map(|node| self.node_problem(node)));
         all.extend(nodes::reported(&reports));
@@ -109,7 +123,7 @@ impl Cluster {
             all.push(Problem::new(Severity::Outage, text));
         }
         all.extend(survey.problems);
-        if state.is_recovering() {
+        if state.counters.is_recovering {
             let text = "`millrace cluster recover` has not finished, so transactions that lost records may still commit; if it has stopped, run it again";
             all.push(Problem::new(Severity::Outage, text));
         }
@@ -119,12 +133,16 @@ impl Cluster {
         }
         let (problems, warnings) = rank(all);
         Status {
-            id: self.founding().map(|founding| founding.cluster.clone()),
+            id: self
+                .metadata
+                .node
+                .founding()
+                .map(|founding| founding.cluster.clone()),
             problems,
             warnings,
             nodes,
             moves: is_current.then_some(moves as u32),
-            balancing: state.is_balancing(),
+            balancing: state.counters.balancing,
         }
     }
 
@@ -132,8 +150,9 @@ impl Cluster {
     pub fn addresses(&self) -> BTreeMap<NodeId, String> {
         let nodes = self
             .metadata
+            .replica
             .get()
-            .map(|metadata| metadata.state.read().nodes.clone());
+            .map(|catalog| catalog.state.read().nodes.clone());
         let nodes = nodes
             .into_iter()
             .flatten()
@@ -160,7 +179,7 @@ impl Cluster {
     }
 
     fn node_problem(&self, node: &NodeStatus) -> Option<Problem> {
-        let roster = self.roster.lock();
+        let roster = self.discovery.roster.lock();
         let listed = roster.nodes.get(&node.id.0);
         let peer_address = listed.map_or("its address", |it| &it.peer_address);
         nodes::seen(&self.replication, node, peer_address)

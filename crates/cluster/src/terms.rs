@@ -4,7 +4,7 @@
 
 use millrace_replication::GroupPlan;
 
-use crate::{Cluster, Feature};
+use crate::{Feature, MetadataClient};
 
 /// The elections that a partition may yet hold before its replicas are gone.
 const LATE_TERMS: u64 = 100;
@@ -13,16 +13,14 @@ const UNKNOWN_TERMS: u64 = 100_000;
 /// Half of the epochs that Kafka's protocol can name are left for the partitions that follow.
 const MAX_LAST_TERM: u64 = 1 << 30;
 
-impl Cluster {
-    /// A term that these partitions will not pass if they are removed now. Below level 4 none is recorded.
-    pub(crate) fn last_term(&self, plans: &[GroupPlan]) -> Option<u64> {
-        let terms = plans
-            .iter()
-            .map(|plan| match self.replication.leader(plan.id) {
-                Some(leader) => leader.term + LATE_TERMS,
-                None => plan.base_term + UNKNOWN_TERMS,
-            });
-        let last = terms.max().filter(|_| self.supports(Feature::Level4))?;
-        Some(last.min(MAX_LAST_TERM))
-    }
+/// A term that these partitions will not pass if they are removed now. Below level 4 none is recorded.
+pub fn last_term(metadata: &MetadataClient, plans: &[GroupPlan]) -> Option<u64> {
+    let terms = plans
+        .iter()
+        .map(|plan| match metadata.replication.leader(plan.id) {
+            Some(leader) => leader.term + LATE_TERMS,
+            None => plan.base_term + UNKNOWN_TERMS,
+        });
+    let last = terms.max().filter(|_| metadata.supports(Feature::Level4))?;
+    Some(last.min(MAX_LAST_TERM))
 }

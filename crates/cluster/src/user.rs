@@ -1,8 +1,8 @@
 //! A user: its name, and what is kept in place of its password.
 
+use millrace_error::Error;
 use millrace_security::{Hash, Verifier};
 
-use crate::ClusterError;
 use crate::wire::{ScramRecord, UserRecord};
 
 /// The user that a node's own settings define. It is not in the metadata, so it can log in whatever state that is in.
@@ -81,9 +81,9 @@ impl ScramRecord {
     }
 }
 
-pub fn check_user(name: &str) -> Result<(), ClusterError> {
+pub fn check_user(name: &str) -> Result<(), Error> {
     let is_fit = |it: char| it.is_ascii_alphanumeric() || "._@-".contains(it);
-    Err(ClusterError::Invalid(match name {
+    Err(Error::invalid(match name {
         ADMIN => format!(
             "{ADMIN:?} is the user of auth.admin.password.file, and has every right; choose another name"
         ),

@@ -2,20 +2,27 @@
 
 use std::sync::Arc;
 
-use millrace_security::{Hash, Membership, Verifier};
+use millrace_error::{Error, ErrorKind};
+use millrace_security::{Hash, Verifier};
 use tokio::sync::watch;
 
+use crate::Freshness::{Current, Latest};
 use crate::user::check_user;
 use crate::wire::command::Kind;
 use crate::wire::{Grants, PutUser, Refusal, ScramRecord, SetCredential};
-use crate::{Cluster, ClusterError, Feature, Grant, Rules, User};
+use crate::{Feature, Grant, MetadataClient, Rules, User};
 
 const MAX_USERS: u32 = 10_000;
 const MAX_GRANTS: u32 = 100_000;
 
-impl Cluster {
+/// The users and their grants.
+pub struct Users {
+    pub(crate) metadata: Arc<MetadataClient>,
+}
+
+impl Users {
     /// Creates a user, or with `replaces` also gives one that exists this password.
-    pub async fn put_user(&self, user: User, replaces: bool) -> Result<(), ClusterError> {
+    pub async fn put_user(&self, user: User, replaces: bool) -> Result<(), Error> {
         check_user(&user.name)?;
         let put = PutUser {
             name: user.name.clone(),
@@ -23,9 +30,15 @@ impl Cluster {
             replaces,
             max_users: MAX_USERS,
         };
-        match self.change(Kind::PutUser(put)).await? {
+        match self.metadata.change(Kind::PutUser(put)).await? {
             Refusal::None => Ok(()),
-            Refusal::Exists => Err(ClusterError::UserExists(user.name)),
+            Refusal::Exists => Err(Error::new(
+                ErrorKind::UserExists,
+                format!(
+                    "user {:?} exists already; to change its password, pass --replace",
+                    user.name
+                ),
+            )),
             _ => Err(too_many(MAX_USERS, "users")),
         }
     }
@@ -38,116 +51,75 @@ impl Cluster {
         name: &str,
         hash: Hash,
         credential: Option<&Verifier>,
-    ) -> Result<(), ClusterError> {
+    ) -> Result<(), Error> {
         check_user(name)?;
-        self.require(Feature::Level4).await?;
+        self.metadata.require(Feature::Level4).await?;
         let set = SetCredential {
             name: name.into(),
             is_sha512: hash == Hash::Sha512,
             record: credential.map(ScramRecord::of),
             max_users: MAX_USERS,
         };
-        match self.change(Kind::SetCredential(set)).await? {
+        match self.metadata.change(Kind::SetCredential(set)).await? {
             Refusal::None => Ok(()),
-            Refusal::NotFound => Err(ClusterError::UserNotFound(name.into())),
+            Refusal::NotFound => Err(no_user(name)),
             _ => Err(too_many(MAX_USERS, "users")),
         }
     }
 
     /// Deletes a user and its grants.
-    pub async fn delete_user(&self, name: &str) -> Result<(), ClusterError> {
+    pub async fn delete_user(&self, name: &str) -> Result<(), Error> {
         check_user(name)?;
-        match self.change(Kind::DeleteUser(name.into())).await? {
+        match self.metadata.change(Kind::DeleteUser(name.into())).await? {
             Refusal::None => Ok(()),
-            _ => Err(ClusterError::UserNotFound(name.into())),
+            _ => Err(no_user(name)),
         }
     }
 
     /// Adds all of these grants or none. Their users need not exist yet.
-    pub async fn add_grants(&self, grants: Vec<Grant>) -> Result<(), ClusterError> {
+    pub async fn add_grants(&self, grants: Vec<Grant>) -> Result<(), Error> {
         grants.iter().try_for_each(Grant::check)?;
         self.require_level_of(&grants).await?;
-        match self
-            .change(Kind::AddGrants(Grants {
-                grants,
-                max_grants: MAX_GRANTS,
-            }))
-            .await?
-        {
+        let max_grants = MAX_GRANTS;
+        let command = Kind::AddGrants(Grants { grants, max_grants });
+        match self.metadata.change(command).await? {
             Refusal::None => Ok(()),
             _ => Err(too_many(MAX_GRANTS, "grants")),
         }
     }
 
     /// Removes all of these grants, or none if one does not exist.
-    pub async fn remove_grants(&self, grants: Vec<Grant>) -> Result<(), ClusterError> {
+    pub async fn remove_grants(&self, grants: Vec<Grant>) -> Result<(), Error> {
         self.require_level_of(&grants).await?;
-        match self
-            .change(Kind::RemoveGrants(Grants {
-                grants,
-                ..Grants::default()
-            }))
-            .await?
-        {
+        let max_grants = 0;
+        let command = Kind::RemoveGrants(Grants { grants, max_grants });
+        match self.metadata.change(command).await? {
             Refusal::None => Ok(()),
-            _ => Err(ClusterError::GrantNotFound),
+            _ => Err(Error::new(
+                ErrorKind::GrantNotFound,
+                "there is no such grant, so none was revoked; name it as `millrace acl list` does",
+            )),
         }
     }
 
     /// A node of an earlier release would take a denial, or a grant for one host, for a plain grant.
-    async fn require_level_of(&self, grants: &[Grant]) -> Result<(), ClusterError> {
+    async fn require_level_of(&self, grants: &[Grant]) -> Result<(), Error> {
         match grants.iter().any(Grant::is_conditional) {
-            true => self.require(Feature::Level4).await,
+            true => self.metadata.require(Feature::Level4).await,
             false => Ok(()),
         }
     }
 
     /// Every user, in order of name.
-    pub async fn users(&self) -> Result<Vec<Arc<User>>, ClusterError> {
-        Ok(self
-            .latest()
-            .await?
-            .state
-            .read()
-            .rules
-            .users
-            .values()
-            .cloned()
-            .collect())
+    pub async fn users(&self) -> Result<Vec<Arc<User>>, Error> {
+        let state = self.metadata.catalog(Latest).await?.state.read();
+        Ok(state.rules.users.values().cloned().collect())
     }
 
     /// Every grant, in order of user and name.
-    pub async fn grants(&self) -> Result<Vec<Grant>, ClusterError> {
-        Ok(self
-            .current()
-            .await?
-            .state
-            .read()
-            .rules
-            .grants()
-            .cloned()
-            .collect())
-    }
-
-    /// Random bytes that every node has and that no client is told: the founders' incarnations.
-    pub fn common_key(&self) -> Vec<u8> {
-        let incarnations = self
-            .founding()
-            .into_iter()
-            .flat_map(|it| it.incarnations.values());
-        incarnations.flat_map(|it| it.bytes()).collect()
-    }
-
-    /// What the gate at the peer address goes by.
-    pub fn membership(&self) -> Membership {
-        // A cluster that this release founded is also below level 4, for its first moments.
-        let began_earlier = self.admission.get().is_some_and(|it| !it.is_guarded);
-        let is_level_known = self.metadata.get().is_some();
-        Membership {
-            member_key: self.member_key(),
-            peer_address: self.settings.peer_address.clone(),
-            has_earlier_release: began_earlier && is_level_known && !self.supports(Feature::Level4),
-        }
+    pub async fn grants(&self) -> Result<Vec<Grant>, Error> {
+        let state = self.metadata.catalog(Current).await?.state.read();
+        Ok(state.rules.grants().cloned().collect())
     }
 
     /// The user of this name.
@@ -157,20 +129,31 @@ impl Cluster {
 
     /// Changes when a user or a grant does. Missing until the node has joined its cluster.
     pub fn watch_rules(&self) -> Option<watch::Receiver<()>> {
-        Some(self.metadata.get()?.rules_changed.subscribe())
+        Some(self.metadata.replica.get()?.rules_changed.subscribe())
     }
 
     /// Looks at this node's copy of the users and grants. Until the node has joined its cluster, the result is the default.
     pub fn with_rules<T: Default>(&self, look: impl FnOnce(&Rules) -> T) -> T {
         self.metadata
+            .replica
             .get()
             .map(|it| look(&it.state.read().rules))
             .unwrap_or_default()
     }
+
+    /// Random bytes that every node has and that no client is told.
+    pub fn common_key(&self) -> Vec<u8> {
+        self.metadata.node.common_key()
+    }
 }
 
-fn too_many(limit: u32, things: &str) -> ClusterError {
-    ClusterError::Invalid(format!(
+fn too_many(limit: u32, things: &str) -> Error {
+    Error::invalid(format!(
         "the cluster would have more than {limit} {things}; remove some"
     ))
+}
+
+fn no_user(name: &str) -> Error {
+    let message = format!("user {name:?} does not exist; see `millrace user list`");
+    Error::new(ErrorKind::UserNotFound, message)
 }

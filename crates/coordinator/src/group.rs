@@ -7,10 +7,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
 use crate::assignor::{assign, elect, line_up};
-use crate::member::Member;
+use crate::member::{Member, Partitions};
 use crate::wire::{
-    Assignor, Claim, ClassicMember, Description, Join, Learn, Offset, Outcome, Partition, Pending,
-    Phase, Refusal, Release, Round, Sender, Stage, Topic, Wait,
+    Assignor, ClassicMember, Description, Learn, Offset, Outcome, Partition, Pending, Phase,
+    Refusal, Round, Sender, Stage, Topic, Wait,
 };
 
 /// One of a group's keys in the store.
@@ -81,45 +81,6 @@ impl Topic {
 }
 
 impl Group {
-    pub fn join(&mut self, join: Join) -> Result<(), Outcome> {
-        match self.members.get(&join.member) {
-            None if !self.classic.is_empty() => Err(Refusal::OtherProtocol),
-            Some(known) if known.stream == join.stream => return Ok(()),
-            Some(known) if known.attachment >= join.attachment => Err(Refusal::Superseded),
-            None if join.resume => Err(Refusal::NoMember),
-            None if self.members.len() >= join.max_members as usize => Err(Refusal::TooManyMembers),
-            _ => Ok(()),
-        }?;
-        // Before the member counts as a subscriber: these topics were there first.
-        let mut changed = self.learn_of(join.topics);
-        let profile = join.profile.unwrap_or_default();
-        let epoch = self.next_epoch();
-        let member = self.members.entry(join.member.clone()).or_insert(Member {
-            joined: epoch,
-            epoch,
-            ..Member::default()
-        });
-        changed |= member.profile != profile;
-        (member.profile, member.stream) = (profile, join.stream);
-        (member.attachment, member.sequence, member.polling) = (join.attachment, 0, None);
-        member.host = join.host;
-        self.polled = false;
-        self.end_rounds();
-        self.changed.extend(Self::keys_of(&join.member));
-        if changed {
-            self.rebalance();
-        }
-        Ok(())
-    }
-
-    pub fn release(&mut self, release: Release) -> Result<(), Outcome> {
-        let sender = release.sender.unwrap_or_default();
-        self.member(&sender)?;
-        self.follow(&sender);
-        self.hand_on(&sender.member, release.partitions);
-        Ok(())
-    }
-
     /// Takes those of `partitions` that are revoked from a member, and grants them to their heirs.
     pub fn hand_on(&mut self, id: &str, partitions: Vec<Partition>) {
         let epoch = self.next_epoch();
@@ -148,37 +109,6 @@ impl Group {
     /// Whether it has neither members nor offsets.
     pub fn is_vacant(&self) -> bool {
         self.is_empty() && self.offsets.is_empty() && self.pending.is_empty()
-    }
-
-    /// Removes a member without a stream, or keeps its place for its successor.
-    pub fn quit(&mut self, claim: &Claim, away: bool) -> Result<(), Outcome> {
-        match self.round {
-            Some(_) => self.leave_rounds(claim),
-            None => self.stop_polling(claim, away),
-        }
-    }
-
-    /// Removes a member that leaves or has expired.
-    pub fn remove(&mut self, sender: &Sender) -> Result<(), Outcome> {
-        if self.classic.contains_key(&sender.member) || self.invited.contains_key(&sender.member) {
-            self.drop_classic(&sender.member);
-            return Ok(());
-        }
-        self.member(sender)?;
-        self.members.remove(&sender.member);
-        self.changed.extend(Self::keys_of(&sender.member));
-        if self.downgrade() {
-            return Ok(());
-        }
-        if self.members.is_empty() || !self.members.values().all(Member::reconciles) {
-            self.rebalance();
-            return Ok(());
-        }
-        // Nobody would hear of new targets before the next poll, so members that leave together cost one assignment.
-        self.stale_since.get_or_insert(self.assignment_epoch);
-        self.raise_assignment_epoch();
-        self.find_heirs();
-        Ok(())
     }
 
     pub fn learn(&mut self, Learn { topics, deleted }: Learn) {
@@ -374,7 +304,7 @@ impl Group {
         self.assign();
     }
 
-    fn raise_assignment_epoch(&mut self) {
+    pub fn raise_assignment_epoch(&mut self) {
         if self.assignment_epoch > 0 {
             self.assignment_epoch = self.assignment_epoch.saturating_add(1);
             self.changed.insert(Key::Group);
@@ -418,5 +348,66 @@ impl Group {
             self.changed.insert(Key::Member(id.clone()));
         }
         self.find_heirs();
+    }
+
+    /// Whether a round is waiting for members to enter.
+    pub fn is_gathering(&self) -> bool {
+        let stage = self.round.as_ref().map(Round::stage);
+        stage == Some(Stage::Gathering)
+    }
+
+    /// `test` is given each pending offset's order and partition.
+    pub fn drop_pending(&mut self, test: impl Fn(u64, Partition) -> bool) {
+        for (&id, Pending { order, offsets, .. }) in &mut self.pending {
+            if offsets
+                .extract_if(.., |it| test(*order, it.partition.unwrap_or_default()))
+                .count()
+                > 0
+            {
+                self.changed.insert(Key::Pending(id));
+            }
+        }
+    }
+
+    pub fn pending_offsets(&self) -> impl Iterator<Item = &Offset> {
+        self.pending.values().flat_map(|it| &it.offsets)
+    }
+
+    /// Tells the members with a stream that have got one of these partitions meanwhile, and wait to read it.
+    pub fn wake_heirs(&mut self, pending: &Pending) {
+        let (sender, partitions) = (
+            self.members.get(&pending.member),
+            pending.offsets.iter().filter_map(|it| it.partition),
+        );
+        let moved = Partitions::from_iter(
+            partitions.filter(|it| sender.is_none_or(|sender| !sender.owned.contains(it))),
+        );
+        if moved.is_empty() {
+            return;
+        }
+        let heirs = self
+            .members
+            .iter()
+            .filter(|(_, it)| it.polling.is_none() && !it.owned.is_disjoint(&moved));
+        for heir in Vec::from_iter(heirs.map(|(id, _)| id.clone())) {
+            let epoch = self.next_epoch();
+            self.change(&heir, epoch);
+        }
+    }
+
+    /// A partition's offset, unless it has none or a negative one.
+    pub fn offset(&self, partition: &Partition) -> Option<&Offset> {
+        self.offsets
+            .get(partition)
+            .filter(|it| it.negative.is_none())
+    }
+
+    /// Since when it has had no member, no commit and no offset that waits for a transaction.
+    pub fn idle_since_ms(&self) -> Option<i64> {
+        let last_commit_ms = || self.offsets.values().map(|it| it.time_ms).max();
+        (self.is_empty() && self.pending.is_empty()).then(|| match self.idle_since_ms {
+            0 => last_commit_ms().unwrap_or(0),
+            since_ms => since_ms,
+        })
     }
 }

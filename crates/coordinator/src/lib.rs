@@ -15,6 +15,7 @@ mod commits;
 mod group;
 mod idle;
 mod member;
+mod membership;
 mod migration;
 mod pending;
 mod polling;
@@ -27,6 +28,7 @@ mod state;
 mod tests;
 mod timers;
 mod transactions;
+mod waits;
 
 /// The commands and questions that a shard takes.
 #[allow(

@@ -17,6 +17,7 @@ use crate::wire::{
     Claim, ClassicMember, Description, Enter, Outcome, Partition, Poll, Polling, Profile, Refusal,
     Round, Stage, Topic, Until, Upgrade,
 };
+use crate::{classic, polling};
 
 const FAMILY: &str = "consumer";
 
@@ -73,262 +74,270 @@ fn disguise(member: ClassicMember, subscription: &Subscription) -> (Profile, Pol
     (profile, polling)
 }
 
-impl Group {
-    /// Makes polling members of the classic ones, each the owner of all that it may hold. Returns whether that needs a
-    /// rebalance. Call it on a copy of the group, which a refusal leaves half changed.
-    ///
-    /// A member may hold more than it was dealt:
-    ///
-    /// 1. A cooperative member enters with partitions 0 and 1, and is dealt 0. Nobody is dealt 1 until the next round.
-    /// 2. The group is upgraded, while the member still works on 1.
-    /// 3. If only assignments counted, 1 would be free, and would get a second owner.
-    pub fn upgrade(&mut self, upgrade: Upgrade) -> Result<bool, Refusal> {
-        let round = self.round.clone().filter(Round::is_of_consumers);
-        let round = round.ok_or(Refusal::OtherProtocol)?;
-        let mut named = self.classic.values().flat_map(ClassicMember::named_topics);
-        if (round.generation, round.dealt) != (upgrade.generation, upgrade.dealt)
-            || named.any(|name| upgrade.names.binary_search(&name).is_err())
-        {
-            return Err(Refusal::Rebalancing);
-        }
-        self.learn_of(upgrade.topics);
-        let (mut taken, mut claims) = (Partitions::new(), Vec::new());
-        for (id, mut classic) in std::mem::take(&mut self.classic) {
-            // The protocol that the member has been told of is the one that it will name.
-            classic
-                .protocols
-                .sort_by_key(|it| it.name != round.protocol);
-            let subscription = classic.subscription().ok_or(Refusal::OtherProtocol)?;
-            let dealt = classic.plain_assignment().ok_or(Refusal::OtherProtocol)?;
-            let dealt = self.by_serial(&dealt);
-            if !dealt.iter().all(|&it| taken.insert(it)) {
-                return Err(Refusal::OtherProtocol);
-            }
-            claims.push((id, classic, subscription, dealt));
-        }
-        let epoch = self.next_epoch();
-        for (id, classic, subscription, dealt) in claims {
-            let mut withdrawn = self.by_serial(&subscription.owned);
-            withdrawn.retain(|&it| taken.insert(it));
-            let (stream, joined, owned) = (classic.stream, classic.joined, &dealt | &withdrawn);
-            let (profile, mut polling) = disguise(classic, &subscription);
-            (polling.first_epoch, polling.last_epoch) = (round.generation, round.generation);
-            polling.told = epoch;
-            let offer = Offer {
-                since: owned.iter().map(|&it| (it, round.generation)).collect(),
-                withdrawn: withdrawn.clone(),
-            };
-            offer.store(&mut polling);
-            let member = Member {
-                profile,
-                stream,
-                joined,
-                epoch,
-                revoked_since: epoch,
-                target: dealt,
-                owned,
-                revoked: withdrawn,
-                polling: Some(polling),
-                ..Member::default()
-            };
-            self.changed.extend(Self::keys_of(&id));
-            self.changed.insert(Key::Classic(id.clone()));
-            self.members.insert(id, member);
-        }
-        self.end_rounds();
-        self.assignment_epoch = round.generation;
-        Ok(round.stage() != Stage::Stable || !self.has_targets_for_subscriptions())
+/// Makes polling members of the classic ones, each the owner of all that it may hold. Returns whether that needs a
+/// rebalance. Call it on a copy of the group, which a refusal leaves half changed.
+///
+/// A member may hold more than it was dealt:
+///
+/// 1. A cooperative member enters with partitions 0 and 1, and is dealt 0. Nobody is dealt 1 until the next round.
+/// 2. The group is upgraded, while the member still works on 1.
+/// 3. If only assignments counted, 1 would be free, and would get a second owner.
+pub fn upgrade(group: &mut Group, upgrade: Upgrade) -> Result<bool, Refusal> {
+    let round = group.round.clone().filter(Round::is_of_consumers);
+    let round = round.ok_or(Refusal::OtherProtocol)?;
+    let mut named = group.classic.values().flat_map(ClassicMember::named_topics);
+    if (round.generation, round.dealt) != (upgrade.generation, upgrade.dealt)
+        || named.any(|name| upgrade.names.binary_search(&name).is_err())
+    {
+        return Err(Refusal::Rebalancing);
     }
-
-    /// Takes a classic member's JoinGroup while the coordinator assigns.
-    pub fn enter_in_disguise(&mut self, mut enter: Enter) -> Result<Outcome, Outcome> {
-        let migration = enter.migration.take().ok_or(Refusal::OtherProtocol)?;
-        let (predecessor, subscription) = self.admit_in_disguise(&enter)?;
-        let entrant = enter.entrant.clone().unwrap_or_default();
-        let stream = entrant.stream;
-        let (mut profile, polling) = disguise(entrant, &subscription);
-        profile
-            .topics
-            .retain(|it| migration.names.binary_search(it).is_ok());
-        let claim = Claim {
-            member: enter.member.clone(),
-            ..Claim::default()
-        };
-        let poll = Poll {
-            profile: Some(profile),
-            polling: Some(polling),
-            topics: migration.topics,
-            stream,
-            reports: true,
-            reported: self.by_serial(&subscription.owned).into_iter().collect(),
-            reconciles: true,
-            ..Poll::default()
-        };
-        let polled = self.take_poll(&claim, predecessor, poll, false);
-        // The member hears of its new generation before it joins the round that a downgrade begins. Otherwise an upgrade
-        // that ended this round would leave it with a generation in which it cannot commit.
-        self.downgrade();
-        Ok(polled)
-    }
-
-    /// Checks that a classic member may join. Returns the member whose place it takes, and what it subscribes to.
-    pub fn admit_in_disguise(
-        &self,
-        enter: &Enter,
-    ) -> Result<(Option<String>, Subscription), Refusal> {
-        let entrant = enter.entrant.as_ref().ok_or(Refusal::OtherProtocol)?;
-        let claim = Claim {
-            member: enter.member.clone(),
-            instance: entrant.instance.clone(),
-            epoch: 0,
-            is_classic: false,
-        };
-        let (known, holder) = (self.members.get(&claim.member), self.holder_of(&claim));
-        let predecessor = holder.map(|(id, _)| id).filter(|id| **id != claim.member);
-        let others = self.members.iter();
-        let others = others.filter(|&(id, _)| *id != claim.member && Some(id) != predecessor);
-        let classic = Vec::from_iter(others.clone().filter_map(|(_, it)| Some(it.classic()?.0)));
-        let bytes = classic.iter().map(|it| it.bytes()).sum::<u64>() + entrant.bytes();
-        if enter.family != FAMILY || !shares_protocol(&classic, enter) {
-            return Err(Refusal::OtherProtocol);
-        } else if others.count() >= enter.max_members as usize || bytes > enter.max_bytes {
-            return Err(Refusal::TooManyMembers);
-        } else if predecessor.is_some() && (!enter.is_new || known.is_some()) {
-            return Err(Refusal::InstanceTaken);
-        } else if known.is_some_and(|it| it.classic().is_none())
-            || claim.instance.is_some() && holder.is_none() && !enter.is_new
-        {
-            return Err(Refusal::NoMember);
-        }
-        let subscription = entrant.subscription().ok_or(Refusal::OtherProtocol)?;
-        Ok((predecessor.cloned(), subscription))
-    }
-
-    /// Whether a member is a classic one in a group that the coordinator assigns.
-    pub fn is_disguised(&self, id: &str) -> bool {
-        self.members
-            .get(id)
-            .is_some_and(|it| it.classic().is_some())
-    }
-
-    /// What such a member needs to know, as a round of its own that has no leader.
-    pub fn answer_in_disguise(&self, claim: &Claim, until: Until) -> Result<Description, Refusal> {
-        let (member, polling) = self.claimed(claim)?;
-        let classic = polling.classic.as_ref().ok_or(Refusal::NoMember)?;
-        if claim.epoch != polling.last_epoch {
-            // An upgrade ends the round that the member has been waiting in.
-            return Err(match until {
-                Until::Gathered => Refusal::Rebalancing,
-                Until::Now | Until::Dealt => Refusal::WrongGeneration,
-            });
-        }
-        // A member that is behind because it has partitions to give up learns which from its assignment.
-        let dealt = polling.last_epoch == self.assignment_epoch || !polling.withdrawn().is_empty();
-        let stage = if dealt {
-            Stage::Stable
-        } else {
-            Stage::Gathering
-        };
-        let protocol = classic.protocols.first().map(|it| it.name.clone());
-        let round = Round {
-            family: FAMILY.into(),
-            generation: polling.last_epoch,
-            stage: stage.into(),
-            protocol: protocol.unwrap_or_default(),
-            dealt,
-            enters_again: member.must_enter(self.assignment_epoch),
-            ..Round::default()
-        };
-        let own = (until == Until::Dealt)
-            .then(|| (claim.member.clone(), self.undisguise(member, classic)));
-        Ok(Description {
-            round: Some(round),
-            classic_members: own.into_iter().collect(),
-            ..Description::default()
-        })
-    }
-
-    /// Makes a classic group of one that has only classic members, and begins a round. Returns whether it has.
-    ///
-    /// It waits until they have one generation, because a member whose generation is refused loses its last commits.
-    pub fn downgrade(&mut self) -> bool {
-        let generation = self.assignment_epoch;
-        let is_ready = |member: &Member| {
-            let polling = member.classic().map(|(_, polling)| polling);
-            polling.is_some_and(|it| it.last_epoch == generation) && member.revoked.is_empty()
-        };
-        if self.members.is_empty() || !self.members.values().all(is_ready) {
-            return false;
-        }
-        for (id, member) in std::mem::take(&mut self.members) {
-            let classic = member.classic().map(|(it, _)| self.undisguise(&member, it));
-            self.changed.extend(Self::keys_of(&id));
-            self.changed.insert(Key::Classic(id.clone()));
-            self.classic.extend(classic.map(|it| (id, it)));
-        }
-        let members = Vec::from_iter(self.classic.values());
-        self.round = Some(Round {
-            family: FAMILY.into(),
-            generation,
-            stage: Stage::Gathering.into(),
-            protocol: elect_protocol(&members).unwrap_or_default().into(),
-            dealt: true,
-            rebalance_timeout_ms: members
-                .iter()
-                .map(|it| it.rebalance_timeout_ms)
-                .fold(0, u32::max),
-            ..Round::default()
-        });
-        self.changed.extend([Key::Round, Key::Group]);
-        (self.assignment_epoch, self.stale_since) = (0, None);
-        self.heirs.clear();
-        self.forget_unused_topics();
-        true
-    }
-
-    /// The classic member, dealt what it has been assigned.
-    fn undisguise(&self, member: &Member, classic: &ClassicMember) -> ClassicMember {
-        let record = member.record();
-        let mut by_topic = BTreeMap::<_, Vec<_>>::new();
-        for Partition { topic, index } in &record.assigned() & &member.owned {
-            by_topic.entry(topic).or_default().push(index);
-        }
-        let named = |it: &Topic| Some((it.name.clone(), by_topic.remove(&it.serial)?));
-        let mut classic = ClassicMember {
-            joined: member.joined,
-            entered: record.polling.map_or(0, |it| it.last_epoch),
-            keeps_place: classic.instance.is_some(),
-            absent: false,
-            ..classic.clone()
-        };
-        classic.set_assignment(&Vec::from_iter(self.topics.values().filter_map(named)));
+    group.learn_of(upgrade.topics);
+    let (mut taken, mut claims) = (Partitions::new(), Vec::new());
+    for (id, mut classic) in std::mem::take(&mut group.classic) {
+        // The protocol that the member has been told of is the one that it will name.
         classic
-    }
-
-    /// Those of the named partitions that exist.
-    fn by_serial(&self, named: &ByTopic) -> Partitions {
-        let mut partitions = Partitions::new();
-        for (name, indexes) in named {
-            let Some(topic) = self.topics.get(name) else {
-                continue;
-            };
-            let indexes = indexes.iter().filter(|&&index| index < topic.partitions);
-            let topic = topic.serial;
-            partitions.extend(indexes.map(|&index| Partition { topic, index }));
+            .protocols
+            .sort_by_key(|it| it.name != round.protocol);
+        let subscription = classic.subscription().ok_or(Refusal::OtherProtocol)?;
+        let dealt = classic.plain_assignment().ok_or(Refusal::OtherProtocol)?;
+        let dealt = by_serial(group, &dealt);
+        if !dealt.iter().all(|&it| taken.insert(it)) {
+            return Err(Refusal::OtherProtocol);
         }
-        partitions
+        claims.push((id, classic, subscription, dealt));
     }
+    let epoch = group.next_epoch();
+    for (id, classic, subscription, dealt) in claims {
+        let mut withdrawn = by_serial(group, &subscription.owned);
+        withdrawn.retain(|&it| taken.insert(it));
+        let (stream, joined, owned) = (classic.stream, classic.joined, &dealt | &withdrawn);
+        let (profile, mut polling) = disguise(classic, &subscription);
+        (polling.first_epoch, polling.last_epoch) = (round.generation, round.generation);
+        polling.told = epoch;
+        let offer = Offer {
+            since: owned.iter().map(|&it| (it, round.generation)).collect(),
+            withdrawn: withdrawn.clone(),
+        };
+        offer.store(&mut polling);
+        let member = Member {
+            profile,
+            stream,
+            joined,
+            epoch,
+            revoked_since: epoch,
+            target: dealt,
+            owned,
+            revoked: withdrawn,
+            polling: Some(polling),
+            ..Member::default()
+        };
+        group.changed.extend(Group::keys_of(&id));
+        group.changed.insert(Key::Classic(id.clone()));
+        group.members.insert(id, member);
+    }
+    classic::end_rounds(group);
+    group.assignment_epoch = round.generation;
+    Ok(round.stage() != Stage::Stable || !has_targets_for_subscriptions(group))
+}
 
-    /// Whether the targets are all the partitions that have a subscriber, each with one, and nothing is revoked.
-    fn has_targets_for_subscriptions(&self) -> bool {
-        let members = || self.members.values();
-        members().all(|it| it.revoked.is_empty())
-            && self.topics.values().all(|topic| {
-                let is_wanted = self.has_subscriber(&topic.name);
-                topic.all().all(|partition| {
-                    let holder = members().find(|it| it.target.contains(&partition));
-                    holder.map_or(!is_wanted, |it| it.subscribes(&topic.name))
-                })
-            })
+/// Takes a classic member's JoinGroup while the coordinator assigns.
+pub fn enter_in_disguise(group: &mut Group, mut enter: Enter) -> Result<Outcome, Outcome> {
+    let migration = enter.migration.take().ok_or(Refusal::OtherProtocol)?;
+    let (predecessor, subscription) = admit_in_disguise(group, &enter)?;
+    let entrant = enter.entrant.clone().unwrap_or_default();
+    let stream = entrant.stream;
+    let (mut profile, polling) = disguise(entrant, &subscription);
+    profile
+        .topics
+        .retain(|it| migration.names.binary_search(it).is_ok());
+    let claim = Claim {
+        member: enter.member.clone(),
+        ..Claim::default()
+    };
+    let poll = Poll {
+        profile: Some(profile),
+        polling: Some(polling),
+        topics: migration.topics,
+        stream,
+        reports: true,
+        reported: by_serial(group, &subscription.owned).into_iter().collect(),
+        reconciles: true,
+        ..Poll::default()
+    };
+    let polled = polling::take_poll(group, &claim, predecessor, poll, false);
+    // The member hears of its new generation before it joins the round that a downgrade begins. Otherwise an upgrade
+    // that ended this round would leave it with a generation in which it cannot commit.
+    downgrade(group);
+    Ok(polled)
+}
+
+/// Checks that a classic member may join. Returns the member whose place it takes, and what it subscribes to.
+pub fn admit_in_disguise(
+    group: &Group,
+    enter: &Enter,
+) -> Result<(Option<String>, Subscription), Refusal> {
+    let entrant = enter.entrant.as_ref().ok_or(Refusal::OtherProtocol)?;
+    let claim = Claim {
+        member: enter.member.clone(),
+        instance: entrant.instance.clone(),
+        epoch: 0,
+        is_classic: false,
+    };
+    let (known, holder) = (
+        group.members.get(&claim.member),
+        polling::holder_of(group, &claim),
+    );
+    let predecessor = holder.map(|(id, _)| id).filter(|id| **id != claim.member);
+    let others = group.members.iter();
+    let others = others.filter(|&(id, _)| *id != claim.member && Some(id) != predecessor);
+    let classic = Vec::from_iter(others.clone().filter_map(|(_, it)| Some(it.classic()?.0)));
+    let bytes = classic.iter().map(|it| it.bytes()).sum::<u64>() + entrant.bytes();
+    if enter.family != FAMILY || !shares_protocol(&classic, enter) {
+        return Err(Refusal::OtherProtocol);
+    } else if others.count() >= enter.max_members as usize || bytes > enter.max_bytes {
+        return Err(Refusal::TooManyMembers);
+    } else if predecessor.is_some() && (!enter.is_new || known.is_some()) {
+        return Err(Refusal::InstanceTaken);
+    } else if known.is_some_and(|it| it.classic().is_none())
+        || claim.instance.is_some() && holder.is_none() && !enter.is_new
+    {
+        return Err(Refusal::NoMember);
     }
+    let subscription = entrant.subscription().ok_or(Refusal::OtherProtocol)?;
+    Ok((predecessor.cloned(), subscription))
+}
+
+/// Whether a member is a classic one in a group that the coordinator assigns.
+pub fn is_disguised(group: &Group, id: &str) -> bool {
+    group
+        .members
+        .get(id)
+        .is_some_and(|it| it.classic().is_some())
+}
+
+/// What such a member needs to know, as a round of its own that has no leader.
+pub fn answer_in_disguise(
+    group: &Group,
+    claim: &Claim,
+    until: Until,
+) -> Result<Description, Refusal> {
+    let (member, polling) = polling::claimed(group, claim)?;
+    let classic = polling.classic.as_ref().ok_or(Refusal::NoMember)?;
+    if claim.epoch != polling.last_epoch {
+        // An upgrade ends the round that the member has been waiting in.
+        return Err(match until {
+            Until::Gathered => Refusal::Rebalancing,
+            Until::Now | Until::Dealt => Refusal::WrongGeneration,
+        });
+    }
+    // A member that is behind because it has partitions to give up learns which from its assignment.
+    let dealt = polling.last_epoch == group.assignment_epoch || !polling.withdrawn().is_empty();
+    let stage = if dealt {
+        Stage::Stable
+    } else {
+        Stage::Gathering
+    };
+    let protocol = classic.protocols.first().map(|it| it.name.clone());
+    let round = Round {
+        family: FAMILY.into(),
+        generation: polling.last_epoch,
+        stage: stage.into(),
+        protocol: protocol.unwrap_or_default(),
+        dealt,
+        enters_again: member.must_enter(group.assignment_epoch),
+        ..Round::default()
+    };
+    let own =
+        (until == Until::Dealt).then(|| (claim.member.clone(), undisguise(group, member, classic)));
+    Ok(Description {
+        round: Some(round),
+        classic_members: own.into_iter().collect(),
+        ..Description::default()
+    })
+}
+
+/// Makes a classic group of one that has only classic members, and begins a round. Returns whether it has.
+///
+/// It waits until they have one generation, because a member whose generation is refused loses its last commits.
+pub fn downgrade(group: &mut Group) -> bool {
+    let generation = group.assignment_epoch;
+    let is_ready = |member: &Member| {
+        let polling = member.classic().map(|(_, polling)| polling);
+        polling.is_some_and(|it| it.last_epoch == generation) && member.revoked.is_empty()
+    };
+    if group.members.is_empty() || !group.members.values().all(is_ready) {
+        return false;
+    }
+    for (id, member) in std::mem::take(&mut group.members) {
+        let classic = member
+            .classic()
+            .map(|(it, _)| undisguise(group, &member, it));
+        group.changed.extend(Group::keys_of(&id));
+        group.changed.insert(Key::Classic(id.clone()));
+        group.classic.extend(classic.map(|it| (id, it)));
+    }
+    let members = Vec::from_iter(group.classic.values());
+    group.round = Some(Round {
+        family: FAMILY.into(),
+        generation,
+        stage: Stage::Gathering.into(),
+        protocol: elect_protocol(&members).unwrap_or_default().into(),
+        dealt: true,
+        rebalance_timeout_ms: members
+            .iter()
+            .map(|it| it.rebalance_timeout_ms)
+            .fold(0, u32::max),
+        ..Round::default()
+    });
+    group.changed.extend([Key::Round, Key::Group]);
+    (group.assignment_epoch, group.stale_since) = (0, None);
+    group.heirs.clear();
+    group.forget_unused_topics();
+    true
+}
+
+/// The classic member, dealt what it has been assigned.
+fn undisguise(group: &Group, member: &Member, classic: &ClassicMember) -> ClassicMember {
+    let record = member.record();
+    let mut by_topic = BTreeMap::<_, Vec<_>>::new();
+    for Partition { topic, index } in &record.assigned() & &member.owned {
+        by_topic.entry(topic).or_default().push(index);
+    }
+    let named = |it: &Topic| Some((it.name.clone(), by_topic.remove(&it.serial)?));
+    let mut classic = ClassicMember {
+        joined: member.joined,
+        entered: record.polling.map_or(0, |it| it.last_epoch),
+        keeps_place: classic.instance.is_some(),
+        absent: false,
+        ..classic.clone()
+    };
+    classic.set_assignment(&Vec::from_iter(group.topics.values().filter_map(named)));
+    classic
+}
+
+/// Those of the named partitions that exist.
+fn by_serial(group: &Group, named: &ByTopic) -> Partitions {
+    let mut partitions = Partitions::new();
+    for (name, indexes) in named {
+        let Some(topic) = group.topics.get(name) else {
+            continue;
+        };
+        let indexes = indexes.iter().filter(|&&index| index < topic.partitions);
+        let topic = topic.serial;
+        partitions.extend(indexes.map(|&index| Partition { topic, index }));
+    }
+    partitions
+}
+
+/// Whether the targets are all the partitions that have a subscriber, each with one, and nothing is revoked.
+fn has_targets_for_subscriptions(group: &Group) -> bool {
+    let members = || group.members.values();
+    members().all(|it| it.revoked.is_empty())
+        && group.topics.values().all(|topic| {
+            let is_wanted = group.has_subscriber(&topic.name);
+            topic.all().all(|partition| {
+                let holder = members().find(|it| it.target.contains(&partition));
+                holder.map_or(!is_wanted, |it| it.subscribes(&topic.name))
+            })
+        })
 }

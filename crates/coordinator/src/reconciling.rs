@@ -127,128 +127,133 @@ impl Member {
     }
 }
 
-impl Group {
-    /// Takes a polling member one step on, and returns its epoch. `holds` is all that it reports, if it does.
-    pub fn reconcile(&mut self, claim: &Claim, holds: Option<&Partitions>) -> i32 {
-        self.hand_on_unoffered();
-        let id = &claim.member;
-        let (mut offer, mut has_arrived) = (Offer::to(&self.members[id]), false);
-        if offer.awaits_release(holds) {
-            offer.withdrawn.extend(self.unsubscribed(id, &offer));
-        } else {
-            self.release_withdrawn(id, &mut offer);
-            offer.withdrawn = self.withdraw(id);
-            if !offer.awaits_release(holds) {
-                self.release_withdrawn(id, &mut offer);
-                has_arrived = true;
-            }
+/// Takes a polling member one step on, and returns its epoch. `holds` is all that it reports, if it does.
+pub fn reconcile(group: &mut Group, claim: &Claim, holds: Option<&Partitions>) -> i32 {
+    hand_on_unoffered(group);
+    let id = &claim.member;
+    let (mut offer, mut has_arrived) = (Offer::to(&group.members[id]), false);
+    if offer.awaits_release(holds) {
+        offer.withdrawn.extend(unsubscribed(group, id, &offer));
+    } else {
+        release_withdrawn(group, id, &mut offer);
+        offer.withdrawn = withdraw(group, id);
+        if !offer.awaits_release(holds) {
+            release_withdrawn(group, id, &mut offer);
+            has_arrived = true;
         }
-        let member = self.members.get_mut(id).expect("only members poll");
-        let polling = member.polling.get_or_insert_default();
-        if has_arrived {
-            polling.last_epoch = self.assignment_epoch;
-            for &partition in &member.owned {
-                offer.since.entry(partition).or_insert(polling.last_epoch);
-            }
+    }
+    let member = group.members.get_mut(id).expect("only members poll");
+    let polling = member.polling.get_or_insert_default();
+    if has_arrived {
+        polling.last_epoch = group.assignment_epoch;
+        for &partition in &member.owned {
+            offer.since.entry(partition).or_insert(polling.last_epoch);
         }
-        polling.first_epoch = match claim.epoch {
-            0 => polling.last_epoch,
-            claimed => claimed,
-        };
-        polling.told = member.epoch;
+    }
+    polling.first_epoch = match claim.epoch {
+        0 => polling.last_epoch,
+        claimed => claimed,
+    };
+    polling.told = member.epoch;
+    offer.store(polling);
+    polling.last_epoch
+}
+
+/// A static member whose process has stopped holds nothing, so nobody need wait for what it was giving up.
+pub fn release_for_absent(group: &mut Group, id: &str) {
+    let mut offer = Offer::to(&group.members[id]);
+    release_withdrawn(group, id, &mut offer);
+    // The rest are its successor's from the start.
+    offer.since.values_mut().for_each(|since| *since = 0);
+    let member = group.members.get_mut(id);
+    if let Some(polling) = member.and_then(|it| it.polling.as_mut()) {
         offer.store(polling);
-        polling.last_epoch
     }
+}
 
-    /// A static member whose process has stopped holds nothing, so nobody need wait for what it was giving up.
-    pub fn release_for_absent(&mut self, id: &str) {
-        let mut offer = Offer::to(&self.members[id]);
-        self.release_withdrawn(id, &mut offer);
-        // The rest are its successor's from the start.
-        offer.since.values_mut().for_each(|since| *since = 0);
-        let member = self.members.get_mut(id);
-        if let Some(polling) = member.and_then(|it| it.polling.as_mut()) {
-            offer.store(polling);
-        }
+/// Checks the commit of a member that reconciles. As in Kafka, it may name partitions that nobody owns.
+///
+/// An earlier epoch counts only for partitions that the member has had ever since. Otherwise:
+///
+/// 1. The member commits offset 10, and the request is held up.
+/// 2. The partition moves to another member, which commits 90, and moves back.
+/// 3. The request arrives, and the group reads 10 to 89 again.
+pub fn check_epoch_of_commit(
+    group: &Group,
+    claim: &Claim,
+    offsets: &[Offset],
+) -> Result<(), Refusal> {
+    let member = group.members.get(&claim.member).ok_or(Refusal::NoMember)?;
+    let polling = member.polling.as_ref().ok_or(Refusal::NoMember)?;
+    let partitions = || offsets.iter().filter_map(|it| it.partition);
+    let has_had_all = || {
+        let since = Offer::to(member).since;
+        partitions().all(|it| since.get(&it).is_some_and(|&since| since <= claim.epoch))
+    };
+    let is_anothers = |it: Partition| {
+        !member.owned.contains(&it)
+            && group
+                .members
+                .values()
+                .any(|other| other.owned.contains(&it))
+    };
+    if claim.is_classic && polling.classic.is_none() {
+        Err(Refusal::OtherProtocol)
+    } else if polling.away
+        || claim.epoch > polling.last_epoch
+        || claim.epoch < polling.last_epoch && !has_had_all()
+    {
+        Err(polling.stale_refusal())
+    } else if partitions().any(is_anothers) {
+        Err(Refusal::NotOwner)
+    } else {
+        Ok(())
     }
+}
 
-    /// Checks the commit of a member that reconciles. As in Kafka, it may name partitions that nobody owns.
-    ///
-    /// An earlier epoch counts only for partitions that the member has had ever since. Otherwise:
-    ///
-    /// 1. The member commits offset 10, and the request is held up.
-    /// 2. The partition moves to another member, which commits 90, and moves back.
-    /// 3. The request arrives, and the group reads 10 to 89 again.
-    pub fn check_epoch_of_commit(&self, claim: &Claim, offsets: &[Offset]) -> Result<(), Refusal> {
-        let member = self.members.get(&claim.member).ok_or(Refusal::NoMember)?;
-        let polling = member.polling.as_ref().ok_or(Refusal::NoMember)?;
-        let partitions = || offsets.iter().filter_map(|it| it.partition);
-        let has_had_all = || {
-            let since = Offer::to(member).since;
-            partitions().all(|it| since.get(&it).is_some_and(|&since| since <= claim.epoch))
-        };
-        let is_anothers = |it: Partition| {
-            !member.owned.contains(&it)
-                && self.members.values().any(|other| other.owned.contains(&it))
-        };
-        if claim.is_classic && polling.classic.is_none() {
-            Err(Refusal::OtherProtocol)
-        } else if polling.away
-            || claim.epoch > polling.last_epoch
-            || claim.epoch < polling.last_epoch && !has_had_all()
-        {
-            Err(polling.stale_refusal())
-        } else if partitions().any(is_anothers) {
-            Err(Refusal::NotOwner)
-        } else {
-            Ok(())
-        }
+/// Moves the revoked partitions that their polling owners have never heard of, without waiting for those owners.
+fn hand_on_unoffered(group: &mut Group) {
+    let unoffered = group.members.iter().filter_map(|(id, member)| {
+        let polling = member
+            .polling
+            .as_ref()
+            .filter(|_| !member.revoked.is_empty())?;
+        let unoffered = &member.revoked - &unpack(&polling.offered);
+        (!unoffered.is_empty()).then(|| (id.clone(), Vec::from_iter(unoffered)))
+    });
+    for (id, partitions) in Vec::from_iter(unoffered) {
+        group.hand_on(&id, partitions);
     }
+}
 
-    /// Moves the revoked partitions that their polling owners have never heard of, without waiting for those owners.
-    fn hand_on_unoffered(&mut self) {
-        let unoffered = self.members.iter().filter_map(|(id, member)| {
-            let polling = member
-                .polling
-                .as_ref()
-                .filter(|_| !member.revoked.is_empty())?;
-            let unoffered = &member.revoked - &unpack(&polling.offered);
-            (!unoffered.is_empty()).then(|| (id.clone(), Vec::from_iter(unoffered)))
-        });
-        for (id, partitions) in Vec::from_iter(unoffered) {
-            self.hand_on(&id, partitions);
-        }
+fn release_withdrawn(group: &mut Group, id: &str, offer: &mut Offer) {
+    let released = std::mem::take(&mut offer.withdrawn);
+    if !released.is_empty() {
+        offer.since.retain(|it, _| !released.contains(it));
+        group.hand_on(id, released.into_iter().collect());
     }
+}
 
-    fn release_withdrawn(&mut self, id: &str, offer: &mut Offer) {
-        let released = std::mem::take(&mut offer.withdrawn);
-        if !released.is_empty() {
-            offer.since.retain(|it, _| !released.contains(it));
-            self.hand_on(id, released.into_iter().collect());
-        }
+/// Returns what a member that is giving up nothing must now be told to give up, and starts its time for that.
+///
+/// The member has heard of none of its revocations, so those whose cause has gone are taken back.
+fn withdraw(group: &mut Group, id: &str) -> Partitions {
+    let member = group.members.get_mut(id).expect("only members poll");
+    for kept in member
+        .revoked
+        .extract_if(.., |it| member.target.contains(it))
+    {
+        group.heirs.remove(&kept);
     }
+    member.revoked_since = group.epoch;
+    group.changed.insert(Key::Member(id.into()));
+    member.revoked.clone()
+}
 
-    /// Returns what a member that is giving up nothing must now be told to give up, and starts its time for that.
-    ///
-    /// The member has heard of none of its revocations, so those whose cause has gone are taken back.
-    fn withdraw(&mut self, id: &str) -> Partitions {
-        let member = self.members.get_mut(id).expect("only members poll");
-        for kept in member
-            .revoked
-            .extract_if(.., |it| member.target.contains(it))
-        {
-            self.heirs.remove(&kept);
-        }
-        member.revoked_since = self.epoch;
-        self.changed.insert(Key::Member(id.into()));
-        member.revoked.clone()
-    }
-
-    /// The offered partitions of topics that the member no longer subscribes to.
-    fn unsubscribed(&self, id: &str, offer: &Offer) -> Partitions {
-        let names = self.members[id].profile.topics.iter();
-        let serials = BTreeSet::from_iter(names.filter_map(|it| Some(self.topics.get(it)?.serial)));
-        let offered = offer.since.keys().copied();
-        offered.filter(|it| !serials.contains(&it.topic)).collect()
-    }
+/// The offered partitions of topics that the member no longer subscribes to.
+fn unsubscribed(group: &Group, id: &str, offer: &Offer) -> Partitions {
+    let names = group.members[id].profile.topics.iter();
+    let serials = BTreeSet::from_iter(names.filter_map(|it| Some(group.topics.get(it)?.serial)));
+    let offered = offer.since.keys().copied();
+    offered.filter(|it| !serials.contains(&it.topic)).collect()
 }

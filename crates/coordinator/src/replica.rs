@@ -21,6 +21,7 @@ use self::transactions::Stopwatch;
 use crate::group::Key;
 use crate::state::State;
 use crate::timers::Timers;
+use crate::waits;
 use crate::wire::question::Kind;
 use crate::wire::{
     Call, Command, Description, Question, Refusal, Reply, Stage, Topic, Until, Watch,
@@ -147,7 +148,7 @@ impl ShardReplica {
                     let timed = state
                         .groups
                         .get(group)
-                        .and_then(|it| it.timed(&claim.member));
+                        .and_then(|it| waits::timed(it, &claim.member));
                     if let Some(member) = timed {
                         let (mut timers, now) = (self.timers.lock(), Instant::now());
                         timers.renew(member, Duration::ZERO, now);

@@ -16,6 +16,7 @@ use crate::wire::{
     Claim, Command, Description, Learn, Mark, Marked, Offset, Outcome, Part, Refusal, Round,
     Sender, Stage, Topic, Until,
 };
+use crate::{classic, commits, idle, membership, migration, pending, polling, rewinding, waits};
 
 #[derive(Debug, Default)]
 pub struct State {
@@ -106,52 +107,54 @@ impl State {
         let is_use = !matches!(kind, Kind::Learn(_) | Kind::Mark(_));
         let may_remove_members = !matches!(kind, Kind::Commit(_) | Kind::NoteWait(_));
         let done = match kind {
-            Kind::Join(join) => group.join(join),
-            Kind::Commit(commit) => group.commit(commit),
-            Kind::Release(release) => group.release(release),
+            Kind::Join(join) => membership::join(group, join),
+            Kind::Commit(commit) => commits::commit(group, commit),
+            Kind::Release(release) => membership::release(group, release),
             Kind::Leave(_) if group.round.is_some() => Err(Refusal::NoMember.into()),
-            Kind::Leave(sender) => group.remove(&sender),
+            Kind::Leave(sender) => membership::remove(group, &sender),
             Kind::Expire(expire) if expire.term != term => Err(Refusal::Superseded.into()),
             Kind::Expire(expire) if expire.keeps_place => {
-                group.excuse(&expire.member).map_err(Outcome::from)
+                classic::excuse(group, &expire.member).map_err(Outcome::from)
             }
-            Kind::Expire(expire) => {
-                group.remove(&Sender::attachment(&expire.member, expire.attachment))
-            }
+            Kind::Expire(expire) => membership::remove(
+                group,
+                &Sender::attachment(&expire.member, expire.attachment),
+            ),
             Kind::NoteWait(note) if note.term != term => Err(Refusal::Superseded.into()),
-            Kind::NoteWait(note) => group.note_wait(note).map_err(Outcome::from),
-            Kind::Abandon(abandon) => group.abandon(abandon),
+            Kind::NoteWait(note) => waits::note_wait(group, note).map_err(Outcome::from),
+            Kind::Abandon(abandon) => rewinding::abandon(group, abandon),
             Kind::Learn(news) => {
                 group.learn(news);
                 Ok(())
             }
-            Kind::Forget(forget) => group.forget_offsets(forget),
-            Kind::Poll(poll) => group.poll(poll).map(|polled| {
+            Kind::Forget(forget) => commits::forget_offsets(group, forget),
+            Kind::Poll(poll) => membership::poll(group, poll).map(|polled| {
                 group.polled |= command.time_ms != 0;
                 outcome = polled;
             }),
-            Kind::Quit(quit) => group.quit(&quit.claim.unwrap_or_default(), quit.away),
-            Kind::Enter(enter) if !group.members.is_empty() => group
-                .enter_in_disguise(enter)
-                .map(|entered| outcome = entered),
-            Kind::Enter(enter) => group.enter(enter).map(|entered| outcome = entered),
+            Kind::Quit(quit) => membership::quit(group, &quit.claim.unwrap_or_default(), quit.away),
+            Kind::Enter(enter) if !group.members.is_empty() => {
+                migration::enter_in_disguise(group, enter).map(|entered| outcome = entered)
+            }
+            Kind::Enter(enter) => classic::enter(group, enter).map(|entered| outcome = entered),
             // Such a group takes any id, and no round waits for the member.
-            Kind::Invite(enter) if !group.members.is_empty() => group
-                .admit_in_disguise(&enter)
-                .map(drop)
-                .map_err(Outcome::from),
-            Kind::Invite(enter) => group.invite(enter),
+            Kind::Invite(enter) if !group.members.is_empty() => {
+                migration::admit_in_disguise(group, &enter)
+                    .map(drop)
+                    .map_err(Outcome::from)
+            }
+            Kind::Invite(enter) => classic::invite(group, enter),
             Kind::EndDelay(generation) => {
-                group.end_delay(generation);
+                classic::end_delay(group, generation);
                 Ok(())
             }
-            Kind::Deal(deal) => group.deal(deal),
+            Kind::Deal(deal) => classic::deal(group, deal),
             Kind::Mark(mark) => {
-                group.mark(&mark);
+                pending::mark(group, &mark);
                 Ok(())
             }
             Kind::Transact(_) => unreachable!("it is about no group, and has been applied"),
-            Kind::Delete(delete) => group.check_deletion(delete).map_err(Outcome::from),
+            Kind::Delete(delete) => idle::check_deletion(group, delete).map_err(Outcome::from),
         };
         if let Err(refused) = done {
             if is_new {
@@ -160,10 +163,10 @@ impl State {
             return Ok(refused);
         }
         if is_use {
-            group.note_use(command.time_ms);
+            idle::note_use(group, command.time_ms);
         }
         if may_remove_members {
-            group.forget_waits();
+            waits::forget_waits(group);
         }
         let changed = self.changed.entry(name.clone()).or_default();
         changed.extend(std::mem::take(&mut group.changed));
@@ -252,13 +255,13 @@ impl State {
     ) -> Result<(Description, bool), Refusal> {
         let group = self.groups.get(name).ok_or(Refusal::NoMember)?;
         let (id, mut answer) = (claim.member.clone(), Description::default());
-        if group.is_disguised(&id) {
-            return Ok((group.answer_in_disguise(claim, until)?, true));
+        if migration::is_disguised(group, &id) {
+            return Ok((migration::answer_in_disguise(group, claim, until)?, true));
         } else if group.round.is_none() {
             // A member that is about to join again asks what it said before.
             let (member, _) = match claim.epoch {
-                0 => group.claimed(claim)?,
-                _ => group.polling_member(claim)?,
+                0 => polling::claimed(group, claim)?,
+                _ => polling::polling_member(group, claim)?,
             };
             (answer.assignment_epoch, answer.stale_since) =
                 (group.assignment_epoch, group.stale_since);
@@ -274,8 +277,8 @@ impl State {
             return Ok((answer, true));
         }
         let (member, round) = match until {
-            Until::Gathered => group.classic_member(claim)?,
-            Until::Now | Until::Dealt => group.present_member(claim)?,
+            Until::Gathered => classic::classic_member(group, claim)?,
+            Until::Now | Until::Dealt => classic::present_member(group, claim)?,
         };
         let has_happened = match until {
             Until::Now => true,
@@ -338,5 +341,28 @@ impl State {
             (learn != Learn::default()).then(|| Command::about(name, Kind::Learn(learn)))
         });
         news.collect()
+    }
+
+    /// The group that a full shard gives up for a new one: the longest idle, but first any without offsets to lose.
+    pub fn group_to_evict(&self) -> Option<String> {
+        let idle = self
+            .groups
+            .iter()
+            .filter_map(|(name, group)| Some((!group.is_vacant(), group.idle_since_ms()?, name)));
+        idle.min().map(|(_, _, name)| name.clone())
+    }
+
+    /// The groups that have been idle since before `offsets_ms` if they have offsets, or else since before `vacant_ms`.
+    pub fn idle_groups(&self, offsets_ms: i64, vacant_ms: i64) -> Vec<Description> {
+        let idle = self.groups.iter().filter(|(_, group)| {
+            idle::is_idle_before(
+                group,
+                match group.is_vacant() {
+                    true => vacant_ms,
+                    false => offsets_ms,
+                },
+            )
+        });
+        idle.filter_map(|(name, _)| self.describe(name)).collect()
     }
 }

@@ -6,11 +6,11 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use crate::group::{Group, Key};
-use crate::member::Member;
+use crate::group::Group;
 use crate::state::State;
+use crate::waits::{Timed, all_timed, ms, timed};
 use crate::wire::command::Kind;
-use crate::wire::{ClassicMember, Command, Expire, NoteWait, Refusal, Round, Sender, Stage, Wait};
+use crate::wire::{ClassicMember, Command, Expire, NoteWait, Round, Sender, Wait};
 
 /// How often a leader looks at its timers.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -20,6 +20,7 @@ const LONGEST_STEP: Duration = Duration::from_millis(300);
 pub const GRACE: Duration = Duration::from_secs(1);
 /// How long an initial delay lasts for a classic member that has only been given its id.
 const WAIT_FOR_INVITED: Duration = Duration::from_secs(3);
+
 /// A wait is stored each time that it has grown by this much, and this many waits in one tick at most.
 pub const WAIT_STEP_MS: u32 = 1000;
 pub const WAITS_AT_ONCE: usize = 256;
@@ -48,122 +49,16 @@ pub struct Timers {
     running: HashMap<u64, Timer>,
 }
 
-/// What the timers need to know of a member of either kind.
-#[derive(Clone, Copy)]
-pub struct Timed {
-    stream: u64,
-    attachment: u64,
-    session_timeout: Duration,
-    /// Something that others wait for it to do: a number that changes with the duty, and the time allowed.
-    duty: Option<(u64, Duration)>,
-    /// Failing in the duty does not cost it its membership.
-    keeps_place: bool,
-    /// What the shard has stored.
-    wait: Wait,
-}
-
-fn ms(count: u32) -> Duration {
-    Duration::from_millis(count.into())
-}
-
 fn whole_steps_ms(time: Duration) -> u32 {
     let ms = u32::try_from(time.as_millis()).unwrap_or(u32::MAX);
     ms - ms % WAIT_STEP_MS
-}
-
-impl Member {
-    fn timed(&self, assignment_epoch: i32) -> Timed {
-        // A classic member that goes on with its heartbeats but never enters again would leave its partitions unread.
-        let duty = match self.revoked.is_empty() {
-            true => self
-                .polling
-                .as_ref()
-                .filter(|_| self.must_enter(assignment_epoch))
-                .map(|it| it.told + it.last_epoch as u64),
-            false => Some(self.revoked_since),
-        };
-        Timed {
-            stream: self.stream,
-            attachment: self.attachment,
-            session_timeout: ms(self.profile.session_timeout_ms),
-            duty: duty.map(|duty| (duty, ms(self.profile.release_timeout_ms))),
-            keeps_place: false,
-            wait: Wait::default(),
-        }
-    }
-}
-
-impl ClassicMember {
-    fn timed(&self, id: &str, round: &Round) -> Timed {
-        let has_duty = match round.stage() {
-            Stage::Gathering => self.entered <= round.generation,
-            Stage::Dealing => round.leader == id,
-            Stage::Empty | Stage::Stable => false,
-        };
-        let step = (round.generation as u64) << 8 | round.stage as u64;
-        let allowed_ms = self.rebalance_timeout_ms.max(round.rebalance_timeout_ms);
-        Timed {
-            stream: self.stream,
-            attachment: 0,
-            session_timeout: ms(self.session_timeout_ms),
-            duty: has_duty.then_some((step, ms(allowed_ms))),
-            keeps_place: self.keeps_place && round.stage() == Stage::Gathering,
-            wait: Wait::default(),
-        }
-    }
-}
-
-impl Group {
-    pub fn timed(&self, id: &str) -> Option<Timed> {
-        let member = match &self.round {
-            Some(round) => self
-                .classic
-                .get(id)
-                .or(self.invited.get(id))?
-                .timed(id, round),
-            None => self.members.get(id)?.timed(self.assignment_epoch),
-        };
-        let mut wait = self.waits.get(id).copied().unwrap_or_default();
-        if wait.stream != member.stream {
-            (wait.stream, wait.silent_ms) = (member.stream, 0);
-        }
-        Some(Timed { wait, ..member })
-    }
-
-    fn all_timed(&self) -> impl Iterator<Item = (&String, Timed)> {
-        let ids = self.members.keys().chain(self.classic.keys());
-        let ids = ids.chain(self.invited.keys());
-        ids.filter_map(|id| Some((id, self.timed(id)?)))
-    }
-
-    pub fn note_wait(&mut self, note: NoteWait) -> Result<(), Refusal> {
-        let stored = self.timed(&note.member).ok_or(Refusal::NoMember)?.wait;
-        let wait = note.wait.unwrap_or_default();
-        if wait.stream != stored.stream || wait.serial <= stored.serial {
-            return Err(Refusal::Superseded);
-        }
-        self.changed.insert(Key::Wait(note.member.clone()));
-        self.waits.insert(note.member, wait);
-        Ok(())
-    }
-
-    /// Drops the waits of those that are no longer members.
-    pub fn forget_waits(&mut self) {
-        let is_gone = |id: &String, _: &mut Wait| {
-            !self.members.contains_key(id)
-                && !self.classic.contains_key(id)
-                && !self.invited.contains_key(id)
-        };
-        let gone = self.waits.extract_if(.., is_gone);
-        self.changed.extend(gone.map(|(id, _)| Key::Wait(id)));
-    }
 }
 
 impl State {
     /// A member, if this is its present attachment.
     pub fn timed(&self, group: &str, sender: &Sender) -> Option<Timed> {
         self.member(group, sender)?;
-        self.groups.get(group)?.timed(&sender.member)
+        timed(self.groups.get(group)?, &sender.member)
     }
 }
 
@@ -267,7 +162,7 @@ impl Timers {
         }
         let mut expiries = Vec::new();
         for (name, group) in &state.groups {
-            for (id, member) in group.all_timed() {
+            for (id, member) in all_timed(group) {
                 let timer = earlier.remove(&member.stream);
                 let mut timer = timer.unwrap_or_else(|| Timer::start(member, clock));
                 if timer.has_run_out(member, clock) {
@@ -292,7 +187,7 @@ impl Timers {
     /// The commands that store the waits which have changed, for the leader of `term`.
     pub fn waits(&mut self, state: &State, term: u64) -> Vec<Command> {
         let members = state.groups.iter();
-        let members = members.flat_map(|(name, group)| group.all_timed().map(move |it| (name, it)));
+        let members = members.flat_map(|(name, group)| all_timed(group).map(move |it| (name, it)));
         let changed = members.filter_map(|(name, (id, member))| {
             let timer = self.running.get_mut(&member.stream)?;
             let wait = Some(timer.changed_wait(member, self.clock)?);

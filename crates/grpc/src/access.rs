@@ -26,6 +26,7 @@ impl AccessService for Front {
             },
         ) = (access(&request)?, request.into_inner());
         access
+            .users()
             .put_user(name, &password, replace)
             .await
             .map_err(status)?;
@@ -33,7 +34,7 @@ impl AccessService for Front {
     }
 
     async fn list_users(&self, request: Request<ListUsersRequest>) -> Reply<ListUsersResponse> {
-        let users = access(&request)?.users().await.map_err(status)?;
+        let users = access(&request)?.users().list().await.map_err(status)?;
         let users = users
             .iter()
             .map(|it| v1::User {
@@ -45,6 +46,7 @@ impl AccessService for Front {
 
     async fn delete_user(&self, request: Request<DeleteUserRequest>) -> Reply<DeleteUserResponse> {
         access(&request)?
+            .users()
             .delete_user(&request.get_ref().name)
             .await
             .map_err(status)?;
@@ -53,6 +55,7 @@ impl AccessService for Front {
 
     async fn add_grants(&self, request: Request<AddGrantsRequest>) -> Reply<AddGrantsResponse> {
         access(&request)?
+            .users()
             .add_grants(read(request.into_inner().grants)?)
             .await
             .map_err(status)?;
@@ -61,7 +64,7 @@ impl AccessService for Front {
 
     async fn list_grants(&self, request: Request<ListGrantsRequest>) -> Reply<ListGrantsResponse> {
         let (all, only) = (
-            access(&request)?.grants().await.map_err(status)?,
+            access(&request)?.users().grants().await.map_err(status)?,
             &request.get_ref().user,
         );
         let wanted = all
@@ -85,6 +88,7 @@ impl AccessService for Front {
         request: Request<RemoveGrantsRequest>,
     ) -> Reply<RemoveGrantsResponse> {
         access(&request)?
+            .users()
             .remove_grants(read(request.into_inner().grants)?)
             .await
             .map_err(status)?;

@@ -16,7 +16,7 @@ use crate::{Front, Reply, convert, wire};
 impl ClusterService for Front {
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<GetStatusResponse> {
         let access = wire::access(&request)?;
-        let status = access.status().await.map_err(convert::status)?;
+        let status = access.cluster().status().await.map_err(convert::status)?;
         let nodes = status.nodes.into_iter().map(|node| Node {
             id: node.id.0,
             address: node.address,
@@ -41,7 +41,7 @@ impl ClusterService for Front {
 
     async fn balance(&self, request: Request<BalanceRequest>) -> Reply<BalanceResponse> {
         let access = wire::access(&request)?;
-        access.balance().await.map_err(convert::status)?;
+        access.cluster().balance().await.map_err(convert::status)?;
         Ok(Response::new(BalanceResponse {}))
     }
 
@@ -54,6 +54,7 @@ impl ClusterService for Front {
             convert::status(Error::invalid("the request names no node; set `node`"))
         })?;
         access
+            .cluster()
             .decommission(NodeId(node))
             .await
             .map_err(convert::status)?;
@@ -68,13 +69,18 @@ impl ClusterService for Front {
             .into_iter()
             .map(NodeId)
             .collect();
-        let restarted = access.recover(&lost).await.map_err(convert::status)?;
+        let restarted = access
+            .cluster()
+            .recover(&lost)
+            .await
+            .map_err(convert::status)?;
         Ok(Response::new(RecoverResponse { restarted }))
     }
 
     async fn get_routes(&self, request: Request<GetRoutesRequest>) -> Reply<GetRoutesResponse> {
         let access = wire::access(&request)?;
         let topic = access
+            .topics()
             .topic(&request.get_ref().topic)
             .await
             .map_err(convert::status)?;
@@ -82,7 +88,10 @@ impl ClusterService for Front {
             topic: Some(convert::topic(&access, &topic)),
             routes: (0..topic.partitions.len() as u32)
                 .map(|partition| Route {
-                    leader: access.leader(&topic, partition).map(|it| it.member.node.0),
+                    leader: access
+                        .topics()
+                        .leader(&topic, partition)
+                        .map(|it| it.member.node.0),
                 })
                 .collect(),
             boundaries: topic
@@ -92,6 +101,7 @@ impl ClusterService for Front {
                 })
                 .collect(),
             addresses: access
+                .cluster()
                 .addresses()
                 .map_err(convert::status)?
                 .into_iter()

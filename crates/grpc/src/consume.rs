@@ -30,7 +30,10 @@ pub fn stream(
         let mut messages = readable(messages);
         let join = first_message(&mut messages).await?;
         let requests = messages.map(|message| request(message?));
-        access.consume(join, caller, requests, events).await
+        access
+            .groups()
+            .consume(join, caller, requests, events)
+            .await
     });
     let failure = stream::once(session).filter_map(|ended| {
         let stopped = |_| Err(Status::unavailable("this node is stopping; use another"));

@@ -42,7 +42,10 @@ pub fn error(error: Error) -> v1::Error {
         ErrorKind::TransactionNotFound => ErrorCode::TransactionNotFound,
         ErrorKind::TransactionAborted => ErrorCode::TransactionAborted,
         ErrorKind::Unauthenticated => ErrorCode::Unauthenticated,
-        ErrorKind::Denied(_) => ErrorCode::Denied,
+        ErrorKind::TopicDenied
+        | ErrorKind::GroupDenied
+        | ErrorKind::TransactionDenied
+        | ErrorKind::ClusterDenied => ErrorCode::Denied,
         ErrorKind::UserNotFound => ErrorCode::UserNotFound,
         ErrorKind::UserExists => ErrorCode::UserExists,
         ErrorKind::GrantNotFound => ErrorCode::GrantNotFound,
@@ -78,7 +81,7 @@ pub fn topic(access: &Access, topic: &Topic) -> v1::Topic {
         id: topic.id.to_string(),
         partition_count: topic.partition_count(),
         replica_count: topic.replica_count(),
-        config: access.settings_of(topic),
+        config: access.topics().settings_of(topic),
         layout_epoch: topic.layout_epoch(),
         draining_count: topic.partitions.len() as u32 - topic.partition_count(),
         resizing_to: topic.resize().map(|it| it.count),

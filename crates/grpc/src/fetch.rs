@@ -26,6 +26,7 @@ impl Fetcher {
         let portion = convert::portion(request.format, request.max_bytes, usize::MAX)?;
         let topic = convert::topic_name(request.topic, &request.topic_id)?;
         let reader = access
+            .records()
             .reader(
                 &topic,
                 request.partition,

@@ -1,6 +1,6 @@
 //! `GroupService`. A member's stream goes on in `consume`.
 
-use millrace_broker::groups::{Assignor, Description, Phase};
+use millrace_broker::groups::{Assignor, Description, Listing, Phase};
 use millrace_broker::{Resource, Right};
 use millrace_proto::v1::group_service_server::GroupService;
 use millrace_proto::v1::{
@@ -26,7 +26,7 @@ impl GroupService for Front {
         requests: Request<Streaming<ConsumeRequest>>,
     ) -> Reply<Self::ConsumeStream> {
         let access = wire::access(&requests)?;
-        let caller = wire::caller(requests.extensions());
+        let caller = streams::caller(requests.extensions());
         let responses = consume::stream(access, caller, streams::requests(requests));
         Ok(streams::respond(responses))
     }
@@ -39,6 +39,7 @@ impl GroupService for Front {
         let CommitOffsetsRequest { group, offsets } = request.into_inner();
         let offsets = convert::read_offsets(offsets).map_err(status)?;
         access
+            .groups()
             .commit_offsets(&group, offsets)
             .await
             .map_err(status)?;
@@ -58,7 +59,11 @@ impl GroupService for Front {
                 .require(Right::Describe, Resource::Topic, &topic)
                 .map_err(status)?;
         }
-        let found = access.group_offsets(&group).await.map_err(status)?;
+        let found = access
+            .groups()
+            .group_offsets(&group)
+            .await
+            .map_err(status)?;
         let mut page = Page::after(page_token);
         // The pending ones come first, or one that commits between two pages would be in neither.
         let [pending, offsets] = [found.pending, found.committed].map(|mut offsets| {
@@ -77,7 +82,10 @@ impl GroupService for Front {
 
     async fn list_groups(&self, request: Request<ListGroupsRequest>) -> Reply<ListGroupsResponse> {
         let access = wire::access(&request)?;
-        let groups = access.groups(&request.get_ref().page_token, GROUPS_PER_PAGE);
+        let groups = access.groups().list(Listing::after(
+            &request.get_ref().page_token,
+            GROUPS_PER_PAGE,
+        ));
         let groups = groups.await.map_err(status)?;
         let last_of_full_page = groups.get(GROUPS_PER_PAGE - 1).map(|it| it.name.clone());
         Ok(Response::new(ListGroupsResponse {
@@ -91,7 +99,10 @@ impl GroupService for Front {
         request: Request<DescribeGroupRequest>,
     ) -> Reply<DescribeGroupResponse> {
         let access = wire::access(&request)?;
-        let described = access.describe_group(&request.get_ref().group, true).await;
+        let described = access
+            .groups()
+            .describe_group(&request.get_ref().group, true)
+            .await;
         let described = described.map_err(status)?;
         let members = described.members.into_iter().map(|member| v1::GroupMember {
             id: member.id,
@@ -127,7 +138,7 @@ impl GroupService for Front {
         request: Request<DeleteGroupRequest>,
     ) -> Reply<DeleteGroupResponse> {
         let access = wire::access(&request)?;
-        let deleted = access.delete_group(&request.get_ref().group).await;
+        let deleted = access.groups().delete_group(&request.get_ref().group).await;
         deleted.map_err(status)?;
         Ok(Response::new(DeleteGroupResponse {}))
     }

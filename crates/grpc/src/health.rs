@@ -14,7 +14,7 @@ use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_server::Health;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 
-use crate::{Reply, wire};
+use crate::{Reply, streams};
 
 /// How often the node looks at itself while anybody watches.
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
@@ -105,7 +105,7 @@ impl Health for Readiness {
     async fn watch(&self, request: Request<HealthCheckRequest>) -> Reply<Self::WatchStream> {
         check_name(&request)?;
         let permit = self.excuses.clone().try_acquire_owned().ok();
-        let excuse = permit.map(|it| (it, wire::caller(request.extensions()).excuse_login()));
+        let excuse = permit.map(|it| (it, streams::caller(request.extensions()).excuse_login()));
         self.look().await;
         let mut changes = self.latest.subscribe();
         changes.mark_changed();

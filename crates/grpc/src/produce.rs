@@ -24,6 +24,7 @@ const ANSWER_BYTES: usize = 2 << 10;
 
 pub async fn once(access: &Access, request: ProduceRequest) -> Result<ProduceResponse, Error> {
     let written = access
+        .records()
         .produce(write(request, None)?, Pipelining::Alone)
         .await?
         .await;
@@ -67,7 +68,7 @@ pub fn stream(
             let topic = request.topic.clone();
             let placing = async {
                 let write = write(request, Some(lineup.clone()))?;
-                access.produce(write, Pipelining::InStream).await
+                access.records().produce(write, Pipelining::InStream).await
             };
             let outcome = unread.excusing(placing).await;
             if outcome.is_ok() {

@@ -37,7 +37,7 @@ impl RecordService for Front {
         requests: Request<Streaming<ProduceStreamRequest>>,
     ) -> Reply<Self::ProduceStreamStream> {
         let access = wire::access(&requests)?;
-        let inflow = wire::caller(requests.extensions()).inflow;
+        let inflow = streams::caller(requests.extensions()).inflow;
         let responses = produce::stream(access, inflow, streams::requests(requests));
         Ok(streams::respond(responses))
     }
@@ -47,13 +47,13 @@ impl RecordService for Front {
         request: Request<CreateProducerRequest>,
     ) -> Reply<CreateProducerResponse> {
         let access = wire::access(&request)?;
-        let producer_id = access.new_producer_id().await.map_err(status)?;
+        let producer_id = access.records().new_producer_id().await.map_err(status)?;
         Ok(Response::new(CreateProducerResponse { producer_id }))
     }
 
     async fn fetch(&self, request: Request<FetchRequest>) -> Reply<FetchResponse> {
         let access = wire::access(&request)?;
-        let outflow = wire::caller(request.extensions()).outflow;
+        let outflow = streams::caller(request.extensions()).outflow;
         let fetched = fetch::once(&access, outflow, request.into_inner()).await;
         let (response, unsent) = fetched.map_err(status)?;
         let mut response = Response::new(response);
@@ -66,7 +66,7 @@ impl RecordService for Front {
         requests: Request<Streaming<FetchStreamRequest>>,
     ) -> Reply<Self::FetchStreamStream> {
         let access = wire::access(&requests)?;
-        let outflow = wire::caller(requests.extensions()).outflow;
+        let outflow = streams::caller(requests.extensions()).outflow;
         let responses = fetch::stream(&access, outflow, streams::requests(requests)).await?;
         Ok(streams::respond(responses))
     }
@@ -97,6 +97,7 @@ impl RecordService for Front {
         };
         let topic = convert::topic_name(topic, &topic_id).map_err(status)?;
         let found = access
+            .records()
             .find_offsets(
                 &topic,
                 partitions,

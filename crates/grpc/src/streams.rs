@@ -11,13 +11,11 @@ use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt, stream};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
-use millrace_broker::Arriving;
+use millrace_broker::{Arriving, Caller};
 use prost::Message;
 use tonic::body::Body;
 use tonic::codegen::http::{Extensions, HeaderMap};
 use tonic::{Code, Request, Response, Status, Streaming};
-
-use crate::wire;
 
 const PREFIX_BYTES: usize = 5;
 /// A message is given this much at first, and more only as its bytes arrive.
@@ -53,7 +51,7 @@ pub fn requests<T: Message + Default + 'static>(mut call: Request<Streaming<T>>)
     let incoming = Incoming {
         body: Bypass::take(extensions).unwrap_or_default(),
         max_bytes: extensions.get().map_or(0, |&MaxBytes(bytes)| bytes),
-        arriving: wire::caller(extensions).inflow.hold(0),
+        arriving: caller(extensions).inflow.hold(0),
         unread: Bytes::new(),
         prefix: Vec::new(),
         message: Vec::new(),
@@ -175,6 +173,11 @@ fn append(data: &mut Vec<u8>, message: &impl Message) {
     data.put_u8(0);
     data.put_u32(length as u32);
     message.encode(data).expect("a vector grows");
+}
+
+/// The connection that a call came on.
+pub fn caller(call: &Extensions) -> Caller {
+    call.get().cloned().unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -37,7 +37,7 @@ impl TopicService for Front {
             if_not_exists,
             ..NewTopic::default()
         };
-        let (topic, created) = access.create_topic(new).await.map_err(status)?;
+        let (topic, created) = access.topics().create_topic(new).await.map_err(status)?;
         Ok(Response::new(CreateTopicResponse {
             topic: Some(convert::topic(&access, &topic)),
             created,
@@ -47,7 +47,8 @@ impl TopicService for Front {
     async fn list_topics(&self, request: Request<ListTopicsRequest>) -> Reply<ListTopicsResponse> {
         let access = wire::access(&request)?;
         let topics = access
-            .topics(&request.get_ref().page_token, PAGE_TOPICS + 1)
+            .topics()
+            .list(&request.get_ref().page_token, PAGE_TOPICS + 1)
             .await
             .map_err(status)?;
         Ok(Response::new(ListTopicsResponse {
@@ -70,6 +71,7 @@ impl TopicService for Front {
     ) -> Reply<DescribeTopicResponse> {
         let access = wire::access(&request)?;
         let (topic, partitions) = access
+            .topics()
             .describe(&request.get_ref().name, true)
             .await
             .map_err(status)?;
@@ -108,6 +110,7 @@ impl TopicService for Front {
             replica_count,
         } = request.get_ref();
         let topic = access
+            .topics()
             .alter_topic(name, config, reset_config, given(*replica_count))
             .await
             .map_err(status)?;
@@ -132,6 +135,7 @@ impl TopicService for Front {
             Override::Nothing
         };
         let topic = access
+            .topics()
             .resize_topic(name, *partition_count, overrides, &Default::default())
             .await
             .map_err(status)?;
@@ -150,6 +154,7 @@ impl TopicService for Front {
         } = request.into_inner();
         let topic = convert::topic_name(name, &topic_id).map_err(status)?;
         let start_offset = access
+            .topics()
             .trim(&topic, partition, before)
             .await
             .map_err(status)?;
@@ -163,7 +168,7 @@ impl TopicService for Front {
         let access = wire::access(&request)?;
         let DeleteTopicRequest { name, topic_id } = request.into_inner();
         let topic = convert::topic_name(name, &topic_id).map_err(status)?;
-        access.delete_topic(&topic).await.map_err(status)?;
+        access.topics().delete_topic(&topic).await.map_err(status)?;
         Ok(Response::new(DeleteTopicResponse {}))
     }
 }

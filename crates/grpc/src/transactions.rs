@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use millrace_broker::Error;
+use millrace_broker::groups::Listing;
 use millrace_broker::transactions::{Committer, Holder, Opener, Phase, Protocol, Transaction};
 use millrace_proto::v1::transaction_service_server::TransactionService;
 use millrace_proto::v1::{
@@ -36,6 +37,7 @@ impl TransactionService for Front {
                 .into(),
         );
         let holder = access
+            .transactions()
             .init_producer(
                 &asked.transactional_id,
                 Opener::New(asked.instance),
@@ -66,6 +68,7 @@ impl TransactionService for Front {
             false => Committer::Streaming(asked.member_id, asked.attachment),
         };
         let sent = access
+            .transactions()
             .send_offsets(&holder, &Protocol::Grpc, &asked.group, committer, &offsets)
             .await;
         sent.map_err(|failure| status(failure.explain(&asked.group)))?;
@@ -87,6 +90,7 @@ impl TransactionService for Front {
         };
         let holder = holder(asked.transactional_id, asked.producer)?;
         let next = access
+            .transactions()
             .end_transaction(&holder, &Protocol::Grpc, commits, MARKER_PATIENCE)
             .await;
         Ok(Response::new(EndTransactionResponse {
@@ -100,7 +104,8 @@ impl TransactionService for Front {
     ) -> Reply<ListTransactionsResponse> {
         let (access, asked) = (wire::access(&request)?, request.into_inner());
         let page = access
-            .transactions(&asked.page_token, IDS_PER_PAGE, !asked.all)
+            .transactions()
+            .list(Listing::after(&asked.page_token, IDS_PER_PAGE), !asked.all)
             .await
             .map_err(status)?;
         Ok(Response::new(ListTransactionsResponse {
@@ -117,8 +122,17 @@ impl TransactionService for Front {
         request: Request<DescribeTransactionRequest>,
     ) -> Reply<DescribeTransactionResponse> {
         let (access, id) = (wire::access(&request)?, &request.get_ref().transactional_id);
-        let found = access.transaction(id).await.map_err(status)?;
-        let holdups = access.holdups(&found).await.map_err(status)?.into_iter();
+        let found = access
+            .transactions()
+            .transaction(id)
+            .await
+            .map_err(status)?;
+        let holdups = access
+            .transactions()
+            .holdups(&found)
+            .await
+            .map_err(status)?
+            .into_iter();
         let partitions = holdups.map(|it| v1::Holdup {
             topic: it.topic,
             partition: it.partition,
@@ -127,7 +141,12 @@ impl TransactionService for Front {
         });
         let mut page = Page::after(request.get_ref().page_token.clone());
         Ok(Response::new(DescribeTransactionResponse {
-            coordinator: access.transaction_coordinator(id).await.map_err(status)?.0,
+            coordinator: access
+                .transactions()
+                .transaction_coordinator(id)
+                .await
+                .map_err(status)?
+                .0,
             partitions: page.take(partitions, |it| partition_key(&it.topic, it.partition)),
             next_page_token: page.next_token(),
             transaction: Some(transaction(found)),
@@ -139,6 +158,7 @@ impl TransactionService for Front {
         request: Request<AbortTransactionRequest>,
     ) -> Reply<AbortTransactionResponse> {
         let aborted = wire::access(&request)?
+            .transactions()
             .abort_transaction(&request.get_ref().transactional_id)
             .await;
         Ok(Response::new(AbortTransactionResponse {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use millrace_broker::{Access, Broker, Caller, Error, ErrorKind, Unsent};
+use millrace_broker::{Access, Broker, Error, ErrorKind, Unsent};
 use millrace_metrics::METRICS;
 use tonic::body::Body;
 use tonic::codegen::http;
@@ -12,16 +12,11 @@ use tonic::{Code, Request, Status};
 use tower::{Service, ServiceExt};
 
 use crate::convert;
-use crate::streams::{Bypass, MaxBytes};
+use crate::streams::{Bypass, MaxBytes, caller};
 use crate::windows::Metered;
 
 /// The services that answer without a login. They show nothing that is not in the release.
 const OPEN: [&str; 2] = ["/grpc.health.", "/grpc.reflection."];
-
-/// The connection that a call came on.
-pub fn caller(call: &http::Extensions) -> Caller {
-    call.get().cloned().unwrap_or_default()
-}
 
 /// What a call's caller may do.
 pub fn access<T>(call: &Request<T>) -> Result<Access, Status> {
@@ -51,10 +46,11 @@ where
     if !OPEN.iter().any(|it| request.uri().path().starts_with(it)) {
         let header = request.headers_mut().remove(http::header::AUTHORIZATION);
         match broker
+            .authenticator
             .log_in_by_header(&caller, header.as_ref().map(AsRef::as_ref))
             .await
         {
-            Ok(access) => drop(request.extensions_mut().insert(access)),
+            Ok(user) => drop(request.extensions_mut().insert(Access::new(&broker, user))),
             Err(refusal) => return Ok(convert::status(refusal).into_http()),
         }
     }

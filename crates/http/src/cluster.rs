@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::reply::Reply;
 
 pub async fn overview(Extension(access): Extension<Access>) -> Reply {
-    let status = access.status().await?;
+    let status = access.cluster().status().await?;
     let node = |node: &NodeStatus| {
         Ok(json!({
             "id": node.id.0,
@@ -19,10 +19,10 @@ pub async fn overview(Extension(access): Extension<Access>) -> Reply {
             "leaving": node.leaving,
             "leaders": node.leaders,
             "replicas": node.replicas,
-            "load": access.load(node.id)?.map(load),
+            "load": access.cluster().load(node.id)?.map(load),
         }))
     };
-    let history = access.load_history()?.into_iter();
+    let history = access.cluster().load_history()?.into_iter();
     let history = history.map(|(at, it)| {
         json!([
             at,

@@ -62,7 +62,10 @@ impl Door {
         let is_expected = !name.contains('.')
             || name.parse::<IpAddr>().is_ok()
             || self.settings.hosts.contains(&name);
-        let message = match (is_own, is_expected || self.broker.needs_login()) {
+        let message = match (
+            is_own,
+            is_expected || self.broker.authenticator.needs_login(),
+        ) {
             (true, true) => return Ok(()),
             (false, _) => "another site cannot call this node; open its console directly".into(),
             (true, false) => format!(
@@ -82,20 +85,22 @@ pub async fn admit(
     door.check_site(request.headers())?;
     let header = request.headers_mut().remove(header::AUTHORIZATION);
     let token = SessionToken::from_header(header.as_ref());
-    let access = match &token.0 {
-        Some(token) => door.broker.resume_session(&caller, token)?,
+    let authenticator = &door.broker.authenticator;
+    let principal = match &token.0 {
+        Some(token) => authenticator.resume_session(&caller, token)?,
         None => {
             let header = header.as_ref().map(AsRef::as_ref);
-            door.broker.log_in_by_header(&caller, header).await?
+            authenticator.log_in_by_header(&caller, header).await?
         }
     };
+    let access = Access::new(&door.broker, principal);
     request.extensions_mut().insert(access);
     request.extensions_mut().insert(token.clone());
     let is_read = request.method().is_safe();
     let response = next.run(request).await;
     // A live tail waits for records, and its session may have ended meanwhile.
     if let Some(token) = token.0.filter(|_| is_read) {
-        door.broker.resume_session(&caller, &token)?;
+        authenticator.resume_session(&caller, &token)?;
     }
     Ok(response)
 }
@@ -119,8 +124,11 @@ pub async fn login(
     Extension(access): Extension<Access>,
     Extension(SessionToken(token)): Extension<SessionToken>,
 ) -> Json<Value> {
-    let token = access.user().and(token).or_else(|| access.begin_session());
-    Json(json!({"user": access.user(), "ticket": token, "node": access.node().0}))
+    let token = access
+        .user()
+        .and(token)
+        .or_else(|| access.authenticator().begin_session(&access));
+    Json(json!({"user": access.user(), "ticket": token, "node": access.cluster().node().0}))
 }
 
 pub async fn logout(
@@ -128,7 +136,7 @@ pub async fn logout(
     Extension(SessionToken(token)): Extension<SessionToken>,
 ) -> Json<Value> {
     if let Some(token) = token {
-        access.end_session(&token);
+        access.authenticator().end_session(&token);
     }
     Json(json!({}))
 }

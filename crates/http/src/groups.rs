@@ -2,7 +2,7 @@
 
 use axum::extract::Query;
 use axum::{Extension, Json};
-use millrace_broker::groups::{Description, Phase};
+use millrace_broker::groups::{Description, Listing, Phase};
 use millrace_broker::{Access, Error};
 use serde_json::{Value, json};
 
@@ -19,7 +19,7 @@ fn summary(access: &Access, group: &Description, lags: usize) -> Result<Value, E
         Phase::Rebalancing => "rebalancing",
         Phase::Stable => "stable",
     };
-    let mut history = access.lag_history(&group.name)?;
+    let mut history = access.cluster().lag_history(&group.name)?;
     history.drain(..history.len().saturating_sub(lags));
     Ok(
         json!({"name": group.name, "state": state, "member_count": group.member_count, "history": history}),
@@ -27,7 +27,10 @@ fn summary(access: &Access, group: &Description, lags: usize) -> Result<Value, E
 }
 
 pub async fn list(Extension(access): Extension<Access>) -> Reply {
-    let groups = access.groups("", MAX_LISTED + 1).await?;
+    let groups = access
+        .groups()
+        .list(Listing::after("", MAX_LISTED + 1))
+        .await?;
     let listed = groups
         .iter()
         .take(MAX_LISTED)
@@ -41,7 +44,7 @@ pub async fn describe(
     Extension(access): Extension<Access>,
     Query(Named { name }): Query<Named>,
 ) -> Reply {
-    let group = access.describe_group(&name, false).await?;
+    let group = access.groups().describe_group(&name, false).await?;
     let members = group.members.iter().map(|member| {
         let partitions = member.partitions.iter().map(|it| json!([it.topic.name, it.partition]));
         json!({"id": member.id, "client_id": member.client_id, "partitions": partitions.collect::<Value>()})

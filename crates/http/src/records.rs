@@ -9,8 +9,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
 use millrace_broker::{
-    Access, Caller, Error, Isolation, Payload, Pipelining, Portion, Reader, Records, Resource,
-    Right, Target, TopicName, Write, record_size,
+    Access, Caller, Error, Isolation, Payload, Pipelining, Portion, Records, Resource, Right,
+    Target, TopicName, Write, record_size,
 };
 use millrace_record::{Offset, Record, now_ms};
 use serde::Deserialize;
@@ -64,13 +64,18 @@ pub async fn read(
     );
     let find = async |target| {
         let found = access
+            .records()
             .find_offsets(&topic, vec![partition], target, Isolation::Committed)
             .await?
             .remove(0)
             .1;
         found.map(|it| it.offset)
     };
-    let reader = |offset| access.reader(&topic, partition, offset, Isolation::Committed);
+    let reader = |offset| {
+        access
+            .records()
+            .reader(&topic, partition, offset, Isolation::Committed)
+    };
     let start = find(Target::Start).await?;
     if let (Some(offset), true) = (page.offset, page.tail) {
         reader(offset.max(start)).await?.ready(TAIL_WAIT).await?;
@@ -83,9 +88,11 @@ pub async fn read(
         (None, Some(time)) => find(Target::Time(time)).await?,
         (None, None) => {
             let before = page.before.unwrap_or(end).min(end);
-            let caller = &caller;
-            let has_record =
-                |from| async move { has_record(reader(from).await?, before, caller).await };
+            let (records, topic) = (access.records(), &topic);
+            let has_record = |from| async move {
+                let next = records.next_record(topic, partition, from, Isolation::Committed);
+                next.await.map(|it| it.exists && it.offset < before)
+            };
             page_start(start..before, has_record).await?
         }
     };
@@ -136,28 +143,6 @@ async fn page_start<F: Future<Output = Result<bool, Error>>>(
         middle = low.midpoint(high);
     }
     Ok(low)
-}
-
-async fn has_record(mut reader: Reader, before: Offset, caller: &Caller) -> Result<bool, Error> {
-    loop {
-        let (from, one) = (
-            reader.offset(),
-            Portion {
-                batches: false,
-                max_bytes: 1,
-                max_records: 1,
-            },
-        );
-        let first = reader
-            .read(one, &caller.outflow)
-            .await?
-            .records
-            .first()
-            .map(|it| it.0);
-        if first.is_some() || reader.offset() == from || reader.offset() >= before {
-            return Ok(first.is_some_and(|it| it < before));
-        }
-    }
 }
 
 fn record((offset, record): &(Offset, Record)) -> Value {
@@ -214,6 +199,7 @@ pub async fn write(
         }),
     };
     let stored = access
+        .records()
         .produce(write, Pipelining::Alone)
         .await?
         .await

@@ -15,7 +15,7 @@ impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
         let status = match error.kind {
             ErrorKind::Unauthenticated => StatusCode::UNAUTHORIZED,
-            ErrorKind::Denied(_) => StatusCode::FORBIDDEN,
+            _ if error.is_denial() => StatusCode::FORBIDDEN,
             ErrorKind::TopicNotFound
             | ErrorKind::PartitionNotFound
             | ErrorKind::GroupNotFound

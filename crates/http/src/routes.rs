@@ -129,6 +129,6 @@ async fn readiness(State(door): State<Arc<Door>>) -> impl IntoResponse {
 async fn metrics(Extension(access): Extension<Access>) -> Result<impl IntoResponse, Refusal> {
     Ok((
         [(CONTENT_TYPE, format!("{TEXT_FORMAT}; charset=utf-8"))],
-        access.metrics().await?,
+        access.cluster().metrics().await?,
     ))
 }

@@ -33,8 +33,8 @@ fn ids(nodes: &[NodeId]) -> Value {
 }
 
 pub async fn list(Extension(access): Extension<Access>) -> Reply {
-    let topics = access.topics("", usize::MAX).await?.into_iter().map(|topic| {
-        let partitions = access.placements(&topic).into_iter().map(|Placement { replicas, leader }| {
+    let topics = access.topics().list("", usize::MAX).await?.into_iter().map(|topic| {
+        let partitions = access.topics().placements(&topic).into_iter().map(|Placement { replicas, leader }| {
             let (leader, in_sync) = leader.map(|it| (it.member.node.0, it.in_sync)).unzip();
             json!({"leader": leader, "replicas": ids(&replicas), "in_sync": ids(&in_sync.unwrap_or_default())})
         });
@@ -47,13 +47,13 @@ pub async fn describe(
     Extension(access): Extension<Access>,
     Query(Named { name }): Query<Named>,
 ) -> Reply {
-    let (topic, partitions) = access.describe(&name, false).await?;
+    let (topic, partitions) = access.topics().describe(&name, false).await?;
     let partitions = partitions.into_iter().map(|PartitionState { replicas, led, in_sync, .. }| {
         let (leader, offsets) = led.map(|(node, offsets)| (node.0, [offsets.start, offsets.end])).unzip();
         json!({"leader": leader, "replicas": ids(&replicas), "in_sync": ids(&in_sync), "offsets": offsets})
     });
     Ok(Json(
-        json!({"config": access.settings_of(&topic), "partitions": partitions.collect::<Value>(), "partition_count": topic.partition_count(), "undone": topic.undone()}),
+        json!({"config": access.topics().settings_of(&topic), "partitions": partitions.collect::<Value>(), "partition_count": topic.partition_count(), "undone": topic.undone()}),
     ))
 }
 
@@ -100,6 +100,6 @@ pub async fn create(
         ..NewTopic::default()
     };
     Ok(Json(
-        json!({"name": access.create_topic(new).await?.0.name}),
+        json!({"name": access.topics().create_topic(new).await?.0.name}),
     ))
 }

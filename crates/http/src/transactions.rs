@@ -3,6 +3,7 @@
 use axum::extract::Query;
 use axum::{Extension, Json};
 use millrace_broker::Access;
+use millrace_broker::groups::Listing;
 use millrace_broker::transactions::Transaction;
 use millrace_record::now_ms;
 use serde_json::{Value, json};
@@ -24,7 +25,10 @@ fn summary(it: &Transaction) -> Value {
 }
 
 pub async fn list(Extension(access): Extension<Access>) -> Reply {
-    let all = access.transactions("", MAX_LISTED + 1, true).await?;
+    let all = access
+        .transactions()
+        .list(Listing::after("", MAX_LISTED + 1), true)
+        .await?;
     let listed = Value::from_iter(all.iter().take(MAX_LISTED).map(summary));
     Ok(Json(
         json!({"transactions": listed, "is_cut_short": all.len() > MAX_LISTED}),
@@ -35,8 +39,8 @@ pub async fn describe(
     Extension(access): Extension<Access>,
     Query(Named { name }): Query<Named>,
 ) -> Reply {
-    let found = access.transaction(&name).await?;
-    let holdups = access.holdups(&found).await?.into_iter();
+    let found = access.transactions().transaction(&name).await?;
+    let holdups = access.transactions().holdups(&found).await?.into_iter();
     let partitions = holdups.map(|it| json!({"topic": it.topic, "partition": it.partition, "first": it.first_offset, "end": it.end}));
     Ok(Json(
         json!({"summary": summary(&found), "partitions": Value::from_iter(partitions)}),

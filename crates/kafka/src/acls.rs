@@ -16,9 +16,9 @@ use kafka_protocol::messages::{
 };
 use millrace_broker::{Error, Grant, Resource, Right};
 
-use crate::call::{Call, text};
-use crate::codes::{Refused, fields};
-use crate::frame::Fault;
+use crate::call::Call;
+use crate::codes::{Refused, fields, text};
+use crate::fault::Fault;
 
 /// In a filter, for any of the codes below.
 const ANY: i8 = 1;
@@ -193,145 +193,146 @@ fn refuse(error: Error) -> Refused {
     Refused::of_admin(error, InvalidRequest)
 }
 
-impl Call {
-    /// What the caller may do with a thing, as a bit for each of Kafka's operations. The cluster's name is empty.
-    pub fn authorized_operations(&self, is_wanted: bool, resource: Resource, name: &str) -> i32 {
-        if !is_wanted {
-            return i32::MIN;
-        }
-        if !self.access.may(Right::Describe, resource, name) {
-            return 0;
-        }
-        let is_authorized = |&operation: &i8| {
-            let right = match operation {
-                CLUSTER_ACTION if resource == Resource::Cluster => Some(Right::Administer),
-                _ => right_of(operation, resource).filter(|&it| applies(it, operation, resource)),
-            };
-            right.is_some_and(|right| self.access.may(right, resource, name))
-        };
-        let operations = (ANY..=LAST_OPERATION).filter(is_authorized);
-        operations.map(|operation| 1 << operation).sum()
+/// What the caller may do with a thing, as a bit for each of Kafka's operations. The cluster's name is empty.
+pub fn authorized_operations(call: &Call, is_wanted: bool, resource: Resource, name: &str) -> i32 {
+    if !is_wanted {
+        return i32::MIN;
     }
-
-    /// Without logins an ACL would restrict nobody, so none is taken or shown.
-    fn require_acls(&self, right: Right) -> Result<(), Refused> {
-        if !self.client.front.broker.needs_login() {
-            let message = "this node lets everybody do everything; see docs/security.md";
-            return Err(Refused::new(SecurityDisabled, message));
-        }
-        self.require(right, Resource::Cluster, "")
+    if !call.access.may(Right::Describe, resource, name) {
+        return 0;
     }
-
-    pub async fn create_acls(
-        &self,
-        request: CreateAclsRequest,
-    ) -> Result<CreateAclsResponse, Fault> {
-        let grants = request.creations.iter().map(grant);
-        let grants = Vec::from_iter(grants.map(|grant| grant.map_err(refuse)));
-        let added = async {
-            self.require_acls(Right::Alter)?;
-            // The allowing half of a request without its denying half would allow too much.
-            let outcomes = request.creations.iter().zip(&grants);
-            let mut denials = outcomes.filter(|(asked, _)| asked.permission_type == DENY);
-            denials.try_for_each(|(_, denial)| denial.clone().map(drop))?;
-            let sound = Vec::from_iter(grants.iter().flatten().cloned());
-            match sound.is_empty() {
-                true => Ok(()),
-                false => self.access.add_grants(sound).await.map_err(refuse),
-            }
+    let is_authorized = |&operation: &i8| {
+        let right = match operation {
+            CLUSTER_ACTION if resource == Resource::Cluster => Some(Right::Administer),
+            _ => right_of(operation, resource).filter(|&it| applies(it, operation, resource)),
         };
-        let added = added.await;
-        let results = grants.into_iter().map(|grant| {
-            let (code, message) = fields(&added.clone().and(grant));
-            AclCreationResult::default()
-                .with_error_code(code)
-                .with_error_message(message)
-        });
-        Ok(CreateAclsResponse::default().with_results(results.collect()))
+        right.is_some_and(|right| call.access.may(right, resource, name))
+    };
+    let operations = (ANY..=LAST_OPERATION).filter(is_authorized);
+    operations.map(|operation| 1 << operation).sum()
+}
+
+/// Without logins an ACL would restrict nobody, so none is taken or shown.
+fn require_acls(call: &Call, right: Right) -> Result<(), Refused> {
+    if !call.client.front.broker.authenticator.needs_login() {
+        let message = "this node lets everybody do everything; see docs/security.md";
+        return Err(Refused::new(SecurityDisabled, message));
     }
+    call.require(right, Resource::Cluster, "")
+}
 
-    pub async fn describe_acls(
-        &self,
-        request: DescribeAclsRequest,
-    ) -> Result<DescribeAclsResponse, Fault> {
-        let filter = DeleteAclsFilter::default()
-            .with_resource_type_filter(request.resource_type_filter)
-            .with_resource_name_filter(request.resource_name_filter)
-            .with_pattern_type_filter(request.pattern_type_filter)
-            .with_principal_filter(request.principal_filter)
-            .with_host_filter(request.host_filter)
-            .with_operation(request.operation)
-            .with_permission_type(request.permission_type);
-        let grants = match self.require_acls(Right::Describe) {
-            Ok(()) => self.access.grants().await.map_err(refuse),
-            Err(refused) => Err(refused),
-        };
-        let mut by_pattern = BTreeMap::<_, Vec<_>>::new();
-        for acl in grants
-            .iter()
-            .flatten()
-            .map(Acl::of)
-            .filter(|it| it.matches(&filter))
-        {
-            let entry = AclDescription::default()
-                .with_principal(text(acl.principal()))
-                .with_host(text(acl.host));
-            let entry = entry
-                .with_operation(acl.operation)
-                .with_permission_type(acl.permission);
-            by_pattern
-                .entry((acl.resource, acl.name, acl.pattern))
-                .or_default()
-                .push(entry);
+pub async fn create_acls(
+    call: &Call,
+    request: CreateAclsRequest,
+) -> Result<CreateAclsResponse, Fault> {
+    let grants = request.creations.iter().map(grant);
+    let grants = Vec::from_iter(grants.map(|grant| grant.map_err(refuse)));
+    let added = async {
+        require_acls(call, Right::Alter)?;
+        // The allowing half of a request without its denying half would allow too much.
+        let outcomes = request.creations.iter().zip(&grants);
+        let mut denials = outcomes.filter(|(asked, _)| asked.permission_type == DENY);
+        denials.try_for_each(|(_, denial)| denial.clone().map(drop))?;
+        let sound = Vec::from_iter(grants.iter().flatten().cloned());
+        match sound.is_empty() {
+            true => Ok(()),
+            false => call.access.users().add_grants(sound).await.map_err(refuse),
         }
-        let resources = by_pattern
-            .into_iter()
-            .map(|((resource, name, pattern), acls)| {
-                let described = DescribeAclsResource::default()
-                    .with_resource_type(resource)
-                    .with_resource_name(text(name));
-                described.with_pattern_type(pattern).with_acls(acls)
-            });
-        let (code, message) = fields(&grants);
-        Ok(DescribeAclsResponse::default()
+    };
+    let added = added.await;
+    let results = grants.into_iter().map(|grant| {
+        let (code, message) = fields(&added.clone().and(grant));
+        AclCreationResult::default()
             .with_error_code(code)
             .with_error_message(message)
-            .with_resources(resources.collect()))
-    }
+    });
+    Ok(CreateAclsResponse::default().with_results(results.collect()))
+}
 
-    pub async fn delete_acls(
-        &self,
-        request: DeleteAclsRequest,
-    ) -> Result<DeleteAclsResponse, Fault> {
-        let checks = Vec::from_iter(request.filters.iter().map(check_filter));
-        let mut matched = vec![Vec::new(); request.filters.len()];
-        let removed = async {
-            self.require_acls(Right::Alter)?;
-            let (mut doomed, mut repeats) = (BTreeSet::new(), 0..MAX_REPEATED_MATCHES);
-            for grant in self.access.grants().await.map_err(refuse)? {
-                let (acl, mut is_matched) = (Acl::of(&grant), false);
-                for (filter, matches) in request.filters.iter().zip(&mut matched) {
-                    if acl.matches(filter) && (!is_matched || repeats.next().is_some()) {
-                        matches.push(deleted(&acl));
-                        is_matched = true;
-                    }
-                }
-                doomed.extend(is_matched.then_some(grant));
-                tokio::task::consume_budget().await;
-            }
-            let removed = self.access.remove_grants(doomed.into_iter().collect());
-            removed.await.map_err(refuse)
-        };
-        let removed = removed.await;
-        let results = matched.into_iter().zip(checks).map(|(acls, check)| {
-            let (code, message) = fields(&removed.clone().and(check));
-            DeleteAclsFilterResult::default()
-                .with_error_code(code)
-                .with_error_message(message)
-                .with_matching_acls(if code == 0 { acls } else { Vec::new() })
-        });
-        Ok(DeleteAclsResponse::default().with_filter_results(results.collect()))
+pub async fn describe_acls(
+    call: &Call,
+    request: DescribeAclsRequest,
+) -> Result<DescribeAclsResponse, Fault> {
+    let filter = DeleteAclsFilter::default()
+        .with_resource_type_filter(request.resource_type_filter)
+        .with_resource_name_filter(request.resource_name_filter)
+        .with_pattern_type_filter(request.pattern_type_filter)
+        .with_principal_filter(request.principal_filter)
+        .with_host_filter(request.host_filter)
+        .with_operation(request.operation)
+        .with_permission_type(request.permission_type);
+    let grants = match require_acls(call, Right::Describe) {
+        Ok(()) => call.access.users().grants().await.map_err(refuse),
+        Err(refused) => Err(refused),
+    };
+    let mut by_pattern = BTreeMap::<_, Vec<_>>::new();
+    for acl in grants
+        .iter()
+        .flatten()
+        .map(Acl::of)
+        .filter(|it| it.matches(&filter))
+    {
+        let entry = AclDescription::default()
+            .with_principal(text(acl.principal()))
+            .with_host(text(acl.host));
+        let entry = entry
+            .with_operation(acl.operation)
+            .with_permission_type(acl.permission);
+        by_pattern
+            .entry((acl.resource, acl.name, acl.pattern))
+            .or_default()
+            .push(entry);
     }
+    let resources = by_pattern
+        .into_iter()
+        .map(|((resource, name, pattern), acls)| {
+            let described = DescribeAclsResource::default()
+                .with_resource_type(resource)
+                .with_resource_name(text(name));
+            described.with_pattern_type(pattern).with_acls(acls)
+        });
+    let (code, message) = fields(&grants);
+    Ok(DescribeAclsResponse::default()
+        .with_error_code(code)
+        .with_error_message(message)
+        .with_resources(resources.collect()))
+}
+
+pub async fn delete_acls(
+    call: &Call,
+    request: DeleteAclsRequest,
+) -> Result<DeleteAclsResponse, Fault> {
+    let checks = Vec::from_iter(request.filters.iter().map(check_filter));
+    let mut matched = vec![Vec::new(); request.filters.len()];
+    let removed = async {
+        require_acls(call, Right::Alter)?;
+        let (mut doomed, mut repeats) = (BTreeSet::new(), 0..MAX_REPEATED_MATCHES);
+        for grant in call.access.users().grants().await.map_err(refuse)? {
+            let (acl, mut is_matched) = (Acl::of(&grant), false);
+            for (filter, matches) in request.filters.iter().zip(&mut matched) {
+                if acl.matches(filter) && (!is_matched || repeats.next().is_some()) {
+                    matches.push(deleted(&acl));
+                    is_matched = true;
+                }
+            }
+            doomed.extend(is_matched.then_some(grant));
+            tokio::task::consume_budget().await;
+        }
+        let removed = call
+            .access
+            .users()
+            .remove_grants(doomed.into_iter().collect());
+        removed.await.map_err(refuse)
+    };
+    let removed = removed.await;
+    let results = matched.into_iter().zip(checks).map(|(acls, check)| {
+        let (code, message) = fields(&removed.clone().and(check));
+        DeleteAclsFilterResult::default()
+            .with_error_code(code)
+            .with_error_message(message)
+            .with_matching_acls(if code == 0 { acls } else { Vec::new() })
+    });
+    Ok(DeleteAclsResponse::default().with_filter_results(results.collect()))
 }
 
 /// Whether Kafka has an operation, which stands for this right, on a kind of resource.

@@ -5,20 +5,20 @@ use std::sync::Arc;
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::BrokerId;
-use kafka_protocol::protocol::{Encodable, StrBytes};
+use kafka_protocol::messages::api_versions_response::ApiVersion;
+use kafka_protocol::protocol::Encodable;
 use millrace_broker::transactions::Origin;
-use millrace_broker::{
-    Access, Broker, Caller, Error, Isolation, Resource, Right, Topic, TopicName,
-};
+use millrace_broker::{Access, Broker, Caller, Error, Isolation, Resource, Right, Topic};
 use millrace_record::{NodeId, TopicId};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::codes::{Refused, of_partition};
-use crate::fetch::Session;
-use crate::frame::{Envelope, Fault};
-use crate::produce::Writes;
-use crate::sasl::Login;
+use crate::fault::Fault;
+use crate::fetch_session::Session;
+use crate::frame::Envelope;
+use crate::login::Login;
+use crate::writes::Writes;
 use crate::{Ends, KafkaSettings, Listener};
 
 /// One listener.
@@ -26,6 +26,7 @@ pub struct Front {
     pub broker: Arc<Broker>,
     pub settings: KafkaSettings,
     pub listener: Listener,
+    pub versions: Vec<ApiVersion>,
 }
 
 /// One connection.
@@ -91,10 +92,6 @@ impl<'a> Named<'a> {
     }
 }
 
-pub fn text<T: From<StrBytes>>(text: impl Into<String>) -> T {
-    StrBytes::from_string(text.into()).into()
-}
-
 pub fn isolation(level: i8) -> Isolation {
     match level {
         0 => Isolation::Uncommitted,
@@ -107,11 +104,8 @@ pub fn broker_id(node: NodeId) -> BrokerId {
 }
 
 /// A name that fits this topic, and no later one.
-pub fn exactly(topic: &Topic) -> TopicName {
-    TopicName {
-        name: topic.name.clone(),
-        id: Some(topic.id),
-    }
+pub fn exactly(topic: &Topic) -> millrace_broker::TopicName {
+    topic.into()
 }
 
 /// The partition with this index.
@@ -122,6 +116,10 @@ pub fn partition_of(topic: &Topic, index: i32) -> Result<u32, ResponseError> {
     partition.ok_or(ResponseError::UnknownTopicOrPartition)
 }
 
+fn denied(denial: Error) -> Refused {
+    Refused::new(of_partition(&denial), denial)
+}
+
 impl Call {
     pub fn version(&self) -> i16 {
         self.envelope.version
@@ -129,14 +127,12 @@ impl Call {
 
     /// Asks for a right ahead of the operation that needs it, where Kafka refuses before it looks at the rest.
     pub fn require(&self, right: Right, resource: Resource, name: &str) -> Result<(), Refused> {
-        let allowed = self.access.require(right, resource, name);
-        allowed.map_err(|denial| Refused::new(of_partition(&denial), denial))
+        self.access.require(right, resource, name).map_err(denied)
     }
 
     /// Refuses a caller who may not see a thing's settings.
     pub fn require_settings(&self, resource: Resource, name: &str) -> Result<(), Refused> {
-        let allowed = self.access.require_settings(resource, name);
-        allowed.map_err(|denial| Refused::new(of_partition(&denial), denial))
+        self.access.require_settings(resource, name).map_err(denied)
     }
 
     pub fn settings(&self) -> &KafkaSettings {
@@ -148,9 +144,9 @@ impl Call {
         format!("/{}", self.client.ends.remote.ip().to_canonical())
     }
 
-    pub fn seal(&self, response: &impl Encodable) -> Result<Vec<Bytes>, Fault> {
+    pub fn encode(&self, response: &impl Encodable) -> Result<Vec<Bytes>, Fault> {
         let max_bytes = self.settings().max_request_bytes.max(1 << 20);
-        Ok(vec![self.envelope.seal(response, max_bytes)?])
+        Ok(vec![self.envelope.encode(response, max_bytes)?])
     }
 
     /// Looks topics up. One counts as missing only if the latest metadata that this node can get lacks it.
@@ -161,6 +157,7 @@ impl Call {
         let wanted = Vec::from_iter(named.iter().map(|it| it.for_broker()));
         let found = self
             .access
+            .topics()
             .find_topics(&wanted)
             .await?
             .into_iter()
@@ -182,7 +179,7 @@ impl Call {
         epoch: i32,
     ) -> Result<Led, ResponseError> {
         match self.replicated(topic, index, epoch)? {
-            led if led.leader == self.access.node() => Ok(led),
+            led if led.leader == self.access.cluster().node() => Ok(led),
             _ => Err(ResponseError::NotLeaderOrFollower),
         }
     }
@@ -196,8 +193,8 @@ impl Call {
     ) -> Result<Led, ResponseError> {
         let topic = topic.clone()?;
         let partition = partition_of(&topic, index)?;
-        let leader = self.access.leader(&topic, partition);
-        let leader = leader.filter(|leader| leader.in_sync.contains(&self.access.node()));
+        let leader = self.access.topics().leader(&topic, partition);
+        let leader = leader.filter(|leader| leader.in_sync.contains(&self.access.cluster().node()));
         let leader = leader.ok_or(ResponseError::NotLeaderOrFollower)?;
         match leader.term as i32 {
             term if epoch < term && epoch != -1 => Err(ResponseError::FencedLeaderEpoch),

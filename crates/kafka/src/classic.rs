@@ -13,9 +13,9 @@ use kafka_protocol::protocol::StrBytes;
 use millrace_broker::groups::{Claim, ClassicMember, Entered, Entrant, Protocol, Round, Stage};
 use millrace_broker::{Resource, Right};
 
-use crate::call::{Call, text};
-use crate::codes::{code, group_code};
-use crate::frame::Fault;
+use crate::call::Call;
+use crate::codes::{code, group_code, text};
+use crate::fault::Fault;
 
 pub fn claim(member: &str, instance: Option<&StrBytes>, epoch: i32) -> Claim {
     Claim {
@@ -26,221 +26,225 @@ pub fn claim(member: &str, instance: Option<&StrBytes>, epoch: i32) -> Claim {
     }
 }
 
-impl Call {
-    pub async fn join_group(&self, request: JoinGroupRequest) -> Result<JoinGroupResponse, Fault> {
-        let (group, member_id) = (request.group_id.clone(), request.member_id.clone());
-        let mut response = match self.join(request).await {
-            Ok(response) => response,
-            Err(code) => {
-                let refusal = JoinGroupResponse::default().with_error_code(code.code());
-                match !member_id.is_empty() && self.names_member(&group, code).await {
-                    true => refusal.with_member_id(member_id),
-                    false => refusal,
-                }
+pub async fn join_group(
+    call: &Call,
+    request: JoinGroupRequest,
+) -> Result<JoinGroupResponse, Fault> {
+    let (group, member_id) = (request.group_id.clone(), request.member_id.clone());
+    let mut response = match join(call, request).await {
+        Ok(response) => response,
+        Err(code) => {
+            let refusal = JoinGroupResponse::default().with_error_code(code.code());
+            match !member_id.is_empty() && names_member(call, &group, code).await {
+                true => refusal.with_member_id(member_id),
+                false => refusal,
             }
-        };
-        if response.error_code != 0 && self.version() >= 7 {
-            response.protocol_name = None;
         }
-        Ok(response)
+    };
+    if response.error_code != 0 && call.version() >= 7 {
+        response.protocol_name = None;
     }
+    Ok(response)
+}
 
-    pub async fn sync_group(&self, request: SyncGroupRequest) -> Result<SyncGroupResponse, Fault> {
-        let response = SyncGroupResponse::default();
-        let names_protocol = request.protocol_type.is_some() && request.protocol_name.is_some();
-        if self.version() >= 5 && !names_protocol {
-            return Ok(response.with_error_code(ResponseError::InconsistentGroupProtocol.code()));
-        }
-        let claim = claim(
-            &request.member_id,
-            request.group_instance_id.as_ref(),
-            request.generation_id,
-        );
-        let assignments = request
-            .assignments
-            .into_iter()
-            .map(|it| (it.member_id.to_string(), it.assignment));
-        let fits =
-            |named: &Option<StrBytes>, own: &str| named.as_deref().is_none_or(|it| it == own);
-        let is_meant = |round: &Round| {
-            fits(&request.protocol_type, &round.family)
-                && fits(&request.protocol_name, &round.protocol)
-        };
-        let dealt = self
-            .access
-            .deal(&request.group_id, claim, is_meant, assignments.collect())
-            .await;
-        Ok(match dealt {
-            Ok((round, assignment)) => response
-                .with_protocol_type(Some(text(round.family)))
-                .with_protocol_name(Some(text(round.protocol)))
-                .with_assignment(assignment),
-            Err(failure) => response.with_error_code(group_code(failure).code()),
-        })
+pub async fn sync_group(
+    call: &Call,
+    request: SyncGroupRequest,
+) -> Result<SyncGroupResponse, Fault> {
+    let response = SyncGroupResponse::default();
+    let names_protocol = request.protocol_type.is_some() && request.protocol_name.is_some();
+    if call.version() >= 5 && !names_protocol {
+        return Ok(response.with_error_code(ResponseError::InconsistentGroupProtocol.code()));
     }
-
-    pub async fn heartbeat(&self, request: HeartbeatRequest) -> Result<HeartbeatResponse, Fault> {
-        let claim = claim(
-            &request.member_id,
-            request.group_instance_id.as_ref(),
-            request.generation_id,
-        );
-        let round = self
-            .access
-            .round(&request.group_id, &claim)
-            .await
-            .map_err(group_code);
-        let steady = round.and_then(|round| match round.stage() {
-            Stage::Gathering => Err(ResponseError::RebalanceInProgress),
-            _ if round.enters_again => Err(ResponseError::RebalanceInProgress),
-            _ => Ok(()),
-        });
-        Ok(HeartbeatResponse::default().with_error_code(code(&steady)))
-    }
-
-    pub async fn leave_group(
-        &self,
-        request: LeaveGroupRequest,
-    ) -> Result<LeaveGroupResponse, Fault> {
-        let quit = async |claim| {
-            self.access
-                .quit(&request.group_id, claim, false)
-                .await
-                .map_err(group_code)
-        };
-        let mut response = LeaveGroupResponse::default();
-        if self.version() < 3 {
-            return Ok(
-                response.with_error_code(code(&quit(claim(&request.member_id, None, 0)).await))
-            );
-        }
-        if let Err(refused) = self.check_group(Right::Read, &request.group_id) {
-            return Ok(response.with_error_code(refused.code()));
-        }
-        for member in &request.members {
-            let left = quit(claim(
-                &member.member_id,
-                member.group_instance_id.as_ref(),
-                0,
-            ))
-            .await;
-            if left == Err(ResponseError::CoordinatorNotAvailable) {
-                return Ok(LeaveGroupResponse::default().with_error_code(code(&left)));
-            }
-            let answer = MemberResponse::default().with_member_id(member.member_id.clone());
-            let answer = answer.with_group_instance_id(member.group_instance_id.clone());
-            response.members.push(answer.with_error_code(code(&left)));
-        }
-        Ok(response)
-    }
-
-    /// What Kafka checks of a request for one group before it looks at the rest.
-    pub fn check_group(&self, right: Right, group: &str) -> Result<(), ResponseError> {
-        self.require(right, Resource::Group, group)
-            .map_err(|it| it.0)?;
-        match group {
-            "" => Err(ResponseError::InvalidGroupId),
-            _ => Ok(()),
-        }
-    }
-
-    /// Whether Kafka's refusal of a join repeats the member's id. That of a consumer group does not.
-    async fn names_member(&self, group: &str, refusal: ResponseError) -> bool {
-        match refusal {
-            ResponseError::GroupAuthorizationFailed => false,
-            ResponseError::UnknownMemberId
-            | ResponseError::FencedInstanceId
-            | ResponseError::InconsistentGroupProtocol
-            | ResponseError::GroupMaxSizeReached => {
-                let group = self.access.group(group).await.ok().flatten();
-                group.is_none_or(|it| it.members.is_empty())
-            }
-            _ => true,
-        }
-    }
-
-    async fn join(&self, request: JoinGroupRequest) -> Result<JoinGroupResponse, ResponseError> {
-        let (group, settings) = (&request.group_id, self.settings());
-        self.check_group(Right::Read, group)?;
-        let is_allowed = |&ms: &u32| {
-            let timeout = Duration::from_millis(ms.into());
-            settings.classic_session_timeouts.contains(&timeout)
-        };
-        let session_timeout_ms = request.session_timeout_ms.try_into().ok();
-        let session_timeout_ms = session_timeout_ms
-            .filter(is_allowed)
-            .ok_or(ResponseError::InvalidSessionTimeout)?;
-        let protocols = request.protocols.into_iter().map(|it| Protocol {
-            name: it.name.to_string(),
-            metadata: it.metadata,
-        });
-        let entrant = Entrant {
-            id: request.member_id.to_string(),
-            family: request.protocol_type.to_string(),
-            member: ClassicMember {
-                instance: request.group_instance_id.map(|it| it.to_string()),
-                client_id: self.client_id.clone(),
-                host: self.host(),
-                session_timeout_ms,
-                rebalance_timeout_ms: request
-                    .rebalance_timeout_ms
-                    .try_into()
-                    .unwrap_or(session_timeout_ms),
-                protocols: protocols.collect(),
-                ..ClassicMember::default()
-            },
-            initial_delay: settings.initial_rebalance_delay,
-        };
-        let needs_id = entrant.id.is_empty() && entrant.member.instance.is_none();
-        if needs_id
-            && self.version() >= 4
-            && let Some(id) = self
-                .access
-                .invite(group, &entrant)
-                .await
-                .map_err(group_code)?
-        {
-            return Ok(JoinGroupResponse::default()
-                .with_member_id(text(id))
-                .with_error_code(ResponseError::MemberIdRequired.code()));
-        }
-        let entered = self.access.enter(group, &entrant).await;
-        Ok(self.welcome(entered.map_err(group_code)?))
-    }
-
-    fn welcome(
-        &self,
-        Entered {
-            id,
-            round,
-            mut members,
-            replaced_leader,
-        }: Entered,
-    ) -> JoinGroupResponse {
-        let (mut response, mut leader) = (JoinGroupResponse::default(), round.leader);
-        match replaced_leader {
-            Some(_) if self.version() >= 9 => response.skip_assignment = true,
-            // An older client is kept from assigning by not being told that it leads.
-            Some(predecessor) => (leader, members) = (predecessor, Default::default()),
-            None => {}
-        }
-        let members = members.into_iter().map(|(id, member)| {
-            JoinGroupResponseMember::default()
-                .with_member_id(text(id))
-                .with_metadata(
-                    member
-                        .metadata(&round.protocol)
-                        .cloned()
-                        .unwrap_or_default(),
-                )
-                .with_group_instance_id(member.instance.map(text))
-        });
-        response
-            .with_member_id(text(id))
-            .with_members(members.collect())
-            .with_generation_id(round.generation)
+    let claim = claim(
+        &request.member_id,
+        request.group_instance_id.as_ref(),
+        request.generation_id,
+    );
+    let assignments = request
+        .assignments
+        .into_iter()
+        .map(|it| (it.member_id.to_string(), it.assignment));
+    let fits = |named: &Option<StrBytes>, own: &str| named.as_deref().is_none_or(|it| it == own);
+    let is_meant = |round: &Round| {
+        fits(&request.protocol_type, &round.family) && fits(&request.protocol_name, &round.protocol)
+    };
+    let dealt = call
+        .access
+        .groups()
+        .deal(&request.group_id, claim, is_meant, assignments.collect())
+        .await;
+    Ok(match dealt {
+        Ok((round, assignment)) => response
             .with_protocol_type(Some(text(round.family)))
             .with_protocol_name(Some(text(round.protocol)))
-            .with_leader(text(leader))
+            .with_assignment(assignment),
+        Err(failure) => response.with_error_code(group_code(failure).code()),
+    })
+}
+
+pub async fn heartbeat(call: &Call, request: HeartbeatRequest) -> Result<HeartbeatResponse, Fault> {
+    let claim = claim(
+        &request.member_id,
+        request.group_instance_id.as_ref(),
+        request.generation_id,
+    );
+    let round = call
+        .access
+        .groups()
+        .round(&request.group_id, &claim)
+        .await
+        .map_err(group_code);
+    let steady = round.and_then(|round| match round.stage() {
+        Stage::Gathering => Err(ResponseError::RebalanceInProgress),
+        _ if round.enters_again => Err(ResponseError::RebalanceInProgress),
+        _ => Ok(()),
+    });
+    Ok(HeartbeatResponse::default().with_error_code(code(&steady)))
+}
+
+pub async fn leave_group(
+    call: &Call,
+    request: LeaveGroupRequest,
+) -> Result<LeaveGroupResponse, Fault> {
+    let quit = async |claim| {
+        call.access
+            .groups()
+            .quit(&request.group_id, claim, false)
+            .await
+            .map_err(group_code)
+    };
+    let mut response = LeaveGroupResponse::default();
+    if call.version() < 3 {
+        return Ok(response.with_error_code(code(&quit(claim(&request.member_id, None, 0)).await)));
     }
+    if let Err(refused) = check_group(call, Right::Read, &request.group_id) {
+        return Ok(response.with_error_code(refused.code()));
+    }
+    for member in &request.members {
+        let left = quit(claim(
+            &member.member_id,
+            member.group_instance_id.as_ref(),
+            0,
+        ))
+        .await;
+        if left == Err(ResponseError::CoordinatorNotAvailable) {
+            return Ok(LeaveGroupResponse::default().with_error_code(code(&left)));
+        }
+        let answer = MemberResponse::default().with_member_id(member.member_id.clone());
+        let answer = answer.with_group_instance_id(member.group_instance_id.clone());
+        response.members.push(answer.with_error_code(code(&left)));
+    }
+    Ok(response)
+}
+
+/// What Kafka checks of a request for one group before it looks at the rest.
+pub fn check_group(call: &Call, right: Right, group: &str) -> Result<(), ResponseError> {
+    call.require(right, Resource::Group, group)
+        .map_err(|it| it.0)?;
+    match group {
+        "" => Err(ResponseError::InvalidGroupId),
+        _ => Ok(()),
+    }
+}
+
+/// Whether Kafka's refusal of a join repeats the member's id. That of a consumer group does not.
+async fn names_member(call: &Call, group: &str, refusal: ResponseError) -> bool {
+    match refusal {
+        ResponseError::GroupAuthorizationFailed => false,
+        ResponseError::UnknownMemberId
+        | ResponseError::FencedInstanceId
+        | ResponseError::InconsistentGroupProtocol
+        | ResponseError::GroupMaxSizeReached => {
+            let group = call.access.groups().group(group).await.ok().flatten();
+            group.is_none_or(|it| it.members.is_empty())
+        }
+        _ => true,
+    }
+}
+
+async fn join(call: &Call, request: JoinGroupRequest) -> Result<JoinGroupResponse, ResponseError> {
+    let (group, settings) = (&request.group_id, call.settings());
+    check_group(call, Right::Read, group)?;
+    let is_allowed = |&ms: &u32| {
+        let timeout = Duration::from_millis(ms.into());
+        settings.classic_session_timeouts.contains(&timeout)
+    };
+    let session_timeout_ms = request.session_timeout_ms.try_into().ok();
+    let session_timeout_ms = session_timeout_ms
+        .filter(is_allowed)
+        .ok_or(ResponseError::InvalidSessionTimeout)?;
+    let protocols = request.protocols.into_iter().map(|it| Protocol {
+        name: it.name.to_string(),
+        metadata: it.metadata,
+    });
+    let entrant = Entrant {
+        id: request.member_id.to_string(),
+        family: request.protocol_type.to_string(),
+        member: ClassicMember {
+            instance: request.group_instance_id.map(|it| it.to_string()),
+            client_id: call.client_id.clone(),
+            host: call.host(),
+            session_timeout_ms,
+            rebalance_timeout_ms: request
+                .rebalance_timeout_ms
+                .try_into()
+                .unwrap_or(session_timeout_ms),
+            protocols: protocols.collect(),
+            ..ClassicMember::default()
+        },
+        initial_delay: settings.initial_rebalance_delay,
+    };
+    let needs_id = entrant.id.is_empty() && entrant.member.instance.is_none();
+    if needs_id
+        && call.version() >= 4
+        && let Some(id) = call
+            .access
+            .groups()
+            .invite(group, &entrant)
+            .await
+            .map_err(group_code)?
+    {
+        return Ok(JoinGroupResponse::default()
+            .with_member_id(text(id))
+            .with_error_code(ResponseError::MemberIdRequired.code()));
+    }
+    let entered = call.access.groups().enter(group, &entrant).await;
+    Ok(welcome(call, entered.map_err(group_code)?))
+}
+
+fn welcome(
+    call: &Call,
+    Entered {
+        id,
+        round,
+        mut members,
+        replaced_leader,
+    }: Entered,
+) -> JoinGroupResponse {
+    let (mut response, mut leader) = (JoinGroupResponse::default(), round.leader);
+    match replaced_leader {
+        Some(_) if call.version() >= 9 => response.skip_assignment = true,
+        // An older client is kept from assigning by not being told that it leads.
+        Some(predecessor) => (leader, members) = (predecessor, Default::default()),
+        None => {}
+    }
+    let members = members.into_iter().map(|(id, member)| {
+        JoinGroupResponseMember::default()
+            .with_member_id(text(id))
+            .with_metadata(
+                member
+                    .metadata(&round.protocol)
+                    .cloned()
+                    .unwrap_or_default(),
+            )
+            .with_group_instance_id(member.instance.map(text))
+    });
+    response
+        .with_member_id(text(id))
+        .with_members(members.collect())
+        .with_generation_id(round.generation)
+        .with_protocol_type(Some(text(round.family)))
+        .with_protocol_name(Some(text(round.protocol)))
+        .with_leader(text(leader))
 }

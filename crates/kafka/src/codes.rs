@@ -3,9 +3,7 @@
 use kafka_protocol::ResponseError::{self, *};
 use kafka_protocol::protocol::StrBytes;
 use millrace_broker::groups::{Failure, Refusal};
-use millrace_broker::{Error, ErrorKind, Resource};
-
-use crate::call::text;
+use millrace_broker::{Error, ErrorKind};
 
 /// A code, with words for the responses that have room for them.
 #[derive(Clone, Debug)]
@@ -69,10 +67,10 @@ pub fn of_partition(error: &Error) -> ResponseError {
         ErrorKind::NotConfirmed => RequestTimedOut,
         ErrorKind::Damaged | ErrorKind::DiskFull => KafkaStorageError,
         ErrorKind::Unauthenticated => SaslAuthenticationFailed,
-        ErrorKind::Denied(Resource::Topic) => TopicAuthorizationFailed,
-        ErrorKind::Denied(Resource::Group) => GroupAuthorizationFailed,
-        ErrorKind::Denied(Resource::Transaction) => TransactionalIdAuthorizationFailed,
-        ErrorKind::Denied(_) => ClusterAuthorizationFailed,
+        ErrorKind::TopicDenied => TopicAuthorizationFailed,
+        ErrorKind::GroupDenied => GroupAuthorizationFailed,
+        ErrorKind::TransactionDenied => TransactionalIdAuthorizationFailed,
+        ErrorKind::ClusterDenied => ClusterAuthorizationFailed,
         ErrorKind::ResizeUndone => BrokerNotAvailable,
         ErrorKind::InvalidRequest
         | ErrorKind::LayoutChanged
@@ -130,4 +128,8 @@ pub fn of_transaction(error: &Error, knows_fenced: bool) -> ResponseError {
 
 pub fn group_code(failure: impl Into<Failure>) -> ResponseError {
     of_group(&failure.into())
+}
+
+pub fn text<T: From<StrBytes>>(text: impl Into<String>) -> T {
+    StrBytes::from_string(text.into()).into()
 }

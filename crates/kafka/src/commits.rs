@@ -28,10 +28,10 @@ use millrace_broker::groups::{
 use millrace_broker::{Resource, Right, Topic};
 use uuid::Uuid;
 
-use crate::call::{Call, Named, exactly, partition_of, text};
-use crate::classic::claim;
-use crate::codes::{code, group_code};
-use crate::frame::Fault;
+use crate::call::{Call, Named, exactly, partition_of};
+use crate::classic::{check_group, claim};
+use crate::codes::{code, group_code, text};
+use crate::fault::Fault;
 use crate::groups::without_many_repeats;
 
 /// The version of OffsetCommit and OffsetFetch from which they name topics by id.
@@ -40,303 +40,313 @@ const FIRST_WITH_TOPIC_IDS: i16 = 10;
 /// For each topic's name, its id and what is said of each partition that has an offset.
 type Answers = BTreeMap<String, (Uuid, BTreeMap<i32, OffsetFetchResponsePartitions>)>;
 
-impl Call {
-    pub async fn offset_commit(
-        &self,
-        request: OffsetCommitRequest,
-    ) -> Result<OffsetCommitResponse, Fault> {
-        let named: Vec<_> = request
-            .topics
-            .iter()
-            .map(|it| Named(&it.name, it.topic_id))
-            .collect();
-        let may_commit = self
-            .require(Right::Read, Resource::Group, &request.group_id)
-            .map_err(|it| it.0);
-        let (mut response, mut offsets) = (OffsetCommitResponse::default(), Vec::new());
-        for (asked, topic) in request.topics.iter().zip(self.topics(&named).await?) {
-            let topic = may_commit.and_then(|()| self.readable(self.by_id_if_new(topic)));
-            if topic.is_ok() && asked.partitions.is_empty() {
-                continue;
-            }
-            let partitions = asked.partitions.iter().map(|asked| {
-                let fields = (
-                    asked.partition_index,
-                    asked.committed_offset,
-                    asked.committed_leader_epoch,
-                    &asked.committed_metadata,
-                );
-                let offset = topic.clone().and_then(|topic| offset(&topic, fields));
-                let taken = offset.map(|offset| offsets.push(offset));
-                let partition = OffsetCommitResponsePartition::default()
-                    .with_partition_index(asked.partition_index);
-                partition.with_error_code(code(&taken))
-            });
-            let topic = OffsetCommitResponseTopic::default()
-                .with_name(asked.name.clone())
-                .with_topic_id(asked.topic_id);
-            response
-                .topics
-                .push(topic.with_partitions(partitions.collect()));
+pub async fn offset_commit(
+    call: &Call,
+    request: OffsetCommitRequest,
+) -> Result<OffsetCommitResponse, Fault> {
+    let named: Vec<_> = request
+        .topics
+        .iter()
+        .map(|it| Named(&it.name, it.topic_id))
+        .collect();
+    let may_commit = call
+        .require(Right::Read, Resource::Group, &request.group_id)
+        .map_err(|it| it.0);
+    let (mut response, mut offsets) = (OffsetCommitResponse::default(), Vec::new());
+    for (asked, topic) in request.topics.iter().zip(call.topics(&named).await?) {
+        let topic = may_commit.and_then(|()| readable(call, by_id_if_new(call, topic)));
+        if topic.is_ok() && asked.partitions.is_empty() {
+            continue;
         }
-        let has_known_partition = |topic: &OffsetCommitResponseTopic| {
-            topic
-                .partitions
-                .iter()
-                .any(|it| is_up_to_group(it.error_code))
-        };
-        if !response.topics.iter().any(has_known_partition) {
-            return Ok(response);
-        }
-        let stored = self.commit(&request, &offsets).await;
-        let partitions = response
-            .topics
-            .iter_mut()
-            .flat_map(|topic| &mut topic.partitions);
-        let mut index = 0;
-        for partition in partitions.filter(|it| is_up_to_group(it.error_code)) {
-            match &stored {
-                Err(refused) => partition.error_code = refused.code(),
-                Ok(_) if partition.error_code != 0 => {}
-                Ok(stored) => {
-                    let stored = stored[index].map_err(|it| group_code(Failure::Refused(it)));
-                    partition.error_code = code(&stored);
-                    index += 1;
-                }
-            }
-        }
-        Ok(response)
-    }
-
-    pub async fn offset_fetch(
-        &self,
-        request: OffsetFetchRequest,
-    ) -> Result<OffsetFetchResponse, Fault> {
-        let mut response = OffsetFetchResponse::default();
-        if self.version() >= 8 {
-            for asked in without_many_repeats(request.groups, |it| it.group_id.clone()) {
-                let group = self.committed(asked, request.require_stable).await?;
-                response.groups.push(group);
-            }
-            return Ok(response);
-        }
-        let topics = request.topics.map(|topics| {
-            Vec::from_iter(topics.into_iter().map(|it| {
-                OffsetFetchRequestTopics::default()
-                    .with_name(it.name)
-                    .with_partition_indexes(it.partition_indexes)
-            }))
+        let partitions = asked.partitions.iter().map(|asked| {
+            let fields = (
+                asked.partition_index,
+                asked.committed_offset,
+                asked.committed_leader_epoch,
+                &asked.committed_metadata,
+            );
+            let offset = topic.clone().and_then(|topic| offset(&topic, fields));
+            let taken = offset.map(|offset| offsets.push(offset));
+            let partition = OffsetCommitResponsePartition::default()
+                .with_partition_index(asked.partition_index);
+            partition.with_error_code(code(&taken))
         });
-        let asked = OffsetFetchRequestGroup::default()
-            .with_group_id(request.group_id)
-            .with_topics(topics);
-        let group = self.committed(asked, request.require_stable).await?;
-        let topics = group.topics.into_iter().map(|topic| {
-            let partitions = topic.partitions.into_iter().map(|it| {
-                OffsetFetchResponsePartition::default()
-                    .with_partition_index(it.partition_index)
-                    .with_committed_offset(it.committed_offset)
-                    .with_committed_leader_epoch(it.committed_leader_epoch)
-                    .with_metadata(it.metadata)
-                    .with_error_code(it.error_code)
-            });
-            OffsetFetchResponseTopic::default()
-                .with_name(topic.name)
-                .with_partitions(partitions.collect())
-        });
-        Ok(response
-            .with_error_code(group.error_code)
-            .with_topics(topics.collect()))
-    }
-
-    pub async fn offset_delete(
-        &self,
-        request: OffsetDeleteRequest,
-    ) -> Result<OffsetDeleteResponse, Fault> {
-        let named: Vec<_> = request
+        let topic = OffsetCommitResponseTopic::default()
+            .with_name(asked.name.clone())
+            .with_topic_id(asked.topic_id);
+        response
             .topics
+            .push(topic.with_partitions(partitions.collect()));
+    }
+    let has_known_partition = |topic: &OffsetCommitResponseTopic| {
+        topic
+            .partitions
             .iter()
-            .map(|it| Named::name(&it.name))
-            .collect();
-        let mut response = OffsetDeleteResponse::default();
-        if let Err(refused) = self.check_group(Right::Delete, &request.group_id) {
-            return Ok(response.with_error_code(refused.code()));
-        }
-        if request.topics.is_empty() {
-            let found = self.access.group(&request.group_id).await;
-            let found = found.map_err(group_code).and_then(check_forgetting);
-            return Ok(response.with_error_code(code(&found)));
-        }
-        for (asked, topic) in request.topics.iter().zip(self.topics(&named).await?) {
-            let find = |index| topic.clone().and_then(|topic| partition_of(&topic, index));
-            let indexes = || asked.partitions.iter().map(|it| it.partition_index);
-            let known = indexes().flat_map(find).collect();
-            let forgotten = self
-                .access
-                .forget_offsets(&request.group_id, &asked.name, known)
-                .await;
-            let forgotten = forgotten.map_err(group_code);
-            if forgotten.is_err_and(|code| {
-                !matches!(
-                    code,
-                    ResponseError::GroupSubscribedToTopic | ResponseError::TopicAuthorizationFailed
-                )
-            }) {
-                return Ok(OffsetDeleteResponse::default().with_error_code(code(&forgotten)));
-            }
-            if topic.is_ok() && asked.partitions.is_empty() {
-                continue;
-            }
-            let partitions = indexes().map(|index| {
-                let partition =
-                    OffsetDeleteResponsePartition::default().with_partition_index(index);
-                partition.with_error_code(code(&find(index).and(forgotten)))
-            });
-            let topic = OffsetDeleteResponseTopic::default().with_name(asked.name.clone());
-            response
-                .topics
-                .push(topic.with_partitions(partitions.collect()));
-        }
-        Ok(response)
+            .any(|it| is_up_to_group(it.error_code))
+    };
+    if !response.topics.iter().any(has_known_partition) {
+        return Ok(response);
     }
-
-    pub fn readable(
-        &self,
-        topic: Result<Arc<Topic>, ResponseError>,
-    ) -> Result<Arc<Topic>, ResponseError> {
-        self.require(Right::Read, Resource::Topic, &topic.clone()?.name)
-            .map_err(|it| it.0)
-            .and(topic)
-    }
-
-    /// Returns the outcome of each offset.
-    async fn commit(
-        &self,
-        request: &OffsetCommitRequest,
-        offsets: &[GroupOffset],
-    ) -> Result<Vec<Result<(), Refusal>>, ResponseError> {
-        let (group, epoch) = (&request.group_id, request.generation_id_or_member_epoch);
-        let mut claim = claim(
-            &request.member_id,
-            request.group_instance_id.as_ref(),
-            epoch,
-        );
-        claim.is_classic = self.version() < 9;
-        // An empty group takes a commit without an epoch, whatever member it names.
-        if epoch < 0 {
-            match self.access.commit_as(group, None, offsets).await {
-                Err(Failure::Refused(Refusal::HasMembers)) => {}
-                stored => return stored.map_err(group_code),
+    let stored = commit(call, &request, &offsets).await;
+    let partitions = response
+        .topics
+        .iter_mut()
+        .flat_map(|topic| &mut topic.partitions);
+    let mut index = 0;
+    for partition in partitions.filter(|it| is_up_to_group(it.error_code)) {
+        match &stored {
+            Err(refused) => partition.error_code = refused.code(),
+            Ok(_) if partition.error_code != 0 => {}
+            Ok(stored) => {
+                let stored = stored[index].map_err(|it| group_code(Failure::Refused(it)));
+                partition.error_code = code(&stored);
+                index += 1;
             }
         }
-        let stored = self.access.commit_as(group, Some(claim), offsets).await;
-        stored.map_err(|failure| match group_code(failure) {
-            ResponseError::GroupIdNotFound if self.version() < 9 => {
-                ResponseError::IllegalGeneration
-            }
-            ResponseError::InconsistentGroupProtocol => ResponseError::UnsupportedVersion,
-            other => other,
-        })
     }
+    Ok(response)
+}
 
-    /// A member of the consumer protocol that names itself gets offsets only in its present epoch.
-    async fn check_member(
-        &self,
-        group: &str,
-        member: Option<&str>,
-        epoch: i32,
-    ) -> Result<(), ResponseError> {
-        if member.is_none() && epoch < 0 {
-            return Ok(());
+pub async fn offset_fetch(
+    call: &Call,
+    request: OffsetFetchRequest,
+) -> Result<OffsetFetchResponse, Fault> {
+    let mut response = OffsetFetchResponse::default();
+    if call.version() >= 8 {
+        for asked in without_many_repeats(request.groups, |it| it.group_id.clone()) {
+            let group = committed(call, asked, request.require_stable).await?;
+            response.groups.push(group);
         }
-        let group = self.access.group(group).await.map_err(group_code)?;
-        let Some(group) = group.filter(|it| it.round.is_none()) else {
-            return Ok(());
+        return Ok(response);
+    }
+    let topics = request.topics.map(|topics| {
+        Vec::from_iter(topics.into_iter().map(|it| {
+            OffsetFetchRequestTopics::default()
+                .with_name(it.name)
+                .with_partition_indexes(it.partition_indexes)
+        }))
+    });
+    let asked = OffsetFetchRequestGroup::default()
+        .with_group_id(request.group_id)
+        .with_topics(topics);
+    let group = committed(call, asked, request.require_stable).await?;
+    let topics = group.topics.into_iter().map(|topic| {
+        let partitions = topic.partitions.into_iter().map(|it| {
+            OffsetFetchResponsePartition::default()
+                .with_partition_index(it.partition_index)
+                .with_committed_offset(it.committed_offset)
+                .with_committed_leader_epoch(it.committed_leader_epoch)
+                .with_metadata(it.metadata)
+                .with_error_code(it.error_code)
+        });
+        OffsetFetchResponseTopic::default()
+            .with_name(topic.name)
+            .with_partitions(partitions.collect())
+    });
+    Ok(response
+        .with_error_code(group.error_code)
+        .with_topics(topics.collect()))
+}
+
+pub async fn offset_delete(
+    call: &Call,
+    request: OffsetDeleteRequest,
+) -> Result<OffsetDeleteResponse, Fault> {
+    let named: Vec<_> = request
+        .topics
+        .iter()
+        .map(|it| Named::name(&it.name))
+        .collect();
+    let mut response = OffsetDeleteResponse::default();
+    if let Err(refused) = check_group(call, Right::Delete, &request.group_id) {
+        return Ok(response.with_error_code(refused.code()));
+    }
+    if request.topics.is_empty() {
+        let found = call.access.groups().group(&request.group_id).await;
+        let found = found.map_err(group_code).and_then(check_forgetting);
+        return Ok(response.with_error_code(code(&found)));
+    }
+    for (asked, topic) in request.topics.iter().zip(call.topics(&named).await?) {
+        let find = |index| topic.clone().and_then(|topic| partition_of(&topic, index));
+        let indexes = || asked.partitions.iter().map(|it| it.partition_index);
+        let known = indexes().flat_map(find).collect();
+        let forgotten = call
+            .access
+            .groups()
+            .forget_offsets(&request.group_id, &asked.name, known)
+            .await;
+        let forgotten = forgotten.map_err(group_code);
+        if forgotten.is_err_and(|code| {
+            !matches!(
+                code,
+                ResponseError::GroupSubscribedToTopic | ResponseError::TopicAuthorizationFailed
+            )
+        }) {
+            return Ok(OffsetDeleteResponse::default().with_error_code(code(&forgotten)));
+        }
+        if topic.is_ok() && asked.partitions.is_empty() {
+            continue;
+        }
+        let partitions = indexes().map(|index| {
+            let partition = OffsetDeleteResponsePartition::default().with_partition_index(index);
+            partition.with_error_code(code(&find(index).and(forgotten)))
+        });
+        let topic = OffsetDeleteResponseTopic::default().with_name(asked.name.clone());
+        response
+            .topics
+            .push(topic.with_partitions(partitions.collect()));
+    }
+    Ok(response)
+}
+
+pub fn readable(
+    call: &Call,
+    topic: Result<Arc<Topic>, ResponseError>,
+) -> Result<Arc<Topic>, ResponseError> {
+    call.require(Right::Read, Resource::Topic, &topic.clone()?.name)
+        .map_err(|it| it.0)
+        .and(topic)
+}
+
+/// Returns the outcome of each offset.
+async fn commit(
+    call: &Call,
+    request: &OffsetCommitRequest,
+    offsets: &[GroupOffset],
+) -> Result<Vec<Result<(), Refusal>>, ResponseError> {
+    let (group, epoch) = (&request.group_id, request.generation_id_or_member_epoch);
+    let mut claim = claim(
+        &request.member_id,
+        request.group_instance_id.as_ref(),
+        epoch,
+    );
+    claim.is_classic = call.version() < 9;
+    // An empty group takes a commit without an epoch, whatever member it names.
+    if epoch < 0 {
+        match call.access.groups().commit_as(group, None, offsets).await {
+            Err(Failure::Refused(Refusal::HasMembers)) => {}
+            stored => return stored.map_err(group_code),
+        }
+    }
+    let stored = call
+        .access
+        .groups()
+        .commit_as(group, Some(claim), offsets)
+        .await;
+    stored.map_err(|failure| match group_code(failure) {
+        ResponseError::GroupIdNotFound if call.version() < 9 => ResponseError::IllegalGeneration,
+        ResponseError::InconsistentGroupProtocol => ResponseError::UnsupportedVersion,
+        other => other,
+    })
+}
+
+/// A member of the consumer protocol that names itself gets offsets only in its present epoch.
+async fn check_member(
+    call: &Call,
+    group: &str,
+    member: Option<&str>,
+    epoch: i32,
+) -> Result<(), ResponseError> {
+    if member.is_none() && epoch < 0 {
+        return Ok(());
+    }
+    let group = call
+        .access
+        .groups()
+        .group(group)
+        .await
+        .map_err(group_code)?;
+    let Some(group) = group.filter(|it| it.round.is_none()) else {
+        return Ok(());
+    };
+    let member = member.ok_or(ResponseError::UnknownServerError)?;
+    let polling = group.members.get(member).and_then(|it| it.polling.as_ref());
+    let polling = polling.ok_or(ResponseError::UnknownMemberId)?;
+    match epoch == polling.last_epoch && !polling.away {
+        true => Ok(()),
+        false => Err(group_code(Failure::Refused(polling.stale_refusal()))),
+    }
+}
+
+/// A group's offsets in the partitions that are named, or all that it has.
+async fn committed(
+    call: &Call,
+    asked: OffsetFetchRequestGroup,
+    require_stable: bool,
+) -> Result<OffsetFetchResponseGroup, Fault> {
+    let (group, member) = (&asked.group_id, asked.member_id.as_deref());
+    let found = match check_member(call, group, member, asked.member_epoch).await {
+        Ok(()) => call
+            .access
+            .groups()
+            .group_offsets(group)
+            .await
+            .map_err(group_code),
+        Err(refused) => Err(refused),
+    };
+    let mut response = OffsetFetchResponseGroup::default()
+        .with_group_id(asked.group_id)
+        .with_error_code(code(&found));
+    let refusal = found.as_ref().err().copied();
+    // Version 1 has no code for the whole group.
+    if refusal.is_some() && call.version() >= 2 {
+        return Ok(response);
+    }
+    let stored = answers(found.unwrap_or_default(), require_stable);
+    let all = || {
+        Vec::from_iter(stored.iter().map(|(name, (id, partitions))| {
+            OffsetFetchRequestTopics::default()
+                .with_name(text(name))
+                .with_topic_id(*id)
+                .with_partition_indexes(partitions.keys().copied().collect())
+        }))
+    };
+    let topics = asked.topics.unwrap_or_else(all);
+    let names = visible_names(call, &topics).await?;
+    for (topic, name) in topics.into_iter().zip(names) {
+        let name = refusal.map_or(name, Err);
+        // With no error, "no offset" would make a consumer start over.
+        let none = no_offset().with_error_code(code(&name));
+        let stored = name.ok().and_then(|name| stored.get(&name));
+        let partitions = topic.partition_indexes.iter().map(|&index| {
+            let answer = stored.and_then(|(_, partitions)| partitions.get(&index));
+            answer.unwrap_or(&none).clone().with_partition_index(index)
+        });
+        let answer = OffsetFetchResponseTopics::default()
+            .with_partitions(partitions.collect())
+            .with_name(topic.name)
+            .with_topic_id(topic.topic_id);
+        response.topics.push(answer);
+    }
+    Ok(response)
+}
+
+/// The name of each topic that the caller may ask about. One that is asked for by name need not exist.
+async fn visible_names(
+    call: &Call,
+    topics: &[OffsetFetchRequestTopics],
+) -> Result<Vec<Result<String, ResponseError>>, Fault> {
+    if call.version() < FIRST_WITH_TOPIC_IDS {
+        let visible = |topic: &OffsetFetchRequestTopics| {
+            let allowed = call.require(Right::Describe, Resource::Topic, &topic.name);
+            allowed.map(|()| topic.name.to_string()).map_err(|it| it.0)
         };
-        let member = member.ok_or(ResponseError::UnknownServerError)?;
-        let polling = group.members.get(member).and_then(|it| it.polling.as_ref());
-        let polling = polling.ok_or(ResponseError::UnknownMemberId)?;
-        match epoch == polling.last_epoch && !polling.away {
-            true => Ok(()),
-            false => Err(group_code(Failure::Refused(polling.stale_refusal()))),
-        }
+        return Ok(topics.iter().map(visible).collect());
     }
+    let named = Vec::from_iter(topics.iter().map(|it| Named("", it.topic_id)));
+    let found = call.topics(&named).await?.into_iter();
+    let found = found.map(|topic| by_id_if_new(call, topic).map(|it| it.name.clone()));
+    Ok(found.collect())
+}
 
-    /// A group's offsets in the partitions that are named, or all that it has.
-    async fn committed(
-        &self,
-        asked: OffsetFetchRequestGroup,
-        require_stable: bool,
-    ) -> Result<OffsetFetchResponseGroup, Fault> {
-        let (group, member) = (&asked.group_id, asked.member_id.as_deref());
-        let found = match self.check_member(group, member, asked.member_epoch).await {
-            Ok(()) => self.access.group_offsets(group).await.map_err(group_code),
-            Err(refused) => Err(refused),
-        };
-        let mut response = OffsetFetchResponseGroup::default()
-            .with_group_id(asked.group_id)
-            .with_error_code(code(&found));
-        let refusal = found.as_ref().err().copied();
-        // Version 1 has no code for the whole group.
-        if refusal.is_some() && self.version() >= 2 {
-            return Ok(response);
+/// In the versions that have only ids, even the nil one is an unknown id.
+fn by_id_if_new<T>(call: &Call, found: Result<T, ResponseError>) -> Result<T, ResponseError> {
+    found.map_err(|code| match code {
+        ResponseError::UnknownTopicOrPartition if call.version() >= FIRST_WITH_TOPIC_IDS => {
+            ResponseError::UnknownTopicId
         }
-        let stored = answers(found.unwrap_or_default(), require_stable);
-        let all = || {
-            Vec::from_iter(stored.iter().map(|(name, (id, partitions))| {
-                OffsetFetchRequestTopics::default()
-                    .with_name(text(name))
-                    .with_topic_id(*id)
-                    .with_partition_indexes(partitions.keys().copied().collect())
-            }))
-        };
-        let topics = asked.topics.unwrap_or_else(all);
-        let names = self.visible_names(&topics).await?;
-        for (topic, name) in topics.into_iter().zip(names) {
-            let name = refusal.map_or(name, Err);
-            // With no error, "no offset" would make a consumer start over.
-            let none = no_offset().with_error_code(code(&name));
-            let stored = name.ok().and_then(|name| stored.get(&name));
-            let partitions = topic.partition_indexes.iter().map(|&index| {
-                let answer = stored.and_then(|(_, partitions)| partitions.get(&index));
-                answer.unwrap_or(&none).clone().with_partition_index(index)
-            });
-            let answer = OffsetFetchResponseTopics::default()
-                .with_partitions(partitions.collect())
-                .with_name(topic.name)
-                .with_topic_id(topic.topic_id);
-            response.topics.push(answer);
-        }
-        Ok(response)
-    }
-
-    /// The name of each topic that the caller may ask about. One that is asked for by name need not exist.
-    async fn visible_names(
-        &self,
-        topics: &[OffsetFetchRequestTopics],
-    ) -> Result<Vec<Result<String, ResponseError>>, Fault> {
-        if self.version() < FIRST_WITH_TOPIC_IDS {
-            let visible = |topic: &OffsetFetchRequestTopics| {
-                let allowed = self.require(Right::Describe, Resource::Topic, &topic.name);
-                allowed.map(|()| topic.name.to_string()).map_err(|it| it.0)
-            };
-            return Ok(topics.iter().map(visible).collect());
-        }
-        let named = Vec::from_iter(topics.iter().map(|it| Named("", it.topic_id)));
-        let found = self.topics(&named).await?.into_iter();
-        let found = found.map(|topic| self.by_id_if_new(topic).map(|it| it.name.clone()));
-        Ok(found.collect())
-    }
-
-    /// In the versions that have only ids, even the nil one is an unknown id.
-    fn by_id_if_new<T>(&self, found: Result<T, ResponseError>) -> Result<T, ResponseError> {
-        found.map_err(|code| match code {
-            ResponseError::UnknownTopicOrPartition if self.version() >= FIRST_WITH_TOPIC_IDS => {
-                ResponseError::UnknownTopicId
-            }
-            other => other,
-        })
-    }
+        other => other,
+    })
 }
 
 /// How a group refuses to forget any offset, if it does.
@@ -391,7 +401,7 @@ pub fn offset(
     }
     Ok(GroupOffset {
         partition: TopicPartition {
-            topic: exactly(topic),
+            topic: exactly(&topic),
             partition: partition_of(topic, index)?,
         },
         offset: offset.try_into().unwrap_or(0),

@@ -1,7 +1,7 @@
 //! Shows settings. `alter` changes a topic's, and `node` lists those of a node that tools read.
 
-mod alter;
-mod node;
+pub mod alter;
+pub mod node;
 
 use std::collections::BTreeMap;
 
@@ -14,10 +14,12 @@ use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 use millrace_broker::{Resource, SETTINGS, Setting, SettingKind, Topic, check_name};
 
 pub use self::alter::checked;
-use crate::call::{Call, Named, text};
-use crate::codes::{Refused, fields};
-use crate::frame::Fault;
+use crate::call::{Call, Named};
+use crate::codes::{Refused, fields, text};
+use crate::configs::node::node_entries;
+use crate::fault::Fault;
 use crate::groups::without_many_repeats;
+use crate::topics::latest_topic;
 
 /// Kinds of resource.
 const TOPIC: i8 = 2;
@@ -78,8 +80,8 @@ pub struct TopicSettings<'a> {
 impl<'a> TopicSettings<'a> {
     pub fn of(topic: &'a Topic) -> Self {
         Self {
-            given: topic.given_settings(),
-            defaults: topic.own_defaults(),
+            given: topic.config.given(),
+            defaults: topic.config.defaults(),
             replicas: topic.replica_count(),
         }
     }
@@ -163,54 +165,52 @@ fn check_kind(kind: i8) -> Result<(), Refused> {
     }
 }
 
-impl Call {
-    pub async fn describe_configs(
-        &self,
-        request: DescribeConfigsRequest,
-    ) -> Result<DescribeConfigsResponse, Fault> {
-        let resources = without_many_repeats(request.resources, |it| {
-            (it.resource_type, it.resource_name.clone())
+pub async fn describe_configs(
+    call: &Call,
+    request: DescribeConfigsRequest,
+) -> Result<DescribeConfigsResponse, Fault> {
+    let resources = without_many_repeats(request.resources, |it| {
+        (it.resource_type, it.resource_name.clone())
+    });
+    let kinds = resources
+        .iter()
+        .try_for_each(|it| check_kind(it.resource_type));
+    let mut response = DescribeConfigsResponse::default();
+    for asked in resources {
+        let entries = match kinds.clone() {
+            Ok(()) => entries_of(call, &asked).await,
+            Err(refused) => Err(refused),
+        };
+        let (code, message) = fields(&entries);
+        let keys = asked.configuration_keys.unwrap_or_default();
+        let is_wanted =
+            |entry: &Entry| keys.is_empty() || keys.iter().any(|it| it.as_str() == entry.name);
+        let wanted = entries.unwrap_or_default().into_iter().filter(is_wanted);
+        let configs = wanted.map(|entry| {
+            let described = entry.described(request.include_synonyms);
+            described.with_read_only(asked.resource_type == BROKER)
         });
-        let kinds = resources
-            .iter()
-            .try_for_each(|it| check_kind(it.resource_type));
-        let mut response = DescribeConfigsResponse::default();
-        for asked in resources {
-            let entries = match kinds.clone() {
-                Ok(()) => self.entries_of(&asked).await,
-                Err(refused) => Err(refused),
-            };
-            let (code, message) = fields(&entries);
-            let keys = asked.configuration_keys.unwrap_or_default();
-            let is_wanted =
-                |entry: &Entry| keys.is_empty() || keys.iter().any(|it| it.as_str() == entry.name);
-            let wanted = entries.unwrap_or_default().into_iter().filter(is_wanted);
-            let configs = wanted.map(|entry| {
-                let described = entry.described(request.include_synonyms);
-                described.with_read_only(asked.resource_type == BROKER)
-            });
-            let result = DescribeConfigsResult::default()
-                .with_error_code(code)
-                .with_error_message(message)
-                .with_configs(configs.collect())
-                .with_resource_type(asked.resource_type)
-                .with_resource_name(asked.resource_name);
-            response.results.push(result);
-        }
-        Ok(response)
+        let result = DescribeConfigsResult::default()
+            .with_error_code(code)
+            .with_error_message(message)
+            .with_configs(configs.collect())
+            .with_resource_type(asked.resource_type)
+            .with_resource_name(asked.resource_name);
+        response.results.push(result);
     }
+    Ok(response)
+}
 
-    async fn entries_of(&self, asked: &DescribeConfigsResource) -> Result<Vec<Entry>, Refused> {
-        let name = asked.resource_name.as_str();
-        match asked.resource_type {
-            TOPIC => {
-                self.require_settings(Resource::Topic, name)?;
-                check_name(name).map_err(|it| Refused::of_admin(it, InvalidTopicException))?;
-                let topic = self.latest_topic(Named::name(name)).await?;
-                Ok(TopicSettings::of(&topic).entries().collect())
-            }
-            BROKER => self.node_entries(name).await,
-            _ => Ok(Vec::new()),
+async fn entries_of(call: &Call, asked: &DescribeConfigsResource) -> Result<Vec<Entry>, Refused> {
+    let name = asked.resource_name.as_str();
+    match asked.resource_type {
+        TOPIC => {
+            call.require_settings(Resource::Topic, name)?;
+            check_name(name).map_err(|it| Refused::of_admin(it, InvalidTopicException))?;
+            let topic = latest_topic(call, Named::name(name)).await?;
+            Ok(TopicSettings::of(&topic).entries().collect())
         }
+        BROKER => node_entries(call, name).await,
+        _ => Ok(Vec::new()),
     }
 }

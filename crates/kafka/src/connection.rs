@@ -5,28 +5,27 @@
 
 use std::future::ready;
 use std::io;
-use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{FutureExt, Stream, StreamExt};
 use kafka_protocol::messages::ApiKey;
 use millrace_broker::{Access, Arriving, Broker, Caller, LOGIN_TIMEOUT, Outflow};
-use millrace_metrics::METRICS;
-use parking_lot::Mutex;
+use millrace_pacing::LogEvery;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader};
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::apis::Pending;
-use crate::call::{Call, Client, Front};
-use crate::frame::{self, Fault, Request};
+use crate::call::{Client, Front};
+use crate::fault::Fault;
+use crate::frame::Pending;
+use crate::request::Request;
 use crate::versions::too_new;
-use crate::{KafkaSettings, Listener};
+use crate::{Ends, KafkaSettings, Listener, apis, frame, sasl, stranger};
 
 /// Writes of one connection that may be unanswered: so many, and so many bytes.
 const MAX_PIPELINED: usize = 64;
@@ -35,17 +34,6 @@ const MAX_PIPELINED_BYTES: usize = 32 << 20;
 const TURN_TO_ARRIVE: Duration = Duration::from_millis(50);
 /// The largest frame from a client that has yet to log in.
 const MAX_LOGIN_BYTES: usize = 16 << 10;
-/// A fault is logged as a warning at most this often.
-const WARNING_INTERVAL: Duration = Duration::from_secs(10);
-
-/// The two ends of a connection.
-#[derive(Clone, Copy, Debug)]
-pub struct Ends {
-    /// This node's.
-    pub local: SocketAddr,
-    /// The client's.
-    pub remote: SocketAddr,
-}
 
 /// Serves one listener's `connections` until `stop` is cancelled and their writes are answered.
 pub async fn serve<C>(
@@ -61,32 +49,32 @@ pub async fn serve<C>(
         broker,
         settings,
         listener,
+        versions: apis::versions().collect(),
     });
     let (mut connections, mut open) = (pin!(connections), JoinSet::new());
-    let last_warning = Arc::new(Mutex::new(None::<Instant>));
+    let warning = Arc::<LogEvery>::default();
     while let Some(Some(accepted)) = stop.run_until_cancelled(connections.next()).await {
         while open.try_join_next().is_some() {}
         let Ok((ends, caller, socket)) = accepted else {
             continue;
         };
-        let (client, stop, last_warning) = (
+        let (client, stop, warning) = (
             Client::new(front.clone(), ends, caller),
             stop.clone(),
-            last_warning.clone(),
+            warning.clone(),
         );
         open.spawn(async move {
             let Err(fault) = converse(socket, client, stop).await else {
                 return;
             };
-            let (mut last_warning, remote) = (last_warning.lock(), ends.remote);
+            let remote = ends.remote;
             let is_routine = matches!(
                 fault,
                 Fault::Io(_) | Fault::Idle | Fault::Unwelcome | Fault::Failed(_)
             );
-            if is_routine || last_warning.is_some_and(|at| at.elapsed() < WARNING_INTERVAL) {
+            if is_routine || !warning.is_due() {
                 tracing::debug!("the Kafka client at {remote} is dropped: {fault}");
             } else {
-                *last_warning = Some(Instant::now());
                 tracing::warn!("the Kafka client at {remote} is dropped: {fault}");
             }
         });
@@ -191,7 +179,8 @@ async fn log_in(
         broker, listener, ..
     } = &*client.front;
     if !listener.has_sasl {
-        return Ok(Some(broker.anonymous(&client.caller).await?));
+        let anonymous = broker.authenticator.anonymous(&client.caller).await?;
+        return Ok(Some(Access::new(broker, anonymous)));
     }
     loop {
         if let Some(outcome) = client.login.lock().outcome() {
@@ -205,26 +194,15 @@ async fn log_in(
         };
         let is_bare = client.login.lock().is_bare;
         let answer = if is_bare {
-            let answer = client
-                .authenticate(&frame)
+            let answer = sasl::authenticate(client, &frame)
                 .await
                 .map_err(|_| Fault::Unwelcome)?;
             let length = (answer.len() as u32).to_be_bytes();
             vec![[&length, answer.as_bytes()].concat().into()]
         } else {
-            let Request {
-                envelope,
-                client_id,
-                body,
-            } = Request::parse(frame)?;
-            METRICS.kafka_requests.inc();
-            let call = Call {
-                client: client.clone(),
-                access: broker.stranger(&client.caller),
-                envelope,
-                client_id,
-            };
-            call.answer_stranger(body).await?
+            let access = Access::new(broker, broker.authenticator.stranger(&client.caller));
+            let (call, api, body) = Request::parse(frame)?.into_call(client, access);
+            stranger::answer_stranger(call, api, body).await?
         };
         _ = queue.send(ready(Ok(answer)).boxed()).await;
     }
@@ -234,34 +212,25 @@ async fn log_in(
 ///
 /// `turn` is kept until the request has its place, and `share` until it has its answer.
 async fn take(
-    Request {
-        envelope,
-        client_id,
-        body,
-    }: Request,
+    request: Request,
     client: &Arc<Client>,
     access: &Access,
     queue: &mpsc::Sender<Pending>,
     turn: Option<SemaphorePermit<'_>>,
     share: impl Send + 'static,
 ) -> Result<(), Fault> {
-    METRICS.kafka_requests.inc();
-    let call = Call {
-        client: client.clone(),
-        access: access.clone(),
-        envelope,
-        client_id,
-    };
+    let (call, api, body) = request.into_call(client, access.clone());
+    let envelope = call.envelope;
     let pending = match body {
-        Some(body) => (envelope.api.start)(call, body).await?,
-        None => async move { call.seal(&too_new()) }.boxed(),
+        Some(body) => (api.start)(call, body).await?,
+        None => async move { call.encode(&too_new(&call)) }.boxed(),
     };
     drop(turn);
     let (answered, is_answered) = oneshot::channel::<()>();
     _ = queue
         .send(pending.inspect(move |_| drop((share, answered))).boxed())
         .await;
-    if envelope.api.key != ApiKey::Produce {
+    if envelope.key != ApiKey::Produce {
         _ = is_answered.await;
     }
     Ok(())

@@ -15,10 +15,11 @@ use millrace_broker::{ErrorKind, Resource, Right};
 use millrace_record::TopicId;
 use uuid::Uuid;
 
-use crate::call::{Call, text};
-use crate::classic::claim;
-use crate::codes::{Refused, fields, group_code, of_group};
-use crate::frame::Fault;
+use crate::acls::authorized_operations;
+use crate::call::Call;
+use crate::classic::{check_group, claim};
+use crate::codes::{Refused, fields, group_code, of_group, text};
+use crate::fault::Fault;
 use crate::groups::{state, without_many_repeats};
 
 const JOINING: i32 = 0;
@@ -37,138 +38,137 @@ const ASSIGNORS: [(&str, Assignor); 3] = [
     ("round-robin", Assignor::RoundRobin),
 ];
 
-impl Call {
-    pub async fn consumer_group_heartbeat(
-        &self,
-        request: ConsumerGroupHeartbeatRequest,
-    ) -> Result<ConsumerGroupHeartbeatResponse, Fault> {
-        let answer = self.beat(request).await;
-        let (code, message) = fields(&answer);
-        Ok(answer
-            .unwrap_or_default()
-            .with_error_code(code)
-            .with_error_message(message))
-    }
+pub async fn consumer_group_heartbeat(
+    call: &Call,
+    request: ConsumerGroupHeartbeatRequest,
+) -> Result<ConsumerGroupHeartbeatResponse, Fault> {
+    let answer = beat(call, request).await;
+    let (code, message) = fields(&answer);
+    Ok(answer
+        .unwrap_or_default()
+        .with_error_code(code)
+        .with_error_message(message))
+}
 
-    pub async fn consumer_group_describe(
-        &self,
-        request: ConsumerGroupDescribeRequest,
-    ) -> Result<ConsumerGroupDescribeResponse, Fault> {
-        let mut response = ConsumerGroupDescribeResponse::default();
-        for name in without_many_repeats(request.group_ids, GroupId::clone) {
-            let is_wanted = request.include_authorized_operations;
-            let operations = self.authorized_operations(is_wanted, Resource::Group, &name);
-            let group = self.describe_consumer_group(&name).await;
-            let group = group.map(|it| it.with_authorized_operations(operations));
-            let (code, message) = fields(&group);
-            let group = group.unwrap_or_default().with_group_id(name);
-            response
-                .groups
-                .push(group.with_error_code(code).with_error_message(message));
-        }
-        Ok(response)
+pub async fn consumer_group_describe(
+    call: &Call,
+    request: ConsumerGroupDescribeRequest,
+) -> Result<ConsumerGroupDescribeResponse, Fault> {
+    let mut response = ConsumerGroupDescribeResponse::default();
+    for name in without_many_repeats(request.group_ids, GroupId::clone) {
+        let is_wanted = request.include_authorized_operations;
+        let operations = authorized_operations(call, is_wanted, Resource::Group, &name);
+        let group = describe_consumer_group(call, &name).await;
+        let group = group.map(|it| it.with_authorized_operations(operations));
+        let (code, message) = fields(&group);
+        let group = group.unwrap_or_default().with_group_id(name);
+        response
+            .groups
+            .push(group.with_error_code(code).with_error_message(message));
     }
+    Ok(response)
+}
 
-    async fn describe_consumer_group(
-        &self,
-        name: &str,
-    ) -> Result<described::DescribedGroup, Refused> {
-        self.check_group(Right::Describe, name)?;
-        match self.access.group(name).await {
-            Ok(Some(group)) if reads_hidden_topic(&group) => Err(Refused::new(
-                ResponseError::TopicAuthorizationFailed,
-                "the group reads a topic that this user has no right on",
-            )),
-            Ok(Some(group)) if group.round.is_none() => Ok(describe(&group)),
-            // The client then asks for it as a classic group.
-            Ok(_) => Err(Refused::new(
-                ResponseError::GroupIdNotFound,
-                "there is no such consumer group",
-            )),
-            Err(error) => Err(Refused::new(group_code(error.clone()), error)),
-        }
+async fn describe_consumer_group(
+    call: &Call,
+    name: &str,
+) -> Result<described::DescribedGroup, Refused> {
+    check_group(call, Right::Describe, name)?;
+    match call.access.groups().group(name).await {
+        Ok(Some(group)) if reads_hidden_topic(&group) => Err(Refused::new(
+            ResponseError::TopicAuthorizationFailed,
+            "the group reads a topic that this user has no right on",
+        )),
+        Ok(Some(group)) if group.round.is_none() => Ok(describe(&group)),
+        // The client then asks for it as a classic group.
+        Ok(_) => Err(Refused::new(
+            ResponseError::GroupIdNotFound,
+            "there is no such consumer group",
+        )),
+        Err(error) => Err(Refused::new(group_code(error.clone()), error)),
     }
+}
 
-    async fn beat(
-        &self,
-        request: ConsumerGroupHeartbeatRequest,
-    ) -> Result<ConsumerGroupHeartbeatResponse, Refused> {
-        self.require(Right::Read, Resource::Group, &request.group_id)?;
-        for name in request.subscribed_topic_names.iter().flatten() {
-            self.require(Right::Describe, Resource::Topic, name)?;
-        }
-        if let Some(fault) = fault_of(&request, self.version()) {
-            return Err(Refused::new(ResponseError::InvalidRequest, fault));
-        }
-        let assignor = request
-            .server_assignor
-            .as_deref()
-            .map(assignor)
-            .transpose()?;
-        // A client sends everything after a failure, when it may have missed its assignment.
-        let is_full = request.rebalance_timeout_ms != UNCHANGED
-            && has_subscription(&request)
-            && request.topic_partitions.is_some();
-        let (group, epoch) = (request.group_id.clone(), request.member_epoch);
-        let mut claim = claim(&request.member_id, request.instance_id.as_ref(), epoch);
-        if claim.member.is_empty() && epoch == JOINING {
-            claim.member = Uuid::new_v4().to_string();
-        }
-        let response =
-            ConsumerGroupHeartbeatResponse::default().with_member_id(Some(text(&claim.member)));
-        let refuse = |failure| refusal(failure, &group, epoch);
-        if matches!(epoch, LEAVING | LEAVING_FOR_NOW) {
-            self.access
-                .quit(&group, claim, epoch == LEAVING_FOR_NOW)
-                .await
-                .map_err(refuse)?;
-            return Ok(response.with_member_epoch(epoch));
-        }
-        let holds = request.topic_partitions.map(|topics| {
-            let indexes =
-                |partitions: Vec<i32>| partitions.into_iter().map(|it| it as u32).collect();
-            topics
-                .into_iter()
-                .map(|it| (TopicId(it.topic_id), indexes(it.partitions)))
-                .collect()
-        });
-        let session_timeout = self.settings().consumer_session_timeout;
-        let heartbeat = Heartbeat {
-            claim,
-            client_id: self.client_id.clone(),
-            host: self.host(),
-            rack: request.rack_id.map(|it| it.to_string()),
-            names: request
-                .subscribed_topic_names
-                .map(|names| names.iter().map(|it| it.to_string()).collect()),
-            pattern: request.subscribed_topic_regex.map(|it| it.to_string()),
-            assignor,
-            session_timeout,
-            release_timeout_ms: request.rebalance_timeout_ms.try_into().ok(),
-            holds,
-        };
-        let pattern = heartbeat.check_pattern();
-        pattern.map_err(|error| Refused::new(ResponseError::InvalidRegularExpression, error))?;
-        let standing = self
-            .access
-            .heartbeat(&group, heartbeat)
+async fn beat(
+    call: &Call,
+    request: ConsumerGroupHeartbeatRequest,
+) -> Result<ConsumerGroupHeartbeatResponse, Refused> {
+    call.require(Right::Read, Resource::Group, &request.group_id)?;
+    for name in request.subscribed_topic_names.iter().flatten() {
+        call.require(Right::Describe, Resource::Topic, name)?;
+    }
+    if let Some(fault) = fault_of(&request, call.version()) {
+        return Err(Refused::new(ResponseError::InvalidRequest, fault));
+    }
+    let assignor = request
+        .server_assignor
+        .as_deref()
+        .map(assignor)
+        .transpose()?;
+    // A client sends everything after a failure, when it may have missed its assignment.
+    let is_full = request.rebalance_timeout_ms != UNCHANGED
+        && has_subscription(&request)
+        && request.topic_partitions.is_some();
+    let (group, epoch) = (request.group_id.clone(), request.member_epoch);
+    let mut claim = claim(&request.member_id, request.instance_id.as_ref(), epoch);
+    if claim.member.is_empty() && epoch == JOINING {
+        claim.member = Uuid::new_v4().to_string();
+    }
+    let response =
+        ConsumerGroupHeartbeatResponse::default().with_member_id(Some(text(&claim.member)));
+    let refuse = |failure| refusal(failure, &group, epoch);
+    if matches!(epoch, LEAVING | LEAVING_FOR_NOW) {
+        call.access
+            .groups()
+            .quit(&group, claim, epoch == LEAVING_FOR_NOW)
             .await
             .map_err(refuse)?;
-        let interval_ms = if standing.is_waiting {
-            INTERVAL_WHILE_WAITING_MS
-        } else {
-            INTERVAL_MS
-        };
-        let partitions = standing.partitions.into_iter().map(|(topic, indexes)| {
-            let partitions = told::TopicPartitions::default().with_topic_id(topic.0);
-            partitions.with_partitions(indexes.into_iter().map(|it| it as i32).collect())
-        });
-        let assignment = told::Assignment::default().with_topic_partitions(partitions.collect());
-        Ok(response
-            .with_member_epoch(standing.epoch)
-            .with_heartbeat_interval_ms(interval_ms.min(session_timeout.as_millis() / 4) as i32)
-            .with_assignment((is_full || standing.is_news).then_some(assignment)))
+        return Ok(response.with_member_epoch(epoch));
     }
+    let holds = request.topic_partitions.map(|topics| {
+        let indexes = |partitions: Vec<i32>| partitions.into_iter().map(|it| it as u32).collect();
+        topics
+            .into_iter()
+            .map(|it| (TopicId(it.topic_id), indexes(it.partitions)))
+            .collect()
+    });
+    let session_timeout = call.settings().consumer_session_timeout;
+    let heartbeat = Heartbeat {
+        claim,
+        client_id: call.client_id.clone(),
+        host: call.host(),
+        rack: request.rack_id.map(|it| it.to_string()),
+        names: request
+            .subscribed_topic_names
+            .map(|names| names.iter().map(|it| it.to_string()).collect()),
+        pattern: request.subscribed_topic_regex.map(|it| it.to_string()),
+        assignor,
+        session_timeout,
+        release_timeout_ms: request.rebalance_timeout_ms.try_into().ok(),
+        holds,
+    };
+    let pattern = heartbeat.check_pattern();
+    pattern.map_err(|error| Refused::new(ResponseError::InvalidRegularExpression, error))?;
+    let standing = call
+        .access
+        .groups()
+        .heartbeat(&group, heartbeat)
+        .await
+        .map_err(refuse)?;
+    let interval_ms = if standing.is_waiting {
+        INTERVAL_WHILE_WAITING_MS
+    } else {
+        INTERVAL_MS
+    };
+    let partitions = standing.partitions.into_iter().map(|(topic, indexes)| {
+        let partitions = told::TopicPartitions::default().with_topic_id(topic.0);
+        partitions.with_partitions(indexes.into_iter().map(|it| it as i32).collect())
+    });
+    let assignment = told::Assignment::default().with_topic_partitions(partitions.collect());
+    Ok(response
+        .with_member_epoch(standing.epoch)
+        .with_heartbeat_interval_ms(interval_ms.min(session_timeout.as_millis() / 4) as i32)
+        .with_assignment((is_full || standing.is_news).then_some(assignment)))
 }
 
 fn has_subscription(request: &ConsumerGroupHeartbeatRequest) -> bool {

@@ -4,13 +4,16 @@
 //! of two bytes can take a hundred once decoded, so a large frame could exhaust the node. Here the decoder is shown
 //! only as many bytes as an array may have elements, and none once it has read too many fields.
 
+#[cfg(test)]
+pub mod parser;
+
 use std::ops::Range;
 
 use bytes::{Buf, Bytes};
 use kafka_protocol::protocol::Decodable;
 use kafka_protocol::protocol::buf::{ByteBuf, NotEnoughBytesError};
 
-use crate::frame::Fault;
+use crate::fault::Fault;
 
 /// A request may have this many fields for each element that its longest array may have.
 pub const FIELDS_PER_ELEMENT: usize = 5;

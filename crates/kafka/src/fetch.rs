@@ -1,8 +1,7 @@
-//! Reads. `session` keeps what a client need not repeat, and `splice` puts the batches into the response.
+//! Reads. `fetch_session` keeps what a client need not repeat, and `splice` puts the batches into the response.
 //!
 //! Aborted records are left out for a client that reads committed ones, so it is told of no aborted transactions.
 
-mod session;
 mod splice;
 
 use std::collections::{BTreeSet, HashSet};
@@ -19,20 +18,20 @@ use kafka_protocol::messages::{FetchRequest, FetchResponse};
 use millrace_broker::{Gathered, Isolation, Quota, Topic, Wanted};
 use millrace_record::{Batch, Offset};
 
-use self::session::NO_SESSION;
-pub use self::session::Session;
 use self::splice::splice;
 use crate::call::{Call, Led, Named, broker_id, isolation, partition_of};
 use crate::codes::of_partition;
-use crate::frame::Fault;
+use crate::fault::Fault;
+use crate::fetch_session::{NO_SESSION, Session, TOPIC_IDS};
+use crate::metadata::nodes;
+use crate::offsets::end_of_epoch;
 
 /// Kafka's `fetch.max.bytes`. The node's memory budget may allow a response less.
 const MAX_BYTES: usize = 55 << 20;
 /// Roughly what a fetch takes for each partition that it names, for as long as it waits.
 const PARTITION_BYTES: usize = 512;
-/// The first versions in which a client may ask a follower, names topics by id, and is told who leads.
+/// The first versions in which a client may ask a follower, and is told who leads.
 const FOLLOWERS: i16 = 11;
-const TOPIC_IDS: i16 = 13;
 const LEADER_HINTS: i16 = 16;
 
 /// One partition's part of a response.
@@ -62,219 +61,217 @@ fn drop_repeats(topics: &mut [FetchTopic]) {
     }
 }
 
-impl Call {
-    pub async fn fetch(&self, mut request: FetchRequest) -> Result<Vec<Bytes>, Fault> {
-        let mut response = FetchResponse::default();
-        let ranks = match self.complete_fetch(&mut request) {
-            Ok(ranks) => ranks,
-            Err(code) => {
-                return splice(
-                    self.envelope,
-                    &response.with_error_code(code.code()),
-                    Vec::new(),
-                );
-            }
-        };
-        let count = request
-            .topics
-            .iter()
-            .map(|it| it.partitions.len())
-            .sum::<usize>();
-        let _waiting = self.client.caller.inflow.hold(count * PARTITION_BYTES);
-        let answers = self.read_partitions(&request, &ranks).await?;
-        response.node_endpoints = self.named_leaders(&answers).await?;
+pub async fn fetch(call: &Call, mut request: FetchRequest) -> Result<Vec<Bytes>, Fault> {
+    let mut response = FetchResponse::default();
+    let ranks = match complete_fetch(call, &mut request) {
+        Ok(ranks) => ranks,
+        Err(code) => {
+            return splice(
+                call.envelope,
+                &response.with_error_code(code.code()),
+                Vec::new(),
+            );
+        }
+    };
+    let count = request
+        .topics
+        .iter()
+        .map(|it| it.partitions.len())
+        .sum::<usize>();
+    let _waiting = call.client.caller.inflow.hold(count * PARTITION_BYTES);
+    let answers = read_partitions(call, &request, &ranks).await?;
+    response.node_endpoints = named_leaders(call, &answers).await?;
 
-        let (mut answers, mut records) = (answers.into_iter(), Vec::new());
-        let mut session = self.client.fetch_session.lock();
-        let mut session = session
-            .as_mut()
-            .filter(|_| request.session_epoch != NO_SESSION);
-        response.session_id = session.as_ref().map_or(0, |session| session.id);
-        for asked in request.topics {
-            let (key, mut partitions) = ((asked.topic, asked.topic_id), Vec::new());
-            for Answer { data, batches } in answers.by_ref().take(asked.partitions.len()) {
-                let has_batches = !batches.is_empty();
-                if session
-                    .as_mut()
-                    .is_none_or(|it| it.is_news(&key, &data, has_batches))
-                {
-                    partitions.push(data);
-                    records.push(batches);
-                }
-            }
-            if !partitions.is_empty() {
-                let topic = FetchableTopicResponse::default().with_topic(key.0);
-                let topic = topic.with_topic_id(key.1).with_partitions(partitions);
-                response.responses.push(topic);
+    let (mut answers, mut records) = (answers.into_iter(), Vec::new());
+    let mut session = call.client.fetch_session.lock();
+    let mut session = session
+        .as_mut()
+        .filter(|_| request.session_epoch != NO_SESSION);
+    response.session_id = session.as_ref().map_or(0, |session| session.id);
+    for asked in request.topics {
+        let (key, mut partitions) = ((asked.topic, asked.topic_id), Vec::new());
+        for Answer { data, batches } in answers.by_ref().take(asked.partitions.len()) {
+            let has_batches = !batches.is_empty();
+            if session
+                .as_mut()
+                .is_none_or(|it| it.is_news(&key, &data, has_batches))
+            {
+                partitions.push(data);
+                records.push(batches);
             }
         }
-        splice(self.envelope, &response, records)
-    }
-
-    /// Makes a request name each partition that is to be read, once. Returns their ranks, if its session decides their order.
-    fn complete_fetch(&self, request: &mut FetchRequest) -> Result<Vec<u64>, ResponseError> {
-        if self.version() >= TOPIC_IDS && !matches!(request.isolation_level, 0 | 1) {
-            return Err(ResponseError::UnknownServerError);
+        if !partitions.is_empty() {
+            let topic = FetchableTopicResponse::default().with_topic(key.0);
+            let topic = topic.with_topic_id(key.1).with_partitions(partitions);
+            response.responses.push(topic);
         }
-        drop_repeats(&mut request.topics);
-        let (session, inflow) = (
-            &mut self.client.fetch_session.lock(),
-            &self.client.caller.inflow,
-        );
-        Session::advance(session, request, self.version(), inflow)
     }
+    splice(call.envelope, &response, records)
+}
 
-    /// An answer for each partition, in the request's order. They are read in that of their `ranks`, if they have any.
-    async fn read_partitions(
-        &self,
-        request: &FetchRequest,
-        ranks: &[u64],
-    ) -> Result<Vec<Answer>, Fault> {
-        let named = request
-            .topics
-            .iter()
-            .map(|it| Named(&it.topic, it.topic_id));
-        let topics = self.topics(&Vec::from_iter(named)).await?;
-        let (mut answers, mut reads) = (Vec::new(), Vec::new());
-        let mut is_urgent = false;
-        for (asked, topic) in request.topics.iter().zip(topics) {
-            let topic = topic.map_err(|code| match code {
-                ResponseError::UnknownTopicOrPartition if self.version() >= TOPIC_IDS => {
-                    ResponseError::UnknownTopicId
-                }
-                code => code,
-            });
-            for asked in &asked.partitions {
-                let mut data = PartitionData::default()
-                    .with_partition_index(asked.partition)
-                    .with_high_watermark(-1);
-                match self.want(&topic, asked, &mut data).await {
-                    Ok(wanted) => reads.push((answers.len(), wanted)),
-                    Err(code) => self.refuse_fetch(&topic, code, &mut data),
-                }
-                is_urgent |= data.error_code != 0 || data.diverging_epoch.epoch >= 0;
-                answers.push(Answer {
-                    data,
-                    batches: Vec::new(),
-                });
+/// Makes a request name each partition that is to be read, once. Returns their ranks, if its session decides their order.
+fn complete_fetch(call: &Call, request: &mut FetchRequest) -> Result<Vec<u64>, ResponseError> {
+    if call.version() >= TOPIC_IDS && !matches!(request.isolation_level, 0 | 1) {
+        return Err(ResponseError::UnknownServerError);
+    }
+    drop_repeats(&mut request.topics);
+    let (session, inflow) = (
+        &mut call.client.fetch_session.lock(),
+        &call.client.caller.inflow,
+    );
+    Session::advance(session, request, call.version(), inflow)
+}
+
+/// An answer for each partition, in the request's order. They are read in that of their `ranks`, if they have any.
+async fn read_partitions(
+    call: &Call,
+    request: &FetchRequest,
+    ranks: &[u64],
+) -> Result<Vec<Answer>, Fault> {
+    let named = request
+        .topics
+        .iter()
+        .map(|it| Named(&it.topic, it.topic_id));
+    let topics = call.topics(&Vec::from_iter(named)).await?;
+    let (mut answers, mut reads) = (Vec::new(), Vec::new());
+    let mut is_urgent = false;
+    for (asked, topic) in request.topics.iter().zip(topics) {
+        let topic = topic.map_err(|code| match code {
+            ResponseError::UnknownTopicOrPartition if call.version() >= TOPIC_IDS => {
+                ResponseError::UnknownTopicId
             }
-        }
-
-        reads.sort_by_key(|&(place, _)| ranks.get(place));
-        let (places, wanted): (Vec<_>, Vec<_>) = reads.into_iter().unzip();
-        let max_wait = Duration::from_millis(request.max_wait_ms.max(0) as u64);
-        let quota = Quota {
-            min_bytes: if is_urgent || wanted.is_empty() {
-                0
-            } else {
-                size(request.min_bytes)
-            },
-            max_bytes: size(request.max_bytes),
-            max_wait: max_wait.min(self.settings().max_idle),
-            isolation: isolation(request.isolation_level),
-        };
-        let outflow = &self.client.caller.outflow;
-        let gathered = self.access.gather(&wanted, quota, outflow).await;
-        for (place, gathered) in places.into_iter().zip(gathered) {
-            let answer = &mut answers[place];
-            match gathered {
-                Ok(gathered) => answer.fill(gathered, quota.isolation),
-                Err(error) => answer.refuse(of_partition(&error)),
-            }
-        }
-        Ok(answers)
-    }
-
-    /// Where to read. If the log of the client has diverged, `data` says so, and it is sent no batches.
-    async fn want(
-        &self,
-        topic: &Result<Arc<Topic>, ResponseError>,
-        asked: &FetchPartition,
-        data: &mut PartitionData,
-    ) -> Result<Wanted, ResponseError> {
-        let (index, epoch) = (asked.partition, asked.current_leader_epoch.max(-1));
-        let led = match self.version() {
-            FOLLOWERS.. => self.replicated(topic, index, epoch)?,
-            _ => self.led(topic, index, epoch)?,
-        };
-        if asked.partition_max_bytes < 0 {
-            return Err(ResponseError::UnknownServerError);
-        }
-        let mut offset =
-            Offset::try_from(asked.fetch_offset).or(Err(ResponseError::OffsetOutOfRange))?;
-        if asked.last_fetched_epoch >= 0
-            && let Some(divergence) = Box::pin(self.divergence(&led, asked)).await?
-        {
-            offset = divergence.end_offset as Offset;
-            data.diverging_epoch = divergence;
-        }
-        Ok(Wanted {
-            topic: led.topic,
-            partition: led.partition,
-            offset,
-            max_bytes: size(asked.partition_max_bytes),
-        })
-    }
-
-    /// Where the client's last epoch ended, if the client believes that it went on.
-    async fn divergence(
-        &self,
-        led: &Led,
-        asked: &FetchPartition,
-    ) -> Result<Option<EpochEndOffset>, ResponseError> {
-        let end = self.end_of_epoch(led, asked.last_fetched_epoch).await?;
-        let (epoch, end) = end.ok_or(ResponseError::OffsetOutOfRange)?;
-        let has_diverged = epoch < asked.last_fetched_epoch || end < asked.fetch_offset;
-        let divergence = EpochEndOffset::default()
-            .with_epoch(epoch)
-            .with_end_offset(end);
-        Ok(has_diverged.then_some(divergence))
-    }
-
-    /// Refuses a partition before it is read, and names its leader if that is what the client has wrong.
-    fn refuse_fetch(
-        &self,
-        topic: &Result<Arc<Topic>, ResponseError>,
-        code: ResponseError,
-        data: &mut PartitionData,
-    ) {
-        data.error_code = code.code();
-        let Ok((topic, Ok(partition))) = topic
-            .as_ref()
-            .map(|it| (it, partition_of(it, data.partition_index)))
-        else {
-            return;
-        };
-        data.aborted_transactions = None;
-        let is_misled = matches!(
-            code,
-            ResponseError::NotLeaderOrFollower | ResponseError::FencedLeaderEpoch
-        );
-        if is_misled
-            && self.version() >= LEADER_HINTS
-            && let Some(leader) = self.access.leader(topic, partition)
-        {
-            data.current_leader = LeaderIdAndEpoch::default()
-                .with_leader_id(broker_id(leader.member.node))
-                .with_leader_epoch(leader.term as i32);
-        }
-    }
-
-    /// The addresses of the leaders that the answers name.
-    async fn named_leaders(&self, answers: &[Answer]) -> Result<Vec<NodeEndpoint>, Fault> {
-        let leaders = answers.iter().map(|it| it.data.current_leader.leader_id);
-        let leaders = BTreeSet::from_iter(leaders.filter(|leader| leader.0 >= 0));
-        if leaders.is_empty() {
-            return Ok(Vec::new());
-        }
-        let nodes = self.nodes().await?.into_iter();
-        let named = nodes.filter(|&(node, _)| leaders.contains(&broker_id(node)));
-        let endpoints = named.map(|(node, (host, port, rack))| {
-            let endpoint = NodeEndpoint::default().with_node_id(broker_id(node));
-            endpoint.with_host(host).with_port(port).with_rack(rack)
+            code => code,
         });
-        Ok(endpoints.collect())
+        for asked in &asked.partitions {
+            let mut data = PartitionData::default()
+                .with_partition_index(asked.partition)
+                .with_high_watermark(-1);
+            match want(call, &topic, asked, &mut data).await {
+                Ok(wanted) => reads.push((answers.len(), wanted)),
+                Err(code) => refuse_fetch(call, &topic, code, &mut data),
+            }
+            is_urgent |= data.error_code != 0 || data.diverging_epoch.epoch >= 0;
+            answers.push(Answer {
+                data,
+                batches: Vec::new(),
+            });
+        }
     }
+
+    reads.sort_by_key(|&(place, _)| ranks.get(place));
+    let (places, wanted): (Vec<_>, Vec<_>) = reads.into_iter().unzip();
+    let max_wait = Duration::from_millis(request.max_wait_ms.max(0) as u64);
+    let quota = Quota {
+        min_bytes: if is_urgent || wanted.is_empty() {
+            0
+        } else {
+            size(request.min_bytes)
+        },
+        max_bytes: size(request.max_bytes),
+        max_wait: max_wait.min(call.settings().max_idle),
+        isolation: isolation(request.isolation_level),
+    };
+    let outflow = &call.client.caller.outflow;
+    let gathered = call.access.records().gather(&wanted, quota, outflow).await;
+    for (place, gathered) in places.into_iter().zip(gathered) {
+        let answer = &mut answers[place];
+        match gathered {
+            Ok(gathered) => answer.fill(gathered, quota.isolation),
+            Err(error) => answer.refuse(of_partition(&error)),
+        }
+    }
+    Ok(answers)
+}
+
+/// Where to read. If the log of the client has diverged, `data` says so, and it is sent no batches.
+async fn want(
+    call: &Call,
+    topic: &Result<Arc<Topic>, ResponseError>,
+    asked: &FetchPartition,
+    data: &mut PartitionData,
+) -> Result<Wanted, ResponseError> {
+    let (index, epoch) = (asked.partition, asked.current_leader_epoch.max(-1));
+    let led = match call.version() {
+        FOLLOWERS.. => call.replicated(topic, index, epoch)?,
+        _ => call.led(topic, index, epoch)?,
+    };
+    if asked.partition_max_bytes < 0 {
+        return Err(ResponseError::UnknownServerError);
+    }
+    let mut offset =
+        Offset::try_from(asked.fetch_offset).or(Err(ResponseError::OffsetOutOfRange))?;
+    if asked.last_fetched_epoch >= 0
+        && let Some(divergence) = Box::pin(divergence(call, &led, asked)).await?
+    {
+        offset = divergence.end_offset as Offset;
+        data.diverging_epoch = divergence;
+    }
+    Ok(Wanted {
+        topic: led.topic,
+        partition: led.partition,
+        offset,
+        max_bytes: size(asked.partition_max_bytes),
+    })
+}
+
+/// Where the client's last epoch ended, if the client believes that it went on.
+async fn divergence(
+    call: &Call,
+    led: &Led,
+    asked: &FetchPartition,
+) -> Result<Option<EpochEndOffset>, ResponseError> {
+    let end = end_of_epoch(call, led, asked.last_fetched_epoch).await?;
+    let (epoch, end) = end.ok_or(ResponseError::OffsetOutOfRange)?;
+    let has_diverged = epoch < asked.last_fetched_epoch || end < asked.fetch_offset;
+    let divergence = EpochEndOffset::default()
+        .with_epoch(epoch)
+        .with_end_offset(end);
+    Ok(has_diverged.then_some(divergence))
+}
+
+/// Refuses a partition before it is read, and names its leader if that is what the client has wrong.
+fn refuse_fetch(
+    call: &Call,
+    topic: &Result<Arc<Topic>, ResponseError>,
+    code: ResponseError,
+    data: &mut PartitionData,
+) {
+    data.error_code = code.code();
+    let Ok((topic, Ok(partition))) = topic
+        .as_ref()
+        .map(|it| (it, partition_of(it, data.partition_index)))
+    else {
+        return;
+    };
+    data.aborted_transactions = None;
+    let is_misled = matches!(
+        code,
+        ResponseError::NotLeaderOrFollower | ResponseError::FencedLeaderEpoch
+    );
+    if is_misled
+        && call.version() >= LEADER_HINTS
+        && let Some(leader) = call.access.topics().leader(topic, partition)
+    {
+        data.current_leader = LeaderIdAndEpoch::default()
+            .with_leader_id(broker_id(leader.member.node))
+            .with_leader_epoch(leader.term as i32);
+    }
+}
+
+/// The addresses of the leaders that the answers name.
+async fn named_leaders(call: &Call, answers: &[Answer]) -> Result<Vec<NodeEndpoint>, Fault> {
+    let leaders = answers.iter().map(|it| it.data.current_leader.leader_id);
+    let leaders = BTreeSet::from_iter(leaders.filter(|leader| leader.0 >= 0));
+    if leaders.is_empty() {
+        return Ok(Vec::new());
+    }
+    let nodes = nodes(call).await?.into_iter();
+    let named = nodes.filter(|&(node, _)| leaders.contains(&broker_id(node)));
+    let endpoints = named.map(|(node, (host, port, rack))| {
+        let endpoint = NodeEndpoint::default().with_node_id(broker_id(node));
+        endpoint.with_host(host).with_port(port).with_rack(rack)
+    });
+    Ok(endpoints.collect())
 }
 
 impl Answer {

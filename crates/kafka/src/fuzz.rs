@@ -16,8 +16,11 @@ use millrace_broker::groups::{ClassicMember, Protocol};
 use millrace_record::{Batch, BatchBuilder, Compression, Header, Record};
 
 use crate::apis::{APIS, Api};
-use crate::decode::{self, FIELDS_PER_ELEMENT};
-use crate::frame::{self, Fault, Request};
+use crate::decode::FIELDS_PER_ELEMENT;
+use crate::decode::parser::Inventor;
+use crate::fault::Fault;
+use crate::request::Request;
+use crate::{decode, frame};
 
 const QUICK_CASES: u64 = 30_000;
 const MAX_BYTES: usize = 1 << 20;
@@ -67,84 +70,6 @@ fn spoil(bytes: &mut Vec<u8>, start: usize, rng: &mut Rng) {
     }
 }
 
-/// The decoder of one API. Each row of `APIS` has one, so no request escapes the fuzzing.
-pub struct Parser {
-    max_elements: usize,
-    decode: fn(Bytes, i16, usize) -> Result<(), Fault>,
-    /// Returns whether what was made up is a valid request.
-    invent: fn(&mut Inventor, i16) -> bool,
-}
-
-impl Parser {
-    pub const fn of<T: Decodable>(max_elements: usize) -> Self {
-        Self {
-            max_elements,
-            decode: |body, version, max| decode::decode::<T>(body, version, max).map(drop),
-            invent: |inventor, version| T::decode(inventor, version).is_ok(),
-        }
-    }
-}
-
-/// Makes up each field as the decoder asks for it. The numbers are small, since any of them may be a length.
-struct Inventor {
-    out: Vec<u8>,
-    rng: Rng,
-}
-
-impl Inventor {
-    fn number(&mut self, bytes: usize) -> u8 {
-        // A byte is mostly a compact length, where 1 is empty, or a count of tagged fields.
-        let number = [0, 1, 1, 2, 2, 3][self.rng.usize(..6)];
-        self.out.put_uint(number.into(), bytes);
-        number
-    }
-}
-
-impl Buf for Inventor {
-    fn remaining(&self) -> usize {
-        self.chunk().len()
-    }
-
-    fn chunk(&self) -> &[u8] {
-        &[7; 16]
-    }
-
-    fn advance(&mut self, count: usize) {
-        self.out.put_bytes(7, count);
-    }
-
-    fn try_get_u8(&mut self) -> Result<u8, TryGetError> {
-        Ok(self.number(1))
-    }
-
-    fn try_get_i8(&mut self) -> Result<i8, TryGetError> {
-        Ok(self.number(1) as i8)
-    }
-
-    fn try_get_i16(&mut self) -> Result<i16, TryGetError> {
-        Ok(self.number(2).into())
-    }
-
-    fn try_get_i32(&mut self) -> Result<i32, TryGetError> {
-        Ok(self.number(4).into())
-    }
-}
-
-impl ByteBuf for Inventor {
-    fn peek_bytes(&mut self, range: Range<usize>) -> Bytes {
-        vec![b'a'; range.len()].into()
-    }
-
-    fn get_bytes(&mut self, size: usize) -> Bytes {
-        self.out.put_bytes(b'a', size);
-        self.peek_bytes(0..size)
-    }
-
-    fn try_get_bytes(&mut self, size: usize) -> Result<Bytes, NotEnoughBytesError> {
-        Ok(self.get_bytes(size))
-    }
-}
-
 fn valid_request(api: &Api, version: i16, rng: &mut Rng) -> Vec<u8> {
     let mut header = Vec::new();
     header.put_i16(api.key as i16);
@@ -172,8 +97,13 @@ fn random_request(rng: &mut Rng) -> Vec<u8> {
 
 /// Checks how much memory the decoder takes, whether or not it accepts the request.
 fn decode(frame: Bytes) -> Result<(), Fault> {
-    let Request { envelope, body, .. } = Request::parse(frame)?;
-    let (Some(body), parser) = (body, &envelope.api.parser) else {
+    let Request {
+        api,
+        envelope,
+        body,
+        ..
+    } = Request::parse(frame)?;
+    let (Some(body), parser) = (body, &api.parser) else {
         return Ok(());
     };
     let fields = body.len().min(parser.max_elements * FIELDS_PER_ELEMENT);
@@ -186,7 +116,7 @@ fn decode(frame: Bytes) -> Result<(), Fault> {
     assert!(
         taken.bytes_max <= allowed as u64,
         "{:?} {} took {} bytes",
-        envelope.api.key,
+        envelope.key,
         envelope.version,
         taken.bytes_max
     );

@@ -14,12 +14,13 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 use millrace_broker::Resource;
 use millrace_broker::groups::{
-    Assignor, ClassicMember, Description, Phase, Protocol, Round, Stage,
+    Assignor, ClassicMember, Description, Listing, Phase, Protocol, Round, Stage,
 };
 
-use crate::call::{Call, text};
-use crate::codes::{Refused, code, fields, group_code};
-use crate::frame::Fault;
+use crate::acls::authorized_operations;
+use crate::call::Call;
+use crate::codes::{Refused, code, fields, group_code, text};
+use crate::fault::Fault;
 
 /// How many entries of one request are answered although an earlier one names the same thing.
 const MAX_REPEATS: usize = 16;
@@ -43,79 +44,82 @@ pub fn state(group: &Description) -> &'static str {
     }
 }
 
-impl Call {
-    /// Clients ask every node, so each lists the groups that it coordinates.
-    pub async fn list_groups(
-        &self,
-        request: ListGroupsRequest,
-    ) -> Result<ListGroupsResponse, Fault> {
-        let groups = self.access.groups_led_here().await.map_err(group_code);
-        let response = ListGroupsResponse::default().with_error_code(code(&groups));
-        let passes = |filter: &[StrBytes], word| {
-            filter.is_empty() || filter.iter().any(|it| it.trim().eq_ignore_ascii_case(word))
+/// Clients ask every node, so each lists the groups that it coordinates.
+pub async fn list_groups(
+    call: &Call,
+    request: ListGroupsRequest,
+) -> Result<ListGroupsResponse, Fault> {
+    let groups = call
+        .access
+        .groups()
+        .list(Listing::LED_HERE)
+        .await
+        .map_err(group_code);
+    let response = ListGroupsResponse::default().with_error_code(code(&groups));
+    let passes = |filter: &[StrBytes], word| {
+        filter.is_empty() || filter.iter().any(|it| it.trim().eq_ignore_ascii_case(word))
+    };
+    let listed = groups.unwrap_or_default().into_iter().filter_map(|group| {
+        let (kind, family) = group
+            .round
+            .as_ref()
+            .map_or(("consumer", "consumer"), |it| ("classic", &it.family));
+        let is_wanted =
+            passes(&request.states_filter, state(&group)) && passes(&request.types_filter, kind);
+        is_wanted.then(|| {
+            ListedGroup::default()
+                .with_group_id(text(&group.name))
+                .with_protocol_type(text(family))
+                .with_group_state(state(&group).into())
+                .with_group_type(kind.into())
+        })
+    });
+    Ok(response.with_groups(listed.collect()))
+}
+
+pub async fn describe_groups(
+    call: &Call,
+    request: DescribeGroupsRequest,
+) -> Result<DescribeGroupsResponse, Fault> {
+    let mut response = DescribeGroupsResponse::default();
+    for name in without_many_repeats(request.groups, GroupId::clone) {
+        let dead = DescribedGroup::default().with_group_state("Dead".into());
+        let group = match call.access.groups().group(&name).await {
+            Ok(Some(group)) if group.round.is_some() => describe(group),
+            Ok(Some(group)) if is_of_streams(&group) => describe(as_classic(group)),
+            Ok(_) if call.version() < 6 => dead,
+            Ok(_) => dead
+                .with_error_code(ResponseError::GroupIdNotFound.code())
+                .with_error_message(Some(text(format!(
+                    "there is no classic group {:?}",
+                    name.as_str()
+                )))),
+            Err(error) => DescribedGroup::default().with_error_code(group_code(error).code()),
         };
-        let listed = groups.unwrap_or_default().into_iter().filter_map(|group| {
-            let (kind, family) = group
-                .round
-                .as_ref()
-                .map_or(("consumer", "consumer"), |it| ("classic", &it.family));
-            let is_wanted = passes(&request.states_filter, state(&group))
-                && passes(&request.types_filter, kind);
-            is_wanted.then(|| {
-                ListedGroup::default()
-                    .with_group_id(text(&group.name))
-                    .with_protocol_type(text(family))
-                    .with_group_state(state(&group).into())
-                    .with_group_type(kind.into())
-            })
-        });
-        Ok(response.with_groups(listed.collect()))
+        let is_wanted = request.include_authorized_operations && group.error_code == 0;
+        let operations = authorized_operations(call, is_wanted, Resource::Group, &name);
+        let group = group.with_authorized_operations(operations);
+        response.groups.push(group.with_group_id(name));
     }
+    Ok(response)
+}
 
-    pub async fn describe_groups(
-        &self,
-        request: DescribeGroupsRequest,
-    ) -> Result<DescribeGroupsResponse, Fault> {
-        let mut response = DescribeGroupsResponse::default();
-        for name in without_many_repeats(request.groups, GroupId::clone) {
-            let dead = DescribedGroup::default().with_group_state("Dead".into());
-            let group = match self.access.group(&name).await {
-                Ok(Some(group)) if group.round.is_some() => describe(group),
-                Ok(Some(group)) if is_of_streams(&group) => describe(as_classic(group)),
-                Ok(_) if self.version() < 6 => dead,
-                Ok(_) => dead
-                    .with_error_code(ResponseError::GroupIdNotFound.code())
-                    .with_error_message(Some(text(format!(
-                        "there is no classic group {:?}",
-                        name.as_str()
-                    )))),
-                Err(error) => DescribedGroup::default().with_error_code(group_code(error).code()),
-            };
-            let is_wanted = request.include_authorized_operations && group.error_code == 0;
-            let operations = self.authorized_operations(is_wanted, Resource::Group, &name);
-            let group = group.with_authorized_operations(operations);
-            response.groups.push(group.with_group_id(name));
-        }
-        Ok(response)
+pub async fn delete_groups(
+    call: &Call,
+    request: DeleteGroupsRequest,
+) -> Result<DeleteGroupsResponse, Fault> {
+    let mut response = DeleteGroupsResponse::default();
+    for name in BTreeSet::from_iter(request.groups_names) {
+        let deleted = call.access.groups().delete_group(&name).await;
+        let deleted = deleted.map_err(|error| Refused::new(group_code(error.clone()), error));
+        let (code, message) = fields(&deleted);
+        let result = DeletableGroupResult::default()
+            .with_group_id(name)
+            .with_error_code(code)
+            .with_error_message(message.filter(|_| call.version() >= 3));
+        response.results.push(result);
     }
-
-    pub async fn delete_groups(
-        &self,
-        request: DeleteGroupsRequest,
-    ) -> Result<DeleteGroupsResponse, Fault> {
-        let mut response = DeleteGroupsResponse::default();
-        for name in BTreeSet::from_iter(request.groups_names) {
-            let deleted = self.access.delete_group(&name).await;
-            let deleted = deleted.map_err(|error| Refused::new(group_code(error.clone()), error));
-            let (code, message) = fields(&deleted);
-            let result = DeletableGroupResult::default()
-                .with_group_id(name)
-                .with_error_code(code)
-                .with_error_message(message.filter(|_| self.version() >= 3));
-            response.results.push(result);
-        }
-        Ok(response)
-    }
+    Ok(response)
 }
 
 /// Whether the group has gRPC members, or had them last. Kafka describes the consumer protocol's groups elsewhere.

@@ -1,7 +1,7 @@
 //! The front for Kafka clients. It translates Kafka's protocol to the broker's operations and back, and decides nothing.
 //!
 //! Start with [`serve`]. `connection` keeps requests in order, `apis` lists them, and `decode` bounds the memory that
-//! each takes. The other modules each answer a few.
+//! each takes. The other modules hold the handlers, which are functions of a `Call`: the caller and the header.
 
 mod acls;
 mod apis;
@@ -14,27 +14,34 @@ mod connection;
 mod consumer;
 mod coordinators;
 mod decode;
+mod fault;
 mod fetch;
+mod fetch_session;
 mod frame;
 #[cfg(test)]
 mod fuzz;
 mod groups;
+mod login;
 mod metadata;
 mod mid_login;
 mod offsets;
 mod produce;
 mod quotas;
+mod repeats;
+mod request;
 mod sasl;
 mod storage;
+mod stranger;
 mod topics;
 mod transactions;
 mod users;
 mod versions;
+mod writes;
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-pub use connection::{Ends, serve};
+pub use connection::serve;
 
 /// How a node treats Kafka clients.
 #[derive(Clone, Debug)]
@@ -72,4 +79,13 @@ pub struct Listener {
     pub offers_plain: bool,
     /// It takes new credentials from other machines even without TLS.
     pub allows_plaintext_passwords: bool,
+}
+
+/// The two ends of a connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Ends {
+    /// This node's.
+    pub local: std::net::SocketAddr,
+    /// The client's.
+    pub remote: std::net::SocketAddr,
 }

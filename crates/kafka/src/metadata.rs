@@ -1,6 +1,6 @@
 //! Which nodes there are, where a client reaches them, and what each leads.
 
-mod pages;
+pub mod pages;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -16,11 +16,13 @@ use kafka_protocol::messages::{
     BrokerId, DescribeClusterRequest, DescribeClusterResponse, MetadataRequest, MetadataResponse,
 };
 use kafka_protocol::protocol::StrBytes;
-use millrace_broker::{Contact, Error, ErrorKind, NewTopic, Resource, Topic, check_name};
+use millrace_broker::{Contact, Error, NewTopic, Resource, Topic, check_name};
 use millrace_record::NodeId;
 
-use crate::call::{Call, Named, broker_id, text};
-use crate::frame::Fault;
+use crate::acls::authorized_operations;
+use crate::call::{Call, Named, broker_id};
+use crate::codes::text;
+use crate::fault::Fault;
 
 /// The most topics that one request creates by asking for them. The client asks again for the rest.
 const MAX_CREATED: usize = 100;
@@ -43,216 +45,222 @@ pub fn is_reserved(name: &str) -> bool {
 /// Each node's host and port.
 type Nodes = BTreeMap<NodeId, (StrBytes, i32, Option<StrBytes>)>;
 
-impl Call {
-    pub async fn metadata(&self, request: MetadataRequest) -> Result<MetadataResponse, Fault> {
-        let asked = request
-            .topics
-            .filter(|it| self.version() > 0 || !it.is_empty());
-        let mut topics = Vec::new();
-        if let Some(asked) = &asked {
-            if self.version() < 10 && asked.iter().any(|it| it.name.is_none()) {
-                return Err(Fault::Malformed("a topic's name is null".into()));
-            }
-            let named = match self.named(asked) {
-                Ok(named) => named,
-                Err(code) => return Ok(refusal(asked, code)),
-            };
-            let may_create =
-                request.allow_auto_topic_creation && self.settings().auto_create_topics;
-            let found = self.find_or_create(&named, may_create).await?;
-            let found = found.into_iter().zip(named);
-            topics.extend(found.map(|(found, named)| found.map_err(|code| (code, named))));
-        } else {
-            topics.extend(self.all_topics().await?.into_iter().map(Ok));
+pub async fn metadata(call: &Call, request: MetadataRequest) -> Result<MetadataResponse, Fault> {
+    let asked = request
+        .topics
+        .filter(|it| call.version() > 0 || !it.is_empty());
+    let mut topics = Vec::new();
+    if let Some(asked) = &asked {
+        if call.version() < 10 && asked.iter().any(|it| it.name.is_none()) {
+            return Err(Fault::Malformed("a topic's name is null".into()));
         }
-        let nodes = self.nodes().await?;
-        let wants_operations = request.include_topic_authorized_operations;
-        let operations =
-            |name: &str| self.authorized_operations(wants_operations, Resource::Topic, name);
-        let topics = topics.into_iter().map(|topic| match topic {
-            Ok(topic) => MetadataResponseTopic::default()
-                .with_name(Some(text(&topic.name)))
-                .with_topic_id(topic.id.0)
-                .with_topic_authorized_operations(operations(&topic.name))
-                .with_partitions(
-                    (0..topic.partitions.len())
-                        .map(|it| self.partition(&topic, it, &nodes))
-                        .collect(),
-                ),
-            Err((code, Named(name, id))) => {
-                let unknown = MetadataResponseTopic::default()
-                    .with_error_code(code.code())
-                    .with_name(id.is_nil().then(|| text(name)))
-                    .with_topic_id(id);
-                match code {
-                    ResponseError::TopicAuthorizationFailed | ResponseError::UnknownTopicId => {
-                        unknown
-                    }
-                    _ => unknown
-                        .with_is_internal(INTERNAL_TOPICS.contains(&name))
-                        .with_topic_authorized_operations(operations(name)),
-                }
-            }
-        });
-        let brokers = nodes.iter().map(|(&node, (host, port, rack))| {
-            let broker = MetadataResponseBroker::default().with_node_id(broker_id(node));
-            broker
-                .with_host(host.clone())
-                .with_port(*port)
-                .with_rack(rack.clone())
-        });
-        Ok(MetadataResponse::default()
-            .with_brokers(brokers.collect())
-            .with_cluster_id(Some(text(self.access.cluster_id())))
-            .with_controller_id(broker_id(self.access.node()))
-            .with_cluster_authorized_operations(self.authorized_operations(
-                request.include_cluster_authorized_operations,
-                Resource::Cluster,
-                "",
-            ))
-            .with_topics(topics.collect()))
-    }
-
-    pub async fn describe_cluster(
-        &self,
-        request: DescribeClusterRequest,
-    ) -> Result<DescribeClusterResponse, Fault> {
-        let response = DescribeClusterResponse::default();
-        if request.endpoint_type != BROKER_ENDPOINTS {
-            let code = match request.endpoint_type {
-                CONTROLLER_ENDPOINTS => ResponseError::MismatchedEndpointType,
-                _ => ResponseError::UnsupportedEndpointType,
-            };
-            let message = "there are no controllers; use --bootstrap-server";
-            return Ok(response
-                .with_error_code(code.code())
-                .with_error_message(Some(message.into())));
-        }
-        let brokers = self
-            .nodes()
-            .await?
-            .into_iter()
-            .map(|(node, (host, port, rack))| {
-                let broker = DescribeClusterBroker::default().with_broker_id(broker_id(node));
-                broker.with_host(host).with_port(port).with_rack(rack)
-            });
-        Ok(response
-            .with_cluster_id(text(self.access.cluster_id()))
-            .with_controller_id(broker_id(self.access.node()))
-            .with_cluster_authorized_operations(self.authorized_operations(
-                request.include_cluster_authorized_operations,
-                Resource::Cluster,
-                "",
-            ))
-            .with_brokers(brokers.collect()))
-    }
-
-    pub async fn all_topics(&self) -> Result<Vec<Arc<Topic>>, Error> {
-        self.access.topics("", usize::MAX).await
-    }
-
-    /// Each topic once. As in Kafka, a request that has any id is answered for its ids alone.
-    fn named<'a>(
-        &self,
-        asked: &'a [MetadataRequestTopic],
-    ) -> Result<Vec<Named<'a>>, ResponseError> {
-        let ids = BTreeSet::from_iter(asked.iter().map(|it| it.topic_id).filter(|id| !id.is_nil()));
-        let names = asked
-            .iter()
-            .map(|it| it.name.as_ref().map(|name| name.as_str()));
-        match (names.collect::<Option<BTreeSet<_>>>(), ids.is_empty()) {
-            (Some(names), true) => Ok(names.into_iter().map(Named::name).collect()),
-            // Versions 10 and 11 have a field for the id, which Kafka never took.
-            _ if self.version() < 12 => Err(ResponseError::InvalidRequest),
-            (_, false) => Ok(ids.into_iter().map(|id| Named("", id)).collect()),
-            (None, true) => Err(ResponseError::UnknownServerError),
-        }
-    }
-
-    async fn find_or_create(
-        &self,
-        named: &[Named<'_>],
-        may_create: bool,
-    ) -> Result<Vec<Result<Arc<Topic>, ResponseError>>, Error> {
-        let (mut found, mut created) = (self.topics(named).await?, 0);
-        for (topic, &Named(name, _)) in found.iter_mut().zip(named) {
-            let Err(code @ ResponseError::UnknownTopicOrPartition) = *topic else {
-                continue;
-            };
-            *topic = Err(missing(name, code));
-            if may_create && created < MAX_CREATED && check_name(name).is_ok() && !is_reserved(name)
-            {
-                created += 1;
-                if self.access.has_look_alike(name).await.unwrap_or(false) {
-                    continue;
-                }
-                let new = NewTopic {
-                    name: name.into(),
-                    partitions: Some(self.settings().default_partitions),
-                    if_not_exists: true,
-                    ..NewTopic::default()
-                };
-                match self.access.create_topic(new).await {
-                    // As in Kafka, the client finds the topic when it asks again.
-                    Ok(_) => {}
-                    Err(error) if matches!(error.kind, ErrorKind::Denied(_)) => {
-                        *topic = Err(ResponseError::TopicAuthorizationFailed)
-                    }
-                    // The others would wait as long, and fail alike.
-                    Err(_) => created = MAX_CREATED,
-                }
-            }
-        }
-        Ok(found)
-    }
-
-    /// The nodes that are up, each with its host, port and rack. One that sees no majority lists them all, so
-    /// that its clients can turn to the others.
-    pub async fn nodes(&self) -> Result<Nodes, Error> {
-        let (access, listener) = (&self.access, &self.client.front.listener);
-        let all = access.contacts(&listener.name).await?;
-        let is_cut_off = all.keys().filter(|&&node| access.is_up(node)).count() * 2 <= all.len();
-        let listed = all
-            .into_iter()
-            .filter(|&(node, _)| is_cut_off || access.is_up(node));
-        let nodes = listed.filter_map(|(node, Contact { address, rack })| {
-            let address = address?;
-            let (host, port) = address.rsplit_once(':')?;
-            let host = host.trim_matches(['[', ']']);
-            let is_anywhere = host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified());
-            let host = match is_anywhere || node == access.node() && listener.follows_client {
-                true => self.client.ends.local.ip().to_canonical().to_string(),
-                false => host.into(),
-            };
-            Some((node, (text(host), port.parse().ok()?, rack.map(text))))
-        });
-        let nodes: Nodes = nodes.collect();
-        match nodes.is_empty() {
-            true => Err(Error::invalid(
-                "no node has an address for this listener yet",
-            )),
-            false => Ok(nodes),
-        }
-    }
-
-    fn partition(&self, topic: &Topic, index: usize, nodes: &Nodes) -> MetadataResponsePartition {
-        let replicas = || topic.partitions[index].holders().map(|member| member.node);
-        let offline = replicas().filter(|&node| !self.access.is_up(node));
-        let partition = MetadataResponsePartition::default()
-            .with_partition_index(index as i32)
-            .with_replica_nodes(replicas().map(broker_id).collect())
-            .with_offline_replicas(offline.map(broker_id).collect());
-        let leader = self.access.leader(topic, index as u32);
-        let Some(leader) = leader.filter(|leader| nodes.contains_key(&leader.member.node)) else {
-            let unled = partition.with_error_code(ResponseError::LeaderNotAvailable.code());
-            return unled.with_leader_id(BrokerId(-1));
+        let named = match named(call, asked) {
+            Ok(named) => named,
+            Err(code) => return Ok(refusal(asked, code)),
         };
-        let in_sync = replicas().filter(|node| leader.in_sync.contains(node));
-        partition
-            .with_leader_id(broker_id(leader.member.node))
-            .with_leader_epoch(leader.term as i32)
-            .with_isr_nodes(in_sync.map(broker_id).collect())
+        let may_create = request.allow_auto_topic_creation && call.settings().auto_create_topics;
+        let found = find_or_create(call, &named, may_create).await?;
+        let found = found.into_iter().zip(named);
+        topics.extend(found.map(|(found, named)| found.map_err(|code| (code, named))));
+    } else {
+        topics.extend(all_topics(call).await?.into_iter().map(Ok));
     }
+    let nodes = nodes(call).await?;
+    let wants_operations = request.include_topic_authorized_operations;
+    let operations =
+        |name: &str| authorized_operations(call, wants_operations, Resource::Topic, name);
+    let topics = topics.into_iter().map(|topic| match topic {
+        Ok(topic) => MetadataResponseTopic::default()
+            .with_name(Some(text(&topic.name)))
+            .with_topic_id(topic.id.0)
+            .with_topic_authorized_operations(operations(&topic.name))
+            .with_partitions(
+                (0..topic.partitions.len())
+                    .map(|it| partition(call, &topic, it, &nodes))
+                    .collect(),
+            ),
+        Err((code, Named(name, id))) => {
+            let unknown = MetadataResponseTopic::default()
+                .with_error_code(code.code())
+                .with_name(id.is_nil().then(|| text(name)))
+                .with_topic_id(id);
+            match code {
+                ResponseError::TopicAuthorizationFailed | ResponseError::UnknownTopicId => unknown,
+                _ => unknown
+                    .with_is_internal(INTERNAL_TOPICS.contains(&name))
+                    .with_topic_authorized_operations(operations(name)),
+            }
+        }
+    });
+    let brokers = nodes.iter().map(|(&node, (host, port, rack))| {
+        let broker = MetadataResponseBroker::default().with_node_id(broker_id(node));
+        broker
+            .with_host(host.clone())
+            .with_port(*port)
+            .with_rack(rack.clone())
+    });
+    Ok(MetadataResponse::default()
+        .with_brokers(brokers.collect())
+        .with_cluster_id(Some(text(call.access.cluster().cluster_id())))
+        .with_controller_id(broker_id(call.access.cluster().node()))
+        .with_cluster_authorized_operations(authorized_operations(
+            call,
+            request.include_cluster_authorized_operations,
+            Resource::Cluster,
+            "",
+        ))
+        .with_topics(topics.collect()))
+}
+
+pub async fn describe_cluster(
+    call: &Call,
+    request: DescribeClusterRequest,
+) -> Result<DescribeClusterResponse, Fault> {
+    let response = DescribeClusterResponse::default();
+    if request.endpoint_type != BROKER_ENDPOINTS {
+        let code = match request.endpoint_type {
+            CONTROLLER_ENDPOINTS => ResponseError::MismatchedEndpointType,
+            _ => ResponseError::UnsupportedEndpointType,
+        };
+        let message = "there are no controllers; use --bootstrap-server";
+        return Ok(response
+            .with_error_code(code.code())
+            .with_error_message(Some(message.into())));
+    }
+    let brokers = nodes(call)
+        .await?
+        .into_iter()
+        .map(|(node, (host, port, rack))| {
+            let broker = DescribeClusterBroker::default().with_broker_id(broker_id(node));
+            broker.with_host(host).with_port(port).with_rack(rack)
+        });
+    Ok(response
+        .with_cluster_id(text(call.access.cluster().cluster_id()))
+        .with_controller_id(broker_id(call.access.cluster().node()))
+        .with_cluster_authorized_operations(authorized_operations(
+            call,
+            request.include_cluster_authorized_operations,
+            Resource::Cluster,
+            "",
+        ))
+        .with_brokers(brokers.collect()))
+}
+
+pub async fn all_topics(call: &Call) -> Result<Vec<Arc<Topic>>, Error> {
+    call.access.topics().list("", usize::MAX).await
+}
+
+/// Each topic once. As in Kafka, a request that has any id is answered for its ids alone.
+fn named<'a>(
+    call: &Call,
+    asked: &'a [MetadataRequestTopic],
+) -> Result<Vec<Named<'a>>, ResponseError> {
+    let ids = BTreeSet::from_iter(asked.iter().map(|it| it.topic_id).filter(|id| !id.is_nil()));
+    let names = asked
+        .iter()
+        .map(|it| it.name.as_ref().map(|name| name.as_str()));
+    match (names.collect::<Option<BTreeSet<_>>>(), ids.is_empty()) {
+        (Some(names), true) => Ok(names.into_iter().map(Named::name).collect()),
+        // Versions 10 and 11 have a field for the id, which Kafka never took.
+        _ if call.version() < 12 => Err(ResponseError::InvalidRequest),
+        (_, false) => Ok(ids.into_iter().map(|id| Named("", id)).collect()),
+        (None, true) => Err(ResponseError::UnknownServerError),
+    }
+}
+
+async fn find_or_create(
+    call: &Call,
+    named: &[Named<'_>],
+    may_create: bool,
+) -> Result<Vec<Result<Arc<Topic>, ResponseError>>, Error> {
+    let (mut found, mut created) = (call.topics(named).await?, 0);
+    for (topic, &Named(name, _)) in found.iter_mut().zip(named) {
+        let Err(code @ ResponseError::UnknownTopicOrPartition) = *topic else {
+            continue;
+        };
+        *topic = Err(missing(name, code));
+        if may_create && created < MAX_CREATED && check_name(name).is_ok() && !is_reserved(name) {
+            created += 1;
+            if call
+                .access
+                .topics()
+                .has_look_alike(name)
+                .await
+                .unwrap_or(false)
+            {
+                continue;
+            }
+            let new = NewTopic {
+                name: name.into(),
+                partitions: Some(call.settings().default_partitions),
+                if_not_exists: true,
+                ..NewTopic::default()
+            };
+            match call.access.topics().create_topic(new).await {
+                // As in Kafka, the client finds the topic when it asks again.
+                Ok(_) => {}
+                Err(error) if error.is_denial() => {
+                    *topic = Err(ResponseError::TopicAuthorizationFailed)
+                }
+                // The others would wait as long, and fail alike.
+                Err(_) => created = MAX_CREATED,
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// The nodes that are up, each with its host, port and rack. One that sees no majority lists them all, so
+/// that its clients can turn to the others.
+pub async fn nodes(call: &Call) -> Result<Nodes, Error> {
+    let (access, listener) = (&call.access, &call.client.front.listener);
+    let all = access.cluster().contacts(&listener.name).await?;
+    let is_cut_off = all
+        .keys()
+        .filter(|&&node| access.cluster().is_up(node))
+        .count()
+        * 2
+        <= all.len();
+    let listed = all
+        .into_iter()
+        .filter(|&(node, _)| is_cut_off || access.cluster().is_up(node));
+    let nodes = listed.filter_map(|(node, Contact { address, rack })| {
+        let address = address?;
+        let (host, port) = address.rsplit_once(':')?;
+        let host = host.trim_matches(['[', ']']);
+        let is_anywhere = host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified());
+        let host = match is_anywhere || node == access.cluster().node() && listener.follows_client {
+            true => call.client.ends.local.ip().to_canonical().to_string(),
+            false => host.into(),
+        };
+        Some((node, (text(host), port.parse().ok()?, rack.map(text))))
+    });
+    let nodes: Nodes = nodes.collect();
+    match nodes.is_empty() {
+        true => Err(Error::invalid(
+            "no node has an address for this listener yet",
+        )),
+        false => Ok(nodes),
+    }
+}
+
+fn partition(call: &Call, topic: &Topic, index: usize, nodes: &Nodes) -> MetadataResponsePartition {
+    let replicas = || topic.partitions[index].holders().map(|member| member.node);
+    let offline = replicas().filter(|&node| !call.access.cluster().is_up(node));
+    let partition = MetadataResponsePartition::default()
+        .with_partition_index(index as i32)
+        .with_replica_nodes(replicas().map(broker_id).collect())
+        .with_offline_replicas(offline.map(broker_id).collect());
+    let leader = call.access.topics().leader(topic, index as u32);
+    let Some(leader) = leader.filter(|leader| nodes.contains_key(&leader.member.node)) else {
+        let unled = partition.with_error_code(ResponseError::LeaderNotAvailable.code());
+        return unled.with_leader_id(BrokerId(-1));
+    };
+    let in_sync = replicas().filter(|node| leader.in_sync.contains(node));
+    partition
+        .with_leader_id(broker_id(leader.member.node))
+        .with_leader_epoch(leader.term as i32)
+        .with_isr_nodes(in_sync.map(broker_id).collect())
 }
 
 fn refusal(asked: &[MetadataRequestTopic], code: ResponseError) -> MetadataResponse {

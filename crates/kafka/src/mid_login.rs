@@ -11,8 +11,7 @@ use kafka_protocol::protocol::{Decodable, Encodable};
 
 use crate::call::Call;
 use crate::decode::decode;
-use crate::frame::Fault;
-use crate::sasl::MAX_STRANGERS_ELEMENTS;
+use crate::fault::Fault;
 
 /// Reads a request, and has `fill` make an empty response into its answer.
 fn answer<Q: Decodable, A: Default + Encodable>(
@@ -25,7 +24,7 @@ fn answer<Q: Decodable, A: Default + Encodable>(
         decode(body, call.version(), MAX_STRANGERS_ELEMENTS)?,
         &mut response,
     );
-    call.seal(&response)
+    call.encode(&response)
 }
 
 /// Adds an element to `answers` for each of `asked`.
@@ -46,12 +45,15 @@ macro_rules! set {
     ($message:ident, $($field:ident: $value:expr),*) => {{ $($message.$field = $value;)* }};
 }
 
+/// The longest array in a request from a client that has yet to log in.
+pub const MAX_STRANGERS_ELEMENTS: usize = 1000;
+
 /// `body` is missing for an ApiVersions request that is too new to be read.
 #[rustfmt::skip]
 pub fn refuse(call: &Call, body: Option<Bytes>) -> Result<Vec<Bytes>, Fault> {
     let (code, version, body) = (IllegalSaslState.code(), call.version(), body.unwrap_or_default());
     // A write without acknowledgements has no response.
-    if call.envelope.api.key == ApiKey::Produce && decode::<ProduceRequest>(body.clone(), version, MAX_STRANGERS_ELEMENTS)?.acks == 0 {
+    if call.envelope.key == ApiKey::Produce && decode::<ProduceRequest>(body.clone(), version, MAX_STRANGERS_ELEMENTS)?.acks == 0 {
         return Ok(Vec::new());
     }
     // A row without a closure is for a response that has one code for the whole request.
@@ -63,7 +65,7 @@ pub fn refuse(call: &Call, body: Option<Bytes>) -> Result<Vec<Bytes>, Fault> {
             answer::<$request, $response>(call, body, $fill)
         };
         ($($key:ident $request:ident $response:ident $(=> $fill:expr)?;)*) => {
-            match call.envelope.api.key {
+            match call.envelope.key {
                 $(ApiKey::$key => table!(@row $request $response $($fill)?),)*
                 _ => Err(Fault::Stranger),
             }

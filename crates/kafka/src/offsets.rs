@@ -21,7 +21,7 @@ use millrace_broker::{Found, Isolation, Target, Topic};
 
 use crate::call::{Call, Led, Named, exactly, isolation};
 use crate::codes::{code, of_partition};
-use crate::frame::Fault;
+use crate::fault::Fault;
 
 /// Partitions that one request asks at once.
 const CONCURRENT_PARTITIONS: usize = 128;
@@ -42,143 +42,145 @@ fn target(timestamp: i64, version: i16) -> Result<Option<Target>, ResponseError>
     })
 }
 
-impl Call {
-    pub async fn list_offsets(
-        &self,
-        request: ListOffsetsRequest,
-    ) -> Result<ListOffsetsResponse, Fault> {
-        let named: Vec<_> = request
-            .topics
-            .iter()
-            .map(|it| Named::name(&it.name))
-            .collect();
-        let (topics, mut response) = (self.topics(&named).await?, ListOffsetsResponse::default());
-        let mut mentions = HashMap::<_, usize>::new();
-        for topic in &request.topics {
-            for asked in &topic.partitions {
-                let key = (topic.name.clone(), asked.partition_index);
-                *mentions.entry(key).or_default() += 1;
-            }
+pub async fn list_offsets(
+    call: &Call,
+    request: ListOffsetsRequest,
+) -> Result<ListOffsetsResponse, Fault> {
+    let named: Vec<_> = request
+        .topics
+        .iter()
+        .map(|it| Named::name(&it.name))
+        .collect();
+    let (topics, mut response) = (call.topics(&named).await?, ListOffsetsResponse::default());
+    let mut mentions = HashMap::<_, usize>::new();
+    for topic in &request.topics {
+        for asked in &topic.partitions {
+            let key = (topic.name.clone(), asked.partition_index);
+            *mentions.entry(key).or_default() += 1;
         }
-        for (mut asked, topic) in request.topics.into_iter().zip(topics) {
-            // A partition that is named twice is answered once.
-            let partitions = std::mem::take(&mut asked.partitions).into_iter();
-            let partitions = Vec::from_iter(partitions.filter_map(|partition| {
-                let count = mentions.remove(&(asked.name.clone(), partition.partition_index))?;
-                let isolation = match (count, request.isolation_level) {
-                    (2.., _) => Err(ResponseError::InvalidRequest),
-                    (_, level @ 0..=1) => Ok(isolation(level)),
-                    _ => Err(ResponseError::UnknownServerError),
-                };
-                Some((partition, isolation))
-            }));
-            if partitions.is_empty() {
-                continue;
-            }
-            let each = stream::iter(partitions)
-                .map(|(asked, isolation)| self.list_offset(&topic, asked, isolation));
-            let partitions = each.buffered(CONCURRENT_PARTITIONS).collect().await;
-            let topic = ListOffsetsTopicResponse::default().with_name(asked.name);
-            response.topics.push(topic.with_partitions(partitions));
-        }
-        Ok(response)
     }
-
-    pub async fn offset_for_leader_epoch(
-        &self,
-        request: OffsetForLeaderEpochRequest,
-    ) -> Result<OffsetForLeaderEpochResponse, Fault> {
-        let named: Vec<_> = request
-            .topics
-            .iter()
-            .map(|it| Named::name(&it.topic))
-            .collect();
-        let (topics, mut response) = (
-            self.topics(&named).await?,
-            OffsetForLeaderEpochResponse::default(),
-        );
-        for (asked, topic) in request.topics.into_iter().zip(topics) {
-            let each = stream::iter(asked.partitions).map(|asked| self.epoch_end(&topic, asked));
-            let partitions = each.buffered(CONCURRENT_PARTITIONS).collect().await;
-            let topic = OffsetForLeaderTopicResult::default().with_topic(asked.topic);
-            response.topics.push(topic.with_partitions(partitions));
-        }
-        Ok(response)
-    }
-
-    async fn list_offset(
-        &self,
-        topic: &Lookup,
-        asked: ListOffsetsPartition,
-        isolation: Result<Isolation, ResponseError>,
-    ) -> ListOffsetsPartitionResponse {
-        let found = async {
-            let (isolation, target) = (isolation?, target(asked.timestamp, self.version())?);
-            let led = self.led(topic, asked.partition_index, asked.current_leader_epoch)?;
-            let Some(target) = target else {
-                return Ok(None);
+    for (mut asked, topic) in request.topics.into_iter().zip(topics) {
+        // A partition that is named twice is answered once.
+        let partitions = std::mem::take(&mut asked.partitions).into_iter();
+        let partitions = Vec::from_iter(partitions.filter_map(|partition| {
+            let count = mentions.remove(&(asked.name.clone(), partition.partition_index))?;
+            let isolation = match (count, request.isolation_level) {
+                (2.., _) => Err(ResponseError::InvalidRequest),
+                (_, level @ 0..=1) => Ok(isolation(level)),
+                _ => Err(ResponseError::UnknownServerError),
             };
-            let topic = exactly(&led.topic);
-            let found = self
-                .access
-                .find_offsets(&topic, vec![led.partition], target, isolation)
-                .await;
-            let found: Found = found
-                .and_then(|mut it| it.remove(0).1)
-                .map_err(|it| of_partition(&it))?;
-            let is_answer =
-                found.timestamp.is_some() || matches!(target, Target::Start | Target::End);
-            // A client commits this epoch with the offset, and librdkafka then commits no record of a lower epoch.
-            let term = match target {
-                Target::End => None,
-                _ => self.access.term_at(&led.topic, led.partition, found.offset),
-            };
-            Ok(is_answer.then_some((found, term.map_or(led.epoch, |term| term as i32))))
-        };
-        let found = found.await;
-        let response =
-            ListOffsetsPartitionResponse::default().with_partition_index(asked.partition_index);
-        let Ok(Some((found, epoch))) = found else {
-            return response.with_error_code(code(&found));
-        };
-        response
-            .with_offset(found.offset as i64)
-            .with_timestamp(found.timestamp.unwrap_or(-1))
-            .with_leader_epoch(if self.version() >= 4 { epoch } else { -1 })
+            Some((partition, isolation))
+        }));
+        if partitions.is_empty() {
+            continue;
+        }
+        let each = stream::iter(partitions)
+            .map(|(asked, isolation)| list_offset(call, &topic, asked, isolation));
+        let partitions = each.buffered(CONCURRENT_PARTITIONS).collect().await;
+        let topic = ListOffsetsTopicResponse::default().with_name(asked.name);
+        response.topics.push(topic.with_partitions(partitions));
     }
+    Ok(response)
+}
 
-    /// The last epoch up to `epoch` that has records or is the present one, and where it ends, unless `epoch` has not been.
-    pub async fn end_of_epoch(
-        &self,
-        led: &Led,
-        epoch: i32,
-    ) -> Result<Option<(i32, i64)>, ResponseError> {
-        if !(0..=led.epoch).contains(&epoch) {
+pub async fn offset_for_leader_epoch(
+    call: &Call,
+    request: OffsetForLeaderEpochRequest,
+) -> Result<OffsetForLeaderEpochResponse, Fault> {
+    let named: Vec<_> = request
+        .topics
+        .iter()
+        .map(|it| Named::name(&it.topic))
+        .collect();
+    let (topics, mut response) = (
+        call.topics(&named).await?,
+        OffsetForLeaderEpochResponse::default(),
+    );
+    for (asked, topic) in request.topics.into_iter().zip(topics) {
+        let each = stream::iter(asked.partitions).map(|asked| epoch_end(call, &topic, asked));
+        let partitions = each.buffered(CONCURRENT_PARTITIONS).collect().await;
+        let topic = OffsetForLeaderTopicResult::default().with_topic(asked.topic);
+        response.topics.push(topic.with_partitions(partitions));
+    }
+    Ok(response)
+}
+
+async fn list_offset(
+    call: &Call,
+    topic: &Lookup,
+    asked: ListOffsetsPartition,
+    isolation: Result<Isolation, ResponseError>,
+) -> ListOffsetsPartitionResponse {
+    let found = async {
+        let (isolation, target) = (isolation?, target(asked.timestamp, call.version())?);
+        let led = call.led(topic, asked.partition_index, asked.current_leader_epoch)?;
+        let Some(target) = target else {
             return Ok(None);
-        }
-        let found = self
+        };
+        let topic = exactly(&led.topic);
+        let found = call
             .access
-            .term_end(&led.topic, led.partition, epoch as u64);
-        let (term, end) = found.await.map_err(|error| of_partition(&error))?;
-        let last = if epoch == led.epoch {
-            epoch
-        } else {
-            term as i32
+            .records()
+            .find_offsets(&topic, vec![led.partition], target, isolation)
+            .await;
+        let found: Found = found
+            .and_then(|mut it| it.remove(0).1)
+            .map_err(|it| of_partition(&it))?;
+        let is_answer = found.timestamp.is_some() || matches!(target, Target::Start | Target::End);
+        // A client commits this epoch with the offset, and librdkafka then commits no record of a lower epoch.
+        let term = match target {
+            Target::End => None,
+            _ => call
+                .access
+                .records()
+                .term_at(&led.topic, led.partition, found.offset),
         };
-        Ok(Some((last, end as i64)))
-    }
+        Ok(is_answer.then_some((found, term.map_or(led.epoch, |term| term as i32))))
+    };
+    let found = found.await;
+    let response =
+        ListOffsetsPartitionResponse::default().with_partition_index(asked.partition_index);
+    let Ok(Some((found, epoch))) = found else {
+        return response.with_error_code(code(&found));
+    };
+    response
+        .with_offset(found.offset as i64)
+        .with_timestamp(found.timestamp.unwrap_or(-1))
+        .with_leader_epoch(if call.version() >= 4 { epoch } else { -1 })
+}
 
-    async fn epoch_end(&self, topic: &Lookup, asked: OffsetForLeaderPartition) -> EpochEndOffset {
-        let found = async {
-            let led = self.led(topic, asked.partition, asked.current_leader_epoch)?;
-            self.end_of_epoch(&led, asked.leader_epoch).await
-        };
-        let found = found.await;
-        let (epoch, end) = found.ok().flatten().unwrap_or((-1, -1));
-        EpochEndOffset::default()
-            .with_partition(asked.partition)
-            .with_error_code(code(&found))
-            .with_leader_epoch(epoch)
-            .with_end_offset(end)
+/// The last epoch up to `epoch` that has records or is the present one, and where it ends, unless `epoch` has not been.
+pub async fn end_of_epoch(
+    call: &Call,
+    led: &Led,
+    epoch: i32,
+) -> Result<Option<(i32, i64)>, ResponseError> {
+    if !(0..=led.epoch).contains(&epoch) {
+        return Ok(None);
     }
+    let found = call
+        .access
+        .records()
+        .term_end(&led.topic, led.partition, epoch as u64);
+    let (term, end) = found.await.map_err(|error| of_partition(&error))?;
+    let last = if epoch == led.epoch {
+        epoch
+    } else {
+        term as i32
+    };
+    Ok(Some((last, end as i64)))
+}
+
+async fn epoch_end(call: &Call, topic: &Lookup, asked: OffsetForLeaderPartition) -> EpochEndOffset {
+    let found = async {
+        let led = call.led(topic, asked.partition, asked.current_leader_epoch)?;
+        end_of_epoch(call, &led, asked.leader_epoch).await
+    };
+    let found = found.await;
+    let (epoch, end) = found.ok().flatten().unwrap_or((-1, -1));
+    EpochEndOffset::default()
+        .with_partition(asked.partition)
+        .with_error_code(code(&found))
+        .with_leader_epoch(epoch)
+        .with_end_offset(end)
 }

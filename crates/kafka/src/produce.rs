@@ -1,8 +1,7 @@
 //! Writes, and the ids that make them safe to repeat. `answer` tells the client what became of each batch.
 
-mod answer;
+pub mod answer;
 
-use std::collections::HashSet;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -12,30 +11,23 @@ use kafka_protocol::messages::produce_response::TopicProduceResponse;
 use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse, ProduceRequest};
 use millrace_broker::{Error, ErrorKind, KafkaWrite, Payload, Pipelining, Write, Written};
 use millrace_metrics::METRICS;
-use millrace_record::{Batch, Compression, TopicId};
+use millrace_record::{Batch, Compression};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
 use self::answer::Share;
-use crate::apis::Pending;
-use crate::call::{Call, Named, exactly, partition_of, text};
-use crate::codes::{Refused, code, of_partition};
-use crate::frame::Fault;
+use crate::call::{Call, Named, exactly, partition_of};
+use crate::codes::{Refused, code, of_partition, text};
+use crate::fault::Fault;
+use crate::frame::Pending;
+use crate::produce::answer::answer_writes;
+use crate::transactions::{init_transactional, protocol};
 
 /// The bounds on a request's timeout. A shorter one would leave the outcome of healthy writes unknown.
 const MIN_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_TIMEOUT: Duration = Duration::from_secs(300);
 /// The least that a request gets whose timeout Kafka would not look at.
 const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// What a connection remembers of its writes.
-#[derive(Default)]
-pub struct Writes {
-    /// The partitions whose last batch failed.
-    failing: HashSet<(TopicId, u32)>,
-    /// Why the node has turned one away for lack of room.
-    pub overload: Option<Error>,
-}
 
 fn asked_of(request: &ProduceRequest) -> KafkaWrite {
     let acks_all = request.acks == -1;
@@ -79,104 +71,100 @@ fn screen(records: &Bytes, version: i16, has_transactional_id: bool) -> Result<b
     }
 }
 
-impl Call {
-    /// Whatever `acks` is, a batch is answered for only once a majority has synced it.
-    pub async fn produce(self, request: ProduceRequest) -> Result<Pending, Fault> {
-        let named = request.topic_data.iter();
-        let named = Vec::from_iter(named.map(|it| Named(&it.name, it.topic_id)));
-        let topics = self.topics(&named).await?;
-        let (asked, id) = (asked_of(&request), request.transactional_id);
-        let deadline = Instant::now() + asked.timeout;
-        let mut shares = Vec::new();
-        for (data, topic) in request.topic_data.into_iter().zip(topics) {
-            let (mut partitions, mut batches) = (Vec::new(), Vec::new());
-            let mut is_transactional = false;
-            for data in data.partition_data {
-                let records = data.records.unwrap_or_default();
-                let hand_over = || -> Result<(), Refused> {
-                    partition_of(topic.as_ref().map_err(|&code| code)?, data.index)?;
-                    let is_part = screen(&records, self.version(), id.is_some())?;
-                    if !(-1..=1).contains(&request.acks) {
-                        return Err(ResponseError::InvalidRequiredAcks.into());
-                    }
-                    batches.push((self.led(&topic, data.index, -1)?.partition, records));
-                    is_transactional |= is_part;
-                    Ok(())
-                };
-                partitions.push((data.index, hand_over()));
-            }
-            let mut written = None;
-            if let Some(topic) = topic.as_ref().ok().filter(|_| !batches.is_empty()) {
-                let transaction = id.as_ref().filter(|_| is_transactional);
-                let write = Write {
-                    topic: exactly(topic),
-                    layout_epoch: None,
-                    kafka: Some(asked),
-                    lineup: None,
-                    transaction: transaction.map(|id| (id.to_string(), self.protocol(12))),
-                    payload: Payload::Batches(batches),
-                };
-                written = Some(self.place(write, deadline).await);
-            }
-            // A copy, so that the answer does not keep the request's frame.
-            let response = TopicProduceResponse::default().with_name(text(data.name.as_str()));
-            shares.push(Share {
-                response: response.with_topic_id(data.topic_id),
-                topic: topic.ok(),
-                partitions,
-                written,
-            });
+/// Whatever `acks` is, a batch is answered for only once a majority has synced it.
+pub async fn produce(call: Call, request: ProduceRequest) -> Result<Pending, Fault> {
+    let named = request.topic_data.iter();
+    let named = Vec::from_iter(named.map(|it| Named(&it.name, it.topic_id)));
+    let topics = call.topics(&named).await?;
+    let (asked, id) = (asked_of(&request), request.transactional_id);
+    let deadline = Instant::now() + asked.timeout;
+    let mut shares = Vec::new();
+    for (data, topic) in request.topic_data.into_iter().zip(topics) {
+        let (mut partitions, mut batches) = (Vec::new(), Vec::new());
+        let mut is_transactional = false;
+        for data in data.partition_data {
+            let records = data.records.unwrap_or_default();
+            let hand_over = || -> Result<(), Refused> {
+                partition_of(topic.as_ref().map_err(|&code| code)?, data.index)?;
+                let is_part = screen(&records, call.version(), id.is_some())?;
+                if !(-1..=1).contains(&request.acks) {
+                    return Err(ResponseError::InvalidRequiredAcks.into());
+                }
+                batches.push((call.led(&topic, data.index, -1)?.partition, records));
+                is_transactional |= is_part;
+                Ok(())
+            };
+            partitions.push((data.index, hand_over()));
         }
-        Ok(self.answer_writes(shares, request.acks != 0).boxed())
-    }
-
-    /// The write goes on in a task of its own, which frees its room even if the client reads no answers.
-    async fn place(
-        &self,
-        write: Write,
-        deadline: Instant,
-    ) -> Result<AbortOnDropHandle<Written>, Error> {
-        let placing = self.access.produce(write, Pipelining::InStream);
-        let placed = timeout_at(deadline, placing).await.unwrap_or_else(|_| {
-            METRICS.refused_writes.inc();
-            let message = "this node had no room for the write within its timeout; send less, or see `millrace cluster status`";
-            Err(Error::new(ErrorKind::Overloaded, message))
+        let mut written = None;
+        if let Some(topic) = topic.as_ref().ok().filter(|_| !batches.is_empty()) {
+            let transaction = id.as_ref().filter(|_| is_transactional);
+            let write = Write {
+                topic: exactly(&topic),
+                layout_epoch: None,
+                kafka: Some(asked),
+                lineup: None,
+                transaction: transaction.map(|id| (id.to_string(), protocol(&call, 12))),
+                payload: Payload::Batches(batches),
+            };
+            written = Some(place(&call, write, deadline).await);
+        }
+        // A copy, so that the answer does not keep the request's frame.
+        let response = TopicProduceResponse::default().with_name(text(data.name.as_str()));
+        shares.push(Share {
+            response: response.with_topic_id(data.topic_id),
+            topic: topic.ok(),
+            partitions,
+            written,
         });
-        match placed {
-            Ok(outcome) => Ok(AbortOnDropHandle::new(tokio::spawn(outcome))),
-            Err(error) => {
-                if error.kind == ErrorKind::Overloaded {
-                    self.client.writes.lock().overload = Some(error.clone());
-                }
-                Err(error)
+    }
+    Ok(answer_writes(call, shares, request.acks != 0).boxed())
+}
+
+/// The write goes on in a task of its own, which frees its room even if the client reads no answers.
+async fn place(
+    call: &Call,
+    write: Write,
+    deadline: Instant,
+) -> Result<AbortOnDropHandle<Written>, Error> {
+    let placing = call.access.records().produce(write, Pipelining::InStream);
+    let placed = timeout_at(deadline, placing).await.unwrap_or_else(|_| {
+        METRICS.refused_writes.inc();
+        let message = "this node had no room for the write within its timeout; send less, or see `millrace cluster status`";
+        Err(Error::new(ErrorKind::Overloaded, message))
+    });
+    match placed {
+        Ok(outcome) => Ok(AbortOnDropHandle::new(tokio::spawn(outcome))),
+        Err(error) => {
+            if error.kind == ErrorKind::Overloaded {
+                call.client.writes.lock().overload = Some(error.clone());
             }
+            Err(error)
         }
     }
+}
 
-    pub async fn init_producer_id(
-        &self,
-        request: InitProducerIdRequest,
-    ) -> Result<InitProducerIdResponse, Fault> {
-        let given = match &request.transactional_id {
-            _ if (request.producer_id.0 == -1) != (request.producer_epoch == -1) => {
-                Err(ResponseError::InvalidRequest)
-            }
-            Some(id) => {
-                let holder = self.init_transactional(id, &request).await;
-                holder.map(|holder| (holder.producer_id, holder.epoch))
-            }
-            None => match self.access.new_producer_id().await {
-                Ok(id) => Ok((id, 0)),
-                Err(error) if matches!(error.kind, ErrorKind::Denied(_)) => {
-                    Err(of_partition(&error))
-                }
-                Err(_) => Err(ResponseError::CoordinatorLoadInProgress),
-            },
-        };
-        let (id, epoch) = given.unwrap_or((-1, -1));
-        Ok(InitProducerIdResponse::default()
-            .with_error_code(code(&given))
-            .with_producer_id(id.into())
-            .with_producer_epoch(epoch))
-    }
+pub async fn init_producer_id(
+    call: &Call,
+    request: InitProducerIdRequest,
+) -> Result<InitProducerIdResponse, Fault> {
+    let given = match &request.transactional_id {
+        _ if (request.producer_id.0 == -1) != (request.producer_epoch == -1) => {
+            Err(ResponseError::InvalidRequest)
+        }
+        Some(id) => {
+            let holder = init_transactional(call, id, &request).await;
+            holder.map(|holder| (holder.producer_id, holder.epoch))
+        }
+        None => match call.access.records().new_producer_id().await {
+            Ok(id) => Ok((id, 0)),
+            Err(error) if error.is_denial() => Err(of_partition(&error)),
+            Err(_) => Err(ResponseError::CoordinatorLoadInProgress),
+        },
+    };
+    let (id, epoch) = given.unwrap_or((-1, -1));
+    Ok(InitProducerIdResponse::default()
+        .with_error_code(code(&given))
+        .with_producer_id(id.into())
+        .with_producer_epoch(epoch))
 }

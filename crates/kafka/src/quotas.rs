@@ -9,7 +9,7 @@ use millrace_broker::Resource;
 
 use crate::call::Call;
 use crate::codes::{Refused, fields};
-use crate::frame::Fault;
+use crate::fault::Fault;
 
 const IP: &str = "ip";
 const ENTITY_TYPES: [&str; 3] = ["user", "client-id", IP];
@@ -43,19 +43,17 @@ fn check_filter(components: &[ComponentData]) -> Result<(), Refused> {
     }
 }
 
-impl Call {
-    pub async fn describe_client_quotas(
-        &self,
-        request: DescribeClientQuotasRequest,
-    ) -> Result<DescribeClientQuotasResponse, Fault> {
-        let allowed = self.access.require_settings(Resource::Cluster, "");
-        let checked = allowed
-            .map_err(|denial| Refused::of_admin(denial, InvalidRequest))
-            .and_then(|()| check_filter(&request.components));
-        let (code, message) = fields(&checked);
-        Ok(DescribeClientQuotasResponse::default()
-            .with_error_code(code)
-            .with_error_message(message)
-            .with_entries(checked.ok().map(|()| Vec::new())))
-    }
+pub async fn describe_client_quotas(
+    call: &Call,
+    request: DescribeClientQuotasRequest,
+) -> Result<DescribeClientQuotasResponse, Fault> {
+    let allowed = call.access.require_settings(Resource::Cluster, "");
+    let checked = allowed
+        .map_err(|denial| Refused::of_admin(denial, InvalidRequest))
+        .and_then(|()| check_filter(&request.components));
+    let (code, message) = fields(&checked);
+    Ok(DescribeClientQuotasResponse::default()
+        .with_error_code(code)
+        .with_error_message(message)
+        .with_entries(checked.ok().map(|()| Vec::new())))
 }

@@ -17,166 +17,169 @@ use kafka_protocol::messages::{
     DeleteRecordsRequest, DeleteRecordsResponse, DescribeLogDirsRequest, DescribeLogDirsResponse,
     ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse,
 };
-
 use millrace_broker::{Isolation, Resource, Right, Target, Topic};
 
-use crate::call::{Call, Led, Named, broker_id, exactly, text};
-use crate::codes::{Refused, code, fields, of_partition};
-use crate::frame::Fault;
+use crate::call::{Call, Led, Named, broker_id, exactly};
+use crate::codes::{Refused, code, fields, of_partition, text};
+use crate::fault::Fault;
+use crate::metadata::all_topics;
 
-impl Call {
-    pub async fn describe_log_dirs(
-        &self,
-        request: DescribeLogDirsRequest,
-    ) -> Result<DescribeLogDirsResponse, Fault> {
-        if let Err(Refused(code, _)) = self.require(Right::Describe, Resource::Cluster, "") {
-            // Earlier versions have no room for the code, and say it by having no folder.
-            return Ok(DescribeLogDirsResponse::default()
-                .with_error_code(if self.version() >= 3 { code.code() } else { 0 }));
-        }
-        let asked = request.topics.iter().flatten();
-        let asked = asked.flat_map(|it| {
-            it.partitions
-                .iter()
-                .map(|&index| (it.topic.as_str(), index))
-        });
-        let asked: HashSet<_> = asked.collect();
-        let topics = self.all_topics().await?.into_iter().filter_map(|topic| {
-            let is_wanted =
-                |&index: &i32| request.topics.is_none() || asked.contains(&(&topic.name, index));
-            let partitions = (0..topic.partitions.len() as i32)
-                .filter(is_wanted)
-                .filter_map(|index| {
-                    let bytes = self.access.replica_bytes(&topic, index as u32)?;
-                    Some(
-                        DescribeLogDirsPartition::default()
-                            .with_partition_index(index)
-                            .with_partition_size(bytes as i64),
-                    )
-                });
-            let held = DescribeLogDirsTopic::default().with_name(text(&topic.name));
-            Some(held.with_partitions(partitions.collect())).filter(|it| !it.partitions.is_empty())
-        });
-        let (total_bytes, free_bytes) = self.access.disk_bytes()?;
-        let folder = DescribeLogDirsResult::default()
-            .with_log_dir(text(&self.settings().data_dir))
-            .with_total_bytes(total_bytes)
-            .with_usable_bytes(free_bytes);
-        Ok(DescribeLogDirsResponse::default()
-            .with_results(vec![folder.with_topics(topics.collect())]))
+pub async fn describe_log_dirs(
+    call: &Call,
+    request: DescribeLogDirsRequest,
+) -> Result<DescribeLogDirsResponse, Fault> {
+    if let Err(Refused(code, _)) = call.require(Right::Describe, Resource::Cluster, "") {
+        // Earlier versions have no room for the code, and say it by having no folder.
+        return Ok(
+            DescribeLogDirsResponse::default().with_error_code(if call.version() >= 3 {
+                code.code()
+            } else {
+                0
+            }),
+        );
     }
-
-    pub async fn delete_records(
-        &self,
-        request: DeleteRecordsRequest,
-    ) -> Result<DeleteRecordsResponse, Fault> {
-        // Of a partition that is named twice, Kafka takes the last offset.
-        let mut asked = BTreeMap::<&str, BTreeMap<i32, i64>>::new();
-        for topic in &request.topics {
-            for partition in &topic.partitions {
-                let offsets = asked.entry(topic.name.as_str()).or_default();
-                offsets.insert(partition.partition_index, partition.offset);
-            }
-        }
-        let named = Vec::from_iter(asked.keys().copied().map(Named::name));
-        let (topics, mut response) = (self.topics(&named).await?, DeleteRecordsResponse::default());
-        for ((name, offsets), topic) in asked.into_iter().zip(topics) {
-            let allowed = self.require(Right::Delete, Resource::Topic, name);
-            let topic: Result<Arc<Topic>, _> = allowed.map_err(|denial| denial.0).and(topic);
-            let mut result = DeleteRecordsTopicResult::default().with_name(text(name));
-            for (index, before) in offsets {
-                let start = self.trim(self.led(&topic, index, -1), before).await;
-                result.partitions.push(
-                    DeleteRecordsPartitionResult::default()
+    let asked = request.topics.iter().flatten();
+    let asked = asked.flat_map(|it| {
+        it.partitions
+            .iter()
+            .map(|&index| (it.topic.as_str(), index))
+    });
+    let asked: HashSet<_> = asked.collect();
+    let topics = all_topics(call).await?.into_iter().filter_map(|topic| {
+        let is_wanted =
+            |&index: &i32| request.topics.is_none() || asked.contains(&(&topic.name, index));
+        let partitions = (0..topic.partitions.len() as i32)
+            .filter(is_wanted)
+            .filter_map(|index| {
+                let bytes = call.access.topics().replica_bytes(&topic, index as u32)?;
+                Some(
+                    DescribeLogDirsPartition::default()
                         .with_partition_index(index)
-                        .with_error_code(code(&start))
-                        .with_low_watermark(start.unwrap_or(-1)),
-                );
-            }
-            response.topics.push(result);
-        }
-        Ok(response)
-    }
+                        .with_partition_size(bytes as i64),
+                )
+            });
+        let held = DescribeLogDirsTopic::default().with_name(text(&topic.name));
+        Some(held.with_partitions(partitions.collect())).filter(|it| !it.partitions.is_empty())
+    });
+    let (total_bytes, free_bytes) = call.access.cluster().disk_bytes()?;
+    let folder = DescribeLogDirsResult::default()
+        .with_log_dir(text(&call.settings().data_dir))
+        .with_total_bytes(total_bytes)
+        .with_usable_bytes(free_bytes);
+    Ok(DescribeLogDirsResponse::default().with_results(vec![folder.with_topics(topics.collect())]))
+}
 
-    async fn trim(
-        &self,
-        led: Result<Led, ResponseError>,
-        before: i64,
-    ) -> Result<i64, ResponseError> {
-        let Led {
-            topic, partition, ..
-        } = led?;
-        // Such a topic promises to keep each key's latest value.
-        if topic.is_compacted() && !topic.deletes_old_records() {
-            return Err(ResponseError::PolicyViolation);
+pub async fn delete_records(
+    call: &Call,
+    request: DeleteRecordsRequest,
+) -> Result<DeleteRecordsResponse, Fault> {
+    // Of a partition that is named twice, Kafka takes the last offset.
+    let mut asked = BTreeMap::<&str, BTreeMap<i32, i64>>::new();
+    for topic in &request.topics {
+        for partition in &topic.partitions {
+            let offsets = asked.entry(topic.name.as_str()).or_default();
+            offsets.insert(partition.partition_index, partition.offset);
         }
-        let (topic, access) = (exactly(&topic), &self.access);
-        let before = match before {
-            -1 => {
-                let end = access
-                    .find_offsets(&topic, vec![partition], Target::End, Isolation::Uncommitted)
-                    .await;
-                end.and_then(|mut it| it.remove(0).1)
-                    .map_err(|it| of_partition(&it))?
-                    .offset
-            }
-            offset => offset
-                .try_into()
-                .map_err(|_| ResponseError::OffsetOutOfRange)?,
-        };
-        let start = access.trim(&topic, partition, before).await;
-        start
-            .map(|start| start as i64)
-            .map_err(|error| of_partition(&error))
     }
+    let named = Vec::from_iter(asked.keys().copied().map(Named::name));
+    let (topics, mut response) = (call.topics(&named).await?, DeleteRecordsResponse::default());
+    for ((name, offsets), topic) in asked.into_iter().zip(topics) {
+        let allowed = call.require(Right::Delete, Resource::Topic, name);
+        let topic: Result<Arc<Topic>, _> = allowed.map_err(|denial| denial.0).and(topic);
+        let mut result = DeleteRecordsTopicResult::default().with_name(text(name));
+        for (index, before) in offsets {
+            let start = trim(call, call.led(&topic, index, -1), before).await;
+            result.partitions.push(
+                DeleteRecordsPartitionResult::default()
+                    .with_partition_index(index)
+                    .with_error_code(code(&start))
+                    .with_low_watermark(start.unwrap_or(-1)),
+            );
+        }
+        response.topics.push(result);
+    }
+    Ok(response)
+}
 
-    pub async fn list_partition_reassignments(
-        &self,
-        request: ListPartitionReassignmentsRequest,
-    ) -> Result<ListPartitionReassignmentsResponse, Fault> {
-        let allowed = self.require(Right::Describe, Resource::Cluster, "");
-        let (code, message) = fields(&allowed);
-        let mut response = ListPartitionReassignmentsResponse::default()
-            .with_error_code(code)
-            .with_error_message(message);
-        if allowed.is_err() {
-            return Ok(response);
-        }
-        let asked = request.topics.iter().flatten().flat_map(|topic| {
-            let indexes = topic.partition_indexes.iter();
-            indexes.map(|&index| (topic.name.as_str(), index))
-        });
-        let asked: HashSet<_> = asked.collect();
-        for topic in self.all_topics().await? {
-            let is_wanted =
-                |&index: &i32| request.topics.is_none() || asked.contains(&(&topic.name, index));
-            let wanted = (0..topic.partitions.len() as i32).filter(is_wanted);
-            let moves = Vec::from_iter(wanted.filter_map(|index| self.reassignment(&topic, index)));
-            if !moves.is_empty() {
-                let moving = OngoingTopicReassignment::default().with_name(text(&topic.name));
-                response.topics.push(moving.with_partitions(moves));
-            }
-        }
-        Ok(response)
+async fn trim(
+    call: &Call,
+    led: Result<Led, ResponseError>,
+    before: i64,
+) -> Result<i64, ResponseError> {
+    let Led {
+        topic, partition, ..
+    } = led?;
+    // Such a topic promises to keep each key's latest value.
+    if topic.config.is_compacted() && !topic.config.deletes_old_records() {
+        return Err(ResponseError::PolicyViolation);
     }
+    let (topic, access) = (exactly(&topic), &call.access);
+    let before = match before {
+        -1 => {
+            let end = access
+                .records()
+                .find_offsets(&topic, vec![partition], Target::End, Isolation::Uncommitted)
+                .await;
+            end.and_then(|mut it| it.remove(0).1)
+                .map_err(|it| of_partition(&it))?
+                .offset
+        }
+        offset => offset
+            .try_into()
+            .map_err(|_| ResponseError::OffsetOutOfRange)?,
+    };
+    let start = access.topics().trim(&topic, partition, before).await;
+    start
+        .map(|start| start as i64)
+        .map_err(|error| of_partition(&error))
+}
 
-    /// A partition's move, if it is in one.
-    fn reassignment(&self, topic: &Topic, index: i32) -> Option<OngoingPartitionReassignment> {
-        let plan = &topic.partitions[index as usize];
-        let moving = plan.moving.as_ref()?;
-        let leader = self.access.leader(topic, index as u32);
-        // Only a partition's first move records where it began. In a later one, newcomers show by being behind.
-        let adding = plan.members.iter().filter(|member| match &leader {
-            _ if !moving.founders.is_empty() => !moving.founders.contains(member),
-            Some(leader) => !leader.in_sync.contains(&member.node),
-            None => false,
-        });
-        let leaving = moving.leaving.iter();
-        let reassignment = OngoingPartitionReassignment::default()
-            .with_partition_index(index)
-            .with_replicas(plan.holders().map(|it| broker_id(it.node)).collect())
-            .with_adding_replicas(adding.map(|it| broker_id(it.node)).collect())
-            .with_removing_replicas(leaving.map(|it| broker_id(it.node)).collect());
-        Some(reassignment)
+pub async fn list_partition_reassignments(
+    call: &Call,
+    request: ListPartitionReassignmentsRequest,
+) -> Result<ListPartitionReassignmentsResponse, Fault> {
+    let allowed = call.require(Right::Describe, Resource::Cluster, "");
+    let (code, message) = fields(&allowed);
+    let mut response = ListPartitionReassignmentsResponse::default()
+        .with_error_code(code)
+        .with_error_message(message);
+    if allowed.is_err() {
+        return Ok(response);
     }
+    let asked = request.topics.iter().flatten().flat_map(|topic| {
+        let indexes = topic.partition_indexes.iter();
+        indexes.map(|&index| (topic.name.as_str(), index))
+    });
+    let asked: HashSet<_> = asked.collect();
+    for topic in all_topics(call).await? {
+        let is_wanted =
+            |&index: &i32| request.topics.is_none() || asked.contains(&(&topic.name, index));
+        let wanted = (0..topic.partitions.len() as i32).filter(is_wanted);
+        let moves = Vec::from_iter(wanted.filter_map(|index| reassignment(call, &topic, index)));
+        if !moves.is_empty() {
+            let moving = OngoingTopicReassignment::default().with_name(text(&topic.name));
+            response.topics.push(moving.with_partitions(moves));
+        }
+    }
+    Ok(response)
+}
+
+/// A partition's move, if it is in one.
+fn reassignment(call: &Call, topic: &Topic, index: i32) -> Option<OngoingPartitionReassignment> {
+    let plan = &topic.partitions[index as usize];
+    let moving = plan.moving.as_ref()?;
+    let leader = call.access.topics().leader(topic, index as u32);
+    // Only a partition's first move records where it began. In a later one, newcomers show by being behind.
+    let adding = plan.members.iter().filter(|member| match &leader {
+        _ if !moving.founders.is_empty() => !moving.founders.contains(member),
+        Some(leader) => !leader.in_sync.contains(&member.node),
+        None => false,
+    });
+    let leaving = moving.leaving.iter();
+    let reassignment = OngoingPartitionReassignment::default()
+        .with_partition_index(index)
+        .with_replicas(plan.holders().map(|it| broker_id(it.node)).collect())
+        .with_adding_replicas(adding.map(|it| broker_id(it.node)).collect())
+        .with_removing_replicas(leaving.map(|it| broker_id(it.node)).collect());
+    Some(reassignment)
 }

@@ -26,25 +26,15 @@ use millrace_broker::{
 };
 use uuid::Uuid;
 
-use crate::call::{Call, Named, exactly, text};
-use crate::codes::{Refused, fields};
+use crate::call::{Call, Named, exactly};
+use crate::codes::{Refused, fields, text};
 use crate::configs::{TopicSettings, checked};
-use crate::frame::Fault;
+use crate::fault::Fault;
 use crate::metadata::is_reserved;
+use crate::repeats::{named_twice, repeated};
 
 /// A count that the client leaves to the cluster.
 const DEFAULT: i32 = -1;
-
-pub fn named_twice() -> Refused {
-    Refused::new(InvalidRequest, "the request names this twice; name it once")
-}
-
-/// The keys that occur more than once.
-pub fn repeated<K: Hash + Eq>(keys: impl IntoIterator<Item = K>) -> HashSet<K> {
-    let mut seen = HashSet::new();
-    let repeats = keys.into_iter().filter_map(|key| seen.replace(key));
-    repeats.collect()
-}
 
 /// The first entry with each key, and a refusal if there are more. A request that allows no time has every entry refused.
 fn to_be_done<'a, T, K: Hash + Eq>(
@@ -84,221 +74,243 @@ fn created(id: Uuid, partitions: usize, settings: &TopicSettings) -> CreatableTo
         .with_configs(Some(configs.collect()))
 }
 
-impl Call {
-    pub async fn create_topics(
-        &self,
-        request: CreateTopicsRequest,
-    ) -> Result<CreateTopicsResponse, Fault> {
-        let mut response = CreateTopicsResponse::default();
-        for (asked, is_alone) in
-            to_be_done(&request.topics, request.timeout_ms, |it| it.name.as_str())
-        {
-            let created = match is_alone {
-                Ok(()) => self.create(asked, request.validate_only).await,
-                Err(refused) => Err(refused),
-            };
-            let (code, message) = fields(&created);
-            let result = created.unwrap_or_default().with_name(asked.name.clone());
-            response
-                .topics
-                .push(result.with_error_code(code).with_error_message(message));
-        }
-        Ok(response)
+pub async fn create_topics(
+    call: &Call,
+    request: CreateTopicsRequest,
+) -> Result<CreateTopicsResponse, Fault> {
+    let mut response = CreateTopicsResponse::default();
+    for (asked, is_alone) in to_be_done(&request.topics, request.timeout_ms, |it| it.name.as_str())
+    {
+        let created = match is_alone {
+            Ok(()) => create(call, asked, request.validate_only).await,
+            Err(refused) => Err(refused),
+        };
+        let (code, message) = fields(&created);
+        let result = created.unwrap_or_default().with_name(asked.name.clone());
+        response
+            .topics
+            .push(result.with_error_code(code).with_error_message(message));
     }
+    Ok(response)
+}
 
-    pub async fn create_partitions(
-        &self,
-        request: CreatePartitionsRequest,
-    ) -> Result<CreatePartitionsResponse, Fault> {
-        let mut response = CreatePartitionsResponse::default();
-        for (asked, is_alone) in
-            to_be_done(&request.topics, request.timeout_ms, |it| it.name.as_str())
-        {
-            let (code, message) = fields(&match is_alone {
-                Ok(()) => self.grow(asked, request.validate_only).await,
-                refused => refused,
-            });
-            let result = CreatePartitionsTopicResult::default().with_name(asked.name.clone());
-            response
-                .results
-                .push(result.with_error_code(code).with_error_message(message));
-        }
-        Ok(response)
+pub async fn create_partitions(
+    call: &Call,
+    request: CreatePartitionsRequest,
+) -> Result<CreatePartitionsResponse, Fault> {
+    let mut response = CreatePartitionsResponse::default();
+    for (asked, is_alone) in to_be_done(&request.topics, request.timeout_ms, |it| it.name.as_str())
+    {
+        let (code, message) = fields(&match is_alone {
+            Ok(()) => grow(call, asked, request.validate_only).await,
+            refused => refused,
+        });
+        let result = CreatePartitionsTopicResult::default().with_name(asked.name.clone());
+        response
+            .results
+            .push(result.with_error_code(code).with_error_message(message));
     }
+    Ok(response)
+}
 
-    pub async fn delete_topics(
-        &self,
-        request: DeleteTopicsRequest,
-    ) -> Result<DeleteTopicsResponse, Fault> {
-        let by_name = request.topic_names.into_iter();
-        let by_name = by_name.map(|name| (Some(name), Uuid::nil()));
-        let by_either = request.topics.into_iter().map(|it| (it.name, it.topic_id));
-        let named = Vec::from_iter(by_name.chain(by_either));
-        let mut found = Vec::new();
-        for ((name, id), is_alone) in to_be_done(&named, request.timeout_ms, |it| it) {
-            let topic = match (is_alone, name, id.is_nil()) {
-                (Err(refused), ..) => Err(refused),
-                (_, Some(name), true) => self.latest_topic(Named::name(name)).await,
-                (_, None, false) => self.latest_topic(Named("", *id)).await,
-                _ => Err(Refused::new(
-                    InvalidRequest,
-                    "give a topic's name or its id, and not both",
-                )),
-            };
-            found.push((name.clone(), *id, topic));
-        }
-        // One entry may have given a topic's name, and another its id.
-        let topics = found.iter().filter_map(|(.., topic)| topic.as_ref().ok());
-        let (twice, mut seen) = (repeated(topics.map(|topic| topic.id)), HashSet::new());
-        let mut response = DeleteTopicsResponse::default();
-        for (mut name, mut id, topic) in found {
-            let deleted = match topic {
-                Ok(topic) if !seen.insert(topic.id) => continue,
-                Ok(topic) => {
-                    let allowed = self.require(Right::Delete, Resource::Topic, &topic.name);
-                    name = Some(text(&topic.name));
-                    id = if allowed.is_ok() { topic.id.0 } else { id };
-                    match allowed {
-                        Ok(()) if twice.contains(&topic.id) => Err(named_twice()),
-                        Ok(()) => (self.access.delete_topic(&exactly(&topic)).await)
-                            .map_err(|error| Refused::of_admin(error, InvalidRequest)),
-                        denied => denied,
-                    }
+pub async fn delete_topics(
+    call: &Call,
+    request: DeleteTopicsRequest,
+) -> Result<DeleteTopicsResponse, Fault> {
+    let by_name = request.topic_names.into_iter();
+    let by_name = by_name.map(|name| (Some(name), Uuid::nil()));
+    let by_either = request.topics.into_iter().map(|it| (it.name, it.topic_id));
+    let named = Vec::from_iter(by_name.chain(by_either));
+    let mut found = Vec::new();
+    for ((name, id), is_alone) in to_be_done(&named, request.timeout_ms, |it| it) {
+        let topic = match (is_alone, name, id.is_nil()) {
+            (Err(refused), ..) => Err(refused),
+            (_, Some(name), true) => latest_topic(call, Named::name(name)).await,
+            (_, None, false) => latest_topic(call, Named("", *id)).await,
+            _ => Err(Refused::new(
+                InvalidRequest,
+                "give a topic's name or its id, and not both",
+            )),
+        };
+        found.push((name.clone(), *id, topic));
+    }
+    // One entry may have given a topic's name, and another its id.
+    let topics = found.iter().filter_map(|(.., topic)| topic.as_ref().ok());
+    let (twice, mut seen) = (repeated(topics.map(|topic| topic.id)), HashSet::new());
+    let mut response = DeleteTopicsResponse::default();
+    for (mut name, mut id, topic) in found {
+        let deleted = match topic {
+            Ok(topic) if !seen.insert(topic.id) => continue,
+            Ok(topic) => {
+                let allowed = call.require(Right::Delete, Resource::Topic, &topic.name);
+                name = Some(text(&topic.name));
+                id = if allowed.is_ok() { topic.id.0 } else { id };
+                match allowed {
+                    Ok(()) if twice.contains(&topic.id) => Err(named_twice()),
+                    Ok(()) => (call.access.topics().delete_topic(&exactly(&topic)).await)
+                        .map_err(|error| Refused::of_admin(error, InvalidRequest)),
+                    denied => denied,
                 }
-                Err(refused) => Err(refused),
-            };
-            let (code, message) = fields(&deleted);
-            let result = DeletableTopicResult::default()
-                .with_name(name)
-                .with_topic_id(id);
-            response
-                .responses
-                .push(result.with_error_code(code).with_error_message(message));
-        }
-        Ok(response)
-    }
-
-    /// A topic that is about to be shown in detail, or changed.
-    pub async fn latest_topic(&self, named: Named<'_>) -> Result<Arc<Topic>, Refused> {
-        let found = self.access.find_latest_topic(named.for_broker()).await;
-        Ok(found
-            .map_err(|error| Refused::of_admin(error, InvalidRequest))?
-            .ok_or(named.unknown())?)
-    }
-
-    async fn create(
-        &self,
-        asked: &CreatableTopic,
-        checks_only: bool,
-    ) -> Result<CreatableTopicResult, Refused> {
-        let (access, name) = (&self.access, asked.name.to_string());
-        if is_reserved(&name) {
-            let message = "this name is reserved for Kafka's own state; choose another";
-            return Err(Refused::new(InvalidRequest, message));
-        }
-        self.require(Right::Create, Resource::Topic, &name)?;
-        check_name(&name).map_err(|error| Refused::of_admin(error, InvalidTopicException))?;
-        let exists = || {
-            Refused::new(
-                ResponseError::TopicAlreadyExists,
-                format!("Topic '{name}' already exists."),
-            )
+            }
+            Err(refused) => Err(refused),
         };
-        match self.latest_topic(Named::name(&name)).await {
-            Ok(_) => return Err(exists()),
-            // One who may create any topic need not be allowed to see it.
-            Err(Refused(
-                ResponseError::UnknownTopicOrPartition | ResponseError::TopicAuthorizationFailed,
-                _,
-            )) => {}
-            Err(other) => return Err(other),
-        }
-        let similar = access.has_look_alike(&name).await;
-        if similar.map_err(|error| Refused::of_admin(error, InvalidRequest))? {
-            let message = "another topic's name differs from this one only in '.' and '_', which Kafka's tools confuse; choose another";
-            return Err(Refused::new(InvalidTopicException, message));
-        }
-        let config = config_of(asked)?;
-        let assignment = assignments::of_new_topic(asked)?;
-        self.check_assignment(&assignment).await?;
-        let (partitions, replicas) = match assignment.replica_count() {
-            Some(replicas) => (Some(assignment.0.len() as u32), Some(replicas)),
-            None => counts_of(asked)?,
-        };
-        let partitions = partitions.unwrap_or(self.settings().default_partitions);
-        let unplaceable = |error| Refused::of_admin(error, InvalidReplicationFactor);
-        access.replica_count(replicas).await.map_err(unplaceable)?;
-        let replicas = replicas_that_last(replicas);
-        let over_a_limit = |error| Refused::of_admin(error, PolicyViolation);
-        if checks_only {
-            let room = access.check_growth(0, partitions).await;
-            room.map_err(over_a_limit)?;
-            let settings = TopicSettings {
-                replicas: access.replica_count(replicas).await.map_err(unplaceable)?,
-                given: &config,
-                defaults: &new_defaults(),
-            };
-            // Kafka too makes up an id for a topic that it only checks.
-            return Ok(created(Uuid::new_v4(), partitions as usize, &settings));
-        }
-        let new = NewTopic {
-            name: name.clone(),
-            partitions: Some(partitions),
-            replicas,
-            assignment,
-            config,
-            if_not_exists: true,
-        };
-        let (topic, is_new) = access.create_topic(new).await.map_err(over_a_limit)?;
-        let result = created(
-            topic.id.0,
-            topic.partitions.len(),
-            &TopicSettings::of(&topic),
-        );
-        is_new.then_some(result).ok_or_else(exists)
+        let (code, message) = fields(&deleted);
+        let result = DeletableTopicResult::default()
+            .with_name(name)
+            .with_topic_id(id);
+        response
+            .responses
+            .push(result.with_error_code(code).with_error_message(message));
     }
+    Ok(response)
+}
 
-    async fn grow(&self, asked: &CreatePartitionsTopic, checks_only: bool) -> Result<(), Refused> {
-        self.require(Right::Alter, Resource::Topic, &asked.name)?;
-        let (access, topic) = (
-            &self.access,
-            self.latest_topic(Named::name(&asked.name)).await?,
-        );
-        let (present, count) = (topic.partition_count(), asked.count.max(0) as u32);
-        if count <= present {
-            let message = format!(
-                "topic {:?} has {present} partitions already; ask for more",
-                topic.name
-            );
-            return Err(Refused::new(InvalidPartitions, message));
-        }
-        let assignment = assignments::of_growth(asked, &topic)?;
-        self.check_assignment(&assignment).await?;
-        let strands_keys = access.has_compacted_records(&topic).await;
-        if strands_keys.map_err(|error| Refused::of_admin(error, InvalidPartitions))? {
-            let message = format!(
-                "topic {:?} is compacted and has records, which those in their keys' new partitions would neither replace nor delete; copy it to a new topic, or use `millrace topic resize --force`",
-                topic.name
-            );
-            return Err(Refused::new(PolicyViolation, message));
-        }
-        let grown = match checks_only {
-            true => access.check_growth(topic.partitions.len(), count).await,
-            false => access
-                .resize_topic(&topic.name, count, Override::AsInKafka, &assignment)
+/// A topic that is about to be shown in detail, or changed.
+pub async fn latest_topic(call: &Call, named: Named<'_>) -> Result<Arc<Topic>, Refused> {
+    let found = call
+        .access
+        .topics()
+        .find_latest_topic(named.for_broker())
+        .await;
+    Ok(found
+        .map_err(|error| Refused::of_admin(error, InvalidRequest))?
+        .ok_or(named.unknown())?)
+}
+
+async fn create(
+    call: &Call,
+    asked: &CreatableTopic,
+    checks_only: bool,
+) -> Result<CreatableTopicResult, Refused> {
+    let (access, name) = (&call.access, asked.name.to_string());
+    if is_reserved(&name) {
+        let message = "this name is reserved for Kafka's own state; choose another";
+        return Err(Refused::new(InvalidRequest, message));
+    }
+    call.require(Right::Create, Resource::Topic, &name)?;
+    check_name(&name).map_err(|error| Refused::of_admin(error, InvalidTopicException))?;
+    let exists = || {
+        Refused::new(
+            ResponseError::TopicAlreadyExists,
+            format!("Topic '{name}' already exists."),
+        )
+    };
+    match latest_topic(call, Named::name(&name)).await {
+        Ok(_) => return Err(exists()),
+        // One who may create any topic need not be allowed to see it.
+        Err(Refused(
+            ResponseError::UnknownTopicOrPartition | ResponseError::TopicAuthorizationFailed,
+            _,
+        )) => {}
+        Err(other) => return Err(other),
+    }
+    let similar = access.topics().has_look_alike(&name).await;
+    if similar.map_err(|error| Refused::of_admin(error, InvalidRequest))? {
+        let message = "another topic's name differs from this one only in '.' and '_', which Kafka's tools confuse; choose another";
+        return Err(Refused::new(InvalidTopicException, message));
+    }
+    let config = config_of(asked)?;
+    let assignment = assignments::of_new_topic(asked)?;
+    check_assignment(call, &assignment).await?;
+    let (partitions, replicas) = match assignment.replica_count() {
+        Some(replicas) => (Some(assignment.0.len() as u32), Some(replicas)),
+        None => counts_of(asked)?,
+    };
+    let partitions = partitions.unwrap_or(call.settings().default_partitions);
+    let unplaceable = |error| Refused::of_admin(error, InvalidReplicationFactor);
+    access
+        .topics()
+        .replica_count(replicas)
+        .await
+        .map_err(unplaceable)?;
+    let replicas = replicas_that_last(replicas);
+    let over_a_limit = |error| Refused::of_admin(error, PolicyViolation);
+    if checks_only {
+        let room = access.topics().check_growth(0, partitions).await;
+        room.map_err(over_a_limit)?;
+        let settings = TopicSettings {
+            replicas: access
+                .topics()
+                .replica_count(replicas)
                 .await
-                .map(drop),
+                .map_err(unplaceable)?,
+            given: &config,
+            defaults: &new_defaults(),
         };
-        grown.map_err(|error| Refused::of_admin(error, PolicyViolation))
+        // Kafka too makes up an id for a topic that it only checks.
+        return Ok(created(Uuid::new_v4(), partitions as usize, &settings));
     }
+    let new = NewTopic {
+        name: name.clone(),
+        partitions: Some(partitions),
+        replicas,
+        assignment,
+        config,
+        if_not_exists: true,
+    };
+    let (topic, is_new) = access
+        .topics()
+        .create_topic(new)
+        .await
+        .map_err(over_a_limit)?;
+    let result = created(
+        topic.id.0,
+        topic.partitions.len(),
+        &TopicSettings::of(&topic),
+    );
+    is_new.then_some(result).ok_or_else(exists)
+}
 
-    async fn check_assignment(&self, assignment: &Assignment) -> Result<(), Refused> {
-        if !assignment.is_given() {
-            return Ok(());
-        }
-        let checked = self.access.check_assignment(assignment).await;
-        checked.map_err(|error| Refused::of_admin(error, InvalidReplicaAssignment))
+async fn grow(
+    call: &Call,
+    asked: &CreatePartitionsTopic,
+    checks_only: bool,
+) -> Result<(), Refused> {
+    call.require(Right::Alter, Resource::Topic, &asked.name)?;
+    let (access, topic) = (
+        &call.access,
+        latest_topic(call, Named::name(&asked.name)).await?,
+    );
+    let (present, count) = (topic.partition_count(), asked.count.max(0) as u32);
+    if count <= present {
+        let message = format!(
+            "topic {:?} has {present} partitions already; ask for more",
+            topic.name
+        );
+        return Err(Refused::new(InvalidPartitions, message));
     }
+    let assignment = assignments::of_growth(asked, &topic)?;
+    check_assignment(call, &assignment).await?;
+    let strands_keys = access.topics().has_compacted_records(&topic).await;
+    if strands_keys.map_err(|error| Refused::of_admin(error, InvalidPartitions))? {
+        let message = format!(
+            "topic {:?} is compacted and has records, which those in their keys' new partitions would neither replace nor delete; copy it to a new topic, or use `millrace topic resize --force`",
+            topic.name
+        );
+        return Err(Refused::new(PolicyViolation, message));
+    }
+    let grown = match checks_only {
+        true => {
+            access
+                .topics()
+                .check_growth(topic.partitions.len(), count)
+                .await
+        }
+        false => access
+            .topics()
+            .resize_topic(&topic.name, count, Override::AsInKafka, &assignment)
+            .await
+            .map(drop),
+    };
+    grown.map_err(|error| Refused::of_admin(error, PolicyViolation))
+}
+
+async fn check_assignment(call: &Call, assignment: &Assignment) -> Result<(), Refused> {
+    if !assignment.is_given() {
+        return Ok(());
+    }
+    let checked = call.access.topics().check_assignment(assignment).await;
+    checked.map_err(|error| Refused::of_admin(error, InvalidReplicaAssignment))
 }
 
 fn config_of(asked: &CreatableTopic) -> Result<BTreeMap<String, String>, Refused> {

@@ -2,8 +2,8 @@
 //!
 //! A producer that follows KIP-890 shows so by the versions that it uses, and has an epoch for each transaction.
 
-mod admin;
-mod markers;
+pub mod admin;
+pub mod markers;
 
 use std::time::Duration;
 
@@ -26,8 +26,8 @@ use millrace_broker::{ErrorKind, Resource, Right};
 use crate::call::{Call, Named, exactly, partition_of};
 use crate::classic::claim;
 use crate::codes::{code, of_group, of_transaction};
-use crate::commits::offset;
-use crate::frame::Fault;
+use crate::commits::{offset, readable};
+use crate::fault::Fault;
 
 fn holder(id: &str, producer: ProducerId, epoch: i16) -> Holder {
     Holder {
@@ -37,240 +37,241 @@ fn holder(id: &str, producer: ProducerId, epoch: i16) -> Holder {
     }
 }
 
-impl Call {
-    pub async fn init_transactional(
-        &self,
-        id: &str,
-        request: &InitProducerIdRequest,
-    ) -> Result<Holder, ResponseError> {
-        let timeout = Duration::from_millis(request.transaction_timeout_ms.max(0) as u64);
-        if !TIMEOUTS.contains(&timeout) {
-            return Err(ResponseError::InvalidTransactionTimeout);
-        }
-        let opener = match request.producer_id.0 {
-            ..0 => Opener::NewInKafka,
-            id => Opener::Present(id, request.producer_epoch),
-        };
-        self.access
-            .init_producer(id, opener, timeout)
-            .await
-            .map_err(|error| of_transaction(&error, self.version() >= 4))
+pub async fn init_transactional(
+    call: &Call,
+    id: &str,
+    request: &InitProducerIdRequest,
+) -> Result<Holder, ResponseError> {
+    let timeout = Duration::from_millis(request.transaction_timeout_ms.max(0) as u64);
+    if !TIMEOUTS.contains(&timeout) {
+        return Err(ResponseError::InvalidTransactionTimeout);
     }
+    let opener = match request.producer_id.0 {
+        ..0 => Opener::NewInKafka,
+        id => Opener::Present(id, request.producer_epoch),
+    };
+    call.access
+        .transactions()
+        .init_producer(id, opener, timeout)
+        .await
+        .map_err(|error| of_transaction(&error, call.version() >= 4))
+}
 
-    /// All or none.
-    pub async fn add_partitions_to_txn(
-        &self,
-        request: AddPartitionsToTxnRequest,
-    ) -> Result<AddPartitionsToTxnResponse, Fault> {
-        let holder = holder(
-            &request.v3_and_below_transactional_id,
-            request.v3_and_below_producer_id,
-            request.v3_and_below_producer_epoch,
-        );
-        let may_add = self
-            .require(
-                Right::Write,
-                Resource::Transaction,
-                &holder.transactional_id,
-            )
-            .map_err(|it| it.0);
-        let named = Vec::from_iter(
-            request
-                .v3_and_below_topics
-                .iter()
-                .map(|it| Named::name(&it.name)),
-        );
-        let (mut results, mut partitions, mut has_failure) = (Vec::new(), Vec::new(), false);
-        for (asked, topic) in request
-            .v3_and_below_topics
-            .iter()
-            .zip(self.topics(&named).await?)
-        {
-            let topic = may_add
-                .and_then(|()| {
-                    self.require(Right::Write, Resource::Topic, &asked.name)
-                        .map_err(|it| it.0)
-                })
-                .and(topic);
-            let each = asked.partitions.iter().map(|&index| {
-                let found = topic.clone().and_then(|topic| {
-                    Ok(TopicPartition {
-                        partition: partition_of(&topic, index)?,
-                        topic: exactly(&topic),
-                    })
-                });
-                let taken = found.map(|found| partitions.push(found));
-                has_failure |= taken.is_err();
-                AddPartitionsToTxnPartitionResult::default()
-                    .with_partition_index(index)
-                    .with_partition_error_code(code(&taken))
-            });
-            results.push(
-                AddPartitionsToTxnTopicResult::default()
-                    .with_name(asked.name.clone())
-                    .with_results_by_partition(each.collect()),
-            );
-        }
-        let added = match has_failure || partitions.is_empty() {
-            true => Err(ResponseError::OperationNotAttempted),
-            false => self
-                .access
-                .declare(&holder, &self.client.origin, &partitions, None)
-                .await
-                .map_err(|error| of_transaction(&error, self.version() >= 2)),
-        };
-        let each = results
-            .iter_mut()
-            .flat_map(|topic| &mut topic.results_by_partition);
-        each.filter(|it| it.partition_error_code == 0)
-            .for_each(|it| it.partition_error_code = code(&added));
-        Ok(AddPartitionsToTxnResponse::default().with_results_by_topic_v3_and_below(results))
-    }
-
-    pub async fn add_offsets_to_txn(
-        &self,
-        request: AddOffsetsToTxnRequest,
-    ) -> Result<AddOffsetsToTxnResponse, Fault> {
-        let holder = holder(
-            &request.transactional_id,
-            request.producer_id,
-            request.producer_epoch,
-        );
-        let added = self
-            .access
-            .declare(&holder, &self.client.origin, &[], Some(&request.group_id))
-            .await;
-        Ok(AddOffsetsToTxnResponse::default().with_error_code(code(
-            &added.map_err(|error| of_transaction(&error, self.version() >= 2)),
-        )))
-    }
-
-    pub async fn txn_offset_commit(
-        &self,
-        request: TxnOffsetCommitRequest,
-    ) -> Result<TxnOffsetCommitResponse, Fault> {
-        let holder = holder(
-            &request.transactional_id,
-            request.producer_id,
-            request.producer_epoch,
-        );
-        let may_commit = self.require(
+/// All or none.
+pub async fn add_partitions_to_txn(
+    call: &Call,
+    request: AddPartitionsToTxnRequest,
+) -> Result<AddPartitionsToTxnResponse, Fault> {
+    let holder = holder(
+        &request.v3_and_below_transactional_id,
+        request.v3_and_below_producer_id,
+        request.v3_and_below_producer_epoch,
+    );
+    let may_add = call
+        .require(
             Right::Write,
             Resource::Transaction,
             &holder.transactional_id,
-        );
-        let may_commit = may_commit
-            .and_then(|()| self.require(Right::Read, Resource::Group, &request.group_id))
-            .map_err(|it| it.0);
-        let named = Vec::from_iter(request.topics.iter().map(|it| Named(&it.name, it.topic_id)));
-        let (mut response, mut offsets) = (TxnOffsetCommitResponse::default(), Vec::new());
-        for (asked, topic) in request.topics.iter().zip(self.topics(&named).await?) {
-            let topic = may_commit.and_then(|()| self.readable(topic));
-            let each = asked.partitions.iter().map(|it| {
-                let fields = (
-                    it.partition_index,
-                    it.committed_offset,
-                    it.committed_leader_epoch,
-                    &it.committed_metadata,
-                );
-                let taken = topic
-                    .clone()
-                    .and_then(|topic| offset(&topic, fields))
-                    .map(|offset| offsets.push(offset));
-                TxnOffsetCommitResponsePartition::default()
-                    .with_partition_index(it.partition_index)
-                    .with_error_code(code(&taken))
-            });
-            response.topics.push(
-                TxnOffsetCommitResponseTopic::default()
-                    .with_name(asked.name.clone())
-                    .with_topic_id(asked.topic_id)
-                    .with_partitions(each.collect()),
-            );
-        }
-        if offsets.is_empty() {
-            return Ok(response);
-        }
-        let is_member = request.generation_id_or_member_epoch >= 0
-            || !request.member_id.is_empty()
-            || request.group_instance_id.is_some();
-        let claim = is_member.then(|| {
-            claim(
-                &request.member_id,
-                request.group_instance_id.as_ref(),
-                request.generation_id_or_member_epoch,
-            )
-        });
-        let sent = self
-            .access
-            .send_offsets(
-                &holder,
-                &self.protocol(5),
-                &request.group_id,
-                Committer::Claiming(claim),
-                &offsets,
-            )
-            .await;
-        // After these a producer aborts and goes on. It takes any other refusal of a group for fatal.
-        let sent = sent.map_err(|failure| match failure {
-            Failure::Failed(it)
-                if it.kind == ErrorKind::TransactionState && self.version() >= 4 =>
-            {
-                ResponseError::TransactionAbortable
-            }
-            Failure::Refused(Refusal::NoGroup | Refusal::WrongEpoch) if self.version() >= 6 => {
-                of_group(&failure)
-            }
-            Failure::Refused(Refusal::HasMembers) => ResponseError::UnknownMemberId,
-            Failure::Refused(Refusal::NoGroup | Refusal::NotOwner | Refusal::WrongEpoch) => {
-                ResponseError::IllegalGeneration
-            }
-            other => of_group(&other),
-        });
-        let each = response
-            .topics
-            .iter_mut()
-            .flat_map(|topic| &mut topic.partitions);
-        each.filter(|it| it.error_code == 0)
-            .for_each(|it| it.error_code = code(&sent));
-        Ok(response)
-    }
-
-    /// As in Kafka, it answers once the verdict is stored, and the markers follow.
-    pub async fn end_txn(&self, request: EndTxnRequest) -> Result<EndTxnResponse, Fault> {
-        let holder = holder(
-            &request.transactional_id,
-            request.producer_id,
-            request.producer_epoch,
-        );
-        let response = EndTxnResponse::default();
-        Ok(
-            match self
-                .access
-                .end_transaction(
-                    &holder,
-                    &self.protocol(5),
-                    request.committed,
-                    Duration::ZERO,
-                )
-                .await
-            {
-                Ok(next) if self.version() >= 5 => response
-                    .with_producer_id(next.producer_id.into())
-                    .with_producer_epoch(next.epoch),
-                Ok(_) => response,
-                Err(error) => {
-                    response.with_error_code(of_transaction(&error, self.version() >= 2).code())
-                }
-            },
         )
+        .map_err(|it| it.0);
+    let named = Vec::from_iter(
+        request
+            .v3_and_below_topics
+            .iter()
+            .map(|it| Named::name(&it.name)),
+    );
+    let (mut results, mut partitions, mut has_failure) = (Vec::new(), Vec::new(), false);
+    for (asked, topic) in request
+        .v3_and_below_topics
+        .iter()
+        .zip(call.topics(&named).await?)
+    {
+        let topic = may_add
+            .and_then(|()| {
+                call.require(Right::Write, Resource::Topic, &asked.name)
+                    .map_err(|it| it.0)
+            })
+            .and(topic);
+        let each = asked.partitions.iter().map(|&index| {
+            let found = topic.clone().and_then(|topic| {
+                Ok(TopicPartition {
+                    partition: partition_of(&topic, index)?,
+                    topic: exactly(&topic),
+                })
+            });
+            let taken = found.map(|found| partitions.push(found));
+            has_failure |= taken.is_err();
+            AddPartitionsToTxnPartitionResult::default()
+                .with_partition_index(index)
+                .with_partition_error_code(code(&taken))
+        });
+        results.push(
+            AddPartitionsToTxnTopicResult::default()
+                .with_name(asked.name.clone())
+                .with_results_by_partition(each.collect()),
+        );
     }
+    let added = match has_failure || partitions.is_empty() {
+        true => Err(ResponseError::OperationNotAttempted),
+        false => call
+            .access
+            .transactions()
+            .declare(&holder, &call.client.origin, &partitions, None)
+            .await
+            .map_err(|error| of_transaction(&error, call.version() >= 2)),
+    };
+    let each = results
+        .iter_mut()
+        .flat_map(|topic| &mut topic.results_by_partition);
+    each.filter(|it| it.partition_error_code == 0)
+        .for_each(|it| it.partition_error_code = code(&added));
+    Ok(AddPartitionsToTxnResponse::default().with_results_by_topic_v3_and_below(results))
+}
 
-    /// `first_with_epochs` is the first version of the request whose producers have an epoch for each transaction.
-    pub fn protocol(&self, first_with_epochs: i16) -> Protocol {
-        match self.version() >= first_with_epochs {
-            true => Protocol::Kafka,
-            false => Protocol::OneEpochKafka(self.client.origin.clone()),
+pub async fn add_offsets_to_txn(
+    call: &Call,
+    request: AddOffsetsToTxnRequest,
+) -> Result<AddOffsetsToTxnResponse, Fault> {
+    let holder = holder(
+        &request.transactional_id,
+        request.producer_id,
+        request.producer_epoch,
+    );
+    let added = call
+        .access
+        .transactions()
+        .declare(&holder, &call.client.origin, &[], Some(&request.group_id))
+        .await;
+    Ok(AddOffsetsToTxnResponse::default().with_error_code(code(
+        &added.map_err(|error| of_transaction(&error, call.version() >= 2)),
+    )))
+}
+
+pub async fn txn_offset_commit(
+    call: &Call,
+    request: TxnOffsetCommitRequest,
+) -> Result<TxnOffsetCommitResponse, Fault> {
+    let holder = holder(
+        &request.transactional_id,
+        request.producer_id,
+        request.producer_epoch,
+    );
+    let may_commit = call.require(
+        Right::Write,
+        Resource::Transaction,
+        &holder.transactional_id,
+    );
+    let may_commit = may_commit
+        .and_then(|()| call.require(Right::Read, Resource::Group, &request.group_id))
+        .map_err(|it| it.0);
+    let named = Vec::from_iter(request.topics.iter().map(|it| Named(&it.name, it.topic_id)));
+    let (mut response, mut offsets) = (TxnOffsetCommitResponse::default(), Vec::new());
+    for (asked, topic) in request.topics.iter().zip(call.topics(&named).await?) {
+        let topic = may_commit.and_then(|()| readable(call, topic));
+        let each = asked.partitions.iter().map(|it| {
+            let fields = (
+                it.partition_index,
+                it.committed_offset,
+                it.committed_leader_epoch,
+                &it.committed_metadata,
+            );
+            let taken = topic
+                .clone()
+                .and_then(|topic| offset(&topic, fields))
+                .map(|offset| offsets.push(offset));
+            TxnOffsetCommitResponsePartition::default()
+                .with_partition_index(it.partition_index)
+                .with_error_code(code(&taken))
+        });
+        response.topics.push(
+            TxnOffsetCommitResponseTopic::default()
+                .with_name(asked.name.clone())
+                .with_topic_id(asked.topic_id)
+                .with_partitions(each.collect()),
+        );
+    }
+    if offsets.is_empty() {
+        return Ok(response);
+    }
+    let is_member = request.generation_id_or_member_epoch >= 0
+        || !request.member_id.is_empty()
+        || request.group_instance_id.is_some();
+    let claim = is_member.then(|| {
+        claim(
+            &request.member_id,
+            request.group_instance_id.as_ref(),
+            request.generation_id_or_member_epoch,
+        )
+    });
+    let sent = call
+        .access
+        .transactions()
+        .send_offsets(
+            &holder,
+            &protocol(call, 5),
+            &request.group_id,
+            Committer::Claiming(claim),
+            &offsets,
+        )
+        .await;
+    // After these a producer aborts and goes on. It takes any other refusal of a group for fatal.
+    let sent = sent.map_err(|failure| match failure {
+        Failure::Failed(it) if it.kind == ErrorKind::TransactionState && call.version() >= 4 => {
+            ResponseError::TransactionAbortable
         }
+        Failure::Refused(Refusal::NoGroup | Refusal::WrongEpoch) if call.version() >= 6 => {
+            of_group(&failure)
+        }
+        Failure::Refused(Refusal::HasMembers) => ResponseError::UnknownMemberId,
+        Failure::Refused(Refusal::NoGroup | Refusal::NotOwner | Refusal::WrongEpoch) => {
+            ResponseError::IllegalGeneration
+        }
+        other => of_group(&other),
+    });
+    let each = response
+        .topics
+        .iter_mut()
+        .flat_map(|topic| &mut topic.partitions);
+    each.filter(|it| it.error_code == 0)
+        .for_each(|it| it.error_code = code(&sent));
+    Ok(response)
+}
+
+/// As in Kafka, it answers once the verdict is stored, and the markers follow.
+pub async fn end_txn(call: &Call, request: EndTxnRequest) -> Result<EndTxnResponse, Fault> {
+    let holder = holder(
+        &request.transactional_id,
+        request.producer_id,
+        request.producer_epoch,
+    );
+    let response = EndTxnResponse::default();
+    Ok(
+        match call
+            .access
+            .transactions()
+            .end_transaction(
+                &holder,
+                &protocol(call, 5),
+                request.committed,
+                Duration::ZERO,
+            )
+            .await
+        {
+            Ok(next) if call.version() >= 5 => response
+                .with_producer_id(next.producer_id.into())
+                .with_producer_epoch(next.epoch),
+            Ok(_) => response,
+            Err(error) => {
+                response.with_error_code(of_transaction(&error, call.version() >= 2).code())
+            }
+        },
+    )
+}
+
+/// `first_with_epochs` is the first version of the request whose producers have an epoch for each transaction.
+pub fn protocol(call: &Call, first_with_epochs: i16) -> Protocol {
+    match call.version() >= first_with_epochs {
+        true => Protocol::Kafka,
+        false => Protocol::OneEpochKafka(call.client.origin.clone()),
     }
 }

@@ -1,91 +1,80 @@
 //! ApiVersions: which requests and features this node has.
 
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::api_versions_response::{
-    ApiVersion, FinalizedFeatureKey, SupportedFeatureKey,
-};
+use kafka_protocol::messages::api_versions_response::{FinalizedFeatureKey, SupportedFeatureKey};
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, ApiVersionsResponse};
 
-use crate::apis::APIS;
 use crate::call::{Call, broker_id};
-use crate::frame::Fault;
+use crate::fault::Fault;
 
 /// Each feature with its level. Level 1 of the first is the consumer protocol (KIP-848). From level 2 of the second, a
 /// client that knows of it gives each transaction its own epoch (KIP-890).
 const FEATURES: [(&str, i16); 2] = [("group.version", 1), ("transaction.version", 2)];
 
 /// What a client that asks too new a question is told, so that it can ask an older one.
-pub fn too_new() -> ApiVersionsResponse {
-    let own = versions().filter(|api| api.api_key == ApiKey::ApiVersions as i16);
+pub fn too_new(call: &Call) -> ApiVersionsResponse {
+    let own = call
+        .client
+        .front
+        .versions
+        .iter()
+        .cloned()
+        .filter(|api| api.api_key == ApiKey::ApiVersions as i16);
     refusal(ResponseError::UnsupportedVersion).with_api_keys(own.collect())
 }
 
-impl Call {
-    pub async fn api_versions(
-        &self,
-        request: ApiVersionsRequest,
-    ) -> Result<ApiVersionsResponse, Fault> {
-        let response = ApiVersionsResponse::default().with_api_keys(versions().collect());
-        if self.version() < 3 {
-            return Ok(response);
-        }
-        if let Err(code) = self.check_introduction(&request) {
-            return Ok(refusal(code));
-        }
-        // Java clients before 3.8 fail on a feature whose lowest level is 0, which version 4 first allows.
-        let supported = FEATURES.iter().filter(|_| self.version() >= 4);
-        let supported = supported.map(|&(name, level)| {
-            SupportedFeatureKey::default()
-                .with_name(name.into())
-                .with_max_version(level)
-        });
-        let finalized = FEATURES.iter().map(|&(name, level)| {
-            FinalizedFeatureKey::default()
-                .with_name(name.into())
-                .with_min_version_level(level)
-                .with_max_version_level(level)
-        });
-        Ok(response
-            .with_supported_features(supported.collect())
-            .with_finalized_features(finalized.collect())
-            .with_finalized_features_epoch(1))
+pub async fn api_versions(
+    call: &Call,
+    request: ApiVersionsRequest,
+) -> Result<ApiVersionsResponse, Fault> {
+    let response = ApiVersionsResponse::default().with_api_keys(call.client.front.versions.clone());
+    if call.version() < 3 {
+        return Ok(response);
     }
+    if let Err(code) = check_introduction(call, &request) {
+        return Ok(refusal(code));
+    }
+    // Java clients before 3.8 fail on a feature whose lowest level is 0, which version 4 first allows.
+    let supported = FEATURES.iter().filter(|_| call.version() >= 4);
+    let supported = supported.map(|&(name, level)| {
+        SupportedFeatureKey::default()
+            .with_name(name.into())
+            .with_max_version(level)
+    });
+    let finalized = FEATURES.iter().map(|&(name, level)| {
+        FinalizedFeatureKey::default()
+            .with_name(name.into())
+            .with_min_version_level(level)
+            .with_max_version_level(level)
+    });
+    Ok(response
+        .with_supported_features(supported.collect())
+        .with_finalized_features(finalized.collect())
+        .with_finalized_features_epoch(1))
+}
 
-    /// A client may say which node it means to reach, in case the address has passed to another (KIP-1242).
-    fn check_introduction(&self, request: &ApiVersionsRequest) -> Result<(), ResponseError> {
-        if !is_software_name(&request.client_software_name)
-            || !is_software_name(&request.client_software_version)
+/// A client may say which node it means to reach, in case the address has passed to another (KIP-1242).
+fn check_introduction(call: &Call, request: &ApiVersionsRequest) -> Result<(), ResponseError> {
+    if !is_software_name(&request.client_software_name)
+        || !is_software_name(&request.client_software_version)
+    {
+        return Err(ResponseError::InvalidRequest);
+    }
+    let is_this_node = request.node_id == broker_id(call.access.cluster().node()).0;
+    match (&request.cluster_id, request.node_id) {
+        (None, -1) => Ok(()),
+        (None, _) | (Some(_), -1) => Err(ResponseError::InvalidRequest),
+        (Some(cluster), _)
+            if is_this_node && cluster.as_str() == call.access.cluster().cluster_id() =>
         {
-            return Err(ResponseError::InvalidRequest);
+            Ok(())
         }
-        let is_this_node = request.node_id == broker_id(self.access.node()).0;
-        match (&request.cluster_id, request.node_id) {
-            (None, -1) => Ok(()),
-            (None, _) | (Some(_), -1) => Err(ResponseError::InvalidRequest),
-            (Some(cluster), _) if is_this_node && cluster.as_str() == self.access.cluster_id() => {
-                Ok(())
-            }
-            (Some(_), _) => Err(ResponseError::RebootstrapRequired),
-        }
+        (Some(_), _) => Err(ResponseError::RebootstrapRequired),
     }
 }
 
 fn refusal(code: ResponseError) -> ApiVersionsResponse {
     ApiVersionsResponse::default().with_error_code(code.code())
-}
-
-fn versions() -> impl Iterator<Item = ApiVersion> {
-    APIS.iter().map(|api| {
-        // librdkafka before 2.11.1 does not compress unless Produce is offered from version 0.
-        let first = match api.key {
-            ApiKey::Produce => 0,
-            _ => *api.versions.start(),
-        };
-        ApiVersion::default()
-            .with_api_key(api.key as i16)
-            .with_min_version(first)
-            .with_max_version(*api.versions.end())
-    })
 }
 
 /// Letters and digits, with dots and dashes only between them.

@@ -11,23 +11,20 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use millrace_pacing::Pacer;
 use millrace_record::{Batch, BatchError, Keyed, Offset};
 use millrace_replication::AgreedClock;
-use millrace_store::{Changes, Frame, Fullness, Pin, ReplicaId, Space, Store, StoreError};
-use parking_lot::Mutex;
-use prost::Message;
-use tokio::sync::MutexGuard;
+use millrace_store::{Pin, StoreError};
 use tokio::task::spawn_blocking;
 
 use crate::aborts::AbortedSet;
 use crate::index::Row;
-use crate::wire::{Compacted, Summary};
-use crate::{Damage, PartitionReplica};
+use crate::log::needs_copy;
+use crate::wire::Summary;
+use crate::{Damage, LocalLog};
 
 const STEP_BYTES: usize = 2 << 20;
 /// No tombstone goes for this long after another replica has fetched, or a long transfer might start over for ever.
@@ -59,81 +56,6 @@ pub struct CompactionRules {
     pub max_lag: Duration,
     /// Or once this share of the partition is new.
     pub dirty_ratio: f64,
-}
-
-/// How far one replica is compacted.
-pub struct Compaction {
-    store: Arc<Store>,
-    replica: ReplicaId,
-    notes: Mutex<Notes>,
-    /// Held by a pass, and by a transfer.
-    turn: tokio::sync::Mutex<()>,
-    /// A transfer has asked for the turn since the pass began.
-    is_wanted: AtomicBool,
-}
-
-struct Notes {
-    stored: Compacted,
-    passed_at: Instant,
-    lent_at: Option<Instant>,
-    is_discarded: bool,
-}
-
-impl Compaction {
-    pub async fn open(store: &Arc<Store>, replica: ReplicaId) -> Result<Self, StoreError> {
-        let value = store.scan(replica, Space::Compaction, &[], 1).await?.pop();
-        let stored = Compacted::decode(value.unwrap_or_default().1).unwrap_or_default();
-        let notes = Notes {
-            stored,
-            passed_at: Instant::now(),
-            lent_at: None,
-            is_discarded: false,
-        };
-        Ok(Self {
-            store: store.clone(),
-            replica,
-            notes: notes.into(),
-            turn: Default::default(),
-            is_wanted: false.into(),
-        })
-    }
-
-    /// Ends any pass at its next step, and lets none begin until the result is dropped.
-    pub async fn suspend(&self) -> MutexGuard<'_, ()> {
-        self.is_wanted.store(true, Relaxed);
-        self.turn.lock().await
-    }
-
-    pub fn get(&self) -> Compacted {
-        self.notes.lock().stored
-    }
-
-    /// The same, for another replica that is copying this one.
-    pub fn lend(&self) -> Compacted {
-        let mut notes = self.notes.lock();
-        notes.lent_at = Some(Instant::now());
-        notes.stored
-    }
-
-    pub fn update(&self, change: impl FnOnce(&mut Compacted)) -> Compacted {
-        let notes = &mut *self.notes.lock();
-        let before = notes.stored;
-        change(&mut notes.stored);
-        if notes.stored != before && !notes.is_discarded {
-            let mut changes = Changes::new(self.replica);
-            changes.set(
-                Space::Compaction,
-                &[],
-                Some(notes.stored.encode_to_vec().into()),
-            );
-            self.store.commit(changes);
-        }
-        notes.stored
-    }
-
-    pub fn discard(&self) {
-        self.notes.lock().is_discarded = true;
-    }
 }
 
 /// What a pass has found. Keys are known by 128 bits of a hash whose seed no producer can know.
@@ -213,16 +135,21 @@ impl Sieve {
     }
 }
 
-/// Whether what is left of a row's batch must be written again. The row that reaches `end` stays even if it is empty.
-fn needs_copy((row, left): &(Row, Batch), end: Offset) -> bool {
-    left.record_count() > 0 || row.end() >= end
+/// Compacts one replica.
+pub struct Compactor<'a> {
+    /// The replica's batches.
+    pub log: &'a LocalLog,
+    /// Limits how fast a pass reads.
+    pub pacer: &'a Pacer,
+    /// The most keys that one pass notes.
+    pub max_keys: usize,
 }
 
-impl PartitionReplica {
+impl Compactor<'_> {
     /// Lets its tombstones age. Returns the horizon that it would have, if that is above the partition's.
     pub fn ripen(&self, rules: &CompactionRules, clock: &AgreedClock) -> Option<Offset> {
-        let summary = *self.summary.borrow();
-        let own = self.compaction.update(|own| {
+        let summary = *self.log.summary.borrow();
+        let own = self.log.compaction.update(|own| {
             if own.ripening_since_ms <= clock.ago(rules.tombstone_life) {
                 own.ripe = own.ripening;
             }
@@ -240,11 +167,15 @@ impl PartitionReplica {
         rules: &CompactionRules,
         clock: &AgreedClock,
     ) -> Result<bool, StoreError> {
-        let (summary, own, bytes) = (*self.summary.borrow(), self.compaction.get(), self.bytes());
+        let (summary, own, bytes) = (
+            *self.log.summary.borrow(),
+            self.log.compaction.get(),
+            self.log.bytes(),
+        );
         if self.sweepable().is_some() {
             return Ok(true);
         }
-        let first = self.index.find(own.clean, |_| true).await?;
+        let first = self.log.index.find(own.clean, |_| true).await?;
         let first = first.filter(|row| {
             let may_have_left_head = row.time_ms <= clock.ago(rules.head_age.min(rules.max_lag))
                 || bytes > rules.head_bytes;
@@ -252,7 +183,7 @@ impl PartitionReplica {
                 && row.time_ms <= clock.ago(rules.min_lag)
                 && may_have_left_head
         });
-        let idle = self.compaction.notes.lock().passed_at.elapsed();
+        let idle = self.log.compaction.notes.lock().passed_at.elapsed();
         Ok(first.is_some_and(|row| {
             summary.appended_bytes.saturating_sub(own.appended_bytes) as f64
                 >= bytes as f64 * rules.dirty_ratio
@@ -263,7 +194,7 @@ impl PartitionReplica {
 
     /// The offset before which tombstones may go, if it holds any there.
     fn sweepable(&self) -> Option<Offset> {
-        let (summary, notes) = (*self.summary.borrow(), self.compaction.notes.lock());
+        let (summary, notes) = (*self.log.summary.borrow(), self.log.compaction.notes.lock());
         let horizon = summary.horizon.min(summary.stable().saturating_sub(1));
         let limit = horizon.min(notes.stored.ripe).min(notes.stored.clean);
         let is_lent = notes.lent_at.is_some_and(|at| at.elapsed() < LOAN);
@@ -277,16 +208,16 @@ impl PartitionReplica {
         rules: &CompactionRules,
         clock: &AgreedClock,
     ) -> Result<Offset, StoreError> {
-        let first_new = self.index.find(clean, |_| true).await?;
+        let first_new = self.log.index.find(clean, |_| true).await?;
         if first_new.is_some_and(|row| row.time_ms <= clock.ago(rules.max_lag)) {
             return Ok(Offset::MAX);
         }
-        let (oldest, mut later_bytes) = (clock.ago(rules.head_age), self.bytes());
+        let (oldest, mut later_bytes) = (clock.ago(rules.head_age), self.log.bytes());
         let is_in_head = |row: &Row| {
             later_bytes = later_bytes.saturating_sub(row.bytes());
             row.time_ms > oldest && later_bytes < rules.head_bytes
         };
-        let first = self.index.find(0, is_in_head).await?;
+        let first = self.log.index.find(0, is_in_head).await?;
         Ok(first.map_or(Offset::MAX, |row| row.base_offset))
     }
 
@@ -294,17 +225,17 @@ impl PartitionReplica {
     pub async fn compact(
         &self,
         rules: &CompactionRules,
-        limits: CompactionLimits,
         clock: &AgreedClock,
     ) -> Result<(), Damage> {
-        let is_wanted = || self.compaction.is_wanted.load(Relaxed);
-        self.compaction.is_wanted.store(false, Relaxed);
-        let Ok(_turn) = self.compaction.turn.try_lock() else {
+        let is_wanted = || self.log.compaction.is_wanted.load(Relaxed);
+        self.log.compaction.is_wanted.store(false, Relaxed);
+        let Ok(_turn) = self.log.compaction.turn.try_lock() else {
             return Ok(());
         };
-        self.expect_uncompacted();
-        let (summary, sweepable) = (*self.summary.borrow(), self.sweepable());
+        self.log.expect_uncompacted();
+        let (summary, sweepable) = (*self.log.summary.borrow(), self.sweepable());
         let own = self
+            .log
             .compaction
             .update(|own| own.swept = own.swept.max(sweepable.unwrap_or(0)));
         let mut sieve = Sieve {
@@ -315,7 +246,7 @@ impl PartitionReplica {
         let head_start = self.head_start(own.clean, rules, clock).await?;
         let (youngest, end) = (clock.ago(rules.min_lag), head_start.min(summary.stable()));
         while !sieve.is_full && !is_wanted() {
-            let (_, rows, mut batches) = self.step(sieve.end, end, limits).await?;
+            let (_, rows, mut batches) = self.step(sieve.end, end).await?;
             let aborted = self.aborted_among(&rows, &summary).await?;
             batches.truncate(
                 rows.iter()
@@ -325,10 +256,11 @@ impl PartitionReplica {
             if batches.is_empty() {
                 break;
             }
+            let max_keys = self.max_keys;
             let noting = move || {
                 batches
                     .iter()
-                    .try_for_each(|it| sieve.note(it, &aborted, limits.max_keys))
+                    .try_for_each(|it| sieve.note(it, &aborted, max_keys))
                     .map(|()| sieve)
             };
             sieve = spawn_blocking(noting)
@@ -337,8 +269,9 @@ impl PartitionReplica {
         }
         if sieve.end == own.clean && sweepable.is_none() {
             // All that is new is in the head, so a sifting would change nothing.
-            self.compaction.notes.lock().passed_at = Instant::now();
-            self.compaction
+            self.log.compaction.notes.lock().passed_at = Instant::now();
+            self.log
+                .compaction
                 .update(|now| now.appended_bytes = summary.appended_bytes);
             return Ok(());
         }
@@ -347,7 +280,7 @@ impl PartitionReplica {
             if is_wanted() {
                 return Ok(());
             }
-            let (_pin, rows, batches) = self.step(offset, sieve.end, limits).await?;
+            let (_pin, rows, batches) = self.step(offset, sieve.end).await?;
             let Some(next) = rows.last().map(Row::end) else {
                 break;
             };
@@ -368,22 +301,22 @@ impl PartitionReplica {
                 .await
                 .map_err(|_| StoreError::Stopped)??;
             // The reserve is for copies that are sure to free a file.
-            if self.store.fullness() > Fullness::Roomy {
-                let end = self.index.end();
+            if self.log.store.disk().is_full() {
+                let end = self.log.index.end();
                 let needing_copies = changed.extract_if(.., |it| needs_copy(it, end));
                 is_whole &= needing_copies.count() == 0;
             }
-            if self.rewrite(changed).await? {
+            if self.log.rewrite(changed).await? {
                 offset = next;
             }
         }
-        self.index.thin_times().await?;
-        self.compaction.notes.lock().passed_at = Instant::now();
+        self.log.index.thin_times().await?;
+        self.log.compaction.notes.lock().passed_at = Instant::now();
         if !is_whole {
             return Err(StoreError::Full.into());
         }
-        self.aborts.forget_before(sieve.swept, &summary).await?;
-        self.compaction.update(|now| {
+        self.log.aborts.forget_before(sieve.swept, &summary).await?;
+        self.log.compaction.update(|now| {
             (now.clean, now.first_tombstone) = (sieve.end, sieve.first_tombstone);
             if !sieve.is_full {
                 now.appended_bytes = summary.appended_bytes;
@@ -399,7 +332,8 @@ impl PartitionReplica {
     ) -> Result<AbortedSet, StoreError> {
         match rows.first().zip(rows.last()) {
             Some((first, last)) => {
-                self.aborts
+                self.log
+                    .aborts
                     .overlapping(first.base_offset..last.end(), summary)
                     .await
             }
@@ -412,60 +346,17 @@ impl PartitionReplica {
         &self,
         offset: Offset,
         end: Offset,
-        limits: CompactionLimits,
     ) -> Result<(Pin, Vec<Row>, Vec<Batch>), Damage> {
-        let (pin, offset) = (self.store.pin(), offset.max(self.index.floor()));
+        let (pin, offset) = (self.log.store.pin(), offset.max(self.log.index.floor()));
         let mut rows = if offset < end {
-            self.index.rows(offset, end, STEP_BYTES).await?
+            self.log.index.rows(offset, end, STEP_BYTES).await?
         } else {
             Vec::new()
         };
         let bytes: u64 = rows.iter().map(Row::bytes).sum();
-        let pace = tokio::time::sleep(Duration::from_secs_f64(
-            bytes as f64 / limits.bytes_per_second as f64,
-        ));
-        let batches = tokio::join!(self.load(&rows), pace).0?;
+        let pace = self.pacer.pay(tokio::time::Instant::now(), bytes);
+        let batches = tokio::join!(self.log.load(&rows), pace).0?;
         rows.truncate(batches.len());
         Ok((pin, rows, batches))
-    }
-
-    /// Puts each batch in place of its row's. Returns false if a row has changed meanwhile, and some are left undone.
-    pub(crate) async fn rewrite(&self, changed: Vec<(Row, Batch)>) -> Result<bool, StoreError> {
-        let (_pin, end) = (self.store.pin(), self.index.end());
-        let frames = changed
-            .iter()
-            .filter(|it| needs_copy(it, end))
-            .map(|(row, batch)| self.frame(row.base_offset, batch));
-        let frames: Vec<_> = frames.collect();
-        let copies = if frames.is_empty() {
-            Vec::new()
-        } else {
-            self.store.copy_forward(frames).await?
-        };
-        let mut copies = copies.into_iter();
-        let edits = changed.iter().map(|pair @ (row, batch)| {
-            let copy = needs_copy(pair, end).then(|| copies.next()).flatten();
-            (
-                *row,
-                copy.map(|copy| Row::new(row.base_offset, batch, row.time_ms, copy)),
-            )
-        });
-        self.index.replace(&edits.collect::<Vec<_>>()).await
-    }
-
-    /// The frame for a stamped batch that does not come from the Raft log.
-    pub(crate) fn frame(&self, base_offset: Offset, batch: &Batch) -> Frame {
-        Frame::copy(
-            self.id,
-            base_offset,
-            batch.leader_epoch().cast_unsigned().into(),
-            batch.bytes().clone(),
-        )
-    }
-
-    /// A copy may be clean beyond its end, but what the Raft log adds there is not.
-    pub(crate) fn expect_uncompacted(&self) {
-        let end = self.index.end();
-        self.compaction.update(|own| own.clean = own.clean.min(end));
     }
 }

@@ -1,9 +1,10 @@
-//! Why a partition did not append, trim or read.
+//! Why a partition did not append or read.
 
 use std::ops::Range;
 
+use millrace_error::{Error, ErrorKind};
 use millrace_record::Offset;
-use millrace_replication::GroupError;
+use millrace_replication::{CallError, GroupError};
 
 /// Why a batch is not known to be stored.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -47,22 +48,6 @@ pub enum AppendError {
     Sealed(u32),
 }
 
-/// Why records are not known to be removed.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum TrimError {
-    /// It says itself whether they may have been.
-    #[error(transparent)]
-    Group(#[from] GroupError),
-    /// None was.
-    #[error("offset {offset} is out of range; trim up to at most its end, {end}")]
-    Beyond {
-        /// What was asked for.
-        offset: Offset,
-        /// The partition's end.
-        end: Offset,
-    },
-}
-
 /// Why a read has no answer.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ReadError {
@@ -83,4 +68,51 @@ pub enum ReadError {
     /// The same, but a replica that did not answer may have them.
     #[error("{0}")]
     DamagedForNow(String),
+}
+
+impl From<AppendError> for Error {
+    fn from(error: AppendError) -> Self {
+        let kind = match error {
+            AppendError::Group(error) => return error.into(),
+            AppendError::OutOfOrder(0) => ErrorKind::UnknownProducer,
+            AppendError::OutOfOrder(_) | AppendError::Reused(_) => ErrorKind::OutOfOrderSequence,
+            AppendError::OutsideTransaction => ErrorKind::TransactionState,
+            AppendError::Stale(_) => ErrorKind::StaleSequence,
+            AppendError::Ended => ErrorKind::TransactionAborted,
+            AppendError::Sealed(_) => ErrorKind::Unavailable,
+            AppendError::Crowded => ErrorKind::Overloaded,
+            AppendError::Fenced(_) => ErrorKind::ProducerFenced,
+        };
+        Self::new(kind, error.to_string())
+    }
+}
+
+impl From<ReadError> for Error {
+    fn from(error: ReadError) -> Self {
+        let kind = match error {
+            ReadError::Group(error @ GroupError::Overloaded) => return error.into(),
+            ReadError::Group(_) | ReadError::DamagedForNow(_) => ErrorKind::Unavailable,
+            ReadError::OutOfRange { .. } => ErrorKind::OffsetOutOfRange,
+            ReadError::Damaged(_) => ErrorKind::Damaged,
+        };
+        Self::new(kind, error.to_string())
+    }
+}
+
+impl CallError for AppendError {
+    fn group_error(&self) -> Option<GroupError> {
+        match self {
+            Self::Group(error) => Some(*error),
+            _ => None,
+        }
+    }
+}
+
+impl CallError for ReadError {
+    fn group_error(&self) -> Option<GroupError> {
+        match self {
+            Self::Group(error) => Some(*error),
+            _ => None,
+        }
+    }
 }

@@ -1,21 +1,18 @@
 //! A partition: its offsets, producers, transactions and seals, where its batches lie, and how a replica fetches those that it lacks.
 //!
 //! It knows nothing of topics or of any client protocol. Start with [`Partition`], which reaches one from any node,
-//! then `state`, which decides what an append does.
+//! then `state`, which decides what an append does, and [`LocalLog`], which holds one replica's batches.
 
 mod aborts;
 mod compaction;
-mod counting;
-mod erasure;
 mod error;
 mod index;
 mod isolation;
+mod log;
 mod partition;
 mod reclaim;
 mod recovery;
-mod repair;
 mod replica;
-mod retention;
 mod seals;
 mod state;
 mod transactions;
@@ -29,15 +26,16 @@ mod wire {
     include!(concat!(env!("OUT_DIR"), "/millrace.partition.rs"));
 }
 
-pub use compaction::{CompactionLimits, CompactionRules};
-pub use error::{AppendError, ReadError, TrimError};
+pub use compaction::{CompactionLimits, CompactionRules, Compactor};
+pub use error::{AppendError, ReadError};
 #[doc(hidden)]
 pub use index::{Index, Row};
 pub use isolation::Isolation;
+pub use log::{Damage, LocalLog};
 pub use partition::{Appended, Checks, Found, Numbering, Partition, Progress, Routing};
 pub use reclaim::reclaim;
 pub use recovery::{resumption, resumption_at_level_3};
-pub use replica::{Damage, PartitionReplica};
+pub use replica::PartitionReplica;
 pub use seals::Standing;
 pub use transactions::{OpenTransaction, ProducerState};
 pub use transfer::Transfers;

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use millrace_error::{Error, ErrorKind};
 use millrace_record::{Batch, Offset};
 use millrace_replication::{AgreedClock, Answer, Command, GroupError, GroupId, Replication};
 use prost::Message;
 use tokio::sync::watch;
 
 use crate::wire::{self, Chooser, Question, Reply, Summary, Ticket, command, outcome, question};
-use crate::{AppendError, Isolation, PartitionReplica, ReadError, Standing, TrimError};
+use crate::{AppendError, Isolation, PartitionReplica, ReadError, Seal, Standing};
 
 /// A producer is forgotten once it has been quiet for this long, or this many others have written since.
 const PRODUCER_EXPIRY: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -256,18 +257,19 @@ impl Partition {
         }
     }
 
-    /// Removes the records before an offset, and returns the first offset left and the index of the command.
+    /// Removes the records before an offset. It is safe to repeat.
     ///
-    /// It is safe to repeat.
-    pub async fn trim(&self, before: Offset) -> Result<(Offset, u64), TrimError> {
+    /// The answer is the first offset left and the index of the command, or an error if the offset is beyond the end.
+    pub async fn trim(&self, before: Offset) -> Result<Result<(Offset, u64), Error>, GroupError> {
         let answer = self.propose(command::Kind::Trim(before)).await?;
         match wire::Outcome::decode(answer.body).unwrap_or_default().kind {
-            Some(outcome::Kind::StartOffset(start)) => Ok((start, answer.index)),
-            Some(outcome::Kind::Beyond(end)) => Err(TrimError::Beyond {
-                offset: before,
-                end,
-            }),
-            _ => Err(GroupError::Unknown.into()),
+            Some(outcome::Kind::StartOffset(start)) => Ok(Ok((start, answer.index))),
+            Some(outcome::Kind::Beyond(end)) => {
+                let message =
+                    format!("offset {before} is out of range; trim up to at most its end, {end}");
+                Ok(Err(Error::new(ErrorKind::OffsetOutOfRange, message)))
+            }
+            _ => Err(GroupError::Unknown),
         }
     }
 
@@ -290,36 +292,22 @@ impl Partition {
             .await
     }
 
-    /// Committed batches, stamped, from the one that holds `offset` or follows it: up to `max_bytes`, unless the first is larger.
+    /// Committed batches, stamped, from the one that holds `offset` or follows it, and the standing of their replica.
     ///
-    /// This node's replica serves what it has, if it is in sync or there is no leader. An empty answer is confirmed by the leader, so a record that was
-    /// acknowledged before the call is never missed.
-    pub async fn read(&self, offset: Offset, max_bytes: u32) -> Result<Vec<Batch>, ReadError> {
-        Ok(self.read_with_standing(offset, max_bytes).await?.0)
-    }
-
-    /// The same, with the standing of the replica that had them.
-    pub async fn read_with_standing(
+    /// They come to at most `max_bytes`. A larger first batch is returned too, unless it `must_fit`.
+    ///
+    /// This node's replica serves what it has, if it is in sync or there is no leader. The leader confirms an empty
+    /// answer, so a record that was acknowledged before the call is never missed.
+    pub async fn read(
         &self,
         offset: Offset,
         max_bytes: u32,
+        must_fit: bool,
     ) -> Result<(Vec<Batch>, Standing), ReadError> {
-        let reply = self
-            .find(offset, max_bytes.max(1), false, Duration::ZERO)
-            .await?;
+        let finding = self.find(offset, max_bytes.max(1), must_fit, Duration::ZERO);
+        let reply = finding.await?;
         let standing = Standing::of(reply.summary.unwrap_or_default());
         Ok((reply.into_batches()?, standing))
-    }
-
-    /// Like [`read`](Self::read), but gives nothing if the first batch is larger than `max_bytes`.
-    pub async fn read_within(
-        &self,
-        offset: Offset,
-        max_bytes: u32,
-    ) -> Result<Vec<Batch>, ReadError> {
-        self.find(offset, max_bytes, true, Duration::ZERO)
-            .await?
-            .into_batches()
     }
 
     /// Whether there is anything to [`read`](Self::read). At the end it waits up to `wait` for a batch.
@@ -352,7 +340,7 @@ impl Partition {
         // One that is far behind may hold records whose tombstones it never saw, and that the leader no longer has.
         let can_serve = |local: &Arc<PartitionReplica>| match self.replication.leader(self.group) {
             Some(leader) => leader.in_sync.contains(&self.replication.node()),
-            None => offset < local.summary.borrow().visible(self.isolation).end,
+            None => offset < local.log.summary.borrow().visible(self.isolation).end,
         };
         let reply = match self.local().filter(can_serve) {
             Some(local) => local.answer(read(wait)).await.checked()?,
@@ -395,7 +383,7 @@ impl Partition {
         let leader = self.replication.leader(self.group).filter(|_| !confirmed);
         let is_in_sync = leader.is_some_and(|it| it.in_sync.contains(&self.replication.node()));
         if let Some(own) = self.local().filter(|_| is_in_sync) {
-            return Ok(*own.summary.borrow());
+            return Ok(*own.log.summary.borrow());
         }
         let reply = self.ask_leader(None, confirmed).await?;
         Ok(reply.summary.unwrap_or_default())
@@ -422,11 +410,14 @@ impl Partition {
 
     /// This node's replica's progress, if it has one.
     pub fn progress(&self) -> Option<Progress> {
-        Some(Progress(self.local()?.summary.subscribe(), self.isolation))
+        Some(Progress(
+            self.local()?.log.summary.subscribe(),
+            self.isolation,
+        ))
     }
 
     pub(crate) fn local(&self) -> Option<Arc<PartitionReplica>> {
-        self.replication.machine(self.group)
+        self.replication.replicas().machine(self.group)
     }
 
     async fn find_record(&self, question: question::Kind) -> Result<Found, ReadError> {
@@ -452,5 +443,29 @@ impl Partition {
         Reply::verified(reply)
             .map_err(|_| GroupError::Unavailable)?
             .checked()
+    }
+
+    /// How many records lie in `offsets`, apart from markers and those of transactions that have not committed.
+    pub async fn count(&self, offsets: Range<Offset>) -> Result<u64, ReadError> {
+        if offsets.is_empty() {
+            return Ok(0);
+        }
+        let span = wire::Span {
+            start: offsets.start,
+            end: offsets.end,
+        };
+        let question = Some(question::Kind::Count(span));
+        let local = self.local();
+        let reply = match local.filter(|it| it.log.summary.borrow().end_offset >= offsets.end) {
+            Some(local) => local.answer(question).await,
+            None => self.ask_leader(question, false).await?,
+        };
+        // A replica that is damaged, or of an earlier release, gives no count.
+        Ok(reply.count.unwrap_or(offsets.end - offsets.start))
+    }
+
+    /// Seals it. That is safe to repeat, however late, and a seal for epoch 0 only shows that it takes commands.
+    pub async fn seal(&self, seal: Seal) -> Result<Standing, GroupError> {
+        Standing::after(self.propose(command::Kind::Seal(seal)).await?)
     }
 }

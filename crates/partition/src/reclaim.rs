@@ -5,12 +5,13 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_replication::{Replication, next_tick};
-use millrace_store::{Frame, Fullness, SparseFile, Store, StoreError};
+use millrace_pacing::{Pacer, next_tick};
+use millrace_replication::Replication;
+use millrace_store::{Frame, SparseFile, SparseFiles, Store, StoreError};
 
 use crate::PartitionReplica;
 use crate::index::Row;
-use crate::repair::Repair;
+use crate::replica::Repair;
 
 const TICK: Duration = Duration::from_millis(200);
 /// A file that is still losing batches may soon have none left, so it is emptied only after it has lost none for this
@@ -37,7 +38,7 @@ struct Load {
 struct Reclaimer {
     store: Arc<Store>,
     replication: Arc<Replication>,
-    bytes_per_second: u64,
+    pacer: Pacer,
 }
 
 /// Runs for as long as the node does, and copies no more than `bytes_per_second`.
@@ -49,14 +50,14 @@ pub async fn reclaim(
     let reclaimer = Reclaimer {
         store,
         replication,
-        bytes_per_second,
+        pacer: Pacer::new(bytes_per_second),
     };
     // Each file as it was last seen, and when it is to be emptied if it stays so.
     let mut seen = HashMap::<u32, (SparseFile, Instant)>::new();
     loop {
         next_tick(TICK).await;
         let earlier = std::mem::take(&mut seen);
-        let mut files = reclaimer.store.sparse_files();
+        let mut files = SparseFiles(&reclaimer.store).list();
         // The cheapest first, which on a full disk make room for the others.
         files.sort_by_key(|file| file.held_bytes);
         let started = Instant::now();
@@ -91,32 +92,37 @@ pub async fn reclaim(
 
 impl Reclaimer {
     async fn empty(&self, file: SparseFile) -> Result<(), StoreError> {
-        let logs = self.store.entries_in(file.number);
+        let logs = SparseFiles(&self.store).entries_in(file.number);
         if file.is_damaged {
             tracing::debug!("{file:?} is being emptied, and has entries of {logs:?}");
         }
         for (replica, last) in logs {
-            self.replication.shorten(replica, last);
+            self.replication.replicas().shorten(replica, last);
         }
         if file.held_bytes == 0 {
             return Ok(());
         }
-        if self.store.fullness() > Fullness::Roomy && !self.store.can_copy(file.held_bytes)? {
+        if self.store.disk().is_full() && !SparseFiles(&self.store).can_copy(file.held_bytes)? {
             return Err(StoreError::Full);
         }
         let mut load = Load::default();
         // The replicas that cannot be repaired in this round.
         let mut waiting = HashSet::new();
-        for (id, mut offset) in self.store.marks(file.number).await? {
-            let Some(replica) = self.replication.machine_of::<PartitionReplica>(id) else {
+        for (id, mut offset) in SparseFiles(&self.store).marks(file.number).await? {
+            let Some(replica) = self
+                .replication
+                .replicas()
+                .machine_of::<PartitionReplica>(id)
+            else {
                 continue;
             };
             // Several marks can lead to the same rows, once those before them have been removed.
-            let taken = load.rows.last().filter(|(last, _)| last.id == id);
+            let taken = load.rows.last().filter(|(last, _)| last.log.id == id);
             offset = offset.max(taken.and_then(|(_, rows)| rows.last()).map_or(0, Row::end));
             while !waiting.contains(&id) {
                 let pin = self.store.pin();
                 let mut rows = replica
+                    .log
                     .index
                     .rows_in(file.number, offset, STEP_BYTES)
                     .await?;
@@ -124,7 +130,7 @@ impl Reclaimer {
                     break;
                 }
                 let locations: Vec<_> = rows.iter().map(|row| row.location).collect();
-                let frames = self.store.read_intact(&locations).await?;
+                let frames = self.store.frames().read_intact(&locations).await?;
                 drop(pin);
                 let intact = frames.iter().take_while(|frame| frame.is_some()).count();
                 if intact == 0 {
@@ -156,31 +162,23 @@ impl Reclaimer {
         self.carry(load).await
     }
 
-    async fn carry(
-        &self,
-        Load {
-            rows,
-            frames,
-            bytes,
-        }: Load,
-    ) -> Result<(), StoreError> {
-        if frames.is_empty() {
+    async fn carry(&self, load: Load) -> Result<(), StoreError> {
+        if load.frames.is_empty() {
             return Ok(());
         }
-        let paid =
-            Instant::now() + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
+        let started = tokio::time::Instant::now();
         let pin = self.store.pin();
-        let mut copies = self.store.copy_forward(frames).await?.into_iter();
-        for (replica, rows) in rows {
+        let mut copies = self.store.copy_forward(load.frames).await?.into_iter();
+        for (replica, rows) in load.rows {
             let moves: Vec<_> = rows
                 .into_iter()
                 .zip(&mut copies)
                 .map(|(row, copy)| row.moved_to(copy))
                 .collect();
-            replica.index.replace(&moves).await?;
+            replica.log.index.replace(&moves).await?;
         }
         drop(pin);
-        tokio::time::sleep_until(paid.into()).await;
+        self.pacer.pay(started, load.bytes as u64).await;
         Ok(())
     }
 }

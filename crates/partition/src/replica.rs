@@ -2,6 +2,7 @@
 
 mod gaps;
 mod reads;
+mod repair;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,37 +10,20 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use millrace_record::{Batch, BatchError, Offset};
+use millrace_record::{Batch, Offset};
 use millrace_replication::{Committed, Source, StateKeys, StateMachine, Unreadable};
 use millrace_store::{Changes, OldFolder, ReplicaId, Space, Store, StoreError};
 use parking_lot::Mutex;
 use prost::Message;
-use tokio::sync::watch;
 
-use crate::Transfers;
-use crate::aborts::Aborts;
-use crate::compaction::Compaction;
-use crate::counting::Tally;
-use crate::index::{Index, Row};
+pub use self::repair::Repair;
+use crate::index::Row;
 use crate::state::State;
-use crate::wire::{self, Aborted, Summary, command, outcome};
+use crate::wire::{self, Aborted, command, outcome};
+use crate::{Damage, LocalLog, Transfers};
 
 /// A reader is expected back for this long.
 const RETURN: Duration = Duration::from_secs(5);
-
-/// Why a replica could not read or rewrite its batches.
-#[derive(Debug, thiserror::Error)]
-pub enum Damage {
-    /// The disk failed, or is full.
-    #[error(transparent)]
-    Store(#[from] StoreError),
-    /// This replica's copy of a batch fails its checksum, or is gone.
-    #[error("offsets {} to {} are damaged", .0.start, .0.end - 1)]
-    Offsets(Range<Offset>),
-    /// A stored batch cannot be decoded.
-    #[error(transparent)]
-    Batch(#[from] BatchError),
-}
 
 #[derive(Default)]
 struct Applying {
@@ -52,44 +36,28 @@ struct Applying {
 
 /// The state machine that a partition's Raft group runs on one node.
 pub struct PartitionReplica {
-    pub(crate) id: ReplicaId,
-    pub(crate) store: Arc<Store>,
-    pub(crate) index: Index,
-    pub(crate) aborts: Aborts,
-    pub(crate) compaction: Compaction,
-    pub(crate) tally: Tally,
-    pub(crate) transfers: Arc<Transfers>,
+    /// The batches that the replica holds.
+    pub log: LocalLog,
+    transfers: Arc<Transfers>,
     applying: Mutex<Applying>,
-    /// What readers may see.
-    pub(crate) summary: watch::Sender<Summary>,
-    /// When a reader last asked it for batches.
+    /// When a reader last asked for batches.
     read_at: Mutex<Option<Instant>>,
-    /// When the batch at this floor was stored, so that retention need not read the index to find nothing due.
-    pub(crate) oldest: Mutex<Option<(Offset, i64)>>,
     /// A damaged batch that no other replica could supply, when last asked.
-    pub(crate) lost: Mutex<Option<Range<Offset>>>,
+    lost: Mutex<Option<Range<Offset>>>,
 }
 
 impl PartitionReplica {
-    /// Loads the index. Its Raft group restores the state.
+    /// Loads the index. The Raft group restores the state.
     pub async fn open(
         store: Arc<Store>,
         id: ReplicaId,
         transfers: Arc<Transfers>,
     ) -> Result<Self, StoreError> {
-        let index = Index::open(store.clone(), id).await?;
         Ok(Self {
-            id,
-            compaction: Compaction::open(&store, id).await?,
-            tally: Tally::default(),
-            aborts: Aborts::new(store.clone(), id),
-            store,
-            index,
+            log: LocalLog::open(store, id).await?,
             transfers,
             applying: Mutex::default(),
-            summary: watch::Sender::default(),
             read_at: Mutex::default(),
-            oldest: Mutex::default(),
             lost: Mutex::default(),
         })
     }
@@ -165,16 +133,17 @@ impl StateMachine for PartitionReplica {
             rows,
             aborted,
         } = &mut *self.applying.lock();
-        self.aborts.note(&std::mem::take(aborted));
+        self.log.aborts.note(&std::mem::take(aborted));
         state
             .take_changes()
             .for_each(|(key, value)| changes.set(Space::State, &key, value));
         if !rows.is_empty() {
-            self.expect_uncompacted();
+            self.log.expect_uncompacted();
         }
         // Before the state's keys, so that no checkpoint has an offset without its row.
-        self.index.extend(std::mem::take(rows));
-        self.summary
+        self.log.index.extend(std::mem::take(rows));
+        self.log
+            .summary
             .send_if_modified(|shown| std::mem::replace(shown, state.summary) != state.summary);
     }
 
@@ -184,7 +153,7 @@ impl StateMachine for PartitionReplica {
 
     fn restore(&self, keys: &StateKeys) -> Result<(), Unreadable> {
         let state = State::restore(keys)?;
-        self.summary.send_replace(state.summary);
+        self.log.summary.send_replace(state.summary);
         self.applying.lock().state = state;
         Ok(())
     }
@@ -199,7 +168,7 @@ impl StateMachine for PartitionReplica {
     }
 
     fn has_readers(&self) -> bool {
-        self.summary.receiver_count() > 0
+        self.log.summary.receiver_count() > 0
             || self.read_at.lock().is_some_and(|at| at.elapsed() < RETURN)
     }
 
@@ -214,14 +183,14 @@ impl StateMachine for PartitionReplica {
                 .summary
                 .end_offset;
             self.transfers
-                .fetch(self, source, end)
+                .fetch(&self.log, source, end)
                 .await
                 .map_err(|error| error.to_string())
         })
     }
 
     fn rewind(&self) -> BoxFuture<'_, Result<(), StoreError>> {
-        Box::pin(self.drop_unapplied())
+        Box::pin(self.log.drop_unapplied())
     }
 
     fn salvage(
@@ -229,11 +198,11 @@ impl StateMachine for PartitionReplica {
         old: Arc<OldFolder>,
         lost: ReplicaId,
     ) -> BoxFuture<'_, Result<bool, StoreError>> {
-        Box::pin(self.copy_from(old, lost))
+        Box::pin(self.log.copy_from(old, lost))
     }
 
     fn has_holes(&self) -> BoxFuture<'_, Result<bool, StoreError>> {
-        Box::pin(async { Ok(!self.passed_over().await?.is_empty()) })
+        Box::pin(async { Ok(!self.log.passed_over().await?.is_empty()) })
     }
 
     fn fill_holes(
@@ -241,17 +210,17 @@ impl StateMachine for PartitionReplica {
         old: Arc<OldFolder>,
         lost: ReplicaId,
     ) -> BoxFuture<'_, Result<bool, StoreError>> {
-        Box::pin(self.fill_from(old, lost))
+        Box::pin(self.log.fill_from(old, lost))
     }
 
     fn written_at_ms(&self) -> Option<i64> {
-        self.index.last_time_ms()
+        self.log.index.last_time_ms()
     }
 
     fn discard(&self) -> BoxFuture<'_, Result<(), StoreError>> {
         Box::pin(async {
-            self.compaction.discard();
-            self.index.trim(Offset::MAX).await
+            self.log.compaction.discard();
+            self.log.index.trim(Offset::MAX).await
         })
     }
 
@@ -268,7 +237,9 @@ impl StateMachine for PartitionReplica {
 
     fn loss(&self) -> Option<String> {
         let lost = self.lost.lock().clone();
-        let lost = lost.filter(|lost| lost.end > self.index.floor() && self.store.is_damaged())?;
+        let lost = lost.filter(|lost| {
+            lost.end > self.log.index.floor() && self.log.store.disk().is_damaged()
+        })?;
         Some(format!(
             "{}, and no replica that is up has them; start the nodes that are down. If none is, read what you need of the records before them, which `millrace topic trim --before {}` gives up too",
             Damage::Offsets(lost.clone()),
@@ -279,7 +250,7 @@ impl StateMachine for PartitionReplica {
     fn unapplied(&self) -> String {
         format!(
             "the records from offset {} on",
-            self.summary.borrow().end_offset
+            self.log.summary.borrow().end_offset
         )
     }
 }

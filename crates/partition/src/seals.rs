@@ -6,8 +6,7 @@ use millrace_record::Offset;
 use millrace_replication::{Answer, GroupError};
 use prost::Message;
 
-use crate::wire::{Outcome, Seal, Summary, command, outcome};
-use crate::{Partition, ReadError};
+use crate::wire::{Outcome, Summary, outcome};
 
 /// Where a partition stands with its topic's layouts.
 #[derive(Clone, Debug)]
@@ -46,17 +45,5 @@ impl Standing {
             Some(outcome::Kind::Summary(summary)) => Ok(Self::of(summary)),
             _ => Err(GroupError::Unknown),
         }
-    }
-}
-
-impl Partition {
-    /// Seals it. That is safe to repeat, however late, and a seal for epoch 0 only shows that it takes commands.
-    pub async fn seal(&self, seal: Seal) -> Result<Standing, GroupError> {
-        Standing::after(self.propose(command::Kind::Seal(seal)).await?)
-    }
-
-    /// From a confirmed leader.
-    pub async fn standing(&self) -> Result<Standing, ReadError> {
-        self.look_at_standing(true).await
     }
 }

@@ -3,23 +3,20 @@
 //! The source may have dropped tombstones that this replica never saw. Then what it holds already is fetched again, or the
 //! keys that they deleted would come back.
 
-mod own_copy;
-
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
+use millrace_pacing::Pacer;
 use millrace_record::{Batch, BatchError, Offset};
 use millrace_replication::{GroupError, Replication, Source};
-use millrace_store::{Fullness, StoreError};
-use parking_lot::Mutex;
+use millrace_store::StoreError;
 use prost::Message;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-pub(crate) use self::own_copy::OwnCopy;
-use crate::PartitionReplica;
 use crate::index::Row;
+use crate::log::OwnCopy;
 use crate::wire::{Aborted, Question, Read, Reply, Summary, question};
+use crate::{Damage, LocalLog};
 
 /// These two bound the memory that catching up takes on a node, however large the gap.
 const FETCH_BYTES: u32 = 2 << 20;
@@ -41,6 +38,7 @@ pub enum TransferError {
     Uncompacted,
     #[error(transparent)]
     Batch(#[from] BatchError),
+
     #[error(transparent)]
     Store(#[from] StoreError),
 }
@@ -48,9 +46,7 @@ pub enum TransferError {
 /// The pace and the memory that all of a node's transfers share.
 pub struct Transfers {
     pub(crate) replication: Weak<Replication>,
-    bytes_per_second: u64,
-    /// When everything fetched so far will have been paid for.
-    paid_until: Mutex<Instant>,
+    pacer: Pacer,
     turns: Semaphore,
 }
 
@@ -59,40 +55,38 @@ impl Transfers {
     pub fn new(replication: &Arc<Replication>, bytes_per_second: u64) -> Self {
         Self {
             replication: Arc::downgrade(replication),
-            bytes_per_second,
-            paid_until: Mutex::new(Instant::now()),
+            pacer: Pacer::new(bytes_per_second),
             turns: Semaphore::new(CONCURRENT_FETCHES),
         }
     }
 
-    /// Fills `replica`'s index up to `end`. The batches are durable with the next checkpoint.
+    /// Fills the log's index up to `end`. The batches are durable with the next checkpoint.
     pub(crate) async fn fetch(
         &self,
-        replica: &PartitionReplica,
+        log: &LocalLog,
         source: Source,
         end: Offset,
     ) -> Result<(), TransferError> {
         // The source's size when this began, plus what has been fetched free of charge because it grew.
         let mut free_until = None;
-        let _alone = replica.compaction.suspend().await;
-        let (start, mut mending) = (replica.index.end(), None::<Mending>);
-        while replica.index.end() < end {
+        let _alone = log.compaction.suspend().await;
+        let (start, mut mending) = (log.index.end(), None::<Mending>);
+        while log.index.end() < end {
             let (started, turn) = (Instant::now(), self.turns.acquire().await);
-            let offset =
-                mending.map_or(replica.index.end(), |it| it.next.max(replica.index.floor()));
-            let fetch = Fetch::from(replica, &source, offset, false).await?;
+            let offset = mending.map_or(log.index.end(), |it| it.next.max(log.index.floor()));
+            let fetch = Fetch::from(self, log, &source, offset, false).await?;
             let (fetched, source_bytes) = (fetch.bytes(), fetch.summary.appended_bytes);
-            mending = fetch.store(replica, mending, end).await?;
+            mending = fetch.store(log, mending, end).await?;
             drop(turn);
             let free_until = free_until.get_or_insert(source_bytes);
             let free = source_bytes.saturating_sub(*free_until).min(fetched);
             *free_until += free;
-            self.pay(started, fetched - free).await;
+            self.pacer.pay(started, fetched - free).await;
         }
         if start < end {
             tracing::info!(
                 "replica {} fetched offsets {start} to {} from its leader",
-                replica.id,
+                log.id,
                 end - 1
             );
         }
@@ -102,50 +96,38 @@ impl Transfers {
     /// Puts the source's version in place of a damaged batch, and of a few that follow it. Suspend compaction first.
     pub(crate) async fn refetch(
         &self,
-        replica: &PartitionReplica,
+        log: &LocalLog,
         source: &Source,
         row: Row,
     ) -> Result<(), TransferError> {
-        let (next, clean) = (row.base_offset, replica.compaction.get().clean);
+        let (next, clean) = (row.base_offset, log.compaction.get().clean);
         let (mut mending, mut until) = (Some(Mending { next, clean }), row.end());
         while let Some(Mending { next, clean }) = mending.filter(|it| it.next < until) {
             let (started, turn) = (Instant::now(), self.turns.acquire().await);
-            let offset = next.max(replica.index.floor());
-            let fetch = Fetch::from(replica, source, offset, true).await?;
+            let offset = next.max(log.index.floor());
+            let fetch = Fetch::from(self, log, source, offset, true).await?;
             // A source that is being removed says so of everything. This replica's own log brings any real trim.
             if fetch.summary.start_offset > offset {
                 return Err(TransferError::Lacking(offset));
             }
             // It may hold records whose tombstones this replica has dropped.
-            if offset.max(fetch.clean) < replica.compaction.get().swept {
+            if offset.max(fetch.clean) < log.compaction.get().swept {
                 return Err(TransferError::Uncompacted);
             }
             // The others that this replica has removed are removed again by its next pass.
-            replica
-                .compaction
+            log.compaction
                 .update(|own| own.clean = own.clean.min(fetch.clean.max(offset)));
             let (fetched, clean) = (fetch.bytes(), clean.min(fetch.clean.max(offset)));
             mending = fetch
-                .store(replica, Some(Mending { next, clean }), until)
+                .store(log, Some(Mending { next, clean }), until)
                 .await?;
             if mending == Some(Mending::START) {
                 until = Offset::MAX;
             }
             drop(turn);
-            self.pay(started, fetched).await;
+            self.pacer.pay(started, fetched).await;
         }
         Ok(())
-    }
-
-    /// Waits until a fetch of `bytes` that began at `started` is within the pace.
-    async fn pay(&self, started: Instant, bytes: u64) {
-        let cost = Duration::from_secs_f64(bytes as f64 / self.bytes_per_second.max(1) as f64);
-        let paid_until = {
-            let mut paid_until = self.paid_until.lock();
-            *paid_until = started.max(*paid_until) + cost;
-            *paid_until
-        };
-        tokio::time::sleep_until(paid_until).await;
     }
 }
 
@@ -179,15 +161,16 @@ struct Fetch {
 
 impl Fetch {
     async fn from(
-        replica: &PartitionReplica,
+        transfers: &Transfers,
+        log: &LocalLog,
         source: &Source,
         offset: Offset,
         alone: bool,
     ) -> Result<Self, TransferError> {
-        if replica.store.fullness() > Fullness::Roomy {
+        if log.store.disk().is_full() {
             return Err(StoreError::Full.into());
         }
-        replica.store.await_turn().await;
+        log.store.disk().await_turn().await;
         let read = Read {
             offset,
             max_bytes: FETCH_BYTES,
@@ -203,7 +186,7 @@ impl Fetch {
         let mut reply = Reply::verified(source.query(question.encode_to_vec().into()).await?)?;
         let (batches, is_lost) = match reply.damage.take() {
             Some(cause) => {
-                let (batch, is_lost) = Self::despite(replica, &reply, cause, alone).await?;
+                let (batch, is_lost) = Self::despite(transfers, log, &reply, cause, alone).await?;
                 (vec![batch], is_lost)
             }
             None => {
@@ -226,17 +209,17 @@ impl Fetch {
 
     /// What to store for a batch that the source cannot read, and whether that only stands in for a lost one.
     async fn despite(
-        replica: &PartitionReplica,
+        transfers: &Transfers,
+        log: &LocalLog,
         reply: &Reply,
         cause: String,
         alone: bool,
     ) -> Result<((Batch, i64), bool), TransferError> {
-        if let Some((damaged, replication)) = reply
-            .damaged_batch
-            .zip(replica.transfers.replication.upgrade())
+        if let Some((damaged, replication)) =
+            reply.damaged_batch.zip(transfers.replication.upgrade())
         {
-            let unapplied = replication.first_unapplied(replica.id).await?;
-            match OwnCopy::find(&replica.store, replica.id, unapplied, damaged).await? {
+            let unapplied = replication.replicas().first_unapplied(log.id).await?;
+            match OwnCopy::find(&log.store, log.id, unapplied, damaged).await? {
                 OwnCopy::Intact(batch) => return Ok(((batch, damaged.time_ms), false)),
                 // Unless it was asked alone, the source has asked every other replica too.
                 OwnCopy::None if !alone && !reply.may_pass => {
@@ -265,14 +248,14 @@ impl Fetch {
     /// Returns what is to be fetched again before anything new, if anything is.
     async fn store(
         mut self,
-        replica: &PartitionReplica,
+        log: &LocalLog,
         mending: Option<Mending>,
         end: Offset,
     ) -> Result<Option<Mending>, TransferError> {
         if self.summary.start_offset > self.offset {
             // Removed there, and so to be removed here.
-            replica.index.trim(self.summary.start_offset).await?;
-            return Ok(mending.filter(|_| replica.bytes() > 0));
+            log.index.trim(self.summary.start_offset).await?;
+            return Ok(mending.filter(|_| log.bytes() > 0));
         }
         if mending.is_none() {
             let needed = self
@@ -284,13 +267,13 @@ impl Fetch {
         if reached <= self.offset {
             return Err(TransferError::Lacking(self.offset));
         }
-        let holds_any = replica.bytes() > 0;
-        let clean = mending.map_or(replica.compaction.get().clean, |it| it.clean);
+        let holds_any = log.bytes() > 0;
+        let clean = mending.map_or(log.compaction.get().clean, |it| it.clean);
         let lacks_tombstones = self.swept > self.offset;
         if holds_any && lacks_tombstones && self.swept > clean {
             return Ok(Some(Mending::START));
         }
-        replica.compaction.update(|own| {
+        log.compaction.update(|own| {
             own.swept = own.swept.max(if lacks_tombstones {
                 self.swept.min(reached)
             } else {
@@ -306,51 +289,46 @@ impl Fetch {
             }
         });
         match mending {
-            Some(mending) => self.mend(replica, mending, reached).await,
-            None if self.is_lost => self.append_lost(replica).await.map(|()| None),
-            None => self.append(replica).map(|()| None),
+            Some(mending) => self.mend(log, mending, reached).await,
+            None if self.is_lost => self.append_lost(log).await.map(|()| None),
+            None => self.append(log).map(|()| None),
         }
     }
 
     /// Gives a lost batch a row whose frame reads as damaged, so that the replica refuses readers as the others do.
-    async fn append_lost(self, replica: &PartitionReplica) -> Result<(), TransferError> {
-        let _pin = replica.store.pin();
+    async fn append_lost(self, log: &LocalLog) -> Result<(), TransferError> {
+        let _pin = log.store.pin();
         for (batch, time_ms) in self.batches {
             let offset = batch.base_offset();
             // Not into the journal, whose cache would serve it without a check.
-            let copies = replica
-                .store
-                .copy_forward(vec![replica.frame(offset, &batch)]);
+            let copies = log.store.copy_forward(vec![log.frame(offset, &batch)]);
             let rows = copies.await?.into_iter();
-            replica
-                .index
+            log.index
                 .extend(rows.map(|copy| Row::new(offset, &batch, time_ms, copy)));
         }
         Ok(())
     }
 
-    fn append(self, replica: &PartitionReplica) -> Result<(), TransferError> {
-        let (_pin, mut rows) = (replica.store.pin(), Vec::new());
-        replica.aborts.note(&self.aborted);
+    fn append(self, log: &LocalLog) -> Result<(), TransferError> {
+        let (_pin, mut rows) = (log.store.pin(), Vec::new());
+        log.aborts.note(&self.aborted);
         for (batch, time_ms) in self.batches {
-            let location = replica
-                .store
-                .append(replica.frame(batch.base_offset(), &batch))?;
+            let location = log.store.append(log.frame(batch.base_offset(), &batch))?;
             rows.push(Row::new(batch.base_offset(), &batch, time_ms, location));
         }
-        replica.index.extend(rows);
-        replica.store.flush(drop);
+        log.index.extend(rows);
+        log.store.flush(drop);
         Ok(())
     }
 
     /// Puts the source's version in place of each of the replica's batches before `reached`.
     async fn mend(
         self,
-        replica: &PartitionReplica,
+        log: &LocalLog,
         mending: Mending,
         reached: Offset,
     ) -> Result<Option<Mending>, TransferError> {
-        let rows = replica.index.rows(self.offset, reached, usize::MAX).await?;
+        let rows = log.index.rows(self.offset, reached, usize::MAX).await?;
         let (next, clean) = (
             rows.last().map_or(reached, Row::end),
             mending.clean.min(self.clean),
@@ -372,13 +350,22 @@ impl Fetch {
         // What stands for a lost batch never takes the place of this replica's own copy.
         let is_replaced = |row: &Row| !(self.is_lost && row.end() == reached);
         let versions = rows.into_iter().filter(is_replaced).map(version);
-        if !replica.rewrite(versions.collect()).await? {
+        if !log.rewrite(versions.collect()).await? {
             return Ok(Some(Mending { clean, ..mending }));
         }
-        let is_done = next >= replica.index.end();
-        replica
-            .compaction
+        let is_done = next >= log.index.end();
+        log.compaction
             .update(|own| own.clean = own.clean.max(if is_done { clean } else { clean.min(next) }));
         Ok((!is_done).then_some(Mending { next, clean }))
+    }
+}
+
+impl From<Damage> for TransferError {
+    fn from(damage: Damage) -> Self {
+        match damage {
+            Damage::Store(error) => error.into(),
+            Damage::Batch(error) => error.into(),
+            Damage::Offsets(_) => Self::Damaged(damage.to_string()),
+        }
     }
 }

@@ -4,8 +4,8 @@
 //! it is being written to. A quiet Raft group has no timer and sends nothing, and its replicas soon rest.
 
 mod election;
+mod hibernation;
 mod leading;
-mod rest;
 mod succession;
 mod trimming;
 
@@ -16,6 +16,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use election::Election;
+use hibernation::Rest;
+use leading::Leading;
 use millrace_record::NodeId;
 use millrace_store::ReplicaId;
 use openraft::ServerState;
@@ -23,14 +26,11 @@ use openraft::alias::WatchReceiverOf;
 use openraft::async_runtime::WatchReceiver;
 use openraft::metrics::RaftServerMetrics;
 use tokio::sync::Notify;
+use trimming::Trimming;
 
 use crate::GroupPlan;
 use crate::raft::{Metrics, Raft, Types};
 use crate::replica::Replica;
-use election::Election;
-use leading::Leading;
-use rest::Rest;
-use trimming::Trimming;
 
 /// How often a busy replica is looked at.
 const TICK: Duration = Duration::from_millis(100);

@@ -1,21 +1,11 @@
 //! What only a node itself knows of its health. Heartbeats carry it to the others, so every node's status shows it.
 
-use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
-use millrace_record::NodeId;
 use parking_lot::Mutex;
 
+use crate::wire::OwnProblem;
 pub use crate::wire::{HealthReport, Severity};
-use crate::wire::{OwnProblem, ReplicaProblem};
-use crate::{Replication, next_tick};
-
-/// How often a node looks for replicas that have stopped or lost something.
-const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
-/// The most replicas that one report names.
-const MAX_REPLICA_PROBLEMS: usize = 200;
 
 /// This node's report on itself.
 #[derive(Default)]
@@ -58,58 +48,12 @@ impl Health {
         self.0.lock().clone()
     }
 
-    fn change(&self, change: impl FnOnce(&mut HealthReport)) {
+    pub(crate) fn change(&self, change: impl FnOnce(&mut HealthReport)) {
         let mut current = self.0.lock();
         let mut changed = HealthReport::clone(&current);
         change(&mut changed);
         if changed != **current {
             *current = Arc::new(changed);
         }
-    }
-}
-
-impl Replication {
-    /// Where any part of this node reports a problem.
-    pub fn health(&self) -> &Health {
-        &self.peers.health
-    }
-
-    /// What this node and each peer that is up say of themselves.
-    pub fn health_reports(&self) -> BTreeMap<NodeId, Arc<HealthReport>> {
-        self.survey_replicas();
-        let links = self.peers.links.borrow().clone();
-        let up = links.into_iter().filter(|(node, _)| self.is_up(*node));
-        up.map(|(node, link)| (node, link.health.lock().clone()))
-            .chain([(self.node(), self.health().report())])
-            .collect()
-    }
-
-    /// The peers that a node has no connection to, as of its last heartbeat.
-    pub fn unreached_by(&self, node: NodeId) -> Vec<NodeId> {
-        let link = self.peers.link(node).filter(|_| self.is_up(node));
-        link.map_or_else(Vec::new, |link| link.unreached.lock().clone())
-    }
-
-    pub(crate) async fn keep_surveying(self: Arc<Self>) -> Infallible {
-        loop {
-            next_tick(SURVEY_INTERVAL).await;
-            self.survey_replicas();
-        }
-    }
-
-    fn survey_replicas(&self) {
-        let problem = |group| {
-            let (text, is_loss) = match self.failure(group) {
-                Some(failure) => (failure, false),
-                None => (self.loss(group)?, true),
-            };
-            Some((group.0, ReplicaProblem { text, is_loss }))
-        };
-        let mut problems =
-            BTreeMap::from_iter(self.suspect_groups().into_iter().filter_map(problem));
-        while problems.len() > MAX_REPLICA_PROBLEMS {
-            problems.pop_last();
-        }
-        self.health().change(|report| report.replicas = problems);
     }
 }

@@ -1,24 +1,24 @@
 //! Runs any [`StateMachine`] as a Raft group, over one transport and one notion of liveness for the whole node.
 //!
 //! It knows nothing of topics, and openraft's types stay inside it. Start with [`Replication`]. `raft` fits the store
-//! and the peers to openraft, and `driver` does what openraft's timers would.
+//! and the peers to openraft, and `driver` does what openraft's timers would. `replica/read_index` keeps a deposed leader
+//! from serving a stale read.
 
 mod clock;
 mod driver;
 mod health;
 mod leaders;
 mod machine;
-mod mending;
+mod outcome;
 mod peers;
-mod pieces;
 mod raft;
+mod recovery;
 mod regression;
+mod repair;
 mod replica;
+mod replicas;
 mod replication;
-mod revival;
-mod salvage;
 mod service;
-mod ticks;
 mod witness;
 
 mod wire {
@@ -29,19 +29,19 @@ use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
-use millrace_record::NodeId;
-use millrace_store::ReplicaId;
-
 pub use clock::AgreedClock;
 pub use health::{Health, HealthReport, Severity};
 pub use leaders::Leader;
 pub use machine::{Command, Committed, Source, StateKeys, StateMachine, Unreadable};
-pub use peers::{PREFACE, Peer};
-pub use replica::{Answer, Course, GroupError};
+use millrace_record::NodeId;
+use millrace_store::ReplicaId;
+pub use outcome::{Answer, CallError, GroupError};
+pub use peers::{PREFACE, Peers};
+pub use recovery::{GroupRecovery, Loss, Resumption, Salvage};
+pub use replica::Course;
+pub use replicas::Replicas;
 pub use replication::Replication;
-pub use revival::{Loss, Resumption};
-pub use salvage::Salvage;
-pub use ticks::next_tick;
+pub use service::serve_peer;
 
 /// A Raft group's id. Ids are never used again.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -95,7 +95,7 @@ pub struct Moving {
 pub struct LostReplica {
     /// The replica.
     pub member: Member,
-    /// Where that folder was [last seen](Replication::last_seen).
+    /// Where that folder was [last seen](Peers::last_seen).
     pub seen: Bytes,
 }
 
@@ -182,4 +182,15 @@ impl Default for ReplicationSettings {
             rest_after: Duration::from_millis(250),
         }
     }
+}
+
+/// Another node of the cluster.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Peer {
+    /// Its id.
+    pub node: NodeId,
+    /// The data folder that it must have.
+    pub incarnation: uuid::Uuid,
+    /// HOST:PORT.
+    pub address: String,
 }

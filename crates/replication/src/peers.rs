@@ -1,37 +1,37 @@
 //! This node's connections to the others, and which of them are up.
 
+mod channel;
 pub mod framing;
 mod handshake;
-mod lane;
 mod link;
+pub mod pieces;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+pub use channel::{LaneKind, MAX_PENDING, PendingReply};
+pub use framing::PREFACE;
+pub use handshake::VERSIONS;
+pub use link::{Connection, Link};
 use millrace_record::NodeId;
 use millrace_security::Gate;
-use millrace_store::{Fullness, Store};
+use millrace_store::{ReplicaId, Space, Store, StoreError};
 use parking_lot::Mutex;
+use prost::Message;
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-pub use framing::PREFACE;
-pub use handshake::VERSIONS;
-pub use lane::{LaneKind, MAX_PENDING, PendingReply};
-pub use link::{Connection, Link};
-
+use self::pieces::Loans;
 use crate::leaders::Leaders;
-use crate::pieces::Loans;
-use crate::raft::Unreadables;
 use crate::regression::Regressions;
 use crate::wire::{self, reply, request};
 use crate::witness::Witness;
-use crate::{AgreedClock, Answer, GroupError, Health, Member, ReplicationSettings};
+use crate::{AgreedClock, Answer, GroupError, Health, Member, Peer, ReplicationSettings};
 
 /// The largest message between nodes. It is above the largest batch that any setting allows.
 pub const MAX_MESSAGE_BYTES: usize = (1 << 30) + (4 << 20);
@@ -43,16 +43,8 @@ pub const STARTING: &str = "it is starting";
 const QUERY_TIMEOUT: Duration = Duration::from_secs(75);
 const WAKING_AT_ONCE: usize = 32;
 
-/// Another node of the cluster.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Peer {
-    /// Its id.
-    pub node: NodeId,
-    /// The data folder that it must have.
-    pub incarnation: Uuid,
-    /// HOST:PORT.
-    pub address: String,
-}
+/// The replicas whose logs have failed a read, which stops them.
+pub type Unreadables = Arc<Mutex<HashSet<ReplicaId>>>;
 
 /// The cluster that this node has joined.
 pub struct Joined {
@@ -60,37 +52,38 @@ pub struct Joined {
     pub since: Instant,
 }
 
+/// This node and the others: their connections, and what each has said of itself in its heartbeats.
 pub struct Peers {
-    pub node: NodeId,
-    pub store: Arc<Store>,
-    pub settings: ReplicationSettings,
-    pub gate: Gate,
-    pub leaders: Leaders,
+    pub(crate) node: NodeId,
+    pub(crate) store: Arc<Store>,
+    pub(crate) settings: ReplicationSettings,
+    pub(crate) gate: Gate,
+    pub(crate) leaders: Leaders,
     /// What this node says of itself for display.
-    pub report: Mutex<Bytes>,
-    pub health: Health,
-    pub clock: Arc<AgreedClock>,
-    pub witness: Witness,
-    pub regressions: Regressions,
+    pub(crate) report: Mutex<Bytes>,
+    pub(crate) health: Health,
+    pub(crate) clock: Arc<AgreedClock>,
+    pub(crate) witness: Witness,
+    pub(crate) regressions: Regressions,
     /// This node has folders that its stranded replicas may yet be refilled from.
-    pub expects_salvage: AtomicBool,
-    pub joined: OnceLock<Joined>,
-    pub links: watch::Sender<BTreeMap<NodeId, Arc<Link>>>,
+    pub(crate) expects_salvage: AtomicBool,
+    pub(crate) joined: OnceLock<Joined>,
+    pub(crate) links: watch::Sender<BTreeMap<NodeId, Arc<Link>>>,
     /// Cancelled when this node is about to stop.
-    pub retiring: CancellationToken,
+    pub(crate) retiring: CancellationToken,
     /// Changes whenever a node comes up, goes down, fills up or gets room.
-    pub liveness: watch::Sender<()>,
+    pub(crate) liveness: watch::Sender<()>,
     /// Told when a replica stops by itself.
-    pub replica_failed: Notify,
-    pub unreadable: Unreadables,
-    pub loans: Loans,
+    pub(crate) replica_failed: Notify,
+    pub(crate) unreadable: Unreadables,
+    pub(crate) loans: Loans,
     /// For resting leaders that are called, and for replicas that wake by themselves.
-    pub turns_for_calls: Semaphore,
-    pub turns_for_chores: Semaphore,
+    pub(crate) turns_for_calls: Semaphore,
+    pub(crate) turns_for_chores: Semaphore,
 }
 
 impl Peers {
-    pub fn new(store: Arc<Store>, settings: ReplicationSettings, gate: Gate) -> Self {
+    pub(crate) fn new(store: Arc<Store>, settings: ReplicationSettings, gate: Gate) -> Self {
         let node = store.identity().node;
         Self {
             node,
@@ -116,12 +109,12 @@ impl Peers {
         }
     }
 
-    pub fn link(&self, node: NodeId) -> Option<Arc<Link>> {
+    pub(crate) fn link(&self, node: NodeId) -> Option<Arc<Link>> {
         self.links.borrow().get(&node).cloned()
     }
 
     /// When the present connection to a peer was made.
-    pub fn up_since(&self, node: NodeId) -> Option<Instant> {
+    pub(crate) fn up_since(&self, node: NodeId) -> Option<Instant> {
         self.link(node)?
             .connection
             .borrow()
@@ -129,16 +122,17 @@ impl Peers {
             .map(|connection| connection.since)
     }
 
+    /// Whether a node is connected and its journal is not stuck.
     pub fn is_up(&self, node: NodeId) -> bool {
         if node == self.node {
-            self.store.stalled_for() < STUCK_AFTER
+            self.store.disk().stalled_for() < STUCK_AFTER
         } else {
             self.up_since(node).is_some()
         }
     }
 
     /// The peers that are not connected.
-    pub fn unreached(&self) -> Vec<NodeId> {
+    pub(crate) fn unreached(&self) -> Vec<NodeId> {
         let links = self.links.borrow();
         let down = links.values().filter(|it| it.connection.borrow().is_none());
         down.map(|link| link.peer.node).collect()
@@ -147,7 +141,7 @@ impl Peers {
     /// Whether a node's disk has no room for records, as far as this one has heard.
     pub fn is_full(&self, node: NodeId) -> bool {
         if node == self.node {
-            self.store.fullness() > Fullness::Roomy
+            self.store.disk().is_full()
         } else {
             self.link(node)
                 .is_some_and(|link| link.is_full.load(Relaxed))
@@ -157,7 +151,7 @@ impl Peers {
     /// Whether a node has damaged files that it has yet to mend, as far as this one has heard.
     pub fn is_damaged(&self, node: NodeId) -> bool {
         if node == self.node {
-            self.store.is_damaged()
+            self.store.disk().is_damaged()
         } else {
             self.link(node)
                 .is_some_and(|link| link.is_damaged.load(Relaxed))
@@ -175,7 +169,7 @@ impl Peers {
     }
 
     /// Resolves once a peer is up.
-    pub async fn connected(&self, node: NodeId) -> Arc<Connection> {
+    pub(crate) async fn connected(&self, node: NodeId) -> Arc<Connection> {
         let mut liveness = self.liveness.subscribe();
         loop {
             if let Some(connection) = self
@@ -192,7 +186,7 @@ impl Peers {
     }
 
     /// Queues a request. Those for one lane arrive in the order of these calls.
-    pub fn send(
+    pub(crate) fn send(
         &self,
         to: Member,
         lane: LaneKind,
@@ -208,7 +202,7 @@ impl Peers {
     }
 
     /// Makes a call that changes nothing, so that a lost answer is as good as a refusal.
-    pub async fn inquire(
+    pub(crate) async fn inquire(
         &self,
         to: Member,
         body: request::Body,
@@ -219,7 +213,7 @@ impl Peers {
     }
 
     /// Asks a replica on another node.
-    pub async fn query(
+    pub(crate) async fn query(
         &self,
         to: Member,
         question: Option<Bytes>,
@@ -233,6 +227,63 @@ impl Peers {
             Some(reply::Body::Answer(wire::Answer { index, body })) => Ok(Answer { index, body }),
             _ => Err(GroupError::Unavailable),
         }
+    }
+
+    /// What stands before every connection between nodes.
+    pub fn gate(&self) -> &Gate {
+        &self.gate
+    }
+
+    /// Has the other nodes told something small about this one, in place of what they were told before.
+    pub fn publish(&self, report: Bytes) {
+        *self.report.lock() = report;
+    }
+
+    /// What a node that is up has last published.
+    pub fn report(&self, node: NodeId) -> Option<Bytes> {
+        match self.link(node) {
+            _ if !self.is_up(node) => None,
+            Some(link) => Some(link.report.lock().clone()),
+            None => Some(self.report.lock().clone()),
+        }
+    }
+
+    /// Why a peer turns this node away, if it does.
+    pub fn objection_of(&self, node: NodeId) -> Option<String> {
+        self.link(node)?.objection.lock().clone()
+    }
+
+    /// Where any part of this node reports a problem.
+    pub fn health(&self) -> &Health {
+        &self.health
+    }
+
+    /// The peers that a node has no connection to, as of its last heartbeat.
+    pub fn unreached_by(&self, node: NodeId) -> Vec<NodeId> {
+        let link = self.link(node).filter(|_| self.is_up(node));
+        link.map_or_else(Vec::new, |link| link.unreached.lock().clone())
+    }
+
+    /// Loads what the folder knows of its own history and its peers'. Call it before anything else.
+    pub async fn recall(&self) -> Result<(), StoreError> {
+        let store = &self.store;
+        let keys = store.scan(ReplicaId::NODE, Space::State, &[], usize::MAX);
+        let keys = keys.await?;
+        self.regressions.load(&keys);
+        self.witness.begin_run(&keys).await
+    }
+
+    /// Resolves once each peer that is up has been able to say that this folder has gone back. Open no replica before.
+    pub async fn await_witnesses(&self) {
+        let peers = Vec::from_iter(self.links.borrow().keys().copied());
+        self.witness.await_all(&peers).await;
+    }
+
+    /// Where a peer's folder was last seen, for [`LostReplica::seen`](crate::LostReplica::seen).
+    pub fn last_seen(&self, node: NodeId) -> Bytes {
+        let link = self.link(node);
+        let point = link.and_then(|link| self.witness.point_of(&link.peer));
+        point.unwrap_or_default().encode_to_vec().into()
     }
 }
 

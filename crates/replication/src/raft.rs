@@ -3,28 +3,31 @@
 mod convert;
 mod log;
 mod machine;
+mod match_index;
 mod network;
 mod pacing;
 mod pipeline;
-mod promise;
 #[cfg(test)]
 mod storage_suite;
 pub mod term_ends;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
+pub use convert::{entry_id, pack_snapshot, unpack_snapshot};
+pub use log::LogStore;
+pub use machine::Machine;
 use millrace_record::NodeId;
 use millrace_store::{Location, ReplicaId};
 use openraft::{Config, SnapshotPolicy};
+use parking_lot::Mutex;
+use tokio::sync::watch;
 
-pub use convert::{entry_id, pack_snapshot, unpack_snapshot};
-pub use log::{LogStore, Unreadables};
-pub use machine::Machine;
-pub use network::Network;
-
+use self::match_index::Promise;
 use crate::Command;
+use crate::peers::Peers;
 
 openraft::declare_raft_types!(
     pub Types:
@@ -95,4 +98,14 @@ pub fn config(resume: bool) -> Arc<Config> {
             .validate()
             .expect("the constants above agree with each other"),
     )
+}
+
+#[derive(Clone)]
+pub struct Network {
+    pub peers: Arc<Peers>,
+    /// The last index that the driver wants purged.
+    pub purging: watch::Receiver<u64>,
+    /// See [`LogStore::appended`](LogStore::appended).
+    pub appended: watch::Receiver<u64>,
+    pub promises: Arc<Mutex<BTreeMap<ReplicaId, Arc<Promise>>>>,
 }

@@ -1,9 +1,10 @@
 //! One replica on this node: writes and questions put to it. `inbound` has what its Raft peers put to it.
 
-mod confirming;
-mod course;
 mod engine;
 mod inbound;
+mod membership;
+mod read_index;
+mod report;
 
 use std::io;
 use std::sync::atomic::AtomicBool;
@@ -24,47 +25,20 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use self::course::Course;
 pub use self::engine::Rested;
 use self::engine::{Engine, Purpose};
+pub use self::membership::Course;
+use self::report::InSync;
+use crate::outcome::READ_TIMEOUT;
 use crate::peers::Peers;
 use crate::raft::{Data, LogStore, Machine, Metrics, Network, Raft};
-use crate::revival::InSync;
 use crate::wire::AwaitCopies;
-use crate::{Command, GroupId, GroupPlan, StateMachine, driver};
+use crate::{Answer, Command, GroupError, GroupId, GroupPlan, StateMachine};
 
 /// With this much unsynced in the journal, a replica refuses entries. Producers are slowed long before.
 const MAX_BACKLOG_BYTES: usize = 96 << 20;
 /// Appends that may await their sync in one replica.
 const MAX_APPENDS: usize = 1024;
-/// How long a leader may take to be confirmed, or a replica to reach an index.
-pub const READ_TIMEOUT: Duration = Duration::from_secs(3);
-
-/// Why a Raft group did not answer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum GroupError {
-    /// Nothing was stored.
-    #[error("it has no leader that can be reached")]
-    Unavailable,
-    /// Nothing was stored.
-    #[error("its leader has too much waiting")]
-    Overloaded,
-    /// Nothing was stored.
-    #[error("no majority of its replicas has room on its disk")]
-    Full,
-    /// The command may yet commit.
-    #[error("no majority confirmed it")]
-    Unknown,
-}
-
-/// What a state machine answered.
-#[derive(Clone, Debug, Default)]
-pub struct Answer {
-    /// The Raft index that the answer reflects, if it came from the leader.
-    pub index: u64,
-    /// The answer.
-    pub body: Bytes,
-}
 
 pub struct Replica {
     pub id: ReplicaId,
@@ -85,7 +59,7 @@ pub struct Replica {
     pub is_refilling_alone: AtomicBool,
     /// It has lost entries. See `regression`.
     pub regressed: AtomicBool,
-    pub in_sync: Mutex<InSync>,
+    in_sync: Mutex<InSync>,
     pub stopped: CancellationToken,
     /// Why it has stopped by itself, if it has.
     pub failure: OnceLock<String>,
@@ -136,7 +110,6 @@ impl Replica {
             work,
             appends: Arc::new(Semaphore::new(MAX_APPENDS)),
         });
-        replica.work.spawn(driver::drive(replica.clone()));
         Ok(replica)
     }
 
@@ -170,7 +143,7 @@ impl Replica {
     }
 
     fn check_backlog(&self) -> Result<(), GroupError> {
-        if self.peers.store.backlog_bytes() < MAX_BACKLOG_BYTES {
+        if self.peers.store.disk().backlog_bytes() < MAX_BACKLOG_BYTES {
             Ok(())
         } else {
             Err(GroupError::Overloaded)

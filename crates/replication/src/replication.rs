@@ -1,56 +1,54 @@
 //! Every Raft group as one node sees it, whether or not the node holds a replica.
 
-mod replicas;
-
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use futures_util::future::{Either, join_all};
+use millrace_pacing::next_tick;
 use millrace_record::NodeId;
 use millrace_security::Gate;
-use millrace_store::{ReplicaId, Store};
-use parking_lot::RwLock;
+use millrace_store::Store;
 use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 use uuid::Uuid;
 
-use self::replicas::Replicas;
+use crate::outcome::READ_TIMEOUT;
 use crate::peers::{self, Joined, LaneKind, Link, Peers};
-use crate::replica::READ_TIMEOUT;
 use crate::wire::{self, request};
 use crate::{
-    AgreedClock, Answer, Command, Course, GroupError, GroupId, GroupPlan, Leader, Member, Peer,
-    ReplicationSettings,
+    AgreedClock, Answer, Command, GroupError, GroupId, GroupPlan, HealthReport, Leader, Member,
+    Peer, Replicas, ReplicationSettings,
 };
 
 /// A stopping node waits this long for the next of its Raft groups to be taken over. The others may be stopping too.
 const HAND_OVER_TIMEOUT: Duration = Duration::from_millis(500);
 
+/// How often a node looks for replicas that have stopped or lost something.
+const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
+
 /// A node's replicas, its peers, and the way to every Raft group's leader.
 pub struct Replication {
     pub(crate) peers: Arc<Peers>,
-    replicas: RwLock<Replicas>,
-    pub(crate) stopped: CancellationToken,
-    pub(crate) tasks: TaskTracker,
+    pub(crate) replicas: Arc<Replicas>,
     pub(crate) reviving: tokio::sync::Mutex<()>,
 }
 
 impl Replication {
     /// Does nothing, and turns peers away, until it is told to [`join`](Self::join).
     pub fn new(store: Arc<Store>, settings: ReplicationSettings, gate: Gate) -> Arc<Self> {
+        let peers = Arc::new(Peers::new(store, settings, gate));
         Arc::new(Self {
-            peers: Arc::new(Peers::new(store, settings, gate)),
-            replicas: RwLock::default(),
-            stopped: CancellationToken::new(),
-            tasks: TaskTracker::new(),
+            replicas: Replicas::new(peers.clone()),
+            peers,
             reviving: Default::default(),
         })
     }
 
     /// Talks to these other nodes of `cluster` from now on, and to no others.
-    pub fn join(self: &Arc<Self>, cluster: Uuid, others: Vec<Peer>) {
+    pub fn join(&self, cluster: Uuid, others: Vec<Peer>) {
+        let (stopped, tasks) = (&self.replicas.stopped, &self.replicas.tasks);
         let mut is_first = false;
         self.peers.links.send_modify(|links| {
             for (_, link) in links.extract_if(.., |_, link| !others.contains(&link.peer)) {
@@ -58,63 +56,45 @@ impl Replication {
             }
             for peer in others {
                 links.entry(peer.node).or_insert_with(|| {
-                    let (link, peers) = (
-                        Arc::new(Link::new(peer, self.stopped.child_token())),
-                        self.peers.clone(),
-                    );
-                    let maintained = link.clone();
-                    self.tasks
-                        .spawn(async move { maintained.maintain(&peers, cluster).await });
+                    let link = Arc::new(Link::new(peer, stopped.child_token()));
+                    let (maintained, peers) = (link.clone(), self.peers.clone());
+                    tasks.spawn(async move { maintained.maintain(&peers, cluster).await });
                     link
                 });
             }
             self.peers.clock.set_nodes(links.len() + 1);
-            is_first = self
-                .peers
-                .joined
-                .set(Joined {
-                    cluster,
-                    since: Instant::now(),
-                })
-                .is_ok();
+            let since = Instant::now();
+            is_first = self.peers.joined.set(Joined { cluster, since }).is_ok();
         });
         if is_first {
-            let tending = self
-                .stopped
-                .clone()
-                .run_until_cancelled_owned(self.clone().tend());
-            self.tasks.spawn(tending);
-            let surveying = self.clone().keep_surveying();
-            self.tasks
-                .spawn(self.stopped.clone().run_until_cancelled_owned(surveying));
-            let (peers, mut fullness) = (self.peers.clone(), self.peers.store.watch_fullness());
-            self.tasks
-                .spawn(self.stopped.clone().run_until_cancelled_owned(async move {
-                    while fullness.changed().await.is_ok() {
-                        peers.leaders.hurry_beats();
-                        peers.liveness.send_replace(());
-                    }
-                }));
+            let watching = watch_node(self.peers.clone(), self.replicas.clone());
+            tasks.spawn(stopped.clone().run_until_cancelled_owned(watching));
         }
     }
 
-    /// Where a Raft group's membership stands, if this node leads it. Take this before reading its current plan.
-    pub fn course(&self, group: GroupId) -> Option<Course> {
-        self.local(group)?.course()
+    /// The nodes, and what each has said of itself.
+    pub fn peers(&self) -> &Peers {
+        &self.peers
     }
 
-    /// Has a replica purge its Raft log up to `index`, once it has applied that and its live followers have it.
-    pub fn shorten(&self, id: ReplicaId, index: u64) {
-        if let Some(replica) = self.replica(id) {
-            replica
-                .unwanted
-                .send_modify(|last| *last = Some(index).max(*last));
-        }
+    /// The replicas on this node.
+    pub fn replicas(&self) -> &Arc<Replicas> {
+        &self.replicas
+    }
+
+    /// What this node and each peer that is up say of their health.
+    pub fn health_reports(&self) -> BTreeMap<NodeId, Arc<HealthReport>> {
+        self.replicas.report_problems();
+        let links = self.peers.links.borrow().clone();
+        let up = links.into_iter().filter(|(node, _)| self.is_up(*node));
+        up.map(|(node, link)| (node, link.health.lock().clone()))
+            .chain([(self.node(), self.peers.health.report())])
+            .collect()
     }
 
     /// Hands over the Raft groups that this node leads, where another can take them, and seeks to lead no more.
     pub async fn retire(&self) {
-        let groups: Vec<_> = self.groups();
+        let groups: Vec<_> = self.replicas.groups();
         let led = groups.into_iter().filter(|&group| {
             self.leader(group).is_some_and(|leader| {
                 leader.member.node == self.peers.node && leader.in_sync.len() > 1
@@ -138,10 +118,10 @@ impl Replication {
 
     /// Stops every replica and connection.
     pub async fn stop(&self) {
-        self.stopped.cancel();
-        self.close_all().await;
-        self.tasks.close();
-        self.tasks.wait().await;
+        self.replicas.stopped.cancel();
+        self.replicas.close_all().await;
+        self.replicas.tasks.close();
+        self.replicas.tasks.wait().await;
     }
 
     /// This node's id.
@@ -164,38 +144,9 @@ impl Replication {
         self.peers.is_full(node)
     }
 
-    /// Whether a node has damaged files that it has yet to mend.
-    pub fn is_damaged(&self, node: NodeId) -> bool {
-        self.peers.is_damaged(node)
-    }
-
-    /// Whether this node is about to stop.
-    pub fn is_retiring(&self) -> bool {
-        self.peers.is_retiring(self.peers.node)
-    }
-
-    /// What stands before every connection between nodes.
-    pub fn gate(&self) -> &Gate {
-        &self.peers.gate
-    }
-
-    /// Has the other nodes told something small about this one, in place of what they were told before.
-    pub fn publish(&self, report: Bytes) {
-        *self.peers.report.lock() = report;
-    }
-
-    /// What a node that is up has last published.
-    pub fn report(&self, node: NodeId) -> Option<Bytes> {
-        match self.peers.link(node) {
-            _ if !self.is_up(node) => None,
-            Some(link) => Some(link.report.lock().clone()),
-            None => Some(self.peers.report.lock().clone()),
-        }
-    }
-
-    /// Why a peer turns this node away, if it does.
-    pub fn objection(&self, node: NodeId) -> Option<String> {
-        self.peers.link(node)?.objection.lock().clone()
+    /// Whether a node is up and has free space, so that it can take a new replica.
+    pub fn is_fit(&self, node: NodeId) -> bool {
+        self.is_up(node) && !self.is_full(node)
     }
 
     /// The live replica that takes a Raft group's writes, as far as this node has heard.
@@ -245,7 +196,7 @@ impl Replication {
     ) -> impl Future<Output = Result<Answer, GroupError>> + use<> {
         let sent = self.leader(group).ok_or(GroupError::Unavailable).and_then(
             |Leader { member, .. }| {
-                if let Some(replica) = self.replica(member.replica) {
+                if let Some(replica) = self.replicas.replica(member.replica) {
                     return Ok(Either::Left(replica.propose(command, timeout)));
                 }
                 let proposal = wire::Proposal {
@@ -280,7 +231,7 @@ impl Replication {
         };
         let copied = async {
             let member = self.leader(group).ok_or(GroupError::Unavailable)?.member;
-            if let Some(replica) = self.replica(member.replica) {
+            if let Some(replica) = self.replicas.replica(member.replica) {
                 return replica.await_copies(wanted).await;
             }
             let request = request::Body::AwaitCopies(wanted);
@@ -331,7 +282,7 @@ impl Replication {
     pub async fn catch_up(&self, group: GroupId) -> Result<(), GroupError> {
         let (leader, replica) = self
             .leader(group)
-            .zip(self.local(group))
+            .zip(self.replicas.local(group))
             .ok_or(GroupError::Unavailable)?;
         replica
             .await_index(self.ask(leader.member, None, true).await?.index)
@@ -341,7 +292,7 @@ impl Replication {
 
     /// Gives each live replica of a Raft group a few seconds to apply `index`.
     pub async fn spread(&self, plan: &GroupPlan, index: u64) {
-        let local = async { self.local(plan.id)?.await_index(index).await.ok() };
+        let local = async { self.replicas.local(plan.id)?.await_index(index).await.ok() };
         let requests = plan.holders().map(|member| {
             self.peers
                 .send(member, LaneKind::Calls, request::Body::AwaitIndex(index))
@@ -360,9 +311,27 @@ impl Replication {
         question: Option<Bytes>,
         confirmed: bool,
     ) -> Result<Answer, GroupError> {
-        match self.replica(member.replica) {
+        match self.replicas.replica(member.replica) {
             Some(replica) => replica.query(question, confirmed).await,
             None => self.peers.query(member, question, confirmed).await,
         }
     }
+}
+
+/// Repairs the replicas that fail, reports their problems, and tells the peers when the disk fills or empties.
+async fn watch_node(peers: Arc<Peers>, replicas: Arc<Replicas>) {
+    let reporting = async {
+        loop {
+            next_tick(SURVEY_INTERVAL).await;
+            replicas.report_problems();
+        }
+    };
+    let mut space = peers.store.disk().watch_space();
+    let announcing = async {
+        while space.changed().await.is_ok() {
+            peers.leaders.hurry_beats();
+            peers.liveness.send_replace(());
+        }
+    };
+    tokio::join!(replicas.clone().tend(), reporting, announcing);
 }

@@ -7,66 +7,65 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, ready};
 use futures_util::{FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
+use millrace_pacing::next_tick;
 use millrace_record::{NodeId, now_ms};
 use millrace_store::ReplicaId;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::mending::{Patient, lend_entries};
 use crate::peers::framing::{Incoming, PREFACE, damaged, greet, send, warn_of_damage};
-use crate::peers::{Link, MAX_MESSAGE_BYTES, MAX_PENDING, Peers, STARTING, VERSIONS};
+use crate::peers::{Link, MAX_MESSAGE_BYTES, MAX_PENDING, Peers, STARTING, VERSIONS, pieces};
+use crate::repair::{Patient, lend_entries};
 use crate::replica::Replica;
 use crate::wire::{self, Farewell, Hello, Refusal, Reply, Request, reply, request};
-use crate::{Answer, Command, GroupError, Replication, next_tick, pieces};
+use crate::{Answer, Command, GroupError, GroupRecovery, Replication};
 
 /// How long a new lane may take to say hello.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// Beats sent in the time after which a silent node is down.
 const BEATS_PER_TIMEOUT: u32 = 5;
 
-impl Replication {
-    /// Answers a connection to the peer address that begins with [`PREFACE`], until it fails or its peer is dropped.
-    pub async fn serve_lane(
-        self: Arc<Self>,
-        socket: impl AsyncRead + AsyncWrite + Send,
-    ) -> io::Result<()> {
-        let (input, mut output) = tokio::io::split(socket);
-        let (hello, requests) = tokio::time::timeout(HELLO_TIMEOUT, hear_hello(input)).await??;
-        let link = match admit(&self.peers, &hello) {
-            Ok(link) => link,
-            Err(farewell) => {
-                let farewell = unasked(reply::Body::Farewell(farewell));
-                return greet(&mut output, farewell).await;
-            }
-        };
-        link.heard_from.notify_waiters();
-        greet(&mut output, unasked(reply::Body::Welcome(VERSIONS))).await?;
+/// Answers a connection to the peer address that begins with [`PREFACE`], until it fails or its peer is dropped.
+pub async fn serve_peer(
+    replication: Arc<Replication>,
+    socket: impl AsyncRead + AsyncWrite + Send,
+) -> io::Result<()> {
+    let (input, mut output) = tokio::io::split(socket);
+    let (hello, requests) = tokio::time::timeout(HELLO_TIMEOUT, hear_hello(input)).await??;
+    let link = match admit(&replication.peers, &hello) {
+        Ok(link) => link,
+        Err(farewell) => {
+            let farewell = unasked(reply::Body::Farewell(farewell));
+            return greet(&mut output, farewell).await;
+        }
+    };
+    link.heard_from.notify_waiters();
+    greet(&mut output, unasked(reply::Body::Welcome(VERSIONS))).await?;
 
-        let (framing, from) = (requests.framing(), link.peer.node);
-        let requests = requests.all(MAX_MESSAGE_BYTES);
-        let requests = requests.and_then(|request| ready(verify_batches(request, from)));
-        let requests = requests.inspect_err(|cause| {
-            if cause.kind() == io::ErrorKind::InvalidData {
-                warn_of_damage(from);
-            }
-        });
-        let replies = requests.map_ok(|request: Request| {
-            let id = request.id;
-            handle(&self, from, request).map(move |result| {
-                Ok(Reply {
-                    id,
-                    body: Some(result.unwrap_or_else(refusal)),
-                })
+    let (framing, from) = (requests.framing(), link.peer.node);
+    let requests = requests.all(MAX_MESSAGE_BYTES);
+    let requests = requests.and_then(|request| ready(verify_batches(request, from)));
+    let requests = requests.inspect_err(|cause| {
+        if cause.kind() == io::ErrorKind::InvalidData {
+            warn_of_damage(from);
+        }
+    });
+    let replies = requests.map_ok(|request: Request| {
+        let id = request.id;
+        handle(&replication, from, request).map(move |result| {
+            Ok(Reply {
+                id,
+                body: Some(result.unwrap_or_else(refusal)),
             })
-        });
-        let beats = stream::iter(hello.beats.then(|| beats(self.peers.clone()))).flatten();
-        let all = stream::select(beats.map(Ok), replies.try_buffer_unordered(MAX_PENDING));
-        let all = all.scan((), |(), reply| ready(reply.ok()));
-        let sent = link
-            .dropped
-            .run_until_cancelled(send(output, framing, all.boxed()));
-        sent.await.unwrap_or(Ok(()))
-    }
+        })
+    });
+    let beats = stream::iter(hello.beats.then(|| beats(replication.peers.clone()))).flatten();
+    let all = stream::select(beats.map(Ok), replies.try_buffer_unordered(MAX_PENDING));
+    let all = all.scan((), |(), reply| ready(reply.ok()));
+    let sent = link
+        .dropped
+        .run_until_cancelled(send(output, framing, all.boxed()));
+    sent.await.unwrap_or(Ok(()))
 }
 
 async fn hear_hello<R: AsyncRead + Unpin>(mut input: R) -> io::Result<(Hello, Incoming<R>)> {
@@ -157,20 +156,20 @@ fn handle(
     request: Request,
 ) -> BoxFuture<'static, Result<reply::Body, GroupError>> {
     let id = ReplicaId(request.replica);
-    let (replica, body) = match (replication.replica(id), request.body) {
+    let (replica, body) = match (replication.replicas.replica(id), request.body) {
         (_, Some(request::Body::Piece(wanted))) => {
             let piece = replication.peers.loans.piece(&wanted);
             return ready(piece.map(reply::Body::Piece)).boxed();
         }
         (replica, Some(request::Body::FetchSnapshot(_))) => {
-            let snapshot = snapshot_of(replica, replication.patient(id));
+            let snapshot = snapshot_of(replica, replication.replicas.patient(id));
             return apart(async move {
                 pieces::whole(snapshot.await?, from).map(reply::Body::Snapshot)
             });
         }
         (replica, Some(request::Body::FetchFirstPiece(_))) => {
             let (snapshot, peers) = (
-                snapshot_of(replica, replication.patient(id)),
+                snapshot_of(replica, replication.replicas.patient(id)),
                 replication.peers.clone(),
             );
             return apart(async move {
@@ -184,7 +183,7 @@ fn handle(
             return apart(lend_entries(replication.peers.store.clone(), id, first));
         }
         (Some(replica), Some(body)) => (replica, body),
-        (None, Some(body)) if let Some(patient) = replication.patient(id) => {
+        (None, Some(body)) if let Some(patient) = replication.replicas.patient(id) => {
             return apart(async move { patient.lend(body).await });
         }
         _ => return ready(Err(GroupError::Unavailable)).boxed(),
@@ -248,7 +247,7 @@ fn handle(
         request::Body::Rewind(_) => {
             apart(async move { replica.rewind().await.map(reply::Body::Standing) })
         }
-        request::Body::Revival(revival) => replication
+        request::Body::Revival(revival) => GroupRecovery(replication)
             .restart_alone(replica, revival)
             .map_ok(answer)
             .boxed(),

@@ -19,8 +19,8 @@ use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::watch;
 
+use crate::Peer;
 use crate::wire::{Run, Sighting, SyncPoint};
-use crate::{Peer, Replication};
 
 const RUN: &[u8] = b"run";
 const SEEN: &[u8] = b"seen";
@@ -80,12 +80,12 @@ impl Witness {
     }
 
     /// Records a new run, durably. Nothing may have been appended since the folder was opened.
-    async fn begin_run(&self, keys: &[(Bytes, Bytes)]) -> Result<(), StoreError> {
+    pub async fn begin_run(&self, keys: &[(Bytes, Bytes)]) -> Result<(), StoreError> {
         let (store, mut runs) = (&self.store, numbered::<Run>(keys, RUN));
         let number = runs.keys().next_back().map_or(1, |last| last + 1);
         let run = Run {
             id: uuid::Uuid::new_v4().as_u64_pair().1,
-            start: store.synced(),
+            start: store.disk().synced(),
         };
         set_numbered(store, RUN, number, Some(&run));
         runs.insert(number, run);
@@ -106,7 +106,7 @@ impl Witness {
         Some(SyncPoint {
             run: number,
             run_id: run.id,
-            position: self.store.synced(),
+            position: self.store.disk().synced(),
             time_ms: now_ms(),
         })
     }
@@ -173,12 +173,12 @@ impl Witness {
     /// Hears where a peer last saw this folder. If the folder has never been there, it is set aside, and this returns false.
     pub fn answer_for(&self, peer: NodeId, remembered: Option<SyncPoint>) -> bool {
         if let Some((point, runs)) = remembered.zip(self.runs.get())
-            && !runs.reach(&point, self.store.synced())
+            && !runs.reach(&point, self.store.disk().synced())
         {
             tracing::error!(
                 "node {peer} has seen this node's data folder further on than it is now"
             );
-            self.store.disown();
+            self.store.set_aside().disown();
             return false;
         }
         self.excuse(peer);
@@ -188,6 +188,13 @@ impl Witness {
     /// Stops waiting to hear from a peer.
     pub fn excuse(&self, peer: NodeId) {
         self.heard.send_if_modified(|heard| heard.insert(peer));
+    }
+
+    /// Resolves once each of `peers` has been heard or excused, or after a second.
+    pub async fn await_all(&self, peers: &[NodeId]) {
+        let mut heard = self.heard.subscribe();
+        let all = heard.wait_for(|heard| peers.iter().all(|peer| heard.contains(peer)));
+        drop(tokio::time::timeout(HEARING, all).await);
     }
 }
 
@@ -204,32 +211,6 @@ pub fn checkpointed_at_ms(old: &OldFolder) -> Option<i64> {
     let keys = Vec::from_iter(old.keys(ReplicaId::NODE, Space::State));
     let sightings = numbered::<Sighting>(&keys, SEEN).into_values();
     sightings.filter_map(|it| Some(it.point?.time_ms)).max()
-}
-
-impl Replication {
-    /// Loads what the folder knows of its own history and its peers'. Call it before anything else.
-    pub async fn recall(&self) -> Result<(), StoreError> {
-        let store = &self.peers.store;
-        let keys = store.scan(ReplicaId::NODE, Space::State, &[], usize::MAX);
-        let keys = keys.await?;
-        self.peers.regressions.load(&keys);
-        self.peers.witness.begin_run(&keys).await
-    }
-
-    /// Resolves once each peer that is up has been able to say that this folder has gone back. Open no replica before.
-    pub async fn await_witnesses(&self) {
-        let peers = Vec::from_iter(self.peers.links.borrow().keys().copied());
-        let mut heard = self.peers.witness.heard.subscribe();
-        let all = heard.wait_for(|heard| peers.iter().all(|peer| heard.contains(peer)));
-        drop(tokio::time::timeout(HEARING, all).await);
-    }
-
-    /// Where a peer's folder was last seen, for [`LostReplica::seen`](crate::LostReplica::seen).
-    pub fn last_seen(&self, node: NodeId) -> Bytes {
-        let link = self.peers.link(node);
-        let point = link.and_then(|link| self.peers.witness.point_of(&link.peer));
-        point.unwrap_or_default().encode_to_vec().into()
-    }
 }
 
 #[cfg(test)]

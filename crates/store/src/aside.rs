@@ -9,8 +9,8 @@ use uuid::Uuid;
 
 use crate::erasure::patience_ms;
 use crate::error::At;
-use crate::recovery::{CHECKPOINTS, JOURNAL};
-use crate::{FileSystem, Store, StoreError};
+use crate::shared::Shared;
+use crate::{CHECKPOINTS, FileSystem, JOURNAL, StoreError};
 
 /// While this folder exists, the contents are on their way into it and must not be opened.
 pub const UNFINISHED: &str = "damaged.new";
@@ -84,35 +84,43 @@ pub fn has_label(fs: &dyn FileSystem, folder: &Path, label: Label) -> Result<boo
     Ok(names.iter().any(|name| name == label.name()))
 }
 
-impl Store {
+/// The folders that a node has set aside.
+pub struct SetAside<'a> {
+    pub(crate) shared: &'a Shared,
+}
+
+impl SetAside<'_> {
     /// The folders that hold what earlier incarnations had. Blocks.
-    pub fn set_aside(&self) -> Result<Vec<PathBuf>, StoreError> {
+    pub fn folders(&self) -> Result<Vec<PathBuf>, StoreError> {
         let dir = &self.shared.dir;
-        let names = self.fs.list(dir).at(dir)?.into_iter();
+        let names = self.shared.fs.list(dir).at(dir)?.into_iter();
         let names = names.filter(|name| name.starts_with(FINISHED));
         Ok(names.map(|name| dir.join(name)).collect())
     }
 
-    /// Puts a label on one of those folders, durably. Blocks.
+    /// Puts a label on a folder, durably. Blocks.
     pub fn label(&self, folder: &Path, label: Label) -> Result<(), StoreError> {
-        self.fs.create(&folder.join(label.name())).at(folder)?;
-        self.fs.sync_dir(folder).at(folder)
+        self.shared
+            .fs
+            .create(&folder.join(label.name()))
+            .at(folder)?;
+        self.shared.fs.sync_dir(folder).at(folder)
     }
 
-    /// Whether one of those folders has a label. Blocks.
+    /// Whether a folder has a label. Blocks.
     pub fn has_label(&self, folder: &Path, label: Label) -> Result<bool, StoreError> {
-        has_label(&*self.fs, folder, label)
+        has_label(&*self.shared.fs, folder, label)
     }
 
-    /// Whether any of those folders is labelled [`Label::Alone`]. Blocks.
+    /// Whether any folder is labelled [`Label::Alone`]. Blocks.
     pub fn is_to_be_alone(&self) -> Result<bool, StoreError> {
-        let mut folders = self.set_aside()?.into_iter();
+        let mut folders = self.folders()?.into_iter();
         folders.try_fold(false, |any, it| {
             Ok(any || self.has_label(&it, Label::Alone)?)
         })
     }
 
-    /// Labels one of those folders as salvaged at a time, in milliseconds since 1970. Blocks.
+    /// Labels a folder as salvaged at a time, in milliseconds since 1970. Blocks.
     pub fn label_salvaged(&self, folder: &Path, now_ms: i64) -> Result<(), StoreError> {
         self.label(folder, Label::Salvaged)?;
         let now = UNIX_EPOCH + Duration::from_millis(now_ms.try_into().unwrap_or(0));
@@ -123,7 +131,7 @@ impl Store {
             .at(folder)
     }
 
-    /// How long one of those folders is yet to stay because it has been salvaged. It holds deleted bytes, so it stays
+    /// How long a folder is yet to stay because it has been salvaged. It holds deleted bytes, so it stays
     /// as long as a journal file with those would. `ago` gives a time that is surely so long past. Blocks.
     pub fn stay_left(
         &self,
@@ -144,7 +152,7 @@ impl Store {
         Ok(Duration::from_millis(left_ms as u64).min(stay))
     }
 
-    /// Deletes one of those folders. Blocks.
+    /// Deletes a folder. Blocks.
     pub fn discard(&self, folder: &Path) -> Result<(), StoreError> {
         std::fs::remove_dir_all(folder).at(folder)?;
         tracing::info!(
@@ -157,7 +165,7 @@ impl Store {
     /// Stops the store, because a peer has found that it lacks what it once synced. It never opens as itself again. Blocks.
     pub fn disown(&self) {
         let dir = self.shared.dir.clone();
-        let doomed = begin(&*self.fs, &dir);
+        let doomed = begin(&*self.shared.fs, &dir);
         let labelled = doomed.and_then(|()| self.label(&dir.join(UNFINISHED), Label::WentBack));
         self.shared
             .fail(labelled.err().unwrap_or(StoreError::Relapsed { dir }));
@@ -166,7 +174,7 @@ impl Store {
     /// Stops the store, because the node has had another folder since. It is set aside at the next opening. Blocks.
     pub fn supersede(&self) {
         let dir = self.shared.dir.clone();
-        let doomed = begin(&*self.fs, &dir);
+        let doomed = begin(&*self.shared.fs, &dir);
         self.shared
             .fail(doomed.err().unwrap_or(StoreError::Superseded { dir }));
     }

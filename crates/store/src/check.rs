@@ -8,13 +8,13 @@ use crate::aside::UNFINISHED;
 use crate::checkpoint::CheckpointLog;
 use crate::disk::Tail;
 use crate::error::At;
+use crate::free_space::FreeSpace;
 use crate::journal::{Files, JournalFile, Position, Salt};
 use crate::keys::full_key;
-use crate::recovery::{CHECKPOINTS, JOURNAL, check_size, replay};
-use crate::room::Room;
+use crate::recovery::{check_size, replay};
 use crate::table::Table;
 use crate::usage::Usage;
-use crate::{FileSystem, Identity, ReplicaId, Space, StoreError};
+use crate::{CHECKPOINTS, FileSystem, Identity, JOURNAL, ReplicaId, Space, StoreError};
 
 /// Something that is wrong with a folder.
 #[derive(Debug)]
@@ -88,7 +88,7 @@ fn examine(fs: Arc<dyn FileSystem>, dir: &Path, report: &mut Report) -> Result<(
         false => StoreError::NoFolder { dir: dir.into() },
     })?;
     let files = Files {
-        room: Room::new(fs.clone(), dir, None)?,
+        free_space: FreeSpace::new(fs.clone(), dir, None)?,
         dir: dir.join(JOURNAL),
         salt: Salt(identity.incarnation),
         fs,

@@ -7,22 +7,21 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::SyncSender;
 
+pub use copies::CheckpointLog;
 use millrace_metrics::METRICS;
 use millrace_record::now_ms;
 use prost::Message;
-
-pub use copies::CheckpointLog;
 
 use crate::disk::{Change, Checkpoint, Tail};
 use crate::erasure::{KeysWritten, patience_ms};
 use crate::journal::Position;
 use crate::keys::full_key;
 use crate::log::Log;
-use crate::recovery::CHECKPOINTS;
+use crate::shared::Shared;
 use crate::shrink::{Removed, has_time};
-use crate::store::{Phase, Shared};
+use crate::state::Lifecycle;
 use crate::table::Table;
-use crate::{Fullness, ReplicaId, Space, StoreError};
+use crate::{CHECKPOINTS, DiskSpace, ReplicaId, Space, StoreError};
 
 /// A smaller file is not worth sealing early for the sake of space.
 const MIN_FILE_BYTES: u32 = 1 << 20;
@@ -40,20 +39,23 @@ impl Checkpointer {
     pub fn run(mut self) -> Result<(), StoreError> {
         loop {
             let mut state = self.shared.state.lock();
-            if state.checkpoint_waiters.is_empty() && state.phase == Phase::Open {
+            if state.checkpoint_waiters.is_empty() && state.lifecycle == Lifecycle::Open {
                 self.shared
                     .checkpoint_wanted
                     .wait_for(&mut state, self.shared.settings.checkpoint_interval);
             }
-            let (phase, waiters) = (state.phase, std::mem::take(&mut state.checkpoint_waiters));
+            let (lifecycle, waiters) = (
+                state.lifecycle,
+                std::mem::take(&mut state.checkpoint_waiters),
+            );
             let is_doubted = std::mem::take(&mut state.doubts_checkpoints);
             state.checkpoint_log_bytes = self.log.extent.bytes;
             drop(state);
-            if phase == Phase::Abandoned {
+            if lifecycle == Lifecycle::Abandoned {
                 return Ok(());
             }
             self.measure()?;
-            if phase == Phase::Closing {
+            if lifecycle == Lifecycle::Closing {
                 self.take(Tail::Closed)?;
                 self.shared.journal.finish()?;
                 self.table.seal(&self.shared.dir, self.log.extent.sequence);
@@ -70,13 +72,15 @@ impl Checkpointer {
 
     /// Looks at the disk, which others may have filled or freed.
     pub fn measure(&self) -> Result<(), StoreError> {
-        let (journal, room) = (&self.shared.journal, &self.shared.journal.files.room);
-        room.key_bytes.store(self.table.bytes, Relaxed);
-        room.measure(journal.backlog_bytes() as u64)?;
-        let is_full = self.shared.fullness() > Fullness::Roomy;
+        let (journal, free_space) = (&self.shared.journal, &self.shared.journal.files.free_space);
+        free_space.key_bytes.store(self.table.bytes, Relaxed);
+        free_space.measure(journal.backlog_bytes() as u64)?;
+        let is_full = self.shared.space() > DiskSpace::Ok;
         let patience_ms = patience_ms(self.shared.settings.erase_within);
         self.shared.state.lock().usage.age(now_ms(), patience_ms);
-        self.shared.close_kept_file(is_full);
+        if let Some(mut kept_file) = self.shared.kept_file.try_lock() {
+            kept_file.close_if_due(&mut self.shared.state.lock().usage, is_full);
+        }
         // The journal moves only under this lock.
         let state = self.shared.state.lock();
         METRICS
@@ -110,10 +114,10 @@ impl Checkpointer {
         let patience_ms = patience_ms(shared.settings.erase_within);
         let is_due =
             (self.keys_written).is_overdue(now_ms, patience_ms, &mut shared.state.lock().changes);
-        if is_due && shared.fullness() == Fullness::Roomy {
+        if is_due && shared.space() == DiskSpace::Ok {
             self.log.start_over(&self.table)?;
-            let room = &shared.journal.files.room;
-            self.table.rewrite(&shared.dir, room, &shared.table)?;
+            let free_space = &shared.journal.files.free_space;
+            self.table.rewrite(&shared.dir, free_space, &shared.table)?;
             self.keys_written
                 .set(now_ms, &mut shared.state.lock().changes);
         }
@@ -150,7 +154,7 @@ impl Checkpointer {
         self.shared
             .journal
             .files
-            .room
+            .free_space
             .await_sled(checkpoint.encoded_len() as u64)?;
         self.table.apply(&checkpoint)?;
         {
@@ -158,10 +162,10 @@ impl Checkpointer {
             state.in_checkpoint = Arc::default();
             state.usage.replay_file = Position::from(checkpoint.replay_from).file;
         }
-        let least = match self.shared.fullness() {
-            Fullness::Roomy => self.shared.settings.checkpoint_log_bytes,
+        let least = match self.shared.space() {
+            DiskSpace::Ok => self.shared.settings.checkpoint_log_bytes,
             // Its growth must not use up the reserve.
-            Fullness::Full | Fullness::Brimming => self.shared.settings.checkpoint_log_bytes / 16,
+            DiskSpace::Low | DiskSpace::Critical => self.shared.settings.checkpoint_log_bytes / 16,
         };
         if self.log.has_outgrown(least) {
             self.log.start_over(&self.table)?;

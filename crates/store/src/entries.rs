@@ -1,30 +1,26 @@
-//! Upkeep of a Raft log that is not running: purging it, finding its damaged entries, and putting others in their place.
+//! Finds the damaged entries of a Raft log, and puts intact copies in their place.
 
-use crate::{Changes, EntryId, Frame, ReplicaId, Store, StoreError};
+use crate::{EntryId, Frame, ReplicaId, Store, StoreError};
 
 const STEP_BYTES: u64 = 1 << 20;
 
-impl Store {
-    /// Drops a replica's entries up to and including one that it has, at the next checkpoint.
-    pub fn purge(&self, replica: ReplicaId, through: u64) {
-        if let Some(id) = self.with_log(replica, |log| log.id_at(through)) {
-            self.commit_and_purge(Changes::new(replica), id);
-        }
-    }
+/// Repairs the Raft log of a replica that is not running.
+pub struct LogRepair<'a>(pub &'a Store);
 
+impl LogRepair<'_> {
     /// The entries of a replica's log that cannot be read, in order.
     pub async fn damaged_entries(&self, replica: ReplicaId) -> Result<Vec<EntryId>, StoreError> {
-        let (log, mut damaged) = (self.log(replica), Vec::new());
+        let (log, mut damaged) = (self.0.log(replica), Vec::new());
         let mut next = log.last.map_or(0, |last| last.index + 1) - log.entries;
         loop {
-            let _pin = self.pin();
-            let locations = self.entries(replica, next..u64::MAX, STEP_BYTES);
+            let _pin = self.0.pin();
+            let locations = self.0.entries(replica, next..u64::MAX, STEP_BYTES);
             if locations.is_empty() {
                 return Ok(damaged);
             }
-            for frame in self.read_intact(&locations).await? {
+            for frame in self.0.frames().read_intact(&locations).await? {
                 if frame.is_none() {
-                    damaged.extend(self.with_log(replica, |log| log.id_at(next)));
+                    damaged.extend(self.0.with_log(replica, |log| log.id_at(next)));
                 }
                 next += 1;
             }
@@ -33,22 +29,14 @@ impl Store {
 
     /// Stores entries again, and has their logs use these copies. An entry that its log no longer has is passed over.
     pub async fn restore_entries(&self, entries: Vec<Frame>) -> Result<(), StoreError> {
-        let _pin = self.pin();
-        let copies = self.copy_forward(entries.clone()).await?;
-        let mut state = self.shared.state.lock();
-        for (
-            Frame {
-                replica,
-                term,
-                index,
-                ..
-            },
-            copy,
-        ) in entries.into_iter().zip(copies)
-        {
+        let _pin = self.0.pin();
+        let copies = self.0.copy_forward(entries.clone()).await?;
+        let mut state = self.0.shared.state.lock();
+        for (frame, copy) in entries.into_iter().zip(copies) {
+            let (term, index) = (frame.term, frame.index);
             state.usage.reprieve(copy);
             state
-                .log_to_change(replica)
+                .log_to_change(frame.replica)
                 .relocate(EntryId { term, index }, copy);
         }
         Ok(())

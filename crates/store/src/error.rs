@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use millrace_record::NodeId;
 
-use crate::recovery::JOURNAL;
+use crate::JOURNAL;
 
 /// Why the store refuses a folder, fails a read, or stops.
 #[derive(Clone, Debug, thiserror::Error)]

@@ -17,24 +17,23 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
-use tokio::sync::{Notify, Semaphore};
-
 pub use file::JournalFile;
 pub use flips::correct_headers;
 pub use format::{FIRST_KEPT_FILE, Frame, Kind, Location, Position, Salt};
 pub use leftover::Leftover;
+use parking_lot::{Condvar, Mutex};
+use queue::Queue;
 pub use queue::{Cut, Waiter};
+use reader::ReadsUnderWay;
 pub use reader::Verify;
 pub use replay::{Replayed, replay};
 pub use scavenge::{frame_at, scavenge};
 pub use slabs::direct_buffer;
+use tokio::sync::{Notify, Semaphore};
 
 use crate::error::At;
-use crate::room::Room;
+use crate::free_space::FreeSpace;
 use crate::{File, FileSystem, StoreError, StoreSettings};
-use queue::Queue;
-use reader::ReadsUnderWay;
 
 /// Reads that may be at the disk at once.
 const CONCURRENT_READS: usize = 8;
@@ -45,7 +44,7 @@ pub struct Files {
     pub fs: Arc<dyn FileSystem>,
     pub dir: PathBuf,
     pub salt: Salt,
-    pub room: Arc<Room>,
+    pub free_space: Arc<FreeSpace>,
 }
 
 impl Files {

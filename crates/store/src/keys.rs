@@ -1,36 +1,10 @@
 //! How keys are laid out, and changes to them that are not in sled yet.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use bytes::{BufMut, Bytes};
 
-use crate::Location;
-
-/// One copy of one Raft group, on one incarnation of one node. Ids are never used again.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ReplicaId(pub u64);
-
-impl ReplicaId {
-    /// Owns the keys that belong to the node itself.
-    pub const NODE: Self = Self(0);
-
-    pub(crate) fn prefix(self) -> [u8; 8] {
-        self.0.to_be_bytes()
-    }
-}
-
-impl From<u64> for ReplicaId {
-    fn from(id: u64) -> Self {
-        Self(id)
-    }
-}
-
-impl fmt::Display for ReplicaId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
+use crate::{Location, ReplicaId};
 
 /// Divides a replica's keys among their owners. The numbers are on disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

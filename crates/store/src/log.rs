@@ -72,9 +72,9 @@ impl Log {
             .slots_in(range)
             .map(|slot| slot.location)
             .take_while(|location| {
-                let room = bytes < max_bytes;
+                let free_space = bytes < max_bytes;
                 bytes += u64::from(location.length);
-                room
+                free_space
             });
         fitting.collect()
     }

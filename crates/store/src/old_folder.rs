@@ -12,8 +12,9 @@ use crate::checkpoint::CheckpointLog;
 use crate::journal::{Files, JournalFile, Kind, Salt, frame_at, scavenge};
 use crate::keys::{PREFIX_BYTES, full_key};
 use crate::log::Log;
-use crate::recovery::{CHECKPOINTS, JOURNAL};
-use crate::{EntryId, Frame, Identity, Location, ReplicaId, Space, Store, StoreError};
+use crate::{
+    CHECKPOINTS, EntryId, Frame, Identity, JOURNAL, Location, ReplicaId, Space, Store, StoreError,
+};
 
 /// Some replicas as an earlier incarnation of this node left them.
 pub struct OldFolder {
@@ -23,7 +24,7 @@ pub struct OldFolder {
     pub node: NodeId,
     /// The cluster that it belonged to.
     pub cluster: Option<Uuid>,
-    /// Where its journal ends, as [`Store::synced`] counts, if it has every frame that it was ever seen to sync.
+    /// Where its journal ends, as [`DiskStatus::synced`](crate::DiskStatus::synced) counts, if it has every frame that it was ever seen to sync.
     pub whole_up_to: Option<u64>,
     /// It has its last checkpoint, and so knows where each of its batches lies.
     pub has_index: bool,
@@ -33,20 +34,20 @@ pub struct OldFolder {
     logs: BTreeMap<ReplicaId, BTreeMap<u64, (u64, Location)>>,
 }
 
-impl Store {
+impl OldFolder {
     /// The state that `replicas` and the node itself had in a folder that has been set aside.
-    pub fn old_folder(
-        &self,
+    pub fn open(
+        store: &Store,
         folder: &Path,
         replicas: &BTreeSet<ReplicaId>,
-    ) -> Result<OldFolder, StoreError> {
-        let (identity, files, log) = self.open_set_aside(folder)?;
+    ) -> Result<Self, StoreError> {
+        let (identity, files, log) = Self::open_logs(store, folder)?;
         let mut prefixes = BTreeSet::from_iter(replicas.iter().map(|it| it.prefix().to_vec()));
         prefixes.insert(full_key(ReplicaId::NODE, Space::State, &[]).to_vec());
         let is_wanted = |key: &[u8]| {
             prefixes.contains(&key[..PREFIX_BYTES - 1]) || prefixes.contains(&key[..PREFIX_BYTES])
         };
-        let mut old = OldFolder {
+        let mut old = Self {
             folder: folder.into(),
             node: identity.node,
             cluster: identity.cluster,
@@ -71,41 +72,40 @@ impl Store {
         };
         let found = scavenge(&old.files, extent.replay_from.into(), extent.tail, note)?;
         old.has_index = log.is_some_and(|_| found.checkpoint <= extent.sequence);
-        let is_whole =
-            found.is_whole && old.has_index && !self.has_label(folder, Label::WentBack)?;
+        let is_whole = found.is_whole
+            && old.has_index
+            && !store.set_aside().has_label(folder, Label::WentBack)?;
         (old.logs, old.whole_up_to) = (logs, is_whole.then_some(found.end.into()));
         Ok(old)
     }
 
     /// The cluster of a folder that has been set aside, and the value of a key that only one replica's state has.
     pub fn recall(
-        &self,
+        store: &Store,
         folder: &Path,
         key: &[u8],
     ) -> Result<(Option<Uuid>, Option<Bytes>), StoreError> {
-        let (identity, _, log) = self.open_set_aside(folder)?;
+        let (identity, _, log) = Self::open_logs(store, folder)?;
         let ending = full_key(ReplicaId::NODE, Space::State, key).slice(PREFIX_BYTES - 1..);
         let keys = load_keys(log.as_ref(), |it| it[PREFIX_BYTES - 1..] == ending[..])?;
         Ok((identity.cluster, keys.into_values().next_back()))
     }
 
-    fn open_set_aside(
-        &self,
+    fn open_logs(
+        store: &Store,
         folder: &Path,
     ) -> Result<(Identity, Files, Option<CheckpointLog>), StoreError> {
-        let identity = Identity::load(&*self.fs, folder)?
+        let identity = Identity::load(&*store.shared.fs, folder)?
             .ok_or_else(|| StoreError::damaged(folder, "it has no identity file"))?;
         let files = Files {
             dir: folder.join(JOURNAL),
             salt: Salt(identity.incarnation),
-            ..self.shared.journal.files.clone()
+            ..store.shared.journal.files.clone()
         };
         let log = unless_damaged(CheckpointLog::open(&files, &folder.join(CHECKPOINTS)))?;
         Ok((identity, files, log))
     }
-}
 
-impl OldFolder {
     /// The keys of one space with their values, in order, as of the last checkpoint.
     pub fn keys(&self, replica: ReplicaId, space: Space) -> impl Iterator<Item = (Bytes, Bytes)> {
         let prefix = full_key(replica, space, &[]);
@@ -217,7 +217,7 @@ mod tests {
             );
             store.sync().await.unwrap();
         }
-        let synced = store.synced();
+        let synced = store.disk().synced();
         drop(store);
         let position = locations[2].position;
         let path = position.path(&dir.path().join(JOURNAL));
@@ -228,9 +228,12 @@ mod tests {
         file.write_all_at(&inverted, at as u64).unwrap();
 
         let store = open();
-        let old = store
-            .old_folder(&store.set_aside().unwrap()[0], &[ID].into())
-            .unwrap();
+        let old = OldFolder::open(
+            &store,
+            &store.set_aside().folders().unwrap()[0],
+            &[ID].into(),
+        )
+        .unwrap();
         let frames = old
             .entries(ID, 0)
             .filter_map(|(_, at)| old.read(at).unwrap());

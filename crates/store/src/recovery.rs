@@ -26,19 +26,18 @@ use uuid::Uuid;
 
 use crate::checkpoint::CheckpointLog;
 use crate::error::At;
+use crate::free_space::FreeSpace;
 use crate::journal::{
     self, FIRST_KEPT_FILE, Files, Frame, JournalFile, Location, Position, Replayed, Salt,
 };
 use crate::keys::full_key;
 use crate::log::Log;
-use crate::room::Room;
-use crate::store::State;
+use crate::state::State;
 use crate::table::{Table, TableReader};
 use crate::usage::Usage;
-use crate::{FileSystem, Identity, ReplicaId, Space, StoreError, StoreSettings};
-
-pub const JOURNAL: &str = "journal";
-pub const CHECKPOINTS: &str = "checkpoints";
+use crate::{
+    CHECKPOINTS, FileSystem, Identity, JOURNAL, ReplicaId, Space, StoreError, StoreSettings,
+};
 
 pub struct Recovered {
     pub identity: Identity,
@@ -60,7 +59,7 @@ pub fn recover(
     fs: &Arc<dyn FileSystem>,
     dir: &Path,
     node: NodeId,
-    room: Arc<Room>,
+    free_space: Arc<FreeSpace>,
     settings: &StoreSettings,
 ) -> Result<Recovered, StoreError> {
     let (journal_dir, checkpoint_dir) = (dir.join(JOURNAL), dir.join(CHECKPOINTS));
@@ -87,17 +86,17 @@ pub fn recover(
         fs: fs.clone(),
         dir: journal_dir,
         salt: Salt(identity.incarnation),
-        room,
+        free_space,
     };
     let numbers = files.numbers()?;
 
     let (mut log, table, trusted);
     if known.is_some() {
         log = CheckpointLog::open(&files, &checkpoint_dir)?;
-        (table, trusted) = open_table(dir, &log, &files.room)?;
+        (table, trusted) = open_table(dir, &log, &files.free_space)?;
     } else if numbers.is_empty() && files.kept_numbers()?.is_empty() {
         log = CheckpointLog::new(&files, &checkpoint_dir);
-        (table, trusted) = (Table::recreate(dir, &files.room)?, false);
+        (table, trusted) = (Table::recreate(dir, &files.free_space)?, false);
     } else {
         return Err(StoreError::damaged(
             dir,
@@ -123,14 +122,14 @@ pub fn recover(
     state.usage.reach(&replayed.file_ends);
     for number in replayed.damaged {
         let path = Position::start_of(number).path(&files.dir);
-        state.condemn(
+        state.mark_corrupt(
             number,
             &StoreError::damaged(&path, "a frame fails its checksum"),
         );
     }
     for end in Vec::from_iter(state.usage.ends()) {
         match check_size(&files, end) {
-            Err(fault) if fault.is_damage() => state.condemn(end.file, &fault),
+            Err(fault) if fault.is_damage() => state.mark_corrupt(end.file, &fault),
             checked => checked?,
         }
     }
@@ -191,17 +190,21 @@ pub fn replay(
 }
 
 /// The keys as of the last checkpoint, and whether sled's own files could be trusted for them.
-fn open_table(dir: &Path, log: &CheckpointLog, room: &Room) -> Result<(Table, bool), StoreError> {
-    if let Some(table) = Table::reopen(dir, log.extent.sequence, room) {
+fn open_table(
+    dir: &Path,
+    log: &CheckpointLog,
+    free_space: &FreeSpace,
+) -> Result<(Table, bool), StoreError> {
+    if let Some(table) = Table::reopen(dir, log.extent.sequence, free_space) {
         return Ok((table, true));
     }
     tracing::info!(
         "rebuilding the index from checkpoint {}",
         log.extent.sequence
     );
-    let mut table = Table::recreate(dir, room)?;
+    let mut table = Table::recreate(dir, free_space)?;
     log.play(|checkpoint| {
-        room.await_sled(checkpoint.encoded_len() as u64)?;
+        free_space.await_sled(checkpoint.encoded_len() as u64)?;
         table.apply(checkpoint)
     })?;
     Ok((table, false))

@@ -1,48 +1,39 @@
-//! Finds damage that nobody reads. A journal file with any is condemned: what is live in it is copied out or fetched
+//! Finds damage that nobody reads. A journal file with any is marked corrupt: what is live in it is copied out or fetched
 //! again, as for a file that is mostly dead, and then it is removed.
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use millrace_pacing::Pacer;
 use tokio::task::spawn_blocking;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::journal::{JournalFile, Position};
-use crate::store::State;
 use crate::{Store, StoreError};
 
 const STEP_BYTES: u32 = 1 << 20;
-/// After each pass it rests for this many times as long as the pass took, and for at least `MIN_REST`.
-const REST_FACTOR: u32 = 9;
-const MIN_REST: Duration = Duration::from_secs(5);
-/// How often it looks for missing files.
-const ROLL_CALL: Duration = Duration::from_secs(2);
+/// After each pass the scrubber pauses for this many times as long as the pass took, and for at least `MIN_PAUSE`.
+const PAUSE_FACTOR: u32 = 9;
+const MIN_PAUSE: Duration = Duration::from_secs(5);
+/// How often the scrubber looks for missing files.
+const MISSING_FILES_INTERVAL: Duration = Duration::from_secs(2);
 
-impl State {
-    /// Has a file emptied, unless it has gone already.
-    pub fn condemn(&mut self, file: u32, fault: &StoreError) {
-        if self.usage.knows(file) && self.usage.damaged.insert(file) {
-            tracing::warn!("{fault}; what is needed of it will be fetched from other nodes");
-        }
-    }
+/// Reads a store's files in the background, and checks every checksum.
+pub struct Scrubber {
+    store: Arc<Store>,
+    pacer: Pacer,
 }
 
-async fn pay(bytes: u64, bytes_per_second: u64) {
-    sleep(Duration::from_secs_f64(
-        bytes as f64 / bytes_per_second as f64,
-    ))
-    .await;
-}
-
-impl Store {
-    /// Whether any file that is known to be damaged is still needed.
-    pub fn is_damaged(&self) -> bool {
-        !self.shared.state.lock().usage.damaged.is_empty()
+impl Scrubber {
+    /// A scrubber that reads no more than `bytes_per_second`.
+    pub fn new(store: Arc<Store>, bytes_per_second: u64) -> Self {
+        let pacer = Pacer::new(bytes_per_second);
+        Self { store, pacer }
     }
 
-    /// Reads every file again and again, at `bytes_per_second`, for as long as the node runs.
-    pub async fn scrub(self: Arc<Self>, bytes_per_second: u64) -> Infallible {
+    /// Reads every file again and again, for as long as the node runs.
+    pub async fn run(self) -> Infallible {
         let report = |result: Result<(), StoreError>| match result {
             Ok(()) | Err(StoreError::Stopped) => {}
             Err(error) => tracing::warn!("the data folder cannot be scrubbed: {error}"),
@@ -50,57 +41,55 @@ impl Store {
         let passes = async {
             loop {
                 let started = Instant::now();
-                report(self.scrub_once(bytes_per_second).await);
-                sleep(MIN_REST.max(started.elapsed() * REST_FACTOR)).await;
+                report(self.scrub_once().await);
+                sleep(MIN_PAUSE.max(started.elapsed() * PAUSE_FACTOR)).await;
             }
         };
-        let roll_calls = async {
+        let listings = async {
             loop {
-                sleep(ROLL_CALL).await;
-                report(self.call_roll().await);
+                sleep(MISSING_FILES_INTERVAL).await;
+                report(self.find_missing_files().await);
             }
         };
         tokio::select! {
             never = passes => never,
-            never = roll_calls => never,
+            never = listings => never,
         }
     }
 
-    pub(crate) async fn scrub_once(
-        self: &Arc<Self>,
-        bytes_per_second: u64,
-    ) -> Result<(), StoreError> {
-        self.blocking(Self::mend_identity).await?;
+    pub(crate) async fn scrub_once(&self) -> Result<(), StoreError> {
+        self.blocking(repair_identity).await?;
         let checkpoint_log_bytes = {
-            let mut state = self.shared.state.lock();
+            let mut state = self.store.shared.state.lock();
             state.doubts_checkpoints = true;
             state.checkpoint_log_bytes
         };
-        pay(2 * checkpoint_log_bytes, bytes_per_second).await;
+        self.pacer
+            .pay(Instant::now(), 2 * checkpoint_log_bytes)
+            .await;
         let mut ends = self.synced_ends().await?;
         // Or a node that is often restarted would never reach its later files.
         let first = fastrand::usize(..=ends.len());
         ends.rotate_left(first);
         for end in ends {
-            match self.scrub_file(end, bytes_per_second).await {
-                Err(fault) if fault.is_damage() => {
-                    self.shared.state.lock().condemn(end.file, &fault)
-                }
+            match self.scrub_file(end).await {
+                Err(fault) if fault.is_damage() => self
+                    .store
+                    .shared
+                    .state
+                    .lock()
+                    .mark_corrupt(end.file, &fault),
                 scrubbed => scrubbed?,
             }
         }
         Ok(())
     }
 
-    async fn scrub_file(
-        self: &Arc<Self>,
-        end: Position,
-        bytes_per_second: u64,
-    ) -> Result<(), StoreError> {
+    async fn scrub_file(&self, end: Position) -> Result<(), StoreError> {
         let mut next = Position::start_of(end.file);
         while next < end {
             let (from, until) = (next, end.offset.min(next.offset + STEP_BYTES));
-            let step = move |store: &Self| {
+            let step = move |store: &Store| {
                 let mut file = JournalFile::open(&store.shared.journal.files, end.file)?;
                 let verified = file.verify(from, until);
                 if until == end.offset {
@@ -109,13 +98,14 @@ impl Store {
                 verified
             };
             next = self.blocking(step).await?;
-            pay((next.offset - from.offset).into(), bytes_per_second).await;
+            let bytes = next.offset - from.offset;
+            self.pacer.pay(Instant::now(), bytes.into()).await;
         }
         Ok(())
     }
 
     /// A file that is removed while it is being written would otherwise go on taking writes.
-    async fn call_roll(self: &Arc<Self>) -> Result<(), StoreError> {
+    async fn find_missing_files(&self) -> Result<(), StoreError> {
         let ends = self.synced_ends().await?;
         self.blocking(move |store| {
             let files = &store.shared.journal.files;
@@ -125,7 +115,7 @@ impl Store {
                 .filter(|end| end.offset > 0 && present.binary_search(&end.file).is_err())
             {
                 let fault = StoreError::damaged(&end.path(&files.dir), "it is missing");
-                store.shared.state.lock().condemn(end.file, &fault);
+                store.shared.state.lock().mark_corrupt(end.file, &fault);
             }
             Ok(())
         })
@@ -133,27 +123,32 @@ impl Store {
     }
 
     async fn synced_ends(&self) -> Result<Vec<Position>, StoreError> {
-        let ends = self.shared.state.lock().usage.ends().collect();
-        self.sync().await.and(Ok(ends))
-    }
-
-    fn mend_identity(&self) -> Result<(), StoreError> {
-        let faults = self.identity().faults(&*self.fs, &self.shared.dir);
-        faults
-            .iter()
-            .find(|fault| fault.is_damage())
-            .map_or(Ok(()), |fault| {
-                tracing::warn!("{fault}; it is being written again");
-                self.identity.lock().save(&*self.fs, &self.shared.dir)
-            })
+        let ends = self.store.shared.state.lock().usage.ends().collect();
+        self.store.sync().await.and(Ok(ends))
     }
 
     async fn blocking<T: Send + 'static>(
-        self: &Arc<Self>,
-        work: impl FnOnce(&Self) -> Result<T, StoreError> + Send + 'static,
+        &self,
+        work: impl FnOnce(&Store) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, StoreError> {
-        let store = self.clone();
+        let store = self.store.clone();
         let done = spawn_blocking(move || work(&store)).await;
         done.unwrap_or(Err(StoreError::Stopped))
     }
+}
+
+fn repair_identity(store: &Store) -> Result<(), StoreError> {
+    let faults = store
+        .identity()
+        .faults(&*store.shared.fs, &store.shared.dir);
+    faults
+        .iter()
+        .find(|fault| fault.is_damage())
+        .map_or(Ok(()), |fault| {
+            tracing::warn!("{fault}; it is being written again");
+            store
+                .identity
+                .lock()
+                .save(&*store.shared.fs, &store.shared.dir)
+        })
 }

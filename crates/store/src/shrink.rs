@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
-use crate::store::Shared;
-use crate::{File, Fullness};
+use crate::shared::Shared;
+use crate::{DiskSpace, File};
 
 const STEP_BYTES: u64 = 1 << 20;
 
@@ -16,7 +16,7 @@ pub type Removed = Box<dyn File>;
 
 /// Whether freeing space may take its time.
 pub fn has_time(shared: &Shared) -> bool {
-    shared.fullness() == Fullness::Roomy && !shared.journal.files.room.closing.load(Relaxed)
+    shared.space() == DiskSpace::Ok && !shared.journal.files.free_space.closing.load(Relaxed)
 }
 
 /// Runs until the sender is gone.

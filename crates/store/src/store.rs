@@ -1,8 +1,5 @@
 //! The store as its users see it.
 
-mod settings;
-mod shared;
-
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
@@ -10,7 +7,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::sync_channel;
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 use bytes::Bytes;
 use millrace_record::NodeId;
@@ -18,32 +14,27 @@ use parking_lot::{Condvar, Mutex, RwLock};
 use tokio::sync::{oneshot, watch};
 use uuid::Uuid;
 
-pub use self::settings::StoreSettings;
-pub(crate) use self::shared::{Phase, Shared, State};
 use crate::checkpoint::Checkpointer;
 use crate::disk::Tail;
 use crate::erasure::KeysWritten;
 use crate::error::At;
-use crate::journal::{Journal, Leftover, Verify};
-use crate::kept::Keeper;
+use crate::free_space::FreeSpace;
+use crate::journal::Journal;
+use crate::kept::KeptFile;
 use crate::keys::{ChangeMap, PREFIX_BYTES, full_key};
 use crate::log::Log;
 use crate::recovery::recover;
-use crate::room::Room;
-use crate::shrink;
+use crate::shared::Shared;
+use crate::state::Lifecycle;
 use crate::table::TableReader;
 use crate::{
-    Changes, EntryId, FileSystem, Frame, Fullness, Identity, Location, LogSummary, ReplicaId,
-    Space, StoreError, aside,
+    Changes, DiskStatus, EntryId, FileSystem, Frame, FrameReader, Identity, Location, LogSummary,
+    Pin, ReplicaId, SetAside, Space, StoreError, StoreSettings, aside, shrink,
 };
-
-/// A bulk copy gives way to fresh writes while the journal has this much to sync.
-const COPYING_BACKLOG_BYTES: usize = 8 << 20;
 
 /// An open data folder. Dropping it without [`close`](Self::close) is as safe as a crash.
 pub struct Store {
     pub(crate) shared: Arc<Shared>,
-    pub(crate) fs: Arc<dyn FileSystem>,
     pub(crate) identity: Mutex<Identity>,
     /// The checkpointer's is the last.
     threads: Mutex<Vec<JoinHandle<()>>>,
@@ -63,27 +54,28 @@ impl Store {
             .lock(dir)
             .at(dir)?
             .ok_or_else(|| StoreError::InUse { dir: dir.into() })?;
-        let room = Room::new(fs.clone(), dir, settings.reserve_bytes)?;
+        let free_space = FreeSpace::new(fs.clone(), dir, settings.reserve_bytes)?;
         // What is live in a file must fit the reserve, or a full disk could not empty it.
         settings.journal_file_bytes = settings
             .journal_file_bytes
-            .min(room.reserve_bytes as usize / 4);
+            .min(free_space.reserve_bytes as usize / 4);
         aside::finish(&*fs, dir)?;
         let may_salvage = aside::has_label(&*fs, dir, aside::Label::Alone)?;
         let is_set_aside = |fault: &StoreError| {
             fault.is_damage() && settings.can_be_refilled
                 || fault.is_journal_damage() && may_salvage
         };
-        let found = match recover(&fs, dir, node, room.clone(), &settings) {
+        let found = match recover(&fs, dir, node, free_space.clone(), &settings) {
             Err(fault) if is_set_aside(&fault) => {
                 tracing::error!("{fault}");
                 aside::begin(&*fs, dir).and_then(|()| aside::finish(&*fs, dir))?;
-                recover(&fs, dir, node, room, &settings)?
+                recover(&fs, dir, node, free_space, &settings)?
             }
             recovered => recovered?,
         };
         let shared = Arc::new(Shared {
             dir: dir.into(),
+            fs,
             journal: Journal::new(
                 found.files,
                 &settings,
@@ -91,19 +83,19 @@ impl Store {
                 found.next_file,
                 found.log.extent.sequence,
             ),
-            settings,
             state: Mutex::new(found.state),
-            keeper: Mutex::new(Keeper {
+            kept_file: Mutex::new(KeptFile {
+                max_bytes: settings.journal_file_bytes,
                 next_file: found.next_kept_file,
                 open: None,
             }),
+            settings,
             checkpoint_wanted: Condvar::new(),
             table: Arc::new(RwLock::new(found.table.reader.clone())),
             failure: watch::Sender::new(None),
         });
         let store = Self {
             shared: shared.clone(),
-            fs,
             identity: found.identity.into(),
             threads: Mutex::default(),
             _lock: lock,
@@ -164,7 +156,7 @@ impl Store {
     pub fn set_cluster(&self, cluster: Uuid) -> Result<(), StoreError> {
         let mut identity = self.identity.lock();
         identity.cluster = Some(cluster);
-        identity.save(&*self.fs, &self.shared.dir)
+        identity.save(&*self.shared.fs, &self.shared.dir)
     }
 
     /// Queues a frame and changes its replica's log to match. It can be read at once, and is written with the next
@@ -172,7 +164,7 @@ impl Store {
     pub fn append(&self, frame: Frame) -> Result<Location, StoreError> {
         let mut state = self.shared.state.lock();
         // The last checkpoint says that no frame follows it.
-        if state.phase == Phase::Closing {
+        if state.lifecycle == Lifecycle::Closing {
             return Err(StoreError::Stopped);
         }
         let log = state.log_to_change(frame.replica);
@@ -190,66 +182,45 @@ impl Store {
 
     /// Resolves once every frame appended so far is synced.
     pub async fn sync(&self) -> Result<(), StoreError> {
-        let (done, result) = oneshot::channel();
-        self.flush(move |result| drop(done.send(result)));
-        result.await.unwrap_or(Err(StoreError::Stopped))
+        self.shared.sync().await
     }
 
-    /// The frames at `locations`. It fails if a frame or its batch is damaged.
-    pub async fn read(&self, locations: &[Location]) -> Result<Vec<Frame>, StoreError> {
-        self.read_all(locations, Verify::FrameAndBatch).await
-    }
-
-    /// The frames at `locations` as they were stored, even if a batch was damaged before that. Only for applying a log.
-    pub async fn read_as_stored(&self, locations: &[Location]) -> Result<Vec<Frame>, StoreError> {
-        self.read_all(locations, Verify::Frame).await
-    }
-
-    /// Which Raft entry lies at `location`, even if its body is damaged.
-    pub async fn entry_at(&self, location: Location) -> Option<EntryId> {
-        self.shared.journal.entry_at(location).await
-    }
-
-    /// What is left of a frame that does not read as intact.
-    pub async fn leftover(&self, location: Location) -> Result<Leftover, StoreError> {
-        let files = self.shared.journal.files.clone();
-        let reading = tokio::task::spawn_blocking(move || Leftover::read(&files, location));
-        reading.await.unwrap_or(Err(StoreError::Stopped))
-    }
-
-    async fn read_all(
-        &self,
-        locations: &[Location],
-        verify: Verify,
-    ) -> Result<Vec<Frame>, StoreError> {
-        let (frames, damage) = self.read_and_condemn(locations, verify).await?;
-        damage.map_or_else(|| Ok(frames.into_iter().flatten().collect()), Err)
-    }
-
-    /// The frames at `locations`, with `None` for each that is damaged or holds a damaged batch.
-    pub async fn read_intact(
-        &self,
-        locations: &[Location],
-    ) -> Result<Vec<Option<Frame>>, StoreError> {
-        let read = self.read_and_condemn(locations, Verify::FrameAndBatch);
-        Ok(read.await?.0)
-    }
-
-    /// Says that the frames at `locations` will soon be read.
-    pub fn anticipate(&self, locations: Vec<Location>) {
-        self.shared.journal.anticipate(locations);
-    }
-
-    async fn read_and_condemn(
-        &self,
-        locations: &[Location],
-        verify: Verify,
-    ) -> Result<(Vec<Option<Frame>>, Option<StoreError>), StoreError> {
-        let read = self.shared.journal.read(locations, verify).await?;
-        for (&file, fault) in &read.damage {
-            self.shared.state.lock().condemn(file, fault);
+    /// The reader of frames.
+    pub fn frames(&self) -> FrameReader<'_> {
+        FrameReader {
+            shared: &self.shared,
         }
-        Ok((read.frames, read.damage.into_values().next()))
+    }
+
+    /// The disk's backlog and free space.
+    pub fn disk(&self) -> DiskStatus<'_> {
+        DiskStatus {
+            shared: &self.shared,
+        }
+    }
+
+    /// The folders that earlier incarnations of the node have left.
+    pub fn set_aside(&self) -> SetAside<'_> {
+        SetAside {
+            shared: &self.shared,
+        }
+    }
+
+    /// Take one before looking up a location, or appending a frame that a key is to hold, and keep it until done.
+    pub fn pin(&self) -> Pin {
+        self.shared.state.lock().usage.pin()
+    }
+
+    /// Writes and syncs copies of `frames`. Keep a [pin](Self::pin) until keys hold them.
+    pub async fn copy_forward(&self, frames: Vec<Frame>) -> Result<Vec<Location>, StoreError> {
+        let shared = self.shared.clone();
+        let copying = tokio::task::spawn_blocking(move || {
+            shared
+                .kept_file
+                .lock()
+                .copy(&frames, &shared.journal.files, &shared.state)
+        });
+        copying.await.unwrap_or(Err(StoreError::Stopped))
     }
 
     /// A replica's log at a glance. One that was never written to is empty.
@@ -297,6 +268,13 @@ impl Store {
         let mut state = self.shared.state.lock();
         state.log_to_change(changes.replica).purge(through);
         state.commit(changes);
+    }
+
+    /// Drops a replica's entries up to and including one that it has, at the next checkpoint.
+    pub fn purge(&self, replica: ReplicaId, through: u64) {
+        if let Some(id) = self.with_log(replica, |log| log.id_at(through)) {
+            self.commit_and_purge(Changes::new(replica), id);
+        }
     }
 
     /// Forgets a stopped replica's log and keys, durably after the next checkpoint. Release its frames first.
@@ -366,7 +344,7 @@ impl Store {
         let (done, result) = oneshot::channel();
         {
             let mut state = self.shared.state.lock();
-            if state.phase != Phase::Open {
+            if state.lifecycle != Lifecycle::Open {
                 return Err(StoreError::Stopped);
             }
             state.checkpoint_waiters.push(done);
@@ -381,47 +359,6 @@ impl Store {
         self.checkpoint().await
     }
 
-    /// How much is appended and not yet synced. Callers keep it bounded.
-    pub fn backlog_bytes(&self) -> usize {
-        self.shared.journal.backlog_bytes()
-    }
-
-    /// Resolves once the backlog is below `bytes`.
-    pub async fn backlog_below(&self, bytes: usize) {
-        self.shared.journal.backlog_below(bytes).await;
-    }
-
-    /// Resolves when a bulk copy may append some more: once fresh writes leave room, and at the latest once all that was
-    /// queued before this call is synced, so that a disk which is never idle cannot starve the copy.
-    pub async fn await_turn(&self) {
-        tokio::select! {
-            biased;
-            () = self.backlog_below(COPYING_BACKLOG_BYTES) => {}
-            // A failure stops the next append too.
-            _ = self.sync() => {}
-        }
-    }
-
-    /// A number that rises whenever frames have been synced, and that no crash takes back.
-    pub fn synced(&self) -> u64 {
-        self.shared.journal.synced()
-    }
-
-    /// How much of the disk is left.
-    pub fn fullness(&self) -> Fullness {
-        self.shared.fullness()
-    }
-
-    /// The same, as it changes.
-    pub fn watch_fullness(&self) -> watch::Receiver<Fullness> {
-        self.shared.journal.files.room.fullness.subscribe()
-    }
-
-    /// How long the journal has been waiting for the disk.
-    pub fn stalled_for(&self) -> Duration {
-        self.shared.journal.stalled_for()
-    }
-
     /// Resolves if a write or a sync fails. Nothing is acknowledged after that, and the node must stop.
     pub async fn failed(&self) -> StoreError {
         let mut failure = self.shared.failure.subscribe();
@@ -434,11 +371,16 @@ impl Store {
 
     /// Takes a last checkpoint and stops, so that the next opening need not rebuild anything. Blocks.
     pub fn close(&self) -> Result<(), StoreError> {
-        self.shared.journal.files.room.closing.store(true, Relaxed);
+        self.shared
+            .journal
+            .files
+            .free_space
+            .closing
+            .store(true, Relaxed);
         {
             let mut state = self.shared.state.lock();
-            if state.phase == Phase::Open {
-                state.phase = Phase::Closing;
+            if state.lifecycle == Lifecycle::Open {
+                state.lifecycle = Lifecycle::Closing;
             }
         }
         self.shared.checkpoint_wanted.notify_one();

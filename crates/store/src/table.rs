@@ -16,7 +16,7 @@ use uuid::Uuid;
 
 use crate::disk::Checkpoint;
 use crate::error::At;
-use crate::room::Room;
+use crate::free_space::FreeSpace;
 use crate::{ReplicaId, StoreError, checksum};
 
 const CACHE_BYTES: u64 = 4 << 20;
@@ -81,7 +81,7 @@ impl TableReader {
 
 impl Table {
     /// Opens sled's files if they are exactly what a clean stop at checkpoint `sequence` left.
-    pub fn reopen(data_dir: &Path, sequence: u64, room: &Room) -> Option<Self> {
+    pub fn reopen(data_dir: &Path, sequence: u64, free_space: &FreeSpace) -> Option<Self> {
         let (dir, seal_path) = paths(data_dir);
         let sealed = unseal(data_dir, sequence);
         fs::remove_file(&seal_path).ok()?;
@@ -91,7 +91,7 @@ impl Table {
             let rewritten = (fs::read_dir(&dir).ok()?.flatten())
                 .find(|it| it.file_name().to_string_lossy().starts_with(REWRITTEN));
             let dir = rewritten.map_or(dir, |it| it.path());
-            let table = Self::open(dir, digest, bytes, room).ok()?;
+            let table = Self::open(dir, digest, bytes, free_space).ok()?;
             table.copy(|_, _| Ok(())).ok().and(Some(table))
         };
         catch_unwind(AssertUnwindSafe(open)).ok()?
@@ -105,26 +105,26 @@ impl Table {
     }
 
     /// Throws sled's files away and opens it empty.
-    pub fn recreate(data_dir: &Path, room: &Room) -> Result<Self, StoreError> {
+    pub fn recreate(data_dir: &Path, free_space: &FreeSpace) -> Result<Self, StoreError> {
         let (dir, _) = paths(data_dir);
         if dir.exists() {
             fs::remove_dir_all(&dir).at(&dir)?;
         }
-        Self::open(dir, 0, 0, room)
+        Self::open(dir, 0, 0, free_space)
     }
 
     /// Copies the keys into new files, moves `readers` there, and removes the old files with whatever else they held.
     pub fn rewrite(
         &mut self,
         data_dir: &Path,
-        room: &Room,
+        free_space: &FreeSpace,
         readers: &RwLock<TableReader>,
     ) -> Result<(), StoreError> {
         let (dir, _) = paths(data_dir);
         // A name of its own, because sled finds its large pages by path, and lets go of its files late.
         let new_dir = dir.join(format!("{REWRITTEN}{}", Uuid::new_v4()));
-        let mut new = Self::open(new_dir.clone(), 0, 0, room)?;
-        room.await_sled(self.bytes)?;
+        let mut new = Self::open(new_dir.clone(), 0, 0, free_space)?;
+        free_space.await_sled(self.bytes)?;
         (self.reader).guard(|| self.copy(|key, value| new.set(&key, Some(&value))))?;
         *readers.write() = new.reader.clone();
         *self = new;
@@ -141,8 +141,13 @@ impl Table {
         remove_old().map_err(|error| self.reader.failure(error))
     }
 
-    fn open(dir: PathBuf, digest: u64, bytes: u64, room: &Room) -> Result<Self, StoreError> {
-        room.await_sled(0)?;
+    fn open(
+        dir: PathBuf,
+        digest: u64,
+        bytes: u64,
+        free_space: &FreeSpace,
+    ) -> Result<Self, StoreError> {
+        free_space.await_sled(0)?;
         let db = sled::Config::new()
             .path(&dir)
             .cache_capacity(CACHE_BYTES)

@@ -100,7 +100,7 @@ async fn a_bulk_copy_gets_its_turn_on_a_disk_that_is_never_idle() {
     append(1);
     let first = pause();
     append(9 << 20);
-    let mut turn = std::pin::pin!(store.await_turn());
+    let mut turn = std::pin::pin!(store.disk().await_turn());
     tokio::select! {
         biased;
         () = &mut turn => panic!("fresh writes come first"),
@@ -111,5 +111,5 @@ async fn a_bulk_copy_gets_its_turn_on_a_disk_that_is_never_idle() {
     drop(first);
     let patience = std::time::Duration::from_secs(60);
     tokio::time::timeout(patience, turn).await.unwrap();
-    assert!(store.backlog_bytes() > 9 << 20);
+    assert!(store.disk().backlog_bytes() > 9 << 20);
 }

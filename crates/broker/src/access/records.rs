@@ -1,114 +1,146 @@
 //! The rights that writing and reading need.
 
+use std::sync::Arc;
+
+use millrace_auth::Principal;
+use millrace_budget::Outflow;
+use millrace_cluster::Right::{Describe, Read};
+use millrace_cluster::{ProducerIds, Resource, Right, Topic};
+use millrace_error::Error;
 use millrace_metrics::METRICS;
+use millrace_partition::Isolation;
 use millrace_record::Offset;
+use millrace_topics::{Fetcher, NextRecord, Partitions, Reader, Target, TopicName, plan};
 
-use super::Access;
-use crate::broker::plan;
-use crate::{
-    Error, Found, Gathered, Isolation, Outflow, Pipelining, ProducerState, Quota, Reader, Resource,
-    Right, Target, Topic, TopicName, Wanted, Write, Written,
-};
+use crate::produce::Appender;
+use crate::{Found, Gathered, Pipelining, ProducerState, Quota, Wanted, Write, Written};
 
-impl Access {
+/// What one caller can do with records.
+#[derive(Clone, Copy)]
+pub struct RecordsApi<'a> {
+    pub(super) who: &'a Principal,
+    pub(super) producer_ids: &'a ProducerIds,
+    pub(super) partitions: &'a Partitions,
+    pub(super) appender: &'a Arc<Appender>,
+    pub(super) fetcher: &'a Arc<Fetcher>,
+}
+
+impl<'a> RecordsApi<'a> {
     /// A producer id that has never been used.
-    pub async fn new_producer_id(&self) -> Result<i64, Error> {
-        if !self.passes(|rules, who| rules.allows_some_write(who)) {
-            return Err(self.denial(Resource::Cluster, "the right to write to any topic"));
+    pub async fn new_producer_id(self) -> Result<i64, Error> {
+        if !self.who.passes(|rules, who| rules.allows_some_write(who)) {
+            return Err(self
+                .who
+                .denial(Resource::Cluster, "the right to write to any topic"));
         }
-        Ok(self.broker.cluster.new_producer_id().await?)
+        self.producer_ids.new_producer_id().await
     }
 
     /// Resolves once the write has its place in each partition's order, to a future of its outcome.
     ///
     /// It waits while the node has no room. After an error nothing was stored.
     pub async fn produce(
-        &self,
+        self,
         write: Write,
         pipelining: Pipelining,
     ) -> Result<impl Future<Output = Written> + use<>, Error> {
-        self.on_topic(Right::Write, &write.topic.name)?;
+        self.who
+            .require(Right::Write, Resource::Topic, &write.topic.name)?;
         if let Some((id, _)) = &write.transaction {
-            self.on_transaction(Right::Write, id)?;
+            self.who.require(Right::Write, Resource::Transaction, id)?;
         }
-        let placed = self.broker.produce(write, pipelining).await;
+        let placed = self.appender.produce(write, pipelining).await;
         placed.inspect_err(|_| METRICS.refused_writes.inc())
     }
 
     /// A reader of one partition, from `offset` on. It checks the right again at each read.
     pub async fn reader(
-        &self,
+        self,
         topic: &TopicName,
         partition: u32,
         offset: Offset,
         isolation: Isolation,
     ) -> Result<Reader, Error> {
-        self.on_topic(Right::Read, &topic.name)?;
-        let topic = self.broker.topic(topic, partition, 0).await?;
+        self.who.require(Read, Resource::Topic, &topic.name)?;
+        let topic = self.partitions.topic(topic, partition, 0).await?;
+        let (fetcher, check) = (self.fetcher.clone(), self.who.read_check());
         Ok(Reader::new(
-            self.clone(),
-            &topic,
-            partition,
-            offset,
-            isolation,
+            fetcher, check, &topic, partition, offset, isolation,
         ))
+    }
+
+    /// The first record from `offset` on, past markers and aborted or removed records.
+    pub async fn next_record(
+        self,
+        topic: &TopicName,
+        partition: u32,
+        offset: Offset,
+        isolation: Isolation,
+    ) -> Result<NextRecord, Error> {
+        self.who.require(Read, Resource::Topic, &topic.name)?;
+        let topic = self.partitions.topic(topic, partition, 0).await?;
+        self.fetcher
+            .next_record(&topic, partition, offset, isolation)
+            .await
     }
 
     /// Reads each of `wanted`, the first ones first. A failure or a partition with more than fits ends the wait.
     pub async fn gather(
-        &self,
+        self,
         wanted: &[Wanted],
         quota: Quota,
         outflow: &Outflow,
     ) -> Vec<Result<Gathered, Error>> {
-        self.broker
+        self.fetcher
             .gather(wanted, quota, outflow, |topic| {
-                self.on_topic(Right::Read, &topic.name)
+                self.who.require(Read, Resource::Topic, &topic.name)
             })
             .await
     }
 
     /// Finds one offset in each of `partitions`, or in all if none is named. Confirmed leaders answer.
     pub async fn find_offsets(
-        &self,
+        self,
         topic: &TopicName,
         partitions: Vec<u32>,
         target: Target,
         isolation: Isolation,
     ) -> Result<Vec<(u32, Result<Found, Error>)>, Error> {
-        self.on_topic(Right::Describe, &topic.name)?;
-        self.broker
+        self.who.require(Describe, Resource::Topic, &topic.name)?;
+        self.partitions
             .find_offsets(topic, partitions, target, isolation)
             .await
     }
 
     /// What a partition's confirmed leader remembers of its producers.
     pub async fn producers(
-        &self,
+        self,
         topic: &Topic,
         partition: u32,
     ) -> Result<Vec<ProducerState>, Error> {
-        self.on_topic(Right::Read, &topic.name)?;
-        let asked = self.broker.ask(topic, partition, None, |it| async move {
-            it.producers(None).await
-        });
+        self.who.require(Read, Resource::Topic, &topic.name)?;
+        let asked = self
+            .partitions
+            .ask(topic, partition, None, |it| async move {
+                it.producers(None).await
+            });
         Ok(asked.await?.1)
     }
 
     /// The term in which a record was stored, if this node's replica has it. Whoever has found its offset may know.
-    pub fn term_at(&self, topic: &Topic, partition: u32, offset: Offset) -> Option<u64> {
-        let replica = self.broker.replica(plan(topic, partition).ok()?)?;
+    pub fn term_at(self, topic: &Topic, partition: u32, offset: Offset) -> Option<u64> {
+        let replica = self.partitions.replica(plan(topic, partition).ok()?)?;
         replica.term_at(offset)
     }
 
     /// The last term up to `term` in which a partition stored anything, and the offset after its records.
     pub async fn term_end(
-        &self,
+        self,
         topic: &Topic,
         partition: u32,
         term: u64,
     ) -> Result<(u64, Offset), Error> {
-        self.on_topic(Right::Describe, &topic.name)?;
-        self.broker.term_end(topic, partition, term).await
+        self.who.require(Describe, Resource::Topic, &topic.name)?;
+        self.partitions.term_end(topic, partition, term).await
     }
 }

@@ -3,182 +3,178 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_auth::Principal;
+use millrace_cluster::Freshness::Trusted;
+use millrace_cluster::Right::{Alter, Describe, Write};
+use millrace_cluster::{MetadataClient, Resource, Topic};
+use millrace_error::Error;
+use millrace_groups::{Listing, Shards, check_label, matcher};
 use millrace_record::NodeId;
+use millrace_transactions::{TransactionAdmin, Transactions};
 
-use super::Access;
-use crate::groups::{Failure, GroupOffset, TopicPartition, matcher};
+use super::groups::may_commit;
+use crate::groups::{Failure, GroupOffset, TopicPartition};
 use crate::transactions::{Committer, Holder, Holdup, Opener, Origin, Protocol, Transaction};
-use crate::{Error, Resource, Right, Topic};
 
-impl Access {
-    pub(super) fn on_transaction(&self, right: Right, id: &str) -> Result<(), Error> {
-        self.require(right, Resource::Transaction, id)
-    }
+/// What one caller can do with transactions.
+#[derive(Clone, Copy)]
+pub struct TransactionsApi<'a> {
+    pub(super) who: &'a Principal,
+    pub(super) metadata: &'a MetadataClient,
+    pub(super) shards: &'a Shards,
+    pub(super) producers: &'a Transactions,
+    pub(super) admin: &'a TransactionAdmin,
+}
 
+impl TransactionsApi<'_> {
     /// Gives a transactional id to a producer, and aborts any transaction that it has open.
     pub async fn init_producer(
-        &self,
+        self,
         id: &str,
         opener: Opener,
         timeout: Duration,
     ) -> Result<Holder, Error> {
-        self.on_transaction(Right::Write, id)?;
-        self.broker.init_producer(id, opener, timeout).await
+        self.who.require(Write, Resource::Transaction, id)?;
+        self.producers.init_producer(id, opener, timeout).await
     }
 
     /// Adds partitions, or a group, to a transaction ahead of their use, for a producer whose epochs outlast transactions.
     pub async fn declare(
-        &self,
+        self,
         holder: &Holder,
         origin: &Origin,
         partitions: &[TopicPartition],
         group: Option<&str>,
     ) -> Result<(), Error> {
-        self.on_transaction(Right::Write, &holder.transactional_id)?;
+        self.who
+            .require(Write, Resource::Transaction, &holder.transactional_id)?;
         partitions
             .iter()
-            .try_for_each(|it| self.on_topic(Right::Write, &it.topic.name))?;
+            .try_for_each(|it| self.who.require(Write, Resource::Topic, &it.topic.name))?;
         group
             .iter()
-            .try_for_each(|group| self.may_commit(group, &[]))?;
-        self.broker.declare(holder, origin, partitions, group).await
+            .try_for_each(|group| may_commit(self.who, group, &[]))?;
+        self.producers
+            .declare(holder, origin, partitions, group)
+            .await
     }
 
     /// Stores a group's offsets, all or none, to take effect if the transaction commits.
     pub async fn send_offsets(
-        &self,
+        self,
         holder: &Holder,
         protocol: &Protocol,
         group: &str,
         committer: Committer,
         offsets: &[GroupOffset],
     ) -> Result<(), Failure> {
-        self.on_transaction(Right::Write, &holder.transactional_id)?;
-        self.may_commit(group, offsets)?;
-        self.broker
+        self.who
+            .require(Write, Resource::Transaction, &holder.transactional_id)?;
+        may_commit(self.who, group, offsets)?;
+        self.producers
             .send_offsets(holder, protocol, group, committer, offsets)
             .await
     }
 
     /// Commits or aborts, and returns what the producer goes on as. It then waits up to `patience` for the markers.
     pub async fn end_transaction(
-        &self,
+        self,
         holder: &Holder,
         protocol: &Protocol,
         commits: bool,
         patience: Duration,
     ) -> Result<Holder, Error> {
-        self.on_transaction(Right::Write, &holder.transactional_id)?;
-        self.broker
+        self.who
+            .require(Write, Resource::Transaction, &holder.transactional_id)?;
+        self.producers
             .end_transaction(holder, protocol, commits, patience)
             .await
     }
 
     /// Aborts an id's open transaction as its timeout would, and returns whether it had one.
-    pub async fn abort_transaction(&self, id: &str) -> Result<bool, Error> {
-        self.on_transaction(Right::Write, id)?;
-        self.broker.abort_transaction(id).await
+    pub async fn abort_transaction(self, id: &str) -> Result<bool, Error> {
+        self.who.require(Write, Resource::Transaction, id)?;
+        self.admin.abort_transaction(id).await
     }
 
     /// Looks up a topic in which a transaction is to be aborted, for which the caller needs no right on the topic.
-    pub async fn topic_to_abort_in(&self, name: &str) -> Result<Arc<Topic>, Error> {
-        self.require(Right::Alter, Resource::Cluster, "")?;
-        Ok(self.broker.cluster.topic(name, |_| true).await?)
+    pub async fn topic_to_abort_in(self, name: &str) -> Result<Arc<Topic>, Error> {
+        self.who.require(Alter, Resource::Cluster, "")?;
+        self.metadata.topic(name, Trusted).await
     }
 
     /// Aborts the whole transaction that a producer, given by id and epoch, has open in a partition.
     pub async fn abort_in_partition(
-        &self,
+        self,
         topic: &Topic,
         partition: u32,
         producer: (i64, i16),
     ) -> Result<(), Error> {
-        self.require(Right::Alter, Resource::Cluster, "")?;
-        self.broker
+        self.who.require(Alter, Resource::Cluster, "")?;
+        self.admin
             .abort_in_partition(topic, partition, producer)
             .await
     }
 
     /// The node that leads a transactional id's shard.
-    pub async fn transaction_coordinator(&self, id: &str) -> Result<NodeId, Error> {
-        self.on_transaction(Right::Describe, id)?;
-        self.broker.route_of_id(id).await?.leader().await
+    pub async fn transaction_coordinator(self, id: &str) -> Result<NodeId, Error> {
+        self.who.require(Describe, Resource::Transaction, id)?;
+        check_label("transactional id", id)?;
+        self.shards.coordinator(id).await
     }
 
     /// A transactional id, with those of its partitions and groups that the caller has a right on.
-    pub async fn transaction(&self, id: &str) -> Result<Transaction, Error> {
-        self.on_transaction(Right::Describe, id)?;
-        Ok(self.screen(self.broker.transaction(id).await?))
+    pub async fn transaction(self, id: &str) -> Result<Transaction, Error> {
+        self.who.require(Describe, Resource::Transaction, id)?;
+        Ok(self.screen(self.admin.transaction(id).await?))
     }
 
     /// What a transaction keeps from readers in each of its partitions. It waits for no election.
-    pub async fn holdups(&self, transaction: &Transaction) -> Result<Vec<Holdup>, Error> {
-        self.on_transaction(Right::Describe, &transaction.holder.transactional_id)?;
-        self.broker.holdups(transaction).await
+    pub async fn holdups(self, transaction: &Transaction) -> Result<Vec<Holdup>, Error> {
+        self.who.require(
+            Describe,
+            Resource::Transaction,
+            &transaction.holder.transactional_id,
+        )?;
+        self.admin.holdups(transaction).await
     }
 
-    /// Up to `limit` of the ids that the caller has a right on, after `after`, in order.
-    pub async fn transactions(
-        &self,
-        after: &str,
-        limit: usize,
+    /// A page of the transactional ids that the caller has a right on, in order.
+    pub async fn list(
+        self,
+        listing: Listing<'_>,
         only_unfinished: bool,
     ) -> Result<Vec<Transaction>, Error> {
-        self.require_login()?;
-        let shards = self.broker.cluster.catalog().await?.shards();
-        let (mut seen, mut after) = (Vec::new(), Some(after.to_owned()));
-        while let Some(start) = after.filter(|_| seen.len() < limit) {
-            let page = self
-                .broker
-                .transactions(&shards, &start, limit, only_unfinished)
-                .await?;
-            after = page
-                .get(limit - 1)
-                .map(|last| last.holder.transactional_id.clone());
-            seen.extend(self.screen_all(page));
-        }
-        seen.truncate(limit);
-        Ok(seen)
+        self.who.require_login()?;
+        let is_seen = |id: &str| self.who.sees(Resource::Transaction, id);
+        let listed = self.admin.list(listing, only_unfinished, is_seen).await?;
+        Ok(listed.into_iter().map(|it| self.screen(it)).collect())
     }
 
-    /// Those of them that match a pattern, in the shards that this node leads. It fails while any shard has no leader.
+    /// The ids that match a pattern, in the shards that this node leads. It fails while any shard has no leader.
     pub async fn transactions_led_here(
-        &self,
+        self,
         pattern: Option<&str>,
     ) -> Result<Vec<Transaction>, Error> {
-        self.require_login()?;
-        let (matcher, shards) = (matcher(pattern)?, self.broker.shards_led_here().await?);
-        let mut seen = Vec::new();
-        for it in self.screen_all(
-            self.broker
-                .transactions(&shards, "", u32::MAX as usize, false)
-                .await?,
-        ) {
-            seen.extend(
-                matcher
-                    .as_ref()
-                    .is_none_or(|matcher| matcher.is_match(&it.holder.transactional_id))
-                    .then_some(it),
-            );
+        self.who.require_login()?;
+        let (matcher, mut seen) = (matcher(pattern)?, Vec::new());
+        for transaction in self.list(Listing::LED_HERE, false).await? {
+            let id = &transaction.holder.transactional_id;
+            if matcher.as_ref().is_none_or(|it| it.is_match(id)) {
+                seen.push(transaction);
+            }
             tokio::task::consume_budget().await;
         }
         Ok(seen)
     }
 
-    fn screen_all(&self, all: Vec<Transaction>) -> impl Iterator<Item = Transaction> {
-        let seen = all.into_iter().filter(|it| {
-            self.may(
-                Right::Describe,
-                Resource::Transaction,
-                &it.holder.transactional_id,
-            )
-        });
-        seen.map(|it| self.screen(it))
-    }
-
-    fn screen(&self, mut transaction: Transaction) -> Transaction {
-        transaction.shares.retain(|it| self.sees_topic(&it.name));
-        transaction.groups.retain(|it| self.sees_group(it));
+    fn screen(self, mut transaction: Transaction) -> Transaction {
+        transaction
+            .shares
+            .retain(|it| self.who.sees(Resource::Topic, &it.name));
+        transaction
+            .groups
+            .retain(|it| self.who.sees(Resource::Group, it));
         transaction
     }
 }

@@ -7,16 +7,17 @@ use std::ops::Range;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
+use millrace_cluster::Catalog;
 use millrace_coordinator::wire::{self, Description, question};
+use millrace_groups::{Lag, commits, topics_of};
+use millrace_pacing::next_tick;
 use millrace_partition::Partition;
 use millrace_record::Offset;
-use millrace_replication::{GroupId, next_tick};
+use millrace_replication::GroupId;
+use millrace_topics::CONCURRENT_PARTITIONS;
 use parking_lot::Mutex;
 
-use super::TopicLags;
-use crate::broker::CONCURRENT_PARTITIONS;
-use crate::groups::{Lag, commits, topics_of};
-use crate::{Broker, Catalog};
+use super::{Monitor, TopicLags};
 
 const INTERVAL: Duration = Duration::from_secs(5);
 /// The rest after a round, for each partition of each group in it, up to `LONGEST_REST`.
@@ -28,13 +29,17 @@ const MAX_GROUPS: usize = 500;
 /// Each partition's first and next offsets, if it has a leader or a replica here.
 type KnownOffsets = Mutex<HashMap<GroupId, Option<Range<Offset>>>>;
 
-impl Broker {
-    pub(super) async fn measure_lags(&self, catalog: Catalog<'_>) -> Infallible {
+impl Monitor {
+    pub(super) async fn measure_lags(&self, catalog: &Catalog) -> Infallible {
         loop {
             next_tick(INTERVAL).await;
             let (mut partitions, mut lags, known) = (0, Vec::new(), KnownOffsets::default());
-            for plan in catalog.shards().iter().filter(|plan| self.leads(plan)) {
-                let shard = self.shard(plan);
+            for plan in catalog
+                .shards()
+                .iter()
+                .filter(|plan| self.metadata.router.leads(plan))
+            {
+                let shard = self.shards.shard(plan);
                 let all = question::Kind::List(wire::List { limit: u32::MAX });
                 for Description { name, .. } in
                     shard.glance("", all).await.unwrap_or_default().groups
@@ -55,9 +60,9 @@ impl Broker {
             let removed = lags
                 .iter()
                 .map(|(name, _, removed)| (name.clone(), *removed));
-            *self.monitor.own_removed_unread.lock() = removed.filter(|(_, it)| *it > 0).collect();
+            *self.samples.own_removed_unread.lock() = removed.filter(|(_, it)| *it > 0).collect();
             let lags = lags.into_iter().map(|(name, lag, _)| (name, lag));
-            *self.monitor.own_lags.lock() = lags.collect();
+            *self.samples.own_lags.lock() = lags.collect();
             tokio::time::sleep(LONGEST_REST.min(REST.mul_f64(partitions as f64))).await;
         }
     }
@@ -65,18 +70,18 @@ impl Broker {
     /// The group's lag in each partition that has a leader or a replica here, after the name of its topic.
     async fn lags(
         &self,
-        catalog: Catalog<'_>,
+        catalog: &Catalog,
         group: &Description,
         known: &KnownOffsets,
     ) -> Vec<(String, Lag)> {
         let (commits, mut measuring) = (commits(&group.offsets), Vec::new());
         for read in topics_of(group, catalog) {
-            let current = catalog.topic(&read.name);
-            let Some(topic) = current.filter(|it| it.serial() == read.serial) else {
+            let Some(topic) = catalog.resolve(&read.name, read.serial).found() else {
                 continue;
             };
             for (index, plan) in (0..).zip(&topic.partitions) {
-                let (id, partition, name) = (plan.id, self.partition(plan), topic.name.clone());
+                let (id, partition, name) =
+                    (plan.id, self.partitions.partition(plan), topic.name.clone());
                 let committed = commits.get(&wire::Partition {
                     topic: read.serial,
                     index,

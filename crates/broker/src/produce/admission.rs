@@ -1,20 +1,22 @@
 //! What a write goes through before any partition sees it: packing, checks, and its transaction's ticket.
 
 use bytes::Bytes;
+use millrace_cluster::Topic;
+use millrace_error::{Error, ErrorKind};
 use millrace_partition::{Checks, Chooser, Ticket};
 use millrace_record::{Batch, Fingerprint};
+use millrace_topics::plan;
 
-use super::Terms;
+use super::packing::Share;
 use super::record_rules::RecordRules;
-use crate::broker::plan;
-use crate::packing::Share;
+use super::{Appender, Terms};
+use crate::Records;
 use crate::transactions::Protocol;
-use crate::{Broker, Error, ErrorKind, Records, Topic};
 
 /// Records are packed off the runtime's threads from this size on.
 const HEAVY_BYTES: usize = 1 << 20;
 
-impl Broker {
+impl Appender {
     pub(super) async fn pack(
         &self,
         topic: &Topic,
@@ -33,7 +35,7 @@ impl Broker {
                 let first = self.rotation.next(topic.id) % partitions;
                 let is_led = |&partition: &u32| {
                     plan(topic, partition)
-                        .is_ok_and(|it| self.cluster.replication().leader(it.id).is_some())
+                        .is_ok_and(|it| self.metadata.replication.leader(it.id).is_some())
                 };
                 (first..partitions)
                     .chain(0..first)
@@ -44,7 +46,8 @@ impl Broker {
         if plain.size() < HEAVY_BYTES {
             return Ok(plain.pack(partitions, keyless, is_transactional));
         }
-        self.heavy(move || plain.pack(partitions, keyless, is_transactional))
+        self.cpu
+            .run(move || plain.pack(partitions, keyless, is_transactional))
             .await
     }
 
@@ -55,14 +58,14 @@ impl Broker {
         terms: &Terms,
     ) -> Result<(Batch, Checks), Error> {
         let is_transactional = terms.transaction.is_some();
-        let (size, limit) = (bytes.len(), topic.max_message_bytes());
+        let (size, limit) = (bytes.len(), topic.config.max_message_bytes());
         if size > limit {
             let message = format!(
                 "a batch of {size} bytes is over the limit of {limit}; send less at once, or raise the topic's max.message.bytes"
             );
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
-        let (batch, limit) = (Batch::parse(bytes)?, self.settings.max_decompressed_bytes);
+        let (batch, limit) = (Batch::parse(bytes)?, self.max_decompressed_bytes);
         if batch.is_transactional() != is_transactional
             || is_transactional && batch.producer().is_none()
         {
@@ -78,14 +81,13 @@ impl Broker {
             // Its producer id is not looked at. One that is still running may have it from the cluster that it used
             // before, and KafkaJS writes outside transactions with a transactional one.
         } else if let Some(producer) = batch.producer() {
-            let must_be_transactional = self.cluster.check_producer_id(producer.id).await?;
+            let must_be_transactional = self.producer_ids.check_producer_id(producer.id).await?;
             if must_be_transactional && !is_transactional {
                 stray_producer = Some(producer.id);
             }
         }
-        let timestamps = topic.timestamp_limits();
-        let timestamps =
-            timestamps.map(|it| it.around(self.cluster.replication().clock().now_ms()));
+        let timestamps = topic.config.timestamp_limits();
+        let timestamps = timestamps.map(|it| it.around(self.metadata.replication.clock().now_ms()));
         let rules = RecordRules::new(topic, &batch, timestamps);
         let is_heavy = rules.are_heavy();
         let mut fingerprint = batch.producer().and(terms.fingerprint);
@@ -106,7 +108,7 @@ impl Broker {
             Ok((batch, checks))
         };
         if is_heavy {
-            self.heavy(check).await?
+            self.cpu.run(check).await?
         } else {
             check()
         }
@@ -127,7 +129,8 @@ impl Broker {
             let message = "the batches of one transactional write name several producers or epochs; send them apart";
             return Err(Error::new(ErrorKind::InvalidBatch, message));
         }
-        self.ticket(transaction, topic, stamp, &batches)
+        self.transactions
+            .ticket(transaction, topic, stamp, &batches)
             .await
             .map(Some)
     }

@@ -2,10 +2,9 @@
 
 use std::ops::RangeInclusive;
 
+use millrace_cluster::Topic;
+use millrace_error::{Error, ErrorKind, MAX_NAMED_RECORDS};
 use millrace_record::{Batch, BatchError, Compression, Fingerprint};
-
-use crate::error::MAX_NAMED_RECORDS;
-use crate::{Error, ErrorKind, Topic};
 
 /// Stands for no timestamp, to which no bound applies.
 const NO_TIMESTAMP: i64 = -1;
@@ -25,13 +24,16 @@ pub struct RecordRules {
 impl RecordRules {
     pub fn new(topic: &Topic, batch: &Batch, timestamps: Option<RangeInclusive<i64>>) -> Self {
         Self {
-            needs_keys: topic.is_compacted(),
+            needs_keys: topic.config.is_compacted(),
             timestamps: timestamps.unwrap_or(i64::MIN..=i64::MAX),
-            max_record_bytes: topic.max_record_bytes(),
-            max_decompressed_record_bytes: topic.max_decompressed_record_bytes(),
-            max_batch_bytes: topic.max_message_bytes(),
+            max_record_bytes: topic.config.max_record_bytes(),
+            max_decompressed_record_bytes: topic.config.max_decompressed_record_bytes(),
+            max_batch_bytes: topic.config.max_message_bytes(),
             is_compressed: batch.compression() != Compression::None,
-            new_codec: topic.codec().filter(|&codec| codec != batch.compression()),
+            new_codec: topic
+                .config
+                .codec()
+                .filter(|&codec| codec != batch.compression()),
         }
     }
 

@@ -5,13 +5,15 @@
 
 use std::sync::Arc;
 
+use millrace_cluster::Topic;
+use millrace_error::{Error, ErrorKind};
 use millrace_partition::Chooser;
 use millrace_record::{Batch, MAX_BATCH_BYTES};
 
 use super::lineup::Turn;
 use super::round::{Round, may_enter_draining, takes_no_writes};
-use super::{BATCH_OVERHEAD_BYTES, BatchResult, Terms};
-use crate::{Broker, Error, ErrorKind, Records, Topic};
+use super::{Appender, BATCH_OVERHEAD_BYTES, BatchResult, Terms};
+use crate::Records;
 
 impl Round {
     fn give_up(mut self, why: impl Fn(u32) -> Error) -> Vec<BatchResult> {
@@ -57,7 +59,7 @@ impl Round {
     }
 }
 
-impl Broker {
+impl Appender {
     /// The results of a write whose first round has met a seal. It leaves `topic` at the latest layout.
     pub(super) async fn reroute(
         self: &Arc<Self>,
@@ -127,7 +129,7 @@ impl Broker {
         )?;
         let seal = last.refused.iter().map(|it| it.seal).max().unwrap_or(0);
         let stall = turn.map(Turn::stall);
-        *topic = self.cluster.await_layout(topic, seal).await?;
+        *topic = self.layouts.await_layout(topic, seal).await?;
         drop(stall);
         let end_of_era = topic.era(*layout_epoch).1;
         if terms.chooser != Chooser::Layout
@@ -161,20 +163,14 @@ impl Broker {
             Some(_) => topic.era(*layout_epoch + 1).1,
         };
         let (indexes, records) = last.unpack()?;
-        let mut shares = self
-            .pack(
-                topic,
-                *layout_epoch,
-                Records {
-                    records,
-                    partition: None,
-                    producer: terms.producer,
-                    // Only the first round's counts, which `terms` has.
-                    has_own_timestamps: false,
-                },
-                terms,
-            )
-            .await?;
+        let plain = Records {
+            records,
+            partition: None,
+            producer: terms.producer,
+            // Only the first round's counts, which `terms` has.
+            has_own_timestamps: false,
+        };
+        let mut shares = self.pack(topic, *layout_epoch, plain, terms).await?;
         shares
             .iter_mut()
             .flat_map(|it| &mut it.record_indexes)

@@ -6,16 +6,17 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
-use millrace_partition::{AppendError, Appended, Checks, Chooser, Numbering, Partition, Routing};
+use millrace_cluster::{Deadline, Repeat, Topic};
+use millrace_error::{Error, ErrorKind};
+use millrace_partition::{AppendError, Appended, Checks, Chooser, Numbering, Routing};
 use millrace_record::{Batch, Offset};
-use millrace_replication::{GroupError, GroupPlan};
+use millrace_replication::GroupPlan;
+use millrace_topics::plan;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::lineup::Turn;
-use super::{BATCH_OVERHEAD_BYTES, BatchResult, Pipelining, Terms};
-use crate::broker::plan;
-use crate::packing::Share;
-use crate::{Broker, Error, ErrorKind, Topic};
+use super::packing::Share;
+use super::{Appender, BATCH_OVERHEAD_BYTES, BatchResult, Pipelining, Terms};
 
 /// No seal lets this through, but a repeat is still recognised.
 const ONLY_IF_REPEAT: Routing = Routing {
@@ -62,7 +63,7 @@ impl FromIterator<(BatchResult, Option<(Bytes, u32)>)> for Round {
     }
 }
 
-impl Broker {
+impl Appender {
     /// Resolves once each share has its place in its partition's order, to a future of their outcomes.
     pub(super) async fn place(
         self: &Arc<Self>,
@@ -78,7 +79,10 @@ impl Broker {
         let (plain, is_alone) = (terms.is_plain(), terms.pipelining == Pipelining::Alone);
         let waits_since = (plain || is_alone).then(Instant::now);
         // Of several batches for one partition, one that was tried again would be overtaken by the next.
-        let may_repeat = is_alone && (plain || shares.len() == 1);
+        let repeat = match is_alone && (plain || shares.len() == 1) {
+            true => Repeat::IfUnled,
+            false => Repeat::Never,
+        };
         let numbering = match terms.chooser {
             Chooser::Layout if plain => Numbering::ByRequest(topic.era(layout_epoch).0 - 1),
             _ => terms.numbering,
@@ -139,88 +143,93 @@ impl Broker {
             bytes => Some(Arc::new(self.room.await_aside(bytes).await?)),
         };
         let room = Arc::new(self.room.take(room_bytes).await?);
-        let (since, timeout) = (Instant::now(), terms.timeout);
-        let outcomes = join_all(
-            checked
-                .into_iter()
-                .map(|(partition, record_indexes, checked)| {
-                    let sent = checked.and_then(|(batch, routing, checks, space)| {
-                        let ticket = ticket.clone();
-                        let append = move |way: Partition, batch: &Batch| {
-                            way.append(
-                                batch.clone(),
-                                numbering,
-                                routing,
-                                checks,
-                                ticket.clone(),
-                                timeout,
-                            )
-                        };
-                        let first = append(self.partition(plan(topic, partition)?), &batch);
-                        let room = match space {
-                            Space::Prompt => Some(room.clone()),
-                            Space::Behind => aside.clone(),
-                            Space::Aside(own) => Some(Arc::new(own)),
-                        };
-                        Ok((first, append, batch, routing, room))
-                    });
-                    let (broker, topic) = (self.clone(), topic.clone());
-                    let min_copies = min_copies(partition);
-                    async move {
-                        let mut refusal = None;
-                        let stored = async {
-                            let (first, append, batch, routing, _room) = sent?;
-                            let (plan, mut outcome) = (plan(&topic, partition)?, first.await);
-                            while may_repeat
-                                && matches!(
-                                    outcome,
-                                    Err(AppendError::Group(GroupError::Unavailable))
-                                )
-                            {
-                                let led = broker.cluster.leader_again(plan, since).await;
-                                led.map_err(Error::unavailable)?;
-                                outcome = append(broker.partition(plan), &batch).await;
-                            }
-                            let (records, bytes) =
-                                (batch.record_count().into(), batch.bytes().len() as u64);
-                            match outcome {
-                                Ok(_) => broker.monitor.count_write(&topic.name, records, bytes),
-                                Err(AppendError::Sealed(_))
-                                    if routing.layout_epoch == ONLY_IF_REPEAT.layout_epoch =>
-                                {
-                                    return Err(takes_no_writes(&topic, layout_epoch));
-                                }
-                                Err(AppendError::Sealed(epoch)) => {
-                                    refusal = Some((batch.into_bytes(), epoch))
-                                }
-                                Err(_) => {}
-                            }
-                            outcome.map_err(|error| broker.explain(plan, error))
-                        };
-                        let stored = stored.await;
-                        let first_timestamp =
-                            stored.as_ref().ok().and_then(|it| it.first_timestamp);
-                        let result = match (stored, min_copies) {
-                            // By now it has left its room, so a slow replica holds up no other partition.
-                            (Ok(stored), Some(count)) => {
-                                let copied =
-                                    broker.await_copies(&topic, partition, stored, count, timeout);
-                                Box::pin(copied).await
-                            }
-                            (stored, _) => stored.map(|it| it.offset),
-                        };
-                        (
-                            BatchResult {
-                                partition,
-                                record_indexes,
-                                result,
-                                first_timestamp,
-                            },
-                            refusal,
+        let (since, timeout) = (Some(Instant::now()), terms.timeout);
+        let outcomes = checked
+            .into_iter()
+            .map(|(partition, record_indexes, checked)| {
+                let sent = checked.and_then(|(batch, routing, checks, space)| {
+                    let (way, ticket) = (
+                        self.partitions.partition(plan(topic, partition)?),
+                        ticket.clone(),
+                    );
+                    let kept = batch.clone();
+                    let append = move || {
+                        way.append(
+                            kept.clone(),
+                            numbering,
+                            routing,
+                            checks,
+                            ticket.clone(),
+                            timeout,
                         )
-                    }
-                }),
-        );
+                    };
+                    let room = match space {
+                        Space::Prompt => Some(room.clone()),
+                        Space::Behind => aside.clone(),
+                        Space::Aside(own) => Some(Arc::new(own)),
+                    };
+                    // The first attempt is made here and now, which gives the batch its place in the partition's order.
+                    Ok((Some(append()), append, batch, routing, room))
+                });
+                let (appender, topic, min_copies) =
+                    (self.clone(), topic.clone(), min_copies(partition));
+                async move {
+                    let mut refusal = None;
+                    let stored = async {
+                        let (mut first, append, batch, routing, _room) = sent?;
+                        let attempt = |_| {
+                            first
+                                .take()
+                                .unwrap_or_else(&append)
+                                .map(|outcome| match outcome {
+                                    Err(AppendError::Sealed(epoch)) => Ok(Err(epoch)),
+                                    outcome => outcome.map(Ok),
+                                })
+                        };
+                        let (router, plan) = (&appender.metadata.router, plan(&topic, partition)?);
+                        match router
+                            .call(plan, repeat, Deadline::Election(since), attempt)
+                            .await?
+                        {
+                            Ok(appended) => {
+                                let (records, bytes) =
+                                    (batch.record_count().into(), batch.bytes().len() as u64);
+                                appender.traffic.count_write(&topic.name, records, bytes);
+                                Ok(appended)
+                            }
+                            Err(_) if routing.layout_epoch == ONLY_IF_REPEAT.layout_epoch => {
+                                Err(takes_no_writes(&topic, layout_epoch))
+                            }
+                            Err(seal) => {
+                                refusal = Some((batch.into_bytes(), seal));
+                                Err(AppendError::Sealed(seal).into())
+                            }
+                        }
+                    };
+                    let stored = stored.await;
+                    let first_timestamp = stored.as_ref().ok().and_then(|it| it.first_timestamp);
+                    let result = match (stored, min_copies) {
+                        // By now the batch has left the budget, so a slow replica holds up no other partition.
+                        (Ok(stored), Some(count)) => {
+                            Box::pin(
+                                appender.await_copies(&topic, partition, stored, count, timeout),
+                            )
+                            .await
+                        }
+                        (stored, _) => stored.map(|it| it.offset),
+                    };
+                    (
+                        BatchResult {
+                            partition,
+                            record_indexes,
+                            result,
+                            first_timestamp,
+                        },
+                        refusal,
+                    )
+                }
+            });
+        let outcomes = join_all(outcomes);
         turn.inspect(|it| it.note_placed(layout_epoch));
         Ok(outcomes.map(Round::from_iter))
     }
@@ -247,15 +256,11 @@ impl Broker {
             .map(|it| batch.appended_at(it))
             .unwrap_or(batch);
         if Some(partition) < topic.partitions_in(layout_epoch) || may_enter_draining(terms) {
-            let chooser = terms.chooser;
-            Ok((
-                batch,
-                Routing {
-                    layout_epoch,
-                    chooser,
-                },
-                checks,
-            ))
+            let routing = Routing {
+                layout_epoch,
+                chooser: terms.chooser,
+            };
+            Ok((batch, routing, checks))
         } else if partition >= topic.partition_count() && batch.producer().is_some() {
             Ok((batch, ONLY_IF_REPEAT, checks))
         } else {
@@ -273,13 +278,12 @@ impl Broker {
         min_copies: Option<u32>,
     ) -> Result<bool, Error> {
         let leader = match since {
-            Some(since) => self.cluster.leader(plan, since).await,
+            Some(since) => self.metadata.router.leader(plan, since).await?,
             None => {
-                let leader = self.cluster.replication().leader(plan.id);
-                leader.ok_or_else(|| self.cluster.why_unled(plan))
+                let leader = self.metadata.replication.leader(plan.id);
+                leader.ok_or_else(|| Error::unavailable(self.metadata.router.why_unled(plan)))?
             }
         };
-        let leader = leader.map_err(Error::unavailable)?;
         let in_sync = leader.in_sync.len();
         if let Some(count) = min_copies.filter(|&it| it as usize > in_sync) {
             let message = format!(
@@ -299,7 +303,7 @@ impl Broker {
         count: u32,
         timeout: Option<Duration>,
     ) -> Result<Offset, Error> {
-        let (replication, group) = (self.cluster.replication(), plan(topic, partition)?.id);
+        let (replication, group) = (&self.metadata.replication, plan(topic, partition)?.id);
         if replication.await_copies(group, index, count, timeout).await {
             return Ok(offset);
         }
@@ -307,28 +311,6 @@ impl Broker {
             "the batch is stored, but not yet on the {count} replicas that the topic's min.insync.replicas asks for; see `millrace cluster status`"
         );
         Err(Error::new(ErrorKind::TooFewCopies, message))
-    }
-
-    fn explain(&self, plan: &GroupPlan, error: AppendError) -> Error {
-        let (kind, message) = match error {
-            AppendError::Group(GroupError::Unavailable) => (ErrorKind::Unavailable, self.cluster.why_unled(plan)),
-            AppendError::Group(GroupError::Overloaded) => (ErrorKind::Overloaded, format!("{error}; try again")),
-            AppendError::Group(GroupError::Full) => {
-                (ErrorKind::DiskFull, format!("{error}; free some space, or delete or trim topics, and try again"))
-            }
-            AppendError::Group(GroupError::Unknown) => {
-                (ErrorKind::NotConfirmed, "no majority confirmed the batch, which may yet be stored; see `millrace cluster status`".into())
-            }
-            AppendError::OutOfOrder(0) => (ErrorKind::UnknownProducer, error.to_string()),
-            AppendError::OutOfOrder(_) | AppendError::Reused(_) => (ErrorKind::OutOfOrderSequence, error.to_string()),
-            AppendError::OutsideTransaction => (ErrorKind::TransactionState, error.to_string()),
-            AppendError::Stale(_) => (ErrorKind::StaleSequence, error.to_string()),
-            AppendError::Ended => (ErrorKind::TransactionAborted, error.to_string()),
-            AppendError::Sealed(_) => (ErrorKind::Unavailable, error.to_string()),
-            AppendError::Crowded => (ErrorKind::Overloaded, error.to_string()),
-            AppendError::Fenced(_) => (ErrorKind::ProducerFenced, error.to_string()),
-        };
-        Error::new(kind, message)
     }
 }
 

@@ -28,8 +28,8 @@ fn at(host: &str, grant: Grant) -> Grant {
     }
 }
 
-fn ann_at(address: &str) -> Principal<'static> {
-    Principal {
+fn ann_at(address: &str) -> Requester<'static> {
+    Requester {
         user: "ann",
         address: address.parse().ok(),
     }

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
+use std::time::Duration;
 
 use millrace_record::{Compression, MAX_BATCH_BYTES};
 
-use super::Setting;
+use super::{SETTINGS, Setting};
 
 /// A new topic's `max.message.bytes`. A record of this size fits the 4 MiB that gRPC clients accept by default, even
 /// with the most headers, which take more room there than in a batch.
@@ -49,7 +50,7 @@ impl TimestampLimits {
 
 /// The settings that every write looks at, parsed once.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct WriteRules {
+struct WriteRules {
     pub is_compacted: bool,
     pub stamps_append_time: bool,
     pub max_message_bytes: usize,
@@ -60,6 +61,7 @@ pub struct WriteRules {
     pub timestamp_limits: Option<TimestampLimits>,
 }
 
+/// One topic's settings.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TopicConfig {
     given: BTreeMap<String, String>,
@@ -69,7 +71,7 @@ pub struct TopicConfig {
 }
 
 impl TopicConfig {
-    pub fn new(given: BTreeMap<String, String>, defaults: BTreeMap<String, String>) -> Self {
+    pub(crate) fn new(given: BTreeMap<String, String>, defaults: BTreeMap<String, String>) -> Self {
         let mut config = Self {
             given,
             defaults,
@@ -79,30 +81,29 @@ impl TopicConfig {
         config
     }
 
-    pub fn alter(&mut self, set: BTreeMap<String, String>, reset: &[String]) {
+    pub(crate) fn alter(&mut self, set: BTreeMap<String, String>, reset: &[String]) {
         self.given.retain(|name, _| !reset.contains(name));
         self.given.extend(set);
         self.rules = self.parse_rules();
     }
 
+    /// The settings that were given.
     pub fn given(&self) -> &BTreeMap<String, String> {
         &self.given
     }
 
+    /// The defaults that the topic has in place of those in [`SETTINGS`].
     pub fn defaults(&self) -> &BTreeMap<String, String> {
         &self.defaults
     }
 
-    pub fn rules(&self) -> &WriteRules {
-        &self.rules
-    }
-
-    pub fn value(&self, name: &str) -> Option<&str> {
+    pub(crate) fn value(&self, name: &str) -> Option<&str> {
         let own = self.given.get(name).or_else(|| self.defaults.get(name));
         own.map(String::as_str)
             .or_else(|| Setting::find(name)?.default)
     }
 
+    /// A setting's value, if it is one of this type.
     pub fn number<T: FromStr>(&self, name: &str) -> Option<T> {
         self.value(name)?.parse().ok()
     }
@@ -134,6 +135,73 @@ impl TopicConfig {
             },
             timestamp_limits: TimestampLimits::new(before, after).filter(|_| !stamps_append_time),
         }
+    }
+
+    /// The main settings, and any other that was given.
+    pub fn shown(&self) -> impl Iterator<Item = (&str, &str)> {
+        let is_given = |name| self.given.contains_key(name);
+        let shown = SETTINGS
+            .iter()
+            .filter(move |it| it.is_main || is_given(it.name));
+        shown.filter_map(|setting| Some((setting.name, self.value(setting.name)?)))
+    }
+
+    /// Whether the topic's records get the time at which they are stored, in place of their own.
+    pub fn stamps_append_time(&self) -> bool {
+        self.rules.stamps_append_time
+    }
+
+    /// The bounds on a new record's timestamp, if there are any.
+    pub fn timestamp_limits(&self) -> Option<TimestampLimits> {
+        self.rules.timestamp_limits
+    }
+
+    /// The codec in which the topic's batches are stored, unless that is left to their producers.
+    pub fn codec(&self) -> Option<Compression> {
+        self.rules.codec
+    }
+
+    /// The largest batch that the topic takes.
+    pub fn max_message_bytes(&self) -> usize {
+        self.rules.max_message_bytes
+    }
+
+    /// The largest record that the topic takes, once decompressed. Raising the limit on batches above its default lifts this one.
+    pub fn max_record_bytes(&self) -> usize {
+        match self.max_message_bytes() {
+            ..=DEFAULT_MESSAGE_BYTES => DEFAULT_MESSAGE_BYTES,
+            _ => usize::MAX,
+        }
+    }
+
+    /// The topic's `max.decompressed.message.bytes`, which is a further limit on each record of a compressed batch.
+    pub fn max_decompressed_record_bytes(&self) -> usize {
+        self.rules.max_decompressed_record_bytes
+    }
+
+    /// How long the topic keeps a record, and how much each partition keeps, where there is a limit.
+    pub fn retention(&self) -> (Option<Duration>, Option<u64>) {
+        let limit = |name| self.number(name).filter(|_| self.deletes_old_records());
+        (
+            limit("retention.ms").map(Duration::from_millis),
+            limit("retention.bytes"),
+        )
+    }
+
+    /// Whether the topic's `cleanup.policy` includes `delete`.
+    pub fn deletes_old_records(&self) -> bool {
+        let policy = self.value("cleanup.policy");
+        policy.is_some_and(|policy| policy.contains("delete"))
+    }
+
+    /// Whether only the newest record of each key need be kept.
+    pub fn is_compacted(&self) -> bool {
+        self.rules.is_compacted
+    }
+
+    /// Its `min.insync.replicas`, if that was given.
+    pub(crate) fn min_in_sync(&self) -> Option<u32> {
+        self.rules.min_in_sync
     }
 }
 

@@ -8,7 +8,7 @@ use millrace_replication::{GroupPlan, Leader, Replication, Severity};
 use super::Reports;
 use super::problems::{PartitionProblems, Problem, name_nodes};
 use crate::Topic;
-use crate::refill::why_stranded;
+use crate::router::why_stranded;
 use crate::state::State;
 
 /// What a look at every Raft group has found.

@@ -13,7 +13,7 @@ const MAX_SKEW: Duration = Duration::from_secs(5);
 /// What this node sees of another, whose peers reach it at `peer_address`.
 pub fn seen(replication: &Replication, node: &NodeStatus, peer_address: &str) -> Option<Problem> {
     let id = node.id;
-    let (severity, text) = if let Some(objection) = replication.objection(id) {
+    let (severity, text) = if let Some(objection) = replication.peers().objection_of(id) {
         (Severity::Degraded, format!("cannot be joined: {objection}"))
     } else if !node.up && id == replication.node() {
         let text = "is waiting for its disk; check the disk";
@@ -34,7 +34,7 @@ pub fn seen(replication: &Replication, node: &NodeStatus, peer_address: &str) ->
         let text =
             "has a full disk, and takes no new records; free some space, or delete or trim topics";
         (Severity::Degraded, text.into())
-    } else if replication.is_damaged(id) {
+    } else if replication.peers().is_damaged(id) {
         let text = "has damaged files, and is mending them; if this lasts, see its log";
         (Severity::Degraded, text.into())
     } else if node.address.is_empty() {
@@ -56,7 +56,7 @@ pub fn reported(reports: &Reports) -> impl Iterator<Item = Problem> {
 /// Links that are cut between other nodes, both of which this one reaches.
 pub fn cut_links(replication: &Replication, reports: &Reports) -> impl Iterator<Item = Problem> {
     reports.keys().filter_map(|&node| {
-        let mut unreached = replication.unreached_by(node);
+        let mut unreached = replication.peers().unreached_by(node);
         unreached.retain(|other| reports.contains_key(other));
         (!unreached.is_empty()).then(|| {
             let text = format!(

@@ -12,8 +12,9 @@ use millrace_broker::{Resource, Right, Setting, check_name};
 use super::{TOPIC, ValueType, check_kind};
 use crate::call::{Call, Named};
 use crate::codes::{Refused, fields};
-use crate::frame::Fault;
-use crate::topics::{named_twice, repeated};
+use crate::fault::Fault;
+use crate::repeats::{named_twice, repeated};
+use crate::topics::latest_topic;
 
 /// Operations on a setting.
 const SET: i8 = 0;
@@ -132,89 +133,90 @@ impl Alteration<'_> {
     }
 }
 
-impl Call {
-    pub async fn alter_configs(
-        &self,
-        request: AlterConfigsRequest,
-    ) -> Result<AlterConfigsResponse, Fault> {
-        let alterations = Vec::from_iter(request.resources.iter().map(|asked| {
-            let changes = asked.configs.iter();
-            Alteration {
-                kind: asked.resource_type,
-                name: &asked.resource_name,
-                changes: Vec::from_iter(changes.map(|it| (&*it.name, SET, it.value.as_deref()))),
-                replaces: true,
-            }
-        }));
-        let outcomes = self.alter_all(alterations, request.validate_only).await;
-        let results = request.resources.into_iter().zip(outcomes);
-        let results = results.map(|(asked, outcome)| {
-            let (code, message) = fields(&outcome);
-            alter_configs_response::AlterConfigsResourceResponse::default()
-                .with_resource_type(asked.resource_type)
-                .with_resource_name(asked.resource_name)
-                .with_error_code(code)
-                .with_error_message(message)
-        });
-        Ok(AlterConfigsResponse::default().with_responses(results.collect()))
-    }
-
-    pub async fn incremental_alter_configs(
-        &self,
-        request: IncrementalAlterConfigsRequest,
-    ) -> Result<IncrementalAlterConfigsResponse, Fault> {
-        let alterations = Vec::from_iter(request.resources.iter().map(|asked| {
-            let changes = asked.configs.iter();
-            let changes = changes.map(|it| (&*it.name, it.config_operation, it.value.as_deref()));
-            Alteration {
-                kind: asked.resource_type,
-                name: &asked.resource_name,
-                changes: changes.collect(),
-                replaces: false,
-            }
-        }));
-        let outcomes = self.alter_all(alterations, request.validate_only).await;
-        let results = request.resources.into_iter().zip(outcomes);
-        let results = results.map(|(asked, outcome)| {
-            let (code, message) = fields(&outcome);
-            incremental_alter_configs_response::AlterConfigsResourceResponse::default()
-                .with_resource_type(asked.resource_type)
-                .with_resource_name(asked.resource_name)
-                .with_error_code(code)
-                .with_error_message(message)
-        });
-        Ok(IncrementalAlterConfigsResponse::default().with_responses(results.collect()))
-    }
-
-    async fn alter_all(
-        &self,
-        alterations: Vec<Alteration<'_>>,
-        checks_only: bool,
-    ) -> Vec<Result<(), Refused>> {
-        let twice = repeated(alterations.iter().map(|it| (it.kind, it.name)));
-        let mut outcomes = Vec::new();
-        for alteration in &alterations {
-            outcomes.push(match twice.contains(&(alteration.kind, alteration.name)) {
-                true => Err(named_twice()),
-                false => self.alter(alteration, checks_only).await,
-            });
+pub async fn alter_configs(
+    call: &Call,
+    request: AlterConfigsRequest,
+) -> Result<AlterConfigsResponse, Fault> {
+    let alterations = Vec::from_iter(request.resources.iter().map(|asked| {
+        let changes = asked.configs.iter();
+        Alteration {
+            kind: asked.resource_type,
+            name: &asked.resource_name,
+            changes: Vec::from_iter(changes.map(|it| (&*it.name, SET, it.value.as_deref()))),
+            replaces: true,
         }
-        outcomes
-    }
+    }));
+    let outcomes = alter_all(call, alterations, request.validate_only).await;
+    let results = request.resources.into_iter().zip(outcomes);
+    let results = results.map(|(asked, outcome)| {
+        let (code, message) = fields(&outcome);
+        alter_configs_response::AlterConfigsResourceResponse::default()
+            .with_resource_type(asked.resource_type)
+            .with_resource_name(asked.resource_name)
+            .with_error_code(code)
+            .with_error_message(message)
+    });
+    Ok(AlterConfigsResponse::default().with_responses(results.collect()))
+}
 
-    async fn alter(&self, asked: &Alteration<'_>, checks_only: bool) -> Result<(), Refused> {
-        asked.check_form()?;
-        self.require(Right::AlterConfigs, Resource::Topic, asked.name)?;
-        check_name(asked.name).map_err(|error| Refused::of_admin(error, InvalidTopicException))?;
-        let topic = self.latest_topic(Named::name(asked.name)).await;
-        // As in Kafka, a bad value is refused before a missing topic is.
-        let none = Settings::new();
-        let (set, reset) = asked.effect(topic.as_ref().map_or(&none, |it| it.given_settings()))?;
-        let topic = topic?;
-        if checks_only {
-            return Ok(());
+pub async fn incremental_alter_configs(
+    call: &Call,
+    request: IncrementalAlterConfigsRequest,
+) -> Result<IncrementalAlterConfigsResponse, Fault> {
+    let alterations = Vec::from_iter(request.resources.iter().map(|asked| {
+        let changes = asked.configs.iter();
+        let changes = changes.map(|it| (&*it.name, it.config_operation, it.value.as_deref()));
+        Alteration {
+            kind: asked.resource_type,
+            name: &asked.resource_name,
+            changes: changes.collect(),
+            replaces: false,
         }
-        let altered = self.access.alter_topic(&topic.name, &set, &reset, None);
-        altered.await.map(drop).map_err(invalid)
+    }));
+    let outcomes = alter_all(call, alterations, request.validate_only).await;
+    let results = request.resources.into_iter().zip(outcomes);
+    let results = results.map(|(asked, outcome)| {
+        let (code, message) = fields(&outcome);
+        incremental_alter_configs_response::AlterConfigsResourceResponse::default()
+            .with_resource_type(asked.resource_type)
+            .with_resource_name(asked.resource_name)
+            .with_error_code(code)
+            .with_error_message(message)
+    });
+    Ok(IncrementalAlterConfigsResponse::default().with_responses(results.collect()))
+}
+
+async fn alter_all(
+    call: &Call,
+    alterations: Vec<Alteration<'_>>,
+    checks_only: bool,
+) -> Vec<Result<(), Refused>> {
+    let twice = repeated(alterations.iter().map(|it| (it.kind, it.name)));
+    let mut outcomes = Vec::new();
+    for alteration in &alterations {
+        outcomes.push(match twice.contains(&(alteration.kind, alteration.name)) {
+            true => Err(named_twice()),
+            false => alter(call, alteration, checks_only).await,
+        });
     }
+    outcomes
+}
+
+async fn alter(call: &Call, asked: &Alteration<'_>, checks_only: bool) -> Result<(), Refused> {
+    asked.check_form()?;
+    call.require(Right::AlterConfigs, Resource::Topic, asked.name)?;
+    check_name(asked.name).map_err(|error| Refused::of_admin(error, InvalidTopicException))?;
+    let topic = latest_topic(call, Named::name(asked.name)).await;
+    // As in Kafka, a bad value is refused before a missing topic is.
+    let none = Settings::new();
+    let (set, reset) = asked.effect(topic.as_ref().map_or(&none, |it| it.config.given()))?;
+    let topic = topic?;
+    if checks_only {
+        return Ok(());
+    }
+    let altered = call
+        .access
+        .topics()
+        .alter_topic(&topic.name, &set, &reset, None);
+    altered.await.map(drop).map_err(invalid)
 }

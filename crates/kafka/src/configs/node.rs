@@ -10,6 +10,7 @@ use super::ValueType::{self, Boolean, Int, List, Long, Short};
 use super::{Entry, Source, TopicSettings};
 use crate::call::Call;
 use crate::codes::Refused;
+use crate::metadata::nodes;
 
 const HOUR_MS: u64 = 3_600_000;
 
@@ -57,61 +58,69 @@ fn topic_defaults(replicas: u32) -> Vec<Entry> {
     entries
 }
 
-impl Call {
-    pub(super) async fn node_entries(&self, id: &str) -> Result<Vec<Entry>, Refused> {
-        self.require_settings(Resource::Cluster, "")?;
-        // Without an id, the client asks for what has been changed for all nodes while they run.
-        if id.is_empty() {
-            return Ok(Vec::new());
-        }
-        let node = self.access.node();
-        if id != node.to_string() {
-            let message = format!("this is node {node}; ask each node for its own settings");
-            return Err(Refused::new(InvalidRequest, message));
-        }
-        let refuse = |error| Refused::of_admin(error, InvalidRequest);
-        let replicas = self.access.replica_count(None).await.map_err(refuse)?;
-        let shard_replicas = self.access.coordinator_replicas().await.map_err(refuse)?;
-        let mut nodes = self.nodes().await.map_err(refuse)?;
-        let (host, port, rack) = nodes.remove(&node).unwrap_or_default();
-        let advertised = match host.contains(':') {
-            true => format!("[{}]:{port}", host.as_str()),
-            false => format!("{}:{port}", host.as_str()),
-        };
-        let (front, settings) = (&self.client.front, self.settings());
-        let protocol = match (front.listener.has_sasl, front.listener.is_encrypted) {
-            (false, false) => "PLAINTEXT",
-            (false, true) => "SSL",
-            (true, false) => "SASL_PLAINTEXT",
-            (true, true) => "SASL_SSL",
-        };
-        let sessions = &settings.classic_session_timeouts;
-        #[rustfmt::skip]
-        let mut entries = vec![
-            own("advertised.listeners", List, format!("{protocol}://{advertised}")),
-            own("auto.create.topics.enable", Boolean, settings.auto_create_topics),
-            own("broker.id", Int, node),
-            Entry { value: rack.map(|it| it.to_string()), ..own("broker.rack", ValueType::String, "") },
-            own("connections.max.idle.ms", Long, settings.max_idle.as_millis()),
-            own("default.replication.factor", Int, replicas),
-            fixed("delete.topic.enable", Boolean, true),
-            own("group.consumer.session.timeout.ms", Int, settings.consumer_session_timeout.as_millis()),
-            own("group.initial.rebalance.delay.ms", Int, settings.initial_rebalance_delay.as_millis()),
-            own("group.max.session.timeout.ms", Int, sessions.end().as_millis()),
-            own("group.min.session.timeout.ms", Int, sessions.start().as_millis()),
-            own("listeners", List, format!("{protocol}://{}", self.client.ends.local)),
-            fixed("log.cleaner.enable", Boolean, true),
-            own("log.dirs", List, &settings.data_dir),
-            own("node.id", Int, node),
-            own("num.partitions", Int, settings.default_partitions),
-            own("offsets.topic.replication.factor", Short, shard_replicas),
-            fixed("process.roles", List, "broker,controller"),
-            own("socket.request.max.bytes", Int, settings.max_request_bytes),
-            fixed("transaction.max.timeout.ms", Int, TIMEOUTS.end().as_millis()),
-            own("transaction.state.log.min.isr", Int, shard_replicas / 2 + 1),
-            own("transaction.state.log.replication.factor", Short, shard_replicas),
-        ];
-        entries.extend(topic_defaults(replicas));
-        Ok(entries)
+pub(super) async fn node_entries(call: &Call, id: &str) -> Result<Vec<Entry>, Refused> {
+    call.require_settings(Resource::Cluster, "")?;
+    // Without an id, the client asks for what has been changed for all nodes while they run.
+    if id.is_empty() {
+        return Ok(Vec::new());
     }
+    let node = call.access.cluster().node();
+    if id != node.to_string() {
+        let message = format!("this is node {node}; ask each node for its own settings");
+        return Err(Refused::new(InvalidRequest, message));
+    }
+    let refuse = |error| Refused::of_admin(error, InvalidRequest);
+    let replicas = call
+        .access
+        .topics()
+        .replica_count(None)
+        .await
+        .map_err(refuse)?;
+    let shard_replicas = call
+        .access
+        .cluster()
+        .coordinator_replicas()
+        .await
+        .map_err(refuse)?;
+    let mut nodes = nodes(call).await.map_err(refuse)?;
+    let (host, port, rack) = nodes.remove(&node).unwrap_or_default();
+    let advertised = match host.contains(':') {
+        true => format!("[{}]:{port}", host.as_str()),
+        false => format!("{}:{port}", host.as_str()),
+    };
+    let (front, settings) = (&call.client.front, call.settings());
+    let protocol = match (front.listener.has_sasl, front.listener.is_encrypted) {
+        (false, false) => "PLAINTEXT",
+        (false, true) => "SSL",
+        (true, false) => "SASL_PLAINTEXT",
+        (true, true) => "SASL_SSL",
+    };
+    let sessions = &settings.classic_session_timeouts;
+    #[rustfmt::skip]
+    let mut entries = vec![
+        own("advertised.listeners", List, format!("{protocol}://{advertised}")),
+        own("auto.create.topics.enable", Boolean, settings.auto_create_topics),
+        own("broker.id", Int, node),
+        Entry { value: rack.map(|it| it.to_string()), ..own("broker.rack", ValueType::String, "") },
+        own("connections.max.idle.ms", Long, settings.max_idle.as_millis()),
+        own("default.replication.factor", Int, replicas),
+        fixed("delete.topic.enable", Boolean, true),
+        own("group.consumer.session.timeout.ms", Int, settings.consumer_session_timeout.as_millis()),
+        own("group.initial.rebalance.delay.ms", Int, settings.initial_rebalance_delay.as_millis()),
+        own("group.max.session.timeout.ms", Int, sessions.end().as_millis()),
+        own("group.min.session.timeout.ms", Int, sessions.start().as_millis()),
+        own("listeners", List, format!("{protocol}://{}", call.client.ends.local)),
+        fixed("log.cleaner.enable", Boolean, true),
+        own("log.dirs", List, &settings.data_dir),
+        own("node.id", Int, node),
+        own("num.partitions", Int, settings.default_partitions),
+        own("offsets.topic.replication.factor", Short, shard_replicas),
+        fixed("process.roles", List, "broker,controller"),
+        own("socket.request.max.bytes", Int, settings.max_request_bytes),
+        fixed("transaction.max.timeout.ms", Int, TIMEOUTS.end().as_millis()),
+        own("transaction.state.log.min.isr", Int, shard_replicas / 2 + 1),
+        own("transaction.state.log.replication.factor", Short, shard_replicas),
+    ];
+    entries.extend(topic_defaults(replicas));
+    Ok(entries)
 }

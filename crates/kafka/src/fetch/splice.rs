@@ -4,7 +4,8 @@ use bytes::{BufMut, Bytes, BytesMut};
 use kafka_protocol::messages::FetchResponse;
 use kafka_protocol::protocol::Encodable;
 
-use crate::frame::{Envelope, Fault};
+use crate::fault::Fault;
+use crate::frame::Envelope;
 
 /// From this version on lengths are varints, and each structure ends in a count of tagged fields. A topic has
 /// none, and nor has a partition with batches.
@@ -16,7 +17,7 @@ pub fn splice(
     response: &FetchResponse,
     mut batches: Vec<Vec<Bytes>>,
 ) -> Result<Vec<Bytes>, Fault> {
-    let (version, mut frame) = (envelope.version, envelope.seal(response, usize::MAX)?);
+    let (version, mut frame) = (envelope.version, envelope.encode(response, usize::MAX)?);
     let (tag_bytes, length_bytes) = if version >= FLEXIBLE { (1, 1) } else { (0, 4) };
     let unwritable = |cause| Fault::Unwritable(format!("{cause}"));
     // Partitions end their topic and records end their partition, so places are found from the end, and parts too.
@@ -105,7 +106,7 @@ mod tests {
             let spliced = splice(envelope, &response, batches).unwrap().concat();
             assert_eq!(
                 spliced,
-                envelope.seal(&whole, usize::MAX).unwrap(),
+                envelope.encode(&whole, usize::MAX).unwrap(),
                 "{version}"
             );
         }

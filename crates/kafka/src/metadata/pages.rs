@@ -12,74 +12,75 @@ use kafka_protocol::messages::{DescribeTopicPartitionsRequest, DescribeTopicPart
 use millrace_broker::Resource;
 
 use super::{INTERNAL_TOPICS, missing};
-use crate::call::{Call, Named, text};
-use crate::frame::Fault;
+use crate::acls::authorized_operations;
+use crate::call::{Call, Named};
+use crate::codes::text;
+use crate::fault::Fault;
+use crate::metadata::{all_topics, nodes, partition};
 
 const MAX_PAGE_PARTITIONS: usize = 2000;
 
-impl Call {
-    pub async fn describe_topic_partitions(
-        &self,
-        request: DescribeTopicPartitionsRequest,
-    ) -> Result<DescribeTopicPartitionsResponse, Fault> {
-        let mut response = DescribeTopicPartitionsResponse::default();
-        if !has_valid_cursor(&request) {
-            let refused = request
-                .topics
-                .iter()
-                .map(|it| failed(&it.name, ResponseError::InvalidRequest));
-            return Ok(response.with_topics(refused.collect()));
-        }
-        let mut names = BTreeSet::from_iter(request.topics.iter().map(|it| it.name.to_string()));
-        if names.is_empty() {
-            names.extend(self.all_topics().await?.iter().map(|it| it.name.clone()));
-        }
-        let cursor = request.cursor.unwrap_or_default();
-        let names = names.split_off(cursor.topic_name.as_str());
-        let named = Vec::from_iter(names.iter().map(|name| Named::name(name)));
-        let (found, nodes) = (self.topics(&named).await?, self.nodes().await?);
-        let mut room = (request.response_partition_limit.max(1) as usize).min(MAX_PAGE_PARTITIONS);
-        for (name, topic) in names.iter().zip(found) {
-            // A refusal takes no room, and is on every page up to its own.
-            if let Err(code @ ResponseError::TopicAuthorizationFailed) = topic {
-                response.topics.push(failed(name, code));
-                continue;
-            }
-            if room == 0 {
-                response
-                    .next_cursor
-                    .get_or_insert_with(|| cursor_at(name, 0));
-                continue;
-            }
-            let described = match topic {
-                Ok(topic) => {
-                    let is_resumed = cursor.topic_name.as_str() == name;
-                    let first = if is_resumed {
-                        cursor.partition_index as usize
-                    } else {
-                        0
-                    };
-                    let mut left = first..topic.partitions.len();
-                    let page = left.by_ref().take(room);
-                    let page = page.map(|index| described(self.partition(&topic, index, &nodes)));
-                    let partitions = Vec::from_iter(page);
-                    room -= partitions.len();
-                    response.next_cursor = left.next().map(|next| cursor_at(name, next));
-                    DescribedTopic::default()
-                        .with_name(Some(text(name)))
-                        .with_topic_id(topic.id.0)
-                        .with_partitions(partitions)
-                }
-                Err(code) => failed(name, missing(name, code))
-                    .with_is_internal(INTERNAL_TOPICS.contains(&name.as_str())),
-            };
-            let operations = self.authorized_operations(true, Resource::Topic, name);
-            response
-                .topics
-                .push(described.with_topic_authorized_operations(operations));
-        }
-        Ok(response)
+pub async fn describe_topic_partitions(
+    call: &Call,
+    request: DescribeTopicPartitionsRequest,
+) -> Result<DescribeTopicPartitionsResponse, Fault> {
+    let mut response = DescribeTopicPartitionsResponse::default();
+    if !has_valid_cursor(&request) {
+        let refused = request
+            .topics
+            .iter()
+            .map(|it| failed(&it.name, ResponseError::InvalidRequest));
+        return Ok(response.with_topics(refused.collect()));
     }
+    let mut names = BTreeSet::from_iter(request.topics.iter().map(|it| it.name.to_string()));
+    if names.is_empty() {
+        names.extend(all_topics(call).await?.iter().map(|it| it.name.clone()));
+    }
+    let cursor = request.cursor.unwrap_or_default();
+    let names = names.split_off(cursor.topic_name.as_str());
+    let named = Vec::from_iter(names.iter().map(|name| Named::name(name)));
+    let (found, nodes) = (call.topics(&named).await?, nodes(call).await?);
+    let mut room = (request.response_partition_limit.max(1) as usize).min(MAX_PAGE_PARTITIONS);
+    for (name, topic) in names.iter().zip(found) {
+        // A refusal takes no room, and is on every page up to its own.
+        if let Err(code @ ResponseError::TopicAuthorizationFailed) = topic {
+            response.topics.push(failed(name, code));
+            continue;
+        }
+        if room == 0 {
+            response
+                .next_cursor
+                .get_or_insert_with(|| cursor_at(name, 0));
+            continue;
+        }
+        let described = match topic {
+            Ok(topic) => {
+                let is_resumed = cursor.topic_name.as_str() == name;
+                let first = if is_resumed {
+                    cursor.partition_index as usize
+                } else {
+                    0
+                };
+                let mut left = first..topic.partitions.len();
+                let page = left.by_ref().take(room);
+                let page = page.map(|index| described(partition(call, &topic, index, &nodes)));
+                let partitions = Vec::from_iter(page);
+                room -= partitions.len();
+                response.next_cursor = left.next().map(|next| cursor_at(name, next));
+                DescribedTopic::default()
+                    .with_name(Some(text(name)))
+                    .with_topic_id(topic.id.0)
+                    .with_partitions(partitions)
+            }
+            Err(code) => failed(name, missing(name, code))
+                .with_is_internal(INTERNAL_TOPICS.contains(&name.as_str())),
+        };
+        let operations = authorized_operations(call, true, Resource::Topic, name);
+        response
+            .topics
+            .push(described.with_topic_authorized_operations(operations));
+    }
+    Ok(response)
 }
 
 fn has_valid_cursor(request: &DescribeTopicPartitionsRequest) -> bool {

@@ -16,9 +16,10 @@ use millrace_broker::transactions::{Phase, Transaction};
 use millrace_broker::{Error, ErrorKind, check_name};
 use millrace_record::now_ms;
 
-use crate::call::{Call, Named, partition_of, text};
-use crate::codes::{code, of_partition, of_transaction};
-use crate::frame::Fault;
+use crate::call::{Call, Named, partition_of};
+use crate::codes::{code, of_partition, of_transaction, text};
+use crate::commits::readable;
+use crate::fault::Fault;
 
 /// Kafka's word for each phase, and for the two that only it has.
 const STATES: [(&str, Option<Phase>); 8] = [
@@ -41,128 +42,127 @@ fn state(transaction: &Transaction) -> &'static str {
         .map_or("", |it| it.0)
 }
 
-impl Call {
-    /// Clients ask every node, so each lists the ids that it coordinates.
-    pub async fn list_transactions(
-        &self,
-        request: ListTransactionsRequest,
-    ) -> Result<ListTransactionsResponse, Fault> {
-        let found = self
-            .access
-            .transactions_led_here(request.transactional_id_pattern.as_deref())
-            .await;
-        let found = found.map_err(|error: Error| match error.kind {
-            ErrorKind::InvalidRequest => ResponseError::InvalidRegularExpression,
-            _ => of_transaction(&error, false),
+/// Clients ask every node, so each lists the ids that it coordinates.
+pub async fn list_transactions(
+    call: &Call,
+    request: ListTransactionsRequest,
+) -> Result<ListTransactionsResponse, Fault> {
+    let found = call
+        .access
+        .transactions()
+        .transactions_led_here(request.transactional_id_pattern.as_deref())
+        .await;
+    let found = found.map_err(|error: Error| match error.kind {
+        ErrorKind::InvalidRequest => ResponseError::InvalidRegularExpression,
+        _ => of_transaction(&error, false),
+    });
+    let unknown = request
+        .state_filters
+        .iter()
+        .filter(|it| STATES.iter().all(|state| state.0 != it.as_str()));
+    let response = ListTransactionsResponse::default()
+        .with_error_code(code(&found))
+        .with_unknown_state_filters(unknown.cloned().collect());
+    let states: HashSet<_> = request.state_filters.iter().map(|it| it.as_str()).collect();
+    let producers: HashSet<_> = request.producer_id_filters.iter().map(|it| it.0).collect();
+    let is_wanted = |it: &Transaction| {
+        (states.is_empty() || states.contains(state(it)))
+            && (producers.is_empty() || producers.contains(&it.holder.producer_id))
+            && (request.duration_filter < 0
+                || now_ms() - it.last_started_ms.unwrap_or(-1) > request.duration_filter)
+    };
+    let listed = found
+        .unwrap_or_default()
+        .into_iter()
+        .filter(is_wanted)
+        .map(|it| {
+            list_transactions_response::TransactionState::default()
+                .with_transaction_state(state(&it).into())
+                .with_producer_id(it.holder.producer_id.into())
+                .with_transactional_id(text(it.holder.transactional_id))
         });
-        let unknown = request
-            .state_filters
-            .iter()
-            .filter(|it| STATES.iter().all(|state| state.0 != it.as_str()));
-        let response = ListTransactionsResponse::default()
-            .with_error_code(code(&found))
-            .with_unknown_state_filters(unknown.cloned().collect());
-        let states: HashSet<_> = request.state_filters.iter().map(|it| it.as_str()).collect();
-        let producers: HashSet<_> = request.producer_id_filters.iter().map(|it| it.0).collect();
-        let is_wanted = |it: &Transaction| {
-            (states.is_empty() || states.contains(state(it)))
-                && (producers.is_empty() || producers.contains(&it.holder.producer_id))
-                && (request.duration_filter < 0
-                    || now_ms() - it.last_started_ms.unwrap_or(-1) > request.duration_filter)
-        };
-        let listed = found
-            .unwrap_or_default()
-            .into_iter()
-            .filter(is_wanted)
-            .map(|it| {
-                list_transactions_response::TransactionState::default()
-                    .with_transaction_state(state(&it).into())
-                    .with_producer_id(it.holder.producer_id.into())
-                    .with_transactional_id(text(it.holder.transactional_id))
-            });
-        Ok(response.with_transaction_states(listed.collect()))
-    }
+    Ok(response.with_transaction_states(listed.collect()))
+}
 
-    pub async fn describe_transactions(
-        &self,
-        request: DescribeTransactionsRequest,
-    ) -> Result<DescribeTransactionsResponse, Fault> {
-        let mut response = DescribeTransactionsResponse::default();
-        for id in BTreeSet::from_iter(request.transactional_ids) {
-            let described = describe_transactions_response::TransactionState::default();
-            let described = match self.access.transaction(&id).await {
-                Ok(found) => {
-                    let topics = found.shares.iter().map(|share| {
-                        TopicData::default()
-                            .with_topic(text(&share.name))
-                            .with_partitions(share.indexes.iter().map(|&it| it as i32).collect())
-                    });
-                    described
-                        .with_transaction_state(state(&found).into())
-                        .with_transaction_timeout_ms(found.timeout.as_millis() as i32)
-                        .with_transaction_start_time_ms(found.last_started_ms.unwrap_or(-1))
-                        .with_producer_id(found.holder.producer_id.into())
-                        .with_producer_epoch(found.holder.epoch)
-                        .with_topics(topics.collect())
-                }
-                Err(error) if error.kind == ErrorKind::TransactionNotFound => {
-                    described.with_error_code(ResponseError::TransactionalIdNotFound.code())
-                }
-                Err(error) => described.with_error_code(of_transaction(&error, false).code()),
-            };
-            response
-                .transaction_states
-                .push(described.with_transactional_id(id));
-        }
-        Ok(response)
-    }
-
-    pub async fn describe_producers(
-        &self,
-        request: DescribeProducersRequest,
-    ) -> Result<DescribeProducersResponse, Fault> {
-        let named = Vec::from_iter(request.topics.iter().map(|it| Named::name(&it.name)));
-        let (mut response, mut count) = (DescribeProducersResponse::default(), 0);
-        for (asked, topic) in request.topics.iter().zip(self.topics(&named).await?) {
-            let is_legal =
-                check_name(&asked.name).map_err(|_| ResponseError::InvalidTopicException);
-            let (topic, mut partitions) = (is_legal.and(self.readable(topic)), Vec::new());
-            for &index in &asked.partition_indexes {
-                let place = topic
-                    .clone()
-                    .and_then(|it| Ok((partition_of(&it, index)?, it)));
-                let found = match place {
-                    Ok(_) if count >= MAX_PRODUCERS => Err(ResponseError::InvalidRequest),
-                    Ok((partition, topic)) => self
-                        .access
-                        .producers(&topic, partition)
-                        .await
-                        .map_err(|it| of_partition(&it)),
-                    Err(code) => Err(code),
-                };
-                let partition = PartitionResponse::default()
-                    .with_partition_index(index)
-                    .with_error_code(code(&found));
-                let producers = found.unwrap_or_default().into_iter().map(|it| {
-                    count += 1;
-                    ProducerState::default()
-                        .with_producer_id(it.id.into())
-                        .with_producer_epoch(it.epoch.into())
-                        .with_last_sequence(it.last_sequence.unwrap_or(-1))
-                        .with_last_timestamp(it.last_timestamp)
-                        .with_coordinator_epoch(if it.has_had_marker { 0 } else { -1 })
-                        .with_current_txn_start_offset(
-                            it.open.map_or(-1, |open| open.first_offset as i64),
-                        )
+pub async fn describe_transactions(
+    call: &Call,
+    request: DescribeTransactionsRequest,
+) -> Result<DescribeTransactionsResponse, Fault> {
+    let mut response = DescribeTransactionsResponse::default();
+    for id in BTreeSet::from_iter(request.transactional_ids) {
+        let described = describe_transactions_response::TransactionState::default();
+        let described = match call.access.transactions().transaction(&id).await {
+            Ok(found) => {
+                let topics = found.shares.iter().map(|share| {
+                    TopicData::default()
+                        .with_topic(text(&share.name))
+                        .with_partitions(share.indexes.iter().map(|&it| it as i32).collect())
                 });
-                partitions.push(partition.with_active_producers(producers.collect()));
+                described
+                    .with_transaction_state(state(&found).into())
+                    .with_transaction_timeout_ms(found.timeout.as_millis() as i32)
+                    .with_transaction_start_time_ms(found.last_started_ms.unwrap_or(-1))
+                    .with_producer_id(found.holder.producer_id.into())
+                    .with_producer_epoch(found.holder.epoch)
+                    .with_topics(topics.collect())
             }
-            response.topics.push(
-                TopicResponse::default()
-                    .with_name(asked.name.clone())
-                    .with_partitions(partitions),
-            );
-        }
-        Ok(response)
+            Err(error) if error.kind == ErrorKind::TransactionNotFound => {
+                described.with_error_code(ResponseError::TransactionalIdNotFound.code())
+            }
+            Err(error) => described.with_error_code(of_transaction(&error, false).code()),
+        };
+        response
+            .transaction_states
+            .push(described.with_transactional_id(id));
     }
+    Ok(response)
+}
+
+pub async fn describe_producers(
+    call: &Call,
+    request: DescribeProducersRequest,
+) -> Result<DescribeProducersResponse, Fault> {
+    let named = Vec::from_iter(request.topics.iter().map(|it| Named::name(&it.name)));
+    let (mut response, mut count) = (DescribeProducersResponse::default(), 0);
+    for (asked, topic) in request.topics.iter().zip(call.topics(&named).await?) {
+        let is_legal = check_name(&asked.name).map_err(|_| ResponseError::InvalidTopicException);
+        let (topic, mut partitions) = (is_legal.and(readable(call, topic)), Vec::new());
+        for &index in &asked.partition_indexes {
+            let place = topic
+                .clone()
+                .and_then(|it| Ok((partition_of(&it, index)?, it)));
+            let found = match place {
+                Ok(_) if count >= MAX_PRODUCERS => Err(ResponseError::InvalidRequest),
+                Ok((partition, topic)) => call
+                    .access
+                    .records()
+                    .producers(&topic, partition)
+                    .await
+                    .map_err(|it| of_partition(&it)),
+                Err(code) => Err(code),
+            };
+            let partition = PartitionResponse::default()
+                .with_partition_index(index)
+                .with_error_code(code(&found));
+            let producers = found.unwrap_or_default().into_iter().map(|it| {
+                count += 1;
+                ProducerState::default()
+                    .with_producer_id(it.id.into())
+                    .with_producer_epoch(it.epoch.into())
+                    .with_last_sequence(it.last_sequence.unwrap_or(-1))
+                    .with_last_timestamp(it.last_timestamp)
+                    .with_coordinator_epoch(if it.has_had_marker { 0 } else { -1 })
+                    .with_current_txn_start_offset(
+                        it.open.map_or(-1, |open| open.first_offset as i64),
+                    )
+            });
+            partitions.push(partition.with_active_producers(producers.collect()));
+        }
+        response.topics.push(
+            TopicResponse::default()
+                .with_name(asked.name.clone())
+                .with_partitions(partitions),
+        );
+    }
+    Ok(response)
 }

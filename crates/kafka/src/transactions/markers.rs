@@ -14,51 +14,54 @@ use millrace_broker::Topic;
 
 use crate::call::Call;
 use crate::codes::{code, of_partition};
-use crate::frame::Fault;
+use crate::fault::Fault;
 
-impl Call {
-    pub async fn write_txn_markers(
-        &self,
-        request: WriteTxnMarkersRequest,
-    ) -> Result<WriteTxnMarkersResponse, Fault> {
-        let mut response = WriteTxnMarkersResponse::default();
-        for marker in &request.markers {
-            let mut result = WritableTxnMarkerResult::default();
-            for asked in &marker.topics {
-                let topic = self.access.topic_to_abort_in(&asked.name).await;
-                let topic = topic.map_err(|error| of_partition(&error));
-                let mut answer = WritableTxnMarkerTopicResult::default();
-                for &index in &asked.partition_indexes {
-                    let aborted = self.abort_for(marker, &topic, index).await;
-                    answer.partitions.push(
-                        WritableTxnMarkerPartitionResult::default()
-                            .with_partition_index(index)
-                            .with_error_code(code(&aborted)),
-                    );
-                }
-                result.topics.push(answer.with_name(asked.name.clone()));
+pub async fn write_txn_markers(
+    call: &Call,
+    request: WriteTxnMarkersRequest,
+) -> Result<WriteTxnMarkersResponse, Fault> {
+    let mut response = WriteTxnMarkersResponse::default();
+    for marker in &request.markers {
+        let mut result = WritableTxnMarkerResult::default();
+        for asked in &marker.topics {
+            let topic = call
+                .access
+                .transactions()
+                .topic_to_abort_in(&asked.name)
+                .await;
+            let topic = topic.map_err(|error| of_partition(&error));
+            let mut answer = WritableTxnMarkerTopicResult::default();
+            for &index in &asked.partition_indexes {
+                let aborted = abort_for(call, marker, &topic, index).await;
+                answer.partitions.push(
+                    WritableTxnMarkerPartitionResult::default()
+                        .with_partition_index(index)
+                        .with_error_code(code(&aborted)),
+                );
             }
-            response
-                .markers
-                .push(result.with_producer_id(marker.producer_id));
+            result.topics.push(answer.with_name(asked.name.clone()));
         }
-        Ok(response)
+        response
+            .markers
+            .push(result.with_producer_id(marker.producer_id));
     }
+    Ok(response)
+}
 
-    async fn abort_for(
-        &self,
-        marker: &WritableTxnMarker,
-        topic: &Result<Arc<Topic>, ResponseError>,
-        index: i32,
-    ) -> Result<(), ResponseError> {
-        let led = self.led(topic, index, -1)?;
-        if marker.transaction_result {
-            return Err(ResponseError::InvalidRequest);
-        }
-        let producer = (marker.producer_id.0, marker.producer_epoch);
-        let aborted = self
-            .access
-            .abort_in_partition(&led.topic, led.partition, producer);
-        aborted.await.map_err(|error| of_partition(&error))
+async fn abort_for(
+    call: &Call,
+    marker: &WritableTxnMarker,
+    topic: &Result<Arc<Topic>, ResponseError>,
+    index: i32,
+) -> Result<(), ResponseError> {
+    let led = call.led(topic, index, -1)?;
+    if marker.transaction_result {
+        return Err(ResponseError::InvalidRequest);
     }
+    let producer = (marker.producer_id.0, marker.producer_epoch);
+    let aborted =
+        call.access
+            .transactions()
+            .abort_in_partition(&led.topic, led.partition, producer);
+    aborted.await.map_err(|error| of_partition(&error))
 }

@@ -54,7 +54,7 @@ pub async fn watch(tls: Arc<Tls>, hosts: Vec<String>, replication: Arc<Replicati
         measure(&state);
         for (name, problem) in problems(state, SystemTime::now()) {
             let Some((severity, text)) = problem else {
-                replication.health().clear(name);
+                replication.peers().health().clear(name);
                 logged.remove(name);
                 continue;
             };
@@ -62,7 +62,7 @@ pub async fn watch(tls: Arc<Tls>, hosts: Vec<String>, replication: Arc<Replicati
             if logged.insert(name, text.clone()).as_ref() != Some(&text) {
                 tracing::warn!("node {} {text}", replication.node());
             }
-            replication.health().raise(name, severity, text);
+            replication.peers().health().raise(name, severity, text);
         }
     };
     tls.follow_files(hosts, report).await

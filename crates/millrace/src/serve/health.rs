@@ -5,7 +5,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use millrace_replication::{Health, Severity, next_tick};
+use millrace_pacing::next_tick;
+use millrace_replication::{Health, Severity};
 use millrace_security::Purpose;
 
 use super::Config;

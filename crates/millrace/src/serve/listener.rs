@@ -4,12 +4,13 @@ use std::future::ready;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::anyhow;
 use futures_util::{Stream, StreamExt, stream};
 use millrace_kafka::Ends;
 use millrace_metrics::METRICS;
+use millrace_pacing::LogEvery;
 use millrace_replication::PREFACE;
 use millrace_security::{Admitted, Gate, Purpose, Socket, Tls};
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -23,7 +24,6 @@ use super::places::{Place, Places};
 use crate::Usage;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// The pause after the system refuses a connection.
 const PAUSE: Duration = Duration::from_millis(50);
 
@@ -105,8 +105,8 @@ impl Listener {
     /// Those that have passed the entrance, each in a task of its own. While all of `places` are taken, further
     /// connections are closed at once.
     pub fn connections(self, places: Places) -> impl Stream<Item = io::Result<Connection>> {
-        let (entrance, address, mut warned_at) =
-            (self.entrance.clone(), self.address, None::<Instant>);
+        let (entrance, address) = (self.entrance.clone(), self.address);
+        let warning = <LogEvery>::default();
         let entering = self.sockets(places).map(move |(socket, remote, place)| {
             let entrance = entrance.clone();
             AbortOnDropHandle::new(tokio::spawn(async move {
@@ -125,10 +125,9 @@ impl Listener {
             // A probe of the port just hangs up.
             if let Ok(Err((remote, cause))) = &entered
                 && matches!(cause.kind(), io::ErrorKind::InvalidData | io::ErrorKind::Other)
-                && warned_at.is_none_or(|at| at.elapsed() > WARNING_INTERVAL)
+                && warning.is_due()
             {
-                warned_at = Some(Instant::now());
-                tracing::warn!("the handshake of {remote} on {address} has failed: {cause}; check that it has the security that this listener needs");
+                                tracing::warn!("the handshake of {remote} on {address} has failed: {cause}; check that it has the security that this listener needs");
             }
             ready(entered.ok().and_then(Result::ok).map(Ok))
         })

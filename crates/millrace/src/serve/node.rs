@@ -15,7 +15,7 @@ use millrace_http::HttpSettings;
 use millrace_partition::{PartitionReplica, Transfers, reclaim};
 use millrace_replication::{Replication, StateMachine};
 use millrace_security::{Membership, Purpose};
-use millrace_store::{OsFileSystem, Store, StoreSettings, make_private};
+use millrace_store::{OsFileSystem, Scrubber, Store, StoreSettings, make_private};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -66,7 +66,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         false => anyhow!("{error}"),
     })?;
     let replication = Replication::new(store.clone(), config.replication.clone(), gate.clone());
-    super::health::declare(&config, replication.health());
+    super::health::declare(&config, replication.peers().health());
     let peer_address = match config.peer_address() {
         any_port if any_port.ends_with(":0") => peers.address.to_string(),
         given => given.into(),
@@ -134,7 +134,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         )
     });
     let kafka = join_all(kafka);
-    let login_timeout = broker.needs_login().then_some(LOGIN_TIMEOUT);
+    let login_timeout = broker.authenticator.needs_login().then_some(LOGIN_TIMEOUT);
     let grpc_budget = budget.clone();
     let grpc = millrace_grpc::serve(
         broker.clone(),
@@ -149,7 +149,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let mut front = AbortOnDropHandle::new(tokio::spawn(front));
     let mut parts = JoinSet::new();
     parts.spawn(async move {
-        match super::health::watch_connections(watched, reporter.health()).await {}
+        match super::health::watch_connections(watched, reporter.peers().health()).await {}
     });
     let mut trimmer = Trimmer::new();
     parts.spawn(async move { match budget.keep(|bytes| trimmer.observe(bytes)).await {} });
@@ -165,10 +165,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         let watching = certificates::watch(tls.clone(), tls_hosts, replication.clone());
         parts.spawn(async move { match watching.await {} });
     }
-    let watcher = broker.clone();
-    parts.spawn(async move { match watcher.watch_cluster().await? {} });
     // Its list of members would pass for a later one, and the nodes of its former cluster would take themselves for removed.
-    if !config.store.can_be_refilled && store.is_to_be_alone()? {
+    if !config.store.can_be_refilled && store.set_aside().is_to_be_alone()? {
         drop(peers);
         tracing::warn!(
             "node {node} answers no peer while a damaged-* folder has the file `alone`; before you add nodes, delete that file and restart this one"
@@ -184,27 +182,20 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         store.clone(),
         Transfers::new(&replication, config.catch_up_bytes_per_second),
     );
-    let refill = Refill::new(cluster.clone(), millrace_broker::resumption);
+    let refill = Refill::new(cluster.metadata.clone(), millrace_broker::resumption);
     parts.spawn(async move { match refill.run().await {} });
     let mut membership =
         AbortOnDropHandle::new(tokio::spawn(async move { cluster.run(open_replica).await }));
-    let keeper = broker.clone();
-    parts.spawn(async move { match keeper.compact_topics().await? {} });
-    let keeper = broker.clone();
-    parts.spawn(async move { match keeper.keep_groups().await? {} });
-    let keeper = broker.clone();
-    parts.spawn(async move { match keeper.keep_transactions().await? {} });
-    let keeper = broker.clone();
-    parts.spawn(async move { match keeper.keep_topics().await? {} });
-    let keeper = broker.clone();
-    parts.spawn(async move { match keeper.keep_layouts().await? {} });
+    for controller in broker.controllers() {
+        parts.spawn(async move { match controller.await {} });
+    }
     let reclaiming = reclaim(
         store.clone(),
         replication.clone(),
         config.reclaim_bytes_per_second,
     );
     parts.spawn(async move { match reclaiming.await {} });
-    let scrubbing = store.clone().scrub(config.scrub_bytes_per_second);
+    let scrubbing = Scrubber::new(store.clone(), config.scrub_bytes_per_second).run();
     parts.spawn(async move { match scrubbing.await {} });
     let mut stop = pin!(stop);
     let is_removed = tokio::select! {

@@ -46,7 +46,7 @@ async fn unless_lane(
     if !is_lane.await.ok()?.ok()? {
         return Some(connection);
     }
-    if let Err(cause) = replication.serve_lane(connection).await {
+    if let Err(cause) = millrace_replication::serve_peer(replication, connection).await {
         tracing::debug!("a connection to the peer address has ended: {cause}");
     }
     None

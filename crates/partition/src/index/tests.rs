@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use millrace_record::NodeId;
-use millrace_store::{Frame, OsFileSystem, StoreSettings};
+use millrace_store::{Frame, OsFileSystem, SparseFiles, StoreSettings};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -42,12 +42,12 @@ impl Subject {
 
     /// Copies forward all that the marks lead to in a file, or only the first few rows of each.
     async fn empty(&mut self, file: u32, is_whole: bool) {
-        for (_, mut offset) in self.store.marks(file).await.unwrap() {
+        for (_, mut offset) in SparseFiles(&self.store).marks(file).await.unwrap() {
             while let rows = self.index.rows_in(file, offset, 700).await.unwrap()
                 && !rows.is_empty()
             {
                 let locations: Vec<_> = rows.iter().map(|row| row.location).collect();
-                let frames = self.store.read(&locations).await.unwrap();
+                let frames = self.store.frames().read(&locations).await.unwrap();
                 let copies = self.store.copy_forward(frames).await.unwrap();
                 // The file that copies go into is never emptied.
                 if copies[0].file() == file {
@@ -107,7 +107,7 @@ impl Subject {
                 [*row]
             );
             assert_eq!(
-                self.store.read(&[row.location]).await.unwrap()[0].index,
+                self.store.frames().read(&[row.location]).await.unwrap()[0].index,
                 row.base_offset
             );
         }

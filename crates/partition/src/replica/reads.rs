@@ -6,7 +6,8 @@ use millrace_record::{Batch, MAX_BATCH_BYTES, Offset, Record, now_ms};
 use millrace_store::StoreError;
 use tokio::task::spawn_blocking;
 
-use super::{Damage, PartitionReplica, gaps};
+use super::{PartitionReplica, gaps};
+use crate::Damage;
 use crate::aborts::AbortedSet;
 use crate::index::{Row, pick};
 use crate::wire::{self, Reply, Summary, question};
@@ -29,7 +30,7 @@ impl PartitionReplica {
         if let Some(question::Kind::Read(read)) = question
             && read.wait_ms > 0
         {
-            let mut summary = self.summary.subscribe();
+            let mut summary = self.log.summary.subscribe();
             let more =
                 summary.wait_for(|summary| !summary.holds_back(read.offset, read.isolation()));
             drop(
@@ -40,12 +41,15 @@ impl PartitionReplica {
                 .await,
             );
         }
-        let (_pin, mut summary, mut reply) =
-            (self.store.pin(), *self.summary.borrow(), Reply::default());
+        let (_pin, mut summary, mut reply) = (
+            self.log.store.pin(),
+            *self.log.summary.borrow(),
+            Reply::default(),
+        );
         let is_copy = matches!(question, Some(question::Kind::Read(read)) if read.for_copy);
         let compacted = || match is_copy {
-            true => self.compaction.lend(),
-            false => self.compaction.get(),
+            true => self.log.compaction.lend(),
+            false => self.log.compaction.get(),
         };
         if matches!(question, Some(question::Kind::Read(_))) && !is_copy {
             *self.read_at.lock() = Some(Instant::now());
@@ -76,7 +80,13 @@ impl PartitionReplica {
                 Ok(())
             }
             Some(question::Kind::Count(span)) => {
-                reply.count = self.count(span, &summary).await.ok();
+                let open = || {
+                    let producers = self.open_transactions().into_iter();
+                    producers
+                        .filter_map(|it| Some((it.id, it.open?.first_offset)))
+                        .collect()
+                };
+                reply.count = self.log.count(span, &summary, open).await.ok();
                 Ok(())
             }
             None => Ok(()),
@@ -84,7 +94,7 @@ impl PartitionReplica {
         // The index may have been trimmed during the read, or by a transfer ahead of the state.
         summary.start_offset = summary
             .start_offset
-            .max(self.index.floor().min(summary.end_offset));
+            .max(self.log.index.floor().min(summary.end_offset));
         if matches!(question, Some(question::Kind::Read(read)) if read.offset < summary.start_offset)
         {
             return Reply {
@@ -97,7 +107,7 @@ impl PartitionReplica {
         reply.may_pass = matches!(&answered, Err(Damage::Store(error)) if !error.is_damage());
         reply.damage = answered
             .err()
-            .map(|damage| format!("{damage} on node {}", self.store.identity().node));
+            .map(|damage| format!("{damage} on node {}", self.log.store.identity().node));
         reply
     }
 
@@ -112,7 +122,7 @@ impl PartitionReplica {
             return Ok(());
         }
         let (rows, aborted) = loop {
-            let forgotten = self.aborts.forgotten();
+            let forgotten = self.log.aborts.forgotten();
             let Some(rows) = self.rows_to_read(read, offsets.end).await? else {
                 return Ok(());
             };
@@ -120,14 +130,14 @@ impl PartitionReplica {
                 break (rows, AbortedSet::default());
             }
             let span = read.offset..rows.last().map_or(offsets.end, Row::end);
-            let aborted = self.aborts.overlapping(span, &summary).await?;
-            if self.aborts.forgotten() == forgotten {
+            let aborted = self.log.aborts.overlapping(span, &summary).await?;
+            if self.log.aborts.forgotten() == forgotten {
                 break (rows, aborted);
             }
         };
-        let loaded = self.load(&rows).await;
+        let loaded = self.log.load(&rows).await;
         if read.for_copy && matches!(loaded, Err(Damage::Offsets(_))) {
-            let entry = self.store.entry_at(rows[0].location).await;
+            let entry = self.log.store.frames().entry_at(rows[0].location).await;
             reply.damaged_batch = Some(wire::DamagedBatch {
                 base_offset: rows[0].base_offset,
                 last_offset_delta: rows[0].last_offset_delta,
@@ -178,7 +188,7 @@ impl PartitionReplica {
     ) -> Result<Option<Vec<Row>>, StoreError> {
         let max_bytes = MAX_READ_BYTES.min(read.max_bytes as usize);
         // A reader who is behind will ask for as much again, and the disk can fetch that meanwhile.
-        let ahead = self.index.rows(read.offset, end, 2 * max_bytes).await?;
+        let ahead = self.log.index.rows(read.offset, end, 2 * max_bytes).await?;
         if read.must_fit
             && ahead
                 .first()
@@ -186,30 +196,17 @@ impl PartitionReplica {
         {
             return Ok(None);
         }
-        self.store
+        self.log
+            .store
+            .frames()
             .anticipate(ahead.iter().map(|row| row.location).collect());
         Ok(Some(pick(ahead.into_iter(), read.offset, end, max_bytes)))
     }
 
-    /// The rows' batches, up to any that is damaged. It fails if the first is.
-    pub(crate) async fn load(&self, rows: &[Row]) -> Result<Vec<Batch>, Damage> {
-        let locations: Vec<_> = rows.iter().map(|row| row.location).collect();
-        let frames = self.store.read_intact(&locations).await?;
-        if let Some(None) = frames.first() {
-            return Err(Damage::Offsets(rows[0].base_offset..rows[0].end()));
-        }
-        let intact = frames.into_iter().map_while(|frame| frame).zip(rows);
-        intact
-            .map(|(frame, row)| {
-                Ok(Batch::from_trusted(frame.payload)?.stamped(row.base_offset, frame.term as i32))
-            })
-            .collect()
-    }
-
     async fn latest_timestamp(&self) -> Result<i64, StoreError> {
         // The index counts trimmed records until they are shed.
-        self.shed().await?;
-        self.index.latest().await
+        self.log.shed().await?;
+        self.log.index.latest().await
     }
 
     async fn search(
@@ -219,9 +216,9 @@ impl PartitionReplica {
     ) -> Result<Option<wire::Found>, Damage> {
         let mut offset = summary.start_offset;
         // The first batch may reach the time only with records that have been removed.
-        while let Some(row) = self.index.first_reaching(timestamp, offset).await?
+        while let Some(row) = self.log.index.first_reaching(timestamp, offset).await?
             && row.base_offset < summary.end_offset
-            && let Some(batch) = self.load(&[row]).await?.pop()
+            && let Some(batch) = self.log.load(&[row]).await?.pop()
         {
             let search = spawn_blocking(move || {
                 let mut records = batch.records(MAX_BATCH_BYTES)?;

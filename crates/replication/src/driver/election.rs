@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use millrace_pacing::Backoff;
 use millrace_store::ReplicaId;
 use openraft::ServerState;
 use openraft::raft::TransferLeaderRequest;
@@ -18,10 +19,9 @@ const STARTING: Duration = Duration::from_secs(2);
 const TURN_IN_NEW_GROUP: Duration = Duration::from_secs(5);
 /// The same once more after waking. It is short, because other replicas wait to wake meanwhile.
 const TURN_ON_WAKING: Duration = Duration::from_millis(40);
-/// The first pause after a refused pre-vote, and the first time left to an election under way. Both double.
-const RETRY: Duration = Duration::from_millis(20);
-const ELECTION: Duration = Duration::from_millis(400);
-const MAX_PAUSE: Duration = Duration::from_secs(3);
+/// The pauses after refused pre-votes, and the times left to an election under way.
+const RETRY: Backoff = Backoff::millis(20, 3000);
+const ELECTION: Backoff = Backoff::millis(400, 3000);
 
 #[derive(Default)]
 pub struct Election {
@@ -31,8 +31,8 @@ pub struct Election {
     campaign_at: Option<Instant>,
     /// Its campaign was due while it rested.
     has_queued: bool,
-    pre_votes: u32,
-    terms: u32,
+    pre_votes: Option<Backoff>,
+    terms: Option<Backoff>,
 }
 
 impl Election {
@@ -57,7 +57,7 @@ impl Election {
                 .any(|it| it == replica.id);
         let votes = votes && !replica.has_regressed();
         if led || !votes || replica.peers.retiring.is_cancelled() || !look.has_live_majority() {
-            (self.campaign_at, self.pre_votes, self.terms) = (None, 0, 0);
+            (self.campaign_at, self.pre_votes, self.terms) = (None, None, None);
             self.has_queued = false;
             return look.while_stuck();
         }
@@ -67,9 +67,12 @@ impl Election {
         if before.is_some_and(|before| has_voted(before.1) || self.campaign_at.is_some())
             && before != self.seen
         {
-            self.campaign_at = Some(*now + pause(ELECTION, self.terms) + TURN * rank(look, false));
-            self.terms += u32::from(before.is_some_and(|(term, _)| term != metrics.current_term));
-            self.pre_votes = 0;
+            let mut backoff = self.terms.unwrap_or(ELECTION);
+            self.campaign_at = Some(*now + backoff.pause() + TURN * rank(look, false));
+            if before.is_some_and(|(term, _)| term != metrics.current_term) {
+                self.terms = Some(backoff);
+            }
+            self.pre_votes = None;
         }
         let first_turn = self.first_turn(look);
         if *self.campaign_at.get_or_insert(*now + first_turn) <= *now {
@@ -85,8 +88,7 @@ impl Election {
             let end_lease = TransferLeaderRequest::new(metrics.vote, ReplicaId::NODE, None);
             drop(raft.handle_transfer_leader(end_lease).await);
             drop(raft.trigger().elect(true).await);
-            self.campaign_at = Some(*now + pause(RETRY, self.pre_votes));
-            self.pre_votes += 1;
+            self.campaign_at = Some(*now + self.pre_votes.get_or_insert(RETRY).pause());
         }
         self.campaign_at
     }
@@ -119,10 +121,4 @@ fn rank(look: &Look<'_>, counting_down_nodes: bool) -> u32 {
         .filter(|member| look.is_voter(member.replica))
         .filter(|member| counting_down_nodes || look.replica.peers.is_up(member.node))
         .count() as u32
-}
-
-fn pause(first: Duration, doublings: u32) -> Duration {
-    MAX_PAUSE
-        .min(first * (1 << doublings.min(10)))
-        .mul_f32(1.0 + fastrand::f32() / 2.0)
 }

@@ -15,7 +15,7 @@ fn bytes(id: Uuid) -> Bytes {
 }
 
 impl Peers {
-    pub fn hello(&self, cluster: Uuid, to: &Peer, beats: bool) -> Hello {
+    pub(crate) fn hello(&self, cluster: Uuid, to: &Peer, beats: bool) -> Hello {
         Hello {
             versions: Some(VERSIONS),
             cluster: bytes(cluster),
@@ -29,7 +29,7 @@ impl Peers {
     }
 
     /// Whether `hello` shows that this node's folder has gone back to an earlier state. The node then starts again.
-    pub fn is_found_out_by(&self, hello: &Hello) -> bool {
+    pub(crate) fn is_found_out_by(&self, hello: &Hello) -> bool {
         hello.to_incarnation == bytes(self.store.identity().incarnation)
             && !self
                 .witness
@@ -37,7 +37,12 @@ impl Peers {
     }
 
     /// Why this node, a member of `cluster`, must not talk to the sender of `hello`.
-    pub fn objection(&self, cluster: Uuid, sender: Option<&Link>, hello: &Hello) -> Option<String> {
+    pub(crate) fn objection(
+        &self,
+        cluster: Uuid,
+        sender: Option<&Link>,
+        hello: &Hello,
+    ) -> Option<String> {
         let (node, theirs) = (self.node, hello.versions.unwrap_or_default());
         Some(if theirs.min > VERSIONS.max || theirs.max < VERSIONS.min {
             let (ours, theirs) = (VERSIONS.min..=VERSIONS.max, theirs.min..=theirs.max);

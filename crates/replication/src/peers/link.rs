@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::StreamExt;
+use millrace_pacing::Backoff;
 use millrace_record::NodeId;
 use millrace_security::{Reader, Writer};
 use millrace_store::ReplicaId;
@@ -21,8 +22,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
+use super::channel::Lane;
 use super::framing::{DAMAGED, Incoming, PREFACE, greet, send, warn_of_damage};
-use super::lane::Lane;
 use super::{LaneKind, MAX_MESSAGE_BYTES, Peer, Peers, STARTING};
 use crate::wire::{Beat, Farewell, Hello, Reply, Request, reply, request};
 use crate::{GroupError, HealthReport};
@@ -31,8 +32,7 @@ use crate::{GroupError, HealthReport};
 /// what the peer holds for this node.
 const WINDOW_BYTES: usize = 16 << 20;
 const WELCOME_TIMEOUT: Duration = Duration::from_secs(3);
-const MIN_PAUSE: Duration = Duration::from_millis(20);
-const MAX_PAUSE: Duration = Duration::from_millis(500);
+const REDIAL: Backoff = Backoff::millis(20, 350);
 
 pub struct Connection {
     pub since: Instant,
@@ -135,7 +135,7 @@ impl Link {
 
     async fn connect_again_and_again(&self, peers: &Peers, cluster: Uuid) {
         let Peer { node, address, .. } = &self.peer;
-        let (mut pause, mut was_turned_away) = (MIN_PAUSE, false);
+        let (mut backoff, mut was_turned_away) = (REDIAL, false);
         loop {
             let Err(failure) = self.connect(peers, cluster).await;
             if failure.reason == DAMAGED {
@@ -143,7 +143,7 @@ impl Link {
             }
             if self.hang_up(peers) {
                 tracing::info!("node {node} is down: {}", failure.reason);
-                pause = MIN_PAUSE;
+                backoff = REDIAL;
             }
             // A peer that has answered is about to call, and to say where it last saw this node's folder.
             if !failure.is_objection && failure.reason != STARTING {
@@ -157,8 +157,7 @@ impl Link {
             {
                 tracing::warn!("cannot join node {node} at {address}: {objection}");
             }
-            drop(timeout(pause, self.heard_from.notified()).await);
-            pause = MAX_PAUSE.min(pause * 2);
+            drop(timeout(backoff.pause(), self.heard_from.notified()).await);
         }
     }
 

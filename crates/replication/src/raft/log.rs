@@ -2,7 +2,6 @@
 //!
 //! The committed index is not stored: a restarted replica learns it from its leader.
 
-use std::collections::HashSet;
 use std::fmt::Debug;
 use std::io;
 use std::ops::{Bound, Range, RangeBounds};
@@ -14,14 +13,15 @@ use millrace_record::is_planted;
 use millrace_store::{self as store, Changes, Frame, ReplicaId, Store, StoreError};
 use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
 use openraft::{LogIdOptionExt, RaftLogReader};
-use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::watch;
 
 use super::convert::{entry_id, join, log_id, split};
 use super::{Entry, LogId, Types, Vote};
 use crate::GroupPlan;
-use crate::wire::{self, EntryHead, entry_head::Kind};
+use crate::peers::Unreadables;
+use crate::wire::entry_head::Kind;
+use crate::wire::{self, EntryHead};
 
 /// One read for an append or an apply stops at the entry that reaches this size.
 const READ_BYTES: u64 = 1 << 20;
@@ -43,9 +43,6 @@ enum Purpose {
     /// A follower would refuse a damaged batch, so this replica has its log repaired first.
     Replicate,
 }
-
-/// The replicas whose logs have failed a read, which stops them.
-pub type Unreadables = Arc<Mutex<HashSet<ReplicaId>>>;
 
 impl LogStore {
     /// Gives an empty log its first entry. Every first replica writes the same one, so none needs to be chosen, and
@@ -84,8 +81,8 @@ impl LogStore {
         let _pin = self.store.pin();
         let locations = self.store.entries(self.replica, indexes, max_bytes);
         let frames = match purpose {
-            Purpose::Apply => self.store.read_as_stored(&locations).await,
-            Purpose::Replicate => self.store.read(&locations).await,
+            Purpose::Apply => self.store.frames().read_as_stored(&locations).await,
+            Purpose::Replicate => self.store.frames().read(&locations).await,
         };
         let frames = frames.inspect_err(|_| _ = self.unreadable.lock().insert(self.replica))?;
         let entries = frames.into_iter().zip(locations).map(|(frame, location)| {

@@ -1,6 +1,5 @@
 //! Sends one replica's Raft messages over the node's shared lanes.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
@@ -15,25 +14,13 @@ use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, StreamAppendError,
     StreamAppendResult, TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
 };
-use parking_lot::Mutex;
-use tokio::sync::watch;
 
+use super::match_index::Promise;
 use super::pipeline::Pipeline;
-use super::promise::Promise;
-use super::{Snapshot, Types, Vote, pack_snapshot, term_ends};
-use crate::peers::{LaneKind, Peers};
+use super::{Network, Snapshot, Types, Vote, pack_snapshot, term_ends};
+use crate::peers::{LaneKind, pieces};
 use crate::wire::{self, reply, request};
-use crate::{GroupError, Member, StateKeys, pieces};
-
-#[derive(Clone)]
-pub struct Network {
-    pub peers: Arc<Peers>,
-    /// The last index that the driver wants purged.
-    pub purging: watch::Receiver<u64>,
-    /// See [`LogStore::appended`](super::LogStore::appended).
-    pub appended: watch::Receiver<u64>,
-    pub promises: Arc<Mutex<BTreeMap<ReplicaId, Arc<Promise>>>>,
-}
+use crate::{GroupError, Member, StateKeys};
 
 impl Network {
     fn client(&self, replica: ReplicaId, node: NodeId, pipelined: bool) -> Client {

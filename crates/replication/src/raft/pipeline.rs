@@ -13,8 +13,8 @@ use openraft::raft::{AppendEntriesRequest, StreamAppendResult};
 use prost::Message;
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::match_index::{Promise, Promised};
 use super::pacing::{Pacing, Turn};
-use super::promise::{Promise, Promised};
 use super::{Network, Types};
 use crate::peers::framing::detach;
 use crate::peers::{Connection, LaneKind};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, ready};
 use millrace_record::NodeId;
-use millrace_store::{Fullness, ReplicaId};
+use millrace_store::{DiskSpace, ReplicaId};
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest,
 };
@@ -13,7 +13,8 @@ use tokio::task::unconstrained;
 
 use super::Replica;
 use crate::raft::{Types, Vote, pack_snapshot, term_ends, unpack_snapshot};
-use crate::wire::{self, reply::Body};
+use crate::wire::reply::Body;
+use crate::wire::{self};
 use crate::{GroupError, Member, Source};
 
 type Replied = Result<Body, GroupError>;
@@ -48,7 +49,7 @@ impl Replica {
                 Body::Matched(wire::Matched {
                     last: last.map(wire::EntryId::from),
                     is_unread: !self.machine.has_readers(),
-                    synced: self.peers.store.synced(),
+                    synced: self.peers.store.disk().synced(),
                 })
             };
             Ok(
@@ -75,14 +76,14 @@ impl Replica {
     /// A full follower takes records only where its leader has stopped taking any, and needs it for those under way.
     /// Otherwise they would never commit, nor would a trim behind them.
     fn takes_records(&self) -> bool {
-        match self.peers.store.fullness() {
-            Fullness::Roomy => true,
-            Fullness::Full => self.peers.leaders.claim(self.group).is_none_or(|claim| {
+        match self.peers.store.disk().space() {
+            DiskSpace::Ok => true,
+            DiskSpace::Low => self.peers.leaders.claim(self.group).is_none_or(|claim| {
                 claim.in_sync.is_empty()
                     || !claim.has_room
                         && (claim.in_sync.contains(&self.peers.node) || !claim.is_prompt)
             }),
-            Fullness::Brimming => false,
+            DiskSpace::Critical => false,
         }
     }
 

@@ -8,8 +8,8 @@ use prost::Message;
 
 use crate::disk::{Change, Checkpoint, Tail};
 use crate::error::At;
+use crate::free_space::FreeSpace;
 use crate::journal::{Files, Salt};
-use crate::room::Room;
 use crate::table::Table;
 use crate::{File, FileSystem, SECTOR_BYTES, StoreError};
 
@@ -45,7 +45,7 @@ impl Extent {
 
 pub struct CheckpointLog {
     fs: Arc<dyn FileSystem>,
-    room: Arc<Room>,
+    free_space: Arc<FreeSpace>,
     dir: PathBuf,
     salt: Salt,
     files: Vec<Box<dyn File>>,
@@ -57,7 +57,7 @@ impl CheckpointLog {
     pub fn new(journal: &Files, dir: &Path) -> Self {
         Self {
             fs: journal.fs.clone(),
-            room: journal.room.clone(),
+            free_space: journal.free_space.clone(),
             dir: dir.into(),
             salt: journal.salt,
             files: Vec::new(),
@@ -88,7 +88,8 @@ impl CheckpointLog {
         let mut log = Self::new(journal, dir);
         for name in names {
             let file = log.fs.open(&dir.join(name)).at(dir)?;
-            log.files.extend(file.map(|file| log.room.patient(file)));
+            log.files
+                .extend(file.map(|file| log.free_space.patient(file)));
         }
         // A crash while starting over leaves the files in different generations.
         let mut generations: Vec<_> = log
@@ -201,7 +202,7 @@ impl CheckpointLog {
         let drafts = NAMES.map(|name| self.dir.join(name).with_extension("new"));
         self.files = drafts
             .iter()
-            .map(|draft| self.room.create(|| self.fs.create(draft)).at(draft))
+            .map(|draft| self.free_space.create(|| self.fs.create(draft)).at(draft))
             .collect::<Result<_, _>>()?;
         let Extent {
             generation,

@@ -90,7 +90,7 @@ impl Journal {
             unmeasured += write.length.max(SECTOR_BYTES);
             if unmeasured >= MEASURE_BYTES {
                 unmeasured = 0;
-                self.files.room.measure(self.backlog_bytes() as u64)?;
+                self.files.free_space.measure(self.backlog_bytes() as u64)?;
             }
             file = next_file.unwrap_or(file);
         }
@@ -119,7 +119,7 @@ impl Journal {
             self.files.fs.create_dir(&self.files.dir)?;
             self.files.fs.create_direct(&path)
         };
-        let file = self.files.room.create(create).at(&path)?;
+        let file = self.files.free_space.create(create).at(&path)?;
         let spare = 2 * (self.queue.lock().write_bytes() + SECTOR_BYTES) as u64;
         file.resize(spare).and_then(|()| file.sync()).at(&path)?;
         // The new file's name must be durable before anything in it is acknowledged.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::Folder;
 use crate::table::Table;
 use crate::{
-    Changes, EntryId, FileSystem, Frame, Location, ReplicaId, SECTOR_BYTES, Space, Store,
-    StoreError,
+    Changes, EntryId, FileSystem, Frame, Location, LogRepair, ReplicaId, SECTOR_BYTES, Space,
+    Store, StoreError,
 };
 
 const REPLICA: ReplicaId = ReplicaId(1);
@@ -63,8 +63,8 @@ async fn crashed_after_a_write() -> (Folder, Location) {
 
 /// The indexes of the entries that cannot be read. All ten must still be known.
 async fn damaged_indexes(store: &Store) -> Vec<u64> {
-    assert!(store.is_damaged() && store.log(REPLICA).entries == 10);
-    let damaged = store.damaged_entries(REPLICA).await.unwrap();
+    assert!(store.disk().is_damaged() && store.log(REPLICA).entries == 10);
+    let damaged = LogRepair(&store).damaged_entries(REPLICA).await.unwrap();
     damaged.iter().map(|id| id.index).collect()
 }
 
@@ -91,16 +91,23 @@ async fn rot_in_a_header_that_a_later_write_vouches_for_is_refused() {
 async fn rot_in_a_body_spoils_that_entry_alone_until_it_is_restored() {
     for victim in 0..9 {
         let (folder, store, locations) = written().await;
-        let entry = store.read(&locations[victim..=victim]).await.unwrap();
+        let entry = store
+            .frames()
+            .read(&locations[victim..=victim])
+            .await
+            .unwrap();
         drop(store);
         flip(&folder, locations[victim], BODY);
         let store = folder.open().unwrap();
         assert_eq!(damaged_indexes(&store).await, [victim as u64]);
-        store.restore_entries(entry).await.unwrap();
+        LogRepair(&store).restore_entries(entry).await.unwrap();
         store.checkpoint().await.unwrap();
         drop(store);
         let store = folder.open().unwrap();
-        assert_eq!(store.damaged_entries(REPLICA).await.unwrap(), []);
+        assert_eq!(
+            LogRepair(&store).damaged_entries(REPLICA).await.unwrap(),
+            []
+        );
     }
 }
 
@@ -122,19 +129,28 @@ async fn the_scrub_finds_a_flip_in_any_byte_of_either_kind_of_file() {
     let mut rng = fastrand::Rng::with_seed(1);
     for round in 0..40 {
         let (folder, store, locations) = written().await;
-        let entries = store.read(&locations[..2]).await.unwrap();
-        store.restore_entries(entries.clone()).await.unwrap();
-        store.restore_entries(entries).await.unwrap();
+        let entries = store.frames().read(&locations[..2]).await.unwrap();
+        LogRepair(&store)
+            .restore_entries(entries.clone())
+            .await
+            .unwrap();
+        LogRepair(&store).restore_entries(entries).await.unwrap();
         store.checkpoint().await.unwrap();
-        store.scrub_once(u64::MAX).await.unwrap();
-        assert!(!store.is_damaged());
+        crate::Scrubber::new(store.clone(), u64::MAX)
+            .scrub_once()
+            .await
+            .unwrap();
+        assert!(!store.disk().is_damaged());
         let name = ["journal/0000000001.journal", "journal/0000000000.kept"][round % 2];
         folder.fs.rot(&folder.path(name), |bytes| {
             let at = rng.usize(..bytes.len());
             bytes[at] ^= 1 << rng.u8(..8);
         });
-        store.scrub_once(u64::MAX).await.unwrap();
-        assert!(store.is_damaged(), "round {round}");
+        crate::Scrubber::new(store.clone(), u64::MAX)
+            .scrub_once()
+            .await
+            .unwrap();
+        assert!(store.disk().is_damaged(), "round {round}");
     }
 }
 
@@ -163,8 +179,8 @@ async fn a_damaged_frame_before_the_checkpoint_is_not_served_and_spoils_no_other
     drop(store);
     flip(&folder, locations[3], BODY);
     let store = folder.open().unwrap();
-    assert_damaged(store.read(&locations).await, "fails its checksum");
-    assert_eq!(store.read(&locations[4..]).await.unwrap().len(), 6);
+    assert_damaged(store.frames().read(&locations).await, "fails its checksum");
+    assert_eq!(store.frames().read(&locations[4..]).await.unwrap().len(), 6);
 }
 
 #[tokio::test]
@@ -282,11 +298,14 @@ async fn sled_is_trusted_only_as_a_clean_stop_left_it() {
         let mut bytes = std::fs::read(&path).unwrap();
         bytes[50] ^= u8::from(flipped);
         std::fs::write(&path, bytes).unwrap();
-        let room =
-            crate::room::Room::new(std::sync::Arc::new(crate::OsFileSystem), copy.path(), None)
-                .unwrap();
+        let free_space = crate::free_space::FreeSpace::new(
+            std::sync::Arc::new(crate::OsFileSystem),
+            copy.path(),
+            None,
+        )
+        .unwrap();
         assert_eq!(
-            Table::reopen(copy.path(), sequence, &room).is_some(),
+            Table::reopen(copy.path(), sequence, &free_space).is_some(),
             trusted
         );
     }
@@ -295,8 +314,9 @@ async fn sled_is_trusted_only_as_a_clean_stop_left_it() {
 #[tokio::test]
 async fn sled_is_not_trusted_if_it_rotted_before_a_clean_stop() {
     let (dir, copy) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-    let room = crate::room::Room::new(Arc::new(crate::OsFileSystem), dir.path(), None).unwrap();
-    let mut table = Table::recreate(dir.path(), &room).unwrap();
+    let free_space =
+        crate::free_space::FreeSpace::new(Arc::new(crate::OsFileSystem), dir.path(), None).unwrap();
+    let mut table = Table::recreate(dir.path(), &free_space).unwrap();
     let changes = (0..2000u32).map(|number| crate::disk::Change {
         key: number.to_be_bytes().to_vec().into(),
         value: Some(vec![if number == 1000 { 0xab } else { 7 }; 1000].into()),
@@ -319,7 +339,7 @@ async fn sled_is_not_trusted_if_it_rotted_before_a_clean_stop() {
     table.seal(dir.path(), 1);
     super::model::copy_sled(dir.path(), copy.path());
     assert!(Table::fault(copy.path(), 1).is_none());
-    assert!(Table::reopen(copy.path(), 1, &room).is_none());
+    assert!(Table::reopen(copy.path(), 1, &free_space).is_none());
 }
 
 #[tokio::test]
@@ -397,7 +417,7 @@ async fn a_torn_body_that_passes_for_one_flipped_bit_is_not_corrected_or_read() 
     });
     let store = folder.open().unwrap();
     assert_eq!(damaged_indexes(&store).await, [9]);
-    assert_eq!(store.read_intact(&[last]).await.unwrap(), [None]);
+    assert_eq!(store.frames().read_intact(&[last]).await.unwrap(), [None]);
 }
 
 #[tokio::test]
@@ -412,7 +432,10 @@ async fn a_wrong_byte_in_the_last_writes_headers_is_reported_and_a_lone_node_cor
         assert!(remedies.any(|it| it == crate::Remedy::Refill), "byte {at}");
         let store = folder.open().unwrap();
         assert_eq!(store.log(REPLICA).entries, 10, "byte {at}");
-        assert_eq!(store.damaged_entries(REPLICA).await.unwrap(), []);
+        assert_eq!(
+            LogRepair(&store).damaged_entries(REPLICA).await.unwrap(),
+            []
+        );
     }
 }
 

@@ -196,6 +196,7 @@ async fn observe(
     for id in replicas {
         let log = store.log(id);
         let frames = store
+            .frames()
             .read(&store.entries(id, 0..u64::MAX, u64::MAX))
             .await?;
         let entries = frames
@@ -215,6 +216,7 @@ async fn observe(
             replica.keys.insert(
                 key,
                 store
+                    .frames()
                     .read(&[Location::take(&mut value).unwrap()])
                     .await?
                     .remove(0),
@@ -341,8 +343,11 @@ async fn check(seed: u64, fs: SimulatedFileSystem) -> Result<(), String> {
         folder.fs.fail_after(None);
         store = folder.open().map_err(fail)?;
         let found = observe(&store, all(&live)).await.map_err(fail)?;
-        store.scrub_once(u64::MAX).await.map_err(fail)?;
-        if store.is_damaged() {
+        crate::Scrubber::new(store.clone(), u64::MAX)
+            .scrub_once()
+            .await
+            .map_err(fail)?;
+        if store.disk().is_damaged() {
             return Err(format!("seed {seed}: crash {crash} left damage"));
         }
         if !is_allowed(&found, &start, &steps, synced, checkpointed) {

@@ -1,7 +1,7 @@
 //! What keeps a file, one reason at a time.
 
 use super::*;
-use crate::{EntryId, Frame};
+use crate::{EntryId, Frame, SparseFiles};
 
 const ID: ReplicaId = ReplicaId(1);
 
@@ -25,12 +25,12 @@ async fn a_key_keeps_a_file_until_its_frame_is_copied_forward_and_its_readers_ar
     let location = store.append(frame(100)).unwrap();
     point(&store, ID, &[9], Some(location)).await.unwrap();
     assert!(first_file_stays(&folder, &store).await);
-    let sparse = store.sparse_files()[0];
+    let sparse = SparseFiles(&store).list()[0];
     assert_eq!(
         (sparse.number, sparse.held_bytes),
         (1, location.length.into())
     );
-    assert_eq!(store.marks(1).await.unwrap(), [(ID, 9)]);
+    assert_eq!(SparseFiles(&store).marks(1).await.unwrap(), [(ID, 9)]);
 
     let (reader, copy) = (
         store.pin(),
@@ -38,11 +38,14 @@ async fn a_key_keeps_a_file_until_its_frame_is_copied_forward_and_its_readers_ar
     );
     point(&store, ID, &[9], Some(copy[0])).await.unwrap();
     assert!(first_file_stays(&folder, &store).await);
-    assert_eq!(store.read(&[location]).await.unwrap(), [frame(100)]);
+    assert_eq!(
+        store.frames().read(&[location]).await.unwrap(),
+        [frame(100)]
+    );
     drop(reader);
     assert!(!first_file_stays(&folder, &store).await);
-    assert_eq!(store.marks(1).await.unwrap(), []);
-    assert_eq!(store.read(&copy).await.unwrap(), [frame(100)]);
+    assert_eq!(SparseFiles(&store).marks(1).await.unwrap(), []);
+    assert_eq!(store.frames().read(&copy).await.unwrap(), [frame(100)]);
 }
 
 #[tokio::test]
@@ -54,7 +57,10 @@ async fn a_raft_log_keeps_a_file_until_it_is_purged() {
         .unwrap();
     assert!(first_file_stays(&folder, &store).await);
     assert_eq!(
-        (store.entries_in(1), store.entries_in(2)),
+        (
+            SparseFiles(&store).entries_in(1),
+            SparseFiles(&store).entries_in(2)
+        ),
         (vec![(ID, 4)], vec![])
     );
     store.commit_and_purge(Changes::new(ID), entry);
@@ -94,7 +100,10 @@ async fn a_removed_file_that_a_power_cut_brings_back_partly_freed_is_no_damage()
         assert!(report.findings.is_empty(), "{report:?}");
         let store = folder.open().unwrap();
         assert!(folder.fs.open(&path).unwrap().is_none());
-        assert_eq!(store.read(&[location]).await.unwrap(), [frame(100)]);
+        assert_eq!(
+            store.frames().read(&[location]).await.unwrap(),
+            [frame(100)]
+        );
     }
 }
 

@@ -1,0 +1,101 @@
+//! Counts one connection's open calls, and the bytes of its unfinished requests.
+//!
+//! A request that has half arrived cannot be told to wait, because all could then wait for one another. So past the
+//! limit some connections are closed.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use millrace_error::{Error, ErrorKind};
+use tokio::time::Instant;
+
+use super::{Account, Feeds, Unread};
+
+/// Open calls on a node, past which a connection gets only a few.
+pub(super) const MAX_CALLS: usize = 32_768;
+pub(super) const ASSURED_CALLS: usize = 8;
+
+/// One connection's requests.
+#[derive(Clone)]
+pub struct Inflow(pub(super) Arc<Account>);
+
+impl Inflow {
+    /// Counts `bytes` of a request, and those that are added, until the result is dropped.
+    pub fn hold(&self, bytes: usize) -> Arriving {
+        let mut arriving = Arriving {
+            account: self.0.clone(),
+            bytes: 0,
+        };
+        arriving.add(bytes);
+        arriving
+    }
+
+    /// What the connection has sent ahead of its calls' reading.
+    pub fn unread(&self) -> Unread {
+        Unread(self.0.clone())
+    }
+
+    /// Counts a member's partitions, of which it has none yet, until the result is dropped.
+    pub fn feeds(&self) -> Feeds {
+        Feeds {
+            account: self.0.clone(),
+            count: 0,
+        }
+    }
+
+    /// Counts a call until the result is dropped.
+    pub fn open_call(&self) -> Result<OpenCall, Error> {
+        let own = self.0.calls.fetch_add(1, Relaxed);
+        let all = self.0.budget.calls.fetch_add(1, Relaxed);
+        let call = OpenCall(self.0.clone());
+        if all >= MAX_CALLS && own >= ASSURED_CALLS {
+            let message = format!(
+                "this node has {MAX_CALLS} open calls; end some of this connection's {own}, or use another node"
+            );
+            return Err(Error::new(ErrorKind::Overloaded, message));
+        }
+        Ok(call)
+    }
+}
+
+/// The bytes of a request that the node has not finished with.
+pub struct Arriving {
+    account: Arc<Account>,
+    bytes: usize,
+}
+
+impl Arriving {
+    /// Counts more. That may have this or another connection closed.
+    pub fn add(&mut self, bytes: usize) {
+        let (account, budget) = (&self.account, &self.account.budget);
+        self.bytes += bytes;
+        account.arriving.fetch_add(bytes, Relaxed);
+        *account.last_arrival.lock() = Instant::now();
+        if budget.arriving.fetch_add(bytes, Relaxed) + bytes > budget.max_arriving {
+            budget.shed_writers();
+        }
+    }
+
+    /// Counts nothing any more.
+    pub fn clear(&mut self) {
+        let bytes = std::mem::take(&mut self.bytes);
+        self.account.arriving.fetch_sub(bytes, Relaxed);
+        self.account.budget.arriving.fetch_sub(bytes, Relaxed);
+    }
+}
+
+impl Drop for Arriving {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+/// A call in progress.
+pub struct OpenCall(Arc<Account>);
+
+impl Drop for OpenCall {
+    fn drop(&mut self) {
+        self.0.calls.fetch_sub(1, Relaxed);
+        self.0.budget.calls.fetch_sub(1, Relaxed);
+    }
+}

@@ -1,0 +1,240 @@
+//! Counts what a node has read for one connection and not yet sent, however many calls the connection carries.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::time::{Instant, timeout};
+
+use super::Account;
+use super::admission::{Applicant, Reservation};
+
+/// One connection's reads in progress.
+const MAX_READS: usize = 4;
+/// A connection is flowing for this long after a turn, and for longer if it has taken everything by then.
+const FLOWING_WITHIN: Duration = Duration::from_millis(500);
+/// On a crowded node a connection is allowed an eighth of what it takes in a second, and at least this.
+const MIN_ALLOWANCE_BYTES: usize = 1 << 20;
+/// Taking less than this is no progress, or pings would pass for it.
+const PROGRESS_BYTES: usize = 16 << 10;
+/// A reader has stalled after twice the longest pause that it has come back from, within these bounds.
+const MIN_PATIENCE: Duration = Duration::from_secs(3);
+const MAX_PATIENCE: Duration = Duration::from_secs(60);
+/// An allowance also grows when the crowd leaves, of which a waiting read is not told.
+const LOOK_AGAIN: Duration = Duration::from_millis(500);
+
+/// One connection's responses.
+#[derive(Clone)]
+pub struct Outflow(pub(super) Arc<Account>);
+
+/// What a connection holds, and how fast it takes it.
+pub(super) struct Sending {
+    pub unsent: usize,
+    reads: usize,
+    /// What those reads may return.
+    reading: usize,
+    last_turn: Option<Instant>,
+    /// When it last made progress, or had nothing to take.
+    paused_at: Instant,
+    longest_pause: Duration,
+    /// It took everything soon after its last turn.
+    was_prompt: bool,
+    taken_bytes: u64,
+    /// Sent since the last progress.
+    trickled: usize,
+    /// Bytes in about the last second, as of an instant.
+    rate: (f64, Instant),
+}
+
+impl Sending {
+    pub fn new() -> Self {
+        let now = Instant::now();
+        Self {
+            unsent: 0,
+            reads: 0,
+            reading: 0,
+            last_turn: None,
+            paused_at: now,
+            longest_pause: Duration::ZERO,
+            was_prompt: false,
+            taken_bytes: 0,
+            trickled: 0,
+            rate: (0.0, now),
+        }
+    }
+
+    pub fn pause(&self) -> Duration {
+        self.paused_at.elapsed()
+    }
+
+    pub fn patience(&self) -> Duration {
+        (2 * self.longest_pause).clamp(MIN_PATIENCE, MAX_PATIENCE)
+    }
+
+    /// What it still holds a while after its last turn.
+    pub fn lingering(&self) -> usize {
+        if self.has_just_read() { 0 } else { self.unsent }
+    }
+
+    fn has_just_read(&self) -> bool {
+        self.last_turn
+            .is_some_and(|at| at.elapsed() < FLOWING_WITHIN)
+    }
+
+    fn rate(&self) -> f64 {
+        let (rate, at) = self.rate;
+        rate * (-at.elapsed().as_secs_f64()).exp()
+    }
+}
+
+impl Outflow {
+    /// Waits until a read of `wanted` bytes may start. Its first batch may have `max_batch_bytes`, whatever is wanted.
+    ///
+    /// Keep the turn until the read's result is [held](Self::hold).
+    pub async fn turn(&self, wanted: usize, max_batch_bytes: usize) -> Turn<'_> {
+        let (account, admission) = (&*self.0, &self.0.budget.admission);
+        let _asking = account.asking.lock().await;
+        let allowance = loop {
+            let has_room = account.has_room.notified();
+            match self.allowance() {
+                Some(allowance) => break allowance,
+                None => drop(timeout(LOOK_AGAIN, has_room).await),
+            }
+        };
+        let largest_read = admission.limit / 8;
+        let wanted = wanted.min(allowance).min(largest_read);
+        let applicant = {
+            let sending = account.sending.lock();
+            Applicant {
+                is_flowing: sending.has_just_read() || sending.was_prompt,
+                accepted_at: account.accepted_at,
+                taken_bytes: sending.taken_bytes,
+            }
+        };
+        let reserved = wanted.max(max_batch_bytes.min(largest_read));
+        let reservation = admission.reserve(reserved, applicant).await;
+        // The node may have become crowded during the wait.
+        let bytes = wanted.min(self.allowance().unwrap_or(MIN_ALLOWANCE_BYTES));
+        let mut sending = account.sending.lock();
+        sending.reads += 1;
+        sending.was_prompt = false;
+        sending.reading += bytes;
+        sending.last_turn = Some(Instant::now());
+        Turn {
+            account,
+            bytes,
+            _reservation: reservation,
+        }
+    }
+
+    /// Whether the node's readers hold enough for some to be kept waiting.
+    pub fn is_crowded(&self) -> bool {
+        self.0.budget.admission.is_crowded()
+    }
+
+    /// Counts `bytes` as unsent until the result is dropped.
+    pub fn hold(&self, bytes: usize) -> Unsent {
+        // One huge batch must not keep every other reader waiting.
+        let bytes = bytes.min(self.most());
+        self.0.budget.admission.hold(bytes);
+        let mut sending = self.0.sending.lock();
+        if sending.unsent == 0 {
+            sending.paused_at = Instant::now();
+        }
+        sending.unsent += bytes;
+        sending.was_prompt &= bytes < PROGRESS_BYTES;
+        Unsent {
+            account: self.0.clone(),
+            bytes,
+        }
+    }
+
+    /// The same bytes, counted as unsent until the last part of them is dropped.
+    pub fn counted(&self, bytes: Bytes) -> Bytes {
+        let _unsent = self.hold(bytes.len());
+        Bytes::from_owner(Counted { bytes, _unsent })
+    }
+
+    /// Notes that the socket has taken `bytes`.
+    pub fn sent(&self, bytes: usize) {
+        let mut sending = self.0.sending.lock();
+        sending.trickled += bytes;
+        sending.taken_bytes += bytes as u64;
+        if sending.trickled >= PROGRESS_BYTES {
+            let (now, taken) = (Instant::now(), std::mem::take(&mut sending.trickled));
+            if sending.unsent > 0 {
+                sending.longest_pause = sending.longest_pause.max(now - sending.paused_at);
+            }
+            sending.rate = (sending.rate() + taken as f64, now);
+            sending.paused_at = now;
+        }
+    }
+
+    /// What one connection may hold of an empty budget.
+    fn most(&self) -> usize {
+        self.0.budget.admission.limit / 4
+    }
+
+    /// The most that a further read may return, or `None` if the connection must first take some of what it holds.
+    fn allowance(&self) -> Option<usize> {
+        let (is_crowded, most) = (self.is_crowded(), self.most());
+        let sending = self.0.sending.lock();
+        let held = sending.unsent + sending.reading;
+        let (allowance, has_room) = if is_crowded {
+            let earned = (sending.rate() as usize / 8).clamp(MIN_ALLOWANCE_BYTES, most);
+            (earned, held < earned / 2)
+        } else {
+            (most, held < most)
+        };
+        (has_room && sending.reads < MAX_READS).then_some(allowance)
+    }
+}
+
+/// Leave for one read.
+pub struct Turn<'a> {
+    account: &'a Account,
+    /// The most that it may return, unless its first batch is larger.
+    pub bytes: usize,
+    _reservation: Reservation,
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let mut sending = self.account.sending.lock();
+        sending.reads -= 1;
+        sending.reading -= self.bytes;
+        sending.last_turn = Some(Instant::now());
+        drop(sending);
+        self.account.has_room.notify_waiters();
+    }
+}
+
+/// Bytes on their way to a client.
+pub struct Unsent {
+    account: Arc<Account>,
+    bytes: usize,
+}
+
+impl Drop for Unsent {
+    fn drop(&mut self) {
+        let mut sending = self.account.sending.lock();
+        sending.unsent -= self.bytes;
+        if sending.unsent == 0 && sending.has_just_read() {
+            sending.was_prompt = true;
+        }
+        drop(sending);
+        self.account.budget.admission.release(self.bytes);
+        self.account.has_room.notify_waiters();
+    }
+}
+
+struct Counted {
+    bytes: Bytes,
+    _unsent: Unsent,
+}
+
+impl AsRef<[u8]> for Counted {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}

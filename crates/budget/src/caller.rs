@@ -1,0 +1,109 @@
+//! What a node knows of the connection that a call came on.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use millrace_security::Tag;
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use crate::{Budget, Inflow, Outflow};
+
+/// One connection.
+#[derive(Clone)]
+pub struct Caller {
+    /// What has been read for it and not yet sent.
+    pub outflow: Outflow,
+    /// Its open calls and unfinished requests.
+    pub inflow: Inflow,
+    /// Cancelled when it must close, so that other clients have room.
+    pub shed: CancellationToken,
+    /// Beats whenever bytes arrive on it.
+    pub pulse: Pulse,
+    /// Where the connection comes from.
+    pub address: Option<IpAddr>,
+    /// Stands for the password that it last logged in with.
+    pub proof: Arc<Mutex<Option<Tag>>>,
+    /// Set by its first login with a password.
+    pub has_logged_in: Arc<AtomicBool>,
+    /// Each excuse from logging in is a receiver.
+    excuses: tokio::sync::watch::Sender<()>,
+}
+
+impl Default for Caller {
+    /// One that no budget bounds.
+    fn default() -> Self {
+        let (outflow, inflow, shed) =
+            Budget::new(usize::MAX, usize::MAX).open(tokio::time::Instant::now());
+        Self {
+            outflow,
+            inflow,
+            shed,
+            pulse: Pulse::default(),
+            address: None,
+            proof: Arc::default(),
+            has_logged_in: Arc::default(),
+            excuses: Default::default(),
+        }
+    }
+}
+
+impl Caller {
+    /// Counts what it holds from now on against `budget`.
+    pub fn charge_to(&mut self, budget: &Arc<Budget>, accepted_at: tokio::time::Instant) {
+        (self.outflow, self.inflow, self.shed) = budget.open(accepted_at);
+    }
+
+    /// Whether it has ever logged in with a password.
+    pub fn has_logged_in(&self) -> bool {
+        self.has_logged_in.load(Relaxed)
+    }
+
+    /// Lets the connection stay open without a login, until the result is dropped.
+    pub fn excuse_login(&self) -> impl Send + use<> {
+        self.excuses.subscribe()
+    }
+
+    /// Whether it may stay open without a login for now.
+    pub fn is_excused(&self) -> bool {
+        self.excuses.receiver_count() > 0
+    }
+
+    /// A new connection from `address`.
+    pub fn at(address: IpAddr) -> Self {
+        Self {
+            address: Some(address.to_canonical()),
+            ..Self::default()
+        }
+    }
+}
+
+/// The time of the last sign of life. Clones share it.
+#[derive(Clone)]
+pub struct Pulse(Arc<Mutex<Instant>>);
+
+impl Default for Pulse {
+    fn default() -> Self {
+        Self(Arc::new(Instant::now().into()))
+    }
+}
+
+impl Pulse {
+    /// Notes a sign of life.
+    pub fn beat(&self) {
+        *self.0.lock() = Instant::now();
+    }
+
+    /// When the last sign of life came.
+    pub fn last(&self) -> Instant {
+        *self.0.lock()
+    }
+
+    /// The time since the last sign of life.
+    pub fn silence(&self) -> Duration {
+        self.last().elapsed()
+    }
+}

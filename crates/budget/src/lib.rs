@@ -1,0 +1,11 @@
+//! Backpressure: bounds what a node holds for all its clients together, and closes the connections that keep others waiting.
+//!
+//! This crate knows nothing of protocols, users or records. Start with [`Budget`], then [`Caller`].
+
+mod budget;
+mod caller;
+
+pub use budget::{
+    Arriving, Behind, Budget, Feeds, Inflow, OpenCall, Outflow, PROVEN_BYTES, Turn, Unread, Unsent,
+};
+pub use caller::{Caller, Pulse};

@@ -1,0 +1,250 @@
+//! Moves replicas. The metadata's leader records a few moves at a time, and each Raft group's leader carries out its own.
+//!
+//! All that is wanted or under way is in the metadata, so any node may restart at any point.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::{StreamExt, stream};
+use millrace_pacing::next_tick;
+use millrace_record::NodeId;
+use millrace_replication::{GroupPlan, Member, Replication};
+
+use crate::Freshness::Current;
+use crate::growth::{self, DEFAULT_REPLICAS};
+use crate::planner::{Family, Host, Hosts, Placed, move_leaders, move_replicas};
+use crate::state::State;
+use crate::wire::command::Kind;
+use crate::wire::{Move, Moves};
+use crate::{Catalog, MetadataClient, Topic, member_key};
+
+const TICK: Duration = Duration::from_millis(100);
+/// How often the plans are looked over while nothing that they depend on seems to have changed.
+const REVIEW: Duration = Duration::from_secs(5);
+/// Raft groups whose leaders take a step at once, on one node.
+const CONCURRENT_STEPS: usize = 64;
+
+fn placed(plan: &GroupPlan) -> Placed {
+    Placed {
+        id: plan.id,
+        nodes: plan.members.iter().map(|member| member.node).collect(),
+        is_moving: plan.moving.is_some(),
+    }
+}
+
+/// Plans and carries out the moves of replicas and leaders.
+pub struct Balancer {
+    pub metadata: Arc<MetadataClient>,
+    pub replication: Arc<Replication>,
+}
+
+impl Balancer {
+    /// The shards and the topics, which are each spread by themselves.
+    fn families(&self, state: &State) -> [Vec<Family>; 2] {
+        let viable = |plan: &GroupPlan| {
+            let mut placed = placed(plan);
+            placed
+                .nodes
+                .retain(|&node| Some(node) != self.stalled_newcomer(plan));
+            placed
+        };
+        let family = |replicas, plans: &[GroupPlan]| Family {
+            replicas,
+            groups: plans
+                .iter()
+                .filter(|it| !self.awaits_only_replica(it))
+                .map(viable)
+                .collect(),
+            is_assigned: false,
+        };
+        let replicas = |topic: &Topic| match self.metadata.node.founding() {
+            Some(founding) if growth::is_due(topic, state, founding) => DEFAULT_REPLICAS,
+            _ => topic.replicas as usize,
+        };
+        let topics = state.topics.values().map(|it| Family {
+            is_assigned: it.is_assigned,
+            ..family(replicas(it), &it.partitions)
+        });
+        [
+            vec![family(growth::shard_replicas(state), &state.shards)],
+            topics.collect(),
+        ]
+    }
+
+    /// Whether a Raft group's only replica is down or lost. Nothing could fill another, and only a Raft group that
+    /// still has a single replica is salvaged.
+    fn awaits_only_replica(&self, plan: &GroupPlan) -> bool {
+        let is_down = |it: Member| !self.replication.is_up(it.node);
+        plan.is_stranded() || plan.holders().count() == 1 && plan.holders().all(is_down)
+    }
+
+    /// The node that a replica is moving to, if it has filled up on the way. Another is to be found.
+    fn stalled_newcomer(&self, plan: &GroupPlan) -> Option<NodeId> {
+        plan.moving.as_ref()?.leaving.first()?;
+        let node = plan.members.iter().max_by_key(|it| it.replica)?.node;
+        (self.replication.is_full(node)
+            && !self.replication.leader(plan.id)?.in_sync.contains(&node))
+        .then_some(node)
+    }
+
+    /// Brings the Raft groups that this node leads to their plans, for ever.
+    pub async fn steer(&self, catalog: &Catalog) -> Infallible {
+        loop {
+            next_tick(TICK).await;
+            let moving = catalog.state.read().moving.clone();
+            let courses = moving
+                .into_iter()
+                .filter_map(|id| Some((id, self.replication.replicas().course(id)?)));
+            let courses: Vec<_> = courses.collect();
+            if courses.is_empty() || self.metadata.catalog(Current).await.is_err() {
+                continue;
+            }
+            let steps = courses.into_iter().filter_map(|(id, course)| {
+                let plan = catalog
+                    .state
+                    .read()
+                    .plan(id)
+                    .filter(|it| it.moving.is_some())?
+                    .clone();
+                let settled = Move {
+                    group: id.0,
+                    epoch: plan.epoch,
+                    nodes: Vec::new(),
+                };
+                Some(async move { course.steer(&plan).await.then_some(settled) })
+            });
+            let steps: Vec<_> = steps.collect();
+            let settled: Vec<_> = stream::iter(steps)
+                .buffer_unordered(CONCURRENT_STEPS)
+                .collect()
+                .await;
+            let moves: Vec<_> = settled.into_iter().flatten().collect();
+            if !moves.is_empty() {
+                drop(self.metadata.propose(Kind::Settled(Moves { moves })).await);
+            }
+        }
+    }
+
+    /// Records the next moves whenever this node leads the metadata, for ever.
+    pub async fn plan_moves(&self, catalog: &Catalog) -> Infallible {
+        let (mut seen, mut reviewed, mut calm_since) = (None, Instant::now(), Instant::now());
+        loop {
+            next_tick(TICK).await;
+            if !self.metadata.is_controller() {
+                (seen, calm_since) = (None, Instant::now());
+                continue;
+            }
+            let (version, hosts) = (catalog.version(), self.hosts(&catalog.state.read()));
+            if hosts.values().any(|host| !host.is_up) {
+                calm_since = Instant::now();
+            }
+            let is_calm = calm_since.elapsed() > self.metadata.node.settings.return_after;
+            let present = Some((version, hosts.clone(), is_calm));
+            if seen == present && reviewed.elapsed() < REVIEW {
+                continue;
+            }
+            (seen, reviewed) = (present, Instant::now());
+            let next = self.next_command(&catalog.state.read(), &hosts, is_calm);
+            if let Some(command) = next
+                && self.metadata.propose(command).await.is_err()
+            {
+                seen = None;
+            }
+        }
+    }
+
+    fn hosts(&self, state: &State) -> Hosts {
+        let staying = state.nodes.iter().filter(|(_, node)| !node.draining);
+        let hosts = staying.map(|(&id, node)| {
+            let host = Host {
+                rack: node.rack.clone(),
+                is_up: self.replication.is_up(id),
+                is_full: self.replication.is_full(id),
+            };
+            (id, host)
+        });
+        hosts.collect()
+    }
+
+    fn next_command(&self, state: &State, hosts: &Hosts, is_calm: bool) -> Option<Kind> {
+        if let Some(renewal) = member_key::renewal(state) {
+            return Some(renewal);
+        }
+        if let Some(growth) = growth::due_topics(state, self.metadata.node.founding()?) {
+            return Some(Kind::GrowTopics(growth));
+        }
+        // A move that waits for a node holds up no other.
+        let advancing = state
+            .moving
+            .iter()
+            .filter_map(|&id| state.plan(id))
+            .filter(|plan| {
+                let is_up = plan
+                    .members
+                    .iter()
+                    .all(|it| self.replication.is_fit(it.node));
+                is_up
+                    && self.metadata.router.missing_majority(plan).is_none()
+                    && !plan.is_stranded()
+            });
+        let mut slots = self
+            .metadata
+            .node
+            .settings
+            .max_moves
+            .saturating_sub(advancing.count());
+        let (families, is_whole) = (self.families(state), hosts.values().all(|host| host.is_up));
+        let balancing = state.counters.balancing && is_whole;
+        let moves = families
+            .iter()
+            .flat_map(|it| move_replicas(hosts, it, balancing, &mut slots));
+        let mut moves: Vec<_> = moves.collect();
+        moves.extend(self.dismissal(state));
+        if moves.is_empty()
+            && state.moving.is_empty()
+            && (balancing || is_calm)
+            && hosts.len() == state.nodes.len()
+        {
+            moves.extend(families.iter().flat_map(|it| move_leaders(it, slots)));
+            if moves.is_empty() && balancing {
+                return Some(Kind::Balance(false));
+            }
+        }
+        let moves = moves.into_iter().filter_map(|Placed { id, nodes, .. }| {
+            let nodes = nodes.iter().map(|node| node.0).collect();
+            Some(Move {
+                group: id.0,
+                epoch: state.plan(id)?.epoch,
+                nodes,
+            })
+        });
+        let moves: Vec<_> = moves.collect();
+        (!moves.is_empty()).then_some(Kind::Moves(Moves { moves }))
+    }
+
+    /// Takes the nodes that have been emptied out of the metadata's own Raft group, which is what removes them.
+    fn dismissal(&self, state: &State) -> Option<Placed> {
+        let mut metadata = placed(&state.metadata);
+        metadata.nodes.retain(|&node| {
+            state.takes_replicas(node)
+                || state.plans().any(|plan| plan.replica_on(node).is_some())
+                || self.replication.is_up(node) && state.doomed.values().any(|&it| it == node)
+        });
+        (metadata.nodes.len() < state.metadata.members.len()).then_some(metadata)
+    }
+
+    /// About how many Raft groups are moving or have yet to.
+    pub fn moves_left(&self, state: &State) -> usize {
+        let mut hosts = self.hosts(state);
+        hosts.values_mut().for_each(|host| host.is_up = true);
+        let waiting = self
+            .families(state)
+            .map(|it| move_replicas(&hosts, &it, state.counters.balancing, &mut { usize::MAX }));
+        let waiting = waiting
+            .iter()
+            .flatten()
+            .filter(|it| !state.moving.contains(&it.id));
+        state.moving.len() + waiting.count()
+    }
+}

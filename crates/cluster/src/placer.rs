@@ -1,0 +1,152 @@
+//! Checks that a topic fits the cluster, and chooses the nodes of its new partitions.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use millrace_error::Error;
+use millrace_replication::{GroupPlan, Replication};
+use tokio::sync::Mutex;
+
+use crate::Freshness::{Current, Local};
+use crate::growth::DEFAULT_REPLICAS;
+use crate::placement::{Candidate, Load, place};
+use crate::state::State;
+use crate::wire::Placement;
+use crate::{Assignment, Catalog, MetadataClient};
+
+/// How long the founders of a cluster are given to say which level they support, and how often that is looked at.
+const FIRST_REGISTRATION: Duration = Duration::from_secs(2);
+const LOOK_AGAIN: Duration = Duration::from_millis(10);
+
+/// Waits until a new cluster has its level, or its first topics would be made as an older release makes them.
+pub async fn await_level(catalog: &Catalog) {
+    let started = Instant::now();
+    let is_unknown = || {
+        catalog
+            .state
+            .read()
+            .nodes
+            .values()
+            .any(|node| node.max_level == 0)
+    };
+    while is_unknown() && started.elapsed() < FIRST_REGISTRATION {
+        tokio::time::sleep(LOOK_AGAIN).await;
+    }
+}
+
+/// Places new partitions on nodes.
+pub struct Placer {
+    pub(crate) metadata: Arc<MetadataClient>,
+    pub(crate) replication: Arc<Replication>,
+    /// Held from choosing nodes until the choice is applied, so that the next choice counts it.
+    pub(crate) placing: Mutex<()>,
+}
+
+impl Placer {
+    /// Checks that a topic with `present` partitions, or a new one with none, may come to have `count`.
+    pub async fn check_growth(&self, present: usize, count: u32) -> Result<(), Error> {
+        self.check_room(
+            &self.metadata.catalog(Local).await?.state.read(),
+            present,
+            count,
+        )
+    }
+
+    /// Checks that new partitions could be on these nodes.
+    pub async fn check_assignment(&self, assignment: &Assignment) -> Result<(), Error> {
+        let catalog = self.metadata.catalog(Current).await?;
+        await_level(catalog).await;
+        assignment
+            .placements(&catalog.state.read(), 0, |it| self.replication.is_fit(it))
+            .map(drop)
+    }
+
+    /// How many replicas a new topic gets that asks for this many, if it may.
+    pub async fn replica_count(&self, asked: Option<u32>) -> Result<u32, Error> {
+        replica_count(&self.metadata.catalog(Local).await?.state.read(), asked)
+            .map(|count| count as u32)
+    }
+
+    fn check_room(&self, state: &State, present: usize, count: u32) -> Result<(), Error> {
+        let (in_topic, in_cluster) = (
+            self.metadata.node.settings.max_topic_partitions,
+            self.metadata.node.settings.max_cluster_partitions,
+        );
+        if !(1..=in_topic).contains(&count) {
+            return Err(Error::invalid(format!(
+                "a topic cannot have {count} partitions; ask for 1 to {in_topic}, or raise max.topic.partitions"
+            )));
+        }
+        if count as usize > present
+            && state.groups.len() + count as usize > in_cluster as usize + present
+        {
+            return Err(Error::invalid(format!(
+                "the cluster would have more than {in_cluster} partitions; delete topics, or raise max.cluster.partitions"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Nodes for the partitions that bring a topic from `present` up to `count`.
+    pub(crate) fn place(
+        &self,
+        state: &State,
+        present: &[GroupPlan],
+        count: u32,
+        replicas: usize,
+        assignment: &Assignment,
+    ) -> Result<Vec<Placement>, Error> {
+        self.check_room(state, present.len(), count)?;
+        let more = count.saturating_sub(present.len() as u32);
+        if assignment.is_given() {
+            return match assignment.0.len() == more as usize {
+                true => assignment.placements(state, replicas, |it| self.replication.is_fit(it)),
+                false => Err(Error::invalid(format!(
+                    "{more} partitions are to be added; give the nodes of each"
+                ))),
+            };
+        }
+        let staying = state
+            .loads
+            .iter()
+            .filter(|(node, _)| state.takes_replicas(**node));
+        let candidates = staying.map(|(&node, &load)| {
+            let ranks = present
+                .iter()
+                .filter_map(|plan| plan.members.iter().position(|member| member.node == node));
+            let in_topic = Load {
+                leaders: ranks.clone().filter(|&rank| rank == 0).count() as u32,
+                replicas: ranks.count() as u32,
+            };
+            Candidate {
+                node,
+                up: self.replication.is_fit(node),
+                rack: state.nodes[&node].rack.clone(),
+                load,
+                in_topic,
+            }
+        });
+        let placed = place(
+            candidates.collect(),
+            more,
+            replicas.min(state.staying_nodes()),
+        )
+        .into_iter();
+        Ok(placed
+            .map(|nodes| Placement {
+                nodes: nodes.iter().map(|node| node.0).collect(),
+            })
+            .collect())
+    }
+}
+
+pub fn replica_count(state: &State, asked: Option<u32>) -> Result<usize, Error> {
+    let nodes = state.staying_nodes();
+    let replicas = asked.map_or(DEFAULT_REPLICAS.min(nodes), |replicas| replicas as usize);
+    if !(1..=nodes).contains(&replicas) {
+        return Err(Error::invalid(format!(
+            "{replicas} replicas need as many nodes, and the cluster has {nodes}; ask for 1 to {nodes}"
+        )));
+    }
+    Ok(replicas)
+}

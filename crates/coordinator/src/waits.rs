@@ -1,0 +1,111 @@
+//! Which timeouts each member has, and the waits that are stored so that they outlive a shard's leader.
+
+use std::time::Duration;
+
+use crate::group::{Group, Key};
+use crate::member::Member;
+use crate::wire::{ClassicMember, NoteWait, Refusal, Round, Stage, Wait};
+
+pub fn note_wait(group: &mut Group, note: NoteWait) -> Result<(), Refusal> {
+    let stored = timed(group, &note.member).ok_or(Refusal::NoMember)?.wait;
+    let wait = note.wait.unwrap_or_default();
+    if wait.stream != stored.stream || wait.serial <= stored.serial {
+        return Err(Refusal::Superseded);
+    }
+    group.changed.insert(Key::Wait(note.member.clone()));
+    group.waits.insert(note.member, wait);
+    Ok(())
+}
+
+/// Drops the waits of those that are no longer members.
+pub fn forget_waits(group: &mut Group) {
+    let is_gone = |id: &String, _: &mut Wait| {
+        !group.members.contains_key(id)
+            && !group.classic.contains_key(id)
+            && !group.invited.contains_key(id)
+    };
+    let gone = group.waits.extract_if(.., is_gone);
+    group.changed.extend(gone.map(|(id, _)| Key::Wait(id)));
+}
+
+/// What the timers need to know of a member of either kind.
+#[derive(Clone, Copy)]
+pub struct Timed {
+    pub stream: u64,
+    pub attachment: u64,
+    pub session_timeout: Duration,
+    /// Something that others wait for it to do: a number that changes with the duty, and the time allowed.
+    pub duty: Option<(u64, Duration)>,
+    /// Failing in the duty does not cost it its membership.
+    pub keeps_place: bool,
+    /// What the shard has stored.
+    pub wait: Wait,
+}
+
+pub fn ms(count: u32) -> Duration {
+    Duration::from_millis(count.into())
+}
+
+impl Member {
+    fn timed(&self, assignment_epoch: i32) -> Timed {
+        // A classic member that goes on with its heartbeats but never enters again would leave its partitions unread.
+        let duty = match self.revoked.is_empty() {
+            true => self
+                .polling
+                .as_ref()
+                .filter(|_| self.must_enter(assignment_epoch))
+                .map(|it| it.told + it.last_epoch as u64),
+            false => Some(self.revoked_since),
+        };
+        Timed {
+            stream: self.stream,
+            attachment: self.attachment,
+            session_timeout: ms(self.profile.session_timeout_ms),
+            duty: duty.map(|duty| (duty, ms(self.profile.release_timeout_ms))),
+            keeps_place: false,
+            wait: Wait::default(),
+        }
+    }
+}
+
+impl ClassicMember {
+    fn timed(&self, id: &str, round: &Round) -> Timed {
+        let has_duty = match round.stage() {
+            Stage::Gathering => self.entered <= round.generation,
+            Stage::Dealing => round.leader == id,
+            Stage::Empty | Stage::Stable => false,
+        };
+        let step = (round.generation as u64) << 8 | round.stage as u64;
+        let allowed_ms = self.rebalance_timeout_ms.max(round.rebalance_timeout_ms);
+        Timed {
+            stream: self.stream,
+            attachment: 0,
+            session_timeout: ms(self.session_timeout_ms),
+            duty: has_duty.then_some((step, ms(allowed_ms))),
+            keeps_place: self.keeps_place && round.stage() == Stage::Gathering,
+            wait: Wait::default(),
+        }
+    }
+}
+
+pub fn timed(group: &Group, id: &str) -> Option<Timed> {
+    let member = match &group.round {
+        Some(round) => group
+            .classic
+            .get(id)
+            .or(group.invited.get(id))?
+            .timed(id, round),
+        None => group.members.get(id)?.timed(group.assignment_epoch),
+    };
+    let mut wait = group.waits.get(id).copied().unwrap_or_default();
+    if wait.stream != member.stream {
+        (wait.stream, wait.silent_ms) = (member.stream, 0);
+    }
+    Some(Timed { wait, ..member })
+}
+
+pub fn all_timed(group: &Group) -> impl Iterator<Item = (&String, Timed)> {
+    let ids = group.members.keys().chain(group.classic.keys());
+    let ids = ids.chain(group.invited.keys());
+    ids.filter_map(|id| Some((id, timed(group, id)?)))
+}

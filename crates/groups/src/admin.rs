@@ -1,0 +1,242 @@
+//! Lists, describes and deletes groups without joining them.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use millrace_cluster::Freshness::Local;
+use millrace_cluster::MetadataClient;
+use millrace_coordinator::unpack;
+use millrace_coordinator::wire::{self, Description, Partition, command, question};
+use millrace_error::{Error, ErrorKind};
+use millrace_partition::Isolation;
+use millrace_record::{NodeId, Offset};
+use millrace_topics::{CONCURRENT_PARTITIONS, Fetcher, Partitions, TopicName};
+
+use crate::barriers::{Commits, Lookout, commits};
+use crate::{Lag, Listing, Shards, TopicPartition, topics_of};
+
+/// How many names are searched for one like that of a missing group.
+const NAMES_SEARCHED: usize = 1000;
+
+/// A group in detail.
+#[derive(Debug)]
+pub struct GroupDescription {
+    /// Its name, phase and assignor.
+    pub summary: Description,
+    /// The node that leads its shard.
+    pub coordinator: NodeId,
+    /// In the order in which they joined.
+    pub members: Vec<GroupMember>,
+    /// Every partition of its topics, in order.
+    pub progress: Vec<Progress>,
+}
+
+/// One member of a group.
+#[derive(Debug)]
+pub struct GroupMember {
+    /// Its id.
+    pub id: String,
+    /// Its label.
+    pub client_id: String,
+    /// The topics that it subscribes to.
+    pub topics: Vec<String>,
+    /// What it owns.
+    pub partitions: Vec<TopicPartition>,
+    /// Rises whenever that changes.
+    pub epoch: u64,
+}
+
+/// How far a group has got in one partition.
+#[derive(Debug)]
+pub struct Progress {
+    /// The partition.
+    pub partition: TopicPartition,
+    /// The next offset to read.
+    pub committed: Option<Offset>,
+    /// The next to be written, if the partition has a leader.
+    pub end: Option<Offset>,
+    /// How far behind the group is, if the partition has a leader.
+    pub lag: Option<Lag>,
+    /// The partition of the same topic that its owner is held back for, since a resize.
+    pub waiting_for: Option<u32>,
+}
+
+/// Lists, describes and deletes groups.
+#[allow(missing_docs, reason = "the types say it")]
+pub struct GroupAdmin {
+    pub metadata: Arc<MetadataClient>,
+    pub partitions: Arc<Partitions>,
+    pub shards: Arc<Shards>,
+    pub fetcher: Arc<Fetcher>,
+}
+
+impl GroupAdmin {
+    /// A page of the groups whose names pass `is_seen`, in order.
+    pub async fn list(
+        &self,
+        listing: Listing<'_>,
+        is_seen: impl Fn(&str) -> bool,
+    ) -> Result<Vec<Description>, Error> {
+        let limit = listing.limit as u32;
+        let question = question::Kind::List(wire::List { limit });
+        let named = |reply: wire::Reply| reply.groups.into_iter().map(|it| (it.name.clone(), it));
+        let groups = self.shards.list(listing, question, named, is_seen).await?;
+        Ok(groups.into_iter().map(|(_, group)| group).collect())
+    }
+
+    /// A group's members and progress. It waits for no partition's election.
+    pub async fn describe_group(
+        &self,
+        group: &str,
+        confirmed: bool,
+    ) -> Result<GroupDescription, Error> {
+        let Some(mut summary) = self.shards.group(group).await? else {
+            return Err(self.no_group(group).await);
+        };
+        let coordinator = self.shards.coordinator(group).await?;
+        let topics = topics_of(&summary, self.metadata.catalog(Local).await?);
+        let by_serial: HashMap<_, _> = topics.iter().map(|it| (it.serial, it)).collect();
+        let mut members = Vec::from_iter(std::mem::take(&mut summary.members));
+        members.sort_by_key(|(_, member)| member.joined);
+        let fed = members
+            .iter()
+            .filter(|(_, it)| it.polling.is_none())
+            .flat_map(|(_, it)| unpack(&it.owned))
+            .collect();
+        let members = members.into_iter().map(|(id, member)| {
+            let profile = member.profile.unwrap_or_default();
+            let named = |Partition { topic, index }| {
+                Some(TopicPartition::of(by_serial.get(&topic)?, index))
+            };
+            GroupMember {
+                id,
+                client_id: profile.client_id,
+                topics: profile.topics,
+                partitions: unpack(&member.owned)
+                    .into_iter()
+                    .filter_map(named)
+                    .collect(),
+                epoch: member.epoch,
+            }
+        });
+        let offsets = std::mem::take(&mut summary.offsets);
+        Ok(GroupDescription {
+            members: members.chain(classic_members(&summary)).collect(),
+            progress: self
+                .progress(&topics, &commits(&offsets), &fed, confirmed)
+                .await?,
+            coordinator,
+            summary,
+        })
+    }
+
+    /// Deletes a group that has no members, and its offsets.
+    pub async fn delete_group(&self, group: &str) -> Result<(), Error> {
+        let route = self.shards.route(group).await?;
+        match route
+            .propose(command::Kind::Delete(wire::Delete::default()))
+            .await
+        {
+            Err(error) if error.kind == ErrorKind::GroupNotFound => Err(self.no_group(group).await),
+            done => done,
+        }
+    }
+
+    /// Only the partitions that are `fed` to a member's stream wait at barriers.
+    async fn progress(
+        &self,
+        topics: &[wire::Topic],
+        offsets: &Commits,
+        fed: &HashSet<Partition>,
+        confirmed: bool,
+    ) -> Result<Vec<Progress>, Error> {
+        let lookout = Lookout::new(self.fetcher.clone(), Isolation::Committed);
+        let (catalog, mut asked) = (self.metadata.catalog(Local).await?, Vec::new());
+        let lookout = &lookout;
+        for topic in topics {
+            let current = catalog.resolve(&topic.name, topic.serial).found();
+            for partition in topic.all() {
+                let plans = current.as_ref().map(|topic| &topic.partitions);
+                let plan = plans.and_then(|plans| plans.get(partition.index as usize));
+                let way = plan.map(|plan| self.partitions.partition(plan));
+                let (committed, index) = (offsets.get(&partition).copied(), partition.index);
+                let floor = current.as_ref().map_or(0, |topic| topic.floor(index));
+                let held_back = current.clone().filter(|_| fed.contains(&partition));
+                let partition = TopicPartition::of(topic, index);
+                asked.push(async move {
+                    let range = async { way.as_ref()?.look(confirmed).await.ok() }.await;
+                    let lag = async {
+                        Lag::measure(way.as_ref()?, range.clone()?, floor, committed).await
+                    };
+                    let lag = lag.await;
+                    let waiting_for = async {
+                        let (topic, range) = (held_back?, range.as_ref()?);
+                        let next = Some(committed.unwrap_or(0).max(range.start))
+                            .filter(|&it| it < range.end)?;
+                        let barriers = topic.predecessors(topic.epoch_at(index, next), index);
+                        Some(lookout.first_unread(&topic, offsets, barriers).await?.1)
+                    };
+                    let waiting_for = waiting_for.await;
+                    Progress {
+                        partition,
+                        committed,
+                        end: range.map(|it| it.end),
+                        lag,
+                        waiting_for,
+                    }
+                });
+            }
+        }
+        Ok(stream::iter(asked)
+            .buffered(CONCURRENT_PARTITIONS)
+            .collect()
+            .await)
+    }
+
+    async fn no_group(&self, group: &str) -> Error {
+        let others = self
+            .list(Listing::after("", NAMES_SEARCHED), |_| true)
+            .await
+            .unwrap_or_default();
+        let advice = self
+            .metadata
+            .suggest(group, others.iter().map(|other| other.name.as_str()))
+            .map_or_else(
+                || "see `millrace group list`".into(),
+                |other| format!("did you mean {other:?}?"),
+            );
+        let message = format!("group {group:?} does not exist; {advice}");
+        Error::new(ErrorKind::GroupNotFound, message)
+    }
+}
+
+/// What a classic group's leader has dealt, as far as that can be read.
+fn classic_members(group: &Description) -> Vec<GroupMember> {
+    let Some(round) = &group.round else {
+        return Vec::new();
+    };
+    let mut members = Vec::from_iter(&group.classic_members);
+    members.sort_by_key(|(_, member)| member.joined);
+    let members = members.into_iter().map(|(id, member)| {
+        let consumer = round.is_of_consumers().then_some(member);
+        let dealt = consumer.filter(|_| round.dealt).map(|it| it.partitions());
+        let partitions = dealt.into_iter().flatten().flat_map(|(name, indexes)| {
+            indexes.into_iter().map(move |partition| {
+                let (name, id) = (name.clone(), None);
+                TopicPartition {
+                    topic: TopicName { name, id },
+                    partition,
+                }
+            })
+        });
+        GroupMember {
+            id: id.clone(),
+            client_id: member.client_id.clone(),
+            topics: consumer.map(|it| it.topics()).unwrap_or_default(),
+            partitions: partitions.collect(),
+            epoch: round.generation as u64,
+        }
+    });
+    members.collect()
+}

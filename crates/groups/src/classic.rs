@@ -1,0 +1,201 @@
+//! The members of classic groups, whose calls wait for one another.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use millrace_cluster::{Feature, MetadataClient};
+use millrace_coordinator::wire::{
+    self, Claim, ClassicMember, Refusal, Round, Stage, Until, command,
+};
+use millrace_error::{Error, ErrorKind};
+use uuid::Uuid;
+use uuid::fmt::Hyphenated;
+
+use crate::{Failure, MAX_MEMBERS, MAX_NAME_BYTES, Shards, check_label, migration, new_stream};
+
+const MAX_PROTOCOLS: usize = 32;
+/// For all members' metadata, and again for all their assignments.
+const MAX_GROUP_BYTES: usize = 32 << 20;
+
+/// One that asks to be in a classic group's next generation.
+#[derive(Debug)]
+pub struct Entrant {
+    /// Empty if it has none yet.
+    pub id: String,
+    /// The kind of client, such as "consumer".
+    pub family: String,
+    /// Its names, timeouts and protocols.
+    pub member: ClassicMember,
+    /// If the group is empty, its round waits for more members until none has come for this long.
+    pub initial_delay: Duration,
+}
+
+/// The generation that a member has entered.
+#[derive(Debug)]
+pub struct Entered {
+    /// The member's id.
+    pub id: String,
+    /// Its number, protocol and leader.
+    pub round: Round,
+    /// Every member, if this one leads.
+    pub members: BTreeMap<String, ClassicMember>,
+    /// This one leads in place of that one, whose assignments stand.
+    pub replaced_leader: Option<String>,
+}
+
+impl Entrant {
+    /// As in Kafka, an id begins with the name of the instance or the client, which decides its place in an assignment.
+    fn new_id(&self) -> String {
+        let name = self.member.instance.as_ref();
+        let name = name.unwrap_or(&self.member.client_id);
+        let room = MAX_NAME_BYTES - "-".len() - Hyphenated::LENGTH;
+        let name = &name[..name.floor_char_boundary(room)];
+        format!("{name}-{}", Uuid::new_v4())
+    }
+
+    /// With an id that has just been made up, if it has none.
+    fn command(&self, is_at_level_4: bool) -> Result<wire::Enter, Failure> {
+        let ClassicMember {
+            instance,
+            protocols,
+            ..
+        } = &self.member;
+        if protocols.len() > MAX_PROTOCOLS || check_label("protocol type", &self.family).is_err() {
+            return Err(Failure::Refused(Refusal::OtherProtocol));
+        } else if self.id.len() > MAX_NAME_BYTES {
+            return Err(Failure::Refused(Refusal::NoMember));
+        }
+        instance
+            .iter()
+            .try_for_each(|it| check_label("instance id", it))?;
+        check_size(protocols.iter().map(|it| it.name.len() + it.metadata.len()))?;
+        let is_new = self.id.is_empty();
+        Ok(wire::Enter {
+            member: if is_new {
+                self.new_id()
+            } else {
+                self.id.clone()
+            },
+            is_new,
+            family: self.family.clone(),
+            entrant: Some(ClassicMember {
+                stream: new_stream(),
+                ..self.member.clone()
+            }),
+            max_members: MAX_MEMBERS,
+            max_bytes: MAX_GROUP_BYTES as u64,
+            migration: None,
+            initial_delay_ms: is_at_level_4.then_some(self.initial_delay.as_millis() as u32),
+        })
+    }
+}
+
+/// Serves the members of Kafka's classic group protocol.
+#[allow(missing_docs, reason = "the types say it")]
+pub struct ClassicProtocol {
+    pub metadata: Arc<MetadataClient>,
+    pub shards: Arc<Shards>,
+}
+
+impl ClassicProtocol {
+    /// Gives a new member the id with which it is to enter, if it could. Below level 4 it is to enter without one.
+    ///
+    /// A client that gives up on entering and tries again then leaves no second member behind.
+    pub async fn invite(&self, group: &str, entrant: &Entrant) -> Result<Option<String>, Failure> {
+        if !self.metadata.supports(Feature::Level4) {
+            return Ok(None);
+        }
+        let (route, enter) = (self.shards.route(group).await?, entrant.command(true)?);
+        let id = enter.member.clone();
+        route.submit(command::Kind::Invite(enter)).await?;
+        Ok(Some(id))
+    }
+
+    /// Enters a round, and waits until all members have. The coordinator assigns only topics that pass `is_seen`.
+    pub async fn enter(
+        &self,
+        group: &str,
+        entrant: &Entrant,
+        is_seen: impl Fn(&str) -> bool,
+    ) -> Result<Entered, Failure> {
+        let route = self.shards.route(group).await?;
+        let enter = entrant.command(self.metadata.supports(Feature::Level4))?;
+        let member = enter.member.clone();
+        let outcome = migration::enter(&route, enter, is_seen).await?;
+        let claim = Claim {
+            member,
+            instance: entrant.member.instance.clone(),
+            epoch: outcome.generation,
+            is_classic: false,
+        };
+        let answer = route.call(&claim, Until::Gathered).await?;
+        Ok(Entered {
+            id: claim.member,
+            round: answer.round.ok_or(Failure::Refused(Refusal::NoMember))?,
+            members: answer.classic_members,
+            replaced_leader: outcome.replaced_leader,
+        })
+    }
+
+    /// Hands in the assignments if the member leads, and waits for its own. Its generation must pass `is_meant`.
+    pub async fn deal(
+        &self,
+        group: &str,
+        claim: Claim,
+        is_meant: impl Fn(&Round) -> bool,
+        assignments: BTreeMap<String, Bytes>,
+    ) -> Result<(Round, Bytes), Failure> {
+        let (route, round) = (
+            self.shards.route(group).await?,
+            self.round(group, &claim).await?,
+        );
+        // While the coordinator assigned, each member was told its own first protocol.
+        let follows_downgrade =
+            round.dealt && round.leader.is_empty() && round.stage() == Stage::Gathering;
+        if !is_meant(&round) && !follows_downgrade {
+            return Err(Failure::Refused(Refusal::OtherProtocol));
+        } else if round.stage() == Stage::Gathering {
+            return Err(Failure::Refused(Refusal::Rebalancing));
+        }
+        if round.stage() == Stage::Dealing && round.leader == claim.member {
+            check_size(
+                assignments
+                    .iter()
+                    .map(|(id, assignment)| id.len() + assignment.len()),
+            )?;
+            let claim = Some(claim.clone());
+            route
+                .submit(command::Kind::Deal(wire::Deal { claim, assignments }))
+                .await?;
+        }
+        let mut answer = route.call(&claim, Until::Dealt).await?;
+        let dealt = answer
+            .round
+            .filter(|round| round.dealt)
+            .zip(answer.classic_members.remove(&claim.member));
+        let (round, member) = dealt.ok_or(Failure::Refused(Refusal::Rebalancing))?;
+        Ok((round, member.assignment))
+    }
+
+    /// Notes that a member is alive, and returns how its generation stands.
+    pub async fn round(&self, group: &str, claim: &Claim) -> Result<Round, Failure> {
+        let answer = self
+            .shards
+            .route(group)
+            .await?
+            .call(claim, Until::Now)
+            .await?;
+        answer.round.ok_or(Failure::Refused(Refusal::NoMember))
+    }
+}
+
+fn check_size(sizes: impl Iterator<Item = usize>) -> Result<(), Error> {
+    if sizes.sum::<usize>() <= MAX_GROUP_BYTES {
+        return Ok(());
+    }
+    let message =
+        format!("a group's metadata and assignments may each have {MAX_GROUP_BYTES} bytes");
+    Err(Error::new(ErrorKind::TooLarge, message))
+}

@@ -1,0 +1,81 @@
+//! What a shard's leader does unasked: it expires members and transactions, and tells groups of changes to their topics.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use millrace_cluster::MetadataClient;
+use millrace_pacing::next_tick;
+use millrace_topics::Partitions;
+
+use crate::Shards;
+mod expiry;
+
+use std::convert::Infallible;
+
+use futures_util::future::{join, join_all};
+use millrace_cluster::{Catalog, Feature};
+use millrace_coordinator::{ShardReplica, TICK};
+use millrace_metrics::METRICS;
+use millrace_replication::GroupPlan;
+
+use self::expiry::expire_groups;
+use crate::fact;
+
+/// Expires members, groups and transactions in the shards that this node leads.
+#[allow(missing_docs, reason = "the types say it")]
+pub struct GroupController {
+    pub metadata: Arc<MetadataClient>,
+    pub partitions: Arc<Partitions>,
+    pub shards: Arc<Shards>,
+    pub group_retention: Duration,
+}
+
+impl GroupController {
+    /// Keeps the shards that this node leads, for as long as it runs.
+    pub async fn run(self) -> Infallible {
+        let catalog = self.metadata.joined().await;
+        let shards = catalog.shards();
+        let keeping = join_all(shards.iter().map(|plan| self.keep(plan, catalog)));
+        join(keeping, expire_groups(&self, catalog)).await.1
+    }
+
+    async fn keep(&self, plan: &GroupPlan, catalog: &Catalog) {
+        let (replication, shard) = (&self.metadata.replication, self.shards.shard(plan));
+        // The term, and the version of the metadata, in which the groups were last up to date.
+        let mut compared = None;
+        // This shard's share of the gauge.
+        let mut counted = 0;
+        loop {
+            next_tick(TICK).await;
+            let replica = replication.replicas().machine::<ShardReplica>(plan.id);
+            let leader = self.metadata.router.leadership(plan);
+            let led = replica.as_ref().filter(|_| leader.is_some());
+            let groups = led.map_or(0, |it| it.group_count() as i64);
+            METRICS
+                .groups
+                .add(groups - std::mem::replace(&mut counted, groups));
+            let Some(replica) = replica else {
+                continue;
+            };
+            let Some(leader) = leader else {
+                replica.stand_by();
+                continue;
+            };
+            let mut commands = replica.expiries(leader.term);
+            for expiry in &mut commands {
+                expiry.time_ms = self.shards.command_time_ms();
+            }
+            commands.extend(replica.overdue());
+            let present = Some((leader.term, catalog.version()));
+            if replica.wants_news() || compared != present {
+                let look_up = |name: &str| catalog.topic(name).map(|topic| fact(&topic));
+                commands.extend(replica.news(catalog.next_serial(), look_up));
+            }
+            if self.metadata.supports(Feature::Level4) {
+                commands.extend(replica.waits(leader.term));
+            }
+            let outcomes = join_all(commands.iter().map(|command| shard.propose(command))).await;
+            compared = present.filter(|_| outcomes.iter().all(Result::is_ok));
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Looks up the topics that the coordinator needs, to move a group between Kafka's two group protocols.
+//!
+//! A classic group names topics without the coordinator knowing of them. So a join is first tried as it is, and sent
+//! again with those topics if the group turns out to be of the other protocol.
+
+use std::collections::BTreeSet;
+
+use millrace_cluster::Freshness::Latest;
+use millrace_coordinator::wire::{
+    self, ClassicMember, Enter, Migration, Outcome, Poll, Refusal, Upgrade, command,
+};
+use millrace_error::Error;
+
+use crate::{Failure, Route, check_topic_count, fact};
+
+fn is_other_protocol<T>(result: &Result<T, Failure>) -> bool {
+    matches!(result, Err(Failure::Refused(Refusal::OtherProtocol)))
+}
+
+/// Commits a poll. One that joins a classic group upgrades the group.
+pub async fn poll(route: &Route<'_>, mut poll: Poll) -> Result<Outcome, Failure> {
+    let polled = route.submit(command::Kind::Poll(poll.clone())).await;
+    if !(poll.reconciles && is_other_protocol(&polled)) {
+        return polled;
+    }
+    let group = route.shards.group(route.group).await?.unwrap_or_default();
+    let round = group.round.unwrap_or_default();
+    let members = group.classic_members.values();
+    let names = BTreeSet::from_iter(members.flat_map(ClassicMember::named_topics));
+    let names = Vec::from_iter(names);
+    // The topics are looked up after the round was, so none that the round has dealt can be missed.
+    poll.upgrade = Some(Upgrade {
+        generation: round.generation,
+        dealt: round.dealt,
+        topics: look_up(route, &names).await?,
+        names,
+    });
+    route.submit(command::Kind::Poll(poll)).await
+}
+
+/// Commits a classic member's join. Where the coordinator assigns, it gets only the topics that pass `is_seen`.
+pub async fn enter(
+    route: &Route<'_>,
+    mut enter: Enter,
+    is_seen: impl Fn(&str) -> bool,
+) -> Result<Outcome, Failure> {
+    let entered = route.submit(command::Kind::Enter(enter.clone())).await;
+    if !(enter.is_of_level_4() && is_other_protocol(&entered)) {
+        return entered;
+    }
+    let mut names = Vec::from_iter(enter.entrant.iter().flat_map(ClassicMember::topics));
+    check_topic_count(&mut names)?;
+    names.retain(|name| is_seen(name));
+    enter.migration = Some(Migration {
+        topics: look_up(route, &names).await?,
+        names,
+    });
+    route.submit(command::Kind::Enter(enter)).await
+}
+
+async fn look_up(route: &Route<'_>, names: &[String]) -> Result<Vec<wire::Topic>, Error> {
+    let catalog = route.shards.metadata.catalog(Latest).await?;
+    let topics = names.iter().filter_map(|name| catalog.topic(name));
+    Ok(topics.map(|topic| fact(&topic)).collect())
+}

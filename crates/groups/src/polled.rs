@@ -1,0 +1,249 @@
+//! Members that poll for their partitions. Most heartbeats change nothing, and reach no log.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millrace_cluster::Freshness::{Latest, Local};
+use millrace_cluster::{Catalog, Feature, MetadataClient, check_name};
+use millrace_coordinator::wire::{
+    self, Assignor, Claim, Description, MemberRecord, Partition, Polling, Profile, Refusal, Until,
+    command,
+};
+use millrace_coordinator::{Partitions, unpack};
+use millrace_error::Error;
+use millrace_record::TopicId;
+
+use crate::{
+    Failure, MAX_MEMBERS, MAX_NAME_BYTES, Route, Shards, check_label, check_topic_count, fact,
+    matcher, migration, new_stream,
+};
+
+/// What a polling member says. What it leaves out is as it last said.
+#[derive(Debug)]
+pub struct Heartbeat {
+    /// With epoch 0 it joins.
+    pub claim: Claim,
+    /// Its label.
+    pub client_id: String,
+    /// Where it connects from.
+    pub host: String,
+    /// Its rack, which is only shown.
+    pub rack: Option<String>,
+    /// The topics that it names.
+    pub names: Option<Vec<String>>,
+    /// It also subscribes to every topic whose whole name matches this, unless it is empty.
+    pub pattern: Option<String>,
+    /// The assignor that it asks for.
+    pub assignor: Option<Assignor>,
+    /// How long it may be silent.
+    pub session_timeout: Duration,
+    /// How long it may keep a partition that it has been told to give up.
+    pub release_timeout_ms: Option<u32>,
+    /// All the partitions that it holds.
+    pub holds: Option<Vec<(TopicId, Vec<u32>)>>,
+}
+
+/// What a polling member is told.
+#[derive(Debug)]
+pub struct Standing {
+    /// What it is to claim from now on.
+    pub epoch: i32,
+    /// All that it may hold.
+    pub partitions: Vec<(TopicId, Vec<u32>)>,
+    /// It may not have been told of exactly these.
+    pub is_news: bool,
+    /// More are on their way to it.
+    pub is_waiting: bool,
+}
+
+impl Heartbeat {
+    /// Checks that the pattern is one.
+    pub fn check_pattern(&self) -> Result<(), Error> {
+        matcher(self.pattern.as_deref()).map(drop)
+    }
+
+    /// Fills in what a join leaves out, if the group has the member already.
+    async fn recall(&mut self, route: &Route<'_>) {
+        let known = route.call(&self.claim, Until::Now).await.ok();
+        let Some(member) = known.and_then(|view| view.members.into_values().next()) else {
+            return;
+        };
+        let (was, had) = (
+            member.polling.unwrap_or_default(),
+            member.profile.unwrap_or_default(),
+        );
+        self.names.get_or_insert(was.names);
+        self.pattern = self.pattern.take().or(was.pattern);
+        self.assignor = self.assignor.or((!had.abstains).then(|| had.assignor()));
+    }
+}
+
+/// The topics that a member subscribes to. A name that no topic could have is passed over.
+fn subscription(
+    polling: &Polling,
+    catalog: &Catalog,
+    is_seen: impl Fn(&str) -> bool,
+) -> Result<Vec<String>, Error> {
+    let mut topics = polling.names.clone();
+    topics.retain(|name| check_name(name).is_ok());
+    if let Some(matcher) = matcher(polling.pattern.as_deref())? {
+        let matching = catalog
+            .topics()
+            .into_iter()
+            .filter(|it| matcher.is_match(&it.name) && is_seen(&it.name));
+        topics.extend(matching.map(|topic| topic.name.clone()));
+    }
+    check_topic_count(&mut topics).map(|()| topics)
+}
+
+/// Serves the members of Kafka's consumer protocol (KIP-848).
+#[allow(missing_docs, reason = "the types say it")]
+pub struct ConsumerProtocol {
+    pub metadata: Arc<MetadataClient>,
+    pub shards: Arc<Shards>,
+}
+
+impl ConsumerProtocol {
+    /// Takes in a polling member's heartbeat. Its pattern matches only the topics that pass `is_seen`.
+    pub async fn heartbeat(
+        &self,
+        group: &str,
+        mut beat: Heartbeat,
+        is_seen: impl Fn(&str) -> bool,
+    ) -> Result<Standing, Failure> {
+        let route = self.shards.route(group).await?;
+        check_claim(&beat.claim)?;
+        if beat.claim.epoch == 0 {
+            beat.recall(&route).await;
+        }
+        let mut claim = beat.claim;
+        beat.rack
+            .iter()
+            .try_for_each(|rack| check_label("rack", rack))?;
+        let (view, catalog) = match claim.epoch {
+            0 => (Description::default(), self.metadata.catalog(Latest).await?),
+            _ => (
+                route.call(&claim, Until::Now).await?,
+                self.metadata.catalog(Local).await?,
+            ),
+        };
+        if view.round.is_some() {
+            return Err(Failure::Refused(Refusal::OtherProtocol));
+        }
+        let member = view.members.values().next().cloned().unwrap_or_default();
+        let (was, had) = (
+            member.polling.clone().unwrap_or_default(),
+            member.profile.clone().unwrap_or_default(),
+        );
+        let holds = beat.holds.map(|holds| by_serial(&view, holds));
+        if !member.takes_epoch(claim.epoch, holds.as_ref()) {
+            return Err(Failure::Refused(Refusal::WrongEpoch));
+        }
+        let (joins, reconciles) = (claim.epoch == 0, self.metadata.supports(Feature::Level4));
+        let mut names = beat.names.unwrap_or(was.names.clone());
+        names.retain(|name| name.len() <= MAX_NAME_BYTES);
+        check_topic_count(&mut names)?;
+        let polling = Polling {
+            instance: claim.instance.clone().or(was.instance.clone()),
+            rack: beat.rack.or(was.rack.clone()),
+            host: beat.host,
+            names,
+            pattern: beat.pattern.or(was.pattern.clone()),
+            ..was.clone()
+        };
+        let profile = Profile {
+            client_id: beat.client_id,
+            topics: subscription(&polling, catalog, is_seen)?,
+            assignor: beat.assignor.map_or(had.assignor, Into::into),
+            session_timeout_ms: beat.session_timeout.as_millis() as u32,
+            release_timeout_ms: beat.release_timeout_ms.unwrap_or(had.release_timeout_ms),
+            abstains: beat.assignor.is_none() && (had.abstains || joins && reconciles),
+        };
+        let has_news = member.has_news(&view, holds.as_ref());
+        if !has_news && polling == was && profile == had {
+            return Ok(standing(&view, &member, &member));
+        }
+        let topics = profile.topics.iter().filter_map(|name| catalog.topic(name));
+        let poll = wire::Poll {
+            claim: Some(claim.clone()),
+            topics: topics.map(|topic| fact(&topic)).collect(),
+            profile: Some(profile),
+            polling: Some(Polling {
+                offered: Vec::new(),
+                reconciliation: None,
+                ..polling
+            }),
+            stream: new_stream(),
+            reports: holds.is_some(),
+            reported: holds.into_iter().flatten().collect(),
+            max_members: MAX_MEMBERS,
+            reconciles,
+            upgrade: None,
+        };
+        claim.epoch = migration::poll(&route, poll).await?.generation;
+        let view = route.call(&claim, Until::Now).await?;
+        let polled = view.members.values().next();
+        let polled = polled.ok_or(Failure::Refused(Refusal::NoMember))?;
+        Ok(standing(&view, &member, polled))
+    }
+
+    /// Removes a polling or classic member. With `away`, a static polling member's place is kept for its successor.
+    pub async fn quit(&self, group: &str, claim: Claim, away: bool) -> Result<(), Failure> {
+        let (route, claim) = (self.shards.route(group).await?, Some(claim));
+        let quit = command::Kind::Quit(wire::Quit { claim, away });
+        route.submit(quit).await.map(drop)
+    }
+}
+
+fn check_claim(claim: &Claim) -> Result<(), Error> {
+    check_label("member id", &claim.member)?;
+    claim
+        .instance
+        .iter()
+        .try_for_each(|it| check_label("instance id", it))
+}
+
+fn by_serial(view: &Description, holds: Vec<(TopicId, Vec<u32>)>) -> Partitions {
+    let serials: HashMap<_, _> = view.topics.iter().map(|it| (&it.id, it.serial)).collect();
+    let known = holds
+        .into_iter()
+        .filter_map(|(id, indexes)| Some((*serials.get(&id.to_string())?, indexes)));
+    known
+        .flat_map(|(topic, indexes)| {
+            indexes
+                .into_iter()
+                .map(move |index| Partition { topic, index })
+        })
+        .collect()
+}
+
+/// `before` is the member as its heartbeat found it.
+fn standing(view: &Description, before: &MemberRecord, member: &MemberRecord) -> Standing {
+    let (polling, kept) = (
+        member.polling.clone().unwrap_or_default(),
+        member.assigned(),
+    );
+    // Before level 4, the coordinator does not keep track of which revocations a member has heard of.
+    let is_tracked = before
+        .polling
+        .as_ref()
+        .is_some_and(|it| it.reconciliation.is_some());
+    let partitions = view.topics.iter().filter_map(|topic| {
+        let at = |index| Partition {
+            topic: topic.serial,
+            index,
+        };
+        let indexes: Vec<_> = kept
+            .range(at(0)..=at(u32::MAX))
+            .map(|it| it.index)
+            .collect();
+        Some((topic.id.parse().ok()?, indexes)).filter(|(_, indexes)| !indexes.is_empty())
+    });
+    Standing {
+        epoch: polling.last_epoch,
+        partitions: partitions.collect(),
+        is_news: !is_tracked || kept != before.assigned(),
+        is_waiting: !unpack(&member.target).is_subset(&kept),
+    }
+}

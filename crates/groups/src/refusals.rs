@@ -1,0 +1,150 @@
+//! Says in words why the coordinator has refused a command.
+
+use millrace_coordinator::wire::Refusal;
+use millrace_error::{Error, ErrorKind};
+
+/// Why a group did not do something, for a front whose protocol tells refusals apart.
+#[derive(Debug)]
+pub enum Failure {
+    /// Nothing was changed.
+    Refused(Refusal),
+    /// The request was bad, or the coordinator did not answer.
+    Failed(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl Failure {
+    /// The failure in words, which name the group or the transactional id.
+    pub fn explain(self, group: &str) -> Error {
+        let refusal = match self {
+            Self::Refused(refusal) => refusal,
+            Self::Failed(error) => return error,
+        };
+        const GROUP: &str = "group";
+        const ID: &str = "transactional id";
+        let (noun, kind, cause) = match refusal {
+            Refusal::NoTransactionalId => (
+                ID,
+                ErrorKind::TransactionNotFound,
+                "is unknown, or was removed for being unused; start a new producer",
+            ),
+            Refusal::TooManyTransactionalIds => (
+                ID,
+                ErrorKind::InvalidRequest,
+                "cannot be created, because its shard of the coordinator has as many ids as it may, all with open transactions; end some first",
+            ),
+            Refusal::Fenced => (
+                ID,
+                ErrorKind::ProducerFenced,
+                "has a later producer or epoch; stop this one, and give each process an id of its own",
+            ),
+            Refusal::Ended => (
+                ID,
+                ErrorKind::TransactionAborted,
+                "has ended that transaction, at its timeout or on request; abort it, and go on with the next",
+            ),
+            Refusal::Committed => (
+                ID,
+                ErrorKind::TransactionState,
+                "has committed that transaction, which cannot be undone",
+            ),
+            Refusal::Ending => (
+                ID,
+                ErrorKind::Unavailable,
+                "is still ending its last transaction; see `millrace transaction describe`",
+            ),
+            Refusal::NotEnlisted => (
+                ID,
+                ErrorKind::TransactionState,
+                "has no open transaction with that partition or group; add it first",
+            ),
+            Refusal::TransactionTooWide => (
+                ID,
+                ErrorKind::InvalidRequest,
+                "has as many partitions or groups in its transaction as it may; commit sooner",
+            ),
+            Refusal::None => (
+                GROUP,
+                ErrorKind::NotConfirmed,
+                "gave an answer that this release does not know",
+            ),
+            Refusal::OtherProtocol => (
+                GROUP,
+                ErrorKind::InvalidRequest,
+                "has members that use another protocol; stop them first, or use another group",
+            ),
+            Refusal::WrongEpoch | Refusal::WrongGeneration => (
+                GROUP,
+                ErrorKind::MemberFenced,
+                "has moved on from this member's epoch; join again",
+            ),
+            Refusal::Rebalancing => (GROUP, ErrorKind::Unavailable, "is rebalancing; try again"),
+            Refusal::InstanceTaken => (
+                GROUP,
+                ErrorKind::MemberFenced,
+                "has another member with this instance id; give each process its own",
+            ),
+            Refusal::Subscribed => (
+                GROUP,
+                ErrorKind::GroupNotEmpty,
+                "has members that read the topic; stop them first",
+            ),
+            Refusal::NoGroup => (
+                GROUP,
+                ErrorKind::GroupNotFound,
+                "does not exist; see `millrace group list`",
+            ),
+            Refusal::HasMembers => (
+                GROUP,
+                ErrorKind::GroupNotEmpty,
+                "has members; stop its consumers first",
+            ),
+            Refusal::NoMember => (
+                GROUP,
+                ErrorKind::MemberFenced,
+                "no longer has this member, which left, or was silent or held on for too long; join as a new member",
+            ),
+            Refusal::Superseded => (
+                GROUP,
+                ErrorKind::MemberFenced,
+                "has a later stream of this member; use that, or a member id of your own",
+            ),
+            Refusal::NotOwner => (
+                GROUP,
+                ErrorKind::NotOwner,
+                "has taken a partition from this member; commit only those that it still owns",
+            ),
+            Refusal::SkipsAborted => (
+                GROUP,
+                ErrorKind::NotOwner,
+                "has revoked the partition, because a transaction with its earlier records was aborted and this offset would skip them; abort, release it, and they come again",
+            ),
+            Refusal::SkipsPending => (
+                GROUP,
+                ErrorKind::Unavailable,
+                "has an earlier offset of the partition in another transaction, whose records this one would skip if that is aborted; end it first",
+            ),
+            Refusal::TopicDeleted => (
+                GROUP,
+                ErrorKind::TopicNotFound,
+                "knows a later topic of that name; the one that was meant has been deleted",
+            ),
+            Refusal::TooManyGroups => (
+                GROUP,
+                ErrorKind::InvalidRequest,
+                "cannot be created, because its shard of the coordinator has as many groups as it may, and none is idle; stop the consumers of groups that are no longer needed",
+            ),
+            Refusal::TooManyMembers => (
+                GROUP,
+                ErrorKind::InvalidRequest,
+                "has as many members as it may; run fewer consumers",
+            ),
+        };
+        Error::new(kind, format!("{noun} {group:?} {cause}"))
+    }
+}

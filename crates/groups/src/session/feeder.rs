@@ -1,0 +1,222 @@
+//! Sends one partition's records to its owner, as credit and the topic's barriers allow.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use boot_time::Instant;
+use millrace_error::{Error, ErrorKind};
+use millrace_pacing::Backoff;
+use millrace_record::{Offset, is_planted};
+use millrace_topics::{Fetched, Reader, Target};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Event, Session};
+use crate::TopicPartition;
+
+const RETRY: Backoff = Backoff::millis(100, 200);
+
+/// A partition that the member has been told it owns.
+pub struct Feeder {
+    pub partition: TopicPartition,
+    pub paused: bool,
+    /// The member has been told to release it.
+    pub revoked: bool,
+    /// The member's credit for its last message will do for a release.
+    pub is_released_by_credit: bool,
+    cursor: Arc<Cursor>,
+    task: Option<AbortOnDropHandle<()>>,
+}
+
+#[derive(Default)]
+struct Cursor {
+    /// The next offset to send.
+    position: AtomicU64,
+    /// The partition is known to reach this far.
+    reached: AtomicU64,
+    /// Which of the session's `Records` was its last, counted from 1.
+    last_message: AtomicU64,
+}
+
+impl Feeder {
+    /// One that has not started.
+    pub fn new(partition: TopicPartition, position: Offset) -> Self {
+        let cursor = Cursor {
+            position: position.into(),
+            ..Cursor::default()
+        };
+        Self {
+            partition,
+            paused: false,
+            revoked: false,
+            is_released_by_credit: false,
+            cursor: cursor.into(),
+            task: None,
+        }
+    }
+
+    /// The next offset to send.
+    pub fn position(&self) -> Offset {
+        self.cursor.position.load(Relaxed)
+    }
+
+    /// Whether the member has yet to give back the credit for this partition's last message.
+    pub fn is_in_hand(&self, session: &Session) -> bool {
+        session.credited.load(Relaxed) < self.cursor.last_message.load(Relaxed)
+    }
+
+    /// Whether `offset` is known not to be beyond the partition's end.
+    pub fn has_reached(&self, offset: Offset) -> bool {
+        offset <= self.cursor.reached.load(Relaxed)
+    }
+
+    /// Notes that the partition reaches `offset`.
+    pub fn reaches(&self, offset: Offset) {
+        self.cursor.reached.fetch_max(offset, Relaxed);
+    }
+
+    /// Starts it, unless it is running or must not.
+    pub fn start(&mut self, session: &Arc<Session>) {
+        if self.task.is_none() && !self.paused && !self.revoked {
+            let feeding = feed(session.clone(), self.partition.clone(), self.cursor.clone());
+            self.task = Some(AbortOnDropHandle::new(tokio::spawn(feeding)));
+        }
+    }
+
+    /// Once this returns, none of its records follows.
+    pub async fn stop(&mut self) {
+        if let Some(task) = self.task.take() {
+            task.abort();
+            _ = task.await;
+        }
+    }
+
+    /// Stops it, and moves it.
+    pub async fn seek(&mut self, position: Offset) {
+        self.stop().await;
+        self.cursor.position.store(position, Relaxed);
+    }
+}
+
+async fn feed(session: Arc<Session>, partition: TopicPartition, cursor: Arc<Cursor>) {
+    let (mut told, mut backoff) = (None, RETRY);
+    loop {
+        let Err(mut error) = send_records(&session, &partition, &cursor).await;
+        if error.kind == ErrorKind::OffsetOutOfRange {
+            match Box::pin(skip_removed(&session, &partition, &cursor)).await {
+                Ok(true) => continue,
+                Ok(false) => {}
+                Err(failure) => error = failure,
+            }
+        }
+        if error.kind == ErrorKind::TopicNotFound {
+            // The coordinator is about to say that it is lost.
+            return;
+        }
+        let (retriable, position) = (error.is_retriable(), cursor.position.load(Relaxed));
+        if told.replace(position) != Some(position) || !retriable {
+            let failure = Event::Unreadable(partition.clone(), error);
+            session.tell(failure).await;
+        }
+        if !retriable {
+            return;
+        }
+        backoff.wait().await;
+    }
+}
+
+/// Moves on to the first record left, if the member's place has been removed, and returns whether it has.
+async fn skip_removed(
+    session: &Session,
+    partition: &TopicPartition,
+    cursor: &Cursor,
+) -> Result<bool, Error> {
+    let (topic, index) = (&partition.topic, partition.partition);
+    let position = cursor.position.load(Relaxed);
+    let (partitions, isolation) = (&session.services.partitions, session.join.isolation);
+    let found = partitions.find_offsets(topic, vec![index], Target::Start, isolation);
+    let next_offset = found.await?.remove(0).1?.offset;
+    if position >= next_offset {
+        return Ok(false);
+    }
+    let message = format!(
+        "partition {index} of topic {:?}: offset {position} was removed before it was read, so reading goes on from {next_offset}",
+        topic.name
+    );
+    let skipped = Error::new(ErrorKind::Skipped, message);
+    session
+        .tell(Event::Unreadable(partition.clone(), skipped))
+        .await;
+    let nothing = Fetched {
+        batches: Vec::new(),
+        records: Vec::new(),
+        next_offset,
+        layout_epoch: 0,
+        unsent: session.caller.outflow.hold(0),
+    };
+    send(session, partition, cursor, async { Ok(nothing) })
+        .await
+        .map(|()| true)
+}
+
+async fn send_records(
+    session: &Session,
+    partition: &TopicPartition,
+    cursor: &Cursor,
+) -> Result<Infallible, Error> {
+    let (topic, position) = (&partition.topic, cursor.position.load(Relaxed));
+    // A task is as large as its largest step, so the steps are boxed. That keeps a feeder small while it cannot send.
+    let (services, index) = (&session.services, partition.partition);
+    let find_topic = || Box::pin(services.partitions.topic(topic, index, 0));
+    let (fetcher, check) = (services.fetcher.clone(), session.read_check.clone());
+    let isolation = session.join.isolation;
+    let mut reader = Reader::new(
+        fetcher,
+        check,
+        &*find_topic().await?,
+        index,
+        position,
+        isolation,
+    );
+    loop {
+        Box::pin(reader.ready(Duration::MAX)).await?;
+        let layouts = find_topic().await?;
+        let epoch = layouts.epoch_at(index, reader.offset());
+        if epoch > reader.last_epoch.unwrap_or(0) && !is_planted("no-barrier") {
+            let (lookout, group) = (&session.lookout, &session.join.group);
+            Box::pin(lookout.wait(&services.shards, group, &layouts, epoch, index)).await?;
+        }
+        reader.last_epoch = reader.last_epoch.max(Some(epoch));
+        let read = reader.read(session.join.portion, &session.caller.outflow);
+        send(session, partition, cursor, read).await?;
+    }
+}
+
+/// Reads once there is credit. It may be cancelled at any wait: the cursor and the credit change only along with a send.
+async fn send(
+    session: &Session,
+    partition: &TopicPartition,
+    cursor: &Cursor,
+    read: impl Future<Output = Result<Fetched, Error>>,
+) -> Result<(), Error> {
+    let credit = session.credit.acquire().await;
+    let (credit, fetched) = (credit.expect("the semaphore is never closed"), read.await?);
+    if fetched.next_offset == cursor.position.load(Relaxed) {
+        return Ok(());
+    }
+    let mut lease = session.lease.subscribe();
+    drop(lease.wait_for(|&until| until > Instant::now()).await);
+    let queued = session.places.clone().acquire_owned().await;
+    let (Ok(queued), Ok(place)) = (queued, session.events.reserve().await) else {
+        return std::future::pending().await;
+    };
+    credit.forget();
+    cursor.position.store(fetched.next_offset, Relaxed);
+    cursor.reached.fetch_max(fetched.next_offset, Relaxed);
+    let message = session.sent.fetch_add(1, Relaxed) + 1;
+    cursor.last_message.store(message, Relaxed);
+    place.send(Event::Records(partition.clone(), fetched.into(), queued).into());
+    Ok(())
+}

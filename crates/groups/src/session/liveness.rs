@@ -1,0 +1,51 @@
+//! Tells the coordinator that the member is alive, and hears of changes to its partitions, in one long poll.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use boot_time::Instant;
+use millrace_coordinator::wire::{Watch, question};
+use millrace_error::Error;
+
+use super::Session;
+
+const WATCHES_PER_TIMEOUT: u32 = 10;
+const LONGEST_WATCH: Duration = Duration::from_millis(500);
+
+impl Session {
+    /// Ends only when the coordinator cannot be reached.
+    pub(super) async fn watch(self: Arc<Self>) -> Result<(), Error> {
+        let route = self.services.shards.route(&self.join.group).await?;
+        let wait = LONGEST_WATCH.min(self.join.session_timeout / WATCHES_PER_TIMEOUT);
+        let pulse = match self.join.sends_heartbeats {
+            true => &self.requested,
+            false => &self.caller.pulse,
+        };
+        let mut known_epoch = 0;
+        loop {
+            let (asked, silence) = (Instant::now(), pulse.silence());
+            // A node that led the shard before it was suspended may still answer as its leader.
+            let is_resuming = self.services.contact.is_resuming();
+            let watch = Watch {
+                sender: Some(self.sender()),
+                known_epoch,
+                silent_ms: silence.as_millis().try_into().unwrap_or(u32::MAX),
+                wait_ms: wait.as_millis() as u32,
+            };
+            let reply = route.ask(question::Kind::Watch(watch)).await?;
+            if reply.renewed && reply.epoch != 0 && !is_resuming {
+                self.renew_lease(asked - silence);
+            }
+            if reply.epoch != known_epoch || reply.epoch == 0 {
+                self.changed.notify_one();
+            }
+            known_epoch = reply.epoch;
+        }
+    }
+
+    /// The coordinator counts the session timeout from `heard`, or later.
+    pub(super) fn renew_lease(&self, heard: Instant) {
+        let until = heard + self.join.session_timeout;
+        self.lease.send_modify(|lease| *lease = until.max(*lease));
+    }
+}

@@ -1,0 +1,112 @@
+//! What a member and its session say to each other, whatever the protocol.
+
+use std::time::Duration;
+
+use millrace_coordinator::wire::Assignor;
+use millrace_error::Error;
+use millrace_partition::Isolation;
+use millrace_record::Offset;
+use millrace_topics::{Fetched, Portion, Target};
+use tokio::sync::OwnedSemaphorePermit;
+use uuid::Uuid;
+
+use super::MAX_CREDIT;
+use crate::{GroupOffset, SESSION_TIMEOUTS, TopicPartition, check_label, check_subscription};
+
+/// A way to find an offset in a partition.
+#[derive(Clone, Copy, Debug)]
+pub enum Place {
+    /// This one.
+    Offset(Offset),
+    /// By asking the partition.
+    Target(Target),
+}
+
+/// A member's first message. `Join` in the public API says what each field means.
+#[derive(Debug)]
+#[allow(missing_docs, reason = "the API documents them")]
+pub struct Join {
+    pub group: String,
+    pub topics: Vec<String>,
+    pub client_id: String,
+    pub assignor: Assignor,
+    pub start: Place,
+    pub session_timeout: Duration,
+    pub processing_timeout: Duration,
+    pub sends_heartbeats: bool,
+    pub credit: u32,
+    pub portion: Portion,
+    pub isolation: Isolation,
+    pub member_id: String,
+    pub attachment: u64,
+    pub resume: bool,
+    pub held: Vec<GroupOffset>,
+    pub paused: Vec<TopicPartition>,
+}
+
+/// A member's later messages.
+#[derive(Debug)]
+#[allow(missing_docs, reason = "the API documents them")]
+pub enum Request {
+    Credit(u32),
+    Commit(Vec<GroupOffset>),
+    Release(Vec<TopicPartition>),
+    Seek(TopicPartition, Place),
+    Pause(Vec<TopicPartition>),
+    Resume(Vec<TopicPartition>),
+    Heartbeat(u64),
+    Leave,
+}
+
+impl Request {
+    pub(super) fn is_move(&self) -> bool {
+        matches!(self, Self::Seek(..) | Self::Pause(_))
+    }
+}
+
+/// What a member is told.
+#[allow(missing_docs, reason = "the API documents them")]
+pub enum Event {
+    Joined {
+        member_id: String,
+        addresses: Vec<String>,
+    },
+    Assigned(Vec<GroupOffset>),
+    Revoked(Vec<TopicPartition>),
+    Lost(Vec<TopicPartition>),
+    /// The permit is its place among the events.
+    Records(TopicPartition, Box<Fetched>, OwnedSemaphorePermit),
+    Committed(Result<(), Error>),
+    Sought(TopicPartition, Result<Offset, Error>),
+    Unreadable(TopicPartition, Error),
+    Lease(u64, Duration),
+}
+
+impl Join {
+    /// Checks it, sorts its topics, and gives it a member id if it has none.
+    pub fn checked(mut self: Box<Self>) -> Result<Box<Self>, Error> {
+        if self.member_id.is_empty() && !self.resume {
+            self.member_id = Uuid::new_v4().to_string();
+        }
+        check_label("member id", &self.member_id)?;
+        if !self.client_id.is_empty() {
+            check_label("client id", &self.client_id)?;
+        }
+        check_subscription(&mut self.topics)?;
+        let fault = if self.topics.is_empty() {
+            "a member cannot subscribe to 0 topics; name at least one".into()
+        } else if !SESSION_TIMEOUTS.contains(&self.session_timeout) {
+            let given = self.session_timeout;
+            format!("a session timeout of {given:?} is out of range; give 1 second to 1 hour")
+        } else if self.credit as usize > MAX_CREDIT {
+            let given = self.credit;
+            format!("a credit of {given} is too much; it counts messages, up to {MAX_CREDIT}")
+        } else if !self.resume && !self.held.is_empty() {
+            "only a member that resumes can hold partitions; set `resume`, or leave `held` empty"
+                .into()
+        } else {
+            return Ok(self);
+        };
+        Err(Error::invalid(fault))
+    }
+}

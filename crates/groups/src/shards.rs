@@ -1,0 +1,240 @@
+//! Puts commands and questions to the coordinator's shards, through changes of their leaders.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures_util::future::try_join_all;
+use millrace_cluster::Freshness::Local;
+use millrace_cluster::{Deadline, Feature, MetadataClient, Repeat, Resolved};
+use millrace_coordinator::Shard;
+use millrace_coordinator::wire::transact::Step;
+use millrace_coordinator::wire::{
+    self, Call, Claim, Command, Description, Outcome, Refusal, Reply, Until, command, question,
+};
+use millrace_error::{Error, ErrorKind};
+use millrace_metrics::METRICS;
+use millrace_record::NodeId;
+use millrace_replication::{GroupError, GroupPlan};
+
+use crate::{Failure, check_label};
+
+/// How long one question waits. It must leave time for another within the shortest session timeout.
+const CALL_WAIT_MS: u32 = 300;
+
+/// The way to the coordinator's shards.
+#[allow(missing_docs, reason = "the types say it")]
+pub struct Shards {
+    pub metadata: Arc<MetadataClient>,
+}
+
+impl Shards {
+    /// The way to one group, whose name is checked.
+    pub async fn route<'a>(&'a self, group: &'a str) -> Result<Route<'a>, Error> {
+        check_label("group's name", group)?;
+        let plan = self.metadata.catalog(Local).await?.shard_of(group);
+        Ok(self.route_in(plan, group))
+    }
+
+    /// The way to a key in a given shard.
+    pub fn route_in<'a>(&'a self, plan: GroupPlan, group: &'a str) -> Route<'a> {
+        Route {
+            shards: self,
+            group,
+            plan,
+        }
+    }
+
+    /// A shard, for a single attempt at a call.
+    pub fn shard(&self, plan: &GroupPlan) -> Shard {
+        Shard::new(self.metadata.replication.clone(), plan.id)
+    }
+
+    /// The node that leads a key's shard. Even a name that no group may have has a shard, which then refuses it.
+    pub async fn coordinator(&self, key: &str) -> Result<NodeId, Error> {
+        let plan = self.metadata.catalog(Local).await?.shard_of(key);
+        let leader = self.metadata.router.leader(&plan, Instant::now()).await?;
+        Ok(leader.member.node)
+    }
+
+    /// All that the coordinator has of a group, without the deleted topics that it has yet to be told of.
+    pub async fn group(&self, group: &str) -> Result<Option<Description>, Error> {
+        let (route, describe) = (self.route(group).await?, wire::Describe {});
+        let mut found = route.ask(question::Kind::Describe(describe)).await?.groups;
+        let catalog = self.metadata.catalog(Local).await?;
+        let is_deleted =
+            |it: &wire::Topic| matches!(catalog.resolve(&it.name, it.serial), Resolved::Deleted);
+        found
+            .iter_mut()
+            .for_each(|group| group.topics.retain(|it| !is_deleted(it)));
+        Ok(found.pop())
+    }
+
+    /// Up to `listing.limit` of the named items that `question` finds in each shard's reply and that pass `is_seen`, in order.
+    pub async fn list<T, I: IntoIterator<Item = (String, T)>>(
+        &self,
+        listing: Listing<'_>,
+        question: question::Kind,
+        items: impl Fn(Reply) -> I,
+        is_seen: impl Fn(&str) -> bool,
+    ) -> Result<Vec<(String, T)>, Error> {
+        let (mut shards, since, limit) = (Vec::new(), Instant::now(), listing.limit);
+        for plan in self.metadata.catalog(Local).await?.shards() {
+            // A shard without a leader fails the call, or no node would list what that shard has.
+            let leader = self.metadata.router.leader(&plan, since).await?;
+            if !listing.is_only_led_here || leader.member.node == self.metadata.replication.node() {
+                shards.push(plan);
+            }
+        }
+        let (mut seen, mut after) = (Vec::new(), Some(listing.after.to_owned()));
+        while let Some(start) = after.filter(|_| seen.len() < limit) {
+            let routes = Vec::from_iter(shards.iter().map(|it| self.route_in(it.clone(), &start)));
+            let replies = try_join_all(routes.iter().map(|it| it.ask(question.clone()))).await?;
+            let mut found = Vec::from_iter(replies.into_iter().flat_map(&items));
+            found.sort_by(|a, b| a.0.cmp(&b.0));
+            found.truncate(limit);
+            after = found.get(limit - 1).map(|last| last.0.clone());
+            seen.extend(found.into_iter().filter(|(name, _)| is_seen(name)));
+        }
+        seen.truncate(limit);
+        Ok(seen)
+    }
+
+    /// The time that a command for a shard carries. It is 0 until every node would make the same of it.
+    pub(crate) fn command_time_ms(&self) -> i64 {
+        match self.metadata.supports(Feature::Level4) {
+            true => self.metadata.replication.clock().now_ms(),
+            false => 0,
+        }
+    }
+}
+
+/// Which groups or transactional ids to list.
+#[derive(Clone, Copy)]
+pub struct Listing<'a> {
+    /// The listing starts after this name.
+    pub after: &'a str,
+    /// The most items, which is at least 1.
+    pub limit: usize,
+    /// Only the shards that this node leads are asked.
+    pub is_only_led_here: bool,
+}
+
+impl<'a> Listing<'a> {
+    /// Everything in the shards that this node leads, as Kafka's clients ask for it.
+    pub const LED_HERE: Self = Self {
+        after: "",
+        limit: u32::MAX as usize,
+        is_only_led_here: true,
+    };
+
+    /// A page of the whole cluster's items.
+    pub fn after(after: &'a str, limit: usize) -> Self {
+        Self {
+            after,
+            limit,
+            is_only_led_here: false,
+        }
+    }
+}
+
+/// The way to one group or transactional id.
+pub struct Route<'a> {
+    /// The way to every shard.
+    pub shards: &'a Shards,
+    /// The group's name, or the transactional id.
+    pub group: &'a str,
+    plan: GroupPlan,
+}
+
+impl Route<'_> {
+    /// Asks the shard's leader.
+    pub async fn ask(&self, kind: question::Kind) -> Result<Reply, Error> {
+        let shard = self.shards.shard(&self.plan);
+        self.call_leader(Repeat::Always, |_| shard.ask(self.group, kind.clone()))
+            .await
+    }
+
+    /// Like [`submit`](Self::submit), with a refusal put into words.
+    pub async fn propose(&self, kind: command::Kind) -> Result<(), Error> {
+        let submitted = self.submit(kind).await.map(drop);
+        submitted.map_err(|failure| failure.explain(self.group))
+    }
+
+    /// Commits a command. A member's is repeated even if its outcome is unknown, because that does no harm.
+    ///
+    /// A commit counts as refused only if no attempt is in doubt.
+    pub async fn submit(&self, kind: command::Kind) -> Result<Outcome, Failure> {
+        self.shards.metadata.check_writes()?;
+        let repeat = match &kind {
+            command::Kind::Commit(it)
+                if it.sender.is_none() && it.claim.is_none() && it.part.is_none() =>
+            {
+                Repeat::IfUnled
+            }
+            command::Kind::Delete(_) | command::Kind::Forget(_) => Repeat::IfUnled,
+            _ => Repeat::IfUnknown,
+        };
+        let (is_commit, noun) = match &kind {
+            command::Kind::Transact(it) => (
+                matches!(it.step, Some(Step::End(_) | Step::Abort(_))),
+                "transactional id",
+            ),
+            other => (matches!(other, command::Kind::Commit(_)), "group"),
+        };
+        let command = &Command {
+            time_ms: self.shards.command_time_ms(),
+            ..Command::about(self.group, kind)
+        };
+        let shard = &self.shards.shard(&self.plan);
+        let attempt = |is_in_doubt| async move { Ok((shard.propose(command).await?, is_in_doubt)) };
+        let (outcome, is_in_doubt) = self.call_leader(repeat, attempt).await?;
+        if let Some(evicted) = &outcome.evicted {
+            METRICS.evictions.inc();
+            tracing::warn!(
+                "{noun} {evicted:?}, the longest idle in its full shard of the coordinator, is deleted to make room for {:?}; have programs use the same id at each start",
+                self.group
+            );
+        }
+        match outcome.refusal() {
+            Refusal::None => Ok(outcome),
+            refusal if is_commit && is_in_doubt => {
+                let refusal = Failure::Refused(refusal).explain(self.group);
+                Err(Error::unconfirmed(&refusal.message).into())
+            }
+            refusal => Err(Failure::Refused(refusal)),
+        }
+    }
+
+    /// Keeps a member alive until what it waits for has happened. Its group's timers bound that.
+    pub(crate) async fn call(&self, claim: &Claim, until: Until) -> Result<Description, Failure> {
+        loop {
+            let call = Call {
+                claim: Some(claim.clone()),
+                until: until.into(),
+                wait_ms: CALL_WAIT_MS,
+            };
+            let mut reply = self.ask(question::Kind::Call(call)).await?;
+            match (reply.groups.pop(), reply.refusal()) {
+                (Some(answer), _) => return Ok(answer),
+                (None, Refusal::None) => {}
+                (None, refusal) => return Err(Failure::Refused(refusal)),
+            }
+        }
+    }
+
+    async fn call_leader<T, F>(
+        &self,
+        repeat: Repeat,
+        attempt: impl FnMut(bool) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, GroupError>>,
+    {
+        let (router, deadline) = (&self.shards.metadata.router, Deadline::Election(None));
+        let called = router.call(&self.plan, repeat, deadline, attempt).await;
+        called.map_err(|error| match error.kind {
+            ErrorKind::NotConfirmed => error.context(&format!("{:?}", self.group)),
+            _ => error.context("the coordinator is unavailable"),
+        })
+    }
+}

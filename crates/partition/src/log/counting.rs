@@ -1,0 +1,264 @@
+//! Counts the records that a reader would get from a range of offsets.
+//!
+//! The index alone says so for most batches. One is read only if it may be a marker, may have been thinned by compaction,
+//! or lies within a transaction that has not committed. Long stretches are remembered, so a backlog is walked once, and
+//! so are whole counts, so that a group which stands still in an idle partition costs no walk at all.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use millrace_record::{Batch, Keyed, Offset};
+use millrace_store::StoreError;
+use parking_lot::Mutex;
+use tokio::task::spawn_blocking;
+
+use crate::index::Row;
+use crate::wire::{self, Compacted, Summary};
+use crate::{Damage, LocalLog};
+
+/// A stretch ends once it has cost this much. A row costs 1, and a batch that is read costs more by its size.
+const STRETCH_COST: u64 = 8192;
+const READ_COST: u64 = 32;
+const BYTES_PER_COST: u64 = 256;
+/// How many stretches one count walks. What is left counts by its offsets, until later counts have got that far.
+const STRETCHES_PER_COUNT: usize = 8;
+/// How many stretches a replica remembers.
+const MAX_STRETCHES: usize = 1024;
+/// How many whole counts it remembers.
+const MAX_COUNTS: usize = 64;
+
+/// What has been counted of one replica.
+#[derive(Default)]
+pub struct Tally {
+    stretches: Mutex<Stretches>,
+    counts: Mutex<Counts>,
+}
+
+/// A replica's end, and how far it is compacted. A count holds until either changes.
+type Version = (Offset, Compacted);
+
+#[derive(Default)]
+struct Counts {
+    version: Version,
+    by_span: BTreeMap<(Offset, Offset), u64>,
+}
+
+#[derive(Default)]
+struct Stretches {
+    /// How far the replica was compacted. They hold until that changes.
+    compacted: Compacted,
+    by_start: BTreeMap<Offset, Stretch>,
+}
+
+#[derive(Clone, Copy)]
+struct Stretch {
+    end: Offset,
+    records: u64,
+}
+
+impl Tally {
+    /// The first stretch that lies within `offsets`, after its start.
+    fn first_in(&self, offsets: Range<Offset>, compacted: Compacted) -> Option<(Offset, Stretch)> {
+        let known = self.stretches.lock();
+        let (&start, &stretch) = known.by_start.range(offsets.start..).next()?;
+        (known.compacted == compacted && stretch.end <= offsets.end).then_some((start, stretch))
+    }
+
+    fn remember(&self, start: Offset, stretch: Stretch, compacted: Compacted) {
+        let known = &mut *self.stretches.lock();
+        if std::mem::replace(&mut known.compacted, compacted) != compacted {
+            known.by_start.clear();
+        }
+        known.by_start.insert(start, stretch);
+        if known.by_start.len() > MAX_STRETCHES {
+            known.join_pairs();
+        }
+        if known.by_start.len() > MAX_STRETCHES {
+            known.by_start.pop_first();
+        }
+    }
+
+    fn recall_count(&self, span: (Offset, Offset), version: Version) -> Option<u64> {
+        let known = self.counts.lock();
+        let records = known.by_span.get(&span).copied();
+        records.filter(|_| known.version == version)
+    }
+
+    fn remember_count(&self, span: (Offset, Offset), records: u64, version: Version) {
+        let known = &mut *self.counts.lock();
+        if std::mem::replace(&mut known.version, version) != version {
+            known.by_span.clear();
+        }
+        known.by_span.insert(span, records);
+        if known.by_span.len() > MAX_COUNTS {
+            known.by_span.pop_first();
+        }
+    }
+}
+
+impl Stretches {
+    /// Makes room without forgetting any, or the start of a very long backlog would be walked again by every count.
+    fn join_pairs(&mut self) {
+        let mut apart = std::mem::take(&mut self.by_start);
+        while let Some((start, mut stretch)) = apart.pop_first() {
+            if let Some(next) = apart.remove(&stretch.end) {
+                (stretch.end, stretch.records) = (next.end, stretch.records + next.records);
+            }
+            self.by_start.insert(start, stretch);
+        }
+    }
+}
+
+impl LocalLog {
+    /// `open` gives the first offset of each producer's open transaction.
+    pub(crate) async fn count(
+        &self,
+        span: wire::Span,
+        summary: &Summary,
+        open: impl Fn() -> BTreeMap<i64, Offset>,
+    ) -> Result<u64, Damage> {
+        let (compacted, end) = (self.compaction.get(), span.end.min(summary.end_offset));
+        let (mut at, mut records) = (span.start.max(summary.start_offset), 0);
+        let (span, version) = ((at, end), (summary.end_offset, compacted));
+        if let Some(records) = self.tally.recall_count(span, version) {
+            return Ok(records);
+        }
+        let (mut walks_left, mut is_exact) = (STRETCHES_PER_COUNT, true);
+        while at < end {
+            let known = self.tally.first_in(at..end, compacted);
+            let unknown = at..known.map_or(end, |(start, _)| start);
+            let stretch = match known {
+                Some((_, stretch)) if unknown.is_empty() => stretch,
+                _ if walks_left == 0 => {
+                    is_exact = false;
+                    Stretch {
+                        end: unknown.end,
+                        records: unknown.end - at,
+                    }
+                }
+                _ => {
+                    walks_left -= 1;
+                    let stretch = self
+                        .walk(unknown.clone(), compacted.clean, summary, &open)
+                        .await?;
+                    let is_long = stretch.end < unknown.end;
+                    if is_long && stretch.end <= summary.stable() {
+                        self.tally.remember(at, stretch, compacted);
+                    }
+                    stretch
+                }
+            };
+            (at, records) = (stretch.end, records + stretch.records);
+        }
+        if is_exact {
+            self.tally.remember_count(span, records, version);
+        }
+        Ok(records)
+    }
+
+    /// Counts from the start of `offsets`, up to their end or as far as a stretch goes.
+    async fn walk(
+        &self,
+        offsets: Range<Offset>,
+        clean: Offset,
+        summary: &Summary,
+        open: impl Fn() -> BTreeMap<i64, Offset>,
+    ) -> Result<Stretch, Damage> {
+        let open = open();
+        let is_open = |batch: &Batch| {
+            let first = batch.producer().and_then(|it| open.get(&it.id));
+            batch.is_transactional() && first.is_some_and(|&first| first <= batch.base_offset())
+        };
+        let (mut at, mut records, mut cost) = (offsets.start, 0, 0);
+        while at < offsets.end && cost < STRETCH_COST {
+            at = at.max(self.index.floor());
+            let rows = self.index.rows(at, offsets.end, usize::MAX).await?;
+            let Some(last) = rows.last() else {
+                at = offsets.end;
+                break;
+            };
+            let aborted = self.aborts.overlapping(at..last.end(), summary).await?;
+            let mut in_aborted = aborted.spans().peekable();
+            for row in rows {
+                if cost >= STRETCH_COST {
+                    break;
+                }
+                while in_aborted.next_if(|it| it.end <= row.base_offset).is_some() {}
+                let may_be_uncommitted = row.end() > summary.stable()
+                    || in_aborted.peek().is_some_and(|it| it.start < row.end());
+                let part = at.max(row.base_offset)..offsets.end.min(row.end());
+                (at, cost) = (part.end, cost + 1);
+                if !may_be_uncommitted && is_plain(&row, clean) {
+                    records += part.end - part.start;
+                    continue;
+                }
+                cost += READ_COST + row.bytes() / BYTES_PER_COST;
+                for batch in self.load(&[row]).await? {
+                    if !batch.is_marker() && !aborted.covers(&batch) && !is_open(&batch) {
+                        records += records_in(batch, part.clone()).await?;
+                    }
+                }
+            }
+        }
+        let end = at.min(offsets.end);
+        Ok(Stretch { end, records })
+    }
+}
+
+/// Whether a row's batch is sure to have a record at each of its offsets. Markers and empty batches have no timestamp.
+fn is_plain(row: &Row, clean: Offset) -> bool {
+    let may_be_thinned =
+        row.base_offset < clean && (row.last_offset_delta > 0 || row.end() >= clean);
+    row.max_timestamp >= 0 && !may_be_thinned
+}
+
+/// How many of a batch's records lie in `part` of its offsets.
+async fn records_in(batch: Batch, part: Range<Offset>) -> Result<u64, Damage> {
+    if part == (batch.base_offset()..batch.end_offset()) {
+        return Ok(batch.record_count().into());
+    }
+    if batch.record_count() > batch.last_offset_delta() {
+        return Ok(part.end - part.start);
+    }
+    let counting = spawn_blocking(move || {
+        let mut records = 0;
+        let counted =
+            batch.each_key(|Keyed { offset, .. }| records += u64::from(part.contains(&offset)));
+        counted.map(|()| records)
+    });
+    Ok(counting.await.map_err(|_| StoreError::Stopped)??)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_backlog_of_more_stretches_than_the_limit_is_remembered_whole() {
+        let (tally, compacted) = (Tally::default(), Compacted::default());
+        let count = 5 * MAX_STRETCHES as u64;
+        for start in (0..count).map(|number| number * 10) {
+            let (end, records) = (start + 10, 3);
+            tally.remember(start, Stretch { end, records }, compacted);
+        }
+        assert!(tally.stretches.lock().by_start.len() <= MAX_STRETCHES);
+        let (mut at, mut records) = (0, 0);
+        while let Some((start, stretch)) = tally.first_in(at..count * 10, compacted) {
+            assert_eq!(start, at);
+            (at, records) = (stretch.end, records + stretch.records);
+        }
+        assert_eq!((at, records), (count * 10, count * 3));
+    }
+
+    #[test]
+    fn a_count_holds_until_the_replica_grows_or_is_compacted() {
+        let (tally, before) = (Tally::default(), Compacted::default());
+        let after = Compacted { clean: 9, ..before };
+        tally.remember_count((2, 9), 5, (9, before));
+        let recalled =
+            [(9, before), (10, before), (9, after)].map(|it| tally.recall_count((2, 9), it));
+        assert_eq!(recalled, [Some(5), None, None]);
+        tally.remember_count((3, 9), 1, (9, after));
+        assert_eq!(tally.recall_count((2, 9), (9, after)), None);
+    }
+}

@@ -1,0 +1,165 @@
+//! When a replica rests, and when it wakes.
+//!
+//! Waking costs about a millisecond over the cluster. So a replica that is woken again and again grows more patient,
+//! and one that was written to once gives its memory back at once.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use openraft::{LogIdOptionExt, ServerState};
+use tokio::sync::SemaphorePermit;
+
+use super::{Look, TICK};
+use crate::outcome::READ_TIMEOUT;
+use crate::raft::{Metrics, is_reported};
+use crate::replica::{Replica, Rested};
+
+/// Patience doubles up to this many times its setting, and a rest of that long sets it back.
+const MAX_PATIENCE: u32 = 32;
+/// A turn that leads to nothing ends after this long.
+const LONGEST_TURN: Duration = Duration::from_secs(1);
+
+pub struct Rest<'a> {
+    patience: Duration,
+    /// When it last had work, or while it rests, when that began.
+    since: Instant,
+    phase: Phase<'a>,
+}
+
+enum Phase<'a> {
+    /// Writes wait. It keeps its turn until its Raft group has a leader that others answer, so that a busy cluster
+    /// wakes no more replicas than it can serve.
+    Waking(Instant, Option<SemaphorePermit<'a>>),
+    Awake,
+    Resting(Rested),
+}
+
+impl<'a> Rest<'a> {
+    pub fn new(replica: &Replica) -> Self {
+        Self {
+            patience: replica.peers.settings.rest_after,
+            since: Instant::now(),
+            phase: Phase::Awake,
+        }
+    }
+
+    pub fn is_waking(&self) -> bool {
+        matches!(self.phase, Phase::Waking(..))
+    }
+
+    pub fn has_turn(&self) -> bool {
+        matches!(self.phase, Phase::Waking(_, Some(_)))
+    }
+
+    /// Returns when to look again. If that is now, the replica is due to rest.
+    pub fn look(&mut self, look: &Look<'_>) -> Option<Instant> {
+        let Look {
+            replica,
+            metrics,
+            now,
+            ..
+        } = look;
+        look.raft.as_ref()?;
+        if replica.engine.take_was_called() || look.busy || look.has_needed_raft() {
+            self.since = *now;
+        }
+        if let Phase::Waking(woken, turn) = &mut self.phase {
+            let is_confirmed = metrics.last_quorum_acked.is_some();
+            let is_in_vain = metrics.state != ServerState::Leader
+                || !look.has_live_majority()
+                || *now >= *woken + READ_TIMEOUT;
+            if is_confirmed || is_in_vain {
+                replica.engine.admit_writes();
+            }
+            let is_led_elsewhere = metrics.state != ServerState::Leader
+                && replica.peers.leaders.claim(replica.group).is_some();
+            let is_done = is_confirmed || is_led_elsewhere || !look.has_live_majority();
+            turn.take_if(|_| is_done || *now >= *woken + LONGEST_TURN);
+            if turn.is_some() || !(is_confirmed || is_in_vain) {
+                return Some(*now + TICK);
+            }
+            self.phase = Phase::Awake;
+        }
+        let has_applied = match metrics.state {
+            ServerState::Leader => metrics.last_applied.index() == metrics.last_log_index,
+            ServerState::Candidate | ServerState::Shutdown => false,
+            _ => metrics.last_applied >= metrics.local_committed,
+        };
+        (replica.machine.may_rest() && is_reported(metrics) && has_applied)
+            .then(|| (self.since + self.patience).max(*now))
+    }
+
+    /// Rests, unless a call keeps it from that.
+    pub async fn begin(&mut self, replica: &Replica, metrics: Metrics) -> io::Result<()> {
+        if let Some(rested) = replica.engine.rest(metrics).await? {
+            tracing::debug!("replica {} rests", replica.id);
+            self.phase = Phase::Resting(rested);
+        }
+        self.since = Instant::now();
+        Ok(())
+    }
+
+    /// Resolves when a resting replica is to wake.
+    ///
+    /// Thousands may have a reason to at one moment, so they take turns. A follower that is called does not, because its
+    /// leader holds a turn until it answers.
+    pub async fn until_needed(
+        &self,
+        replica: &'a Replica,
+        has_chores: bool,
+    ) -> Option<SemaphorePermit<'a>> {
+        let (peers, engine) = (&replica.peers, &replica.engine);
+        let Phase::Resting(rested) = &self.phase else {
+            return std::future::pending().await;
+        };
+        if !rested.is_as_reported {
+            return None;
+        }
+        tokio::select! {
+            biased;
+            () = engine.until_called() => {}
+            turn = peers.turns_for_chores.acquire(), if has_chores => return turn.ok(),
+        }
+        match engine.metrics().state {
+            ServerState::Leader => peers.turns_for_calls.acquire().await.ok(),
+            _ => None,
+        }
+    }
+
+    pub async fn end(
+        &mut self,
+        replica: &Replica,
+        turn: Option<SemaphorePermit<'a>>,
+    ) -> io::Result<()> {
+        let (least, now) = (replica.peers.settings.rest_after, Instant::now());
+        self.patience = next_patience(self.patience, now - self.since, least);
+        self.since = now;
+        match std::mem::replace(&mut self.phase, Phase::Waking(now, turn)) {
+            Phase::Resting(rested) => replica.wake(rested).await,
+            _ => Ok(()),
+        }
+    }
+}
+
+fn next_patience(patience: Duration, rested: Duration, least: Duration) -> Duration {
+    match least.saturating_mul(MAX_PATIENCE) {
+        most if rested < most => most.min(patience.saturating_mul(2)),
+        _ => least,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patience_grows_with_short_rests_up_to_a_limit_and_a_long_one_ends_it() {
+        let least = Duration::from_secs(1);
+        let mut patience = least;
+        let seconds = [0, 31, 5, 5, 5, 5, 32, 1].map(|rested| {
+            patience = next_patience(patience, Duration::from_secs(rested), least);
+            patience.as_secs()
+        });
+        assert_eq!(seconds, [2, 4, 8, 16, 32, 32, 1, 2]);
+    }
+}

@@ -1,0 +1,90 @@
+//! What a replica says of its own log, when its Raft group has to go on from the best copy left.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use millrace_store::EntryId;
+
+use super::Replica;
+use crate::wire::{self, Standing};
+use crate::{GroupError, GroupPlan};
+
+/// Whether a replica keeps up with a leader.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum InSync {
+    #[default]
+    NotYet,
+    Now,
+    /// It has everything that was committed before this time.
+    Until(Option<i64>),
+}
+
+impl Replica {
+    pub fn standing(&self) -> Result<Standing, GroupError> {
+        let (metrics, log) = (self.engine.metrics(), self.peers.store.log(self.id));
+        // Until openraft has reported, the membership would look empty.
+        let is_starting = metrics.last_log_index.is_none() && log.last.is_some();
+        let awaits_salvage = self.peers.expects_salvage.load(Relaxed) && self.is_stranded();
+        if metrics.running_state.is_err() || is_starting || awaits_salvage {
+            return Err(GroupError::Unavailable);
+        }
+        let in_sync_until = match *self.in_sync.lock() {
+            InSync::Until(time_ms) if !self.has_regressed() => time_ms,
+            _ => None,
+        };
+        Ok(Standing {
+            term: metrics.current_term.max(log.vote.map_or(0, |it| it.term)),
+            last: log
+                .last
+                .map(|EntryId { term, index }| wire::EntryId { term, index }),
+            membership: Some(metrics.membership_config.membership().into()),
+            has_regressed: self.has_regressed(),
+            complete_at_ms: self.machine.written_at_ms().max(in_sync_until),
+        })
+    }
+
+    /// Its standing, once it holds nothing that its own log does not account for.
+    pub async fn rewind(&self) -> Result<Standing, GroupError> {
+        let rewinding = self.stopped.run_until_cancelled(self.machine.rewind());
+        match self.work.track_future(rewinding).await {
+            Some(Ok(())) => self.standing(),
+            _ => Err(GroupError::Unavailable),
+        }
+    }
+
+    /// Notes when it stops being in sync. It was at most `max_lag` behind when it last heard from all the others.
+    pub fn note_whether_in_sync(&self, plan: &GroupPlan) {
+        let (peers, mut in_sync) = (&self.peers, self.in_sync.lock());
+        let claim = peers.leaders.claim(self.group);
+        if claim.is_some_and(|claim| claim.in_sync.contains(&peers.node)) {
+            *in_sync = InSync::Now;
+        } else if *in_sync == InSync::Now {
+            let others = plan.holders().filter(|it| it.node != peers.node);
+            let heard = others.map(|it| peers.witness.last_heard_ms(it.node)).min();
+            let lag_ms = peers.settings.max_lag.as_millis() as u64;
+            *in_sync = InSync::Until(heard.flatten().map(|it| it.saturating_sub_unsigned(lag_ms)));
+        }
+    }
+
+    /// Whether it is its Raft group's only replica, and has yet to take the place of a lost one.
+    pub fn is_stranded(&self) -> bool {
+        let vote = self.peers.store.log(self.id).vote;
+        self.plan.borrow().is_stranded() && vote.is_none_or(|it| it.candidate != self.id.0)
+    }
+
+    /// Whether it has lost entries.
+    pub fn has_regressed(&self) -> bool {
+        self.regressed.load(Relaxed)
+    }
+
+    /// Takes it out of its Raft group's elections and majorities, in this run and in later ones.
+    pub fn note_regression(&self) {
+        let (store, id) = (&self.peers.store, self.id);
+        if !self.regressed.swap(true, Relaxed) {
+            tracing::error!(
+                "replica {id} has lost writes that it had synced, and takes no part until it has been replaced"
+            );
+            self.peers.regressions.add(store, id, self.group);
+            self.peers.witness.hurry();
+        }
+    }
+}

@@ -1,0 +1,359 @@
+//! The replicas on this node: opening, finding and closing them, whether they run or are being mended.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use millrace_metrics::METRICS;
+use millrace_store::{ReplicaId, StoreError};
+use parking_lot::RwLock;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::peers::Peers;
+use crate::repair::{Patient, last_applied};
+use crate::replica::Replica;
+use crate::wire::ReplicaProblem;
+use crate::{Course, GroupId, GroupPlan, Source, StateMachine, driver};
+
+/// The most replicas that one report names.
+const MAX_REPLICA_PROBLEMS: usize = 200;
+
+#[derive(Default)]
+struct Table {
+    by_id: HashMap<ReplicaId, Arc<Replica>>,
+    by_group: HashMap<GroupId, Arc<Replica>>,
+    /// These are in neither of the above.
+    patients: HashMap<GroupId, Arc<Patient>>,
+}
+
+impl Table {
+    fn patient(&self, id: ReplicaId) -> Option<&Arc<Patient>> {
+        self.patients.values().find(|patient| patient.id == id)
+    }
+
+    fn machine(&self, group: GroupId) -> Option<Arc<dyn StateMachine>> {
+        let running = self.by_group.get(&group).map(|replica| &replica.machine);
+        running
+            .or_else(|| Some(&self.patients.get(&group)?.machine))
+            .cloned()
+    }
+
+    fn unlist(&mut self, id: ReplicaId) -> Option<Arc<Replica>> {
+        let replica = self.by_id.remove(&id)?;
+        self.by_group.remove(&replica.group);
+        Some(replica)
+    }
+}
+
+/// The replicas on this node.
+pub struct Replicas {
+    peers: Arc<Peers>,
+    table: RwLock<Table>,
+    pub(crate) stopped: CancellationToken,
+    pub(crate) tasks: TaskTracker,
+}
+
+impl Replicas {
+    pub(crate) fn new(peers: Arc<Peers>) -> Arc<Self> {
+        Arc::new(Self {
+            peers,
+            table: RwLock::default(),
+            stopped: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        })
+    }
+
+    /// Tells one of this node's replicas of its Raft group's plan.
+    pub fn replan(&self, id: ReplicaId, plan: &GroupPlan) {
+        let replicas = self.table.read();
+        replicas.by_id.get(&id).inspect(|it| it.replan(plan));
+        let patient = replicas.patients.get(&plan.id).filter(|it| it.id == id);
+        patient.inspect(|it| _ = it.plan.lock().advance_to(plan));
+    }
+
+    /// Starts this node's replica of a Raft group, from whatever the store holds of it. An earlier one is stopped.
+    ///
+    /// One whose log is damaged starts later, once it has been mended.
+    pub async fn open(
+        self: &Arc<Self>,
+        plan: GroupPlan,
+        id: ReplicaId,
+        machine: Arc<dyn StateMachine>,
+    ) -> io::Result<()> {
+        let earlier = {
+            let replicas = self.table.read();
+            let running = replicas.by_group.get(&plan.id).map(|it| it.id);
+            running.or(replicas.patients.get(&plan.id).map(|it| it.id))
+        };
+        if let Some(earlier) = earlier {
+            self.close(earlier).await;
+        }
+        match self.start(plan.clone(), id, machine.clone()).await {
+            Err(_) if self.has_failed_to_read(id) => self.treat(plan, id, machine, None),
+            started => started?,
+        }
+        Ok(())
+    }
+
+    async fn start(
+        &self,
+        plan: GroupPlan,
+        id: ReplicaId,
+        machine: Arc<dyn StateMachine>,
+    ) -> io::Result<()> {
+        let replica = Replica::start(self.peers.clone(), plan, id, machine).await?;
+        replica.work.spawn(driver::drive(replica.clone()));
+        let mut replicas = self.table.write();
+        if let Some(patient) = replicas.patients.remove(&replica.group) {
+            replica.replan(&patient.plan.lock());
+        }
+        // It may have failed before it could be found.
+        if replica.failure.get().is_some() {
+            self.peers.replica_failed.notify_one();
+        }
+        replicas.by_group.insert(replica.group, replica.clone());
+        replicas.by_id.insert(id, replica);
+        Ok(())
+    }
+
+    /// Stops a replica, if it is running, and removes it from the store. If it is not, `stand_in` is its state machine.
+    pub async fn remove(
+        &self,
+        id: ReplicaId,
+        stand_in: Arc<dyn StateMachine>,
+    ) -> Result<(), StoreError> {
+        self.close(id).await.unwrap_or(stand_in).discard().await?;
+        self.peers.store.remove(id);
+        Ok(())
+    }
+
+    /// Stops a replica or its mending, and returns its state machine.
+    async fn close(&self, id: ReplicaId) -> Option<Arc<dyn StateMachine>> {
+        let mut given_up: Option<Arc<Patient>> = None;
+        loop {
+            let (running, patient) = {
+                let mut replicas = self.table.write();
+                let is_given_up =
+                    |it: &_| given_up.as_ref().is_some_and(|own| Arc::ptr_eq(own, it));
+                replicas.patients.retain(|_, it| !is_given_up(it));
+                (replicas.unlist(id), replicas.patient(id).cloned())
+            };
+            match (running, patient) {
+                (Some(replica), _) => {
+                    replica.stop().await;
+                    return Some(replica.machine.clone());
+                }
+                (None, Some(patient)) => given_up.insert(patient).give_up().await,
+                (None, None) => return given_up.map(|it| it.machine.clone()),
+            }
+        }
+    }
+
+    pub(crate) fn patient(&self, id: ReplicaId) -> Option<Arc<Patient>> {
+        self.table.read().patient(id).cloned()
+    }
+
+    /// Lists a patient in place of `failed`. Returns false if that has been closed meanwhile.
+    fn list_patient(&self, patient: &Arc<Patient>, failed: Option<&Arc<Replica>>) -> bool {
+        let mut replicas = self.table.write();
+        if let Some(failed) = failed {
+            if !replicas
+                .by_id
+                .get(&failed.id)
+                .is_some_and(|it| Arc::ptr_eq(it, failed))
+            {
+                return false;
+            }
+            replicas.unlist(failed.id);
+            patient.plan.lock().advance_to(&failed.plan.borrow());
+        }
+        let group = patient.plan.lock().id;
+        replicas.patients.insert(group, patient.clone());
+        true
+    }
+
+    /// The replicas on other nodes that are in the same Raft group as one of this node's.
+    pub fn siblings(&self, id: ReplicaId) -> Vec<Source> {
+        let replicas = self.table.read();
+        let running = replicas.by_id.get(&id).map(|it| it.plan.borrow().clone());
+        let plan = running.or_else(|| Some(replicas.patient(id)?.plan.lock().clone()));
+        let others = plan
+            .iter()
+            .flat_map(GroupPlan::holders)
+            .filter(|it| it.replica != id);
+        others
+            .map(|member| Source {
+                peers: self.peers.clone(),
+                member,
+            })
+            .collect()
+    }
+
+    /// The state machine of one of this node's replicas.
+    pub fn machine_of<M: StateMachine>(&self, id: ReplicaId) -> Option<Arc<M>> {
+        let replicas = self.table.read();
+        let running = replicas.by_id.get(&id).map(|replica| &replica.machine);
+        downcast(
+            running
+                .or_else(|| Some(&replicas.patient(id)?.machine))?
+                .clone(),
+        )
+    }
+
+    /// Why this node's replica of a Raft group has stopped, if it has.
+    pub fn failure(&self, group: GroupId) -> Option<String> {
+        let replicas = self.table.read();
+        let patient = replicas.patients.get(&group).map(|it| it.complaint());
+        patient.or_else(|| replicas.by_group.get(&group)?.failure.get().cloned())
+    }
+
+    /// The state machine of this node's replica of a Raft group.
+    pub fn machine<M: StateMachine>(&self, group: GroupId) -> Option<Arc<M>> {
+        downcast(self.any_machine(group)?)
+    }
+
+    /// That state machine, whatever its type.
+    pub fn any_machine(&self, group: GroupId) -> Option<Arc<dyn StateMachine>> {
+        self.table.read().machine(group)
+    }
+
+    pub(crate) fn replica(&self, id: ReplicaId) -> Option<Arc<Replica>> {
+        self.table.read().by_id.get(&id).cloned()
+    }
+
+    pub(crate) fn local(&self, group: GroupId) -> Option<Arc<Replica>> {
+        self.table.read().by_group.get(&group).cloned()
+    }
+
+    pub(crate) fn groups(&self) -> Vec<GroupId> {
+        self.table.read().by_group.keys().copied().collect()
+    }
+
+    pub(crate) async fn close_all(&self) {
+        // First, because one that has just been mended becomes a running replica.
+        let patients = Vec::from_iter(self.table.read().patients.values().cloned());
+        join_all(patients.iter().map(|patient| patient.give_up())).await;
+        let replicas = std::mem::take(&mut *self.table.write());
+        join_all(replicas.by_id.values().map(|replica| replica.stop())).await;
+    }
+
+    /// Where a Raft group's membership stands, if this node leads it. Take this before reading its current plan.
+    pub fn course(&self, group: GroupId) -> Option<Course> {
+        self.local(group)?.course()
+    }
+
+    /// Has a replica purge its Raft log up to `index`, once it has applied that and its live followers have it.
+    pub fn shorten(&self, id: ReplicaId, index: u64) {
+        if let Some(replica) = self.replica(id) {
+            replica
+                .unwanted
+                .send_modify(|last| *last = Some(index).max(*last));
+        }
+    }
+
+    /// The index of the first entry that a replica has yet to apply.
+    pub async fn first_unapplied(&self, id: ReplicaId) -> Result<u64, StoreError> {
+        let last = last_applied(&self.peers.store, id).await?;
+        Ok(last.map_or(0, |last| last + 1))
+    }
+
+    /// Takes in each replica that stops by itself, if that is for a read of its log. It runs for ever.
+    pub(crate) async fn tend(self: Arc<Self>) {
+        loop {
+            self.peers.replica_failed.notified().await;
+            let mut failed = Vec::from_iter(self.table.read().by_id.values().cloned());
+            failed.retain(|replica| replica.failure.get().is_some());
+            for replica in failed {
+                if self.has_failed_to_read(replica.id) {
+                    let plan = replica.plan.borrow().clone();
+                    self.treat(plan, replica.id, replica.machine.clone(), Some(replica));
+                }
+            }
+        }
+    }
+
+    /// Whether a replica's log has failed a read since this was last asked.
+    fn has_failed_to_read(&self, id: ReplicaId) -> bool {
+        self.peers.unreadable.lock().remove(&id)
+    }
+
+    /// Mends a replica in the background, and then starts it. `failed` is the one that has stopped, if it ever started.
+    fn treat(
+        self: &Arc<Self>,
+        plan: GroupPlan,
+        id: ReplicaId,
+        machine: Arc<dyn StateMachine>,
+        failed: Option<Arc<Replica>>,
+    ) {
+        let patient = Arc::new(Patient {
+            id,
+            plan: plan.into(),
+            machine,
+            filler: Default::default(),
+            peers: self.peers.clone(),
+            given_up: self.stopped.child_token(),
+            work: TaskTracker::new(),
+        });
+        let (replicas, working) = (self.clone(), patient.work.token());
+        if !self.list_patient(&patient, failed.as_ref()) {
+            return;
+        }
+        tracing::warn!("replica {id} has damaged entries, and takes no part until they are mended");
+        self.tasks.spawn(async move {
+            let _working = working;
+            if let Some(failed) = failed {
+                failed.stop().await;
+            }
+            while patient
+                .given_up
+                .run_until_cancelled(patient.mend())
+                .await
+                .is_some()
+            {
+                let plan = patient.plan.lock().clone();
+                match replicas.start(plan, id, patient.machine.clone()).await {
+                    Ok(()) => {
+                        METRICS.repaired_logs.inc();
+                        return tracing::info!("replica {id} has been mended");
+                    }
+                    Err(_) if replicas.has_failed_to_read(id) => {}
+                    Err(error) => {
+                        return tracing::error!(
+                            "replica {id} cannot be opened, and stays out of sync: {error}"
+                        );
+                    }
+                }
+            }
+        });
+    }
+
+    /// Puts the replicas that have stopped or lost something into this node's health report.
+    pub(crate) fn report_problems(&self) {
+        // Only a damaged store has losses.
+        let is_damaged = self.peers.is_damaged(self.peers.node);
+        let mut suspects = {
+            let table = self.table.read();
+            let running = table.by_group.values();
+            let running = running.filter(|it| is_damaged || it.failure.get().is_some());
+            let patients = table.patients.keys().copied();
+            Vec::from_iter(running.map(|it| it.group).chain(patients))
+        };
+        suspects.sort_unstable();
+        let problems = suspects.into_iter().filter_map(|group| {
+            let (text, is_loss) = match self.failure(group) {
+                Some(failure) => (failure, false),
+                None => (self.any_machine(group)?.loss()?, true),
+            };
+            Some((group.0, ReplicaProblem { text, is_loss }))
+        });
+        let problems = problems.take(MAX_REPLICA_PROBLEMS).collect();
+        self.peers.health.change(|it| it.replicas = problems);
+    }
+}
+
+fn downcast<M: StateMachine>(machine: Arc<dyn Any + Send + Sync>) -> Option<Arc<M>> {
+    machine.downcast().ok()
+}

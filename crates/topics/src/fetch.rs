@@ -1,0 +1,171 @@
+//! The one way to read a partition's batches. `reader` follows one partition, and `gather` reads many for one response.
+
+mod gather;
+mod leftovers;
+mod reader;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use millrace_cluster::{Layouts, MajorityContact, Topic};
+use millrace_error::{Error, ErrorKind};
+use millrace_partition::{Isolation, Partition, Standing};
+use millrace_record::{Batch, Offset};
+
+pub use self::gather::{Gathered, Quota, Wanted};
+use self::leftovers::Leftovers;
+use self::reader::Unpacking;
+pub use self::reader::{Fetched, Portion, ReadCheck, Reader, record_size};
+use crate::{CpuPool, Partitions, Traffic, plan};
+
+/// What all readers together may keep of batches that did not fit their last responses.
+const LEFTOVER_BYTES: usize = 64 << 20;
+const LOOK_BYTES: u32 = 64 << 10;
+
+/// One read of one partition.
+#[derive(Clone, Copy)]
+struct Read<'a> {
+    topic: &'a Topic,
+    partition: u32,
+    offset: Offset,
+    max_bytes: u32,
+    isolation: Isolation,
+    /// A first batch that is larger than `max_bytes` is left unread.
+    must_fit: bool,
+    /// The read waits out an election, rather than fail at once.
+    is_patient: bool,
+}
+
+/// How far a reader gets without a record.
+#[derive(Clone, Copy, Debug)]
+pub struct NextRecord {
+    /// The offset of the next record, or the end of what can be read.
+    pub offset: Offset,
+    /// There is a record at that offset.
+    pub exists: bool,
+}
+
+/// Reads partitions for every front and for the members of groups.
+pub struct Fetcher {
+    partitions: Arc<Partitions>,
+    contact: Arc<MajorityContact>,
+    layouts: Arc<Layouts>,
+    traffic: Arc<Traffic>,
+    cpu: CpuPool,
+    leftovers: Arc<Leftovers<Unpacking>>,
+}
+
+impl Fetcher {
+    /// A fetcher that counts its reads in `traffic`.
+    pub fn new(
+        partitions: Arc<Partitions>,
+        contact: Arc<MajorityContact>,
+        layouts: Arc<Layouts>,
+        traffic: Arc<Traffic>,
+        cpu: CpuPool,
+    ) -> Self {
+        let leftovers = Leftovers::new(LEFTOVER_BYTES);
+        Self {
+            partitions,
+            contact,
+            layouts,
+            traffic,
+            cpu,
+            leftovers,
+        }
+    }
+
+    /// Reads for a client. Every byte that a node serves is counted here.
+    async fn serve(&self, read: Read<'_>) -> Result<(Vec<Batch>, Standing), Error> {
+        let started = Instant::now();
+        let (batches, standing) = self.read(read).await?;
+        let bytes = batches.iter().map(|it| it.bytes().len() as u64).sum();
+        self.traffic
+            .count_read(&read.topic.name, bytes, started.elapsed());
+        Ok((batches, standing))
+    }
+
+    async fn read(&self, read: Read<'_>) -> Result<(Vec<Batch>, Standing), Error> {
+        let attempt = |partition: Partition| async move {
+            let partition = partition.isolated(read.isolation);
+            partition
+                .read(read.offset, read.max_bytes, read.must_fit)
+                .await
+        };
+        let (
+            partitions,
+            Read {
+                topic, partition, ..
+            },
+        ) = (&self.partitions, read);
+        match read.is_patient {
+            true => partitions.ask(topic, partition, None, attempt).await,
+            false => Ok(attempt(partitions.partition(plan(topic, partition)?)).await?),
+        }
+    }
+
+    /// Refuses to serve a partition's records once this node has been without a majority for too long.
+    fn check_reads(&self, topic: &Topic, partition: u32) -> Result<(), Error> {
+        let checked = plan(topic, partition).and_then(|plan| self.contact.check_reads(plan));
+        checked.map_err(|error| error.about(&topic.name, partition))
+    }
+
+    /// Finds the first record from `offset` on, past markers and aborted or removed records. It waits for no election.
+    pub async fn next_record(
+        &self,
+        topic: &Topic,
+        partition: u32,
+        offset: Offset,
+        isolation: Isolation,
+    ) -> Result<NextRecord, Error> {
+        let (max_bytes, must_fit, is_patient) = (LOOK_BYTES, false, false);
+        let mut read = Read {
+            topic,
+            partition,
+            offset,
+            max_bytes,
+            isolation,
+            must_fit,
+            is_patient,
+        };
+        loop {
+            let (batches, offset) = match self.read(read).await {
+                Ok((batches, _)) => (batches, read.offset),
+                Err(error) if error.kind == ErrorKind::OffsetOutOfRange => {
+                    let way = self.partitions.partition(plan(topic, partition)?);
+                    let start = way.offsets().await?.start;
+                    read.offset = (read.offset < start).then_some(start).ok_or(error)?;
+                    continue;
+                }
+                Err(error) => return Err(error),
+            };
+            for batch in batches {
+                read.offset = batch.end_offset();
+                if let Some(offset) = self.first_record(batch, offset).await? {
+                    return Ok(NextRecord {
+                        offset,
+                        exists: true,
+                    });
+                }
+            }
+            if read.offset == offset {
+                return Ok(NextRecord {
+                    offset,
+                    exists: false,
+                });
+            }
+        }
+    }
+
+    async fn first_record(&self, batch: Batch, from: Offset) -> Result<Option<Offset>, Error> {
+        if batch.is_marker() || !batch.is_thinned() {
+            return Ok((!batch.is_marker()).then(|| from.max(batch.base_offset())));
+        }
+        let search = move || {
+            let mut first = None;
+            batch.each_key(|it| first = first.or((it.offset >= from).then_some(it.offset)))?;
+            Ok::<_, Error>(first)
+        };
+        self.cpu.run(search).await?
+    }
+}

@@ -1,0 +1,232 @@
+//! Reads many partitions for one response, from this node's replicas. A wait ends with the commit that it waits for.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use millrace_budget::Outflow;
+use millrace_cluster::Topic;
+use millrace_error::Error;
+use millrace_partition::{Isolation, Progress};
+use millrace_record::{Batch, Offset};
+use tokio::time::{Instant, timeout_at};
+
+use super::{Fetcher, Read};
+use crate::plan;
+
+/// A response waits this long for its turn on a crowded node, and then goes out empty. Only a live client asks again.
+const WAIT_FOR_TURN: Duration = Duration::from_secs(1);
+/// A response that has batches and waits for more looks this often whether the node needs their memory.
+const LOOK_AGAIN: Duration = Duration::from_millis(500);
+
+/// A place to read from.
+pub struct Wanted {
+    /// The topic.
+    pub topic: Arc<Topic>,
+    /// The partition.
+    pub partition: u32,
+    /// The first offset.
+    pub offset: Offset,
+    /// The most to take from this partition, unless it gives the response's first batch and that is larger.
+    pub max_bytes: usize,
+}
+
+/// When a response is ready.
+#[derive(Clone, Copy, Debug)]
+pub struct Quota {
+    /// It waits until it has this much.
+    pub min_bytes: usize,
+    /// It has no more than this, unless its first batch is larger.
+    pub max_bytes: usize,
+    /// It waits no longer than this.
+    pub max_wait: Duration,
+    /// What counts as there.
+    pub isolation: Isolation,
+}
+
+/// What one partition had.
+pub struct Gathered {
+    /// The first offset that this node's replica holds.
+    pub start: Offset,
+    /// Its last stable offset.
+    pub stable: Offset,
+    /// Its next offset to be written.
+    pub end: Offset,
+    /// The first may begin before the offset that was wanted.
+    pub batches: Vec<Batch>,
+}
+
+struct Part {
+    isolation: Isolation,
+    progress: Progress,
+    next: Offset,
+    room: usize,
+    batches: Vec<Batch>,
+}
+
+/// The next of `waiting`, unless the deadline passes first, or the node needs the `held` bytes for other readers.
+async fn next_news(
+    waiting: &mut FuturesUnordered<impl Future<Output = usize>>,
+    deadline: Instant,
+    held: usize,
+    outflow: &Outflow,
+) -> Option<usize> {
+    if held == 0 {
+        return timeout_at(deadline, waiting.next()).await.ok()?;
+    }
+    while Instant::now() < deadline && !outflow.is_crowded() {
+        // Held afresh each time, because the client has not stalled: it has been sent nothing.
+        let _held = outflow.hold(held);
+        let until = deadline.min(Instant::now() + LOOK_AGAIN);
+        if let Ok(next) = timeout_at(until, waiting.next()).await {
+            return next;
+        }
+    }
+    None
+}
+
+impl Fetcher {
+    /// Reads each of `wanted`, the first ones first. A failure or a partition with more than fits ends the wait.
+    ///
+    /// `allow` is asked before the wait, and before each read.
+    pub async fn gather(
+        &self,
+        wanted: &[Wanted],
+        quota: Quota,
+        outflow: &Outflow,
+        allow: impl Fn(&Topic) -> Result<(), Error>,
+    ) -> Vec<Result<Gathered, Error>> {
+        let deadline = Instant::now() + quota.max_wait;
+        let mut parts: Vec<_> = wanted
+            .iter()
+            .map(|it| allow(&it.topic).and_then(|()| self.open_part(it, quota.isolation)))
+            .collect();
+        let has_news = |&index: &usize| {
+            let part = parts[index].as_ref();
+            part.map_or(true, |part| !part.progress.holds_back(part.next))
+        };
+        let (mut ready, mut idle): (Vec<_>, Vec<_>) = (0..parts.len()).partition(has_news);
+        let (mut waiting, mut total, mut is_cut_short) = (FuturesUnordered::new(), 0, false);
+        loop {
+            let (mut room, mut max_batch_bytes) = (0_usize, 0);
+            for &index in ready.iter().filter(|&&index| parts[index].is_ok()) {
+                let first_batch = wanted[index].topic.config.max_message_bytes();
+                room = room.saturating_add(wanted[index].max_bytes.max(first_batch));
+                max_batch_bytes = max_batch_bytes.max(first_batch);
+            }
+            let mut turn = None;
+            if room > 0 {
+                let room = room.min(quota.max_bytes.saturating_sub(total));
+                // One that has batches already must not hold them while it waits.
+                let given_up = match total {
+                    0 => Instant::now() + WAIT_FOR_TURN,
+                    _ => Instant::now(),
+                };
+                match timeout_at(given_up, outflow.turn(room, max_batch_bytes)).await {
+                    Ok(given) => turn = Some(given),
+                    Err(_) => break,
+                }
+            }
+            let max_bytes = total + turn.as_ref().map_or(0, |turn| turn.bytes);
+            for index in ready.drain(..) {
+                let Ok(part) = &mut parts[index] else {
+                    is_cut_short = true;
+                    continue;
+                };
+                let (end, wanted) = (part.progress.offsets().end, &wanted[index]);
+                let is_current = || self.check_reads(&wanted.topic, wanted.partition);
+                let room = max_bytes.saturating_sub(total);
+                let read = match allow(&wanted.topic).and_then(|()| is_current()) {
+                    Ok(()) => self.read_part(wanted, part, room, total == 0).await,
+                    Err(denial) => Err(denial),
+                };
+                match read {
+                    // The response is full. Reading on would search every other partition's index for a batch that fits.
+                    Ok(0) if total > 0 && room < part.room => {
+                        is_cut_short = true;
+                        break;
+                    }
+                    Ok(bytes) => {
+                        total += bytes;
+                        is_cut_short |= bytes == 0 || part.next < end;
+                        idle.push(index);
+                    }
+                    Err(error) => (parts[index], is_cut_short) = (Err(error), true),
+                }
+            }
+            drop(turn);
+            if is_cut_short || total >= quota.min_bytes {
+                break;
+            }
+            for (index, part) in idle
+                .drain(..)
+                .flat_map(|it| parts[it].as_ref().map(|part| (it, part)))
+            {
+                let (mut progress, next) = (part.progress.clone(), part.next);
+                waiting.push(async move { progress.reached(next).map(|()| index).await });
+            }
+            let Some(first) = next_news(&mut waiting, deadline, total, outflow).await else {
+                break;
+            };
+            ready.push(first);
+            ready.extend(std::iter::from_fn(|| {
+                waiting.next().now_or_never().flatten()
+            }));
+        }
+        let finish = |part: Part| {
+            let (start, (stable, end)) = (part.progress.offsets().start, part.progress.ends());
+            Gathered {
+                start,
+                stable,
+                end,
+                batches: part.batches,
+            }
+        };
+        parts.into_iter().map(|part| part.map(finish)).collect()
+    }
+
+    /// Reads once, and returns how much it took. Only the response's first batch may pass `room` or the part's own limit.
+    async fn read_part(
+        &self,
+        wanted: &Wanted,
+        part: &mut Part,
+        room: usize,
+        is_first: bool,
+    ) -> Result<usize, Error> {
+        let read = Read {
+            topic: &wanted.topic,
+            partition: wanted.partition,
+            offset: part.next,
+            max_bytes: u32::try_from(part.room.min(room)).unwrap_or(u32::MAX),
+            isolation: part.isolation,
+            must_fit: !is_first,
+            is_patient: false,
+        };
+        if read.max_bytes == 0 && read.must_fit {
+            return Ok(0);
+        }
+        let (batches, _) = self.serve(read).await?;
+        let bytes = batches.iter().map(|batch| batch.bytes().len()).sum();
+        part.next = batches.last().map_or(part.next, Batch::end_offset);
+        part.room = part.room.saturating_sub(bytes);
+        part.batches.extend(batches);
+        Ok(bytes)
+    }
+
+    fn open_part(&self, wanted: &Wanted, isolation: Isolation) -> Result<Part, Error> {
+        let partition = self
+            .partitions
+            .partition(plan(&wanted.topic, wanted.partition)?)
+            .isolated(isolation);
+        let elsewhere =
+            || Error::unavailable("this node has no replica of the partition; ask its leader");
+        Ok(Part {
+            progress: partition.progress().ok_or_else(elsewhere)?,
+            isolation,
+            next: wanted.offset,
+            room: wanted.max_bytes,
+            batches: Vec::new(),
+        })
+    }
+}

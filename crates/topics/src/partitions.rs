@@ -1,0 +1,266 @@
+//! Finds topics and offsets, and puts questions to a partition through changes of its leader.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures_util::{StreamExt, stream};
+use millrace_cluster::Freshness::Trusted;
+use millrace_cluster::{Deadline, MetadataClient, Repeat, Topic};
+use millrace_error::{Error, ErrorKind};
+use millrace_partition::{Found, Isolation, Partition, PartitionReplica, ReadError};
+use millrace_record::{NodeId, Offset, TopicId};
+use millrace_replication::GroupPlan;
+
+/// Partitions that one request asks at once.
+pub const CONCURRENT_PARTITIONS: usize = 128;
+
+/// How a request names a topic.
+#[derive(Clone, Debug)]
+pub struct TopicName {
+    /// The name.
+    pub name: String,
+    /// The id that the topic must have.
+    pub id: Option<TopicId>,
+}
+
+impl From<&Topic> for TopicName {
+    fn from(topic: &Topic) -> Self {
+        let (name, id) = (topic.name.clone(), Some(topic.id));
+        Self { name, id }
+    }
+}
+
+/// How a partition is doing.
+#[derive(Clone, Debug, Default)]
+pub struct PartitionState {
+    /// Its nodes, in order of preference for leading.
+    pub replicas: Vec<NodeId>,
+    /// Its leader, and its first and next offsets.
+    pub led: Option<(NodeId, Range<Offset>)>,
+    /// Those of `replicas` that keep up.
+    pub in_sync: Vec<NodeId>,
+    /// When a Kafka client last wrote to it.
+    pub kafka_write_ms: Option<i64>,
+}
+
+/// An offset to look for.
+#[derive(Clone, Copy, Debug)]
+pub enum Target {
+    /// The first that can be read.
+    Start,
+    /// The one after the last that can be read.
+    End,
+    /// That of the first record with at least this timestamp.
+    Time(i64),
+    /// That of the first record with the latest timestamp.
+    Latest,
+}
+
+/// The way to every topic's partitions, on whichever nodes they are.
+#[allow(missing_docs, reason = "the types say it")]
+pub struct Partitions {
+    pub metadata: Arc<MetadataClient>,
+}
+
+impl Partitions {
+    /// Finds one offset in each of `partitions`, or in all if none is named. Confirmed leaders answer.
+    pub async fn find_offsets(
+        &self,
+        wanted: &TopicName,
+        mut partitions: Vec<u32>,
+        target: Target,
+        isolation: Isolation,
+    ) -> Result<Vec<(u32, Result<Found, Error>)>, Error> {
+        let topic = self
+            .topic(wanted, partitions.iter().copied().max().unwrap_or(0), 0)
+            .await?;
+        if partitions.is_empty() {
+            partitions.extend(0..topic.partitions.len() as u32);
+        }
+        let find = |partition: Partition| async move {
+            let partition = partition.isolated(isolation);
+            let at = |offset| Found {
+                offset,
+                timestamp: None,
+            };
+            match target {
+                Target::Start => Ok(at(partition.offsets().await?.start)),
+                Target::End => Ok(at(partition.offsets().await?.end)),
+                Target::Time(timestamp) => partition.search(timestamp).await,
+                Target::Latest => partition.latest().await,
+            }
+        };
+        let (topic, since) = (&topic, Some(Instant::now()));
+        let each = stream::iter(partitions).map(|partition| async move {
+            let found = match topic.freed_at(partition) {
+                Some(offset) => Ok(Found {
+                    offset,
+                    timestamp: None,
+                }),
+                None => self.ask(topic, partition, since, find).await,
+            };
+            (partition, found)
+        });
+        Ok(each.buffered(CONCURRENT_PARTITIONS).collect().await)
+    }
+
+    /// The last term up to `term` in which a partition stored anything, and the offset after its records.
+    pub async fn term_end(
+        &self,
+        topic: &Topic,
+        partition: u32,
+        term: u64,
+    ) -> Result<(u64, Offset), Error> {
+        let find = |partition: Partition| async move { partition.term_end(term).await };
+        self.ask(topic, partition, None, find).await
+    }
+
+    /// Finds a topic. This node's copy of the metadata will do if it has `partition` and `layout_epoch`.
+    pub async fn topic(
+        &self,
+        wanted: &TopicName,
+        partition: u32,
+        layout_epoch: u32,
+    ) -> Result<Arc<Topic>, Error> {
+        let is_wanted = |topic: &Topic| wanted.id.is_none_or(|id| id == topic.id);
+        let fresh = |topic: &Topic| {
+            is_wanted(topic)
+                && (partition as usize) < topic.partitions.len()
+                && layout_epoch <= topic.layout_epoch()
+        };
+        let topic = self
+            .metadata
+            .topic_that(&wanted.name, Trusted, fresh)
+            .await?;
+        if !is_wanted(&topic) {
+            let message = format!(
+                "topic {:?} has the id {} now; the one that was meant has been deleted",
+                topic.name, topic.id
+            );
+            return Err(Error::new(ErrorKind::TopicNotFound, message));
+        }
+        Ok(topic)
+    }
+
+    /// The way to one partition.
+    pub fn partition(&self, plan: &GroupPlan) -> Partition {
+        Partition::new(self.metadata.replication.clone(), plan.id)
+    }
+
+    /// This node's replica of a partition, if it has one.
+    pub fn replica(&self, plan: &GroupPlan) -> Option<Arc<PartitionReplica>> {
+        self.metadata.replication.replicas().machine(plan.id)
+    }
+
+    /// Whether this node decides what a partition lets go of. A leader whose majority is behind would keep the other
+    /// partitions waiting.
+    pub fn decides(&self, plan: &GroupPlan) -> bool {
+        let leadership = self.metadata.router.leadership(plan);
+        leadership.is_some_and(|it| it.is_prompt)
+    }
+
+    /// The first offset that this node's replica of a partition has, or 0 if it has no replica.
+    pub fn known_start(&self, topic: &Topic, partition: u32) -> Offset {
+        let progress = plan(topic, partition)
+            .ok()
+            .and_then(|it| self.partition(it).progress());
+        progress.map_or(0, |progress| progress.offsets().start)
+    }
+
+    /// Asks the leader of each of a topic's partitions. It waits for no election.
+    ///
+    /// Unless `confirmed`, the offsets may be a moment old, and no resting partition is woken.
+    pub async fn describe(&self, topic: &Topic, confirmed: bool) -> Vec<PartitionState> {
+        let describe = |partition: usize| async move {
+            let plan = &topic.partitions[partition];
+            let replicas: Vec<_> = plan.holders().map(|member| member.node).collect();
+            let standing = self.partition(plan).look_at_standing(confirmed).await.ok();
+            let Some((standing, leader)) = standing.zip(self.metadata.replication.leader(plan.id))
+            else {
+                return PartitionState {
+                    replicas,
+                    ..PartitionState::default()
+                };
+            };
+            let in_sync = replicas
+                .iter()
+                .copied()
+                .filter(|node| leader.in_sync.contains(node))
+                .collect();
+            PartitionState {
+                replicas,
+                led: Some((leader.member.node, standing.offsets)),
+                kafka_write_ms: standing.kafka_write_ms,
+                in_sync,
+            }
+        };
+        stream::iter(0..topic.partitions.len())
+            .map(describe)
+            .buffered(CONCURRENT_PARTITIONS)
+            .collect()
+            .await
+    }
+
+    /// Asks a partition, and again if its leader changes. The wait for that counts from `since` or the first failure.
+    pub async fn ask<T, F>(
+        &self,
+        topic: &Topic,
+        partition: u32,
+        since: Option<Instant>,
+        call: impl Fn(Partition) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, ReadError>>,
+    {
+        let (router, deadline) = (&self.metadata.router, Deadline::Election(since));
+        let answer = async {
+            let plan = plan(topic, partition)?;
+            let attempt = |_| call(self.partition(plan));
+            router.call(plan, Repeat::Always, deadline, attempt).await
+        };
+        let error = match answer.await {
+            Ok(answer) => return Ok(answer),
+            Err(error) => error,
+        };
+        // A partition that is being deleted fails in other ways first.
+        match self.topic(&topic.into(), 0, 0).await {
+            Err(deleted) if deleted.kind == ErrorKind::TopicNotFound => Err(deleted),
+            _ => Err(error.about(&topic.name, partition)),
+        }
+    }
+
+    /// Removes a partition's records before an offset, and returns the first offset left.
+    pub async fn trim(
+        &self,
+        wanted: &TopicName,
+        partition: u32,
+        before: Offset,
+    ) -> Result<Offset, Error> {
+        let (topic, router) = (
+            self.topic(wanted, partition, 0).await?,
+            &self.metadata.router,
+        );
+        let trimmed = async {
+            let plan = plan(&topic, partition)?;
+            let (way, deadline) = (self.partition(plan), Deadline::Election(None));
+            let trimming = router.call(plan, Repeat::IfUnled, deadline, |_| way.trim(before));
+            let (start, index) = trimming.await??;
+            // Or a follower could still serve the records after the answer.
+            self.metadata.replication.spread(plan, index).await;
+            Ok::<_, Error>(start)
+        };
+        trimmed.await.map_err(|it| it.about(&topic.name, partition))
+    }
+}
+
+/// The Raft group of one of a topic's partitions.
+pub fn plan(topic: &Topic, partition: u32) -> Result<&GroupPlan, Error> {
+    topic.partitions.get(partition as usize).ok_or_else(|| {
+        let last = topic.partitions.len().saturating_sub(1);
+        Error::new(
+            ErrorKind::PartitionNotFound,
+            format!("it does not exist; use a partition from 0 to {last}"),
+        )
+    })
+}

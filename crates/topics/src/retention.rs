@@ -1,0 +1,112 @@
+//! Removes records when a topic's retention says so. The new log start offset goes through the partition's Raft log.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::{StreamExt, stream};
+use millrace_cluster::Freshness::Current;
+use millrace_cluster::{MetadataClient, Topic};
+use millrace_pacing::next_tick;
+
+use crate::{CONCURRENT_PARTITIONS, Partitions};
+
+/// How often a topic is looked at if it has a size limit or keeps records for less than `BRIEF`.
+const TICK: Duration = Duration::from_millis(500);
+const BRIEF: Duration = Duration::from_secs(60);
+/// How often the others are.
+const SLOW_TICK: Duration = Duration::from_secs(10);
+
+/// Applies every topic's retention.
+#[allow(missing_docs, reason = "the types say it")]
+pub struct RetentionController {
+    pub metadata: Arc<MetadataClient>,
+    pub partitions: Arc<Partitions>,
+}
+
+impl RetentionController {
+    /// Runs for as long as the node does.
+    pub async fn run(self) -> Infallible {
+        let catalog = self.metadata.joined().await;
+        let (mut last_slow, mut version, mut topics) = (Instant::now(), None, Vec::new());
+        loop {
+            next_tick(TICK).await;
+            let is_slow = last_slow.elapsed() >= SLOW_TICK;
+            if is_slow {
+                last_slow = Instant::now();
+            }
+            if version.replace(catalog.version()) != version {
+                let with_pace = catalog.topics().into_iter().map(|topic| {
+                    let (age, bytes) = topic.config.retention();
+                    (bytes.is_some() || age.is_some_and(|age| age < BRIEF), topic)
+                });
+                topics = with_pace.collect();
+            }
+            let due = topics.iter().filter(|(is_fast, _)| *is_fast || is_slow);
+            let due: Vec<_> = due.map(|(_, topic)| self.retain(topic)).collect();
+            stream::iter(due)
+                .buffer_unordered(CONCURRENT_PARTITIONS)
+                .count()
+                .await;
+        }
+    }
+
+    /// What fails is done at a later tick.
+    async fn retain(&self, topic: &Topic) {
+        let ((age, bytes), mut trims) = (topic.config.retention(), Vec::new());
+        let clock = self.metadata.replication.clock();
+        let oldest_kept = age.map_or(i64::MIN, |age| clock.ago(age));
+        for plan in &topic.partitions {
+            let Some(replica) = self.partitions.replica(plan) else {
+                continue;
+            };
+            let due = match self.partitions.decides(plan) {
+                true => replica.log.due(oldest_kept, bytes).await,
+                // Its log may have stopped short of the trim.
+                false
+                    if self
+                        .metadata
+                        .replication
+                        .is_full(self.metadata.replication.node()) =>
+                {
+                    let start = self
+                        .partitions
+                        .partition(plan)
+                        .offsets()
+                        .await
+                        .map_or(0, |it| it.start);
+                    replica
+                        .log
+                        .shed()
+                        .await
+                        .and(replica.log.shed_before(start).await)
+                        .map(|()| None)
+                }
+                false => replica.log.shed().await.map(|()| None),
+            };
+            let due = due.inspect_err(|error| {
+                tracing::warn!(
+                    "the retention of topic {:?} is held up: {error}",
+                    topic.name
+                )
+            });
+            if let Ok(Some(start)) = due {
+                let partition = self.partitions.partition(plan);
+                trims.push(async move { drop(partition.trim(start).await) });
+            }
+        }
+        // This node's copy of the settings may be from before they were raised.
+        let is_current = async {
+            self.metadata
+                .topic(&topic.name, Current)
+                .await
+                .is_ok_and(|it| it.config.retention() == (age, bytes))
+        };
+        if !trims.is_empty() && is_current.await {
+            stream::iter(trims)
+                .buffer_unordered(CONCURRENT_PARTITIONS)
+                .count()
+                .await;
+        }
+    }
+}

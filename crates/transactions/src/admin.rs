@@ -1,0 +1,235 @@
+//! Lists, describes and aborts transactions from outside.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use millrace_cluster::Freshness::Local;
+use millrace_cluster::{MetadataClient, Topic};
+use millrace_coordinator::wire::transact::Step;
+use millrace_coordinator::wire::{self, Share, Verdict, question};
+use millrace_error::{Error, ErrorKind};
+use millrace_groups::{Listing, Shards};
+use millrace_record::Offset;
+use millrace_topics::{CONCURRENT_PARTITIONS, Partitions, plan};
+
+use crate::Holder;
+use crate::steps::{IdRoute, MARKER_WAIT};
+
+/// Where a transactional id's latest transaction stands. It prints in lower case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the API documents them")]
+pub enum Phase {
+    Empty,
+    Open,
+    Committing,
+    Aborting,
+    Committed,
+    Aborted,
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A transactional id, and its transaction if that is unfinished.
+#[derive(Clone, Debug)]
+pub struct Transaction {
+    /// The id and its present producer.
+    pub holder: Holder,
+    /// Where it stands.
+    pub phase: Phase,
+    /// How long one may stay open.
+    pub timeout: Duration,
+    /// When it was opened.
+    pub started_ms: Option<i64>,
+    /// The same, also once it has finished, if its producer is a Kafka client.
+    pub last_started_ms: Option<i64>,
+    /// Its partitions.
+    pub shares: Vec<Share>,
+    /// The groups that it has offsets for.
+    pub groups: Vec<String>,
+    /// Its producer's id, which a successor does not share, and its serial.
+    key: (i64, u64),
+}
+
+/// What a transaction keeps from the readers of one partition.
+#[derive(Clone, Debug)]
+pub struct Holdup {
+    /// The topic.
+    pub topic: String,
+    /// The partition.
+    pub partition: u32,
+    /// Its first record there, unless it has none or has had its marker.
+    pub first_offset: Option<Offset>,
+    /// The next offset to be written, if the partition has a leader.
+    pub end: Option<Offset>,
+}
+
+impl Transaction {
+    fn of((name, id): (String, wire::TransactionalId)) -> Self {
+        let phase = match (id.transaction.as_ref().map(|it| it.verdict()), id.verdict()) {
+            (Some(Verdict::None), _) => Phase::Open,
+            (Some(Verdict::Committed), _) => Phase::Committing,
+            (Some(Verdict::Aborted), _) => Phase::Aborting,
+            (None, Verdict::None) => Phase::Empty,
+            (None, Verdict::Committed) => Phase::Committed,
+            (None, Verdict::Aborted) => Phase::Aborted,
+        };
+        let started_ms = id.transaction.as_ref().map(|it| it.started_ms);
+        let unfinished = id.transaction.unwrap_or_default();
+        Self {
+            holder: Holder::of(&name, id.producer),
+            phase,
+            timeout: Duration::from_millis(id.timeout_ms.into()),
+            started_ms,
+            last_started_ms: id.started_ms.or(started_ms),
+            shares: unfinished.shares,
+            groups: unfinished.groups,
+            key: (
+                unfinished.producer.unwrap_or_default().id,
+                unfinished.serial,
+            ),
+        }
+    }
+
+    /// How many partitions it has.
+    pub fn partition_count(&self) -> usize {
+        self.shares.iter().map(|share| share.indexes.len()).sum()
+    }
+}
+
+/// Lists, describes and aborts transactions.
+#[allow(missing_docs, reason = "the types say it")]
+pub struct TransactionAdmin {
+    pub metadata: Arc<MetadataClient>,
+    pub partitions: Arc<Partitions>,
+    pub shards: Arc<Shards>,
+}
+
+impl TransactionAdmin {
+    /// A transactional id, and its unfinished transaction.
+    pub async fn transaction(&self, id: &str) -> Result<Transaction, Error> {
+        let route = IdRoute::new(&self.shards, id).await?;
+        let describe = question::Kind::DescribeTransaction(wire::Describe {});
+        let found = route.0.ask(describe).await?.transactional_ids.pop_first();
+        found.map(Transaction::of).ok_or_else(|| {
+            let message = format!(
+                "transactional id {id:?} does not exist; see `millrace transaction list --all`"
+            );
+            Error::new(ErrorKind::TransactionNotFound, message)
+        })
+    }
+
+    /// A page of the transactional ids that pass `is_seen`, in order.
+    pub async fn list(
+        &self,
+        listing: Listing<'_>,
+        only_unfinished: bool,
+        is_seen: impl Fn(&str) -> bool,
+    ) -> Result<Vec<Transaction>, Error> {
+        let question = question::Kind::ListTransactions(wire::ListTransactions {
+            limit: listing.limit as u32,
+            only_unfinished,
+        });
+        let named = |reply: wire::Reply| reply.transactional_ids;
+        let ids = self.shards.list(listing, question, named, is_seen).await?;
+        Ok(ids.into_iter().map(Transaction::of).collect())
+    }
+
+    /// What a transaction keeps from readers in each of its partitions. It waits for no election.
+    pub async fn holdups(&self, transaction: &Transaction) -> Result<Vec<Holdup>, Error> {
+        let (catalog, (producer_id, serial), mut asked) = (
+            self.metadata.catalog(Local).await?,
+            transaction.key,
+            Vec::new(),
+        );
+        for share in &transaction.shares {
+            let topic = catalog.resolve(&share.name, share.topic).found();
+            for &partition in &share.indexes {
+                let plan = topic.as_ref().and_then(|it| plan(it, partition).ok());
+                let Some(way) = plan.map(|plan| self.partitions.partition(plan)) else {
+                    continue;
+                };
+                asked.push(async move {
+                    let (end, producers) = way.producers(Some(producer_id)).await.ok().unzip();
+                    let open = producers
+                        .into_iter()
+                        .flatten()
+                        .find_map(|it| it.open.filter(|it| it.serial == serial));
+                    Holdup {
+                        topic: share.name.clone(),
+                        partition,
+                        first_offset: open.map(|it| it.first_offset),
+                        end,
+                    }
+                });
+            }
+        }
+        Ok(stream::iter(asked)
+            .buffered(CONCURRENT_PARTITIONS)
+            .collect()
+            .await)
+    }
+
+    /// Aborts an id's open transaction as its timeout would, and returns whether it had one.
+    pub async fn abort_transaction(&self, id: &str) -> Result<bool, Error> {
+        self.abort(&self.transaction(id).await?).await
+    }
+
+    /// Aborts the whole of the transaction that a producer has open in a partition, if it has one.
+    ///
+    /// One that its coordinator does not know is left to `orphans`.
+    pub async fn abort_in_partition(
+        &self,
+        topic: &Topic,
+        partition: u32,
+        (producer_id, epoch): (i64, i16),
+    ) -> Result<(), Error> {
+        let asked = self
+            .partitions
+            .ask(topic, partition, None, |it| async move {
+                it.producers(Some(producer_id)).await
+            });
+        let producers = asked.await?.1;
+        let Some(producer) = producers.into_iter().find(|it| it.id == producer_id) else {
+            return Ok(());
+        };
+        if epoch < producer.epoch {
+            let message = format!(
+                "the producer has moved on to epoch {}; give that",
+                producer.epoch
+            );
+            return Err(Error::new(ErrorKind::ProducerFenced, message));
+        }
+        let Some(open) = producer.open else {
+            return Ok(());
+        };
+        let transaction = self.transaction(&open.transactional_id).await?;
+        if transaction.key != (producer_id, open.serial) {
+            return Ok(());
+        }
+        if self.abort(&transaction).await? || transaction.phase == Phase::Aborting {
+            return Ok(());
+        }
+        let message = "the transaction has its verdict; see `millrace transaction describe`";
+        Err(Error::new(ErrorKind::TransactionState, message))
+    }
+
+    /// Returns whether it was still open.
+    async fn abort(&self, transaction: &Transaction) -> Result<bool, Error> {
+        let route = IdRoute::new(&self.shards, &transaction.holder.transactional_id).await?;
+        if transaction.phase != Phase::Open {
+            return Ok(false);
+        }
+        match route.step(Step::Abort(transaction.key.1), 0, false).await {
+            Err(ended) if ended.kind == ErrorKind::TransactionAborted => return Ok(false),
+            aborted => aborted?,
+        };
+        _ = route.settle(MARKER_WAIT, None).await;
+        Ok(true)
+    }
+}

@@ -1,0 +1,177 @@
+//! Finishes the transactions that have a verdict, on whichever node leads their shard.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, OptionFuture, select_all, try_join_all};
+use futures_util::{FutureExt, StreamExt};
+use millrace_cluster::Freshness::Current;
+use millrace_cluster::{Catalog, Deadline, Feature, MetadataClient, Repeat, Resolved};
+use millrace_coordinator::wire::transact::Step;
+use millrace_coordinator::wire::{Command, Mark, Refusal, Share, Transaction, Verdict, command};
+use millrace_coordinator::{ShardReplica, TICK};
+use millrace_error::Error;
+use millrace_groups::Shards;
+use millrace_metrics::METRICS;
+use millrace_pacing::next_tick;
+use millrace_record::is_planted;
+use millrace_replication::{GroupError, GroupPlan};
+use millrace_topics::Partitions;
+use tokio_util::task::JoinMap;
+
+/// How often a node looks whether it has a replica of a shard.
+const IDLE_TICK: Duration = Duration::from_secs(1);
+/// The most producers whose last marker a shard remembers.
+const MAX_MARKED: u32 = 10_000;
+
+/// Writes the markers of transactions that have a verdict.
+#[allow(missing_docs, reason = "the types say it")]
+pub struct MarkerWriter {
+    pub metadata: Arc<MetadataClient>,
+    pub partitions: Arc<Partitions>,
+    pub shards: Arc<Shards>,
+}
+
+impl MarkerWriter {
+    /// Runs for as long as the node does.
+    pub async fn run(self: Arc<Self>) -> Infallible {
+        let shards = self.metadata.joined().await.shards();
+        select_all(shards.iter().map(|plan| Box::pin(self.finish_all(plan))))
+            .await
+            .0
+    }
+
+    async fn finish_all(self: &Arc<Self>, plan: &GroupPlan) -> Infallible {
+        let (mut jobs, replicas) = (JoinMap::new(), self.metadata.replication.replicas());
+        loop {
+            let replica = replicas.machine::<ShardReplica>(plan.id);
+            let (leads, mut pace) = (self.metadata.router.leads(plan), IDLE_TICK);
+            let is_new = |id: &str, serial| {
+                // A follower has to notice soon that it has taken over.
+                pace = TICK;
+                leads && !jobs.contains_key(&(id.to_owned(), serial))
+            };
+            let endings = replica.as_ref().map(|it| it.endings(is_new));
+            for (id, ending) in endings.unwrap_or_default() {
+                let (key, writer, plan) = ((id.clone(), ending.serial), self.clone(), plan.clone());
+                jobs.spawn(key, async move { writer.finish(&plan, &id, ending).await });
+            }
+            tokio::select! {
+                Some(_) = jobs.join_next() => {}
+                Some(()) = OptionFuture::from(replica.as_ref().map(|it| it.verdict())) => {}
+                () = next_tick(pace) => {}
+            }
+        }
+    }
+
+    /// Gives up only if this node stops leading. Every step may be repeated, by any node and however late.
+    async fn finish(&self, plan: &GroupPlan, id: &str, mut ending: Transaction) -> Option<()> {
+        if is_planted("lost-markers") {
+            ending = Transaction {
+                serial: ending.serial,
+                ..Transaction::default()
+            };
+        }
+        let (catalog, ending) = (self.metadata.joined().await, &ending);
+        let key = (ending.producer.unwrap_or_default().id, ending.serial);
+        let commits = ending.verdict() == Verdict::Committed;
+        // All run at once, so that a place that cannot be reached holds up no other.
+        let mut marks = Vec::<BoxFuture<_>>::new();
+        for share in &ending.shares {
+            for &index in &share.indexes {
+                let attempt = move || self.mark_partition(catalog, share, index, ending);
+                marks.push(Box::pin(self.insist(plan, attempt)));
+            }
+        }
+        for group in &ending.groups {
+            let attempt = move || self.mark_group(catalog, group, key, commits);
+            marks.push(Box::pin(self.insist(plan, attempt)));
+        }
+        try_join_all(marks).await.ok()?;
+        let step = match self.metadata.supports(Feature::Level4) {
+            true => Step::Conclude(ending.serial),
+            false => Step::Finish(ending.serial),
+        };
+        let (shard, finish) = (
+            self.shards.shard(plan),
+            Command::about(id, command::Kind::upkeep(step)),
+        );
+        let outcome = self.insist(plan, || shard.propose(&finish)).await.ok()?;
+        let counter = match commits {
+            true => &METRICS.committed_transactions,
+            false => &METRICS.aborted_transactions,
+        };
+        (outcome.refusal() == Refusal::None).then(|| counter.inc())
+    }
+
+    /// Repeats `attempt` until it succeeds, or this node no longer leads the shard.
+    async fn insist<T, F>(&self, shard: &GroupPlan, attempt: impl Fn() -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, GroupError>>,
+    {
+        let router = &self.metadata.router;
+        router
+            .call(shard, Repeat::Always, Deadline::Deposed, |_| attempt())
+            .await
+    }
+
+    /// A partition that has been deleted or freed counts as marked.
+    async fn mark_partition(
+        &self,
+        catalog: &Catalog,
+        share: &Share,
+        index: u32,
+        ending: &Transaction,
+    ) -> Result<(), GroupError> {
+        let topic = match catalog.resolve(&share.name, share.topic) {
+            Resolved::Found(topic) => topic,
+            Resolved::Deleted => return Ok(()),
+            Resolved::NotYetSeen => return Err(GroupError::Unavailable),
+        };
+        let plan = topic.partitions.get(index as usize);
+        if let Some(partition) = plan.map(|plan| self.partitions.partition(plan)) {
+            let (producer, serial) = (ending.producer.unwrap_or_default(), ending.serial);
+            let commits = ending.verdict() == Verdict::Committed;
+            let is_at_level_4 = self.metadata.supports(Feature::Level4);
+            let marking = partition.mark(
+                producer.id,
+                producer.epoch as i16,
+                serial,
+                commits,
+                is_at_level_4,
+            );
+            if !marking.await?.is_closed {
+                return Ok(());
+            }
+        }
+        // The partition may have been freed, and the transaction may have written to a new one that this node has not heard of.
+        let current = self.metadata.topic(&share.name, Current).await;
+        let current = current.or(Err(GroupError::Unavailable))?;
+        match current.partitions.get(index as usize) {
+            Some(now) if plan.is_none_or(|plan| plan.id != now.id) => Err(GroupError::Unavailable),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) async fn mark_group(
+        &self,
+        catalog: &Catalog,
+        group: &str,
+        (producer_id, serial): (i64, u64),
+        commits: bool,
+    ) -> Result<(), GroupError> {
+        let mark = Mark {
+            producer_id,
+            serial,
+            commits,
+            max_producers: MAX_MARKED,
+            rewinds: self.metadata.supports(Feature::Level4),
+        };
+        self.shards
+            .shard(&catalog.shard_of(group))
+            .propose(&Command::about(group, command::Kind::Mark(mark)))
+            .await
+            .map(drop)
+    }
+}

@@ -1,0 +1,191 @@
+//! Ends what is open in a partition or a group although its coordinator knows nothing of it, and retires unused ids.
+//!
+//! That takes a Raft group that has lost commands, or a write so late that its marker has been forgotten. No marker would
+//! ever come, and readers would wait for ever. Such an orphan is aborted only if nothing shows that it has committed:
+//!
+//! 1. A transaction commits, and readers get its records in partition 0.
+//! 2. Two nodes are lost. The survivor has partition 1's records without their marker, and its shard lacks the verdict.
+//! 3. If partition 1 aborted, the transaction would be left in part, though all its records are there.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, join_all};
+use futures_util::{FutureExt, StreamExt, stream};
+use millrace_cluster::{Catalog, Feature, MetadataClient, NodeAdmin};
+use millrace_coordinator::ShardReplica;
+use millrace_coordinator::wire::{self, question};
+use millrace_groups::Shards;
+use millrace_pacing::next_tick;
+use millrace_partition::ProducerState;
+use millrace_record::now_ms;
+use millrace_replication::GroupPlan;
+use millrace_topics::{CONCURRENT_PARTITIONS, Partitions};
+
+use crate::MarkerWriter;
+
+/// How often it looks, and how old a transaction must be to be asked about.
+const INTERVAL: Duration = Duration::from_secs(10);
+/// A transactional id that is unused for this long is forgotten, with so many others of its shard at a time.
+const ID_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
+const RETIRED_AT_ONCE: usize = 1000;
+
+/// A time that is far ahead is from a wrong clock.
+fn is_old(time_ms: i64) -> bool {
+    Duration::from_millis(now_ms().abs_diff(time_ms)) > INTERVAL
+}
+
+/// Ends the transactions that no coordinator knows of.
+#[allow(missing_docs, reason = "the types say it")]
+pub struct OrphanSweeper {
+    pub metadata: Arc<MetadataClient>,
+    pub partitions: Arc<Partitions>,
+    pub shards: Arc<Shards>,
+    pub markers: Arc<MarkerWriter>,
+    pub nodes: Arc<NodeAdmin>,
+}
+
+impl OrphanSweeper {
+    /// Runs for as long as the node does. What fails is done in a later pass.
+    pub async fn run(self) -> Infallible {
+        let catalog = self.metadata.joined().await;
+        loop {
+            next_tick(INTERVAL).await;
+            let (topics, shards) = (catalog.topics(), catalog.shards());
+            let mut jobs = Vec::<BoxFuture<()>>::new();
+            for plan in topics.iter().flat_map(|topic| &topic.partitions) {
+                let mut open = self
+                    .partitions
+                    .replica(plan)
+                    .map(|it| it.open_transactions())
+                    .unwrap_or_default();
+                open.retain(|it| {
+                    it.open.as_ref().is_some_and(|it| is_old(it.since_ms))
+                        && self.metadata.router.leads(plan)
+                });
+                jobs.extend(
+                    open.into_iter()
+                        .map(|it| self.sweep_partition(catalog, plan, it).boxed()),
+                );
+            }
+            jobs.extend(
+                shards
+                    .iter()
+                    .filter(|plan| self.metadata.router.leads(plan))
+                    .map(|plan| self.sweep_shard(catalog, plan).boxed()),
+            );
+            stream::iter(jobs)
+                .buffer_unordered(CONCURRENT_PARTITIONS)
+                .count()
+                .await;
+        }
+    }
+
+    async fn sweep_partition(&self, catalog: &Catalog, plan: &GroupPlan, producer: ProducerState) {
+        if let Some(open) = &producer.open
+            && let Some(commits) = self
+                .orphans_verdict(catalog, &open.transactional_id, (producer.id, open.serial))
+                .await
+        {
+            let (partition, id, epoch) =
+                (self.partitions.partition(plan), producer.id, producer.epoch);
+            let is_at_level_4 = self.metadata.supports(Feature::Level4);
+            _ = partition
+                .mark(id, epoch, open.serial, commits, is_at_level_4)
+                .await;
+        }
+    }
+
+    async fn sweep_shard(&self, catalog: &Catalog, plan: &GroupPlan) {
+        let Some(replica) = self
+            .metadata
+            .replication
+            .replicas()
+            .machine::<ShardReplica>(plan.id)
+        else {
+            return;
+        };
+        for (group, part) in replica.long_pending(is_old) {
+            let transaction = (part.producer_id, part.serial);
+            if let Some(commits) = self
+                .orphans_verdict(catalog, &part.transactional_id, transaction)
+                .await
+            {
+                _ = self
+                    .markers
+                    .mark_group(catalog, &group, transaction, commits)
+                    .await;
+            }
+        }
+        let unused_since_ms = self.metadata.replication.clock().ago(ID_LIFE);
+        let retirements = replica.retirements(unused_since_ms, RETIRED_AT_ONCE);
+        let shard = self.shards.shard(plan);
+        join_all(retirements.iter().map(|command| shard.propose(command))).await;
+    }
+
+    /// Whether a transaction that its shard's confirmed leader does not have is to commit. `None` if the leader has it,
+    /// or if that cannot be told now. If the leader has just finished it, another marker changes nothing.
+    async fn orphans_verdict(
+        &self,
+        catalog: &Catalog,
+        id: &str,
+        (producer_id, serial): (i64, u64),
+    ) -> Option<bool> {
+        let shard = self.shards.shard(&catalog.shard_of(id));
+        let reply = shard.ask(id, question::Kind::DescribeTransaction(wire::Describe {}));
+        let known = reply
+            .await
+            .ok()?
+            .transactional_ids
+            .remove(id)
+            .unwrap_or_default();
+        let is_it = |it: &wire::Transaction| {
+            it.serial == serial && it.producer.is_some_and(|it| it.id == producer_id)
+        };
+        if known.transaction.as_ref().is_some_and(is_it) {
+            return None;
+        }
+        if known.has_committed(producer_id, serial) {
+            return Some(true);
+        }
+        match self.nodes.has_been_recovered().await.ok()? {
+            true => self.has_commit_marker(catalog, producer_id, serial).await,
+            false => Some(false),
+        }
+    }
+
+    /// Asks every partition and shard, because the shard may not know which the transaction had. `None` if one that did not
+    /// answer may have such a marker.
+    async fn has_commit_marker(
+        &self,
+        catalog: &Catalog,
+        producer_id: i64,
+        serial: u64,
+    ) -> Option<bool> {
+        let mut questions = Vec::<BoxFuture<Option<bool>>>::new();
+        for plan in catalog.topics().iter().flat_map(|topic| &topic.partitions) {
+            let partition = self.partitions.partition(plan);
+            questions.push(Box::pin(async move {
+                let (_, producers) = partition.producers(Some(producer_id)).await.ok()?;
+                Some(producers.iter().any(|it| it.commits.contains(serial)))
+            }));
+        }
+        for plan in catalog.shards() {
+            let part = wire::Part {
+                producer_id,
+                serial,
+                ..wire::Part::default()
+            };
+            let shard = self.shards.shard(&plan);
+            questions.push(Box::pin(async move {
+                let reply = shard.ask("", question::Kind::Committed(part)).await.ok()?;
+                Some(reply.serial == serial)
+            }));
+        }
+        let answers = stream::iter(questions).buffer_unordered(CONCURRENT_PARTITIONS);
+        let answers: Vec<_> = answers.collect().await;
+        let is_found = answers.contains(&Some(true));
+        (is_found || !answers.contains(&None)).then_some(is_found)
+    }
+}

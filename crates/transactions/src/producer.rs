@@ -1,0 +1,362 @@
+//! What a transactional producer asks for.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millrace_cluster::Freshness::Local;
+use millrace_cluster::{Feature, MetadataClient, ProducerIds, Topic};
+use millrace_coordinator::wire::transact::Step;
+use millrace_coordinator::wire::{self, Claim, Refusal, Sender, Share, command};
+use millrace_error::{Error, ErrorKind};
+use millrace_groups::{Failure, GroupOffset, OffsetStore, Shards, TopicPartition, check_label};
+use millrace_partition::Ticket;
+use millrace_record::{Batch, ProducerStamp, now_ms};
+use millrace_topics::{Partitions, plan};
+
+use crate::steps::{IdRoute, MARKER_WAIT};
+use crate::{Holder, Origin};
+
+/// The timeouts that a transaction may have.
+pub const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(3600);
+/// The most transactional ids in one shard, and the most partitions and groups in one transaction.
+const MAX_IDS: u32 = 100_000;
+const MAX_PARTITIONS: u32 = 20_000;
+const MAX_GROUPS: u32 = 100;
+
+/// What a producer speaks. Unless it has only one epoch, a partition or group joins its transaction by being used.
+#[derive(Clone, Debug)]
+pub enum Protocol {
+    /// Each transaction has its own epoch.
+    Grpc,
+    /// So it has here (KIP-890).
+    Kafka,
+    /// Transactions share an epoch, so partitions and groups must be [declared](Transactions::declare) first.
+    OneEpochKafka(Arc<Origin>),
+}
+
+impl Protocol {
+    fn origin(&self) -> Option<&Origin> {
+        match self {
+            Self::OneEpochKafka(origin) => Some(origin),
+            Self::Grpc | Self::Kafka => None,
+        }
+    }
+
+    fn is_kafka(&self) -> bool {
+        !matches!(self, Self::Grpc)
+    }
+}
+
+/// Who asks for a transactional id.
+#[derive(Clone, Copy, Debug)]
+pub enum Opener {
+    /// A new producer. A repeat with the same number changes nothing, unless that is 0.
+    New(u64),
+    /// A new producer that is a Kafka client.
+    NewInKafka,
+    /// The Kafka client that has it, by id and epoch, wants a new epoch.
+    Present(i64, i16),
+}
+
+/// Who sends a group's offsets.
+#[derive(Clone, Debug)]
+pub enum Committer {
+    /// Nobody in the group, which must have no members.
+    Outsider,
+    /// A member with a stream, by id and attachment.
+    Streaming(String, u64),
+    /// A Kafka client, with its claim if it is a member. As in Kafka, any offset will do.
+    Claiming(Option<Claim>),
+}
+
+fn enlistment(
+    holder: &Holder,
+    shares: Vec<Share>,
+    group: Option<&str>,
+) -> Result<wire::Enlist, Error> {
+    group
+        .iter()
+        .try_for_each(|group| check_label("group's name", group))?;
+    Ok(wire::Enlist {
+        producer: holder.producer(),
+        shares,
+        groups: Vec::from_iter(group.map(String::from)),
+        max_partitions: MAX_PARTITIONS,
+        max_groups: MAX_GROUPS,
+        ..wire::Enlist::default()
+    })
+}
+
+fn share(topic: &Topic, mut indexes: Vec<u32>) -> Share {
+    indexes.sort_unstable();
+    indexes.dedup();
+    Share {
+        name: topic.name.clone(),
+        topic: topic.serial(),
+        indexes,
+    }
+}
+
+/// Serves transactional producers.
+#[allow(missing_docs, reason = "the types say it")]
+pub struct Transactions {
+    pub metadata: Arc<MetadataClient>,
+    pub partitions: Arc<Partitions>,
+    pub shards: Arc<Shards>,
+    pub offsets: Arc<OffsetStore>,
+    pub producer_ids: Arc<ProducerIds>,
+}
+
+impl Transactions {
+    /// Gives a transactional id to a producer, and aborts any transaction that the id has open.
+    pub async fn init_producer(
+        &self,
+        id: &str,
+        opener: Opener,
+        timeout: Duration,
+    ) -> Result<Holder, Error> {
+        if !TIMEOUTS.contains(&timeout) {
+            return Err(Error::invalid(format!(
+                "a transaction timeout of {timeout:?} is out of range; give up to 1 hour"
+            )));
+        }
+        let route = IdRoute::new(&self.shards, id).await?;
+        let (producer, instance) = match opener {
+            Opener::New(instance) => (None, instance),
+            Opener::NewInKafka => (None, 0),
+            Opener::Present(id, epoch) => {
+                let epoch = epoch.into();
+                (Some(wire::Producer { id, epoch }), 0)
+            }
+        };
+        let init = wire::Init {
+            producer,
+            instance,
+            timeout_ms: timeout.as_millis() as u32,
+            max_ids: MAX_IDS,
+            evicts: self.metadata.supports(Feature::Level4),
+        };
+        let fresh_id = self.producer_ids.new_transactional_producer_id().await?;
+        let from_kafka = !matches!(opener, Opener::New(_));
+        let outcome = route.step(Step::Init(init), fresh_id, from_kafka).await?;
+        // Its caller expects to find the offsets that its predecessor committed.
+        route
+            .settle(MARKER_WAIT, None)
+            .await
+            .map_err(|error| Error::new(ErrorKind::NotConfirmed, error.message))?;
+        Ok(Holder::of(id, outcome.producer))
+    }
+
+    /// Adds partitions, or a group, to a transaction ahead of their use, for a producer whose epochs outlast transactions.
+    pub async fn declare(
+        &self,
+        holder: &Holder,
+        origin: &Origin,
+        partitions: &[TopicPartition],
+        group: Option<&str>,
+    ) -> Result<(), Error> {
+        let mut topics = BTreeMap::new();
+        for TopicPartition { topic, partition } in partitions {
+            let topic = self.partitions.topic(topic, *partition, 0).await?;
+            plan(&topic, *partition)?;
+            let (_, indexes) = topics.entry(topic.serial()).or_insert((topic, Vec::new()));
+            indexes.push(*partition);
+        }
+        let shares = topics
+            .into_values()
+            .map(|(topic, indexes)| share(&topic, indexes));
+        let route = IdRoute::new(&self.shards, &holder.transactional_id).await?;
+        let enlist = enlistment(holder, shares.collect(), group)?;
+        route.settle(MARKER_WAIT, None).await?;
+        origin.note_declaration(holder, route.enlist(enlist, true).await?);
+        Ok(())
+    }
+
+    /// What lets batches of a transaction into their partitions. After an error it may be tried again.
+    pub async fn ticket(
+        &self,
+        (id, protocol): &(String, Protocol),
+        topic: &Topic,
+        stamp: ProducerStamp,
+        batches: &[(u32, &Batch)],
+    ) -> Result<Ticket, Error> {
+        let holder = Holder {
+            transactional_id: id.clone(),
+            producer_id: stamp.id,
+            epoch: stamp.epoch,
+        };
+        let indexes = Vec::from_iter(batches.iter().map(|&(index, _)| index));
+        let mut known = indexes.iter().map(|&index| {
+            self.partitions
+                .partition(plan(topic, index).ok()?)
+                .open_serial(id, stamp)
+        });
+        let (first, origin) = (known.next().flatten(), protocol.origin());
+        let serial = first
+            .filter(|_| known.all(|it| it == first))
+            .filter(|&serial| origin.is_none_or(|it| it.writes_in(&holder, serial)));
+        let serial = match serial {
+            Some(serial) => serial,
+            None => {
+                let enlist = enlistment(&holder, vec![share(topic, indexes)], None)?;
+                let route = IdRoute::new(&self.shards, id).await?;
+                match origin {
+                    Some(origin) => {
+                        let open = route.declared(enlist).await?;
+                        origin.admit_writes(&holder, &open, topic, batches)?;
+                        open.serial
+                    }
+                    None => route.join(enlist, protocol.is_kafka()).await?,
+                }
+            }
+        };
+        Ok(Ticket {
+            transactional_id: holder.transactional_id,
+            serial,
+            has_own_epoch: origin.is_none(),
+        })
+    }
+
+    /// Returns the serial of the transaction that a group's offsets belong to.
+    async fn enlist_offsets(
+        &self,
+        holder: &Holder,
+        protocol: &Protocol,
+        group: &str,
+        offsets: &[GroupOffset],
+    ) -> Result<u64, Error> {
+        let route = IdRoute::new(&self.shards, &holder.transactional_id).await?;
+        let enlist = enlistment(holder, Vec::new(), Some(group))?;
+        let Some(origin) = protocol.origin() else {
+            return route.join(enlist, protocol.is_kafka()).await;
+        };
+        let open = route.declared(enlist.clone()).await?;
+        origin.admit_offsets(holder, &open, group, offsets)?;
+        if !origin.is_last_for(group, &open) && self.metadata.supports(Feature::Level4) {
+            let note = wire::Enlist {
+                only_checks: true,
+                connection: origin.id(),
+                ..enlist
+            };
+            route.enlist(note, true).await?;
+        }
+        Ok(open.serial)
+    }
+
+    /// Stores a group's offsets, all or none, to take effect if the transaction commits.
+    pub async fn send_offsets(
+        &self,
+        holder: &Holder,
+        protocol: &Protocol,
+        group: &str,
+        committer: Committer,
+        offsets: &[GroupOffset],
+    ) -> Result<(), Failure> {
+        let (route, mut commit) = (
+            self.shards.route(group).await?,
+            self.offsets.prepare_commit(offsets).await?,
+        );
+        match committer {
+            Committer::Streaming(member, attachment) => {
+                self.check_reach(offsets).await?;
+                commit.sender = Some(Sender::attachment(&member, attachment));
+                commit.keeps_order = self.metadata.supports(Feature::Level4);
+            }
+            Committer::Outsider => self.check_reach(offsets).await?,
+            Committer::Claiming(claim) => {
+                commit.claim = claim;
+                commit.from_kafka = self.metadata.supports(Feature::Level4);
+            }
+        }
+        let abandon = commit.keeps_order.then(|| wire::Abandon {
+            sender: commit.sender.clone(),
+            offsets: commit.offsets.clone(),
+        });
+        let held = async {
+            let enlisted = self.enlist_offsets(holder, protocol, group, offsets);
+            commit.part = Some(wire::Part {
+                serial: enlisted.await?,
+                transactional_id: holder.transactional_id.clone(),
+                producer_id: holder.producer_id,
+                time_ms: now_ms(),
+            });
+            match route.submit(command::Kind::Commit(commit)).await {
+                Err(ended @ Failure::Refused(Refusal::Ended)) => {
+                    Err(Failure::from(ended.explain(&holder.transactional_id)))
+                }
+                held => held.map(drop),
+            }
+        };
+        let held = held.await;
+        if let Some(abandon) = abandon.filter(|_| held.is_err()) {
+            // The member now aborts, and no marker will tell the group that these records are unprocessed. That goes for
+            // every partition of the request, also if it was refused for one. A member that is gone need not be told.
+            let abandoned = route.submit(command::Kind::Abandon(abandon)).await;
+            if let Err(unanswered @ Failure::Failed(_)) = abandoned {
+                return Err(unanswered);
+            }
+        }
+        held
+    }
+
+    /// Commits or aborts, and returns what the producer goes on as. It then waits up to `patience` for the markers.
+    pub async fn end_transaction(
+        &self,
+        holder: &Holder,
+        protocol: &Protocol,
+        commits: bool,
+        patience: Duration,
+    ) -> Result<Holder, Error> {
+        let route = IdRoute::new(&self.shards, &holder.transactional_id).await?;
+        let fresh_id = match holder.epoch >= i16::MAX - 1 {
+            true => self.producer_ids.new_transactional_producer_id().await?,
+            false => 0,
+        };
+        // An attempt of this node's that is held up must not end the next transaction of the same epoch.
+        let any = wire::Enlist {
+            producer: holder.producer(),
+            ..Default::default()
+        };
+        let mut serial = 0;
+        if let Some(origin) = protocol.origin()
+            && let Some(open) = route.settle(MARKER_WAIT, Some(any)).await?
+        {
+            origin.admit_end(holder, &open)?;
+            serial = open.serial;
+        }
+        let end = wire::End {
+            serial,
+            producer: holder.producer(),
+            commits,
+            advances: protocol.origin().is_none(),
+        };
+        let outcome = route
+            .step(Step::End(end), fresh_id, protocol.is_kafka())
+            .await?;
+        if !patience.is_zero() {
+            // The verdict stands, whenever the markers come.
+            _ = tokio::time::timeout(patience, route.settle(patience, None)).await;
+        }
+        Ok(Holder::of(route.0.group, outcome.producer))
+    }
+
+    /// Refuses an offset beyond its partition's end. This node's own replica mostly shows that it is not.
+    async fn check_reach(&self, offsets: &[GroupOffset]) -> Result<(), Error> {
+        let catalog = self.metadata.catalog(Local).await?;
+        let is_reached = |it: &GroupOffset| {
+            let topic = catalog.topic(&it.partition.topic.name)?;
+            let progress = self
+                .partitions
+                .partition(plan(&topic, it.partition.partition).ok()?)
+                .progress()?;
+            Some(it.offset <= progress.offsets().end)
+        };
+        let unproven = Vec::from_iter(offsets.iter().filter(|it| is_reached(it) != Some(true)));
+        match self.offsets.check_ends(&unproven).await {
+            Err(error) if !error.is_retriable() => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
