@@ -1,4 +1,4 @@
-//! A node's memory under crowds of clients that stall. `benches/stalled.rs` has the figures for larger crowds.
+//! A node's memory under crowds of clients that stall. `benches/scenarios/stalled.rs` has the figures for larger crowds.
 
 mod http2;
 mod readers;

@@ -1,4 +1,4 @@
-//! The plumbing that the tests stand on.
+//! The plumbing that the tests stand on. Ports, processes and waiting come from the kit in `tests/kit`.
 
 mod api;
 mod cluster;
@@ -6,12 +6,10 @@ mod http;
 mod load;
 mod member;
 mod messages;
-mod ports;
-mod process;
+mod programs;
 mod rot;
 mod sequences;
 mod transactor;
-mod wait;
 mod worker;
 
 pub use api::*;
@@ -19,10 +17,9 @@ pub use cluster::*;
 pub use load::*;
 pub use member::*;
 pub use messages::*;
-pub use ports::*;
-pub use process::*;
+pub use millrace_testkit::*;
+pub use programs::*;
 pub use rot::*;
 pub use sequences::*;
 pub use transactor::*;
-pub use wait::*;
 pub use worker::*;

@@ -56,18 +56,6 @@ async fn holders(cluster: &Cluster, topic: &str, partition: usize) -> Vec<u32> {
     described.partitions.swap_remove(partition).replicas
 }
 
-/// Runs `cluster recover` at a node, once that sees just the `down` nodes down.
-pub async fn recover(cluster: &Cluster, at: u32, down: &[u32]) {
-    let api = cluster.api(at);
-    api.status_when("the nodes are seen to be down", |status| {
-        let nodes = status.nodes.iter();
-        !status.id.is_empty() && nodes.filter(|it| !it.up).map(|it| &it.id).eq(down)
-    })
-    .await;
-    let command = millrace("cluster recover --yes").env("MILLRACE_SERVERS", cluster.address(at));
-    command.succeeds().await;
-}
-
 fn set_aside(cluster: &Cluster, id: u32) -> Vec<PathBuf> {
     let entries = fs::read_dir(cluster.data_dir(id)).unwrap();
     let paths = entries.map(|it| it.unwrap().path());

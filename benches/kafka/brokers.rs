@@ -8,11 +8,12 @@ use std::time::Instant;
 
 use anyhow::Result;
 use millrace_store::{FileSystem, OsFileSystem};
+use millrace_testkit::{Child, Listener, Ports};
 use rustix::fs::{Advice, fadvise, syncfs};
 use tempfile::TempDir;
 
 use crate::java::{Java, succeeds};
-use crate::support::{Cluster, NODES, Process, free_addresses};
+use crate::support::{Cluster, NODES};
 
 /// The heap that the comparison asks for, and the collector's settings from Kafka's own start script.
 const JVM: [&str; 7] = [
@@ -42,7 +43,10 @@ impl System {
 
 enum Running {
     Millrace(Cluster),
-    Kafka(BTreeMap<u32, Process>),
+    Kafka {
+        brokers: BTreeMap<u32, Child>,
+        _ports: Ports,
+    },
 }
 
 pub struct Brokers {
@@ -60,7 +64,7 @@ impl Brokers {
         syncfs(File::open(parent)?)?;
         let dir = tempfile::tempdir_in(parent)?;
         if system == System::Kafka {
-            return Self::start_kafka(java, dir);
+            return Self::start_kafka(java, dir).await;
         }
         let (started, cluster) = (Instant::now(), Cluster::start(dir.path()).await?);
         let servers = NODES.map(|id| cluster.kafka_address(id)).join(",");
@@ -72,13 +76,15 @@ impl Brokers {
         })
     }
 
-    fn start_kafka(java: &Java, dir: TempDir) -> Result<Self> {
-        let addresses = free_addresses::<2>(&NODES)?;
+    async fn start_kafka(java: &Java, dir: TempDir) -> Result<Self> {
+        let ports = Ports::claim().await;
         let voters = NODES
-            .map(|id| format!("{id}@{}", addresses[&id][1]))
+            .map(|id| format!("{id}@{}", ports.address(id, Listener::Peer)))
             .join(",");
         let config = |id| dir.path().join(format!("{id}.properties"));
-        for (&id, [clients, controller]) in &addresses {
+        for id in NODES {
+            let clients = ports.address(id, Listener::Kafka);
+            let controller = ports.address(id, Listener::Peer);
             let data = dir.path().join(id.to_string());
             let lines = [
                 format!("node.id={id}"),
@@ -104,17 +110,22 @@ impl Brokers {
                     .arg(config(id)),
             )?;
         }
-        let (started, mut running) = (Instant::now(), BTreeMap::new());
+        let (started, mut brokers) = (Instant::now(), BTreeMap::new());
         for id in NODES {
             let mut broker = java.command(&JVM, "kafka.Kafka");
-            running.insert(
+            brokers.insert(
                 id,
-                Process(broker.arg(config(id)).stdout(Stdio::null()).spawn()?),
+                Child(broker.arg(config(id)).stdout(Stdio::null()).spawn()?),
             );
         }
-        let servers = NODES.map(|id| addresses[&id][0].to_string()).join(",");
+        let servers = NODES
+            .map(|id| ports.address(id, Listener::Kafka).to_string())
+            .join(",");
         Ok(Self {
-            running: Running::Kafka(running),
+            running: Running::Kafka {
+                brokers,
+                _ports: ports,
+            },
             servers,
             started,
             dir,
@@ -125,14 +136,14 @@ impl Brokers {
     pub fn grpc_servers(&self) -> Option<String> {
         match &self.running {
             Running::Millrace(cluster) => Some(NODES.map(|id| cluster.address(id)).join(",")),
-            Running::Kafka(_) => None,
+            Running::Kafka { .. } => None,
         }
     }
 
-    pub fn processes(&self) -> impl Iterator<Item = &Process> {
+    pub fn processes(&self) -> impl Iterator<Item = &Child> {
         NODES.into_iter().filter_map(|id| match &self.running {
             Running::Millrace(cluster) => cluster.node(id).ok(),
-            Running::Kafka(running) => running.get(&id),
+            Running::Kafka { brokers, .. } => brokers.get(&id),
         })
     }
 
@@ -140,7 +151,7 @@ impl Brokers {
     pub fn kill(&mut self, id: u32) {
         match &mut self.running {
             Running::Millrace(cluster) => cluster.kill(id),
-            Running::Kafka(running) => drop(running.remove(&id)),
+            Running::Kafka { brokers, .. } => drop(brokers.remove(&id)),
         }
     }
 

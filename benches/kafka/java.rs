@@ -5,9 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::{ChildStdin, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use millrace_testkit::Child;
 use serde::Deserialize;
-
-use crate::support::Process;
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 
@@ -90,7 +89,7 @@ pub struct Answer {
 }
 
 pub struct Client {
-    pub process: Process,
+    pub process: Child,
     orders: ChildStdin,
     answers: BufReader<ChildStdout>,
 }
@@ -108,7 +107,7 @@ impl Client {
             .zip(child.stdout.take())
             .context("the client has no pipes")?;
         Ok(Self {
-            process: Process(child),
+            process: Child(child),
             orders,
             answers: BufReader::new(answers),
         })

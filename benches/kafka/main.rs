@@ -1,6 +1,6 @@
 //! Millrace beside Apache Kafka, by default and syncing each write: three brokers of each in turn, under one Java client.
 //!
-//! `works` says what is measured. The order of the systems changes from round to round, and the median counts.
+//! `works` says what is measured, and `turn` how. The order of the systems changes from round to round, and the median counts.
 
 #[path = "../relay/bare.rs"]
 mod bare;
@@ -9,6 +9,7 @@ mod java;
 mod results;
 #[path = "../support/mod.rs"]
 pub mod support;
+mod turn;
 mod works;
 
 use std::iter::repeat_n;
@@ -21,7 +22,8 @@ use clap::{Parser, ValueEnum};
 use brokers::{Brokers, System};
 use java::{Client, Java};
 use results::{RELAY, Results};
-use works::{Turn, Work};
+use turn::Turn;
+use works::Work;
 
 /// Compare Millrace with Apache Kafka, and write JSON and charts
 #[derive(Parser)]

@@ -3,7 +3,6 @@
 //! Memory and processor time are read from `/proc`, so the benchmarks that report them need Linux.
 
 mod cluster;
-mod process;
 mod writer;
 
 use std::path::{Path, PathBuf};
@@ -12,8 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use tokio::signal::unix::{SignalKind, signal};
 
-pub use self::cluster::{Cluster, NODES, free_addresses};
-pub use self::process::Process;
+pub use self::cluster::{Cluster, NODES};
 pub use self::writer::Writer;
 
 /// The program under test, built with the benchmark's profile.
@@ -27,10 +25,10 @@ const WAIT_INTERVAL: Duration = Duration::from_millis(50);
 #[group(skip)]
 pub struct Args {
     /// Where to make the temporary folder for the data; choose a real disk
-    #[arg(long, default_value = env!("CARGO_TARGET_TMPDIR"))]
+    #[arg(long, global = true, default_value = env!("CARGO_TARGET_TMPDIR"))]
     dir: PathBuf,
     /// Passed by `cargo bench`, and not by `cargo test --all-targets`
-    #[arg(long, hide = true)]
+    #[arg(long, global = true, hide = true)]
     bench: bool,
 }
 

@@ -221,7 +221,7 @@ async fn a_lone_survivor_keeps_to_min_insync_replicas_and_the_status_says_so() {
     let (mut cluster, _) = with_min_in_sync(&[], 2).await;
     cluster.kill(1);
     cluster.kill(2);
-    crate::refills::recover(&cluster, 3, &[1, 2]).await;
+    cluster.recover(3, &[1, 2]).await;
     let api = cluster.api(3);
     let is_named = |it: &v1::GetStatusResponse| matches!(&it.problems[..], [only] if only.contains("min.insync.replicas"));
     let status = api.status_when("the setting is named", is_named).await;

@@ -106,7 +106,7 @@ async fn the_damaged_folder_of_a_node_that_was_given_up_can_be_read_alone_but_on
     let (mut cluster, holder) = with_solo().await;
     let count = crash_with_a_bad_header(&mut cluster, holder, WHOLE_HEADER).await;
     let [survivor, _] = cluster.others(holder);
-    recover(&cluster, survivor, &[holder]).await;
+    cluster.recover(survivor, &[holder]).await;
     // As if it had been started once more, with its peers.
     fs::create_dir(cluster.data_dir(holder).join("damaged.new")).unwrap();
 

@@ -136,7 +136,9 @@ async fn a_recover_that_gives_up_a_majority_salvages_a_damaged_nodes_lone_replic
     cluster.kill(dead);
     cluster.launch(holder);
     cluster.node(holder).logs("waiting to join").await;
-    recover(&cluster, survivor, &[holder.min(dead), holder.max(dead)]).await;
+    cluster
+        .recover(survivor, &[holder.min(dead), holder.max(dead)])
+        .await;
     cluster.api(survivor).leader("solo").await;
     assert_eq!(records(&cluster, "solo").await, in_place(0..count));
     assert_is_kept(&cluster, holder).await;
@@ -163,7 +165,7 @@ async fn a_recover_takes_a_lone_replica_past_a_damaged_entry_and_keeps_the_batch
             break cluster;
         }
     };
-    recover(&cluster, 1, &[]).await;
+    cluster.recover(1, &[]).await;
     cluster.healthy().await;
     let mut before = records(&cluster, "log").await;
     let (offsets, after): (Vec<_>, Vec<_>) = before.drain(2..).unzip();

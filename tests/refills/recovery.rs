@@ -17,7 +17,7 @@ async fn offsets_jump_only_as_far_as_they_could_have_got_and_not_at_all_with_two
     let pairs = cluster.api(3).describe("pairs").await.unwrap().partitions;
     cluster.kill(1);
     cluster.kill(2);
-    recover(&cluster, 3, &[1, 2]).await;
+    cluster.recover(3, &[1, 2]).await;
     cluster.healthy_as(&[3]).await;
 
     let api = cluster.api(3);
@@ -66,7 +66,7 @@ async fn records_that_a_replica_had_fetched_ahead_of_its_state_do_not_appear() {
     cluster.kill(1);
     cluster.kill(2);
 
-    recover(&cluster, 3, &[1, 2]).await;
+    cluster.recover(3, &[1, 2]).await;
     cluster.healthy_as(&[3]).await;
     let mut expected = in_place(0..70);
     expected.push((
@@ -90,7 +90,7 @@ async fn lose_partition_1(cluster: &mut Cluster) -> Api {
     let lost = holders(cluster, "log", 1).await[0];
     let [survivor, _] = cluster.others(lost);
     cluster.kill(lost);
-    recover(cluster, survivor, &[lost]).await;
+    cluster.recover(survivor, &[lost]).await;
     let api = cluster.api(survivor);
     let is_healthy = |it: &GetStatusResponse| it.healthy;
     api.status_when("the cluster is healthy", is_healthy).await;
@@ -143,7 +143,7 @@ async fn a_write_that_names_a_draining_partition_is_refused_after_a_recovery() {
     api.read("log").await;
     cluster.kill(1);
     cluster.kill(2);
-    recover(&cluster, 3, &[1, 2]).await;
+    cluster.recover(3, &[1, 2]).await;
     cluster.healthy_as(&[3]).await;
 
     let late = api.produce(to_partition("log", 1, text_records(&["late"])));
@@ -233,7 +233,7 @@ async fn transactions_whose_markers_or_verdicts_the_survivor_has_missed_end_whol
     .await;
     rig.cluster.kill(1);
     rig.cluster.kill(2);
-    recover(&rig.cluster, 3, &[1, 2]).await;
+    rig.cluster.recover(3, &[1, 2]).await;
 
     transactors[2].api = rig.cluster.api(3);
     assert_refused(
@@ -291,13 +291,13 @@ async fn a_repeat_finishes_a_recovery_that_was_cut_short_and_a_third_run_aborts_
     let is_unfinished = |it: &String| it.contains("recover` has not finished");
     api.status_when("it is shown", |it| it.problems.iter().any(is_unfinished))
         .await;
-    recover(&cluster, other, &[]).await;
+    cluster.recover(other, &[]).await;
     assert_refused(
         open.end(Verdict::Commit).await,
         ErrorCode::TransactionAborted,
     );
     let mut later = Transactor::start(&api, "later").await;
     later.write(0, &["kept"]).await.unwrap();
-    recover(&cluster, other, &[]).await;
+    cluster.recover(other, &[]).await;
     later.end(Verdict::Commit).await.unwrap();
 }

@@ -12,7 +12,6 @@ use tonic_prost::ProstCodec;
 
 use super::{Locked, PASSWORD};
 use crate::harness::*;
-use crate::upgrade::released_binary;
 
 const PASSWORD_FILE: &str = "auth.admin.password.file";
 
@@ -275,11 +274,11 @@ async fn a_lone_node_and_dev_start_with_logins_alone_and_their_peer_address_is_c
 async fn a_rolling_upgrade_keeps_a_locked_cluster_linked_and_leaves_no_way_around_the_password() {
     for has_tls in [true, false] {
         let mut locked = without_a_secret(has_tls).await;
-        locked.cluster.program = Some(released_binary());
+        locked.cluster.program = released_binary();
         let (early_stranger, late_stranger) = (newcomer(&locked), newcomer(&locked));
         locked.save(PASSWORD_FILE, PASSWORD);
         locked = locked.launched().await;
-        locked.cluster.program = None;
+        locked.cluster.program = tested_binary();
         let client = locked.client_of(1, "admin");
         let log = NewTopic::new("log").partitions(1);
         client.admin().create_topic(log).await.unwrap();

@@ -10,8 +10,7 @@ use super::machine::Condition;
 use super::network::{Tampering, Troubles};
 use super::rig::Rig;
 use super::schedule::{Blow, FOUNDERS, Fault, VISITOR};
-use crate::harness::{Cluster, Process, Rot, files_by_kind};
-use crate::upgrade::released_binary;
+use crate::harness::{Cluster, Process, Rot, files_by_kind, released_binary, tested_binary};
 
 /// Small files and logs and a fast scrub, so that a few minutes have all that takes days in production.
 const SETTINGS: &[&str] = &[
@@ -175,7 +174,11 @@ impl Nodes {
 
     fn launch(&mut self, id: u32) {
         self.node(id).is_stopping = false;
-        self.rig.cluster.program = self.nodes[&id].runs_release.then(released_binary);
+        self.rig.cluster.program = if self.nodes[&id].runs_release {
+            released_binary()
+        } else {
+            tested_binary()
+        };
         let mut command = match id {
             VISITOR => self.rig.cluster.joining(id, self.rng.u32(1..=3)),
             _ => self.rig.cluster.serve(id, &[]),

@@ -4,7 +4,6 @@ use millrace_client::{Client, Grant, NewTopic, Resource, Right, TopicPartition};
 use millrace_proto::v1::{self, Verdict};
 use millrace_record::Batch;
 
-use super::released_binary;
 use crate::harness::*;
 use crate::storm::rig::Rig;
 
@@ -34,7 +33,7 @@ fn round_of_keys(round: usize) -> Vec<v1::Record> {
 async fn write() {
     for name in ["stopped", "killed"] {
         let mut cluster = Cluster::unstarted(1).await;
-        cluster.program = Some(released_binary());
+        cluster.program = released_binary();
         cluster.set(&["compaction.interval.ms=50"]);
         cluster.launch_all().await;
         fill(&cluster).await;

@@ -1,21 +1,17 @@
 //! How long writes stop when a leader is killed under load.
 
-pub mod support;
-
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use clap::Parser;
 
-use support::{Cluster, Writer, median, until};
+use crate::support::{Cluster, Writer, median, until};
 
 /// Kill a leader with SIGKILL, and time how long it is until every partition has acknowledged a new record
-#[derive(Parser)]
-#[command(after_help = "Example:\n  cargo bench --bench failover -- --rounds 9")]
-struct Args {
-    #[command(flatten)]
-    common: support::Args,
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  cargo bench --bench scenarios -- failover --rounds 9")]
+pub struct Args {
     /// How many times to kill a leader and bring it back
     #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
@@ -27,27 +23,24 @@ struct Args {
     partitions: u32,
 }
 
-fn main() -> Result<()> {
-    let args = Args::parse();
-    support::run(&args.common, async |dir| {
-        let mut cluster = Cluster::start(dir).await?;
-        let writer = Writer::create(&cluster.client(), args.partitions).await?;
-        let mut gaps_ms = Vec::new();
-        let rounds = async {
-            for round in 0..args.rounds {
-                let gap = fail_over(&mut cluster, &writer, round, args.load).await?;
-                gaps_ms.push(gap.as_secs_f64() * 1e3);
-            }
-            Ok(())
-        };
-        writer.keep_writing(args.load, rounds).await?;
-        let longest = gaps_ms.iter().copied().fold(0.0, f64::max);
-        println!(
-            "gap: median {:.0} ms, longest {longest:.0} ms",
-            median(gaps_ms)
-        );
+pub async fn run(args: Args, dir: &Path) -> Result<()> {
+    let mut cluster = Cluster::start(dir).await?;
+    let writer = Writer::create(&cluster.client(), args.partitions).await?;
+    let mut gaps_ms = Vec::new();
+    let rounds = async {
+        for round in 0..args.rounds {
+            let gap = fail_over(&mut cluster, &writer, round, args.load).await?;
+            gaps_ms.push(gap.as_secs_f64() * 1e3);
+        }
         Ok(())
-    })
+    };
+    writer.keep_writing(args.load, rounds).await?;
+    let longest = gaps_ms.iter().copied().fold(0.0, f64::max);
+    println!(
+        "gap: median {:.0} ms, longest {longest:.0} ms",
+        median(gaps_ms)
+    );
+    Ok(())
 }
 
 async fn fail_over(
@@ -86,6 +79,6 @@ async fn fail_over(
         "round {}: killed node {victim}, which led {led} partitions; all took writes again after {gap:.0?}",
         round + 1
     );
-    cluster.start_node(victim)?;
+    cluster.start_node(victim);
     Ok(gap)
 }

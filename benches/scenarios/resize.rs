@@ -1,18 +1,16 @@
 //! How long a resize holds up writes, and whether that depends on the amount stored.
 
-pub mod support;
-
 use std::cell::Cell;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use bytesize::ByteSize;
-use clap::Parser;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_client::{Client, Producer, ProducerOptions, Record};
 
-use support::{Cluster, Writer, median};
+use crate::support::{Cluster, Writer, median};
 
 const RECORD_BYTES: usize = 1024;
 const STEP: Duration = Duration::from_millis(2);
@@ -20,11 +18,11 @@ const STEP: Duration = Duration::from_millis(2);
 const MARGIN: Duration = Duration::from_secs(1);
 
 /// Resize a topic under a steady keyed load, and report the slowest write around each resize
-#[derive(Parser)]
-#[command(after_help = "Example:\n  cargo bench --bench resize -- --stored 0B,4GiB --counts 3,64")]
-struct Args {
-    #[command(flatten)]
-    common: support::Args,
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  cargo bench --bench scenarios -- resize --stored 0B,4GiB --counts 3,64"
+)]
+pub struct Args {
     /// How much the topic is given first. Each amount gets a new cluster
     #[arg(long, default_value = "0B,4GiB", value_delimiter = ',')]
     stored: Vec<ByteSize>,
@@ -39,19 +37,16 @@ struct Args {
     load: ByteSize,
 }
 
-fn main() -> Result<()> {
-    let args = Args::parse();
-    support::run(&args.common, async |dir| {
-        for &stored in &args.stored {
-            let mut cluster = Cluster::start(dir).await?;
-            let filler = Writer::create(&cluster.client(), args.counts[0]).await?;
-            cluster.until_healthy().await?;
-            filler.write(stored).await?;
-            println!("{stored} stored, {} a second written:", args.load);
-            measure(&cluster.client(), &args).await?;
-        }
-        Ok(())
-    })
+pub async fn run(args: Args, dir: &Path) -> Result<()> {
+    for &stored in &args.stored {
+        let mut cluster = Cluster::start(dir).await?;
+        let filler = Writer::create(&cluster.client(), args.counts[0]).await?;
+        cluster.until_healthy().await?;
+        filler.write(stored).await?;
+        println!("{stored} stored, {} a second written:", args.load);
+        measure(&cluster.client(), &args).await?;
+    }
+    Ok(())
 }
 
 async fn measure(client: &Client, args: &Args) -> Result<()> {

@@ -1,16 +1,15 @@
 //! A child process, and what `/proc` says of it.
 
 use std::fs;
-use std::process::Child;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 
-/// Dropping it kills it.
-pub struct Process(pub Child);
+/// Any child process. Dropping it kills the process.
+pub struct Child(pub std::process::Child);
 
-impl Drop for Process {
+impl Drop for Child {
     fn drop(&mut self) {
         // These fail only if the process is gone already.
         let _ = self.0.kill();
@@ -18,23 +17,23 @@ impl Drop for Process {
     }
 }
 
-impl Process {
-    /// The memory that it has resident now.
+impl Child {
+    /// The memory that the process has resident now.
     pub fn memory(&self) -> Result<ByteSize> {
         self.status_size("VmRSS:")
     }
 
-    /// The most memory that it has had resident since it was started, or since the reset.
+    /// The most memory that the process has had resident since its start, or since [`reset_peak`](Self::reset_peak).
     pub fn peak_memory(&self) -> Result<ByteSize> {
         self.status_size("VmHWM:")
     }
 
-    /// Has the peak start again from what it has now.
+    /// Has the peak start again from what is resident now.
     pub fn reset_peak(&self) -> Result<()> {
         Ok(fs::write(format!("/proc/{}/clear_refs", self.0.id()), "5")?)
     }
 
-    /// The processor time that it has used, in all its threads and in the kernel.
+    /// The processor time that the process has used, in all its threads and in the kernel.
     pub fn processor_time(&self) -> Result<Duration> {
         let stat = self.read_proc("stat")?;
         let (_, after_name) = stat
@@ -49,7 +48,7 @@ impl Process {
         Ok(Duration::from_millis(10 * ticks.sum::<Result<u64, _>>()?))
     }
 
-    /// How much it has sent to the disk since it was started.
+    /// How much the process has sent to the disk since its start.
     pub fn disk_writes(&self) -> Result<ByteSize> {
         let counts = self.read_proc("io")?;
         let count = counts
@@ -75,7 +74,6 @@ impl Process {
 
     fn read_proc(&self, name: &str) -> Result<String> {
         let path = format!("/proc/{}/{name}", self.0.id());
-        fs::read_to_string(&path)
-            .with_context(|| format!("cannot read {path}; this benchmark needs Linux"))
+        fs::read_to_string(&path).with_context(|| format!("cannot read {path}; only Linux has it"))
     }
 }

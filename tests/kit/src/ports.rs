@@ -1,25 +1,31 @@
-//! Loopback ports that stay one test's own, even while its nodes are down.
+//! Loopback ports that stay reserved for one cluster, even while its nodes are down.
 //!
-//! A test's ports are the default ones moved by an offset, as with `dev --port-offset`. They all lie below 32768, where
-//! the kernel's ports for outgoing connections begin. Listening on one more port claims the offset against other tests,
-//! in this process or another.
+//! A cluster's ports are the default ones moved by an offset, as with `dev --port-offset`. They all lie below 32768, where
+//! the kernel's ports for outgoing connections begin. Listening on one more port claims the offset against other
+//! clusters, in this process or another.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicU16, Ordering};
 
-use super::eventually;
+use crate::wait::eventually;
 
+/// How many nodes one claim has ports for.
 pub const MAX_NODES: u16 = 5;
 /// The default ports are 100 apart, which leaves room for 16 offsets. The next 16 start above the highest default.
 const OFFSETS_PER_BAND: u16 = 16;
-const BANDS: u16 = 6;
+/// The band above these belongs to the Python suites; see `tests/interop/kafka/harness/ports.py`.
+const BANDS: u16 = 5;
 
 /// Each of a node's listeners, with its default port.
 #[derive(Clone, Copy)]
 pub enum Listener {
+    /// For gRPC clients.
     Grpc = 7400,
+    /// For other nodes.
     Peer = 7500,
+    /// For the console, metrics and health checks.
     Http = 7600,
+    /// For Kafka clients.
     Kafka = 9092,
 }
 
@@ -35,11 +41,13 @@ impl Listener {
 
 /// The ports of up to five nodes.
 pub struct Ports {
+    /// What is added to each default port.
     pub offset: u16,
     _claim: TcpListener,
 }
 
 impl Ports {
+    /// Reserves unused ports until the value is dropped.
     pub async fn claim() -> Self {
         static NEXT: AtomicU16 = AtomicU16::new(0);
         eventually("some ports are free", async || {
@@ -65,6 +73,7 @@ impl Ports {
         ports.are_unused().then_some(ports)
     }
 
+    /// The address of one of a node's listeners. Nodes count from 1.
     pub fn address(&self, node: u32, listener: Listener) -> SocketAddr {
         assert!((1..=MAX_NODES.into()).contains(&node));
         (
@@ -74,7 +83,7 @@ impl Ports {
             .into()
     }
 
-    /// Whether nothing listens on any of them.
+    /// Whether nothing listens on any of the ports.
     pub fn are_unused(&self) -> bool {
         // Binding would be no test: a child that another thread is starting could hold on to the socket for a moment.
         (1..=MAX_NODES.into()).all(|node| {

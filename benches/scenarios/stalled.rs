@@ -1,22 +1,17 @@
 //! What a crowd of consumers that stop reading costs a node, and a consumer that goes on.
 
-#[path = "../tests/budgets/readers.rs"]
-pub mod readers;
-pub mod support;
-
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use clap::Parser;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_proto::v1::record_service_client::RecordServiceClient;
 use millrace_proto::v1::topic_service_client::TopicServiceClient;
 use millrace_proto::v1::{CreateTopicRequest, ProduceRequest, Record};
 
-use readers::{Node, Protocol, TOPIC};
-use support::Cluster;
+use crate::readers::{Node, Protocol, TOPIC};
+use crate::support::Cluster;
 
 const RECORD_BYTES: u64 = 1000;
 const BATCH_RECORDS: u64 = 1000;
@@ -31,13 +26,11 @@ const CASES: [(&str, Protocol, usize); 5] = [
 ];
 
 /// Have many consumers ask one node for a backlog and read none of it, while one more reads it again and again
-#[derive(Parser)]
+#[derive(clap::Args)]
 #[command(
-    after_help = "Example:\n  cargo bench --bench stalled -- --connections 1000 kafka fetch-6"
+    after_help = "Example:\n  cargo bench --bench scenarios -- stalled --connections 1000 kafka fetch-6"
 )]
-struct Args {
-    #[command(flatten)]
-    common: support::Args,
+pub struct Args {
     /// How the crowd reads, and with -6, that each connection has six streams [default: all]
     #[arg(value_parser = CASES.map(|(name, ..)| name))]
     cases: Vec<String>,
@@ -55,26 +48,23 @@ struct Args {
     duration: Duration,
 }
 
-fn main() -> Result<()> {
-    let args = Args::parse();
+pub async fn run(args: Args, dir: &Path) -> Result<()> {
     let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     let (current, maximum) = (files.maximum, files.maximum);
     rustix::process::setrlimit(
         rustix::process::Resource::Nofile,
         rustix::process::Rlimit { current, maximum },
     )?;
-    support::run(&args.common, async |dir| {
-        for (name, protocol, streams) in CASES {
-            if args.cases.is_empty() || args.cases.iter().any(|case| case == name) {
-                println!("{name}: {}", measure(&args, dir, protocol, streams).await?);
-            }
+    for (name, protocol, streams) in CASES {
+        if args.cases.is_empty() || args.cases.iter().any(|case| case == name) {
+            println!("{name}: {}", measure(&args, dir, protocol, streams).await?);
         }
-        Ok(())
-    })
+    }
+    Ok(())
 }
 
 async fn measure(args: &Args, dir: &Path, protocol: Protocol, streams: usize) -> Result<String> {
-    let cluster = Cluster::of(dir, &[1]).await?;
+    let cluster = Cluster::of(dir, 1).await?;
     let (process, node) = (
         cluster.node(1)?,
         Node {

@@ -1,22 +1,17 @@
 //! How long a node that missed many writes takes to catch up, and whether memory grows with the gap.
 
-pub mod support;
-
 use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use clap::Parser;
 
-use support::{Cluster, NODES, Writer};
+use crate::support::{Cluster, NODES, Writer};
 
 /// Bring back a node that was down during a gap, while writes continue
-#[derive(Parser)]
-#[command(after_help = "Example:\n  cargo bench --bench catch_up -- --gaps 256MiB,1GiB")]
-struct Args {
-    #[command(flatten)]
-    common: support::Args,
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  cargo bench --bench scenarios -- catch_up --gaps 256MiB,1GiB")]
+pub struct Args {
     /// How much is written while the node is down. Each gap gets a new cluster
     #[arg(long, default_value = "256MiB,1GiB", value_delimiter = ',')]
     gaps: Vec<ByteSize>,
@@ -28,14 +23,11 @@ struct Args {
     partitions: u32,
 }
 
-fn main() -> Result<()> {
-    let args = Args::parse();
-    support::run(&args.common, async |dir| {
-        for &gap in &args.gaps {
-            measure(dir, gap, &args).await?;
-        }
-        Ok(())
-    })
+pub async fn run(args: Args, dir: &Path) -> Result<()> {
+    for &gap in &args.gaps {
+        measure(dir, gap, &args).await?;
+    }
+    Ok(())
 }
 
 async fn measure(dir: &Path, gap: ByteSize, args: &Args) -> Result<()> {
@@ -48,7 +40,7 @@ async fn measure(dir: &Path, gap: ByteSize, args: &Args) -> Result<()> {
     let peaks_before = sources.map(|id| cluster.node(id)?.peak_memory());
 
     let (missed, started) = (writer.acknowledged(), Instant::now());
-    cluster.start_node(absent)?;
+    cluster.start_node(absent);
     writer
         .keep_writing(args.load, cluster.until_healthy())
         .await?;

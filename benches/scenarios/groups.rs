@@ -1,7 +1,6 @@
 //! How fast a group settles, commits and replaces a dead member, and whether its history costs anything.
 
-pub mod support;
-
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -9,21 +8,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use clap::Parser;
 use futures_util::future::try_join_all;
 use millrace_client::{Client, CommitMode, Consumer, ConsumerOptions, Event, GroupState};
 use tokio_util::sync::CancellationToken;
 
-use support::{Cluster, MILLRACE, NODES, Writer, until};
+use crate::support::{Cluster, MILLRACE, NODES, Writer, until};
 
 const GROUP: &str = "bench";
 
 /// Settle a large group, commit through it, and restart the cluster under it
-#[derive(Parser)]
-#[command(after_help = "Example:\n  cargo bench --bench groups -- --members 200 --partitions 1000")]
-struct Args {
-    #[command(flatten)]
-    common: support::Args,
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  cargo bench --bench scenarios -- groups --members 200 --partitions 1000"
+)]
+pub struct Args {
     /// How many consumers join at once. Each has a thread and a connection of its own
     #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u64).range(1..))]
     members: u64,
@@ -35,35 +33,32 @@ struct Args {
     commits: u64,
 }
 
-fn main() -> Result<()> {
-    let args = Args::parse();
+pub async fn run(args: Args, dir: &Path) -> Result<()> {
     ensure!(
         args.members <= args.partitions.into(),
         "give every member a partition"
     );
-    support::run(&args.common, async |dir| {
-        let mut cluster = Cluster::start(dir).await?;
-        let client = cluster.client();
-        Writer::create(&client, args.partitions)
-            .await?
-            .write_to_each()
-            .await?;
-        cluster.until_healthy().await?;
-        take_over(&cluster).await?;
+    let mut cluster = Cluster::start(dir).await?;
+    let client = cluster.client();
+    Writer::create(&client, args.partitions)
+        .await?
+        .write_to_each()
+        .await?;
+    cluster.until_healthy().await?;
+    take_over(&cluster).await?;
 
-        let mut consumers = settle(&client, &args).await?;
-        // A short history first, for comparison.
-        for commits in [args.commits / 5, args.commits] {
-            // Untimed, so that every consumer has found a node again.
-            commit(&mut consumers, 1).await?;
-            let (started, each) = (Instant::now(), commits / args.members);
-            commit(&mut consumers, each).await?;
-            let rate = (each * args.members) as f64 / started.elapsed().as_secs_f64();
-            println!("{rate:.0} commits per second");
-            restart(&mut cluster, each * args.members).await?;
-        }
-        Ok(())
-    })
+    let mut consumers = settle(&client, &args).await?;
+    // A short history first, for comparison.
+    for commits in [args.commits / 5, args.commits] {
+        // Untimed, so that every consumer has found a node again.
+        commit(&mut consumers, 1).await?;
+        let (started, each) = (Instant::now(), commits / args.members);
+        commit(&mut consumers, each).await?;
+        let rate = (each * args.members) as f64 / started.elapsed().as_secs_f64();
+        println!("{rate:.0} commits per second");
+        restart(&mut cluster, each * args.members).await?;
+    }
+    Ok(())
 }
 
 /// Times a partition's way from a consumer that is killed to one that reads it.
@@ -179,9 +174,7 @@ async fn restart(cluster: &mut Cluster, commits: u64) -> Result<()> {
     let before = most(cluster)?;
     NODES.into_iter().for_each(|id| cluster.kill(id));
     let started = Instant::now();
-    NODES
-        .into_iter()
-        .try_for_each(|id| cluster.start_node(id))?;
+    NODES.into_iter().for_each(|id| cluster.start_node(id));
     let recovered = cluster.client().admin().committed_offsets(GROUP).await?;
     let elapsed = started.elapsed();
     ensure!(recovered == offsets, "the offsets changed in a restart");

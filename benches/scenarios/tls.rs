@@ -1,23 +1,19 @@
 //! What TLS on every listener and a login cost, under `millrace bench`.
 
-pub mod support;
-
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::Parser;
 use serde_json::Value;
 
-use support::{Cluster, NODES, median};
+use crate::support::{Cluster, NODES, median};
 
 /// Run the same loads on an open cluster and on a locked one in turn, and report the medians
-#[derive(Parser)]
-#[command(after_help = "Example:\n  cargo bench --bench tls -- --rounds 3")]
-struct Args {
-    #[command(flatten)]
-    common: support::Args,
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  cargo bench --bench scenarios -- tls --rounds 3")]
+pub struct Args {
     /// How many times to run each
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
@@ -26,35 +22,32 @@ struct Args {
     duration: String,
 }
 
-fn main() -> Result<()> {
-    let args = Args::parse();
-    support::run(&args.common, async |dir| {
-        let mut runs = BTreeMap::<_, Vec<_>>::new();
-        for round in 0..args.rounds {
-            for is_locked in [round % 2 == 0, round % 2 == 1] {
-                let cluster = if is_locked {
-                    Cluster::locked(dir).await
-                } else {
-                    Cluster::start(dir).await
-                }?;
-                runs.entry(is_locked)
-                    .or_default()
-                    .push(measure(&cluster, &args.duration)?);
-            }
+pub async fn run(args: Args, dir: &Path) -> Result<()> {
+    let mut runs = BTreeMap::<_, Vec<_>>::new();
+    for round in 0..args.rounds {
+        for is_locked in [round % 2 == 0, round % 2 == 1] {
+            let cluster = if is_locked {
+                Cluster::locked(dir).await
+            } else {
+                Cluster::start(dir).await
+            }?;
+            runs.entry(is_locked)
+                .or_default()
+                .push(measure(&cluster, &args.duration)?);
         }
+    }
+    println!(
+        "| | MB/s | Nodes' CPU s/GiB | Median acknowledgement at 1,000 records/s, ms |\n| --- | --- | --- | --- |"
+    );
+    for (is_locked, runs) in runs {
+        let [rate, cost, latency] =
+            [0, 1, 2].map(|figure| median(runs.iter().map(|it| it[figure]).collect()));
         println!(
-            "| | MB/s | Nodes' CPU s/GiB | Median acknowledgement at 1,000 records/s, ms |\n| --- | --- | --- | --- |"
+            "| {} | {rate:.0} | {cost:.2} | {latency:.2} |",
+            if is_locked { "TLS and a login" } else { "Open" }
         );
-        for (is_locked, runs) in runs {
-            let [rate, cost, latency] =
-                [0, 1, 2].map(|figure| median(runs.iter().map(|it| it[figure]).collect()));
-            println!(
-                "| {} | {rate:.0} | {cost:.2} | {latency:.2} |",
-                if is_locked { "TLS and a login" } else { "Open" }
-            );
-        }
-        Ok(())
-    })
+    }
+    Ok(())
 }
 
 fn measure(cluster: &Cluster, duration: &str) -> Result<[f64; 3]> {
