@@ -32,7 +32,9 @@ class Process:
                 stdin=subprocess.PIPE,
                 stdout=stdout,
                 stderr=stderr,
-                start_new_session=True,
+                # Not a session, to which Linux would give as much processor time as to all of the
+                # Rust tests that run beside this suite.
+                process_group=0,
             )
 
     @property
