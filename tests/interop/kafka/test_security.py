@@ -7,7 +7,8 @@ import ssl
 import pytest
 from harness.clients import unique
 from harness.jvm import tool, write_properties
-from harness.millrace import INSIDE, PEER
+from harness.millrace import INSIDE
+from harness.ports import PEER
 from harness.process import output_of
 from harness.waiting import PATIENCE_SECONDS, await_equal, await_true
 

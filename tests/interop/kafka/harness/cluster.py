@@ -7,11 +7,9 @@ from pathlib import Path
 from confluent_kafka import KafkaException
 from confluent_kafka.admin import AdminClient
 
-from harness.ports import free_shift, loopback
+from harness.ports import KAFKA, Ports
 from harness.process import Process
 from harness.waiting import await_equal
-
-PORTS_PER_NODE = 6
 
 
 class Cluster(ABC):
@@ -24,14 +22,13 @@ class Cluster(ABC):
         self.processes: dict[int, Process] = {}
         self._folder = tempfile.TemporaryDirectory(prefix="millrace-interop-")
         self.folder = Path(self._folder.name)
-        self._first_port = free_shift(range(node_count * PORTS_PER_NODE))
+        self.ports = Ports()
 
     @abstractmethod
     def command(self, node: int) -> list[object]: ...
 
-    def address(self, node: int, listener: int = 0) -> str:
-        """Listener 0 is for Kafka clients, and 1 for other nodes."""
-        return loopback(self._first_port + (node - 1) * PORTS_PER_NODE + listener)
+    def address(self, node: int, listener: int = KAFKA) -> str:
+        return self.ports.address(node, listener)
 
     @property
     def bootstrap(self) -> str:
@@ -44,6 +41,7 @@ class Cluster(ABC):
         for process in self.processes.values():
             process.kill()
         self._folder.cleanup()
+        self.ports.release()
 
     def kill(self, node: int) -> None:
         self.processes.pop(node).kill()

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from harness.cluster import Cluster
 from harness.forwarder import Forwarder
-from harness.ports import free_shift, loopback
+from harness.ports import FORWARDED, GRPC, HTTP, KAFKA, OUTSIDE, PEER
 from harness.process import Process, output_of
 
-KAFKA, PEER, GRPC, OUTSIDE, FORWARDED, HTTP = range(6)
 # No cluster has both.
 INSIDE = OUTSIDE
 # So that a test's first consumer does not wait for seconds.
@@ -44,19 +43,13 @@ class Millrace(Cluster):
 class Dev(Millrace):
     """The three nodes of `millrace dev`, which cannot be taken down one by one."""
 
-    FIRST_PORTS = {KAFKA: 9092, PEER: 7500, GRPC: 7400, HTTP: 7600}
-
     def __init__(self, binary: Path):
         super().__init__(binary, 3, {})
-        self._offset = free_shift([p + n for p in self.FIRST_PORTS.values() for n in range(3)])
-
-    def address(self, node: int, listener: int = KAFKA) -> str:
-        return loopback(self.FIRST_PORTS[listener] + self._offset + node - 1)
 
     def heal(self) -> None:
         if self.processes:
             return
-        flags = ["--dir", self.folder / "data", "--port-offset", self._offset]
+        flags = ["--dir", self.folder / "data", "--port-offset", self.ports.offset]
         self.processes[0] = Process(self.folder / "dev", self.binary, "dev", *flags)
         self.await_health()
 
