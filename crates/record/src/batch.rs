@@ -2,8 +2,9 @@
 
 use bytes::Bytes;
 
+use crate::BatchError::Malformed;
 use crate::record::RawRecord;
-use crate::{Compression, Fingerprint, Offset, Records};
+use crate::{BatchError, Compression, Fingerprint, Offset, Records};
 
 /// The size of a batch's header.
 pub const BATCH_HEADER_BYTES: usize = 61;
@@ -36,46 +37,6 @@ pub(crate) const CODEC_BITS: u16 = 0b111;
 const APPEND_TIME_BIT: u16 = 0b1000;
 pub(crate) const TRANSACTIONAL_BIT: u16 = 0b1_0000;
 pub(crate) const CONTROL_BIT: u16 = 0b10_0000;
-
-/// Why bytes are not an acceptable batch.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum BatchError {
-    /// It does not follow the format.
-    #[error("the batch is malformed: {0}")]
-    Malformed(&'static str),
-    /// It was damaged after it was built.
-    #[error(
-        "the batch is damaged: its checksum is {found:#010x} but its header says {stated:#010x}"
-    )]
-    Checksum {
-        /// What the header says.
-        stated: u32,
-        /// What the bytes give.
-        found: u32,
-    },
-    /// Its records cannot be decompressed.
-    #[error("the batch's {codec} data is damaged: {cause}")]
-    Compression {
-        /// The codec's name.
-        codec: &'static str,
-        /// What the codec said.
-        cause: String,
-    },
-    /// One of its records is too large once decompressed.
-    #[error("a record of {bytes} bytes before compression is over the limit of {limit}; split it")]
-    RecordTooLarge {
-        /// The record's size.
-        bytes: usize,
-        /// The limit, in bytes.
-        limit: usize,
-    },
-    /// Its records are too large once decompressed.
-    #[error("the batch decompresses to more than the limit of {limit} bytes; send smaller batches")]
-    ExpandsTooFar {
-        /// The limit, in bytes.
-        limit: usize,
-    },
-}
 
 /// Who sent a batch and its place in their sequence, by which a partition recognises a repeat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,16 +77,14 @@ impl Batch {
         } else {
             return Ok(batch);
         };
-        Err(BatchError::Malformed(fault))
+        Err(Malformed(fault))
     }
 
     /// Checks the header and the checksum.
     pub fn parse(bytes: Bytes) -> Result<Self, BatchError> {
         let batch = Self::from_trusted(bytes)?;
-        let (stated, found) = (
-            u32::from_be_bytes(batch.field(at::CHECKSUM)),
-            checksum(&batch.0),
-        );
+        let stated = u32::from_be_bytes(batch.field(at::CHECKSUM));
+        let found = checksum(&batch.0);
         if stated != found {
             return Err(BatchError::Checksum { stated, found });
         }
@@ -147,17 +106,13 @@ impl Batch {
         fingerprint: &mut Option<Fingerprint>,
     ) -> Result<Self, BatchError> {
         if self.attributes() & !(CODEC_BITS | TRANSACTIONAL_BIT) != 0 {
-            return Err(BatchError::Malformed(
+            return Err(Malformed(
                 "its attributes may name a codec and a transaction, and nothing else",
             ));
         }
-        if self
-            .producer()
-            .is_some_and(|stamp| stamp.epoch < 0 || stamp.sequence < 0)
-        {
-            return Err(BatchError::Malformed(
-                "it has a producer id but no epoch or sequence",
-            ));
+        let producer = self.producer();
+        if producer.is_some_and(|stamp| stamp.epoch < 0 || stamp.sequence < 0) {
+            return Err(Malformed("it has a producer id but no epoch or sequence"));
         }
         let records = self.records(max_decompressed_bytes)?;
         let (mut input, mut count, mut max_timestamp) = (&records.rest[..], 0, i64::MIN);
@@ -170,9 +125,7 @@ impl Batch {
                 });
             }
             if record.offset_delta != count {
-                return Err(BatchError::Malformed(
-                    "its offset deltas do not count up from 0",
-                ));
+                return Err(Malformed("its offset deltas do not count up from 0"));
             }
             let timestamp = records.base_timestamp.wrapping_add(record.timestamp_delta);
             if let Some(fingerprint) = fingerprint {
@@ -184,7 +137,7 @@ impl Batch {
         if count != i64::from(self.record_count())
             || count != i64::from(self.last_offset_delta()) + 1
         {
-            return Err(BatchError::Malformed(
+            return Err(Malformed(
                 "it holds no records, or not as many as its header says",
             ));
         }
@@ -193,7 +146,7 @@ impl Batch {
         }
         let mut bytes = self.0.to_vec();
         put(&mut bytes, at::MAX_TIMESTAMP, max_timestamp.to_be_bytes());
-        Ok(seal(bytes))
+        Ok(finalize(bytes))
     }
 
     /// A copy with the two fields that the checksum leaves out filled in.
@@ -208,7 +161,7 @@ impl Batch {
     pub fn with_producer(self, producer: Option<ProducerStamp>) -> Self {
         let mut bytes = Vec::from(self.0);
         put_producer(&mut bytes, producer);
-        seal(bytes)
+        finalize(bytes)
     }
 
     /// A copy whose records all count as written at `time_ms`. Only the header changes.
@@ -216,20 +169,20 @@ impl Batch {
         let (mut bytes, attributes) = (self.0.to_vec(), self.attributes() | APPEND_TIME_BIT);
         put(&mut bytes, at::ATTRIBUTES, attributes.to_be_bytes());
         put(&mut bytes, at::MAX_TIMESTAMP, time_ms.to_be_bytes());
-        seal(bytes)
+        finalize(bytes)
     }
 
-    /// The time that [`appended_at`](Self::appended_at) gave it.
+    /// The time that [`appended_at`](Self::appended_at) gave the batch, if any.
     pub fn append_time(&self) -> Option<i64> {
         (self.attributes() & APPEND_TIME_BIT != 0).then(|| self.max_timestamp())
     }
 
     /// Decompresses the records, unless they are over the limit.
     pub fn records(&self, max_decompressed_bytes: usize) -> Result<Records, BatchError> {
+        let packed = self.0.slice(BATCH_HEADER_BYTES..);
+        let codec = self.compression();
         Ok(Records {
-            rest: self
-                .compression()
-                .decompress(self.0.slice(BATCH_HEADER_BYTES..), max_decompressed_bytes)?,
+            rest: codec.decompress(packed, max_decompressed_bytes)?,
             base_offset: self.base_offset(),
             base_timestamp: i64::from_be_bytes(self.field(at::BASE_TIMESTAMP)),
             append_time: self.append_time(),
@@ -252,7 +205,7 @@ impl Batch {
         u32::from_be_bytes(self.field(at::LAST_OFFSET_DELTA))
     }
 
-    /// The Raft term in which it was appended, once stamped.
+    /// The Raft term in which the batch was appended, once stamped.
     pub fn leader_epoch(&self) -> i32 {
         i32::from_be_bytes(self.field(at::LEADER_EPOCH))
     }
@@ -272,7 +225,7 @@ impl Batch {
         Compression::ALL[usize::from(self.attributes() & CODEC_BITS)]
     }
 
-    /// Its producer, if that is an idempotent one.
+    /// The producer's stamp, if the producer is idempotent.
     pub fn producer(&self) -> Option<ProducerStamp> {
         let stamp = ProducerStamp {
             id: i64::from_be_bytes(self.field(at::PRODUCER_ID)),
@@ -318,8 +271,10 @@ pub(crate) fn put_producer(batch: &mut [u8], producer: Option<ProducerStamp>) {
     put(batch, at::BASE_SEQUENCE, stamp.sequence.to_be_bytes());
 }
 
-/// Writes the checksum.
-pub(crate) fn seal(mut batch: Vec<u8>) -> Batch {
+/// Fills in the length and the checksum, which depend on all the other bytes.
+pub(crate) fn finalize(mut batch: Vec<u8>) -> Batch {
+    let length = (batch.len() - at::LEADER_EPOCH) as u32;
+    put(&mut batch, at::LENGTH, length.to_be_bytes());
     let checksum = checksum(&batch);
     put(&mut batch, at::CHECKSUM, checksum.to_be_bytes());
     Batch(batch.into())

@@ -1,6 +1,6 @@
 //! Packs records into a batch.
 
-use crate::batch::{MAGIC, TRANSACTIONAL_BIT, at, put, put_producer, seal};
+use crate::batch::{MAGIC, TRANSACTIONAL_BIT, at, finalize, put, put_producer};
 use crate::record::varint_bytes;
 use crate::{BATCH_HEADER_BYTES, Batch, Compression, ProducerStamp, Record};
 
@@ -20,7 +20,7 @@ impl Default for BatchBuilder {
 }
 
 impl BatchBuilder {
-    /// An empty batch, with room to reach `capacity_bytes` without moving.
+    /// An empty batch that can grow to `capacity_bytes` without reallocating.
     pub fn with_capacity(capacity_bytes: usize) -> Self {
         let mut bytes = Vec::with_capacity(capacity_bytes.max(BATCH_HEADER_BYTES));
         bytes.resize(BATCH_HEADER_BYTES, 0);
@@ -65,7 +65,7 @@ impl BatchBuilder {
         self.finish_with(0, compression, producer)
     }
 
-    /// The same, for a batch that is part of its producer's transaction.
+    /// Like [`finish`](Self::finish), for a batch that is part of its producer's transaction.
     pub fn finish_transactional(self, compression: Compression, producer: ProducerStamp) -> Batch {
         self.finish_with(TRANSACTIONAL_BIT, compression, Some(producer))
     }
@@ -84,33 +84,19 @@ impl BatchBuilder {
                 _ => compression = Compression::None,
             }
         }
-        let length = (bytes.len() - at::LEADER_EPOCH) as u32;
-        put(&mut bytes, at::LENGTH, length.to_be_bytes());
-        put(&mut bytes, at::LEADER_EPOCH, (-1i32).to_be_bytes());
-        put(&mut bytes, at::MAGIC, [MAGIC]);
-        put(
-            &mut bytes,
-            at::ATTRIBUTES,
-            (flags | compression as u16).to_be_bytes(),
-        );
-        put(
-            &mut bytes,
-            at::LAST_OFFSET_DELTA,
-            self.count.saturating_sub(1).to_be_bytes(),
-        );
-        put(
-            &mut bytes,
-            at::BASE_TIMESTAMP,
-            self.base_timestamp.to_be_bytes(),
-        );
-        put(
-            &mut bytes,
-            at::MAX_TIMESTAMP,
-            self.max_timestamp.to_be_bytes(),
-        );
-        put(&mut bytes, at::RECORD_COUNT, self.count.to_be_bytes());
-        put_producer(&mut bytes, producer);
-        seal(bytes)
+        let header = &mut bytes[..BATCH_HEADER_BYTES];
+        let (first_time, max_time) = (self.base_timestamp, self.max_timestamp);
+        let attributes = flags | compression as u16;
+        let last_delta = self.count.saturating_sub(1);
+        put(header, at::LEADER_EPOCH, (-1i32).to_be_bytes());
+        put(header, at::MAGIC, [MAGIC]);
+        put(header, at::ATTRIBUTES, attributes.to_be_bytes());
+        put(header, at::LAST_OFFSET_DELTA, last_delta.to_be_bytes());
+        put(header, at::BASE_TIMESTAMP, first_time.to_be_bytes());
+        put(header, at::MAX_TIMESTAMP, max_time.to_be_bytes());
+        put(header, at::RECORD_COUNT, self.count.to_be_bytes());
+        put_producer(header, producer);
+        finalize(bytes)
     }
 
     fn timestamp_delta(&self, record: &Record) -> i64 {

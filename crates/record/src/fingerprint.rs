@@ -13,7 +13,7 @@ pub struct Fingerprint {
 }
 
 impl Fingerprint {
-    /// That of no records. `has_timestamps` is for records whose producer has given each its own.
+    /// The fingerprint of no records. Set `has_timestamps` if the producer gives each record its own timestamp.
     pub fn new(has_timestamps: bool) -> Self {
         Self {
             hash: 1,

@@ -26,12 +26,12 @@ impl TopicId {
     /// A new id, which is a UUID of version 7: the time, and 74 random bits.
     pub fn random() -> Self {
         let (now_ms, random) = (crate::now_ms().unsigned_abs(), Uuid::new_v4().into_bytes());
-        // Those that hold the other UUID's version and variant are overwritten.
+        // The builder overwrites the bits that hold the random UUID's version and variant.
         let [_, _, _, _, _, _, rest @ ..] = random;
         Self(uuid::Builder::from_unix_timestamp_millis(now_ms, &rest).into_uuid())
     }
 
-    /// When it was made, in milliseconds since 1970. One from an earlier release does not say.
+    /// When the id was made, in milliseconds since 1970. Ids from earlier releases hold no time.
     pub fn created_ms(self) -> Option<i64> {
         let (seconds, nanoseconds) = self.0.get_timestamp()?.to_unix();
         Some(seconds as i64 * 1000 + i64::from(nanoseconds / 1_000_000))

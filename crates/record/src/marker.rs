@@ -6,14 +6,14 @@ use crate::{Batch, BatchBuilder, Compression, ProducerStamp, Record};
 /// Which of a producer's latest 64 transactions are known to have committed. Whoever has missed a marker asks for these.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RecentCommits {
-    /// The serial of the latest that has.
+    /// The serial of the latest committed transaction.
     pub last: u64,
-    /// Bit n is set if the transaction n before that has.
+    /// Bit n is set if the transaction with serial `last - n` has committed.
     pub bits: u64,
 }
 
 impl RecentCommits {
-    /// These and one more, in whatever order they come.
+    /// Adds a committed transaction. Serials may come in any order.
     #[must_use]
     pub fn with(self, serial: u64) -> Self {
         let last = self.last.max(serial);
@@ -21,7 +21,7 @@ impl RecentCommits {
         Self { last, bits }
     }
 
-    /// Whether a transaction is one of them.
+    /// Whether a transaction is known to have committed.
     pub fn contains(self, serial: u64) -> bool {
         let age = self.last.checked_sub(serial);
         age.is_some_and(|age| self.bits & shifted(1, age) != 0)
@@ -48,11 +48,8 @@ impl Batch {
             epoch,
             sequence: -1,
         };
-        builder.finish_with(
-            TRANSACTIONAL_BIT | CONTROL_BIT,
-            Compression::None,
-            Some(stamp),
-        )
+        let flags = TRANSACTIONAL_BIT | CONTROL_BIT;
+        builder.finish_with(flags, Compression::None, Some(stamp))
     }
 
     /// Whether it is a marker, whose record is not for applications.

@@ -1,9 +1,8 @@
 //! One record, and its encoding inside a batch.
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 use bytes::{Buf, Bytes};
 
+use crate::BatchError::Malformed;
 use crate::{BatchError, Offset};
 
 /// One record. A missing key or value is distinct from an empty one.
@@ -30,13 +29,6 @@ pub struct Header {
 
 /// The most headers on one record. Each takes two bytes in a batch and 56 once decoded.
 const MAX_HEADERS: usize = 65_536;
-
-/// The wall clock, as a record's timestamp.
-pub fn now_ms() -> i64 {
-    SystemTime::now()
-        .duration_since(UNIX_EPOCH)
-        .map_or(0, |since| since.as_millis() as i64)
-}
 
 impl Record {
     /// The bytes that follow the record's length in a batch.
@@ -84,8 +76,7 @@ impl<'a> RawRecord<'a> {
         input: &mut &'a [u8],
         mut on_header: impl FnMut(&'a str, Option<&'a [u8]>),
     ) -> Result<Self, BatchError> {
-        let body = &mut take_field(input)?
-            .ok_or(BatchError::Malformed("a record's length is negative"))?;
+        let body = &mut take_field(input)?.ok_or(Malformed("a record's length is negative"))?;
         body.try_get_u8().map_err(|_| CUT_SHORT)?;
         let record = Self {
             timestamp_delta: take_varint(body)?,
@@ -94,27 +85,22 @@ impl<'a> RawRecord<'a> {
             key: take_field(body)?,
             value: take_field(body)?,
         };
-        let headers = usize::try_from(take_varint(body)?)
-            .ok()
-            .filter(|&headers| headers <= MAX_HEADERS);
-        for _ in 0..headers.ok_or(BatchError::Malformed(
-            "a record must have from 0 to 65,536 headers",
-        ))? {
+        let count = usize::try_from(take_varint(body)?).ok();
+        let count = count.filter(|&count| count <= MAX_HEADERS);
+        for _ in 0..count.ok_or(Malformed("a record must have from 0 to 65,536 headers"))? {
             let key = take_field(body)?.and_then(|key| str::from_utf8(key).ok());
-            on_header(
-                key.ok_or(BatchError::Malformed("a header's key is not UTF-8 text"))?,
-                take_field(body)?,
-            );
+            let key = key.ok_or(Malformed("a header's key is not UTF-8 text"))?;
+            on_header(key, take_field(body)?);
         }
         if !body.is_empty() {
-            return Err(BatchError::Malformed("a record is longer than its fields"));
+            return Err(Malformed("a record is longer than its fields"));
         }
         Ok(record)
     }
 }
 
 /// A batch's records with their offsets, decoded one at a time. Keys and values share the batch's memory.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Records {
     pub(crate) rest: Bytes,
     pub(crate) base_offset: Offset,
@@ -124,7 +110,7 @@ pub struct Records {
 }
 
 impl Records {
-    /// The size of those that are left.
+    /// The size of the records that are left, in bytes.
     pub fn remaining_bytes(&self) -> usize {
         self.rest.len()
     }
@@ -155,10 +141,8 @@ impl Iterator for Records {
                 headers,
                 timestamp,
             };
-            (
-                self.base_offset.wrapping_add_signed(raw.offset_delta),
-                record,
-            )
+            let offset = self.base_offset.wrapping_add_signed(raw.offset_delta);
+            (offset, record)
         });
         let left = if item.is_ok() { input.len() } else { 0 };
         self.rest.advance(self.rest.len() - left);
@@ -166,7 +150,7 @@ impl Iterator for Records {
     }
 }
 
-const CUT_SHORT: BatchError = BatchError::Malformed("a record is cut short");
+const CUT_SHORT: BatchError = Malformed("a record is cut short");
 
 fn zigzag(value: i64) -> u64 {
     ((value << 1) ^ (value >> 63)) as u64
@@ -194,7 +178,7 @@ fn take_varint(input: &mut &[u8]) -> Result<i64, BatchError> {
             return Ok((value >> 1) as i64 ^ -((value & 1) as i64));
         }
     }
-    Err(BatchError::Malformed("a number runs past ten bytes"))
+    Err(Malformed("a number runs past ten bytes"))
 }
 
 fn field_bytes(field: Option<&[u8]>) -> usize {

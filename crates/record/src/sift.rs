@@ -1,6 +1,6 @@
-//! Looks at a batch's keys, changes its codec, and takes records out of it. Those that stay keep their offsets and their bytes.
+//! Looks at a batch's keys, changes its codec, and removes records. The records that stay keep their offsets and bytes.
 
-use crate::batch::{CODEC_BITS, at, put, seal};
+use crate::batch::{CODEC_BITS, at, finalize, put};
 use crate::record::RawRecord;
 use crate::{
     BATCH_HEADER_BYTES, Batch, BatchBuilder, BatchError, Compression, MAX_BATCH_BYTES, Offset,
@@ -13,7 +13,7 @@ pub struct Keyed<'a> {
     pub offset: Offset,
     /// Its key.
     pub key: Option<&'a [u8]>,
-    /// It has no value.
+    /// The record has no value.
     pub is_tombstone: bool,
 }
 
@@ -21,20 +21,17 @@ impl Batch {
     /// A batch that spans offsets and holds no record. A reader moves past them.
     pub fn empty(last_offset_delta: u32) -> Self {
         let mut bytes = Vec::from(BatchBuilder::default().finish(Compression::None, None).0);
-        put(
-            &mut bytes,
-            at::LAST_OFFSET_DELTA,
-            last_offset_delta.to_be_bytes(),
-        );
+        let delta = last_offset_delta.to_be_bytes();
+        put(&mut bytes, at::LAST_OFFSET_DELTA, delta);
         put(&mut bytes, at::MAX_TIMESTAMP, (-1i64).to_be_bytes());
-        seal(bytes)
+        finalize(bytes)
     }
 
     /// Stands for a batch of which no intact copy is left. It fails its checksum, so that no reader takes it for empty.
     pub fn lost(last_offset_delta: u32, max_timestamp: i64) -> Self {
         let mut bytes = Vec::from(Self::empty(last_offset_delta).0);
         put(&mut bytes, at::MAX_TIMESTAMP, max_timestamp.to_be_bytes());
-        let mut bytes = Vec::from(seal(bytes).0);
+        let mut bytes = Vec::from(finalize(bytes).0);
         bytes[at::CHECKSUM] ^= 0xff;
         Self(bytes.into())
     }
@@ -75,16 +72,11 @@ impl Batch {
             bytes.splice(BATCH_HEADER_BYTES.., kept);
             attributes &= !CODEC_BITS;
         }
-        let length = (bytes.len() - at::LEADER_EPOCH) as u32;
-        put(&mut bytes, at::LENGTH, length.to_be_bytes());
         put(&mut bytes, at::ATTRIBUTES, attributes.to_be_bytes());
-        put(
-            &mut bytes,
-            at::MAX_TIMESTAMP,
-            self.append_time().or(latest).unwrap_or(-1).to_be_bytes(),
-        );
+        let max_timestamp = self.append_time().or(latest).unwrap_or(-1);
+        put(&mut bytes, at::MAX_TIMESTAMP, max_timestamp.to_be_bytes());
         put(&mut bytes, at::RECORD_COUNT, count.to_be_bytes());
-        Ok(Some(seal(bytes)))
+        Ok(Some(finalize(bytes)))
     }
 
     /// The same records in another codec.
@@ -95,11 +87,9 @@ impl Batch {
             codec: codec.name(),
             cause: cause.to_string(),
         })?;
-        let length = (bytes.len() - at::LEADER_EPOCH) as u32;
         let attributes = self.attributes() & !CODEC_BITS | codec as u16;
-        put(&mut bytes, at::LENGTH, length.to_be_bytes());
         put(&mut bytes, at::ATTRIBUTES, attributes.to_be_bytes());
-        Ok(seal(bytes))
+        Ok(finalize(bytes))
     }
 
     /// Shows each record's key and its own timestamp to `visit`, in order.
@@ -138,13 +128,9 @@ mod tests {
         {
             let mut builder = BatchBuilder::default();
             for timestamp in [5, 9, 1, 7, 3] {
-                let (key, value) = (
-                    Some(timestamp.to_string().into()),
-                    Some(vec![0; 200].into()),
-                );
                 builder.push(&Record {
-                    key,
-                    value,
+                    key: Some(timestamp.to_string().into()),
+                    value: Some(vec![0; 200].into()),
                     timestamp,
                     ..Record::default()
                 });
@@ -162,24 +148,10 @@ mod tests {
                 .collect();
             let sifted = Batch::parse(sifted.into_bytes()).unwrap();
             assert_eq!(records(&sifted).collect::<Vec<_>>(), expected);
-            assert_eq!(
-                (
-                    sifted.record_count(),
-                    sifted.end_offset(),
-                    sifted.leader_epoch(),
-                    sifted.max_timestamp()
-                ),
-                (
-                    stays.count_ones(),
-                    105,
-                    2,
-                    expected
-                        .iter()
-                        .map(|(_, it)| it.timestamp)
-                        .max()
-                        .unwrap_or(-1)
-                )
-            );
+            let latest = expected.iter().map(|(_, record)| record.timestamp).max();
+            assert_eq!(sifted.record_count(), stays.count_ones());
+            assert_eq!((sifted.end_offset(), sifted.leader_epoch()), (105, 2));
+            assert_eq!(sifted.max_timestamp(), latest.unwrap_or(-1));
         }
     }
 }

@@ -66,7 +66,9 @@ proptest! {
         for (place, byte) in lies {
             *place.get_mut(&mut bytes) = byte;
         }
-        if let Ok(batch) = Batch::parse(seal(bytes).0).and_then(|batch| batch.admit(LIMIT)) {
+        let matching = checksum(&bytes);
+        put(&mut bytes, at::CHECKSUM, matching.to_be_bytes());
+        if let Ok(batch) = Batch::parse(bytes.into()).and_then(|batch| batch.admit(LIMIT)) {
             let read = batch.records(LIMIT)?.collect::<Result<Vec<_>, _>>()?;
             prop_assert_eq!(read.len() as u32, batch.record_count());
             prop_assert_eq!(read.iter().map(|(_, record)| record.timestamp).max(), Some(batch.max_timestamp()));
