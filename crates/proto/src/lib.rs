@@ -1,6 +1,6 @@
 //! The code generated from `proto/millrace/v1`, and the little that both ends of a call share.
 //!
-//! It knows nothing of how a node works. Start with the `.proto` files.
+//! This crate must not know how a node or a client works. Start with the `.proto` files.
 
 mod codec;
 mod convert;

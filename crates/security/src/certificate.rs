@@ -9,7 +9,7 @@ use yasna::{ASN1Result, BERReader, BERReaderSeq, Tag};
 /// When a node's certificate stops being accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Expiry {
-    /// Of the node's own certificate.
+    /// When the node's own certificate expires.
     pub node: SystemTime,
     /// The earliest among the CAs above it, as far as the node's files have them.
     pub ca: Option<SystemTime>,

@@ -155,11 +155,12 @@ impl Gate {
 
     async fn dial_with(&self, address: &str, proof: Option<Proof>) -> io::Result<(Reader, Writer)> {
         let socket = connect(address).await?;
-        let entered = timeout(HANDSHAKE_TIMEOUT, self.enter(address, socket, proof));
-        entered.await?.map_err(refusal)
+        let handshake = self.handshake(address, socket, proof);
+        let finished = timeout(HANDSHAKE_TIMEOUT, handshake).await?;
+        finished.map_err(handshake_failure)
     }
 
-    async fn enter(
+    async fn handshake(
         &self,
         address: &str,
         mut socket: TcpStream,
@@ -263,7 +264,7 @@ fn binding(socket: &Encrypted) -> io::Result<[u8; 32]> {
     exported.map_err(io::Error::other)
 }
 
-fn refusal(cause: io::Error) -> io::Error {
+fn handshake_failure(cause: io::Error) -> io::Error {
     let cause = match cause.kind() {
         io::ErrorKind::InvalidData | io::ErrorKind::Other => cause.to_string(),
         _ => "it hung up".into(),

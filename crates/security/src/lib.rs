@@ -1,12 +1,13 @@
 //! What proves who is at the other end: certificates, passwords and the cluster's secret.
 //!
-//! It knows nothing of users' rights, nor of any protocol that runs on top. Start with [`Tls`] and [`Gate`].
+//! This crate must not know users' rights, nor any protocol that runs on top. Start with [`Tls`] and [`Gate`].
 
 mod certificate;
 mod connect;
 mod decoy;
 mod gate;
 mod proof;
+mod random;
 mod scram;
 mod secret;
 mod tls;

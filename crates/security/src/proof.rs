@@ -13,7 +13,7 @@ use std::io;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::secret::random;
+use crate::random::random;
 use crate::{Secret, Signer, Socket, Tag};
 
 pub type Greeting = [u8; 8];

@@ -8,7 +8,7 @@ use base64::prelude::BASE64_STANDARD;
 use ring::{digest, hmac, pbkdf2};
 use subtle::ConstantTimeEq;
 
-use crate::secret::random;
+use crate::random::random;
 
 pub(crate) const ITERATIONS: u32 = 8192;
 /// What Kafka's clients take. The highest bounds the work of checking a password.
@@ -34,18 +34,13 @@ impl Hash {
     }
 
     fn sign(self, key: &[u8], message: &str) -> Vec<u8> {
-        hmac::sign(
-            &hmac::Key::new(self.algorithms().0, key),
-            message.as_bytes(),
-        )
-        .as_ref()
-        .into()
+        let key = hmac::Key::new(self.algorithms().0, key);
+        hmac::sign(&key, message.as_bytes()).as_ref().into()
     }
 
     fn digest(self, bytes: &[u8]) -> Vec<u8> {
-        digest::digest(self.algorithms().0.digest_algorithm(), bytes)
-            .as_ref()
-            .into()
+        let algorithm = self.algorithms().0.digest_algorithm();
+        digest::digest(algorithm, bytes).as_ref().into()
     }
 }
 
@@ -61,7 +56,7 @@ pub struct Verifier {
 }
 
 impl Verifier {
-    /// With a new salt. It takes milliseconds.
+    /// Derives a verifier with a new salt, which takes milliseconds.
     pub fn new(hash: Hash, password: &[u8]) -> Self {
         Self::derive(hash, password, random::<SALT_BYTES>().into(), ITERATIONS)
     }
@@ -84,7 +79,7 @@ impl Verifier {
         }
     }
 
-    /// Whether it was made from `password`. It takes milliseconds.
+    /// Whether the verifier was derived from `password`. The check takes milliseconds.
     pub fn fits(&self, password: &[u8]) -> bool {
         let other = Self::derive(self.hash, password, self.salt.clone(), self.iterations);
         other.stored_key.ct_eq(&self.stored_key).into()
@@ -111,7 +106,7 @@ impl Verifier {
 
 /// A client's first message.
 pub struct Opening<'a> {
-    /// Who it says that it is. A name that would need escaping is no user's.
+    /// The user that the client claims to be. No user has a name that would need escaping.
     pub user: &'a str,
     header: &'a str,
     bare: &'a str,
@@ -125,10 +120,8 @@ impl<'a> Opening<'a> {
         let (binding, rest) = message.split_once(',')?;
         let (acts_for, bare) = rest.split_once(',')?;
         let mut fields = bare.split(',');
-        let (user, nonce) = (
-            fields.next()?.strip_prefix("n=")?,
-            fields.next()?.strip_prefix("r=")?,
-        );
+        let user = fields.next()?.strip_prefix("n=")?;
+        let nonce = fields.next()?.strip_prefix("r=")?;
         let is_itself = acts_for.is_empty() || acts_for.strip_prefix("a=") == Some(user);
         let header = message.strip_suffix(bare)?;
         (matches!(binding, "n" | "y") && is_itself).then_some(Self {
@@ -139,16 +132,14 @@ impl<'a> Opening<'a> {
         })
     }
 
-    /// Returns what to expect of the client, and the message for it.
+    /// Returns the state that checks the client's proof, and the server's first message.
     pub fn challenge(&self, verifier: Verifier) -> (Challenge, String) {
         self.challenge_with(verifier, &BASE64_STANDARD.encode(random::<24>()))
     }
 
     fn challenge_with(&self, verifier: Verifier, own_nonce: &str) -> (Challenge, String) {
-        let (nonce, salt) = (
-            format!("{}{own_nonce}", self.nonce),
-            BASE64_STANDARD.encode(&verifier.salt),
-        );
+        let nonce = format!("{}{own_nonce}", self.nonce);
+        let salt = BASE64_STANDARD.encode(&verifier.salt);
         let message = format!("r={nonce},s={salt},i={}", verifier.iterations);
         let challenge = Challenge {
             binding: format!("c={}", BASE64_STANDARD.encode(self.header)),
@@ -171,12 +162,7 @@ pub struct Challenge {
 impl Challenge {
     /// The server's last message, if the client's proves that it has the password.
     pub fn settle(self, message: &[u8]) -> Option<String> {
-        let Verifier {
-            hash,
-            stored_key,
-            server_key,
-            ..
-        } = self.verifier;
+        let (hash, stored_key) = (self.verifier.hash, self.verifier.stored_key);
         let (unproved, proof) = str::from_utf8(message).ok()?.rsplit_once(",p=")?;
         let mut fields = unproved.split(',');
         // librdkafka before 2.6.1 puts its own nonce in front once more.
@@ -184,18 +170,12 @@ impl Challenge {
             && fields.next()?.strip_prefix("r=")?.ends_with(&self.nonce);
         let transcript = format!("{},{unproved}", self.transcript);
         let mask = hash.sign(&stored_key, &transcript);
-        let proof = BASE64_STANDARD
-            .decode(proof)
-            .ok()
-            .filter(|it| it.len() == mask.len())?;
+        let proof = BASE64_STANDARD.decode(proof).ok();
+        let proof = proof.filter(|proof| proof.len() == mask.len())?;
         let client_key = Vec::from_iter(proof.iter().zip(mask).map(|(a, b)| a ^ b));
         let is_proved = belongs && hash.digest(&client_key).ct_eq(&stored_key).into();
-        is_proved.then(|| {
-            format!(
-                "v={}",
-                BASE64_STANDARD.encode(hash.sign(&server_key, &transcript))
-            )
-        })
+        let signature = is_proved.then(|| hash.sign(&self.verifier.server_key, &transcript))?;
+        Some(format!("v={}", BASE64_STANDARD.encode(signature)))
     }
 }
 

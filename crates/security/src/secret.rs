@@ -5,17 +5,16 @@ use std::num::NonZeroU32;
 use std::path::Path;
 use std::str::FromStr;
 
-use ring::rand::{SecureRandom, SystemRandom};
 use ring::{hmac, pbkdf2};
 use subtle::ConstantTimeEq;
 
-use crate::scram::{Hash, ITERATIONS, Verifier};
-
+use crate::random::random;
 use crate::read_text;
+use crate::scram::{Hash, ITERATIONS, Verifier};
 
 const MAX_BYTES: usize = 1024;
 /// Whoever overhears a proof can try passwords against it, so each try is made slow.
-const PEER_KEY_ROUNDS: NonZeroU32 = NonZeroU32::new(100_000).unwrap();
+const PEER_KEY_ITERATIONS: NonZeroU32 = NonZeroU32::new(100_000).unwrap();
 
 /// A password, or the cluster's secret. It does not show in a log.
 #[derive(Clone, PartialEq, Eq)]
@@ -50,11 +49,11 @@ impl Secret {
     pub(crate) fn peer_key(&self) -> [u8; 32] {
         let (mut key, algorithm) = ([0; 32], pbkdf2::PBKDF2_HMAC_SHA256);
         let (salt, password) = (b"millrace peer", self.0.as_bytes());
-        pbkdf2::derive(algorithm, PEER_KEY_ROUNDS, salt, password, &mut key);
+        pbkdf2::derive(algorithm, PEER_KEY_ITERATIONS, salt, password, &mut key);
         key
     }
 
-    /// Refuses one that is too easy to guess.
+    /// Refuses a secret that is too short, and so too easy to guess.
     pub fn at_least(self, characters: usize) -> Result<Self, String> {
         let fault = || format!("the secret is too short; give it at least {characters} characters");
         (self.0.chars().count() >= characters)
@@ -71,7 +70,7 @@ impl FromStr for Secret {
             0 => "is empty",
             _ if text.len() > MAX_BYTES => "is too long",
             _ if text.contains(char::is_control) => "has several lines, or a control character",
-            // Nobody could tell whether it was meant.
+            // Nobody could tell whether the space was meant.
             _ if text.trim() != text => "begins or ends with a space",
             _ => return Ok(Self(text.into())),
         };
@@ -92,7 +91,7 @@ impl fmt::Debug for Secret {
 pub struct Tag(pub [u8; 32]);
 
 impl Tag {
-    /// One that nobody can guess.
+    /// A tag that nobody can guess.
     pub fn random() -> Self {
         Self(random())
     }
@@ -125,20 +124,9 @@ impl Signer {
             context.update(&(part.len() as u64).to_be_bytes());
             context.update(part);
         }
-        Tag(context
-            .sign()
-            .as_ref()
-            .try_into()
-            .expect("SHA-256 gives 32 bytes"))
+        let tag = context.sign();
+        Tag(tag.as_ref().try_into().expect("SHA-256 gives 32 bytes"))
     }
-}
-
-pub fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    SystemRandom::new()
-        .fill(&mut bytes)
-        .expect("the kernel has random numbers");
-    bytes
 }
 
 #[cfg(test)]

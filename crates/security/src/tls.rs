@@ -37,7 +37,7 @@ pub struct TlsFiles {
     pub key: PathBuf,
     /// The CAs of the other nodes. Missing if nodes do not use TLS among themselves.
     pub ca: Option<PathBuf>,
-    /// A node that calls must show a certificate from one of those too.
+    /// A calling node must also show a certificate from one of these CAs.
     pub is_mutual: bool,
 }
 
@@ -61,7 +61,7 @@ struct Configs {
     leaf: CertificateDer<'static>,
     not_before: SystemTime,
     expiry: Expiry,
-    /// Why nodes that trust the same CAs would not call this one, if they would not.
+    /// Why other nodes with these CAs would reject this node's certificate, if they would.
     distrust: Option<rustls::Error>,
 }
 
@@ -95,7 +95,7 @@ impl Configs {
 
 /// How a node's certificates stand.
 pub struct TlsState {
-    /// Of those in use.
+    /// When the certificates in use expire.
     pub expiry: Expiry,
     /// Why the files are not in use, if they are not.
     pub fault: Option<String>,
