@@ -1,4 +1,4 @@
-//! Topics. `groups` has the consumer groups, `transactions` those, `cluster` the nodes, and `access` the users.
+//! The admin client, and its calls on topics. Its other calls are in `groups`, `transactions`, `cluster` and `access`.
 
 mod access;
 mod cluster;
@@ -20,10 +20,10 @@ pub use self::types::{
     ClusterStatus, ConfigChange, CreatedTopic, NewTopic, NodeStatus, PartitionDescription, Topic,
     TopicDescription,
 };
-use crate::client::RETRY_PAUSE;
 use crate::node::Node;
+use crate::pool::{NodePool, retry_pause};
 use crate::routes::Routes;
-use crate::{Client, Error, ErrorCode, Offset, PartitionOffset, StartAt, offsets};
+use crate::{Error, ErrorCode, Offset, PartitionOffset, StartAt};
 
 /// What a change is made to.
 #[derive(Clone, Copy)]
@@ -40,17 +40,17 @@ enum Subject<'a> {
 /// it has succeeded. If one fails, [`Error::outcome_unknown`] says whether it may have been made.
 #[derive(Clone, Debug)]
 pub struct Admin {
-    client: Client,
+    pool: NodePool,
 }
 
 impl Admin {
-    pub(crate) fn new(client: Client) -> Self {
-        Self { client }
+    pub(crate) fn new(pool: NodePool) -> Self {
+        Self { pool }
     }
 
     /// Creates a topic, and returns once it can be written.
     ///
-    /// If an attempt's answer is lost and the next finds the topic there, it is taken to be this call's.
+    /// If an attempt's answer is lost and the next attempt finds the topic, this call counts as having created it.
     pub async fn create_topic(&self, topic: NewTopic) -> Result<CreatedTopic, Error> {
         let NewTopic(request) = &topic;
         let change = self.change(Subject::Topic(&request.name), |node, in_doubt| async move {
@@ -67,26 +67,18 @@ impl Admin {
 
     /// Every topic, in order of name.
     pub async fn list_topics(&self) -> Result<Vec<Topic>, Error> {
-        let (mut topics, mut page_token) = (Vec::new(), String::new());
-        loop {
-            let request = &v1::ListTopicsRequest { page_token };
-            let page = self.client.ask(|node| async move {
-                node.answer(node.topics().list_topics(request.clone()).await)
-            });
-            let page = page.await?;
-            for topic in page.topics {
-                topics.push(Topic::from_node(Some(topic))?);
-            }
-            if page.next_page_token.is_empty() {
-                return Ok(topics);
-            }
-            page_token = page.next_page_token;
-        }
+        let topics = self.pool.ask_pages(|node, page_token| async move {
+            let request = v1::ListTopicsRequest { page_token };
+            let page = node.answer(node.topics().list_topics(request).await)?;
+            Ok((page.topics, page.next_page_token))
+        });
+        let topics = topics.await?.into_iter().map(Some);
+        topics.map(Topic::from_node).collect()
     }
 
     /// A topic's settings, and each partition's leader, replicas and offsets.
     pub async fn describe_topic(&self, name: &str) -> Result<TopicDescription, Error> {
-        let response = self.client.ask(|node| async move {
+        let response = self.pool.ask(|node| async move {
             let request = v1::DescribeTopicRequest { name: name.into() };
             node.answer(node.topics().describe_topic(request).await)
         });
@@ -112,13 +104,13 @@ impl Admin {
 
     /// Has `partition_count` partitions take a topic's writes. Groups get each key's records in order through it.
     ///
-    /// Those that it removes stay readable until retention empties them. It refuses a compacted topic, and to shrink one
+    /// Removed partitions stay readable until retention empties them. It refuses a compacted topic, and to shrink a topic
     /// that a Kafka client has written to in the last day. After [`ErrorCode::ResizeUndone`] the topic is as it was.
     pub async fn resize_topic(&self, name: &str, partition_count: u32) -> Result<Topic, Error> {
         self.resize(name, partition_count, false).await
     }
 
-    /// The same, but it shrinks a topic that Kafka clients write to, and grows a compacted one.
+    /// Like [`resize_topic`](Self::resize_topic), but it shrinks despite Kafka writers, and grows a compacted topic.
     pub async fn force_resize_topic(
         &self,
         name: &str,
@@ -150,7 +142,7 @@ impl Admin {
             name: name.into(),
             partition,
             before,
-            topic_id: Routes::fetch(&self.client, name).await?.topic.id,
+            topic_id: Routes::fetch(&self.pool, name).await?.topic.id,
         };
         let change = self.change(Subject::Topic(name), |node, _| async move {
             node.answer(node.topics().trim_topic(request.clone()).await)
@@ -162,7 +154,7 @@ impl Admin {
     pub async fn delete_topic(&self, name: &str) -> Result<(), Error> {
         let request = &v1::DeleteTopicRequest {
             name: name.into(),
-            topic_id: Routes::fetch(&self.client, name).await?.topic.id,
+            topic_id: Routes::fetch(&self.pool, name).await?.topic.id,
         };
         let change = self.change(Subject::Topic(name), |node, in_doubt| async move {
             match node.answer(node.topics().delete_topic(request.clone()).await) {
@@ -179,9 +171,9 @@ impl Admin {
         topic: &str,
         place: StartAt,
     ) -> Result<Vec<PartitionOffset>, Error> {
-        let routes = Routes::fetch(&self.client, topic).await?;
+        let routes = Routes::fetch(&self.pool, topic).await?;
         let partitions = (0..routes.partition_count()).collect();
-        offsets::find(&self.client, &routes.topic, partitions, place).await
+        routes.find_offsets(&self.pool, partitions, place).await
     }
 
     /// The offset of `place` in one partition, whatever the state of the others.
@@ -191,9 +183,10 @@ impl Admin {
         partition: u32,
         place: StartAt,
     ) -> Result<PartitionOffset, Error> {
-        let routes = Routes::fetch(&self.client, topic).await?;
+        let routes = Routes::fetch(&self.pool, topic).await?;
         routes.check_partition(partition)?;
-        Ok(offsets::find(&self.client, &routes.topic, vec![partition], place).await?[0])
+        let found = routes.find_offsets(&self.pool, vec![partition], place);
+        Ok(found.await?[0])
     }
 
     /// Makes a change through one node at a time. `call` is told whether an earlier attempt may have made it.
@@ -205,7 +198,7 @@ impl Admin {
     where
         F: Future<Output = Result<T, Error>>,
     {
-        let timeout = self.client.timeout;
+        let timeout = self.pool.timeout;
         let deadline = Instant::now() + timeout;
         let mut node = self.live_node(subject).await?;
         let (mut failure, mut in_doubt) = (None, false);
@@ -224,7 +217,7 @@ impl Admin {
                     let message = format!(
                         "the change to {subject} was not confirmed; see `millrace cluster status`"
                     );
-                    let silence = Error::passing(ErrorCode::NotConfirmed, message);
+                    let silence = Error::retriable(ErrorCode::NotConfirmed, message);
                     return Err(failure.unwrap_or(silence).with_doubt(true).after(timeout));
                 }
             };
@@ -233,9 +226,9 @@ impl Admin {
                 return Err(error.with_doubt(in_doubt));
             }
             let error = error.or_earlier(failure);
-            self.client.demote(&node);
+            self.pool.demote(&node);
             let next = timeout_at(deadline, async {
-                sleep(RETRY_PAUSE).await;
+                sleep(retry_pause()).await;
                 self.live_node(subject).await
             });
             let Ok(Ok(next)) = next.await else {
@@ -245,13 +238,12 @@ impl Admin {
         }
     }
 
-    /// A node that has just answered, so that a dead or frozen one does not leave a change in doubt.
+    /// A node that has just answered. Sending a change to a dead or frozen node would leave its outcome unknown.
     async fn live_node(&self, subject: Subject<'_>) -> Result<Arc<Node>, Error> {
-        let probe = self.client.ask(|node| async move {
+        let pool = &self.pool;
+        let probe = pool.ask(|node| async move {
             let answer = match subject {
-                Subject::Topic(name) => Routes::ask(&self.client, node.clone(), name)
-                    .await
-                    .map(drop),
+                Subject::Topic(name) => Routes::ask(pool, node.clone(), name).await.map(drop),
                 Subject::Group(name) => groups::offsets(&node, name).await.map(drop),
                 Subject::Transaction(id) => transactions::describe(&node, id).await.map(drop),
                 Subject::Cluster => cluster::status(&node).await.map(drop),

@@ -1,35 +1,15 @@
 //! The batches of one response, decoded as they are taken.
 
-use std::collections::VecDeque;
-
 use bytes::Bytes;
-use millrace_record::{Batch, BatchError, Records};
+use millrace_record::{Batch, BatchError, Cursor};
 
 use crate::{Error, ErrorCode, Offset, StoredRecord, TopicPartition};
 
-const MAX_DECOMPRESSED_BYTES: usize = 1 << 30;
-
 pub(crate) struct Chunk {
     pub partition: TopicPartition,
-    /// Routes of at least this layout epoch have every boundary before its records.
+    /// Routes of at least this layout epoch have every boundary before the chunk's records.
     pub layout_epoch: u32,
-    /// The first batch may begin before this.
-    wanted: Offset,
-    batches: VecDeque<Batch>,
-    /// What is left of the first batch.
-    records: Option<Records>,
-}
-
-impl Default for Chunk {
-    fn default() -> Self {
-        Self {
-            partition: TopicPartition::new("", 0),
-            layout_epoch: 0,
-            wanted: 0,
-            batches: VecDeque::new(),
-            records: None,
-        }
-    }
+    cursor: Cursor,
 }
 
 impl Chunk {
@@ -40,53 +20,32 @@ impl Chunk {
         batches: Vec<Bytes>,
     ) -> Result<Self, Error> {
         let batches: Result<_, _> = batches.into_iter().map(Batch::parse).collect();
+        let batches = batches.map_err(|cause| unreadable(&partition, wanted, &cause))?;
         Ok(Self {
-            batches: batches.map_err(|cause| unreadable(&partition, wanted, &cause))?,
             partition,
             layout_epoch: 0,
-            wanted,
-            records: None,
+            cursor: Cursor::new(batches, wanted),
         })
     }
 
     /// The offset after all that has been taken or passed over.
     pub fn position(&self) -> Offset {
-        self.wanted
+        self.cursor.position()
     }
 
-    /// The next record, if any is left. A batch that cannot be decoded stays, so it is never skipped in silence.
+    /// The next record, if any is left. A batch that cannot be decoded fails every call, so it is never skipped.
     pub fn take(&mut self) -> Result<Option<StoredRecord>, Error> {
-        self.decode().map_err(|cause| {
-            self.records = None;
-            unreadable(&self.partition, self.wanted, &cause)
-        })
-    }
-
-    fn decode(&mut self) -> Result<Option<StoredRecord>, BatchError> {
-        while let Some(batch) = self.batches.front() {
-            let records = match &mut self.records {
-                Some(records) => records,
-                none => none.insert(batch.records(MAX_DECOMPRESSED_BYTES)?),
-            };
-            let Some((offset, record)) = records.next().transpose()? else {
-                (self.records, self.wanted) = (None, self.wanted.max(batch.end_offset()));
-                self.batches.pop_front();
-                continue;
-            };
-            if offset >= self.wanted {
-                self.wanted = offset + 1;
-                return Ok(Some(StoredRecord {
-                    topic: self.partition.topic.clone(),
-                    partition: self.partition.partition,
-                    offset,
-                    timestamp: record.timestamp,
-                    key: record.key,
-                    value: record.value,
-                    headers: record.headers,
-                }));
-            }
-        }
-        Ok(None)
+        let next = self.cursor.next_record();
+        let next = next.map_err(|cause| unreadable(&self.partition, self.position(), &cause))?;
+        Ok(next.map(|(offset, record)| StoredRecord {
+            topic: self.partition.topic.clone(),
+            partition: self.partition.partition,
+            offset,
+            timestamp: record.timestamp,
+            key: record.key,
+            value: record.value,
+            headers: record.headers,
+        }))
     }
 }
 

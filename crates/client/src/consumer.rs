@@ -3,11 +3,11 @@
 //! The application and a thread of the consumer's own share one `Membership`. The thread runs `driver`, which keeps a
 //! stream to some node, so heartbeats go on whatever the application does to its runtime.
 
+mod commands;
 mod driver;
 mod holdings;
 mod membership;
 mod options;
-mod orders;
 mod traffic;
 
 use std::fmt;
@@ -15,6 +15,7 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use futures_util::Stream;
 use millrace_proto::v1;
@@ -25,7 +26,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 pub use self::options::{Assignor, CommitMode, ConsumerOptions};
 
 use self::membership::Membership;
-use crate::{Client, Error, ErrorCode, Offset, StartAt, StoredRecord, TopicPartition};
+use crate::pool::NodePool;
+use crate::{Admin, Error, ErrorCode, Offset, StartAt, StoredRecord, TopicPartition};
 
 /// What a consumer has for the application.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,7 +35,7 @@ use crate::{Client, Error, ErrorCode, Offset, StartAt, StoredRecord, TopicPartit
 pub enum Event {
     /// The next record of one of its partitions.
     Record(StoredRecord),
-    /// It owns these partitions now.
+    /// The consumer owns these partitions now.
     Assigned(Vec<TopicPartition>),
     /// These partitions move when the next event is asked for. Until then they can be committed.
     Revoked(Vec<TopicPartition>),
@@ -63,7 +65,7 @@ impl fmt::Display for CloseError {
     }
 }
 
-/// Reads its share of a group's partitions, each in order. It is also a [`Stream`] of what [`next`](Self::next) returns.
+/// Reads its assigned partitions, each in order. It is also a [`Stream`] of what [`next`](Self::next) returns.
 ///
 /// A record counts as finished once the application asks for the next record or event, commits, or closes. When a node
 /// fails it goes on through another and keeps its partitions, and it hands out nothing in between. It holds up to
@@ -71,7 +73,7 @@ impl fmt::Display for CloseError {
 ///
 /// Dropping it closes it in the background, without finishing the record in hand.
 pub struct Consumer {
-    client: Client,
+    pool: NodePool,
     membership: Arc<Mutex<Membership>>,
     /// Starts the time that the driver has left for closing.
     _dropped: DropGuard,
@@ -80,18 +82,18 @@ pub struct Consumer {
 
 impl Consumer {
     pub(crate) async fn join(
-        client: &Client,
+        pool: &NodePool,
         group: &str,
         topics: Vec<String>,
         options: ConsumerOptions,
     ) -> Result<Self, Error> {
         let mut membership = Membership::new(group, topics, options);
-        membership.join.isolation = client.isolation as i32;
+        membership.join.isolation = pool.isolation as i32;
         let membership = Arc::new(Mutex::new(membership));
         let (dropped, abandon) = (CancellationToken::new(), CancellationToken::new());
-        driver::start(client, membership.clone(), dropped.clone(), abandon.clone())?;
+        driver::start(pool, membership.clone(), dropped.clone(), abandon.clone())?;
         let consumer = Self {
-            client: client.clone(),
+            pool: pool.clone(),
             membership,
             _dropped: dropped.drop_guard(),
             abandon,
@@ -109,7 +111,7 @@ impl Consumer {
         poll_fn(|context| self.poll_record(context)).await
     }
 
-    /// The same, with changes of the consumer's partitions among the records. They come before any waiting record.
+    /// Like [`next`](Self::next), with changes of the consumer's partitions as well. Changes come before any waiting record.
     pub async fn next_event(&mut self) -> Result<Event, Error> {
         poll_fn(|context| self.lock().poll_event(context)).await
     }
@@ -147,7 +149,8 @@ impl Consumer {
         partition: &TopicPartition,
         place: StartAt,
     ) -> Result<Offset, Error> {
-        let (admin, position) = (self.client.admin(), self.lock().position(partition)?);
+        let position = self.lock().holdings.owned(partition)?.position;
+        let admin = Admin::new(self.pool.clone());
         let find = |place| admin.find_offset(&partition.topic, partition.partition, place);
         let offset = match place {
             StartAt::Offset(offset) if offset <= position => offset,
@@ -198,18 +201,21 @@ impl Consumer {
         let closed = poll_fn(|context| self.lock().poll_closed(context));
         let closed = timeout(close_timeout, closed).await;
         self.abandon.cancel();
-        closed.unwrap_or_else(|_| Err(self.lock().give_up(close_timeout)))
+        closed.unwrap_or_else(|_| {
+            let cause = self.timed_out(close_timeout).with_doubt(true);
+            let uncommitted = self.lock().uncommitted();
+            Err(CloseError { cause, uncommitted })
+        })
     }
 
-    /// What commits a partition's position in a transaction, once the consumer has a stream.
-    pub(crate) async fn claim(
+    /// The request that commits a partition's position in a transaction. It waits until the consumer has a stream.
+    pub(crate) async fn offsets_request(
         &self,
         partition: &TopicPartition,
     ) -> Result<v1::SendOffsetsRequest, Error> {
-        let claim = poll_fn(|context| self.lock().poll_claim(context, partition));
-        timeout(self.client.timeout, claim)
-            .await
-            .unwrap_or_else(|_| Err(self.lock().obstacle().after(self.client.timeout)))
+        let request = poll_fn(|context| self.lock().poll_offsets_request(context, partition));
+        let request = timeout(self.pool.timeout, request).await;
+        request.unwrap_or_else(|_| Err(self.timed_out(self.pool.timeout)))
     }
 
     async fn commit_these(
@@ -217,14 +223,18 @@ impl Consumer {
         offsets: Option<Vec<(TopicPartition, Offset)>>,
     ) -> Result<(), Error> {
         let answer = self.lock().commit(offsets)?;
-        match timeout(self.client.timeout, answer).await {
+        match timeout(self.pool.timeout, answer).await {
             Ok(Ok(answer)) => answer,
-            _ => Err(self
-                .lock()
-                .obstacle()
-                .with_doubt(true)
-                .after(self.client.timeout)),
+            _ => Err(self.timed_out(self.pool.timeout).with_doubt(true)),
         }
+    }
+
+    /// Explains why the coordinator has not answered within `waited`.
+    fn timed_out(&self, waited: Duration) -> Error {
+        let message = "the coordinator did not answer; see `millrace cluster status`";
+        let silence = || Error::retriable(ErrorCode::NotConfirmed, message);
+        let failure = self.lock().last_failure.clone();
+        failure.unwrap_or_else(silence).after(waited)
     }
 
     fn poll_record(&self, context: &mut Context<'_>) -> Poll<Result<StoredRecord, Error>> {

@@ -25,7 +25,7 @@ pub enum ErrorCode {
     TopicNotFound,
     /// A topic has that name already.
     TopicExists,
-    /// The topic has no such partition. Or, for a write, it is draining.
+    /// The topic has no such partition. A write also fails with this if the partition is draining.
     PartitionNotFound,
     /// The offset is before the partition's start or after its end.
     OffsetOutOfRange,
@@ -43,7 +43,7 @@ pub enum ErrorCode {
     Unavailable,
     /// The node has too much waiting already.
     Overloaded,
-    /// No majority of the partition's replicas is up and has room on its disk.
+    /// No majority of the partition's replicas is up and has free disk space.
     DiskFull,
     /// A write was begun, and no majority confirmed it in time.
     NotConfirmed,
@@ -59,7 +59,7 @@ pub enum ErrorCode {
     NotOwner,
     /// The nodes need a login, and the client has none or a wrong one, or its user has been deleted.
     Unauthenticated,
-    /// The user lacks a right. That is said whether or not the thing exists.
+    /// The user lacks a right. This is the answer whether or not the resource exists.
     Denied,
     /// No user has that name.
     UserNotFound,
@@ -84,7 +84,7 @@ pub enum ErrorCode {
 }
 
 impl Error {
-    /// The kind of failure. After a timeout, it is that of the most telling attempt.
+    /// The kind of failure. After a timeout, this is the code of the most telling attempt.
     pub fn code(&self) -> ErrorCode {
         self.code
     }
@@ -113,8 +113,8 @@ impl Error {
         }
     }
 
-    /// A failure that stored nothing and may pass.
-    pub(crate) fn passing(code: ErrorCode, message: impl Into<String>) -> Self {
+    /// A failure that stored nothing, after which the same call may succeed.
+    pub(crate) fn retriable(code: ErrorCode, message: impl Into<String>) -> Self {
         Self {
             retriable: true,
             ..Self::refused(code, message)
@@ -125,14 +125,7 @@ impl Error {
         let message = format!(
             "cannot reach {address}: {cause}; check that a node is running and takes gRPC clients there, and that both or neither use TLS"
         );
-        Self::passing(ErrorCode::Unreachable, message)
-    }
-
-    pub(crate) fn no_partition(topic: &str, partition: u32, partition_count: u32) -> Self {
-        let last = partition_count - 1;
-        let message =
-            format!("topic {topic:?} has no partition {partition}; choose from 0 to {last}");
-        Self::refused(ErrorCode::PartitionNotFound, message)
+        Self::retriable(ErrorCode::Unreachable, message)
     }
 
     pub(crate) fn unwritable(topic: &str, partition: u32, partition_count: u32) -> Self {

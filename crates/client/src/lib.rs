@@ -1,6 +1,7 @@
 //! The Rust client for Millrace: a producer, a group consumer, readers, transactions and an admin client, over the public gRPC API.
 //!
-//! It knows nothing of how a node works, and needs a Tokio runtime. Start with [`Client`].
+//! This crate must not know how a node works, and needs a Tokio runtime. Start with [`Client`]. In the source, read `pool`
+//! next: every other part reaches the cluster through it.
 //!
 //! ```no_run
 //! use millrace_client::{Client, NewTopic, ProducerOptions, Record, StartAt};
@@ -28,6 +29,7 @@ mod consumer;
 mod error;
 mod node;
 mod offsets;
+mod pool;
 mod producer;
 mod reader;
 mod record;

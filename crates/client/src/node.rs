@@ -1,8 +1,9 @@
-//! The connections to one node, and whether it is worth trying.
+//! The connections to one node, and whether the node is worth trying.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_pacing::Backoff;
 use millrace_proto::v1::access_service_client::AccessServiceClient;
 use millrace_proto::v1::cluster_service_client::ClusterServiceClient;
 use millrace_proto::v1::group_service_client::GroupServiceClient;
@@ -15,7 +16,7 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Response, Status};
 
-use crate::security::Login;
+use crate::security::{Login, Security};
 use crate::{Error, ErrorCode, Tls};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -23,25 +24,25 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const PING_TIMEOUT: Duration = Duration::from_secs(3);
 const STREAM_WINDOW_BYTES: u32 = 8 << 20;
-/// Readers are bounded by their credit. This is large so that one that is not being read starves no other.
+/// Readers are bounded by their credit. The window is large so that a stalled reader starves no other.
 const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
 const FRAME_BYTES: u32 = 1 << 20;
-/// Room for the largest batch that a topic can be set to take.
+/// Enough for the largest batch that a topic can be set to take.
 const MAX_RESPONSE_BYTES: usize = (1 << 30) + (4 << 20);
 /// How long a node is avoided after a failure. It doubles while the failures go on.
-const FIRST_AVOIDANCE: Duration = Duration::from_secs(1);
-const LONGEST_AVOIDANCE: Duration = Duration::from_secs(30);
+const AVOIDANCE: Backoff = Backoff::millis(1000, 30_000);
 
-type Line = InterceptedService<Channel, Login>;
+type Connection = InterceptedService<Channel, Login>;
 
 /// One address. Its connections are made on first use, and again after they break.
 #[derive(Debug)]
 pub(crate) struct Node {
     pub address: String,
-    calls: Line,
+    calls: Connection,
     /// Apart from `calls`, so that a node that has stopped taking records still hears everything else.
-    writes: Line,
-    avoided: Mutex<Option<(Instant, Duration)>>,
+    writes: Connection,
+    /// Set while its connection keeps failing: until when the node is avoided, and the spans after further failures.
+    avoided: Mutex<Option<(Instant, Backoff)>>,
 }
 
 pub(crate) fn endpoint(address: &str, tls: Option<&Tls>) -> Result<Endpoint, Error> {
@@ -64,8 +65,8 @@ pub(crate) fn endpoint(address: &str, tls: Option<&Tls>) -> Result<Endpoint, Err
 }
 
 impl Node {
-    pub fn new(address: &str, tls: Option<&Tls>, login: &Login) -> Result<Arc<Self>, Error> {
-        let endpoint = endpoint(address, tls)?
+    pub fn new(address: &str, security: &Security) -> Result<Arc<Self>, Error> {
+        let endpoint = endpoint(address, security.tls.as_ref())?
             .tcp_nodelay(true)
             .connect_timeout(CONNECT_TIMEOUT)
             .http2_keep_alive_interval(PING_INTERVAL)
@@ -75,38 +76,38 @@ impl Node {
             .max_frame_size(FRAME_BYTES);
         Ok(Arc::new(Self {
             address: address.to_owned(),
-            calls: Line::new(endpoint.connect_lazy(), login.clone()),
-            writes: Line::new(endpoint.connect_lazy(), login.clone()),
+            calls: Connection::new(endpoint.connect_lazy(), security.login.clone()),
+            writes: Connection::new(endpoint.connect_lazy(), security.login.clone()),
             avoided: Mutex::default(),
         }))
     }
 
-    pub fn access(&self) -> AccessServiceClient<Line> {
+    pub fn access(&self) -> AccessServiceClient<Connection> {
         AccessServiceClient::new(self.calls.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
-    pub fn cluster(&self) -> ClusterServiceClient<Line> {
+    pub fn cluster(&self) -> ClusterServiceClient<Connection> {
         ClusterServiceClient::new(self.calls.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
-    pub fn topics(&self) -> TopicServiceClient<Line> {
+    pub fn topics(&self) -> TopicServiceClient<Connection> {
         TopicServiceClient::new(self.calls.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
-    pub fn groups(&self) -> GroupServiceClient<Line> {
+    pub fn groups(&self) -> GroupServiceClient<Connection> {
         GroupServiceClient::new(self.calls.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
-    pub fn transactions(&self) -> TransactionServiceClient<Line> {
+    pub fn transactions(&self) -> TransactionServiceClient<Connection> {
         TransactionServiceClient::new(self.calls.clone())
             .max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
-    pub fn records(&self) -> RecordServiceClient<Line> {
+    pub fn records(&self) -> RecordServiceClient<Connection> {
         RecordServiceClient::new(self.calls.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
-    pub fn writer(&self) -> RecordServiceClient<Line> {
+    pub fn writer(&self) -> RecordServiceClient<Connection> {
         RecordServiceClient::new(self.writes.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
@@ -121,19 +122,18 @@ impl Node {
     pub fn failure(&self, status: &Status) -> Error {
         let error = Error::from_status(&self.address, status);
         if error.code() == ErrorCode::Unreachable {
-            let mut avoided = self.avoided.lock();
-            *avoided = Some(match *avoided {
-                Some((since, span)) if since.elapsed() < span => (since, span),
-                Some((_, span)) => (Instant::now(), LONGEST_AVOIDANCE.min(span * 2)),
-                None => (Instant::now(), FIRST_AVOIDANCE),
-            });
+            let (mut avoided, now) = (self.avoided.lock(), Instant::now());
+            let (until, backoff) = avoided.get_or_insert((now, AVOIDANCE));
+            if now >= *until {
+                *until = now + backoff.exact_pause();
+            }
         }
         error
     }
 
     pub fn is_avoided(&self) -> bool {
         let avoided = *self.avoided.lock();
-        avoided.is_some_and(|(since, span)| since.elapsed() < span)
+        avoided.is_some_and(|(until, _)| Instant::now() < until)
     }
 }
 

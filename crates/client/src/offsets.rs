@@ -3,11 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use millrace_proto::v1::list_offsets_request::Target;
-use millrace_proto::v1::{self, partition_offset};
+use millrace_proto::v1;
 use millrace_record::Offset;
-
-use crate::{Client, Error};
 
 /// One partition of one topic. It prints as `email.send-0`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -20,7 +17,7 @@ pub struct TopicPartition {
 }
 
 impl TopicPartition {
-    /// That partition of that topic.
+    /// Names a partition of a topic.
     pub fn new(topic: impl Into<Arc<str>>, partition: u32) -> Self {
         Self {
             topic: topic.into(),
@@ -28,7 +25,7 @@ impl TopicPartition {
         }
     }
 
-    /// For whichever topic has the name.
+    /// An offset to commit. It has no topic id, so it applies to whichever topic has the name.
     pub(crate) fn at(&self, offset: Offset) -> v1::GroupOffset {
         let partition = v1::TopicPartition {
             topic: self.topic.to_string(),
@@ -89,53 +86,4 @@ pub struct PartitionOffset {
     pub offset: Offset,
     /// The record's timestamp, when a search by time found one.
     pub timestamp: Option<i64>,
-}
-
-/// Finds `place` in each of `partitions`, in their order. It fails unless all of them answer.
-pub(crate) async fn find(
-    client: &Client,
-    topic: &v1::Topic,
-    partitions: Vec<u32>,
-    place: StartAt,
-) -> Result<Vec<PartitionOffset>, Error> {
-    let target = match place {
-        StartAt::Start => Target::Position(v1::Position::Start.into()),
-        StartAt::End => Target::Position(v1::Position::End.into()),
-        StartAt::Timestamp(timestamp) => Target::Timestamp(timestamp),
-        StartAt::Offset(offset) => {
-            let given = |partition| PartitionOffset {
-                partition,
-                offset,
-                timestamp: None,
-            };
-            return Ok(partitions.into_iter().map(given).collect());
-        }
-    };
-    let request = &v1::ListOffsetsRequest {
-        topic: topic.name.clone(),
-        topic_id: topic.id.clone(),
-        partitions,
-        target: Some(target),
-        isolation: client.isolation as i32,
-    };
-    let ask = client.ask(|node| async move {
-        let response = node.answer(node.records().list_offsets(request.clone()).await)?;
-        if response.offsets.len() != request.partitions.len() {
-            return Err(Error::malformed_answer("leaves out a partition"));
-        }
-        response.offsets.into_iter().map(found).collect()
-    });
-    ask.await
-}
-
-fn found(answer: v1::PartitionOffset) -> Result<PartitionOffset, Error> {
-    match answer.result {
-        Some(partition_offset::Result::Offset(offset)) => Ok(PartitionOffset {
-            partition: answer.partition,
-            offset,
-            timestamp: answer.timestamp,
-        }),
-        Some(partition_offset::Result::Error(error)) => Err(Error::from_node(error)),
-        None => Err(Error::malformed_answer("has no offset")),
-    }
 }

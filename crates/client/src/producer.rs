@@ -24,8 +24,9 @@ use self::delivery::Fate;
 pub use self::delivery::{Delivery, Stored};
 pub use self::options::{Partitioner, ProducerOptions};
 use self::sender::Sender;
+use crate::pool::NodePool;
 use crate::routes::{RouteWatch, Routes};
-use crate::{Client, Error, ErrorCode, Record};
+use crate::{Error, ErrorCode, Record};
 
 /// The most headers that a node accepts on a record.
 const MAX_HEADERS: usize = 65_536;
@@ -45,7 +46,7 @@ const DEFAULT_MAX_BATCH_BYTES: usize = 8 << 20;
 /// Dropping the producer abandons what is not yet acknowledged, so call [`close`](Self::close).
 #[derive(Debug)]
 pub struct Producer {
-    client: Client,
+    pool: NodePool,
     shared: Arc<Shared>,
     watch: RouteWatch,
     _sender: AbortOnDropHandle<()>,
@@ -56,8 +57,8 @@ struct Shared {
     buffer: Mutex<Buffer>,
     /// Wakes the sender.
     news: Notify,
-    /// Wakes the callers that are waiting for room.
-    room: Notify,
+    /// Wakes the callers that wait for free space in the buffer.
+    space_freed: Notify,
 }
 
 impl Shared {
@@ -69,46 +70,42 @@ impl Shared {
             epoch: routes.topic.layout_epoch,
             count: routes.topic.partition_count.max(1),
         };
-        self.buffer
-            .lock()
-            .set_layout(layout, limit.unwrap_or(DEFAULT_MAX_BATCH_BYTES), led);
+        let limit = limit.unwrap_or(DEFAULT_MAX_BATCH_BYTES);
+        self.buffer.lock().set_layout(layout, limit, led);
         self.news.notify_one();
-        self.room.notify_waiters();
+        self.space_freed.notify_waiters();
     }
 }
 
-async fn create_id(client: &Client) -> Result<i64, Error> {
-    let created = client.ask(|node| async move {
-        node.answer(
-            node.records()
-                .create_producer(v1::CreateProducerRequest {})
-                .await,
-        )
+async fn create_id(pool: &NodePool) -> Result<i64, Error> {
+    let created = pool.ask(|node| async move {
+        let request = v1::CreateProducerRequest {};
+        node.answer(node.records().create_producer(request).await)
     });
     Ok(created.await?.producer_id)
 }
 
 impl Producer {
     pub(crate) async fn start(
-        client: &Client,
+        pool: &NodePool,
         topic: &str,
         options: ProducerOptions,
         transaction: Option<(&str, v1::Producer)>,
     ) -> Result<Self, Error> {
-        let watch = RouteWatch::start(client, topic).await?;
+        let watch = RouteWatch::start(pool, topic).await?;
         let (transactional_id, id) = match transaction {
             Some((transactional_id, producer)) => (transactional_id, producer.id),
-            None => ("", create_id(client).await?),
+            None => ("", create_id(pool).await?),
         };
         let seed = RandomState::new().hash_one(id) as u32;
         let shared = Arc::new(Shared {
             buffer: Mutex::new(Buffer::new(options.clone(), seed)),
             news: Notify::new(),
-            room: Notify::new(),
+            space_freed: Notify::new(),
         });
         shared.buffer.lock().transaction = transaction.map(|(_, producer)| producer);
         let sender = Sender::new(
-            client.clone(),
+            pool.clone(),
             shared.clone(),
             options,
             watch.clone(),
@@ -116,7 +113,7 @@ impl Producer {
             transactional_id,
         );
         Ok(Self {
-            client: client.clone(),
+            pool: pool.clone(),
             shared,
             watch,
             _sender: AbortOnDropHandle::new(tokio::spawn(sender.run())),
@@ -191,11 +188,11 @@ impl Producer {
             Err(_) => Box::pin(self.refresh()).await?,
         }
         loop {
-            let room = self.shared.room.notified();
+            let space_freed = self.shared.space_freed.notified();
             if let Some(delivery) = self.try_queue(partition, &record, size)? {
                 return Ok(delivery);
             }
-            room.await;
+            space_freed.await;
         }
     }
 
@@ -206,14 +203,10 @@ impl Producer {
         size: usize,
     ) -> Result<Option<Delivery>, Error> {
         let mut buffer = self.shared.buffer.lock();
-        if let Some(partition) =
-            partition.filter(|&partition| partition >= buffer.partition_count())
-        {
-            return Err(Error::unwritable(
-                &self.watch.latest().topic.name,
-                partition,
-                buffer.partition_count(),
-            ));
+        let count = buffer.partition_count();
+        if let Some(partition) = partition.filter(|&partition| partition >= count) {
+            let topic = &self.watch.latest().topic.name;
+            return Err(Error::unwritable(topic, partition, count));
         }
         if size > buffer.max_batch_bytes {
             let message = format!(
@@ -232,7 +225,7 @@ impl Producer {
 
     async fn refresh(&self) -> Result<(), Error> {
         let known = self.watch.latest();
-        let fresh = Routes::fetch(&self.client, &known.topic.name).await?;
+        let fresh = Routes::fetch(&self.pool, &known.topic.name).await?;
         if fresh.follow(&known) {
             self.shared.adopt(&fresh);
             self.watch.hurry();

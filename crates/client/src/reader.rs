@@ -13,8 +13,9 @@ pub use self::topic::TopicReader;
 
 use self::feed::Feed;
 use crate::chunk::Chunk;
+use crate::pool::NodePool;
 use crate::routes::RouteWatch;
-use crate::{Client, Error, Offset, StartAt, StoredRecord, offsets};
+use crate::{Error, Offset, StartAt, StoredRecord};
 
 /// How far a node may send ahead of the application in one partition.
 const MOST_CREDIT_BYTES: u64 = 4 << 20;
@@ -24,41 +25,40 @@ const MOST_CREDIT_BYTES: u64 = 4 << 20;
 pub enum Step {
     /// The next record.
     Record(StoredRecord),
-    /// It has returned every record of this partition before this offset.
+    /// The reader has returned every record of this partition before this offset.
     Reached(u32, Offset),
 }
 
 /// Reads one partition's committed records in order, each once, and follows it as it grows.
 ///
-/// If records are removed before it reads them, one that began at [`StartAt::Start`] logs a warning and goes on from the
-/// new start, and any other fails.
+/// If records are removed unread, a reader that began at [`StartAt::Start`] logs a warning and goes on from the
+/// new start, and any other reader fails.
 ///
 /// When a node fails it goes on from the same offset on another. It is pinned to the topic's id, so it never reads
 /// a later topic of the same name. It holds up to 4 MiB of unread records, and one response more.
 pub struct Reader {
     chunks: BoxStream<'static, Result<Chunk, Error>>,
-    chunk: Chunk,
-    is_spent: bool,
+    /// The chunk that is being returned, until it is spent.
+    chunk: Option<Chunk>,
     position: Offset,
 }
 
 impl Reader {
     pub(crate) async fn open(
-        client: &Client,
+        pool: &NodePool,
         topic: &str,
         partition: u32,
         start: StartAt,
     ) -> Result<Self, Error> {
-        let watch = RouteWatch::start(client, topic).await?;
+        let watch = RouteWatch::start(pool, topic).await?;
         let routes = watch.latest();
         routes.check_partition(partition)?;
-        let position =
-            offsets::find(client, &routes.topic, vec![partition], start).await?[0].offset;
+        let found = routes.find_offsets(pool, vec![partition], start).await?;
+        let position = found[0].offset;
         let start = (StartAt::Offset(position), start == StartAt::Start);
         Ok(Self {
-            chunks: Feed::chunks(client, &watch, partition, start, MOST_CREDIT_BYTES),
-            chunk: Chunk::default(),
-            is_spent: true,
+            chunks: Feed::chunks(pool, &watch, partition, start, MOST_CREDIT_BYTES),
+            chunk: None,
             position,
         })
     }
@@ -75,15 +75,16 @@ impl Reader {
         }
     }
 
-    /// The same, but it also says how far it has got where there are no records. Use it to stop at an offset.
+    /// Like [`next`](Self::next), but it also reports progress over offsets without records. Use it to stop at an offset.
     pub async fn step(&mut self) -> Result<Step, Error> {
-        if self.is_spent {
-            (self.chunk, self.is_spent) =
-                (self.chunks.next().await.expect("a feed never ends")?, false);
-        }
-        let record = self.chunk.take()?;
-        (self.is_spent, self.position) = (record.is_none(), self.chunk.position());
-        let reached = Step::Reached(self.chunk.partition.partition, self.position);
+        let chunk = match &mut self.chunk {
+            Some(chunk) => chunk,
+            none => none.insert(self.chunks.next().await.expect("a feed never ends")?),
+        };
+        let record = chunk.take()?;
+        self.position = chunk.position();
+        let reached = Step::Reached(chunk.partition.partition, self.position);
+        self.chunk.take_if(|_| record.is_none());
         Ok(record.map_or(reached, Step::Record))
     }
 

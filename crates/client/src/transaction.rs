@@ -10,7 +10,8 @@ use millrace_proto::v1::{self, Verdict};
 use uuid::Uuid;
 
 pub use self::pipeline::{Output, Pipeline};
-use crate::{Client, Error, ErrorCode, Offset, Producer, ProducerOptions, Record, TopicPartition};
+use crate::pool::NodePool;
+use crate::{Error, ErrorCode, Offset, Producer, ProducerOptions, Record, TopicPartition};
 
 /// How a transactional producer behaves. Start from `TransactionOptions::default()`.
 #[derive(Clone, Debug)]
@@ -47,10 +48,10 @@ impl TransactionOptions {
 /// Where the latest transaction stands.
 #[derive(Debug)]
 enum Stage {
-    /// It has sent nothing.
+    /// The transaction has sent nothing.
     Begun,
     Open,
-    /// Something in it has failed, so it must not commit.
+    /// A write in the transaction has failed, so the transaction must not commit.
     Failed(Error),
     /// A commit has been asked for, and may have happened.
     Committing,
@@ -64,7 +65,7 @@ enum Stage {
 /// After [`ErrorCode::ProducerFenced`] it is of no more use. After any other failure the next transaction may succeed.
 #[derive(Debug)]
 pub struct TransactionalProducer {
-    client: Client,
+    pool: NodePool,
     id: String,
     options: TransactionOptions,
     producer: v1::Producer,
@@ -72,13 +73,13 @@ pub struct TransactionalProducer {
     stage: Stage,
 }
 
-async fn init(client: &Client, id: &str, timeout: Duration) -> Result<v1::Producer, Error> {
+async fn init(pool: &NodePool, id: &str, timeout: Duration) -> Result<v1::Producer, Error> {
     let request = &v1::InitProducerRequest {
         transactional_id: id.into(),
         timeout_ms: timeout.as_millis().clamp(1, u32::MAX.into()) as u32,
         instance: Uuid::new_v4().as_u64_pair().1,
     };
-    let response = client.ask(|node| async move {
+    let response = pool.ask(|node| async move {
         node.answer(node.transactions().init_producer(request.clone()).await)
     });
     Ok(response.await?.producer.unwrap_or_default())
@@ -86,13 +87,13 @@ async fn init(client: &Client, id: &str, timeout: Duration) -> Result<v1::Produc
 
 impl TransactionalProducer {
     pub(crate) async fn start(
-        client: &Client,
+        pool: &NodePool,
         id: &str,
         options: TransactionOptions,
     ) -> Result<Self, Error> {
         Ok(Self {
-            producer: init(client, id, options.timeout).await?,
-            client: client.clone(),
+            producer: init(pool, id, options.timeout).await?,
+            pool: pool.clone(),
             id: id.into(),
             options,
             topics: HashMap::new(),
@@ -117,9 +118,9 @@ impl TransactionalProducer {
                 Stage::Open | Stage::Failed(_) => {
                     self.topics.clear();
                     self.producer = match self.end(Verdict::Abort).await {
-                        // It has been idle for so long that its id was retired, and nobody else has taken that.
+                        // The producer was idle for so long that its id was retired, and no other producer has taken the id.
                         Err(error) if error.code() == ErrorCode::TransactionNotFound => {
-                            init(&self.client, &self.id, self.options.timeout).await?
+                            init(&self.pool, &self.id, self.options.timeout).await?
                         }
                         next => next?,
                     };
@@ -151,10 +152,10 @@ impl TransactionalProducer {
             producer: Some(self.producer),
             verdict: verdict.into(),
         };
-        let client = self.client.clone();
+        let pool = self.pool.clone();
         async move {
             let request = &request;
-            let response = client.ask(|node| async move {
+            let response = pool.ask(|node| async move {
                 node.answer(node.transactions().end_transaction(request.clone()).await)
             });
             Ok(response.await?.producer.unwrap_or_default())
@@ -167,17 +168,15 @@ impl TransactionalProducer {
             producer: Some(self.producer),
             ..offsets
         };
-        let sent = self.client.ask(|node| async move {
+        let sent = self.pool.ask(|node| async move {
             node.answer(node.transactions().send_offsets(request.clone()).await)
         });
         sent.await.map(drop)
     }
 
     async fn flush(&self) -> Result<(), Error> {
-        join_all(self.topics.values().map(Producer::flush))
-            .await
-            .into_iter()
-            .collect()
+        let flushed = join_all(self.topics.values().map(Producer::flush)).await;
+        flushed.into_iter().collect()
     }
 
     async fn queue(
@@ -187,13 +186,9 @@ impl TransactionalProducer {
         record: Record,
     ) -> Result<(), Error> {
         if !self.topics.contains_key(topic) {
-            let producer = Producer::start(
-                &self.client,
-                topic,
-                self.options.producer.clone(),
-                Some((&self.id, self.producer)),
-            )
-            .await?;
+            let options = self.options.producer.clone();
+            let transaction = Some((&*self.id, self.producer));
+            let producer = Producer::start(&self.pool, topic, options, transaction).await?;
             self.topics.insert(topic.into(), producer);
         }
         self.topics[topic].queue(partition, record).await.map(drop)
@@ -224,8 +219,9 @@ impl TransactionalProducer {
         if self.resolve().await? {
             return Ok(());
         }
-        // The abort shows that the producer has not been replaced, so a partition has only seen it time out.
-        let passing = [
+        // The abort succeeded, so this producer has not been replaced. These codes then mean only that the transaction timed out
+        // or that the consumer lost its partition, and the next transaction may succeed.
+        let transient = [
             ErrorCode::ProducerFenced,
             ErrorCode::TransactionAborted,
             ErrorCode::TransactionNotFound,
@@ -233,11 +229,11 @@ impl TransactionalProducer {
             ErrorCode::NotOwner,
         ];
         Err(match failure {
-            Some(error) if !error.is_retriable() && !passing.contains(&error.code()) => {
+            Some(error) if !error.is_retriable() && !transient.contains(&error.code()) => {
                 error.with_doubt(false)
             }
-            Some(error) => Error::passing(ErrorCode::TransactionAborted, error.to_string()),
-            None => Error::passing(
+            Some(error) => Error::retriable(ErrorCode::TransactionAborted, error.to_string()),
+            None => Error::retriable(
                 ErrorCode::TransactionAborted,
                 "it ran out of time, or an operator ended it; commit sooner, or raise its timeout",
             ),
@@ -259,7 +255,7 @@ impl Transaction<'_> {
         self.queue(topic, None, record).await
     }
 
-    /// The same, to this partition whatever the key.
+    /// Like [`send`](Self::send), to this partition whatever the key.
     pub async fn send_to(
         &mut self,
         topic: &str,
@@ -278,22 +274,16 @@ impl Transaction<'_> {
         offsets: impl IntoIterator<Item = (TopicPartition, Offset)>,
     ) -> Result<(), Error> {
         self.0.open()?;
-        self.0.stage = Stage::Failed(Error::passing(
-            ErrorCode::TransactionAborted,
-            "`send_offsets` was cancelled",
-        ));
-        let offsets = offsets
-            .into_iter()
-            .map(|(partition, offset)| partition.at(offset))
-            .collect();
-        let sent = self
-            .0
-            .send_offsets(v1::SendOffsetsRequest {
-                group: group.into(),
-                offsets,
-                ..Default::default()
-            })
-            .await;
+        // The transaction stays failed if this future is dropped before the answer comes.
+        let message = "`send_offsets` was cancelled";
+        self.0.stage = Stage::Failed(Error::retriable(ErrorCode::TransactionAborted, message));
+        let offsets = offsets.into_iter().map(|(named, offset)| named.at(offset));
+        let request = v1::SendOffsetsRequest {
+            group: group.into(),
+            offsets: offsets.collect(),
+            ..Default::default()
+        };
+        let sent = self.0.send_offsets(request).await;
         self.0.stage = Stage::Open;
         self.0.note(sent)
     }
@@ -331,7 +321,7 @@ impl Transaction<'_> {
 }
 
 impl Drop for Transaction<'_> {
-    /// Its readers need not wait for the next transaction, or for the timeout.
+    /// Aborts in the background, so that readers need not wait for the next transaction or for the timeout.
     fn drop(&mut self) {
         if let (Stage::Open | Stage::Failed(_), Ok(runtime)) =
             (&self.0.stage, tokio::runtime::Handle::try_current())

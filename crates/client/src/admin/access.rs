@@ -74,14 +74,14 @@ pub struct Grant {
     pub right: Right,
     /// What it is on.
     pub resource: Resource,
-    /// It takes the right away, whatever other grants allow.
+    /// The grant takes the right away, whatever other grants allow.
     pub deny: bool,
-    /// It holds only for clients at this IP address, or in this range.
+    /// The grant holds only for clients at this IP address, or in this range.
     pub host: Option<String>,
 }
 
 impl Grant {
-    /// It is checked when it is added.
+    /// A grant that allows the right. The cluster checks the grant when it is added.
     pub fn new(user: impl Into<String>, right: Right, resource: Resource) -> Self {
         Self {
             user: user.into(),
@@ -106,7 +106,7 @@ impl Grant {
     }
 
     fn for_node(self) -> Result<v1::Grant, Error> {
-        // To a node it would mean every host.
+        // A node would take an empty host to mean every host.
         if self.host.as_deref() == Some("") {
             let message = "a grant's host is empty; give an IP address or a range";
             return Err(Error::refused(ErrorCode::InvalidRequest, message));
@@ -139,25 +139,14 @@ impl Grant {
     }
 
     fn from_node(grant: v1::Grant) -> Result<Self, Error> {
-        let unknown = || {
-            Error::refused(
-                ErrorCode::Other,
-                "a grant is of a kind that this release does not know; upgrade the client",
-            )
+        let message = "a grant is of a kind that this release does not know; upgrade the client";
+        let unknown = || Error::refused(ErrorCode::Other, message);
+        let (right, deny, host) = match grant.conditional.clone() {
+            Some(conditional) => (conditional.right, conditional.deny, conditional.host),
+            None => (grant.right, false, String::new()),
         };
-        let (right, deny, host) = match &grant.conditional {
-            Some(it) => (
-                it.right,
-                it.deny,
-                Some(it.host.clone()).filter(|it| !it.is_empty()),
-            ),
-            None => (grant.right, false, None),
-        };
-        let right = Right::NAMED
-            .iter()
-            .find(|it| it.1 as i32 == right)
-            .ok_or_else(unknown)?
-            .1;
+        let named = Right::NAMED.iter().find(|named| named.1 as i32 == right);
+        let right = named.ok_or_else(unknown)?.1;
         let resource = match (grant.resource(), grant.prefix) {
             (v1::Resource::Topic, false) => Resource::Topic(grant.name),
             (v1::Resource::Topic, true) => Resource::TopicPrefix(grant.name),
@@ -170,7 +159,7 @@ impl Grant {
         };
         Ok(Self {
             deny,
-            host,
+            host: Some(host).filter(|host| !host.is_empty()),
             ..Self::new(grant.user, right, resource)
         })
     }
@@ -187,13 +176,13 @@ impl Admin {
         replace: bool,
     ) -> Result<(), Error> {
         let change = self.change(Subject::Cluster, |node, in_doubt| async move {
-            self.client.check_password_route(&node.address)?;
+            self.pool.security.check_password_route(&node.address)?;
             let request = v1::CreateUserRequest {
                 name: name.into(),
                 password: password.into(),
                 replace,
             };
-            // It may be this call's or another's, and replacing it could take another's password away.
+            // The user may be this call's or another caller's, whose password a replacement would take away.
             node.answer(node.access().create_user(request).await)
                 .map_err(|error| match error.code() {
                     ErrorCode::UserExists if in_doubt => {
@@ -207,7 +196,7 @@ impl Admin {
 
     /// Every user's name, in order, without `admin`.
     pub async fn list_users(&self) -> Result<Vec<String>, Error> {
-        let listed = self.client.ask(|node| async move {
+        let listed = self.pool.ask(|node| async move {
             node.answer(node.access().list_users(v1::ListUsersRequest {}).await)
         });
         Ok(listed.await?.users.into_iter().map(|it| it.name).collect())
@@ -225,14 +214,10 @@ impl Admin {
         change.await
     }
 
-    /// Adds grants, all or none. One that exists is no error, and its user need not exist yet.
+    /// Adds grants, all or none. A grant that exists already is no error, and its user need not exist yet.
     pub async fn grant(&self, grants: impl IntoIterator<Item = Grant>) -> Result<(), Error> {
-        let request = &v1::AddGrantsRequest {
-            grants: grants
-                .into_iter()
-                .map(Grant::for_node)
-                .collect::<Result<_, _>>()?,
-        };
+        let grants: Result<_, _> = grants.into_iter().map(Grant::for_node).collect();
+        let request = &v1::AddGrantsRequest { grants: grants? };
         let change = self.change(Subject::Cluster, |node, _| async move {
             node.answer(node.access().add_grants(request.clone()).await)
         });
@@ -241,29 +226,21 @@ impl Admin {
 
     /// The grants that name `user`, or all, in order of user and name. Those that deny are among them.
     pub async fn list_grants(&self, user: Option<&str>) -> Result<Vec<Grant>, Error> {
-        let listed = self.client.ask(|node| async move {
+        let listed = self.pool.ask(|node| async move {
             let request = v1::ListGrantsRequest {
                 user: user.unwrap_or_default().into(),
                 page_token: None,
             };
             node.answer(node.access().list_grants(request).await)
         });
-        listed
-            .await?
-            .grants
-            .into_iter()
-            .map(Grant::from_node)
-            .collect()
+        let grants = listed.await?.grants;
+        grants.into_iter().map(Grant::from_node).collect()
     }
 
     /// Removes grants, and ends the streams that relied on them. If one does not exist, none is removed.
     pub async fn revoke(&self, grants: impl IntoIterator<Item = Grant>) -> Result<(), Error> {
-        let request = &v1::RemoveGrantsRequest {
-            grants: grants
-                .into_iter()
-                .map(Grant::for_node)
-                .collect::<Result<_, _>>()?,
-        };
+        let grants: Result<_, _> = grants.into_iter().map(Grant::for_node).collect();
+        let request = &v1::RemoveGrantsRequest { grants: grants? };
         let change = self.change(Subject::Cluster, |node, in_doubt| async move {
             match node.answer(node.access().remove_grants(request.clone()).await) {
                 Err(error) if in_doubt && error.code() == ErrorCode::GrantNotFound => {

@@ -13,20 +13,15 @@ pub(super) async fn status(node: &Node) -> Result<v1::GetStatusResponse, Error> 
 impl Admin {
     /// The cluster's health, from the first node to answer. That node needs no majority.
     pub async fn cluster_status(&self) -> Result<ClusterStatus, Error> {
-        let status = self
-            .client
-            .ask(|node| async move { status(&node).await })
-            .await?;
+        let status = self.pool.ask(|node| async move { status(&node).await });
+        let status = status.await?;
+        let nodes = status.nodes.into_iter().map(NodeStatus::from_node);
         Ok(ClusterStatus {
             id: status.id,
             healthy: status.healthy,
             problems: status.problems,
             warnings: status.warnings,
-            nodes: status
-                .nodes
-                .into_iter()
-                .map(NodeStatus::from_node)
-                .collect(),
+            nodes: nodes.collect(),
             moves: status.moves,
             balancing: status.balancing,
         })

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use millrace_proto::v1;
 
@@ -129,11 +130,9 @@ pub(super) async fn offsets(node: &Node, group: &str) -> Result<v1::GetOffsetsRe
 }
 
 fn by_partition(offsets: Vec<v1::GroupOffset>) -> BTreeMap<TopicPartition, Offset> {
-    let entry = |it: v1::GroupOffset| {
-        (
-            TopicPartition::from_node(&it.partition.unwrap_or_default()),
-            it.offset,
-        )
+    let entry = |committed: v1::GroupOffset| {
+        let partition = committed.partition.unwrap_or_default();
+        (TopicPartition::from_node(&partition), committed.offset)
     };
     offsets.into_iter().map(entry).collect()
 }
@@ -141,24 +140,17 @@ fn by_partition(offsets: Vec<v1::GroupOffset>) -> BTreeMap<TopicPartition, Offse
 impl Admin {
     /// Every group, in order of name.
     pub async fn list_groups(&self) -> Result<Vec<Group>, Error> {
-        let (mut groups, mut request) = (Vec::new(), v1::ListGroupsRequest::default());
-        loop {
-            let asked = &request;
-            let page = self.client.ask(|node| async move {
-                node.answer(node.groups().list_groups(asked.clone()).await)
-            });
-            let page = page.await?;
-            groups.extend(page.groups.into_iter().map(Group::from_node));
-            request.page_token = page.next_page_token;
-            if request.page_token.is_empty() {
-                return Ok(groups);
-            }
-        }
+        let groups = self.pool.ask_pages(|node, page_token| async move {
+            let request = v1::ListGroupsRequest { page_token };
+            let page = node.answer(node.groups().list_groups(request).await)?;
+            Ok((page.groups, page.next_page_token))
+        });
+        Ok(groups.await?.into_iter().map(Group::from_node).collect())
     }
 
     /// A group's members, and how far behind it is in each partition.
     pub async fn describe_group(&self, name: &str) -> Result<GroupDescription, Error> {
-        let response = self.client.ask(|node| async move {
+        let response = self.pool.ask(|node| async move {
             let request = v1::DescribeGroupRequest {
                 group: name.into(),
                 page_token: None,
@@ -174,14 +166,11 @@ impl Admin {
             removed_unread: it.removed_unread,
             waiting_for: it.waiting_for,
         });
+        let members = response.members.into_iter().map(GroupMember::from_node);
         Ok(GroupDescription {
             group: Group::from_node(response.group.unwrap_or_default()),
             coordinator: response.coordinator,
-            members: response
-                .members
-                .into_iter()
-                .map(GroupMember::from_node)
-                .collect(),
+            members: members.collect(),
             offsets: offsets.collect(),
         })
     }
@@ -193,21 +182,20 @@ impl Admin {
         &self,
         group: &str,
     ) -> Result<BTreeMap<TopicPartition, Offset>, Error> {
-        let found = self
-            .client
-            .ask(|node| async move { offsets(&node, group).await });
-        Ok(by_partition(found.await?.offsets))
+        let ask = |node: Arc<Node>| async move { offsets(&node, group).await };
+        Ok(by_partition(self.pool.ask(ask).await?.offsets))
     }
 
-    /// The same, once no transaction has offsets for the group. It fails if one still does at the timeout.
+    /// Like [`committed_offsets`](Self::committed_offsets), once no transaction has offsets for the group. It fails if a
+    /// transaction still has some at the timeout.
     pub async fn settled_offsets(
         &self,
         group: &str,
     ) -> Result<BTreeMap<TopicPartition, Offset>, Error> {
-        let found = self.client.ask(|node| async move {
+        let found = self.pool.ask(|node| async move {
             let found = offsets(&node, group).await?;
             let message = format!("group {group:?} has offsets in an unfinished transaction; see `millrace transaction list`");
-            found.pending.is_empty().then_some(found.offsets).ok_or(Error::passing(ErrorCode::Unavailable, message))
+            found.pending.is_empty().then_some(found.offsets).ok_or(Error::retriable(ErrorCode::Unavailable, message))
         });
         found.await.map(by_partition)
     }

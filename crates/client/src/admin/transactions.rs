@@ -1,6 +1,7 @@
 //! Transactions, from outside.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_proto::v1;
@@ -13,13 +14,13 @@ use crate::{Error, Offset, TopicPartition};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TransactionState {
-    /// Its producer has had none.
+    /// The id's producer has had no transaction.
     Empty,
-    /// It has no verdict.
+    /// The transaction is neither committed nor aborted yet.
     Open,
-    /// It is committed, and some partition or group has yet to hear of that.
+    /// The transaction is committed, and some partition or group has yet to be told.
     Committing,
-    /// It is aborted, and some partition or group has yet to hear of that.
+    /// The transaction is aborted, and some partition or group has yet to be told.
     Aborting,
     /// It is committed and finished.
     Committed,
@@ -71,7 +72,7 @@ pub struct TransactionDescription {
 pub struct Holdup {
     /// The partition.
     pub partition: TopicPartition,
-    /// Its first record there, where readers stop. Missing if it has none, or has ended there.
+    /// The transaction's first offset in the partition, where readers stop. Missing if it has none, or has ended there.
     pub first_offset: Option<Offset>,
     /// The next offset to be written, if the partition has a leader.
     pub end_offset: Option<Offset>,
@@ -112,39 +113,19 @@ pub(super) async fn describe(
 impl Admin {
     /// The transactional ids that have an unfinished transaction, or `all`, in order.
     pub async fn list_transactions(&self, all: bool) -> Result<Vec<TransactionSummary>, Error> {
-        let (mut listed, mut request) = (
-            Vec::new(),
-            v1::ListTransactionsRequest {
-                page_token: String::new(),
-                all,
-            },
-        );
-        loop {
-            let asked = &request;
-            let page = self
-                .client
-                .ask(|node| async move {
-                    node.answer(node.transactions().list_transactions(asked.clone()).await)
-                })
-                .await?;
-            listed.extend(
-                page.transactions
-                    .into_iter()
-                    .map(TransactionSummary::from_node),
-            );
-            if page.next_page_token.is_empty() {
-                return Ok(listed);
-            }
-            request.page_token = page.next_page_token;
-        }
+        let listed = self.pool.ask_pages(|node, page_token| async move {
+            let request = v1::ListTransactionsRequest { page_token, all };
+            let page = node.answer(node.transactions().list_transactions(request).await)?;
+            Ok((page.transactions, page.next_page_token))
+        });
+        let listed = listed.await?.into_iter();
+        Ok(listed.map(TransactionSummary::from_node).collect())
     }
 
     /// A transactional id, and what its transaction holds up.
     pub async fn describe_transaction(&self, id: &str) -> Result<TransactionDescription, Error> {
-        let response = self
-            .client
-            .ask(|node| async move { describe(&node, id).await })
-            .await?;
+        let ask = |node: Arc<Node>| async move { describe(&node, id).await };
+        let response = self.pool.ask(ask).await?;
         let holdup = |it: v1::Holdup| Holdup {
             partition: TopicPartition::new(it.topic, it.partition),
             first_offset: it.first_offset,
@@ -159,7 +140,7 @@ impl Admin {
 
     /// Aborts an id's open transaction, as its timeout would, and returns whether it found one.
     ///
-    /// Its producer is told when it commits, and may go on with the next.
+    /// The producer learns of the abort when it tries to commit, and may go on with its next transaction.
     pub async fn abort_transaction(&self, id: &str) -> Result<bool, Error> {
         let change = self.change(Subject::Transaction(id), |node, _| async move {
             let request = v1::AbortTransactionRequest {

@@ -84,7 +84,7 @@ pub struct Topic {
     pub id: String,
     /// How many partitions take writes.
     pub partition_count: u32,
-    /// How many more, after those, can only be read. They go once retention has emptied them.
+    /// How many further partitions can only be read. They go once retention has emptied them.
     pub draining_count: u32,
     /// The partition count that a resize under way is to give it.
     pub resizing_to: Option<u32>,
@@ -208,7 +208,7 @@ pub struct NodeStatus {
     pub replicas: u32,
     /// Its `--rack`. Empty if it names none.
     pub rack: String,
-    /// Its disk has no room for records.
+    /// The node's disk has no free space for records.
     pub full: bool,
     /// It is being decommissioned.
     pub leaving: bool,

@@ -15,35 +15,35 @@ use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::membership::{Membership, Standing};
-use crate::client::{RETRY_PAUSE, WARN_AFTER};
+use super::membership::{MemberState, Membership};
 use crate::node::Node;
-use crate::{Client, Error, ErrorCode};
+use crate::pool::{NodePool, WARN_AFTER, retry_pause};
+use crate::{Error, ErrorCode};
 
 const TICK: Duration = Duration::from_millis(100);
 const HEARTBEATS_PER_TIMEOUT: u32 = 10;
-const LONGEST_BEAT: Duration = Duration::from_millis(500);
+const LONGEST_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 /// A node that is silent for half the session timeout, or for this long, is given up for another.
 const LONGEST_SILENCE: Duration = Duration::from_secs(3);
 
 struct Driver {
-    client: Client,
+    pool: NodePool,
     membership: Arc<Mutex<Membership>>,
     session_timeout: Duration,
-    /// Heartbeats are numbered in milliseconds since this.
+    /// Heartbeats are numbered in milliseconds since this instant.
     started: boot_time::Instant,
 }
 
 /// Starts the thread. It ends once the consumer has closed, at `abandon`, or a close timeout after `dropped`.
 pub fn start(
-    client: &Client,
+    pool: &NodePool,
     membership: Arc<Mutex<Membership>>,
     dropped: CancellationToken,
     abandon: CancellationToken,
 ) -> Result<(), Error> {
     let options = membership.lock().options.clone();
     let driver = Driver {
-        client: client.apart(Uuid::new_v4().as_u128() as usize),
+        pool: pool.apart(Uuid::new_v4().as_u128() as usize),
         membership,
         session_timeout: options.session_timeout,
         started: boot_time::Instant::now(),
@@ -64,10 +64,8 @@ pub fn start(
     let (ready, started) = std::sync::mpsc::sync_channel(1);
     let thread = std::thread::Builder::new().name("millrace-consumer".into());
     let spawned = thread.spawn(move || {
-        match tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()
-        {
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        match builder.enable_all().build() {
             Ok(runtime) => {
                 _ = ready.send(Ok(()));
                 runtime.block_on(run);
@@ -86,19 +84,19 @@ pub fn start(
 }
 
 impl Driver {
-    /// Ends once the consumer has closed.
+    /// Sends heartbeats and runs the membership's timers, until the consumer has closed.
     async fn keep_time(&self) {
-        let beat = LONGEST_BEAT.min(self.session_timeout / HEARTBEATS_PER_TIMEOUT);
-        let (mut ticks, mut last_beat) = (interval(TICK), Instant::now());
+        let period = LONGEST_HEARTBEAT_INTERVAL.min(self.session_timeout / HEARTBEATS_PER_TIMEOUT);
+        let (mut ticks, mut last_heartbeat) = (interval(TICK), Instant::now());
         ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
         loop {
             ticks.tick().await;
             let (mut membership, now) = (self.membership.lock(), Instant::now());
-            if matches!(membership.standing, Standing::Closed(_)) {
+            if matches!(membership.state, MemberState::Closed(_)) {
                 return;
             }
-            if now + TICK > last_beat + beat {
-                last_beat = now;
+            if now + TICK > last_heartbeat + period {
+                last_heartbeat = now;
                 membership.heartbeat = Some(self.started.elapsed().as_millis() as u64);
                 membership.stream.wake_by_ref();
             }
@@ -116,16 +114,16 @@ impl Driver {
             poll_fn(|context| {
                 let mut membership = self.membership.lock();
                 membership.stream.clone_from(context.waker());
-                match membership.standing {
-                    Standing::Fenced(_) | Standing::Closed(_) => Poll::Pending,
+                match membership.state {
+                    MemberState::Fenced(_) | MemberState::Closed(_) => Poll::Pending,
                     _ => Poll::Ready(()),
                 }
             })
             .await;
-            let ended = match self.client.candidates() {
+            let ended = match self.pool.candidates() {
                 Ok(nodes) => {
                     let ended = self.attach(&nodes[0]).await;
-                    self.client.demote(&nodes[0]);
+                    self.pool.demote(&nodes[0]);
                     ended
                 }
                 Err(bad_address) => Err(bad_address),
@@ -139,27 +137,24 @@ impl Driver {
                 }
                 membership.detach(ended.err());
                 membership.application.wake_by_ref();
-                match membership
-                    .last_failure
-                    .clone()
-                    .map(|it| it.with_doubt(false))
-                {
+                let mut pause = retry_pause();
+                let failure = membership.last_failure.clone();
+                match failure.map(|failure| failure.with_doubt(false)) {
                     Some(failure) if !failure.is_retriable() => {
                         membership.report(failure);
-                        WARN_AFTER
+                        pause = WARN_AFTER;
                     }
-                    Some(failure) if failing_since.elapsed() >= self.client.timeout => {
-                        membership.report(failure.after(self.client.timeout));
+                    Some(failure) if failing_since.elapsed() >= self.pool.timeout => {
+                        membership.report(failure.after(self.pool.timeout));
                         failing_since = Instant::now();
-                        RETRY_PAUSE
                     }
                     Some(failure) if !warned && failing_since.elapsed() >= WARN_AFTER => {
                         tracing::warn!("{failure} (still trying)");
                         warned = true;
-                        RETRY_PAUSE
                     }
-                    _ => RETRY_PAUSE,
+                    _ => {}
                 }
+                pause
             };
             sleep(pause).await;
         }
@@ -167,7 +162,8 @@ impl Driver {
 
     /// Runs one stream to its end.
     async fn attach(&self, node: &Node) -> Result<(), Error> {
-        let patience = (self.session_timeout / 2).clamp(LONGEST_BEAT, LONGEST_SILENCE);
+        let patience =
+            (self.session_timeout / 2).clamp(LONGEST_HEARTBEAT_INTERVAL, LONGEST_SILENCE);
         let silence = |_| Error::unreachable(&node.address, "no answer came");
         let (asked, join) = (boot_time::Instant::now(), self.membership.lock().attach());
         let mut groups = node.groups();
@@ -182,10 +178,9 @@ impl Driver {
             let mut membership = self.membership.lock();
             match response.event {
                 Some(consume_response::Event::Joined(joined)) => {
-                    joined
-                        .addresses
-                        .iter()
-                        .for_each(|it| drop(self.client.node(it)));
+                    for address in &joined.addresses {
+                        _ = self.pool.node(address);
+                    }
                     (membership.has_joined, membership.join.resume) = (true, true);
                     membership.lease = Some(asked + self.session_timeout);
                     membership.last_failure = None;

@@ -2,36 +2,44 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use millrace_proto::v1;
+use millrace_proto::v1::consume_request::Request;
+use millrace_proto::v1::{self, place};
 
 use crate::chunk::Chunk;
-use crate::{Error, Offset, StoredRecord, TopicPartition};
+use crate::{Error, ErrorCode, Offset, StoredRecord, TopicPartition};
 
-/// A partition's way through a consumer.
+/// The steps by which a consumer gains a partition and gives it up, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
+pub enum Ownership {
     /// Assigned, and the application does not know yet.
     New,
     Active,
     /// Revoked, and the application does not know yet.
     Revoked,
-    /// The application knows, and may still commit.
+    /// The application knows of the revocation, and may still commit.
     Parting,
-    /// Its release waits behind its last commit.
+    /// The partition's release is queued behind its last commit.
     Releasing,
+}
+
+impl Ownership {
+    /// Whether the application has been told that it owns the partition, and may still commit it.
+    pub fn is_announced(self) -> bool {
+        !matches!(self, Self::New | Self::Releasing)
+    }
 }
 
 pub struct Held {
     pub named: v1::TopicPartition,
-    pub phase: Phase,
+    pub ownership: Ownership,
     /// The next offset to hand out.
     pub position: Offset,
     /// The next offset to arrive.
     arrived: Offset,
-    /// The last that was acknowledged, or where it began.
+    /// The last commit that was acknowledged, or the offset at which the partition was assigned.
     pub committed: Offset,
     pub paused: bool,
-    /// The node has yet to be told of its position or its pause.
+    /// The node has yet to be told of the partition's position or pause.
     pub moved: bool,
     /// Seeks that the node has yet to answer. Records that come before the answers are from an earlier place.
     pub seeks: u32,
@@ -50,27 +58,40 @@ impl Held {
 #[derive(Default)]
 pub struct Holdings {
     pub held: BTreeMap<TopicPartition, Held>,
-    /// Each with the offset that follows it.
+    /// The responses that wait for the application, each with the offset that follows it.
     chunks: VecDeque<(Chunk, Offset)>,
     /// The first record that is handed out and not finished.
     in_hand: Option<(TopicPartition, Offset)>,
     /// The last record came from the first response, which has more.
     pub continues: bool,
-    /// Responses that are dealt with, and that the node has not been given credit for.
+    /// How many responses are consumed or dropped, and not yet credited back to the node.
     pub credit: u32,
+    /// Some partition may have [moved](Held::moved).
+    has_moved: bool,
 }
 
 impl Holdings {
-    /// The partition that a node's message names, unless that is one of an earlier topic.
+    /// The partition that a node's message names, unless the message is about a deleted topic of the same name.
     pub fn find(&mut self, named: &v1::TopicPartition) -> Option<&mut Held> {
         let held = self.held.get_mut(&TopicPartition::from_node(named));
         held.filter(|held| held.named.topic_id == named.topic_id)
     }
 
+    pub fn owned(&self, partition: &TopicPartition) -> Result<&Held, Error> {
+        let held = self.held.get(partition);
+        let held = held.filter(|held| held.ownership.is_announced());
+        held.ok_or_else(|| {
+            let message = format!(
+                "this consumer does not own {partition}; use only partitions that it was assigned and has not lost"
+            );
+            Error::refused(ErrorCode::NotOwner, message)
+        })
+    }
+
     pub fn assign(&mut self, start: v1::GroupOffset) {
         let named = start.partition.unwrap_or_default();
         let held = Held {
-            phase: Phase::New,
+            ownership: Ownership::New,
             position: start.offset,
             arrived: start.offset,
             committed: start.offset,
@@ -89,7 +110,7 @@ impl Holdings {
         self.credit += 1;
         let is_wanted = |held: &&mut Held| {
             let is_current = !held.paused && !held.moved && held.seeks == 0;
-            is_current && matches!(held.phase, Phase::New | Phase::Active)
+            is_current && matches!(held.ownership, Ownership::New | Ownership::Active)
         };
         let Some(held) = self.find(&named).filter(is_wanted) else {
             return Ok(());
@@ -161,10 +182,11 @@ impl Holdings {
         self.restart(partition, |held| held.position = offset);
     }
 
-    /// Changes a partition, and drops what has arrived of it so that the node sends that again.
+    /// Changes a partition, and drops its buffered records so that the node sends them again.
     pub fn restart(&mut self, partition: &TopicPartition, change: impl FnOnce(&mut Held)) {
         if let Some(held) = self.held.get_mut(partition) {
             change(held);
+            self.has_moved = true;
             (held.moved, held.arrived) = (true, held.position);
             self.drop_chunks(partition);
         }
@@ -184,6 +206,42 @@ impl Holdings {
         self.held.remove(partition)
     }
 
+    /// Adds the seeks, pauses and resumes that the node has yet to be told of.
+    pub fn request_moves(&mut self, requests: &mut VecDeque<Request>) {
+        if !std::mem::take(&mut self.has_moved) {
+            return;
+        }
+        let (mut paused, mut resumed) = (Vec::new(), Vec::new());
+        for held in self.held.values_mut().filter(|held| held.moved) {
+            held.moved = false;
+            if held.paused {
+                paused.push(held.named.clone());
+                continue;
+            }
+            held.seeks += 1;
+            resumed.push(held.named.clone());
+            let target = Some(place::Target::Offset(held.position));
+            requests.push_back(Request::Seek(v1::Seek {
+                partition: Some(held.named.clone()),
+                place: Some(v1::Place { target }),
+            }));
+        }
+        let some = |partitions: Vec<_>| {
+            (!partitions.is_empty()).then_some(v1::TopicPartitions { partitions })
+        };
+        requests.extend(some(paused).map(Request::Pause));
+        requests.extend(some(resumed).map(Request::Resume));
+    }
+
+    /// Removes those of `partitions` that still await their release, and names them for the node.
+    pub fn release(&mut self, mut partitions: Vec<TopicPartition>) -> v1::TopicPartitions {
+        let is_releasing = |held: &Held| held.ownership == Ownership::Releasing;
+        partitions.retain(|partition| self.held.get(partition).is_some_and(is_releasing));
+        let released = partitions.iter().filter_map(|it| self.remove(it));
+        let partitions = released.map(|held| held.named).collect();
+        v1::TopicPartitions { partitions }
+    }
+
     /// Forgets what was under way on a stream that has ended.
     pub fn detach(&mut self) {
         self.chunks.clear();
@@ -193,11 +251,14 @@ impl Holdings {
         }
     }
 
-    /// Moves the partitions in one phase to another, and returns them.
-    pub fn advance(&mut self, from: Phase, to: Phase) -> Vec<TopicPartition> {
-        let moving = self.held.iter_mut().filter(|(_, held)| held.phase == from);
+    /// Moves every partition that is at step `from` to step `to`, and returns those partitions.
+    pub fn advance(&mut self, from: Ownership, to: Ownership) -> Vec<TopicPartition> {
+        let moving = self
+            .held
+            .iter_mut()
+            .filter(|(_, held)| held.ownership == from);
         let moved = moving.map(|(partition, held)| {
-            held.phase = to;
+            held.ownership = to;
             partition.clone()
         });
         moved.collect()
@@ -205,7 +266,7 @@ impl Holdings {
 
     pub fn positions(&self) -> Vec<(TopicPartition, Offset)> {
         let known = self.held.iter();
-        let known = known.filter(|(_, held)| !matches!(held.phase, Phase::New | Phase::Releasing));
+        let known = known.filter(|(_, held)| held.ownership.is_announced());
         known
             .map(|(it, held)| (it.clone(), held.position))
             .collect()

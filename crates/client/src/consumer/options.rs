@@ -5,7 +5,7 @@ use std::time::Duration;
 use millrace_proto::v1::{self, place};
 
 use crate::StartAt;
-use crate::client::LONGEST_TIMEOUT;
+use crate::pool::LONGEST_TIMEOUT;
 
 /// Responses that a node may send ahead of the application.
 const CREDIT: u32 = 32;
@@ -17,7 +17,7 @@ pub enum Assignor {
     /// Evenly, moving as few partitions as possible.
     #[default]
     Sticky,
-    /// Each topic in consecutive shares, in the order in which the members joined. Topics of one size are split alike.
+    /// Each topic in consecutive ranges, in the order in which the members joined. Topics of one size are split alike.
     Range,
     /// The partitions of all topics, dealt to the members in turn.
     RoundRobin,

@@ -3,14 +3,14 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use millrace_proto::v1;
 use millrace_proto::v1::consume_request::Request;
 use millrace_proto::v1::consume_response::Event;
-use millrace_proto::v1::{self, place};
 
 use super::CommitMode;
-use super::holdings::Phase;
-use super::membership::{Membership, Standing, closed};
-use super::orders::Order;
+use super::commands::Command;
+use super::holdings::Ownership;
+use super::membership::{MemberState, Membership, closed};
 use crate::{Error, ErrorCode, TopicPartition};
 
 impl Membership {
@@ -27,7 +27,7 @@ impl Membership {
         }
     }
 
-    /// The stream has ended with this failure, or with none.
+    /// Takes note that the stream has ended, with `failure` or cleanly.
     pub fn detach(&mut self, failure: Option<Error>) {
         self.join.attachment += 1;
         self.stream.wake_by_ref();
@@ -35,12 +35,12 @@ impl Membership {
         self.holdings.detach();
         match failure {
             Some(fenced) if fenced.code() == ErrorCode::MemberFenced => self.fence(fenced),
-            None if self.orders.has_sent_leave() => {
-                let refusal = self.refusal.take();
+            None if self.commands.has_sent_leave() => {
+                let refusal = self.commit_refusal.take();
                 self.fence(refusal.unwrap_or_else(|| self.stall()));
             }
             failure => {
-                self.orders.detach();
+                self.commands.detach();
                 self.last_failure = failure.map(|it| it.or_earlier(self.last_failure.take()));
             }
         }
@@ -52,24 +52,12 @@ impl Membership {
         if self.holdings.credit > 0 {
             requests.push_back(Request::Credit(std::mem::take(&mut self.holdings.credit)));
         }
-        if std::mem::take(&mut self.has_moved) {
-            self.moves(requests);
-        }
-        while let Some(order) = self.orders.next() {
-            requests.push_back(match order {
-                Order::Commit(offsets, _) => Request::Commit(v1::Commit { offsets }),
-                Order::Leave => Request::Leave(v1::Leave {}),
-                Order::Release(mut partitions) => {
-                    let held = &mut self.holdings;
-                    partitions.retain(|it| {
-                        held.held
-                            .get(it)
-                            .is_some_and(|it| it.phase == Phase::Releasing)
-                    });
-                    let released = partitions.iter().filter_map(|it| held.remove(it));
-                    let partitions = released.map(|held| held.named).collect();
-                    Request::Release(v1::TopicPartitions { partitions })
-                }
+        self.holdings.request_moves(requests);
+        while let Some(command) = self.commands.next() {
+            requests.push_back(match command {
+                Command::Commit(offsets, _) => Request::Commit(v1::Commit { offsets }),
+                Command::Leave => Request::Leave(v1::Leave {}),
+                Command::Release(partitions) => Request::Release(self.holdings.release(partitions)),
             });
         }
     }
@@ -78,29 +66,25 @@ impl Membership {
     pub fn receive(&mut self, event: Event) {
         match event {
             Event::Assigned(assigned) => {
-                assigned
-                    .offsets
-                    .into_iter()
-                    .for_each(|it| self.holdings.assign(it));
+                for start in assigned.offsets {
+                    self.holdings.assign(start);
+                }
                 self.has_news = true;
             }
             Event::Revoked(revoked) => self.revoke(revoked.partitions),
             Event::Lost(lost) => lost.partitions.iter().for_each(|it| self.lose(it)),
             Event::Records(records) => {
                 if let Err(failure) = self.holdings.receive(records) {
-                    self.has_moved = true;
                     self.report(failure);
                 }
             }
             Event::Committed(v1::Committed { error }) => {
                 let outcome = error.map_or(Ok(()), |error| Err(Error::from_node(error)));
-                let stored = self.orders.committed(outcome);
-                self.refusal = stored.as_ref().err().cloned();
+                let stored = self.commands.committed(outcome);
+                self.commit_refusal = stored.as_ref().err().cloned();
                 // A member that is fenced hears so from the end of its stream.
-                if let Some(refusal) = self
-                    .refusal
-                    .clone()
-                    .filter(|it| it.code() != ErrorCode::MemberFenced)
+                if let Some(refusal) = self.commit_refusal.clone()
+                    && refusal.code() != ErrorCode::MemberFenced
                 {
                     self.report(refusal.context("an automatic commit was refused"));
                 }
@@ -116,15 +100,11 @@ impl Membership {
                 }
             }
             Event::PartitionError(failure) => {
-                match Error::from_node(failure.error.unwrap_or_default()) {
-                    passing
-                        if passing.is_retriable()
-                            && passing.code() == ErrorCode::OffsetOutOfRange =>
-                    {
-                        tracing::warn!("{passing}")
-                    }
-                    passing if passing.is_retriable() => tracing::warn!("{passing} (still trying)"),
-                    lasting => self.report(lasting),
+                let error = Error::from_node(failure.error.unwrap_or_default());
+                match error.code() {
+                    _ if !error.is_retriable() => self.report(error),
+                    ErrorCode::OffsetOutOfRange => tracing::warn!("{error}"),
+                    _ => tracing::warn!("{error} (still trying)"),
                 }
             }
             Event::Joined(_) | Event::Lease(_) => {}
@@ -134,11 +114,12 @@ impl Membership {
 
     /// Commits when it is time, and leaves if the application has stalled.
     pub fn tick(&mut self, now: Instant) {
-        if self.standing != Standing::Member {
+        if self.state != MemberState::Member {
             return;
         }
         let is_due = now.duration_since(self.last_commit) >= self.options.commit_interval;
-        if is_due && self.orders.is_empty() && self.options.commit_mode == CommitMode::AtLeastOnce {
+        if is_due && self.commands.is_empty() && self.options.commit_mode == CommitMode::AtLeastOnce
+        {
             self.last_commit = now;
             self.commit_finished(|_| true);
         }
@@ -146,32 +127,9 @@ impl Membership {
         self.stalled_since = is_busy.then(|| self.stalled_since.unwrap_or(now));
         let stalled = self.stalled_since.map(|since| now.duration_since(since));
         if stalled > Some(self.options.processing_timeout) {
-            self.standing = Standing::Stalled;
+            self.state = MemberState::Stalled;
             self.leave();
         }
-    }
-
-    fn moves(&mut self, requests: &mut VecDeque<Request>) {
-        let (mut paused, mut resumed) = (Vec::new(), Vec::new());
-        for held in self.holdings.held.values_mut().filter(|held| held.moved) {
-            held.moved = false;
-            if held.paused {
-                paused.push(held.named.clone());
-                continue;
-            }
-            held.seeks += 1;
-            resumed.push(held.named.clone());
-            let target = Some(place::Target::Offset(held.position));
-            requests.push_back(Request::Seek(v1::Seek {
-                partition: Some(held.named.clone()),
-                place: Some(v1::Place { target }),
-            }));
-        }
-        let some = |partitions: Vec<_>| {
-            (!partitions.is_empty()).then_some(v1::TopicPartitions { partitions })
-        };
-        requests.extend(some(paused).map(Request::Pause));
-        requests.extend(some(resumed).map(Request::Resume));
     }
 
     fn revoke(&mut self, partitions: Vec<v1::TopicPartition>) {
@@ -181,49 +139,49 @@ impl Membership {
             let Some(held) = self.holdings.find(&named) else {
                 continue;
             };
-            held.phase = match held.phase {
-                Phase::New => {
+            held.ownership = match held.ownership {
+                Ownership::New => {
                     unseen.push(partition.clone());
-                    Phase::Releasing
+                    Ownership::Releasing
                 }
-                Phase::Active => Phase::Revoked,
+                Ownership::Active => Ownership::Revoked,
                 later => later,
             };
-            self.has_news |= held.phase == Phase::Revoked;
+            self.has_news |= held.ownership == Ownership::Revoked;
             self.holdings.drop_chunks(&partition);
         }
         if !unseen.is_empty() {
-            self.order(Order::Release(unseen));
+            self.enqueue(Command::Release(unseen));
         }
     }
 
     fn lose(&mut self, named: &v1::TopicPartition) {
-        let Some(phase) = self.holdings.find(named).map(|held| held.phase) else {
+        let Some(ownership) = self.holdings.find(named).map(|held| held.ownership) else {
             return;
         };
         let partition = TopicPartition::from_node(named);
         self.holdings.remove(&partition);
-        self.orders.forget(named);
-        if !matches!(phase, Phase::New | Phase::Releasing) {
+        self.commands.forget(named);
+        if ownership.is_announced() {
             self.lost.insert(partition);
             self.has_news = true;
         }
     }
 
-    /// It is out of the group, whether it left or was dropped.
+    /// Gives up every partition, because the consumer has left its group or been dropped from it.
     fn fence(&mut self, cause: Error) {
         let uncommitted = self.uncommitted();
-        self.orders.fail(&cause);
+        self.commands.fail(&cause);
         let held = self.holdings.held.values().map(|held| held.named.clone());
-        Vec::from_iter(held)
-            .iter()
-            .for_each(|named| self.lose(named));
+        for named in Vec::from_iter(held) {
+            self.lose(&named);
+        }
         self.has_news = true;
-        if self.standing == Standing::Closing {
-            self.standing = Standing::Closed(closed(cause, uncommitted));
+        if self.state == MemberState::Closing {
+            self.state = MemberState::Closed(closed(cause, uncommitted));
         } else {
             tracing::warn!("{cause}");
-            (self.standing, self.forfeited) = (Standing::Fenced(cause), uncommitted);
+            (self.state, self.forfeited) = (MemberState::Fenced(cause), uncommitted);
         }
     }
 }

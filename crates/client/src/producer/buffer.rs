@@ -17,7 +17,7 @@ use crate::{Error, Offset};
 
 /// What the sender of a batch needs to settle it.
 #[derive(Debug)]
-pub(super) struct Promise {
+pub(super) struct Completion {
     pub opened: Instant,
     bytes: usize,
     /// The runs of its records whose partition the caller chose.
@@ -35,17 +35,17 @@ pub(super) struct Layout {
 #[derive(Debug)]
 pub(super) struct Unsent {
     pub builder: BatchBuilder,
-    pub promise: Promise,
-    /// It takes no more records.
+    pub completion: Completion,
+    /// The batch takes no more records.
     pub full: bool,
 }
 
 #[derive(Debug, Default)]
 struct Queue {
     unsent: VecDeque<Unsent>,
-    /// That of the newest batch, until it is settled.
+    /// The newest batch's receipt, until that batch is settled.
     receipt: Option<Receipt>,
-    /// Of unsent batches and those in flight.
+    /// The size of the unsent batches and of those in flight.
     bytes: usize,
     /// The size of the last batch, as a guess at the next one's.
     last_batch_bytes: usize,
@@ -58,18 +58,18 @@ pub(super) struct Buffer {
     options: ProducerOptions,
     /// The topic's `max.message.bytes`.
     pub max_batch_bytes: usize,
-    /// Whose transaction its records are part of, if any.
+    /// The transactional producer that the records are written as, if any.
     pub transaction: Option<v1::Producer>,
-    /// What every unsettled record was routed by.
+    /// The layout by which every unsettled record was routed.
     layout: Layout,
-    /// The topic's, which they are [routed by again](Self::reroute) if it is another.
+    /// The topic's latest layout. If it differs from `layout`, the records must be [rerouted](Self::reroute).
     latest: Layout,
     queues: Vec<Queue>,
     bytes: usize,
     /// The partition for the next record without a key, and how much sticky partitioning has given it.
     turn: u32,
     turn_bytes: usize,
-    /// Partitions that the sender has yet to hear of a new or newly full batch in.
+    /// Partitions with a new or newly full batch that the sender has not yet seen.
     news: Vec<u32>,
     /// The first failure since the last flush.
     failure: Option<Error>,
@@ -84,12 +84,9 @@ pub(super) fn size_alone(record: &Record) -> usize {
 impl Buffer {
     /// `seed` spreads sticky producers over the partitions. Call [`set_layout`](Self::set_layout) before pushing.
     pub fn new(options: ProducerOptions, seed: u32) -> Self {
+        let is_sticky = options.partitioner == Partitioner::Sticky;
         Self {
-            turn: if options.partitioner == Partitioner::Sticky {
-                seed
-            } else {
-                0
-            },
+            turn: if is_sticky { seed } else { 0 },
             options,
             max_batch_bytes: 0,
             transaction: None,
@@ -134,7 +131,7 @@ impl Buffer {
         self.turn %= self.layout.count;
     }
 
-    /// The epoch that its batches were routed by.
+    /// The layout epoch by which the buffered batches were routed.
     pub fn layout_epoch(&self) -> u32 {
         self.layout.epoch
     }
@@ -147,7 +144,7 @@ impl Buffer {
         self.latest.count
     }
 
-    /// Adds a record of `size` [alone](size_alone) to a batch, or returns `None` if there is no room for it yet.
+    /// Adds a record of `size` [alone](size_alone) to a batch, or returns `None` if there is no free space for it yet.
     pub fn push(
         &mut self,
         partition: Option<u32>,
@@ -158,13 +155,11 @@ impl Buffer {
         if partition >= Some(self.layout.count) {
             return None;
         }
-        let (is_pinned, fixed) = (
-            partition.is_some(),
-            partition.or_else(|| self.keyed_partition(record)),
-        );
+        let is_pinned = partition.is_some();
+        let fixed = partition.or_else(|| self.keyed_partition(record));
         let partition = fixed.unwrap_or_else(|| self.keyless_partition(size));
-        if !self.has_room(partition, size) {
-            // No room will come from a batch that is lingering.
+        if !self.has_space(partition, size) {
+            // A lingering batch frees no space, so send every batch now.
             self.close_all();
             return None;
         }
@@ -179,7 +174,7 @@ impl Buffer {
         self.options.batch_bytes.min(self.max_batch_bytes)
     }
 
-    fn has_room(&self, partition: u32, size: usize) -> bool {
+    fn has_space(&self, partition: u32, size: usize) -> bool {
         let free = self.options.buffer_bytes.saturating_sub(self.bytes);
         self.bytes == 0 || self.queues[partition as usize].bytes + size <= free
     }
@@ -192,7 +187,7 @@ impl Buffer {
         let usable = |&partition: &u32| {
             let queue = &self.queues[partition as usize];
             match self.options.partitioner {
-                Partitioner::Sticky => !queue.leaderless && self.has_room(partition, size),
+                Partitioner::Sticky => !queue.leaderless && self.has_space(partition, size),
                 Partitioner::RoundRobin => !(queue.leaderless && queue.failing),
             }
         };
@@ -240,7 +235,7 @@ impl Buffer {
             queue.receipt = Some(receipt.shared());
             queue.unsent.push_back(Unsent {
                 builder: BatchBuilder::with_capacity(guess.max(size)),
-                promise: Promise {
+                completion: Completion {
                     opened: now(),
                     bytes: 0,
                     pinned: Vec::new(),
@@ -253,14 +248,14 @@ impl Buffer {
         let open = queue.unsent.back_mut().expect("a batch is open");
         let index = open.builder.record_count();
         open.builder.push(record);
-        match open.promise.pinned.last_mut() {
+        match open.completion.pinned.last_mut() {
             _ if !is_pinned => {}
             Some(run) if run.end == index => run.end += 1,
-            _ => open.promise.pinned.push(index..index + 1),
+            _ => open.completion.pinned.push(index..index + 1),
         }
-        let added = open.builder.size() - open.promise.bytes;
-        open.promise.bytes += added;
-        queue.last_batch_bytes = open.promise.bytes;
+        let added = open.builder.size() - open.completion.bytes;
+        open.completion.bytes += added;
+        queue.last_batch_bytes = open.completion.bytes;
         queue.bytes += added;
         self.bytes += added;
         let receipt = queue.receipt.clone().expect("an open batch has a receipt");
@@ -286,10 +281,8 @@ impl Buffer {
     /// Makes every batch ready to send, and returns the receipt of each partition's last.
     pub fn flush(&mut self) -> Vec<Receipt> {
         self.close_all();
-        self.queues
-            .iter()
-            .filter_map(|queue| queue.receipt.clone())
-            .collect()
+        let queues = self.queues.iter();
+        queues.filter_map(|queue| queue.receipt.clone()).collect()
     }
 
     /// A transaction's failure stays, so that a flush that is cancelled cannot hide it from the commit.
@@ -321,11 +314,16 @@ impl Buffer {
         self.queues[partition as usize].failing = true;
     }
 
-    /// Frees a batch's room, and resolves its deliveries.
-    pub fn settle(&mut self, partition: u32, promise: Promise, result: Result<Offset, Error>) {
+    /// Frees a batch's space, and resolves its deliveries.
+    pub fn settle(
+        &mut self,
+        partition: u32,
+        completion: Completion,
+        result: Result<Offset, Error>,
+    ) {
         let queue = &mut self.queues[partition as usize];
-        queue.bytes -= promise.bytes;
-        self.bytes -= promise.bytes;
+        queue.bytes -= completion.bytes;
+        self.bytes -= completion.bytes;
         queue.failing = result.is_err();
         if queue.bytes == 0 {
             queue.receipt = None;
@@ -334,7 +332,7 @@ impl Buffer {
             self.failure.get_or_insert_with(|| error.clone());
         }
         // Nobody need be listening.
-        _ = promise.resolve.send(result.map(Fate::Stored));
+        _ = completion.resolve.send(result.map(Fate::Stored));
     }
 }
 

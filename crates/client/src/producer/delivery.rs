@@ -1,4 +1,4 @@
-//! The promise of a record's offset.
+//! The future that resolves to a record's offset.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,14 +10,14 @@ use tokio::sync::oneshot;
 
 use crate::{Error, ErrorCode, Offset};
 
-/// What became of a batch. All of its records share one.
+/// What became of a batch. All of the batch's records wait on one receipt.
 pub(super) type Receipt = Shared<oneshot::Receiver<Result<Fate, Error>>>;
 
 #[derive(Clone, Debug)]
 pub(super) enum Fate {
-    /// From this offset on.
+    /// The batch is stored from this offset on.
     Stored(Offset),
-    /// A resize has put its records into other batches. These are their deliveries.
+    /// A resize has moved the batch's records into other batches. These are their new deliveries.
     Moved(Arc<[Delivery]>),
 }
 

@@ -24,45 +24,41 @@ const MAX_REQUESTS: usize = 64;
 /// A request takes no more batches once it has this many bytes or batches.
 const REQUEST_BYTES: usize = 1 << 20;
 const REQUEST_BATCHES: usize = 1024;
-/// A stream answers in order, so one stuck partition holds up the rest. After this long they go their own ways.
+/// A stream answers in order, so one stuck partition holds up the others. After this long the stream is given up.
 const STALL: Duration = Duration::from_secs(2);
 
+/// Matches an answer to the attempt that it is for.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Ticket {
+pub(super) struct BatchTag {
     pub partition: u32,
     pub attempt: Attempt,
 }
 
 /// What became of the batches of one request.
 pub(super) struct Answers {
-    pub results: Vec<(Ticket, Result<Offset, Error>)>,
+    pub results: Vec<(BatchTag, Result<Offset, Error>)>,
     /// The topic's layout epoch, or 0 if the node did not say.
     pub layout_epoch: u32,
 }
 
 impl Answers {
-    fn new(tickets: Vec<Ticket>, response: Result<v1::ProduceResponse, Error>) -> Self {
+    fn new(tags: Vec<BatchTag>, response: Result<v1::ProduceResponse, Error>) -> Self {
         let error = match response {
-            Ok(response) if response.results.len() == tickets.len() => {
-                let results = response
-                    .results
-                    .into_iter()
-                    .map(|result| match result.result {
-                        Some(produce_result::Result::BaseOffset(offset)) => Ok(offset),
-                        Some(produce_result::Result::Error(error)) => Err(Error::from_node(error)),
-                        None => Err(Error::malformed_answer("has no offset")),
-                    });
+            Ok(response) if response.results.len() == tags.len() => {
+                let results = response.results.into_iter().map(|it| match it.result {
+                    Some(produce_result::Result::BaseOffset(offset)) => Ok(offset),
+                    Some(produce_result::Result::Error(error)) => Err(Error::from_node(error)),
+                    None => Err(Error::malformed_answer("has no offset")),
+                });
                 return Self {
-                    results: tickets.into_iter().zip(results).collect(),
+                    results: tags.into_iter().zip(results).collect(),
                     layout_epoch: response.layout_epoch,
                 };
             }
             Ok(_) => Error::malformed_answer("leaves out a batch"),
             Err(error) => error,
         };
-        let results = tickets
-            .into_iter()
-            .map(|ticket| (ticket, Err(error.clone())));
+        let results = tags.into_iter().map(|tag| (tag, Err(error.clone())));
         Self {
             results: results.collect(),
             layout_epoch: 0,
@@ -75,10 +71,10 @@ struct Link {
     node: Arc<Node>,
     requests: mpsc::Sender<v1::ProduceStreamRequest>,
     responses: BoxStream<'static, Result<v1::ProduceStreamResponse, Error>>,
-    unanswered: VecDeque<Vec<Ticket>>,
-    /// When it last answered, or last had nothing to answer.
+    unanswered: VecDeque<Vec<BatchTag>>,
+    /// When the node last answered, or last had nothing to answer.
     heard: Instant,
-    next_tickets: Vec<Ticket>,
+    next_tags: Vec<BatchTag>,
     next_batches: Vec<v1::PartitionBatch>,
     next_bytes: usize,
 }
@@ -91,9 +87,8 @@ impl Link {
             let queued = stream::poll_fn(move |cx| queued.poll_recv(cx));
             let responses = called.answer(called.writer().produce_stream(queued).await)?;
             // Whatever ends a stream says nothing of the requests that were on it.
-            Ok::<_, Error>(
-                responses.map_err(move |status| called.failure(&status).with_doubt(true)),
-            )
+            let failure = move |status| called.failure(&status).with_doubt(true);
+            Ok::<_, Error>(responses.map_err(failure))
         };
         Self {
             node: node.clone(),
@@ -101,28 +96,28 @@ impl Link {
             responses: stream::once(call).try_flatten().boxed(),
             unanswered: VecDeque::new(),
             heard: Instant::now(),
-            next_tickets: Vec::new(),
+            next_tags: Vec::new(),
             next_batches: Vec::new(),
             next_bytes: 0,
         }
     }
 
     fn dispatch(&mut self, template: &v1::ProduceRequest) {
-        if self.next_tickets.is_empty() {
+        if self.next_tags.is_empty() {
             return;
         }
         if self.unanswered.is_empty() {
             self.heard = Instant::now();
         }
         self.unanswered
-            .push_back(std::mem::take(&mut self.next_tickets));
+            .push_back(std::mem::take(&mut self.next_tags));
         self.next_bytes = 0;
         let batches = std::mem::take(&mut self.next_batches);
         let request = Some(v1::ProduceRequest {
             batches,
             ..template.clone()
         });
-        // The queue has room for every unanswered request. If the call has ended, the responses say why.
+        // The queue can hold every unanswered request. If the call has ended, the responses say why.
         _ = self.requests.try_send(v1::ProduceStreamRequest { request });
     }
 
@@ -136,9 +131,8 @@ impl Link {
                 "{} did not confirm a write in time, so a majority of the replicas may be down; see `millrace cluster status`",
                 self.node.address
             );
-            return Poll::Ready(Err(
-                Error::passing(ErrorCode::NotConfirmed, message).with_doubt(true)
-            ));
+            let stall = Error::retriable(ErrorCode::NotConfirmed, message);
+            return Poll::Ready(Err(stall.with_doubt(true)));
         };
         let ended = || {
             self.node
@@ -150,9 +144,9 @@ impl Link {
             None => Err(Error::malformed_answer("is empty")),
         };
         self.heard = Instant::now();
-        let tickets = self.unanswered.pop_front();
-        let tickets = tickets.ok_or_else(|| Error::malformed_answer("matches no request"))?;
-        Poll::Ready(Ok(Answers::new(tickets, response)))
+        let tags = self.unanswered.pop_front();
+        let tags = tags.ok_or_else(|| Error::malformed_answer("matches no request"))?;
+        Poll::Ready(Ok(Answers::new(tags, response)))
     }
 }
 
@@ -177,35 +171,33 @@ impl Links {
         }
     }
 
-    /// Says what later requests' batches were routed by.
+    /// Sets the layout epoch by which the batches of later requests were routed.
     pub fn set_layout_epoch(&mut self, layout_epoch: u32) {
         self.template.layout_epoch = layout_epoch;
     }
 
     /// Whether the stream to `node` can take another batch.
-    pub fn has_room(&self, node: &Arc<Node>) -> bool {
-        let link = self
-            .streams
-            .iter()
-            .find(|link| Arc::ptr_eq(&link.node, node));
-        link.is_none_or(|link| link.unanswered.len() < MAX_REQUESTS)
+    pub fn has_capacity(&self, node: &Arc<Node>) -> bool {
+        self.position_of(node)
+            .is_none_or(|place| self.streams[place].unanswered.len() < MAX_REQUESTS)
     }
 
-    /// Adds a batch to the next request on the stream to `node`, which must have room.
-    pub fn stream(&mut self, node: &Arc<Node>, ticket: Ticket, batch: Bytes) {
-        let place = self
-            .streams
-            .iter()
-            .position(|link| Arc::ptr_eq(&link.node, node));
-        let place = place.unwrap_or_else(|| {
+    fn position_of(&self, node: &Arc<Node>) -> Option<usize> {
+        let mut streams = self.streams.iter();
+        streams.position(|link| Arc::ptr_eq(&link.node, node))
+    }
+
+    /// Adds a batch to the next request on the stream to `node`, which must have capacity.
+    pub fn stream(&mut self, node: &Arc<Node>, tag: BatchTag, batch: Bytes) {
+        let place = self.position_of(node).unwrap_or_else(|| {
             self.streams.push(Link::open(node));
             self.streams.len() - 1
         });
         let link = &mut self.streams[place];
         link.next_bytes += batch.len();
-        link.next_tickets.push(ticket);
+        link.next_tags.push(tag);
         link.next_batches.push(v1::PartitionBatch {
-            partition: ticket.partition,
+            partition: tag.partition,
             batch,
         });
         if link.next_bytes >= REQUEST_BYTES || link.next_batches.len() >= REQUEST_BATCHES {
@@ -221,20 +213,18 @@ impl Links {
     }
 
     /// Sends a batch in a call of its own, where it holds up no other. Dropping the guard cancels the call.
-    pub fn call(&mut self, node: &Arc<Node>, ticket: Ticket, batch: Bytes) -> DropGuard {
+    pub fn call(&mut self, node: &Arc<Node>, tag: BatchTag, batch: Bytes) -> DropGuard {
         let request = v1::ProduceRequest {
             batches: vec![v1::PartitionBatch {
-                partition: ticket.partition,
+                partition: tag.partition,
                 batch,
             }],
             ..self.template.clone()
         };
         let node = node.clone();
         let call = async move {
-            Answers::new(
-                vec![ticket],
-                node.answer(node.writer().produce(request).await),
-            )
+            let response = node.answer(node.writer().produce(request).await);
+            Answers::new(vec![tag], response)
         };
         let wanted = CancellationToken::new();
         self.calls
@@ -254,13 +244,9 @@ impl Links {
                 Poll::Pending => {}
                 Poll::Ready(Ok(answers)) => return Poll::Ready(answers),
                 Poll::Ready(Err(error)) => {
-                    let tickets = self
-                        .streams
-                        .swap_remove(place)
-                        .unanswered
-                        .into_iter()
-                        .flatten();
-                    return Poll::Ready(Answers::new(tickets.collect(), Err(error)));
+                    let unanswered = self.streams.swap_remove(place).unanswered;
+                    let tags = unanswered.into_iter().flatten().collect();
+                    return Poll::Ready(Answers::new(tags, Err(error)));
                 }
             }
         }

@@ -6,7 +6,7 @@ use millrace_record::Compression;
 
 const LONGEST_LINGER: Duration = Duration::from_secs(3600);
 
-/// Where records without a key go. One with a key always goes where Kafka's Java client would put it (murmur2).
+/// Where records without a key go. A keyed record always goes where Kafka's Java client would put it (murmur2).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Partitioner {
@@ -69,7 +69,7 @@ impl ProducerOptions {
 
     /// The most bytes of unacknowledged records, past which `send` waits. 32 MiB by default.
     ///
-    /// No partition takes more than is left free, so one that is stuck leaves room for the others. A record larger
+    /// No partition takes more than is left free, so a stuck partition leaves space for the others. A record larger
     /// than the whole buffer is taken once the buffer is empty.
     pub fn buffer_bytes(mut self, buffer_bytes: usize) -> Self {
         self.buffer_bytes = buffer_bytes;

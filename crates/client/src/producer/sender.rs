@@ -11,13 +11,13 @@ use millrace_record::Batch;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::DropGuard;
 
-use super::buffer::{Promise, Unsent};
-use super::links::{Answers, Links, Ticket};
+use super::buffer::{Completion, Unsent};
+use super::links::{Answers, BatchTag, Links};
 use super::sequencer::Sequencer;
 use super::{ProducerOptions, Shared, create_id};
-use crate::client::RETRY_PAUSE;
+use crate::pool::{NodePool, retry_pause};
 use crate::routes::{RouteWatch, Routes};
-use crate::{Client, Error, ErrorCode, Offset};
+use crate::{Error, ErrorCode, Offset};
 
 /// How often timeouts and retries are looked at while anything is unsettled.
 const TICK: Duration = Duration::from_millis(25);
@@ -26,17 +26,19 @@ const SUSPICION: Duration = Duration::from_millis(250);
 /// After this long without a batch, a partition may have forgotten the producer.
 const IDLE: Duration = Duration::from_secs(5);
 
-struct Sealed {
+const IS_TRACKED: &str = "a partition is tracked from its first batch on";
+
+struct Stamped {
     batch: Batch,
-    promise: Promise,
+    completion: Completion,
 }
 
 /// One partition's batches in flight.
-struct Lane {
-    sequencer: Sequencer<Sealed>,
+struct InFlight {
+    sequencer: Sequencer<Stamped>,
     /// The leader when those batches were sent.
     leader: Option<u32>,
-    /// When it was last answered, or last had nothing to be answered.
+    /// When the partition last had an answer, or last had no batch to be answered.
     heard: Instant,
     retry_at: Instant,
     /// Why the oldest batch is not stored yet.
@@ -45,7 +47,7 @@ struct Lane {
 }
 
 pub(super) struct Sender {
-    client: Client,
+    pool: NodePool,
     shared: Arc<Shared>,
     options: ProducerOptions,
     watch: RouteWatch,
@@ -53,17 +55,17 @@ pub(super) struct Sender {
     producer_id: i64,
     /// The request for another id, for a partition that has used up its epochs.
     new_id: Option<BoxFuture<'static, Result<i64, Error>>>,
-    lanes: HashMap<u32, Lane>,
+    in_flight: HashMap<u32, InFlight>,
     /// The partitions with anything unsettled.
     busy: BTreeSet<u32>,
-    /// Where the next pass over them starts, so that a full stream starves none.
+    /// Where the next pass over the busy partitions starts, so that a full stream starves none.
     resume_at: u32,
     links: Links,
 }
 
 impl Sender {
     pub fn new(
-        client: Client,
+        pool: NodePool,
         shared: Arc<Shared>,
         options: ProducerOptions,
         watch: RouteWatch,
@@ -74,14 +76,14 @@ impl Sender {
         shared.adopt(&routes);
         Self {
             links: Links::new(&routes.topic, transactional_id),
-            client,
+            pool,
             shared,
             options,
             watch,
             routes,
             producer_id,
             new_id: None,
-            lanes: HashMap::new(),
+            in_flight: HashMap::new(),
             busy: BTreeSet::new(),
             resume_at: 0,
         }
@@ -94,7 +96,7 @@ impl Sender {
             tokio::select! {
                 answers = poll_fn(|cx| self.links.poll(cx)) => {
                     self.take(answers);
-                    // Taking all that have come lets the batches that they release share requests.
+                    // Taking every answer that has arrived lets the next batches go out in fewer requests.
                     while let Some(answers) = poll_fn(|cx| self.links.poll(cx)).now_or_never() {
                         self.take(answers);
                     }
@@ -115,14 +117,12 @@ impl Sender {
         let now = Instant::now();
         let is_outdated = self.follow_layout(now);
         self.busy.extend(self.shared.buffer.lock().take_news());
-        let (later, earlier) = (
-            self.busy.range(self.resume_at..),
-            self.busy.range(..self.resume_at),
-        );
+        let later = self.busy.range(self.resume_at..);
+        let earlier = self.busy.range(..self.resume_at);
         let partitions: Vec<u32> = later.chain(earlier).copied().collect();
         let mut wake_at = now + TICK;
         for partition in partitions {
-            let lane = self.lanes.entry(partition).or_insert_with(|| Lane {
+            let state = self.in_flight.entry(partition).or_insert_with(|| InFlight {
                 sequencer: Sequencer::new(self.producer_id),
                 leader: None,
                 heard: now,
@@ -130,14 +130,14 @@ impl Sender {
                 failure: None,
                 call: None,
             });
-            if now > lane.heard + IDLE {
-                lane.sequencer.be_cautious();
+            if now > state.heard + IDLE {
+                state.sequencer.be_cautious();
             }
             if !is_outdated && let Some(lingers_until) = self.admit(partition, now) {
                 wake_at = wake_at.min(lingers_until);
             }
             self.supervise(partition, now);
-            if !is_outdated || !self.lanes[&partition].sequencer.has_stored_none() {
+            if !is_outdated || !self.in_flight[&partition].sequencer.has_stored_none() {
                 self.transmit(partition, now);
             }
         }
@@ -145,38 +145,31 @@ impl Sender {
         wake_at
     }
 
-    /// After a resize it routes all records again, once it knows which are stored. Returns whether that is still to come.
+    /// Reroutes all records after a resize, once it is known which are stored. Returns whether rerouting is still to come.
     fn follow_layout(&mut self, now: Instant) -> bool {
         let mut buffer = self.shared.buffer.lock();
-        if buffer.is_outdated()
-            && self
-                .lanes
-                .values()
-                .all(|lane| lane.sequencer.has_stored_none())
-        {
+        let has_stored_none = |state: &InFlight| state.sequencer.has_stored_none();
+        if buffer.is_outdated() && self.in_flight.values().all(has_stored_none) {
             let mut refused = Vec::new();
-            for (&partition, lane) in &mut self.lanes {
-                refused.extend(
-                    lane.sequencer
-                        .take_back()
-                        .map(|it| (partition, it.batch, it.promise)),
-                );
-                (lane.call, lane.failure, lane.retry_at) = (None, None, now);
+            for (&partition, state) in &mut self.in_flight {
+                let batches = state.sequencer.take_back();
+                refused.extend(batches.map(|it| (partition, it.batch, it.completion)));
+                (state.call, state.failure, state.retry_at) = (None, None, now);
             }
             buffer.reroute(&self.routes.topic.name, refused);
-            self.shared.room.notify_waiters();
+            self.shared.space_freed.notify_waiters();
         }
         self.links.set_layout_epoch(buffer.layout_epoch());
         buffer.is_outdated()
     }
 
-    /// Stamps the batches that are ready, and returns when one that lingers will be.
+    /// Stamps the batches that are ready, and returns when a lingering batch will be ready.
     fn admit(&mut self, partition: u32, now: Instant) -> Option<Instant> {
-        let sequencer = &mut self.lanes.get_mut(&partition)?.sequencer;
-        while sequencer.has_room() {
+        let sequencer = &mut self.in_flight.get_mut(&partition)?.sequencer;
+        while sequencer.has_capacity() {
             let mut buffer = self.shared.buffer.lock();
             let next = buffer.peek(partition)?;
-            let due = next.promise.opened + self.options.linger;
+            let due = next.completion.opened + self.options.linger;
             if !next.full && sequencer.first().is_some() {
                 return None;
             }
@@ -184,17 +177,19 @@ impl Sender {
                 return Some(due);
             }
             let Unsent {
-                builder, promise, ..
+                builder,
+                completion,
+                ..
             } = buffer.pop(partition)?;
             let transaction = buffer.transaction;
             drop(buffer);
             transaction.inspect(|it| sequencer.keep_to(it.id, it.epoch as i16));
-            sequencer.admit(builder.record_count(), |stamp| Sealed {
+            sequencer.admit(builder.record_count(), |stamp| Stamped {
                 batch: match transaction {
                     Some(_) => builder.finish_transactional(self.options.compression, stamp),
                     None => builder.finish(self.options.compression, Some(stamp)),
                 },
-                promise,
+                completion,
             });
         }
         None
@@ -202,70 +197,52 @@ impl Sender {
 
     /// Notices a partition that is done, out of time, led by another node, or in need of an id.
     fn supervise(&mut self, partition: u32, now: Instant) {
-        let lane = self
-            .lanes
-            .get_mut(&partition)
-            .expect("a busy partition has a lane");
-        let oldest = match lane.sequencer.first() {
-            Some(first) => Some(first.promise.opened),
-            None => self
-                .shared
-                .buffer
-                .lock()
-                .peek(partition)
-                .map(|next| next.promise.opened),
-        };
+        let state = self.in_flight.get_mut(&partition).expect(IS_TRACKED);
+        let oldest = state.sequencer.first().map(|first| first.completion.opened);
+        let oldest =
+            oldest.or_else(|| Some(self.shared.buffer.lock().peek(partition)?.completion.opened));
         let Some(opened) = oldest else {
             self.busy.remove(&partition);
             return;
         };
         let leader = self.routes.leader(partition);
-        if now >= opened + self.options.linger + self.client.timeout {
-            let cause = timeout_cause(
-                lane.failure.take(),
-                leader.is_some(),
-                partition,
-                &self.routes.topic.name,
-            );
-            return self.fail(partition, &cause.after(self.client.timeout));
+        if now >= opened + self.options.linger + self.pool.timeout {
+            let topic = &self.routes.topic.name;
+            let cause = timeout_cause(state.failure.take(), leader.is_some(), partition, topic);
+            return self.fail(partition, &cause.after(self.pool.timeout));
         }
-        if leader != lane.leader {
-            lane.sequencer.abandon();
-            (lane.leader, lane.call, lane.retry_at) = (leader, None, now);
+        if leader != state.leader {
+            state.sequencer.abandon();
+            (state.leader, state.call, state.retry_at) = (leader, None, now);
         }
         if leader.is_none() {
-            lane.sequencer.be_cautious();
+            state.sequencer.be_cautious();
         }
-        if !lane.sequencer.awaits_answer() {
-            lane.heard = now;
+        if !state.sequencer.awaits_answer() {
+            state.heard = now;
         }
-        if leader.is_none() || now >= lane.heard + SUSPICION {
+        if leader.is_none() || now >= state.heard + SUSPICION {
             self.watch.hurry();
         }
-        if lane.sequencer.needs_id() && self.new_id.is_none() {
-            let client = self.client.clone();
-            self.new_id = Some(async move { create_id(&client).await }.boxed());
+        if state.sequencer.needs_id() && self.new_id.is_none() {
+            let pool = self.pool.clone();
+            self.new_id = Some(async move { create_id(&pool).await }.boxed());
         }
     }
 
     fn transmit(&mut self, partition: u32, now: Instant) {
-        let lane = self
-            .lanes
-            .get_mut(&partition)
-            .expect("a busy partition has a lane");
-        let (node, alone) = (
-            self.routes.node_for(partition),
-            lane.sequencer.is_cautious(),
-        );
-        while now >= lane.retry_at && (alone || self.links.has_room(node)) {
-            let Some((attempt, batch)) = lane.sequencer.send() else {
+        let state = self.in_flight.get_mut(&partition).expect(IS_TRACKED);
+        let node = self.routes.node_for(partition);
+        let alone = state.sequencer.is_cautious();
+        while now >= state.retry_at && (alone || self.links.has_capacity(node)) {
+            let Some((attempt, batch)) = state.sequencer.send() else {
                 return;
             };
-            let (ticket, batch) = (Ticket { partition, attempt }, batch.batch.bytes().clone());
+            let (tag, batch) = (BatchTag { partition, attempt }, batch.batch.bytes().clone());
             if alone {
-                lane.call = Some(self.links.call(node, ticket, batch));
+                state.call = Some(self.links.call(node, tag, batch));
             } else {
-                self.links.stream(node, ticket, batch);
+                self.links.stream(node, tag, batch);
                 self.resume_at = partition + 1;
             }
         }
@@ -276,33 +253,28 @@ impl Sender {
             self.watch.hurry();
         }
         let now = Instant::now();
-        for (ticket, result) in answers.results {
-            self.take_result(ticket, result, now);
+        for (tag, result) in answers.results {
+            self.take_result(tag, result, now);
         }
-        self.shared.room.notify_waiters();
+        self.shared.space_freed.notify_waiters();
     }
 
     fn take_result(
         &mut self,
-        Ticket { partition, attempt }: Ticket,
+        BatchTag { partition, attempt }: BatchTag,
         result: Result<Offset, Error>,
         now: Instant,
     ) {
-        let lane = self
-            .lanes
-            .get_mut(&partition)
-            .expect("a ticket comes from a lane");
-        if !lane.sequencer.awaits(attempt) {
+        let state = self.in_flight.get_mut(&partition).expect(IS_TRACKED);
+        if !state.sequencer.awaits(attempt) {
             return;
         }
-        lane.heard = now;
-        let for_good = lane.sequencer.answer(attempt, &result);
-        while let Some((batch, offset)) = lane.sequencer.take_stored() {
-            lane.failure = None;
-            self.shared
-                .buffer
-                .lock()
-                .settle(partition, batch.promise, Ok(offset));
+        state.heard = now;
+        let for_good = state.sequencer.answer(attempt, &result);
+        while let Some((batch, offset)) = state.sequencer.take_stored() {
+            state.failure = None;
+            let mut buffer = self.shared.buffer.lock();
+            buffer.settle(partition, batch.completion, Ok(offset));
         }
         let Err(error) = result else { return };
         tracing::debug!(partition, %error, "a batch was not acknowledged");
@@ -310,77 +282,63 @@ impl Sender {
         if for_good {
             return self.fail(partition, &error);
         }
-        lane.retry_at = now + RETRY_PAUSE;
+        state.retry_at = now + retry_pause();
         if error.is_retriable() || error.code() == ErrorCode::LayoutChanged {
-            lane.failure = Some(error.or_earlier(lane.failure.take()));
+            state.failure = Some(error.or_earlier(state.failure.take()));
         }
         self.shared.buffer.lock().note_failed_attempt(partition);
     }
 
     fn take_id(&mut self, id: Result<i64, Error>) {
         self.new_id = None;
-        let lanes = self.lanes.iter_mut();
-        let spent = lanes.filter(|(_, lane)| lane.sequencer.needs_id());
+        let in_flight = self.in_flight.iter_mut();
+        let spent = in_flight.filter(|(_, state)| state.sequencer.needs_id());
         match id {
-            Ok(id) => spent.for_each(|(_, lane)| lane.sequencer.set_id(id)),
+            Ok(id) => spent.for_each(|(_, state)| state.sequencer.set_id(id)),
             Err(error) => {
-                let partitions: Vec<u32> = spent.map(|(&partition, _)| partition).collect();
-                partitions
-                    .into_iter()
-                    .for_each(|partition| self.fail(partition, &error));
+                for partition in Vec::from_iter(spent.map(|(&partition, _)| partition)) {
+                    self.fail(partition, &error);
+                }
             }
         }
     }
 
     /// Fails the partition's oldest batch, and all that were queued behind it, so that none is stored past the gap.
     fn fail(&mut self, partition: u32, cause: &Error) {
-        let lane = self
-            .lanes
-            .get_mut(&partition)
-            .expect("a busy partition has a lane");
-        (lane.call, lane.failure) = (None, None);
+        let state = self.in_flight.get_mut(&partition).expect(IS_TRACKED);
+        (state.call, state.failure) = (None, None);
         let mut buffer = self.shared.buffer.lock();
-        let sent = lane.sequencer.fail().into_iter();
+        let sent = state.sequencer.fail().into_iter();
         let unsent = std::iter::from_fn(|| buffer.pop(partition));
         let batches: Vec<_> = sent
-            .map(|(batch, outcome)| (batch.promise, outcome))
-            .chain(unsent.map(|batch| (batch.promise, Err(false))))
+            .map(|(batch, outcome)| (batch.completion, outcome))
+            .chain(unsent.map(|batch| (batch.completion, Err(false))))
             .collect();
-        let behind = cause.clone().context(&format!(
-            "an earlier batch for partition {partition} failed"
-        ));
-        for (place, (promise, outcome)) in batches.into_iter().enumerate() {
+        let context = format!("an earlier batch for partition {partition} failed");
+        let behind = cause.clone().context(&context);
+        for (place, (completion, outcome)) in batches.into_iter().enumerate() {
             let error = if place == 0 { cause } else { &behind };
-            buffer.settle(
-                partition,
-                promise,
-                outcome.map_err(|in_doubt| error.clone().with_doubt(in_doubt)),
-            );
+            let result = outcome.map_err(|in_doubt| error.clone().with_doubt(in_doubt));
+            buffer.settle(partition, completion, result);
         }
-        self.shared.room.notify_waiters();
+        self.shared.space_freed.notify_waiters();
     }
 }
 
 /// The best explanation of a batch that ran out of time.
 fn timeout_cause(failure: Option<Error>, led: bool, partition: u32, topic: &str) -> Error {
-    let (code, cause) = if led {
-        (
+    let (code, cause) = match failure {
+        Some(failure) if led || failure.code() != ErrorCode::Unreachable => return failure,
+        _ if led => (
             ErrorCode::NotConfirmed,
             "no majority of its replicas confirmed the write",
-        )
-    } else {
-        (
+        ),
+        _ => (
             ErrorCode::Unavailable,
             "it has no leader, so a majority of its replicas may be down",
-        )
-    };
-    match failure {
-        Some(failure) if led || failure.code() != ErrorCode::Unreachable => failure,
-        _ => Error::passing(
-            code,
-            format!(
-                "partition {partition} of topic {topic:?}: {cause}; see `millrace cluster status`"
-            ),
         ),
-    }
+    };
+    let subject = format!("partition {partition} of topic {topic:?}");
+    let message = format!("{subject}: {cause}; see `millrace cluster status`");
+    Error::retriable(code, message)
 }

@@ -21,7 +21,7 @@ pub(super) struct Attempt {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Progress {
+enum SendState {
     Waiting,
     Sent(Attempt),
     Stored(Offset),
@@ -31,10 +31,10 @@ enum Progress {
 struct Slot<T> {
     batch: T,
     stamp: ProducerStamp,
-    progress: Progress,
-    /// Some attempt may have stored it.
+    state: SendState,
+    /// Some attempt may have stored the batch.
     in_doubt: bool,
-    /// A resize has shut it out, and all behind it.
+    /// The partition has been closed by a resize, and will store neither this batch nor any behind it.
     is_shut_out: bool,
 }
 
@@ -44,19 +44,23 @@ pub(super) struct Sequencer<T> {
     stamp: Option<ProducerStamp>,
     window: VecDeque<Slot<T>>,
     attempts: u64,
-    /// Only the first batch is sent until it gets through: after a failure, and while the partition may not know the
-    /// producer, when it would take a later batch first.
+    /// Only the first batch is sent until it gets through. That holds after a failure, and while the partition may have
+    /// forgotten the producer, because the partition would then accept a later batch first.
     cautious: bool,
+}
+
+fn first_stamp(id: i64, epoch: i16) -> ProducerStamp {
+    ProducerStamp {
+        id,
+        epoch,
+        sequence: 0,
+    }
 }
 
 impl<T> Sequencer<T> {
     pub fn new(producer_id: i64) -> Self {
         Self {
-            stamp: Some(ProducerStamp {
-                id: producer_id,
-                epoch: 0,
-                sequence: 0,
-            }),
+            stamp: Some(first_stamp(producer_id, 0)),
             window: VecDeque::new(),
             attempts: 0,
             cautious: true,
@@ -68,24 +72,13 @@ impl<T> Sequencer<T> {
     }
 
     pub fn set_id(&mut self, id: i64) {
-        self.stamp = Some(ProducerStamp {
-            id,
-            epoch: 0,
-            sequence: 0,
-        });
+        self.stamp = Some(first_stamp(id, 0));
     }
 
     /// Has later batches use a transaction's id and epoch, even after a failure: the next epoch is another transaction.
     pub fn keep_to(&mut self, id: i64, epoch: i16) {
-        if self
-            .stamp
-            .is_none_or(|stamp| (stamp.id, stamp.epoch) != (id, epoch))
-        {
-            self.stamp = Some(ProducerStamp {
-                id,
-                epoch,
-                sequence: 0,
-            });
+        if self.stamp.map(|stamp| (stamp.id, stamp.epoch)) != Some((id, epoch)) {
+            self.stamp = Some(first_stamp(id, epoch));
         }
     }
 
@@ -94,7 +87,7 @@ impl<T> Sequencer<T> {
         self.window.front().map(|slot| &slot.batch)
     }
 
-    pub fn has_room(&self) -> bool {
+    pub fn has_capacity(&self) -> bool {
         self.stamp.is_some() && self.window.len() < WINDOW
     }
 
@@ -109,16 +102,19 @@ impl<T> Sequencer<T> {
     pub fn awaits_answer(&self) -> bool {
         self.window
             .iter()
-            .any(|slot| matches!(slot.progress, Progress::Sent(_)))
+            .any(|slot| matches!(slot.state, SendState::Sent(_)))
     }
 
-    /// Adds the batch that `build` makes with the next stamp. There must be room.
+    /// Adds the batch that `build` makes with the next stamp. The window must have capacity.
     pub fn admit(&mut self, record_count: u32, build: impl FnOnce(ProducerStamp) -> T) {
-        let stamp = self.stamp.as_mut().expect("there is room only with an id");
+        let stamp = self
+            .stamp
+            .as_mut()
+            .expect("a window has capacity only with an id");
         self.window.push_back(Slot {
             batch: build(*stamp),
             stamp: *stamp,
-            progress: Progress::Waiting,
+            state: SendState::Waiting,
             in_doubt: false,
             is_shut_out: false,
         });
@@ -130,17 +126,15 @@ impl<T> Sequencer<T> {
         if self.cautious && self.awaits_answer() {
             return None;
         }
-        let place = self
-            .window
-            .iter()
-            .position(|slot| slot.progress == Progress::Waiting)?;
+        let is_waiting = |slot: &Slot<T>| slot.state == SendState::Waiting;
+        let place = self.window.iter().position(is_waiting)?;
         self.attempts += 1;
         let attempt = Attempt {
             number: self.attempts,
             was_first: place == 0,
         };
         let slot = &mut self.window[place];
-        slot.progress = Progress::Sent(attempt);
+        slot.state = SendState::Sent(attempt);
         Some((attempt, &slot.batch))
     }
 
@@ -148,25 +142,25 @@ impl<T> Sequencer<T> {
     pub fn awaits(&self, attempt: Attempt) -> bool {
         self.window
             .iter()
-            .any(|slot| slot.progress == Progress::Sent(attempt))
+            .any(|slot| slot.state == SendState::Sent(attempt))
     }
 
     /// Takes an attempt's answer, and returns whether it is a failure for good, which calls for [`fail`](Self::fail).
     pub fn answer(&mut self, attempt: Attempt, answer: &Result<Offset, Error>) -> bool {
         let mut slots = self.window.iter_mut();
-        let Some(slot) = slots.find(|slot| slot.progress == Progress::Sent(attempt)) else {
+        let Some(slot) = slots.find(|slot| slot.state == SendState::Sent(attempt)) else {
             return false;
         };
         match answer {
             Ok(offset) => {
-                slot.progress = Progress::Stored(*offset);
+                slot.state = SendState::Stored(*offset);
                 self.cautious &= !attempt.was_first;
                 false
             }
             Err(error) => {
-                slot.progress = Progress::Waiting;
+                slot.state = SendState::Waiting;
                 slot.in_doubt |= error.outcome_unknown();
-                // A seal refuses only what no attempt has stored, and then refuses every straggler too.
+                // `LayoutChanged` means that no attempt has stored the batch, and that every late attempt will be refused too.
                 slot.in_doubt &= error.code() != ErrorCode::LayoutChanged;
                 self.cautious = true;
                 let was_resized = matches!(
@@ -182,15 +176,15 @@ impl<T> Sequencer<T> {
     /// Stops waiting for the answers that are due. Those attempts may still arrive, at any time.
     pub fn abandon(&mut self) {
         for slot in &mut self.window {
-            if matches!(slot.progress, Progress::Sent(_)) {
-                (slot.progress, slot.in_doubt, self.cautious) = (Progress::Waiting, true, true);
+            if matches!(slot.state, SendState::Sent(_)) {
+                (slot.state, slot.in_doubt, self.cautious) = (SendState::Waiting, true, true);
             }
         }
     }
 
     /// The oldest batch and its offset, if it is stored.
     pub fn take_stored(&mut self) -> Option<(T, Offset)> {
-        let Progress::Stored(offset) = self.window.front()?.progress else {
+        let SendState::Stored(offset) = self.window.front()?.state else {
             return None;
         };
         self.window.pop_front().map(|slot| (slot.batch, offset))
@@ -198,15 +192,12 @@ impl<T> Sequencer<T> {
 
     /// Whether no batch has been stored, and no attempt that is on its way will store one.
     pub fn has_stored_none(&self) -> bool {
-        let is_absent = |slot: &Slot<T>| slot.progress == Progress::Waiting && !slot.in_doubt;
-        let is_shut_out = self
-            .window
-            .front()
-            .is_some_and(|first| first.is_shut_out && is_absent(first));
-        is_shut_out || self.window.iter().all(is_absent)
+        let is_absent = |slot: &Slot<T>| slot.state == SendState::Waiting && !slot.in_doubt;
+        let is_shut_out = |first: &Slot<T>| first.is_shut_out && is_absent(first);
+        self.window.front().is_some_and(is_shut_out) || self.window.iter().all(is_absent)
     }
 
-    /// Returns every batch, for others to take their sequences. It must [have stored none](Self::has_stored_none).
+    /// Returns every batch, so that new batches reuse the sequences. Call it only if [none is stored](Self::has_stored_none).
     pub fn take_back(&mut self) -> impl Iterator<Item = T> {
         self.stamp = self.window.front().map(|slot| slot.stamp).or(self.stamp);
         self.window.drain(..).map(|slot| slot.batch)
@@ -214,20 +205,16 @@ impl<T> Sequencer<T> {
 
     /// Gives up on every batch, and returns each with its offset or with whether it may have been stored.
     ///
-    /// Later batches get a new epoch, and the first of them to be stored shuts out any straggler of this one.
+    /// Later batches get a new epoch. Once one of them is stored, the partition refuses late attempts of the old epoch.
     pub fn fail(&mut self) -> Vec<(T, Result<Offset, bool>)> {
         self.abandon();
         if !self.window.is_empty() {
-            self.stamp = self.stamp.and_then(|stamp| {
-                Some(ProducerStamp {
-                    epoch: stamp.epoch.checked_add(1)?,
-                    sequence: 0,
-                    ..stamp
-                })
-            });
+            let next_epoch =
+                |old: ProducerStamp| Some(first_stamp(old.id, old.epoch.checked_add(1)?));
+            self.stamp = self.stamp.and_then(next_epoch);
         }
-        let outcome = |slot: Slot<T>| match slot.progress {
-            Progress::Stored(offset) => (slot.batch, Ok(offset)),
+        let outcome = |slot: Slot<T>| match slot.state {
+            SendState::Stored(offset) => (slot.batch, Ok(offset)),
             _ => (slot.batch, Err(slot.in_doubt)),
         };
         self.window.drain(..).map(outcome).collect()

@@ -10,10 +10,10 @@ use tokio::time::sleep;
 use tonic::{Status, Streaming};
 
 use crate::chunk::Chunk;
-use crate::client::RETRY_PAUSE;
 use crate::node::Node;
+use crate::pool::{NodePool, retry_pause};
 use crate::routes::RouteWatch;
-use crate::{Client, Error, ErrorCode, Offset, StartAt, TopicPartition, offsets};
+use crate::{Error, ErrorCode, Offset, StartAt, TopicPartition};
 
 const MOST_RESPONSE_BYTES: u64 = 1 << 20;
 const QUEUED_CREDIT_MESSAGES: usize = 8;
@@ -69,11 +69,11 @@ impl Subscription {
 }
 
 pub(super) struct Feed {
-    client: Client,
+    pool: NodePool,
     watch: RouteWatch,
     partition: u32,
     position: StartAt,
-    /// It wants whatever the partition has, so it goes on if its place is removed.
+    /// The reader wants whatever the partition has, so the feed goes on from the start if its position is removed.
     follows_start: bool,
     credit_bytes: u64,
     /// The leader when the subscription was opened.
@@ -86,14 +86,14 @@ impl Feed {
     ///
     /// If `position` has to be looked up, the first chunk is an empty one that says where it is.
     pub fn chunks(
-        client: &Client,
+        pool: &NodePool,
         watch: &RouteWatch,
         partition: u32,
         (position, follows_start): (StartAt, bool),
         credit_bytes: u64,
     ) -> BoxStream<'static, Result<Chunk, Error>> {
         let feed = Self {
-            client: client.clone(),
+            pool: pool.clone(),
             watch: watch.clone(),
             partition,
             position,
@@ -102,11 +102,8 @@ impl Feed {
             leader: None,
             subscription: None,
         };
-        stream::unfold(
-            feed,
-            |mut feed| async move { Some((feed.next().await, feed)) },
-        )
-        .boxed()
+        let next = |mut feed: Self| async move { Some((feed.next().await, feed)) };
+        stream::unfold(feed, next).boxed()
     }
 
     async fn next(&mut self) -> Result<Chunk, Error> {
@@ -143,18 +140,13 @@ impl Feed {
 
     async fn offset(&mut self) -> Result<Offset, Error> {
         let routes = self.watch.latest();
-        let found = offsets::find(
-            &self.client,
-            &routes.topic,
-            vec![self.partition],
-            self.position,
-        );
+        let found = routes.find_offsets(&self.pool, vec![self.partition], self.position);
         let offset = found.await?[0].offset;
         self.position = StartAt::Offset(offset);
         Ok(offset)
     }
 
-    /// The stream's next response. It moves with the leader, because a node that is frozen or cut off only falls silent.
+    /// The stream's next response. The stream follows the leader, because a frozen or cut-off node only falls silent.
     async fn follow(&mut self, offset: Offset) -> Result<v1::FetchResponse, Error> {
         let (partition, credit_bytes) = (self.partition, self.credit_bytes);
         loop {
@@ -165,12 +157,10 @@ impl Feed {
             }
             let (leader, start) = (self.leader, self.request(offset));
             let read = async {
+                let node = || routes.node_for(partition).clone();
                 let mut subscription = match open {
                     Some(subscription) => subscription,
-                    None => {
-                        Subscription::open(routes.node_for(partition).clone(), start, credit_bytes)
-                            .await?
-                    }
+                    None => Subscription::open(node(), start, credit_bytes).await?,
                 };
                 Ok::<_, Error>((subscription.next().await?, subscription))
             };
@@ -186,13 +176,13 @@ impl Feed {
         }
     }
 
-    /// Reads once from any node. Unlike a stream, that answers even when there are no records, so it can time out.
+    /// Fetches once from any node. Unlike a stream, a fetch is answered even without records, so it can time out.
     async fn recover(&self, offset: Offset) -> Result<v1::FetchResponse, Error> {
         self.watch.hurry();
-        sleep(RETRY_PAUSE).await;
+        sleep(retry_pause()).await;
         let request = &self.request(offset);
         let fetch = self
-            .client
+            .pool
             .ask(|node| async move { node.answer(node.records().fetch(request.clone()).await) });
         fetch.await
     }
@@ -207,7 +197,7 @@ impl Feed {
             max_bytes: MOST_RESPONSE_BYTES.min(self.credit_bytes / 2) as u32,
             max_wait_ms: 0,
             format: v1::Format::Batches.into(),
-            isolation: self.client.isolation as i32,
+            isolation: self.pool.isolation as i32,
         }
     }
 }

@@ -10,8 +10,9 @@ use super::barriers::Barriers;
 use super::feed::Feed;
 use super::{MOST_CREDIT_BYTES, Step};
 use crate::chunk::Chunk;
+use crate::pool::NodePool;
 use crate::routes::{RouteWatch, Routes};
-use crate::{Client, Error, ErrorCode, Offset, StartAt, StoredRecord, offsets};
+use crate::{Error, ErrorCode, Offset, StartAt, StoredRecord};
 
 /// How far nodes may send ahead of the application: for the whole topic, and at the least for each partition.
 const TOPIC_CREDIT_BYTES: u64 = 32 << 20;
@@ -24,7 +25,7 @@ struct Place {
     /// Every record before this has been returned. It is 0 until the partition's feed has found its start.
     position: Offset,
     follows_start: bool,
-    /// It waits at a barrier, and has no feed meanwhile: responses that nobody takes would hold up the other feeds.
+    /// The partition waits at a barrier, without a feed: responses that nobody takes would hold up the other feeds.
     is_held: bool,
 }
 
@@ -37,7 +38,7 @@ struct Place {
 /// Partitions that are added to the topic are noticed within about a second, and read from their start. The
 /// partitions share 32 MiB for unread records, with at least 16 KiB and one response more for each.
 pub struct TopicReader {
-    client: Client,
+    pool: NodePool,
     watch: RouteWatch,
     /// The layout epoch and the number of partitions, as of the routes that it last followed.
     layout: (u32, u32),
@@ -53,19 +54,20 @@ fn layout_of(routes: &Routes) -> (u32, u32) {
 }
 
 impl TopicReader {
-    pub(crate) async fn open(client: &Client, topic: &str, start: StartAt) -> Result<Self, Error> {
-        let watch = RouteWatch::start(client, topic).await?;
+    pub(crate) async fn open(pool: &NodePool, topic: &str, start: StartAt) -> Result<Self, Error> {
+        let watch = RouteWatch::start(pool, topic).await?;
         let routes = watch.latest();
         let partitions = 0..routes.partition_count();
         // The end moves, so it is fixed now. Other places are found by each feed, so that none waits for another.
         let starts = if start == StartAt::End {
-            let ends = offsets::find(client, &routes.topic, partitions.collect(), start).await?;
+            let partitions = partitions.collect();
+            let ends = routes.find_offsets(pool, partitions, start).await?;
             ends.iter().map(|end| StartAt::Offset(end.offset)).collect()
         } else {
             vec![start; partitions.len()]
         };
         let mut reader = Self {
-            client: client.clone(),
+            pool: pool.clone(),
             watch,
             layout: layout_of(&routes),
             barriers: Barriers::new(routes.boundaries.clone()),
@@ -89,7 +91,7 @@ impl TopicReader {
         }
     }
 
-    /// The same, but it also says how far it has got where there are no records. Use it to stop at given offsets.
+    /// Like [`next`](Self::next), but it also reports progress over offsets without records. Use it to stop at given offsets.
     pub async fn step(&mut self) -> Result<Step, Error> {
         loop {
             let Some((chunk, _)) = &mut self.current else {
@@ -118,9 +120,9 @@ impl TopicReader {
         }
     }
 
-    /// For each resize that it knows to have records before it, oldest first: where that fell in each partition.
+    /// The offset in each partition at which a resize fell, for each known resize that has records before it, oldest first.
     ///
-    /// A partition that took no writes on either side of a resize lies past the end of that one's offsets.
+    /// A resize's list stops short of the partitions that took no writes on either side of that resize.
     pub fn barriers(&self) -> impl Iterator<Item = &[Offset]> {
         self.barriers.all()
     }
@@ -142,14 +144,14 @@ impl TopicReader {
         Ok(())
     }
 
-    /// Waits until it knows the barriers of a resize that a partition has got past.
+    /// Waits for the routes that have the barriers of a resize which a partition has already passed.
     async fn await_layout(&mut self, layout_epoch: u32) -> Result<(), Error> {
         self.watch.hurry();
         let published = self.watch.until(|it| it.topic.layout_epoch >= layout_epoch);
-        let Ok(routes) = timeout(self.client.timeout, published).await else {
+        let Ok(routes) = timeout(self.pool.timeout, published).await else {
             let name = &self.watch.latest().topic.name;
             let message = format!("topic {name:?} is being resized; see `millrace topic describe`");
-            return Err(Error::passing(ErrorCode::Unavailable, message).after(self.client.timeout));
+            return Err(Error::retriable(ErrorCode::Unavailable, message).after(self.pool.timeout));
         };
         self.follow(&routes);
         Ok(())
@@ -170,10 +172,9 @@ impl TopicReader {
 
     fn add_partition(&mut self, start: StartAt) {
         self.places.push(Place {
-            position: if let StartAt::Offset(offset) = start {
-                offset
-            } else {
-                0
+            position: match start {
+                StartAt::Offset(offset) => offset,
+                _ => 0,
             },
             follows_start: start == StartAt::Start,
             is_held: false,
@@ -205,13 +206,13 @@ impl TopicReader {
     }
 
     fn open_feed(&mut self, partition: usize, start: StartAt) {
-        let share = TOPIC_CREDIT_BYTES / u64::from(self.layout.1);
+        let credit_bytes = TOPIC_CREDIT_BYTES / u64::from(self.layout.1);
         let feed = Feed::chunks(
-            &self.client,
+            &self.pool,
             &self.watch,
             partition as u32,
             (start, self.places[partition].follows_start),
-            share.clamp(LEAST_CREDIT_BYTES, MOST_CREDIT_BYTES),
+            credit_bytes.clamp(LEAST_CREDIT_BYTES, MOST_CREDIT_BYTES),
         );
         self.feeds.push(feed.into_future());
     }

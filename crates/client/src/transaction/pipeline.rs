@@ -3,9 +3,9 @@
 use futures_util::future::join;
 
 use super::{Transaction, TransactionalProducer};
-use crate::{CloseError, Consumer, Error, ErrorCode, Record, StoredRecord, TopicPartition};
+use crate::{Consumer, Error, ErrorCode, Record, StoredRecord, TopicPartition};
 
-/// Reads a group's share of records, and writes what comes of each exactly once, whatever fails.
+/// Reads records as a member of a group, and writes what comes of each exactly once, whatever fails.
 ///
 /// ```no_run
 /// # use millrace_client::{Client, Record};
@@ -40,7 +40,7 @@ impl Pipeline {
     ///
     /// It waits for as long as there are none. After an error other than [`ErrorCode::ProducerFenced`], call it again.
     pub async fn next(&mut self) -> Result<(Vec<StoredRecord>, Output<'_>), Error> {
-        // Before the consumer is asked, because that releases partitions.
+        // Resolve first, because asking the consumer for a record may release partitions.
         if !self.producer.resolve().await? {
             self.consumer.put_back();
         }
@@ -57,12 +57,8 @@ impl Pipeline {
     /// Aborts what is not committed, and leaves the group. Its partitions move at once.
     pub async fn close(mut self) -> Result<(), Error> {
         let resolved = self.producer.resolve().await;
-        let closed = self
-            .consumer
-            .close()
-            .await
-            .map_err(|CloseError { cause, .. }| cause);
-        resolved.and(closed)
+        let closed = self.consumer.close().await;
+        resolved.and(closed.map_err(|failure| failure.cause))
     }
 }
 
@@ -81,7 +77,7 @@ impl Output<'_> {
         self.transaction.send(topic, record).await
     }
 
-    /// The same, to this partition whatever the key.
+    /// Like [`send`](Self::send), to this partition whatever the key.
     pub async fn send_to(
         &mut self,
         topic: &str,
@@ -99,11 +95,8 @@ impl Output<'_> {
         let producer = &mut *self.transaction.0;
         let mut sent = producer.open();
         if sent.is_ok() {
-            let (flushed, offsets) = join(
-                producer.flush(),
-                send_position(producer, self.consumer, &self.partition),
-            )
-            .await;
+            let offsets = send_position(producer, self.consumer, &self.partition);
+            let (flushed, offsets) = join(producer.flush(), offsets).await;
             sent = flushed.and(offsets);
         }
         match producer.conclude(sent).await {
@@ -121,16 +114,16 @@ async fn send_position(
     consumer: &Consumer,
     partition: &TopicPartition,
 ) -> Result<(), Error> {
-    let mut claim = consumer.claim(partition).await?;
+    let mut request = consumer.offsets_request(partition).await?;
     loop {
-        let attachment = claim.attachment;
-        let refusal = match producer.send_offsets(claim).await {
+        let attachment = request.attachment;
+        let refusal = match producer.send_offsets(request).await {
             Err(refusal) if refusal.code() == ErrorCode::MemberFenced => refusal,
             sent => return sent,
         };
-        // It may only have moved to another node meanwhile.
-        claim = consumer.claim(partition).await?;
-        if claim.attachment == attachment {
+        // The consumer may only have moved its stream to another node, in which case it still owns the partition.
+        request = consumer.offsets_request(partition).await?;
+        if request.attachment == attachment {
             return Err(refusal);
         }
     }

@@ -2,32 +2,28 @@
 
 use millrace_record::{Batch, Compression, MAX_BATCH_BYTES};
 
-use super::{Buffer, Delivery, Fate, Promise, size_alone};
+use super::{Buffer, Completion, Delivery, Fate, size_alone};
 use crate::Error;
 
 impl Buffer {
     /// Takes up the latest layout. `refused` has all that has left the buffer and is unsettled, in each partition's order.
     ///
     /// A key's records are all in one partition, so they keep their order, and they keep their time limit.
-    pub fn reroute(&mut self, topic: &str, mut refused: Vec<(u32, Batch, Promise)>) {
+    pub fn reroute(&mut self, topic: &str, mut refused: Vec<(u32, Batch, Completion)>) {
         for (partition, queue) in (0..).zip(&mut self.queues) {
-            let unsent = queue.unsent.drain(..);
-            refused.extend(unsent.map(|it| {
-                (
-                    partition,
-                    it.builder.finish(Compression::None, None),
-                    it.promise,
-                )
-            }));
+            for unsent in queue.unsent.drain(..) {
+                let batch = unsent.builder.finish(Compression::None, None);
+                refused.push((partition, batch, unsent.completion));
+            }
             (queue.bytes, queue.receipt) = (0, None);
         }
         self.bytes = 0;
         self.take_up_latest();
-        for (partition, batch, promise) in refused {
-            let deliveries = self.requeue(topic, partition, &batch, &promise);
-            _ = promise.resolve.send(Ok(Fate::Moved(deliveries.into())));
+        for (partition, batch, completion) in refused {
+            let deliveries = self.requeue(topic, partition, &batch, &completion);
+            _ = completion.resolve.send(Ok(Fate::Moved(deliveries.into())));
         }
-        // Some may be due to a flush.
+        // A flush may be waiting for some of these records, so none may linger.
         self.close_all();
     }
 
@@ -36,9 +32,9 @@ impl Buffer {
         topic: &str,
         partition: u32,
         batch: &Batch,
-        promise: &Promise,
+        completion: &Completion,
     ) -> Vec<Delivery> {
-        let (count, mut runs) = (self.layout.count, promise.pinned.iter().peekable());
+        let (count, mut runs) = (self.layout.count, completion.pinned.iter().peekable());
         let records = batch
             .records(MAX_BATCH_BYTES)
             .expect("the producer built it");
@@ -52,13 +48,8 @@ impl Buffer {
                 return Delivery::failed(partition, error);
             }
             let by_key = self.keyed_partition(&record).filter(|_| !is_pinned);
-            self.append(
-                by_key.unwrap_or(partition % count),
-                is_pinned,
-                &record,
-                size_alone(&record),
-                || promise.opened,
-            )
+            let (target, size) = (by_key.unwrap_or(partition % count), size_alone(&record));
+            self.append(target, is_pinned, &record, size, || completion.opened)
         };
         (0..).zip(records).map(requeue).collect()
     }

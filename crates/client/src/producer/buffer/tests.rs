@@ -23,10 +23,12 @@ fn store_all(buffer: &mut Buffer) -> Vec<Vec<String>> {
     let store = |partition| {
         let mut values = Vec::new();
         while let Some(Unsent {
-            builder, promise, ..
+            builder,
+            completion,
+            ..
         }) = buffer.pop(partition)
         {
-            buffer.settle(partition, promise, Ok(values.len() as u64));
+            buffer.settle(partition, completion, Ok(values.len() as u64));
             let records = builder
                 .finish(Compression::None, None)
                 .records(1 << 20)
@@ -83,14 +85,14 @@ fn a_key_picks_its_partition_even_without_a_leader() {
 }
 
 #[test]
-fn a_stuck_partition_leaves_room_for_another_and_settling_frees_its_own() {
+fn a_stuck_partition_leaves_space_for_another_and_settling_frees_its_own() {
     let mut buffer = buffer(ProducerOptions::default().buffer_bytes(20_000), &[true; 2]);
     let taken = std::iter::from_fn(|| push(&mut buffer, Some(0), kilobyte())).count();
     assert_eq!(taken, 10);
     assert!(push(&mut buffer, Some(1), kilobyte()).is_some());
     let batch = buffer.pop(0).unwrap();
     assert!(push(&mut buffer, Some(0), kilobyte()).is_none());
-    buffer.settle(0, batch.promise, Ok(0));
+    buffer.settle(0, batch.completion, Ok(0));
     assert!(push(&mut buffer, Some(0), kilobyte()).is_some());
 }
 
@@ -109,7 +111,7 @@ fn records_share_their_batchs_fate() {
     let error = Error::refused(ErrorCode::TooLarge, "too large");
     for (partition, result) in [(0, Ok(40)), (1, Err(error.clone()))] {
         let batch = buffer.pop(partition).unwrap();
-        buffer.settle(partition, batch.promise, result);
+        buffer.settle(partition, batch.completion, result);
     }
     let offset = |delivery: Delivery| delivery.now_or_never().unwrap().map(|stored| stored.offset);
     assert_eq!(
@@ -136,7 +138,7 @@ fn a_resize_moves_refused_and_unsent_records_in_order_and_their_deliveries_follo
             (
                 partition,
                 it.builder.finish(Compression::Lz4, None),
-                it.promise,
+                it.completion,
             )
         })
     });

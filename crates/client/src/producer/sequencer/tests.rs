@@ -54,7 +54,7 @@ fn refusal(code: ErrorCode) -> Error {
 }
 
 fn passing() -> Error {
-    Error::passing(ErrorCode::Unavailable, "no leader")
+    Error::retriable(ErrorCode::Unavailable, "no leader")
 }
 
 /// An index picks one of the requests or answers that are on their way.
@@ -121,7 +121,7 @@ impl World {
 
     fn step(&mut self, step: Step) -> Option<()> {
         match step {
-            Step::Admit(records) if self.sequencer.has_room() => {
+            Step::Admit(records) if self.sequencer.has_capacity() => {
                 let number = self.admitted;
                 self.sequencer.admit(records, |stamp| Batch {
                     number,
@@ -288,7 +288,7 @@ fn a_new_id_is_needed_when_the_epochs_run_out() {
         sequencer.admit(1, |stamp| stamp);
         sequencer.fail();
     }
-    assert!(sequencer.needs_id() && !sequencer.has_room());
+    assert!(sequencer.needs_id() && !sequencer.has_capacity());
     sequencer.set_id(2);
     sequencer.admit(1, |stamp| stamp);
     assert_eq!(
