@@ -7,7 +7,7 @@ use millrace_cluster::ANONYMOUS;
 use serde_json::json;
 
 use crate::ClientArgs;
-use crate::terminal::{self, print_json, print_table};
+use crate::terminal::{self, print_json, print_table, row};
 
 /// Give users rights, list them and take them away
 #[derive(clap::Args)]
@@ -79,24 +79,17 @@ fn right() -> impl TypedValueParser<Value = Right> {
 
 impl Rights {
     fn grants(self) -> Vec<Grant> {
-        let topics = self.topic.into_iter().map(if self.prefix {
-            Resource::TopicPrefix
-        } else {
-            Resource::Topic
-        });
-        let groups = self.group.into_iter().map(if self.prefix {
-            Resource::GroupPrefix
-        } else {
-            Resource::Group
-        });
-        let transactions = self.transaction.into_iter().map(if self.prefix {
-            Resource::TransactionPrefix
-        } else {
-            Resource::Transaction
-        });
-        let resources = topics
-            .chain(groups)
-            .chain(transactions)
+        let [topic, group, transaction]: [fn(String) -> Resource; 3] = match self.prefix {
+            true => [
+                Resource::TopicPrefix,
+                Resource::GroupPrefix,
+                Resource::TransactionPrefix,
+            ],
+            false => [Resource::Topic, Resource::Group, Resource::Transaction],
+        };
+        let resources = (self.topic.into_iter().map(topic))
+            .chain(self.group.into_iter().map(group))
+            .chain(self.transaction.into_iter().map(transaction))
             .chain(self.cluster.then_some(Resource::Cluster));
         let mut grants = Vec::new();
         for on in resources {
@@ -118,10 +111,8 @@ pub async fn run(args: Args, options: &ClientArgs) -> Result<()> {
             let user = rights.holder.clone();
             admin.grant(rights.grants()).await?;
             if !["*", ANONYMOUS].contains(&&*user)
-                && admin
-                    .list_users()
-                    .await
-                    .is_ok_and(|all| !all.contains(&user))
+                && let Ok(users) = admin.list_users().await
+                && !users.contains(&user)
             {
                 eprintln!(
                     "warning: there is no user {user:?} yet; create it with `millrace user create {user}`"
@@ -148,10 +139,8 @@ pub async fn run(args: Args, options: &ClientArgs) -> Result<()> {
 
 fn show(grants: &[Grant], options: &ClientArgs) -> Result<()> {
     let rows = grants.iter().map(|grant| {
-        let right = Right::NAMED
-            .iter()
-            .find(|it| it.1 == grant.right)
-            .map_or("", |it| it.0);
+        let named = Right::NAMED.iter().find(|it| it.1 == grant.right);
+        let right = named.map_or("", |it| it.0);
         let (resource, name, prefix) = match &grant.resource {
             Resource::Topic(name) => ("topic", &**name, false),
             Resource::TopicPrefix(name) => ("topic", &**name, true),
@@ -165,7 +154,7 @@ fn show(grants: &[Grant], options: &ClientArgs) -> Result<()> {
     });
     if options.json {
         let objects = rows.map(|(grant, right, resource, name, prefix)| {
-            // A script that knows nothing of denials must not find a right in one.
+            // A denial has no "right" field, so that a script that knows nothing of denials cannot take it for a grant.
             let effect = if grant.deny { "denied" } else { "right" };
             let mut object = json!({"user": grant.user, effect: right, "resource": resource, "name": name, "prefix": prefix});
             if let Some(host) = &grant.host {
@@ -178,21 +167,10 @@ fn show(grants: &[Grant], options: &ClientArgs) -> Result<()> {
         eprintln!("There are no such grants.");
     } else {
         let cells = rows.map(|(grant, right, resource, name, prefix)| {
-            let right = if grant.deny {
-                &format!("deny {right}")
-            } else {
-                right
-            };
-            let (prefix, host) = (if prefix { "yes" } else { "" }, grant.host.as_deref());
-            [
-                &grant.user,
-                right,
-                resource,
-                name,
-                prefix,
-                host.unwrap_or_default(),
-            ]
-            .map(String::from)
+            let right = format!("{}{right}", if grant.deny { "deny " } else { "" });
+            let prefix = if prefix { "yes" } else { "" };
+            let host = grant.host.as_deref().unwrap_or_default();
+            row![grant.user, right, resource, name, prefix, host]
         });
         print_table(["USER", "RIGHT", "ON", "NAME", "PREFIX", "HOST"], cells)?;
     }

@@ -8,6 +8,7 @@ mod load;
 mod payload;
 mod producer;
 mod report;
+mod run;
 
 use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
@@ -26,7 +27,7 @@ use crate::local::{self, Cluster, Interrupt, Node};
 use crate::{ClientArgs, terminal};
 
 const LOCAL_NODES: usize = 3;
-/// Leaves room for the key within the topic's `max.message.bytes`.
+/// Leaves space for the key within the topic's `max.message.bytes`.
 const MAX_RECORD_SIZE: ByteSize = ByteSize::mb(8);
 const MAX_MESSAGE_BYTES: &str = "8MiB";
 const MAX_DURATION: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -75,21 +76,17 @@ struct Shape {
 }
 
 fn record_size(text: &str) -> Result<usize, String> {
-    let size = text
-        .parse()
-        .ok()
-        .filter(|&size: &ByteSize| size <= MAX_RECORD_SIZE);
-    size.map(|size| size.as_u64() as usize)
-        .ok_or_else(|| "give a size of up to 8MB, such as 100 or 1KiB".into())
+    match text.parse::<ByteSize>() {
+        Ok(size) if size <= MAX_RECORD_SIZE => Ok(size.as_u64() as usize),
+        _ => Err("give a size of up to 8MB, such as 100 or 1KiB".into()),
+    }
 }
 
 fn duration(text: &str) -> Result<Duration, String> {
-    humantime::parse_duration(text)
-        .ok()
-        .filter(|&duration| !duration.is_zero() && duration <= MAX_DURATION)
-        .ok_or_else(|| {
-            "give a time above zero and up to 7d with its unit, such as 500ms or 10s".into()
-        })
+    match humantime::parse_duration(text) {
+        Ok(duration) if !duration.is_zero() && duration <= MAX_DURATION => Ok(duration),
+        _ => Err("give a time above zero and up to 7d with its unit, such as 500ms or 10s".into()),
+    }
 }
 
 /// Runs the benchmark and prints its report. It fails if the check does.
@@ -107,7 +104,7 @@ pub async fn run(args: Args, client: &ClientArgs) -> Result<()> {
         true => terminal::print_json(&serde_json::to_value(&report)?),
         false => terminal::print(&report),
     };
-    // A closed pipe is no failure, and so must not hide this one.
+    // A closed pipe exits with success, so a failed check must be reported first.
     ensure!(
         report.faults == Faults::default(),
         "the check failed: {}; keep the nodes' logs, and see `millrace cluster status`",
@@ -220,11 +217,8 @@ async fn measure_local(
         report = measure => report?,
         obituary = cluster.next_death() => bail!("the run is void, because {}", obituary?),
     };
-    report.node_peak_memory_bytes = cluster
-        .nodes()
-        .iter()
-        .filter_map(Node::peak_memory_bytes)
-        .collect();
+    let peaks = cluster.nodes().iter().filter_map(Node::peak_memory_bytes);
+    report.node_peak_memory_bytes = peaks.collect();
     Ok(report)
 }
 
@@ -233,9 +227,8 @@ async fn create_topic(client: &Client, name: &str, shape: Shape) -> Result<()> {
         .partitions(shape.partitions)
         .config("max.message.bytes", MAX_MESSAGE_BYTES);
     let created = client.admin().create_topic(topic).await;
-    created
-        .map(drop)
-        .context("cannot create the benchmark's topic")
+    created.context("cannot create the benchmark's topic")?;
+    Ok(())
 }
 
 fn interrupted() -> anyhow::Error {

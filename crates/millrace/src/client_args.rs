@@ -25,12 +25,8 @@ pub const VARIABLES: [&str; 6] = [
 #[command(next_help_heading = "Client options")]
 pub struct ClientArgs {
     /// Nodes to connect to; any live one will do
-    #[arg(
-        long,
-        global = true,
-        env = "MILLRACE_SERVERS",
-        value_name = "HOST:PORT"
-    )]
+    #[arg(long, global = true, env = "MILLRACE_SERVERS")]
+    #[arg(value_name = "HOST:PORT")]
     #[arg(default_value = "127.0.0.1:7400", value_delimiter = ',', value_parser = server)]
     pub servers: Vec<String>,
     /// Print JSON
@@ -49,12 +45,8 @@ pub struct ClientArgs {
     #[arg(long, global = true, env = "MILLRACE_USER", value_name = "NAME")]
     pub user: Option<String>,
     /// A file whose one line is that user's password
-    #[arg(
-        long,
-        global = true,
-        env = "MILLRACE_PASSWORD_FILE",
-        value_name = "FILE"
-    )]
+    #[arg(long, global = true, env = "MILLRACE_PASSWORD_FILE")]
+    #[arg(value_name = "FILE")]
     pub password_file: Option<PathBuf>,
     /// Send passwords to other hosts without TLS, on a network that you trust
     #[arg(long, global = true, env = "MILLRACE_ALLOW_PLAINTEXT_PASSWORDS", value_parser = clap::builder::BoolishValueParser::new())]
@@ -94,11 +86,8 @@ impl ClientArgs {
     /// Refuses to go on if a password would reach one of the servers in the clear.
     pub fn check_password_routes(&self) -> Result<(), Usage> {
         let client = self.anonymous_client()?;
-        match self
-            .servers
-            .iter()
-            .find(|it| !client.may_send_password_to(it))
-        {
+        let is_exposed = |server: &&String| !client.may_send_password_to(server);
+        match self.servers.iter().find(is_exposed) {
             None => Ok(()),
             Some(server) => Err(Usage(format!(
                 "{server} is not on loopback, and a password would be sent to it in the clear; use TLS with --tls-ca or --tls, or on a network that you trust, give --allow-plaintext-passwords"

@@ -61,7 +61,7 @@ pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
         Verb::Status { .. } => ask(&options.servers, options).await?,
         _ => ask_a_member(options).await?,
     };
-    let (json, sentence) = match args.verb {
+    let outcome = match args.verb {
         Verb::Status { check } => {
             return report(&with_strays(status, options).await, check, options);
         }
@@ -76,33 +76,23 @@ pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
                 confirm(&format!("move every replica off node {node} and remove it"))?;
             }
             admin.decommission(node).await?;
-            follow(options, &status, |status| {
-                status.nodes.iter().all(|it| it.id != node)
-            })
-            .await?;
-            (
-                json!({"node": node, "decommissioned": true}),
-                format!("Node {node} has left the cluster."),
-            )
+            let has_left = |status: &ClusterStatus| status.nodes.iter().all(|it| it.id != node);
+            follow(options, &status, has_left).await?;
+            let sentence = format!("Node {node} has left the cluster.");
+            (json!({"node": node, "decommissioned": true}), sentence)
         }
         Verb::Recover { yes } => {
             let lost = lost_nodes::confirmed(&status, yes, options).await?;
             let restarted = admin.recover(&lost).await?;
+            let nodes = counted(lost.len() as u64, "node");
+            let groups = counted(restarted, "Raft group");
             (
                 json!({"lost_nodes": lost, "restarted": restarted}),
-                format!(
-                    "Gave up {}, and restarted {} from the best copies left.",
-                    counted(lost.len() as u64, "node"),
-                    counted(restarted, "Raft group")
-                ),
+                format!("Gave up {nodes}, and restarted {groups} from the best copies left."),
             )
         }
     };
-    Ok(if options.json {
-        print_json(&json)
-    } else {
-        print(sentence)
-    }?)
+    Ok(terminal::print_outcome(outcome, options.json)?)
 }
 
 async fn ask(servers: &[String], options: &ClientArgs) -> anyhow::Result<(Admin, ClusterStatus)> {
@@ -115,11 +105,8 @@ async fn ask(servers: &[String], options: &ClientArgs) -> anyhow::Result<(Admin,
 async fn with_strays(mut status: ClusterStatus, options: &ClientArgs) -> ClusterStatus {
     let is_unlisted = |server: &&String| status.nodes.iter().all(|it| it.address != **server);
     let may_differ = options.servers.len() > 1 && !status.id.is_empty();
-    let unlisted = options
-        .servers
-        .iter()
-        .filter(is_unlisted)
-        .filter(|_| may_differ);
+    let servers = options.servers.iter();
+    let unlisted = servers.filter(|server| may_differ && is_unlisted(server));
     let asking = unlisted.map(async |server| {
         let answer = tokio::time::timeout(STRAY_WAIT, ask(std::slice::from_ref(server), options));
         let (_, other) = answer.await.ok()?.ok()?;
@@ -147,7 +134,7 @@ async fn ask_a_member(options: &ClientArgs) -> anyhow::Result<(Admin, ClusterSta
     bail!("no node in --servers belongs to a cluster yet; name one that does")
 }
 
-/// Shows the moves that are left until the cluster passes `is_done`. It asks any node in `known`, for some may leave.
+/// Shows the moves that are left until the cluster passes `is_done`. It may ask any node in `known`, because nodes may leave.
 pub async fn follow(
     options: &ClientArgs,
     known: &ClusterStatus,
@@ -162,11 +149,10 @@ pub async fn follow(
         if status.id == known.id && status.moves.is_some() && is_done(&status) {
             return Ok(());
         }
-        let down = status
+        let down: String = status
             .nodes
             .iter()
-            .filter(|it| (!it.up || it.full) && !it.leaving);
-        let down: String = down
+            .filter(|it| (!it.up || it.full) && !it.leaving)
             .map(|it| format!("; node {} is {}", it.id, state(it)))
             .collect();
         let progress = match status.moves {
@@ -258,10 +244,8 @@ fn show(status: &ClusterStatus) -> io::Result<()> {
         ]
     });
     print("")?;
-    print_table(
-        [
-            "NODE", "ADDRESS", "STATE", "VERSION", "LEADERS", "REPLICAS", "RACK",
-        ],
-        rows,
-    )
+    let header = [
+        "NODE", "ADDRESS", "STATE", "VERSION", "LEADERS", "REPLICAS", "RACK",
+    ];
+    print_table(header, rows)
 }

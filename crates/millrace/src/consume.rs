@@ -113,13 +113,11 @@ impl Output {
 
     fn push(&mut self, record: &StoredRecord) -> anyhow::Result<()> {
         if self.json {
-            let before_resize = self
-                .last_barriers
-                .get(&*record.topic)
-                .is_some_and(|barriers| {
-                    let barrier = barriers.get(record.partition as usize);
-                    barrier.is_none_or(|&barrier| record.offset < barrier)
-                });
+            let barriers = self.last_barriers.get(&*record.topic);
+            let before_resize = barriers.is_some_and(|barriers| {
+                let barrier = barriers.get(record.partition as usize);
+                barrier.is_none_or(|&barrier| record.offset < barrier)
+            });
             jsonl::write(&mut self.text, record, before_resize)?;
         } else {
             let value = record.value.as_deref().unwrap_or_default();
@@ -129,7 +127,7 @@ impl Output {
         Ok(())
     }
 
-    fn has_room(&self) -> bool {
+    fn has_space(&self) -> bool {
         self.text.len() < WRITE_BYTES
     }
 
@@ -143,7 +141,7 @@ impl Output {
 
 /// Resolves when the reader of a pipe has gone, which would otherwise show only at the next record.
 async fn output_closed() -> io::Result<()> {
-    // It is only watched, so it need not be made non-blocking.
+    // The pipe is only watched, so it need not be made non-blocking.
     let output = pipe::Sender::from_owned_fd_unchecked(io::stdout().as_fd().try_clone_to_owned()?)?;
     output.ready(Interest::ERROR).await.map(drop)
 }
@@ -164,14 +162,14 @@ async fn consume(
         .chain(omissions)
         .take(args.count.unwrap_or(usize::MAX));
     while let Some(mut next) = stop.run_until_cancelled(records.next()).await {
-        // What ends the records is held back until those before it are written.
+        // The end of the records, or an error, is acted on only after the records before it are written.
         let end = loop {
             match next {
                 Some(Ok(record)) => output.push(&record)?,
                 Some(Err(error)) => break Some(Err(error.into())),
                 None => break Some(Ok(())),
             }
-            let waiting = output.has_room().then(|| records.next().now_or_never());
+            let waiting = output.has_space().then(|| records.next().now_or_never());
             let Some(waiting) = waiting.flatten() else {
                 break None;
             };
@@ -228,7 +226,7 @@ async fn open(
     Ok((until(steps, ends), omission))
 }
 
-/// Where to start and end in each partition. If only some can say, it returns those, and why another cannot.
+/// Where to start and end in each partition. If only some partitions answer, it returns their places and the failure.
 async fn places(
     client: &Client,
     topic: &str,

@@ -52,7 +52,7 @@ pub async fn run(args: Args, options: &ClientArgs) -> Result<()> {
         })
         .collect::<Result<Vec<_>>>()?;
     let dir = std::path::absolute(&args.dir).context("--dir is not a usable path")?;
-    let _claim = folder::claim(&dir, args.nodes)?;
+    let _lock = folder::lock(&dir, args.nodes)?;
 
     let mut cluster = Cluster::start(&dir, &addresses, options)?;
     let outcome = tokio::select! {

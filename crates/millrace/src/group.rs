@@ -9,7 +9,7 @@ use millrace_client::{
 };
 use serde_json::{Value, json};
 
-use crate::terminal::{self, cell, confirm, counted, print, print_json, print_table, table};
+use crate::terminal::{self, cell, confirm, counted, print, print_json, print_table, row, table};
 use crate::{ClientArgs, place};
 
 /// Inspect, reset and delete consumer groups
@@ -78,16 +78,14 @@ pub async fn run(args: Args, options: &ClientArgs) -> Result<()> {
                 confirm(&format!("delete group {name:?} and its offsets"))?;
             }
             admin.delete_group(&name).await?;
-            match as_json {
-                true => print_json(&json!({"name": name, "deleted": true}))?,
-                false => print(format_args!("Deleted group {name:?}."))?,
-            }
+            let sentence = format!("Deleted group {name:?}.");
+            terminal::print_outcome((json!({"name": name, "deleted": true}), sentence), as_json)?;
         }
     }
     Ok(())
 }
 
-/// The node refuses too. This spares the person a question that cannot lead anywhere.
+/// The node would refuse too. Checking first spares the person a question that cannot lead anywhere.
 fn check_empty(group: &Group) -> Result<()> {
     ensure!(
         group.member_count == 0,
@@ -119,35 +117,23 @@ async fn reset(admin: &Admin, args: Reset, as_json: bool) -> Result<()> {
         );
         changes.push((committed.get(&partition).copied(), partition, new));
     }
-    let rows = changes.iter().map(|(old, partition, new)| {
-        [
-            topic.clone(),
-            partition.partition.to_string(),
-            cell(*old),
-            new.to_string(),
-        ]
-    });
-    eprintln!(
-        "{}",
-        table(["TOPIC", "PARTITION", "COMMITTED", "NEW"], rows)
-    );
+    let rows = changes
+        .iter()
+        .map(|(old, it, new)| row![topic, it.partition, cell(*old), new]);
+    let header = ["TOPIC", "PARTITION", "COMMITTED", "NEW"];
+    eprintln!("{}", table(header, rows));
     if !args.yes {
         confirm(&format!("reset group {name:?} to these offsets"))?;
     }
     let offsets = changes.iter().map(|(_, it, new)| (it.clone(), *new));
     admin.commit_offsets(name, offsets).await?;
-    if !as_json {
-        let partitions = counted(changes.len() as u64, "partition");
-        return Ok(print(format_args!(
-            "Reset group {name:?} in {partitions}."
-        ))?);
-    }
+    let partitions = counted(changes.len() as u64, "partition");
+    let sentence = format!("Reset group {name:?} in {partitions}.");
     let offsets = changes.iter().map(|(old, partition, new)| {
         json!({"topic": topic, "partition": partition.partition, "previous": old, "committed": new})
     });
-    Ok(print_json(
-        &json!({"name": name, "offsets": Vec::from_iter(offsets)}),
-    )?)
+    let json = json!({"name": name, "offsets": Vec::from_iter(offsets)});
+    Ok(terminal::print_outcome((json, sentence), as_json)?)
 }
 
 fn group_json(group: &Group) -> Value {
@@ -162,13 +148,7 @@ fn show_list(groups: &[Group], as_json: bool) -> io::Result<()> {
         eprintln!("There are no groups. `millrace consume TOPIC --group NAME` makes one.");
         return Ok(());
     }
-    let row = |it: &Group| {
-        [
-            it.name.clone(),
-            it.state.to_string(),
-            it.member_count.to_string(),
-        ]
-    };
+    let row = |group: &Group| row![group.name, group.state, group.member_count];
     print_table(["GROUP", "STATE", "MEMBERS"], groups.iter().map(row))
 }
 
@@ -199,16 +179,11 @@ fn progress_json(progress: &GroupProgress) -> Value {
 }
 
 fn show_description(description: &GroupDescription, as_json: bool) -> io::Result<()> {
-    let GroupDescription {
-        group,
-        coordinator,
-        members,
-        offsets,
-        ..
-    } = description;
+    let (group, coordinator) = (&description.group, description.coordinator);
+    let (members, offsets) = (&description.members, &description.offsets);
     if as_json {
         let mut json = group_json(group);
-        json["coordinator"] = (*coordinator).into();
+        json["coordinator"] = coordinator.into();
         json["members"] = members.iter().map(member_json).collect();
         json["offsets"] = offsets.iter().map(progress_json).collect();
         return print_json(&json);
@@ -218,17 +193,9 @@ fn show_description(description: &GroupDescription, as_json: bool) -> io::Result
         "Group {name:?} is {state}. Its coordinator is node {coordinator}.\n"
     ))?;
     if !members.is_empty() {
-        let row = |it: &GroupMember| {
-            [
-                it.id.clone(),
-                it.client_id.clone(),
-                it.partitions.len().to_string(),
-            ]
-        };
-        print_table(
-            ["MEMBER", "CLIENT ID", "PARTITIONS"],
-            members.iter().map(row),
-        )?;
+        let row = |it: &GroupMember| row![it.id, it.client_id, it.partitions.len()];
+        let header = ["MEMBER", "CLIENT ID", "PARTITIONS"];
+        print_table(header, members.iter().map(row))?;
         print("")?;
     }
     let mut owners = HashMap::new();
@@ -264,10 +231,8 @@ fn show_description(description: &GroupDescription, as_json: bool) -> io::Result
         if place == 0 {
             print("\nAfter a resize, a key's records wait until its earlier ones are committed:")?;
         }
-        print(format_args!(
-            "{held_back} is waiting for {}",
-            TopicPartition::new(&*held_back.topic, earlier)
-        ))?;
+        let earlier = TopicPartition::new(&*held_back.topic, earlier);
+        print(format_args!("{held_back} is waiting for {earlier}"))?;
     }
     Ok(())
 }

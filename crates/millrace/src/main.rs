@@ -1,6 +1,7 @@
 //! The `millrace` command: its arguments, and how a command's result becomes an exit status.
 //!
-//! Each command lives in the module of its name.
+//! Each command lives in the module of its name. `serve` wires a node together from the other crates, and the client
+//! commands reach a node only through `millrace_client`. Start with `run`.
 
 mod acl;
 mod bench;

@@ -183,14 +183,11 @@ async fn settle(
                 receipts.print(line, stored).await;
             }
             Err(error) => {
-                ledger.note(
-                    &lines,
-                    if error.outcome_unknown() {
-                        Fate::InDoubt
-                    } else {
-                        Fate::NotStored
-                    },
-                );
+                let fate = match error.outcome_unknown() {
+                    true => Fate::InDoubt,
+                    false => Fate::NotStored,
+                };
+                ledger.note(&lines, fate);
                 failure.get_or_insert_with(|| anyhow!("line {line}: {error}"));
                 stop.cancel();
             }
@@ -208,13 +205,8 @@ struct Receipts<'a> {
 }
 
 impl Receipts<'_> {
-    async fn print(
-        &mut self,
-        line: u64,
-        Stored {
-            partition, offset, ..
-        }: Stored,
-    ) {
+    async fn print(&mut self, line: u64, stored: Stored) {
+        let (partition, offset) = (stored.partition, stored.offset);
         if let Some(out) = &mut self.out {
             let text =
                 format!("{{\"line\":{line},\"partition\":{partition},\"offset\":{offset}}}\n");

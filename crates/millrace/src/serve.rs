@@ -17,6 +17,7 @@ mod peers;
 mod places;
 mod security;
 mod sources;
+mod values;
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -112,7 +113,7 @@ impl Args {
     }
 }
 
-/// `options`, with the TLS and the login of nodes that this process starts, which take their settings from its variables.
+/// `options`, with the TLS settings and admin login that child nodes inherit from this process's environment.
 pub fn inherited_admin(options: ClientArgs) -> Result<ClientArgs, Usage> {
     let mut sources = Sources::default();
     if let Some(path) = std::env::var_os("MILLRACE_CONFIG") {
@@ -127,13 +128,11 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let config = args.config()?;
     logs::begin(config.log_level, config.logs_json);
 
-    // Now, because the file may have been replaced by the time that it is needed.
+    // Find the program now, because its file may have been replaced by the time of a restart.
     let program = std::env::current_exe()?;
     let ended = crate::block_on(async {
-        let (mut terminate, mut interrupt) = (
-            signal(SignalKind::terminate())?,
-            signal(SignalKind::interrupt())?,
-        );
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         let stop = async {
             let (mut stdin, mut sink) = (tokio::io::stdin(), tokio::io::sink());
             tokio::select! {
@@ -144,16 +143,13 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         };
         node::run(config, stop).await
     });
-    match ended
-        .as_ref()
-        .map_err(|error| error.downcast_ref::<StoreError>())
-    {
-        // That keeps the process id, and is as safe as a crash.
-        Err(Some(cause)) if cause.needs_reopening() => {
+    let failure = ended.as_ref().err();
+    match failure.and_then(|error| error.downcast_ref::<StoreError>()) {
+        // `exec` keeps the process id, and is as safe as a crash.
+        Some(cause) if cause.needs_reopening() => {
             tracing::error!("{cause}; the node is starting again");
-            let failure = Command::new(program)
-                .args(std::env::args_os().skip(1))
-                .exec();
+            let arguments = std::env::args_os().skip(1);
+            let failure = Command::new(program).args(arguments).exec();
             Err(anyhow::Error::from(failure).context("cannot start again"))
         }
         _ => ended,

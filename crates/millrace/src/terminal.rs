@@ -18,6 +18,22 @@ pub fn print_json(value: &serde_json::Value) -> io::Result<()> {
     print(format_args!("{value:#}"))
 }
 
+/// What a command has done: as JSON, and as a sentence.
+pub type Outcome = (serde_json::Value, String);
+
+pub fn print_outcome((json, sentence): Outcome, as_json: bool) -> io::Result<()> {
+    match as_json {
+        true => print_json(&json),
+        false => print(sentence),
+    }
+}
+
+/// A table's row, from cells of any types that can be displayed.
+macro_rules! row {
+    ($($cell:expr),+ $(,)?) => { [$($cell.to_string()),+] };
+}
+pub(crate) use row;
+
 pub fn print_table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,

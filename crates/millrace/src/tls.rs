@@ -22,7 +22,7 @@ use crate::{ClientArgs, Usage};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const CA_DAYS: u32 = 20 * 365;
-/// So that commands on a node's own machine can reach it.
+/// Every certificate also has the loopback names, so that commands on a node's own machine can reach the node.
 const LOOPBACK: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
 
 /// Make certificates

@@ -12,7 +12,9 @@ use serde_json::{Value, json};
 
 use crate::ClientArgs;
 use crate::cluster::follow;
-use crate::terminal::{self, confirm, counted, key_value, print, print_json, print_table};
+use crate::terminal::{
+    self, Outcome, confirm, counted, key_value, print, print_json, print_table, row,
+};
 
 /// Create, inspect, change and delete topics
 #[derive(clap::Args)]
@@ -155,13 +157,11 @@ fn warn_of_idle_retention(topic: &Topic, given: &[(String, String)]) {
 pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
     terminal::show_warnings();
     let admin = options.client()?.admin();
-    let (json, sentence) = match args.verb {
+    let outcome = match args.verb {
         Verb::List => return Ok(show_list(&admin.list_topics().await?, options.json)?),
         Verb::Describe { name } => {
-            return Ok(show_description(
-                &admin.describe_topic(&name).await?,
-                options.json,
-            )?);
+            let description = admin.describe_topic(&name).await?;
+            return Ok(show_description(&description, options.json)?);
         }
         Verb::Create(args) => create(&admin, args).await?,
         Verb::Alter(args) => alter(&admin, args, options).await?,
@@ -174,20 +174,14 @@ pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
                 confirm(&format!("delete topic {name:?} and all its records"))?;
             }
             admin.delete_topic(&name).await?;
-            (
-                json!({"name": name, "deleted": true}),
-                format!("Deleted topic {name:?}."),
-            )
+            let sentence = format!("Deleted topic {name:?}.");
+            (json!({"name": name, "deleted": true}), sentence)
         }
     };
-    Ok(if options.json {
-        print_json(&json)
-    } else {
-        print(sentence)
-    }?)
+    Ok(terminal::print_outcome(outcome, options.json)?)
 }
 
-async fn create(admin: &Admin, args: Create) -> anyhow::Result<(Value, String)> {
+async fn create(admin: &Admin, args: Create) -> anyhow::Result<Outcome> {
     let mut new = NewTopic::new(&args.name)
         .partitions(args.partitions)
         .if_not_exists(args.if_not_exists);
@@ -219,11 +213,7 @@ fn warn_of_two(name: &str) {
     );
 }
 
-async fn alter(
-    admin: &Admin,
-    args: Alter,
-    options: &ClientArgs,
-) -> anyhow::Result<(Value, String)> {
+async fn alter(admin: &Admin, args: Alter, options: &ClientArgs) -> anyhow::Result<Outcome> {
     let mut change = ConfigChange::new();
     for (key, value) in &args.config {
         change = change.set(key, value);
@@ -231,9 +221,8 @@ async fn alter(
     for key in &args.reset {
         change = change.reset(key);
     }
-    let topic = admin
-        .alter_topic(&args.name, change.replicas(args.replicas.unwrap_or(0)))
-        .await?;
+    let change = change.replicas(args.replicas.unwrap_or(0));
+    let topic = admin.alter_topic(&args.name, change).await?;
     warn_of_idle_retention(&topic, &args.config);
     if args.replicas == Some(2) {
         warn_of_two(&args.name);
@@ -246,26 +235,15 @@ async fn alter(
     }
     let named = args.config.iter().map(|(key, _)| key).chain(&args.reset);
     let values = named.filter_map(|key| Some(format!("{key}={}", topic.config.get(key)?)));
-    let values = values
-        .chain(args.replicas.map(|count| counted(count, "replica")))
-        .collect::<Vec<_>>()
-        .join(", ");
-    Ok((
-        topic_json(&topic),
-        format!("Topic {:?} now has {values}.", topic.name),
-    ))
+    let replicas = args.replicas.map(|count| counted(count, "replica"));
+    let values = Vec::from_iter(values.chain(replicas)).join(", ");
+    let sentence = format!("Topic {:?} now has {values}.", topic.name);
+    Ok((topic_json(&topic), sentence))
 }
 
-async fn resize(
-    admin: &Admin,
-    Resize {
-        name,
-        partitions,
-        force,
-        yes,
-    }: Resize,
-) -> anyhow::Result<(Value, String)> {
-    if !yes {
+async fn resize(admin: &Admin, args: Resize) -> anyhow::Result<Outcome> {
+    let (name, partitions) = (args.name, args.partitions);
+    if !args.yes {
         let present = admin.describe_topic(&name).await?.topic.partition_count;
         if partitions < present {
             confirm(&format!(
@@ -273,31 +251,19 @@ async fn resize(
             ))?;
         }
     }
-    let topic = match force {
+    let topic = match args.force {
         true => admin.force_resize_topic(&name, partitions).await?,
         false => admin.resize_topic(&name, partitions).await?,
     };
-    Ok((
-        topic_json(&topic),
-        format!("Topic {name:?} has {}.{}", shape(&topic), draining(&topic)),
-    ))
+    let sentence = format!("Topic {name:?} has {}.{}", shape(&topic), draining(&topic));
+    Ok((topic_json(&topic), sentence))
 }
 
-async fn trim(
-    admin: &Admin,
-    Trim {
-        name,
-        partition,
-        before,
-        yes,
-    }: Trim,
-) -> anyhow::Result<(Value, String)> {
-    if !yes {
-        let start = admin
-            .find_offset(&name, partition, StartAt::Start)
-            .await?
-            .offset;
-        let records = counted(before.saturating_sub(start), "record");
+async fn trim(admin: &Admin, args: Trim) -> anyhow::Result<Outcome> {
+    let (name, partition, before) = (args.name, args.partition, args.before);
+    if !args.yes {
+        let start = admin.find_offset(&name, partition, StartAt::Start).await?;
+        let records = counted(before.saturating_sub(start.offset), "record");
         confirm(&format!(
             "remove {records} from partition {partition} of topic {name:?}"
         ))?;
@@ -311,10 +277,8 @@ async fn trim(
 
 fn shape(topic: &Topic) -> String {
     let partitions = counted(topic.partition_count, "partition");
-    format!(
-        "{partitions} and {}",
-        counted(topic.replica_count, "replica")
-    )
+    let replicas = counted(topic.replica_count, "replica");
+    format!("{partitions} and {replicas}")
 }
 
 fn draining(topic: &Topic) -> String {
@@ -352,14 +316,11 @@ fn show_list(topics: &[Topic], as_json: bool) -> io::Result<()> {
         return Ok(());
     }
     let row = |topic: &Topic| {
-        [
-            topic.name.clone(),
-            match topic.draining_count {
-                0 => topic.partition_count.to_string(),
-                draining => format!("{} (+{draining} draining)", topic.partition_count),
-            },
-            topic.replica_count.to_string(),
-        ]
+        let partitions = match topic.draining_count {
+            0 => topic.partition_count.to_string(),
+            draining => format!("{} (+{draining} draining)", topic.partition_count),
+        };
+        row![topic.name, partitions, topic.replica_count]
     };
     print_table(["TOPIC", "PARTITIONS", "REPLICAS"], topics.iter().map(row))
 }
@@ -371,13 +332,8 @@ fn show_description(description: &TopicDescription, as_json: bool) -> io::Result
         json["partitions"] = partitions.map(partition_json).collect();
         return print_json(&json);
     }
-    print(format_args!(
-        "Topic {:?} ({}) has {}.{}",
-        topic.name,
-        topic.id,
-        shape(topic),
-        draining(topic)
-    ))?;
+    let (name, id, shape, draining) = (&topic.name, &topic.id, shape(topic), draining(topic));
+    print(format!("Topic {name:?} ({id}) has {shape}.{draining}"))?;
     let last_kafka_write = partitions.clone().filter_map(|it| it.kafka_write_ms).max();
     if let Some(time_ms) = last_kafka_write.filter(|_| topic.draining_count > 0) {
         let time = UNIX_EPOCH + Duration::from_millis(time_ms.max(0) as u64);
@@ -387,10 +343,8 @@ fn show_description(description: &TopicDescription, as_json: bool) -> io::Result
         ))?;
     }
     if let Some(count) = topic.resizing_to {
-        print(format_args!(
-            "It is being resized to {}.",
-            counted(count, "partition")
-        ))?;
+        let partitions = counted(count, "partition");
+        print(format_args!("It is being resized to {partitions}."))?;
     } else if let Some(why) = &topic.resize_failure {
         print(format_args!("Its last resize was undone: {why}"))?;
     }
@@ -425,15 +379,10 @@ fn partition_row(partition: &PartitionDescription) -> [String; 6] {
         }
     }
     [
-        format!(
-            "{}{}",
-            partition.id,
-            if partition.draining {
-                " (draining)"
-            } else {
-                ""
-            }
-        ),
+        match partition.draining {
+            true => format!("{} (draining)", partition.id),
+            false => partition.id.to_string(),
+        },
         cell(partition.leader.as_slice()),
         cell(&partition.replicas),
         cell(&partition.in_sync),

@@ -76,11 +76,7 @@ fn age(transaction: &TransactionSummary) -> Option<String> {
 
 fn held_back(holdup: &Holdup) -> Option<u64> {
     let end = holdup.end_offset?;
-    Some(
-        holdup
-            .first_offset
-            .map_or(0, |first| end.saturating_sub(first)),
-    )
+    Some(end.saturating_sub(holdup.first_offset.unwrap_or(end)))
 }
 
 fn summary_json(it: &TransactionSummary) -> Value {
@@ -112,10 +108,8 @@ fn show_list(transactions: &[TransactionSummary], as_json: bool) -> io::Result<(
             it.groups.join(","),
         ]
     };
-    print_table(
-        ["ID", "STATE", "AGE", "TIMEOUT", "PARTITIONS", "GROUPS"],
-        transactions.iter().map(row),
-    )
+    let header = ["ID", "STATE", "AGE", "TIMEOUT", "PARTITIONS", "GROUPS"];
+    print_table(header, transactions.iter().map(row))
 }
 
 fn show_description(description: &TransactionDescription, as_json: bool) -> io::Result<()> {
@@ -131,19 +125,11 @@ fn show_description(description: &TransactionDescription, as_json: bool) -> io::
             })
         };
         let mut json = summary_json(transaction);
-        (json["coordinator"], json["partitions"]) = (
-            description.coordinator.into(),
-            partitions.map(holdup).collect(),
-        );
+        json["coordinator"] = description.coordinator.into();
+        json["partitions"] = partitions.map(holdup).collect();
         return print_json(&json);
     }
-    let TransactionSummary {
-        id,
-        state,
-        timeout,
-        groups,
-        ..
-    } = transaction;
+    let (id, state) = (&transaction.id, transaction.state);
     print(format_args!(
         "The latest transaction of {id:?} is {state}. Its coordinator is node {}.",
         description.coordinator
@@ -153,9 +139,9 @@ fn show_description(description: &TransactionDescription, as_json: bool) -> io::
     };
     print(format_args!(
         "It began {age} ago, and may stay open for {}.",
-        format_duration(*timeout)
+        format_duration(transaction.timeout)
     ))?;
-    for group in groups {
+    for group in &transaction.groups {
         print(format_args!(
             "Its offsets for group {group:?} wait for it, and so does any new owner of their partitions."
         ))?;
@@ -173,8 +159,6 @@ fn show_description(description: &TransactionDescription, as_json: bool) -> io::
         ]
     };
     print("")?;
-    print_table(
-        ["TOPIC", "PARTITION", "READERS STOP AT", "END", "HELD BACK"],
-        partitions.map(row),
-    )
+    let header = ["TOPIC", "PARTITION", "READERS STOP AT", "END", "HELD BACK"];
+    print_table(header, partitions.map(row))
 }

@@ -8,7 +8,7 @@ use millrace_security::Secret;
 use serde_json::json;
 
 use crate::ClientArgs;
-use crate::terminal::{self, confirm, print, print_json};
+use crate::terminal::{self, confirm};
 
 /// More than any password has.
 const MAX_INPUT_BYTES: u64 = 4096;
@@ -51,12 +51,11 @@ enum Verb {
 pub async fn run(args: Args, options: &ClientArgs) -> Result<()> {
     terminal::show_warnings();
     let admin = options.client()?.admin();
-    let (json, words) = match args.verb {
+    let outcome = match args.verb {
         Verb::Create { name, replace } => {
             options.check_password_routes()?;
-            admin
-                .create_user(&name, new_password()?.expose(), replace)
-                .await?;
+            let password = new_password()?;
+            admin.create_user(&name, password.expose(), replace).await?;
             (
                 json!({"name": name}),
                 format!("User {name:?} can log in. Give it rights with `millrace acl grant`."),
@@ -64,30 +63,23 @@ pub async fn run(args: Args, options: &ClientArgs) -> Result<()> {
         }
         Verb::List => {
             let names = admin.list_users().await?;
-            (
-                names.iter().map(|name| json!({"name": name})).collect(),
-                names.join("\n"),
-            )
+            if names.is_empty() && !options.json {
+                eprintln!("There are no users. Create one with `millrace user create NAME`.");
+                return Ok(());
+            }
+            let json = names.iter().map(|name| json!({"name": name})).collect();
+            (json, names.join("\n"))
         }
         Verb::Delete { name, yes } => {
             if !yes {
                 confirm(&format!("delete user {name:?} and its grants"))?;
             }
             admin.delete_user(&name).await?;
-            (
-                json!({"name": name, "deleted": true}),
-                format!("Deleted user {name:?}."),
-            )
+            let sentence = format!("Deleted user {name:?}.");
+            (json!({"name": name, "deleted": true}), sentence)
         }
     };
-    match options.json {
-        true => print_json(&json)?,
-        false if words.is_empty() => {
-            eprintln!("There are no users. Create one with `millrace user create NAME`.")
-        }
-        false => print(words)?,
-    }
-    Ok(())
+    Ok(terminal::print_outcome(outcome, options.json)?)
 }
 
 fn new_password() -> Result<Secret> {

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Shape;
 use super::check::{Check, Faults};
-use super::load::{Load, Total, spawn};
+use super::run::{Run, Total, spawn};
 use crate::ClientArgs;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
@@ -37,27 +37,27 @@ pub async fn join(target: &ClientArgs, topic: &str, shape: Shape) -> Result<Vec<
     Ok(consumers)
 }
 
-pub async fn run(load: &Arc<Load>, consumers: Vec<Consumer>) -> Result<Faults> {
+pub async fn run(run: &Arc<Run>, consumers: Vec<Consumer>) -> Result<Faults> {
     let tally = || Tally {
-        checks: vec![Check::default(); load.shape.producers.into()],
+        checks: vec![Check::default(); run.shape.producers.into()],
         damaged: 0,
         position: 0,
     };
-    let tallies: Arc<[_]> = (0..load.shape.partitions)
+    let tallies: Arc<[_]> = (0..run.shape.partitions)
         .map(|_| Mutex::new(tally()))
         .collect();
     let done = CancellationToken::new();
     let reading = consumers.into_iter().map(|mut consumer| {
-        let (load, tallies, done) = (load.clone(), tallies.clone(), done.clone());
+        let (run, tallies, done) = (run.clone(), tallies.clone(), done.clone());
         spawn(async move {
-            let failure = done.run_until_cancelled(read(&load, &tallies, &mut consumer));
+            let failure = done.run_until_cancelled(read(&run, &tallies, &mut consumer));
             failure.await.transpose()?;
             Ok(consumer)
         })
     });
     let ending = async {
-        let totals = load.totals.wait().await;
-        until_read(load, &tallies, totals).await;
+        let totals = run.totals.wait().await;
+        until_read(run, &tallies, totals).await;
         done.cancel();
         Ok(totals)
     };
@@ -80,15 +80,11 @@ pub async fn run(load: &Arc<Load>, consumers: Vec<Consumer>) -> Result<Faults> {
     Ok(verdicts.sum())
 }
 
-async fn read(
-    load: &Load,
-    tallies: &[Mutex<Tally>],
-    consumer: &mut Consumer,
-) -> Result<Infallible> {
+async fn read(run: &Run, tallies: &[Mutex<Tally>], consumer: &mut Consumer) -> Result<Infallible> {
     loop {
         let record = consumer.next().await.context("cannot consume")?;
         if let Some(tally) = tallies.get(record.partition as usize) {
-            tally.lock().count(load, &record);
+            tally.lock().count(run, &record);
         }
         // A consumer that always has a record waiting would otherwise keep its thread from the producers.
         tokio::task::consume_budget().await;
@@ -96,17 +92,16 @@ async fn read(
 }
 
 impl Tally {
-    fn count(&mut self, load: &Load, record: &StoredRecord) {
+    fn count(&mut self, run: &Run, record: &StoredRecord) {
         self.position = record.offset + 1;
-        let label = load
-            .payloads
-            .recognize(record.key.as_deref(), record.value.as_deref());
+        let (key, value) = (record.key.as_deref(), record.value.as_deref());
+        let label = run.payloads.recognize(key, value);
         match label
-            .filter(|it| it.partition == record.partition && it.producer < load.shape.producers)
+            .filter(|it| it.partition == record.partition && it.producer < run.shape.producers)
         {
             Some(label) => {
                 self.checks[usize::from(label.producer)].saw(label.number);
-                load.consumed.record(label.due, load.started.elapsed());
+                run.consumed.record(label.due, run.started.elapsed());
             }
             None => self.damaged += 1,
         }
@@ -114,7 +109,7 @@ impl Tally {
 }
 
 /// Resolves when every partition is read to its end, or none has advanced for the timeout.
-async fn until_read(load: &Load, tallies: &[Mutex<Tally>], totals: &[Total]) {
+async fn until_read(run: &Run, tallies: &[Mutex<Tally>], totals: &[Total]) {
     let (mut unread, mut since) = (u64::MAX, Instant::now());
     loop {
         let each = tallies.iter().zip(totals);
@@ -122,9 +117,9 @@ async fn until_read(load: &Load, tallies: &[Mutex<Tally>], totals: &[Total]) {
         match now.sum() {
             0 => return,
             fewer if fewer < unread => (unread, since) = (fewer, Instant::now()),
-            _ if since.elapsed() < load.timeout => {}
+            _ if since.elapsed() < run.timeout => {}
             _ => {
-                let timeout = load.timeout;
+                let timeout = run.timeout;
                 return eprintln!(
                     "warning: {unread} stored records did not arrive within {timeout:?}, and count as lost"
                 );

@@ -12,8 +12,8 @@ use millrace_record::now_ms;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::{self, Receiver, Sender};
 
-use super::load::Load;
 use super::payload::{Label, OVERHEAD_BYTES};
+use super::run::Run;
 
 /// The most records awaiting acknowledgement. The client's buffer fills first, unless they are tiny.
 const MAX_UNACKNOWLEDGED: usize = 1 << 20;
@@ -30,34 +30,34 @@ struct Sent {
 }
 
 /// Produces for the run's duration, and returns how many records were acknowledged in each partition.
-pub async fn run(load: Arc<Load>, index: u16, producer: Producer) -> Result<Vec<u64>> {
+pub async fn run(run: Arc<Run>, index: u16, producer: Producer) -> Result<Vec<u64>> {
     // A queue for each partition, so that a slow one does not add to the latency measured for another.
-    let partitions = load.shape.partitions as usize;
+    let partitions = run.shape.partitions as usize;
     let (queues, unacknowledged): (Vec<_>, Vec<_>) = (0..partitions)
         .map(|_| mpsc::channel(MAX_UNACKNOWLEDGED / partitions))
         .unzip();
     // The runtime's timers are up to two milliseconds late, which would count as latency. A thread's sleep is finer.
     // The thread ends when this future is dropped, because the queues close.
     let sending = tokio::task::spawn_blocking({
-        let (load, runtime) = (load.clone(), Handle::current());
-        move || runtime.block_on(send_all(&load, index, producer, queues))
+        let (run, runtime) = (run.clone(), Handle::current());
+        move || runtime.block_on(send_all(&run, index, producer, queues))
     });
     let acknowledging: FuturesOrdered<_> = unacknowledged
         .into_iter()
-        .map(|queue| await_all(&load, queue))
+        .map(|queue| await_all(&run, queue))
         .collect();
     let ((), counts) = tokio::try_join!(async { sending.await? }, acknowledging.try_collect())?;
     Ok(counts)
 }
 
 async fn send_all(
-    load: &Load,
+    run: &Run,
     index: u16,
     producer: Producer,
     queues: Vec<Sender<Sent>>,
 ) -> Result<()> {
-    let shape = load.shape;
-    let mut payloads = load.payloads.clone();
+    let shape = run.shape;
+    let mut payloads = run.payloads.clone();
     let mut numbers = vec![0; queues.len()];
     let turn_records = match shape.rate {
         Some(_) => 1,
@@ -65,7 +65,7 @@ async fn send_all(
     };
     let started_ms = now_ms();
     for count in 0u64.. {
-        let now = load.started.elapsed();
+        let now = run.started.elapsed();
         let place = count * u64::from(shape.producers) + u64::from(index);
         let due = shape.rate.map_or(now, |rate| due_at(place, rate));
         if due >= shape.duration || now >= shape.duration + OVERTIME {
@@ -103,11 +103,11 @@ fn due_at(place: u64, rate: NonZeroU64) -> Duration {
     Duration::from_secs_f64(place as f64 / rate.get() as f64)
 }
 
-async fn await_all(load: &Load, mut queue: Receiver<Sent>) -> Result<u64> {
+async fn await_all(run: &Run, mut queue: Receiver<Sent>) -> Result<u64> {
     let mut count = 0;
     while let Some(Sent { delivery, due }) = queue.recv().await {
         delivery.await.context(UNACKNOWLEDGED)?;
-        load.acknowledged.record(due, load.started.elapsed());
+        run.acknowledged.record(due, run.started.elapsed());
         count += 1;
     }
     Ok(count)

@@ -81,7 +81,7 @@ impl Args {
 /// The end offsets that `--until-end` stops at.
 struct Ends {
     all: HashMap<TopicPartition, Offset>,
-    /// Those that neither this member nor the group's commits have reached.
+    /// The ends that neither this member nor the group's commits have reached.
     unreached: HashMap<TopicPartition, Offset>,
     /// Where the group stood at the last look.
     seen: HashMap<TopicPartition, Offset>,
@@ -90,11 +90,8 @@ struct Ends {
 impl Ends {
     fn reach(&mut self, positions: impl IntoIterator<Item = (TopicPartition, Offset)>) {
         for (partition, position) in positions {
-            if self
-                .unreached
-                .get(&partition)
-                .is_some_and(|&end| position >= end)
-            {
+            let end = self.unreached.get(&partition);
+            if end.is_some_and(|&end| position >= end) {
                 self.unreached.remove(&partition);
             }
         }
@@ -139,12 +136,8 @@ impl Ends {
     }
 
     fn excludes(&self, record: &StoredRecord) -> bool {
-        record.offset
-            >= self
-                .all
-                .get(&record.topic_partition())
-                .copied()
-                .unwrap_or(0)
+        let end = self.all.get(&record.topic_partition());
+        end.is_none_or(|&end| record.offset >= end)
     }
 }
 
@@ -232,16 +225,12 @@ impl Member<'_> {
     async fn consume(&mut self, stop: &CancellationToken) -> Result<()> {
         let (mut looks, mut stopped) = (interval(LOOK_INTERVAL), pin!(stop.cancelled()));
         looks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        while self.wanted > 0
-            && self
-                .ends
-                .as_ref()
-                .is_none_or(|ends| !ends.unreached.is_empty())
-        {
+        let is_reached = |ends: &Ends| ends.unreached.is_empty();
+        while self.wanted > 0 && !self.ends.as_ref().is_some_and(is_reached) {
             tokio::select! {
                 biased;
                 () = &mut stopped => break,
-                event = self.consumer.next_event() => self.deal_with(event?).await?,
+                event = self.consumer.next_event() => self.handle(event?).await?,
                 _ = looks.tick(), if self.ends.is_some() => self.look_at_group().await?,
             }
         }
@@ -253,9 +242,9 @@ impl Member<'_> {
             return Ok(());
         };
         let committed = self.admin.committed_offsets(self.group).await?;
-        // Its own positions replace the commits, which at most once are ahead of what it has printed.
+        // This member's positions replace the commits, which in at-most-once mode are ahead of what it has printed.
         let reached = HashMap::from_iter(committed.into_iter().chain(self.consumer.positions()));
-        // A description asks every partition, so it is had only when nothing moves.
+        // Describing the group asks every partition, so do it only when no offset has moved.
         if reached == ends.seen {
             ends.stop_at_barriers(&self.admin.describe_group(self.group).await?.offsets);
         }
@@ -264,7 +253,7 @@ impl Member<'_> {
         ends.forget_freed(&self.admin).await
     }
 
-    async fn deal_with(&mut self, event: Event) -> Result<()> {
+    async fn handle(&mut self, event: Event) -> Result<()> {
         let (change, partitions) = match event {
             Event::Record(record) => return self.print_from(record).await,
             Event::Assigned(partitions) => ("assigned", partitions),
@@ -272,12 +261,8 @@ impl Member<'_> {
             Event::Lost(partitions) => ("lost", partitions),
             _ => return Ok(()),
         };
-        let partitions: Vec<_> = partitions.iter().map(ToString::to_string).collect();
-        eprintln!(
-            "{}: partitions {change}: [{}]",
-            self.group,
-            partitions.join(", ")
-        );
+        let partitions = Vec::from_iter(partitions.iter().map(ToString::to_string)).join(", ");
+        eprintln!("{}: partitions {change}: [{partitions}]", self.group);
         Ok(())
     }
 
@@ -290,7 +275,7 @@ impl Member<'_> {
         while let Some(record) = next.take_if(is_wanted) {
             self.output.push(&record)?;
             (position, self.wanted) = (record.offset + 1, self.wanted - 1);
-            if self.wanted > 0 && self.output.has_room() {
+            if self.wanted > 0 && self.output.has_space() {
                 next = self.consumer.more();
             }
         }
@@ -298,10 +283,8 @@ impl Member<'_> {
         if let Some(beyond) = next {
             position = beyond.offset;
             // These fail only if the partition has been lost, and then there is nothing left to hold back.
-            _ = self
-                .consumer
-                .seek(&partition, StartAt::Offset(position))
-                .await;
+            let place = StartAt::Offset(position);
+            _ = self.consumer.seek(&partition, place).await;
             _ = self.consumer.pause(&partition);
         }
         self.is_writing = false;

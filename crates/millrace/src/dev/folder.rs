@@ -11,9 +11,9 @@ const NODE_COUNT: &str = "node-count";
 
 /// Keeps other `dev` commands out of a folder until it is dropped.
 #[derive(Debug)]
-pub struct Claim(File);
+pub struct FolderLock(File);
 
-impl Drop for Claim {
+impl Drop for FolderLock {
     fn drop(&mut self) {
         // Closing is not enough while a child that is being started still has a copy of the descriptor.
         let _ = self.0.unlock();
@@ -21,7 +21,7 @@ impl Drop for Claim {
 }
 
 /// Creates the folder if need be, and refuses one that is in use or holds a cluster of another size.
-pub fn claim(dir: &Path, nodes: u16) -> Result<Claim> {
+pub fn lock(dir: &Path, nodes: u16) -> Result<FolderLock> {
     let shown = dir.display();
     let unusable =
         || format!("cannot use the folder {shown}; check its permissions, or choose another --dir");
@@ -33,7 +33,7 @@ pub fn claim(dir: &Path, nodes: u16) -> Result<Claim> {
         }
         locked => locked.with_context(unusable)?,
     }
-    let claim = Claim(lock);
+    let locked = FolderLock(lock);
     millrace_store::make_private(dir);
     let path = dir.join(NODE_COUNT);
     let recorded = match fs::read_to_string(&path) {
@@ -48,7 +48,7 @@ pub fn claim(dir: &Path, nodes: u16) -> Result<Claim> {
             "{shown} holds a {founded}-node cluster, not a {nodes}-node one; pass --nodes {founded}, or choose another --dir"
         ),
     }
-    Ok(claim)
+    Ok(locked)
 }
 
 #[cfg(test)]
@@ -58,18 +58,18 @@ mod tests {
     #[test]
     fn a_folder_serves_one_command_at_a_time() {
         let dir = tempfile::tempdir().unwrap();
-        let first = claim(dir.path(), 3).unwrap();
-        let error = claim(dir.path(), 3).unwrap_err().to_string();
+        let first = lock(dir.path(), 3).unwrap();
+        let error = lock(dir.path(), 3).unwrap_err().to_string();
         assert!(error.contains("another millrace process"), "{error}");
         drop(first);
-        claim(dir.path(), 3).unwrap();
+        lock(dir.path(), 3).unwrap();
     }
 
     #[test]
     fn a_folder_made_with_another_node_count_is_refused() {
         let dir = tempfile::tempdir().unwrap();
-        claim(dir.path(), 5).unwrap();
-        let error = claim(dir.path(), 3).unwrap_err().to_string();
+        lock(dir.path(), 5).unwrap();
+        let error = lock(dir.path(), 3).unwrap_err().to_string();
         assert!(error.contains("pass --nodes 5"), "{error}");
     }
 }

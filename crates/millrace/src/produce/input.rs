@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 
 use super::json;
 
-/// The longest line, or whole input for `raw`. It leaves room for the largest record, escaped as JSON.
+/// The longest line, or whole input for `raw`. It leaves space for the largest record, escaped as JSON.
 const MAX_LINE_BYTES: u64 = 64 << 20;
 const READ_BYTES: usize = 256 << 10;
 const MAX_CHUNK_RECORDS: usize = 1024;

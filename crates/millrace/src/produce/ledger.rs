@@ -52,11 +52,8 @@ impl Ledger {
 impl fmt::Display for Ledger {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (label, fate) in [("stored", Fate::Stored), ("in doubt", Fate::InDoubt)] {
-            writeln!(
-                f,
-                "  {label}: {}",
-                self.lines(fate).as_deref().unwrap_or("none")
-            )?;
+            let lines = self.lines(fate);
+            writeln!(f, "  {label}: {}", lines.as_deref().unwrap_or("none"))?;
         }
         let unsent = self.runs.last().map_or(1, |(_, _, last)| last + 1);
         match self.lines(Fate::NotStored) {

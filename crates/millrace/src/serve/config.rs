@@ -5,23 +5,28 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bytesize::{ByteSize, GIB, KIB, MIB};
+use bytesize::{GIB, KIB, MIB, TIB};
 use millrace_broker::BrokerSettings;
 use millrace_kafka::KafkaSettings;
 use millrace_partition::CompactionLimits;
 use millrace_record::{MAX_BATCH_BYTES, NodeId};
 use millrace_replication::ReplicationSettings;
 use millrace_store::StoreSettings;
-use tonic::transport::Uri;
 use tracing::level_filters::LevelFilter;
 
 use super::Sources;
 use super::kafka::Endpoint;
 use super::security::Security;
+use super::values::{address, reachable, size, time};
 use crate::Usage;
 
 const MAX_PEERS: usize = 256;
-const DAY_MS: u64 = 24 * 3600 * 1000;
+const BATCH_SIZES: RangeInclusive<u64> = KIB..=MAX_BATCH_BYTES as u64;
+const SECOND: Duration = Duration::from_secs(1);
+const WEEK: Duration = Duration::from_millis(7 * DAY_MS);
+const HOUR_MS: u64 = 3600 * 1000;
+const DAY_MS: u64 = 24 * HOUR_MS;
+const YEAR_MS: u64 = 365 * DAY_MS;
 
 #[derive(Debug)]
 pub struct Config {
@@ -60,33 +65,29 @@ pub struct Config {
 
 impl Config {
     pub fn read(mut given: Sources) -> Result<Self, Usage> {
-        let (store, replication) = (StoreSettings::default(), ReplicationSettings::default());
-        let (node, data_dir) = (
-            given.take("node.id", node_id)?,
-            given.take("data.dir", folder)?,
-        );
-        let max_request_bytes = given
-            .take("max.request.bytes", size(KIB..=MAX_BATCH_BYTES as u64))?
-            .unwrap_or(100 << 20);
+        let (store, raft) = (StoreSettings::default(), ReplicationSettings::default());
+        let node = given.take("node.id", node_id)?;
+        let data_dir = given.take("data.dir", folder)?;
+        let max_request_bytes = given.size("max.request.bytes", BATCH_SIZES, 100 << 20)?;
         let security = Security::read(&mut given)?;
         let mut config = Self {
             kafka_endpoints: Endpoint::read(&mut given, &security)?,
             kafka: KafkaSettings {
                 max_request_bytes,
-                max_idle: given
-                    .take("connections.max.idle.ms", time(100..=365 * DAY_MS))?
-                    .unwrap_or(Duration::from_secs(600)),
-                auto_create_topics: given
-                    .take("auto.create.topics.enable", switch)?
-                    .unwrap_or(true),
-                default_partitions: given.take("num.partitions", count)?.unwrap_or(1),
-                consumer_session_timeout: given
-                    .take("group.consumer.session.timeout.ms", time(1000..=3_600_000))?
-                    .unwrap_or(Duration::from_secs(45)),
+                max_idle: given.time("connections.max.idle.ms", 100..=YEAR_MS, 600 * SECOND)?,
+                auto_create_topics: given.switch("auto.create.topics.enable", true)?,
+                default_partitions: given.count("num.partitions", 1)?,
+                consumer_session_timeout: given.time(
+                    "group.consumer.session.timeout.ms",
+                    1000..=HOUR_MS,
+                    45 * SECOND,
+                )?,
                 classic_session_timeouts: classic_session_timeouts(&mut given)?,
-                initial_rebalance_delay: given
-                    .take("group.initial.rebalance.delay.ms", time(0..=3_600_000))?
-                    .unwrap_or(Duration::from_secs(3)),
+                initial_rebalance_delay: given.time(
+                    "group.initial.rebalance.delay.ms",
+                    0..=HOUR_MS,
+                    3 * SECOND,
+                )?,
                 data_dir: data_dir.clone().unwrap_or_default().display().to_string(),
             },
             node: node.unwrap_or(NodeId(1)),
@@ -101,97 +102,71 @@ impl Config {
             join: given.take("join", reachable)?,
             peer_advertise: given.take("peer.advertise", reachable)?,
             rack: given.take("rack", rack)?.unwrap_or_default(),
-            max_moves: given.take("max.moves", count)?.unwrap_or(16),
-            max_stale_reads: given
-                .take("stale.reads.max.ms", time(1000..=3650 * DAY_MS))?
-                .unwrap_or(Duration::from_secs(30)),
+            max_moves: given.count("max.moves", 16)?,
+            max_stale_reads: given.time("stale.reads.max.ms", 1000..=10 * YEAR_MS, 30 * SECOND)?,
             advertise: given.take("advertise", reachable)?,
             log_level: given.take("log.level", level)?.unwrap_or(LevelFilter::INFO),
             logs_json: given.take("log.format", is_json)?.unwrap_or(false),
             store: StoreSettings {
-                journal_file_bytes: given
-                    .take("journal.file.bytes", size(4 * KIB..=GIB))?
-                    .unwrap_or(store.journal_file_bytes),
-                cache_bytes: given
-                    .take("cache.bytes", size(0..=1024 * GIB))?
-                    .unwrap_or(store.cache_bytes),
+                journal_file_bytes: given.size(
+                    "journal.file.bytes",
+                    4 * KIB..=GIB,
+                    store.journal_file_bytes,
+                )?,
+                cache_bytes: given.size("cache.bytes", 0..=TIB, store.cache_bytes)?,
                 reserve_bytes: given
                     .take("disk.reserve.bytes", size(MIB..=1 << 50))?
                     .map(|bytes| bytes as u64),
-                erase_within: given
-                    .take("erase.within.ms", time(1000..=365 * DAY_MS))?
-                    .unwrap_or(store.erase_within),
+                erase_within: given.time("erase.within.ms", 1000..=YEAR_MS, store.erase_within)?,
                 ..store
             },
             replication: ReplicationSettings {
-                node_timeout: given
-                    .take("node.timeout.ms", time(50..=DAY_MS))?
-                    .unwrap_or(replication.node_timeout),
-                write_timeout: given
-                    .take("write.timeout.ms", time(10..=DAY_MS))?
-                    .unwrap_or(replication.write_timeout),
-                max_lag: given
-                    .take("replica.lag.time.max.ms", time(10..=DAY_MS))?
-                    .unwrap_or(replication.max_lag),
+                node_timeout: given.time("node.timeout.ms", 50..=DAY_MS, raft.node_timeout)?,
+                write_timeout: given.time("write.timeout.ms", 10..=DAY_MS, raft.write_timeout)?,
+                max_lag: given.time("replica.lag.time.max.ms", 10..=DAY_MS, raft.max_lag)?,
                 log_bytes: given
-                    .take("raft.log.bytes", size(KIB..=1024 * GIB))?
-                    .map_or(replication.log_bytes, |bytes| bytes as u64),
-                return_after: given
-                    .take("leader.return.ms", time(10..=365 * DAY_MS))?
-                    .unwrap_or(replication.return_after),
-                rest_after: given
-                    .take("replica.rest.ms", time(1..=365 * DAY_MS))?
-                    .unwrap_or(replication.rest_after),
+                    .take("raft.log.bytes", size(KIB..=TIB))?
+                    .map_or(raft.log_bytes, |bytes| bytes as u64),
+                return_after: given.time("leader.return.ms", 10..=YEAR_MS, raft.return_after)?,
+                rest_after: given.time("replica.rest.ms", 1..=YEAR_MS, raft.rest_after)?,
             },
-            fetch_buffer_bytes: given
-                .take("fetch.buffer.bytes", size(16 * MIB..=1024 * GIB))?
-                .unwrap_or(128 << 20),
+            fetch_buffer_bytes: given.size("fetch.buffer.bytes", 16 * MIB..=TIB, 128 << 20)?,
             broker: BrokerSettings {
                 admin_password: security.admin_password.clone(),
-                append_buffer_bytes: given
-                    .take("append.buffer.bytes", size(4 * KIB..=512 * MIB))?
-                    .unwrap_or(32 << 20),
-                max_decompressed_bytes: given
-                    .take("max.decompressed.bytes", size(KIB..=MAX_BATCH_BYTES as u64))?
-                    .unwrap_or(64 << 20),
-                resize_grace: given
-                    .take("resize.grace.ms", time(10..=DAY_MS))?
-                    .unwrap_or(Duration::from_secs(60)),
-                group_retention: given
-                    .take("group.retention.ms", time(100..=3650 * DAY_MS))?
-                    .unwrap_or(Duration::from_millis(7 * DAY_MS)),
-                compaction_interval: given
-                    .take("compaction.interval.ms", time(10..=DAY_MS))?
-                    .unwrap_or(Duration::from_secs(5)),
+                append_buffer_bytes: given.size(
+                    "append.buffer.bytes",
+                    4 * KIB..=512 * MIB,
+                    32 << 20,
+                )?,
+                max_decompressed_bytes: given.size(
+                    "max.decompressed.bytes",
+                    BATCH_SIZES,
+                    64 << 20,
+                )?,
+                resize_grace: given.time("resize.grace.ms", 10..=DAY_MS, 60 * SECOND)?,
+                group_retention: given.time("group.retention.ms", 100..=10 * YEAR_MS, WEEK)?,
+                compaction_interval: given.time(
+                    "compaction.interval.ms",
+                    10..=DAY_MS,
+                    5 * SECOND,
+                )?,
                 compaction: CompactionLimits {
-                    max_keys: given.take("compaction.max.keys", count)?.unwrap_or(900_000) as usize,
-                    bytes_per_second: given
-                        .take("compaction.bytes.per.second", size(KIB..=1024 * GIB))?
-                        .unwrap_or(64 << 20) as u64,
+                    max_keys: given.count("compaction.max.keys", 900_000)? as usize,
+                    bytes_per_second: given.rate("compaction.bytes.per.second", 64 << 20)?,
                 },
             },
-            reclaim_bytes_per_second: given
-                .take("reclaim.bytes.per.second", size(KIB..=1024 * GIB))?
-                .unwrap_or(64 << 20) as u64,
-            scrub_bytes_per_second: given
-                .take("scrub.bytes.per.second", size(KIB..=1024 * GIB))?
-                .unwrap_or(16 << 20) as u64,
-            catch_up_bytes_per_second: given
-                .take("catch.up.bytes.per.second", size(KIB..=1024 * GIB))?
-                .unwrap_or(256 << 20) as u64,
+            reclaim_bytes_per_second: given.rate("reclaim.bytes.per.second", 64 << 20)?,
+            scrub_bytes_per_second: given.rate("scrub.bytes.per.second", 16 << 20)?,
+            catch_up_bytes_per_second: given.rate("catch.up.bytes.per.second", 256 << 20)?,
             max_request_bytes,
-            max_connections: given.take("max.connections", count)?.unwrap_or(10_000),
-            max_topic_partitions: given.take("max.topic.partitions", count)?.unwrap_or(10_000),
-            max_cluster_partitions: given
-                .take("max.cluster.partitions", count)?
-                .unwrap_or(20_000),
+            max_connections: given.count("max.connections", 10_000)?,
+            max_topic_partitions: given.count("max.topic.partitions", 10_000)?,
+            max_cluster_partitions: given.count("max.cluster.partitions", 20_000)?,
             http_listen: given
                 .take("http.listen", address_or_none)?
                 .unwrap_or(Some("127.0.0.1:7600".into())),
             http_hosts: given.take("http.hosts", hosts)?.unwrap_or_default(),
-            idles_after_decommission: given
-                .take("idle.after.decommission", switch)?
-                .unwrap_or(false),
+            idles_after_decommission: given.switch("idle.after.decommission", false)?,
             security,
         };
         given.finish()?;
@@ -235,15 +210,13 @@ impl Config {
     /// Where other nodes reach this one, as far as the settings say.
     pub fn peer_address(&self) -> &str {
         let listed = self.peers.as_ref().and_then(|peers| peers.get(&self.node));
-        listed
-            .or(self.peer_advertise.as_ref())
-            .unwrap_or(&self.peer_listen)
+        let given = listed.or(self.peer_advertise.as_ref());
+        given.unwrap_or(&self.peer_listen)
     }
 }
 
 fn classic_session_timeouts(given: &mut Sources) -> Result<RangeInclusive<Duration>, Usage> {
-    let least = given.take("group.min.session.timeout.ms", time(1000..=DAY_MS))?;
-    let least = least.unwrap_or(Duration::from_secs(1));
+    let least = given.time("group.min.session.timeout.ms", 1000..=DAY_MS, SECOND)?;
     let allowed = least.as_millis() as u64..=DAY_MS;
     let most = given.take("group.max.session.timeout.ms", time(allowed))?;
     Ok(least..=most.unwrap_or(least.max(Duration::from_secs(3600))))
@@ -267,30 +240,6 @@ fn folder(text: &str) -> Result<PathBuf, String> {
     (!text.is_empty())
         .then(|| text.into())
         .ok_or_else(|| "name a folder".into())
-}
-
-pub fn address(text: &str) -> Result<String, String> {
-    let parts = text.parse::<Uri>().ok().and_then(|uri| {
-        Some(format!(
-            "{}:{}",
-            uri.host().filter(|host| !host.is_empty())?,
-            uri.port_u16()?
-        ))
-    });
-    parts
-        .filter(|parts| parts == text)
-        .map(|parts| parts.to_lowercase())
-        .ok_or_else(|| format!("write {text:?} as HOST:PORT, such as 10.0.0.1:7500"))
-}
-
-/// An address that others are to connect to.
-pub fn reachable(text: &str) -> Result<String, String> {
-    if text.starts_with("0.0.0.0:") || text.starts_with("[::]:") || text.ends_with(":0") {
-        return Err(format!(
-            "nobody can connect to {text}, so give the host's own name or number, and its port"
-        ));
-    }
-    address(text)
 }
 
 fn peers(text: &str) -> Result<BTreeMap<NodeId, String>, String> {
@@ -339,56 +288,9 @@ fn address_or_none(text: &str) -> Result<Option<String>, String> {
 
 fn hosts(text: &str) -> Result<Vec<String>, String> {
     let host = |name: &str| address(&format!("{name}:1")).map(|_| name.to_lowercase());
-    let hosts = text
-        .split_terminator(',')
-        .map(|name| host(name.trim()))
-        .collect::<Result<_, _>>();
+    let names = text.split_terminator(',').map(str::trim);
+    let hosts: Result<_, _> = names.map(host).collect();
     hosts.map_err(|_| "give names without a port, such as console.example.com".into())
-}
-
-pub fn switch(text: &str) -> Result<bool, String> {
-    text.to_lowercase()
-        .parse()
-        .map_err(|_| "give true or false".into())
-}
-
-fn count(text: &str) -> Result<u32, String> {
-    text.parse()
-        .ok()
-        .filter(|&count| count > 0)
-        .ok_or_else(|| "give a whole number above 0".into())
-}
-
-fn size(bounds: RangeInclusive<u64>) -> impl FnOnce(&str) -> Result<usize, String> {
-    move |text| {
-        let bytes = text
-            .parse::<ByteSize>()
-            .ok()
-            .map(|size| size.as_u64())
-            .filter(|bytes| bounds.contains(bytes));
-        bytes.map(|bytes| bytes as usize).ok_or_else(|| {
-            format!(
-                "give a size from {} to {}",
-                ByteSize(*bounds.start()),
-                ByteSize(*bounds.end())
-            )
-        })
-    }
-}
-
-fn time(bounds_ms: RangeInclusive<u64>) -> impl FnOnce(&str) -> Result<Duration, String> {
-    move |text| {
-        let bounds =
-            Duration::from_millis(*bounds_ms.start())..=Duration::from_millis(*bounds_ms.end());
-        let time = text
-            .parse()
-            .map(Duration::from_millis)
-            .or_else(|_| humantime::parse_duration(text));
-        let [least, most] = [*bounds.start(), *bounds.end()].map(humantime::format_duration);
-        time.ok()
-            .filter(|time| bounds.contains(time))
-            .ok_or_else(|| format!("give milliseconds or a duration, from {least} to {most}"))
-    }
 }
 
 #[cfg(test)]
@@ -403,22 +305,17 @@ mod tests {
         let saved = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&saved, file).unwrap();
         let mut sources = Sources::default();
-        let added = sources.add_file(saved.path()).and_then(|()| {
-            sources.add_environment(
-                variables
-                    .iter()
-                    .map(|(name, text)| (name.into(), text.into())),
-            )?;
-            sources.add_assignments(
-                &assignments
-                    .iter()
-                    .map(ToString::to_string)
-                    .collect::<Vec<_>>(),
-            )
-        });
-        added
-            .and_then(|()| Config::read(sources))
-            .map_err(|usage| usage.0)
+        let variables = variables
+            .iter()
+            .map(|(name, text)| (name.into(), text.into()));
+        let assignments = Vec::from_iter(assignments.iter().map(ToString::to_string));
+        let read = || {
+            sources.add_file(saved.path())?;
+            sources.add_environment(variables)?;
+            sources.add_assignments(&assignments)?;
+            Config::read(sources)
+        };
+        read().map_err(|usage| usage.0)
     }
 
     #[test]
@@ -438,16 +335,9 @@ mod tests {
     #[test]
     fn peers_are_a_line_or_a_list() {
         for line in ["'2=[::1]:2, 1=Host:1,'", "['1=host:1', '2=[::1]:2']"] {
-            let config = read(
-                &format!("data.dir = 'd'\nnode.id = 2\npeers = {line}"),
-                &[],
-                &[],
-            )
-            .unwrap();
-            assert_eq!(
-                config.peers.unwrap().into_values().collect::<Vec<_>>(),
-                ["host:1", "[::1]:2"]
-            );
+            let file = format!("data.dir = 'd'\nnode.id = 2\npeers = {line}");
+            let peers = read(&file, &[], &[]).unwrap().peers.unwrap();
+            assert_eq!(Vec::from_iter(peers.values()), ["host:1", "[::1]:2"]);
         }
     }
 

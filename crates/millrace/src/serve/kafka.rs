@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use millrace_security::Purpose;
 
-use super::config::{address, reachable};
+use super::values::{address, reachable};
 use super::{Security, Sources};
 use crate::Usage;
 
@@ -14,38 +14,9 @@ const UNNAMED: &str = "default";
 const MAX_LISTENERS: usize = 16;
 
 /// Kafka's security protocols.
-const PROTOCOLS: [(&str, Protocol); 4] = [
-    (
-        "PLAINTEXT",
-        Protocol {
-            tls: false,
-            sasl: false,
-        },
-    ),
-    (
-        "SSL",
-        Protocol {
-            tls: true,
-            sasl: false,
-        },
-    ),
-    (
-        "SASL_PLAINTEXT",
-        Protocol {
-            tls: false,
-            sasl: true,
-        },
-    ),
-    (
-        "SASL_SSL",
-        Protocol {
-            tls: true,
-            sasl: true,
-        },
-    ),
-];
+const PROTOCOLS: [&str; 4] = ["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"];
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Protocol {
     pub tls: bool,
     pub sasl: bool,
@@ -104,32 +75,23 @@ impl Endpoint {
         self.advertise.is_none() && bound.ip().is_unspecified()
     }
 
-    /// What the other nodes tell this listener's clients.
+    /// The address that the other nodes give to this listener's clients.
     ///
-    /// For want of better that is the host by which they know this node. If that is loopback they share its machine, and
-    /// the address stays unspecified: each then gives the host at which the client reached it.
+    /// A listener on an unspecified address is advertised at this node's peer host. If the peer host is loopback, all nodes
+    /// share a machine and the address stays unspecified: each node then gives the host at which the client reached it.
     pub fn advertised(&self, bound: SocketAddr, peer_address: Option<&str>) -> String {
-        let host = |address: &str| {
-            address
-                .rsplit_once(':')
-                .map_or("", |(host, _)| host)
-                .to_owned()
+        fn host(address: &str) -> &str {
+            address.rsplit_once(':').map_or("", |(host, _)| host)
+        }
+        let is_loopback = |host: &str| {
+            let ip = host.trim_matches(['[', ']']).parse::<IpAddr>();
+            host == "localhost" || ip.is_ok_and(|ip| ip.is_loopback())
         };
-        let is_loopback = |host: &String| {
-            host == "localhost"
-                || host
-                    .trim_matches(['[', ']'])
-                    .parse()
-                    .is_ok_and(|ip: IpAddr| ip.is_loopback())
+        let host = match peer_address.map(host) {
+            Some(known_as) if self.follows_client(bound) && !is_loopback(known_as) => known_as,
+            _ => host(&self.listen),
         };
-        let known_as = peer_address
-            .map(host)
-            .filter(|it| self.follows_client(bound) && !is_loopback(it));
-        let guess = format!(
-            "{}:{}",
-            known_as.unwrap_or_else(|| host(&self.listen)),
-            bound.port()
-        );
+        let guess = format!("{host}:{}", bound.port());
         self.advertise.clone().unwrap_or(guess)
     }
 
@@ -148,16 +110,16 @@ fn protocols(
     listeners: &BTreeMap<String, String>,
     security: &Security,
 ) -> Result<BTreeMap<String, Protocol>, String> {
+    let advice =
+        "write NAME:PROTOCOL for each listener, with PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL";
     let mut chosen = BTreeMap::new();
     for entry in text.trim_end_matches(',').split(',') {
         let (name, protocol) = entry.split_once([':', '=']).unwrap_or((UNNAMED, entry));
         let name = name.trim().to_lowercase();
-        let known = PROTOCOLS
-            .iter()
-            .find(|it| it.0.eq_ignore_ascii_case(protocol.trim()));
-        let (label, protocol) = *known.ok_or(
-            "write NAME:PROTOCOL for each listener, with PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL",
-        )?;
+        let is_named = |label: &&str| label.eq_ignore_ascii_case(protocol.trim());
+        let label = PROTOCOLS.into_iter().find(is_named).ok_or(advice)?;
+        let (tls, sasl) = (label.ends_with("SSL"), label.starts_with("SASL"));
+        let protocol = Protocol { tls, sasl };
         if !listeners.contains_key(&name) || chosen.insert(name, protocol).is_some() {
             let names = Vec::from_iter(listeners.keys().cloned()).join(", ");
             return Err(format!(
@@ -179,11 +141,10 @@ fn by_name(
     read: fn(&str) -> Result<String, String>,
 ) -> Result<BTreeMap<String, String>, String> {
     let mut addresses = BTreeMap::new();
-    for entry in text
-        .trim_end_matches(',')
-        .split(',')
-        .filter(|_| !text.eq_ignore_ascii_case("none"))
-    {
+    if text.eq_ignore_ascii_case("none") {
+        return Ok(addresses);
+    }
+    for entry in text.trim_end_matches(',').split(',') {
         let (name, address) = entry.split_once('=').unwrap_or((UNNAMED, entry));
         let (name, address) = (name.trim().to_lowercase(), read(address.trim())?);
         if addresses.insert(name, address).is_some() || addresses.len() > MAX_LISTENERS {
@@ -212,7 +173,7 @@ mod tests {
                 name: UNNAMED.into(),
                 listen: listen.into(),
                 advertise: advertise.map(Into::into),
-                protocol: PROTOCOLS[0].1,
+                protocol: Protocol::default(),
                 offers_plain: false,
             };
             let bound = SocketAddr::new(listen.parse::<SocketAddr>().unwrap().ip(), 7);

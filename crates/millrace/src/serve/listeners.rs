@@ -14,7 +14,7 @@ pub struct Listeners {
     pub peers: Listener,
     pub http: Option<Listener>,
     pub kafka: Vec<(Listener, millrace_kafka::Listener)>,
-    /// What each of those is advertised as.
+    /// The advertised address of each Kafka listener, by name.
     pub kafka_addresses: BTreeMap<String, String>,
 }
 
@@ -30,13 +30,8 @@ impl Listeners {
                 Purpose::Peer => Entrance::Gate(gate.clone()),
                 _ => security.entrance(purpose, tls),
             };
-            Listener::bind(
-                address,
-                flag,
-                entrance,
-                security.check_exposed(purpose, flag, address),
-            )
-            .await
+            let may_expose = security.check_exposed(purpose, flag, address);
+            Listener::bind(address, flag, entrance, may_expose).await
         };
         let mut all = Self {
             clients: bind(Purpose::Grpc, "--listen", &config.listen).await?,
@@ -55,10 +50,8 @@ impl Listeners {
             }
             let socket = Listener::bind(address, flag, entrance, may_expose).await?;
             let (bound, name) = (socket.address, endpoint.name.clone());
-            all.kafka_addresses.insert(
-                name.clone(),
-                endpoint.advertised(bound, config.known_host()),
-            );
+            let advertised = endpoint.advertised(bound, config.known_host());
+            all.kafka_addresses.insert(name.clone(), advertised);
             tracing::info!("node {} listens for Kafka clients on {bound}", config.node);
             if security.admin_password.is_some() && !protocol.sasl {
                 tracing::info!(
@@ -72,32 +65,22 @@ impl Listeners {
                     endpoint.advertise_flag()
                 );
             }
-            all.kafka.push((
-                socket,
-                millrace_kafka::Listener {
-                    name,
-                    follows_client,
-                    is_encrypted: protocol.tls,
-                    has_sasl: protocol.sasl,
-                    offers_plain: endpoint.offers_plain,
-                    allows_plaintext_passwords: security.allows_plain_passwords,
-                },
-            ));
+            let listener = millrace_kafka::Listener {
+                name,
+                follows_client,
+                is_encrypted: protocol.tls,
+                has_sasl: protocol.sasl,
+                offers_plain: endpoint.offers_plain,
+                allows_plaintext_passwords: security.allows_plain_passwords,
+            };
+            all.kafka.push((socket, listener));
         }
         if let Some(address) = &config.http_listen {
-            let bound = all
-                .http
-                .insert(bind(Purpose::Http, "--http-listen", address).await?)
-                .address;
-            let scheme = if security.encrypts(Purpose::Http) {
-                "https"
-            } else {
-                "http"
-            };
-            tracing::info!(
-                "node {} has its console and metrics at {scheme}://{bound}",
-                config.node
-            );
+            let listener = bind(Purpose::Http, "--http-listen", address).await?;
+            let (node, bound) = (config.node, all.http.insert(listener).address);
+            let has_tls = security.encrypts(Purpose::Http);
+            let scheme = if has_tls { "https" } else { "http" };
+            tracing::info!("node {node} has its console and metrics at {scheme}://{bound}");
         }
         Ok(all)
     }

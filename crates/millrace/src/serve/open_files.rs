@@ -9,7 +9,7 @@ use super::Config;
 const PROCESS_FILES: u64 = 16;
 /// A listener's own, and a connection that it accepts only to close.
 const FILES_PER_LISTENER: u64 = 2;
-/// In each direction: three lanes, and one for calls or a lane that is being replaced.
+/// In each direction: three peer connections, and a fourth for calls or for a connection that is being replaced.
 const FILES_PER_PEER: u64 = 4;
 const MAX_PEER_CONNECTIONS: u64 = 2048;
 const MIN_CLIENT_CONNECTIONS: u64 = 16;
@@ -18,9 +18,9 @@ const MIN_CLIENT_CONNECTIONS: u64 = 16;
 #[derive(Debug, PartialEq)]
 pub struct OpenFiles {
     pub shrinking: u64,
-    /// Connections from peers. As many again are kept for those to peers.
+    /// Connections from peers. As many again are reserved for connections to peers.
     pub peers: u64,
-    /// Apart from the clients' connections, so that a node which has all that it may can still be watched.
+    /// Counted apart from the clients' connections, so that a node at its connection limit can still be monitored.
     pub http: u64,
     pub clients: u64,
 }

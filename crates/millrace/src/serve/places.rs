@@ -9,22 +9,22 @@ use std::sync::atomic::Ordering::Relaxed;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
-/// A limit, which the listeners that have clones of it share.
+/// A limit on open connections. Listeners that hold clones of it are limited together.
 #[derive(Clone)]
 pub struct Places {
     limit: usize,
     free: Arc<Semaphore>,
     /// The last connection that came was refused for want of a place.
     has_refused: Arc<AtomicBool>,
-    /// How many one address may have, and for each address, what its connections hold clones of.
-    shares: Option<(usize, HashMap<IpAddr, Arc<()>>)>,
+    /// The limit for one IP address, and for each address an `Arc` whose clones count its connections.
+    per_address: Option<(usize, HashMap<IpAddr, Arc<()>>)>,
 }
 
-/// One connection's, until it is dropped.
+/// One connection's place within the limit, which is freed when this is dropped.
 pub struct Place {
     pub taken_at: Instant,
     _permit: OwnedSemaphorePermit,
-    _share: Option<Arc<()>>,
+    _address_count: Option<Arc<()>>,
 }
 
 impl Places {
@@ -34,14 +34,14 @@ impl Places {
             limit,
             free: Semaphore::new(limit).into(),
             has_refused: Arc::default(),
-            shares: None,
+            per_address: None,
         }
     }
 
     /// A small limit for one listener, of which no one address can take more than a quarter.
     pub fn shared_out(limit: u64) -> Self {
         Self {
-            shares: Some((limit.div_ceil(4) as usize, HashMap::new())),
+            per_address: Some((limit.div_ceil(4) as usize, HashMap::new())),
             ..Self::new(limit)
         }
     }
@@ -54,8 +54,8 @@ impl Places {
 
     /// The error says which limit has been reached.
     pub fn take(&mut self, address: IpAddr) -> Result<Place, String> {
-        let mut _share = None;
-        if let Some((most, held)) = &mut self.shares {
+        let mut _address_count = None;
+        if let Some((most, held)) = &mut self.per_address {
             held.retain(|_, it| Arc::strong_count(it) > 1);
             let own = held.entry(address).or_default();
             if Arc::strong_count(own) > *most {
@@ -63,25 +63,20 @@ impl Places {
                     "{most} connections from {address}, and refuses more from there"
                 ));
             }
-            _share = Some(own.clone());
+            _address_count = Some(own.clone());
         }
-        let setting = if self.shares.is_none() {
-            "max.connections and "
-        } else {
-            ""
+        let settings = match self.per_address {
+            None => "max.connections and `ulimit -n`",
+            Some(_) => "`ulimit -n`",
         };
-        let full = |_| {
-            format!(
-                "{} connections and refuses more; see {setting}`ulimit -n`",
-                self.limit
-            )
-        };
+        let limit = self.limit;
+        let full = |_| format!("{limit} connections and refuses more; see {settings}");
         let permit = self.free.clone().try_acquire_owned();
         self.has_refused.store(permit.is_err(), Relaxed);
         Ok(Place {
             taken_at: Instant::now(),
             _permit: permit.map_err(full)?,
-            _share,
+            _address_count,
         })
     }
 }

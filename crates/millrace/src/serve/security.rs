@@ -8,7 +8,6 @@ use millrace_cluster::ADMIN;
 use millrace_security::{Gate, Purpose, Secret, Tls, TlsFiles};
 
 use super::Sources;
-use super::config::switch;
 use super::listener::Entrance;
 use crate::{ClientArgs, Usage};
 
@@ -51,16 +50,12 @@ impl Security {
             key: given.take("tls.key.file", file)?,
             ca: given.take("tls.ca.file", file)?,
             listeners: given.take("tls.listeners", purposes)?,
-            allows_unauthenticated: given
-                .take("allow.unauthenticated", switch)?
-                .unwrap_or(false),
-            allows_plain_passwords: given
-                .take("allow.plaintext.passwords", switch)?
-                .unwrap_or(false),
+            allows_unauthenticated: given.switch("allow.unauthenticated", false)?,
+            allows_plain_passwords: given.switch("allow.plaintext.passwords", false)?,
         })
     }
 
-    /// Refuses half a set-up.
+    /// Refuses an incomplete set of TLS settings.
     pub fn check(&self) -> Result<(), Usage> {
         let fault = match (&self.cert, &self.key) {
             (None, None) if self.ca.is_none() && self.listeners.is_none() => return Ok(()),
@@ -81,26 +76,20 @@ impl Security {
 
     /// For Kafka, this holds for the listeners that are given no protocol of their own.
     pub fn encrypts(&self, purpose: Purpose) -> bool {
-        self.has_certificate()
-            && self
-                .listeners
-                .as_ref()
-                .is_none_or(|it| it.contains(&purpose))
+        let listeners = self.listeners.as_ref();
+        self.has_certificate() && listeners.is_none_or(|listed| listed.contains(&purpose))
     }
 
     /// Reads the certificates, if there are any.
     pub fn load_tls(&self) -> Result<Option<Arc<Tls>>, Usage> {
-        let files = self
-            .cert
-            .clone()
-            .zip(self.key.clone())
-            .map(|(cert, key)| TlsFiles {
-                cert,
-                key,
-                ca: self.ca.clone().filter(|_| self.encrypts(Purpose::Peer)),
-                // With a secret, a certificate need not be one that a caller may use.
-                is_mutual: self.cluster_secret.is_none(),
-            });
+        let pair = self.cert.clone().zip(self.key.clone());
+        let files = pair.map(|(cert, key)| TlsFiles {
+            cert,
+            key,
+            ca: self.ca.clone().filter(|_| self.encrypts(Purpose::Peer)),
+            // With a cluster secret, peers need no certificate that is valid for client authentication.
+            is_mutual: self.cluster_secret.is_none(),
+        });
         files.map(Tls::load).transpose().map_err(Usage)
     }
 
@@ -112,7 +101,7 @@ impl Security {
         )
     }
 
-    /// What a connection to a listener for clients passes.
+    /// The handshake, TLS or none, that a client's connection goes through.
     pub fn entrance(&self, purpose: Purpose, tls: Option<&Arc<Tls>>) -> Entrance {
         let tls = tls.filter(|_| self.encrypts(purpose));
         tls.map_or(Entrance::Plain, |tls| Entrance::Tls(tls.clone(), purpose))
@@ -176,19 +165,13 @@ impl Security {
 }
 
 fn purposes(text: &str) -> Result<Vec<Purpose>, String> {
+    let advice = "choose among grpc, kafka, http and peer, and join them with commas";
     let purpose = |name: &str| {
-        PURPOSES
-            .iter()
-            .find(|it| it.0.eq_ignore_ascii_case(name.trim()))
-            .map(|it| it.1)
+        let name = name.trim();
+        let known = PURPOSES.iter().find(|it| it.0.eq_ignore_ascii_case(name));
+        known.map(|it| it.1).ok_or_else(|| advice.into())
     };
-    let purposes = text
-        .trim_end_matches(',')
-        .split(',')
-        .map(purpose)
-        .collect::<Option<_>>();
-    purposes
-        .ok_or_else(|| "choose among grpc, kafka, http and peer, and join them with commas".into())
+    text.trim_end_matches(',').split(',').map(purpose).collect()
 }
 
 #[cfg(test)]

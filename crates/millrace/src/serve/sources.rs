@@ -4,16 +4,23 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
+use std::ops::RangeInclusive;
 use std::path::Path;
+use std::time::Duration;
 
+use bytesize::{KIB, TIB};
 use millrace_cluster::nearest;
 use toml::Value;
 
+use super::values;
 use crate::{Usage, client_args};
+
+type Name = &'static str;
+type Bounds = RangeInclusive<u64>;
 
 struct Given {
     text: String,
-    /// Its name as it was written, and where.
+    /// The name as it was written, and where.
     origin: String,
 }
 
@@ -22,7 +29,7 @@ struct Given {
 pub struct Sources {
     given: BTreeMap<String, Given>,
     /// The names that have been asked for.
-    known: Vec<&'static str>,
+    known: Vec<Name>,
 }
 
 impl Sources {
@@ -39,14 +46,11 @@ impl Sources {
             ))
         })?;
         let mut settings = Vec::new();
-        table
-            .into_iter()
-            .for_each(|(name, value)| flatten(name, value, &mut settings));
-        self.add(
-            settings
-                .into_iter()
-                .map(|(name, text)| (format!("{name} in {file}"), name, text)),
-        )
+        for (name, value) in table {
+            flatten(name, value, &mut settings);
+        }
+        let with_origin = |(name, text)| (format!("{name} in {file}"), name, text);
+        self.add(settings.into_iter().map(with_origin))
     }
 
     pub fn add_environment(
@@ -97,18 +101,11 @@ impl Sources {
         let mut layer = BTreeMap::new();
         for (origin, name, text) in settings {
             let name = name.trim().to_lowercase().replace(['-', '_'], ".");
-            if let Some(first) = layer.insert(
-                name,
-                Given {
-                    text,
-                    origin: origin.clone(),
-                },
-            ) {
-                return Err(Usage(format!(
-                    "{} and {origin} are the same setting; keep one",
-                    first.origin
-                )));
+            if let Some(Given { origin: first, .. }) = layer.get(&name) {
+                let fault = format!("{first} and {origin} are the same setting; keep one");
+                return Err(Usage(fault));
             }
+            layer.insert(name, Given { text, origin });
         }
         self.given.append(&mut layer);
         Ok(())
@@ -117,7 +114,7 @@ impl Sources {
     /// Takes a setting, if it was given. `read` says what to give instead when it refuses the text.
     pub fn take<T>(
         &mut self,
-        name: &'static str,
+        name: Name,
         read: impl FnOnce(&str) -> Result<T, String>,
     ) -> Result<Option<T>, Usage> {
         self.known.push(name);
@@ -126,6 +123,27 @@ impl Sources {
                 .map_err(|advice| Usage(format!("{origin} cannot be {text:?}; {advice}")))
         };
         self.given.remove(name).map(read).transpose()
+    }
+
+    pub fn switch(&mut self, name: Name, default: bool) -> Result<bool, Usage> {
+        Ok(self.take(name, values::switch)?.unwrap_or(default))
+    }
+
+    pub fn count(&mut self, name: Name, default: u32) -> Result<u32, Usage> {
+        Ok(self.take(name, values::count)?.unwrap_or(default))
+    }
+
+    pub fn size(&mut self, name: Name, bytes: Bounds, default: usize) -> Result<usize, Usage> {
+        Ok(self.take(name, values::size(bytes))?.unwrap_or(default))
+    }
+
+    /// Takes a number of bytes per second.
+    pub fn rate(&mut self, name: Name, default: usize) -> Result<u64, Usage> {
+        Ok(self.size(name, KIB..=TIB, default)? as u64)
+    }
+
+    pub fn time(&mut self, name: Name, ms: Bounds, default: Duration) -> Result<Duration, Usage> {
+        Ok(self.take(name, values::time(ms))?.unwrap_or(default))
     }
 
     /// Refuses whatever has not been taken.
