@@ -136,10 +136,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn trying_many_names_is_slowed_too() {
-        let (throttle, names) = (
-            Throttle::default(),
-            Vec::from_iter((0..4 * ATTEMPTS_AT_ONCE).map(|it| it.to_string())),
-        );
+        let throttle = Throttle::default();
+        let names = Vec::from_iter((0..4 * ATTEMPTS_AT_ONCE).map(|it| it.to_string()));
         let times = join_all(
             names
                 .iter()

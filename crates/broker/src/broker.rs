@@ -23,7 +23,7 @@ use millrace_transactions::{MarkerWriter, OrphanSweeper, TransactionAdmin, Trans
 use tokio::sync::SemaphorePermit;
 
 use crate::monitor::Monitor;
-use crate::produce::{Appender, Room};
+use crate::produce::{Appender, WriteBudget};
 
 /// The broker's limits.
 #[derive(Clone, Debug)]
@@ -109,7 +109,7 @@ impl Broker {
                 transactions: transactions.clone(),
                 traffic: traffic.clone(),
                 cpu: cpu.clone(),
-                room: Room::new(store, settings.append_buffer_bytes),
+                budget: WriteBudget::new(store, settings.append_buffer_bytes),
                 rotation: Default::default(),
                 max_decompressed_bytes: settings.max_decompressed_bytes,
             }),
@@ -229,11 +229,11 @@ impl Broker {
 
     /// Waits until a Kafka request with writes may be read. Keep the result until the writes have their places.
     pub async fn turn_to_write(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
-        self.appender.room.turn_to_write(bytes).await
+        self.appender.budget.turn_to_write(bytes).await
     }
 
     /// Lets the writes in flight finish, and refuses all later ones.
     pub async fn stop_writes(&self) {
-        self.appender.room.close().await;
+        self.appender.budget.close().await;
     }
 }

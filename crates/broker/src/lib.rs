@@ -18,8 +18,8 @@ pub use millrace_auth::{
     Authenticator, LOGIN_TIMEOUT, MIN_PASSWORD_CHARACTERS, Principal, Revocation, Scram,
 };
 pub use millrace_budget::{
-    Arriving, Behind, Budget, Caller, Inflow, OpenCall, Outflow, PROVEN_BYTES, Pulse, Unread,
-    Unsent,
+    Arriving, Behind, Budget, Caller, OpenCall, PROVEN_BYTES, Pulse, ReceiveBudget, SendBudget,
+    Unread, Unsent,
 };
 pub use millrace_cluster::{
     Assignment, Grant, NewTopic, NodeStatus, Resource, Right, SETTINGS, Setting, SettingKind,
@@ -30,31 +30,34 @@ pub use millrace_partition::{Found, Isolation, ProducerState};
 pub use millrace_replication::Leader;
 pub use millrace_security::{Hash, Verifier};
 pub use millrace_topics::{
-    Fetched, Gathered, NextRecord, Override, PartitionState, Portion, Quota, Reader, Target,
+    FetchLimits, Fetched, Gathered, NextRecord, Override, PartitionState, Portion, Reader, Target,
     TopicName, Wanted, record_size,
 };
 pub use monitor::{History, Load};
-pub use produce::{BatchResult, KafkaWrite, Lineup, Payload, Pipelining, Records, Write, Written};
+pub use produce::{
+    BatchResult, KafkaWrite, OrderingQueue, Payload, Pipelining, Records, Write, Written,
+};
 pub use recovery::resumption;
 
 /// What the operations on groups take and return.
 pub mod groups {
     pub use millrace_coordinator::pack;
     pub use millrace_coordinator::wire::{
-        Assignor, Claim, ClassicMember, Description, PartitionRun, Phase, Protocol, Refusal, Round,
-        Stage,
+        Assignor, Claim, ClassicMember, Description, PartitionRun, Phase, Protocol, Rebalance,
+        Refusal, Stage,
     };
     pub use millrace_groups::{
-        Entered, Entrant, Event, Failure, GroupDescription, GroupMember, GroupOffset, GroupOffsets,
-        Heartbeat, Join, Lag, Listing, MAX_METADATA_BYTES, Place, Progress, QUEUED_EVENTS, Request,
-        Standing, TopicPartition,
+        Event, Failure, GroupDescription, GroupMember, GroupOffset, GroupOffsets, GroupProgress,
+        Heartbeat, HeartbeatReply, Join, JoinReply, JoinRequest, Lag, Listing, MAX_METADATA_BYTES,
+        Place, QUEUED_EVENTS, Request, TopicPartition,
     };
 }
 
 /// What the operations on transactions take and return.
 pub mod transactions {
-    pub use millrace_coordinator::wire::Share;
+    pub use millrace_coordinator::wire::EnlistedTopic;
     pub use millrace_transactions::{
-        Committer, Holder, Holdup, Opener, Origin, Phase, Protocol, TIMEOUTS, Transaction,
+        Committer, Holder, Holdup, Opener, Origin, Protocol, TIMEOUTS, Transaction,
+        TransactionPhase,
     };
 }

@@ -1,14 +1,14 @@
 //! The way of a write: check each batch once, wait for room, and hand it to its partition.
 //!
-//! That is one `round`. `rerouting` has those that follow if a resize gets in the way.
+//! That is one `attempt`. `rerouting` has those that follow if a resize gets in the way.
 
 mod admission;
-mod lineup;
+mod attempt;
+mod budget;
+mod ordering;
 mod packing;
 mod record_rules;
 mod rerouting;
-mod room;
-mod round;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -23,10 +23,10 @@ use millrace_record::{Fingerprint, Offset, ProducerStamp};
 use millrace_topics::{CpuPool, Partitions, TopicName, Traffic};
 use millrace_transactions::Transactions;
 
-pub use self::lineup::Lineup;
+pub use self::budget::WriteBudget;
+pub use self::ordering::OrderingQueue;
 pub use self::packing::Records;
-use self::packing::{Rotation, Share};
-pub use self::room::Room;
+use self::packing::{PartitionBatch, Rotation};
 use crate::transactions::Protocol;
 
 /// What a batch in flight costs beyond its bytes, so that their number is bounded too.
@@ -42,7 +42,7 @@ pub struct Write {
     /// Missing unless it is a Kafka client's.
     pub kafka: Option<KafkaWrite>,
     /// That of its stream, if its plain records are to keep their order with the stream's others.
-    pub lineup: Option<Lineup>,
+    pub ordering: Option<OrderingQueue>,
     /// The transactional id, if it is part of that one's transaction.
     pub transaction: Option<(String, Protocol)>,
     /// What to store.
@@ -104,7 +104,7 @@ pub struct BatchResult {
 }
 
 /// What holds for every round of one write.
-struct Terms {
+struct WriteOptions {
     numbering: Numbering,
     chooser: Chooser,
     transaction: Option<(String, Protocol)>,
@@ -131,7 +131,7 @@ pub struct Appender {
     pub(crate) transactions: Arc<Transactions>,
     pub(crate) traffic: Arc<Traffic>,
     pub(crate) cpu: CpuPool,
-    pub(crate) room: Room,
+    pub(crate) budget: WriteBudget,
     pub(crate) rotation: Rotation,
     pub(crate) max_decompressed_bytes: usize,
 }
@@ -149,10 +149,8 @@ impl Appender {
         let (count, bytes, last_partition) = match &write.payload {
             Payload::Records(plain) => (plain.records.len().min(1), plain.size(), plain.partition),
             Payload::Batches(batches) => {
-                let (bytes, last) = (
-                    batches.iter().map(|(_, batch)| batch.len()).sum(),
-                    batches.iter().map(|(partition, _)| *partition).max(),
-                );
+                let bytes = batches.iter().map(|(_, batch)| batch.len()).sum();
+                let last = batches.iter().map(|(partition, _)| *partition).max();
                 (batches.len(), bytes, last)
             }
         };
@@ -162,12 +160,12 @@ impl Appender {
             ));
         }
         self.metadata.check_writes()?;
-        if let Some(lineup) = &write.lineup {
-            lineup.is_moving().await;
+        if let Some(ordering) = &write.ordering {
+            ordering.is_moving().await;
         }
         let _waiting = match write.kafka {
             Some(_) => None,
-            None => Some(self.room.queue(bytes + count * BATCH_OVERHEAD_BYTES)?),
+            None => Some(self.budget.queue(bytes + count * BATCH_OVERHEAD_BYTES)?),
         };
         let (last_partition, given_epoch) =
             (last_partition.unwrap_or(0), write.layout_epoch.unwrap_or(0));
@@ -180,17 +178,20 @@ impl Appender {
             let latest = self.metadata.catalog(Latest).await?.topic_by_id(topic.id);
             topic = latest.unwrap_or(topic);
         }
-        let (terms, layout_epoch) = self.terms(&topic, &write, pipelining)?;
-        let (shares, turn) = match write.payload {
+        let (options, layout_epoch) = self.options(&topic, &write, pipelining)?;
+        let (parts, turn) = match write.payload {
             Payload::Records(plain) => {
                 let turn = write
-                    .lineup
+                    .ordering
                     .filter(|_| plain.partition.is_none())
                     .map(|it| it.join(topic.id));
-                (self.pack(&topic, layout_epoch, plain, &terms).await?, turn)
+                (
+                    self.pack(&topic, layout_epoch, plain, &options).await?,
+                    turn,
+                )
             }
             Payload::Batches(batches) => {
-                let share = |(partition, batch)| Share {
+                let share = |(partition, batch)| PartitionBatch {
                     partition,
                     record_indexes: Vec::new(),
                     batch,
@@ -198,20 +199,20 @@ impl Appender {
                 (batches.into_iter().map(share).collect(), None)
             }
         };
-        let round = self
-            .place(&topic, layout_epoch, shares, &terms, turn.as_ref())
+        let attempt = self
+            .place(&topic, layout_epoch, parts, &options, turn.as_ref())
             .await?;
         let appender = self.clone();
         Ok(async move {
-            let round = round.await;
-            let mut results = match round.refused.is_empty() {
-                true => round.results,
+            let attempt = attempt.await;
+            let mut results = match attempt.refused.is_empty() {
+                true => attempt.results,
                 false => {
                     Box::pin(appender.reroute(
                         &mut topic,
                         layout_epoch,
-                        round,
-                        &terms,
+                        attempt,
+                        &options,
                         turn.as_ref(),
                     ))
                     .await
@@ -235,19 +236,19 @@ impl Appender {
             }
             Written {
                 layout_epoch: topic.layout_epoch(),
-                append_time_ms: terms.append_time_ms,
+                append_time_ms: options.append_time_ms,
                 results,
             }
         })
     }
 
     /// Also returns the layout epoch of the first round.
-    fn terms(
+    fn options(
         &self,
         topic: &Topic,
         write: &Write,
         pipelining: Pipelining,
-    ) -> Result<(Terms, u32), Error> {
+    ) -> Result<(WriteOptions, u32), Error> {
         let (current, given) = (topic.layout_epoch(), write.layout_epoch);
         if let Some(unknown) = given.filter(|&it| it > current) {
             let name = &topic.name;
@@ -286,20 +287,18 @@ impl Appender {
                 None,
             ),
         };
-        let (transaction, append_time_ms) = (
-            write.transaction.clone(),
-            topic
-                .config
-                .stamps_append_time()
-                .then(|| self.metadata.replication.clock().now_ms()),
-        );
+        let transaction = write.transaction.clone();
+        let append_time_ms = topic
+            .config
+            .stamps_append_time()
+            .then(|| self.metadata.replication.clock().now_ms());
         let has_own_timestamps =
             matches!(&write.payload, Payload::Records(it) if it.has_own_timestamps);
         let is_checked = self.metadata.supports(Feature::Level4);
         let fingerprint =
             (is_checked && write.kafka.is_none()).then(|| Fingerprint::new(has_own_timestamps));
         let wants_copies = is_checked && write.kafka.is_none_or(|it| it.acks_all);
-        let terms = Terms {
+        let options = WriteOptions {
             timeout: write.kafka.map(|it| it.timeout),
             wants_copies,
             is_checked,
@@ -311,11 +310,11 @@ impl Appender {
             append_time_ms,
             producer,
         };
-        Ok((terms, topic.era(layout_epoch).1))
+        Ok((options, topic.era(layout_epoch).1))
     }
 }
 
-impl Terms {
+impl WriteOptions {
     fn is_plain(&self) -> bool {
         matches!(self.numbering, Numbering::ByRequest(_))
     }

@@ -55,7 +55,7 @@ fn partitions_resumption(it: PartitionLoss<'_>) -> Bytes {
     let seal = Seal {
         layout_epoch: if is_sealed { topic.layout_epoch() } else { 0 },
         closes: is_sealed && partition >= topic.partition_count(),
-        floor: topic.floor(partition),
+        initial_offset: topic.initial_offset(partition),
         former_producers: it.next_producer_id,
         retires: false,
     };

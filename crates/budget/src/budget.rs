@@ -1,12 +1,12 @@
 //! Each connection's account, and the shedding of connections.
 //!
-//! `outflow` counts the responses that a connection has not taken, and `inflow` the requests that it has not finished.
+//! `send_budget` counts the responses that a connection has not taken, and `receive_budget` the requests that it has not finished.
 //! `unread` counts what it has sent ahead, and `feeds` its members' partitions. `admission` decides whose read starts next.
 
 mod admission;
 mod feeds;
-mod inflow;
-mod outflow;
+mod receive_budget;
+mod send_budget;
 mod unread;
 
 use std::cmp::Reverse;
@@ -27,9 +27,9 @@ use tokio_util::sync::CancellationToken;
 use self::admission::Admission;
 pub use self::admission::PROVEN_BYTES;
 pub use self::feeds::Feeds;
-pub use self::inflow::{Arriving, Inflow, OpenCall};
-use self::outflow::Sending;
-pub use self::outflow::{Outflow, Turn, Unsent};
+pub use self::receive_budget::{Arriving, OpenCall, ReceiveBudget};
+use self::send_budget::Sending;
+pub use self::send_budget::{SendBudget, Turn, Unsent};
 use self::unread::Window;
 pub use self::unread::{Behind, Unread};
 
@@ -106,7 +106,7 @@ impl Budget {
     pub(crate) fn open(
         self: &Arc<Self>,
         accepted_at: Instant,
-    ) -> (Outflow, Inflow, CancellationToken) {
+    ) -> (SendBudget, ReceiveBudget, CancellationToken) {
         let account = Arc::new(Account {
             budget: self.clone(),
             id: self.last_id.fetch_add(1, Relaxed),
@@ -125,7 +125,7 @@ impl Budget {
             .lock()
             .insert(account.id, Arc::downgrade(&account));
         let shed = account.shed.clone();
-        (Outflow(account.clone()), Inflow(account), shed)
+        (SendBudget(account.clone()), ReceiveBudget(account), shed)
     }
 
     /// Sheds stalled clients and lets newcomers in, for ever. At each tick it reports roughly what clients take.

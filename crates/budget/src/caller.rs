@@ -10,15 +10,15 @@ use millrace_security::Tag;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Budget, Inflow, Outflow};
+use crate::{Budget, ReceiveBudget, SendBudget};
 
 /// One connection.
 #[derive(Clone)]
 pub struct Caller {
     /// What has been read for it and not yet sent.
-    pub outflow: Outflow,
+    pub send_budget: SendBudget,
     /// Its open calls and unfinished requests.
-    pub inflow: Inflow,
+    pub receive_budget: ReceiveBudget,
     /// Cancelled when it must close, so that other clients have room.
     pub shed: CancellationToken,
     /// Beats whenever bytes arrive on it.
@@ -36,11 +36,11 @@ pub struct Caller {
 impl Default for Caller {
     /// One that no budget bounds.
     fn default() -> Self {
-        let (outflow, inflow, shed) =
+        let (send_budget, receive_budget, shed) =
             Budget::new(usize::MAX, usize::MAX).open(tokio::time::Instant::now());
         Self {
-            outflow,
-            inflow,
+            send_budget,
+            receive_budget,
             shed,
             pulse: Pulse::default(),
             address: None,
@@ -54,7 +54,7 @@ impl Default for Caller {
 impl Caller {
     /// Counts what it holds from now on against `budget`.
     pub fn charge_to(&mut self, budget: &Arc<Budget>, accepted_at: tokio::time::Instant) {
-        (self.outflow, self.inflow, self.shed) = budget.open(accepted_at);
+        (self.send_budget, self.receive_budget, self.shed) = budget.open(accepted_at);
     }
 
     /// Whether it has ever logged in with a password.
@@ -93,7 +93,7 @@ impl Default for Pulse {
 
 impl Pulse {
     /// Notes a sign of life.
-    pub fn beat(&self) {
+    pub fn note(&self) {
         *self.0.lock() = Instant::now();
     }
 

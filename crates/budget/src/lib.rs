@@ -6,6 +6,7 @@ mod budget;
 mod caller;
 
 pub use budget::{
-    Arriving, Behind, Budget, Feeds, Inflow, OpenCall, Outflow, PROVEN_BYTES, Turn, Unread, Unsent,
+    Arriving, Behind, Budget, Feeds, OpenCall, PROVEN_BYTES, ReceiveBudget, SendBudget, Turn,
+    Unread, Unsent,
 };
 pub use caller::{Caller, Pulse};

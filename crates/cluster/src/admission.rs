@@ -12,13 +12,13 @@ use tonic::Status;
 use crate::Freshness::{Current, Local};
 use crate::discovery::Discovery;
 use crate::member_key::membership;
+use crate::recovery::admission_of;
 use crate::refill::{has_survivor, is_alone_on};
 use crate::state::State;
-use crate::wire::command::Kind;
 use crate::wire::founding_service_server::FoundingService;
 use crate::wire::{
-    Admission, AwaitedReplicas, Command, IntroduceRequest, Introduction, NodeRecord, Refusal,
-    ReplaceNode,
+    Admission, AwaitedReplicas, Command, IntroduceRequest, Introduction, MetadataRefusal,
+    NodeRecord,
 };
 use crate::{Catalog, Feature, MetadataClient};
 
@@ -68,8 +68,8 @@ impl Admissions {
             .await
             .map_err(later)?
         {
-            Refusal::None => {}
-            Refusal::NotFound => {
+            MetadataRefusal::None => {}
+            MetadataRefusal::NotFound => {
                 return Err(Status::failed_precondition(
                     "this release is too old for the cluster; upgrade it",
                 ));
@@ -109,10 +109,8 @@ impl Admissions {
         catalog: &Catalog,
         record: &NodeRecord,
     ) -> Result<(), Status> {
-        let (node, held) = (
-            NodeId(record.id),
-            self.check_vacancy(&catalog.state.read(), record)?,
-        );
+        let node = NodeId(record.id);
+        let held = self.check_vacancy(&catalog.state.read(), record)?;
         for (plan, name) in held {
             let can_be_refilled = self.metadata.supports(Feature::Level4)
                 && (is_alone_on(&plan, node) || has_survivor(&self.replication, &plan, node));
@@ -209,20 +207,5 @@ impl FoundingService for Admissions {
     ) -> Result<tonic::Response<AwaitedReplicas>, Status> {
         let awaited = self.awaited_from(NodeId(call.into_inner().id)).await;
         awaited.map(tonic::Response::new)
-    }
-}
-
-/// The command that lets a node in.
-pub fn admission_of(metadata: &MetadataClient, record: NodeRecord) -> Kind {
-    match metadata.supports(Feature::Level4) {
-        true => Kind::ReplaceNode(ReplaceNode {
-            seen: metadata
-                .replication
-                .peers()
-                .last_seen(NodeId(record.id))
-                .to_vec(),
-            node: Some(record),
-        }),
-        false => Kind::AdmitNode(record),
     }
 }

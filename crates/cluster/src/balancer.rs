@@ -89,18 +89,18 @@ impl Balancer {
     }
 
     /// Brings the Raft groups that this node leads to their plans, for ever.
-    pub async fn steer(&self, catalog: &Catalog) -> Infallible {
+    pub async fn reconcile(&self, catalog: &Catalog) -> Infallible {
         loop {
             next_tick(TICK).await;
             let moving = catalog.state.read().moving.clone();
-            let courses = moving
+            let views = moving
                 .into_iter()
-                .filter_map(|id| Some((id, self.replication.replicas().course(id)?)));
-            let courses: Vec<_> = courses.collect();
-            if courses.is_empty() || self.metadata.catalog(Current).await.is_err() {
+                .filter_map(|id| Some((id, self.replication.replicas().membership_view(id)?)));
+            let views: Vec<_> = views.collect();
+            if views.is_empty() || self.metadata.catalog(Current).await.is_err() {
                 continue;
             }
-            let steps = courses.into_iter().filter_map(|(id, course)| {
+            let steps = views.into_iter().filter_map(|(id, membership_view)| {
                 let plan = catalog
                     .state
                     .read()
@@ -112,7 +112,7 @@ impl Balancer {
                     epoch: plan.epoch,
                     nodes: Vec::new(),
                 };
-                Some(async move { course.steer(&plan).await.then_some(settled) })
+                Some(async move { membership_view.reconcile(&plan).await.then_some(settled) })
             });
             let steps: Vec<_> = steps.collect();
             let settled: Vec<_> = stream::iter(steps)

@@ -78,7 +78,7 @@ impl Catalog {
 
     /// It has seen the creation of every topic whose [serial](Topic::serial) is below this.
     pub fn next_serial(&self) -> u64 {
-        self.state.read().horizon()
+        self.state.read().next_serial()
     }
 
     /// The topic of this name.
@@ -91,7 +91,7 @@ impl Catalog {
         let state = self.state.read();
         match state.topics.get(name) {
             Some(topic) if topic.serial() == serial => Resolved::Found(topic.clone()),
-            _ if serial < state.horizon() => Resolved::Deleted,
+            _ if serial < state.next_serial() => Resolved::Deleted,
             _ => Resolved::NotYetSeen,
         }
     }

@@ -188,7 +188,7 @@ impl Cluster {
             failure = reconciler.reconcile(&catalog, open_replica) => match failure? {},
             never = self.contact.keep(&catalog) => match never {},
             never = member_key::log_renewals(&catalog) => match never {},
-            never = self.balancer.steer(&catalog) => match never {},
+            never = self.balancer.reconcile(&catalog) => match never {},
             never = self.balancer.plan_moves(&catalog) => match never {},
         }
     }

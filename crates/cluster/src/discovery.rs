@@ -152,10 +152,8 @@ impl Discovery {
 
     /// Resolves once this node has been removed from the cluster.
     pub async fn follow_roster(&self, catalog: &Catalog) -> Result<(), JoinError> {
-        let (node, incarnation) = (
-            self.replication.node(),
-            self.metadata.node.own_contact().incarnation,
-        );
+        let node = self.replication.node();
+        let incarnation = self.metadata.node.own_contact().incarnation;
         let is_founder = self
             .metadata
             .node
@@ -323,10 +321,8 @@ impl Discovery {
     }
 
     pub fn introduction(&self) -> Introduction {
-        let (identity, roster) = (
-            self.metadata.node.store.identity(),
-            self.roster.lock().clone(),
-        );
+        let identity = self.metadata.node.store.identity();
+        let roster = self.roster.lock().clone();
         let nodes = roster.nodes.keys().copied();
         Introduction {
             node: identity.node.0,

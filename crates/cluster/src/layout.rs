@@ -83,7 +83,9 @@ impl Topic {
 
     /// The most partitions that it has had at once.
     pub fn most_partitions(&self) -> u32 {
-        self.partitions.len().max(self.resizes.floors.len()) as u32
+        self.partitions
+            .len()
+            .max(self.resizes.initial_offsets.len()) as u32
     }
 
     /// How often partitions have been freed.
@@ -92,29 +94,29 @@ impl Topic {
     }
 
     /// Where each partition began, up to the last that has ever been freed. Any later one began at 0.
-    pub fn floors(&self) -> impl Iterator<Item = Offset> {
-        self.resizes.floors.iter().map(|it| it.offset)
+    pub fn initial_offsets(&self) -> impl Iterator<Item = Offset> {
+        self.resizes.initial_offsets.iter().map(|it| it.offset)
     }
 
     /// Where a partition began, or would if it were added now.
-    pub fn floor(&self, partition: u32) -> Offset {
+    pub fn initial_offset(&self, partition: u32) -> Offset {
         self.resizes
-            .floors
+            .initial_offsets
             .get(partition as usize)
             .map_or(0, |it| it.offset)
     }
 
     /// Where a partition ended, if it has been freed.
     pub fn freed_at(&self, partition: u32) -> Option<Offset> {
-        (self.partitions.len()..self.resizes.floors.len())
+        (self.partitions.len()..self.resizes.initial_offsets.len())
             .contains(&(partition as usize))
-            .then(|| self.floor(partition))
+            .then(|| self.initial_offset(partition))
     }
 
     /// Whether a partition has been freed since this epoch, even if another has its number now.
     pub fn is_freed_since(&self, layout_epoch: u32, partition: u32) -> bool {
         self.resizes
-            .floors
+            .initial_offsets
             .get(partition as usize)
             .is_some_and(|it| it.layout_epoch > layout_epoch)
     }
@@ -183,7 +185,7 @@ impl Topic {
             starts
                 .get(partition as usize)
                 .copied()
-                .unwrap_or(self.floor(partition))
+                .unwrap_or(self.initial_offset(partition))
         };
         let is_spent = |it: &&Boundary| {
             it.layout_epoch <= self.epoch_of_repeats()

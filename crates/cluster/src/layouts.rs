@@ -13,7 +13,7 @@ use crate::names::gone;
 use crate::terms::last_term;
 use crate::wire::command::Kind;
 use crate::wire::resize_topic::Step;
-use crate::wire::{Begin, Boundary, Free, Moves, Publish, Refusal, ResizeTopic};
+use crate::wire::{Begin, Boundary, Free, MetadataRefusal, Moves, Publish, ResizeTopic};
 use crate::{Assignment, MetadataClient, Placer, Topic};
 
 /// How long a caller waits for a resize to end. It goes on regardless.
@@ -42,10 +42,8 @@ impl Layouts {
             );
             return Err(Error::invalid(message));
         }
-        let (catalog, _placing) = (
-            self.metadata.catalog(Local).await?,
-            self.placer.placing.lock().await,
-        );
+        let catalog = self.metadata.catalog(Local).await?;
+        let _placing = self.placer.placing.lock().await;
         let partitions = self.placer.place(
             &catalog.state.read(),
             &topic.partitions,
@@ -164,6 +162,6 @@ impl Layouts {
             layout_epoch: topic.layout_epoch(),
             step: Some(step),
         };
-        Ok(self.metadata.change(Kind::ResizeTopic(resize)).await? == Refusal::None)
+        Ok(self.metadata.change(Kind::ResizeTopic(resize)).await? == MetadataRefusal::None)
     }
 }

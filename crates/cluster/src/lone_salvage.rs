@@ -19,7 +19,7 @@ use crate::local_node::LocalNode;
 use crate::set_aside::{admission_in, unreadable_metadata};
 use crate::state::State;
 use crate::wire::command::Kind;
-use crate::wire::{AbandonNodes, Admission, Command, NodeRecord, Refusal, ReplaceNode};
+use crate::wire::{AbandonNodes, Admission, Command, MetadataRefusal, NodeRecord, ReplaceNode};
 
 /// The metadata as a folder that has been set aside holds it.
 struct OldMetadata {
@@ -146,7 +146,7 @@ impl OldMetadata {
             Kind::RegisterNode(own),
         ] {
             let outcome = self.state.apply(command).ok()?;
-            (outcome.refusal() == Refusal::None).then_some(())?;
+            (outcome.refusal() == MetadataRefusal::None).then_some(())?;
         }
         self.state.metadata.replica_on(node)
     }

@@ -13,7 +13,7 @@ use crate::names::{check_name, nearest, no_topic};
 use crate::router::{Deadline, LEADER_WAIT, LeaderRouter, Repeat};
 use crate::split::Split;
 use crate::state::GROUP;
-use crate::wire::{self, Outcome, Refusal, command};
+use crate::wire::{self, MetadataRefusal, Outcome, command};
 use crate::{Catalog, Feature, Topic};
 
 /// How up to date a read of the metadata must be, from the cheapest to the strictest.
@@ -184,7 +184,7 @@ impl MetadataClient {
     }
 
     /// Commits a command, and lets every live node apply it.
-    pub(crate) async fn change(&self, command: command::Kind) -> Result<Refusal, Error> {
+    pub(crate) async fn change(&self, command: command::Kind) -> Result<MetadataRefusal, Error> {
         let (outcome, index) = self.propose(command).await?;
         let plan = self.joined().await.plan();
         self.replication.spread(&plan, index).await;

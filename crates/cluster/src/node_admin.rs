@@ -11,7 +11,7 @@ use crate::Freshness::{Current, Local};
 use crate::discovery::Discovery;
 use crate::recovery::{Recovered, Recovery, Resume, set_recovering};
 use crate::wire::command::Kind;
-use crate::wire::{Contact, Refusal};
+use crate::wire::{Contact, MetadataRefusal};
 use crate::{MetadataClient, Placer, absence};
 
 /// Carries out an operator's commands about nodes.
@@ -79,7 +79,7 @@ impl NodeAdmin {
             }
         }
         match self.metadata.change(Kind::DrainNode(node.0)).await? {
-            Refusal::None => Ok(()),
+            MetadataRefusal::None => Ok(()),
             _ => refuse("the cluster's nodes have just changed; look, and try again".into()),
         }
     }
@@ -91,10 +91,8 @@ impl NodeAdmin {
         gone: &BTreeSet<NodeId>,
         resume: Resume,
     ) -> Result<Recovered, Error> {
-        let (catalog, _alone) = (
-            self.metadata.catalog(Local).await?,
-            self.placer.placing.lock().await,
-        );
+        let catalog = self.metadata.catalog(Local).await?;
+        let _alone = self.placer.placing.lock().await;
         let roster = self.discovery.roster.lock().nodes.clone();
         let known = Vec::from_iter(roster.keys().copied().map(NodeId));
         if let Some(node) = known

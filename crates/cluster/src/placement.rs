@@ -4,7 +4,7 @@ use millrace_record::NodeId;
 
 /// What a node holds already.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Load {
+pub struct ReplicaCounts {
     /// Partitions that prefer it as their leader.
     pub leaders: u32,
     pub replicas: u32,
@@ -18,9 +18,9 @@ pub struct Candidate {
     /// Empty if it names none.
     pub rack: String,
     /// In all topics.
-    pub load: Load,
+    pub load: ReplicaCounts,
     /// In the topic that is being placed, whose own spread comes first.
-    pub in_topic: Load,
+    pub in_topic: ReplicaCounts,
 }
 
 /// The nodes of each of `count` partitions, preferred leader first. A node that is down is used only if it must be,
@@ -80,8 +80,8 @@ mod tests {
             node: NodeId(id),
             up: true,
             rack: String::new(),
-            load: Load::default(),
-            in_topic: Load::default(),
+            load: ReplicaCounts::default(),
+            in_topic: ReplicaCounts::default(),
         };
         (0..count).map(node).collect()
     }

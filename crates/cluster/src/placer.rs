@@ -9,7 +9,7 @@ use tokio::sync::Mutex;
 
 use crate::Freshness::{Current, Local};
 use crate::growth::DEFAULT_REPLICAS;
-use crate::placement::{Candidate, Load, place};
+use crate::placement::{Candidate, ReplicaCounts, place};
 use crate::state::State;
 use crate::wire::Placement;
 use crate::{Assignment, Catalog, MetadataClient};
@@ -45,7 +45,7 @@ pub struct Placer {
 impl Placer {
     /// Checks that a topic with `present` partitions, or a new one with none, may come to have `count`.
     pub async fn check_growth(&self, present: usize, count: u32) -> Result<(), Error> {
-        self.check_room(
+        self.check_limits(
             &self.metadata.catalog(Local).await?.state.read(),
             present,
             count,
@@ -67,11 +67,9 @@ impl Placer {
             .map(|count| count as u32)
     }
 
-    fn check_room(&self, state: &State, present: usize, count: u32) -> Result<(), Error> {
-        let (in_topic, in_cluster) = (
-            self.metadata.node.settings.max_topic_partitions,
-            self.metadata.node.settings.max_cluster_partitions,
-        );
+    fn check_limits(&self, state: &State, present: usize, count: u32) -> Result<(), Error> {
+        let in_topic = self.metadata.node.settings.max_topic_partitions;
+        let in_cluster = self.metadata.node.settings.max_cluster_partitions;
         if !(1..=in_topic).contains(&count) {
             return Err(Error::invalid(format!(
                 "a topic cannot have {count} partitions; ask for 1 to {in_topic}, or raise max.topic.partitions"
@@ -96,7 +94,7 @@ impl Placer {
         replicas: usize,
         assignment: &Assignment,
     ) -> Result<Vec<Placement>, Error> {
-        self.check_room(state, present.len(), count)?;
+        self.check_limits(state, present.len(), count)?;
         let more = count.saturating_sub(present.len() as u32);
         if assignment.is_given() {
             return match assignment.0.len() == more as usize {
@@ -114,7 +112,7 @@ impl Placer {
             let ranks = present
                 .iter()
                 .filter_map(|plan| plan.members.iter().position(|member| member.node == node));
-            let in_topic = Load {
+            let in_topic = ReplicaCounts {
                 leaders: ranks.clone().filter(|&rank| rank == 0).count() as u32,
                 replicas: ranks.count() as u32,
             };

@@ -120,10 +120,8 @@ pub fn move_replicas(
     balancing: bool,
     slots: &mut usize,
 ) -> Vec<Placed> {
-    let (mut moves, all) = (
-        Vec::new(),
-        Tally::of(families.iter().flat_map(|it| &it.groups), usize::MAX),
-    );
+    let mut moves = Vec::new();
+    let all = Tally::of(families.iter().flat_map(|it| &it.groups), usize::MAX);
     let mut spread = Spread {
         family: Tally::default(),
         all,
@@ -214,10 +212,8 @@ fn improve(hosts: &Hosts, spread: &Spread, nodes: &mut Vec<NodeId>) {
 
 /// New orders of preference that spread the leaders, for about `slots` Raft groups.
 pub fn move_leaders(families: &[Family], slots: usize) -> Vec<Placed> {
-    let (mut moves, all) = (
-        BTreeMap::new(),
-        Tally::of(families.iter().flat_map(|it| &it.groups), 1),
-    );
+    let mut moves = BTreeMap::new();
+    let all = Tally::of(families.iter().flat_map(|it| &it.groups), 1);
     let mut spread = Spread {
         family: Tally::default(),
         all,

@@ -7,16 +7,16 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use millrace_error::Error;
+use millrace_record::NodeId;
 use millrace_replication::{GroupId, GroupPlan, GroupRecovery, Loss, Resumption};
 use prost::Message;
 
 use crate::Freshness::Current;
-use crate::admission::admission_of;
 use crate::dialer::Dialer;
 use crate::metadata::unconfirmed;
 use crate::state::State;
 use crate::wire::command::Kind;
-use crate::wire::{AbandonNodes, Command, Contact, IntroduceRequest, NodeRecord};
+use crate::wire::{AbandonNodes, Command, Contact, IntroduceRequest, NodeRecord, ReplaceNode};
 use crate::{Catalog, Feature, MetadataClient, Topic};
 
 /// How long the replicas that replace lost ones may take to be planned and opened.
@@ -170,10 +170,8 @@ impl Recovery<'_> {
 
     /// Returns whether it had to, or `None` if that is not known.
     async fn revive(&self, plan: &GroupPlan, resumption: Resumption<'_>) -> Option<bool> {
-        let (replication, rewinds) = (
-            &self.metadata.replication,
-            self.metadata.supports(Feature::Level4),
-        );
+        let replication = &self.metadata.replication;
+        let rewinds = self.metadata.supports(Feature::Level4);
         let survivors = Vec::from_iter(plan.holders().filter(|it| replication.is_up(it.node)));
         let recovery = GroupRecovery(replication);
         let reviving = recovery.revive(plan, &survivors, resumption, rewinds);
@@ -193,4 +191,19 @@ pub async fn set_recovering(metadata: &MetadataClient, is_recovering: bool) -> R
         metadata.change(Kind::SetRecovering(is_recovering)).await?;
     }
     Ok(())
+}
+
+/// The command that lets a node in.
+pub fn admission_of(metadata: &MetadataClient, record: NodeRecord) -> Kind {
+    match metadata.supports(Feature::Level4) {
+        true => Kind::ReplaceNode(ReplaceNode {
+            seen: metadata
+                .replication
+                .peers()
+                .last_seen(NodeId(record.id))
+                .to_vec(),
+            node: Some(record),
+        }),
+        false => Kind::AdmitNode(record),
+    }
 }

@@ -20,11 +20,12 @@ use millrace_record::{NodeId, TopicId};
 use millrace_replication::{GroupId, GroupPlan, Member, Unreadable};
 use millrace_store::ReplicaId;
 
-use crate::placement::Load;
+use crate::placement::ReplicaCounts;
 use crate::rules::Rules;
 use crate::wire::command::Kind;
 use crate::wire::{
-    Contact, Counters, DeletedTopics, Founding, NodeRecord, Outcome, Refusal, ReplicaOrigin, Roster,
+    Contact, Counters, DeletedTopics, Founding, MetadataRefusal, NodeRecord, Outcome,
+    ReplicaOrigin, Roster,
 };
 use crate::{Feature, Topic};
 
@@ -56,7 +57,7 @@ pub struct State {
     /// The topic and partition of each Raft group that has one.
     pub groups: BTreeMap<GroupId, (TopicId, u32)>,
     pub moving: BTreeSet<GroupId>,
-    pub loads: BTreeMap<NodeId, Load>,
+    pub loads: BTreeMap<NodeId, ReplicaCounts>,
     changed: BTreeSet<Key>,
 }
 
@@ -98,7 +99,7 @@ impl State {
                     ..NodeRecord::default()
                 },
             );
-            state.loads.insert(NodeId(id), Load::default());
+            state.loads.insert(NodeId(id), ReplicaCounts::default());
         }
         let nodes = || founding.incarnations.keys().copied();
         for shard in 0..founding.coordinator_shards as usize {
@@ -123,7 +124,7 @@ impl State {
     }
 
     /// The id that the next Raft group or replica will get.
-    pub fn horizon(&self) -> u64 {
+    pub fn next_serial(&self) -> u64 {
         self.counters.next_id
     }
 
@@ -227,7 +228,7 @@ impl State {
                 topics::update(self, topic_id(&resize.id)?, |state, topic| {
                     match topic.layout_epoch() == resize.layout_epoch {
                         true => resizing::resize(state, topic, step),
-                        false => Err(Refusal::Overtaken),
+                        false => Err(MetadataRefusal::Overtaken),
                     }
                 })
             }

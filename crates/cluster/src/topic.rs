@@ -1,7 +1,5 @@
 //! A topic as the metadata has it. `layout` has what its resizes have left.
 
-use std::str::FromStr;
-
 use millrace_record::TopicId;
 use millrace_replication::GroupPlan;
 

@@ -14,7 +14,7 @@ use crate::placer::{await_level, replica_count};
 use crate::settings::{new_defaults, read_settings, setting_name};
 use crate::terms::last_term;
 use crate::wire::command::Kind;
-use crate::wire::{AlterTopic, CreateTopic, Refusal, RemoveTopic, ReplicaOrigin};
+use crate::wire::{AlterTopic, CreateTopic, MetadataRefusal, RemoveTopic, ReplicaOrigin};
 use crate::{Assignment, Feature, MetadataClient, Placer, Topic};
 
 const DEFAULT_PARTITIONS: u32 = 3;
@@ -80,12 +80,12 @@ impl TopicAdmin {
                     is_assigned: new.assignment.is_given(),
                 };
                 match self.metadata.change(Kind::CreateTopic(create)).await? {
-                    Refusal::Overtaken => {
+                    MetadataRefusal::Overtaken => {
                         return Err(Error::unavailable(
                             "the cluster's nodes have just changed; try again",
                         ));
                     }
-                    refusal => refusal == Refusal::None,
+                    refusal => refusal == MetadataRefusal::None,
                 }
             }
             None => false,
@@ -157,7 +157,7 @@ impl TopicAdmin {
             chooses_replicas: replicas.is_some() && self.metadata.supports(Feature::Level4),
         };
         match self.metadata.change(Kind::AlterTopic(alter)).await? {
-            Refusal::None => self.changed_topic(name).await,
+            MetadataRefusal::None => self.changed_topic(name).await,
             _ => Err(gone(name)),
         }
     }
@@ -171,7 +171,7 @@ impl TopicAdmin {
             None => Kind::DeleteTopic(id),
         };
         if only.is_none_or(|only| only == topic.id)
-            && self.metadata.change(deletion).await? == Refusal::None
+            && self.metadata.change(deletion).await? == MetadataRefusal::None
         {
             return Ok(());
         }

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use crate::Freshness::{Current, Latest};
 use crate::user::check_user;
 use crate::wire::command::Kind;
-use crate::wire::{Grants, PutUser, Refusal, ScramRecord, SetCredential};
+use crate::wire::{Grants, MetadataRefusal, PutUser, ScramRecord, SetCredential};
 use crate::{Feature, Grant, MetadataClient, Rules, User};
 
 const MAX_USERS: u32 = 10_000;
@@ -31,8 +31,8 @@ impl Users {
             max_users: MAX_USERS,
         };
         match self.metadata.change(Kind::PutUser(put)).await? {
-            Refusal::None => Ok(()),
-            Refusal::Exists => Err(Error::new(
+            MetadataRefusal::None => Ok(()),
+            MetadataRefusal::Exists => Err(Error::new(
                 ErrorKind::UserExists,
                 format!(
                     "user {:?} exists already; to change its password, pass --replace",
@@ -61,8 +61,8 @@ impl Users {
             max_users: MAX_USERS,
         };
         match self.metadata.change(Kind::SetCredential(set)).await? {
-            Refusal::None => Ok(()),
-            Refusal::NotFound => Err(no_user(name)),
+            MetadataRefusal::None => Ok(()),
+            MetadataRefusal::NotFound => Err(no_user(name)),
             _ => Err(too_many(MAX_USERS, "users")),
         }
     }
@@ -71,7 +71,7 @@ impl Users {
     pub async fn delete_user(&self, name: &str) -> Result<(), Error> {
         check_user(name)?;
         match self.metadata.change(Kind::DeleteUser(name.into())).await? {
-            Refusal::None => Ok(()),
+            MetadataRefusal::None => Ok(()),
             _ => Err(no_user(name)),
         }
     }
@@ -83,7 +83,7 @@ impl Users {
         let max_grants = MAX_GRANTS;
         let command = Kind::AddGrants(Grants { grants, max_grants });
         match self.metadata.change(command).await? {
-            Refusal::None => Ok(()),
+            MetadataRefusal::None => Ok(()),
             _ => Err(too_many(MAX_GRANTS, "grants")),
         }
     }
@@ -94,7 +94,7 @@ impl Users {
         let max_grants = 0;
         let command = Kind::RemoveGrants(Grants { grants, max_grants });
         match self.metadata.change(command).await? {
-            Refusal::None => Ok(()),
+            MetadataRefusal::None => Ok(()),
             _ => Err(Error::new(
                 ErrorKind::GrantNotFound,
                 "there is no such grant, so none was revoked; name it as `millrace acl list` does",

@@ -10,16 +10,16 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 
 use crate::group::{Group, Key};
-use crate::wire::{Claim, ClassicMember, Deal, Enter, Outcome, Refusal, Round, Stage};
+use crate::wire::{Claim, ClassicMember, JoinGroup, Outcome, Rebalance, Refusal, Stage, SyncGroup};
 
-impl Round {
+impl Rebalance {
     /// Whether its members' metadata and assignments are in the format of Kafka's consumers.
     pub fn is_of_consumers(&self) -> bool {
         self.family == "consumer"
     }
 }
 
-impl Enter {
+impl JoinGroup {
     /// Stored logs replay under the rules of the level that wrote them.
     pub fn is_of_level_4(&self) -> bool {
         self.initial_delay_ms.is_some()
@@ -46,20 +46,22 @@ impl ClassicMember {
 pub fn classic_member<'a>(
     group: &'a Group,
     claim: &Claim,
-) -> Result<(&'a ClassicMember, &'a Round), Refusal> {
+) -> Result<(&'a ClassicMember, &'a Rebalance), Refusal> {
     let member = group.classic.get(&claim.member);
     if claim.instance.is_some() && member.is_none_or(|it| it.instance != claim.instance) {
         let holder = classic_instance(group, claim.instance.as_ref());
         return Err(holder.map_or(Refusal::NoMember, |_| Refusal::InstanceTaken));
     }
-    member.zip(group.round.as_ref()).ok_or(Refusal::NoMember)
+    member
+        .zip(group.rebalance.as_ref())
+        .ok_or(Refusal::NoMember)
 }
 
 /// The member, if it claims the present generation.
 pub fn present_member<'a>(
     group: &'a Group,
     claim: &Claim,
-) -> Result<(&'a ClassicMember, &'a Round), Refusal> {
+) -> Result<(&'a ClassicMember, &'a Rebalance), Refusal> {
     let found = classic_member(group, claim)?;
     (found.1.generation == claim.epoch)
         .then_some(found)
@@ -67,73 +69,76 @@ pub fn present_member<'a>(
 }
 
 /// Notes an id with which a new member is to enter. A round waits for it, as for a member.
-pub fn invite(group: &mut Group, enter: Enter) -> Result<(), Outcome> {
-    if admit(group, &enter)?.is_some() {
+pub fn invite(group: &mut Group, join_group: JoinGroup) -> Result<(), Outcome> {
+    if admit(group, &join_group)?.is_some() {
         return Ok(());
     }
-    let entrant = enter.entrant.unwrap_or_default();
+    let joiner = join_group.joiner.unwrap_or_default();
     let invited = ClassicMember {
-        session_timeout_ms: entrant.session_timeout_ms,
-        rebalance_timeout_ms: entrant.rebalance_timeout_ms,
-        stream: entrant.stream,
+        session_timeout_ms: joiner.session_timeout_ms,
+        rebalance_timeout_ms: joiner.rebalance_timeout_ms,
+        stream: joiner.stream,
         ..ClassicMember::default()
     };
-    group.round.get_or_insert_default();
+    group.rebalance.get_or_insert_default();
     group
         .changed
-        .extend([Key::Round, Key::Invited(enter.member.clone())]);
-    group.invited.insert(enter.member, invited);
+        .extend([Key::Rebalance, Key::Invited(join_group.member.clone())]);
+    group.invited.insert(join_group.member, invited);
     Ok(())
 }
 
-pub fn enter(group: &mut Group, enter: Enter) -> Result<Outcome, Outcome> {
-    let former = admit(group, &enter)?;
-    let is_of_level_4 = enter.is_of_level_4();
-    let (id, mut entrant) = (enter.member, enter.entrant.unwrap_or_default());
-    let (joined, mut round) = (group.next_epoch(), group.round.take().unwrap_or_default());
+pub fn join_group(group: &mut Group, join_group: JoinGroup) -> Result<Outcome, Outcome> {
+    let former = admit(group, &join_group)?;
+    let is_of_level_4 = join_group.is_of_level_4();
+    let (id, mut joiner) = (join_group.member, join_group.joiner.unwrap_or_default());
+    let (joined, mut rebalance) = (
+        group.next_epoch(),
+        group.rebalance.take().unwrap_or_default(),
+    );
     let before = former
         .as_ref()
         .and_then(|former| group.classic.remove(former));
-    entrant.joined = before.as_ref().map_or(joined, |it| it.joined);
+    joiner.joined = before.as_ref().map_or(joined, |it| it.joined);
     let succeeds = former.as_ref().is_some_and(|former| *former != id);
     let unchanged = before
         .as_ref()
-        .is_some_and(|it| it.protocols == entrant.protocols);
-    let stays = match (round.stage(), &before) {
+        .is_some_and(|it| it.protocols == joiner.protocols);
+    let stays = match (rebalance.stage(), &before) {
         // A leader enters again to have the partitions dealt anew.
-        (Stage::Stable, _) if !succeeds => unchanged && round.leader != id,
+        (Stage::Stable, _) if !succeeds => unchanged && rebalance.leader != id,
         (Stage::Stable, Some(before)) if is_of_level_4 => {
-            suits_successor(group, &round, before, &entrant)
+            suits_successor(group, &rebalance, before, &joiner)
         }
-        (Stage::Stable, _) => entrant.metadata(&round.protocol).is_some(),
-        (Stage::Dealing, _) => unchanged && !succeeds,
+        (Stage::Stable, _) => joiner.metadata(&rebalance.protocol).is_some(),
+        (Stage::Syncing, _) => unchanged && !succeeds,
         (Stage::Empty | Stage::Gathering, _) => false,
     };
-    let generation = round.generation.saturating_add((!stays).into());
-    let replaces_leader = succeeds && former.as_ref() == Some(&round.leader);
+    let generation = rebalance.generation.saturating_add((!stays).into());
+    let replaces_leader = succeeds && former.as_ref() == Some(&rebalance.leader);
     if replaces_leader {
-        round.leader = id.clone();
+        rebalance.leader = id.clone();
     }
     let before = before.unwrap_or_default();
-    (entrant.entered, entrant.assignment) = (generation, before.assignment);
+    (joiner.has_joined, joiner.assignment) = (generation, before.assignment);
     if is_of_level_4 {
-        entrant.instance = entrant.instance.or(before.instance);
-        entrant.keeps_place = entrant.instance.is_some();
+        joiner.instance = joiner.instance.or(before.instance);
+        joiner.keeps_place = joiner.instance.is_some();
         let timeouts = group.classic.values().map(|it| it.rebalance_timeout_ms);
-        round.rebalance_timeout_ms = timeouts.fold(entrant.rebalance_timeout_ms, u32::max);
+        rebalance.rebalance_timeout_ms = timeouts.fold(joiner.rebalance_timeout_ms, u32::max);
     }
-    let is_first = round.stage() == Stage::Empty;
+    let is_first = rebalance.stage() == Stage::Empty;
     if is_first {
-        round.delay_ms = enter.initial_delay_ms.unwrap_or(0);
+        rebalance.delay_ms = join_group.initial_delay_ms.unwrap_or(0);
     }
-    round.family = enter.family;
-    group.round = Some(round);
+    rebalance.family = join_group.family;
+    group.rebalance = Some(rebalance);
     withdraw_invitation(group, &id);
     group
         .changed
         .extend(former.iter().chain([&id]).cloned().map(Key::Classic));
-    group.changed.insert(Key::Round);
-    group.classic.insert(id, entrant);
+    group.changed.insert(Key::Rebalance);
+    group.classic.insert(id, joiner);
     if !stays {
         gather_after(group, is_first);
     }
@@ -146,19 +151,19 @@ pub fn enter(group: &mut Group, enter: Enter) -> Result<Outcome, Outcome> {
 
 /// Lets the round that follows `generation` end without waiting for more members.
 pub fn end_delay(group: &mut Group, generation: i32) {
-    let round = group.round.as_mut();
-    if let Some(round) = round.filter(|it| it.generation == generation && it.delay_ms > 0) {
-        round.delay_ms = 0;
+    let rebalance = group.rebalance.as_mut();
+    if let Some(rebalance) = rebalance.filter(|it| it.generation == generation && it.delay_ms > 0) {
+        rebalance.delay_ms = 0;
         gather_after(group, true);
     }
 }
 
 /// Lets a round end without a static member, which gets its share as if it had entered.
 pub fn excuse(group: &mut Group, id: &str) -> Result<(), Refusal> {
-    let found = group.classic.get_mut(id).zip(group.round.as_ref());
-    let (member, round) = found.ok_or(Refusal::NoMember)?;
-    if round.stage() == Stage::Gathering && member.entered <= round.generation {
-        (member.entered, member.absent) = (round.generation.saturating_add(1), true);
+    let found = group.classic.get_mut(id).zip(group.rebalance.as_ref());
+    let (member, rebalance) = found.ok_or(Refusal::NoMember)?;
+    if rebalance.stage() == Stage::Gathering && member.has_joined <= rebalance.generation {
+        (member.has_joined, member.absent) = (rebalance.generation.saturating_add(1), true);
         group.changed.insert(Key::Classic(id.into()));
         gather(group);
     }
@@ -166,28 +171,28 @@ pub fn excuse(group: &mut Group, id: &str) -> Result<(), Refusal> {
 }
 
 /// From any member but the leader of a generation that waits for it, it changes nothing.
-pub fn deal(group: &mut Group, mut deal: Deal) -> Result<(), Outcome> {
-    let claim = deal.claim.unwrap_or_default();
-    let (_, round) = present_member(group, &claim)?;
-    if round.stage() != Stage::Dealing || round.leader != claim.member {
+pub fn sync_group(group: &mut Group, mut sync_group: SyncGroup) -> Result<(), Outcome> {
+    let claim = sync_group.claim.unwrap_or_default();
+    let (_, rebalance) = present_member(group, &claim)?;
+    if rebalance.stage() != Stage::Syncing || rebalance.leader != claim.member {
         return Ok(());
     }
-    group.round = Some(Round {
+    group.rebalance = Some(Rebalance {
         stage: Stage::Stable.into(),
-        dealt: true,
-        skipped_deal: false,
-        ..round.clone()
+        is_synced: true,
+        skipped_sync: false,
+        ..rebalance.clone()
     });
     for (id, member) in &mut group.classic {
-        member.assignment = deal.assignments.remove(id).unwrap_or_default();
+        member.assignment = sync_group.assignments.remove(id).unwrap_or_default();
         group.changed.insert(Key::Classic(id.clone()));
     }
-    group.changed.insert(Key::Round);
+    group.changed.insert(Key::Rebalance);
     Ok(())
 }
 
 /// An operator names a static member by its instance alone.
-pub fn leave_rounds(group: &mut Group, claim: &Claim) -> Result<(), Outcome> {
+pub fn leave_classic(group: &mut Group, claim: &Claim) -> Result<(), Outcome> {
     let id = match classic_instance(group, claim.instance.as_ref()) {
         Some(holder) if claim.member.is_empty() => holder.clone(),
         _ if group.invited.contains_key(&claim.member) => claim.member.clone(),
@@ -205,15 +210,19 @@ pub fn drop_classic(group: &mut Group, id: &str) {
     group.classic.remove(id);
     group.changed.insert(Key::Classic(id.into()));
     let timeouts = group.classic.values().map(|it| it.rebalance_timeout_ms);
-    if let Some(round) = &mut group.round {
-        round.rebalance_timeout_ms = round.rebalance_timeout_ms.min(timeouts.max().unwrap_or(0));
+    if let Some(rebalance) = &mut group.rebalance {
+        rebalance.rebalance_timeout_ms = rebalance
+            .rebalance_timeout_ms
+            .min(timeouts.max().unwrap_or(0));
     }
     gather(group);
 }
 
 /// An empty classic group becomes the other kind.
-pub fn end_rounds(group: &mut Group) {
-    group.changed.extend(group.round.take().map(|_| Key::Round));
+pub fn end_classic(group: &mut Group) {
+    group
+        .changed
+        .extend(group.rebalance.take().map(|_| Key::Rebalance));
     let invited = std::mem::take(&mut group.invited).into_keys();
     group.changed.extend(invited.map(Key::Invited));
 }
@@ -230,14 +239,14 @@ fn withdraw_invitation(group: &mut Group, id: &str) -> bool {
 /// Whether a static member's assignment will do for its successor. Neither of the two is in the group.
 fn suits_successor(
     group: &Group,
-    round: &Round,
+    rebalance: &Rebalance,
     before: &ClassicMember,
     successor: &ClassicMember,
 ) -> bool {
     let topics = |member: &ClassicMember| BTreeSet::from_iter(member.topics());
     let members = Vec::from_iter(group.classic.values().chain([successor]));
-    elect_protocol(&members) == Some(&round.protocol)
-        && (!round.is_of_consumers() || topics(before) == topics(successor))
+    elect_protocol(&members) == Some(&rebalance.protocol)
+        && (!rebalance.is_of_consumers() || topics(before) == topics(successor))
 }
 
 fn classic_instance<'a>(group: &'a Group, instance: Option<&String>) -> Option<&'a String> {
@@ -247,37 +256,41 @@ fn classic_instance<'a>(group: &'a Group, instance: Option<&String>) -> Option<&
 }
 
 /// Checks that a member may enter, and returns the id under which it or its predecessor is in the group.
-fn admit(group: &Group, enter: &Enter) -> Result<Option<String>, Refusal> {
-    let entrant = enter.entrant.as_ref().ok_or(Refusal::OtherProtocol)?;
-    let is_of_family = group.round.iter().all(|it| it.family == enter.family);
+fn admit(group: &Group, join_group: &JoinGroup) -> Result<Option<String>, Refusal> {
+    let joiner = join_group.joiner.as_ref().ok_or(Refusal::OtherProtocol)?;
+    let is_of_family = group
+        .rebalance
+        .iter()
+        .all(|it| it.family == join_group.family);
     let suits_all = (is_of_family || group.is_empty())
-        && shares_protocol(&Vec::from_iter(group.classic.values()), enter);
-    if enter.is_of_level_4() && !suits_all {
+        && shares_protocol(&Vec::from_iter(group.classic.values()), join_group);
+    if join_group.is_of_level_4() && !suits_all {
         return Err(Refusal::OtherProtocol);
     }
-    let is_invited = group.invited.contains_key(&enter.member);
-    let former = if (enter.is_new || is_invited) && !group.classic.contains_key(&enter.member) {
-        classic_instance(group, entrant.instance.as_ref())
-    } else {
-        classic_member(
-            group,
-            &Claim {
-                member: enter.member.clone(),
-                instance: entrant.instance.clone(),
-                epoch: 0,
-                is_classic: false,
-            },
-        )?;
-        Some(&enter.member)
-    };
+    let is_invited = group.invited.contains_key(&join_group.member);
+    let former =
+        if (join_group.is_new || is_invited) && !group.classic.contains_key(&join_group.member) {
+            classic_instance(group, joiner.instance.as_ref())
+        } else {
+            classic_member(
+                group,
+                &Claim {
+                    member: join_group.member.clone(),
+                    instance: joiner.instance.clone(),
+                    epoch: 0,
+                    is_classic: false,
+                },
+            )?;
+            Some(&join_group.member)
+        };
     let others = group.classic.iter().filter(|(id, _)| Some(*id) != former);
     let others: Vec<_> = others.map(|(_, member)| member).collect();
     let is_alike = others.is_empty() || is_of_family;
-    let bytes = others.iter().map(|it| it.bytes()).sum::<u64>() + entrant.bytes();
+    let bytes = others.iter().map(|it| it.bytes()).sum::<u64>() + joiner.bytes();
     let count = others.len() + group.invited.len() - usize::from(is_invited);
-    if !is_alike || !shares_protocol(&others, enter) {
+    if !is_alike || !shares_protocol(&others, join_group) {
         Err(Refusal::OtherProtocol)
-    } else if count >= enter.max_members as usize || bytes > enter.max_bytes {
+    } else if count >= join_group.max_members as usize || bytes > join_group.max_bytes {
         Err(Refusal::TooManyMembers)
     } else {
         Ok(former.cloned())
@@ -291,37 +304,41 @@ fn gather(group: &mut Group) {
 
 /// An empty group's round waits for those who have only been invited no longer than its `initial_delay` lasts.
 fn gather_after(group: &mut Group, initial_delay: bool) {
-    let Some(round) = &mut group.round else {
+    let Some(rebalance) = &mut group.rebalance else {
         return;
     };
-    group.changed.insert(Key::Round);
-    let is_of_level_4 = round.rebalance_timeout_ms > 0;
-    round.skipped_deal |= is_of_level_4 && round.stage() == Stage::Dealing;
-    let (members, next) = (&group.classic, round.generation.saturating_add(1));
+    group.changed.insert(Key::Rebalance);
+    let is_of_level_4 = rebalance.rebalance_timeout_ms > 0;
+    rebalance.skipped_sync |= is_of_level_4 && rebalance.stage() == Stage::Syncing;
+    let (members, next) = (&group.classic, rebalance.generation.saturating_add(1));
     let present = members.iter().filter(|(_, member)| !member.absent);
     let oldest = present.min_by_key(|(_, member)| member.joined);
-    let is_complete = members.values().all(|member| member.entered == next);
-    let may_begin = oldest.is_some() && round.delay_ms == 0;
+    let is_complete = members.values().all(|member| member.has_joined == next);
+    let may_begin = oldest.is_some() && rebalance.delay_ms == 0;
     let awaits_invited = !group.invited.is_empty() && !initial_delay;
     if awaits_invited || !(members.is_empty() || is_complete && may_begin) {
-        return round.set_stage(Stage::Gathering);
+        return rebalance.set_stage(Stage::Gathering);
     }
-    (round.generation, round.dealt, round.delay_ms) = (next, false, 0);
+    (
+        rebalance.generation,
+        rebalance.is_synced,
+        rebalance.delay_ms,
+    ) = (next, false, 0);
     let protocol = elect_protocol(&Vec::from_iter(members.values()));
-    round.protocol = protocol.unwrap_or_default().into();
-    if members.get(&round.leader).is_none_or(|it| it.absent) {
-        round.leader = oldest.map(|(id, _)| id.clone()).unwrap_or_default();
+    rebalance.protocol = protocol.unwrap_or_default().into();
+    if members.get(&rebalance.leader).is_none_or(|it| it.absent) {
+        rebalance.leader = oldest.map(|(id, _)| id.clone()).unwrap_or_default();
     }
-    round.set_stage(if members.is_empty() {
+    rebalance.set_stage(if members.is_empty() {
         Stage::Empty
     } else {
-        Stage::Dealing
+        Stage::Syncing
     });
 }
 
 /// Whether the entrant has a protocol that all of `members` support.
-pub fn shares_protocol(members: &[&ClassicMember], enter: &Enter) -> bool {
-    let mut protocols = enter.entrant.iter().flat_map(|it| &it.protocols);
+pub fn shares_protocol(members: &[&ClassicMember], join_group: &JoinGroup) -> bool {
+    let mut protocols = join_group.joiner.iter().flat_map(|it| &it.protocols);
     protocols.any(|protocol| {
         members
             .iter()

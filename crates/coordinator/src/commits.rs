@@ -12,15 +12,18 @@ pub fn commit(group: &mut Group, mut commit: Commit) -> Result<(), Outcome> {
     let owner = match (&commit.sender, &commit.claim) {
         (None, Some(_)) if is_planted("unfenced-commits") => None,
         (Some(sender), _) => Some(group.member(sender)?),
-        (None, Some(claim)) if group.round.is_none() => match group.members.get(&claim.member) {
-            Some(member) if !member.reconciles() => Some(polling::polling_member(group, claim)?.0),
-            _ => {
-                reconciling::check_epoch_of_commit(group, claim, &commit.offsets).map(|()| None)?
+        (None, Some(claim)) if group.rebalance.is_none() => {
+            match group.members.get(&claim.member) {
+                Some(member) if !member.reconciles() => {
+                    Some(polling::polling_member(group, claim)?.0)
+                }
+                _ => reconciling::check_epoch_of_commit(group, claim, &commit.offsets)
+                    .map(|()| None)?,
             }
-        },
+        }
         (None, Some(claim)) => match classic::present_member(group, claim)? {
             // Kafka's producers cannot take this refusal, and the next owner waits for their marker.
-            (_, round) if round.stage() == Stage::Dealing && commit.part.is_none() => {
+            (_, rebalance) if rebalance.stage() == Stage::Syncing && commit.part.is_none() => {
                 Err(Refusal::Rebalancing)?
             }
             _ => None,
@@ -83,14 +86,14 @@ pub fn commit(group: &mut Group, mut commit: Commit) -> Result<(), Outcome> {
     }
     // The leader sends no news of a topic that the group has learned of from a commit.
     if has_new_partitions {
-        group.rebalance();
+        group.reassign();
     }
     Ok(())
 }
 
 pub fn forget_offsets(group: &mut Group, Forget { topic, indexes }: Forget) -> Result<(), Outcome> {
     if group
-        .round
+        .rebalance
         .as_ref()
         .is_some_and(|it| !group.is_empty() && !it.is_of_consumers())
     {

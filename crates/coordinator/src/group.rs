@@ -10,13 +10,13 @@ use crate::assignor::{assign, elect, line_up};
 use crate::member::{Member, Partitions};
 use crate::wire::{
     Assignor, ClassicMember, Description, Learn, Offset, Outcome, Partition, Pending, Phase,
-    Refusal, Round, Sender, Stage, Topic, Wait,
+    Rebalance, Refusal, Sender, Stage, Topic, Wait,
 };
 
 /// One of a group's keys in the store.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {
-    Round,
+    Rebalance,
     Group,
     Classic(String),
     Invited(String),
@@ -42,7 +42,7 @@ pub struct Group {
     pub stale_since: Option<i32>,
     pub members: BTreeMap<String, Member>,
     /// Set while the latest members are classic ones. Then `members` is empty, and otherwise `classic` is.
-    pub round: Option<Round>,
+    pub rebalance: Option<Rebalance>,
     pub classic: BTreeMap<String, ClassicMember>,
     /// Those that have been given an id for a classic group, and have yet to enter with it.
     pub invited: BTreeMap<String, ClassicMember>,
@@ -118,7 +118,7 @@ impl Group {
             self.forget(&name);
         }
         self.learn_of(topics);
-        self.rebalance();
+        self.reassign();
     }
 
     /// The member, if the sender is its present attachment and has not been overtaken.
@@ -136,13 +136,13 @@ impl Group {
 
     pub fn phase(&self) -> Phase {
         let is_moving = |member: &Member| !member.is_settled(self.assignment_epoch);
-        let in_round = self
-            .round
+        let in_rebalance = self
+            .rebalance
             .as_ref()
             .is_some_and(|it| it.stage() != Stage::Stable);
         if self.is_empty() {
             Phase::Empty
-        } else if in_round || self.members.values().any(is_moving) {
+        } else if in_rebalance || self.members.values().any(is_moving) {
             Phase::Rebalancing
         } else {
             Phase::Stable
@@ -157,7 +157,7 @@ impl Group {
             epoch: self.epoch,
             assignor: self.assignor().into(),
             member_count: (self.members.len() + self.classic.len()) as u32,
-            round: self.round.clone(),
+            rebalance: self.rebalance.clone(),
             polled: self.polled,
             assignment_epoch: self.assignment_epoch,
             stale_since: self.stale_since,
@@ -174,7 +174,7 @@ impl Group {
             .chain(self.classic.keys().cloned().map(Key::Classic))
             .chain(self.invited.keys().cloned().map(Key::Invited))
             .chain(self.waits.keys().cloned().map(Key::Wait))
-            .chain([Key::Round, Key::Group])
+            .chain([Key::Rebalance, Key::Group])
     }
 
     pub fn find_heirs(&mut self) {
@@ -237,7 +237,7 @@ impl Group {
                 let start = Offset {
                     partition: Some(partition),
                     offset: topic
-                        .floors
+                        .initial_offsets
                         .get(partition.index as usize)
                         .copied()
                         .unwrap_or(0),
@@ -299,7 +299,7 @@ impl Group {
     }
 
     /// Begins the next assignment epoch, and assigns for it.
-    pub fn rebalance(&mut self) {
+    pub fn reassign(&mut self) {
         self.raise_assignment_epoch();
         self.assign();
     }
@@ -352,7 +352,7 @@ impl Group {
 
     /// Whether a round is waiting for members to enter.
     pub fn is_gathering(&self) -> bool {
-        let stage = self.round.as_ref().map(Round::stage);
+        let stage = self.rebalance.as_ref().map(Rebalance::stage);
         stage == Some(Stage::Gathering)
     }
 
@@ -375,10 +375,8 @@ impl Group {
 
     /// Tells the members with a stream that have got one of these partitions meanwhile, and wait to read it.
     pub fn wake_heirs(&mut self, pending: &Pending) {
-        let (sender, partitions) = (
-            self.members.get(&pending.member),
-            pending.offsets.iter().filter_map(|it| it.partition),
-        );
+        let sender = self.members.get(&pending.member);
+        let partitions = pending.offsets.iter().filter_map(|it| it.partition);
         let moved = Partitions::from_iter(
             partitions.filter(|it| sender.is_none_or(|sender| !sender.owned.contains(it))),
         );

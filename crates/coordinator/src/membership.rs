@@ -28,10 +28,10 @@ pub fn join(group: &mut Group, join: Join) -> Result<(), Outcome> {
     (member.attachment, member.sequence, member.polling) = (join.attachment, 0, None);
     member.host = join.host;
     group.polled = false;
-    classic::end_rounds(group);
+    classic::end_classic(group);
     group.changed.extend(Group::keys_of(&join.member));
     if changed {
-        group.rebalance();
+        group.reassign();
     }
     Ok(())
 }
@@ -46,8 +46,8 @@ pub fn release(group: &mut Group, release: Release) -> Result<(), Outcome> {
 
 /// Removes a member without a stream, or keeps its place for its successor.
 pub fn quit(group: &mut Group, claim: &Claim, away: bool) -> Result<(), Outcome> {
-    match group.round {
-        Some(_) => classic::leave_rounds(group, claim),
+    match group.rebalance {
+        Some(_) => classic::leave_classic(group, claim),
         None => stop_polling(group, claim, away),
     }
 }
@@ -65,7 +65,7 @@ pub fn remove(group: &mut Group, sender: &Sender) -> Result<(), Outcome> {
         return Ok(());
     }
     if group.members.is_empty() || !group.members.values().all(Member::reconciles) {
-        group.rebalance();
+        group.reassign();
         return Ok(());
     }
     // Nobody would hear of new targets before the next poll, so members that leave together cost one assignment.

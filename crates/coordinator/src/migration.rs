@@ -14,8 +14,8 @@ use crate::group::{Group, Key};
 use crate::member::{Member, Partitions};
 use crate::reconciling::Offer;
 use crate::wire::{
-    Claim, ClassicMember, Description, Enter, Outcome, Partition, Poll, Polling, Profile, Refusal,
-    Round, Stage, Topic, Until, Upgrade,
+    Claim, ClassicMember, Description, JoinGroup, Outcome, Partition, Poll, Polling, Profile,
+    Rebalance, Refusal, Stage, Topic, Until, Upgrade,
 };
 use crate::{classic, polling};
 
@@ -40,7 +40,7 @@ impl Member {
     /// Whether it is a classic member that must join again, to give up partitions or to get them.
     ///
     /// An eager member stops reading while it joins, so it waits until all that it is to get has arrived.
-    pub fn must_enter(&self, assignment_epoch: i32) -> bool {
+    pub fn must_join(&self, assignment_epoch: i32) -> bool {
         self.classic().is_some_and(|(_, polling)| {
             !self.revoked.is_empty()
                 || polling.last_epoch != assignment_epoch
@@ -83,10 +83,10 @@ fn disguise(member: ClassicMember, subscription: &Subscription) -> (Profile, Pol
 /// 2. The group is upgraded, while the member still works on 1.
 /// 3. If only assignments counted, 1 would be free, and would get a second owner.
 pub fn upgrade(group: &mut Group, upgrade: Upgrade) -> Result<bool, Refusal> {
-    let round = group.round.clone().filter(Round::is_of_consumers);
-    let round = round.ok_or(Refusal::OtherProtocol)?;
+    let rebalance = group.rebalance.clone().filter(Rebalance::is_of_consumers);
+    let rebalance = rebalance.ok_or(Refusal::OtherProtocol)?;
     let mut named = group.classic.values().flat_map(ClassicMember::named_topics);
-    if (round.generation, round.dealt) != (upgrade.generation, upgrade.dealt)
+    if (rebalance.generation, rebalance.is_synced) != (upgrade.generation, upgrade.is_synced)
         || named.any(|name| upgrade.names.binary_search(&name).is_err())
     {
         return Err(Refusal::Rebalancing);
@@ -97,25 +97,25 @@ pub fn upgrade(group: &mut Group, upgrade: Upgrade) -> Result<bool, Refusal> {
         // The protocol that the member has been told of is the one that it will name.
         classic
             .protocols
-            .sort_by_key(|it| it.name != round.protocol);
+            .sort_by_key(|it| it.name != rebalance.protocol);
         let subscription = classic.subscription().ok_or(Refusal::OtherProtocol)?;
-        let dealt = classic.plain_assignment().ok_or(Refusal::OtherProtocol)?;
-        let dealt = by_serial(group, &dealt);
-        if !dealt.iter().all(|&it| taken.insert(it)) {
+        let is_synced = classic.plain_assignment().ok_or(Refusal::OtherProtocol)?;
+        let is_synced = by_serial(group, &is_synced);
+        if !is_synced.iter().all(|&it| taken.insert(it)) {
             return Err(Refusal::OtherProtocol);
         }
-        claims.push((id, classic, subscription, dealt));
+        claims.push((id, classic, subscription, is_synced));
     }
     let epoch = group.next_epoch();
-    for (id, classic, subscription, dealt) in claims {
+    for (id, classic, subscription, is_synced) in claims {
         let mut withdrawn = by_serial(group, &subscription.owned);
         withdrawn.retain(|&it| taken.insert(it));
-        let (stream, joined, owned) = (classic.stream, classic.joined, &dealt | &withdrawn);
+        let (stream, joined, owned) = (classic.stream, classic.joined, &is_synced | &withdrawn);
         let (profile, mut polling) = disguise(classic, &subscription);
-        (polling.first_epoch, polling.last_epoch) = (round.generation, round.generation);
+        (polling.first_epoch, polling.last_epoch) = (rebalance.generation, rebalance.generation);
         polling.told = epoch;
         let offer = Offer {
-            since: owned.iter().map(|&it| (it, round.generation)).collect(),
+            since: owned.iter().map(|&it| (it, rebalance.generation)).collect(),
             withdrawn: withdrawn.clone(),
         };
         offer.store(&mut polling);
@@ -125,7 +125,7 @@ pub fn upgrade(group: &mut Group, upgrade: Upgrade) -> Result<bool, Refusal> {
             joined,
             epoch,
             revoked_since: epoch,
-            target: dealt,
+            target: is_synced,
             owned,
             revoked: withdrawn,
             polling: Some(polling),
@@ -135,23 +135,23 @@ pub fn upgrade(group: &mut Group, upgrade: Upgrade) -> Result<bool, Refusal> {
         group.changed.insert(Key::Classic(id.clone()));
         group.members.insert(id, member);
     }
-    classic::end_rounds(group);
-    group.assignment_epoch = round.generation;
-    Ok(round.stage() != Stage::Stable || !has_targets_for_subscriptions(group))
+    classic::end_classic(group);
+    group.assignment_epoch = rebalance.generation;
+    Ok(rebalance.stage() != Stage::Stable || !has_targets_for_subscriptions(group))
 }
 
 /// Takes a classic member's JoinGroup while the coordinator assigns.
-pub fn enter_in_disguise(group: &mut Group, mut enter: Enter) -> Result<Outcome, Outcome> {
-    let migration = enter.migration.take().ok_or(Refusal::OtherProtocol)?;
-    let (predecessor, subscription) = admit_in_disguise(group, &enter)?;
-    let entrant = enter.entrant.clone().unwrap_or_default();
-    let stream = entrant.stream;
-    let (mut profile, polling) = disguise(entrant, &subscription);
+pub fn join_in_disguise(group: &mut Group, mut join_group: JoinGroup) -> Result<Outcome, Outcome> {
+    let migration = join_group.migration.take().ok_or(Refusal::OtherProtocol)?;
+    let (predecessor, subscription) = admit_in_disguise(group, &join_group)?;
+    let joiner = join_group.joiner.clone().unwrap_or_default();
+    let stream = joiner.stream;
+    let (mut profile, polling) = disguise(joiner, &subscription);
     profile
         .topics
         .retain(|it| migration.names.binary_search(it).is_ok());
     let claim = Claim {
-        member: enter.member.clone(),
+        member: join_group.member.clone(),
         ..Claim::default()
     };
     let poll = Poll {
@@ -174,36 +174,34 @@ pub fn enter_in_disguise(group: &mut Group, mut enter: Enter) -> Result<Outcome,
 /// Checks that a classic member may join. Returns the member whose place it takes, and what it subscribes to.
 pub fn admit_in_disguise(
     group: &Group,
-    enter: &Enter,
+    join_group: &JoinGroup,
 ) -> Result<(Option<String>, Subscription), Refusal> {
-    let entrant = enter.entrant.as_ref().ok_or(Refusal::OtherProtocol)?;
+    let joiner = join_group.joiner.as_ref().ok_or(Refusal::OtherProtocol)?;
     let claim = Claim {
-        member: enter.member.clone(),
-        instance: entrant.instance.clone(),
+        member: join_group.member.clone(),
+        instance: joiner.instance.clone(),
         epoch: 0,
         is_classic: false,
     };
-    let (known, holder) = (
-        group.members.get(&claim.member),
-        polling::holder_of(group, &claim),
-    );
+    let known = group.members.get(&claim.member);
+    let holder = polling::holder_of(group, &claim);
     let predecessor = holder.map(|(id, _)| id).filter(|id| **id != claim.member);
     let others = group.members.iter();
     let others = others.filter(|&(id, _)| *id != claim.member && Some(id) != predecessor);
     let classic = Vec::from_iter(others.clone().filter_map(|(_, it)| Some(it.classic()?.0)));
-    let bytes = classic.iter().map(|it| it.bytes()).sum::<u64>() + entrant.bytes();
-    if enter.family != FAMILY || !shares_protocol(&classic, enter) {
+    let bytes = classic.iter().map(|it| it.bytes()).sum::<u64>() + joiner.bytes();
+    if join_group.family != FAMILY || !shares_protocol(&classic, join_group) {
         return Err(Refusal::OtherProtocol);
-    } else if others.count() >= enter.max_members as usize || bytes > enter.max_bytes {
+    } else if others.count() >= join_group.max_members as usize || bytes > join_group.max_bytes {
         return Err(Refusal::TooManyMembers);
-    } else if predecessor.is_some() && (!enter.is_new || known.is_some()) {
+    } else if predecessor.is_some() && (!join_group.is_new || known.is_some()) {
         return Err(Refusal::InstanceTaken);
     } else if known.is_some_and(|it| it.classic().is_none())
-        || claim.instance.is_some() && holder.is_none() && !enter.is_new
+        || claim.instance.is_some() && holder.is_none() && !join_group.is_new
     {
         return Err(Refusal::NoMember);
     }
-    let subscription = entrant.subscription().ok_or(Refusal::OtherProtocol)?;
+    let subscription = joiner.subscription().ok_or(Refusal::OtherProtocol)?;
     Ok((predecessor.cloned(), subscription))
 }
 
@@ -227,30 +225,30 @@ pub fn answer_in_disguise(
         // An upgrade ends the round that the member has been waiting in.
         return Err(match until {
             Until::Gathered => Refusal::Rebalancing,
-            Until::Now | Until::Dealt => Refusal::WrongGeneration,
+            Until::Now | Until::Synced => Refusal::WrongGeneration,
         });
     }
     // A member that is behind because it has partitions to give up learns which from its assignment.
-    let dealt = polling.last_epoch == group.assignment_epoch || !polling.withdrawn().is_empty();
-    let stage = if dealt {
+    let is_synced = polling.last_epoch == group.assignment_epoch || !polling.withdrawn().is_empty();
+    let stage = if is_synced {
         Stage::Stable
     } else {
         Stage::Gathering
     };
     let protocol = classic.protocols.first().map(|it| it.name.clone());
-    let round = Round {
+    let rebalance = Rebalance {
         family: FAMILY.into(),
         generation: polling.last_epoch,
         stage: stage.into(),
         protocol: protocol.unwrap_or_default(),
-        dealt,
-        enters_again: member.must_enter(group.assignment_epoch),
-        ..Round::default()
+        is_synced,
+        enters_again: member.must_join(group.assignment_epoch),
+        ..Rebalance::default()
     };
-    let own =
-        (until == Until::Dealt).then(|| (claim.member.clone(), undisguise(group, member, classic)));
+    let own = (until == Until::Synced)
+        .then(|| (claim.member.clone(), undisguise(group, member, classic)));
     Ok(Description {
-        round: Some(round),
+        rebalance: Some(rebalance),
         classic_members: own.into_iter().collect(),
         ..Description::default()
     })
@@ -277,19 +275,19 @@ pub fn downgrade(group: &mut Group) -> bool {
         group.classic.extend(classic.map(|it| (id, it)));
     }
     let members = Vec::from_iter(group.classic.values());
-    group.round = Some(Round {
+    group.rebalance = Some(Rebalance {
         family: FAMILY.into(),
         generation,
         stage: Stage::Gathering.into(),
         protocol: elect_protocol(&members).unwrap_or_default().into(),
-        dealt: true,
+        is_synced: true,
         rebalance_timeout_ms: members
             .iter()
             .map(|it| it.rebalance_timeout_ms)
             .fold(0, u32::max),
-        ..Round::default()
+        ..Rebalance::default()
     });
-    group.changed.extend([Key::Round, Key::Group]);
+    group.changed.extend([Key::Rebalance, Key::Group]);
     (group.assignment_epoch, group.stale_since) = (0, None);
     group.heirs.clear();
     group.forget_unused_topics();
@@ -306,7 +304,7 @@ fn undisguise(group: &Group, member: &Member, classic: &ClassicMember) -> Classi
     let named = |it: &Topic| Some((it.name.clone(), by_topic.remove(&it.serial)?));
     let mut classic = ClassicMember {
         joined: member.joined,
-        entered: record.polling.map_or(0, |it| it.last_epoch),
+        has_joined: record.polling.map_or(0, |it| it.last_epoch),
         keeps_place: classic.instance.is_some(),
         absent: false,
         ..classic.clone()

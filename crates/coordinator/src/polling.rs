@@ -31,9 +31,9 @@ pub fn take_poll(
     let (id, joins) = (&claim.member, claim.epoch == 0);
     let mut changed = group.learn_of(poll.topics) || must_rebalance;
     let (joined, assignor) = (group.next_epoch(), group.assignor());
-    if group.round.is_some() {
+    if group.rebalance.is_some() {
         group.assignment_epoch = 0;
-        classic::end_rounds(group);
+        classic::end_classic(group);
     }
     if let Some(member) = predecessor.as_ref().and_then(|it| group.members.remove(it)) {
         group.members.insert(id.clone(), member);
@@ -73,7 +73,7 @@ pub fn take_poll(
         changed |= had != member.profile || predecessor.is_some();
     }
     if changed {
-        group.rebalance();
+        group.reassign();
     } else if group.stale_since.is_some() {
         group.assign();
     }

@@ -218,9 +218,9 @@ impl ShardReplica {
 
 /// How long a classic member that gets this answer has to ask for its assignment, if it must.
 fn time_to_sync(answer: &Description, until: Until) -> Option<Duration> {
-    let round = answer.round.as_ref()?;
-    let must_sync = until == Until::Gathered && round.stage() == Stage::Dealing;
-    let allowed = Duration::from_millis(round.rebalance_timeout_ms.into());
+    let rebalance = answer.rebalance.as_ref()?;
+    let must_sync = until == Until::Gathered && rebalance.stage() == Stage::Syncing;
+    let allowed = Duration::from_millis(rebalance.rebalance_timeout_ms.into());
     (must_sync && !allowed.is_zero()).then_some(allowed)
 }
 
@@ -236,7 +236,7 @@ impl StateMachine for ShardReplica {
         let rounds = state
             .changed
             .iter()
-            .filter(|(_, keys)| keys.contains(&Key::Round));
+            .filter(|(_, keys)| keys.contains(&Key::Rebalance));
         rounds.for_each(|(group, _)| self.queue(group).notify_waiters());
         for key in state.changed.values().flatten() {
             if let Key::Member(id) = key {

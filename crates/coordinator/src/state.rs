@@ -13,7 +13,7 @@ use crate::member::Member;
 use crate::transactions::Transactions;
 use crate::wire::command::Kind;
 use crate::wire::{
-    Claim, Command, Description, Learn, Mark, Marked, Offset, Outcome, Part, Refusal, Round,
+    Claim, Command, Description, Learn, Mark, Marked, Offset, Outcome, Part, Rebalance, Refusal,
     Sender, Stage, Topic, Until,
 };
 use crate::{classic, commits, idle, membership, migration, pending, polling, rewinding, waits};
@@ -84,7 +84,7 @@ impl State {
                 Kind::Join(join) if !join.resume => Refusal::None,
                 Kind::Commit(commit) if commit.claim.is_some() => Refusal::NoGroup,
                 Kind::Commit(commit) if commit.sender.is_none() => Refusal::None,
-                Kind::Enter(enter) if enter.is_new => Refusal::None,
+                Kind::JoinGroup(join_group) if join_group.is_new => Refusal::None,
                 Kind::Poll(_) | Kind::Invite(_) => Refusal::None,
                 _ => Refusal::NoMember,
             };
@@ -100,8 +100,8 @@ impl State {
         }
         let group = self.groups.entry(name.clone()).or_default();
         if is_new && matches!(&kind, Kind::Commit(commit) if commit.from_kafka) {
-            group.round = Some(Round::default());
-            group.changed.insert(Key::Round);
+            group.rebalance = Some(Rebalance::default());
+            group.changed.insert(Key::Rebalance);
         }
         let deletes = matches!(kind, Kind::Delete(_));
         let is_use = !matches!(kind, Kind::Learn(_) | Kind::Mark(_));
@@ -110,7 +110,7 @@ impl State {
             Kind::Join(join) => membership::join(group, join),
             Kind::Commit(commit) => commits::commit(group, commit),
             Kind::Release(release) => membership::release(group, release),
-            Kind::Leave(_) if group.round.is_some() => Err(Refusal::NoMember.into()),
+            Kind::Leave(_) if group.rebalance.is_some() => Err(Refusal::NoMember.into()),
             Kind::Leave(sender) => membership::remove(group, &sender),
             Kind::Expire(expire) if expire.term != term => Err(Refusal::Superseded.into()),
             Kind::Expire(expire) if expire.keeps_place => {
@@ -133,22 +133,25 @@ impl State {
                 outcome = polled;
             }),
             Kind::Quit(quit) => membership::quit(group, &quit.claim.unwrap_or_default(), quit.away),
-            Kind::Enter(enter) if !group.members.is_empty() => {
-                migration::enter_in_disguise(group, enter).map(|entered| outcome = entered)
+            Kind::JoinGroup(join_group) if !group.members.is_empty() => {
+                migration::join_in_disguise(group, join_group)
+                    .map(|has_joined| outcome = has_joined)
             }
-            Kind::Enter(enter) => classic::enter(group, enter).map(|entered| outcome = entered),
+            Kind::JoinGroup(join_group) => {
+                classic::join_group(group, join_group).map(|has_joined| outcome = has_joined)
+            }
             // Such a group takes any id, and no round waits for the member.
-            Kind::Invite(enter) if !group.members.is_empty() => {
-                migration::admit_in_disguise(group, &enter)
+            Kind::Invite(join_group) if !group.members.is_empty() => {
+                migration::admit_in_disguise(group, &join_group)
                     .map(drop)
                     .map_err(Outcome::from)
             }
-            Kind::Invite(enter) => classic::invite(group, enter),
+            Kind::Invite(join_group) => classic::invite(group, join_group),
             Kind::EndDelay(generation) => {
                 classic::end_delay(group, generation);
                 Ok(())
             }
-            Kind::Deal(deal) => classic::deal(group, deal),
+            Kind::SyncGroup(sync_group) => classic::sync_group(group, sync_group),
             Kind::Mark(mark) => {
                 pending::mark(group, &mark);
                 Ok(())
@@ -257,7 +260,7 @@ impl State {
         let (id, mut answer) = (claim.member.clone(), Description::default());
         if migration::is_disguised(group, &id) {
             return Ok((migration::answer_in_disguise(group, claim, until)?, true));
-        } else if group.round.is_none() {
+        } else if group.rebalance.is_none() {
             // A member that is about to join again asks what it said before.
             let (member, _) = match claim.epoch {
                 0 => polling::claimed(group, claim)?,
@@ -276,21 +279,21 @@ impl State {
                 (topics.cloned().collect(), [(id, member.record())].into());
             return Ok((answer, true));
         }
-        let (member, round) = match until {
+        let (member, rebalance) = match until {
             Until::Gathered => classic::classic_member(group, claim)?,
-            Until::Now | Until::Dealt => classic::present_member(group, claim)?,
+            Until::Now | Until::Synced => classic::present_member(group, claim)?,
         };
         let has_happened = match until {
             Until::Now => true,
-            Until::Gathered => round.generation >= claim.epoch,
-            Until::Dealt => round.stage() != Stage::Dealing,
+            Until::Gathered => rebalance.generation >= claim.epoch,
+            Until::Synced => rebalance.stage() != Stage::Syncing,
         };
         answer.classic_members = match until {
-            Until::Gathered if has_happened && round.leader == id => group.classic.clone(),
-            Until::Dealt => [(id, member.clone())].into(),
+            Until::Gathered if has_happened && rebalance.leader == id => group.classic.clone(),
+            Until::Synced => [(id, member.clone())].into(),
             _ => BTreeMap::new(),
         };
-        answer.round = Some(round.clone());
+        answer.rebalance = Some(rebalance.clone());
         Ok((answer, has_happened))
     }
 

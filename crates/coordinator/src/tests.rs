@@ -230,7 +230,7 @@ impl Leader {
         loop {
             for member in alive
                 .iter()
-                .filter_map(|id| self.state.groups.get(GROUP)?.timed(id))
+                .filter_map(|id| crate::waits::timed(self.state.groups.get(GROUP)?, id))
             {
                 self.timers.renew(member, Duration::ZERO, self.now);
             }

@@ -10,7 +10,7 @@ use crate::group::Group;
 use crate::state::State;
 use crate::waits::{Timed, all_timed, ms, timed};
 use crate::wire::command::Kind;
-use crate::wire::{ClassicMember, Command, Expire, NoteWait, Round, Sender, Wait};
+use crate::wire::{ClassicMember, Command, Expire, NoteWait, Rebalance, Sender, Wait};
 
 /// How often a leader looks at its timers.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -176,9 +176,11 @@ impl Timers {
                 }
                 self.running.insert(member.stream, timer);
             }
-            let delayed = group.round.as_ref().filter(|it| it.delay_ms > 0);
-            if let Some(round) = delayed.filter(|round| self.has_waited_for_more(group, round)) {
-                expiries.push(Command::about(name, Kind::EndDelay(round.generation)));
+            let delayed = group.rebalance.as_ref().filter(|it| it.delay_ms > 0);
+            if let Some(rebalance) =
+                delayed.filter(|rebalance| self.has_waited_for_more(group, rebalance))
+            {
+                expiries.push(Command::about(name, Kind::EndDelay(rebalance.generation)));
             }
         }
         expiries
@@ -201,15 +203,17 @@ impl Timers {
     }
 
     /// Each member that comes begins the initial delay anew, within the rebalance timeout.
-    fn has_waited_for_more(&self, group: &Group, round: &Round) -> bool {
+    fn has_waited_for_more(&self, group: &Group, rebalance: &Rebalance) -> bool {
         let wait = |member: &ClassicMember| {
             let timer = self.running.get(&member.stream);
             timer.map_or(Duration::ZERO, |timer| self.clock - timer.started)
         };
-        let (mut entered, mut invited) = (group.classic.values(), group.invited.values());
-        let is_quiet = entered.clone().all(|it| wait(it) >= ms(round.delay_ms))
+        let (mut has_joined, mut invited) = (group.classic.values(), group.invited.values());
+        let is_quiet = has_joined
+            .clone()
+            .all(|it| wait(it) >= ms(rebalance.delay_ms))
             && invited.all(|it| wait(it) >= WAIT_FOR_INVITED);
-        is_quiet || entered.any(|it| wait(it) >= ms(round.rebalance_timeout_ms))
+        is_quiet || has_joined.any(|it| wait(it) >= ms(rebalance.rebalance_timeout_ms))
     }
 
     fn timer(&mut self, member: Timed, now: Instant) -> (&mut Timer, Duration) {

@@ -10,8 +10,8 @@ use millrace_record::{RecentCommits, is_planted};
 
 use crate::wire::transact::Step;
 use crate::wire::{
-    Commits, End, Enlist, History, Init, ListTransactions, Outcome, Producer, Refusal, Share,
-    Transact, Transaction, TransactionalId, Verdict,
+    Commits, End, Enlist, EnlistedTopic, History, Init, ListTransactions, Outcome, Producer,
+    Refusal, Transact, Transaction, TransactionalId, Verdict,
 };
 
 /// A marker can carry this epoch, and a producer cannot, because its markers would need the next.
@@ -140,10 +140,8 @@ impl Transactions {
     }
 
     pub fn list(&self, after: &str, asked: ListTransactions) -> BTreeMap<String, TransactionalId> {
-        let (later, limit) = (
-            (Bound::Excluded(after), Bound::Unbounded),
-            asked.limit as usize,
-        );
+        let later = (Bound::Excluded(after), Bound::Unbounded);
+        let limit = asked.limit as usize;
         let entry = |name: &String| (name.clone(), self.ids[name].clone());
         match asked.only_unfinished {
             true => self
@@ -456,7 +454,7 @@ impl Transaction {
         self.groups.dedup();
     }
 
-    fn place(&self, share: &Share) -> Result<usize, usize> {
+    fn place(&self, share: &EnlistedTopic) -> Result<usize, usize> {
         self.shares
             .binary_search_by_key(&share.topic, |it| it.topic)
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::group::{Group, Key};
 use crate::member::Member;
-use crate::wire::{ClassicMember, NoteWait, Refusal, Round, Stage, Wait};
+use crate::wire::{ClassicMember, NoteWait, Rebalance, Refusal, Stage, Wait};
 
 pub fn note_wait(group: &mut Group, note: NoteWait) -> Result<(), Refusal> {
     let stored = timed(group, &note.member).ok_or(Refusal::NoMember)?.wait;
@@ -53,7 +53,7 @@ impl Member {
             true => self
                 .polling
                 .as_ref()
-                .filter(|_| self.must_enter(assignment_epoch))
+                .filter(|_| self.must_join(assignment_epoch))
                 .map(|it| it.told + it.last_epoch as u64),
             false => Some(self.revoked_since),
         };
@@ -69,32 +69,34 @@ impl Member {
 }
 
 impl ClassicMember {
-    fn timed(&self, id: &str, round: &Round) -> Timed {
-        let has_duty = match round.stage() {
-            Stage::Gathering => self.entered <= round.generation,
-            Stage::Dealing => round.leader == id,
+    fn timed(&self, id: &str, rebalance: &Rebalance) -> Timed {
+        let has_duty = match rebalance.stage() {
+            Stage::Gathering => self.has_joined <= rebalance.generation,
+            Stage::Syncing => rebalance.leader == id,
             Stage::Empty | Stage::Stable => false,
         };
-        let step = (round.generation as u64) << 8 | round.stage as u64;
-        let allowed_ms = self.rebalance_timeout_ms.max(round.rebalance_timeout_ms);
+        let step = (rebalance.generation as u64) << 8 | rebalance.stage as u64;
+        let allowed_ms = self
+            .rebalance_timeout_ms
+            .max(rebalance.rebalance_timeout_ms);
         Timed {
             stream: self.stream,
             attachment: 0,
             session_timeout: ms(self.session_timeout_ms),
             duty: has_duty.then_some((step, ms(allowed_ms))),
-            keeps_place: self.keeps_place && round.stage() == Stage::Gathering,
+            keeps_place: self.keeps_place && rebalance.stage() == Stage::Gathering,
             wait: Wait::default(),
         }
     }
 }
 
 pub fn timed(group: &Group, id: &str) -> Option<Timed> {
-    let member = match &group.round {
-        Some(round) => group
+    let member = match &group.rebalance {
+        Some(rebalance) => group
             .classic
             .get(id)
             .or(group.invited.get(id))?
-            .timed(id, round),
+            .timed(id, rebalance),
         None => group.members.get(id)?.timed(group.assignment_epoch),
     };
     let mut wait = group.waits.get(id).copied().unwrap_or_default();

@@ -29,7 +29,7 @@ pub struct GroupDescription {
     /// In the order in which they joined.
     pub members: Vec<GroupMember>,
     /// Every partition of its topics, in order.
-    pub progress: Vec<Progress>,
+    pub progress: Vec<GroupProgress>,
 }
 
 /// One member of a group.
@@ -49,7 +49,7 @@ pub struct GroupMember {
 
 /// How far a group has got in one partition.
 #[derive(Debug)]
-pub struct Progress {
+pub struct GroupProgress {
     /// The partition.
     pub partition: TopicPartition,
     /// The next offset to read.
@@ -150,7 +150,7 @@ impl GroupAdmin {
         offsets: &Commits,
         fed: &HashSet<Partition>,
         confirmed: bool,
-    ) -> Result<Vec<Progress>, Error> {
+    ) -> Result<Vec<GroupProgress>, Error> {
         let lookout = Lookout::new(self.fetcher.clone(), Isolation::Committed);
         let (catalog, mut asked) = (self.metadata.catalog(Local).await?, Vec::new());
         let lookout = &lookout;
@@ -161,13 +161,15 @@ impl GroupAdmin {
                 let plan = plans.and_then(|plans| plans.get(partition.index as usize));
                 let way = plan.map(|plan| self.partitions.partition(plan));
                 let (committed, index) = (offsets.get(&partition).copied(), partition.index);
-                let floor = current.as_ref().map_or(0, |topic| topic.floor(index));
+                let initial_offset = current
+                    .as_ref()
+                    .map_or(0, |topic| topic.initial_offset(index));
                 let held_back = current.clone().filter(|_| fed.contains(&partition));
                 let partition = TopicPartition::of(topic, index);
                 asked.push(async move {
                     let range = async { way.as_ref()?.look(confirmed).await.ok() }.await;
                     let lag = async {
-                        Lag::measure(way.as_ref()?, range.clone()?, floor, committed).await
+                        Lag::measure(way.as_ref()?, range.clone()?, initial_offset, committed).await
                     };
                     let lag = lag.await;
                     let waiting_for = async {
@@ -178,7 +180,7 @@ impl GroupAdmin {
                         Some(lookout.first_unread(&topic, offsets, barriers).await?.1)
                     };
                     let waiting_for = waiting_for.await;
-                    Progress {
+                    GroupProgress {
                         partition,
                         committed,
                         end: range.map(|it| it.end),
@@ -213,15 +215,17 @@ impl GroupAdmin {
 
 /// What a classic group's leader has dealt, as far as that can be read.
 fn classic_members(group: &Description) -> Vec<GroupMember> {
-    let Some(round) = &group.round else {
+    let Some(rebalance) = &group.rebalance else {
         return Vec::new();
     };
     let mut members = Vec::from_iter(&group.classic_members);
     members.sort_by_key(|(_, member)| member.joined);
     let members = members.into_iter().map(|(id, member)| {
-        let consumer = round.is_of_consumers().then_some(member);
-        let dealt = consumer.filter(|_| round.dealt).map(|it| it.partitions());
-        let partitions = dealt.into_iter().flatten().flat_map(|(name, indexes)| {
+        let consumer = rebalance.is_of_consumers().then_some(member);
+        let is_synced = consumer
+            .filter(|_| rebalance.is_synced)
+            .map(|it| it.partitions());
+        let partitions = is_synced.into_iter().flatten().flat_map(|(name, indexes)| {
             indexes.into_iter().map(move |partition| {
                 let (name, id) = (name.clone(), None);
                 TopicPartition {
@@ -235,7 +239,7 @@ fn classic_members(group: &Description) -> Vec<GroupMember> {
             client_id: member.client_id.clone(),
             topics: consumer.map(|it| it.topics()).unwrap_or_default(),
             partitions: partitions.collect(),
-            epoch: round.generation as u64,
+            epoch: rebalance.generation as u64,
         }
     });
     members.collect()

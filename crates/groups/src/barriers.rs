@@ -104,7 +104,7 @@ impl Lookout {
                 .get(&partition)
                 .copied()
                 .unwrap_or(0)
-                .max(topic.floor(index));
+                .max(topic.initial_offset(index));
             if from < barrier && !self.is_clear(topic, partition, from, barrier).await {
                 return Some((place, index));
             }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use millrace_cluster::{Feature, MetadataClient};
 use millrace_coordinator::wire::{
-    self, Claim, ClassicMember, Refusal, Round, Stage, Until, command,
+    self, Claim, ClassicMember, Rebalance, Refusal, Stage, Until, command,
 };
 use millrace_error::{Error, ErrorKind};
 use uuid::Uuid;
@@ -21,7 +21,7 @@ const MAX_GROUP_BYTES: usize = 32 << 20;
 
 /// One that asks to be in a classic group's next generation.
 #[derive(Debug)]
-pub struct Entrant {
+pub struct JoinRequest {
     /// Empty if it has none yet.
     pub id: String,
     /// The kind of client, such as "consumer".
@@ -34,18 +34,18 @@ pub struct Entrant {
 
 /// The generation that a member has entered.
 #[derive(Debug)]
-pub struct Entered {
+pub struct JoinReply {
     /// The member's id.
     pub id: String,
     /// Its number, protocol and leader.
-    pub round: Round,
+    pub rebalance: Rebalance,
     /// Every member, if this one leads.
     pub members: BTreeMap<String, ClassicMember>,
     /// This one leads in place of that one, whose assignments stand.
     pub replaced_leader: Option<String>,
 }
 
-impl Entrant {
+impl JoinRequest {
     /// As in Kafka, an id begins with the name of the instance or the client, which decides its place in an assignment.
     fn new_id(&self) -> String {
         let name = self.member.instance.as_ref();
@@ -56,7 +56,7 @@ impl Entrant {
     }
 
     /// With an id that has just been made up, if it has none.
-    fn command(&self, is_at_level_4: bool) -> Result<wire::Enter, Failure> {
+    fn command(&self, is_at_level_4: bool) -> Result<wire::JoinGroup, Failure> {
         let ClassicMember {
             instance,
             protocols,
@@ -72,7 +72,7 @@ impl Entrant {
             .try_for_each(|it| check_label("instance id", it))?;
         check_size(protocols.iter().map(|it| it.name.len() + it.metadata.len()))?;
         let is_new = self.id.is_empty();
-        Ok(wire::Enter {
+        Ok(wire::JoinGroup {
             member: if is_new {
                 self.new_id()
             } else {
@@ -80,7 +80,7 @@ impl Entrant {
             },
             is_new,
             family: self.family.clone(),
-            entrant: Some(ClassicMember {
+            joiner: Some(ClassicMember {
                 stream: new_stream(),
                 ..self.member.clone()
             }),
@@ -103,63 +103,68 @@ impl ClassicProtocol {
     /// Gives a new member the id with which it is to enter, if it could. Below level 4 it is to enter without one.
     ///
     /// A client that gives up on entering and tries again then leaves no second member behind.
-    pub async fn invite(&self, group: &str, entrant: &Entrant) -> Result<Option<String>, Failure> {
+    pub async fn invite(
+        &self,
+        group: &str,
+        joiner: &JoinRequest,
+    ) -> Result<Option<String>, Failure> {
         if !self.metadata.supports(Feature::Level4) {
             return Ok(None);
         }
-        let (route, enter) = (self.shards.route(group).await?, entrant.command(true)?);
-        let id = enter.member.clone();
-        route.submit(command::Kind::Invite(enter)).await?;
+        let (route, join_group) = (self.shards.route(group).await?, joiner.command(true)?);
+        let id = join_group.member.clone();
+        route.submit(command::Kind::Invite(join_group)).await?;
         Ok(Some(id))
     }
 
     /// Enters a round, and waits until all members have. The coordinator assigns only topics that pass `is_seen`.
-    pub async fn enter(
+    pub async fn join_group(
         &self,
         group: &str,
-        entrant: &Entrant,
+        joiner: &JoinRequest,
         is_seen: impl Fn(&str) -> bool,
-    ) -> Result<Entered, Failure> {
+    ) -> Result<JoinReply, Failure> {
         let route = self.shards.route(group).await?;
-        let enter = entrant.command(self.metadata.supports(Feature::Level4))?;
-        let member = enter.member.clone();
-        let outcome = migration::enter(&route, enter, is_seen).await?;
+        let join_group = joiner.command(self.metadata.supports(Feature::Level4))?;
+        let member = join_group.member.clone();
+        let outcome = migration::join_group(&route, join_group, is_seen).await?;
         let claim = Claim {
             member,
-            instance: entrant.member.instance.clone(),
+            instance: joiner.member.instance.clone(),
             epoch: outcome.generation,
             is_classic: false,
         };
         let answer = route.call(&claim, Until::Gathered).await?;
-        Ok(Entered {
+        Ok(JoinReply {
             id: claim.member,
-            round: answer.round.ok_or(Failure::Refused(Refusal::NoMember))?,
+            rebalance: answer
+                .rebalance
+                .ok_or(Failure::Refused(Refusal::NoMember))?,
             members: answer.classic_members,
             replaced_leader: outcome.replaced_leader,
         })
     }
 
     /// Hands in the assignments if the member leads, and waits for its own. Its generation must pass `is_meant`.
-    pub async fn deal(
+    pub async fn sync_group(
         &self,
         group: &str,
         claim: Claim,
-        is_meant: impl Fn(&Round) -> bool,
+        is_meant: impl Fn(&Rebalance) -> bool,
         assignments: BTreeMap<String, Bytes>,
-    ) -> Result<(Round, Bytes), Failure> {
-        let (route, round) = (
-            self.shards.route(group).await?,
-            self.round(group, &claim).await?,
-        );
+    ) -> Result<(Rebalance, Bytes), Failure> {
+        let route = self.shards.route(group).await?;
+        let rebalance = self.rebalance(group, &claim).await?;
         // While the coordinator assigned, each member was told its own first protocol.
-        let follows_downgrade =
-            round.dealt && round.leader.is_empty() && round.stage() == Stage::Gathering;
-        if !is_meant(&round) && !follows_downgrade {
+        let follows_downgrade = rebalance.is_synced
+            && rebalance.leader.is_empty()
+            && rebalance.stage() == Stage::Gathering;
+        if !is_meant(&rebalance) && !follows_downgrade {
             return Err(Failure::Refused(Refusal::OtherProtocol));
-        } else if round.stage() == Stage::Gathering {
+        } else if rebalance.stage() == Stage::Gathering {
             return Err(Failure::Refused(Refusal::Rebalancing));
         }
-        if round.stage() == Stage::Dealing && round.leader == claim.member {
+        if rebalance.stage() == Stage::Syncing && rebalance.leader == claim.member {
             check_size(
                 assignments
                     .iter()
@@ -167,27 +172,30 @@ impl ClassicProtocol {
             )?;
             let claim = Some(claim.clone());
             route
-                .submit(command::Kind::Deal(wire::Deal { claim, assignments }))
+                .submit(command::Kind::SyncGroup(wire::SyncGroup {
+                    claim,
+                    assignments,
+                }))
                 .await?;
         }
-        let mut answer = route.call(&claim, Until::Dealt).await?;
-        let dealt = answer
-            .round
-            .filter(|round| round.dealt)
+        let mut answer = route.call(&claim, Until::Synced).await?;
+        let is_synced = answer
+            .rebalance
+            .filter(|rebalance| rebalance.is_synced)
             .zip(answer.classic_members.remove(&claim.member));
-        let (round, member) = dealt.ok_or(Failure::Refused(Refusal::Rebalancing))?;
-        Ok((round, member.assignment))
+        let (rebalance, member) = is_synced.ok_or(Failure::Refused(Refusal::Rebalancing))?;
+        Ok((rebalance, member.assignment))
     }
 
     /// Notes that a member is alive, and returns how its generation stands.
-    pub async fn round(&self, group: &str, claim: &Claim) -> Result<Round, Failure> {
+    pub async fn rebalance(&self, group: &str, claim: &Claim) -> Result<Rebalance, Failure> {
         let answer = self
             .shards
             .route(group)
             .await?
             .call(claim, Until::Now)
             .await?;
-        answer.round.ok_or(Failure::Refused(Refusal::NoMember))
+        answer.rebalance.ok_or(Failure::Refused(Refusal::NoMember))
     }
 }
 

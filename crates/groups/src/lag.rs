@@ -20,14 +20,14 @@ pub struct Lag {
 }
 
 impl Lag {
-    /// Measures a partition that holds `offsets`, and that began at `floor`. Without a commit, every record is unread.
+    /// Measures a partition that holds `offsets`, and that began at `initial_offset`. Without a commit, every record is unread.
     pub async fn measure(
         partition: &Partition,
         offsets: Range<Offset>,
-        floor: Offset,
+        initial_offset: Offset,
         committed: Option<Offset>,
     ) -> Option<Self> {
-        let next = committed.map_or(offsets.start, |it| it.max(floor));
+        let next = committed.map_or(offsets.start, |it| it.max(initial_offset));
         let unread = next.max(offsets.start)..offsets.end;
         Some(Self {
             records: partition.count(unread).await.ok()?,
@@ -38,7 +38,10 @@ impl Lag {
 
 /// A group's topics, with those that its classic members subscribe to and have yet to commit in.
 pub fn topics_of(group: &Description, catalog: &Catalog) -> Vec<wire::Topic> {
-    let are_consumers = group.round.as_ref().is_some_and(|it| it.is_of_consumers());
+    let are_consumers = group
+        .rebalance
+        .as_ref()
+        .is_some_and(|it| it.is_of_consumers());
     let consumers = group.classic_members.values().filter(|_| are_consumers);
     let mut topics =
         BTreeMap::from_iter(group.topics.iter().map(|it| (it.name.clone(), it.clone())));

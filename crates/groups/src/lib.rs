@@ -26,14 +26,14 @@ use millrace_error::{Error, ErrorKind};
 use millrace_record::{Offset, now_ms};
 use millrace_topics::TopicName;
 
-pub use self::admin::{GroupAdmin, GroupDescription, GroupMember, Progress};
+pub use self::admin::{GroupAdmin, GroupDescription, GroupMember, GroupProgress};
 pub use self::barriers::commits;
-pub use self::classic::{ClassicProtocol, Entered, Entrant};
+pub use self::classic::{ClassicProtocol, JoinReply, JoinRequest};
 pub use self::controller::GroupController;
 pub use self::lag::{Lag, topics_of};
 pub use self::offsets::{GroupOffsets, OffsetStore};
 pub use self::pattern::matcher;
-pub use self::polled::{ConsumerProtocol, Heartbeat, Standing};
+pub use self::polled::{ConsumerProtocol, Heartbeat, HeartbeatReply};
 pub use self::refusals::Failure;
 pub use self::session::{Event, Join, Place, QUEUED_EVENTS, Request, StreamProtocol};
 pub use self::shards::{Listing, Route, Shards};
@@ -122,14 +122,14 @@ fn fact(topic: &Topic) -> wire::Topic {
         partitions: topic.partitions.len() as u32,
         draining: topic.partitions.len() as u32 - topic.partition_count(),
         frees: topic.frees(),
-        floors: topic.floors().collect(),
+        initial_offsets: topic.initial_offsets().collect(),
     }
 }
 
 /// Sorts a member's topics, and checks them.
 fn check_subscription(topics: &mut Vec<String>) -> Result<(), Error> {
     check_topic_count(topics)?;
-    Ok(topics.iter().try_for_each(|name| check_name(name))?)
+    topics.iter().try_for_each(|name| check_name(name))
 }
 
 /// Sorts a member's topics, and checks how many they are.

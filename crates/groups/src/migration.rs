@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use millrace_cluster::Freshness::Latest;
 use millrace_coordinator::wire::{
-    self, ClassicMember, Enter, Migration, Outcome, Poll, Refusal, Upgrade, command,
+    self, ClassicMember, JoinGroup, Migration, Outcome, Poll, Refusal, Upgrade, command,
 };
 use millrace_error::Error;
 
@@ -24,14 +24,14 @@ pub async fn poll(route: &Route<'_>, mut poll: Poll) -> Result<Outcome, Failure>
         return polled;
     }
     let group = route.shards.group(route.group).await?.unwrap_or_default();
-    let round = group.round.unwrap_or_default();
+    let rebalance = group.rebalance.unwrap_or_default();
     let members = group.classic_members.values();
     let names = BTreeSet::from_iter(members.flat_map(ClassicMember::named_topics));
     let names = Vec::from_iter(names);
     // The topics are looked up after the round was, so none that the round has dealt can be missed.
     poll.upgrade = Some(Upgrade {
-        generation: round.generation,
-        dealt: round.dealt,
+        generation: rebalance.generation,
+        is_synced: rebalance.is_synced,
         topics: look_up(route, &names).await?,
         names,
     });
@@ -39,23 +39,25 @@ pub async fn poll(route: &Route<'_>, mut poll: Poll) -> Result<Outcome, Failure>
 }
 
 /// Commits a classic member's join. Where the coordinator assigns, it gets only the topics that pass `is_seen`.
-pub async fn enter(
+pub async fn join_group(
     route: &Route<'_>,
-    mut enter: Enter,
+    mut join_group: JoinGroup,
     is_seen: impl Fn(&str) -> bool,
 ) -> Result<Outcome, Failure> {
-    let entered = route.submit(command::Kind::Enter(enter.clone())).await;
-    if !(enter.is_of_level_4() && is_other_protocol(&entered)) {
-        return entered;
+    let has_joined = route
+        .submit(command::Kind::JoinGroup(join_group.clone()))
+        .await;
+    if !(join_group.is_of_level_4() && is_other_protocol(&has_joined)) {
+        return has_joined;
     }
-    let mut names = Vec::from_iter(enter.entrant.iter().flat_map(ClassicMember::topics));
+    let mut names = Vec::from_iter(join_group.joiner.iter().flat_map(ClassicMember::topics));
     check_topic_count(&mut names)?;
     names.retain(|name| is_seen(name));
-    enter.migration = Some(Migration {
+    join_group.migration = Some(Migration {
         topics: look_up(route, &names).await?,
         names,
     });
-    route.submit(command::Kind::Enter(enter)).await
+    route.submit(command::Kind::JoinGroup(join_group)).await
 }
 
 async fn look_up(route: &Route<'_>, names: &[String]) -> Result<Vec<wire::Topic>, Error> {

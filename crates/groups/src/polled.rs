@@ -46,7 +46,7 @@ pub struct Heartbeat {
 
 /// What a polling member is told.
 #[derive(Debug)]
-pub struct Standing {
+pub struct HeartbeatReply {
     /// What it is to claim from now on.
     pub epoch: i32,
     /// All that it may hold.
@@ -69,10 +69,8 @@ impl Heartbeat {
         let Some(member) = known.and_then(|view| view.members.into_values().next()) else {
             return;
         };
-        let (was, had) = (
-            member.polling.unwrap_or_default(),
-            member.profile.unwrap_or_default(),
-        );
+        let was = member.polling.unwrap_or_default();
+        let had = member.profile.unwrap_or_default();
         self.names.get_or_insert(was.names);
         self.pattern = self.pattern.take().or(was.pattern);
         self.assignor = self.assignor.or((!had.abstains).then(|| had.assignor()));
@@ -109,16 +107,17 @@ impl ConsumerProtocol {
     pub async fn heartbeat(
         &self,
         group: &str,
-        mut beat: Heartbeat,
+        mut heartbeat: Heartbeat,
         is_seen: impl Fn(&str) -> bool,
-    ) -> Result<Standing, Failure> {
+    ) -> Result<HeartbeatReply, Failure> {
         let route = self.shards.route(group).await?;
-        check_claim(&beat.claim)?;
-        if beat.claim.epoch == 0 {
-            beat.recall(&route).await;
+        check_claim(&heartbeat.claim)?;
+        if heartbeat.claim.epoch == 0 {
+            heartbeat.recall(&route).await;
         }
-        let mut claim = beat.claim;
-        beat.rack
+        let mut claim = heartbeat.claim;
+        heartbeat
+            .rack
             .iter()
             .try_for_each(|rack| check_label("rack", rack))?;
         let (view, catalog) = match claim.epoch {
@@ -128,41 +127,41 @@ impl ConsumerProtocol {
                 self.metadata.catalog(Local).await?,
             ),
         };
-        if view.round.is_some() {
+        if view.rebalance.is_some() {
             return Err(Failure::Refused(Refusal::OtherProtocol));
         }
         let member = view.members.values().next().cloned().unwrap_or_default();
-        let (was, had) = (
-            member.polling.clone().unwrap_or_default(),
-            member.profile.clone().unwrap_or_default(),
-        );
-        let holds = beat.holds.map(|holds| by_serial(&view, holds));
+        let was = member.polling.clone().unwrap_or_default();
+        let had = member.profile.clone().unwrap_or_default();
+        let holds = heartbeat.holds.map(|holds| by_serial(&view, holds));
         if !member.takes_epoch(claim.epoch, holds.as_ref()) {
             return Err(Failure::Refused(Refusal::WrongEpoch));
         }
         let (joins, reconciles) = (claim.epoch == 0, self.metadata.supports(Feature::Level4));
-        let mut names = beat.names.unwrap_or(was.names.clone());
+        let mut names = heartbeat.names.unwrap_or(was.names.clone());
         names.retain(|name| name.len() <= MAX_NAME_BYTES);
         check_topic_count(&mut names)?;
         let polling = Polling {
             instance: claim.instance.clone().or(was.instance.clone()),
-            rack: beat.rack.or(was.rack.clone()),
-            host: beat.host,
+            rack: heartbeat.rack.or(was.rack.clone()),
+            host: heartbeat.host,
             names,
-            pattern: beat.pattern.or(was.pattern.clone()),
+            pattern: heartbeat.pattern.or(was.pattern.clone()),
             ..was.clone()
         };
         let profile = Profile {
-            client_id: beat.client_id,
+            client_id: heartbeat.client_id,
             topics: subscription(&polling, catalog, is_seen)?,
-            assignor: beat.assignor.map_or(had.assignor, Into::into),
-            session_timeout_ms: beat.session_timeout.as_millis() as u32,
-            release_timeout_ms: beat.release_timeout_ms.unwrap_or(had.release_timeout_ms),
-            abstains: beat.assignor.is_none() && (had.abstains || joins && reconciles),
+            assignor: heartbeat.assignor.map_or(had.assignor, Into::into),
+            session_timeout_ms: heartbeat.session_timeout.as_millis() as u32,
+            release_timeout_ms: heartbeat
+                .release_timeout_ms
+                .unwrap_or(had.release_timeout_ms),
+            abstains: heartbeat.assignor.is_none() && (had.abstains || joins && reconciles),
         };
         let has_news = member.has_news(&view, holds.as_ref());
         if !has_news && polling == was && profile == had {
-            return Ok(standing(&view, &member, &member));
+            return Ok(reply_to(&view, &member, &member));
         }
         let topics = profile.topics.iter().filter_map(|name| catalog.topic(name));
         let poll = wire::Poll {
@@ -185,7 +184,7 @@ impl ConsumerProtocol {
         let view = route.call(&claim, Until::Now).await?;
         let polled = view.members.values().next();
         let polled = polled.ok_or(Failure::Refused(Refusal::NoMember))?;
-        Ok(standing(&view, &member, polled))
+        Ok(reply_to(&view, &member, polled))
     }
 
     /// Removes a polling or classic member. With `away`, a static polling member's place is kept for its successor.
@@ -219,11 +218,9 @@ fn by_serial(view: &Description, holds: Vec<(TopicId, Vec<u32>)>) -> Partitions 
 }
 
 /// `before` is the member as its heartbeat found it.
-fn standing(view: &Description, before: &MemberRecord, member: &MemberRecord) -> Standing {
-    let (polling, kept) = (
-        member.polling.clone().unwrap_or_default(),
-        member.assigned(),
-    );
+fn reply_to(view: &Description, before: &MemberRecord, member: &MemberRecord) -> HeartbeatReply {
+    let polling = member.polling.clone().unwrap_or_default();
+    let kept = member.assigned();
     // Before level 4, the coordinator does not keep track of which revocations a member has heard of.
     let is_tracked = before
         .polling
@@ -240,7 +237,7 @@ fn standing(view: &Description, before: &MemberRecord, member: &MemberRecord) ->
             .collect();
         Some((topic.id.parse().ok()?, indexes)).filter(|(_, indexes)| !indexes.is_empty())
     });
-    Standing {
+    HeartbeatReply {
         epoch: polling.last_epoch,
         partitions: partitions.collect(),
         is_news: !is_tracked || kept != before.assigned(),

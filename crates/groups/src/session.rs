@@ -165,7 +165,7 @@ impl Session {
     ) -> Infallible {
         let mut requests = pin!(requests);
         while let Some(request) = requests.next().await {
-            self.requested.beat();
+            self.requested.note();
             match request {
                 Ok(Request::Credit(more)) if !self.credit_must_wait() => self.add_credit(more),
                 // A member that is this far behind in reading has no use for another lease.

@@ -63,10 +63,8 @@ impl AccessService for Front {
     }
 
     async fn list_grants(&self, request: Request<ListGrantsRequest>) -> Reply<ListGrantsResponse> {
-        let (all, only) = (
-            access(&request)?.users().grants().await.map_err(status)?,
-            &request.get_ref().user,
-        );
+        let all = access(&request)?.users().grants().await.map_err(status)?;
+        let only = &request.get_ref().user;
         let wanted = all
             .into_iter()
             .filter(|it| only.is_empty() || it.user == *only);

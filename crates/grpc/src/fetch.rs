@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
-use millrace_broker::{Access, Error, Outflow, Portion, Reader, Resource, Right, Unsent};
+use millrace_broker::{Access, Error, Portion, Reader, Resource, Right, SendBudget, Unsent};
 use millrace_proto::v1::{FetchRequest, FetchResponse, FetchStreamRequest, FetchStreamResponse};
 use prost::Message;
 use tokio::sync::mpsc;
@@ -17,12 +17,16 @@ const MAX_WAIT: Duration = Duration::from_secs(60);
 
 struct Fetcher {
     reader: Reader,
-    outflow: Outflow,
+    send_budget: SendBudget,
     portion: Portion,
 }
 
 impl Fetcher {
-    async fn new(access: &Access, outflow: Outflow, request: FetchRequest) -> Result<Self, Error> {
+    async fn new(
+        access: &Access,
+        send_budget: SendBudget,
+        request: FetchRequest,
+    ) -> Result<Self, Error> {
         let portion = convert::portion(request.format, request.max_bytes, usize::MAX)?;
         let topic = convert::topic_name(request.topic, &request.topic_id)?;
         let reader = access
@@ -36,31 +40,31 @@ impl Fetcher {
             .await?;
         Ok(Self {
             reader,
-            outflow,
+            send_budget,
             portion,
         })
     }
 
     async fn next(&mut self, wait: Duration) -> Result<(FetchResponse, Unsent), Error> {
         if self.reader.ready(wait).await? {
-            let fetched = self.reader.read(self.portion, &self.outflow).await;
+            let fetched = self.reader.read(self.portion, &self.send_budget).await;
             return fetched.map(convert::fetched);
         }
         let response = FetchResponse {
             next_offset: self.reader.offset(),
             ..FetchResponse::default()
         };
-        Ok((response, self.outflow.hold(0)))
+        Ok((response, self.send_budget.hold(0)))
     }
 }
 
 pub async fn once(
     access: &Access,
-    outflow: Outflow,
+    send_budget: SendBudget,
     request: FetchRequest,
 ) -> Result<(FetchResponse, Unsent), Error> {
     let wait = MAX_WAIT.min(Duration::from_millis(request.max_wait_ms.into()));
-    Fetcher::new(access, outflow, request)
+    Fetcher::new(access, send_budget, request)
         .await?
         .next(wait)
         .await
@@ -122,7 +126,7 @@ impl Credit {
 
 pub async fn stream(
     access: &Access,
-    outflow: Outflow,
+    send_budget: SendBudget,
     mut requests: Messages<FetchStreamRequest>,
 ) -> Result<impl Stream<Item = Result<FetchStreamResponse, Status>> + use<>, Status> {
     let first = requests.try_next().await?.unwrap_or_default();
@@ -131,7 +135,9 @@ pub async fn stream(
         .ok_or_else(|| status(Error::invalid("a stream's first message needs `start`")))?;
     let mut revocation = access.revocation();
     revocation.add(Right::Read, Resource::Topic, &start.topic);
-    let mut fetcher = Fetcher::new(access, outflow, start).await.map_err(status)?;
+    let mut fetcher = Fetcher::new(access, send_budget, start)
+        .await
+        .map_err(status)?;
     let bytes = first
         .credit_bytes
         .try_into()

@@ -90,7 +90,7 @@ mod tests {
             token = page.next_token();
         }
         assert_eq!(pages, ["0102030404", "05000809"]);
-        let whole = Listing::after(None).take(lists[0].clone(), String::clone);
+        let whole = Page::after(None).take(lists[0].clone(), String::clone);
         assert!(whole == lists[0]);
     }
 }

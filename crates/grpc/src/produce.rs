@@ -3,7 +3,8 @@
 use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use millrace_broker::transactions::Protocol;
 use millrace_broker::{
-    Access, Error, Inflow, Lineup, Payload, Pipelining, Records, Resource, Right, Write, Written,
+    Access, Error, OrderingQueue, Payload, Pipelining, ReceiveBudget, Records, Resource, Right,
+    Write, Written,
 };
 use millrace_proto::v1::{
     ProduceRequest, ProduceResponse, ProduceResult, ProduceStreamRequest, ProduceStreamResponse,
@@ -46,14 +47,14 @@ pub async fn once(access: &Access, request: ProduceRequest) -> Result<ProduceRes
 
 pub fn stream(
     access: Access,
-    inflow: Inflow,
+    receive_budget: ReceiveBudget,
     mut requests: Messages<ProduceStreamRequest>,
 ) -> impl Stream<Item = Result<ProduceStreamResponse, Status>> {
     let (answers, in_order) = mpsc::channel(MAX_PIPELINED);
-    let unread = inflow.unread();
+    let unread = receive_budget.unread();
     let reading = tokio::spawn(async move {
-        let unread = inflow.unread();
-        let (mut revocation, lineup) = (access.revocation(), Lineup::default());
+        let unread = receive_budget.unread();
+        let (mut revocation, ordering) = (access.revocation(), OrderingQueue::default());
         while let Ok(place) = answers.reserve().await {
             let message = tokio::select! {
                 biased;
@@ -67,21 +68,22 @@ pub fn stream(
             };
             let topic = request.topic.clone();
             let placing = async {
-                let write = write(request, Some(lineup.clone()))?;
+                let write = write(request, Some(ordering.clone()))?;
                 access.records().produce(write, Pipelining::InStream).await
             };
             let outcome = unread.excusing(placing).await;
             if outcome.is_ok() {
                 revocation.add(Right::Write, Resource::Topic, &topic);
             }
-            let inflow = inflow.clone();
+            let receive_budget = receive_budget.clone();
             // A task of its own frees the write's room even if the client reads no answers.
             place.send(Ok(match outcome {
                 Ok(outcome) => {
-                    let counted = outcome.map(move |it| (inflow.hold(answer_bytes(&it)), it));
+                    let counted =
+                        outcome.map(move |it| (receive_budget.hold(answer_bytes(&it)), it));
                     Ok(AbortOnDropHandle::new(tokio::spawn(counted)))
                 }
-                Err(refusal) => Err((inflow.hold(ANSWER_BYTES), refusal)),
+                Err(refusal) => Err((receive_budget.hold(ANSWER_BYTES), refusal)),
             }));
         }
     });
@@ -118,7 +120,7 @@ fn answer_bytes(written: &Written) -> usize {
     ANSWER_BYTES + size_of_val(&written.results[..]) + indexes.sum::<usize>()
 }
 
-fn write(request: ProduceRequest, lineup: Option<Lineup>) -> Result<Write, Error> {
+fn write(request: ProduceRequest, ordering: Option<OrderingQueue>) -> Result<Write, Error> {
     let ProduceRequest {
         topic,
         records,
@@ -158,7 +160,7 @@ fn write(request: ProduceRequest, lineup: Option<Lineup>) -> Result<Write, Error
         topic: convert::topic_name(topic, &topic_id)?,
         layout_epoch: convert::given(layout_epoch),
         kafka: None,
-        lineup,
+        ordering,
         transaction: (!transactional_id.is_empty()).then_some((transactional_id, Protocol::Grpc)),
         payload,
     })

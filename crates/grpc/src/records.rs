@@ -37,8 +37,8 @@ impl RecordService for Front {
         requests: Request<Streaming<ProduceStreamRequest>>,
     ) -> Reply<Self::ProduceStreamStream> {
         let access = wire::access(&requests)?;
-        let inflow = streams::caller(requests.extensions()).inflow;
-        let responses = produce::stream(access, inflow, streams::requests(requests));
+        let receive_budget = streams::caller(requests.extensions()).receive_budget;
+        let responses = produce::stream(access, receive_budget, streams::requests(requests));
         Ok(streams::respond(responses))
     }
 
@@ -53,8 +53,8 @@ impl RecordService for Front {
 
     async fn fetch(&self, request: Request<FetchRequest>) -> Reply<FetchResponse> {
         let access = wire::access(&request)?;
-        let outflow = streams::caller(request.extensions()).outflow;
-        let fetched = fetch::once(&access, outflow, request.into_inner()).await;
+        let send_budget = streams::caller(request.extensions()).send_budget;
+        let fetched = fetch::once(&access, send_budget, request.into_inner()).await;
         let (response, unsent) = fetched.map_err(status)?;
         let mut response = Response::new(response);
         response.extensions_mut().insert(Arc::new(unsent));
@@ -66,8 +66,8 @@ impl RecordService for Front {
         requests: Request<Streaming<FetchStreamRequest>>,
     ) -> Reply<Self::FetchStreamStream> {
         let access = wire::access(&requests)?;
-        let outflow = streams::caller(requests.extensions()).outflow;
-        let responses = fetch::stream(&access, outflow, streams::requests(requests)).await?;
+        let send_budget = streams::caller(requests.extensions()).send_budget;
+        let responses = fetch::stream(&access, send_budget, streams::requests(requests)).await?;
         Ok(streams::respond(responses))
     }
 

@@ -51,7 +51,7 @@ pub fn requests<T: Message + Default + 'static>(mut call: Request<Streaming<T>>)
     let incoming = Incoming {
         body: Bypass::take(extensions).unwrap_or_default(),
         max_bytes: extensions.get().map_or(0, |&MaxBytes(bytes)| bytes),
-        arriving: caller(extensions).inflow.hold(0),
+        arriving: caller(extensions).receive_budget.hold(0),
         unread: Bytes::new(),
         prefix: Vec::new(),
         message: Vec::new(),
@@ -194,7 +194,7 @@ mod tests {
         let mut incoming = Incoming {
             body: Body::new(StreamBody::new(stream::iter(frames))),
             max_bytes: 300,
-            arriving: Caller::default().inflow.hold(0),
+            arriving: Caller::default().receive_budget.hold(0),
             unread: Bytes::new(),
             prefix: Vec::new(),
             message: Vec::new(),

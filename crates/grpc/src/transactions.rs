@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use millrace_broker::Error;
 use millrace_broker::groups::Listing;
-use millrace_broker::transactions::{Committer, Holder, Opener, Phase, Protocol, Transaction};
+use millrace_broker::transactions::{
+    Committer, Holder, Opener, Protocol, Transaction, TransactionPhase,
+};
 use millrace_proto::v1::transaction_service_server::TransactionService;
 use millrace_proto::v1::{
     self, AbortTransactionRequest, AbortTransactionResponse, DescribeTransactionRequest,
@@ -54,10 +56,8 @@ impl TransactionService for Front {
         request: Request<SendOffsetsRequest>,
     ) -> Reply<SendOffsetsResponse> {
         let (access, asked) = (wire::access(&request)?, request.into_inner());
-        let (holder, offsets) = (
-            holder(asked.transactional_id, asked.producer)?,
-            convert::read_offsets(asked.offsets).map_err(status)?,
-        );
+        let holder = holder(asked.transactional_id, asked.producer)?;
+        let offsets = convert::read_offsets(asked.offsets).map_err(status)?;
         if offsets.is_empty() {
             return Err(status(Error::invalid(
                 "there is no offset to send; give at least one",
@@ -190,12 +190,12 @@ fn producer(holder: &Holder) -> Option<v1::Producer> {
 
 fn transaction(found: Transaction) -> v1::Transaction {
     let state = match found.phase {
-        Phase::Empty => TransactionState::Empty,
-        Phase::Open => TransactionState::Open,
-        Phase::Committing => TransactionState::Committing,
-        Phase::Aborting => TransactionState::Aborting,
-        Phase::Committed => TransactionState::Committed,
-        Phase::Aborted => TransactionState::Aborted,
+        TransactionPhase::Empty => TransactionState::Empty,
+        TransactionPhase::Open => TransactionState::Open,
+        TransactionPhase::Committing => TransactionState::Committing,
+        TransactionPhase::Aborting => TransactionState::Aborting,
+        TransactionPhase::Committed => TransactionState::Committed,
+        TransactionPhase::Aborted => TransactionState::Aborted,
     };
     v1::Transaction {
         state: state.into(),

@@ -38,11 +38,14 @@ where
 {
     METRICS.grpc_requests.inc();
     let caller = caller(request.extensions());
-    let open_call = match caller.inflow.open_call() {
+    let open_call = match caller.receive_budget.open_call() {
         Ok(open_call) => open_call,
         Err(refusal) => return Ok(convert::status(refusal).into_http()),
     };
-    let body = Metered::wrap(std::mem::take(request.body_mut()), caller.inflow.unread());
+    let body = Metered::wrap(
+        std::mem::take(request.body_mut()),
+        caller.receive_budget.unread(),
+    );
     if !OPEN.iter().any(|it| request.uri().path().starts_with(it)) {
         let header = request.headers_mut().remove(http::header::AUTHORIZATION);
         match broker
@@ -58,7 +61,7 @@ where
         request.extensions_mut().insert(limit);
         Bypass::put(request.extensions_mut(), body);
     } else {
-        let mut arriving = caller.inflow.hold(0);
+        let mut arriving = caller.receive_budget.hold(0);
         *request.body_mut() = map_data(body, move |bytes| {
             arriving.add(bytes.len());
             bytes
@@ -74,7 +77,7 @@ where
     }
     let count = move |bytes| {
         let _until_the_body_is_dropped = &open_call;
-        let counted = caller.outflow.counted(bytes);
+        let counted = caller.send_budget.counted(bytes);
         before_encoding.take();
         counted
     };

@@ -1,10 +1,10 @@
 //! The HTTP front: health checks, metrics, and the web console. It translates, and decides nothing about rights.
 //!
-//! Start with [`serve`], then `routes`. `door` turns other sites away and logs callers in. The console's own files are
+//! Start with [`serve`], then `routes`. `auth` turns other sites away and logs callers in. The console's own files are
 //! in `console/`, and are built into the binary as they stand.
 
+mod auth;
 mod cluster;
-mod door;
 mod groups;
 mod records;
 mod reply;

@@ -107,7 +107,7 @@ pub async fn read(
             },
             reader.offset(),
         );
-        let fetched = reader.read(portion, &caller.outflow).await?;
+        let fetched = reader.read(portion, &caller.send_budget).await?;
         room = room.saturating_sub(
             fetched
                 .records
@@ -189,7 +189,7 @@ pub async fn write(
         },
         layout_epoch: None,
         kafka: None,
-        lineup: None,
+        ordering: None,
         transaction: None,
         payload: Payload::Records(Records {
             records: vec![record],

@@ -6,12 +6,12 @@ use axum::response::{IntoResponse, Response};
 use millrace_broker::{Error, ErrorKind};
 use serde_json::Value;
 
-pub type Reply = Result<Json<Value>, Refusal>;
+pub type Reply = Result<Json<Value>, ErrorReply>;
 
 /// A status, and a line of plain text for a person.
-pub struct Refusal(pub StatusCode, pub String);
+pub struct ErrorReply(pub StatusCode, pub String);
 
-impl From<Error> for Refusal {
+impl From<Error> for ErrorReply {
     fn from(error: Error) -> Self {
         let status = match error.kind {
             ErrorKind::Unauthenticated => StatusCode::UNAUTHORIZED,
@@ -30,7 +30,7 @@ impl From<Error> for Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ErrorReply {
     /// A 401 offers `Bearer`, because `Basic` would have a browser ask for the password itself and then keep it.
     fn into_response(self) -> Response {
         let challenge =

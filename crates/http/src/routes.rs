@@ -12,14 +12,14 @@ use axum::{Extension, Router};
 use millrace_broker::{Access, Broker};
 use millrace_metrics::TEXT_FORMAT;
 
-use crate::door::{self, Door};
-use crate::reply::Refusal;
+use crate::auth::{self, AuthMiddleware};
+use crate::reply::ErrorReply;
 use crate::{HttpSettings, cluster, groups, records, topics, transactions};
 
 const MAX_BODY_BYTES: usize = 1 << 20;
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-type Route = (Method, &'static str, MethodRouter<Arc<Door>>);
+type Route = (Method, &'static str, MethodRouter<Arc<AuthMiddleware>>);
 
 macro_rules! file {
     ($path:expr, $kind:expr, $name:expr) => {
@@ -69,8 +69,8 @@ fn open() -> Vec<Route> {
 fn guarded() -> Vec<Route> {
     vec![
         (Method::GET, "/metrics", get(metrics)),
-        (Method::GET, "/api/login", get(door::login)),
-        (Method::POST, "/api/logout", post(door::logout)),
+        (Method::GET, "/api/login", get(auth::login)),
+        (Method::POST, "/api/logout", post(auth::logout)),
         (Method::GET, "/api/cluster", get(cluster::overview)),
         (Method::GET, "/api/topics", get(topics::list)),
         (Method::POST, "/api/topics", post(topics::create)),
@@ -94,18 +94,18 @@ pub fn routes() -> Vec<(Method, &'static str)> {
 }
 
 pub fn router(broker: Arc<Broker>, settings: HttpSettings) -> Router {
-    let door = Arc::new(Door { broker, settings });
+    let auth = Arc::new(AuthMiddleware { broker, settings });
     let join = |routes: Vec<Route>| {
         routes
             .into_iter()
             .fold(Router::new(), |all, (_, path, one)| all.route(path, one))
     };
     join(guarded())
-        .route_layer(from_fn_with_state(door.clone(), door::admit))
+        .route_layer(from_fn_with_state(auth.clone(), auth::admit))
         .merge(join(open()))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .layer(map_response(door::see_off))
-        .with_state(door)
+        .layer(map_response(auth::see_off))
+        .with_state(auth)
 }
 
 /// For a node that has left its cluster: it is alive, and serves nothing else.
@@ -119,14 +119,14 @@ pub fn idle_router() -> Router {
         .fallback(async move || removed)
 }
 
-async fn readiness(State(door): State<Arc<Door>>) -> impl IntoResponse {
-    match door.broker.readiness().await {
+async fn readiness(State(auth): State<Arc<AuthMiddleware>>) -> impl IntoResponse {
+    match auth.broker.readiness().await {
         Ok(()) => (StatusCode::OK, "ready\n".into()),
         Err(why) => (StatusCode::SERVICE_UNAVAILABLE, why + "\n"),
     }
 }
 
-async fn metrics(Extension(access): Extension<Access>) -> Result<impl IntoResponse, Refusal> {
+async fn metrics(Extension(access): Extension<Access>) -> Result<impl IntoResponse, ErrorReply> {
     Ok((
         [(CONTENT_TYPE, format!("{TEXT_FORMAT}; charset=utf-8"))],
         access.cluster().metrics().await?,

@@ -15,7 +15,7 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use millrace_broker::{Broker, Caller, Outflow};
+use millrace_broker::{Broker, Caller, SendBudget};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -31,13 +31,13 @@ const MAX_HEAD_BYTES: usize = 32 << 10;
 const LIFE: Duration = Duration::from_secs(300);
 
 /// Has a response count against its connection until it is sent.
-async fn counted(response: Response, outflow: Outflow) -> Result<Response, Infallible> {
+async fn counted(response: Response, send_budget: SendBudget) -> Result<Response, Infallible> {
     let (head, body) = response.into_parts();
     // Every body is whole in memory already, so reading it cannot fail.
     let body = to_bytes(body, usize::MAX).await.unwrap_or_default();
     Ok(Response::from_parts(
         head,
-        Body::from(outflow.counted(body)),
+        Body::from(send_budget.counted(body)),
     ))
 }
 
@@ -70,14 +70,14 @@ where
         let Ok((caller, socket)) = accepted else {
             continue;
         };
-        let outflow = caller.outflow.clone();
+        let send_budget = caller.send_budget.clone();
         let service = router
             .clone()
             .map_request(move |mut request: Request<Incoming>| {
                 request.extensions_mut().insert(caller.clone());
                 request
             })
-            .and_then(move |response| counted(response, outflow));
+            .and_then(move |response| counted(response, send_budget));
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(PATIENCE)

@@ -172,7 +172,7 @@ fn grant(asked: &AclCreation) -> Result<Grant, Error> {
                 }
                 .into(),
             };
-            return Ok(grant.check().map(|()| grant)?);
+            return grant.check().map(|()| grant);
         }
     };
     Err(Error::invalid(fault))

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
+use kafka_protocol::ResponseError::InvalidRequest;
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::protocol::Encodable;
@@ -207,4 +208,16 @@ impl Call {
             }),
         }
     }
+}
+
+/// A topic that is about to be shown in detail, or changed.
+pub async fn latest_topic(call: &Call, named: Named<'_>) -> Result<Arc<Topic>, Refused> {
+    let found = call
+        .access
+        .topics()
+        .find_latest_topic(named.for_broker())
+        .await;
+    Ok(found
+        .map_err(|error| Refused::of_admin(error, InvalidRequest))?
+        .ok_or(named.unknown())?)
 }

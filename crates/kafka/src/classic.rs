@@ -10,7 +10,9 @@ use kafka_protocol::messages::{
     LeaveGroupResponse, SyncGroupRequest, SyncGroupResponse,
 };
 use kafka_protocol::protocol::StrBytes;
-use millrace_broker::groups::{Claim, ClassicMember, Entered, Entrant, Protocol, Round, Stage};
+use millrace_broker::groups::{
+    Claim, ClassicMember, JoinReply, JoinRequest, Protocol, Rebalance, Stage,
+};
 use millrace_broker::{Resource, Right};
 
 use crate::call::Call;
@@ -66,18 +68,19 @@ pub async fn sync_group(
         .into_iter()
         .map(|it| (it.member_id.to_string(), it.assignment));
     let fits = |named: &Option<StrBytes>, own: &str| named.as_deref().is_none_or(|it| it == own);
-    let is_meant = |round: &Round| {
-        fits(&request.protocol_type, &round.family) && fits(&request.protocol_name, &round.protocol)
+    let is_meant = |rebalance: &Rebalance| {
+        fits(&request.protocol_type, &rebalance.family)
+            && fits(&request.protocol_name, &rebalance.protocol)
     };
-    let dealt = call
+    let is_synced = call
         .access
         .groups()
-        .deal(&request.group_id, claim, is_meant, assignments.collect())
+        .sync_group(&request.group_id, claim, is_meant, assignments.collect())
         .await;
-    Ok(match dealt {
-        Ok((round, assignment)) => response
-            .with_protocol_type(Some(text(round.family)))
-            .with_protocol_name(Some(text(round.protocol)))
+    Ok(match is_synced {
+        Ok((rebalance, assignment)) => response
+            .with_protocol_type(Some(text(rebalance.family)))
+            .with_protocol_name(Some(text(rebalance.protocol)))
             .with_assignment(assignment),
         Err(failure) => response.with_error_code(group_code(failure).code()),
     })
@@ -89,15 +92,15 @@ pub async fn heartbeat(call: &Call, request: HeartbeatRequest) -> Result<Heartbe
         request.group_instance_id.as_ref(),
         request.generation_id,
     );
-    let round = call
+    let rebalance = call
         .access
         .groups()
-        .round(&request.group_id, &claim)
+        .rebalance(&request.group_id, &claim)
         .await
         .map_err(group_code);
-    let steady = round.and_then(|round| match round.stage() {
+    let steady = rebalance.and_then(|rebalance| match rebalance.stage() {
         Stage::Gathering => Err(ResponseError::RebalanceInProgress),
-        _ if round.enters_again => Err(ResponseError::RebalanceInProgress),
+        _ if rebalance.enters_again => Err(ResponseError::RebalanceInProgress),
         _ => Ok(()),
     });
     Ok(HeartbeatResponse::default().with_error_code(code(&steady)))
@@ -178,7 +181,7 @@ async fn join(call: &Call, request: JoinGroupRequest) -> Result<JoinGroupRespons
         name: it.name.to_string(),
         metadata: it.metadata,
     });
-    let entrant = Entrant {
+    let joiner = JoinRequest {
         id: request.member_id.to_string(),
         family: request.protocol_type.to_string(),
         member: ClassicMember {
@@ -195,13 +198,13 @@ async fn join(call: &Call, request: JoinGroupRequest) -> Result<JoinGroupRespons
         },
         initial_delay: settings.initial_rebalance_delay,
     };
-    let needs_id = entrant.id.is_empty() && entrant.member.instance.is_none();
+    let needs_id = joiner.id.is_empty() && joiner.member.instance.is_none();
     if needs_id
         && call.version() >= 4
         && let Some(id) = call
             .access
             .groups()
-            .invite(group, &entrant)
+            .invite(group, &joiner)
             .await
             .map_err(group_code)?
     {
@@ -209,20 +212,20 @@ async fn join(call: &Call, request: JoinGroupRequest) -> Result<JoinGroupRespons
             .with_member_id(text(id))
             .with_error_code(ResponseError::MemberIdRequired.code()));
     }
-    let entered = call.access.groups().enter(group, &entrant).await;
-    Ok(welcome(call, entered.map_err(group_code)?))
+    let has_joined = call.access.groups().join_group(group, &joiner).await;
+    Ok(welcome(call, has_joined.map_err(group_code)?))
 }
 
 fn welcome(
     call: &Call,
-    Entered {
+    JoinReply {
         id,
-        round,
+        rebalance,
         mut members,
         replaced_leader,
-    }: Entered,
+    }: JoinReply,
 ) -> JoinGroupResponse {
-    let (mut response, mut leader) = (JoinGroupResponse::default(), round.leader);
+    let (mut response, mut leader) = (JoinGroupResponse::default(), rebalance.leader);
     match replaced_leader {
         Some(_) if call.version() >= 9 => response.skip_assignment = true,
         // An older client is kept from assigning by not being told that it leads.
@@ -234,7 +237,7 @@ fn welcome(
             .with_member_id(text(id))
             .with_metadata(
                 member
-                    .metadata(&round.protocol)
+                    .metadata(&rebalance.protocol)
                     .cloned()
                     .unwrap_or_default(),
             )
@@ -243,8 +246,8 @@ fn welcome(
     response
         .with_member_id(text(id))
         .with_members(members.collect())
-        .with_generation_id(round.generation)
-        .with_protocol_type(Some(text(round.family)))
-        .with_protocol_name(Some(text(round.protocol)))
+        .with_generation_id(rebalance.generation)
+        .with_protocol_type(Some(text(rebalance.family)))
+        .with_protocol_name(Some(text(rebalance.protocol)))
         .with_leader(text(leader))
 }

@@ -256,7 +256,7 @@ async fn check_member(
         .group(group)
         .await
         .map_err(group_code)?;
-    let Some(group) = group.filter(|it| it.round.is_none()) else {
+    let Some(group) = group.filter(|it| it.rebalance.is_none()) else {
         return Ok(());
     };
     let member = member.ok_or(ResponseError::UnknownServerError)?;
@@ -352,8 +352,8 @@ fn by_id_if_new<T>(call: &Call, found: Result<T, ResponseError>) -> Result<T, Re
 /// How a group refuses to forget any offset, if it does.
 fn check_forgetting(group: Option<Description>) -> Result<(), ResponseError> {
     let group = group.ok_or(ResponseError::GroupIdNotFound)?;
-    match group.round {
-        Some(round) if group.member_count > 0 && !round.is_of_consumers() => {
+    match group.rebalance {
+        Some(rebalance) if group.member_count > 0 && !rebalance.is_of_consumers() => {
             Err(ResponseError::NonEmptyGroup)
         }
         _ => Ok(()),
@@ -401,7 +401,7 @@ pub fn offset(
     }
     Ok(GroupOffset {
         partition: TopicPartition {
-            topic: exactly(&topic),
+            topic: exactly(topic),
             partition: partition_of(topic, index)?,
         },
         offset: offset.try_into().unwrap_or(0),

@@ -14,12 +14,11 @@ use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 use millrace_broker::{Resource, SETTINGS, Setting, SettingKind, Topic, check_name};
 
 pub use self::alter::checked;
-use crate::call::{Call, Named};
+use crate::call::{Call, Named, latest_topic};
 use crate::codes::{Refused, fields, text};
 use crate::configs::node::node_entries;
 use crate::fault::Fault;
 use crate::groups::without_many_repeats;
-use crate::topics::latest_topic;
 
 /// Kinds of resource.
 const TOPIC: i8 = 2;

@@ -12,7 +12,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{FutureExt, Stream, StreamExt};
 use kafka_protocol::messages::ApiKey;
-use millrace_broker::{Access, Arriving, Broker, Caller, LOGIN_TIMEOUT, Outflow};
+use millrace_broker::{Access, Arriving, Broker, Caller, LOGIN_TIMEOUT, SendBudget};
 use millrace_pacing::LogEvery;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader};
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot};
@@ -58,11 +58,9 @@ pub async fn serve<C>(
         let Ok((ends, caller, socket)) = accepted else {
             continue;
         };
-        let (client, stop, warning) = (
-            Client::new(front.clone(), ends, caller),
-            stop.clone(),
-            warning.clone(),
-        );
+        let client = Client::new(front.clone(), ends, caller);
+        let stop = stop.clone();
+        let warning = warning.clone();
         open.spawn(async move {
             let Err(fault) = converse(socket, client, stop).await else {
                 return;
@@ -97,7 +95,7 @@ async fn converse(
         }
     };
     let (caller, max_idle) = (&client.caller, client.front.settings.max_idle);
-    let writing = write(output, queued, &caller.outflow, max_idle);
+    let writing = write(output, queued, &caller.send_budget, max_idle);
     // A fetch that waits does not touch the socket, and so would not notice.
     let writing = caller.shed.run_until_cancelled(writing);
     let mut writing = pin!(writing.map(|written| written.unwrap_or(Ok(()))));
@@ -121,7 +119,7 @@ async fn read(
     let mut revocation = access.revocation();
     loop {
         // A request counts until it is answered, or if it is a write, until the broker counts it.
-        let mut arriving = client.caller.inflow.hold(0);
+        let mut arriving = client.caller.receive_budget.hold(0);
         let frame = tokio::select! {
             biased;
             ended = revocation.happens() => return Err(ended.into()),
@@ -186,7 +184,7 @@ async fn log_in(
         if let Some(outcome) = client.login.lock().outcome() {
             return outcome.map(Some);
         }
-        let mut arriving = client.caller.inflow.hold(0);
+        let mut arriving = client.caller.receive_budget.hold(0);
         let frame = match frame::read(input, MAX_LOGIN_BYTES, &mut arriving).await {
             Ok(Some(frame)) => frame,
             Err(Fault::TooLarge(_)) => return Err(Fault::Stranger),
@@ -239,7 +237,7 @@ async fn take(
 async fn write(
     mut output: impl AsyncWrite + Unpin,
     mut queued: mpsc::Receiver<Pending>,
-    outflow: &Outflow,
+    send_budget: &SendBudget,
     max_idle: Duration,
 ) -> Result<(), Fault> {
     while let Some(pending) = timeout(max_idle, queued.recv())
@@ -247,7 +245,7 @@ async fn write(
         .map_err(|_| Fault::Idle)?
     {
         let parts = pending.await?;
-        let _unsent = outflow.hold(parts.iter().map(Bytes::len).sum());
+        let _unsent = send_budget.hold(parts.iter().map(Bytes::len).sum());
         timeout(max_idle, frame::write(&mut output, &parts))
             .await
             .map_err(|_| Fault::Idle)??;

@@ -42,7 +42,7 @@ pub async fn consumer_group_heartbeat(
     call: &Call,
     request: ConsumerGroupHeartbeatRequest,
 ) -> Result<ConsumerGroupHeartbeatResponse, Fault> {
-    let answer = beat(call, request).await;
+    let answer = take_heartbeat(call, request).await;
     let (code, message) = fields(&answer);
     Ok(answer
         .unwrap_or_default()
@@ -79,7 +79,7 @@ async fn describe_consumer_group(
             ResponseError::TopicAuthorizationFailed,
             "the group reads a topic that this user has no right on",
         )),
-        Ok(Some(group)) if group.round.is_none() => Ok(describe(&group)),
+        Ok(Some(group)) if group.rebalance.is_none() => Ok(describe(&group)),
         // The client then asks for it as a classic group.
         Ok(_) => Err(Refused::new(
             ResponseError::GroupIdNotFound,
@@ -89,7 +89,7 @@ async fn describe_consumer_group(
     }
 }
 
-async fn beat(
+async fn take_heartbeat(
     call: &Call,
     request: ConsumerGroupHeartbeatRequest,
 ) -> Result<ConsumerGroupHeartbeatResponse, Refused> {
@@ -149,26 +149,26 @@ async fn beat(
     };
     let pattern = heartbeat.check_pattern();
     pattern.map_err(|error| Refused::new(ResponseError::InvalidRegularExpression, error))?;
-    let standing = call
+    let reply_to = call
         .access
         .groups()
         .heartbeat(&group, heartbeat)
         .await
         .map_err(refuse)?;
-    let interval_ms = if standing.is_waiting {
+    let interval_ms = if reply_to.is_waiting {
         INTERVAL_WHILE_WAITING_MS
     } else {
         INTERVAL_MS
     };
-    let partitions = standing.partitions.into_iter().map(|(topic, indexes)| {
+    let partitions = reply_to.partitions.into_iter().map(|(topic, indexes)| {
         let partitions = told::TopicPartitions::default().with_topic_id(topic.0);
         partitions.with_partitions(indexes.into_iter().map(|it| it as i32).collect())
     });
     let assignment = told::Assignment::default().with_topic_partitions(partitions.collect());
     Ok(response
-        .with_member_epoch(standing.epoch)
+        .with_member_epoch(reply_to.epoch)
         .with_heartbeat_interval_ms(interval_ms.min(session_timeout.as_millis() / 4) as i32)
-        .with_assignment((is_full || standing.is_news).then_some(assignment)))
+        .with_assignment((is_full || reply_to.is_news).then_some(assignment)))
 }
 
 fn has_subscription(request: &ConsumerGroupHeartbeatRequest) -> bool {

@@ -15,7 +15,7 @@ use kafka_protocol::messages::fetch_response::{
     EpochEndOffset, FetchableTopicResponse, LeaderIdAndEpoch, NodeEndpoint, PartitionData,
 };
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
-use millrace_broker::{Gathered, Isolation, Quota, Topic, Wanted};
+use millrace_broker::{FetchLimits, Gathered, Isolation, Topic, Wanted};
 use millrace_record::{Batch, Offset};
 
 use self::splice::splice;
@@ -78,7 +78,11 @@ pub async fn fetch(call: &Call, mut request: FetchRequest) -> Result<Vec<Bytes>,
         .iter()
         .map(|it| it.partitions.len())
         .sum::<usize>();
-    let _waiting = call.client.caller.inflow.hold(count * PARTITION_BYTES);
+    let _waiting = call
+        .client
+        .caller
+        .receive_budget
+        .hold(count * PARTITION_BYTES);
     let answers = read_partitions(call, &request, &ranks).await?;
     response.node_endpoints = named_leaders(call, &answers).await?;
 
@@ -115,11 +119,9 @@ fn complete_fetch(call: &Call, request: &mut FetchRequest) -> Result<Vec<u64>, R
         return Err(ResponseError::UnknownServerError);
     }
     drop_repeats(&mut request.topics);
-    let (session, inflow) = (
-        &mut call.client.fetch_session.lock(),
-        &call.client.caller.inflow,
-    );
-    Session::advance(session, request, call.version(), inflow)
+    let session = &mut call.client.fetch_session.lock();
+    let receive_budget = &call.client.caller.receive_budget;
+    Session::advance(session, request, call.version(), receive_budget)
 }
 
 /// An answer for each partition, in the request's order. They are read in that of their `ranks`, if they have any.
@@ -161,7 +163,7 @@ async fn read_partitions(
     reads.sort_by_key(|&(place, _)| ranks.get(place));
     let (places, wanted): (Vec<_>, Vec<_>) = reads.into_iter().unzip();
     let max_wait = Duration::from_millis(request.max_wait_ms.max(0) as u64);
-    let quota = Quota {
+    let limits = FetchLimits {
         min_bytes: if is_urgent || wanted.is_empty() {
             0
         } else {
@@ -171,12 +173,16 @@ async fn read_partitions(
         max_wait: max_wait.min(call.settings().max_idle),
         isolation: isolation(request.isolation_level),
     };
-    let outflow = &call.client.caller.outflow;
-    let gathered = call.access.records().gather(&wanted, quota, outflow).await;
+    let send_budget = &call.client.caller.send_budget;
+    let gathered = call
+        .access
+        .records()
+        .gather(&wanted, limits, send_budget)
+        .await;
     for (place, gathered) in places.into_iter().zip(gathered) {
         let answer = &mut answers[place];
         match gathered {
-            Ok(gathered) => answer.fill(gathered, quota.isolation),
+            Ok(gathered) => answer.fill(gathered, limits.isolation),
             Err(error) => answer.refuse(of_partition(&error)),
         }
     }

@@ -11,7 +11,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::messages::{FetchRequest, TopicName};
-use millrace_broker::{Arriving, Inflow};
+use millrace_broker::{Arriving, ReceiveBudget};
 use uuid::Uuid;
 
 use crate::codes::text;
@@ -59,7 +59,7 @@ impl Session {
         slot: &mut Option<Self>,
         request: &mut FetchRequest,
         version: i16,
-        inflow: &Inflow,
+        receive_budget: &ReceiveBudget,
     ) -> Result<Vec<u64>, ResponseError> {
         let is_incremental = !matches!(request.session_epoch, NO_SESSION | NEW_SESSION);
         if request.session_epoch == NEW_SESSION {
@@ -69,7 +69,7 @@ impl Session {
                 has_topic_ids: version >= TOPIC_IDS,
                 topics: BTreeMap::new(),
                 last_rank: 0,
-                held: inflow.hold(0),
+                held: receive_budget.hold(0),
             });
         } else if request.session_epoch == NO_SESSION {
             slot.take_if(|session| session.id == request.session_id);

@@ -3,14 +3,12 @@
 //!
 //! Each makes a valid input and then spoils it. `FUZZ_SECONDS` runs them for that long, and `FUZZ_SEED` varies them.
 
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use bytes::{Buf, BufMut, Bytes, TryGetError};
+use bytes::{BufMut, Bytes};
 use fastrand::Rng;
 use futures_util::FutureExt;
 use kafka_protocol::protocol::Decodable;
-use kafka_protocol::protocol::buf::{ByteBuf, NotEnoughBytesError};
 use millrace_broker::Caller;
 use millrace_broker::groups::{ClassicMember, Protocol};
 use millrace_record::{Batch, BatchBuilder, Compression, Header, Record};
@@ -19,8 +17,8 @@ use crate::apis::{APIS, Api};
 use crate::decode::FIELDS_PER_ELEMENT;
 use crate::decode::parser::Inventor;
 use crate::fault::Fault;
+use crate::frame;
 use crate::request::Request;
-use crate::{decode, frame};
 
 const QUICK_CASES: u64 = 30_000;
 const MAX_BYTES: usize = 1 << 20;
@@ -193,9 +191,13 @@ fn frames() {
         spoil(&mut stream, 0, rng);
         let mut input = &stream[..];
         loop {
-            match frame::read(&mut input, MAX_BYTES, &mut Caller::default().inflow.hold(0))
-                .now_or_never()
-                .unwrap()
+            match frame::read(
+                &mut input,
+                MAX_BYTES,
+                &mut Caller::default().receive_budget.hold(0),
+            )
+            .now_or_never()
+            .unwrap()
             {
                 Ok(Some(frame)) if decode(frame.clone()).is_ok() => {}
                 end => return matches!(end, Ok(None)),
@@ -273,9 +275,9 @@ fn subscriptions_and_assignments() {
         };
         let mut is_read = false;
         let taken = allocation_counter::measure(|| {
-            let dealt = member.plain_assignment();
-            assert!(dealt.iter().all(|it| *it == member.partitions()));
-            is_read = dealt.is_some() && member.named_topics().len() >= 3;
+            let is_synced = member.plain_assignment();
+            assert!(is_synced.iter().all(|it| *it == member.partitions()));
+            is_read = is_synced.is_some() && member.named_topics().len() >= 3;
             member.hide_topics(|name| name == "orders");
         });
         assert!(

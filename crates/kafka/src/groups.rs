@@ -14,7 +14,7 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 use millrace_broker::Resource;
 use millrace_broker::groups::{
-    Assignor, ClassicMember, Description, Listing, Phase, Protocol, Round, Stage,
+    Assignor, ClassicMember, Description, Listing, Phase, Protocol, Rebalance, Stage,
 };
 
 use crate::acls::authorized_operations;
@@ -34,12 +34,15 @@ pub fn without_many_repeats<T, K: Hash + Eq>(mut entries: Vec<T>, key: impl Fn(&
 
 /// Kafka's word for a group's state.
 pub fn state(group: &Description) -> &'static str {
-    match (group.phase(), group.round.as_ref().map(Round::stage)) {
+    match (
+        group.phase(),
+        group.rebalance.as_ref().map(Rebalance::stage),
+    ) {
         (Phase::Empty, _) => "Empty",
         (Phase::Stable, _) => "Stable",
         (Phase::Rebalancing, None) if group.stale_since.is_some() => "Assigning",
         (Phase::Rebalancing, None) => "Reconciling",
-        (Phase::Rebalancing, Some(Stage::Dealing)) => "CompletingRebalance",
+        (Phase::Rebalancing, Some(Stage::Syncing)) => "CompletingRebalance",
         (Phase::Rebalancing, Some(_)) => "PreparingRebalance",
     }
 }
@@ -61,7 +64,7 @@ pub async fn list_groups(
     };
     let listed = groups.unwrap_or_default().into_iter().filter_map(|group| {
         let (kind, family) = group
-            .round
+            .rebalance
             .as_ref()
             .map_or(("consumer", "consumer"), |it| ("classic", &it.family));
         let is_wanted =
@@ -85,7 +88,7 @@ pub async fn describe_groups(
     for name in without_many_repeats(request.groups, GroupId::clone) {
         let dead = DescribedGroup::default().with_group_state("Dead".into());
         let group = match call.access.groups().group(&name).await {
-            Ok(Some(group)) if group.round.is_some() => describe(group),
+            Ok(Some(group)) if group.rebalance.is_some() => describe(group),
             Ok(Some(group)) if is_of_streams(&group) => describe(as_classic(group)),
             Ok(_) if call.version() < 6 => dead,
             Ok(_) => dead
@@ -157,31 +160,31 @@ fn as_classic(mut group: Description) -> Description {
     }
     let stage = match group.phase() {
         Phase::Empty => Stage::Empty,
-        Phase::Rebalancing => Stage::Dealing,
+        Phase::Rebalancing => Stage::Syncing,
         Phase::Stable => Stage::Stable,
     };
-    group.round = Some(Round {
+    group.rebalance = Some(Rebalance {
         family: "consumer".into(),
         protocol: protocol.into(),
         stage: stage.into(),
-        ..Round::default()
+        ..Rebalance::default()
     });
     group
 }
 
 fn describe(group: Description) -> DescribedGroup {
     let described = DescribedGroup::default().with_group_state(state(&group).into());
-    let round = group.round.unwrap_or_default();
-    let is_stable = round.stage() == Stage::Stable;
+    let rebalance = group.rebalance.unwrap_or_default();
+    let is_stable = rebalance.stage() == Stage::Stable;
     let members = group.classic_members.into_iter().map(|(id, member)| {
         let mut described = DescribedGroupMember::default().with_member_id(text(id));
         if is_stable {
             described.member_metadata = member
-                .metadata(&round.protocol)
+                .metadata(&rebalance.protocol)
                 .cloned()
                 .unwrap_or_default();
         }
-        if !round.skipped_deal {
+        if !rebalance.skipped_sync {
             described.member_assignment = member.assignment;
         }
         described
@@ -191,6 +194,6 @@ fn describe(group: Description) -> DescribedGroup {
     });
     described
         .with_members(members.collect())
-        .with_protocol_type(text(round.family))
-        .with_protocol_data(text(if is_stable { &round.protocol } else { "" }))
+        .with_protocol_type(text(rebalance.family))
+        .with_protocol_data(text(if is_stable { &rebalance.protocol } else { "" }))
 }

@@ -92,10 +92,8 @@ pub async fn offset_for_leader_epoch(
         .iter()
         .map(|it| Named::name(&it.topic))
         .collect();
-    let (topics, mut response) = (
-        call.topics(&named).await?,
-        OffsetForLeaderEpochResponse::default(),
-    );
+    let topics = call.topics(&named).await?;
+    let mut response = OffsetForLeaderEpochResponse::default();
     for (asked, topic) in request.topics.into_iter().zip(topics) {
         let each = stream::iter(asked.partitions).map(|asked| epoch_end(call, &topic, asked));
         let partitions = each.buffered(CONCURRENT_PARTITIONS).collect().await;

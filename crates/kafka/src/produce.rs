@@ -15,7 +15,7 @@ use millrace_record::{Batch, Compression};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
-use self::answer::Share;
+use self::answer::PartitionWrite;
 use crate::call::{Call, Named, exactly, partition_of};
 use crate::codes::{Refused, code, of_partition, text};
 use crate::fault::Fault;
@@ -100,10 +100,10 @@ pub async fn produce(call: Call, request: ProduceRequest) -> Result<Pending, Fau
         if let Some(topic) = topic.as_ref().ok().filter(|_| !batches.is_empty()) {
             let transaction = id.as_ref().filter(|_| is_transactional);
             let write = Write {
-                topic: exactly(&topic),
+                topic: exactly(topic),
                 layout_epoch: None,
                 kafka: Some(asked),
-                lineup: None,
+                ordering: None,
                 transaction: transaction.map(|id| (id.to_string(), protocol(&call, 12))),
                 payload: Payload::Batches(batches),
             };
@@ -111,7 +111,7 @@ pub async fn produce(call: Call, request: ProduceRequest) -> Result<Pending, Fau
         }
         // A copy, so that the answer does not keep the request's frame.
         let response = TopicProduceResponse::default().with_name(text(data.name.as_str()));
-        shares.push(Share {
+        shares.push(PartitionWrite {
             response: response.with_topic_id(data.topic_id),
             topic: topic.ok(),
             partitions,

@@ -70,10 +70,8 @@ pub enum Mishap {
 
 /// Takes the client's next message, and returns the answer.
 pub async fn authenticate(client: &Client, message: &[u8]) -> Result<String, Mishap> {
-    let (broker, step) = (
-        &client.front.broker,
-        std::mem::replace(&mut client.login.lock().step, Step::Failed),
-    );
+    let broker = &client.front.broker;
+    let step = std::mem::replace(&mut client.login.lock().step, Step::Failed);
     let next = match step {
         Step::Chosen(Some(hash)) => {
             let begun = broker.authenticator.begin_scram(hash, message).await;

@@ -4,7 +4,6 @@ mod assignments;
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::Hash;
-use std::sync::Arc;
 
 use kafka_protocol::ResponseError::{
     self, InvalidConfig, InvalidPartitions, InvalidReplicaAssignment, InvalidReplicationFactor,
@@ -21,12 +20,10 @@ use kafka_protocol::messages::{
     CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest, CreateTopicsResponse,
     DeleteTopicsRequest, DeleteTopicsResponse,
 };
-use millrace_broker::{
-    Assignment, NewTopic, Override, Resource, Right, Topic, check_name, new_defaults,
-};
+use millrace_broker::{Assignment, NewTopic, Override, Resource, Right, check_name, new_defaults};
 use uuid::Uuid;
 
-use crate::call::{Call, Named, exactly};
+use crate::call::{Call, Named, exactly, latest_topic};
 use crate::codes::{Refused, fields, text};
 use crate::configs::{TopicSettings, checked};
 use crate::fault::Fault;
@@ -165,18 +162,6 @@ pub async fn delete_topics(
     Ok(response)
 }
 
-/// A topic that is about to be shown in detail, or changed.
-pub async fn latest_topic(call: &Call, named: Named<'_>) -> Result<Arc<Topic>, Refused> {
-    let found = call
-        .access
-        .topics()
-        .find_latest_topic(named.for_broker())
-        .await;
-    Ok(found
-        .map_err(|error| Refused::of_admin(error, InvalidRequest))?
-        .ok_or(named.unknown())?)
-}
-
 async fn create(
     call: &Call,
     asked: &CreatableTopic,
@@ -267,10 +252,8 @@ async fn grow(
     checks_only: bool,
 ) -> Result<(), Refused> {
     call.require(Right::Alter, Resource::Topic, &asked.name)?;
-    let (access, topic) = (
-        &call.access,
-        latest_topic(call, Named::name(&asked.name)).await?,
-    );
+    let access = &call.access;
+    let topic = latest_topic(call, Named::name(&asked.name)).await?;
     let (present, count) = (topic.partition_count(), asked.count.max(0) as u32);
     if count <= present {
         let message = format!(

@@ -13,13 +13,10 @@ const FEATURES: [(&str, i16); 2] = [("group.version", 1), ("transaction.version"
 
 /// What a client that asks too new a question is told, so that it can ask an older one.
 pub fn too_new(call: &Call) -> ApiVersionsResponse {
-    let own = call
-        .client
-        .front
-        .versions
-        .iter()
-        .cloned()
-        .filter(|api| api.api_key == ApiKey::ApiVersions as i16);
+    let all = call.client.front.versions.iter();
+    let own = all
+        .filter(|api| api.api_key == ApiKey::ApiVersions as i16)
+        .cloned();
     refusal(ResponseError::UnsupportedVersion).with_api_keys(own.collect())
 }
 

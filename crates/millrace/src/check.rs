@@ -49,10 +49,8 @@ pub fn run(Args { dir }: Args, client: &ClientArgs) -> anyhow::Result<()> {
             "journal_bytes": report.bytes,
         }))
     } else if findings.is_empty() {
-        let (files, size) = (
-            counted(report.files, "journal file"),
-            ByteSize(report.bytes),
-        );
+        let files = counted(report.files, "journal file");
+        let size = ByteSize(report.bytes);
         print(format!("{dir} is sound: {size} in {files}"))
     } else {
         findings

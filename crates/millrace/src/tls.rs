@@ -102,10 +102,8 @@ pub fn run(Args { verb }: Args, options: &ClientArgs) -> Result<()> {
     let (ca_file, issuer) = authority(&dir)?;
     let mut made = Vec::new();
     for (id, hosts) in nodes {
-        let (key, mut params) = (
-            KeyPair::generate()?,
-            params(&format!("Millrace node {id}"), hosts, days)?,
-        );
+        let key = KeyPair::generate()?;
+        let mut params = params(&format!("Millrace node {id}"), hosts, days)?;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![
             ExtendedKeyUsagePurpose::ServerAuth,
@@ -115,10 +113,8 @@ pub fn run(Args { verb }: Args, options: &ClientArgs) -> Result<()> {
         check_issued(certificate.der(), &ca_file).map_err(|cause| {
             anyhow!("the CA in {} has expired, or is not from this command ({cause}); choose another --dir", dir.display())
         })?;
-        let (cert_file, key_file) = (
-            dir.join(format!("node-{id}.pem")),
-            dir.join(format!("node-{id}-key.pem")),
-        );
+        let cert_file = dir.join(format!("node-{id}.pem"));
+        let key_file = dir.join(format!("node-{id}-key.pem"));
         save(&key_file, &key.serialize_pem(), 0o600)?;
         save(&cert_file, &certificate.pem(), 0o644)?;
         made.push((

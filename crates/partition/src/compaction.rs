@@ -66,7 +66,7 @@ struct Sieve {
     /// The keys are noted up to here.
     end: Offset,
     is_full: bool,
-    swept: Offset,
+    applied_horizon: Offset,
     first_tombstone: Option<Offset>,
 }
 
@@ -99,7 +99,7 @@ impl Sieve {
     /// What is left of a batch, or `None` if all of it is.
     fn sift(&mut self, batch: &Batch, aborted: &AbortedSet) -> Result<Option<Batch>, BatchError> {
         let offset = batch.base_offset();
-        if aborted.covers(batch) || batch.is_marker() && offset < self.swept {
+        if aborted.covers(batch) || batch.is_marker() && offset < self.applied_horizon {
             return Ok(Some(
                 Batch::empty(batch.last_offset_delta()).stamped(offset, batch.leader_epoch()),
             ));
@@ -127,7 +127,7 @@ impl Sieve {
             .newest
             .get(&self.hash(key))
             .is_some_and(|&newest| newest > offset);
-        let stays = !(is_superseded || is_tombstone && offset < self.swept);
+        let stays = !(is_superseded || is_tombstone && offset < self.applied_horizon);
         if stays && is_tombstone {
             self.first_tombstone.get_or_insert(offset);
         }
@@ -147,7 +147,11 @@ pub struct Compactor<'a> {
 
 impl Compactor<'_> {
     /// Lets its tombstones age. Returns the horizon that it would have, if that is above the partition's.
-    pub fn ripen(&self, rules: &CompactionRules, clock: &AgreedClock) -> Option<Offset> {
+    pub fn due_delete_horizon(
+        &self,
+        rules: &CompactionRules,
+        clock: &AgreedClock,
+    ) -> Option<Offset> {
         let summary = *self.log.summary.borrow();
         let own = self.log.compaction.update(|own| {
             if own.ripening_since_ms <= clock.ago(rules.tombstone_life) {
@@ -158,7 +162,7 @@ impl Compactor<'_> {
                 (own.ripening, own.ripening_since_ms) = (clean, clock.now_ms());
             }
         });
-        (own.ripe > summary.horizon).then_some(own.ripe)
+        (own.ripe > summary.delete_horizon).then_some(own.ripe)
     }
 
     /// Whether a pass is worth its cost.
@@ -167,11 +171,9 @@ impl Compactor<'_> {
         rules: &CompactionRules,
         clock: &AgreedClock,
     ) -> Result<bool, StoreError> {
-        let (summary, own, bytes) = (
-            *self.log.summary.borrow(),
-            self.log.compaction.get(),
-            self.log.bytes(),
-        );
+        let summary = *self.log.summary.borrow();
+        let own = self.log.compaction.get();
+        let bytes = self.log.bytes();
         if self.sweepable().is_some() {
             return Ok(true);
         }
@@ -195,8 +197,12 @@ impl Compactor<'_> {
     /// The offset before which tombstones may go, if it holds any there.
     fn sweepable(&self) -> Option<Offset> {
         let (summary, notes) = (*self.log.summary.borrow(), self.log.compaction.notes.lock());
-        let horizon = summary.horizon.min(summary.stable().saturating_sub(1));
-        let limit = horizon.min(notes.stored.ripe).min(notes.stored.clean);
+        let delete_horizon = summary
+            .delete_horizon
+            .min(summary.stable().saturating_sub(1));
+        let limit = delete_horizon
+            .min(notes.stored.ripe)
+            .min(notes.stored.clean);
         let is_lent = notes.lent_at.is_some_and(|at| at.elapsed() < LOAN);
         (notes.stored.first_tombstone? < limit && !is_lent).then_some(limit)
     }
@@ -237,10 +243,10 @@ impl Compactor<'_> {
         let own = self
             .log
             .compaction
-            .update(|own| own.swept = own.swept.max(sweepable.unwrap_or(0)));
+            .update(|own| own.applied_horizon = own.applied_horizon.max(sweepable.unwrap_or(0)));
         let mut sieve = Sieve {
             end: own.clean,
-            swept: sweepable.unwrap_or(0),
+            applied_horizon: sweepable.unwrap_or(0),
             ..Sieve::default()
         };
         let head_start = self.head_start(own.clean, rules, clock).await?;
@@ -315,7 +321,10 @@ impl Compactor<'_> {
         if !is_whole {
             return Err(StoreError::Full.into());
         }
-        self.log.aborts.forget_before(sieve.swept, &summary).await?;
+        self.log
+            .aborts
+            .forget_before(sieve.applied_horizon, &summary)
+            .await?;
         self.log.compaction.update(|now| {
             (now.clean, now.first_tombstone) = (sieve.end, sieve.first_tombstone);
             if !sieve.is_full {
@@ -347,7 +356,10 @@ impl Compactor<'_> {
         offset: Offset,
         end: Offset,
     ) -> Result<(Pin, Vec<Row>, Vec<Batch>), Damage> {
-        let (pin, offset) = (self.log.store.pin(), offset.max(self.log.index.floor()));
+        let (pin, offset) = (
+            self.log.store.pin(),
+            offset.max(self.log.index.local_start()),
+        );
         let mut rows = if offset < end {
             self.log.index.rows(offset, end, STEP_BYTES).await?
         } else {

@@ -42,7 +42,10 @@ struct Tail {
 
 impl Tail {
     fn end(&self) -> Offset {
-        self.rows.last().map_or(0, Row::end).max(self.extent.floor)
+        self.rows
+            .last()
+            .map_or(0, Row::end)
+            .max(self.extent.local_start)
     }
 
     /// Whether it has every row from `offset` on.
@@ -66,7 +69,7 @@ pub struct Index {
     /// Held while rows are removed or moved.
     upkeep: tokio::sync::Mutex<()>,
     /// The last floor at which the first batch was found to hold no earlier record.
-    pub(crate) erased_floor: AtomicU64,
+    pub(crate) erased_before: AtomicU64,
 }
 
 impl Index {
@@ -86,13 +89,13 @@ impl Index {
             replica,
             tail,
             upkeep: Default::default(),
-            erased_floor: AtomicU64::new(0),
+            erased_before: AtomicU64::new(0),
         })
     }
 
     /// The offset before which it has nothing.
-    pub fn floor(&self) -> Offset {
-        self.tail.lock().extent.floor
+    pub fn local_start(&self) -> Offset {
+        self.tail.lock().extent.local_start
     }
 
     /// The next offset that it needs.
@@ -187,13 +190,13 @@ impl Index {
         let after = (offset + 1).to_be_bytes();
         let scan = || self.store.scan(self.replica, Space::Offsets, &after, limit);
         let runs = scan().await?;
-        if is_unbroken(&runs, offset.max(self.floor()), limit) {
+        if is_unbroken(&runs, offset.max(self.local_start()), limit) {
             return Ok(runs);
         }
         // If sled has lost a key, the node now rebuilds it. Otherwise the scan has crossed a change to the runs.
         self.store.verify_keys().await?;
         let runs = scan().await?;
-        match is_unbroken(&runs, offset.max(self.floor()), limit) {
+        match is_unbroken(&runs, offset.max(self.local_start()), limit) {
             true => Ok(runs),
             false => Err(StoreError::MissingRows { offset }),
         }
@@ -206,9 +209,9 @@ impl Index {
         mut test: impl FnMut(&Row) -> bool,
     ) -> Result<Option<Row>, StoreError> {
         loop {
-            offset = offset.max(self.floor());
+            offset = offset.max(self.local_start());
             let rows = self.rows(offset, Offset::MAX, usize::MAX).await?;
-            if self.floor() > offset {
+            if self.local_start() > offset {
                 continue;
             }
             match (rows.iter().find(|row| test(row)), rows.last()) {
@@ -285,9 +288,11 @@ fn is_unbroken(runs: &[(Bytes, Bytes)], mut reached: Offset, limit: usize) -> bo
 
 /// The floor of an index whose values are `runs`, and the rows above it.
 pub fn live_rows(runs: Vec<Bytes>) -> (Offset, impl Iterator<Item = Row>) {
-    let floor = decode(runs.last().cloned().unwrap_or_default()).0.floor;
+    let local_start = decode(runs.last().cloned().unwrap_or_default())
+        .0
+        .local_start;
     let rows = runs.into_iter().flat_map(|run| decode(run).1);
-    (floor, rows.filter(move |row| row.end() > floor))
+    (local_start, rows.filter(move |row| row.end() > local_start))
 }
 
 /// Those of `rows` that [`Index::rows`] would give.

@@ -36,7 +36,7 @@ pub use partition::{Appended, Checks, Found, Numbering, Partition, Progress, Rou
 pub use reclaim::reclaim;
 pub use recovery::{resumption, resumption_at_level_3};
 pub use replica::PartitionReplica;
-pub use seals::Standing;
+pub use seals::PartitionStatus;
 pub use transactions::{OpenTransaction, ProducerState};
 pub use transfer::Transfers;
-pub use wire::{Chooser, Seal, Ticket};
+pub use wire::{Chooser, Seal, TransactionToken};

@@ -11,8 +11,10 @@ use millrace_replication::{AgreedClock, Answer, Command, GroupError, GroupId, Re
 use prost::Message;
 use tokio::sync::watch;
 
-use crate::wire::{self, Chooser, Question, Reply, Summary, Ticket, command, outcome, question};
-use crate::{AppendError, Isolation, PartitionReplica, ReadError, Seal, Standing};
+use crate::wire::{
+    self, Chooser, Question, Reply, Summary, TransactionToken, command, outcome, question,
+};
+use crate::{AppendError, Isolation, PartitionReplica, PartitionStatus, ReadError, Seal};
 
 /// A producer is forgotten once it has been quiet for this long, or this many others have written since.
 const PRODUCER_EXPIRY: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -145,10 +147,10 @@ impl Reply {
     }
 }
 
-pub fn head(kind: command::Kind, ticket: Option<Ticket>) -> Bytes {
+pub fn head(kind: command::Kind, token: Option<TransactionToken>) -> Bytes {
     wire::Command {
         kind: Some(kind),
-        ticket,
+        token,
     }
     .encode_to_vec()
     .into()
@@ -205,7 +207,7 @@ impl Partition {
         numbering: Numbering,
         routing: Routing,
         checks: Checks,
-        ticket: Option<Ticket>,
+        token: Option<TransactionToken>,
         timeout: Option<Duration>,
     ) -> impl Future<Output = Result<Appended, AppendError>> + use<> {
         let append = wire::Append {
@@ -225,7 +227,7 @@ impl Partition {
             },
             ..limits(self.replication.clock(), checks.keeps_recent_producers)
         };
-        let head = head(command::Kind::Append(append), ticket);
+        let head = head(command::Kind::Append(append), token);
         let answer = self.replication.propose_within(
             self.group,
             Command {
@@ -274,8 +276,8 @@ impl Partition {
     }
 
     /// Lets the tombstones before an offset go.
-    pub async fn raise_horizon(&self, horizon: Offset) -> Result<(), GroupError> {
-        self.propose(command::Kind::Horizon(horizon))
+    pub async fn raise_delete_horizon(&self, delete_horizon: Offset) -> Result<(), GroupError> {
+        self.propose(command::Kind::DeleteHorizon(delete_horizon))
             .await
             .map(drop)
     }
@@ -303,11 +305,11 @@ impl Partition {
         offset: Offset,
         max_bytes: u32,
         must_fit: bool,
-    ) -> Result<(Vec<Batch>, Standing), ReadError> {
+    ) -> Result<(Vec<Batch>, PartitionStatus), ReadError> {
         let finding = self.find(offset, max_bytes.max(1), must_fit, Duration::ZERO);
         let reply = finding.await?;
-        let standing = Standing::of(reply.summary.unwrap_or_default());
-        Ok((reply.into_batches()?, standing))
+        let status = PartitionStatus::of(reply.summary.unwrap_or_default());
+        Ok((reply.into_batches()?, status))
     }
 
     /// Whether there is anything to [`read`](Self::read). At the end it waits up to `wait` for a batch.
@@ -375,8 +377,8 @@ impl Partition {
     }
 
     /// Its standing, which is as fresh as the offsets of [`look`](Self::look).
-    pub async fn look_at_standing(&self, confirmed: bool) -> Result<Standing, ReadError> {
-        Ok(Standing::of(self.summary(confirmed).await?))
+    pub async fn status(&self, confirmed: bool) -> Result<PartitionStatus, ReadError> {
+        Ok(PartitionStatus::of(self.summary(confirmed).await?))
     }
 
     async fn summary(&self, confirmed: bool) -> Result<Summary, ReadError> {
@@ -465,7 +467,7 @@ impl Partition {
     }
 
     /// Seals it. That is safe to repeat, however late, and a seal for epoch 0 only shows that it takes commands.
-    pub async fn seal(&self, seal: Seal) -> Result<Standing, GroupError> {
-        Standing::after(self.propose(command::Kind::Seal(seal)).await?)
+    pub async fn seal(&self, seal: Seal) -> Result<PartitionStatus, GroupError> {
+        PartitionStatus::after(self.propose(command::Kind::Seal(seal)).await?)
     }
 }

@@ -19,17 +19,17 @@ const TICK: Duration = Duration::from_millis(200);
 const SETTLING: Duration = Duration::from_secs(5);
 const NEARLY_DEAD: u64 = 32;
 /// How often a damaged file is tried again.
-const MENDING: Duration = Duration::from_secs(2);
+const REPAIR_INTERVAL: Duration = Duration::from_secs(2);
 /// How long a file that could not be emptied is left alone.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(60);
 /// How long a round may spend on overdue files, of which there may be hours' worth, before it looks for urgent ones.
-const ROUND: Duration = Duration::from_secs(1);
+const PASS_TIME: Duration = Duration::from_secs(1);
 /// What is copied with one sync.
 const STEP_BYTES: usize = 4 << 20;
 
 /// Batches on their way out of a file.
 #[derive(Default)]
-struct Load {
+struct Relocation {
     rows: Vec<(Arc<PartitionReplica>, Vec<Row>)>,
     frames: Vec<Frame>,
     bytes: usize,
@@ -70,12 +70,12 @@ pub async fn reclaim(
             };
             let unchanged = earlier.get(&file.number).filter(|(was, _)| *was == file);
             let mut due = unchanged.map_or_else(|| Instant::now() + patience, |&(_, due)| due);
-            let must_wait = file.is_overdue && !file.is_damaged && started.elapsed() > ROUND;
+            let must_wait = file.is_overdue && !file.is_damaged && started.elapsed() > PASS_TIME;
             if due <= Instant::now() && !must_wait {
                 let emptied = reclaimer.empty(file).await;
                 due = Instant::now()
                     + match emptied {
-                        Ok(()) if file.is_damaged => MENDING,
+                        Ok(()) if file.is_damaged => REPAIR_INTERVAL,
                         Ok(()) | Err(StoreError::Full) => SETTLING,
                         Err(_) => PAUSE_AFTER_FAILURE,
                     };
@@ -105,7 +105,7 @@ impl Reclaimer {
         if self.store.disk().is_full() && !SparseFiles(&self.store).can_copy(file.held_bytes)? {
             return Err(StoreError::Full);
         }
-        let mut load = Load::default();
+        let mut load = Relocation::default();
         // The replicas that cannot be repaired in this round.
         let mut waiting = HashSet::new();
         for (id, mut offset) in SparseFiles(&self.store).marks(file.number).await? {
@@ -162,7 +162,7 @@ impl Reclaimer {
         self.carry(load).await
     }
 
-    async fn carry(&self, load: Load) -> Result<(), StoreError> {
+    async fn carry(&self, load: Relocation) -> Result<(), StoreError> {
         if load.frames.is_empty() {
             return Ok(());
         }

@@ -79,7 +79,7 @@ impl StateMachine for PartitionReplica {
             rows,
             aborted,
         } = &mut *self.applying.lock();
-        let (wire::Command { kind, ticket }, end) = (
+        let (wire::Command { kind, token }, end) = (
             wire::Command::decode(committed.command.head)?,
             state.summary.end_offset,
         );
@@ -95,7 +95,7 @@ impl StateMachine for PartitionReplica {
         let outcome = match kind {
             Some(command::Kind::Append(append)) => {
                 let batch = batch()?;
-                let outcome = state.append(&append, &batch, committed.term, ticket);
+                let outcome = state.append(&append, &batch, committed.term, token);
                 keep(state, batch, append.time_ms);
                 Some(outcome)
             }
@@ -110,8 +110,8 @@ impl StateMachine for PartitionReplica {
                 Some(outcome::Kind::Summary(state.summary))
             }
             Some(command::Kind::Trim(before)) => Some(state.trim(before)),
-            Some(command::Kind::Horizon(horizon)) => {
-                state.raise_horizon(horizon);
+            Some(command::Kind::DeleteHorizon(delete_horizon)) => {
+                state.raise_delete_horizon(delete_horizon);
                 None
             }
             Some(command::Kind::Skip(at_least)) => {
@@ -159,11 +159,11 @@ impl StateMachine for PartitionReplica {
     }
 
     /// A marker does not, or the records behind its transaction could not be read, nor be removed to make room.
-    fn needs_room(&self, payload: &Bytes) -> bool {
+    fn needs_free_space(&self, payload: &Bytes) -> bool {
         Batch::from_trusted(payload.clone()).is_ok_and(|batch| !batch.is_marker())
     }
 
-    fn may_rest(&self) -> bool {
+    fn may_hibernate(&self) -> bool {
         true
     }
 
@@ -238,7 +238,7 @@ impl StateMachine for PartitionReplica {
     fn loss(&self) -> Option<String> {
         let lost = self.lost.lock().clone();
         let lost = lost.filter(|lost| {
-            lost.end > self.log.index.floor() && self.log.store.disk().is_damaged()
+            lost.end > self.log.index.local_start() && self.log.store.disk().is_damaged()
         })?;
         Some(format!(
             "{}, and no replica that is up has them; start the nodes that are down. If none is, read what you need of the records before them, which `millrace topic trim --before {}` gives up too",

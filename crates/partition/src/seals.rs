@@ -10,7 +10,7 @@ use crate::wire::{Outcome, Summary, outcome};
 
 /// Where a partition stands with its topic's layouts.
 #[derive(Clone, Debug)]
-pub struct Standing {
+pub struct PartitionStatus {
     /// The first offset that can be read, and the next to be written.
     pub offsets: Range<Offset>,
     /// That of its latest seal, or 0.
@@ -27,7 +27,7 @@ pub struct Standing {
     pub kafka_write_ms: Option<i64>,
 }
 
-impl Standing {
+impl PartitionStatus {
     pub(crate) fn of(summary: Summary) -> Self {
         Self {
             offsets: summary.start_offset..summary.end_offset,

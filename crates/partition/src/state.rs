@@ -14,7 +14,7 @@ use millrace_replication::{StateKeys, Unreadable};
 use prost::Message;
 
 use crate::wire::outcome::Kind as Outcome;
-use crate::wire::{Append, Chooser, Producer, Resume, Seal, Summary, TermEnd, Ticket};
+use crate::wire::{Append, Chooser, Producer, Resume, Seal, Summary, TermEnd, TransactionToken};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Key {
@@ -62,7 +62,7 @@ impl State {
         command: &Append,
         batch: &Batch,
         term: u64,
-        ticket: Option<Ticket>,
+        token: Option<TransactionToken>,
     ) -> Outcome {
         let (base_offset, records) = (self.summary.end_offset, batch.last_offset_delta() + 1);
         if is_planted("forgotten-producers") && !self.terms.contains_key(&term) && base_offset > 0 {
@@ -81,11 +81,11 @@ impl State {
                 return Outcome::Crowded(true);
             }
             let may_be_forgotten = self.may_be_forgotten(stamp.id, command)
-                && !ticket.as_ref().is_some_and(|it| it.has_own_epoch);
+                && !token.as_ref().is_some_and(|it| it.has_own_epoch);
             let known = self.producers.get(&stamp.id);
-            let refusal = ticket
+            let refusal = token
                 .as_ref()
-                .and_then(|it| self.refuse_ticket(known, it, command));
+                .and_then(|it| self.refuse_token(known, it, command));
             let judged = || producer::judge(known, may_be_forgotten, stamp, records, command);
             // The seal explains a gap in the sequence. A repeat is answered as ever.
             let outcome = match refusal.or_else(judged) {
@@ -96,14 +96,14 @@ impl State {
             if let Some(outcome) = outcome {
                 return outcome;
             }
-            let is_outside = ticket.is_none() && known.is_some_and(|it| it.open.is_some());
+            let is_outside = token.is_none() && known.is_some_and(|it| it.open.is_some());
             if is_outside && command.keeps_to_transaction {
                 return Outcome::OutsideTransaction(true);
             }
             self.change_producer(stamp, may_be_forgotten, command, |producer| {
                 producer.remember(stamp, batch, command, base_offset);
-                if let (Some(ticket), None) = (ticket, &producer.open) {
-                    producer.open = Some(ticket.opens(base_offset, command.time_ms));
+                if let (Some(token), None) = (token, &producer.open) {
+                    producer.open = Some(token.opens(base_offset, command.time_ms));
                 }
             });
         } else if let Some(outcome) = sealed {
@@ -198,8 +198,8 @@ impl State {
     /// A repeat keeps the first barrier.
     pub fn seal(&mut self, seal: Seal) {
         let summary = &mut self.summary;
-        if seal.floor > summary.end_offset {
-            (summary.start_offset, summary.end_offset) = (seal.floor, seal.floor);
+        if seal.initial_offset > summary.end_offset {
+            (summary.start_offset, summary.end_offset) = (seal.initial_offset, seal.initial_offset);
             summary.highest_forgotten_producer = Some(seal.former_producers);
         }
         if seal.layout_epoch > summary.layout_epoch {
@@ -215,11 +215,11 @@ impl State {
     }
 
     /// Lets the tombstones before an offset go.
-    pub fn raise_horizon(&mut self, horizon: Offset) {
-        self.summary.horizon = self
+    pub fn raise_delete_horizon(&mut self, delete_horizon: Offset) {
+        self.summary.delete_horizon = self
             .summary
-            .horizon
-            .max(horizon.min(self.summary.end_offset));
+            .delete_horizon
+            .max(delete_horizon.min(self.summary.end_offset));
         self.changed.insert(Key::Summary);
     }
 

@@ -4,10 +4,9 @@ use millrace_record::{Batch, Offset, ProducerStamp, RecentCommits, next_sequence
 use millrace_replication::{Command, GroupError};
 
 use crate::partition::{head, limits};
-use crate::wire::{Mark, Producer, command, question};
-use crate::{Partition, PartitionReplica, ReadError, Standing};
-
 pub use crate::wire::Open as OpenTransaction;
+use crate::wire::{Mark, Producer, command, question};
+use crate::{Partition, PartitionReplica, PartitionStatus, ReadError};
 
 /// What a partition remembers of a producer.
 #[derive(Clone, Debug)]
@@ -54,7 +53,7 @@ impl Partition {
         serial: u64,
         commits: bool,
         is_at_level_4: bool,
-    ) -> Result<Standing, GroupError> {
+    ) -> Result<PartitionStatus, GroupError> {
         let mark = Mark {
             append: Some(limits(self.replication.clock(), is_at_level_4)),
             serial,
@@ -66,7 +65,7 @@ impl Partition {
             head: head(command::Kind::Mark(mark), None),
             payload: Batch::marker(producer_id, epoch, commits).into_bytes(),
         };
-        Standing::after(self.replication.propose(self.group, command).await?)
+        PartitionStatus::after(self.replication.propose(self.group, command).await?)
     }
 
     /// The serial of the transaction that this node's replica has open for a producer, in that epoch.

@@ -70,13 +70,13 @@ impl Transfers {
         // The source's size when this began, plus what has been fetched free of charge because it grew.
         let mut free_until = None;
         let _alone = log.compaction.suspend().await;
-        let (start, mut mending) = (log.index.end(), None::<Mending>);
+        let (start, mut refetch) = (log.index.end(), None::<Refetch>);
         while log.index.end() < end {
             let (started, turn) = (Instant::now(), self.turns.acquire().await);
-            let offset = mending.map_or(log.index.end(), |it| it.next.max(log.index.floor()));
+            let offset = refetch.map_or(log.index.end(), |it| it.next.max(log.index.local_start()));
             let fetch = Fetch::from(self, log, &source, offset, false).await?;
             let (fetched, source_bytes) = (fetch.bytes(), fetch.summary.appended_bytes);
-            mending = fetch.store(log, mending, end).await?;
+            refetch = fetch.store(log, refetch, end).await?;
             drop(turn);
             let free_until = free_until.get_or_insert(source_bytes);
             let free = source_bytes.saturating_sub(*free_until).min(fetched);
@@ -101,27 +101,27 @@ impl Transfers {
         row: Row,
     ) -> Result<(), TransferError> {
         let (next, clean) = (row.base_offset, log.compaction.get().clean);
-        let (mut mending, mut until) = (Some(Mending { next, clean }), row.end());
-        while let Some(Mending { next, clean }) = mending.filter(|it| it.next < until) {
+        let (mut refetch, mut until) = (Some(Refetch { next, clean }), row.end());
+        while let Some(Refetch { next, clean }) = refetch.filter(|it| it.next < until) {
             let (started, turn) = (Instant::now(), self.turns.acquire().await);
-            let offset = next.max(log.index.floor());
+            let offset = next.max(log.index.local_start());
             let fetch = Fetch::from(self, log, source, offset, true).await?;
             // A source that is being removed says so of everything. This replica's own log brings any real trim.
             if fetch.summary.start_offset > offset {
                 return Err(TransferError::Lacking(offset));
             }
             // It may hold records whose tombstones this replica has dropped.
-            if offset.max(fetch.clean) < log.compaction.get().swept {
+            if offset.max(fetch.clean) < log.compaction.get().applied_horizon {
                 return Err(TransferError::Uncompacted);
             }
             // The others that this replica has removed are removed again by its next pass.
             log.compaction
                 .update(|own| own.clean = own.clean.min(fetch.clean.max(offset)));
             let (fetched, clean) = (fetch.bytes(), clean.min(fetch.clean.max(offset)));
-            mending = fetch
-                .store(log, Some(Mending { next, clean }), until)
+            refetch = fetch
+                .store(log, Some(Refetch { next, clean }), until)
                 .await?;
-            if mending == Some(Mending::START) {
+            if refetch == Some(Refetch::START) {
                 until = Offset::MAX;
             }
             drop(turn);
@@ -133,13 +133,13 @@ impl Transfers {
 
 /// A second fetch of what a replica holds.
 #[derive(Clone, Copy, PartialEq)]
-struct Mending {
+struct Refetch {
     next: Offset,
     /// The least that the source has been clean to, so far.
     clean: Offset,
 }
 
-impl Mending {
+impl Refetch {
     const START: Self = Self {
         next: 0,
         clean: Offset::MAX,
@@ -156,7 +156,7 @@ struct Fetch {
     is_lost: bool,
     aborted: Vec<Aborted>,
     clean: Offset,
-    swept: Offset,
+    applied_horizon: Offset,
 }
 
 impl Fetch {
@@ -203,7 +203,7 @@ impl Fetch {
             is_lost,
             aborted: reply.aborted,
             clean: reply.clean,
-            swept: reply.swept,
+            applied_horizon: reply.applied_horizon,
         })
     }
 
@@ -249,15 +249,15 @@ impl Fetch {
     async fn store(
         mut self,
         log: &LocalLog,
-        mending: Option<Mending>,
+        refetch: Option<Refetch>,
         end: Offset,
-    ) -> Result<Option<Mending>, TransferError> {
+    ) -> Result<Option<Refetch>, TransferError> {
         if self.summary.start_offset > self.offset {
             // Removed there, and so to be removed here.
             log.index.trim(self.summary.start_offset).await?;
-            return Ok(mending.filter(|_| log.bytes() > 0));
+            return Ok(refetch.filter(|_| log.bytes() > 0));
         }
-        if mending.is_none() {
+        if refetch.is_none() {
             let needed = self
                 .batches
                 .partition_point(|(batch, _)| batch.end_offset() < end);
@@ -268,19 +268,19 @@ impl Fetch {
             return Err(TransferError::Lacking(self.offset));
         }
         let holds_any = log.bytes() > 0;
-        let clean = mending.map_or(log.compaction.get().clean, |it| it.clean);
-        let lacks_tombstones = self.swept > self.offset;
-        if holds_any && lacks_tombstones && self.swept > clean {
-            return Ok(Some(Mending::START));
+        let clean = refetch.map_or(log.compaction.get().clean, |it| it.clean);
+        let lacks_tombstones = self.applied_horizon > self.offset;
+        if holds_any && lacks_tombstones && self.applied_horizon > clean {
+            return Ok(Some(Refetch::START));
         }
         log.compaction.update(|own| {
-            own.swept = own.swept.max(if lacks_tombstones {
-                self.swept.min(reached)
+            own.applied_horizon = own.applied_horizon.max(if lacks_tombstones {
+                self.applied_horizon.min(reached)
             } else {
                 0
             });
             own.first_tombstone = (self.clean > 0).then_some(0).or(own.first_tombstone);
-            if mending.is_none() {
+            if refetch.is_none() {
                 own.clean = self.clean.max(self.offset).min(if holds_any {
                     own.clean
                 } else {
@@ -288,8 +288,8 @@ impl Fetch {
                 });
             }
         });
-        match mending {
-            Some(mending) => self.mend(log, mending, reached).await,
+        match refetch {
+            Some(refetch) => self.repair_file(log, refetch, reached).await,
             None if self.is_lost => self.append_lost(log).await.map(|()| None),
             None => self.append(log).map(|()| None),
         }
@@ -322,17 +322,15 @@ impl Fetch {
     }
 
     /// Puts the source's version in place of each of the replica's batches before `reached`.
-    async fn mend(
+    async fn repair_file(
         self,
         log: &LocalLog,
-        mending: Mending,
+        refetch: Refetch,
         reached: Offset,
-    ) -> Result<Option<Mending>, TransferError> {
+    ) -> Result<Option<Refetch>, TransferError> {
         let rows = log.index.rows(self.offset, reached, usize::MAX).await?;
-        let (next, clean) = (
-            rows.last().map_or(reached, Row::end),
-            mending.clean.min(self.clean),
-        );
+        let next = rows.last().map_or(reached, Row::end);
+        let clean = refetch.clean.min(self.clean);
         let version = |row: Row| {
             let found = self
                 .batches
@@ -351,12 +349,12 @@ impl Fetch {
         let is_replaced = |row: &Row| !(self.is_lost && row.end() == reached);
         let versions = rows.into_iter().filter(is_replaced).map(version);
         if !log.rewrite(versions.collect()).await? {
-            return Ok(Some(Mending { clean, ..mending }));
+            return Ok(Some(Refetch { clean, ..refetch }));
         }
         let is_done = next >= log.index.end();
         log.compaction
             .update(|own| own.clean = own.clean.max(if is_done { clean } else { clean.min(next) }));
-        Ok((!is_done).then_some(Mending { next, clean }))
+        Ok((!is_done).then_some(Refetch { next, clean }))
     }
 }
 

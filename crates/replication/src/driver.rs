@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use election::Election;
-use hibernation::Rest;
+use hibernation::Hibernation;
 use leading::Leading;
 use millrace_record::NodeId;
 use millrace_store::ReplicaId;
@@ -156,7 +156,7 @@ async fn look_again_and_again(
     replica: &Replica,
     claims_changed: &Notify,
 ) -> io::Result<Infallible> {
-    let (mut reports, mut rest) = (Reports::of(replica), Rest::new(replica));
+    let (mut reports, mut hibernation) = (Reports::of(replica), Hibernation::new(replica));
     let mut liveness = replica.peers.liveness.subscribe();
     let (mut election, mut leading, mut trimming) =
         (Election::default(), Leading::default(), Trimming::default());
@@ -177,7 +177,7 @@ async fn look_again_and_again(
             plan: &plan,
             raft: replica.engine.running(),
             needs_raft: false.into(),
-            has_turn: rest.has_turn(),
+            has_turn: hibernation.has_turn(),
             metrics,
             now: Instant::now(),
             busy,
@@ -189,23 +189,23 @@ async fn look_again_and_again(
             busy.then(|| look.now + TICK),
         ];
         replica.note_whether_in_sync(&plan);
-        let rest_at = rest.look(&look);
+        let hibernate_at = hibernation.look(&look);
         let (has_chores, now) = (look.has_needed_raft(), look.now);
-        let wake = wakes.into_iter().flatten().chain(rest_at).min();
+        let wake = wakes.into_iter().flatten().chain(hibernate_at).min();
         // One that waits for its turn would lose its place.
         let wake = wake.filter(|_| look.raft.is_some() || !has_chores);
         let starting_term = look.metrics.state == ServerState::Leader && !leading.is_settled_in();
         drop(look.raft);
-        if rest_at == Some(now) {
-            Box::pin(rest.begin(replica, look.metrics)).await?;
+        if hibernate_at == Some(now) {
+            Box::pin(hibernation.begin(replica, look.metrics)).await?;
             reports = Reports::of(replica);
             continue;
         }
         tokio::select! {
-            next = Reports::next(&mut reports, !busy || starting_term || rest.is_waking()) => next?,
-            turn = rest.until_needed(replica, has_chores) => {
+            next = Reports::next(&mut reports, !busy || starting_term || hibernation.is_waking()) => next?,
+            turn = hibernation.until_needed(replica, has_chores) => {
                 // Boxed, so that a resting replica does not hold the room for it.
-                Box::pin(rest.end(replica, turn)).await?;
+                Box::pin(hibernation.end(replica, turn)).await?;
                 (reports, last_index) = (Reports::of(replica), None);
             }
             () = claims_changed.notified() => {}

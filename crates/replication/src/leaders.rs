@@ -22,7 +22,7 @@ pub struct Leader {
     /// A majority of the voters is in sync, so a write will not wait long.
     pub is_prompt: bool,
     /// A majority of the voters is up and has room for records.
-    pub has_room: bool,
+    pub has_space: bool,
 }
 
 #[derive(Default)]
@@ -117,15 +117,15 @@ impl Leaders {
     }
 
     /// Takes in a peer's beat.
-    pub fn hear(&self, node: NodeId, beat: wire::Beat) {
-        for wire::Claim {
+    pub fn hear(&self, node: NodeId, heartbeat: wire::Heartbeat) {
+        for wire::LeaderClaim {
             group,
             replica,
             term,
             in_sync,
             prompt,
-            has_room,
-        } in beat.claims
+            has_space,
+        } in heartbeat.claims
         {
             let (member, in_sync) = (
                 Member {
@@ -142,17 +142,18 @@ impl Leaders {
                     term,
                     in_sync,
                     is_prompt: prompt,
-                    has_room,
+                    has_space,
                 }),
             );
         }
-        beat.released_groups
+        heartbeat
+            .released_groups
             .into_iter()
             .for_each(|group| self.set(GroupId(group), node, None));
     }
 
     /// Has every peer sent a beat at once.
-    pub fn hurry_beats(&self) {
+    pub fn hurry_heartbeats(&self) {
         let listeners = self.listeners.lock();
         listeners
             .iter()
@@ -171,10 +172,10 @@ impl Leaders {
     }
 
     /// The beat that brings a peer up to date.
-    pub fn tell(&self, news: &News) -> wire::Beat {
+    pub fn tell(&self, news: &News) -> wire::Heartbeat {
         let changed = std::mem::take(&mut *news.groups.lock());
         let groups = self.groups.read();
-        let mut beat = wire::Beat::default();
+        let mut heartbeat = wire::Heartbeat::default();
         for id in changed {
             match groups.get(&id).and_then(|group| {
                 group
@@ -187,21 +188,21 @@ impl Leaders {
                     term,
                     in_sync,
                     is_prompt,
-                    has_room,
+                    has_space,
                 }) => {
                     let in_sync = in_sync.iter().map(|node| node.0).collect();
-                    beat.claims.push(wire::Claim {
+                    heartbeat.claims.push(wire::LeaderClaim {
                         group: id.0,
                         replica: member.replica.0,
                         term: *term,
                         in_sync,
                         prompt: *is_prompt,
-                        has_room: *has_room,
+                        has_space: *has_space,
                     });
                 }
-                None => beat.released_groups.push(id.0),
+                None => heartbeat.released_groups.push(id.0),
             }
         }
-        beat
+        heartbeat
     }
 }

@@ -38,7 +38,7 @@ use millrace_store::ReplicaId;
 pub use outcome::{Answer, CallError, GroupError};
 pub use peers::{PREFACE, Peers};
 pub use recovery::{GroupRecovery, Loss, Resumption, Salvage};
-pub use replica::Course;
+pub use replica::MembershipView;
 pub use replicas::Replicas;
 pub use replication::Replication;
 pub use service::serve_peer;
@@ -168,7 +168,7 @@ pub struct ReplicationSettings {
     /// A leader hands over to a replica that is preferred to it once that has been in sync for this long.
     pub return_after: Duration,
     /// A replica that may rest does so once it has been quiet for this long, or longer if it is woken often.
-    pub rest_after: Duration,
+    pub hibernate_after: Duration,
 }
 
 impl Default for ReplicationSettings {
@@ -179,7 +179,7 @@ impl Default for ReplicationSettings {
             max_lag: Duration::from_secs(10),
             log_bytes: 16 << 20,
             return_after: Duration::from_secs(10),
-            rest_after: Duration::from_millis(250),
+            hibernate_after: Duration::from_millis(250),
         }
     }
 }

@@ -60,12 +60,12 @@ pub trait StateMachine: Any + Send + Sync {
     fn restore(&self, state: &StateKeys) -> Result<(), Unreadable>;
 
     /// Whether a command with this payload is refused while disks are full.
-    fn needs_room(&self, payload: &Bytes) -> bool {
+    fn needs_free_space(&self, payload: &Bytes) -> bool {
         !payload.is_empty()
     }
 
     /// Whether its replica gives up its Raft instance while it is quiet. Each waking exports the state.
-    fn may_rest(&self) -> bool {
+    fn may_hibernate(&self) -> bool {
         false
     }
 

@@ -13,7 +13,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-pub use channel::{LaneKind, MAX_PENDING, PendingReply};
+pub use channel::{ChannelKind, MAX_PENDING, PendingReply};
 pub use framing::PREFACE;
 pub use handshake::VERSIONS;
 pub use link::{Connection, Link};
@@ -189,7 +189,7 @@ impl Peers {
     pub(crate) fn send(
         &self,
         to: Member,
-        lane: LaneKind,
+        channel: ChannelKind,
         body: request::Body,
     ) -> Result<PendingReply, GroupError> {
         let connection = self
@@ -197,7 +197,7 @@ impl Peers {
             .and_then(|link| link.connection.borrow().clone());
         connection
             .ok_or(GroupError::Unavailable)?
-            .lane(lane)
+            .channel(channel)
             .send(to.replica, body)
     }
 
@@ -208,7 +208,7 @@ impl Peers {
         body: request::Body,
         timeout: Duration,
     ) -> Option<reply::Body> {
-        let reply = self.send(to, LaneKind::Calls, body).ok()?;
+        let reply = self.send(to, ChannelKind::Calls, body).ok()?;
         tokio::time::timeout(timeout, reply).await.ok()?.ok()
     }
 

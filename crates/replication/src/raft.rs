@@ -25,7 +25,7 @@ use openraft::{Config, SnapshotPolicy};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use self::match_index::Promise;
+use self::match_index::MatchIndex;
 use crate::Command;
 use crate::peers::Peers;
 
@@ -107,5 +107,5 @@ pub struct Network {
     pub purging: watch::Receiver<u64>,
     /// See [`LogStore::appended`](LogStore::appended).
     pub appended: watch::Receiver<u64>,
-    pub promises: Arc<Mutex<BTreeMap<ReplicaId, Arc<Promise>>>>,
+    pub match_indexes: Arc<Mutex<BTreeMap<ReplicaId, Arc<MatchIndex>>>>,
 }

@@ -14,11 +14,11 @@ use prost::Message;
 
 pub use self::salvage::Salvage;
 use crate::outcome::READ_TIMEOUT;
-use crate::peers::{self, LaneKind};
+use crate::peers::{self, ChannelKind};
 use crate::repair::ANSWER_TIMEOUT;
 use crate::replica::Replica;
 use crate::wire::entry_head::Kind;
-use crate::wire::{self, EntryHead, Revival, Standing, reply, request};
+use crate::wire::{self, EntryHead, LogReport, Revival, reply, request};
 use crate::{Answer, GroupError, GroupId, GroupPlan, Member, Replication};
 
 /// How far the term jumps, to be above any that the lost majority reached unseen.
@@ -48,20 +48,20 @@ pub enum Resumption<'a> {
 }
 
 /// What the surviving replicas of one Raft group have.
-struct Survivors(Vec<(Member, Standing)>);
+struct Survivors(Vec<(Member, LogReport)>);
 
 impl Survivors {
-    fn best(&self) -> Option<&(Member, Standing)> {
-        let rank = |it: &Standing| it.last.map(|last| (last.term, last.index));
+    fn best(&self) -> Option<&(Member, LogReport)> {
+        let rank = |it: &LogReport| it.last.map(|last| (last.term, last.index));
         let ranked = self.0.iter();
-        ranked.max_by_key(|(member, standing)| (rank(standing), member.replica))
+        ranked.max_by_key(|(member, log_report)| (rank(log_report), member.replica))
     }
 
     /// For each set of voters in the best log: its size, and the voters that can no longer vouch for anything.
     fn missing(&self) -> Vec<(usize, Vec<u64>)> {
         let counts = |voter: u64| {
             let mut all = self.0.iter();
-            all.any(|(member, standing)| member.replica.0 == voter && !standing.has_regressed)
+            all.any(|(member, log_report)| member.replica.0 == voter && !log_report.has_regressed)
         };
         let membership = self.best().and_then(|(_, it)| it.membership.as_ref());
         let sets = membership.iter().flat_map(|it| &it.voters);
@@ -134,7 +134,7 @@ impl GroupRecovery<'_> {
                 let reply =
                     self.0
                         .peers
-                        .send(best, LaneKind::Calls, request::Body::Revival(revival))?;
+                        .send(best, ChannelKind::Calls, request::Body::Revival(revival))?;
                 peers::answer(reply, self.0.peers.settings.write_timeout).await?
             }
         };
@@ -169,21 +169,21 @@ impl GroupRecovery<'_> {
 
     async fn survey(&self, members: &[Member], rewinds: bool) -> Result<Survivors, GroupError> {
         let each = members.iter().map(|&member| async move {
-            let standing = self.standing(member, rewinds).await;
-            standing.map(|standing| (member, standing))
+            let log_report = self.log_report(member, rewinds).await;
+            log_report.map(|log_report| (member, log_report))
         });
         try_join_all(each).await.map(Survivors)
     }
 
-    async fn standing(&self, member: Member, rewinds: bool) -> Result<Standing, GroupError> {
+    async fn log_report(&self, member: Member, rewinds: bool) -> Result<LogReport, GroupError> {
         let inquiry = match (self.0.replicas.replica(member.replica), rewinds) {
             (Some(replica), true) => return replica.rewind().await,
-            (Some(replica), false) => return replica.standing(),
+            (Some(replica), false) => return replica.log_report(),
             (None, true) => request::Body::Rewind(true),
             (None, false) => request::Body::Inquire(true),
         };
         match self.0.peers.inquire(member, inquiry, READ_TIMEOUT).await {
-            Some(reply::Body::Standing(standing)) => Ok(standing),
+            Some(reply::Body::LogReport(log_report)) => Ok(log_report),
             _ => Err(GroupError::Unavailable),
         }
     }
@@ -271,8 +271,8 @@ impl GroupRecovery<'_> {
     /// whether it was waiting.
     pub async fn fill(&self, only: Member, command: Bytes) -> bool {
         let fill = request::Body::Fill(command);
-        let reply = match self.0.replicas.patient(only.replica) {
-            Some(patient) => patient.lend(fill).await.ok(),
+        let reply = match self.0.replicas.repair(only.replica) {
+            Some(repair) => repair.lend(fill).await.ok(),
             None => self.0.peers.inquire(only, fill, ANSWER_TIMEOUT).await,
         };
         matches!(reply, Some(reply::Body::Answer(_)))

@@ -35,7 +35,7 @@ pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 const PAUSE: Duration = Duration::from_millis(100);
 
 /// A replica that is being mended.
-pub struct Patient {
+pub struct ReplicaRepair {
     pub id: ReplicaId,
     pub plan: Mutex<GroupPlan>,
     pub machine: Arc<dyn StateMachine>,
@@ -84,7 +84,7 @@ pub async fn last_applied(store: &Store, replica: ReplicaId) -> Result<Option<u6
         .and_then(|it| Some(it.last?.index)))
 }
 
-impl Patient {
+impl ReplicaRepair {
     /// Resolves once it will never touch the store again. It may have been listed as running by then.
     pub async fn give_up(&self) {
         self.given_up.cancel();
@@ -155,12 +155,12 @@ impl Patient {
         })
     }
 
-    pub async fn mend(&self) {
+    pub async fn run(&self) {
         let mut reported = None;
         loop {
             // First too, in case the log reads well now and fails again at once.
             tokio::time::sleep(PAUSE).await;
-            match self.mend_some().await.map_err(|error| error.to_string()) {
+            match self.repair_some().await.map_err(|error| error.to_string()) {
                 Ok(true) => return,
                 Err(cause) if reported.as_ref() != Some(&cause) => {
                     tracing::warn!(
@@ -175,9 +175,9 @@ impl Patient {
     }
 
     /// Returns whether there was nothing to mend.
-    async fn mend_some(&self) -> io::Result<bool> {
+    async fn repair_some(&self) -> io::Result<bool> {
         let store = &self.peers.store;
-        let mut damaged = LogRepair(&store).damaged_entries(self.id).await?;
+        let mut damaged = LogRepair(store).damaged_entries(self.id).await?;
         if damaged.is_empty() {
             return Ok(true);
         }
@@ -200,7 +200,7 @@ impl Patient {
             let kind = Some(wire::entry_head::Kind::Command(command));
             let head = Bytes::from(wire::EntryHead { kind }.encode_to_vec());
             let fill = |id| Frame::entry(self.id, id, head.clone(), Bytes::new());
-            LogRepair(&store)
+            LogRepair(store)
                 .restore_entries(damaged.drain(..).map(fill).collect())
                 .await?;
         }

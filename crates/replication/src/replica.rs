@@ -25,9 +25,9 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use self::engine::Rested;
+pub use self::engine::Hibernated;
 use self::engine::{Engine, Purpose};
-pub use self::membership::Course;
+pub use self::membership::MembershipView;
 use self::report::InSync;
 use crate::outcome::READ_TIMEOUT;
 use crate::peers::Peers;
@@ -54,7 +54,7 @@ pub struct Replica {
     /// Changes when it leads but loses its majority, so that writes stop waiting.
     pub cut_off: watch::Sender<()>,
     /// While it leads, whether a majority is up and has room for records.
-    pub has_room: AtomicBool,
+    pub has_space: AtomicBool,
     /// While it leads, whether it is the only voter until the successor of a lost one has been refilled.
     pub is_refilling_alone: AtomicBool,
     /// It has lost entries. See `regression`.
@@ -88,7 +88,7 @@ impl Replica {
             peers: peers.clone(),
             purging: purging.subscribe(),
             appended: log.appended.subscribe(),
-            promises: Default::default(),
+            match_indexes: Default::default(),
         };
         let engine = Engine::start(log, network, applier).await?;
         let replica = Arc::new(Self {
@@ -103,7 +103,7 @@ impl Replica {
             purging,
             unwanted: watch::Sender::new(None),
             cut_off: watch::Sender::new(()),
-            has_room: true.into(),
+            has_space: true.into(),
             is_refilling_alone: false.into(),
             stopped: CancellationToken::new(),
             failure: OnceLock::new(),
@@ -120,11 +120,17 @@ impl Replica {
         self.work.wait().await;
     }
 
-    pub async fn wake(&self, rested: Rested) -> io::Result<()> {
+    pub async fn wake(&self, hibernated: Hibernated) -> io::Result<()> {
         tracing::debug!("replica {} wakes", self.id);
         let (store, machine) = (self.peers.store.clone(), self.machine.clone());
-        let applier = Machine::resume(store, self.id, machine, rested.applied, self.work.token());
-        self.engine.wake(applier, rested.is_as_reported).await
+        let applier = Machine::resume(
+            store,
+            self.id,
+            machine,
+            hibernated.applied,
+            self.work.token(),
+        );
+        self.engine.wake(applier, hibernated.is_as_reported).await
     }
 
     /// Calls its Raft instance, waking that if need be.
@@ -151,12 +157,12 @@ impl Replica {
     }
 
     /// Only payloads are refused for lack of room, so that what frees space gets through.
-    fn check_room(&self, command: &Command) -> Result<(), GroupError> {
+    fn check_free_space(&self, command: &Command) -> Result<(), GroupError> {
         match (
-            self.has_room.load(Relaxed),
+            self.has_space.load(Relaxed),
             self.peers.is_full(self.peers.node),
         ) {
-            _ if !self.machine.needs_room(&command.payload) => Ok(()),
+            _ if !self.machine.needs_free_space(&command.payload) => Ok(()),
             // They would be acknowledged with one copy, which is no majority of the replicas.
             _ if self.is_refilling_alone.load(Relaxed) => Err(GroupError::Unavailable),
             (true, false) => Ok(()),
@@ -176,7 +182,7 @@ impl Replica {
     ) -> impl Future<Output = Result<Answer, GroupError>> + use<> {
         let mut cut_off = self.cut_off.subscribe();
         let write_timeout = write_timeout.unwrap_or(self.peers.settings.write_timeout);
-        let allowed = self.check_room(&command).and(self.check_backlog());
+        let allowed = self.check_free_space(&command).and(self.check_backlog());
         let queued = allowed.map(|()| {
             self.engine
                 .call(Purpose::Write, |raft| write(raft, command))

@@ -13,10 +13,10 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::peers::Peers;
-use crate::repair::{Patient, last_applied};
+use crate::repair::{ReplicaRepair, last_applied};
 use crate::replica::Replica;
 use crate::wire::ReplicaProblem;
-use crate::{Course, GroupId, GroupPlan, Source, StateMachine, driver};
+use crate::{GroupId, GroupPlan, MembershipView, Source, StateMachine, driver};
 
 /// The most replicas that one report names.
 const MAX_REPLICA_PROBLEMS: usize = 200;
@@ -26,18 +26,18 @@ struct Table {
     by_id: HashMap<ReplicaId, Arc<Replica>>,
     by_group: HashMap<GroupId, Arc<Replica>>,
     /// These are in neither of the above.
-    patients: HashMap<GroupId, Arc<Patient>>,
+    repairs: HashMap<GroupId, Arc<ReplicaRepair>>,
 }
 
 impl Table {
-    fn patient(&self, id: ReplicaId) -> Option<&Arc<Patient>> {
-        self.patients.values().find(|patient| patient.id == id)
+    fn repair(&self, id: ReplicaId) -> Option<&Arc<ReplicaRepair>> {
+        self.repairs.values().find(|repair| repair.id == id)
     }
 
     fn machine(&self, group: GroupId) -> Option<Arc<dyn StateMachine>> {
         let running = self.by_group.get(&group).map(|replica| &replica.machine);
         running
-            .or_else(|| Some(&self.patients.get(&group)?.machine))
+            .or_else(|| Some(&self.repairs.get(&group)?.machine))
             .cloned()
     }
 
@@ -70,8 +70,8 @@ impl Replicas {
     pub fn replan(&self, id: ReplicaId, plan: &GroupPlan) {
         let replicas = self.table.read();
         replicas.by_id.get(&id).inspect(|it| it.replan(plan));
-        let patient = replicas.patients.get(&plan.id).filter(|it| it.id == id);
-        patient.inspect(|it| _ = it.plan.lock().advance_to(plan));
+        let repair = replicas.repairs.get(&plan.id).filter(|it| it.id == id);
+        repair.inspect(|it| _ = it.plan.lock().advance_to(plan));
     }
 
     /// Starts this node's replica of a Raft group, from whatever the store holds of it. An earlier one is stopped.
@@ -86,13 +86,13 @@ impl Replicas {
         let earlier = {
             let replicas = self.table.read();
             let running = replicas.by_group.get(&plan.id).map(|it| it.id);
-            running.or(replicas.patients.get(&plan.id).map(|it| it.id))
+            running.or(replicas.repairs.get(&plan.id).map(|it| it.id))
         };
         if let Some(earlier) = earlier {
             self.close(earlier).await;
         }
         match self.start(plan.clone(), id, machine.clone()).await {
-            Err(_) if self.has_failed_to_read(id) => self.treat(plan, id, machine, None),
+            Err(_) if self.has_failed_to_read(id) => self.start_repair(plan, id, machine, None),
             started => started?,
         }
         Ok(())
@@ -107,8 +107,8 @@ impl Replicas {
         let replica = Replica::start(self.peers.clone(), plan, id, machine).await?;
         replica.work.spawn(driver::drive(replica.clone()));
         let mut replicas = self.table.write();
-        if let Some(patient) = replicas.patients.remove(&replica.group) {
-            replica.replan(&patient.plan.lock());
+        if let Some(repair) = replicas.repairs.remove(&replica.group) {
+            replica.replan(&repair.plan.lock());
         }
         // It may have failed before it could be found.
         if replica.failure.get().is_some() {
@@ -132,32 +132,32 @@ impl Replicas {
 
     /// Stops a replica or its mending, and returns its state machine.
     async fn close(&self, id: ReplicaId) -> Option<Arc<dyn StateMachine>> {
-        let mut given_up: Option<Arc<Patient>> = None;
+        let mut given_up: Option<Arc<ReplicaRepair>> = None;
         loop {
-            let (running, patient) = {
+            let (running, repair) = {
                 let mut replicas = self.table.write();
                 let is_given_up =
                     |it: &_| given_up.as_ref().is_some_and(|own| Arc::ptr_eq(own, it));
-                replicas.patients.retain(|_, it| !is_given_up(it));
-                (replicas.unlist(id), replicas.patient(id).cloned())
+                replicas.repairs.retain(|_, it| !is_given_up(it));
+                (replicas.unlist(id), replicas.repair(id).cloned())
             };
-            match (running, patient) {
+            match (running, repair) {
                 (Some(replica), _) => {
                     replica.stop().await;
                     return Some(replica.machine.clone());
                 }
-                (None, Some(patient)) => given_up.insert(patient).give_up().await,
+                (None, Some(repair)) => given_up.insert(repair).give_up().await,
                 (None, None) => return given_up.map(|it| it.machine.clone()),
             }
         }
     }
 
-    pub(crate) fn patient(&self, id: ReplicaId) -> Option<Arc<Patient>> {
-        self.table.read().patient(id).cloned()
+    pub(crate) fn repair(&self, id: ReplicaId) -> Option<Arc<ReplicaRepair>> {
+        self.table.read().repair(id).cloned()
     }
 
     /// Lists a patient in place of `failed`. Returns false if that has been closed meanwhile.
-    fn list_patient(&self, patient: &Arc<Patient>, failed: Option<&Arc<Replica>>) -> bool {
+    fn list_repair(&self, repair: &Arc<ReplicaRepair>, failed: Option<&Arc<Replica>>) -> bool {
         let mut replicas = self.table.write();
         if let Some(failed) = failed {
             if !replicas
@@ -168,10 +168,10 @@ impl Replicas {
                 return false;
             }
             replicas.unlist(failed.id);
-            patient.plan.lock().advance_to(&failed.plan.borrow());
+            repair.plan.lock().advance_to(&failed.plan.borrow());
         }
-        let group = patient.plan.lock().id;
-        replicas.patients.insert(group, patient.clone());
+        let group = repair.plan.lock().id;
+        replicas.repairs.insert(group, repair.clone());
         true
     }
 
@@ -179,7 +179,7 @@ impl Replicas {
     pub fn siblings(&self, id: ReplicaId) -> Vec<Source> {
         let replicas = self.table.read();
         let running = replicas.by_id.get(&id).map(|it| it.plan.borrow().clone());
-        let plan = running.or_else(|| Some(replicas.patient(id)?.plan.lock().clone()));
+        let plan = running.or_else(|| Some(replicas.repair(id)?.plan.lock().clone()));
         let others = plan
             .iter()
             .flat_map(GroupPlan::holders)
@@ -198,7 +198,7 @@ impl Replicas {
         let running = replicas.by_id.get(&id).map(|replica| &replica.machine);
         downcast(
             running
-                .or_else(|| Some(&replicas.patient(id)?.machine))?
+                .or_else(|| Some(&replicas.repair(id)?.machine))?
                 .clone(),
         )
     }
@@ -206,8 +206,8 @@ impl Replicas {
     /// Why this node's replica of a Raft group has stopped, if it has.
     pub fn failure(&self, group: GroupId) -> Option<String> {
         let replicas = self.table.read();
-        let patient = replicas.patients.get(&group).map(|it| it.complaint());
-        patient.or_else(|| replicas.by_group.get(&group)?.failure.get().cloned())
+        let repair = replicas.repairs.get(&group).map(|it| it.complaint());
+        repair.or_else(|| replicas.by_group.get(&group)?.failure.get().cloned())
     }
 
     /// The state machine of this node's replica of a Raft group.
@@ -234,15 +234,15 @@ impl Replicas {
 
     pub(crate) async fn close_all(&self) {
         // First, because one that has just been mended becomes a running replica.
-        let patients = Vec::from_iter(self.table.read().patients.values().cloned());
-        join_all(patients.iter().map(|patient| patient.give_up())).await;
+        let repairs = Vec::from_iter(self.table.read().repairs.values().cloned());
+        join_all(repairs.iter().map(|repair| repair.give_up())).await;
         let replicas = std::mem::take(&mut *self.table.write());
         join_all(replicas.by_id.values().map(|replica| replica.stop())).await;
     }
 
     /// Where a Raft group's membership stands, if this node leads it. Take this before reading its current plan.
-    pub fn course(&self, group: GroupId) -> Option<Course> {
-        self.local(group)?.course()
+    pub fn membership_view(&self, group: GroupId) -> Option<MembershipView> {
+        self.local(group)?.membership_view()
     }
 
     /// Has a replica purge its Raft log up to `index`, once it has applied that and its live followers have it.
@@ -261,7 +261,7 @@ impl Replicas {
     }
 
     /// Takes in each replica that stops by itself, if that is for a read of its log. It runs for ever.
-    pub(crate) async fn tend(self: Arc<Self>) {
+    pub(crate) async fn repair_failed(self: Arc<Self>) {
         loop {
             self.peers.replica_failed.notified().await;
             let mut failed = Vec::from_iter(self.table.read().by_id.values().cloned());
@@ -269,7 +269,7 @@ impl Replicas {
             for replica in failed {
                 if self.has_failed_to_read(replica.id) {
                     let plan = replica.plan.borrow().clone();
-                    self.treat(plan, replica.id, replica.machine.clone(), Some(replica));
+                    self.start_repair(plan, replica.id, replica.machine.clone(), Some(replica));
                 }
             }
         }
@@ -281,14 +281,14 @@ impl Replicas {
     }
 
     /// Mends a replica in the background, and then starts it. `failed` is the one that has stopped, if it ever started.
-    fn treat(
+    fn start_repair(
         self: &Arc<Self>,
         plan: GroupPlan,
         id: ReplicaId,
         machine: Arc<dyn StateMachine>,
         failed: Option<Arc<Replica>>,
     ) {
-        let patient = Arc::new(Patient {
+        let repair = Arc::new(ReplicaRepair {
             id,
             plan: plan.into(),
             machine,
@@ -297,8 +297,8 @@ impl Replicas {
             given_up: self.stopped.child_token(),
             work: TaskTracker::new(),
         });
-        let (replicas, working) = (self.clone(), patient.work.token());
-        if !self.list_patient(&patient, failed.as_ref()) {
+        let (replicas, working) = (self.clone(), repair.work.token());
+        if !self.list_repair(&repair, failed.as_ref()) {
             return;
         }
         tracing::warn!("replica {id} has damaged entries, and takes no part until they are mended");
@@ -307,14 +307,14 @@ impl Replicas {
             if let Some(failed) = failed {
                 failed.stop().await;
             }
-            while patient
+            while repair
                 .given_up
-                .run_until_cancelled(patient.mend())
+                .run_until_cancelled(repair.run())
                 .await
                 .is_some()
             {
-                let plan = patient.plan.lock().clone();
-                match replicas.start(plan, id, patient.machine.clone()).await {
+                let plan = repair.plan.lock().clone();
+                match replicas.start(plan, id, repair.machine.clone()).await {
                     Ok(()) => {
                         METRICS.repaired_logs.inc();
                         return tracing::info!("replica {id} has been mended");
@@ -338,8 +338,8 @@ impl Replicas {
             let table = self.table.read();
             let running = table.by_group.values();
             let running = running.filter(|it| is_damaged || it.failure.get().is_some());
-            let patients = table.patients.keys().copied();
-            Vec::from_iter(running.map(|it| it.group).chain(patients))
+            let repairs = table.repairs.keys().copied();
+            Vec::from_iter(running.map(|it| it.group).chain(repairs))
         };
         suspects.sort_unstable();
         let problems = suspects.into_iter().filter_map(|group| {

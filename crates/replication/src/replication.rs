@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use uuid::Uuid;
 
 use crate::outcome::READ_TIMEOUT;
-use crate::peers::{self, Joined, LaneKind, Link, Peers};
+use crate::peers::{self, ChannelKind, Joined, Link, Peers};
 use crate::wire::{self, request};
 use crate::{
     AgreedClock, Answer, Command, GroupError, GroupId, GroupPlan, HealthReport, Leader, Member,
@@ -102,7 +102,7 @@ impl Replication {
         });
         let led: Vec<_> = led.collect();
         self.peers.retiring.cancel();
-        self.peers.leaders.hurry_beats();
+        self.peers.leaders.hurry_heartbeats();
         let is_another = |leader: &Leader| leader.member.node != self.peers.node;
         let mut deadline = Instant::now() + HAND_OVER_TIMEOUT;
         for group in led {
@@ -203,9 +203,11 @@ impl Replication {
                     command: command.head,
                     payload: command.payload,
                 };
-                let reply =
-                    self.peers
-                        .send(member, LaneKind::Calls, request::Body::Proposal(proposal))?;
+                let reply = self.peers.send(
+                    member,
+                    ChannelKind::Calls,
+                    request::Body::Proposal(proposal),
+                )?;
                 Ok(Either::Right(peers::answer(
                     reply,
                     timeout.unwrap_or(self.peers.settings.write_timeout),
@@ -235,7 +237,7 @@ impl Replication {
                 return replica.await_copies(wanted).await;
             }
             let request = request::Body::AwaitCopies(wanted);
-            peers::answer(self.peers.send(member, LaneKind::Calls, request)?, wait).await
+            peers::answer(self.peers.send(member, ChannelKind::Calls, request)?, wait).await
         };
         self.while_in_sync(group, wanted, copied).await.is_ok()
     }
@@ -295,7 +297,7 @@ impl Replication {
         let local = async { self.replicas.local(plan.id)?.await_index(index).await.ok() };
         let requests = plan.holders().map(|member| {
             self.peers
-                .send(member, LaneKind::Calls, request::Body::AwaitIndex(index))
+                .send(member, ChannelKind::Calls, request::Body::AwaitIndex(index))
         });
         let others = join_all(
             requests
@@ -329,9 +331,9 @@ async fn watch_node(peers: Arc<Peers>, replicas: Arc<Replicas>) {
     let mut space = peers.store.disk().watch_space();
     let announcing = async {
         while space.changed().await.is_ok() {
-            peers.leaders.hurry_beats();
+            peers.leaders.hurry_heartbeats();
             peers.liveness.send_replace(());
         }
     };
-    tokio::join!(replicas.clone().tend(), reporting, announcing);
+    tokio::join!(replicas.clone().repair_failed(), reporting, announcing);
 }

@@ -15,15 +15,15 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::peers::framing::{Incoming, PREFACE, damaged, greet, send, warn_of_damage};
 use crate::peers::{Link, MAX_MESSAGE_BYTES, MAX_PENDING, Peers, STARTING, VERSIONS, pieces};
-use crate::repair::{Patient, lend_entries};
+use crate::repair::{ReplicaRepair, lend_entries};
 use crate::replica::Replica;
-use crate::wire::{self, Farewell, Hello, Refusal, Reply, Request, reply, request};
+use crate::wire::{self, Farewell, Hello, PeerRefusal, Reply, Request, reply, request};
 use crate::{Answer, Command, GroupError, GroupRecovery, Replication};
 
 /// How long a new lane may take to say hello.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// Beats sent in the time after which a silent node is down.
-const BEATS_PER_TIMEOUT: u32 = 5;
+const HEARTBEATS_PER_TIMEOUT: u32 = 5;
 
 /// Answers a connection to the peer address that begins with [`PREFACE`], until it fails or its peer is dropped.
 pub async fn serve_peer(
@@ -59,8 +59,16 @@ pub async fn serve_peer(
             })
         })
     });
-    let beats = stream::iter(hello.beats.then(|| beats(replication.peers.clone()))).flatten();
-    let all = stream::select(beats.map(Ok), replies.try_buffer_unordered(MAX_PENDING));
+    let heartbeats = stream::iter(
+        hello
+            .heartbeats
+            .then(|| heartbeats(replication.peers.clone())),
+    )
+    .flatten();
+    let all = stream::select(
+        heartbeats.map(Ok),
+        replies.try_buffer_unordered(MAX_PENDING),
+    );
     let all = all.scan((), |(), reply| ready(reply.ok()));
     let sent = link
         .dropped
@@ -117,7 +125,7 @@ fn unasked(body: reply::Body) -> Reply {
 }
 
 /// A beat at once, then one at each change of this node's claims and at each interval.
-fn beats(peers: Arc<Peers>) -> impl Stream<Item = Reply> {
+fn heartbeats(peers: Arc<Peers>) -> impl Stream<Item = Reply> {
     let news = peers.leaders.listen();
     news.arrived.notify_one();
     stream::unfold(
@@ -125,13 +133,13 @@ fn beats(peers: Arc<Peers>) -> impl Stream<Item = Reply> {
         |(peers, news, reported, told_health)| async move {
             tokio::select! {
                 () = news.arrived.notified() => {}
-                () = next_tick(peers.settings.node_timeout / BEATS_PER_TIMEOUT) => {}
+                () = next_tick(peers.settings.node_timeout / HEARTBEATS_PER_TIMEOUT) => {}
             }
             let report = peers.report.lock().clone();
             let health = peers.health.report();
             let is_told = told_health.is_some_and(|told| Arc::ptr_eq(&told, &health));
             let body = match peers.is_up(peers.node) {
-                true => reply::Body::Beat(wire::Beat {
+                true => reply::Body::Heartbeat(wire::Heartbeat {
                     full: peers.is_full(peers.node),
                     retiring: peers.is_retiring(peers.node),
                     damaged: peers.is_damaged(peers.node),
@@ -162,16 +170,14 @@ fn handle(
             return ready(piece.map(reply::Body::Piece)).boxed();
         }
         (replica, Some(request::Body::FetchSnapshot(_))) => {
-            let snapshot = snapshot_of(replica, replication.replicas.patient(id));
+            let snapshot = snapshot_of(replica, replication.replicas.repair(id));
             return apart(async move {
                 pieces::whole(snapshot.await?, from).map(reply::Body::Snapshot)
             });
         }
         (replica, Some(request::Body::FetchFirstPiece(_))) => {
-            let (snapshot, peers) = (
-                snapshot_of(replica, replication.replicas.patient(id)),
-                replication.peers.clone(),
-            );
+            let snapshot = snapshot_of(replica, replication.replicas.repair(id));
+            let peers = replication.peers.clone();
             return apart(async move {
                 let snapshot = snapshot.await?;
                 Ok(reply::Body::Snapshot(
@@ -183,8 +189,8 @@ fn handle(
             return apart(lend_entries(replication.peers.store.clone(), id, first));
         }
         (Some(replica), Some(body)) => (replica, body),
-        (None, Some(body)) if let Some(patient) = replication.replicas.patient(id) => {
-            return apart(async move { patient.lend(body).await });
+        (None, Some(body)) if let Some(repair) = replication.replicas.repair(id) => {
+            return apart(async move { repair.lend(body).await });
         }
         _ => return ready(Err(GroupError::Unavailable)).boxed(),
     };
@@ -243,15 +249,17 @@ fn handle(
             }
             .boxed()
         }
-        request::Body::Inquire(_) => ready(replica.standing().map(reply::Body::Standing)).boxed(),
+        request::Body::Inquire(_) => {
+            ready(replica.log_report().map(reply::Body::LogReport)).boxed()
+        }
         request::Body::Rewind(_) => {
-            apart(async move { replica.rewind().await.map(reply::Body::Standing) })
+            apart(async move { replica.rewind().await.map(reply::Body::LogReport) })
         }
         request::Body::Revival(revival) => GroupRecovery(replication)
             .restart_alone(replica, revival)
             .map_ok(answer)
             .boxed(),
-        request::Body::Relapsed(_) => {
+        request::Body::Regressed(_) => {
             replica.note_regression();
             ready(Ok(answer(Answer::default()))).boxed()
         }
@@ -267,11 +275,11 @@ fn handle(
 /// The state of a replica that runs, or that is being mended.
 async fn snapshot_of(
     replica: Option<Arc<Replica>>,
-    patient: Option<Arc<Patient>>,
+    repair: Option<Arc<ReplicaRepair>>,
 ) -> Result<wire::Snapshot, GroupError> {
-    match (replica, patient) {
+    match (replica, repair) {
         (Some(replica), _) => replica.lend_snapshot().await,
-        (None, Some(patient)) => patient.snapshot().await.ok_or(GroupError::Unavailable),
+        (None, Some(repair)) => repair.snapshot().await.ok_or(GroupError::Unavailable),
         (None, None) => Err(GroupError::Unavailable),
     }
 }
@@ -287,10 +295,10 @@ fn apart(
 
 fn refusal(error: GroupError) -> reply::Body {
     let refusal = match error {
-        GroupError::Unavailable => Refusal::Unavailable,
-        GroupError::Overloaded => Refusal::Overloaded,
-        GroupError::Full => Refusal::Full,
-        GroupError::Unknown => Refusal::Unknown,
+        GroupError::Unavailable => PeerRefusal::Unavailable,
+        GroupError::Overloaded => PeerRefusal::Overloaded,
+        GroupError::Full => PeerRefusal::Full,
+        GroupError::Unknown => PeerRefusal::Unknown,
     };
     reply::Body::Refusal(refusal.into())
 }

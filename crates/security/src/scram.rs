@@ -218,10 +218,8 @@ mod tests {
 
     #[test]
     fn no_message_that_is_changed_or_cut_short_passes() {
-        let (verifier, messages) = (
-            verifier("pencil"),
-            [FIRST, LAST].map(|it| it.as_bytes().to_vec()),
-        );
+        let verifier = verifier("pencil");
+        let messages = [FIRST, LAST].map(|it| it.as_bytes().to_vec());
         for (which, at) in
             (0..2).flat_map(|which| (0..messages[which].len()).map(move |at| (which, at)))
         {

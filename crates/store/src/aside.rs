@@ -168,7 +168,7 @@ impl SetAside<'_> {
         let doomed = begin(&*self.shared.fs, &dir);
         let labelled = doomed.and_then(|()| self.label(&dir.join(UNFINISHED), Label::WentBack));
         self.shared
-            .fail(labelled.err().unwrap_or(StoreError::Relapsed { dir }));
+            .fail(labelled.err().unwrap_or(StoreError::Regressed { dir }));
     }
 
     /// Stops the store, because the node has had another folder since. It is set aside at the next opening. Blocks.

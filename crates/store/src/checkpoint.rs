@@ -44,10 +44,8 @@ impl Checkpointer {
                     .checkpoint_wanted
                     .wait_for(&mut state, self.shared.settings.checkpoint_interval);
             }
-            let (lifecycle, waiters) = (
-                state.lifecycle,
-                std::mem::take(&mut state.checkpoint_waiters),
-            );
+            let lifecycle = state.lifecycle;
+            let waiters = std::mem::take(&mut state.checkpoint_waiters);
             let is_doubted = std::mem::take(&mut state.doubts_checkpoints);
             state.checkpoint_log_bytes = self.log.extent.bytes;
             drop(state);
@@ -63,7 +61,7 @@ impl Checkpointer {
             }
             self.take(Tail::Spared)?;
             if is_doubted {
-                self.mend()?;
+                self.repair()?;
             }
             self.erase_old_values()?;
             waiters.into_iter().for_each(|waiter| _ = waiter.send(()));
@@ -94,12 +92,10 @@ impl Checkpointer {
     }
 
     /// Fails if sled has lost or changed a key, and writes both copies of the log afresh if either is damaged.
-    fn mend(&mut self) -> Result<(), StoreError> {
+    fn repair(&mut self) -> Result<(), StoreError> {
         self.table.copy(|_, _| Ok(()))?;
-        let (files, dir) = (
-            &self.shared.journal.files,
-            self.shared.dir.join(CHECKPOINTS),
-        );
+        let files = &self.shared.journal.files;
+        let dir = self.shared.dir.join(CHECKPOINTS);
         let faults = CheckpointLog::faults(files, &dir, self.log.extent.sequence);
         if let Some(fault) = faults.into_iter().find(StoreError::is_damage) {
             tracing::warn!("{fault}; it is being written again");

@@ -37,7 +37,7 @@ pub enum StoreError {
     #[error(
         "{dir} has lost writes that it had synced; it is an older copy, or its disk ignores syncs"
     )]
-    Relapsed { dir: PathBuf },
+    Regressed { dir: PathBuf },
     #[error(
         "this node has run with another data folder since it used {dir}, which holds the only copy of some partitions"
     )]
@@ -64,7 +64,7 @@ impl StoreError {
     pub fn needs_reopening(&self) -> bool {
         matches!(
             self,
-            Self::Index { .. } | Self::Relapsed { .. } | Self::Superseded { .. }
+            Self::Index { .. } | Self::Regressed { .. } | Self::Superseded { .. }
         )
     }
 

@@ -176,11 +176,11 @@ impl FreeSpace {
         self: &Arc<Self>,
         create: impl FnMut() -> io::Result<Box<dyn File>>,
     ) -> io::Result<Box<dyn File>> {
-        Ok(self.patient(self.insist(create)?))
+        Ok(self.waiting(self.insist(create)?))
     }
 
-    pub fn patient(self: &Arc<Self>, file: Box<dyn File>) -> Box<dyn File> {
-        Box::new(PatientFile(self.clone(), file))
+    pub fn waiting(self: &Arc<Self>, file: Box<dyn File>) -> Box<dyn File> {
+        Box::new(WaitingFile(self.clone(), file))
     }
 }
 
@@ -191,9 +191,9 @@ pub fn is_lack_of_space(error: &io::Error) -> bool {
     )
 }
 
-struct PatientFile(Arc<FreeSpace>, Box<dyn File>);
+struct WaitingFile(Arc<FreeSpace>, Box<dyn File>);
 
-impl File for PatientFile {
+impl File for WaitingFile {
     fn size(&self) -> io::Result<u64> {
         self.1.size()
     }

@@ -206,10 +206,8 @@ mod tests {
         let open = || Store::open(fs.clone(), dir.path(), NodeId(1), settings.clone()).unwrap();
         let (store, mut locations) = (open(), Vec::new());
         for index in 0..5 {
-            let (id, head) = (
-                EntryId { term: 1, index },
-                Bytes::from(vec![index as u8; 99]),
-            );
+            let id = EntryId { term: 1, index };
+            let head = Bytes::from(vec![index as u8; 99]);
             locations.push(
                 store
                     .append(Frame::entry(ID, id, head, Bytes::new()))

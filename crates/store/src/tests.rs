@@ -81,10 +81,8 @@ async fn point(
 #[tokio::test]
 async fn a_bulk_copy_gets_its_turn_on_a_disk_that_is_never_idle() {
     let dir = tempfile::tempdir().unwrap();
-    let (fs, node) = (
-        std::sync::Arc::new(crate::OsFileSystem),
-        millrace_record::NodeId(1),
-    );
+    let fs = std::sync::Arc::new(crate::OsFileSystem);
+    let node = millrace_record::NodeId(1);
     let store = crate::Store::open(fs, dir.path(), node, Default::default()).unwrap();
     let append = |bytes| {
         let frame = crate::Frame::copy(crate::ReplicaId(1), 0, 0, vec![0; bytes].into());
@@ -100,7 +98,8 @@ async fn a_bulk_copy_gets_its_turn_on_a_disk_that_is_never_idle() {
     append(1);
     let first = pause();
     append(9 << 20);
-    let mut turn = std::pin::pin!(store.disk().await_turn());
+    let disk = store.disk();
+    let mut turn = std::pin::pin!(disk.await_turn());
     tokio::select! {
         biased;
         () = &mut turn => panic!("fresh writes come first"),

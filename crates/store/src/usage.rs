@@ -68,10 +68,8 @@ pub fn file_key(number: u32) -> Bytes {
 impl Usage {
     /// Takes in the value of a file's key, and returns the file's end.
     pub fn load(&mut self, mut value: Bytes) -> Option<Position> {
-        let (end, held_bytes) = (
-            Position::from(value.try_get_u64_le().ok()?),
-            value.try_get_u64_le().ok()?,
-        );
+        let end = Position::from(value.try_get_u64_le().ok()?);
+        let held_bytes = value.try_get_u64_le().ok()?;
         self.files.insert(
             end.file,
             FileUse {

@@ -149,14 +149,18 @@ impl CompactionController {
         };
         // A topic that was grown by force keeps its tombstones, or the values in the keys' old partitions would come back.
         let clock = self.metadata.replication.clock();
-        if let Some(horizon) = compactor
-            .ripen(known, clock)
+        if let Some(delete_horizon) = compactor
+            .due_delete_horizon(known, clock)
             .filter(|_| self.partitions.decides(plan))
             && has_moved_keys(&self.partitions, topic, false).await == Ok(false)
             && is_current().await
         {
             // If it fails, it is proposed again.
-            _ = self.partitions.partition(plan).raise_horizon(horizon).await;
+            _ = self
+                .partitions
+                .partition(plan)
+                .raise_delete_horizon(delete_horizon)
+                .await;
         }
         if compactor.is_dirty(known, clock).await? && is_current().await {
             compactor.compact(known, clock).await?;

@@ -9,12 +9,11 @@ use std::time::Instant;
 
 use millrace_cluster::{Layouts, MajorityContact, Topic};
 use millrace_error::{Error, ErrorKind};
-use millrace_partition::{Isolation, Partition, Standing};
-use millrace_record::{Batch, Offset};
+use millrace_partition::{Isolation, Partition, PartitionStatus};
+use millrace_record::{Batch, Cursor, Offset};
 
-pub use self::gather::{Gathered, Quota, Wanted};
+pub use self::gather::{FetchLimits, Gathered, Wanted};
 use self::leftovers::Leftovers;
-use self::reader::Unpacking;
 pub use self::reader::{Fetched, Portion, ReadCheck, Reader, record_size};
 use crate::{CpuPool, Partitions, Traffic, plan};
 
@@ -52,7 +51,7 @@ pub struct Fetcher {
     layouts: Arc<Layouts>,
     traffic: Arc<Traffic>,
     cpu: CpuPool,
-    leftovers: Arc<Leftovers<Unpacking>>,
+    leftovers: Arc<Leftovers<Cursor>>,
 }
 
 impl Fetcher {
@@ -76,16 +75,16 @@ impl Fetcher {
     }
 
     /// Reads for a client. Every byte that a node serves is counted here.
-    async fn serve(&self, read: Read<'_>) -> Result<(Vec<Batch>, Standing), Error> {
+    async fn serve(&self, read: Read<'_>) -> Result<(Vec<Batch>, PartitionStatus), Error> {
         let started = Instant::now();
-        let (batches, standing) = self.read(read).await?;
+        let (batches, status) = self.read(read).await?;
         let bytes = batches.iter().map(|it| it.bytes().len() as u64).sum();
         self.traffic
             .count_read(&read.topic.name, bytes, started.elapsed());
-        Ok((batches, standing))
+        Ok((batches, status))
     }
 
-    async fn read(&self, read: Read<'_>) -> Result<(Vec<Batch>, Standing), Error> {
+    async fn read(&self, read: Read<'_>) -> Result<(Vec<Batch>, PartitionStatus), Error> {
         let attempt = |partition: Partition| async move {
             let partition = partition.isolated(read.isolation);
             partition

@@ -13,7 +13,8 @@ mod traffic;
 pub use compaction::{CompactionController, check_policy, has_records};
 pub use cpu_pool::CpuPool;
 pub use fetch::{
-    Fetched, Fetcher, Gathered, NextRecord, Portion, Quota, ReadCheck, Reader, Wanted, record_size,
+    FetchLimits, Fetched, Fetcher, Gathered, NextRecord, Portion, ReadCheck, Reader, Wanted,
+    record_size,
 };
 pub use partitions::{CONCURRENT_PARTITIONS, PartitionState, Partitions, Target, TopicName, plan};
 pub use resizing::{Override, ResizeController};

@@ -175,8 +175,8 @@ impl Partitions {
         let describe = |partition: usize| async move {
             let plan = &topic.partitions[partition];
             let replicas: Vec<_> = plan.holders().map(|member| member.node).collect();
-            let standing = self.partition(plan).look_at_standing(confirmed).await.ok();
-            let Some((standing, leader)) = standing.zip(self.metadata.replication.leader(plan.id))
+            let status = self.partition(plan).status(confirmed).await.ok();
+            let Some((status, leader)) = status.zip(self.metadata.replication.leader(plan.id))
             else {
                 return PartitionState {
                     replicas,
@@ -190,8 +190,8 @@ impl Partitions {
                 .collect();
             PartitionState {
                 replicas,
-                led: Some((leader.member.node, standing.offsets)),
-                kafka_write_ms: standing.kafka_write_ms,
+                led: Some((leader.member.node, status.offsets)),
+                kafka_write_ms: status.kafka_write_ms,
                 in_sync,
             }
         };
@@ -237,10 +237,8 @@ impl Partitions {
         partition: u32,
         before: Offset,
     ) -> Result<Offset, Error> {
-        let (topic, router) = (
-            self.topic(wanted, partition, 0).await?,
-            &self.metadata.router,
-        );
+        let topic = self.topic(wanted, partition, 0).await?;
+        let router = &self.metadata.router;
         let trimmed = async {
             let plan = plan(&topic, partition)?;
             let (way, deadline) = (self.partition(plan), Deadline::Election(None));

@@ -13,7 +13,7 @@ use millrace_cluster::{
 };
 use millrace_error::{Error, ErrorKind};
 use millrace_pacing::next_tick;
-use millrace_partition::{Partition, Seal, Standing};
+use millrace_partition::{Partition, PartitionStatus, Seal};
 use millrace_record::Offset;
 use millrace_replication::{GroupError, GroupPlan};
 use tokio::sync::Mutex;
@@ -59,10 +59,8 @@ enum Chore {
 
 impl Chore {
     fn all_of(topic: Arc<Topic>) -> impl Iterator<Item = (Self, Arc<Topic>)> {
-        let (is_resizing, drains) = (
-            topic.resize().is_some(),
-            topic.partitions.len() > topic.partition_count() as usize,
-        );
+        let is_resizing = topic.resize().is_some();
+        let drains = topic.partitions.len() > topic.partition_count() as usize;
         let due = [
             (Self::CarryOn, is_resizing),
             (Self::EndGrace, topic.is_in_grace()),
@@ -156,14 +154,14 @@ impl ResizeController {
         confirmed: bool,
     ) -> Result<bool, Error> {
         let since = Some(Instant::now());
-        let ask = move |it: Partition| async move { it.look_at_standing(confirmed).await };
-        let standings = stream::iter(0..topic.partitions.len() as u32)
+        let ask = move |it: Partition| async move { it.status(confirmed).await };
+        let statuses = stream::iter(0..topic.partitions.len() as u32)
             .map(|partition| self.partitions.ask(topic, partition, since, ask));
-        let standings: Vec<_> = standings
+        let statuses: Vec<_> = statuses
             .buffered(CONCURRENT_PARTITIONS)
             .try_collect()
             .await?;
-        let mut times_ms = standings.iter().filter_map(|it| it.kafka_write_ms);
+        let mut times_ms = statuses.iter().filter_map(|it| it.kafka_write_ms);
         Ok(times_ms.any(|time_ms| time_ms >= self.metadata.replication.clock().ago(within)))
     }
 
@@ -236,16 +234,14 @@ impl ResizeController {
         topic: &Topic,
         underway: Underway,
     ) -> Result<(Vec<Offset>, u32), String> {
-        let (all, next) = (
-            underway.count.max(topic.partition_count()),
-            topic.layout_epoch() + 1,
-        );
+        let all = underway.count.max(topic.partition_count());
+        let next = topic.layout_epoch() + 1;
         // No client can have a route to the others, so they need no seal.
         let known = all.min(topic.most_partitions());
         let seal = |partition, layout_epoch| Seal {
             layout_epoch,
             closes: layout_epoch > 0 && partition >= underway.count,
-            floor: topic.floor(partition),
+            initial_offset: topic.initial_offset(partition),
             former_producers: underway.former_producers,
             retires: false,
         };
@@ -255,7 +251,7 @@ impl ResizeController {
         let starts = Vec::from_iter(
             (0..)
                 .zip(ready)
-                .map(|(partition, it)| it.offsets.start.max(topic.floor(partition))),
+                .map(|(partition, it)| it.offsets.start.max(topic.initial_offset(partition))),
         );
         let first_needed = topic.first_needed_epoch(&starts)?;
         let real = |partition| Some(seal(partition, next));
@@ -277,7 +273,7 @@ impl ResizeController {
         count: u32,
         seal: impl Fn(u32) -> Option<Seal>,
         patience: Duration,
-    ) -> Result<Vec<Standing>, String> {
+    ) -> Result<Vec<PartitionStatus>, String> {
         let each = (0..count).zip(topic.plans()).map(|(partition, plan)| {
             let seal = seal(partition);
             async move {
@@ -294,18 +290,16 @@ impl ResizeController {
             .await
     }
 
-    async fn reach(&self, plan: &GroupPlan, seal: Option<Seal>) -> Result<Standing, Error> {
+    async fn reach(&self, plan: &GroupPlan, seal: Option<Seal>) -> Result<PartitionStatus, Error> {
         // Earlier attempts are still listened for, in case the partition is only slow.
-        let (way, pending) = (
-            &self.partitions.partition(plan),
-            &Mutex::new(FuturesUnordered::new()),
-        );
+        let way = &self.partitions.partition(plan);
+        let pending = &Mutex::new(FuturesUnordered::new());
         let attempt = |_| async move {
             let mut pending = pending.lock().await;
             pending.push(async move {
                 match seal {
                     Some(seal) => way.seal(seal).await.ok(),
-                    None => way.look_at_standing(true).await.ok(),
+                    None => way.status(true).await.ok(),
                 }
             });
             let answer = timeout(ATTEMPT_TIME, pending.next()).await.ok().flatten();
@@ -322,15 +316,15 @@ impl ResizeController {
         let retires = self.metadata.supports(Feature::Level4);
         let (mut ends, mut is_quiet) = (Vec::new(), None);
         for (partition, plan) in topic.partitions.iter().enumerate().rev() {
-            let Some(standing) = self.emptied(topic, partition as u32, plan).await else {
+            let Some(status) = self.emptied(topic, partition as u32, plan).await else {
                 break;
             };
             // A retired partition refuses Kafka's producers, so it has to go whatever they do.
-            if !standing.is_retired && is_quiet.is_none() {
+            if !status.is_retired && is_quiet.is_none() {
                 let within = self.grace.saturating_mul(KAFKA_GRACES);
                 is_quiet = Some(self.has_kafka_writes(topic, within, false).await == Ok(false));
             }
-            if !standing.is_retired && is_quiet == Some(false) {
+            if !status.is_retired && is_quiet == Some(false) {
                 break;
             }
             let Some(end) = self.close(topic, plan, retires).await else {
@@ -339,10 +333,8 @@ impl ResizeController {
             ends.push(end);
         }
         ends.reverse();
-        let (first, last) = (
-            topic.partitions.len() - ends.len(),
-            topic.partitions.len() - 1,
-        );
+        let first = topic.partitions.len() - ends.len();
+        let last = topic.partitions.len() - 1;
         if !ends.is_empty() && self.layouts.free_partitions(topic, ends, retires).await == Ok(true)
         {
             tracing::info!(
@@ -356,15 +348,15 @@ impl ResizeController {
     }
 
     /// A partition's standing, if it is past use and looks empty.
-    async fn emptied(&self, topic: &Topic, partition: u32, plan: &GroupPlan) -> Option<Standing> {
+    async fn emptied(
+        &self,
+        topic: &Topic,
+        partition: u32,
+        plan: &GroupPlan,
+    ) -> Option<PartitionStatus> {
         topic.is_past_use(partition).then_some(())?;
-        let standing = self
-            .partitions
-            .partition(plan)
-            .look_at_standing(false)
-            .await
-            .ok()?;
-        standing.offsets.is_empty().then_some(standing)
+        let status = self.partitions.partition(plan).status(false).await.ok()?;
+        status.offsets.is_empty().then_some(status)
     }
 
     /// Where a partition ends, if it is empty and stays so for as long as the topic's epoch lasts.

@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use millrace_cluster::Freshness::Local;
 use millrace_cluster::{MetadataClient, Topic};
 use millrace_coordinator::wire::transact::Step;
-use millrace_coordinator::wire::{self, Share, Verdict, question};
+use millrace_coordinator::wire::{self, EnlistedTopic, Verdict, question};
 use millrace_error::{Error, ErrorKind};
 use millrace_groups::{Listing, Shards};
 use millrace_record::Offset;
@@ -20,7 +20,7 @@ use crate::steps::{IdRoute, MARKER_WAIT};
 /// Where a transactional id's latest transaction stands. It prints in lower case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the API documents them")]
-pub enum Phase {
+pub enum TransactionPhase {
     Empty,
     Open,
     Committing,
@@ -29,7 +29,7 @@ pub enum Phase {
     Aborted,
 }
 
-impl fmt::Display for Phase {
+impl fmt::Display for TransactionPhase {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&format!("{self:?}").to_lowercase())
     }
@@ -41,7 +41,7 @@ pub struct Transaction {
     /// The id and its present producer.
     pub holder: Holder,
     /// Where it stands.
-    pub phase: Phase,
+    pub phase: TransactionPhase,
     /// How long one may stay open.
     pub timeout: Duration,
     /// When it was opened.
@@ -49,7 +49,7 @@ pub struct Transaction {
     /// The same, also once it has finished, if its producer is a Kafka client.
     pub last_started_ms: Option<i64>,
     /// Its partitions.
-    pub shares: Vec<Share>,
+    pub shares: Vec<EnlistedTopic>,
     /// The groups that it has offsets for.
     pub groups: Vec<String>,
     /// Its producer's id, which a successor does not share, and its serial.
@@ -72,12 +72,12 @@ pub struct Holdup {
 impl Transaction {
     fn of((name, id): (String, wire::TransactionalId)) -> Self {
         let phase = match (id.transaction.as_ref().map(|it| it.verdict()), id.verdict()) {
-            (Some(Verdict::None), _) => Phase::Open,
-            (Some(Verdict::Committed), _) => Phase::Committing,
-            (Some(Verdict::Aborted), _) => Phase::Aborting,
-            (None, Verdict::None) => Phase::Empty,
-            (None, Verdict::Committed) => Phase::Committed,
-            (None, Verdict::Aborted) => Phase::Aborted,
+            (Some(Verdict::None), _) => TransactionPhase::Open,
+            (Some(Verdict::Committed), _) => TransactionPhase::Committing,
+            (Some(Verdict::Aborted), _) => TransactionPhase::Aborting,
+            (None, Verdict::None) => TransactionPhase::Empty,
+            (None, Verdict::Committed) => TransactionPhase::Committed,
+            (None, Verdict::Aborted) => TransactionPhase::Aborted,
         };
         let started_ms = id.transaction.as_ref().map(|it| it.started_ms);
         let unfinished = id.transaction.unwrap_or_default();
@@ -212,7 +212,7 @@ impl TransactionAdmin {
         if transaction.key != (producer_id, open.serial) {
             return Ok(());
         }
-        if self.abort(&transaction).await? || transaction.phase == Phase::Aborting {
+        if self.abort(&transaction).await? || transaction.phase == TransactionPhase::Aborting {
             return Ok(());
         }
         let message = "the transaction has its verdict; see `millrace transaction describe`";
@@ -222,7 +222,7 @@ impl TransactionAdmin {
     /// Returns whether it was still open.
     async fn abort(&self, transaction: &Transaction) -> Result<bool, Error> {
         let route = IdRoute::new(&self.shards, &transaction.holder.transactional_id).await?;
-        if transaction.phase != Phase::Open {
+        if transaction.phase != TransactionPhase::Open {
             return Ok(false);
         }
         match route.step(Step::Abort(transaction.key.1), 0, false).await {

@@ -13,7 +13,7 @@ mod steps;
 
 use millrace_coordinator::wire;
 
-pub use self::admin::{Holdup, Phase, Transaction, TransactionAdmin};
+pub use self::admin::{Holdup, Transaction, TransactionAdmin, TransactionPhase};
 pub use self::markers::MarkerWriter;
 pub use self::origin::Origin;
 pub use self::orphans::OrphanSweeper;

@@ -9,7 +9,9 @@ use futures_util::{FutureExt, StreamExt};
 use millrace_cluster::Freshness::Current;
 use millrace_cluster::{Catalog, Deadline, Feature, MetadataClient, Repeat, Resolved};
 use millrace_coordinator::wire::transact::Step;
-use millrace_coordinator::wire::{Command, Mark, Refusal, Share, Transaction, Verdict, command};
+use millrace_coordinator::wire::{
+    Command, EnlistedTopic, Mark, Refusal, Transaction, Verdict, command,
+};
 use millrace_coordinator::{ShardReplica, TICK};
 use millrace_error::Error;
 use millrace_groups::Shards;
@@ -93,10 +95,8 @@ impl MarkerWriter {
             true => Step::Conclude(ending.serial),
             false => Step::Finish(ending.serial),
         };
-        let (shard, finish) = (
-            self.shards.shard(plan),
-            Command::about(id, command::Kind::upkeep(step)),
-        );
+        let shard = self.shards.shard(plan);
+        let finish = Command::about(id, command::Kind::upkeep(step));
         let outcome = self.insist(plan, || shard.propose(&finish)).await.ok()?;
         let counter = match commits {
             true => &METRICS.committed_transactions,
@@ -120,7 +120,7 @@ impl MarkerWriter {
     async fn mark_partition(
         &self,
         catalog: &Catalog,
-        share: &Share,
+        share: &EnlistedTopic,
         index: u32,
         ending: &Transaction,
     ) -> Result<(), GroupError> {

@@ -8,10 +8,10 @@ use std::time::Duration;
 use millrace_cluster::Freshness::Local;
 use millrace_cluster::{Feature, MetadataClient, ProducerIds, Topic};
 use millrace_coordinator::wire::transact::Step;
-use millrace_coordinator::wire::{self, Claim, Refusal, Sender, Share, command};
+use millrace_coordinator::wire::{self, Claim, EnlistedTopic, Refusal, Sender, command};
 use millrace_error::{Error, ErrorKind};
 use millrace_groups::{Failure, GroupOffset, OffsetStore, Shards, TopicPartition, check_label};
-use millrace_partition::Ticket;
+use millrace_partition::TransactionToken;
 use millrace_record::{Batch, ProducerStamp, now_ms};
 use millrace_topics::{Partitions, plan};
 
@@ -73,7 +73,7 @@ pub enum Committer {
 
 fn enlistment(
     holder: &Holder,
-    shares: Vec<Share>,
+    shares: Vec<EnlistedTopic>,
     group: Option<&str>,
 ) -> Result<wire::Enlist, Error> {
     group
@@ -89,10 +89,10 @@ fn enlistment(
     })
 }
 
-fn share(topic: &Topic, mut indexes: Vec<u32>) -> Share {
+fn share(topic: &Topic, mut indexes: Vec<u32>) -> EnlistedTopic {
     indexes.sort_unstable();
     indexes.dedup();
-    Share {
+    EnlistedTopic {
         name: topic.name.clone(),
         topic: topic.serial(),
         indexes,
@@ -175,13 +175,13 @@ impl Transactions {
     }
 
     /// What lets batches of a transaction into their partitions. After an error it may be tried again.
-    pub async fn ticket(
+    pub async fn token(
         &self,
         (id, protocol): &(String, Protocol),
         topic: &Topic,
         stamp: ProducerStamp,
         batches: &[(u32, &Batch)],
-    ) -> Result<Ticket, Error> {
+    ) -> Result<TransactionToken, Error> {
         let holder = Holder {
             transactional_id: id.clone(),
             producer_id: stamp.id,
@@ -212,7 +212,7 @@ impl Transactions {
                 }
             }
         };
-        Ok(Ticket {
+        Ok(TransactionToken {
             transactional_id: holder.transactional_id,
             serial,
             has_own_epoch: origin.is_none(),
@@ -254,10 +254,8 @@ impl Transactions {
         committer: Committer,
         offsets: &[GroupOffset],
     ) -> Result<(), Failure> {
-        let (route, mut commit) = (
-            self.shards.route(group).await?,
-            self.offsets.prepare_commit(offsets).await?,
-        );
+        let route = self.shards.route(group).await?;
+        let mut commit = self.offsets.prepare_commit(offsets).await?;
         match committer {
             Committer::Streaming(member, attachment) => {
                 self.check_reach(offsets).await?;

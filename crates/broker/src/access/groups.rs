@@ -17,8 +17,8 @@ use millrace_record::NodeId;
 use tokio::sync::mpsc;
 
 use crate::groups::{
-    Claim, Description, Entered, Entrant, Event, Failure, GroupDescription, GroupOffset,
-    GroupOffsets, Heartbeat, Join, Refusal, Request, Round, Standing,
+    Claim, Description, Event, Failure, GroupDescription, GroupOffset, GroupOffsets, Heartbeat,
+    HeartbeatReply, Join, JoinReply, JoinRequest, Rebalance, Refusal, Request,
 };
 
 /// What one caller can do with consumer groups.
@@ -55,47 +55,60 @@ impl GroupsApi<'_> {
     }
 
     /// Takes in a polling member's heartbeat. Its pattern matches only topics that the caller has a right on.
-    pub async fn heartbeat(self, group: &str, beat: Heartbeat) -> Result<Standing, Failure> {
+    pub async fn heartbeat(
+        self,
+        group: &str,
+        heartbeat: Heartbeat,
+    ) -> Result<HeartbeatReply, Failure> {
         self.who.require(Read, Resource::Group, group)?;
-        beat.names
+        heartbeat
+            .names
             .iter()
             .flatten()
             .try_for_each(|name| self.who.require(Describe, Resource::Topic, name))?;
         self.consumers
-            .heartbeat(group, beat, |name| self.who.sees(Resource::Topic, name))
+            .heartbeat(group, heartbeat, |name| {
+                self.who.sees(Resource::Topic, name)
+            })
             .await
     }
 
     /// Gives a new classic member the id with which it is to enter, or `None` if it is to enter without one.
-    pub async fn invite(self, group: &str, entrant: &Entrant) -> Result<Option<String>, Failure> {
+    pub async fn invite(
+        self,
+        group: &str,
+        joiner: &JoinRequest,
+    ) -> Result<Option<String>, Failure> {
         self.who.require(Read, Resource::Group, group)?;
-        self.classic.invite(group, entrant).await
+        self.classic.invite(group, joiner).await
     }
 
     /// Enters a classic group's round, and waits until all members have.
-    pub async fn enter(self, group: &str, entrant: &Entrant) -> Result<Entered, Failure> {
+    pub async fn join_group(self, group: &str, joiner: &JoinRequest) -> Result<JoinReply, Failure> {
         self.who.require(Read, Resource::Group, group)?;
         self.classic
-            .enter(group, entrant, |name| self.who.sees(Resource::Topic, name))
+            .join_group(group, joiner, |name| self.who.sees(Resource::Topic, name))
             .await
     }
 
     /// Hands in the assignments if the member leads, and waits for its own. Its generation must pass `is_meant`.
-    pub async fn deal(
+    pub async fn sync_group(
         self,
         group: &str,
         claim: Claim,
-        is_meant: impl Fn(&Round) -> bool,
+        is_meant: impl Fn(&Rebalance) -> bool,
         assignments: BTreeMap<String, Bytes>,
-    ) -> Result<(Round, Bytes), Failure> {
+    ) -> Result<(Rebalance, Bytes), Failure> {
         self.who.require(Read, Resource::Group, group)?;
-        self.classic.deal(group, claim, is_meant, assignments).await
+        self.classic
+            .sync_group(group, claim, is_meant, assignments)
+            .await
     }
 
     /// Notes that a classic member is alive, and returns how its generation stands.
-    pub async fn round(self, group: &str, claim: &Claim) -> Result<Round, Failure> {
+    pub async fn rebalance(self, group: &str, claim: &Claim) -> Result<Rebalance, Failure> {
         self.who.require(Read, Resource::Group, group)?;
-        self.classic.round(group, claim).await
+        self.classic.rebalance(group, claim).await
     }
 
     /// Removes a polling or classic member. With `away`, a static polling member's place is kept for its successor.
@@ -163,7 +176,11 @@ impl GroupsApi<'_> {
                     classic.hide_topics(|name| self.who.sees(Resource::Topic, name));
                 }
             }
-            if group.round.as_ref().is_some_and(Round::is_of_consumers) {
+            if group
+                .rebalance
+                .as_ref()
+                .is_some_and(Rebalance::is_of_consumers)
+            {
                 for member in group.classic_members.values_mut() {
                     member.hide_topics(|name| self.who.sees(Resource::Topic, name));
                 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use millrace_auth::Principal;
-use millrace_budget::Outflow;
+use millrace_budget::SendBudget;
 use millrace_cluster::Right::{Describe, Read};
 use millrace_cluster::{ProducerIds, Resource, Right, Topic};
 use millrace_error::Error;
@@ -13,7 +13,7 @@ use millrace_record::Offset;
 use millrace_topics::{Fetcher, NextRecord, Partitions, Reader, Target, TopicName, plan};
 
 use crate::produce::Appender;
-use crate::{Found, Gathered, Pipelining, ProducerState, Quota, Wanted, Write, Written};
+use crate::{FetchLimits, Found, Gathered, Pipelining, ProducerState, Wanted, Write, Written};
 
 /// What one caller can do with records.
 #[derive(Clone, Copy)]
@@ -88,11 +88,11 @@ impl<'a> RecordsApi<'a> {
     pub async fn gather(
         self,
         wanted: &[Wanted],
-        quota: Quota,
-        outflow: &Outflow,
+        limits: FetchLimits,
+        send_budget: &SendBudget,
     ) -> Vec<Result<Gathered, Error>> {
         self.fetcher
-            .gather(wanted, quota, outflow, |topic| {
+            .gather(wanted, limits, send_budget, |topic| {
                 self.who.require(Read, Resource::Topic, &topic.name)
             })
             .await

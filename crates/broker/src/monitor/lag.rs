@@ -86,12 +86,12 @@ impl Monitor {
                     topic: read.serial,
                     index,
                 });
-                let (committed, floor) = (committed.copied(), topic.floor(index));
+                let (committed, initial_offset) = (committed.copied(), topic.initial_offset(index));
                 measuring.push(async move {
                     let offsets = offsets_of(&partition, id, known).await?;
                     Some((
                         name,
-                        Lag::measure(&partition, offsets, floor, committed).await?,
+                        Lag::measure(&partition, offsets, initial_offset, committed).await?,
                     ))
                 });
             }

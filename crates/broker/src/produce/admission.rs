@@ -3,13 +3,13 @@
 use bytes::Bytes;
 use millrace_cluster::Topic;
 use millrace_error::{Error, ErrorKind};
-use millrace_partition::{Checks, Chooser, Ticket};
+use millrace_partition::{Checks, Chooser, TransactionToken};
 use millrace_record::{Batch, Fingerprint};
 use millrace_topics::plan;
 
-use super::packing::Share;
+use super::packing::PartitionBatch;
 use super::record_rules::RecordRules;
-use super::{Appender, Terms};
+use super::{Appender, WriteOptions};
 use crate::Records;
 use crate::transactions::Protocol;
 
@@ -22,12 +22,10 @@ impl Appender {
         topic: &Topic,
         layout_epoch: u32,
         plain: Records,
-        terms: &Terms,
-    ) -> Result<Vec<Share>, Error> {
-        let (partitions, is_transactional) = (
-            topic.partitions_in(layout_epoch).unwrap_or(1),
-            terms.transaction.is_some(),
-        );
+        options: &WriteOptions,
+    ) -> Result<Vec<PartitionBatch>, Error> {
+        let partitions = topic.partitions_in(layout_epoch).unwrap_or(1);
+        let is_transactional = options.transaction.is_some();
         let keyless = match plain.producer {
             // A repeat must reach the same partition, through whichever node.
             Some(stamp) => (stamp.id as u32).wrapping_add_signed(stamp.sequence) % partitions,
@@ -55,9 +53,9 @@ impl Appender {
         &self,
         topic: &Topic,
         bytes: Bytes,
-        terms: &Terms,
+        options: &WriteOptions,
     ) -> Result<(Batch, Checks), Error> {
-        let is_transactional = terms.transaction.is_some();
+        let is_transactional = options.transaction.is_some();
         let (size, limit) = (bytes.len(), topic.config.max_message_bytes());
         if size > limit {
             let message = format!(
@@ -73,7 +71,7 @@ impl Appender {
             return Err(Error::new(ErrorKind::InvalidBatch, message));
         }
         let mut stray_producer = None;
-        if terms.chooser == Chooser::KafkaClient {
+        if options.chooser == Chooser::KafkaClient {
             if batch.base_offset() != 0 {
                 let message = "the batch has a base offset; leave that 0";
                 return Err(Error::new(ErrorKind::InvalidBatch, message));
@@ -90,8 +88,8 @@ impl Appender {
         let timestamps = timestamps.map(|it| it.around(self.metadata.replication.clock().now_ms()));
         let rules = RecordRules::new(topic, &batch, timestamps);
         let is_heavy = rules.are_heavy();
-        let mut fingerprint = batch.producer().and(terms.fingerprint);
-        let is_checked = terms.is_checked;
+        let mut fingerprint = batch.producer().and(options.fingerprint);
+        let is_checked = options.is_checked;
         let check = move || {
             let batch = rules.apply(batch, limit, &mut fingerprint)?;
             if let Some(id) = stray_producer {
@@ -115,12 +113,12 @@ impl Appender {
     }
 
     /// Missing if there are no batches.
-    pub(super) async fn ticket_for(
+    pub(super) async fn token_for(
         &self,
         transaction: &(String, Protocol),
         topic: &Topic,
         batches: Vec<(u32, &Batch)>,
-    ) -> Result<Option<Ticket>, Error> {
+    ) -> Result<Option<TransactionToken>, Error> {
         let mut stamps = batches.iter().filter_map(|(_, batch)| batch.producer());
         let Some(stamp) = stamps.next() else {
             return Ok(None);
@@ -130,7 +128,7 @@ impl Appender {
             return Err(Error::new(ErrorKind::InvalidBatch, message));
         }
         self.transactions
-            .ticket(transaction, topic, stamp, &batches)
+            .token(transaction, topic, stamp, &batches)
             .await
             .map(Some)
     }

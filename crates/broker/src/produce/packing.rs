@@ -23,7 +23,7 @@ pub struct Records {
 }
 
 /// One partition's share of a write.
-pub struct Share {
+pub struct PartitionBatch {
     pub partition: u32,
     pub record_indexes: Vec<u32>,
     pub batch: Bytes,
@@ -36,8 +36,13 @@ impl Records {
     }
 
     /// Those without a key go to the partition `keyless`.
-    pub(crate) fn pack(self, partitions: u32, keyless: u32, is_transactional: bool) -> Vec<Share> {
-        let mut shares = BTreeMap::<u32, (Vec<u32>, BatchBuilder)>::new();
+    pub(crate) fn pack(
+        self,
+        partitions: u32,
+        keyless: u32,
+        is_transactional: bool,
+    ) -> Vec<PartitionBatch> {
+        let mut parts = BTreeMap::<u32, (Vec<u32>, BatchBuilder)>::new();
         for (index, record) in (0..).zip(&self.records) {
             let by_key = || {
                 record
@@ -45,15 +50,15 @@ impl Records {
                     .as_ref()
                     .map_or(keyless, |key| partition_for_key(key, partitions))
             };
-            let (indexes, batch) = shares
+            let (indexes, batch) = parts
                 .entry(self.partition.unwrap_or_else(by_key))
                 .or_default();
             indexes.push(index);
             batch.push(record);
         }
-        let shares = shares
+        let parts = parts
             .into_iter()
-            .map(|(partition, (record_indexes, batch))| Share {
+            .map(|(partition, (record_indexes, batch))| PartitionBatch {
                 partition,
                 record_indexes,
                 batch: match self.producer.filter(|_| is_transactional) {
@@ -62,7 +67,7 @@ impl Records {
                 }
                 .into_bytes(),
             });
-        shares.collect()
+        parts.collect()
     }
 }
 

@@ -10,12 +10,12 @@ use millrace_error::{Error, ErrorKind};
 use millrace_partition::Chooser;
 use millrace_record::{Batch, MAX_BATCH_BYTES};
 
-use super::lineup::Turn;
-use super::round::{Round, may_enter_draining, takes_no_writes};
-use super::{Appender, BATCH_OVERHEAD_BYTES, BatchResult, Terms};
+use super::attempt::{Attempt, may_enter_draining, takes_no_writes};
+use super::ordering::QueuePlace;
+use super::{Appender, BATCH_OVERHEAD_BYTES, BatchResult, WriteOptions};
 use crate::Records;
 
-impl Round {
+impl Attempt {
     fn give_up(mut self, why: impl Fn(u32) -> Error) -> Vec<BatchResult> {
         for refusal in self.refused {
             let refused = &mut self.results[refusal.place];
@@ -65,21 +65,21 @@ impl Appender {
         self: &Arc<Self>,
         topic: &mut Arc<Topic>,
         mut layout_epoch: u32,
-        mut round: Round,
-        terms: &Terms,
-        turn: Option<&Turn>,
+        mut attempt: Attempt,
+        options: &WriteOptions,
+        turn: Option<&QueuePlace>,
     ) -> Vec<BatchResult> {
         let mut results = Vec::new();
-        while !round.refused.is_empty() {
+        while !attempt.refused.is_empty() {
             let next = match self
-                .next_round(topic, &mut layout_epoch, &round, terms, turn)
+                .next_attempt(topic, &mut layout_epoch, &attempt, options, turn)
                 .await
             {
                 Ok(next) => next,
                 Err(error) => {
                     let is_draining = |partition| {
-                        terms.chooser != Chooser::Layout
-                            && !may_enter_draining(terms)
+                        options.chooser != Chooser::Layout
+                            && !may_enter_draining(options)
                             && partition >= topic.partition_count()
                     };
                     let why = |partition| {
@@ -89,62 +89,62 @@ impl Appender {
                             error.clone()
                         }
                     };
-                    round = Round {
-                        results: round.give_up(why),
+                    attempt = Attempt {
+                        results: attempt.give_up(why),
                         refused: Vec::new(),
                     };
                     break;
                 }
             };
-            let mut places = round.refused.iter().map(|it| it.place).peekable();
-            let settled = round
+            let mut places = attempt.refused.iter().map(|it| it.place).peekable();
+            let settled = attempt
                 .results
                 .into_iter()
                 .enumerate()
                 .filter(|(place, _)| places.next_if_eq(place).is_none());
             results.extend(settled.map(|(_, result)| result));
-            round = next;
+            attempt = next;
         }
-        results.append(&mut round.results);
-        if terms.is_plain() {
+        results.append(&mut attempt.results);
+        if options.is_plain() {
             results.sort_by_key(|it| it.partition);
         }
         results
     }
 
     /// After an error it has stored nothing.
-    async fn next_round(
+    async fn next_attempt(
         self: &Arc<Self>,
         topic: &mut Arc<Topic>,
         layout_epoch: &mut u32,
-        last: &Round,
-        terms: &Terms,
-        turn: Option<&Turn>,
-    ) -> Result<Round, Error> {
-        let waiting = self.room.queue(
+        last: &Attempt,
+        options: &WriteOptions,
+        turn: Option<&QueuePlace>,
+    ) -> Result<Attempt, Error> {
+        let waiting = self.budget.queue(
             last.refused
                 .iter()
                 .map(|it| it.batch.len() + BATCH_OVERHEAD_BYTES)
                 .sum(),
         )?;
         let seal = last.refused.iter().map(|it| it.seal).max().unwrap_or(0);
-        let stall = turn.map(Turn::stall);
+        let stall = turn.map(QueuePlace::stall);
         *topic = self.layouts.await_layout(topic, seal).await?;
         drop(stall);
         let end_of_era = topic.era(*layout_epoch).1;
-        if terms.chooser != Chooser::Layout
-            || !terms.is_plain() && end_of_era == topic.layout_epoch()
+        if options.chooser != Chooser::Layout
+            || !options.is_plain() && end_of_era == topic.layout_epoch()
         {
             return Err(Error::unavailable("the topic was being resized; try again"));
         }
-        if !terms.is_plain() {
+        if !options.is_plain() {
             let message = format!(
                 "the topic has been resized since layout epoch {layout_epoch}; route these records again, by epoch {}",
                 topic.layout_epoch()
             );
             return Err(Error::new(ErrorKind::LayoutChanged, message));
         }
-        if let Some(failure) = last.other_failure().filter(|_| terms.producer.is_some()) {
+        if let Some(failure) = last.other_failure().filter(|_| options.producer.is_some()) {
             let kind = if failure.is_retriable() {
                 ErrorKind::Unavailable
             } else {
@@ -157,7 +157,7 @@ impl Appender {
                 ),
             ));
         }
-        *layout_epoch = match terms.producer {
+        *layout_epoch = match options.producer {
             None => topic.layout_epoch(),
             Some(_) if end_of_era > *layout_epoch => end_of_era,
             Some(_) => topic.era(*layout_epoch + 1).1,
@@ -166,17 +166,17 @@ impl Appender {
         let plain = Records {
             records,
             partition: None,
-            producer: terms.producer,
-            // Only the first round's counts, which `terms` has.
+            producer: options.producer,
+            // Only the first round's counts, which `options` has.
             has_own_timestamps: false,
         };
-        let mut shares = self.pack(topic, *layout_epoch, plain, terms).await?;
-        shares
+        let mut parts = self.pack(topic, *layout_epoch, plain, options).await?;
+        parts
             .iter_mut()
             .flat_map(|it| &mut it.record_indexes)
             .for_each(|it| *it = indexes[*it as usize]);
         let placed = self
-            .place(topic, *layout_epoch, shares, terms, turn)
+            .place(topic, *layout_epoch, parts, options, turn)
             .await?;
         drop(waiting);
         Ok(placed.await)

@@ -3,7 +3,7 @@ use tokio::task::JoinSet;
 use tokio::time::advance;
 
 use super::feeds::{ASSURED_FEEDS, FULL_FEEDS, MAX_FEEDS};
-use super::inflow::{ASSURED_CALLS, MAX_CALLS};
+use super::receive_budget::{ASSURED_CALLS, MAX_CALLS};
 use super::unread::{ASSURED_BYTES, MAX_UNREAD_BYTES, STALLED_AFTER};
 use super::*;
 
@@ -12,14 +12,14 @@ const LIMIT: usize = 128 * MIB;
 
 /// Reads 1 MiB at a time until it is shed, and takes each after `pause`. It counts what it has taken.
 async fn read(budget: Arc<Budget>, pause: Duration, taken: Arc<AtomicUsize>) {
-    let (outflow, _, shed) = budget.open(Instant::now());
+    let (send_budget, _, shed) = budget.open(Instant::now());
     let reading = async {
         loop {
-            let turn = outflow.turn(MIB, 3 * MIB).await;
-            let _unsent = outflow.hold(turn.bytes);
+            let turn = send_budget.turn(MIB, 3 * MIB).await;
+            let _unsent = send_budget.hold(turn.bytes);
             drop(turn);
             sleep(pause).await;
-            outflow.sent(MIB);
+            send_budget.sent(MIB);
             taken.fetch_add(1, Relaxed);
         }
     };
@@ -57,8 +57,8 @@ async fn a_stalled_crowd_is_shed_within_the_limit_and_holds_up_no_live_reader() 
 
     // By now the crowd is no longer young, and a new connection does not wait at all.
     sleep(Duration::from_secs(1)).await;
-    let (outflow, ..) = budget.open(Instant::now());
-    assert!(outflow.turn(MIB, MIB).now_or_never().is_some());
+    let (send_budget, ..) = budget.open(Instant::now());
+    assert!(send_budget.turn(MIB, MIB).now_or_never().is_some());
 
     sleep(Duration::from_secs(90)).await;
     let shed = std::iter::from_fn(|| crowd.try_join_next()).count();
@@ -69,11 +69,11 @@ async fn a_stalled_crowd_is_shed_within_the_limit_and_holds_up_no_live_reader() 
 
 #[tokio::test]
 async fn one_connection_has_few_reads_at_once_and_a_quarter_of_the_budget() {
-    let (outflow, ..) = Budget::new(LIMIT, LIMIT).open(Instant::now());
-    let turn = || outflow.turn(MIB, MIB).now_or_never();
+    let (send_budget, ..) = Budget::new(LIMIT, LIMIT).open(Instant::now());
+    let turn = || send_budget.turn(MIB, MIB).now_or_never();
     let turns: Vec<_> = std::iter::from_fn(turn).take(100).collect();
     assert_eq!(turns.len(), 4);
-    let unsent = outflow.hold(LIMIT / 4);
+    let unsent = send_budget.hold(LIMIT / 4);
     drop(turns);
     assert!(turn().is_none());
     drop(unsent);
@@ -84,8 +84,8 @@ async fn one_connection_has_few_reads_at_once_and_a_quarter_of_the_budget() {
 async fn silent_writers_are_shed_before_a_greedier_one_that_is_sending() {
     let budget = Budget::new(LIMIT, LIMIT);
     let write = |mebibytes| {
-        let (_, inflow, shed) = budget.open(Instant::now());
-        (inflow.hold(mebibytes * MIB), shed)
+        let (_, receive_budget, shed) = budget.open(Instant::now());
+        (receive_budget.hold(mebibytes * MIB), shed)
     };
     let silent = [0, 10, 30].map(write);
     advance(2 * SILENT_WRITER).await;
@@ -102,7 +102,9 @@ async fn silent_writers_are_shed_before_a_greedier_one_that_is_sending() {
 #[tokio::test]
 async fn at_the_limit_on_calls_only_connections_that_have_many_are_refused() {
     let budget = Budget::new(LIMIT, LIMIT);
-    let open_all = |inflow: &Inflow| Vec::from_iter(std::iter::from_fn(|| inflow.open_call().ok()));
+    let open_all = |receive_budget: &ReceiveBudget| {
+        Vec::from_iter(std::iter::from_fn(|| receive_budget.open_call().ok()))
+    };
     let (greedy, modest) = (budget.open(Instant::now()).1, budget.open(Instant::now()).1);
     let many = open_all(&greedy);
     assert_eq!(
@@ -135,8 +137,8 @@ fn is_read(unread: &Unread) -> bool {
 async fn past_the_limit_on_unread_bytes_live_connections_wait_and_stalled_ones_are_shed() {
     let budget = Budget::new(LIMIT, LIMIT);
     let send = |bytes| {
-        let (_, inflow, shed) = budget.open(Instant::now());
-        let unread = inflow.unread();
+        let (_, receive_budget, shed) = budget.open(Instant::now());
+        let unread = receive_budget.unread();
         unread.add(bytes);
         (unread.behind(), unread, shed)
     };
@@ -168,8 +170,8 @@ async fn past_the_limit_on_unread_bytes_live_connections_wait_and_stalled_ones_a
 #[tokio::test(start_paused = true)]
 async fn the_unread_bytes_of_calls_that_have_ended_hold_up_nothing() {
     let budget = Budget::new(LIMIT, LIMIT);
-    let (_, inflow, shed) = budget.open(Instant::now());
-    let unread = inflow.unread();
+    let (_, receive_budget, shed) = budget.open(Instant::now());
+    let unread = receive_budget.unread();
     unread.add(MAX_UNREAD_BYTES);
     assert!(!is_read(&unread));
     budget.review_unread(&budget.accounts());
@@ -179,8 +181,8 @@ async fn the_unread_bytes_of_calls_that_have_ended_hold_up_nothing() {
 #[tokio::test(start_paused = true)]
 async fn a_connection_has_not_stalled_while_its_write_waits_for_the_node() {
     let budget = Budget::new(LIMIT, LIMIT);
-    let (_, inflow, shed) = budget.open(Instant::now());
-    let unread = inflow.unread();
+    let (_, receive_budget, shed) = budget.open(Instant::now());
+    let unread = receive_budget.unread();
     let _behind = unread.behind();
     unread.add(MAX_UNREAD_BYTES);
     assert!(!is_read(&unread));

@@ -115,10 +115,8 @@ impl State {
                 .map(|partition| Key::Partition(topic.id, partition));
             partitions.chain([Key::Topic(topic.id)])
         });
-        let (nodes, doomed) = (
-            self.nodes.keys().copied().map(Key::Node),
-            self.doomed.keys().copied().map(Key::Doomed),
-        );
+        let nodes = self.nodes.keys().copied().map(Key::Node);
+        let doomed = self.doomed.keys().copied().map(Key::Doomed);
         let shards = (0..self.shards.len() as u32).map(Key::Shard);
         let others =
             nodes
@@ -215,10 +213,8 @@ impl State {
                     state.nodes.insert(NodeId(node.id), node);
                 }
                 (Some(b'p'), Some(topic)) => {
-                    let (plan, siblings) = (
-                        state.decode_group(value)?,
-                        partitions.entry(topic).or_default(),
-                    );
+                    let plan = state.decode_group(value)?;
+                    let siblings = partitions.entry(topic).or_default();
                     state.add_group(&plan, topic, siblings.len() as u32);
                     siblings.push(plan);
                 }
@@ -239,10 +235,8 @@ impl State {
                         replica_origin,
                         is_assigned,
                     } = Message::decode(&value[..])?;
-                    let (resizes, mut partitions) = (
-                        resizes.unwrap_or_default(),
-                        partitions.remove(&id).unwrap_or_default(),
-                    );
+                    let resizes = resizes.unwrap_or_default();
+                    let mut partitions = partitions.remove(&id).unwrap_or_default();
                     let listed = resizes
                         .underway
                         .map_or(usize::MAX, |it| it.first_new as usize);

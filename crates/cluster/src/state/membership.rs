@@ -9,18 +9,18 @@ use millrace_replication::{GroupId, GroupPlan, LostReplica, Member, Moving};
 use millrace_store::ReplicaId;
 
 use super::{GROUP, JUMP, Key, State, voters};
-use crate::wire::{Move, NodeRecord, Refusal};
+use crate::wire::{MetadataRefusal, Move, NodeRecord};
 
 /// A plan remembers the first few. Any later one never got as far as being refilled.
 const MAX_LOST_REPLICAS: usize = 8;
 
-pub fn register(state: &mut State, node: NodeRecord) -> Result<(), Refusal> {
+pub fn register(state: &mut State, node: NodeRecord) -> Result<(), MetadataRefusal> {
     let id = NodeId(node.id);
     let known = state
         .nodes
         .get_mut(&id)
         .filter(|known| known.incarnation == node.incarnation);
-    let known = known.ok_or(Refusal::NotFound)?;
+    let known = known.ok_or(MetadataRefusal::NotFound)?;
     state.counters.roster_version += u64::from(known.peer_address != node.peer_address);
     *known = NodeRecord {
         draining: known.draining,
@@ -33,12 +33,16 @@ pub fn register(state: &mut State, node: NodeRecord) -> Result<(), Refusal> {
 }
 
 /// With `seen`, the plans remember the replicas of an earlier incarnation.
-pub fn admit(state: &mut State, record: NodeRecord, seen: Option<&[u8]>) -> Result<(), Refusal> {
+pub fn admit(
+    state: &mut State,
+    record: NodeRecord,
+    seen: Option<&[u8]>,
+) -> Result<(), MetadataRefusal> {
     let node = NodeId(record.id);
     match state.nodes.get(&node) {
-        Some(known) if known.draining => return Err(Refusal::Overtaken),
+        Some(known) if known.draining => return Err(MetadataRefusal::Overtaken),
         Some(known) if known.incarnation == record.incarnation => return Ok(()),
-        _ if record.max_level < state.counters.level => return Err(Refusal::NotFound),
+        _ if record.max_level < state.counters.level => return Err(MetadataRefusal::NotFound),
         // Its replicas went with its folder, and their successors have made none of their promises.
         Some(_) => lose(state, node, seen, |state| Some(ReplicaId(state.next_id()))),
         None => {
@@ -61,14 +65,14 @@ pub fn admit(state: &mut State, record: NodeRecord, seen: Option<&[u8]>) -> Resu
     Ok(())
 }
 
-pub fn drain(state: &mut State, node: NodeId) -> Result<(), Refusal> {
+pub fn drain(state: &mut State, node: NodeId) -> Result<(), MetadataRefusal> {
     if state.takes_replicas(node) && state.staying_nodes() == 1 {
-        return Err(Refusal::Overtaken);
+        return Err(MetadataRefusal::Overtaken);
     }
     state
         .nodes
         .get_mut(&node)
-        .ok_or(Refusal::NotFound)?
+        .ok_or(MetadataRefusal::NotFound)?
         .draining = true;
     state.changed.insert(Key::Node(node));
     Ok(())
@@ -143,10 +147,10 @@ pub fn settle(state: &mut State, Move { group, epoch, .. }: &Move) {
 }
 
 /// Has a node remove one of its replicas, and open an empty one in its place.
-pub fn replace(state: &mut State, id: GroupId, replica: ReplicaId) -> Result<(), Refusal> {
+pub fn replace(state: &mut State, id: GroupId, replica: ReplicaId) -> Result<(), MetadataRefusal> {
     let plan = state.plan(id).filter(|_| id != GROUP);
     let member = plan.and_then(|plan| plan.holders().find(|it| it.replica == replica));
-    let member = member.ok_or(Refusal::NotFound)?;
+    let member = member.ok_or(MetadataRefusal::NotFound)?;
     lose_replica(state, id, member, Some(&[]), |state| {
         Some(ReplicaId(state.next_id()))
     });

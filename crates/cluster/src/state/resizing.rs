@@ -5,10 +5,10 @@ use std::iter::repeat_n;
 use super::State;
 use super::topics::{drop_partitions, new_partitions};
 use crate::wire::resize_topic::Step;
-use crate::wire::{Floor, Free, Refusal, Underway};
+use crate::wire::{Free, InitialOffset, MetadataRefusal, Underway};
 use crate::{Feature, Topic};
 
-pub fn resize(state: &mut State, topic: &mut Topic, step: Step) -> Result<(), Refusal> {
+pub fn resize(state: &mut State, topic: &mut Topic, step: Step) -> Result<(), MetadataRefusal> {
     let (present, epoch) = (topic.partition_count(), topic.layout_epoch());
     match (step, topic.resizes.underway.take()) {
         (Step::Begin(begin), None) if begin.frees == topic.frees() => {
@@ -53,10 +53,12 @@ pub fn resize(state: &mut State, topic: &mut Topic, step: Step) -> Result<(), Re
             && (last_term > 0 || !state.supports(Feature::Level4)) =>
         {
             let most = topic.most_partitions() as usize;
-            let floors = &mut topic.resizes.floors;
-            floors.resize(most, Floor::default());
-            for (floor, offset) in floors.iter_mut().skip(first as usize).zip(ends) {
-                *floor = Floor {
+            let initial_offsets = &mut topic.resizes.initial_offsets;
+            initial_offsets.resize(most, InitialOffset::default());
+            for (initial_offset, offset) in
+                initial_offsets.iter_mut().skip(first as usize).zip(ends)
+            {
+                *initial_offset = InitialOffset {
                     offset,
                     layout_epoch: epoch,
                 };
@@ -77,7 +79,7 @@ pub fn resize(state: &mut State, topic: &mut Topic, step: Step) -> Result<(), Re
         (Step::Reach(wanted), None) => topic
             .layouts
             .extend(repeat_n(present, wanted.saturating_sub(epoch) as usize)),
-        _ => return Err(Refusal::Overtaken),
+        _ => return Err(MetadataRefusal::Overtaken),
     }
     Ok(())
 }

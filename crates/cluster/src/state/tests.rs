@@ -7,8 +7,8 @@ use super::*;
 use crate::Grant;
 use crate::wire::resize_topic::Step;
 use crate::wire::{
-    AbandonNodes, AlterTopic, Begin, Boundary, ConfirmRemoved, Free, Grants, Move, Moves, Publish,
-    PutUser, ResizeTopic, SetCredential, UserRecord,
+    AbandonNodes, AlterTopic, Begin, Boundary, ConfirmRemoved, CreateTopic, Free, Grants, Move,
+    Moves, Placement, Publish, PutUser, ResizeTopic, SetCredential, UserRecord,
 };
 
 fn founded() -> State {
@@ -85,7 +85,7 @@ fn removal(number: u8, last_term: u64) -> Kind {
 }
 
 impl State {
-    fn refusal(&mut self, command: Kind) -> Refusal {
+    fn refusal(&mut self, command: Kind) -> MetadataRefusal {
         self.apply(command).unwrap().refusal()
     }
 }
@@ -96,14 +96,14 @@ fn a_topic_starts_above_the_terms_of_one_that_was_deleted_however_long_ago() {
     let mut replace = |name: &str, last_term| {
         state.refusal(create(1, name));
         let base_term = state.topics[name].partitions[0].base_term;
-        assert_eq!(state.refusal(removal(1, last_term)), Refusal::None);
+        assert_eq!(state.refusal(removal(1, last_term)), MetadataRefusal::None);
         base_term
     };
     assert_eq!(
         [replace("a", 50), replace("a", 7), replace("b", 1)],
         [0, 50, 0]
     );
-    for _ in 0..REMEMBERED_DELETIONS {
+    for _ in 0..topics::REMEMBERED_DELETIONS {
         replace("b", 1);
     }
     assert_eq!(replace("a", 60), 50);
@@ -112,11 +112,17 @@ fn a_topic_starts_above_the_terms_of_one_that_was_deleted_however_long_ago() {
 #[test]
 fn a_topic_that_is_created_again_shares_no_id_with_the_first() {
     let mut state = founded();
-    assert_eq!(state.refusal(create(1, "a")), Refusal::None);
-    assert_eq!(state.refusal(create(2, "a")), Refusal::Exists);
-    assert_eq!(state.refusal(Kind::DeleteTopic(id(1))), Refusal::None);
-    assert_eq!(state.refusal(create(2, "a")), Refusal::None);
-    assert_eq!(state.refusal(Kind::DeleteTopic(id(1))), Refusal::NotFound);
+    assert_eq!(state.refusal(create(1, "a")), MetadataRefusal::None);
+    assert_eq!(state.refusal(create(2, "a")), MetadataRefusal::Exists);
+    assert_eq!(
+        state.refusal(Kind::DeleteTopic(id(1))),
+        MetadataRefusal::None
+    );
+    assert_eq!(state.refusal(create(2, "a")), MetadataRefusal::None);
+    assert_eq!(
+        state.refusal(Kind::DeleteTopic(id(1))),
+        MetadataRefusal::NotFound
+    );
     assert_eq!(
         state
             .doomed
@@ -136,11 +142,11 @@ fn a_resize_has_one_beginning_and_one_end_and_an_undone_one_leaves_only_its_epoc
     let mut state = founded();
     state.refusal(create(1, "a"));
     for (epoch, next, refusal) in [
-        (1, begin(3, 1), Refusal::None),
-        (1, begin(4, 2), Refusal::Overtaken),
-        (1, Step::Undo("why".into()), Refusal::None),
-        (1, publish(2, &[0; 3]), Refusal::Overtaken),
-        (2, publish(3, &[0; 3]), Refusal::Overtaken),
+        (1, begin(3, 1), MetadataRefusal::None),
+        (1, begin(4, 2), MetadataRefusal::Overtaken),
+        (1, Step::Undo("why".into()), MetadataRefusal::None),
+        (1, publish(2, &[0; 3]), MetadataRefusal::Overtaken),
+        (2, publish(3, &[0; 3]), MetadataRefusal::Overtaken),
     ] {
         assert_eq!(
             state.refusal(step(epoch, next.clone())),
@@ -168,7 +174,10 @@ fn a_partition_is_past_use_only_once_the_grace_has_ended_which_no_late_step_take
         (2, Step::EndGrace(1), true),
         (2, publish(3, &[7, 6]), false),
     ] {
-        assert_eq!(state.refusal(step(epoch, next.clone())), Refusal::None);
+        assert_eq!(
+            state.refusal(step(epoch, next.clone())),
+            MetadataRefusal::None
+        );
         assert_eq!(state.topics["a"].is_past_use(1), is_past_use, "{next:?}");
     }
     assert!(state.topics["a"].is_in_grace());
@@ -186,15 +195,15 @@ fn only_draining_partitions_are_freed_and_not_during_a_resize() {
         })
     };
     for (epoch, next, refusal) in [
-        (1, free(), Refusal::Overtaken),
-        (1, begin(1, 0), Refusal::None),
-        (1, publish(2, &[5, 6]), Refusal::None),
-        (2, begin(2, 0), Refusal::None),
-        (2, free(), Refusal::Overtaken),
-        (2, Step::Undo("why".into()), Refusal::None),
-        (3, free(), Refusal::None),
+        (1, free(), MetadataRefusal::Overtaken),
+        (1, begin(1, 0), MetadataRefusal::None),
+        (1, publish(2, &[5, 6]), MetadataRefusal::None),
+        (2, begin(2, 0), MetadataRefusal::None),
+        (2, free(), MetadataRefusal::Overtaken),
+        (2, Step::Undo("why".into()), MetadataRefusal::None),
+        (3, free(), MetadataRefusal::None),
         // It counted on the partition that is gone.
-        (3, begin(2, 0), Refusal::Overtaken),
+        (3, begin(2, 0), MetadataRefusal::Overtaken),
     ] {
         assert_eq!(
             state.refusal(step(epoch, next.clone())),
@@ -280,13 +289,13 @@ fn a_replica_that_is_moved_away_is_doomed_only_once_its_group_has_settled_on_the
 fn a_node_with_a_new_folder_gets_none_of_its_old_replicas() {
     let mut state = founded();
     state.refusal(create(1, "a"));
-    let horizon = state.horizon();
+    let next_serial = state.next_serial();
     state.refusal(admit(3, "again"));
     let own = state
         .plans()
         .chain([&state.metadata])
         .map(|plan| plan.replica_on(NodeId(3)).unwrap().0);
-    assert!(own.min() >= Some(horizon));
+    assert!(own.min() >= Some(next_serial));
     let before = holders(&state);
     state.refusal(admit(3, "again"));
     assert_eq!(holders(&state), before);
@@ -296,7 +305,7 @@ fn a_node_with_a_new_folder_gets_none_of_its_old_replicas() {
 fn a_node_that_is_leaving_gets_no_new_partition() {
     let mut state = founded();
     state.refusal(Kind::DrainNode(3));
-    assert_eq!(state.refusal(create(1, "a")), Refusal::Overtaken);
+    assert_eq!(state.refusal(create(1, "a")), MetadataRefusal::Overtaken);
 }
 
 fn put_user(name: &str, replaces: bool) -> Kind {
@@ -337,31 +346,47 @@ fn grants(pairs: &[impl AsRef<str>]) -> Grants {
 fn users_and_grants_are_bounded_change_all_or_none_and_go_together() {
     let mut state = founded();
     for (command, refusal, count) in [
-        (put_user("a", false), Refusal::None, 0),
-        (put_user("a", false), Refusal::Exists, 0),
-        (put_user("b", false), Refusal::None, 0),
-        (put_user("c", true), Refusal::TooMany, 0),
-        (put_user("b", true), Refusal::None, 0),
-        (Kind::AddGrants(grants(&["ax", "ay"])), Refusal::None, 2),
-        (Kind::AddGrants(grants(&["bx", "by"])), Refusal::TooMany, 2),
+        (put_user("a", false), MetadataRefusal::None, 0),
+        (put_user("a", false), MetadataRefusal::Exists, 0),
+        (put_user("b", false), MetadataRefusal::None, 0),
+        (put_user("c", true), MetadataRefusal::TooMany, 0),
+        (put_user("b", true), MetadataRefusal::None, 0),
+        (
+            Kind::AddGrants(grants(&["ax", "ay"])),
+            MetadataRefusal::None,
+            2,
+        ),
+        (
+            Kind::AddGrants(grants(&["bx", "by"])),
+            MetadataRefusal::TooMany,
+            2,
+        ),
         (
             Kind::AddGrants(grants(&["ax", "bx", "bx"])),
-            Refusal::None,
+            MetadataRefusal::None,
             3,
         ),
         (
             Kind::RemoveGrants(grants(&["ax", "by"])),
-            Refusal::NotFound,
+            MetadataRefusal::NotFound,
             3,
         ),
-        (Kind::DeleteUser("a".into()), Refusal::None, 1),
-        (Kind::DeleteUser("a".into()), Refusal::NotFound, 1),
-        (set_credential("c", true, false), Refusal::None, 1),
-        (set_credential("d", true, false), Refusal::TooMany, 1),
-        (set_credential("c", false, true), Refusal::NotFound, 1),
-        (Kind::AddGrants(grants(&["cx"])), Refusal::None, 2),
-        (set_credential("c", true, true), Refusal::None, 2),
-        (Kind::DeleteUser("c".into()), Refusal::NotFound, 2),
+        (Kind::DeleteUser("a".into()), MetadataRefusal::None, 1),
+        (Kind::DeleteUser("a".into()), MetadataRefusal::NotFound, 1),
+        (set_credential("c", true, false), MetadataRefusal::None, 1),
+        (
+            set_credential("d", true, false),
+            MetadataRefusal::TooMany,
+            1,
+        ),
+        (
+            set_credential("c", false, true),
+            MetadataRefusal::NotFound,
+            1,
+        ),
+        (Kind::AddGrants(grants(&["cx"])), MetadataRefusal::None, 2),
+        (set_credential("c", true, true), MetadataRefusal::None, 2),
+        (Kind::DeleteUser("c".into()), MetadataRefusal::NotFound, 2),
     ] {
         assert_eq!(
             (state.refusal(command.clone()), state.rules.grant_count()),
@@ -448,7 +473,7 @@ proptest! {
             ends[..present as usize].iter_mut().for_each(|end| *end += 10);
             state.refusal(step(epoch, begin(count, (count as usize).saturating_sub(held))));
             let last = if count == present { Step::Undo("why".into()) } else { publish(epoch + 1, &ends[..count.max(present) as usize]) };
-            prop_assert_eq!(state.refusal(step(epoch, last)), Refusal::None);
+            prop_assert_eq!(state.refusal(step(epoch, last)), MetadataRefusal::None);
         }
         let topic = &state.topics["a"];
         for (place, &(partition, offset)) in written.iter().enumerate() {

@@ -6,10 +6,10 @@ use millrace_replication::GroupPlan;
 use super::{Key, State, plan};
 use crate::Topic;
 use crate::settings::TopicConfig;
-use crate::wire::{CreateTopic, DeletedTopic, Placement, Refusal};
+use crate::wire::{CreateTopic, DeletedTopic, MetadataRefusal, Placement};
 
 /// How many deleted topics are remembered, in case they are created again under running producers.
-const REMEMBERED_DELETIONS: usize = 100;
+pub const REMEMBERED_DELETIONS: usize = 100;
 
 pub fn create(
     state: &mut State,
@@ -23,9 +23,9 @@ pub fn create(
         is_assigned,
         ..
     }: CreateTopic,
-) -> Result<(), Refusal> {
+) -> Result<(), MetadataRefusal> {
     if state.topics.contains_key(&name) || state.names.contains_key(&id) {
-        return Err(Refusal::Exists);
+        return Err(MetadataRefusal::Exists);
     }
     let former = state.deleted.topics.iter().rfind(|it| it.name == name);
     let mut topic = Topic {
@@ -51,21 +51,21 @@ pub fn create(
 pub fn update(
     state: &mut State,
     id: TopicId,
-    change: impl FnOnce(&mut State, &mut Topic) -> Result<(), Refusal>,
-) -> Result<(), Refusal> {
-    let mut topic = Topic::clone(state.topic(id).ok_or(Refusal::NotFound)?);
+    change: impl FnOnce(&mut State, &mut Topic) -> Result<(), MetadataRefusal>,
+) -> Result<(), MetadataRefusal> {
+    let mut topic = Topic::clone(state.topic(id).ok_or(MetadataRefusal::NotFound)?);
     change(state, &mut topic)?;
     state.changed.insert(Key::Topic(id));
     state.insert(topic);
     Ok(())
 }
 
-pub fn delete(state: &mut State, id: TopicId, last_term: u64) -> Result<(), Refusal> {
+pub fn delete(state: &mut State, id: TopicId, last_term: u64) -> Result<(), MetadataRefusal> {
     let topic = state
         .names
         .remove(&id)
         .and_then(|name| state.topics.remove(&name))
-        .ok_or(Refusal::NotFound)?;
+        .ok_or(MetadataRefusal::NotFound)?;
     state.changed.insert(Key::Topic(id));
     let deleted = &mut state.deleted.topics;
     deleted.push(DeletedTopic {
@@ -105,13 +105,13 @@ pub fn new_partitions(
     state: &mut State,
     topic: &Topic,
     placements: Vec<Placement>,
-) -> Result<Vec<GroupPlan>, Refusal> {
+) -> Result<Vec<GroupPlan>, MetadataRefusal> {
     if !placements
         .iter()
         .flat_map(|it| &it.nodes)
         .all(|&node| state.takes_replicas(NodeId(node)))
     {
-        return Err(Refusal::Overtaken);
+        return Err(MetadataRefusal::Overtaken);
     }
     let plans = (topic.partitions.len() as u32..).zip(placements).map(
         |(partition, Placement { nodes })| {

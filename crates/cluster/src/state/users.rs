@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use millrace_security::Hash;
 
 use super::{Key, State};
-use crate::wire::{Grants, PutUser, Refusal, SetCredential};
+use crate::wire::{Grants, MetadataRefusal, PutUser, SetCredential};
 use crate::{Grant, User};
 
 pub fn put_user(
@@ -16,11 +16,11 @@ pub fn put_user(
         replaces,
         max_users,
     }: PutUser,
-) -> Result<(), Refusal> {
+) -> Result<(), MetadataRefusal> {
     let users = &mut state.rules.users;
     match users.contains_key(&name) {
-        true if !replaces => return Err(Refusal::Exists),
-        false if users.len() >= max_users as usize => return Err(Refusal::TooMany),
+        true if !replaces => return Err(MetadataRefusal::Exists),
+        false if users.len() >= max_users as usize => return Err(MetadataRefusal::TooMany),
         _ => {}
     }
     state.changed.insert(Key::User(name.clone()));
@@ -31,7 +31,7 @@ pub fn put_user(
     Ok(())
 }
 
-pub fn set_credential(state: &mut State, set: SetCredential) -> Result<(), Refusal> {
+pub fn set_credential(state: &mut State, set: SetCredential) -> Result<(), MetadataRefusal> {
     let hash = if set.is_sha512 {
         Hash::Sha512
     } else {
@@ -41,9 +41,9 @@ pub fn set_credential(state: &mut State, set: SetCredential) -> Result<(), Refus
     let user = users.get(&set.name);
     match (user, &set.record) {
         (_, None) if user.and_then(|it| it.credential(hash)).is_none() => {
-            return Err(Refusal::NotFound);
+            return Err(MetadataRefusal::NotFound);
         }
-        (None, _) if users.len() >= set.max_users as usize => return Err(Refusal::TooMany),
+        (None, _) if users.len() >= set.max_users as usize => return Err(MetadataRefusal::TooMany),
         _ => {}
     }
     let kept = user
@@ -63,17 +63,24 @@ pub fn set_credential(state: &mut State, set: SetCredential) -> Result<(), Refus
     Ok(())
 }
 
-pub fn delete_user(state: &mut State, name: String) -> Result<(), Refusal> {
-    state.rules.users.remove(&name).ok_or(Refusal::NotFound)?;
+pub fn delete_user(state: &mut State, name: String) -> Result<(), MetadataRefusal> {
+    state
+        .rules
+        .users
+        .remove(&name)
+        .ok_or(MetadataRefusal::NotFound)?;
     remove_grants(state, state.rules.grants_of(&name).cloned().collect())?;
     state.changed.insert(Key::User(name));
     Ok(())
 }
 
-pub fn add_grants(state: &mut State, Grants { grants, max_grants }: Grants) -> Result<(), Refusal> {
+pub fn add_grants(
+    state: &mut State,
+    Grants { grants, max_grants }: Grants,
+) -> Result<(), MetadataRefusal> {
     let new = BTreeSet::from_iter(grants.into_iter().filter(|it| !state.rules.has(it)));
     if state.rules.grant_count() + new.len() > max_grants as usize {
-        return Err(Refusal::TooMany);
+        return Err(MetadataRefusal::TooMany);
     }
     for grant in new {
         state.rules.add(grant.clone());
@@ -82,9 +89,9 @@ pub fn add_grants(state: &mut State, Grants { grants, max_grants }: Grants) -> R
     Ok(())
 }
 
-pub fn remove_grants(state: &mut State, grants: Vec<Grant>) -> Result<(), Refusal> {
+pub fn remove_grants(state: &mut State, grants: Vec<Grant>) -> Result<(), MetadataRefusal> {
     if !grants.iter().all(|it| state.rules.has(it)) {
-        return Err(Refusal::NotFound);
+        return Err(MetadataRefusal::NotFound);
     }
     for grant in grants {
         state.rules.remove(&grant);

@@ -105,7 +105,7 @@ impl Groups<'_> {
 
     fn full(&self, plan: &GroupPlan, leader: &Leader) -> Option<Problem> {
         let nodes = plan.members.iter().map(|member| member.node);
-        let is_full = |node: &NodeId| !leader.has_room && self.replication.is_full(*node);
+        let is_full = |node: &NodeId| !leader.has_space && self.replication.is_full(*node);
         let full = Some(name_nodes(nodes.filter(is_full))).filter(|it| !it.is_empty())?;
         let text = format!("writes are refused, because the disk is full on {full}");
         Some(Problem::new(Severity::Outage, text))

@@ -54,8 +54,8 @@ impl ClassicMember {
             return Some(Vec::new());
         }
         version(input)?;
-        let dealt = by_topic(input)?;
-        user_data(input)?.is_empty().then_some(dealt)
+        let is_synced = by_topic(input)?;
+        user_data(input)?.is_empty().then_some(is_synced)
     }
 
     /// Every topic that a consumer subscribes to, holds or was dealt.
@@ -78,33 +78,33 @@ impl ClassicMember {
 
     /// Leaves a consumer's metadata and assignment with only the topics that are `shown`, if they name any other.
     pub fn hide_topics(&mut self, shown: impl Fn(&str) -> bool) {
-        let (mut topics, mut dealt) = (self.topics(), self.partitions());
-        let named = topics.len() + dealt.len();
+        let (mut topics, mut is_synced) = (self.topics(), self.partitions());
+        let named = topics.len() + is_synced.len();
         topics.retain(|name| shown(name));
-        dealt.retain(|(name, _)| shown(name));
-        if topics.len() + dealt.len() < named {
-            self.set_topics(&topics, &dealt);
+        is_synced.retain(|(name, _)| shown(name));
+        if topics.len() + is_synced.len() < named {
+            self.set_topics(&topics, &is_synced);
         }
     }
 
-    /// Gives it the metadata and the assignment of a consumer that subscribes to `topics` and was `dealt` these partitions.
-    pub fn set_topics(&mut self, topics: &[String], dealt: &[(String, Vec<u32>)]) {
+    /// Gives it the metadata and the assignment of a consumer that subscribes to `topics` and was `is_synced` these partitions.
+    pub fn set_topics(&mut self, topics: &[String], is_synced: &[(String, Vec<u32>)]) {
         let subscription = encode(0, topics, |output, name| put_text(output, name));
         for protocol in &mut self.protocols {
             protocol.metadata = subscription.clone();
         }
-        self.set_assignment(dealt);
+        self.set_assignment(is_synced);
     }
 
     /// Deals a consumer these partitions, in the version of its subscription.
-    pub(crate) fn set_assignment(&mut self, dealt: &[(String, Vec<u32>)]) {
+    pub(crate) fn set_assignment(&mut self, is_synced: &[(String, Vec<u32>)]) {
         let own = self
             .protocols
             .first()
             .and_then(|it| version(&mut &it.metadata[..]));
         self.assignment = encode(
             own.unwrap_or(0).min(LAST_VERSION),
-            dealt,
+            is_synced,
             |output, (name, indexes)| {
                 put_text(output, name);
                 output.put_u32(indexes.len() as u32);

@@ -7,7 +7,8 @@ use prost::Message;
 use super::State;
 use crate::group::{Group, Key};
 use crate::wire::{
-    ClassicMember, GroupRecord, MemberRecord, Offset, Pending, Round, Topic, TransactionalId, Wait,
+    ClassicMember, GroupRecord, MemberRecord, Offset, Pending, Rebalance, Topic, TransactionalId,
+    Wait,
 };
 
 /// Ends a group's name, which holds no control character.
@@ -15,7 +16,7 @@ const SEPARATOR: u8 = 0;
 
 fn encode(group: &str, key: &Key) -> Bytes {
     let (kind, rest) = match key {
-        Key::Round => (b'c', Vec::new()),
+        Key::Rebalance => (b'c', Vec::new()),
         Key::Group => (b'g', Vec::new()),
         Key::Invited(id) => (b'i', id.clone().into()),
         Key::Classic(id) => (b'k', id.clone().into()),
@@ -51,7 +52,7 @@ fn value(group: &Group, key: &Key) -> Option<Bytes> {
             stale_since: group.stale_since,
         }
         .encode_to_vec(),
-        Key::Round => group.round.as_ref()?.encode_to_vec(),
+        Key::Rebalance => group.rebalance.as_ref()?.encode_to_vec(),
         Key::Invited(id) => group.invited.get(id)?.encode_to_vec(),
         Key::Classic(id) => group.classic.get(id)?.encode_to_vec(),
         Key::Member(id) => group.members.get(id)?.record().encode_to_vec(),
@@ -78,10 +79,8 @@ impl State {
             let change = |key| (encode(&name, key), group.and_then(|it| value(it, key)));
             changes.extend(keys.iter().map(change));
         }
-        let (ids, marks) = (
-            std::mem::take(&mut self.transactions.changed),
-            std::mem::take(&mut self.changed_marks),
-        );
+        let ids = std::mem::take(&mut self.transactions.changed);
+        let marks = std::mem::take(&mut self.changed_marks);
         changes.extend(self.transaction_keys(ids.iter(), marks.iter()));
         changes
     }
@@ -149,7 +148,7 @@ impl State {
                         (record.polled, record.assignment_epoch);
                     group.stale_since = record.stale_since;
                 }
-                b'c' => group.round = Some(Round::decode(value)?),
+                b'c' => group.rebalance = Some(Rebalance::decode(value)?),
                 b'i' => drop(
                     group
                         .invited

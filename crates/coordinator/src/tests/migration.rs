@@ -135,11 +135,11 @@ impl World {
             .state
             .groups
             .get(GROUP)
-            .is_none_or(|it| it.round.is_some())
+            .is_none_or(|it| it.rebalance.is_some())
         {
             return;
         }
-        for owner in self.clients.values().filter(|it| !it.awaits_round()) {
+        for owner in self.clients.values().filter(|it| !it.awaits_rebalance()) {
             let Some(partition) = owner.holds.last() else {
                 continue;
             };
@@ -166,7 +166,7 @@ impl World {
         let group = self.leader.group();
         assert_eq!(group.phase(), Phase::Stable);
         let is_classic = self.clients.values().all(|it| it.style != Style::Polling);
-        assert_eq!(group.round.is_some(), is_classic);
+        assert_eq!(group.rebalance.is_some(), is_classic);
     }
 
     fn advance(&mut self, slots: &[usize]) {

@@ -6,10 +6,8 @@ use crate::wire::{Poll, Polling};
 impl Leader {
     /// With `holds`, the member reports those partitions.
     fn poll(&mut self, name: &str, epoch: i32, holds: Option<&[&str]>) -> Refusal {
-        let (join, claim) = (
-            self.joining(name, &["a"], Assignor::Sticky),
-            claim(name, epoch),
-        );
+        let join = self.joining(name, &["a"], Assignor::Sticky);
+        let claim = claim(name, epoch);
         let reported = holds
             .unwrap_or_default()
             .iter()

@@ -6,7 +6,7 @@ use proptest::test_runner::RngSeed;
 use super::*;
 use crate::wire::transact::Step;
 use crate::wire::{
-    End, Enlist, Init, Mark, Part, Producer, Share, Transact, TransactionalId, Verdict,
+    End, Enlist, EnlistedTopic, Init, Mark, Part, Producer, Transact, TransactionalId, Verdict,
 };
 
 const ID: &str = "copier";
@@ -52,7 +52,7 @@ impl Leader {
         index: u32,
         only_checks: bool,
     ) -> Result<u64, Refusal> {
-        let shares = vec![Share {
+        let shares = vec![EnlistedTopic {
             name: "a".into(),
             topic: 1,
             indexes: vec![index],

@@ -164,7 +164,7 @@ fn a_broken_stream_has_a_second_to_attach_again() {
     let mut leader = Leader::new(&[("a", 1)]);
     leader.join("x", &["a"]);
     let cut = |leader: &mut Leader| {
-        let member = leader.group().timed("x").unwrap();
+        let member = crate::waits::timed(leader.group(), "x").unwrap();
         leader.timers.cut_short(member, leader.now);
         // A watch that was on its way does not undo that.
         leader.pass(GRACE - TICK, &["x"]);
@@ -196,7 +196,7 @@ fn a_new_leader_goes_on_from_the_stored_silence_and_voids_the_old_ones_expiry() 
     leader.join("x", &["a"]);
     leader.pass(SESSION - TICK, &[]);
     let late = leader.timers.expiries(&leader.state, 1, leader.now + TICK);
-    let member = leader.group().timed("x").unwrap();
+    let member = crate::waits::timed(leader.group(), "x").unwrap();
     assert!(!leader.timers.renew(member, Duration::ZERO, leader.now));
 
     (leader.term, leader.now) = (2, leader.now + TICK);
@@ -227,7 +227,7 @@ fn session_and_release_timeouts_run_out_however_often_the_leader_changes() {
 fn a_member_that_is_heard_again_has_no_lease_until_the_end_of_its_silence_is_stored() {
     let mut leader = Leader::new(&[("a", 1)]);
     let gets_lease = |leader: &mut Leader| {
-        let member = leader.group().timed("x").unwrap();
+        let member = crate::waits::timed(leader.group(), "x").unwrap();
         leader.timers.renew(member, Duration::ZERO, leader.now)
     };
     leader.join("x", &["a"]);
@@ -330,13 +330,13 @@ fn draining_partitions_are_shared_apart_and_a_freed_ones_successor_starts_at_its
     leader.settle();
     leader.commit_as("y", &["a3"], 4);
     let mut change = |layout_epoch, partitions, draining, frees| {
-        let (topic, floors) = (leader.topics.get_mut("a").unwrap(), vec![0, 0, 7, 9]);
+        let (topic, initial_offsets) = (leader.topics.get_mut("a").unwrap(), vec![0, 0, 7, 9]);
         *topic = Topic {
             layout_epoch,
             partitions,
             draining,
             frees,
-            floors,
+            initial_offsets,
             ..topic.clone()
         };
         leader.learn();

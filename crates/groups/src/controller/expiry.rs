@@ -24,7 +24,7 @@ const DELETED_AT_ONCE: usize = 1000;
 pub async fn expire_groups(controller: &GroupController, catalog: &Catalog) -> Infallible {
     loop {
         next_tick(INTERVAL.min(controller.group_retention)).await;
-        let mut round = Expiry {
+        let mut rebalance = Expiry {
             controller,
             catalog,
             starts: HashMap::new(),
@@ -33,7 +33,7 @@ pub async fn expire_groups(controller: &GroupController, catalog: &Catalog) -> I
             if controller.metadata.router.leads(&plan)
                 && controller.metadata.supports(Feature::Level4)
             {
-                round.sweep(&plan).await;
+                rebalance.sweep(&plan).await;
             }
         }
     }

@@ -46,7 +46,7 @@ impl<'a> Actor<'a> {
             session,
             route,
             held: BTreeMap::new(),
-            feeds: session.caller.inflow.feeds(),
+            feeds: session.caller.receive_budget.feeds(),
             serials: HashMap::new(),
             has_unplaced: false,
             sequence: 0,

@@ -154,7 +154,7 @@ async fn skip_removed(
         records: Vec::new(),
         next_offset,
         layout_epoch: 0,
-        unsent: session.caller.outflow.hold(0),
+        unsent: session.caller.send_budget.hold(0),
     };
     send(session, partition, cursor, async { Ok(nothing) })
         .await
@@ -189,7 +189,7 @@ async fn send_records(
             Box::pin(lookout.wait(&services.shards, group, &layouts, epoch, index)).await?;
         }
         reader.last_epoch = reader.last_epoch.max(Some(epoch));
-        let read = reader.read(session.join.portion, &session.caller.outflow);
+        let read = reader.read(session.join.portion, &session.caller.send_budget);
         send(session, partition, cursor, read).await?;
     }
 }

@@ -10,11 +10,10 @@ use kafka_protocol::messages::{
 use millrace_broker::{Resource, Right, Setting, check_name};
 
 use super::{TOPIC, ValueType, check_kind};
-use crate::call::{Call, Named};
+use crate::call::{Call, Named, latest_topic};
 use crate::codes::{Refused, fields};
 use crate::fault::Fault;
 use crate::repeats::{named_twice, repeated};
-use crate::topics::latest_topic;
 
 /// Operations on a setting.
 const SET: i8 = 0;

@@ -1,16 +1,12 @@
 //! Each API's decoder as the fuzzer uses it, and the making up of valid requests.
 
 use std::ops::Range;
-use std::time::{Duration, Instant};
 
 use bytes::{Buf, BufMut, Bytes, TryGetError};
 use fastrand::Rng;
 use futures_util::FutureExt;
 use kafka_protocol::protocol::Decodable;
 use kafka_protocol::protocol::buf::{ByteBuf, NotEnoughBytesError};
-use millrace_broker::Caller;
-use millrace_broker::groups::{ClassicMember, Protocol};
-use millrace_record::{Batch, BatchBuilder, Compression, Header, Record};
 
 use crate::decode;
 use crate::fault::Fault;

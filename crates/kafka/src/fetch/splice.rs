@@ -72,7 +72,7 @@ mod tests {
 
     use super::*;
     use crate::apis::APIS;
-    use crate::call::text;
+    use crate::codes::text;
 
     #[test]
     fn the_parts_are_what_the_library_would_encode_in_every_version() {
@@ -99,7 +99,7 @@ mod tests {
                 batches.push(own);
             }
             let envelope = Envelope {
-                api,
+                key: api.key,
                 version,
                 correlation_id: 7,
             };

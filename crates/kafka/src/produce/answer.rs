@@ -24,7 +24,7 @@ use crate::metadata::nodes;
 const MAX_RECORD_ERRORS: usize = 2000;
 
 /// One topic's share of a request.
-pub struct Share {
+pub struct PartitionWrite {
     pub response: TopicProduceResponse,
     pub topic: Option<Arc<Topic>>,
     /// Each partition, and whether its batch was handed to the broker.
@@ -34,7 +34,7 @@ pub struct Share {
 
 pub(super) async fn answer_writes(
     call: Call,
-    shares: Vec<Share>,
+    shares: Vec<PartitionWrite>,
     is_wanted: bool,
 ) -> Result<Vec<Bytes>, Fault> {
     let (mut response, mut named) = (ProduceResponse::default(), 0);

@@ -12,7 +12,7 @@ use kafka_protocol::messages::{
     DescribeTransactionsResponse, ListTransactionsRequest, ListTransactionsResponse,
     list_transactions_response,
 };
-use millrace_broker::transactions::{Phase, Transaction};
+use millrace_broker::transactions::{Transaction, TransactionPhase};
 use millrace_broker::{Error, ErrorKind, check_name};
 use millrace_record::now_ms;
 
@@ -22,13 +22,13 @@ use crate::commits::readable;
 use crate::fault::Fault;
 
 /// Kafka's word for each phase, and for the two that only it has.
-const STATES: [(&str, Option<Phase>); 8] = [
-    ("Empty", Some(Phase::Empty)),
-    ("Ongoing", Some(Phase::Open)),
-    ("PrepareCommit", Some(Phase::Committing)),
-    ("PrepareAbort", Some(Phase::Aborting)),
-    ("CompleteCommit", Some(Phase::Committed)),
-    ("CompleteAbort", Some(Phase::Aborted)),
+const STATES: [(&str, Option<TransactionPhase>); 8] = [
+    ("Empty", Some(TransactionPhase::Empty)),
+    ("Ongoing", Some(TransactionPhase::Open)),
+    ("PrepareCommit", Some(TransactionPhase::Committing)),
+    ("PrepareAbort", Some(TransactionPhase::Aborting)),
+    ("CompleteCommit", Some(TransactionPhase::Committed)),
+    ("CompleteAbort", Some(TransactionPhase::Aborted)),
     ("PrepareEpochFence", None),
     ("Dead", None),
 ];

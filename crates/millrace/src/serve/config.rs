@@ -128,7 +128,11 @@ impl Config {
                     .take("raft.log.bytes", size(KIB..=TIB))?
                     .map_or(raft.log_bytes, |bytes| bytes as u64),
                 return_after: given.time("leader.return.ms", 10..=YEAR_MS, raft.return_after)?,
-                rest_after: given.time("replica.rest.ms", 1..=YEAR_MS, raft.rest_after)?,
+                hibernate_after: given.time(
+                    "replica.rest.ms",
+                    1..=YEAR_MS,
+                    raft.hibernate_after,
+                )?,
             },
             fetch_buffer_bytes: given.size("fetch.buffer.bytes", 16 * MIB..=TIB, 128 << 20)?,
             broker: BrokerSettings {

@@ -61,7 +61,10 @@ impl Connection {
     /// The same, and also counts what it sends ahead in HTTP/2. Its reads wait while the budget has no room for more.
     pub fn with_http2_within(self, budget: &Arc<Budget>) -> Self {
         let mut connection = self.within(budget);
-        connection.windows = Some((DataFrames::default(), connection.caller.inflow.unread()));
+        connection.windows = Some((
+            DataFrames::default(),
+            connection.caller.receive_budget.unread(),
+        ));
         connection
     }
 
@@ -75,7 +78,7 @@ impl Connection {
 
     fn count_sent(&self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
         if let (Poll::Ready(Ok(bytes)), Some(_)) = (&written, &self.shed) {
-            self.caller.outflow.sent(*bytes);
+            self.caller.send_budget.sent(*bytes);
         }
         written
     }
@@ -122,7 +125,7 @@ impl AsyncRead for Connection {
         let before = buffer.filled().len();
         let read = Pin::new(&mut self.socket).poll_read(context, buffer);
         if buffer.filled().len() > before {
-            self.caller.pulse.beat();
+            self.caller.pulse.note();
         }
         if let Some((frames, unread)) = &mut self.windows {
             unread.add(frames.count(&buffer.filled()[before..]));

@@ -25,7 +25,7 @@ pub async fn serve(
     replication: Arc<Replication>,
 ) -> anyhow::Result<()> {
     let sorting = connections.map(|accepted| {
-        AbortOnDropHandle::new(tokio::spawn(unless_lane(accepted, replication.clone())))
+        AbortOnDropHandle::new(tokio::spawn(unless_channel(accepted, replication.clone())))
     });
     let others = sorting
         .buffer_unordered(usize::MAX)
@@ -37,13 +37,13 @@ pub async fn serve(
 }
 
 /// Serves a lane to its end, and gives any other connection back.
-async fn unless_lane(
+async fn unless_channel(
     accepted: io::Result<Connection>,
     replication: Arc<Replication>,
 ) -> Option<Connection> {
     let mut connection = accepted.ok()?;
-    let is_lane = timeout(PATIENCE, connection.begins_with(PREFACE[0]));
-    if !is_lane.await.ok()?.ok()? {
+    let is_channel = timeout(PATIENCE, connection.begins_with(PREFACE[0]));
+    if !is_channel.await.ok()?.ok()? {
         return Some(connection);
     }
     if let Err(cause) = millrace_replication::serve_peer(replication, connection).await {

@@ -183,15 +183,11 @@ mod tests {
         let secret = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&secret, "sixteen characters\n").unwrap();
         let path = secret.path().display();
-        let (login, shared) = (
-            format!("auth.admin.password.file={path}"),
-            format!("cluster.secret.file={path}"),
-        );
-        let (open, clear, tls) = (
-            "allow.unauthenticated=true",
-            "allow.plaintext.passwords=true",
-            "tls.cert.file=c",
-        );
+        let login = format!("auth.admin.password.file={path}");
+        let shared = format!("cluster.secret.file={path}");
+        let open = "allow.unauthenticated=true";
+        let clear = "allow.plaintext.passwords=true";
+        let tls = "tls.cert.file=c";
         // What gRPC, Kafka, HTTP and peers each lack.
         for (settings, lacks) in [
             (&[][..], [open; 4]),

@@ -58,7 +58,7 @@ pub struct Extent {
     /// The latest timestamp in any full run.
     pub latest_in_full_runs: i64,
     /// Rows that end at or before this are dead: their frames have been released.
-    pub floor: Offset,
+    pub local_start: Offset,
     /// The size of the other rows' frames.
     pub bytes: u64,
 }
@@ -67,7 +67,7 @@ pub struct Extent {
 pub fn encode(extent: Extent, rows: &[Row], previous: Option<Offset>) -> Bytes {
     let mut value = Vec::with_capacity(EXTENT_BYTES + rows.len() * ROW_BYTES + LINK_BYTES);
     value.put_i64_le(extent.latest_in_full_runs);
-    value.put_u64_le(extent.floor);
+    value.put_u64_le(extent.local_start);
     value.put_u64_le(extent.bytes);
     for row in rows {
         value.put_u64_le(row.base_offset);
@@ -89,7 +89,7 @@ pub fn previous(value: &[u8]) -> Option<Offset> {
 pub fn decode(mut value: Bytes) -> (Extent, impl Iterator<Item = Row>) {
     let extent = Extent {
         latest_in_full_runs: value.try_get_i64_le().unwrap_or(i64::MIN),
-        floor: value.try_get_u64_le().unwrap_or(0),
+        local_start: value.try_get_u64_le().unwrap_or(0),
         bytes: value.try_get_u64_le().unwrap_or(0),
     };
     let rows = std::iter::from_fn(move || {

@@ -15,12 +15,12 @@ struct Subject {
     store: Arc<Store>,
     index: Index,
     rows: Vec<Row>,
-    floor: Offset,
+    local_start: Offset,
 }
 
 impl Subject {
     fn end(&self) -> Offset {
-        self.rows.last().map_or(0, Row::end).max(self.floor)
+        self.rows.last().map_or(0, Row::end).max(self.local_start)
     }
 
     /// Adds rows, along with a few that it has had before.
@@ -88,17 +88,19 @@ impl Subject {
     }
 
     fn live(&self) -> &[Row] {
-        &self.rows[self.rows.partition_point(|row| row.end() <= self.floor)..]
+        &self.rows[self
+            .rows
+            .partition_point(|row| row.end() <= self.local_start)..]
     }
 
     async fn check(&self) {
         let (index, live, end) = (&self.index, self.live(), self.end());
         assert_eq!(
-            (index.floor(), index.end(), index.bytes()),
-            (self.floor, end, 100 * live.len() as u64)
+            (index.local_start(), index.end(), index.bytes()),
+            (self.local_start, end, 100 * live.len() as u64)
         );
         for (n, row) in live.iter().enumerate() {
-            let gap = live[..n].last().map_or(self.floor, Row::end);
+            let gap = live[..n].last().map_or(self.local_start, Row::end);
             assert_eq!(index.rows(gap, end, 1).await.unwrap(), [*row]);
             let found = index.rows(row.end() - 1, end, 350).await.unwrap();
             assert!((1..=3).contains(&found.len()) && live[n..].starts_with(&found));
@@ -140,7 +142,7 @@ async fn run(steps: Vec<Step>) {
         store: store.clone(),
         index,
         rows: Vec::new(),
-        floor: 0,
+        local_start: 0,
     };
     for (batches, step, choice) in steps {
         subject.add(&batches);
@@ -151,8 +153,8 @@ async fn run(steps: Vec<Step>) {
             (0, _) => store.checkpoint().await.unwrap(),
             (1, _) => subject.index = Index::open(store.clone(), ID).await.unwrap(),
             (2, _) => {
-                subject.floor = (subject.floor + choice as u64).min(subject.end() + 5);
-                subject.index.trim(subject.floor).await.unwrap();
+                subject.local_start = (subject.local_start + choice as u64).min(subject.end() + 5);
+                subject.index.trim(subject.local_start).await.unwrap();
             }
             (3 | 4, Some(row)) => subject.empty(row.location.file(), step == 3).await,
             (5, _) => subject.thin(choice).await,
@@ -185,7 +187,7 @@ async fn a_run_that_has_gone_missing_is_an_error_and_never_a_gap() {
             index: Index::open(store.clone(), ID).await.unwrap(),
             store: store.clone(),
             rows: Vec::new(),
-            floor: 0,
+            local_start: 0,
         };
         subject.add(&[(0, 0); 200]);
         let index = Index::open(store.clone(), ID).await.unwrap();

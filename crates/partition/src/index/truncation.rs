@@ -11,8 +11,8 @@ impl Index {
     /// Removes the rows that end after `end`. Nothing may add rows meanwhile.
     pub async fn truncate(&self, end: Offset) -> Result<(), StoreError> {
         let _alone = self.upkeep.lock().await;
-        let floor = self.floor();
-        if self.end() <= end.max(floor) {
+        let local_start = self.local_start();
+        if self.end() <= end.max(local_start) {
             return Ok(());
         }
         let (mut changes, mut freed) = (Changes::new(self.replica), 0);
@@ -29,7 +29,7 @@ impl Index {
             from = [&last[..], &[0]].concat();
             for (key, run) in runs {
                 let rows = Vec::from_iter(decode(run.clone()).1);
-                for row in rows.iter().filter(|row| row.end() > end.max(floor)) {
+                for row in rows.iter().filter(|row| row.end() > end.max(local_start)) {
                     changes.release(row.location);
                     freed += row.bytes();
                 }

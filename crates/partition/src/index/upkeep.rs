@@ -16,37 +16,37 @@ type Edit = (Row, Option<Row>);
 const PAGE: usize = 256;
 
 impl Index {
-    /// Releases the batches that end at or before `floor`. It may be beyond the end, which it then becomes.
-    pub async fn trim(&self, floor: Offset) -> Result<(), StoreError> {
+    /// Releases the batches that end at or before `local_start`. It may be beyond the end, which it then becomes.
+    pub async fn trim(&self, local_start: Offset) -> Result<(), StoreError> {
         let _alone = self.upkeep.lock().await;
-        if self.floor() >= floor {
+        if self.local_start() >= local_start {
             return Ok(());
         }
-        while let from = self.floor()
-            && from < floor
+        while let from = self.local_start()
+            && from < local_start
         {
             let end = self.end();
-            let stored = self.rows(from, floor, usize::MAX).await?;
+            let stored = self.rows(from, local_start, usize::MAX).await?;
             let (tail, mut changes) = (&mut *self.tail.lock(), Changes::new(self.replica));
             // Rows may have been added to the tail meanwhile.
             let (rows, step) = match stored.last() {
-                Some(last) if !tail.covers(from) => (stored.clone(), last.end().min(floor)),
+                Some(last) if !tail.covers(from) => (stored.clone(), last.end().min(local_start)),
                 None if !tail.covers(from) && tail.end() != end => continue,
                 _ => (
-                    pick(tail.rows.iter().copied(), from, floor, usize::MAX),
-                    floor,
+                    pick(tail.rows.iter().copied(), from, local_start, usize::MAX),
+                    local_start,
                 ),
             };
             for row in rows.iter().filter(|row| row.end() <= step) {
                 changes.release(row.location);
                 tail.extent.bytes = tail.extent.bytes.saturating_sub(row.bytes());
             }
-            tail.extent.floor = step;
+            tail.extent.local_start = step;
             tail.save_open_run(&mut changes);
             self.store.commit(changes);
         }
-        self.drop_keys(Space::Offsets, floor).await?;
-        self.drop_keys(Space::Times, floor).await
+        self.drop_keys(Space::Offsets, local_start).await?;
+        self.drop_keys(Space::Times, local_start).await
     }
 
     /// The live rows from `offset` on that lie in `file` one after another: up to `max_bytes`, unless the first is larger.
@@ -58,7 +58,7 @@ impl Index {
     ) -> Result<Vec<Row>, StoreError> {
         let _alone = self.upkeep.lock().await;
         let rows = self
-            .rows(offset.max(self.floor()), Offset::MAX, max_bytes)
+            .rows(offset.max(self.local_start()), Offset::MAX, max_bytes)
             .await?;
         Ok(rows
             .into_iter()
@@ -69,8 +69,8 @@ impl Index {
     /// Replaces or removes rows, given in order. Returns false if it stopped at one that has changed meanwhile.
     pub async fn replace(&self, edits: &[Edit]) -> Result<bool, StoreError> {
         let _alone = self.upkeep.lock().await;
-        let floor = self.floor();
-        let mut edits = &edits[edits.partition_point(|(row, _)| row.end() <= floor)..];
+        let local_start = self.local_start();
+        let mut edits = &edits[edits.partition_point(|(row, _)| row.end() <= local_start)..];
         while let Some(&(first, _)) = edits.first() {
             let is_open = self.tail.lock().forget_full_run().covers(first.base_offset);
             let stored = match is_open {
@@ -142,7 +142,7 @@ impl Index {
 
     /// Deletes the keys of dead runs. The last dead run to raise the latest timestamp keeps that key, which says that
     /// later runs may reach a lower one without a key of their own.
-    async fn drop_keys(&self, space: Space, floor: Offset) -> Result<(), StoreError> {
+    async fn drop_keys(&self, space: Space, local_start: Offset) -> Result<(), StoreError> {
         let mut from = Vec::new();
         loop {
             let page = self.store.scan(self.replica, space, &from, PAGE).await?;
@@ -153,7 +153,7 @@ impl Index {
                     &key[..]
                 };
                 end.try_get_u64()
-                    .is_ok_and(|end| end <= floor && end != Offset::MAX)
+                    .is_ok_and(|end| end <= local_start && end != Offset::MAX)
             });
             let (dead, mut changes) = (&page[..dead.count()], Changes::new(self.replica));
             let spared = usize::from(space == Space::Times);

@@ -171,7 +171,7 @@ impl LocalLog {
         };
         let (mut at, mut records, mut cost) = (offsets.start, 0, 0);
         while at < offsets.end && cost < STRETCH_COST {
-            at = at.max(self.index.floor());
+            at = at.max(self.index.local_start());
             let rows = self.index.rows(at, offsets.end, usize::MAX).await?;
             let Some(last) = rows.last() else {
                 at = offsets.end;

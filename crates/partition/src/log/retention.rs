@@ -36,16 +36,14 @@ impl LocalLog {
         max_bytes: Option<u64>,
     ) -> Result<Option<Offset>, StoreError> {
         self.shed().await?;
-        let (floor, end, mut bytes) = (
-            self.index.floor(),
-            self.summary.borrow().stable(),
-            self.bytes(),
-        );
-        let is_young = matches!(*self.oldest.lock(), Some((at, time_ms)) if at == floor && time_ms >= oldest_kept);
-        if floor >= end || is_young && max_bytes.is_none_or(|max| bytes <= max) {
+        let local_start = self.index.local_start();
+        let end = self.summary.borrow().stable();
+        let mut bytes = self.bytes();
+        let is_young = matches!(*self.oldest.lock(), Some((at, time_ms)) if at == local_start && time_ms >= oldest_kept);
+        if local_start >= end || is_young && max_bytes.is_none_or(|max| bytes <= max) {
             return Ok(None);
         }
-        let mut start = floor;
+        let mut start = local_start;
         let stays = |row: &Row| {
             bytes = bytes.saturating_sub(row.bytes());
             let is_due = row.time_ms < oldest_kept || max_bytes.is_some_and(|max| bytes >= max);
@@ -53,12 +51,12 @@ impl LocalLog {
             start = if goes { row.end() } else { start };
             !goes
         };
-        let first = self.index.find(floor, stays).await?;
+        let first = self.index.find(local_start, stays).await?;
         // No later batch will take a draining partition's start past the offsets that a recovery has left out.
         if first.is_none() && self.summary.borrow().is_closed {
             start = start.max(end);
         }
         *self.oldest.lock() = first.map(|row| (start, row.time_ms));
-        Ok((start > floor).then_some(start))
+        Ok((start > local_start).then_some(start))
     }
 }

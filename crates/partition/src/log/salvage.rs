@@ -57,8 +57,8 @@ impl LocalLog {
     ) -> Result<bool, StoreError> {
         let _alone = self.compaction.suspend().await;
         let runs = Vec::from_iter(old.keys(lost, Space::Offsets).map(|(_, run)| run));
-        let (floor, rows) = live_rows(runs);
-        self.index.trim(floor).await?;
+        let (local_start, rows) = live_rows(runs);
+        self.index.trim(local_start).await?;
         let mut has_all = true;
         for row in rows {
             if self.store.disk().is_full() {
@@ -112,7 +112,9 @@ impl LocalLog {
             let finding = spawn_blocking(move || find_in(&old, lost, row));
             match finding.await.map_err(|_| StoreError::Stopped)?? {
                 // An older version may hold records whose tombstones this replica has dropped.
-                OwnCopy::Intact(batch) if self.compaction.get().swept <= row.base_offset => {
+                OwnCopy::Intact(batch)
+                    if self.compaction.get().applied_horizon <= row.base_offset =>
+                {
                     self.compaction
                         .update(|own| own.clean = own.clean.min(row.base_offset));
                     is_exhausted &= self.rewrite(vec![(row, batch)]).await?;

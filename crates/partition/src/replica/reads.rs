@@ -41,11 +41,9 @@ impl PartitionReplica {
                 .await,
             );
         }
-        let (_pin, mut summary, mut reply) = (
-            self.log.store.pin(),
-            *self.log.summary.borrow(),
-            Reply::default(),
-        );
+        let _pin = self.log.store.pin();
+        let mut summary = *self.log.summary.borrow();
+        let mut reply = Reply::default();
         let is_copy = matches!(question, Some(question::Kind::Read(read)) if read.for_copy);
         let compacted = || match is_copy {
             true => self.log.compaction.lend(),
@@ -94,7 +92,7 @@ impl PartitionReplica {
         // The index may have been trimmed during the read, or by a transfer ahead of the state.
         summary.start_offset = summary
             .start_offset
-            .max(self.log.index.floor().min(summary.end_offset));
+            .max(self.log.index.local_start().min(summary.end_offset));
         if matches!(question, Some(question::Kind::Read(read)) if read.offset < summary.start_offset)
         {
             return Reply {
@@ -102,7 +100,7 @@ impl PartitionReplica {
                 ..Reply::default()
             };
         }
-        reply.swept = compacted().swept;
+        reply.applied_horizon = compacted().applied_horizon;
         reply.summary = Some(summary);
         reply.may_pass = matches!(&answered, Err(Damage::Store(error)) if !error.is_damage());
         reply.damage = answered

@@ -47,7 +47,8 @@ impl PartitionReplica {
             let has_it = |reply: &Reply| match kind {
                 Some(question::Kind::Read(read)) => {
                     // The reader goes on here, and must not get a record from one replica whose tombstone the other has dropped.
-                    let agrees = |a: &Reply, b: &Reply| a.swept <= b.clean.max(read.offset);
+                    let agrees =
+                        |a: &Reply, b: &Reply| a.applied_horizon <= b.clean.max(read.offset);
                     reply.visible(read.isolation()).contains(&read.offset)
                         && agrees(&own, reply)
                         && agrees(reply, &own)
@@ -133,7 +134,7 @@ impl PartitionReplica {
         let mut lost = self.lost.lock();
         if lost
             .as_ref()
-            .is_none_or(|it| it.end <= self.log.index.floor())
+            .is_none_or(|it| it.end <= self.log.index.local_start())
         {
             let damage = Damage::Offsets(lost.insert(offsets).clone());
             tracing::error!(

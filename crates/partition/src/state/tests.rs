@@ -63,9 +63,9 @@ impl State {
             &BY_RECORD,
             &batch,
             1,
-            Some(Ticket {
+            Some(TransactionToken {
                 serial,
-                ..Ticket::default()
+                ..TransactionToken::default()
             }),
         )
     }
@@ -316,13 +316,11 @@ fn a_request_brings_one_batch_in_each_era_and_each_is_recognised() {
 
 #[test]
 fn a_request_that_was_overtaken_before_a_seal_is_not_sent_on_to_the_next_layout() {
-    let (mut state, mut command) = (
-        State::default(),
-        Append {
-            layout_epoch: 1,
-            ..BY_REQUEST
-        },
-    );
+    let mut state = State::default();
+    let mut command = Append {
+        layout_epoch: 1,
+        ..BY_REQUEST
+    };
     command.set_chooser(Chooser::Layout);
     state.send(command, (1, 0, 1), 1);
     state.seal(Seal {
@@ -342,7 +340,7 @@ fn a_partition_that_follows_a_freed_one_goes_on_from_its_offsets_and_its_produce
         Seal {
             layout_epoch: 1,
             closes: false,
-            floor: 40,
+            initial_offset: 40,
             former_producers: 5,
             retires: false,
         },

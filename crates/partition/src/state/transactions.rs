@@ -6,9 +6,9 @@
 use millrace_record::{Batch, Offset, RecentCommits};
 
 use super::{Outcome, State};
-use crate::wire::{Aborted, Append, Mark, Open, Producer, Ticket};
+use crate::wire::{Aborted, Append, Mark, Open, Producer, TransactionToken};
 
-impl Ticket {
+impl TransactionToken {
     pub(super) fn opens(self, first_offset: Offset, since_ms: i64) -> Open {
         Open {
             transactional_id: self.transactional_id,
@@ -75,17 +75,17 @@ impl State {
         self.open.iter().flat_map(|&(_, id)| self.producers(id))
     }
 
-    pub(super) fn refuse_ticket(
+    pub(super) fn refuse_token(
         &self,
         known: Option<&Producer>,
-        ticket: &Ticket,
+        token: &TransactionToken,
         command: &Append,
     ) -> Option<Outcome> {
         let is_crowded = match known.and_then(|it| it.open.as_ref()) {
-            _ if known.is_some_and(|it| ticket.serial <= it.marked) => {
+            _ if known.is_some_and(|it| token.serial <= it.marked) => {
                 return Some(Outcome::Ended(true));
             }
-            Some(open) => open.serial != ticket.serial,
+            Some(open) => open.serial != token.serial,
             None => self.open.len() >= command.max_producers as usize,
         };
         is_crowded.then_some(Outcome::Crowded(true))

@@ -12,43 +12,43 @@ use tokio::sync::SemaphorePermit;
 use super::{Look, TICK};
 use crate::outcome::READ_TIMEOUT;
 use crate::raft::{Metrics, is_reported};
-use crate::replica::{Replica, Rested};
+use crate::replica::{Hibernated, Replica};
 
 /// Patience doubles up to this many times its setting, and a rest of that long sets it back.
 const MAX_PATIENCE: u32 = 32;
 /// A turn that leads to nothing ends after this long.
 const LONGEST_TURN: Duration = Duration::from_secs(1);
 
-pub struct Rest<'a> {
+pub struct Hibernation<'a> {
     patience: Duration,
     /// When it last had work, or while it rests, when that began.
     since: Instant,
-    phase: Phase<'a>,
+    wakefulness: Wakefulness<'a>,
 }
 
-enum Phase<'a> {
+enum Wakefulness<'a> {
     /// Writes wait. It keeps its turn until its Raft group has a leader that others answer, so that a busy cluster
     /// wakes no more replicas than it can serve.
     Waking(Instant, Option<SemaphorePermit<'a>>),
     Awake,
-    Resting(Rested),
+    Hibernating(Hibernated),
 }
 
-impl<'a> Rest<'a> {
+impl<'a> Hibernation<'a> {
     pub fn new(replica: &Replica) -> Self {
         Self {
-            patience: replica.peers.settings.rest_after,
+            patience: replica.peers.settings.hibernate_after,
             since: Instant::now(),
-            phase: Phase::Awake,
+            wakefulness: Wakefulness::Awake,
         }
     }
 
     pub fn is_waking(&self) -> bool {
-        matches!(self.phase, Phase::Waking(..))
+        matches!(self.wakefulness, Wakefulness::Waking(..))
     }
 
     pub fn has_turn(&self) -> bool {
-        matches!(self.phase, Phase::Waking(_, Some(_)))
+        matches!(self.wakefulness, Wakefulness::Waking(_, Some(_)))
     }
 
     /// Returns when to look again. If that is now, the replica is due to rest.
@@ -63,7 +63,7 @@ impl<'a> Rest<'a> {
         if replica.engine.take_was_called() || look.busy || look.has_needed_raft() {
             self.since = *now;
         }
-        if let Phase::Waking(woken, turn) = &mut self.phase {
+        if let Wakefulness::Waking(woken, turn) = &mut self.wakefulness {
             let is_confirmed = metrics.last_quorum_acked.is_some();
             let is_in_vain = metrics.state != ServerState::Leader
                 || !look.has_live_majority()
@@ -78,22 +78,22 @@ impl<'a> Rest<'a> {
             if turn.is_some() || !(is_confirmed || is_in_vain) {
                 return Some(*now + TICK);
             }
-            self.phase = Phase::Awake;
+            self.wakefulness = Wakefulness::Awake;
         }
         let has_applied = match metrics.state {
             ServerState::Leader => metrics.last_applied.index() == metrics.last_log_index,
             ServerState::Candidate | ServerState::Shutdown => false,
             _ => metrics.last_applied >= metrics.local_committed,
         };
-        (replica.machine.may_rest() && is_reported(metrics) && has_applied)
+        (replica.machine.may_hibernate() && is_reported(metrics) && has_applied)
             .then(|| (self.since + self.patience).max(*now))
     }
 
     /// Rests, unless a call keeps it from that.
     pub async fn begin(&mut self, replica: &Replica, metrics: Metrics) -> io::Result<()> {
-        if let Some(rested) = replica.engine.rest(metrics).await? {
+        if let Some(hibernated) = replica.engine.hibernate(metrics).await? {
             tracing::debug!("replica {} rests", replica.id);
-            self.phase = Phase::Resting(rested);
+            self.wakefulness = Wakefulness::Hibernating(hibernated);
         }
         self.since = Instant::now();
         Ok(())
@@ -109,10 +109,10 @@ impl<'a> Rest<'a> {
         has_chores: bool,
     ) -> Option<SemaphorePermit<'a>> {
         let (peers, engine) = (&replica.peers, &replica.engine);
-        let Phase::Resting(rested) = &self.phase else {
+        let Wakefulness::Hibernating(hibernated) = &self.wakefulness else {
             return std::future::pending().await;
         };
-        if !rested.is_as_reported {
+        if !hibernated.is_as_reported {
             return None;
         }
         tokio::select! {
@@ -131,19 +131,19 @@ impl<'a> Rest<'a> {
         replica: &Replica,
         turn: Option<SemaphorePermit<'a>>,
     ) -> io::Result<()> {
-        let (least, now) = (replica.peers.settings.rest_after, Instant::now());
+        let (least, now) = (replica.peers.settings.hibernate_after, Instant::now());
         self.patience = next_patience(self.patience, now - self.since, least);
         self.since = now;
-        match std::mem::replace(&mut self.phase, Phase::Waking(now, turn)) {
-            Phase::Resting(rested) => replica.wake(rested).await,
+        match std::mem::replace(&mut self.wakefulness, Wakefulness::Waking(now, turn)) {
+            Wakefulness::Hibernating(hibernated) => replica.wake(hibernated).await,
             _ => Ok(()),
         }
     }
 }
 
-fn next_patience(patience: Duration, rested: Duration, least: Duration) -> Duration {
+fn next_patience(patience: Duration, hibernated: Duration, least: Duration) -> Duration {
     match least.saturating_mul(MAX_PATIENCE) {
-        most if rested < most => most.min(patience.saturating_mul(2)),
+        most if hibernated < most => most.min(patience.saturating_mul(2)),
         _ => least,
     }
 }
@@ -156,8 +156,8 @@ mod tests {
     fn patience_grows_with_short_rests_up_to_a_limit_and_a_long_one_ends_it() {
         let least = Duration::from_secs(1);
         let mut patience = least;
-        let seconds = [0, 31, 5, 5, 5, 5, 32, 1].map(|rested| {
-            patience = next_patience(patience, Duration::from_secs(rested), least);
+        let seconds = [0, 31, 5, 5, 5, 5, 32, 1].map(|hibernated| {
+            patience = next_patience(patience, Duration::from_secs(hibernated), least);
             patience.as_secs()
         });
         assert_eq!(seconds, [2, 4, 8, 16, 32, 32, 1, 2]);

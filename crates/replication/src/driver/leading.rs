@@ -158,9 +158,9 @@ impl Leading {
                 }
             }
         }
-        let has_room =
+        let has_space =
             look.has_majority(|node| replica.peers.is_up(node) && !replica.peers.is_full(node));
-        replica.has_room.store(has_room, Relaxed);
+        replica.has_space.store(has_space, Relaxed);
         let is_alone = look.is_refilling_alone();
         replica.is_refilling_alone.store(is_alone, Relaxed);
         let member = Member {
@@ -173,7 +173,7 @@ impl Leading {
                 member,
                 term: self.term,
                 is_prompt: !is_alone && look.has_majority(|node| in_sync.contains(&node)),
-                has_room,
+                has_space,
                 in_sync,
             }),
         );

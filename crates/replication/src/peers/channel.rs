@@ -13,14 +13,14 @@ use tokio_stream::{Stream, StreamExt};
 
 use super::framing::detach;
 use crate::GroupError;
-use crate::wire::{Refusal, Request, reply, request};
+use crate::wire::{PeerRefusal, Request, reply, request};
 
 /// Requests that may await their replies on one lane.
 pub const MAX_PENDING: usize = 65_536;
 
 /// Each lane has a connection of its own, so that one kind of traffic never queues behind another.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum LaneKind {
+pub enum ChannelKind {
     /// Liveness, votes and heartbeats.
     Control,
     /// Raft entries.
@@ -38,22 +38,22 @@ struct Pending {
     closed: bool,
 }
 
-pub struct Lane {
+pub struct Channel {
     outbox: mpsc::Sender<u64>,
     pending: Mutex<Pending>,
 }
 
-impl Lane {
+impl Channel {
     /// A lane, and the requests that are to go out on it.
     pub fn new() -> (Arc<Self>, impl Stream<Item = Request>) {
         let (outbox, ids) = mpsc::channel(MAX_PENDING);
-        let lane = Arc::new(Self {
+        let channel = Arc::new(Self {
             outbox,
             pending: Mutex::default(),
         });
-        let weak = Arc::downgrade(&lane);
+        let weak = Arc::downgrade(&channel);
         let take = move |id| weak.upgrade()?.pending.lock().unsent.remove(&id);
-        (lane, ReceiverStream::new(ids).filter_map(take))
+        (channel, ReceiverStream::new(ids).filter_map(take))
     }
 
     /// Queues a request. After an error it was not sent.
@@ -83,7 +83,7 @@ impl Lane {
         pending.unsent.insert(id, request);
         room.send(id);
         Ok(PendingReply {
-            lane: self.clone(),
+            channel: self.clone(),
             id,
             reply,
         })
@@ -105,7 +105,7 @@ impl Lane {
 
 /// The reply to a request that may have been sent.
 pub struct PendingReply {
-    lane: Arc<Lane>,
+    channel: Arc<Channel>,
     id: u64,
     reply: oneshot::Receiver<reply::Body>,
 }
@@ -113,7 +113,7 @@ pub struct PendingReply {
 impl PendingReply {
     /// If the request is still queued, has it let go of the buffers that its parts lie in.
     pub fn copy_unsent(&self) {
-        if let Some(request) = self.lane.pending.lock().unsent.get_mut(&self.id) {
+        if let Some(request) = self.channel.pending.lock().unsent.get_mut(&self.id) {
             detach(request);
         }
     }
@@ -124,11 +124,11 @@ impl Future for PendingReply {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         Poll::Ready(match ready!(Pin::new(&mut self.reply).poll(context)) {
-            Ok(reply::Body::Refusal(refusal)) => Err(match Refusal::try_from(refusal) {
-                Ok(Refusal::Unavailable) => GroupError::Unavailable,
-                Ok(Refusal::Overloaded) => GroupError::Overloaded,
-                Ok(Refusal::Full) => GroupError::Full,
-                Ok(Refusal::Unknown) | Err(_) => GroupError::Unknown,
+            Ok(reply::Body::Refusal(refusal)) => Err(match PeerRefusal::try_from(refusal) {
+                Ok(PeerRefusal::Unavailable) => GroupError::Unavailable,
+                Ok(PeerRefusal::Overloaded) => GroupError::Overloaded,
+                Ok(PeerRefusal::Full) => GroupError::Full,
+                Ok(PeerRefusal::Unknown) | Err(_) => GroupError::Unknown,
             }),
             Ok(body) => Ok(body),
             Err(_) => Err(GroupError::Unknown),
@@ -139,7 +139,7 @@ impl Future for PendingReply {
 impl Drop for PendingReply {
     fn drop(&mut self) {
         if !self.reply.is_terminated() {
-            let mut pending = self.lane.pending.lock();
+            let mut pending = self.channel.pending.lock();
             pending.replies.remove(&self.id);
             pending.unsent.remove(&self.id);
         }
@@ -154,8 +154,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_request_whose_caller_has_given_up_is_not_sent() {
-        let (lane, requests) = Lane::new();
-        let send = |replica| lane.send(ReplicaId(replica), request::Body::AwaitIndex(0));
+        let (channel, requests) = Channel::new();
+        let send = |replica| channel.send(ReplicaId(replica), request::Body::AwaitIndex(0));
         let (_first, second, _third) = (send(1), send(2), send(3));
         drop(second);
         let sent: Vec<_> = requests.take(2).map(|sent| sent.replica).collect().await;
@@ -164,7 +164,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_copied_request_is_the_same_and_shares_no_buffer() {
-        let (lane, mut requests) = Lane::new();
+        let (channel, mut requests) = Channel::new();
         let buffer = Bytes::from(vec![1, 2, 3, 4]);
         let proposal = |payload: Bytes| {
             request::Body::Proposal(crate::wire::Proposal {
@@ -172,7 +172,7 @@ mod tests {
                 payload,
             })
         };
-        let reply = lane.send(ReplicaId(1), proposal(buffer.slice(1..3)));
+        let reply = channel.send(ReplicaId(1), proposal(buffer.slice(1..3)));
         assert!(!buffer.is_unique());
         reply.as_ref().unwrap().copy_unsent();
         assert!(buffer.is_unique());

@@ -15,7 +15,7 @@ fn bytes(id: Uuid) -> Bytes {
 }
 
 impl Peers {
-    pub(crate) fn hello(&self, cluster: Uuid, to: &Peer, beats: bool) -> Hello {
+    pub(crate) fn hello(&self, cluster: Uuid, to: &Peer, heartbeats: bool) -> Hello {
         Hello {
             versions: Some(VERSIONS),
             cluster: bytes(cluster),
@@ -23,7 +23,7 @@ impl Peers {
             from_incarnation: bytes(self.store.identity().incarnation),
             to_node: to.node.0,
             to_incarnation: bytes(to.incarnation),
-            beats,
+            heartbeats,
             remembered: self.witness.point_of(to),
         }
     }
@@ -101,7 +101,7 @@ mod tests {
             from_incarnation: bytes(sender),
             to_node: 1,
             to_incarnation: bytes(store.identity().incarnation),
-            beats: false,
+            heartbeats: false,
             remembered: None,
         };
         let link = replication.peers.link(NodeId(2));

@@ -22,10 +22,10 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use super::channel::Lane;
+use super::channel::Channel;
 use super::framing::{DAMAGED, Incoming, PREFACE, greet, send, warn_of_damage};
-use super::{LaneKind, MAX_MESSAGE_BYTES, Peer, Peers, STARTING};
-use crate::wire::{Beat, Farewell, Hello, Reply, Request, reply, request};
+use super::{ChannelKind, MAX_MESSAGE_BYTES, Peer, Peers, STARTING};
+use crate::wire::{Farewell, Heartbeat, Hello, Reply, Request, reply, request};
 use crate::{GroupError, HealthReport};
 
 /// Appends in flight to one peer, for all Raft groups together. They are answered once synced, so this also bounds
@@ -38,13 +38,13 @@ pub struct Connection {
     pub since: Instant,
     /// The latest version of the peer protocol that the peer speaks.
     pub version: u32,
-    lanes: [Arc<Lane>; 3],
+    channels: [Arc<Channel>; 3],
     window: Arc<Semaphore>,
 }
 
 impl Connection {
-    pub fn lane(&self, kind: LaneKind) -> &Arc<Lane> {
-        &self.lanes[kind as usize]
+    pub fn channel(&self, kind: ChannelKind) -> &Arc<Channel> {
+        &self.channels[kind as usize]
     }
 
     pub async fn room_for(&self, bytes: usize) -> Result<OwnedSemaphorePermit, GroupError> {
@@ -104,7 +104,10 @@ impl Link {
             return false;
         };
         connection.window.close();
-        connection.lanes.iter().for_each(|lane| lane.close());
+        connection
+            .channels
+            .iter()
+            .for_each(|channel| channel.close());
         peers.clock.hear(self.peer.node, None);
         peers.witness.see_off(self.peer.node);
         peers.leaders.forget(self.peer.node);
@@ -112,25 +115,25 @@ impl Link {
         true
     }
 
-    fn hear(&self, peers: &Peers, mut beat: Beat) {
-        if let Some(report) = beat.report.take() {
+    fn hear(&self, peers: &Peers, mut heartbeat: Heartbeat) {
+        if let Some(report) = heartbeat.report.take() {
             // A copy, or it would keep the lane's buffer.
             *self.report.lock() = Bytes::copy_from_slice(&report);
         }
-        if let Some(health) = beat.health.take() {
+        if let Some(health) = heartbeat.health.take() {
             *self.health.lock() = Arc::new(health);
         }
-        *self.unreached.lock() = beat.unreached.drain(..).map(NodeId).collect();
-        peers.clock.hear(self.peer.node, beat.clock_ms);
-        if let Some(point) = beat.synced {
+        *self.unreached.lock() = heartbeat.unreached.drain(..).map(NodeId).collect();
+        peers.clock.hear(self.peer.node, heartbeat.clock_ms);
+        if let Some(point) = heartbeat.synced {
             peers.witness.see(&self.peer, point);
         }
-        self.is_retiring.store(beat.retiring, Relaxed);
-        self.is_damaged.store(beat.damaged, Relaxed);
-        if self.is_full.swap(beat.full, Relaxed) != beat.full {
+        self.is_retiring.store(heartbeat.retiring, Relaxed);
+        self.is_damaged.store(heartbeat.damaged, Relaxed);
+        if self.is_full.swap(heartbeat.full, Relaxed) != heartbeat.full {
             peers.liveness.send_replace(());
         }
-        peers.leaders.hear(self.peer.node, beat);
+        peers.leaders.hear(self.peer.node, heartbeat);
     }
 
     async fn connect_again_and_again(&self, peers: &Peers, cluster: Uuid) {
@@ -166,27 +169,28 @@ impl Link {
         let dial = || peers.gate.dial(&self.peer.address);
         // The name is resolved again each time, which may take longer than the peer has for its answer.
         let (control, appends, calls) = tokio::try_join!(dial(), dial(), dial())?;
-        let open = |socket, beats| Opened::over(socket, peers.hello(cluster, &self.peer, beats));
+        let open =
+            |socket, heartbeats| Opened::over(socket, peers.hello(cluster, &self.peer, heartbeats));
         let opening = async {
             let (mut control, appends, calls) = tokio::try_join!(
                 open(control, true),
                 open(appends, false),
                 open(calls, false)
             )?;
-            let first_beat = control.next_beat().await?;
-            Ok::<_, Farewell>((control, appends, calls, first_beat))
+            let first_heartbeat = control.next_heartbeat().await?;
+            Ok::<_, Farewell>((control, appends, calls, first_heartbeat))
         };
         let silent = |_| "it is silent";
-        let (mut control, appends, calls, first_beat) =
+        let (mut control, appends, calls, first_heartbeat) =
             timeout(WELCOME_TIMEOUT, opening).await.map_err(silent)??;
         *self.health.lock() = Arc::default();
         // Its claims come first, or this node would think that its Raft groups need elections.
-        self.hear(peers, first_beat);
-        let lanes = [&control, &appends, &calls].map(|opened| opened.lane.clone());
+        self.hear(peers, first_heartbeat);
+        let channels = [&control, &appends, &calls].map(|opened| opened.channel.clone());
         let connection = Connection {
             since: Instant::now(),
             version: calls.version,
-            lanes,
+            channels,
             window: Arc::new(Semaphore::new(WINDOW_BYTES)),
         };
         self.connection.send_replace(Some(Arc::new(connection)));
@@ -196,20 +200,20 @@ impl Link {
 
         let mut readers = JoinSet::new();
         for mut opened in [appends, calls] {
-            readers.spawn(async move { opened.next_beat().await.err() });
+            readers.spawn(async move { opened.next_heartbeat().await.err() });
         }
         let patience = peers.settings.node_timeout;
-        let unanswered = until_unanswered(control.lane.clone(), patience);
+        let unanswered = until_unanswered(control.channel.clone(), patience);
         readers.spawn(async { Some(unanswered.await) });
         loop {
             let waiting_since = boot_time::Instant::now();
             tokio::select! {
-                beat = timeout(patience, control.next_beat()) => {
+                heartbeat = timeout(patience, control.next_heartbeat()) => {
                     // The peer has hung up by now, and the claims and the time in its last heartbeats are stale.
                     if waiting_since.elapsed() > 3 * patience {
                         return Err("this node was paused".into());
                     }
-                    self.hear(peers, beat.map_err(silent)??);
+                    self.hear(peers, heartbeat.map_err(silent)??);
                 }
                 Some(ended) = readers.join_next() => {
                     return Err(ended.ok().flatten().unwrap_or_else(|| "it broke the protocol".into()));
@@ -220,11 +224,11 @@ impl Link {
 }
 
 /// Beats still arrive when only the way to the peer is cut, so it is also asked about a replica that it cannot have.
-async fn until_unanswered(lane: Arc<Lane>, patience: Duration) -> Farewell {
+async fn until_unanswered(channel: Arc<Channel>, patience: Duration) -> Farewell {
     loop {
         tokio::time::sleep(patience).await;
         // Twice as long, because this queues behind other requests and beats do not.
-        if let Ok(refusal) = lane.send(ReplicaId::NODE, request::Body::Inquire(true))
+        if let Ok(refusal) = channel.send(ReplicaId::NODE, request::Body::Inquire(true))
             && timeout(2 * patience, refusal).await.is_err()
         {
             return "it does not answer".into();
@@ -234,7 +238,7 @@ async fn until_unanswered(lane: Arc<Lane>, patience: Duration) -> Farewell {
 
 /// A lane and its socket, which closes when this is dropped.
 struct Opened {
-    lane: Arc<Lane>,
+    channel: Arc<Channel>,
     version: u32,
     replies: Incoming<Reader>,
     /// If it fails, so does the next read.
@@ -243,7 +247,7 @@ struct Opened {
 
 impl Opened {
     async fn over((input, mut output): (Reader, Writer), hello: Hello) -> Result<Self, Farewell> {
-        let (lane, requests) = Lane::new();
+        let (channel, requests) = Channel::new();
         output.write_all(PREFACE).await?;
         let hello = Request {
             body: Some(request::Body::Hello(hello)),
@@ -255,7 +259,7 @@ impl Opened {
             Some(reply::Body::Welcome(versions)) => {
                 let sending = tokio::spawn(send(output, replies.framing(), requests.boxed()));
                 Ok(Self {
-                    lane,
+                    channel,
                     version: versions.max,
                     replies,
                     _sending: AbortOnDropHandle::new(sending),
@@ -278,12 +282,12 @@ impl Opened {
     }
 
     /// Hands replies to their callers until a beat comes or the lane fails.
-    async fn next_beat(&mut self) -> Result<Beat, Farewell> {
+    async fn next_heartbeat(&mut self) -> Result<Heartbeat, Farewell> {
         loop {
             let reply = self.next_reply().await?;
             match reply.body {
-                Some(reply::Body::Beat(beat)) => return Ok(beat),
-                Some(body) => self.lane.deliver(reply.id, body),
+                Some(reply::Body::Heartbeat(heartbeat)) => return Ok(heartbeat),
+                Some(body) => self.channel.deliver(reply.id, body),
                 None => {}
             }
         }

@@ -98,7 +98,7 @@ impl Drop for Machine {
 
 impl RaftStateMachine<Types> for Machine {
     type SnapshotData = StateKeys;
-    type SnapshotBuilder = Progress;
+    type SnapshotBuilder = PositionOnly;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembershipOf<Types>)> {
         Ok((
@@ -165,8 +165,8 @@ impl RaftStateMachine<Types> for Machine {
         failure.map_or(Ok(()), Err)
     }
 
-    async fn get_snapshot_builder(&mut self) -> Progress {
-        Progress(self.applied.clone())
+    async fn get_snapshot_builder(&mut self) -> PositionOnly {
+        PositionOnly(self.applied.clone())
     }
 
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, state: StateKeys) -> io::Result<()> {
@@ -201,9 +201,9 @@ impl RaftStateMachine<Types> for Machine {
 }
 
 /// openraft uses only the position of a snapshot that it builds, and asks for the current one when it must send it.
-pub struct Progress(SnapshotMeta);
+pub struct PositionOnly(SnapshotMeta);
 
-impl RaftSnapshotBuilder<Types> for Progress {
+impl RaftSnapshotBuilder<Types> for PositionOnly {
     type SnapshotData = StateKeys;
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {

@@ -9,41 +9,41 @@ use openraft::raft::{StreamAppendError, StreamAppendResult};
 use parking_lot::Mutex;
 
 use super::{LogId, Types, Vote};
-use crate::peers::{LaneKind, Peers};
+use crate::peers::{ChannelKind, Peers};
 use crate::wire::{reply, request};
 use crate::{GroupError, Member};
 
 /// How much of the log one follower has told this leader that it holds.
 #[derive(Default)]
-pub struct Promise {
-    latest: Mutex<Promised>,
+pub struct MatchIndex {
+    latest: Mutex<Acknowledged>,
     reported: AtomicBool,
 }
 
 /// A promise at one moment. Each term starts without one.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Promised {
+pub struct Acknowledged {
     term: u64,
     end: u64,
 }
 
-impl Promised {
+impl Acknowledged {
     pub fn covers(self, entry: Option<LogId>) -> bool {
         entry.is_some_and(|entry| entry.index < self.end)
     }
 }
 
-impl Promise {
+impl MatchIndex {
     /// What holds for a message that is about to be sent under `vote`.
-    pub fn of(&self, vote: Vote) -> Promised {
+    pub fn of(&self, vote: Vote) -> Acknowledged {
         let (term, latest) = (vote.leader_id.term, *self.latest.lock());
         let end = if latest.term == term { latest.end } else { 0 };
-        Promised { term, end }
+        Acknowledged { term, end }
     }
 
-    pub fn extend(&self, Promised { term, .. }: Promised, last: Option<LogId>) {
+    pub fn extend(&self, Acknowledged { term, .. }: Acknowledged, last: Option<LogId>) {
         let (mut latest, end) = (self.latest.lock(), last.next_index());
-        *latest = Promised { term, end }.max(*latest);
+        *latest = Acknowledged { term, end }.max(*latest);
     }
 
     /// Reads the reply to an append.
@@ -51,17 +51,17 @@ impl Promise {
         &self,
         peers: &Peers,
         follower: Member,
-        promised: Promised,
+        acknowledged: Acknowledged,
         reply: reply::Body,
     ) -> Result<StreamAppendResult<Types>, RPCError<Types>> {
         match reply {
             reply::Body::Matched(matched) => {
                 let last = matched.last.map(Into::into);
-                self.extend(promised, last);
+                self.extend(acknowledged, last);
                 peers.witness.see_reply(follower.node, matched.synced);
                 Ok(Ok(last))
             }
-            reply::Body::Conflict(missing) if missing.index < promised.end => {
+            reply::Body::Conflict(missing) if missing.index < acknowledged.end => {
                 if !self.reported.swap(true, Ordering::Relaxed) {
                     tracing::error!(
                         "replica {} has lost entries that it had synced, so node {} is told to replace it; its disk may ignore syncs",
@@ -70,7 +70,11 @@ impl Promise {
                     );
                 }
                 // It is sent only for as long as its reply is awaited, which ends with the connection at the latest.
-                let told = peers.send(follower, LaneKind::Control, request::Body::Relapsed(true));
+                let told = peers.send(
+                    follower,
+                    ChannelKind::Control,
+                    request::Body::Regressed(true),
+                );
                 drop(told.map(tokio::spawn));
                 Err(GroupError::Unavailable.into())
             }

@@ -15,10 +15,10 @@ use openraft::raft::{
     StreamAppendResult, TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 
-use super::match_index::Promise;
+use super::match_index::MatchIndex;
 use super::pipeline::Pipeline;
 use super::{Network, Snapshot, Types, Vote, pack_snapshot, term_ends};
-use crate::peers::{LaneKind, pieces};
+use crate::peers::{ChannelKind, pieces};
 use crate::wire::{self, reply, request};
 use crate::{GroupError, Member, StateKeys};
 
@@ -27,7 +27,12 @@ impl Network {
         Client {
             network: self.clone(),
             target: Member { replica, node },
-            promise: self.promises.lock().entry(replica).or_default().clone(),
+            match_index: self
+                .match_indexes
+                .lock()
+                .entry(replica)
+                .or_default()
+                .clone(),
             pipelined,
         }
     }
@@ -48,7 +53,7 @@ impl RaftNetworkFactory<Types> for Network {
 pub struct Client {
     network: Network,
     target: Member,
-    promise: Arc<Promise>,
+    match_index: Arc<MatchIndex>,
     /// Appends carry data, and so wait for the peer and keep off the control lane.
     pipelined: bool,
 }
@@ -56,14 +61,14 @@ pub struct Client {
 impl Client {
     async fn call(
         &self,
-        lane: LaneKind,
+        channel: ChannelKind,
         body: request::Body,
     ) -> Result<reply::Body, RPCError<Types>> {
-        Ok(self.network.peers.send(self.target, lane, body)?.await?)
+        Ok(self.network.peers.send(self.target, channel, body)?.await?)
     }
 
     async fn canvass(&self, body: request::Body) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        match self.call(LaneKind::Control, body).await? {
+        match self.call(ChannelKind::Control, body).await? {
             reply::Body::Ballot(ballot) => Ok(ballot.into()),
             _ => Err(GroupError::Unknown.into()),
         }
@@ -73,10 +78,10 @@ impl Client {
         &self,
         request: AppendEntriesRequest<Types>,
     ) -> Result<StreamAppendResult<Types>, RPCError<Types>> {
-        let (promised, append) = (self.promise.of(request.vote), request.into());
-        let reply = self.call(LaneKind::Control, request::Body::Append(append));
-        self.promise
-            .check(&self.network.peers, self.target, promised, reply.await?)
+        let (acknowledged, append) = (self.match_index.of(request.vote), request.into());
+        let reply = self.call(ChannelKind::Control, request::Body::Append(append));
+        self.match_index
+            .check(&self.network.peers, self.target, acknowledged, reply.await?)
     }
 }
 
@@ -113,7 +118,7 @@ impl RaftNetworkV2<Types> for Client {
             Pipeline::replies(
                 client.network.clone(),
                 client.target,
-                client.promise.clone(),
+                client.match_index.clone(),
                 input,
             )
             .boxed()
@@ -155,9 +160,9 @@ impl RaftNetworkV2<Types> for Client {
                 // Has openraft try again with the state as it is by then.
                 return Err(GroupError::Unavailable);
             }
-            let (promised, last) = (self.promise.of(vote), snapshot.meta.last_log_id);
+            let (acknowledged, last) = (self.match_index.of(vote), snapshot.meta.last_log_id);
             // A woken leader whose log is empty knows no other way to find out what a follower has.
-            if promised.covers(last) {
+            if acknowledged.covers(last) {
                 let probe = AppendEntriesRequest {
                     vote,
                     prev_log_id: last,
@@ -178,9 +183,9 @@ impl RaftNetworkV2<Types> for Client {
                 ..pack_snapshot(vote, snapshot)
             };
             let offer = pieces::offer(peers, self.target, snapshot)?;
-            match peers.send(self.target, LaneKind::Calls, offer)?.await? {
+            match peers.send(self.target, ChannelKind::Calls, offer)?.await? {
                 reply::Body::Vote(vote) => {
-                    self.promise.extend(promised, last);
+                    self.match_index.extend(acknowledged, last);
                     Ok(SnapshotResponse::new(vote.into()))
                 }
                 _ => Err(GroupError::Unknown),
@@ -202,7 +207,7 @@ impl RaftNetworkV2<Types> for Client {
             successor: request.to_node_id().0,
             last: request.last_log_id().map(|&last| last.into()),
         };
-        self.call(LaneKind::Control, request::Body::HandOver(hand_over))
+        self.call(ChannelKind::Control, request::Body::HandOver(hand_over))
             .await
             .map(|_| Ok(()))
     }

@@ -13,11 +13,11 @@ use openraft::raft::{AppendEntriesRequest, StreamAppendResult};
 use prost::Message;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::match_index::{Promise, Promised};
+use super::match_index::{Acknowledged, MatchIndex};
 use super::pacing::{Pacing, Turn};
 use super::{Network, Types};
 use crate::peers::framing::detach;
-use crate::peers::{Connection, LaneKind};
+use crate::peers::{ChannelKind, Connection};
 use crate::wire::{self, reply, request};
 use crate::{GroupError, Member};
 
@@ -35,9 +35,9 @@ type InFlight = BoxFuture<'static, Result<(usize, reply::Body), GroupError>>;
 pub struct Pipeline<S> {
     network: Network,
     target: Member,
-    promise: Arc<Promise>,
+    match_index: Arc<MatchIndex>,
     /// As it stood before the first append.
-    promised: Option<Promised>,
+    acknowledged: Option<Acknowledged>,
     input: stream::Fuse<S>,
     connection: Option<Arc<Connection>>,
     /// The next append, while it waits for room in the connection's window.
@@ -54,7 +54,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
     pub fn replies(
         mut network: Network,
         target: Member,
-        promise: Arc<Promise>,
+        match_index: Arc<MatchIndex>,
         input: S,
     ) -> impl Stream<Item = Result<StreamAppendResult<Types>, RPCError<Types>>> {
         network.purging.mark_unchanged();
@@ -62,8 +62,8 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
         let pipeline = Self {
             network,
             target,
-            promise,
-            promised: None,
+            match_index,
+            acknowledged: None,
             input,
             connection: None,
             sending,
@@ -74,11 +74,14 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
         };
         stream::unfold(pipeline, |mut pipeline| async {
             let reply = pipeline.next_reply().await.transpose()?;
-            let promised = pipeline.promised.unwrap_or_default();
+            let acknowledged = pipeline.acknowledged.unwrap_or_default();
             let check = |reply| {
-                pipeline
-                    .promise
-                    .check(&pipeline.network.peers, pipeline.target, promised, reply)
+                pipeline.match_index.check(
+                    &pipeline.network.peers,
+                    pipeline.target,
+                    acknowledged,
+                    reply,
+                )
             };
             Some((reply.map_err(Into::into).and_then(check), pipeline))
         })
@@ -87,7 +90,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
     async fn next_reply(&mut self) -> Result<Option<reply::Body>, GroupError> {
         let connection = self.connection().await?;
         while !(self.input.is_done() && self.sending.is_terminated() && self.in_flight.is_empty()) {
-            let has_room = self.sending.is_terminated()
+            let has_space = self.sending.is_terminated()
                 && self.bytes < MAX_BYTES
                 && self.in_flight.len() < MAX_APPENDS;
             let (log_end, now) = (*self.network.appended.borrow_and_update(), Instant::now());
@@ -101,7 +104,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
             tokio::select! {
                 biased;
                 sent = &mut self.sending, if !self.sending.is_terminated() => self.in_flight.push_back(sent?),
-                request = self.input.next(), if has_room && turn == Turn::Now && !self.input.is_done() => {
+                request = self.input.next(), if has_space && turn == Turn::Now && !self.input.is_done() => {
                     if let Some(request) = request {
                         self.start(connection.clone(), request);
                     }
@@ -143,12 +146,10 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
     }
 
     fn start(&mut self, connection: Arc<Connection>, request: AppendEntriesRequest<Types>) {
-        self.promised
-            .get_or_insert_with(|| self.promise.of(request.vote));
-        let (first, count) = (
-            request.prev_log_id.next_index(),
-            request.entries.len() as u64,
-        );
+        self.acknowledged
+            .get_or_insert_with(|| self.match_index.of(request.vote));
+        let first = request.prev_log_id.next_index();
+        let count = request.entries.len() as u64;
         self.needs_from.get_or_insert(first);
         self.pacing.send(first + count, count == 0, Instant::now());
         let (mut append, replica) = (wire::Append::from(request), self.target.replica);
@@ -164,7 +165,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
                 }
             };
             let mut reply = connection
-                .lane(LaneKind::Appends)
+                .channel(ChannelKind::Appends)
                 .send(replica, request::Body::Append(append))?;
             let answered = async move {
                 let reply = match timeout(BORROWING, &mut reply).await {

@@ -32,7 +32,7 @@ pub enum Purpose {
 enum Instance {
     /// Each call in progress shares it.
     Running(Arc<Raft>),
-    Resting(Box<Metrics>),
+    Hibernating(Box<Metrics>),
     Stopped(Box<Metrics>),
 }
 
@@ -55,7 +55,7 @@ pub struct Engine {
 }
 
 /// What the next instance starts from.
-pub struct Rested {
+pub struct Hibernated {
     pub applied: SnapshotMeta,
     /// Nothing has happened since the metrics that the replica goes by.
     pub is_as_reported: bool,
@@ -91,14 +91,14 @@ impl Engine {
     pub fn running(&self) -> Option<Arc<Raft>> {
         match &self.state.lock().instance {
             Instance::Running(raft) => Some(raft.clone()),
-            Instance::Resting(_) | Instance::Stopped(_) => None,
+            Instance::Hibernating(_) | Instance::Stopped(_) => None,
         }
     }
 
     /// The last metrics of its instance, if it rests.
-    pub fn resting(&self) -> Option<Metrics> {
+    pub fn hibernating(&self) -> Option<Metrics> {
         match &self.state.lock().instance {
-            Instance::Resting(metrics) => Some((**metrics).clone()),
+            Instance::Hibernating(metrics) => Some((**metrics).clone()),
             Instance::Running(_) | Instance::Stopped(_) => None,
         }
     }
@@ -106,7 +106,7 @@ impl Engine {
     pub fn metrics(&self) -> Metrics {
         match &self.state.lock().instance {
             Instance::Running(raft) => raft.metrics().borrow_watched().clone(),
-            Instance::Resting(metrics) | Instance::Stopped(metrics) => (**metrics).clone(),
+            Instance::Hibernating(metrics) | Instance::Stopped(metrics) => (**metrics).clone(),
         }
     }
 
@@ -171,7 +171,7 @@ impl Engine {
     }
 
     /// Shuts the instance down and syncs what it wrote, unless a call is in progress or has come since `metrics`.
-    pub async fn rest(&self, metrics: Metrics) -> io::Result<Option<Rested>> {
+    pub async fn hibernate(&self, metrics: Metrics) -> io::Result<Option<Hibernated>> {
         let (vote, last) = (metrics.vote, metrics.last_log_index);
         let (reported, store) = (metrics.last_applied, &self.log.store);
         let (raft, applied) = {
@@ -183,7 +183,7 @@ impl Engine {
             if state.was_called || !state.takes_writes {
                 return Ok(None);
             }
-            state.instance = Instance::Resting(metrics.into());
+            state.instance = Instance::Hibernating(metrics.into());
             (raft, state.applied.take())
         };
         drop(raft.shutdown().await);
@@ -196,7 +196,7 @@ impl Engine {
         let is_as_reported = applied.last_log_id == reported
             && log.last.map(|it| it.index) == last
             && log.vote.map_or(0, |it| it.term) == vote.leader_id.term;
-        Ok(Some(Rested {
+        Ok(Some(Hibernated {
             applied,
             is_as_reported,
         }))

@@ -34,17 +34,15 @@ impl Replica {
             if append
                 .entries
                 .iter()
-                .any(|entry| self.machine.needs_room(&entry.payload))
+                .any(|entry| self.machine.needs_free_space(&entry.payload))
                 && !self.takes_records()
             {
                 return Err(GroupError::Full);
             }
             let request = AppendEntriesRequest::<Types>::try_from(append)
                 .map_err(|_| GroupError::Unavailable)?;
-            let (previous, last) = (
-                request.prev_log_id,
-                request.entries.last().map(|entry| entry.log_id),
-            );
+            let previous = request.prev_log_id;
+            let last = request.entries.last().map(|entry| entry.log_id);
             let matched = |last: Option<_>| {
                 Body::Matched(wire::Matched {
                     last: last.map(wire::EntryId::from),
@@ -80,7 +78,7 @@ impl Replica {
             DiskSpace::Ok => true,
             DiskSpace::Low => self.peers.leaders.claim(self.group).is_none_or(|claim| {
                 claim.in_sync.is_empty()
-                    || !claim.has_room
+                    || !claim.has_space
                         && (claim.in_sync.contains(&self.peers.node) || !claim.is_prompt)
             }),
             DiskSpace::Critical => false,

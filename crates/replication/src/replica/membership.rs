@@ -20,7 +20,7 @@ use crate::raft::{Membership, Metrics};
 const MAX_ENTRIES_BEHIND: u64 = 256;
 
 /// A Raft group's membership as its leader saw it at one moment.
-pub struct Course {
+pub struct MembershipView {
     replica: Arc<Replica>,
     metrics: Metrics,
     /// The replicas that keep up, the leader among them.
@@ -42,24 +42,22 @@ impl Replica {
         self.plan.send_if_modified(|known| known.advance_to(plan));
     }
 
-    pub fn course(self: Arc<Self>) -> Option<Course> {
+    pub fn membership_view(self: Arc<Self>) -> Option<MembershipView> {
         let metrics = self.engine.metrics();
         let claim = self.peers.leaders.claim(self.group)?;
         let is_settled = metrics.state == ServerState::Leader
             && (claim.member.replica, claim.term) == (self.id, metrics.current_term)
             && !claim.in_sync.is_empty()
             && metrics.membership_config.log_id() == metrics.committed_membership_config.log_id();
-        let (end, matched) = (
-            metrics.cluster_committed.next_index(),
-            metrics.replication.as_ref()?,
-        );
+        let end = metrics.cluster_committed.next_index();
+        let matched = metrics.replication.as_ref()?;
         let level = metrics.membership_config.nodes().filter(|(id, node)| {
             let has = matched.get(id).copied().flatten().next_index();
             claim.in_sync.contains(node)
                 && (**id == self.id || has > 0 && has + MAX_ENTRIES_BEHIND >= end)
         });
         let level = level.map(|(&id, _)| id).collect();
-        is_settled.then_some(Course {
+        is_settled.then_some(MembershipView {
             replica: self,
             metrics,
             level,
@@ -67,9 +65,9 @@ impl Replica {
     }
 }
 
-impl Course {
+impl MembershipView {
     /// Takes one step toward a plan that was current after this was noted. Returns whether the Raft group matches it.
-    pub async fn steer(self, plan: &GroupPlan) -> bool {
+    pub async fn reconcile(self, plan: &GroupPlan) -> bool {
         let (replica, stored) = (&self.replica, &self.metrics.membership_config);
         replica.replan(plan);
         let change = match next_step(plan, stored.membership(), replica.id, &self.level) {

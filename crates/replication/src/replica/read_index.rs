@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::{GroupError, READ_TIMEOUT, Replica};
 use crate::Member;
-use crate::peers::LaneKind;
+use crate::peers::ChannelKind;
 use crate::raft::entry_id;
 use crate::wire::{reply, request};
 
@@ -20,7 +20,7 @@ impl Replica {
     /// An index that it has applied, and that covers all that was committed before this call.
     pub(super) async fn confirm(&self) -> Result<u64, GroupError> {
         let confirming = async {
-            if let Some(index) = self.confirm_at_rest().await {
+            if let Some(index) = self.confirm_hibernating().await {
                 return Ok(index);
             }
             let read_index =
@@ -36,8 +36,8 @@ impl Replica {
     ///
     /// It has applied its whole log, which ends in its own term. So only a later leader could have committed more, and
     /// there has been none if a majority has yet to see a later term.
-    async fn confirm_at_rest(&self) -> Option<u64> {
-        let (metrics, log) = (self.engine.resting()?, self.peers.store.log(self.id));
+    async fn confirm_hibernating(&self) -> Option<u64> {
+        let (metrics, log) = (self.engine.hibernating()?, self.peers.store.log(self.id));
         let (term, applied) = (metrics.current_term, entry_id(metrics.last_applied?));
         let is_as_it_led = metrics.state == ServerState::Leader
             && (log.vote?.term, applied.term, log.last?) == (term, term, applied);
@@ -50,11 +50,11 @@ impl Replica {
             let inquiry = request::Body::Inquire(true);
             let sent = self
                 .peers
-                .send(Member { replica, node }, LaneKind::Control, inquiry)
+                .send(Member { replica, node }, ChannelKind::Control, inquiry)
                 .ok()?;
             Some(sent.map(move |reply| match reply {
-                Ok(reply::Body::Standing(standing)) if !standing.has_regressed => {
-                    Some((replica, standing.term))
+                Ok(reply::Body::LogReport(log_report)) if !log_report.has_regressed => {
+                    Some((replica, log_report.term))
                 }
                 _ => None,
             }))

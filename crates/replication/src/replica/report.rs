@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use millrace_store::EntryId;
 
 use super::Replica;
-use crate::wire::{self, Standing};
+use crate::wire::{self, LogReport};
 use crate::{GroupError, GroupPlan};
 
 /// Whether a replica keeps up with a leader.
@@ -19,7 +19,7 @@ pub enum InSync {
 }
 
 impl Replica {
-    pub fn standing(&self) -> Result<Standing, GroupError> {
+    pub fn log_report(&self) -> Result<LogReport, GroupError> {
         let (metrics, log) = (self.engine.metrics(), self.peers.store.log(self.id));
         // Until openraft has reported, the membership would look empty.
         let is_starting = metrics.last_log_index.is_none() && log.last.is_some();
@@ -31,7 +31,7 @@ impl Replica {
             InSync::Until(time_ms) if !self.has_regressed() => time_ms,
             _ => None,
         };
-        Ok(Standing {
+        Ok(LogReport {
             term: metrics.current_term.max(log.vote.map_or(0, |it| it.term)),
             last: log
                 .last
@@ -43,10 +43,10 @@ impl Replica {
     }
 
     /// Its standing, once it holds nothing that its own log does not account for.
-    pub async fn rewind(&self) -> Result<Standing, GroupError> {
+    pub async fn rewind(&self) -> Result<LogReport, GroupError> {
         let rewinding = self.stopped.run_until_cancelled(self.machine.rewind());
         match self.work.track_future(rewinding).await {
-            Some(Ok(())) => self.standing(),
+            Some(Ok(())) => self.log_report(),
             _ => Err(GroupError::Unavailable),
         }
     }

@@ -89,7 +89,7 @@ impl CheckpointLog {
         for name in names {
             let file = log.fs.open(&dir.join(name)).at(dir)?;
             log.files
-                .extend(file.map(|file| log.free_space.patient(file)));
+                .extend(file.map(|file| log.free_space.waiting(file)));
         }
         // A crash while starting over leaves the files in different generations.
         let mut generations: Vec<_> = log

@@ -64,7 +64,7 @@ async fn crashed_after_a_write() -> (Folder, Location) {
 /// The indexes of the entries that cannot be read. All ten must still be known.
 async fn damaged_indexes(store: &Store) -> Vec<u64> {
     assert!(store.disk().is_damaged() && store.log(REPLICA).entries == 10);
-    let damaged = LogRepair(&store).damaged_entries(REPLICA).await.unwrap();
+    let damaged = LogRepair(store).damaged_entries(REPLICA).await.unwrap();
     damaged.iter().map(|id| id.index).collect()
 }
 

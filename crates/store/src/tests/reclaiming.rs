@@ -32,10 +32,8 @@ async fn a_key_keeps_a_file_until_its_frame_is_copied_forward_and_its_readers_ar
     );
     assert_eq!(SparseFiles(&store).marks(1).await.unwrap(), [(ID, 9)]);
 
-    let (reader, copy) = (
-        store.pin(),
-        store.copy_forward(vec![frame(100)]).await.unwrap(),
-    );
+    let reader = store.pin();
+    let copy = store.copy_forward(vec![frame(100)]).await.unwrap();
     point(&store, ID, &[9], Some(copy[0])).await.unwrap();
     assert!(first_file_stays(&folder, &store).await);
     assert_eq!(
@@ -82,10 +80,8 @@ async fn a_frame_that_was_appended_under_a_pin_can_be_held_however_late() {
 async fn a_removed_file_that_a_power_cut_brings_back_partly_freed_is_no_damage() {
     for left in [0, 100, 4096, 20_000] {
         let folder = Folder::on(SimulatedFileSystem::default());
-        let (store, path) = (
-            folder.open().unwrap(),
-            folder.path("journal/0000000001.journal"),
-        );
+        let store = folder.open().unwrap();
+        let path = folder.path("journal/0000000001.journal");
         let removed = folder.fs.open(&path).unwrap().unwrap();
         assert!(!first_file_stays(&folder, &store).await);
         let location = store.append(frame(100)).unwrap();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use millrace_budget::Outflow;
+use millrace_budget::SendBudget;
 use millrace_cluster::Topic;
 use millrace_error::Error;
 use millrace_partition::{Isolation, Progress};
@@ -34,7 +34,7 @@ pub struct Wanted {
 
 /// When a response is ready.
 #[derive(Clone, Copy, Debug)]
-pub struct Quota {
+pub struct FetchLimits {
     /// It waits until it has this much.
     pub min_bytes: usize,
     /// It has no more than this, unless its first batch is larger.
@@ -70,14 +70,14 @@ async fn next_news(
     waiting: &mut FuturesUnordered<impl Future<Output = usize>>,
     deadline: Instant,
     held: usize,
-    outflow: &Outflow,
+    send_budget: &SendBudget,
 ) -> Option<usize> {
     if held == 0 {
         return timeout_at(deadline, waiting.next()).await.ok()?;
     }
-    while Instant::now() < deadline && !outflow.is_crowded() {
+    while Instant::now() < deadline && !send_budget.is_crowded() {
         // Held afresh each time, because the client has not stalled: it has been sent nothing.
-        let _held = outflow.hold(held);
+        let _held = send_budget.hold(held);
         let until = deadline.min(Instant::now() + LOOK_AGAIN);
         if let Ok(next) = timeout_at(until, waiting.next()).await {
             return next;
@@ -93,14 +93,14 @@ impl Fetcher {
     pub async fn gather(
         &self,
         wanted: &[Wanted],
-        quota: Quota,
-        outflow: &Outflow,
+        limits: FetchLimits,
+        send_budget: &SendBudget,
         allow: impl Fn(&Topic) -> Result<(), Error>,
     ) -> Vec<Result<Gathered, Error>> {
-        let deadline = Instant::now() + quota.max_wait;
+        let deadline = Instant::now() + limits.max_wait;
         let mut parts: Vec<_> = wanted
             .iter()
-            .map(|it| allow(&it.topic).and_then(|()| self.open_part(it, quota.isolation)))
+            .map(|it| allow(&it.topic).and_then(|()| self.open_part(it, limits.isolation)))
             .collect();
         let has_news = |&index: &usize| {
             let part = parts[index].as_ref();
@@ -117,13 +117,13 @@ impl Fetcher {
             }
             let mut turn = None;
             if room > 0 {
-                let room = room.min(quota.max_bytes.saturating_sub(total));
+                let room = room.min(limits.max_bytes.saturating_sub(total));
                 // One that has batches already must not hold them while it waits.
                 let given_up = match total {
                     0 => Instant::now() + WAIT_FOR_TURN,
                     _ => Instant::now(),
                 };
-                match timeout_at(given_up, outflow.turn(room, max_batch_bytes)).await {
+                match timeout_at(given_up, send_budget.turn(room, max_batch_bytes)).await {
                     Ok(given) => turn = Some(given),
                     Err(_) => break,
                 }
@@ -156,7 +156,7 @@ impl Fetcher {
                 }
             }
             drop(turn);
-            if is_cut_short || total >= quota.min_bytes {
+            if is_cut_short || total >= limits.min_bytes {
                 break;
             }
             for (index, part) in idle
@@ -166,7 +166,7 @@ impl Fetcher {
                 let (mut progress, next) = (part.progress.clone(), part.next);
                 waiting.push(async move { progress.reached(next).map(|()| index).await });
             }
-            let Some(first) = next_news(&mut waiting, deadline, total, outflow).await else {
+            let Some(first) = next_news(&mut waiting, deadline, total, send_budget).await else {
                 break;
             };
             ready.push(first);

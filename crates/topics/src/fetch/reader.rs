@@ -1,21 +1,19 @@
 //! Reads one partition, as batches or as plain records.
 
-use std::collections::VecDeque;
-use std::iter::Peekable;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
 use futures_util::FutureExt;
-use millrace_budget::{Outflow, Unsent};
+use millrace_budget::{SendBudget, Unsent};
 use millrace_cluster::Topic;
 use millrace_error::Error;
-use millrace_partition::{Isolation, Partition, ReadError, Standing};
-use millrace_record::{Batch, Compression, MAX_BATCH_BYTES, Offset, Record, Records};
+use millrace_partition::{Isolation, Partition, PartitionStatus, ReadError};
+use millrace_record::{Batch, Compression, Cursor, MAX_BATCH_BYTES, Offset, Record};
 
 use super::leftovers::Leftover;
 use super::{Fetcher, Read};
-use crate::{CpuPool, TopicName};
+use crate::TopicName;
 
 /// A waiting reader looks this often whether its topic still exists and its node is still in sync.
 const LOOK_AGAIN: Duration = Duration::from_secs(2);
@@ -59,22 +57,13 @@ pub struct Reader {
     offset: Offset,
     isolation: Isolation,
     /// What did not fit the last answer. Without room for it, it is read again.
-    leftover: Option<Leftover<Unpacking>>,
+    leftover: Option<Leftover<Cursor>>,
     /// The topic's `max.message.bytes`, by which a read's size is foreseen.
     max_batch_bytes: usize,
     /// See [`Fetched::layout_epoch`]. It is of the last read from the partition, which any leftover came from.
     layout_epoch: u32,
     /// It reads no record of a later layout epoch than this.
     pub last_epoch: Option<u32>,
-}
-
-/// One read's batches, on their way to being plain records.
-pub(crate) struct Unpacking {
-    current: Option<Peekable<Records>>,
-    current_bytes: usize,
-    later: VecDeque<Batch>,
-    /// The offset after the last batch that has been opened.
-    end: Offset,
 }
 
 /// One answer's plain records.
@@ -169,16 +158,20 @@ impl Reader {
     pub async fn read(
         &mut self,
         mut portion: Portion,
-        outflow: &Outflow,
+        send_budget: &SendBudget,
     ) -> Result<Fetched, Error> {
         let wanted = portion.max_bytes as usize;
-        let turn = outflow.turn(wanted, self.max_batch_bytes).await;
+        let turn = send_budget.turn(wanted, self.max_batch_bytes).await;
         portion.max_bytes = turn.bytes as u32;
         // Boxed, so that a reader that waits for its turn is small.
-        Box::pin(self.read_now(portion, outflow)).await
+        Box::pin(self.read_now(portion, send_budget)).await
     }
 
-    async fn read_now(&mut self, portion: Portion, outflow: &Outflow) -> Result<Fetched, Error> {
+    async fn read_now(
+        &mut self,
+        portion: Portion,
+        send_budget: &SendBudget,
+    ) -> Result<Fetched, Error> {
         let max_bytes = portion.max_bytes;
         (self.check)(&self.topic.name)?;
         let partitions = &self.fetcher.partitions;
@@ -196,7 +189,7 @@ impl Reader {
         let (records, record_bytes) = plain.finish();
         let batch_bytes: usize = batches.iter().map(|batch| batch.bytes().len()).sum();
         Ok(Fetched {
-            unsent: outflow.hold(batch_bytes + record_bytes),
+            unsent: send_budget.hold(batch_bytes + record_bytes),
             next_offset: self.offset,
             layout_epoch: self.layout_epoch,
             batches,
@@ -210,33 +203,40 @@ impl Reader {
         max_bytes: u32,
         max_records: usize,
     ) -> Result<Taken, Error> {
-        let mut unpacking = match self.leftover.take().and_then(Leftover::take) {
-            Some(unpacking) => unpacking,
-            None => Unpacking {
-                current: None,
-                current_bytes: 0,
-                end: self.offset,
-                later: self.fetch(topic, max_bytes).await?.into(),
-            },
+        let mut cursor = match self.leftover.take().and_then(Leftover::take) {
+            Some(cursor) => cursor,
+            None => Cursor::new(self.fetch(topic, max_bytes).await?, self.offset),
         };
         let (mut taken, mut last_batch_end) = (Taken::default(), None);
-        while let Some((offset, size)) = unpacking.seek(self.offset, &self.fetcher.cpu).await? {
-            let is_full =
-                taken.bytes + size > max_bytes as usize || taken.records.len() >= max_records;
-            if is_full && !taken.records.is_empty() {
-                let kept_bytes = unpacking.bytes();
-                self.leftover = self.fetcher.leftovers.keep(unpacking, kept_bytes);
-                self.offset = offset;
+        loop {
+            while let Some((offset, record)) = cursor.peek().map_err(Error::damaged)? {
+                let (offset, size) = (*offset, record_size(record));
+                let is_full =
+                    taken.bytes + size > max_bytes as usize || taken.records.len() >= max_records;
+                if is_full && !taken.records.is_empty() {
+                    let kept_bytes = cursor.bytes();
+                    self.leftover = self.fetcher.leftovers.keep(cursor, kept_bytes);
+                    self.offset = offset;
+                    return Ok(taken);
+                }
+                if last_batch_end.replace(cursor.open_end()) != last_batch_end {
+                    taken.pinned_bytes += cursor.open_bytes();
+                }
+                taken.bytes += size;
+                taken.records.extend(cursor.take().map_err(Error::damaged)?);
+            }
+            let Some(batch) = cursor.next_batch().cloned() else {
+                self.offset = cursor.open_end();
                 return Ok(taken);
-            }
-            if last_batch_end.replace(unpacking.end) != last_batch_end {
-                taken.pinned_bytes += unpacking.current_bytes;
-            }
-            taken.bytes += size;
-            taken.records.extend(unpacking.take());
+            };
+            let is_compressed = batch.compression() != Compression::None;
+            let decode = move || batch.records(MAX_BATCH_BYTES);
+            let records = match is_compressed {
+                true => self.fetcher.cpu.run(decode).await?,
+                false => decode(),
+            };
+            cursor.open(records.map_err(Error::damaged)?);
         }
-        self.offset = unpacking.end;
-        Ok(taken)
     }
 
     async fn fetch(&mut self, topic: &Topic, max_bytes: u32) -> Result<Vec<Batch>, Error> {
@@ -253,8 +253,8 @@ impl Reader {
             must_fit: false,
             is_patient: true,
         };
-        let (mut batches, standing) = self.fetcher.serve(read).await?;
-        if let Some(end) = self.end_of_epoch(topic, &standing)
+        let (mut batches, status) = self.fetcher.serve(read).await?;
+        if let Some(end) = self.end_of_epoch(topic, &status)
             && let Some(first_beyond) = batches.iter().position(|batch| batch.end_offset() > end)
         {
             batches.truncate(first_beyond);
@@ -262,13 +262,13 @@ impl Reader {
             batches.extend((reached < end).then(|| Batch::empty(0).stamped(end - 1, -1)));
             if batches.is_empty() {
                 let layouts = &self.fetcher.layouts;
-                layouts.await_layout(topic, standing.layout_epoch).await?;
+                layouts.await_layout(topic, status.layout_epoch).await?;
             }
         }
         let is_before_seal = batches
             .last()
-            .is_none_or(|it| it.end_offset() <= standing.barrier);
-        self.layout_epoch = standing.layout_epoch.saturating_sub(is_before_seal.into());
+            .is_none_or(|it| it.end_offset() <= status.barrier);
+        self.layout_epoch = status.layout_epoch.saturating_sub(is_before_seal.into());
         // Markers are left out, so that no client need know of them.
         let last = batches.pop().map(|last| match last.is_marker() {
             true => Batch::empty(0).stamped(last.base_offset(), last.leader_epoch()),
@@ -295,56 +295,15 @@ impl Reader {
     }
 
     /// Where the records that it may read end. The replica may know of a resize that this node's metadata does not.
-    fn end_of_epoch(&self, topic: &Topic, standing: &Standing) -> Option<Offset> {
+    fn end_of_epoch(&self, topic: &Topic, status: &PartitionStatus) -> Option<Offset> {
         let published = topic.barrier_after(self.last_epoch?, self.partition);
         published.or(
-            match standing.layout_epoch.saturating_sub(topic.layout_epoch()) {
+            match status.layout_epoch.saturating_sub(topic.layout_epoch()) {
                 0 => None,
-                1 => Some(standing.barrier),
+                1 => Some(status.barrier),
                 _ => Some(self.offset),
             },
         )
-    }
-}
-
-impl Unpacking {
-    /// Moves to the first record from `wanted` on, and returns its offset and size.
-    async fn seek(
-        &mut self,
-        wanted: Offset,
-        cpu: &CpuPool,
-    ) -> Result<Option<(Offset, usize)>, Error> {
-        loop {
-            while let Some(current) = &mut self.current
-                && let Some(next) = current.peek()
-            {
-                let (offset, record) = next.as_ref().map_err(Error::damaged)?;
-                if *offset >= wanted {
-                    return Ok(Some((*offset, record_size(record))));
-                }
-                current.next();
-            }
-            let Some(batch) = self.later.pop_front() else {
-                return Ok(None);
-            };
-            self.end = batch.end_offset();
-            let records = match batch.compression() {
-                Compression::None => batch.records(MAX_BATCH_BYTES),
-                _ => cpu.run(move || batch.records(MAX_BATCH_BYTES)).await?,
-            };
-            let records = records.map_err(Error::damaged)?;
-            self.current_bytes = records.remaining_bytes();
-            self.current = Some(records.peekable());
-        }
-    }
-
-    fn take(&mut self) -> Option<(Offset, Record)> {
-        self.current.as_mut()?.next()?.ok()
-    }
-
-    fn bytes(&self) -> usize {
-        let later = self.later.iter().map(|batch| batch.bytes().len());
-        self.current_bytes + later.sum::<usize>()
     }
 }
 

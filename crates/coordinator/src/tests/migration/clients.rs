@@ -4,7 +4,8 @@ use bytes::BufMut;
 
 use super::*;
 use crate::wire::{
-    ClassicMember, Deal, Description, Enter, Migration, Poll, Protocol, Stage, Until, Upgrade,
+    ClassicMember, Description, JoinGroup, Migration, Poll, Protocol, Stage, SyncGroup, Until,
+    Upgrade,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,7 +22,7 @@ pub enum Style {
 enum Next {
     Join,
     /// It waits for this generation.
-    AwaitRound(i32),
+    AwaitRebalance(i32),
     /// With the members, if it leads.
     Sync(BTreeMap<String, ClassicMember>),
     /// It has been told to hold these, and has yet to act.
@@ -49,15 +50,15 @@ fn subscription(owned: &Partitions) -> Vec<u8> {
 impl Leader {
     /// A poll that upgrades a classic group.
     pub(super) fn upgrading(&mut self, claim: Claim, holds: &Partitions) -> Poll {
-        let round = self
+        let rebalance = self
             .state
             .groups
             .get(GROUP)
-            .and_then(|it| it.round.as_ref());
+            .and_then(|it| it.rebalance.as_ref());
         Poll {
-            upgrade: round.map(|round| Upgrade {
-                generation: round.generation,
-                dealt: round.dealt,
+            upgrade: rebalance.map(|rebalance| Upgrade {
+                generation: rebalance.generation,
+                is_synced: rebalance.is_synced,
                 names: vec!["a".into()],
                 topics: vec![self.topics["a"].clone()],
             }),
@@ -81,7 +82,7 @@ impl Leader {
             member.set_assignment(&[("a".into(), share.filter(is_free).collect())]);
             (id.clone(), member.assignment)
         });
-        self.send(Kind::Deal(Deal {
+        self.send(Kind::SyncGroup(SyncGroup {
             claim: Some(claim.clone()),
             assignments: assignments.collect(),
         }));
@@ -105,8 +106,8 @@ impl Client {
     }
 
     /// A client commits nothing until its join is answered.
-    pub fn awaits_round(&self) -> bool {
-        matches!(self.next, Next::AwaitRound(_))
+    pub fn awaits_rebalance(&self) -> bool {
+        matches!(self.next, Next::AwaitRebalance(_))
     }
 
     /// A static classic member says nothing.
@@ -129,7 +130,7 @@ impl Client {
             }
             _ if self.style == Style::Polling => self.poll(leader, loses_answer),
             Next::Join => self.join(leader),
-            Next::AwaitRound(generation) => self.await_round(leader, generation),
+            Next::AwaitRebalance(generation) => self.await_rebalance(leader, generation),
             Next::Sync(members) => self.sync(leader, members),
             Next::Heartbeat => self.heartbeat(leader),
         };
@@ -170,11 +171,11 @@ impl Client {
         if self.style == Style::Eager {
             self.holds.clear();
         }
-        let enter = Enter {
+        let join_group = JoinGroup {
             member: self.claim.member.clone(),
             is_new: std::mem::take(&mut self.is_new),
             family: "consumer".into(),
-            entrant: Some(ClassicMember {
+            joiner: Some(ClassicMember {
                 instance: self.claim.instance.clone(),
                 session_timeout_ms: SESSION.as_millis() as u32,
                 rebalance_timeout_ms: RELEASE.as_millis() as u32,
@@ -193,20 +194,20 @@ impl Client {
                 topics: vec![leader.topics["a"].clone()],
             }),
         };
-        let outcome = leader.outcome(Command::about(GROUP, Kind::Enter(enter)));
+        let outcome = leader.outcome(Command::about(GROUP, Kind::JoinGroup(join_group)));
         assert_eq!(outcome.refusal(), Refusal::None);
-        Next::AwaitRound(outcome.generation)
+        Next::AwaitRebalance(outcome.generation)
     }
 
-    fn await_round(&mut self, leader: &Leader, generation: i32) -> Next {
+    fn await_rebalance(&mut self, leader: &Leader, generation: i32) -> Next {
         let claim = Claim {
             epoch: generation,
             ..self.claim.clone()
         };
         match leader.state.answer(GROUP, &claim, Until::Gathered) {
-            Ok((_, false)) => Next::AwaitRound(generation),
+            Ok((_, false)) => Next::AwaitRebalance(generation),
             Ok((answer, true)) => {
-                self.claim.epoch = answer.round.unwrap().generation;
+                self.claim.epoch = answer.rebalance.unwrap().generation;
                 Next::Sync(answer.classic_members)
             }
             Err(refusal) => {
@@ -217,17 +218,17 @@ impl Client {
     }
 
     fn sync(&mut self, leader: &mut Leader, members: BTreeMap<String, ClassicMember>) -> Next {
-        let round = self.ask(leader, Until::Now).unwrap().round.unwrap();
-        if round.stage() == Stage::Gathering {
+        let rebalance = self.ask(leader, Until::Now).unwrap().rebalance.unwrap();
+        if rebalance.stage() == Stage::Gathering {
             return Next::Join;
-        } else if round.stage() == Stage::Dealing && round.leader == self.claim.member {
+        } else if rebalance.stage() == Stage::Syncing && rebalance.leader == self.claim.member {
             leader.deal_cooperatively(&self.claim, &members);
         }
-        let Some(answer) = self.ask(leader, Until::Dealt) else {
+        let Some(answer) = self.ask(leader, Until::Synced) else {
             return Next::Sync(members);
         };
-        let dealt = answer.classic_members[&self.claim.member].partitions();
-        let indexes = dealt.into_iter().flat_map(|(_, indexes)| indexes);
+        let is_synced = answer.classic_members[&self.claim.member].partitions();
+        let indexes = is_synced.into_iter().flat_map(|(_, indexes)| indexes);
         Next::Hold(
             indexes
                 .map(|index| leader.partition(&format!("a{index}")))
@@ -236,17 +237,17 @@ impl Client {
     }
 
     fn heartbeat(&self, leader: &Leader) -> Next {
-        let round = self.ask(leader, Until::Now).unwrap().round.unwrap();
+        let rebalance = self.ask(leader, Until::Now).unwrap().rebalance.unwrap();
         // A leader watches the topic, and enters again if the topic has partitions that nobody was dealt.
-        let dealt = leader
+        let is_synced = leader
             .group()
             .classic
             .values()
             .flat_map(ClassicMember::partitions);
-        let dealt: usize = dealt.map(|(_, indexes)| indexes.len()).sum();
-        let has_more =
-            round.leader == self.claim.member && dealt < leader.topics["a"].partitions as usize;
-        match round.stage() == Stage::Gathering || round.enters_again || has_more {
+        let is_synced: usize = is_synced.map(|(_, indexes)| indexes.len()).sum();
+        let has_more = rebalance.leader == self.claim.member
+            && is_synced < leader.topics["a"].partitions as usize;
+        match rebalance.stage() == Stage::Gathering || rebalance.enters_again || has_more {
             true => Next::Join,
             false => Next::Heartbeat,
         }

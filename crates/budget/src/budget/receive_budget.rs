@@ -17,9 +17,9 @@ pub(super) const ASSURED_CALLS: usize = 8;
 
 /// One connection's requests.
 #[derive(Clone)]
-pub struct Inflow(pub(super) Arc<Account>);
+pub struct ReceiveBudget(pub(super) Arc<Account>);
 
-impl Inflow {
+impl ReceiveBudget {
     /// Counts `bytes` of a request, and those that are added, until the result is dropped.
     pub fn hold(&self, bytes: usize) -> Arriving {
         let mut arriving = Arriving {

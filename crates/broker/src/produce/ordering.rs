@@ -20,32 +20,32 @@ struct Line {
 
 /// One stream's requests.
 #[derive(Clone, Debug, Default)]
-pub struct Lineup(watch::Sender<Line>);
+pub struct OrderingQueue(watch::Sender<Line>);
 
 /// One request's place. Dropping it ends the request.
-pub struct Turn(Lineup, (TopicId, u64));
+pub struct QueuePlace(OrderingQueue, (TopicId, u64));
 
 /// Keeps the stream from taking further requests, which would only fill the node's queue.
-pub struct Stall<'a>(&'a Lineup);
+pub struct Stall<'a>(&'a OrderingQueue);
 
-impl Lineup {
+impl OrderingQueue {
     /// Resolves once none of its requests is stalled.
     pub(super) async fn is_moving(&self) {
         drop(self.0.subscribe().wait_for(|line| line.stalled == 0).await);
     }
 
-    pub(super) fn join(self, topic: TopicId) -> Turn {
+    pub(super) fn join(self, topic: TopicId) -> QueuePlace {
         let mut place = (topic, 0);
         self.0.send_modify(|line| {
             line.next_number += 1;
             place.1 = line.next_number;
             line.placed.insert(place, 0);
         });
-        Turn(self, place)
+        QueuePlace(self, place)
     }
 }
 
-impl Turn {
+impl QueuePlace {
     /// Resolves once it may be placed in this epoch.
     pub async fn wait(&self, layout_epoch: u32) {
         let is_next = |line: &Line| {
@@ -67,7 +67,7 @@ impl Turn {
     }
 }
 
-impl Drop for Turn {
+impl Drop for QueuePlace {
     fn drop(&mut self) {
         self.0.0.send_modify(|line| _ = line.placed.remove(&self.1));
     }

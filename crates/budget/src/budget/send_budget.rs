@@ -25,7 +25,7 @@ const LOOK_AGAIN: Duration = Duration::from_millis(500);
 
 /// One connection's responses.
 #[derive(Clone)]
-pub struct Outflow(pub(super) Arc<Account>);
+pub struct SendBudget(pub(super) Arc<Account>);
 
 /// What a connection holds, and how fast it takes it.
 pub(super) struct Sending {
@@ -87,7 +87,7 @@ impl Sending {
     }
 }
 
-impl Outflow {
+impl SendBudget {
     /// Waits until a read of `wanted` bytes may start. Its first batch may have `max_batch_bytes`, whatever is wanted.
     ///
     /// Keep the turn until the read's result is [held](Self::hold).

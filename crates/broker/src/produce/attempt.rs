@@ -14,9 +14,9 @@ use millrace_replication::GroupPlan;
 use millrace_topics::plan;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::lineup::Turn;
-use super::packing::Share;
-use super::{Appender, BATCH_OVERHEAD_BYTES, BatchResult, Pipelining, Terms};
+use super::ordering::QueuePlace;
+use super::packing::PartitionBatch;
+use super::{Appender, BATCH_OVERHEAD_BYTES, BatchResult, Pipelining, WriteOptions};
 
 /// No seal lets this through, but a repeat is still recognised.
 const ONLY_IF_REPEAT: Routing = Routing {
@@ -36,13 +36,13 @@ enum Space {
 
 /// What became of one round of a write.
 #[derive(Default)]
-pub struct Round {
+pub struct Attempt {
     pub results: Vec<BatchResult>,
-    pub refused: Vec<Refusal>,
+    pub refused: Vec<SealedBatch>,
 }
 
 /// A batch that a seal has refused.
-pub struct Refusal {
+pub struct SealedBatch {
     /// Among its round's results.
     pub place: usize,
     pub batch: Bytes,
@@ -50,16 +50,16 @@ pub struct Refusal {
     pub seal: u32,
 }
 
-impl FromIterator<(BatchResult, Option<(Bytes, u32)>)> for Round {
+impl FromIterator<(BatchResult, Option<(Bytes, u32)>)> for Attempt {
     fn from_iter<I: IntoIterator<Item = (BatchResult, Option<(Bytes, u32)>)>>(outcomes: I) -> Self {
-        let mut round = Self::default();
+        let mut attempt = Self::default();
         for (place, (result, refusal)) in outcomes.into_iter().enumerate() {
-            round
+            attempt
                 .refused
-                .extend(refusal.map(|(batch, seal)| Refusal { place, batch, seal }));
-            round.results.push(result);
+                .extend(refusal.map(|(batch, seal)| SealedBatch { place, batch, seal }));
+            attempt.results.push(result);
         }
-        round
+        attempt
     }
 }
 
@@ -69,37 +69,39 @@ impl Appender {
         self: &Arc<Self>,
         topic: &Arc<Topic>,
         layout_epoch: u32,
-        shares: Vec<Share>,
-        terms: &Terms,
-        turn: Option<&Turn>,
-    ) -> Result<impl Future<Output = Round> + use<>, Error> {
+        parts: Vec<PartitionBatch>,
+        options: &WriteOptions,
+        turn: Option<&QueuePlace>,
+    ) -> Result<impl Future<Output = Attempt> + use<>, Error> {
         if let Some(turn) = turn {
             turn.wait(layout_epoch).await;
         }
-        let (plain, is_alone) = (terms.is_plain(), terms.pipelining == Pipelining::Alone);
+        let (plain, is_alone) = (options.is_plain(), options.pipelining == Pipelining::Alone);
         let waits_since = (plain || is_alone).then(Instant::now);
         // Of several batches for one partition, one that was tried again would be overtaken by the next.
-        let repeat = match is_alone && (plain || shares.len() == 1) {
+        let repeat = match is_alone && (plain || parts.len() == 1) {
             true => Repeat::IfUnled,
             false => Repeat::Never,
         };
-        let numbering = match terms.chooser {
+        let numbering = match options.chooser {
             Chooser::Layout if plain => Numbering::ByRequest(topic.era(layout_epoch).0 - 1),
-            _ => terms.numbering,
+            _ => options.numbering,
         };
-        let (mut checked, mut room_bytes) = (Vec::with_capacity(shares.len()), 0);
+        let (mut checked, mut budget_bytes) = (Vec::with_capacity(parts.len()), 0);
         let mut aside_bytes = 0;
         // A batch may grow in its topic's codec, beyond what the write has been counted for so far.
         let mut growth = Vec::new();
         let min_copies = |partition| {
-            let plan = plan(topic, partition).ok().filter(|_| terms.wants_copies)?;
+            let plan = plan(topic, partition)
+                .ok()
+                .filter(|_| options.wants_copies)?;
             topic.min_copies(plan)
         };
-        for share in shares {
+        for share in parts {
             let sent_bytes = share.batch.len();
             let check = async {
                 let (batch, routing, checks) = self
-                    .check(topic, layout_epoch, share.partition, share.batch, terms)
+                    .check(topic, layout_epoch, share.partition, share.batch, options)
                     .await?;
                 let cost = batch.bytes().len() + BATCH_OVERHEAD_BYTES;
                 let plan = plan(topic, share.partition)?;
@@ -107,13 +109,13 @@ impl Appender {
                     .is_prompt(plan, waits_since, min_copies(share.partition))
                     .await?
                 {
-                    room_bytes += cost;
+                    budget_bytes += cost;
                     Space::Prompt
-                } else if terms.chooser == Chooser::KafkaClient {
+                } else if options.chooser == Chooser::KafkaClient {
                     aside_bytes += cost;
                     Space::Behind
                 } else {
-                    Space::Aside(self.room.take_aside(cost)?)
+                    Space::Aside(self.budget.take_aside(cost)?)
                 };
                 Ok::<_, Error>((batch, routing, checks, space))
             };
@@ -122,7 +124,7 @@ impl Appender {
                 && batch.bytes().len() > sent_bytes
             {
                 // This refuses the whole write, as any lack of room does, so that no later write overtakes a part of it.
-                growth.push(self.room.queue(batch.bytes().len() - sent_bytes)?);
+                growth.push(self.budget.queue(batch.bytes().len() - sent_bytes)?);
             }
             checked.push((share.partition, share.record_indexes, verdict));
         }
@@ -130,9 +132,9 @@ impl Appender {
         let admitted = checked
             .iter()
             .filter_map(|(partition, _, it)| Some((*partition, &it.as_ref().ok()?.0)));
-        let ticket = match &terms.transaction {
+        let token = match &options.transaction {
             Some(transaction) => {
-                self.ticket_for(transaction, topic, admitted.collect())
+                self.token_for(transaction, topic, admitted.collect())
                     .await?
             }
             None => None,
@@ -140,18 +142,16 @@ impl Appender {
 
         let aside = match aside_bytes {
             0 => None,
-            bytes => Some(Arc::new(self.room.await_aside(bytes).await?)),
+            bytes => Some(Arc::new(self.budget.await_aside(bytes).await?)),
         };
-        let room = Arc::new(self.room.take(room_bytes).await?);
-        let (since, timeout) = (Some(Instant::now()), terms.timeout);
+        let budget = Arc::new(self.budget.take(budget_bytes).await?);
+        let (since, timeout) = (Some(Instant::now()), options.timeout);
         let outcomes = checked
             .into_iter()
             .map(|(partition, record_indexes, checked)| {
                 let sent = checked.and_then(|(batch, routing, checks, space)| {
-                    let (way, ticket) = (
-                        self.partitions.partition(plan(topic, partition)?),
-                        ticket.clone(),
-                    );
+                    let way = self.partitions.partition(plan(topic, partition)?);
+                    let token = token.clone();
                     let kept = batch.clone();
                     let append = move || {
                         way.append(
@@ -159,24 +159,24 @@ impl Appender {
                             numbering,
                             routing,
                             checks,
-                            ticket.clone(),
+                            token.clone(),
                             timeout,
                         )
                     };
-                    let room = match space {
-                        Space::Prompt => Some(room.clone()),
+                    let budget = match space {
+                        Space::Prompt => Some(budget.clone()),
                         Space::Behind => aside.clone(),
                         Space::Aside(own) => Some(Arc::new(own)),
                     };
                     // The first attempt is made here and now, which gives the batch its place in the partition's order.
-                    Ok((Some(append()), append, batch, routing, room))
+                    Ok((Some(append()), append, batch, routing, budget))
                 });
                 let (appender, topic, min_copies) =
                     (self.clone(), topic.clone(), min_copies(partition));
                 async move {
                     let mut refusal = None;
                     let stored = async {
-                        let (mut first, append, batch, routing, _room) = sent?;
+                        let (mut first, append, batch, routing, _budget) = sent?;
                         let attempt = |_| {
                             first
                                 .take()
@@ -231,7 +231,7 @@ impl Appender {
             });
         let outcomes = join_all(outcomes);
         turn.inspect(|it| it.note_placed(layout_epoch));
-        Ok(outcomes.map(Round::from_iter))
+        Ok(outcomes.map(Attempt::from_iter))
     }
 
     async fn check(
@@ -240,7 +240,7 @@ impl Appender {
         layout_epoch: u32,
         partition: u32,
         bytes: Bytes,
-        terms: &Terms,
+        options: &WriteOptions,
     ) -> Result<(Batch, Routing, Checks), Error> {
         if topic.is_freed_since(layout_epoch, partition) {
             let message = format!(
@@ -250,15 +250,15 @@ impl Appender {
             return Err(Error::new(ErrorKind::PartitionNotFound, message));
         }
         plan(topic, partition)?;
-        let (batch, checks) = self.admit(topic, bytes, terms).await?;
-        let batch = terms
+        let (batch, checks) = self.admit(topic, bytes, options).await?;
+        let batch = options
             .append_time_ms
             .map(|it| batch.appended_at(it))
             .unwrap_or(batch);
-        if Some(partition) < topic.partitions_in(layout_epoch) || may_enter_draining(terms) {
+        if Some(partition) < topic.partitions_in(layout_epoch) || may_enter_draining(options) {
             let routing = Routing {
                 layout_epoch,
-                chooser: terms.chooser,
+                chooser: options.chooser,
             };
             Ok((batch, routing, checks))
         } else if partition >= topic.partition_count() && batch.producer().is_some() {
@@ -315,8 +315,8 @@ impl Appender {
 }
 
 /// Kafka's protocol cannot say that a partition is only to be read, so its producers write to every one that is listed.
-pub(super) fn may_enter_draining(terms: &Terms) -> bool {
-    terms.chooser == Chooser::KafkaClient && terms.is_checked
+pub(super) fn may_enter_draining(options: &WriteOptions) -> bool {
+    options.chooser == Chooser::KafkaClient && options.is_checked
 }
 
 pub fn takes_no_writes(topic: &Topic, layout_epoch: u32) -> Error {

@@ -13,7 +13,7 @@ const WAITING_FACTOR: usize = 4;
 const MAX_BACKLOG_BYTES: usize = 32 << 20;
 
 /// A write that is larger than the whole room counts as filling it.
-pub struct Room {
+pub struct WriteBudget {
     store: Arc<Store>,
     bytes: usize,
     in_flight: Arc<Semaphore>,
@@ -26,7 +26,7 @@ pub struct Room {
     waiting_aside: Semaphore,
 }
 
-impl Room {
+impl WriteBudget {
     pub fn new(store: Arc<Store>, bytes: usize) -> Self {
         Self {
             store,
@@ -49,25 +49,25 @@ impl Room {
 
     /// Waits, in turn, until a write of `bytes` fits.
     pub async fn take(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Error> {
-        let room = self.in_flight.clone().acquire_many_owned(self.share(bytes));
-        let room = room.await.map_err(|_| Error::stopping())?;
+        let budget = self.in_flight.clone().acquire_many_owned(self.share(bytes));
+        let budget = budget.await.map_err(|_| Error::stopping())?;
         // A write is acknowledged without this node's disk if the others are faster, which frees its room too soon.
         self.store.disk().backlog_below(MAX_BACKLOG_BYTES).await;
-        Ok(room)
+        Ok(budget)
     }
 
     /// Room for a write that may take long. It does not wait.
     pub fn take_aside(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Error> {
-        let room = self.aside.clone().try_acquire_many_owned(self.share(bytes));
-        room.map_err(|_| too_many_behind())
+        let budget = self.aside.clone().try_acquire_many_owned(self.share(bytes));
+        budget.map_err(|_| too_many_behind())
     }
 
     /// The same, but it waits unless such writes would then keep others from their turns.
     pub async fn await_aside(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Error> {
         let place = self.waiting_aside.try_acquire_many(self.share(bytes));
         let _place = place.map_err(|_| too_many_behind())?;
-        let room = self.aside.clone().acquire_many_owned(self.share(bytes));
-        room.await.map_err(|_| Error::stopping())
+        let budget = self.aside.clone().acquire_many_owned(self.share(bytes));
+        budget.await.map_err(|_| Error::stopping())
     }
 
     /// Lets the writes in flight finish, and refuses all later ones.

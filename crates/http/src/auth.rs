@@ -17,12 +17,12 @@ use millrace_metrics::METRICS;
 use serde_json::{Value, json};
 
 use crate::HttpSettings;
-use crate::reply::Refusal;
+use crate::reply::ErrorReply;
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
-pub struct Door {
+pub struct AuthMiddleware {
     pub broker: Arc<Broker>,
     pub settings: HttpSettings,
 }
@@ -39,8 +39,8 @@ impl SessionToken {
     }
 }
 
-impl Door {
-    fn check_site(&self, headers: &HeaderMap) -> Result<(), Refusal> {
+impl AuthMiddleware {
+    fn check_site(&self, headers: &HeaderMap) -> Result<(), ErrorReply> {
         let text = |name| {
             headers
                 .get(name)
@@ -72,20 +72,20 @@ impl Door {
                 "this node needs no login, and so does not answer as {name:?}; add that to http.hosts, or use its IP address"
             ),
         };
-        Err(Refusal(StatusCode::FORBIDDEN, message))
+        Err(ErrorReply(StatusCode::FORBIDDEN, message))
     }
 }
 
 pub async fn admit(
-    State(door): State<Arc<Door>>,
+    State(auth): State<Arc<AuthMiddleware>>,
     Extension(caller): Extension<Caller>,
     mut request: Request,
     next: Next,
-) -> Result<Response, Refusal> {
-    door.check_site(request.headers())?;
+) -> Result<Response, ErrorReply> {
+    auth.check_site(request.headers())?;
     let header = request.headers_mut().remove(header::AUTHORIZATION);
     let token = SessionToken::from_header(header.as_ref());
-    let authenticator = &door.broker.authenticator;
+    let authenticator = &auth.broker.authenticator;
     let principal = match &token.0 {
         Some(token) => authenticator.resume_session(&caller, token)?,
         None => {
@@ -93,7 +93,7 @@ pub async fn admit(
             authenticator.log_in_by_header(&caller, header).await?
         }
     };
-    let access = Access::new(&door.broker, principal);
+    let access = Access::new(&auth.broker, principal);
     request.extensions_mut().insert(access);
     request.extensions_mut().insert(token.clone());
     let is_read = request.method().is_safe();
