@@ -11,6 +11,7 @@ mod cluster;
 mod consume;
 mod dev;
 mod group;
+mod heap;
 mod jsonl;
 mod local;
 mod place;
@@ -82,6 +83,7 @@ fn timeout(text: &str) -> Result<Duration, String> {
 pub struct Usage(pub String);
 
 fn main() -> ExitCode {
+    heap::keep_free_memory(true);
     let Err(error) = run(Cli::parse()) else {
         return ExitCode::SUCCESS;
     };

@@ -5,7 +5,6 @@ mod client_socket;
 mod config;
 mod connection;
 mod health;
-mod heap;
 mod idle;
 mod kafka;
 mod listener;

@@ -22,11 +22,11 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::connection::Connection;
-use super::heap::Trimmer;
 use super::listeners::Listeners;
 use super::open_files::OpenFiles;
 use super::places::Places;
 use super::{Config, certificates, idle};
+use crate::heap::Trimmer;
 
 /// On stopping, how long writes in flight may take, and then how long their answers may take to go out.
 const LAST_WRITES: Duration = Duration::from_secs(1);

@@ -1,7 +1,8 @@
-//! Gives memory back to the system once clients no longer need it. glibc alone keeps most of what has been freed.
+//! Has glibc keep freed buffers while records flow, and give memory back to the system once clients no longer need it.
 
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 
@@ -43,11 +44,12 @@ impl Trimmer {
         }
         if self.trims_left > 0 {
             self.trims_left -= 1;
-            spawn_blocking(|| {
-                trim();
-                for _ in 0..Handle::current().metrics().num_workers() {
-                    tokio::spawn(async { shrink_own_arena() });
-                }
+            tokio::spawn(async {
+                keep_free_memory(false);
+                _ = spawn_blocking(trim).await;
+                let workers = 0..Handle::current().metrics().num_workers();
+                join_all(workers.map(|_| tokio::spawn(async { shrink_own_arena() }))).await;
+                keep_free_memory(true);
             });
         }
     }
@@ -61,9 +63,24 @@ fn shrink_own_arena() {
     std::thread::sleep(Duration::from_millis(1));
 }
 
+/// Sets how much free memory may lie at the end of an arena. By itself glibc gives back a few MiB at a time, so under load
+/// most requests and responses are written to fresh pages, each of which costs a page fault.
+pub fn keep_free_memory(is_kept: bool) {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    #[allow(unsafe_code, reason = "see docs/decisions.md for the gain")]
+    // SAFETY: these two only set thresholds, which the allocator may find changed between any two of its calls.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 8 << 20);
+        libc::mallopt(
+            libc::M_TRIM_THRESHOLD,
+            if is_kept { 32 << 20 } else { 1 << 20 },
+        );
+    }
+}
+
 fn trim() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    #[allow(unsafe_code, reason = "see docs/architecture.md for the gain")]
+    #[allow(unsafe_code, reason = "see docs/decisions.md for the gain")]
     // SAFETY: it takes the allocator's own locks, and touches only memory that is free.
     unsafe {
         libc::malloc_trim(0);
