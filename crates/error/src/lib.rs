@@ -1,4 +1,6 @@
 //! Why an operation failed, in terms that each front maps to its own codes.
+//!
+//! This crate knows no protocol's status codes. Start with [`Error`] and [`ErrorKind`].
 
 use millrace_record::BatchError;
 
@@ -19,14 +21,14 @@ pub enum ErrorKind {
     LayoutChanged,
     ResizeUndone,
     OffsetOutOfRange,
-    /// Records were removed before a member read them, and it goes on without them.
+    /// Records were removed before a member read them, and the member goes on without them.
     Skipped,
     InvalidBatch,
     CorruptBatch,
     InvalidTimestamp,
     TooLarge,
     OutOfOrderSequence,
-    /// Out of order, where the partition expects the first.
+    /// A sequence is out of order, in a partition that expects the producer's first.
     UnknownProducer,
     StaleSequence,
     ProducerFenced,
@@ -37,7 +39,7 @@ pub enum ErrorKind {
     TooFewInSync,
     /// The batch is committed, but on fewer replicas than the topic asks for.
     TooFewCopies,
-    /// The request may be from an earlier transaction of its producer. A repeat on its connection shows that it is not.
+    /// The request may be from an earlier transaction of its producer. A repeat on its connection shows otherwise.
     MayBeLate,
     NotConfirmed,
     Damaged,
@@ -46,7 +48,7 @@ pub enum ErrorKind {
     MemberFenced,
     NotOwner,
     TransactionNotFound,
-    /// It has timed out, or has ended otherwise.
+    /// The transaction has timed out, or has ended otherwise.
     TransactionAborted,
     /// The step does not fit where the transaction stands.
     TransactionState,
@@ -127,10 +129,8 @@ impl Error {
 
     /// Whether the write may have been stored. Otherwise it was not, and never will be.
     pub fn outcome_unknown(&self) -> bool {
-        matches!(
-            self.kind,
-            ErrorKind::NotConfirmed | ErrorKind::TooFewCopies | ErrorKind::StaleSequence
-        )
+        use ErrorKind::{NotConfirmed, StaleSequence, TooFewCopies};
+        matches!(self.kind, NotConfirmed | TooFewCopies | StaleSequence)
     }
 
     /// Whether the same request may succeed later.

@@ -1,6 +1,7 @@
 //! Every metric that a node has. The other crates count into [`METRICS`], and the HTTP front shows it.
 //!
-//! It knows nothing of what it counts. Each series exists from the start, and each label has a bounded set of values.
+//! The crate knows nothing of what it counts. Each series exists from the start, and each label has a bounded set of
+//! values. Start with [`Metrics`].
 
 mod topics;
 
@@ -100,9 +101,8 @@ impl Maker {
     }
 
     fn times(&self, name: &str, help: &str) -> Histogram {
-        self.add(Histogram::with_opts(
-            HistogramOpts::new(name, help).buckets(SECONDS.into()),
-        ))
+        let options = HistogramOpts::new(name, help).buckets(SECONDS.into());
+        self.add(Histogram::with_opts(options))
     }
 }
 

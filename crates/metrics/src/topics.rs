@@ -49,10 +49,8 @@ impl Topics {
     pub fn count(&self, name: &str, count: impl FnOnce(&TopicMetrics)) {
         {
             let named = self.named.read();
-            if let Some(known) = named
-                .get(name)
-                .or((named.len() >= MAX_TOPICS).then_some(&self.others))
-            {
+            let others = (named.len() >= MAX_TOPICS).then_some(&self.others);
+            if let Some(known) = named.get(name).or(others) {
                 return count(known);
             }
         }
@@ -87,24 +85,19 @@ mod tests {
         let write = |name: &str| metrics.topics.count(name, |it| it.produced_records.inc());
         let series = || {
             let text = metrics.render();
-            Vec::from_iter(text.lines().filter_map(|it| {
-                Some(
-                    it.strip_prefix("millrace_produced_records_total")?
-                        .to_owned(),
-                )
-            }))
+            let lines = text.lines();
+            let own = lines.filter_map(|it| it.strip_prefix("millrace_produced_records_total"));
+            Vec::from_iter(own.map(str::to_owned))
         };
         (0..MAX_TOPICS + 5).for_each(|n| write(&format!("t{n}")));
         assert_eq!(series().len(), MAX_TOPICS + 1);
         metrics.topics.retain(|name| name == "t0");
         write("late");
-        assert_eq!(
-            series(),
-            [
-                r#"{topic="(other)"} 5"#,
-                r#"{topic="late"} 1"#,
-                r#"{topic="t0"} 1"#
-            ]
-        );
+        let expected = [
+            r#"{topic="(other)"} 5"#,
+            r#"{topic="late"} 1"#,
+            r#"{topic="t0"} 1"#,
+        ];
+        assert_eq!(series(), expected);
     }
 }

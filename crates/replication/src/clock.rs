@@ -10,7 +10,7 @@ use boot_time::Instant;
 use millrace_record::NodeId;
 use parking_lot::Mutex;
 
-/// Clocks that are this close count as the same, and a smaller change of one is no step.
+/// Clocks that are this close count as equal, and a smaller change of a clock is no step.
 const TOLERANCE_MS: u64 = 1000;
 /// Reading this node's two clocks may take this long, which is far too little to pass for a step.
 const MAX_READING_MS: i64 = 100;
@@ -59,7 +59,7 @@ impl AgreedClock {
         }
     }
 
-    /// The time to store with whatever happens now. While the clocks leave it in doubt, it errs on the late side.
+    /// The time to store with whatever happens now. While the clocks disagree, the result errs on the late side.
     ///
     /// To tell whether a stored time is old enough to act on, compare it with [`ago`](Self::ago) and not with this.
     pub fn now_ms(&self) -> i64 {
@@ -188,9 +188,8 @@ impl Clocks {
         };
         let origin = if self.nodes == 1 { self.own } else { reached };
         let age_ms = age.as_millis().try_into().unwrap_or(u64::MAX);
-        let mut then = origin
-            .saturating_add(uptime_ms)
-            .saturating_sub_unsigned(age_ms);
+        let now_ms = origin.saturating_add(uptime_ms);
+        let mut then = now_ms.saturating_sub_unsigned(age_ms);
         let mut earliest = then;
         for step in self.steps.iter().rev() {
             if then >= step.to_ms {

@@ -1,7 +1,7 @@
 //! Does for one replica what openraft's timers would, and sleeps when there is nothing to do.
 //!
-//! It looks at the replica when a node comes or goes, when a claim or its role changes, and ten times a second while
-//! it is being written to. A quiet Raft group has no timer and sends nothing, and its replicas soon rest.
+//! The driver looks at the replica when a node comes or goes, when a claim or the replica's role changes, and ten times
+//! a second during writes. A quiet Raft group has no timer and sends nothing, and its replicas soon hibernate.
 
 mod election;
 mod hibernation;
@@ -39,14 +39,14 @@ const TICK: Duration = Duration::from_millis(100);
 struct Look<'a> {
     replica: &'a Replica,
     plan: &'a GroupPlan,
-    /// Missing while it rests.
+    /// Missing while the replica hibernates.
     raft: Option<Arc<Raft>>,
     needs_raft: AtomicBool,
-    /// It has just woken, and others wait for it to be done.
+    /// The replica has just woken, and others wait for it to be done.
     has_turn: bool,
     metrics: Metrics,
     now: Instant,
-    /// Its log has grown since the last look, or it has woken.
+    /// The log has grown since the last look, or the replica has woken.
     busy: bool,
 }
 
@@ -61,7 +61,7 @@ impl Look<'_> {
         self.needs_raft.load(Relaxed)
     }
 
-    /// When to look again, if this node's disk is stuck. One that comes unstuck wakes nobody.
+    /// When to look again, if this node's disk is stuck. A disk that comes unstuck wakes nobody.
     fn while_stuck(&self) -> Option<Instant> {
         let peers = &self.replica.peers;
         (!peers.is_up(peers.node)).then(|| self.now + TICK)
@@ -76,10 +76,9 @@ impl Look<'_> {
         let membership = self.metrics.membership_config.membership();
         membership.get_joint_config().iter().all(|voters| {
             let passing = voters.iter().filter(|&&voter| {
-                // One with a successor on its node went with an earlier folder.
-                membership
-                    .get_node(&voter)
-                    .is_some_and(|&node| test(node) && self.plan.replica_on(node) <= Some(voter))
+                // A voter with a successor on its node was lost with an earlier folder.
+                let node = membership.get_node(&voter);
+                node.is_some_and(|&node| test(node) && self.plan.replica_on(node) <= Some(voter))
             });
             passing.count() * 2 > voters.len()
         })
@@ -93,10 +92,8 @@ impl Look<'_> {
     }
 
     fn is_voter(&self, replica: ReplicaId) -> bool {
-        self.metrics
-            .membership_config
-            .voter_ids()
-            .any(|voter| voter == replica)
+        let mut voters = self.metrics.membership_config.voter_ids();
+        voters.any(|voter| voter == replica)
     }
 }
 
@@ -192,7 +189,7 @@ async fn look_again_and_again(
         let hibernate_at = hibernation.look(&look);
         let (has_chores, now) = (look.has_needed_raft(), look.now);
         let wake = wakes.into_iter().flatten().chain(hibernate_at).min();
-        // One that waits for its turn would lose its place.
+        // A replica that waits for its turn to wake would lose its place.
         let wake = wake.filter(|_| look.raft.is_some() || !has_chores);
         let starting_term = look.metrics.state == ServerState::Leader && !leading.is_settled_in();
         drop(look.raft);
@@ -204,7 +201,7 @@ async fn look_again_and_again(
         tokio::select! {
             next = Reports::next(&mut reports, !busy || starting_term || hibernation.is_waking()) => next?,
             turn = hibernation.until_needed(replica, has_chores) => {
-                // Boxed, so that a resting replica does not hold the room for it.
+                // Boxed, so that a hibernating replica's task does not hold the memory for this future.
                 Box::pin(hibernation.end(replica, turn)).await?;
                 (reports, last_index) = (Reports::of(replica), None);
             }

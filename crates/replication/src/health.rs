@@ -35,9 +35,8 @@ impl Health {
         secrets: impl IntoIterator<Item = (&'a str, u16)>,
     ) {
         let values = values.into_iter().map(|(name, value)| (name.into(), value));
-        let secrets = secrets
-            .into_iter()
-            .map(|(name, it)| (name.into(), it.into()));
+        let secrets = secrets.into_iter();
+        let secrets = secrets.map(|(name, it)| (name.into(), it.into()));
         self.change(|report| {
             (report.settings, report.fingerprints) = (values.collect(), secrets.collect());
         });

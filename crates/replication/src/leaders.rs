@@ -15,13 +15,13 @@ use crate::{GroupId, Member, wire};
 pub struct Leader {
     /// The replica.
     pub member: Member,
-    /// The term that it leads.
+    /// The term that the replica leads.
     pub term: u64,
     /// The nodes whose replicas keep up, its own included. Empty until it has committed an entry of its term.
     pub in_sync: Vec<NodeId>,
     /// A majority of the voters is in sync, so a write will not wait long.
     pub is_prompt: bool,
-    /// A majority of the voters is up and has room for records.
+    /// A majority of the voters is up and has free space for records.
     pub has_space: bool,
 }
 
@@ -31,6 +31,12 @@ struct Group {
     claims: Vec<Leader>,
     /// Wakes this node's replica.
     driver: Option<Arc<Notify>>,
+}
+
+impl Group {
+    fn claim_of(&self, node: NodeId) -> Option<&Leader> {
+        self.claims.iter().find(|claim| claim.member.node == node)
+    }
 }
 
 /// This node's claims that one peer has not been told of.
@@ -59,13 +65,9 @@ impl Leaders {
 
     /// The claim with the highest term.
     pub fn claim(&self, group: GroupId) -> Option<Leader> {
-        self.groups
-            .read()
-            .get(&group)?
-            .claims
-            .iter()
-            .max_by_key(|claim| claim.term)
-            .cloned()
+        let groups = self.groups.read();
+        let claims = groups.get(&group)?.claims.iter();
+        claims.max_by_key(|claim| claim.term).cloned()
     }
 
     pub fn set_driver(&self, group: GroupId, driver: Option<Arc<Notify>>) {
@@ -76,11 +78,9 @@ impl Leaders {
         self.change(id, |group| {
             group.claims.retain(|claim| claim.member.node != node);
             group.claims.extend(claim);
-            group
-                .driver
-                .iter()
-                .filter(|_| node != self.node)
-                .for_each(|driver| driver.notify_one());
+            if let Some(driver) = group.driver.as_ref().filter(|_| node != self.node) {
+                driver.notify_one();
+            }
         });
         if node == self.node {
             for news in self.listeners.lock().iter().filter_map(Weak::upgrade) {
@@ -102,11 +102,8 @@ impl Leaders {
 
     fn claimed_by(&self, node: NodeId) -> Vec<GroupId> {
         let groups = self.groups.read();
-        groups
-            .iter()
-            .filter(|(_, group)| group.claims.iter().any(|claim| claim.member.node == node))
-            .map(|(&id, _)| id)
-            .collect()
+        let claimed = groups.iter().filter(|(_, it)| it.claim_of(node).is_some());
+        claimed.map(|(&id, _)| id).collect()
     }
 
     /// Drops the claims of a node that is down.
@@ -116,49 +113,29 @@ impl Leaders {
             .for_each(|group| self.set(group, node, None));
     }
 
-    /// Takes in a peer's beat.
+    /// Takes in a peer's heartbeat.
     pub fn hear(&self, node: NodeId, heartbeat: wire::Heartbeat) {
-        for wire::LeaderClaim {
-            group,
-            replica,
-            term,
-            in_sync,
-            prompt,
-            has_space,
-        } in heartbeat.claims
-        {
-            let (member, in_sync) = (
-                Member {
-                    replica: ReplicaId(replica),
-                    node,
-                },
-                in_sync.into_iter().map(NodeId).collect(),
-            );
-            self.set(
-                GroupId(group),
-                node,
-                Some(Leader {
-                    member,
-                    term,
-                    in_sync,
-                    is_prompt: prompt,
-                    has_space,
-                }),
-            );
+        for claim in heartbeat.claims {
+            let replica = ReplicaId(claim.replica);
+            let leader = Leader {
+                member: Member { replica, node },
+                term: claim.term,
+                in_sync: claim.in_sync.into_iter().map(NodeId).collect(),
+                is_prompt: claim.prompt,
+                has_space: claim.has_space,
+            };
+            self.set(GroupId(claim.group), node, Some(leader));
         }
-        heartbeat
-            .released_groups
-            .into_iter()
-            .for_each(|group| self.set(GroupId(group), node, None));
+        for group in heartbeat.released_groups {
+            self.set(GroupId(group), node, None);
+        }
     }
 
-    /// Has every peer sent a beat at once.
+    /// Has every peer sent a heartbeat at once.
     pub fn hurry_heartbeats(&self) {
-        let listeners = self.listeners.lock();
-        listeners
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|news| news.arrived.notify_one());
+        for news in self.listeners.lock().iter().filter_map(Weak::upgrade) {
+            news.arrived.notify_one();
+        }
     }
 
     /// News for a peer that knows nothing yet.
@@ -171,35 +148,21 @@ impl Leaders {
         news
     }
 
-    /// The beat that brings a peer up to date.
+    /// The heartbeat that brings a peer up to date.
     pub fn tell(&self, news: &News) -> wire::Heartbeat {
         let changed = std::mem::take(&mut *news.groups.lock());
         let groups = self.groups.read();
         let mut heartbeat = wire::Heartbeat::default();
         for id in changed {
-            match groups.get(&id).and_then(|group| {
-                group
-                    .claims
-                    .iter()
-                    .find(|claim| claim.member.node == self.node)
-            }) {
-                Some(Leader {
-                    member,
-                    term,
-                    in_sync,
-                    is_prompt,
-                    has_space,
-                }) => {
-                    let in_sync = in_sync.iter().map(|node| node.0).collect();
-                    heartbeat.claims.push(wire::LeaderClaim {
-                        group: id.0,
-                        replica: member.replica.0,
-                        term: *term,
-                        in_sync,
-                        prompt: *is_prompt,
-                        has_space: *has_space,
-                    });
-                }
+            match groups.get(&id).and_then(|group| group.claim_of(self.node)) {
+                Some(claim) => heartbeat.claims.push(wire::LeaderClaim {
+                    group: id.0,
+                    replica: claim.member.replica.0,
+                    term: claim.term,
+                    in_sync: claim.in_sync.iter().map(|node| node.0).collect(),
+                    prompt: claim.is_prompt,
+                    has_space: claim.has_space,
+                }),
                 None => heartbeat.released_groups.push(id.0),
             }
         }

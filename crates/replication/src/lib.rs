@@ -1,8 +1,8 @@
 //! Runs any [`StateMachine`] as a Raft group, over one transport and one notion of liveness for the whole node.
 //!
-//! It knows nothing of topics, and openraft's types stay inside it. Start with [`Replication`]. `raft` fits the store
-//! and the peers to openraft, and `driver` does what openraft's timers would. `replica/read_index` keeps a deposed leader
-//! from serving a stale read.
+//! This crate knows nothing of topics, and openraft's types stay inside. Start with [`Replication`]. `raft` fits the
+//! store and the peers to openraft, and `driver` does what openraft's timers would. `replica/read_index` makes reads
+//! linearizable: it keeps a deposed leader from serving a stale read.
 
 mod clock;
 mod driver;
@@ -65,15 +65,15 @@ pub struct Member {
 /// Who is meant to be in a Raft group.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GroupPlan {
-    /// Its id.
+    /// The Raft group's id.
     pub id: GroupId,
     /// Its replicas, in order of preference for leading.
     pub members: Vec<Member>,
-    /// How many of them, from the first, vote.
+    /// How many of the members, from the first, vote.
     pub voters: usize,
-    /// How often it has been changed.
+    /// How often the plan has been changed.
     pub epoch: u64,
-    /// Its first leader has a later term than this.
+    /// The Raft group's first leader has a later term than this.
     pub base_term: u64,
     /// What is left of earlier plans, until the Raft group is known to match this one.
     pub moving: Option<Moving>,
@@ -82,9 +82,9 @@ pub struct GroupPlan {
 /// What a Raft group still needs while it changes its members.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Moving {
-    /// Replicas that go on running until then.
+    /// Replicas that go on running until the change is complete.
     pub leaving: Vec<Member>,
-    /// Its first replicas, if it may never have started.
+    /// The Raft group's first replicas, if the group may never have started.
     pub founders: Vec<Member>,
     /// Replicas that have been replaced by empty ones on the same nodes, and will never run again.
     pub lost: Vec<LostReplica>,
@@ -106,19 +106,19 @@ impl GroupPlan {
         self.members.iter().chain(leaving).copied()
     }
 
-    /// The replicas that it has yet to make up for.
+    /// The lost replicas that the Raft group has yet to make up for.
     pub fn lost(&self) -> &[LostReplica] {
         self.moving.as_ref().map_or(&[], |moving| &moving.lost)
     }
 
-    /// Whether its only replica has been lost, so that no other can refill the one in its place.
+    /// Whether the only replica has been lost, so that no other replica can refill its successor.
     pub fn is_stranded(&self) -> bool {
         let mut nodes = self.holders().map(|it| it.node);
         let (only, lost) = (nodes.next().filter(|_| nodes.next().is_none()), self.lost());
         !lost.is_empty() && lost.iter().all(|it| Some(it.member.node) == only)
     }
 
-    /// The one of its holders that is on a node.
+    /// The replica that the plan puts on a node.
     pub fn replica_on(&self, node: NodeId) -> Option<ReplicaId> {
         Some(self.holders().find(|member| member.node == node)?.replica)
     }
@@ -135,22 +135,16 @@ impl GroupPlan {
 
     /// The plan that the Raft group's first entry is made from, if `replica` is one of those that write it.
     pub(crate) fn first_for(&self, replica: ReplicaId) -> Option<Self> {
+        let includes = |members: &[Member]| members.iter().any(|it| it.replica == replica);
         if self.epoch == 0 {
-            return self
-                .members
-                .iter()
-                .any(|it| it.replica == replica)
-                .then(|| self.clone());
+            return includes(&self.members).then(|| self.clone());
         }
         let founders = &self.moving.as_ref()?.founders;
-        founders
-            .iter()
-            .any(|it| it.replica == replica)
-            .then(|| Self {
-                members: founders.clone(),
-                voters: founders.len(),
-                ..self.clone()
-            })
+        includes(founders).then(|| Self {
+            members: founders.clone(),
+            voters: founders.len(),
+            ..self.clone()
+        })
     }
 }
 
@@ -165,9 +159,9 @@ pub struct ReplicationSettings {
     pub max_lag: Duration,
     /// How much of each Raft log is kept for followers that are behind.
     pub log_bytes: u64,
-    /// A leader hands over to a replica that is preferred to it once that has been in sync for this long.
+    /// A leader hands over to a preferred replica once that replica has been in sync for this long.
     pub return_after: Duration,
-    /// A replica that may rest does so once it has been quiet for this long, or longer if it is woken often.
+    /// A replica that may hibernate does so once it has been quiet for this long, or longer if it is woken often.
     pub hibernate_after: Duration,
 }
 
@@ -187,9 +181,9 @@ impl Default for ReplicationSettings {
 /// Another node of the cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Peer {
-    /// Its id.
+    /// The peer's id.
     pub node: NodeId,
-    /// The data folder that it must have.
+    /// The data folder that the peer must have.
     pub incarnation: uuid::Uuid,
     /// HOST:PORT.
     pub address: String,

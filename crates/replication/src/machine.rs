@@ -28,9 +28,9 @@ pub struct Command {
 pub struct Committed {
     /// The command.
     pub command: Command,
-    /// The term in which it was appended.
+    /// The term in which the command was appended.
     pub term: u64,
-    /// Where this replica's journal has it. That outlasts the Raft log.
+    /// Where this replica's journal has the command. The frame outlasts the Raft log.
     pub location: Location,
 }
 
@@ -64,12 +64,12 @@ pub trait StateMachine: Any + Send + Sync {
         !payload.is_empty()
     }
 
-    /// Whether its replica gives up its Raft instance while it is quiet. Each waking exports the state.
+    /// Whether the replica hibernates, giving up its Raft instance, while it is quiet. Each waking exports the state.
     fn may_hibernate(&self) -> bool {
         false
     }
 
-    /// Whether anybody may be waiting for it to apply more. If not, a follower hears of commits a little later.
+    /// Whether anybody may be waiting for more to be applied. If not, a follower hears of commits a little later.
     fn has_readers(&self) -> bool {
         true
     }
@@ -103,7 +103,7 @@ pub trait StateMachine: Any + Send + Sync {
         Box::pin(async { Ok(false) })
     }
 
-    /// Takes that data from the `lost` replica, and returns whether that has nothing more to give.
+    /// Takes the data that `prepare` passed over from the `lost` replica. Returns whether `lost` has no more to give.
     fn fill_holes(
         &self,
         _old: Arc<OldFolder>,
@@ -147,10 +147,7 @@ pub struct Source {
 impl Source {
     /// Asks its state machine a question.
     pub async fn query(&self, question: Bytes) -> Result<Bytes, GroupError> {
-        Ok(self
-            .peers
-            .query(self.member, Some(question), false)
-            .await?
-            .body)
+        let answer = self.peers.query(self.member, Some(question), false).await?;
+        Ok(answer.body)
     }
 }

@@ -71,13 +71,13 @@ pub struct Peers {
     pub(crate) links: watch::Sender<BTreeMap<NodeId, Arc<Link>>>,
     /// Cancelled when this node is about to stop.
     pub(crate) retiring: CancellationToken,
-    /// Changes whenever a node comes up, goes down, fills up or gets room.
+    /// Changes whenever a node comes up or goes down, or its disk fills up or gets free space.
     pub(crate) liveness: watch::Sender<()>,
     /// Told when a replica stops by itself.
     pub(crate) replica_failed: Notify,
     pub(crate) unreadable: Unreadables,
     pub(crate) loans: Loans,
-    /// For resting leaders that are called, and for replicas that wake by themselves.
+    /// Limit the hibernating leaders that wake for a call, and the replicas that wake by themselves.
     pub(crate) turns_for_calls: Semaphore,
     pub(crate) turns_for_chores: Semaphore,
 }
@@ -113,13 +113,13 @@ impl Peers {
         self.links.borrow().get(&node).cloned()
     }
 
+    fn connection(&self, node: NodeId) -> Option<Arc<Connection>> {
+        self.link(node)?.connection.borrow().clone()
+    }
+
     /// When the present connection to a peer was made.
     pub(crate) fn up_since(&self, node: NodeId) -> Option<Instant> {
-        self.link(node)?
-            .connection
-            .borrow()
-            .as_ref()
-            .map(|connection| connection.since)
+        Some(self.link(node)?.connection.borrow().as_ref()?.since)
     }
 
     /// Whether a node is connected and its journal is not stuck.
@@ -138,17 +138,16 @@ impl Peers {
         down.map(|link| link.peer.node).collect()
     }
 
-    /// Whether a node's disk has no room for records, as far as this one has heard.
+    /// Whether a node's disk has no free space for records, as far as this node has heard.
     pub fn is_full(&self, node: NodeId) -> bool {
         if node == self.node {
             self.store.disk().is_full()
         } else {
-            self.link(node)
-                .is_some_and(|link| link.is_full.load(Relaxed))
+            self.link(node).is_some_and(|it| it.is_full.load(Relaxed))
         }
     }
 
-    /// Whether a node has damaged files that it has yet to mend, as far as this one has heard.
+    /// Whether a node has damaged files that it has yet to repair, as far as this node has heard.
     pub fn is_damaged(&self, node: NodeId) -> bool {
         if node == self.node {
             self.store.disk().is_damaged()
@@ -172,33 +171,23 @@ impl Peers {
     pub(crate) async fn connected(&self, node: NodeId) -> Arc<Connection> {
         let mut liveness = self.liveness.subscribe();
         loop {
-            if let Some(connection) = self
-                .link(node)
-                .and_then(|link| link.connection.borrow().clone())
-            {
+            if let Some(connection) = self.connection(node) {
                 return connection;
             }
-            liveness
-                .changed()
-                .await
-                .expect("the sender is a field of `self`");
+            let changed = liveness.changed().await;
+            changed.expect("the sender is a field of `self`");
         }
     }
 
-    /// Queues a request. Those for one lane arrive in the order of these calls.
+    /// Queues a request. Those for one channel arrive in the order of these calls.
     pub(crate) fn send(
         &self,
         to: Member,
         channel: ChannelKind,
         body: request::Body,
     ) -> Result<PendingReply, GroupError> {
-        let connection = self
-            .link(to.node)
-            .and_then(|link| link.connection.borrow().clone());
-        connection
-            .ok_or(GroupError::Unavailable)?
-            .channel(channel)
-            .send(to.replica, body)
+        let connection = self.connection(to.node).ok_or(GroupError::Unavailable)?;
+        connection.channel(channel).send(to.replica, body)
     }
 
     /// Makes a call that changes nothing, so that a lost answer is as good as a refusal.
@@ -289,10 +278,8 @@ impl Peers {
 
 /// Waits for the reply to a request that may change something.
 pub async fn answer(reply: PendingReply, timeout: Duration) -> Result<Answer, GroupError> {
-    match tokio::time::timeout(timeout, reply)
-        .await
-        .map_err(|_| GroupError::Unknown)??
-    {
+    let reply = tokio::time::timeout(timeout, reply).await;
+    match reply.map_err(|_| GroupError::Unknown)?? {
         reply::Body::Answer(wire::Answer { index, body }) => Ok(Answer { index, body }),
         _ => Err(GroupError::Unknown),
     }

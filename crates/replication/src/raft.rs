@@ -57,11 +57,8 @@ pub struct Data {
 
 impl fmt::Display for Data {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} bytes",
-            self.command.head.len() + self.command.payload.len()
-        )
+        let bytes = self.command.head.len() + self.command.payload.len();
+        write!(f, "{bytes} bytes")
     }
 }
 
@@ -75,7 +72,12 @@ pub fn is_reported(metrics: &Metrics) -> bool {
 
 /// openraft runs with its timers off and a lease that never ends. Node liveness replaces both: see `driver`.
 ///
-/// After a restart a leader must not `resume` its term: it may have lost an unsynced tail, and replicas would diverge.
+/// Only a leader that wakes from hibernation may `resume` its term. A leader sends entries before its own fsync, so if
+/// a restarted leader resumed:
+///
+/// 1. Leader A sends entry 10 of term 5 to follower B, and crashes before A has synced that entry.
+/// 2. A restarts with a log that ends at 9, goes on in term 5, and appends another entry 10.
+/// 3. B takes the two entries for one, because their terms and indexes match. The replicas have diverged.
 pub fn config(resume: bool) -> Arc<Config> {
     const CENTURY_MS: u64 = 100 * 365 * 24 * 3600 * 1000;
     let config = Config {
@@ -93,11 +95,8 @@ pub fn config(resume: bool) -> Arc<Config> {
         backoff: "10ms 20ms ...500ms".into(),
         ..Config::default()
     };
-    Arc::new(
-        config
-            .validate()
-            .expect("the constants above agree with each other"),
-    )
+    let config = config.validate();
+    Arc::new(config.expect("the constants above agree with each other"))
 }
 
 #[derive(Clone)]

@@ -10,7 +10,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 use millrace_store::{EntryId, Frame, ReplicaId, StoreError, Vote};
-use prost::Message;
 
 pub use self::salvage::Salvage;
 use crate::outcome::READ_TIMEOUT;
@@ -18,7 +17,7 @@ use crate::peers::{self, ChannelKind};
 use crate::repair::ANSWER_TIMEOUT;
 use crate::replica::Replica;
 use crate::wire::entry_head::Kind;
-use crate::wire::{self, EntryHead, LogReport, Revival, reply, request};
+use crate::wire::{self, LogReport, Revival, reply, request};
 use crate::{Answer, GroupError, GroupId, GroupPlan, Member, Replication};
 
 /// How far the term jumps, to be above any that the lost majority reached unseen.
@@ -66,11 +65,8 @@ impl Survivors {
         let membership = self.best().and_then(|(_, it)| it.membership.as_ref());
         let sets = membership.iter().flat_map(|it| &it.voters);
         let missing = |set: &wire::Voters| {
-            let voters = set.replicas.iter().copied();
-            (
-                set.replicas.len(),
-                voters.filter(|&it| !counts(it)).collect(),
-            )
+            let missing = set.replicas.iter().copied().filter(|&it| !counts(it));
+            (set.replicas.len(), missing.collect())
         };
         sets.map(missing).collect()
     }
@@ -99,7 +95,7 @@ pub struct GroupRecovery<'a>(pub &'a Arc<Replication>);
 impl GroupRecovery<'_> {
     /// Makes the best of `survivors` the Raft group's only voter, unless they hold a majority. Returns whether it did.
     ///
-    /// Every other replica must be gone for good. `rewinds` says that every survivor's release can be asked to.
+    /// Every other replica must be gone for good. `rewinds` says that every survivor's release can be asked to rewind.
     pub async fn revive(
         &self,
         plan: &GroupPlan,
@@ -131,11 +127,9 @@ impl GroupRecovery<'_> {
         match self.0.replicas.replica(best.replica) {
             Some(replica) => self.restart_alone(replica, revival).await?,
             None => {
-                let reply =
-                    self.0
-                        .peers
-                        .send(best, ChannelKind::Calls, request::Body::Revival(revival))?;
-                peers::answer(reply, self.0.peers.settings.write_timeout).await?
+                let (peers, request) = (&self.0.peers, request::Body::Revival(revival));
+                let reply = peers.send(best, ChannelKind::Calls, request)?;
+                peers::answer(reply, peers.settings.write_timeout).await?
             }
         };
         Ok(true)
@@ -155,9 +149,8 @@ impl GroupRecovery<'_> {
         let is_due = !survivors.have_majority()
             && survivors.have_every_commit()
             && sets.iter().all(|(_, missing)| missing.iter().all(is_lost));
-        let own = survivors
-            .best()
-            .and_then(|it| self.0.replicas.replica(it.0.replica));
+        let best = survivors.best();
+        let own = best.and_then(|(member, _)| self.0.replicas.replica(member.replica));
         let Some(replica) = own.filter(|_| is_due) else {
             return Ok(false);
         };
@@ -188,7 +181,7 @@ impl GroupRecovery<'_> {
         }
     }
 
-    /// It goes on if the result is dropped, which would otherwise leave the replica stopped.
+    /// The restart goes on if the result is dropped, which would otherwise leave the replica stopped.
     pub(crate) fn restart_alone(
         &self,
         replica: Arc<Replica>,
@@ -196,9 +189,8 @@ impl GroupRecovery<'_> {
     ) -> impl Future<Output = Result<Answer, GroupError>> + use<> {
         let replication = self.0.clone();
         let task = self.0.replicas.tasks.spawn(async move {
-            GroupRecovery(&replication)
-                .rewrite_and_restart(replica, revival)
-                .await
+            let recovery = GroupRecovery(&replication);
+            recovery.rewrite_and_restart(replica, revival).await
         });
         async { task.await.unwrap_or(Err(GroupError::Unknown)) }
     }
@@ -211,10 +203,9 @@ impl GroupRecovery<'_> {
             won: true,
         };
         self.0.peers.store.append(Frame::vote(id, vote))?;
+        let replicas = vec![id.0];
         Ok(wire::Membership {
-            voters: vec![wire::Voters {
-                replicas: vec![id.0],
-            }],
+            voters: vec![wire::Voters { replicas }],
             nodes: [(id.0, self.0.peers.node.0)].into(),
         })
     }
@@ -236,26 +227,16 @@ impl GroupRecovery<'_> {
             let alone = self.begin_term_alone(id, term)?;
             let next = store.log(id).last.map_or(0, |last| last.index + 1);
             // The membership comes last, so that a crash cannot leave it without the command.
-            let kinds = command
-                .map(Kind::Command)
-                .into_iter()
-                .chain([Kind::Membership(alone)]);
+            let command = command.map(Kind::Command);
+            let kinds = command.into_iter().chain([Kind::Membership(alone)]);
             for (index, kind) in (next..).zip(kinds) {
-                let head = EntryHead { kind: Some(kind) }.encode_to_vec().into();
-                store.append(Frame::entry(
-                    id,
-                    EntryId { term, index },
-                    head,
-                    Bytes::new(),
-                ))?;
+                let entry = EntryId { term, index };
+                store.append(Frame::entry(id, entry, kind.into_head(), Bytes::new()))?;
             }
             store.sync().await?;
             self.forget_regression(id);
-            let plan = replica.plan.borrow().clone();
-            self.0
-                .replicas
-                .open(plan, id, replica.machine.clone())
-                .await
+            let (plan, machine) = (replica.plan.borrow().clone(), replica.machine.clone());
+            self.0.replicas.open(plan, id, machine).await
         };
         restart.await.map_err(|error| {
             tracing::error!("replica {id} cannot be restarted: {error}");
@@ -283,7 +264,7 @@ impl GroupRecovery<'_> {
         self.0.peers.regressions.all()
     }
 
-    /// Takes a replica off that list, once its Raft group's plan no longer has it or has started again from it.
+    /// Takes a replica off [`regressions`](Self::regressions), once its plan no longer has it or has restarted from it.
     pub fn forget_regression(&self, id: ReplicaId) {
         self.0.peers.regressions.remove(&self.0.peers.store, id);
     }

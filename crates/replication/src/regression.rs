@@ -1,4 +1,4 @@
-//! Replicas whose logs have turned out shorter than they had told their leaders.
+//! Log regressions: replicas whose logs have turned out shorter than they had told their leaders.
 //!
 //! Such a replica may have forgotten a vote too, so it takes no part in its Raft group until another replaces it. It
 //! keeps what it has meanwhile, in case that turns out to be the best copy left.

@@ -1,16 +1,16 @@
-//! Mends a replica whose Raft log has damaged entries. It does not run meanwhile, and so does not vote.
+//! Repairs a replica whose Raft log has damaged entries. The replica does not run meanwhile, and so does not vote.
 //!
 //! The store still knows its vote, and the index and term of every entry, so it stays the same replica:
 //!
 //! | A damaged entry that                       | Is                                                     |
 //! | ------------------------------------------ | ------------------------------------------------------ |
-//! | It has applied                             | Purged. Records are mended apart from the log          |
+//! | This replica has applied                   | Purged. Records are repaired apart from the log        |
 //! | Another replica has at that index and term | Fetched from there                                     |
-//! | Another replica has applied and purged     | Replaced by that one's snapshot                        |
+//! | Another replica has applied and purged     | Replaced by that replica's snapshot                    |
 //! | Was never committed                        | Dropped, once a snapshot shows that it never can be    |
 //! | None of these                              | Waited for, or given up by an operator's recovery      |
 //!
-//! None of that needs a leader, and replicas that are being mended help each other.
+//! None of that needs a leader, and replicas that are being repaired help each other.
 
 use std::io;
 use std::sync::Arc;
@@ -34,7 +34,7 @@ const RECALL_BYTES: u64 = 1 << 20;
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 const PAUSE: Duration = Duration::from_millis(100);
 
-/// A replica that is being mended.
+/// A replica that is being repaired.
 pub struct ReplicaRepair {
     pub id: ReplicaId,
     pub plan: Mutex<GroupPlan>,
@@ -54,11 +54,8 @@ pub async fn lend_entries(
 ) -> Result<reply::Body, GroupError> {
     let _pin = store.pin();
     let locations = store.entries(replica, first..u64::MAX, RECALL_BYTES);
-    let frames = store
-        .frames()
-        .read_intact(&locations)
-        .await
-        .map_err(|_| GroupError::Unavailable)?;
+    let frames = store.frames().read_intact(&locations).await;
+    let frames = frames.map_err(|_| GroupError::Unavailable)?;
     let entries = frames.into_iter().zip(first..).map_while(|(frame, index)| {
         let frame = frame.filter(|frame| frame.index == index)?;
         Some(wire::Entry {
@@ -67,9 +64,8 @@ pub async fn lend_entries(
             payload: frame.payload,
         })
     });
-    Ok(reply::Body::Entries(wire::Entries {
-        entries: entries.collect(),
-    }))
+    let entries = entries.collect();
+    Ok(reply::Body::Entries(wire::Entries { entries }))
 }
 
 /// How far a replica has applied its log, as stored.
@@ -79,13 +75,12 @@ async fn applied(store: &Store, replica: ReplicaId) -> Result<Option<wire::Appli
 }
 
 pub async fn last_applied(store: &Store, replica: ReplicaId) -> Result<Option<u64>, StoreError> {
-    Ok(applied(store, replica)
-        .await?
-        .and_then(|it| Some(it.last?.index)))
+    let applied = applied(store, replica).await?;
+    Ok(applied.and_then(|it| Some(it.last?.index)))
 }
 
 impl ReplicaRepair {
-    /// Resolves once it will never touch the store again. It may have been listed as running by then.
+    /// Resolves once the repair will never touch the store again. The replica may be listed as running by then.
     pub async fn give_up(&self) {
         self.given_up.cancel();
         self.work.close();
@@ -108,7 +103,7 @@ impl ReplicaRepair {
         self.plan.lock().holders().all(|it| it.replica == self.id)
     }
 
-    /// Answers what a recovery, or another that is being mended, may ask.
+    /// Answers what a recovery, or another replica under repair, may ask.
     pub async fn lend(&self, body: request::Body) -> Result<reply::Body, GroupError> {
         match body {
             // Beside another replica, the two would apply different commands at one index.
@@ -120,10 +115,8 @@ impl ReplicaRepair {
                 question: Some(question),
                 confirmed: false,
             }) => {
-                let body = self
-                    .given_up
-                    .run_until_cancelled(self.machine.query(question))
-                    .await;
+                let answering = self.machine.query(question);
+                let body = self.given_up.run_until_cancelled(answering).await;
                 body.map(|body| reply::Body::Answer(wire::Answer { index: 0, body }))
             }
             _ => None,
@@ -131,26 +124,18 @@ impl ReplicaRepair {
         .ok_or(GroupError::Unavailable)
     }
 
-    /// What it has applied, for another that is being mended.
+    /// What the replica has applied, for another replica under repair.
     pub async fn snapshot(&self) -> Option<wire::Snapshot> {
         let store = &self.peers.store;
         let before = applied(store, self.id).await.ok()??;
-        let state = store
-            .scan(self.id, Space::State, &[], usize::MAX)
-            .await
-            .ok()?;
-        // It may have installed a snapshot meanwhile.
-        applied(store, self.id)
-            .await
-            .ok()?
-            .filter(|after| *after == before)?;
+        let state = store.scan(self.id, Space::State, &[], usize::MAX).await;
+        let pairs = state.ok()?.into_iter();
+        // The repair may have installed a snapshot meanwhile.
+        let after = applied(store, self.id).await.ok()?;
         Some(wire::Snapshot {
             vote: Some(store.log(self.id).vote?.into()),
-            applied: Some(before),
-            state: state
-                .into_iter()
-                .map(|(key, value)| wire::Pair { key, value })
-                .collect(),
+            applied: Some(after.filter(|after| *after == before)?),
+            state: Vec::from_iter(pairs.map(|(key, value)| wire::Pair { key, value })),
             ..wire::Snapshot::default()
         })
     }
@@ -163,56 +148,40 @@ impl ReplicaRepair {
             match self.repair_some().await.map_err(|error| error.to_string()) {
                 Ok(true) => return,
                 Err(cause) if reported.as_ref() != Some(&cause) => {
-                    tracing::warn!(
-                        "replica {} cannot be mended yet: {}",
-                        self.id,
-                        reported.insert(cause)
-                    );
+                    tracing::warn!("replica {} cannot be mended yet: {cause}", self.id);
+                    reported = Some(cause);
                 }
                 _ => {}
             }
         }
     }
 
-    /// Returns whether there was nothing to mend.
+    /// Returns whether there was nothing to repair.
     async fn repair_some(&self) -> io::Result<bool> {
         let store = &self.peers.store;
         let mut damaged = LogRepair(store).damaged_entries(self.id).await?;
         if damaged.is_empty() {
             return Ok(true);
         }
-        let mut applier = Machine::open(
-            store.clone(),
-            self.id,
-            self.machine.clone(),
-            self.work.token(),
-        )
-        .await?;
+        let (machine, working) = (self.machine.clone(), self.work.token());
+        let mut applier = Machine::open(store.clone(), self.id, machine, working).await?;
         let applied = last_applied(store, self.id).await?;
-        if let Some(last) = damaged
-            .extract_if(.., |id| Some(id.index) <= applied)
-            .last()
-        {
+        let is_applied = |id: &mut EntryId| Some(id.index) <= applied;
+        if let Some(last) = damaged.extract_if(.., is_applied).last() {
             store.commit_and_purge(Changes::new(self.id), last);
         }
         let filler = self.filler.lock().take();
         if let Some(command) = filler {
-            let kind = Some(wire::entry_head::Kind::Command(command));
-            let head = Bytes::from(wire::EntryHead { kind }.encode_to_vec());
+            let head = wire::entry_head::Kind::Command(command).into_head();
             let fill = |id| Frame::entry(self.id, id, head.clone(), Bytes::new());
-            LogRepair(store)
-                .restore_entries(damaged.drain(..).map(fill).collect())
-                .await?;
+            let frames = damaged.drain(..).map(fill).collect();
+            LogRepair(store).restore_entries(frames).await?;
         }
         let plan = self.plan.lock().clone();
         // This node's plan may be from before the leader joined.
         let leader = self.peers.leaders.claim(plan.id).map(|it| it.member);
-        let others = Vec::from_iter(
-            leader
-                .into_iter()
-                .chain(plan.holders())
-                .filter(|it| it.replica != self.id),
-        );
+        let mut others = Vec::from_iter(leader.into_iter().chain(plan.holders()));
+        others.retain(|it| it.replica != self.id);
         for &member in &others {
             while self.recall(member, &mut damaged).await? {}
         }
@@ -231,34 +200,26 @@ impl ReplicaRepair {
         let Some(first) = damaged.first().map(|id| id.index) else {
             return Ok(false);
         };
-        let reply = self
-            .peers
-            .inquire(member, request::Body::Recall(first), ANSWER_TIMEOUT);
+        let request = request::Body::Recall(first);
+        let reply = self.peers.inquire(member, request, ANSWER_TIMEOUT);
         let Some(reply::Body::Entries(wire::Entries { entries })) = reply.await else {
             return Ok(false);
         };
         let mut frames = Vec::new();
         damaged.retain(|&id| {
-            let entry = entries
-                .get((id.index - first) as usize)
-                .filter(|it| it.term == id.term && !is_damaged_batch(&it.payload));
+            let entry = entries.get((id.index - first) as usize);
+            let entry = entry.filter(|it| it.term == id.term && !is_damaged_batch(&it.payload));
             frames.extend(entry.cloned().map(|wire::Entry { head, payload, .. }| {
-                Frame::entry(
-                    self.id,
-                    id,
-                    head.unwrap_or_default().encode_to_vec().into(),
-                    payload,
-                )
+                let head = head.unwrap_or_default().encode_to_vec();
+                Frame::entry(self.id, id, head.into(), payload)
             }));
             entry.is_none()
         });
         if frames.is_empty() {
             return Ok(false);
         }
-        LogRepair(&self.peers.store)
-            .restore_entries(frames)
-            .await
-            .and(Ok(true))
+        LogRepair(&self.peers.store).restore_entries(frames).await?;
+        Ok(true)
     }
 
     /// Does by hand what openraft does with a snapshot that is sent to it, but even if the log has what it covers.
@@ -270,9 +231,8 @@ impl ReplicaRepair {
         applied: Option<u64>,
     ) -> io::Result<bool> {
         let (peers, store) = (self.peers.clone(), &self.peers.store);
-        let reply = peers
-            .inquire(member, pieces::ask(&peers, member.node), ANSWER_TIMEOUT)
-            .await;
+        let request = pieces::ask(&peers, member.node);
+        let reply = peers.inquire(member, request, ANSWER_TIMEOUT).await;
         let Some(reply::Body::Snapshot(snapshot)) = reply else {
             return Ok(false);
         };
@@ -287,12 +247,11 @@ impl ReplicaRepair {
         let Some(last) = snapshot.meta.last_log_id.map(entry_id) else {
             return Ok(false);
         };
-        let prepared = self
-            .machine
-            .prepare(&snapshot.snapshot, Source { peers, member });
+        let (meta, state) = (snapshot.meta, snapshot.snapshot);
+        let prepared = self.machine.prepare(&state, Source { peers, member });
         prepared.await.map_err(io::Error::other)?;
         let log = store.log(self.id);
-        // Its term must not be below that of anything that it holds.
+        // The replica's term must not be below the term of anything that it holds.
         if log.vote.map(|own| raft::Vote::from(wire::Vote::from(own))) < Some(vote.into()) {
             store.append(Frame::vote(self.id, vote.into()))?;
         }
@@ -300,9 +259,6 @@ impl ReplicaRepair {
         if log.last.is_some_and(|own| own.term < last.term) {
             store.append(Frame::truncation(self.id, last.index + 1))?;
         }
-        applier
-            .install_snapshot(&snapshot.meta, snapshot.snapshot)
-            .await
-            .and(Ok(true))
+        applier.install_snapshot(&meta, state).await.and(Ok(true))
     }
 }

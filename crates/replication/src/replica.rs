@@ -1,4 +1,4 @@
-//! One replica on this node: writes and questions put to it. `inbound` has what its Raft peers put to it.
+//! One replica on this node, and the writes and questions put to it. `inbound` answers the replica's Raft peers.
 
 mod engine;
 mod inbound;
@@ -35,7 +35,7 @@ use crate::raft::{Data, LogStore, Machine, Metrics, Network, Raft};
 use crate::wire::AwaitCopies;
 use crate::{Answer, Command, GroupError, GroupId, GroupPlan, StateMachine};
 
-/// With this much unsynced in the journal, a replica refuses entries. Producers are slowed long before.
+/// With this much unsynced in the journal, a replica refuses entries. Backpressure slows producers long before.
 const MAX_BACKLOG_BYTES: usize = 96 << 20;
 /// Appends that may await their sync in one replica.
 const MAX_APPENDS: usize = 1024;
@@ -51,19 +51,19 @@ pub struct Replica {
     pub purging: watch::Sender<u64>,
     /// The store wants the entries up to this index gone, for the sake of their file.
     pub unwanted: watch::Sender<Option<u64>>,
-    /// Changes when it leads but loses its majority, so that writes stop waiting.
+    /// Changes when the replica leads but loses its majority, so that writes stop waiting.
     pub cut_off: watch::Sender<()>,
-    /// While it leads, whether a majority is up and has room for records.
+    /// While the replica leads, whether a majority is up and has free space for records.
     pub has_space: AtomicBool,
-    /// While it leads, whether it is the only voter until the successor of a lost one has been refilled.
+    /// While the replica leads, whether it is the only voter until a lost voter's successor has been refilled.
     pub is_refilling_alone: AtomicBool,
-    /// It has lost entries. See `regression`.
+    /// The replica has lost entries. See `regression`.
     pub regressed: AtomicBool,
     in_sync: Mutex<InSync>,
     pub stopped: CancellationToken,
-    /// Why it has stopped by itself, if it has.
+    /// Why the replica has stopped by itself, if it has.
     pub failure: OnceLock<String>,
-    /// Everything that may still write to the store for it.
+    /// Everything that may still write to the store for the replica.
     pub work: TaskTracker,
     appends: Arc<Semaphore>,
 }
@@ -91,7 +91,7 @@ impl Replica {
             match_indexes: Default::default(),
         };
         let engine = Engine::start(log, network, applier).await?;
-        let replica = Arc::new(Self {
+        Ok(Arc::new(Self {
             id,
             group: plan.id,
             plan: watch::Sender::new(plan),
@@ -109,11 +109,10 @@ impl Replica {
             failure: OnceLock::new(),
             work,
             appends: Arc::new(Semaphore::new(MAX_APPENDS)),
-        });
-        Ok(replica)
+        }))
     }
 
-    /// Resolves once it will never touch the store again.
+    /// Resolves once the replica will never touch the store again.
     pub async fn stop(&self) {
         self.stopped.cancel();
         self.work.close();
@@ -123,17 +122,12 @@ impl Replica {
     pub async fn wake(&self, hibernated: Hibernated) -> io::Result<()> {
         tracing::debug!("replica {} wakes", self.id);
         let (store, machine) = (self.peers.store.clone(), self.machine.clone());
-        let applier = Machine::resume(
-            store,
-            self.id,
-            machine,
-            hibernated.applied,
-            self.work.token(),
-        );
+        let working = self.work.token();
+        let applier = Machine::resume(store, self.id, machine, hibernated.applied, working);
         self.engine.wake(applier, hibernated.is_as_reported).await
     }
 
-    /// Calls its Raft instance, waking that if need be.
+    /// Calls the Raft instance, waking the replica if need be.
     fn call<W, F, T, E>(
         &self,
         work: W,
@@ -149,24 +143,19 @@ impl Replica {
     }
 
     fn check_backlog(&self) -> Result<(), GroupError> {
-        if self.peers.store.disk().backlog_bytes() < MAX_BACKLOG_BYTES {
-            Ok(())
-        } else {
-            Err(GroupError::Overloaded)
-        }
+        let has_capacity = self.peers.store.disk().backlog_bytes() < MAX_BACKLOG_BYTES;
+        has_capacity.then_some(()).ok_or(GroupError::Overloaded)
     }
 
-    /// Only payloads are refused for lack of room, so that what frees space gets through.
+    /// Only payloads are refused for lack of free space, so that commands which free space get through.
     fn check_free_space(&self, command: &Command) -> Result<(), GroupError> {
-        match (
-            self.has_space.load(Relaxed),
-            self.peers.is_full(self.peers.node),
-        ) {
+        let majority_has_space = self.has_space.load(Relaxed);
+        match (majority_has_space, self.peers.is_full(self.peers.node)) {
             _ if !self.machine.needs_free_space(&command.payload) => Ok(()),
-            // They would be acknowledged with one copy, which is no majority of the replicas.
+            // The records would be acknowledged with one copy, which is no majority of the replicas.
             _ if self.is_refilling_alone.load(Relaxed) => Err(GroupError::Unavailable),
             (true, false) => Ok(()),
-            // It is about to hand over.
+            // This leader is about to hand over.
             (true, true) => Err(GroupError::Unavailable),
             (false, _) => Err(GroupError::Full),
         }
@@ -183,10 +172,7 @@ impl Replica {
         let mut cut_off = self.cut_off.subscribe();
         let write_timeout = write_timeout.unwrap_or(self.peers.settings.write_timeout);
         let allowed = self.check_free_space(&command).and(self.check_backlog());
-        let queued = allowed.map(|()| {
-            self.engine
-                .call(Purpose::Write, |raft| write(raft, command))
-        });
+        let queued = allowed.map(|()| self.engine.call(Purpose::Write, |it| write(it, command)));
         async move {
             tokio::select! {
                 biased;
@@ -196,7 +182,7 @@ impl Replica {
         }
     }
 
-    /// Asks the state machine. If `confirmed`, only once a majority has confirmed that this replica still leads.
+    /// Asks the state machine. If `confirmed`, the read is linearizable: a majority first confirms this leader.
     pub async fn query(
         &self,
         question: Option<Bytes>,
@@ -207,11 +193,9 @@ impl Replica {
             answer.index = self.confirm().await?;
         }
         if let Some(question) = question {
-            answer.body = self
-                .stopped
-                .run_until_cancelled(self.machine.query(question))
-                .await
-                .ok_or(GroupError::Unavailable)?;
+            let answering = self.machine.query(question);
+            let answered = self.stopped.run_until_cancelled(answering).await;
+            answer.body = answered.ok_or(GroupError::Unavailable)?;
         }
         Ok(answer)
     }
@@ -242,10 +226,8 @@ impl Replica {
             })
             .await?;
         }
-        Ok(Answer {
-            index,
-            body: Bytes::new(),
-        })
+        let body = Bytes::new();
+        Ok(Answer { index, body })
     }
 }
 
@@ -253,7 +235,7 @@ impl Replica {
 async fn write(raft: Arc<Raft>, command: Command) -> Result<Answer, GroupError> {
     let (responder, outcome) = ProgressResponder::complete_only();
     let location = None;
-    // It waits only if the queue is full.
+    // The write waits only if the queue is full.
     unconstrained(raft.client_write_ff(Data { command, location }, Some(responder)))
         .now_or_never()
         .ok_or(GroupError::Overloaded)?

@@ -1,4 +1,4 @@
-//! The replicas on this node: opening, finding and closing them, whether they run or are being mended.
+//! The replicas on this node: opening, finding and closing them, whether they run or are being repaired.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -25,7 +25,7 @@ const MAX_REPLICA_PROBLEMS: usize = 200;
 struct Table {
     by_id: HashMap<ReplicaId, Arc<Replica>>,
     by_group: HashMap<GroupId, Arc<Replica>>,
-    /// These are in neither of the above.
+    /// Replicas under repair, which are in neither map above.
     repairs: HashMap<GroupId, Arc<ReplicaRepair>>,
 }
 
@@ -36,9 +36,8 @@ impl Table {
 
     fn machine(&self, group: GroupId) -> Option<Arc<dyn StateMachine>> {
         let running = self.by_group.get(&group).map(|replica| &replica.machine);
-        running
-            .or_else(|| Some(&self.repairs.get(&group)?.machine))
-            .cloned()
+        let repairing = || Some(&self.repairs.get(&group)?.machine);
+        running.or_else(repairing).cloned()
     }
 
     fn unlist(&mut self, id: ReplicaId) -> Option<Arc<Replica>> {
@@ -74,9 +73,9 @@ impl Replicas {
         repair.inspect(|it| _ = it.plan.lock().advance_to(plan));
     }
 
-    /// Starts this node's replica of a Raft group, from whatever the store holds of it. An earlier one is stopped.
+    /// Starts this node's replica of a Raft group, from whatever the store holds of it. An earlier replica is stopped.
     ///
-    /// One whose log is damaged starts later, once it has been mended.
+    /// A replica whose log is damaged starts later, once it has been repaired.
     pub async fn open(
         self: &Arc<Self>,
         plan: GroupPlan,
@@ -110,7 +109,7 @@ impl Replicas {
         if let Some(repair) = replicas.repairs.remove(&replica.group) {
             replica.replan(&repair.plan.lock());
         }
-        // It may have failed before it could be found.
+        // The replica may have failed before it was listed.
         if replica.failure.get().is_some() {
             self.peers.replica_failed.notify_one();
         }
@@ -130,7 +129,7 @@ impl Replicas {
         Ok(())
     }
 
-    /// Stops a replica or its mending, and returns its state machine.
+    /// Stops a replica or its repair, and returns its state machine.
     async fn close(&self, id: ReplicaId) -> Option<Arc<dyn StateMachine>> {
         let mut given_up: Option<Arc<ReplicaRepair>> = None;
         loop {
@@ -156,15 +155,12 @@ impl Replicas {
         self.table.read().repair(id).cloned()
     }
 
-    /// Lists a patient in place of `failed`. Returns false if that has been closed meanwhile.
+    /// Lists a repair in place of `failed`. Returns false if `failed` has been closed meanwhile.
     fn list_repair(&self, repair: &Arc<ReplicaRepair>, failed: Option<&Arc<Replica>>) -> bool {
         let mut replicas = self.table.write();
         if let Some(failed) = failed {
-            if !replicas
-                .by_id
-                .get(&failed.id)
-                .is_some_and(|it| Arc::ptr_eq(it, failed))
-            {
+            let listed = replicas.by_id.get(&failed.id);
+            if !listed.is_some_and(|it| Arc::ptr_eq(it, failed)) {
                 return false;
             }
             replicas.unlist(failed.id);
@@ -180,27 +176,20 @@ impl Replicas {
         let replicas = self.table.read();
         let running = replicas.by_id.get(&id).map(|it| it.plan.borrow().clone());
         let plan = running.or_else(|| Some(replicas.repair(id)?.plan.lock().clone()));
-        let others = plan
-            .iter()
-            .flat_map(GroupPlan::holders)
-            .filter(|it| it.replica != id);
-        others
-            .map(|member| Source {
-                peers: self.peers.clone(),
-                member,
-            })
-            .collect()
+        let holders = plan.iter().flat_map(GroupPlan::holders);
+        let source = |member| Source {
+            peers: self.peers.clone(),
+            member,
+        };
+        holders.filter(|it| it.replica != id).map(source).collect()
     }
 
     /// The state machine of one of this node's replicas.
     pub fn machine_of<M: StateMachine>(&self, id: ReplicaId) -> Option<Arc<M>> {
         let replicas = self.table.read();
         let running = replicas.by_id.get(&id).map(|replica| &replica.machine);
-        downcast(
-            running
-                .or_else(|| Some(&replicas.repair(id)?.machine))?
-                .clone(),
-        )
+        let machine = running.or_else(|| Some(&replicas.repair(id)?.machine))?;
+        downcast(machine.clone())
     }
 
     /// Why this node's replica of a Raft group has stopped, if it has.
@@ -215,7 +204,7 @@ impl Replicas {
         downcast(self.any_machine(group)?)
     }
 
-    /// That state machine, whatever its type.
+    /// The state machine of this node's replica of a Raft group, whatever its type.
     pub fn any_machine(&self, group: GroupId) -> Option<Arc<dyn StateMachine>> {
         self.table.read().machine(group)
     }
@@ -233,7 +222,7 @@ impl Replicas {
     }
 
     pub(crate) async fn close_all(&self) {
-        // First, because one that has just been mended becomes a running replica.
+        // Repairs first, because a replica that has just been repaired becomes a running replica.
         let repairs = Vec::from_iter(self.table.read().repairs.values().cloned());
         join_all(repairs.iter().map(|repair| repair.give_up())).await;
         let replicas = std::mem::take(&mut *self.table.write());
@@ -248,9 +237,8 @@ impl Replicas {
     /// Has a replica purge its Raft log up to `index`, once it has applied that and its live followers have it.
     pub fn shorten(&self, id: ReplicaId, index: u64) {
         if let Some(replica) = self.replica(id) {
-            replica
-                .unwanted
-                .send_modify(|last| *last = Some(index).max(*last));
+            let raise = |last: &mut Option<u64>| *last = Some(index).max(*last);
+            replica.unwanted.send_modify(raise);
         }
     }
 
@@ -260,7 +248,7 @@ impl Replicas {
         Ok(last.map_or(0, |last| last + 1))
     }
 
-    /// Takes in each replica that stops by itself, if that is for a read of its log. It runs for ever.
+    /// Repairs each replica that stops by itself because a read of its log has failed. Runs for ever.
     pub(crate) async fn repair_failed(self: Arc<Self>) {
         loop {
             self.peers.replica_failed.notified().await;
@@ -280,7 +268,7 @@ impl Replicas {
         self.peers.unreadable.lock().remove(&id)
     }
 
-    /// Mends a replica in the background, and then starts it. `failed` is the one that has stopped, if it ever started.
+    /// Repairs a replica in the background, and then starts it. `failed` is the stopped replica, if it ever started.
     fn start_repair(
         self: &Arc<Self>,
         plan: GroupPlan,
@@ -307,12 +295,8 @@ impl Replicas {
             if let Some(failed) = failed {
                 failed.stop().await;
             }
-            while repair
-                .given_up
-                .run_until_cancelled(repair.run())
-                .await
-                .is_some()
-            {
+            let given_up = &repair.given_up;
+            while given_up.run_until_cancelled(repair.run()).await.is_some() {
                 let plan = repair.plan.lock().clone();
                 match replicas.start(plan, id, repair.machine.clone()).await {
                     Ok(()) => {

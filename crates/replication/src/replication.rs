@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::FutureExt;
 use futures_util::future::{Either, join_all};
 use millrace_pacing::next_tick;
 use millrace_record::NodeId;
@@ -94,23 +93,16 @@ impl Replication {
 
     /// Hands over the Raft groups that this node leads, where another can take them, and seeks to lead no more.
     pub async fn retire(&self) {
-        let groups: Vec<_> = self.replicas.groups();
-        let led = groups.into_iter().filter(|&group| {
-            self.leader(group).is_some_and(|leader| {
-                leader.member.node == self.peers.node && leader.in_sync.len() > 1
-            })
-        });
-        let led: Vec<_> = led.collect();
+        let can_hand_over = |it: Leader| it.member.node == self.peers.node && it.in_sync.len() > 1;
+        let mut led = self.replicas.groups();
+        led.retain(|&group| self.leader(group).is_some_and(can_hand_over));
         self.peers.retiring.cancel();
         self.peers.leaders.hurry_heartbeats();
         let is_another = |leader: &Leader| leader.member.node != self.peers.node;
         let mut deadline = Instant::now() + HAND_OVER_TIMEOUT;
         for group in led {
-            if self
-                .await_leader(group, deadline, is_another)
-                .await
-                .is_some()
-            {
+            let successor = self.await_leader(group, deadline, is_another).await;
+            if successor.is_some() {
                 deadline = Instant::now() + HAND_OVER_TIMEOUT;
             }
         }
@@ -139,7 +131,7 @@ impl Replication {
         self.peers.is_up(node)
     }
 
-    /// Whether a node's disk has no room for records.
+    /// Whether a node's disk has no free space for records.
     pub fn is_full(&self, node: NodeId) -> bool {
         self.peers.is_full(node)
     }
@@ -151,10 +143,8 @@ impl Replication {
 
     /// The live replica that takes a Raft group's writes, as far as this node has heard.
     pub fn leader(&self, group: GroupId) -> Option<Leader> {
-        self.peers
-            .leaders
-            .claim(group)
-            .filter(|claim| !claim.in_sync.is_empty())
+        let claim = self.peers.leaders.claim(group);
+        claim.filter(|claim| !claim.in_sync.is_empty())
     }
 
     /// Waits until a Raft group has a leader that passes `test`, or until `deadline`.
@@ -169,10 +159,8 @@ impl Replication {
             if let Some(leader) = self.leader(group).filter(&test) {
                 return Some(leader);
             }
-            tokio::time::timeout_at(deadline.into(), changes.changed())
-                .await
-                .ok()?
-                .ok()?;
+            let changed = tokio::time::timeout_at(deadline.into(), changes.changed());
+            changed.await.ok()?.ok()?;
         }
     }
 
@@ -194,30 +182,23 @@ impl Replication {
         command: Command,
         timeout: Option<Duration>,
     ) -> impl Future<Output = Result<Answer, GroupError>> + use<> {
-        let sent = self.leader(group).ok_or(GroupError::Unavailable).and_then(
-            |Leader { member, .. }| {
-                if let Some(replica) = self.replicas.replica(member.replica) {
-                    return Ok(Either::Left(replica.propose(command, timeout)));
-                }
-                let proposal = wire::Proposal {
-                    command: command.head,
-                    payload: command.payload,
-                };
-                let reply = self.peers.send(
-                    member,
-                    ChannelKind::Calls,
-                    request::Body::Proposal(proposal),
-                )?;
-                Ok(Either::Right(peers::answer(
-                    reply,
-                    timeout.unwrap_or(self.peers.settings.write_timeout),
-                )))
-            },
-        );
+        let leader = self.leader(group).ok_or(GroupError::Unavailable);
+        let sent = leader.and_then(|Leader { member, .. }| {
+            if let Some(replica) = self.replicas.replica(member.replica) {
+                return Ok(Either::Left(replica.propose(command, timeout)));
+            }
+            let proposal = request::Body::Proposal(wire::Proposal {
+                command: command.head,
+                payload: command.payload,
+            });
+            let reply = self.peers.send(member, ChannelKind::Calls, proposal)?;
+            let timeout = timeout.unwrap_or(self.peers.settings.write_timeout);
+            Ok(Either::Right(peers::answer(reply, timeout)))
+        });
         async { sent?.await }
     }
 
-    /// Whether `count` replicas sync a committed index in time. It gives up once fewer than that are in sync.
+    /// Whether `count` replicas sync a committed index in time. Gives up once fewer than `count` are in sync.
     pub async fn await_copies(
         &self,
         group: GroupId,
@@ -258,7 +239,8 @@ impl Replication {
         }
     }
 
-    /// Asks the leader's state machine. If `confirmed`, its answer reflects every command acknowledged before this call.
+    /// Asks the leader's state machine. If `confirmed`, the read is linearizable: the answer reflects every command
+    /// acknowledged before this call.
     pub async fn query_leader(
         &self,
         group: GroupId,
@@ -266,10 +248,8 @@ impl Replication {
         confirmed: bool,
     ) -> Result<Bytes, GroupError> {
         let leader = self.leader(group).ok_or(GroupError::Unavailable)?;
-        Ok(self
-            .ask(leader.member, Some(question), confirmed)
-            .await?
-            .body)
+        let answer = self.ask(leader.member, Some(question), confirmed).await?;
+        Ok(answer.body)
     }
 
     /// Whether a Raft group has a leader that a majority confirms now.
@@ -282,28 +262,19 @@ impl Replication {
 
     /// Resolves once this node's replica has applied every command acknowledged before this call.
     pub async fn catch_up(&self, group: GroupId) -> Result<(), GroupError> {
-        let (leader, replica) = self
-            .leader(group)
-            .zip(self.replicas.local(group))
-            .ok_or(GroupError::Unavailable)?;
-        replica
-            .await_index(self.ask(leader.member, None, true).await?.index)
-            .await
-            .map(drop)
+        let leader = self.leader(group).ok_or(GroupError::Unavailable)?;
+        let replica = self.replicas.local(group).ok_or(GroupError::Unavailable)?;
+        let read_index = self.ask(leader.member, None, true).await?.index;
+        replica.await_index(read_index).await.map(drop)
     }
 
     /// Gives each live replica of a Raft group a few seconds to apply `index`.
     pub async fn spread(&self, plan: &GroupPlan, index: u64) {
         let local = async { self.replicas.local(plan.id)?.await_index(index).await.ok() };
-        let requests = plan.holders().map(|member| {
-            self.peers
-                .send(member, ChannelKind::Calls, request::Body::AwaitIndex(index))
-        });
-        let others = join_all(
-            requests
-                .flatten()
-                .map(|reply| peers::answer(reply, READ_TIMEOUT)),
-        );
+        let request = || request::Body::AwaitIndex(index);
+        let send = |member| self.peers.send(member, ChannelKind::Calls, request());
+        let replies = plan.holders().flat_map(send);
+        let others = join_all(replies.map(|reply| peers::answer(reply, READ_TIMEOUT)));
         drop(tokio::join!(local, others));
     }
 

@@ -1,4 +1,4 @@
-//! The answering end of a lane. It never waits for one Raft group before reading the next request.
+//! The answering end of a channel, which never waits for one Raft group before reading the next request.
 
 use std::io;
 use std::sync::Arc;
@@ -20,9 +20,9 @@ use crate::replica::Replica;
 use crate::wire::{self, Farewell, Hello, PeerRefusal, Reply, Request, reply, request};
 use crate::{Answer, Command, GroupError, GroupRecovery, Replication};
 
-/// How long a new lane may take to say hello.
+/// How long a new channel may take to say hello.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
-/// Beats sent in the time after which a silent node is down.
+/// Heartbeats sent in the time after which a silent node is down.
 const HEARTBEATS_PER_TIMEOUT: u32 = 5;
 
 /// Answers a connection to the peer address that begins with [`PREFACE`], until it fails or its peer is dropped.
@@ -53,26 +53,16 @@ pub async fn serve_peer(
     let replies = requests.map_ok(|request: Request| {
         let id = request.id;
         handle(&replication, from, request).map(move |result| {
-            Ok(Reply {
-                id,
-                body: Some(result.unwrap_or_else(refusal)),
-            })
+            let body = Some(result.unwrap_or_else(refusal));
+            Ok(Reply { id, body })
         })
     });
-    let heartbeats = stream::iter(
-        hello
-            .heartbeats
-            .then(|| heartbeats(replication.peers.clone())),
-    )
-    .flatten();
-    let all = stream::select(
-        heartbeats.map(Ok),
-        replies.try_buffer_unordered(MAX_PENDING),
-    );
-    let all = all.scan((), |(), reply| ready(reply.ok()));
-    let sent = link
-        .dropped
-        .run_until_cancelled(send(output, framing, all.boxed()));
+    let start_heartbeats = || heartbeats(replication.peers.clone());
+    let heartbeats = stream::iter(hello.heartbeats.then(start_heartbeats)).flatten();
+    let replies = replies.try_buffer_unordered(MAX_PENDING);
+    let all = stream::select(heartbeats.map(Ok), replies);
+    let all = all.scan((), |(), reply| ready(reply.ok())).boxed();
+    let sent = link.dropped.run_until_cancelled(send(output, framing, all));
     sent.await.unwrap_or(Ok(()))
 }
 
@@ -90,8 +80,8 @@ async fn hear_hello<R: AsyncRead + Unpin>(mut input: R) -> io::Result<(Hello, In
 
 /// Keeps a damaged batch from its replica.
 ///
-/// A forwarded write ends the lane, or the writes behind it would overtake its repeat. An append loses its body, and so
-/// is refused and sent again: a leader of an earlier release may have stored the damage, and would end every new lane.
+/// A forwarded write ends the channel, or the writes behind it would overtake its repeat. An append loses its body, and
+/// is refused and sent again: a leader of an earlier release may have stored the damage, and would end every channel.
 fn verify_batches(mut request: Request, from: NodeId) -> io::Result<Request> {
     if request.has_damaged_batch() {
         let Some(request::Body::Append(_)) = request.body.take() else {
@@ -118,13 +108,11 @@ fn admit(peers: &Peers, hello: &Hello) -> Result<Arc<Link>, Farewell> {
 }
 
 fn unasked(body: reply::Body) -> Reply {
-    Reply {
-        id: 0,
-        body: Some(body),
-    }
+    let body = Some(body);
+    Reply { id: 0, body }
 }
 
-/// A beat at once, then one at each change of this node's claims and at each interval.
+/// A heartbeat at once, then one at each change of this node's claims and at each interval.
 fn heartbeats(peers: Arc<Peers>) -> impl Stream<Item = Reply> {
     let news = peers.leaders.listen();
     news.arrived.notify_one();
@@ -179,10 +167,8 @@ fn handle(
             let snapshot = snapshot_of(replica, replication.replicas.repair(id));
             let peers = replication.peers.clone();
             return apart(async move {
-                let snapshot = snapshot.await?;
-                Ok(reply::Body::Snapshot(
-                    peers.loans.lend((from, id), snapshot),
-                ))
+                let first_piece = peers.loans.lend((from, id), snapshot.await?);
+                Ok(reply::Body::Snapshot(first_piece))
             });
         }
         (_, Some(request::Body::Recall(first))) => {
@@ -207,16 +193,11 @@ fn handle(
             ready(Err(GroupError::Unavailable)).boxed()
         }
         request::Body::Append(append) => replica.append(append),
-        request::Body::Proposal(wire::Proposal { command, payload }) => replica
-            .propose(
-                Command {
-                    head: command,
-                    payload,
-                },
-                None,
-            )
-            .map_ok(answer)
-            .boxed(),
+        request::Body::Proposal(proposal) => {
+            let (head, payload) = (proposal.command, proposal.payload);
+            let proposed = replica.propose(Command { head, payload }, None);
+            proposed.map_ok(answer).boxed()
+        }
         request::Body::PreVote(candidacy) => {
             async move { replica.pre_vote(from, candidacy).await }.boxed()
         }
@@ -227,9 +208,8 @@ fn handle(
         request::Body::Snapshot(snapshot) | request::Body::FirstPiece(snapshot) => {
             apart(async move {
                 let snapshot = pieces::complete(&replica.peers, from, snapshot).await;
-                replica
-                    .install(from, snapshot.ok_or(GroupError::Unavailable)?)
-                    .await
+                let snapshot = snapshot.ok_or(GroupError::Unavailable)?;
+                replica.install(from, snapshot).await
             })
         }
         request::Body::Query(query) => apart(async move {
@@ -240,7 +220,7 @@ fn handle(
             async move { replica.await_index(index).await.map(answer) }.boxed()
         }
         request::Body::AwaitCopies(wanted) => {
-            // The caller gives up as soon, and its request must not keep a place on the lane after that.
+            // The caller gives up as soon, and its request must not keep a place on the channel after that.
             let replication = replication.clone();
             async move {
                 let copied = replica.await_copies(wanted);
@@ -272,7 +252,7 @@ fn handle(
     }
 }
 
-/// The state of a replica that runs, or that is being mended.
+/// The state of a replica that runs, or that is being repaired.
 async fn snapshot_of(
     replica: Option<Arc<Replica>>,
     repair: Option<Arc<ReplicaRepair>>,
@@ -284,7 +264,7 @@ async fn snapshot_of(
     }
 }
 
-/// Runs work that takes turns with others in a task of its own, because a lane whose peer reads nothing is not polled.
+/// Runs work that takes turns with others in its own task, because a channel whose peer reads nothing is not polled.
 fn apart(
     work: impl Future<Output = Result<reply::Body, GroupError>> + Send + 'static,
 ) -> BoxFuture<'static, Result<reply::Body, GroupError>> {

@@ -52,7 +52,7 @@ pub fn numbered<T: Message + Default>(keys: &[(Bytes, Bytes)], name: &[u8]) -> B
     keys.iter().filter_map(decode).collect()
 }
 
-/// Sets or deletes such a key. That is durable after the next checkpoint.
+/// Sets or deletes a key that [`numbered`] reads. The change is durable after the next checkpoint.
 pub fn set_numbered(store: &Store, name: &[u8], number: u64, value: Option<&impl Message>) {
     let (mut changes, key) = (Changes::new(ReplicaId::NODE), [name, &number.to_be_bytes()]);
     let value = value.map(|it| it.encode_to_vec().into());
@@ -115,24 +115,23 @@ impl Witness {
     pub fn point_of(&self, peer: &Peer) -> Option<SyncPoint> {
         let seen = self.seen.lock();
         let sighting = seen.get(&peer.node.0.into())?;
-        sighting
-            .point
-            .filter(|_| sighting.incarnation == peer.incarnation.as_bytes()[..])
+        let is_same_folder = sighting.incarnation == peer.incarnation.as_bytes()[..];
+        sighting.point.filter(|_| is_same_folder)
     }
 
-    /// When a node's last beat was sent, by that node's clock.
+    /// When a node's last heartbeat was sent, by that node's clock.
     pub fn last_heard_ms(&self, node: NodeId) -> Option<i64> {
         Some(self.seen.lock().get(&node.0.into())?.point?.time_ms)
     }
 
-    /// Takes in a beat, from a peer that has accepted what this node remembered of it.
+    /// Takes in a heartbeat, from a peer that has accepted what this node remembered of it.
     pub fn see(&self, peer: &Peer, point: SyncPoint) {
         let known = self.point_of(peer).unwrap_or_default();
         let is_same_run = (known.run, known.run_id) == (point.run, point.run_id);
         let sighting = Sighting {
             incarnation: Bytes::copy_from_slice(peer.incarnation.as_bytes()),
             point: Some(SyncPoint {
-                // A reply on another lane may have overtaken the beat.
+                // A reply on another channel may have overtaken the heartbeat.
                 position: point.position.max(known.position * u64::from(is_same_run)),
                 ..point
             }),
@@ -146,13 +145,11 @@ impl Witness {
         }
     }
 
-    /// Takes in the position that came with a peer's reply to an append. The next beat has it stored.
+    /// Takes in the position that came with a peer's reply to an append. The next heartbeat stores the position.
     pub fn see_reply(&self, peer: NodeId, position: u64) {
         let mut seen = self.seen.lock();
-        if let Some(point) = seen
-            .get_mut(&peer.0.into())
-            .and_then(|it| it.point.as_mut())
-        {
+        let sighting = seen.get_mut(&peer.0.into());
+        if let Some(point) = sighting.and_then(|it| it.point.as_mut()) {
             point.position = point.position.max(position);
         }
     }

@@ -1,5 +1,5 @@
-//! What becomes of a folder that may have lost a vote or an entry: its contents move to a folder inside it, and the node
-//! goes on as a new incarnation. They stay until the node has been refilled, and for good if they may hold intact
+//! Sets aside a data folder that may have lost a vote or an entry: its contents move to a subfolder, and the node goes
+//! on as a new incarnation. The subfolder stays until the node has been refilled, and for good if it may hold intact
 //! records that the cluster lacks.
 
 use std::path::{Path, PathBuf};
@@ -27,14 +27,14 @@ const CONTENTS: [&str; 6] = [
 /// What is known of a folder that has been set aside. Each label is an empty file in it.
 #[derive(Clone, Copy, Debug)]
 pub enum Label {
-    /// It has lost writes that it had synced, though nothing in it shows that.
+    /// The folder has lost writes that it had synced, though nothing in the folder shows the loss.
     WentBack,
-    /// It may hold the last intact copy of some records, which the node cannot take from it.
+    /// The folder may hold the last intact copy of some records, which the node cannot take from it.
     LastCopy,
-    /// All that could be read of an only replica has been taken from it. It stays for a while, to be looked at.
+    /// Everything readable of an only replica has been copied out. The folder stays for a while, for inspection.
     Salvaged,
-    /// An operator wants the node to go on from it without any other node. No node puts this one on. On a data folder whose
-    /// journal is damaged, it has the node set that folder aside.
+    /// An operator wants the node to go on from this folder without any other node. Only an operator sets this label.
+    /// On a data folder whose journal is damaged, the label has the node set that folder aside.
     Alone,
 }
 
@@ -49,29 +49,26 @@ impl Label {
     }
 }
 
-/// Dooms a folder's contents, durably.
+/// Marks a folder's contents, durably, as due to be set aside.
 pub fn begin(fs: &dyn FileSystem, dir: &Path) -> Result<(), StoreError> {
     fs.create_dir(&dir.join(UNFINISHED)).at(dir)
 }
 
-/// Moves the contents, if they are doomed.
+/// Moves the contents, if [`begin`] has marked them.
 pub fn finish(fs: &dyn FileSystem, dir: &Path) -> Result<(), StoreError> {
     let (names, draft) = (fs.list(dir).at(dir)?, dir.join(UNFINISHED));
     if !names.iter().any(|name| name == UNFINISHED) {
         return Ok(());
     }
-    for name in names
-        .iter()
-        .filter(|name| CONTENTS.contains(&name.as_str()))
-    {
+    let is_content = |name: &&String| CONTENTS.contains(&name.as_str());
+    for name in names.iter().filter(is_content) {
         fs.rename(&dir.join(name), &draft.join(name)).at(&draft)?;
     }
     let place = dir.join(format!("{FINISHED}{:08x}", Uuid::new_v4().as_fields().0));
-    fs.sync_dir(&draft)
-        .and_then(|()| fs.sync_dir(dir))
-        .and_then(|()| fs.rename(&draft, &place))
-        .and_then(|()| fs.sync_dir(dir))
-        .at(dir)?;
+    fs.sync_dir(&draft).at(dir)?;
+    fs.sync_dir(dir).at(dir)?;
+    fs.rename(&draft, &place).at(dir)?;
+    fs.sync_dir(dir).at(dir)?;
     tracing::warn!(
         "this node's data has been moved to {}, and stays there until the cluster is known to have all of it",
         place.display()
@@ -100,11 +97,9 @@ impl SetAside<'_> {
 
     /// Puts a label on a folder, durably. Blocks.
     pub fn label(&self, folder: &Path, label: Label) -> Result<(), StoreError> {
-        self.shared
-            .fs
-            .create(&folder.join(label.name()))
-            .at(folder)?;
-        self.shared.fs.sync_dir(folder).at(folder)
+        let fs = &self.shared.fs;
+        fs.create(&folder.join(label.name())).at(folder)?;
+        fs.sync_dir(folder).at(folder)
     }
 
     /// Whether a folder has a label. Blocks.
@@ -125,14 +120,12 @@ impl SetAside<'_> {
         self.label(folder, Label::Salvaged)?;
         let now = UNIX_EPOCH + Duration::from_millis(now_ms.try_into().unwrap_or(0));
         let label = std::fs::File::open(folder.join(Label::Salvaged.name())).at(folder)?;
-        label
-            .set_modified(now)
-            .and_then(|()| label.sync_all())
-            .at(folder)
+        label.set_modified(now).at(folder)?;
+        label.sync_all().at(folder)
     }
 
-    /// How long a folder is yet to stay because it has been salvaged. It holds deleted bytes, so it stays
-    /// as long as a journal file with those would. `ago` gives a time that is surely so long past. Blocks.
+    /// How much longer a salvaged folder stays. The folder holds deleted bytes, so it stays as long as a journal file
+    /// with deleted bytes would. `ago` gives a time that is surely so long past. Blocks.
     pub fn stay_left(
         &self,
         folder: &Path,
@@ -143,10 +136,8 @@ impl SetAside<'_> {
         }
         let label = std::fs::metadata(folder.join(Label::Salvaged.name()));
         let labelled = label.and_then(|it| it.modified()).at(folder)?;
-        let labelled_ms = labelled
-            .duration_since(UNIX_EPOCH)
-            .unwrap_or_default()
-            .as_millis() as i64;
+        let since_epoch = labelled.duration_since(UNIX_EPOCH).unwrap_or_default();
+        let labelled_ms = since_epoch.as_millis() as i64;
         let stay = Duration::from_millis(patience_ms(self.shared.settings.erase_within) as u64);
         let left_ms = labelled_ms.saturating_sub(ago(stay)).max(0);
         Ok(Duration::from_millis(left_ms as u64).min(stay))
@@ -162,7 +153,7 @@ impl SetAside<'_> {
         Ok(())
     }
 
-    /// Stops the store, because a peer has found that it lacks what it once synced. It never opens as itself again. Blocks.
+    /// Stops the store, because a peer has found that synced writes are missing. The folder is set aside. Blocks.
     pub fn disown(&self) {
         let dir = self.shared.dir.clone();
         let doomed = begin(&*self.shared.fs, &dir);
@@ -171,7 +162,7 @@ impl SetAside<'_> {
             .fail(labelled.err().unwrap_or(StoreError::Regressed { dir }));
     }
 
-    /// Stops the store, because the node has had another folder since. It is set aside at the next opening. Blocks.
+    /// Stops the store, because the node has had another folder since. The next opening sets this folder aside. Blocks.
     pub fn supersede(&self) {
         let dir = self.shared.dir.clone();
         let doomed = begin(&*self.shared.fs, &dir);

@@ -28,11 +28,11 @@ pub struct Finding {
 /// How a node gets over damage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Remedy {
-    /// It has another copy.
+    /// The node has another copy of the file.
     Rewrite,
-    /// It fetches what the file held from other nodes.
+    /// The node fetches what the file held from other nodes.
     Fetch,
-    /// It may have lost a promise, so it starts empty and is refilled.
+    /// The node may have lost a vote or an acknowledged entry, so it starts empty and is refilled.
     Refill,
 }
 
@@ -41,7 +41,7 @@ pub enum Remedy {
 pub struct Report {
     /// How many of the journal's files were read.
     pub files: u64,
-    /// Their size.
+    /// The size of those files.
     pub bytes: u64,
     /// Empty if the folder is sound.
     pub findings: Vec<Finding>,
@@ -54,15 +54,13 @@ impl Report {
         faults: impl IntoIterator<Item = StoreError>,
         remedy: Remedy,
     ) -> Result<(), StoreError> {
-        faults
-            .into_iter()
-            .try_for_each(|fault| match fault.is_damage() {
-                true => {
-                    self.findings.push(Finding { fault, remedy });
-                    Ok(())
-                }
-                false => Err(fault),
-            })
+        for fault in faults {
+            if !fault.is_damage() {
+                return Err(fault);
+            }
+            self.findings.push(Finding { fault, remedy });
+        }
+        Ok(())
     }
 }
 
@@ -95,7 +93,7 @@ fn examine(fs: Arc<dyn FileSystem>, dir: &Path, report: &mut Report) -> Result<(
     };
     let log = CheckpointLog::open(&files, &dir.join(CHECKPOINTS))?;
     let (sequence, tail) = (log.extent.sequence, log.extent.tail);
-    // Until the first such checkpoint there may be only one copy.
+    // Until a checkpoint has recorded a tail, the identity may have only one copy.
     if tail != Tail::Unknown {
         report.note(identity.faults(&*files.fs, dir), Remedy::Rewrite)?;
     }
@@ -104,10 +102,8 @@ fn examine(fs: Arc<dyn FileSystem>, dir: &Path, report: &mut Report) -> Result<(
     usage.reach(&replayed.file_ends);
     // A crash may have left the last checkpoint in one copy alone.
     let in_both = replayed.checkpoint.max(sequence.saturating_sub(1));
-    report.note(
-        CheckpointLog::faults(&files, &dir.join(CHECKPOINTS), in_both),
-        Remedy::Rewrite,
-    )?;
+    let faults = CheckpointLog::faults(&files, &dir.join(CHECKPOINTS), in_both);
+    report.note(faults, Remedy::Rewrite)?;
     for end in usage.ends() {
         let verified = check_size(&files, end).and_then(|()| {
             JournalFile::open(&files, end.file)?.verify(Position::start_of(end.file), end.offset)
@@ -121,11 +117,8 @@ fn examine(fs: Arc<dyn FileSystem>, dir: &Path, report: &mut Report) -> Result<(
 fn load_usage(log: &CheckpointLog) -> Result<Usage, StoreError> {
     let (prefix, mut values) = (full_key(ReplicaId::NODE, Space::Log, &[]), BTreeMap::new());
     log.play(|checkpoint| {
-        for change in checkpoint
-            .changes
-            .iter()
-            .filter(|it| it.key.starts_with(&prefix))
-        {
+        let changes = checkpoint.changes.iter();
+        for change in changes.filter(|it| it.key.starts_with(&prefix)) {
             // Copies, or each would keep its whole checkpoint in memory.
             match &change.value {
                 Some(value) => values.insert(change.key.to_vec(), value.to_vec()),
@@ -135,8 +128,8 @@ fn load_usage(log: &CheckpointLog) -> Result<Usage, StoreError> {
         Ok(())
     })?;
     let mut usage = Usage::default();
-    values
-        .into_values()
-        .for_each(|value| _ = usage.load(value.into()));
+    for value in values.into_values() {
+        usage.load(value.into());
+    }
     Ok(usage)
 }

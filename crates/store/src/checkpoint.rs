@@ -23,7 +23,7 @@ use crate::state::Lifecycle;
 use crate::table::Table;
 use crate::{CHECKPOINTS, DiskSpace, ReplicaId, Space, StoreError};
 
-/// A smaller file is not worth sealing early for the sake of space.
+/// A smaller file is not worth rolling early for the sake of space.
 const MIN_FILE_BYTES: u32 = 1 << 20;
 
 pub struct Checkpointer {
@@ -40,9 +40,8 @@ impl Checkpointer {
         loop {
             let mut state = self.shared.state.lock();
             if state.checkpoint_waiters.is_empty() && state.lifecycle == Lifecycle::Open {
-                self.shared
-                    .checkpoint_wanted
-                    .wait_for(&mut state, self.shared.settings.checkpoint_interval);
+                let interval = self.shared.settings.checkpoint_interval;
+                self.shared.checkpoint_wanted.wait_for(&mut state, interval);
             }
             let lifecycle = state.lifecycle;
             let waiters = std::mem::take(&mut state.checkpoint_waiters);
@@ -56,7 +55,8 @@ impl Checkpointer {
             if lifecycle == Lifecycle::Closing {
                 self.take(Tail::Closed)?;
                 self.shared.journal.finish()?;
-                self.table.seal(&self.shared.dir, self.log.extent.sequence);
+                let sequence = self.log.extent.sequence;
+                self.table.mark_clean_shutdown(&self.shared.dir, sequence);
                 return Ok(());
             }
             self.take(Tail::Spared)?;
@@ -68,9 +68,9 @@ impl Checkpointer {
         }
     }
 
-    /// Looks at the disk, which others may have filled or freed.
+    /// Measures the disk, which other programs may have filled or freed, and rolls the files that are due.
     pub fn measure(&self) -> Result<(), StoreError> {
-        let (journal, free_space) = (&self.shared.journal, &self.shared.journal.files.free_space);
+        let (journal, free_space) = (&self.shared.journal, self.shared.free_space());
         free_space.key_bytes.store(self.table.bytes, Relaxed);
         free_space.measure(journal.backlog_bytes() as u64)?;
         let is_full = self.shared.space() > DiskSpace::Ok;
@@ -81,11 +81,10 @@ impl Checkpointer {
         }
         // The journal moves only under this lock.
         let state = self.shared.state.lock();
-        METRICS
-            .journal_bytes
-            .set(state.usage.ends().map(|end| i64::from(end.offset)).sum());
+        let journal_bytes = state.usage.ends().map(|end| i64::from(end.offset)).sum();
+        METRICS.journal_bytes.set(journal_bytes);
         METRICS.damaged_files.set(state.usage.damaged.len() as i64);
-        journal.seal_if(|end| {
+        journal.roll_if(|end| {
             is_full && end.offset >= MIN_FILE_BYTES || state.usage.must_go(end.file)
         });
         Ok(())
@@ -104,7 +103,7 @@ impl Checkpointer {
         Ok(())
     }
 
-    /// Writes the log and sled afresh, if that is due and there is room. Both keep the values of deleted keys.
+    /// Rewrites the log and sled, which both keep deleted values, if erasure is due and the disk has free space.
     fn erase_old_values(&mut self) -> Result<(), StoreError> {
         let (shared, now_ms) = (&self.shared, now_ms());
         let patience_ms = patience_ms(shared.settings.erase_within);
@@ -112,7 +111,7 @@ impl Checkpointer {
             (self.keys_written).is_overdue(now_ms, patience_ms, &mut shared.state.lock().changes);
         if is_due && shared.space() == DiskSpace::Ok {
             self.log.start_over(&self.table)?;
-            let free_space = &shared.journal.files.free_space;
+            let free_space = shared.free_space();
             self.table.rewrite(&shared.dir, free_space, &shared.table)?;
             self.keys_written
                 .set(now_ms, &mut shared.state.lock().changes);
@@ -127,19 +126,23 @@ impl Checkpointer {
         };
         for file in &dead_files {
             let marks = full_key(ReplicaId::NODE, Space::Offsets, &file.to_be_bytes());
-            checkpoint
-                .changes
-                .retain(|change| !change.key.starts_with(&marks));
+            let changes = &mut checkpoint.changes;
+            changes.retain(|change| !change.key.starts_with(&marks));
             for pair in self.table.reader.scan(&marks, &marks) {
                 let (key, value) = (pair?.0, None);
-                checkpoint.changes.push(Change { key, value });
+                changes.push(Change { key, value });
             }
         }
-        // A key may point at any frame before the cut, and must not become durable before that frame.
+        // The journal's fsync comes first, because a key may point at any frame before the cut. In the other order:
+        //
+        // 1. A batch is queued in the journal, and a key is set to point at the batch.
+        // 2. The checkpoint becomes durable with that key, and with `replay_from` past the batch.
+        // 3. The power fails before the journal's fsync.
+        // 4. After the restart the key points at bytes that were never written, and replay starts past the gap.
         self.shared.journal.sync()?;
         self.log.append(&checkpoint)?;
         self.shared.journal.record_checkpoint(checkpoint.sequence);
-        // First, because sled may need their space.
+        // Dead files go before sled is written, because sled may need their space.
         for file in dead_files {
             if let Some(removed) = self.shared.journal.files.remove(file)?
                 && has_time(&self.shared)
@@ -147,11 +150,8 @@ impl Checkpointer {
                 _ = self.to_shrink.try_send(removed);
             }
         }
-        self.shared
-            .journal
-            .files
-            .free_space
-            .await_sled(checkpoint.encoded_len() as u64)?;
+        let checkpoint_bytes = checkpoint.encoded_len() as u64;
+        self.shared.free_space().await_sled(checkpoint_bytes)?;
         self.table.apply(&checkpoint)?;
         {
             let mut state = self.shared.state.lock();
@@ -160,7 +160,7 @@ impl Checkpointer {
         }
         let least = match self.shared.space() {
             DiskSpace::Ok => self.shared.settings.checkpoint_log_bytes,
-            // Its growth must not use up the reserve.
+            // The log's growth must not use up the reserve.
             DiskSpace::Low | DiskSpace::Critical => self.shared.settings.checkpoint_log_bytes / 16,
         };
         if self.log.has_outgrown(least) {
@@ -171,7 +171,7 @@ impl Checkpointer {
 
     /// Takes the changes and the journal's position at one instant: both move only under this lock.
     ///
-    /// It also returns the files that the checkpoint lets go of.
+    /// Also returns the files that the checkpoint lets go of.
     fn cut(&self, tail: Tail) -> Option<(Checkpoint, BTreeSet<u32>)> {
         let mut guard = self.shared.state.lock();
         let state = &mut *guard;
@@ -192,16 +192,11 @@ impl Checkpointer {
         state.in_checkpoint = changes.clone();
         let removed_replicas = state.removed.drain(..).map(|replica| replica.0).collect();
         drop(guard);
+        let pairs = changes.iter().map(|(k, v)| (k.clone(), v.clone()));
         let checkpoint = Checkpoint {
             sequence: self.log.extent.sequence + 1,
             replay_from: cut.end.into(),
-            changes: changes
-                .iter()
-                .map(|(key, value)| Change {
-                    key: key.clone(),
-                    value: value.clone(),
-                })
-                .collect(),
+            changes: pairs.map(|(key, value)| Change { key, value }).collect(),
             removed_replicas,
             partial: false,
             tail: tail.into(),

@@ -16,7 +16,7 @@ pub struct DiskStatus<'a> {
 }
 
 impl DiskStatus<'_> {
-    /// How much is appended and not yet synced. Callers keep it bounded.
+    /// How much is appended and not yet fsynced. Callers bound it by backpressure.
     pub fn backlog_bytes(&self) -> usize {
         self.shared.journal.backlog_bytes()
     }
@@ -26,7 +26,7 @@ impl DiskStatus<'_> {
         self.shared.journal.backlog_below(bytes).await;
     }
 
-    /// Resolves when a bulk copy may append some more: once fresh writes leave room, and at the latest once all that was
+    /// Resolves when a bulk copy may append some more: once the backlog is small, and at the latest once everything
     /// queued before this call is synced, so that a disk which is never idle cannot starve the copy.
     pub async fn await_turn(&self) {
         tokio::select! {
@@ -49,7 +49,7 @@ impl DiskStatus<'_> {
 
     /// Tells of each change of [`space`](Self::space).
     pub fn watch_space(&self) -> watch::Receiver<DiskSpace> {
-        self.shared.journal.files.free_space.space.subscribe()
+        self.shared.free_space().space.subscribe()
     }
 
     /// How long the journal has been waiting for the disk.

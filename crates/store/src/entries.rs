@@ -33,11 +33,9 @@ impl LogRepair<'_> {
         let copies = self.0.copy_forward(entries.clone()).await?;
         let mut state = self.0.shared.state.lock();
         for (frame, copy) in entries.into_iter().zip(copies) {
-            let (term, index) = (frame.term, frame.index);
             state.usage.reprieve(copy);
-            state
-                .log_to_change(frame.replica)
-                .relocate(EntryId { term, index }, copy);
+            let log = state.log_to_change(frame.replica);
+            log.relocate(frame.id(), copy);
         }
         Ok(())
     }

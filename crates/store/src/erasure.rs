@@ -3,7 +3,7 @@
 //! | Deleted bytes                                     | Are found by                                  | And go when                          |
 //! | ------------------------------------------------- | --------------------------------------------- | ------------------------------------ |
 //! | A batch that was released, or that no key took up | More being written to a file than keys hold   | The file is emptied, as if sparse    |
-//! | Commands that made a deleted user, group or topic | The replicas that have commands in each file  | The same                             |
+//! | Commands that made a deleted user, group or topic | The replicas that have commands in each file  | The file is emptied, as if sparse    |
 //! | Old values in the checkpoint log and in sled      | Nothing: there nearly always are some         | Both are written afresh, on schedule |
 //!
 //! Times are by the wall clock, so that they outlast a restart. A wrong clock only has files rewritten early, or late by
@@ -25,12 +25,12 @@ pub fn patience_ms(erase_within: Duration) -> i64 {
 /// What one journal file may hold besides its live frames.
 #[derive(Clone, Copy, Default)]
 pub struct Remains {
-    /// The size of all the frames with a payload that were written to it.
+    /// The size of all the frames with a payload that were written to the file.
     batch_bytes: u64,
-    /// A bit for each replica that has commands in it. Replicas that share a bit cost a needless rewrite at worst.
+    /// A bit for each replica with commands in the file. Replicas that share a bit cost a needless rewrite at worst.
     replicas: u64,
     has_erased_commands: bool,
-    /// Since when it has held deleted bytes.
+    /// Since when the file has held deleted bytes.
     since_ms: Option<i64>,
     pub is_overdue: bool,
 }
@@ -66,7 +66,7 @@ impl Remains {
         }
     }
 
-    /// Returns whether that is a change.
+    /// Counts a replica's commands as deleted, and returns whether the stored value has changed.
     pub fn erase_commands(&mut self, replica: ReplicaId) -> bool {
         self.replicas & bit(replica) != 0 && !std::mem::replace(&mut self.has_erased_commands, true)
     }

@@ -1,7 +1,7 @@
 //! Keeps a full disk from being fatal: says when to take no more records, and makes writes wait instead of failing.
 //!
-//! The reserve is for what must go on regardless: votes, commits, checkpoints and reclaiming. Because other programs can
-//! take that too, a little more is held in a ballast file, which is given up when nothing else is left.
+//! The reserve is for what must go on regardless: votes, commits, checkpoints and reclaiming. Other programs can take
+//! the reserve too, so a little more is held in a ballast file, which is deleted when nothing else is left.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -101,16 +101,14 @@ impl FreeSpace {
         if *ballast_bytes < wanted && left > reserve + reserve / 8 + wanted {
             *ballast_bytes = wanted;
             if let Err(error) = self.fs.occupy(&self.dir.join(BALLAST), wanted) {
-                tracing::warn!(
-                    "no space can be set aside in {}: {error}",
-                    self.dir.display()
-                );
+                let dir = self.dir.display();
+                tracing::warn!("no space can be set aside in {dir}: {error}");
             }
         }
         Ok(())
     }
 
-    /// Whether `bytes` may be copied for the sake of space. That may use more of the reserve than new records.
+    /// Whether `bytes` may be copied to reclaim space. Such copies may use more of the reserve than new records.
     pub fn can_copy(&self, bytes: u64) -> Result<bool, StoreError> {
         Ok(self.left(bytes, self.least())? >= self.least())
     }
@@ -124,7 +122,7 @@ impl FreeSpace {
         self.key_bytes.load(Relaxed).next_multiple_of(SLED_BYTES)
     }
 
-    /// What would be free after `bytes` more. If that is below `least`, the ballast goes first.
+    /// What would be free after `bytes` more. The ballast is deleted first if less than `least` would be.
     fn left(&self, bytes: u64, least: u64) -> Result<u64, StoreError> {
         loop {
             let capacity = self.fs.capacity(&self.dir).at(&self.dir)?;
@@ -137,16 +135,16 @@ impl FreeSpace {
         }
     }
 
-    /// Blocks until sled can take `bytes` of keys, because it does not survive a write that fails.
+    /// Blocks until the disk can take `bytes` of keys, because sled does not survive a write that fails.
     pub fn await_sled(&self, bytes: u64) -> Result<(), StoreError> {
-        let has_room = || match self.fs.capacity(&self.dir)?.free_bytes >= SLED_BYTES + 2 * bytes {
+        let has_space = || match self.fs.capacity(&self.dir)?.free_bytes >= SLED_BYTES + 2 * bytes {
             true => Ok(()),
             false => Err(io::ErrorKind::StorageFull.into()),
         };
-        self.insist(has_room).at(&self.dir)
+        self.insist(has_space).at(&self.dir)
     }
 
-    /// Repeats a step for as long as it fails for lack of space. Never a sync, whose failure may have dropped pages.
+    /// Repeats a step while it fails for lack of space. Never use it for an fsync, whose failure may drop pages.
     pub fn insist<T>(&self, mut step: impl FnMut() -> io::Result<T>) -> io::Result<T> {
         loop {
             match step() {
@@ -164,7 +162,7 @@ impl FreeSpace {
         }
     }
 
-    /// Returns whether there was any.
+    /// Returns whether there was a ballast file.
     fn drop_ballast(&self) -> bool {
         let mut ballast_bytes = self.ballast_bytes.lock();
         *ballast_bytes = 0;
@@ -185,10 +183,8 @@ impl FreeSpace {
 }
 
 pub fn is_lack_of_space(error: &io::Error) -> bool {
-    matches!(
-        error.kind(),
-        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
-    )
+    use io::ErrorKind::{QuotaExceeded, StorageFull};
+    matches!(error.kind(), StorageFull | QuotaExceeded)
 }
 
 struct WaitingFile(Arc<FreeSpace>, Box<dyn File>);

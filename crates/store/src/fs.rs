@@ -48,7 +48,7 @@ pub trait FileSystem: Send + Sync {
 /// A file system's size, and what is left of it for this process.
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
-    /// Its size.
+    /// The file system's size.
     pub total_bytes: u64,
     /// What is left.
     pub free_bytes: u64,
@@ -56,21 +56,21 @@ pub struct Capacity {
 
 /// An open file.
 pub trait File: Send + Sync {
-    /// Its size in bytes.
+    /// The file's size in bytes.
     fn size(&self) -> io::Result<u64>;
     /// Reads `length` bytes, or returns `None` if the file ends before they do.
     fn read_at(&self, offset: u64, length: usize) -> io::Result<Option<Vec<u8>>>;
     /// Writes all of `bytes`.
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
-    /// Cuts it, or lengthens it with zeros that take no space.
+    /// Truncates the file, or lengthens it with zeros that take no space.
     fn resize(&self, bytes: u64) -> io::Result<()>;
-    /// Makes its contents and size durable.
+    /// Makes the file's contents and size durable, with an fsync (`fdatasync`).
     fn sync(&self) -> io::Result<()>;
-    /// Whether a folder may still lead to it.
+    /// Whether a folder may still lead to the file.
     fn has_name(&self) -> io::Result<bool> {
         Ok(true)
     }
-    /// Lets go of what the operating system has cached of it, so that the next read reaches the disk.
+    /// Drops the file from the page cache, so that the next read reaches the disk.
     fn uncache(&self) {}
     /// Has the operating system start on bytes that will soon be read.
     fn anticipate(&self, _offset: u64, _length: u64) {}
@@ -82,15 +82,11 @@ pub struct OsFileSystem;
 /// Repeats a call for as long as the process or the system is out of descriptors or memory, which says nothing of the
 /// file. Never a write or a sync, whose failure may have dropped pages.
 fn outlast_shortage<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    let is_shortage = |errno| matches!(errno, Errno::MFILE | Errno::NFILE | Errno::NOMEM);
     let mut has_warned = false;
     loop {
         match call() {
-            Err(error)
-                if matches!(
-                    Errno::from_io_error(&error),
-                    Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM)
-                ) =>
-            {
+            Err(error) if Errno::from_io_error(&error).is_some_and(is_shortage) => {
                 if !std::mem::replace(&mut has_warned, true) {
                     tracing::warn!(
                         "the data folder waits for the system: {error}; see `ulimit -a`"
@@ -119,10 +115,8 @@ impl FileSystem for OsFileSystem {
         let dir = std::path::absolute(dir)?;
         let missing = dir.ancestors().take_while(|dir| !dir.exists()).count();
         fs::create_dir_all(&dir)?;
-        dir.ancestors()
-            .skip(1)
-            .take(missing)
-            .try_for_each(|parent| self.sync_dir(parent))
+        let mut parents = dir.ancestors().skip(1).take(missing);
+        parents.try_for_each(|parent| self.sync_dir(parent))
     }
 
     fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
@@ -184,12 +178,8 @@ impl FileSystem for OsFileSystem {
 
     fn occupy(&self, path: &Path, bytes: u64) -> io::Result<()> {
         let file = outlast_shortage(|| OpenOptions::new().create(true).append(true).open(path))?;
-        Ok(rustix::fs::fallocate(
-            file,
-            rustix::fs::FallocateFlags::empty(),
-            0,
-            bytes,
-        )?)
+        let flags = rustix::fs::FallocateFlags::empty();
+        Ok(rustix::fs::fallocate(file, flags, 0, bytes)?)
     }
 }
 

@@ -49,16 +49,13 @@ impl Identity {
         let bytes = file.read_at(0, file.size().at(path)?.min(MAX_BYTES) as usize);
         let bytes = bytes.ok().flatten().unwrap_or_default();
         let text = String::from_utf8_lossy(&bytes);
-        let intact = text
-            .rsplit_once("checksum ")
-            .is_some_and(|(body, _)| with_checksum(body) == text);
-        if !intact {
+        let parts = text.rsplit_once("checksum ");
+        if parts.is_none_or(|(body, _)| with_checksum(body) != text) {
             return Err(StoreError::damaged(path, "it fails its checksum"));
         }
         let field = |name| {
-            text.lines()
-                .find_map(|line| line.strip_prefix(name))
-                .unwrap_or_default()
+            let value = text.lines().find_map(|line| line.strip_prefix(name));
+            value.unwrap_or_default()
         };
         if field("format ") != FORMAT.to_string() {
             return Err(StoreError::UnknownFormat {
@@ -78,12 +75,8 @@ impl Identity {
     }
 
     pub(crate) fn save(&self, fs: &dyn FileSystem, dir: &Path) -> Result<(), StoreError> {
-        let Self {
-            node,
-            incarnation,
-            cluster,
-        } = self;
-        let cluster = cluster.map_or("none".into(), |id| id.to_string());
+        let (node, incarnation) = (self.node, self.incarnation);
+        let cluster = self.cluster.map_or("none".into(), |id| id.to_string());
         let body = format!(
             "millrace data folder\nformat {FORMAT}\nnode {node}\nincarnation {incarnation}\ncluster {cluster}\n"
         );
@@ -91,12 +84,11 @@ impl Identity {
             let (draft, folder) = (path.with_extension("new"), path.parent().unwrap_or(dir));
             fs.create_dir(folder).at(folder)?;
             let file = fs.create(&draft).at(&draft)?;
-            file.write_at(0, with_checksum(&body).as_bytes())
-                .and_then(|()| file.sync())
-                .at(&draft)?;
-            fs.rename(&draft, &path)
-                .and_then(|()| fs.sync_dir(folder))
-                .at(folder)?;
+            let text = with_checksum(&body);
+            file.write_at(0, text.as_bytes()).at(&draft)?;
+            file.sync().at(&draft)?;
+            fs.rename(&draft, &path).at(folder)?;
+            fs.sync_dir(folder).at(folder)?;
         }
         Ok(())
     }
@@ -114,11 +106,8 @@ mod tests {
     #[test]
     fn a_folder_from_a_later_release_is_refused() {
         let dir = tempfile::tempdir().unwrap();
-        std::fs::write(
-            dir.path().join(NAMES[0]),
-            with_checksum("millrace data folder\nformat 2\n"),
-        )
-        .unwrap();
+        let text = with_checksum("millrace data folder\nformat 2\n");
+        std::fs::write(dir.path().join(NAMES[0]), text).unwrap();
         let error = Identity::load(&OsFileSystem, dir.path()).unwrap_err();
         assert!(matches!(error, StoreError::UnknownFormat { found, .. } if found == "2"));
     }

@@ -1,4 +1,4 @@
-//! The journal: one sequence of files for all replicas, written by one thread with one sync for whatever is waiting.
+//! The journal: one write-ahead log for all replicas. One thread writes it, with one fsync for each group commit.
 
 mod file;
 mod flips;
@@ -53,12 +53,11 @@ impl Files {
         self.numbers_of(".journal")
     }
 
-    /// The same for the files of frames that were copied forward.
+    /// The numbers of the files of frames that were copied forward, in order.
     pub fn kept_numbers(&self) -> Result<Vec<u32>, StoreError> {
         let numbers = self.numbers_of(".kept")?.into_iter();
-        Ok(numbers
-            .filter_map(|number| number.checked_add(FIRST_KEPT_FILE))
-            .collect())
+        let numbers = numbers.filter_map(|number| number.checked_add(FIRST_KEPT_FILE));
+        Ok(numbers.collect())
     }
 
     /// A removal that a crash undoes is made again at the next opening. The space is free once the result is dropped.
@@ -76,10 +75,8 @@ impl Files {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
             listed => listed.at(&self.dir)?,
         };
-        let mut numbers: Vec<_> = names
-            .iter()
-            .filter_map(|name| name.strip_suffix(extension)?.parse().ok())
-            .collect();
+        let number = |name: &String| name.strip_suffix(extension)?.parse().ok();
+        let mut numbers = Vec::from_iter(names.iter().filter_map(number));
         numbers.sort_unstable();
         Ok(numbers)
     }
@@ -146,9 +143,9 @@ impl Journal {
         self.queue.lock().cut()
     }
 
-    /// Finishes the open file early if its end passes `test`, so that it can be reclaimed.
-    pub fn seal_if(&self, test: impl FnOnce(Position) -> bool) {
-        self.queue.lock().seal_if(test);
+    /// Rolls the open file early if its end passes `test`, so that the file can be reclaimed.
+    pub fn roll_if(&self, test: impl FnOnce(Position) -> bool) {
+        self.queue.lock().roll_if(test);
         self.work.notify_one();
     }
 
@@ -175,14 +172,14 @@ impl Journal {
     /// Fails everything that waits, now and later, and ends the writer.
     pub fn stop(&self, reason: StoreError) {
         let waiters = self.queue.lock().stop(reason.clone());
-        waiters
-            .into_iter()
-            .for_each(|waiter| waiter(Err(reason.clone())));
+        for waiter in waiters {
+            waiter(Err(reason.clone()));
+        }
         self.work.notify_one();
         self.drained.notify_waiters();
     }
 
-    /// How much has been written since it was opened.
+    /// How much has been written since the journal was opened.
     pub fn written_bytes(&self) -> u64 {
         self.written_bytes.load(Relaxed)
     }
@@ -208,10 +205,8 @@ impl Journal {
     /// How long the oldest write or read that is at the disk has been there.
     pub fn stalled_for(&self) -> Duration {
         let writing = self.queue.lock().writing.as_ref().map(|(_, since)| *since);
-        let oldest = writing
-            .into_iter()
-            .chain(self.reads_under_way.oldest())
-            .min();
+        let reading = self.reads_under_way.oldest();
+        let oldest = writing.into_iter().chain(reading).min();
         oldest.map_or(Duration::ZERO, |since| since.elapsed())
     }
 }

@@ -2,7 +2,6 @@
 //!
 //! The copies lie apart from fresh writes, so that long-lived data is not copied again whenever its neighbours die.
 
-use bytes::Buf;
 use parking_lot::Mutex;
 
 use crate::error::At;
@@ -22,10 +21,8 @@ pub struct KeptFile {
 impl KeptFile {
     /// Finishes the file that is being copied into, if it is damaged, overdue, or a full disk's and mostly dead.
     pub fn close_if_due(&mut self, usage: &mut Usage, is_full: bool) {
-        if usage
-            .open_kept_file
-            .is_some_and(|file| usage.must_go(file) || is_full && usage.is_sparse(file))
-        {
+        let is_due = |file| usage.must_go(file) || is_full && usage.is_sparse(file);
+        if usage.open_kept_file.is_some_and(is_due) {
             (self.open, usage.open_kept_file) = (None, None);
         }
     }
@@ -66,13 +63,12 @@ impl KeptFile {
         });
         let (locations, end) = (Vec::from_iter(locations), start.after_write(bytes.len()));
         bytes.resize(bytes.len().next_multiple_of(SECTOR_BYTES), 0);
-        // Before the write, which may leave some of them on the disk even if it fails.
+        // Before the write, which may leave some of the frames on the disk even if it fails.
         for (frame, &location) in frames.iter().zip(&locations) {
             state.lock().usage.record(frame, location);
         }
-        let written = file
-            .write_at(start.offset.into(), &bytes)
-            .and_then(|()| file.sync());
+        let written = file.write_at(start.offset.into(), &bytes);
+        let written = written.and_then(|()| file.sync());
         if written.as_ref().is_err_and(is_lack_of_space) {
             return Err(StoreError::Full);
         }

@@ -23,7 +23,7 @@ pub struct LogSummary {
     pub purged: Option<EntryId>,
     /// The last entry, purged or not.
     pub last: Option<EntryId>,
-    /// How many entries it holds.
+    /// How many entries the log holds.
     pub entries: u64,
     /// The size of their frames.
     pub bytes: u64,
@@ -68,29 +68,23 @@ impl Log {
     /// Where the entries in `range` lie, up to the one that reaches `max_bytes`.
     pub fn locations(&self, range: Range<u64>, max_bytes: u64) -> Vec<Location> {
         let mut bytes = 0;
-        let fitting = self
-            .slots_in(range)
-            .map(|slot| slot.location)
-            .take_while(|location| {
-                let free_space = bytes < max_bytes;
-                bytes += u64::from(location.length);
-                free_space
-            });
-        fitting.collect()
+        let fits = |location: &Location| {
+            let is_below_limit = bytes < max_bytes;
+            bytes += u64::from(location.length);
+            is_below_limit
+        };
+        let locations = self.slots_in(range).map(|slot| slot.location);
+        locations.take_while(fits).collect()
     }
 
     /// The last index to purge so that no more than `entries` entries and `bytes` bytes are left.
     pub fn purge_point(&self, entries: u64, bytes: u64) -> Option<u64> {
         let mut total = 0;
-        let kept = self
-            .slots
-            .iter()
-            .rev()
-            .take(entries as usize)
-            .take_while(|slot| {
-                total += u64::from(slot.location.length);
-                total <= bytes
-            });
+        let latest = self.slots.iter().rev().take(entries as usize);
+        let kept = latest.take_while(|slot| {
+            total += u64::from(slot.location.length);
+            total <= bytes
+        });
         let kept = kept.count();
         (kept < self.slots.len()).then(|| self.end_index() - kept as u64 - 1)
     }
@@ -103,10 +97,8 @@ impl Log {
     /// The index of its last entry in a file.
     pub fn last_in(&self, file: u32) -> Option<u64> {
         self.files.get(&file)?;
-        let last = self
-            .slots
-            .iter()
-            .rposition(|it| it.location.file() == file)?;
+        let mut slots = self.slots.iter();
+        let last = slots.rposition(|it| it.location.file() == file)?;
         Some(self.first_index + last as u64)
     }
 
@@ -143,28 +135,21 @@ impl Log {
 
     /// Refuses an entry that would leave a hole or overwrite another.
     pub fn check(&self, frame: &Frame) -> Result<(), StoreError> {
-        if frame.kind == Kind::Entry && !self.slots.is_empty() && frame.index != self.end_index() {
-            return Err(StoreError::Gap {
-                index: frame.index,
-                end: self.end_index(),
-            });
+        let (index, end) = (frame.index, self.end_index());
+        if frame.kind == Kind::Entry && !self.slots.is_empty() && index != end {
+            return Err(StoreError::Gap { index, end });
         }
         Ok(())
     }
 
     /// Takes in a checked frame, whether it has just been appended or is being replayed.
     pub fn record(&mut self, frame: &Frame, location: Location) {
+        let term = frame.term;
         match frame.kind {
-            Kind::Entry => self.push(
-                frame.index,
-                Slot {
-                    term: frame.term,
-                    location,
-                },
-            ),
+            Kind::Entry => self.push(frame.index, Slot { term, location }),
             Kind::Vote | Kind::WonVote => {
                 self.vote = Some(Vote {
-                    term: frame.term,
+                    term,
                     candidate: frame.index,
                     won: frame.kind == Kind::WonVote,
                 });
@@ -182,10 +167,7 @@ impl Log {
     }
 
     pub fn purge(&mut self, through: EntryId) {
-        if self
-            .purged
-            .is_some_and(|purged| purged.index >= through.index)
-        {
+        if self.purged.is_some_and(|it| it.index >= through.index) {
             return;
         }
         self.purged = Some(through);
@@ -208,15 +190,10 @@ impl Log {
             first_index / RUN_ENTRIES..end_index.div_ceil(RUN_ENTRIES)
         };
         let saved_runs = std::mem::replace(&mut self.saved_runs, runs.clone());
-        changes.extend(
-            saved_runs
-                .filter(|run| !runs.contains(run))
-                .map(|run| (key(run), None)),
-        );
-        let first_changed = self
-            .changed_from
-            .take()
-            .map_or(u64::MAX, |index| index / RUN_ENTRIES);
+        let purged_runs = saved_runs.filter(|run| !runs.contains(run));
+        changes.extend(purged_runs.map(|run| (key(run), None)));
+        let changed_from = self.changed_from.take();
+        let first_changed = changed_from.map_or(u64::MAX, |index| index / RUN_ENTRIES);
         for run in first_changed.max(runs.start)..runs.end {
             let start = first_index.max(run * RUN_ENTRIES);
             let mut value = start.to_le_bytes().to_vec();
@@ -232,24 +209,18 @@ impl Log {
             first_index,
             end_index,
         };
-        changes.insert(
-            full_key(replica, Space::Log, &[]),
-            Some(header.encode_to_vec().into()),
-        );
+        let header = header.encode_to_vec().into();
+        changes.insert(full_key(replica, Space::Log, &[]), Some(header));
     }
 
     /// The inverse of [`save`](Self::save), from the values in key order. `None` if they do not fit together.
     pub fn load(values: impl IntoIterator<Item = Bytes>) -> Option<Self> {
         let mut values = values.into_iter();
-        let LogHeader {
-            vote,
-            purged,
-            first_index,
-            end_index,
-        } = LogHeader::decode(values.next()?).ok()?;
+        let header = LogHeader::decode(values.next()?).ok()?;
+        let (first_index, end_index) = (header.first_index, header.end_index);
         let mut log = Self {
-            vote,
-            purged,
+            vote: header.vote,
+            purged: header.purged,
             first_index,
             ..Self::default()
         };

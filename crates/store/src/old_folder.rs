@@ -20,13 +20,13 @@ use crate::{
 pub struct OldFolder {
     /// The folder.
     pub folder: PathBuf,
-    /// The node that had it.
+    /// The node that had the folder.
     pub node: NodeId,
-    /// The cluster that it belonged to.
+    /// The cluster that the folder belonged to.
     pub cluster: Option<Uuid>,
-    /// Where its journal ends, as [`DiskStatus::synced`](crate::DiskStatus::synced) counts, if it has every frame that it was ever seen to sync.
+    /// Where the journal ends, as [`DiskStatus::synced`](crate::DiskStatus::synced) counts, if no synced frame is lost.
     pub whole_up_to: Option<u64>,
-    /// It has its last checkpoint, and so knows where each of its batches lies.
+    /// The folder has its last checkpoint, and so knows where each of its batches lies.
     pub has_index: bool,
     files: Files,
     keys: BTreeMap<Bytes, Bytes>,
@@ -127,10 +127,8 @@ impl OldFolder {
     }
 
     /// The frame at a location, unless it is damaged.
-    pub fn read(
-        &self,
-        Location { position, length }: Location,
-    ) -> Result<Option<Frame>, StoreError> {
+    pub fn read(&self, location: Location) -> Result<Option<Frame>, StoreError> {
+        let Location { position, length } = location;
         let file = JournalFile::open(&self.files, position.file);
         let bytes = file.and_then(|file| file.read(position, length as usize));
         let bytes = unless_damaged(bytes)?.flatten();
@@ -208,11 +206,8 @@ mod tests {
         for index in 0..5 {
             let id = EntryId { term: 1, index };
             let head = Bytes::from(vec![index as u8; 99]);
-            locations.push(
-                store
-                    .append(Frame::entry(ID, id, head, Bytes::new()))
-                    .unwrap(),
-            );
+            let frame = Frame::entry(ID, id, head, Bytes::new());
+            locations.push(store.append(frame).unwrap());
             store.sync().await.unwrap();
         }
         let synced = store.disk().synced();
@@ -226,20 +221,13 @@ mod tests {
         file.write_all_at(&inverted, at as u64).unwrap();
 
         let store = open();
-        let old = OldFolder::open(
-            &store,
-            &store.set_aside().folders().unwrap()[0],
-            &[ID].into(),
-        )
-        .unwrap();
-        let frames = old
-            .entries(ID, 0)
-            .filter_map(|(_, at)| old.read(at).unwrap());
+        let folders = store.set_aside().folders().unwrap();
+        let old = OldFolder::open(&store, &folders[0], &[ID].into()).unwrap();
+        let entries = old.entries(ID, 0);
+        let frames = entries.filter_map(|(_, at)| old.read(at).unwrap());
         let frames = frames.inspect(|it| assert_eq!(it.head, vec![it.index as u8; 99]));
-        (
-            frames.map(|it| it.index).collect(),
-            old.whole_up_to >= Some(synced),
-        )
+        let indexes = frames.map(|it| it.index).collect();
+        (indexes, old.whole_up_to >= Some(synced))
     }
 
     #[tokio::test]

@@ -26,11 +26,8 @@ const OWN: [&str; 7] = [
 pub fn make_private(dir: &Path) {
     restrict(dir);
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
-        let name = entry.file_name();
-        if OWN
-            .iter()
-            .any(|own| name.to_string_lossy().starts_with(own))
-        {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if OWN.iter().any(|own| name.starts_with(own)) {
             restrict_all(&entry.path());
         }
     }

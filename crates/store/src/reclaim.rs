@@ -23,12 +23,10 @@ impl SparseFiles<'_> {
 
     /// Every [mark](crate::Changes::mark) that has been made in a file, in order.
     pub async fn marks(&self, file: u32) -> Result<Vec<(ReplicaId, u64)>, StoreError> {
-        let (mut marks, mut from) = (Vec::new(), file.to_be_bytes().to_vec());
+        let (store, mut marks, mut from) = (self.0, Vec::new(), file.to_be_bytes().to_vec());
         loop {
-            let page = self
-                .0
-                .scan(ReplicaId::NODE, Space::Offsets, &from, 1024)
-                .await?;
+            let page = store.scan(ReplicaId::NODE, Space::Offsets, &from, 1024);
+            let page = page.await?;
             let Some((last, _)) = page.last() else {
                 return Ok(marks);
             };
@@ -44,8 +42,8 @@ impl SparseFiles<'_> {
         }
     }
 
-    /// Whether the disk has room to copy `bytes` forward.
+    /// Whether the disk has the free space to copy `bytes` forward.
     pub fn can_copy(&self, bytes: u64) -> Result<bool, StoreError> {
-        self.0.shared.journal.files.free_space.can_copy(bytes)
+        self.0.shared.free_space().can_copy(bytes)
     }
 }

@@ -49,7 +49,7 @@ pub struct Recovered {
     pub synced: Position,
     /// The number for a new journal file.
     pub next_file: u32,
-    /// The same for frames that are copied forward.
+    /// The number for a new file of frames that are copied forward.
     pub next_kept_file: u32,
     /// Files that hold nothing whole, or nothing that a checkpoint points to.
     pub stray_files: Vec<u32>,
@@ -77,9 +77,8 @@ pub fn recover(
         });
     }
     for folder in [&journal_dir, &checkpoint_dir] {
-        fs.create_dir(folder)
-            .and_then(|()| fs.sync_dir(folder))
-            .at(folder)?;
+        fs.create_dir(folder).at(folder)?;
+        fs.sync_dir(folder).at(folder)?;
     }
     fs.sync_dir(dir).at(dir)?;
     let files = Files {
@@ -98,10 +97,8 @@ pub fn recover(
         log = CheckpointLog::new(&files, &checkpoint_dir);
         (table, trusted) = (Table::recreate(dir, &files.free_space)?, false);
     } else {
-        return Err(StoreError::damaged(
-            dir,
-            "it has a journal but no identity file",
-        ));
+        let what = "it has a journal but no identity file";
+        return Err(StoreError::damaged(dir, what));
     }
 
     if !settings.can_be_refilled {
@@ -122,10 +119,8 @@ pub fn recover(
     state.usage.reach(&replayed.file_ends);
     for number in replayed.damaged {
         let path = Position::start_of(number).path(&files.dir);
-        state.mark_corrupt(
-            number,
-            &StoreError::damaged(&path, "a frame fails its checksum"),
-        );
+        let fault = StoreError::damaged(&path, "a frame fails its checksum");
+        state.mark_corrupt(number, &fault);
     }
     for end in Vec::from_iter(state.usage.ends()) {
         match check_size(&files, end) {
@@ -134,12 +129,8 @@ pub fn recover(
         }
     }
     let kept = files.kept_numbers()?;
-    let stray_files = numbers
-        .iter()
-        .chain(&kept)
-        .copied()
-        .filter(|&number| !state.usage.knows(number))
-        .collect();
+    let mut stray_files = [&numbers[..], &kept].concat();
+    stray_files.retain(|&number| !state.usage.knows(number));
 
     // Only now, with nothing left to refuse, is either log changed.
     if !(trusted && log.extent.in_step) {
@@ -151,6 +142,7 @@ pub fn recover(
     // A missing file's number is still taken.
     let last_known = state.usage.ends().next_back().map(|end| end.file);
     let last_kept = last_known.max(kept.last().copied());
+    let last_file = numbers.last().copied().unwrap_or(0);
     Ok(Recovered {
         identity,
         files,
@@ -158,11 +150,7 @@ pub fn recover(
         table,
         state,
         synced: replayed.end,
-        next_file: numbers
-            .last()
-            .map_or(0, |&last| last)
-            .max(replayed.end.file)
-            + 1,
+        next_file: last_file.max(replayed.end.file) + 1,
         next_kept_file: last_kept.map_or(0, |last| last + 1).max(FIRST_KEPT_FILE),
         stray_files,
     })
@@ -177,14 +165,10 @@ pub fn replay(
     let (from, sequence) = (log.extent.replay_from.into(), log.extent.sequence);
     let replayed = journal::replay(files, from, log.extent.tail, visit)?;
     if replayed.checkpoint > sequence {
-        let what = format!(
-            "checkpoint {} was synced, and neither copy goes past {sequence}",
-            replayed.checkpoint
-        );
-        return Err(StoreError::damaged(
-            &files.dir.with_file_name(CHECKPOINTS),
-            what,
-        ));
+        let synced = replayed.checkpoint;
+        let what = format!("checkpoint {synced} was synced, and neither copy goes past {sequence}");
+        let dir = files.dir.with_file_name(CHECKPOINTS);
+        return Err(StoreError::damaged(&dir, what));
     }
     Ok(replayed)
 }
@@ -195,13 +179,11 @@ fn open_table(
     log: &CheckpointLog,
     free_space: &FreeSpace,
 ) -> Result<(Table, bool), StoreError> {
-    if let Some(table) = Table::reopen(dir, log.extent.sequence, free_space) {
+    let sequence = log.extent.sequence;
+    if let Some(table) = Table::reopen(dir, sequence, free_space) {
         return Ok((table, true));
     }
-    tracing::info!(
-        "rebuilding the index from checkpoint {}",
-        log.extent.sequence
-    );
+    tracing::info!("rebuilding the index from checkpoint {sequence}");
     let mut table = Table::recreate(dir, free_space)?;
     log.play(|checkpoint| {
         free_space.await_sled(checkpoint.encoded_len() as u64)?;
@@ -223,13 +205,12 @@ fn load_usage(files: &Files, table: &TableReader) -> Result<Usage, StoreError> {
 /// Fails unless a file reaches the end that it was synced up to.
 pub fn check_size(files: &Files, end: Position) -> Result<(), StoreError> {
     let file = JournalFile::open(files, end.file)?;
-    match file.size()? {
-        size if size < end.offset.into() => Err(file.damaged(format!(
-            "it has {size} bytes of the {} that were synced",
-            end.offset
-        ))),
-        _ => Ok(()),
+    let (size, synced) = (file.size()?, end.offset);
+    if size < synced.into() {
+        let what = format!("it has {size} bytes of the {synced} that were synced");
+        return Err(file.damaged(what));
     }
+    Ok(())
 }
 
 /// Hops from replica to replica, so that their indexes are not read.
@@ -239,10 +220,8 @@ fn load_logs(table: &TableReader, source: &Path) -> Result<HashMap<ReplicaId, Lo
     while let Some(pair) = table.scan(&[], &ReplicaId(replica.0 + 1).prefix()).next() {
         replica = ReplicaId(pair?.0.try_get_u64().at(source)?);
         let prefix = full_key(replica, Space::Log, &[]);
-        let values = table
-            .scan(&prefix, &prefix)
-            .map(|pair| Ok(pair?.1))
-            .collect::<Result<Vec<_>, StoreError>>()?;
+        let values = table.scan(&prefix, &prefix).map(|pair| Ok(pair?.1));
+        let values = values.collect::<Result<Vec<_>, StoreError>>()?;
         if !values.is_empty() {
             let broken =
                 || StoreError::damaged(source, format!("the log of replica {replica} has a hole"));

@@ -1,5 +1,5 @@
-//! Finds damage that nobody reads. A journal file with any is marked corrupt: what is live in it is copied out or fetched
-//! again, as for a file that is mostly dead, and then it is removed.
+//! Finds damage that nobody reads. A damaged journal file is marked corrupt: its live frames are copied out or fetched
+//! again, as for a file that is mostly dead, and then the file is removed.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -59,26 +59,20 @@ impl Scrubber {
 
     pub(crate) async fn scrub_once(&self) -> Result<(), StoreError> {
         self.blocking(repair_identity).await?;
-        let checkpoint_log_bytes = {
-            let mut state = self.store.shared.state.lock();
+        let state = &self.store.shared.state;
+        let both_copies_bytes = {
+            let mut state = state.lock();
             state.doubts_checkpoints = true;
-            state.checkpoint_log_bytes
+            2 * state.checkpoint_log_bytes
         };
-        self.pacer
-            .pay(Instant::now(), 2 * checkpoint_log_bytes)
-            .await;
+        self.pacer.pay(Instant::now(), both_copies_bytes).await;
         let mut ends = self.synced_ends().await?;
         // Or a node that is often restarted would never reach its later files.
         let first = fastrand::usize(..=ends.len());
         ends.rotate_left(first);
         for end in ends {
             match self.scrub_file(end).await {
-                Err(fault) if fault.is_damage() => self
-                    .store
-                    .shared
-                    .state
-                    .lock()
-                    .mark_corrupt(end.file, &fault),
+                Err(fault) if fault.is_damage() => state.lock().mark_corrupt(end.file, &fault),
                 scrubbed => scrubbed?,
             }
         }
@@ -110,10 +104,8 @@ impl Scrubber {
         self.blocking(move |store| {
             let files = &store.shared.journal.files;
             let present = [files.numbers()?, files.kept_numbers()?].concat();
-            for end in ends
-                .iter()
-                .filter(|end| end.offset > 0 && present.binary_search(&end.file).is_err())
-            {
+            let written = ends.iter().filter(|end| end.offset > 0);
+            for end in written.filter(|end| present.binary_search(&end.file).is_err()) {
                 let fault = StoreError::damaged(&end.path(&files.dir), "it is missing");
                 store.shared.state.lock().mark_corrupt(end.file, &fault);
             }
@@ -138,17 +130,11 @@ impl Scrubber {
 }
 
 fn repair_identity(store: &Store) -> Result<(), StoreError> {
-    let faults = store
-        .identity()
-        .faults(&*store.shared.fs, &store.shared.dir);
-    faults
-        .iter()
-        .find(|fault| fault.is_damage())
-        .map_or(Ok(()), |fault| {
-            tracing::warn!("{fault}; it is being written again");
-            store
-                .identity
-                .lock()
-                .save(&*store.shared.fs, &store.shared.dir)
-        })
+    let (fs, dir) = (&*store.shared.fs, &store.shared.dir);
+    let faults = store.identity().faults(fs, dir);
+    if let Some(fault) = faults.iter().find(|fault| fault.is_damage()) {
+        tracing::warn!("{fault}; it is being written again");
+        store.identity.lock().save(fs, dir)?;
+    }
+    Ok(())
 }

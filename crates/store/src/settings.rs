@@ -15,7 +15,7 @@ pub struct StoreSettings {
     pub checkpoint_log_bytes: u64,
     /// The free space below which the disk is full, besides what the keys need. By default it follows the disk's size.
     pub reserve_bytes: Option<u64>,
-    /// The node has peers to refill it from, so a folder that may have lost a promise is set aside and not refused.
+    /// Peers can refill the node, so a folder that may have lost a vote or an entry is set aside and not refused.
     pub can_be_refilled: bool,
     /// How long deleted bytes may stay in the folder.
     pub erase_within: Duration,

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::{Condvar, Mutex, RwLock};
 use tokio::sync::{oneshot, watch};
 
+use crate::free_space::FreeSpace;
 use crate::journal::Journal;
 use crate::kept::KeptFile;
 use crate::state::{Lifecycle, State};
@@ -27,11 +28,15 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub fn space(&self) -> DiskSpace {
-        *self.journal.files.free_space.space.borrow()
+    pub fn free_space(&self) -> &FreeSpace {
+        &self.journal.files.free_space
     }
 
-    /// Stops the store, and tells whoever waits for that.
+    pub fn space(&self) -> DiskSpace {
+        *self.free_space().space.borrow()
+    }
+
+    /// Stops the store, and tells whoever waits for a failure.
     pub fn fail(&self, error: StoreError) {
         self.failure
             .send_modify(|first| _ = first.get_or_insert(error.clone()));
@@ -39,7 +44,7 @@ impl Shared {
     }
 
     pub fn abandon(&self, reason: StoreError) {
-        self.journal.files.free_space.closing.store(true, Relaxed);
+        self.free_space().closing.store(true, Relaxed);
         self.journal.stop(reason);
         let mut state = self.state.lock();
         state.lifecycle = Lifecycle::Abandoned;

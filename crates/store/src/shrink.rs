@@ -16,18 +16,15 @@ pub type Removed = Box<dyn File>;
 
 /// Whether freeing space may take its time.
 pub fn has_time(shared: &Shared) -> bool {
-    shared.space() == DiskSpace::Ok && !shared.journal.files.free_space.closing.load(Relaxed)
+    shared.space() == DiskSpace::Ok && !shared.free_space().closing.load(Relaxed)
 }
 
 /// Runs until the sender is gone.
 pub fn shrink_each(shared: &Shared, files: Receiver<Removed>) {
+    let written_bytes = || shared.journal.written_bytes();
     for file in files {
-        // After an error, closing it frees it.
-        _ = shrink(
-            &*file,
-            || has_time(shared),
-            || shared.journal.written_bytes(),
-        );
+        // After an error, closing the file frees its space.
+        _ = shrink(&*file, || has_time(shared), written_bytes);
     }
 }
 

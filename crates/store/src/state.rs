@@ -29,9 +29,9 @@ pub(crate) struct State {
     pub in_checkpoint: Arc<ChangeMap>,
     pub removed: Vec<ReplicaId>,
     pub checkpoint_waiters: Vec<oneshot::Sender<()>>,
-    /// Has sled and the checkpoint log read back.
+    /// Asks the checkpointer to read back sled and the checkpoint log.
     pub doubts_checkpoints: bool,
-    /// The size of one copy of that.
+    /// The size of one copy of the checkpoint log.
     pub checkpoint_log_bytes: u64,
     pub lifecycle: Lifecycle,
 }
@@ -51,10 +51,9 @@ impl State {
         }
         self.changes.extend(changes.list);
         changes.held.into_iter().for_each(|it| self.usage.hold(it));
-        changes
-            .released
-            .into_iter()
-            .for_each(|it| self.usage.release(it));
+        for location in changes.released {
+            self.usage.release(location);
+        }
     }
 
     pub fn log_to_change(&mut self, replica: ReplicaId) -> &mut Log {

@@ -36,7 +36,7 @@ use crate::{
 pub struct Store {
     pub(crate) shared: Arc<Shared>,
     pub(crate) identity: Mutex<Identity>,
-    /// The checkpointer's is the last.
+    /// The checkpointer's thread is the last.
     threads: Mutex<Vec<JoinHandle<()>>>,
     _lock: Box<dyn Send + Sync>,
 }
@@ -50,15 +50,12 @@ impl Store {
         mut settings: StoreSettings,
     ) -> Result<Arc<Self>, StoreError> {
         fs.create_dir(dir).at(dir)?;
-        let lock = fs
-            .lock(dir)
-            .at(dir)?
-            .ok_or_else(|| StoreError::InUse { dir: dir.into() })?;
+        let lock = fs.lock(dir).at(dir)?;
+        let lock = lock.ok_or_else(|| StoreError::InUse { dir: dir.into() })?;
         let free_space = FreeSpace::new(fs.clone(), dir, settings.reserve_bytes)?;
-        // What is live in a file must fit the reserve, or a full disk could not empty it.
-        settings.journal_file_bytes = settings
-            .journal_file_bytes
-            .min(free_space.reserve_bytes as usize / 4);
+        // What is live in a file must fit the reserve, or a full disk could not empty the file.
+        let max_file_bytes = free_space.reserve_bytes as usize / 4;
+        settings.journal_file_bytes = settings.journal_file_bytes.min(max_file_bytes);
         aside::finish(&*fs, dir)?;
         let may_salvage = aside::has_label(&*fs, dir, aside::Label::Alone)?;
         let is_set_aside = |fault: &StoreError| {
@@ -73,16 +70,11 @@ impl Store {
             }
             recovered => recovered?,
         };
+        let (next_file, sequence) = (found.next_file, found.log.extent.sequence);
         let shared = Arc::new(Shared {
             dir: dir.into(),
             fs,
-            journal: Journal::new(
-                found.files,
-                &settings,
-                found.synced,
-                found.next_file,
-                found.log.extent.sequence,
-            ),
+            journal: Journal::new(found.files, &settings, found.synced, next_file, sequence),
             state: Mutex::new(found.state),
             kept_file: Mutex::new(KeptFile {
                 max_bytes: settings.journal_file_bytes,
@@ -101,7 +93,7 @@ impl Store {
             _lock: lock,
         };
         let (to_shrink, removed) = sync_channel(shared.settings.max_shrinking_files);
-        let its = shared.clone();
+        let (for_shrinking, cache_bytes) = (shared.clone(), shared.settings.cache_bytes);
         // After `store`, so that on an error its sender goes before `store` waits for the threads.
         let mut checkpointer = Checkpointer {
             shared: shared.clone(),
@@ -111,14 +103,11 @@ impl Store {
             to_shrink,
         };
         store.spawn("shrink", move || {
-            shrink::shrink_each(&its, removed);
+            shrink::shrink_each(&for_shrinking, removed);
             Ok(())
         })?;
-        store.spawn("journal", move || {
-            shared
-                .journal
-                .write_until_stopped(found.next_file, shared.settings.cache_bytes)
-        })?;
+        let write = move || shared.journal.write_until_stopped(next_file, cache_bytes);
+        store.spawn("journal", write)?;
         checkpointer.take(Tail::Spared)?;
         for number in found.stray_files {
             store.shared.journal.files.remove(number)?;
@@ -134,15 +123,13 @@ impl Store {
         work: impl FnOnce() -> Result<(), StoreError> + Send + 'static,
     ) -> Result<(), StoreError> {
         let shared = self.shared.clone();
-        let thread = std::thread::Builder::new()
-            .name(name.into())
-            .spawn(move || {
-                if let Err(error) =
-                    catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(StoreError::Stopped))
-                {
-                    shared.fail(error);
-                }
-            });
+        let builder = std::thread::Builder::new().name(name.into());
+        let thread = builder.spawn(move || {
+            let ended = catch_unwind(AssertUnwindSafe(work));
+            if let Err(error) = ended.unwrap_or(Err(StoreError::Stopped)) {
+                shared.fail(error);
+            }
+        });
         self.threads.lock().push(thread.at(&self.shared.dir)?);
         Ok(())
     }
@@ -159,8 +146,8 @@ impl Store {
         identity.save(&*self.shared.fs, &self.shared.dir)
     }
 
-    /// Queues a frame and changes its replica's log to match. It can be read at once, and is written with the next
-    /// [`flush`](Self::flush) or checkpoint.
+    /// Queues a frame and changes its replica's log to match. The frame can be read at once, and is written with the
+    /// next [`flush`](Self::flush) or checkpoint.
     pub fn append(&self, frame: Frame) -> Result<Location, StoreError> {
         let mut state = self.shared.state.lock();
         // The last checkpoint says that no frame follows it.
@@ -175,38 +162,35 @@ impl Store {
         Ok(location)
     }
 
-    /// Calls `done`, which must not block, once every frame appended so far is synced or never will be.
+    /// Calls `done`, which must not block, once every frame appended so far is fsynced or never will be.
     pub fn flush(&self, done: impl FnOnce(Result<(), StoreError>) + Send + 'static) {
         self.shared.journal.flush(Box::new(done));
     }
 
-    /// Resolves once every frame appended so far is synced.
+    /// Resolves once every frame appended so far is fsynced.
     pub async fn sync(&self) -> Result<(), StoreError> {
         self.shared.sync().await
     }
 
     /// The reader of frames.
     pub fn frames(&self) -> FrameReader<'_> {
-        FrameReader {
-            shared: &self.shared,
-        }
+        let shared = &self.shared;
+        FrameReader { shared }
     }
 
     /// The disk's backlog and free space.
     pub fn disk(&self) -> DiskStatus<'_> {
-        DiskStatus {
-            shared: &self.shared,
-        }
+        let shared = &self.shared;
+        DiskStatus { shared }
     }
 
     /// The folders that earlier incarnations of the node have left.
     pub fn set_aside(&self) -> SetAside<'_> {
-        SetAside {
-            shared: &self.shared,
-        }
+        let shared = &self.shared;
+        SetAside { shared }
     }
 
-    /// Take one before looking up a location, or appending a frame that a key is to hold, and keep it until done.
+    /// Take a pin before looking up a location, or appending a frame that a key is to hold, and keep it until done.
     pub fn pin(&self) -> Pin {
         self.shared.state.lock().usage.pin()
     }
@@ -215,15 +199,13 @@ impl Store {
     pub async fn copy_forward(&self, frames: Vec<Frame>) -> Result<Vec<Location>, StoreError> {
         let shared = self.shared.clone();
         let copying = tokio::task::spawn_blocking(move || {
-            shared
-                .kept_file
-                .lock()
-                .copy(&frames, &shared.journal.files, &shared.state)
+            let mut kept_file = shared.kept_file.lock();
+            kept_file.copy(&frames, &shared.journal.files, &shared.state)
         });
         copying.await.unwrap_or(Err(StoreError::Stopped))
     }
 
-    /// A replica's log at a glance. One that was never written to is empty.
+    /// A replica's log at a glance. A log that was never written to is empty.
     pub fn log(&self, replica: ReplicaId) -> LogSummary {
         self.with_log(replica, Log::summary)
     }
@@ -248,13 +230,8 @@ impl Store {
         replica: ReplicaId,
         look: impl FnOnce(&Log) -> T,
     ) -> T {
-        self.shared
-            .state
-            .lock()
-            .logs
-            .get(&replica)
-            .map(look)
-            .unwrap_or_default()
+        let state = self.shared.state.lock();
+        state.logs.get(&replica).map(look).unwrap_or_default()
     }
 
     /// Changes keys. They can be read at once, and are durable after the next checkpoint.
@@ -270,7 +247,7 @@ impl Store {
         state.commit(changes);
     }
 
-    /// Drops a replica's entries up to and including one that it has, at the next checkpoint.
+    /// Drops a replica's entries up to and including `through`, if the log has that entry, at the next checkpoint.
     pub fn purge(&self, replica: ReplicaId, through: u64) {
         if let Some(id) = self.with_log(replica, |log| log.id_at(through)) {
             self.commit_and_purge(Changes::new(replica), id);
@@ -310,25 +287,21 @@ impl Store {
         {
             let state = self.shared.state.lock();
             for layer in [&*state.in_checkpoint, &state.changes] {
-                let changes = layer
-                    .range(from.clone()..)
-                    .take_while(|(key, _)| key.starts_with(&prefix));
+                let changes = layer.range(from.clone()..);
+                let changes = changes.take_while(|(key, _)| key.starts_with(&prefix));
                 found.extend(changes.map(|(key, value)| (key.clone(), value.clone())));
             }
         }
         let table = self.shared.table.clone();
         let merge = move |table: &TableReader| {
             let deletions = found.values().filter(|value| value.is_none()).count();
-            for pair in table
-                .scan(&prefix, &from)
-                .take(limit.saturating_add(deletions))
-            {
+            let stored = table.scan(&prefix, &from);
+            for pair in stored.take(limit.saturating_add(deletions)) {
                 let (key, value) = pair?;
                 found.entry(key).or_insert(Some(value));
             }
-            let live = found
-                .into_iter()
-                .filter_map(|(key, value)| Some((key.slice(PREFIX_BYTES..), value?)));
+            let pairs = found.into_iter();
+            let live = pairs.filter_map(|(key, value)| Some((key.slice(PREFIX_BYTES..), value?)));
             Ok(live.take(limit).collect())
         };
         let scan = tokio::task::spawn_blocking(move || {
@@ -363,20 +336,13 @@ impl Store {
     pub async fn failed(&self) -> StoreError {
         let mut failure = self.shared.failure.subscribe();
         let failure = failure.wait_for(Option::is_some).await;
-        failure
-            .ok()
-            .and_then(|failure| failure.clone())
-            .unwrap_or(StoreError::Stopped)
+        let failure = failure.ok().and_then(|failure| failure.clone());
+        failure.unwrap_or(StoreError::Stopped)
     }
 
     /// Takes a last checkpoint and stops, so that the next opening need not rebuild anything. Blocks.
     pub fn close(&self) -> Result<(), StoreError> {
-        self.shared
-            .journal
-            .files
-            .free_space
-            .closing
-            .store(true, Relaxed);
+        self.shared.free_space().closing.store(true, Relaxed);
         {
             let mut state = self.shared.state.lock();
             if state.lifecycle == Lifecycle::Open {
@@ -394,9 +360,8 @@ impl Store {
 impl Drop for Store {
     fn drop(&mut self) {
         self.shared.abandon(StoreError::Stopped);
-        self.threads
-            .get_mut()
-            .drain(..)
-            .for_each(|thread| drop(thread.join()));
+        for thread in self.threads.get_mut().drain(..) {
+            drop(thread.join());
+        }
     }
 }

@@ -1,8 +1,8 @@
 //! sled, and the rule for when its files can be believed.
 //!
-//! sled does not make its writes durable and can lose keys in silence when its file is damaged. So its files are kept
-//! only after a clean stop and only if they hash as they did then, and its keys are checked against a running digest
-//! then and before they are copied anywhere. If it fails while running, the store stops, and opening it rebuilds sled.
+//! sled does not make its writes durable, and can lose keys in silence when its file is damaged. So its files are kept
+//! only if they match the hash in the clean-shutdown marker, and its keys are checked against a running digest at
+//! opening and before any copy. If sled fails while running, the store stops, and the next opening rebuilds sled.
 
 use std::io::Read;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -35,7 +35,7 @@ pub struct Table {
     pub reader: TableReader,
     /// The sum of every key's and value's checksum.
     digest: u64,
-    /// Their size.
+    /// The size of the keys and values.
     pub bytes: u64,
 }
 
@@ -82,10 +82,10 @@ impl TableReader {
 impl Table {
     /// Opens sled's files if they are exactly what a clean stop at checkpoint `sequence` left.
     pub fn reopen(data_dir: &Path, sequence: u64, free_space: &FreeSpace) -> Option<Self> {
-        let (dir, seal_path) = paths(data_dir);
-        let sealed = unseal(data_dir, sequence);
-        fs::remove_file(&seal_path).ok()?;
-        let (digest, bytes) = sealed?;
+        let (dir, marker_path) = paths(data_dir);
+        let marked = read_marker(data_dir, sequence);
+        fs::remove_file(&marker_path).ok()?;
+        let (digest, bytes) = marked?;
         // The files may have rotted before they were hashed.
         let open = || {
             let rewritten = (fs::read_dir(&dir).ok()?.flatten())
@@ -99,8 +99,8 @@ impl Table {
 
     /// What is wrong with sled's files, if a clean stop at checkpoint `sequence` has left any.
     pub fn fault(data_dir: &Path, sequence: u64) -> Option<StoreError> {
-        let (dir, seal_path) = paths(data_dir);
-        let is_sound = !seal_path.exists() || unseal(data_dir, sequence).is_some();
+        let (dir, marker_path) = paths(data_dir);
+        let is_sound = !marker_path.exists() || read_marker(data_dir, sequence).is_some();
         (!is_sound).then(|| StoreError::damaged(&dir, "it does not match sled.seal"))
     }
 
@@ -148,12 +148,8 @@ impl Table {
         free_space: &FreeSpace,
     ) -> Result<Self, StoreError> {
         free_space.await_sled(0)?;
-        let db = sled::Config::new()
-            .path(&dir)
-            .cache_capacity(CACHE_BYTES)
-            .flush_every_ms(None)
-            .open()
-            .at(&dir)?;
+        let config = sled::Config::new().path(&dir).cache_capacity(CACHE_BYTES);
+        let db = config.flush_every_ms(None).open().at(&dir)?;
         Ok(Self {
             reader: TableReader { db, dir },
             digest,
@@ -172,9 +168,8 @@ impl Table {
         let reader = self.reader.clone();
         for &replica in &checkpoint.removed_replicas {
             let prefix = ReplicaId(replica).prefix();
-            reader
-                .scan(&prefix, &prefix)
-                .try_for_each(|pair| self.set(&pair?.0, None))?;
+            let mut pairs = reader.scan(&prefix, &prefix);
+            pairs.try_for_each(|pair| self.set(&pair?.0, None))?;
         }
         Ok(())
     }
@@ -189,10 +184,8 @@ impl Table {
         let size = |value: Option<&[u8]>| value.map_or(0, |value| (key.len() + value.len()) as u64);
         self.bytes = (self.bytes + size(value)).saturating_sub(size(old.as_deref()));
         let weigh = |value: Option<&[u8]>| value.map_or(0, |value| weight(key, value));
-        self.digest = self
-            .digest
-            .wrapping_add(weigh(value))
-            .wrapping_sub(weigh(old.as_deref()));
+        let (added, removed) = (weigh(value), weigh(old.as_deref()));
+        self.digest = self.digest.wrapping_add(added).wrapping_sub(removed);
         Ok(())
     }
 
@@ -214,48 +207,45 @@ impl Table {
         Ok(())
     }
 
-    /// Records that sled's files hold checkpoint `sequence`. Nothing is synced: if it is lost, sled is rebuilt.
-    pub fn seal(self, data_dir: &Path, sequence: u64) {
-        let (dir, seal_path) = paths(data_dir);
-        let sealed = self.reader.flush().and_then(|()| {
-            let text = seal_text(&dir, sequence, self.digest, self.bytes)?;
-            fs::write(&seal_path, text)
+    /// Records that sled's files hold checkpoint `sequence`. Nothing is synced: if the marker is lost, sled is rebuilt.
+    pub fn mark_clean_shutdown(self, data_dir: &Path, sequence: u64) {
+        let (dir, marker_path) = paths(data_dir);
+        let marked = self.reader.flush().and_then(|()| {
+            let text = marker_text(&dir, sequence, self.digest, self.bytes)?;
+            fs::write(&marker_path, text)
         });
-        if let Err(error) = sealed {
-            tracing::warn!(
-                "{} will be rebuilt at the next start: {error}",
-                dir.display()
-            );
+        if let Err(error) = marked {
+            let dir = dir.display();
+            tracing::warn!("{dir} will be rebuilt at the next start: {error}");
         }
     }
 }
 
+/// sled's folder, and its clean-shutdown marker.
 fn paths(data_dir: &Path) -> (PathBuf, PathBuf) {
     (data_dir.join("sled"), data_dir.join("sled.seal"))
 }
 
 /// The digest and size of the keys, if sled's files are exactly what a clean stop at checkpoint `sequence` left.
-fn unseal(data_dir: &Path, sequence: u64) -> Option<(u64, u64)> {
-    let (dir, seal_path) = paths(data_dir);
-    let seal = fs::read_to_string(seal_path).ok()?;
-    let mut numbers = seal.split(' ').map(str::parse);
+fn read_marker(data_dir: &Path, sequence: u64) -> Option<(u64, u64)> {
+    let (dir, marker_path) = paths(data_dir);
+    let marker = fs::read_to_string(marker_path).ok()?;
+    let mut numbers = marker.split(' ').map(str::parse);
     let (digest, bytes) = (numbers.next()?.ok()?, numbers.next()?.ok()?);
-    (seal == seal_text(&dir, sequence, digest, bytes).ok()?).then_some((digest, bytes))
+    (marker == marker_text(&dir, sequence, digest, bytes).ok()?).then_some((digest, bytes))
 }
 
 fn weight(key: &[u8], value: &[u8]) -> u64 {
     u64::from(checksum(&[key, value])) + 1
 }
 
-fn seal_text(dir: &Path, sequence: u64, digest: u64, bytes: u64) -> io::Result<String> {
+fn marker_text(dir: &Path, sequence: u64, digest: u64, bytes: u64) -> io::Result<String> {
     let mut hash = Digest::new(CrcAlgorithm::Crc64Nvme);
     hash.update(&digest.to_le_bytes());
     hash.update(&bytes.to_le_bytes());
     hash_folder(dir, &mut hash)?;
-    Ok(format!(
-        "{digest} {bytes} {sequence} {:016x}\n",
-        hash.finalize()
-    ))
+    let hash = hash.finalize();
+    Ok(format!("{digest} {bytes} {sequence} {hash:016x}\n"))
 }
 
 fn hash_folder(dir: &Path, hash: &mut Digest) -> io::Result<()> {

@@ -36,12 +36,8 @@ impl Folder {
             checkpoint_log_bytes: 0,
             ..StoreSettings::default()
         };
-        Store::open(
-            Arc::new(self.fs.clone()),
-            self.dir.path(),
-            NodeId(1),
-            settings,
-        )
+        let fs = Arc::new(self.fs.clone());
+        Store::open(fs, self.dir.path(), NodeId(1), settings)
     }
 
     /// The names of the journal's files, in order.
@@ -81,11 +77,10 @@ async fn point(
 #[tokio::test]
 async fn a_bulk_copy_gets_its_turn_on_a_disk_that_is_never_idle() {
     let dir = tempfile::tempdir().unwrap();
-    let fs = std::sync::Arc::new(crate::OsFileSystem);
-    let node = millrace_record::NodeId(1);
-    let store = crate::Store::open(fs, dir.path(), node, Default::default()).unwrap();
+    let fs = Arc::new(crate::OsFileSystem);
+    let store = Store::open(fs, dir.path(), NodeId(1), Default::default()).unwrap();
     let append = |bytes| {
-        let frame = crate::Frame::copy(crate::ReplicaId(1), 0, 0, vec![0; bytes].into());
+        let frame = crate::Frame::copy(ReplicaId(1), 0, 0, vec![0; bytes].into());
         store.append(frame).unwrap();
     };
     // The journal's thread stops after the writes so far, until the result is dropped.
@@ -108,7 +103,7 @@ async fn a_bulk_copy_gets_its_turn_on_a_disk_that_is_never_idle() {
     let _second = pause();
     append(9 << 20);
     drop(first);
-    let patience = std::time::Duration::from_secs(60);
+    let patience = Duration::from_secs(60);
     tokio::time::timeout(patience, turn).await.unwrap();
     assert!(store.disk().backlog_bytes() > 9 << 20);
 }

@@ -1,7 +1,7 @@
 //! Which files are still needed, and by how much.
 //!
 //! A file goes when no key holds a frame in it, no Raft log has an entry in it, replay starts after it, and whoever
-//! might have learned of a location in it has finished. A checkpoint says so first, and only then is it removed.
+//! might have learned of a location in it has finished. The file is removed only after a checkpoint has said so.
 //!
 //! A file is emptied when it is mostly dead, damaged, or has held deleted bytes for too long.
 
@@ -25,15 +25,15 @@ pub struct Pin {
 /// A finished file that is less than half live, damaged or overdue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SparseFile {
-    /// Its number.
+    /// The file's number.
     pub number: u32,
-    /// Its size.
+    /// The file's size.
     pub bytes: u64,
     /// The size of the frames that keys hold in it.
     pub held_bytes: u64,
-    /// It is to be emptied however much is live.
+    /// The file is corrupt, and is to be emptied however much is live.
     pub is_damaged: bool,
-    /// It has held deleted bytes for too long, so it too is to be emptied however much is live.
+    /// The file has held deleted bytes for too long, and is to be emptied however much is live.
     pub is_overdue: bool,
 }
 
@@ -70,14 +70,12 @@ impl Usage {
     pub fn load(&mut self, mut value: Bytes) -> Option<Position> {
         let end = Position::from(value.try_get_u64_le().ok()?);
         let held_bytes = value.try_get_u64_le().ok()?;
-        self.files.insert(
-            end.file,
-            FileUse {
-                end: end.offset,
-                held_bytes,
-                remains: Remains::take(&mut value),
-            },
-        );
+        let used = FileUse {
+            end: end.offset,
+            held_bytes,
+            remains: Remains::take(&mut value),
+        };
+        self.files.insert(end.file, used);
         Some(end)
     }
 
@@ -88,10 +86,7 @@ impl Usage {
     /// Where each file ends.
     pub fn ends(&self) -> impl DoubleEndedIterator<Item = Position> {
         let files = self.files.iter();
-        files.map(|(&file, used)| Position {
-            file,
-            offset: used.end,
-        })
+        files.map(|(&file, used)| Position::start_of(file).plus(used.end as usize))
     }
 
     /// Notes how far files are synced, or will be before the next checkpoint is.
@@ -140,12 +135,10 @@ impl Usage {
     }
 
     pub fn release(&mut self, location: Location) {
-        let held = &mut self.change(location.file()).held_bytes;
+        let file = location.file();
+        let held = &mut self.change(file).held_bytes;
         *held = held.checked_sub(location.length.into()).unwrap_or_else(|| {
-            tracing::error!(
-                "file {} was released more than it was held, and will be kept",
-                location.file()
-            );
+            tracing::error!("file {file} was released more than it was held, and will be kept");
             u64::MAX / 4
         });
     }
@@ -202,10 +195,7 @@ impl Usage {
         }
         for &file in std::mem::take(&mut self.changed).union(&dead) {
             let value = self.files.get(&file).map(|used| {
-                let end = u64::from(Position {
-                    file,
-                    offset: used.end,
-                });
+                let end = u64::from(Position::start_of(file).plus(used.end as usize));
                 let mut value = end.to_le_bytes().to_vec();
                 value.put_u64_le(used.held_bytes);
                 used.remains.put(&mut value);

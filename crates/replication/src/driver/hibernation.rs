@@ -1,7 +1,7 @@
-//! When a replica rests, and when it wakes.
+//! When a replica hibernates, and when it wakes.
 //!
 //! Waking costs about a millisecond over the cluster. So a replica that is woken again and again grows more patient,
-//! and one that was written to once gives its memory back at once.
+//! and a replica that was written to once gives its memory back at once.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -14,21 +14,21 @@ use crate::outcome::READ_TIMEOUT;
 use crate::raft::{Metrics, is_reported};
 use crate::replica::{Hibernated, Replica};
 
-/// Patience doubles up to this many times its setting, and a rest of that long sets it back.
+/// Patience doubles up to this many times its setting, and a hibernation of that length resets it.
 const MAX_PATIENCE: u32 = 32;
 /// A turn that leads to nothing ends after this long.
 const LONGEST_TURN: Duration = Duration::from_secs(1);
 
 pub struct Hibernation<'a> {
     patience: Duration,
-    /// When it last had work, or while it rests, when that began.
+    /// When the replica last had work, or began to hibernate.
     since: Instant,
     wakefulness: Wakefulness<'a>,
 }
 
 enum Wakefulness<'a> {
-    /// Writes wait. It keeps its turn until its Raft group has a leader that others answer, so that a busy cluster
-    /// wakes no more replicas than it can serve.
+    /// Writes wait. The replica keeps its turn until its Raft group has a leader that others answer, so that a busy
+    /// cluster wakes no more replicas than it can serve.
     Waking(Instant, Option<SemaphorePermit<'a>>),
     Awake,
     Hibernating(Hibernated),
@@ -51,32 +51,27 @@ impl<'a> Hibernation<'a> {
         matches!(self.wakefulness, Wakefulness::Waking(_, Some(_)))
     }
 
-    /// Returns when to look again. If that is now, the replica is due to rest.
+    /// Returns when to look again. If that is now, the replica is due to hibernate.
     pub fn look(&mut self, look: &Look<'_>) -> Option<Instant> {
-        let Look {
-            replica,
-            metrics,
-            now,
-            ..
-        } = look;
+        let (replica, metrics, now) = (look.replica, &look.metrics, look.now);
         look.raft.as_ref()?;
         if replica.engine.take_was_called() || look.busy || look.has_needed_raft() {
-            self.since = *now;
+            self.since = now;
         }
         if let Wakefulness::Waking(woken, turn) = &mut self.wakefulness {
             let is_confirmed = metrics.last_quorum_acked.is_some();
             let is_in_vain = metrics.state != ServerState::Leader
                 || !look.has_live_majority()
-                || *now >= *woken + READ_TIMEOUT;
+                || now >= *woken + READ_TIMEOUT;
             if is_confirmed || is_in_vain {
                 replica.engine.admit_writes();
             }
             let is_led_elsewhere = metrics.state != ServerState::Leader
                 && replica.peers.leaders.claim(replica.group).is_some();
             let is_done = is_confirmed || is_led_elsewhere || !look.has_live_majority();
-            turn.take_if(|_| is_done || *now >= *woken + LONGEST_TURN);
+            turn.take_if(|_| is_done || now >= *woken + LONGEST_TURN);
             if turn.is_some() || !(is_confirmed || is_in_vain) {
-                return Some(*now + TICK);
+                return Some(now + TICK);
             }
             self.wakefulness = Wakefulness::Awake;
         }
@@ -86,10 +81,10 @@ impl<'a> Hibernation<'a> {
             _ => metrics.last_applied >= metrics.local_committed,
         };
         (replica.machine.may_hibernate() && is_reported(metrics) && has_applied)
-            .then(|| (self.since + self.patience).max(*now))
+            .then(|| (self.since + self.patience).max(now))
     }
 
-    /// Rests, unless a call keeps it from that.
+    /// Hibernates, unless a call keeps the replica awake.
     pub async fn begin(&mut self, replica: &Replica, metrics: Metrics) -> io::Result<()> {
         if let Some(hibernated) = replica.engine.hibernate(metrics).await? {
             tracing::debug!("replica {} rests", replica.id);
@@ -99,7 +94,7 @@ impl<'a> Hibernation<'a> {
         Ok(())
     }
 
-    /// Resolves when a resting replica is to wake.
+    /// Resolves when a hibernating replica is to wake.
     ///
     /// Thousands may have a reason to at one moment, so they take turns. A follower that is called does not, because its
     /// leader holds a turn until it answers.
@@ -153,7 +148,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn patience_grows_with_short_rests_up_to_a_limit_and_a_long_one_ends_it() {
+    fn patience_grows_with_short_hibernations_up_to_a_limit_and_a_long_one_ends_it() {
         let least = Duration::from_secs(1);
         let mut patience = least;
         let seconds = [0, 31, 5, 5, 5, 5, 32, 1].map(|hibernated| {

@@ -27,13 +27,13 @@ pub struct Leading {
 
 /// Judges whether a follower keeps up with an end that keeps moving.
 struct Follower {
-    /// It had the leader's whole log at the last look.
+    /// The follower had the leader's whole log at the last look.
     level: bool,
-    /// An end of the leader's log that it has yet to reach, and when that was the end.
+    /// An end of the leader's log that the follower has yet to reach, and when that was the end.
     target: (u64, Instant),
-    /// The latest time whose end it has reached.
+    /// The latest time whose end the follower has reached.
     reached: Option<Instant>,
-    /// The most that it has had, and the last time at which it was asked and answered. A woken instance knows neither.
+    /// The follower's highest match index, and when it was last asked and answered. A woken instance knows neither.
     heard: (u64, Option<Instant>),
 }
 
@@ -51,11 +51,8 @@ impl Follower {
         // A leader looks as soon as it is written to, so a follower that was level has only just fallen behind.
         let was_level = std::mem::replace(&mut self.level, has >= end);
         if was_level || has >= self.target.0 {
-            self.reached = Some(if was_level || self.level {
-                now
-            } else {
-                self.target.1
-            });
+            let is_current = was_level || self.level;
+            self.reached = Some(if is_current { now } else { self.target.1 });
             self.target = (end, now);
         }
         self.reached.is_some_and(|reached| now - reached <= max_lag)
@@ -63,22 +60,15 @@ impl Follower {
 }
 
 impl Leading {
-    /// Whether it has told its peers that it takes writes.
+    /// Whether the leader has told its peers that it takes writes.
     pub fn is_settled_in(&self) -> bool {
-        self.claim
-            .as_ref()
-            .is_some_and(|claim| !claim.in_sync.is_empty())
+        self.claim.as_ref().is_some_and(|it| !it.in_sync.is_empty())
     }
 
     /// Returns when to look again.
     pub async fn look(&mut self, look: &Look<'_>) -> Option<Instant> {
-        let Look {
-            replica,
-            metrics,
-            now,
-            busy,
-            ..
-        } = look;
+        let (replica, metrics, now, busy) = (look.replica, &look.metrics, look.now, look.busy);
+        let peers = &replica.peers;
         if self.term != metrics.current_term {
             *self = Self {
                 term: metrics.current_term,
@@ -98,22 +88,16 @@ impl Leading {
         let end = metrics.last_log_index.map_or(0, |last| last + 1);
         let all_committed = metrics.cluster_committed.next_index() == end;
         self.committed_since =
-            all_committed.then(|| self.committed_since.filter(|_| !busy).unwrap_or(*now));
+            all_committed.then(|| self.committed_since.filter(|_| !busy).unwrap_or(now));
 
-        let mut in_sync = vec![replica.peers.node];
+        let mut in_sync = vec![peers.node];
         let mut settled = true;
         self.followers.retain(|id, _| matched.contains_key(id));
-        for (&id, &node) in metrics
-            .membership_config
-            .nodes()
-            .filter(|(id, _)| **id != replica.id)
-        {
-            let up_since = replica.peers.up_since(node);
-            let asked_at = answered
-                .get(&id)
-                .copied()
-                .flatten()
-                .map(|at| *now - openraft::Instant::elapsed(&*at));
+        let members = metrics.membership_config.nodes();
+        for (&id, &node) in members.filter(|(id, _)| **id != replica.id) {
+            let up_since = peers.up_since(node);
+            let asked_at = answered.get(&id).copied().flatten();
+            let asked_at = asked_at.map(|at| now - openraft::Instant::elapsed(&*at));
             let has = matched.get(&id).copied().flatten().next_index();
             let before = self.followers.get(&id).map_or((0, None), |it| it.heard);
             let heard = (has.max(before.0), asked_at.max(before.1));
@@ -123,16 +107,12 @@ impl Leading {
                 settled &= up_since.is_none();
                 continue;
             }
-            let follower = self
-                .followers
-                .entry(id)
-                .or_insert_with(|| Follower::new(end, *now));
+            let entry = self.followers.entry(id);
+            let follower = entry.or_insert_with(|| Follower::new(end, now));
             follower.heard = heard;
-            in_sync.extend(
-                follower
-                    .keeps_up(heard.0, end, *now, replica.peers.settings.max_lag)
-                    .then_some(node),
-            );
+            if follower.keeps_up(heard.0, end, now, peers.settings.max_lag) {
+                in_sync.push(node);
+            }
             settled &= has >= end && all_committed && asked_at >= self.committed_since;
         }
 
@@ -141,10 +121,8 @@ impl Leading {
             self.publish(look, None);
             return look.while_stuck();
         }
-        if metrics
-            .last_applied
-            .is_none_or(|applied| applied.leader_id.term != self.term)
-        {
+        let applied_term = metrics.last_applied.map(|applied| applied.leader_id.term);
+        if applied_term != Some(self.term) {
             in_sync.clear();
         }
         let mut review_at = None;
@@ -158,45 +136,40 @@ impl Leading {
                 }
             }
         }
-        let has_space =
-            look.has_majority(|node| replica.peers.is_up(node) && !replica.peers.is_full(node));
+        let has_space = look.has_majority(|node| peers.is_up(node) && !peers.is_full(node));
         replica.has_space.store(has_space, Relaxed);
         let is_alone = look.is_refilling_alone();
         replica.is_refilling_alone.store(is_alone, Relaxed);
         let member = Member {
             replica: replica.id,
-            node: replica.peers.node,
+            node: peers.node,
         };
-        self.publish(
-            look,
-            (!self.handed_over).then_some(Leader {
-                member,
-                term: self.term,
-                is_prompt: !is_alone && look.has_majority(|node| in_sync.contains(&node)),
-                has_space,
-                in_sync,
-            }),
-        );
+        let claim = Leader {
+            member,
+            term: self.term,
+            is_prompt: !is_alone && look.has_majority(|node| in_sync.contains(&node)),
+            has_space,
+            in_sync,
+        };
+        self.publish(look, (!self.handed_over).then_some(claim));
 
         // An answered heartbeat shows that a follower is there and knows the last commit.
         if !settled
             && let Some(raft) = look.need_raft()
             && !busy
-            && self.heartbeat_at.is_none_or(|at| *now >= at + TICK)
+            && self.heartbeat_at.is_none_or(|at| now >= at + TICK)
         {
             drop(raft.trigger().heartbeat().await);
-            self.heartbeat_at = Some(*now);
+            self.heartbeat_at = Some(now);
         }
-        (!settled).then(|| *now + TICK).or(review_at)
+        (!settled).then(|| now + TICK).or(review_at)
     }
 
     fn publish(&mut self, look: &Look<'_>, claim: Option<Leader>) {
         if self.claim != claim {
             self.claim.clone_from(&claim);
-            look.replica
-                .peers
-                .leaders
-                .set(look.replica.group, look.replica.peers.node, claim);
+            let peers = &look.replica.peers;
+            peers.leaders.set(look.replica.group, peers.node, claim);
         }
     }
 }
@@ -210,20 +183,15 @@ mod tests {
         let start = Instant::now();
         let mut follower = Follower::new(looks[0].2, start);
         let at = |second| start + Duration::from_secs(second);
-        looks
-            .iter()
-            .map(|&(second, has, end)| {
-                follower.keeps_up(has, end, at(second), Duration::from_secs(10))
-            })
-            .collect()
+        let max_lag = Duration::from_secs(10);
+        let keeps_up = |&(second, has, end)| follower.keeps_up(has, end, at(second), max_lag);
+        looks.iter().map(keeps_up).collect()
     }
 
     #[test]
     fn a_follower_that_is_always_a_little_behind_is_in_sync() {
-        assert_eq!(
-            judge(&[(0, 5, 10), (4, 15, 20), (8, 25, 30), (12, 35, 40)]),
-            [false, true, true, true]
-        );
+        let looks = [(0, 5, 10), (4, 15, 20), (8, 25, 30), (12, 35, 40)];
+        assert_eq!(judge(&looks), [false, true, true, true]);
     }
 
     #[test]

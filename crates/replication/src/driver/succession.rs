@@ -8,7 +8,7 @@ use millrace_store::ReplicaId;
 use super::Look;
 
 pub enum Verdict {
-    /// Until then, if there is a time.
+    /// Keep leading, and look again at this time, if there is one.
     Stay(Option<Instant>),
     HandOver(ReplicaId),
 }
@@ -39,16 +39,11 @@ impl Succession {
             return Verdict::Stay(None);
         };
         // The spread keeps a returning node from being handed all its Raft groups at one moment.
-        let wait = || {
-            peers
-                .settings
-                .return_after
-                .mul_f32(1.0 + fastrand::f32() / 2.0)
-        };
+        let return_after = peers.settings.return_after;
+        let wait = || return_after.mul_f32(1.0 + fastrand::f32() / 2.0);
         let waiting = self.heir.filter(|(heir, _)| *heir == best.replica);
-        let (_, due) = *self
-            .heir
-            .insert(waiting.unwrap_or_else(|| (best.replica, look.now + wait())));
+        let due = waiting.map_or_else(|| look.now + wait(), |(_, due)| due);
+        self.heir = Some((best.replica, due));
         let is_urgent = peers.is_retiring(peers.node)
             || peers.is_full(peers.node)
             || look.plan.moving.is_some();

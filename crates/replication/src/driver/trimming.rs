@@ -1,10 +1,12 @@
-//! Keeps a Raft log short, by size, by age, and when the store wants a file back. That frees no records: their index points into the journal.
+//! Keeps a Raft log short: by size, by age, and when the store wants a file back. Purging frees no records, because
+//! their index points into the journal.
 
 use std::time::{Duration, Instant};
 
 use openraft::LogIdOptionExt;
 
 use super::{Look, TICK};
+use crate::raft::Metrics;
 
 /// Entries kept, if they are smaller than the bytes kept. A log is trimmed when it has grown to twice either.
 const KEPT_ENTRIES: u64 = 4096;
@@ -25,15 +27,10 @@ pub struct Trimming {
 impl Trimming {
     /// Returns when to look again.
     pub async fn look(&mut self, look: &Look<'_>) -> Option<Instant> {
-        let Look {
-            replica,
-            metrics,
-            now,
-            ..
-        } = look;
+        let (replica, metrics, now) = (look.replica, &look.metrics, look.now);
         let (store, kept_bytes) = (&replica.peers.store, replica.peers.settings.log_bytes);
         let (applied, log) = (metrics.last_applied.index()?, store.log(replica.id));
-        if let Some((index, _)) = self.mark.take_if(|(_, at)| *now >= *at + AGE) {
+        if let Some((index, _)) = self.mark.take_if(|(_, at)| now >= *at + AGE) {
             self.too_old = Some(index);
         }
         if let (None, Some(matched)) = (&look.raft, &metrics.replication) {
@@ -42,7 +39,7 @@ impl Trimming {
             self.too_old = self.too_old.max(everywhere.flatten());
         }
         if self.too_old < Some(applied) {
-            self.mark.get_or_insert((applied, *now));
+            self.mark.get_or_insert((applied, now));
         }
 
         let exceeds = |times: u64| {
@@ -58,9 +55,8 @@ impl Trimming {
         };
         let followers = metrics.replication.iter().flatten();
         let followers = followers.filter(|(id, _)| !exceeds(MAX_HOLD) && is_waited_for(*id));
-        let limit = followers
-            .map(|(_, it)| it.index())
-            .fold(Some(applied), Ord::min);
+        let match_indexes = followers.map(|(_, it)| it.index());
+        let limit = match_indexes.fold(Some(applied), Ord::min);
         let (purged, unwanted) = (log.purged.map(|it| it.index), *replica.unwanted.borrow());
         let Some(target) = self.target(purged, too_many, unwanted, limit) else {
             return self.mark.map(|(_, at)| at + AGE);
@@ -71,24 +67,19 @@ impl Trimming {
             return self.mark.map(|(_, at)| at + AGE);
         };
         // openraft purges only what a snapshot covers.
+        let wait = raft.wait(Some(TICK));
         if metrics.snapshot.index() < Some(target) {
             drop(raft.trigger().snapshot().await);
-            drop(
-                raft.wait(Some(TICK))
-                    .metrics(|metrics| metrics.snapshot.index() >= Some(target), "")
-                    .await,
-            );
+            let is_covered = |it: &Metrics| it.snapshot.index() >= Some(target);
+            drop(wait.metrics(is_covered, "").await);
         }
         drop(raft.trigger().purge_log(target).await);
         self.asked = self.asked.max(Some(target));
         replica.purging.send_replace(target);
         // Looking again at once would find the purge unfinished, and ask for it again.
-        drop(
-            raft.wait(Some(TICK))
-                .metrics(|metrics| metrics.purged.index() >= Some(target), "")
-                .await,
-        );
-        Some(*now + TICK)
+        let is_purged = |it: &Metrics| it.purged.index() >= Some(target);
+        drop(wait.metrics(is_purged, "").await);
+        Some(now + TICK)
     }
 
     /// How far to purge next. `limit` is what has been applied, and what the followers that are waited for have.
@@ -101,19 +92,12 @@ impl Trimming {
     ) -> Option<u64> {
         // openraft puts a purge off while a stream needs the entries, and ignores the same request made again. If it stops
         // leading meanwhile, or the follower leaves, only a request for more makes it go on.
-        let more = self
-            .asked
-            .filter(|&asked| Some(asked) > purged)
-            .map(|asked| asked + 1);
-        let target = too_many
-            .max(more)
-            .max(self.too_old)
-            .max(unwanted)
-            .min(limit);
+        let put_off = self.asked.filter(|&asked| Some(asked) > purged);
+        let more = put_off.map(|asked| asked + 1);
+        let wanted = too_many.max(more).max(self.too_old).max(unwanted);
         // A follower that never gets there must not keep whole files for the sake of a few entries in each.
-        target
-            .max(self.too_old.min(unwanted))
-            .filter(|&target| Some(target) > purged)
+        let target = wanted.min(limit).max(self.too_old.min(unwanted));
+        target.filter(|&target| Some(target) > purged)
     }
 }
 
@@ -128,9 +112,7 @@ mod tests {
             ..Trimming::default()
         };
         let target = |purged, limit| trimming.target(Some(purged), None, Some(7), Some(limit));
-        assert_eq!(
-            [target(3, 7), target(3, 20), target(7, 20)],
-            [Some(7), Some(8), None]
-        );
+        let targets = [target(3, 7), target(3, 20), target(7, 20)];
+        assert_eq!(targets, [Some(7), Some(8), None]);
     }
 }

@@ -15,10 +15,10 @@ use super::framing::detach;
 use crate::GroupError;
 use crate::wire::{PeerRefusal, Request, reply, request};
 
-/// Requests that may await their replies on one lane.
+/// Requests that may await their replies on one channel.
 pub const MAX_PENDING: usize = 65_536;
 
-/// Each lane has a connection of its own, so that one kind of traffic never queues behind another.
+/// Each channel has a connection of its own, so that one kind of traffic never queues behind another.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ChannelKind {
     /// Liveness, votes and heartbeats.
@@ -44,7 +44,7 @@ pub struct Channel {
 }
 
 impl Channel {
-    /// A lane, and the requests that are to go out on it.
+    /// A channel, and the requests that are to go out on it.
     pub fn new() -> (Arc<Self>, impl Stream<Item = Request>) {
         let (outbox, ids) = mpsc::channel(MAX_PENDING);
         let channel = Arc::new(Self {
@@ -56,7 +56,7 @@ impl Channel {
         (channel, ReceiverStream::new(ids).filter_map(take))
     }
 
-    /// Queues a request. After an error it was not sent.
+    /// Queues a request. After an error the request was not sent.
     pub fn send(
         self: &Arc<Self>,
         replica: ReplicaId,
@@ -66,12 +66,9 @@ impl Channel {
         if pending.closed {
             return Err(GroupError::Unavailable);
         }
-        let room = self
-            .outbox
-            .try_reserve()
-            .ok()
-            .filter(|_| pending.replies.len() < MAX_PENDING);
-        let room = room.ok_or(GroupError::Overloaded)?;
+        let permit = self.outbox.try_reserve().ok();
+        let permit = permit.filter(|_| pending.replies.len() < MAX_PENDING);
+        let permit = permit.ok_or(GroupError::Overloaded)?;
         pending.last_id += 1;
         let (id, (sender, reply)) = (pending.last_id, oneshot::channel());
         pending.replies.insert(id, sender);
@@ -81,7 +78,7 @@ impl Channel {
             body: Some(body),
         };
         pending.unsent.insert(id, request);
-        room.send(id);
+        permit.send(id);
         Ok(PendingReply {
             channel: self.clone(),
             id,

@@ -1,4 +1,4 @@
-//! A lane's messages on its socket.
+//! A channel's messages on its socket.
 //!
 //! A frame is a length, the length's checksum, a length-delimited message, the message's payloads, each after its own
 //! length, and a checksum. Payloads travel outside the message so that neither end copies them. A frame of length 0 only
@@ -122,10 +122,8 @@ impl Parcel for Request {
     }
 
     fn carries_batches(&self) -> bool {
-        matches!(
-            self.body,
-            Some(request::Body::Append(_) | request::Body::Proposal(_))
-        )
+        use request::Body::{Append, Proposal};
+        matches!(self.body, Some(Append(_) | Proposal(_)))
     }
 
     fn payloads(&mut self) -> impl Iterator<Item = &mut Bytes> {
@@ -191,7 +189,7 @@ impl Outgoing {
         self.bytes += length;
     }
 
-    /// Makes room for a frame's header, and returns where that is.
+    /// Reserves a frame's header, and returns where the header lies.
     fn reserve_header(&mut self, framing: Framing) -> Range<usize> {
         let start = self.copied.len();
         self.copied.put_bytes(0, framing.header_bytes());
@@ -221,7 +219,7 @@ impl Outgoing {
     }
 }
 
-/// Writes the first message of a lane: a hello, or the answer to it.
+/// Writes the first message of a channel: a hello, or the answer to it.
 pub async fn greet(socket: &mut (impl AsyncWrite + Unpin), message: impl Parcel) -> io::Result<()> {
     let mut outgoing = Outgoing::default();
     outgoing.push(message, Framing::V1);
@@ -264,7 +262,7 @@ pub struct Incoming<R> {
 }
 
 impl<R: AsyncRead + Unpin> Incoming<R> {
-    /// Reads the first message of a lane, which settles the framing. The caller bounds the time.
+    /// Reads the first message of a channel, which settles the framing. The caller bounds the time.
     ///
     /// No changed byte makes a peer pass for an old one, because that takes both a lower version and no checksum.
     pub async fn open<M: Parcel>(socket: R) -> io::Result<(M, Self)> {
@@ -339,7 +337,7 @@ impl<R: AsyncRead + Unpin> Incoming<R> {
     }
 }
 
-/// A frame's message, and whether it had a checksum. One that it has must hold.
+/// A frame's message, and whether the frame had a checksum. A checksum that is there must hold.
 fn unpack<M: Parcel>(frame: Bytes) -> io::Result<(M, bool)> {
     let mut rest = frame.clone();
     let mut message = M::decode_length_delimited(&mut rest).map_err(|_| damaged())?;

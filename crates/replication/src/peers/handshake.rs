@@ -30,10 +30,9 @@ impl Peers {
 
     /// Whether `hello` shows that this node's folder has gone back to an earlier state. The node then starts again.
     pub(crate) fn is_found_out_by(&self, hello: &Hello) -> bool {
-        hello.to_incarnation == bytes(self.store.identity().incarnation)
-            && !self
-                .witness
-                .answer_for(NodeId(hello.from_node), hello.remembered)
+        let (sender, incarnation) = (NodeId(hello.from_node), self.store.identity().incarnation);
+        hello.to_incarnation == bytes(incarnation)
+            && !self.witness.answer_for(sender, hello.remembered)
     }
 
     /// Why this node, a member of `cluster`, must not talk to the sender of `hello`.
@@ -75,25 +74,18 @@ mod tests {
     #[tokio::test]
     async fn only_a_known_peer_of_the_same_cluster_and_version_is_welcome() {
         let dir = tempfile::tempdir().unwrap();
-        let store = Store::open(
-            Arc::new(OsFileSystem),
-            dir.path(),
-            NodeId(1),
-            Default::default(),
-        )
-        .unwrap();
+        let fs = Arc::new(OsFileSystem);
+        let store = Store::open(fs, dir.path(), NodeId(1), Default::default()).unwrap();
         let (cluster, sender, stranger) = (Uuid::new_v4(), Uuid::new_v4(), bytes(Uuid::new_v4()));
         let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = silent.local_addr().unwrap().to_string();
         let replication = Replication::new(store.clone(), Default::default(), Default::default());
-        replication.join(
-            cluster,
-            vec![Peer {
-                node: NodeId(2),
-                incarnation: sender,
-                address,
-            }],
-        );
+        let peer = Peer {
+            node: NodeId(2),
+            incarnation: sender,
+            address,
+        };
+        replication.join(cluster, vec![peer]);
         let good = Hello {
             versions: Some(Versions { min: 1, max: 9 }),
             cluster: bytes(cluster),
@@ -105,56 +97,20 @@ mod tests {
             remembered: None,
         };
         let link = replication.peers.link(NodeId(2));
-        assert_eq!(
-            replication.peers.objection(cluster, link.as_deref(), &good),
-            None
-        );
-        for (hello, words) in [
-            (
-                Hello {
-                    versions: Some(Versions { min: 3, max: 4 }),
-                    ..good.clone()
-                },
-                "upgrade",
-            ),
-            (
-                Hello {
-                    cluster: stranger.clone(),
-                    ..good.clone()
-                },
-                "another cluster",
-            ),
-            (
-                Hello {
-                    to_node: 3,
-                    ..good.clone()
-                },
-                "node 1 answers",
-            ),
-            (
-                Hello {
-                    from_incarnation: stranger.clone(),
-                    ..good.clone()
-                },
-                "data folder",
-            ),
-            (
-                Hello {
-                    to_incarnation: stranger,
-                    ..good
-                },
-                "data folder",
-            ),
-        ] {
-            assert!(
-                replication
-                    .peers
-                    .objection(cluster, link.as_deref(), &hello)
-                    .unwrap()
-                    .contains(words),
-                "{words}"
-            );
-        }
+        let objection =
+            |hello: &Hello| replication.peers.objection(cluster, link.as_deref(), hello);
+        assert_eq!(objection(&good), None);
+        let refuses = |words: &str, spoil: &dyn Fn(&mut Hello)| {
+            let mut hello = good.clone();
+            spoil(&mut hello);
+            assert!(objection(&hello).unwrap().contains(words), "{words}");
+        };
+        let later = Versions { min: 3, max: 4 };
+        refuses("upgrade", &|it| it.versions = Some(later));
+        refuses("another cluster", &|it| it.cluster = stranger.clone());
+        refuses("node 1 answers", &|it| it.to_node = 3);
+        refuses("data folder", &|it| it.from_incarnation = stranger.clone());
+        refuses("data folder", &|it| it.to_incarnation = stranger.clone());
         replication.stop().await;
     }
 }

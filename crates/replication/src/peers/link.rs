@@ -1,4 +1,4 @@
-//! Keeps one peer connected. The peer is up while all three lanes are open, its beats arrive, and it answers.
+//! Keeps one peer connected. The peer is up while all three channels are open, its heartbeats arrive, and it answers.
 
 use std::convert::Infallible;
 use std::io;
@@ -28,8 +28,8 @@ use super::{ChannelKind, MAX_MESSAGE_BYTES, Peer, Peers, STARTING};
 use crate::wire::{Farewell, Heartbeat, Hello, Reply, Request, reply, request};
 use crate::{GroupError, HealthReport};
 
-/// Appends in flight to one peer, for all Raft groups together. They are answered once synced, so this also bounds
-/// what the peer holds for this node.
+/// Appends in flight to one peer, for all Raft groups together. Appends are answered once synced, so this window is
+/// also the backpressure that bounds what the peer holds for this node.
 const WINDOW_BYTES: usize = 16 << 20;
 const WELCOME_TIMEOUT: Duration = Duration::from_secs(3);
 const REDIAL: Backoff = Backoff::millis(20, 350);
@@ -47,12 +47,11 @@ impl Connection {
         &self.channels[kind as usize]
     }
 
-    pub async fn room_for(&self, bytes: usize) -> Result<OwnedSemaphorePermit, GroupError> {
-        let room = self
-            .window
-            .clone()
-            .acquire_many_owned(bytes.min(WINDOW_BYTES) as u32);
-        room.await.map_err(|_| GroupError::Unavailable)
+    /// Waits until the window of appends in flight can take `bytes` more.
+    pub async fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, GroupError> {
+        let permits = bytes.min(WINDOW_BYTES) as u32;
+        let reserving = self.window.clone().acquire_many_owned(permits);
+        reserving.await.map_err(|_| GroupError::Unavailable)
     }
 }
 
@@ -92,22 +91,18 @@ impl Link {
 
     /// Keeps the peer connected until the link is dropped.
     pub async fn maintain(&self, peers: &Peers, cluster: Uuid) {
-        self.dropped
-            .run_until_cancelled(self.connect_again_and_again(peers, cluster))
-            .await;
+        let connecting = self.connect_again_and_again(peers, cluster);
+        self.dropped.run_until_cancelled(connecting).await;
         self.hang_up(peers);
     }
 
-    /// Returns whether it was connected.
+    /// Returns whether the peer was connected.
     fn hang_up(&self, peers: &Peers) -> bool {
         let Some(connection) = self.connection.send_replace(None) else {
             return false;
         };
         connection.window.close();
-        connection
-            .channels
-            .iter()
-            .for_each(|channel| channel.close());
+        connection.channels.iter().for_each(|it| it.close());
         peers.clock.hear(self.peer.node, None);
         peers.witness.see_off(self.peer.node);
         peers.leaders.forget(self.peer.node);
@@ -117,7 +112,7 @@ impl Link {
 
     fn hear(&self, peers: &Peers, mut heartbeat: Heartbeat) {
         if let Some(report) = heartbeat.report.take() {
-            // A copy, or it would keep the lane's buffer.
+            // A copy, or the report would keep the channel's buffer.
             *self.report.lock() = Bytes::copy_from_slice(&report);
         }
         if let Some(health) = heartbeat.health.take() {
@@ -184,7 +179,7 @@ impl Link {
         let (mut control, appends, calls, first_heartbeat) =
             timeout(WELCOME_TIMEOUT, opening).await.map_err(silent)??;
         *self.health.lock() = Arc::default();
-        // Its claims come first, or this node would think that its Raft groups need elections.
+        // The peer's claims come first, or this node would think that the peer's Raft groups need elections.
         self.hear(peers, first_heartbeat);
         let channels = [&control, &appends, &calls].map(|opened| opened.channel.clone());
         let connection = Connection {
@@ -223,11 +218,12 @@ impl Link {
     }
 }
 
-/// Beats still arrive when only the way to the peer is cut, so it is also asked about a replica that it cannot have.
+/// Heartbeats still arrive when only the way to the peer is cut, so the peer is also asked about a replica that it
+/// cannot have.
 async fn until_unanswered(channel: Arc<Channel>, patience: Duration) -> Farewell {
     loop {
         tokio::time::sleep(patience).await;
-        // Twice as long, because this queues behind other requests and beats do not.
+        // Twice as long, because this queues behind other requests and heartbeats do not.
         if let Ok(refusal) = channel.send(ReplicaId::NODE, request::Body::Inquire(true))
             && timeout(2 * patience, refusal).await.is_err()
         {
@@ -236,12 +232,12 @@ async fn until_unanswered(channel: Arc<Channel>, patience: Duration) -> Farewell
     }
 }
 
-/// A lane and its socket, which closes when this is dropped.
+/// A channel and its socket, which closes when this is dropped.
 struct Opened {
     channel: Arc<Channel>,
     version: u32,
     replies: Incoming<Reader>,
-    /// If it fails, so does the next read.
+    /// If this task fails, so does the next read.
     _sending: AbortOnDropHandle<io::Result<()>>,
 }
 
@@ -281,7 +277,7 @@ impl Opened {
         }
     }
 
-    /// Hands replies to their callers until a beat comes or the lane fails.
+    /// Hands replies to their callers until a heartbeat comes or the channel fails.
     async fn next_heartbeat(&mut self) -> Result<Heartbeat, Farewell> {
         loop {
             let reply = self.next_reply().await?;

@@ -1,7 +1,7 @@
-//! Sends a snapshot in pieces, so that its size has no limit and other calls on the lane pass between them.
+//! Sends a snapshot in pieces, so that its size has no limit and other calls on the channel pass between them.
 //!
-//! The sender puts the first piece in the message that announces the snapshot, and keeps the rest as a loan. The receiver
-//! fetches the further pieces in order, and uses the snapshot only once it has the last.
+//! The sender puts the first piece in the message that announces the snapshot, and keeps the rest as a loan. The
+//! receiver fetches the further pieces in order, and uses the snapshot only once it has the last.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -96,9 +96,7 @@ fn take_piece(rest: &mut vec::IntoIter<Pair>) -> Vec<Pair> {
 }
 
 fn has_pieces(peers: &Peers, node: NodeId) -> bool {
-    let connection = peers
-        .link(node)
-        .and_then(|link| link.connection.borrow().clone());
+    let connection = peers.connection(node);
     connection.is_some_and(|connection| connection.version >= FIRST_VERSION)
 }
 
@@ -138,10 +136,8 @@ pub async fn complete(peers: &Peers, from: NodeId, snapshot: Snapshot) -> Option
         node: from,
     };
     let fetch = |wanted| async move {
-        match peers
-            .inquire(lender, request::Body::Piece(wanted), PATIENCE)
-            .await?
-        {
+        let request = request::Body::Piece(wanted);
+        match peers.inquire(lender, request, PATIENCE).await? {
             reply::Body::Piece(piece) => Some(piece),
             _ => None,
         }

@@ -1,31 +1,47 @@
 //! openraft's types to and from the disk's and the wire's, which must outlive its versions.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use bytes::Bytes;
 use millrace_record::NodeId;
 use millrace_store::{self as store, Location, ReplicaId};
 use openraft::raft::{AppendEntriesRequest, VoteRequest, VoteResponse};
 use openraft::vote::leader_id_std::CommittedLeaderId;
 use openraft::{EntryPayload, LogIdOptionExt, StoredMembership};
+use prost::Message;
 
 use super::{Data, Entry, LogId, Membership, Snapshot, SnapshotMeta, Types, Vote};
 use crate::wire::{self, entry_head::Kind};
 use crate::{Command, GroupPlan, Unreadable};
 
+impl From<store::EntryId> for wire::EntryId {
+    fn from(store::EntryId { term, index }: store::EntryId) -> Self {
+        Self { term, index }
+    }
+}
+
+impl From<wire::EntryId> for store::EntryId {
+    fn from(wire::EntryId { term, index }: wire::EntryId) -> Self {
+        Self { term, index }
+    }
+}
+
 impl From<LogId> for wire::EntryId {
     fn from(id: LogId) -> Self {
-        Self {
-            term: id.leader_id.term,
-            index: id.index,
-        }
+        entry_id(id).into()
     }
 }
 
 impl From<wire::EntryId> for LogId {
     fn from(id: wire::EntryId) -> Self {
-        log_id(store::EntryId {
-            term: id.term,
-            index: id.index,
-        })
+        log_id(id.into())
+    }
+}
+
+impl Kind {
+    /// The head of the frame that stores an entry of this kind.
+    pub fn into_head(self) -> Bytes {
+        wire::EntryHead { kind: Some(self) }.encode_to_vec().into()
     }
 }
 
@@ -60,69 +76,46 @@ impl From<wire::Vote> for Vote {
 }
 
 impl From<store::Vote> for wire::Vote {
-    fn from(
-        store::Vote {
-            term,
-            candidate,
-            won,
-        }: store::Vote,
-    ) -> Self {
+    fn from(vote: store::Vote) -> Self {
         Self {
-            term,
-            candidate,
-            won,
+            term: vote.term,
+            candidate: vote.candidate,
+            won: vote.won,
         }
     }
 }
 
 impl From<wire::Vote> for store::Vote {
-    fn from(
-        wire::Vote {
-            term,
-            candidate,
-            won,
-        }: wire::Vote,
-    ) -> Self {
+    fn from(vote: wire::Vote) -> Self {
         Self {
-            term,
-            candidate,
-            won,
+            term: vote.term,
+            candidate: vote.candidate,
+            won: vote.won,
         }
     }
 }
 
 impl From<&Membership> for wire::Membership {
     fn from(membership: &Membership) -> Self {
-        let sets = membership.get_joint_config().iter();
+        let voters = |set: &BTreeSet<ReplicaId>| wire::Voters {
+            replicas: set.iter().map(|replica| replica.0).collect(),
+        };
+        let nodes = membership.nodes();
         Self {
-            voters: sets
-                .map(|set| wire::Voters {
-                    replicas: set.iter().map(|replica| replica.0).collect(),
-                })
-                .collect(),
-            nodes: membership
-                .nodes()
-                .map(|(replica, node)| (replica.0, node.0))
-                .collect(),
+            voters: membership.get_joint_config().iter().map(voters).collect(),
+            nodes: nodes.map(|(replica, node)| (replica.0, node.0)).collect(),
         }
     }
 }
 
 impl From<&GroupPlan> for wire::Membership {
     fn from(plan: &GroupPlan) -> Self {
-        let replicas = plan
-            .members
-            .iter()
-            .take(plan.voters)
-            .map(|member| member.replica.0)
-            .collect();
+        let members = plan.members.iter().map(|it| (it.replica.0, it.node.0));
+        let voters = members.clone().take(plan.voters);
+        let replicas = voters.map(|(replica, _)| replica).collect();
         Self {
             voters: vec![wire::Voters { replicas }],
-            nodes: plan
-                .members
-                .iter()
-                .map(|member| (member.replica.0, member.node.0))
-                .collect(),
+            nodes: members.collect(),
         }
     }
 }
@@ -134,19 +127,11 @@ impl TryFrom<wire::Membership> for Membership {
         if membership.voters.is_empty() {
             return Ok(Self::default());
         }
-        let sets = membership
-            .voters
-            .into_iter()
-            .map(|set| set.replicas.into_iter().map(ReplicaId).collect());
-        let nodes = membership
-            .nodes
-            .into_iter()
-            .map(|(replica, node)| (ReplicaId(replica), NodeId(node)));
-        Self::new(
-            sets.collect(),
-            nodes.collect::<std::collections::BTreeMap<_, _>>(),
-        )
-        .map_err(|error| Unreadable(error.to_string()))
+        let sets = membership.voters.into_iter();
+        let sets = sets.map(|set| set.replicas.into_iter().map(ReplicaId).collect());
+        let nodes = membership.nodes.into_iter();
+        let nodes = BTreeMap::from_iter(nodes.map(|(id, node)| (ReplicaId(id), NodeId(node))));
+        Self::new(sets.collect(), nodes).map_err(|error| Unreadable(error.to_string()))
     }
 }
 
@@ -165,25 +150,21 @@ impl TryFrom<wire::Applied> for SnapshotMeta {
 
     fn try_from(applied: wire::Applied) -> Result<Self, Unreadable> {
         let membership = applied.membership.unwrap_or_default().try_into()?;
+        let membership_entry = applied.membership_entry.map(Into::into);
         Ok(Self {
             last_log_id: applied.last.map(Into::into),
-            last_membership: StoredMembership::new(
-                applied.membership_entry.map(Into::into),
-                membership,
-            ),
+            last_membership: StoredMembership::new(membership_entry, membership),
         })
     }
 }
 
 /// A snapshot from a replica whose vote is `vote`.
 pub fn pack_snapshot(vote: Vote, snapshot: Snapshot) -> wire::Snapshot {
-    let pairs = snapshot.snapshot.into_iter();
+    let pair = |(key, value)| wire::Pair { key, value };
     wire::Snapshot {
         vote: Some(vote.into()),
         applied: Some((&snapshot.meta).into()),
-        state: pairs
-            .map(|(key, value)| wire::Pair { key, value })
-            .collect(),
+        state: snapshot.snapshot.into_iter().map(pair).collect(),
         ..wire::Snapshot::default()
     }
 }
@@ -227,10 +208,8 @@ pub fn join(
         }),
         Some(Kind::Membership(membership)) => EntryPayload::Membership(membership.try_into()?),
     };
-    Ok(Entry {
-        log_id: log_id(id),
-        payload,
-    })
+    let log_id = log_id(id);
+    Ok(Entry { log_id, payload })
 }
 
 impl From<AppendEntriesRequest<Types>> for wire::Append {
@@ -257,27 +236,14 @@ impl TryFrom<wire::Append> for AppendEntriesRequest<Types> {
     type Error = Unreadable;
 
     fn try_from(append: wire::Append) -> Result<Self, Unreadable> {
-        let vote = append
-            .vote
-            .filter(|vote| vote.won)
-            .ok_or_else(|| Unreadable("an append has no leader".into()))?;
+        let vote = append.vote.filter(|vote| vote.won);
+        let vote = vote.ok_or_else(|| Unreadable("an append has no leader".into()))?;
         let previous = append.previous.map(LogId::from);
-        let entries =
-            append
-                .entries
-                .into_iter()
-                .zip(previous.next_index()..)
-                .map(|(entry, index)| {
-                    join(
-                        store::EntryId {
-                            term: entry.term,
-                            index,
-                        },
-                        entry.head.unwrap_or_default(),
-                        entry.payload,
-                        None,
-                    )
-                });
+        let numbered = append.entries.into_iter().zip(previous.next_index()..);
+        let entries = numbered.map(|(entry, index)| {
+            let (term, head) = (entry.term, entry.head.unwrap_or_default());
+            join(store::EntryId { term, index }, head, entry.payload, None)
+        });
         Ok(Self {
             vote: vote.into(),
             prev_log_id: previous,
@@ -308,10 +274,7 @@ impl From<VoteResponse<Types>> for wire::Ballot {
 
 impl From<wire::Ballot> for VoteResponse<Types> {
     fn from(ballot: wire::Ballot) -> Self {
-        Self::new(
-            Vote::from(ballot.vote.unwrap_or_default()),
-            ballot.last.map(Into::into),
-            ballot.granted,
-        )
+        let vote = Vote::from(ballot.vote.unwrap_or_default());
+        Self::new(vote, ballot.last.map(Into::into), ballot.granted)
     }
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt, stream};
 use millrace_record::is_planted;
-use millrace_store::{self as store, Changes, Frame, ReplicaId, Store, StoreError};
+use millrace_store::{Changes, EntryId, Frame, ReplicaId, Store, StoreError};
 use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
 use openraft::{LogIdOptionExt, RaftLogReader};
 use prost::Message;
@@ -45,8 +45,8 @@ enum Purpose {
 }
 
 impl LogStore {
-    /// Gives an empty log its first entry. Every first replica writes the same one, so none needs to be chosen, and
-    /// unlike `Raft::initialize` this starts no election. A later replica gets it from its leader.
+    /// Gives an empty log its first entry. Every first replica writes an identical entry, so none needs to be chosen,
+    /// and unlike `Raft::initialize` this starts no election. A later replica gets the entry from its leader.
     pub fn found(&self, plan: &GroupPlan) -> Result<(), StoreError> {
         if let Some(plan) = &plan.first_for(self.replica)
             && self.store.log(self.replica).last.is_none()
@@ -58,16 +58,12 @@ impl LogStore {
                 let vote = wire::Vote::from(for_nobody).into();
                 self.store.append(Frame::vote(self.replica, vote))?;
             }
-            let head = EntryHead {
-                kind: Some(Kind::Membership(plan.into())),
-            }
-            .encode_to_vec();
-            self.store.append(Frame::entry(
-                self.replica,
-                store::EntryId::default(),
-                head.into(),
-                Bytes::new(),
-            ))?;
+            let (id, head) = (
+                EntryId::default(),
+                Kind::Membership(plan.into()).into_head(),
+            );
+            let frame = Frame::entry(self.replica, id, head, Bytes::new());
+            self.store.append(frame)?;
         }
         Ok(())
     }
@@ -86,17 +82,12 @@ impl LogStore {
         };
         let frames = frames.inspect_err(|_| _ = self.unreadable.lock().insert(self.replica))?;
         let entries = frames.into_iter().zip(locations).map(|(frame, location)| {
-            let head = EntryHead::decode(frame.head.clone())?;
+            let (id, head) = (frame.id(), EntryHead::decode(frame.head.clone())?);
             if head.kind.is_none() && !frame.head.is_empty() {
-                return Err(io::Error::other(format!(
-                    "entry {} is of a kind that only a newer release knows",
-                    frame.index
-                )));
+                let index = id.index;
+                let what = format!("entry {index} is of a kind that only a newer release knows");
+                return Err(io::Error::other(what));
             }
-            let id = store::EntryId {
-                term: frame.term,
-                index: frame.index,
-            };
             join(id, head, frame.payload, Some(location)).map_err(io::Error::other)
         });
         entries.collect()
@@ -178,12 +169,8 @@ impl RaftLogStorage<Types> for LogStore {
             let id = entry_id(entry.log_id);
             end = id.index + 1;
             let (head, payload) = split(entry);
-            self.store.append(Frame::entry(
-                self.replica,
-                id,
-                head.encode_to_vec().into(),
-                payload,
-            ))?;
+            let frame = Frame::entry(self.replica, id, head.encode_to_vec().into(), payload);
+            self.store.append(frame)?;
         }
         self.appended.send_replace(end);
         if is_planted("early-acknowledgement") {

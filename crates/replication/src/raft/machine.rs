@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::convert::entry_id;
-use super::{Data, LogId, Snapshot, SnapshotMeta, Types, term_ends};
+use super::{LogId, Snapshot, SnapshotMeta, Types, term_ends};
 use crate::{Committed, StateKeys, StateMachine, wire};
 
 /// The most entries applied before their proposers and readers are told.
@@ -41,16 +41,15 @@ impl Machine {
         working: TaskTrackerToken,
     ) -> io::Result<Self> {
         let applied = match store.get(replica, Space::Applied, &[]).await? {
-            Some(value) => wire::Applied::decode(value)?
-                .try_into()
-                .map_err(io::Error::other)?,
+            Some(value) => {
+                SnapshotMeta::try_from(wire::Applied::decode(value)?).map_err(io::Error::other)?
+            }
             None => SnapshotMeta::default(),
         };
         if applied.last_log_id.is_some() {
             let state = store.scan(replica, Space::State, &[], usize::MAX).await?;
-            machine
-                .restore(&state.into_iter().collect())
-                .map_err(io::Error::other)?;
+            let state = StateKeys::from_iter(state);
+            machine.restore(&state).map_err(io::Error::other)?;
         }
         Ok(Self::resume(store, replica, machine, applied, working))
     }
@@ -73,7 +72,7 @@ impl Machine {
         }
     }
 
-    /// How much it has applied when it is dropped.
+    /// Resolves, once this is dropped, to how much has been applied.
     pub fn last_position(&mut self) -> oneshot::Receiver<SnapshotMeta> {
         let (parting, position) = oneshot::channel();
         self.parting = Some(parting);
@@ -81,11 +80,8 @@ impl Machine {
     }
 
     fn record_applied(&self, changes: &mut Changes) {
-        changes.set(
-            Space::Applied,
-            &[],
-            Some(wire::Applied::from(&self.applied).encode_to_vec().into()),
-        );
+        let applied = wire::Applied::from(&self.applied).encode_to_vec();
+        changes.set(Space::Applied, &[], Some(applied.into()));
     }
 }
 
@@ -101,10 +97,8 @@ impl RaftStateMachine<Types> for Machine {
     type SnapshotBuilder = PositionOnly;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembershipOf<Types>)> {
-        Ok((
-            self.applied.last_log_id,
-            self.applied.last_membership.clone(),
-        ))
+        let applied = &self.applied;
+        Ok((applied.last_log_id, applied.last_membership.clone()))
     }
 
     async fn apply<S>(&mut self, entries: S) -> io::Result<()>
@@ -116,30 +110,25 @@ impl RaftStateMachine<Types> for Machine {
         while !entries.is_done() && failure.is_none() {
             let mut changes = Changes::new(self.replica);
             let mut run = entries.by_ref().take(RUN_ENTRIES);
-            // An entry that cannot be read ends the run in good order, because the replica goes on once it is mended.
+            // An unreadable entry ends the run in good order, because the replica goes on after its repair.
             while let Some(next) = run.next().await
                 && let Ok((entry, responder)) = next.map_err(|error| failure = Some(error))
             {
                 let outcome = match entry.payload {
                     EntryPayload::Blank => None,
-                    EntryPayload::Normal(Data {
-                        mut command,
-                        location,
-                    }) => {
-                        // A state that kept a slice of it would keep a slab of the journal's cache.
+                    EntryPayload::Normal(data) => {
+                        let mut command = data.command;
+                        // A state that kept a slice of the head would keep a slab of the journal's cache.
                         command.head = Bytes::copy_from_slice(&command.head);
-                        let location = location
-                            .expect("openraft applies entries that it has read back from the log");
+                        let read_back =
+                            "openraft applies entries that it has read back from the log";
                         let committed = Committed {
                             command,
                             term: entry.log_id.leader_id.term,
-                            location,
+                            location: data.location.expect(read_back),
                         };
-                        Some(
-                            self.machine
-                                .apply(committed, &mut changes)
-                                .map_err(io::Error::other)?,
-                        )
+                        let applied = self.machine.apply(committed, &mut changes);
+                        Some(applied.map_err(io::Error::other)?)
                     }
                     EntryPayload::Membership(membership) => {
                         self.applied.last_membership =
@@ -176,10 +165,9 @@ impl RaftStateMachine<Types> for Machine {
         let mut changes = Changes::new(self.replica);
         // The commands that the snapshot stands for may have deleted anything.
         changes.erase_commands();
-        self.machine
-            .export()
-            .keys()
-            .for_each(|key| changes.set(Space::State, key, None));
+        for key in self.machine.export().keys() {
+            changes.set(Space::State, key, None);
+        }
         self.machine.restore(&state).map_err(io::Error::other)?;
         state
             .into_iter()

@@ -1,5 +1,5 @@
-//! Notices a follower that has lost entries which it said it had synced, and tells it so. openraft would panic at such a
-//! reply.
+//! Tracks each follower's match index, to notice a log regression: a follower that has lost entries which it had
+//! acknowledged. The follower is told, and openraft is not shown the reply, at which it would panic.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -20,7 +20,7 @@ pub struct MatchIndex {
     reported: AtomicBool,
 }
 
-/// A promise at one moment. Each term starts without one.
+/// A match index at one moment. Each term starts without one.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Acknowledged {
     term: u64,
@@ -69,12 +69,9 @@ impl MatchIndex {
                         follower.node
                     );
                 }
-                // It is sent only for as long as its reply is awaited, which ends with the connection at the latest.
-                let told = peers.send(
-                    follower,
-                    ChannelKind::Control,
-                    request::Body::Regressed(true),
-                );
+                // The request is sent only while its reply is awaited, which ends with the connection at the latest.
+                let regressed = request::Body::Regressed(true);
+                let told = peers.send(follower, ChannelKind::Control, regressed);
                 drop(told.map(tokio::spawn));
                 Err(GroupError::Unavailable.into())
             }

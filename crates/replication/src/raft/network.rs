@@ -1,4 +1,4 @@
-//! Sends one replica's Raft messages over the node's shared lanes.
+//! Sends one replica's Raft messages over the node's shared channels.
 
 use std::sync::Arc;
 
@@ -24,15 +24,11 @@ use crate::{GroupError, Member, StateKeys};
 
 impl Network {
     fn client(&self, replica: ReplicaId, node: NodeId, pipelined: bool) -> Client {
+        let mut match_indexes = self.match_indexes.lock();
         Client {
             network: self.clone(),
             target: Member { replica, node },
-            match_index: self
-                .match_indexes
-                .lock()
-                .entry(replica)
-                .or_default()
-                .clone(),
+            match_index: match_indexes.entry(replica).or_default().clone(),
             pipelined,
         }
     }
@@ -54,7 +50,7 @@ pub struct Client {
     network: Network,
     target: Member,
     match_index: Arc<MatchIndex>,
-    /// Appends carry data, and so wait for the peer and keep off the control lane.
+    /// Appends carry data, and so wait for the peer and keep off the control channel.
     pipelined: bool,
 }
 
@@ -115,13 +111,8 @@ impl RaftNetworkV2<Types> for Client {
     {
         let client = &*self;
         let replies = if client.pipelined {
-            Pipeline::replies(
-                client.network.clone(),
-                client.target,
-                client.match_index.clone(),
-                input,
-            )
-            .boxed()
+            let (network, match_index) = (client.network.clone(), client.match_index.clone());
+            Pipeline::replies(network, client.target, match_index, input).boxed()
         } else {
             input.then(|request| client.heartbeat(request)).boxed()
         };
@@ -144,7 +135,7 @@ impl RaftNetworkV2<Types> for Client {
         self.canvass(request::Body::PreVote(request.into())).await
     }
 
-    /// One round of catching up. If the log is purged past the snapshot meanwhile, openraft sends another.
+    /// One attempt at catching up. If the log is purged past the snapshot meanwhile, openraft sends another.
     async fn full_snapshot(
         &mut self,
         vote: Vote,
@@ -152,7 +143,7 @@ impl RaftNetworkV2<Types> for Client {
         cancelled: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        let round = async {
+        let attempt = async {
             let peers = &self.network.peers;
             if !peers.is_up(self.target.node) {
                 drop(snapshot);
@@ -192,7 +183,7 @@ impl RaftNetworkV2<Types> for Client {
             }
         };
         tokio::select! {
-            result = round => result.map_err(|error| Unreachable::new(&error).into()),
+            result = attempt => result.map_err(|error| Unreachable::new(&error).into()),
             closed = cancelled => Err(closed.into()),
         }
     }

@@ -1,7 +1,7 @@
 //! When a stream to a follower asks openraft for its next append, and which replies openraft is shown.
 //!
-//! Whenever it is asked, openraft follows a commit with an empty append, which costs about as much as a full one. If it
-//! is not asked, the next entries carry the commit instead.
+//! Whenever openraft is asked, it follows a commit with an empty append, which costs about as much as a full append.
+//! If openraft is not asked, the next entries carry the commit instead.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -45,8 +45,16 @@ impl Pacing {
 
     /// Notes that the oldest append has matched, and returns whether openraft may be told.
     ///
-    /// openraft would take the reply for one to an empty append behind it too, and so for proof that the follower was
-    /// loyal when that was sent. A deposed leader could then confirm a read. The empty one's own reply says as much.
+    /// The reply is held back if an empty append is next, because openraft matches replies to appends by their last
+    /// entry, which the two appends share. Otherwise reads would not be linearizable:
+    ///
+    /// 1. Leader A sends entry 10 to B, which accepts it. B's reply is delayed.
+    /// 2. B and C elect C, which commits and acknowledges a new write.
+    /// 3. A client starts a read at A, and A sends B an empty append after entry 10.
+    /// 4. The delayed reply arrives. openraft counts it as an answer to the empty append too.
+    /// 5. A counts a majority for its ReadIndex, and serves a read that lacks the new write.
+    ///
+    /// Nothing is lost by holding the reply back: the reply to the empty append reports the same match index.
     pub fn matched(&mut self, is_unread: bool) -> bool {
         self.is_unread = is_unread;
         self.unanswered.pop_front();

@@ -21,7 +21,7 @@ use crate::peers::{ChannelKind, Connection};
 use crate::wire::{self, reply, request};
 use crate::{GroupError, Member};
 
-/// What one Raft group may have in flight to one follower, so that it leaves room for the others.
+/// What one Raft group may have in flight to one follower, so that the other groups get some of the window.
 const MAX_BYTES: usize = 4 << 20;
 const MAX_APPENDS: usize = 256;
 /// An append that is unanswered for this long, and a second more for each MiB of it, ends the stream.
@@ -36,11 +36,11 @@ pub struct Pipeline<S> {
     network: Network,
     target: Member,
     match_index: Arc<MatchIndex>,
-    /// As it stood before the first append.
+    /// The match index as it stood before the first append.
     acknowledged: Option<Acknowledged>,
     input: stream::Fuse<S>,
     connection: Option<Arc<Connection>>,
-    /// The next append, while it waits for room in the connection's window.
+    /// The next append, while it waits for the connection's window.
     sending: Fuse<BoxFuture<'static, Result<InFlight, GroupError>>>,
     in_flight: FuturesOrdered<InFlight>,
     bytes: usize,
@@ -75,14 +75,8 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
         stream::unfold(pipeline, |mut pipeline| async {
             let reply = pipeline.next_reply().await.transpose()?;
             let acknowledged = pipeline.acknowledged.unwrap_or_default();
-            let check = |reply| {
-                pipeline.match_index.check(
-                    &pipeline.network.peers,
-                    pipeline.target,
-                    acknowledged,
-                    reply,
-                )
-            };
+            let (peers, match_index) = (&pipeline.network.peers, &pipeline.match_index);
+            let check = |reply| match_index.check(peers, pipeline.target, acknowledged, reply);
             Some((reply.map_err(Into::into).and_then(check), pipeline))
         })
     }
@@ -156,28 +150,27 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
         let bytes = append.encoded_len();
         self.bytes += bytes;
         let send = async move {
-            let mut room = pin!(connection.room_for(bytes));
-            let room = match timeout(BORROWING, &mut room).await {
-                Ok(room) => room?,
+            let mut reserving = pin!(connection.reserve(bytes));
+            let permit = match timeout(BORROWING, &mut reserving).await {
+                Ok(permit) => permit?,
                 Err(_) => {
                     detach(&mut append);
-                    room.await?
+                    reserving.await?
                 }
             };
-            let mut reply = connection
-                .channel(ChannelKind::Appends)
-                .send(replica, request::Body::Append(append))?;
+            let channel = connection.channel(ChannelKind::Appends);
+            let mut reply = channel.send(replica, request::Body::Append(append))?;
             let answered = async move {
                 let reply = match timeout(BORROWING, &mut reply).await {
                     Ok(reply) => reply?,
                     Err(_) => {
                         reply.copy_unsent();
-                        timeout(SILENCE + Duration::from_secs(bytes as u64 >> 20), reply)
-                            .await
-                            .map_err(|_| GroupError::Unknown)??
+                        let patience = SILENCE + Duration::from_secs(bytes as u64 >> 20);
+                        let reply = timeout(patience, reply).await;
+                        reply.map_err(|_| GroupError::Unknown)??
                     }
                 };
-                drop(room);
+                drop(permit);
                 Ok((bytes, reply))
             };
             Ok(answered.boxed())

@@ -43,23 +43,15 @@ impl StoreBuilder<Types, LogStore, Machine, TempDir> for OnDisk {
             ..StoreSettings::default()
         };
         let store = Store::open(Arc::new(OsFileSystem), dir.path(), NodeId(1), settings).unwrap();
-        let machine = Machine::open(
-            store.clone(),
+        let working = TaskTracker::new().token();
+        let machine = Machine::open(store.clone(), replica, Arc::new(Stateless), working).await;
+        let log = LogStore {
+            appended: Default::default(),
+            unreadable: Default::default(),
+            store,
             replica,
-            Arc::new(Stateless),
-            TaskTracker::new().token(),
-        )
-        .await;
-        Ok((
-            dir,
-            LogStore {
-                appended: Default::default(),
-                unreadable: Default::default(),
-                store,
-                replica,
-            },
-            machine.unwrap(),
-        ))
+        };
+        Ok((dir, log, machine.unwrap()))
     }
 }
 

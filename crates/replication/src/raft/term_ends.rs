@@ -1,7 +1,8 @@
 //! Lets a replica that is behind its leader's log learn which of its own entries were committed.
 //!
-//! Raft tells it by comparing entries, which the leader has purged. Until it knows, it cannot apply or purge its own, and
-//! they keep files that a full disk needs back before it can catch up. So replicas remember where recent terms ended.
+//! Raft finds that out by comparing entries, but the leader has purged those. Until the replica knows, it cannot apply
+//! or purge its own entries, which keep files that a full disk needs back before the replica can catch up. So replicas
+//! remember where recent terms ended.
 
 use millrace_store::{Changes, EntryId, ReplicaId, Space, Store, StoreError};
 use prost::Message;
@@ -18,7 +19,7 @@ pub fn note(changes: &mut Changes, end: wire::EntryId) {
     changes.set(Space::Applied, &slot, Some(end.encode_to_vec().into()));
 }
 
-/// Takes over the ends that came with a snapshot which has been installed, unless it has later ones.
+/// Takes over the term ends that came with an installed snapshot, unless the replica has later ones.
 pub async fn adopt(
     store: &Store,
     replica: ReplicaId,
@@ -65,12 +66,8 @@ mod tests {
         let (dir, replica) = (tempfile::tempdir().unwrap(), ReplicaId(1));
         let (fs, settings) = (Arc::new(OsFileSystem), StoreSettings::default());
         let store = Store::open(fs, dir.path(), NodeId(1), settings).unwrap();
-        let ids = |ids: &[_]| {
-            Vec::from_iter(
-                ids.iter()
-                    .map(|&(term, index)| wire::EntryId { term, index }),
-            )
-        };
+        let id = |&(term, index): &_| wire::EntryId { term, index };
+        let ids = |ids: &[(u64, u64)]| Vec::from_iter(ids.iter().map(id));
         for ends in [
             ids(&[(1, 5), (2, 7), (3 + TERMS, 90)]),
             ids(&[(1 + TERMS, 80), (2, 9), (3, 20)]),

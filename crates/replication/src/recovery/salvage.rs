@@ -42,10 +42,7 @@ impl Salvage {
         let stored = old.keys(id, Space::Applied).next();
         let stored = stored.filter(|(key, _)| key.is_empty());
         let applied = stored.and_then(|(_, value)| Applied::decode(value).ok()?.last);
-        let applied = applied.map(|it| EntryId {
-            term: it.term,
-            index: it.index,
-        });
+        let applied = applied.map(EntryId::from);
         let last = old.entries(id, after(applied)).next_back();
         Some(Self {
             last: last.map(|(id, _)| id).or(applied)?,
@@ -118,7 +115,7 @@ fn after(id: Option<EntryId>) -> u64 {
 }
 
 impl GroupRecovery<'_> {
-    /// Says whether this node has folders to salvage from. While it has, no stranded replica is revived empty.
+    /// Says whether this node has folders to salvage from. Meanwhile no stranded replica is revived empty.
     pub fn expect_salvage(&self, is_expected: bool) {
         self.0.peers.expects_salvage.store(is_expected, Relaxed);
     }
@@ -167,17 +164,17 @@ impl GroupRecovery<'_> {
         let replica = self.0.replicas.local(group).ok_or_else(gone)?;
         let (from, old) = (salvage.lost.member.replica, salvage.old.clone());
         let copying = replica.machine.salvage(old.clone(), from);
-        let copying = replica
+        let copying = replica.stopped.run_until_cancelled(copying);
+        let has_all = replica
             .work
-            .track_future(replica.stopped.run_until_cancelled(copying));
-        let has_all = copying.await.ok_or_else(gone)??;
+            .track_future(copying)
+            .await
+            .ok_or_else(gone)??;
         let was_whole = witness::is_whole(&old, &salvage.lost.seen);
         let term = term_of_revival(salvage.last.term, &replica.plan.borrow());
         let (store, id, hole) = (self.0.peers.store.clone(), replica.id, resume(Loss::Entry));
-        let copying = replica
-            .work
-            .spawn_blocking(move || salvage.copy_log(&store, id, hole));
-        let is_whole = copying.await?? && was_whole;
+        let copy = move || salvage.copy_log(&store, id, hole);
+        let is_whole = replica.work.spawn_blocking(copy).await?? && was_whole;
         let complete_at_ms = replica.machine.written_at_ms();
         let since = complete_at_ms.max(witness::checkpointed_at_ms(&old));
         let command = resume(Loss::Tail(since)).filter(|_| !is_whole);

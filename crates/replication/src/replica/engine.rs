@@ -1,7 +1,7 @@
 //! A replica's openraft instance, which exists only while there is work for it.
 //!
-//! An instance takes 200 KiB at first and several times that with use, so a quiet replica rests: it shuts its instance
-//! down, and goes by the last metrics of that. Calls then wait, in order, until the driver has built the next.
+//! An instance takes 200 KiB at first and several times that with use, so a quiet replica hibernates: it shuts its
+//! instance down, and goes by that instance's last metrics. Calls then wait, in order, until the driver wakes it.
 
 use std::io;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use crate::raft::{
     LogStore, Machine, Metrics, Network, QUEUED_REQUESTS, Raft, SnapshotMeta, config, is_reported,
 };
 
-/// A call that waits for an instance. Dropping it refuses it.
+/// A call that waits for an instance. Dropping the job refuses the call.
 type Job = Box<dyn FnOnce(Arc<Raft>) + Send>;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,13 +64,8 @@ pub struct Hibernated {
 impl Engine {
     pub async fn start(log: LogStore, network: Network, mut machine: Machine) -> io::Result<Self> {
         let applied = Some(machine.last_position());
-        let raft = Raft::new(
-            log.replica,
-            config(false),
-            network.clone(),
-            log.clone(),
-            machine,
-        );
+        let (id, config) = (log.replica, config(false));
+        let raft = Raft::new(id, config, network.clone(), log.clone(), machine);
         let state = State {
             instance: Instance::Running(Arc::new(raft.await.map_err(io::Error::other)?)),
             takes_writes: true,
@@ -95,7 +90,7 @@ impl Engine {
         }
     }
 
-    /// The last metrics of its instance, if it rests.
+    /// The last instance's metrics, if the replica hibernates.
     pub fn hibernating(&self) -> Option<Metrics> {
         match &self.state.lock().instance {
             Instance::Hibernating(metrics) => Some((**metrics).clone()),
@@ -110,7 +105,7 @@ impl Engine {
         }
     }
 
-    /// Runs `work` up to its first wait, in the order of these calls. After an error it was never begun.
+    /// Runs `work` up to its first wait, in the order of these calls. After an error `work` was never begun.
     pub fn call<W, F>(
         &self,
         purpose: Purpose,
@@ -204,19 +199,14 @@ impl Engine {
 
     /// Builds the next instance, and lets in all calls but writes.
     ///
-    /// A leader goes on in its term, which is safe because its log has all that it ever sent, and it has applied that.
+    /// A leader goes on in its term. That is safe, because the leader has synced and applied all that it ever sent.
     pub async fn wake(&self, mut machine: Machine, is_as_reported: bool) -> io::Result<()> {
         let resumes = is_as_reported && self.metrics().state == ServerState::Leader;
         let (applied, log) = (machine.last_position(), self.log.clone());
-        let raft = Raft::new(
-            log.replica,
-            config(resumes),
-            self.network.clone(),
-            log,
-            machine,
-        );
+        let network = self.network.clone();
+        let raft = Raft::new(log.replica, config(resumes), network, log, machine);
         let raft = Arc::new(raft.await.map_err(io::Error::other)?);
-        // Its metrics are blank until its first report.
+        // The instance's metrics are blank until its first report.
         let report = raft.metrics().wait_until(is_reported).await;
         report.map_err(io::Error::other)?;
         let state = &mut *self.state.lock();

@@ -12,31 +12,24 @@ use openraft::raft::{
 use tokio::task::unconstrained;
 
 use super::Replica;
-use crate::raft::{Types, Vote, pack_snapshot, term_ends, unpack_snapshot};
+use crate::raft::{Raft, Types, Vote, pack_snapshot, term_ends, unpack_snapshot};
+use crate::wire;
 use crate::wire::reply::Body;
-use crate::wire::{self};
 use crate::{GroupError, Member, Source};
 
 type Replied = Result<Body, GroupError>;
 
 impl Replica {
-    /// Queues an append, and resolves once it is synced. A refusal makes the leader start this one stream again.
+    /// Queues an append, and resolves once it is fsynced. A refusal makes the leader start this one stream again.
     pub fn append(self: Arc<Self>, append: wire::Append) -> BoxFuture<'static, Replied> {
         let mut reply = async move {
-            let _place = self
-                .appends
-                .clone()
-                .try_acquire_owned()
-                .map_err(|_| GroupError::Overloaded)?;
+            let permit = self.appends.clone().try_acquire_owned();
+            let _permit = permit.map_err(|_| GroupError::Overloaded)?;
             if !append.entries.is_empty() {
                 self.check_backlog()?;
             }
-            if append
-                .entries
-                .iter()
-                .any(|entry| self.machine.needs_free_space(&entry.payload))
-                && !self.takes_records()
-            {
+            let needs_space = |entry: &wire::Entry| self.machine.needs_free_space(&entry.payload);
+            if append.entries.iter().any(needs_space) && !self.takes_records() {
                 return Err(GroupError::Full);
             }
             let request = AppendEntriesRequest::<Types>::try_from(append)
@@ -50,29 +43,24 @@ impl Replica {
                     synced: self.peers.store.disk().synced(),
                 })
             };
-            Ok(
-                match self
-                    .call(|raft| async move { raft.append_entries(request).await })
-                    .await?
-                {
-                    AppendEntriesResponse::Success => matched(last.or(previous)),
-                    AppendEntriesResponse::PartialSuccess(last) => matched(last),
-                    AppendEntriesResponse::Conflict => {
-                        Body::Conflict(previous.ok_or(GroupError::Unknown)?.into())
-                    }
-                    AppendEntriesResponse::HigherVote(vote) => Body::Vote(vote.into()),
-                },
-            )
+            let appending = |raft: Arc<Raft>| async move { raft.append_entries(request).await };
+            Ok(match self.call(appending).await? {
+                AppendEntriesResponse::Success => matched(last.or(previous)),
+                AppendEntriesResponse::PartialSuccess(last) => matched(last),
+                AppendEntriesResponse::Conflict => {
+                    Body::Conflict(previous.ok_or(GroupError::Unknown)?.into())
+                }
+                AppendEntriesResponse::HigherVote(vote) => Body::Vote(vote.into()),
+            })
         }
         .boxed();
-        // The first poll puts it in the core's queue.
-        unconstrained(&mut reply)
-            .now_or_never()
-            .map_or(reply, |refused| ready(refused).boxed())
+        // The first poll puts the append in the core's queue.
+        let refused = unconstrained(&mut reply).now_or_never();
+        refused.map_or(reply, |refused| ready(refused).boxed())
     }
 
-    /// A full follower takes records only where its leader has stopped taking any, and needs it for those under way.
-    /// Otherwise they would never commit, nor would a trim behind them.
+    /// A full follower takes records only where its leader has stopped taking any, and needs this follower for those
+    /// under way. Otherwise those records would never commit, nor would a trim behind them.
     fn takes_records(&self) -> bool {
         match self.peers.store.disk().space() {
             DiskSpace::Ok => true,
@@ -87,15 +75,9 @@ impl Replica {
 
     /// Says whether this replica would vote for the candidate. It would not while a live node leads.
     pub async fn pre_vote(&self, from: NodeId, candidacy: wire::Candidacy) -> Replied {
-        let claim = self
-            .peers
-            .leaders
-            .claim(self.group)
-            .filter(|claim| claim.member.node != from);
-        if claim
-            .as_ref()
-            .is_some_and(|claim| claim.member.replica == self.id)
-        {
+        let claim = self.peers.leaders.claim(self.group);
+        let claim = claim.filter(|claim| claim.member.node != from);
+        if claim.as_ref().map(|claim| claim.member.replica) == Some(self.id) {
             // Either the candidate learns of this leader, or this leader of a higher term.
             let heartbeat = self.call(|raft| async move { raft.trigger().heartbeat().await });
             _ = heartbeat.await;
@@ -103,15 +85,7 @@ impl Replica {
         let metrics = self.engine.metrics();
         metrics.running_state.map_err(|_| GroupError::Unavailable)?;
         let (vote, term) = (metrics.vote, metrics.current_term);
-        let last = self
-            .peers
-            .store
-            .log(self.id)
-            .last
-            .map(|last| wire::EntryId {
-                term: last.term,
-                index: last.index,
-            });
+        let last = self.peers.store.log(self.id).last.map(wire::EntryId::from);
         let rank = |id: Option<wire::EntryId>| id.map(|id| (id.term, id.index));
         let granted = claim.is_none_or(|claim| claim.term < term)
             && candidacy.vote.is_some_and(|vote| vote.term > term)
@@ -124,12 +98,9 @@ impl Replica {
     }
 
     pub async fn vote(&self, candidacy: wire::Candidacy) -> Replied {
+        let vote = candidacy.vote.filter(|vote| !vote.won);
         let request = VoteRequest {
-            vote: candidacy
-                .vote
-                .filter(|vote| !vote.won)
-                .ok_or(GroupError::Unavailable)?
-                .into(),
+            vote: vote.ok_or(GroupError::Unavailable)?.into(),
             last_log_id: candidacy.last.map(Into::into),
             // Skips openraft's lease. The candidate has won a pre-vote or been handed the group, and nothing reads by lease.
             leadership_transfer: true,
@@ -142,26 +113,19 @@ impl Replica {
         if self.peers.retiring.is_cancelled() {
             return Err(GroupError::Unavailable);
         }
-        let wire::HandOver {
-            vote,
-            successor,
-            last,
-        } = hand_over;
-        let request = TransferLeaderRequest::new(
-            vote.unwrap_or_default().into(),
-            ReplicaId(successor),
-            last.map(Into::into),
-        );
+        let vote = hand_over.vote.unwrap_or_default().into();
+        let (successor, last) = (ReplicaId(hand_over.successor), hand_over.last);
+        let request = TransferLeaderRequest::new(vote, successor, last.map(Into::into));
         let taken = self.call(|raft| async move { raft.handle_transfer_leader(request).await });
         taken.await?.map_err(|_| GroupError::Unavailable)?;
         Ok(Body::Answer(wire::Answer::default()))
     }
 
-    /// Its state, for a replica that cannot run on its own log.
+    /// This replica's state, for a replica that cannot run on its own log.
     pub async fn lend_snapshot(&self) -> Result<wire::Snapshot, GroupError> {
         let lent = self.call(|raft| async move {
             let snapshot = raft.get_snapshot().await.ok().flatten().ok_or(())?;
-            // Read after the snapshot, so that it is at least as late as anything in that.
+            // Read after the snapshot, so that the vote is at least as late as anything in the snapshot.
             let vote = raft.with_raft_state(|state| *state.vote_ref()).await;
             vote.map(|vote| pack_snapshot(vote, snapshot)).map_err(drop)
         });
@@ -178,17 +142,13 @@ impl Replica {
         if own > Vote::from(leader) {
             return Ok(Body::Vote(own.into()));
         }
-        let source = Source {
-            peers: self.peers.clone(),
-            member: Member {
-                replica: ReplicaId(leader.candidate),
-                node: from,
-            },
-        };
-        let fetching = self.work.track_future(
-            self.stopped
-                .run_until_cancelled(self.machine.prepare(&snapshot.snapshot, source)),
-        );
+        let (replica, node) = (ReplicaId(leader.candidate), from);
+        let (peers, member) = (self.peers.clone(), Member { replica, node });
+        let source = Source { peers, member };
+        let fetching = self.machine.prepare(&snapshot.snapshot, source);
+        let fetching = self
+            .work
+            .track_future(self.stopped.run_until_cancelled(fetching));
         if let Err(cause) = fetching.await.ok_or(GroupError::Unavailable)? {
             // A full disk has been reported once, and the leader tries twice a second.
             if !self.peers.is_full(self.peers.node) {

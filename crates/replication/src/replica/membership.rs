@@ -1,7 +1,7 @@
-//! Brings a Raft group's membership to its plan: newcomers learn, catch up and vote, and only then do others go.
+//! Membership reconciliation: brings a Raft group to its plan. Newcomers learn, catch up and vote before others go.
 //!
-//! A node's copy of the plan may be stale, and steering by it would undo a later change. So a leader first notes its
-//! term and membership, then reads the current plan, and each step holds only if both are still as noted.
+//! A node's copy of the plan may be stale, and following it would undo a later change. So a leader first notes its term
+//! and membership, then reads the current plan. Each step is fenced: it holds only if both are still as noted.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -37,7 +37,7 @@ enum Step {
 }
 
 impl Replica {
-    /// Takes a plan, unless it has a later one.
+    /// Takes a plan, unless the replica has a later one.
     pub fn replan(&self, plan: &GroupPlan) {
         self.plan.send_if_modified(|known| known.advance_to(plan));
     }
@@ -66,7 +66,7 @@ impl Replica {
 }
 
 impl MembershipView {
-    /// Takes one step toward a plan that was current after this was noted. Returns whether the Raft group matches it.
+    /// Takes one step toward a plan that was current after this view was taken. Returns whether the group matches it.
     pub async fn reconcile(self, plan: &GroupPlan) -> bool {
         let (replica, stored) = (&self.replica, &self.metrics.membership_config);
         replica.replan(plan);
@@ -91,7 +91,7 @@ impl MembershipView {
         false
     }
 
-    /// Whether it is the leader that the plan prefers, and no later one can be steering by an earlier plan.
+    /// Whether this replica is the leader that the plan prefers, and no later leader can be following an earlier plan.
     async fn confirm(&self, plan: &GroupPlan) -> bool {
         let (replica, peers) = (&self.replica, &self.replica.peers);
         let preferred = plan.members[..plan.voters]
@@ -102,12 +102,9 @@ impl MembershipView {
         {
             return false;
         }
-        let now = replica.engine.metrics();
-        (now.current_term, now.membership_config.log_id())
-            == (
-                self.metrics.current_term,
-                self.metrics.membership_config.log_id(),
-            )
+        let (now, noted) = (replica.engine.metrics(), &self.metrics);
+        now.current_term == noted.current_term
+            && now.membership_config.log_id() == noted.membership_config.log_id()
     }
 }
 
@@ -122,22 +119,13 @@ fn next_step(
         [.., next] => return Step::Vote(next.clone()),
         [] => return Step::Wait,
     };
-    let members = plan
-        .members
-        .iter()
-        .map(|member| (member.replica, member.node));
-    let missing: BTreeMap<_, _> = members
-        .clone()
-        .filter(|(id, _)| present.get_node(id).is_none())
-        .collect();
+    let members = plan.members.iter().map(|it| (it.replica, it.node));
+    let is_missing = |(id, _): &(ReplicaId, NodeId)| present.get_node(id).is_none();
+    let missing = BTreeMap::from_iter(members.clone().filter(is_missing));
     if !missing.is_empty() {
         return Step::Add(missing);
     }
-    let mut wanted: BTreeSet<_> = members
-        .clone()
-        .take(plan.voters)
-        .map(|(id, _)| id)
-        .collect();
+    let mut wanted = BTreeSet::from_iter(members.clone().take(plan.voters).map(|(id, _)| id));
     if wanted != *voters {
         let is_ready = wanted.difference(voters).all(|id| level.contains(id))
             && wanted.intersection(level).count() * 2 > wanted.len();
@@ -187,10 +175,8 @@ mod tests {
     #[test]
     fn a_newcomer_learns_and_catches_up_before_it_replaces_a_voter() {
         let (old, new, all) = (&[1, 2, 3], &[1, 2, 4], &[1, 2, 3, 4]);
-        assert_eq!(
-            step(new, &[old], old, old),
-            Step::Add([(ReplicaId(4), NodeId(0))].into())
-        );
+        let newcomer = [(ReplicaId(4), NodeId(0))].into();
+        assert_eq!(step(new, &[old], old, old), Step::Add(newcomer));
         assert_eq!(step(new, &[old], all, old), Step::Wait);
         assert_eq!(step(new, &[old], all, all), Step::Vote(ids(new)));
         assert_eq!(step(new, &[old, new], all, all), Step::Vote(ids(new)));
@@ -200,18 +186,14 @@ mod tests {
 
     #[test]
     fn a_leader_never_removes_itself() {
-        assert_eq!(
-            step(&[2], &[&[1]], &[1, 2], &[1, 2]),
-            Step::Vote(ids(&[1, 2]))
-        );
-        assert_eq!(step(&[2], &[&[1, 2]], &[1, 2], &[1, 2]), Step::Wait);
+        let both = &[1, 2];
+        assert_eq!(step(&[2], &[&[1]], both, both), Step::Vote(ids(both)));
+        assert_eq!(step(&[2], &[both], both, both), Step::Wait);
     }
 
     #[test]
     fn voters_are_not_cut_down_to_a_set_that_could_not_commit() {
-        assert_eq!(
-            step(&[1, 2], &[&[1, 2, 3]], &[1, 2, 3], &[1, 3]),
-            Step::Wait
-        );
+        let all = &[1, 2, 3];
+        assert_eq!(step(&[1, 2], &[all], all, &[1, 3]), Step::Wait);
     }
 }

@@ -1,4 +1,11 @@
-//! How a leader makes sure that it still leads, before an answer that must be current.
+//! Linearizable reads by Raft's ReadIndex: a leader has a majority confirm that it still leads, before it answers.
+//!
+//! No read relies on a lease or a clock. A deposed leader cannot serve a stale read:
+//!
+//! 1. Leader A of term 5 is cut off. B and C elect B in term 6, which commits and acknowledges a write.
+//! 2. A client starts a read at A, which still believes that it leads. A's own state lacks the write.
+//! 3. A asks the voters only after the read has begun, and needs a majority that has seen no term after 5.
+//! 4. Every majority includes a voter that elected B. That voter reports term 6 or is silent, and the read fails.
 
 use std::collections::BTreeSet;
 
@@ -17,7 +24,7 @@ use crate::raft::entry_id;
 use crate::wire::{reply, request};
 
 impl Replica {
-    /// An index that it has applied, and that covers all that was committed before this call.
+    /// An index that this replica has applied, and that covers all that was committed before this call.
     pub(super) async fn confirm(&self) -> Result<u64, GroupError> {
         let confirming = async {
             if let Some(index) = self.confirm_hibernating().await {
@@ -34,8 +41,8 @@ impl Replica {
 
     /// Raft's ReadIndex without an instance at either end, so that watching end offsets keeps no partition awake.
     ///
-    /// It has applied its whole log, which ends in its own term. So only a later leader could have committed more, and
-    /// there has been none if a majority has yet to see a later term.
+    /// This replica has applied its whole log, which ends in its own term. So only a later leader could have committed
+    /// more, and there has been no later leader if a majority has yet to see a later term.
     async fn confirm_hibernating(&self) -> Option<u64> {
         let (metrics, log) = (self.engine.hibernating()?, self.peers.store.log(self.id));
         let (term, applied) = (metrics.current_term, entry_id(metrics.last_applied?));
@@ -47,11 +54,8 @@ impl Replica {
         let others = membership.voter_ids().filter(|&voter| voter != self.id);
         let asked = others.filter_map(|replica| {
             let node = *membership.get_node(&replica)?;
-            let inquiry = request::Body::Inquire(true);
-            let sent = self
-                .peers
-                .send(Member { replica, node }, ChannelKind::Control, inquiry)
-                .ok()?;
+            let (voter, inquiry) = (Member { replica, node }, request::Body::Inquire(true));
+            let sent = self.peers.send(voter, ChannelKind::Control, inquiry).ok()?;
             Some(sent.map(move |reply| match reply {
                 Ok(reply::Body::LogReport(log_report)) if !log_report.has_regressed => {
                     Some((replica, log_report.term))
@@ -61,9 +65,8 @@ impl Replica {
         });
         let answers = FuturesUnordered::from_iter(asked).filter_map(ready);
         let terms = stream::iter([(self.id, term)]).chain(answers);
-        is_latest(term, membership.get_joint_config(), terms)
-            .await
-            .then_some(applied.index)
+        let is_confirmed = is_latest(term, membership.get_joint_config(), terms).await;
+        is_confirmed.then_some(applied.index)
     }
 }
 
@@ -98,7 +101,7 @@ mod tests {
     }
 
     #[test]
-    fn a_resting_leader_needs_a_majority_of_each_set_of_voters_without_a_later_term() {
+    fn a_hibernating_leader_needs_a_majority_of_each_set_of_voters_without_a_later_term() {
         let (plain, joint) = (&[[1, 2, 3]], &[[1, 2, 3], [1, 4, 5]]);
         assert_eq!(judge(plain, &[(1, 5), (3, 4)], true), Some(true));
         assert_eq!(judge(plain, &[(1, 5), (2, 6)], true), Some(false));

@@ -2,8 +2,6 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use millrace_store::EntryId;
-
 use super::Replica;
 use crate::wire::{self, LogReport};
 use crate::{GroupError, GroupPlan};
@@ -14,7 +12,7 @@ pub enum InSync {
     #[default]
     NotYet,
     Now,
-    /// It has everything that was committed before this time.
+    /// The replica has everything that was committed before this time.
     Until(Option<i64>),
 }
 
@@ -33,16 +31,14 @@ impl Replica {
         };
         Ok(LogReport {
             term: metrics.current_term.max(log.vote.map_or(0, |it| it.term)),
-            last: log
-                .last
-                .map(|EntryId { term, index }| wire::EntryId { term, index }),
+            last: log.last.map(wire::EntryId::from),
             membership: Some(metrics.membership_config.membership().into()),
             has_regressed: self.has_regressed(),
             complete_at_ms: self.machine.written_at_ms().max(in_sync_until),
         })
     }
 
-    /// Its standing, once it holds nothing that its own log does not account for.
+    /// Drops whatever the replica's own log does not account for, and then reports on the log.
     pub async fn rewind(&self) -> Result<LogReport, GroupError> {
         let rewinding = self.stopped.run_until_cancelled(self.machine.rewind());
         match self.work.track_future(rewinding).await {
@@ -51,7 +47,7 @@ impl Replica {
         }
     }
 
-    /// Notes when it stops being in sync. It was at most `max_lag` behind when it last heard from all the others.
+    /// Notes when the replica stops being in sync. It was at most `max_lag` behind when it last heard from all others.
     pub fn note_whether_in_sync(&self, plan: &GroupPlan) {
         let (peers, mut in_sync) = (&self.peers, self.in_sync.lock());
         let claim = peers.leaders.claim(self.group);
@@ -65,18 +61,18 @@ impl Replica {
         }
     }
 
-    /// Whether it is its Raft group's only replica, and has yet to take the place of a lost one.
+    /// Whether this is its Raft group's only replica, and has yet to take the place of a lost replica.
     pub fn is_stranded(&self) -> bool {
         let vote = self.peers.store.log(self.id).vote;
         self.plan.borrow().is_stranded() && vote.is_none_or(|it| it.candidate != self.id.0)
     }
 
-    /// Whether it has lost entries.
+    /// Whether the replica has lost entries.
     pub fn has_regressed(&self) -> bool {
         self.regressed.load(Relaxed)
     }
 
-    /// Takes it out of its Raft group's elections and majorities, in this run and in later ones.
+    /// Fences the replica out of its Raft group's elections and majorities, in this run and in later runs.
     pub fn note_regression(&self) {
         let (store, id) = (&self.peers.store, self.id);
         if !self.regressed.swap(true, Relaxed) {

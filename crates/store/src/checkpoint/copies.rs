@@ -76,10 +76,10 @@ impl CheckpointLog {
         let fault = |name| match Self::open_copies(journal, dir, &[name]).inspect(uncache) {
             Ok(log) if log.extent.spotless_through >= Some(sequence) => None,
             Err(error) if !error.is_damage() => Some(error),
-            _ => Some(StoreError::damaged(
-                &dir.join(name),
-                format!("it is missing, or not intact up to checkpoint {sequence}"),
-            )),
+            _ => {
+                let what = format!("it is missing, or not intact up to checkpoint {sequence}");
+                Some(StoreError::damaged(&dir.join(name), what))
+            }
         };
         NAMES.into_iter().filter_map(fault).collect()
     }
@@ -92,24 +92,17 @@ impl CheckpointLog {
                 .extend(file.map(|file| log.free_space.waiting(file)));
         }
         // A crash while starting over leaves the files in different generations.
-        let mut generations: Vec<_> = log
-            .files
-            .iter()
-            .filter_map(|file| Some(log.record(&**file, 0)?.0))
-            .collect();
+        let first_records = log.files.iter().filter_map(|file| log.record(&**file, 0));
+        let mut generations = Vec::from_iter(first_records.map(|(generation, ..)| generation));
         generations.dedup();
-        let extents = generations
-            .iter()
-            .map(|&generation| log.scan(generation, |_| Ok(())));
-        let extents = extents
-            .collect::<Result<Vec<_>, _>>()?
-            .into_iter()
-            .filter(|extent| extent.full_copy_bytes > 0);
-        log.extent = extents
-            .max_by_key(|extent| (extent.sequence, extent.generation))
-            .ok_or_else(|| {
-                StoreError::damaged(dir, "neither of its files holds a whole copy of the keys")
-            })?;
+        let mut extents = Vec::new();
+        for generation in generations {
+            extents.push(log.scan(generation, |_| Ok(()))?);
+        }
+        let whole = extents.into_iter().filter(|it| it.full_copy_bytes > 0);
+        let latest = whole.max_by_key(|extent| (extent.sequence, extent.generation));
+        let what = "neither of its files holds a whole copy of the keys";
+        log.extent = latest.ok_or_else(|| StoreError::damaged(dir, what))?;
         Ok(log)
     }
 
@@ -120,10 +113,8 @@ impl CheckpointLog {
     ) -> Result<(), StoreError> {
         let played = self.scan(self.extent.generation, visit)?;
         if played.bytes != self.extent.bytes {
-            return Err(StoreError::damaged(
-                &self.dir,
-                "it reads differently from one time to the next",
-            ));
+            let what = "it reads differently from one time to the next";
+            return Err(StoreError::damaged(&self.dir, what));
         }
         Ok(())
     }
@@ -141,10 +132,8 @@ impl CheckpointLog {
         };
         let mut is_spotless = true;
         loop {
-            let copies = self
-                .files
-                .iter()
-                .filter_map(|file| self.record(&**file, extent.bytes));
+            let files = self.files.iter();
+            let copies = files.filter_map(|file| self.record(&**file, extent.bytes));
             let mut copies: Vec<_> = copies.filter(|(found, ..)| *found == generation).collect();
             let everywhere = copies.len() == NAMES.len();
             is_spotless &= copies.iter().all(|&(.., is_spotless)| is_spotless);
@@ -163,14 +152,12 @@ impl CheckpointLog {
             extent.reach(&checkpoint);
             visit(&checkpoint)?;
         }
-        extent.in_step &= self
-            .files
-            .iter()
-            .all(|file| file.size().is_ok_and(|size| size == extent.bytes));
+        let mut sizes = self.files.iter().map(|file| file.size());
+        extent.in_step &= sizes.all(|size| size.is_ok_and(|size| size == extent.bytes));
         Ok(extent)
     }
 
-    /// The generation and body of the record at `offset`, and whether its padding is intact. One that cannot be read
+    /// The generation and body of the record at `offset`, and whether its padding is intact. An unreadable record
     /// counts as damaged.
     fn record(&self, file: &dyn File, offset: u64) -> Option<(u64, Bytes, bool)> {
         let header = file.read_at(offset, HEADER_BYTES).ok()??;
@@ -178,18 +165,18 @@ impl CheckpointLog {
         let (length, generation) = (fields.get_u32_le() as usize, fields.get_u64_le());
         let record = Bytes::from(file.read_at(offset, HEADER_BYTES + length).ok()??);
         let padding = record.len().wrapping_neg() % SECTOR_BYTES;
-        let padding = file
-            .read_at(offset + record.len() as u64, padding)
-            .ok()
-            .flatten();
+        let padding_at = offset + record.len() as u64;
+        let padding = file.read_at(padding_at, padding).ok().flatten();
         let is_spotless = padding.is_some_and(|bytes| bytes.iter().all(|&byte| byte == 0));
         (record[..4] == self.salt.checksum(offset, &record[4..]))
             .then(|| (generation, record.slice(HEADER_BYTES..), is_spotless))
     }
 
+    /// Writes a checkpoint to both files, and fsyncs them.
     pub fn append(&mut self, checkpoint: &Checkpoint) -> Result<(), StoreError> {
         self.write(checkpoint)?;
-        self.sync()
+        let mut files = self.files.iter();
+        files.try_for_each(|file| file.sync()).at(&self.dir)
     }
 
     pub fn has_outgrown(&self, min_bytes: u64) -> bool {
@@ -204,32 +191,24 @@ impl CheckpointLog {
             .iter()
             .map(|draft| self.free_space.create(|| self.fs.create(draft)).at(draft))
             .collect::<Result<_, _>>()?;
-        let Extent {
-            generation,
-            sequence,
-            replay_from,
-            tail,
-            ..
-        } = self.extent;
+        let before = self.extent;
         self.extent = Extent {
-            generation: generation + 1,
+            generation: before.generation + 1,
             in_step: true,
             ..Extent::default()
         };
         let mut part = Checkpoint {
-            sequence,
-            replay_from,
-            tail: tail.into(),
+            sequence: before.sequence,
+            replay_from: before.replay_from,
+            tail: before.tail.into(),
             partial: true,
             ..Checkpoint::default()
         };
         let mut part_bytes = 0;
         table.copy(|key, value| {
             part_bytes += key.len() + value.len();
-            part.changes.push(Change {
-                key,
-                value: Some(value),
-            });
+            let value = Some(value);
+            part.changes.push(Change { key, value });
             if part_bytes >= PART_BYTES {
                 self.write(&part)?;
                 part.changes.clear();
@@ -237,10 +216,8 @@ impl CheckpointLog {
             }
             Ok(())
         })?;
-        self.append(&Checkpoint {
-            partial: false,
-            ..part
-        })?;
+        part.partial = false;
+        self.append(&part)?;
         self.extent.full_copy_bytes = self.extent.bytes;
         for (draft, name) in drafts.iter().zip(NAMES) {
             self.fs.rename(draft, &self.dir.join(name)).at(draft)?;
@@ -256,19 +233,11 @@ impl CheckpointLog {
         let checksum = self.salt.checksum(self.extent.bytes, &record[4..]);
         record[..4].copy_from_slice(&checksum);
         record.resize(record.len().next_multiple_of(SECTOR_BYTES), 0);
-        self.files
-            .iter()
-            .try_for_each(|file| file.write_at(self.extent.bytes, &record))
-            .at(&self.dir)?;
+        for file in &self.files {
+            file.write_at(self.extent.bytes, &record).at(&self.dir)?;
+        }
         self.extent.bytes += record.len() as u64;
         self.extent.reach(checkpoint);
         Ok(())
-    }
-
-    fn sync(&self) -> Result<(), StoreError> {
-        self.files
-            .iter()
-            .try_for_each(|file| file.sync())
-            .at(&self.dir)
     }
 }

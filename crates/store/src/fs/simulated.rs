@@ -40,10 +40,9 @@ struct SimulatedFile {
 impl SimulatedFileSystem {
     /// A disk on which the journal behaves as if its sync had been taken out.
     pub fn ignoring_journal_syncs() -> Self {
-        Self(Arc::new(Mutex::new(Disk {
-            ignores_journal_syncs: true,
-            ..Disk::default()
-        })))
+        let fs = Self::default();
+        fs.0.lock().ignores_journal_syncs = true;
+        fs
     }
 
     /// Lets `changes` more changes through and fails the rest; `None` lets all through.
@@ -54,11 +53,8 @@ impl SimulatedFileSystem {
     /// Keeps, drops or garbles each block and folder entry that was not synced.
     pub fn cut_power(&self, rng: &mut fastrand::Rng) {
         let disk = &mut *self.0.lock();
-        for Contents { current, durable } in disk
-            .contents
-            .iter_mut()
-            .filter(|file| file.current != file.durable)
-        {
+        let files = disk.contents.iter_mut();
+        for Contents { current, durable } in files.filter(|file| file.current != file.durable) {
             let lost_in_eight = [0, 1, 4, 8][rng.usize(..4)];
             let size = [
                 durable.len(),
@@ -66,10 +62,8 @@ impl SimulatedFileSystem {
                 rng.usize(..=current.len()).max(durable.len()),
             ][rng.usize(..3)];
             durable.resize(size, 0);
-            for (old, new) in durable
-                .chunks_mut(BLOCK_BYTES)
-                .zip(current.chunks(BLOCK_BYTES))
-            {
+            let blocks = durable.chunks_mut(BLOCK_BYTES);
+            for (old, new) in blocks.zip(current.chunks(BLOCK_BYTES)) {
                 let shared = old.len().min(new.len());
                 if old[..shared] == new[..shared] || rng.u8(..8) >= lost_in_eight {
                     old[..shared].copy_from_slice(&new[..shared]);
@@ -97,9 +91,8 @@ impl SimulatedFileSystem {
     fn change(&self) -> io::Result<MutexGuard<'_, Disk>> {
         let mut disk = self.0.lock();
         if let Some(fuse) = &mut disk.fuse {
-            *fuse = fuse
-                .checked_sub(1)
-                .ok_or_else(|| io::Error::other("the power is off"))?;
+            let left = fuse.checked_sub(1);
+            *fuse = left.ok_or_else(|| io::Error::other("the power is off"))?;
         }
         Ok(disk)
     }
@@ -120,11 +113,8 @@ impl FileSystem for SimulatedFileSystem {
 
     fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
         let disk = self.0.lock();
-        Ok(disk
-            .names
-            .keys()
-            .filter_map(|path| Some(path.strip_prefix(dir).ok()?.to_str()?.into()))
-            .collect())
+        let name = |path: &PathBuf| Some(path.strip_prefix(dir).ok()?.to_str()?.into());
+        Ok(disk.names.keys().filter_map(name).collect())
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn File>> {
@@ -147,11 +137,8 @@ impl FileSystem for SimulatedFileSystem {
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
-        self.change()?
-            .names
-            .remove(path)
-            .map(drop)
-            .ok_or(io::ErrorKind::NotFound.into())
+        let removed = self.change()?.names.remove(path);
+        removed.map(drop).ok_or(io::ErrorKind::NotFound.into())
     }
 
     fn capacity(&self, _: &Path) -> io::Result<super::Capacity> {
@@ -167,14 +154,11 @@ impl FileSystem for SimulatedFileSystem {
 
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
         let disk = &mut *self.change()?;
-        disk.durable_names
-            .retain(|path, _| path.parent() != Some(dir));
-        disk.durable_names.extend(
-            disk.names
-                .clone()
-                .into_iter()
-                .filter(|(path, _)| path.parent() == Some(dir)),
-        );
+        let is_inside = |path: &Path| path.parent() == Some(dir);
+        disk.durable_names.retain(|path, _| !is_inside(path));
+        let mut inside = disk.names.clone();
+        inside.retain(|path, _| is_inside(path));
+        disk.durable_names.extend(inside);
         Ok(())
     }
 
@@ -195,11 +179,9 @@ impl File for SimulatedFile {
     }
 
     fn read_at(&self, offset: u64, length: usize) -> io::Result<Option<Vec<u8>>> {
-        Ok(self
-            .contents(self.fs.0.lock())
-            .current
-            .get(offset as usize..offset as usize + length)
-            .map(Vec::from))
+        let contents = self.contents(self.fs.0.lock());
+        let range = offset as usize..offset as usize + length;
+        Ok(contents.current.get(range).map(Vec::from))
     }
 
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {

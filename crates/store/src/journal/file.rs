@@ -25,7 +25,7 @@ pub struct Found {
     pub frames: Vec<(Frame, Location)>,
     /// Every frame's body is intact too.
     pub is_whole: bool,
-    /// And the rest of its last sector is zeros.
+    /// The write is whole, and the rest of its last sector is zeros.
     is_spotless: bool,
 }
 
@@ -55,7 +55,7 @@ impl JournalFile {
         self.file.size().at(&self.path)
     }
 
-    /// `None` if the file ends before they do.
+    /// Reads `length` bytes, or returns `None` if the file ends before they do.
     pub fn read(&self, start: Position, length: usize) -> Result<Option<Bytes>, StoreError> {
         if let Some(skip) = start.offset.checked_sub(self.ahead.0).map(|it| it as usize)
             && skip + length <= self.ahead.1.len()
@@ -140,13 +140,11 @@ impl JournalFile {
 
     /// Fails if the frame that lies at `start` holds a damaged batch.
     pub fn verify_batch(&self, frame: &Frame, start: Position) -> Result<(), StoreError> {
-        match frame.has_damaged_batch() {
-            true => Err(self.damaged(format!(
-                "the batch at byte {} fails its own checksum",
-                start.offset
-            ))),
-            false => Ok(()),
+        if frame.has_damaged_batch() {
+            let at = start.offset;
+            return Err(self.damaged(format!("the batch at byte {at} fails its own checksum")));
         }
+        Ok(())
     }
 
     /// Padding may stand in place of a frame.

@@ -40,12 +40,12 @@ pub struct Rotted {
 }
 
 impl Rotted {
-    /// Whether it holds anything that could have been acknowledged.
+    /// Whether the write holds anything that could have been acknowledged.
     pub fn has_frames(&self) -> bool {
         self.header.length > WRITE_HEADER_BYTES
     }
 
-    /// The write at `start`, if it is such a one.
+    /// The write at `start`, if it has rotted.
     pub fn at(file: &JournalFile, start: Position) -> Result<Option<Self>, StoreError> {
         let first = file.read(start, WRITE_HEADER_BYTES)?;
         let Some(first) = first.filter(|it| !is_blank(it)) else {
@@ -99,11 +99,9 @@ impl Rotted {
 }
 
 impl Flip {
-    fn after(self, bytes: usize) -> Self {
-        Self {
-            at: self.at + bytes,
-            ..self
-        }
+    fn after(mut self, bytes: usize) -> Self {
+        self.at += bytes;
+        self
     }
 }
 
@@ -170,25 +168,18 @@ fn replace_with_copy(files: &Files, file: &JournalFile, flip: Flip) -> Result<()
     let (path, size) = (files.dir.join("corrected.new"), file.size()?);
     let copy = files.fs.create(&path).at(&path)?;
     for start in (0..size).step_by(COPY_BYTES as usize) {
-        let piece = file
-            .file
-            .read_at(start, COPY_BYTES.min(size - start) as usize);
-        let mut piece = piece
-            .at(&file.path)?
-            .ok_or_else(|| file.damaged("it is cut short"))?;
-        if let Some(byte) = flip
-            .at
-            .checked_sub(start as usize)
-            .and_then(|at| piece.get_mut(at))
-        {
+        let length = COPY_BYTES.min(size - start) as usize;
+        let piece = file.file.read_at(start, length).at(&file.path)?;
+        let mut piece = piece.ok_or_else(|| file.damaged("it is cut short"))?;
+        let at = flip.at.checked_sub(start as usize);
+        if let Some(byte) = at.and_then(|at| piece.get_mut(at)) {
             *byte ^= flip.bits;
         }
         copy.write_at(start, &piece).at(&path)?;
     }
-    copy.sync()
-        .and_then(|()| files.fs.rename(&path, &file.path))
-        .and_then(|()| files.fs.sync_dir(&files.dir))
-        .at(&path)?;
+    copy.sync().at(&path)?;
+    files.fs.rename(&path, &file.path).at(&path)?;
+    files.fs.sync_dir(&files.dir).at(&path)?;
     tracing::warn!(
         "byte {} of {} was wrong, and has been corrected; replace the disk if it does this again",
         flip.at,

@@ -13,7 +13,7 @@ use crate::{EntryId, ReplicaId, SECTOR_BYTES, Vote, checksum};
 pub const WRITE_HEADER_BYTES: usize = 32;
 pub const FRAME_HEADER_BYTES: usize = 44;
 const WRITE_MAGIC: [u8; 4] = *b"MRJW";
-const SEAL_FLAG: u32 = 1 << 31;
+const ROLL_FLAG: u32 = 1 << 31;
 
 /// Files from this number on hold frames that were copied forward. They are never replayed.
 pub const FIRST_KEPT_FILE: u32 = 1 << 31;
@@ -30,11 +30,9 @@ impl Position {
         Self { file, offset: 0 }
     }
 
-    pub fn plus(self, bytes: usize) -> Self {
-        Self {
-            offset: self.offset + bytes as u32,
-            ..self
-        }
+    pub fn plus(mut self, bytes: usize) -> Self {
+        self.offset += bytes as u32;
+        self
     }
 
     /// Where the next write starts, after one of `bytes` that starts here.
@@ -107,7 +105,7 @@ pub enum Kind {
     Entry = 1,
     /// A vote in `term` for the replica `index`.
     Vote = 2,
-    /// The same, known to have won.
+    /// A vote that is known to have won.
     WonVote = 3,
     /// The entries from `index` on are void.
     Truncation = 4,
@@ -150,12 +148,8 @@ impl Frame {
 
     /// A vote, which replaces the last.
     pub fn vote(replica: ReplicaId, vote: Vote) -> Self {
-        Self::bare(
-            if vote.won { Kind::WonVote } else { Kind::Vote },
-            replica,
-            vote.candidate,
-            vote.term,
-        )
+        let kind = if vote.won { Kind::WonVote } else { Kind::Vote };
+        Self::bare(kind, replica, vote.candidate, vote.term)
     }
 
     /// Voids the entries from `from_index` on.
@@ -174,7 +168,13 @@ impl Frame {
         }
     }
 
-    /// Its size in the journal.
+    /// The term and index of the Raft entry that the frame holds.
+    pub fn id(&self) -> EntryId {
+        let (term, index) = (self.term, self.index);
+        EntryId { term, index }
+    }
+
+    /// The frame's size in the journal.
     pub fn size(&self) -> usize {
         FRAME_HEADER_BYTES + self.head.len() + self.payload.len()
     }
@@ -189,13 +189,8 @@ impl Frame {
     /// Splits the frame at the front of `bytes`, without checking it.
     pub(crate) fn split(bytes: &Bytes) -> Option<Self> {
         let mut header = bytes.get(8..FRAME_HEADER_BYTES)?;
-        let kinds = [
-            Kind::Entry,
-            Kind::Vote,
-            Kind::WonVote,
-            Kind::Truncation,
-            Kind::Copy,
-        ];
+        use Kind::{Copy, Entry, Truncation, Vote, WonVote};
+        let kinds = [Entry, Vote, WonVote, Truncation, Copy];
         let number = header.get_u32_le();
         let kind = kinds.into_iter().find(|&kind| kind as u32 == number)?;
         let payload_at = FRAME_HEADER_BYTES + header.get_u32_le() as usize;
@@ -214,10 +209,10 @@ impl Frame {
 /// What opens each write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WriteHeader {
-    /// Its size with this header, without the padding.
+    /// The write's size with this header, without the padding.
     pub length: usize,
-    /// The file ends here, and the next one exists.
-    pub seal: bool,
+    /// The journal rolls: this file ends here, and the next file exists.
+    pub rolls: bool,
     /// The end of the write before, which was synced before this one began.
     pub synced: Position,
     /// The last checkpoint that was synced before this one began.
@@ -254,7 +249,7 @@ impl Salt {
         out.put_u32_le(0);
         out.put_slice(&WRITE_MAGIC);
         out.put_u32_le(header.length as u32);
-        out.put_u32_le(if header.seal { SEAL_FLAG } else { 0 });
+        out.put_u32_le(if header.rolls { ROLL_FLAG } else { 0 });
         out.put_u64_le(header.synced.into());
         out.put_u64_le(header.checkpoint);
         self.sign(position, out, start);
@@ -265,7 +260,7 @@ impl Salt {
         let mut fields = &header[8..];
         (header[4..8] == WRITE_MAGIC && self.is_signed(position, header)).then(|| WriteHeader {
             length: fields.get_u32_le() as usize,
-            seal: fields.get_u32_le() == SEAL_FLAG,
+            rolls: fields.get_u32_le() == ROLL_FLAG,
             synced: fields.get_u64_le().into(),
             checkpoint: fields.get_u64_le(),
         })

@@ -7,7 +7,7 @@ use crate::StoreError;
 
 /// What is left of a frame that does not read as intact.
 pub enum Leftover {
-    /// All of it. Only one byte of its header was wrong.
+    /// The whole frame. Only one byte of its header was wrong.
     Whole(Frame),
     /// The bytes that could be read, for whoever wants to look at them.
     Damaged(Bytes),

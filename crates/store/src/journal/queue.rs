@@ -16,29 +16,26 @@ const MAX_WRITE_BYTES: usize = 4 << 20;
 /// Told when everything queued before it is synced, or never will be.
 pub type Waiter = Box<dyn FnOnce(Result<(), StoreError>) + Send>;
 
-/// Frames that share one sync.
+/// One group commit: the frames that share an fsync.
 pub struct Write {
     pub start: Position,
     pub previous_end: Position,
     pub length: usize,
-    pub seal: bool,
+    pub rolls: bool,
     pub frames: Vec<(Position, Frame)>,
 }
 
 impl Write {
     fn find(&self, position: Position) -> Option<Frame> {
-        let found = self
-            .frames
-            .binary_search_by_key(&position, |(position, _)| *position)
-            .ok()?;
-        Some(self.frames[found].1.clone())
+        let found = self.frames.binary_search_by_key(&position, |(at, _)| *at);
+        Some(self.frames[found.ok()?].1.clone())
     }
 }
 
 /// Where the journal stood when a checkpoint was cut.
 pub struct Cut {
     pub end: Position,
-    /// The end of each file that has taken frames or been sealed since the last cut.
+    /// The end of each file that has taken frames or been rolled since the last cut.
     pub file_ends: Vec<Position>,
 }
 
@@ -62,7 +59,7 @@ pub struct Queue {
     pub stopped: Option<StoreError>,
     /// The latest writes as they went to disk, oldest first, each with the memory that it has used up.
     cache: VecDeque<(Position, Bytes, usize)>,
-    cache_room: isize,
+    cache_budget: isize,
 }
 
 impl Queue {
@@ -81,7 +78,7 @@ impl Queue {
             unvouched: false,
             stopped: None,
             cache: VecDeque::new(),
-            cache_room: settings.cache_bytes as isize,
+            cache_budget: settings.cache_bytes as isize,
         };
         // Links the new file to the old ones, and gives the first checkpoint a place in it.
         queue.push_empty();
@@ -96,26 +93,22 @@ impl Queue {
             self.push_empty();
             self.gathering = true;
         }
-        let write = self
-            .waiting
-            .back_mut()
-            .expect("a write has just been opened if none was gathering");
+        let write = self.waiting.back_mut();
+        let write = write.expect("a write has just been opened if none was gathering");
         let position = write.start.plus(write.length);
         write.frames.push((position, frame));
         write.length += size;
         self.end = write.start.after_write(write.length);
         self.backlog_bytes += size;
         self.note_file_end();
-        Location {
-            position,
-            length: size as u32,
-        }
+        let length = size as u32;
+        Location { position, length }
     }
 
     /// Starts a write, in a new file if this one is full.
     pub fn push_empty(&mut self) {
         if self.end.file == self.file && self.end.offset as usize >= self.file_bytes {
-            self.seal();
+            self.roll();
         }
         self.open_write(false);
     }
@@ -125,28 +118,28 @@ impl Queue {
         MAX_WRITE_BYTES.min(self.file_bytes)
     }
 
-    pub fn seal_if(&mut self, test: impl FnOnce(Position) -> bool) {
+    pub fn roll_if(&mut self, test: impl FnOnce(Position) -> bool) {
         if self.end.file == self.file && test(self.end) {
-            self.seal();
+            self.roll();
             self.open_write(false);
             self.note_file_end();
         }
     }
 
-    fn seal(&mut self) {
+    fn roll(&mut self) {
         self.open_write(true);
         self.note_file_end();
         self.file += 1;
     }
 
-    fn open_write(&mut self, seal: bool) {
+    fn open_write(&mut self, rolls: bool) {
         let start = self.end.max(Position::start_of(self.file));
         let length = WRITE_HEADER_BYTES;
         self.waiting.push_back(Write {
             start,
             previous_end: self.end,
             length,
-            seal,
+            rolls,
             frames: Vec::new(),
         });
         self.end = start.after_write(length);
@@ -164,11 +157,8 @@ impl Queue {
         if let Some(reason) = &self.stopped {
             return Some((waiter, Err(reason.clone())));
         }
-        let Some(last) = self
-            .waiting
-            .back()
-            .or(self.writing.as_ref().map(|(write, _)| &**write))
-        else {
+        let writing = self.writing.as_ref().map(|(write, _)| &**write);
+        let Some(last) = self.waiting.back().or(writing) else {
             return Some((waiter, Ok(())));
         };
         self.waiters.push_back((last.start, waiter));
@@ -199,20 +189,16 @@ impl Queue {
     pub fn finish_write(&mut self, write: &Write, bytes: Bytes, used: usize) -> Vec<Waiter> {
         self.writing = None;
         self.backlog_bytes -= write.length;
-        self.cache_room -= used as isize;
+        self.cache_budget -= used as isize;
         self.cache.push_back((write.start, bytes, used));
-        while self.cache_room < 0
+        while self.cache_budget < 0
             && let Some((.., freed)) = self.cache.pop_front()
         {
-            self.cache_room += freed as isize;
+            self.cache_budget += freed as isize;
         }
-        let done = self
-            .waiters
-            .partition_point(|(start, _)| *start <= write.start);
-        self.waiters
-            .drain(..done)
-            .map(|(_, waiter)| waiter)
-            .collect()
+        let waiters = &mut self.waiters;
+        let done = waiters.partition_point(|(start, _)| *start <= write.start);
+        waiters.drain(..done).map(|(_, waiter)| waiter).collect()
     }
 
     pub fn stop(&mut self, reason: StoreError) -> Vec<Waiter> {
@@ -226,26 +212,19 @@ impl Queue {
         oldest.is_some_and(|oldest| (oldest..self.end).contains(&position))
     }
 
-    /// The frame at `position`, if it is in memory. If it is not, it is synced.
+    /// The frame at `position`, if it is in memory. A frame that is not in memory has been synced.
     pub fn find(&self, position: Position) -> Option<Frame> {
-        if let Some(write) = self
-            .waiting
-            .partition_point(|write| write.start <= position)
-            .checked_sub(1)
-        {
+        let begun = self.waiting.partition_point(|it| it.start <= position);
+        if let Some(write) = begun.checked_sub(1) {
             return self.waiting[write].find(position);
         }
-        if let Some((write, _)) = self
-            .writing
-            .as_ref()
-            .filter(|(write, _)| write.start <= position)
+        if let Some((write, _)) = &self.writing
+            && write.start <= position
         {
             return write.find(position);
         }
-        let (start, bytes, _) = &self.cache[self
-            .cache
-            .partition_point(|(start, ..)| *start <= position)
-            .checked_sub(1)?];
+        let begun = self.cache.partition_point(|(start, ..)| *start <= position);
+        let (start, bytes, _) = &self.cache[begun.checked_sub(1)?];
         let offset = position.offset.checked_sub(start.offset)? as usize;
         (start.file == position.file && offset < bytes.len())
             .then(|| Frame::split(&bytes.slice(offset..)))?

@@ -58,15 +58,10 @@ impl Journal {
     pub async fn read(&self, locations: &[Location], verify: Verify) -> Result<Read, StoreError> {
         let cached: Vec<_> = {
             let queue = self.queue.lock();
-            locations
-                .iter()
-                .map(|location| queue.find(location.position))
-                .collect()
+            locations.iter().map(|it| queue.find(it.position)).collect()
         };
-        let missing = locations
-            .iter()
-            .zip(&cached)
-            .filter(|(_, frame)| frame.is_none());
+        let looked_up = locations.iter().zip(&cached);
+        let missing = looked_up.filter(|(_, frame)| frame.is_none());
         let missing: Vec<_> = missing.map(|(location, _)| *location).collect();
         let mut from_disk = Read::default();
         if !missing.is_empty() {
@@ -93,21 +88,14 @@ impl Journal {
         let _turn = self.disk_reads.acquire().await;
         let read = spawn_blocking(move || {
             let file = JournalFile::open(&files, location.file()).ok()?;
-            let bytes = file
-                .read(location.position, location.length as usize)
-                .ok()??;
-            let (
-                Frame {
-                    kind, index, term, ..
-                },
-                _,
-            ) = file.salt.inspect(location.position, &bytes)?;
-            (kind == Kind::Entry).then_some(EntryId { index, term })
+            let bytes = file.read(location.position, location.length as usize);
+            let (frame, _) = file.salt.inspect(location.position, &bytes.ok()??)?;
+            (frame.kind == Kind::Entry).then(|| frame.id())
         });
         read.await.ok()?
     }
 
-    /// Has the disk start on all of these at once, unless it is busy with reads.
+    /// Has the disk prefetch all of `locations` at once, unless the disk is busy with reads.
     pub fn anticipate(&self, mut locations: Vec<Location>) {
         {
             let queue = self.queue.lock();

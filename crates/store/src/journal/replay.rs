@@ -6,11 +6,11 @@
 //! | ---------------------------------------------------------- | ----------------------------------------------- | ------ |
 //! | A later file whose first write names the break             | The file was full, or an earlier run ended here | Go on  |
 //! | Only bodies are bad, and a write names a position past them | Entries are damaged, but it is known which      | Go on  |
-//! | One bit of a body is wrong, and nothing else               | The same: no power cut does that                | Go on  |
+//! | One bit of a body is wrong, and nothing else               | An entry is damaged: no power cut does that     | Go on  |
 //! | The checkpoint was the last of a clean stop                | Nothing that matters followed it                | Ignore |
 //! | Any write that names a position past the break             | Synced bytes are damaged or missing             | Refuse |
-//! | One byte of a header is wrong, and nothing else            | The same                                        | Refuse |
-//! | No next file, though the last write is a seal              | A file is missing                               | Refuse |
+//! | One byte of a header is wrong, and nothing else            | Synced bytes are damaged                        | Refuse |
+//! | No next file, though the last write rolls the journal      | A file is missing                               | Refuse |
 //! | The file has no spare sector after the break               | It has been cut short                           | Refuse |
 //! | Anything else                                              | A torn write, never acknowledged                | Ignore |
 
@@ -52,7 +52,7 @@ pub fn replay(
         checkpoint: 0,
         damaged: Vec::new(),
     };
-    let (numbers, mut sealed, mut synced) = (files.numbers()?, false, from);
+    let (numbers, mut is_rolled, mut synced) = (files.numbers()?, false, from);
     for &number in numbers.iter().filter(|&&number| number >= from.file) {
         let file = JournalFile::open(files, number)?;
         let mut next = from.max(Position::start_of(number));
@@ -73,17 +73,15 @@ pub fn replay(
                 visit(frame, *location)?;
             }
             next = next.after_write(header.length);
-            (found.end, sealed) = (next, header.seal);
+            (found.end, is_rolled) = (next, header.rolls);
             found.checkpoint = found.checkpoint.max(header.checkpoint);
         }
         if tail != Tail::Closed
             && Rotted::at(&file, next)?
                 .is_some_and(|it| it.has_frames() && it.header.synced == found.end)
         {
-            let what = format!(
-                "a header after byte {} is wrong, though it was synced",
-                next.offset
-            );
+            let at = next.offset;
+            let what = format!("a header after byte {at} is wrong, though it was synced");
             return Err(file.damaged(what));
         }
         if found.end.file == number {
@@ -97,13 +95,12 @@ pub fn replay(
         return Ok(found);
     }
     if synced > found.end {
-        let what = format!(
-            "what follows {} cannot be read, though it was synced up to {synced}",
-            found.end
-        );
+        let end = found.end;
+        let what =
+            format!("what follows {end} cannot be read, though it was synced up to {synced}");
         return Err(StoreError::damaged(&files.dir, what));
     }
-    match sealed {
+    match is_rolled {
         true => check_length(files, Position::start_of(found.end.file + 1), tail)?,
         // A new folder has no file yet.
         false if found.end.file == 0 => {}
@@ -116,10 +113,9 @@ pub fn replay(
 fn check_length(files: &Files, next: Position, tail: Tail) -> Result<(), StoreError> {
     let file = JournalFile::open(files, next.file)?;
     let begun = file.header(next)?.map_or(0, |header| header.length);
-    let spare = if tail == Tail::Spared {
-        begun + SECTOR_BYTES
-    } else {
-        0
+    let spare = match tail {
+        Tail::Spared => begun + SECTOR_BYTES,
+        Tail::Unknown | Tail::Closed => 0,
     };
     if file.size()? < next.after_write(spare).offset.into() {
         return Err(file.damaged("it is cut short, and may have lost writes that were synced"));
@@ -138,10 +134,7 @@ fn vouched_from(
         let file = JournalFile::open(files, number)?;
         let size = file.size()?.min(u32::MAX.into()) as u32;
         for offset in (from.max(Position::start_of(number)).offset..size).step_by(SECTOR_BYTES) {
-            if let Some(header) = file.header(Position {
-                file: number,
-                offset,
-            })? {
+            if let Some(header) = file.header(Position::start_of(number).plus(offset as usize))? {
                 if counts(header.synced) {
                     most.synced = most.synced.max(header.synced);
                 }

@@ -23,7 +23,7 @@ pub struct Scavenged {
     /// The highest checkpoint that any write says was synced.
     pub checkpoint: u64,
     /// The last write says that another file follows.
-    is_sealed: bool,
+    is_rolled: bool,
 }
 
 /// Shows `visit` each frame from `from` on whose header can be read, whether or not its body is intact.
@@ -37,7 +37,7 @@ pub fn scavenge(
         end: from,
         is_whole: true,
         checkpoint: 0,
-        is_sealed: false,
+        is_rolled: false,
     };
     let mut has_spare_length = false;
     for number in files.numbers()?.into_iter().filter(|&it| it >= from.file) {
@@ -48,7 +48,7 @@ pub fn scavenge(
             has_spare_length = file.size()? > found.end.offset.into();
         }
     }
-    found.is_whole &= tail == Tail::Closed || has_spare_length && !found.is_sealed;
+    found.is_whole &= tail == Tail::Closed || has_spare_length && !found.is_rolled;
     Ok(found)
 }
 
@@ -78,7 +78,7 @@ impl Scavenged {
             {
                 self.is_whole &= header.synced == self.end;
                 self.checkpoint = self.checkpoint.max(header.checkpoint);
-                (self.end, self.is_sealed) = (next.after_write(header.length), header.seal);
+                (self.end, self.is_rolled) = (next.after_write(header.length), header.rolls);
                 write_end = next.plus(header.length);
                 Some(WRITE_HEADER_BYTES)
             } else if let Some((frame, is_intact)) = salt

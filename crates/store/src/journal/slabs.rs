@@ -12,10 +12,8 @@ const SLAB_BYTES: usize = 8 << 20;
 
 /// An empty buffer that suits direct I/O, on huge pages if the system has any.
 pub fn direct_buffer(capacity: usize) -> BytesMut {
-    let mut buffer = aligned(
-        BytesMut::with_capacity(capacity + HUGE_PAGE_BYTES),
-        capacity,
-    );
+    let whole = BytesMut::with_capacity(capacity + HUGE_PAGE_BYTES);
+    let mut buffer = aligned(whole, capacity);
     #[cfg(target_os = "linux")]
     #[allow(unsafe_code, reason = "see docs/architecture.md for the gain")]
     // SAFETY: the range lies within `buffer`, and this advice changes neither contents nor access. If it is refused,
@@ -36,7 +34,7 @@ fn aligned(mut whole: BytesMut, capacity: usize) -> BytesMut {
 pub struct Slabs {
     /// What is left of the slab that is being filled.
     open: BytesMut,
-    /// What was left of the earlier ones, oldest first. The cache or a reader may still have the rest.
+    /// What was left of the earlier slabs, oldest first. The cache or a reader may still have the rest.
     full: VecDeque<BytesMut>,
     most_full: usize,
 }

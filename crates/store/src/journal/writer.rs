@@ -1,4 +1,7 @@
-//! The thread that writes and syncs the journal.
+//! The thread that writes and fsyncs the journal.
+//!
+//! This is group commit: the frames that all replicas queue while one write is at the disk go out together as the next
+//! write, and share one fsync.
 
 use std::io;
 use std::sync::Arc;
@@ -15,19 +18,19 @@ use super::{Journal, Position};
 use crate::error::At;
 use crate::{File, SECTOR_BYTES, StoreError};
 
-/// After this long without a write, an empty one vouches for the last, so that rot in it is not taken for tearing.
+/// After this long without a write, an empty write vouches for the last, so that rot is not taken for tearing.
 const PAUSE: Duration = Duration::from_millis(100);
 /// The disk's free space is looked at after this much has been written.
 const MEASURE_BYTES: usize = 256 << 10;
 
 /// The file that is being written.
 ///
-/// It is durably longer than any write that has begun. So a crash leaves zeros after the last write, and a file that
-/// ends in or just after one has been cut short.
+/// The file is durably longer than any write that has begun. So a crash leaves zeros after the last write, and a file
+/// that ends in or just after a write has been cut short.
 struct Growing {
     file: Box<dyn File>,
     bytes: u64,
-    /// How far it is lengthened beyond a write.
+    /// How far the file is lengthened beyond a write.
     spare: u64,
 }
 
@@ -45,8 +48,14 @@ impl Growing {
             self.file.sync()?;
         }
         self.file.write_at(start, bytes)?;
+        // This fsync is where a write becomes durable. No waiter of the group commit is told before it. Otherwise:
+        //
+        // 1. The leader and one follower report an entry as stored, while the entry is only in their disks' caches.
+        // 2. The entry commits, and its producer gets an acknowledgement.
+        // 3. Both nodes lose power, and restart without the entry.
+        // 4. Any of the three replicas can win the next election, and the acknowledged record is gone.
         self.file.sync()?;
-        if write.seal {
+        if write.rolls {
             self.file.resize(end)?;
         }
         Ok(())
@@ -56,7 +65,8 @@ impl Growing {
 impl Journal {
     /// Writes whatever waits, starting in the new file `first_file`, until the journal is stopped.
     ///
-    /// A write waits for space. After any other failure it is never tried again, because the kernel may have dropped the pages that it failed on.
+    /// A write waits for space. After any other failure the write is never tried again, because the kernel may have
+    /// dropped the pages that it failed on.
     pub fn write_until_stopped(
         &self,
         first_file: u32,
@@ -65,17 +75,13 @@ impl Journal {
         let (mut file, mut unmeasured) = (self.create_file(first_file)?, 0);
         let mut slabs = Slabs::new(cache_bytes);
         while let Some((write, checkpoint)) = self.next_write() {
-            // A seal promises that the next file exists.
-            let next_file = write
-                .seal
-                .then(|| self.create_file(write.start.file + 1))
-                .transpose()?;
+            // A write that rolls the journal says that the next file exists.
+            let create_next = || self.create_file(write.start.file + 1);
+            let next_file = write.rolls.then(create_next).transpose()?;
             let (buffer, used) = slabs.take(write.length.next_multiple_of(SECTOR_BYTES));
             let bytes = self.encode(&write, checkpoint, buffer);
-            if let Err(cause) = METRICS
-                .sync_seconds
-                .observe_closure_duration(|| file.append(&write, &bytes))
-            {
+            let append = || file.append(&write, &bytes);
+            if let Err(cause) = METRICS.sync_seconds.observe_closure_duration(append) {
                 return Err(cause).at(&write.start.path(&self.files.dir));
             }
             METRICS.journal_written_bytes.inc_by(bytes.len() as u64);
@@ -113,20 +119,18 @@ impl Journal {
     }
 
     fn create_file(&self, number: u32) -> Result<Growing, StoreError> {
-        let path = Position::start_of(number).path(&self.files.dir);
+        let (fs, dir) = (&self.files.fs, &self.files.dir);
+        let path = Position::start_of(number).path(dir);
         let create = || {
             // In case the whole folder has been removed.
-            self.files.fs.create_dir(&self.files.dir)?;
-            self.files.fs.create_direct(&path)
+            fs.create_dir(dir)?;
+            fs.create_direct(&path)
         };
         let file = self.files.free_space.create(create).at(&path)?;
         let spare = 2 * (self.queue.lock().write_bytes() + SECTOR_BYTES) as u64;
         file.resize(spare).and_then(|()| file.sync()).at(&path)?;
         // The new file's name must be durable before anything in it is acknowledged.
-        self.files
-            .fs
-            .sync_dir(&self.files.dir)
-            .at(&self.files.dir)?;
+        fs.sync_dir(dir).at(dir)?;
         Ok(Growing {
             file,
             bytes: spare,
@@ -138,15 +142,14 @@ impl Journal {
     fn encode(&self, write: &Write, checkpoint: u64, mut buffer: BytesMut) -> Bytes {
         let header = WriteHeader {
             length: write.length,
-            seal: write.seal,
+            rolls: write.rolls,
             synced: write.previous_end,
             checkpoint,
         };
-        self.files
-            .salt
-            .put_write_header(write.start, header, &mut buffer);
+        let salt = self.files.salt;
+        salt.put_write_header(write.start, header, &mut buffer);
         for (position, frame) in &write.frames {
-            self.files.salt.put_frame(*position, frame, &mut buffer);
+            salt.put_frame(*position, frame, &mut buffer);
         }
         buffer.resize(write.length.next_multiple_of(SECTOR_BYTES), 0);
         buffer.freeze()

@@ -1,4 +1,4 @@
-//! Damage to synced bytes is mended or refused, and never taken for a torn tail.
+//! Damage to synced bytes is repaired or refused, and never taken for a torn tail.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -336,7 +336,7 @@ async fn sled_is_not_trusted_if_it_rotted_before_a_clean_stop() {
     runs.filter(|run| run[0] == 0xab && run.len() >= 1000)
         .for_each(|run| run[500] ^= 1);
     std::fs::write(path, bytes).unwrap();
-    table.seal(dir.path(), 1);
+    table.mark_clean_shutdown(dir.path(), 1);
     super::model::copy_sled(dir.path(), copy.path());
     assert!(Table::fault(copy.path(), 1).is_none());
     assert!(Table::reopen(copy.path(), 1, &free_space).is_none());

@@ -59,10 +59,10 @@ fn any_request(random: &mut fastrand::Rng) -> Request {
 
 #[tokio::test]
 async fn messages_arrive_as_sent_however_the_socket_cuts_them() {
-    for (seed, room) in (0..).zip([7, 1000, READ_BYTES - 1, 4 * WRITE_BYTES]) {
+    for (seed, capacity) in (0..).zip([7, 1000, READ_BYTES - 1, 4 * WRITE_BYTES]) {
         let mut random = fastrand::Rng::with_seed(seed);
         let sent = Vec::from_iter((0..100).map(|_| any_request(&mut random)));
-        let (near, far) = tokio::io::duplex(room);
+        let (near, far) = tokio::io::duplex(capacity);
         let framing = [Framing::V1, Framing::V2][seed as usize % 2];
         let received = incoming(far, framing).all::<Request>(usize::MAX);
         let received = received
