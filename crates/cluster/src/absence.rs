@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use crate::Catalog;
 use crate::discovery::Discovery;
-use crate::wire::{Contact, IntroduceRequest};
+use crate::wire::Contact;
 
 /// How long a node that is thought to be lost has to show that it is not.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -58,18 +58,14 @@ pub async fn confirm(
 /// A node that answers with another incarnation has lost its folder, and so may be given up.
 async fn silent_to_peers(discovery: &Discovery, node: u32, contact: &Contact) -> Result<(), Error> {
     let addresses = discovery.addresses_of(node, contact);
-    try_join_all(addresses.iter().map(async |address| {
-        match discovery
-            .dialer
-            .ask(address, IntroduceRequest::default())
-            .await
-        {
+    try_join_all(addresses.iter().map(
+        async |address| match discovery.dialer.probe(address).await {
             Some(answer) if answer.incarnation == contact.incarnation => {
                 Err(running(node, &format!("it answers at {address}")))
             }
             _ => Ok(()),
-        }
-    }))
+        },
+    ))
     .await
     .map(drop)
 }
@@ -101,10 +97,7 @@ async fn unseen_by(
 ) -> Result<(), Error> {
     let addresses = discovery.addresses_of(survivor, contact);
     let address = addresses.first().map_or("", String::as_str);
-    let answer = discovery
-        .dialer
-        .ask(address, IntroduceRequest::default())
-        .await;
+    let answer = discovery.dialer.probe(address).await;
     let answer = answer.ok_or_else(|| {
         Error::unavailable(format!(
             "node {survivor} has not said which nodes it can reach, so nothing was given up; try again"

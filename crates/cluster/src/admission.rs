@@ -7,7 +7,7 @@ use millrace_error::Error;
 use millrace_record::NodeId;
 use millrace_replication::{GroupPlan, GroupRecovery, Replication};
 use prost::Message;
-use tonic::Status;
+use tonic::{Request, Response, Status};
 
 use crate::Freshness::{Current, Local};
 use crate::discovery::Discovery;
@@ -35,25 +35,14 @@ impl Admissions {
     async fn admit_node(&self, record: NodeRecord) -> Result<Admission, Status> {
         let later = |error: Error| Status::unavailable(error.to_string());
         let (node, address) = (NodeId(record.id), &record.peer_address);
-        if self
-            .metadata
-            .node
-            .settings
-            .peer_address
-            .parse()
-            .is_ok_and(|it: SocketAddr| it.ip().is_unspecified())
-        {
+        let own_address = self.metadata.node.settings.peer_address.parse();
+        if own_address.is_ok_and(|it: SocketAddr| it.ip().is_unspecified()) {
             return Err(Status::failed_precondition(
                 "that node has no address for peers; restart it with --peer-advertise",
             ));
         }
-        if self
-            .discovery
-            .dialer
-            .ask(address, IntroduceRequest::default())
-            .await
-            .is_none_or(|it| (it.node, &it.incarnation) != (record.id, &record.incarnation))
-        {
+        let answer = self.discovery.dialer.probe(address).await;
+        if answer.is_none_or(|it| (it.node, &it.incarnation) != (record.id, &record.incarnation)) {
             return Err(Status::unavailable(format!(
                 "the cluster cannot reach this node at {address}; check --peer-listen and --peer-advertise"
             )));
@@ -62,12 +51,8 @@ impl Admissions {
         self.admit_partner(catalog, &record).await?;
         self.metadata.catalog(Current).await.map_err(later)?;
         self.check_dispensable(catalog, &record).await?;
-        match self
-            .metadata
-            .change(admission_of(&self.metadata, record.clone()))
-            .await
-            .map_err(later)?
-        {
+        let command = admission_of(&self.metadata, record.clone());
+        match self.metadata.change(command).await.map_err(later)? {
             MetadataRefusal::None => {}
             MetadataRefusal::NotFound => {
                 return Err(Status::failed_precondition(
@@ -81,17 +66,10 @@ impl Admissions {
             }
         }
         let is_guarded = !membership(&self.metadata).has_earlier_release;
-        let state = self
-            .metadata
-            .catalog(Current)
-            .await
-            .map_err(later)?
-            .state
-            .read();
-        let is_admitted = state
-            .nodes
-            .get(&node)
-            .is_some_and(|it| it.incarnation == record.incarnation);
+        let catalog = self.metadata.catalog(Current).await.map_err(later)?;
+        let state = catalog.state.read();
+        let known = state.nodes.get(&node);
+        let is_admitted = known.is_some_and(|it| it.incarnation == record.incarnation);
         let replica = state.metadata.replica_on(node).filter(|_| is_admitted);
         Ok(Admission {
             is_guarded,
@@ -133,10 +111,9 @@ impl Admissions {
             let (lost, own): (Vec<_>, Vec<_>) = plan.holders().partition(|it| it.node == node);
             let kind = Some(admission_of(&self.metadata, record.clone()));
             let command = Command { kind }.encode_to_vec().into();
-            // If it fails, the metadata is found to have no leader.
-            _ = GroupRecovery(&self.replication)
-                .outlive(&own, &lost, Some(command))
-                .await;
+            // If this fails, the caller's next read finds that the metadata has no leader.
+            let recovery = GroupRecovery(&self.replication);
+            _ = recovery.outlive(&own, &lost, Some(command)).await;
         }
         Ok(())
     }
@@ -147,9 +124,8 @@ impl Admissions {
         let catalog = catalog.map_err(|error| Status::unavailable(error.to_string()))?;
         let state = catalog.state.read();
         let plans = state.moving.iter().filter_map(|&id| state.plan(id));
-        let lost = plans
-            .filter(|it| it.is_stranded())
-            .flat_map(GroupPlan::lost);
+        let stranded = plans.filter(|it| it.is_stranded());
+        let lost = stranded.flat_map(GroupPlan::lost);
         let own = lost.filter(|it| it.member.node == node);
         Ok(AwaitedReplicas {
             replicas: own.map(|it| it.member.replica.0).collect(),
@@ -174,9 +150,8 @@ impl Admissions {
                     )));
                 }
                 let held = state.plans().filter(|plan| plan.replica_on(node).is_some());
-                Ok(held
-                    .map(|plan| (plan.clone(), state.name_of(plan.id)))
-                    .collect())
+                let named = held.map(|plan| (plan.clone(), state.name_of(plan.id)));
+                Ok(named.collect())
             }
             _ => Ok(Vec::new()),
         }
@@ -187,25 +162,22 @@ impl Admissions {
 impl FoundingService for Admissions {
     async fn introduce(
         &self,
-        call: tonic::Request<IntroduceRequest>,
-    ) -> Result<tonic::Response<Introduction>, Status> {
+        call: Request<IntroduceRequest>,
+    ) -> Result<Response<Introduction>, Status> {
         self.discovery.hear_call(call.into_inner());
-        Ok(tonic::Response::new(self.discovery.introduction()))
+        Ok(Response::new(self.discovery.introduction()))
     }
 
-    async fn admit(
-        &self,
-        call: tonic::Request<NodeRecord>,
-    ) -> Result<tonic::Response<Admission>, Status> {
+    async fn admit(&self, call: Request<NodeRecord>) -> Result<Response<Admission>, Status> {
         let admitted = self.admit_node(call.into_inner()).await;
-        admitted.map(tonic::Response::new)
+        admitted.map(Response::new)
     }
 
     async fn list_awaited(
         &self,
-        call: tonic::Request<NodeRecord>,
-    ) -> Result<tonic::Response<AwaitedReplicas>, Status> {
+        call: Request<NodeRecord>,
+    ) -> Result<Response<AwaitedReplicas>, Status> {
         let awaited = self.awaited_from(NodeId(call.into_inner().id)).await;
-        awaited.map(tonic::Response::new)
+        awaited.map(Response::new)
     }
 }

@@ -14,18 +14,18 @@ use crate::wire::Placement;
 pub struct Assignment(pub Vec<Vec<NodeId>>);
 
 impl Assignment {
-    /// Whether it names any partition.
+    /// Whether the assignment names any partition.
     pub fn is_given(&self) -> bool {
         !self.0.is_empty()
     }
 
-    /// How many nodes it gives each partition.
+    /// How many nodes the assignment gives each partition.
     pub fn replica_count(&self) -> Option<u32> {
         self.0.first().map(|nodes| nodes.len() as u32)
     }
 
-    /// Checks it, and gives each partition further nodes until it has `replicas`. Those take turns, but nodes
-    /// that are up and have room come first, and then those in other racks.
+    /// Checks the assignment, and gives each partition further nodes until it has `replicas`. The further nodes take
+    /// turns, but nodes that are up and have free space come first, and then nodes in other racks.
     pub(crate) fn placements(
         &self,
         state: &State,

@@ -1,4 +1,4 @@
-//! Moves replicas. The metadata's leader records a few moves at a time, and each Raft group's leader carries out its own.
+//! Moves replicas. The controller records a few moves at a time, and each Raft group's leader carries out its own.
 //!
 //! All that is wanted or under way is in the metadata, so any node may restart at any point.
 
@@ -44,18 +44,14 @@ impl Balancer {
     fn families(&self, state: &State) -> [Vec<Family>; 2] {
         let viable = |plan: &GroupPlan| {
             let mut placed = placed(plan);
-            placed
-                .nodes
-                .retain(|&node| Some(node) != self.stalled_newcomer(plan));
+            let is_viable = |&node: &NodeId| Some(node) != self.stalled_newcomer(plan);
+            placed.nodes.retain(is_viable);
             placed
         };
+        let can_move = |plan: &&GroupPlan| !self.awaits_only_replica(plan);
         let family = |replicas, plans: &[GroupPlan]| Family {
             replicas,
-            groups: plans
-                .iter()
-                .filter(|it| !self.awaits_only_replica(it))
-                .map(viable)
-                .collect(),
+            groups: plans.iter().filter(can_move).map(viable).collect(),
             is_assigned: false,
         };
         let replicas = |topic: &Topic| match self.metadata.node.founding() {
@@ -66,10 +62,8 @@ impl Balancer {
             is_assigned: it.is_assigned,
             ..family(replicas(it), &it.partitions)
         });
-        [
-            vec![family(growth::shard_replicas(state), &state.shards)],
-            topics.collect(),
-        ]
+        let shards = family(growth::shard_replicas(state), &state.shards);
+        [vec![shards], topics.collect()]
     }
 
     /// Whether a Raft group's only replica is down or lost. Nothing could fill another, and only a Raft group that
@@ -88,25 +82,19 @@ impl Balancer {
         .then_some(node)
     }
 
-    /// Brings the Raft groups that this node leads to their plans, for ever.
+    /// Membership reconciliation: brings the Raft groups that this node leads to their plans, for ever.
     pub async fn reconcile(&self, catalog: &Catalog) -> Infallible {
         loop {
             next_tick(TICK).await;
             let moving = catalog.state.read().moving.clone();
-            let views = moving
-                .into_iter()
-                .filter_map(|id| Some((id, self.replication.replicas().membership_view(id)?)));
-            let views: Vec<_> = views.collect();
+            let view = |id| Some((id, self.replication.replicas().membership_view(id)?));
+            let views = Vec::from_iter(moving.into_iter().filter_map(view));
             if views.is_empty() || self.metadata.catalog(Current).await.is_err() {
                 continue;
             }
             let steps = views.into_iter().filter_map(|(id, membership_view)| {
-                let plan = catalog
-                    .state
-                    .read()
-                    .plan(id)
-                    .filter(|it| it.moving.is_some())?
-                    .clone();
+                let state = catalog.state.read();
+                let plan = state.plan(id).filter(|it| it.moving.is_some())?.clone();
                 let settled = Move {
                     group: id.0,
                     epoch: plan.epoch,
@@ -114,11 +102,8 @@ impl Balancer {
                 };
                 Some(async move { membership_view.reconcile(&plan).await.then_some(settled) })
             });
-            let steps: Vec<_> = steps.collect();
-            let settled: Vec<_> = stream::iter(steps)
-                .buffer_unordered(CONCURRENT_STEPS)
-                .collect()
-                .await;
+            let steps = stream::iter(Vec::from_iter(steps));
+            let settled: Vec<_> = steps.buffer_unordered(CONCURRENT_STEPS).collect().await;
             let moves: Vec<_> = settled.into_iter().flatten().collect();
             if !moves.is_empty() {
                 drop(self.metadata.propose(Kind::Settled(Moves { moves })).await);
@@ -175,31 +160,19 @@ impl Balancer {
             return Some(Kind::GrowTopics(growth));
         }
         // A move that waits for a node holds up no other.
-        let advancing = state
-            .moving
-            .iter()
-            .filter_map(|&id| state.plan(id))
-            .filter(|plan| {
-                let is_up = plan
-                    .members
-                    .iter()
-                    .all(|it| self.replication.is_fit(it.node));
-                is_up
-                    && self.metadata.router.missing_majority(plan).is_none()
-                    && !plan.is_stranded()
-            });
-        let mut slots = self
-            .metadata
-            .node
-            .settings
-            .max_moves
-            .saturating_sub(advancing.count());
+        let moving = state.moving.iter().filter_map(|&id| state.plan(id));
+        let advancing = moving.filter(|plan| {
+            let mut members = plan.members.iter();
+            members.all(|it| self.replication.is_fit(it.node))
+                && self.metadata.router.missing_majority(plan).is_none()
+                && !plan.is_stranded()
+        });
+        let max_moves = self.metadata.node.settings.max_moves;
+        let mut slots = max_moves.saturating_sub(advancing.count());
         let (families, is_whole) = (self.families(state), hosts.values().all(|host| host.is_up));
         let balancing = state.counters.balancing && is_whole;
-        let moves = families
-            .iter()
-            .flat_map(|it| move_replicas(hosts, it, balancing, &mut slots));
-        let mut moves: Vec<_> = moves.collect();
+        let plan = |families: &Vec<Family>| move_replicas(hosts, families, balancing, &mut slots);
+        let mut moves = Vec::from_iter(families.iter().flat_map(plan));
         moves.extend(self.dismissal(state));
         if moves.is_empty()
             && state.moving.is_empty()
@@ -238,13 +211,10 @@ impl Balancer {
     pub fn moves_left(&self, state: &State) -> usize {
         let mut hosts = self.hosts(state);
         hosts.values_mut().for_each(|host| host.is_up = true);
-        let waiting = self
-            .families(state)
-            .map(|it| move_replicas(&hosts, &it, state.counters.balancing, &mut { usize::MAX }));
-        let waiting = waiting
-            .iter()
-            .flatten()
-            .filter(|it| !state.moving.contains(&it.id));
+        let (families, balancing) = (self.families(state), state.counters.balancing);
+        let moves = families.map(|it| move_replicas(&hosts, &it, balancing, &mut { usize::MAX }));
+        let moves = moves.iter().flatten();
+        let waiting = moves.filter(|it| !state.moving.contains(&it.id));
         state.moving.len() + waiting.count()
     }
 }

@@ -16,7 +16,7 @@ use crate::Topic;
 use crate::state::State;
 use crate::wire::{Command, Founding};
 
-/// This node's copy of the metadata. It only ever moves forward.
+/// This node's copy of the metadata, which only ever moves forward.
 pub struct Catalog {
     pub(crate) state: RwLock<State>,
     /// Wakes the reconciler.
@@ -76,7 +76,7 @@ impl Catalog {
         drop(versions.wait_for(|&now| now > version).await);
     }
 
-    /// It has seen the creation of every topic whose [serial](Topic::serial) is below this.
+    /// The catalog has seen the creation of every topic whose [serial](Topic::serial) is below this.
     pub fn next_serial(&self) -> u64 {
         self.state.read().next_serial()
     }
@@ -100,23 +100,19 @@ impl Catalog {
     pub fn has_look_alike(&self, name: &str) -> bool {
         let topics = &self.state.read().topics;
         let begins_a_name = |start: &String| {
-            let mut later =
-                topics.range::<str, _>((Bound::Included(start.as_str()), Bound::Unbounded));
-            later
-                .next()
-                .is_some_and(|(name, _)| name.starts_with(start))
+            let later = (Bound::Included(start.as_str()), Bound::Unbounded);
+            let next = topics.range::<str, _>(later).next();
+            next.is_some_and(|(name, _)| name.starts_with(start))
         };
         let mut words = name.split(['.', '_']);
         let mut starts = Vec::from_iter(words.next().map(String::from));
         for word in words {
-            let longer = starts
-                .iter()
-                .flat_map(|start| ['.', '_'].map(|joint| format!("{start}{joint}{word}")));
+            let extend = |start| ['.', '_'].map(|joint| format!("{start}{joint}{word}"));
+            let longer = starts.iter().flat_map(extend);
             starts = longer.filter(begins_a_name).collect();
         }
-        starts
-            .iter()
-            .any(|it| it != name && topics.contains_key(it))
+        let mut others = starts.iter().filter(|it| *it != name);
+        others.any(|it| topics.contains_key(it))
     }
 
     /// The topic with this id.
@@ -153,7 +149,7 @@ impl Catalog {
         self.state.read().shards.clone()
     }
 
-    /// The one of them that has the consumer group of this name.
+    /// The coordinator's shard that has the consumer group of this name.
     pub fn shard_of(&self, group: &str) -> GroupPlan {
         let shards = &self.state.read().shards;
         shards[partition_for_key(group.as_bytes(), shards.len() as u32) as usize].clone()

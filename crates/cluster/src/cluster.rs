@@ -43,7 +43,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Loads what the folder knows of its cluster. Serve [`peer_routes`](Self::peer_routes), and [`run`](Self::run) it.
+    /// Loads what the folder knows of its cluster. Serve [`peer_routes`](Self::peer_routes), then [`run`](Self::run).
     pub async fn open(
         store: Arc<Store>,
         replication: Arc<Replication>,
@@ -140,7 +140,8 @@ impl Cluster {
         member_key::membership(&self.metadata)
     }
 
-    /// Founds or joins the cluster, and keeps this node's replicas as the metadata says. Resolves once it has been removed.
+    /// Founds or joins the cluster, and keeps this node's replicas as the metadata says. Resolves once it has been
+    /// removed.
     pub async fn run(&self, open_replica: OpenReplica) -> Result<(), JoinError> {
         let (metadata, discovery) = (&*self.metadata, &*self.discovery);
         let (node, replication) = (&metadata.node, &metadata.replication);
@@ -155,21 +156,15 @@ impl Cluster {
         replication.peers().await_witnesses().await;
         let catalog = Arc::new(Catalog::new(founding));
         let own = ReplicaId(admission.replica);
-        let opening = replication
-            .replicas()
-            .open(catalog.plan(), own, catalog.clone());
-        opening
-            .await
-            .map_err(|error| JoinError::Metadata(error.to_string()))?;
+        let replicas = replication.replicas();
+        let opened = replicas.open(catalog.plan(), own, catalog.clone()).await;
+        opened.map_err(|error| JoinError::Metadata(error.to_string()))?;
         drop(metadata.replica.set(catalog.clone()));
-        tracing::info!(
-            "node {} is a member of cluster {}",
-            replication.node(),
-            founding.cluster
-        );
+        let (id, cluster) = (replication.node(), &founding.cluster);
+        tracing::info!("node {id} is a member of cluster {cluster}");
         let checked = async {
             let own_address = joiner.check_own_address().map(Ok);
-            tokio::try_join!(joiner.check_company(&founding.cluster), own_address)?;
+            tokio::try_join!(joiner.check_company(cluster), own_address)?;
             std::future::pending().await
         };
         let reconciler = Reconciler {

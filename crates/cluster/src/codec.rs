@@ -43,7 +43,7 @@ impl<T: Message, U> Encoder for CheckedCodec<T, U> {
     type Error = Status;
 
     fn encode(&mut self, message: T, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
-        buffer.put_slice(&sealed(&message.encode_to_vec()));
+        buffer.put_slice(&with_checksum(&message.encode_to_vec()));
         Ok(())
     }
 }
@@ -60,7 +60,7 @@ impl<T, U: Message + Default> Decoder for CheckedCodec<T, U> {
     }
 }
 
-fn sealed(message: &[u8]) -> Vec<u8> {
+fn with_checksum(message: &[u8]) -> Vec<u8> {
     let checksum = checksum([message]).to_le_bytes();
     [&KEY[..], &checksum, &KEY, &checksum, message].concat()
 }
@@ -68,7 +68,8 @@ fn sealed(message: &[u8]) -> Vec<u8> {
 fn is_intact(bytes: &[u8]) -> bool {
     let has_key_at = |at: usize| bytes.get(at..).is_some_and(|it| it.starts_with(&KEY));
     let is_from_earlier_release = !has_key_at(0) && !has_key_at(FIELD_BYTES);
-    is_from_earlier_release || (bytes.get(2 * FIELD_BYTES..)).is_some_and(|it| sealed(it) == bytes)
+    is_from_earlier_release
+        || (bytes.get(2 * FIELD_BYTES..)).is_some_and(|it| with_checksum(it) == bytes)
 }
 
 #[cfg(test)]
@@ -84,11 +85,11 @@ mod tests {
             ..Introduction::default()
         };
         let plain = message.encode_to_vec();
-        let sealed = sealed(&plain);
-        assert!(is_intact(&plain) && is_intact(&sealed));
-        assert_eq!(Introduction::decode(&sealed[..]), Ok(message));
-        for (at, mask) in (0..sealed.len()).flat_map(|at| (1..=255).map(move |mask| (at, mask))) {
-            let mut changed = sealed.clone();
+        let checked = with_checksum(&plain);
+        assert!(is_intact(&plain) && is_intact(&checked));
+        assert_eq!(Introduction::decode(&checked[..]), Ok(message));
+        for (at, mask) in (0..checked.len()).flat_map(|at| (1..=255).map(move |mask| (at, mask))) {
+            let mut changed = checked.clone();
             changed[at] ^= mask;
             assert!(!is_intact(&changed), "byte {at}");
         }

@@ -37,11 +37,15 @@ pub struct Dialer {
 impl Dialer {
     pub async fn connect(&self, address: &str) -> Option<FoundingServiceClient<Channel>> {
         let dialed = self.replication.peers().gate().dial(address).await;
-        let (input, output) = dialed
-            .inspect_err(|cause| self.warn_if_refused(address, cause))
-            .ok()?;
+        let dialed = dialed.inspect_err(|cause| self.warn_if_refused(address, cause));
+        let (input, output) = dialed.ok()?;
         let channel = channel(address, tokio::io::join(input, output)).await;
         channel.map(FoundingServiceClient::new)
+    }
+
+    /// Asks who is at `address`, and tells that node nothing.
+    pub async fn probe(&self, address: &str) -> Option<Introduction> {
+        self.ask(address, IntroduceRequest::default()).await
     }
 
     pub async fn ask(&self, address: &str, request: IntroduceRequest) -> Option<Introduction> {
@@ -53,20 +57,12 @@ impl Dialer {
     /// Whether gRPC's health check at an address for clients knows a service, in whatever state.
     pub async fn knows_service(&self, address: &str, tls: bool, service: &str) -> bool {
         let checking = async {
-            let dialed = self
-                .replication
-                .peers()
-                .gate()
-                .dial_as_client(address, tls)
-                .await;
-            let mut health = HealthClient::new(channel(address, dialed.ok()?).await?);
-            let request = HealthCheckRequest {
-                service: service.into(),
-            };
-            timeout(ANSWER_TIMEOUT, health.check(request))
-                .await
-                .ok()?
-                .ok()
+            let gate = self.replication.peers().gate();
+            let socket = gate.dial_as_client(address, tls).await.ok()?;
+            let mut health = HealthClient::new(channel(address, socket).await?);
+            let service = service.into();
+            let call = health.check(HealthCheckRequest { service });
+            timeout(ANSWER_TIMEOUT, call).await.ok()?.ok()
         };
         checking.await.is_some()
     }

@@ -1,6 +1,6 @@
 //! Keeps this node talking to the cluster's present nodes, and notices when it is no longer one of them.
 //!
-//! The metadata says who they are. But a node that was away may know none of those that could bring its copy up to date,
+//! The metadata lists the nodes. But a node that was away may know none of those that could bring its copy up to date,
 //! so while any peer is down it also swaps lists with the others, and each takes the later. The same calls find a node
 //! that has moved, and tell a node with an empty folder that its cluster is looking for it.
 
@@ -72,10 +72,8 @@ impl Discovery {
     }
 
     fn link_to(&self, roster: &Roster) {
-        let others = roster
-            .nodes
-            .iter()
-            .filter(|(id, _)| **id != self.replication.node().0);
+        let own = self.replication.node().0;
+        let others = roster.nodes.iter().filter(|(id, _)| **id != own);
         let others = others.filter_map(|(&id, contact)| {
             Some(Peer {
                 node: NodeId(id),
@@ -83,20 +81,17 @@ impl Discovery {
                 address: self.addresses_of(id, contact).into_iter().next()?,
             })
         });
-        self.replication.join(
-            self.metadata.cluster_id().parse().unwrap_or_default(),
-            others.collect(),
-        );
+        let cluster = self.metadata.cluster_id().parse().unwrap_or_default();
+        self.replication.join(cluster, others.collect());
     }
 
     /// Every peer address at which a node may be. The first is the one in use.
     pub fn addresses_of(&self, node: u32, contact: &Contact) -> Vec<String> {
+        let addresses = |founding| self.addresses.lock().of(node, contact, founding);
         self.metadata
             .node
             .founding()
-            .map_or_else(Vec::new, |founding| {
-                self.addresses.lock().of(node, contact, founding)
-            })
+            .map_or_else(Vec::new, addresses)
     }
 
     /// Takes in what a member of any cluster says when it calls.
@@ -106,7 +101,8 @@ impl Discovery {
         };
         let own = self.metadata.node.own_contact().incarnation;
         if self.metadata.node.founding() != Some(founding) {
-            // The caller means a folder that this node had before. One that lists this folder is only a step ahead.
+            // The caller means a folder that this node had before. A caller that lists this folder is only a step
+            // ahead.
             if call.callee == Some(self.replication.node().0) && !roster.lists(&own) {
                 self.summons.set(call);
             }
@@ -142,7 +138,8 @@ impl Discovery {
         }
     }
 
-    /// Whether another cluster expects this node here. One stray node of an old cluster does not count against a whole one.
+    /// Whether another cluster expects this node here. One stray node of an old cluster does not count against a whole
+    /// one.
     fn is_missed_elsewhere(&self) -> bool {
         self.summons.get().is_some_and(|call| {
             call.founding.as_ref() != self.metadata.node.founding()
@@ -154,11 +151,9 @@ impl Discovery {
     pub async fn follow_roster(&self, catalog: &Catalog) -> Result<(), JoinError> {
         let node = self.replication.node();
         let incarnation = self.metadata.node.own_contact().incarnation;
-        let is_founder = self
-            .metadata
-            .node
-            .founding()
-            .is_some_and(|it| it.incarnations.get(&node.0) == Some(&incarnation));
+        let founding = self.metadata.node.founding();
+        let is_founder =
+            founding.is_some_and(|it| it.incarnations.get(&node.0) == Some(&incarnation));
         let mut version = None;
         let following = async {
             loop {
@@ -188,7 +183,7 @@ impl Discovery {
     }
 
     async fn keep_asking(&self, catalog: &Catalog) -> Result<Infallible, JoinError> {
-        // This round comes first, so that nodes which were given up while they were down hear of it before they serve.
+        // This pass comes first, so that nodes which were given up while they were down hear so before they serve.
         self.ask_for_rosters(catalog).await?;
         let serving = async {
             while self.metadata.catalog(Current).await.is_err() {
@@ -228,10 +223,8 @@ impl Discovery {
             has_majority: self.replication.leader(GROUP).is_some(),
             refuses_callee: false,
         };
-        let others = roster
-            .nodes
-            .iter()
-            .filter(|(id, _)| **id != self.replication.node().0);
+        let own = self.replication.node().0;
+        let others = roster.nodes.iter().filter(|(id, _)| **id != own);
         let members = others.map(|(&id, contact)| self.look_for(id, contact, &request));
         let given = self.metadata.node.settings.join.iter();
         let given = given.map(|address| self.dialer.ask(address, request.clone()));
@@ -245,7 +238,7 @@ impl Discovery {
         Ok(())
     }
 
-    /// Calls a node. One that is down is called wherever it may be, and is linked to where it answers.
+    /// Calls a node. A node that is down is called wherever it may be, and is linked to where it answers.
     async fn look_for(
         &self,
         node: u32,
@@ -261,14 +254,10 @@ impl Discovery {
             refuses_callee: self.metadata.split.is_on_other_side(node),
             ..request.clone()
         };
-        let answers = addresses
-            .iter()
-            .map(|it| self.dialer.ask(it, request.clone()));
-        let answers = join_all(answers).await;
+        let dialer = &self.dialer;
+        let answers = join_all(addresses.iter().map(|it| dialer.ask(it, request.clone()))).await;
         let is_the_node = |answer: &Option<Introduction>| {
-            answer
-                .as_ref()
-                .is_some_and(|it| it.incarnation == contact.incarnation)
+            answer.as_ref().map(|it| &it.incarnation) == Some(&contact.incarnation)
         };
         if let Some(other @ 1..) = answers.iter().position(is_the_node) {
             let peer_address = addresses.swap_remove(other);
@@ -293,21 +282,22 @@ impl Discovery {
         if theirs.version > ours.version
             && !theirs.lists(&self.metadata.node.own_contact().incarnation)
         {
-            let fellow_has_served = answers
-                .iter()
-                .any(|it| it.has_served && !theirs.lists(&it.incarnation));
-            let refusing = self.metadata.split.refuses(
-                Rosters {
-                    ours: &ours,
-                    theirs,
-                },
+            let mut left_out = answers.iter().filter(|it| !theirs.lists(&it.incarnation));
+            let fellow_has_served = left_out.any(|it| it.has_served);
+            let (split, store) = (&self.metadata.split, &self.metadata.node.store);
+            let rosters = Rosters {
+                ours: &ours,
+                theirs,
+            };
+            let refusing = split.refuses(
+                rosters,
                 fellow_has_served,
                 catalog,
                 &self.replication,
-                &self.metadata.node.store,
+                store,
             );
             if refusing.await? {
-                self.metadata.split.note_other_side(&theirs.nodes);
+                split.note_other_side(&theirs.nodes);
                 return Ok(());
             }
             if theirs.recoveries() > ours.recoveries() {
@@ -321,28 +311,22 @@ impl Discovery {
     }
 
     pub fn introduction(&self) -> Introduction {
-        let identity = self.metadata.node.store.identity();
+        let own = &self.metadata.node;
+        let identity = own.store.identity();
         let roster = self.roster.lock().clone();
         let nodes = roster.nodes.keys().copied();
+        let up = nodes.filter(|&it| self.replication.is_up(NodeId(it)));
+        let peers = own.settings.peers.iter();
         Introduction {
             node: identity.node.0,
             incarnation: identity.incarnation.to_string(),
-            peers: self
-                .metadata
-                .node
-                .settings
-                .peers
-                .iter()
-                .map(|(node, address)| (node.0, address.clone()))
-                .collect(),
-            uptime_ms: self.metadata.node.started.elapsed().as_millis() as u64,
-            founding: self.metadata.node.founding().cloned(),
-            has_set_aside: self.metadata.node.was_member,
-            up: nodes
-                .filter(|&it| self.replication.is_up(NodeId(it)))
-                .collect(),
+            peers: peers.map(|(id, address)| (id.0, address.clone())).collect(),
+            uptime_ms: own.started.elapsed().as_millis() as u64,
+            founding: own.founding().cloned(),
+            has_set_aside: own.was_member,
+            up: up.collect(),
             roster: Some(roster),
-            was_member: self.metadata.node.was_member || self.summons.get().is_some(),
+            was_member: own.was_member || self.summons.get().is_some(),
             has_served: self.metadata.split.has_served(),
         }
     }

@@ -1,9 +1,9 @@
 //! Forms a cluster from `--peers`, and stops a node whose line or folder does not fit the others'.
 //!
-//! The lowest id founds, and only once every node has answered that it belongs to no cluster. It syncs the founding
-//! before it tells anyone, and the others take it from whoever has it. So a crash at any step resumes, and nodes with
-//! empty folders can never found a second cluster while one member of the first is left: they ask to be admitted.
-//! That holds even if `--peers` names no member that is left, because the members keep calling a node that is down.
+//! The lowest id founds, and only once every node has answered that it belongs to no cluster. The founder fsyncs the
+//! founding before it tells anyone, and the others take it from any node. So a crash at any step resumes, and nodes
+//! with empty folders can never found a second cluster while one member of the first is left: they ask to be admitted.
+//! The rule holds even if `--peers` names no member that is left, because the members keep calling a node that is down.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -19,10 +19,9 @@ use crate::JoinError;
 use crate::discovery::{ASK_INTERVAL, Discovery};
 use crate::local_node::LocalNode;
 use crate::node_keys::{self, CONTACT};
-use crate::wire::founding_service_server::FoundingService;
-use crate::wire::{Admission, Contact, Founding, IntroduceRequest, Introduction, Roster};
+use crate::wire::{Admission, Contact, Founding, Introduction, Roster};
 
-/// It divides evenly among one to four nodes, and six.
+/// Twelve shards divide evenly among one to four nodes, and six.
 const COORDINATOR_SHARDS: u32 = 12;
 const PAUSE: Duration = Duration::from_millis(100);
 /// Founders listen this long first, so that a cluster which is looking for one of them has called.
@@ -44,19 +43,12 @@ enum Next {
 }
 
 fn line(peers: &BTreeMap<u32, String>) -> String {
-    peers
-        .iter()
-        .map(|(node, address)| format!("{node}={address}"))
-        .collect::<Vec<_>>()
-        .join(",")
+    let entry = |(node, address)| format!("{node}={address}");
+    Vec::from_iter(peers.iter().map(entry)).join(",")
 }
 
 fn ids(nodes: &BTreeMap<u32, String>) -> String {
-    nodes
-        .keys()
-        .map(u32::to_string)
-        .collect::<Vec<_>>()
-        .join(", ")
+    Vec::from_iter(nodes.keys().map(u32::to_string)).join(", ")
 }
 
 impl Introduction {
@@ -70,34 +62,27 @@ impl Introduction {
                 found: NodeId(other.node),
             })
         } else {
-            (expected == self.node && other.incarnation != self.incarnation).then_some(
-                JoinError::Twin {
-                    node: NodeId(expected),
-                    address,
-                },
-            )
+            let is_twin = expected == self.node && other.incarnation != self.incarnation;
+            let node = NodeId(expected);
+            is_twin.then_some(JoinError::Twin { node, address })
         }
     }
 
     /// Whether `other` is a member of a cluster that has this node's id at this node's address.
     fn is_expected_by(&self, other: &Introduction) -> bool {
-        let listed = other
-            .roster
-            .as_ref()
-            .and_then(|it| it.nodes.get(&self.node));
+        let roster = other.roster.as_ref();
+        let listed = roster.and_then(|it| it.nodes.get(&self.node));
         other.node != self.node && listed.map(|it| &it.peer_address) == self.peers.get(&self.node)
     }
 
     fn admission(&self, founding: Founding) -> Admission {
         let contacts = founding.incarnations.iter().map(|(&node, incarnation)| {
             let peer_address = self.peers.get(&node).cloned().unwrap_or_default();
-            (
-                node,
-                Contact {
-                    incarnation: incarnation.clone(),
-                    peer_address,
-                },
-            )
+            let contact = Contact {
+                incarnation: incarnation.clone(),
+                peer_address,
+            };
+            (node, contact)
         });
         Admission {
             roster: Some(Roster {
@@ -118,10 +103,9 @@ impl Introduction {
                 theirs: line(&other.peers),
                 ours: line(&self.peers),
             };
-            let fault = self
-                .misplaces(node, other)
-                .or_else(|| (other.founding.is_none() && other.peers != self.peers).then(differs));
-            match fault {
+            let has_other_line = other.founding.is_none() && other.peers != self.peers;
+            let misplaced = self.misplaces(node, other);
+            match misplaced.or_else(|| has_other_line.then(differs)) {
                 // A later member may have taken over a founder's address.
                 Some(_) if node != self.node && self.is_expected_by(other) => {}
                 // A newcomer's mistake must not stop a node that was waiting in good order.
@@ -133,15 +117,13 @@ impl Introduction {
         let members = answers
             .iter()
             .filter_map(|(&entry, other)| Some((entry, other, other.founding.as_ref()?)));
-        // A different one each time, in case one is cut off from the rest.
+        // A different member each time, in case one is cut off from the rest.
         let members: Vec<_> = members.collect();
         if let Some(&(entry, member, founding)) =
             members.get(self.uptime_ms as usize % members.len().max(1))
         {
-            let is_listed = member
-                .roster
-                .as_ref()
-                .is_some_and(|it| it.nodes.contains_key(&self.node));
+            let roster = member.roster.as_ref();
+            let is_listed = roster.is_some_and(|it| it.nodes.contains_key(&self.node));
             return match founding.incarnations.get(&self.node) {
                 Some(incarnation) if *incarnation == self.incarnation => {
                     Ok(Next::Record(founding.clone()))
@@ -179,13 +161,7 @@ impl Joiner<'_> {
     /// Asks every address in `own.peers`, this node's own too.
     async fn ask_around(&self, own: &Introduction) -> BTreeMap<u32, Introduction> {
         let answers = own.peers.iter().map(|(&node, address)| async move {
-            Some((
-                node,
-                self.discovery
-                    .dialer
-                    .ask(address, IntroduceRequest::default())
-                    .await?,
-            ))
+            Some((node, self.discovery.dialer.probe(address).await?))
         });
         join_all(answers).await.into_iter().flatten().collect()
     }
@@ -202,25 +178,20 @@ impl Joiner<'_> {
                 Err(obstacles)
                     if self.node.started.elapsed() > PATIENCE && reported != obstacles =>
                 {
-                    obstacles
-                        .iter()
-                        .for_each(|obstacle| tracing::warn!("{obstacle}"));
+                    obstacles.iter().for_each(|it| tracing::warn!("{it}"));
                     reported = obstacles;
                 }
                 Err(_) => {}
             }
             tokio::time::sleep(PAUSE).await;
         };
-        let founding = self
-            .node
-            .founding()
-            .ok_or_else(|| JoinError::Metadata("its admission names no cluster".into()))?;
+        let unnamed = || JoinError::Metadata("its admission names no cluster".into());
+        let founding = self.node.founding().ok_or_else(unnamed)?;
         let cluster = uuid(&founding.cluster)?;
         if self.node.store.identity().cluster.is_none() {
             let store = self.node.store.clone();
-            tokio::task::spawn_blocking(move || store.set_cluster(cluster))
-                .await
-                .map_err(|_| StoreError::Stopped)??;
+            let saving = tokio::task::spawn_blocking(move || store.set_cluster(cluster));
+            saving.await.map_err(|_| StoreError::Stopped)??;
         }
         self.check_former_address(admission).await?;
         Ok((founding, admission))
@@ -244,14 +215,7 @@ impl Joiner<'_> {
         };
         if let Some(address) = &self.node.settings.join {
             return match summoner {
-                Some(member)
-                    if self
-                        .discovery
-                        .dialer
-                        .ask(address, Default::default())
-                        .await
-                        .is_none() =>
-                {
+                Some(member) if self.discovery.dialer.probe(address).await.is_none() => {
                     follow(member).await
                 }
                 _ => apply(address).await,
@@ -264,17 +228,13 @@ impl Joiner<'_> {
                 return Err(JoinError::MissedElsewhere(NodeId(own.node)));
             }
             // Members that `--peers` names come first, in case the caller is a stray node of an old cluster.
-            if !answers
-                .values()
-                .any(|it| it.founding.is_some() && own.is_expected_by(it))
-            {
+            let expects_it = |it: &Introduction| it.founding.is_some() && own.is_expected_by(it);
+            if !answers.values().any(expects_it) {
                 return follow(member).await;
             }
         }
-        let silent = own
-            .peers
-            .iter()
-            .filter(|(node, _)| !answers.contains_key(node));
+        let peers = own.peers.iter();
+        let silent = peers.filter(|(node, _)| !answers.contains_key(node));
         let obstacles = silent.map(|(node, address)| match *node == own.node {
             true => format!("this node does not answer at {address}, where --peers has it; check --peer-listen"),
             false => format!("waiting for node {node} at {address} to found a new cluster; if this node's cluster exists already, start this node with --join in place of --peers"),
@@ -327,7 +287,7 @@ impl Joiner<'_> {
                     theirs: foreign[0].2.clone(),
                 });
             }
-            // Only its own entry must be right, because it announces that one. The roster finds the other nodes.
+            // Only the entry that this node announces, its own, must be right. The roster finds the other nodes.
             let at_own_address = ours.iter().find(|(node, ..)| *node == own.node);
             at_own_address
                 .and_then(|(node, other, _)| own.misplaces(*node, other))
@@ -344,12 +304,7 @@ impl Joiner<'_> {
         let address = &self.node.settings.peer_address;
         tokio::time::sleep(PATIENCE).await;
         if self.discovery.roster.lock().nodes.len() > 1
-            && self
-                .discovery
-                .dialer
-                .ask(address, Default::default())
-                .await
-                .is_none()
+            && self.discovery.dialer.probe(address).await.is_none()
         {
             tracing::warn!(
                 "this node does not answer at {address}, where it tells the other nodes to reach it; if --peer-listen has changed, change this node's own entry in --peers, or --peer-advertise, to match"
@@ -361,18 +316,12 @@ impl Joiner<'_> {
     async fn check_former_address(&self, admission: &Admission) -> Result<(), JoinError> {
         let node = self.discovery.replication.node();
         let first = || admission.roster.as_ref()?.nodes.get(&node.0).cloned();
-        let former = node_keys::load(&self.node.store, CONTACT)
-            .await?
-            .or_else(first);
-        let Some(former) = former.filter(|it| it.peer_address != self.node.settings.peer_address)
-        else {
+        let stored = node_keys::load(&self.node.store, CONTACT).await?;
+        let has_moved = |it: &Contact| it.peer_address != self.node.settings.peer_address;
+        let Some(former) = stored.or_else(first).filter(has_moved) else {
             return Ok(());
         };
-        let answer = self
-            .discovery
-            .dialer
-            .ask(&former.peer_address, Default::default())
-            .await;
+        let answer = self.discovery.dialer.probe(&former.peer_address).await;
         let own = self.discovery.introduction();
         // The former address may be another name for this very process, which cannot have run for longer than itself.
         if answer
@@ -390,24 +339,16 @@ impl Joiner<'_> {
 
     /// A node that was once started without `--join` has founded a cluster, and would otherwise go on alone in silence.
     async fn check_join(&self, cluster: &str, address: &str) -> Result<(), JoinError> {
-        let has_founded_alone = self.node.admission.get().is_some_and(|it| it.replica == 1)
-            && self
-                .node
-                .founding()
-                .is_some_and(|it| it.incarnations.len() == 1);
+        let founders = self.node.founding().map(|it| it.incarnations.len());
+        let replica = self.node.admission.get().map(|it| it.replica);
+        let has_founded_alone = founders == Some(1) && replica == Some(1);
         while has_founded_alone && self.discovery.roster.lock().nodes.len() == 1 {
-            let answer = self
-                .discovery
-                .dialer
-                .ask(address, IntroduceRequest::default())
-                .await;
+            let answer = self.discovery.dialer.probe(address).await;
             match answer.and_then(|it| it.founding) {
                 Some(theirs) if theirs.cluster == cluster => break,
                 Some(theirs) => {
-                    return Err(JoinError::JoinsAnother {
-                        ours: cluster.into(),
-                        theirs: theirs.cluster,
-                    });
+                    let (ours, theirs) = (cluster.into(), theirs.cluster);
+                    return Err(JoinError::JoinsAnother { ours, theirs });
                 }
                 None => tokio::time::sleep(PAUSE * 5).await,
             }
@@ -423,10 +364,8 @@ impl Joiner<'_> {
             )));
         };
         let refused = |why| {
-            Err(JoinError::Refused {
-                address: address.into(),
-                why,
-            })
+            let address = address.into();
+            Err(JoinError::Refused { address, why })
         };
         match member.admit(self.node.own_record()).await {
             Ok(admission) => Ok(Ok(admission.into_inner())),

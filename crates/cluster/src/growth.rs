@@ -43,7 +43,8 @@ pub fn due_topics(state: &State, founding: &Founding) -> Option<GrowTopics> {
     })
 }
 
-/// Topics and the metadata's replicas take their ids from one sequence, which shows whether a node or a topic came first.
+/// Topics and the metadata's replicas take their ids from one sequence, which shows whether a node or a topic came
+/// first.
 fn nodes_at_creation(topic: &Topic, state: &State, founding: &Founding) -> usize {
     let members = state.metadata.members.iter();
     let earlier = members.filter(|member| member.replica.0 < topic.serial());

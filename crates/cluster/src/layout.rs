@@ -1,7 +1,7 @@
 //! What a topic's resizes have left: which partitions took writes when, and where each epoch's records begin.
 //!
-//! An epoch that undoes a resize has the partitions of the one before. Such a run of epochs is an *era*: in it every key
-//! keeps its partition, and a boundary lies between it and the next.
+//! An epoch that undoes a resize has the partitions of the one before. Such a run of epochs is an *era*: in it every
+//! key keeps its partition, and a boundary lies between it and the next.
 
 use millrace_record::Offset;
 use millrace_replication::GroupPlan;
@@ -35,20 +35,18 @@ impl Topic {
         self.layouts.last().copied().unwrap_or(0)
     }
 
-    /// How many took writes in a layout epoch, if it has reached that.
+    /// How many partitions took writes in a layout epoch, if the topic has reached that epoch.
     pub fn partitions_in(&self, layout_epoch: u32) -> Option<u32> {
-        self.layouts
-            .get(layout_epoch.checked_sub(1)? as usize)
-            .copied()
+        let index = layout_epoch.checked_sub(1)? as usize;
+        self.layouts.get(index).copied()
     }
 
-    /// The first and the last epoch so far of the era that has this one.
+    /// The first and the last epoch so far of the era that includes `layout_epoch`.
     pub fn era(&self, layout_epoch: u32) -> (u32, u32) {
         let is_like = |other: &u32| self.partitions_in(*other) == self.partitions_in(layout_epoch);
         let first = (1..layout_epoch).rev().take_while(is_like).last();
-        let last = (layout_epoch..=self.layout_epoch())
-            .take_while(is_like)
-            .last();
+        let later = layout_epoch..=self.layout_epoch();
+        let last = later.take_while(is_like).last();
         (first.unwrap_or(layout_epoch), last.unwrap_or(layout_epoch))
     }
 
@@ -57,7 +55,7 @@ impl Topic {
         self.resizes.epoch_of_repeats.max(1)
     }
 
-    /// Whether that may have been before its last resize.
+    /// Whether a request that comes now may have had its first attempt before the topic's last resize.
     pub fn is_in_grace(&self) -> bool {
         self.era(self.epoch_of_repeats()).1 < self.layout_epoch()
     }
@@ -81,11 +79,10 @@ impl Topic {
         self.plans().nth(partition as usize)
     }
 
-    /// The most partitions that it has had at once.
+    /// The most partitions that the topic has had at once.
     pub fn most_partitions(&self) -> u32 {
-        self.partitions
-            .len()
-            .max(self.resizes.initial_offsets.len()) as u32
+        let most_before = self.resizes.initial_offsets.len();
+        self.partitions.len().max(most_before) as u32
     }
 
     /// How often partitions have been freed.
@@ -100,10 +97,8 @@ impl Topic {
 
     /// Where a partition began, or would if it were added now.
     pub fn initial_offset(&self, partition: u32) -> Offset {
-        self.resizes
-            .initial_offsets
-            .get(partition as usize)
-            .map_or(0, |it| it.offset)
+        let initial = self.resizes.initial_offsets.get(partition as usize);
+        initial.map_or(0, |it| it.offset)
     }
 
     /// Where a partition ended, if it has been freed.
@@ -115,10 +110,8 @@ impl Topic {
 
     /// Whether a partition has been freed since this epoch, even if another has its number now.
     pub fn is_freed_since(&self, layout_epoch: u32, partition: u32) -> bool {
-        self.resizes
-            .initial_offsets
-            .get(partition as usize)
-            .is_some_and(|it| it.layout_epoch > layout_epoch)
+        let initial = self.resizes.initial_offsets.get(partition as usize);
+        initial.is_some_and(|it| it.layout_epoch > layout_epoch)
     }
 
     /// Whether a partition takes no writes, and has no repeat left to recognise.
@@ -129,15 +122,9 @@ impl Topic {
 
     /// The epoch that began the era of a partition's record, or 0 if no boundary lies before that.
     pub fn epoch_at(&self, partition: u32, offset: Offset) -> u32 {
-        let is_passed = |it: &&Boundary| {
-            it.barrier(partition)
-                .is_some_and(|barrier| barrier <= offset)
-        };
-        self.resizes
-            .boundaries
-            .iter()
-            .rfind(is_passed)
-            .map_or(0, |it| it.layout_epoch)
+        let is_passed = |it: &&Boundary| it.barrier(partition).is_some_and(|at| at <= offset);
+        let last_passed = self.resizes.boundaries.iter().rfind(is_passed);
+        last_passed.map_or(0, |it| it.layout_epoch)
     }
 
     /// Each boundary's barriers by partition, oldest first.
@@ -147,16 +134,13 @@ impl Topic {
 
     /// A partition's first barrier after this epoch.
     pub fn barrier_after(&self, layout_epoch: u32, partition: u32) -> Option<Offset> {
-        let later = self
-            .resizes
-            .boundaries
-            .iter()
-            .filter(|it| it.layout_epoch > layout_epoch);
+        let boundaries = self.resizes.boundaries.iter();
+        let later = boundaries.filter(|it| it.layout_epoch > layout_epoch);
         later.filter_map(|it| it.barrier(partition)).next()
     }
 
-    /// The other partitions that may hold earlier records of the keys that one has in this epoch, each with the offset
-    /// before which they lie. One comes once for each era.
+    /// The other partitions that may hold earlier records of the keys that `partition` has in this epoch, each with
+    /// the offset before which those records lie. A partition is listed once for each era.
     pub fn predecessors(
         &self,
         layout_epoch: u32,
@@ -179,19 +163,16 @@ impl Topic {
 
     /// The first epoch whose boundary may have a record or a repeat before it, given where the first partitions start.
     ///
-    /// It fails if the topic could not remember those, and one more with a barrier for each of `starts`.
+    /// Fails if the topic could not remember the needed boundaries, and one more with a barrier for each of `starts`.
     pub fn first_needed_epoch(&self, starts: &[Offset]) -> Result<u32, String> {
         let start = |partition: u32| {
-            starts
-                .get(partition as usize)
-                .copied()
-                .unwrap_or(self.initial_offset(partition))
+            let start = starts.get(partition as usize).copied();
+            start.unwrap_or(self.initial_offset(partition))
         };
         let is_spent = |it: &&Boundary| {
+            let mut barriers = (0..).zip(&it.barriers);
             it.layout_epoch <= self.epoch_of_repeats()
-                && (0..)
-                    .zip(&it.barriers)
-                    .all(|(partition, &barrier)| barrier <= start(partition))
+                && barriers.all(|(partition, &barrier)| barrier <= start(partition))
         };
         let needed = Vec::from_iter(self.resizes.boundaries.iter().skip_while(is_spent));
         let barriers: usize = needed.iter().map(|it| it.barriers.len()).sum();

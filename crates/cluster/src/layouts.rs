@@ -16,9 +16,9 @@ use crate::wire::resize_topic::Step;
 use crate::wire::{Begin, Boundary, Free, MetadataRefusal, Moves, Publish, ResizeTopic};
 use crate::{Assignment, MetadataClient, Placer, Topic};
 
-/// How long a caller waits for a resize to end. It goes on regardless.
+/// How long a caller waits for a resize to end. The resize goes on regardless.
 const RESIZE_WAIT: Duration = Duration::from_secs(120);
-/// How long a request waits for the layout epoch that a partition has been sealed for. That outlasts a failed sealing.
+/// How long a request waits for the layout epoch that a partition has been sealed for. The wait outlasts a failed seal.
 const LAYOUT_WAIT: Duration = Duration::from_secs(8);
 
 /// Records the steps of resizes in the metadata.
@@ -78,7 +78,7 @@ impl Layouts {
         self.step(topic, Step::Publish(publish)).await
     }
 
-    /// Ends it without a change, in an epoch that the seals let through.
+    /// Ends the resize under way without a change, in an epoch that the seals let through.
     pub async fn undo_resize(&self, topic: &Topic, why: String) -> Result<bool, Error> {
         self.step(topic, Step::Undo(why)).await
     }
@@ -136,20 +136,16 @@ impl Layouts {
             // Only `cluster recover` can have lost that resize.
             _ = self.step(&current, Step::Reach(layout_epoch)).await;
         }
-        Err(Error::unavailable(format!(
-            "topic {:?} is being resized; try again",
-            topic.name
-        )))
+        let message = format!("topic {:?} is being resized; try again", topic.name);
+        Err(Error::unavailable(message))
     }
 
     async fn watch_for(&self, topic: &Topic, layout_epoch: u32) -> Result<Arc<Topic>, Error> {
         let catalog = self.metadata.catalog(Local).await?;
         loop {
             let version = catalog.version();
-            match catalog
-                .topic_by_id(topic.id)
-                .ok_or_else(|| gone(&topic.name))?
-            {
+            let known = catalog.topic_by_id(topic.id);
+            match known.ok_or_else(|| gone(&topic.name))? {
                 known if known.layout_epoch() >= layout_epoch => return Ok(known),
                 _ => catalog.passes(version).await,
             }

@@ -22,11 +22,11 @@ pub struct ClusterSettings {
     pub join: Option<String>,
     /// Where other nodes reach this one.
     pub peer_address: String,
-    /// Empty if it names none.
+    /// Empty if the node names no rack.
     pub rack: String,
     /// Where gRPC clients reach this node.
     pub address: String,
-    /// Where Kafka clients do, by the name of their listener.
+    /// Where Kafka clients reach this node, by the name of their listener.
     pub kafka_addresses: BTreeMap<String, String>,
     /// The most partitions in one topic.
     pub max_topic_partitions: u32,
@@ -38,7 +38,7 @@ pub struct ClusterSettings {
     pub return_after: Duration,
     /// How long this node goes on serving records while it reaches no majority.
     pub max_stale_reads: Duration,
-    /// Whether an error about a missing name may suggest a like one, which its caller may have no right to know.
+    /// Whether an error about a missing name may suggest a similar name, which its caller may have no right to know.
     pub suggests_names: bool,
 }
 
@@ -88,13 +88,12 @@ impl LocalNode {
         Ok(self.admission.get_or_init(|| admission))
     }
 
-    /// A copy that is catching up may still list the replicas of this node's earlier folder, which it must never pose as.
+    /// A copy that is catching up may still list the replicas of this node's earlier folder, which it must never pose
+    /// as.
     pub fn is_member_in(&self, state: &State) -> bool {
         let identity = self.store.identity();
-        state
-            .nodes
-            .get(&identity.node)
-            .is_some_and(|it| it.incarnation == identity.incarnation.to_string())
+        let known = state.nodes.get(&identity.node);
+        known.is_some_and(|it| it.incarnation == identity.incarnation.to_string())
     }
 
     pub fn own_record(&self) -> NodeRecord {
@@ -121,10 +120,8 @@ impl LocalNode {
 
     /// Random bytes that every node has and that no client is told: the founders' incarnations.
     pub fn common_key(&self) -> Vec<u8> {
-        let incarnations = self
-            .founding()
-            .into_iter()
-            .flat_map(|it| it.incarnations.values());
+        let founding = self.founding().into_iter();
+        let incarnations = founding.flat_map(|it| it.incarnations.values());
         incarnations.flat_map(|it| it.bytes()).collect()
     }
 

@@ -1,8 +1,8 @@
 //! Lets a node go on from a folder that it has set aside, when no other node is there to admit it.
 //!
-//! It takes the metadata from that folder, and does to it what a recovery and an admission would. Each of its replicas is
-//! then stranded, and `set_aside` salvages it. That leaves gaps and fences producers, and the damage may be one that passes,
-//! so an operator has to ask for it with the label `alone`.
+//! The node takes the metadata from that folder, and applies a recovery and an admission. Each of the node's replicas
+//! is then stranded, and `set_aside` salvages it. A salvage leaves gaps and fences producers, and the damage may yet
+//! pass, so an operator has to ask for it with the label `alone`.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -51,23 +51,19 @@ pub async fn admit(
     let folder = old.salvage.old.folder.clone();
     let replica = old.hand_to(node.own_record());
     let replica = replica.ok_or_else(|| unreadable_metadata(&folder))?;
-    let OldMetadata {
-        admission,
-        state,
-        salvage,
-    } = old;
-    let keys = state.export();
-    GroupRecovery(replication)
-        .store_alone(&state.metadata, replica, &salvage, keys)
+    let (plan, keys) = (&old.state.metadata, old.state.export());
+    let recovery = GroupRecovery(replication);
+    recovery
+        .store_alone(plan, replica, &old.salvage, keys)
         .await?;
     tracing::warn!(
         "this node goes on alone from what is intact in {}; its last changes to records, topics, users and grants may be missing, so check those",
         folder.display()
     );
     Ok(Some(Admission {
-        roster: Some(state.roster()),
+        roster: Some(old.state.roster()),
         replica: replica.0,
-        ..admission
+        ..old.admission
     }))
 }
 
@@ -81,9 +77,8 @@ impl OldMetadata {
         let Some(latest) = all.into_iter().max_by_key(|it| it.state.roster().version) else {
             return Ok(None);
         };
-        let is_allowed = store
-            .set_aside()
-            .has_label(&latest.salvage.old.folder, Label::Alone)?;
+        let folder = &latest.salvage.old.folder;
+        let is_allowed = store.set_aside().has_label(folder, Label::Alone)?;
         Ok(is_allowed.then_some(latest))
     }
 
@@ -116,12 +111,12 @@ impl OldMetadata {
         let Some(salvage) = Salvage::best(&[old], &[lost]) else {
             return Ok(None);
         };
-        // A command that followed a lost one would give out other ids than it did, and a topic would get another's records.
+        // A command that followed a lost one would give out other ids than it did, and a topic would get another's
+        // records.
         for command in salvage.commands_before_loss()? {
             let kind = Command::decode(command).ok().and_then(|it| it.kind);
-            state
-                .apply(kind.ok_or_else(unreadable)?)
-                .map_err(|_| unreadable())?;
+            let kind = kind.ok_or_else(unreadable)?;
+            state.apply(kind).map_err(|_| unreadable())?;
         }
         Ok(Some(Self {
             admission,

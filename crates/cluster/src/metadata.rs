@@ -1,4 +1,4 @@
-//! This node's way to the metadata: reads of a stated freshness, and commands. It does not know what the commands mean.
+//! This node's way to the metadata: reads of a stated freshness, and commands, whose meaning only `state` knows.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -25,7 +25,7 @@ pub enum Freshness {
     Trusted,
     /// Like `Current`, but while the metadata has no leader, like `Local`.
     Latest,
-    /// Linearizable: with every change that was acknowledged before the read.
+    /// Linearizable, through a ReadIndex: with every change that was acknowledged before the read.
     Current,
 }
 
@@ -104,11 +104,8 @@ impl MetadataClient {
         check_name(name)?;
         let state = match self.catalog(Freshness::Current).await {
             Ok(catalog) => catalog.state.read(),
-            Err(error) => {
-                return known()
-                    .filter(|_| freshness != Freshness::Current)
-                    .ok_or(error);
-            }
+            Err(error) if freshness == Freshness::Current => return Err(error),
+            Err(error) => return known().ok_or(error),
         };
         state.topics.get(name).cloned().ok_or_else(|| {
             let advice = match self.suggest(name, state.topics.keys().map(String::as_str)) {
@@ -120,12 +117,8 @@ impl MetadataClient {
     }
 
     fn has_at_hand(&self, freshness: Freshness) -> bool {
-        let is_trusted = || {
-            self.router
-                .presence
-                .lock()
-                .is_trusted(boot_time::Instant::now())
-        };
+        let presence = &self.router.presence;
+        let is_trusted = || presence.lock().is_trusted(boot_time::Instant::now());
         freshness == Freshness::Local || freshness == Freshness::Trusted && is_trusted()
     }
 
@@ -135,10 +128,8 @@ impl MetadataClient {
         name: &str,
         others: impl Iterator<Item = &'a str>,
     ) -> Option<&'a str> {
-        self.node
-            .settings
-            .suggests_names
-            .then(|| nearest(name, others))?
+        let may_suggest = self.node.settings.suggests_names;
+        may_suggest.then(|| nearest(name, others))?
     }
 
     /// Whether this node knows that every node has a feature.
@@ -196,9 +187,8 @@ impl MetadataClient {
         F: Future<Output = Result<T, GroupError>>,
     {
         let (plan, deadline) = (catalog.plan(), Deadline::Election(Some(Instant::now())));
-        let called = self
-            .router
-            .call(&plan, Repeat::IfUnled, deadline, |_| attempt());
+        let router = &self.router;
+        let called = router.call(&plan, Repeat::IfUnled, deadline, |_| attempt());
         called.await.map_err(|error| match error.kind {
             ErrorKind::NotConfirmed => unconfirmed(),
             _ => error.context("the cluster's metadata is unavailable"),

@@ -7,16 +7,10 @@ const MAX_NAME_CHARACTERS: usize = 249;
 /// The one of `names` that `name` is most likely a slip for.
 pub fn nearest<'a>(name: &str, names: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let name = shortened(name).to_lowercase();
-    let scored = names.into_iter().map(|other| {
-        (
-            strsim::normalized_damerau_levenshtein(&name, &other.to_lowercase()),
-            other,
-        )
-    });
-    scored
-        .filter(|(score, _)| *score >= 0.6)
-        .max_by(|a, b| a.0.total_cmp(&b.0))
-        .map(|(_, other)| other)
+    let score = |other: &str| strsim::normalized_damerau_levenshtein(&name, &other.to_lowercase());
+    let scored = names.into_iter().map(|other| (score(other), other));
+    let close = scored.filter(|(score, _)| *score >= 0.6);
+    close.max_by(|a, b| a.0.total_cmp(&b.0)).map(|it| it.1)
 }
 
 /// As much of a caller's text as is worth repeating in a message.
@@ -26,10 +20,8 @@ pub fn shortened(text: &str) -> &str {
 
 /// Checks that a topic could have this name.
 pub fn check_name(name: &str) -> Result<(), Error> {
-    let fault = if let Some(bad) = name
-        .chars()
-        .find(|&c| !c.is_ascii_alphanumeric() && !"._-".contains(c))
-    {
+    let is_bad = |c: &char| !c.is_ascii_alphanumeric() && !"._-".contains(*c);
+    let fault = if let Some(bad) = name.chars().find(is_bad) {
         format!("has {bad:?}")
     } else if name.len() > MAX_NAME_CHARACTERS {
         format!("has {} characters", name.len())

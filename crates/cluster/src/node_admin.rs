@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use millrace_error::Error;
 use millrace_record::NodeId;
-use millrace_replication::Replication;
+use millrace_replication::{GroupPlan, Replication};
 
 use crate::Freshness::{Current, Local};
 use crate::discovery::Discovery;
@@ -59,11 +59,8 @@ impl NodeAdmin {
             }
             for topic in state.topics.values() {
                 let (name, replicas) = (&topic.name, topic.replicas);
-                let mut held = topic
-                    .partitions
-                    .iter()
-                    .filter(|plan| plan.replica_on(node).is_some())
-                    .peekable();
+                let is_held = |plan: &&GroupPlan| plan.replica_on(node).is_some();
+                let mut held = topic.partitions.iter().filter(is_held).peekable();
                 if held.peek().is_some() && replicas as usize > left {
                     return refuse(format!(
                         "topic {name:?} has {replicas} replicas, which would outnumber the nodes; add a node, or run `millrace topic alter {name} --replicas {left}`"
@@ -84,8 +81,8 @@ impl NodeAdmin {
         }
     }
 
-    /// Gives up the nodes that are down, which must all be in `gone`, and restarts each Raft group that is left without a
-    /// majority. It is safe to repeat.
+    /// Gives up the nodes that are down, which must all be in `gone`, and restarts each Raft group that is left without
+    /// a majority. The call is idempotent.
     pub async fn recover(
         &self,
         gone: &BTreeSet<NodeId>,
@@ -95,10 +92,8 @@ impl NodeAdmin {
         let _alone = self.placer.placing.lock().await;
         let roster = self.discovery.roster.lock().nodes.clone();
         let known = Vec::from_iter(roster.keys().copied().map(NodeId));
-        if let Some(node) = known
-            .iter()
-            .find(|&node| self.replication.is_up(*node) == gone.contains(node))
-        {
+        let is_misjudged = |node: &&NodeId| self.replication.is_up(**node) == gone.contains(*node);
+        if let Some(node) = known.iter().find(is_misjudged) {
             let state = if gone.contains(node) { "up" } else { "down" };
             return Err(Error::invalid(format!(
                 "node {node} is {state}, which the request did not reckon with; see `millrace cluster status`, and ask again"
@@ -115,16 +110,15 @@ impl NodeAdmin {
             )));
         }
         absence::confirm(&self.discovery, catalog, gone).await?;
-        let lost = roster
-            .into_iter()
-            .filter(|(id, _)| gone.contains(&NodeId(*id)));
+        let mut lost = roster;
+        lost.retain(|id, _| gone.contains(&NodeId(*id)));
         let recovery = Recovery {
             metadata: &self.metadata,
             dialer: &self.discovery.dialer,
             catalog,
             resume,
         };
-        recovery.run(lost.collect()).await
+        recovery.run(lost).await
     }
 
     /// Records that a repeat of `cluster recover` has nothing to make up for.
@@ -134,14 +128,7 @@ impl NodeAdmin {
 
     /// Whether `cluster recover` has ever given up a node.
     pub async fn has_been_recovered(&self) -> Result<bool, Error> {
-        Ok(self
-            .metadata
-            .catalog(Current)
-            .await?
-            .state
-            .read()
-            .roster()
-            .recoveries()
-            > 0)
+        let state = self.metadata.catalog(Current).await?.state.read();
+        Ok(state.roster().recoveries() > 0)
     }
 }

@@ -21,7 +21,7 @@ pub async fn load<M: Message + Default>(store: &Store, key: &[u8]) -> Result<Opt
     decoded.map_err(|error| JoinError::Metadata(error.to_string()))
 }
 
-/// Resolves once the value is synced.
+/// Resolves once the value is fsynced.
 pub async fn save(store: &Store, key: &[u8], value: &impl Message) -> Result<(), JoinError> {
     let mut changes = Changes::new(ReplicaId::NODE);
     changes.set(Space::State, key, Some(value.encode_to_vec().into()));

@@ -5,7 +5,7 @@ use millrace_record::NodeId;
 /// What a node holds already.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ReplicaCounts {
-    /// Partitions that prefer it as their leader.
+    /// Partitions that prefer the node as their leader.
     pub leaders: u32,
     pub replicas: u32,
 }
@@ -13,9 +13,9 @@ pub struct ReplicaCounts {
 /// A node that could take replicas.
 pub struct Candidate {
     pub node: NodeId,
-    /// It is up, and has room.
+    /// The node is up, and has free space.
     pub up: bool,
-    /// Empty if it names none.
+    /// Empty if the node names no rack.
     pub rack: String,
     /// In all topics.
     pub load: ReplicaCounts,
@@ -24,33 +24,23 @@ pub struct Candidate {
 }
 
 /// The nodes of each of `count` partitions, preferred leader first. A node that is down is used only if it must be,
-/// and so is a second one in a rack.
+/// and so is a second node in a rack.
 pub fn place(mut nodes: Vec<Candidate>, count: u32, replicas: usize) -> Vec<Vec<NodeId>> {
     let place_one = |_| {
         nodes.sort_by_key(|node| {
-            (
-                !node.up,
-                node.in_topic.leaders,
-                node.load.leaders,
-                node.load.replicas,
-                node.node,
-            )
+            let load = (node.in_topic.leaders, node.load.leaders, node.load.replicas);
+            (!node.up, load, node.node)
         });
         let (leader, followers) = nodes.split_first_mut().expect("a cluster has a node");
-        // Ties go to those that will lead last, for the others are about to get a replica anyway.
+        // Ties go to those that will lead last, because the other nodes are about to get a replica anyway.
         followers.reverse();
         followers.sort_by_key(|node| (!node.up, node.in_topic.replicas, node.load.replicas));
         for next in 0..replicas - 1 {
             let (chosen, rest) = followers.split_at_mut(next);
             let crowding = |node: &Candidate| {
-                let beside = chosen
-                    .iter()
-                    .chain([&*leader])
-                    .filter(|it| it.rack == node.rack);
-                (
-                    !node.up,
-                    beside.count() * usize::from(!node.rack.is_empty()),
-                )
+                let others = chosen.iter().chain([&*leader]);
+                let beside = others.filter(|it| it.rack == node.rack && !node.rack.is_empty());
+                (!node.up, beside.count())
             };
             let best = (0..rest.len()).min_by_key(|&index| crowding(&rest[index]));
             rest[..=best.unwrap_or(0)].rotate_right(1);
@@ -125,10 +115,8 @@ mod tests {
     #[test]
     fn a_nodes_partitions_have_different_successors() {
         let placed = place(nodes(3), 6, 3);
-        let successors = placed
-            .iter()
-            .filter(|nodes| nodes[0] == NodeId(0))
-            .map(|nodes| nodes[1].0);
+        let led = placed.iter().filter(|nodes| nodes[0] == NodeId(0));
+        let successors = led.map(|nodes| nodes[1].0);
         assert_eq!(successors.collect::<Vec<_>>(), [1, 2]);
     }
 

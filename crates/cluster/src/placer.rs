@@ -22,12 +22,8 @@ const LOOK_AGAIN: Duration = Duration::from_millis(10);
 pub async fn await_level(catalog: &Catalog) {
     let started = Instant::now();
     let is_unknown = || {
-        catalog
-            .state
-            .read()
-            .nodes
-            .values()
-            .any(|node| node.max_level == 0)
+        let state = catalog.state.read();
+        state.nodes.values().any(|node| node.max_level == 0)
     };
     while is_unknown() && started.elapsed() < FIRST_REGISTRATION {
         tokio::time::sleep(LOOK_AGAIN).await;
@@ -45,11 +41,8 @@ pub struct Placer {
 impl Placer {
     /// Checks that a topic with `present` partitions, or a new one with none, may come to have `count`.
     pub async fn check_growth(&self, present: usize, count: u32) -> Result<(), Error> {
-        self.check_limits(
-            &self.metadata.catalog(Local).await?.state.read(),
-            present,
-            count,
-        )
+        let state = self.metadata.catalog(Local).await?.state.read();
+        self.check_limits(&state, present, count)
     }
 
     /// Checks that new partitions could be on these nodes.
@@ -104,10 +97,8 @@ impl Placer {
                 ))),
             };
         }
-        let staying = state
-            .loads
-            .iter()
-            .filter(|(node, _)| state.takes_replicas(**node));
+        let loads = state.loads.iter();
+        let staying = loads.filter(|(node, _)| state.takes_replicas(**node));
         let candidates = staying.map(|(&node, &load)| {
             let ranks = present
                 .iter()
@@ -124,17 +115,10 @@ impl Placer {
                 in_topic,
             }
         });
-        let placed = place(
-            candidates.collect(),
-            more,
-            replicas.min(state.staying_nodes()),
-        )
-        .into_iter();
-        Ok(placed
-            .map(|nodes| Placement {
-                nodes: nodes.iter().map(|node| node.0).collect(),
-            })
-            .collect())
+        let replicas = replicas.min(state.staying_nodes());
+        let placed = place(candidates.collect(), more, replicas).into_iter();
+        let nodes = placed.map(|nodes| nodes.iter().map(|node| node.0).collect());
+        Ok(nodes.map(|nodes| Placement { nodes }).collect())
     }
 }
 

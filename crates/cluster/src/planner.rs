@@ -14,7 +14,7 @@ use millrace_replication::GroupId;
 /// A node that is not leaving.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Host {
-    /// Empty if it names none.
+    /// Empty if the node names no rack.
     pub rack: String,
     pub is_up: bool,
     pub is_full: bool,
@@ -34,7 +34,7 @@ pub struct Placed {
 pub struct Family {
     pub replicas: usize,
     pub groups: Vec<Placed>,
-    /// Its nodes were given by hand. It is repaired, and never balanced.
+    /// The family's nodes were given by hand, so the family is repaired and never balanced.
     pub is_assigned: bool,
 }
 
@@ -76,10 +76,8 @@ impl Spread {
     }
 
     fn is_evened_by(&self, from: NodeId, to: NodeId) -> bool {
-        (
-            self.family.at(from) - self.family.at(to),
-            self.all.at(from) - self.all.at(to),
-        ) > (1, 1)
+        let lead = |tally: &Tally| tally.at(from) - tally.at(to);
+        (lead(&self.family), lead(&self.all)) > (1, 1)
     }
 
     fn shift(&mut self, from: &[NodeId], to: &[NodeId]) {
@@ -92,12 +90,7 @@ impl Spread {
 
 /// How many of `nodes` are in the same rack as `node`, besides itself.
 fn crowding(hosts: &Hosts, nodes: &[NodeId], node: NodeId) -> usize {
-    let rack = |node| {
-        hosts
-            .get(node)
-            .map(|it| &it.rack)
-            .filter(|it| !it.is_empty())
-    };
+    let rack = |node| Some(&hosts.get(node)?.rack).filter(|it| !it.is_empty());
     let others = nodes.iter().filter(|&&other| other != node);
     others
         .filter(|other| rack(other).is_some_and(|it| Some(it) == rack(&node)))
@@ -105,10 +98,8 @@ fn crowding(hosts: &Hosts, nodes: &[NodeId], node: NodeId) -> usize {
 }
 
 fn newcomers(hosts: &Hosts, nodes: &[NodeId]) -> impl Iterator<Item = NodeId> {
-    let fit = hosts
-        .iter()
-        .filter(|(node, host)| host.is_up && !host.is_full && !nodes.contains(node));
-    fit.map(|(&node, _)| node)
+    let fit = hosts.iter().filter(|(_, host)| host.is_up && !host.is_full);
+    fit.map(|it| *it.0).filter(|node| !nodes.contains(node))
 }
 
 /// The moves that give each Raft group its number of replicas on `hosts`, and if `balancing` spread them.
@@ -126,19 +117,15 @@ pub fn move_replicas(
         family: Tally::default(),
         all,
     };
-    for Family {
-        replicas,
-        groups,
-        is_assigned,
-    } in families
-    {
+    for family in families {
+        let (groups, replicas) = (&family.groups, hosts.len().min(family.replicas));
         spread.family = Tally::of(groups, usize::MAX);
         for group in groups {
             if *slots == 0 && !group.is_moving {
                 continue;
             }
-            let mut nodes = repaired(hosts, &spread, &group.nodes, hosts.len().min(*replicas));
-            if balancing && !is_assigned && !group.is_moving && nodes == group.nodes {
+            let mut nodes = repaired(hosts, &spread, &group.nodes, replicas);
+            if balancing && !family.is_assigned && !group.is_moving && nodes == group.nodes {
                 improve(hosts, &spread, &mut nodes);
             }
             if nodes != group.nodes {
@@ -156,15 +143,11 @@ pub fn move_replicas(
 }
 
 fn repaired(hosts: &Hosts, spread: &Spread, present: &[NodeId], replicas: usize) -> Vec<NodeId> {
-    let mut nodes: Vec<_> = present
-        .iter()
-        .copied()
-        .filter(|node| hosts.contains_key(node))
-        .collect();
+    let mut nodes = present.to_vec();
+    nodes.retain(|node| hosts.contains_key(node));
     while nodes.len() < replicas {
-        match newcomers(hosts, &nodes)
-            .min_by_key(|&node| (crowding(hosts, &nodes, node), spread.load(node)))
-        {
+        let cost = |&node: &NodeId| (crowding(hosts, &nodes, node), spread.load(node));
+        match newcomers(hosts, &nodes).min_by_key(cost) {
             Some(node) => nodes.push(node),
             // A node that is leaving stays until another can take its place.
             None if nodes.len() < present.len() => return present.into(),
@@ -173,11 +156,8 @@ fn repaired(hosts: &Hosts, spread: &Spread, present: &[NodeId], replicas: usize)
     }
     while nodes.len() > replicas {
         let worst = nodes.iter().copied().max_by_key(|&node| {
-            (
-                !hosts[&node].is_up,
-                crowding(hosts, &nodes, node),
-                spread.load(node),
-            )
+            let cost = (crowding(hosts, &nodes, node), spread.load(node));
+            (!hosts[&node].is_up, cost)
         });
         nodes.retain(|&node| Some(node) != worst);
     }
@@ -191,17 +171,8 @@ fn improve(hosts: &Hosts, spread: &Spread, nodes: &mut Vec<NodeId>) {
         newcomers(hosts, nodes).filter_map(move |to| {
             let (before, after) = (crowding(hosts, &rest, from), crowding(hosts, &rest, to));
             let is_better = after < before || after == before && spread.is_evened_by(from, to);
-            is_better.then(|| {
-                (
-                    (
-                        after as i64 - before as i64,
-                        spread.load(to),
-                        std::cmp::Reverse(spread.load(from)),
-                    ),
-                    from,
-                    to,
-                )
-            })
+            let load = || (spread.load(to), std::cmp::Reverse(spread.load(from)));
+            is_better.then(|| ((after as i64 - before as i64, load()), from, to))
         })
     });
     if let Some((_, from, to)) = swaps.min() {
@@ -235,16 +206,15 @@ pub fn move_leaders(families: &[Family], slots: usize) -> Vec<Placed> {
     moves.into_values().collect()
 }
 
-/// Raft groups, each with the rank of its next leader, that pass one leadership from a node with more to one with fewer.
+/// Raft groups, each with the rank of its next leader, that pass one leadership from a node with more to one with
+/// fewer.
 /// The two may share no Raft group, so it can go through others.
 fn find_chain(groups: &[Placed], spread: &Spread) -> Option<Vec<(usize, usize)>> {
     let mut handovers = BTreeMap::<NodeId, BTreeMap<NodeId, _>>::new();
     for (index, group) in groups.iter().enumerate() {
         for (rank, &node) in group.nodes.iter().enumerate().skip(1) {
-            handovers
-                .entry(group.nodes[0])
-                .or_default()
-                .insert(node, (index, rank));
+            let from_leader = handovers.entry(group.nodes[0]).or_default();
+            from_leader.insert(node, (index, rank));
         }
     }
     handovers.keys().find_map(|&from| {

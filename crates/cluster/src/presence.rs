@@ -1,6 +1,6 @@
 //! Notices when this node has been paused or cut off, and so may have missed changes to the metadata.
 //!
-//! Its times count the time for which the machine is suspended, because the other nodes go on meanwhile.
+//! The times here include the time for which the machine is suspended, because the other nodes go on meanwhile.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,14 +15,14 @@ const PAUSE: Duration = Duration::from_millis(800);
 
 pub struct Presence {
     started: Instant,
-    /// How long it had been without a majority at its start, counting the time for which it was down.
+    /// How long the node had been without a majority at its start, counting the time for which it was down.
     away_at_start: Duration,
     last_tick: Instant,
     /// The start, or the end of the last pause.
     awake_since: Instant,
-    /// When it last may have missed something.
+    /// When the node last may have missed a change.
     doubted: Instant,
-    /// Its copy has every change from before this.
+    /// The node's copy of the metadata has every change from before this.
     confirmed: Option<Instant>,
     /// When each node was last up, if it has been since the start.
     seen: BTreeMap<NodeId, Instant>,
@@ -66,7 +66,7 @@ impl Presence {
         self.confirmed >= Some(self.doubted)
     }
 
-    /// Whether it has been paused, and no majority has answered it since.
+    /// Whether the node has been paused, and no majority has answered it since.
     pub fn is_resuming(&mut self, now: Instant) -> bool {
         self.tick(now, false);
         self.awake_since > self.started && self.confirmed < Some(self.awake_since)

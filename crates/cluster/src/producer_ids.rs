@@ -56,7 +56,7 @@ impl ProducerIds {
         Ok(self.new_producer_ids().await?.0)
     }
 
-    /// One that has never been used, for the producer of a transactional id.
+    /// An id that has never been used, for the producer of a transactional id.
     pub async fn new_transactional_producer_id(&self) -> Result<i64, Error> {
         Ok(self.new_producer_ids().await?.1)
     }

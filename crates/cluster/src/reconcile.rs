@@ -59,18 +59,11 @@ impl Reconciler<'_> {
                 let unopened = self.own_plans(&catalog.state.read(), &mut opened);
                 for (kind, own, plan) in unopened {
                     let _alone = turn.lock().await;
-                    if catalog
-                        .state
-                        .read()
-                        .plan(plan.id)
-                        .is_some_and(|it| it.replica_on(self.replication.node()) == Some(own))
-                    {
+                    if self.own_replica(catalog, &plan) == Some(own) {
                         opened.insert(own);
                         let opening = async {
-                            self.replication
-                                .replicas()
-                                .open(plan, own, open_replica(kind, own).await?)
-                                .await
+                            let machine = open_replica(kind, own).await?;
+                            self.replication.replicas().open(plan, own, machine).await
                         };
                         if let Err(error) = opening.await {
                             tracing::error!(
@@ -98,6 +91,12 @@ impl Reconciler<'_> {
             never = opening => never,
             failure = removing => failure,
         }
+    }
+
+    /// This node's replica of a Raft group by the catalog's present plan, which may be later than `plan`.
+    fn own_replica(&self, catalog: &Catalog, plan: &GroupPlan) -> Option<ReplicaId> {
+        let state = catalog.state.read();
+        state.plan(plan.id)?.replica_on(self.replication.node())
     }
 
     /// Tells the replicas in `opened` of their plans, and returns those that are not among them, the shards first.
@@ -137,19 +136,14 @@ impl Reconciler<'_> {
             })
         };
         // A node whose peer address has changed cannot be brought up to date until it has said so.
-        if !is_known()
-            && self
-                .metadata
-                .propose(Kind::RegisterNode(own.clone()))
-                .await
-                .is_err()
-        {
+        let register = || self.metadata.propose(Kind::RegisterNode(own.clone()));
+        if !is_known() && register().await.is_err() {
             return false;
         }
         self.metadata.catalog(Current).await.is_ok() && is_known()
     }
 
-    /// Returns whether it is done.
+    /// Removes this node's doomed replicas. Returns false if the attempt must be repeated.
     async fn remove_doomed(
         &self,
         catalog: &Catalog,
@@ -158,17 +152,19 @@ impl Reconciler<'_> {
     ) -> Result<bool, JoinError> {
         let doomed: BTreeSet<ReplicaId> = {
             let state = catalog.state.read();
-            state
-                .doomed
-                .iter()
-                .filter(|(_, node)| **node == self.replication.node())
-                .map(|(replica, _)| *replica)
-                .collect()
+            let node = self.replication.node();
+            let own = state.doomed.iter().filter(|(_, holder)| **holder == node);
+            own.map(|(replica, _)| *replica).collect()
         };
         if doomed.is_empty() {
             return Ok(true);
         }
-        // After this the deletion is in the store, so no checkpoint has a topic whose replicas have forgotten it.
+        // A linearizable read waits until the deletion is in the store, and not only in the catalog. Otherwise:
+        //
+        // 1. The catalog applies a topic's deletion in memory, and this node removes the topic's replica.
+        // 2. A checkpoint stores the removal but not the deletion, and the node crashes.
+        // 3. The node restarts with the topic in its metadata, and opens an empty replica under the old id. That
+        //    replica has forgotten its vote and its log, and may help elect a leader that lacks committed records.
         if self.metadata.catalog(Current).await.is_err() {
             return Ok(false);
         }
@@ -176,18 +172,13 @@ impl Reconciler<'_> {
             let _alone = turn.lock().await;
             let stand_in = open_replica(Replicated::Partition, replica).await;
             let stand_in = stand_in.map_err(|error| JoinError::Metadata(error.to_string()))?;
-            self.replication
-                .replicas()
-                .remove(replica, stand_in)
-                .await?;
+            let replicas = self.replication.replicas();
+            replicas.remove(replica, stand_in).await?;
         }
         self.metadata.node.store.checkpoint().await?;
         let replicas = doomed.iter().map(|replica| replica.0).collect();
-        Ok(self
-            .metadata
-            .propose(Kind::ConfirmRemoved(ConfirmRemoved { replicas }))
-            .await
-            .is_ok()
-            && self.metadata.catalog(Current).await.is_ok())
+        let confirm = Kind::ConfirmRemoved(ConfirmRemoved { replicas });
+        let is_confirmed = self.metadata.propose(confirm).await.is_ok();
+        Ok(is_confirmed && self.metadata.catalog(Current).await.is_ok())
     }
 }

@@ -1,4 +1,5 @@
-//! What `cluster recover` does once it is allowed: it gives up nodes, and restarts each Raft group that has no majority.
+//! What `cluster recover` does once it is allowed: it gives up nodes, and restarts each Raft group that has no
+//! majority.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -16,7 +17,7 @@ use crate::dialer::Dialer;
 use crate::metadata::unconfirmed;
 use crate::state::State;
 use crate::wire::command::Kind;
-use crate::wire::{AbandonNodes, Command, Contact, IntroduceRequest, NodeRecord, ReplaceNode};
+use crate::wire::{AbandonNodes, Command, Contact, NodeRecord, ReplaceNode};
 use crate::{Catalog, Feature, MetadataClient, Topic};
 
 /// How long the replicas that replace lost ones may take to be planned and opened.
@@ -26,9 +27,9 @@ pub const CONCURRENT_REVIVALS: usize = 64;
 
 /// A partition that goes on from a copy which may lack records.
 pub struct PartitionLoss<'a> {
-    /// Its topic.
+    /// The partition's topic.
     pub topic: &'a Topic,
-    /// Its number.
+    /// The partition's number.
     pub partition: u32,
     /// What the copy may lack.
     pub loss: Loss,
@@ -40,16 +41,16 @@ pub struct PartitionLoss<'a> {
 
 /// A Raft group that goes on from a copy which may lack commands.
 pub enum Lost<'a> {
-    /// That of a partition.
+    /// The Raft group of a partition.
     Partition(PartitionLoss<'a>),
-    /// That of a shard of the coordinator, from level 4 on.
+    /// The Raft group of a shard of the coordinator, from level 4 on.
     Shard,
 }
 
 /// Makes the command that such a Raft group applies in place of what is lost.
 pub type Resume = fn(Lost<'_>) -> Bytes;
 
-/// That command, if the Raft group needs one.
+/// The command that a Raft group applies in place of what is lost, if the group needs one.
 pub fn resumption(state: &State, group: GroupId, loss: Loss, resume: Resume) -> Option<Bytes> {
     let is_at_level_4 = state.supports(Feature::Level4);
     if state.shards.iter().any(|it| it.id == group) {
@@ -65,11 +66,11 @@ pub fn resumption(state: &State, group: GroupId, loss: Loss, resume: Resume) -> 
     })))
 }
 
-/// What a recovery has done. Deal with that, and then [finish](crate::NodeAdmin::finish_recovery) it.
+/// What a recovery has done. Make up for any loss, and then [finish](crate::NodeAdmin::finish_recovery) the recovery.
 pub struct Recovered {
-    /// How many Raft groups it has restarted.
+    /// How many Raft groups the recovery has restarted.
     pub restarted: u32,
-    /// It has restarted some, or an earlier one that was never finished may have.
+    /// The recovery has restarted some Raft groups, or an earlier recovery that was never finished may have.
     pub may_lack_records: bool,
 }
 
@@ -126,16 +127,12 @@ impl Recovery<'_> {
         })
     }
 
-    /// A lost node that has set its folder aside and waits to be let in. It keeps its place, so that it can salvage the
-    /// partitions that only it had.
+    /// A lost node that has set its folder aside and waits to be let in. The node keeps its place, so that it can
+    /// salvage the partitions that only it had.
     async fn returning(&self, id: u32, known: &Contact) -> Option<NodeRecord> {
         self.metadata.supports(Feature::Level4).then_some(())?;
-        let asking = self
-            .dialer
-            .ask(&known.peer_address, IntroduceRequest::default());
-        let waiting = asking
-            .await
-            .filter(|it| it.node == id && it.has_set_aside)?;
+        let answer = self.dialer.probe(&known.peer_address).await;
+        let waiting = answer.filter(|it| it.node == id && it.has_set_aside)?;
         waiting.founding.is_none().then(|| NodeRecord {
             id,
             incarnation: waiting.incarnation,
@@ -150,7 +147,7 @@ impl Recovery<'_> {
         let plan = self.catalog.state.read().plan(id).cloned();
         let resume = |loss| resumption(&self.catalog.state.read(), id, loss, self.resume);
         let done = match plan {
-            // One that has lost no replica needs nothing, unless its only one has damaged entries.
+            // A Raft group that has lost no replica needs nothing, unless its only replica has damaged entries.
             Some(plan) if plan.moving.is_none() => {
                 Some(match (&plan.members[..], resume(Loss::Entry)) {
                     (&[only], Some(command)) if self.metadata.supports(Feature::Level4) => {
@@ -168,7 +165,7 @@ impl Recovery<'_> {
         (id, done)
     }
 
-    /// Returns whether it had to, or `None` if that is not known.
+    /// Restarts a Raft group. Returns whether the group needed that, or `None` if that is not known.
     async fn revive(&self, plan: &GroupPlan, resumption: Resumption<'_>) -> Option<bool> {
         let replication = &self.metadata.replication;
         let rewinds = self.metadata.supports(Feature::Level4);
@@ -195,15 +192,10 @@ pub async fn set_recovering(metadata: &MetadataClient, is_recovering: bool) -> R
 
 /// The command that lets a node in.
 pub fn admission_of(metadata: &MetadataClient, record: NodeRecord) -> Kind {
-    match metadata.supports(Feature::Level4) {
-        true => Kind::ReplaceNode(ReplaceNode {
-            seen: metadata
-                .replication
-                .peers()
-                .last_seen(NodeId(record.id))
-                .to_vec(),
-            node: Some(record),
-        }),
-        false => Kind::AdmitNode(record),
+    if !metadata.supports(Feature::Level4) {
+        return Kind::AdmitNode(record);
     }
+    let seen = metadata.replication.peers().last_seen(NodeId(record.id));
+    let (node, seen) = (Some(record), seen.to_vec());
+    Kind::ReplaceNode(ReplaceNode { node, seen })
 }

@@ -105,7 +105,7 @@ impl Refill {
             group: group.0,
             replica: replica.0,
         };
-        // It is proposed again until the plan has changed.
+        // The command is proposed again until the plan has changed.
         _ = metadata.propose(Kind::ReplaceReplica(replace)).await;
     }
 
@@ -125,11 +125,8 @@ impl Refill {
             Vec::from_iter(plans.filter(is_stuck).map(|plan| {
                 let members = Vec::from_iter(plan.holders());
                 let lost = Vec::from_iter(plan.lost().iter().map(|it| it.member));
-                async move {
-                    _ = GroupRecovery(replication)
-                        .outlive(&members, &lost, None)
-                        .await
-                }
+                let recovery = GroupRecovery(replication);
+                async move { _ = recovery.outlive(&members, &lost, None).await }
             }))
         };
         let attempts = stream::iter(attempts).buffer_unordered(CONCURRENT_REVIVALS);

@@ -23,9 +23,9 @@ const FIRST_SYNC: Duration = Duration::from_secs(2);
 pub enum Repeat {
     /// None: a later write of the caller's would overtake the repeat.
     Never,
-    /// Those that reached no leader, and so stored nothing.
+    /// Attempts that reached no leader, and so stored nothing.
     IfUnled,
-    /// Also those whose outcome is unknown, because the command does no harm if it is applied twice.
+    /// Also attempts whose outcome is unknown, because the command does no harm if it is applied twice.
     IfUnknown,
     /// All, and none leaves a doubt: the call is a read, or the caller does not act on a failure.
     Always,
@@ -34,7 +34,7 @@ pub enum Repeat {
 /// When a call stops being repeated.
 #[derive(Clone, Copy, Debug)]
 pub enum Deadline {
-    /// A few seconds after this instant, or without one after the first failure. That is time for an election.
+    /// A few seconds, enough for an election, after this instant or else after the first failure.
     Election(Option<Instant>),
     /// When this node no longer leads the Raft group.
     Deposed,
@@ -52,7 +52,7 @@ impl LeaderRouter {
     /// Makes attempts until one is answered, or `repeat` or `deadline` says to stop.
     ///
     /// Each attempt is told whether an earlier one has an unknown outcome. After such an attempt no error may say that
-    /// nothing was stored, so every error becomes [`ErrorKind::NotConfirmed`]:
+    /// nothing was stored, so every error becomes `ErrorKind::NotConfirmed`:
     ///
     /// 1. The leader appends a commit, and loses its majority before it can answer.
     /// 2. The next leader has the entry, and applies it.
@@ -98,7 +98,7 @@ impl LeaderRouter {
         Err(attempts.conclude(failure))
     }
 
-    /// Whether this node leads a Raft group, as far as it has heard. Only a confirmed read proves that.
+    /// Whether this node leads a Raft group, as far as it has heard. Only a ReadIndex proves that.
     pub fn leads(&self, plan: &GroupPlan) -> bool {
         self.leadership(plan).is_some()
     }
@@ -122,9 +122,8 @@ impl LeaderRouter {
             }
             None => since,
         };
-        let led = self
-            .replication
-            .await_leader(plan.id, since + LEADER_WAIT, |_| true);
+        let deadline = since + LEADER_WAIT;
+        let led = self.replication.await_leader(plan.id, deadline, |_| true);
         led.await
             .ok_or_else(|| Error::unavailable(self.why_unled(plan)))
     }
@@ -151,9 +150,7 @@ impl LeaderRouter {
     /// Says so, if most of a Raft group's voters are down.
     pub(crate) fn missing_majority(&self, plan: &GroupPlan) -> Option<String> {
         let voters = plan.members[..plan.voters].iter().map(|member| member.node);
-        let mut down: Vec<_> = voters
-            .filter(|&node| !self.replication.is_up(node))
-            .collect();
+        let mut down = Vec::from_iter(voters.filter(|&node| !self.replication.is_up(node)));
         down.sort_unstable();
         (down.len() * 2 >= plan.voters).then(|| {
             let down: Vec<_> = down.iter().map(|node| format!("node {node}")).collect();
@@ -165,32 +162,20 @@ impl LeaderRouter {
     }
 
     pub(crate) async fn await_leaders(&self, partitions: &[GroupPlan]) {
-        let electable = || {
-            partitions
-                .iter()
-                .filter(|plan| self.missing_majority(plan).is_none())
-        };
-        for plan in electable() {
-            if self
-                .replication
-                .await_leader(plan.id, Instant::now() + FIRST_ELECTION, |_| true)
-                .await
-                .is_none()
-            {
+        let replication = &self.replication;
+        let has_majority = |plan: &&GroupPlan| self.missing_majority(plan).is_none();
+        for plan in partitions.iter().filter(has_majority) {
+            let deadline = Instant::now() + FIRST_ELECTION;
+            let led = replication.await_leader(plan.id, deadline, |_| true);
+            if led.await.is_none() {
                 return;
             }
         }
         let deadline = Instant::now() + FIRST_SYNC;
-        for plan in electable() {
-            let live = || {
-                plan.members
-                    .iter()
-                    .filter(|member| self.replication.is_up(member.node))
-                    .count()
-            };
-            self.replication
-                .await_leader(plan.id, deadline, |leader| leader.in_sync.len() >= live())
-                .await;
+        for plan in partitions.iter().filter(has_majority) {
+            let live = || plan.members.iter().filter(|it| replication.is_up(it.node));
+            let is_synced = |leader: &Leader| leader.in_sync.len() >= live().count();
+            replication.await_leader(plan.id, deadline, is_synced).await;
         }
     }
 }
@@ -235,12 +220,8 @@ impl Attempts {
 
 /// Says so, if a Raft group's only replica has been lost.
 pub fn why_stranded(plan: &GroupPlan) -> Option<String> {
-    let node = plan
-        .lost()
-        .first()
-        .filter(|_| plan.is_stranded())?
-        .member
-        .node;
+    let lost = plan.lost().first().filter(|_| plan.is_stranded())?;
+    let node = lost.member.node;
     Some(format!(
         "its only replica was in an earlier data folder of node {node}; start that node with that folder, and it salvages the replica. If the folder is gone for good, run `millrace cluster recover`"
     ))

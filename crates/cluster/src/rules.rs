@@ -36,7 +36,7 @@ fn network(host: &str) -> Option<IpNet> {
 }
 
 impl Grant {
-    /// Refuses one that could never apply.
+    /// Refuses a grant that could never apply.
     pub fn check(&self) -> Result<(), Error> {
         if self.user != ALL {
             check_user(&self.user)?;
@@ -79,7 +79,7 @@ impl Grant {
         Err(Error::invalid(fault))
     }
 
-    /// Whether it denies or names a host, which level 4 brought.
+    /// Whether the grant denies or names a host, which level 4 brought.
     pub fn is_conditional(&self) -> bool {
         self.deny || !self.host.is_empty()
     }
@@ -118,13 +118,8 @@ impl Grant {
 
 impl fmt::Display for Right {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(
-            &self
-                .as_str_name()
-                .trim_start_matches("RIGHT_")
-                .to_lowercase()
-                .replace('_', "-"),
-        )
+        let name = self.as_str_name().trim_start_matches("RIGHT_");
+        f.write_str(&name.to_lowercase().replace('_', "-"))
     }
 }
 
@@ -154,11 +149,8 @@ impl Rules {
     }
 
     pub(crate) fn grants_of(&self, user: &str) -> impl Iterator<Item = &Grant> {
-        self.grants
-            .get(user)
-            .into_iter()
-            .flat_map(BTreeMap::values)
-            .flatten()
+        let by_name = self.grants.get(user).into_iter();
+        by_name.flat_map(BTreeMap::values).flatten()
     }
 
     pub(crate) fn has(&self, grant: &Grant) -> bool {
@@ -183,11 +175,8 @@ impl Rules {
         let named = by_name.entry(grant.name.clone()).or_default();
         if named.remove(grant) {
             self.count -= 1;
-            match self
-                .denial_counts
-                .get_mut(&grant.user)
-                .filter(|_| grant.deny)
-            {
+            let denials = self.denial_counts.get_mut(&grant.user);
+            match denials.filter(|_| grant.deny) {
                 Some(1) => _ = self.denial_counts.remove(&grant.user),
                 Some(count) => *count -= 1,
                 None => {}
@@ -210,35 +199,25 @@ impl Rules {
         if creates_topic && on_cluster(Right::Create) {
             return true;
         }
-        let is_given = !creates_topic && on_cluster(Right::Administer)
-            || self
-                .covering(who, resource, name, |it| it.gives(right))
-                .next()
-                .is_some();
+        let giving = || self.covering(who, resource, name, |it| it.gives(right));
+        let is_given = !creates_topic && on_cluster(Right::Administer) || giving().next().is_some();
         is_given && !self.denies(who, resource, name, right)
     }
 
     fn has_denials(&self, who: Requester) -> bool {
-        [who.user, ALL]
-            .iter()
-            .any(|&it| self.denial_counts.contains_key(it))
+        self.denial_counts.contains_key(who.user) || self.denial_counts.contains_key(ALL)
     }
 
     /// Whether a denial takes a right from a user.
     pub fn denies(&self, who: Requester, resource: Resource, name: &str, right: Right) -> bool {
-        self.has_denials(who)
-            && self
-                .covering(who, resource, name, |it| it.takes(right))
-                .next()
-                .is_some()
+        let denials = || self.covering(who, resource, name, |it| it.takes(right));
+        self.has_denials(who) && denials().next().is_some()
     }
 
     /// Whether a denial takes a right on a topic whose name begins with `prefix`, other than one that covers them all.
     pub fn denies_under(&self, who: Requester, prefix: &str, right: Right) -> bool {
-        self.has_denials(who)
-            && self
-                .held(who, Resource::Topic)
-                .any(|it| it.name.starts_with(prefix) && it.takes(right))
+        let takes = |it: &Grant| it.name.starts_with(prefix) && it.takes(right);
+        self.has_denials(who) && self.held(who, Resource::Topic).any(takes)
     }
 
     /// Whether a user may write to any topic at all: whether some grant gives more than the denials take.
@@ -285,10 +264,7 @@ impl Rules {
     }
 
     fn named(&self, user: &str, name: &str) -> impl Iterator<Item = &Grant> {
-        self.grants
-            .get(user)
-            .and_then(|it| it.get(name))
-            .into_iter()
-            .flatten()
+        let named = self.grants.get(user).and_then(|it| it.get(name));
+        named.into_iter().flatten()
     }
 }

@@ -1,5 +1,5 @@
-//! What a node does with the folders that its earlier incarnations have set aside. It salvages the replicas that have no
-//! other copy, and deletes a folder once the cluster is known to have all that can be read from it.
+//! What a node does with the folders that its earlier incarnations have set aside. The node salvages the replicas with
+//! no other copy, and deletes a folder once the cluster is known to have all that can be read from it.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -85,15 +85,11 @@ impl OldFolders<'_> {
     /// Refills each of this node's stranded replicas, if a folder has anything of it.
     async fn salvage(&self) -> io::Result<()> {
         let replication = &self.metadata.replication;
+        let recovery = GroupRecovery(replication);
         let stranded = loop {
             let mut plans = self.own_moving_plans();
-            plans.retain(|it| {
-                it.is_stranded() && GroupRecovery(replication).is_stranded(it.id) != Some(false)
-            });
-            if plans
-                .iter()
-                .all(|it| GroupRecovery(replication).is_stranded(it.id).is_some())
-            {
+            plans.retain(|it| it.is_stranded() && recovery.is_stranded(it.id) != Some(false));
+            if plans.iter().all(|it| recovery.is_stranded(it.id).is_some()) {
                 break plans;
             }
             sleep(PAUSE).await;
@@ -118,10 +114,7 @@ impl OldFolders<'_> {
             let folder = salvage.old.folder.display().to_string();
             let name = self.catalog.state.read().name_of(plan.id);
             let resume = |loss| resumption(&self.catalog.state.read(), plan.id, loss, self.resume);
-            if GroupRecovery(replication)
-                .salvage(plan.id, salvage, resume)
-                .await?
-            {
+            if recovery.salvage(plan.id, salvage, resume).await? {
                 tracing::info!("a replica of {name} has been salvaged whole from {folder}");
             } else {
                 tracing::warn!(
@@ -180,10 +173,8 @@ impl OldFolders<'_> {
                 continue;
             }
             let folder = folder.to_owned();
-            has_no_more &= match self
-                .blocking(move |store| former_replica(store, &folder, group))
-                .await
-            {
+            let finding = self.blocking(move |store| former_replica(store, &folder, group));
+            has_no_more &= match finding.await {
                 Ok(Some((old, lost))) => {
                     let has_index = old.has_index;
                     machine.fill_holes(old.into(), lost).await? && has_index
@@ -200,11 +191,8 @@ impl OldFolders<'_> {
     async fn own_machine(&self, group: GroupId) -> Option<Arc<dyn StateMachine>> {
         let replication = &self.metadata.replication;
         loop {
-            self.catalog
-                .state
-                .read()
-                .plan(group)?
-                .replica_on(replication.node())?;
+            let node = replication.node();
+            self.catalog.state.read().plan(group)?.replica_on(node)?;
             match replication.replicas().any_machine(group) {
                 Some(machine) => return Some(machine),
                 None => sleep(PAUSE).await,
@@ -225,13 +213,13 @@ impl OldFolders<'_> {
             }
             let clock = self.metadata.replication.clock().clone();
             let ago = move |age| clock.ago(age);
-            let deleting =
-                self.blocking(
-                    move |store| match store.set_aside().stay_left(&folder, ago)? {
-                        Duration::ZERO => store.set_aside().discard(&folder).and(Ok(None)),
-                        left => Ok(Some(left.as_secs().div_ceil(3600))),
-                    },
-                );
+            let deleting = self.blocking(move |store| {
+                let set_aside = store.set_aside();
+                match set_aside.stay_left(&folder, ago)? {
+                    Duration::ZERO => set_aside.discard(&folder).and(Ok(None)),
+                    left => Ok(Some(left.as_secs().div_ceil(3600))),
+                }
+            });
             news = news.or(deleting.await?.map(|hours| {
                 format!("has salvaged all that it can read of {name}, and deletes it within {hours} h; move it elsewhere to keep it")
             }));
@@ -268,12 +256,9 @@ fn former_replica(
     let metadata = ReplicaId(admission_in(&node).ok_or_else(unreadable)?.replica);
     let keys = read(metadata)?.keys(metadata, Space::State).collect();
     let state = State::restore(&keys).map_err(|_| unreadable())?;
-    let replica = state
-        .plan(group)
-        .and_then(|it| it.replica_on(store.identity().node));
-    replica
-        .map(|replica| Ok((read(replica)?, replica)))
-        .transpose()
+    let plan = state.plan(group);
+    let replica = plan.and_then(|it| it.replica_on(store.identity().node));
+    replica.map(|it| Ok((read(it)?, it))).transpose()
 }
 
 /// How the node that had a folder became a member, if it did.

@@ -14,14 +14,14 @@ use self::kind::{Unit, unit};
 pub use self::table::SETTINGS;
 use crate::names::{nearest, shortened};
 
-/// Only a list of replicas comes near this.
+/// Only a list of replicas comes near this size.
 const MAX_VALUE_BYTES: usize = i16::MAX as usize;
 
 /// A setting that topics have.
 pub struct Setting {
-    /// Its name.
+    /// The setting's name.
     pub name: &'static str,
-    /// Its values.
+    /// The values that the setting takes.
     pub kind: SettingKind,
     /// Missing for a setting that Kafka 4 does not list. A new topic has [others](new_defaults) in place of some.
     pub default: Option<&'static str>,
@@ -48,10 +48,8 @@ impl Setting {
                 || format!("leave it out: the main ones are {}", main.join(", ")),
                 |name| format!("did you mean {name:?}?"),
             );
-            Error::invalid(format!(
-                "there is no topic setting {:?}; {advice}",
-                shortened(name)
-            ))
+            let name = shortened(name);
+            Error::invalid(format!("there is no topic setting {name:?}; {advice}"))
         })
     }
 
@@ -68,16 +66,15 @@ impl Setting {
     fn read(&self, text: &str) -> Result<String, Error> {
         self.parse(text).or_else(|refusal| {
             let translated = self.kind.translate(self.name, text);
-            translated
-                .and_then(|text| self.kind.parse(&text))
-                .ok_or_else(|| {
-                    let example = match unit(self.name) {
-                        Some(Unit::Milliseconds) => "a duration such as 7d",
-                        Some(Unit::Bytes) => "a size such as 64MiB",
-                        None => return refusal,
-                    };
-                    self.refusal(text, &format!("{example}, or {}", self.kind.expected()))
-                })
+            let value = translated.and_then(|text| self.kind.parse(&text));
+            value.ok_or_else(|| {
+                let example = match unit(self.name) {
+                    Some(Unit::Milliseconds) => "a duration such as 7d",
+                    Some(Unit::Bytes) => "a size such as 64MiB",
+                    None => return refusal,
+                };
+                self.refusal(text, &format!("{example}, or {}", self.kind.expected()))
+            })
         })
     }
 
@@ -165,11 +162,8 @@ mod tests {
             ("max.message.bytes", "2GiB"),
             ("leader.replication.throttled.replicas", "*,0:1"),
         ] {
-            assert!(
-                read(name, text)
-                    .unwrap_err()
-                    .starts_with(&format!("{name} cannot be"))
-            );
+            let message = read(name, text).unwrap_err();
+            assert!(message.starts_with(&format!("{name} cannot be")));
         }
     }
 }

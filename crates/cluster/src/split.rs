@@ -4,9 +4,10 @@
 //! 2. An operator runs `cluster recover` on node 3, which gives up nodes 1 and 2.
 //! 3. The link heals, and nodes 1 and 2 hear of a later roster without them.
 //!
-//! If they obeyed it, nothing would serve what they had acknowledged. So a node obeys only if it cannot be part of a
-//! majority, or if it has just been started and so really was down. Otherwise both sides say so, and the recovered
-//! one gives way while it hears that majority, or clients that know every address would write to either.
+//! If nodes 1 and 2 obeyed that roster, nothing would serve what they had acknowledged. So a node obeys only if it
+//! cannot be part of a majority, or if it has just been started and so really was down. Otherwise both sides say so,
+//! and the recovered side gives way while it hears that majority, or clients that know every address would write to
+//! either.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
@@ -27,7 +28,8 @@ use crate::{Catalog, JoinError};
 pub struct Split {
     /// This process has been part of a majority, and had not heard by then that it was given up.
     has_served: AtomicBool,
-    /// The roster that this node's majority has refused. It is on disk, so that restarting the majority does not stop it.
+    /// The roster that this node's majority has refused. The roster is on disk, so that a restart does not stop the
+    /// majority.
     refused: Mutex<Roster>,
     /// The nodes on the other side, while they are heard from.
     other_side: Recent<Vec<u32>>,

@@ -37,7 +37,7 @@ pub const LEVEL: u32 = 4;
 pub const JUMP: u32 = u32::MAX;
 /// How many replicas the coordinator's shards have at the founding.
 pub const SHARD_REPLICAS: usize = 3;
-/// The other nodes learn.
+/// Any further nodes are Raft learners.
 const MAX_METADATA_VOTERS: usize = 5;
 
 #[derive(Debug, Default, PartialEq)]
@@ -65,11 +65,14 @@ impl State {
     /// The state before the first command, the same on every founding node.
     pub fn founded(founding: &Founding) -> Self {
         // Below 2^53, which JSON's numbers can hold.
-        let spread = founding
-            .cluster
-            .bytes()
-            .fold(0, |sum, byte| (sum * 31 + i64::from(byte)) % 4093);
+        let cluster = founding.cluster.bytes();
+        let spread = cluster.fold(0, |sum, byte| (sum * 31 + i64::from(byte)) % 4093);
         let first_producer_id = (spread + 1) << 40;
+        let founders = (1..).zip(founding.incarnations.keys());
+        let members = founders.map(|(id, &node)| Member {
+            replica: ReplicaId(id),
+            node: NodeId(node),
+        });
         let mut state = Self {
             counters: Counters {
                 level: 1,
@@ -78,27 +81,16 @@ impl State {
                 first_producer_id,
                 ..Counters::default()
             },
-            metadata: plan(
-                GROUP,
-                (1..)
-                    .zip(founding.incarnations.keys())
-                    .map(|(id, &node)| Member {
-                        replica: ReplicaId(id),
-                        node: NodeId(node),
-                    })
-                    .collect(),
-            ),
+            metadata: plan(GROUP, members.collect()),
             ..Self::default()
         };
         for (&id, incarnation) in &founding.incarnations {
-            state.nodes.insert(
-                NodeId(id),
-                NodeRecord {
-                    id,
-                    incarnation: incarnation.clone(),
-                    ..NodeRecord::default()
-                },
-            );
+            let record = NodeRecord {
+                id,
+                incarnation: incarnation.clone(),
+                ..NodeRecord::default()
+            };
+            state.nodes.insert(NodeId(id), record);
             state.loads.insert(NodeId(id), ReplicaCounts::default());
         }
         let nodes = || founding.incarnations.keys().copied();
@@ -116,11 +108,10 @@ impl State {
         self.counters.first_producer_id..self.counters.next_producer_id
     }
 
-    /// Whether a producer id says by itself if it belongs to a transactional id. Those from before level 4 do not.
+    /// Whether a producer id says by itself if it belongs to a transactional id. Ids from before level 4 do not.
     pub fn is_typed_producer_id(&self, id: i64) -> bool {
-        self.counters
-            .first_typed_producer_id
-            .is_some_and(|first| id >= first)
+        let first = self.counters.first_typed_producer_id;
+        first.is_some_and(|first| id >= first)
     }
 
     /// The id that the next Raft group or replica will get.
@@ -133,21 +124,17 @@ impl State {
             incarnation: node.incarnation.clone(),
             peer_address: node.peer_address.clone(),
         };
+        let nodes = self.nodes.values().map(|node| (node.id, contact(node)));
         Roster {
             version: self.counters.roster_version,
-            nodes: self
-                .nodes
-                .values()
-                .map(|node| (node.id, contact(node)))
-                .collect(),
+            nodes: nodes.collect(),
         }
     }
 
     /// A number that rises when a node leaves, moves or gets a new folder, and not when one joins.
     pub fn turnover(&self) -> u64 {
-        self.counters
-            .roster_version
-            .saturating_sub(self.nodes.len() as u64)
+        let version = self.counters.roster_version;
+        version.saturating_sub(self.nodes.len() as u64)
     }
 
     pub fn takes_replicas(&self, node: NodeId) -> bool {
@@ -166,14 +153,11 @@ impl State {
     }
 
     pub fn plan(&self, id: GroupId) -> Option<&GroupPlan> {
-        match self.groups.get(&id) {
-            Some(&(topic, partition)) => self.topic(topic)?.plan(partition),
-            None => self
-                .shards
-                .iter()
-                .chain([&self.metadata])
-                .find(|plan| plan.id == id),
+        if let Some(&(topic, partition)) = self.groups.get(&id) {
+            return self.topic(topic)?.plan(partition);
         }
+        let mut others = self.shards.iter().chain([&self.metadata]);
+        others.find(|plan| plan.id == id)
     }
 
     /// Words for what a partition's or a shard's Raft group belongs to.
@@ -186,9 +170,8 @@ impl State {
 
     /// Whether the keys that have changed include a user or a grant.
     pub fn have_rules_changed(&self) -> bool {
-        self.changed
-            .iter()
-            .any(|key| matches!(key, Key::User(_) | Key::Grant(_)))
+        let mut changed = self.changed.iter();
+        changed.any(|key| matches!(key, Key::User(_) | Key::Grant(_)))
     }
 
     /// Whether every node has a feature.
@@ -222,9 +205,8 @@ impl State {
                 Ok(())
             }
             Kind::ResizeTopic(resize) => {
-                let step = resize
-                    .step
-                    .ok_or_else(|| Unreadable("a resize has an unknown step".into()))?;
+                let unknown = || Unreadable("a resize has an unknown step".into());
+                let step = resize.step.ok_or_else(unknown)?;
                 topics::update(self, topic_id(&resize.id)?, |state, topic| {
                     match topic.layout_epoch() == resize.layout_epoch {
                         true => resizing::resize(state, topic, step),
@@ -242,9 +224,8 @@ impl State {
             Kind::ReserveTypedProducerIds(count) => {
                 outcome.first_producer_id = self.counters.next_producer_id;
                 self.counters.next_producer_id += i64::from(count);
-                self.counters
-                    .first_typed_producer_id
-                    .get_or_insert(outcome.first_producer_id);
+                let first_typed = &mut self.counters.first_typed_producer_id;
+                first_typed.get_or_insert(outcome.first_producer_id);
                 Ok(())
             }
             Kind::AdmitNode(node) => membership::admit(self, node, None),
@@ -319,9 +300,8 @@ impl State {
                 continue;
             };
             load.replicas = load.replicas.saturating_add_signed(change);
-            load.leaders = load
-                .leaders
-                .saturating_add_signed(if rank == 0 { change } else { 0 });
+            let led = if rank == 0 { change } else { 0 };
+            load.leaders = load.leaders.saturating_add_signed(led);
         }
     }
 

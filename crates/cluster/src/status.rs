@@ -48,23 +48,23 @@ pub struct Status {
 /// One node.
 #[derive(Clone, Debug, Default)]
 pub struct NodeStatus {
-    /// Its id.
+    /// The node's id.
     pub id: NodeId,
-    /// Where gRPC clients reach it. Empty until it has said.
+    /// Where gRPC clients reach the node. Empty until the node has said.
     pub address: String,
-    /// Its release. Empty until it has said.
+    /// The node's release. Empty until the node has said.
     pub version: String,
-    /// It is connected, and its journal is not stuck.
+    /// The node is connected, and its journal is not stuck.
     pub up: bool,
-    /// How many partitions it leads.
+    /// How many partitions the node leads.
     pub leaders: u32,
-    /// How many it holds.
+    /// How many partitions the node holds.
     pub replicas: u32,
-    /// Empty if it names none.
+    /// Empty if the node names no rack.
     pub rack: String,
-    /// Its disk has no room for records.
+    /// The node's disk has no free space for records.
     pub full: bool,
-    /// It is being decommissioned.
+    /// The node is being decommissioned.
     pub leaving: bool,
 }
 
@@ -79,7 +79,7 @@ pub struct ClusterHealth {
 }
 
 impl ClusterHealth {
-    /// Reports health. It needs no majority.
+    /// Reports health, even without a majority.
     pub async fn status(&self) -> Status {
         if self.metadata.node.founding().is_some() {
             self.metadata.joined().await;
@@ -132,12 +132,9 @@ impl ClusterHealth {
             all.push(Problem::new(Severity::Pending, text));
         }
         let (problems, warnings) = rank(all);
+        let founding = self.metadata.node.founding();
         Status {
-            id: self
-                .metadata
-                .node
-                .founding()
-                .map(|founding| founding.cluster.clone()),
+            id: founding.map(|it| it.cluster.clone()),
             problems,
             warnings,
             nodes,
@@ -148,15 +145,10 @@ impl ClusterHealth {
 
     /// Where gRPC clients reach each node that is up.
     pub fn addresses(&self) -> BTreeMap<NodeId, String> {
-        let nodes = self
-            .metadata
-            .replica
-            .get()
-            .map(|catalog| catalog.state.read().nodes.clone());
-        let nodes = nodes
-            .into_iter()
-            .flatten()
-            .filter(|(id, node)| self.replication.is_up(*id) && !node.address.is_empty());
+        let catalog = self.metadata.replica.get();
+        let nodes = catalog.map(|it| it.state.read().nodes.clone());
+        let nodes = nodes.into_iter().flatten();
+        let nodes = nodes.filter(|(id, it)| self.replication.is_up(*id) && !it.address.is_empty());
         nodes.map(|(id, node)| (id, node.address)).collect()
     }
 

@@ -15,12 +15,11 @@ const MAX_LAST_TERM: u64 = 1 << 30;
 
 /// A term that these partitions will not pass if they are removed now. Below level 4 none is recorded.
 pub fn last_term(metadata: &MetadataClient, plans: &[GroupPlan]) -> Option<u64> {
-    let terms = plans
-        .iter()
-        .map(|plan| match metadata.replication.leader(plan.id) {
-            Some(leader) => leader.term + LATE_TERMS,
-            None => plan.base_term + UNKNOWN_TERMS,
-        });
+    let replication = &metadata.replication;
+    let terms = plans.iter().map(|plan| match replication.leader(plan.id) {
+        Some(leader) => leader.term + LATE_TERMS,
+        None => plan.base_term + UNKNOWN_TERMS,
+    });
     let last = terms.max().filter(|_| metadata.supports(Feature::Level4))?;
     Some(last.min(MAX_LAST_TERM))
 }

@@ -9,22 +9,22 @@ use crate::wire::{ReplicaOrigin, Resizes};
 /// A topic at one moment.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Topic {
-    /// Its id.
+    /// The topic's id.
     pub id: TopicId,
-    /// Its name.
+    /// The topic's name.
     pub name: String,
     /// Each partition's Raft group. The last may be [draining](Self::partition_count).
     pub partitions: Vec<GroupPlan>,
     /// Producers with ids below this may have written to an earlier topic of the same name.
     pub former_producers: i64,
-    /// Its settings.
+    /// The topic's settings.
     pub config: TopicConfig,
     pub(crate) layouts: Vec<u32>,
-    /// Its new partitions start above this term, which no earlier partition of their name and number has passed.
+    /// New partitions start above this term, which no earlier partition of their name and number has passed.
     pub(crate) base_term: u64,
     pub(crate) replicas: u32,
     pub(crate) replica_origin: ReplicaOrigin,
-    /// Its nodes were given by hand.
+    /// The topic's nodes were given by hand.
     pub(crate) is_assigned: bool,
     /// The partitions that a resize is about to add.
     pub(crate) coming: Vec<GroupPlan>,

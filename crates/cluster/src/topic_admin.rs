@@ -22,11 +22,11 @@ const DEFAULT_PARTITIONS: u32 = 3;
 /// A topic to create.
 #[derive(Clone, Debug, Default)]
 pub struct NewTopic {
-    /// Its name.
+    /// The topic's name.
     pub name: String,
     /// 3 if missing.
     pub partitions: Option<u32>,
-    /// 3 if missing. A smaller cluster gives it one on each node, and the rest once it has three nodes.
+    /// 3 if missing. A smaller cluster gives the topic one on each node, and the rest once it has three nodes.
     pub replicas: Option<u32>,
     /// The nodes of its `partitions`, if the cluster is not to choose them.
     pub assignment: Assignment,
@@ -43,7 +43,7 @@ pub struct TopicAdmin {
 }
 
 impl TopicAdmin {
-    /// Creates a topic and waits for its leaders. Returns it, and whether it is new.
+    /// Creates a topic and waits for its leaders. Returns the topic, and whether it is new.
     pub async fn create_topic(&self, new: NewTopic) -> Result<(Arc<Topic>, bool), Error> {
         check_name(&new.name)?;
         let config = read_settings(&new.config)?;
@@ -54,12 +54,9 @@ impl TopicAdmin {
             let state = catalog.state.read();
             let replicas = replica_count(&state, new.replicas)?;
             let count = new.partitions.unwrap_or(DEFAULT_PARTITIONS);
-            (!state.topics.contains_key(&new.name))
-                .then(|| {
-                    self.placer
-                        .place(&state, &[], count, replicas, &new.assignment)
-                })
-                .transpose()?
+            let (placer, is_new) = (&self.placer, !state.topics.contains_key(&new.name));
+            let place = || placer.place(&state, &[], count, replicas, &new.assignment);
+            is_new.then(place).transpose()?
         };
         let (id, name) = (TopicId::random().to_string(), new.name.clone());
         let origin = match new.replicas {
@@ -108,9 +105,8 @@ impl TopicAdmin {
     /// The topics whose names come after `after`, in order.
     pub async fn topics(&self, after: &str) -> Result<Vec<Arc<Topic>>, Error> {
         let state = self.metadata.catalog(Latest).await?.state.read();
-        let topics = state
-            .topics
-            .range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
+        let later = (Bound::Excluded(after), Bound::Unbounded);
+        let topics = state.topics.range::<str, _>(later);
         Ok(topics.map(|(_, topic)| topic.clone()).collect())
     }
 
@@ -123,10 +119,8 @@ impl TopicAdmin {
         replicas: Option<u32>,
     ) -> Result<Arc<Topic>, Error> {
         let set = read_settings(set)?;
-        let mut reset = reset
-            .iter()
-            .map(|name| setting_name(name))
-            .collect::<Result<Vec<_>, _>>()?;
+        let reset = reset.iter().map(|name| setting_name(name));
+        let mut reset = reset.collect::<Result<Vec<_>, _>>()?;
         reset.sort_unstable();
         reset.dedup();
         if let Some(both) = reset.iter().find(|name| set.contains_key(*name)) {
@@ -137,12 +131,9 @@ impl TopicAdmin {
         let topic = self.metadata.topic(name, Current).await?;
         let is_unsettled =
             topic.resize().is_some() || topic.partitions.len() > topic.partition_count() as usize;
-        if is_unsettled
-            && set
-                .get("cleanup.policy")
-                .is_some_and(|it| it.contains("compact"))
-            && !topic.config.is_compacted()
-        {
+        let policy = set.get("cleanup.policy");
+        let compacts = policy.is_some_and(|it| it.contains("compact"));
+        if is_unsettled && compacts && !topic.config.is_compacted() {
             return Err(Error::invalid(format!(
                 "topic {name:?} is being resized or has draining partitions, which compaction would never empty; wait until they are gone"
             )));
@@ -180,9 +171,7 @@ impl TopicAdmin {
 
     /// A topic after a change to it, when no error may say that nothing was changed.
     async fn changed_topic(&self, name: &str) -> Result<Arc<Topic>, Error> {
-        self.metadata
-            .topic(name, Trusted)
-            .await
-            .map_err(|_| unconfirmed())
+        let topic = self.metadata.topic(name, Trusted).await;
+        topic.map_err(|_| unconfirmed())
     }
 }

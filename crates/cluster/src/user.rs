@@ -5,7 +5,7 @@ use millrace_security::{Hash, Verifier};
 
 use crate::wire::{ScramRecord, UserRecord};
 
-/// The user that a node's own settings define. It is not in the metadata, so it can log in whatever state that is in.
+/// The user that a node's own settings define. This user is not in the metadata, and so can log in whatever its state.
 pub const ADMIN: &str = "admin";
 /// The user whose grants hold on a listener without logins, in a cluster that has them.
 pub const ANONYMOUS: &str = "ANONYMOUS";
@@ -14,24 +14,21 @@ const MAX_USER_BYTES: usize = 128;
 /// A user, as of one change to its credentials.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct User {
-    /// Its name.
+    /// The user's name.
     pub name: String,
-    /// One for each SCRAM mechanism that it may use, the newest first. A password that is sent must fit the first.
+    /// A credential for each SCRAM mechanism that the user may use, the newest first. A password must fit the first.
     pub credentials: Vec<Verifier>,
 }
 
 impl User {
-    /// With both mechanisms. It takes milliseconds.
+    /// A user with credentials for both mechanisms, which take milliseconds to derive.
     pub fn new(name: String, password: &str) -> Self {
-        let credentials =
-            [Hash::Sha256, Hash::Sha512].map(|hash| Verifier::new(hash, password.as_bytes()));
-        Self {
-            name,
-            credentials: credentials.into(),
-        }
+        let verifier = |hash| Verifier::new(hash, password.as_bytes());
+        let credentials = [Hash::Sha256, Hash::Sha512].map(verifier).into();
+        Self { name, credentials }
     }
 
-    /// Its credential for one mechanism.
+    /// The user's credential for one mechanism.
     pub fn credential(&self, hash: Hash) -> Option<&Verifier> {
         self.credentials.iter().find(|it| it.hash == hash)
     }
@@ -41,13 +38,9 @@ impl User {
         if record.is_sha512_newest {
             stored.reverse();
         }
-        let credentials = stored
-            .into_iter()
-            .filter_map(|(hash, record)| Some(record?.into_verifier(hash)));
-        Self {
-            name,
-            credentials: credentials.collect(),
-        }
+        let verifier = |(hash, it): (_, Option<ScramRecord>)| Some(it?.into_verifier(hash));
+        let credentials = stored.into_iter().filter_map(verifier).collect();
+        Self { name, credentials }
     }
 
     pub(crate) fn record(&self) -> UserRecord {

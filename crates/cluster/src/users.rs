@@ -45,7 +45,7 @@ impl Users {
 
     /// Sets a user's credential for one mechanism, or without one removes it.
     ///
-    /// The user begins with its first credential and ends with its last. Its grants stay.
+    /// The user begins with its first credential and ends with its last. The user's grants stay.
     pub async fn set_credential(
         &self,
         name: &str,
@@ -76,7 +76,7 @@ impl Users {
         }
     }
 
-    /// Adds all of these grants or none. Their users need not exist yet.
+    /// Adds all of these grants or none. The users that they name need not exist yet.
     pub async fn add_grants(&self, grants: Vec<Grant>) -> Result<(), Error> {
         grants.iter().try_for_each(Grant::check)?;
         self.require_level_of(&grants).await?;
@@ -132,13 +132,11 @@ impl Users {
         Some(self.metadata.replica.get()?.rules_changed.subscribe())
     }
 
-    /// Looks at this node's copy of the users and grants. Until the node has joined its cluster, the result is the default.
+    /// Looks at this node's copy of the users and grants. Until the node has joined its cluster, the result is the
+    /// default.
     pub fn with_rules<T: Default>(&self, look: impl FnOnce(&Rules) -> T) -> T {
-        self.metadata
-            .replica
-            .get()
-            .map(|it| look(&it.state.read().rules))
-            .unwrap_or_default()
+        let catalog = self.metadata.replica.get();
+        catalog.map_or_else(T::default, |it| look(&it.state.read().rules))
     }
 
     /// Random bytes that every node has and that no client is told.

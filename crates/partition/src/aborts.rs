@@ -1,7 +1,7 @@
 //! The aborted transactions whose records one replica may hold.
 //!
-//! They grow with the data, so they are in the store and not in the state, and travel with the batches in a transfer.
-//! Like the index they may run ahead of the state.
+//! Aborts grow with the data, so they are in the store and not in the state, and travel with the batches in a transfer.
+//! Like the index, the aborts may run ahead of the state.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -21,7 +21,7 @@ const PAGE: usize = 256;
 pub struct Aborts {
     store: Arc<Store>,
     replica: ReplicaId,
-    /// Those with a marker before this are being removed, or have been.
+    /// The transactions with a marker before this offset are being removed, or have been.
     forgotten: AtomicU64,
 }
 
@@ -30,19 +30,15 @@ pub struct Aborts {
 pub struct AbortedSet(BTreeMap<(i64, Offset), Aborted>);
 
 impl AbortedSet {
-    /// Whether a stamped batch holds records of one of them.
+    /// Whether a stamped batch holds records of a transaction in this set.
     pub fn covers(&self, batch: &Batch) -> bool {
         let (offset, producer) = (batch.base_offset(), batch.producer());
-        producer
-            .filter(|_| batch.is_transactional())
-            .is_some_and(|producer| {
-                let mut later = self
-                    .0
-                    .range((producer.id, offset)..=(producer.id, Offset::MAX));
-                later
-                    .next()
-                    .is_some_and(|(_, it)| it.first_offset <= offset)
-            })
+        let Some(producer) = producer.filter(|_| batch.is_transactional()) else {
+            return false;
+        };
+        let later = (producer.id, offset)..=(producer.id, Offset::MAX);
+        let next = self.0.range(later).next();
+        next.is_some_and(|(_, it)| it.first_offset <= offset)
     }
 
     /// The offsets from each one's first record to its marker, in order of their starts.
@@ -67,23 +63,20 @@ impl Aborts {
         }
     }
 
-    /// Call it before the markers' rows are added, so that no checkpoint has a marker without its transaction.
+    /// Stores aborts. Call this before adding the markers' rows, so that no checkpoint has a marker without its abort.
     pub fn note(&self, aborted: &[Aborted]) {
         if aborted.is_empty() {
             return;
         }
         let mut changes = Changes::new(self.replica);
         for it in aborted {
-            changes.set(
-                Space::Aborts,
-                &it.marker_offset.to_be_bytes(),
-                Some(it.encode_to_vec().into()),
-            );
+            let key = it.marker_offset.to_be_bytes();
+            changes.set(Space::Aborts, &key, Some(it.encode_to_vec().into()));
         }
         self.store.commit(changes);
     }
 
-    /// Those that overlap `offsets`, of all that `summary` counts.
+    /// The aborted transactions that overlap `offsets`, of all that `summary` counts.
     pub async fn overlapping(
         &self,
         offsets: Range<Offset>,
@@ -92,9 +85,8 @@ impl Aborts {
         let (mut found, mut from) = (AbortedSet::default(), offsets.start);
         while from < summary.aborted_end {
             let page = self.page(from).await?;
-            from = page
-                .get(PAGE - 1)
-                .map_or(Offset::MAX, |last| last.marker_offset + 1);
+            let last = page.get(PAGE - 1);
+            from = last.map_or(Offset::MAX, |last| last.marker_offset + 1);
             for it in page {
                 if it.first_offset < offsets.end {
                     found.0.insert((it.producer_id, it.marker_offset), it);
@@ -107,12 +99,12 @@ impl Aborts {
         Ok(found)
     }
 
-    /// If this has changed since some rows were found, [`overlapping`](Self::overlapping) may lack their transactions.
+    /// If this offset has moved since some rows were found, [`overlapping`](Self::overlapping) may lack their aborts.
     pub fn forgotten(&self) -> Offset {
         self.forgotten.load(SeqCst)
     }
 
-    /// Removes those with a marker before `offset`. Their records must be gone.
+    /// Removes the transactions with a marker before `offset`, whose records must be gone.
     pub async fn forget_before(&self, offset: Offset, summary: &Summary) -> Result<(), StoreError> {
         let offset = offset.min(summary.aborted_end);
         let mut is_done = self.forgotten.fetch_max(offset, SeqCst) >= offset;
@@ -128,16 +120,16 @@ impl Aborts {
     }
 
     async fn page(&self, from: Offset) -> Result<Vec<Aborted>, StoreError> {
-        let page = self
-            .store
-            .scan(self.replica, Space::Aborts, &from.to_be_bytes(), PAGE)
-            .await?;
-        let decoded = page.into_iter().map(|(_, value)| Aborted::decode(value));
-        decoded
-            .collect::<Result<_, _>>()
-            .map_err(|cause| StoreError::Damaged {
-                path: "the list of aborted transactions".into(),
-                what: cause.to_string(),
-            })
+        let from = from.to_be_bytes();
+        let page = self.store.scan(self.replica, Space::Aborts, &from, PAGE);
+        let decoded = page
+            .await?
+            .into_iter()
+            .map(|(_, value)| Aborted::decode(value));
+        let decoded: Result<_, _> = decoded.collect();
+        decoded.map_err(|cause| StoreError::Damaged {
+            path: "the list of aborted transactions".into(),
+            what: cause.to_string(),
+        })
     }
 }

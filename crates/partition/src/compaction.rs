@@ -1,10 +1,11 @@
 //! Keeps only the newest record of each key. Each replica compacts by itself, in offset order.
 //!
-//! A pass notes the newest offset of each key in what is new, for as many keys as memory allows, and then takes what those
-//! supersede out of everything before. A tombstone goes in a later pass, once it has outlived what it deletes for long
-//! enough on this replica, and the leader has said the same through Raft. `transfer` deals with a replica that missed one.
+//! A pass notes the newest offset of each key in what is new, for as many keys as memory allows, and then takes what
+//! those supersede out of everything before. A tombstone goes in a later pass, once it has outlived what it deletes for
+//! long enough on this replica, and the leader has said the same through Raft. `transfer` deals with a replica that
+//! missed one.
 //!
-//! A pass stops at the head, which is the newest batches, or at the last stable offset. It removes aborted records,
+//! A pass stops at the head, which is the newest batches, or at the last stable offset. A pass removes aborted records,
 //! which supersede nothing. A transaction's marker counts as a tombstone, and what is known of an aborted transaction
 //! goes with its marker. The last record or marker always stays, because some of Kafka's clients find a partition's end
 //! only by reading a record there.
@@ -37,7 +38,7 @@ const IDLE_BYTES_PER_SECOND: u64 = 64 << 10;
 pub struct CompactionLimits {
     /// The most keys that one pass notes.
     pub max_keys: usize,
-    /// How fast it reads.
+    /// How fast a pass reads.
     pub bytes_per_second: u64,
 }
 
@@ -100,9 +101,8 @@ impl Sieve {
     fn sift(&mut self, batch: &Batch, aborted: &AbortedSet) -> Result<Option<Batch>, BatchError> {
         let offset = batch.base_offset();
         if aborted.covers(batch) || batch.is_marker() && offset < self.applied_horizon {
-            return Ok(Some(
-                Batch::empty(batch.last_offset_delta()).stamped(offset, batch.leader_epoch()),
-            ));
+            let empty = Batch::empty(batch.last_offset_delta());
+            return Ok(Some(empty.stamped(offset, batch.leader_epoch())));
         }
         if batch.is_marker() {
             self.first_tombstone.get_or_insert(offset);
@@ -111,22 +111,14 @@ impl Sieve {
         batch.retain(|record| self.keeps(record))
     }
 
-    fn keeps(
-        &mut self,
-        Keyed {
-            offset,
-            key,
-            is_tombstone,
-        }: Keyed,
-    ) -> bool {
-        // One without a key is from before the topic was compacted.
-        let Some(key) = key.filter(|_| offset < self.end) else {
+    fn keeps(&mut self, record: Keyed) -> bool {
+        let (offset, is_tombstone) = (record.offset, record.is_tombstone);
+        // A record without a key is from before the topic was compacted.
+        let Some(key) = record.key.filter(|_| offset < self.end) else {
             return true;
         };
-        let is_superseded = self
-            .newest
-            .get(&self.hash(key))
-            .is_some_and(|&newest| newest > offset);
+        let newest = self.newest.get(&self.hash(key));
+        let is_superseded = newest.is_some_and(|&newest| newest > offset);
         let stays = !(is_superseded || is_tombstone && offset < self.applied_horizon);
         if stays && is_tombstone {
             self.first_tombstone.get_or_insert(offset);
@@ -146,7 +138,7 @@ pub struct Compactor<'a> {
 }
 
 impl Compactor<'_> {
-    /// Lets its tombstones age. Returns the horizon that it would have, if that is above the partition's.
+    /// Lets the replica's tombstones age. Returns the replica's own delete horizon, if that is above the partition's.
     pub fn due_delete_horizon(
         &self,
         rules: &CompactionRules,
@@ -154,18 +146,21 @@ impl Compactor<'_> {
     ) -> Option<Offset> {
         let summary = *self.log.summary.borrow();
         let own = self.log.compaction.update(|own| {
-            if own.ripening_since_ms <= clock.ago(rules.tombstone_life) {
-                own.ripe = own.ripening;
+            if own.pending_since_ms <= clock.ago(rules.tombstone_life) {
+                own.due_horizon = own.pending_horizon;
             }
             let clean = own.clean.min(summary.end_offset);
-            if own.ripening == own.ripe && clean > own.ripe && own.first_tombstone.is_some() {
-                (own.ripening, own.ripening_since_ms) = (clean, clock.now_ms());
+            if own.pending_horizon == own.due_horizon
+                && clean > own.due_horizon
+                && own.first_tombstone.is_some()
+            {
+                (own.pending_horizon, own.pending_since_ms) = (clean, clock.now_ms());
             }
         });
-        (own.ripe > summary.delete_horizon).then_some(own.ripe)
+        (own.due_horizon > summary.delete_horizon).then_some(own.due_horizon)
     }
 
-    /// Whether a pass is worth its cost.
+    /// Whether a pass is worth the cost.
     pub async fn is_dirty(
         &self,
         rules: &CompactionRules,
@@ -194,17 +189,16 @@ impl Compactor<'_> {
         }))
     }
 
-    /// The offset before which tombstones may go, if it holds any there.
+    /// The offset before which tombstones may go, if the replica holds any there.
     fn sweepable(&self) -> Option<Offset> {
         let (summary, notes) = (*self.log.summary.borrow(), self.log.compaction.notes.lock());
-        let delete_horizon = summary
+        let own = notes.stored;
+        let agreed = summary
             .delete_horizon
             .min(summary.stable().saturating_sub(1));
-        let limit = delete_horizon
-            .min(notes.stored.ripe)
-            .min(notes.stored.clean);
+        let limit = agreed.min(own.due_horizon).min(own.clean);
         let is_lent = notes.lent_at.is_some_and(|at| at.elapsed() < LOAN);
-        (notes.stored.first_tombstone? < limit && !is_lent).then_some(limit)
+        (own.first_tombstone? < limit && !is_lent).then_some(limit)
     }
 
     /// Where the head begins, for a replica that is compacted up to `clean`.
@@ -227,26 +221,26 @@ impl Compactor<'_> {
         Ok(first.map_or(Offset::MAX, |row| row.base_offset))
     }
 
-    /// Makes one pass, unless the replica is catching up. It may be cancelled at any point.
+    /// Makes one pass, unless the replica is catching up. The pass may be cancelled at any point.
     pub async fn compact(
         &self,
         rules: &CompactionRules,
         clock: &AgreedClock,
     ) -> Result<(), Damage> {
-        let is_wanted = || self.log.compaction.is_wanted.load(Relaxed);
-        self.log.compaction.is_wanted.store(false, Relaxed);
-        let Ok(_turn) = self.log.compaction.turn.try_lock() else {
+        let (log, compaction) = (self.log, &self.log.compaction);
+        let is_wanted = || compaction.is_wanted.load(Relaxed);
+        compaction.is_wanted.store(false, Relaxed);
+        let Ok(_turn) = compaction.turn.try_lock() else {
             return Ok(());
         };
-        self.log.expect_uncompacted();
-        let (summary, sweepable) = (*self.log.summary.borrow(), self.sweepable());
-        let own = self
-            .log
-            .compaction
-            .update(|own| own.applied_horizon = own.applied_horizon.max(sweepable.unwrap_or(0)));
+        log.expect_uncompacted();
+        let (summary, sweepable) = (*log.summary.borrow(), self.sweepable());
+        let applied_horizon = sweepable.unwrap_or(0);
+        let own =
+            compaction.update(|own| own.applied_horizon = own.applied_horizon.max(applied_horizon));
         let mut sieve = Sieve {
             end: own.clean,
-            applied_horizon: sweepable.unwrap_or(0),
+            applied_horizon,
             ..Sieve::default()
         };
         let head_start = self.head_start(own.clean, rules, clock).await?;
@@ -254,31 +248,22 @@ impl Compactor<'_> {
         while !sieve.is_full && !is_wanted() {
             let (_, rows, mut batches) = self.step(sieve.end, end).await?;
             let aborted = self.aborted_among(&rows, &summary).await?;
-            batches.truncate(
-                rows.iter()
-                    .take_while(|row| row.time_ms <= youngest)
-                    .count(),
-            );
+            let old_enough = rows.iter().take_while(|row| row.time_ms <= youngest);
+            batches.truncate(old_enough.count());
             if batches.is_empty() {
                 break;
             }
             let max_keys = self.max_keys;
-            let noting = move || {
-                batches
-                    .iter()
-                    .try_for_each(|it| sieve.note(it, &aborted, max_keys))
-                    .map(|()| sieve)
-            };
-            sieve = spawn_blocking(noting)
-                .await
-                .map_err(|_| StoreError::Stopped)??;
+            let noting = spawn_blocking(move || {
+                let note = |batch| sieve.note(batch, &aborted, max_keys);
+                batches.iter().try_for_each(note).map(|()| sieve)
+            });
+            sieve = noting.await.map_err(|_| StoreError::Stopped)??;
         }
         if sieve.end == own.clean && sweepable.is_none() {
             // All that is new is in the head, so a sifting would change nothing.
-            self.log.compaction.notes.lock().passed_at = Instant::now();
-            self.log
-                .compaction
-                .update(|now| now.appended_bytes = summary.appended_bytes);
+            compaction.notes.lock().passed_at = Instant::now();
+            compaction.update(|now| now.appended_bytes = summary.appended_bytes);
             return Ok(());
         }
         let (mut offset, mut is_whole) = (0, true);
@@ -291,41 +276,34 @@ impl Compactor<'_> {
                 break;
             };
             let aborted = self.aborted_among(&rows, &summary).await?;
-            let sifting = move || {
+            let sifting = spawn_blocking(move || {
                 let mut changed = Vec::new();
                 for (row, batch) in rows.into_iter().zip(batches) {
                     let left = sieve.sift(&batch, &aborted)?;
-                    changed.extend(
-                        left.or((batch.record_count() == 0).then_some(batch))
-                            .map(|left| (row, left)),
-                    );
+                    let left = left.or((batch.record_count() == 0).then_some(batch));
+                    changed.extend(left.map(|left| (row, left)));
                 }
                 Ok::<_, BatchError>((sieve, changed))
-            };
+            });
             let mut changed;
-            (sieve, changed) = spawn_blocking(sifting)
-                .await
-                .map_err(|_| StoreError::Stopped)??;
+            (sieve, changed) = sifting.await.map_err(|_| StoreError::Stopped)??;
             // The reserve is for copies that are sure to free a file.
-            if self.log.store.disk().is_full() {
-                let end = self.log.index.end();
+            if log.store.disk().is_full() {
+                let end = log.index.end();
                 let needing_copies = changed.extract_if(.., |it| needs_copy(it, end));
                 is_whole &= needing_copies.count() == 0;
             }
-            if self.log.rewrite(changed).await? {
+            if log.rewrite(changed).await? {
                 offset = next;
             }
         }
-        self.log.index.thin_times().await?;
-        self.log.compaction.notes.lock().passed_at = Instant::now();
+        log.index.thin_times().await?;
+        compaction.notes.lock().passed_at = Instant::now();
         if !is_whole {
             return Err(StoreError::Full.into());
         }
-        self.log
-            .aborts
-            .forget_before(sieve.applied_horizon, &summary)
-            .await?;
-        self.log.compaction.update(|now| {
+        log.aborts.forget_before(applied_horizon, &summary).await?;
+        compaction.update(|now| {
             (now.clean, now.first_tombstone) = (sieve.end, sieve.first_tombstone);
             if !sieve.is_full {
                 now.appended_bytes = summary.appended_bytes;
@@ -339,15 +317,11 @@ impl Compactor<'_> {
         rows: &[Row],
         summary: &Summary,
     ) -> Result<AbortedSet, StoreError> {
-        match rows.first().zip(rows.last()) {
-            Some((first, last)) => {
-                self.log
-                    .aborts
-                    .overlapping(first.base_offset..last.end(), summary)
-                    .await
-            }
-            None => Ok(AbortedSet::default()),
-        }
+        let Some((first, last)) = rows.first().zip(rows.last()) else {
+            return Ok(AbortedSet::default());
+        };
+        let offsets = first.base_offset..last.end();
+        self.log.aborts.overlapping(offsets, summary).await
     }
 
     /// The next few batches, read no faster than the limit.
@@ -356,10 +330,8 @@ impl Compactor<'_> {
         offset: Offset,
         end: Offset,
     ) -> Result<(Pin, Vec<Row>, Vec<Batch>), Damage> {
-        let (pin, offset) = (
-            self.log.store.pin(),
-            offset.max(self.log.index.local_start()),
-        );
+        let pin = self.log.store.pin();
+        let offset = offset.max(self.log.index.local_start());
         let mut rows = if offset < end {
             self.log.index.rows(offset, end, STEP_BYTES).await?
         } else {

@@ -9,7 +9,7 @@ use millrace_replication::{CallError, GroupError};
 /// Why a batch is not known to be stored.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum AppendError {
-    /// It says itself whether anything may have been stored.
+    /// The inner error says whether anything may have been stored.
     #[error(transparent)]
     Group(#[from] GroupError),
     /// Nothing was stored.
@@ -27,7 +27,7 @@ pub enum AppendError {
         "the producer has a transaction open, and this write is not part of it; give it the transactional id, or use another producer"
     )]
     OutsideTransaction,
-    /// An earlier attempt may have stored it.
+    /// An earlier attempt may have stored the batch.
     #[error(
         "it remembers the producer's sequences only from {0} on; repeat only the last five batches"
     )]
@@ -43,7 +43,7 @@ pub enum AppendError {
         "it has too many recent producers or open transactions, or an earlier one of this producer; try again, and keep producers for longer"
     )]
     Crowded,
-    /// No attempt has stored it, and none from before this layout epoch will.
+    /// No attempt has stored the batch, and none from before this layout epoch will.
     #[error("the topic is being resized; try again")]
     Sealed(u32),
 }
@@ -65,7 +65,7 @@ pub enum ReadError {
     /// Stored bytes failed their checks.
     #[error("{0}")]
     Damaged(String),
-    /// The same, but a replica that did not answer may have them.
+    /// Stored bytes failed their checks, but a replica that did not answer may have them intact.
     #[error("{0}")]
     DamagedForNow(String),
 }

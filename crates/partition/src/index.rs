@@ -2,7 +2,7 @@
 //!
 //! Offsets may lack rows, but the last row is never taken out, so that the index's end stays where it is.
 //! Each run names the one before it, which tells a run that has gone missing from one that compaction has emptied.
-//! The index may run ahead of the replica's state, after a crash or during a transfer. Its rows are all committed, so
+//! The index may run ahead of the replica's state, after a crash or during a transfer. Rows are always committed, so
 //! they are kept, and readers are shown only those below the state's end. Each live row holds its frame in the store.
 
 mod run;
@@ -26,7 +26,7 @@ use self::run::{Extent, decode, encode, previous, time_key};
 const RUN_ROWS: usize = 64;
 /// The most runs that one read takes from the store.
 const RUNS_PER_READ: usize = 16;
-/// A full run's key is its end offset when it was filled. The one that is being filled has this key.
+/// A full run's key is its end offset when it was filled. The run that is being filled has this key.
 const OPEN_RUN: [u8; 8] = [0xff; 8];
 
 /// The last rows, which readers who keep up never go beyond.
@@ -42,17 +42,14 @@ struct Tail {
 
 impl Tail {
     fn end(&self) -> Offset {
-        self.rows
-            .last()
-            .map_or(0, Row::end)
-            .max(self.extent.local_start)
+        let end = self.rows.last().map_or(0, Row::end);
+        end.max(self.extent.local_start)
     }
 
-    /// Whether it has every row from `offset` on.
+    /// Whether the tail has every row from `offset` on.
     fn covers(&self, offset: Offset) -> bool {
-        self.rows
-            .first()
-            .is_none_or(|first| first.base_offset <= offset)
+        let first = self.rows.first();
+        first.is_none_or(|first| first.base_offset <= offset)
     }
 
     fn save_open_run(&self, changes: &mut Changes) {
@@ -68,12 +65,12 @@ pub struct Index {
     tail: Mutex<Tail>,
     /// Held while rows are removed or moved.
     upkeep: tokio::sync::Mutex<()>,
-    /// The last floor at which the first batch was found to hold no earlier record.
+    /// The last local start offset at which the first batch was found to hold no earlier record.
     pub(crate) erased_before: AtomicU64,
 }
 
 impl Index {
-    /// Loads the last of them.
+    /// Loads the replica's last rows.
     pub async fn open(store: Arc<Store>, replica: ReplicaId) -> Result<Self, StoreError> {
         let open_run = store.get(replica, Space::Offsets, &OPEN_RUN).await?;
         let previous = open_run.as_deref().map_or(Some(0), previous);
@@ -93,27 +90,27 @@ impl Index {
         })
     }
 
-    /// The offset before which it has nothing.
+    /// The local start offset, before which the index has nothing.
     pub fn local_start(&self) -> Offset {
         self.tail.lock().extent.local_start
     }
 
-    /// The next offset that it needs.
+    /// The next offset that the index needs.
     pub fn end(&self) -> Offset {
         self.tail.lock().end()
     }
 
-    /// The size of its batches in the journal.
+    /// The size of the replica's batches in the journal.
     pub fn bytes(&self) -> u64 {
         self.tail.lock().extent.bytes
     }
 
-    /// When its last batch was stored.
+    /// When the last batch was stored.
     pub fn last_time_ms(&self) -> Option<i64> {
         self.tail.lock().rows.last().map(|row| row.time_ms)
     }
 
-    /// Adds those of `rows` that it does not have yet, and has not removed.
+    /// Adds each of `rows` that the index does not have yet, and has not removed.
     pub fn extend(&self, rows: impl IntoIterator<Item = Row>) {
         let tail = &mut *self.tail.lock();
         let (mut changes, before) = (Changes::new(self.replica), tail.end());
@@ -122,11 +119,7 @@ impl Index {
                 continue;
             }
             let file = row.location.file();
-            if tail
-                .rows
-                .last()
-                .is_none_or(|last| last.location.file() != file)
-            {
+            if tail.rows.last().map(|last| last.location.file()) != Some(file) {
                 changes.mark(file, row.base_offset);
             }
             if tail.rows.len() - tail.open == RUN_ROWS {
@@ -136,11 +129,8 @@ impl Index {
                 let run = encode(tail.extent, &tail.rows, tail.previous.replace(end));
                 let key = end.to_be_bytes();
                 changes.set(Space::Offsets, &key, Some(run));
-                let latest = tail
-                    .rows
-                    .iter()
-                    .map(|row| row.max_timestamp)
-                    .fold(i64::MIN, i64::max);
+                let timestamps = tail.rows.iter().map(|row| row.max_timestamp);
+                let latest = timestamps.fold(i64::MIN, i64::max);
                 if latest > tail.extent.latest_in_full_runs {
                     tail.extent.latest_in_full_runs = latest;
                     changes.set(Space::Times, &time_key(latest), Some(key.to_vec().into()));
@@ -157,9 +147,10 @@ impl Index {
         }
     }
 
-    /// Some rows from the one that holds or follows `offset`, all before `end`: up to `max_bytes`, unless the first is larger.
+    /// Some rows from the row that holds or follows `offset`, all before `end`: up to `max_bytes`, unless the first is
+    /// larger.
     ///
-    /// If the floor has passed `offset` by the time that it returns, they are not to be used.
+    /// The caller must not use the rows if the local start offset has passed `offset` by the time that this returns.
     pub async fn rows(
         &self,
         mut offset: Offset,
@@ -185,7 +176,7 @@ impl Index {
         }
     }
 
-    /// Up to `limit` runs with their keys, from the one that holds or follows `offset`. It fails rather than skip one.
+    /// Up to `limit` runs with their keys, from the run that holds or follows `offset`. Fails rather than skip a run.
     async fn runs(&self, offset: Offset, limit: usize) -> Result<Vec<(Bytes, Bytes)>, StoreError> {
         let after = (offset + 1).to_be_bytes();
         let scan = || self.store.scan(self.replica, Space::Offsets, &after, limit);
@@ -223,7 +214,7 @@ impl Index {
 
     /// The first row from `offset` on that has a record with at least this timestamp.
     ///
-    /// It goes straight to the first run that ever reached it. If that has gone it looks at those after it.
+    /// The search starts at the first run that ever reached the timestamp or, if that run has gone, at the next.
     pub async fn first_reaching(
         &self,
         timestamp: i64,
@@ -239,12 +230,9 @@ impl Index {
             // Every row reaches the lowest timestamp, which has no key.
             None if timestamp == i64::MIN => 0,
             None => {
-                let key = self
-                    .store
-                    .scan(self.replica, Space::Times, &time_key(timestamp), 1)
-                    .await?
-                    .pop();
-                let key = key.unwrap_or_default().1;
+                let from = time_key(timestamp);
+                let found = self.store.scan(self.replica, Space::Times, &from, 1);
+                let (_, key) = found.await?.pop().unwrap_or_default();
                 let end = (&key[..]).try_get_u64().unwrap_or(0);
                 let run = self.runs(end.saturating_sub(1), 1).await?.pop();
                 let run = run.unwrap_or_default();
@@ -286,16 +274,14 @@ fn is_unbroken(runs: &[(Bytes, Bytes)], mut reached: Offset, limit: usize) -> bo
     runs.len() == limit || reached == Offset::MAX
 }
 
-/// The floor of an index whose values are `runs`, and the rows above it.
+/// The local start offset of an index whose values are `runs`, and the rows above that offset.
 pub fn live_rows(runs: Vec<Bytes>) -> (Offset, impl Iterator<Item = Row>) {
-    let local_start = decode(runs.last().cloned().unwrap_or_default())
-        .0
-        .local_start;
+    let (Extent { local_start, .. }, _) = decode(runs.last().cloned().unwrap_or_default());
     let rows = runs.into_iter().flat_map(|run| decode(run).1);
     (local_start, rows.filter(move |row| row.end() > local_start))
 }
 
-/// Those of `rows` that [`Index::rows`] would give.
+/// The part of `rows` that [`Index::rows`] would give.
 pub fn pick(
     rows: impl Iterator<Item = Row>,
     offset: Offset,

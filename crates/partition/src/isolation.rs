@@ -9,9 +9,9 @@ use crate::wire::{Read, Summary};
 /// What a reader sees of transactions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Isolation {
-    /// Nothing from the first record of the oldest open one on, and no record of an aborted one.
+    /// Nothing from the last stable offset on, and no record of an aborted transaction.
     Committed,
-    /// Every record, as soon as a majority has it.
+    /// Every record below the high watermark, which is as soon as a majority has the record.
     Uncommitted,
 }
 

@@ -1,6 +1,7 @@
-//! A partition: its offsets, producers, transactions and seals, where its batches lie, and how a replica fetches those that it lacks.
+//! A partition: its offsets, producers, transactions and seals, where its batches lie, and how a replica fetches those
+//! that it lacks.
 //!
-//! It knows nothing of topics or of any client protocol. Start with [`Partition`], which reaches one from any node,
+//! This crate knows nothing of topics or of any client protocol. Start with [`Partition`], the way in from any node,
 //! then `state`, which decides what an append does, and [`LocalLog`], which holds one replica's batches.
 
 mod aborts;

@@ -46,7 +46,8 @@ pub struct LocalLog {
     /// What readers may see: the log start offset, the last stable offset and the high watermark.
     pub(crate) summary: watch::Sender<Summary>,
     tally: Tally,
-    /// When the batch at this local start offset was stored, so that retention need not read the index to find nothing due.
+    /// When the batch at this local start offset was stored, so that retention need not read the index to find nothing
+    /// due.
     oldest: Mutex<Option<(Offset, i64)>>,
 }
 
@@ -64,7 +65,7 @@ impl LocalLog {
         })
     }
 
-    /// The rows' batches, up to any that is damaged. It fails if the first is.
+    /// The rows' batches, up to the first that is damaged. Fails if the very first is damaged.
     pub(crate) async fn load(&self, rows: &[Row]) -> Result<Vec<Batch>, Damage> {
         let locations: Vec<_> = rows.iter().map(|row| row.location).collect();
         let frames = self.store.frames().read_intact(&locations).await?;
@@ -82,11 +83,8 @@ impl LocalLog {
     /// Puts each batch in place of its row's. Returns false if a row has changed meanwhile, and some are left undone.
     pub(crate) async fn rewrite(&self, changed: Vec<(Row, Batch)>) -> Result<bool, StoreError> {
         let (_pin, end) = (self.store.pin(), self.index.end());
-        let frames = changed
-            .iter()
-            .filter(|it| needs_copy(it, end))
-            .map(|(row, batch)| self.frame(row.base_offset, batch));
-        let frames: Vec<_> = frames.collect();
+        let copied = changed.iter().filter(|it| needs_copy(it, end));
+        let frames = Vec::from_iter(copied.map(|(row, batch)| self.frame(row.base_offset, batch)));
         let copies = if frames.is_empty() {
             Vec::new()
         } else {
@@ -95,22 +93,16 @@ impl LocalLog {
         let mut copies = copies.into_iter();
         let edits = changed.iter().map(|pair @ (row, batch)| {
             let copy = needs_copy(pair, end).then(|| copies.next()).flatten();
-            (
-                *row,
-                copy.map(|copy| Row::new(row.base_offset, batch, row.time_ms, copy)),
-            )
+            let new = copy.map(|copy| Row::new(row.base_offset, batch, row.time_ms, copy));
+            (*row, new)
         });
         self.index.replace(&edits.collect::<Vec<_>>()).await
     }
 
     /// The frame for a stamped batch that does not come from the Raft log.
     pub(crate) fn frame(&self, base_offset: Offset, batch: &Batch) -> Frame {
-        Frame::copy(
-            self.id,
-            base_offset,
-            batch.leader_epoch().cast_unsigned().into(),
-            batch.bytes().clone(),
-        )
+        let term = batch.leader_epoch().cast_unsigned().into();
+        Frame::copy(self.id, base_offset, term, batch.bytes().clone())
     }
 
     /// A copy may be clean beyond its end, but what the Raft log adds there is not.

@@ -19,8 +19,8 @@ use crate::{AppendError, Isolation, PartitionReplica, PartitionStatus, ReadError
 /// A producer is forgotten once it has been quiet for this long, or this many others have written since.
 const PRODUCER_EXPIRY: Duration = Duration::from_secs(7 * 24 * 3600);
 const MAX_PRODUCERS: u32 = 10_000;
-/// But it is never forgotten sooner than this, which is longer than clients repeat a batch for by default. Rather than
-/// that, a partition that remembers so many has new producers wait.
+/// No producer is forgotten sooner than this, which is longer than clients repeat a batch for by default. Instead,
+/// a partition that remembers `MAX_RECENT_PRODUCERS` has new producers wait, as backpressure.
 const MIN_PRODUCER_MEMORY: Duration = Duration::from_secs(15 * 60);
 const MAX_RECENT_PRODUCERS: u32 = 100_000;
 /// A shorter wait for a record shows nothing, because a follower may not have been told of its commit.
@@ -31,9 +31,9 @@ const TELLING_WAIT: Duration = Duration::from_secs(1);
 pub enum Numbering {
     /// The producer's records in this partition, as in Kafka.
     ByRecord,
-    /// The same, but one with an id below this may go on from its count in an earlier topic of the same name.
+    /// Like `ByRecord`, but producers with an id below this may continue a sequence from a deleted topic of this name.
     ByRecordOfName(i64),
-    /// The producer's requests, whichever partitions they went to. One may come again in a higher era, with other records.
+    /// The producer's requests, whichever partitions they went to. A higher era may repeat one with other records.
     ByRequest(u32),
 }
 
@@ -57,14 +57,14 @@ pub struct Checks {
     pub keeps_recent_producers: bool,
 }
 
-/// A batch that a majority has synced.
+/// A batch that a majority has fsynced.
 #[derive(Clone, Copy, Debug)]
 pub struct Appended {
-    /// Its first offset.
+    /// The batch's first offset.
     pub offset: Offset,
-    /// The index of its command in the Raft log.
+    /// The index of the batch's command in the Raft log.
     pub index: u64,
-    /// If it is a repeat, the latest timestamp that its first attempt was stored with.
+    /// For a repeat, the latest timestamp that the first attempt was stored with.
     pub first_timestamp: Option<i64>,
 }
 
@@ -77,7 +77,7 @@ pub struct Found {
     pub timestamp: Option<i64>,
 }
 
-/// What one replica has applied. It is all committed, but no leader has confirmed that there is no more.
+/// One replica's high watermark and last stable offset. No leader has confirmed that nothing later is committed.
 #[derive(Clone)]
 pub struct Progress(watch::Receiver<Summary>, Isolation);
 
@@ -100,11 +100,8 @@ impl Progress {
 
     /// Resolves once `offset` can be read, or the replica has been removed.
     pub async fn reached(&mut self, offset: Offset) {
-        drop(
-            self.0
-                .wait_for(|summary| summary.visible(self.1).end > offset)
-                .await,
-        );
+        let is_reached = |summary: &Summary| summary.visible(self.1).end > offset;
+        drop(self.0.wait_for(is_reached).await);
     }
 }
 
@@ -148,12 +145,8 @@ impl Reply {
 }
 
 pub fn head(kind: command::Kind, token: Option<TransactionToken>) -> Bytes {
-    wire::Command {
-        kind: Some(kind),
-        token,
-    }
-    .encode_to_vec()
-    .into()
+    let kind = Some(kind);
+    wire::Command { kind, token }.encode_to_vec().into()
 }
 
 /// The time, and the limits on remembered producers.
@@ -193,12 +186,12 @@ impl Partition {
         }
     }
 
-    /// The same, with reads, offsets and searches as such a reader has them. At first it sees every record.
+    /// This partition, with reads, offsets and searches at an isolation level. The default is to see every record.
     pub fn isolated(self, isolation: Isolation) -> Self {
         Self { isolation, ..self }
     }
 
-    /// Appends a batch that has been admitted, and resolves once a majority has synced it.
+    /// Appends a batch that has been admitted, and resolves once a majority has fsynced it.
     ///
     /// Batches are stored in the order of these calls. A repeat gets the offset of its first attempt.
     pub fn append(
@@ -210,32 +203,25 @@ impl Partition {
         token: Option<TransactionToken>,
         timeout: Option<Duration>,
     ) -> impl Future<Output = Result<Appended, AppendError>> + use<> {
+        let (era, former_producers) = match numbering {
+            Numbering::ByRecord => (0, 0),
+            Numbering::ByRecordOfName(below) => (0, below),
+            Numbering::ByRequest(era) => (era, 0),
+        };
         let append = wire::Append {
             numbered_by_request: matches!(numbering, Numbering::ByRequest(_)),
-            era: if let Numbering::ByRequest(era) = numbering {
-                era
-            } else {
-                0
-            },
+            era,
             layout_epoch: routing.layout_epoch,
             chooser: routing.chooser.into(),
             fingerprint: checks.fingerprint,
             keeps_to_transaction: checks.keeps_to_transaction,
-            former_producers: match numbering {
-                Numbering::ByRecordOfName(below) => below,
-                Numbering::ByRecord | Numbering::ByRequest(_) => 0,
-            },
+            former_producers,
             ..limits(self.replication.clock(), checks.keeps_recent_producers)
         };
         let head = head(command::Kind::Append(append), token);
-        let answer = self.replication.propose_within(
-            self.group,
-            Command {
-                head,
-                payload: batch.into_bytes(),
-            },
-            timeout,
-        );
+        let payload = batch.into_bytes();
+        let (replication, command) = (&self.replication, Command { head, payload });
+        let answer = replication.propose_within(self.group, command, timeout);
         async {
             let answer = answer.await?;
             let at = |offset, first_timestamp| Appended {
@@ -259,7 +245,7 @@ impl Partition {
         }
     }
 
-    /// Removes the records before an offset. It is safe to repeat.
+    /// Removes the records before an offset. The call is idempotent.
     ///
     /// The answer is the first offset left and the index of the command, or an error if the offset is beyond the end.
     pub async fn trim(&self, before: Offset) -> Result<Result<(Offset, u64), Error>, GroupError> {
@@ -277,29 +263,30 @@ impl Partition {
 
     /// Lets the tombstones before an offset go.
     pub async fn raise_delete_horizon(&self, delete_horizon: Offset) -> Result<(), GroupError> {
-        self.propose(command::Kind::DeleteHorizon(delete_horizon))
-            .await
-            .map(drop)
+        let command = command::Kind::DeleteHorizon(delete_horizon);
+        self.propose(command).await.map(drop)
     }
 
     pub(crate) async fn propose(&self, kind: command::Kind) -> Result<Answer, GroupError> {
-        self.replication
-            .propose(
-                self.group,
-                Command {
-                    head: head(kind, None),
-                    ..Command::default()
-                },
-            )
-            .await
+        let command = Command {
+            head: head(kind, None),
+            ..Command::default()
+        };
+        self.replication.propose(self.group, command).await
     }
 
-    /// Committed batches, stamped, from the one that holds `offset` or follows it, and the standing of their replica.
+    /// Committed batches, stamped, from the batch that holds `offset` or follows it, and the status of their replica.
     ///
-    /// They come to at most `max_bytes`. A larger first batch is returned too, unless it `must_fit`.
+    /// The batches come to at most `max_bytes`. A larger first batch is returned too, unless it `must_fit`.
     ///
     /// This node's replica serves what it has, if it is in sync or there is no leader. The leader confirms an empty
-    /// answer, so a record that was acknowledged before the call is never missed.
+    /// answer with a ReadIndex, which makes "there is no such record" linearizable. Otherwise:
+    ///
+    /// 1. Nodes 1 and 2 commit offset 7, and the producer is acknowledged. Node 3 has not heard of the commit.
+    /// 2. A reader who knows of that write asks node 3, a follower or a deposed leader, for offset 7 or 8.
+    /// 3. Node 3 says that 7 is the end and 8 is out of range. The reader misses the record, or resets its position.
+    ///
+    /// Only a read that has waited [`TELLING_WAIT`] at the end, while there is a leader, goes unconfirmed.
     pub async fn read(
         &self,
         offset: Offset,
@@ -312,13 +299,10 @@ impl Partition {
         Ok((reply.into_batches()?, status))
     }
 
-    /// Whether there is anything to [`read`](Self::read). At the end it waits up to `wait` for a batch.
+    /// Whether there is anything to [`read`](Self::read). At the end the call waits up to `wait` for a batch.
     pub async fn has(&self, offset: Offset, wait: Duration) -> Result<bool, ReadError> {
-        Ok(self
-            .find(offset, 0, false, wait)
-            .await?
-            .visible(self.isolation)
-            .contains(&offset))
+        let reply = self.find(offset, 0, false, wait).await?;
+        Ok(reply.visible(self.isolation).contains(&offset))
     }
 
     async fn find(
@@ -339,7 +323,7 @@ impl Partition {
                 committed: self.isolation == Isolation::Committed,
             }))
         };
-        // One that is far behind may hold records whose tombstones it never saw, and that the leader no longer has.
+        // A replica that is far behind may hold records whose tombstones it never saw and the leader has dropped.
         let can_serve = |local: &Arc<PartitionReplica>| match self.replication.leader(self.group) {
             Some(leader) => leader.in_sync.contains(&self.replication.node()),
             None => offset < local.log.summary.borrow().visible(self.isolation).end,
@@ -348,9 +332,8 @@ impl Partition {
             Some(local) => local.answer(read(wait)).await.checked()?,
             None => self.ask_leader(read(wait), false).await?,
         };
-        let is_at_end = reply
-            .summary
-            .is_some_and(|it| it.holds_back(offset, self.isolation));
+        let holds_back = |summary: Summary| summary.holds_back(offset, self.isolation);
+        let is_at_end = reply.summary.is_some_and(holds_back);
         let waited_at_end =
             wait >= TELLING_WAIT && is_at_end && self.replication.leader(self.group).is_some();
         if reply.visible(self.isolation).contains(&offset) || waited_at_end {
@@ -371,12 +354,12 @@ impl Partition {
         Ok(self.ask_leader(None, true).await?.visible(self.isolation))
     }
 
-    /// The same if `confirmed`. Otherwise it is for display: it may be a moment old, and costs next to nothing.
+    /// Like [`offsets`](Self::offsets) if `confirmed`. Otherwise the answer is for display: cheap, but maybe stale.
     pub async fn look(&self, confirmed: bool) -> Result<Range<Offset>, ReadError> {
         Ok(self.summary(confirmed).await?.visible(self.isolation))
     }
 
-    /// Its standing, which is as fresh as the offsets of [`look`](Self::look).
+    /// The partition's status, which is as fresh as the offsets of [`look`](Self::look).
     pub async fn status(&self, confirmed: bool) -> Result<PartitionStatus, ReadError> {
         Ok(PartitionStatus::of(self.summary(confirmed).await?))
     }
@@ -403,19 +386,16 @@ impl Partition {
 
     /// The last term up to `term` that stored anything, and the offset after its records, from a confirmed leader.
     pub async fn term_end(&self, term: u64) -> Result<(u64, Offset), ReadError> {
-        let reply = self
-            .ask_leader(Some(question::Kind::Term(term)), true)
-            .await?;
+        let question = Some(question::Kind::Term(term));
+        let reply = self.ask_leader(question, true).await?;
         let end = reply.term_end.ok_or(GroupError::Unavailable)?;
         Ok((end.term, end.end_offset))
     }
 
     /// This node's replica's progress, if it has one.
     pub fn progress(&self) -> Option<Progress> {
-        Some(Progress(
-            self.local()?.log.summary.subscribe(),
-            self.isolation,
-        ))
+        let summary = self.local()?.log.summary.subscribe();
+        Some(Progress(summary, self.isolation))
     }
 
     pub(crate) fn local(&self) -> Option<Arc<PartitionReplica>> {
@@ -438,13 +418,11 @@ impl Partition {
         confirmed: bool,
     ) -> Result<Reply, ReadError> {
         let question = Question { kind, alone: false }.encode_to_vec().into();
-        let reply = self
+        let asking = self
             .replication
-            .query_leader(self.group, question, confirmed)
-            .await?;
-        Reply::verified(reply)
-            .map_err(|_| GroupError::Unavailable)?
-            .checked()
+            .query_leader(self.group, question, confirmed);
+        let reply = Reply::verified(asking.await?);
+        reply.map_err(|_| GroupError::Unavailable)?.checked()
     }
 
     /// How many records lie in `offsets`, apart from markers and those of transactions that have not committed.
@@ -466,7 +444,7 @@ impl Partition {
         Ok(reply.count.unwrap_or(offsets.end - offsets.start))
     }
 
-    /// Seals it. That is safe to repeat, however late, and a seal for epoch 0 only shows that it takes commands.
+    /// Seals the partition. A repeat is safe, however late, and a seal for epoch 0 only shows that commands are taken.
     pub async fn seal(&self, seal: Seal) -> Result<PartitionStatus, GroupError> {
         PartitionStatus::after(self.propose(command::Kind::Seal(seal)).await?)
     }

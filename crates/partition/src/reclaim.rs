@@ -22,9 +22,9 @@ const NEARLY_DEAD: u64 = 32;
 const REPAIR_INTERVAL: Duration = Duration::from_secs(2);
 /// How long a file that could not be emptied is left alone.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(60);
-/// How long a round may spend on overdue files, of which there may be hours' worth, before it looks for urgent ones.
+/// How long a pass may spend on overdue files, of which there may be hours' worth, before it looks for urgent files.
 const PASS_TIME: Duration = Duration::from_secs(1);
-/// What is copied with one sync.
+/// What is copied with one fsync.
 const STEP_BYTES: usize = 4 << 20;
 
 /// Batches on their way out of a file.
@@ -58,7 +58,7 @@ pub async fn reclaim(
         next_tick(TICK).await;
         let earlier = std::mem::take(&mut seen);
         let mut files = SparseFiles(&reclaimer.store).list();
-        // The cheapest first, which on a full disk make room for the others.
+        // The cheapest files come first, because on a full disk they free the space for the other files' copies.
         files.sort_by_key(|file| file.held_bytes);
         let started = Instant::now();
         for file in files {
@@ -73,12 +73,12 @@ pub async fn reclaim(
             let must_wait = file.is_overdue && !file.is_damaged && started.elapsed() > PASS_TIME;
             if due <= Instant::now() && !must_wait {
                 let emptied = reclaimer.empty(file).await;
-                due = Instant::now()
-                    + match emptied {
-                        Ok(()) if file.is_damaged => REPAIR_INTERVAL,
-                        Ok(()) | Err(StoreError::Full) => SETTLING,
-                        Err(_) => PAUSE_AFTER_FAILURE,
-                    };
+                let pause = match emptied {
+                    Ok(()) if file.is_damaged => REPAIR_INTERVAL,
+                    Ok(()) | Err(StoreError::Full) => SETTLING,
+                    Err(_) => PAUSE_AFTER_FAILURE,
+                };
+                due = Instant::now() + pause;
                 if let Err(error) = emptied
                     && !matches!(error, StoreError::Full)
                 {
@@ -92,12 +92,13 @@ pub async fn reclaim(
 
 impl Reclaimer {
     async fn empty(&self, file: SparseFile) -> Result<(), StoreError> {
+        let replicas = self.replication.replicas();
         let logs = SparseFiles(&self.store).entries_in(file.number);
         if file.is_damaged {
             tracing::debug!("{file:?} is being emptied, and has entries of {logs:?}");
         }
         for (replica, last) in logs {
-            self.replication.replicas().shorten(replica, last);
+            replicas.shorten(replica, last);
         }
         if file.held_bytes == 0 {
             return Ok(());
@@ -106,14 +107,10 @@ impl Reclaimer {
             return Err(StoreError::Full);
         }
         let mut load = Relocation::default();
-        // The replicas that cannot be repaired in this round.
+        // The replicas that cannot be repaired in this pass.
         let mut waiting = HashSet::new();
         for (id, mut offset) in SparseFiles(&self.store).marks(file.number).await? {
-            let Some(replica) = self
-                .replication
-                .replicas()
-                .machine_of::<PartitionReplica>(id)
-            else {
+            let Some(replica) = replicas.machine_of::<PartitionReplica>(id) else {
                 continue;
             };
             // Several marks can lead to the same rows, once those before them have been removed.
@@ -121,11 +118,8 @@ impl Reclaimer {
             offset = offset.max(taken.and_then(|(_, rows)| rows.last()).map_or(0, Row::end));
             while !waiting.contains(&id) {
                 let pin = self.store.pin();
-                let mut rows = replica
-                    .log
-                    .index
-                    .rows_in(file.number, offset, STEP_BYTES)
-                    .await?;
+                let index = &replica.log.index;
+                let mut rows = index.rows_in(file.number, offset, STEP_BYTES).await?;
                 if rows.is_empty() {
                     break;
                 }
@@ -134,13 +128,12 @@ impl Reclaimer {
                 drop(pin);
                 let intact = frames.iter().take_while(|frame| frame.is_some()).count();
                 if intact == 0 {
-                    // A repair may move the rows after its own too, and leaves a mark for the next round.
+                    // A repair may move the rows after its own too, and leaves a mark for the next pass.
                     let damaged = rows.iter().zip(&frames).take_while(|(_, it)| it.is_none());
                     for (&row, _) in damaged {
                         offset = row.end();
-                        let repair = replica
-                            .repair(row, file.is_damaged && file.is_overdue)
-                            .await?;
+                        let must_go = file.is_damaged && file.is_overdue;
+                        let repair = replica.repair(row, must_go).await?;
                         waiting.extend((repair == Repair::Later).then_some(id));
                         if repair != Repair::Lost {
                             break;
@@ -170,11 +163,8 @@ impl Reclaimer {
         let pin = self.store.pin();
         let mut copies = self.store.copy_forward(load.frames).await?.into_iter();
         for (replica, rows) in load.rows {
-            let moves: Vec<_> = rows
-                .into_iter()
-                .zip(&mut copies)
-                .map(|(row, copy)| row.moved_to(copy))
-                .collect();
+            let pairs = rows.into_iter().zip(&mut copies);
+            let moves = Vec::from_iter(pairs.map(|(row, copy)| row.moved_to(copy)));
             replica.log.index.replace(&moves).await?;
         }
         drop(pin);

@@ -1,4 +1,4 @@
-//! One replica of a partition: its state and index, driven by its Raft group. `reads` has what it answers.
+//! One replica of a partition: its state and index, driven by its Raft group. `reads` answers questions to the replica.
 
 mod gaps;
 mod reads;
@@ -30,7 +30,7 @@ struct Applying {
     state: State,
     /// The batches stored in this run of applies.
     rows: Vec<Row>,
-    /// The transactions that it has aborted.
+    /// The transactions aborted in this run of applies.
     aborted: Vec<Aborted>,
 }
 
@@ -74,15 +74,10 @@ impl PartitionReplica {
 
 impl StateMachine for PartitionReplica {
     fn apply(&self, committed: Committed, _: &mut Changes) -> Result<Bytes, Unreadable> {
-        let Applying {
-            state,
-            rows,
-            aborted,
-        } = &mut *self.applying.lock();
-        let (wire::Command { kind, token }, end) = (
-            wire::Command::decode(committed.command.head)?,
-            state.summary.end_offset,
-        );
+        let applying = &mut *self.applying.lock();
+        let (state, rows) = (&mut applying.state, &mut applying.rows);
+        let wire::Command { kind, token } = wire::Command::decode(committed.command.head)?;
+        let end = state.summary.end_offset;
         let batch = || {
             Batch::from_trusted(committed.command.payload)
                 .map_err(|error| Unreadable(error.to_string()))
@@ -101,7 +96,8 @@ impl StateMachine for PartitionReplica {
             }
             Some(command::Kind::Mark(mark)) => {
                 let marker = batch()?;
-                aborted.extend(state.mark(&mark, &marker, committed.term));
+                let aborted = state.mark(&mark, &marker, committed.term);
+                applying.aborted.extend(aborted);
                 keep(state, marker, mark.append.unwrap_or_default().time_ms);
                 Some(outcome::Kind::Summary(state.summary))
             }
@@ -128,23 +124,19 @@ impl StateMachine for PartitionReplica {
     }
 
     fn finish(&self, changes: &mut Changes) {
-        let Applying {
-            state,
-            rows,
-            aborted,
-        } = &mut *self.applying.lock();
-        self.log.aborts.note(&std::mem::take(aborted));
-        state
-            .take_changes()
-            .for_each(|(key, value)| changes.set(Space::State, &key, value));
+        let applying = &mut *self.applying.lock();
+        let (state, rows) = (&mut applying.state, &mut applying.rows);
+        self.log.aborts.note(&std::mem::take(&mut applying.aborted));
+        for (key, value) in state.take_changes() {
+            changes.set(Space::State, &key, value);
+        }
         if !rows.is_empty() {
             self.log.expect_uncompacted();
         }
         // Before the state's keys, so that no checkpoint has an offset without its row.
         self.log.index.extend(std::mem::take(rows));
-        self.log
-            .summary
-            .send_if_modified(|shown| std::mem::replace(shown, state.summary) != state.summary);
+        let publish = |shown: &mut _| std::mem::replace(shown, state.summary) != state.summary;
+        self.log.summary.send_if_modified(publish);
     }
 
     fn export(&self) -> StateKeys {
@@ -158,7 +150,7 @@ impl StateMachine for PartitionReplica {
         Ok(())
     }
 
-    /// A marker does not, or the records behind its transaction could not be read, nor be removed to make room.
+    /// A marker needs none, or the records behind its transaction could not be read, nor be removed to free space.
     fn needs_free_space(&self, payload: &Bytes) -> bool {
         Batch::from_trusted(payload.clone()).is_ok_and(|batch| !batch.is_marker())
     }
@@ -178,14 +170,10 @@ impl StateMachine for PartitionReplica {
         source: Source,
     ) -> BoxFuture<'a, Result<(), String>> {
         Box::pin(async move {
-            let end = State::restore(keys)
-                .map_err(|error| error.to_string())?
-                .summary
-                .end_offset;
-            self.transfers
-                .fetch(&self.log, source, end)
-                .await
-                .map_err(|error| error.to_string())
+            let end = State::restore(keys).map(|state| state.summary.end_offset);
+            let end = end.map_err(|error| error.to_string())?;
+            let fetched = self.transfers.fetch(&self.log, source, end).await;
+            fetched.map_err(|error| error.to_string())
         })
     }
 
@@ -248,9 +236,7 @@ impl StateMachine for PartitionReplica {
     }
 
     fn unapplied(&self) -> String {
-        format!(
-            "the records from offset {} on",
-            self.log.summary.borrow().end_offset
-        )
+        let end = self.log.summary.borrow().end_offset;
+        format!("the records from offset {end} on")
     }
 }

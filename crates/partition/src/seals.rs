@@ -13,17 +13,17 @@ use crate::wire::{Outcome, Summary, outcome};
 pub struct PartitionStatus {
     /// The first offset that can be read, and the next to be written.
     pub offsets: Range<Offset>,
-    /// That of its latest seal, or 0.
+    /// The layout epoch of the partition's latest seal, or 0.
     pub layout_epoch: u32,
-    /// Where it ended at that seal.
+    /// Where the partition ended at its latest seal.
     pub barrier: Offset,
-    /// That seal was to end its writes.
+    /// The latest seal was to end the partition's writes.
     pub is_closed: bool,
-    /// It refuses Kafka's clients too.
+    /// The partition refuses Kafka's clients too.
     pub is_retired: bool,
-    /// A transaction has yet to bring it a marker.
+    /// A transaction has yet to bring the partition a marker.
     pub awaits_marker: bool,
-    /// When a Kafka client last wrote to it.
+    /// When a Kafka client last wrote to the partition.
     pub kafka_write_ms: Option<i64>,
 }
 

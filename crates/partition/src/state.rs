@@ -48,9 +48,9 @@ pub struct State {
     /// The first offset of each term that stored anything.
     terms: BTreeMap<u64, Offset>,
     producers: HashMap<i64, Producer>,
-    /// The producers without an open transaction. The one that has been quiet longest comes first.
+    /// The producers without an open transaction. The producer that has been quiet longest comes first.
     quiet: BTreeSet<(Offset, i64)>,
-    /// The others, which are never forgotten, each after its transaction's first offset.
+    /// The producers with an open transaction, by that transaction's first offset. They are never forgotten.
     open: BTreeSet<(Offset, i64)>,
     changed: BTreeSet<Key>,
 }
@@ -66,10 +66,9 @@ impl State {
     ) -> Outcome {
         let (base_offset, records) = (self.summary.end_offset, batch.last_offset_delta() + 1);
         if is_planted("forgotten-producers") && !self.terms.contains_key(&term) && base_offset > 0 {
-            self.quiet
-                .iter()
-                .for_each(|(_, id)| drop(self.producers.remove(id)));
-            self.quiet.clear();
+            for (_, id) in std::mem::take(&mut self.quiet) {
+                self.producers.remove(&id);
+            }
             self.summary.highest_forgotten_producer = Some(i64::MAX);
         }
         let is_outdated = command.layout_epoch < self.summary.layout_epoch
@@ -77,15 +76,14 @@ impl State {
         let is_shut_out = is_outdated || self.summary.is_retired;
         let sealed = is_shut_out.then_some(Outcome::Sealed(self.summary.layout_epoch));
         if let Some(stamp) = batch.producer() {
-            if !self.make_room_for(stamp.id, command) {
+            if !self.make_space_for(stamp.id, command) {
                 return Outcome::Crowded(true);
             }
             let may_be_forgotten = self.may_be_forgotten(stamp.id, command)
                 && !token.as_ref().is_some_and(|it| it.has_own_epoch);
             let known = self.producers.get(&stamp.id);
-            let refusal = token
-                .as_ref()
-                .and_then(|it| self.refuse_token(known, it, command));
+            let refuse = |token| self.refuse_token(known, token, command);
+            let refusal = token.as_ref().and_then(refuse);
             let judged = || producer::judge(known, may_be_forgotten, stamp, records, command);
             // The seal explains a gap in the sequence. A repeat is answered as ever.
             let outcome = match refusal.or_else(judged) {
@@ -183,14 +181,10 @@ impl State {
         let start = self.summary.start_offset.max(before);
         self.summary.start_offset = start;
         self.changed.insert(Key::Summary);
-        while self
-            .terms
-            .values()
-            .nth(1)
-            .is_some_and(|&second| second <= start)
-        {
-            self.changed
-                .extend(self.terms.pop_first().map(|(term, _)| Key::Term(term)));
+        let has_ended = |next_start: &Offset| *next_start <= start;
+        while self.terms.values().nth(1).is_some_and(has_ended) {
+            let first = self.terms.pop_first();
+            self.changed.extend(first.map(|(term, _)| Key::Term(term)));
         }
         Outcome::StartOffset(start)
     }
@@ -216,16 +210,14 @@ impl State {
 
     /// Lets the tombstones before an offset go.
     pub fn raise_delete_horizon(&mut self, delete_horizon: Offset) {
-        self.summary.delete_horizon = self
-            .summary
-            .delete_horizon
-            .max(delete_horizon.min(self.summary.end_offset));
+        let within_log = delete_horizon.min(self.summary.end_offset);
+        self.summary.delete_horizon = self.summary.delete_horizon.max(within_log);
         self.changed.insert(Key::Summary);
     }
 
     /// Leaves out the offsets that lost records may have had.
     pub fn resume(&mut self, resume: Resume) {
-        // First, or a new partition would seem to have passed its floor.
+        // The seal comes first, or a new partition would seem to have passed its initial offset.
         resume.seal.into_iter().for_each(|seal| self.seal(seal));
         self.summary.end_offset = self.summary.end_offset.saturating_add(resume.gap);
         if resume.forgotten_producers.is_some() {
@@ -241,7 +233,7 @@ impl State {
         self.changed.insert(Key::Summary);
     }
 
-    /// The same below level 4.
+    /// What `resume` does, for a cluster below level 4.
     pub fn skip(&mut self, at_least: Offset) {
         self.summary.end_offset = at_least.max(self.summary.end_offset + (1 << 32));
         self.changed.insert(Key::Summary);
@@ -254,21 +246,17 @@ impl State {
     }
 
     pub fn term_end(&self, term: u64) -> TermEnd {
+        let last = self.terms.range(..=term).next_back();
         let mut later = self.terms.range((Bound::Excluded(term), Bound::Unbounded));
+        let next = later.next();
         TermEnd {
-            term: self
-                .terms
-                .range(..=term)
-                .next_back()
-                .map_or(term, |(&term, _)| term),
-            end_offset: later
-                .next()
-                .map_or(self.summary.end_offset, |(_, &start)| start),
+            term: last.map_or(term, |(&term, _)| term),
+            end_offset: next.map_or(self.summary.end_offset, |(_, &start)| start),
         }
     }
 
     /// Whether a producer is remembered or can be, without forgetting one that may still repeat a batch.
-    fn make_room_for(&mut self, id: i64, command: &Append) -> bool {
+    fn make_space_for(&mut self, id: i64, command: &Append) -> bool {
         let most = command.max_recent_producers as usize;
         if most == 0 || self.producers.len() < most || self.producers.contains_key(&id) {
             return true;
@@ -278,11 +266,9 @@ impl State {
     }
 
     fn forget_producers(&mut self, command: &Append) {
-        let is_recent =
-            |it: &Producer| command.time_ms.abs_diff(it.last_write_ms) < command.min_memory_ms;
-        let quiet_since = command
-            .time_ms
-            .saturating_sub_unsigned(command.producer_expiry_ms);
+        let now_ms = command.time_ms;
+        let is_recent = |it: &Producer| now_ms.abs_diff(it.last_write_ms) < command.min_memory_ms;
+        let quiet_since = now_ms.saturating_sub_unsigned(command.producer_expiry_ms);
         while let Some(&(_, id)) = self.quiet.first()
             && (self.producers.len() > command.max_producers as usize
                 && !is_recent(&self.producers[&id])
@@ -307,16 +293,14 @@ impl State {
 
     /// The keys that have changed since the last call, with `None` for those that are gone.
     pub fn take_changes(&mut self) -> impl Iterator<Item = (Bytes, Option<Bytes>)> {
-        std::mem::take(&mut self.changed)
-            .into_iter()
-            .map(|key| (key.encode(), self.value(key)))
+        let changed = std::mem::take(&mut self.changed).into_iter();
+        changed.map(|key| (key.encode(), self.value(key)))
     }
 
     pub fn export(&self) -> StateKeys {
         let producers = self.producers.keys().copied().map(Key::Producer);
-        let keys = producers
-            .chain(self.terms.keys().copied().map(Key::Term))
-            .chain([Key::Summary]);
+        let terms = self.terms.keys().copied().map(Key::Term);
+        let keys = producers.chain(terms).chain([Key::Summary]);
         keys.filter_map(|key| Some((key.encode(), self.value(key)?)))
             .collect()
     }
@@ -324,9 +308,8 @@ impl State {
     pub fn restore(keys: &StateKeys) -> Result<Self, Unreadable> {
         let mut state = Self::default();
         for (key, value) in keys {
-            match Key::decode(key)
-                .ok_or_else(|| Unreadable(format!("a partition has the unknown key {key:?}")))?
-            {
+            let unknown = || Unreadable(format!("a partition has the unknown key {key:?}"));
+            match Key::decode(key).ok_or_else(unknown)? {
                 Key::Summary => state.summary = Summary::decode(&value[..])?,
                 Key::Term(term) => drop(state.terms.insert(term, u64::decode(&value[..])?)),
                 Key::Producer(id) => {

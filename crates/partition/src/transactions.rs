@@ -11,19 +11,19 @@ use crate::{Partition, PartitionReplica, PartitionStatus, ReadError};
 /// What a partition remembers of a producer.
 #[derive(Clone, Debug)]
 pub struct ProducerState {
-    /// Its id.
+    /// The producer's id.
     pub id: i64,
-    /// Its epoch.
+    /// The producer's epoch, which fences its earlier incarnations.
     pub epoch: i16,
-    /// That of its last record in this epoch.
+    /// The sequence of the producer's last record in this epoch.
     pub last_sequence: Option<i32>,
-    /// The latest timestamp in its last batch, or the time of a marker that has followed that batch.
+    /// The latest timestamp in the producer's last batch, or the time of a marker that has followed that batch.
     pub last_timestamp: i64,
-    /// Whether any of its transactions has ended here.
+    /// Whether any of the producer's transactions has ended here.
     pub has_had_marker: bool,
-    /// Its transaction, if that has written here and has had no marker.
+    /// The producer's transaction, if that has written here and has had no marker.
     pub open: Option<OpenTransaction>,
-    /// Its transactions that have had a commit marker here.
+    /// The producer's transactions that have had a commit marker here.
     pub commits: RecentCommits,
 }
 
@@ -43,9 +43,10 @@ impl ProducerState {
 }
 
 impl Partition {
-    /// Ends a producer's transaction, and shuts out its late writes. It is safe to repeat, however late.
+    /// Ends a producer's transaction, fencing its late writes. A repeat is safe, however late.
     ///
-    /// From level 4 on, a commit shows in [`ProducerState::commits`], and a marker is stored even where nothing was written.
+    /// From level 4 on, a commit shows in [`ProducerState::commits`], and a marker is stored even where nothing was
+    /// written.
     pub async fn mark(
         &self,
         producer_id: i64,
@@ -71,9 +72,8 @@ impl Partition {
     /// The serial of the transaction that this node's replica has open for a producer, in that epoch.
     pub fn open_serial(&self, transactional_id: &str, stamp: ProducerStamp) -> Option<u64> {
         self.local()?.with_state(|state| {
-            let producer = state
-                .producer(stamp.id)
-                .filter(|it| it.epoch == i32::from(stamp.epoch))?;
+            let producer = state.producer(stamp.id);
+            let producer = producer.filter(|it| it.epoch == i32::from(stamp.epoch))?;
             let open = producer.open.as_ref()?;
             (open.transactional_id == transactional_id).then_some(open.serial)
         })
@@ -84,13 +84,11 @@ impl Partition {
         &self,
         id: Option<i64>,
     ) -> Result<(Offset, Vec<ProducerState>), ReadError> {
-        let reply = self
-            .ask_leader(Some(question::Kind::Producer(id.unwrap_or(0))), true)
-            .await?;
-        Ok((
-            reply.offsets().end,
-            reply.producers.into_iter().map(ProducerState::of).collect(),
-        ))
+        let question = Some(question::Kind::Producer(id.unwrap_or(0)));
+        let reply = self.ask_leader(question, true).await?;
+        let end = reply.offsets().end;
+        let producers = reply.producers.into_iter().map(ProducerState::of);
+        Ok((end, producers.collect()))
     }
 }
 

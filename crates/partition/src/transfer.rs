@@ -1,7 +1,7 @@
-//! Fetches the committed batches that a replica lacks from another, by offset. It resumes wherever it was stopped.
+//! Fetches the committed batches that a replica lacks from another, by offset. A stopped transfer resumes.
 //!
-//! The source may have dropped tombstones that this replica never saw. Then what it holds already is fetched again, or the
-//! keys that they deleted would come back.
+//! The source may have dropped tombstones that this replica never saw. Then the replica fetches all its batches again,
+//! or the keys that they deleted would come back.
 
 use std::sync::{Arc, Weak};
 
@@ -84,11 +84,8 @@ impl Transfers {
             self.pacer.pay(started, fetched - free).await;
         }
         if start < end {
-            tracing::info!(
-                "replica {} fetched offsets {start} to {} from its leader",
-                log.id,
-                end - 1
-            );
+            let (id, last) = (log.id, end - 1);
+            tracing::info!("replica {id} fetched offsets {start} to {last} from its leader");
         }
         Ok(())
     }
@@ -110,17 +107,17 @@ impl Transfers {
             if fetch.summary.start_offset > offset {
                 return Err(TransferError::Lacking(offset));
             }
-            // It may hold records whose tombstones this replica has dropped.
+            // The source may hold records whose tombstones this replica has dropped.
             if offset.max(fetch.clean) < log.compaction.get().applied_horizon {
                 return Err(TransferError::Uncompacted);
             }
-            // The others that this replica has removed are removed again by its next pass.
+            // Any other record that this replica had removed is removed again by its next pass.
+            let source_clean = fetch.clean.max(offset);
             log.compaction
-                .update(|own| own.clean = own.clean.min(fetch.clean.max(offset)));
-            let (fetched, clean) = (fetch.bytes(), clean.min(fetch.clean.max(offset)));
-            refetch = fetch
-                .store(log, Some(Refetch { next, clean }), until)
-                .await?;
+                .update(|own| own.clean = own.clean.min(source_clean));
+            let (fetched, clean) = (fetch.bytes(), clean.min(source_clean));
+            let storing = fetch.store(log, Some(Refetch { next, clean }), until);
+            refetch = storing.await?;
             if refetch == Some(Refetch::START) {
                 until = Offset::MAX;
             }
@@ -179,10 +176,8 @@ impl Fetch {
             committed: false,
             must_fit: false,
         };
-        let question = Question {
-            kind: Some(question::Kind::Read(read)),
-            alone,
-        };
+        let kind = Some(question::Kind::Read(read));
+        let question = Question { kind, alone };
         let mut reply = Reply::verified(source.query(question.encode_to_vec().into()).await?)?;
         let (batches, is_lost) = match reply.damage.take() {
             Some(cause) => {
@@ -221,13 +216,11 @@ impl Fetch {
             let unapplied = replication.replicas().first_unapplied(log.id).await?;
             match OwnCopy::find(&log.store, log.id, unapplied, damaged).await? {
                 OwnCopy::Intact(batch) => return Ok(((batch, damaged.time_ms), false)),
-                // Unless it was asked alone, the source has asked every other replica too.
+                // Unless the source was asked alone, it has asked every other replica too.
                 OwnCopy::None if !alone && !reply.may_pass => {
                     let batch = Batch::lost(damaged.last_offset_delta, damaged.max_timestamp);
-                    return Ok((
-                        (batch.stamped(damaged.base_offset, 0), damaged.time_ms),
-                        true,
-                    ));
+                    let batch = batch.stamped(damaged.base_offset, 0);
+                    return Ok(((batch, damaged.time_ms), true));
                 }
                 OwnCopy::None | OwnCopy::Possible => {}
             }
@@ -239,10 +232,8 @@ impl Fetch {
     }
 
     fn bytes(&self) -> u64 {
-        self.batches
-            .iter()
-            .map(|(batch, _)| batch.bytes().len() as u64)
-            .sum()
+        let batches = self.batches.iter();
+        batches.map(|(batch, _)| batch.bytes().len() as u64).sum()
     }
 
     /// Returns what is to be fetched again before anything new, if anything is.
@@ -258,9 +249,8 @@ impl Fetch {
             return Ok(refetch.filter(|_| log.bytes() > 0));
         }
         if refetch.is_none() {
-            let needed = self
-                .batches
-                .partition_point(|(batch, _)| batch.end_offset() < end);
+            let ends_early = |(batch, _): &(Batch, i64)| batch.end_offset() < end;
+            let needed = self.batches.partition_point(ends_early);
             self.batches.truncate(needed + 1);
         }
         let reached = self.batches.last().map_or(0, |(last, _)| last.end_offset());
@@ -274,22 +264,17 @@ impl Fetch {
             return Ok(Some(Refetch::START));
         }
         log.compaction.update(|own| {
-            own.applied_horizon = own.applied_horizon.max(if lacks_tombstones {
-                self.applied_horizon.min(reached)
-            } else {
-                0
-            });
+            if lacks_tombstones {
+                own.applied_horizon = own.applied_horizon.max(self.applied_horizon.min(reached));
+            }
             own.first_tombstone = (self.clean > 0).then_some(0).or(own.first_tombstone);
             if refetch.is_none() {
-                own.clean = self.clean.max(self.offset).min(if holds_any {
-                    own.clean
-                } else {
-                    Offset::MAX
-                });
+                let limit = if holds_any { own.clean } else { Offset::MAX };
+                own.clean = self.clean.max(self.offset).min(limit);
             }
         });
         match refetch {
-            Some(refetch) => self.repair_file(log, refetch, reached).await,
+            Some(refetch) => self.replace_batches(log, refetch, reached).await,
             None if self.is_lost => self.append_lost(log).await.map(|()| None),
             None => self.append(log).map(|()| None),
         }
@@ -322,7 +307,7 @@ impl Fetch {
     }
 
     /// Puts the source's version in place of each of the replica's batches before `reached`.
-    async fn repair_file(
+    async fn replace_batches(
         self,
         log: &LocalLog,
         refetch: Refetch,
@@ -331,19 +316,13 @@ impl Fetch {
         let rows = log.index.rows(self.offset, reached, usize::MAX).await?;
         let next = rows.last().map_or(reached, Row::end);
         let clean = refetch.clean.min(self.clean);
+        let span = |(batch, _): &(Batch, i64)| (batch.base_offset(), batch.end_offset());
         let version = |row: Row| {
-            let found = self
-                .batches
-                .binary_search_by_key(&(row.base_offset, row.end()), |(it, _)| {
-                    (it.base_offset(), it.end_offset())
-                });
-            (
-                row,
-                found.map_or_else(
-                    |_| Batch::empty(row.last_offset_delta),
-                    |index| self.batches[index].0.clone(),
-                ),
-            )
+            let wanted = (row.base_offset, row.end());
+            match self.batches.binary_search_by_key(&wanted, span) {
+                Ok(index) => (row, self.batches[index].0.clone()),
+                Err(_) => (row, Batch::empty(row.last_offset_delta)),
+            }
         };
         // What stands for a lost batch never takes the place of this replica's own copy.
         let is_replaced = |row: &Row| !(self.is_lost && row.end() == reached);

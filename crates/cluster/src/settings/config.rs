@@ -10,16 +10,13 @@ use millrace_record::{Compression, MAX_BATCH_BYTES};
 use super::{SETTINGS, Setting};
 
 /// A new topic's `max.message.bytes`. A record of this size fits the 4 MiB that gRPC clients accept by default, even
-/// with the most headers, which take more room there than in a batch.
+/// with the most headers, which take more space in gRPC than in a batch.
 pub const DEFAULT_MESSAGE_BYTES: usize = 3 << 20;
 
 /// The defaults that a new topic has in place of those in the table, which topics from before level 4 keep.
 pub fn new_defaults() -> BTreeMap<String, String> {
-    [(
-        "max.message.bytes".into(),
-        DEFAULT_MESSAGE_BYTES.to_string(),
-    )]
-    .into()
+    let max_message_bytes = DEFAULT_MESSAGE_BYTES.to_string();
+    [("max.message.bytes".into(), max_message_bytes)].into()
 }
 
 /// How far a record's timestamp may be from the time at which it is written.
@@ -118,11 +115,9 @@ impl TopicConfig {
         let stamps_append_time = text("message.timestamp.type") == "LogAppendTime";
         // Kafka 3 has one setting for both directions, which the other two override.
         let either_way = self.given_number("message.timestamp.difference.max.ms");
-        let [before, after] = [
-            "message.timestamp.before.max.ms",
-            "message.timestamp.after.max.ms",
-        ]
-        .map(|name| self.given_number(name).or(either_way));
+        let limit = |name| self.given_number(name).or(either_way);
+        let before = limit("message.timestamp.before.max.ms");
+        let after = limit("message.timestamp.after.max.ms");
         WriteRules {
             is_compacted: text("cleanup.policy").contains("compact"),
             stamps_append_time,
@@ -166,7 +161,8 @@ impl TopicConfig {
         self.rules.max_message_bytes
     }
 
-    /// The largest record that the topic takes, once decompressed. Raising the limit on batches above its default lifts this one.
+    /// The largest record that the topic takes, once decompressed. Raising the limit on batches above its default lifts
+    /// this one.
     pub fn max_record_bytes(&self) -> usize {
         match self.max_message_bytes() {
             ..=DEFAULT_MESSAGE_BYTES => DEFAULT_MESSAGE_BYTES,
@@ -182,10 +178,8 @@ impl TopicConfig {
     /// How long the topic keeps a record, and how much each partition keeps, where there is a limit.
     pub fn retention(&self) -> (Option<Duration>, Option<u64>) {
         let limit = |name| self.number(name).filter(|_| self.deletes_old_records());
-        (
-            limit("retention.ms").map(Duration::from_millis),
-            limit("retention.bytes"),
-        )
+        let age = limit("retention.ms").map(Duration::from_millis);
+        (age, limit("retention.bytes"))
     }
 
     /// Whether the topic's `cleanup.policy` includes `delete`.
@@ -199,7 +193,7 @@ impl TopicConfig {
         self.rules.is_compacted
     }
 
-    /// Its `min.insync.replicas`, if that was given.
+    /// The topic's `min.insync.replicas`, if that was given.
     pub(crate) fn min_in_sync(&self) -> Option<u32> {
         self.rules.min_in_sync
     }

@@ -61,12 +61,8 @@ fn record(replica: ReplicaId, node: NodeId) -> ReplicaRecord {
 }
 
 fn encode_group(plan: &GroupPlan) -> Vec<u8> {
-    let records = |members: &[Member]| {
-        members
-            .iter()
-            .map(|it| record(it.replica, it.node))
-            .collect()
-    };
+    let records =
+        |members: &[Member]| Vec::from_iter(members.iter().map(|it| record(it.replica, it.node)));
     let moving = plan.moving.clone().unwrap_or_default();
     let group = PartitionRecord {
         group: plan.id.0,
@@ -82,6 +78,21 @@ fn encode_group(plan: &GroupPlan) -> Vec<u8> {
         })),
     };
     group.encode_to_vec()
+}
+
+fn topic_record(topic: &Topic) -> TopicRecord {
+    TopicRecord {
+        name: topic.name.clone(),
+        config: topic.config.given().clone(),
+        defaults: topic.config.defaults().clone(),
+        layouts: topic.layouts.clone(),
+        base_term: topic.base_term,
+        former_producers: topic.former_producers,
+        replicas: topic.replicas,
+        replica_origin: topic.replica_origin.into(),
+        is_assigned: topic.is_assigned,
+        resizes: Some(topic.resizes.clone()).filter(|it| *it != Default::default()),
+    }
 }
 
 impl State {
@@ -118,16 +129,11 @@ impl State {
         let nodes = self.nodes.keys().copied().map(Key::Node);
         let doomed = self.doomed.keys().copied().map(Key::Doomed);
         let shards = (0..self.shards.len() as u32).map(Key::Shard);
-        let others =
-            nodes
-                .chain(doomed)
-                .chain(shards)
-                .chain([Key::Counters, Key::Deleted, Key::Metadata]);
+        let single = [Key::Counters, Key::Deleted, Key::Metadata];
+        let others = nodes.chain(doomed).chain(shards).chain(single);
         let users = self.rules.users.keys().cloned().map(Key::User);
-        topics
-            .chain(others)
-            .chain(users)
-            .chain(self.rules.grants().cloned().map(Key::Grant))
+        let grants = self.rules.grants().cloned().map(Key::Grant);
+        topics.chain(others).chain(users).chain(grants)
     }
 
     fn value(&self, key: Key) -> Option<Bytes> {
@@ -141,59 +147,28 @@ impl State {
             Key::Doomed(replica) => record(replica, *self.doomed.get(&replica)?).encode_to_vec(),
             Key::User(name) => self.rules.users.get(&name)?.record().encode_to_vec(),
             Key::Grant(grant) => self.rules.has(&grant).then(|| grant.encode_to_vec())?,
-            Key::Topic(topic) => {
-                let Topic {
-                    name,
-                    config,
-                    layouts,
-                    base_term,
-                    former_producers,
-                    replicas,
-                    replica_origin,
-                    is_assigned,
-                    resizes,
-                    ..
-                } = &**self.topic(topic)?;
-                TopicRecord {
-                    name: name.clone(),
-                    config: config.given().clone(),
-                    defaults: config.defaults().clone(),
-                    layouts: layouts.clone(),
-                    base_term: *base_term,
-                    former_producers: *former_producers,
-                    replicas: *replicas,
-                    replica_origin: (*replica_origin).into(),
-                    is_assigned: *is_assigned,
-                    resizes: Some(resizes.clone()).filter(|it| *it != Default::default()),
-                }
-                .encode_to_vec()
-            }
+            Key::Topic(topic) => topic_record(self.topic(topic)?).encode_to_vec(),
         };
         Some(value.into())
     }
 
     /// The keys that have changed since the last call, with `None` for those that are gone.
     pub fn take_changes(&mut self) -> impl Iterator<Item = (Bytes, Option<Bytes>)> {
-        std::mem::take(&mut self.changed)
-            .into_iter()
-            .map(|key| (key.encode(), self.value(key)))
+        let changed = std::mem::take(&mut self.changed).into_iter();
+        changed.map(|key| (key.encode(), self.value(key)))
     }
 
     pub fn export(&self) -> StateKeys {
-        self.keys()
-            .filter_map(|key| Some((key.encode(), self.value(key)?)))
-            .collect()
+        let entry = |key: Key| Some((key.encode(), self.value(key)?));
+        self.keys().filter_map(entry).collect()
     }
 
     pub fn restore(keys: &StateKeys) -> Result<Self, Unreadable> {
         let (mut state, mut partitions) = (Self::default(), HashMap::<_, Vec<_>>::new());
         // A topic's partitions sort in order, after the nodes and before the topic.
         for (key, value) in keys {
-            let topic = key
-                .get(1..17)
-                .and_then(|id| Uuid::from_slice(id).ok())
-                .map(TopicId);
-            match (key.first(), topic) {
+            let topic = key.get(1..17).and_then(|id| Uuid::from_slice(id).ok());
+            match (key.first(), topic.map(TopicId)) {
                 (Some(b'a'), _) => state.rules.add(Message::decode(&value[..])?),
                 (Some(b'u'), _) => {
                     let name = String::from_utf8_lossy(&key[1..]).into_owned();
@@ -223,36 +198,24 @@ impl State {
                     state.doomed.insert(ReplicaId(id), NodeId(node));
                 }
                 (Some(b't'), Some(id)) => {
-                    let TopicRecord {
-                        name,
-                        config,
-                        defaults,
-                        layouts,
-                        base_term,
-                        former_producers,
-                        replicas,
-                        resizes,
-                        replica_origin,
-                        is_assigned,
-                    } = Message::decode(&value[..])?;
-                    let resizes = resizes.unwrap_or_default();
+                    let stored = TopicRecord::decode(&value[..])?;
+                    let resizes = stored.resizes.unwrap_or_default();
                     let mut partitions = partitions.remove(&id).unwrap_or_default();
-                    let listed = resizes
-                        .underway
-                        .map_or(usize::MAX, |it| it.first_new as usize);
+                    let first_new = resizes.underway.map(|it| it.first_new as usize);
+                    let listed = first_new.unwrap_or(usize::MAX).min(partitions.len());
                     state.insert(Topic {
                         id,
-                        name,
-                        coming: partitions.split_off(listed.min(partitions.len())),
+                        name: stored.name,
+                        coming: partitions.split_off(listed),
                         partitions,
                         resizes,
-                        config: TopicConfig::new(config, defaults),
-                        layouts,
-                        base_term,
-                        former_producers,
-                        replicas,
-                        replica_origin: replica_origin.try_into().unwrap_or_default(),
-                        is_assigned,
+                        config: TopicConfig::new(stored.config, stored.defaults),
+                        layouts: stored.layouts,
+                        base_term: stored.base_term,
+                        former_producers: stored.former_producers,
+                        replicas: stored.replicas,
+                        replica_origin: stored.replica_origin.try_into().unwrap_or_default(),
+                        is_assigned: stored.is_assigned,
                     });
                 }
                 _ => {

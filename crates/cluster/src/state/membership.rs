@@ -11,15 +11,13 @@ use millrace_store::ReplicaId;
 use super::{GROUP, JUMP, Key, State, voters};
 use crate::wire::{MetadataRefusal, Move, NodeRecord};
 
-/// A plan remembers the first few. Any later one never got as far as being refilled.
+/// A plan remembers its first few lost replicas. Any later replica never got as far as being refilled.
 const MAX_LOST_REPLICAS: usize = 8;
 
 pub fn register(state: &mut State, node: NodeRecord) -> Result<(), MetadataRefusal> {
     let id = NodeId(node.id);
-    let known = state
-        .nodes
-        .get_mut(&id)
-        .filter(|known| known.incarnation == node.incarnation);
+    let known = state.nodes.get_mut(&id);
+    let known = known.filter(|known| known.incarnation == node.incarnation);
     let known = known.ok_or(MetadataRefusal::NotFound)?;
     state.counters.roster_version += u64::from(known.peer_address != node.peer_address);
     *known = NodeRecord {
@@ -43,7 +41,7 @@ pub fn admit(
         Some(known) if known.draining => return Err(MetadataRefusal::Overtaken),
         Some(known) if known.incarnation == record.incarnation => return Ok(()),
         _ if record.max_level < state.counters.level => return Err(MetadataRefusal::NotFound),
-        // Its replicas went with its folder, and their successors have made none of their promises.
+        // The node's replicas went with its folder, and their successors have none of their votes or entries.
         Some(_) => lose(state, node, seen, |state| Some(ReplicaId(state.next_id()))),
         None => {
             let replica = ReplicaId(state.next_id());
@@ -53,13 +51,8 @@ pub fn admit(
         }
     }
     state.loads.entry(node).or_default();
-    state.nodes.insert(
-        node,
-        NodeRecord {
-            draining: false,
-            ..record
-        },
-    );
+    let draining = false;
+    state.nodes.insert(node, NodeRecord { draining, ..record });
     state.changed.insert(Key::Node(node));
     state.counters.roster_version += 1;
     Ok(())
@@ -69,11 +62,8 @@ pub fn drain(state: &mut State, node: NodeId) -> Result<(), MetadataRefusal> {
     if state.takes_replicas(node) && state.staying_nodes() == 1 {
         return Err(MetadataRefusal::Overtaken);
     }
-    state
-        .nodes
-        .get_mut(&node)
-        .ok_or(MetadataRefusal::NotFound)?
-        .draining = true;
+    let record = state.nodes.get_mut(&node);
+    record.ok_or(MetadataRefusal::NotFound)?.draining = true;
     state.changed.insert(Key::Node(node));
     Ok(())
 }
@@ -82,15 +72,13 @@ pub fn abandon(state: &mut State, incarnations: &BTreeMap<u32, String>) {
     state.counters.next_id += u64::from(JUMP);
     state.counters.next_producer_id += i64::from(JUMP);
     state.counters.roster_version += u64::from(JUMP);
-    let gone = state
-        .nodes
-        .values()
-        .filter(|it| incarnations.get(&it.id) == Some(&it.incarnation));
+    let nodes = state.nodes.values();
+    let gone = nodes.filter(|it| incarnations.get(&it.id) == Some(&it.incarnation));
     for node in Vec::from_iter(gone.map(|it| NodeId(it.id))) {
         lose(state, node, None, |_| None);
         remove_node(state, node);
     }
-    // Those that were to take the replicas of a node that was leaving may be gone.
+    // The nodes that were to take the replicas of a leaving node may be gone.
     let survivors = Vec::from_iter(state.nodes.keys().copied());
     for node in survivors {
         state.nodes.entry(node).and_modify(|it| it.draining = false);
@@ -100,31 +88,22 @@ pub fn abandon(state: &mut State, incarnations: &BTreeMap<u32, String>) {
     replan(state, GROUP, |_, members, leaving| members.append(leaving));
 }
 
-pub fn start_move(
-    state: &mut State,
-    Move {
-        group,
-        epoch,
-        nodes,
-    }: &Move,
-) {
-    let nodes = || nodes.iter().copied().map(NodeId);
+pub fn start_move(state: &mut State, wanted: &Move) {
+    let (id, epoch) = (GroupId(wanted.group), wanted.epoch);
+    let nodes = || wanted.nodes.iter().copied().map(NodeId);
     let is_valid = |plan: &GroupPlan| {
         let is_member = |node| plan.members.iter().any(|it| it.node == node);
-        plan.epoch == *epoch && nodes().all(|node| is_member(node) || state.takes_replicas(node))
+        plan.epoch == epoch && nodes().all(|node| is_member(node) || state.takes_replicas(node))
     };
-    if state.plan(GroupId(*group)).is_some_and(is_valid) {
-        replan(state, GroupId(*group), |state, members, leaving| {
+    if state.plan(id).is_some_and(is_valid) {
+        replan(state, id, |state, members, leaving| {
             leaving.append(members);
-            members.extend(nodes().map(
-                |node| match leaving.iter().position(|it| it.node == node) {
-                    Some(index) => leaving.remove(index),
-                    None => Member {
-                        replica: ReplicaId(state.next_id()),
-                        node,
-                    },
-                },
-            ));
+            for node in nodes() {
+                let kept = leaving.iter().position(|it| it.node == node);
+                let kept = kept.map(|index| leaving.remove(index).replica);
+                let replica = kept.unwrap_or_else(|| ReplicaId(state.next_id()));
+                members.push(Member { replica, node });
+            }
         });
     }
 }
@@ -167,10 +146,8 @@ fn lose(
     successor: impl Fn(&mut State) -> Option<ReplicaId>,
 ) {
     let plans = state.plans().chain([&state.metadata]);
-    let held: Vec<_> = plans
-        .filter_map(|plan| Some((plan.id, plan.replica_on(node)?)))
-        .collect();
-    for (id, replica) in held {
+    let held = plans.filter_map(|plan| Some((plan.id, plan.replica_on(node)?)));
+    for (id, replica) in Vec::from_iter(held) {
         lose_replica(state, id, Member { replica, node }, seen, &successor);
     }
     forget_doomed(state, node);
@@ -209,9 +186,8 @@ fn remove_node(state: &mut State, node: NodeId) {
 
 fn forget_doomed(state: &mut State, node: NodeId) {
     let gone = state.doomed.extract_if(.., |_, holder| *holder == node);
-    state
-        .changed
-        .extend(gone.map(|(replica, _)| Key::Doomed(replica)));
+    let keys = gone.map(|(replica, _)| Key::Doomed(replica));
+    state.changed.extend(keys);
 }
 
 /// Changes a Raft group's members and those that are leaving it.
@@ -243,16 +219,11 @@ fn put(state: &mut State, plan: GroupPlan) {
     state.moving.extend(plan.moving.as_ref().and(Some(plan.id)));
     if let Some(&(id, partition)) = state.groups.get(&plan.id) {
         state.count(&plan, 1);
-        let topic = state
-            .names
-            .get(&id)
-            .and_then(|name| state.topics.get_mut(name));
+        let name = state.names.get(&id);
+        let topic = name.and_then(|name| state.topics.get_mut(name));
         let topic = Arc::make_mut(topic.expect("`groups` is derived from the topics"));
-        let place = topic
-            .partitions
-            .iter_mut()
-            .chain(&mut topic.coming)
-            .nth(partition as usize);
+        let mut plans = topic.partitions.iter_mut().chain(&mut topic.coming);
+        let place = plans.nth(partition as usize);
         let earlier = std::mem::replace(place.expect("`groups` is derived from the topics"), plan);
         state.count(&earlier, -1);
         state.changed.insert(Key::Partition(id, partition));

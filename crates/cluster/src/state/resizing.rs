@@ -5,7 +5,7 @@ use std::iter::repeat_n;
 use super::State;
 use super::topics::{drop_partitions, new_partitions};
 use crate::wire::resize_topic::Step;
-use crate::wire::{Free, InitialOffset, MetadataRefusal, Underway};
+use crate::wire::{InitialOffset, MetadataRefusal, Underway};
 use crate::{Feature, Topic};
 
 pub fn resize(state: &mut State, topic: &mut Topic, step: Step) -> Result<(), MetadataRefusal> {
@@ -25,52 +25,32 @@ pub fn resize(state: &mut State, topic: &mut Topic, step: Step) -> Result<(), Me
             topic.layouts.push(underway.count);
             topic.is_assigned |= underway.is_assigned;
             topic.resizes.undone.clear();
-            topic
-                .resizes
-                .boundaries
-                .retain(|it| it.layout_epoch >= publish.first_needed);
-            topic.resizes.boundaries.extend(publish.boundary);
+            let boundaries = &mut topic.resizes.boundaries;
+            boundaries.retain(|it| it.layout_epoch >= publish.first_needed);
+            boundaries.extend(publish.boundary);
         }
         (Step::Undo(why), Some(underway)) => {
-            drop_partitions(
-                state,
-                topic.id,
-                underway.first_new,
-                &std::mem::take(&mut topic.coming),
-            );
+            let coming = std::mem::take(&mut topic.coming);
+            drop_partitions(state, topic.id, underway.first_new, &coming);
             topic.layouts.push(present);
             topic.resizes.undone = why;
         }
-        (
-            Step::Free(Free {
-                first,
-                ends,
-                last_term,
-            }),
-            None,
-        ) if first >= present
-            && first as usize + ends.len() == topic.partitions.len()
-            && (last_term > 0 || !state.supports(Feature::Level4)) =>
+        (Step::Free(free), None)
+            if free.first >= present
+                && free.first as usize + free.ends.len() == topic.partitions.len()
+                && (free.last_term > 0 || !state.supports(Feature::Level4)) =>
         {
             let most = topic.most_partitions() as usize;
             let initial_offsets = &mut topic.resizes.initial_offsets;
             initial_offsets.resize(most, InitialOffset::default());
-            for (initial_offset, offset) in
-                initial_offsets.iter_mut().skip(first as usize).zip(ends)
-            {
-                *initial_offset = InitialOffset {
-                    offset,
-                    layout_epoch: epoch,
-                };
+            let freed = initial_offsets.iter_mut().skip(free.first as usize);
+            for (initial, end) in freed.zip(free.ends) {
+                (initial.offset, initial.layout_epoch) = (end, epoch);
             }
             topic.resizes.frees += 1;
-            topic.base_term = topic.base_term.max(last_term);
-            drop_partitions(
-                state,
-                topic.id,
-                first,
-                &topic.partitions.split_off(first as usize),
-            );
+            topic.base_term = topic.base_term.max(free.last_term);
+            let freed = topic.partitions.split_off(free.first as usize);
+            drop_partitions(state, topic.id, free.first, &freed);
         }
         (Step::EndGrace(reached), underway) => {
             topic.resizes.epoch_of_repeats = reached.clamp(topic.epoch_of_repeats(), epoch);

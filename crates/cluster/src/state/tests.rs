@@ -5,6 +5,7 @@ use uuid::Uuid;
 
 use super::*;
 use crate::Grant;
+use crate::wire::MetadataRefusal::{Exists, None as Applied, NotFound, Overtaken, TooMany};
 use crate::wire::resize_topic::Step;
 use crate::wire::{
     AbandonNodes, AlterTopic, Begin, Boundary, ConfirmRemoved, CreateTopic, Free, Grants, Move,
@@ -24,12 +25,8 @@ fn id(n: u8) -> String {
 }
 
 fn partitions(count: usize) -> Vec<Placement> {
-    vec![
-        Placement {
-            nodes: vec![2, 3, 1]
-        };
-        count
-    ]
+    let nodes = vec![2, 3, 1];
+    vec![Placement { nodes }; count]
 }
 
 fn create(n: u8, name: &str) -> Kind {
@@ -96,7 +93,7 @@ fn a_topic_starts_above_the_terms_of_one_that_was_deleted_however_long_ago() {
     let mut replace = |name: &str, last_term| {
         state.refusal(create(1, name));
         let base_term = state.topics[name].partitions[0].base_term;
-        assert_eq!(state.refusal(removal(1, last_term)), MetadataRefusal::None);
+        assert_eq!(state.refusal(removal(1, last_term)), Applied);
         base_term
     };
     assert_eq!(
@@ -112,29 +109,15 @@ fn a_topic_starts_above_the_terms_of_one_that_was_deleted_however_long_ago() {
 #[test]
 fn a_topic_that_is_created_again_shares_no_id_with_the_first() {
     let mut state = founded();
-    assert_eq!(state.refusal(create(1, "a")), MetadataRefusal::None);
-    assert_eq!(state.refusal(create(2, "a")), MetadataRefusal::Exists);
-    assert_eq!(
-        state.refusal(Kind::DeleteTopic(id(1))),
-        MetadataRefusal::None
-    );
-    assert_eq!(state.refusal(create(2, "a")), MetadataRefusal::None);
-    assert_eq!(
-        state.refusal(Kind::DeleteTopic(id(1))),
-        MetadataRefusal::NotFound
-    );
-    assert_eq!(
-        state
-            .doomed
-            .keys()
-            .map(|replica| replica.0)
-            .collect::<Vec<_>>(),
-        [13, 14, 15, 17, 18, 19]
-    );
-    assert_eq!(
-        state.groups.keys().map(|group| group.0).collect::<Vec<_>>(),
-        [20, 24]
-    );
+    assert_eq!(state.refusal(create(1, "a")), Applied);
+    assert_eq!(state.refusal(create(2, "a")), Exists);
+    assert_eq!(state.refusal(Kind::DeleteTopic(id(1))), Applied);
+    assert_eq!(state.refusal(create(2, "a")), Applied);
+    assert_eq!(state.refusal(Kind::DeleteTopic(id(1))), NotFound);
+    let doomed = Vec::from_iter(state.doomed.keys().map(|replica| replica.0));
+    assert_eq!(doomed, [13, 14, 15, 17, 18, 19]);
+    let groups = Vec::from_iter(state.groups.keys().map(|group| group.0));
+    assert_eq!(groups, [20, 24]);
 }
 
 #[test]
@@ -142,17 +125,14 @@ fn a_resize_has_one_beginning_and_one_end_and_an_undone_one_leaves_only_its_epoc
     let mut state = founded();
     state.refusal(create(1, "a"));
     for (epoch, next, refusal) in [
-        (1, begin(3, 1), MetadataRefusal::None),
-        (1, begin(4, 2), MetadataRefusal::Overtaken),
-        (1, Step::Undo("why".into()), MetadataRefusal::None),
-        (1, publish(2, &[0; 3]), MetadataRefusal::Overtaken),
-        (2, publish(3, &[0; 3]), MetadataRefusal::Overtaken),
+        (1, begin(3, 1), Applied),
+        (1, begin(4, 2), Overtaken),
+        (1, Step::Undo("why".into()), Applied),
+        (1, publish(2, &[0; 3]), Overtaken),
+        (2, publish(3, &[0; 3]), Overtaken),
     ] {
-        assert_eq!(
-            state.refusal(step(epoch, next.clone())),
-            refusal,
-            "{next:?}"
-        );
+        let command = step(epoch, next.clone());
+        assert_eq!(state.refusal(command), refusal, "{next:?}");
     }
     let topic = &state.topics["a"];
     assert_eq!(
@@ -174,10 +154,7 @@ fn a_partition_is_past_use_only_once_the_grace_has_ended_which_no_late_step_take
         (2, Step::EndGrace(1), true),
         (2, publish(3, &[7, 6]), false),
     ] {
-        assert_eq!(
-            state.refusal(step(epoch, next.clone())),
-            MetadataRefusal::None
-        );
+        assert_eq!(state.refusal(step(epoch, next.clone())), Applied);
         assert_eq!(state.topics["a"].is_past_use(1), is_past_use, "{next:?}");
     }
     assert!(state.topics["a"].is_in_grace());
@@ -195,21 +172,18 @@ fn only_draining_partitions_are_freed_and_not_during_a_resize() {
         })
     };
     for (epoch, next, refusal) in [
-        (1, free(), MetadataRefusal::Overtaken),
-        (1, begin(1, 0), MetadataRefusal::None),
-        (1, publish(2, &[5, 6]), MetadataRefusal::None),
-        (2, begin(2, 0), MetadataRefusal::None),
-        (2, free(), MetadataRefusal::Overtaken),
-        (2, Step::Undo("why".into()), MetadataRefusal::None),
-        (3, free(), MetadataRefusal::None),
-        // It counted on the partition that is gone.
-        (3, begin(2, 0), MetadataRefusal::Overtaken),
+        (1, free(), Overtaken),
+        (1, begin(1, 0), Applied),
+        (1, publish(2, &[5, 6]), Applied),
+        (2, begin(2, 0), Applied),
+        (2, free(), Overtaken),
+        (2, Step::Undo("why".into()), Applied),
+        (3, free(), Applied),
+        // This resize counted on the partition that is gone.
+        (3, begin(2, 0), Overtaken),
     ] {
-        assert_eq!(
-            state.refusal(step(epoch, next.clone())),
-            refusal,
-            "{next:?}"
-        );
+        let command = step(epoch, next.clone());
+        assert_eq!(state.refusal(command), refusal, "{next:?}");
     }
     assert_eq!(
         (state.topics["a"].freed_at(1), state.doomed.len()),
@@ -233,10 +207,8 @@ fn the_level_rises_once_every_node_supports_it_and_shuts_out_older_releases() {
 fn producer_ids_start_high_and_are_never_given_twice() {
     let mut state = founded();
     let firsts = [10, 5, 1].map(|count| {
-        state
-            .apply(Kind::ReserveProducerIds(count))
-            .unwrap()
-            .first_producer_id
+        let outcome = state.apply(Kind::ReserveProducerIds(count)).unwrap();
+        outcome.first_producer_id
     });
     let first = firsts[0];
     assert!((1 << 40..1 << 53).contains(&first));
@@ -291,10 +263,8 @@ fn a_node_with_a_new_folder_gets_none_of_its_old_replicas() {
     state.refusal(create(1, "a"));
     let next_serial = state.next_serial();
     state.refusal(admit(3, "again"));
-    let own = state
-        .plans()
-        .chain([&state.metadata])
-        .map(|plan| plan.replica_on(NodeId(3)).unwrap().0);
+    let plans = state.plans().chain([&state.metadata]);
+    let own = plans.map(|plan| plan.replica_on(NodeId(3)).unwrap().0);
     assert!(own.min() >= Some(next_serial));
     let before = holders(&state);
     state.refusal(admit(3, "again"));
@@ -305,7 +275,7 @@ fn a_node_with_a_new_folder_gets_none_of_its_old_replicas() {
 fn a_node_that_is_leaving_gets_no_new_partition() {
     let mut state = founded();
     state.refusal(Kind::DrainNode(3));
-    assert_eq!(state.refusal(create(1, "a")), MetadataRefusal::Overtaken);
+    assert_eq!(state.refusal(create(1, "a")), Overtaken);
 }
 
 fn put_user(name: &str, replaces: bool) -> Kind {
@@ -346,47 +316,23 @@ fn grants(pairs: &[impl AsRef<str>]) -> Grants {
 fn users_and_grants_are_bounded_change_all_or_none_and_go_together() {
     let mut state = founded();
     for (command, refusal, count) in [
-        (put_user("a", false), MetadataRefusal::None, 0),
-        (put_user("a", false), MetadataRefusal::Exists, 0),
-        (put_user("b", false), MetadataRefusal::None, 0),
-        (put_user("c", true), MetadataRefusal::TooMany, 0),
-        (put_user("b", true), MetadataRefusal::None, 0),
-        (
-            Kind::AddGrants(grants(&["ax", "ay"])),
-            MetadataRefusal::None,
-            2,
-        ),
-        (
-            Kind::AddGrants(grants(&["bx", "by"])),
-            MetadataRefusal::TooMany,
-            2,
-        ),
-        (
-            Kind::AddGrants(grants(&["ax", "bx", "bx"])),
-            MetadataRefusal::None,
-            3,
-        ),
-        (
-            Kind::RemoveGrants(grants(&["ax", "by"])),
-            MetadataRefusal::NotFound,
-            3,
-        ),
-        (Kind::DeleteUser("a".into()), MetadataRefusal::None, 1),
-        (Kind::DeleteUser("a".into()), MetadataRefusal::NotFound, 1),
-        (set_credential("c", true, false), MetadataRefusal::None, 1),
-        (
-            set_credential("d", true, false),
-            MetadataRefusal::TooMany,
-            1,
-        ),
-        (
-            set_credential("c", false, true),
-            MetadataRefusal::NotFound,
-            1,
-        ),
-        (Kind::AddGrants(grants(&["cx"])), MetadataRefusal::None, 2),
-        (set_credential("c", true, true), MetadataRefusal::None, 2),
-        (Kind::DeleteUser("c".into()), MetadataRefusal::NotFound, 2),
+        (put_user("a", false), Applied, 0),
+        (put_user("a", false), Exists, 0),
+        (put_user("b", false), Applied, 0),
+        (put_user("c", true), TooMany, 0),
+        (put_user("b", true), Applied, 0),
+        (Kind::AddGrants(grants(&["ax", "ay"])), Applied, 2),
+        (Kind::AddGrants(grants(&["bx", "by"])), TooMany, 2),
+        (Kind::AddGrants(grants(&["ax", "bx", "bx"])), Applied, 3),
+        (Kind::RemoveGrants(grants(&["ax", "by"])), NotFound, 3),
+        (Kind::DeleteUser("a".into()), Applied, 1),
+        (Kind::DeleteUser("a".into()), NotFound, 1),
+        (set_credential("c", true, false), Applied, 1),
+        (set_credential("d", true, false), TooMany, 1),
+        (set_credential("c", false, true), NotFound, 1),
+        (Kind::AddGrants(grants(&["cx"])), Applied, 2),
+        (set_credential("c", true, true), Applied, 2),
+        (Kind::DeleteUser("c".into()), NotFound, 2),
     ] {
         assert_eq!(
             (state.refusal(command.clone()), state.rules.grant_count()),
@@ -473,7 +419,7 @@ proptest! {
             ends[..present as usize].iter_mut().for_each(|end| *end += 10);
             state.refusal(step(epoch, begin(count, (count as usize).saturating_sub(held))));
             let last = if count == present { Step::Undo("why".into()) } else { publish(epoch + 1, &ends[..count.max(present) as usize]) };
-            prop_assert_eq!(state.refusal(step(epoch, last)), MetadataRefusal::None);
+            prop_assert_eq!(state.refusal(step(epoch, last)), Applied);
         }
         let topic = &state.topics["a"];
         for (place, &(partition, offset)) in written.iter().enumerate() {

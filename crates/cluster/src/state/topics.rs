@@ -11,19 +11,8 @@ use crate::wire::{CreateTopic, DeletedTopic, MetadataRefusal, Placement};
 /// How many deleted topics are remembered, in case they are created again under running producers.
 pub const REMEMBERED_DELETIONS: usize = 100;
 
-pub fn create(
-    state: &mut State,
-    id: TopicId,
-    CreateTopic {
-        name,
-        config,
-        defaults,
-        partitions,
-        replica_origin,
-        is_assigned,
-        ..
-    }: CreateTopic,
-) -> Result<(), MetadataRefusal> {
+pub fn create(state: &mut State, id: TopicId, create: CreateTopic) -> Result<(), MetadataRefusal> {
+    let (name, partitions) = (create.name, create.partitions);
     if state.topics.contains_key(&name) || state.names.contains_key(&id) {
         return Err(MetadataRefusal::Exists);
     }
@@ -34,13 +23,13 @@ pub fn create(
         id,
         name,
         partitions: Vec::new(),
-        config: TopicConfig::new(config, defaults),
+        config: TopicConfig::new(create.config, create.defaults),
         layouts: vec![partitions.len() as u32],
         coming: Vec::new(),
         resizes: Default::default(),
         replicas: partitions.first().map_or(0, |it| it.nodes.len() as u32),
-        replica_origin: replica_origin.try_into().unwrap_or_default(),
-        is_assigned,
+        replica_origin: create.replica_origin.try_into().unwrap_or_default(),
+        is_assigned: create.is_assigned,
     };
     topic.partitions = new_partitions(state, &topic, partitions)?;
     state.changed.insert(Key::Topic(id));
@@ -61,11 +50,9 @@ pub fn update(
 }
 
 pub fn delete(state: &mut State, id: TopicId, last_term: u64) -> Result<(), MetadataRefusal> {
-    let topic = state
-        .names
-        .remove(&id)
-        .and_then(|name| state.topics.remove(&name))
-        .ok_or(MetadataRefusal::NotFound)?;
+    let name = state.names.remove(&id);
+    let topic = name.and_then(|name| state.topics.remove(&name));
+    let topic = topic.ok_or(MetadataRefusal::NotFound)?;
     state.changed.insert(Key::Topic(id));
     let deleted = &mut state.deleted.topics;
     deleted.push(DeletedTopic {
@@ -106,24 +93,20 @@ pub fn new_partitions(
     topic: &Topic,
     placements: Vec<Placement>,
 ) -> Result<Vec<GroupPlan>, MetadataRefusal> {
-    if !placements
-        .iter()
-        .flat_map(|it| &it.nodes)
-        .all(|&node| state.takes_replicas(NodeId(node)))
-    {
+    let mut nodes = placements.iter().flat_map(|it| &it.nodes);
+    if !nodes.all(|&node| state.takes_replicas(NodeId(node))) {
         return Err(MetadataRefusal::Overtaken);
     }
-    let plans = (topic.partitions.len() as u32..).zip(placements).map(
-        |(partition, Placement { nodes })| {
-            let (group, members) = state.new_group(nodes);
-            state.changed.insert(Key::Partition(topic.id, partition));
-            let plan = GroupPlan {
-                base_term: topic.base_term,
-                ..plan(group, members)
-            };
-            state.add_group(&plan, topic.id, partition);
-            plan
-        },
-    );
+    let numbered = (topic.partitions.len() as u32..).zip(placements);
+    let plans = numbered.map(|(partition, Placement { nodes })| {
+        let (group, members) = state.new_group(nodes);
+        state.changed.insert(Key::Partition(topic.id, partition));
+        let plan = GroupPlan {
+            base_term: topic.base_term,
+            ..plan(group, members)
+        };
+        state.add_group(&plan, topic.id, partition);
+        plan
+    });
     Ok(plans.collect())
 }

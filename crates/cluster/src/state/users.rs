@@ -8,26 +8,16 @@ use super::{Key, State};
 use crate::wire::{Grants, MetadataRefusal, PutUser, SetCredential};
 use crate::{Grant, User};
 
-pub fn put_user(
-    state: &mut State,
-    PutUser {
-        name,
-        record,
-        replaces,
-        max_users,
-    }: PutUser,
-) -> Result<(), MetadataRefusal> {
+pub fn put_user(state: &mut State, put: PutUser) -> Result<(), MetadataRefusal> {
     let users = &mut state.rules.users;
-    match users.contains_key(&name) {
-        true if !replaces => return Err(MetadataRefusal::Exists),
-        false if users.len() >= max_users as usize => return Err(MetadataRefusal::TooMany),
+    match users.contains_key(&put.name) {
+        true if !put.replaces => return Err(MetadataRefusal::Exists),
+        false if users.len() >= put.max_users as usize => return Err(MetadataRefusal::TooMany),
         _ => {}
     }
-    state.changed.insert(Key::User(name.clone()));
-    users.insert(
-        name.clone(),
-        User::from_record(name, record.unwrap_or_default()).into(),
-    );
+    state.changed.insert(Key::User(put.name.clone()));
+    let user = User::from_record(put.name.clone(), put.record.unwrap_or_default());
+    users.insert(put.name, user.into());
     Ok(())
 }
 
@@ -46,10 +36,8 @@ pub fn set_credential(state: &mut State, set: SetCredential) -> Result<(), Metad
         (None, _) if users.len() >= set.max_users as usize => return Err(MetadataRefusal::TooMany),
         _ => {}
     }
-    let kept = user
-        .iter()
-        .flat_map(|it| &it.credentials)
-        .filter(|it| it.hash != hash);
+    let held = user.iter().flat_map(|it| &it.credentials);
+    let kept = held.filter(|it| it.hash != hash);
     let new = set.record.map(|it| it.into_verifier(hash));
     let user = User {
         name: set.name.clone(),
@@ -64,11 +52,8 @@ pub fn set_credential(state: &mut State, set: SetCredential) -> Result<(), Metad
 }
 
 pub fn delete_user(state: &mut State, name: String) -> Result<(), MetadataRefusal> {
-    state
-        .rules
-        .users
-        .remove(&name)
-        .ok_or(MetadataRefusal::NotFound)?;
+    let removed = state.rules.users.remove(&name);
+    removed.ok_or(MetadataRefusal::NotFound)?;
     remove_grants(state, state.rules.grants_of(&name).cloned().collect())?;
     state.changed.insert(Key::User(name));
     Ok(())

@@ -26,7 +26,7 @@ impl Problem {
         Self { severity, text }
     }
 
-    /// The same, said of `subject`.
+    /// This problem, said of `subject`.
     pub fn about(self, subject: &str) -> Self {
         Self::new(self.severity, format!("{subject}: {}", self.text))
     }

@@ -12,17 +12,17 @@ use crate::state::GROUP;
 pub struct Census {
     /// The nodes that are up, this one included.
     pub nodes_up: u32,
-    /// The others.
+    /// The nodes that are down.
     pub nodes_down: u32,
     /// The partitions that have a replica on this node.
     pub replicas: u32,
-    /// Those that it leads.
+    /// The partitions that this node leads.
     pub led: u32,
-    /// Their replicas that do not keep up.
+    /// The replicas of the partitions led here that do not keep up.
     pub out_of_sync: u32,
     /// The partitions of the whole cluster that have no leader.
     pub unled: u32,
-    /// The coordinator's shards that have no leader. Their groups cannot commit.
+    /// The coordinator's shards that have no leader, and whose consumer groups cannot commit.
     pub unled_shards: u32,
 }
 
@@ -30,11 +30,8 @@ impl ClusterHealth {
     /// Says why, unless this node has the latest metadata and each of its replicas is in sync.
     pub async fn readiness(&self) -> Result<(), String> {
         let (replication, node) = (&self.replication, self.replication.node());
-        let catalog = self
-            .metadata
-            .replica
-            .get()
-            .ok_or(self.metadata.node.why_unjoined())?;
+        let catalog = self.metadata.replica.get();
+        let catalog = catalog.ok_or(self.metadata.node.why_unjoined())?;
         if replication.peers().is_retiring(node) {
             return Err("this node is stopping".into());
         }
@@ -43,10 +40,8 @@ impl ClusterHealth {
         }
         self.metadata.check_writes().map_err(|it| it.message)?;
         if replication.catch_up(GROUP).await.is_err() {
-            return Err(format!(
-                "this node's metadata may be behind: {}",
-                self.metadata.router.why_unled(&catalog.plan())
-            ));
+            let why = self.metadata.router.why_unled(&catalog.plan());
+            return Err(format!("this node's metadata may be behind: {why}"));
         }
         // Elections and moves touch many nodes at once, and would leave none ready. So they count only after a start.
         let is_starting = !self.was_ready.load(Relaxed);
@@ -91,11 +86,8 @@ impl ClusterHealth {
         let Some(state) = self.metadata.replica.get().map(|it| it.state.read()) else {
             return census;
         };
-        census.nodes_up = state
-            .nodes
-            .keys()
-            .filter(|&&it| self.replication.is_up(it))
-            .count() as u32;
+        let up = state.nodes.keys().filter(|&&it| self.replication.is_up(it));
+        census.nodes_up = up.count() as u32;
         let shards = state.shards.iter();
         let unled_shards = shards.filter(|plan| self.replication.leader(plan.id).is_none());
         census.unled_shards = unled_shards.count() as u32;
@@ -105,11 +97,9 @@ impl ClusterHealth {
             match self.replication.leader(plan.id) {
                 Some(leader) if leader.member.node == node => {
                     census.led += 1;
-                    census.out_of_sync += plan
-                        .members
-                        .iter()
-                        .filter(|it| !leader.in_sync.contains(&it.node))
-                        .count() as u32;
+                    let members = plan.members.iter();
+                    let behind = members.filter(|it| !leader.in_sync.contains(&it.node));
+                    census.out_of_sync += behind.count() as u32;
                 }
                 Some(_) => {}
                 None => census.unled += 1,

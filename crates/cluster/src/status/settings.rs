@@ -43,7 +43,7 @@ impl<'a, V: Ord> Values<'a, V> {
     }
 }
 
-/// Of the settings that the nodes tell each other.
+/// Disagreements on the settings that the nodes tell each other.
 pub fn declared(reports: &Reports) -> Vec<Problem> {
     let values = reports.iter().flat_map(|(&node, report)| {
         let settings = report.settings.iter();
@@ -59,12 +59,10 @@ pub fn declared(reports: &Reports) -> Vec<Problem> {
     problems
 }
 
-/// Of the Kafka listeners of the nodes that are up. A Kafka client must reach each leader through the listener that it came by.
+/// Problems with the live nodes' Kafka listeners. A client must reach each leader through the listener that it came by.
 pub fn kafka_listeners(state: &State, reports: &Reports) -> Vec<Problem> {
-    let announced = state
-        .nodes
-        .iter()
-        .filter(|(id, node)| reports.contains_key(id) && !node.address.is_empty());
+    let nodes = state.nodes.iter();
+    let announced = nodes.filter(|(id, node)| reports.contains_key(id) && !node.address.is_empty());
     let listeners = BTreeMap::from_iter(announced.map(|(&id, node)| (id, &node.kafka_addresses)));
     let names = listeners.iter().map(|(&node, addresses)| {
         let names = Vec::from_iter(addresses.keys().map(|name| format!("{name:?}")));

@@ -11,15 +11,15 @@ const LINK_BYTES: usize = 8;
 /// One batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Row {
-    /// Its first offset.
+    /// The batch's first offset.
     pub base_offset: Offset,
-    /// How far its last offset is from that.
+    /// How far the batch's last offset is from its first.
     pub last_offset_delta: u32,
-    /// The latest of its records' timestamps.
+    /// The latest of the batch's timestamps.
     pub max_timestamp: i64,
-    /// When it was stored, by the clock of the node that took it.
+    /// When the batch was stored, by the clock of the node that took it.
     pub time_ms: i64,
-    /// Its frame.
+    /// Where the batch's frame lies in the journal.
     pub location: Location,
 }
 
@@ -35,24 +35,24 @@ impl Row {
         }
     }
 
-    /// The edit that points it at a copy of its frame.
+    /// The edit that points the row at a copy of its frame.
     pub fn moved_to(self, location: Location) -> (Self, Option<Self>) {
         (self, Some(Self { location, ..self }))
     }
 
-    /// The offset after its last.
+    /// The offset after the batch's last.
     pub fn end(&self) -> Offset {
         self.base_offset
             .saturating_add(u64::from(self.last_offset_delta) + 1)
     }
 
-    /// Its size in the journal.
+    /// The batch's size in the journal.
     pub fn bytes(&self) -> u64 {
         self.location.length.into()
     }
 }
 
-/// What is known of the whole index. Each run begins with it, and only the open run's copy counts.
+/// What is known of the whole index. Each run begins with an extent, and only the open run's copy counts.
 #[derive(Clone, Copy, Debug)]
 pub struct Extent {
     /// The latest timestamp in any full run.

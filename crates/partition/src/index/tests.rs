@@ -1,3 +1,4 @@
+use std::path::Path;
 use std::time::Duration;
 
 use millrace_record::NodeId;
@@ -19,6 +20,17 @@ struct Subject {
 }
 
 impl Subject {
+    async fn open(dir: &Path, settings: StoreSettings) -> Self {
+        let store = Store::open(Arc::new(OsFileSystem), dir, NodeId(1), settings).unwrap();
+        Self {
+            index: Index::open(store.clone(), ID).await.unwrap(),
+            store,
+            rows: Vec::new(),
+            local_start: 0,
+        }
+    }
+
+    /// The next offset that the index should need.
     fn end(&self) -> Offset {
         self.rows.last().map_or(0, Row::end).max(self.local_start)
     }
@@ -59,17 +71,11 @@ impl Subject {
                     Offset::MAX - 1
                 };
                 let moves: Vec<_> = rows.into_iter().zip(copies).collect();
-                let edits: Vec<_> = moves
-                    .iter()
-                    .map(|&(row, copy)| row.moved_to(copy))
-                    .collect();
+                let edits = Vec::from_iter(moves.iter().map(|&(row, copy)| row.moved_to(copy)));
                 assert!(self.index.replace(&edits).await.unwrap());
                 for (old, copy) in moves {
-                    self.rows
-                        .iter_mut()
-                        .find(|row| **row == old)
-                        .unwrap()
-                        .location = copy;
+                    let row = self.rows.iter_mut().find(|row| **row == old);
+                    row.unwrap().location = copy;
                 }
             }
         }
@@ -88,9 +94,8 @@ impl Subject {
     }
 
     fn live(&self) -> &[Row] {
-        &self.rows[self
-            .rows
-            .partition_point(|row| row.end() <= self.local_start)..]
+        let is_dead = |row: &Row| row.end() <= self.local_start;
+        &self.rows[self.rows.partition_point(is_dead)..]
     }
 
     async fn check(&self) {
@@ -104,20 +109,14 @@ impl Subject {
             assert_eq!(index.rows(gap, end, 1).await.unwrap(), [*row]);
             let found = index.rows(row.end() - 1, end, 350).await.unwrap();
             assert!((1..=3).contains(&found.len()) && live[n..].starts_with(&found));
-            assert_eq!(
-                index.rows(row.base_offset, row.end(), 350).await.unwrap(),
-                [*row]
-            );
-            assert_eq!(
-                self.store.frames().read(&[row.location]).await.unwrap()[0].index,
-                row.base_offset
-            );
+            let found = index.rows(row.base_offset, row.end(), 350).await.unwrap();
+            assert_eq!(found, [*row]);
+            let frames = self.store.frames().read(&[row.location]).await.unwrap();
+            assert_eq!(frames[0].index, row.base_offset);
         }
         for timestamp in (-250..900).step_by(13).chain([i64::MIN, i64::MAX]) {
-            let expected = live
-                .iter()
-                .copied()
-                .find(|row| row.max_timestamp >= timestamp);
+            let reaches = |row: &Row| row.max_timestamp >= timestamp;
+            let expected = live.iter().copied().find(reaches);
             assert_eq!(index.first_reaching(timestamp, 0).await.unwrap(), expected);
         }
         let latest = live.iter().map(|row| row.max_timestamp).max();
@@ -136,20 +135,12 @@ async fn run(steps: Vec<Step>) {
         checkpoint_interval: Duration::from_secs(3600),
         ..StoreSettings::default()
     };
-    let store = Store::open(Arc::new(OsFileSystem), dir.path(), NodeId(1), settings).unwrap();
-    let index = Index::open(store.clone(), ID).await.unwrap();
-    let mut subject = Subject {
-        store: store.clone(),
-        index,
-        rows: Vec::new(),
-        local_start: 0,
-    };
+    let mut subject = Subject::open(dir.path(), settings).await;
+    let store = subject.store.clone();
     for (batches, step, choice) in steps {
         subject.add(&batches);
-        match (
-            step,
-            subject.live().get(choice % subject.live().len().max(1)),
-        ) {
+        let live = subject.live();
+        match (step, live.get(choice % live.len().max(1))) {
             (0, _) => store.checkpoint().await.unwrap(),
             (1, _) => subject.index = Index::open(store.clone(), ID).await.unwrap(),
             (2, _) => {
@@ -181,14 +172,8 @@ async fn run(steps: Vec<Step>) {
 async fn a_run_that_has_gone_missing_is_an_error_and_never_a_gap() {
     for key in [64, 128, 192] {
         let dir = tempfile::tempdir().unwrap();
-        let settings = StoreSettings::default();
-        let store = Store::open(Arc::new(OsFileSystem), dir.path(), NodeId(1), settings).unwrap();
-        let mut subject = Subject {
-            index: Index::open(store.clone(), ID).await.unwrap(),
-            store: store.clone(),
-            rows: Vec::new(),
-            local_start: 0,
-        };
+        let mut subject = Subject::open(dir.path(), StoreSettings::default()).await;
+        let store = subject.store.clone();
         subject.add(&[(0, 0); 200]);
         let index = Index::open(store.clone(), ID).await.unwrap();
         let mut loss = Changes::new(ID);

@@ -15,13 +15,12 @@ impl Index {
         if self.end() <= end.max(local_start) {
             return Ok(());
         }
-        let (mut changes, mut freed) = (Changes::new(self.replica), 0);
+        let (store, replica) = (&self.store, self.replica);
+        let (mut changes, mut freed) = (Changes::new(replica), 0);
         // The last run that keeps a row becomes the open one.
         let (mut from, mut last_kept) = (Vec::new(), None::<(Bytes, Bytes)>);
         loop {
-            let runs = self
-                .store
-                .scan(self.replica, Space::Offsets, &from, RUNS_PER_READ);
+            let runs = store.scan(replica, Space::Offsets, &from, RUNS_PER_READ);
             let runs = runs.await?;
             let Some((last, _)) = runs.last() else {
                 break;

@@ -16,7 +16,7 @@ type Edit = (Row, Option<Row>);
 const PAGE: usize = 256;
 
 impl Index {
-    /// Releases the batches that end at or before `local_start`. It may be beyond the end, which it then becomes.
+    /// Releases the batches that end at or before `local_start`. An offset beyond the index's end becomes the new end.
     pub async fn trim(&self, local_start: Offset) -> Result<(), StoreError> {
         let _alone = self.upkeep.lock().await;
         if self.local_start() >= local_start {
@@ -32,10 +32,10 @@ impl Index {
             let (rows, step) = match stored.last() {
                 Some(last) if !tail.covers(from) => (stored.clone(), last.end().min(local_start)),
                 None if !tail.covers(from) && tail.end() != end => continue,
-                _ => (
-                    pick(tail.rows.iter().copied(), from, local_start, usize::MAX),
-                    local_start,
-                ),
+                _ => {
+                    let rows = tail.rows.iter().copied();
+                    (pick(rows, from, local_start, usize::MAX), local_start)
+                }
             };
             for row in rows.iter().filter(|row| row.end() <= step) {
                 changes.release(row.location);
@@ -49,7 +49,8 @@ impl Index {
         self.drop_keys(Space::Times, local_start).await
     }
 
-    /// The live rows from `offset` on that lie in `file` one after another: up to `max_bytes`, unless the first is larger.
+    /// The live rows from `offset` on that lie in `file` one after another: up to `max_bytes`, unless the first is
+    /// larger.
     pub async fn rows_in(
         &self,
         file: u32,
@@ -57,13 +58,9 @@ impl Index {
         max_bytes: usize,
     ) -> Result<Vec<Row>, StoreError> {
         let _alone = self.upkeep.lock().await;
-        let rows = self
-            .rows(offset.max(self.local_start()), Offset::MAX, max_bytes)
-            .await?;
-        Ok(rows
-            .into_iter()
-            .take_while(|row| row.location.file() == file)
-            .collect())
+        let offset = offset.max(self.local_start());
+        let rows = self.rows(offset, Offset::MAX, max_bytes).await?.into_iter();
+        Ok(rows.take_while(|row| row.location.file() == file).collect())
     }
 
     /// Replaces or removes rows, given in order. Returns false if it stopped at one that has changed meanwhile.
@@ -80,7 +77,7 @@ impl Index {
             let (mut tail, mut changes) = (self.tail.lock(), Changes::new(self.replica));
             let tail = tail.forget_full_run();
             let made = match &stored[..] {
-                // The open run has been filled meanwhile, so another run follows this one now.
+                // The open run has been filled meanwhile, so another run follows the scanned run now.
                 [_, (key, next)] if *key == OPEN_RUN[..] && previous(next) != tail.previous => {
                     continue;
                 }
@@ -115,19 +112,13 @@ impl Index {
     /// Deletes each time key that leads to the same run as the next, because its own has been emptied.
     pub async fn thin_times(&self) -> Result<(), StoreError> {
         let _alone = self.upkeep.lock().await;
+        let (store, replica) = (&self.store, self.replica);
         let mut from = Vec::new();
         loop {
-            let page = self
-                .store
-                .scan(self.replica, Space::Times, &from, PAGE)
-                .await?;
+            let page = store.scan(replica, Space::Times, &from, PAGE).await?;
             let mut changes = Changes::new(self.replica);
             for ((key, run), (_, next_run)) in page.iter().zip(page.iter().skip(1)) {
-                let found = self
-                    .store
-                    .scan(self.replica, Space::Offsets, run, 1)
-                    .await?
-                    .pop();
+                let found = store.scan(replica, Space::Offsets, run, 1).await?.pop();
                 if found.is_some_and(|(found, _)| found >= *next_run) {
                     changes.set(Space::Times, key, None);
                 }
@@ -147,11 +138,7 @@ impl Index {
         loop {
             let page = self.store.scan(self.replica, space, &from, PAGE).await?;
             let dead = page.iter().take_while(|(key, value)| {
-                let mut end = if space == Space::Times {
-                    &value[..]
-                } else {
-                    &key[..]
-                };
+                let mut end: &[u8] = if space == Space::Times { value } else { key };
                 end.try_get_u64()
                     .is_ok_and(|end| end <= local_start && end != Offset::MAX)
             });
@@ -176,15 +163,12 @@ impl Tail {
             self.previous = previous;
         } else {
             let rows: Vec<_> = decode(run).1.collect();
-            changes.set(
-                Space::Offsets,
-                key,
-                Some(encode(self.extent, &rows, previous)),
-            );
+            let run = encode(self.extent, &rows, previous);
+            changes.set(Space::Offsets, key, Some(run));
         }
     }
 
-    /// The store has it too, and that is the copy to change.
+    /// Drops the last full run from the tail. The store has that run too, and its copy is the one to change.
     fn forget_full_run(&mut self) -> &mut Self {
         self.rows.drain(..std::mem::take(&mut self.open));
         self
@@ -195,14 +179,14 @@ impl Tail {
 fn edit(rows: &mut Vec<Row>, edits: &[Edit], extent: &mut Extent, changes: &mut Changes) -> usize {
     let (mut made, mut previous) = (0, None::<Edit>);
     // The rows after one that has left a file can no longer be reached from that file's mark.
-    let lead_past =
-        |(old, _): Edit, changes: &mut Changes| changes.mark(old.location.file(), old.end());
+    let lead_past = |edit: Option<Edit>, changes: &mut Changes| {
+        if let Some((old, _)) = edit {
+            changes.mark(old.location.file(), old.end());
+        }
+    };
     rows.retain_mut(|row| {
         let Some(&(old, new)) = edits.get(made).filter(|(old, _)| old == row) else {
-            previous
-                .take()
-                .into_iter()
-                .for_each(|edit| lead_past(edit, changes));
+            lead_past(previous.take(), changes);
             return true;
         };
         changes.release(old.location);
@@ -210,10 +194,8 @@ fn edit(rows: &mut Vec<Row>, edits: &[Edit], extent: &mut Extent, changes: &mut 
         if let Some(new) = new {
             changes.hold(new.location);
             extent.bytes += new.bytes();
-            if previous
-                .and_then(|(_, new)| new)
-                .is_none_or(|it| it.location.file() != new.location.file())
-            {
+            let previous_copy = previous.and_then(|(_, new)| new);
+            if previous_copy.is_none_or(|it| it.location.file() != new.location.file()) {
                 changes.mark(new.location.file(), new.base_offset);
             }
             *row = new;
@@ -221,8 +203,6 @@ fn edit(rows: &mut Vec<Row>, edits: &[Edit], extent: &mut Extent, changes: &mut 
         (made, previous) = (made + 1, Some((old, new)));
         new.is_some()
     });
-    previous
-        .into_iter()
-        .for_each(|edit| lead_past(edit, changes));
+    lead_past(previous, changes);
     made
 }

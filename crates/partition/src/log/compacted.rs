@@ -1,5 +1,6 @@
 //! How far one replica is compacted, and whose turn it is to rewrite its batches.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -9,7 +10,6 @@ use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::MutexGuard;
 
-use crate::log::Arc;
 use crate::wire::Compacted;
 
 /// How far one replica is compacted.
@@ -59,7 +59,7 @@ impl Compaction {
         self.notes.lock().stored
     }
 
-    /// The same, for another replica that is copying this one.
+    /// Like `get`, for another replica that is copying this one. The loan keeps tombstones from going for a while.
     pub fn lend(&self) -> Compacted {
         let mut notes = self.notes.lock();
         notes.lent_at = Some(Instant::now());
@@ -72,11 +72,8 @@ impl Compaction {
         change(&mut notes.stored);
         if notes.stored != before && !notes.is_discarded {
             let mut changes = Changes::new(self.replica);
-            changes.set(
-                Space::Compaction,
-                &[],
-                Some(notes.stored.encode_to_vec().into()),
-            );
+            let value = notes.stored.encode_to_vec().into();
+            changes.set(Space::Compaction, &[], Some(value));
             self.store.commit(changes);
         }
         notes.stored

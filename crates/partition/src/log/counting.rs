@@ -1,8 +1,8 @@
 //! Counts the records that a reader would get from a range of offsets.
 //!
-//! The index alone says so for most batches. One is read only if it may be a marker, may have been thinned by compaction,
-//! or lies within a transaction that has not committed. Long stretches are remembered, so a backlog is walked once, and
-//! so are whole counts, so that a group which stands still in an idle partition costs no walk at all.
+//! The index has the count of most batches. A batch is read only if it may be a marker, may have been thinned by
+//! compaction, or lies within a transaction that has not committed. Long stretches are remembered, so a backlog is
+//! walked once, and so are whole counts, so that a group which stands still in an idle partition costs no walk at all.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -24,7 +24,7 @@ const BYTES_PER_COST: u64 = 256;
 const STRETCHES_PER_COUNT: usize = 8;
 /// How many stretches a replica remembers.
 const MAX_STRETCHES: usize = 1024;
-/// How many whole counts it remembers.
+/// How many whole counts a replica remembers.
 const MAX_COUNTS: usize = 64;
 
 /// What has been counted of one replica.
@@ -45,7 +45,7 @@ struct Counts {
 
 #[derive(Default)]
 struct Stretches {
-    /// How far the replica was compacted. They hold until that changes.
+    /// How far the replica was compacted. The stretches hold until that changes.
     compacted: Compacted,
     by_start: BTreeMap<Offset, Stretch>,
 }
@@ -97,7 +97,7 @@ impl Tally {
 }
 
 impl Stretches {
-    /// Makes room without forgetting any, or the start of a very long backlog would be walked again by every count.
+    /// Frees memory without forgetting a stretch, or every count would walk the start of a very long backlog again.
     fn join_pairs(&mut self) {
         let mut apart = std::mem::take(&mut self.by_start);
         while let Some((start, mut stretch)) = apart.pop_first() {
@@ -138,9 +138,8 @@ impl LocalLog {
                 }
                 _ => {
                     walks_left -= 1;
-                    let stretch = self
-                        .walk(unknown.clone(), compacted.clean, summary, &open)
-                        .await?;
+                    let walking = self.walk(unknown.clone(), compacted.clean, summary, &open);
+                    let stretch = walking.await?;
                     let is_long = stretch.end < unknown.end;
                     if is_long && stretch.end <= summary.stable() {
                         self.tally.remember(at, stretch, compacted);

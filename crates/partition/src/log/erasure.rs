@@ -8,7 +8,7 @@ use tokio::task::spawn_blocking;
 use crate::{Damage, LocalLog};
 
 impl LocalLog {
-    /// Rewrites the first batch without its records before the floor. What cannot be done now is done by a later call.
+    /// Rewrites the first batch without its records before the local start offset. If it cannot now, a later call will.
     pub(crate) async fn erase_trimmed(&self) -> Result<(), StoreError> {
         let local_start = self.index.local_start();
         if self.index.erased_before.load(Relaxed) == local_start || self.store.disk().is_full() {

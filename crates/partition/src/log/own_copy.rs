@@ -33,19 +33,14 @@ impl OwnCopy {
         let _pin = store.pin();
         if let (Some(index), term) = (damaged.entry_index, damaged.entry_term) {
             let locations = store.entries(replica, index..index.saturating_add(1), u64::MAX);
-            let frame = store
-                .frames()
-                .read_intact(&locations)
-                .await?
-                .pop()
-                .flatten();
+            let mut frames = store.frames().read_intact(&locations).await?;
+            let frame = frames.pop().flatten();
             let Some(frame) = frame.filter(|it| (it.index, it.term) == (index, term)) else {
                 return Ok(Self::None);
             };
             let batch = Batch::from_trusted(frame.payload)?;
-            return Ok(Self::Intact(
-                batch.stamped(damaged.base_offset, term as i32),
-            ));
+            let batch = batch.stamped(damaged.base_offset, term as i32);
+            return Ok(Self::Intact(batch));
         }
         let purged = store.log(replica).purged;
         let mut next = unapplied.max(purged.map_or(0, |it| it.index + 1));
@@ -55,12 +50,8 @@ impl OwnCopy {
                 return Ok(Self::None);
             }
             next += locations.len() as u64;
-            let frames = store
-                .frames()
-                .read_intact(&locations)
-                .await?
-                .into_iter()
-                .flatten();
+            let frames = store.frames().read_intact(&locations).await?;
+            let frames = frames.into_iter().flatten();
             let mut batches = frames.filter_map(|it| Batch::from_trusted(it.payload).ok());
             let shape = (damaged.last_offset_delta, damaged.max_timestamp);
             if batches.any(|it| (it.last_offset_delta(), it.max_timestamp()) == shape) {
@@ -111,12 +102,8 @@ mod tests {
         let OwnCopy::Intact(batch) = find(Some((5, 2)), 2).await else {
             panic!("the replica would wait for another copy");
         };
-        let found = (
-            batch.base_offset(),
-            batch.leader_epoch(),
-            batch.max_timestamp(),
-        );
-        assert_eq!(found, (70, 5, 2));
+        assert_eq!((batch.base_offset(), batch.leader_epoch()), (70, 5));
+        assert_eq!(batch.max_timestamp(), 2);
     }
 
     #[tokio::test]
@@ -127,10 +114,8 @@ mod tests {
     #[tokio::test]
     async fn other_entries_do_not_keep_a_replica_from_passing_a_lost_batch() {
         for (entry, timestamp) in [(Some((4, 2)), 2), (Some((5, 3)), 3), (None, 0), (None, 9)] {
-            assert!(
-                matches!(find(entry, timestamp).await, OwnCopy::None),
-                "{entry:?}"
-            );
+            let found = find(entry, timestamp).await;
+            assert!(matches!(found, OwnCopy::None), "{entry:?}");
         }
     }
 }

@@ -7,7 +7,7 @@ use crate::LocalLog;
 use crate::index::Row;
 
 impl LocalLog {
-    /// The size of its batches in the journal.
+    /// The size of the replica's batches in the journal.
     pub fn bytes(&self) -> u64 {
         self.index.bytes()
     }
@@ -18,7 +18,7 @@ impl LocalLog {
         self.shed_before(start).await
     }
 
-    /// The same for a start that its leader has committed, and that this replica may have no room to replicate up to.
+    /// Like `shed`, for a start that the leader has committed, and that a full disk may keep from this replica.
     pub async fn shed_before(&self, start: Offset) -> Result<(), StoreError> {
         self.index.trim(start).await?;
         self.erase_trimmed().await?;

@@ -1,5 +1,7 @@
 //! Takes batches from a folder that has been set aside, and drops those that no applied entry accounts for.
 
+use std::sync::Arc;
+
 use millrace_record::Batch;
 use millrace_store::{Changes, Frame, OldFolder, ReplicaId, Space, StoreError};
 use prost::Message;
@@ -7,18 +9,14 @@ use tokio::task::spawn_blocking;
 
 use super::{LocalLog, OwnCopy};
 use crate::index::{Row, live_rows};
-use crate::log::Arc;
 
 /// What a lost replica has of a row's batch. Blocks.
 fn find_in(old: &OldFolder, lost: ReplicaId, row: Row) -> Result<OwnCopy, StoreError> {
     let read = |location| {
         let frame = old.read(location)?;
         let batch = |it: Frame| {
-            Some(
-                Batch::from_trusted(it.payload)
-                    .ok()?
-                    .stamped(row.base_offset, it.term as i32),
-            )
+            let batch = Batch::from_trusted(it.payload).ok()?;
+            Some(batch.stamped(row.base_offset, it.term as i32))
         };
         Ok::<_, StoreError>(frame.and_then(batch))
     };
@@ -41,8 +39,8 @@ impl LocalLog {
     /// Drops the batches that a transfer has fetched ahead of the state, before the offsets jump past them. Otherwise:
     ///
     /// 1. A replica whose state ends at 100 fetches offsets 100 to 499, which a transaction has written and not ended.
-    /// 2. The other replicas are lost, and this one's end jumps past 500.
-    /// 3. Its state knows of no transaction, so readers of committed records get those that never were.
+    /// 2. The other replicas are lost, and this replica's end jumps past 500.
+    /// 3. The state knows of no transaction, so readers of committed records get records that were never committed.
     pub(crate) async fn drop_unapplied(&self) -> Result<(), StoreError> {
         let _alone = self.compaction.suspend().await;
         let end = self.summary.borrow().end_offset;
@@ -99,7 +97,7 @@ impl LocalLog {
         Ok(rows)
     }
 
-    /// Takes those batches from a lost replica. Returns false if it may have one that cannot be taken.
+    /// Takes the passed-over batches from a lost replica. Returns false if a batch there may be out of reach.
     pub(crate) async fn fill_from(
         &self,
         old: Arc<OldFolder>,
@@ -137,9 +135,7 @@ impl LocalLog {
             }
             None => self.store.copy_forward(vec![self.stand_in(row)]).await?,
         };
-        let rows = locations
-            .into_iter()
-            .map(|location| Row { location, ..row });
+        let rows = locations.iter().map(|&location| Row { location, ..row });
         self.index.extend(rows);
         Ok(())
     }

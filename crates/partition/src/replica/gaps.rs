@@ -12,9 +12,8 @@ pub fn may_end_in_gap(batches: &[Batch], offset: Offset, end: Offset) -> bool {
 
 /// Leaves out the empty batches. If no other is left, one marker takes the reader past them, or else to `end`.
 pub fn bridge(batches: &mut Vec<Batch>, end: Offset) {
-    let (reached, epoch) = batches
-        .last()
-        .map_or((end, -1), |last| (last.end_offset(), last.leader_epoch()));
+    let last = batches.last();
+    let (reached, epoch) = last.map_or((end, -1), |last| (last.end_offset(), last.leader_epoch()));
     batches.retain(|batch| batch.record_count() > 0);
     if batches.is_empty() {
         batches.push(Batch::marker(-1, -1, true).stamped(reached - 1, epoch));

@@ -33,14 +33,14 @@ impl PartitionReplica {
             let mut summary = self.log.summary.subscribe();
             let more =
                 summary.wait_for(|summary| !summary.holds_back(read.offset, read.isolation()));
-            drop(
-                tokio::time::timeout(
-                    MAX_WAIT.min(Duration::from_millis(read.wait_ms.into())),
-                    more,
-                )
-                .await,
-            );
+            let wait = MAX_WAIT.min(Duration::from_millis(read.wait_ms.into()));
+            drop(tokio::time::timeout(wait, more).await);
         }
+        // The pin comes before the look-up of rows. Otherwise:
+        //
+        // 1. This read finds a row that points into journal file 5.
+        // 2. A trim, a compaction or `reclaim` releases the file's last frame, and the store deletes the file.
+        // 3. The read finds no frame there, and reports an intact batch as damaged.
         let _pin = self.log.store.pin();
         let mut summary = *self.log.summary.borrow();
         let mut reply = Reply::default();
@@ -55,15 +55,9 @@ impl PartitionReplica {
         reply.clean = compacted().clean;
         let answered = match question {
             Some(question::Kind::Read(read)) => self.read(read, summary, &mut reply).await,
-            Some(question::Kind::Timestamp(timestamp)) => self
-                .search(timestamp, summary)
-                .await
-                .map(|found| reply.found = found),
+            Some(question::Kind::Timestamp(time)) => self.search(time, summary, &mut reply).await,
             Some(question::Kind::Latest(_)) => match self.latest_timestamp().await {
-                Ok(latest) => self
-                    .search(latest, summary)
-                    .await
-                    .map(|found| reply.found = found),
+                Ok(latest) => self.search(latest, summary, &mut reply).await,
                 Err(error) => Err(error.into()),
             },
             Some(question::Kind::Term(term)) => {
@@ -90,9 +84,8 @@ impl PartitionReplica {
             None => Ok(()),
         };
         // The index may have been trimmed during the read, or by a transfer ahead of the state.
-        summary.start_offset = summary
-            .start_offset
-            .max(self.log.index.local_start().min(summary.end_offset));
+        let local_start = self.log.index.local_start().min(summary.end_offset);
+        summary.start_offset = summary.start_offset.max(local_start);
         if matches!(question, Some(question::Kind::Read(read)) if read.offset < summary.start_offset)
         {
             return Reply {
@@ -103,9 +96,8 @@ impl PartitionReplica {
         reply.applied_horizon = compacted().applied_horizon;
         reply.summary = Some(summary);
         reply.may_pass = matches!(&answered, Err(Damage::Store(error)) if !error.is_damage());
-        reply.damage = answered
-            .err()
-            .map(|damage| format!("{damage} on node {}", self.log.store.identity().node));
+        let describe = |damage| format!("{damage} on node {}", self.log.store.identity().node);
+        reply.damage = answered.err().map(describe);
         reply
     }
 
@@ -187,17 +179,12 @@ impl PartitionReplica {
         let max_bytes = MAX_READ_BYTES.min(read.max_bytes as usize);
         // A reader who is behind will ask for as much again, and the disk can fetch that meanwhile.
         let ahead = self.log.index.rows(read.offset, end, 2 * max_bytes).await?;
-        if read.must_fit
-            && ahead
-                .first()
-                .is_some_and(|it| it.bytes() > read.max_bytes.into())
-        {
+        let is_too_large = |row: &Row| row.bytes() > read.max_bytes.into();
+        if read.must_fit && ahead.first().is_some_and(is_too_large) {
             return Ok(None);
         }
-        self.log
-            .store
-            .frames()
-            .anticipate(ahead.iter().map(|row| row.location).collect());
+        let locations = ahead.iter().map(|row| row.location).collect();
+        self.log.store.frames().anticipate(locations);
         Ok(Some(pick(ahead.into_iter(), read.offset, end, max_bytes)))
     }
 
@@ -207,11 +194,13 @@ impl PartitionReplica {
         self.log.index.latest().await
     }
 
+    /// Puts in `reply` the first record whose timestamp is at least `timestamp`.
     async fn search(
         &self,
         timestamp: i64,
         summary: Summary,
-    ) -> Result<Option<wire::Found>, Damage> {
+        reply: &mut Reply,
+    ) -> Result<(), Damage> {
         let mut offset = summary.start_offset;
         // The first batch may reach the time only with records that have been removed.
         while let Some(row) = self.log.index.first_reaching(timestamp, offset).await?
@@ -229,10 +218,11 @@ impl PartitionReplica {
             });
             if let Some((offset, record)) = search.await.map_err(|_| StoreError::Stopped)?? {
                 let timestamp = record.timestamp;
-                return Ok(Some(wire::Found { offset, timestamp }));
+                reply.found = Some(wire::Found { offset, timestamp });
+                break;
             }
             offset = row.end();
         }
-        Ok(None)
+        Ok(())
     }
 }

@@ -21,7 +21,7 @@ pub enum Repair {
     Done,
     /// Every other copy is damaged too.
     Lost,
-    /// A replica that may have it could not give it.
+    /// A replica that may have the batch could not supply it.
     Later,
 }
 
@@ -46,7 +46,8 @@ impl PartitionReplica {
             let reply = sibling.query(question.encode_to_vec().into()).await.ok();
             let has_it = |reply: &Reply| match kind {
                 Some(question::Kind::Read(read)) => {
-                    // The reader goes on here, and must not get a record from one replica whose tombstone the other has dropped.
+                    // The reader goes on here, and must not get a record from one replica whose tombstone the other has
+                    // dropped.
                     let agrees =
                         |a: &Reply, b: &Reply| a.applied_horizon <= b.clean.max(read.offset);
                     reply.visible(read.isolation()).contains(&read.offset)
@@ -65,10 +66,8 @@ impl PartitionReplica {
                 Some(reply) if reply.damage.is_some() => own.may_pass |= reply.may_pass,
                 Some(reply) if is_yet_to_copy_it(&reply) => {}
                 Some(reply) if has_it(&reply) => {
-                    return Reply {
-                        summary: own.summary,
-                        ..reply
-                    };
+                    let summary = own.summary;
+                    return Reply { summary, ..reply };
                 }
                 _ => own.may_pass = true,
             }
@@ -108,7 +107,7 @@ impl PartitionReplica {
         let copies = self.log.store.copy_forward(vec![frame]).await?;
         let moves = Vec::from_iter(copies.iter().map(|&copy| row.moved_to(copy)));
         self.log.index.replace(&moves).await?;
-        // Reading a stand-in has its new file condemned, so the loss stays in the status and repairs go on.
+        // Reading a stand-in marks its new file corrupt, so the loss stays in the status and repairs go on.
         self.log.store.frames().read_intact(&copies).await.map(drop)
     }
 
@@ -121,7 +120,7 @@ impl PartitionReplica {
         for sibling in self.siblings() {
             match self.transfers.refetch(&self.log, &sibling, row).await {
                 Ok(()) => {
-                    // Any that is still lost is noted again in the next round.
+                    // A batch that is still lost is noted again in the next pass.
                     *self.lost.lock() = None;
                     METRICS.repaired_batches.inc();
                     return Ok(Repair::Done);
@@ -132,10 +131,8 @@ impl PartitionReplica {
             }
         }
         let mut lost = self.lost.lock();
-        if lost
-            .as_ref()
-            .is_none_or(|it| it.end <= self.log.index.local_start())
-        {
+        let local_start = || self.log.index.local_start();
+        if lost.as_ref().is_none_or(|it| it.end <= local_start()) {
             let damage = Damage::Offsets(lost.insert(offsets).clone());
             tracing::error!(
                 "in replica {}, {damage}, and no other has supplied them; see `millrace cluster status`",

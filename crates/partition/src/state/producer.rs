@@ -65,15 +65,13 @@ pub fn judge(
 }
 
 impl Producer {
-    /// Where the partition stood when it last heard of it.
+    /// Where the partition stood when it last heard of this producer.
     pub fn last_offset(&self) -> Offset {
-        self.batches
-            .last()
-            .map_or(0, |last| last.base_offset)
-            .max(self.marked_at)
+        let written_at = self.batches.last().map_or(0, |last| last.base_offset);
+        written_at.max(self.marked_at)
     }
 
-    /// The latest timestamp in its last batch, or the time of a marker that has followed that batch.
+    /// The latest timestamp in the producer's last batch, or the time of a marker that has followed that batch.
     pub fn last_timestamp(&self) -> i64 {
         let last = self.batches.last();
         let unmarked = last.filter(|it| it.base_offset >= self.marked_at);
@@ -81,7 +79,7 @@ impl Producer {
         timestamp.unwrap_or(self.last_write_ms)
     }
 
-    /// Whether a later request was stored in this one's era. Then this one must not be routed again, to follow that.
+    /// Whether a later request was stored in this request's era, so that routing this one again would reorder them.
     pub fn has_overtaken(&self, stamp: ProducerStamp, command: &Append) -> bool {
         let is_later =
             |it: &StoredBatch| it.era == command.era && precedes(stamp.sequence, it.sequence);

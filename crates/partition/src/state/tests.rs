@@ -26,48 +26,34 @@ const BY_REQUEST: Append = Append {
     ..BY_RECORD
 };
 
+/// A producer's id, epoch and sequence.
+type Stamp = (i64, i16, i32);
+
+fn producer_stamp((id, epoch, sequence): Stamp) -> ProducerStamp {
+    ProducerStamp {
+        id,
+        epoch,
+        sequence,
+    }
+}
+
 impl State {
-    fn send(
-        &mut self,
-        command: Append,
-        (id, epoch, sequence): (i64, i16, i32),
-        records: u32,
-    ) -> Outcome {
+    fn send(&mut self, command: Append, stamp: Stamp, records: u32) -> Outcome {
         let mut batch = BatchBuilder::default();
         (0..records).for_each(|_| batch.push(&Record::default()));
-        let stamp = ProducerStamp {
-            id,
-            epoch,
-            sequence,
-        };
-        self.append(
-            &command,
-            &batch.finish(Compression::None, Some(stamp)),
-            1 + self.summary.end_offset / 10,
-            None,
-        )
+        let batch = batch.finish(Compression::None, Some(producer_stamp(stamp)));
+        self.append(&command, &batch, 1 + self.summary.end_offset / 10, None)
     }
 
-    fn send_in(&mut self, serial: u64, (id, epoch, sequence): (i64, i16, i32)) -> Outcome {
+    fn send_in(&mut self, serial: u64, stamp: Stamp) -> Outcome {
         let mut batch = BatchBuilder::default();
         batch.push(&Record::default());
-        let batch = batch.finish_transactional(
-            Compression::None,
-            ProducerStamp {
-                id,
-                epoch,
-                sequence,
-            },
-        );
-        self.append(
-            &BY_RECORD,
-            &batch,
-            1,
-            Some(TransactionToken {
-                serial,
-                ..TransactionToken::default()
-            }),
-        )
+        let batch = batch.finish_transactional(Compression::None, producer_stamp(stamp));
+        let token = TransactionToken {
+            serial,
+            ..TransactionToken::default()
+        };
+        self.append(&BY_RECORD, &batch, 1, Some(token))
     }
 
     /// Returns the offsets of the transaction, if it is aborted.
@@ -101,10 +87,8 @@ fn a_trim_only_moves_the_start_forward_and_forgets_the_terms_before_it() {
         [Outcome::StartOffset(15); 2]
     );
     assert_eq!(state.terms, [(2, 10), (3, 20)].into());
-    assert_eq!(
-        (state.term_end(1).end_offset, state.term_end(2).end_offset),
-        (10, 20)
-    );
+    assert_eq!(state.term_end(1).end_offset, 10);
+    assert_eq!(state.term_end(2).end_offset, 20);
     assert_eq!(state.send(BY_RECORD, (1, 0, 0), 10), BaseOffset(0));
 }
 
@@ -181,7 +165,7 @@ fn a_crowd_of_new_producers_waits_rather_than_have_a_repeat_stored_again() {
     assert_eq!(state.send(at(99), (0, 0, 0), 1), BaseOffset(0));
     assert_eq!(state.send(at(100), (5, 0, 0), 1), BaseOffset(5));
     assert_eq!(state.send(at(100), (1, 0, 0), 1), BaseOffset(1));
-    // One that has been idle for longer goes on where it was.
+    // A producer that has been idle for longer goes on where it was.
     assert_eq!(state.send(at(500), (0, 0, 1), 1), BaseOffset(6));
     assert_eq!(state.producers.len(), 3);
 }
@@ -194,16 +178,12 @@ fn the_stable_offset_waits_for_the_oldest_open_transaction() {
         [7, 8].map(|id| state.send_in(1, (id, 0, 0))),
         [BaseOffset(2), BaseOffset(3)]
     );
-    assert_eq!(
-        (state.end(1, (8, 1), true), state.summary.stable()),
-        (None, 2)
-    );
+    assert_eq!(state.end(1, (8, 1), true), None);
+    assert_eq!(state.summary.stable(), 2);
     state.trim(3);
     assert_eq!(state.summary.stable(), 3);
-    assert_eq!(
-        (state.end(1, (7, 1), false), state.summary.stable()),
-        (Some((2, 5)), 6)
-    );
+    assert_eq!(state.end(1, (7, 1), false), Some((2, 5)));
+    assert_eq!(state.summary.stable(), 6);
 }
 
 #[test]
@@ -230,10 +210,8 @@ fn a_marker_without_records_takes_no_offset_below_level_4_or_in_a_closed_partiti
     state.mark(&earlier, &Batch::marker(7, 0, false), 1);
     state.seal_for(2, true);
     state.end(2, (7, 0), true);
-    assert_eq!(
-        (state.producer(7).unwrap().marked, state.summary.end_offset),
-        (2, 0)
-    );
+    assert_eq!(state.producer(7).unwrap().marked, 2);
+    assert_eq!(state.summary.end_offset, 0);
 }
 
 #[test]
@@ -243,10 +221,8 @@ fn within_one_epoch_a_late_marker_or_write_does_not_touch_the_next_transaction()
     assert_eq!(state.send_in(2, (7, 0, 1)), Crowded(true));
     assert_eq!(state.end(1, (7, 0), false), Some((0, 1)));
     assert_eq!(state.send_in(2, (7, 0, 1)), BaseOffset(2));
-    assert_eq!(
-        (state.end(1, (7, 0), false), state.summary.stable()),
-        (None, 2)
-    );
+    assert_eq!(state.end(1, (7, 0), false), None);
+    assert_eq!(state.summary.stable(), 2);
     assert_eq!(state.send_in(1, (7, 0, 2)), Ended(true));
 }
 
@@ -294,17 +270,11 @@ fn a_seal_refuses_what_was_routed_before_it_but_a_repeat_and_keeps_its_first_bar
         [(2, 2); 2]
     );
     assert_eq!(state.send(chosen, (2, 0, 2), 1), Sealed(2));
-    assert_eq!(
-        state.send(
-            Append {
-                layout_epoch: 2,
-                ..BY_RECORD
-            },
-            (1, 0, 2),
-            1
-        ),
-        BaseOffset(4)
-    );
+    let rerouted = Append {
+        layout_epoch: 2,
+        ..BY_RECORD
+    };
+    assert_eq!(state.send(rerouted, (1, 0, 2), 1), BaseOffset(4));
 }
 
 #[test]
@@ -323,10 +293,7 @@ fn a_request_that_was_overtaken_before_a_seal_is_not_sent_on_to_the_next_layout(
     };
     command.set_chooser(Chooser::Layout);
     state.send(command, (1, 0, 1), 1);
-    state.seal(Seal {
-        layout_epoch: 2,
-        ..Seal::default()
-    });
+    state.seal_for(2, false);
     assert_eq!(
         [0, 2].map(|sequence| state.send(command, (1, 0, sequence), 1)),
         [OutOfOrder(2), Sealed(2)]
@@ -335,30 +302,21 @@ fn a_request_that_was_overtaken_before_a_seal_is_not_sent_on_to_the_next_layout(
 
 #[test]
 fn a_partition_that_follows_a_freed_one_goes_on_from_its_offsets_and_its_producers() {
-    let (mut state, seal) = (
-        State::default(),
-        Seal {
-            layout_epoch: 1,
-            closes: false,
-            initial_offset: 40,
-            former_producers: 5,
-            retires: false,
-        },
-    );
+    let mut state = State::default();
+    let seal = Seal {
+        layout_epoch: 1,
+        initial_offset: 40,
+        former_producers: 5,
+        ..Seal::default()
+    };
     state.seal(seal);
     assert_eq!(
         [4, 6].map(|id| state.send(BY_RECORD, (id, 0, 9), 1)),
         [BaseOffset(40), OutOfOrder(0)]
     );
     state.seal(seal);
-    assert_eq!(
-        (
-            state.summary.start_offset,
-            state.summary.barrier,
-            state.summary.end_offset
-        ),
-        (40, 40, 41)
-    );
+    assert_eq!(state.summary.start_offset..state.summary.end_offset, 40..41);
+    assert_eq!(state.summary.barrier, 40);
 }
 
 proptest! {

@@ -33,24 +33,20 @@ impl State {
     pub fn mark(&mut self, mark: &Mark, marker: &Batch, term: u64) -> Option<Aborted> {
         let (command, stamp) = (mark.append.unwrap_or_default(), marker.producer()?);
         // Nothing is open for a producer that is not remembered, and a late write would be ended as an orphan.
-        self.make_room_for(stamp.id, &command).then_some(())?;
+        self.make_space_for(stamp.id, &command).then_some(())?;
         let (marker_offset, mut ended) = (self.summary.end_offset, None);
         let mut ends_empty = false;
-        self.change_producer(
-            stamp,
-            self.may_be_forgotten(stamp.id, &command),
-            &command,
-            |producer| {
-                if mark.commits && mark.is_noted {
-                    let RecentCommits { last, bits } = producer.commits().with(mark.serial);
-                    (producer.last_commit, producer.commit_bits) = (last, bits);
-                }
-                ends_empty = producer.open.is_none() && mark.serial > producer.marked;
-                ended = producer.open.take_if(|open| open.serial == mark.serial);
-                (producer.marked, producer.marked_at) =
-                    (producer.marked.max(mark.serial), marker_offset);
-            },
-        );
+        let may_be_forgotten = self.may_be_forgotten(stamp.id, &command);
+        self.change_producer(stamp, may_be_forgotten, &command, |producer| {
+            if mark.commits && mark.is_noted {
+                let RecentCommits { last, bits } = producer.commits().with(mark.serial);
+                (producer.last_commit, producer.commit_bits) = (last, bits);
+            }
+            ends_empty = producer.open.is_none() && mark.serial > producer.marked;
+            ended = producer.open.take_if(|open| open.serial == mark.serial);
+            (producer.marked, producer.marked_at) =
+                (producer.marked.max(mark.serial), marker_offset);
+        });
         self.forget_producers(&command);
         // A closed partition may have been found empty, and be about to be freed with its present end.
         if ends_empty && mark.marks_empty && !self.summary.is_closed {
