@@ -31,9 +31,9 @@ const MAX_REMEMBERED: usize = 20_000;
 struct Logins {
     admin: Arc<User>,
     signer: Signer,
-    /// Stands for each user's password, once it has been checked the slow way.
+    /// A keyed hash of each user's password, once the password has passed the slow check.
     remembered: Mutex<HashMap<String, Tag>>,
-    /// Like the users' credentials, with what tells of a change to those. Missing until the node has joined its cluster.
+    /// Decoys that resemble the users' credentials, and a watch on the users. Missing until the node joins its cluster.
     decoys: Mutex<Option<(watch::Receiver<()>, Decoys)>>,
     sessions: Sessions,
     throttle: Throttle,
@@ -74,9 +74,8 @@ impl Logins {
         }
         let password = password.to_vec();
         let turn = self.hashing.clone().acquire_owned().await;
-        let fits = spawn_blocking(move || (verifier.fits(&password), turn).0)
-            .await
-            .unwrap_or(false);
+        let check = move || (verifier.fits(&password), turn).0;
+        let fits = spawn_blocking(check).await.unwrap_or(false);
         if let Some(tag) = tag.filter(|_| fits) {
             let mut remembered = self.remembered.lock();
             if remembered.len() >= MAX_REMEMBERED {
@@ -128,7 +127,7 @@ impl Authenticator {
         }
     }
 
-    /// What a caller has on a listener without logins. Where the node has logins, that is the grants of `ANONYMOUS`.
+    /// A caller on a listener without logins. If the node has logins, that caller gets the grants of `ANONYMOUS`.
     pub async fn anonymous(&self, caller: &Caller) -> Result<Principal, Error> {
         if !self.needs_login() {
             return Ok(self.stranger(caller));
@@ -152,27 +151,19 @@ impl Authenticator {
             let stranger = self.stranger(caller);
             return stranger.require_login().map(|()| stranger);
         };
-        let malformed = || {
-            refusal(
-                "the authorization header is malformed; send `Basic` and then USER:PASSWORD in base64",
-            )
-        };
-        let (scheme, token) = str::from_utf8(header)
-            .ok()
-            .and_then(|it| it.split_once(' '))
-            .ok_or_else(malformed)?;
-        let pair = BASE64_STANDARD
-            .decode(token)
-            .ok()
-            .filter(|_| scheme.eq_ignore_ascii_case("basic"));
-        let pair = pair
-            .and_then(|it| String::from_utf8(it).ok())
-            .ok_or_else(malformed)?;
+        let message =
+            "the authorization header is malformed; send `Basic` and then USER:PASSWORD in base64";
+        let malformed = || refusal(message);
+        let header = str::from_utf8(header).map_err(|_| malformed())?;
+        let (scheme, token) = header.split_once(' ').ok_or_else(malformed)?;
+        let is_basic = scheme.eq_ignore_ascii_case("basic");
+        let pair = BASE64_STANDARD.decode(token).ok().filter(|_| is_basic);
+        let pair = String::from_utf8(pair.ok_or_else(malformed)?).map_err(|_| malformed())?;
         let (name, password) = pair.split_once(':').ok_or_else(malformed)?;
         self.log_in(caller, name, password.as_bytes()).await
     }
 
-    /// Logs in by a password. A failure is answered late, and holds up the next attempt at that user from that address.
+    /// Logs in by a password. A failure is answered late, and delays the address's next attempt at the same user.
     pub async fn log_in(
         &self,
         caller: &Caller,
@@ -183,26 +174,19 @@ impl Authenticator {
             return Ok(self.stranger(caller));
         };
         let user = self.find_user(logins, name).await?;
-        let tag = user
-            .as_ref()
-            .map(|user| logins.password_tag(user, password));
+        let tag = user.as_ref().map(|it| logins.password_tag(it, password));
         // A connection that has logged in is not held up by a neighbour's mistakes.
         if tag.is_none() || *caller.proof.lock() != tag {
-            // Or guesses could be tried on it unslowed.
+            // A proof that stayed would let the connection test guesses without being throttled.
             *caller.proof.lock() = None;
             let check = async {
                 let newest = user.as_ref().and_then(|it| it.credentials.first().cloned());
                 let verifier = newest.unwrap_or_else(|| self.decoy(logins, name, Hash::Sha256));
-                logins
-                    .fits(name, user.as_deref(), verifier, password)
-                    .await
-                    .then_some(())
+                let fits = logins.fits(name, user.as_deref(), verifier, password);
+                fits.await.then_some(())
             };
-            logins
-                .throttle
-                .attempt(caller.address, name, check)
-                .await?
-                .ok_or_else(wrong_password)?;
+            let attempt = logins.throttle.attempt(caller.address, name, check);
+            attempt.await?.ok_or_else(wrong_password)?;
             *caller.proof.lock() = tag;
             caller.has_logged_in.store(true, Relaxed);
         }
@@ -216,7 +200,7 @@ impl Authenticator {
         let (opening, logins) =
             opening.ok_or_else(|| refusal("that is not how SCRAM begins; check sasl.mechanism"))?;
         let user = self.find_user(logins, opening.user).await?;
-        // Made for a user too, or the time that this takes would tell.
+        // A real user gets a decoy too, or the response time would reveal which names exist.
         let decoy = self.decoy(logins, opening.user, hash);
         let credential = user.as_ref().and_then(|it| it.credential(hash).cloned());
         let (challenge, answer) = opening.challenge(credential.unwrap_or(decoy));
@@ -229,7 +213,7 @@ impl Authenticator {
         Ok((scram, answer))
     }
 
-    /// Takes the client's last SCRAM message, and returns the login and the answer. A failure is slowed as a password's is.
+    /// Takes the client's last SCRAM message, and returns the login and the answer. Failures are throttled.
     pub async fn finish_scram(
         &self,
         scram: Scram,
@@ -243,17 +227,15 @@ impl Authenticator {
         Ok((self.admit_user(caller, user), answer))
     }
 
-    /// Logs in by the token of a [session](Self::begin_session). The result is for one short call, because nothing
-    /// tells it when the session ends.
+    /// Logs in by a [session token](Self::begin_session). Use the principal for one short call only, because a
+    /// principal does not notice when its session ends.
     pub fn resume_session(&self, caller: &Caller, token: &str) -> Result<Principal, Error> {
         let Some(logins) = &self.logins else {
             return Ok(self.stranger(caller));
         };
         let user = logins.sessions.user(token, now_ms());
-        let principal = self.admit_user(
-            caller,
-            user.ok_or_else(|| refusal("the login has ended; log in again"))?,
-        );
+        let user = user.ok_or_else(|| refusal("the login has ended; log in again"))?;
+        let principal = self.admit_user(caller, user);
         principal.require_login().map(|()| principal)
     }
 
@@ -263,13 +245,14 @@ impl Authenticator {
     }
 
     async fn find_user(&self, logins: &Logins, name: &str) -> Result<Option<Arc<User>>, Error> {
-        if name != ADMIN {
-            self.catch_up_on_rules().await?;
+        if name == ADMIN {
+            return Ok(Some(logins.admin.clone()));
         }
-        Ok(self.known_user(logins, name))
+        self.catch_up_on_rules().await?;
+        Ok(self.users.user(name))
     }
 
-    /// A name that is nobody's gets a salt too, the same on every node, so that a stranger cannot tell which are users.
+    /// An unknown name gets a salt too, equal on every node, so that a stranger cannot tell which names are users.
     fn decoy(&self, logins: &Logins, name: &str, hash: Hash) -> Verifier {
         let signer = Signer::new(&self.users.common_key());
         let mut known = logins.decoys.lock();
@@ -279,17 +262,8 @@ impl Authenticator {
             *known = self.users.watch_rules().map(|it| (it, like_users()));
         }
         let none = Decoys::default();
-        known
-            .as_ref()
-            .map_or(&none, |it| &it.1)
-            .make(hash, name, &signer)
-    }
-
-    fn known_user(&self, logins: &Logins, name: &str) -> Option<Arc<User>> {
-        match name {
-            ADMIN => Some(logins.admin.clone()),
-            _ => self.users.user(name),
-        }
+        let decoys = known.as_ref().map_or(&none, |(_, decoys)| decoys);
+        decoys.make(hash, name, &signer)
     }
 
     fn admit_user(&self, caller: &Caller, user: Arc<User>) -> Principal {

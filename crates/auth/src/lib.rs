@@ -1,6 +1,7 @@
 //! Authentication and authorization: who a caller is, and which rights the caller has.
 //!
-//! This crate knows none of the operations that need those rights. [`Authenticator`] makes a [`Principal`], and nothing else can.
+//! This crate knows none of the operations that need those rights. Start with [`Authenticator`], the only source of a
+//! [`Principal`].
 
 mod authenticator;
 mod principal;

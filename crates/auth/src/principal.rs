@@ -9,7 +9,7 @@ use millrace_error::{Error, ErrorKind};
 use millrace_metrics::METRICS;
 use tokio::sync::watch;
 
-/// No name that exists is longer, and an error does not repeat more of one.
+/// No existing name is longer than this, so an error message cuts a name off here.
 const SHOWN_CHARACTERS: usize = 255;
 
 #[derive(Clone)]
@@ -50,10 +50,8 @@ impl Principal {
         let message = match &self.identity {
             Identity::Nobody => "this node needs a login; give a user and its password".into(),
             Identity::User(user) if self.users.user(&user.name).is_none_or(|it| it != *user) => {
-                format!(
-                    "user {:?} has been deleted, or has a new password; log in again",
-                    user.name
-                )
+                let name = &user.name;
+                format!("user {name:?} has been deleted, or has a new password; log in again")
             }
             _ => return Ok(()),
         };
@@ -68,7 +66,7 @@ impl Principal {
         Err(self.lack(right, resource, name))
     }
 
-    /// Refuses a caller who may not see a thing's settings. Whoever sees the thing does, unless a denial says otherwise.
+    /// Refuses a caller who may not see a resource's settings. Any right on the resource will do, short of a denial.
     pub fn require_settings(&self, resource: Resource, name: &str) -> Result<(), Error> {
         self.require(Right::Describe, resource, name)?;
         match self.is_denied(Right::DescribeConfigs, resource, name) {
@@ -77,7 +75,7 @@ impl Principal {
         }
     }
 
-    /// Tells when the caller's login ends, or when it loses a right that is added to the result.
+    /// Watches for the end of the caller's login, and for the loss of any right given to [`Revocation::add`].
     pub fn revocation(&self) -> Revocation {
         let is_revocable = matches!(self.identity, Identity::User(_) | Identity::Anonymous);
         let mut changes = is_revocable.then(|| self.users.watch_rules()).flatten();
@@ -89,17 +87,17 @@ impl Principal {
         }
     }
 
-    /// Whether the caller has a right. Unlike a refusal, a no is not counted as a denial.
+    /// Whether the caller has a right. Unlike [`require`](Self::require), this counts no denial in the metrics.
     pub fn may(&self, right: Right, resource: Resource, name: &str) -> bool {
         self.passes(|rules, who| rules.allows(who, resource, name, right))
     }
 
-    /// Whether the caller has any right on a thing, and so may know of it.
+    /// Whether the caller has any right on a resource, and so may know that the resource exists.
     pub fn sees(&self, resource: Resource, name: &str) -> bool {
         self.may(Right::Describe, resource, name)
     }
 
-    /// The check that a reader repeats at each read, which is given the topic's name.
+    /// The check that a reader repeats before each read. The check takes the topic's name.
     pub fn read_check(&self) -> Arc<impl Fn(&str) -> Result<(), Error> + use<>> {
         let principal = self.clone();
         Arc::new(move |topic: &str| principal.require(Right::Read, Resource::Topic, topic))
@@ -118,11 +116,9 @@ impl Principal {
             Identity::User(user) if self.require_login().is_ok() => &user.name,
             Identity::User(_) | Identity::Nobody => return false,
         };
-        let who = Requester {
-            user,
-            address: self.address,
-        };
-        self.users.with_rules(|rules| test(rules, who))
+        let address = self.address;
+        self.users
+            .with_rules(|rules| test(rules, Requester { user, address }))
     }
 
     fn lack(&self, right: Right, resource: Resource, name: &str) -> Error {
@@ -164,7 +160,7 @@ impl Principal {
     }
 }
 
-/// Ends a stream whose caller may no longer have it.
+/// Ends a stream whose caller has lost its login or a right that the stream needs.
 pub struct Revocation {
     principal: Principal,
     changes: Option<watch::Receiver<()>>,
@@ -179,7 +175,7 @@ impl Revocation {
         }
     }
 
-    /// Resolves to the reason. It is safe to cancel.
+    /// Resolves to the reason for the revocation. Cancel-safe.
     pub async fn happens(&mut self) -> Error {
         while let Some(changes) = &mut self.changes
             && changes.changed().await.is_ok()

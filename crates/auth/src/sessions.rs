@@ -10,7 +10,7 @@ use millrace_security::Tag;
 use parking_lot::Mutex;
 
 const LIFE_MS: i64 = 12 * 3600 * 1000;
-/// One more ends that user's oldest session.
+/// A session beyond this limit ends its user's oldest session.
 const MAX_PER_USER: usize = 64;
 
 struct Session {

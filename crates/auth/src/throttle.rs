@@ -16,7 +16,7 @@ const DELAYS: Backoff = Backoff::millis(250, 4000);
 const PATIENCE: Duration = Duration::from_secs(8);
 /// Attempts from one address that are being checked, or whose failure has yet to be answered.
 const ATTEMPTS_AT_ONCE: usize = 32;
-/// Past about this many addresses or pairs, those that nobody is waiting at are forgotten.
+/// Past about this many addresses or pairs, the entries with no waiting attempt are forgotten.
 const MAX_REMEMBERED: usize = 50_000;
 
 struct Strikes {
@@ -37,7 +37,7 @@ pub struct Throttle {
 }
 
 impl Throttle {
-    /// Runs `check` in its turn. It has failed if it gives `None`.
+    /// Runs `check` in its turn. `None` from `check` counts as a failed login.
     pub async fn attempt<T>(
         &self,
         address: Option<IpAddr>,
@@ -55,26 +55,21 @@ impl Throttle {
                 until: Instant::now(),
             })
         };
-        let strikes = shared(
-            &self.pairs,
-            self.hasher.hash_one((network, name)),
-            unblemished,
-        );
-        let turns = shared(&self.addresses, self.hasher.hash_one(network), || {
-            Semaphore::new(ATTEMPTS_AT_ONCE)
-        });
+        let hasher = &self.hasher;
+        let strikes = shared(&self.pairs, hasher.hash_one((network, name)), unblemished);
+        let all_turns = || Semaphore::new(ATTEMPTS_AT_ONCE);
+        let turns = shared(&self.addresses, hasher.hash_one(network), all_turns);
         let turn = timeout(PATIENCE, async {
             (strikes.lock().await, turns.acquire_owned().await)
         });
         let message =
             "too many logins from this address have failed; correct the password, and wait";
-        let (mut strikes, turn) = turn
-            .await
-            .map_err(|_| Error::new(ErrorKind::Overloaded, message))?;
+        let overloaded = |_| Error::new(ErrorKind::Overloaded, message);
+        let (mut strikes, turn) = turn.await.map_err(overloaded)?;
         if strikes.delays.is_some() {
             sleep_until(strikes.until).await;
         }
-        // Counted first, or a caller could hang up on whatever was not answered at once.
+        // The failure is counted in advance, or a caller could hang up on any attempt that is not answered at once.
         strikes.until = Instant::now() + strikes.delays.get_or_insert(DELAYS).exact_pause();
         let (until, turn) = (strikes.until, Arc::new(turn));
         let kept = turn.clone();
@@ -138,19 +133,13 @@ mod tests {
     async fn trying_many_names_is_slowed_too() {
         let throttle = Throttle::default();
         let names = Vec::from_iter((0..4 * ATTEMPTS_AT_ONCE).map(|it| it.to_string()));
-        let times = join_all(
-            names
-                .iter()
-                .map(|name| attempt(&throttle, "10.0.0.1", name, false)),
-        )
-        .await;
+        let guesses = names.iter();
+        let times = join_all(guesses.map(|it| attempt(&throttle, "10.0.0.1", it, false))).await;
         assert_eq!(times.into_iter().max(), Some(Some(1000)));
 
         for name in &names[..ATTEMPTS_AT_ONCE] {
-            assert_eq!(
-                attempt(&throttle, "10.0.0.2", name, false).now_or_never(),
-                None
-            );
+            let abandoned = attempt(&throttle, "10.0.0.2", name, false).now_or_never();
+            assert_eq!(abandoned, None);
         }
         assert_eq!(attempt(&throttle, "10.0.0.2", "ann", true).await, Some(250));
     }
@@ -162,18 +151,11 @@ mod tests {
             join_all((0..100).map(|_| attempt(&throttle, "10.0.0.1", "ann", false))).await;
         assert_eq!(guesses.into_iter().flatten().count(), 6);
 
-        assert_eq!(
-            attempt(&throttle, "2001:db8::1", "ann", false).now_or_never(),
-            None
-        );
-        assert_eq!(
-            attempt(&throttle, "2001:db8::1", "bob", true).await,
-            Some(0)
-        );
-        assert_eq!(attempt(&throttle, "10.0.0.2", "ann", true).await, Some(0));
-        assert_eq!(
-            attempt(&throttle, "2001:db8::2", "ann", true).await,
-            Some(250)
-        );
+        let abandoned = attempt(&throttle, "2001:db8::1", "ann", false).now_or_never();
+        assert_eq!(abandoned, None);
+        let log_in = |address, name| attempt(&throttle, address, name, true);
+        assert_eq!(log_in("2001:db8::1", "bob").await, Some(0));
+        assert_eq!(log_in("10.0.0.2", "ann").await, Some(0));
+        assert_eq!(log_in("2001:db8::2", "ann").await, Some(250));
     }
 }

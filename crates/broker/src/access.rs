@@ -1,7 +1,7 @@
 //! Authorization: the one place where rights are checked. A front has no other way to the broker's operations.
 //!
-//! A call is checked on the node that took it, before anything is passed to a leader elsewhere. Each API here knows who
-//! calls, so a per-user limit or quota belongs here too: in [`RecordsApi`] for what a user writes and reads.
+//! The node that receives a call checks the rights, before anything is forwarded to a leader. Each API here knows its
+//! caller, so a per-user limit or quota belongs here too: in [`RecordsApi`] for what a user writes and reads.
 
 mod cluster;
 mod groups;

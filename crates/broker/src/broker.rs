@@ -40,11 +40,11 @@ pub struct BrokerSettings {
     pub compaction_interval: Duration,
     /// What compacting may take.
     pub compaction: CompactionLimits,
-    /// That of the user `admin`. Without one nobody has to log in, and everybody may do everything.
+    /// The password of the user `admin`. If missing, nobody has to log in, and everybody may do everything.
     pub admin_password: Option<Secret>,
 }
 
-/// One node's services. A front can log a caller in here, and reaches everything else through an [`Access`](crate::Access).
+/// One node's services. A front logs a caller in here, and reaches every operation through [`Access`](crate::Access).
 pub struct Broker {
     /// Logs callers in.
     pub authenticator: Authenticator,
@@ -167,7 +167,7 @@ impl Broker {
         })
     }
 
-    /// The work that no client asks for. Run each in a task of its own for as long as the node runs.
+    /// The background controllers. Run each in a task of its own for as long as the node runs.
     pub fn controllers(&self) -> [BoxFuture<'static, Infallible>; 7] {
         let (metadata, settings) = (|| self.cluster.metadata.clone(), &self.settings);
         let (partitions, shards) = (|| self.partitions.clone(), || self.shards.clone());
@@ -222,7 +222,7 @@ impl Broker {
         millrace_cluster::health_name(metadata.cluster_id(), metadata.replication.node())
     }
 
-    /// Says why, unless this node has caught up.
+    /// Succeeds once this node has caught up, and otherwise says why the node is not ready.
     pub async fn readiness(&self) -> Result<(), String> {
         self.cluster.health.readiness().await
     }

@@ -1,7 +1,7 @@
 //! The operations that every front offers: the broker decides who may do what, and passes each call to its service.
 //!
-//! The broker knows no client protocol. A front depends on this crate and on none of the services' crates, so Cargo leaves
-//! it no way round [`Access`]. Start there, then [`Broker`], which builds the services, and `produce`, the path of a write.
+//! The broker knows no client protocol. A front depends on this crate and on none of the services' crates, so no front
+//! can bypass [`Access`]. Start there, then read [`Broker`], which builds the services, and `produce`, the write path.
 
 mod access;
 mod broker;

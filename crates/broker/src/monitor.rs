@@ -1,7 +1,7 @@
 //! Watches the cluster for the console and the metrics.
 //!
-//! Each node measures its own traffic and the lag of the groups that it coordinates, and tells the others with its beats.
-//! So any node can show the whole cluster's last minutes.
+//! Each node measures its own traffic and the lag of the groups that it coordinates, and sends both to its peers with
+//! its heartbeats. So any node can show the whole cluster's last minutes.
 
 mod lag;
 mod topic_lags;
@@ -68,7 +68,7 @@ struct Report {
 #[derive(Default)]
 pub struct Samples {
     own_lags: Mutex<BTreeMap<String, TopicLags>>,
-    /// For those of its groups that have any.
+    /// How many offsets were removed unread, for each group coordinated here that has lost any.
     own_removed_unread: Mutex<BTreeMap<String, u64>>,
     loads: Mutex<History<Load>>,
     lags: Mutex<HashMap<String, History<LagSample>>>,
@@ -91,39 +91,30 @@ impl Samples {
     pub fn lag_history(&self, group: &str, is_shown: impl Fn(&str) -> bool) -> History<u64> {
         let history = self.lags.lock().get(group).cloned().unwrap_or_default();
         let mut decided = HashMap::new();
-        let mut total = |sample: LagSample| {
-            sample.total_in(|name| {
-                *decided
-                    .entry(name.clone())
-                    .or_insert_with(|| is_shown(name))
-            })
+        let mut is_counted = |name: &Arc<str>| {
+            let decision = decided.entry(name.clone());
+            *decision.or_insert_with(|| is_shown(name))
         };
-        let samples = history.into_iter();
-        samples.map(|(at, sample)| (at, total(sample))).collect()
+        let total = |(at, sample): (i64, LagSample)| (at, sample.total_in(&mut is_counted));
+        history.into_iter().map(total).collect()
     }
 
     fn report(&self, traffic: [u64; 3], elapsed: Duration) -> Report {
         let rate = |count: u64| (count as f64 / elapsed.as_secs_f64()).round() as u64;
-        let [
-            written_records_per_second,
-            written_bytes_per_second,
-            read_bytes_per_second,
-        ] = traffic.map(rate);
+        let [written_records, written_bytes, read_bytes] = traffic;
         let load = Load {
-            written_records_per_second,
-            written_bytes_per_second,
-            read_bytes_per_second,
+            written_records_per_second: rate(written_records),
+            written_bytes_per_second: rate(written_bytes),
+            read_bytes_per_second: rate(read_bytes),
             disk_free_bytes: METRICS.disk_free_bytes.get() as u64,
             disk_size_bytes: METRICS.disk_size_bytes.get() as u64,
             journal_bytes: METRICS.journal_bytes.get() as u64,
         };
         let topic_lags = self.own_lags.lock().clone();
-        let totals = topic_lags.iter();
+        let total = |(group, lags): (&String, &TopicLags)| (group.clone(), lags.total());
         Report {
             load: Some(load),
-            lags: totals
-                .map(|(group, lags)| (group.clone(), lags.total()))
-                .collect(),
+            lags: topic_lags.iter().map(total).collect(),
             topic_lags,
         }
     }
@@ -136,14 +127,12 @@ impl Samples {
         for mut report in reports {
             let load = report.load.unwrap_or_default();
             let add = |sum: &mut u64, more| *sum = sum.saturating_add(more);
-            add(
-                &mut total.written_records_per_second,
+            let (records, bytes) = (
                 load.written_records_per_second,
-            );
-            add(
-                &mut total.written_bytes_per_second,
                 load.written_bytes_per_second,
             );
+            add(&mut total.written_records_per_second, records);
+            add(&mut total.written_bytes_per_second, bytes);
             add(&mut total.read_bytes_per_second, load.read_bytes_per_second);
             for (group, lag) in report.lags {
                 let measured = report.topic_lags.remove(&group);
@@ -186,10 +175,8 @@ impl Monitor {
             next_tick(TICK).await;
             let elapsed = std::mem::replace(&mut since, Instant::now()).elapsed();
             let report = self.samples.report(self.traffic.take(), elapsed);
-            self.metadata
-                .replication
-                .peers()
-                .publish(report.encode_to_vec().into());
+            let peers = self.metadata.replication.peers();
+            peers.publish(report.encode_to_vec().into());
             let nodes = catalog.nodes().into_iter();
             let reports = nodes.filter_map(|node| self.report_of(node));
             self.samples.remember(now_ms(), reports);
@@ -207,12 +194,12 @@ impl Monitor {
         self.report_of(node)?.load
     }
 
-    /// Brings up to date the metrics that nothing counts into, and shows them all.
+    /// Refreshes the gauges that are computed on demand, and renders all metrics.
     pub(crate) async fn metrics(&self) -> String {
-        METRICS
-            .ready
-            .set(self.health.readiness().await.is_ok().into());
+        let is_ready = self.health.readiness().await.is_ok();
+        METRICS.ready.set(is_ready.into());
         let census = self.health.census();
+        let unled_shards = census.unled_shards;
         for (gauge, count) in [
             (&METRICS.nodes_up, census.nodes_up),
             (&METRICS.nodes_down, census.nodes_down),
@@ -220,22 +207,17 @@ impl Monitor {
             (&METRICS.partitions_led, census.led),
             (&METRICS.replicas_out_of_sync, census.out_of_sync),
             (&METRICS.partitions_without_leader, census.unled),
-            (
-                &METRICS.coordinator_shards_without_leader,
-                census.unled_shards,
-            ),
+            (&METRICS.coordinator_shards_without_leader, unled_shards),
         ] {
             gauge.set(count.into());
         }
         // Held to the end, so that another scrape does not find the series gone.
         let lags = self.samples.own_lags.lock();
         METRICS.group_lag.reset();
-        lags.iter().for_each(|(group, lag)| {
-            METRICS
-                .group_lag
-                .with_label_values(&[group])
-                .set(lag.total() as i64)
-        });
+        for (group, lag) in &*lags {
+            let gauge = METRICS.group_lag.with_label_values(&[group]);
+            gauge.set(lag.total() as i64);
+        }
         METRICS.group_removed_unread.reset();
         for (group, &count) in &*self.samples.own_removed_unread.lock() {
             let gauge = METRICS.group_removed_unread.with_label_values(&[group]);

@@ -1,6 +1,6 @@
-//! The way of a write: check each batch once, wait for room, and hand it to its partition.
+//! The write path: check each batch once, wait for memory budget, and hand the batch to its partition.
 //!
-//! That is one `attempt`. `rerouting` has those that follow if a resize gets in the way.
+//! Those steps make one `attempt`. `rerouting` makes further attempts if a resize gets in the way.
 
 mod admission;
 mod attempt;
@@ -37,13 +37,13 @@ const BATCH_OVERHEAD_BYTES: usize = 2 << 10;
 pub struct Write {
     /// The topic.
     pub topic: TopicName,
-    /// The layout that keys are routed by, if not the current one.
+    /// The layout that keys are routed by, if not the current layout.
     pub layout_epoch: Option<u32>,
-    /// Missing unless it is a Kafka client's.
+    /// Set only for a Kafka client's write.
     pub kafka: Option<KafkaWrite>,
-    /// That of its stream, if its plain records are to keep their order with the stream's others.
+    /// The stream's ordering queue, if these plain records must keep their order among the stream's writes.
     pub ordering: Option<OrderingQueue>,
-    /// The transactional id, if it is part of that one's transaction.
+    /// The transactional id, if the write is part of a transaction.
     pub transaction: Option<(String, Protocol)>,
     /// What to store.
     pub payload: Payload,
@@ -51,13 +51,13 @@ pub struct Write {
 
 /// What a Kafka client asks of a write.
 ///
-/// Such a write must have had its [turn](crate::Broker::turn_to_write), and waits for room until its caller gives up. Its
-/// producer's sequences belong to the topic's name, and go on when that is deleted and created again.
+/// Such a write must have had its [turn](crate::Broker::turn_to_write), and waits for memory budget until the caller
+/// gives up. The producer's sequences belong to the topic's name, and continue if the topic is deleted and recreated.
 #[derive(Clone, Copy, Debug)]
 pub struct KafkaWrite {
-    /// How long its batches wait for their replicas.
+    /// How long the batches wait for their replicas.
     pub timeout: Duration,
-    /// Whether the topic's `min.insync.replicas` holds for it.
+    /// Whether the topic's `min.insync.replicas` holds for the write.
     pub acks_all: bool,
 }
 
@@ -70,12 +70,12 @@ pub enum Payload {
     Batches(Vec<(u32, Bytes)>),
 }
 
-/// Whether a caller has further writes that must keep their order behind this one.
+/// Whether a caller has further writes that must keep their order behind this write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pipelining {
-    /// None, so the node may wait out an election and try again.
+    /// No writes follow, so the node may wait out an election and try again.
     Alone,
-    /// Some. Nothing is tried twice, and a batch whose partition has no leader is refused so as to hold up no other.
+    /// Writes follow. Nothing is tried twice, and a batch for a leaderless partition is refused, to hold up no other.
     InStream,
 }
 
@@ -93,17 +93,17 @@ pub struct Written {
 /// What became of one batch.
 #[derive(Debug)]
 pub struct BatchResult {
-    /// Its partition.
+    /// The batch's partition.
     pub partition: u32,
-    /// Which plain records it was packed from.
+    /// Which plain records the batch was packed from.
     pub record_indexes: Vec<u32>,
-    /// Its first offset, once a majority has synced it.
+    /// The batch's first offset, once a majority has fsynced the batch.
     pub result: Result<Offset, Error>,
-    /// If it is a repeat, the latest timestamp that its first attempt was stored with.
+    /// For a repeated batch, the latest timestamp that the original was stored with.
     pub first_timestamp: Option<i64>,
 }
 
-/// What holds for every round of one write.
+/// What holds for every attempt of one write.
 struct WriteOptions {
     numbering: Numbering,
     chooser: Chooser,
@@ -118,7 +118,7 @@ struct WriteOptions {
     producer: Option<ProducerStamp>,
     /// Every node can make the partition's [`Checks`](millrace_partition::Checks).
     is_checked: bool,
-    /// What each numbered batch's fingerprint starts from. Kafka's clients have none taken, as in Kafka.
+    /// The seed of each numbered batch's fingerprint. As in Kafka, a Kafka client's batches get no fingerprint.
     fingerprint: Option<Fingerprint>,
 }
 
@@ -139,7 +139,7 @@ pub struct Appender {
 impl Appender {
     /// Resolves once the write has its place in each partition's order, to a future of its outcome.
     ///
-    /// It waits while the node has no room. After an error nothing was stored.
+    /// Waits while the node's memory budget is used up. After an error nothing was stored.
     pub(crate) async fn produce(
         self: &Arc<Self>,
         write: Write,
@@ -155,82 +155,64 @@ impl Appender {
             }
         };
         if count == 0 {
-            return Err(Error::invalid(
-                "the request is empty; give it records or batches",
-            ));
+            let message = "the request is empty; give it records or batches";
+            return Err(Error::invalid(message));
         }
         self.metadata.check_writes()?;
         if let Some(ordering) = &write.ordering {
-            ordering.is_moving().await;
+            ordering.wait_until_moving().await;
         }
         let _waiting = match write.kafka {
             Some(_) => None,
             None => Some(self.budget.queue(bytes + count * BATCH_OVERHEAD_BYTES)?),
         };
-        let (last_partition, given_epoch) =
-            (last_partition.unwrap_or(0), write.layout_epoch.unwrap_or(0));
-        let mut topic = self
-            .partitions
-            .topic(&write.topic, last_partition, given_epoch)
-            .await?;
+        let (last_partition, name) = (last_partition.unwrap_or(0), &write.topic);
+        let (given_epoch, partitions) = (write.layout_epoch.unwrap_or(0), &self.partitions);
+        let mut topic = partitions.topic(name, last_partition, given_epoch).await?;
         if given_epoch == 0 && last_partition >= topic.partition_count() && write.kafka.is_none() {
-            // It may have grown again a moment ago.
+            // The topic may have grown again a moment ago.
             let latest = self.metadata.catalog(Latest).await?.topic_by_id(topic.id);
             topic = latest.unwrap_or(topic);
         }
         let (options, layout_epoch) = self.options(&topic, &write, pipelining)?;
         let (parts, turn) = match write.payload {
             Payload::Records(plain) => {
-                let turn = write
-                    .ordering
-                    .filter(|_| plain.partition.is_none())
-                    .map(|it| it.join(topic.id));
-                (
-                    self.pack(&topic, layout_epoch, plain, &options).await?,
-                    turn,
-                )
+                let ordering = write.ordering.filter(|_| plain.partition.is_none());
+                let turn = ordering.map(|it| it.join(topic.id));
+                let parts = self.pack(&topic, layout_epoch, plain, &options).await?;
+                (parts, turn)
             }
             Payload::Batches(batches) => {
-                let share = |(partition, batch)| PartitionBatch {
+                let part = |(partition, batch)| PartitionBatch {
                     partition,
                     record_indexes: Vec::new(),
                     batch,
                 };
-                (batches.into_iter().map(share).collect(), None)
+                (batches.into_iter().map(part).collect(), None)
             }
         };
-        let attempt = self
-            .place(&topic, layout_epoch, parts, &options, turn.as_ref())
-            .await?;
+        let placing = self.place(&topic, layout_epoch, parts, &options, turn.as_ref());
+        let attempt = placing.await?;
         let appender = self.clone();
         Ok(async move {
             let attempt = attempt.await;
             let mut results = match attempt.refused.is_empty() {
                 true => attempt.results,
                 false => {
-                    Box::pin(appender.reroute(
-                        &mut topic,
-                        layout_epoch,
-                        attempt,
-                        &options,
-                        turn.as_ref(),
-                    ))
-                    .await
+                    let (topic, turn) = (&mut topic, turn.as_ref());
+                    Box::pin(appender.reroute(topic, layout_epoch, attempt, &options, turn)).await
                 }
             };
             drop(turn);
-            for BatchResult {
-                partition, result, ..
-            } in &mut results
-            {
-                match result {
+            for batch in &mut results {
+                match &mut batch.result {
                     Ok(_) => METRICS.write_seconds.observe(taken.elapsed().as_secs_f64()),
                     Err(error) => {
                         match error.outcome_unknown() {
                             true => METRICS.unconfirmed_writes.inc(),
                             false => METRICS.refused_writes.inc(),
                         }
-                        *error = error.clone().about(&topic.name, *partition);
+                        *error = error.clone().about(&topic.name, batch.partition);
                     }
                 }
             }
@@ -242,7 +224,7 @@ impl Appender {
         })
     }
 
-    /// Also returns the layout epoch of the first round.
+    /// Also returns the layout epoch of the first attempt.
     fn options(
         &self,
         topic: &Topic,
@@ -256,59 +238,44 @@ impl Appender {
                 "topic {name:?} has had no layout epoch {unknown}; its present one is {current}"
             )));
         }
-        let (numbering, chooser, layout_epoch, producer) = match &write.payload {
-            Payload::Records(plain) if plain.partition.is_some() => (
-                Numbering::ByRequest(0),
-                Chooser::Client,
-                current,
-                plain.producer,
-            ),
-            // A repeat must go the way of its first attempt.
-            Payload::Records(Records {
-                producer: Some(stamp),
-                ..
-            }) => (
-                Numbering::ByRequest(0),
-                Chooser::Layout,
-                given.unwrap_or_else(|| topic.epoch_of_repeats()),
-                Some(*stamp),
-            ),
-            Payload::Records(_) => (Numbering::ByRequest(0), Chooser::Layout, current, None),
-            Payload::Batches(_) if write.kafka.is_some() => (
-                Numbering::ByRecordOfName(topic.former_producers),
-                Chooser::KafkaClient,
-                current,
-                None,
-            ),
-            Payload::Batches(_) => (
-                Numbering::ByRecord,
-                given.map_or(Chooser::Client, |_| Chooser::Layout),
-                given.unwrap_or(current),
-                None,
-            ),
+        let plain = match &write.payload {
+            Payload::Records(plain) => Some(plain),
+            Payload::Batches(_) => None,
         };
-        let transaction = write.transaction.clone();
-        let append_time_ms = topic
-            .config
-            .stamps_append_time()
-            .then(|| self.metadata.replication.clock().now_ms());
-        let has_own_timestamps =
-            matches!(&write.payload, Payload::Records(it) if it.has_own_timestamps);
+        let by_request = Numbering::ByRequest(0);
+        let (numbering, chooser, layout_epoch) = match plain {
+            Some(plain) if plain.partition.is_some() => (by_request, Chooser::Client, current),
+            Some(plain) if plain.producer.is_some() => {
+                // A repeat must go the way of its first attempt.
+                let epoch = given.unwrap_or_else(|| topic.epoch_of_repeats());
+                (by_request, Chooser::Layout, epoch)
+            }
+            Some(_) => (by_request, Chooser::Layout, current),
+            None if write.kafka.is_some() => {
+                let numbering = Numbering::ByRecordOfName(topic.former_producers);
+                (numbering, Chooser::KafkaClient, current)
+            }
+            None => {
+                let chooser = given.map_or(Chooser::Client, |_| Chooser::Layout);
+                (Numbering::ByRecord, chooser, given.unwrap_or(current))
+            }
+        };
+        let now_ms = || self.metadata.replication.clock().now_ms();
+        let append_time_ms = topic.config.stamps_append_time().then(now_ms);
+        let has_own_timestamps = plain.is_some_and(|it| it.has_own_timestamps);
         let is_checked = self.metadata.supports(Feature::Level4);
-        let fingerprint =
-            (is_checked && write.kafka.is_none()).then(|| Fingerprint::new(has_own_timestamps));
-        let wants_copies = is_checked && write.kafka.is_none_or(|it| it.acks_all);
+        let has_fingerprint = is_checked && write.kafka.is_none();
         let options = WriteOptions {
             timeout: write.kafka.map(|it| it.timeout),
-            wants_copies,
+            wants_copies: is_checked && write.kafka.is_none_or(|it| it.acks_all),
             is_checked,
-            fingerprint,
+            fingerprint: has_fingerprint.then(|| Fingerprint::new(has_own_timestamps)),
             numbering,
             chooser,
-            transaction,
+            transaction: write.transaction.clone(),
             pipelining,
             append_time_ms,
-            producer,
+            producer: plain.and_then(|it| it.producer),
         };
         Ok((options, topic.era(layout_epoch).1))
     }

@@ -44,8 +44,8 @@ pub fn resumption(lost: Lost<'_>) -> Bytes {
     }
 }
 
-/// The partition may have missed the seal of the present layout. Without it a draining partition would take writes, and
-/// a new one would start below the end of the freed one whose number it has.
+/// The partition may have missed the seal of the present layout. Without the seal a draining partition would take
+/// writes, and a new partition would start below the end of the freed partition whose number it reuses.
 fn partitions_resumption(it: PartitionLoss<'_>) -> Bytes {
     if !it.is_at_level_4 {
         return millrace_partition::resumption_at_level_3();

@@ -1,7 +1,7 @@
 //! Each connection's account, and the shedding of connections.
 //!
-//! `send_budget` counts the responses that a connection has not taken, and `receive_budget` the requests that it has not finished.
-//! `unread` counts what it has sent ahead, and `feeds` its members' partitions. `admission` decides whose read starts next.
+//! `send_budget` counts the responses that a connection has not taken, and `receive_budget` its unfinished requests.
+//! `unread` counts the bytes sent ahead, and `feeds` its members' partitions. `admission` decides whose read is next.
 
 mod admission;
 mod feeds;
@@ -37,7 +37,7 @@ pub use self::unread::{Behind, Unread};
 const TICK: Duration = Duration::from_millis(100);
 /// Closing a connection that holds less than this would gain nothing.
 const NEGLIGIBLE_BYTES: usize = 16 << 10;
-/// A writer that has added nothing to its request for this long is closed before those that have.
+/// A writer that has added nothing to its request for this long is closed before any active writer.
 const SILENT_WRITER: Duration = Duration::from_millis(250);
 /// What is left of every reader's patience once responses that wait for no turn have overdrawn the budget by half.
 const OVERDRAWN_PATIENCE: Duration = Duration::from_millis(500);
@@ -65,8 +65,8 @@ struct Account {
     id: u64,
     accepted_at: Instant,
     sending: Mutex<Sending>,
-    /// Told whenever `sending` falls.
-    has_room: Notify,
+    /// Notified whenever `sending` falls.
+    freed: Notify,
     /// Held by the one read of the connection that is asking for a turn.
     asking: tokio::sync::Mutex<()>,
     arriving: AtomicUsize,
@@ -80,9 +80,8 @@ struct Account {
 impl Drop for Account {
     fn drop(&mut self) {
         self.budget.accounts.lock().remove(&self.id);
-        self.budget
-            .unread
-            .fetch_sub(self.window.get_mut().bytes, Relaxed);
+        let unread = self.window.get_mut().bytes;
+        self.budget.unread.fetch_sub(unread, Relaxed);
     }
 }
 
@@ -112,7 +111,7 @@ impl Budget {
             id: self.last_id.fetch_add(1, Relaxed),
             accepted_at,
             sending: Sending::new().into(),
-            has_room: Notify::new(),
+            freed: Notify::new(),
             asking: ().into(),
             arriving: 0.into(),
             last_arrival: Instant::now().into(),
@@ -121,14 +120,13 @@ impl Budget {
             feeds: 0.into(),
             shed: CancellationToken::new(),
         });
-        self.accounts
-            .lock()
-            .insert(account.id, Arc::downgrade(&account));
+        let weak = Arc::downgrade(&account);
+        self.accounts.lock().insert(account.id, weak);
         let shed = account.shed.clone();
         (SendBudget(account.clone()), ReceiveBudget(account), shed)
     }
 
-    /// Sheds stalled clients and lets newcomers in, for ever. At each tick it reports roughly what clients take.
+    /// Sheds stalled clients and lets newcomers in, for ever. Each tick reports roughly how much memory clients take.
     pub async fn keep(&self, mut report: impl FnMut(usize)) -> Infallible {
         loop {
             sleep(TICK).await;
@@ -155,7 +153,7 @@ impl Budget {
     /// The accounts of the connections that have not been shed.
     fn accounts(&self) -> Vec<Arc<Account>> {
         let mut all = Vec::from_iter(self.accounts.lock().values().filter_map(Weak::upgrade));
-        // Only now, because dropping an account takes the lock.
+        // The lock must be released first, because dropping an account takes the lock.
         all.retain(|account| !account.shed.is_cancelled());
         all
     }
@@ -197,7 +195,7 @@ impl Budget {
         }
     }
 
-    /// Closes writers until an eighth of the room for requests is free: the silent ones first, then the greediest.
+    /// Closes writers until an eighth of the budget for requests is free: silent writers first, then the greediest.
     fn shed_writers(&self) {
         let mut writers = Vec::from_iter(self.accounts().into_iter().map(|account| {
             let bytes = account.arriving.load(Relaxed);

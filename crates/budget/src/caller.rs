@@ -15,17 +15,17 @@ use crate::{Budget, ReceiveBudget, SendBudget};
 /// One connection.
 #[derive(Clone)]
 pub struct Caller {
-    /// What has been read for it and not yet sent.
+    /// What has been read for the connection and not yet sent.
     pub send_budget: SendBudget,
-    /// Its open calls and unfinished requests.
+    /// The connection's open calls and unfinished requests.
     pub receive_budget: ReceiveBudget,
-    /// Cancelled when it must close, so that other clients have room.
+    /// Cancelled when the connection must close, to free memory budget for other clients.
     pub shed: CancellationToken,
-    /// Beats whenever bytes arrive on it.
+    /// When bytes last arrived.
     pub pulse: Pulse,
     /// Where the connection comes from.
     pub address: Option<IpAddr>,
-    /// Stands for the password that it last logged in with.
+    /// A keyed hash of the password that the connection last logged in with.
     pub proof: Arc<Mutex<Option<Tag>>>,
     /// Set by its first login with a password.
     pub has_logged_in: Arc<AtomicBool>,
@@ -34,7 +34,7 @@ pub struct Caller {
 }
 
 impl Default for Caller {
-    /// One that no budget bounds.
+    /// A connection that no budget bounds.
     fn default() -> Self {
         let (send_budget, receive_budget, shed) =
             Budget::new(usize::MAX, usize::MAX).open(tokio::time::Instant::now());
@@ -52,12 +52,12 @@ impl Default for Caller {
 }
 
 impl Caller {
-    /// Counts what it holds from now on against `budget`.
+    /// Counts what the connection holds from now on against `budget`.
     pub fn charge_to(&mut self, budget: &Arc<Budget>, accepted_at: tokio::time::Instant) {
         (self.send_budget, self.receive_budget, self.shed) = budget.open(accepted_at);
     }
 
-    /// Whether it has ever logged in with a password.
+    /// Whether the connection has ever logged in with a password.
     pub fn has_logged_in(&self) -> bool {
         self.has_logged_in.load(Relaxed)
     }
@@ -67,7 +67,7 @@ impl Caller {
         self.excuses.subscribe()
     }
 
-    /// Whether it may stay open without a login for now.
+    /// Whether the connection may stay open without a login for now.
     pub fn is_excused(&self) -> bool {
         self.excuses.receiver_count() > 0
     }

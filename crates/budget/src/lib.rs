@@ -1,4 +1,4 @@
-//! Backpressure: bounds what a node holds for all its clients together, and closes the connections that keep others waiting.
+//! Backpressure: bounds the memory that a node holds for its clients, and closes connections that keep others waiting.
 //!
 //! This crate knows nothing of protocols, users or records. Start with [`Budget`], then [`Caller`].
 

@@ -16,7 +16,7 @@ use millrace_topics::{CONCURRENT_PARTITIONS, Fetcher, Partitions, TopicName};
 use crate::barriers::{Commits, Lookout, commits};
 use crate::{Lag, Listing, Shards, TopicPartition, topics_of};
 
-/// How many names are searched for one like that of a missing group.
+/// How many names are searched for a likely misspelling of a missing group's name.
 const NAMES_SEARCHED: usize = 1000;
 
 /// A group in detail.
@@ -43,7 +43,7 @@ pub struct GroupMember {
     pub topics: Vec<String>,
     /// What it owns.
     pub partitions: Vec<TopicPartition>,
-    /// Rises whenever that changes.
+    /// Rises whenever the member's partitions change.
     pub epoch: u64,
 }
 
@@ -58,7 +58,7 @@ pub struct GroupProgress {
     pub end: Option<Offset>,
     /// How far behind the group is, if the partition has a leader.
     pub lag: Option<Lag>,
-    /// The partition of the same topic that its owner is held back for, since a resize.
+    /// The partition of the same topic whose barrier holds this partition's owner back, after a resize.
     pub waiting_for: Option<u32>,
 }
 
@@ -85,7 +85,7 @@ impl GroupAdmin {
         Ok(groups.into_iter().map(|(_, group)| group).collect())
     }
 
-    /// A group's members and progress. It waits for no partition's election.
+    /// A group's members and progress. Waits for no partition's election.
     pub async fn describe_group(
         &self,
         group: &str,
@@ -99,33 +99,24 @@ impl GroupAdmin {
         let by_serial: HashMap<_, _> = topics.iter().map(|it| (it.serial, it)).collect();
         let mut members = Vec::from_iter(std::mem::take(&mut summary.members));
         members.sort_by_key(|(_, member)| member.joined);
-        let fed = members
-            .iter()
-            .filter(|(_, it)| it.polling.is_none())
-            .flat_map(|(_, it)| unpack(&it.owned))
-            .collect();
+        let streamed = members.iter().filter(|(_, it)| it.polling.is_none());
+        let fed = streamed.flat_map(|(_, it)| unpack(&it.owned)).collect();
         let members = members.into_iter().map(|(id, member)| {
-            let profile = member.profile.unwrap_or_default();
-            let named = |Partition { topic, index }| {
-                Some(TopicPartition::of(by_serial.get(&topic)?, index))
-            };
+            let (profile, owned) = (member.profile.unwrap_or_default(), unpack(&member.owned));
+            let named =
+                |it: Partition| Some(TopicPartition::of(by_serial.get(&it.topic)?, it.index));
             GroupMember {
                 id,
                 client_id: profile.client_id,
                 topics: profile.topics,
-                partitions: unpack(&member.owned)
-                    .into_iter()
-                    .filter_map(named)
-                    .collect(),
+                partitions: owned.into_iter().filter_map(named).collect(),
                 epoch: member.epoch,
             }
         });
-        let offsets = std::mem::take(&mut summary.offsets);
+        let offsets = commits(&std::mem::take(&mut summary.offsets));
         Ok(GroupDescription {
             members: members.chain(classic_members(&summary)).collect(),
-            progress: self
-                .progress(&topics, &commits(&offsets), &fed, confirmed)
-                .await?,
+            progress: self.progress(&topics, &offsets, &fed, confirmed).await?,
             coordinator,
             summary,
         })
@@ -134,10 +125,8 @@ impl GroupAdmin {
     /// Deletes a group that has no members, and its offsets.
     pub async fn delete_group(&self, group: &str) -> Result<(), Error> {
         let route = self.shards.route(group).await?;
-        match route
-            .propose(command::Kind::Delete(wire::Delete::default()))
-            .await
-        {
+        let delete = command::Kind::Delete(wire::Delete::default());
+        match route.propose(delete).await {
             Err(error) if error.kind == ErrorKind::GroupNotFound => Err(self.no_group(group).await),
             done => done,
         }
@@ -151,9 +140,8 @@ impl GroupAdmin {
         fed: &HashSet<Partition>,
         confirmed: bool,
     ) -> Result<Vec<GroupProgress>, Error> {
-        let lookout = Lookout::new(self.fetcher.clone(), Isolation::Committed);
+        let lookout = &Lookout::new(self.fetcher.clone(), Isolation::Committed);
         let (catalog, mut asked) = (self.metadata.catalog(Local).await?, Vec::new());
-        let lookout = &lookout;
         for topic in topics {
             let current = catalog.resolve(&topic.name, topic.serial).found();
             for partition in topic.all() {
@@ -161,9 +149,7 @@ impl GroupAdmin {
                 let plan = plans.and_then(|plans| plans.get(partition.index as usize));
                 let way = plan.map(|plan| self.partitions.partition(plan));
                 let (committed, index) = (offsets.get(&partition).copied(), partition.index);
-                let initial_offset = current
-                    .as_ref()
-                    .map_or(0, |topic| topic.initial_offset(index));
+                let initial_offset = current.as_ref().map_or(0, |it| it.initial_offset(index));
                 let held_back = current.clone().filter(|_| fed.contains(&partition));
                 let partition = TopicPartition::of(topic, index);
                 asked.push(async move {
@@ -190,30 +176,24 @@ impl GroupAdmin {
                 });
             }
         }
-        Ok(stream::iter(asked)
-            .buffered(CONCURRENT_PARTITIONS)
-            .collect()
-            .await)
+        let progress = stream::iter(asked).buffered(CONCURRENT_PARTITIONS);
+        Ok(progress.collect().await)
     }
 
     async fn no_group(&self, group: &str) -> Error {
-        let others = self
-            .list(Listing::after("", NAMES_SEARCHED), |_| true)
-            .await
-            .unwrap_or_default();
-        let advice = self
-            .metadata
-            .suggest(group, others.iter().map(|other| other.name.as_str()))
-            .map_or_else(
-                || "see `millrace group list`".into(),
-                |other| format!("did you mean {other:?}?"),
-            );
+        let listing = Listing::after("", NAMES_SEARCHED);
+        let others = self.list(listing, |_| true).await.unwrap_or_default();
+        let names = others.iter().map(|other| other.name.as_str());
+        let advice = match self.metadata.suggest(group, names) {
+            Some(other) => format!("did you mean {other:?}?"),
+            None => "see `millrace group list`".into(),
+        };
         let message = format!("group {group:?} does not exist; {advice}");
         Error::new(ErrorKind::GroupNotFound, message)
     }
 }
 
-/// What a classic group's leader has dealt, as far as that can be read.
+/// A classic group's members, with their leader's assignments as far as those can be decoded.
 fn classic_members(group: &Description) -> Vec<GroupMember> {
     let Some(rebalance) = &group.rebalance else {
         return Vec::new();
@@ -222,23 +202,20 @@ fn classic_members(group: &Description) -> Vec<GroupMember> {
     members.sort_by_key(|(_, member)| member.joined);
     let members = members.into_iter().map(|(id, member)| {
         let consumer = rebalance.is_of_consumers().then_some(member);
-        let is_synced = consumer
-            .filter(|_| rebalance.is_synced)
-            .map(|it| it.partitions());
-        let partitions = is_synced.into_iter().flatten().flat_map(|(name, indexes)| {
-            indexes.into_iter().map(move |partition| {
+        let synced = consumer.filter(|_| rebalance.is_synced);
+        let mut partitions = Vec::new();
+        for (name, indexes) in synced.into_iter().flat_map(|it| it.partitions()) {
+            for partition in indexes {
                 let (name, id) = (name.clone(), None);
-                TopicPartition {
-                    topic: TopicName { name, id },
-                    partition,
-                }
-            })
-        });
+                let topic = TopicName { name, id };
+                partitions.push(TopicPartition { topic, partition });
+            }
+        }
         GroupMember {
             id: id.clone(),
             client_id: member.client_id.clone(),
             topics: consumer.map(|it| it.topics()).unwrap_or_default(),
-            partitions: partitions.collect(),
+            partitions,
             epoch: rebalance.generation as u64,
         }
     });

@@ -1,5 +1,13 @@
-//! Keeps each key in order through resizes: a group gets a partition's records of one layout epoch only once it has
-//! committed what the same keys may have in other partitions from earlier ones.
+//! Keeps each key in order through resizes: a group gets a partition's records of one layout epoch only once the group
+//! has committed whatever the same keys may have in other partitions from earlier epochs. Without that wait:
+//!
+//! 1. A producer writes record A with key K to partition 0. The group's member for partition 0 is far behind.
+//! 2. The topic grows. The resize seals partition 0 at a barrier offset after A, and K now maps to partition 2.
+//! 3. The producer writes record B with key K to partition 2, whose member has no backlog.
+//! 4. The group processes B before A.
+//!
+//! So partition 2's feeder waits until the group's committed offset in partition 0 reaches the barrier. Markers and
+//! aborted or removed records before a barrier count as read, since a member might never commit past them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,7 +29,7 @@ const LOOK_AGAIN: Backoff = Backoff::millis(20, 100);
 /// The bounds on the pause between two requests for the group's offsets.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
-/// It spends at most one part in this many of its time asking for them.
+/// A member spends at most one part in this many of its time asking for the group's offsets.
 const ASKING_SHARE: u32 = 10;
 /// How long a record that was found is taken to be still there.
 const SIGHTING_LIFE: Duration = Duration::from_secs(1);
@@ -31,10 +39,8 @@ pub type Commits = HashMap<Partition, Offset>;
 
 /// Stored offsets by partition.
 pub fn commits(offsets: &[wire::Offset]) -> Commits {
-    offsets
-        .iter()
-        .filter_map(|it| Some((it.partition?, it.offset)))
-        .collect()
+    let entry = |stored: &wire::Offset| Some((stored.partition?, stored.offset));
+    offsets.iter().filter_map(entry).collect()
 }
 
 /// A partition had nothing to read from one offset up to another.
@@ -45,11 +51,11 @@ struct Sighting {
     at: Instant,
 }
 
-/// What one member's partitions share of their looking.
+/// Checks barriers for all of one member's partitions, which share the answers.
 pub struct Lookout {
     fetcher: Arc<Fetcher>,
     isolation: Isolation,
-    /// With when to ask again.
+    /// The group's offsets, and when to ask for them again.
     commits: Mutex<(Arc<Commits>, Instant)>,
     sightings: parking_lot::Mutex<HashMap<Partition, Arc<Mutex<Option<Sighting>>>>>,
 }
@@ -75,7 +81,7 @@ impl Lookout {
     ) -> Result<(), Error> {
         let (mut backoff, mut passed) = (LOOK_AGAIN, 0);
         let catalog = shards.metadata.catalog(Local).await?;
-        // One that is deleted takes its members' partitions with it.
+        // The member loses a deleted topic's partitions, which ends the wait.
         while let Some(latest) = catalog.topic_by_id(topic.id) {
             let commits = self.fresh_commits(shards, group).await?;
             let left = topic.predecessors(layout_epoch, partition).skip(passed);
@@ -88,7 +94,7 @@ impl Lookout {
         std::future::pending().await
     }
 
-    /// The first of `barriers` that may have an uncommitted record before it: its place among them, and its partition.
+    /// The first of `barriers` that may follow a record the group has not committed: its position, and its partition.
     pub async fn first_unread(
         &self,
         topic: &Topic,
@@ -100,11 +106,8 @@ impl Lookout {
                 topic: topic.serial(),
                 index,
             };
-            let from = commits
-                .get(&partition)
-                .copied()
-                .unwrap_or(0)
-                .max(topic.initial_offset(index));
+            let committed = commits.get(&partition).copied().unwrap_or(0);
+            let from = committed.max(topic.initial_offset(index));
             if from < barrier && !self.is_clear(topic, partition, from, barrier).await {
                 return Some((place, index));
             }
@@ -116,13 +119,13 @@ impl Lookout {
         let (mut known, asked) = (self.commits.lock().await, Instant::now());
         if asked >= known.1 {
             let offsets = shards.group(group).await?.unwrap_or_default().offsets;
-            let rest = (asked.elapsed() * ASKING_SHARE).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-            *known = (commits(&offsets).into(), Instant::now() + rest);
+            let pause = (asked.elapsed() * ASKING_SHARE).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+            *known = (commits(&offsets).into(), Instant::now() + pause);
         }
         Ok(known.0.clone())
     }
 
-    /// Whether nothing lies between two offsets but markers, aborted records and those that have been removed.
+    /// Whether nothing lies between two offsets but markers, aborted records and removed records.
     async fn is_clear(
         &self,
         topic: &Topic,
@@ -136,10 +139,8 @@ impl Lookout {
             it.from == from && (it.until >= barrier || it.at.elapsed() < SIGHTING_LIFE)
         };
         if !sighting.as_ref().is_some_and(holds) {
-            let (fetcher, index) = (&self.fetcher, partition.index);
-            let next = fetcher
-                .next_record(topic, index, from, self.isolation)
-                .await;
+            let (fetcher, index, isolation) = (&self.fetcher, partition.index, self.isolation);
+            let next = fetcher.next_record(topic, index, from, isolation).await;
             *sighting = Some(Sighting {
                 from,
                 until: next.map_or(from, |it| it.offset),

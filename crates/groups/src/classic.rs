@@ -13,35 +13,38 @@ use millrace_error::{Error, ErrorKind};
 use uuid::Uuid;
 use uuid::fmt::Hyphenated;
 
-use crate::{Failure, MAX_MEMBERS, MAX_NAME_BYTES, Shards, check_label, migration, new_stream};
+use crate::{
+    Failure, MAX_MEMBERS, MAX_NAME_BYTES, Shards, check_label, check_optional_label, migration,
+    new_stream,
+};
 
 const MAX_PROTOCOLS: usize = 32;
 /// For all members' metadata, and again for all their assignments.
 const MAX_GROUP_BYTES: usize = 32 << 20;
 
-/// One that asks to be in a classic group's next generation.
+/// A request to be in a classic group's next generation.
 #[derive(Debug)]
 pub struct JoinRequest {
-    /// Empty if it has none yet.
+    /// The member's id, or empty if the member has no id yet.
     pub id: String,
     /// The kind of client, such as "consumer".
     pub family: String,
-    /// Its names, timeouts and protocols.
+    /// The member's names, timeouts and protocols.
     pub member: ClassicMember,
-    /// If the group is empty, its round waits for more members until none has come for this long.
+    /// If the group is empty, the rebalance waits for more members until none has come for this long.
     pub initial_delay: Duration,
 }
 
-/// The generation that a member has entered.
+/// The generation that a member has joined.
 #[derive(Debug)]
 pub struct JoinReply {
     /// The member's id.
     pub id: String,
-    /// Its number, protocol and leader.
+    /// The generation's number, protocol and leader.
     pub rebalance: Rebalance,
-    /// Every member, if this one leads.
+    /// Every member, if the joining member leads.
     pub members: BTreeMap<String, ClassicMember>,
-    /// This one leads in place of that one, whose assignments stand.
+    /// The former leader whose place the joining member takes. The former leader's assignments stand.
     pub replaced_leader: Option<String>,
 }
 
@@ -50,33 +53,26 @@ impl JoinRequest {
     fn new_id(&self) -> String {
         let name = self.member.instance.as_ref();
         let name = name.unwrap_or(&self.member.client_id);
-        let room = MAX_NAME_BYTES - "-".len() - Hyphenated::LENGTH;
-        let name = &name[..name.floor_char_boundary(room)];
+        let max_bytes = MAX_NAME_BYTES - "-".len() - Hyphenated::LENGTH;
+        let name = &name[..name.floor_char_boundary(max_bytes)];
         format!("{name}-{}", Uuid::new_v4())
     }
 
-    /// With an id that has just been made up, if it has none.
+    /// The command for this request. A member without an id gets a fresh id.
     fn command(&self, is_at_level_4: bool) -> Result<wire::JoinGroup, Failure> {
-        let ClassicMember {
-            instance,
-            protocols,
-            ..
-        } = &self.member;
+        let protocols = &self.member.protocols;
         if protocols.len() > MAX_PROTOCOLS || check_label("protocol type", &self.family).is_err() {
             return Err(Failure::Refused(Refusal::OtherProtocol));
         } else if self.id.len() > MAX_NAME_BYTES {
             return Err(Failure::Refused(Refusal::NoMember));
         }
-        instance
-            .iter()
-            .try_for_each(|it| check_label("instance id", it))?;
+        check_optional_label("instance id", self.member.instance.as_deref())?;
         check_size(protocols.iter().map(|it| it.name.len() + it.metadata.len()))?;
         let is_new = self.id.is_empty();
         Ok(wire::JoinGroup {
-            member: if is_new {
-                self.new_id()
-            } else {
-                self.id.clone()
+            member: match is_new {
+                true => self.new_id(),
+                false => self.id.clone(),
             },
             is_new,
             family: self.family.clone(),
@@ -100,9 +96,9 @@ pub struct ClassicProtocol {
 }
 
 impl ClassicProtocol {
-    /// Gives a new member the id with which it is to enter, if it could. Below level 4 it is to enter without one.
+    /// Gives a new member the id to join with, if the group would accept the member. Below level 4 there is no such id.
     ///
-    /// A client that gives up on entering and tries again then leaves no second member behind.
+    /// A client that gives up on joining and tries again then leaves no second member behind.
     pub async fn invite(
         &self,
         group: &str,
@@ -117,7 +113,7 @@ impl ClassicProtocol {
         Ok(Some(id))
     }
 
-    /// Enters a round, and waits until all members have. The coordinator assigns only topics that pass `is_seen`.
+    /// Joins a rebalance, and waits until all members have. The coordinator assigns only topics that pass `is_seen`.
     pub async fn join_group(
         &self,
         group: &str,
@@ -135,17 +131,16 @@ impl ClassicProtocol {
             is_classic: false,
         };
         let answer = route.call(&claim, Until::Gathered).await?;
+        let no_member = Failure::Refused(Refusal::NoMember);
         Ok(JoinReply {
             id: claim.member,
-            rebalance: answer
-                .rebalance
-                .ok_or(Failure::Refused(Refusal::NoMember))?,
+            rebalance: answer.rebalance.ok_or(no_member)?,
             members: answer.classic_members,
             replaced_leader: outcome.replaced_leader,
         })
     }
 
-    /// Hands in the assignments if the member leads, and waits for its own. Its generation must pass `is_meant`.
+    /// Stores the leader's assignments, and waits for the member's own. The member's generation must pass `is_meant`.
     pub async fn sync_group(
         &self,
         group: &str,
@@ -165,36 +160,22 @@ impl ClassicProtocol {
             return Err(Failure::Refused(Refusal::Rebalancing));
         }
         if rebalance.stage() == Stage::Syncing && rebalance.leader == claim.member {
-            check_size(
-                assignments
-                    .iter()
-                    .map(|(id, assignment)| id.len() + assignment.len()),
-            )?;
+            check_size(assignments.iter().map(|(id, it)| id.len() + it.len()))?;
             let claim = Some(claim.clone());
-            route
-                .submit(command::Kind::SyncGroup(wire::SyncGroup {
-                    claim,
-                    assignments,
-                }))
-                .await?;
+            let sync = wire::SyncGroup { claim, assignments };
+            route.submit(command::Kind::SyncGroup(sync)).await?;
         }
         let mut answer = route.call(&claim, Until::Synced).await?;
-        let is_synced = answer
-            .rebalance
-            .filter(|rebalance| rebalance.is_synced)
-            .zip(answer.classic_members.remove(&claim.member));
-        let (rebalance, member) = is_synced.ok_or(Failure::Refused(Refusal::Rebalancing))?;
+        let synced = answer.rebalance.filter(|rebalance| rebalance.is_synced);
+        let synced = synced.zip(answer.classic_members.remove(&claim.member));
+        let (rebalance, member) = synced.ok_or(Failure::Refused(Refusal::Rebalancing))?;
         Ok((rebalance, member.assignment))
     }
 
-    /// Notes that a member is alive, and returns how its generation stands.
+    /// Takes in a member's heartbeat, and returns the state of the member's generation.
     pub async fn rebalance(&self, group: &str, claim: &Claim) -> Result<Rebalance, Failure> {
-        let answer = self
-            .shards
-            .route(group)
-            .await?
-            .call(claim, Until::Now)
-            .await?;
+        let route = self.shards.route(group).await?;
+        let answer = route.call(claim, Until::Now).await?;
         answer.rebalance.ok_or(Failure::Refused(Refusal::NoMember))
     }
 }

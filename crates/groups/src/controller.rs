@@ -1,25 +1,21 @@
-//! What a shard's leader does unasked: it expires members and transactions, and tells groups of changes to their topics.
+//! A shard leader's background work: expiring members and transactions, and telling groups of changes to their topics.
 
-use std::sync::Arc;
-use std::time::Duration;
-
-use millrace_cluster::MetadataClient;
-use millrace_pacing::next_tick;
-use millrace_topics::Partitions;
-
-use crate::Shards;
 mod expiry;
 
 use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::{join, join_all};
-use millrace_cluster::{Catalog, Feature};
+use millrace_cluster::{Catalog, Feature, MetadataClient};
 use millrace_coordinator::{ShardReplica, TICK};
 use millrace_metrics::METRICS;
+use millrace_pacing::next_tick;
 use millrace_replication::GroupPlan;
+use millrace_topics::Partitions;
 
 use self::expiry::expire_groups;
-use crate::fact;
+use crate::{Shards, fact};
 
 /// Expires members, groups and transactions in the shards that this node leads.
 #[allow(missing_docs, reason = "the types say it")]
@@ -31,19 +27,19 @@ pub struct GroupController {
 }
 
 impl GroupController {
-    /// Keeps the shards that this node leads, for as long as it runs.
+    /// Controls the shards that this node leads, for as long as the node runs.
     pub async fn run(self) -> Infallible {
         let catalog = self.metadata.joined().await;
         let shards = catalog.shards();
-        let keeping = join_all(shards.iter().map(|plan| self.keep(plan, catalog)));
-        join(keeping, expire_groups(&self, catalog)).await.1
+        let controls = join_all(shards.iter().map(|plan| self.control(plan, catalog)));
+        join(controls, expire_groups(&self, catalog)).await.1
     }
 
-    async fn keep(&self, plan: &GroupPlan, catalog: &Catalog) {
+    async fn control(&self, plan: &GroupPlan, catalog: &Catalog) {
         let (replication, shard) = (&self.metadata.replication, self.shards.shard(plan));
         // The term, and the version of the metadata, in which the groups were last up to date.
         let mut compared = None;
-        // This shard's share of the gauge.
+        // This shard's part of the gauge.
         let mut counted = 0;
         loop {
             next_tick(TICK).await;
@@ -51,9 +47,8 @@ impl GroupController {
             let leader = self.metadata.router.leadership(plan);
             let led = replica.as_ref().filter(|_| leader.is_some());
             let groups = led.map_or(0, |it| it.group_count() as i64);
-            METRICS
-                .groups
-                .add(groups - std::mem::replace(&mut counted, groups));
+            METRICS.groups.add(groups - counted);
+            counted = groups;
             let Some(replica) = replica else {
                 continue;
             };

@@ -1,4 +1,4 @@
-//! How far behind a group is. Descriptions, the console and the metrics all count it here.
+//! How far behind a group is. Descriptions, the console and the metrics all measure lag here.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -13,14 +13,14 @@ use crate::fact;
 /// How far behind a group is in one partition.
 #[derive(Clone, Copy, Debug)]
 pub struct Lag {
-    /// The records that it has yet to read, and can.
+    /// The readable records that the group has yet to read.
     pub records: u64,
-    /// The offsets that retention or a trim removed before it got to them.
+    /// The offsets that retention or a trim removed before the group got to them.
     pub removed_unread: u64,
 }
 
 impl Lag {
-    /// Measures a partition that holds `offsets`, and that began at `initial_offset`. Without a commit, every record is unread.
+    /// Measures a partition that began at `initial_offset` and holds `offsets`. With no commit, every record is unread.
     pub async fn measure(
         partition: &Partition,
         offsets: Range<Offset>,
@@ -38,10 +38,8 @@ impl Lag {
 
 /// A group's topics, with those that its classic members subscribe to and have yet to commit in.
 pub fn topics_of(group: &Description, catalog: &Catalog) -> Vec<wire::Topic> {
-    let are_consumers = group
-        .rebalance
-        .as_ref()
-        .is_some_and(|it| it.is_of_consumers());
+    let rebalance = group.rebalance.as_ref();
+    let are_consumers = rebalance.is_some_and(|it| it.is_of_consumers());
     let consumers = group.classic_members.values().filter(|_| are_consumers);
     let mut topics =
         BTreeMap::from_iter(group.topics.iter().map(|it| (it.name.clone(), it.clone())));

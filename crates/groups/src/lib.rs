@@ -1,8 +1,8 @@
 //! Consumer groups, for every front: this is where the coordinator, the metadata and the partitions meet.
 //!
-//! This crate knows nothing of transactions' logic or of client protocols. Start with [`Shards`], the way to the coordinator.
+//! This crate knows no transaction logic and no wire protocol. Start with [`Shards`], the coordinator's client.
 //! `session` serves a member with a stream, and `polled` and `classic` serve Kafka's two protocols. The coordinator's
-//! state machine fences members; `session/liveness` keeps the lease that stops a fenced member's records.
+//! state machine does the fencing of members; `session/liveness` keeps the lease that stops a fenced member's records.
 
 mod admin;
 mod barriers;
@@ -20,7 +20,7 @@ mod shards;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use millrace_cluster::{Topic, check_name};
+use millrace_cluster::Topic;
 use millrace_coordinator::wire;
 use millrace_error::{Error, ErrorKind};
 use millrace_record::{Offset, now_ms};
@@ -65,19 +65,17 @@ pub struct GroupOffset {
     pub offset: Offset,
     /// The application's own text.
     pub metadata: String,
-    /// That of the last record read, if the client keeps track.
+    /// The leader epoch of the last record read, if the client keeps track.
     pub leader_epoch: Option<i32>,
-    /// What a Kafka client has given in place of an offset, which is then 0. To anyone else the partition has none.
+    /// A Kafka client's negative offset, with `offset` then 0. Other clients see no offset for the partition.
     pub negative: Option<i64>,
 }
 
 impl TopicPartition {
     fn of(topic: &wire::Topic, partition: u32) -> Self {
         let (name, id) = (topic.name.clone(), topic.id.parse().ok());
-        Self {
-            topic: TopicName { name, id },
-            partition,
-        }
+        let topic = TopicName { name, id };
+        Self { topic, partition }
     }
 
     /// The partition at `offset`, without metadata.
@@ -94,11 +92,10 @@ impl TopicPartition {
 
 impl GroupOffset {
     fn into_stored(self, partition: wire::Partition) -> Result<wire::Offset, Error> {
-        if self.metadata.len() > MAX_METADATA_BYTES {
-            let message = format!(
-                "an offset's metadata has {} bytes; keep it to {MAX_METADATA_BYTES}",
-                self.metadata.len()
-            );
+        let size = self.metadata.len();
+        if size > MAX_METADATA_BYTES {
+            let message =
+                format!("an offset's metadata has {size} bytes; keep it to {MAX_METADATA_BYTES}");
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
         Ok(wire::Offset {
@@ -126,21 +123,15 @@ fn fact(topic: &Topic) -> wire::Topic {
     }
 }
 
-/// Sorts a member's topics, and checks them.
-fn check_subscription(topics: &mut Vec<String>) -> Result<(), Error> {
-    check_topic_count(topics)?;
-    topics.iter().try_for_each(|name| check_name(name))
-}
-
 /// Sorts a member's topics, and checks how many they are.
 fn check_topic_count(topics: &mut Vec<String>) -> Result<(), Error> {
     topics.sort_unstable();
     topics.dedup();
-    if topics.len() > MAX_TOPICS {
-        return Err(Error::invalid(format!(
-            "a member cannot subscribe to {} topics; name at most {MAX_TOPICS}",
-            topics.len()
-        )));
+    let count = topics.len();
+    if count > MAX_TOPICS {
+        let message =
+            format!("a member cannot subscribe to {count} topics; name at most {MAX_TOPICS}");
+        return Err(Error::invalid(message));
     }
     Ok(())
 }
@@ -159,6 +150,10 @@ pub fn check_label(what: &str, text: &str) -> Result<(), Error> {
     Err(Error::invalid(format!(
         "the {what} {fault}; use 1 to {MAX_NAME_BYTES} bytes without control characters"
     )))
+}
+
+fn check_optional_label(what: &str, text: Option<&str>) -> Result<(), Error> {
+    text.map_or(Ok(()), |text| check_label(what, text))
 }
 
 /// Tells one attachment's timer from every other's.

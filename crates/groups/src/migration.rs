@@ -1,7 +1,7 @@
 //! Looks up the topics that the coordinator needs, to move a group between Kafka's two group protocols.
 //!
-//! A classic group names topics without the coordinator knowing of them. So a join is first tried as it is, and sent
-//! again with those topics if the group turns out to be of the other protocol.
+//! The coordinator does not track the topics that a classic group names. So a join is first tried without topics, and
+//! is sent again with them if the group turns out to use the other protocol.
 
 use std::collections::BTreeSet;
 
@@ -17,7 +17,7 @@ fn is_other_protocol<T>(result: &Result<T, Failure>) -> bool {
     matches!(result, Err(Failure::Refused(Refusal::OtherProtocol)))
 }
 
-/// Commits a poll. One that joins a classic group upgrades the group.
+/// Commits a poll. A poll that joins a classic group upgrades the group.
 pub async fn poll(route: &Route<'_>, mut poll: Poll) -> Result<Outcome, Failure> {
     let polled = route.submit(command::Kind::Poll(poll.clone())).await;
     if !(poll.reconciles && is_other_protocol(&polled)) {
@@ -26,9 +26,10 @@ pub async fn poll(route: &Route<'_>, mut poll: Poll) -> Result<Outcome, Failure>
     let group = route.shards.group(route.group).await?.unwrap_or_default();
     let rebalance = group.rebalance.unwrap_or_default();
     let members = group.classic_members.values();
-    let names = BTreeSet::from_iter(members.flat_map(ClassicMember::named_topics));
-    let names = Vec::from_iter(names);
-    // The topics are looked up after the round was, so none that the round has dealt can be missed.
+    let names = Vec::from_iter(BTreeSet::from_iter(
+        members.flat_map(ClassicMember::named_topics),
+    ));
+    // The topics are looked up after the rebalance, so no topic that the rebalance has assigned can be missed.
     poll.upgrade = Some(Upgrade {
         generation: rebalance.generation,
         is_synced: rebalance.is_synced,
@@ -38,17 +39,16 @@ pub async fn poll(route: &Route<'_>, mut poll: Poll) -> Result<Outcome, Failure>
     route.submit(command::Kind::Poll(poll)).await
 }
 
-/// Commits a classic member's join. Where the coordinator assigns, it gets only the topics that pass `is_seen`.
+/// Commits a classic member's join. Where the coordinator assigns, the member gets only topics that pass `is_seen`.
 pub async fn join_group(
     route: &Route<'_>,
     mut join_group: JoinGroup,
     is_seen: impl Fn(&str) -> bool,
 ) -> Result<Outcome, Failure> {
-    let has_joined = route
-        .submit(command::Kind::JoinGroup(join_group.clone()))
-        .await;
-    if !(join_group.is_of_level_4() && is_other_protocol(&has_joined)) {
-        return has_joined;
+    let first_try = command::Kind::JoinGroup(join_group.clone());
+    let joined = route.submit(first_try).await;
+    if !(join_group.is_of_level_4() && is_other_protocol(&joined)) {
+        return joined;
     }
     let mut names = Vec::from_iter(join_group.joiner.iter().flat_map(ClassicMember::topics));
     check_topic_count(&mut names)?;

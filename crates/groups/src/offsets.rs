@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use millrace_cluster::{Feature, MetadataClient};
 use millrace_coordinator::unpack;
-use millrace_coordinator::wire::{self, Claim, Description, Partition, Refusal, command};
+use millrace_coordinator::wire::{self, Claim, Partition, Refusal, command};
 use millrace_error::{Error, ErrorKind};
 use millrace_partition::Isolation;
 use millrace_topics::{Partitions, Target, TopicName, plan};
@@ -15,11 +15,11 @@ use crate::{Failure, GroupOffset, Shards, TopicPartition, fact};
 /// A group's offsets, each list in order of topic and partition.
 #[derive(Debug, Default)]
 pub struct GroupOffsets {
-    /// Those that count.
+    /// The offsets in effect.
     pub committed: Vec<GroupOffset>,
-    /// Those that will, if their transactions commit.
+    /// The offsets that take effect if their transactions commit.
     pub pending: Vec<GroupOffset>,
-    /// Those that count only for Kafka's clients.
+    /// Negative offsets, which only Kafka's clients see.
     pub negative: Vec<GroupOffset>,
 }
 
@@ -40,9 +40,8 @@ impl OffsetStore {
     ) -> Result<(), Error> {
         let route = self.shards.route(group).await?;
         if offsets.is_empty() {
-            return Err(Error::invalid(
-                "there is no offset to commit; give at least one",
-            ));
+            let message = "there is no offset to commit; give at least one";
+            return Err(Error::invalid(message));
         }
         let commit = self.prepare_commit(&offsets).await?;
         self.check_ends(&Vec::from_iter(&offsets)).await?;
@@ -51,7 +50,7 @@ impl OffsetStore {
 
     /// Stores offsets for a member without a stream, or from outside. As in Kafka, any offset will do.
     ///
-    /// It returns the outcome of each. An offset of another member's partition is refused as if its epoch were stale.
+    /// Returns each offset's outcome. An offset in another member's partition is refused as if the epoch were stale.
     pub async fn commit_as(
         &self,
         group: &str,
@@ -106,11 +105,8 @@ impl OffsetStore {
                 let message = "an offset cannot be negative until every node has been upgraded";
                 return Err(Error::new(ErrorKind::OffsetOutOfRange, message));
             }
-            let index = offset.partition.partition;
-            let topic = self
-                .partitions
-                .topic(&offset.partition.topic, index, 0)
-                .await?;
+            let (name, index) = (&offset.partition.topic, offset.partition.partition);
+            let topic = self.partitions.topic(name, index, 0).await?;
             plan(&topic, index).map_err(|error| error.about(&topic.name, index))?;
             let partition = Partition {
                 topic: topic.serial(),
@@ -128,15 +124,8 @@ impl OffsetStore {
 
     /// A group's offsets, in order.
     pub async fn group_offsets(&self, group: &str) -> Result<GroupOffsets, Error> {
-        let described = self.shards.group(group).await?;
-        let Description {
-            topics,
-            offsets,
-            pending,
-            negative_offsets,
-            ..
-        } = described.unwrap_or_default();
-        let topics: HashMap<_, _> = topics.iter().map(|it| (it.serial, it)).collect();
+        let group = self.shards.group(group).await?.unwrap_or_default();
+        let topics: HashMap<_, _> = group.topics.iter().map(|it| (it.serial, it)).collect();
         let name = |offset: wire::Offset| {
             let Partition { topic, index } = offset.partition?;
             Some(GroupOffset {
@@ -147,22 +136,22 @@ impl OffsetStore {
                 negative: offset.negative,
             })
         };
-        let [committed, pending, negative] = [offsets, pending, negative_offsets].map(|offsets| {
+        let sorted = |offsets: Vec<wire::Offset>| {
             let mut named = Vec::from_iter(offsets.into_iter().filter_map(name));
+            let key = |it: &TopicPartition| (it.topic.name.clone(), it.partition);
+            named.sort_by_cached_key(|offset| key(&offset.partition));
             named
-                .sort_by_cached_key(|it| (it.partition.topic.name.clone(), it.partition.partition));
-            named
-        });
+        };
         Ok(GroupOffsets {
-            committed,
-            pending,
-            negative,
+            committed: sorted(group.offsets),
+            pending: sorted(group.pending),
+            negative: sorted(group.negative_offsets),
         })
     }
 
-    /// Refuses an offset beyond its partition's end: the records written up to it later would be skipped.
+    /// Refuses an offset beyond its partition's end: the group would skip the records written up to that offset later.
     ///
-    /// It fails for a partition that did not answer only if the others pass.
+    /// A partition that did not answer is reported only if all other partitions pass.
     pub async fn check_ends(&self, offsets: &[&GroupOffset]) -> Result<(), Error> {
         let mut by_topic = BTreeMap::<_, Vec<&GroupOffset>>::new();
         for offset in offsets {
@@ -172,11 +161,10 @@ impl OffsetStore {
         let mut answered = Ok(());
         for offsets in by_topic.into_values() {
             let topic = &offsets[0].partition.topic;
-            let partitions = offsets.iter().map(|it| it.partition.partition).collect();
-            let ends = self
-                .partitions
-                .find_offsets(topic, partitions, Target::End, Isolation::Uncommitted)
-                .await?;
+            let indexes = offsets.iter().map(|it| it.partition.partition).collect();
+            let (partitions, isolation) = (&self.partitions, Isolation::Uncommitted);
+            let ends = partitions.find_offsets(topic, indexes, Target::End, isolation);
+            let ends = ends.await?;
             for (GroupOffset { offset, .. }, (partition, end)) in offsets.into_iter().zip(ends) {
                 let end = match end {
                     Ok(end) => end.offset,

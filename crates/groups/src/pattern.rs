@@ -1,4 +1,4 @@
-//! Patterns in RE2's syntax, which is Kafka's. `regex-lite` runs them, once what it lacks has been spelled out.
+//! Patterns in RE2's syntax, which is Kafka's. They are translated for `regex-lite`, which lacks some of that syntax.
 
 use std::fmt::Write;
 
@@ -10,30 +10,28 @@ const MAX_PATTERN_BYTES: usize = 4 << 10;
 /// For a pattern with its Unicode classes spelled out, and again for its program.
 const MAX_COMPILED_PATTERN_BYTES: usize = 256 << 10;
 
-/// What matches the names that a pattern matches as a whole. An empty pattern is none.
+/// Compiles a pattern that must match a name as a whole. An empty pattern counts as no pattern.
 pub fn matcher(pattern: Option<&str>) -> Result<Option<Regex>, Error> {
     let Some(pattern) = pattern.filter(|pattern| !pattern.is_empty()) else {
         return Ok(None);
     };
     if pattern.len() > MAX_PATTERN_BYTES {
-        return Err(Error::invalid(format!(
-            "a pattern may have up to {MAX_PATTERN_BYTES} bytes"
-        )));
+        let message = format!("a pattern may have up to {MAX_PATTERN_BYTES} bytes");
+        return Err(Error::invalid(message));
     }
     let build = |text: &str| {
         let mut builder = RegexBuilder::new(text);
         let built = builder.size_limit(MAX_COMPILED_PATTERN_BYTES).build();
         built.map_err(|cause| cause.to_string())
     };
-    // Alone first, or a stray bracket would pair with those around it.
-    let whole =
-        translate(pattern).and_then(|text| build(&text).and(build(&format!("^(?:{text})$"))));
-    whole
-        .map(Some)
-        .map_err(|cause| Error::invalid(format!("the pattern {pattern:?} is not valid: {cause}")))
+    let invalid = |cause| Error::invalid(format!("the pattern {pattern:?} is not valid: {cause}"));
+    let text = translate(pattern).map_err(invalid)?;
+    // The pattern is first built alone, or a stray bracket would pair with the brackets around the pattern.
+    build(&text).map_err(invalid)?;
+    build(&format!("^(?:{text})$")).map(Some).map_err(invalid)
 }
 
-/// The same pattern in the syntax of `regex-lite`.
+/// Rewrites an RE2 pattern in the syntax of `regex-lite`.
 fn translate(mut rest: &str) -> Result<String, String> {
     let (mut output, mut in_class) = (String::new(), false);
     while let Some(next) = take(&mut rest) {
@@ -81,11 +79,8 @@ fn translate_escape(rest: &mut &str, in_class: bool, output: &mut String) -> Res
             };
             let is_negated = (kind == 'P') != name.starts_with('^');
             let ranges = unicode_ranges(name.strip_prefix('^').unwrap_or(&name), is_negated)?;
-            output.extend(if in_class {
-                ["", &ranges, ""]
-            } else {
-                ["[", &ranges, "]"]
-            });
+            let (open, close) = if in_class { ("", "") } else { ("[", "]") };
+            output.extend([open, &ranges, close]);
         }
         'x' if rest.starts_with('{') => output.extend([r"\x", take_through_brace(rest)?, "}"]),
         // A single digit other than 0 would be a backreference.
@@ -180,17 +175,9 @@ mod tests {
     #[test]
     fn a_pattern_that_re2_refuses_or_that_is_too_large_is_refused() {
         let huge = r"\pL".repeat(1000);
-        for pattern in [
-            "(",
-            "a)(b",
-            r"\p{Nothing}",
-            r"\p{L",
-            r"\p",
-            "a\\",
-            r"(a)\1",
-            "(?=a)",
-            &huge,
-        ] {
+        let bad_classes = [r"\p{Nothing}", r"\p{L", r"\p", &huge];
+        let bad_syntax = ["(", "a)(b", "a\\", r"(a)\1", "(?=a)"];
+        for pattern in bad_syntax.into_iter().chain(bad_classes) {
             assert!(matcher(Some(pattern)).is_err(), "{pattern}");
         }
     }

@@ -15,50 +15,50 @@ use millrace_error::Error;
 use millrace_record::TopicId;
 
 use crate::{
-    Failure, MAX_MEMBERS, MAX_NAME_BYTES, Route, Shards, check_label, check_topic_count, fact,
-    matcher, migration, new_stream,
+    Failure, MAX_MEMBERS, MAX_NAME_BYTES, Route, Shards, check_label, check_optional_label,
+    check_topic_count, fact, matcher, migration, new_stream,
 };
 
-/// What a polling member says. What it leaves out is as it last said.
+/// What a polling member says. An omitted field keeps its last value.
 #[derive(Debug)]
 pub struct Heartbeat {
-    /// With epoch 0 it joins.
+    /// The member's id and epoch. Epoch 0 asks to join.
     pub claim: Claim,
-    /// Its label.
+    /// The member's label.
     pub client_id: String,
-    /// Where it connects from.
+    /// Where the member connects from.
     pub host: String,
-    /// Its rack, which is only shown.
+    /// The member's rack, which is only shown.
     pub rack: Option<String>,
-    /// The topics that it names.
+    /// The topics that the member names.
     pub names: Option<Vec<String>>,
-    /// It also subscribes to every topic whose whole name matches this, unless it is empty.
+    /// Unless empty, also subscribes the member to every topic whose whole name matches.
     pub pattern: Option<String>,
-    /// The assignor that it asks for.
+    /// The assignor that the member asks for.
     pub assignor: Option<Assignor>,
-    /// How long it may be silent.
+    /// How long the member may be silent.
     pub session_timeout: Duration,
-    /// How long it may keep a partition that it has been told to give up.
+    /// How long the member may keep a revoked partition.
     pub release_timeout_ms: Option<u32>,
-    /// All the partitions that it holds.
+    /// All the partitions that the member holds.
     pub holds: Option<Vec<(TopicId, Vec<u32>)>>,
 }
 
 /// What a polling member is told.
 #[derive(Debug)]
 pub struct HeartbeatReply {
-    /// What it is to claim from now on.
+    /// The epoch that the member is to claim from now on.
     pub epoch: i32,
-    /// All that it may hold.
+    /// All the partitions that the member may hold.
     pub partitions: Vec<(TopicId, Vec<u32>)>,
-    /// It may not have been told of exactly these.
+    /// The member may not have been told of exactly these partitions.
     pub is_news: bool,
-    /// More are on their way to it.
+    /// More partitions are on their way to the member.
     pub is_waiting: bool,
 }
 
 impl Heartbeat {
-    /// Checks that the pattern is one.
+    /// Checks that the pattern is valid.
     pub fn check_pattern(&self) -> Result<(), Error> {
         matcher(self.pattern.as_deref()).map(drop)
     }
@@ -86,10 +86,8 @@ fn subscription(
     let mut topics = polling.names.clone();
     topics.retain(|name| check_name(name).is_ok());
     if let Some(matcher) = matcher(polling.pattern.as_deref())? {
-        let matching = catalog
-            .topics()
-            .into_iter()
-            .filter(|it| matcher.is_match(&it.name) && is_seen(&it.name));
+        let all = catalog.topics().into_iter();
+        let matching = all.filter(|it| matcher.is_match(&it.name) && is_seen(&it.name));
         topics.extend(matching.map(|topic| topic.name.clone()));
     }
     check_topic_count(&mut topics).map(|()| topics)
@@ -103,7 +101,7 @@ pub struct ConsumerProtocol {
 }
 
 impl ConsumerProtocol {
-    /// Takes in a polling member's heartbeat. Its pattern matches only the topics that pass `is_seen`.
+    /// Takes in a polling member's heartbeat. The member's pattern matches only the topics that pass `is_seen`.
     pub async fn heartbeat(
         &self,
         group: &str,
@@ -111,22 +109,18 @@ impl ConsumerProtocol {
         is_seen: impl Fn(&str) -> bool,
     ) -> Result<HeartbeatReply, Failure> {
         let route = self.shards.route(group).await?;
-        check_claim(&heartbeat.claim)?;
+        check_label("member id", &heartbeat.claim.member)?;
+        check_optional_label("instance id", heartbeat.claim.instance.as_deref())?;
         if heartbeat.claim.epoch == 0 {
             heartbeat.recall(&route).await;
         }
         let mut claim = heartbeat.claim;
-        heartbeat
-            .rack
-            .iter()
-            .try_for_each(|rack| check_label("rack", rack))?;
-        let (view, catalog) = match claim.epoch {
-            0 => (Description::default(), self.metadata.catalog(Latest).await?),
-            _ => (
-                route.call(&claim, Until::Now).await?,
-                self.metadata.catalog(Local).await?,
-            ),
+        check_optional_label("rack", heartbeat.rack.as_deref())?;
+        let (view, freshness) = match claim.epoch {
+            0 => (Description::default(), Latest),
+            _ => (route.call(&claim, Until::Now).await?, Local),
         };
+        let catalog = self.metadata.catalog(freshness).await?;
         if view.rebalance.is_some() {
             return Err(Failure::Refused(Refusal::OtherProtocol));
         }
@@ -149,14 +143,13 @@ impl ConsumerProtocol {
             pattern: heartbeat.pattern.or(was.pattern.clone()),
             ..was.clone()
         };
+        let release_timeout_ms = heartbeat.release_timeout_ms;
         let profile = Profile {
             client_id: heartbeat.client_id,
             topics: subscription(&polling, catalog, is_seen)?,
             assignor: heartbeat.assignor.map_or(had.assignor, Into::into),
             session_timeout_ms: heartbeat.session_timeout.as_millis() as u32,
-            release_timeout_ms: heartbeat
-                .release_timeout_ms
-                .unwrap_or(had.release_timeout_ms),
+            release_timeout_ms: release_timeout_ms.unwrap_or(had.release_timeout_ms),
             abstains: heartbeat.assignor.is_none() && (had.abstains || joins && reconciles),
         };
         let has_news = member.has_news(&view, holds.as_ref());
@@ -195,26 +188,15 @@ impl ConsumerProtocol {
     }
 }
 
-fn check_claim(claim: &Claim) -> Result<(), Error> {
-    check_label("member id", &claim.member)?;
-    claim
-        .instance
-        .iter()
-        .try_for_each(|it| check_label("instance id", it))
-}
-
 fn by_serial(view: &Description, holds: Vec<(TopicId, Vec<u32>)>) -> Partitions {
     let serials: HashMap<_, _> = view.topics.iter().map(|it| (&it.id, it.serial)).collect();
-    let known = holds
-        .into_iter()
-        .filter_map(|(id, indexes)| Some((*serials.get(&id.to_string())?, indexes)));
-    known
-        .flat_map(|(topic, indexes)| {
-            indexes
-                .into_iter()
-                .map(move |index| Partition { topic, index })
-        })
-        .collect()
+    let mut partitions = Partitions::new();
+    for (id, indexes) in holds {
+        if let Some(&topic) = serials.get(&id.to_string()) {
+            partitions.extend(indexes.into_iter().map(|index| Partition { topic, index }));
+        }
+    }
+    partitions
 }
 
 /// `before` is the member as its heartbeat found it.
@@ -222,19 +204,14 @@ fn reply_to(view: &Description, before: &MemberRecord, member: &MemberRecord) ->
     let polling = member.polling.clone().unwrap_or_default();
     let kept = member.assigned();
     // Before level 4, the coordinator does not keep track of which revocations a member has heard of.
-    let is_tracked = before
-        .polling
-        .as_ref()
-        .is_some_and(|it| it.reconciliation.is_some());
+    let earlier = before.polling.as_ref();
+    let is_tracked = earlier.is_some_and(|it| it.reconciliation.is_some());
     let partitions = view.topics.iter().filter_map(|topic| {
         let at = |index| Partition {
             topic: topic.serial,
             index,
         };
-        let indexes: Vec<_> = kept
-            .range(at(0)..=at(u32::MAX))
-            .map(|it| it.index)
-            .collect();
+        let indexes = Vec::from_iter(kept.range(at(0)..=at(u32::MAX)).map(|it| it.index));
         Some((topic.id.parse().ok()?, indexes)).filter(|(_, indexes)| !indexes.is_empty())
     });
     HeartbeatReply {

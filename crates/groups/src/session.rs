@@ -1,8 +1,8 @@
 //! One attachment of one member, on the node that holds its stream.
 //!
-//! Four things run side by side. `listen` reads requests, and answers at once those that must never wait. `actor` takes
-//! the others in order, along with the coordinator's changes. `liveness` speaks for the member to the coordinator. A
-//! `feeder` for each partition sends its records.
+//! Four things run side by side. `listen` reads requests, and at once answers credit and heartbeats. `actor` takes the
+//! other requests in order, along with the coordinator's changes. `liveness` sends the member's heartbeats to the
+//! coordinator and keeps the lease. A `feeder` for each partition sends that partition's records.
 
 mod actor;
 mod assignment;
@@ -33,7 +33,7 @@ use crate::barriers::Lookout;
 use crate::{OffsetStore, Shards};
 
 const MAX_CREDIT: usize = 1 << 16;
-/// The size to give the queue of events. Records and leases each take only a part, so answers find room.
+/// The size to give the queue of events. Records and leases each take only a part, so answers find free space.
 pub const QUEUED_EVENTS: usize = 1024;
 const QUEUED_RECORDS: usize = 16;
 /// Requests that wait for the actor. With more, the node stops reading.
@@ -60,18 +60,18 @@ struct Session {
     read_check: ReadCheck,
     join: Box<Join>,
     caller: Caller,
-    /// Beats at each request.
+    /// When the member last sent a request.
     requested: Pulse,
     /// A permit for each `Records` that may be sent.
     credit: Semaphore,
-    /// A permit for each that may wait among the events.
+    /// A permit for each `Records` that may wait among the events.
     places: Arc<Semaphore>,
     /// Seeks and pauses that wait for the actor. Credit must not overtake them.
     moves: AtomicUsize,
     /// How many `Records` have been sent, and how much credit has come back.
     sent: AtomicU64,
     credited: AtomicU64,
-    /// The member sends offsets in transactions, and its credit says what it has processed. So the actor takes that.
+    /// The member sends offsets in transactions, and its credit says what it has processed. The actor handles credit.
     credits_transactions: AtomicBool,
     has_joined: AtomicBool,
     /// The member has taken no event for its processing timeout.
@@ -81,7 +81,7 @@ struct Session {
     /// The member's partitions have changed at the coordinator.
     changed: Notify,
     lookout: Lookout,
-    /// A queue takes room for 32 items at once, so events and requests are boxed. That keeps a member small.
+    /// A queue allocates 32 slots at once, so events and requests are boxed to keep a member small.
     events: mpsc::Sender<Box<Event>>,
 }
 
@@ -123,11 +123,11 @@ impl StreamProtocol {
             lack = revocation.happens() => Err(lack),
             never = session.listen(requests, queue) => match never {},
         };
-        // A member that this node has failed is given its whole session timeout to find another.
+        // A member that this node has failed is given its whole session timeout to find another node.
         let is_own_doing =
             session.has_joined.load(Relaxed) && !ended.as_ref().is_err_and(Error::is_retriable);
         if is_own_doing && session.caller.pulse.silence() < DROPPED_AFTER {
-            // If this is lost, the session timeout does the same.
+            // If this notice is lost, the session timeout removes the member.
             _ = Box::pin(route.ask(question::Kind::Broken(session.sender()))).await;
         }
         ended
@@ -139,7 +139,7 @@ impl Session {
         Sender::attachment(&self.join.member_id, self.join.attachment)
     }
 
-    /// A member that has gone hears nothing, but what it sent before is still carried out.
+    /// A member that has gone hears nothing, but the member's earlier requests are still carried out.
     async fn tell(&self, event: Event) {
         if !self.is_deaf.load(Relaxed) {
             let sent =
@@ -154,8 +154,8 @@ impl Session {
 
     fn add_credit(&self, more: u32) {
         self.credited.fetch_add(more.into(), Relaxed);
-        let room = MAX_CREDIT.saturating_sub(self.credit.available_permits());
-        self.credit.add_permits(room.min(more as usize));
+        let headroom = MAX_CREDIT.saturating_sub(self.credit.available_permits());
+        self.credit.add_permits(headroom.min(more as usize));
     }
 
     async fn listen(
@@ -172,9 +172,8 @@ impl Session {
                 Ok(Request::Heartbeat(_)) if self.events.capacity() < QUEUED_EVENTS / 2 => {}
                 Ok(Request::Heartbeat(heartbeat)) => {
                     let remaining = self.lease.borrow().duration_since(Instant::now());
-                    _ = self
-                        .events
-                        .try_send(Event::Lease(heartbeat, remaining).into());
+                    let lease = Event::Lease(heartbeat, remaining);
+                    _ = self.events.try_send(lease.into());
                 }
                 other => {
                     let is_move = other.as_ref().is_ok_and(Request::is_move);

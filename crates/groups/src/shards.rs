@@ -18,7 +18,7 @@ use millrace_replication::{GroupError, GroupPlan};
 
 use crate::{Failure, check_label};
 
-/// How long one question waits. It must leave time for another within the shortest session timeout.
+/// How long one question waits. The wait must leave time for another question within the shortest session timeout.
 const CALL_WAIT_MS: u32 = 300;
 
 /// The way to the coordinator's shards.
@@ -49,27 +49,28 @@ impl Shards {
         Shard::new(self.metadata.replication.clone(), plan.id)
     }
 
-    /// The node that leads a key's shard. Even a name that no group may have has a shard, which then refuses it.
+    /// The node that leads a key's shard. Even an invalid group name has a shard, which then refuses the name.
     pub async fn coordinator(&self, key: &str) -> Result<NodeId, Error> {
         let plan = self.metadata.catalog(Local).await?.shard_of(key);
         let leader = self.metadata.router.leader(&plan, Instant::now()).await?;
         Ok(leader.member.node)
     }
 
-    /// All that the coordinator has of a group, without the deleted topics that it has yet to be told of.
+    /// The coordinator's record of a group, without any deleted topics that the coordinator has yet to hear of.
     pub async fn group(&self, group: &str) -> Result<Option<Description>, Error> {
         let (route, describe) = (self.route(group).await?, wire::Describe {});
         let mut found = route.ask(question::Kind::Describe(describe)).await?.groups;
         let catalog = self.metadata.catalog(Local).await?;
         let is_deleted =
             |it: &wire::Topic| matches!(catalog.resolve(&it.name, it.serial), Resolved::Deleted);
-        found
-            .iter_mut()
-            .for_each(|group| group.topics.retain(|it| !is_deleted(it)));
-        Ok(found.pop())
+        let mut group = found.pop();
+        if let Some(group) = &mut group {
+            group.topics.retain(|it| !is_deleted(it));
+        }
+        Ok(group)
     }
 
-    /// Up to `listing.limit` of the named items that `question` finds in each shard's reply and that pass `is_seen`, in order.
+    /// Asks the shards `question`, and returns up to `listing.limit` items that pass `is_seen`, in order of name.
     pub async fn list<T, I: IntoIterator<Item = (String, T)>>(
         &self,
         listing: Listing<'_>,
@@ -99,7 +100,7 @@ impl Shards {
         Ok(seen)
     }
 
-    /// The time that a command for a shard carries. It is 0 until every node would make the same of it.
+    /// The time that a command for a shard carries. The time is 0 until every node's release would apply it alike.
     pub(crate) fn command_time_ms(&self) -> i64 {
         match self.metadata.supports(Feature::Level4) {
             true => self.metadata.replication.clock().now_ms(),
@@ -150,8 +151,8 @@ impl Route<'_> {
     /// Asks the shard's leader.
     pub async fn ask(&self, kind: question::Kind) -> Result<Reply, Error> {
         let shard = self.shards.shard(&self.plan);
-        self.call_leader(Repeat::Always, |_| shard.ask(self.group, kind.clone()))
-            .await
+        let attempt = |_| shard.ask(self.group, kind.clone());
+        self.call_leader(Repeat::Always, attempt).await
     }
 
     /// Like [`submit`](Self::submit), with a refusal put into words.
@@ -160,7 +161,7 @@ impl Route<'_> {
         submitted.map_err(|failure| failure.explain(self.group))
     }
 
-    /// Commits a command. A member's is repeated even if its outcome is unknown, because that does no harm.
+    /// Commits a command. A member's command is idempotent, and so is retried even if its outcome is unknown.
     ///
     /// A commit counts as refused only if no attempt is in doubt.
     pub async fn submit(&self, kind: command::Kind) -> Result<Outcome, Failure> {
@@ -205,7 +206,7 @@ impl Route<'_> {
         }
     }
 
-    /// Keeps a member alive until what it waits for has happened. Its group's timers bound that.
+    /// Keeps a member alive until `until` has happened. The group's timers bound the wait.
     pub(crate) async fn call(&self, claim: &Claim, until: Until) -> Result<Description, Failure> {
         loop {
             let call = Call {
@@ -222,14 +223,11 @@ impl Route<'_> {
         }
     }
 
-    async fn call_leader<T, F>(
+    async fn call_leader<T, F: Future<Output = Result<T, GroupError>>>(
         &self,
         repeat: Repeat,
         attempt: impl FnMut(bool) -> F,
-    ) -> Result<T, Error>
-    where
-        F: Future<Output = Result<T, GroupError>>,
-    {
+    ) -> Result<T, Error> {
         let (router, deadline) = (&self.shards.metadata.router, Deadline::Election(None));
         let called = router.call(&self.plan, repeat, deadline, attempt).await;
         called.map_err(|error| match error.kind {

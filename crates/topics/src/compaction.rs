@@ -32,7 +32,7 @@ fn rules(topic: &Topic) -> Option<CompactionRules> {
 
 /// Whether a partition still has offsets from before a resize, whose keys may now go to other partitions.
 ///
-/// Unless `confirmed`, it wakes nothing, and may say so for a moment longer.
+/// Unless `confirmed`, no hibernating partition is woken, and the answer may stay true a moment too long.
 async fn has_moved_keys(
     partitions: &Partitions,
     topic: &Topic,
@@ -64,10 +64,8 @@ async fn has_offsets_before(
         let offsets = partitions.ask(topic, partition, None, look).await?;
         Ok::<_, Error>(offsets.start < limit.unwrap_or(offsets.end))
     });
-    stream::iter(Vec::from_iter(looks))
-        .buffer_unordered(CONCURRENT_PARTITIONS)
-        .try_any(std::future::ready)
-        .await
+    let looks = stream::iter(Vec::from_iter(looks)).buffer_unordered(CONCURRENT_PARTITIONS);
+    looks.try_any(std::future::ready).await
 }
 
 /// Refuses settings that make a topic compacted while a tombstone would miss its key's earlier records.
@@ -116,7 +114,7 @@ impl CompactionController {
                 };
                 for (partition, plan) in topic.partitions.iter().enumerate() {
                     match self.compact(&topic, plan, &rules).await {
-                        // Damage has been reported, and is being mended.
+                        // The damage has been reported, and is being repaired.
                         Ok(()) | Err(Damage::Store(StoreError::Full) | Damage::Offsets(_)) => {}
                         Err(error) => tracing::warn!(
                             "partition {partition} of topic {:?} cannot be compacted: {error}",
@@ -147,20 +145,16 @@ impl CompactionController {
             let current = self.metadata.topic(&topic.name, Current).await;
             current.is_ok_and(|it| it.id == topic.id && rules(&it).as_ref() == Some(known))
         };
-        // A topic that was grown by force keeps its tombstones, or the values in the keys' old partitions would come back.
         let clock = self.metadata.replication.clock();
-        if let Some(delete_horizon) = compactor
-            .due_delete_horizon(known, clock)
-            .filter(|_| self.partitions.decides(plan))
+        // A topic grown by force keeps its tombstones, or the values in the keys' old partitions would come back.
+        if let Some(delete_horizon) = compactor.due_delete_horizon(known, clock)
+            && self.partitions.decides(plan)
             && has_moved_keys(&self.partitions, topic, false).await == Ok(false)
             && is_current().await
         {
-            // If it fails, it is proposed again.
-            _ = self
-                .partitions
-                .partition(plan)
-                .raise_delete_horizon(delete_horizon)
-                .await;
+            // A proposal that fails is made again in a later pass.
+            let partition = self.partitions.partition(plan);
+            _ = partition.raise_delete_horizon(delete_horizon).await;
         }
         if compactor.is_dirty(known, clock).await? && is_current().await {
             compactor.compact(known, clock).await?;

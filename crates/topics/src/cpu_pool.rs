@@ -27,7 +27,7 @@ impl CpuPool {
         job: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, Error> {
         let turns = self.0.clone();
-        // In a task of its own, or a caller that is no longer polled would keep its turn.
+        // The job waits in a task of its own, or a caller that is no longer polled would keep its turn.
         let job = AbortOnDropHandle::new(tokio::spawn(async move {
             let turn = turns.acquire_owned().await;
             spawn_blocking(move || (job(), turn).0).await

@@ -32,7 +32,7 @@ struct Read<'a> {
     /// A first batch that is larger than `max_bytes` is left unread.
     must_fit: bool,
     /// The read waits out an election, rather than fail at once.
-    is_patient: bool,
+    waits_for_leader: bool,
 }
 
 /// How far a reader gets without a record.
@@ -79,25 +79,19 @@ impl Fetcher {
         let started = Instant::now();
         let (batches, status) = self.read(read).await?;
         let bytes = batches.iter().map(|it| it.bytes().len() as u64).sum();
-        self.traffic
-            .count_read(&read.topic.name, bytes, started.elapsed());
+        let (topic, took) = (&read.topic.name, started.elapsed());
+        self.traffic.count_read(topic, bytes, took);
         Ok((batches, status))
     }
 
     async fn read(&self, read: Read<'_>) -> Result<(Vec<Batch>, PartitionStatus), Error> {
         let attempt = |partition: Partition| async move {
             let partition = partition.isolated(read.isolation);
-            partition
-                .read(read.offset, read.max_bytes, read.must_fit)
-                .await
+            let reading = partition.read(read.offset, read.max_bytes, read.must_fit);
+            reading.await
         };
-        let (
-            partitions,
-            Read {
-                topic, partition, ..
-            },
-        ) = (&self.partitions, read);
-        match read.is_patient {
+        let (partitions, topic, partition) = (&self.partitions, read.topic, read.partition);
+        match read.waits_for_leader {
             true => partitions.ask(topic, partition, None, attempt).await,
             false => Ok(attempt(partitions.partition(plan(topic, partition)?)).await?),
         }
@@ -109,7 +103,7 @@ impl Fetcher {
         checked.map_err(|error| error.about(&topic.name, partition))
     }
 
-    /// Finds the first record from `offset` on, past markers and aborted or removed records. It waits for no election.
+    /// Finds the first record from `offset` on, past markers and aborted or removed records. Waits for no election.
     pub async fn next_record(
         &self,
         topic: &Topic,
@@ -117,15 +111,14 @@ impl Fetcher {
         offset: Offset,
         isolation: Isolation,
     ) -> Result<NextRecord, Error> {
-        let (max_bytes, must_fit, is_patient) = (LOOK_BYTES, false, false);
         let mut read = Read {
             topic,
             partition,
             offset,
-            max_bytes,
+            max_bytes: LOOK_BYTES,
             isolation,
-            must_fit,
-            is_patient,
+            must_fit: false,
+            waits_for_leader: false,
         };
         loop {
             let (batches, offset) = match self.read(read).await {
@@ -141,17 +134,13 @@ impl Fetcher {
             for batch in batches {
                 read.offset = batch.end_offset();
                 if let Some(offset) = self.first_record(batch, offset).await? {
-                    return Ok(NextRecord {
-                        offset,
-                        exists: true,
-                    });
+                    let exists = true;
+                    return Ok(NextRecord { offset, exists });
                 }
             }
             if read.offset == offset {
-                return Ok(NextRecord {
-                    offset,
-                    exists: false,
-                });
+                let exists = false;
+                return Ok(NextRecord { offset, exists });
             }
         }
     }

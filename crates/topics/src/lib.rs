@@ -1,4 +1,4 @@
-//! A topic's partitions as one node serves them: reads and offsets, and the controllers for retention, compaction and resizes.
+//! A topic's partitions as one node serves them: reads, offsets, and controllers for retention, compaction and resizes.
 //!
 //! This crate knows nothing of groups, transactions or users. Start with [`Partitions`], then [`Fetcher`].
 

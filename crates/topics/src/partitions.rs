@@ -34,26 +34,26 @@ impl From<&Topic> for TopicName {
 /// How a partition is doing.
 #[derive(Clone, Debug, Default)]
 pub struct PartitionState {
-    /// Its nodes, in order of preference for leading.
+    /// The partition's nodes, in order of preference for leading.
     pub replicas: Vec<NodeId>,
-    /// Its leader, and its first and next offsets.
+    /// The leader, with the log start offset and the high watermark.
     pub led: Option<(NodeId, Range<Offset>)>,
-    /// Those of `replicas` that keep up.
+    /// The in-sync replicas.
     pub in_sync: Vec<NodeId>,
-    /// When a Kafka client last wrote to it.
+    /// When a Kafka client last wrote to the partition.
     pub kafka_write_ms: Option<i64>,
 }
 
 /// An offset to look for.
 #[derive(Clone, Copy, Debug)]
 pub enum Target {
-    /// The first that can be read.
+    /// The first offset that can be read.
     Start,
-    /// The one after the last that can be read.
+    /// The offset after the last record that can be read.
     End,
-    /// That of the first record with at least this timestamp.
+    /// The offset of the first record with at least this timestamp.
     Time(i64),
-    /// That of the first record with the latest timestamp.
+    /// The offset of the first record with the latest timestamp.
     Latest,
 }
 
@@ -64,7 +64,7 @@ pub struct Partitions {
 }
 
 impl Partitions {
-    /// Finds one offset in each of `partitions`, or in all if none is named. Confirmed leaders answer.
+    /// Finds one offset in each of `partitions`, or in all if none is named. The answers are linearizable.
     pub async fn find_offsets(
         &self,
         wanted: &TopicName,
@@ -72,18 +72,17 @@ impl Partitions {
         target: Target,
         isolation: Isolation,
     ) -> Result<Vec<(u32, Result<Found, Error>)>, Error> {
-        let topic = self
-            .topic(wanted, partitions.iter().copied().max().unwrap_or(0), 0)
-            .await?;
+        let last = partitions.iter().copied().max().unwrap_or(0);
+        let topic = self.topic(wanted, last, 0).await?;
         if partitions.is_empty() {
             partitions.extend(0..topic.partitions.len() as u32);
         }
+        let at = |offset| Found {
+            offset,
+            timestamp: None,
+        };
         let find = |partition: Partition| async move {
             let partition = partition.isolated(isolation);
-            let at = |offset| Found {
-                offset,
-                timestamp: None,
-            };
             match target {
                 Target::Start => Ok(at(partition.offsets().await?.start)),
                 Target::End => Ok(at(partition.offsets().await?.end)),
@@ -94,10 +93,7 @@ impl Partitions {
         let (topic, since) = (&topic, Some(Instant::now()));
         let each = stream::iter(partitions).map(|partition| async move {
             let found = match topic.freed_at(partition) {
-                Some(offset) => Ok(Found {
-                    offset,
-                    timestamp: None,
-                }),
+                Some(offset) => Ok(at(offset)),
                 None => self.ask(topic, partition, since, find).await,
             };
             (partition, found)
@@ -129,10 +125,8 @@ impl Partitions {
                 && (partition as usize) < topic.partitions.len()
                 && layout_epoch <= topic.layout_epoch()
         };
-        let topic = self
-            .metadata
-            .topic_that(&wanted.name, Trusted, fresh)
-            .await?;
+        let finding = self.metadata.topic_that(&wanted.name, Trusted, fresh);
+        let topic = finding.await?;
         if !is_wanted(&topic) {
             let message = format!(
                 "topic {:?} has the id {} now; the one that was meant has been deleted",
@@ -153,8 +147,8 @@ impl Partitions {
         self.metadata.replication.replicas().machine(plan.id)
     }
 
-    /// Whether this node decides what a partition lets go of. A leader whose majority is behind would keep the other
-    /// partitions waiting.
+    /// Whether this node decides a partition's trims and delete horizon. A leader whose majority is behind does not,
+    /// because its proposals would keep the other partitions waiting.
     pub fn decides(&self, plan: &GroupPlan) -> bool {
         let leadership = self.metadata.router.leadership(plan);
         leadership.is_some_and(|it| it.is_prompt)
@@ -162,32 +156,28 @@ impl Partitions {
 
     /// The first offset that this node's replica of a partition has, or 0 if it has no replica.
     pub fn known_start(&self, topic: &Topic, partition: u32) -> Offset {
-        let progress = plan(topic, partition)
-            .ok()
-            .and_then(|it| self.partition(it).progress());
+        let plan = plan(topic, partition).ok();
+        let progress = plan.and_then(|it| self.partition(it).progress());
         progress.map_or(0, |progress| progress.offsets().start)
     }
 
-    /// Asks the leader of each of a topic's partitions. It waits for no election.
+    /// Asks the leader of each of a topic's partitions. Waits for no election.
     ///
-    /// Unless `confirmed`, the offsets may be a moment old, and no resting partition is woken.
+    /// Unless `confirmed`, the offsets may be a moment old, and no hibernating partition is woken.
     pub async fn describe(&self, topic: &Topic, confirmed: bool) -> Vec<PartitionState> {
         let describe = |partition: usize| async move {
             let plan = &topic.partitions[partition];
             let replicas: Vec<_> = plan.holders().map(|member| member.node).collect();
             let status = self.partition(plan).status(confirmed).await.ok();
-            let Some((status, leader)) = status.zip(self.metadata.replication.leader(plan.id))
-            else {
+            let leader = self.metadata.replication.leader(plan.id);
+            let Some((status, leader)) = status.zip(leader) else {
                 return PartitionState {
                     replicas,
                     ..PartitionState::default()
                 };
             };
-            let in_sync = replicas
-                .iter()
-                .copied()
-                .filter(|node| leader.in_sync.contains(node))
-                .collect();
+            let mut in_sync = replicas.clone();
+            in_sync.retain(|node| leader.in_sync.contains(node));
             PartitionState {
                 replicas,
                 led: Some((leader.member.node, status.offsets)),
@@ -195,24 +185,18 @@ impl Partitions {
                 in_sync,
             }
         };
-        stream::iter(0..topic.partitions.len())
-            .map(describe)
-            .buffered(CONCURRENT_PARTITIONS)
-            .collect()
-            .await
+        let states = stream::iter(0..topic.partitions.len()).map(describe);
+        states.buffered(CONCURRENT_PARTITIONS).collect().await
     }
 
-    /// Asks a partition, and again if its leader changes. The wait for that counts from `since` or the first failure.
-    pub async fn ask<T, F>(
+    /// Asks a partition, retrying on a leader change. The wait for a leader counts from `since` or the first failure.
+    pub async fn ask<T, F: Future<Output = Result<T, ReadError>>>(
         &self,
         topic: &Topic,
         partition: u32,
         since: Option<Instant>,
         call: impl Fn(Partition) -> F,
-    ) -> Result<T, Error>
-    where
-        F: Future<Output = Result<T, ReadError>>,
-    {
+    ) -> Result<T, Error> {
         let (router, deadline) = (&self.metadata.router, Deadline::Election(since));
         let answer = async {
             let plan = plan(topic, partition)?;
@@ -244,7 +228,7 @@ impl Partitions {
             let (way, deadline) = (self.partition(plan), Deadline::Election(None));
             let trimming = router.call(plan, Repeat::IfUnled, deadline, |_| way.trim(before));
             let (start, index) = trimming.await??;
-            // Or a follower could still serve the records after the answer.
+            // Followers must learn of the trim first, or a follower could still serve the records after the answer.
             self.metadata.replication.spread(plan, index).await;
             Ok::<_, Error>(start)
         };
@@ -256,9 +240,7 @@ impl Partitions {
 pub fn plan(topic: &Topic, partition: u32) -> Result<&GroupPlan, Error> {
     topic.partitions.get(partition as usize).ok_or_else(|| {
         let last = topic.partitions.len().saturating_sub(1);
-        Error::new(
-            ErrorKind::PartitionNotFound,
-            format!("it does not exist; use a partition from 0 to {last}"),
-        )
+        let message = format!("it does not exist; use a partition from 0 to {last}");
+        Error::new(ErrorKind::PartitionNotFound, message)
     })
 }

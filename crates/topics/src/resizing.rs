@@ -1,5 +1,5 @@
-//! Resizes topics. Any node begins one, and whichever leads the metadata carries it on from there: it seals the
-//! partitions, and publishes their barriers or undoes it. It also frees the partitions that have drained.
+//! Resizes topics. Any node begins a resize, and the metadata's leader carries the resize on: the leader seals the
+//! partitions, and then publishes their barriers or undoes the resize. The leader also frees drained partitions.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -27,8 +27,8 @@ const TICK: Duration = Duration::from_millis(250);
 /// How long a partition may take to answer at all, and then to take its seal while writes wait.
 const WAKING_TIME: Duration = Duration::from_secs(10);
 const SEALING_TIME: Duration = Duration::from_secs(5);
-/// This many partitions first take a seal that changes nothing, which wakes them and shows that the disks work. The others
-/// only answer, since waking is most of what a seal costs, and they would be resting again by the time of the real one.
+/// This many partitions first take a seal that changes nothing, which wakes them and shows that the disks work. The
+/// others only answer, since waking is most of a seal's cost, and they would hibernate again before the real seal.
 const TRIAL_SEALS: u32 = 256;
 /// A command to a leader that has frozen is sent again after this long.
 const ATTEMPT_TIME: Duration = Duration::from_secs(1);
@@ -43,9 +43,9 @@ const KAFKA_GRACES: u32 = 15;
 pub enum Override {
     /// None.
     Nothing,
-    /// It grows a compacted topic, and shrinks one that Kafka's producers use.
+    /// Allows growing a compacted topic, and shrinking a topic that Kafka's producers use.
     Force,
-    /// It grows any topic, and shrinks none.
+    /// Allows growing any topic, and shrinking none.
     AsInKafka,
 }
 
@@ -66,9 +66,8 @@ impl Chore {
             (Self::EndGrace, topic.is_in_grace()),
             (Self::Free, drains && !is_resizing),
         ];
-        due.into_iter()
-            .filter(|it| it.1)
-            .map(move |(chore, _)| (chore, topic.clone()))
+        let due = due.into_iter().filter(|&(_, is_due)| is_due);
+        due.map(move |(chore, _)| (chore, topic.clone()))
     }
 }
 
@@ -109,12 +108,13 @@ impl ResizeController {
                 return Ok(resized);
             }
             if target == count {
-                let message = format!(
-                    "the resize was undone, and topic {name:?} goes on with its {} partitions: {}",
+                let unknown = "another has followed it; see `millrace topic describe`";
+                let (kept, why) = (
                     resized.partition_count(),
-                    resized
-                        .undone()
-                        .unwrap_or("another has followed it; see `millrace topic describe`")
+                    resized.undone().unwrap_or(unknown),
+                );
+                let message = format!(
+                    "the resize was undone, and topic {name:?} goes on with its {kept} partitions: {why}"
                 );
                 return Err(Error::new(ErrorKind::ResizeUndone, message));
             }
@@ -128,9 +128,8 @@ impl ResizeController {
         overrides: Override,
     ) -> Result<(), Error> {
         let (name, shrinks) = (&topic.name, count < topic.partition_count());
-        self.placer
-            .check_growth(topic.partitions.len(), count)
-            .await?;
+        let present = topic.partitions.len();
+        self.placer.check_growth(present, count).await?;
         let force = overrides != Override::Nothing;
         let objection = if shrinks && overrides == Override::AsInKafka {
             "has more partitions already; ask for more"
@@ -146,7 +145,7 @@ impl ResizeController {
         Err(Error::invalid(format!("topic {name:?} {objection}")))
     }
 
-    /// Whether a Kafka client has written to any partition `within` this time. Unless `confirmed` it wakes none.
+    /// Whether a Kafka client has written to any partition `within` this time. Unless `confirmed`, wakes no partition.
     async fn has_kafka_writes(
         &self,
         topic: &Topic,
@@ -157,10 +156,8 @@ impl ResizeController {
         let ask = move |it: Partition| async move { it.status(confirmed).await };
         let statuses = stream::iter(0..topic.partitions.len() as u32)
             .map(|partition| self.partitions.ask(topic, partition, since, ask));
-        let statuses: Vec<_> = statuses
-            .buffered(CONCURRENT_PARTITIONS)
-            .try_collect()
-            .await?;
+        let statuses = statuses.buffered(CONCURRENT_PARTITIONS);
+        let statuses: Vec<_> = statuses.try_collect().await?;
         let mut times_ms = statuses.iter().filter_map(|it| it.kafka_write_ms);
         Ok(times_ms.any(|time_ms| time_ms >= self.metadata.replication.clock().ago(within)))
     }
@@ -197,7 +194,7 @@ impl ResizeController {
         next_tick(TICK).await;
     }
 
-    /// Every node times this for itself, so that neither a clock's jump nor a restart can cut it short.
+    /// Every node times the grace for itself, so that neither a clock's jump nor a restart can cut the grace short.
     async fn end_grace(&self, topic: &Topic) {
         let catalog = self.metadata.joined().await;
         tokio::time::sleep(self.grace).await;
@@ -208,7 +205,7 @@ impl ResizeController {
         }
     }
 
-    /// If the metadata does not take the outcome, it all happens again.
+    /// If the metadata does not take the outcome, the whole step is repeated.
     async fn carry_on(&self, topic: &Topic, underway: Underway) {
         let (name, count) = (&topic.name, underway.count);
         match self.find_barriers(topic, underway).await {
@@ -236,7 +233,7 @@ impl ResizeController {
     ) -> Result<(Vec<Offset>, u32), String> {
         let all = underway.count.max(topic.partition_count());
         let next = topic.layout_epoch() + 1;
-        // No client can have a route to the others, so they need no seal.
+        // No client can have a route to the partitions beyond `known`, so those need no seal.
         let known = all.min(topic.most_partitions());
         let seal = |partition, layout_epoch| Seal {
             layout_epoch,
@@ -248,18 +245,16 @@ impl ResizeController {
         // Elections and most failures come here, before any write has to wait.
         let trial = |partition| (partition < known.min(TRIAL_SEALS)).then(|| seal(partition, 0));
         let ready = self.reach_all(topic, all, trial, WAKING_TIME).await?;
-        let starts = Vec::from_iter(
-            (0..)
-                .zip(ready)
-                .map(|(partition, it)| it.offsets.start.max(topic.initial_offset(partition))),
-        );
+        let start = |(partition, status): (u32, PartitionStatus)| {
+            status.offsets.start.max(topic.initial_offset(partition))
+        };
+        let starts = Vec::from_iter((0..).zip(ready).map(start));
         let first_needed = topic.first_needed_epoch(&starts)?;
         let real = |partition| Some(seal(partition, next));
         let sealed = self.reach_all(topic, known, real, SEALING_TIME).await?;
         if sealed.iter().any(|it| it.layout_epoch != next) {
-            return Err(
-                "a partition is in a later layout epoch than the metadata; try again".into(),
-            );
+            let why = "a partition is in a later layout epoch than the metadata; try again";
+            return Err(why.into());
         }
         let mut barriers = Vec::from_iter(sealed.iter().map(|it| it.barrier));
         barriers.resize(all as usize, 0);
@@ -284,10 +279,8 @@ impl ResizeController {
                 })
             }
         });
-        stream::iter(Vec::from_iter(each))
-            .buffered(CONCURRENT_PARTITIONS)
-            .try_collect()
-            .await
+        let statuses = stream::iter(Vec::from_iter(each)).buffered(CONCURRENT_PARTITIONS);
+        statuses.try_collect().await
     }
 
     async fn reach(&self, plan: &GroupPlan, seal: Option<Seal>) -> Result<PartitionStatus, Error> {
@@ -305,10 +298,8 @@ impl ResizeController {
             let answer = timeout(ATTEMPT_TIME, pending.next()).await.ok().flatten();
             answer.flatten().ok_or(GroupError::Unavailable)
         };
-        let router = &self.metadata.router;
-        router
-            .call(plan, Repeat::Always, Deadline::Never, attempt)
-            .await
+        let (router, deadline) = (&self.metadata.router, Deadline::Never);
+        router.call(plan, Repeat::Always, deadline, attempt).await
     }
 
     /// Frees as many of a topic's last partitions as have drained, so that the others keep their numbers.
@@ -347,7 +338,7 @@ impl ResizeController {
         }
     }
 
-    /// A partition's standing, if it is past use and looks empty.
+    /// A partition's status, if the partition is past use and looks empty.
     async fn emptied(
         &self,
         topic: &Topic,
@@ -362,7 +353,7 @@ impl ResizeController {
     /// Where a partition ends, if it is empty and stays so for as long as the topic's epoch lasts.
     async fn close(&self, topic: &Topic, plan: &GroupPlan, retires: bool) -> Option<Offset> {
         let way = self.partitions.partition(plan);
-        // A growth that was undone may have opened it again.
+        // A growth that was undone may have reopened the partition.
         let seal = Seal {
             layout_epoch: topic.layout_epoch(),
             closes: true,

@@ -14,7 +14,7 @@ use crate::{CONCURRENT_PARTITIONS, Partitions};
 /// How often a topic is looked at if it has a size limit or keeps records for less than `BRIEF`.
 const TICK: Duration = Duration::from_millis(500);
 const BRIEF: Duration = Duration::from_secs(60);
-/// How often the others are.
+/// How often the other topics are looked at.
 const SLOW_TICK: Duration = Duration::from_secs(10);
 
 /// Applies every topic's retention.
@@ -44,52 +44,36 @@ impl RetentionController {
             }
             let due = topics.iter().filter(|(is_fast, _)| *is_fast || is_slow);
             let due: Vec<_> = due.map(|(_, topic)| self.retain(topic)).collect();
-            stream::iter(due)
-                .buffer_unordered(CONCURRENT_PARTITIONS)
-                .count()
-                .await;
+            let retaining = stream::iter(due).buffer_unordered(CONCURRENT_PARTITIONS);
+            retaining.count().await;
         }
     }
 
     /// What fails is done at a later tick.
     async fn retain(&self, topic: &Topic) {
         let ((age, bytes), mut trims) = (topic.config.retention(), Vec::new());
-        let clock = self.metadata.replication.clock();
-        let oldest_kept = age.map_or(i64::MIN, |age| clock.ago(age));
+        let replication = &self.metadata.replication;
+        let oldest_kept = age.map_or(i64::MIN, |age| replication.clock().ago(age));
         for plan in &topic.partitions {
             let Some(replica) = self.partitions.replica(plan) else {
                 continue;
             };
-            let due = match self.partitions.decides(plan) {
-                true => replica.log.due(oldest_kept, bytes).await,
-                // Its log may have stopped short of the trim.
-                false
-                    if self
-                        .metadata
-                        .replication
-                        .is_full(self.metadata.replication.node()) =>
-                {
-                    let start = self
-                        .partitions
-                        .partition(plan)
-                        .offsets()
-                        .await
-                        .map_or(0, |it| it.start);
-                    replica
-                        .log
-                        .shed()
-                        .await
-                        .and(replica.log.shed_before(start).await)
-                        .map(|()| None)
-                }
-                false => replica.log.shed().await.map(|()| None),
+            let log = &replica.log;
+            let due = if self.partitions.decides(plan) {
+                log.due(oldest_kept, bytes).await
+            } else if replication.is_full(replication.node()) {
+                // On a full disk, this replica's Raft log may have stopped short of the trim.
+                let partition = self.partitions.partition(plan);
+                let start = partition.offsets().await.map_or(0, |it| it.start);
+                let shed = log.shed().await;
+                shed.and(log.shed_before(start).await).map(|()| None)
+            } else {
+                log.shed().await.map(|()| None)
             };
-            let due = due.inspect_err(|error| {
-                tracing::warn!(
-                    "the retention of topic {:?} is held up: {error}",
-                    topic.name
-                )
-            });
+            if let Err(error) = &due {
+                let name = &topic.name;
+                tracing::warn!("the retention of topic {name:?} is held up: {error}");
+            }
             if let Ok(Some(start)) = due {
                 let partition = self.partitions.partition(plan);
                 trims.push(async move { drop(partition.trim(start).await) });
@@ -97,16 +81,12 @@ impl RetentionController {
         }
         // This node's copy of the settings may be from before they were raised.
         let is_current = async {
-            self.metadata
-                .topic(&topic.name, Current)
-                .await
-                .is_ok_and(|it| it.config.retention() == (age, bytes))
+            let current = self.metadata.topic(&topic.name, Current).await;
+            current.is_ok_and(|it| it.config.retention() == (age, bytes))
         };
         if !trims.is_empty() && is_current.await {
-            stream::iter(trims)
-                .buffer_unordered(CONCURRENT_PARTITIONS)
-                .count()
-                .await;
+            let trimming = stream::iter(trims).buffer_unordered(CONCURRENT_PARTITIONS);
+            trimming.count().await;
         }
     }
 }

@@ -28,9 +28,8 @@ impl Traffic {
 
     pub(crate) fn count_read(&self, topic: &str, bytes: u64, took: Duration) {
         self.0[2].fetch_add(bytes, Relaxed);
-        METRICS
-            .topics
-            .count(topic, |it| it.fetched_bytes.inc_by(bytes));
+        let topics = &METRICS.topics;
+        topics.count(topic, |it| it.fetched_bytes.inc_by(bytes));
         METRICS.read_seconds.observe(took.as_secs_f64());
     }
 }

@@ -11,6 +11,7 @@ use millrace_coordinator::wire::transact::Step;
 use millrace_coordinator::wire::{self, EnlistedTopic, Verdict, question};
 use millrace_error::{Error, ErrorKind};
 use millrace_groups::{Listing, Shards};
+use millrace_partition::Partition;
 use millrace_record::Offset;
 use millrace_topics::{CONCURRENT_PARTITIONS, Partitions, plan};
 
@@ -40,19 +41,19 @@ impl fmt::Display for TransactionPhase {
 pub struct Transaction {
     /// The id and its present producer.
     pub holder: Holder,
-    /// Where it stands.
+    /// Where the latest transaction stands.
     pub phase: TransactionPhase,
-    /// How long one may stay open.
+    /// How long a transaction may stay open.
     pub timeout: Duration,
-    /// When it was opened.
+    /// When the unfinished transaction was opened.
     pub started_ms: Option<i64>,
-    /// The same, also once it has finished, if its producer is a Kafka client.
+    /// Like `started_ms`, but kept after the transaction has finished if the producer is a Kafka client.
     pub last_started_ms: Option<i64>,
-    /// Its partitions.
+    /// The transaction's partitions.
     pub shares: Vec<EnlistedTopic>,
-    /// The groups that it has offsets for.
+    /// The groups that the transaction has offsets for.
     pub groups: Vec<String>,
-    /// Its producer's id, which a successor does not share, and its serial.
+    /// The producer's id, which a successor does not enlisted, and the transaction's serial.
     key: (i64, u64),
 }
 
@@ -63,7 +64,7 @@ pub struct Holdup {
     pub topic: String,
     /// The partition.
     pub partition: u32,
-    /// Its first record there, unless it has none or has had its marker.
+    /// The transaction's first offset in the partition, unless the partition has no such record or has the marker.
     pub first_offset: Option<Offset>,
     /// The next offset to be written, if the partition has a leader.
     pub end: Option<Offset>,
@@ -81,6 +82,7 @@ impl Transaction {
         };
         let started_ms = id.transaction.as_ref().map(|it| it.started_ms);
         let unfinished = id.transaction.unwrap_or_default();
+        let producer_id = unfinished.producer.unwrap_or_default().id;
         Self {
             holder: Holder::of(&name, id.producer),
             phase,
@@ -89,16 +91,13 @@ impl Transaction {
             last_started_ms: id.started_ms.or(started_ms),
             shares: unfinished.shares,
             groups: unfinished.groups,
-            key: (
-                unfinished.producer.unwrap_or_default().id,
-                unfinished.serial,
-            ),
+            key: (producer_id, unfinished.serial),
         }
     }
 
-    /// How many partitions it has.
+    /// How many partitions the transaction has.
     pub fn partition_count(&self) -> usize {
-        self.shares.iter().map(|share| share.indexes.len()).sum()
+        self.shares.iter().map(|topic| topic.indexes.len()).sum()
     }
 }
 
@@ -140,28 +139,23 @@ impl TransactionAdmin {
         Ok(ids.into_iter().map(Transaction::of).collect())
     }
 
-    /// What a transaction keeps from readers in each of its partitions. It waits for no election.
+    /// What a transaction keeps from readers in each of its partitions. Waits for no election.
     pub async fn holdups(&self, transaction: &Transaction) -> Result<Vec<Holdup>, Error> {
-        let (catalog, (producer_id, serial), mut asked) = (
-            self.metadata.catalog(Local).await?,
-            transaction.key,
-            Vec::new(),
-        );
-        for share in &transaction.shares {
-            let topic = catalog.resolve(&share.name, share.topic).found();
-            for &partition in &share.indexes {
+        let catalog = self.metadata.catalog(Local).await?;
+        let ((producer_id, serial), mut asked) = (transaction.key, Vec::new());
+        for enlisted in &transaction.shares {
+            let topic = catalog.resolve(&enlisted.name, enlisted.topic).found();
+            for &partition in &enlisted.indexes {
                 let plan = topic.as_ref().and_then(|it| plan(it, partition).ok());
                 let Some(way) = plan.map(|plan| self.partitions.partition(plan)) else {
                     continue;
                 };
                 asked.push(async move {
                     let (end, producers) = way.producers(Some(producer_id)).await.ok().unzip();
-                    let open = producers
-                        .into_iter()
-                        .flatten()
-                        .find_map(|it| it.open.filter(|it| it.serial == serial));
+                    let mut producers = producers.into_iter().flatten();
+                    let open = producers.find_map(|it| it.open.filter(|it| it.serial == serial));
                     Holdup {
-                        topic: share.name.clone(),
+                        topic: enlisted.name.clone(),
                         partition,
                         first_offset: open.map(|it| it.first_offset),
                         end,
@@ -169,10 +163,8 @@ impl TransactionAdmin {
                 });
             }
         }
-        Ok(stream::iter(asked)
-            .buffered(CONCURRENT_PARTITIONS)
-            .collect()
-            .await)
+        let holdups = stream::iter(asked).buffered(CONCURRENT_PARTITIONS);
+        Ok(holdups.collect().await)
     }
 
     /// Aborts an id's open transaction as its timeout would, and returns whether it had one.
@@ -182,27 +174,21 @@ impl TransactionAdmin {
 
     /// Aborts the whole of the transaction that a producer has open in a partition, if it has one.
     ///
-    /// One that its coordinator does not know is left to `orphans`.
+    /// A transaction that its coordinator does not know is left to the [`OrphanSweeper`](crate::OrphanSweeper).
     pub async fn abort_in_partition(
         &self,
         topic: &Topic,
         partition: u32,
         (producer_id, epoch): (i64, i16),
     ) -> Result<(), Error> {
-        let asked = self
-            .partitions
-            .ask(topic, partition, None, |it| async move {
-                it.producers(Some(producer_id)).await
-            });
-        let producers = asked.await?.1;
+        let ask = |it: Partition| async move { it.producers(Some(producer_id)).await };
+        let (_, producers) = self.partitions.ask(topic, partition, None, ask).await?;
         let Some(producer) = producers.into_iter().find(|it| it.id == producer_id) else {
             return Ok(());
         };
         if epoch < producer.epoch {
-            let message = format!(
-                "the producer has moved on to epoch {}; give that",
-                producer.epoch
-            );
+            let present = producer.epoch;
+            let message = format!("the producer has moved on to epoch {present}; give that");
             return Err(Error::new(ErrorKind::ProducerFenced, message));
         }
         let Some(open) = producer.open else {
@@ -219,7 +205,7 @@ impl TransactionAdmin {
         Err(Error::new(ErrorKind::TransactionState, message))
     }
 
-    /// Returns whether it was still open.
+    /// Returns whether the transaction was still open.
     async fn abort(&self, transaction: &Transaction) -> Result<bool, Error> {
         let route = IdRoute::new(&self.shards, &transaction.holder.transactional_id).await?;
         if transaction.phase != TransactionPhase::Open {

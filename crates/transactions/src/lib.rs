@@ -1,6 +1,6 @@
-//! Transactions, for every front. This crate knows nothing of the produce path or of users. Start with [`Transactions`].
+//! Transactions, for every front. This crate knows neither the write path nor users. Start with [`Transactions`].
 //!
-//! No record or offset is stored for a transaction before its coordinator has promised that place a marker. `markers`
+//! A partition or group stores nothing for a transaction until the coordinator has enlisted it for a marker. `markers`
 //! writes the markers, `orphans` ends what a coordinator has lost, `origin` keeps late requests out of later
 //! transactions, and `admin` is for operators.
 
@@ -19,7 +19,7 @@ pub use self::origin::Origin;
 pub use self::orphans::OrphanSweeper;
 pub use self::producer::{Committer, Opener, Protocol, TIMEOUTS, Transactions};
 
-/// A transactional id, and the producer that has it or says so.
+/// A transactional id, and the producer that holds or claims the id.
 #[derive(Clone, Debug)]
 pub struct Holder {
     /// The name that outlasts the producer's process.

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, OptionFuture, select_all, try_join_all};
-use futures_util::{FutureExt, StreamExt};
 use millrace_cluster::Freshness::Current;
 use millrace_cluster::{Catalog, Deadline, Feature, MetadataClient, Repeat, Resolved};
 use millrace_coordinator::wire::transact::Step;
@@ -39,9 +38,8 @@ impl MarkerWriter {
     /// Runs for as long as the node does.
     pub async fn run(self: Arc<Self>) -> Infallible {
         let shards = self.metadata.joined().await.shards();
-        select_all(shards.iter().map(|plan| Box::pin(self.finish_all(plan))))
-            .await
-            .0
+        let finishers = shards.iter().map(|plan| Box::pin(self.finish_all(plan)));
+        select_all(finishers).await.0
     }
 
     async fn finish_all(self: &Arc<Self>, plan: &GroupPlan) -> Infallible {
@@ -78,11 +76,11 @@ impl MarkerWriter {
         let (catalog, ending) = (self.metadata.joined().await, &ending);
         let key = (ending.producer.unwrap_or_default().id, ending.serial);
         let commits = ending.verdict() == Verdict::Committed;
-        // All run at once, so that a place that cannot be reached holds up no other.
+        // All markers are written at once, so that an unreachable partition or group holds up no other.
         let mut marks = Vec::<BoxFuture<_>>::new();
-        for share in &ending.shares {
-            for &index in &share.indexes {
-                let attempt = move || self.mark_partition(catalog, share, index, ending);
+        for enlisted in &ending.shares {
+            for &index in &enlisted.indexes {
+                let attempt = move || self.mark_partition(catalog, enlisted, index, ending);
                 marks.push(Box::pin(self.insist(plan, attempt)));
             }
         }
@@ -110,21 +108,20 @@ impl MarkerWriter {
     where
         F: Future<Output = Result<T, GroupError>>,
     {
-        let router = &self.metadata.router;
-        router
-            .call(shard, Repeat::Always, Deadline::Deposed, |_| attempt())
-            .await
+        let (router, attempt) = (&self.metadata.router, |_| attempt());
+        let calling = router.call(shard, Repeat::Always, Deadline::Deposed, attempt);
+        calling.await
     }
 
     /// A partition that has been deleted or freed counts as marked.
     async fn mark_partition(
         &self,
         catalog: &Catalog,
-        share: &EnlistedTopic,
+        enlisted: &EnlistedTopic,
         index: u32,
         ending: &Transaction,
     ) -> Result<(), GroupError> {
-        let topic = match catalog.resolve(&share.name, share.topic) {
+        let topic = match catalog.resolve(&enlisted.name, enlisted.topic) {
             Resolved::Found(topic) => topic,
             Resolved::Deleted => return Ok(()),
             Resolved::NotYetSeen => return Err(GroupError::Unavailable),
@@ -134,19 +131,14 @@ impl MarkerWriter {
             let (producer, serial) = (ending.producer.unwrap_or_default(), ending.serial);
             let commits = ending.verdict() == Verdict::Committed;
             let is_at_level_4 = self.metadata.supports(Feature::Level4);
-            let marking = partition.mark(
-                producer.id,
-                producer.epoch as i16,
-                serial,
-                commits,
-                is_at_level_4,
-            );
+            let epoch = producer.epoch as i16;
+            let marking = partition.mark(producer.id, epoch, serial, commits, is_at_level_4);
             if !marking.await?.is_closed {
                 return Ok(());
             }
         }
-        // The partition may have been freed, and the transaction may have written to a new one that this node has not heard of.
-        let current = self.metadata.topic(&share.name, Current).await;
+        // The partition may have been freed, and the transaction may have written to a successor unknown to this node.
+        let current = self.metadata.topic(&enlisted.name, Current).await;
         let current = current.or(Err(GroupError::Unavailable))?;
         match current.partitions.get(index as usize) {
             Some(now) if plan.is_none_or(|plan| plan.id != now.id) => Err(GroupError::Unavailable),
@@ -168,10 +160,8 @@ impl MarkerWriter {
             max_producers: MAX_MARKED,
             rewinds: self.metadata.supports(Feature::Level4),
         };
-        self.shards
-            .shard(&catalog.shard_of(group))
-            .propose(&Command::about(group, command::Kind::Mark(mark)))
-            .await
-            .map(drop)
+        let shard = self.shards.shard(&catalog.shard_of(group));
+        let command = Command::about(group, command::Kind::Mark(mark));
+        shard.propose(&command).await.map(drop)
     }
 }

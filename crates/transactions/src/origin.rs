@@ -36,11 +36,11 @@ pub struct Origin {
 #[derive(Debug, Default)]
 struct Known {
     producer: (i64, i16),
-    /// No further write or offset on it is from an earlier one.
+    /// No further write or offset on this connection is from a transaction before this serial.
     since: u64,
-    /// No further end request on it is for an earlier one.
+    /// No further end request on this connection is for a transaction before this serial.
     ends: u64,
-    /// Its writes have been let into this one.
+    /// The transaction that this connection's writes have been admitted to.
     writes: u64,
     /// The hashes of the requests that were refused while `doubted_in` was open.
     doubted: Vec<u64>,
@@ -48,7 +48,7 @@ struct Known {
 }
 
 impl Known {
-    /// Fails unless the request `is_timely`, which is asked after any of its `hashes` that is a repeat has been counted.
+    /// Fails unless the request `is_timely`. A repeat among `hashes` is counted before `is_timely` is asked.
     fn admit(
         &mut self,
         open: &Open,
@@ -66,9 +66,9 @@ impl Known {
         if std::mem::replace(&mut self.doubted_in, open.serial) != open.serial {
             self.doubted.clear();
         }
-        // The first are kept, because a client repeats those first.
-        let room = MAX_DOUBTED - self.doubted.len();
-        self.doubted.extend(hashes.take(room));
+        // The earliest hashes are kept, because a client repeats those requests first.
+        let free = MAX_DOUBTED - self.doubted.len();
+        self.doubted.extend(hashes.take(free));
         let message = "the request may be a late one from the producer's last transaction; send it again on this connection";
         Err(Error::new(ErrorKind::MayBeLate, message))
     }
@@ -83,9 +83,8 @@ impl Origin {
     fn with<T>(&self, holder: &Holder, work: impl FnOnce(&mut Known) -> T) -> T {
         let (producer, mut producers) = ((holder.producer_id, holder.epoch), self.producers.lock());
         let place = producers.iter().position(|it| it.producer == producer);
-        let mut known = place
-            .and_then(|it| producers.remove(it))
-            .unwrap_or_default();
+        let known = place.and_then(|it| producers.remove(it));
+        let mut known = known.unwrap_or_default();
         known.producer = producer;
         let result = work(&mut known);
         producers.truncate(MAX_PRODUCERS - 1);
@@ -107,12 +106,12 @@ impl Origin {
         })
     }
 
-    /// Whether its writes have been admitted to this transaction.
+    /// Whether this connection's writes have been admitted to the transaction `serial`.
     pub(super) fn writes_in(&self, holder: &Holder, serial: u64) -> bool {
         self.with(holder, |known| known.writes == serial)
     }
 
-    /// Only an abort leaves a write that no partition has had. A late one from a commit is a repeat by its sequence.
+    /// Only an abort leaves a write that no partition has had. After a commit, a late write is a repeat by sequence.
     pub(super) fn admit_writes(
         &self,
         holder: &Holder,

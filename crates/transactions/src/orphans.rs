@@ -1,7 +1,7 @@
 //! Ends what is open in a partition or a group although its coordinator knows nothing of it, and retires unused ids.
 //!
-//! That takes a Raft group that has lost commands, or a write so late that its marker has been forgotten. No marker would
-//! ever come, and readers would wait for ever. Such an orphan is aborted only if nothing shows that it has committed:
+//! Such an orphan comes from a Raft group that has lost commands, or from a write so late that its marker is forgotten.
+//! No marker would come, and readers would wait for ever. An orphan is aborted only if nothing shows a commit:
 //!
 //! 1. A transaction commits, and readers get its records in partition 0.
 //! 2. Two nodes are lost. The survivor has partition 1's records without their marker, and its shard lacks the verdict.
@@ -25,7 +25,7 @@ use millrace_topics::{CONCURRENT_PARTITIONS, Partitions};
 
 use crate::MarkerWriter;
 
-/// How often it looks, and how old a transaction must be to be asked about.
+/// How often the sweeper looks, and how old a transaction must be to be asked about.
 const INTERVAL: Duration = Duration::from_secs(10);
 /// A transactional id that is unused for this long is forgotten, with so many others of its shard at a time.
 const ID_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -53,79 +53,55 @@ impl OrphanSweeper {
         loop {
             next_tick(INTERVAL).await;
             let (topics, shards) = (catalog.topics(), catalog.shards());
-            let mut jobs = Vec::<BoxFuture<()>>::new();
+            let (mut jobs, router) = (Vec::<BoxFuture<()>>::new(), &self.metadata.router);
             for plan in topics.iter().flat_map(|topic| &topic.partitions) {
-                let mut open = self
-                    .partitions
-                    .replica(plan)
-                    .map(|it| it.open_transactions())
-                    .unwrap_or_default();
-                open.retain(|it| {
-                    it.open.as_ref().is_some_and(|it| is_old(it.since_ms))
-                        && self.metadata.router.leads(plan)
-                });
-                jobs.extend(
-                    open.into_iter()
-                        .map(|it| self.sweep_partition(catalog, plan, it).boxed()),
-                );
+                let replica = self.partitions.replica(plan);
+                for producer in replica.map(|it| it.open_transactions()).unwrap_or_default() {
+                    let open = producer.open.as_ref();
+                    if open.is_some_and(|it| is_old(it.since_ms)) && router.leads(plan) {
+                        jobs.push(self.sweep_partition(catalog, plan, producer).boxed());
+                    }
+                }
             }
-            jobs.extend(
-                shards
-                    .iter()
-                    .filter(|plan| self.metadata.router.leads(plan))
-                    .map(|plan| self.sweep_shard(catalog, plan).boxed()),
-            );
-            stream::iter(jobs)
-                .buffer_unordered(CONCURRENT_PARTITIONS)
-                .count()
-                .await;
+            let led = shards.iter().filter(|plan| router.leads(plan));
+            jobs.extend(led.map(|plan| self.sweep_shard(catalog, plan).boxed()));
+            let sweeping = stream::iter(jobs).buffer_unordered(CONCURRENT_PARTITIONS);
+            sweeping.count().await;
         }
     }
 
     async fn sweep_partition(&self, catalog: &Catalog, plan: &GroupPlan, producer: ProducerState) {
-        if let Some(open) = &producer.open
-            && let Some(commits) = self
-                .orphans_verdict(catalog, &open.transactional_id, (producer.id, open.serial))
-                .await
-        {
-            let (partition, id, epoch) =
-                (self.partitions.partition(plan), producer.id, producer.epoch);
+        let Some(open) = &producer.open else { return };
+        let (id, serial) = (producer.id, open.serial);
+        let verdict = self.orphans_verdict(catalog, &open.transactional_id, (id, serial));
+        if let Some(commits) = verdict.await {
+            let partition = self.partitions.partition(plan);
             let is_at_level_4 = self.metadata.supports(Feature::Level4);
-            _ = partition
-                .mark(id, epoch, open.serial, commits, is_at_level_4)
-                .await;
+            let marking = partition.mark(id, producer.epoch, serial, commits, is_at_level_4);
+            _ = marking.await;
         }
     }
 
     async fn sweep_shard(&self, catalog: &Catalog, plan: &GroupPlan) {
-        let Some(replica) = self
-            .metadata
-            .replication
-            .replicas()
-            .machine::<ShardReplica>(plan.id)
-        else {
+        let (replication, markers) = (&self.metadata.replication, &self.markers);
+        let Some(replica) = replication.replicas().machine::<ShardReplica>(plan.id) else {
             return;
         };
         for (group, part) in replica.long_pending(is_old) {
-            let transaction = (part.producer_id, part.serial);
-            if let Some(commits) = self
-                .orphans_verdict(catalog, &part.transactional_id, transaction)
-                .await
-            {
-                _ = self
-                    .markers
-                    .mark_group(catalog, &group, transaction, commits)
-                    .await;
+            let key = (part.producer_id, part.serial);
+            let verdict = self.orphans_verdict(catalog, &part.transactional_id, key);
+            if let Some(commits) = verdict.await {
+                _ = markers.mark_group(catalog, &group, key, commits).await;
             }
         }
-        let unused_since_ms = self.metadata.replication.clock().ago(ID_LIFE);
+        let unused_since_ms = replication.clock().ago(ID_LIFE);
         let retirements = replica.retirements(unused_since_ms, RETIRED_AT_ONCE);
         let shard = self.shards.shard(plan);
         join_all(retirements.iter().map(|command| shard.propose(command))).await;
     }
 
-    /// Whether a transaction that its shard's confirmed leader does not have is to commit. `None` if the leader has it,
-    /// or if that cannot be told now. If the leader has just finished it, another marker changes nothing.
+    /// Whether an orphan is to commit. `None` if the shard's confirmed leader still has the transaction, or if the
+    /// verdict cannot be told now. If the leader has just finished the transaction, another marker changes nothing.
     async fn orphans_verdict(
         &self,
         catalog: &Catalog,
@@ -134,12 +110,8 @@ impl OrphanSweeper {
     ) -> Option<bool> {
         let shard = self.shards.shard(&catalog.shard_of(id));
         let reply = shard.ask(id, question::Kind::DescribeTransaction(wire::Describe {}));
-        let known = reply
-            .await
-            .ok()?
-            .transactional_ids
-            .remove(id)
-            .unwrap_or_default();
+        let mut ids = reply.await.ok()?.transactional_ids;
+        let known = ids.remove(id).unwrap_or_default();
         let is_it = |it: &wire::Transaction| {
             it.serial == serial && it.producer.is_some_and(|it| it.id == producer_id)
         };
@@ -155,8 +127,8 @@ impl OrphanSweeper {
         }
     }
 
-    /// Asks every partition and shard, because the shard may not know which the transaction had. `None` if one that did not
-    /// answer may have such a marker.
+    /// Asks every partition and shard, because the coordinator may not know which ones the transaction used. `None` if
+    /// a partition or shard that did not answer may have a commit marker.
     async fn has_commit_marker(
         &self,
         catalog: &Catalog,

@@ -25,12 +25,12 @@ const MAX_IDS: u32 = 100_000;
 const MAX_PARTITIONS: u32 = 20_000;
 const MAX_GROUPS: u32 = 100;
 
-/// What a producer speaks. Unless it has only one epoch, a partition or group joins its transaction by being used.
+/// A producer's protocol. Except under `OneEpochKafka`, a partition or group joins the transaction by being used.
 #[derive(Clone, Debug)]
 pub enum Protocol {
     /// Each transaction has its own epoch.
     Grpc,
-    /// So it has here (KIP-890).
+    /// Kafka's protocol in which each transaction has its own epoch (KIP-890).
     Kafka,
     /// Transactions share an epoch, so partitions and groups must be [declared](Transactions::declare) first.
     OneEpochKafka(Arc<Origin>),
@@ -52,11 +52,11 @@ impl Protocol {
 /// Who asks for a transactional id.
 #[derive(Clone, Copy, Debug)]
 pub enum Opener {
-    /// A new producer. A repeat with the same number changes nothing, unless that is 0.
+    /// A new producer. A repeat with the same nonzero number changes nothing.
     New(u64),
     /// A new producer that is a Kafka client.
     NewInKafka,
-    /// The Kafka client that has it, by id and epoch, wants a new epoch.
+    /// The Kafka client that holds the transactional id, given by producer id and epoch, wants a new epoch.
     Present(i64, i16),
 }
 
@@ -76,9 +76,7 @@ fn enlistment(
     shares: Vec<EnlistedTopic>,
     group: Option<&str>,
 ) -> Result<wire::Enlist, Error> {
-    group
-        .iter()
-        .try_for_each(|group| check_label("group's name", group))?;
+    group.map_or(Ok(()), |group| check_label("group's name", group))?;
     Ok(wire::Enlist {
         producer: holder.producer(),
         shares,
@@ -89,7 +87,7 @@ fn enlistment(
     })
 }
 
-fn share(topic: &Topic, mut indexes: Vec<u32>) -> EnlistedTopic {
+fn enlisted_topic(topic: &Topic, mut indexes: Vec<u32>) -> EnlistedTopic {
     indexes.sort_unstable();
     indexes.dedup();
     EnlistedTopic {
@@ -110,7 +108,7 @@ pub struct Transactions {
 }
 
 impl Transactions {
-    /// Gives a transactional id to a producer, and aborts any transaction that the id has open.
+    /// Gives a transactional id to a producer, fencing the previous producer and aborting the id's open transaction.
     pub async fn init_producer(
         &self,
         id: &str,
@@ -141,15 +139,13 @@ impl Transactions {
         let fresh_id = self.producer_ids.new_transactional_producer_id().await?;
         let from_kafka = !matches!(opener, Opener::New(_));
         let outcome = route.step(Step::Init(init), fresh_id, from_kafka).await?;
-        // Its caller expects to find the offsets that its predecessor committed.
-        route
-            .settle(MARKER_WAIT, None)
-            .await
-            .map_err(|error| Error::new(ErrorKind::NotConfirmed, error.message))?;
+        // The new producer expects to find the offsets that its predecessor committed.
+        let settled = route.settle(MARKER_WAIT, None).await;
+        settled.map_err(|error| Error::new(ErrorKind::NotConfirmed, error.message))?;
         Ok(Holder::of(id, outcome.producer))
     }
 
-    /// Adds partitions, or a group, to a transaction ahead of their use, for a producer whose epochs outlast transactions.
+    /// Adds partitions or a group to a transaction before their use, for a producer whose epochs outlast transactions.
     pub async fn declare(
         &self,
         holder: &Holder,
@@ -164,17 +160,16 @@ impl Transactions {
             let (_, indexes) = topics.entry(topic.serial()).or_insert((topic, Vec::new()));
             indexes.push(*partition);
         }
-        let shares = topics
-            .into_values()
-            .map(|(topic, indexes)| share(&topic, indexes));
+        let topics = topics.into_values();
+        let topics = topics.map(|(topic, indexes)| enlisted_topic(&topic, indexes));
         let route = IdRoute::new(&self.shards, &holder.transactional_id).await?;
-        let enlist = enlistment(holder, shares.collect(), group)?;
+        let enlist = enlistment(holder, topics.collect(), group)?;
         route.settle(MARKER_WAIT, None).await?;
         origin.note_declaration(holder, route.enlist(enlist, true).await?);
         Ok(())
     }
 
-    /// What lets batches of a transaction into their partitions. After an error it may be tried again.
+    /// The transaction token that lets these batches into their partitions. The call may be retried after an error.
     pub async fn token(
         &self,
         (id, protocol): &(String, Protocol),
@@ -189,9 +184,8 @@ impl Transactions {
         };
         let indexes = Vec::from_iter(batches.iter().map(|&(index, _)| index));
         let mut known = indexes.iter().map(|&index| {
-            self.partitions
-                .partition(plan(topic, index).ok()?)
-                .open_serial(id, stamp)
+            let plan = plan(topic, index).ok()?;
+            self.partitions.partition(plan).open_serial(id, stamp)
         });
         let (first, origin) = (known.next().flatten(), protocol.origin());
         let serial = first
@@ -200,7 +194,7 @@ impl Transactions {
         let serial = match serial {
             Some(serial) => serial,
             None => {
-                let enlist = enlistment(&holder, vec![share(topic, indexes)], None)?;
+                let enlist = enlistment(&holder, vec![enlisted_topic(topic, indexes)], None)?;
                 let route = IdRoute::new(&self.shards, id).await?;
                 match origin {
                     Some(origin) => {
@@ -299,7 +293,7 @@ impl Transactions {
         held
     }
 
-    /// Commits or aborts, and returns what the producer goes on as. It then waits up to `patience` for the markers.
+    /// Commits or aborts, waits up to `patience` for the markers, and returns the producer's next id and epoch.
     pub async fn end_transaction(
         &self,
         holder: &Holder,
@@ -312,7 +306,7 @@ impl Transactions {
             true => self.producer_ids.new_transactional_producer_id().await?,
             false => 0,
         };
-        // An attempt of this node's that is held up must not end the next transaction of the same epoch.
+        // A delayed attempt from this node must not end the next transaction of the same epoch.
         let any = wire::Enlist {
             producer: holder.producer(),
             ..Default::default()
@@ -330,9 +324,8 @@ impl Transactions {
             commits,
             advances: protocol.origin().is_none(),
         };
-        let outcome = route
-            .step(Step::End(end), fresh_id, protocol.is_kafka())
-            .await?;
+        let from_kafka = protocol.is_kafka();
+        let outcome = route.step(Step::End(end), fresh_id, from_kafka).await?;
         if !patience.is_zero() {
             // The verdict stands, whenever the markers come.
             _ = tokio::time::timeout(patience, route.settle(patience, None)).await;
@@ -340,15 +333,13 @@ impl Transactions {
         Ok(Holder::of(route.0.group, outcome.producer))
     }
 
-    /// Refuses an offset beyond its partition's end. This node's own replica mostly shows that it is not.
+    /// Refuses an offset beyond its partition's end. This node's own replica can clear most offsets without a leader.
     async fn check_reach(&self, offsets: &[GroupOffset]) -> Result<(), Error> {
         let catalog = self.metadata.catalog(Local).await?;
         let is_reached = |it: &GroupOffset| {
             let topic = catalog.topic(&it.partition.topic.name)?;
-            let progress = self
-                .partitions
-                .partition(plan(&topic, it.partition.partition).ok()?)
-                .progress()?;
+            let plan = plan(&topic, it.partition.partition).ok()?;
+            let progress = self.partitions.partition(plan).progress()?;
             Some(it.offset <= progress.offsets().end)
         };
         let unproven = Vec::from_iter(offsets.iter().filter(|it| is_reached(it) != Some(true)));

@@ -38,7 +38,7 @@ impl<'a> IdRoute<'a> {
         submitted.map_err(|failure| failure.explain(self.0.group))
     }
 
-    /// Waits for the last transaction's markers, and returns the open one if it has all that `enlist` names.
+    /// Waits for the last transaction's markers, and returns the open transaction if that has all that `enlist` names.
     pub async fn settle(
         &self,
         wait: Duration,
@@ -63,7 +63,7 @@ impl<'a> IdRoute<'a> {
     /// Returns the serial of the open transaction.
     pub async fn enlist(&self, enlist: wire::Enlist, from_kafka: bool) -> Result<u64, Error> {
         match self.step(Step::Enlist(enlist), 0, from_kafka).await {
-            // What it was for has not been stored, and a marker where nothing was does no harm.
+            // No record or offset has been stored yet, and a marker where nothing was stored does no harm.
             Err(doubt) if doubt.kind == ErrorKind::NotConfirmed => {
                 Err(Error::unavailable(doubt.message))
             }
@@ -77,11 +77,10 @@ impl<'a> IdRoute<'a> {
         if let Some(open) = self.settle(MARKER_WAIT, Some(enlist.clone())).await? {
             return Ok(open);
         }
-        // Its refusal says why there is none.
+        // The coordinator's refusal says why no such transaction is open.
         self.enlist(enlist, true).await?;
-        Err(Error::unavailable(
-            "the transaction has only just opened; try again",
-        ))
+        let message = "the transaction has only just opened; try again";
+        Err(Error::unavailable(message))
     }
 
     /// Like `enlist`, with no command if the transaction has all that `enlist` names.

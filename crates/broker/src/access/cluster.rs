@@ -1,11 +1,11 @@
-//! The rights that looking at the cluster, and changing its nodes, users and grants need.
+//! The rights needed to look at the cluster and to change its nodes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_auth::Principal;
 use millrace_cluster::Freshness::Local;
 use millrace_cluster::Right::{Alter, Describe};
-use millrace_cluster::{Catalog, ClusterHealth, MetadataClient, NodeAdmin, Resource, Right};
+use millrace_cluster::{Catalog, ClusterHealth, MetadataClient, NodeAdmin, Resource};
 use millrace_error::Error;
 use millrace_groups::Shards;
 use millrace_metrics::METRICS;
@@ -17,9 +17,9 @@ use crate::{History, Load, Status};
 
 /// How a Kafka client reaches a node.
 pub struct Contact {
-    /// Missing if it has no listener of the name that was asked for.
+    /// Missing if the node has no listener of the requested name.
     pub address: Option<String>,
-    /// Its rack.
+    /// The node's rack.
     pub rack: Option<String>,
 }
 
@@ -45,7 +45,7 @@ impl<'a> ClusterApi<'a> {
         self.metadata.replication.is_up(node)
     }
 
-    /// The cluster's id. Empty until it is founded.
+    /// The cluster's id. Empty until the cluster is founded.
     pub fn cluster_id(self) -> &'a str {
         self.metadata.cluster_id()
     }
@@ -59,10 +59,8 @@ impl<'a> ClusterApi<'a> {
     pub async fn contacts(self, listener: &str) -> Result<BTreeMap<NodeId, Contact>, Error> {
         self.who.require_login()?;
         let is_listed = |catalog: &Catalog| {
-            catalog
-                .kafka_addresses(listener)
-                .get(&self.node())
-                .is_some_and(Option::is_some)
+            let addresses = catalog.kafka_addresses(listener);
+            addresses.get(&self.node()).is_some_and(Option::is_some)
         };
         let catalog = self.metadata.catalog_that(is_listed).await?;
         let addresses = catalog.kafka_addresses(listener).into_iter();
@@ -73,7 +71,7 @@ impl<'a> ClusterApi<'a> {
         Ok(addresses.map(contact).collect())
     }
 
-    /// The cluster's health. It needs no majority.
+    /// The cluster's health. Works without a majority.
     pub async fn status(self) -> Result<Status, Error> {
         self.who.require(Describe, Resource::Cluster, "")?;
         Ok(self.health.status().await)
@@ -91,7 +89,7 @@ impl<'a> ClusterApi<'a> {
         Ok(self.monitor.load(node))
     }
 
-    /// The size of this node's disk, and how much of that is free.
+    /// The size and the free space of this node's disk.
     pub fn disk_bytes(self) -> Result<(i64, i64), Error> {
         self.who.require(Describe, Resource::Cluster, "")?;
         Ok((METRICS.disk_size_bytes.get(), METRICS.disk_free_bytes.get()))
@@ -113,15 +111,12 @@ impl<'a> ClusterApi<'a> {
     /// How far a group was behind in the last minutes, in the topics that the caller has a right on.
     pub fn lag_history(self, group: &str) -> Result<History<u64>, Error> {
         self.who.require(Describe, Resource::Group, group)?;
-        // A name that ends in `*` stands for several topics, and a denial may hide one of them.
-        let hides_some = |prefix: &str| {
-            !self
-                .who
-                .passes(|rules, who| !rules.denies_under(who, prefix, Right::Describe))
-        };
+        // A name that ends in `*` stands for several topics, and a denial may hide one of those topics.
+        let who = self.who;
+        let hides_some =
+            |prefix: &str| !who.passes(|rules, user| !rules.denies_under(user, prefix, Describe));
         let is_shown = |topic: &str| {
-            self.who.sees(Resource::Topic, topic)
-                && !topic.strip_suffix('*').is_some_and(hides_some)
+            who.sees(Resource::Topic, topic) && !topic.strip_suffix('*').is_some_and(hides_some)
         };
         Ok(self.monitor.samples.lag_history(group, is_shown))
     }

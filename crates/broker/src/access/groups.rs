@@ -1,4 +1,4 @@
-//! The rights that joining groups, committing and looking at them need.
+//! The rights needed to join groups, to commit offsets and to look at groups.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use bytes::Bytes;
 use futures_util::Stream;
 use millrace_auth::Principal;
 use millrace_budget::Caller;
+use millrace_cluster::Resource;
 use millrace_cluster::Right::{Delete, Describe, Read};
-use millrace_cluster::{Resource, Right};
 use millrace_error::Error;
 use millrace_groups::{
     ClassicProtocol, ConsumerProtocol, GroupAdmin, Listing, OffsetStore, Shards, StreamProtocol,
@@ -18,7 +18,7 @@ use tokio::sync::mpsc;
 
 use crate::groups::{
     Claim, Description, Event, Failure, GroupDescription, GroupOffset, GroupOffsets, Heartbeat,
-    HeartbeatReply, Join, JoinReply, JoinRequest, Rebalance, Refusal, Request,
+    HeartbeatReply, Join, JoinReply, JoinRequest, Rebalance, Refusal, Request, TopicPartition,
 };
 
 /// What one caller can do with consumer groups.
@@ -34,7 +34,7 @@ pub struct GroupsApi<'a> {
 }
 
 impl GroupsApi<'_> {
-    /// Serves a member until it leaves, is fenced, loses a right, or its requests end. Let it run to its end.
+    /// Serves a member until the member leaves, is fenced, loses a right or stops sending. Do not cancel the future.
     pub async fn consume(
         self,
         join: Box<Join>,
@@ -45,35 +45,29 @@ impl GroupsApi<'_> {
         let (join, mut revocation) = (join.checked()?, self.who.revocation());
         let topics = join.topics.iter().map(|name| (Resource::Topic, name));
         for (resource, name) in [(Resource::Group, &join.group)].into_iter().chain(topics) {
-            self.who.require(Right::Read, resource, name)?;
-            revocation.add(Right::Read, resource, name);
+            self.who.require(Read, resource, name)?;
+            revocation.add(Read, resource, name);
         }
-        self.streams
-            .clone()
-            .attend(self.who.clone(), join, caller, revocation, requests, events)
-            .await
+        let (streams, who) = (self.streams.clone(), self.who.clone());
+        let serving = streams.attend(who, join, caller, revocation, requests, events);
+        serving.await
     }
 
-    /// Takes in a polling member's heartbeat. Its pattern matches only topics that the caller has a right on.
+    /// Takes in a polling member's heartbeat. The member's pattern matches only topics that the caller has a right on.
     pub async fn heartbeat(
         self,
         group: &str,
         heartbeat: Heartbeat,
     ) -> Result<HeartbeatReply, Failure> {
         self.who.require(Read, Resource::Group, group)?;
-        heartbeat
-            .names
-            .iter()
-            .flatten()
-            .try_for_each(|name| self.who.require(Describe, Resource::Topic, name))?;
-        self.consumers
-            .heartbeat(group, heartbeat, |name| {
-                self.who.sees(Resource::Topic, name)
-            })
-            .await
+        for name in heartbeat.names.iter().flatten() {
+            self.who.require(Describe, Resource::Topic, name)?;
+        }
+        let is_seen = |name: &str| self.sees_topic(name);
+        self.consumers.heartbeat(group, heartbeat, is_seen).await
     }
 
-    /// Gives a new classic member the id with which it is to enter, or `None` if it is to enter without one.
+    /// Gives a new classic member the id to join with, or `None` if the member is to join without an id.
     pub async fn invite(
         self,
         group: &str,
@@ -83,15 +77,14 @@ impl GroupsApi<'_> {
         self.classic.invite(group, joiner).await
     }
 
-    /// Enters a classic group's round, and waits until all members have.
+    /// Joins a classic group's rebalance, and waits until all members have joined.
     pub async fn join_group(self, group: &str, joiner: &JoinRequest) -> Result<JoinReply, Failure> {
         self.who.require(Read, Resource::Group, group)?;
-        self.classic
-            .join_group(group, joiner, |name| self.who.sees(Resource::Topic, name))
-            .await
+        let is_seen = |name: &str| self.sees_topic(name);
+        self.classic.join_group(group, joiner, is_seen).await
     }
 
-    /// Hands in the assignments if the member leads, and waits for its own. Its generation must pass `is_meant`.
+    /// Stores the leader's assignments, and waits for the member's own. The member's generation must pass `is_meant`.
     pub async fn sync_group(
         self,
         group: &str,
@@ -100,12 +93,11 @@ impl GroupsApi<'_> {
         assignments: BTreeMap<String, Bytes>,
     ) -> Result<(Rebalance, Bytes), Failure> {
         self.who.require(Read, Resource::Group, group)?;
-        self.classic
-            .sync_group(group, claim, is_meant, assignments)
-            .await
+        let syncing = self.classic.sync_group(group, claim, is_meant, assignments);
+        syncing.await
     }
 
-    /// Notes that a classic member is alive, and returns how its generation stands.
+    /// Takes in a classic member's heartbeat, and returns the state of the member's generation.
     pub async fn rebalance(self, group: &str, claim: &Claim) -> Result<Rebalance, Failure> {
         self.who.require(Read, Resource::Group, group)?;
         self.classic.rebalance(group, claim).await
@@ -158,53 +150,45 @@ impl GroupsApi<'_> {
         self.shards.coordinator(group).await
     }
 
-    /// What the coordinator has of a group, if it exists. It names only topics that the caller has a right on.
+    /// The coordinator's record of a group, if any. The record names only topics that the caller has a right on.
     pub async fn group(self, group: &str) -> Result<Option<Description>, Error> {
         self.who.require(Describe, Resource::Group, group)?;
-        let mut found = self.shards.group(group).await?;
-        if let Some(group) = &mut found {
-            group
-                .topics
-                .retain(|topic| self.who.sees(Resource::Topic, &topic.name));
-            for member in group.members.values_mut() {
-                let streamed = member.profile.as_mut().map(|it| &mut it.topics);
-                let polled = member.polling.as_mut().map(|it| &mut it.names);
-                for names in streamed.into_iter().chain(polled) {
-                    names.retain(|name| self.who.sees(Resource::Topic, name));
-                }
-                if let Some(classic) = member.polling.as_mut().and_then(|it| it.classic.as_mut()) {
-                    classic.hide_topics(|name| self.who.sees(Resource::Topic, name));
-                }
+        let Some(mut group) = self.shards.group(group).await? else {
+            return Ok(None);
+        };
+        group.topics.retain(|topic| self.sees_topic(&topic.name));
+        for member in group.members.values_mut() {
+            let streamed = member.profile.as_mut().map(|it| &mut it.topics);
+            let polled = member.polling.as_mut().map(|it| &mut it.names);
+            for names in streamed.into_iter().chain(polled) {
+                names.retain(|name| self.sees_topic(name));
             }
-            if group
-                .rebalance
-                .as_ref()
-                .is_some_and(Rebalance::is_of_consumers)
-            {
-                for member in group.classic_members.values_mut() {
-                    member.hide_topics(|name| self.who.sees(Resource::Topic, name));
-                }
+            if let Some(classic) = member.polling.as_mut().and_then(|it| it.classic.as_mut()) {
+                classic.hide_topics(|name| self.sees_topic(name));
             }
         }
-        Ok(found)
+        let rebalance = group.rebalance.as_ref();
+        if rebalance.is_some_and(Rebalance::is_of_consumers) {
+            for member in group.classic_members.values_mut() {
+                member.hide_topics(|name| self.sees_topic(name));
+            }
+        }
+        Ok(Some(group))
     }
 
     /// A group's offsets in the topics that the caller has a right on, in order.
     pub async fn group_offsets(self, group: &str) -> Result<GroupOffsets, Error> {
         self.who.require(Describe, Resource::Group, group)?;
         let mut offsets = self.offsets.group_offsets(group).await?;
-        for offsets in [
-            &mut offsets.committed,
-            &mut offsets.pending,
-            &mut offsets.negative,
-        ] {
-            offsets.retain(|it| self.who.sees(Resource::Topic, &it.partition.topic.name));
-        }
+        let is_seen = |it: &GroupOffset| self.sees_topic(&it.partition.topic.name);
+        offsets.committed.retain(is_seen);
+        offsets.pending.retain(is_seen);
+        offsets.negative.retain(is_seen);
         Ok(offsets)
     }
 
-    /// A group's members, with their partitions and its progress in the topics that the caller has a right on. Unless `confirmed`, the end
-    /// offsets may be a moment old.
+    /// A group's members, partitions and progress, in the topics that the caller has a right on. Unless `confirmed`,
+    /// the end offsets may be a moment old.
     pub async fn describe_group(
         self,
         group: &str,
@@ -212,16 +196,11 @@ impl GroupsApi<'_> {
     ) -> Result<GroupDescription, Error> {
         self.who.require(Describe, Resource::Group, group)?;
         let mut described = self.admin.describe_group(group, confirmed).await?;
-        described
-            .progress
-            .retain(|it| self.who.sees(Resource::Topic, &it.partition.topic.name));
+        let is_seen = |it: &TopicPartition| self.sees_topic(&it.topic.name);
+        described.progress.retain(|it| is_seen(&it.partition));
         for member in &mut described.members {
-            member
-                .topics
-                .retain(|name| self.who.sees(Resource::Topic, name));
-            member
-                .partitions
-                .retain(|it| self.who.sees(Resource::Topic, &it.topic.name));
+            member.topics.retain(|name| self.sees_topic(name));
+            member.partitions.retain(is_seen);
         }
         Ok(described)
     }
@@ -229,9 +208,12 @@ impl GroupsApi<'_> {
     /// A page of the groups that the caller has a right on, in order.
     pub async fn list(self, listing: Listing<'_>) -> Result<Vec<Description>, Error> {
         self.who.require_login()?;
-        self.admin
-            .list(listing, |name| self.who.sees(Resource::Group, name))
-            .await
+        let is_seen = |name: &str| self.who.sees(Resource::Group, name);
+        self.admin.list(listing, is_seen).await
+    }
+
+    fn sees_topic(self, name: &str) -> bool {
+        self.who.sees(Resource::Topic, name)
     }
 }
 

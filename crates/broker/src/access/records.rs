@@ -1,4 +1,4 @@
-//! The rights that writing and reading need.
+//! The rights needed to write and read records.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use millrace_cluster::Right::{Describe, Read};
 use millrace_cluster::{ProducerIds, Resource, Right, Topic};
 use millrace_error::Error;
 use millrace_metrics::METRICS;
-use millrace_partition::Isolation;
+use millrace_partition::{Isolation, Partition};
 use millrace_record::Offset;
 use millrace_topics::{Fetcher, NextRecord, Partitions, Reader, Target, TopicName, plan};
 
@@ -29,31 +29,30 @@ impl<'a> RecordsApi<'a> {
     /// A producer id that has never been used.
     pub async fn new_producer_id(self) -> Result<i64, Error> {
         if !self.who.passes(|rules, who| rules.allows_some_write(who)) {
-            return Err(self
-                .who
-                .denial(Resource::Cluster, "the right to write to any topic"));
+            let lack = "the right to write to any topic";
+            return Err(self.who.denial(Resource::Cluster, lack));
         }
         self.producer_ids.new_producer_id().await
     }
 
     /// Resolves once the write has its place in each partition's order, to a future of its outcome.
     ///
-    /// It waits while the node has no room. After an error nothing was stored.
+    /// Waits while the node's memory budget is used up. After an error nothing was stored.
     pub async fn produce(
         self,
         write: Write,
         pipelining: Pipelining,
     ) -> Result<impl Future<Output = Written> + use<>, Error> {
-        self.who
-            .require(Right::Write, Resource::Topic, &write.topic.name)?;
+        let who = self.who;
+        who.require(Right::Write, Resource::Topic, &write.topic.name)?;
         if let Some((id, _)) = &write.transaction {
-            self.who.require(Right::Write, Resource::Transaction, id)?;
+            who.require(Right::Write, Resource::Transaction, id)?;
         }
         let placed = self.appender.produce(write, pipelining).await;
         placed.inspect_err(|_| METRICS.refused_writes.inc())
     }
 
-    /// A reader of one partition, from `offset` on. It checks the right again at each read.
+    /// A reader of one partition, from `offset` on. The reader checks the right again before each read.
     pub async fn reader(
         self,
         topic: &TopicName,
@@ -64,9 +63,8 @@ impl<'a> RecordsApi<'a> {
         self.who.require(Read, Resource::Topic, &topic.name)?;
         let topic = self.partitions.topic(topic, partition, 0).await?;
         let (fetcher, check) = (self.fetcher.clone(), self.who.read_check());
-        Ok(Reader::new(
-            fetcher, check, &topic, partition, offset, isolation,
-        ))
+        let reader = Reader::new(fetcher, check, &topic, partition, offset, isolation);
+        Ok(reader)
     }
 
     /// The first record from `offset` on, past markers and aborted or removed records.
@@ -91,14 +89,12 @@ impl<'a> RecordsApi<'a> {
         limits: FetchLimits,
         send_budget: &SendBudget,
     ) -> Vec<Result<Gathered, Error>> {
-        self.fetcher
-            .gather(wanted, limits, send_budget, |topic| {
-                self.who.require(Read, Resource::Topic, &topic.name)
-            })
-            .await
+        let allow = |topic: &Topic| self.who.require(Read, Resource::Topic, &topic.name);
+        let gathering = self.fetcher.gather(wanted, limits, send_budget, allow);
+        gathering.await
     }
 
-    /// Finds one offset in each of `partitions`, or in all if none is named. Confirmed leaders answer.
+    /// Finds one offset in each of `partitions`, or in all if none is named. The answers are linearizable.
     pub async fn find_offsets(
         self,
         topic: &TopicName,
@@ -119,15 +115,11 @@ impl<'a> RecordsApi<'a> {
         partition: u32,
     ) -> Result<Vec<ProducerState>, Error> {
         self.who.require(Read, Resource::Topic, &topic.name)?;
-        let asked = self
-            .partitions
-            .ask(topic, partition, None, |it| async move {
-                it.producers(None).await
-            });
-        Ok(asked.await?.1)
+        let ask = |it: Partition| async move { it.producers(None).await };
+        Ok(self.partitions.ask(topic, partition, None, ask).await?.1)
     }
 
-    /// The term in which a record was stored, if this node's replica has it. Whoever has found its offset may know.
+    /// The term in which a record was stored, if this node's replica has the record. Whoever has the offset may know.
     pub fn term_at(self, topic: &Topic, partition: u32, offset: Offset) -> Option<u64> {
         let replica = self.partitions.replica(plan(topic, partition).ok()?)?;
         replica.term_at(offset)

@@ -1,4 +1,4 @@
-//! The rights that looking at topics and changing them need.
+//! The rights needed to look at topics and to change them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,13 +15,13 @@ use crate::{Leader, NewTopic, Override, PartitionState};
 
 /// Where a partition is, as far as this node has heard.
 pub struct Placement {
-    /// Its nodes, in order of preference for leading.
+    /// The partition's nodes, in order of preference for leading.
     pub replicas: Vec<NodeId>,
-    /// Its leader.
+    /// The partition's leader.
     pub leader: Option<Leader>,
 }
 
-/// A topic's name, or its id, which then counts.
+/// A topic's name or id. If the id is given, the name is ignored.
 type Named<'a> = (&'a str, Option<TopicId>);
 
 fn find(catalog: &Catalog, (name, id): Named) -> Option<Arc<Topic>> {
@@ -42,19 +42,13 @@ pub struct TopicsApi<'a> {
 impl TopicsApi<'_> {
     /// A topic's settings, or if the caller is denied them, only the limit by which producers size their batches.
     pub fn settings_of(self, topic: &Topic) -> BTreeMap<String, String> {
-        let is_shown = !self
-            .who
-            .is_denied(DescribeConfigs, Resource::Topic, &topic.name);
-        let settings = topic
-            .config
-            .shown()
-            .filter(|&(name, _)| is_shown || name == "max.message.bytes");
-        settings
-            .map(|(name, value)| (name.into(), value.into()))
-            .collect()
+        let (who, settings) = (self.who, topic.config.shown());
+        let is_shown = !who.is_denied(DescribeConfigs, Resource::Topic, &topic.name);
+        let shown = settings.filter(|&(name, _)| is_shown || name == "max.message.bytes");
+        BTreeMap::from_iter(shown.map(|(name, value)| (name.into(), value.into())))
     }
 
-    /// Looks topics up. One counts as missing only if the latest metadata that this node can get lacks it.
+    /// Looks topics up. A topic counts as missing only if the latest metadata that this node can get lacks the topic.
     ///
     /// A name that the caller has no right on is refused whether it exists or not.
     pub async fn find_topics(
@@ -67,30 +61,23 @@ impl TopicsApi<'_> {
         Ok(named.iter().map(|&it| self.reveal(catalog, it)).collect())
     }
 
-    /// The same for one topic, with its latest changes.
+    /// Looks one topic up in the latest metadata. Rights are checked as in [`find_topics`](Self::find_topics).
     pub async fn find_latest_topic(self, named: Named<'_>) -> Result<Option<Arc<Topic>>, Error> {
         self.who.require_login()?;
         self.reveal(self.metadata.catalog(Latest).await?, named)
     }
 
-    fn reveal(
-        self,
-        catalog: &Catalog,
-        named @ (name, id): Named,
-    ) -> Result<Option<Arc<Topic>>, Error> {
-        match (find(catalog, named), id) {
+    fn reveal(self, catalog: &Catalog, (name, id): Named) -> Result<Option<Arc<Topic>>, Error> {
+        let found = find(catalog, (name, id));
+        match (&found, id) {
             (Some(topic), Some(id)) if !self.who.sees(Resource::Topic, &topic.name) => {
-                Err(self.who.denial(
-                    Resource::Topic,
-                    &format!("a right on the topic with the id {id}"),
-                ))
+                let lack = format!("a right on the topic with the id {id}");
+                return Err(self.who.denial(Resource::Topic, &lack));
             }
-            (found, Some(_)) => Ok(found),
-            (found, None) => self
-                .who
-                .require(Describe, Resource::Topic, name)
-                .map(|()| found),
+            (_, Some(_)) => {}
+            (_, None) => self.who.require(Describe, Resource::Topic, name)?,
         }
+        Ok(found)
     }
 
     /// A topic from this node's copy of the metadata.
@@ -103,14 +90,12 @@ impl TopicsApi<'_> {
     pub async fn list(self, after: &str, limit: usize) -> Result<Vec<Arc<Topic>>, Error> {
         self.who.require_login()?;
         let topics = self.admin.topics(after).await?.into_iter();
-        Ok(topics
-            .filter(|it| self.who.sees(Resource::Topic, &it.name))
-            .take(limit)
-            .collect())
+        let seen = topics.filter(|it| self.who.sees(Resource::Topic, &it.name));
+        Ok(seen.take(limit).collect())
     }
 
     /// A topic with its latest changes, and how each partition is doing. Unless `confirmed` the offsets may be a moment
-    /// old, and no resting partition is woken.
+    /// old, and no hibernating partition is woken.
     pub async fn describe(
         self,
         name: &str,
@@ -118,20 +103,17 @@ impl TopicsApi<'_> {
     ) -> Result<(Arc<Topic>, Vec<PartitionState>), Error> {
         self.who.require(Describe, Resource::Topic, name)?;
         let topic = self.metadata.topic(name, Latest).await?;
-        Ok((
-            topic.clone(),
-            self.partitions.describe(&topic, confirmed).await,
-        ))
+        let states = self.partitions.describe(&topic, confirmed).await;
+        Ok((topic, states))
     }
 
-    /// One partition's leader, as far as this node has heard. Whoever has the topic may know.
+    /// One partition's leader, as far as this node has heard. A caller who could look the topic up may know.
     pub fn leader(self, topic: &Topic, partition: u32) -> Option<Leader> {
-        self.metadata
-            .replication
-            .leader(plan(topic, partition).ok()?.id)
+        let plan = plan(topic, partition).ok()?;
+        self.metadata.replication.leader(plan.id)
     }
 
-    /// The same for every partition, with its nodes.
+    /// Every partition's nodes and leader, as far as this node has heard.
     pub fn placements(self, topic: &Topic) -> Vec<Placement> {
         let placements = topic.partitions.iter().map(|plan| Placement {
             replicas: plan.holders().map(|it| it.node).collect(),
@@ -142,12 +124,8 @@ impl TopicsApi<'_> {
 
     /// The size of the batches in this node's replica of a partition, if it has one.
     pub fn replica_bytes(self, topic: &Topic, partition: u32) -> Option<u64> {
-        Some(
-            self.partitions
-                .replica(plan(topic, partition).ok()?)?
-                .log
-                .bytes(),
-        )
+        let replica = self.partitions.replica(plan(topic, partition).ok()?)?;
+        Some(replica.log.bytes())
     }
 
     /// The first offset that this node's replica of a partition has, or 0 if it has no replica.
@@ -155,7 +133,7 @@ impl TopicsApi<'_> {
         self.partitions.known_start(topic, partition)
     }
 
-    /// Creates a topic and waits for its leaders. Returns it, and whether it is new.
+    /// Creates a topic and waits for its leaders. Returns the topic, and whether the topic is new.
     pub async fn create_topic(self, new: NewTopic) -> Result<(Arc<Topic>, bool), Error> {
         self.who.require(Create, Resource::Topic, &new.name)?;
         let (topic, is_new) = self.admin.create_topic(new).await?;
@@ -169,7 +147,7 @@ impl TopicsApi<'_> {
         Err(Error::new(ErrorKind::TopicExists, message))
     }
 
-    /// How many replicas a new topic gets that asks for this many, if it may.
+    /// The replication factor of a new topic that asks for `asked` replicas, or why that number is refused.
     pub async fn replica_count(self, asked: Option<u32>) -> Result<u32, Error> {
         self.who.require_login()?;
         self.placer.replica_count(asked).await
@@ -193,7 +171,7 @@ impl TopicsApi<'_> {
         Ok(self.metadata.catalog(Local).await?.has_look_alike(name))
     }
 
-    /// Whether a topic is compacted and has records, which growth would put out of the reach of their keys' later ones.
+    /// Whether a topic is compacted and has records. After growth, later records of their keys could not replace them.
     pub async fn has_compacted_records(self, topic: &Topic) -> Result<bool, Error> {
         self.who.require(Describe, Resource::Topic, &topic.name)?;
         Ok(topic.config.is_compacted() && has_records(self.partitions, topic).await?)
@@ -224,9 +202,8 @@ impl TopicsApi<'_> {
         assignment: &Assignment,
     ) -> Result<Arc<Topic>, Error> {
         self.who.require(Alter, Resource::Topic, name)?;
-        self.resizes
-            .resize(name, count, overrides, assignment)
-            .await
+        let resizing = self.resizes.resize(name, count, overrides, assignment);
+        resizing.await
     }
 
     /// Removes a partition's records before an offset, and returns the first offset left.

@@ -1,4 +1,4 @@
-//! The rights that running transactions and looking at them need.
+//! The rights needed to run transactions and to look at them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,7 +27,7 @@ pub struct TransactionsApi<'a> {
 }
 
 impl TransactionsApi<'_> {
-    /// Gives a transactional id to a producer, and aborts any transaction that it has open.
+    /// Gives a transactional id to a producer, fencing the previous producer and aborting the id's open transaction.
     pub async fn init_producer(
         self,
         id: &str,
@@ -38,7 +38,7 @@ impl TransactionsApi<'_> {
         self.producers.init_producer(id, opener, timeout).await
     }
 
-    /// Adds partitions, or a group, to a transaction ahead of their use, for a producer whose epochs outlast transactions.
+    /// Adds partitions or a group to a transaction before their use, for a producer whose epochs outlast transactions.
     pub async fn declare(
         self,
         holder: &Holder,
@@ -46,17 +46,13 @@ impl TransactionsApi<'_> {
         partitions: &[TopicPartition],
         group: Option<&str>,
     ) -> Result<(), Error> {
-        self.who
-            .require(Write, Resource::Transaction, &holder.transactional_id)?;
-        partitions
-            .iter()
-            .try_for_each(|it| self.who.require(Write, Resource::Topic, &it.topic.name))?;
-        group
-            .iter()
-            .try_for_each(|group| may_commit(self.who, group, &[]))?;
-        self.producers
-            .declare(holder, origin, partitions, group)
-            .await
+        let (who, producers) = (self.who, self.producers);
+        who.require(Write, Resource::Transaction, &holder.transactional_id)?;
+        for partition in partitions {
+            who.require(Write, Resource::Topic, &partition.topic.name)?;
+        }
+        group.map_or(Ok(()), |group| may_commit(who, group, &[]))?;
+        producers.declare(holder, origin, partitions, group).await
     }
 
     /// Stores a group's offsets, all or none, to take effect if the transaction commits.
@@ -68,15 +64,14 @@ impl TransactionsApi<'_> {
         committer: Committer,
         offsets: &[GroupOffset],
     ) -> Result<(), Failure> {
-        self.who
-            .require(Write, Resource::Transaction, &holder.transactional_id)?;
-        may_commit(self.who, group, offsets)?;
-        self.producers
-            .send_offsets(holder, protocol, group, committer, offsets)
-            .await
+        let (who, producers) = (self.who, self.producers);
+        who.require(Write, Resource::Transaction, &holder.transactional_id)?;
+        may_commit(who, group, offsets)?;
+        let sending = producers.send_offsets(holder, protocol, group, committer, offsets);
+        sending.await
     }
 
-    /// Commits or aborts, and returns what the producer goes on as. It then waits up to `patience` for the markers.
+    /// Commits or aborts, waits up to `patience` for the markers, and returns the producer's next id and epoch.
     pub async fn end_transaction(
         self,
         holder: &Holder,
@@ -84,11 +79,10 @@ impl TransactionsApi<'_> {
         commits: bool,
         patience: Duration,
     ) -> Result<Holder, Error> {
-        self.who
-            .require(Write, Resource::Transaction, &holder.transactional_id)?;
-        self.producers
-            .end_transaction(holder, protocol, commits, patience)
-            .await
+        let (who, producers) = (self.who, self.producers);
+        who.require(Write, Resource::Transaction, &holder.transactional_id)?;
+        let ending = producers.end_transaction(holder, protocol, commits, patience);
+        ending.await
     }
 
     /// Aborts an id's open transaction as its timeout would, and returns whether it had one.
@@ -111,9 +105,8 @@ impl TransactionsApi<'_> {
         producer: (i64, i16),
     ) -> Result<(), Error> {
         self.who.require(Alter, Resource::Cluster, "")?;
-        self.admin
-            .abort_in_partition(topic, partition, producer)
-            .await
+        let aborting = self.admin.abort_in_partition(topic, partition, producer);
+        aborting.await
     }
 
     /// The node that leads a transactional id's shard.
@@ -129,13 +122,10 @@ impl TransactionsApi<'_> {
         Ok(self.screen(self.admin.transaction(id).await?))
     }
 
-    /// What a transaction keeps from readers in each of its partitions. It waits for no election.
+    /// What a transaction keeps from readers in each of its partitions. Waits for no election.
     pub async fn holdups(self, transaction: &Transaction) -> Result<Vec<Holdup>, Error> {
-        self.who.require(
-            Describe,
-            Resource::Transaction,
-            &transaction.holder.transactional_id,
-        )?;
+        let id = &transaction.holder.transactional_id;
+        self.who.require(Describe, Resource::Transaction, id)?;
         self.admin.holdups(transaction).await
     }
 
@@ -151,7 +141,7 @@ impl TransactionsApi<'_> {
         Ok(listed.into_iter().map(|it| self.screen(it)).collect())
     }
 
-    /// The ids that match a pattern, in the shards that this node leads. It fails while any shard has no leader.
+    /// The ids that match a pattern, in the shards that this node leads. Fails while any shard has no leader.
     pub async fn transactions_led_here(
         self,
         pattern: Option<&str>,
@@ -169,12 +159,9 @@ impl TransactionsApi<'_> {
     }
 
     fn screen(self, mut transaction: Transaction) -> Transaction {
-        transaction
-            .shares
-            .retain(|it| self.who.sees(Resource::Topic, &it.name));
-        transaction
-            .groups
-            .retain(|it| self.who.sees(Resource::Group, it));
+        let (topics, groups) = (&mut transaction.shares, &mut transaction.groups);
+        topics.retain(|topic| self.who.sees(Resource::Topic, &topic.name));
+        groups.retain(|group| self.who.sees(Resource::Group, group));
         transaction
     }
 }

@@ -1,4 +1,4 @@
-//! The rights that looking at users and grants, and changing them, need.
+//! The rights needed to look at users and grants, and to change them.
 
 use std::sync::Arc;
 
@@ -18,22 +18,18 @@ pub struct UsersApi<'a> {
 }
 
 impl UsersApi<'_> {
-    /// Creates a user, or with `replaces` also gives one that exists this password.
+    /// Creates a user. With `replaces`, an existing user gets this password.
     pub async fn put_user(self, name: String, password: &str, replaces: bool) -> Result<(), Error> {
         self.who.require(Alter, Resource::Cluster, "")?;
-        let password = password
-            .parse()
-            .and_then(|it: Secret| it.at_least(MIN_PASSWORD_CHARACTERS));
-        let password = password
-            .map_err(|fault| Error::invalid(format!("that password will not do: {fault}")))?;
-        let user = self
-            .cpu
-            .run(move || User::new(name, password.expose()))
-            .await?;
+        let unfit = |fault| Error::invalid(format!("that password will not do: {fault}"));
+        let password: Secret = password.parse().map_err(unfit)?;
+        let password = password.at_least(MIN_PASSWORD_CHARACTERS).map_err(unfit)?;
+        let hash = move || User::new(name, password.expose());
+        let user = self.cpu.run(hash).await?;
         self.users.put_user(user, replaces).await
     }
 
-    /// Sets a user's credential for one mechanism, or without one removes it. The user exists for as long as it has any.
+    /// Sets or removes a user's credential for one mechanism. A user exists for as long as any credential remains.
     pub async fn set_credential(
         self,
         name: &str,

@@ -1,4 +1,4 @@
-//! Measures how far behind the groups are that this node coordinates. It wakes nothing that rests.
+//! Measures the lag of the groups that this node coordinates, without waking any hibernating Raft group.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
@@ -20,10 +20,10 @@ use parking_lot::Mutex;
 use super::{Monitor, TopicLags};
 
 const INTERVAL: Duration = Duration::from_secs(5);
-/// The rest after a round, for each partition of each group in it, up to `LONGEST_REST`.
-const REST: Duration = Duration::from_micros(500);
-const LONGEST_REST: Duration = Duration::from_secs(60);
-/// Of more groups than this on one node, those furthest behind are reported.
+/// The pause after a pass, for each partition of each group measured, up to `LONGEST_PAUSE`.
+const PAUSE: Duration = Duration::from_micros(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// A node that coordinates more groups than this reports only the groups that are furthest behind.
 const MAX_GROUPS: usize = 500;
 
 /// Each partition's first and next offsets, if it has a leader or a replica here.
@@ -34,19 +34,14 @@ impl Monitor {
         loop {
             next_tick(INTERVAL).await;
             let (mut partitions, mut lags, known) = (0, Vec::new(), KnownOffsets::default());
-            for plan in catalog
-                .shards()
-                .iter()
-                .filter(|plan| self.metadata.router.leads(plan))
-            {
+            let (shards, router) = (catalog.shards(), &self.metadata.router);
+            for plan in shards.iter().filter(|plan| router.leads(plan)) {
                 let shard = self.shards.shard(plan);
                 let all = question::Kind::List(wire::List { limit: u32::MAX });
-                for Description { name, .. } in
-                    shard.glance("", all).await.unwrap_or_default().groups
-                {
-                    let described = shard
-                        .glance(&name, question::Kind::Describe(wire::Describe {}))
-                        .await;
+                let listed = shard.glance("", all).await.unwrap_or_default();
+                for Description { name, .. } in listed.groups {
+                    let describe = question::Kind::Describe(wire::Describe {});
+                    let described = shard.glance(&name, describe).await;
                     if let Some(group) = described.unwrap_or_default().groups.pop() {
                         let measured = self.lags(catalog, &group, &known).await;
                         partitions += measured.len();
@@ -57,13 +52,12 @@ impl Monitor {
             }
             lags.sort_by_key(|(_, lag, removed)| Reverse(lag.total().saturating_add(*removed)));
             lags.truncate(MAX_GROUPS);
-            let removed = lags
-                .iter()
-                .map(|(name, _, removed)| (name.clone(), *removed));
-            *self.samples.own_removed_unread.lock() = removed.filter(|(_, it)| *it > 0).collect();
+            let removed = lags.iter().filter(|(.., removed)| *removed > 0);
+            let removed = removed.map(|(name, _, removed)| (name.clone(), *removed));
+            *self.samples.own_removed_unread.lock() = removed.collect();
             let lags = lags.into_iter().map(|(name, lag, _)| (name, lag));
             *self.samples.own_lags.lock() = lags.collect();
-            tokio::time::sleep(LONGEST_REST.min(REST.mul_f64(partitions as f64))).await;
+            tokio::time::sleep(LONGEST_PAUSE.min(PAUSE.mul_f64(partitions as f64))).await;
         }
     }
 
@@ -89,10 +83,8 @@ impl Monitor {
                 let (committed, initial_offset) = (committed.copied(), topic.initial_offset(index));
                 measuring.push(async move {
                     let offsets = offsets_of(&partition, id, known).await?;
-                    Some((
-                        name,
-                        Lag::measure(&partition, offsets, initial_offset, committed).await?,
-                    ))
+                    let lag = Lag::measure(&partition, offsets, initial_offset, committed).await?;
+                    Some((name, lag))
                 });
             }
         }
@@ -102,7 +94,7 @@ impl Monitor {
     }
 }
 
-/// Asks a partition only once in a round.
+/// Asks a partition only once in a pass.
 async fn offsets_of(
     partition: &Partition,
     id: GroupId,

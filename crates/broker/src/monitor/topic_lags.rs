@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use prost::Message;
 
-/// A group's lag is kept apart for this many topics: those in which it is furthest behind.
+/// A group's lag is itemised for this many topics: the topics in which the group is furthest behind.
 const MAX_TOPICS: usize = 16;
 
 /// One measurement, as nodes tell it to each other.

@@ -1,4 +1,4 @@
-//! What a write goes through before any partition sees it: packing, checks, and its transaction's ticket.
+//! What a write goes through before reaching any partition: packing, checks, and getting a transaction token.
 
 use bytes::Bytes;
 use millrace_cluster::Topic;
@@ -31,22 +31,19 @@ impl Appender {
             Some(stamp) => (stamp.id as u32).wrapping_add_signed(stamp.sequence) % partitions,
             None => {
                 let first = self.rotation.next(topic.id) % partitions;
+                let replication = &self.metadata.replication;
                 let is_led = |&partition: &u32| {
-                    plan(topic, partition)
-                        .is_ok_and(|it| self.metadata.replication.leader(it.id).is_some())
+                    plan(topic, partition).is_ok_and(|it| replication.leader(it.id).is_some())
                 };
-                (first..partitions)
-                    .chain(0..first)
-                    .find(is_led)
-                    .unwrap_or(first)
+                let mut candidates = (first..partitions).chain(0..first);
+                candidates.find(is_led).unwrap_or(first)
             }
         };
         if plain.size() < HEAVY_BYTES {
             return Ok(plain.pack(partitions, keyless, is_transactional));
         }
-        self.cpu
-            .run(move || plain.pack(partitions, keyless, is_transactional))
-            .await
+        let pack = move || plain.pack(partitions, keyless, is_transactional);
+        self.cpu.run(pack).await
     }
 
     pub(super) async fn admit(
@@ -76,8 +73,8 @@ impl Appender {
                 let message = "the batch has a base offset; leave that 0";
                 return Err(Error::new(ErrorKind::InvalidBatch, message));
             }
-            // Its producer id is not looked at. One that is still running may have it from the cluster that it used
-            // before, and KafkaJS writes outside transactions with a transactional one.
+            // The producer id is not checked. A running producer may have its id from the cluster that it used
+            // before, and KafkaJS writes outside transactions with a transactional producer's id.
         } else if let Some(producer) = batch.producer() {
             let must_be_transactional = self.producer_ids.check_producer_id(producer.id).await?;
             if must_be_transactional && !is_transactional {
@@ -127,9 +124,7 @@ impl Appender {
             let message = "the batches of one transactional write name several producers or epochs; send them apart";
             return Err(Error::new(ErrorKind::InvalidBatch, message));
         }
-        self.transactions
-            .token(transaction, topic, stamp, &batches)
-            .await
-            .map(Some)
+        let token = self.transactions.token(transaction, topic, stamp, &batches);
+        token.await.map(Some)
     }
 }

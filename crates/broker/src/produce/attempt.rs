@@ -1,4 +1,13 @@
-//! Brings each share of a write to its partition, under one layout epoch.
+//! Brings each batch of a write to its partition, under one layout epoch.
+//!
+//! A write that the node has no memory budget to queue is refused whole, before any batch is appended. Otherwise:
+//!
+//! 1. A Kafka client pipelines write A and then write B, both with a batch for partition 1.
+//! 2. A's batch grows in the topic's codec, finds the budget used up, and is refused alone.
+//! 3. Write A itself has not failed, so the connection goes on. Budget comes free, and B is appended to partition 1.
+//! 4. The client retries the refused batch. The batch lands behind B, and a key's records are out of order.
+//!
+//! When a whole write is refused, the Kafka front closes the connection instead, and B is not appended.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,23 +27,23 @@ use super::ordering::QueuePlace;
 use super::packing::PartitionBatch;
 use super::{Appender, BATCH_OVERHEAD_BYTES, BatchResult, Pipelining, WriteOptions};
 
-/// No seal lets this through, but a repeat is still recognised.
+/// No seal lets this routing through, but the partition still recognises a repeat.
 const ONLY_IF_REPEAT: Routing = Routing {
     layout_epoch: 0,
     chooser: Chooser::Layout,
 };
 
-/// Which room a batch takes while it is in flight.
+/// Which part of the memory budget a batch takes while in flight.
 enum Space {
-    /// Its part of the write's.
+    /// The write's permit from the main budget.
     Prompt,
-    /// Its part of what the write waits for aside.
+    /// The permit that the write awaits from the budget set aside for slow partitions.
     Behind,
-    /// Its own, aside.
+    /// A permit of the batch's own, from the budget set aside for slow partitions.
     Aside(OwnedSemaphorePermit),
 }
 
-/// What became of one round of a write.
+/// What became of one attempt at a write.
 #[derive(Default)]
 pub struct Attempt {
     pub results: Vec<BatchResult>,
@@ -43,7 +52,7 @@ pub struct Attempt {
 
 /// A batch that a seal has refused.
 pub struct SealedBatch {
-    /// Among its round's results.
+    /// The batch's index among its attempt's results.
     pub place: usize,
     pub batch: Bytes,
     /// The seal's layout epoch.
@@ -54,9 +63,8 @@ impl FromIterator<(BatchResult, Option<(Bytes, u32)>)> for Attempt {
     fn from_iter<I: IntoIterator<Item = (BatchResult, Option<(Bytes, u32)>)>>(outcomes: I) -> Self {
         let mut attempt = Self::default();
         for (place, (result, refusal)) in outcomes.into_iter().enumerate() {
-            attempt
-                .refused
-                .extend(refusal.map(|(batch, seal)| SealedBatch { place, batch, seal }));
+            let sealed = refusal.map(|(batch, seal)| SealedBatch { place, batch, seal });
+            attempt.refused.extend(sealed);
             attempt.results.push(result);
         }
         attempt
@@ -64,7 +72,7 @@ impl FromIterator<(BatchResult, Option<(Bytes, u32)>)> for Attempt {
 }
 
 impl Appender {
-    /// Resolves once each share has its place in its partition's order, to a future of their outcomes.
+    /// Resolves once each batch has its place in its partition's order, to a future of their outcomes.
     pub(super) async fn place(
         self: &Arc<Self>,
         topic: &Arc<Topic>,
@@ -78,7 +86,7 @@ impl Appender {
         }
         let (plain, is_alone) = (options.is_plain(), options.pipelining == Pipelining::Alone);
         let waits_since = (plain || is_alone).then(Instant::now);
-        // Of several batches for one partition, one that was tried again would be overtaken by the next.
+        // Of several batches for one partition, a retried batch would be overtaken by the next batch.
         let repeat = match is_alone && (plain || parts.len() == 1) {
             true => Repeat::IfUnled,
             false => Repeat::Never,
@@ -92,23 +100,17 @@ impl Appender {
         // A batch may grow in its topic's codec, beyond what the write has been counted for so far.
         let mut growth = Vec::new();
         let min_copies = |partition| {
-            let plan = plan(topic, partition)
-                .ok()
-                .filter(|_| options.wants_copies)?;
-            topic.min_copies(plan)
+            let plan = plan(topic, partition).ok();
+            topic.min_copies(plan.filter(|_| options.wants_copies)?)
         };
-        for share in parts {
-            let sent_bytes = share.batch.len();
+        for part in parts {
+            let (partition, sent_bytes) = (part.partition, part.batch.len());
             let check = async {
-                let (batch, routing, checks) = self
-                    .check(topic, layout_epoch, share.partition, share.batch, options)
-                    .await?;
+                let checking = self.check(topic, layout_epoch, partition, part.batch, options);
+                let (batch, routing, checks) = checking.await?;
                 let cost = batch.bytes().len() + BATCH_OVERHEAD_BYTES;
-                let plan = plan(topic, share.partition)?;
-                let space = if self
-                    .is_prompt(plan, waits_since, min_copies(share.partition))
-                    .await?
-                {
+                let (plan, min_copies) = (plan(topic, partition)?, min_copies(partition));
+                let space = if self.is_prompt(plan, waits_since, min_copies).await? {
                     budget_bytes += cost;
                     Space::Prompt
                 } else if options.chooser == Chooser::KafkaClient {
@@ -123,20 +125,16 @@ impl Appender {
             if let Ok((batch, ..)) = &verdict
                 && batch.bytes().len() > sent_bytes
             {
-                // This refuses the whole write, as any lack of room does, so that no later write overtakes a part of it.
+                // A failure refuses the whole write, so that no later write overtakes a part. See the scenario above.
                 growth.push(self.budget.queue(batch.bytes().len() - sent_bytes)?);
             }
-            checked.push((share.partition, share.record_indexes, verdict));
+            checked.push((partition, part.record_indexes, verdict));
         }
 
-        let admitted = checked
-            .iter()
-            .filter_map(|(partition, _, it)| Some((*partition, &it.as_ref().ok()?.0)));
+        let admitted = checked.iter();
+        let admitted = admitted.filter_map(|(index, _, it)| Some((*index, &it.as_ref().ok()?.0)));
         let token = match &options.transaction {
-            Some(transaction) => {
-                self.token_for(transaction, topic, admitted.collect())
-                    .await?
-            }
+            Some(id) => self.token_for(id, topic, admitted.collect()).await?,
             None => None,
         };
 
@@ -146,89 +144,73 @@ impl Appender {
         };
         let budget = Arc::new(self.budget.take(budget_bytes).await?);
         let (since, timeout) = (Some(Instant::now()), options.timeout);
-        let outcomes = checked
-            .into_iter()
-            .map(|(partition, record_indexes, checked)| {
-                let sent = checked.and_then(|(batch, routing, checks, space)| {
-                    let way = self.partitions.partition(plan(topic, partition)?);
-                    let token = token.clone();
-                    let kept = batch.clone();
-                    let append = move || {
-                        way.append(
-                            kept.clone(),
-                            numbering,
-                            routing,
-                            checks,
-                            token.clone(),
-                            timeout,
-                        )
-                    };
-                    let budget = match space {
-                        Space::Prompt => Some(budget.clone()),
-                        Space::Behind => aside.clone(),
-                        Space::Aside(own) => Some(Arc::new(own)),
-                    };
-                    // The first attempt is made here and now, which gives the batch its place in the partition's order.
-                    Ok((Some(append()), append, batch, routing, budget))
-                });
-                let (appender, topic, min_copies) =
-                    (self.clone(), topic.clone(), min_copies(partition));
-                async move {
-                    let mut refusal = None;
-                    let stored = async {
-                        let (mut first, append, batch, routing, _budget) = sent?;
-                        let attempt = |_| {
-                            first
-                                .take()
-                                .unwrap_or_else(&append)
-                                .map(|outcome| match outcome {
-                                    Err(AppendError::Sealed(epoch)) => Ok(Err(epoch)),
-                                    outcome => outcome.map(Ok),
-                                })
-                        };
-                        let (router, plan) = (&appender.metadata.router, plan(&topic, partition)?);
-                        match router
-                            .call(plan, repeat, Deadline::Election(since), attempt)
-                            .await?
-                        {
-                            Ok(appended) => {
-                                let (records, bytes) =
-                                    (batch.record_count().into(), batch.bytes().len() as u64);
-                                appender.traffic.count_write(&topic.name, records, bytes);
-                                Ok(appended)
-                            }
-                            Err(_) if routing.layout_epoch == ONLY_IF_REPEAT.layout_epoch => {
-                                Err(takes_no_writes(&topic, layout_epoch))
-                            }
-                            Err(seal) => {
-                                refusal = Some((batch.into_bytes(), seal));
-                                Err(AppendError::Sealed(seal).into())
-                            }
-                        }
-                    };
-                    let stored = stored.await;
-                    let first_timestamp = stored.as_ref().ok().and_then(|it| it.first_timestamp);
-                    let result = match (stored, min_copies) {
-                        // By now the batch has left the budget, so a slow replica holds up no other partition.
-                        (Ok(stored), Some(count)) => {
-                            Box::pin(
-                                appender.await_copies(&topic, partition, stored, count, timeout),
-                            )
-                            .await
-                        }
-                        (stored, _) => stored.map(|it| it.offset),
-                    };
-                    (
-                        BatchResult {
-                            partition,
-                            record_indexes,
-                            result,
-                            first_timestamp,
-                        },
-                        refusal,
-                    )
-                }
+        let checked = checked.into_iter();
+        let outcomes = checked.map(|(partition, record_indexes, checked)| {
+            let sent = checked.and_then(|(batch, routing, checks, space)| {
+                let way = self.partitions.partition(plan(topic, partition)?);
+                let (kept, token) = (batch.clone(), token.clone());
+                let append = move || {
+                    let (batch, token) = (kept.clone(), token.clone());
+                    way.append(batch, numbering, routing, checks, token, timeout)
+                };
+                let budget = match space {
+                    Space::Prompt => Some(budget.clone()),
+                    Space::Behind => aside.clone(),
+                    Space::Aside(own) => Some(Arc::new(own)),
+                };
+                // The first append starts here and now, which gives the batch its place in the partition's order.
+                Ok((Some(append()), append, batch, routing, budget))
             });
+            let (appender, topic, min_copies) =
+                (self.clone(), topic.clone(), min_copies(partition));
+            async move {
+                let mut refusal = None;
+                let stored = async {
+                    let (mut first, append, batch, routing, _budget) = sent?;
+                    let attempt = |_| {
+                        let appending = first.take().unwrap_or_else(&append);
+                        appending.map(|outcome| match outcome {
+                            Err(AppendError::Sealed(epoch)) => Ok(Err(epoch)),
+                            outcome => outcome.map(Ok),
+                        })
+                    };
+                    let (router, plan) = (&appender.metadata.router, plan(&topic, partition)?);
+                    let deadline = Deadline::Election(since);
+                    match router.call(plan, repeat, deadline, attempt).await? {
+                        Ok(appended) => {
+                            let records = batch.record_count().into();
+                            let bytes = batch.bytes().len() as u64;
+                            appender.traffic.count_write(&topic.name, records, bytes);
+                            Ok(appended)
+                        }
+                        Err(_) if routing.layout_epoch == ONLY_IF_REPEAT.layout_epoch => {
+                            Err(takes_no_writes(&topic, layout_epoch))
+                        }
+                        Err(seal) => {
+                            refusal = Some((batch.into_bytes(), seal));
+                            Err(AppendError::Sealed(seal).into())
+                        }
+                    }
+                };
+                let stored = stored.await;
+                let first_timestamp = stored.as_ref().ok().and_then(|it| it.first_timestamp);
+                let result = match (stored, min_copies) {
+                    // By now the batch has left the budget, so a slow replica holds up no other partition.
+                    (Ok(stored), Some(count)) => {
+                        Box::pin(appender.await_copies(&topic, partition, stored, count, timeout))
+                            .await
+                    }
+                    (stored, _) => stored.map(|it| it.offset),
+                };
+                let result = BatchResult {
+                    partition,
+                    record_indexes,
+                    result,
+                    first_timestamp,
+                };
+                (result, refusal)
+            }
+        });
         let outcomes = join_all(outcomes);
         turn.inspect(|it| it.note_placed(layout_epoch));
         Ok(outcomes.map(Attempt::from_iter))
@@ -251,14 +233,13 @@ impl Appender {
         }
         plan(topic, partition)?;
         let (batch, checks) = self.admit(topic, bytes, options).await?;
-        let batch = options
-            .append_time_ms
-            .map(|it| batch.appended_at(it))
-            .unwrap_or(batch);
+        let stamped = options.append_time_ms.map(|it| batch.appended_at(it));
+        let batch = stamped.unwrap_or(batch);
         if Some(partition) < topic.partitions_in(layout_epoch) || may_enter_draining(options) {
+            let chooser = options.chooser;
             let routing = Routing {
                 layout_epoch,
-                chooser: options.chooser,
+                chooser,
             };
             Ok((batch, routing, checks))
         } else if partition >= topic.partition_count() && batch.producer().is_some() {
@@ -268,9 +249,9 @@ impl Appender {
         }
     }
 
-    /// Whether a majority of a partition keeps up. With `since` it waits for an election.
+    /// Whether a majority of a partition keeps up. With `since`, waits for an election.
     ///
-    /// It fails if fewer replicas keep up than must have the batch.
+    /// Fails if fewer than `min_copies` replicas are in sync.
     async fn is_prompt(
         &self,
         plan: &GroupPlan,
@@ -294,7 +275,7 @@ impl Appender {
         Ok(leader.is_prompt)
     }
 
-    /// Returns the offset of a committed batch once `count` replicas have synced the index of its command.
+    /// Returns the offset of a committed batch once `count` replicas have fsynced the batch's Raft entry.
     async fn await_copies(
         &self,
         topic: &Topic,
@@ -314,15 +295,14 @@ impl Appender {
     }
 }
 
-/// Kafka's protocol cannot say that a partition is only to be read, so its producers write to every one that is listed.
+/// Kafka's protocol cannot mark a partition as read-only, so Kafka's producers write to every partition listed.
 pub(super) fn may_enter_draining(options: &WriteOptions) -> bool {
     options.chooser == Chooser::KafkaClient && options.is_checked
 }
 
 pub fn takes_no_writes(topic: &Topic, layout_epoch: u32) -> Error {
     let last = topic.partitions_in(layout_epoch).unwrap_or(1) - 1;
-    Error::new(
-        ErrorKind::Draining,
-        format!("it is draining, and takes no more writes; use a partition from 0 to {last}"),
-    )
+    let message =
+        format!("it is draining, and takes no more writes; use a partition from 0 to {last}");
+    Error::new(ErrorKind::Draining, message)
 }

@@ -1,5 +1,5 @@
-//! Bounds the writes that a node holds. A producer waits for room. Past a second limit it is refused, or if it is a
-//! Kafka client, its request is left unread.
+//! Backpressure on writes: a producer waits for memory budget. If too many writes wait already, a further write is
+//! refused, and a Kafka client's request is left unread.
 
 use std::sync::Arc;
 
@@ -7,12 +7,12 @@ use millrace_error::{Error, ErrorKind};
 use millrace_store::Store;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
-/// Writes that wait for room may add up to this many times the room itself.
+/// Writes that wait for budget may add up to this many times the budget itself.
 const WAITING_FACTOR: usize = 4;
-/// No write is let in while the journal has this much to sync.
+/// No write is let in while the journal has this much to fsync.
 const MAX_BACKLOG_BYTES: usize = 32 << 20;
 
-/// A write that is larger than the whole room counts as filling it.
+/// The memory budget for writes. A write that is larger than the whole budget counts as filling the budget.
 pub struct WriteBudget {
     store: Arc<Store>,
     bytes: usize,
@@ -20,7 +20,7 @@ pub struct WriteBudget {
     /// As much again for partitions whose majority is behind, so that their writes keep no others waiting.
     aside: Arc<Semaphore>,
     waiting: Semaphore,
-    /// The same for Kafka's clients, who wait for a place too.
+    /// Like `waiting`, for Kafka's clients, who wait for a place rather than be refused.
     turns: Semaphore,
     /// The part of `turns` that may wait for `aside`.
     waiting_aside: Semaphore,
@@ -39,9 +39,9 @@ impl WriteBudget {
         }
     }
 
-    /// A place among the writes that wait, whether for metadata, a leader or room.
+    /// A place among the writes that wait, whether for metadata, a leader or budget.
     pub fn queue(&self, bytes: usize) -> Result<SemaphorePermit<'_>, Error> {
-        self.waiting.try_acquire_many(self.share(bytes)).map_err(|_| {
+        self.waiting.try_acquire_many(self.permits(bytes)).map_err(|_| {
             let message = "this node has too many writes waiting; send fewer at once, or raise append.buffer.bytes";
             Error::new(ErrorKind::Overloaded, message)
         })
@@ -49,24 +49,30 @@ impl WriteBudget {
 
     /// Waits, in turn, until a write of `bytes` fits.
     pub async fn take(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Error> {
-        let budget = self.in_flight.clone().acquire_many_owned(self.share(bytes));
+        let budget = self
+            .in_flight
+            .clone()
+            .acquire_many_owned(self.permits(bytes));
         let budget = budget.await.map_err(|_| Error::stopping())?;
-        // A write is acknowledged without this node's disk if the others are faster, which frees its room too soon.
+        // Faster replicas can acknowledge a write without this node's disk, which frees the write's budget too soon.
         self.store.disk().backlog_below(MAX_BACKLOG_BYTES).await;
         Ok(budget)
     }
 
-    /// Room for a write that may take long. It does not wait.
+    /// Budget for a write that may take long. Fails rather than waits.
     pub fn take_aside(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Error> {
-        let budget = self.aside.clone().try_acquire_many_owned(self.share(bytes));
+        let budget = self
+            .aside
+            .clone()
+            .try_acquire_many_owned(self.permits(bytes));
         budget.map_err(|_| too_many_behind())
     }
 
-    /// The same, but it waits unless such writes would then keep others from their turns.
+    /// Like `take_aside`, but waits, unless such waiting writes would keep other writes from their turns.
     pub async fn await_aside(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Error> {
-        let place = self.waiting_aside.try_acquire_many(self.share(bytes));
+        let place = self.waiting_aside.try_acquire_many(self.permits(bytes));
         let _place = place.map_err(|_| too_many_behind())?;
-        let budget = self.aside.clone().acquire_many_owned(self.share(bytes));
+        let budget = self.aside.clone().acquire_many_owned(self.permits(bytes));
         budget.await.map_err(|_| Error::stopping())
     }
 
@@ -76,15 +82,15 @@ impl WriteBudget {
         self.in_flight.close();
     }
 
-    fn share(&self, bytes: usize) -> u32 {
+    fn permits(&self, bytes: usize) -> u32 {
         bytes.min(self.bytes) as u32
     }
 
-    /// Waits until a Kafka request with writes may be read. Keep the result until they have their places.
+    /// Waits until a Kafka request with writes may be read. Keep the permit until the writes have their places.
     pub async fn turn_to_write(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
         // A length is only a claim so far, so no request counts for so much that a few could hold up all others.
-        let share = bytes.min(self.bytes / WAITING_FACTOR);
-        self.turns.acquire_many(share as u32).await.ok()
+        let permits = bytes.min(self.bytes / WAITING_FACTOR);
+        self.turns.acquire_many(permits as u32).await.ok()
     }
 }
 

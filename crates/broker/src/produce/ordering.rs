@@ -1,7 +1,7 @@
 //! Keeps a stream's pipelined requests in order while some of them are routed again.
 //!
-//! Within one layout epoch a key has one partition, which keeps the order of placing. So it is enough that no request is
-//! placed in an epoch before all earlier ones for its topic have been, or have ended.
+//! Within one layout epoch a key has one partition, which keeps the order of placing. So it suffices that no request is
+//! placed in an epoch before all earlier requests for its topic have been placed there, or have ended.
 
 use std::collections::BTreeMap;
 
@@ -9,9 +9,9 @@ use millrace_record::TopicId;
 use tokio::sync::watch;
 
 #[derive(Debug, Default)]
-struct Line {
-    /// The unfinished requests by topic and number, each with the epoch that it was last placed in. Within a topic those
-    /// never rise from one to the next.
+struct Queue {
+    /// The unfinished requests by topic and number, each with the epoch that it was last placed in. Within a topic the
+    /// epochs never rise from one request to the next.
     placed: BTreeMap<(TopicId, u64), u32>,
     next_number: u64,
     /// How many wait for a resize to end.
@@ -20,61 +20,63 @@ struct Line {
 
 /// One stream's requests.
 #[derive(Clone, Debug, Default)]
-pub struct OrderingQueue(watch::Sender<Line>);
+pub struct OrderingQueue(watch::Sender<Queue>);
 
-/// One request's place. Dropping it ends the request.
-pub struct QueuePlace(OrderingQueue, (TopicId, u64));
+/// One request's place. Dropping the place ends the request.
+pub struct QueuePlace {
+    queue: watch::Sender<Queue>,
+    key: (TopicId, u64),
+}
 
 /// Keeps the stream from taking further requests, which would only fill the node's queue.
-pub struct Stall<'a>(&'a OrderingQueue);
+pub struct Stall<'a>(&'a watch::Sender<Queue>);
 
 impl OrderingQueue {
-    /// Resolves once none of its requests is stalled.
-    pub(super) async fn is_moving(&self) {
-        drop(self.0.subscribe().wait_for(|line| line.stalled == 0).await);
+    /// Resolves once none of the stream's requests is stalled.
+    pub(super) async fn wait_until_moving(&self) {
+        drop(self.0.subscribe().wait_for(|it| it.stalled == 0).await);
     }
 
     pub(super) fn join(self, topic: TopicId) -> QueuePlace {
-        let mut place = (topic, 0);
-        self.0.send_modify(|line| {
-            line.next_number += 1;
-            place.1 = line.next_number;
-            line.placed.insert(place, 0);
+        let mut key = (topic, 0);
+        self.0.send_modify(|queue| {
+            queue.next_number += 1;
+            key.1 = queue.next_number;
+            queue.placed.insert(key, 0);
         });
-        QueuePlace(self, place)
+        QueuePlace { queue: self.0, key }
     }
 }
 
 impl QueuePlace {
-    /// Resolves once it may be placed in this epoch.
+    /// Resolves once the request may be placed in this epoch.
     pub async fn wait(&self, layout_epoch: u32) {
-        let is_next = |line: &Line| {
-            let ahead = line.placed.range((self.1.0, 0)..self.1).next_back();
+        let is_next = |queue: &Queue| {
+            let ahead = queue.placed.range((self.key.0, 0)..self.key).next_back();
             ahead.is_none_or(|(_, &epoch)| epoch >= layout_epoch)
         };
-        drop(self.0.0.subscribe().wait_for(is_next).await);
+        drop(self.queue.subscribe().wait_for(is_next).await);
     }
 
     pub fn note_placed(&self, layout_epoch: u32) {
-        self.0
-            .0
-            .send_modify(|line| _ = line.placed.insert(self.1, layout_epoch));
+        let note = |queue: &mut Queue| _ = queue.placed.insert(self.key, layout_epoch);
+        self.queue.send_modify(note);
     }
 
     pub fn stall(&self) -> Stall<'_> {
-        self.0.0.send_modify(|line| line.stalled += 1);
-        Stall(&self.0)
+        self.queue.send_modify(|queue| queue.stalled += 1);
+        Stall(&self.queue)
     }
 }
 
 impl Drop for QueuePlace {
     fn drop(&mut self) {
-        self.0.0.send_modify(|line| _ = line.placed.remove(&self.1));
+        self.queue.send_modify(|it| _ = it.placed.remove(&self.key));
     }
 }
 
 impl Drop for Stall<'_> {
     fn drop(&mut self) {
-        self.0.0.send_modify(|line| line.stalled -= 1);
+        self.0.send_modify(|queue| queue.stalled -= 1);
     }
 }

@@ -14,15 +14,15 @@ use millrace_topics::record_size;
 pub struct Records {
     /// The records.
     pub records: Vec<Record>,
-    /// Takes all of them, whatever their keys.
+    /// The partition for all the records, whatever their keys.
     pub partition: Option<u32>,
-    /// Its sequence counts requests.
+    /// The idempotent producer, whose sequence counts requests.
     pub producer: Option<ProducerStamp>,
-    /// The client has given each record its timestamp, so a repeat has the same ones.
+    /// The client has given each record its timestamp, so a repeat has the same timestamps.
     pub has_own_timestamps: bool,
 }
 
-/// One partition's share of a write.
+/// One partition's part of a write.
 pub struct PartitionBatch {
     pub partition: u32,
     pub record_indexes: Vec<u32>,
@@ -30,12 +30,12 @@ pub struct PartitionBatch {
 }
 
 impl Records {
-    /// About what they take once packed.
+    /// Roughly the size of the records once packed.
     pub(crate) fn size(&self) -> usize {
         self.records.iter().map(record_size).sum()
     }
 
-    /// Those without a key go to the partition `keyless`.
+    /// Records without a key go to the partition `keyless`.
     pub(crate) fn pack(
         self,
         partitions: u32,
@@ -44,30 +44,23 @@ impl Records {
     ) -> Vec<PartitionBatch> {
         let mut parts = BTreeMap::<u32, (Vec<u32>, BatchBuilder)>::new();
         for (index, record) in (0..).zip(&self.records) {
-            let by_key = || {
-                record
-                    .key
-                    .as_ref()
-                    .map_or(keyless, |key| partition_for_key(key, partitions))
-            };
-            let (indexes, batch) = parts
-                .entry(self.partition.unwrap_or_else(by_key))
-                .or_default();
+            let key = record.key.as_ref();
+            let by_key = || key.map_or(keyless, |key| partition_for_key(key, partitions));
+            let partition = self.partition.unwrap_or_else(by_key);
+            let (indexes, batch) = parts.entry(partition).or_default();
             indexes.push(index);
             batch.push(record);
         }
-        let parts = parts
-            .into_iter()
-            .map(|(partition, (record_indexes, batch))| PartitionBatch {
-                partition,
-                record_indexes,
-                batch: match self.producer.filter(|_| is_transactional) {
-                    Some(stamp) => batch.finish_transactional(Compression::None, stamp),
-                    None => batch.finish(Compression::None, self.producer),
-                }
-                .into_bytes(),
-            });
-        parts.collect()
+        let finish = |batch: BatchBuilder| match self.producer.filter(|_| is_transactional) {
+            Some(stamp) => batch.finish_transactional(Compression::None, stamp),
+            None => batch.finish(Compression::None, self.producer),
+        };
+        let part = |(partition, (record_indexes, batch))| PartitionBatch {
+            partition,
+            record_indexes,
+            batch: finish(batch).into_bytes(),
+        };
+        parts.into_iter().map(part).collect()
     }
 }
 

@@ -30,14 +30,11 @@ impl RecordRules {
             max_decompressed_record_bytes: topic.config.max_decompressed_record_bytes(),
             max_batch_bytes: topic.config.max_message_bytes(),
             is_compressed: batch.compression() != Compression::None,
-            new_codec: topic
-                .config
-                .codec()
-                .filter(|&codec| codec != batch.compression()),
+            new_codec: topic.config.codec().filter(|&it| it != batch.compression()),
         }
     }
 
-    /// Whether applying them takes too long for the runtime's threads.
+    /// Whether applying the rules takes too long for the runtime's threads.
     pub fn are_heavy(&self) -> bool {
         self.is_compressed || self.new_codec.is_some()
     }
@@ -49,7 +46,7 @@ impl RecordRules {
         max_decompressed_bytes: usize,
         fingerprint: &mut Option<Fingerprint>,
     ) -> Result<Batch, Error> {
-        // The limit on the batch holds for its records too, unless it is compressed.
+        // The limit on an uncompressed batch already bounds each of its records.
         let max_record_bytes = match self.is_compressed {
             true => (self.max_record_bytes).min(self.max_decompressed_record_bytes),
             false => usize::MAX,

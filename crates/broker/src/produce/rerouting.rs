@@ -1,7 +1,7 @@
-//! What becomes of the batches that a seal has refused. Plain records are routed again here, so a thin client sees nothing.
+//! Handles the batches that a seal has refused. Plain records are routed again here, so a thin client sees nothing.
 //!
-//! A producer's request may be a repeat, so each attempt must bring each partition the same batch. It therefore goes
-//! through the eras one at a time, and leaves one only when it knows what has become of every share there.
+//! A producer's request may be a repeat, so each attempt must bring each partition the same batch. So the request
+//! goes through the eras one at a time, and leaves an era only once the outcome of every batch there is known.
 
 use std::sync::Arc;
 
@@ -10,35 +10,26 @@ use millrace_error::{Error, ErrorKind};
 use millrace_partition::Chooser;
 use millrace_record::{Batch, MAX_BATCH_BYTES};
 
-use super::attempt::{Attempt, may_enter_draining, takes_no_writes};
+use super::attempt::{Attempt, SealedBatch, may_enter_draining, takes_no_writes};
 use super::ordering::QueuePlace;
 use super::{Appender, BATCH_OVERHEAD_BYTES, BatchResult, WriteOptions};
 use crate::Records;
 
 impl Attempt {
-    fn give_up(mut self, why: impl Fn(u32) -> Error) -> Vec<BatchResult> {
-        for refusal in self.refused {
+    fn give_up(&mut self, why: impl Fn(u32) -> Error) {
+        for refusal in self.refused.drain(..) {
             let refused = &mut self.results[refusal.place];
             refused.result = Err(why(refused.partition));
         }
-        self.results
     }
 
-    /// The failure of a share that no seal has refused.
+    /// The failure of a batch that no seal has refused.
     fn other_failure(&self) -> Option<&Error> {
-        let is_refused = |place| {
-            self.refused
-                .binary_search_by_key(&place, |it| it.place)
-                .is_ok()
-        };
-        let others = self
-            .results
-            .iter()
-            .enumerate()
-            .filter(|(place, _)| !is_refused(*place));
-        others
-            .filter_map(|(_, it)| it.result.as_ref().err())
-            .min_by_key(|it| it.is_retriable())
+        let find_refused = |place| self.refused.binary_search_by_key(&place, |it| it.place);
+        let results = self.results.iter().enumerate();
+        let others = results.filter(|(place, _)| find_refused(*place).is_err());
+        let failures = others.filter_map(|(_, it)| it.result.as_ref().err());
+        failures.min_by_key(|it| it.is_retriable())
     }
 
     /// The refused records in their request's order, and the index of each there.
@@ -46,11 +37,8 @@ impl Attempt {
         let mut all = Vec::new();
         for refusal in &self.refused {
             let records = Batch::from_trusted(refusal.batch.clone())?.records(MAX_BATCH_BYTES)?;
-            for (&index, record) in self.results[refusal.place]
-                .record_indexes
-                .iter()
-                .zip(records)
-            {
+            let indexes = &self.results[refusal.place].record_indexes;
+            for (&index, record) in indexes.iter().zip(records) {
                 all.push((index, record?.1));
             }
         }
@@ -60,7 +48,7 @@ impl Attempt {
 }
 
 impl Appender {
-    /// The results of a write whose first round has met a seal. It leaves `topic` at the latest layout.
+    /// The results of a write whose first attempt has met a seal. Leaves `topic` at the latest layout.
     pub(super) async fn reroute(
         self: &Arc<Self>,
         topic: &mut Arc<Topic>,
@@ -71,10 +59,8 @@ impl Appender {
     ) -> Vec<BatchResult> {
         let mut results = Vec::new();
         while !attempt.refused.is_empty() {
-            let next = match self
-                .next_attempt(topic, &mut layout_epoch, &attempt, options, turn)
-                .await
-            {
+            let next = self.next_attempt(topic, &mut layout_epoch, &attempt, options, turn);
+            let next = match next.await {
                 Ok(next) => next,
                 Err(error) => {
                     let is_draining = |partition| {
@@ -82,26 +68,16 @@ impl Appender {
                             && !may_enter_draining(options)
                             && partition >= topic.partition_count()
                     };
-                    let why = |partition| {
-                        if is_draining(partition) {
-                            takes_no_writes(topic, topic.layout_epoch())
-                        } else {
-                            error.clone()
-                        }
-                    };
-                    attempt = Attempt {
-                        results: attempt.give_up(why),
-                        refused: Vec::new(),
-                    };
+                    attempt.give_up(|partition| match is_draining(partition) {
+                        true => takes_no_writes(topic, topic.layout_epoch()),
+                        false => error.clone(),
+                    });
                     break;
                 }
             };
             let mut places = attempt.refused.iter().map(|it| it.place).peekable();
-            let settled = attempt
-                .results
-                .into_iter()
-                .enumerate()
-                .filter(|(place, _)| places.next_if_eq(place).is_none());
+            let all = attempt.results.into_iter().enumerate();
+            let settled = all.filter(|(place, _)| places.next_if_eq(place).is_none());
             results.extend(settled.map(|(_, result)| result));
             attempt = next;
         }
@@ -112,7 +88,7 @@ impl Appender {
         results
     }
 
-    /// After an error it has stored nothing.
+    /// After an error, this attempt has stored nothing.
     async fn next_attempt(
         self: &Arc<Self>,
         topic: &mut Arc<Topic>,
@@ -121,12 +97,8 @@ impl Appender {
         options: &WriteOptions,
         turn: Option<&QueuePlace>,
     ) -> Result<Attempt, Error> {
-        let waiting = self.budget.queue(
-            last.refused
-                .iter()
-                .map(|it| it.batch.len() + BATCH_OVERHEAD_BYTES)
-                .sum(),
-        )?;
+        let cost = |refused: &SealedBatch| refused.batch.len() + BATCH_OVERHEAD_BYTES;
+        let waiting = self.budget.queue(last.refused.iter().map(cost).sum())?;
         let seal = last.refused.iter().map(|it| it.seal).max().unwrap_or(0);
         let stall = turn.map(QueuePlace::stall);
         *topic = self.layouts.await_layout(topic, seal).await?;
@@ -145,17 +117,14 @@ impl Appender {
             return Err(Error::new(ErrorKind::LayoutChanged, message));
         }
         if let Some(failure) = last.other_failure().filter(|_| options.producer.is_some()) {
-            let kind = if failure.is_retriable() {
-                ErrorKind::Unavailable
-            } else {
-                failure.kind
+            let kind = match failure.is_retriable() {
+                true => ErrorKind::Unavailable,
+                false => failure.kind,
             };
-            return Err(Error::new(
-                kind,
-                format!(
-                    "the topic has been resized, and another partition's share has failed: {failure}"
-                ),
-            ));
+            let message = format!(
+                "the topic has been resized, and another partition's share has failed: {failure}"
+            );
+            return Err(Error::new(kind, message));
         }
         *layout_epoch = match options.producer {
             None => topic.layout_epoch(),
@@ -167,17 +136,15 @@ impl Appender {
             records,
             partition: None,
             producer: options.producer,
-            // Only the first round's counts, which `options` has.
+            // Only the first attempt's value counts, and `options` has that value.
             has_own_timestamps: false,
         };
         let mut parts = self.pack(topic, *layout_epoch, plain, options).await?;
-        parts
-            .iter_mut()
-            .flat_map(|it| &mut it.record_indexes)
-            .for_each(|it| *it = indexes[*it as usize]);
-        let placed = self
-            .place(topic, *layout_epoch, parts, options, turn)
-            .await?;
+        for index in parts.iter_mut().flat_map(|it| &mut it.record_indexes) {
+            *index = indexes[*index as usize];
+        }
+        let placing = self.place(topic, *layout_epoch, parts, options, turn);
+        let placed = placing.await?;
         drop(waiting);
         Ok(placed.await)
     }

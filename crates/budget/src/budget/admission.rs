@@ -35,7 +35,7 @@ pub const PROVEN_BYTES: u64 = 32 << 20;
 pub struct Applicant {
     pub is_flowing: bool,
     pub accepted_at: Instant,
-    /// In its whole life.
+    /// Since the connection was accepted.
     pub taken_bytes: u64,
 }
 
@@ -63,9 +63,9 @@ struct State {
 }
 
 impl State {
-    /// In turn: the newcomer that connected last, and so is probably not of the crowd; the one that has taken the most,
-    /// and so has shown that it reads; and the one that has waited longest, so that none starves. The first two turns
-    /// make up for spent passes instead, unless their newcomer has just come.
+    /// Takes turns among three newcomers: the last to connect, who is probably not of the crowd; the one who has taken
+    /// the most, and so has shown that it reads; and the longest waiter, so that none starves. The first two turns
+    /// restore a spent pass instead, unless the chosen newcomer has just come.
     fn take_promoted(&mut self) -> Option<Waiter> {
         self.promotions += 1;
         let applicants = self.newcomers.iter().map(|it| it.applicant).enumerate();
@@ -92,7 +92,7 @@ struct Waiter {
     admit: oneshot::Sender<Reservation>,
 }
 
-/// Room for one read in progress.
+/// Memory budget for one read in progress.
 pub struct Reservation {
     admission: Arc<Admission>,
     bytes: usize,
@@ -166,10 +166,8 @@ impl Admission {
     /// Lets one newcomer pass as flowing, unless the bytes that slow readers hold leave too little for fast ones.
     pub fn promote(self: &Arc<Self>, lingering: usize) {
         self.change(|state| {
-            while let Some(mut waiter) = state
-                .flowing
-                .pop_front_if(|it| it.since.elapsed() > DEMOTED_AFTER)
-            {
+            let is_overdue = |waiter: &mut Waiter| waiter.since.elapsed() > DEMOTED_AFTER;
+            while let Some(mut waiter) = state.flowing.pop_front_if(is_overdue) {
                 waiter.applicant.is_flowing = false;
                 state.newcomers.push_back(waiter);
             }

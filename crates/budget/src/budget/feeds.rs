@@ -1,4 +1,4 @@
-//! Counts the partitions that a node feeds to the members of groups. Each takes a task, however idle it is.
+//! Counts the partitions that a node feeds to the members of groups. Even an idle partition takes a task.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,7 +7,7 @@ use millrace_error::{Error, ErrorKind};
 
 use super::Account;
 
-/// Partitions on a node, from which on it takes no new members. Those that it has may go on to the second number, since
+/// A node that feeds `FULL_FEEDS` partitions takes no new members. Existing members may grow to `MAX_FEEDS`, since
 /// their groups wait for them.
 pub(super) const FULL_FEEDS: usize = 100_000;
 pub(super) const MAX_FEEDS: usize = 150_000;
@@ -20,7 +20,7 @@ pub struct Feeds {
     pub(super) count: usize,
 }
 
-fn no_room(limit: usize) -> Error {
+fn too_many_feeds(limit: usize) -> Error {
     let message = format!(
         "this node has reached its limit of {limit} partitions for the members of groups; use another node, or stop some members"
     );
@@ -28,11 +28,11 @@ fn no_room(limit: usize) -> Error {
 }
 
 impl Feeds {
-    /// Checks that a member which may come to have this many can join, before its group gives it any.
+    /// Checks that a member who may get up to `most` partitions can join, before the group assigns any.
     pub fn admit(&self, most: usize) -> Result<(), Error> {
         let has_many = self.account.feeds.load(Relaxed) + most > ASSURED_FEEDS;
         match has_many && self.account.budget.feeds.load(Relaxed) >= FULL_FEEDS {
-            true => Err(no_room(FULL_FEEDS)),
+            true => Err(too_many_feeds(FULL_FEEDS)),
             false => Ok(()),
         }
     }
@@ -49,7 +49,7 @@ impl Feeds {
         let before = std::mem::replace(&mut self.count, count);
         if has_many && is_full {
             self.shrink_to(before);
-            return Err(no_room(MAX_FEEDS));
+            return Err(too_many_feeds(MAX_FEEDS));
         }
         Ok(())
     }

@@ -22,10 +22,8 @@ pub struct ReceiveBudget(pub(super) Arc<Account>);
 impl ReceiveBudget {
     /// Counts `bytes` of a request, and those that are added, until the result is dropped.
     pub fn hold(&self, bytes: usize) -> Arriving {
-        let mut arriving = Arriving {
-            account: self.0.clone(),
-            bytes: 0,
-        };
+        let account = self.0.clone();
+        let mut arriving = Arriving { account, bytes: 0 };
         arriving.add(bytes);
         arriving
     }
@@ -37,10 +35,8 @@ impl ReceiveBudget {
 
     /// Counts a member's partitions, of which it has none yet, until the result is dropped.
     pub fn feeds(&self) -> Feeds {
-        Feeds {
-            account: self.0.clone(),
-            count: 0,
-        }
+        let account = self.0.clone();
+        Feeds { account, count: 0 }
     }
 
     /// Counts a call until the result is dropped.
@@ -65,7 +61,7 @@ pub struct Arriving {
 }
 
 impl Arriving {
-    /// Counts more. That may have this or another connection closed.
+    /// Counts more bytes. Going over the node's limit may close this connection or another.
     pub fn add(&mut self, bytes: usize) {
         let (account, budget) = (&self.account, &self.account.budget);
         self.bytes += bytes;

@@ -34,10 +34,10 @@ pub(super) struct Sending {
     /// What those reads may return.
     reading: usize,
     last_turn: Option<Instant>,
-    /// When it last made progress, or had nothing to take.
+    /// When the connection last made progress, or had nothing to take.
     paused_at: Instant,
     longest_pause: Duration,
-    /// It took everything soon after its last turn.
+    /// The connection took everything soon after its last turn.
     was_prompt: bool,
     taken_bytes: u64,
     /// Sent since the last progress.
@@ -71,7 +71,7 @@ impl Sending {
         (2 * self.longest_pause).clamp(MIN_PATIENCE, MAX_PATIENCE)
     }
 
-    /// What it still holds a while after its last turn.
+    /// What the connection still holds a while after its last turn.
     pub fn lingering(&self) -> usize {
         if self.has_just_read() { 0 } else { self.unsent }
     }
@@ -95,10 +95,10 @@ impl SendBudget {
         let (account, admission) = (&*self.0, &self.0.budget.admission);
         let _asking = account.asking.lock().await;
         let allowance = loop {
-            let has_room = account.has_room.notified();
+            let freed = account.freed.notified();
             match self.allowance() {
                 Some(allowance) => break allowance,
-                None => drop(timeout(LOOK_AGAIN, has_room).await),
+                None => drop(timeout(LOOK_AGAIN, freed).await),
             }
         };
         let largest_read = admission.limit / 8;
@@ -143,13 +143,11 @@ impl SendBudget {
         }
         sending.unsent += bytes;
         sending.was_prompt &= bytes < PROGRESS_BYTES;
-        Unsent {
-            account: self.0.clone(),
-            bytes,
-        }
+        let account = self.0.clone();
+        Unsent { account, bytes }
     }
 
-    /// The same bytes, counted as unsent until the last part of them is dropped.
+    /// Wraps `bytes` so that they count as unsent until their last slice is dropped.
     pub fn counted(&self, bytes: Bytes) -> Bytes {
         let _unsent = self.hold(bytes.len());
         Bytes::from_owner(Counted { bytes, _unsent })
@@ -180,20 +178,20 @@ impl SendBudget {
         let (is_crowded, most) = (self.is_crowded(), self.most());
         let sending = self.0.sending.lock();
         let held = sending.unsent + sending.reading;
-        let (allowance, has_room) = if is_crowded {
+        let (allowance, may_read) = if is_crowded {
             let earned = (sending.rate() as usize / 8).clamp(MIN_ALLOWANCE_BYTES, most);
             (earned, held < earned / 2)
         } else {
             (most, held < most)
         };
-        (has_room && sending.reads < MAX_READS).then_some(allowance)
+        (may_read && sending.reads < MAX_READS).then_some(allowance)
     }
 }
 
-/// Leave for one read.
+/// Permission for one read.
 pub struct Turn<'a> {
     account: &'a Account,
-    /// The most that it may return, unless its first batch is larger.
+    /// The most that the read may return, unless the first batch is larger.
     pub bytes: usize,
     _reservation: Reservation,
 }
@@ -205,7 +203,7 @@ impl Drop for Turn<'_> {
         sending.reading -= self.bytes;
         sending.last_turn = Some(Instant::now());
         drop(sending);
-        self.account.has_room.notify_waiters();
+        self.account.freed.notify_waiters();
     }
 }
 
@@ -224,7 +222,7 @@ impl Drop for Unsent {
         }
         drop(sending);
         self.account.budget.admission.release(self.bytes);
-        self.account.has_room.notify_waiters();
+        self.account.freed.notify_waiters();
     }
 }
 

@@ -10,7 +10,7 @@ use super::*;
 const MIB: usize = 1 << 20;
 const LIMIT: usize = 128 * MIB;
 
-/// Reads 1 MiB at a time until it is shed, and takes each after `pause`. It counts what it has taken.
+/// Reads 1 MiB at a time until shed, takes each response after `pause`, and counts the responses in `taken`.
 async fn read(budget: Arc<Budget>, pause: Duration, taken: Arc<AtomicUsize>) {
     let (send_budget, _, shed) = budget.open(Instant::now());
     let reading = async {
@@ -29,25 +29,22 @@ async fn read(budget: Arc<Budget>, pause: Duration, taken: Arc<AtomicUsize>) {
 #[tokio::test(start_paused = true)]
 async fn a_stalled_crowd_is_shed_within_the_limit_and_holds_up_no_live_reader() {
     let (budget, mut live, mut crowd) = (Budget::new(LIMIT, LIMIT), JoinSet::new(), JoinSet::new());
-    let keeper = budget.clone();
+    let shedder = budget.clone();
     live.spawn(async move {
-        let check = |_| assert!(keeper.admission.unsent() <= LIMIT);
-        match keeper.keep(check).await {}
+        let check = |_| assert!(shedder.admission.unsent() <= LIMIT);
+        match shedder.keep(check).await {}
     });
     let mut start = |pause_ms| {
         let (pause, taken) = (Duration::from_millis(pause_ms), Arc::default());
         live.spawn(read(budget.clone(), pause, Arc::clone(&taken)));
         taken
     };
-    // The slower one has shown, before the crowd comes, that it pauses for longer than a stranger may.
+    // The slower reader has shown, before the crowd comes, that it pauses for longer than a stranger may.
     let (early, slow, slower) = (start(10), start(2_000), start(5_000));
     sleep(Duration::from_secs(6)).await;
     for _ in 0..1_000 {
-        crowd.spawn(read(
-            budget.clone(),
-            Duration::from_secs(3_600),
-            Arc::default(),
-        ));
+        let pause = Duration::from_secs(3_600);
+        crowd.spawn(read(budget.clone(), pause, Arc::default()));
     }
     sleep(Duration::from_millis(500)).await;
     let (late, before) = (start(10), early.load(Relaxed));
@@ -90,10 +87,8 @@ async fn silent_writers_are_shed_before_a_greedier_one_that_is_sending() {
     let silent = [0, 10, 30].map(write);
     advance(2 * SILENT_WRITER).await;
     let sending = write(100);
-    assert_eq!(
-        silent.each_ref().map(|(_, shed)| shed.is_cancelled()),
-        [false, false, true]
-    );
+    let is_shed = silent.each_ref().map(|(_, shed)| shed.is_cancelled());
+    assert_eq!(is_shed, [false, false, true]);
     assert!(!sending.1.is_cancelled());
     let last = write(40);
     assert!(sending.1.is_cancelled() && !last.1.is_cancelled());
@@ -107,10 +102,8 @@ async fn at_the_limit_on_calls_only_connections_that_have_many_are_refused() {
     };
     let (greedy, modest) = (budget.open(Instant::now()).1, budget.open(Instant::now()).1);
     let many = open_all(&greedy);
-    assert_eq!(
-        (many.len(), open_all(&modest).len()),
-        (MAX_CALLS, ASSURED_CALLS)
-    );
+    assert_eq!(many.len(), MAX_CALLS);
+    assert_eq!(open_all(&modest).len(), ASSURED_CALLS);
     drop(many);
     assert_eq!(open_all(&modest).len(), MAX_CALLS);
 }
@@ -129,8 +122,8 @@ async fn at_the_limit_on_partitions_only_connections_that_have_many_get_no_more(
 }
 
 fn is_read(unread: &Unread) -> bool {
-    let room = std::future::poll_fn(|context| unread.poll_room(context));
-    room.now_or_never().is_some()
+    let readable = std::future::poll_fn(|context| unread.poll_room(context));
+    readable.now_or_never().is_some()
 }
 
 #[tokio::test(start_paused = true)]
@@ -142,25 +135,16 @@ async fn past_the_limit_on_unread_bytes_live_connections_wait_and_stalled_ones_a
         unread.add(bytes);
         (unread.behind(), unread, shed)
     };
-    let all = [
-        MAX_UNREAD_BYTES - 16 * MIB,
-        MIB,
-        16 * MIB,
-        ASSURED_BYTES - 1,
-    ]
-    .map(send);
+    let greediest = MAX_UNREAD_BYTES - 16 * MIB;
+    let all = [greediest, MIB, 16 * MIB, ASSURED_BYTES - 1].map(send);
     let [_, _, live, _] = all.each_ref().map(|(_, unread, _)| unread);
-    assert_eq!(
-        all.each_ref().map(|it| is_read(&it.1)),
-        [false, false, false, true]
-    );
+    let are_read = all.each_ref().map(|(_, unread, _)| is_read(unread));
+    assert_eq!(are_read, [false, false, false, true]);
     advance(2 * STALLED_AFTER).await;
     live.take(1);
     budget.review_unread(&budget.accounts());
-    assert_eq!(
-        all.each_ref().map(|it| it.2.is_cancelled()),
-        [true, false, false, false]
-    );
+    let are_shed = all.each_ref().map(|(.., shed)| shed.is_cancelled());
+    assert_eq!(are_shed, [true, false, false, false]);
     live.take(16 * MIB - 1);
     assert!(is_read(live));
     drop(all);

@@ -46,7 +46,7 @@ impl Window {
         }
     }
 
-    fn has_room(&self, budget: &Budget) -> bool {
+    fn may_grow(&self, budget: &Budget) -> bool {
         self.bytes < ASSURED_BYTES || budget.unread.load(Relaxed) < MAX_UNREAD_BYTES
     }
 
@@ -54,7 +54,7 @@ impl Window {
         let bytes = bytes.min(self.bytes);
         self.bytes -= bytes;
         budget.unread.fetch_sub(bytes, Relaxed);
-        if self.has_room(budget)
+        if self.may_grow(budget)
             && let Some(paused) = self.paused.take()
         {
             paused.wake();
@@ -66,7 +66,7 @@ impl Unread {
     /// Ready if the socket may be read.
     pub fn poll_room(&self, context: &mut Context<'_>) -> Poll<()> {
         let mut window = self.0.window.lock();
-        if window.has_room(&self.0.budget) {
+        if window.may_grow(&self.0.budget) {
             return Poll::Ready(());
         }
         window.paused = Some(context.waker().clone());
@@ -122,7 +122,7 @@ impl Drop for Behind {
 }
 
 impl Budget {
-    /// Resumes the connections that have room again. While any has none, stalled ones are closed, the greediest first.
+    /// Resumes the connections that are within budget again. While any stays paused, closes stalled connections.
     pub(super) fn review_unread(&self, accounts: &[Arc<Account>]) {
         let (mut unread, mut is_any_paused, mut stalled) = (0, false, Vec::new());
         for account in accounts {

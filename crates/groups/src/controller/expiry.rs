@@ -17,29 +17,28 @@ use super::GroupController;
 const INTERVAL: Duration = Duration::from_secs(10);
 /// How long a group may have neither members nor offsets.
 const VACANCY: Duration = Duration::from_secs(600);
-/// The most groups that one shard loses in one round.
+/// The most groups that one shard loses in one pass.
 const DELETED_AT_ONCE: usize = 1000;
 
-/// Runs for as long as the node does. What fails is done in a later round.
+/// Runs for as long as the node does. What fails is done in a later pass.
 pub async fn expire_groups(controller: &GroupController, catalog: &Catalog) -> Infallible {
     loop {
         next_tick(INTERVAL.min(controller.group_retention)).await;
-        let mut rebalance = Expiry {
+        let mut pass = Expiry {
             controller,
             catalog,
             starts: HashMap::new(),
         };
+        let metadata = &controller.metadata;
         for plan in catalog.shards() {
-            if controller.metadata.router.leads(&plan)
-                && controller.metadata.supports(Feature::Level4)
-            {
-                rebalance.sweep(&plan).await;
+            if metadata.router.leads(&plan) && metadata.supports(Feature::Level4) {
+                pass.sweep(&plan).await;
             }
         }
     }
 }
 
-/// One round over the shards.
+/// One pass over the shards.
 struct Expiry<'a> {
     controller: &'a GroupController,
     catalog: &'a Catalog,
@@ -82,7 +81,7 @@ impl Expiry<'_> {
         }
     }
 
-    /// Whether the group could go on from one of its offsets. A partition that does not answer counts as if it could.
+    /// Whether the group could resume from one of its offsets. A partition that does not answer counts as a yes.
     async fn has_kept_offset(&mut self, group: &Description) -> bool {
         for offset in &group.offsets {
             let partition = offset.partition.unwrap_or_default();
@@ -97,21 +96,13 @@ impl Expiry<'_> {
         false
     }
 
-    /// It wakes nothing. A start that is out of date is too low, which only keeps a group for longer.
+    /// Wakes no hibernating partition. A stale start is too low, which only keeps a group for longer.
     async fn find_start(&self, group: &Description, partition: Partition) -> Option<Offset> {
-        let known = group
-            .topics
-            .iter()
-            .find(|it| it.serial == partition.topic)?;
+        let mut topics = group.topics.iter();
+        let known = topics.find(|it| it.serial == partition.topic)?;
         let topic = self.catalog.resolve(&known.name, known.serial).found()?;
         let plan = topic.partitions.get(partition.index as usize)?;
-        let offsets = self
-            .controller
-            .partitions
-            .partition(plan)
-            .look(false)
-            .await
-            .ok()?;
-        Some(offsets.start)
+        let partition = self.controller.partitions.partition(plan);
+        Some(partition.look(false).await.ok()?.start)
     }
 }

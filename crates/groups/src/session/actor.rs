@@ -105,8 +105,8 @@ impl<'a> Actor<'a> {
         }
         let topics = Vec::from_iter(join.topics.iter().filter_map(|name| catalog.topic(name)));
         if !join.resume {
-            self.feeds
-                .admit(topics.iter().map(|it| it.partitions.len()).sum())?;
+            let most = topics.iter().map(|it| it.partitions.len()).sum();
+            self.feeds.admit(most)?;
         }
         let ms = |timeout: Duration| timeout.as_millis().try_into().unwrap_or(u32::MAX);
         let address = self.session.caller.address;
@@ -149,15 +149,11 @@ impl<'a> Actor<'a> {
     }
 
     async fn tick(&mut self) -> Result<(), Error> {
-        let Session {
-            join,
-            credit,
-            requested,
-            ..
-        } = &**self.session;
-        let owes = !join.sends_heartbeats && credit.available_permits() < join.credit as usize;
+        let (session, join) = (self.session, &self.session.join);
+        let has_credit_out = session.credit.available_permits() < join.credit as usize;
+        let owes = !join.sends_heartbeats && has_credit_out;
         self.owing_since = owes.then(|| self.owing_since.unwrap_or_else(Instant::now));
-        let stalled = self.owing_since.map(|since| since.max(requested.last()));
+        let stalled = self.owing_since.map(|it| it.max(session.requested.last()));
         if self.session.is_deaf.load(Relaxed)
             || stalled.is_some_and(|since| since.elapsed() > join.processing_timeout)
         {
@@ -186,9 +182,9 @@ impl<'a> Actor<'a> {
             Request::Seek(named, place) => {
                 let sought = self.seek(&named, place).await;
                 session.tell(Event::Sought(named.clone(), sought)).await;
-                self.feeder(&named)
-                    .into_iter()
-                    .for_each(|it| it.start(session));
+                if let Some(feeder) = self.feeder(&named) {
+                    feeder.start(session);
+                }
             }
             Request::Pause(named) => {
                 for named in &named {
@@ -222,8 +218,8 @@ impl<'a> Actor<'a> {
         session.add_credit(more);
         let done = self.held.iter();
         let done = done.filter(|(_, it)| it.is_released_by_credit && !it.is_in_hand(session));
-        self.release(done.map(|(&partition, _)| partition).collect())
-            .await
+        let done = done.map(|(&partition, _)| partition).collect();
+        self.release(done).await
     }
 
     pub async fn release(&mut self, partitions: Vec<Partition>) -> Result<(), Error> {
@@ -281,9 +277,8 @@ impl<'a> Actor<'a> {
             }
         }
         let offsets = offsets.into_iter().zip(partitions);
-        offsets
-            .map(|(it, partition)| it.into_stored(partition))
-            .collect()
+        let stored = offsets.map(|(it, partition)| it.into_stored(partition));
+        stored.collect()
     }
 
     async fn seek(&mut self, named: &TopicPartition, place: Place) -> Result<Offset, Error> {
@@ -293,12 +288,10 @@ impl<'a> Actor<'a> {
         let offset = match place {
             Place::Offset(offset) => offset,
             Place::Target(target) => {
-                let found = self.session.services.partitions.find_offsets(
-                    &held.topic,
-                    vec![held.partition],
-                    target,
-                    self.session.join.isolation,
-                );
+                let (session, indexes) = (self.session, vec![held.partition]);
+                let (partitions, isolation) =
+                    (&session.services.partitions, session.join.isolation);
+                let found = partitions.find_offsets(&held.topic, indexes, target, isolation);
                 found.await?.remove(0).1?.offset
             }
         };
@@ -310,10 +303,9 @@ impl<'a> Actor<'a> {
 
     /// Why the member may not touch a partition that it does not hold.
     async fn not_owned(&self, named: &TopicPartition) -> Error {
-        let partition = named.partition;
+        let (partition, principal) = (named.partition, &self.session.principal);
+        let partitions = &self.session.services.partitions;
         let exists = async {
-            let (principal, partitions) =
-                (&self.session.principal, &self.session.services.partitions);
             principal.require(Right::Describe, Resource::Topic, &named.topic.name)?;
             let topic = partitions.topic(&named.topic, partition, 0).await?;
             let found = plan(&topic, partition).map(drop);

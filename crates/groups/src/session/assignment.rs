@@ -1,4 +1,4 @@
-//! Brings what a member has been told into line with what the coordinator says it owns.
+//! Reconciles the partitions that a member has been told of with the partitions that the coordinator has assigned.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::atomic::Ordering::Relaxed;
@@ -31,9 +31,9 @@ struct Owned {
 }
 
 impl Owned {
-    /// Whether a place that the member brings from its last stream may lie past records that it must get again.
+    /// Whether a position that the member brings from its last stream may lie past records that must be sent again.
     ///
-    /// That stream may have released the partition for the member, and broken before it told of the new place.
+    /// The last stream may have released the partition for the member, and broken before announcing the new position.
     fn may_skip_aborted(&self, place: Offset) -> bool {
         self.aborted.is_some() && !self.revoked && Some(place) > self.committed
     }
@@ -87,7 +87,7 @@ impl Actor<'_> {
         let pending: HashSet<_> = group.pending.iter().filter_map(|it| it.partition).collect();
         let aborted = member.aborted.iter().map(|it| (it.partition, it.highest));
         let aborted = HashMap::<_, _>::from_iter(aborted);
-        // One that sends heartbeats may give credit long before it has processed the records.
+        // A member that sends heartbeats may give credit long before processing the records.
         let credits = member.transacts && !self.session.join.sends_heartbeats;
         self.session.credits_transactions.store(credits, Relaxed);
         let view = unpack(&member.owned).into_iter().filter_map(|partition| {
@@ -150,9 +150,9 @@ impl Actor<'_> {
         Ok(())
     }
 
-    /// Where to read each partition from, leaving out those that would have to be asked and do not answer.
+    /// Where to read each partition from. A partition that has to be asked and does not answer is left out.
     ///
-    /// A place that moves is committed, or the next owner would find a later one and skip what lies between.
+    /// A moving start, such as the end, is committed, or the next owner would start later and skip what lies between.
     async fn find_starts(&mut self, view: &View) -> Result<BTreeMap<Partition, Offset>, Error> {
         let (place, partitions) = (self.session.join.start, &self.session.services.partitions);
         let isolation = self.session.join.isolation;
@@ -163,9 +163,8 @@ impl Actor<'_> {
             match (&owned.committed, place) {
                 (Some(offset), _) => drop(starts.insert(partition, *offset)),
                 (None, Place::Target(Target::Start)) => {
-                    let topic = catalog
-                        .topic(&named.topic.name)
-                        .filter(|it| it.serial() == partition.topic);
+                    let topic = catalog.topic(&named.topic.name);
+                    let topic = topic.filter(|it| it.serial() == partition.topic);
                     let start =
                         topic.map_or(0, |topic| partitions.known_start(&topic, partition.index));
                     starts.insert(partition, start);
@@ -181,14 +180,11 @@ impl Actor<'_> {
             Place::Offset(_) => Target::End,
             Place::Target(target) => target,
         };
-        let asked = unknown
-            .into_iter()
-            .map(|(serial, (topic, indexes))| async move {
-                let found = partitions
-                    .find_offsets(topic, indexes, target, isolation)
-                    .await;
-                (serial, found.unwrap_or_default())
-            });
+        let unknown = unknown.into_iter();
+        let asked = unknown.map(|(serial, (topic, indexes))| async move {
+            let found = partitions.find_offsets(topic, indexes, target, isolation);
+            (serial, found.await.unwrap_or_default())
+        });
         let mut offsets = Vec::new();
         for (topic, answers) in join_all(Vec::from_iter(asked)).await {
             for (index, found) in answers {
@@ -200,7 +196,7 @@ impl Actor<'_> {
                     Place::Target(_) => found.offset,
                 };
                 starts.insert(partition, start);
-                // One beyond the end is left for the feeder to report.
+                // A start beyond the end is left for the feeder to report.
                 if start <= found.offset {
                     let offset = view[&partition].named.clone().at(start);
                     offsets.push(offset.into_stored(partition)?);
@@ -216,7 +212,7 @@ impl Actor<'_> {
             };
             match self.route.propose(command::Kind::Commit(commit)).await {
                 Err(error) if error.is_retriable() => return Err(error),
-                // The view is out of date, and the next says how.
+                // The view is out of date, and the next view will show what has changed.
                 Err(_) => starts.clear(),
                 Ok(()) => {}
             }

@@ -22,7 +22,7 @@ const RETRY: Backoff = Backoff::millis(100, 200);
 pub struct Feeder {
     pub partition: TopicPartition,
     pub paused: bool,
-    /// The member has been told to release it.
+    /// The member has been told to release the partition.
     pub revoked: bool,
     /// The member's credit for its last message will do for a release.
     pub is_released_by_credit: bool,
@@ -36,12 +36,12 @@ struct Cursor {
     position: AtomicU64,
     /// The partition is known to reach this far.
     reached: AtomicU64,
-    /// Which of the session's `Records` was its last, counted from 1.
+    /// Which of the session's `Records` was this partition's last, counted from 1.
     last_message: AtomicU64,
 }
 
 impl Feeder {
-    /// One that has not started.
+    /// A feeder that has not started.
     pub fn new(partition: TopicPartition, position: Offset) -> Self {
         let cursor = Cursor {
             position: position.into(),
@@ -77,7 +77,7 @@ impl Feeder {
         self.cursor.reached.fetch_max(offset, Relaxed);
     }
 
-    /// Starts it, unless it is running or must not.
+    /// Starts feeding, unless the feeder is running, paused or revoked.
     pub fn start(&mut self, session: &Arc<Session>) {
         if self.task.is_none() && !self.paused && !self.revoked {
             let feeding = feed(session.clone(), self.partition.clone(), self.cursor.clone());
@@ -85,7 +85,7 @@ impl Feeder {
         }
     }
 
-    /// Once this returns, none of its records follows.
+    /// Once this returns, no further record of the partition is sent.
     pub async fn stop(&mut self) {
         if let Some(task) = self.task.take() {
             task.abort();
@@ -93,7 +93,7 @@ impl Feeder {
         }
     }
 
-    /// Stops it, and moves it.
+    /// Stops the feeder, and moves its position.
     pub async fn seek(&mut self, position: Offset) {
         self.stop().await;
         self.cursor.position.store(position, Relaxed);
@@ -112,7 +112,7 @@ async fn feed(session: Arc<Session>, partition: TopicPartition, cursor: Arc<Curs
             }
         }
         if error.kind == ErrorKind::TopicNotFound {
-            // The coordinator is about to say that it is lost.
+            // The coordinator is about to say that the partition is lost.
             return;
         }
         let (retriable, position) = (error.is_retriable(), cursor.position.load(Relaxed));
@@ -127,7 +127,7 @@ async fn feed(session: Arc<Session>, partition: TopicPartition, cursor: Arc<Curs
     }
 }
 
-/// Moves on to the first record left, if the member's place has been removed, and returns whether it has.
+/// Moves to the first remaining record if the member's position has been removed. Returns whether the cursor moved.
 async fn skip_removed(
     session: &Session,
     partition: &TopicPartition,
@@ -146,9 +146,8 @@ async fn skip_removed(
         topic.name
     );
     let skipped = Error::new(ErrorKind::Skipped, message);
-    session
-        .tell(Event::Unreadable(partition.clone(), skipped))
-        .await;
+    let event = Event::Unreadable(partition.clone(), skipped);
+    session.tell(event).await;
     let nothing = Fetched {
         batches: Vec::new(),
         records: Vec::new(),
@@ -156,9 +155,8 @@ async fn skip_removed(
         layout_epoch: 0,
         unsent: session.caller.send_budget.hold(0),
     };
-    send(session, partition, cursor, async { Ok(nothing) })
-        .await
-        .map(|()| true)
+    send(session, partition, cursor, async { Ok(nothing) }).await?;
+    Ok(true)
 }
 
 async fn send_records(
@@ -167,19 +165,14 @@ async fn send_records(
     cursor: &Cursor,
 ) -> Result<Infallible, Error> {
     let (topic, position) = (&partition.topic, cursor.position.load(Relaxed));
-    // A task is as large as its largest step, so the steps are boxed. That keeps a feeder small while it cannot send.
+    // A task is as large as its largest step, so the steps are boxed to keep a waiting feeder small.
     let (services, index) = (&session.services, partition.partition);
     let find_topic = || Box::pin(services.partitions.topic(topic, index, 0));
     let (fetcher, check) = (services.fetcher.clone(), session.read_check.clone());
     let isolation = session.join.isolation;
-    let mut reader = Reader::new(
-        fetcher,
-        check,
-        &*find_topic().await?,
-        index,
-        position,
-        isolation,
-    );
+    let topic = find_topic().await?;
+    let mut reader = Reader::new(fetcher, check, &topic, index, position, isolation);
+    drop(topic);
     loop {
         Box::pin(reader.ready(Duration::MAX)).await?;
         let layouts = find_topic().await?;
@@ -194,7 +187,7 @@ async fn send_records(
     }
 }
 
-/// Reads once there is credit. It may be cancelled at any wait: the cursor and the credit change only along with a send.
+/// Reads once there is credit. Cancel-safe: the cursor and the credit change only along with a send.
 async fn send(
     session: &Session,
     partition: &TopicPartition,
@@ -206,6 +199,7 @@ async fn send(
     if fetched.next_offset == cursor.position.load(Relaxed) {
         return Ok(());
     }
+    // Fencing: what has been read is passed on only under a valid lease. `liveness` has the scenario.
     let mut lease = session.lease.subscribe();
     drop(lease.wait_for(|&until| until > Instant::now()).await);
     let queued = session.places.clone().acquire_owned().await;

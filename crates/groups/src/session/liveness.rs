@@ -1,4 +1,14 @@
 //! Tells the coordinator that the member is alive, and hears of changes to its partitions, in one long poll.
+//!
+//! Each renewal extends the member's lease, and a feeder checks the lease after each read. Without the lease:
+//!
+//! 1. Member A gets partition 0 through node 1, which has a replica and so can read without the coordinator.
+//! 2. Node 1 loses contact with the coordinator. A's session times out, and the coordinator fences A.
+//! 3. The coordinator gives partition 0 to member B. Node 1 does not hear of the change.
+//! 4. Node 1 goes on sending partition 0's new records to A, and both members process them.
+//!
+//! The lease counts from A's last sign of life before the poll was sent, and the coordinator's timer from no earlier.
+//! So the lease runs out before step 2 fences A. The lease's clock counts suspended time, so a pause extends nothing.
 
 use std::sync::Arc;
 use std::time::Duration;

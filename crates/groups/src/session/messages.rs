@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use millrace_cluster::check_name;
 use millrace_coordinator::wire::Assignor;
 use millrace_error::Error;
 use millrace_partition::Isolation;
@@ -11,12 +12,12 @@ use tokio::sync::OwnedSemaphorePermit;
 use uuid::Uuid;
 
 use super::MAX_CREDIT;
-use crate::{GroupOffset, SESSION_TIMEOUTS, TopicPartition, check_label, check_subscription};
+use crate::{GroupOffset, SESSION_TIMEOUTS, TopicPartition, check_label, check_topic_count};
 
 /// A way to find an offset in a partition.
 #[derive(Clone, Copy, Debug)]
 pub enum Place {
-    /// This one.
+    /// Exactly this offset.
     Offset(Offset),
     /// By asking the partition.
     Target(Target),
@@ -83,7 +84,7 @@ pub enum Event {
 }
 
 impl Join {
-    /// Checks it, sorts its topics, and gives it a member id if it has none.
+    /// Checks the request, sorts its topics, and makes up a member id if none is given.
     pub fn checked(mut self: Box<Self>) -> Result<Box<Self>, Error> {
         if self.member_id.is_empty() && !self.resume {
             self.member_id = Uuid::new_v4().to_string();
@@ -92,7 +93,8 @@ impl Join {
         if !self.client_id.is_empty() {
             check_label("client id", &self.client_id)?;
         }
-        check_subscription(&mut self.topics)?;
+        check_topic_count(&mut self.topics)?;
+        self.topics.iter().try_for_each(|name| check_name(name))?;
         let fault = if self.topics.is_empty() {
             "a member cannot subscribe to 0 topics; name at least one".into()
         } else if !SESSION_TIMEOUTS.contains(&self.session_timeout) {

@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{Fetcher, Read};
 use crate::plan;
 
-/// A response waits this long for its turn on a crowded node, and then goes out empty. Only a live client asks again.
+/// On a crowded node a response waits this long for its turn, and then goes out empty. Only a live client asks again.
 const WAIT_FOR_TURN: Duration = Duration::from_secs(1);
 /// A response that has batches and waits for more looks this often whether the node needs their memory.
 const LOOK_AGAIN: Duration = Duration::from_millis(500);
@@ -35,13 +35,13 @@ pub struct Wanted {
 /// When a response is ready.
 #[derive(Clone, Copy, Debug)]
 pub struct FetchLimits {
-    /// It waits until it has this much.
+    /// The response waits until it has this much.
     pub min_bytes: usize,
-    /// It has no more than this, unless its first batch is larger.
+    /// The response has no more than this, unless its first batch is larger.
     pub max_bytes: usize,
-    /// It waits no longer than this.
+    /// The response waits no longer than this.
     pub max_wait: Duration,
-    /// What counts as there.
+    /// Which records are visible.
     pub isolation: Isolation,
 }
 
@@ -49,11 +49,11 @@ pub struct FetchLimits {
 pub struct Gathered {
     /// The first offset that this node's replica holds.
     pub start: Offset,
-    /// Its last stable offset.
+    /// The last stable offset.
     pub stable: Offset,
-    /// Its next offset to be written.
+    /// The high watermark: the offset after the last committed record.
     pub end: Offset,
-    /// The first may begin before the offset that was wanted.
+    /// The first batch may begin before the offset that was wanted.
     pub batches: Vec<Batch>,
 }
 
@@ -61,7 +61,7 @@ struct Part {
     isolation: Isolation,
     progress: Progress,
     next: Offset,
-    room: usize,
+    bytes_left: usize,
     batches: Vec<Batch>,
 }
 
@@ -98,10 +98,9 @@ impl Fetcher {
         allow: impl Fn(&Topic) -> Result<(), Error>,
     ) -> Vec<Result<Gathered, Error>> {
         let deadline = Instant::now() + limits.max_wait;
-        let mut parts: Vec<_> = wanted
-            .iter()
-            .map(|it| allow(&it.topic).and_then(|()| self.open_part(it, limits.isolation)))
-            .collect();
+        let open =
+            |it: &Wanted| allow(&it.topic).and_then(|()| self.open_part(it, limits.isolation));
+        let mut parts = Vec::from_iter(wanted.iter().map(open));
         let has_news = |&index: &usize| {
             let part = parts[index].as_ref();
             part.map_or(true, |part| !part.progress.holds_back(part.next))
@@ -109,21 +108,21 @@ impl Fetcher {
         let (mut ready, mut idle): (Vec<_>, Vec<_>) = (0..parts.len()).partition(has_news);
         let (mut waiting, mut total, mut is_cut_short) = (FuturesUnordered::new(), 0, false);
         loop {
-            let (mut room, mut max_batch_bytes) = (0_usize, 0);
+            let (mut most, mut max_batch_bytes) = (0_usize, 0);
             for &index in ready.iter().filter(|&&index| parts[index].is_ok()) {
                 let first_batch = wanted[index].topic.config.max_message_bytes();
-                room = room.saturating_add(wanted[index].max_bytes.max(first_batch));
+                most = most.saturating_add(wanted[index].max_bytes.max(first_batch));
                 max_batch_bytes = max_batch_bytes.max(first_batch);
             }
             let mut turn = None;
-            if room > 0 {
-                let room = room.min(limits.max_bytes.saturating_sub(total));
-                // One that has batches already must not hold them while it waits.
+            if most > 0 {
+                let most = most.min(limits.max_bytes.saturating_sub(total));
+                // A response that has batches already must not hold them while waiting for a turn.
                 let given_up = match total {
                     0 => Instant::now() + WAIT_FOR_TURN,
                     _ => Instant::now(),
                 };
-                match timeout_at(given_up, send_budget.turn(room, max_batch_bytes)).await {
+                match timeout_at(given_up, send_budget.turn(most, max_batch_bytes)).await {
                     Ok(given) => turn = Some(given),
                     Err(_) => break,
                 }
@@ -136,14 +135,14 @@ impl Fetcher {
                 };
                 let (end, wanted) = (part.progress.offsets().end, &wanted[index]);
                 let is_current = || self.check_reads(&wanted.topic, wanted.partition);
-                let room = max_bytes.saturating_sub(total);
+                let space = max_bytes.saturating_sub(total);
                 let read = match allow(&wanted.topic).and_then(|()| is_current()) {
-                    Ok(()) => self.read_part(wanted, part, room, total == 0).await,
+                    Ok(()) => self.read_part(wanted, part, space, total == 0).await,
                     Err(denial) => Err(denial),
                 };
                 match read {
-                    // The response is full. Reading on would search every other partition's index for a batch that fits.
-                    Ok(0) if total > 0 && room < part.room => {
+                    // The response is full. Reading on would search every other index for a batch that fits.
+                    Ok(0) if total > 0 && space < part.bytes_left => {
                         is_cut_short = true;
                         break;
                     }
@@ -159,10 +158,8 @@ impl Fetcher {
             if is_cut_short || total >= limits.min_bytes {
                 break;
             }
-            for (index, part) in idle
-                .drain(..)
-                .flat_map(|it| parts[it].as_ref().map(|part| (it, part)))
-            {
+            for index in idle.drain(..) {
+                let Ok(part) = &parts[index] else { continue };
                 let (mut progress, next) = (part.progress.clone(), part.next);
                 waiting.push(async move { progress.reached(next).map(|()| index).await });
             }
@@ -170,9 +167,8 @@ impl Fetcher {
                 break;
             };
             ready.push(first);
-            ready.extend(std::iter::from_fn(|| {
-                waiting.next().now_or_never().flatten()
-            }));
+            let next_ready = || waiting.next().now_or_never().flatten();
+            ready.extend(std::iter::from_fn(next_ready));
         }
         let finish = |part: Part| {
             let (start, (stable, end)) = (part.progress.offsets().start, part.progress.ends());
@@ -186,22 +182,22 @@ impl Fetcher {
         parts.into_iter().map(|part| part.map(finish)).collect()
     }
 
-    /// Reads once, and returns how much it took. Only the response's first batch may pass `room` or the part's own limit.
+    /// Reads once, and returns the bytes read. Only the response's first batch may exceed `space` or the part's limit.
     async fn read_part(
         &self,
         wanted: &Wanted,
         part: &mut Part,
-        room: usize,
+        space: usize,
         is_first: bool,
     ) -> Result<usize, Error> {
         let read = Read {
             topic: &wanted.topic,
             partition: wanted.partition,
             offset: part.next,
-            max_bytes: u32::try_from(part.room.min(room)).unwrap_or(u32::MAX),
+            max_bytes: u32::try_from(part.bytes_left.min(space)).unwrap_or(u32::MAX),
             isolation: part.isolation,
             must_fit: !is_first,
-            is_patient: false,
+            waits_for_leader: false,
         };
         if read.max_bytes == 0 && read.must_fit {
             return Ok(0);
@@ -209,23 +205,21 @@ impl Fetcher {
         let (batches, _) = self.serve(read).await?;
         let bytes = batches.iter().map(|batch| batch.bytes().len()).sum();
         part.next = batches.last().map_or(part.next, Batch::end_offset);
-        part.room = part.room.saturating_sub(bytes);
+        part.bytes_left = part.bytes_left.saturating_sub(bytes);
         part.batches.extend(batches);
         Ok(bytes)
     }
 
     fn open_part(&self, wanted: &Wanted, isolation: Isolation) -> Result<Part, Error> {
-        let partition = self
-            .partitions
-            .partition(plan(&wanted.topic, wanted.partition)?)
-            .isolated(isolation);
+        let plan = plan(&wanted.topic, wanted.partition)?;
+        let partition = self.partitions.partition(plan).isolated(isolation);
         let elsewhere =
             || Error::unavailable("this node has no replica of the partition; ask its leader");
         Ok(Part {
             progress: partition.progress().ok_or_else(elsewhere)?,
             isolation,
             next: wanted.offset,
-            room: wanted.max_bytes,
+            bytes_left: wanted.max_bytes,
             batches: Vec::new(),
         })
     }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// Leftovers that have waited this long may fill only a quarter of the room. Younger ones stay, or busy readers would
-/// only push out one another's.
+/// Leftovers that have waited this long may fill only a quarter of the budget. Younger leftovers stay, or busy readers
+/// would only evict one another's.
 const STALE_AFTER: Duration = Duration::from_millis(500);
 
 /// All readers' leftovers.
@@ -48,7 +48,7 @@ impl<T> Leftovers<T> {
         Arc::new(Self { max_bytes, shelf })
     }
 
-    /// Keeps `value` if there is room for it. One that is over the limit by itself is kept only alone.
+    /// Keeps `value` if the budget allows. A value that exceeds the budget by itself is kept only on an empty shelf.
     pub fn keep(self: &Arc<Self>, value: T, bytes: usize) -> Option<Leftover<T>> {
         let mut shelf = self.shelf.lock();
         while shelf.bytes + bytes > self.max_bytes / 4
@@ -63,20 +63,18 @@ impl<T> Leftovers<T> {
         shelf.bytes += bytes;
         shelf.last_id += 1;
         let (id, since) = (shelf.last_id, Instant::now());
-        shelf.kept.insert(
-            id,
-            Kept {
-                value,
-                bytes,
-                since,
-            },
-        );
+        let kept = Kept {
+            value,
+            bytes,
+            since,
+        };
+        shelf.kept.insert(id, kept);
         let all = self.clone();
         Some(Leftover { all, id })
     }
 }
 
-/// One reader's leftover, unless that has given way.
+/// A handle to one reader's leftover, which may have been evicted.
 pub struct Leftover<T> {
     all: Arc<Leftovers<T>>,
     id: u64,

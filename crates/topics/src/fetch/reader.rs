@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
-use futures_util::FutureExt;
 use millrace_budget::{SendBudget, Unsent};
 use millrace_cluster::Topic;
 use millrace_error::Error;
@@ -17,7 +16,7 @@ use crate::TopicName;
 
 /// A waiting reader looks this often whether its topic still exists and its node is still in sync.
 const LOOK_AGAIN: Duration = Duration::from_secs(2);
-/// Records that are less than one part in this many of their batches are copied out of those.
+/// Records that make up less than one part in this many of their batches are copied, so the batches can be freed.
 const MAX_PINNED_FACTOR: usize = 4;
 
 /// How much one read returns, and in which form. The first batch or record is always returned.
@@ -41,7 +40,7 @@ pub struct Fetched {
     pub next_offset: Offset,
     /// Metadata of this layout epoch or a later one has every barrier before these records.
     pub layout_epoch: u32,
-    /// Its share of the connection's account.
+    /// The read's part of the connection's send budget.
     pub unsent: Unsent,
 }
 
@@ -56,13 +55,13 @@ pub struct Reader {
     partition: u32,
     offset: Offset,
     isolation: Isolation,
-    /// What did not fit the last answer. Without room for it, it is read again.
+    /// What did not fit the last answer. If the cache does not keep the leftover, the records are read again.
     leftover: Option<Leftover<Cursor>>,
     /// The topic's `max.message.bytes`, by which a read's size is foreseen.
     max_batch_bytes: usize,
-    /// See [`Fetched::layout_epoch`]. It is of the last read from the partition, which any leftover came from.
+    /// See [`Fetched::layout_epoch`]. Set by the last read from the partition, which any leftover came from.
     layout_epoch: u32,
-    /// It reads no record of a later layout epoch than this.
+    /// The reader returns no record of a later layout epoch than this.
     pub last_epoch: Option<u32>,
 }
 
@@ -82,10 +81,8 @@ impl Taken {
             let mut copy = BytesMut::with_capacity(self.bytes);
             for (_, record) in &mut self.records {
                 let headers = record.headers.iter_mut().map(|header| &mut header.value);
-                for field in headers
-                    .chain([&mut record.key, &mut record.value])
-                    .flatten()
-                {
+                let fields = headers.chain([&mut record.key, &mut record.value]);
+                for field in fields.flatten() {
                     copy.extend_from_slice(field);
                     *field = copy.split().freeze();
                 }
@@ -121,20 +118,18 @@ impl Reader {
         }
     }
 
-    /// The offset that it reads next.
+    /// The next offset to read.
     pub fn offset(&self) -> Offset {
         self.offset
     }
 
-    /// Waits up to `wait` until there is something to read, and returns whether there is. It takes no memory.
+    /// Waits up to `wait` for something to read, and returns whether there is anything. Takes no memory budget.
     pub async fn ready(&self, wait: Duration) -> Result<bool, Error> {
         let (offset, started) = (self.offset, Instant::now());
         let left = || wait.saturating_sub(started.elapsed());
         let has = |partition: Partition| async move {
-            partition
-                .isolated(self.isolation)
-                .has(offset, left().min(LOOK_AGAIN))
-                .await
+            let partition = partition.isolated(self.isolation);
+            partition.has(offset, left().min(LOOK_AGAIN)).await
         };
         loop {
             let partitions = &self.fetcher.partitions;
@@ -142,9 +137,8 @@ impl Reader {
             let ready = match self.is_freed(&topic)? {
                 _ if self.leftover.is_some() => true,
                 true => {
-                    tokio::time::sleep(left().min(LOOK_AGAIN))
-                        .map(|()| false)
-                        .await
+                    tokio::time::sleep(left().min(LOOK_AGAIN)).await;
+                    false
                 }
                 false => partitions.ask(&topic, self.partition, None, has).await?,
             };
@@ -154,7 +148,7 @@ impl Reader {
         }
     }
 
-    /// Reads what there is, once the connection and the node have room. Keep to one form with one reader.
+    /// Reads what there is, once the send budget allows. Ask one reader for batches or for records, never for both.
     pub async fn read(
         &mut self,
         mut portion: Portion,
@@ -251,7 +245,7 @@ impl Reader {
             max_bytes,
             isolation,
             must_fit: false,
-            is_patient: true,
+            waits_for_leader: true,
         };
         let (mut batches, status) = self.fetcher.serve(read).await?;
         if let Some(end) = self.end_of_epoch(topic, &status)
@@ -265,9 +259,8 @@ impl Reader {
                 layouts.await_layout(topic, status.layout_epoch).await?;
             }
         }
-        let is_before_seal = batches
-            .last()
-            .is_none_or(|it| it.end_offset() <= status.barrier);
+        let last_end = batches.last().map(Batch::end_offset);
+        let is_before_seal = last_end.is_none_or(|end| end <= status.barrier);
         self.layout_epoch = status.layout_epoch.saturating_sub(is_before_seal.into());
         // Markers are left out, so that no client need know of them.
         let last = batches.pop().map(|last| match last.is_marker() {
@@ -276,11 +269,10 @@ impl Reader {
         });
         batches.retain(|batch| !batch.is_marker());
         batches.extend(last);
-
         Ok(batches)
     }
 
-    /// A freed partition reads as an empty one, which goes on if the topic grows again.
+    /// A freed partition reads as an empty partition, which goes on if the topic grows again.
     fn is_freed(&self, topic: &Topic) -> Result<bool, Error> {
         match topic.freed_at(self.partition) {
             Some(end) if end != self.offset => {
@@ -294,25 +286,22 @@ impl Reader {
         }
     }
 
-    /// Where the records that it may read end. The replica may know of a resize that this node's metadata does not.
+    /// Where the records of `last_epoch` end. The replica may know of a resize that this node's metadata does not.
     fn end_of_epoch(&self, topic: &Topic, status: &PartitionStatus) -> Option<Offset> {
         let published = topic.barrier_after(self.last_epoch?, self.partition);
-        published.or(
-            match status.layout_epoch.saturating_sub(topic.layout_epoch()) {
-                0 => None,
-                1 => Some(status.barrier),
-                _ => Some(self.offset),
-            },
-        )
+        let epochs_ahead = status.layout_epoch.saturating_sub(topic.layout_epoch());
+        published.or(match epochs_ahead {
+            0 => None,
+            1 => Some(status.barrier),
+            _ => Some(self.offset),
+        })
     }
 }
 
 /// No less than a record takes in a batch or in a gRPC message.
 pub fn record_size(record: &Record) -> usize {
     let length = |field: &Option<Bytes>| field.as_ref().map_or(0, Bytes::len);
-    let headers = record
-        .headers
-        .iter()
-        .map(|header| 18 + header.key.len() + length(&header.value));
+    let headers = record.headers.iter();
+    let headers = headers.map(|header| 18 + header.key.len() + length(&header.value));
     40 + length(&record.key) + length(&record.value) + headers.sum::<usize>()
 }
