@@ -1,6 +1,6 @@
 //! Computes a group's target assignment.
 //!
-//! Every replica runs this as it applies a command, so a change to any result needs a new cluster level.
+//! Every replica runs the assignor as it applies a command, so a change to any result needs a new cluster level.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -8,10 +8,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use crate::member::{Member, Partitions};
 use crate::wire::{Assignor, Partition, Topic};
 
-/// Some partitions of a topic, and the places of its subscribers among the members. There is at least one.
+/// Some partitions of a topic, and the places of its subscribers among the members. There is at least one subscriber.
 type Subscribed<'a> = (Vec<Partition>, &'a [usize]);
 
-/// The assignor that most members ask for. The longest-standing of them breaks a tie.
+/// The assignor that most members ask for. The longest-standing member breaks a tie.
 pub fn elect<'a>(members: impl Iterator<Item = &'a Member>) -> Assignor {
     let mut votes = BTreeMap::new();
     for member in members.filter(|it| !it.profile.abstains) {
@@ -27,7 +27,7 @@ pub fn elect<'a>(members: impl Iterator<Item = &'a Member>) -> Assignor {
 /// Puts members, with their ids, in the order in which they joined.
 ///
 /// Where there are Kafka's consumers, `range` has Kafka's order: static members by instance id, then the rest by id.
-pub fn line_up(assignor: Assignor, members: &mut [(&String, &mut Member)]) {
+pub fn sort_members(assignor: Assignor, members: &mut [(&String, &mut Member)]) {
     if assignor == Assignor::Range && members.iter().any(|(_, it)| it.reconciles()) {
         members.sort_by_cached_key(|&(id, ref member)| {
             let instance = member.polling.as_ref().and_then(|it| it.instance.clone());
@@ -38,7 +38,7 @@ pub fn line_up(assignor: Assignor, members: &mut [(&String, &mut Member)]) {
     }
 }
 
-/// The target of each of `members`, who have been lined up.
+/// The target of each of `members`, in the order that [`sort_members`] gave them.
 pub fn assign<'a>(
     assignor: Assignor,
     members: &[&Member],
@@ -68,7 +68,7 @@ pub fn assign<'a>(
     targets.into_iter().map(Partitions::from_iter).collect()
 }
 
-/// Each topic in consecutive shares, so that topics of one size are split alike.
+/// Each topic in consecutive ranges, so that topics of one size are split alike.
 fn range(topics: &[Subscribed], targets: &mut [Vec<Partition>]) {
     for (partitions, subscribers) in topics {
         let (mut partitions, count) = (partitions.iter().copied(), partitions.len());
@@ -79,7 +79,7 @@ fn range(topics: &[Subscribed], targets: &mut [Vec<Partition>]) {
     }
 }
 
-/// All partitions dealt in turn, passing over members that do not subscribe.
+/// All partitions assigned in turn, passing over members that do not subscribe.
 fn round_robin(topics: &[Subscribed], targets: &mut [Vec<Partition>]) {
     let mut turn = 0;
     for (partitions, subscribers) in topics {
@@ -96,11 +96,11 @@ fn round_robin(topics: &[Subscribed], targets: &mut [Vec<Partition>]) {
 #[derive(Default)]
 struct Pool {
     free: Vec<Partition>,
-    /// By subscriber. The last is the first to be taken away.
+    /// By subscriber. A subscriber's last partition is the first to be taken away.
     shares: BTreeMap<usize, Vec<Partition>>,
 }
 
-/// Keeps the last targets, deals what is free to those who have least, and then evens out what is still uneven.
+/// Keeps the last targets, assigns free partitions to the members with the fewest, and then evens out the rest.
 fn sticky(topics: &[Subscribed], members: &[&Member], targets: &mut [Vec<Partition>]) {
     let mut holders = HashMap::new();
     for (place, member) in members.iter().enumerate() {
@@ -123,13 +123,13 @@ fn sticky(topics: &[Subscribed], members: &[&Member], targets: &mut [Vec<Partiti
     }
     for ((_, subscribers), pool) in &mut pools {
         for (&holder, share) in &mut pool.shares {
-            // One that has not arrived yet can be sent elsewhere without stopping anybody.
+            // A partition that has not arrived yet can be sent elsewhere without stopping anybody.
             let Member { owned, revoked, .. } = members[holder];
             share.sort_by_cached_key(|partition| {
                 !owned.contains(partition) || revoked.contains(partition)
             });
         }
-        pool.deal(subscribers, &mut loads);
+        pool.assign_free(subscribers, &mut loads);
     }
     let mut moved = true;
     while std::mem::take(&mut moved) {
@@ -148,7 +148,7 @@ fn by_load(members: &[usize], loads: &[usize]) -> BTreeSet<(usize, usize)> {
 }
 
 impl Pool {
-    fn deal(&mut self, subscribers: &[usize], loads: &mut [usize]) {
+    fn assign_free(&mut self, subscribers: &[usize], loads: &mut [usize]) {
         let mut takers = by_load(subscribers, loads);
         for partition in self.free.drain(..) {
             let (_, taker) = takers.pop_first().expect("a pool has a subscriber");

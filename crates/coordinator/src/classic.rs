@@ -1,6 +1,6 @@
-//! Kafka's classic groups. Every change starts a round: all members enter, and then their leader deals.
+//! Kafka's classic groups. Every change starts a rebalance: all members join, and then their leader syncs assignments.
 //!
-//! The coordinator keeps the rounds, and passes the members' metadata and assignments on. `consumers` reads those of consumers.
+//! The coordinator runs the rebalances, and passes the members' metadata and assignments on. `consumers` parses both.
 
 pub mod consumers;
 
@@ -13,7 +13,7 @@ use crate::group::{Group, Key};
 use crate::wire::{Claim, ClassicMember, JoinGroup, Outcome, Rebalance, Refusal, Stage, SyncGroup};
 
 impl Rebalance {
-    /// Whether its members' metadata and assignments are in the format of Kafka's consumers.
+    /// Whether the members' metadata and assignments are in the format of Kafka's consumers.
     pub fn is_of_consumers(&self) -> bool {
         self.family == "consumer"
     }
@@ -24,25 +24,31 @@ impl JoinGroup {
     pub fn is_of_level_4(&self) -> bool {
         self.initial_delay_ms.is_some()
     }
+
+    pub(crate) fn claim(&self, joiner: &ClassicMember) -> Claim {
+        Claim {
+            member: self.member.clone(),
+            instance: joiner.instance.clone(),
+            ..Claim::default()
+        }
+    }
 }
 
 impl ClassicMember {
-    /// Its metadata for a protocol, if it supports that.
+    /// The member's metadata for a protocol, if the member supports that protocol.
     pub fn metadata(&self, protocol: &str) -> Option<&Bytes> {
         let found = self.protocols.iter().find(|it| it.name == protocol);
         found.map(|found| &found.metadata)
     }
 
     pub(crate) fn bytes(&self) -> u64 {
-        let sizes = self
-            .protocols
-            .iter()
-            .map(|it| it.name.len() + it.metadata.len());
+        let protocols = self.protocols.iter();
+        let sizes = protocols.map(|it| it.name.len() + it.metadata.len());
         sizes.sum::<usize>() as u64
     }
 }
 
-/// The member, whatever its generation.
+/// The claimed member, whatever generation it claims.
 pub fn classic_member<'a>(
     group: &'a Group,
     claim: &Claim,
@@ -68,7 +74,7 @@ pub fn present_member<'a>(
         .ok_or(Refusal::WrongGeneration)
 }
 
-/// Notes an id with which a new member is to enter. A round waits for it, as for a member.
+/// Notes an id with which a new member is to join. A rebalance waits for an invited id as for a member.
 pub fn invite(group: &mut Group, join_group: JoinGroup) -> Result<(), Outcome> {
     if admit(group, &join_group)?.is_some() {
         return Ok(());
@@ -81,9 +87,8 @@ pub fn invite(group: &mut Group, join_group: JoinGroup) -> Result<(), Outcome> {
         ..ClassicMember::default()
     };
     group.rebalance.get_or_insert_default();
-    group
-        .changed
-        .extend([Key::Rebalance, Key::Invited(join_group.member.clone())]);
+    let key = Key::Invited(join_group.member.clone());
+    group.changed.extend([Key::Rebalance, key]);
     group.invited.insert(join_group.member, invited);
     Ok(())
 }
@@ -92,20 +97,14 @@ pub fn join_group(group: &mut Group, join_group: JoinGroup) -> Result<Outcome, O
     let former = admit(group, &join_group)?;
     let is_of_level_4 = join_group.is_of_level_4();
     let (id, mut joiner) = (join_group.member, join_group.joiner.unwrap_or_default());
-    let (joined, mut rebalance) = (
-        group.next_epoch(),
-        group.rebalance.take().unwrap_or_default(),
-    );
-    let before = former
-        .as_ref()
-        .and_then(|former| group.classic.remove(former));
+    let joined = group.next_epoch();
+    let mut rebalance = group.rebalance.take().unwrap_or_default();
+    let before = former.as_ref().and_then(|id| group.classic.remove(id));
     joiner.joined = before.as_ref().map_or(joined, |it| it.joined);
     let succeeds = former.as_ref().is_some_and(|former| *former != id);
-    let unchanged = before
-        .as_ref()
-        .is_some_and(|it| it.protocols == joiner.protocols);
+    let unchanged = before.as_ref().map(|it| &it.protocols) == Some(&joiner.protocols);
     let stays = match (rebalance.stage(), &before) {
-        // A leader enters again to have the partitions dealt anew.
+        // A leader rejoins to have the partitions assigned anew.
         (Stage::Stable, _) if !succeeds => unchanged && rebalance.leader != id,
         (Stage::Stable, Some(before)) if is_of_level_4 => {
             suits_successor(group, &rebalance, before, &joiner)
@@ -120,7 +119,7 @@ pub fn join_group(group: &mut Group, join_group: JoinGroup) -> Result<Outcome, O
         rebalance.leader = id.clone();
     }
     let before = before.unwrap_or_default();
-    (joiner.has_joined, joiner.assignment) = (generation, before.assignment);
+    (joiner.joined_generation, joiner.assignment) = (generation, before.assignment);
     if is_of_level_4 {
         joiner.instance = joiner.instance.or(before.instance);
         joiner.keeps_place = joiner.instance.is_some();
@@ -134,9 +133,8 @@ pub fn join_group(group: &mut Group, join_group: JoinGroup) -> Result<Outcome, O
     rebalance.family = join_group.family;
     group.rebalance = Some(rebalance);
     withdraw_invitation(group, &id);
-    group
-        .changed
-        .extend(former.iter().chain([&id]).cloned().map(Key::Classic));
+    let ids = former.iter().chain([&id]).cloned();
+    group.changed.extend(ids.map(Key::Classic));
     group.changed.insert(Key::Rebalance);
     group.classic.insert(id, joiner);
     if !stays {
@@ -149,7 +147,7 @@ pub fn join_group(group: &mut Group, join_group: JoinGroup) -> Result<Outcome, O
     })
 }
 
-/// Lets the round that follows `generation` end without waiting for more members.
+/// Lets the rebalance that follows `generation` end without waiting for more members.
 pub fn end_delay(group: &mut Group, generation: i32) {
     let rebalance = group.rebalance.as_mut();
     if let Some(rebalance) = rebalance.filter(|it| it.generation == generation && it.delay_ms > 0) {
@@ -158,19 +156,19 @@ pub fn end_delay(group: &mut Group, generation: i32) {
     }
 }
 
-/// Lets a round end without a static member, which gets its share as if it had entered.
+/// Lets a rebalance end without a static member, which gets its partitions as if it had joined.
 pub fn excuse(group: &mut Group, id: &str) -> Result<(), Refusal> {
     let found = group.classic.get_mut(id).zip(group.rebalance.as_ref());
     let (member, rebalance) = found.ok_or(Refusal::NoMember)?;
-    if rebalance.stage() == Stage::Gathering && member.has_joined <= rebalance.generation {
-        (member.has_joined, member.absent) = (rebalance.generation.saturating_add(1), true);
+    if rebalance.stage() == Stage::Gathering && member.joined_generation <= rebalance.generation {
+        (member.joined_generation, member.absent) = (rebalance.generation.saturating_add(1), true);
         group.changed.insert(Key::Classic(id.into()));
         gather(group);
     }
     Ok(())
 }
 
-/// From any member but the leader of a generation that waits for it, it changes nothing.
+/// Stores the leader's assignments. Changes nothing if another member sends them, or if the group is not syncing.
 pub fn sync_group(group: &mut Group, mut sync_group: SyncGroup) -> Result<(), Outcome> {
     let claim = sync_group.claim.unwrap_or_default();
     let (_, rebalance) = present_member(group, &claim)?;
@@ -202,7 +200,7 @@ pub fn leave_classic(group: &mut Group, claim: &Claim) -> Result<(), Outcome> {
     Ok(())
 }
 
-/// Removes a member, or one that has only been invited.
+/// Removes a member, or an id that has only been invited.
 pub fn drop_classic(group: &mut Group, id: &str) {
     if withdraw_invitation(group, id) && !group.is_gathering() {
         return;
@@ -211,28 +209,25 @@ pub fn drop_classic(group: &mut Group, id: &str) {
     group.changed.insert(Key::Classic(id.into()));
     let timeouts = group.classic.values().map(|it| it.rebalance_timeout_ms);
     if let Some(rebalance) = &mut group.rebalance {
-        rebalance.rebalance_timeout_ms = rebalance
-            .rebalance_timeout_ms
-            .min(timeouts.max().unwrap_or(0));
+        let longest_ms = timeouts.max().unwrap_or(0);
+        rebalance.rebalance_timeout_ms = rebalance.rebalance_timeout_ms.min(longest_ms);
     }
     gather(group);
 }
 
-/// An empty classic group becomes the other kind.
+/// Turns an empty classic group into a group that the coordinator assigns.
 pub fn end_classic(group: &mut Group) {
-    group
-        .changed
-        .extend(group.rebalance.take().map(|_| Key::Rebalance));
+    let key = group.rebalance.take().map(|_| Key::Rebalance);
+    group.changed.extend(key);
     let invited = std::mem::take(&mut group.invited).into_keys();
     group.changed.extend(invited.map(Key::Invited));
 }
 
-/// Returns whether there was one.
+/// Returns whether `id` was invited.
 fn withdraw_invitation(group: &mut Group, id: &str) -> bool {
     let was_invited = group.invited.remove(id).is_some();
-    group
-        .changed
-        .extend(was_invited.then(|| Key::Invited(id.into())));
+    let key = was_invited.then(|| Key::Invited(id.into()));
+    group.changed.extend(key);
     was_invited
 }
 
@@ -255,34 +250,24 @@ fn classic_instance<'a>(group: &'a Group, instance: Option<&String>) -> Option<&
     holder.map(|(id, _)| id)
 }
 
-/// Checks that a member may enter, and returns the id under which it or its predecessor is in the group.
+/// Checks that a member may join, and returns the id under which it or its predecessor is in the group.
 fn admit(group: &Group, join_group: &JoinGroup) -> Result<Option<String>, Refusal> {
     let joiner = join_group.joiner.as_ref().ok_or(Refusal::OtherProtocol)?;
-    let is_of_family = group
-        .rebalance
-        .iter()
-        .all(|it| it.family == join_group.family);
+    let family = &join_group.family;
+    let is_of_family = group.rebalance.iter().all(|it| it.family == *family);
     let suits_all = (is_of_family || group.is_empty())
         && shares_protocol(&Vec::from_iter(group.classic.values()), join_group);
     if join_group.is_of_level_4() && !suits_all {
         return Err(Refusal::OtherProtocol);
     }
-    let is_invited = group.invited.contains_key(&join_group.member);
-    let former =
-        if (join_group.is_new || is_invited) && !group.classic.contains_key(&join_group.member) {
-            classic_instance(group, joiner.instance.as_ref())
-        } else {
-            classic_member(
-                group,
-                &Claim {
-                    member: join_group.member.clone(),
-                    instance: joiner.instance.clone(),
-                    epoch: 0,
-                    is_classic: false,
-                },
-            )?;
-            Some(&join_group.member)
-        };
+    let id = &join_group.member;
+    let is_invited = group.invited.contains_key(id);
+    let former = if (join_group.is_new || is_invited) && !group.classic.contains_key(id) {
+        classic_instance(group, joiner.instance.as_ref())
+    } else {
+        classic_member(group, &join_group.claim(joiner))?;
+        Some(id)
+    };
     let others = group.classic.iter().filter(|(id, _)| Some(*id) != former);
     let others: Vec<_> = others.map(|(_, member)| member).collect();
     let is_alike = others.is_empty() || is_of_family;
@@ -297,12 +282,12 @@ fn admit(group: &Group, join_group: &JoinGroup) -> Result<Option<String>, Refusa
     }
 }
 
-/// Starts a round, if none is under way, and ends it if it has nobody to wait for.
+/// Starts a rebalance if none is under way, and ends its join stage if there is nobody to wait for.
 fn gather(group: &mut Group) {
     gather_after(group, false);
 }
 
-/// An empty group's round waits for those who have only been invited no longer than its `initial_delay` lasts.
+/// Like [`gather`]. After an `initial_delay`, the rebalance no longer waits for ids that have only been invited.
 fn gather_after(group: &mut Group, initial_delay: bool) {
     let Some(rebalance) = &mut group.rebalance else {
         return;
@@ -313,17 +298,16 @@ fn gather_after(group: &mut Group, initial_delay: bool) {
     let (members, next) = (&group.classic, rebalance.generation.saturating_add(1));
     let present = members.iter().filter(|(_, member)| !member.absent);
     let oldest = present.min_by_key(|(_, member)| member.joined);
-    let is_complete = members.values().all(|member| member.has_joined == next);
+    let is_complete = members
+        .values()
+        .all(|member| member.joined_generation == next);
     let may_begin = oldest.is_some() && rebalance.delay_ms == 0;
     let awaits_invited = !group.invited.is_empty() && !initial_delay;
     if awaits_invited || !(members.is_empty() || is_complete && may_begin) {
         return rebalance.set_stage(Stage::Gathering);
     }
-    (
-        rebalance.generation,
-        rebalance.is_synced,
-        rebalance.delay_ms,
-    ) = (next, false, 0);
+    rebalance.generation = next;
+    (rebalance.is_synced, rebalance.delay_ms) = (false, 0);
     let protocol = elect_protocol(&Vec::from_iter(members.values()));
     rebalance.protocol = protocol.unwrap_or_default().into();
     if members.get(&rebalance.leader).is_none_or(|it| it.absent) {
@@ -336,28 +320,22 @@ fn gather_after(group: &mut Group, initial_delay: bool) {
     });
 }
 
-/// Whether the entrant has a protocol that all of `members` support.
+/// Whether the joining member has a protocol that all of `members` support.
 pub fn shares_protocol(members: &[&ClassicMember], join_group: &JoinGroup) -> bool {
     let mut protocols = join_group.joiner.iter().flat_map(|it| &it.protocols);
-    protocols.any(|protocol| {
-        members
-            .iter()
-            .all(|it| it.metadata(&protocol.name).is_some())
-    })
+    let is_shared = |name: &str| members.iter().all(|it| it.metadata(name).is_some());
+    protocols.any(|protocol| is_shared(&protocol.name))
 }
 
-/// Of the protocols that all support, the first choice of the most. The oldest member's order breaks a tie.
+/// Of the protocols that all members support, the most common first choice. The oldest member's order breaks a tie.
 pub fn elect_protocol<'a>(members: &[&'a ClassicMember]) -> Option<&'a str> {
     let oldest = members.iter().min_by_key(|member| member.joined)?;
     let names = oldest.protocols.iter().map(|it| it.name.as_str());
     let shared = names.filter(|name| members.iter().all(|it| it.metadata(name).is_some()));
     let mut votes: Vec<_> = shared.map(|name| (name, 0)).collect();
     for member in members {
-        let mut ranks = member
-            .protocols
-            .iter()
-            .filter_map(|it| votes.iter().position(|(name, _)| *name == it.name));
-        let first = ranks.next()?;
+        let rank = |name: &str| votes.iter().position(|vote| vote.0 == name);
+        let first = member.protocols.iter().find_map(|it| rank(&it.name))?;
         votes[first].1 += 1;
     }
     let winner = votes.into_iter().min_by_key(|&(_, count)| Reverse(count));

@@ -1,13 +1,14 @@
-//! Whose commit counts in a group, and which of its offsets may be removed.
+//! Whose commit counts in a group and whose is fenced, and which of the group's offsets may be removed.
 
 use std::collections::BTreeSet;
 
 use millrace_record::is_planted;
 
 use crate::group::{Group, Key};
-use crate::wire::{Commit, Forget, Outcome, Partition, Refusal, Stage, Topic};
+use crate::wire::{Commit, Forget, Offset, Outcome, Partition, Refusal, Stage, Topic};
 use crate::{classic, pending, polling, reconciling, rewinding};
 
+/// Stores a commit's offsets, unless its sender is fenced. [`Group::member`] shows what the checks prevent.
 pub fn commit(group: &mut Group, mut commit: Commit) -> Result<(), Outcome> {
     let owner = match (&commit.sender, &commit.claim) {
         (None, Some(_)) if is_planted("unfenced-commits") => None,
@@ -32,6 +33,7 @@ pub fn commit(group: &mut Group, mut commit: Commit) -> Result<(), Outcome> {
         (None, None) => Err(Refusal::HasMembers)?,
     };
     let mut partitions = commit.offsets.iter().filter_map(|offset| offset.partition);
+    // A member is fenced from each partition that it does not own.
     let is_anothers = |it: &Partition| owner.is_some_and(|owner| !owner.owned.contains(it));
     let is_replaced = |topic: &Topic| {
         let known = group.topics.get(&topic.name);
@@ -51,14 +53,9 @@ pub fn commit(group: &mut Group, mut commit: Commit) -> Result<(), Outcome> {
         has_new_partitions = group.learn_of(subscribed);
         group.learn_of(others);
         let counts = group.partition_counts();
-        let is_freed = |it: Partition| {
-            counts
-                .get(&it.topic)
-                .is_some_and(|&count| it.index >= count)
-        };
-        commit
-            .offsets
-            .retain(|it| !it.partition.is_some_and(is_freed));
+        let is_freed = |it: Partition| counts.get(&it.topic).is_some_and(|&end| it.index >= end);
+        let offsets = &mut commit.offsets;
+        offsets.retain(|it| !it.partition.is_some_and(is_freed));
     } else if let Some(sender) = &commit.sender {
         rewinding::check_order(group, &sender.member, &commit)?;
         match commit.part {
@@ -68,15 +65,12 @@ pub fn commit(group: &mut Group, mut commit: Commit) -> Result<(), Outcome> {
         }
     }
     if let Some(part) = commit.part {
-        let member = commit
-            .sender
-            .map(|it| it.member)
-            .or(commit.claim.map(|it| it.member));
+        let sender = commit.sender.map(|it| it.member);
+        let member = sender.or(commit.claim.map(|it| it.member));
         pending::hold(group, part, member.unwrap_or_default(), commit.offsets);
     } else if commit.only_first {
-        commit
-            .offsets
-            .retain(|it| group.offset(&it.partition.unwrap_or_default()).is_none());
+        let is_first = |it: &Offset| group.offset(&it.partition.unwrap_or_default()).is_none();
+        commit.offsets.retain(is_first);
         pending::store(group, commit.offsets, 0);
     } else {
         pending::store(group, commit.offsets, u64::MAX);
@@ -92,11 +86,8 @@ pub fn commit(group: &mut Group, mut commit: Commit) -> Result<(), Outcome> {
 }
 
 pub fn forget_offsets(group: &mut Group, Forget { topic, indexes }: Forget) -> Result<(), Outcome> {
-    if group
-        .rebalance
-        .as_ref()
-        .is_some_and(|it| !group.is_empty() && !it.is_of_consumers())
-    {
+    let rebalance = group.rebalance.as_ref();
+    if rebalance.is_some_and(|it| !group.is_empty() && !it.is_of_consumers()) {
         return Err(Refusal::HasMembers.into());
     }
     let mut classic = group.classic.values();

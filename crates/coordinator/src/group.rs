@@ -1,12 +1,12 @@
-//! One group, and what each command does to it.
+//! One group's state, and the assignment of its partitions. The commands are in `membership`, `commits` and `classic`.
 //!
-//! There is no barrier. A change computes a target, and each member moves toward its own: what it must give up is
-//! revoked, and what it is to get is granted as soon as nobody owns it.
+//! There is no barrier. A change computes a target for each member. A partition that a member must give up is
+//! revoked, and a partition that the member is to get is granted as soon as nobody owns it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
-use crate::assignor::{assign, elect, line_up};
+use crate::assignor::{assign, elect, sort_members};
 use crate::member::{Member, Partitions};
 use crate::wire::{
     Assignor, ClassicMember, Description, Learn, Offset, Outcome, Partition, Pending, Phase,
@@ -23,7 +23,7 @@ pub enum Key {
     Member(String),
     Offset(Partition),
     Pending(i64),
-    /// Apart from its member, so that a commit does not store the member's partitions again.
+    /// Kept apart from the member's key, so that a commit does not store the member's partitions again.
     Sequence(String),
     Topic(String),
     Wait(String),
@@ -32,7 +32,7 @@ pub enum Key {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Group {
     pub epoch: u64,
-    /// When a command last left it without members. 0 if none has since level 4.
+    /// When a command last left the group without members. 0 if no command has since level 4.
     pub idle_since_ms: i64,
     /// The last member to join, classic ones apart, was a polling one.
     pub polled: bool,
@@ -44,7 +44,7 @@ pub struct Group {
     /// Set while the latest members are classic ones. Then `members` is empty, and otherwise `classic` is.
     pub rebalance: Option<Rebalance>,
     pub classic: BTreeMap<String, ClassicMember>,
-    /// Those that have been given an id for a classic group, and have yet to enter with it.
+    /// The clients that have been given an id for a classic group, and have yet to join with that id.
     pub invited: BTreeMap<String, ClassicMember>,
     /// The topics that have a subscriber, an owner or an offset, by name.
     pub topics: BTreeMap<String, Topic>,
@@ -53,7 +53,7 @@ pub struct Group {
     pub pending: BTreeMap<i64, Pending>,
     /// By member id.
     pub waits: BTreeMap<String, Wait>,
-    /// Who gets each partition that another has yet to release. Derived from the members.
+    /// Who gets each partition that its owner has yet to release. Derived from the members.
     pub heirs: BTreeMap<Partition, String>,
     pub changed: BTreeSet<Key>,
 }
@@ -68,7 +68,7 @@ impl From<Refusal> for Outcome {
 }
 
 impl Topic {
-    /// Each of its partitions.
+    /// Each of the topic's partitions.
     pub fn all(&self) -> impl Iterator<Item = Partition> + use<> {
         let topic = self.serial;
         (0..self.partitions).map(move |index| Partition { topic, index })
@@ -106,7 +106,7 @@ impl Group {
         self.members.is_empty() && self.classic.is_empty() && !self.is_gathering()
     }
 
-    /// Whether it has neither members nor offsets.
+    /// Whether the group has neither members nor offsets.
     pub fn is_vacant(&self) -> bool {
         self.is_empty() && self.offsets.is_empty() && self.pending.is_empty()
     }
@@ -121,7 +121,16 @@ impl Group {
         self.reassign();
     }
 
-    /// The member, if the sender is its present attachment and has not been overtaken.
+    /// The member, unless the sender is fenced: by the member's removal, by a later attachment or by a later command.
+    ///
+    /// [`commit`](crate::commits::commit) also checks that the member owns each partition. Without these checks:
+    ///
+    /// 1. Member A owns partition 0 and commits offset 10, but the command is held up.
+    /// 2. A expires. B gets the partition, reads on and commits 90.
+    /// 3. A's command arrives and sets the offset back to 10, so the next owner reads 10 to 89 again.
+    ///
+    /// In step 3, A is fenced because it is no longer a member. If A has instead attached anew or sent a later command,
+    /// the attachment or the sequence fences the old command. If A has only lost the partition, the owner's check does.
     pub fn member(&self, sender: &Sender) -> Result<&Member, Refusal> {
         let member = self.members.get(&sender.member).ok_or(Refusal::NoMember)?;
         if member.attachment != sender.attachment || member.sequence > sender.sequence {
@@ -136,10 +145,8 @@ impl Group {
 
     pub fn phase(&self) -> Phase {
         let is_moving = |member: &Member| !member.is_settled(self.assignment_epoch);
-        let in_rebalance = self
-            .rebalance
-            .as_ref()
-            .is_some_and(|it| it.stage() != Stage::Stable);
+        let rebalance = self.rebalance.as_ref();
+        let in_rebalance = rebalance.is_some_and(|it| it.stage() != Stage::Stable);
         if self.is_empty() {
             Phase::Empty
         } else if in_rebalance || self.members.values().any(is_moving) {
@@ -149,7 +156,7 @@ impl Group {
         }
     }
 
-    /// Its description without topics, members and offsets.
+    /// The group's description without topics, members and offsets.
     pub fn summary(&self, name: &str) -> Description {
         Description {
             name: name.into(),
@@ -216,9 +223,9 @@ impl Group {
         self.members.values().any(|member| member.subscribes(topic))
     }
 
-    /// Takes in those of `topics` that are news, and returns whether any is.
+    /// Stores those of `topics` that are new or have changed, and returns whether there were any.
     ///
-    /// A partition that appears under a group's eyes is to be read from its start, wherever new members begin.
+    /// A partition that appears while the group subscribes is read from its initial offset, wherever new members begin.
     pub fn learn_of(&mut self, topics: Vec<Topic>) -> bool {
         let mut news = false;
         for topic in topics {
@@ -234,13 +241,10 @@ impl Group {
                 }
             };
             for partition in topic.all().skip(old_partitions as usize) {
+                let initial = topic.initial_offsets.get(partition.index as usize);
                 let start = Offset {
                     partition: Some(partition),
-                    offset: topic
-                        .initial_offsets
-                        .get(partition.index as usize)
-                        .copied()
-                        .unwrap_or(0),
+                    offset: initial.copied().unwrap_or(0),
                     ..Offset::default()
                 };
                 self.offsets.insert(partition, start);
@@ -273,17 +277,13 @@ impl Group {
 
     /// By the topic's serial.
     pub fn partition_counts(&self) -> HashMap<u64, u32> {
-        self.topics
-            .values()
-            .map(|it| (it.serial, it.partitions))
-            .collect()
+        let topics = self.topics.values();
+        topics.map(|it| (it.serial, it.partitions)).collect()
     }
 
     pub fn forget_unused_topics(&mut self) {
-        let pending: HashSet<_> = self
-            .pending_offsets()
-            .filter_map(|it| Some(it.partition?.topic))
-            .collect();
+        let pending = self.pending_offsets().filter_map(|it| it.partition);
+        let pending: HashSet<_> = pending.map(|partition| partition.topic).collect();
         let unused = self.topics.values().filter(|topic| {
             let is_used = |partition| {
                 let owns = |member: &Member| member.owned.contains(&partition);
@@ -318,7 +318,7 @@ impl Group {
         let (epoch, assignor, counts) =
             (self.next_epoch(), self.assignor(), self.partition_counts());
         let mut members: Vec<_> = self.members.iter_mut().collect();
-        line_up(assignor, &mut members);
+        sort_members(assignor, &mut members);
         let seen: Vec<_> = members.iter().map(|(_, member)| &**member).collect();
         let targets = assign(assignor, &seen, self.topics.values());
         let taken = seen.iter().flat_map(|member| &member.owned);
@@ -350,7 +350,7 @@ impl Group {
         self.find_heirs();
     }
 
-    /// Whether a round is waiting for members to enter.
+    /// Whether a rebalance is waiting for members to join.
     pub fn is_gathering(&self) -> bool {
         let stage = self.rebalance.as_ref().map(Rebalance::stage);
         stage == Some(Stage::Gathering)
@@ -359,11 +359,8 @@ impl Group {
     /// `test` is given each pending offset's order and partition.
     pub fn drop_pending(&mut self, test: impl Fn(u64, Partition) -> bool) {
         for (&id, Pending { order, offsets, .. }) in &mut self.pending {
-            if offsets
-                .extract_if(.., |it| test(*order, it.partition.unwrap_or_default()))
-                .count()
-                > 0
-            {
+            let is_dropped = |it: &mut Offset| test(*order, it.partition.unwrap_or_default());
+            if offsets.extract_if(.., is_dropped).count() > 0 {
                 self.changed.insert(Key::Pending(id));
             }
         }
@@ -373,34 +370,30 @@ impl Group {
         self.pending.values().flat_map(|it| &it.offsets)
     }
 
-    /// Tells the members with a stream that have got one of these partitions meanwhile, and wait to read it.
+    /// Wakes each streaming member that has since got a partition of these pending offsets, and waits to read it.
     pub fn wake_heirs(&mut self, pending: &Pending) {
         let sender = self.members.get(&pending.member);
         let partitions = pending.offsets.iter().filter_map(|it| it.partition);
-        let moved = Partitions::from_iter(
-            partitions.filter(|it| sender.is_none_or(|sender| !sender.owned.contains(it))),
-        );
+        let has_moved = |it: &Partition| sender.is_none_or(|sender| !sender.owned.contains(it));
+        let moved = Partitions::from_iter(partitions.filter(has_moved));
         if moved.is_empty() {
             return;
         }
-        let heirs = self
-            .members
-            .iter()
-            .filter(|(_, it)| it.polling.is_none() && !it.owned.is_disjoint(&moved));
+        let members = self.members.iter();
+        let heirs = members.filter(|(_, it)| it.polling.is_none() && !it.owned.is_disjoint(&moved));
         for heir in Vec::from_iter(heirs.map(|(id, _)| id.clone())) {
             let epoch = self.next_epoch();
             self.change(&heir, epoch);
         }
     }
 
-    /// A partition's offset, unless it has none or a negative one.
+    /// A partition's offset, unless that offset is negative.
     pub fn offset(&self, partition: &Partition) -> Option<&Offset> {
-        self.offsets
-            .get(partition)
-            .filter(|it| it.negative.is_none())
+        let offset = self.offsets.get(partition);
+        offset.filter(|it| it.negative.is_none())
     }
 
-    /// Since when it has had no member, no commit and no offset that waits for a transaction.
+    /// Since when the group has had no member, no commit and no offset that waits for a transaction.
     pub fn idle_since_ms(&self) -> Option<i64> {
         let last_commit_ms = || self.offsets.values().map(|it| it.time_ms).max();
         (self.is_empty() && self.pending.is_empty()).then(|| match self.idle_since_ms {

@@ -7,7 +7,7 @@ pub fn is_idle_before(group: &Group, time_ms: i64) -> bool {
     group.idle_since_ms().is_some_and(|since| since < time_ms)
 }
 
-/// Notes that a client has used it. Only the last use of an empty group matters, so no other is stored.
+/// Notes that a client has used the group. Only the last use of an empty group matters, so no other use is stored.
 pub fn note_use(group: &mut Group, time_ms: i64) {
     if time_ms != 0 && group.is_empty() {
         group.idle_since_ms = time_ms;

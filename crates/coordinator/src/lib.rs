@@ -1,13 +1,17 @@
-//! Consumer groups: their members, who owns which partition, and their committed offsets. And transactions.
+//! The group and transaction coordinator. It owns consumer groups (members, partition owners and committed offsets)
+//! and transactional ids.
 //!
-//! Groups and transactional ids are spread by name over a fixed number of shards, each a Raft group. It knows nothing of records, and
-//! of topics only what its commands tell it. Start with `state`, which is what a shard replicates.
-//! `timers` is what only its leader keeps.
+//! Groups and transactional ids are spread by name over a fixed number of shards, each a Raft group. The coordinator
+//! must know nothing of records, and knows of topics only what its commands say. Start with `state`, which is what a
+//! shard replicates. Only a shard's leader keeps `timers`.
 //!
 //! A `group` assigns its partitions itself, to members that have a stream or are `polling`. A `classic` group leaves
-//! that to one of its members, and has the same `commits`. `transactions` decides what commits, and `pending` holds a group's
-//! offsets until then. `rewinding` gives a member the records of an aborted transaction again, and `idle` says which groups may go.
-//! `reconciling` gives polling members Kafka's epochs, and `migration` moves a running group between the two kinds.
+//! the assignment to one of its members. Both kinds use `membership` to add and remove members, and `commits` to fence
+//! offset commits. `reconciling` gives polling members Kafka's epochs, and `migration` moves a running group between
+//! the two kinds. `idle` says which groups may be removed.
+//!
+//! `transactions` decides which transactions commit, and `pending` holds a group's offsets until then. `rewinding`
+//! gives a member the records of an aborted transaction again.
 
 mod assignor;
 mod classic;

@@ -31,7 +31,7 @@ impl Member {
         self.profile.topics.binary_search(topic).is_ok()
     }
 
-    /// What it is to have and does not, or must release first: a revocation is never taken back.
+    /// The target partitions that the member lacks, or must release first: a revocation is never taken back.
     pub fn awaited(&self) -> impl Iterator<Item = Partition> {
         let lacking = self.target.difference(&self.owned);
         lacking
@@ -81,7 +81,7 @@ impl From<MemberRecord> for Member {
     }
 }
 
-/// The same partitions as a member's record has them.
+/// Packs partitions into runs, as a member's record stores them.
 pub fn pack(partitions: &Partitions) -> Vec<PartitionRun> {
     let mut runs = Vec::<PartitionRun>::new();
     for &Partition { topic, index } in partitions {
@@ -98,12 +98,9 @@ pub fn pack(partitions: &Partitions) -> Vec<PartitionRun> {
 
 /// The partitions in a member's record.
 pub fn unpack(runs: &[PartitionRun]) -> Partitions {
-    runs.iter()
-        .flat_map(|run| {
-            let topic = run.topic;
-            run.indexes
-                .iter()
-                .map(move |&index| Partition { topic, index })
-        })
-        .collect()
+    let partitions = runs.iter().flat_map(|run| {
+        let (topic, indexes) = (run.topic, run.indexes.iter());
+        indexes.map(move |&index| Partition { topic, index })
+    });
+    partitions.collect()
 }

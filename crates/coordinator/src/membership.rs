@@ -92,13 +92,8 @@ pub fn poll(group: &mut Group, mut poll: Poll) -> Result<Outcome, Outcome> {
             predecessor
         }
     };
-    Ok(polling::take_poll(
-        group,
-        &claim,
-        predecessor,
-        poll,
-        must_rebalance,
-    ))
+    let outcome = polling::take_poll(group, &claim, predecessor, poll, must_rebalance);
+    Ok(outcome)
 }
 
 /// An operator names a static member by its instance alone.

@@ -1,10 +1,10 @@
 //! Moves a running group from Kafka's classic protocol to its consumer protocol, and back. This is from level 4 on.
 //!
 //! The first member of the consumer protocol upgrades the group. From then on the coordinator assigns, and each classic
-//! member is a polling one in disguise: its JoinGroup is a poll that reports what it owns, its generation is its epoch,
+//! member is kept as a polling member: its JoinGroup is a poll that reports what it owns, its generation is its epoch,
 //! its SyncGroup fetches what it is assigned, and its Heartbeat asks it to join again when it has news.
 //!
-//! Once only classic members are left, and they have one generation, the group is a classic one again.
+//! Once only classic members are left, and they have one generation, the group is a classic group again.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -37,7 +37,7 @@ impl Member {
         Some((polling.classic.as_ref()?, polling))
     }
 
-    /// Whether it is a classic member that must join again, to give up partitions or to get them.
+    /// Whether this is a classic member that must join again, to give up partitions or to get them.
     ///
     /// An eager member stops reading while it joins, so it waits until all that it is to get has arrived.
     pub fn must_join(&self, assignment_epoch: i32) -> bool {
@@ -50,7 +50,7 @@ impl Member {
 }
 
 /// What a classic member asks for, as a polling member would have said it.
-fn disguise(member: ClassicMember, subscription: &Subscription) -> (Profile, Polling) {
+fn as_polling(member: ClassicMember, subscription: &Subscription) -> (Profile, Polling) {
     let topics = Vec::from_iter(BTreeSet::from_iter(subscription.topics.iter().cloned()));
     let profile = Profile {
         client_id: member.client_id.clone(),
@@ -74,12 +74,12 @@ fn disguise(member: ClassicMember, subscription: &Subscription) -> (Profile, Pol
     (profile, polling)
 }
 
-/// Makes polling members of the classic ones, each the owner of all that it may hold. Returns whether that needs a
-/// rebalance. Call it on a copy of the group, which a refusal leaves half changed.
+/// Makes polling members of the classic ones, each the owner of all that it may hold. Returns whether the group needs a
+/// rebalance. Call this on a copy of the group, because a refusal leaves the group half changed.
 ///
-/// A member may hold more than it was dealt:
+/// A member may hold more than it was assigned:
 ///
-/// 1. A cooperative member enters with partitions 0 and 1, and is dealt 0. Nobody is dealt 1 until the next round.
+/// 1. A cooperative member joins with partitions 0 and 1, and is assigned 0. Nobody gets 1 until the next rebalance.
 /// 2. The group is upgraded, while the member still works on 1.
 /// 3. If only assignments counted, 1 would be free, and would get a second owner.
 pub fn upgrade(group: &mut Group, upgrade: Upgrade) -> Result<bool, Refusal> {
@@ -94,24 +94,24 @@ pub fn upgrade(group: &mut Group, upgrade: Upgrade) -> Result<bool, Refusal> {
     group.learn_of(upgrade.topics);
     let (mut taken, mut claims) = (Partitions::new(), Vec::new());
     for (id, mut classic) in std::mem::take(&mut group.classic) {
-        // The protocol that the member has been told of is the one that it will name.
+        // The protocol that the member has been told of goes first, because the member will name it.
         classic
             .protocols
             .sort_by_key(|it| it.name != rebalance.protocol);
         let subscription = classic.subscription().ok_or(Refusal::OtherProtocol)?;
-        let is_synced = classic.plain_assignment().ok_or(Refusal::OtherProtocol)?;
-        let is_synced = by_serial(group, &is_synced);
-        if !is_synced.iter().all(|&it| taken.insert(it)) {
+        let assigned = classic.plain_assignment().ok_or(Refusal::OtherProtocol)?;
+        let assigned = by_serial(group, &assigned);
+        if !assigned.iter().all(|&it| taken.insert(it)) {
             return Err(Refusal::OtherProtocol);
         }
-        claims.push((id, classic, subscription, is_synced));
+        claims.push((id, classic, subscription, assigned));
     }
     let epoch = group.next_epoch();
-    for (id, classic, subscription, is_synced) in claims {
+    for (id, classic, subscription, assigned) in claims {
         let mut withdrawn = by_serial(group, &subscription.owned);
         withdrawn.retain(|&it| taken.insert(it));
-        let (stream, joined, owned) = (classic.stream, classic.joined, &is_synced | &withdrawn);
-        let (profile, mut polling) = disguise(classic, &subscription);
+        let (stream, joined, owned) = (classic.stream, classic.joined, &assigned | &withdrawn);
+        let (profile, mut polling) = as_polling(classic, &subscription);
         (polling.first_epoch, polling.last_epoch) = (rebalance.generation, rebalance.generation);
         polling.told = epoch;
         let offer = Offer {
@@ -125,7 +125,7 @@ pub fn upgrade(group: &mut Group, upgrade: Upgrade) -> Result<bool, Refusal> {
             joined,
             epoch,
             revoked_since: epoch,
-            target: is_synced,
+            target: assigned,
             owned,
             revoked: withdrawn,
             polling: Some(polling),
@@ -141,12 +141,15 @@ pub fn upgrade(group: &mut Group, upgrade: Upgrade) -> Result<bool, Refusal> {
 }
 
 /// Takes a classic member's JoinGroup while the coordinator assigns.
-pub fn join_in_disguise(group: &mut Group, mut join_group: JoinGroup) -> Result<Outcome, Outcome> {
+pub fn join_upgraded_group(
+    group: &mut Group,
+    mut join_group: JoinGroup,
+) -> Result<Outcome, Outcome> {
     let migration = join_group.migration.take().ok_or(Refusal::OtherProtocol)?;
-    let (predecessor, subscription) = admit_in_disguise(group, &join_group)?;
+    let (predecessor, subscription) = admit_to_upgraded_group(group, &join_group)?;
     let joiner = join_group.joiner.clone().unwrap_or_default();
     let stream = joiner.stream;
-    let (mut profile, polling) = disguise(joiner, &subscription);
+    let (mut profile, polling) = as_polling(joiner, &subscription);
     profile
         .topics
         .retain(|it| migration.names.binary_search(it).is_ok());
@@ -165,24 +168,19 @@ pub fn join_in_disguise(group: &mut Group, mut join_group: JoinGroup) -> Result<
         ..Poll::default()
     };
     let polled = polling::take_poll(group, &claim, predecessor, poll, false);
-    // The member hears of its new generation before it joins the round that a downgrade begins. Otherwise an upgrade
-    // that ended this round would leave it with a generation in which it cannot commit.
+    // The member hears of its new generation before it joins a downgrade's rebalance. Otherwise an upgrade
+    // that ended this rebalance would leave it with a generation in which it cannot commit.
     downgrade(group);
     Ok(polled)
 }
 
 /// Checks that a classic member may join. Returns the member whose place it takes, and what it subscribes to.
-pub fn admit_in_disguise(
+pub fn admit_to_upgraded_group(
     group: &Group,
     join_group: &JoinGroup,
 ) -> Result<(Option<String>, Subscription), Refusal> {
     let joiner = join_group.joiner.as_ref().ok_or(Refusal::OtherProtocol)?;
-    let claim = Claim {
-        member: join_group.member.clone(),
-        instance: joiner.instance.clone(),
-        epoch: 0,
-        is_classic: false,
-    };
+    let claim = join_group.claim(joiner);
     let known = group.members.get(&claim.member);
     let holder = polling::holder_of(group, &claim);
     let predecessor = holder.map(|(id, _)| id).filter(|id| **id != claim.member);
@@ -205,16 +203,14 @@ pub fn admit_in_disguise(
     Ok((predecessor.cloned(), subscription))
 }
 
-/// Whether a member is a classic one in a group that the coordinator assigns.
-pub fn is_disguised(group: &Group, id: &str) -> bool {
-    group
-        .members
-        .get(id)
-        .is_some_and(|it| it.classic().is_some())
+/// Whether a member is a classic member in a group that the coordinator assigns.
+pub fn is_classic_in_upgraded_group(group: &Group, id: &str) -> bool {
+    let member = group.members.get(id);
+    member.is_some_and(|it| it.classic().is_some())
 }
 
-/// What such a member needs to know, as a round of its own that has no leader.
-pub fn answer_in_disguise(
+/// What a classic member of an upgraded group needs to know, as a rebalance of its own that has no leader.
+pub fn answer_classic_member(
     group: &Group,
     claim: &Claim,
     until: Until,
@@ -222,7 +218,7 @@ pub fn answer_in_disguise(
     let (member, polling) = polling::claimed(group, claim)?;
     let classic = polling.classic.as_ref().ok_or(Refusal::NoMember)?;
     if claim.epoch != polling.last_epoch {
-        // An upgrade ends the round that the member has been waiting in.
+        // An upgrade ends the rebalance that the member has been waiting in.
         return Err(match until {
             Until::Gathered => Refusal::Rebalancing,
             Until::Now | Until::Synced => Refusal::WrongGeneration,
@@ -230,10 +226,9 @@ pub fn answer_in_disguise(
     }
     // A member that is behind because it has partitions to give up learns which from its assignment.
     let is_synced = polling.last_epoch == group.assignment_epoch || !polling.withdrawn().is_empty();
-    let stage = if is_synced {
-        Stage::Stable
-    } else {
-        Stage::Gathering
+    let stage = match is_synced {
+        true => Stage::Stable,
+        false => Stage::Gathering,
     };
     let protocol = classic.protocols.first().map(|it| it.name.clone());
     let rebalance = Rebalance {
@@ -242,11 +237,11 @@ pub fn answer_in_disguise(
         stage: stage.into(),
         protocol: protocol.unwrap_or_default(),
         is_synced,
-        enters_again: member.must_join(group.assignment_epoch),
+        must_rejoin: member.must_join(group.assignment_epoch),
         ..Rebalance::default()
     };
     let own = (until == Until::Synced)
-        .then(|| (claim.member.clone(), undisguise(group, member, classic)));
+        .then(|| (claim.member.clone(), as_classic(group, member, classic)));
     Ok(Description {
         rebalance: Some(rebalance),
         classic_members: own.into_iter().collect(),
@@ -254,9 +249,9 @@ pub fn answer_in_disguise(
     })
 }
 
-/// Makes a classic group of one that has only classic members, and begins a round. Returns whether it has.
+/// Downgrades a group that has only classic members, and begins a rebalance. Returns whether it has done so.
 ///
-/// It waits until they have one generation, because a member whose generation is refused loses its last commits.
+/// The members must first have one generation, because a member whose generation is refused loses its last commits.
 pub fn downgrade(group: &mut Group) -> bool {
     let generation = group.assignment_epoch;
     let is_ready = |member: &Member| {
@@ -269,22 +264,20 @@ pub fn downgrade(group: &mut Group) -> bool {
     for (id, member) in std::mem::take(&mut group.members) {
         let classic = member
             .classic()
-            .map(|(it, _)| undisguise(group, &member, it));
+            .map(|(it, _)| as_classic(group, &member, it));
         group.changed.extend(Group::keys_of(&id));
         group.changed.insert(Key::Classic(id.clone()));
         group.classic.extend(classic.map(|it| (id, it)));
     }
     let members = Vec::from_iter(group.classic.values());
+    let timeouts = members.iter().map(|it| it.rebalance_timeout_ms);
     group.rebalance = Some(Rebalance {
         family: FAMILY.into(),
         generation,
         stage: Stage::Gathering.into(),
         protocol: elect_protocol(&members).unwrap_or_default().into(),
         is_synced: true,
-        rebalance_timeout_ms: members
-            .iter()
-            .map(|it| it.rebalance_timeout_ms)
-            .fold(0, u32::max),
+        rebalance_timeout_ms: timeouts.fold(0, u32::max),
         ..Rebalance::default()
     });
     group.changed.extend([Key::Rebalance, Key::Group]);
@@ -294,8 +287,8 @@ pub fn downgrade(group: &mut Group) -> bool {
     true
 }
 
-/// The classic member, dealt what it has been assigned.
-fn undisguise(group: &Group, member: &Member, classic: &ClassicMember) -> ClassicMember {
+/// The member as a classic member, with the assignment that the coordinator has given it.
+fn as_classic(group: &Group, member: &Member, classic: &ClassicMember) -> ClassicMember {
     let record = member.record();
     let mut by_topic = BTreeMap::<_, Vec<_>>::new();
     for Partition { topic, index } in &record.assigned() & &member.owned {
@@ -304,7 +297,7 @@ fn undisguise(group: &Group, member: &Member, classic: &ClassicMember) -> Classi
     let named = |it: &Topic| Some((it.name.clone(), by_topic.remove(&it.serial)?));
     let mut classic = ClassicMember {
         joined: member.joined,
-        has_joined: record.polling.map_or(0, |it| it.last_epoch),
+        joined_generation: record.polling.map_or(0, |it| it.last_epoch),
         keeps_place: classic.instance.is_some(),
         absent: false,
         ..classic.clone()

@@ -10,36 +10,27 @@ use crate::wire::{Mark, Offset, Part, Pending};
 /// Holds offsets that `member` has been allowed to commit.
 pub fn hold(group: &mut Group, part: Part, member: String, offsets: Vec<Offset>) {
     let (id, order) = (part.producer_id, group.next_epoch());
-    // Any others of this producer belong to a transaction that the coordinator no longer knows.
-    let earlier = group
-        .pending
-        .remove(&id)
-        .filter(|it| it.serial() == part.serial);
-    // The highest of a partition counts, so that a late repeat undoes nothing.
+    // This producer's other offsets belong to a transaction that the coordinator no longer knows.
+    let earlier = group.pending.remove(&id);
+    let earlier = earlier.filter(|it| it.serial() == part.serial);
+    // A partition's highest offset counts, so that a late repeat undoes nothing.
     let mut offsets = Vec::from_iter(earlier.into_iter().flat_map(|it| it.offsets).chain(offsets));
     offsets.sort_by_key(|it| it.offset);
-    let offsets = BTreeMap::from_iter(offsets.into_iter().map(|it| (it.partition, it)))
-        .into_values()
-        .collect();
-    group.pending.insert(
-        id,
-        Pending {
-            part: Some(part),
-            member,
-            order,
-            offsets,
-        },
-    );
+    let highest = BTreeMap::from_iter(offsets.into_iter().map(|it| (it.partition, it)));
+    let pending = Pending {
+        part: Some(part),
+        member,
+        order,
+        offsets: highest.into_values().collect(),
+    };
+    group.pending.insert(id, pending);
     group.changed.insert(Key::Pending(id));
 }
 
 pub fn mark(group: &mut Group, mark: &Mark) {
-    let ended = group
-        .pending
-        .extract_if(mark.producer_id..=mark.producer_id, |_, it| {
-            it.serial() <= mark.serial
-        });
-    let Some((id, pending)) = ended.last() else {
+    let (id, serial) = (mark.producer_id, mark.serial);
+    let has_ended = |_: &i64, it: &mut Pending| it.serial() <= serial;
+    let Some((_, pending)) = group.pending.extract_if(id..=id, has_ended).last() else {
         return;
     };
     group.changed.insert(Key::Pending(id));
@@ -52,7 +43,7 @@ pub fn mark(group: &mut Group, mark: &Mark) {
     }
 }
 
-/// Commits offsets. They take the place of those that have been pending since before `order`, whatever comes of them.
+/// Commits offsets. They replace the offsets that have been pending since before `order`, whatever their verdict.
 pub fn store(group: &mut Group, offsets: Vec<Offset>, order: u64) {
     if !group.pending.is_empty() {
         let partitions = Partitions::from_iter(offsets.iter().filter_map(|it| it.partition));

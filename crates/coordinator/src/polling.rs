@@ -1,7 +1,7 @@
 //! Members that poll for their partitions, as in Kafka's consumer protocol. They share a group with those that stream.
 //!
 //! Such a member is told its whole assignment, and releases a partition by reporting what it holds without it.
-//! From level 4 on, `reconciling` decides what it is told.
+//! From level 4 on, `reconciling` decides what the member is told.
 
 use crate::group::Group;
 use crate::member::{Member, Partitions, pack, unpack};
@@ -37,9 +37,8 @@ pub fn take_poll(
     }
     if let Some(member) = predecessor.as_ref().and_then(|it| group.members.remove(it)) {
         group.members.insert(id.clone(), member);
-        group
-            .changed
-            .extend(predecessor.iter().flat_map(|it| Group::keys_of(it)));
+        let keys = predecessor.iter().flat_map(|it| Group::keys_of(it));
+        group.changed.extend(keys);
         group.find_heirs();
     }
     group.changed.extend(Group::keys_of(id));
@@ -131,7 +130,7 @@ pub fn claimed<'a>(group: &'a Group, claim: &Claim) -> Result<(&'a Member, &'a P
     }
 }
 
-/// Checks that a member may join, and returns the one whose place it takes.
+/// Checks that a member may join, and returns the member whose place it takes.
 pub fn find_place(
     group: &Group,
     claim: &Claim,

@@ -15,14 +15,14 @@ use crate::wire::{
 /// The partitions that a polling member may hold.
 #[derive(Default)]
 pub struct Offer {
-    /// Each with the epoch in which the member got it.
+    /// Each partition, with the epoch in which the member got it.
     pub since: BTreeMap<Partition, i32>,
-    /// Those that the member has been told to give up.
+    /// The partitions that the member has been told to give up.
     pub withdrawn: Partitions,
 }
 
 impl Offer {
-    /// Without the partitions that have been deleted.
+    /// What the member has been offered, without the partitions that have been deleted.
     fn to(member: &Member) -> Self {
         let Some(polling) = &member.polling else {
             return Self::default();
@@ -76,7 +76,7 @@ impl MemberRecord {
         }
     }
 
-    /// Whether a poll would move a polling member on. `holds` is all that it reports, if it does.
+    /// Whether a poll would move a polling member on. `holds` is what the member reports holding, if anything.
     pub fn has_news(&self, group: &Description, holds: Option<&Partitions>) -> bool {
         let is_told = |it: &&Polling| it.told == self.epoch && group.stale_since.is_none();
         let Some(polling) = self.polling.as_ref().filter(is_told) else {
@@ -90,7 +90,7 @@ impl MemberRecord {
         }
     }
 
-    /// Whether a heartbeat's epoch is the member's, or the one before from a member that has only missed an answer.
+    /// Whether a heartbeat's epoch is the member's, or the previous epoch of a member that has only missed an answer.
     pub fn takes_epoch(&self, epoch: i32, holds: Option<&Partitions>) -> bool {
         let polling = self.polling.as_ref();
         polling.is_none_or(|polling| {
@@ -117,7 +117,7 @@ impl Member {
         polling.is_some_and(|it| it.reconciliation.is_some())
     }
 
-    /// Whether it has nothing to give up, and nothing left to hear of.
+    /// Whether the member has nothing to give up, and nothing left to hear of.
     pub fn is_settled(&self, assignment_epoch: i32) -> bool {
         let is_told = |polling: &Polling| {
             let is_behind = self.reconciles() && polling.last_epoch != assignment_epoch;
@@ -127,7 +127,7 @@ impl Member {
     }
 }
 
-/// Takes a polling member one step on, and returns its epoch. `holds` is all that it reports, if it does.
+/// Takes a polling member one step on, and returns its epoch. `holds` is what the member reports holding, if anything.
 pub fn reconcile(group: &mut Group, claim: &Claim, holds: Option<&Partitions>) -> i32 {
     hand_on_unoffered(group);
     let id = &claim.member;
@@ -163,7 +163,7 @@ pub fn reconcile(group: &mut Group, claim: &Claim, holds: Option<&Partitions>) -
 pub fn release_for_absent(group: &mut Group, id: &str) {
     let mut offer = Offer::to(&group.members[id]);
     release_withdrawn(group, id, &mut offer);
-    // The rest are its successor's from the start.
+    // The other partitions are its successor's from the start.
     offer.since.values_mut().for_each(|since| *since = 0);
     let member = group.members.get_mut(id);
     if let Some(polling) = member.and_then(|it| it.polling.as_mut()) {
@@ -191,11 +191,8 @@ pub fn check_epoch_of_commit(
         partitions().all(|it| since.get(&it).is_some_and(|&since| since <= claim.epoch))
     };
     let is_anothers = |it: Partition| {
-        !member.owned.contains(&it)
-            && group
-                .members
-                .values()
-                .any(|other| other.owned.contains(&it))
+        let mut members = group.members.values();
+        !member.owned.contains(&it) && members.any(|other| other.owned.contains(&it))
     };
     if claim.is_classic && polling.classic.is_none() {
         Err(Refusal::OtherProtocol)
@@ -214,10 +211,8 @@ pub fn check_epoch_of_commit(
 /// Moves the revoked partitions that their polling owners have never heard of, without waiting for those owners.
 fn hand_on_unoffered(group: &mut Group) {
     let unoffered = group.members.iter().filter_map(|(id, member)| {
-        let polling = member
-            .polling
-            .as_ref()
-            .filter(|_| !member.revoked.is_empty())?;
+        let polling = member.polling.as_ref();
+        let polling = polling.filter(|_| !member.revoked.is_empty())?;
         let unoffered = &member.revoked - &unpack(&polling.offered);
         (!unoffered.is_empty()).then(|| (id.clone(), Vec::from_iter(unoffered)))
     });
@@ -236,13 +231,11 @@ fn release_withdrawn(group: &mut Group, id: &str, offer: &mut Offer) {
 
 /// Returns what a member that is giving up nothing must now be told to give up, and starts its time for that.
 ///
-/// The member has heard of none of its revocations, so those whose cause has gone are taken back.
+/// The member has heard of none of its revocations, so any revocation whose cause has gone is taken back.
 fn withdraw(group: &mut Group, id: &str) -> Partitions {
     let member = group.members.get_mut(id).expect("only members poll");
-    for kept in member
-        .revoked
-        .extract_if(.., |it| member.target.contains(it))
-    {
+    let is_kept = |partition: &Partition| member.target.contains(partition);
+    for kept in member.revoked.extract_if(.., is_kept) {
         group.heirs.remove(&kept);
     }
     member.revoked_since = group.epoch;

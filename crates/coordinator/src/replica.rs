@@ -27,7 +27,7 @@ use crate::wire::{
     Call, Command, Description, Question, Refusal, Reply, Stage, Topic, Until, Watch,
 };
 
-/// Members wait in this many queues, so that a change to one wakes few others.
+/// Members wait in this many queues, so that a change to one member wakes few others.
 const QUEUES: usize = 64;
 const LONGEST_WATCH: Duration = Duration::from_secs(5);
 
@@ -41,7 +41,7 @@ pub struct ShardReplica {
     topics_changed: AtomicBool,
     /// A transaction has got its verdict.
     verdicts: Notify,
-    /// How long each open transaction has been so, by its transactional id.
+    /// How long each transaction has been open, by its transactional id.
     opened: Mutex<HashMap<String, Stopwatch>>,
 }
 
@@ -60,14 +60,14 @@ impl Default for ShardReplica {
 }
 
 impl ShardReplica {
-    /// The commands that remove the members whose time has run out. Call it every [`TICK`](crate::TICK) while leading.
+    /// The commands that remove the members whose time has run out. Call every [`TICK`](crate::TICK) while leading.
     pub fn expiries(&self, term: u64) -> Vec<Command> {
         let state = self.state.read();
         self.timers.lock().expiries(&state, term, Instant::now())
     }
 
     /// The commands that store how long members and transactions have been waited for, so that the next leader goes
-    /// on from there. They are from level 4 on. Call it after [`expiries`](Self::expiries).
+    /// on from there. They are from level 4 on. Call this after [`expiries`](Self::expiries).
     pub fn waits(&self, term: u64) -> Vec<Command> {
         let state = self.state.read();
         let mut commands = self.timers.lock().waits(&state, term);
@@ -75,7 +75,7 @@ impl ShardReplica {
         commands
     }
 
-    /// How many groups it has.
+    /// How many groups the shard has.
     pub fn group_count(&self) -> usize {
         self.state.read().groups.len()
     }
@@ -145,11 +145,8 @@ impl ShardReplica {
                 let (answer, has_happened) = {
                     let state = self.state.read();
                     let answer = state.answer(group, &claim, until)?;
-                    let timed = state
-                        .groups
-                        .get(group)
-                        .and_then(|it| waits::timed(it, &claim.member));
-                    if let Some(member) = timed {
+                    let found = state.groups.get(group);
+                    if let Some(member) = found.and_then(|it| waits::timed(it, &claim.member)) {
                         let (mut timers, now) = (self.timers.lock(), Instant::now());
                         timers.renew(member, Duration::ZERO, now);
                         if until != Until::Now {
@@ -233,11 +230,11 @@ impl StateMachine for ShardReplica {
 
     fn finish(&self, changes: &mut Changes) {
         let mut state = self.state.write();
-        let rounds = state
-            .changed
-            .iter()
-            .filter(|(_, keys)| keys.contains(&Key::Rebalance));
-        rounds.for_each(|(group, _)| self.queue(group).notify_waiters());
+        for (group, keys) in &state.changed {
+            if keys.contains(&Key::Rebalance) {
+                self.queue(group).notify_waiters();
+            }
+        }
         for key in state.changed.values().flatten() {
             if let Key::Member(id) = key {
                 self.queue(id).notify_waiters();
@@ -246,11 +243,9 @@ impl StateMachine for ShardReplica {
                 self.topics_changed.store(true, Relaxed);
             }
         }
-        state
-            .transactions
-            .changed
-            .iter()
-            .for_each(|name| self.notice(&state, name));
+        for name in &state.transactions.changed {
+            self.notice(&state, name);
+        }
         for (key, value) in state.take_changes() {
             if value.is_none() && State::is_name_key(&key) {
                 changes.erase_commands();
@@ -267,10 +262,9 @@ impl StateMachine for ShardReplica {
         let state = &mut *self.state.write();
         *state = State::restore(keys)?;
         self.opened.lock().clear();
-        state
-            .transactions
-            .unfinished()
-            .for_each(|(name, _)| self.notice(state, name));
+        for (name, _) in state.transactions.unfinished() {
+            self.notice(state, name);
+        }
         Ok(())
     }
 

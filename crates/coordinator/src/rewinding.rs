@@ -1,6 +1,6 @@
 //! Gives a member with a stream the records of an aborted transaction again.
 //!
-//! Its node feeds it from a place of its own, which an abort does not move. Left at that, records would be skipped:
+//! The member's node feeds it from a read position that an abort does not move. Without a rewind, it skips records:
 //!
 //! 1. The member gets offsets 0 to 49, sends the offset 50 in a transaction, and aborts.
 //! 2. It gets 50 to 99, which were on their way already, and commits the offset 100 in the next transaction.
@@ -78,7 +78,7 @@ pub fn check_order(group: &Group, id: &str, commit: &Commit) -> Result<(), Refus
     Ok(())
 }
 
-/// Tells a member's node that any transaction may now take records back.
+/// Tells a member's node that an aborted transaction may now rewind the member.
 pub fn note_transacting(group: &mut Group, id: &str) {
     if !group.members[id].transacts {
         let epoch = group.next_epoch();

@@ -33,7 +33,7 @@ impl command::Kind {
     }
 }
 
-/// The way to one shard.
+/// A handle for sending commands and questions to one shard.
 #[derive(Clone)]
 pub struct Shard {
     replication: Arc<Replication>,
@@ -52,7 +52,7 @@ impl Shard {
         Command::about("", resume).encode_to_vec().into()
     }
 
-    /// Resolves once a majority has synced the command, and the leader has applied it.
+    /// Resolves once a majority has fsynced the command, and the leader has applied it.
     pub async fn propose(&self, command: &Command) -> Result<Outcome, GroupError> {
         let command = millrace_replication::Command {
             head: command.encode_to_vec().into(),
@@ -62,11 +62,12 @@ impl Shard {
         Outcome::decode(answer.body).map_err(|_| GroupError::Unknown)
     }
 
-    /// Asks the leader. A view, a description or a list reflects every command acknowledged before this call.
+    /// Asks the leader. A view, a description or a list is linearizable (ReadIndex): it reflects every command
+    /// acknowledged before this call.
     pub async fn ask(&self, group: &str, kind: question::Kind) -> Result<Reply, GroupError> {
         let confirmed = match &kind {
             question::Kind::Watch(_) | question::Kind::Broken(_) | question::Kind::Call(_) => false,
-            // Where an epoch has one transaction, an old answer names that one, and the partition knows if it has ended.
+            // Where an epoch has one transaction, a stale answer names it too, and the partition knows if it has ended.
             question::Kind::Settle(settle) => {
                 settle.enlist.as_ref().is_some_and(|it| it.only_checks)
             }
@@ -75,7 +76,7 @@ impl Shard {
         self.query(group, kind, confirmed).await
     }
 
-    /// The same for display, which may be a moment old.
+    /// Like [`ask`](Self::ask), but without the ReadIndex. The reply is for display, and may be a moment old.
     pub async fn glance(&self, group: &str, kind: question::Kind) -> Result<Reply, GroupError> {
         self.query(group, kind, false).await
     }

@@ -13,8 +13,8 @@ use crate::member::Member;
 use crate::transactions::Transactions;
 use crate::wire::command::Kind;
 use crate::wire::{
-    Claim, Command, Description, Learn, Mark, Marked, Offset, Outcome, Part, Rebalance, Refusal,
-    Sender, Stage, Topic, Until,
+    Claim, Command, Commit, Description, Learn, Mark, Marked, Offset, Outcome, Part, Rebalance,
+    Refusal, Sender, Stage, Topic, Until,
 };
 use crate::{classic, commits, idle, membership, migration, pending, polling, rewinding, waits};
 
@@ -57,18 +57,13 @@ impl State {
         match &kind {
             Kind::Transact(command) => {
                 let step = command.step.as_ref().ok_or_else(unknown)?;
-                return Ok(self
-                    .transactions
-                    .apply(&name, command, step)
-                    .unwrap_or_else(Outcome::from));
+                let applied = self.transactions.apply(&name, command, step);
+                return Ok(applied.unwrap_or_else(Outcome::from));
             }
             Kind::Mark(mark) => self.note_mark(mark),
-            Kind::Commit(commit)
-                if commit
-                    .part
-                    .as_ref()
-                    .is_some_and(|it| self.has_ended(&name, it)) =>
-            {
+            Kind::Commit(Commit {
+                part: Some(part), ..
+            }) if self.has_ended(&name, part) => {
                 return Ok(Refusal::Ended.into());
             }
             _ => {}
@@ -134,15 +129,14 @@ impl State {
             }),
             Kind::Quit(quit) => membership::quit(group, &quit.claim.unwrap_or_default(), quit.away),
             Kind::JoinGroup(join_group) if !group.members.is_empty() => {
-                migration::join_in_disguise(group, join_group)
-                    .map(|has_joined| outcome = has_joined)
+                migration::join_upgraded_group(group, join_group).map(|joined| outcome = joined)
             }
             Kind::JoinGroup(join_group) => {
-                classic::join_group(group, join_group).map(|has_joined| outcome = has_joined)
+                classic::join_group(group, join_group).map(|joined| outcome = joined)
             }
-            // Such a group takes any id, and no round waits for the member.
+            // Such a group takes any id, and no rebalance waits for the member.
             Kind::Invite(join_group) if !group.members.is_empty() => {
-                migration::admit_in_disguise(group, &join_group)
+                migration::admit_to_upgraded_group(group, &join_group)
                     .map(drop)
                     .map_err(Outcome::from)
             }
@@ -190,10 +184,8 @@ impl State {
     }
 
     fn has_ended(&self, group: &str, part: &Part) -> bool {
-        let pending = self
-            .groups
-            .get(group)
-            .and_then(|it| it.pending.get(&part.producer_id));
+        let group = self.groups.get(group);
+        let pending = group.and_then(|it| it.pending.get(&part.producer_id));
         self.marked.get(&part.producer_id).map(|it| it.serial) >= Some(part.serial)
             || pending.is_some_and(|it| it.serial() > part.serial)
     }
@@ -235,11 +227,8 @@ impl State {
         let topics = topics.filter(|topic| serials.contains(&topic.serial));
         let offsets = member.owned.iter();
         let offsets = offsets.filter_map(|partition| group.offset(partition));
-        let is_own = |offset: &&Offset| {
-            offset
-                .partition
-                .is_some_and(|it| member.owned.contains(&it))
-        };
+        let owned = &member.owned;
+        let is_own = |offset: &&Offset| offset.partition.is_some_and(|it| owned.contains(&it));
         Some(Description {
             pending: group.pending_offsets().filter(is_own).cloned().collect(),
             topics: topics.cloned().collect(),
@@ -258,25 +247,23 @@ impl State {
     ) -> Result<(Description, bool), Refusal> {
         let group = self.groups.get(name).ok_or(Refusal::NoMember)?;
         let (id, mut answer) = (claim.member.clone(), Description::default());
-        if migration::is_disguised(group, &id) {
-            return Ok((migration::answer_in_disguise(group, claim, until)?, true));
+        if migration::is_classic_in_upgraded_group(group, &id) {
+            return Ok((migration::answer_classic_member(group, claim, until)?, true));
         } else if group.rebalance.is_none() {
             // A member that is about to join again asks what it said before.
             let (member, _) = match claim.epoch {
                 0 => polling::claimed(group, claim)?,
                 _ => polling::polling_member(group, claim)?,
             };
-            (answer.assignment_epoch, answer.stale_since) =
-                (group.assignment_epoch, group.stale_since);
+            answer.assignment_epoch = group.assignment_epoch;
+            answer.stale_since = group.stale_since;
             let topics = member.profile.topics.iter();
             let mut serials: BTreeSet<_> = member.owned.iter().map(|owned| owned.topic).collect();
             serials.extend(topics.filter_map(|name| Some(group.topics.get(name)?.serial)));
-            let topics = group
-                .topics
-                .values()
-                .filter(|it| serials.contains(&it.serial));
-            (answer.topics, answer.members) =
-                (topics.cloned().collect(), [(id, member.record())].into());
+            let topics = group.topics.values();
+            let topics = topics.filter(|it| serials.contains(&it.serial));
+            answer.topics = topics.cloned().collect();
+            answer.members = [(id, member.record())].into();
             return Ok((answer, true));
         }
         let (member, rebalance) = match until {
@@ -323,7 +310,7 @@ impl State {
 
     /// The commands that bring the groups up to date with a copy of the metadata.
     ///
-    /// The copy may be behind, so a topic that it lacks counts as deleted only if its serial is below `next_serial`.
+    /// The copy may be behind, so a missing topic counts as deleted only if its serial is below `next_serial`.
     pub fn news(&self, next_serial: u64, look_up: impl Fn(&str) -> Option<Topic>) -> Vec<Command> {
         let news = self.groups.iter().filter_map(|(name, group)| {
             let members = group.members.values();
@@ -346,11 +333,10 @@ impl State {
         news.collect()
     }
 
-    /// The group that a full shard gives up for a new one: the longest idle, but first any without offsets to lose.
+    /// The group that a full shard evicts for a new group: the longest idle, but first any without offsets to lose.
     pub fn group_to_evict(&self) -> Option<String> {
-        let idle = self
-            .groups
-            .iter()
+        let groups = self.groups.iter();
+        let idle = groups
             .filter_map(|(name, group)| Some((!group.is_vacant(), group.idle_since_ms()?, name)));
         idle.min().map(|(_, _, name)| name.clone())
     }
@@ -358,13 +344,8 @@ impl State {
     /// The groups that have been idle since before `offsets_ms` if they have offsets, or else since before `vacant_ms`.
     pub fn idle_groups(&self, offsets_ms: i64, vacant_ms: i64) -> Vec<Description> {
         let idle = self.groups.iter().filter(|(_, group)| {
-            idle::is_idle_before(
-                group,
-                match group.is_vacant() {
-                    true => vacant_ms,
-                    false => offsets_ms,
-                },
-            )
+            let is_vacant = group.is_vacant();
+            idle::is_idle_before(group, if is_vacant { vacant_ms } else { offsets_ms })
         });
         idle.filter_map(|(name, _)| self.describe(name)).collect()
     }

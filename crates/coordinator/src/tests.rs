@@ -79,10 +79,8 @@ impl Leader {
     }
 
     fn outcome(&mut self, command: Command) -> Outcome {
-        let before = (
-            self.state.groups.clone(),
-            self.state.transactions.ids.clone(),
-        );
+        let (groups, ids) = (&self.state.groups, &self.state.transactions.ids);
+        let before = (groups.clone(), ids.clone());
         let outcome = self.state.apply(command, self.term).unwrap();
         assert!(
             outcome.refusal() == Refusal::None
@@ -228,10 +226,8 @@ impl Leader {
     fn pass(&mut self, time: Duration, alive: &[&str]) {
         let end = self.now + time;
         loop {
-            for member in alive
-                .iter()
-                .filter_map(|id| crate::waits::timed(self.state.groups.get(GROUP)?, id))
-            {
+            let timed = |id: &&str| crate::waits::timed(self.state.groups.get(GROUP)?, id);
+            for member in alive.iter().filter_map(timed) {
                 self.timers.renew(member, Duration::ZERO, self.now);
             }
             for expiry in self.timers.expiries(&self.state, self.term, self.now) {
@@ -258,13 +254,8 @@ impl Leader {
     /// Who owns what, as in "x: a0 a1! | y: a2". A mark means revoked.
     fn owners(&self) -> String {
         let members = self.group().members.iter().map(|(id, member)| {
-            let mark = |partition| {
-                if member.revoked.contains(partition) {
-                    "!"
-                } else {
-                    ""
-                }
-            };
+            let revoked = &member.revoked;
+            let mark = |partition| if revoked.contains(partition) { "!" } else { "" };
             let owned = member.owned.iter();
             let owned = owned.map(|it| format!(" {}{}", self.name(it), mark(it)));
             format!("{id}:{}", String::from_iter(owned))

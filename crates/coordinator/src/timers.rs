@@ -1,6 +1,6 @@
-//! When each member's time runs out. Only a shard's leader keeps these.
+//! When each member's time runs out. Only a shard's leader keeps these timers.
 //!
-//! The time is handed in. It stands still while nobody looks, so a leader that was paused expires no one for that.
+//! The time is an argument. The clock stands still between looks, so a leader's own pause expires no member.
 //! A leader stores how long it has waited for a member that is slow or silent, and the next leader goes on from there.
 
 use std::collections::HashMap;
@@ -28,13 +28,13 @@ pub const WAITS_AT_ONCE: usize = 256;
 struct Timer {
     started: Duration,
     deadline: Duration,
-    /// The stream has broken or the expiry has been proposed, so no sign of life counts any more.
+    /// The stream has broken or the expiry has been proposed, so no heartbeat counts any more.
     is_final: bool,
-    /// Which duty the member has, and by when it must be done.
+    /// Which duty the member has, and by when the duty must be done.
     duty: Option<(u64, Duration)>,
     /// By when a classic member that has been told of its generation must ask for its assignment.
     sync_deadline: Option<Duration>,
-    /// This leader has had a sign of life from it.
+    /// This leader has had a heartbeat from the member.
     is_heard: bool,
     /// The wait that was last proposed.
     proposed: Wait,
@@ -78,7 +78,7 @@ impl Timer {
         }
     }
 
-    /// Whether any later leader would give the member a whole session timeout. Only then may it have a lease:
+    /// Whether any later leader would give the member a whole session timeout. Only then may the member have a lease:
     ///
     /// 1. A member with a timeout of 10 s is silent for 8 s, and the leader stores that.
     /// 2. The member is heard and gets a lease of 10 s, but the leader dies before it has stored that the silence ended.
@@ -120,7 +120,7 @@ impl Timer {
             running.unwrap_or((duty, clock + allowed))
         });
         let is_late = self.duty.is_some_and(|(_, by)| clock >= by);
-        // A new round asks something else of it.
+        // A new rebalance gives the member another duty.
         let sync_deadline = self.sync_deadline.filter(|_| member.duty.is_none());
         let is_gone = clock >= self.deadline || sync_deadline.is_some_and(|by| clock >= by);
         self.is_final |= is_gone || is_late && !member.keeps_place;
@@ -156,7 +156,7 @@ impl Timers {
     pub fn expiries(&mut self, state: &State, term: u64, now: Instant) -> Vec<Command> {
         let clock = self.advance(now);
         let mut earlier = std::mem::take(&mut self.running);
-        // Those from before the first look are this leader's own, and may hold news of a broken stream.
+        // Timers from before the first look are this leader's own, and may hold news of a broken stream.
         if self.term.replace(term).is_some_and(|last| last != term) {
             earlier.clear();
         }
@@ -194,10 +194,8 @@ impl Timers {
             let timer = self.running.get_mut(&member.stream)?;
             let wait = Some(timer.changed_wait(member, self.clock)?);
             let member = id.clone();
-            Some(Command::about(
-                name,
-                Kind::NoteWait(NoteWait { member, term, wait }),
-            ))
+            let note = Kind::NoteWait(NoteWait { member, term, wait });
+            Some(Command::about(name, note))
         });
         changed.take(WAITS_AT_ONCE).collect()
     }
@@ -208,12 +206,10 @@ impl Timers {
             let timer = self.running.get(&member.stream);
             timer.map_or(Duration::ZERO, |timer| self.clock - timer.started)
         };
-        let (mut has_joined, mut invited) = (group.classic.values(), group.invited.values());
-        let is_quiet = has_joined
-            .clone()
-            .all(|it| wait(it) >= ms(rebalance.delay_ms))
+        let (mut joined, mut invited) = (group.classic.values(), group.invited.values());
+        let is_quiet = joined.clone().all(|it| wait(it) >= ms(rebalance.delay_ms))
             && invited.all(|it| wait(it) >= WAIT_FOR_INVITED);
-        is_quiet || has_joined.any(|it| wait(it) >= ms(rebalance.rebalance_timeout_ms))
+        is_quiet || joined.any(|it| wait(it) >= ms(rebalance.rebalance_timeout_ms))
     }
 
     fn timer(&mut self, member: Timed, now: Instant) -> (&mut Timer, Duration) {

@@ -1,7 +1,7 @@
 //! One shard's transactional ids, and what each command does to them.
 //!
-//! An id has one producer and at most one transaction. That is open from its first [`Enlist`], then has a verdict, and
-//! is finished once every partition and group in it has a marker. Only then can the next one open.
+//! An id has one producer and at most one transaction, which is open from its first [`Enlist`], then has a verdict, and
+//! is finished once every partition and group in it has a marker. Only then can the next transaction open.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
@@ -22,7 +22,7 @@ const REMEMBERED_PRODUCERS: usize = 4;
 #[derive(Debug, Default, PartialEq)]
 pub struct Transactions {
     pub ids: BTreeMap<String, TransactionalId>,
-    /// Those of them that have a transaction.
+    /// The ids that have a transaction.
     unfinished: BTreeSet<String>,
     pub changed: BTreeSet<String>,
 }
@@ -94,10 +94,10 @@ impl Transactions {
         Ok(outcome)
     }
 
-    /// Lets no transaction that was open at a recovery commit, because some of its records may be gone.
+    /// Keeps every transaction that was open at a recovery from committing, because some of its records may be gone.
     ///
     /// A shard that `has_lost_commands` cannot abort them: partitions may have the markers of a verdict that it lacks.
-    /// It forgets them, and their partitions and groups then look for such a marker.
+    /// The shard forgets such transactions, and their partitions and groups then look for such a marker.
     fn recover(&mut self, has_lost_commands: bool) {
         let names = match has_lost_commands {
             true => Vec::from_iter(self.ids.keys().cloned()),
@@ -143,39 +143,29 @@ impl Transactions {
         let later = (Bound::Excluded(after), Bound::Unbounded);
         let limit = asked.limit as usize;
         let entry = |name: &String| (name.clone(), self.ids[name].clone());
-        match asked.only_unfinished {
-            true => self
-                .unfinished
-                .range::<str, _>(later)
-                .take(limit)
-                .map(entry)
-                .collect(),
-            false => self
-                .ids
-                .range::<str, _>(later)
-                .take(limit)
-                .map(|(name, _)| entry(name))
-                .collect(),
+        if asked.only_unfinished {
+            let names = self.unfinished.range::<str, _>(later);
+            return names.take(limit).map(entry).collect();
         }
+        let names = self.ids.range::<str, _>(later).map(|(name, _)| name);
+        names.take(limit).map(entry).collect()
     }
 }
 
 impl TransactionalId {
-    /// Its transaction, if that has no verdict.
+    /// The id's transaction, if it has no verdict yet.
     pub fn open(&self) -> Option<&Transaction> {
-        self.transaction
-            .as_ref()
-            .filter(|it| it.verdict() == Verdict::None)
+        let transaction = self.transaction.as_ref();
+        transaction.filter(|it| it.verdict() == Verdict::None)
     }
 
-    /// Its transaction, if that waits for its markers.
+    /// The id's transaction, if it has a verdict and waits for its markers.
     pub fn ending(&self) -> Option<&Transaction> {
-        self.transaction
-            .as_ref()
-            .filter(|it| it.verdict() != Verdict::None)
+        let transaction = self.transaction.as_ref();
+        transaction.filter(|it| it.verdict() != Verdict::None)
     }
 
-    /// Whether a transaction that it has finished is known to have committed.
+    /// Whether a finished transaction of this id is known to have committed.
     pub fn has_committed(&self, producer_id: i64, serial: u64) -> bool {
         let mut all = self.commits.iter();
         all.any(|it| it.producer_id == producer_id && it.recent().contains(serial))
@@ -199,7 +189,7 @@ impl TransactionalId {
         self.commits.drain(..excess);
     }
 
-    /// The producer may have got to any later epoch, so only a new one can go on.
+    /// The producer may have got to any later epoch, so it is fenced, and only a new producer can go on.
     fn resume(&mut self) {
         self.transaction.take_if(|it| it.verdict() == Verdict::None);
         self.producer
@@ -214,7 +204,7 @@ impl TransactionalId {
         (open.lacks(enlist) == (0, 0)).then_some(open.serial)
     }
 
-    /// Whether a claim is the present producer's, or else that of its last epoch.
+    /// Whether a claim is of the present epoch (true) or the previous epoch (false). Any other claim is fenced.
     fn is_present(&self, claim: Option<Producer>) -> Result<bool, Refusal> {
         match claim.filter(|it| it.epoch < SPENT_EPOCH) {
             Some(_) if claim == self.producer => Ok(true),
@@ -223,7 +213,7 @@ impl TransactionalId {
         }
     }
 
-    /// Kafka tells a producer id that is not this transactional id's from an old epoch.
+    /// Kafka has different errors for a stale epoch and for a producer id that is not this transactional id's.
     fn check_producer_id(&self, claim: Option<Producer>) -> Result<(), Refusal> {
         let mut known = self.producer.iter().chain(&self.previous);
         match known.any(|it| Some(it.id) == claim.map(|claim| claim.id)) {
@@ -235,11 +225,10 @@ impl TransactionalId {
     fn init(&mut self, init: &Init, command: &Transact) -> Result<(), Refusal> {
         let fresh_id = command.fresh_id;
         let resumes = init.producer.is_some() && self.producer.is_some();
-        // The node that proposes it may repeat it too.
-        let instance = if init.instance == 0 {
-            fresh_id as u64
-        } else {
-            init.instance
+        // The node that proposes an `Init` may repeat it too.
+        let instance = match init.instance {
+            0 => fresh_id as u64,
+            given => given,
         };
         let is_repeat = match resumes {
             true => !self.is_present(init.producer)?,
@@ -266,7 +255,7 @@ impl TransactionalId {
 
     /// A Kafka client that follows another gets its producer id with the next epoch, unless the epochs are spent.
     ///
-    /// They count as spent after a loss, because partitions may remember epochs and serials that went with it.
+    /// Epochs count as spent after a loss of commands, because partitions may remember the lost epochs and serials.
     fn successor(&self, command: &Transact) -> Producer {
         let (id, epoch) = match self.producer {
             Some(last)
@@ -369,11 +358,8 @@ impl TransactionalId {
             self.producer.iter_mut().for_each(|it| it.epoch += 1);
         }
         self.set_verdict(verdict);
-        if let Some(open) = self
-            .transaction
-            .as_mut()
-            .filter(|it| it.verdict() == Verdict::None)
-        {
+        let transaction = self.transaction.as_mut();
+        if let Some(open) = transaction.filter(|it| it.verdict() == Verdict::None) {
             (open.verdict, open.producer) = (verdict.into(), self.producer);
         }
     }
@@ -410,31 +396,23 @@ impl History {
 }
 
 impl Transaction {
-    /// How many partitions it has.
+    /// How many partitions the transaction has.
     pub fn partition_count(&self) -> usize {
         self.shares.iter().map(|share| share.indexes.len()).sum()
     }
 
-    /// How many of the partitions that `enlist` names it lacks, and how many of the groups.
+    /// How many of the partitions, and how many of the groups, that `enlist` names are not yet in the transaction.
     fn lacks(&self, enlist: &Enlist) -> (usize, usize) {
         let partitions = enlist.shares.iter().map(|share| {
-            let known = self
-                .place(share)
-                .map_or(&[][..], |place| &self.shares[place].indexes);
-            share
-                .indexes
-                .iter()
+            let place = self.place(share);
+            let known = place.map_or(&[][..], |place| &self.shares[place].indexes);
+            let indexes = share.indexes.iter();
+            indexes
                 .filter(|it| known.binary_search(it).is_err())
                 .count()
         });
-        (
-            partitions.sum(),
-            enlist
-                .groups
-                .iter()
-                .filter(|it| !self.groups.contains(it))
-                .count(),
-        )
+        let groups = enlist.groups.iter().filter(|it| !self.groups.contains(it));
+        (partitions.sum(), groups.count())
     }
 
     fn add(&mut self, enlist: &Enlist) {

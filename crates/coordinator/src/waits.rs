@@ -17,7 +17,7 @@ pub fn note_wait(group: &mut Group, note: NoteWait) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Drops the waits of those that are no longer members.
+/// Drops the waits of former members.
 pub fn forget_waits(group: &mut Group) {
     let is_gone = |id: &String, _: &mut Wait| {
         !group.members.contains_key(id)
@@ -34,9 +34,9 @@ pub struct Timed {
     pub stream: u64,
     pub attachment: u64,
     pub session_timeout: Duration,
-    /// Something that others wait for it to do: a number that changes with the duty, and the time allowed.
+    /// What other members wait for this member to do: a number that changes with the duty, and the time allowed.
     pub duty: Option<(u64, Duration)>,
-    /// Failing in the duty does not cost it its membership.
+    /// Failing in the duty does not remove the member from the group.
     pub keeps_place: bool,
     /// What the shard has stored.
     pub wait: Wait,
@@ -48,11 +48,10 @@ pub fn ms(count: u32) -> Duration {
 
 impl Member {
     fn timed(&self, assignment_epoch: i32) -> Timed {
-        // A classic member that goes on with its heartbeats but never enters again would leave its partitions unread.
+        // A classic member that goes on with its heartbeats but never joins again would leave its partitions unread.
+        let polling = self.polling.as_ref();
         let duty = match self.revoked.is_empty() {
-            true => self
-                .polling
-                .as_ref()
+            true => polling
                 .filter(|_| self.must_join(assignment_epoch))
                 .map(|it| it.told + it.last_epoch as u64),
             false => Some(self.revoked_since),
@@ -71,7 +70,7 @@ impl Member {
 impl ClassicMember {
     fn timed(&self, id: &str, rebalance: &Rebalance) -> Timed {
         let has_duty = match rebalance.stage() {
-            Stage::Gathering => self.has_joined <= rebalance.generation,
+            Stage::Gathering => self.joined_generation <= rebalance.generation,
             Stage::Syncing => rebalance.leader == id,
             Stage::Empty | Stage::Stable => false,
         };
@@ -92,11 +91,10 @@ impl ClassicMember {
 
 pub fn timed(group: &Group, id: &str) -> Option<Timed> {
     let member = match &group.rebalance {
-        Some(rebalance) => group
-            .classic
-            .get(id)
-            .or(group.invited.get(id))?
-            .timed(id, rebalance),
+        Some(rebalance) => {
+            let member = group.classic.get(id).or(group.invited.get(id))?;
+            member.timed(id, rebalance)
+        }
         None => group.members.get(id)?.timed(group.assignment_epoch),
     };
     let mut wait = group.waits.get(id).copied().unwrap_or_default();

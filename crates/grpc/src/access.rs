@@ -17,48 +17,30 @@ use crate::{Front, Reply};
 #[tonic::async_trait]
 impl AccessService for Front {
     async fn create_user(&self, request: Request<CreateUserRequest>) -> Reply<CreateUserResponse> {
-        let (
-            access,
-            CreateUserRequest {
-                name,
-                password,
-                replace,
-            },
-        ) = (access(&request)?, request.into_inner());
-        access
-            .users()
-            .put_user(name, &password, replace)
-            .await
-            .map_err(status)?;
+        let (access, asked) = (access(&request)?, request.into_inner());
+        let users = access.users();
+        let stored = users.put_user(asked.name, &asked.password, asked.replace);
+        stored.await.map_err(status)?;
         Ok(Response::new(CreateUserResponse {}))
     }
 
     async fn list_users(&self, request: Request<ListUsersRequest>) -> Reply<ListUsersResponse> {
         let users = access(&request)?.users().list().await.map_err(status)?;
-        let users = users
-            .iter()
-            .map(|it| v1::User {
-                name: it.name.clone(),
-            })
-            .collect();
+        let names = users.iter().map(|user| user.name.clone());
+        let users = names.map(|name| v1::User { name }).collect();
         Ok(Response::new(ListUsersResponse { users }))
     }
 
     async fn delete_user(&self, request: Request<DeleteUserRequest>) -> Reply<DeleteUserResponse> {
-        access(&request)?
-            .users()
-            .delete_user(&request.get_ref().name)
-            .await
-            .map_err(status)?;
+        let (access, name) = (access(&request)?, &request.get_ref().name);
+        access.users().delete_user(name).await.map_err(status)?;
         Ok(Response::new(DeleteUserResponse {}))
     }
 
     async fn add_grants(&self, request: Request<AddGrantsRequest>) -> Reply<AddGrantsResponse> {
-        access(&request)?
-            .users()
-            .add_grants(read(request.into_inner().grants)?)
-            .await
-            .map_err(status)?;
+        let access = access(&request)?;
+        let grants = read(request.into_inner().grants)?;
+        access.users().add_grants(grants).await.map_err(status)?;
         Ok(Response::new(AddGrantsResponse {}))
     }
 
@@ -85,24 +67,20 @@ impl AccessService for Front {
         &self,
         request: Request<RemoveGrantsRequest>,
     ) -> Reply<RemoveGrantsResponse> {
-        access(&request)?
-            .users()
-            .remove_grants(read(request.into_inner().grants)?)
-            .await
-            .map_err(status)?;
+        let access = access(&request)?;
+        let grants = read(request.into_inner().grants)?;
+        access.users().remove_grants(grants).await.map_err(status)?;
         Ok(Response::new(RemoveGrantsResponse {}))
     }
 }
 
 /// The API and the metadata number their resources and rights alike.
 fn read(grants: Vec<v1::Grant>) -> Result<Vec<Grant>, Status> {
-    if grants
-        .iter()
-        .any(|it| it.conditional.is_some() && it.right() != v1::Right::Unspecified)
-    {
-        return Err(status(Error::invalid(
-            "a grant has both `right` and `conditional`; set one",
-        )));
+    let has_both =
+        |it: &v1::Grant| it.conditional.is_some() && it.right() != v1::Right::Unspecified;
+    if grants.iter().any(has_both) {
+        let message = "a grant has both `right` and `conditional`; set one";
+        return Err(status(Error::invalid(message)));
     }
     let grants = grants.into_iter().map(|grant| {
         let v1::ConditionalRight { right, deny, host } =
@@ -125,25 +103,14 @@ fn read(grants: Vec<v1::Grant>) -> Result<Vec<Grant>, Status> {
 
 fn shown(grant: Grant) -> v1::Grant {
     let is_conditional = grant.is_conditional();
-    let Grant {
-        user,
-        resource,
-        name,
-        prefix,
-        right,
-        deny,
-        host,
-    } = grant;
+    let (right, deny, host) = (grant.right, grant.deny, grant.host);
+    let unspecified = v1::Right::Unspecified.into();
     v1::Grant {
-        user,
-        resource,
-        name,
-        prefix,
-        right: if is_conditional {
-            v1::Right::Unspecified.into()
-        } else {
-            right
-        },
+        user: grant.user,
+        resource: grant.resource,
+        name: grant.name,
+        prefix: grant.prefix,
+        right: if is_conditional { unspecified } else { right },
         conditional: is_conditional.then_some(v1::ConditionalRight { right, deny, host }),
     }
 }

@@ -53,60 +53,38 @@ impl ClusterService for Front {
         let node = request.get_ref().node.ok_or_else(|| {
             convert::status(Error::invalid("the request names no node; set `node`"))
         })?;
-        access
-            .cluster()
-            .decommission(NodeId(node))
-            .await
-            .map_err(convert::status)?;
+        let begun = access.cluster().decommission(NodeId(node)).await;
+        begun.map_err(convert::status)?;
         Ok(Response::new(DecommissionResponse {}))
     }
 
     async fn recover(&self, request: Request<RecoverRequest>) -> Reply<RecoverResponse> {
         let access = wire::access(&request)?;
-        let lost = request
-            .into_inner()
-            .lost_nodes
-            .into_iter()
-            .map(NodeId)
-            .collect();
-        let restarted = access
-            .cluster()
-            .recover(&lost)
-            .await
-            .map_err(convert::status)?;
+        let lost = request.into_inner().lost_nodes.into_iter().map(NodeId);
+        let restarted = access.cluster().recover(&lost.collect()).await;
+        let restarted = restarted.map_err(convert::status)?;
         Ok(Response::new(RecoverResponse { restarted }))
     }
 
     async fn get_routes(&self, request: Request<GetRoutesRequest>) -> Reply<GetRoutesResponse> {
         let access = wire::access(&request)?;
-        let topic = access
-            .topics()
-            .topic(&request.get_ref().topic)
-            .await
-            .map_err(convert::status)?;
+        let topic = access.topics().topic(&request.get_ref().topic).await;
+        let topic = topic.map_err(convert::status)?;
+        let routes = (0..topic.partitions.len() as u32).map(|partition| {
+            let leader = access.topics().leader(&topic, partition);
+            let leader = leader.map(|it| it.member.node.0);
+            Route { leader }
+        });
+        let boundaries = topic.barriers().map(|barriers| Boundary {
+            barriers: barriers.into(),
+        });
+        let addresses = access.cluster().addresses().map_err(convert::status)?;
+        let addresses = addresses.into_iter().map(|(node, at)| (node.0, at));
         Ok(Response::new(GetRoutesResponse {
             topic: Some(convert::topic(&access, &topic)),
-            routes: (0..topic.partitions.len() as u32)
-                .map(|partition| Route {
-                    leader: access
-                        .topics()
-                        .leader(&topic, partition)
-                        .map(|it| it.member.node.0),
-                })
-                .collect(),
-            boundaries: topic
-                .barriers()
-                .map(|barriers| Boundary {
-                    barriers: barriers.into(),
-                })
-                .collect(),
-            addresses: access
-                .cluster()
-                .addresses()
-                .map_err(convert::status)?
-                .into_iter()
-                .map(|(node, address)| (node.0, address))
-                .collect(),
+            routes: routes.collect(),
+            boundaries: boundaries.collect(),
+            addresses: addresses.collect(),
         }))
     }
 }

@@ -25,15 +25,13 @@ pub fn stream(
     messages: Messages<v1::ConsumeRequest>,
 ) -> impl Stream<Item = Result<v1::ConsumeResponse, Status>> {
     let (events, mut queued) = mpsc::channel(QUEUED_EVENTS);
-    // It outlives a call that is cancelled, to tell the coordinator. It ends because the messages do.
+    // The task outlives a cancelled call, to tell the coordinator. It ends when the messages end.
     let session = tokio::spawn(async move {
         let mut messages = readable(messages);
         let join = first_message(&mut messages).await?;
         let requests = messages.map(|message| request(message?));
-        access
-            .groups()
-            .consume(join, caller, requests, events)
-            .await
+        let groups = access.groups();
+        groups.consume(join, caller, requests, events).await
     });
     let failure = stream::once(session).filter_map(|ended| {
         let stopped = |_| Err(Status::unavailable("this node is stopping; use another"));
@@ -53,12 +51,12 @@ async fn first_message(
     }
 }
 
-/// The messages up to the first that cannot be read, which is an error unless it was the connection that failed.
+/// The messages up to the first unreadable one, which becomes an error unless the connection itself failed.
 fn readable(
     messages: Messages<v1::ConsumeRequest>,
 ) -> impl Stream<Item = Result<v1::ConsumeRequest, Error>> {
     let messages = messages.filter_map(|it| ready(it.map(Some).or_else(explain).transpose()));
-    // It has room for a message, and a member's task would have it once for each function that passes it on.
+    // Boxed, or a member's task would hold the stream's message buffer once for each function that passes it on.
     messages.boxed()
 }
 
@@ -148,7 +146,7 @@ fn request(message: v1::ConsumeRequest) -> Result<Request, Error> {
 fn response(event: Event) -> v1::ConsumeResponse {
     use consume_response::Event as Message;
     let named = |partitions: Vec<TopicPartition>| v1::TopicPartitions {
-        partitions: partitions.into_iter().map(convert::partition).collect(),
+        partitions: convert::partitions(partitions),
     };
     let event = match event {
         Event::Joined {

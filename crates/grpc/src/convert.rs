@@ -50,10 +50,9 @@ pub fn error(error: Error) -> v1::Error {
         ErrorKind::UserExists => ErrorCode::UserExists,
         ErrorKind::GrantNotFound => ErrorCode::GrantNotFound,
     };
-    let outcome = if error.outcome_unknown() {
-        Outcome::Unknown
-    } else {
-        Outcome::NothingStored
+    let outcome = match error.outcome_unknown() {
+        true => Outcome::Unknown,
+        false => Outcome::NothingStored,
     };
     v1::Error {
         code: code.into(),
@@ -158,6 +157,10 @@ pub fn partition(TopicPartition { topic, partition }: TopicPartition) -> v1::Top
         partition,
         topic_id: topic.id.map(|id| id.to_string()).unwrap_or_default(),
     }
+}
+
+pub fn partitions(partitions: Vec<TopicPartition>) -> Vec<v1::TopicPartition> {
+    partitions.into_iter().map(partition).collect()
 }
 
 pub fn offset(offset: GroupOffset) -> v1::GroupOffset {

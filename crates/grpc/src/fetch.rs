@@ -1,4 +1,4 @@
-//! Reads, one at a time or as a stream that the reader's credit holds back.
+//! Reads, one at a time or as a stream with backpressure from the reader's credit.
 
 use std::time::Duration;
 
@@ -29,14 +29,10 @@ impl Fetcher {
     ) -> Result<Self, Error> {
         let portion = convert::portion(request.format, request.max_bytes, usize::MAX)?;
         let topic = convert::topic_name(request.topic, &request.topic_id)?;
-        let reader = access
-            .records()
-            .reader(
-                &topic,
-                request.partition,
-                request.offset,
-                convert::isolation(request.isolation)?,
-            )
+        let isolation = convert::isolation(request.isolation)?;
+        let records = access.records();
+        let reader = records
+            .reader(&topic, request.partition, request.offset, isolation)
             .await?;
         Ok(Self {
             reader,
@@ -64,10 +60,8 @@ pub async fn once(
     request: FetchRequest,
 ) -> Result<(FetchResponse, Unsent), Error> {
     let wait = MAX_WAIT.min(Duration::from_millis(request.max_wait_ms.into()));
-    Fetcher::new(access, send_budget, request)
-        .await?
-        .next(wait)
-        .await
+    let mut fetcher = Fetcher::new(access, send_budget, request).await?;
+    fetcher.next(wait).await
 }
 
 /// What a streaming reader allows to be sent.
@@ -77,7 +71,7 @@ struct Credit {
 }
 
 impl Credit {
-    /// Takes in the reader's next message. Returns false if it has sent its last.
+    /// Takes in the reader's next message. Returns false if the reader has closed its side.
     async fn top_up(&mut self) -> Result<bool, Status> {
         let Some(request) = self.requests.next().await.transpose()? else {
             return Ok(false);
@@ -91,7 +85,7 @@ impl Credit {
         Ok(true)
     }
 
-    /// The next response, once there is credit for it. `None` if there never will be.
+    /// The next response, once there is credit. `None` if no more credit can come.
     async fn spend(
         &mut self,
         fetcher: &mut Fetcher,
@@ -113,14 +107,11 @@ impl Credit {
         };
         let cost_bytes = response.encoded_len() as u64;
         self.bytes = self.bytes.saturating_sub_unsigned(cost_bytes);
-        let response = Some(response);
-        Ok(Some((
-            FetchStreamResponse {
-                response,
-                cost_bytes,
-            },
-            unsent,
-        )))
+        let response = FetchStreamResponse {
+            response: Some(response),
+            cost_bytes,
+        };
+        Ok(Some((response, unsent)))
     }
 }
 
@@ -135,18 +126,12 @@ pub async fn stream(
         .ok_or_else(|| status(Error::invalid("a stream's first message needs `start`")))?;
     let mut revocation = access.revocation();
     revocation.add(Right::Read, Resource::Topic, &start.topic);
-    let mut fetcher = Fetcher::new(access, send_budget, start)
-        .await
-        .map_err(status)?;
-    let bytes = first
-        .credit_bytes
-        .try_into()
-        .ok()
-        .filter(|&bytes| bytes > 0)
-        .unwrap_or(i64::MAX);
+    let fetcher = Fetcher::new(access, send_budget, start).await;
+    let mut fetcher = fetcher.map_err(status)?;
+    let bytes = i64::try_from(first.credit_bytes).ok();
     let mut credit = Credit {
         requests: requests.fuse(),
-        bytes,
+        bytes: bytes.filter(|&bytes| bytes > 0).unwrap_or(i64::MAX),
     };
     let (responses, queued) = mpsc::channel(1);
     // A task of its own finishes a read, and gives up its turn, even if the client takes no responses.

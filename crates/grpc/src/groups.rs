@@ -38,40 +38,29 @@ impl GroupService for Front {
         let access = wire::access(&request)?;
         let CommitOffsetsRequest { group, offsets } = request.into_inner();
         let offsets = convert::read_offsets(offsets).map_err(status)?;
-        access
-            .groups()
-            .commit_offsets(&group, offsets)
-            .await
-            .map_err(status)?;
+        let committed = access.groups().commit_offsets(&group, offsets).await;
+        committed.map_err(status)?;
         Ok(Response::new(CommitOffsetsResponse {}))
     }
 
     async fn get_offsets(&self, request: Request<GetOffsetsRequest>) -> Reply<GetOffsetsResponse> {
         let access = wire::access(&request)?;
-        let GetOffsetsRequest {
-            group,
-            topic,
-            page_token,
-        } = request.into_inner();
+        let asked = request.into_inner();
+        let topic = asked.topic;
         if !topic.is_empty() {
             // "No offset" would make a consumer start over.
-            access
-                .require(Right::Describe, Resource::Topic, &topic)
-                .map_err(status)?;
+            let allowed = access.require(Right::Describe, Resource::Topic, &topic);
+            allowed.map_err(status)?;
         }
-        let found = access
-            .groups()
-            .group_offsets(&group)
-            .await
-            .map_err(status)?;
-        let mut page = Page::after(page_token);
-        // The pending ones come first, or one that commits between two pages would be in neither.
+        let found = access.groups().group_offsets(&asked.group).await;
+        let found = found.map_err(status)?;
+        let mut page = Page::after(asked.page_token);
+        // Pending offsets come first, or an offset that commits between two pages would be on neither.
         let [pending, offsets] = [found.pending, found.committed].map(|mut offsets| {
             offsets.retain(|offset| offset.negative.is_none());
             offsets.retain(|offset| topic.is_empty() || offset.partition.topic.name == topic);
-            page.take(offsets.into_iter().map(convert::offset), |it| {
-                key(&it.partition)
-            })
+            let offsets = offsets.into_iter().map(convert::offset);
+            page.take(offsets, |it| key(&it.partition))
         });
         Ok(Response::new(GetOffsetsResponse {
             offsets,
@@ -82,11 +71,8 @@ impl GroupService for Front {
 
     async fn list_groups(&self, request: Request<ListGroupsRequest>) -> Reply<ListGroupsResponse> {
         let access = wire::access(&request)?;
-        let groups = access.groups().list(Listing::after(
-            &request.get_ref().page_token,
-            GROUPS_PER_PAGE,
-        ));
-        let groups = groups.await.map_err(status)?;
+        let listing = Listing::after(&request.get_ref().page_token, GROUPS_PER_PAGE);
+        let groups = access.groups().list(listing).await.map_err(status)?;
         let last_of_full_page = groups.get(GROUPS_PER_PAGE - 1).map(|it| it.name.clone());
         Ok(Response::new(ListGroupsResponse {
             next_page_token: last_of_full_page.unwrap_or_default(),
@@ -99,20 +85,14 @@ impl GroupService for Front {
         request: Request<DescribeGroupRequest>,
     ) -> Reply<DescribeGroupResponse> {
         let access = wire::access(&request)?;
-        let described = access
-            .groups()
-            .describe_group(&request.get_ref().group, true)
-            .await;
+        let name = &request.get_ref().group;
+        let described = access.groups().describe_group(name, true).await;
         let described = described.map_err(status)?;
         let members = described.members.into_iter().map(|member| v1::GroupMember {
             id: member.id,
             client_id: member.client_id,
             topics: member.topics,
-            partitions: member
-                .partitions
-                .into_iter()
-                .map(convert::partition)
-                .collect(),
+            partitions: convert::partitions(member.partitions),
             epoch: member.epoch,
         });
         let offsets = described.progress.into_iter().map(|it| v1::GroupProgress {

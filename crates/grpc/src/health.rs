@@ -16,7 +16,7 @@ use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 
 use crate::{Reply, streams};
 
-/// How often the node looks at itself while anybody watches.
+/// How often the node checks its readiness while anybody watches.
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 /// How many watches may keep their connections open without a login.
 const MAX_EXCUSED_WATCHES: usize = 256;

@@ -1,6 +1,7 @@
-//! The gRPC front. It translates `proto/millrace/v1` to the broker's operations and back, and decides nothing.
+//! The gRPC front. It owns the framing, paging and backpressure of calls. It translates `proto/millrace/v1` to the
+//! broker's operations and back, and must know nothing of Raft or of the disk.
 //!
-//! Start with [`serve`]. Each service has a module.
+//! Start with [`serve`], then `wire`, which every call passes through. Each service has a module.
 
 mod access;
 mod cluster;
@@ -22,7 +23,7 @@ mod wire;
 pub use server::serve;
 pub use windows::DataFrames;
 
-/// Every service. A call brings its own way to the broker.
+/// Every service. Each call carries its own `Access` to the broker.
 #[derive(Clone)]
 struct Front;
 

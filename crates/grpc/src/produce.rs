@@ -1,4 +1,4 @@
-//! Writes, one at a time or pipelined.
+//! Writes, one at a time or pipelined. A stream's writes keep their order through an ordering queue.
 
 use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use millrace_broker::transactions::Protocol;
@@ -24,22 +24,14 @@ const MAX_PIPELINED: usize = 1024;
 const ANSWER_BYTES: usize = 2 << 10;
 
 pub async fn once(access: &Access, request: ProduceRequest) -> Result<ProduceResponse, Error> {
-    let written = access
-        .records()
-        .produce(write(request, None)?, Pipelining::Alone)
-        .await?
-        .await;
-    let errors: Option<Vec<_>> = written
-        .results
-        .iter()
-        .map(|batch| batch.result.as_ref().err())
-        .collect();
-    // One error stands for them all, so it must not say that nothing was stored if another is in doubt.
-    match errors
-        .into_iter()
-        .flatten()
-        .min_by_key(|error| !error.outcome_unknown())
-    {
+    let write = write(request, None)?;
+    let placed = access.records().produce(write, Pipelining::Alone).await?;
+    let written = placed.await;
+    let results = written.results.iter();
+    let errors: Option<Vec<_>> = results.map(|batch| batch.result.as_ref().err()).collect();
+    // One error stands for all batches, so it must not say that nothing was stored if another batch is in doubt.
+    let errors = errors.into_iter().flatten();
+    match errors.min_by_key(|error| !error.outcome_unknown()) {
         Some(error) => Err(error.clone()),
         None => Ok(response(written)),
     }
@@ -76,7 +68,7 @@ pub fn stream(
                 revocation.add(Right::Write, Resource::Topic, &topic);
             }
             let receive_budget = receive_budget.clone();
-            // A task of its own frees the write's room even if the client reads no answers.
+            // A task of its own frees the write's memory budget even if the client reads no answers.
             place.send(Ok(match outcome {
                 Ok(outcome) => {
                     let counted =
@@ -113,52 +105,36 @@ pub fn stream(
 }
 
 fn answer_bytes(written: &Written) -> usize {
-    let indexes = written
-        .results
-        .iter()
-        .map(|it| size_of_val(&it.record_indexes[..]));
+    let results = written.results.iter();
+    let indexes = results.map(|it| size_of_val(&it.record_indexes[..]));
     ANSWER_BYTES + size_of_val(&written.results[..]) + indexes.sum::<usize>()
 }
 
 fn write(request: ProduceRequest, ordering: Option<OrderingQueue>) -> Result<Write, Error> {
-    let ProduceRequest {
-        topic,
-        records,
-        partition,
-        producer,
-        batches,
-        topic_id,
-        layout_epoch,
-        transactional_id,
-    } = request;
+    let (records, batches) = (request.records, request.batches);
+    let (partition, producer) = (request.partition, request.producer);
     let payload = if batches.is_empty() {
         let now_ms = now_ms();
         let has_own_timestamps = records.iter().all(|it| it.timestamp.is_some());
-        let records = records
-            .into_iter()
-            .map(|record| record.into_record(now_ms))
-            .collect();
+        let records = records.into_iter().map(|record| record.into_record(now_ms));
         Payload::Records(Records {
-            records,
+            records: records.collect(),
             partition,
             producer: producer.map(stamp).transpose()?,
             has_own_timestamps,
         })
     } else if records.is_empty() && partition.is_none() && producer.is_none() {
-        Payload::Batches(
-            batches
-                .into_iter()
-                .map(|batch| (batch.partition, batch.batch))
-                .collect(),
-        )
+        let batches = batches.into_iter().map(|it| (it.partition, it.batch));
+        Payload::Batches(batches.collect())
     } else {
         return Err(Error::invalid(
             "a request with batches cannot have records, a partition or a producer; send one kind or the other",
         ));
     };
+    let transactional_id = request.transactional_id;
     Ok(Write {
-        topic: convert::topic_name(topic, &topic_id)?,
-        layout_epoch: convert::given(layout_epoch),
+        topic: convert::topic_name(request.topic, &request.topic_id)?,
+        layout_epoch: convert::given(request.layout_epoch),
         kafka: None,
         ordering,
         transaction: (!transactional_id.is_empty()).then_some((transactional_id, Protocol::Grpc)),
@@ -166,14 +142,9 @@ fn write(request: ProduceRequest, ordering: Option<OrderingQueue>) -> Result<Wri
     })
 }
 
-pub fn stamp(
-    Producer {
-        id,
-        epoch,
-        sequence,
-    }: Producer,
-) -> Result<ProducerStamp, Error> {
-    match (id, epoch.try_into(), sequence.try_into()) {
+pub fn stamp(producer: Producer) -> Result<ProducerStamp, Error> {
+    let id = producer.id;
+    match (id, producer.epoch.try_into(), producer.sequence.try_into()) {
         (1.., Ok(epoch), Ok(sequence)) => Ok(ProducerStamp {
             id,
             epoch,

@@ -26,10 +26,8 @@ impl RecordService for Front {
 
     async fn produce(&self, request: Request<ProduceRequest>) -> Reply<ProduceResponse> {
         let access = wire::access(&request)?;
-        produce::once(&access, request.into_inner())
-            .await
-            .map(Response::new)
-            .map_err(status)
+        let response = produce::once(&access, request.into_inner()).await;
+        response.map(Response::new).map_err(status)
     }
 
     async fn produce_stream(
@@ -76,36 +74,24 @@ impl RecordService for Front {
         request: Request<ListOffsetsRequest>,
     ) -> Reply<ListOffsetsResponse> {
         let access = wire::access(&request)?;
-        let ListOffsetsRequest {
-            topic,
-            partitions,
-            target,
-            topic_id,
-            isolation,
-        } = request.into_inner();
-        if partitions.len() > MAX_LISTED_PARTITIONS {
+        let asked = request.into_inner();
+        if asked.partitions.len() > MAX_LISTED_PARTITIONS {
             return Err(status(Error::invalid(format!(
                 "name at most {MAX_LISTED_PARTITIONS} partitions, or none for all"
             ))));
         }
-        let target = match target {
+        let target = match asked.target {
             Some(list_offsets_request::Target::Timestamp(timestamp)) => Target::Time(timestamp),
             Some(list_offsets_request::Target::Position(position)) => {
                 convert::position(position).map_err(status)?
             }
             None => Target::End,
         };
-        let topic = convert::topic_name(topic, &topic_id).map_err(status)?;
-        let found = access
-            .records()
-            .find_offsets(
-                &topic,
-                partitions,
-                target,
-                convert::isolation(isolation).map_err(status)?,
-            )
-            .await
-            .map_err(status)?;
+        let topic = convert::topic_name(asked.topic, &asked.topic_id).map_err(status)?;
+        let isolation = convert::isolation(asked.isolation).map_err(status)?;
+        let records = access.records();
+        let found = records.find_offsets(&topic, asked.partitions, target, isolation);
+        let found = found.await.map_err(status)?;
         let offsets = found.into_iter().map(|(partition, found)| PartitionOffset {
             partition,
             timestamp: found.as_ref().ok().and_then(|found| found.timestamp),

@@ -36,7 +36,7 @@ const FRAME_BYTES: u32 = 128 << 10;
 const MAX_CALLS_PER_CONNECTION: u32 = 16_384;
 /// The largest request that carries no records.
 const MAX_ADMIN_REQUEST_BYTES: usize = 64 << 10;
-/// Room to name every partition of the largest cluster.
+/// Enough to name every partition of the largest cluster.
 const MAX_GROUP_REQUEST_BYTES: usize = 8 << 20;
 /// A quiet connection is pinged this often, well within the shortest session timeout: the answers show that its
 /// members are alive.
@@ -72,7 +72,7 @@ where
             .register_encoded_file_descriptor_set(millrace_proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let doorkeeper = broker.clone();
+    let layer_broker = broker.clone();
     let serving = Server::builder()
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
@@ -81,7 +81,7 @@ where
         .http2_keepalive_interval(Some(PING_INTERVAL))
         .http2_keepalive_timeout(Some(PING_TIMEOUT))
         .layer(layer_fn(move |routes: Routes| {
-            let broker = doorkeeper.clone();
+            let broker = layer_broker.clone();
             service_fn(move |request: http::Request<Body>| {
                 let stream_limit = stream_limit(request.uri().path(), max_request_bytes);
                 wire::call(broker.clone(), routes.clone(), request, stream_limit)

@@ -117,8 +117,8 @@ impl Incoming {
         let (arrived, missing) = (self.message.len(), length - self.message.len());
         let more = missing.min(self.unread.len());
         if arrived + more > self.message.capacity() {
-            let room = arrived.max(FIRST_ALLOCATION_BYTES).max(more);
-            self.message.reserve_exact(missing.min(room));
+            let growth = arrived.max(FIRST_ALLOCATION_BYTES).max(more);
+            self.message.reserve_exact(missing.min(growth));
         }
         self.message.put((&mut self.unread).take(more));
         if more < missing {
@@ -160,10 +160,8 @@ pub fn respond<T: Message + 'static>(
         }
     });
     let mut response = Response::new(stream::empty().boxed());
-    Bypass::put(
-        response.extensions_mut(),
-        Body::new(StreamBody::new(frames)),
-    );
+    let body = Body::new(StreamBody::new(frames));
+    Bypass::put(response.extensions_mut(), body);
     response
 }
 

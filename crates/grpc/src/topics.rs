@@ -1,6 +1,6 @@
 //! `TopicService`.
 
-use millrace_broker::{NewTopic, Override, PartitionState};
+use millrace_broker::{NewTopic, Override};
 use millrace_proto::v1::topic_service_server::TopicService;
 use millrace_proto::v1::{
     AlterTopicRequest, AlterTopicResponse, CreateTopicRequest, CreateTopicResponse,
@@ -22,19 +22,13 @@ impl TopicService for Front {
         request: Request<CreateTopicRequest>,
     ) -> Reply<CreateTopicResponse> {
         let access = wire::access(&request)?;
-        let CreateTopicRequest {
-            name,
-            partition_count,
-            replica_count,
-            config,
-            if_not_exists,
-        } = request.into_inner();
+        let asked = request.into_inner();
         let new = NewTopic {
-            name,
-            partitions: given(partition_count),
-            replicas: given(replica_count),
-            config,
-            if_not_exists,
+            name: asked.name,
+            partitions: given(asked.partition_count),
+            replicas: given(asked.replica_count),
+            config: asked.config,
+            if_not_exists: asked.if_not_exists,
             ..NewTopic::default()
         };
         let (topic, created) = access.topics().create_topic(new).await.map_err(status)?;
@@ -46,21 +40,15 @@ impl TopicService for Front {
 
     async fn list_topics(&self, request: Request<ListTopicsRequest>) -> Reply<ListTopicsResponse> {
         let access = wire::access(&request)?;
-        let topics = access
-            .topics()
-            .list(&request.get_ref().page_token, PAGE_TOPICS + 1)
-            .await
-            .map_err(status)?;
+        let after = &request.get_ref().page_token;
+        let topics = access.topics().list(after, PAGE_TOPICS + 1).await;
+        let topics = topics.map_err(status)?;
+        let page = topics.iter().take(PAGE_TOPICS);
         Ok(Response::new(ListTopicsResponse {
-            topics: topics
-                .iter()
-                .take(PAGE_TOPICS)
-                .map(|topic| convert::topic(&access, topic))
-                .collect(),
-            next_page_token: if topics.len() > PAGE_TOPICS {
-                topics[PAGE_TOPICS - 1].name.clone()
-            } else {
-                String::new()
+            topics: page.map(|topic| convert::topic(&access, topic)).collect(),
+            next_page_token: match topics.len() > PAGE_TOPICS {
+                true => topics[PAGE_TOPICS - 1].name.clone(),
+                false => String::new(),
             },
         }))
     }
@@ -70,31 +58,18 @@ impl TopicService for Front {
         request: Request<DescribeTopicRequest>,
     ) -> Reply<DescribeTopicResponse> {
         let access = wire::access(&request)?;
-        let (topic, partitions) = access
-            .topics()
-            .describe(&request.get_ref().name, true)
-            .await
-            .map_err(status)?;
-        let partitions = (0..).zip(partitions).map(
-            |(
-                id,
-                PartitionState {
-                    replicas,
-                    led,
-                    in_sync,
-                    kafka_write_ms,
-                },
-            )| Partition {
-                id,
-                kafka_write_ms,
-                draining: id >= topic.partition_count(),
-                leader: led.as_ref().map(|(leader, _)| leader.0),
-                replicas: replicas.iter().map(|node| node.0).collect(),
-                in_sync: in_sync.iter().map(|node| node.0).collect(),
-                start_offset: led.as_ref().map(|(_, offsets)| offsets.start),
-                end_offset: led.map(|(_, offsets)| offsets.end),
-            },
-        );
+        let described = access.topics().describe(&request.get_ref().name, true);
+        let (topic, partitions) = described.await.map_err(status)?;
+        let partitions = (0..).zip(partitions).map(|(id, state)| Partition {
+            id,
+            kafka_write_ms: state.kafka_write_ms,
+            draining: id >= topic.partition_count(),
+            leader: state.led.as_ref().map(|(leader, _)| leader.0),
+            replicas: state.replicas.iter().map(|node| node.0).collect(),
+            in_sync: state.in_sync.iter().map(|node| node.0).collect(),
+            start_offset: state.led.as_ref().map(|(_, offsets)| offsets.start),
+            end_offset: state.led.map(|(_, offsets)| offsets.end),
+        });
         Ok(Response::new(DescribeTopicResponse {
             topic: Some(convert::topic(&access, &topic)),
             partitions: partitions.collect(),
@@ -103,17 +78,10 @@ impl TopicService for Front {
 
     async fn alter_topic(&self, request: Request<AlterTopicRequest>) -> Reply<AlterTopicResponse> {
         let access = wire::access(&request)?;
-        let AlterTopicRequest {
-            name,
-            config,
-            reset_config,
-            replica_count,
-        } = request.get_ref();
-        let topic = access
-            .topics()
-            .alter_topic(name, config, reset_config, given(*replica_count))
-            .await
-            .map_err(status)?;
+        let (topics, asked) = (access.topics(), request.get_ref());
+        let replicas = given(asked.replica_count);
+        let altered = topics.alter_topic(&asked.name, &asked.config, &asked.reset_config, replicas);
+        let topic = altered.await.map_err(status)?;
         Ok(Response::new(AlterTopicResponse {
             topic: Some(convert::topic(&access, &topic)),
         }))
@@ -124,21 +92,15 @@ impl TopicService for Front {
         request: Request<ResizeTopicRequest>,
     ) -> Reply<ResizeTopicResponse> {
         let access = wire::access(&request)?;
-        let ResizeTopicRequest {
-            name,
-            partition_count,
-            force,
-        } = request.get_ref();
-        let overrides = if *force {
-            Override::Force
-        } else {
-            Override::Nothing
+        let (topics, asked) = (access.topics(), request.get_ref());
+        let overrides = match asked.force {
+            true => Override::Force,
+            false => Override::Nothing,
         };
-        let topic = access
-            .topics()
-            .resize_topic(name, *partition_count, overrides, &Default::default())
-            .await
-            .map_err(status)?;
+        let any_nodes = Default::default();
+        let resized =
+            topics.resize_topic(&asked.name, asked.partition_count, overrides, &any_nodes);
+        let topic = resized.await.map_err(status)?;
         Ok(Response::new(ResizeTopicResponse {
             topic: Some(convert::topic(&access, &topic)),
         }))
@@ -146,18 +108,10 @@ impl TopicService for Front {
 
     async fn trim_topic(&self, request: Request<TrimTopicRequest>) -> Reply<TrimTopicResponse> {
         let access = wire::access(&request)?;
-        let TrimTopicRequest {
-            name,
-            partition,
-            before,
-            topic_id,
-        } = request.into_inner();
-        let topic = convert::topic_name(name, &topic_id).map_err(status)?;
-        let start_offset = access
-            .topics()
-            .trim(&topic, partition, before)
-            .await
-            .map_err(status)?;
+        let asked = request.into_inner();
+        let topic = convert::topic_name(asked.name, &asked.topic_id).map_err(status)?;
+        let trimmed = access.topics().trim(&topic, asked.partition, asked.before);
+        let start_offset = trimmed.await.map_err(status)?;
         Ok(Response::new(TrimTopicResponse { start_offset }))
     }
 

@@ -33,21 +33,12 @@ impl TransactionService for Front {
         request: Request<InitProducerRequest>,
     ) -> Reply<InitProducerResponse> {
         let (access, asked) = (wire::access(&request)?, request.into_inner());
-        let timeout = Duration::from_millis(
-            convert::given(asked.timeout_ms)
-                .unwrap_or(DEFAULT_TIMEOUT_MS)
-                .into(),
-        );
-        let holder = access
-            .transactions()
-            .init_producer(
-                &asked.transactional_id,
-                Opener::New(asked.instance),
-                timeout,
-            )
-            .await;
+        let timeout_ms = convert::given(asked.timeout_ms).unwrap_or(DEFAULT_TIMEOUT_MS);
+        let timeout = Duration::from_millis(timeout_ms.into());
+        let (id, opener) = (&asked.transactional_id, Opener::New(asked.instance));
+        let holder = access.transactions().init_producer(id, opener, timeout);
         Ok(Response::new(InitProducerResponse {
-            producer: producer(&holder.map_err(status)?),
+            producer: producer(&holder.await.map_err(status)?),
         }))
     }
 
@@ -59,9 +50,8 @@ impl TransactionService for Front {
         let holder = holder(asked.transactional_id, asked.producer)?;
         let offsets = convert::read_offsets(asked.offsets).map_err(status)?;
         if offsets.is_empty() {
-            return Err(status(Error::invalid(
-                "there is no offset to send; give at least one",
-            )));
+            let message = "there is no offset to send; give at least one";
+            return Err(status(Error::invalid(message)));
         }
         let committer = match asked.member_id.is_empty() {
             true => Committer::Outsider,
@@ -82,9 +72,8 @@ impl TransactionService for Front {
         let (access, asked) = (wire::access(&request)?, request.into_inner());
         let commits = match asked.verdict() {
             Verdict::Unspecified => {
-                return Err(status(Error::invalid(
-                    "the request has no verdict; say whether to commit or to abort",
-                )));
+                let message = "the request has no verdict; say whether to commit or to abort";
+                return Err(status(Error::invalid(message)));
             }
             verdict => verdict == Verdict::Commit,
         };
@@ -103,16 +92,13 @@ impl TransactionService for Front {
         request: Request<ListTransactionsRequest>,
     ) -> Reply<ListTransactionsResponse> {
         let (access, asked) = (wire::access(&request)?, request.into_inner());
-        let page = access
-            .transactions()
-            .list(Listing::after(&asked.page_token, IDS_PER_PAGE), !asked.all)
-            .await
-            .map_err(status)?;
+        let listing = Listing::after(&asked.page_token, IDS_PER_PAGE);
+        let page = access.transactions().list(listing, !asked.all).await;
+        let page = page.map_err(status)?;
+        let last_of_full_page = page.get(IDS_PER_PAGE - 1);
+        let token = last_of_full_page.map(|last| last.holder.transactional_id.clone());
         Ok(Response::new(ListTransactionsResponse {
-            next_page_token: page
-                .get(IDS_PER_PAGE - 1)
-                .map(|last| last.holder.transactional_id.clone())
-                .unwrap_or_default(),
+            next_page_token: token.unwrap_or_default(),
             transactions: page.into_iter().map(transaction).collect(),
         }))
     }
@@ -122,31 +108,19 @@ impl TransactionService for Front {
         request: Request<DescribeTransactionRequest>,
     ) -> Reply<DescribeTransactionResponse> {
         let (access, id) = (wire::access(&request)?, &request.get_ref().transactional_id);
-        let found = access
-            .transactions()
-            .transaction(id)
-            .await
-            .map_err(status)?;
-        let holdups = access
-            .transactions()
-            .holdups(&found)
-            .await
-            .map_err(status)?
-            .into_iter();
-        let partitions = holdups.map(|it| v1::Holdup {
+        let transactions = access.transactions();
+        let found = transactions.transaction(id).await.map_err(status)?;
+        let holdups = transactions.holdups(&found).await.map_err(status)?;
+        let partitions = holdups.into_iter().map(|it| v1::Holdup {
             topic: it.topic,
             partition: it.partition,
             first_offset: it.first_offset,
             end_offset: it.end,
         });
         let mut page = Page::after(request.get_ref().page_token.clone());
+        let coordinator = transactions.transaction_coordinator(id).await;
         Ok(Response::new(DescribeTransactionResponse {
-            coordinator: access
-                .transactions()
-                .transaction_coordinator(id)
-                .await
-                .map_err(status)?
-                .0,
+            coordinator: coordinator.map_err(status)?.0,
             partitions: page.take(partitions, |it| partition_key(&it.topic, it.partition)),
             next_page_token: page.next_token(),
             transaction: Some(transaction(found)),
@@ -157,13 +131,10 @@ impl TransactionService for Front {
         &self,
         request: Request<AbortTransactionRequest>,
     ) -> Reply<AbortTransactionResponse> {
-        let aborted = wire::access(&request)?
-            .transactions()
-            .abort_transaction(&request.get_ref().transactional_id)
-            .await;
-        Ok(Response::new(AbortTransactionResponse {
-            aborted: aborted.map_err(status)?,
-        }))
+        let (access, id) = (wire::access(&request)?, &request.get_ref().transactional_id);
+        let aborted = access.transactions().abort_transaction(id).await;
+        let aborted = aborted.map_err(status)?;
+        Ok(Response::new(AbortTransactionResponse { aborted }))
     }
 }
 

@@ -31,7 +31,7 @@ pub struct DataFrames {
     header: Vec<u8>,
     /// What is left of the present frame.
     left: usize,
-    /// It counts once it is whole, because no call can read it before.
+    /// The present frame's cost. It counts once the frame is whole, because no call can read the frame before.
     cost: usize,
 }
 
@@ -121,15 +121,14 @@ impl hyper::body::Body for Metered {
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         let Self { body, arrival } = self.get_mut();
         arrival.reader.register(context.waker());
-        // Before the poll, or a frame that arrived just after it would be forgotten.
+        // Cleared before the poll, or a frame that arrived just after the poll would be forgotten.
         arrival.set_behind(false);
         let waker = Waker::from(arrival.clone());
         let next = Pin::new(body).poll_frame(&mut Context::from_waker(&waker));
         if let Poll::Ready(Some(Ok(frame))) = &next {
             arrival.set_behind(true);
-            arrival
-                .unread
-                .take(cost(frame.data_ref().map_or(0, Bytes::len)));
+            let bytes = frame.data_ref().map_or(0, Bytes::len);
+            arrival.unread.take(cost(bytes));
         }
         next
     }
@@ -147,11 +146,8 @@ mod tests {
     fn a_data_frame_counts_once_it_is_whole_however_reads_cut_it() {
         let frame = |kind: u8, length: u16| {
             let [high, low] = length.to_be_bytes();
-            [
-                vec![0, high, low, kind, 0, 0, 0, 0, 1],
-                vec![0; length.into()],
-            ]
-            .concat()
+            let header = vec![0, high, low, kind, 0, 0, 0, 0, 1];
+            [header, vec![0; length.into()]].concat()
         };
         let frames = [
             frame(4, 0),

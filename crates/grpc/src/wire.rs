@@ -42,17 +42,12 @@ where
         Ok(open_call) => open_call,
         Err(refusal) => return Ok(convert::status(refusal).into_http()),
     };
-    let body = Metered::wrap(
-        std::mem::take(request.body_mut()),
-        caller.receive_budget.unread(),
-    );
+    let body = std::mem::take(request.body_mut());
+    let body = Metered::wrap(body, caller.receive_budget.unread());
     if !OPEN.iter().any(|it| request.uri().path().starts_with(it)) {
         let header = request.headers_mut().remove(http::header::AUTHORIZATION);
-        match broker
-            .authenticator
-            .log_in_by_header(&caller, header.as_ref().map(AsRef::as_ref))
-            .await
-        {
+        let header = header.as_ref().map(AsRef::as_ref);
+        match broker.authenticator.log_in_by_header(&caller, header).await {
             Ok(user) => drop(request.extensions_mut().insert(Access::new(&broker, user))),
             Err(refusal) => return Ok(convert::status(refusal).into_http()),
         }

@@ -1,7 +1,7 @@
 //! Keeps other sites from using a visitor's browser against the node, and logs callers in.
 //!
 //! There are no cookies and no CORS headers. A page elsewhere could still send a request blindly, or point its own domain
-//! at the node's address, and those are turned away here.
+//! at the node's address, and the auth middleware refuses both.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ pub struct AuthMiddleware {
     pub settings: HttpSettings,
 }
 
-/// The token of the session that a call was made in, if it came with no password.
+/// The session token of a call that came with no password.
 #[derive(Clone)]
 pub struct SessionToken(Option<String>);
 
@@ -42,12 +42,11 @@ impl SessionToken {
 impl AuthMiddleware {
     fn check_site(&self, headers: &HeaderMap) -> Result<(), ErrorReply> {
         let text = |name| {
-            headers
-                .get(name)
-                .map(|it: &HeaderValue| it.to_str().unwrap_or_default())
+            let value: &HeaderValue = headers.get(name)?;
+            Some(value.to_str().unwrap_or_default())
         };
         let host = text("host").unwrap_or_default();
-        // Browsers say so outright over TLS and on loopback, which also holds behind a proxy that changes the host.
+        // Browsers send `sec-fetch-site` over TLS and on loopback. It also holds behind a proxy that changes the host.
         let is_own = match (text("sec-fetch-site"), text("origin")) {
             (Some(site), _) => matches!(site, "same-origin" | "none"),
             (None, Some(origin)) => origin
@@ -58,14 +57,12 @@ impl AuthMiddleware {
         let name = host
             .parse::<Authority>()
             .map_or_else(|_| host.into(), |it| it.host().to_lowercase());
-        // A name without a dot is not one that a stranger can register.
+        // A stranger cannot register a name without a dot.
         let is_expected = !name.contains('.')
             || name.parse::<IpAddr>().is_ok()
             || self.settings.hosts.contains(&name);
-        let message = match (
-            is_own,
-            is_expected || self.broker.authenticator.needs_login(),
-        ) {
+        let may_answer = is_expected || self.broker.authenticator.needs_login();
+        let message = match (is_own, may_answer) {
             (true, true) => return Ok(()),
             (false, _) => "another site cannot call this node; open its console directly".into(),
             (true, false) => format!(
@@ -105,7 +102,7 @@ pub async fn admit(
     Ok(response)
 }
 
-pub async fn see_off(mut response: Response) -> Response {
+pub async fn finish_response(mut response: Response) -> Response {
     METRICS.http_requests.inc();
     let headers = [
         (header::CONTENT_SECURITY_POLICY, POLICY),
@@ -119,15 +116,13 @@ pub async fn see_off(mut response: Response) -> Response {
     response
 }
 
-/// Only a password begins a session. Otherwise a token could be traded for others, which would outlive it.
+/// Only a password begins a session. Otherwise a session token could be traded for new tokens, which would outlive it.
 pub async fn login(
     Extension(access): Extension<Access>,
     Extension(SessionToken(token)): Extension<SessionToken>,
 ) -> Json<Value> {
-    let token = access
-        .user()
-        .and(token)
-        .or_else(|| access.authenticator().begin_session(&access));
+    let token = access.user().and(token);
+    let token = token.or_else(|| access.authenticator().begin_session(&access));
     Json(json!({"user": access.user(), "ticket": token, "node": access.cluster().node().0}))
 }
 

@@ -21,23 +21,17 @@ fn summary(access: &Access, group: &Description, lags: usize) -> Result<Value, E
     };
     let mut history = access.cluster().lag_history(&group.name)?;
     history.drain(..history.len().saturating_sub(lags));
-    Ok(
-        json!({"name": group.name, "state": state, "member_count": group.member_count, "history": history}),
-    )
+    let summary = json!({"name": group.name, "state": state, "member_count": group.member_count, "history": history});
+    Ok(summary)
 }
 
 pub async fn list(Extension(access): Extension<Access>) -> Reply {
-    let groups = access
-        .groups()
-        .list(Listing::after("", MAX_LISTED + 1))
-        .await?;
-    let listed = groups
-        .iter()
-        .take(MAX_LISTED)
-        .map(|it| summary(&access, it, LISTED_LAGS));
-    Ok(Json(
-        json!({"groups": listed.collect::<Result<Value, _>>()?, "is_cut_short": groups.len() > MAX_LISTED}),
-    ))
+    let listing = Listing::after("", MAX_LISTED + 1);
+    let groups = access.groups().list(listing).await?;
+    let listed = groups.iter().take(MAX_LISTED);
+    let listed = listed.map(|group| summary(&access, group, LISTED_LAGS));
+    let reply = json!({"groups": listed.collect::<Result<Value, _>>()?, "is_cut_short": groups.len() > MAX_LISTED});
+    Ok(Json(reply))
 }
 
 pub async fn describe(

@@ -1,4 +1,5 @@
-//! The HTTP front: health checks, metrics, and the web console. It translates, and decides nothing about rights.
+//! The HTTP front. It owns the health checks, the metrics page and the web console. It translates calls to the
+//! broker's operations, which check all rights, and must know nothing of Raft or of the disk.
 //!
 //! Start with [`serve`], then `routes`. `auth` turns other sites away and logs callers in. The console's own files are
 //! in `console/`, and are built into the binary as they stand.

@@ -35,7 +35,7 @@ pub struct Page {
     offset: Option<Offset>,
     time: Option<i64>,
     before: Option<Offset>,
-    /// Waits for a record, and skips to the last page if more than one has come.
+    /// Waits for a record, and skips to the last page if more than a page has come.
     #[serde(default)]
     tail: bool,
 }
@@ -55,27 +55,13 @@ pub async fn read(
     Query(page): Query<Page>,
 ) -> Reply {
     access.require(Right::Read, Resource::Topic, &page.topic)?;
-    let (topic, partition) = (
-        TopicName {
-            name: page.topic,
-            id: None,
-        },
-        page.partition,
-    );
+    let (name, partition) = (page.topic, page.partition);
+    let (api, topic) = (access.records(), TopicName { name, id: None });
     let find = async |target| {
-        let found = access
-            .records()
-            .find_offsets(&topic, vec![partition], target, Isolation::Committed)
-            .await?
-            .remove(0)
-            .1;
-        found.map(|it| it.offset)
+        let found = api.find_offsets(&topic, vec![partition], target, Isolation::Committed);
+        found.await?.remove(0).1.map(|it| it.offset)
     };
-    let reader = |offset| {
-        access
-            .records()
-            .reader(&topic, partition, offset, Isolation::Committed)
-    };
+    let reader = |offset| api.reader(&topic, partition, offset, Isolation::Committed);
     let start = find(Target::Start).await?;
     if let (Some(offset), true) = (page.offset, page.tail) {
         reader(offset.max(start)).await?.ready(TAIL_WAIT).await?;
@@ -88,44 +74,36 @@ pub async fn read(
         (None, Some(time)) => find(Target::Time(time)).await?,
         (None, None) => {
             let before = page.before.unwrap_or(end).min(end);
-            let (records, topic) = (access.records(), &topic);
+            let topic = &topic;
             let has_record = |from| async move {
-                let next = records.next_record(topic, partition, from, Isolation::Committed);
+                let next = api.next_record(topic, partition, from, Isolation::Committed);
                 next.await.map(|it| it.exists && it.offset < before)
             };
             page_start(start..before, has_record).await?
         }
     };
     let mut reader = reader(from.min(end).max(start)).await?;
-    let (mut records, mut room) = (Vec::new(), PAGE_BYTES);
-    while reader.offset() < end && records.len() < PAGE_RECORDS && room > 0 {
-        let (portion, before) = (
-            Portion {
-                batches: false,
-                max_bytes: room,
-                max_records: PAGE_RECORDS - records.len(),
-            },
-            reader.offset(),
-        );
+    let (mut records, mut bytes_left) = (Vec::new(), PAGE_BYTES);
+    while reader.offset() < end && records.len() < PAGE_RECORDS && bytes_left > 0 {
+        let portion = Portion {
+            batches: false,
+            max_bytes: bytes_left,
+            max_records: PAGE_RECORDS - records.len(),
+        };
+        let before = reader.offset();
         let fetched = reader.read(portion, &caller.send_budget).await?;
-        room = room.saturating_sub(
-            fetched
-                .records
-                .iter()
-                .map(|(_, it)| record_size(it) as u32)
-                .sum(),
-        );
+        let sizes = fetched.records.iter().map(|(_, it)| record_size(it) as u32);
+        bytes_left = bytes_left.saturating_sub(sizes.sum());
         records.extend(fetched.records.iter().map(record));
         if reader.offset() == before {
             break;
         }
     }
-    Ok(Json(
-        json!({"start": start, "end": end, "next": reader.offset(), "records": records}),
-    ))
+    let reply = json!({"start": start, "end": end, "next": reader.offset(), "records": records});
+    Ok(Json(reply))
 }
 
-/// Where a page begins that has the last record in `offsets`. Compaction leaves gaps, so it has to search.
+/// Where a page begins that has the last record in `offsets`. Compaction leaves gaps, so this is a binary search.
 async fn page_start<F: Future<Output = Result<bool, Error>>>(
     offsets: Range<Offset>,
     has_record_from: impl Fn(Offset) -> F,
@@ -152,10 +130,8 @@ fn record((offset, record): &(Offset, Record)) -> Value {
     };
     let headers = record.headers.iter().take(SHOWN_HEADERS);
     let headers = headers.map(|it| {
-        json!([
-            it.key[..it.key.floor_char_boundary(SHOWN_NAME_BYTES)],
-            field(&it.value)
-        ])
+        let name = &it.key[..it.key.floor_char_boundary(SHOWN_NAME_BYTES)];
+        json!([name, field(&it.value)])
     });
     json!({
         "offset": offset,
@@ -167,26 +143,16 @@ fn record((offset, record): &(Offset, Record)) -> Value {
     })
 }
 
-pub async fn write(
-    Extension(access): Extension<Access>,
-    Json(Sending {
-        topic,
-        partition,
-        key,
-        value,
-    }): Json<Sending>,
-) -> Reply {
+pub async fn write(Extension(access): Extension<Access>, Json(sending): Json<Sending>) -> Reply {
+    let (name, partition) = (sending.topic, sending.partition);
     let record = Record {
-        key: key.map(Into::into),
-        value: value.map(Into::into),
+        key: sending.key.map(Into::into),
+        value: sending.value.map(Into::into),
         headers: Vec::new(),
         timestamp: now_ms(),
     };
     let write = Write {
-        topic: TopicName {
-            name: topic,
-            id: None,
-        },
+        topic: TopicName { name, id: None },
         layout_epoch: None,
         kafka: None,
         ordering: None,
@@ -198,17 +164,11 @@ pub async fn write(
             has_own_timestamps: false,
         }),
     };
-    let stored = access
-        .records()
-        .produce(write, Pipelining::Alone)
-        .await?
-        .await
-        .results
-        .pop();
+    let placed = access.records().produce(write, Pipelining::Alone).await?;
+    let stored = placed.await.results.pop();
     let stored = stored.ok_or_else(|| Error::invalid("there is no record to send"))?;
-    Ok(Json(
-        json!({"partition": stored.partition, "offset": stored.result?}),
-    ))
+    let reply = json!({"partition": stored.partition, "offset": stored.result?});
+    Ok(Json(reply))
 }
 
 #[cfg(test)]

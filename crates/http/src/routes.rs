@@ -39,7 +39,7 @@ macro_rules! file {
     };
 }
 
-/// These answer anyone, and show nothing that a user has stored.
+/// These routes answer anyone, and show nothing that a user has stored.
 fn open() -> Vec<Route> {
     vec![
         (Method::GET, "/healthz", get(async || "alive\n")),
@@ -65,7 +65,7 @@ fn open() -> Vec<Route> {
     ]
 }
 
-/// These are behind the door.
+/// These routes are behind the auth middleware.
 fn guarded() -> Vec<Route> {
     vec![
         (Method::GET, "/metrics", get(metrics)),
@@ -86,11 +86,8 @@ fn guarded() -> Vec<Route> {
 
 /// The method and the path of every route.
 pub fn routes() -> Vec<(Method, &'static str)> {
-    open()
-        .into_iter()
-        .chain(guarded())
-        .map(|(method, path, _)| (method, path))
-        .collect()
+    let all = open().into_iter().chain(guarded());
+    all.map(|(method, path, _)| (method, path)).collect()
 }
 
 pub fn router(broker: Arc<Broker>, settings: HttpSettings) -> Router {
@@ -104,7 +101,7 @@ pub fn router(broker: Arc<Broker>, settings: HttpSettings) -> Router {
         .route_layer(from_fn_with_state(auth.clone(), auth::admit))
         .merge(join(open()))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .layer(map_response(auth::see_off))
+        .layer(map_response(auth::finish_response))
         .with_state(auth)
 }
 
@@ -127,8 +124,6 @@ async fn readiness(State(auth): State<Arc<AuthMiddleware>>) -> impl IntoResponse
 }
 
 async fn metrics(Extension(access): Extension<Access>) -> Result<impl IntoResponse, ErrorReply> {
-    Ok((
-        [(CONTENT_TYPE, format!("{TEXT_FORMAT}; charset=utf-8"))],
-        access.cluster().metrics().await?,
-    ))
+    let headers = [(CONTENT_TYPE, format!("{TEXT_FORMAT}; charset=utf-8"))];
+    Ok((headers, access.cluster().metrics().await?))
 }

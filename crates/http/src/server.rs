@@ -30,15 +30,13 @@ const MAX_HEAD_BYTES: usize = 32 << 10;
 /// A connection is asked to close after this long, and is cut off `PATIENCE` later, however slowly it sends or reads.
 const LIFE: Duration = Duration::from_secs(300);
 
-/// Has a response count against its connection until it is sent.
+/// Counts a response against its connection's send budget until it is sent.
 async fn counted(response: Response, send_budget: SendBudget) -> Result<Response, Infallible> {
     let (head, body) = response.into_parts();
     // Every body is whole in memory already, so reading it cannot fail.
     let body = to_bytes(body, usize::MAX).await.unwrap_or_default();
-    Ok(Response::from_parts(
-        head,
-        Body::from(send_budget.counted(body)),
-    ))
+    let body = Body::from(send_budget.counted(body));
+    Ok(Response::from_parts(head, body))
 }
 
 /// Serves `connections` for as long as they come.

@@ -71,11 +71,8 @@ fn as_meant(given: &BTreeMap<String, String>) -> Result<BTreeMap<String, String>
     let mut settings = read_settings(given)?;
     let limits = |name| settings.get(name).is_some_and(|value| value != "-1");
     let has_retention = limits("retention.ms") || limits("retention.bytes");
-    if has_retention
-        && settings
-            .get("cleanup.policy")
-            .is_some_and(|it| it == "compact")
-    {
+    let policy = settings.get("cleanup.policy");
+    if has_retention && policy.is_some_and(|it| it == "compact") {
         settings.insert("cleanup.policy".into(), "compact,delete".into());
         // A limit on size alone must not bring the default limit on age with it.
         settings.entry("retention.ms".into()).or_insert("-1".into());
@@ -83,23 +80,14 @@ fn as_meant(given: &BTreeMap<String, String>) -> Result<BTreeMap<String, String>
     Ok(settings)
 }
 
-pub async fn create(
-    Extension(access): Extension<Access>,
-    Json(Creation {
-        name,
-        partitions,
-        replicas,
-        config,
-    }): Json<Creation>,
-) -> Reply {
+pub async fn create(Extension(access): Extension<Access>, Json(asked): Json<Creation>) -> Reply {
     let new = NewTopic {
-        name,
-        partitions,
-        replicas,
-        config: as_meant(&config)?,
+        name: asked.name,
+        partitions: asked.partitions,
+        replicas: asked.replicas,
+        config: as_meant(&asked.config)?,
         ..NewTopic::default()
     };
-    Ok(Json(
-        json!({"name": access.topics().create_topic(new).await?.0.name}),
-    ))
+    let (topic, _) = access.topics().create_topic(new).await?;
+    Ok(Json(json!({"name": topic.name})))
 }

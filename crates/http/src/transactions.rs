@@ -25,10 +25,8 @@ fn summary(it: &Transaction) -> Value {
 }
 
 pub async fn list(Extension(access): Extension<Access>) -> Reply {
-    let all = access
-        .transactions()
-        .list(Listing::after("", MAX_LISTED + 1), true)
-        .await?;
+    let listing = Listing::after("", MAX_LISTED + 1);
+    let all = access.transactions().list(listing, true).await?;
     let listed = Value::from_iter(all.iter().take(MAX_LISTED).map(summary));
     Ok(Json(
         json!({"transactions": listed, "is_cut_short": all.len() > MAX_LISTED}),

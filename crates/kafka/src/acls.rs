@@ -46,7 +46,7 @@ const CLUSTER_ACTION: i8 = 9;
 /// The highest codes that Kafka has for a kind of resource and for an operation.
 const LAST_RESOURCE: i8 = 7;
 const LAST_OPERATION: i8 = 15;
-/// Beyond this many entries, an ACL that several filters match is listed for the first alone.
+/// Beyond this many entries, an ACL that several filters match is listed for the first filter alone.
 const MAX_REPEATED_MATCHES: usize = 10_000;
 /// Kinds of pattern. A filter with `MATCH` finds every ACL that applies to its name.
 const MATCH: i8 = 2;
@@ -71,31 +71,20 @@ struct Acl<'a> {
 
 impl<'a> Acl<'a> {
     fn of(grant: &'a Grant) -> Self {
+        let (name, host) = (grant.name.as_str(), grant.host.as_str());
         let is_cluster = grant.resource() == Resource::Cluster;
+        let resource = RESOURCES.iter().find(|it| it.1 == grant.resource());
+        let operation = OPERATIONS.iter().find(|it| it.1 == grant.right());
         Self {
             user: &grant.user,
-            resource: RESOURCES
-                .iter()
-                .find(|it| it.1 == grant.resource())
-                .map_or(0, |it| it.0),
-            name: if is_cluster {
-                CLUSTER_NAME
-            } else {
-                &grant.name
-            },
+            resource: resource.map_or(0, |it| it.0),
+            name: if is_cluster { CLUSTER_NAME } else { name },
             pattern: if grant.prefix { PREFIXED } else { LITERAL },
             permission: if grant.deny { DENY } else { ALLOW },
-            host: if grant.host.is_empty() {
-                ALL
-            } else {
-                &grant.host
-            },
+            host: if host.is_empty() { ALL } else { host },
             operation: match grant.right() {
                 Right::Write if is_cluster => IDEMPOTENT_WRITE,
-                right => OPERATIONS
-                    .iter()
-                    .find(|it| it.1 == right)
-                    .map_or(0, |it| it.0),
+                _ => operation.map_or(0, |it| it.0),
             },
         }
     }
@@ -111,30 +100,24 @@ impl<'a> Acl<'a> {
             (MATCH, _) => name == self.name || self.name == ALL,
             _ => name == self.name,
         };
+        let principal = filter.principal_filter.as_deref();
+        let host = filter.host_filter.as_deref();
         fits(filter.resource_type_filter, self.resource)
             && fits(filter.operation, self.operation)
             && fits(filter.permission_type, self.permission)
             && (fits(filter.pattern_type_filter, self.pattern)
                 || filter.pattern_type_filter == MATCH)
             && filter.resource_name_filter.as_deref().is_none_or(is_named)
-            && filter
-                .principal_filter
-                .as_deref()
-                .is_none_or(|it| it.strip_prefix(PRINCIPAL) == Some(self.user))
-            && filter
-                .host_filter
-                .as_deref()
-                .is_none_or(|it| it == self.host)
+            && principal.is_none_or(|it| it.strip_prefix(PRINCIPAL) == Some(self.user))
+            && host.is_none_or(|it| it == self.host)
     }
 }
 
 fn right_of(operation: i8, resource: Resource) -> Option<Right> {
+    let known = OPERATIONS.iter().find(|it| it.0 == operation);
     match (operation, resource) {
         (IDEMPOTENT_WRITE, Resource::Cluster) => Some(Right::Write),
-        _ => OPERATIONS
-            .iter()
-            .find(|it| it.0 == operation)
-            .map(|it| it.1),
+        _ => known.map(|it| it.1),
     }
 }
 
@@ -158,6 +141,7 @@ fn grant(asked: &AclCreation) -> Result<Grant, Error> {
         (None, _) => "there is no such operation on that; see docs/security.md",
         (_, None) => "write the principal as User:NAME",
         (Some(right), Some(user)) => {
+            let host = asked.host.as_str();
             let grant = Grant {
                 user: user.into(),
                 resource: resource.into(),
@@ -165,12 +149,7 @@ fn grant(asked: &AclCreation) -> Result<Grant, Error> {
                 prefix: asked.resource_pattern_type == PREFIXED,
                 right: right.into(),
                 deny: asked.permission_type == DENY,
-                host: if asked.host.as_str() == ALL {
-                    ""
-                } else {
-                    &asked.host
-                }
-                .into(),
+                host: if host == ALL { "" } else { host }.into(),
             };
             return grant.check().map(|()| grant);
         }
@@ -193,7 +172,7 @@ fn refuse(error: Error) -> Refused {
     Refused::of_admin(error, InvalidRequest)
 }
 
-/// What the caller may do with a thing, as a bit for each of Kafka's operations. The cluster's name is empty.
+/// What the caller may do with a resource, as a bit for each of Kafka's operations. The cluster's name is empty.
 pub fn authorized_operations(call: &Call, is_wanted: bool, resource: Resource, name: &str) -> i32 {
     if !is_wanted {
         return i32::MIN;
@@ -212,7 +191,7 @@ pub fn authorized_operations(call: &Call, is_wanted: bool, resource: Resource, n
     operations.map(|operation| 1 << operation).sum()
 }
 
-/// Without logins an ACL would restrict nobody, so none is taken or shown.
+/// Without logins an ACL would restrict nobody, so no ACL is stored or listed.
 fn require_acls(call: &Call, right: Right) -> Result<(), Refused> {
     if !call.client.front.broker.authenticator.needs_login() {
         let message = "this node lets everybody do everything; see docs/security.md";
@@ -266,31 +245,24 @@ pub async fn describe_acls(
         Err(refused) => Err(refused),
     };
     let mut by_pattern = BTreeMap::<_, Vec<_>>::new();
-    for acl in grants
-        .iter()
-        .flatten()
-        .map(Acl::of)
-        .filter(|it| it.matches(&filter))
-    {
+    let acls = grants.iter().flatten().map(Acl::of);
+    for acl in acls.filter(|it| it.matches(&filter)) {
         let entry = AclDescription::default()
             .with_principal(text(acl.principal()))
-            .with_host(text(acl.host));
-        let entry = entry
+            .with_host(text(acl.host))
             .with_operation(acl.operation)
             .with_permission_type(acl.permission);
-        by_pattern
-            .entry((acl.resource, acl.name, acl.pattern))
-            .or_default()
-            .push(entry);
+        let pattern = (acl.resource, acl.name, acl.pattern);
+        by_pattern.entry(pattern).or_default().push(entry);
     }
-    let resources = by_pattern
-        .into_iter()
-        .map(|((resource, name, pattern), acls)| {
-            let described = DescribeAclsResource::default()
-                .with_resource_type(resource)
-                .with_resource_name(text(name));
-            described.with_pattern_type(pattern).with_acls(acls)
-        });
+    let patterns = by_pattern.into_iter();
+    let resources = patterns.map(|((resource, name, pattern), acls)| {
+        DescribeAclsResource::default()
+            .with_resource_type(resource)
+            .with_resource_name(text(name))
+            .with_pattern_type(pattern)
+            .with_acls(acls)
+    });
     let (code, message) = fields(&grants);
     Ok(DescribeAclsResponse::default()
         .with_error_code(code)
@@ -318,10 +290,7 @@ pub async fn delete_acls(
             doomed.extend(is_matched.then_some(grant));
             tokio::task::consume_budget().await;
         }
-        let removed = call
-            .access
-            .users()
-            .remove_grants(doomed.into_iter().collect());
+        let removed = call.access.users().remove_grants(Vec::from_iter(doomed));
         removed.await.map_err(refuse)
     };
     let removed = removed.await;
@@ -335,7 +304,7 @@ pub async fn delete_acls(
     Ok(DeleteAclsResponse::default().with_filter_results(results.collect()))
 }
 
-/// Whether Kafka has an operation, which stands for this right, on a kind of resource.
+/// Whether Kafka defines `operation`, which stands for `right`, on this kind of resource.
 fn applies(right: Right, operation: i8, resource: Resource) -> bool {
     match (resource, right) {
         (_, Right::Administer) => false,

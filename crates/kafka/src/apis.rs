@@ -24,7 +24,7 @@ const NARROW: usize = 25_000;
 pub struct Api {
     pub key: ApiKey,
     pub versions: RangeInclusive<i16>,
-    /// Resolves once the request has its place in order. What it returns does the rest.
+    /// Resolves once the request has its place in the connection's order. The `Pending` produces the response.
     pub start: fn(Call, Bytes) -> BoxFuture<'static, Result<Pending, Fault>>,
     #[cfg(test)]
     pub parser: crate::decode::parser::Parser,
@@ -91,7 +91,7 @@ pub static APIS: &[Api] = &[
     api!(DescribeLogDirs DescribeLogDirsRequest, 1..=5, WIDE, storage::describe_log_dirs),
     api!(ListPartitionReassignments ListPartitionReassignmentsRequest, 0..=0, WIDE, storage::list_partition_reassignments),
 
-    // Later versions of this one are for brokers.
+    // Later versions of AddPartitionsToTxn are for brokers.
     api!(AddPartitionsToTxn AddPartitionsToTxnRequest, 0..=3, WIDE, transactions::add_partitions_to_txn),
     api!(AddOffsetsToTxn AddOffsetsToTxnRequest, 0..=4, NARROW, transactions::add_offsets_to_txn),
     api!(TxnOffsetCommit TxnOffsetCommitRequest, 0..=6, WIDE, transactions::txn_offset_commit),

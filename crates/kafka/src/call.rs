@@ -1,4 +1,4 @@
-//! What every answer has at hand: the node, the connection and the request's header.
+//! What every handler has at hand: the node, the connection and the request's header.
 
 use std::sync::Arc;
 
@@ -49,7 +49,7 @@ pub struct Call {
     pub client_id: String,
 }
 
-/// How a request names a topic: by id if that is not nil.
+/// How a request names a topic: by id, or by name if the id is nil.
 #[derive(Clone, Copy)]
 pub struct Named<'a>(pub &'a str, pub Uuid);
 
@@ -84,7 +84,7 @@ impl<'a> Named<'a> {
         (self.0, (!self.1.is_nil()).then_some(TopicId(self.1)))
     }
 
-    /// What is said if there is no such topic.
+    /// The error code for a topic that does not exist.
     pub fn unknown(self) -> ResponseError {
         match self.1.is_nil() {
             true => ResponseError::UnknownTopicOrPartition,
@@ -104,16 +104,15 @@ pub fn broker_id(node: NodeId) -> BrokerId {
     BrokerId(node.0 as i32)
 }
 
-/// A name that fits this topic, and no later one.
+/// A name with the topic's id, so that a later topic of that name does not match.
 pub fn exactly(topic: &Topic) -> millrace_broker::TopicName {
     topic.into()
 }
 
 /// The partition with this index.
 pub fn partition_of(topic: &Topic, index: i32) -> Result<u32, ResponseError> {
-    let partition = u32::try_from(index)
-        .ok()
-        .filter(|&it| (it as usize) < topic.partitions.len());
+    let partition = u32::try_from(index).ok();
+    let partition = partition.filter(|&it| (it as usize) < topic.partitions.len());
     partition.ok_or(ResponseError::UnknownTopicOrPartition)
 }
 
@@ -126,12 +125,18 @@ impl Call {
         self.envelope.version
     }
 
-    /// Asks for a right ahead of the operation that needs it, where Kafka refuses before it looks at the rest.
+    /// Checks a right ahead of the operation that needs it, where Kafka authorizes before it validates the request.
     pub fn require(&self, right: Right, resource: Resource, name: &str) -> Result<(), Refused> {
         self.access.require(right, resource, name).map_err(denied)
     }
 
-    /// Refuses a caller who may not see a thing's settings.
+    /// Like [`require`](Self::require), for a response that has no field for a message.
+    pub fn check(&self, right: Right, resource: Resource, name: &str) -> Result<(), ResponseError> {
+        let allowed = self.access.require(right, resource, name);
+        allowed.map_err(|denial| of_partition(&denial))
+    }
+
+    /// Refuses a caller who may not see a resource's settings.
     pub fn require_settings(&self, resource: Resource, name: &str) -> Result<(), Refused> {
         self.access.require_settings(resource, name).map_err(denied)
     }
@@ -140,7 +145,7 @@ impl Call {
         &self.client.front.settings
     }
 
-    /// As Kafka shows where a member connects from.
+    /// The client's address, in the form in which Kafka shows a member's host.
     pub fn host(&self) -> String {
         format!("/{}", self.client.ends.remote.ip().to_canonical())
     }
@@ -150,29 +155,21 @@ impl Call {
         Ok(vec![self.envelope.encode(response, max_bytes)?])
     }
 
-    /// Looks topics up. One counts as missing only if the latest metadata that this node can get lacks it.
+    /// Looks topics up. A topic counts as missing only if the latest metadata that this node can get lacks it.
     pub async fn topics(
         &self,
         named: &[Named<'_>],
     ) -> Result<Vec<Result<Arc<Topic>, ResponseError>>, Error> {
         let wanted = Vec::from_iter(named.iter().map(|it| it.for_broker()));
-        let found = self
-            .access
-            .topics()
-            .find_topics(&wanted)
-            .await?
-            .into_iter()
-            .zip(named);
-        Ok(found
-            .map(|(found, named)| {
-                found
-                    .map_err(|it| of_partition(&it))?
-                    .ok_or(named.unknown())
-            })
-            .collect())
+        let found = self.access.topics().find_topics(&wanted).await?;
+        let found = found.into_iter().zip(named).map(|(found, named)| {
+            let found = found.map_err(|error| of_partition(&error))?;
+            found.ok_or(named.unknown())
+        });
+        Ok(found.collect())
     }
 
-    /// Checks that this node leads a partition, in the epoch that the client has heard of unless that is -1.
+    /// Checks that this node leads a partition. Unless `epoch` is -1, it must be the present leader epoch (fencing).
     pub fn led(
         &self,
         topic: &Result<Arc<Topic>, ResponseError>,
@@ -185,7 +182,7 @@ impl Call {
         }
     }
 
-    /// Like [`led`](Self::led), but this node may also be a follower that keeps up.
+    /// Like [`led`](Self::led), but this node may also be an in-sync follower.
     pub fn replicated(
         &self,
         topic: &Result<Arc<Topic>, ResponseError>,
@@ -212,12 +209,7 @@ impl Call {
 
 /// A topic that is about to be shown in detail, or changed.
 pub async fn latest_topic(call: &Call, named: Named<'_>) -> Result<Arc<Topic>, Refused> {
-    let found = call
-        .access
-        .topics()
-        .find_latest_topic(named.for_broker())
-        .await;
-    Ok(found
-        .map_err(|error| Refused::of_admin(error, InvalidRequest))?
-        .ok_or(named.unknown())?)
+    let found = call.access.topics().find_latest_topic(named.for_broker());
+    let refuse = |error| Refused::of_admin(error, InvalidRequest);
+    Ok(found.await.map_err(refuse)?.ok_or(named.unknown())?)
 }

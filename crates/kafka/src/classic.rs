@@ -58,26 +58,18 @@ pub async fn sync_group(
     if call.version() >= 5 && !names_protocol {
         return Ok(response.with_error_code(ResponseError::InconsistentGroupProtocol.code()));
     }
-    let claim = claim(
-        &request.member_id,
-        request.group_instance_id.as_ref(),
-        request.generation_id,
-    );
-    let assignments = request
-        .assignments
-        .into_iter()
-        .map(|it| (it.member_id.to_string(), it.assignment));
+    let instance = request.group_instance_id.as_ref();
+    let claim = claim(&request.member_id, instance, request.generation_id);
+    let assignments = request.assignments.into_iter();
+    let assignments = assignments.map(|it| (it.member_id.to_string(), it.assignment));
     let fits = |named: &Option<StrBytes>, own: &str| named.as_deref().is_none_or(|it| it == own);
     let is_meant = |rebalance: &Rebalance| {
         fits(&request.protocol_type, &rebalance.family)
             && fits(&request.protocol_name, &rebalance.protocol)
     };
-    let is_synced = call
-        .access
-        .groups()
-        .sync_group(&request.group_id, claim, is_meant, assignments.collect())
-        .await;
-    Ok(match is_synced {
+    let groups = call.access.groups();
+    let synced = groups.sync_group(&request.group_id, claim, is_meant, assignments.collect());
+    Ok(match synced.await {
         Ok((rebalance, assignment)) => response
             .with_protocol_type(Some(text(rebalance.family)))
             .with_protocol_name(Some(text(rebalance.protocol)))
@@ -87,20 +79,13 @@ pub async fn sync_group(
 }
 
 pub async fn heartbeat(call: &Call, request: HeartbeatRequest) -> Result<HeartbeatResponse, Fault> {
-    let claim = claim(
-        &request.member_id,
-        request.group_instance_id.as_ref(),
-        request.generation_id,
-    );
-    let rebalance = call
-        .access
-        .groups()
-        .rebalance(&request.group_id, &claim)
-        .await
-        .map_err(group_code);
+    let instance = request.group_instance_id.as_ref();
+    let claim = claim(&request.member_id, instance, request.generation_id);
+    let rebalance = call.access.groups().rebalance(&request.group_id, &claim);
+    let rebalance = rebalance.await.map_err(group_code);
     let steady = rebalance.and_then(|rebalance| match rebalance.stage() {
         Stage::Gathering => Err(ResponseError::RebalanceInProgress),
-        _ if rebalance.enters_again => Err(ResponseError::RebalanceInProgress),
+        _ if rebalance.must_rejoin => Err(ResponseError::RebalanceInProgress),
         _ => Ok(()),
     });
     Ok(HeartbeatResponse::default().with_error_code(code(&steady)))
@@ -111,11 +96,8 @@ pub async fn leave_group(
     request: LeaveGroupRequest,
 ) -> Result<LeaveGroupResponse, Fault> {
     let quit = async |claim| {
-        call.access
-            .groups()
-            .quit(&request.group_id, claim, false)
-            .await
-            .map_err(group_code)
+        let left = call.access.groups().quit(&request.group_id, claim, false);
+        left.await.map_err(group_code)
     };
     let mut response = LeaveGroupResponse::default();
     if call.version() < 3 {
@@ -125,12 +107,8 @@ pub async fn leave_group(
         return Ok(response.with_error_code(refused.code()));
     }
     for member in &request.members {
-        let left = quit(claim(
-            &member.member_id,
-            member.group_instance_id.as_ref(),
-            0,
-        ))
-        .await;
+        let instance = member.group_instance_id.as_ref();
+        let left = quit(claim(&member.member_id, instance, 0)).await;
         if left == Err(ResponseError::CoordinatorNotAvailable) {
             return Ok(LeaveGroupResponse::default().with_error_code(code(&left)));
         }
@@ -143,15 +121,14 @@ pub async fn leave_group(
 
 /// What Kafka checks of a request for one group before it looks at the rest.
 pub fn check_group(call: &Call, right: Right, group: &str) -> Result<(), ResponseError> {
-    call.require(right, Resource::Group, group)
-        .map_err(|it| it.0)?;
+    call.check(right, Resource::Group, group)?;
     match group {
         "" => Err(ResponseError::InvalidGroupId),
         _ => Ok(()),
     }
 }
 
-/// Whether Kafka's refusal of a join repeats the member's id. That of a consumer group does not.
+/// Whether Kafka's refusal of a join repeats the member's id. A consumer group's refusal does not.
 async fn names_member(call: &Call, group: &str, refusal: ResponseError) -> bool {
     match refusal {
         ResponseError::GroupAuthorizationFailed => false,
@@ -177,6 +154,7 @@ async fn join(call: &Call, request: JoinGroupRequest) -> Result<JoinGroupRespons
     let session_timeout_ms = session_timeout_ms
         .filter(is_allowed)
         .ok_or(ResponseError::InvalidSessionTimeout)?;
+    let rebalance_timeout_ms = u32::try_from(request.rebalance_timeout_ms);
     let protocols = request.protocols.into_iter().map(|it| Protocol {
         name: it.name.to_string(),
         metadata: it.metadata,
@@ -189,62 +167,44 @@ async fn join(call: &Call, request: JoinGroupRequest) -> Result<JoinGroupRespons
             client_id: call.client_id.clone(),
             host: call.host(),
             session_timeout_ms,
-            rebalance_timeout_ms: request
-                .rebalance_timeout_ms
-                .try_into()
-                .unwrap_or(session_timeout_ms),
+            rebalance_timeout_ms: rebalance_timeout_ms.unwrap_or(session_timeout_ms),
             protocols: protocols.collect(),
             ..ClassicMember::default()
         },
         initial_delay: settings.initial_rebalance_delay,
     };
     let needs_id = joiner.id.is_empty() && joiner.member.instance.is_none();
+    let groups = call.access.groups();
     if needs_id
         && call.version() >= 4
-        && let Some(id) = call
-            .access
-            .groups()
-            .invite(group, &joiner)
-            .await
-            .map_err(group_code)?
+        && let Some(id) = groups.invite(group, &joiner).await.map_err(group_code)?
     {
         return Ok(JoinGroupResponse::default()
             .with_member_id(text(id))
             .with_error_code(ResponseError::MemberIdRequired.code()));
     }
-    let has_joined = call.access.groups().join_group(group, &joiner).await;
-    Ok(welcome(call, has_joined.map_err(group_code)?))
+    let joined = groups.join_group(group, &joiner).await;
+    Ok(join_response(call, joined.map_err(group_code)?))
 }
 
-fn welcome(
-    call: &Call,
-    JoinReply {
-        id,
-        rebalance,
-        mut members,
-        replaced_leader,
-    }: JoinReply,
-) -> JoinGroupResponse {
+fn join_response(call: &Call, reply: JoinReply) -> JoinGroupResponse {
+    let (rebalance, mut members) = (reply.rebalance, reply.members);
     let (mut response, mut leader) = (JoinGroupResponse::default(), rebalance.leader);
-    match replaced_leader {
+    match reply.replaced_leader {
         Some(_) if call.version() >= 9 => response.skip_assignment = true,
-        // An older client is kept from assigning by not being told that it leads.
+        // An older client cannot skip the assignment, so it is not told that it leads.
         Some(predecessor) => (leader, members) = (predecessor, Default::default()),
         None => {}
     }
     let members = members.into_iter().map(|(id, member)| {
+        let metadata = member.metadata(&rebalance.protocol).cloned();
         JoinGroupResponseMember::default()
             .with_member_id(text(id))
-            .with_metadata(
-                member
-                    .metadata(&rebalance.protocol)
-                    .cloned()
-                    .unwrap_or_default(),
-            )
+            .with_metadata(metadata.unwrap_or_default())
             .with_group_instance_id(member.instance.map(text))
     });
     response
-        .with_member_id(text(id))
+        .with_member_id(text(reply.id))
         .with_members(members.collect())
         .with_generation_id(rebalance.generation)
         .with_protocol_type(Some(text(rebalance.family)))

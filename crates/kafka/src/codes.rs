@@ -5,7 +5,7 @@ use kafka_protocol::protocol::StrBytes;
 use millrace_broker::groups::{Failure, Refusal};
 use millrace_broker::{Error, ErrorKind};
 
-/// A code, with words for the responses that have room for them.
+/// An error code, with a message for the responses that have a field for one.
 #[derive(Clone, Debug)]
 pub struct Refused(pub ResponseError, pub Option<String>);
 
@@ -14,7 +14,7 @@ impl Refused {
         Self(code, Some(message.to_string()))
     }
 
-    /// A failure of an administrator's request. `invalid` is the code for one that could never succeed.
+    /// A failure of an administrator's request. `invalid` is the code for a request that could never succeed.
     pub fn of_admin(error: impl Into<Error>, invalid: ResponseError) -> Self {
         let error = error.into();
         let code = match error.kind {
@@ -84,7 +84,7 @@ pub fn of_partition(error: &Error) -> ResponseError {
     }
 }
 
-/// As the classic protocol and the administrator's requests have them.
+/// A group's failure, in the codes of the classic protocol and of administrators' requests.
 pub fn of_group(failure: &Failure) -> ResponseError {
     match failure {
         Failure::Failed(error) => match error.kind {
@@ -118,7 +118,7 @@ pub fn of_group(failure: &Failure) -> ResponseError {
 /// `knows_fenced` is whether the request's version has `ProducerFenced`.
 pub fn of_transaction(error: &Error, knows_fenced: bool) -> ResponseError {
     match of_partition(error) {
-        // After this one a client asks again on the same connection.
+        // After this code a client asks again on the same connection.
         _ if error.kind == ErrorKind::MayBeLate => ConcurrentTransactions,
         _ if error.is_retriable() => CoordinatorNotAvailable,
         InvalidProducerEpoch if knows_fenced => ProducerFenced,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use kafka_protocol::ResponseError;
+use kafka_protocol::ResponseError::{self, GroupSubscribedToTopic, TopicAuthorizationFailed};
 use kafka_protocol::messages::offset_commit_response::{
     OffsetCommitResponsePartition, OffsetCommitResponseTopic,
 };
@@ -44,14 +44,8 @@ pub async fn offset_commit(
     call: &Call,
     request: OffsetCommitRequest,
 ) -> Result<OffsetCommitResponse, Fault> {
-    let named: Vec<_> = request
-        .topics
-        .iter()
-        .map(|it| Named(&it.name, it.topic_id))
-        .collect();
-    let may_commit = call
-        .require(Right::Read, Resource::Group, &request.group_id)
-        .map_err(|it| it.0);
+    let named = Vec::from_iter(request.topics.iter().map(|it| Named(&it.name, it.topic_id)));
+    let may_commit = call.check(Right::Read, Resource::Group, &request.group_id);
     let (mut response, mut offsets) = (OffsetCommitResponse::default(), Vec::new());
     for (asked, topic) in request.topics.iter().zip(call.topics(&named).await?) {
         let topic = may_commit.and_then(|()| readable(call, by_id_if_new(call, topic)));
@@ -73,25 +67,16 @@ pub async fn offset_commit(
         });
         let topic = OffsetCommitResponseTopic::default()
             .with_name(asked.name.clone())
-            .with_topic_id(asked.topic_id);
-        response
-            .topics
-            .push(topic.with_partitions(partitions.collect()));
+            .with_topic_id(asked.topic_id)
+            .with_partitions(partitions.collect());
+        response.topics.push(topic);
     }
-    let has_known_partition = |topic: &OffsetCommitResponseTopic| {
-        topic
-            .partitions
-            .iter()
-            .any(|it| is_up_to_group(it.error_code))
-    };
-    if !response.topics.iter().any(has_known_partition) {
+    let mut partitions = response.topics.iter().flat_map(|topic| &topic.partitions);
+    if !partitions.any(|it| is_up_to_group(it.error_code)) {
         return Ok(response);
     }
     let stored = commit(call, &request, &offsets).await;
-    let partitions = response
-        .topics
-        .iter_mut()
-        .flat_map(|topic| &mut topic.partitions);
+    let partitions = response.topics.iter_mut().flat_map(|it| &mut it.partitions);
     let mut index = 0;
     for partition in partitions.filter(|it| is_up_to_group(it.error_code)) {
         match &stored {
@@ -152,17 +137,14 @@ pub async fn offset_delete(
     call: &Call,
     request: OffsetDeleteRequest,
 ) -> Result<OffsetDeleteResponse, Fault> {
-    let named: Vec<_> = request
-        .topics
-        .iter()
-        .map(|it| Named::name(&it.name))
-        .collect();
+    let named = Vec::from_iter(request.topics.iter().map(|it| Named::name(&it.name)));
     let mut response = OffsetDeleteResponse::default();
     if let Err(refused) = check_group(call, Right::Delete, &request.group_id) {
         return Ok(response.with_error_code(refused.code()));
     }
+    let groups = call.access.groups();
     if request.topics.is_empty() {
-        let found = call.access.groups().group(&request.group_id).await;
+        let found = groups.group(&request.group_id).await;
         let found = found.map_err(group_code).and_then(check_forgetting);
         return Ok(response.with_error_code(code(&found)));
     }
@@ -170,18 +152,11 @@ pub async fn offset_delete(
         let find = |index| topic.clone().and_then(|topic| partition_of(&topic, index));
         let indexes = || asked.partitions.iter().map(|it| it.partition_index);
         let known = indexes().flat_map(find).collect();
-        let forgotten = call
-            .access
-            .groups()
-            .forget_offsets(&request.group_id, &asked.name, known)
-            .await;
-        let forgotten = forgotten.map_err(group_code);
-        if forgotten.is_err_and(|code| {
-            !matches!(
-                code,
-                ResponseError::GroupSubscribedToTopic | ResponseError::TopicAuthorizationFailed
-            )
-        }) {
+        let forgotten = groups.forget_offsets(&request.group_id, &asked.name, known);
+        let forgotten = forgotten.await.map_err(group_code);
+        if forgotten
+            .is_err_and(|code| !matches!(code, GroupSubscribedToTopic | TopicAuthorizationFailed))
+        {
             return Ok(OffsetDeleteResponse::default().with_error_code(code(&forgotten)));
         }
         if topic.is_ok() && asked.partitions.is_empty() {
@@ -192,9 +167,8 @@ pub async fn offset_delete(
             partition.with_error_code(code(&find(index).and(forgotten)))
         });
         let topic = OffsetDeleteResponseTopic::default().with_name(asked.name.clone());
-        response
-            .topics
-            .push(topic.with_partitions(partitions.collect()));
+        let topic = topic.with_partitions(partitions.collect());
+        response.topics.push(topic);
     }
     Ok(response)
 }
@@ -203,9 +177,9 @@ pub fn readable(
     call: &Call,
     topic: Result<Arc<Topic>, ResponseError>,
 ) -> Result<Arc<Topic>, ResponseError> {
-    call.require(Right::Read, Resource::Topic, &topic.clone()?.name)
-        .map_err(|it| it.0)
-        .and(topic)
+    let topic = topic?;
+    call.check(Right::Read, Resource::Topic, &topic.name)?;
+    Ok(topic)
 }
 
 /// Returns the outcome of each offset.
@@ -215,24 +189,17 @@ async fn commit(
     offsets: &[GroupOffset],
 ) -> Result<Vec<Result<(), Refusal>>, ResponseError> {
     let (group, epoch) = (&request.group_id, request.generation_id_or_member_epoch);
-    let mut claim = claim(
-        &request.member_id,
-        request.group_instance_id.as_ref(),
-        epoch,
-    );
+    let (groups, instance) = (call.access.groups(), request.group_instance_id.as_ref());
+    let mut claim = claim(&request.member_id, instance, epoch);
     claim.is_classic = call.version() < 9;
     // An empty group takes a commit without an epoch, whatever member it names.
     if epoch < 0 {
-        match call.access.groups().commit_as(group, None, offsets).await {
+        match groups.commit_as(group, None, offsets).await {
             Err(Failure::Refused(Refusal::HasMembers)) => {}
             stored => return stored.map_err(group_code),
         }
     }
-    let stored = call
-        .access
-        .groups()
-        .commit_as(group, Some(claim), offsets)
-        .await;
+    let stored = groups.commit_as(group, Some(claim), offsets).await;
     stored.map_err(|failure| match group_code(failure) {
         ResponseError::GroupIdNotFound if call.version() < 9 => ResponseError::IllegalGeneration,
         ResponseError::InconsistentGroupProtocol => ResponseError::UnsupportedVersion,
@@ -250,13 +217,9 @@ async fn check_member(
     if member.is_none() && epoch < 0 {
         return Ok(());
     }
-    let group = call
-        .access
-        .groups()
-        .group(group)
-        .await
-        .map_err(group_code)?;
-    let Some(group) = group.filter(|it| it.rebalance.is_none()) else {
+    let found = call.access.groups().group(group).await;
+    let found = found.map_err(group_code)?;
+    let Some(group) = found.filter(|it| it.rebalance.is_none()) else {
         return Ok(());
     };
     let member = member.ok_or(ResponseError::UnknownServerError)?;
@@ -268,20 +231,16 @@ async fn check_member(
     }
 }
 
-/// A group's offsets in the partitions that are named, or all that it has.
+/// A group's offsets in the partitions that are named, or all of its offsets.
 async fn committed(
     call: &Call,
     asked: OffsetFetchRequestGroup,
     require_stable: bool,
 ) -> Result<OffsetFetchResponseGroup, Fault> {
     let (group, member) = (&asked.group_id, asked.member_id.as_deref());
+    let groups = call.access.groups();
     let found = match check_member(call, group, member, asked.member_epoch).await {
-        Ok(()) => call
-            .access
-            .groups()
-            .group_offsets(group)
-            .await
-            .map_err(group_code),
+        Ok(()) => groups.group_offsets(group).await.map_err(group_code),
         Err(refused) => Err(refused),
     };
     let mut response = OffsetFetchResponseGroup::default()
@@ -321,15 +280,15 @@ async fn committed(
     Ok(response)
 }
 
-/// The name of each topic that the caller may ask about. One that is asked for by name need not exist.
+/// The name of each topic that the caller may ask about. A topic that is asked for by name need not exist.
 async fn visible_names(
     call: &Call,
     topics: &[OffsetFetchRequestTopics],
 ) -> Result<Vec<Result<String, ResponseError>>, Fault> {
     if call.version() < FIRST_WITH_TOPIC_IDS {
         let visible = |topic: &OffsetFetchRequestTopics| {
-            let allowed = call.require(Right::Describe, Resource::Topic, &topic.name);
-            allowed.map(|()| topic.name.to_string()).map_err(|it| it.0)
+            let allowed = call.check(Right::Describe, Resource::Topic, &topic.name);
+            allowed.map(|()| topic.name.to_string())
         };
         return Ok(topics.iter().map(visible).collect());
     }
@@ -339,7 +298,7 @@ async fn visible_names(
     Ok(found.collect())
 }
 
-/// In the versions that have only ids, even the nil one is an unknown id.
+/// In the versions that have only ids, even the nil id is an unknown id.
 fn by_id_if_new<T>(call: &Call, found: Result<T, ResponseError>) -> Result<T, ResponseError> {
     found.map_err(|code| match code {
         ResponseError::UnknownTopicOrPartition if call.version() >= FIRST_WITH_TOPIC_IDS => {
@@ -349,7 +308,7 @@ fn by_id_if_new<T>(call: &Call, found: Result<T, ResponseError>) -> Result<T, Re
     })
 }
 
-/// How a group refuses to forget any offset, if it does.
+/// Fails if the group would refuse to delete any offset, whatever its topic.
 fn check_forgetting(group: Option<Description>) -> Result<(), ResponseError> {
     let group = group.ok_or(ResponseError::GroupIdNotFound)?;
     match group.rebalance {
@@ -385,12 +344,12 @@ fn answers(offsets: GroupOffsets, require_stable: bool) -> Answers {
     answers
 }
 
-/// Whether a refusal by the group goes before this code of a partition's commit.
+/// Whether the group's refusal of the whole commit replaces this code of one partition.
 fn is_up_to_group(code: i16) -> bool {
     code == 0 || code == ResponseError::OffsetMetadataTooLarge.code()
 }
 
-/// One partition's index, offset, leader epoch and metadata in a request.
+/// Reads one partition's index, offset, leader epoch and metadata from a commit request.
 pub fn offset(
     topic: &Topic,
     (index, offset, epoch, metadata): (i32, i64, i32, &Option<StrBytes>),

@@ -1,4 +1,4 @@
-//! Shows settings. `alter` changes a topic's, and `node` lists those of a node that tools read.
+//! DescribeConfigs. `alter` changes a topic's settings, and `node` lists the node's settings that tools read.
 
 pub mod alter;
 pub mod node;
@@ -65,11 +65,11 @@ pub struct Entry {
     pub value: Option<String>,
     pub source: Source,
     value_type: ValueType,
-    /// The node's setting that holds where a topic is given none, with its value.
+    /// The node's setting that holds where the topic sets no value, with its value.
     fallback: Option<(&'static str, String)>,
 }
 
-/// What decides the settings of a topic that exists, or of one that would.
+/// What decides the settings of a topic that exists, or of a topic that a request only validates.
 pub struct TopicSettings<'a> {
     pub given: &'a BTreeMap<String, String>,
     pub defaults: &'a BTreeMap<String, String>,

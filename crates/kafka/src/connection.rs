@@ -1,7 +1,8 @@
 //! One client's requests and responses, in order.
 //!
-//! Writes are pipelined, so that they share a sync. Any other request begins once those before it are answered, and
-//! nothing more is read until it is, which also bounds what a client that reads nothing can make the node hold.
+//! Writes are pipelined, so that they share an fsync (group commit). Any other request begins once the earlier
+//! requests are answered, and nothing more is read until it has its own answer. This backpressure also bounds
+//! what a client that reads nothing can make the node hold.
 
 use std::future::ready;
 use std::io;
@@ -27,10 +28,10 @@ use crate::request::Request;
 use crate::versions::too_new;
 use crate::{Ends, KafkaSettings, Listener, apis, frame, sasl, stranger};
 
-/// Writes of one connection that may be unanswered: so many, and so many bytes.
+/// The most unanswered writes of one connection, and their total size.
 const MAX_PIPELINED: usize = 64;
 const MAX_PIPELINED_BYTES: usize = 32 << 20;
-/// A request that takes longer to arrive gives up its turn, so that a slow client holds up no other.
+/// A request that takes longer to arrive gives up its turn, so that a slow client holds up no other client.
 const TURN_TO_ARRIVE: Duration = Duration::from_millis(50);
 /// The largest frame from a client that has yet to log in.
 const MAX_LOGIN_BYTES: usize = 16 << 10;
@@ -89,14 +90,14 @@ async fn converse(
     let (queue, queued) = mpsc::channel(MAX_PIPELINED);
     let reading = async {
         let failures = queue.clone();
-        // A fault takes its turn too, so that the writes before it are answered.
+        // A fault is queued like a response, so that the earlier writes are answered first.
         if let Some(Err(fault)) = stop.run_until_cancelled(read(input, &client, queue)).await {
             _ = failures.send(async { Err(fault) }.boxed()).await;
         }
     };
     let (caller, max_idle) = (&client.caller, client.front.settings.max_idle);
     let writing = write(output, queued, &caller.send_budget, max_idle);
-    // A fetch that waits does not touch the socket, and so would not notice.
+    // A fetch that waits does not touch the socket, and so would not notice that its connection is shed.
     let writing = caller.shed.run_until_cancelled(writing);
     let mut writing = pin!(writing.map(|written| written.unwrap_or(Ok(()))));
     tokio::select! {
@@ -115,10 +116,10 @@ async fn read(
     let Some(access) = login.map_err(|_| Fault::Stranger)?? else {
         return Ok(());
     };
-    let (front, room) = (&client.front, Arc::new(Semaphore::new(MAX_PIPELINED_BYTES)));
+    let (front, budget) = (&client.front, Arc::new(Semaphore::new(MAX_PIPELINED_BYTES)));
     let mut revocation = access.revocation();
     loop {
-        // A request counts until it is answered, or if it is a write, until the broker counts it.
+        // A request counts against the receive budget until it is answered, and a write until the broker counts it.
         let mut arriving = client.caller.receive_budget.hold(0);
         let frame = tokio::select! {
             biased;
@@ -129,20 +130,29 @@ async fn read(
             return Ok(());
         };
         let bytes = frame.len().min(MAX_PIPELINED_BYTES);
-        // A connection that waits for its own answers must keep no other from its turn.
-        if room.available_permits() < bytes {
+        // A connection that waits for its own answers must not hold a turn that another connection could use.
+        if budget.available_permits() < bytes {
             turn = None;
         }
-        let share = room.clone().acquire_many_owned(bytes as u32).await;
-        take(Request::parse(frame)?, client, &access, &queue, turn, share).await?;
+        let permit = budget.clone().acquire_many_owned(bytes as u32).await;
+        take(
+            Request::parse(frame)?,
+            client,
+            &access,
+            &queue,
+            turn,
+            permit,
+        )
+        .await?;
         if let Some(overload) = client.writes.lock().overload.take() {
-            // Later writes must not overtake the one that was refused. The client sends them all again, in order.
+            // Later writes must not overtake the refused write. The client sends them all again, in order.
             return Err(overload.into());
         }
     }
 }
 
-/// The next frame. A write stays in the socket while too many wait for room, and then comes with its turn.
+/// Reads the next frame. While too many writes wait for memory budget, a write stays in the socket (backpressure).
+/// Such a frame is returned with its turn to write.
 async fn read_in_turn<'a>(
     input: &mut BufReader<impl AsyncRead + Unpin>,
     front: &'a Front,
@@ -153,11 +163,8 @@ async fn read_in_turn<'a>(
         [a, b, c, d, 0, 0, ..] => Some(u32::from_be_bytes([a, b, c, d])),
         _ => None,
     };
-    let mut frame = pin!(frame::read(
-        input,
-        front.settings.max_request_bytes,
-        arriving
-    ));
+    let max_bytes = front.settings.max_request_bytes;
+    let mut frame = pin!(frame::read(input, max_bytes, arriving));
     if let Some(length) = length {
         let turn = front.broker.turn_to_write(length as usize).await;
         if let Ok(frame) = timeout(TURN_TO_ARRIVE, &mut frame).await {
@@ -167,16 +174,14 @@ async fn read_in_turn<'a>(
     Ok((frame.await?, None))
 }
 
-/// Takes nothing but what a login needs, until there is one. Returns `None` if the client has finished.
+/// Serves only the requests of a login, until the client has logged in. Returns `None` if the client has finished.
 async fn log_in(
     input: &mut (impl AsyncRead + Unpin),
     client: &Arc<Client>,
     queue: &mpsc::Sender<Pending>,
 ) -> Result<Option<Access>, Fault> {
-    let Front {
-        broker, listener, ..
-    } = &*client.front;
-    if !listener.has_sasl {
+    let broker = &client.front.broker;
+    if !client.front.listener.has_sasl {
         let anonymous = broker.authenticator.anonymous(&client.caller).await?;
         return Ok(Some(Access::new(broker, anonymous)));
     }
@@ -192,9 +197,8 @@ async fn log_in(
         };
         let is_bare = client.login.lock().is_bare;
         let answer = if is_bare {
-            let answer = sasl::authenticate(client, &frame)
-                .await
-                .map_err(|_| Fault::Unwelcome)?;
+            let answer = sasl::authenticate(client, &frame).await;
+            let answer = answer.map_err(|_| Fault::Unwelcome)?;
             let length = (answer.len() as u32).to_be_bytes();
             vec![[&length, answer.as_bytes()].concat().into()]
         } else {
@@ -206,16 +210,16 @@ async fn log_in(
     }
 }
 
-/// Gives a request its place, and unless it is a write, waits for its answer.
+/// Queues a request's response in order. Unless the request is a write, waits until it is answered.
 ///
-/// `turn` is kept until the request has its place, and `share` until it has its answer.
+/// `turn` is kept until the request has its place, and `permit` until it has its answer.
 async fn take(
     request: Request,
     client: &Arc<Client>,
     access: &Access,
     queue: &mpsc::Sender<Pending>,
     turn: Option<SemaphorePermit<'_>>,
-    share: impl Send + 'static,
+    permit: impl Send + 'static,
 ) -> Result<(), Fault> {
     let (call, api, body) = request.into_call(client, access.clone());
     let envelope = call.envelope;
@@ -225,9 +229,8 @@ async fn take(
     };
     drop(turn);
     let (answered, is_answered) = oneshot::channel::<()>();
-    _ = queue
-        .send(pending.inspect(move |_| drop((share, answered))).boxed())
-        .await;
+    let pending = pending.inspect(move |_| drop((permit, answered)));
+    _ = queue.send(pending.boxed()).await;
     if envelope.key != ApiKey::Produce {
         _ = is_answered.await;
     }
@@ -240,15 +243,12 @@ async fn write(
     send_budget: &SendBudget,
     max_idle: Duration,
 ) -> Result<(), Fault> {
-    while let Some(pending) = timeout(max_idle, queued.recv())
-        .await
-        .map_err(|_| Fault::Idle)?
-    {
+    let idle = |_| Fault::Idle;
+    while let Some(pending) = timeout(max_idle, queued.recv()).await.map_err(idle)? {
         let parts = pending.await?;
         let _unsent = send_budget.hold(parts.iter().map(Bytes::len).sum());
-        timeout(max_idle, frame::write(&mut output, &parts))
-            .await
-            .map_err(|_| Fault::Idle)??;
+        let written = timeout(max_idle, frame::write(&mut output, &parts)).await;
+        written.map_err(idle)??;
     }
     Ok(())
 }

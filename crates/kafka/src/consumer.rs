@@ -29,7 +29,7 @@ const LEAVING_FOR_NOW: i32 = -2;
 const UNCHANGED: i32 = -1;
 const CLASSIC_MEMBER: i8 = 0;
 const CONSUMER_MEMBER: i8 = 1;
-/// A member learns of a change only from a heartbeat, and one that changes nothing costs no write.
+/// A member learns of a change only from a heartbeat, and a heartbeat that changes nothing costs no write.
 const INTERVAL_MS: u128 = 1000;
 const INTERVAL_WHILE_WAITING_MS: u128 = 100;
 const ASSIGNORS: [(&str, Assignor); 3] = [
@@ -62,9 +62,8 @@ pub async fn consumer_group_describe(
         let group = group.map(|it| it.with_authorized_operations(operations));
         let (code, message) = fields(&group);
         let group = group.unwrap_or_default().with_group_id(name);
-        response
-            .groups
-            .push(group.with_error_code(code).with_error_message(message));
+        let group = group.with_error_code(code).with_error_message(message);
+        response.groups.push(group);
     }
     Ok(response)
 }
@@ -80,7 +79,7 @@ async fn describe_consumer_group(
             "the group reads a topic that this user has no right on",
         )),
         Ok(Some(group)) if group.rebalance.is_none() => Ok(describe(&group)),
-        // The client then asks for it as a classic group.
+        // The client then asks for the group as a classic group.
         Ok(_) => Err(Refused::new(
             ResponseError::GroupIdNotFound,
             "there is no such consumer group",
@@ -100,11 +99,8 @@ async fn take_heartbeat(
     if let Some(fault) = fault_of(&request, call.version()) {
         return Err(Refused::new(ResponseError::InvalidRequest, fault));
     }
-    let assignor = request
-        .server_assignor
-        .as_deref()
-        .map(assignor)
-        .transpose()?;
+    let assignor = request.server_assignor.as_deref().map(assignor);
+    let assignor = assignor.transpose()?;
     // A client sends everything after a failure, when it may have missed its assignment.
     let is_full = request.rebalance_timeout_ms != UNCHANGED
         && has_subscription(&request)
@@ -117,30 +113,26 @@ async fn take_heartbeat(
     let response =
         ConsumerGroupHeartbeatResponse::default().with_member_id(Some(text(&claim.member)));
     let refuse = |failure| refusal(failure, &group, epoch);
+    let groups = call.access.groups();
     if matches!(epoch, LEAVING | LEAVING_FOR_NOW) {
-        call.access
-            .groups()
-            .quit(&group, claim, epoch == LEAVING_FOR_NOW)
-            .await
-            .map_err(refuse)?;
+        let left = groups.quit(&group, claim, epoch == LEAVING_FOR_NOW).await;
+        left.map_err(refuse)?;
         return Ok(response.with_member_epoch(epoch));
     }
     let holds = request.topic_partitions.map(|topics| {
         let indexes = |partitions: Vec<i32>| partitions.into_iter().map(|it| it as u32).collect();
-        topics
-            .into_iter()
-            .map(|it| (TopicId(it.topic_id), indexes(it.partitions)))
-            .collect()
+        let topics = topics.into_iter();
+        let holds = topics.map(|it| (TopicId(it.topic_id), indexes(it.partitions)));
+        holds.collect()
     });
     let session_timeout = call.settings().consumer_session_timeout;
+    let names = request.subscribed_topic_names;
     let heartbeat = Heartbeat {
         claim,
         client_id: call.client_id.clone(),
         host: call.host(),
         rack: request.rack_id.map(|it| it.to_string()),
-        names: request
-            .subscribed_topic_names
-            .map(|names| names.iter().map(|it| it.to_string()).collect()),
+        names: names.map(|names| names.iter().map(|it| it.to_string()).collect()),
         pattern: request.subscribed_topic_regex.map(|it| it.to_string()),
         assignor,
         session_timeout,
@@ -149,26 +141,20 @@ async fn take_heartbeat(
     };
     let pattern = heartbeat.check_pattern();
     pattern.map_err(|error| Refused::new(ResponseError::InvalidRegularExpression, error))?;
-    let reply_to = call
-        .access
-        .groups()
-        .heartbeat(&group, heartbeat)
-        .await
-        .map_err(refuse)?;
-    let interval_ms = if reply_to.is_waiting {
-        INTERVAL_WHILE_WAITING_MS
-    } else {
-        INTERVAL_MS
+    let reply = groups.heartbeat(&group, heartbeat).await.map_err(refuse)?;
+    let interval_ms = match reply.is_waiting {
+        true => INTERVAL_WHILE_WAITING_MS,
+        false => INTERVAL_MS,
     };
-    let partitions = reply_to.partitions.into_iter().map(|(topic, indexes)| {
+    let partitions = reply.partitions.into_iter().map(|(topic, indexes)| {
         let partitions = told::TopicPartitions::default().with_topic_id(topic.0);
         partitions.with_partitions(indexes.into_iter().map(|it| it as i32).collect())
     });
     let assignment = told::Assignment::default().with_topic_partitions(partitions.collect());
     Ok(response
-        .with_member_epoch(reply_to.epoch)
+        .with_member_epoch(reply.epoch)
         .with_heartbeat_interval_ms(interval_ms.min(session_timeout.as_millis() / 4) as i32)
-        .with_assignment((is_full || reply_to.is_news).then_some(assignment)))
+        .with_assignment((is_full || reply.is_news).then_some(assignment)))
 }
 
 fn has_subscription(request: &ConsumerGroupHeartbeatRequest) -> bool {
@@ -205,9 +191,8 @@ fn assignor(name: &str) -> Result<Assignor, Refused> {
     let found = ASSIGNORS.iter().find(|(known, _)| *known == name);
     let message =
         "there is no such assignor; set group.remote.assignor to uniform, range or round-robin";
-    found
-        .map(|&(_, it)| it)
-        .ok_or_else(|| Refused::new(ResponseError::UnsupportedAssignor, message))
+    let found = found.ok_or_else(|| Refused::new(ResponseError::UnsupportedAssignor, message))?;
+    Ok(found.1)
 }
 
 fn refusal(failure: Failure, group: &str, epoch: i32) -> Refused {
@@ -216,7 +201,7 @@ fn refusal(failure: Failure, group: &str, epoch: i32) -> Refused {
         Failure::Refused(Refusal::InstanceTaken) if epoch == JOINING => {
             ResponseError::UnreleasedInstanceId
         }
-        // A classic group has gone on to another round while it was to be upgraded. The client asks again.
+        // A classic group has gone on to another rebalance during its upgrade. The client asks again.
         Failure::Refused(Refusal::Rebalancing) => ResponseError::CoordinatorLoadInProgress,
         Failure::Refused(Refusal::OtherProtocol) => ResponseError::GroupIdNotFound,
         Failure::Failed(error) if error.kind == ErrorKind::InvalidRequest => {
@@ -227,7 +212,7 @@ fn refusal(failure: Failure, group: &str, epoch: i32) -> Refused {
     Refused::new(code, failure.explain(group))
 }
 
-/// Whether a member has partitions of a topic that has been left out of the description, as the caller may not see it.
+/// Whether a member has partitions of a topic that the caller may not see, and that the description so leaves out.
 fn reads_hidden_topic(group: &Description) -> bool {
     let seen = HashSet::<_>::from_iter(group.topics.iter().map(|topic| topic.serial));
     let members = group.members.values();
@@ -238,18 +223,12 @@ fn reads_hidden_topic(group: &Description) -> bool {
 fn describe(group: &Description) -> described::DescribedGroup {
     let assignment = |runs: &[PartitionRun]| {
         let topics = runs.iter().filter_map(|run| {
-            let topic = group
-                .topics
-                .iter()
-                .find(|topic| topic.serial == run.topic)?;
-            let partitions =
-                described::TopicPartitions::default().with_topic_id(topic.id.parse().ok()?);
-            let indexes = run.indexes.iter().map(|&it| it as i32);
-            Some(
-                partitions
-                    .with_topic_name(text(&topic.name))
-                    .with_partitions(indexes.collect()),
-            )
+            let topic = group.topics.iter().find(|it| it.serial == run.topic)?;
+            let partitions = described::TopicPartitions::default()
+                .with_topic_id(topic.id.parse().ok()?)
+                .with_topic_name(text(&topic.name))
+                .with_partitions(run.indexes.iter().map(|&it| it as i32).collect());
+            Some(partitions)
         });
         described::Assignment::default().with_topic_partitions(topics.collect())
     };
@@ -265,11 +244,7 @@ fn describe(group: &Description) -> described::DescribedGroup {
             None => (profile.topics, epoch),
         };
         let polling = member.polling.clone().unwrap_or_default();
-        let host = if member.polling.is_some() {
-            &polling.host
-        } else {
-            &member.host
-        };
+        let host = member.polling.as_ref().map_or(&member.host, |it| &it.host);
         described::Member::default()
             .with_member_id(text(id))
             .with_instance_id(polling.instance.map(text))

@@ -19,16 +19,12 @@ pub async fn find_coordinator(
     request: FindCoordinatorRequest,
 ) -> Result<FindCoordinatorResponse, Fault> {
     let is_batched = call.version() >= 4;
-    let keys = if is_batched {
-        request.coordinator_keys
-    } else {
-        vec![request.key]
+    let keys = match is_batched {
+        true => request.coordinator_keys,
+        false => vec![request.key],
     };
-    let found = join_all(
-        keys.iter()
-            .map(|key| coordinator(call, key, request.key_type)),
-    )
-    .await;
+    let key_type = request.key_type;
+    let found = join_all(keys.iter().map(|key| coordinator(call, key, key_type))).await;
     let nodes = nodes(call).await?;
     let mut coordinators = keys.into_iter().zip(found).map(|(key, found)| {
         let unlisted = || ResponseError::CoordinatorNotAvailable.into();
@@ -60,11 +56,8 @@ pub async fn find_coordinator(
 
 async fn coordinator(call: &Call, key: &str, key_type: i8) -> Result<NodeId, Refused> {
     if key_type == TRANSACTION_KEY {
-        let found = call
-            .access
-            .transactions()
-            .transaction_coordinator(key)
-            .await;
+        let transactions = call.access.transactions();
+        let found = transactions.transaction_coordinator(key).await;
         return found.map_err(|error| Refused::new(of_transaction(&error, false), error));
     } else if key_type != GROUP_KEY {
         let message = "there are no share groups; use a consumer group";

@@ -1,6 +1,6 @@
 //! Decodes a request within a bound on memory.
 //!
-//! The decoder lets an array claim as many elements as there are bytes left, and reserves room for them all. An element
+//! The decoder lets an array claim as many elements as there are bytes left, and allocates them all. An element
 //! of two bytes can take a hundred once decoded, so a large frame could exhaust the node. Here the decoder is shown
 //! only as many bytes as an array may have elements, and none once it has read too many fields.
 
@@ -59,7 +59,7 @@ impl Buf for Metered {
     }
 }
 
-/// Strings and batches are read through this one. They share the frame's memory, so they may have any length.
+/// Strings and batches are read through this trait. They share the frame's memory, so they may have any length.
 impl ByteBuf for Metered {
     fn peek_bytes(&mut self, range: Range<usize>) -> Bytes {
         self.rest.peek_bytes(range)

@@ -1,6 +1,6 @@
 //! Reads. `fetch_session` keeps what a client need not repeat, and `splice` puts the batches into the response.
 //!
-//! Aborted records are left out for a client that reads committed ones, so it is told of no aborted transactions.
+//! Aborted records are left out for a client that reads committed ones, so no response lists aborted transactions.
 
 mod splice;
 
@@ -47,14 +47,8 @@ fn size(bytes: i32) -> usize {
 /// Keeps only the last mention of each partition.
 fn drop_repeats(topics: &mut [FetchTopic]) {
     let mut seen = HashSet::new();
-    for FetchTopic {
-        topic,
-        topic_id,
-        partitions,
-        ..
-    } in topics.iter_mut().rev()
-    {
-        let (name, id) = (&*topic, *topic_id);
+    for topic in topics.iter_mut().rev() {
+        let (name, id, partitions) = (&topic.topic, topic.topic_id, &mut topic.partitions);
         partitions.reverse();
         partitions.retain(|asked| seen.insert((name, id, asked.partition)));
         partitions.reverse();
@@ -66,40 +60,27 @@ pub async fn fetch(call: &Call, mut request: FetchRequest) -> Result<Vec<Bytes>,
     let ranks = match complete_fetch(call, &mut request) {
         Ok(ranks) => ranks,
         Err(code) => {
-            return splice(
-                call.envelope,
-                &response.with_error_code(code.code()),
-                Vec::new(),
-            );
+            response.error_code = code.code();
+            return splice(call.envelope, &response, Vec::new());
         }
     };
-    let count = request
-        .topics
-        .iter()
-        .map(|it| it.partitions.len())
-        .sum::<usize>();
-    let _waiting = call
-        .client
-        .caller
-        .receive_budget
-        .hold(count * PARTITION_BYTES);
+    let count: usize = request.topics.iter().map(|it| it.partitions.len()).sum();
+    let receive_budget = &call.client.caller.receive_budget;
+    let _waiting = receive_budget.hold(count * PARTITION_BYTES);
     let answers = read_partitions(call, &request, &ranks).await?;
     response.node_endpoints = named_leaders(call, &answers).await?;
 
     let (mut answers, mut records) = (answers.into_iter(), Vec::new());
     let mut session = call.client.fetch_session.lock();
-    let mut session = session
-        .as_mut()
-        .filter(|_| request.session_epoch != NO_SESSION);
+    let wants_session = request.session_epoch != NO_SESSION;
+    let mut session = session.as_mut().filter(|_| wants_session);
     response.session_id = session.as_ref().map_or(0, |session| session.id);
     for asked in request.topics {
         let (key, mut partitions) = ((asked.topic, asked.topic_id), Vec::new());
         for Answer { data, batches } in answers.by_ref().take(asked.partitions.len()) {
             let has_batches = !batches.is_empty();
-            if session
-                .as_mut()
-                .is_none_or(|it| it.is_news(&key, &data, has_batches))
-            {
+            let session = session.as_mut();
+            if session.is_none_or(|it| it.is_news(&key, &data, has_batches)) {
                 partitions.push(data);
                 records.push(batches);
             }
@@ -113,7 +94,7 @@ pub async fn fetch(call: &Call, mut request: FetchRequest) -> Result<Vec<Bytes>,
     splice(call.envelope, &response, records)
 }
 
-/// Makes a request name each partition that is to be read, once. Returns their ranks, if its session decides their order.
+/// Makes a request name each partition to be read exactly once. Returns their ranks, if a session orders them.
 fn complete_fetch(call: &Call, request: &mut FetchRequest) -> Result<Vec<u64>, ResponseError> {
     if call.version() >= TOPIC_IDS && !matches!(request.isolation_level, 0 | 1) {
         return Err(ResponseError::UnknownServerError);
@@ -124,16 +105,14 @@ fn complete_fetch(call: &Call, request: &mut FetchRequest) -> Result<Vec<u64>, R
     Session::advance(session, request, call.version(), receive_budget)
 }
 
-/// An answer for each partition, in the request's order. They are read in that of their `ranks`, if they have any.
+/// An answer for each partition, in the request's order. Partitions are read in the order of `ranks`, if given.
 async fn read_partitions(
     call: &Call,
     request: &FetchRequest,
     ranks: &[u64],
 ) -> Result<Vec<Answer>, Fault> {
-    let named = request
-        .topics
-        .iter()
-        .map(|it| Named(&it.topic, it.topic_id));
+    let named = request.topics.iter();
+    let named = named.map(|it| Named(&it.topic, it.topic_id));
     let topics = call.topics(&Vec::from_iter(named)).await?;
     let (mut answers, mut reads) = (Vec::new(), Vec::new());
     let mut is_urgent = false;
@@ -153,32 +132,24 @@ async fn read_partitions(
                 Err(code) => refuse_fetch(call, &topic, code, &mut data),
             }
             is_urgent |= data.error_code != 0 || data.diverging_epoch.epoch >= 0;
-            answers.push(Answer {
-                data,
-                batches: Vec::new(),
-            });
+            let batches = Vec::new();
+            answers.push(Answer { data, batches });
         }
     }
 
     reads.sort_by_key(|&(place, _)| ranks.get(place));
     let (places, wanted): (Vec<_>, Vec<_>) = reads.into_iter().unzip();
     let max_wait = Duration::from_millis(request.max_wait_ms.max(0) as u64);
+    let may_wait = !is_urgent && !wanted.is_empty();
     let limits = FetchLimits {
-        min_bytes: if is_urgent || wanted.is_empty() {
-            0
-        } else {
-            size(request.min_bytes)
-        },
+        min_bytes: if may_wait { size(request.min_bytes) } else { 0 },
         max_bytes: size(request.max_bytes),
         max_wait: max_wait.min(call.settings().max_idle),
         isolation: isolation(request.isolation_level),
     };
     let send_budget = &call.client.caller.send_budget;
-    let gathered = call
-        .access
-        .records()
-        .gather(&wanted, limits, send_budget)
-        .await;
+    let records = call.access.records();
+    let gathered = records.gather(&wanted, limits, send_budget).await;
     for (place, gathered) in places.into_iter().zip(gathered) {
         let answer = &mut answers[place];
         match gathered {
@@ -189,7 +160,7 @@ async fn read_partitions(
     Ok(answers)
 }
 
-/// Where to read. If the log of the client has diverged, `data` says so, and it is sent no batches.
+/// Where to read. If the client's log has diverged, `data` says so, and the client is sent no batches.
 async fn want(
     call: &Call,
     topic: &Result<Arc<Topic>, ResponseError>,
@@ -220,7 +191,7 @@ async fn want(
     })
 }
 
-/// Where the client's last epoch ended, if the client believes that it went on.
+/// Where the client's last epoch ended, if the client believes that the epoch went on.
 async fn divergence(
     call: &Call,
     led: &Led,
@@ -243,10 +214,8 @@ fn refuse_fetch(
     data: &mut PartitionData,
 ) {
     data.error_code = code.code();
-    let Ok((topic, Ok(partition))) = topic
-        .as_ref()
-        .map(|it| (it, partition_of(it, data.partition_index)))
-    else {
+    let Ok(topic) = topic else { return };
+    let Ok(partition) = partition_of(topic, data.partition_index) else {
         return;
     };
     data.aborted_transactions = None;
@@ -282,22 +251,16 @@ async fn named_leaders(call: &Call, answers: &[Answer]) -> Result<Vec<NodeEndpoi
 
 impl Answer {
     fn fill(&mut self, gathered: Gathered, isolation: Isolation) {
-        let Gathered {
-            start,
-            stable,
-            end,
-            batches,
-        } = gathered;
+        let batches = gathered.batches;
         let data = &mut self.data;
         // A follower that is a moment behind the client has passed on its leader's batches.
         let reached = batches.last().map_or(0, Batch::end_offset);
-        let stable = if isolation == Isolation::Committed {
-            stable.max(reached)
-        } else {
-            stable
-        };
-        (data.high_watermark, data.last_stable_offset) = (end.max(reached) as i64, stable as i64);
-        data.log_start_offset = start as i64;
+        data.last_stable_offset = match isolation {
+            Isolation::Committed => gathered.stable.max(reached),
+            Isolation::Uncommitted => gathered.stable,
+        } as i64;
+        data.high_watermark = gathered.end.max(reached) as i64;
+        data.log_start_offset = gathered.start as i64;
         if isolation == Isolation::Uncommitted {
             data.aborted_transactions = None;
         }

@@ -1,8 +1,8 @@
 //! Fetch sessions (KIP-227), in which a request names only the partitions that have changed, and so does its response.
 //!
-//! A connection has at most one, which ends with it. A client whose session is gone begins another with a full request.
+//! A connection has at most one session, which ends with the connection. A full request begins a new session.
 //!
-//! The first partitions of a wide request may fill its response. A client without a session takes turns at which it names
+//! The first partitions of a wide request may fill its response. A client without a session rotates which it names
 //! first. In a session, a partition that has been served goes to the back.
 
 use std::collections::BTreeMap;
@@ -32,13 +32,13 @@ type TopicKey = (TopicName, Uuid);
 
 pub struct Session {
     pub id: i32,
-    /// The epoch of its next request.
+    /// The epoch that the next request must have.
     epoch: i32,
     has_topic_ids: bool,
     topics: BTreeMap<TopicKey, BTreeMap<i32, Cursor>>,
     /// The highest rank that a partition has had.
     last_rank: u64,
-    /// Its share of the node's memory for requests.
+    /// The session's part of the node's receive budget.
     held: Arriving,
 }
 
@@ -120,7 +120,7 @@ impl Session {
         std::mem::replace(&mut cursor.told, told) != told || !is_plain || has_batches
     }
 
-    /// Returns its new size.
+    /// Adds the request's partitions and drops its forgotten ones. Returns the session's new size in bytes.
     fn take_in(&mut self, request: &FetchRequest) -> usize {
         for topic in &request.topics {
             // Copies, so that the session does not keep the request's frame.
@@ -145,9 +145,8 @@ impl Session {
             }
         }
         self.topics.retain(|_, cursors| !cursors.is_empty());
-        let sizes = self
-            .topics
-            .iter()
+        let topics = self.topics.iter();
+        let sizes = topics
             .map(|((name, _), cursors)| TOPIC_BYTES + name.len() + cursors.len() * PARTITION_BYTES);
         sizes.sum()
     }

@@ -81,5 +81,5 @@ impl Envelope {
     }
 }
 
-/// A response that may be yet to come. It is the parts of a frame, of which a write without acknowledgements has none.
+/// A future response, as the parts of its frame. A write without acknowledgements has no parts.
 pub type Pending = BoxFuture<'static, Result<Vec<Bytes>, Fault>>;

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use bytes::{BufMut, Bytes};
 use fastrand::Rng;
 use futures_util::FutureExt;
-use kafka_protocol::protocol::Decodable;
 use millrace_broker::Caller;
 use millrace_broker::groups::{ClassicMember, Protocol};
 use millrace_record::{Batch, BatchBuilder, Compression, Header, Record};

@@ -22,7 +22,7 @@ use crate::call::Call;
 use crate::codes::{Refused, code, fields, group_code, text};
 use crate::fault::Fault;
 
-/// How many entries of one request are answered although an earlier one names the same thing.
+/// How many entries of one request are answered although they repeat an earlier entry.
 const MAX_REPEATS: usize = 16;
 
 /// One entry's answer can be large, so without a bound a small request could cost much.
@@ -34,10 +34,8 @@ pub fn without_many_repeats<T, K: Hash + Eq>(mut entries: Vec<T>, key: impl Fn(&
 
 /// Kafka's word for a group's state.
 pub fn state(group: &Description) -> &'static str {
-    match (
-        group.phase(),
-        group.rebalance.as_ref().map(Rebalance::stage),
-    ) {
+    let stage = group.rebalance.as_ref().map(Rebalance::stage);
+    match (group.phase(), stage) {
         (Phase::Empty, _) => "Empty",
         (Phase::Stable, _) => "Stable",
         (Phase::Rebalancing, None) if group.stale_since.is_some() => "Assigning",
@@ -47,26 +45,20 @@ pub fn state(group: &Description) -> &'static str {
     }
 }
 
-/// Clients ask every node, so each lists the groups that it coordinates.
+/// Clients ask every node, so each node lists the groups that it coordinates.
 pub async fn list_groups(
     call: &Call,
     request: ListGroupsRequest,
 ) -> Result<ListGroupsResponse, Fault> {
-    let groups = call
-        .access
-        .groups()
-        .list(Listing::LED_HERE)
-        .await
-        .map_err(group_code);
+    let groups = call.access.groups().list(Listing::LED_HERE).await;
+    let groups = groups.map_err(group_code);
     let response = ListGroupsResponse::default().with_error_code(code(&groups));
     let passes = |filter: &[StrBytes], word| {
         filter.is_empty() || filter.iter().any(|it| it.trim().eq_ignore_ascii_case(word))
     };
     let listed = groups.unwrap_or_default().into_iter().filter_map(|group| {
-        let (kind, family) = group
-            .rebalance
-            .as_ref()
-            .map_or(("consumer", "consumer"), |it| ("classic", &it.family));
+        let classic = group.rebalance.as_ref();
+        let (kind, family) = classic.map_or(("consumer", "consumer"), |it| ("classic", &it.family));
         let is_wanted =
             passes(&request.states_filter, state(&group)) && passes(&request.types_filter, kind);
         is_wanted.then(|| {
@@ -91,12 +83,11 @@ pub async fn describe_groups(
             Ok(Some(group)) if group.rebalance.is_some() => describe(group),
             Ok(Some(group)) if is_of_streams(&group) => describe(as_classic(group)),
             Ok(_) if call.version() < 6 => dead,
-            Ok(_) => dead
-                .with_error_code(ResponseError::GroupIdNotFound.code())
-                .with_error_message(Some(text(format!(
-                    "there is no classic group {:?}",
-                    name.as_str()
-                )))),
+            Ok(_) => {
+                let message = format!("there is no classic group {:?}", name.as_str());
+                dead.with_error_code(ResponseError::GroupIdNotFound.code())
+                    .with_error_message(Some(text(message)))
+            }
             Err(error) => DescribedGroup::default().with_error_code(group_code(error).code()),
         };
         let is_wanted = request.include_authorized_operations && group.error_code == 0;
@@ -179,10 +170,8 @@ fn describe(group: Description) -> DescribedGroup {
     let members = group.classic_members.into_iter().map(|(id, member)| {
         let mut described = DescribedGroupMember::default().with_member_id(text(id));
         if is_stable {
-            described.member_metadata = member
-                .metadata(&rebalance.protocol)
-                .cloned()
-                .unwrap_or_default();
+            let metadata = member.metadata(&rebalance.protocol);
+            described.member_metadata = metadata.cloned().unwrap_or_default();
         }
         if !rebalance.skipped_sync {
             described.member_assignment = member.assignment;

@@ -1,4 +1,5 @@
-//! The front for Kafka clients. It translates Kafka's protocol to the broker's operations and back, and decides nothing.
+//! The front for Kafka clients. It owns Kafka's wire protocol: connections, SASL, fetch sessions and error codes.
+//! It translates requests to the broker's operations and back, and must know nothing of Raft or of the disk.
 //!
 //! Start with [`serve`]. `connection` keeps requests in order, `apis` lists them, and `decode` bounds the memory that
 //! each takes. The other modules hold the handlers, which are functions of a `Call`: the caller and the header.
@@ -67,25 +68,25 @@ pub struct KafkaSettings {
 /// One of a node's addresses for Kafka clients.
 #[derive(Clone, Debug)]
 pub struct Listener {
-    /// Its clients are told the address that each node has under this name.
+    /// Clients are told the address that each node has under this listener name.
     pub name: String,
-    /// It takes connections on every interface and has no advertised address, so each client is told the one it used.
+    /// The listener binds every interface and advertises no address, so each client is told the address that it used.
     pub follows_client: bool,
-    /// Its connections have TLS.
+    /// Connections have TLS.
     pub is_encrypted: bool,
-    /// Its clients log in.
+    /// Clients must log in.
     pub has_sasl: bool,
-    /// It offers the PLAIN mechanism, which sends the password.
+    /// The PLAIN mechanism, which sends the password, is offered.
     pub offers_plain: bool,
-    /// It takes new credentials from other machines even without TLS.
+    /// New credentials are accepted from other machines even without TLS.
     pub allows_plaintext_passwords: bool,
 }
 
 /// The two ends of a connection.
 #[derive(Clone, Copy, Debug)]
 pub struct Ends {
-    /// This node's.
+    /// This node's address.
     pub local: std::net::SocketAddr,
-    /// The client's.
+    /// The client's address.
     pub remote: std::net::SocketAddr,
 }

@@ -16,7 +16,7 @@ pub struct Login {
 pub enum Step {
     #[default]
     Unchosen,
-    /// ApiVersions has been answered, which it is only once before a login.
+    /// ApiVersions has been answered. A client gets only one such answer before its login.
     Introduced,
     Chosen(Option<Hash>),
     Challenged(Box<Scram>),

@@ -42,13 +42,12 @@ pub fn is_reserved(name: &str) -> bool {
     INTERNAL_TOPICS.contains(&name) || name == METADATA_LOG
 }
 
-/// Each node's host and port.
+/// Each node's host, port and rack.
 type Nodes = BTreeMap<NodeId, (StrBytes, i32, Option<StrBytes>)>;
 
 pub async fn metadata(call: &Call, request: MetadataRequest) -> Result<MetadataResponse, Fault> {
-    let asked = request
-        .topics
-        .filter(|it| call.version() > 0 || !it.is_empty());
+    let asked = request.topics;
+    let asked = asked.filter(|it| call.version() > 0 || !it.is_empty());
     let mut topics = Vec::new();
     if let Some(asked) = &asked {
         if call.version() < 10 && asked.iter().any(|it| it.name.is_none()) {
@@ -99,16 +98,14 @@ pub async fn metadata(call: &Call, request: MetadataRequest) -> Result<MetadataR
             .with_port(*port)
             .with_rack(rack.clone())
     });
+    let cluster = call.access.cluster();
+    let is_wanted = request.include_cluster_authorized_operations;
+    let cluster_operations = authorized_operations(call, is_wanted, Resource::Cluster, "");
     Ok(MetadataResponse::default()
         .with_brokers(brokers.collect())
-        .with_cluster_id(Some(text(call.access.cluster().cluster_id())))
-        .with_controller_id(broker_id(call.access.cluster().node()))
-        .with_cluster_authorized_operations(authorized_operations(
-            call,
-            request.include_cluster_authorized_operations,
-            Resource::Cluster,
-            "",
-        ))
+        .with_cluster_id(Some(text(cluster.cluster_id())))
+        .with_controller_id(broker_id(cluster.node()))
+        .with_cluster_authorized_operations(cluster_operations)
         .with_topics(topics.collect()))
 }
 
@@ -127,22 +124,18 @@ pub async fn describe_cluster(
             .with_error_code(code.code())
             .with_error_message(Some(message.into())));
     }
-    let brokers = nodes(call)
-        .await?
-        .into_iter()
-        .map(|(node, (host, port, rack))| {
-            let broker = DescribeClusterBroker::default().with_broker_id(broker_id(node));
-            broker.with_host(host).with_port(port).with_rack(rack)
-        });
+    let nodes = nodes(call).await?.into_iter();
+    let brokers = nodes.map(|(node, (host, port, rack))| {
+        let broker = DescribeClusterBroker::default().with_broker_id(broker_id(node));
+        broker.with_host(host).with_port(port).with_rack(rack)
+    });
+    let cluster = call.access.cluster();
+    let is_wanted = request.include_cluster_authorized_operations;
+    let operations = authorized_operations(call, is_wanted, Resource::Cluster, "");
     Ok(response
-        .with_cluster_id(text(call.access.cluster().cluster_id()))
-        .with_controller_id(broker_id(call.access.cluster().node()))
-        .with_cluster_authorized_operations(authorized_operations(
-            call,
-            request.include_cluster_authorized_operations,
-            Resource::Cluster,
-            "",
-        ))
+        .with_cluster_id(text(cluster.cluster_id()))
+        .with_controller_id(broker_id(cluster.node()))
+        .with_cluster_authorized_operations(operations)
         .with_brokers(brokers.collect()))
 }
 
@@ -156,9 +149,7 @@ fn named<'a>(
     asked: &'a [MetadataRequestTopic],
 ) -> Result<Vec<Named<'a>>, ResponseError> {
     let ids = BTreeSet::from_iter(asked.iter().map(|it| it.topic_id).filter(|id| !id.is_nil()));
-    let names = asked
-        .iter()
-        .map(|it| it.name.as_ref().map(|name| name.as_str()));
+    let names = asked.iter().map(|it| Some(it.name.as_ref()?.as_str()));
     match (names.collect::<Option<BTreeSet<_>>>(), ids.is_empty()) {
         (Some(names), true) => Ok(names.into_iter().map(Named::name).collect()),
         // Versions 10 and 11 have a field for the id, which Kafka never took.
@@ -181,13 +172,8 @@ async fn find_or_create(
         *topic = Err(missing(name, code));
         if may_create && created < MAX_CREATED && check_name(name).is_ok() && !is_reserved(name) {
             created += 1;
-            if call
-                .access
-                .topics()
-                .has_look_alike(name)
-                .await
-                .unwrap_or(false)
-            {
+            let topics = call.access.topics();
+            if topics.has_look_alike(name).await.unwrap_or(false) {
                 continue;
             }
             let new = NewTopic {
@@ -196,13 +182,13 @@ async fn find_or_create(
                 if_not_exists: true,
                 ..NewTopic::default()
             };
-            match call.access.topics().create_topic(new).await {
+            match topics.create_topic(new).await {
                 // As in Kafka, the client finds the topic when it asks again.
                 Ok(_) => {}
                 Err(error) if error.is_denial() => {
                     *topic = Err(ResponseError::TopicAuthorizationFailed)
                 }
-                // The others would wait as long, and fail alike.
+                // The other topics would wait as long, and fail alike.
                 Err(_) => created = MAX_CREATED,
             }
         }
@@ -210,36 +196,30 @@ async fn find_or_create(
     Ok(found)
 }
 
-/// The nodes that are up, each with its host, port and rack. One that sees no majority lists them all, so
+/// The nodes that are up, each with its host, port and rack. A node that sees no majority lists all nodes, so
 /// that its clients can turn to the others.
 pub async fn nodes(call: &Call) -> Result<Nodes, Error> {
-    let (access, listener) = (&call.access, &call.client.front.listener);
-    let all = access.cluster().contacts(&listener.name).await?;
-    let is_cut_off = all
-        .keys()
-        .filter(|&&node| access.cluster().is_up(node))
-        .count()
-        * 2
-        <= all.len();
-    let listed = all
-        .into_iter()
-        .filter(|&(node, _)| is_cut_off || access.cluster().is_up(node));
+    let (cluster, listener) = (call.access.cluster(), &call.client.front.listener);
+    let all = cluster.contacts(&listener.name).await?;
+    let up_count = all.keys().filter(|&&node| cluster.is_up(node)).count();
+    let is_cut_off = up_count * 2 <= all.len();
+    let listed = all.into_iter();
+    let listed = listed.filter(|&(node, _)| is_cut_off || cluster.is_up(node));
     let nodes = listed.filter_map(|(node, Contact { address, rack })| {
         let address = address?;
         let (host, port) = address.rsplit_once(':')?;
         let host = host.trim_matches(['[', ']']);
         let is_anywhere = host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified());
-        let host = match is_anywhere || node == access.cluster().node() && listener.follows_client {
+        let host = match is_anywhere || node == cluster.node() && listener.follows_client {
             true => call.client.ends.local.ip().to_canonical().to_string(),
             false => host.into(),
         };
         Some((node, (text(host), port.parse().ok()?, rack.map(text))))
     });
     let nodes: Nodes = nodes.collect();
+    let message = "no node has an address for this listener yet";
     match nodes.is_empty() {
-        true => Err(Error::invalid(
-            "no node has an address for this listener yet",
-        )),
+        true => Err(Error::invalid(message)),
         false => Ok(nodes),
     }
 }

@@ -1,6 +1,6 @@
-//! The answer to a request that interrupts a login: `ILLEGAL_SASL_STATE`, wherever that API's response has room for it.
+//! The answer to a request that interrupts a login: `ILLEGAL_SASL_STATE`, wherever the response has a field for it.
 //!
-//! It repeats what the request names, and looks nothing up.
+//! The answer repeats what the request names, and looks nothing up.
 
 use std::collections::BTreeSet;
 
@@ -20,10 +20,8 @@ fn answer<Q: Decodable, A: Default + Encodable>(
     fill: impl FnOnce(Q, &mut A),
 ) -> Result<Vec<Bytes>, Fault> {
     let mut response = A::default();
-    fill(
-        decode(body, call.version(), MAX_STRANGERS_ELEMENTS)?,
-        &mut response,
-    );
+    let request = decode(body, call.version(), MAX_STRANGERS_ELEMENTS)?;
+    fill(request, &mut response);
     call.encode(&response)
 }
 

@@ -17,7 +17,7 @@ use kafka_protocol::messages::{
     ListOffsetsRequest, ListOffsetsResponse, OffsetForLeaderEpochRequest,
     OffsetForLeaderEpochResponse,
 };
-use millrace_broker::{Found, Isolation, Target, Topic};
+use millrace_broker::{Isolation, Target, Topic};
 
 use crate::call::{Call, Led, Named, exactly, isolation};
 use crate::codes::{code, of_partition};
@@ -46,11 +46,7 @@ pub async fn list_offsets(
     call: &Call,
     request: ListOffsetsRequest,
 ) -> Result<ListOffsetsResponse, Fault> {
-    let named: Vec<_> = request
-        .topics
-        .iter()
-        .map(|it| Named::name(&it.name))
-        .collect();
+    let named = Vec::from_iter(request.topics.iter().map(|it| Named::name(&it.name)));
     let (topics, mut response) = (call.topics(&named).await?, ListOffsetsResponse::default());
     let mut mentions = HashMap::<_, usize>::new();
     for topic in &request.topics {
@@ -87,11 +83,7 @@ pub async fn offset_for_leader_epoch(
     call: &Call,
     request: OffsetForLeaderEpochRequest,
 ) -> Result<OffsetForLeaderEpochResponse, Fault> {
-    let named: Vec<_> = request
-        .topics
-        .iter()
-        .map(|it| Named::name(&it.topic))
-        .collect();
+    let named = Vec::from_iter(request.topics.iter().map(|it| Named::name(&it.topic)));
     let topics = call.topics(&named).await?;
     let mut response = OffsetForLeaderEpochResponse::default();
     for (asked, topic) in request.topics.into_iter().zip(topics) {
@@ -115,23 +107,15 @@ async fn list_offset(
         let Some(target) = target else {
             return Ok(None);
         };
-        let topic = exactly(&led.topic);
-        let found = call
-            .access
-            .records()
-            .find_offsets(&topic, vec![led.partition], target, isolation)
-            .await;
-        let found: Found = found
-            .and_then(|mut it| it.remove(0).1)
-            .map_err(|it| of_partition(&it))?;
+        let (records, topic) = (call.access.records(), exactly(&led.topic));
+        let found = records.find_offsets(&topic, vec![led.partition], target, isolation);
+        let found = found.await.and_then(|mut it| it.remove(0).1);
+        let found = found.map_err(|error| of_partition(&error))?;
         let is_answer = found.timestamp.is_some() || matches!(target, Target::Start | Target::End);
         // A client commits this epoch with the offset, and librdkafka then commits no record of a lower epoch.
         let term = match target {
             Target::End => None,
-            _ => call
-                .access
-                .records()
-                .term_at(&led.topic, led.partition, found.offset),
+            _ => records.term_at(&led.topic, led.partition, found.offset),
         };
         Ok(is_answer.then_some((found, term.map_or(led.epoch, |term| term as i32))))
     };
@@ -147,7 +131,8 @@ async fn list_offset(
         .with_leader_epoch(if call.version() >= 4 { epoch } else { -1 })
 }
 
-/// The last epoch up to `epoch` that has records or is the present one, and where it ends, unless `epoch` has not been.
+/// The last leader epoch up to `epoch` that has records or is the present epoch, with its end offset.
+/// `None` if `epoch` is negative or has not begun.
 pub async fn end_of_epoch(
     call: &Call,
     led: &Led,
@@ -156,16 +141,11 @@ pub async fn end_of_epoch(
     if !(0..=led.epoch).contains(&epoch) {
         return Ok(None);
     }
-    let found = call
-        .access
-        .records()
-        .term_end(&led.topic, led.partition, epoch as u64);
+    let records = call.access.records();
+    let found = records.term_end(&led.topic, led.partition, epoch as u64);
     let (term, end) = found.await.map_err(|error| of_partition(&error))?;
-    let last = if epoch == led.epoch {
-        epoch
-    } else {
-        term as i32
-    };
+    let is_present = epoch == led.epoch;
+    let last = if is_present { epoch } else { term as i32 };
     Ok(Some((last, end as i64)))
 }
 

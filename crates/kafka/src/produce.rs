@@ -15,7 +15,7 @@ use millrace_record::{Batch, Compression};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
-use self::answer::PartitionWrite;
+use self::answer::TopicWrite;
 use crate::call::{Call, Named, exactly, partition_of};
 use crate::codes::{Refused, code, of_partition, text};
 use crate::fault::Fault;
@@ -23,10 +23,10 @@ use crate::frame::Pending;
 use crate::produce::answer::answer_writes;
 use crate::transactions::{init_transactional, protocol};
 
-/// The bounds on a request's timeout. A shorter one would leave the outcome of healthy writes unknown.
+/// The bounds on a request's timeout. A shorter timeout would leave the outcome of healthy writes unknown.
 const MIN_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_TIMEOUT: Duration = Duration::from_secs(300);
-/// The least that a request gets whose timeout Kafka would not look at.
+/// The least timeout for a request whose own timeout Kafka would ignore.
 const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
 
 fn asked_of(request: &ProduceRequest) -> KafkaWrite {
@@ -42,7 +42,7 @@ fn asked_of(request: &ProduceRequest) -> KafkaWrite {
     }
 }
 
-/// Refuses what Kafka does before it looks for a batch's partition. Returns whether the batch is transactional.
+/// Makes the checks that Kafka makes before it finds a batch's partition. Returns whether the batch is transactional.
 fn screen(records: &Bytes, version: i16, has_transactional_id: bool) -> Result<bool, Refused> {
     let refuse = |code, why| Err(Refused::new(code, why));
     let Some(&[.., a, b, c, d, _, _, _, _, magic]) = records.first_chunk::<17>() else {
@@ -66,19 +66,19 @@ fn screen(records: &Bytes, version: i16, has_transactional_id: bool) -> Result<b
             let why = "the batch is transactional; give the request its transactional id";
             refuse(ResponseError::TransactionalIdAuthorizationFailed, why)
         }
-        // The broker says what else is wrong with it.
+        // The broker says what else is wrong with the batch.
         parsed => Ok(parsed.is_ok_and(|batch| batch.is_transactional())),
     }
 }
 
-/// Whatever `acks` is, a batch is answered for only once a majority has synced it.
+/// Whatever `acks` is, a batch is acknowledged only once a majority has fsynced it.
 pub async fn produce(call: Call, request: ProduceRequest) -> Result<Pending, Fault> {
     let named = request.topic_data.iter();
     let named = Vec::from_iter(named.map(|it| Named(&it.name, it.topic_id)));
     let topics = call.topics(&named).await?;
     let (asked, id) = (asked_of(&request), request.transactional_id);
     let deadline = Instant::now() + asked.timeout;
-    let mut shares = Vec::new();
+    let mut writes = Vec::new();
     for (data, topic) in request.topic_data.into_iter().zip(topics) {
         let (mut partitions, mut batches) = (Vec::new(), Vec::new());
         let mut is_transactional = false;
@@ -111,17 +111,17 @@ pub async fn produce(call: Call, request: ProduceRequest) -> Result<Pending, Fau
         }
         // A copy, so that the answer does not keep the request's frame.
         let response = TopicProduceResponse::default().with_name(text(data.name.as_str()));
-        shares.push(PartitionWrite {
+        writes.push(TopicWrite {
             response: response.with_topic_id(data.topic_id),
             topic: topic.ok(),
             partitions,
             written,
         });
     }
-    Ok(answer_writes(call, shares, request.acks != 0).boxed())
+    Ok(answer_writes(call, writes, request.acks != 0).boxed())
 }
 
-/// The write goes on in a task of its own, which frees its room even if the client reads no answers.
+/// The write goes on in a task of its own, which frees the write's memory budget even if the client reads no answers.
 async fn place(
     call: &Call,
     write: Write,

@@ -1,4 +1,4 @@
-//! Deals with the entries that a request names more than once.
+//! Finds the entries that a request names more than once.
 
 use std::collections::HashSet;
 use std::hash::Hash;

@@ -52,9 +52,8 @@ impl Request {
         let client_id = String::from_utf8_lossy(take(&mut rest, length.max(0) as usize)?);
         let printable = client_id.chars().filter(|it| !it.is_control());
         request.client_id = printable.collect();
-        request
-            .client_id
-            .truncate(request.client_id.floor_char_boundary(MAX_CLIENT_ID_BYTES));
+        let end = request.client_id.floor_char_boundary(MAX_CLIENT_ID_BYTES);
+        request.client_id.truncate(end);
         if api.key.request_header_version(version) >= 2 {
             skip_tagged_fields(&mut rest)?;
         }

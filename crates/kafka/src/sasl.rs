@@ -49,11 +49,11 @@ pub async fn sasl_authenticate(
 ) -> Result<SaslAuthenticateResponse, Fault> {
     let answer = match authenticate(&call.client, &request.auth_bytes).await {
         // Clients give up for good on a refusal, and try again after a broken connection.
-        Err(Mishap::Failed(error)) if error.is_retriable() => return Err(error.into()),
-        Err(Mishap::Failed(error)) => {
+        Err(LoginError::Failed(error)) if error.is_retriable() => return Err(error.into()),
+        Err(LoginError::Failed(error)) => {
             Err(Refused::new(ResponseError::SaslAuthenticationFailed, error))
         }
-        Err(Mishap::OutOfTurn) => Err(ResponseError::IllegalSaslState.into()),
+        Err(LoginError::OutOfTurn) => Err(ResponseError::IllegalSaslState.into()),
         Ok(answer) => Ok(answer),
     };
     let (code, message) = fields(&answer);
@@ -63,35 +63,34 @@ pub async fn sasl_authenticate(
         .with_auth_bytes(answer.unwrap_or_default().into()))
 }
 
-pub enum Mishap {
+pub enum LoginError {
     OutOfTurn,
     Failed(Error),
 }
 
 /// Takes the client's next message, and returns the answer.
-pub async fn authenticate(client: &Client, message: &[u8]) -> Result<String, Mishap> {
+pub async fn authenticate(client: &Client, message: &[u8]) -> Result<String, LoginError> {
     let broker = &client.front.broker;
     let step = std::mem::replace(&mut client.login.lock().step, Step::Failed);
+    let authenticator = &broker.authenticator;
+    let done = |user| Step::Done(Access::new(broker, user));
     let next = match step {
         Step::Chosen(Some(hash)) => {
-            let begun = broker.authenticator.begin_scram(hash, message).await;
+            let begun = authenticator.begin_scram(hash, message).await;
             begun.map(|(scram, answer)| (Step::Challenged(scram.into()), answer))
         }
         Step::Challenged(scram) => {
-            let finished = broker
-                .authenticator
-                .finish_scram(*scram, &client.caller, message)
-                .await;
-            finished.map(|(user, answer)| (Step::Done(Access::new(broker, user)), answer))
+            let finished = authenticator.finish_scram(*scram, &client.caller, message);
+            finished.await.map(|(user, answer)| (done(user), answer))
         }
         Step::Chosen(None) => plain(client, message)
             .await
-            .map(|user| (Step::Done(Access::new(broker, user)), String::new())),
+            .map(|user| (done(user), String::new())),
         Step::Unchosen | Step::Introduced | Step::Done(_) | Step::Failed => {
-            return Err(Mishap::OutOfTurn);
+            return Err(LoginError::OutOfTurn);
         }
     };
-    let (step, answer) = next.map_err(Mishap::Failed)?;
+    let (step, answer) = next.map_err(LoginError::Failed)?;
     client.login.lock().step = step;
     Ok(answer)
 }

@@ -1,7 +1,6 @@
 //! What this node holds, which replicas are moving, and the removal of records.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_records_response::{
@@ -29,35 +28,24 @@ pub async fn describe_log_dirs(
     request: DescribeLogDirsRequest,
 ) -> Result<DescribeLogDirsResponse, Fault> {
     if let Err(Refused(code, _)) = call.require(Right::Describe, Resource::Cluster, "") {
-        // Earlier versions have no room for the code, and say it by having no folder.
-        return Ok(
-            DescribeLogDirsResponse::default().with_error_code(if call.version() >= 3 {
-                code.code()
-            } else {
-                0
-            }),
-        );
+        // Earlier versions have no field for the code, and show the refusal by listing no folder.
+        let code = if call.version() >= 3 { code.code() } else { 0 };
+        return Ok(DescribeLogDirsResponse::default().with_error_code(code));
     }
-    let asked = request.topics.iter().flatten();
-    let asked = asked.flat_map(|it| {
-        it.partitions
-            .iter()
-            .map(|&index| (it.topic.as_str(), index))
+    let asked = request.topics.iter().flatten().flat_map(|topic| {
+        let indexes = topic.partitions.iter();
+        indexes.map(|&index| (topic.topic.as_str(), index))
     });
     let asked: HashSet<_> = asked.collect();
     let topics = all_topics(call).await?.into_iter().filter_map(|topic| {
         let is_wanted =
             |&index: &i32| request.topics.is_none() || asked.contains(&(&topic.name, index));
-        let partitions = (0..topic.partitions.len() as i32)
-            .filter(is_wanted)
-            .filter_map(|index| {
-                let bytes = call.access.topics().replica_bytes(&topic, index as u32)?;
-                Some(
-                    DescribeLogDirsPartition::default()
-                        .with_partition_index(index)
-                        .with_partition_size(bytes as i64),
-                )
-            });
+        let wanted = (0..topic.partitions.len() as i32).filter(is_wanted);
+        let partitions = wanted.filter_map(|index| {
+            let bytes = call.access.topics().replica_bytes(&topic, index as u32)?;
+            let partition = DescribeLogDirsPartition::default().with_partition_index(index);
+            Some(partition.with_partition_size(bytes as i64))
+        });
         let held = DescribeLogDirsTopic::default().with_name(text(&topic.name));
         Some(held.with_partitions(partitions.collect())).filter(|it| !it.partitions.is_empty())
     });
@@ -84,8 +72,7 @@ pub async fn delete_records(
     let named = Vec::from_iter(asked.keys().copied().map(Named::name));
     let (topics, mut response) = (call.topics(&named).await?, DeleteRecordsResponse::default());
     for ((name, offsets), topic) in asked.into_iter().zip(topics) {
-        let allowed = call.require(Right::Delete, Resource::Topic, name);
-        let topic: Result<Arc<Topic>, _> = allowed.map_err(|denial| denial.0).and(topic);
+        let topic = call.check(Right::Delete, Resource::Topic, name).and(topic);
         let mut result = DeleteRecordsTopicResult::default().with_name(text(name));
         for (index, before) in offsets {
             let start = trim(call, call.led(&topic, index, -1), before).await;
@@ -106,32 +93,25 @@ async fn trim(
     led: Result<Led, ResponseError>,
     before: i64,
 ) -> Result<i64, ResponseError> {
-    let Led {
-        topic, partition, ..
-    } = led?;
-    // Such a topic promises to keep each key's latest value.
+    let led = led?;
+    let (topic, partition) = (led.topic, led.partition);
+    // Such a topic must keep each key's latest value.
     if topic.config.is_compacted() && !topic.config.deletes_old_records() {
         return Err(ResponseError::PolicyViolation);
     }
     let (topic, access) = (exactly(&topic), &call.access);
     let before = match before {
         -1 => {
-            let end = access
-                .records()
-                .find_offsets(&topic, vec![partition], Target::End, Isolation::Uncommitted)
-                .await;
-            end.and_then(|mut it| it.remove(0).1)
-                .map_err(|it| of_partition(&it))?
-                .offset
+            let records = access.records();
+            let end =
+                records.find_offsets(&topic, vec![partition], Target::End, Isolation::Uncommitted);
+            let end = end.await.and_then(|mut it| it.remove(0).1);
+            end.map_err(|error| of_partition(&error))?.offset
         }
-        offset => offset
-            .try_into()
-            .map_err(|_| ResponseError::OffsetOutOfRange)?,
+        offset => u64::try_from(offset).or(Err(ResponseError::OffsetOutOfRange))?,
     };
     let start = access.topics().trim(&topic, partition, before).await;
-    start
-        .map(|start| start as i64)
-        .map_err(|error| of_partition(&error))
+    Ok(start.map_err(|error| of_partition(&error))? as i64)
 }
 
 pub async fn list_partition_reassignments(
@@ -164,12 +144,12 @@ pub async fn list_partition_reassignments(
     Ok(response)
 }
 
-/// A partition's move, if it is in one.
+/// A partition's reassignment, if it is moving.
 fn reassignment(call: &Call, topic: &Topic, index: i32) -> Option<OngoingPartitionReassignment> {
     let plan = &topic.partitions[index as usize];
     let moving = plan.moving.as_ref()?;
     let leader = call.access.topics().leader(topic, index as u32);
-    // Only a partition's first move records where it began. In a later one, newcomers show by being behind.
+    // Only a partition's first move records where it began. In a later move, newcomers show by being behind.
     let adding = plan.members.iter().filter(|member| match &leader {
         _ if !moving.founders.is_empty() => !moving.founders.contains(member),
         Some(leader) => !leader.in_sync.contains(&member.node),

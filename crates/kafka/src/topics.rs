@@ -6,8 +6,9 @@ use std::collections::{BTreeMap, HashSet};
 use std::hash::Hash;
 
 use kafka_protocol::ResponseError::{
-    self, InvalidConfig, InvalidPartitions, InvalidReplicaAssignment, InvalidReplicationFactor,
-    InvalidRequest, InvalidTopicException, PolicyViolation, RequestTimedOut,
+    InvalidConfig, InvalidPartitions, InvalidReplicaAssignment, InvalidReplicationFactor,
+    InvalidRequest, InvalidTopicException, PolicyViolation, RequestTimedOut, TopicAlreadyExists,
+    TopicAuthorizationFailed, UnknownTopicOrPartition,
 };
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
@@ -84,9 +85,8 @@ pub async fn create_topics(
         };
         let (code, message) = fields(&created);
         let result = created.unwrap_or_default().with_name(asked.name.clone());
-        response
-            .topics
-            .push(result.with_error_code(code).with_error_message(message));
+        let result = result.with_error_code(code).with_error_message(message);
+        response.topics.push(result);
     }
     Ok(response)
 }
@@ -103,9 +103,8 @@ pub async fn create_partitions(
             refused => refused,
         });
         let result = CreatePartitionsTopicResult::default().with_name(asked.name.clone());
-        response
-            .results
-            .push(result.with_error_code(code).with_error_message(message));
+        let result = result.with_error_code(code).with_error_message(message);
+        response.results.push(result);
     }
     Ok(response)
 }
@@ -154,10 +153,10 @@ pub async fn delete_topics(
         let (code, message) = fields(&deleted);
         let result = DeletableTopicResult::default()
             .with_name(name)
-            .with_topic_id(id);
-        response
-            .responses
-            .push(result.with_error_code(code).with_error_message(message));
+            .with_topic_id(id)
+            .with_error_code(code)
+            .with_error_message(message);
+        response.responses.push(result);
     }
     Ok(response)
 }
@@ -167,7 +166,7 @@ async fn create(
     asked: &CreatableTopic,
     checks_only: bool,
 ) -> Result<CreatableTopicResult, Refused> {
-    let (access, name) = (&call.access, asked.name.to_string());
+    let (topics, name) = (call.access.topics(), asked.name.to_string());
     if is_reserved(&name) {
         let message = "this name is reserved for Kafka's own state; choose another";
         return Err(Refused::new(InvalidRequest, message));
@@ -175,21 +174,16 @@ async fn create(
     call.require(Right::Create, Resource::Topic, &name)?;
     check_name(&name).map_err(|error| Refused::of_admin(error, InvalidTopicException))?;
     let exists = || {
-        Refused::new(
-            ResponseError::TopicAlreadyExists,
-            format!("Topic '{name}' already exists."),
-        )
+        let message = format!("Topic '{name}' already exists.");
+        Refused::new(TopicAlreadyExists, message)
     };
     match latest_topic(call, Named::name(&name)).await {
         Ok(_) => return Err(exists()),
-        // One who may create any topic need not be allowed to see it.
-        Err(Refused(
-            ResponseError::UnknownTopicOrPartition | ResponseError::TopicAuthorizationFailed,
-            _,
-        )) => {}
+        // A user who may create any topic need not be allowed to see it.
+        Err(Refused(UnknownTopicOrPartition | TopicAuthorizationFailed, _)) => {}
         Err(other) => return Err(other),
     }
-    let similar = access.topics().has_look_alike(&name).await;
+    let similar = topics.has_look_alike(&name).await;
     if similar.map_err(|error| Refused::of_admin(error, InvalidRequest))? {
         let message = "another topic's name differs from this one only in '.' and '_', which Kafka's tools confuse; choose another";
         return Err(Refused::new(InvalidTopicException, message));
@@ -203,22 +197,14 @@ async fn create(
     };
     let partitions = partitions.unwrap_or(call.settings().default_partitions);
     let unplaceable = |error| Refused::of_admin(error, InvalidReplicationFactor);
-    access
-        .topics()
-        .replica_count(replicas)
-        .await
-        .map_err(unplaceable)?;
+    topics.replica_count(replicas).await.map_err(unplaceable)?;
     let replicas = replicas_that_last(replicas);
     let over_a_limit = |error| Refused::of_admin(error, PolicyViolation);
     if checks_only {
-        let room = access.topics().check_growth(0, partitions).await;
-        room.map_err(over_a_limit)?;
+        let checked = topics.check_growth(0, partitions).await;
+        checked.map_err(over_a_limit)?;
         let settings = TopicSettings {
-            replicas: access
-                .topics()
-                .replica_count(replicas)
-                .await
-                .map_err(unplaceable)?,
+            replicas: topics.replica_count(replicas).await.map_err(unplaceable)?,
             given: &config,
             defaults: &new_defaults(),
         };
@@ -233,16 +219,9 @@ async fn create(
         config,
         if_not_exists: true,
     };
-    let (topic, is_new) = access
-        .topics()
-        .create_topic(new)
-        .await
-        .map_err(over_a_limit)?;
-    let result = created(
-        topic.id.0,
-        topic.partitions.len(),
-        &TopicSettings::of(&topic),
-    );
+    let (topic, is_new) = topics.create_topic(new).await.map_err(over_a_limit)?;
+    let settings = TopicSettings::of(&topic);
+    let result = created(topic.id.0, topic.partitions.len(), &settings);
     is_new.then_some(result).ok_or_else(exists)
 }
 
@@ -252,19 +231,17 @@ async fn grow(
     checks_only: bool,
 ) -> Result<(), Refused> {
     call.require(Right::Alter, Resource::Topic, &asked.name)?;
-    let access = &call.access;
+    let topics = call.access.topics();
     let topic = latest_topic(call, Named::name(&asked.name)).await?;
     let (present, count) = (topic.partition_count(), asked.count.max(0) as u32);
     if count <= present {
-        let message = format!(
-            "topic {:?} has {present} partitions already; ask for more",
-            topic.name
-        );
+        let name = &topic.name;
+        let message = format!("topic {name:?} has {present} partitions already; ask for more");
         return Err(Refused::new(InvalidPartitions, message));
     }
     let assignment = assignments::of_growth(asked, &topic)?;
     check_assignment(call, &assignment).await?;
-    let strands_keys = access.topics().has_compacted_records(&topic).await;
+    let strands_keys = topics.has_compacted_records(&topic).await;
     if strands_keys.map_err(|error| Refused::of_admin(error, InvalidPartitions))? {
         let message = format!(
             "topic {:?} is compacted and has records, which those in their keys' new partitions would neither replace nor delete; copy it to a new topic, or use `millrace topic resize --force`",
@@ -273,17 +250,11 @@ async fn grow(
         return Err(Refused::new(PolicyViolation, message));
     }
     let grown = match checks_only {
-        true => {
-            access
-                .topics()
-                .check_growth(topic.partitions.len(), count)
-                .await
+        true => topics.check_growth(topic.partitions.len(), count).await,
+        false => {
+            let resized = topics.resize_topic(&topic.name, count, Override::AsInKafka, &assignment);
+            resized.await.map(drop)
         }
-        false => access
-            .topics()
-            .resize_topic(&topic.name, count, Override::AsInKafka, &assignment)
-            .await
-            .map(drop),
     };
     grown.map_err(|error| Refused::of_admin(error, PolicyViolation))
 }
@@ -319,11 +290,8 @@ fn counts_of(asked: &CreatableTopic) -> Result<(Option<u32>, Option<u32>), Refus
             format!("a topic cannot have {count} {what}; ask for 1 or more, or -1 for the default"),
         )),
     };
-    let replicas = count(
-        asked.replication_factor.into(),
-        "replicas",
-        InvalidReplicationFactor,
-    )?;
+    let factor = asked.replication_factor.into();
+    let replicas = count(factor, "replicas", InvalidReplicationFactor)?;
     let partitions = count(asked.num_partitions, "partitions", InvalidPartitions)?;
     Ok((partitions, replicas))
 }

@@ -50,14 +50,12 @@ pub async fn init_transactional(
         ..0 => Opener::NewInKafka,
         id => Opener::Present(id, request.producer_epoch),
     };
-    call.access
-        .transactions()
-        .init_producer(id, opener, timeout)
-        .await
-        .map_err(|error| of_transaction(&error, call.version() >= 4))
+    let transactions = call.access.transactions();
+    let holder = transactions.init_producer(id, opener, timeout).await;
+    holder.map_err(|error| of_transaction(&error, call.version() >= 4))
 }
 
-/// All or none.
+/// Adds all of the partitions to the transaction, or none.
 pub async fn add_partitions_to_txn(
     call: &Call,
     request: AddPartitionsToTxnRequest,
@@ -67,31 +65,14 @@ pub async fn add_partitions_to_txn(
         request.v3_and_below_producer_id,
         request.v3_and_below_producer_epoch,
     );
-    let may_add = call
-        .require(
-            Right::Write,
-            Resource::Transaction,
-            &holder.transactional_id,
-        )
-        .map_err(|it| it.0);
-    let named = Vec::from_iter(
-        request
-            .v3_and_below_topics
-            .iter()
-            .map(|it| Named::name(&it.name)),
-    );
+    let id = &holder.transactional_id;
+    let may_add = call.check(Right::Write, Resource::Transaction, id);
+    let topics = &request.v3_and_below_topics;
+    let named = Vec::from_iter(topics.iter().map(|it| Named::name(&it.name)));
     let (mut results, mut partitions, mut has_failure) = (Vec::new(), Vec::new(), false);
-    for (asked, topic) in request
-        .v3_and_below_topics
-        .iter()
-        .zip(call.topics(&named).await?)
-    {
-        let topic = may_add
-            .and_then(|()| {
-                call.require(Right::Write, Resource::Topic, &asked.name)
-                    .map_err(|it| it.0)
-            })
-            .and(topic);
+    for (asked, topic) in topics.iter().zip(call.topics(&named).await?) {
+        let may_write = || call.check(Right::Write, Resource::Topic, &asked.name);
+        let topic = may_add.and_then(|()| may_write()).and(topic);
         let each = asked.partitions.iter().map(|&index| {
             let found = topic.clone().and_then(|topic| {
                 Ok(TopicPartition {
@@ -111,14 +92,14 @@ pub async fn add_partitions_to_txn(
                 .with_results_by_partition(each.collect()),
         );
     }
-    let added = match has_failure || partitions.is_empty() {
-        true => Err(ResponseError::OperationNotAttempted),
-        false => call
-            .access
-            .transactions()
+    let added = if has_failure || partitions.is_empty() {
+        Err(ResponseError::OperationNotAttempted)
+    } else {
+        let transactions = call.access.transactions();
+        let added = transactions
             .declare(&holder, &call.client.origin, &partitions, None)
-            .await
-            .map_err(|error| of_transaction(&error, call.version() >= 2)),
+            .await;
+        added.map_err(|error| of_transaction(&error, call.version() >= 2))
     };
     let each = results
         .iter_mut()
@@ -132,38 +113,23 @@ pub async fn add_offsets_to_txn(
     call: &Call,
     request: AddOffsetsToTxnRequest,
 ) -> Result<AddOffsetsToTxnResponse, Fault> {
-    let holder = holder(
-        &request.transactional_id,
-        request.producer_id,
-        request.producer_epoch,
-    );
-    let added = call
-        .access
-        .transactions()
-        .declare(&holder, &call.client.origin, &[], Some(&request.group_id))
-        .await;
-    Ok(AddOffsetsToTxnResponse::default().with_error_code(code(
-        &added.map_err(|error| of_transaction(&error, call.version() >= 2)),
-    )))
+    let id = &request.transactional_id;
+    let holder = holder(id, request.producer_id, request.producer_epoch);
+    let (transactions, origin) = (call.access.transactions(), &call.client.origin);
+    let added = transactions.declare(&holder, origin, &[], Some(&request.group_id));
+    let refuse = |error| of_transaction(&error, call.version() >= 2);
+    let added = added.await.map_err(refuse);
+    Ok(AddOffsetsToTxnResponse::default().with_error_code(code(&added)))
 }
 
 pub async fn txn_offset_commit(
     call: &Call,
     request: TxnOffsetCommitRequest,
 ) -> Result<TxnOffsetCommitResponse, Fault> {
-    let holder = holder(
-        &request.transactional_id,
-        request.producer_id,
-        request.producer_epoch,
-    );
-    let may_commit = call.require(
-        Right::Write,
-        Resource::Transaction,
-        &holder.transactional_id,
-    );
-    let may_commit = may_commit
-        .and_then(|()| call.require(Right::Read, Resource::Group, &request.group_id))
-        .map_err(|it| it.0);
+    let (id, group) = (&request.transactional_id, &request.group_id);
+    let holder = holder(id, request.producer_id, request.producer_epoch);
+    let may_write = call.check(Right::Write, Resource::Transaction, id);
+    let may_commit = may_write.and_then(|()| call.check(Right::Read, Resource::Group, group));
     let named = Vec::from_iter(request.topics.iter().map(|it| Named(&it.name, it.topic_id)));
     let (mut response, mut offsets) = (TxnOffsetCommitResponse::default(), Vec::new());
     for (asked, topic) in request.topics.iter().zip(call.topics(&named).await?) {
@@ -175,10 +141,8 @@ pub async fn txn_offset_commit(
                 it.committed_leader_epoch,
                 &it.committed_metadata,
             );
-            let taken = topic
-                .clone()
-                .and_then(|topic| offset(&topic, fields))
-                .map(|offset| offsets.push(offset));
+            let offset = topic.clone().and_then(|topic| offset(&topic, fields));
+            let taken = offset.map(|offset| offsets.push(offset));
             TxnOffsetCommitResponsePartition::default()
                 .with_partition_index(it.partition_index)
                 .with_error_code(code(&taken))
@@ -193,29 +157,15 @@ pub async fn txn_offset_commit(
     if offsets.is_empty() {
         return Ok(response);
     }
-    let is_member = request.generation_id_or_member_epoch >= 0
-        || !request.member_id.is_empty()
-        || request.group_instance_id.is_some();
-    let claim = is_member.then(|| {
-        claim(
-            &request.member_id,
-            request.group_instance_id.as_ref(),
-            request.generation_id_or_member_epoch,
-        )
-    });
-    let sent = call
-        .access
-        .transactions()
-        .send_offsets(
-            &holder,
-            &protocol(call, 5),
-            &request.group_id,
-            Committer::Claiming(claim),
-            &offsets,
-        )
-        .await;
-    // After these a producer aborts and goes on. It takes any other refusal of a group for fatal.
-    let sent = sent.map_err(|failure| match failure {
+    let epoch = request.generation_id_or_member_epoch;
+    let instance = request.group_instance_id.as_ref();
+    let is_member = epoch >= 0 || !request.member_id.is_empty() || instance.is_some();
+    let committer =
+        Committer::Claiming(is_member.then(|| claim(&request.member_id, instance, epoch)));
+    let (transactions, protocol) = (call.access.transactions(), protocol(call, 5));
+    let sent = transactions.send_offsets(&holder, &protocol, group, committer, &offsets);
+    // After these codes a producer aborts and goes on. A producer treats any other refusal of a group as fatal.
+    let sent = sent.await.map_err(|failure| match failure {
         Failure::Failed(it) if it.kind == ErrorKind::TransactionState && call.version() >= 4 => {
             ResponseError::TransactionAbortable
         }
@@ -228,44 +178,26 @@ pub async fn txn_offset_commit(
         }
         other => of_group(&other),
     });
-    let each = response
-        .topics
-        .iter_mut()
-        .flat_map(|topic| &mut topic.partitions);
+    let each = response.topics.iter_mut().flat_map(|it| &mut it.partitions);
     each.filter(|it| it.error_code == 0)
         .for_each(|it| it.error_code = code(&sent));
     Ok(response)
 }
 
-/// As in Kafka, it answers once the verdict is stored, and the markers follow.
+/// As in Kafka, EndTxn is answered once the verdict is stored, and the markers follow.
 pub async fn end_txn(call: &Call, request: EndTxnRequest) -> Result<EndTxnResponse, Fault> {
-    let holder = holder(
-        &request.transactional_id,
-        request.producer_id,
-        request.producer_epoch,
-    );
+    let id = &request.transactional_id;
+    let holder = holder(id, request.producer_id, request.producer_epoch);
+    let (transactions, protocol) = (call.access.transactions(), protocol(call, 5));
+    let ended = transactions.end_transaction(&holder, &protocol, request.committed, Duration::ZERO);
     let response = EndTxnResponse::default();
-    Ok(
-        match call
-            .access
-            .transactions()
-            .end_transaction(
-                &holder,
-                &protocol(call, 5),
-                request.committed,
-                Duration::ZERO,
-            )
-            .await
-        {
-            Ok(next) if call.version() >= 5 => response
-                .with_producer_id(next.producer_id.into())
-                .with_producer_epoch(next.epoch),
-            Ok(_) => response,
-            Err(error) => {
-                response.with_error_code(of_transaction(&error, call.version() >= 2).code())
-            }
-        },
-    )
+    Ok(match ended.await {
+        Ok(next) if call.version() >= 5 => response
+            .with_producer_id(next.producer_id.into())
+            .with_producer_epoch(next.epoch),
+        Ok(_) => response,
+        Err(error) => response.with_error_code(of_transaction(&error, call.version() >= 2).code()),
+    })
 }
 
 /// `first_with_epochs` is the first version of the request whose producers have an epoch for each transaction.

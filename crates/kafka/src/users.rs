@@ -155,11 +155,8 @@ fn upsertion(call: &Call, asked: &ScramCredentialUpsertion) -> Result<Change, Re
 }
 
 async fn change_credential(call: &Call, name: &str, (hash, new): Change) -> Result<(), Refused> {
-    let changed = call
-        .access
-        .users()
-        .set_credential(name, hash, new.as_ref())
-        .await;
+    let users = call.access.users();
+    let changed = users.set_credential(name, hash, new.as_ref()).await;
     changed.map_err(|error| match error.kind {
         ErrorKind::UserNotFound => not_found(),
         _ if new.is_none() => Refused::of_admin(error, ResourceNotFound),
@@ -187,10 +184,8 @@ mod tests {
                 offers_plain: is_encrypted,
                 allows_plaintext_passwords,
             };
-            assert_eq!(
-                takes_credentials(&listener, local.parse().unwrap()),
-                is_taken
-            );
+            let local = local.parse().unwrap();
+            assert_eq!(takes_credentials(&listener, local), is_taken);
         }
     }
 }

@@ -11,13 +11,11 @@ use crate::fault::Fault;
 /// client that knows of it gives each transaction its own epoch (KIP-890).
 const FEATURES: [(&str, i16); 2] = [("group.version", 1), ("transaction.version", 2)];
 
-/// What a client that asks too new a question is told, so that it can ask an older one.
+/// The answer to an ApiVersions request that is too new, which tells the client the versions to try.
 pub fn too_new(call: &Call) -> ApiVersionsResponse {
     let all = call.client.front.versions.iter();
-    let own = all
-        .filter(|api| api.api_key == ApiKey::ApiVersions as i16)
-        .cloned();
-    refusal(ResponseError::UnsupportedVersion).with_api_keys(own.collect())
+    let own = all.filter(|api| api.api_key == ApiKey::ApiVersions as i16);
+    refusal(ResponseError::UnsupportedVersion).with_api_keys(own.cloned().collect())
 }
 
 pub async fn api_versions(
@@ -77,9 +75,6 @@ fn refusal(code: ResponseError) -> ApiVersionsResponse {
 /// Letters and digits, with dots and dashes only between them.
 fn is_software_name(name: &str) -> bool {
     let is_plain = |it: char| it.is_ascii_alphanumeric();
-    name.starts_with(is_plain)
-        && name.ends_with(is_plain)
-        && name
-            .chars()
-            .all(|it| is_plain(it) || it == '.' || it == '-')
+    let is_allowed = |it: char| is_plain(it) || it == '.' || it == '-';
+    name.starts_with(is_plain) && name.ends_with(is_plain) && name.chars().all(is_allowed)
 }

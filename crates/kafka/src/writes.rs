@@ -16,14 +16,14 @@ const MAX_FAILING: usize = 20_000;
 pub struct Writes {
     /// The partitions whose last batch failed.
     failing: HashSet<(TopicId, u32)>,
-    /// Why the node has turned one away for lack of room.
+    /// Why the node has refused a write for lack of memory budget.
     pub overload: Option<Error>,
 }
 
 impl Writes {
-    /// Tells a producer that the partition does not know from one whose first batch has just failed.
+    /// Notes a batch's outcome. `UnknownProducerId` becomes `OutOfOrderSequenceNumber` if the batch before has failed.
     ///
-    /// Clients start a new epoch for the one, and send their batches again in order for the other.
+    /// A client starts a new epoch after the first code, but sends its batches again in order after the second.
     pub fn note(
         &mut self,
         topic: TopicId,

@@ -10,11 +10,11 @@ const LAST_VERSION: u16 = 3;
 /// Partitions, by the name of their topic.
 pub type ByTopic = Vec<(String, Vec<u32>)>;
 
-/// What a consumer says of itself when it enters.
+/// What a consumer says of itself when it joins.
 #[derive(Debug, Default, PartialEq)]
 pub struct Subscription {
     pub topics: Vec<String>,
-    /// What a cooperative consumer holds on to through the round.
+    /// What a cooperative consumer holds on to through the rebalance.
     pub owned: ByTopic,
     pub rack: Option<String>,
 }
@@ -47,18 +47,18 @@ impl ClassicMember {
         Subscription::parse(&self.protocols.first()?.metadata)
     }
 
-    /// The partitions that a consumer was dealt, unless its assignor has sent data of its own along.
+    /// The partitions that a consumer was assigned, unless its assignor has sent data of its own along.
     pub fn plain_assignment(&self) -> Option<ByTopic> {
         let input = &mut &self.assignment[..];
         if input.is_empty() {
             return Some(Vec::new());
         }
         version(input)?;
-        let is_synced = by_topic(input)?;
-        user_data(input)?.is_empty().then_some(is_synced)
+        let assigned = by_topic(input)?;
+        user_data(input)?.is_empty().then_some(assigned)
     }
 
-    /// Every topic that a consumer subscribes to, holds or was dealt.
+    /// Every topic that a consumer subscribes to, holds or was assigned.
     pub fn named_topics(&self) -> Vec<String> {
         let Subscription { topics, owned, .. } = self.subscription().unwrap_or_default();
         let held = owned.into_iter().chain(self.partitions());
@@ -71,46 +71,41 @@ impl ClassicMember {
         list(&mut subscription.unwrap_or_default(), text).unwrap_or_default()
     }
 
-    /// The partitions that a consumer was dealt, by topic.
+    /// The partitions that a consumer was assigned, by topic.
     pub fn partitions(&self) -> ByTopic {
         by_topic(&mut self.assignment.get(2..).unwrap_or_default()).unwrap_or_default()
     }
 
     /// Leaves a consumer's metadata and assignment with only the topics that are `shown`, if they name any other.
     pub fn hide_topics(&mut self, shown: impl Fn(&str) -> bool) {
-        let (mut topics, mut is_synced) = (self.topics(), self.partitions());
-        let named = topics.len() + is_synced.len();
+        let (mut topics, mut assigned) = (self.topics(), self.partitions());
+        let named = topics.len() + assigned.len();
         topics.retain(|name| shown(name));
-        is_synced.retain(|(name, _)| shown(name));
-        if topics.len() + is_synced.len() < named {
-            self.set_topics(&topics, &is_synced);
+        assigned.retain(|(name, _)| shown(name));
+        if topics.len() + assigned.len() < named {
+            self.set_topics(&topics, &assigned);
         }
     }
 
-    /// Gives it the metadata and the assignment of a consumer that subscribes to `topics` and was `is_synced` these partitions.
-    pub fn set_topics(&mut self, topics: &[String], is_synced: &[(String, Vec<u32>)]) {
+    /// Gives the member the metadata and assignment of a consumer that subscribes to `topics` and has `assigned`.
+    pub fn set_topics(&mut self, topics: &[String], assigned: &[(String, Vec<u32>)]) {
         let subscription = encode(0, topics, |output, name| put_text(output, name));
         for protocol in &mut self.protocols {
             protocol.metadata = subscription.clone();
         }
-        self.set_assignment(is_synced);
+        self.set_assignment(assigned);
     }
 
-    /// Deals a consumer these partitions, in the version of its subscription.
-    pub(crate) fn set_assignment(&mut self, is_synced: &[(String, Vec<u32>)]) {
-        let own = self
-            .protocols
-            .first()
-            .and_then(|it| version(&mut &it.metadata[..]));
-        self.assignment = encode(
-            own.unwrap_or(0).min(LAST_VERSION),
-            is_synced,
-            |output, (name, indexes)| {
-                put_text(output, name);
-                output.put_u32(indexes.len() as u32);
-                indexes.iter().for_each(|&index| output.put_u32(index));
-            },
-        );
+    /// Assigns a consumer these partitions, in the version of its subscription.
+    pub(crate) fn set_assignment(&mut self, assigned: &[(String, Vec<u32>)]) {
+        let own = self.protocols.first();
+        let own = own.and_then(|it| version(&mut &it.metadata[..]));
+        let version = own.unwrap_or(0).min(LAST_VERSION);
+        self.assignment = encode(version, assigned, |output, (name, indexes)| {
+            put_text(output, name);
+            output.put_u32(indexes.len() as u32);
+            indexes.iter().for_each(|&index| output.put_u32(index));
+        });
     }
 }
 
@@ -118,7 +113,7 @@ fn version(input: &mut &[u8]) -> Option<u16> {
     input.try_get_i16().ok()?.try_into().ok()
 }
 
-/// An assignor's own data. It is empty if there is none.
+/// An assignor's own data, which is empty if the assignor sent none.
 fn user_data<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
     let length = usize::try_from(input.try_get_i32().ok()?).unwrap_or(0);
     input.split_off(..length)
@@ -145,7 +140,7 @@ fn put_text(output: &mut Vec<u8>, text: &str) {
     output.put_slice(text.as_bytes());
 }
 
-/// An assignment, or a subscription in version 0. It has none of the assignor's own data, which may name topics too.
+/// An assignment, or a subscription in version 0. Both leave out the assignor's own data, which may name topics too.
 fn encode<T>(version: u16, items: &[T], put: impl Fn(&mut Vec<u8>, &T)) -> Bytes {
     let (no_user_data, mut output) = (-1, Vec::new());
     output.put_u16(version);

@@ -9,7 +9,7 @@ use crate::wire::command::Kind;
 use crate::wire::transact::Step;
 use crate::wire::{Age, Command, Part, Refusal, Reply, Settle, Transaction, TransactionalId};
 
-/// How long one transaction has been open, at the least. No wall clock has a say in it.
+/// How long one transaction has been open, at the least. No wall clock is used.
 ///
 /// Followers keep the time too, or leaders that kept changing would never end a transaction. A replica that restarts
 /// goes on from the age that the leader last stored.
@@ -82,15 +82,10 @@ impl ShardReplica {
     /// Up to `limit` commands that remove transactional ids not used since `since_ms`.
     pub fn retirements(&self, since_ms: i64, limit: usize) -> Vec<Command> {
         let state = self.state.read();
-        let unused = state
-            .transactions
-            .ids
-            .iter()
-            .filter(|(_, id)| id.transaction.is_none() && id.used_ms < since_ms);
-        unused
-            .take(limit)
-            .map(|(name, _)| Command::about(name, Kind::upkeep(Step::Retire(since_ms))))
-            .collect()
+        let ids = state.transactions.ids.iter();
+        let unused = ids.filter(|(_, id)| id.transaction.is_none() && id.used_ms < since_ms);
+        let retire = |name: &str| Command::about(name, Kind::upkeep(Step::Retire(since_ms)));
+        unused.take(limit).map(|(name, _)| retire(name)).collect()
     }
 
     /// The transactions that wait for their markers, of those whose id and serial pass `is_wanted`.
@@ -99,17 +94,15 @@ impl ShardReplica {
         mut is_wanted: impl FnMut(&str, u64) -> bool,
     ) -> Vec<(String, Transaction)> {
         let state = self.state.read();
-        let endings = state
-            .transactions
-            .unfinished()
-            .filter_map(|(name, id)| Some((name, id.ending()?)));
+        let unfinished = state.transactions.unfinished();
+        let endings = unfinished.filter_map(|(name, id)| Some((name, id.ending()?)));
         endings
             .filter(|(name, it)| is_wanted(name, it.serial))
             .map(|(name, it)| (name.clone(), it.clone()))
             .collect()
     }
 
-    /// Resolves once a transaction has got its verdict since the last call. It is for one caller.
+    /// Resolves once a transaction has got its verdict since the last call. Only one task may call this.
     pub async fn verdict(&self) {
         self.verdicts.notified().await;
     }
@@ -118,10 +111,8 @@ impl ShardReplica {
     pub fn long_pending(&self, is_old: impl Fn(i64) -> bool) -> Vec<(String, Part)> {
         let state = self.state.read();
         let parts = state.groups.iter().flat_map(|(name, group)| {
-            group
-                .pending
-                .values()
-                .filter_map(move |it| Some((name, it.part.as_ref()?)))
+            let pending = group.pending.values();
+            pending.filter_map(move |it| Some((name, it.part.as_ref()?)))
         });
         parts
             .filter(|(_, part)| is_old(part.time_ms))
@@ -136,21 +127,16 @@ impl ShardReplica {
                 match self.state.read().transactions.ids.get(name) {
                     Some(id) if id.ending().is_some() => {}
                     id => {
-                        return id
-                            .zip(enlist.as_ref())
-                            .and_then(|(id, enlist)| Some((id.has(enlist)?, id.history.clone())));
+                        let (id, enlist) = id.zip(enlist.as_ref())?;
+                        return Some((id.has(enlist)?, id.history.clone()));
                     }
                 }
                 changed.await;
             }
         };
         let mut reply = Reply::default();
-        match tokio::time::timeout(
-            LONGEST_WATCH.min(Duration::from_millis(wait_ms.into())),
-            settled,
-        )
-        .await
-        {
+        let wait = LONGEST_WATCH.min(Duration::from_millis(wait_ms.into()));
+        match tokio::time::timeout(wait, settled).await {
             Ok(Some((serial, history))) => {
                 let id = TransactionalId {
                     history,

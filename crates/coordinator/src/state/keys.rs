@@ -7,8 +7,7 @@ use prost::Message;
 use super::State;
 use crate::group::{Group, Key};
 use crate::wire::{
-    ClassicMember, GroupRecord, MemberRecord, Offset, Pending, Rebalance, Topic, TransactionalId,
-    Wait,
+    GroupRecord, MemberRecord, Offset, Pending, Rebalance, Topic, TransactionalId, Wait,
 };
 
 /// Ends a group's name, which holds no control character.
@@ -91,16 +90,12 @@ impl State {
         marks: impl Iterator<Item = &'a i64>,
     ) -> impl Iterator<Item = (Bytes, Option<Bytes>)> {
         let ids = ids.map(|id| {
-            (
-                join(id, b'x', &[]),
-                self.transactions.ids.get(id).map(Message::encode_to_vec),
-            )
+            let value = self.transactions.ids.get(id).map(Message::encode_to_vec);
+            (join(id, b'x', &[]), value)
         });
         let marks = marks.map(|id| {
-            (
-                join("", b'z', &id.to_be_bytes()),
-                self.marked.get(id).map(Message::encode_to_vec),
-            )
+            let value = self.marked.get(id).map(Message::encode_to_vec);
+            (join("", b'z', &id.to_be_bytes()), value)
         });
         ids.chain(marks)
             .map(|(key, value)| (key, value.map(Bytes::from)))
@@ -122,16 +117,15 @@ impl State {
         for (key, value) in keys {
             let unknown = || Unreadable(format!("the coordinator has the unknown key {key:?}"));
             let (name, kind, rest) = decode(key).ok_or_else(unknown)?;
-            let (value, producer) = (&value[..], || {
+            let value = &value[..];
+            let producer = || {
                 rest.try_into()
                     .map(i64::from_be_bytes)
                     .map_err(|_| unknown())
-            });
+            };
             if kind == b'x' {
-                state
-                    .transactions
-                    .ids
-                    .insert(name.into(), TransactionalId::decode(value)?);
+                let id = TransactionalId::decode(value)?;
+                state.transactions.ids.insert(name.into(), id);
                 state.transactions.file(name);
                 continue;
             } else if kind == b'z' {
@@ -149,16 +143,8 @@ impl State {
                     group.stale_since = record.stale_since;
                 }
                 b'c' => group.rebalance = Some(Rebalance::decode(value)?),
-                b'i' => drop(
-                    group
-                        .invited
-                        .insert(id()?.into(), ClassicMember::decode(value)?),
-                ),
-                b'k' => drop(
-                    group
-                        .classic
-                        .insert(id()?.into(), ClassicMember::decode(value)?),
-                ),
+                b'i' => drop(group.invited.insert(id()?.into(), Message::decode(value)?)),
+                b'k' => drop(group.classic.insert(id()?.into(), Message::decode(value)?)),
                 b'm' => {
                     let member = MemberRecord::decode(value)?.into();
                     group.members.insert(id()?.into(), member);
@@ -169,7 +155,7 @@ impl State {
                     group.offsets.insert(partition, offset);
                 }
                 b'p' => drop(group.pending.insert(producer()?, Pending::decode(value)?)),
-                // It sorts after its member.
+                // A sequence's key sorts after its member's.
                 b's' => {
                     let member = group.members.get_mut(id()?).ok_or_else(unknown)?;
                     member.sequence = u64::decode(value)?;

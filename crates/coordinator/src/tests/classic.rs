@@ -11,7 +11,7 @@ use crate::wire::{ClassicMember, Forget, JoinGroup, Outcome, Part, Protocol, Syn
 const SUBSCRIPTION: &[u8] = b"\0\0\0\0\0\x01\0\x01a";
 
 impl Leader {
-    fn entering(&mut self, name: &str, protocols: &[&str]) -> JoinGroup {
+    fn join_request(&mut self, name: &str, protocols: &[&str]) -> JoinGroup {
         let claim = claim(name, 0);
         let protocol = |&name: &&str| Protocol {
             name: name.into(),
@@ -41,12 +41,12 @@ impl Leader {
     }
 
     fn join_group(&mut self, name: &str, protocols: &[&str]) -> Refusal {
-        let join_group = self.entering(name, protocols);
+        let join_group = self.join_request(name, protocols);
         self.send(Kind::JoinGroup(join_group))
     }
 
     fn invite(&mut self, name: &str, protocols: &[&str]) -> Refusal {
-        let join_group = self.entering(name, protocols);
+        let join_group = self.join_request(name, protocols);
         self.send(Kind::Invite(join_group))
     }
 
@@ -54,14 +54,14 @@ impl Leader {
     fn join_early(&mut self, name: &str) {
         let join_group = JoinGroup {
             initial_delay_ms: Some(1000),
-            ..self.entering(name, &["range"])
+            ..self.join_request(name, &["range"])
         };
         assert_eq!(self.send(Kind::JoinGroup(join_group)), Refusal::None);
     }
 
     /// The successor of x@host, which subscribes to the topics "a" and "b".
     fn successor_with_more_topics(&mut self) -> JoinGroup {
-        let mut join_group = self.entering("z@host", &["range"]);
+        let mut join_group = self.join_request("z@host", &["range"]);
         let joiner = join_group.joiner.as_mut().unwrap();
         joiner.set_topics(&["a".into(), "b".into()], &[]);
         join_group
@@ -104,7 +104,7 @@ impl Leader {
 }
 
 #[test]
-fn a_round_waits_for_every_member_and_then_for_the_leader() {
+fn a_rebalance_waits_for_every_member_and_then_for_the_leader() {
     let mut leader = Leader::pair();
     leader.join_group("z", &["range"]);
     leader.join_group("x@host", &["range"]);
@@ -127,7 +127,7 @@ fn a_round_waits_for_every_member_and_then_for_the_leader() {
 }
 
 #[test]
-fn only_the_leader_or_a_change_starts_a_round_by_entering_again() {
+fn only_the_leader_or_a_change_starts_a_rebalance_by_joining_again() {
     let mut leader = Leader::pair();
     leader.join_group("y", &["range"]);
     assert_eq!(leader.rebalance(), "2 Stable range x: x y");
@@ -141,11 +141,11 @@ fn only_the_leader_or_a_change_starts_a_round_by_entering_again() {
 }
 
 #[test]
-fn a_static_successor_gets_the_same_assignment_without_a_round_and_fences_its_predecessor() {
+fn a_static_successor_gets_the_same_assignment_without_a_rebalance_and_fences_its_predecessor() {
     let mut leader = Leader::pair();
     let join_group = Command::about(
         GROUP,
-        Kind::JoinGroup(leader.entering("z@host", &["range"])),
+        Kind::JoinGroup(leader.join_request("z@host", &["range"])),
     );
     let expected = Outcome {
         generation: 2,
@@ -164,7 +164,7 @@ fn a_static_successor_gets_the_same_assignment_without_a_round_and_fences_its_pr
 }
 
 #[test]
-fn a_member_that_is_silent_does_not_enter_or_does_not_deal_is_dropped() {
+fn a_member_that_is_silent_does_not_join_or_does_not_sync_is_dropped() {
     let mut leader = Leader::pair();
     leader.join_group("z", &["range"]);
     leader.pass(SESSION, &["y", "z"]);
@@ -184,7 +184,7 @@ fn a_live_group_has_one_protocol_and_an_empty_one_switches_and_keeps_its_offsets
     assert_eq!(leader.join_group("z", &["sticky"]), Refusal::OtherProtocol);
     let connector = JoinGroup {
         family: "connect".into(),
-        ..leader.entering("z", &["range"])
+        ..leader.join_request("z", &["range"])
     };
     assert_eq!(
         leader.send(Kind::JoinGroup(connector)),
@@ -208,7 +208,7 @@ fn members_and_their_metadata_are_limited() {
     let mut leader = Leader::pair();
     let wordy = JoinGroup {
         max_bytes: 40,
-        ..leader.entering("z", &["range"])
+        ..leader.join_request("z", &["range"])
     };
     assert_eq!(leader.send(Kind::JoinGroup(wordy)), Refusal::TooManyMembers);
     assert_eq!(leader.join_group("z", &["range"]), Refusal::None);
@@ -230,7 +230,7 @@ fn only_the_offsets_of_a_topic_without_a_subscriber_are_forgotten() {
 }
 
 #[test]
-fn a_static_successor_with_other_topics_starts_a_round_but_not_in_a_log_from_level_3() {
+fn a_static_successor_with_other_topics_starts_a_rebalance_but_not_in_a_log_from_level_3() {
     for (initial_delay_ms, expected) in [
         (Some(0), "2 Gathering range z: y z"),
         (None, "2 Stable range z: y z"),
@@ -246,7 +246,7 @@ fn a_static_successor_with_other_topics_starts_a_round_but_not_in_a_log_from_lev
 }
 
 #[test]
-fn a_static_member_that_misses_a_round_stays_until_its_session_ends_and_does_not_lead() {
+fn a_static_member_that_misses_a_rebalance_stays_until_its_session_ends_and_does_not_lead() {
     let mut leader = Leader::pair();
     leader.join_group("z", &["range"]);
     leader.join_group("y", &["range"]);
@@ -260,7 +260,7 @@ fn a_static_member_that_misses_a_round_stays_until_its_session_ends_and_does_not
 }
 
 #[test]
-fn a_round_that_only_static_members_have_missed_waits_for_one_of_them() {
+fn a_rebalance_that_only_static_members_have_missed_waits_for_one_of_them() {
     let mut leader = Leader::pair();
     leader.quit(claim("y", 0), false);
     leader.pass(2 * RELEASE, &["x"]);
@@ -281,7 +281,7 @@ fn a_member_that_does_not_ask_for_its_assignment_is_dropped() {
 }
 
 #[test]
-fn an_empty_group_waits_until_no_member_has_come_for_the_delay_and_no_later_round_does() {
+fn an_empty_group_waits_until_no_member_has_come_for_the_delay_and_no_later_rebalance_does() {
     let (mut leader, second) = (Leader::new(&[]), Duration::from_secs(1));
     leader.join_early("x");
     leader.pass(second - TICK, &[]);
@@ -308,7 +308,7 @@ fn an_empty_group_waits_three_seconds_for_a_member_that_has_only_been_invited() 
 }
 
 #[test]
-fn an_invitation_starts_no_round_and_holds_one_up_until_it_is_used_given_back_or_expired() {
+fn an_invitation_starts_no_rebalance_and_holds_one_up_until_it_is_used_given_back_or_expired() {
     type End = fn(&mut Leader);
     let ends: [(End, &str); 3] = [
         (|it| _ = it.join_group("z", &["range"]), "x y z"),
@@ -362,7 +362,7 @@ proptest! {
     })]
 
     #[test]
-    fn every_generation_has_a_leader_that_entered_it_and_a_silent_group_ends_up_empty(
+    fn every_generation_has_a_leader_that_joined_it_and_a_silent_group_ends_up_empty(
         steps in prop::collection::vec((0..8, select(&["w", "x", "y@host", "z@host"])), 1..40),
     ) {
         let mut leader = Leader::pair();
@@ -374,7 +374,7 @@ proptest! {
                 2 => _ = leader.sync_group(&before.leader, before.generation),
                 3 => leader.pass(RELEASE, &["w", "x", "y", "z"]),
                 _ => {
-                    let join_group = leader.entering(name, &["range"]);
+                    let join_group = leader.join_request(name, &["range"]);
                     leader.send(Kind::JoinGroup(JoinGroup { initial_delay_ms: Some(500), ..join_group }));
                 }
             }
@@ -384,7 +384,7 @@ proptest! {
             prop_assert!(group.classic.values().filter(|it| it.instance.is_some()).count() <= 1);
             if !group.is_empty() && !group.is_gathering() {
                 prop_assert!(!group.classic[&rebalance.leader].absent);
-                prop_assert!(group.classic.values().all(|it| it.has_joined == rebalance.generation));
+                prop_assert!(group.classic.values().all(|it| it.joined_generation == rebalance.generation));
             }
         }
         leader.pass(SESSION + TICK, &[]);

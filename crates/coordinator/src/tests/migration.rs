@@ -184,7 +184,7 @@ impl World {
 fn a_partition_that_a_cooperative_member_is_still_giving_up_is_not_free_after_an_upgrade() {
     let mut world = World::settled(2, &[Style::Cooperative], false);
     world.take(&Step::Restart(1, true, Style::Cooperative, false));
-    // The second enters, the first hears of it and enters, and then it deals one partition to itself and none to the other.
+    // The second joins, the first hears of it and joins, and then assigns one partition to itself and none to the other.
     world.advance(&[1, 0, 0, 0, 0]);
     assert_eq!(
         (world.leader.group().phase(), world.held().len()),
@@ -227,7 +227,7 @@ fn a_group_whose_assignments_the_coordinator_could_not_carry_on_is_not_upgraded(
 }
 
 #[test]
-fn an_upgrade_whose_topics_were_looked_up_before_the_last_round_is_refused() {
+fn an_upgrade_whose_topics_were_looked_up_before_the_last_rebalance_is_refused() {
     let mut world = World::settled(2, &[Style::Eager], false);
     let poll = world.leader.upgrading(claim("x", 0), &Partitions::new());
     world.take(&Step::Restart(1, true, Style::Eager, false));
@@ -236,7 +236,7 @@ fn an_upgrade_whose_topics_were_looked_up_before_the_last_round_is_refused() {
 }
 
 #[test]
-fn a_classic_member_that_is_heard_but_never_enters_again_is_removed() {
+fn a_classic_member_that_is_heard_but_never_joins_again_is_removed() {
     let mut world = World::settled(3, &[Style::Eager, Style::Polling, Style::Polling], false);
     world.clients.remove(&2).unwrap().close(&mut world.leader);
     world.advance(&[1, 1]);

@@ -113,7 +113,7 @@ impl Leader {
         }
     }
 
-    /// Checks that one round of releases leaves each subscribed partition with a subscriber, and no other owned.
+    /// Checks that one pass of releases leaves each subscribed partition with a subscriber, and no other owned.
     fn check_settles(&mut self) {
         self.learn();
         self.settle();

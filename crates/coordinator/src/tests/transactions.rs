@@ -74,15 +74,13 @@ impl Leader {
         advances: bool,
     ) -> Result<Producer, Refusal> {
         let id = self.state.transactions.ids.get(ID);
-        Ok(self
-            .step(Step::End(End {
-                producer: Some(producer),
-                commits,
-                advances,
-                serial: id.map_or(0, |it| it.serial),
-            }))?
-            .producer
-            .unwrap())
+        let end = End {
+            producer: Some(producer),
+            commits,
+            advances,
+            serial: id.map_or(0, |it| it.serial),
+        };
+        Ok(self.step(Step::End(end))?.producer.unwrap())
     }
 
     /// Returns the verdict that its markers have carried.
@@ -139,13 +137,8 @@ fn a_late_request_of_one_transaction_does_nothing_to_the_next() {
     assert_eq!(leader.enlist(first, 1, false), Err(Refusal::Ended));
     assert_eq!(leader.init(None, 7), Ok(second));
     assert_eq!(leader.step(Step::Abort(1)), Err(Refusal::Ended));
-    assert_eq!(
-        leader
-            .id()
-            .open()
-            .map(|it| (it.serial, it.partition_count())),
-        Some((2, 1))
-    );
+    let open = leader.id().open().unwrap();
+    assert_eq!((open.serial, open.partition_count()), (2, 1));
 }
 
 #[test]
@@ -401,11 +394,8 @@ fn a_recovery_lets_no_open_transaction_commit_and_keeps_the_verdicts_that_the_sh
         };
         for commits in [true, false] {
             let serial = leader.step(enlist(producer)).unwrap().serial;
-            producer = leader
-                .step(end(producer, commits))
-                .unwrap()
-                .producer
-                .unwrap();
+            let outcome = leader.step(end(producer, commits)).unwrap();
+            producer = outcome.producer.unwrap();
             leader.step(Step::Conclude(serial)).unwrap();
         }
         leader.step(enlist(producer)).unwrap();

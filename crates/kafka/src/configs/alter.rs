@@ -39,7 +39,7 @@ fn invalid(error: impl Into<millrace_broker::Error>) -> Refused {
     Refused::of_admin(error, InvalidConfig)
 }
 
-/// Checks settings that are to stand beside those that are `kept`, and gives them as they are stored.
+/// Checks new settings against each other and against the `kept` ones, and returns them in their stored form.
 pub fn checked<'a>(
     given: impl IntoIterator<Item = (&'a str, &'a str)>,
     kept: &Settings,
@@ -124,7 +124,7 @@ impl Alteration<'_> {
         let set = checked(values, &kept)?;
         let deleted = self.changes.iter().filter(|change| change.1 == DELETE);
         let replaced = given.keys().filter(|_| self.replaces).map(String::as_str);
-        // MirrorMaker resets every setting that its source has, of whichever release that is.
+        // MirrorMaker resets every setting that its source has, whichever release the source runs.
         let reset = (deleted.map(|change| change.0).chain(replaced))
             .filter(|&name| Setting::find(name).is_some() && !set.contains_key(name));
         let reset = reset.map(Into::into).collect();
@@ -213,9 +213,7 @@ async fn alter(call: &Call, asked: &Alteration<'_>, checks_only: bool) -> Result
     if checks_only {
         return Ok(());
     }
-    let altered = call
-        .access
-        .topics()
-        .alter_topic(&topic.name, &set, &reset, None);
+    let topics = call.access.topics();
+    let altered = topics.alter_topic(&topic.name, &set, &reset, None);
     altered.await.map(drop).map_err(invalid)
 }

@@ -34,7 +34,7 @@ fn fixed(name: &'static str, value_type: ValueType, value: impl ToString) -> Ent
     }
 }
 
-/// What a new topic with this many replicas has unless it is given something else.
+/// The default settings of a new topic with this many replicas.
 fn topic_defaults(replicas: u32) -> Vec<Entry> {
     let new = TopicSettings {
         given: &BTreeMap::new(),
@@ -70,18 +70,9 @@ pub(super) async fn node_entries(call: &Call, id: &str) -> Result<Vec<Entry>, Re
         return Err(Refused::new(InvalidRequest, message));
     }
     let refuse = |error| Refused::of_admin(error, InvalidRequest);
-    let replicas = call
-        .access
-        .topics()
-        .replica_count(None)
-        .await
-        .map_err(refuse)?;
-    let shard_replicas = call
-        .access
-        .cluster()
-        .coordinator_replicas()
-        .await
-        .map_err(refuse)?;
+    let (topics, cluster) = (call.access.topics(), call.access.cluster());
+    let replicas = topics.replica_count(None).await.map_err(refuse)?;
+    let shard_replicas = cluster.coordinator_replicas().await.map_err(refuse)?;
     let mut nodes = nodes(call).await.map_err(refuse)?;
     let (host, port, rack) = nodes.remove(&node).unwrap_or_default();
     let advertised = match host.contains(':') {

@@ -1,10 +1,9 @@
-//! Each API's decoder as the fuzzer uses it, and the making up of valid requests.
+//! Each API's decoder as the fuzzer uses it, and a generator of valid requests.
 
 use std::ops::Range;
 
 use bytes::{Buf, BufMut, Bytes, TryGetError};
 use fastrand::Rng;
-use futures_util::FutureExt;
 use kafka_protocol::protocol::Decodable;
 use kafka_protocol::protocol::buf::{ByteBuf, NotEnoughBytesError};
 

@@ -22,9 +22,8 @@ pub fn splice(
     let unwritable = |cause| Fault::Unwritable(format!("{cause}"));
     // Partitions end their topic and records end their partition, so places are found from the end, and parts too.
     let bare = FetchResponse::default();
-    let with_endpoints = bare
-        .clone()
-        .with_node_endpoints(response.node_endpoints.clone());
+    let endpoints = response.node_endpoints.clone();
+    let with_endpoints = bare.clone().with_node_endpoints(endpoints);
     let endpoint_bytes = with_endpoints.compute_size(version).map_err(unwritable)?
         - bare.compute_size(version).map_err(unwritable)?;
     let (mut parts, mut topic_end) = (Vec::new(), frame.len() - tag_bytes - endpoint_bytes);
@@ -104,11 +103,8 @@ mod tests {
                 correlation_id: 7,
             };
             let spliced = splice(envelope, &response, batches).unwrap().concat();
-            assert_eq!(
-                spliced,
-                envelope.encode(&whole, usize::MAX).unwrap(),
-                "{version}"
-            );
+            let expected = envelope.encode(&whole, usize::MAX).unwrap();
+            assert_eq!(spliced, expected, "{version}");
         }
     }
 }

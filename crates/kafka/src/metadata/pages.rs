@@ -26,10 +26,8 @@ pub async fn describe_topic_partitions(
 ) -> Result<DescribeTopicPartitionsResponse, Fault> {
     let mut response = DescribeTopicPartitionsResponse::default();
     if !has_valid_cursor(&request) {
-        let refused = request
-            .topics
-            .iter()
-            .map(|it| failed(&it.name, ResponseError::InvalidRequest));
+        let topics = request.topics.iter();
+        let refused = topics.map(|it| failed(&it.name, ResponseError::InvalidRequest));
         return Ok(response.with_topics(refused.collect()));
     }
     let mut names = BTreeSet::from_iter(request.topics.iter().map(|it| it.name.to_string()));
@@ -40,32 +38,29 @@ pub async fn describe_topic_partitions(
     let names = names.split_off(cursor.topic_name.as_str());
     let named = Vec::from_iter(names.iter().map(|name| Named::name(name)));
     let (found, nodes) = (call.topics(&named).await?, nodes(call).await?);
-    let mut room = (request.response_partition_limit.max(1) as usize).min(MAX_PAGE_PARTITIONS);
+    let mut capacity = (request.response_partition_limit.max(1) as usize).min(MAX_PAGE_PARTITIONS);
     for (name, topic) in names.iter().zip(found) {
-        // A refusal takes no room, and is on every page up to its own.
+        // A refused topic does not count toward the limit, and is on every page up to its own.
         if let Err(code @ ResponseError::TopicAuthorizationFailed) = topic {
             response.topics.push(failed(name, code));
             continue;
         }
-        if room == 0 {
-            response
-                .next_cursor
-                .get_or_insert_with(|| cursor_at(name, 0));
+        if capacity == 0 {
+            let next = &mut response.next_cursor;
+            next.get_or_insert_with(|| cursor_at(name, 0));
             continue;
         }
         let described = match topic {
             Ok(topic) => {
-                let is_resumed = cursor.topic_name.as_str() == name;
-                let first = if is_resumed {
-                    cursor.partition_index as usize
-                } else {
-                    0
+                let first = match cursor.topic_name.as_str() == name {
+                    true => cursor.partition_index as usize,
+                    false => 0,
                 };
                 let mut left = first..topic.partitions.len();
-                let page = left.by_ref().take(room);
+                let page = left.by_ref().take(capacity);
                 let page = page.map(|index| described(partition(call, &topic, index, &nodes)));
                 let partitions = Vec::from_iter(page);
-                room -= partitions.len();
+                capacity -= partitions.len();
                 response.next_cursor = left.next().map(|next| cursor_at(name, next));
                 DescribedTopic::default()
                     .with_name(Some(text(name)))
@@ -76,9 +71,8 @@ pub async fn describe_topic_partitions(
                 .with_is_internal(INTERNAL_TOPICS.contains(&name.as_str())),
         };
         let operations = authorized_operations(call, true, Resource::Topic, name);
-        response
-            .topics
-            .push(described.with_topic_authorized_operations(operations));
+        let described = described.with_topic_authorized_operations(operations);
+        response.topics.push(described);
     }
     Ok(response)
 }

@@ -23,8 +23,8 @@ use crate::metadata::nodes;
 /// The most records that one response names as being at fault.
 const MAX_RECORD_ERRORS: usize = 2000;
 
-/// One topic's share of a request.
-pub struct PartitionWrite {
+/// One topic's part of a request.
+pub struct TopicWrite {
     pub response: TopicProduceResponse,
     pub topic: Option<Arc<Topic>>,
     /// Each partition, and whether its batch was handed to the broker.
@@ -34,13 +34,13 @@ pub struct PartitionWrite {
 
 pub(super) async fn answer_writes(
     call: Call,
-    shares: Vec<PartitionWrite>,
+    writes: Vec<TopicWrite>,
     is_wanted: bool,
 ) -> Result<Vec<Bytes>, Fault> {
     let (mut response, mut named) = (ProduceResponse::default(), 0);
     let mut leaders = BTreeSet::new();
-    for mut share in shares.into_iter().filter(|it| !it.partitions.is_empty()) {
-        let (mut results, append_time_ms, refusal) = match share.written {
+    for mut write in writes.into_iter().filter(|it| !it.partitions.is_empty()) {
+        let (mut results, append_time_ms, refusal) = match write.written {
             Some(Ok(task)) => {
                 let written = task.await.map_err(io::Error::other)?;
                 (written.results.into_iter(), written.append_time_ms, None)
@@ -48,7 +48,7 @@ pub(super) async fn answer_writes(
             refused => (Vec::new().into_iter(), None, refused.and_then(Result::err)),
         };
         let refusal = refusal.map(|error| refuse_whole(&call, error));
-        for (index, handed) in share.partitions {
+        for (index, handed) in write.partitions {
             let mut answer = PartitionProduceResponse::default().with_index(index);
             let handed = handed.and_then(|()| refusal.clone().map_or(Ok(()), Err));
             let has_met_partition = handed.is_ok();
@@ -62,7 +62,7 @@ pub(super) async fn answer_writes(
                     Refused::new(of_partition(&error), error)
                 })
             });
-            if let Some(topic) = &share.topic {
+            if let Some(topic) = &write.topic {
                 let partition = index as u32;
                 stored = call.client.writes.lock().note(topic.id, partition, stored);
                 let code = stored.as_ref().err().map(|it| it.0);
@@ -75,7 +75,7 @@ pub(super) async fn answer_writes(
                 }
             }
             if let (Err(Refused(code, _)), false) = (&stored, is_wanted) {
-                // Closing the connection is the only way to make such a client look for the leader again.
+                // Closing the connection is the only way to make a client without acks look for the leader again.
                 let message = format!("a write without acks failed with {code}");
                 return Err(Error::invalid(message).into());
             }
@@ -85,9 +85,9 @@ pub(super) async fn answer_writes(
                 .with_error_message(message)
                 .with_log_append_time_ms(time_ms.filter(|_| code == 0).unwrap_or(-1))
                 .with_base_offset(stored.map_or(-1, |offset| offset as i64));
-            share.response.partition_responses.push(answer);
+            write.response.partition_responses.push(answer);
         }
-        response.responses.push(share.response);
+        response.responses.push(write.response);
     }
     if !leaders.is_empty() {
         response.node_endpoints = endpoints(&call, &leaders).await;
@@ -150,14 +150,12 @@ fn tells_start(failure: Option<ResponseError>) -> bool {
     )
 }
 
-/// `named` counts those of the whole response.
+/// Names the records at fault. `named` counts the records that the whole response has named so far.
 fn name_records(error: &Error, named: &mut usize) -> Vec<BatchIndexAndErrorMessage> {
     let indexes = &error.records[..error.records.len().min(MAX_RECORD_ERRORS - *named)];
     *named += indexes.len();
     let each = BatchIndexAndErrorMessage::default()
         .with_batch_index_error_message(Some(text(&error.message)));
-    let errors = indexes
-        .iter()
-        .map(|&index| each.clone().with_batch_index(index as i32));
-    errors.collect()
+    let error_at = |&index| each.clone().with_batch_index(index as i32);
+    indexes.iter().map(error_at).collect()
 }

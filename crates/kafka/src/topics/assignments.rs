@@ -26,11 +26,8 @@ pub fn of_new_topic(asked: &CreatableTopic) -> Result<Assignment, Refused> {
     }
     let given = asked.assignments.iter();
     let by_index = BTreeMap::from_iter(given.map(|it| (it.partition_index, &it.broker_ids)));
-    if !by_index
-        .keys()
-        .copied()
-        .eq(0..asked.assignments.len() as i32)
-    {
+    let expected = 0..asked.assignments.len() as i32;
+    if !by_index.keys().copied().eq(expected) {
         let message = "the assignment skips or repeats a partition; number them from 0 on";
         return Err(Refused::new(InvalidReplicaAssignment, message));
     }

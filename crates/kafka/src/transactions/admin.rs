@@ -21,7 +21,7 @@ use crate::codes::{code, of_partition, of_transaction, text};
 use crate::commits::readable;
 use crate::fault::Fault;
 
-/// Kafka's word for each phase, and for the two that only it has.
+/// Kafka's word for each phase, and the two states that only Kafka has.
 const STATES: [(&str, Option<TransactionPhase>); 8] = [
     ("Empty", Some(TransactionPhase::Empty)),
     ("Ongoing", Some(TransactionPhase::Open)),
@@ -36,30 +36,24 @@ const STATES: [(&str, Option<TransactionPhase>); 8] = [
 const MAX_PRODUCERS: usize = 500_000;
 
 fn state(transaction: &Transaction) -> &'static str {
-    STATES
-        .iter()
-        .find(|it| it.1 == Some(transaction.phase))
-        .map_or("", |it| it.0)
+    let state = STATES.iter().find(|it| it.1 == Some(transaction.phase));
+    state.map_or("", |it| it.0)
 }
 
-/// Clients ask every node, so each lists the ids that it coordinates.
+/// Clients ask every node, so each node lists the ids that it coordinates.
 pub async fn list_transactions(
     call: &Call,
     request: ListTransactionsRequest,
 ) -> Result<ListTransactionsResponse, Fault> {
-    let found = call
-        .access
-        .transactions()
-        .transactions_led_here(request.transactional_id_pattern.as_deref())
-        .await;
+    let transactions = call.access.transactions();
+    let pattern = request.transactional_id_pattern.as_deref();
+    let found = transactions.transactions_led_here(pattern).await;
     let found = found.map_err(|error: Error| match error.kind {
         ErrorKind::InvalidRequest => ResponseError::InvalidRegularExpression,
         _ => of_transaction(&error, false),
     });
-    let unknown = request
-        .state_filters
-        .iter()
-        .filter(|it| STATES.iter().all(|state| state.0 != it.as_str()));
+    let filters = request.state_filters.iter();
+    let unknown = filters.filter(|it| STATES.iter().all(|state| state.0 != it.as_str()));
     let response = ListTransactionsResponse::default()
         .with_error_code(code(&found))
         .with_unknown_state_filters(unknown.cloned().collect());
@@ -71,16 +65,13 @@ pub async fn list_transactions(
             && (request.duration_filter < 0
                 || now_ms() - it.last_started_ms.unwrap_or(-1) > request.duration_filter)
     };
-    let listed = found
-        .unwrap_or_default()
-        .into_iter()
-        .filter(is_wanted)
-        .map(|it| {
-            list_transactions_response::TransactionState::default()
-                .with_transaction_state(state(&it).into())
-                .with_producer_id(it.holder.producer_id.into())
-                .with_transactional_id(text(it.holder.transactional_id))
-        });
+    let wanted = found.unwrap_or_default().into_iter().filter(is_wanted);
+    let listed = wanted.map(|it| {
+        list_transactions_response::TransactionState::default()
+            .with_transaction_state(state(&it).into())
+            .with_producer_id(it.holder.producer_id.into())
+            .with_transactional_id(text(it.holder.transactional_id))
+    });
     Ok(response.with_transaction_states(listed.collect()))
 }
 
@@ -111,9 +102,8 @@ pub async fn describe_transactions(
             }
             Err(error) => described.with_error_code(of_transaction(&error, false).code()),
         };
-        response
-            .transaction_states
-            .push(described.with_transactional_id(id));
+        let described = described.with_transactional_id(id);
+        response.transaction_states.push(described);
     }
     Ok(response)
 }
@@ -128,17 +118,13 @@ pub async fn describe_producers(
         let is_legal = check_name(&asked.name).map_err(|_| ResponseError::InvalidTopicException);
         let (topic, mut partitions) = (is_legal.and(readable(call, topic)), Vec::new());
         for &index in &asked.partition_indexes {
-            let place = topic
-                .clone()
-                .and_then(|it| Ok((partition_of(&it, index)?, it)));
-            let found = match place {
+            let topic = topic.as_ref().map_err(|&code| code);
+            let found = match topic.and_then(|it| Ok((partition_of(it, index)?, it))) {
                 Ok(_) if count >= MAX_PRODUCERS => Err(ResponseError::InvalidRequest),
-                Ok((partition, topic)) => call
-                    .access
-                    .records()
-                    .producers(&topic, partition)
-                    .await
-                    .map_err(|it| of_partition(&it)),
+                Ok((partition, topic)) => {
+                    let found = call.access.records().producers(topic, partition).await;
+                    found.map_err(|error| of_partition(&error))
+                }
                 Err(code) => Err(code),
             };
             let partition = PartitionResponse::default()
@@ -158,11 +144,8 @@ pub async fn describe_producers(
             });
             partitions.push(partition.with_active_producers(producers.collect()));
         }
-        response.topics.push(
-            TopicResponse::default()
-                .with_name(asked.name.clone())
-                .with_partitions(partitions),
-        );
+        let topic = TopicResponse::default().with_name(asked.name.clone());
+        response.topics.push(topic.with_partitions(partitions));
     }
     Ok(response)
 }

@@ -1,6 +1,6 @@
 //! WriteTxnMarkers, as `kafka-transactions abort` sends it.
 //!
-//! Only a coordinator writes markers. So this has it abort the whole transaction, which then cannot commit in part.
+//! Only a coordinator writes markers. It is told to abort the whole transaction, so that no part can commit.
 
 use std::sync::Arc;
 
@@ -21,29 +21,24 @@ pub async fn write_txn_markers(
     request: WriteTxnMarkersRequest,
 ) -> Result<WriteTxnMarkersResponse, Fault> {
     let mut response = WriteTxnMarkersResponse::default();
+    let transactions = call.access.transactions();
     for marker in &request.markers {
         let mut result = WritableTxnMarkerResult::default();
         for asked in &marker.topics {
-            let topic = call
-                .access
-                .transactions()
-                .topic_to_abort_in(&asked.name)
-                .await;
+            let topic = transactions.topic_to_abort_in(&asked.name).await;
             let topic = topic.map_err(|error| of_partition(&error));
             let mut answer = WritableTxnMarkerTopicResult::default();
             for &index in &asked.partition_indexes {
                 let aborted = abort_for(call, marker, &topic, index).await;
-                answer.partitions.push(
-                    WritableTxnMarkerPartitionResult::default()
-                        .with_partition_index(index)
-                        .with_error_code(code(&aborted)),
-                );
+                let outcome = WritableTxnMarkerPartitionResult::default()
+                    .with_partition_index(index)
+                    .with_error_code(code(&aborted));
+                answer.partitions.push(outcome);
             }
             result.topics.push(answer.with_name(asked.name.clone()));
         }
-        response
-            .markers
-            .push(result.with_producer_id(marker.producer_id));
+        result.producer_id = marker.producer_id;
+        response.markers.push(result);
     }
     Ok(response)
 }
@@ -59,9 +54,7 @@ async fn abort_for(
         return Err(ResponseError::InvalidRequest);
     }
     let producer = (marker.producer_id.0, marker.producer_epoch);
-    let aborted =
-        call.access
-            .transactions()
-            .abort_in_partition(&led.topic, led.partition, producer);
+    let transactions = call.access.transactions();
+    let aborted = transactions.abort_in_partition(&led.topic, led.partition, producer);
     aborted.await.map_err(|error| of_partition(&error))
 }

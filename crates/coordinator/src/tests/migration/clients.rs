@@ -10,9 +10,9 @@ use crate::wire::{
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Style {
-    /// A classic member that gives everything up before it enters.
+    /// A classic member that gives everything up before it joins.
     Eager,
-    /// A classic member that holds on through a round, and then gives up what it was not dealt.
+    /// A classic member that holds on through a rebalance, and then gives up what it was not assigned.
     Cooperative,
     /// A member of the consumer protocol.
     Polling,
@@ -67,7 +67,7 @@ impl Leader {
     }
 
     /// Deals the partitions in turn, but withholds any that another member still owns.
-    fn deal_cooperatively(&mut self, claim: &Claim, members: &BTreeMap<String, ClassicMember>) {
+    fn assign_cooperatively(&mut self, claim: &Claim, members: &BTreeMap<String, ClassicMember>) {
         let owns = |member: &ClassicMember, index| {
             member.subscription().unwrap().owned[0].1.contains(&index)
         };
@@ -222,7 +222,7 @@ impl Client {
         if rebalance.stage() == Stage::Gathering {
             return Next::Join;
         } else if rebalance.stage() == Stage::Syncing && rebalance.leader == self.claim.member {
-            leader.deal_cooperatively(&self.claim, &members);
+            leader.assign_cooperatively(&self.claim, &members);
         }
         let Some(answer) = self.ask(leader, Until::Synced) else {
             return Next::Sync(members);
@@ -238,7 +238,7 @@ impl Client {
 
     fn heartbeat(&self, leader: &Leader) -> Next {
         let rebalance = self.ask(leader, Until::Now).unwrap().rebalance.unwrap();
-        // A leader watches the topic, and enters again if the topic has partitions that nobody was dealt.
+        // A leader watches the topic, and joins again if the topic has partitions that nobody was assigned.
         let is_synced = leader
             .group()
             .classic
@@ -247,7 +247,7 @@ impl Client {
         let is_synced: usize = is_synced.map(|(_, indexes)| indexes.len()).sum();
         let has_more = rebalance.leader == self.claim.member
             && is_synced < leader.topics["a"].partitions as usize;
-        match rebalance.stage() == Stage::Gathering || rebalance.enters_again || has_more {
+        match rebalance.stage() == Stage::Gathering || rebalance.must_rejoin || has_more {
             true => Next::Join,
             false => Next::Heartbeat,
         }
