@@ -227,8 +227,8 @@ impl Client {
         let Some(answer) = self.ask(leader, Until::Synced) else {
             return Next::Sync(members);
         };
-        let is_synced = answer.classic_members[&self.claim.member].partitions();
-        let indexes = is_synced.into_iter().flat_map(|(_, indexes)| indexes);
+        let assigned = answer.classic_members[&self.claim.member].partitions();
+        let indexes = assigned.into_iter().flat_map(|(_, indexes)| indexes);
         Next::Hold(
             indexes
                 .map(|index| leader.partition(&format!("a{index}")))
@@ -239,14 +239,14 @@ impl Client {
     fn heartbeat(&self, leader: &Leader) -> Next {
         let rebalance = self.ask(leader, Until::Now).unwrap().rebalance.unwrap();
         // A leader watches the topic, and joins again if the topic has partitions that nobody was assigned.
-        let is_synced = leader
+        let assigned = leader
             .group()
             .classic
             .values()
             .flat_map(ClassicMember::partitions);
-        let is_synced: usize = is_synced.map(|(_, indexes)| indexes.len()).sum();
+        let assigned: usize = assigned.map(|(_, indexes)| indexes.len()).sum();
         let has_more = rebalance.leader == self.claim.member
-            && is_synced < leader.topics["a"].partitions as usize;
+            && assigned < leader.topics["a"].partitions as usize;
         match rebalance.stage() == Stage::Gathering || rebalance.must_rejoin || has_more {
             true => Next::Join,
             false => Next::Heartbeat,
