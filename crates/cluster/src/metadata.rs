@@ -191,7 +191,8 @@ impl MetadataClient {
         let called = router.call(&plan, Repeat::IfUnled, deadline, |_| attempt());
         called.await.map_err(|error| match error.kind {
             ErrorKind::NotConfirmed => unconfirmed(),
-            _ => error.context("the cluster's metadata is unavailable"),
+            ErrorKind::Unavailable => error.context("the cluster's metadata is unavailable"),
+            _ => error.context("the cluster's metadata"),
         })
     }
 }

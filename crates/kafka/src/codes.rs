@@ -60,9 +60,9 @@ pub fn of_partition(error: &Error) -> ResponseError {
         ErrorKind::ProducerFenced | ErrorKind::TransactionAborted => InvalidProducerEpoch,
         ErrorKind::TransactionNotFound => InvalidProducerIdMapping,
         ErrorKind::TransactionState => InvalidTxnState,
-        ErrorKind::Unavailable => NotLeaderOrFollower,
+        ErrorKind::Unavailable | ErrorKind::Overloaded => NotLeaderOrFollower,
         // Every client takes this to mean that nothing was stored, and tries again.
-        ErrorKind::Overloaded | ErrorKind::TooFewInSync | ErrorKind::MayBeLate => NotEnoughReplicas,
+        ErrorKind::TooFewInSync | ErrorKind::MayBeLate => NotEnoughReplicas,
         ErrorKind::TooFewCopies => NotEnoughReplicasAfterAppend,
         ErrorKind::NotConfirmed => RequestTimedOut,
         ErrorKind::Damaged | ErrorKind::DiskFull => KafkaStorageError,
@@ -81,6 +81,14 @@ pub fn of_partition(error: &Error) -> ResponseError {
         | ErrorKind::GroupNotEmpty
         | ErrorKind::MemberFenced
         | ErrorKind::NotOwner => InvalidRequest,
+    }
+}
+
+/// A producer that is told of an overload should back off, and not look for another leader. Consumers know no such code.
+pub fn of_write(error: &Error) -> ResponseError {
+    match error.kind {
+        ErrorKind::Overloaded => NotEnoughReplicas,
+        _ => of_partition(error),
     }
 }
 

@@ -5,7 +5,9 @@ use std::fs;
 use std::io::Write;
 use std::process::ExitStatus;
 
-use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, kill_process, kill_process_group, waitid,
+};
 use tempfile::TempDir;
 
 use crate::child::Child;
@@ -62,9 +64,15 @@ impl Process {
         );
     }
 
-    /// Sends a signal, and returns whether the process was there to get it.
+    /// Sends a signal, and returns whether the process was there to get it. After SIGSTOP, every thread has stopped.
     pub fn signal_if_running(&mut self, signal: Signal) -> bool {
-        self.is_running() && kill_process(self.pid(), signal).is_ok()
+        let is_sent = self.is_running() && kill_process(self.pid(), signal).is_ok();
+        if is_sent && signal == Signal::STOP {
+            // The other threads run on until one has been scheduled to take the signal. `NOWAIT` leaves an exit to be reaped.
+            let options = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+            waitid(WaitId::Pid(self.pid()), options).unwrap();
+        }
+        is_sent
     }
 
     /// Sends SIGKILL, if the process still runs, and waits until it is gone.

@@ -113,7 +113,7 @@ fn a_rebalance_waits_for_every_member_and_then_for_the_leader() {
 
     leader.join_group("y", &["range"]);
     leader.sync_group("y", 3);
-    assert_eq!(leader.rebalance(), "3 Dealing range x: x y z");
+    assert_eq!(leader.rebalance(), "3 Syncing range x: x y z");
     assert_eq!(
         leader.commit_by(claim("y", 2), "a1"),
         Refusal::WrongGeneration
@@ -170,9 +170,9 @@ fn a_member_that_is_silent_does_not_join_or_does_not_sync_is_dropped() {
     leader.pass(SESSION, &["y", "z"]);
     assert_eq!(leader.rebalance(), "2 Gathering range x: y z");
     leader.pass(RELEASE - SESSION, &["y", "z"]);
-    assert_eq!(leader.rebalance(), "3 Dealing range z: z");
+    assert_eq!(leader.rebalance(), "3 Syncing range z: z");
     leader.pass(RELEASE - TICK, &["z"]);
-    assert_eq!(leader.rebalance(), "3 Dealing range z: z");
+    assert_eq!(leader.rebalance(), "3 Syncing range z: z");
     leader.pass(TICK, &["z"]);
     assert_eq!(leader.rebalance(), "4 Empty  :");
 }
@@ -253,7 +253,7 @@ fn a_static_member_that_misses_a_rebalance_stays_until_its_session_ends_and_does
     leader.pass(RELEASE - TICK, &["x", "y", "z"]);
     assert_eq!(leader.rebalance(), "2 Gathering range x: x y z");
     leader.pass(TICK, &["x", "y", "z"]);
-    assert_eq!(leader.rebalance(), "3 Dealing range y: x y z");
+    assert_eq!(leader.rebalance(), "3 Syncing range y: x y z");
     leader.sync_group("y", 3);
     leader.pass(SESSION, &["y", "z"]);
     assert_eq!(leader.rebalance(), "3 Gathering range y: y z");
@@ -266,7 +266,7 @@ fn a_rebalance_that_only_static_members_have_missed_waits_for_one_of_them() {
     leader.pass(2 * RELEASE, &["x"]);
     assert_eq!(leader.rebalance(), "2 Gathering range x: x");
     leader.join_group("x@host", &["range"]);
-    assert_eq!(leader.rebalance(), "3 Dealing range x: x");
+    assert_eq!(leader.rebalance(), "3 Syncing range x: x");
 }
 
 #[test]
@@ -289,11 +289,11 @@ fn an_empty_group_waits_until_no_member_has_come_for_the_delay_and_no_later_reba
     leader.pass(second - TICK, &[]);
     assert_eq!(leader.rebalance(), "0 Gathering  : x y");
     leader.pass(TICK, &[]);
-    assert_eq!(leader.rebalance(), "1 Dealing range x: x y");
+    assert_eq!(leader.rebalance(), "1 Syncing range x: x y");
     for name in ["z", "x", "y"] {
         leader.join_early(name);
     }
-    assert_eq!(leader.rebalance(), "2 Dealing range x: x y z");
+    assert_eq!(leader.rebalance(), "2 Syncing range x: x y z");
 }
 
 #[test]
@@ -304,7 +304,7 @@ fn an_empty_group_waits_three_seconds_for_a_member_that_has_only_been_invited() 
     leader.pass(Duration::from_secs(3) - TICK, &[]);
     assert_eq!(leader.rebalance(), "0 Gathering  : x");
     leader.pass(TICK, &[]);
-    assert_eq!(leader.rebalance(), "1 Dealing range x: x");
+    assert_eq!(leader.rebalance(), "1 Syncing range x: x");
 }
 
 #[test]
@@ -325,7 +325,7 @@ fn an_invitation_starts_no_rebalance_and_holds_one_up_until_it_is_used_given_bac
         leader.join_group("y", &["range"]);
         assert_eq!(leader.rebalance(), "2 Gathering range x: x y");
         end(&mut leader);
-        assert_eq!(leader.rebalance(), format!("3 Dealing range x: {members}"));
+        assert_eq!(leader.rebalance(), format!("3 Syncing range x: {members}"));
     }
 }
 

@@ -16,7 +16,7 @@ use millrace_record::NodeId;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::call::{Call, broker_id};
-use crate::codes::{Refused, fields, of_partition, text};
+use crate::codes::{Refused, fields, of_write, text};
 use crate::fault::Fault;
 use crate::metadata::nodes;
 
@@ -59,7 +59,7 @@ pub(super) async fn answer_writes(
                 time_ms = batch.first_timestamp.or(time_ms);
                 batch.result.map_err(|error| {
                     answer.record_errors = name_records(&error, &mut named);
-                    Refused::new(of_partition(&error), error)
+                    Refused::new(of_write(&error), error)
                 })
             });
             if let Some(topic) = &write.topic {
@@ -103,7 +103,7 @@ fn refuse_whole(call: &Call, error: Error) -> Refused {
     let code = match error.kind {
         ErrorKind::TransactionState if call.version() >= 11 => TransactionAbortable,
         ErrorKind::InvalidRequest => InvalidRecord,
-        _ => of_partition(&error),
+        _ => of_write(&error),
     };
     Refused::new(code, error)
 }
