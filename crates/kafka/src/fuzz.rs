@@ -274,9 +274,9 @@ fn subscriptions_and_assignments() {
         };
         let mut is_read = false;
         let taken = allocation_counter::measure(|| {
-            let is_synced = member.plain_assignment();
-            assert!(is_synced.iter().all(|it| *it == member.partitions()));
-            is_read = is_synced.is_some() && member.named_topics().len() >= 3;
+            let assigned = member.plain_assignment();
+            assert!(assigned.iter().all(|it| *it == member.partitions()));
+            is_read = assigned.is_some() && member.named_topics().len() >= 3;
             member.hide_topics(|name| name == "orders");
         });
         assert!(

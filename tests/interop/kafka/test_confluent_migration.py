@@ -82,8 +82,9 @@ def test_a_group_moves_to_the_consumer_protocol_and_back(clients, request, strat
 
     workers = [start(place, "classic") for place in range(MEMBERS)]
     await_true("the group to settle", is_settled)
-    for protocol in ("consumer", "classic"):
-        for place in range(MEMBERS):
+    # From the second rebalance on, librdkafka's sticky assignments carry user data.
+    for protocol, places in (("classic", 1), ("consumer", MEMBERS), ("classic", MEMBERS)):
+        for place in range(places):
             workers[place].stop()
             workers[place] = start(place, protocol)
             await_true("the group to settle", is_settled)

@@ -48,6 +48,8 @@ impl ClassicMember {
     }
 
     /// The partitions that a consumer was assigned, unless its assignor has sent data of its own along.
+    ///
+    /// librdkafka's `cooperative-sticky` returns each member's own data with its assignment, and no member reads it.
     pub fn plain_assignment(&self) -> Option<ByTopic> {
         let input = &mut &self.assignment[..];
         if input.is_empty() {
@@ -55,7 +57,8 @@ impl ClassicMember {
         }
         version(input)?;
         let assigned = by_topic(input)?;
-        user_data(input)?.is_empty().then_some(assigned)
+        let assignor = self.protocols.first().map(|protocol| &protocol.name[..]);
+        (user_data(input)?.is_empty() || assignor == Some("cooperative-sticky")).then_some(assigned)
     }
 
     /// Every topic that a consumer subscribes to, holds or was assigned.

@@ -15,7 +15,7 @@ pub fn direct_buffer(capacity: usize) -> BytesMut {
     let whole = BytesMut::with_capacity(capacity + HUGE_PAGE_BYTES);
     let mut buffer = aligned(whole, capacity);
     #[cfg(target_os = "linux")]
-    #[allow(unsafe_code, reason = "see docs/architecture.md for the gain")]
+    #[allow(unsafe_code, reason = "see docs/decisions.md for the gain")]
     // SAFETY: the range lies within `buffer`, and this advice changes neither contents nor access. If it is refused,
     // the pages stay small.
     unsafe {
