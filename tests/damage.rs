@@ -1,12 +1,12 @@
-//! Rot in a node's files: what is served meanwhile, how it is mended, and what `millrace check` says of it.
+//! Rot in a node's files: what is served meanwhile, how it is repaired, and what `millrace check` says of it.
 
 mod batches;
 mod erasure;
 mod files;
 mod links;
+mod match_index;
 mod open_files;
 mod private;
-mod promises;
 mod stored;
 
 use std::path::PathBuf;
@@ -75,9 +75,9 @@ fn set_aside(cluster: &Cluster, id: u32) -> Vec<PathBuf> {
 }
 
 /// Waits until the cluster is healthy, and a copy of a running node's folder passes the check.
-async fn until_mended(cluster: &mut Cluster, id: u32) {
+async fn until_repaired(cluster: &mut Cluster, id: u32) {
     let copy = cluster.data_dir(id).with_extension("copy");
-    eventually("the node has mended its folder", async || {
+    eventually("the node has repaired its folder", async || {
         cluster.healthy().await;
         cluster.node(id).signal(rustix::process::Signal::STOP);
         let copying =

@@ -3,5 +3,5 @@
 mod catch_up;
 mod crashes;
 mod groups;
-mod resting;
+mod hibernation;
 mod stragglers;

@@ -95,7 +95,7 @@ groups:
         expr: sum by (job, instance) (increase(millrace_repairs_total[1h])) > 0
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} has mended damaged data"
+          summary: "{{ $labels.instance }} has repaired damaged data"
           description: "Replace a disk that keeps doing this."
 
       - alert: MillraceDamageUnmended
@@ -103,7 +103,7 @@ groups:
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} has damaged files that it cannot mend"
+          summary: "{{ $labels.instance }} has damaged files that it cannot repair"
           description: "Ask that node for `millrace cluster status`."
 
       - alert: MillraceGroupFallingBehind

@@ -371,9 +371,9 @@ async fn a_member_that_reads_nothing_is_still_heard_and_still_timed() {
         ..greedy.clone()
     };
     let beating = Member::join(&cluster.api(1), join).await;
-    let mut beats = tokio::time::interval(Duration::from_millis(100));
+    let mut heartbeats = tokio::time::interval(Duration::from_millis(100));
     for number in 0..50 {
-        beats.tick().await;
+        heartbeats.tick().await;
         beating.send(Request::Heartbeat(number)).await;
     }
     let group = cluster.client().admin().describe_group(GROUP).await;
@@ -389,7 +389,7 @@ async fn a_member_that_reads_nothing_is_still_heard_and_still_timed() {
     )
     .await;
     for _ in 0..10 {
-        beats.tick().await;
+        heartbeats.tick().await;
         hung.send(Request::Commit(v1::Commit::default())).await;
     }
     cluster.settled(0).await;

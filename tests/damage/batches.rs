@@ -8,7 +8,7 @@ use super::*;
 use crate::kafka::Wire;
 
 #[tokio::test]
-async fn a_damaged_batch_is_served_from_a_peer_over_both_protocols_and_then_mended() {
+async fn a_damaged_batch_is_served_from_a_peer_over_both_protocols_and_then_repaired() {
     let mut cluster = with_markers(3, 5).await;
     let leader = cluster.api(1).leader("log").await;
     garble(&cluster.data_dir(leader), &marker(2));
@@ -16,11 +16,11 @@ async fn a_damaged_batch_is_served_from_a_peer_over_both_protocols_and_then_mend
     let text = |record: Record| String::from_utf8(record.value.unwrap().into()).unwrap();
     assert_eq!(Vec::from_iter(over_kafka.into_iter().map(text)), markers(5));
     assert_eq!(cluster.api(leader).read_values("log").await, [markers(5)]);
-    until_mended(&mut cluster, leader).await;
+    until_repaired(&mut cluster, leader).await;
     assert_holds(&mut cluster, leader, &markers(5)).await;
 }
 
-async fn different_batches_on_every_node_are_mended(mut cluster: Cluster) {
+async fn different_batches_on_every_node_are_repaired(mut cluster: Cluster) {
     for id in cluster.ids() {
         // Each batch is left with one healthy copy.
         for number in (0..9).filter(|number| number % 3 != u64::from(id % 3)) {
@@ -32,7 +32,7 @@ async fn different_batches_on_every_node_are_mended(mut cluster: Cluster) {
         assert_eq!(cluster.api(id).read_values("log").await, [markers(10)]);
     }
     for id in cluster.ids() {
-        until_mended(&mut cluster, id).await;
+        until_repaired(&mut cluster, id).await;
     }
     for id in cluster.ids() {
         assert_holds(&mut cluster, id, &markers(10)).await;
@@ -45,7 +45,7 @@ async fn different_batches_on_every_node_are_mended(mut cluster: Cluster) {
 async fn different_damaged_batches_on_all_three_nodes_lose_nothing_after_a_stop() {
     let mut cluster = with_markers(3, 10).await;
     cluster.stop_all().await;
-    different_batches_on_every_node_are_mended(cluster).await;
+    different_batches_on_every_node_are_repaired(cluster).await;
 }
 
 /// No checkpoint has most of them yet, so they are Raft entries that every node must replay and apply.
@@ -56,7 +56,7 @@ async fn different_damaged_batches_on_all_three_nodes_lose_nothing_after_a_crash
     append_markers(&cluster.api(1), 9..10).await;
     level(&cluster).await;
     cluster.kill_all();
-    different_batches_on_every_node_are_mended(cluster).await;
+    different_batches_on_every_node_are_repaired(cluster).await;
 }
 
 #[tokio::test]
@@ -104,7 +104,7 @@ async fn with_no_healthy_copy_the_error_names_the_offsets_and_everything_else_wo
         .cli("topic trim log --partition 0 --before 4 --yes")
         .succeeds()
         .await;
-    until_mended(&mut cluster, 2).await;
+    until_repaired(&mut cluster, 2).await;
 }
 
 #[tokio::test]
@@ -176,7 +176,7 @@ async fn a_batch_that_is_fetched_again_brings_no_deleted_key_back() {
     );
     cluster.stop(2).await;
     cluster.launch(2);
-    until_mended(&mut cluster, 1).await;
+    until_repaired(&mut cluster, 1).await;
     api.partitions_when("log", "it serves its own copy", in_sync)
         .await;
     is_swept().await.unwrap();

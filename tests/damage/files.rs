@@ -59,7 +59,7 @@ impl Aged {
 
 const KINDS: [usize; 6] = [0, 1, 2, 3, 4, 5];
 
-async fn each_kind_and_then_all_at_once_are_mended(how: Rot, is_clean: bool) {
+async fn each_kind_and_then_all_at_once_are_repaired(how: Rot, is_clean: bool) {
     let mut aged = Aged::new().await;
     let rounds = KINDS.chunks(1).map(|kind| (kind, 1));
     for (kinds, count) in rounds.chain([(&KINDS[..], 1), (&KINDS[..], usize::MAX)]) {
@@ -72,7 +72,7 @@ async fn each_kind_and_then_all_at_once_are_mended(how: Rot, is_clean: bool) {
             }
             let is_struck = aged.strike(how, kinds, count);
             aged.cluster.launch(VICTIM);
-            until_mended(&mut aged.cluster, VICTIM).await;
+            until_repaired(&mut aged.cluster, VICTIM).await;
             if is_struck {
                 break;
             }
@@ -82,33 +82,33 @@ async fn each_kind_and_then_all_at_once_are_mended(how: Rot, is_clean: bool) {
 }
 
 #[tokio::test]
-async fn flipped_bytes_are_mended_after_a_stop() {
-    each_kind_and_then_all_at_once_are_mended(Rot::Flip, true).await;
+async fn flipped_bytes_are_repaired_after_a_stop() {
+    each_kind_and_then_all_at_once_are_repaired(Rot::Flip, true).await;
 }
 
 #[tokio::test]
-async fn flipped_bytes_are_mended_after_a_crash() {
-    each_kind_and_then_all_at_once_are_mended(Rot::Flip, false).await;
+async fn flipped_bytes_are_repaired_after_a_crash() {
+    each_kind_and_then_all_at_once_are_repaired(Rot::Flip, false).await;
 }
 
 #[tokio::test]
-async fn truncated_files_are_mended_after_a_stop() {
-    each_kind_and_then_all_at_once_are_mended(Rot::Truncate, true).await;
+async fn truncated_files_are_repaired_after_a_stop() {
+    each_kind_and_then_all_at_once_are_repaired(Rot::Truncate, true).await;
 }
 
 #[tokio::test]
-async fn truncated_files_are_mended_after_a_crash() {
-    each_kind_and_then_all_at_once_are_mended(Rot::Truncate, false).await;
+async fn truncated_files_are_repaired_after_a_crash() {
+    each_kind_and_then_all_at_once_are_repaired(Rot::Truncate, false).await;
 }
 
 #[tokio::test]
-async fn deleted_files_are_mended_after_a_stop() {
-    each_kind_and_then_all_at_once_are_mended(Rot::Delete, true).await;
+async fn deleted_files_are_repaired_after_a_stop() {
+    each_kind_and_then_all_at_once_are_repaired(Rot::Delete, true).await;
 }
 
 #[tokio::test]
-async fn deleted_files_are_mended_after_a_crash() {
-    each_kind_and_then_all_at_once_are_mended(Rot::Delete, false).await;
+async fn deleted_files_are_repaired_after_a_crash() {
+    each_kind_and_then_all_at_once_are_repaired(Rot::Delete, false).await;
 }
 
 #[tokio::test]
@@ -119,7 +119,7 @@ async fn a_running_node_finds_damage_that_nobody_reads_and_stays_itself() {
     for how in Rot::ALL {
         aged.grow(5).await;
         assert!(aged.strike(how, &KINDS, usize::MAX));
-        until_mended(&mut aged.cluster, VICTIM).await;
+        until_repaired(&mut aged.cluster, VICTIM).await;
     }
     assert_eq!(std::fs::read(identity).unwrap(), before);
     aged.finish().await;

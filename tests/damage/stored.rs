@@ -51,7 +51,7 @@ async fn check_finds_a_batch_that_was_stored_damaged_and_the_node_repairs_it_unr
     store_damaged(&cluster, 2, &marker(2));
     assert_eq!(remedies(&cluster, 2).await, ["fetch"]);
     cluster.launch_all().await;
-    until_mended(&mut cluster, 2).await;
+    until_repaired(&mut cluster, 2).await;
     assert_holds(&mut cluster, 2, &markers(5)).await;
 }
 

@@ -37,15 +37,15 @@ async fn a_commit_without_an_epoch_needs_an_empty_group_and_a_members_counts_whe
     assert_eq!(commit(&mut wire, -1, 0).await, [0, 0]);
 
     let _over_grpc = cluster.worker().await;
-    let mut beat = ConsumerGroupHeartbeatRequest::default()
+    let mut heartbeat = ConsumerGroupHeartbeatRequest::default()
         .with_group_id(GroupId(GROUP.into()))
         .with_member_id("m".into())
         .with_rebalance_timeout_ms(60_000)
         .with_topic_partitions(Some(Vec::new()))
         .with_subscribed_topic_names(Some(vec![TopicName("log".into())]));
     let epoch = loop {
-        let told = wire.ask(&beat, 1).await;
-        beat.member_epoch = told.member_epoch;
+        let told = wire.ask(&heartbeat, 1).await;
+        heartbeat.member_epoch = told.member_epoch;
         if !told.assignment.unwrap().topic_partitions.is_empty() {
             break told.member_epoch;
         }

@@ -1,4 +1,4 @@
-//! The links between nodes. Bytes on a cut link wait, as TCP would keep them, and arrive late when it is mended.
+//! The links between nodes. Bytes on a cut link wait, as TCP would keep them, and arrive late when it is repaired.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;

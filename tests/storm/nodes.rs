@@ -246,7 +246,7 @@ impl Nodes {
         for line in log.lines() {
             // sled panics at some damage, which the node catches.
             let has_panicked = line.contains("panicked at") && !line.contains("/sled-");
-            // Mending would otherwise hide a missing sync.
+            // Repairs would otherwise hide a missing sync.
             let is_damaged = ["is damaged: ", "has lost writes"]
                 .iter()
                 .any(|it| line.contains(it));

@@ -259,7 +259,7 @@ impl Storm {
             if Instant::now() > deadline {
                 return self
                     .troubles
-                    .push(format!("damage is not mended: {damage}"));
+                    .push(format!("damage is not repaired: {damage}"));
             }
         }
         // Longer than any leap, since a node may have noted its last contact by a wrong clock.
@@ -392,9 +392,10 @@ impl Storm {
             *verdict.counts.entry(name).or_default() += 1;
         }
         for (name, words) in MENDINGS {
-            verdict
-                .counts
-                .insert(format!("mended {name}"), log.matches(words).count() as u64);
+            verdict.counts.insert(
+                format!("repaired {name}"),
+                log.matches(words).count() as u64,
+            );
         }
         for (name, words) in RESIZINGS {
             verdict
@@ -423,7 +424,7 @@ impl Storm {
         let wakings = log.matches(" wakes").count() as u64;
         verdict.counts.insert("wakings".into(), wakings);
         if wakings == 0 {
-            self.troubles.push("no replica has rested".into());
+            self.troubles.push("no replica has hibernated".into());
         }
         let report = &mut verdict.report;
         for (kind, evidence) in anomalies {
@@ -464,10 +465,10 @@ impl Storm {
     }
 }
 
-/// What nodes log when they have mended something.
+/// What nodes log when they have repaired something.
 const MENDINGS: [(&str, &str); 5] = [
     ("journal files", "nothing is needed from"),
-    ("Raft logs", "has been mended"),
+    ("Raft logs", "has been repaired"),
     ("second copies", "is being written again"),
     ("by starting again", "is starting again"),
     ("whole folders", "this node has been refilled"),

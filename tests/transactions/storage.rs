@@ -72,7 +72,7 @@ async fn a_replica_that_catches_up_knows_what_was_aborted_and_what_is_open_even_
     cluster.kill_all();
     garble(&cluster.data_dir(away), "open meanwhile");
     cluster.launch_all().await;
-    eventually("the damage is mended", async || {
+    eventually("the damage is repaired", async || {
         try_read(&cluster.api(away), 0, 0, v1::Isolation::Committed).await?;
         let metrics = cluster.http(away, "GET /metrics", &[]).await;
         require(

@@ -20,7 +20,7 @@ use tokio::task::spawn_blocking;
 use crate::Principal;
 use crate::principal::Identity;
 use crate::sessions::Sessions;
-use crate::throttle::Throttle;
+use crate::throttle::LoginThrottle;
 
 /// The shortest password.
 pub const MIN_PASSWORD_CHARACTERS: usize = 8;
@@ -36,7 +36,7 @@ struct Logins {
     /// Decoys that resemble the users' credentials, and a watch on the users. Missing until the node joins its cluster.
     decoys: Mutex<Option<(watch::Receiver<()>, Decoys)>>,
     sessions: Sessions,
-    throttle: Throttle,
+    throttle: LoginThrottle,
     /// Wrong passwords take one core at most.
     hashing: Arc<Semaphore>,
 }
@@ -49,7 +49,7 @@ impl Logins {
             remembered: Mutex::default(),
             decoys: Mutex::default(),
             sessions: Sessions::default(),
-            throttle: Throttle::default(),
+            throttle: LoginThrottle::default(),
             hashing: Semaphore::new(1).into(),
         }
     }

@@ -28,7 +28,7 @@ struct Strikes {
 type Shared<T> = parking_lot::Mutex<HashMap<u64, Arc<T>>>;
 
 #[derive(Default)]
-pub struct Throttle {
+pub struct LoginThrottle {
     /// By a hash of the address and the name, which may be a password typed in the wrong place.
     pairs: Shared<Mutex<Strikes>>,
     addresses: Shared<Semaphore>,
@@ -36,7 +36,7 @@ pub struct Throttle {
     warning: LogEvery<1>,
 }
 
-impl Throttle {
+impl LoginThrottle {
     /// Runs `check` in its turn. `None` from `check` counts as a failed login.
     pub async fn attempt<T>(
         &self,
@@ -108,7 +108,7 @@ mod tests {
 
     /// How many milliseconds an attempt took, or `None` if it was turned away.
     async fn attempt(
-        throttle: &Throttle,
+        throttle: &LoginThrottle,
         address: &str,
         name: &str,
         is_right: bool,
@@ -122,7 +122,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn failures_take_longer_and_longer_until_a_success() {
-        let (throttle, mut times) = (Throttle::default(), Vec::new());
+        let (throttle, mut times) = (LoginThrottle::default(), Vec::new());
         for is_right in [false, false, false, false, false, false, true, false] {
             times.extend(attempt(&throttle, "10.0.0.1", "ann", is_right).await);
         }
@@ -131,7 +131,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn trying_many_names_is_slowed_too() {
-        let throttle = Throttle::default();
+        let throttle = LoginThrottle::default();
         let names = Vec::from_iter((0..4 * ATTEMPTS_AT_ONCE).map(|it| it.to_string()));
         let guesses = names.iter();
         let times = join_all(guesses.map(|it| attempt(&throttle, "10.0.0.1", it, false))).await;
@@ -146,7 +146,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn guessing_in_parallel_or_hanging_up_gains_nothing_and_holds_up_nobody_else() {
-        let throttle = Throttle::default();
+        let throttle = LoginThrottle::default();
         let guesses =
             join_all((0..100).map(|_| attempt(&throttle, "10.0.0.1", "ann", false))).await;
         assert_eq!(guesses.into_iter().flatten().count(), 6);

@@ -1,7 +1,8 @@
 //! Authorization: the one place where rights are checked. A front has no other way to the broker's operations.
 //!
 //! The node that receives a call checks the rights, before anything is forwarded to a leader. Each API here knows its
-//! caller, so a per-user limit or quota belongs here too: in [`RecordsApi`] for what a user writes and reads.
+//! caller, so a per-user limit or quota belongs here too. Writes all pass [`RecordsApi::produce`]. Reads pass
+//! [`RecordsApi::gather`] or a `Reader`, which would be handed the quota as it is handed the caller's `ReadCheck`.
 
 mod cluster;
 mod groups;
@@ -15,7 +16,7 @@ use std::sync::Arc;
 
 use millrace_auth::{Authenticator, Principal};
 
-pub use self::cluster::{ClusterApi, Contact};
+pub use self::cluster::{ClusterApi, KafkaEndpoint};
 pub use self::groups::GroupsApi;
 pub use self::records::RecordsApi;
 pub use self::topics::{Placement, TopicsApi};
@@ -50,6 +51,7 @@ impl Access {
         TopicsApi {
             who: &self.principal,
             metadata: &self.broker.cluster.metadata,
+            replication: &self.broker.cluster.replication,
             admin: &self.broker.cluster.topics,
             placer: &self.broker.cluster.placer,
             partitions: &self.broker.partitions,
@@ -97,6 +99,7 @@ impl Access {
         ClusterApi {
             who: &self.principal,
             metadata: &self.broker.cluster.metadata,
+            replication: &self.broker.cluster.replication,
             health: &self.broker.cluster.health,
             nodes: &self.broker.cluster.nodes,
             shards: &self.broker.shards,

@@ -67,16 +67,11 @@ pub struct Broker {
 }
 
 impl Broker {
-    /// A broker for the node that has this view of the cluster and this store.
-    pub fn new(cluster: Arc<Cluster>, store: Arc<Store>, settings: BrokerSettings) -> Arc<Self> {
+    fn new(cluster: Arc<Cluster>, store: Arc<Store>, settings: BrokerSettings) -> Arc<Self> {
         let (cpu, traffic) = (CpuPool::default(), Arc::<Traffic>::default());
         let metadata = || cluster.metadata.clone();
-        let partitions = Arc::new(Partitions {
-            metadata: metadata(),
-        });
-        let shards = Arc::new(Shards {
-            metadata: metadata(),
-        });
+        let partitions = Arc::new(Partitions::new(&cluster));
+        let shards = Arc::new(Shards::new(&cluster));
         let (partitions, shards) = (|| partitions.clone(), || shards.clone());
         let (contact, layouts) = (|| cluster.contact.clone(), || cluster.layouts.clone());
         let fetcher = Arc::new(Fetcher::new(
@@ -103,6 +98,8 @@ impl Broker {
             authenticator: Authenticator::new(metadata(), cluster.users.clone(), password),
             appender: Arc::new(Appender {
                 metadata: metadata(),
+                router: cluster.router.clone(),
+                replication: cluster.replication.clone(),
                 partitions: partitions(),
                 layouts: layouts(),
                 producer_ids: cluster.producer_ids.clone(),
@@ -115,6 +112,8 @@ impl Broker {
             }),
             resizes: Arc::new(ResizeController {
                 metadata: metadata(),
+                router: cluster.router.clone(),
+                replication: cluster.replication.clone(),
                 partitions: partitions(),
                 placer: cluster.placer.clone(),
                 layouts: layouts(),
@@ -150,6 +149,8 @@ impl Broker {
             },
             monitor: Arc::new(Monitor {
                 metadata: metadata(),
+                router: cluster.router.clone(),
+                replication: cluster.replication.clone(),
                 partitions: partitions(),
                 shards: shards(),
                 health: cluster.health.clone(),
@@ -167,50 +168,6 @@ impl Broker {
         })
     }
 
-    /// The background controllers. Run each in a task of its own for as long as the node runs.
-    pub fn controllers(&self) -> [BoxFuture<'static, Infallible>; 7] {
-        let (metadata, settings) = (|| self.cluster.metadata.clone(), &self.settings);
-        let (partitions, shards) = (|| self.partitions.clone(), || self.shards.clone());
-        let retention = RetentionController {
-            metadata: metadata(),
-            partitions: partitions(),
-        };
-        let compaction = CompactionController {
-            metadata: metadata(),
-            partitions: partitions(),
-            interval: settings.compaction_interval,
-            max_keys: settings.compaction.max_keys,
-            pacer: Pacer::new(settings.compaction.bytes_per_second),
-        };
-        let groups = GroupController {
-            metadata: metadata(),
-            partitions: partitions(),
-            shards: shards(),
-            group_retention: settings.group_retention,
-        };
-        let markers = Arc::new(MarkerWriter {
-            metadata: metadata(),
-            partitions: partitions(),
-            shards: shards(),
-        });
-        let orphans = OrphanSweeper {
-            metadata: metadata(),
-            partitions: partitions(),
-            shards: shards(),
-            markers: markers.clone(),
-            nodes: self.cluster.nodes.clone(),
-        };
-        [
-            Box::pin(retention.run()),
-            Box::pin(compaction.run()),
-            Box::pin(self.resizes.clone().run()),
-            Box::pin(groups.run()),
-            Box::pin(markers.run()),
-            Box::pin(orphans.run()),
-            Box::pin(self.monitor.clone().run()),
-        ]
-    }
-
     /// Resolves once the node is a member of a cluster.
     pub async fn joined(&self) {
         self.cluster.metadata.joined().await;
@@ -218,8 +175,10 @@ impl Broker {
 
     /// The name under which a peer that cannot reach the peer address asks gRPC's health check whether this node runs.
     pub fn health_name(&self) -> String {
-        let metadata = &self.cluster.metadata;
-        millrace_cluster::health_name(metadata.cluster_id(), metadata.replication.node())
+        millrace_cluster::health_name(
+            self.cluster.metadata.cluster_id(),
+            self.cluster.replication.node(),
+        )
     }
 
     /// Succeeds once this node has caught up, and otherwise says why the node is not ready.
@@ -231,9 +190,78 @@ impl Broker {
     pub async fn turn_to_write(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
         self.appender.budget.turn_to_write(bytes).await
     }
+}
+
+/// Starts and stops a [`Broker`]. The binary keeps this, and hands the fronts only the broker.
+pub struct Supervisor(Arc<Broker>);
+
+impl Supervisor {
+    /// Builds the services of the node that has this view of the cluster and this store.
+    pub fn new(cluster: Arc<Cluster>, store: Arc<Store>, settings: BrokerSettings) -> Self {
+        Self(Broker::new(cluster, store, settings))
+    }
+
+    /// What the fronts serve.
+    pub fn broker(&self) -> Arc<Broker> {
+        self.0.clone()
+    }
+
+    /// The background controllers. Run each in a task of its own for as long as the node runs.
+    pub fn controllers(&self) -> [BoxFuture<'static, Infallible>; 7] {
+        let broker = &self.0;
+        let cluster = &broker.cluster;
+        let (metadata, settings) = (|| cluster.metadata.clone(), &broker.settings);
+        let (partitions, shards) = (|| broker.partitions.clone(), || broker.shards.clone());
+        let retention = RetentionController {
+            metadata: metadata(),
+            replication: cluster.replication.clone(),
+            partitions: partitions(),
+        };
+        let compaction = CompactionController {
+            metadata: metadata(),
+            replication: cluster.replication.clone(),
+            partitions: partitions(),
+            interval: settings.compaction_interval,
+            max_keys: settings.compaction.max_keys,
+            pacer: Pacer::new(settings.compaction.bytes_per_second),
+        };
+        let groups = GroupController {
+            metadata: metadata(),
+            router: cluster.router.clone(),
+            replication: cluster.replication.clone(),
+            partitions: partitions(),
+            shards: shards(),
+            group_retention: settings.group_retention,
+        };
+        let markers = Arc::new(MarkerWriter {
+            metadata: metadata(),
+            router: cluster.router.clone(),
+            replication: cluster.replication.clone(),
+            partitions: partitions(),
+            shards: shards(),
+        });
+        let orphans = OrphanSweeper {
+            metadata: metadata(),
+            router: cluster.router.clone(),
+            replication: cluster.replication.clone(),
+            partitions: partitions(),
+            shards: shards(),
+            markers: markers.clone(),
+            nodes: cluster.nodes.clone(),
+        };
+        [
+            Box::pin(retention.run()),
+            Box::pin(compaction.run()),
+            Box::pin(broker.resizes.clone().run()),
+            Box::pin(groups.run()),
+            Box::pin(markers.run()),
+            Box::pin(orphans.run()),
+            Box::pin(broker.monitor.clone().run()),
+        ]
+    }
 
     /// Lets the writes in flight finish, and refuses all later ones.
     pub async fn stop_writes(&self) {
-        self.appender.budget.close().await;
+        self.0.appender.budget.close().await;
     }
 }

@@ -10,10 +10,10 @@ mod produce;
 mod recovery;
 
 pub use access::{
-    Access, ClusterApi, Contact, GroupsApi, Placement, RecordsApi, TopicsApi, TransactionsApi,
-    UsersApi,
+    Access, ClusterApi, GroupsApi, KafkaEndpoint, Placement, RecordsApi, TopicsApi,
+    TransactionsApi, UsersApi,
 };
-pub use broker::{Broker, BrokerSettings};
+pub use broker::{Broker, BrokerSettings, Supervisor};
 pub use millrace_auth::{
     Authenticator, LOGIN_TIMEOUT, MIN_PASSWORD_CHARACTERS, Principal, Revocation, Scram,
 };
@@ -30,8 +30,8 @@ pub use millrace_partition::{Found, Isolation, ProducerState};
 pub use millrace_replication::Leader;
 pub use millrace_security::{Hash, Verifier};
 pub use millrace_topics::{
-    FetchLimits, Fetched, Gathered, NextRecord, Override, PartitionState, Portion, Reader, Target,
-    TopicName, Wanted, record_size,
+    FetchLimits, Fetched, Gathered, Override, PartitionState, Portion, Reader, Target, TopicName,
+    Wanted, record_size,
 };
 pub use monitor::{History, Load};
 pub use produce::{
@@ -49,7 +49,7 @@ pub mod groups {
     pub use millrace_groups::{
         Event, Failure, GroupDescription, GroupMember, GroupOffset, GroupOffsets, GroupProgress,
         Heartbeat, HeartbeatReply, Join, JoinReply, JoinRequest, Lag, Listing, MAX_METADATA_BYTES,
-        Place, QUEUED_EVENTS, Request, TopicPartition,
+        QUEUED_EVENTS, Request, SeekTarget, TopicPartition,
     };
 }
 
@@ -57,7 +57,7 @@ pub mod groups {
 pub mod transactions {
     pub use millrace_coordinator::wire::EnlistedTopic;
     pub use millrace_transactions::{
-        Committer, Holder, Holdup, Opener, Origin, Protocol, TIMEOUTS, Transaction,
-        TransactionPhase,
+        Committer, Holder, Holdup, Opener, Origin, TIMEOUTS, Transaction, TransactionPhase,
+        TransactionProtocol,
     };
 }

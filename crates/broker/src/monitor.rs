@@ -11,11 +11,12 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_cluster::{Catalog, ClusterHealth, MetadataClient};
+use millrace_cluster::{Catalog, ClusterHealth, LeaderRouter, MetadataClient};
 use millrace_groups::Shards;
 use millrace_metrics::METRICS;
 use millrace_pacing::next_tick;
 use millrace_record::{NodeId, now_ms};
+use millrace_replication::Replication;
 use millrace_topics::{Partitions, Traffic};
 use parking_lot::Mutex;
 use prost::Message;
@@ -152,6 +153,8 @@ impl Samples {
 /// Measures this node, and remembers what every node has measured.
 pub struct Monitor {
     pub(crate) metadata: Arc<MetadataClient>,
+    pub(crate) router: Arc<LeaderRouter>,
+    pub(crate) replication: Arc<Replication>,
     pub(crate) partitions: Arc<Partitions>,
     pub(crate) shards: Arc<Shards>,
     pub(crate) health: Arc<ClusterHealth>,
@@ -175,7 +178,7 @@ impl Monitor {
             next_tick(TICK).await;
             let elapsed = std::mem::replace(&mut since, Instant::now()).elapsed();
             let report = self.samples.report(self.traffic.take(), elapsed);
-            let peers = self.metadata.replication.peers();
+            let peers = self.replication.peers();
             peers.publish(report.encode_to_vec().into());
             let nodes = catalog.nodes().into_iter();
             let reports = nodes.filter_map(|node| self.report_of(node));
@@ -187,7 +190,7 @@ impl Monitor {
     }
 
     fn report_of(&self, node: NodeId) -> Option<Report> {
-        Report::decode(self.metadata.replication.peers().report(node)?).ok()
+        Report::decode(self.replication.peers().report(node)?).ok()
     }
 
     pub(crate) fn load(&self, node: NodeId) -> Option<Load> {

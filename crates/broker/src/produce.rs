@@ -15,11 +15,12 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use millrace_cluster::Freshness::Latest;
-use millrace_cluster::{Feature, Layouts, MetadataClient, ProducerIds, Topic};
+use millrace_cluster::{Feature, Layouts, LeaderRouter, MetadataClient, ProducerIds, Topic};
 use millrace_error::Error;
 use millrace_metrics::METRICS;
 use millrace_partition::{Chooser, Numbering};
 use millrace_record::{Fingerprint, Offset, ProducerStamp};
+use millrace_replication::Replication;
 use millrace_topics::{CpuPool, Partitions, TopicName, Traffic};
 use millrace_transactions::Transactions;
 
@@ -27,7 +28,7 @@ pub use self::budget::WriteBudget;
 pub use self::ordering::OrderingQueue;
 pub use self::packing::Records;
 use self::packing::{PartitionBatch, Rotation};
-use crate::transactions::Protocol;
+use crate::transactions::TransactionProtocol;
 
 /// What a batch in flight costs beyond its bytes, so that their number is bounded too.
 const BATCH_OVERHEAD_BYTES: usize = 2 << 10;
@@ -44,7 +45,7 @@ pub struct Write {
     /// The stream's ordering queue, if these plain records must keep their order among the stream's writes.
     pub ordering: Option<OrderingQueue>,
     /// The transactional id, if the write is part of a transaction.
-    pub transaction: Option<(String, Protocol)>,
+    pub transaction: Option<(String, TransactionProtocol)>,
     /// What to store.
     pub payload: Payload,
 }
@@ -107,7 +108,7 @@ pub struct BatchResult {
 struct WriteOptions {
     numbering: Numbering,
     chooser: Chooser,
-    transaction: Option<(String, Protocol)>,
+    transaction: Option<(String, TransactionProtocol)>,
     pipelining: Pipelining,
     append_time_ms: Option<i64>,
     /// In place of `write.timeout.ms`.
@@ -125,6 +126,8 @@ struct WriteOptions {
 /// Appends records for every front.
 pub struct Appender {
     pub(crate) metadata: Arc<MetadataClient>,
+    pub(crate) router: Arc<LeaderRouter>,
+    pub(crate) replication: Arc<Replication>,
     pub(crate) partitions: Arc<Partitions>,
     pub(crate) layouts: Arc<Layouts>,
     pub(crate) producer_ids: Arc<ProducerIds>,
@@ -260,7 +263,7 @@ impl Appender {
                 (Numbering::ByRecord, chooser, given.unwrap_or(current))
             }
         };
-        let now_ms = || self.metadata.replication.clock().now_ms();
+        let now_ms = || self.replication.clock().now_ms();
         let append_time_ms = topic.config.stamps_append_time().then(now_ms);
         let has_own_timestamps = plain.is_some_and(|it| it.has_own_timestamps);
         let is_checked = self.metadata.supports(Feature::Level4);

@@ -29,7 +29,7 @@ pub use self::admission::PROVEN_BYTES;
 pub use self::feeds::Feeds;
 pub use self::receive_budget::{Arriving, OpenCall, ReceiveBudget};
 use self::send_budget::Sending;
-pub use self::send_budget::{SendBudget, Turn, Unsent};
+pub use self::send_budget::{ReadPermit, SendBudget, Unsent};
 use self::unread::Window;
 pub use self::unread::{Behind, Unread};
 
@@ -213,7 +213,7 @@ impl Budget {
                 break;
             }
             arriving -= bytes;
-            self.shed(&account, "hold large unfinished requests are being closed, because those fill the room for them; send smaller requests, or raise max.request.bytes");
+            self.shed(&account, "hold large unfinished requests are being closed, because those fill the memory budget for requests; send smaller requests, or raise max.request.bytes");
         }
     }
 

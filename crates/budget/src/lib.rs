@@ -6,7 +6,7 @@ mod budget;
 mod caller;
 
 pub use budget::{
-    Arriving, Behind, Budget, Feeds, OpenCall, PROVEN_BYTES, ReceiveBudget, SendBudget, Turn,
+    Arriving, Behind, Budget, Feeds, OpenCall, PROVEN_BYTES, ReadPermit, ReceiveBudget, SendBudget,
     Unread, Unsent,
 };
 pub use caller::{Caller, Pulse};

@@ -71,7 +71,7 @@ impl Assignment {
         } else if BTreeSet::from_iter(nodes).len() < nodes.len() {
             "a partition names a node twice; give each replica a node of its own"
         } else if !nodes.iter().any(|&node| is_fit(node)) {
-            "a partition names no node that is up and has room; see `millrace cluster status`"
+            "a partition names no node that is up and has free disk space; see `millrace cluster status`"
         } else {
             return None;
         };

@@ -76,11 +76,6 @@ impl Catalog {
         drop(versions.wait_for(|&now| now > version).await);
     }
 
-    /// The catalog has seen the creation of every topic whose [serial](Topic::serial) is below this.
-    pub fn next_serial(&self) -> u64 {
-        self.state.read().next_serial()
-    }
-
     /// The topic of this name.
     pub fn topic(&self, name: &str) -> Option<Arc<Topic>> {
         self.state.read().topics.get(name).cloned()

@@ -30,6 +30,8 @@ use crate::{
 #[allow(missing_docs, reason = "each type says what it is")]
 pub struct Cluster {
     pub metadata: Arc<MetadataClient>,
+    pub router: Arc<LeaderRouter>,
+    pub replication: Arc<Replication>,
     pub contact: Arc<MajorityContact>,
     pub placer: Arc<Placer>,
     pub topics: TopicAdmin,
@@ -88,6 +90,8 @@ impl Cluster {
         });
         Ok(Arc::new(Self {
             metadata: metadata(),
+            router: metadata().router.clone(),
+            replication: replication(),
             contact: Arc::new(MajorityContact {
                 metadata: metadata(),
             }),
@@ -130,7 +134,7 @@ impl Cluster {
     pub fn peer_routes(&self) -> Routes {
         Routes::new(FoundingServiceServer::new(Admissions {
             metadata: self.metadata.clone(),
-            replication: self.metadata.replication.clone(),
+            replication: self.replication.clone(),
             discovery: self.discovery.clone(),
         }))
     }

@@ -31,10 +31,8 @@ pub enum Freshness {
 
 /// Reads and changes the metadata.
 pub struct MetadataClient {
-    /// The way to the leader of every Raft group.
-    pub router: Arc<LeaderRouter>,
-    /// The node's Raft groups and peers.
-    pub replication: Arc<Replication>,
+    pub(crate) router: Arc<LeaderRouter>,
+    pub(crate) replication: Arc<Replication>,
     pub(crate) node: LocalNode,
     pub(crate) split: Split,
     /// Set once the node is a member.

@@ -73,8 +73,8 @@ fn range(topics: &[Subscribed], targets: &mut [Vec<Partition>]) {
     for (partitions, subscribers) in topics {
         let (mut partitions, count) = (partitions.iter().copied(), partitions.len());
         for (rank, &member) in subscribers.iter().enumerate() {
-            let share = count / subscribers.len() + usize::from(rank < count % subscribers.len());
-            targets[member].extend(partitions.by_ref().take(share));
+            let portion = count / subscribers.len() + usize::from(rank < count % subscribers.len());
+            targets[member].extend(partitions.by_ref().take(portion));
         }
     }
 }
@@ -97,7 +97,7 @@ fn round_robin(topics: &[Subscribed], targets: &mut [Vec<Partition>]) {
 struct Pool {
     free: Vec<Partition>,
     /// By subscriber. A subscriber's last partition is the first to be taken away.
-    shares: BTreeMap<usize, Vec<Partition>>,
+    assigned: BTreeMap<usize, Vec<Partition>>,
 }
 
 /// Keeps the last targets, assigns free partitions to the members with the fewest, and then evens out the rest.
@@ -114,7 +114,7 @@ fn sticky(topics: &[Subscribed], members: &[&Member], targets: &mut [Vec<Partiti
         for &partition in partitions {
             match holders.get(&partition) {
                 Some(&holder) if subscribers.binary_search(&holder).is_ok() => {
-                    pool.shares.entry(holder).or_default().push(partition);
+                    pool.assigned.entry(holder).or_default().push(partition);
                     loads[holder] += 1;
                 }
                 _ => pool.free.push(partition),
@@ -122,10 +122,10 @@ fn sticky(topics: &[Subscribed], members: &[&Member], targets: &mut [Vec<Partiti
         }
     }
     for ((_, subscribers), pool) in &mut pools {
-        for (&holder, share) in &mut pool.shares {
+        for (&holder, portion) in &mut pool.assigned {
             // A partition that has not arrived yet can be sent elsewhere without stopping anybody.
             let Member { owned, revoked, .. } = members[holder];
-            share.sort_by_cached_key(|partition| {
+            portion.sort_by_cached_key(|partition| {
                 !owned.contains(partition) || revoked.contains(partition)
             });
         }
@@ -137,8 +137,8 @@ fn sticky(topics: &[Subscribed], members: &[&Member], targets: &mut [Vec<Partiti
             moved |= pool.even_out(subscribers, &mut loads);
         }
     }
-    for (member, share) in pools.into_values().flat_map(|pool| pool.shares) {
-        targets[member].extend(share);
+    for (member, portion) in pools.into_values().flat_map(|pool| pool.assigned) {
+        targets[member].extend(portion);
     }
 }
 
@@ -152,7 +152,7 @@ impl Pool {
         let mut takers = by_load(subscribers, loads);
         for partition in self.free.drain(..) {
             let (_, taker) = takers.pop_first().expect("a pool has a subscriber");
-            self.shares.entry(taker).or_default().push(partition);
+            self.assigned.entry(taker).or_default().push(partition);
             loads[taker] += 1;
             takers.insert((loads[taker], taker));
         }
@@ -166,10 +166,10 @@ impl Pool {
             && let Some(&(least, taker)) = takers.first()
             && most > least + 1
         {
-            let Some(partition) = self.shares.get_mut(&giver).and_then(Vec::pop) else {
+            let Some(partition) = self.assigned.get_mut(&giver).and_then(Vec::pop) else {
                 continue;
             };
-            self.shares.entry(taker).or_default().push(partition);
+            self.assigned.entry(taker).or_default().push(partition);
             for (member, load) in [(giver, most - 1), (taker, least + 1)] {
                 for order in [&mut takers, &mut givers] {
                     order.remove(&(loads[member], member));

@@ -63,7 +63,7 @@ pub fn classic_member<'a>(
         .ok_or(Refusal::NoMember)
 }
 
-/// The member, if it claims the present generation.
+/// The member. A zombie, which claims an earlier generation, is fenced with Kafka's `ILLEGAL_GENERATION`.
 pub fn present_member<'a>(
     group: &'a Group,
     claim: &Claim,

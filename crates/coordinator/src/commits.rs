@@ -12,7 +12,9 @@ use crate::{classic, pending, polling, reconciling, rewinding};
 pub fn commit(group: &mut Group, mut commit: Commit) -> Result<(), Outcome> {
     let owner = match (&commit.sender, &commit.claim) {
         (None, Some(_)) if is_planted("unfenced-commits") => None,
+        // A gRPC member.
         (Some(sender), _) => Some(group.member(sender)?),
+        // A member of Kafka's consumer protocol (KIP-848).
         (None, Some(claim)) if group.rebalance.is_none() => {
             match group.members.get(&claim.member) {
                 Some(member) if !member.reconciles() => {
@@ -22,8 +24,9 @@ pub fn commit(group: &mut Group, mut commit: Commit) -> Result<(), Outcome> {
                     .map(|()| None)?,
             }
         }
+        // A member of Kafka's classic protocol.
         (None, Some(claim)) => match classic::present_member(group, claim)? {
-            // Kafka's producers cannot take this refusal, and the next owner waits for their marker.
+            // A transaction's commit passes, because Kafka's producers fail on `Rebalancing`. The next owner awaits its marker.
             (_, rebalance) if rebalance.stage() == Stage::Syncing && commit.part.is_none() => {
                 Err(Refusal::Rebalancing)?
             }

@@ -8,7 +8,7 @@ use crate::member::{Member, Partitions, pack, unpack};
 use crate::wire::{Claim, Outcome, Poll, Polling, Refusal};
 use crate::{classic, reconciling};
 
-/// The member, if it polls and the claim is true.
+/// The member, which must poll. A zombie, which claims an epoch that no longer counts, is fenced.
 pub fn polling_member<'a>(
     group: &'a Group,
     claim: &Claim,

@@ -96,10 +96,12 @@ impl ShardReplica {
     }
 
     /// The commands that bring the groups up to date with a copy of the metadata.
-    ///
-    /// The copy has seen every topic whose serial is below `next_serial`.
-    pub fn news(&self, next_serial: u64, look_up: impl Fn(&str) -> Option<Topic>) -> Vec<Command> {
-        self.state.read().news(next_serial, look_up)
+    pub fn news(
+        &self,
+        look_up: impl Fn(&str) -> Option<Topic>,
+        is_deleted: impl Fn(&str, u64) -> bool,
+    ) -> Vec<Command> {
+        self.state.read().news(look_up, is_deleted)
     }
 
     /// Where a member with a stream waits, the classic members of a group, or a producer for its markers.

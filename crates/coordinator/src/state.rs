@@ -310,8 +310,12 @@ impl State {
 
     /// The commands that bring the groups up to date with a copy of the metadata.
     ///
-    /// The copy may be behind, so a missing topic counts as deleted only if its serial is below `next_serial`.
-    pub fn news(&self, next_serial: u64, look_up: impl Fn(&str) -> Option<Topic>) -> Vec<Command> {
+    /// The copy may be behind, so a missing topic counts as deleted only if `is_deleted` says so of its name and serial.
+    pub fn news(
+        &self,
+        look_up: impl Fn(&str) -> Option<Topic>,
+        is_deleted: impl Fn(&str, u64) -> bool,
+    ) -> Vec<Command> {
         let news = self.groups.iter().filter_map(|(name, group)| {
             let members = group.members.values();
             let names = members.flat_map(|member| &member.profile.topics);
@@ -322,7 +326,7 @@ impl State {
                     (Some(topic), Some(known)) if topic.is_newer_than(known) => {
                         learn.topics.push(topic);
                     }
-                    (None, Some(known)) if known.serial < next_serial => {
+                    (None, Some(known)) if is_deleted(name, known.serial) => {
                         learn.deleted.push(known.serial);
                     }
                     _ => {}

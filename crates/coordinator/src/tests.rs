@@ -215,7 +215,7 @@ impl Leader {
 
     /// Tells the groups of the metadata.
     fn learn(&mut self) {
-        let news = |it: &Self| (it.state).news(it.counter + 1, |name| it.topics.get(name).cloned());
+        let news = |it: &Self| (it.state).news(|name| it.topics.get(name).cloned(), |_, _| true);
         for command in news(self) {
             assert_eq!(self.apply(command), Refusal::None);
         }

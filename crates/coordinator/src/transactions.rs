@@ -398,15 +398,18 @@ impl History {
 impl Transaction {
     /// How many partitions the transaction has.
     pub fn partition_count(&self) -> usize {
-        self.shares.iter().map(|share| share.indexes.len()).sum()
+        self.topics
+            .iter()
+            .map(|enlisted| enlisted.indexes.len())
+            .sum()
     }
 
     /// How many of the partitions, and how many of the groups, that `enlist` names are not yet in the transaction.
     fn lacks(&self, enlist: &Enlist) -> (usize, usize) {
-        let partitions = enlist.shares.iter().map(|share| {
-            let place = self.place(share);
-            let known = place.map_or(&[][..], |place| &self.shares[place].indexes);
-            let indexes = share.indexes.iter();
+        let partitions = enlist.topics.iter().map(|enlisted| {
+            let place = self.place(enlisted);
+            let known = place.map_or(&[][..], |place| &self.topics[place].indexes);
+            let indexes = enlisted.indexes.iter();
             indexes
                 .filter(|it| known.binary_search(it).is_err())
                 .count()
@@ -416,15 +419,15 @@ impl Transaction {
     }
 
     fn add(&mut self, enlist: &Enlist) {
-        for share in &enlist.shares {
-            match self.place(share) {
+        for enlisted in &enlist.topics {
+            match self.place(enlisted) {
                 Ok(place) => {
-                    let indexes = &mut self.shares[place].indexes;
-                    indexes.extend(&share.indexes);
+                    let indexes = &mut self.topics[place].indexes;
+                    indexes.extend(&enlisted.indexes);
                     indexes.sort();
                     indexes.dedup();
                 }
-                Err(place) => self.shares.insert(place, share.clone()),
+                Err(place) => self.topics.insert(place, enlisted.clone()),
             }
         }
         self.groups.extend_from_slice(&enlist.groups);
@@ -432,8 +435,8 @@ impl Transaction {
         self.groups.dedup();
     }
 
-    fn place(&self, share: &EnlistedTopic) -> Result<usize, usize> {
-        self.shares
-            .binary_search_by_key(&share.topic, |it| it.topic)
+    fn place(&self, enlisted: &EnlistedTopic) -> Result<usize, usize> {
+        self.topics
+            .binary_search_by_key(&enlisted.topic, |it| it.topic)
     }
 }

@@ -140,7 +140,9 @@ impl Lookout {
         };
         if !sighting.as_ref().is_some_and(holds) {
             let (fetcher, index, isolation) = (&self.fetcher, partition.index, self.isolation);
-            let next = fetcher.next_record(topic, index, from, isolation).await;
+            let next = fetcher
+                .next_record(topic, index, from..Offset::MAX, isolation, None)
+                .await;
             *sighting = Some(Sighting {
                 from,
                 until: next.map_or(from, |it| it.offset),

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{join, join_all};
-use millrace_cluster::{Catalog, Feature, MetadataClient};
+use millrace_cluster::{Catalog, Feature, LeaderRouter, MetadataClient, Resolved};
 use millrace_coordinator::{ShardReplica, TICK};
 use millrace_metrics::METRICS;
 use millrace_pacing::next_tick;
-use millrace_replication::GroupPlan;
+use millrace_replication::{GroupPlan, Replication};
 use millrace_topics::Partitions;
 
 use self::expiry::expire_groups;
@@ -21,6 +21,8 @@ use crate::{Shards, fact};
 #[allow(missing_docs, reason = "the types say it")]
 pub struct GroupController {
     pub metadata: Arc<MetadataClient>,
+    pub router: Arc<LeaderRouter>,
+    pub replication: Arc<Replication>,
     pub partitions: Arc<Partitions>,
     pub shards: Arc<Shards>,
     pub group_retention: Duration,
@@ -36,7 +38,7 @@ impl GroupController {
     }
 
     async fn control(&self, plan: &GroupPlan, catalog: &Catalog) {
-        let (replication, shard) = (&self.metadata.replication, self.shards.shard(plan));
+        let (replication, shard) = (&self.replication, self.shards.shard(plan));
         // The term, and the version of the metadata, in which the groups were last up to date.
         let mut compared = None;
         // This shard's part of the gauge.
@@ -44,7 +46,7 @@ impl GroupController {
         loop {
             next_tick(TICK).await;
             let replica = replication.replicas().machine::<ShardReplica>(plan.id);
-            let leader = self.metadata.router.leadership(plan);
+            let leader = self.router.leadership(plan);
             let led = replica.as_ref().filter(|_| leader.is_some());
             let groups = led.map_or(0, |it| it.group_count() as i64);
             METRICS.groups.add(groups - counted);
@@ -64,7 +66,9 @@ impl GroupController {
             let present = Some((leader.term, catalog.version()));
             if replica.wants_news() || compared != present {
                 let look_up = |name: &str| catalog.topic(name).map(|topic| fact(&topic));
-                commands.extend(replica.news(catalog.next_serial(), look_up));
+                let is_deleted =
+                    |name: &str, serial| matches!(catalog.resolve(name, serial), Resolved::Deleted);
+                commands.extend(replica.news(look_up, is_deleted));
             }
             if self.metadata.supports(Feature::Level4) {
                 commands.extend(replica.waits(leader.term));

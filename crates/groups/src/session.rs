@@ -28,7 +28,7 @@ use millrace_topics::{Fetcher, Partitions, ReadCheck};
 use tokio::sync::{Notify, Semaphore, mpsc, watch};
 
 use self::actor::Actor;
-pub use self::messages::{Event, Join, Place, Request};
+pub use self::messages::{Event, Join, Request, SeekTarget};
 use crate::barriers::Lookout;
 use crate::{OffsetStore, Shards};
 

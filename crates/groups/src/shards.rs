@@ -5,7 +5,9 @@ use std::time::Instant;
 
 use futures_util::future::try_join_all;
 use millrace_cluster::Freshness::Local;
-use millrace_cluster::{Deadline, Feature, MetadataClient, Repeat, Resolved};
+use millrace_cluster::{
+    Cluster, Deadline, Feature, LeaderRouter, MetadataClient, Repeat, Resolved,
+};
 use millrace_coordinator::Shard;
 use millrace_coordinator::wire::transact::Step;
 use millrace_coordinator::wire::{
@@ -14,7 +16,7 @@ use millrace_coordinator::wire::{
 use millrace_error::{Error, ErrorKind};
 use millrace_metrics::METRICS;
 use millrace_record::NodeId;
-use millrace_replication::{GroupError, GroupPlan};
+use millrace_replication::{GroupError, GroupPlan, Replication};
 
 use crate::{Failure, check_label};
 
@@ -25,9 +27,20 @@ const CALL_WAIT_MS: u32 = 300;
 #[allow(missing_docs, reason = "the types say it")]
 pub struct Shards {
     pub metadata: Arc<MetadataClient>,
+    router: Arc<LeaderRouter>,
+    replication: Arc<Replication>,
 }
 
 impl Shards {
+    /// The shards of a node's cluster.
+    pub fn new(cluster: &Cluster) -> Self {
+        Self {
+            metadata: cluster.metadata.clone(),
+            router: cluster.router.clone(),
+            replication: cluster.replication.clone(),
+        }
+    }
+
     /// The way to one group, whose name is checked.
     pub async fn route<'a>(&'a self, group: &'a str) -> Result<Route<'a>, Error> {
         check_label("group's name", group)?;
@@ -44,15 +57,20 @@ impl Shards {
         }
     }
 
+    /// The time by the cluster's clock.
+    pub fn now_ms(&self) -> i64 {
+        self.replication.clock().now_ms()
+    }
+
     /// A shard, for a single attempt at a call.
     pub fn shard(&self, plan: &GroupPlan) -> Shard {
-        Shard::new(self.metadata.replication.clone(), plan.id)
+        Shard::new(self.replication.clone(), plan.id)
     }
 
     /// The node that leads a key's shard. Even an invalid group name has a shard, which then refuses the name.
     pub async fn coordinator(&self, key: &str) -> Result<NodeId, Error> {
         let plan = self.metadata.catalog(Local).await?.shard_of(key);
-        let leader = self.metadata.router.leader(&plan, Instant::now()).await?;
+        let leader = self.router.leader(&plan, Instant::now()).await?;
         Ok(leader.member.node)
     }
 
@@ -81,8 +99,8 @@ impl Shards {
         let (mut shards, since, limit) = (Vec::new(), Instant::now(), listing.limit);
         for plan in self.metadata.catalog(Local).await?.shards() {
             // A shard without a leader fails the call, or no node would list what that shard has.
-            let leader = self.metadata.router.leader(&plan, since).await?;
-            if !listing.is_only_led_here || leader.member.node == self.metadata.replication.node() {
+            let leader = self.router.leader(&plan, since).await?;
+            if !listing.is_only_led_here || leader.member.node == self.replication.node() {
                 shards.push(plan);
             }
         }
@@ -103,7 +121,7 @@ impl Shards {
     /// The time that a command for a shard carries. The time is 0 until every node's release would apply it alike.
     pub(crate) fn command_time_ms(&self) -> i64 {
         match self.metadata.supports(Feature::Level4) {
-            true => self.metadata.replication.clock().now_ms(),
+            true => self.now_ms(),
             false => 0,
         }
     }
@@ -152,7 +170,7 @@ impl Route<'_> {
     pub async fn ask(&self, kind: question::Kind) -> Result<Reply, Error> {
         let shard = self.shards.shard(&self.plan);
         let attempt = |_| shard.ask(self.group, kind.clone());
-        self.call_leader(Repeat::Always, attempt).await
+        self.call_leader("group", Repeat::Always, attempt).await
     }
 
     /// Like [`submit`](Self::submit), with a refusal put into words.
@@ -188,7 +206,7 @@ impl Route<'_> {
         };
         let shard = &self.shards.shard(&self.plan);
         let attempt = |is_in_doubt| async move { Ok((shard.propose(command).await?, is_in_doubt)) };
-        let (outcome, is_in_doubt) = self.call_leader(repeat, attempt).await?;
+        let (outcome, is_in_doubt) = self.call_leader(noun, repeat, attempt).await?;
         if let Some(evicted) = &outcome.evicted {
             METRICS.evictions.inc();
             tracing::warn!(
@@ -225,13 +243,14 @@ impl Route<'_> {
 
     async fn call_leader<T, F: Future<Output = Result<T, GroupError>>>(
         &self,
+        noun: &str,
         repeat: Repeat,
         attempt: impl FnMut(bool) -> F,
     ) -> Result<T, Error> {
-        let (router, deadline) = (&self.shards.metadata.router, Deadline::Election(None));
+        let (router, deadline) = (&self.shards.router, Deadline::Election(None));
         let called = router.call(&self.plan, repeat, deadline, attempt).await;
         called.map_err(|error| match error.kind {
-            ErrorKind::NotConfirmed => error.context(&format!("{:?}", self.group)),
+            ErrorKind::NotConfirmed => error.context(&format!("{noun} {:?}", self.group)),
             _ => error.context("the coordinator is unavailable"),
         })
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
 use millrace_broker::groups::{
-    Assignor, Event, Join, Place, QUEUED_EVENTS, Request, TopicPartition,
+    Assignor, Event, Join, QUEUED_EVENTS, Request, SeekTarget, TopicPartition,
 };
 use millrace_broker::{Access, Caller, Error, ErrorKind, Target};
 use millrace_proto::v1::{self, consume_request, consume_response, place, sought};
@@ -105,12 +105,12 @@ fn join(join: v1::Join) -> Result<Join, Error> {
     })
 }
 
-fn read_place(place: Option<v1::Place>) -> Result<Place, Error> {
+fn read_place(place: Option<v1::Place>) -> Result<SeekTarget, Error> {
     Ok(match place.and_then(|place| place.target) {
-        None => Place::Target(Target::Start),
-        Some(place::Target::Position(position)) => Place::Target(convert::position(position)?),
-        Some(place::Target::Offset(offset)) => Place::Offset(offset),
-        Some(place::Target::Timestamp(timestamp)) => Place::Target(Target::Time(timestamp)),
+        None => SeekTarget::Target(Target::Start),
+        Some(place::Target::Position(position)) => SeekTarget::Target(convert::position(position)?),
+        Some(place::Target::Offset(offset)) => SeekTarget::Offset(offset),
+        Some(place::Target::Timestamp(timestamp)) => SeekTarget::Target(Target::Time(timestamp)),
     })
 }
 

@@ -13,7 +13,7 @@ use tonic::{Request, Response, Streaming};
 use crate::convert::{self, status};
 use crate::pages::{Page, partition_key};
 use crate::streams::{self, Messages};
-use crate::{Front, Reply, consume, wire};
+use crate::{Front, Reply, consume, pages, wire};
 
 const GROUPS_PER_PAGE: usize = 1000;
 
@@ -71,11 +71,10 @@ impl GroupService for Front {
 
     async fn list_groups(&self, request: Request<ListGroupsRequest>) -> Reply<ListGroupsResponse> {
         let access = wire::access(&request)?;
-        let listing = Listing::after(&request.get_ref().page_token, GROUPS_PER_PAGE);
-        let groups = access.groups().list(listing).await.map_err(status)?;
-        let last_of_full_page = groups.get(GROUPS_PER_PAGE - 1).map(|it| it.name.clone());
+        let listing = Listing::after(&request.get_ref().page_token, GROUPS_PER_PAGE + 1);
+        let mut groups = access.groups().list(listing).await.map_err(status)?;
         Ok(Response::new(ListGroupsResponse {
-            next_page_token: last_of_full_page.unwrap_or_default(),
+            next_page_token: pages::cut(&mut groups, GROUPS_PER_PAGE, |group| &group.name),
             groups: groups.into_iter().map(group).collect(),
         }))
     }

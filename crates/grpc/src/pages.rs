@@ -1,4 +1,4 @@
-//! Cuts an answer that can pass gRPC's default limit of 4 MiB into pages, for a caller who asks for that.
+//! Pages keep an answer below gRPC's default limit of 4 MiB. [`cut`] counts a listing's items, and [`Page`] an answer's bytes.
 
 use prost::Message;
 
@@ -64,6 +64,16 @@ impl Page {
             String::new()
         }
     }
+}
+
+/// Cuts a listing by name to `limit` items, and returns the next page's token, which is empty on the last page.
+///
+/// Ask for one item more than `limit`, which shows whether there is a next page.
+pub fn cut<T>(items: &mut Vec<T>, limit: usize, name: impl Fn(&T) -> &str) -> String {
+    let has_more = items.len() > limit;
+    items.truncate(limit);
+    let last = items.last().filter(|_| has_more);
+    last.map(name).unwrap_or_default().into()
 }
 
 /// A key that orders by topic, and then by partition.

@@ -1,7 +1,7 @@
 //! Writes, one at a time or pipelined. A stream's writes keep their order through an ordering queue.
 
 use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
-use millrace_broker::transactions::Protocol;
+use millrace_broker::transactions::TransactionProtocol;
 use millrace_broker::{
     Access, Error, OrderingQueue, Payload, Pipelining, ReceiveBudget, Records, Resource, Right,
     Write, Written,
@@ -137,7 +137,8 @@ fn write(request: ProduceRequest, ordering: Option<OrderingQueue>) -> Result<Wri
         layout_epoch: convert::given(request.layout_epoch),
         kafka: None,
         ordering,
-        transaction: (!transactional_id.is_empty()).then_some((transactional_id, Protocol::Grpc)),
+        transaction: (!transactional_id.is_empty())
+            .then_some((transactional_id, TransactionProtocol::Grpc)),
         payload,
     })
 }

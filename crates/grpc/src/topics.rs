@@ -11,7 +11,7 @@ use millrace_proto::v1::{
 use tonic::{Request, Response};
 
 use crate::convert::{self, given, status};
-use crate::{Front, Reply, wire};
+use crate::{Front, Reply, pages, wire};
 
 const PAGE_TOPICS: usize = 1000;
 
@@ -42,14 +42,13 @@ impl TopicService for Front {
         let access = wire::access(&request)?;
         let after = &request.get_ref().page_token;
         let topics = access.topics().list(after, PAGE_TOPICS + 1).await;
-        let topics = topics.map_err(status)?;
-        let page = topics.iter().take(PAGE_TOPICS);
+        let mut topics = topics.map_err(status)?;
         Ok(Response::new(ListTopicsResponse {
-            topics: page.map(|topic| convert::topic(&access, topic)).collect(),
-            next_page_token: match topics.len() > PAGE_TOPICS {
-                true => topics[PAGE_TOPICS - 1].name.clone(),
-                false => String::new(),
-            },
+            next_page_token: pages::cut(&mut topics, PAGE_TOPICS, |topic| &topic.name),
+            topics: topics
+                .iter()
+                .map(|it| convert::topic(&access, it))
+                .collect(),
         }))
     }
 

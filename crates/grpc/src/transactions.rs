@@ -5,7 +5,7 @@ use std::time::Duration;
 use millrace_broker::Error;
 use millrace_broker::groups::Listing;
 use millrace_broker::transactions::{
-    Committer, Holder, Opener, Protocol, Transaction, TransactionPhase,
+    Committer, Holder, Opener, Transaction, TransactionPhase, TransactionProtocol,
 };
 use millrace_proto::v1::transaction_service_server::TransactionService;
 use millrace_proto::v1::{
@@ -18,7 +18,7 @@ use tonic::{Request, Response, Status};
 
 use crate::convert::{self, status};
 use crate::pages::{Page, partition_key};
-use crate::{Front, Reply, produce, wire};
+use crate::{Front, Reply, pages, produce, wire};
 
 const DEFAULT_TIMEOUT_MS: u32 = 60_000;
 /// How long an answer waits for the markers, so that its caller can read what it has committed.
@@ -59,7 +59,13 @@ impl TransactionService for Front {
         };
         let sent = access
             .transactions()
-            .send_offsets(&holder, &Protocol::Grpc, &asked.group, committer, &offsets)
+            .send_offsets(
+                &holder,
+                &TransactionProtocol::Grpc,
+                &asked.group,
+                committer,
+                &offsets,
+            )
             .await;
         sent.map_err(|failure| status(failure.explain(&asked.group)))?;
         Ok(Response::new(SendOffsetsResponse {}))
@@ -80,7 +86,12 @@ impl TransactionService for Front {
         let holder = holder(asked.transactional_id, asked.producer)?;
         let next = access
             .transactions()
-            .end_transaction(&holder, &Protocol::Grpc, commits, MARKER_PATIENCE)
+            .end_transaction(
+                &holder,
+                &TransactionProtocol::Grpc,
+                commits,
+                MARKER_PATIENCE,
+            )
             .await;
         Ok(Response::new(EndTransactionResponse {
             producer: producer(&next.map_err(status)?),
@@ -92,13 +103,11 @@ impl TransactionService for Front {
         request: Request<ListTransactionsRequest>,
     ) -> Reply<ListTransactionsResponse> {
         let (access, asked) = (wire::access(&request)?, request.into_inner());
-        let listing = Listing::after(&asked.page_token, IDS_PER_PAGE);
+        let listing = Listing::after(&asked.page_token, IDS_PER_PAGE + 1);
         let page = access.transactions().list(listing, !asked.all).await;
-        let page = page.map_err(status)?;
-        let last_of_full_page = page.get(IDS_PER_PAGE - 1);
-        let token = last_of_full_page.map(|last| last.holder.transactional_id.clone());
+        let mut page = page.map_err(status)?;
         Ok(Response::new(ListTransactionsResponse {
-            next_page_token: token.unwrap_or_default(),
+            next_page_token: pages::cut(&mut page, IDS_PER_PAGE, |it| &it.holder.transactional_id),
             transactions: page.into_iter().map(transaction).collect(),
         }))
     }

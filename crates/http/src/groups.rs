@@ -7,7 +7,7 @@ use millrace_broker::{Access, Error};
 use serde_json::{Value, json};
 
 use crate::reply::Reply;
-use crate::topics::Named;
+use crate::topics::ByName;
 
 const MAX_LISTED: usize = 2000;
 /// How many of its last lags go with each group in a list.
@@ -36,7 +36,7 @@ pub async fn list(Extension(access): Extension<Access>) -> Reply {
 
 pub async fn describe(
     Extension(access): Extension<Access>,
-    Query(Named { name }): Query<Named>,
+    Query(ByName { name }): Query<ByName>,
 ) -> Reply {
     let group = access.groups().describe_group(&name, false).await?;
     let members = group.members.iter().map(|member| {

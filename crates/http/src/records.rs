@@ -74,11 +74,8 @@ pub async fn read(
         (None, Some(time)) => find(Target::Time(time)).await?,
         (None, None) => {
             let before = page.before.unwrap_or(end).min(end);
-            let topic = &topic;
-            let has_record = |from| async move {
-                let next = api.next_record(topic, partition, from, Isolation::Committed);
-                next.await.map(|it| it.exists && it.offset < before)
-            };
+            let has_record =
+                |from| api.has_record(&topic, partition, from..before, &caller.send_budget);
             page_start(start..before, has_record).await?
         }
     };

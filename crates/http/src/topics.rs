@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::reply::Reply;
 
 #[derive(Deserialize)]
-pub struct Named {
+pub struct ByName {
     pub name: String,
 }
 
@@ -45,7 +45,7 @@ pub async fn list(Extension(access): Extension<Access>) -> Reply {
 
 pub async fn describe(
     Extension(access): Extension<Access>,
-    Query(Named { name }): Query<Named>,
+    Query(ByName { name }): Query<ByName>,
 ) -> Reply {
     let (topic, partitions) = access.topics().describe(&name, false).await?;
     let partitions = partitions.into_iter().map(|PartitionState { replicas, led, in_sync, .. }| {

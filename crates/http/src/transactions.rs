@@ -9,7 +9,7 @@ use millrace_record::now_ms;
 use serde_json::{Value, json};
 
 use crate::reply::Reply;
-use crate::topics::Named;
+use crate::topics::ByName;
 
 const MAX_LISTED: usize = 2000;
 
@@ -19,7 +19,7 @@ fn summary(it: &Transaction) -> Value {
         "state": it.phase.to_string(),
         "age_ms": it.started_ms.map(|at| (now_ms() - at).max(0)),
         "timeout_ms": it.timeout.as_millis() as u64,
-        "topics": Value::from_iter(it.shares.iter().map(|share| share.name.as_str())),
+        "topics": Value::from_iter(it.topics.iter().map(|enlisted| enlisted.name.as_str())),
         "groups": it.groups,
     })
 }
@@ -35,7 +35,7 @@ pub async fn list(Extension(access): Extension<Access>) -> Reply {
 
 pub async fn describe(
     Extension(access): Extension<Access>,
-    Query(Named { name }): Query<Named>,
+    Query(ByName { name }): Query<ByName>,
 ) -> Reply {
     let found = access.transactions().transaction(&name).await?;
     let holdups = access.transactions().holdups(&found).await?.into_iter();

@@ -117,8 +117,19 @@ pub fn of_group(failure: &Failure) -> ResponseError {
             Refusal::Rebalancing => RebalanceInProgress,
             Refusal::InstanceTaken => FencedInstanceId,
             Refusal::Subscribed => GroupSubscribedToTopic,
-            // A transactional id's refusals reach a front as errors.
-            _ => UnknownServerError,
+            // Only gRPC members and transactional ids meet these, and the latter's reach a front as errors.
+            Refusal::None
+            | Refusal::NotOwner
+            | Refusal::NoTransactionalId
+            | Refusal::TooManyTransactionalIds
+            | Refusal::Fenced
+            | Refusal::Ended
+            | Refusal::Committed
+            | Refusal::Ending
+            | Refusal::NotEnlisted
+            | Refusal::TransactionTooWide
+            | Refusal::SkipsAborted
+            | Refusal::SkipsPending => UnknownServerError,
         },
     }
 }

@@ -35,7 +35,7 @@ pub struct Session {
     /// The epoch that the next request must have.
     epoch: i32,
     has_topic_ids: bool,
-    topics: BTreeMap<TopicKey, BTreeMap<i32, Cursor>>,
+    topics: BTreeMap<TopicKey, BTreeMap<i32, FetchPosition>>,
     /// The highest rank that a partition has had.
     last_rank: u64,
     /// The session's part of the node's receive budget.
@@ -43,7 +43,7 @@ pub struct Session {
 }
 
 #[derive(Default)]
-struct Cursor {
+struct FetchPosition {
     asked: FetchPartition,
     /// Partitions with lower ranks are read first.
     rank: u64,
@@ -129,9 +129,9 @@ impl Session {
             for asked in &topic.partitions {
                 let asked = asked.clone().with_unknown_tagged_fields(BTreeMap::new());
                 self.last_rank += 1;
-                let cursor = cursors.entry(asked.partition).or_insert(Cursor {
+                let cursor = cursors.entry(asked.partition).or_insert(FetchPosition {
                     rank: self.last_rank,
-                    ..Cursor::default()
+                    ..FetchPosition::default()
                 });
                 cursor.asked = asked;
             }

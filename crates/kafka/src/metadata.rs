@@ -16,7 +16,7 @@ use kafka_protocol::messages::{
     BrokerId, DescribeClusterRequest, DescribeClusterResponse, MetadataRequest, MetadataResponse,
 };
 use kafka_protocol::protocol::StrBytes;
-use millrace_broker::{Contact, Error, NewTopic, Resource, Topic, check_name};
+use millrace_broker::{Error, KafkaEndpoint, NewTopic, Resource, Topic, check_name};
 use millrace_record::NodeId;
 
 use crate::acls::authorized_operations;
@@ -205,7 +205,7 @@ pub async fn nodes(call: &Call) -> Result<Nodes, Error> {
     let is_cut_off = up_count * 2 <= all.len();
     let listed = all.into_iter();
     let listed = listed.filter(|&(node, _)| is_cut_off || cluster.is_up(node));
-    let nodes = listed.filter_map(|(node, Contact { address, rack })| {
+    let nodes = listed.filter_map(|(node, KafkaEndpoint { address, rack })| {
         let address = address?;
         let (host, port) = address.rsplit_once(':')?;
         let host = host.trim_matches(['[', ']']);

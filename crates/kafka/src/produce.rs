@@ -130,7 +130,7 @@ async fn place(
     let placing = call.access.records().produce(write, Pipelining::InStream);
     let placed = timeout_at(deadline, placing).await.unwrap_or_else(|_| {
         METRICS.refused_writes.inc();
-        let message = "this node had no room for the write within its timeout; send less, or see `millrace cluster status`";
+        let message = "this node had no memory budget for the write within its timeout; send less, or see `millrace cluster status`";
         Err(Error::new(ErrorKind::Overloaded, message))
     });
     match placed {

@@ -19,7 +19,7 @@ use kafka_protocol::messages::{
 use millrace_broker::{Isolation, Resource, Right, Target, Topic};
 
 use crate::call::{Call, Led, Named, broker_id, exactly};
-use crate::codes::{Refused, code, fields, of_partition, text};
+use crate::codes::{Refused, code, fields, of_partition, of_write, text};
 use crate::fault::Fault;
 use crate::metadata::all_topics;
 
@@ -111,7 +111,7 @@ async fn trim(
         offset => u64::try_from(offset).or(Err(ResponseError::OffsetOutOfRange))?,
     };
     let start = access.topics().trim(&topic, partition, before).await;
-    Ok(start.map_err(|error| of_partition(&error))? as i64)
+    Ok(start.map_err(|error| of_write(&error))? as i64)
 }
 
 pub async fn list_partition_reassignments(

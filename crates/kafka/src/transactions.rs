@@ -20,7 +20,7 @@ use kafka_protocol::messages::{
     TxnOffsetCommitRequest, TxnOffsetCommitResponse,
 };
 use millrace_broker::groups::{Failure, Refusal, TopicPartition};
-use millrace_broker::transactions::{Committer, Holder, Opener, Protocol, TIMEOUTS};
+use millrace_broker::transactions::{Committer, Holder, Opener, TIMEOUTS, TransactionProtocol};
 use millrace_broker::{ErrorKind, Resource, Right};
 
 use crate::call::{Call, Named, exactly, partition_of};
@@ -201,9 +201,9 @@ pub async fn end_txn(call: &Call, request: EndTxnRequest) -> Result<EndTxnRespon
 }
 
 /// `first_with_epochs` is the first version of the request whose producers have an epoch for each transaction.
-pub fn protocol(call: &Call, first_with_epochs: i16) -> Protocol {
+pub fn protocol(call: &Call, first_with_epochs: i16) -> TransactionProtocol {
     match call.version() >= first_with_epochs {
-        true => Protocol::Kafka,
-        false => Protocol::OneEpochKafka(call.client.origin.clone()),
+        true => TransactionProtocol::Kafka,
+        false => TransactionProtocol::OneEpochKafka(call.client.origin.clone()),
     }
 }

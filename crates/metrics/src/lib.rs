@@ -115,7 +115,7 @@ impl Metrics {
         let requests = new.counters("millrace_requests_total", "protocol", "Requests. A gRPC stream counts once");
         let nodes = new.gauges("millrace_nodes", "state", "The cluster's nodes, as this one sees them");
         let expiries = new.gauges("millrace_tls_expiry_timestamp_seconds", "certificate", "When a certificate in use expires, or 0 if there is none");
-        let repairs = new.counters("millrace_repairs_total", "kind", "Damage that has been mended");
+        let repairs = new.counters("millrace_repairs_total", "kind", "Damage that has been repaired");
         Self {
             topics: Topics::new([
                 new.counters("millrace_produced_records_total", "topic", "Records acknowledged through this node"),
@@ -160,7 +160,7 @@ impl Metrics {
             journal_bytes: new.gauge("millrace_journal_bytes", "The size of the journal's files"),
             disk_free_bytes: new.gauge("millrace_disk_free_bytes", "Free space on the data folder's disk"),
             disk_size_bytes: new.gauge("millrace_disk_size_bytes", "The size of that disk"),
-            disk_full: new.gauge("millrace_disk_full", "1 while this node has no room for records"),
+            disk_full: new.gauge("millrace_disk_full", "1 while this node has no free disk space for records"),
             damaged_files: new.gauge("millrace_damaged_files", "Damaged journal files that are still needed"),
             repaired_files: repairs.with_label_values(&["file"]),
             repaired_logs: repairs.with_label_values(&["log"]),

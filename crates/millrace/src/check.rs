@@ -60,7 +60,7 @@ pub fn run(Args { dir }: Args, client: &ClientArgs) -> anyhow::Result<()> {
     // Before a closed pipe, which would pass for success.
     ensure!(
         findings.is_empty(),
-        "{dir} is damaged; start its node while the others are up, and it mends itself. A cluster of one says at its start how to salvage it"
+        "{dir} is damaged; start its node while the others are up, and it repairs itself. A cluster of one says at its start how to salvage it"
     );
     Ok(printed?)
 }

@@ -1,4 +1,4 @@
-//! Has glibc keep freed buffers while records flow, and give memory back to the system once clients no longer need it.
+//! Has glibc keep some freed buffers for reuse, and give memory back to the system once clients no longer need it.
 
 use std::time::{Duration, Instant};
 

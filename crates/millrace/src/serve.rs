@@ -13,8 +13,8 @@ mod logs;
 mod node;
 mod open_files;
 mod peers;
-mod places;
 mod security;
+mod slots;
 mod sources;
 mod values;
 

@@ -23,8 +23,8 @@ const MAX_PRODUCERS: u32 = 10_000;
 /// a partition that remembers `MAX_RECENT_PRODUCERS` has new producers wait, as backpressure.
 const MIN_PRODUCER_MEMORY: Duration = Duration::from_secs(15 * 60);
 const MAX_RECENT_PRODUCERS: u32 = 100_000;
-/// A shorter wait for a record shows nothing, because a follower may not have been told of its commit.
-const TELLING_WAIT: Duration = Duration::from_secs(1);
+/// A read that has waited this long at the end needs no ReadIndex. A follower may take a while to hear of a commit.
+const MIN_UNCONFIRMED_WAIT: Duration = Duration::from_secs(1);
 
 /// What the sequence in a batch counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -286,7 +286,7 @@ impl Partition {
     /// 2. A reader who knows of that write asks node 3, a follower or a deposed leader, for offset 7 or 8.
     /// 3. Node 3 says that 7 is the end and 8 is out of range. The reader misses the record, or resets its position.
     ///
-    /// Only a read that has waited [`TELLING_WAIT`] at the end, while there is a leader, goes unconfirmed.
+    /// Only a read that has waited [`MIN_UNCONFIRMED_WAIT`] at the end, while there is a leader, goes unconfirmed.
     pub async fn read(
         &self,
         offset: Offset,
@@ -334,8 +334,9 @@ impl Partition {
         };
         let holds_back = |summary: Summary| summary.holds_back(offset, self.isolation);
         let is_at_end = reply.summary.is_some_and(holds_back);
-        let waited_at_end =
-            wait >= TELLING_WAIT && is_at_end && self.replication.leader(self.group).is_some();
+        let waited_at_end = wait >= MIN_UNCONFIRMED_WAIT
+            && is_at_end
+            && self.replication.leader(self.group).is_some();
         if reply.visible(self.isolation).contains(&offset) || waited_at_end {
             return Ok(reply);
         }

@@ -18,7 +18,7 @@ pub enum GroupError {
     #[error("its leader has too much waiting")]
     Overloaded,
     /// Nothing was stored.
-    #[error("no majority of its replicas has room on its disk")]
+    #[error("no majority of its replicas has free disk space")]
     Full,
     /// The command may yet commit.
     #[error("no majority confirmed it")]

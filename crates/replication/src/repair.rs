@@ -148,7 +148,7 @@ impl ReplicaRepair {
             match self.repair_some().await.map_err(|error| error.to_string()) {
                 Ok(true) => return,
                 Err(cause) if reported.as_ref() != Some(&cause) => {
-                    tracing::warn!("replica {} cannot be mended yet: {cause}", self.id);
+                    tracing::warn!("replica {} cannot be repaired yet: {cause}", self.id);
                     reported = Some(cause);
                 }
                 _ => {}

@@ -289,7 +289,9 @@ impl Replicas {
         if !self.list_repair(&repair, failed.as_ref()) {
             return;
         }
-        tracing::warn!("replica {id} has damaged entries, and takes no part until they are mended");
+        tracing::warn!(
+            "replica {id} has damaged entries, and takes no part until they are repaired"
+        );
         self.tasks.spawn(async move {
             let _working = working;
             if let Some(failed) = failed {
@@ -301,7 +303,7 @@ impl Replicas {
                 match replicas.start(plan, id, repair.machine.clone()).await {
                     Ok(()) => {
                         METRICS.repaired_logs.inc();
-                        return tracing::info!("replica {id} has been mended");
+                        return tracing::info!("replica {id} has been repaired");
                     }
                     Err(_) if replicas.has_failed_to_read(id) => {}
                     Err(error) => {

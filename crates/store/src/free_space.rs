@@ -94,7 +94,7 @@ impl FreeSpace {
                 self.dir.display()
             ),
             (DiskSpace::Low | DiskSpace::Critical, DiskSpace::Ok) => {
-                tracing::info!("the disk has room again")
+                tracing::info!("the disk has free space again")
             }
             _ => {}
         }

@@ -12,7 +12,7 @@ use millrace_error::Error;
 use millrace_pacing::Pacer;
 use millrace_partition::{CompactionRules, Compactor, Damage, Partition};
 use millrace_record::Offset;
-use millrace_replication::GroupPlan;
+use millrace_replication::{GroupPlan, Replication};
 use millrace_store::StoreError;
 
 use crate::{CONCURRENT_PARTITIONS, Partitions};
@@ -96,6 +96,7 @@ pub async fn check_policy(
 #[allow(missing_docs, reason = "the types say it")]
 pub struct CompactionController {
     pub metadata: Arc<MetadataClient>,
+    pub replication: Arc<Replication>,
     pub partitions: Arc<Partitions>,
     pub interval: Duration,
     pub max_keys: usize,
@@ -145,7 +146,7 @@ impl CompactionController {
             let current = self.metadata.topic(&topic.name, Current).await;
             current.is_ok_and(|it| it.id == topic.id && rules(&it).as_ref() == Some(known))
         };
-        let clock = self.metadata.replication.clock();
+        let clock = self.replication.clock();
         // A topic grown by force keeps its tombstones, or the values in the keys' old partitions would come back.
         if let Some(delete_horizon) = compactor.due_delete_horizon(known, clock)
             && self.partitions.decides(plan)

@@ -4,9 +4,12 @@ mod gather;
 mod leftovers;
 mod reader;
 
+use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::Duration;
 
+use futures_util::future::OptionFuture;
+use millrace_budget::SendBudget;
 use millrace_cluster::{Layouts, MajorityContact, Topic};
 use millrace_error::{Error, ErrorKind};
 use millrace_partition::{Isolation, Partition, PartitionStatus};
@@ -38,9 +41,9 @@ struct Read<'a> {
 /// How far a reader gets without a record.
 #[derive(Clone, Copy, Debug)]
 pub struct NextRecord {
-    /// The offset of the next record, or the end of what can be read.
+    /// The offset of the next record, or where the search ended.
     pub offset: Offset,
-    /// There is a record at that offset.
+    /// The search found a record.
     pub exists: bool,
 }
 
@@ -74,14 +77,11 @@ impl Fetcher {
         }
     }
 
-    /// Reads for a client. Every byte that a node serves is counted here.
-    async fn serve(&self, read: Read<'_>) -> Result<(Vec<Batch>, PartitionStatus), Error> {
-        let started = Instant::now();
-        let (batches, status) = self.read(read).await?;
-        let bytes = batches.iter().map(|it| it.bytes().len() as u64).sum();
-        let (topic, took) = (&read.topic.name, started.elapsed());
-        self.traffic.count_read(topic, bytes, took);
-        Ok((batches, status))
+    /// Counts what a client is sent of a read. Every byte that a node serves is counted here.
+    fn count_served(&self, topic: &Topic, batches: &[Batch], took: Duration) -> usize {
+        let bytes = batches.iter().map(|batch| batch.bytes().len()).sum();
+        self.traffic.count_read(&topic.name, bytes as u64, took);
+        bytes
     }
 
     async fn read(&self, read: Read<'_>) -> Result<(Vec<Batch>, PartitionStatus), Error> {
@@ -103,24 +103,31 @@ impl Fetcher {
         checked.map_err(|error| error.about(&topic.name, partition))
     }
 
-    /// Finds the first record from `offset` on, past markers and aborted or removed records. Waits for no election.
+    /// Finds the first record in `offsets`, past markers and aborted or removed records.
+    ///
+    /// A search for a client reads within the client's `send_budget`, and waits out an election. Any other does neither.
     pub async fn next_record(
         &self,
         topic: &Topic,
         partition: u32,
-        offset: Offset,
+        offsets: Range<Offset>,
         isolation: Isolation,
+        send_budget: Option<&SendBudget>,
     ) -> Result<NextRecord, Error> {
         let mut read = Read {
             topic,
             partition,
-            offset,
+            offset: offsets.start,
             max_bytes: LOOK_BYTES,
             isolation,
             must_fit: false,
-            waits_for_leader: false,
+            waits_for_leader: send_budget.is_some(),
         };
-        loop {
+        while read.offset < offsets.end {
+            let largest = topic.config.max_message_bytes();
+            let _permit =
+                OptionFuture::from(send_budget.map(|it| it.turn(LOOK_BYTES as usize, largest)))
+                    .await;
             let (batches, offset) = match self.read(read).await {
                 Ok((batches, _)) => (batches, read.offset),
                 Err(error) if error.kind == ErrorKind::OffsetOutOfRange => {
@@ -134,15 +141,18 @@ impl Fetcher {
             for batch in batches {
                 read.offset = batch.end_offset();
                 if let Some(offset) = self.first_record(batch, offset).await? {
-                    let exists = true;
+                    let exists = offset < offsets.end;
                     return Ok(NextRecord { offset, exists });
                 }
             }
             if read.offset == offset {
-                let exists = false;
-                return Ok(NextRecord { offset, exists });
+                break;
             }
         }
+        Ok(NextRecord {
+            offset: read.offset,
+            exists: false,
+        })
     }
 
     async fn first_record(&self, batch: Batch, from: Offset) -> Result<Option<Offset>, Error> {

@@ -6,11 +6,11 @@ use std::time::Instant;
 
 use futures_util::{StreamExt, stream};
 use millrace_cluster::Freshness::Trusted;
-use millrace_cluster::{Deadline, MetadataClient, Repeat, Topic};
+use millrace_cluster::{Cluster, Deadline, LeaderRouter, MetadataClient, Repeat, Topic};
 use millrace_error::{Error, ErrorKind};
 use millrace_partition::{Found, Isolation, Partition, PartitionReplica, ReadError};
 use millrace_record::{NodeId, Offset, TopicId};
-use millrace_replication::GroupPlan;
+use millrace_replication::{GroupPlan, Replication};
 
 /// Partitions that one request asks at once.
 pub const CONCURRENT_PARTITIONS: usize = 128;
@@ -60,10 +60,21 @@ pub enum Target {
 /// The way to every topic's partitions, on whichever nodes they are.
 #[allow(missing_docs, reason = "the types say it")]
 pub struct Partitions {
-    pub metadata: Arc<MetadataClient>,
+    pub(crate) metadata: Arc<MetadataClient>,
+    router: Arc<LeaderRouter>,
+    replication: Arc<Replication>,
 }
 
 impl Partitions {
+    /// The partitions of a node's cluster.
+    pub fn new(cluster: &Cluster) -> Self {
+        Self {
+            metadata: cluster.metadata.clone(),
+            router: cluster.router.clone(),
+            replication: cluster.replication.clone(),
+        }
+    }
+
     /// Finds one offset in each of `partitions`, or in all if none is named. The answers are linearizable.
     pub async fn find_offsets(
         &self,
@@ -139,18 +150,18 @@ impl Partitions {
 
     /// The way to one partition.
     pub fn partition(&self, plan: &GroupPlan) -> Partition {
-        Partition::new(self.metadata.replication.clone(), plan.id)
+        Partition::new(self.replication.clone(), plan.id)
     }
 
     /// This node's replica of a partition, if it has one.
     pub fn replica(&self, plan: &GroupPlan) -> Option<Arc<PartitionReplica>> {
-        self.metadata.replication.replicas().machine(plan.id)
+        self.replication.replicas().machine(plan.id)
     }
 
     /// Whether this node decides a partition's trims and delete horizon. A leader whose majority is behind does not,
     /// because its proposals would keep the other partitions waiting.
     pub fn decides(&self, plan: &GroupPlan) -> bool {
-        let leadership = self.metadata.router.leadership(plan);
+        let leadership = self.router.leadership(plan);
         leadership.is_some_and(|it| it.is_prompt)
     }
 
@@ -169,7 +180,7 @@ impl Partitions {
             let plan = &topic.partitions[partition];
             let replicas: Vec<_> = plan.holders().map(|member| member.node).collect();
             let status = self.partition(plan).status(confirmed).await.ok();
-            let leader = self.metadata.replication.leader(plan.id);
+            let leader = self.replication.leader(plan.id);
             let Some((status, leader)) = status.zip(leader) else {
                 return PartitionState {
                     replicas,
@@ -197,7 +208,7 @@ impl Partitions {
         since: Option<Instant>,
         call: impl Fn(Partition) -> F,
     ) -> Result<T, Error> {
-        let (router, deadline) = (&self.metadata.router, Deadline::Election(since));
+        let (router, deadline) = (&self.router, Deadline::Election(since));
         let answer = async {
             let plan = plan(topic, partition)?;
             let attempt = |_| call(self.partition(plan));
@@ -222,14 +233,14 @@ impl Partitions {
         before: Offset,
     ) -> Result<Offset, Error> {
         let topic = self.topic(wanted, partition, 0).await?;
-        let router = &self.metadata.router;
+        let router = &self.router;
         let trimmed = async {
             let plan = plan(&topic, partition)?;
             let (way, deadline) = (self.partition(plan), Deadline::Election(None));
             let trimming = router.call(plan, Repeat::IfUnled, deadline, |_| way.trim(before));
             let (start, index) = trimming.await??;
             // Followers must learn of the trim first, or a follower could still serve the records after the answer.
-            self.metadata.replication.spread(plan, index).await;
+            self.replication.spread(plan, index).await;
             Ok::<_, Error>(start)
         };
         trimmed.await.map_err(|it| it.about(&topic.name, partition))

@@ -2,6 +2,7 @@
 //! partitions, and then publishes their barriers or undoes the resize. The leader also frees drained partitions.
 
 use std::convert::Infallible;
+use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,13 +10,14 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_cluster::Freshness::Current;
 use millrace_cluster::{
-    Assignment, Deadline, Feature, Layouts, MetadataClient, Placer, Repeat, Topic, Underway,
+    Assignment, Deadline, Feature, Layouts, LeaderRouter, MetadataClient, Placer, Repeat, Topic,
+    Underway,
 };
 use millrace_error::{Error, ErrorKind};
 use millrace_pacing::next_tick;
 use millrace_partition::{Partition, PartitionStatus, Seal};
 use millrace_record::Offset;
-use millrace_replication::{GroupError, GroupPlan};
+use millrace_replication::{GroupError, GroupPlan, Replication};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 use tokio_util::task::JoinMap;
@@ -75,6 +77,8 @@ impl Chore {
 #[allow(missing_docs, reason = "the types say it")]
 pub struct ResizeController {
     pub metadata: Arc<MetadataClient>,
+    pub router: Arc<LeaderRouter>,
+    pub replication: Arc<Replication>,
     pub partitions: Arc<Partitions>,
     pub placer: Arc<Placer>,
     pub layouts: Arc<Layouts>,
@@ -159,7 +163,7 @@ impl ResizeController {
         let statuses = statuses.buffered(CONCURRENT_PARTITIONS);
         let statuses: Vec<_> = statuses.try_collect().await?;
         let mut times_ms = statuses.iter().filter_map(|it| it.kafka_write_ms);
-        Ok(times_ms.any(|time_ms| time_ms >= self.metadata.replication.clock().ago(within)))
+        Ok(times_ms.any(|time_ms| time_ms >= self.replication.clock().ago(within)))
     }
 
     /// Runs for as long as the node does. Every step may be repeated, by any node and however late.
@@ -178,7 +182,8 @@ impl ResizeController {
                 }
             }
             tokio::select! {
-                Some(_) = jobs.join_next() => {}
+                // A job's panic stops the node, so that another node takes the job over.
+                Some((_, ended)) = jobs.join_next() => drop(ended.map_err(|error| resume_unwind(error.into_panic()))),
                 () = catalog.passes(version.unwrap_or(0)) => {}
                 () = next_tick(TICK), if !chores.is_empty() => {}
             }
@@ -274,7 +279,7 @@ impl ResizeController {
             async move {
                 let reached = timeout(patience, self.reach(plan, seal)).await;
                 reached.ok().and_then(Result::ok).ok_or_else(|| {
-                    let why = self.metadata.router.why_unled(plan);
+                    let why = self.router.why_unled(plan);
                     format!("partition {partition} did not answer for {patience:?}, as {why}")
                 })
             }
@@ -298,7 +303,7 @@ impl ResizeController {
             let answer = timeout(ATTEMPT_TIME, pending.next()).await.ok().flatten();
             answer.flatten().ok_or(GroupError::Unavailable)
         };
-        let (router, deadline) = (&self.metadata.router, Deadline::Never);
+        let (router, deadline) = (&self.router, Deadline::Never);
         router.call(plan, Repeat::Always, deadline, attempt).await
     }
 

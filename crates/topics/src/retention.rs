@@ -8,6 +8,7 @@ use futures_util::{StreamExt, stream};
 use millrace_cluster::Freshness::Current;
 use millrace_cluster::{MetadataClient, Topic};
 use millrace_pacing::next_tick;
+use millrace_replication::Replication;
 
 use crate::{CONCURRENT_PARTITIONS, Partitions};
 
@@ -21,6 +22,7 @@ const SLOW_TICK: Duration = Duration::from_secs(10);
 #[allow(missing_docs, reason = "the types say it")]
 pub struct RetentionController {
     pub metadata: Arc<MetadataClient>,
+    pub replication: Arc<Replication>,
     pub partitions: Arc<Partitions>,
 }
 
@@ -52,7 +54,7 @@ impl RetentionController {
     /// What fails is done at a later tick.
     async fn retain(&self, topic: &Topic) {
         let ((age, bytes), mut trims) = (topic.config.retention(), Vec::new());
-        let replication = &self.metadata.replication;
+        let replication = &self.replication;
         let oldest_kept = age.map_or(i64::MIN, |age| replication.clock().ago(age));
         for plan in &topic.partitions {
             let Some(replica) = self.partitions.replica(plan) else {

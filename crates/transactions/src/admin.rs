@@ -50,10 +50,10 @@ pub struct Transaction {
     /// Like `started_ms`, but kept after the transaction has finished if the producer is a Kafka client.
     pub last_started_ms: Option<i64>,
     /// The transaction's partitions.
-    pub shares: Vec<EnlistedTopic>,
+    pub topics: Vec<EnlistedTopic>,
     /// The groups that the transaction has offsets for.
     pub groups: Vec<String>,
-    /// The producer's id, which a successor does not enlisted, and the transaction's serial.
+    /// The producer's id, which a successor does not share, and the transaction's serial.
     key: (i64, u64),
 }
 
@@ -89,7 +89,7 @@ impl Transaction {
             timeout: Duration::from_millis(id.timeout_ms.into()),
             started_ms,
             last_started_ms: id.started_ms.or(started_ms),
-            shares: unfinished.shares,
+            topics: unfinished.topics,
             groups: unfinished.groups,
             key: (producer_id, unfinished.serial),
         }
@@ -97,7 +97,7 @@ impl Transaction {
 
     /// How many partitions the transaction has.
     pub fn partition_count(&self) -> usize {
-        self.shares.iter().map(|topic| topic.indexes.len()).sum()
+        self.topics.iter().map(|topic| topic.indexes.len()).sum()
     }
 }
 
@@ -143,7 +143,7 @@ impl TransactionAdmin {
     pub async fn holdups(&self, transaction: &Transaction) -> Result<Vec<Holdup>, Error> {
         let catalog = self.metadata.catalog(Local).await?;
         let ((producer_id, serial), mut asked) = (transaction.key, Vec::new());
-        for enlisted in &transaction.shares {
+        for enlisted in &transaction.topics {
             let topic = catalog.resolve(&enlisted.name, enlisted.topic).found();
             for &partition in &enlisted.indexes {
                 let plan = topic.as_ref().and_then(|it| plan(it, partition).ok());

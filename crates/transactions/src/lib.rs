@@ -17,7 +17,7 @@ pub use self::admin::{Holdup, Transaction, TransactionAdmin, TransactionPhase};
 pub use self::markers::MarkerWriter;
 pub use self::origin::Origin;
 pub use self::orphans::OrphanSweeper;
-pub use self::producer::{Committer, Opener, Protocol, TIMEOUTS, Transactions};
+pub use self::producer::{Committer, Opener, TIMEOUTS, TransactionProtocol, Transactions};
 
 /// A transactional id, and the producer that holds or claims the id.
 #[derive(Clone, Debug)]

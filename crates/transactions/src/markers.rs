@@ -1,12 +1,15 @@
 //! Finishes the transactions that have a verdict, on whichever node leads their shard.
 
 use std::convert::Infallible;
+use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, OptionFuture, select_all, try_join_all};
 use millrace_cluster::Freshness::Current;
-use millrace_cluster::{Catalog, Deadline, Feature, MetadataClient, Repeat, Resolved};
+use millrace_cluster::{
+    Catalog, Deadline, Feature, LeaderRouter, MetadataClient, Repeat, Resolved,
+};
 use millrace_coordinator::wire::transact::Step;
 use millrace_coordinator::wire::{
     Command, EnlistedTopic, Mark, Refusal, Transaction, Verdict, command,
@@ -17,7 +20,7 @@ use millrace_groups::Shards;
 use millrace_metrics::METRICS;
 use millrace_pacing::next_tick;
 use millrace_record::is_planted;
-use millrace_replication::{GroupError, GroupPlan};
+use millrace_replication::{GroupError, GroupPlan, Replication};
 use millrace_topics::Partitions;
 use tokio_util::task::JoinMap;
 
@@ -30,6 +33,8 @@ const MAX_MARKED: u32 = 10_000;
 #[allow(missing_docs, reason = "the types say it")]
 pub struct MarkerWriter {
     pub metadata: Arc<MetadataClient>,
+    pub router: Arc<LeaderRouter>,
+    pub replication: Arc<Replication>,
     pub partitions: Arc<Partitions>,
     pub shards: Arc<Shards>,
 }
@@ -43,10 +48,10 @@ impl MarkerWriter {
     }
 
     async fn finish_all(self: &Arc<Self>, plan: &GroupPlan) -> Infallible {
-        let (mut jobs, replicas) = (JoinMap::new(), self.metadata.replication.replicas());
+        let (mut jobs, replicas) = (JoinMap::new(), self.replication.replicas());
         loop {
             let replica = replicas.machine::<ShardReplica>(plan.id);
-            let (leads, mut pace) = (self.metadata.router.leads(plan), IDLE_TICK);
+            let (leads, mut pace) = (self.router.leads(plan), IDLE_TICK);
             let is_new = |id: &str, serial| {
                 // A follower has to notice soon that it has taken over.
                 pace = TICK;
@@ -58,7 +63,8 @@ impl MarkerWriter {
                 jobs.spawn(key, async move { writer.finish(&plan, &id, ending).await });
             }
             tokio::select! {
-                Some(_) = jobs.join_next() => {}
+                // A job's panic stops the node, so that another node takes the job over.
+                Some((_, ended)) = jobs.join_next() => drop(ended.map_err(|error| resume_unwind(error.into_panic()))),
                 Some(()) = OptionFuture::from(replica.as_ref().map(|it| it.verdict())) => {}
                 () = next_tick(pace) => {}
             }
@@ -78,7 +84,7 @@ impl MarkerWriter {
         let commits = ending.verdict() == Verdict::Committed;
         // All markers are written at once, so that an unreachable partition or group holds up no other.
         let mut marks = Vec::<BoxFuture<_>>::new();
-        for enlisted in &ending.shares {
+        for enlisted in &ending.topics {
             for &index in &enlisted.indexes {
                 let attempt = move || self.mark_partition(catalog, enlisted, index, ending);
                 marks.push(Box::pin(self.insist(plan, attempt)));
@@ -108,7 +114,7 @@ impl MarkerWriter {
     where
         F: Future<Output = Result<T, GroupError>>,
     {
-        let (router, attempt) = (&self.metadata.router, |_| attempt());
+        let (router, attempt) = (&self.router, |_| attempt());
         let calling = router.call(shard, Repeat::Always, Deadline::Deposed, attempt);
         calling.await
     }

@@ -13,14 +13,14 @@ use std::time::Duration;
 
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::{FutureExt, StreamExt, stream};
-use millrace_cluster::{Catalog, Feature, MetadataClient, NodeAdmin};
+use millrace_cluster::{Catalog, Feature, LeaderRouter, MetadataClient, NodeAdmin};
 use millrace_coordinator::ShardReplica;
 use millrace_coordinator::wire::{self, question};
 use millrace_groups::Shards;
 use millrace_pacing::next_tick;
 use millrace_partition::ProducerState;
 use millrace_record::now_ms;
-use millrace_replication::GroupPlan;
+use millrace_replication::{GroupPlan, Replication};
 use millrace_topics::{CONCURRENT_PARTITIONS, Partitions};
 
 use crate::MarkerWriter;
@@ -40,6 +40,8 @@ fn is_old(time_ms: i64) -> bool {
 #[allow(missing_docs, reason = "the types say it")]
 pub struct OrphanSweeper {
     pub metadata: Arc<MetadataClient>,
+    pub router: Arc<LeaderRouter>,
+    pub replication: Arc<Replication>,
     pub partitions: Arc<Partitions>,
     pub shards: Arc<Shards>,
     pub markers: Arc<MarkerWriter>,
@@ -53,7 +55,7 @@ impl OrphanSweeper {
         loop {
             next_tick(INTERVAL).await;
             let (topics, shards) = (catalog.topics(), catalog.shards());
-            let (mut jobs, router) = (Vec::<BoxFuture<()>>::new(), &self.metadata.router);
+            let (mut jobs, router) = (Vec::<BoxFuture<()>>::new(), &self.router);
             for plan in topics.iter().flat_map(|topic| &topic.partitions) {
                 let replica = self.partitions.replica(plan);
                 for producer in replica.map(|it| it.open_transactions()).unwrap_or_default() {
@@ -83,7 +85,7 @@ impl OrphanSweeper {
     }
 
     async fn sweep_shard(&self, catalog: &Catalog, plan: &GroupPlan) {
-        let (replication, markers) = (&self.metadata.replication, &self.markers);
+        let (replication, markers) = (&self.replication, &self.markers);
         let Some(replica) = replication.replicas().machine::<ShardReplica>(plan.id) else {
             return;
         };

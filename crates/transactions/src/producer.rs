@@ -27,7 +27,7 @@ const MAX_GROUPS: u32 = 100;
 
 /// A producer's protocol. Except under `OneEpochKafka`, a partition or group joins the transaction by being used.
 #[derive(Clone, Debug)]
-pub enum Protocol {
+pub enum TransactionProtocol {
     /// Each transaction has its own epoch.
     Grpc,
     /// Kafka's protocol in which each transaction has its own epoch (KIP-890).
@@ -36,7 +36,7 @@ pub enum Protocol {
     OneEpochKafka(Arc<Origin>),
 }
 
-impl Protocol {
+impl TransactionProtocol {
     fn origin(&self) -> Option<&Origin> {
         match self {
             Self::OneEpochKafka(origin) => Some(origin),
@@ -73,13 +73,13 @@ pub enum Committer {
 
 fn enlistment(
     holder: &Holder,
-    shares: Vec<EnlistedTopic>,
+    topics: Vec<EnlistedTopic>,
     group: Option<&str>,
 ) -> Result<wire::Enlist, Error> {
     group.map_or(Ok(()), |group| check_label("group's name", group))?;
     Ok(wire::Enlist {
         producer: holder.producer(),
-        shares,
+        topics,
         groups: Vec::from_iter(group.map(String::from)),
         max_partitions: MAX_PARTITIONS,
         max_groups: MAX_GROUPS,
@@ -172,7 +172,7 @@ impl Transactions {
     /// The transaction token that lets these batches into their partitions. The call may be retried after an error.
     pub async fn token(
         &self,
-        (id, protocol): &(String, Protocol),
+        (id, protocol): &(String, TransactionProtocol),
         topic: &Topic,
         stamp: ProducerStamp,
         batches: &[(u32, &Batch)],
@@ -217,7 +217,7 @@ impl Transactions {
     async fn enlist_offsets(
         &self,
         holder: &Holder,
-        protocol: &Protocol,
+        protocol: &TransactionProtocol,
         group: &str,
         offsets: &[GroupOffset],
     ) -> Result<u64, Error> {
@@ -243,7 +243,7 @@ impl Transactions {
     pub async fn send_offsets(
         &self,
         holder: &Holder,
-        protocol: &Protocol,
+        protocol: &TransactionProtocol,
         group: &str,
         committer: Committer,
         offsets: &[GroupOffset],
@@ -297,7 +297,7 @@ impl Transactions {
     pub async fn end_transaction(
         &self,
         holder: &Holder,
-        protocol: &Protocol,
+        protocol: &TransactionProtocol,
         commits: bool,
         patience: Duration,
     ) -> Result<Holder, Error> {

@@ -10,13 +10,14 @@ use millrace_error::Error;
 use millrace_groups::Shards;
 use millrace_metrics::METRICS;
 use millrace_record::NodeId;
+use millrace_replication::Replication;
 
 use crate::monitor::Monitor;
 use crate::recovery::recover;
 use crate::{History, Load, Status};
 
 /// How a Kafka client reaches a node.
-pub struct Contact {
+pub struct KafkaEndpoint {
     /// Missing if the node has no listener of the requested name.
     pub address: Option<String>,
     /// The node's rack.
@@ -28,6 +29,7 @@ pub struct Contact {
 pub struct ClusterApi<'a> {
     pub(super) who: &'a Principal,
     pub(super) metadata: &'a MetadataClient,
+    pub(super) replication: &'a Replication,
     pub(super) health: &'a ClusterHealth,
     pub(super) nodes: &'a NodeAdmin,
     pub(super) shards: &'a Shards,
@@ -37,12 +39,12 @@ pub struct ClusterApi<'a> {
 impl<'a> ClusterApi<'a> {
     /// This node.
     pub fn node(self) -> NodeId {
-        self.metadata.replication.node()
+        self.replication.node()
     }
 
     /// Whether a node is connected and its journal is not stuck.
     pub fn is_up(self, node: NodeId) -> bool {
-        self.metadata.replication.is_up(node)
+        self.replication.is_up(node)
     }
 
     /// The cluster's id. Empty until the cluster is founded.
@@ -56,7 +58,7 @@ impl<'a> ClusterApi<'a> {
     }
 
     /// Every node, as the clients of the Kafka listener of this name reach it.
-    pub async fn contacts(self, listener: &str) -> Result<BTreeMap<NodeId, Contact>, Error> {
+    pub async fn contacts(self, listener: &str) -> Result<BTreeMap<NodeId, KafkaEndpoint>, Error> {
         self.who.require_login()?;
         let is_listed = |catalog: &Catalog| {
             let addresses = catalog.kafka_addresses(listener);
@@ -66,7 +68,7 @@ impl<'a> ClusterApi<'a> {
         let addresses = catalog.kafka_addresses(listener).into_iter();
         let contact = |(node, address)| {
             let rack = catalog.rack(node);
-            (node, Contact { address, rack })
+            (node, KafkaEndpoint { address, rack })
         };
         Ok(addresses.map(contact).collect())
     }

@@ -1,5 +1,6 @@
 //! The rights needed to write and read records.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use millrace_auth::Principal;
@@ -10,7 +11,7 @@ use millrace_error::Error;
 use millrace_metrics::METRICS;
 use millrace_partition::{Isolation, Partition};
 use millrace_record::Offset;
-use millrace_topics::{Fetcher, NextRecord, Partitions, Reader, Target, TopicName, plan};
+use millrace_topics::{Fetcher, Partitions, Reader, Target, TopicName, plan};
 
 use crate::produce::Appender;
 use crate::{FetchLimits, Found, Gathered, Pipelining, ProducerState, Wanted, Write, Written};
@@ -67,19 +68,24 @@ impl<'a> RecordsApi<'a> {
         Ok(reader)
     }
 
-    /// The first record from `offset` on, past markers and aborted or removed records.
-    pub async fn next_record(
+    /// Whether a partition has a committed record in `offsets`, and not only markers and aborted or removed records.
+    pub async fn has_record(
         self,
         topic: &TopicName,
         partition: u32,
-        offset: Offset,
-        isolation: Isolation,
-    ) -> Result<NextRecord, Error> {
+        offsets: Range<Offset>,
+        send_budget: &SendBudget,
+    ) -> Result<bool, Error> {
         self.who.require(Read, Resource::Topic, &topic.name)?;
         let topic = self.partitions.topic(topic, partition, 0).await?;
-        self.fetcher
-            .next_record(&topic, partition, offset, isolation)
-            .await
+        let next = self.fetcher.next_record(
+            &topic,
+            partition,
+            offsets,
+            Isolation::Committed,
+            Some(send_budget),
+        );
+        Ok(next.await?.exists)
     }
 
     /// Reads each of `wanted`, the first ones first. A failure or a partition with more than fits ends the wait.

@@ -9,6 +9,7 @@ use millrace_cluster::Right::{Alter, AlterConfigs, Create, Delete, Describe, Des
 use millrace_cluster::{Assignment, Catalog, MetadataClient, Placer, Resource, Topic, TopicAdmin};
 use millrace_error::{Error, ErrorKind};
 use millrace_record::{NodeId, Offset, TopicId};
+use millrace_replication::Replication;
 use millrace_topics::{Partitions, ResizeController, TopicName, check_policy, has_records, plan};
 
 use crate::{Leader, NewTopic, Override, PartitionState};
@@ -22,9 +23,9 @@ pub struct Placement {
 }
 
 /// A topic's name or id. If the id is given, the name is ignored.
-type Named<'a> = (&'a str, Option<TopicId>);
+type NameOrId<'a> = (&'a str, Option<TopicId>);
 
-fn find(catalog: &Catalog, (name, id): Named) -> Option<Arc<Topic>> {
+fn find(catalog: &Catalog, (name, id): NameOrId) -> Option<Arc<Topic>> {
     id.map_or_else(|| catalog.topic(name), |id| catalog.topic_by_id(id))
 }
 
@@ -33,6 +34,7 @@ fn find(catalog: &Catalog, (name, id): Named) -> Option<Arc<Topic>> {
 pub struct TopicsApi<'a> {
     pub(super) who: &'a Principal,
     pub(super) metadata: &'a MetadataClient,
+    pub(super) replication: &'a Replication,
     pub(super) admin: &'a TopicAdmin,
     pub(super) placer: &'a Placer,
     pub(super) partitions: &'a Partitions,
@@ -53,7 +55,7 @@ impl TopicsApi<'_> {
     /// A name that the caller has no right on is refused whether it exists or not.
     pub async fn find_topics(
         self,
-        named: &[Named<'_>],
+        named: &[NameOrId<'_>],
     ) -> Result<Vec<Result<Option<Arc<Topic>>, Error>>, Error> {
         self.who.require_login()?;
         let has_all = |catalog: &Catalog| named.iter().all(|&it| find(catalog, it).is_some());
@@ -62,12 +64,12 @@ impl TopicsApi<'_> {
     }
 
     /// Looks one topic up in the latest metadata. Rights are checked as in [`find_topics`](Self::find_topics).
-    pub async fn find_latest_topic(self, named: Named<'_>) -> Result<Option<Arc<Topic>>, Error> {
+    pub async fn find_latest_topic(self, named: NameOrId<'_>) -> Result<Option<Arc<Topic>>, Error> {
         self.who.require_login()?;
         self.reveal(self.metadata.catalog(Latest).await?, named)
     }
 
-    fn reveal(self, catalog: &Catalog, (name, id): Named) -> Result<Option<Arc<Topic>>, Error> {
+    fn reveal(self, catalog: &Catalog, (name, id): NameOrId) -> Result<Option<Arc<Topic>>, Error> {
         let found = find(catalog, (name, id));
         match (&found, id) {
             (Some(topic), Some(id)) if !self.who.sees(Resource::Topic, &topic.name) => {
@@ -110,14 +112,14 @@ impl TopicsApi<'_> {
     /// One partition's leader, as far as this node has heard. A caller who could look the topic up may know.
     pub fn leader(self, topic: &Topic, partition: u32) -> Option<Leader> {
         let plan = plan(topic, partition).ok()?;
-        self.metadata.replication.leader(plan.id)
+        self.replication.leader(plan.id)
     }
 
     /// Every partition's nodes and leader, as far as this node has heard.
     pub fn placements(self, topic: &Topic) -> Vec<Placement> {
         let placements = topic.partitions.iter().map(|plan| Placement {
             replicas: plan.holders().map(|it| it.node).collect(),
-            leader: self.metadata.replication.leader(plan.id),
+            leader: self.replication.leader(plan.id),
         });
         placements.collect()
     }

@@ -14,7 +14,9 @@ use millrace_transactions::{TransactionAdmin, Transactions};
 
 use super::groups::may_commit;
 use crate::groups::{Failure, GroupOffset, TopicPartition};
-use crate::transactions::{Committer, Holder, Holdup, Opener, Origin, Protocol, Transaction};
+use crate::transactions::{
+    Committer, Holder, Holdup, Opener, Origin, Transaction, TransactionProtocol,
+};
 
 /// What one caller can do with transactions.
 #[derive(Clone, Copy)]
@@ -59,7 +61,7 @@ impl TransactionsApi<'_> {
     pub async fn send_offsets(
         self,
         holder: &Holder,
-        protocol: &Protocol,
+        protocol: &TransactionProtocol,
         group: &str,
         committer: Committer,
         offsets: &[GroupOffset],
@@ -75,7 +77,7 @@ impl TransactionsApi<'_> {
     pub async fn end_transaction(
         self,
         holder: &Holder,
-        protocol: &Protocol,
+        protocol: &TransactionProtocol,
         commits: bool,
         patience: Duration,
     ) -> Result<Holder, Error> {
@@ -159,7 +161,7 @@ impl TransactionsApi<'_> {
     }
 
     fn screen(self, mut transaction: Transaction) -> Transaction {
-        let (topics, groups) = (&mut transaction.shares, &mut transaction.groups);
+        let (topics, groups) = (&mut transaction.topics, &mut transaction.groups);
         topics.retain(|topic| self.who.sees(Resource::Topic, &topic.name));
         groups.retain(|group| self.who.sees(Resource::Group, group));
         transaction

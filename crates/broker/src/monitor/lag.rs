@@ -34,7 +34,7 @@ impl Monitor {
         loop {
             next_tick(INTERVAL).await;
             let (mut partitions, mut lags, known) = (0, Vec::new(), KnownOffsets::default());
-            let (shards, router) = (catalog.shards(), &self.metadata.router);
+            let (shards, router) = (catalog.shards(), &self.router);
             for plan in shards.iter().filter(|plan| router.leads(plan)) {
                 let shard = self.shards.shard(plan);
                 let all = question::Kind::List(wire::List { limit: u32::MAX });

@@ -11,7 +11,7 @@ use super::packing::PartitionBatch;
 use super::record_rules::RecordRules;
 use super::{Appender, WriteOptions};
 use crate::Records;
-use crate::transactions::Protocol;
+use crate::transactions::TransactionProtocol;
 
 /// Records are packed off the runtime's threads from this size on.
 const HEAVY_BYTES: usize = 1 << 20;
@@ -31,7 +31,7 @@ impl Appender {
             Some(stamp) => (stamp.id as u32).wrapping_add_signed(stamp.sequence) % partitions,
             None => {
                 let first = self.rotation.next(topic.id) % partitions;
-                let replication = &self.metadata.replication;
+                let replication = &self.replication;
                 let is_led = |&partition: &u32| {
                     plan(topic, partition).is_ok_and(|it| replication.leader(it.id).is_some())
                 };
@@ -82,7 +82,7 @@ impl Appender {
             }
         }
         let timestamps = topic.config.timestamp_limits();
-        let timestamps = timestamps.map(|it| it.around(self.metadata.replication.clock().now_ms()));
+        let timestamps = timestamps.map(|it| it.around(self.replication.clock().now_ms()));
         let rules = RecordRules::new(topic, &batch, timestamps);
         let is_heavy = rules.are_heavy();
         let mut fingerprint = batch.producer().and(options.fingerprint);
@@ -112,7 +112,7 @@ impl Appender {
     /// Missing if there are no batches.
     pub(super) async fn token_for(
         &self,
-        transaction: &(String, Protocol),
+        transaction: &(String, TransactionProtocol),
         topic: &Topic,
         batches: Vec<(u32, &Batch)>,
     ) -> Result<Option<TransactionToken>, Error> {

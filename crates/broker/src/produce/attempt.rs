@@ -174,7 +174,7 @@ impl Appender {
                             outcome => outcome.map(Ok),
                         })
                     };
-                    let (router, plan) = (&appender.metadata.router, plan(&topic, partition)?);
+                    let (router, plan) = (&appender.router, plan(&topic, partition)?);
                     let deadline = Deadline::Election(since);
                     match router.call(plan, repeat, deadline, attempt).await? {
                         Ok(appended) => {
@@ -259,10 +259,10 @@ impl Appender {
         min_copies: Option<u32>,
     ) -> Result<bool, Error> {
         let leader = match since {
-            Some(since) => self.metadata.router.leader(plan, since).await?,
+            Some(since) => self.router.leader(plan, since).await?,
             None => {
-                let leader = self.metadata.replication.leader(plan.id);
-                leader.ok_or_else(|| Error::unavailable(self.metadata.router.why_unled(plan)))?
+                let leader = self.replication.leader(plan.id);
+                leader.ok_or_else(|| Error::unavailable(self.router.why_unled(plan)))?
             }
         };
         let in_sync = leader.in_sync.len();
@@ -284,7 +284,7 @@ impl Appender {
         count: u32,
         timeout: Option<Duration>,
     ) -> Result<Offset, Error> {
-        let (replication, group) = (&self.metadata.replication, plan(topic, partition)?.id);
+        let (replication, group) = (&self.replication, plan(topic, partition)?.id);
         if replication.await_copies(group, index, count, timeout).await {
             return Ok(offset);
         }

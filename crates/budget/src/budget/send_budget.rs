@@ -91,7 +91,7 @@ impl SendBudget {
     /// Waits until a read of `wanted` bytes may start. Its first batch may have `max_batch_bytes`, whatever is wanted.
     ///
     /// Keep the turn until the read's result is [held](Self::hold).
-    pub async fn turn(&self, wanted: usize, max_batch_bytes: usize) -> Turn<'_> {
+    pub async fn turn(&self, wanted: usize, max_batch_bytes: usize) -> ReadPermit<'_> {
         let (account, admission) = (&*self.0, &self.0.budget.admission);
         let _asking = account.asking.lock().await;
         let allowance = loop {
@@ -120,7 +120,7 @@ impl SendBudget {
         sending.was_prompt = false;
         sending.reading += bytes;
         sending.last_turn = Some(Instant::now());
-        Turn {
+        ReadPermit {
             account,
             bytes,
             _reservation: reservation,
@@ -189,14 +189,14 @@ impl SendBudget {
 }
 
 /// Permission for one read.
-pub struct Turn<'a> {
+pub struct ReadPermit<'a> {
     account: &'a Account,
     /// The most that the read may return, unless the first batch is larger.
     pub bytes: usize,
     _reservation: Reservation,
 }
 
-impl Drop for Turn<'_> {
+impl Drop for ReadPermit<'_> {
     fn drop(&mut self) {
         let mut sending = self.account.sending.lock();
         sending.reads -= 1;

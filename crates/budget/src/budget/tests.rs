@@ -122,7 +122,7 @@ async fn at_the_limit_on_partitions_only_connections_that_have_many_get_no_more(
 }
 
 fn is_read(unread: &Unread) -> bool {
-    let readable = std::future::poll_fn(|context| unread.poll_room(context));
+    let readable = std::future::poll_fn(|context| unread.poll_budget(context));
     readable.now_or_never().is_some()
 }
 

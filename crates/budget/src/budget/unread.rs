@@ -64,7 +64,7 @@ impl Window {
 
 impl Unread {
     /// Ready if the socket may be read.
-    pub fn poll_room(&self, context: &mut Context<'_>) -> Poll<()> {
+    pub fn poll_budget(&self, context: &mut Context<'_>) -> Poll<()> {
         let mut window = self.0.window.lock();
         if window.may_grow(&self.0.budget) {
             return Poll::Ready(());
@@ -141,7 +141,7 @@ impl Budget {
             }
         }
         if is_any_paused {
-            let reason = "go on sending to calls that have stalled are being closed, because other clients need the room; read each stream's responses";
+            let reason = "go on sending to calls that have stalled are being closed, because other clients need the memory; read each stream's responses";
             self.shed_greediest(stalled, unread, MAX_UNREAD_BYTES / 2, reason);
         }
     }

@@ -21,7 +21,7 @@ const LEAST_CREDIT_BYTES: u64 = 16 << 10;
 type Chunks = BoxStream<'static, Result<Chunk, Error>>;
 
 /// Where the reader stands in one partition.
-struct Place {
+struct PartitionPosition {
     /// Every record before this has been returned. It is 0 until the partition's feed has found its start.
     position: Offset,
     follows_start: bool,
@@ -43,7 +43,7 @@ pub struct TopicReader {
     /// The layout epoch and the number of partitions, as of the routes that it last followed.
     layout: (u32, u32),
     barriers: Barriers,
-    places: Vec<Place>,
+    places: Vec<PartitionPosition>,
     feeds: FuturesUnordered<StreamFuture<Chunks>>,
     /// The chunk that is being returned, and the feed that it came from.
     current: Option<(Chunk, Chunks)>,
@@ -171,7 +171,7 @@ impl TopicReader {
     }
 
     fn add_partition(&mut self, start: StartAt) {
-        self.places.push(Place {
+        self.places.push(PartitionPosition {
             position: match start {
                 StartAt::Offset(offset) => offset,
                 _ => 0,
@@ -187,7 +187,7 @@ impl TopicReader {
         let places = &self.places[..self.layout.1 as usize];
         let position = |partition| {
             let place = places.get(partition as usize);
-            place.map_or(Offset::MAX, |it: &Place| it.position)
+            place.map_or(Offset::MAX, |it: &PartitionPosition| it.position)
         };
         if self.barriers.advance(position) {
             self.reopen_feeds();

@@ -35,7 +35,7 @@ pub fn seen(replication: &Replication, node: &NodeStatus, peer_address: &str) ->
             "has a full disk, and takes no new records; free some space, or delete or trim topics";
         (Severity::Degraded, text.into())
     } else if replication.peers().is_damaged(id) {
-        let text = "has damaged files, and is mending them; if this lasts, see its log";
+        let text = "has damaged files, and is repairing them; if this lasts, see its log";
         (Severity::Degraded, text.into())
     } else if node.address.is_empty() {
         (Severity::Pending, "is starting; wait for it".into())

@@ -28,7 +28,7 @@ impl Leader {
     }
 
     /// Returns the member's epoch and what it is told to hold, as in "2: a0 a1".
-    fn beat(&mut self, name: &str, epoch: i32, holds: &[&str]) -> String {
+    fn heartbeat(&mut self, name: &str, epoch: i32, holds: &[&str]) -> String {
         let holds = holds.iter().map(|it| self.partition(it)).collect();
         let poll = self.reconciling(claim(name, epoch), &holds);
         self.told_after(poll)
@@ -46,11 +46,11 @@ impl Leader {
     /// The member x has a0 and y has a1, both in epoch 3.
     fn reconciled_pair() -> Self {
         let mut leader = Self::new(&[("a", 2), ("b", 1)]);
-        assert_eq!(leader.beat("x", 0, &[]), "2: a0 a1");
-        assert_eq!(leader.beat("y", 0, &[]), "3:");
-        assert_eq!(leader.beat("x", 2, &["a0", "a1"]), "2: a0");
-        assert_eq!(leader.beat("x", 2, &["a0"]), "3: a0");
-        assert_eq!(leader.beat("y", 3, &[]), "3: a1");
+        assert_eq!(leader.heartbeat("x", 0, &[]), "2: a0 a1");
+        assert_eq!(leader.heartbeat("y", 0, &[]), "3:");
+        assert_eq!(leader.heartbeat("x", 2, &["a0", "a1"]), "2: a0");
+        assert_eq!(leader.heartbeat("x", 2, &["a0"]), "3: a0");
+        assert_eq!(leader.heartbeat("y", 3, &[]), "3: a1");
         leader
     }
 }
@@ -65,37 +65,37 @@ fn a_group_is_not_stable_until_a_member_has_heard_of_its_partition() {
         (leader.group().phase(), known.len()),
         (Phase::Rebalancing, 1)
     );
-    assert_eq!(leader.beat("x", 3, &["a0"]), "4: a0 a1");
+    assert_eq!(leader.heartbeat("x", 3, &["a0"]), "4: a0 a1");
     assert_eq!(leader.group().phase(), Phase::Stable);
 }
 
 #[test]
 fn members_that_leave_together_cost_one_assignment_at_the_next_poll() {
     let mut leader = Leader::reconciled_pair();
-    leader.beat("z", 0, &[]);
+    leader.heartbeat("z", 0, &[]);
     for name in ["y", "z"] {
         leader.quit(claim(name, -1), false);
         assert_eq!(leader.group().stale_since, Some(4));
     }
     assert_eq!(leader.owners(), "x: a0");
-    assert_eq!(leader.beat("x", 3, &["a0"]), "6: a0 a1");
+    assert_eq!(leader.heartbeat("x", 3, &["a0"]), "6: a0 a1");
     assert_eq!(leader.group().stale_since, None);
 }
 
 #[test]
 fn a_revocation_that_the_member_never_heard_of_is_taken_back() {
     let mut leader = Leader::new(&[("a", 2)]);
-    leader.beat("x", 0, &[]);
-    leader.beat("y", 0, &[]);
+    leader.heartbeat("x", 0, &[]);
+    leader.heartbeat("y", 0, &[]);
     leader.quit(claim("y", -1), false);
-    assert_eq!(leader.beat("x", 2, &["a0", "a1"]), "4: a0 a1");
+    assert_eq!(leader.heartbeat("x", 2, &["a0", "a1"]), "4: a0 a1");
 }
 
 #[test]
 fn a_silent_member_does_not_hold_up_a_partition_that_it_never_heard_of() {
     let mut leader = Leader::reconciled_pair();
     leader.quit(claim("y", -1), false);
-    assert_eq!(leader.beat("z", 0, &[]), "5: a1");
+    assert_eq!(leader.heartbeat("z", 0, &[]), "5: a1");
 }
 
 #[test]
@@ -114,7 +114,7 @@ fn a_commit_counts_for_any_partition_but_another_members() {
 fn a_commit_from_before_a_partition_left_and_came_back_is_refused() {
     let mut leader = Leader::reconciled_pair();
     leader.quit(claim("y", -1), false);
-    leader.beat("x", 3, &["a0"]);
+    leader.heartbeat("x", 3, &["a0"]);
     assert_eq!(leader.commit_by(claim("x", 2), "a1"), Refusal::WrongEpoch);
     assert_eq!(leader.commit_by(claim("x", 2), "a0"), Refusal::None);
     assert_eq!(leader.commit_by(claim("x", 4), "a1"), Refusal::None);
@@ -132,12 +132,12 @@ fn partitions_that_a_commit_is_the_first_to_tell_of_are_assigned() {
 #[test]
 fn one_vote_chooses_range_which_puts_static_members_first_and_the_rest_in_order_of_id() {
     let mut leader = Leader::new(&[("a", 3)]);
-    leader.beat("y", 0, &[]);
-    leader.beat("x", 0, &[]);
+    leader.heartbeat("y", 0, &[]);
+    leader.heartbeat("x", 0, &[]);
     let mut poll = leader.reconciling(claim("z@host", 0), &Partitions::new());
     poll.profile = leader.joining("z", &["a"], Assignor::Range).profile;
     leader.told_after(poll);
-    leader.beat("y", 2, &[]);
+    leader.heartbeat("y", 2, &[]);
     assert_eq!(leader.owners(), "x: a1 | y: a2 | z: a0");
 }
 
@@ -149,7 +149,7 @@ fn a_member_from_before_level_4_keeps_its_partitions_and_its_epoch_does_not_fall
         poll.reconciles = false;
         leader.told_after(poll);
     }
-    assert_eq!(leader.beat("x", 5, &["a0", "a1"]), "5: a0 a1");
-    assert_eq!(leader.beat("y", 0, &[]), "6:");
+    assert_eq!(leader.heartbeat("x", 5, &["a0", "a1"]), "5: a0 a1");
+    assert_eq!(leader.heartbeat("y", 0, &[]), "6:");
     assert_eq!(leader.owners(), "x: a0 a1! | y:");
 }

@@ -52,14 +52,14 @@ impl Leader {
         index: u32,
         only_checks: bool,
     ) -> Result<u64, Refusal> {
-        let shares = vec![EnlistedTopic {
+        let topics = vec![EnlistedTopic {
             name: "a".into(),
             topic: 1,
             indexes: vec![index],
         }];
         let enlist = Enlist {
             producer: Some(producer),
-            shares,
+            topics,
             only_checks,
             max_partitions: 2,
             ..Enlist::default()

@@ -96,8 +96,8 @@ fn a_copy_of_the_metadata_that_is_behind_deletes_nothing() {
     let mut leader = Leader::new(&[("a", 1)]);
     leader.commit(None, &["a0"], 5);
     let serial = leader.topics["a"].serial;
-    assert_eq!(leader.state.news(serial, |_| None), []);
-    assert_eq!(leader.state.news(serial + 1, |_| None).len(), 1);
+    assert_eq!(leader.state.news(|_| None, |_, _| false), []);
+    assert_eq!(leader.state.news(|_| None, |_, it| it == serial).len(), 1);
 }
 
 #[test]

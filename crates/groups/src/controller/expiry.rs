@@ -31,7 +31,7 @@ pub async fn expire_groups(controller: &GroupController, catalog: &Catalog) -> I
         };
         let metadata = &controller.metadata;
         for plan in catalog.shards() {
-            if metadata.router.leads(&plan) && metadata.supports(Feature::Level4) {
+            if controller.router.leads(&plan) && metadata.supports(Feature::Level4) {
                 pass.sweep(&plan).await;
             }
         }
@@ -48,7 +48,7 @@ struct Expiry<'a> {
 
 impl Expiry<'_> {
     async fn sweep(&mut self, plan: &GroupPlan) {
-        let replication = &self.controller.metadata.replication;
+        let replication = &self.controller.replication;
         let Some(replica) = replication.replicas().machine::<ShardReplica>(plan.id) else {
             return;
         };

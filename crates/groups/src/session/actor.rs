@@ -17,7 +17,7 @@ use tokio::time::{MissedTickBehavior, interval};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::feeder::Feeder;
-use super::{Event, Place, Request, Session};
+use super::{Event, Request, SeekTarget, Session};
 use crate::{GroupOffset, MAX_MEMBERS, Route, TopicPartition, fact, new_stream};
 
 const TICK: Duration = Duration::from_millis(500);
@@ -281,13 +281,13 @@ impl<'a> Actor<'a> {
         stored.collect()
     }
 
-    async fn seek(&mut self, named: &TopicPartition, place: Place) -> Result<Offset, Error> {
+    async fn seek(&mut self, named: &TopicPartition, place: SeekTarget) -> Result<Offset, Error> {
         let Some(held) = self.feeder(named).map(|it| it.partition.clone()) else {
             return Err(self.not_owned(named).await);
         };
         let offset = match place {
-            Place::Offset(offset) => offset,
-            Place::Target(target) => {
+            SeekTarget::Offset(offset) => offset,
+            SeekTarget::Target(target) => {
                 let (session, indexes) = (self.session, vec![held.partition]);
                 let (partitions, isolation) =
                     (&session.services.partitions, session.join.isolation);

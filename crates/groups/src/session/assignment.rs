@@ -13,7 +13,7 @@ use millrace_topics::Target;
 
 use super::actor::Actor;
 use super::feeder::Feeder;
-use super::{Event, Place};
+use super::{Event, SeekTarget};
 use crate::{Failure, TopicPartition};
 
 /// Keeps an event under gRPC's default 4 MiB.
@@ -156,15 +156,14 @@ impl Actor<'_> {
     async fn find_starts(&mut self, view: &View) -> Result<BTreeMap<Partition, Offset>, Error> {
         let (place, partitions) = (self.session.join.start, &self.session.services.partitions);
         let isolation = self.session.join.isolation;
-        let catalog = partitions.metadata.catalog(Local).await?;
+        let catalog = self.session.services.metadata.catalog(Local).await?;
         let (mut starts, mut unknown) = (BTreeMap::new(), BTreeMap::new());
         for (&partition, owned) in view {
             let named = &owned.named;
             match (&owned.committed, place) {
                 (Some(offset), _) => drop(starts.insert(partition, *offset)),
-                (None, Place::Target(Target::Start)) => {
-                    let topic = catalog.topic(&named.topic.name);
-                    let topic = topic.filter(|it| it.serial() == partition.topic);
+                (None, SeekTarget::Target(Target::Start)) => {
+                    let topic = catalog.resolve(&named.topic.name, partition.topic).found();
                     let start =
                         topic.map_or(0, |topic| partitions.known_start(&topic, partition.index));
                     starts.insert(partition, start);
@@ -177,8 +176,8 @@ impl Actor<'_> {
             }
         }
         let target = match place {
-            Place::Offset(_) => Target::End,
-            Place::Target(target) => target,
+            SeekTarget::Offset(_) => Target::End,
+            SeekTarget::Target(target) => target,
         };
         let unknown = unknown.into_iter();
         let asked = unknown.map(|(serial, (topic, indexes))| async move {
@@ -192,8 +191,8 @@ impl Actor<'_> {
                     continue;
                 };
                 let start = match place {
-                    Place::Offset(offset) => offset,
-                    Place::Target(_) => found.offset,
+                    SeekTarget::Offset(offset) => offset,
+                    SeekTarget::Target(_) => found.offset,
                 };
                 starts.insert(partition, start);
                 // A start beyond the end is left for the feeder to report.

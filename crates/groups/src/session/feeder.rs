@@ -26,12 +26,12 @@ pub struct Feeder {
     pub revoked: bool,
     /// The member's credit for its last message will do for a release.
     pub is_released_by_credit: bool,
-    cursor: Arc<Cursor>,
+    cursor: Arc<Feed>,
     task: Option<AbortOnDropHandle<()>>,
 }
 
 #[derive(Default)]
-struct Cursor {
+struct Feed {
     /// The next offset to send.
     position: AtomicU64,
     /// The partition is known to reach this far.
@@ -43,9 +43,9 @@ struct Cursor {
 impl Feeder {
     /// A feeder that has not started.
     pub fn new(partition: TopicPartition, position: Offset) -> Self {
-        let cursor = Cursor {
+        let cursor = Feed {
             position: position.into(),
-            ..Cursor::default()
+            ..Feed::default()
         };
         Self {
             partition,
@@ -100,7 +100,7 @@ impl Feeder {
     }
 }
 
-async fn feed(session: Arc<Session>, partition: TopicPartition, cursor: Arc<Cursor>) {
+async fn feed(session: Arc<Session>, partition: TopicPartition, cursor: Arc<Feed>) {
     let (mut told, mut backoff) = (None, RETRY);
     loop {
         let Err(mut error) = send_records(&session, &partition, &cursor).await;
@@ -131,7 +131,7 @@ async fn feed(session: Arc<Session>, partition: TopicPartition, cursor: Arc<Curs
 async fn skip_removed(
     session: &Session,
     partition: &TopicPartition,
-    cursor: &Cursor,
+    cursor: &Feed,
 ) -> Result<bool, Error> {
     let (topic, index) = (&partition.topic, partition.partition);
     let position = cursor.position.load(Relaxed);
@@ -162,7 +162,7 @@ async fn skip_removed(
 async fn send_records(
     session: &Session,
     partition: &TopicPartition,
-    cursor: &Cursor,
+    cursor: &Feed,
 ) -> Result<Infallible, Error> {
     let (topic, position) = (&partition.topic, cursor.position.load(Relaxed));
     // A task is as large as its largest step, so the steps are boxed to keep a waiting feeder small.
@@ -191,7 +191,7 @@ async fn send_records(
 async fn send(
     session: &Session,
     partition: &TopicPartition,
-    cursor: &Cursor,
+    cursor: &Feed,
     read: impl Future<Output = Result<Fetched, Error>>,
 ) -> Result<(), Error> {
     let credit = session.credit.acquire().await;

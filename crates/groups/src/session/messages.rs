@@ -16,7 +16,7 @@ use crate::{GroupOffset, SESSION_TIMEOUTS, TopicPartition, check_label, check_to
 
 /// A way to find an offset in a partition.
 #[derive(Clone, Copy, Debug)]
-pub enum Place {
+pub enum SeekTarget {
     /// Exactly this offset.
     Offset(Offset),
     /// By asking the partition.
@@ -31,7 +31,7 @@ pub struct Join {
     pub topics: Vec<String>,
     pub client_id: String,
     pub assignor: Assignor,
-    pub start: Place,
+    pub start: SeekTarget,
     pub session_timeout: Duration,
     pub processing_timeout: Duration,
     pub sends_heartbeats: bool,
@@ -52,7 +52,7 @@ pub enum Request {
     Credit(u32),
     Commit(Vec<GroupOffset>),
     Release(Vec<TopicPartition>),
-    Seek(TopicPartition, Place),
+    Seek(TopicPartition, SeekTarget),
     Pause(Vec<TopicPartition>),
     Resume(Vec<TopicPartition>),
     Heartbeat(u64),

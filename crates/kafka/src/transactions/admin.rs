@@ -84,10 +84,10 @@ pub async fn describe_transactions(
         let described = describe_transactions_response::TransactionState::default();
         let described = match call.access.transactions().transaction(&id).await {
             Ok(found) => {
-                let topics = found.shares.iter().map(|share| {
+                let topics = found.topics.iter().map(|enlisted| {
                     TopicData::default()
-                        .with_topic(text(&share.name))
-                        .with_partitions(share.indexes.iter().map(|&it| it as i32).collect())
+                        .with_topic(text(&enlisted.name))
+                        .with_partitions(enlisted.indexes.iter().map(|&it| it as i32).collect())
                 });
                 described
                     .with_transaction_state(state(&found).into())

@@ -16,7 +16,7 @@ use tokio::time::{Sleep, sleep};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 use tonic::transport::server::Connected;
 
-use super::places::Place;
+use super::slots::Slot;
 
 pub struct Connection {
     /// Its buffer is for one byte that has been looked at. Every other read goes past it.
@@ -28,11 +28,11 @@ pub struct Connection {
     shed: Option<Pin<Box<WaitForCancellationFutureOwned>>>,
     /// Missing unless it speaks HTTP/2.
     windows: Option<(DataFrames, Unread)>,
-    place: Place,
+    slot: Slot,
 }
 
 impl Connection {
-    pub fn new(socket: Box<dyn Socket>, ends: Ends, place: Place) -> Self {
+    pub fn new(socket: Box<dyn Socket>, ends: Ends, slot: Slot) -> Self {
         METRICS.connections.inc();
         Self {
             socket: BufReader::with_capacity(1, socket),
@@ -41,7 +41,7 @@ impl Connection {
             login_deadline: None,
             shed: None,
             windows: None,
-            place,
+            slot,
         }
     }
 
@@ -53,12 +53,12 @@ impl Connection {
 
     /// Counts what it holds against `budget`, and has it fail once the budget sheds it.
     pub fn within(mut self, budget: &Arc<Budget>) -> Self {
-        self.caller.charge_to(budget, self.place.taken_at);
+        self.caller.charge_to(budget, self.slot.taken_at);
         self.shed = Some(Box::pin(self.caller.shed.clone().cancelled_owned()));
         self
     }
 
-    /// The same, and also counts what it sends ahead in HTTP/2. Its reads wait while the budget has no room for more.
+    /// Like [`within`](Self::within), and counts what the client sends ahead in HTTP/2. Reads wait while the budget is spent.
     pub fn with_http2_within(self, budget: &Arc<Budget>) -> Self {
         let mut connection = self.within(budget);
         connection.windows = Some((
@@ -120,7 +120,7 @@ impl AsyncRead for Connection {
             self.login_deadline = Some(Box::pin(sleep(LOGIN_TIMEOUT)));
         }
         if let Some((_, unread)) = &self.windows {
-            ready!(unread.poll_room(context));
+            ready!(unread.poll_budget(context));
         }
         let before = buffer.filled().len();
         let read = Pin::new(&mut self.socket).poll_read(context, buffer);
@@ -174,20 +174,20 @@ impl AsyncWrite for Connection {
 mod tests {
     use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 
-    use super::super::places::Places;
+    use super::super::slots::Slots;
     use super::*;
 
     /// A connection that has a millisecond to log in.
     fn stranger(socket: DuplexStream) -> Connection {
         let local = ([127, 0, 0, 1], 1).into();
-        let (ends, place) = (
+        let (ends, slot) = (
             Ends {
                 local,
                 remote: local,
             },
-            Places::new(1).take(local.ip()).unwrap(),
+            Slots::new(1).take(local.ip()).unwrap(),
         );
-        Connection::new(Box::new(socket), ends, place)
+        Connection::new(Box::new(socket), ends, slot)
             .expecting_login(Some(Duration::from_millis(1)))
     }
 

@@ -11,7 +11,7 @@ use millrace_security::Purpose;
 
 use super::Config;
 use super::kafka::Endpoint;
-use super::places::Places;
+use super::slots::Slots;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -67,7 +67,7 @@ pub fn declare(config: &Config, health: &Health) {
 }
 
 /// Reports for as long as the node turns new clients away.
-pub async fn watch_connections(clients: Places, health: &Health) -> Infallible {
+pub async fn watch_connections(clients: Slots, health: &Health) -> Infallible {
     loop {
         next_tick(WATCH_INTERVAL).await;
         match clients.exceeded() {

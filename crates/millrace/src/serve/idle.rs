@@ -3,7 +3,7 @@
 use futures_util::TryStreamExt;
 
 use super::listener::{Entrance, Listener};
-use super::places::Places;
+use super::slots::Slots;
 
 /// Enough for health checks.
 const CONNECTIONS: u64 = 16;
@@ -19,7 +19,7 @@ pub async fn run(
         return Ok(());
     };
     let listener = Listener::bind(&address, "--http-listen", entrance, Ok(())).await?;
-    let connections = listener.connections(Places::shared_out(CONNECTIONS));
+    let connections = listener.connections(Slots::shared_out(CONNECTIONS));
     tokio::select! {
         () = millrace_http::serve_idle(connections.map_ok(|it| (it.caller.clone(), it))) => {}
         () = stop => {}

@@ -17,7 +17,7 @@ const MAX_LISTENERS: usize = 16;
 const PROTOCOLS: [&str; 4] = ["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"];
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Protocol {
+pub struct SecurityProtocol {
     pub tls: bool,
     pub sasl: bool,
 }
@@ -27,7 +27,7 @@ pub struct Endpoint {
     pub name: String,
     pub listen: String,
     advertise: Option<String>,
-    pub protocol: Protocol,
+    pub protocol: SecurityProtocol,
     /// Whether it offers the PLAIN mechanism, which sends the password.
     pub offers_plain: bool,
 }
@@ -51,7 +51,7 @@ impl Endpoint {
             protocols(text, &listen, security)
         })?;
         let chosen = chosen.unwrap_or_default();
-        let usual = Protocol {
+        let usual = SecurityProtocol {
             tls: security.encrypts(Purpose::Kafka),
             sasl: security.admin_password.is_some(),
         };
@@ -109,7 +109,7 @@ fn protocols(
     text: &str,
     listeners: &BTreeMap<String, String>,
     security: &Security,
-) -> Result<BTreeMap<String, Protocol>, String> {
+) -> Result<BTreeMap<String, SecurityProtocol>, String> {
     let advice =
         "write NAME:PROTOCOL for each listener, with PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL";
     let mut chosen = BTreeMap::new();
@@ -119,7 +119,7 @@ fn protocols(
         let is_named = |label: &&str| label.eq_ignore_ascii_case(protocol.trim());
         let label = PROTOCOLS.into_iter().find(is_named).ok_or(advice)?;
         let (tls, sasl) = (label.ends_with("SSL"), label.starts_with("SASL"));
-        let protocol = Protocol { tls, sasl };
+        let protocol = SecurityProtocol { tls, sasl };
         if !listeners.contains_key(&name) || chosen.insert(name, protocol).is_some() {
             let names = Vec::from_iter(listeners.keys().cloned()).join(", ");
             return Err(format!(
@@ -173,7 +173,7 @@ mod tests {
                 name: UNNAMED.into(),
                 listen: listen.into(),
                 advertise: advertise.map(Into::into),
-                protocol: Protocol::default(),
+                protocol: SecurityProtocol::default(),
                 offers_plain: false,
             };
             let bound = SocketAddr::new(listen.parse::<SocketAddr>().unwrap().ip(), 7);

@@ -20,7 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::client_socket::ClientSocket;
 use super::connection::Connection;
-use super::places::{Place, Places};
+use super::slots::{Slot, Slots};
 use crate::Usage;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -102,12 +102,12 @@ impl Listener {
         })
     }
 
-    /// Those that have passed the entrance, each in a task of its own. While all of `places` are taken, further
+    /// Those that have passed the entrance, each in a task of its own. While all of `slots` are taken, further
     /// connections are closed at once.
-    pub fn connections(self, places: Places) -> impl Stream<Item = io::Result<Connection>> {
+    pub fn connections(self, slots: Slots) -> impl Stream<Item = io::Result<Connection>> {
         let (entrance, address) = (self.entrance.clone(), self.address);
         let warning = <LogEvery>::default();
-        let entering = self.sockets(places).map(move |(socket, remote, place)| {
+        let entering = self.sockets(slots).map(move |(socket, remote, slot)| {
             let entrance = entrance.clone();
             AbortOnDropHandle::new(tokio::spawn(async move {
                 let passing = async {
@@ -116,7 +116,7 @@ impl Listener {
                         remote,
                     };
                     let socket = timeout(HANDSHAKE_TIMEOUT, entrance.pass(socket)).await??;
-                    io::Result::Ok(Connection::new(socket, ends, place))
+                    io::Result::Ok(Connection::new(socket, ends, slot))
                 };
                 passing.await.map_err(|cause| (remote, cause))
             }))
@@ -133,16 +133,16 @@ impl Listener {
         })
     }
 
-    fn sockets(self, places: Places) -> impl Stream<Item = (TcpStream, SocketAddr, Place)> {
-        stream::unfold((self, places), move |(listener, mut places)| async move {
+    fn sockets(self, slots: Slots) -> impl Stream<Item = (TcpStream, SocketAddr, Slot)> {
+        stream::unfold((self, slots), move |(listener, mut slots)| async move {
             let mut warned = false;
             loop {
                 let Ok((socket, remote)) = listener.socket.accept().await else {
                     tokio::time::sleep(PAUSE).await;
                     continue;
                 };
-                match places.take(remote.ip()) {
-                    Ok(place) => return Some(((socket, remote, place), (listener, places))),
+                match slots.take(remote.ip()) {
+                    Ok(slot) => return Some(((socket, remote, slot), (listener, slots))),
                     Err(limit) if !std::mem::replace(&mut warned, true) => {
                         tracing::warn!("{} has {limit}", listener.address)
                     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::anyhow;
 use futures_util::future::join_all;
 use futures_util::{FutureExt, TryStreamExt};
-use millrace_broker::{Broker, Budget, LOGIN_TIMEOUT};
+use millrace_broker::{Budget, LOGIN_TIMEOUT, Supervisor};
 use millrace_cluster::{Cluster, ClusterSettings, OpenReplica, Refill, Replicated};
 use millrace_coordinator::ShardReplica;
 use millrace_http::HttpSettings;
@@ -24,14 +24,14 @@ use tokio_util::task::AbortOnDropHandle;
 use super::connection::Connection;
 use super::listeners::Listeners;
 use super::open_files::OpenFiles;
-use super::places::Places;
+use super::slots::Slots;
 use super::{Config, certificates, idle};
 use crate::heap::Trimmer;
 
 /// On stopping, how long writes in flight may take, and then how long their answers may take to go out.
 const LAST_WRITES: Duration = Duration::from_secs(1);
 const LAST_ANSWERS: Duration = Duration::from_millis(100);
-/// Unfinished requests have room for two of the largest, and at least this.
+/// The memory budget for unfinished requests holds two of the largest, and at least this much.
 const MIN_ARRIVING_BYTES: usize = 128 << 20;
 
 /// Runs until `stop` resolves or the node cannot go on.
@@ -96,8 +96,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         max_topic_partitions: config.max_topic_partitions,
         max_cluster_partitions: config.max_cluster_partitions,
     };
-    let peer_connections = Places::new(files.peers);
-    let client_connections = Places::new(files.clients);
+    let peer_connections = Slots::new(files.peers);
+    let client_connections = Slots::new(files.clients);
     let (watched, reporter) = (client_connections.clone(), replication.clone());
     let cluster = Cluster::open(store.clone(), replication.clone(), settings).await?;
     let member = Arc::downgrade(&cluster);
@@ -106,7 +106,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
             .upgrade()
             .map_or_else(Membership::default, |it| it.membership())
     });
-    let broker = Broker::new(cluster.clone(), store.clone(), config.broker);
+    let supervisor = Supervisor::new(cluster.clone(), store.clone(), config.broker);
+    let broker = supervisor.broker();
     tracing::info!(
         "node {node} listens for clients on {} and for peers on {}",
         clients.address,
@@ -154,7 +155,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let mut trimmer = Trimmer::new();
     parts.spawn(async move { match budget.keep(|bytes| trimmer.observe(bytes)).await {} });
     if let Some(http) = http {
-        let connections = http.connections(Places::shared_out(files.http));
+        let connections = http.connections(Slots::shared_out(files.http));
         let connections = connections
             .map_ok(within_budget)
             .map_ok(|it| (it.caller.clone(), it));
@@ -186,7 +187,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     parts.spawn(async move { match refill.run().await {} });
     let mut membership =
         AbortOnDropHandle::new(tokio::spawn(async move { cluster.run(open_replica).await }));
-    for controller in broker.controllers() {
+    for controller in supervisor.controllers() {
         parts.spawn(async move { match controller.await {} });
     }
     let reclaiming = reclaim(
@@ -213,7 +214,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
 
     tracing::info!("node {node} is stopping");
     replication.retire().await;
-    drop(timeout(LAST_WRITES, broker.stop_writes()).await);
+    drop(timeout(LAST_WRITES, supervisor.stop_writes()).await);
     closing.cancel();
     drop(timeout(LAST_ANSWERS, front).await);
     membership.abort();

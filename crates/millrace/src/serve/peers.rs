@@ -1,4 +1,4 @@
-//! The peer address, which takes replication's lanes and the gRPC calls that found and join a cluster.
+//! The peer address, which takes replication's channels and the gRPC calls that found and join a cluster.
 
 use std::io;
 use std::sync::Arc;
@@ -36,7 +36,7 @@ pub async fn serve(
     Ok(server.add_routes(calls).serve_with_incoming(others).await?)
 }
 
-/// Serves a lane to its end, and gives any other connection back.
+/// Serves a channel to its end, and gives any other connection back.
 async fn unless_channel(
     accepted: io::Result<Connection>,
     replication: Arc<Replication>,

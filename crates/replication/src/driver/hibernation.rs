@@ -87,7 +87,7 @@ impl<'a> Hibernation<'a> {
     /// Hibernates, unless a call keeps the replica awake.
     pub async fn begin(&mut self, replica: &Replica, metrics: Metrics) -> io::Result<()> {
         if let Some(hibernated) = replica.engine.hibernate(metrics).await? {
-            tracing::debug!("replica {} rests", replica.id);
+            tracing::debug!("replica {} hibernates", replica.id);
             self.wakefulness = Wakefulness::Hibernating(hibernated);
         }
         self.since = Instant::now();

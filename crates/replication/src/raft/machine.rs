@@ -147,6 +147,7 @@ impl RaftStateMachine<Types> for Machine {
             self.machine.finish(&mut changes);
             self.record_applied(&mut changes);
             self.store.commit(changes);
+            // This is where a write is acknowledged: a majority has fsynced its entry, and the leader has applied it.
             outcomes
                 .drain(..)
                 .for_each(|(responder, outcome)| responder.send(outcome));

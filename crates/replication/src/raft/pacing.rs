@@ -22,19 +22,19 @@ pub struct Pacing {
 
 /// When to ask for an append, unless the log grows first.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Turn {
+pub enum NextAppend {
     Now,
     At(Instant),
     AfterReplies,
 }
 
 impl Pacing {
-    pub fn turn(&self, log_end: u64, now: Instant) -> Turn {
+    pub fn turn(&self, log_end: u64, now: Instant) -> NextAppend {
         match self.sent {
-            Some((end, _)) if end < log_end => Turn::Now,
-            _ if !self.unanswered.is_empty() => Turn::AfterReplies,
-            Some((_, at)) if self.is_unread && now < at + PATIENCE => Turn::At(at + PATIENCE),
-            _ => Turn::Now,
+            Some((end, _)) if end < log_end => NextAppend::Now,
+            _ if !self.unanswered.is_empty() => NextAppend::AfterReplies,
+            Some((_, at)) if self.is_unread && now < at + PATIENCE => NextAppend::At(at + PATIENCE),
+            _ => NextAppend::Now,
         }
     }
 
@@ -69,18 +69,18 @@ mod tests {
     #[test]
     fn entries_go_at_once_and_a_commit_waits_only_if_nobody_reads() {
         let (mut pacing, now) = (Pacing::default(), Instant::now());
-        assert_eq!(pacing.turn(5, now), Turn::Now);
+        assert_eq!(pacing.turn(5, now), NextAppend::Now);
         pacing.send(5, false, now);
-        assert_eq!(pacing.turn(5, now), Turn::AfterReplies);
-        assert_eq!(pacing.turn(6, now), Turn::Now);
+        assert_eq!(pacing.turn(5, now), NextAppend::AfterReplies);
+        assert_eq!(pacing.turn(6, now), NextAppend::Now);
         assert!(pacing.matched(false));
-        assert_eq!(pacing.turn(5, now), Turn::Now);
+        assert_eq!(pacing.turn(5, now), NextAppend::Now);
 
         pacing.send(6, false, now);
         assert!(pacing.matched(true));
-        assert_eq!(pacing.turn(6, now), Turn::At(now + PATIENCE));
-        assert_eq!(pacing.turn(7, now), Turn::Now);
-        assert_eq!(pacing.turn(6, now + PATIENCE), Turn::Now);
+        assert_eq!(pacing.turn(6, now), NextAppend::At(now + PATIENCE));
+        assert_eq!(pacing.turn(7, now), NextAppend::Now);
+        assert_eq!(pacing.turn(6, now + PATIENCE), NextAppend::Now);
     }
 
     #[test]

@@ -14,7 +14,7 @@ use prost::Message;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::match_index::{Acknowledged, MatchIndex};
-use super::pacing::{Pacing, Turn};
+use super::pacing::{NextAppend, Pacing};
 use super::{Network, Types};
 use crate::peers::framing::detach;
 use crate::peers::{ChannelKind, Connection};
@@ -91,14 +91,14 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
             let turn = self.pacing.turn(log_end, now);
             let patience = async {
                 match turn {
-                    Turn::At(at) => sleep_until(at).await,
-                    Turn::Now | Turn::AfterReplies => std::future::pending().await,
+                    NextAppend::At(at) => sleep_until(at).await,
+                    NextAppend::Now | NextAppend::AfterReplies => std::future::pending().await,
                 }
             };
             tokio::select! {
                 biased;
                 sent = &mut self.sending, if !self.sending.is_terminated() => self.in_flight.push_back(sent?),
-                request = self.input.next(), if has_space && turn == Turn::Now && !self.input.is_done() => {
+                request = self.input.next(), if has_space && turn == NextAppend::Now && !self.input.is_done() => {
                     if let Some(request) = request {
                         self.start(connection.clone(), request);
                     }
@@ -114,7 +114,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
                     }
                     return Ok(Some(reply));
                 }
-                Ok(()) = self.network.appended.changed(), if turn != Turn::Now => {}
+                Ok(()) = self.network.appended.changed(), if turn != NextAppend::Now => {}
                 () = patience => {}
                 Ok(()) = self.network.purging.changed() => {
                     // openraft purges nothing that a stream still has to send.

@@ -75,7 +75,7 @@ impl MembershipView {
             Step::Add(nodes) => ChangeMembers::AddNodes(nodes),
             Step::Vote(voters) => ChangeMembers::ReplaceAllVoters(voters),
             Step::Remove(replicas) => ChangeMembers::RemoveNodes(replicas),
-            Step::Done => return self.confirm(plan).await,
+            Step::Done => return self.confirm_plan(plan).await,
         };
         let as_noted = [
             Precondition::CommittedLeaderId {
@@ -92,7 +92,7 @@ impl MembershipView {
     }
 
     /// Whether this replica is the leader that the plan prefers, and no later leader can be following an earlier plan.
-    async fn confirm(&self, plan: &GroupPlan) -> bool {
+    async fn confirm_plan(&self, plan: &GroupPlan) -> bool {
         let (replica, peers) = (&self.replica, &self.replica.peers);
         let preferred = plan.members[..plan.voters]
             .iter()

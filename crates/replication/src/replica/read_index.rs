@@ -1,6 +1,7 @@
 //! Linearizable reads by Raft's ReadIndex: a leader has a majority confirm that it still leads, before it answers.
 //!
-//! No read relies on a lease or a clock. A deposed leader cannot serve a stale read:
+//! Any replica may serve the committed records that it has. Every other answer is confirmed, with no lease or clock, so
+//! a deposed leader cannot serve a stale read:
 //!
 //! 1. Leader A of term 5 is cut off. B and C elect B in term 6, which commits and acknowledges a write.
 //! 2. A client starts a read at A, which still believes that it leads. A's own state lacks the write.

@@ -17,7 +17,7 @@ const MAX_WRITE_BYTES: usize = 4 << 20;
 pub type Waiter = Box<dyn FnOnce(Result<(), StoreError>) + Send>;
 
 /// One group commit: the frames that share an fsync.
-pub struct Write {
+pub struct GroupCommit {
     pub start: Position,
     pub previous_end: Position,
     pub length: usize,
@@ -25,7 +25,7 @@ pub struct Write {
     pub frames: Vec<(Position, Frame)>,
 }
 
-impl Write {
+impl GroupCommit {
     fn find(&self, position: Position) -> Option<Frame> {
         let found = self.frames.binary_search_by_key(&position, |(at, _)| *at);
         Some(self.frames[found.ok()?].1.clone())
@@ -41,10 +41,10 @@ pub struct Cut {
 
 pub struct Queue {
     file_bytes: usize,
-    waiting: VecDeque<Write>,
+    waiting: VecDeque<GroupCommit>,
     /// Whether the last waiting write may take more frames.
     gathering: bool,
-    pub writing: Option<(Arc<Write>, Instant)>,
+    pub writing: Option<(Arc<GroupCommit>, Instant)>,
     /// Each with the start of the write that it waits for.
     waiters: VecDeque<(Position, Waiter)>,
     /// The end of the last write, whatever its stage.
@@ -88,7 +88,7 @@ impl Queue {
 
     pub fn push(&mut self, frame: Frame) -> Location {
         let size = frame.size();
-        let fits = |write: &Write| write.length + size <= self.write_bytes();
+        let fits = |write: &GroupCommit| write.length + size <= self.write_bytes();
         if !(self.gathering && self.waiting.back().is_some_and(fits)) {
             self.push_empty();
             self.gathering = true;
@@ -135,7 +135,7 @@ impl Queue {
     fn open_write(&mut self, rolls: bool) {
         let start = self.end.max(Position::start_of(self.file));
         let length = WRITE_HEADER_BYTES;
-        self.waiting.push_back(Write {
+        self.waiting.push_back(GroupCommit {
             start,
             previous_end: self.end,
             length,
@@ -178,7 +178,7 @@ impl Queue {
         self.unvouched = true;
     }
 
-    pub fn start_write(&mut self) -> Option<Arc<Write>> {
+    pub fn start_write(&mut self) -> Option<Arc<GroupCommit>> {
         let write = Arc::new(self.waiting.pop_front()?);
         self.unvouched = !write.frames.is_empty();
         self.writing = Some((write.clone(), Instant::now()));
@@ -186,7 +186,7 @@ impl Queue {
     }
 
     /// Caches a synced write, and returns those who waited for it.
-    pub fn finish_write(&mut self, write: &Write, bytes: Bytes, used: usize) -> Vec<Waiter> {
+    pub fn finish_write(&mut self, write: &GroupCommit, bytes: Bytes, used: usize) -> Vec<Waiter> {
         self.writing = None;
         self.backlog_bytes -= write.length;
         self.cache_budget -= used as isize;

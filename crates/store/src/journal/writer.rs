@@ -12,13 +12,13 @@ use bytes::{Bytes, BytesMut};
 use millrace_metrics::METRICS;
 
 use super::format::WriteHeader;
-use super::queue::Write;
+use super::queue::GroupCommit;
 use super::slabs::Slabs;
 use super::{Journal, Position};
 use crate::error::At;
 use crate::{File, SECTOR_BYTES, StoreError};
 
-/// After this long without a write, an empty write vouches for the last, so that rot is not taken for tearing.
+/// After this long without a write, an empty write follows, so that later damage to the last cannot pass for a torn write.
 const PAUSE: Duration = Duration::from_millis(100);
 /// The disk's free space is looked at after this much has been written.
 const MEASURE_BYTES: usize = 256 << 10;
@@ -35,7 +35,7 @@ struct Growing {
 }
 
 impl Growing {
-    fn append(&mut self, write: &Write, bytes: &[u8]) -> io::Result<()> {
+    fn append(&mut self, write: &GroupCommit, bytes: &[u8]) -> io::Result<()> {
         let start = u64::from(write.start.offset);
         let end = start + bytes.len() as u64;
         let fits = end + SECTOR_BYTES as u64 <= self.bytes;
@@ -103,7 +103,7 @@ impl Journal {
         Ok(())
     }
 
-    fn next_write(&self) -> Option<(Arc<Write>, u64)> {
+    fn next_write(&self) -> Option<(Arc<GroupCommit>, u64)> {
         let mut queue = self.queue.lock();
         while queue.stopped.is_none() {
             if let Some(write) = queue.start_write() {
@@ -139,7 +139,7 @@ impl Journal {
     }
 
     /// Lays a write out in whole sectors.
-    fn encode(&self, write: &Write, checkpoint: u64, mut buffer: BytesMut) -> Bytes {
+    fn encode(&self, write: &GroupCommit, checkpoint: u64, mut buffer: BytesMut) -> Bytes {
         let header = WriteHeader {
             length: write.length,
             rolls: write.rolls,

@@ -221,7 +221,7 @@ async fn checkpointed() -> Folder {
 }
 
 #[tokio::test]
-async fn each_checkpoint_copy_mends_the_other() {
+async fn each_checkpoint_copy_repairs_the_other() {
     let folder = checkpointed().await;
     folder
         .fs
@@ -274,7 +274,7 @@ fn lose_last_checkpoint(folder: &Folder) {
 }
 
 #[tokio::test]
-async fn each_copy_of_the_identity_mends_the_other_and_the_loss_of_both_is_refused() {
+async fn each_copy_of_the_identity_repairs_the_other_and_the_loss_of_both_is_refused() {
     let folder = checkpointed().await;
     let paths = ["identity", "checkpoints/identity"].map(|name| folder.path(name));
     let flip = |path: &PathBuf| folder.fs.rot(path, |bytes| bytes[30] ^= 1);

@@ -202,8 +202,9 @@ impl Fetcher {
         if read.max_bytes == 0 && read.must_fit {
             return Ok(0);
         }
-        let (batches, _) = self.serve(read).await?;
-        let bytes = batches.iter().map(|batch| batch.bytes().len()).sum();
+        let started = Instant::now();
+        let (batches, _) = self.read(read).await?;
+        let bytes = self.count_served(read.topic, &batches, started.elapsed());
         part.next = batches.last().map_or(part.next, Batch::end_offset);
         part.bytes_left = part.bytes_left.saturating_sub(bytes);
         part.batches.extend(batches);

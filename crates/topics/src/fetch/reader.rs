@@ -247,7 +247,8 @@ impl Reader {
             must_fit: false,
             waits_for_leader: true,
         };
-        let (mut batches, status) = self.fetcher.serve(read).await?;
+        let started = Instant::now();
+        let (mut batches, status) = self.fetcher.read(read).await?;
         if let Some(end) = self.end_of_epoch(topic, &status)
             && let Some(first_beyond) = batches.iter().position(|batch| batch.end_offset() > end)
         {
@@ -269,6 +270,8 @@ impl Reader {
         });
         batches.retain(|batch| !batch.is_marker());
         batches.extend(last);
+        self.fetcher
+            .count_served(topic, &batches, started.elapsed());
         Ok(batches)
     }
 

@@ -82,7 +82,7 @@ class Polling(Member):
         own = {"MemberId": self.id, "MemberEpoch": self.epoch, "InstanceId": self.instance}
         return self.group.send("ConsumerGroupHeartbeat", self.version, **own | fields)
 
-    def beat(self, **fields: Any) -> Message:
+    def heartbeat(self, **fields: Any) -> Message:
         answer = self.ask(**fields)
         if answer.ErrorCode == "NONE":
             self.id, self.epoch = answer.MemberId, answer.MemberEpoch
@@ -91,7 +91,7 @@ class Polling(Member):
         return answer
 
     def report(self, **fields: Any) -> Message:
-        return self.beat(**{"TopicPartitions": self.assigned} | fields)
+        return self.heartbeat(**{"TopicPartitions": self.assigned} | fields)
 
     def everything(self) -> dict[str, Any]:
         """What a client sends when it joins, and after a failure."""
@@ -104,7 +104,7 @@ class Polling(Member):
 
     def join(self, **fields: Any) -> Message:
         self.epoch, self.assigned = 0, []
-        return self.beat(**self.everything() | fields)
+        return self.heartbeat(**self.everything() | fields)
 
     def leave(self) -> Message:
         return self.ask(MemberEpoch=-2 if self.instance else -1)
@@ -164,7 +164,7 @@ class Classic(Member):
         assignment = versioned("Assignment", 3, AssignedPartitions=topics, UserData=user_data)
         return {"MemberId": self.id, "Assignment": assignment}
 
-    def beat(self, version: int = 4, **fields: Any) -> Message:
+    def heartbeat(self, version: int = 4, **fields: Any) -> Message:
         return self.ask("Heartbeat", version, **fields)
 
     def leave(self) -> Message:

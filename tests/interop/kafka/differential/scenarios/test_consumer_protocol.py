@@ -18,7 +18,7 @@ def pair_of(group, version=1, instances=(None, None)):
     """Two members that have a topic's two partitions, one each."""
     first = Polling(group, "a", instances[0], version)
     second = Polling(group, "b", instances[1], version)
-    for step in (first.join, second.join, first.beat, first.report, second.beat):
+    for step in (first.join, second.join, first.heartbeat, first.report, second.heartbeat):
         step()
         group.describe(version)
     assert (first.partitions, second.partitions) == ([0], [1])
@@ -31,11 +31,11 @@ def test_partitions_move_as_members_join_and_leave(both):
         group = Group(both, topic)
         first, second = pair_of(group, version)
         assert group.describe(version, IncludeAuthorizedOperations=True).GroupState == "Stable"
-        assert first.beat().Assignment is None
-        assert first.beat(**first.everything()).Assignment
+        assert first.heartbeat().Assignment is None
+        assert first.heartbeat(**first.everything()).Assignment
         second.leave()
         assert group.describe(version).GroupState == "Assigning"
-        first.beat(RackId="north")
+        first.heartbeat(RackId="north")
         assert first.partitions == [0, 1]
         group.describe(version)
         first.leave()
@@ -45,7 +45,7 @@ def test_partitions_move_as_members_join_and_leave(both):
 def test_a_group_is_not_stable_until_a_member_has_heard_of_its_partition(both):
     group = Group(both, both.topic(2))
     first, second = Polling(group, "a"), Polling(group, "b")
-    for step in (first.join, second.join, first.beat, first.report):
+    for step in (first.join, second.join, first.heartbeat, first.report):
         step()
     described = group.describe()
     assert described.GroupState == "Reconciling"
@@ -147,7 +147,7 @@ def test_an_earlier_epoch_counts_only_from_a_member_that_has_missed_one_answer(b
     too_many = [{"TopicId": group.topic.TopicId, "Partitions": [0, 7]}]
     assert first.ask(TopicPartitions=too_many).ErrorCode == "FENCED_MEMBER_EPOCH"
     assert first.ask(MemberEpoch=first.epoch - 1, **first.everything()).ErrorCode != "NONE"
-    first.beat(**first.everything())
+    first.heartbeat(**first.everything())
     assert first.partitions == [0, 1]
     first.join()
     group.describe()
@@ -161,11 +161,11 @@ def test_a_static_member_is_succeeded_only_once_it_has_left(both):
     assert second.ask(InstanceId="east").ErrorCode == "FENCED_INSTANCE_ID"
     second.leave()
     assert group.describe().GroupState == "Reconciling"
-    second.beat()
+    second.heartbeat()
     second.commit(1)
     successor.join()
     assert (successor.partitions, group.describe().GroupState) == ([1], "Stable")
-    for step in (second.beat, second.leave, lambda: second.commit(1)):
+    for step in (second.heartbeat, second.leave, lambda: second.commit(1)):
         step()
     assert succeeds(successor.ask(MemberEpoch=-1))
 
@@ -187,7 +187,7 @@ def test_a_commit_needs_an_epoch_since_which_the_member_has_had_the_partition(bo
         OWNERS_COMMIT, r"Partitions\[1\].ErrorCode: 'NONE' != 'STALE_MEMBER_EPOCH'"
     ):
         first.commit(0, 1)
-    first.beat()
+    first.heartbeat()
     group.describe()
 
 
@@ -226,14 +226,14 @@ def test_a_seeded_sequence_of_heartbeats(both, rng):
             continue
         elif step < 0.16:
             member.topics = [it.Name for it in rng.sample(topics, rng.randint(1, 2))]
-            answer = member.beat(SubscribedTopicNames=member.topics)
+            answer = member.heartbeat(SubscribedTopicNames=member.topics)
         elif step < 0.2 and not member.instance:
             answer = member.join()
         elif step < 0.26:
             member.ask()
-            answer = member.beat(**member.everything())
+            answer = member.heartbeat(**member.everything())
         else:
-            answer = member.beat() if step < 0.5 else member.report()
+            answer = member.heartbeat() if step < 0.5 else member.report()
         assert not both.differences
         if not succeeds(answer):
             member.leave()

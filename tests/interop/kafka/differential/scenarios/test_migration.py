@@ -31,17 +31,17 @@ def test_a_group_is_upgraded_and_downgraded(both, is_cooperative):
     group.describe()
     assert old.commit(0, 1) == ["NONE"] * 2
     assert old.sync().ErrorCode == REBALANCING
-    while old.beat().ErrorCode == REBALANCING:
-        for step in (old.join, old.sync, new.beat, group.describe):
+    while old.heartbeat().ErrorCode == REBALANCING:
+        for step in (old.join, old.sync, new.heartbeat, group.describe):
             step()
     assert (old.partitions, new.partitions) == ([0], [1])
     assert old.commit(0, 1, epoch=old.epoch - 1) == ["ILLEGAL_GENERATION"] * 2
 
     new.leave()
     assert kind_of(group) == "classic"
-    assert (old.beat().ErrorCode, old.commit(0)) == (REBALANCING, ["NONE"])
+    assert (old.heartbeat().ErrorCode, old.commit(0)) == (REBALANCING, ["NONE"])
     assert leading(old, 0, 1).partitions == [0, 1]
-    assert (succeeds(old.beat()), kind_of(group)) == (True, "classic")
+    assert (succeeds(old.heartbeat()), kind_of(group)) == (True, "classic")
 
 
 def test_a_classic_member_joins_a_consumer_group_in_every_version(both):
@@ -50,13 +50,13 @@ def test_a_classic_member_joins_a_consumer_group_in_every_version(both):
     for version in both.versions("JoinGroup"):
         member = Classic(group)
         member.join(version, **member.joining(version % 4) | {"MemberId": f"m{version}"})
-        for step in (anchor.beat, anchor.report, member.beat, member.join):
+        for step in (anchor.heartbeat, anchor.report, member.heartbeat, member.join):
             step()
         member.sync(min(version, 5))
-        assert member.partitions == [1] and succeeds(member.beat(min(version, 4)))
+        assert member.partitions == [1] and succeeds(member.heartbeat(min(version, 4)))
         group.describe()
         member.leave()
-        anchor.beat()
+        anchor.heartbeat()
 
 
 def test_a_classic_members_bad_requests_are_refused(both):
@@ -79,7 +79,7 @@ def test_a_classic_members_bad_requests_are_refused(both):
         {"GroupInstanceId": "west"},
         {"MemberId": new.id, "GenerationId": new.epoch, "GroupInstanceId": None},
     ):
-        assert not succeeds(old.beat(**fields)) and not succeeds(old.sync(**fields)), fields
+        assert not succeeds(old.heartbeat(**fields)) and not succeeds(old.sync(**fields)), fields
     assert not succeeds(old.sync(ProtocolName="other"))
     assert not succeeds(old.sync(ProtocolType="connect"))
     group.describe()
@@ -100,7 +100,7 @@ def test_an_upgrade_ends_the_round_that_members_wait_in(both):
     first, second = leading(Classic(group, "east"), 0, 1), Classic(group)
     second.id = group.send("JoinGroup", 9, **second.joining()).MemberId
     joined = both.connect(group.coordinator).start("JoinGroup", 9, **second.joining())
-    first.beat(until=lambda answer: answer.ErrorCode == REBALANCING)
+    first.heartbeat(until=lambda answer: answer.ErrorCode == REBALANCING)
     Polling(group, "z").join()
     assert joined().ErrorCode == REBALANCING
     for step in (first.join, first.sync, second.join, second.sync, group.describe):
@@ -112,9 +112,9 @@ def test_a_static_member_changes_its_protocol_in_place(both):
     group = Group(both, both.topic(2))
     old, new = leading(Classic(group, "east"), 0, 1), Polling(group, "a", "east")
     new.join()
-    assert (new.partitions, old.beat().ErrorCode) == ([0, 1], "FENCED_INSTANCE_ID")
+    assert (new.partitions, old.heartbeat().ErrorCode) == ([0, 1], "FENCED_INSTANCE_ID")
     (other := Polling(group, "b", "west")).join()
-    for step in (new.beat, new.report, other.beat, new.leave):
+    for step in (new.heartbeat, new.report, other.heartbeat, new.leave):
         step()
     (back := Classic(group, "east")).join()
     back.sync()
@@ -145,8 +145,8 @@ def test_a_group_moves_where_its_members_log_in(both):
     assert kind_of(group) == "classic"
 
     new.join()
-    while old.beat().ErrorCode == REBALANCING:
-        for step in (old.join, old.sync, new.beat, group.describe):
+    while old.heartbeat().ErrorCode == REBALANCING:
+        for step in (old.join, old.sync, new.heartbeat, group.describe):
             step()
     assert (kind_of(group), old.partitions, new.partitions) == ("consumer", [0], [1])
     new.leave()
@@ -169,12 +169,12 @@ def test_a_seeded_sequence_of_both_protocols(both, rng):
             member = members[slot] = rng.choice([*styles, Polling(group, f"m{count}", instance)])
             member.join()
         elif isinstance(member, Polling):
-            rng.choice([member.beat, member.report])()
+            rng.choice([member.heartbeat, member.report])()
         elif member is not anchor and rng.random() < 0.1:
             member.leave()
             members[slot] = None
             anchor.report()
-        elif not succeeds(member.beat()):
+        elif not succeeds(member.heartbeat()):
             member.join()
         if isinstance(members[slot], Classic) and rng.random() < 0.9:
             member.sync()

@@ -87,7 +87,7 @@ def test_a_member_of_the_consumer_protocol_must_name_its_epoch(both):
     topic, group = both.topic(), Group(both)
     joining = {"SubscribedTopicNames": [topic.Name], "RebalanceTimeoutMs": 60_000}
     names = {"MemberId": "member"}
-    beats = [
+    heartbeats = [
         side.ask(
             getattr(group.node, name, group.node),
             "ConsumerGroupHeartbeat",
@@ -98,7 +98,7 @@ def test_a_member_of_the_consumer_protocol_must_name_its_epoch(both):
         )
         for name, side in both.sides.items()
     ]
-    assert all(map(succeeds, beats))
+    assert all(map(succeeds, heartbeats))
     for version in (9, 10):
         for id, epoch in [("member", 99), ("member", -1), ("unknown", 1), (None, -1)]:
             group.fetch([(topic, [0])], version, MemberId=id, MemberEpoch=epoch)

@@ -1,4 +1,4 @@
-//! Nodes that come back with less than they promised. None may help to shorten the log.
+//! Nodes that come back with a shorter log than their match index. None may help to shorten the log.
 
 use std::fs::{self, File};
 use std::sync::Arc;
@@ -39,7 +39,7 @@ fn cut_before(cluster: &Cluster, id: u32, number: u64) {
 async fn assert_is_whole_with_node_1(mut cluster: Cluster) {
     cluster.bring_back(1).await;
     append_markers(&cluster.api(STALE), 10..11).await;
-    until_mended(&mut cluster, DAMAGED).await;
+    until_repaired(&mut cluster, DAMAGED).await;
     assert_holds(&mut cluster, DAMAGED, &markers(11)).await;
 }
 
@@ -128,7 +128,7 @@ async fn a_damaged_entry_that_the_others_have_purged_is_replaced_by_a_snapshot()
             .node(victim)
             .output()
             .stderr
-            .contains("has been mended")
+            .contains("has been repaired")
     {
         append_markers(&api, count..count + 2).await;
         level(&cluster).await;
@@ -139,7 +139,7 @@ async fn a_damaged_entry_that_the_others_have_purged_is_replaced_by_a_snapshot()
         count += 200;
     }
     assert!(set_aside(&cluster, victim).is_empty());
-    until_mended(&mut cluster, victim).await;
+    until_repaired(&mut cluster, victim).await;
     assert_holds(&mut cluster, victim, &markers(count)).await;
 }
 
@@ -163,7 +163,7 @@ async fn logs_marker(cluster: &Cluster, id: u32, number: u64) -> Result<bool, St
 }
 
 #[tokio::test]
-async fn two_replicas_with_the_same_damaged_entry_are_mended_by_a_third_that_has_purged_it() {
+async fn two_replicas_with_the_same_damaged_entry_are_repaired_by_a_third_that_has_purged_it() {
     let mut cluster = with_markers(3, 3).await;
     // A leader at rest purges at once.
     let mut is_logged = false;
@@ -182,7 +182,7 @@ async fn two_replicas_with_the_same_damaged_entry_are_mended_by_a_third_that_has
     .await;
     cluster.launch(2);
     cluster.bring_back(3).await;
-    until_mended(&mut cluster, 3).await;
+    until_repaired(&mut cluster, 3).await;
     assert_holds(&mut cluster, 3, &markers(3)).await;
 }
 
@@ -210,7 +210,7 @@ async fn a_follower_put_back_to_an_older_copy_is_refilled_and_stops_no_leader() 
         .logs("has lost writes that it had synced")
         .await;
     append_markers(&api, 2..3).await;
-    until_mended(&mut cluster, follower).await;
+    until_repaired(&mut cluster, follower).await;
     assert_holds(&mut cluster, follower, &markers(3)).await;
 }
 

@@ -1,4 +1,4 @@
-//! Partitions whose replicas rest between one thing and the next.
+//! Partitions whose replicas hibernate between one thing and the next.
 
 use std::collections::BTreeSet;
 
@@ -23,14 +23,20 @@ async fn start() -> (Cluster, u32) {
 }
 
 async fn until_resting(cluster: &mut Cluster, nodes: &[u32]) {
-    eventually("the replicas rest", async || {
+    eventually("the replicas hibernate", async || {
         let last_line = |&id: &u32| {
             let log = cluster.node(id).output().stderr;
             let mut lines = log.lines().rev();
-            lines.find_map(|line| ["rests", "wakes"].into_iter().find(|it| line.ends_with(it)))
+            lines.find_map(|line| {
+                ["hibernates", "wakes"]
+                    .into_iter()
+                    .find(|it| line.ends_with(it))
+            })
         };
         let lines = Vec::from_iter(nodes.iter().map(last_line));
-        require(lines, |lines| lines.iter().all(|it| *it == Some("rests")))
+        require(lines, |lines| {
+            lines.iter().all(|it| *it == Some("hibernates"))
+        })
     })
     .await;
 }
@@ -65,7 +71,7 @@ async fn a_resting_leader_gives_its_end_offset_without_waking_anybody() {
     let wakings = |cluster: &mut Cluster| {
         [1, 2, 3].map(|id| cluster.node(id).output().stderr.matches(" wakes").count())
     };
-    // A leader rests only once its followers need nothing more from it.
+    // A leader hibernates only once its followers need nothing more from it.
     until_resting(&mut cluster, &[leader]).await;
     until_resting(&mut cluster, &[1, 2, 3]).await;
     let before = wakings(&mut cluster);
@@ -76,7 +82,7 @@ async fn a_resting_leader_gives_its_end_offset_without_waking_anybody() {
 }
 
 #[tokio::test]
-async fn a_leader_that_was_replaced_while_it_rested_gives_no_old_end_offset() {
+async fn a_leader_that_was_replaced_while_it_hibernated_gives_no_old_end_offset() {
     let (mut cluster, old) = start().await;
     let (api, other) = (cluster.api(old), cluster.api(cluster.others(old)[0]));
     api.append("log", 0, &["before"]).await;

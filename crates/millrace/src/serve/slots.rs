@@ -11,23 +11,23 @@ use tokio::time::Instant;
 
 /// A limit on open connections. Listeners that hold clones of it are limited together.
 #[derive(Clone)]
-pub struct Places {
+pub struct Slots {
     limit: usize,
     free: Arc<Semaphore>,
-    /// The last connection that came was refused for want of a place.
+    /// The last connection that came was refused for want of a slot.
     has_refused: Arc<AtomicBool>,
     /// The limit for one IP address, and for each address an `Arc` whose clones count its connections.
     per_address: Option<(usize, HashMap<IpAddr, Arc<()>>)>,
 }
 
-/// One connection's place within the limit, which is freed when this is dropped.
-pub struct Place {
+/// One connection's slot within the limit, which is freed when this is dropped.
+pub struct Slot {
     pub taken_at: Instant,
     _permit: OwnedSemaphorePermit,
     _address_count: Option<Arc<()>>,
 }
 
-impl Places {
+impl Slots {
     pub fn new(limit: u64) -> Self {
         let limit = limit as usize;
         Self {
@@ -46,14 +46,14 @@ impl Places {
         }
     }
 
-    /// The limit, if a connection has been refused for it and no place has come free since.
+    /// The limit, if a connection has been refused for it and no slot has come free since.
     pub fn exceeded(&self) -> Option<usize> {
         let is_full = self.free.available_permits() == 0;
         (is_full && self.has_refused.load(Relaxed)).then_some(self.limit)
     }
 
     /// The error says which limit has been reached.
-    pub fn take(&mut self, address: IpAddr) -> Result<Place, String> {
+    pub fn take(&mut self, address: IpAddr) -> Result<Slot, String> {
         let mut _address_count = None;
         if let Some((most, held)) = &mut self.per_address {
             held.retain(|_, it| Arc::strong_count(it) > 1);
@@ -73,7 +73,7 @@ impl Places {
         let full = |_| format!("{limit} connections and refuses more; see {settings}");
         let permit = self.free.clone().try_acquire_owned();
         self.has_refused.store(permit.is_err(), Relaxed);
-        Ok(Place {
+        Ok(Slot {
             taken_at: Instant::now(),
             _permit: permit.map_err(full)?,
             _address_count,
@@ -87,8 +87,8 @@ mod tests {
 
     #[test]
     fn one_address_cannot_take_every_place() {
-        let mut places = Places::shared_out(8);
-        let mut take = |host| places.take([10, 0, 0, host].into()).ok();
+        let mut slots = Slots::shared_out(8);
+        let mut take = |host| slots.take([10, 0, 0, host].into()).ok();
         let mut held = Vec::from_iter([1, 1, 1, 2, 2, 3, 3, 4, 4, 5].map(&mut take));
         assert_eq!(
             Vec::from_iter((0..held.len()).filter(|&it| held[it].is_none())),
