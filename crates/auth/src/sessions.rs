@@ -36,7 +36,8 @@ impl Sessions {
     pub fn begin(&self, user: &Arc<User>, now_ms: i64) -> String {
         let mut all = self.0.lock();
         all.retain(|_, sessions| sessions.back().is_some_and(|it| it.until_ms > now_ms));
-        let (sessions, key) = (all.entry(user.name.clone()).or_default(), Tag::random());
+        let sessions = all.entry(user.name.clone()).or_default();
+        let key = Tag::random();
         if sessions.len() == MAX_PER_USER {
             sessions.pop_front();
         }
@@ -50,7 +51,8 @@ impl Sessions {
 
     /// Who began a session that has not ended.
     pub fn user(&self, token: &str, now_ms: i64) -> Option<Arc<User>> {
-        let ((key, name), all) = (parse(token)?, self.0.lock());
+        let (key, name) = parse(token)?;
+        let all = self.0.lock();
         let session = all.get(name)?.iter().find(|it| it.key == key)?;
         (session.until_ms > now_ms).then(|| session.user.clone())
     }

@@ -71,7 +71,8 @@ impl LoginThrottle {
         }
         // The failure is counted in advance, or a caller could hang up on any attempt that is not answered at once.
         strikes.until = Instant::now() + strikes.delays.get_or_insert(DELAYS).exact_pause();
-        let (until, turn) = (strikes.until, Arc::new(turn));
+        let until = strikes.until;
+        let turn = Arc::new(turn);
         let kept = turn.clone();
         let keeping = tokio::spawn(async move {
             sleep_until(until).await;

@@ -68,12 +68,15 @@ pub struct Broker {
 
 impl Broker {
     fn new(cluster: Arc<Cluster>, store: Arc<Store>, settings: BrokerSettings) -> Arc<Self> {
-        let (cpu, traffic) = (CpuPool::default(), Arc::<Traffic>::default());
+        let cpu = CpuPool::default();
+        let traffic = Arc::<Traffic>::default();
         let metadata = || cluster.metadata.clone();
         let partitions = Arc::new(Partitions::new(&cluster));
         let shards = Arc::new(Shards::new(&cluster));
-        let (partitions, shards) = (|| partitions.clone(), || shards.clone());
-        let (contact, layouts) = (|| cluster.contact.clone(), || cluster.layouts.clone());
+        let partitions = || partitions.clone();
+        let shards = || shards.clone();
+        let contact = || cluster.contact.clone();
+        let layouts = || cluster.layouts.clone();
         let fetcher = Arc::new(Fetcher::new(
             partitions(),
             contact(),
@@ -210,8 +213,10 @@ impl Supervisor {
     pub fn controllers(&self) -> [BoxFuture<'static, Infallible>; 7] {
         let broker = &self.0;
         let cluster = &broker.cluster;
-        let (metadata, settings) = (|| cluster.metadata.clone(), &broker.settings);
-        let (partitions, shards) = (|| broker.partitions.clone(), || broker.shards.clone());
+        let metadata = || cluster.metadata.clone();
+        let settings = &broker.settings;
+        let partitions = || broker.partitions.clone();
+        let shards = || broker.shards.clone();
         let retention = RetentionController {
             metadata: metadata(),
             replication: cluster.replication.clone(),

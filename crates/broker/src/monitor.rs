@@ -121,17 +121,16 @@ impl Samples {
     }
 
     fn remember(&self, now: i64, reports: impl Iterator<Item = Report>) {
-        let (mut total, mut lags) = (Load::default(), self.lags.lock());
+        let mut total = Load::default();
+        let mut lags = self.lags.lock();
         let age = |history: &History<LagSample>| {
             history.back().map_or(i64::MAX, |(at, _)| (now - at).abs())
         };
         for mut report in reports {
             let load = report.load.unwrap_or_default();
             let add = |sum: &mut u64, more| *sum = sum.saturating_add(more);
-            let (records, bytes) = (
-                load.written_records_per_second,
-                load.written_bytes_per_second,
-            );
+            let records = load.written_records_per_second;
+            let bytes = load.written_bytes_per_second;
             add(&mut total.written_records_per_second, records);
             add(&mut total.written_bytes_per_second, bytes);
             add(&mut total.read_bytes_per_second, load.read_bytes_per_second);
@@ -173,7 +172,8 @@ impl Monitor {
     }
 
     async fn exchange_reports(&self, catalog: &Catalog) -> Infallible {
-        let (mut since, mut version) = (Instant::now(), 0);
+        let mut since = Instant::now();
+        let mut version = 0;
         loop {
             next_tick(TICK).await;
             let elapsed = std::mem::replace(&mut since, Instant::now()).elapsed();

@@ -169,8 +169,10 @@ impl Appender {
             Some(_) => None,
             None => Some(self.budget.queue(bytes + count * BATCH_OVERHEAD_BYTES)?),
         };
-        let (last_partition, name) = (last_partition.unwrap_or(0), &write.topic);
-        let (given_epoch, partitions) = (write.layout_epoch.unwrap_or(0), &self.partitions);
+        let last_partition = last_partition.unwrap_or(0);
+        let name = &write.topic;
+        let given_epoch = write.layout_epoch.unwrap_or(0);
+        let partitions = &self.partitions;
         let mut topic = partitions.topic(name, last_partition, given_epoch).await?;
         if given_epoch == 0 && last_partition >= topic.partition_count() && write.kafka.is_none() {
             // The topic may have grown again a moment ago.
@@ -202,7 +204,8 @@ impl Appender {
             let mut results = match attempt.refused.is_empty() {
                 true => attempt.results,
                 false => {
-                    let (topic, turn) = (&mut topic, turn.as_ref());
+                    let topic = &mut topic;
+                    let turn = turn.as_ref();
                     Box::pin(appender.reroute(topic, layout_epoch, attempt, &options, turn)).await
                 }
             };
@@ -234,7 +237,8 @@ impl Appender {
         write: &Write,
         pipelining: Pipelining,
     ) -> Result<(WriteOptions, u32), Error> {
-        let (current, given) = (topic.layout_epoch(), write.layout_epoch);
+        let current = topic.layout_epoch();
+        let given = write.layout_epoch;
         if let Some(unknown) = given.filter(|&it| it > current) {
             let name = &topic.name;
             return Err(Error::invalid(format!(

@@ -50,7 +50,8 @@ fn partitions_resumption(it: PartitionLoss<'_>) -> Bytes {
     if !it.is_at_level_4 {
         return millrace_partition::resumption_at_level_3();
     }
-    let (topic, partition) = (it.topic, it.partition);
+    let topic = it.topic;
+    let partition = it.partition;
     let is_sealed = topic.layout_epoch() > 1 && (partition as usize) < topic.partitions.len();
     let seal = Seal {
         layout_epoch: if is_sealed { topic.layout_epoch() } else { 0 },

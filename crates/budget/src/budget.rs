@@ -160,7 +160,9 @@ impl Budget {
 
     /// Closes stalled readers, the greediest first, until the node is no longer crowded.
     fn shed_readers(&self, accounts: &[Arc<Account>]) {
-        let (limit, mut unsent, mut stalled) = (self.admission.limit, 0, Vec::new());
+        let limit = self.admission.limit;
+        let mut unsent = 0;
+        let mut stalled = Vec::new();
         let is_overdrawn = self.admission.unsent() > limit + limit / 2;
         for account in accounts {
             let sending = account.sending.lock();

@@ -201,7 +201,8 @@ impl Admin {
         let timeout = self.pool.timeout;
         let deadline = Instant::now() + timeout;
         let mut node = self.live_node(subject).await?;
-        let (mut failure, mut in_doubt) = (None, false);
+        let mut failure = None;
+        let mut in_doubt = false;
         loop {
             let answer = timeout_at(deadline, call(node.clone(), in_doubt)).await;
             let error = match answer {

@@ -90,7 +90,8 @@ impl Consumer {
         let mut membership = Membership::new(group, topics, options);
         membership.join.isolation = pool.isolation as i32;
         let membership = Arc::new(Mutex::new(membership));
-        let (dropped, abandon) = (CancellationToken::new(), CancellationToken::new());
+        let dropped = CancellationToken::new();
+        let abandon = CancellationToken::new();
         driver::start(pool, membership.clone(), dropped.clone(), abandon.clone())?;
         let consumer = Self {
             pool: pool.clone(),

@@ -122,7 +122,8 @@ impl Node {
     pub fn failure(&self, status: &Status) -> Error {
         let error = Error::from_status(&self.address, status);
         if error.code() == ErrorCode::Unreachable {
-            let (mut avoided, now) = (self.avoided.lock(), Instant::now());
+            let mut avoided = self.avoided.lock();
+            let now = Instant::now();
             let (until, backoff) = avoided.get_or_insert((now, AVOIDANCE));
             if now >= *until {
                 *until = now + backoff.exact_pause();

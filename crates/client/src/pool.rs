@@ -126,7 +126,8 @@ impl NodePool {
     where
         F: Future<Output = Result<(Vec<T>, String), Error>>,
     {
-        let (mut all, mut token) = (Vec::new(), String::new());
+        let mut all = Vec::new();
+        let mut token = String::new();
         loop {
             let (items, next_token) = self.ask(|node| page(node, token.clone())).await?;
             all.extend(items);
@@ -152,7 +153,9 @@ impl NodePool {
         let mut idle =
             VecDeque::from_iter(nodes.iter().map(|node| (node.clone(), started, ASK_AGAIN)));
         let mut calls = FuturesUnordered::new();
-        let (mut next_call, mut failure, mut warned) = (started, None, false);
+        let mut next_call = started;
+        let mut failure = None;
+        let mut warned = false;
         loop {
             let due = idle
                 .front()

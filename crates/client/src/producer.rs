@@ -142,7 +142,8 @@ impl Producer {
     ///
     /// It fails if any record has failed since the last flush, with the first such error.
     pub async fn flush(&self) -> Result<(), Error> {
-        let (mut failure, mut has_moved) = (None, true);
+        let mut failure = None;
+        let mut has_moved = true;
         while std::mem::take(&mut has_moved) {
             let last_receipts = self.shared.buffer.lock().flush();
             self.shared.news.notify_one();

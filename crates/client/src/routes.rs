@@ -58,7 +58,8 @@ impl Routes {
     }
 
     pub fn check_partition(&self, partition: u32) -> Result<(), Error> {
-        let (name, count) = (&self.topic.name, self.partition_count());
+        let name = &self.topic.name;
+        let count = self.partition_count();
         if partition < count {
             return Ok(());
         }

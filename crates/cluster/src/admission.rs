@@ -34,7 +34,8 @@ pub struct Admissions {
 impl Admissions {
     async fn admit_node(&self, record: NodeRecord) -> Result<Admission, Status> {
         let later = |error: Error| Status::unavailable(error.to_string());
-        let (node, address) = (NodeId(record.id), &record.peer_address);
+        let node = NodeId(record.id);
+        let address = &record.peer_address;
         let own_address = self.metadata.node.settings.peer_address.parse();
         if own_address.is_ok_and(|it: SocketAddr| it.ip().is_unspecified()) {
             return Err(Status::failed_precondition(
@@ -103,7 +104,8 @@ impl Admissions {
 
     /// In a cluster of two the metadata has no majority without the earlier folder, but this node has every commit.
     async fn admit_partner(&self, catalog: &Catalog, record: &NodeRecord) -> Result<(), Status> {
-        let (plan, node) = (catalog.plan(), NodeId(record.id));
+        let plan = catalog.plan();
+        let node = NodeId(record.id);
         let is_partner = plan.members.len() == 2 && plan.replica_on(node).is_some();
         let is_known = catalog.state.read().roster().lists(&record.incarnation);
         if is_partner && !is_known && self.metadata.supports(Feature::Level4) {

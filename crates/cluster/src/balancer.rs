@@ -113,14 +113,17 @@ impl Balancer {
 
     /// Records the next moves whenever this node leads the metadata, for ever.
     pub async fn plan_moves(&self, catalog: &Catalog) -> Infallible {
-        let (mut seen, mut reviewed, mut calm_since) = (None, Instant::now(), Instant::now());
+        let mut seen = None;
+        let mut reviewed = Instant::now();
+        let mut calm_since = Instant::now();
         loop {
             next_tick(TICK).await;
             if !self.metadata.is_controller() {
                 (seen, calm_since) = (None, Instant::now());
                 continue;
             }
-            let (version, hosts) = (catalog.version(), self.hosts(&catalog.state.read()));
+            let version = catalog.version();
+            let hosts = self.hosts(&catalog.state.read());
             if hosts.values().any(|host| !host.is_up) {
                 calm_since = Instant::now();
             }
@@ -169,7 +172,8 @@ impl Balancer {
         });
         let max_moves = self.metadata.node.settings.max_moves;
         let mut slots = max_moves.saturating_sub(advancing.count());
-        let (families, is_whole) = (self.families(state), hosts.values().all(|host| host.is_up));
+        let families = self.families(state);
+        let is_whole = hosts.values().all(|host| host.is_up);
         let balancing = state.counters.balancing && is_whole;
         let plan = |families: &Vec<Family>| move_replicas(hosts, families, balancing, &mut slots);
         let mut moves = Vec::from_iter(families.iter().flat_map(plan));
@@ -211,7 +215,8 @@ impl Balancer {
     pub fn moves_left(&self, state: &State) -> usize {
         let mut hosts = self.hosts(state);
         hosts.values_mut().for_each(|host| host.is_up = true);
-        let (families, balancing) = (self.families(state), state.counters.balancing);
+        let families = self.families(state);
+        let balancing = state.counters.balancing;
         let moves = families.map(|it| move_replicas(&hosts, &it, balancing, &mut { usize::MAX }));
         let moves = moves.iter().flatten();
         let waiting = moves.filter(|it| !state.moving.contains(&it.id));

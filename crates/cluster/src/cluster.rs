@@ -147,8 +147,10 @@ impl Cluster {
     /// Founds or joins the cluster, and keeps this node's replicas as the metadata says. Resolves once it has been
     /// removed.
     pub async fn run(&self, open_replica: OpenReplica) -> Result<(), JoinError> {
-        let (metadata, discovery) = (&*self.metadata, &*self.discovery);
-        let (node, replication) = (&metadata.node, &metadata.replication);
+        let metadata = &*self.metadata;
+        let discovery = &*self.discovery;
+        let node = &metadata.node;
+        let replication = &metadata.replication;
         let joiner = Joiner { node, discovery };
         if node.admission.get().is_none()
             && let Some(admission) = lone_salvage::admit(node, replication).await?
@@ -164,7 +166,8 @@ impl Cluster {
         let opened = replicas.open(catalog.plan(), own, catalog.clone()).await;
         opened.map_err(|error| JoinError::Metadata(error.to_string()))?;
         drop(metadata.replica.set(catalog.clone()));
-        let (id, cluster) = (replication.node(), &founding.cluster);
+        let id = replication.node();
+        let cluster = &founding.cluster;
         tracing::info!("node {id} is a member of cluster {cluster}");
         let checked = async {
             let own_address = joiner.check_own_address().map(Ok);

@@ -75,11 +75,10 @@ pub struct MajorityContact {
 impl MajorityContact {
     /// Refuses to serve a partition's records once this node has been without a majority, or outvoted, for too long.
     pub fn check_reads(&self, partition: &GroupPlan) -> Result<(), Error> {
-        let (metadata, now) = (&self.metadata, Instant::now());
-        let (replication, limit) = (
-            &metadata.replication,
-            metadata.node.settings.max_stale_reads,
-        );
+        let metadata = &self.metadata;
+        let now = Instant::now();
+        let replication = &metadata.replication;
+        let limit = metadata.node.settings.max_stale_reads;
         let side = metadata.split.check_outvoted(limit);
         side.map_err(Error::unavailable)?;
         let (is_unconfirmed, long_gone) = {
@@ -127,7 +126,8 @@ impl MajorityContact {
             };
             up.retain(|&node| metadata.replication.is_up(node));
             {
-                let (mut presence, now) = (metadata.router.presence.lock(), Instant::now());
+                let mut presence = metadata.router.presence.lock();
+                let now = Instant::now();
                 presence.tick(now, cut_off);
                 presence.see(now, up);
             }
@@ -152,12 +152,16 @@ impl MajorityContact {
     }
 
     async fn save(&self, catalog: &Catalog) -> Infallible {
-        let (metadata, clock) = (&self.metadata, self.metadata.replication.clock());
-        let (mut saved_steps, mut saved_at) = (clock.steps(), None::<Instant>);
+        let metadata = &self.metadata;
+        let clock = self.metadata.replication.clock();
+        let mut saved_steps = clock.steps();
+        let mut saved_at = None::<Instant>;
         loop {
             next_tick(TICK).await;
             // The clock is read before its steps, so that what is stored never lies past a step that is not.
-            let (clock_ms, steps, now) = (now_ms(), clock.steps(), Instant::now());
+            let clock_ms = now_ms();
+            let steps = clock.steps();
+            let now = Instant::now();
             let is_alone = catalog.state.read().nodes.len() == 1;
             let unconfirmed_for = metadata.router.presence.lock().unconfirmed_for(now);
             let is_confirmed_anew = !is_alone

@@ -284,7 +284,8 @@ impl Discovery {
         {
             let mut left_out = answers.iter().filter(|it| !theirs.lists(&it.incarnation));
             let fellow_has_served = left_out.any(|it| it.has_served);
-            let (split, store) = (&self.metadata.split, &self.metadata.node.store);
+            let split = &self.metadata.split;
+            let store = &self.metadata.node.store;
             let rosters = Rosters {
                 ours: &ours,
                 theirs,

@@ -347,7 +347,8 @@ impl Joiner<'_> {
             match answer.and_then(|it| it.founding) {
                 Some(theirs) if theirs.cluster == cluster => break,
                 Some(theirs) => {
-                    let (ours, theirs) = (cluster.into(), theirs.cluster);
+                    let ours = cluster.into();
+                    let theirs = theirs.cluster;
                     return Err(JoinError::JoinsAnother { ours, theirs });
                 }
                 None => tokio::time::sleep(PAUSE * 5).await,

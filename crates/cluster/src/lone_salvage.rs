@@ -51,7 +51,8 @@ pub async fn admit(
     let folder = old.salvage.old.folder.clone();
     let replica = old.hand_to(node.own_record());
     let replica = replica.ok_or_else(|| unreadable_metadata(&folder))?;
-    let (plan, keys) = (&old.state.metadata, old.state.export());
+    let plan = &old.state.metadata;
+    let keys = old.state.export();
     let recovery = GroupRecovery(replication);
     recovery
         .store_alone(plan, replica, &old.salvage, keys)
@@ -91,7 +92,8 @@ impl OldMetadata {
         }
         let node = store.identity().node;
         if node_keys.node != node {
-            let (dir, owner) = (folder.into(), node_keys.node);
+            let dir = folder.into();
+            let owner = node_keys.node;
             return Err(StoreError::WrongNode { dir, owner, node });
         }
         let Some(admission) = admission_in(&node_keys) else {

@@ -31,7 +31,8 @@ pub async fn log_renewals(catalog: &Catalog) -> Infallible {
         let state = catalog.state.read();
         state.counters.member_key.as_ref().map(|it| it.turnover)
     };
-    let (mut versions, mut logged) = (catalog.version.subscribe(), turnover());
+    let mut versions = catalog.version.subscribe();
+    let mut logged = turnover();
     loop {
         // `catalog` holds the sender.
         _ = versions.changed().await;

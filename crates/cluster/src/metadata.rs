@@ -184,7 +184,8 @@ impl MetadataClient {
     where
         F: Future<Output = Result<T, GroupError>>,
     {
-        let (plan, deadline) = (catalog.plan(), Deadline::Election(Some(Instant::now())));
+        let plan = catalog.plan();
+        let deadline = Deadline::Election(Some(Instant::now()));
         let router = &self.router;
         let called = router.call(&plan, Repeat::IfUnled, deadline, |_| attempt());
         called.await.map_err(|error| match error.kind {

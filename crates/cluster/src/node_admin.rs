@@ -58,7 +58,8 @@ impl NodeAdmin {
                 return refuse("it is the last; add another first".into());
             }
             for topic in state.topics.values() {
-                let (name, replicas) = (&topic.name, topic.replicas);
+                let name = &topic.name;
+                let replicas = topic.replicas;
                 let is_held = |plan: &&GroupPlan| plan.replica_on(node).is_some();
                 let mut held = topic.partitions.iter().filter(is_held).peekable();
                 if held.peek().is_some() && replicas as usize > left {

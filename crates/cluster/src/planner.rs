@@ -118,7 +118,8 @@ pub fn move_replicas(
         all,
     };
     for family in families {
-        let (groups, replicas) = (&family.groups, hosts.len().min(family.replicas));
+        let groups = &family.groups;
+        let replicas = hosts.len().min(family.replicas);
         spread.family = Tally::of(groups, usize::MAX);
         for group in groups {
             if *slots == 0 && !group.is_moving {
@@ -169,7 +170,8 @@ fn improve(hosts: &Hosts, spread: &Spread, nodes: &mut Vec<NodeId>) {
     let swaps = nodes.iter().flat_map(|&from| {
         let rest: Vec<_> = nodes.iter().copied().filter(|&it| it != from).collect();
         newcomers(hosts, nodes).filter_map(move |to| {
-            let (before, after) = (crowding(hosts, &rest, from), crowding(hosts, &rest, to));
+            let before = crowding(hosts, &rest, from);
+            let after = crowding(hosts, &rest, to);
             let is_better = after < before || after == before && spread.is_evened_by(from, to);
             let load = || (spread.load(to), std::cmp::Reverse(spread.load(from)));
             is_better.then(|| ((after as i64 - before as i64, load()), from, to))
@@ -218,7 +220,8 @@ fn find_chain(groups: &[Placed], spread: &Spread) -> Option<Vec<(usize, usize)>>
         }
     }
     handovers.keys().find_map(|&from| {
-        let (mut queue, mut seen) = (VecDeque::from([(from, Vec::new())]), vec![from]);
+        let mut queue = VecDeque::from([(from, Vec::new())]);
+        let mut seen = vec![from];
         while let Some((node, chain)) = queue.pop_front() {
             if spread.is_evened_by(from, node) {
                 return Some(chain);

@@ -67,7 +67,8 @@ impl ProducerIds {
         let catalog = self.metadata.catalog(Local).await?;
         if self.block.lock().await.0.is_empty() {
             // Outside the lock, so that callers wait for an election together.
-            let (plan, router) = (catalog.plan(), &self.metadata.router);
+            let plan = catalog.plan();
+            let router = &self.metadata.router;
             let led = router.leader(&plan, Instant::now()).await;
             led.map_err(|error| unled(error.message))?;
         }

@@ -105,7 +105,8 @@ impl Reconciler<'_> {
             return Default::default();
         }
         let own = |plan| Some((GroupPlan::replica_on(plan, self.replication.node())?, plan));
-        let (earlier, mut unopened) = (std::mem::take(opened), Unopened::new());
+        let earlier = std::mem::take(opened);
+        let mut unopened = Unopened::new();
         own(&state.metadata).inspect(|&(own, plan)| self.replication.replicas().replan(own, plan));
         for (own, plan) in state.plans().filter_map(own) {
             if earlier.contains(&own) {

@@ -84,7 +84,8 @@ pub struct Recovery<'a> {
 impl Recovery<'_> {
     /// Gives up the folders that the `lost` nodes had.
     pub async fn run(&self, mut lost: BTreeMap<u32, Contact>) -> Result<Recovered, Error> {
-        let (metadata, has_lost_any) = (self.metadata, !lost.is_empty());
+        let metadata = self.metadata;
+        let has_lost_any = !lost.is_empty();
         let returning = join_all(lost.iter().map(|(&id, it)| self.returning(id, it))).await;
         let returning = Vec::from_iter(returning.into_iter().flatten());
         lost.retain(|id, _| returning.iter().all(|it| it.id != *id));
@@ -196,6 +197,7 @@ pub fn admission_of(metadata: &MetadataClient, record: NodeRecord) -> Kind {
         return Kind::AdmitNode(record);
     }
     let seen = metadata.replication.peers().last_seen(NodeId(record.id));
-    let (node, seen) = (Some(record), seen.to_vec());
+    let node = Some(record);
+    let seen = seen.to_vec();
     Kind::ReplaceNode(ReplaceNode { node, seen })
 }

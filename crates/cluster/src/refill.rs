@@ -81,7 +81,8 @@ impl Refill {
 
     /// Replaces a replica that has lost entries, unless its Raft group may yet need what is left of it.
     async fn replace(&self, catalog: &Catalog, group: GroupId, replica: ReplicaId) {
-        let (metadata, replication) = (&self.metadata, &self.metadata.replication);
+        let metadata = &self.metadata;
+        let replication = &self.metadata.replication;
         let plan = catalog.state.read().plan(group).cloned();
         let node = replication.node();
         let Some(plan) = plan.filter(|plan| plan.replica_on(node) == Some(replica)) else {

@@ -64,7 +64,9 @@ impl LeaderRouter {
         deadline: Deadline,
         mut attempt: impl FnMut(bool) -> F,
     ) -> Result<T, Error> {
-        let (mut attempts, mut backoff, mut first_failure) = (Attempts::new(repeat), RETRY, None);
+        let mut attempts = Attempts::new(repeat);
+        let mut backoff = RETRY;
+        let mut first_failure = None;
         let failure = loop {
             let error = match attempt(attempts.is_in_doubt).await {
                 Ok(answer) => return Ok(answer),

@@ -35,7 +35,8 @@ pub struct OldFolders<'a> {
 impl OldFolders<'_> {
     /// Resolves once no such folder is left.
     pub async fn settle(&self) {
-        let (metadata, health) = (self.metadata, self.metadata.replication.peers().health());
+        let metadata = self.metadata;
+        let health = self.metadata.replication.peers().health();
         if !metadata.node.was_member {
             return;
         }
@@ -76,7 +77,8 @@ impl OldFolders<'_> {
     }
 
     fn own_moving_plans(&self) -> Vec<GroupPlan> {
-        let (state, node) = (self.catalog.state.read(), self.metadata.replication.node());
+        let state = self.catalog.state.read();
+        let node = self.metadata.replication.node();
         let plans = state.moving.iter().filter_map(|&id| state.plan(id));
         let own = plans.filter(|plan| plan.replica_on(node).is_some());
         own.cloned().collect()

@@ -79,7 +79,8 @@ impl Setting {
     }
 
     fn refusal(&self, text: &str, expected: &str) -> Error {
-        let (name, text) = (self.name, shortened(text));
+        let name = self.name;
+        let text = shortened(text);
         Error::invalid(format!("{name} cannot be {text:?}; give {expected}"))
     }
 }

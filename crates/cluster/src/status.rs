@@ -101,7 +101,8 @@ impl ClusterHealth {
         };
         let confirmed = tokio::time::timeout(CONFIRM_WAIT, self.replication.catch_up(GROUP));
         let is_current = confirmed.await.is_ok_and(|it| it.is_ok());
-        let (replication, mut reports) = (&*self.replication, self.replication.health_reports());
+        let replication = &*self.replication;
+        let mut reports = self.replication.health_reports();
         let state = catalog.state.read();
         reports.retain(|node, _| state.nodes.contains_key(node));
         let groups = Groups {

@@ -54,11 +54,13 @@ impl TopicAdmin {
             let state = catalog.state.read();
             let replicas = replica_count(&state, new.replicas)?;
             let count = new.partitions.unwrap_or(DEFAULT_PARTITIONS);
-            let (placer, is_new) = (&self.placer, !state.topics.contains_key(&new.name));
+            let placer = &self.placer;
+            let is_new = !state.topics.contains_key(&new.name);
             let place = || placer.place(&state, &[], count, replicas, &new.assignment);
             is_new.then(place).transpose()?
         };
-        let (id, name) = (TopicId::random().to_string(), new.name.clone());
+        let id = TopicId::random().to_string();
+        let name = new.name.clone();
         let origin = match new.replicas {
             _ if !self.metadata.supports(Feature::Level4) => ReplicaOrigin::Unrecorded,
             Some(_) => ReplicaOrigin::Chosen,

@@ -50,7 +50,8 @@ pub fn assign<'a>(
             .collect();
         (!subscribers.is_empty()).then_some((topic, subscribers))
     });
-    let (topics, mut targets) = (Vec::from_iter(subscribed), vec![Vec::new(); members.len()]);
+    let topics = Vec::from_iter(subscribed);
+    let mut targets = vec![Vec::new(); members.len()];
     // Draining partitions are shared apart, or a member could be left with only those.
     for drain in [false, true] {
         let topics = Vec::from_iter(topics.iter().map(|(topic, subscribers)| {
@@ -161,7 +162,8 @@ impl Pool {
     /// Moves partitions from the fullest to the emptiest while they differ by two. Returns whether any moved.
     fn even_out(&mut self, subscribers: &[usize], loads: &mut [usize]) -> bool {
         let mut takers = by_load(subscribers, loads);
-        let (mut givers, mut moved) = (takers.clone(), false);
+        let mut givers = takers.clone();
+        let mut moved = false;
         while let Some((most, giver)) = givers.pop_last()
             && let Some(&(least, taker)) = takers.first()
             && most > least + 1

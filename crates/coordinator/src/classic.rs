@@ -96,7 +96,8 @@ pub fn invite(group: &mut Group, join_group: JoinGroup) -> Result<(), Outcome> {
 pub fn join_group(group: &mut Group, join_group: JoinGroup) -> Result<Outcome, Outcome> {
     let former = admit(group, &join_group)?;
     let is_of_level_4 = join_group.is_of_level_4();
-    let (id, mut joiner) = (join_group.member, join_group.joiner.unwrap_or_default());
+    let id = join_group.member;
+    let mut joiner = join_group.joiner.unwrap_or_default();
     let joined = group.next_epoch();
     let mut rebalance = group.rebalance.take().unwrap_or_default();
     let before = former.as_ref().and_then(|id| group.classic.remove(id));
@@ -245,7 +246,8 @@ fn suits_successor(
 }
 
 fn classic_instance<'a>(group: &'a Group, instance: Option<&String>) -> Option<&'a String> {
-    let (instance, mut members) = (instance?, group.classic.iter());
+    let instance = instance?;
+    let mut members = group.classic.iter();
     let holder = members.find(|(_, member)| member.instance.as_ref() == Some(instance));
     holder.map(|(id, _)| id)
 }
@@ -295,7 +297,8 @@ fn gather_after(group: &mut Group, initial_delay: bool) {
     group.changed.insert(Key::Rebalance);
     let is_of_level_4 = rebalance.rebalance_timeout_ms > 0;
     rebalance.skipped_sync |= is_of_level_4 && rebalance.stage() == Stage::Syncing;
-    let (members, next) = (&group.classic, rebalance.generation.saturating_add(1));
+    let members = &group.classic;
+    let next = rebalance.generation.saturating_add(1);
     let present = members.iter().filter(|(_, member)| !member.absent);
     let oldest = present.min_by_key(|(_, member)| member.joined);
     let is_complete = members

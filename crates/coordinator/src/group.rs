@@ -315,8 +315,9 @@ impl Group {
     pub fn assign(&mut self) {
         self.forget_unused_topics();
         self.stale_since = None;
-        let (epoch, assignor, counts) =
-            (self.next_epoch(), self.assignor(), self.partition_counts());
+        let epoch = self.next_epoch();
+        let assignor = self.assignor();
+        let counts = self.partition_counts();
         let mut members: Vec<_> = self.members.iter_mut().collect();
         sort_members(assignor, &mut members);
         let seen: Vec<_> = members.iter().map(|(_, member)| &**member).collect();

@@ -99,7 +99,8 @@ pub fn pack(partitions: &Partitions) -> Vec<PartitionRun> {
 /// The partitions in a member's record.
 pub fn unpack(runs: &[PartitionRun]) -> Partitions {
     let partitions = runs.iter().flat_map(|run| {
-        let (topic, indexes) = (run.topic, run.indexes.iter());
+        let topic = run.topic;
+        let indexes = run.indexes.iter();
         indexes.map(move |&index| Partition { topic, index })
     });
     partitions.collect()

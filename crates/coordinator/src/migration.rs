@@ -92,7 +92,8 @@ pub fn upgrade(group: &mut Group, upgrade: Upgrade) -> Result<bool, Refusal> {
         return Err(Refusal::Rebalancing);
     }
     group.learn_of(upgrade.topics);
-    let (mut taken, mut claims) = (Partitions::new(), Vec::new());
+    let mut taken = Partitions::new();
+    let mut claims = Vec::new();
     for (id, mut classic) in std::mem::take(&mut group.classic) {
         // The protocol that the member has been told of goes first, because the member will name it.
         classic
@@ -110,7 +111,9 @@ pub fn upgrade(group: &mut Group, upgrade: Upgrade) -> Result<bool, Refusal> {
     for (id, classic, subscription, assigned) in claims {
         let mut withdrawn = by_serial(group, &subscription.owned);
         withdrawn.retain(|&it| taken.insert(it));
-        let (stream, joined, owned) = (classic.stream, classic.joined, &assigned | &withdrawn);
+        let stream = classic.stream;
+        let joined = classic.joined;
+        let owned = &assigned | &withdrawn;
         let (profile, mut polling) = as_polling(classic, &subscription);
         (polling.first_epoch, polling.last_epoch) = (rebalance.generation, rebalance.generation);
         polling.told = epoch;

@@ -9,7 +9,8 @@ use crate::wire::{Mark, Offset, Part, Pending};
 
 /// Holds offsets that `member` has been allowed to commit.
 pub fn hold(group: &mut Group, part: Part, member: String, offsets: Vec<Offset>) {
-    let (id, order) = (part.producer_id, group.next_epoch());
+    let id = part.producer_id;
+    let order = group.next_epoch();
     // This producer's other offsets belong to a transaction that the coordinator no longer knows.
     let earlier = group.pending.remove(&id);
     let earlier = earlier.filter(|it| it.serial() == part.serial);
@@ -28,7 +29,8 @@ pub fn hold(group: &mut Group, part: Part, member: String, offsets: Vec<Offset>)
 }
 
 pub fn mark(group: &mut Group, mark: &Mark) {
-    let (id, serial) = (mark.producer_id, mark.serial);
+    let id = mark.producer_id;
+    let serial = mark.serial;
     let has_ended = |_: &i64, it: &mut Pending| it.serial() <= serial;
     let Some((_, pending)) = group.pending.extract_if(id..=id, has_ended).last() else {
         return;

@@ -28,9 +28,11 @@ pub fn take_poll(
     poll: Poll,
     must_rebalance: bool,
 ) -> Outcome {
-    let (id, joins) = (&claim.member, claim.epoch == 0);
+    let id = &claim.member;
+    let joins = claim.epoch == 0;
     let mut changed = group.learn_of(poll.topics) || must_rebalance;
-    let (joined, assignor) = (group.next_epoch(), group.assignor());
+    let joined = group.next_epoch();
+    let assignor = group.assignor();
     if group.rebalance.is_some() {
         group.assignment_epoch = 0;
         classic::end_classic(group);
@@ -50,7 +52,8 @@ pub fn take_poll(
     // A node that has yet to hear of level 4 does not take a member back to the earlier rules.
     let reconciles = poll.reconciles || member.reconciles();
     let before = member.polling.take().unwrap_or_default();
-    let (last_epoch, said) = (before.last_epoch, poll.polling.unwrap_or_default());
+    let last_epoch = before.last_epoch;
+    let said = poll.polling.unwrap_or_default();
     member.polling = Some(Polling {
         first_epoch: before.first_epoch,
         last_epoch,

@@ -131,7 +131,8 @@ impl Member {
 pub fn reconcile(group: &mut Group, claim: &Claim, holds: Option<&Partitions>) -> i32 {
     hand_on_unoffered(group);
     let id = &claim.member;
-    let (mut offer, mut has_arrived) = (Offer::to(&group.members[id]), false);
+    let mut offer = Offer::to(&group.members[id]);
+    let mut has_arrived = false;
     if offer.awaits_release(holds) {
         offer.withdrawn.extend(unsubscribed(group, id, &offer));
     } else {

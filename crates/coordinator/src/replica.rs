@@ -139,7 +139,8 @@ impl ShardReplica {
 
     /// The reply has no group if what the member waits for has not happened in time.
     async fn call(&self, group: &str, call: Call) -> Reply {
-        let (until, claim) = (call.until(), call.claim.unwrap_or_default());
+        let until = call.until();
+        let claim = call.claim.unwrap_or_default();
         let wait = LONGEST_WATCH.min(Duration::from_millis(call.wait_ms.into()));
         let answer = async {
             loop {
@@ -149,7 +150,8 @@ impl ShardReplica {
                     let answer = state.answer(group, &claim, until)?;
                     let found = state.groups.get(group);
                     if let Some(member) = found.and_then(|it| waits::timed(it, &claim.member)) {
-                        let (mut timers, now) = (self.timers.lock(), Instant::now());
+                        let mut timers = self.timers.lock();
+                        let now = Instant::now();
                         timers.renew(member, Duration::ZERO, now);
                         if until != Until::Now {
                             timers.await_sync(member, time_to_sync(&answer.0, until), now);

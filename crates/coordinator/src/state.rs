@@ -53,7 +53,8 @@ impl State {
     /// Applies a command that was appended in `term`.
     pub fn apply(&mut self, command: Command, term: u64) -> Result<Outcome, Unreadable> {
         let unknown = || Unreadable("the coordinator got an unknown command".into());
-        let (name, kind) = (command.group, command.kind.ok_or_else(unknown)?);
+        let name = command.group;
+        let kind = command.kind.ok_or_else(unknown)?;
         match &kind {
             Kind::Transact(command) => {
                 let step = command.step.as_ref().ok_or_else(unknown)?;
@@ -221,7 +222,8 @@ impl State {
 
     /// What one attachment needs to know: its partitions, their topics and their offsets.
     pub fn view(&self, name: &str, sender: &Sender) -> Option<Description> {
-        let (group, member) = (self.groups.get(name)?, self.member(name, sender)?);
+        let group = self.groups.get(name)?;
+        let member = self.member(name, sender)?;
         let serials: BTreeSet<_> = member.owned.iter().map(|owned| owned.topic).collect();
         let topics = group.topics.values();
         let topics = topics.filter(|topic| serials.contains(&topic.serial));
@@ -246,7 +248,8 @@ impl State {
         until: Until,
     ) -> Result<(Description, bool), Refusal> {
         let group = self.groups.get(name).ok_or(Refusal::NoMember)?;
-        let (id, mut answer) = (claim.member.clone(), Description::default());
+        let id = claim.member.clone();
+        let mut answer = Description::default();
         if migration::is_classic_in_upgraded_group(group, &id) {
             return Ok((migration::answer_classic_member(group, claim, until)?, true));
         } else if group.rebalance.is_none() {

@@ -206,7 +206,8 @@ impl Timers {
             let timer = self.running.get(&member.stream);
             timer.map_or(Duration::ZERO, |timer| self.clock - timer.started)
         };
-        let (mut joined, mut invited) = (group.classic.values(), group.invited.values());
+        let mut joined = group.classic.values();
+        let mut invited = group.invited.values();
         let is_quiet = joined.clone().all(|it| wait(it) >= ms(rebalance.delay_ms))
             && invited.all(|it| wait(it) >= WAIT_FOR_INVITED);
         is_quiet || joined.any(|it| wait(it) >= ms(rebalance.rebalance_timeout_ms))

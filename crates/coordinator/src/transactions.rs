@@ -310,7 +310,8 @@ impl TransactionalId {
     /// Kafka takes an end with nothing open only as a repeat, or as an abort that brings a new epoch.
     fn end_as_in_kafka(&mut self, end: &End, time_ms: i64) -> Result<(), Refusal> {
         self.check_producer_id(end.producer)?;
-        let (is_present, is_open) = (self.is_present(end.producer)?, self.open().is_some());
+        let is_present = self.is_present(end.producer)?;
+        let is_open = self.open().is_some();
         let is_repeat = self.verdict() == end.wanted();
         match (is_present, end.advances) {
             (false, false) => return Err(Refusal::Fenced),

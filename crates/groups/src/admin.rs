@@ -102,7 +102,8 @@ impl GroupAdmin {
         let streamed = members.iter().filter(|(_, it)| it.polling.is_none());
         let fed = streamed.flat_map(|(_, it)| unpack(&it.owned)).collect();
         let members = members.into_iter().map(|(id, member)| {
-            let (profile, owned) = (member.profile.unwrap_or_default(), unpack(&member.owned));
+            let profile = member.profile.unwrap_or_default();
+            let owned = unpack(&member.owned);
             let named =
                 |it: Partition| Some(TopicPartition::of(by_serial.get(&it.topic)?, it.index));
             GroupMember {
@@ -141,14 +142,16 @@ impl GroupAdmin {
         confirmed: bool,
     ) -> Result<Vec<GroupProgress>, Error> {
         let lookout = &Lookout::new(self.fetcher.clone(), Isolation::Committed);
-        let (catalog, mut asked) = (self.metadata.catalog(Local).await?, Vec::new());
+        let catalog = self.metadata.catalog(Local).await?;
+        let mut asked = Vec::new();
         for topic in topics {
             let current = catalog.resolve(&topic.name, topic.serial).found();
             for partition in topic.all() {
                 let plans = current.as_ref().map(|topic| &topic.partitions);
                 let plan = plans.and_then(|plans| plans.get(partition.index as usize));
                 let way = plan.map(|plan| self.partitions.partition(plan));
-                let (committed, index) = (offsets.get(&partition).copied(), partition.index);
+                let committed = offsets.get(&partition).copied();
+                let index = partition.index;
                 let initial_offset = current.as_ref().map_or(0, |it| it.initial_offset(index));
                 let held_back = current.clone().filter(|_| fed.contains(&partition));
                 let partition = TopicPartition::of(topic, index);
@@ -159,7 +162,8 @@ impl GroupAdmin {
                     };
                     let lag = lag.await;
                     let waiting_for = async {
-                        let (topic, range) = (held_back?, range.as_ref()?);
+                        let topic = held_back?;
+                        let range = range.as_ref()?;
                         let next = Some(committed.unwrap_or(0).max(range.start))
                             .filter(|&it| it < range.end)?;
                         let barriers = topic.predecessors(topic.epoch_at(index, next), index);
@@ -206,7 +210,8 @@ fn classic_members(group: &Description) -> Vec<GroupMember> {
         let mut partitions = Vec::new();
         for (name, indexes) in synced.into_iter().flat_map(|it| it.partitions()) {
             for partition in indexes {
-                let (name, id) = (name.clone(), None);
+                let name = name.clone();
+                let id = None;
                 let topic = TopicName { name, id };
                 partitions.push(TopicPartition { topic, partition });
             }

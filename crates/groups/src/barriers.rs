@@ -79,7 +79,8 @@ impl Lookout {
         layout_epoch: u32,
         partition: u32,
     ) -> Result<(), Error> {
-        let (mut backoff, mut passed) = (LOOK_AGAIN, 0);
+        let mut backoff = LOOK_AGAIN;
+        let mut passed = 0;
         let catalog = shards.metadata.catalog(Local).await?;
         // The member loses a deleted topic's partitions, which ends the wait.
         while let Some(latest) = catalog.topic_by_id(topic.id) {
@@ -139,7 +140,9 @@ impl Lookout {
             it.from == from && (it.until >= barrier || it.at.elapsed() < SIGHTING_LIFE)
         };
         if !sighting.as_ref().is_some_and(holds) {
-            let (fetcher, index, isolation) = (&self.fetcher, partition.index, self.isolation);
+            let fetcher = &self.fetcher;
+            let index = partition.index;
+            let isolation = self.isolation;
             let next = fetcher
                 .next_record(topic, index, from..Offset::MAX, isolation, None)
                 .await;

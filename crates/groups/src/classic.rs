@@ -107,7 +107,8 @@ impl ClassicProtocol {
         if !self.metadata.supports(Feature::Level4) {
             return Ok(None);
         }
-        let (route, join_group) = (self.shards.route(group).await?, joiner.command(true)?);
+        let route = self.shards.route(group).await?;
+        let join_group = joiner.command(true)?;
         let id = join_group.member.clone();
         route.submit(command::Kind::Invite(join_group)).await?;
         Ok(Some(id))

@@ -38,7 +38,8 @@ impl GroupController {
     }
 
     async fn control(&self, plan: &GroupPlan, catalog: &Catalog) {
-        let (replication, shard) = (&self.replication, self.shards.shard(plan));
+        let replication = &self.replication;
+        let shard = self.shards.shard(plan);
         // The term, and the version of the metadata, in which the groups were last up to date.
         let mut compared = None;
         // This shard's part of the gauge.

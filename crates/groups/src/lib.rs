@@ -73,7 +73,8 @@ pub struct GroupOffset {
 
 impl TopicPartition {
     fn of(topic: &wire::Topic, partition: u32) -> Self {
-        let (name, id) = (topic.name.clone(), topic.id.parse().ok());
+        let name = topic.name.clone();
+        let id = topic.id.parse().ok();
         let topic = TopicName { name, id };
         Self { topic, partition }
     }

@@ -92,20 +92,23 @@ impl OffsetStore {
         topic: &str,
         indexes: Vec<u32>,
     ) -> Result<(), Failure> {
-        let (route, topic) = (self.shards.route(group).await?, topic.into());
+        let route = self.shards.route(group).await?;
+        let topic = topic.into();
         let forget = command::Kind::Forget(wire::Forget { topic, indexes });
         route.submit(forget).await.map(drop)
     }
 
     /// The command that stores these offsets, once their partitions are known to exist.
     pub async fn prepare_commit(&self, offsets: &[GroupOffset]) -> Result<wire::Commit, Error> {
-        let (mut topics, mut stored) = (BTreeMap::new(), Vec::new());
+        let mut topics = BTreeMap::new();
+        let mut stored = Vec::new();
         for offset in offsets {
             if offset.negative.is_some() && !self.metadata.supports(Feature::Level4) {
                 let message = "an offset cannot be negative until every node has been upgraded";
                 return Err(Error::new(ErrorKind::OffsetOutOfRange, message));
             }
-            let (name, index) = (&offset.partition.topic, offset.partition.partition);
+            let name = &offset.partition.topic;
+            let index = offset.partition.partition;
             let topic = self.partitions.topic(name, index, 0).await?;
             plan(&topic, index).map_err(|error| error.about(&topic.name, index))?;
             let partition = Partition {
@@ -162,7 +165,8 @@ impl OffsetStore {
         for offsets in by_topic.into_values() {
             let topic = &offsets[0].partition.topic;
             let indexes = offsets.iter().map(|it| it.partition.partition).collect();
-            let (partitions, isolation) = (&self.partitions, Isolation::Uncommitted);
+            let partitions = &self.partitions;
+            let isolation = Isolation::Uncommitted;
             let ends = partitions.find_offsets(topic, indexes, Target::End, isolation);
             let ends = ends.await?;
             for (GroupOffset { offset, .. }, (partition, end)) in offsets.into_iter().zip(ends) {

@@ -33,7 +33,8 @@ pub fn matcher(pattern: Option<&str>) -> Result<Option<Regex>, Error> {
 
 /// Rewrites an RE2 pattern in the syntax of `regex-lite`.
 fn translate(mut rest: &str) -> Result<String, String> {
-    let (mut output, mut in_class) = (String::new(), false);
+    let mut output = String::new();
+    let mut in_class = false;
     while let Some(next) = take(&mut rest) {
         match next {
             '\\' => translate_escape(&mut rest, in_class, &mut output)?,

@@ -131,7 +131,8 @@ impl ConsumerProtocol {
         if !member.takes_epoch(claim.epoch, holds.as_ref()) {
             return Err(Failure::Refused(Refusal::WrongEpoch));
         }
-        let (joins, reconciles) = (claim.epoch == 0, self.metadata.supports(Feature::Level4));
+        let joins = claim.epoch == 0;
+        let reconciles = self.metadata.supports(Feature::Level4);
         let mut names = heartbeat.names.unwrap_or(was.names.clone());
         names.retain(|name| name.len() <= MAX_NAME_BYTES);
         check_topic_count(&mut names)?;
@@ -182,7 +183,8 @@ impl ConsumerProtocol {
 
     /// Removes a polling or classic member. With `away`, a static polling member's place is kept for its successor.
     pub async fn quit(&self, group: &str, claim: Claim, away: bool) -> Result<(), Failure> {
-        let (route, claim) = (self.shards.route(group).await?, Some(claim));
+        let route = self.shards.route(group).await?;
+        let claim = Some(claim);
         let quit = command::Kind::Quit(wire::Quit { claim, away });
         route.submit(quit).await.map(drop)
     }

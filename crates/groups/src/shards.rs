@@ -76,7 +76,8 @@ impl Shards {
 
     /// The coordinator's record of a group, without any deleted topics that the coordinator has yet to hear of.
     pub async fn group(&self, group: &str) -> Result<Option<Description>, Error> {
-        let (route, describe) = (self.route(group).await?, wire::Describe {});
+        let route = self.route(group).await?;
+        let describe = wire::Describe {};
         let mut found = route.ask(question::Kind::Describe(describe)).await?.groups;
         let catalog = self.metadata.catalog(Local).await?;
         let is_deleted =
@@ -96,7 +97,9 @@ impl Shards {
         items: impl Fn(Reply) -> I,
         is_seen: impl Fn(&str) -> bool,
     ) -> Result<Vec<(String, T)>, Error> {
-        let (mut shards, since, limit) = (Vec::new(), Instant::now(), listing.limit);
+        let mut shards = Vec::new();
+        let since = Instant::now();
+        let limit = listing.limit;
         for plan in self.metadata.catalog(Local).await?.shards() {
             // A shard without a leader fails the call, or no node would list what that shard has.
             let leader = self.router.leader(&plan, since).await?;
@@ -104,7 +107,8 @@ impl Shards {
                 shards.push(plan);
             }
         }
-        let (mut seen, mut after) = (Vec::new(), Some(listing.after.to_owned()));
+        let mut seen = Vec::new();
+        let mut after = Some(listing.after.to_owned());
         while let Some(start) = after.filter(|_| seen.len() < limit) {
             let routes = Vec::from_iter(shards.iter().map(|it| self.route_in(it.clone(), &start)));
             let replies = try_join_all(routes.iter().map(|it| it.ask(question.clone()))).await?;
@@ -247,7 +251,8 @@ impl Route<'_> {
         repeat: Repeat,
         attempt: impl FnMut(bool) -> F,
     ) -> Result<T, Error> {
-        let (router, deadline) = (&self.shards.router, Deadline::Election(None));
+        let router = &self.shards.router;
+        let deadline = Deadline::Election(None);
         let called = router.call(&self.plan, repeat, deadline, attempt).await;
         called.map_err(|error| match error.kind {
             ErrorKind::NotConfirmed => error.context(&format!("{noun} {:?}", self.group)),

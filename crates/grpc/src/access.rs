@@ -17,7 +17,8 @@ use crate::{Front, Reply};
 #[tonic::async_trait]
 impl AccessService for Front {
     async fn create_user(&self, request: Request<CreateUserRequest>) -> Reply<CreateUserResponse> {
-        let (access, asked) = (access(&request)?, request.into_inner());
+        let access = access(&request)?;
+        let asked = request.into_inner();
         let users = access.users();
         let stored = users.put_user(asked.name, &asked.password, asked.replace);
         stored.await.map_err(status)?;
@@ -32,7 +33,8 @@ impl AccessService for Front {
     }
 
     async fn delete_user(&self, request: Request<DeleteUserRequest>) -> Reply<DeleteUserResponse> {
-        let (access, name) = (access(&request)?, &request.get_ref().name);
+        let access = access(&request)?;
+        let name = &request.get_ref().name;
         access.users().delete_user(name).await.map_err(status)?;
         Ok(Response::new(DeleteUserResponse {}))
     }
@@ -103,7 +105,9 @@ fn read(grants: Vec<v1::Grant>) -> Result<Vec<Grant>, Status> {
 
 fn shown(grant: Grant) -> v1::Grant {
     let is_conditional = grant.is_conditional();
-    let (right, deny, host) = (grant.right, grant.deny, grant.host);
+    let right = grant.right;
+    let deny = grant.deny;
+    let host = grant.host;
     let unspecified = v1::Right::Unspecified.into();
     v1::Grant {
         user: grant.user,

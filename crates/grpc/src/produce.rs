@@ -46,7 +46,8 @@ pub fn stream(
     let unread = receive_budget.unread();
     let reading = tokio::spawn(async move {
         let unread = receive_budget.unread();
-        let (mut revocation, ordering) = (access.revocation(), OrderingQueue::default());
+        let mut revocation = access.revocation();
+        let ordering = OrderingQueue::default();
         while let Ok(place) = answers.reserve().await {
             let message = tokio::select! {
                 biased;
@@ -111,8 +112,10 @@ fn answer_bytes(written: &Written) -> usize {
 }
 
 fn write(request: ProduceRequest, ordering: Option<OrderingQueue>) -> Result<Write, Error> {
-    let (records, batches) = (request.records, request.batches);
-    let (partition, producer) = (request.partition, request.producer);
+    let records = request.records;
+    let batches = request.batches;
+    let partition = request.partition;
+    let producer = request.producer;
     let payload = if batches.is_empty() {
         let now_ms = now_ms();
         let has_own_timestamps = records.iter().all(|it| it.timestamp.is_some());

@@ -114,7 +114,8 @@ impl Incoming {
                 self.max_bytes
             )));
         }
-        let (arrived, missing) = (self.message.len(), length - self.message.len());
+        let arrived = self.message.len();
+        let missing = length - self.message.len();
         let more = missing.min(self.unread.len());
         if arrived + more > self.message.capacity() {
             let growth = arrived.max(FIRST_ALLOCATION_BYTES).max(more);
@@ -135,7 +136,9 @@ impl Incoming {
 pub fn respond<T: Message + 'static>(
     responses: impl Stream<Item = Result<T, Status>> + Send + 'static,
 ) -> Response<Messages<T>> {
-    let (mut responses, mut ending, mut has_ended) = (responses.boxed(), None, false);
+    let mut responses = responses.boxed();
+    let mut ending = None;
+    let mut has_ended = false;
     let frames = stream::poll_fn(move |context| {
         let mut data = Vec::new();
         while ending.is_none()

@@ -77,7 +77,8 @@ impl TopicService for Front {
 
     async fn alter_topic(&self, request: Request<AlterTopicRequest>) -> Reply<AlterTopicResponse> {
         let access = wire::access(&request)?;
-        let (topics, asked) = (access.topics(), request.get_ref());
+        let topics = access.topics();
+        let asked = request.get_ref();
         let replicas = given(asked.replica_count);
         let altered = topics.alter_topic(&asked.name, &asked.config, &asked.reset_config, replicas);
         let topic = altered.await.map_err(status)?;
@@ -91,7 +92,8 @@ impl TopicService for Front {
         request: Request<ResizeTopicRequest>,
     ) -> Reply<ResizeTopicResponse> {
         let access = wire::access(&request)?;
-        let (topics, asked) = (access.topics(), request.get_ref());
+        let topics = access.topics();
+        let asked = request.get_ref();
         let overrides = match asked.force {
             true => Override::Force,
             false => Override::Nothing,

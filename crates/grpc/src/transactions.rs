@@ -32,10 +32,12 @@ impl TransactionService for Front {
         &self,
         request: Request<InitProducerRequest>,
     ) -> Reply<InitProducerResponse> {
-        let (access, asked) = (wire::access(&request)?, request.into_inner());
+        let access = wire::access(&request)?;
+        let asked = request.into_inner();
         let timeout_ms = convert::given(asked.timeout_ms).unwrap_or(DEFAULT_TIMEOUT_MS);
         let timeout = Duration::from_millis(timeout_ms.into());
-        let (id, opener) = (&asked.transactional_id, Opener::New(asked.instance));
+        let id = &asked.transactional_id;
+        let opener = Opener::New(asked.instance);
         let holder = access.transactions().init_producer(id, opener, timeout);
         Ok(Response::new(InitProducerResponse {
             producer: producer(&holder.await.map_err(status)?),
@@ -46,7 +48,8 @@ impl TransactionService for Front {
         &self,
         request: Request<SendOffsetsRequest>,
     ) -> Reply<SendOffsetsResponse> {
-        let (access, asked) = (wire::access(&request)?, request.into_inner());
+        let access = wire::access(&request)?;
+        let asked = request.into_inner();
         let holder = holder(asked.transactional_id, asked.producer)?;
         let offsets = convert::read_offsets(asked.offsets).map_err(status)?;
         if offsets.is_empty() {
@@ -75,7 +78,8 @@ impl TransactionService for Front {
         &self,
         request: Request<EndTransactionRequest>,
     ) -> Reply<EndTransactionResponse> {
-        let (access, asked) = (wire::access(&request)?, request.into_inner());
+        let access = wire::access(&request)?;
+        let asked = request.into_inner();
         let commits = match asked.verdict() {
             Verdict::Unspecified => {
                 let message = "the request has no verdict; say whether to commit or to abort";
@@ -102,7 +106,8 @@ impl TransactionService for Front {
         &self,
         request: Request<ListTransactionsRequest>,
     ) -> Reply<ListTransactionsResponse> {
-        let (access, asked) = (wire::access(&request)?, request.into_inner());
+        let access = wire::access(&request)?;
+        let asked = request.into_inner();
         let listing = Listing::after(&asked.page_token, IDS_PER_PAGE + 1);
         let page = access.transactions().list(listing, !asked.all).await;
         let mut page = page.map_err(status)?;
@@ -116,7 +121,8 @@ impl TransactionService for Front {
         &self,
         request: Request<DescribeTransactionRequest>,
     ) -> Reply<DescribeTransactionResponse> {
-        let (access, id) = (wire::access(&request)?, &request.get_ref().transactional_id);
+        let access = wire::access(&request)?;
+        let id = &request.get_ref().transactional_id;
         let transactions = access.transactions();
         let found = transactions.transaction(id).await.map_err(status)?;
         let holdups = transactions.holdups(&found).await.map_err(status)?;
@@ -140,7 +146,8 @@ impl TransactionService for Front {
         &self,
         request: Request<AbortTransactionRequest>,
     ) -> Reply<AbortTransactionResponse> {
-        let (access, id) = (wire::access(&request)?, &request.get_ref().transactional_id);
+        let access = wire::access(&request)?;
+        let id = &request.get_ref().transactional_id;
         let aborted = access.transactions().abort_transaction(id).await;
         let aborted = aborted.map_err(status)?;
         Ok(Response::new(AbortTransactionResponse { aborted }))

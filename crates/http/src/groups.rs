@@ -44,7 +44,8 @@ pub async fn describe(
         json!({"id": member.id, "client_id": member.client_id, "partitions": partitions.collect::<Value>()})
     });
     let offsets = group.progress.iter().map(|it| {
-        let (lag, removed_unread) = (it.lag.map(|it| it.records), it.lag.map_or(0, |it| it.removed_unread));
+        let lag = it.lag.map(|it| it.records);
+        let removed_unread = it.lag.map_or(0, |it| it.removed_unread);
         json!({"topic": it.partition.topic.name, "partition": it.partition.partition, "committed": it.committed, "end": it.end, "lag": lag, "removed_unread": removed_unread, "waiting_for": it.waiting_for})
     });
     Ok(Json(json!({

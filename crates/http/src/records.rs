@@ -55,8 +55,10 @@ pub async fn read(
     Query(page): Query<Page>,
 ) -> Reply {
     access.require(Right::Read, Resource::Topic, &page.topic)?;
-    let (name, partition) = (page.topic, page.partition);
-    let (api, topic) = (access.records(), TopicName { name, id: None });
+    let name = page.topic;
+    let partition = page.partition;
+    let api = access.records();
+    let topic = TopicName { name, id: None };
     let find = async |target| {
         let found = api.find_offsets(&topic, vec![partition], target, Isolation::Committed);
         found.await?.remove(0).1.map(|it| it.offset)
@@ -80,7 +82,8 @@ pub async fn read(
         }
     };
     let mut reader = reader(from.min(end).max(start)).await?;
-    let (mut records, mut bytes_left) = (Vec::new(), PAGE_BYTES);
+    let mut records = Vec::new();
+    let mut bytes_left = PAGE_BYTES;
     while reader.offset() < end && records.len() < PAGE_RECORDS && bytes_left > 0 {
         let portion = Portion {
             batches: false,
@@ -106,7 +109,8 @@ async fn page_start<F: Future<Output = Result<bool, Error>>>(
     has_record_from: impl Fn(Offset) -> F,
 ) -> Result<Offset, Error> {
     let page = PAGE_RECORDS as u64;
-    let (mut low, mut high) = (offsets.start, offsets.end);
+    let mut low = offsets.start;
+    let mut high = offsets.end;
     // Where there is no gap, the first try settles it.
     let mut middle = high.saturating_sub(page);
     while high > low.saturating_add(page) {
@@ -141,7 +145,8 @@ fn record((offset, record): &(Offset, Record)) -> Value {
 }
 
 pub async fn write(Extension(access): Extension<Access>, Json(sending): Json<Sending>) -> Reply {
-    let (name, partition) = (sending.topic, sending.partition);
+    let name = sending.topic;
+    let partition = sending.partition;
     let record = Record {
         key: sending.key.map(Into::into),
         value: sending.value.map(Into::into),

@@ -62,7 +62,8 @@ async fn serve_routes<C>(router: Router, connections: impl Stream<Item = io::Res
 where
     C: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
-    let (mut connections, mut open) = (pin!(connections), JoinSet::new());
+    let mut connections = pin!(connections);
+    let mut open = JoinSet::new();
     while let Some(accepted) = connections.next().await {
         while open.try_join_next().is_some() {}
         let Ok((caller, socket)) = accepted else {

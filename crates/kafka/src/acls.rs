@@ -71,7 +71,8 @@ struct Acl<'a> {
 
 impl<'a> Acl<'a> {
     fn of(grant: &'a Grant) -> Self {
-        let (name, host) = (grant.name.as_str(), grant.host.as_str());
+        let name = grant.name.as_str();
+        let host = grant.host.as_str();
         let is_cluster = grant.resource() == Resource::Cluster;
         let resource = RESOURCES.iter().find(|it| it.1 == grant.resource());
         let operation = OPERATIONS.iter().find(|it| it.1 == grant.right());
@@ -278,9 +279,11 @@ pub async fn delete_acls(
     let mut matched = vec![Vec::new(); request.filters.len()];
     let removed = async {
         require_acls(call, Right::Alter)?;
-        let (mut doomed, mut repeats) = (BTreeSet::new(), 0..MAX_REPEATED_MATCHES);
+        let mut doomed = BTreeSet::new();
+        let mut repeats = 0..MAX_REPEATED_MATCHES;
         for grant in call.access.users().grants().await.map_err(refuse)? {
-            let (acl, mut is_matched) = (Acl::of(&grant), false);
+            let acl = Acl::of(&grant);
+            let mut is_matched = false;
             for (filter, matches) in request.filters.iter().zip(&mut matched) {
                 if acl.matches(filter) && (!is_matched || repeats.next().is_some()) {
                     matches.push(deleted(&acl));

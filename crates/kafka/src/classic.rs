@@ -32,7 +32,8 @@ pub async fn join_group(
     call: &Call,
     request: JoinGroupRequest,
 ) -> Result<JoinGroupResponse, Fault> {
-    let (group, member_id) = (request.group_id.clone(), request.member_id.clone());
+    let group = request.group_id.clone();
+    let member_id = request.member_id.clone();
     let mut response = match join(call, request).await {
         Ok(response) => response,
         Err(code) => {
@@ -144,7 +145,8 @@ async fn names_member(call: &Call, group: &str, refusal: ResponseError) -> bool 
 }
 
 async fn join(call: &Call, request: JoinGroupRequest) -> Result<JoinGroupResponse, ResponseError> {
-    let (group, settings) = (&request.group_id, call.settings());
+    let group = &request.group_id;
+    let settings = call.settings();
     check_group(call, Right::Read, group)?;
     let is_allowed = |&ms: &u32| {
         let timeout = Duration::from_millis(ms.into());
@@ -188,8 +190,10 @@ async fn join(call: &Call, request: JoinGroupRequest) -> Result<JoinGroupRespons
 }
 
 fn join_response(call: &Call, reply: JoinReply) -> JoinGroupResponse {
-    let (rebalance, mut members) = (reply.rebalance, reply.members);
-    let (mut response, mut leader) = (JoinGroupResponse::default(), rebalance.leader);
+    let rebalance = reply.rebalance;
+    let mut members = reply.members;
+    let mut response = JoinGroupResponse::default();
+    let mut leader = rebalance.leader;
     match reply.replaced_leader {
         Some(_) if call.version() >= 9 => response.skip_assignment = true,
         // An older client cannot skip the assignment, so it is not told that it leads.

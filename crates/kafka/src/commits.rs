@@ -46,7 +46,8 @@ pub async fn offset_commit(
 ) -> Result<OffsetCommitResponse, Fault> {
     let named = Vec::from_iter(request.topics.iter().map(|it| Named(&it.name, it.topic_id)));
     let may_commit = call.check(Right::Read, Resource::Group, &request.group_id);
-    let (mut response, mut offsets) = (OffsetCommitResponse::default(), Vec::new());
+    let mut response = OffsetCommitResponse::default();
+    let mut offsets = Vec::new();
     for (asked, topic) in request.topics.iter().zip(call.topics(&named).await?) {
         let topic = may_commit.and_then(|()| readable(call, by_id_if_new(call, topic)));
         if topic.is_ok() && asked.partitions.is_empty() {
@@ -188,8 +189,10 @@ async fn commit(
     request: &OffsetCommitRequest,
     offsets: &[GroupOffset],
 ) -> Result<Vec<Result<(), Refusal>>, ResponseError> {
-    let (group, epoch) = (&request.group_id, request.generation_id_or_member_epoch);
-    let (groups, instance) = (call.access.groups(), request.group_instance_id.as_ref());
+    let group = &request.group_id;
+    let epoch = request.generation_id_or_member_epoch;
+    let groups = call.access.groups();
+    let instance = request.group_instance_id.as_ref();
     let mut claim = claim(&request.member_id, instance, epoch);
     claim.is_classic = call.version() < 9;
     // An empty group takes a commit without an epoch, whatever member it names.
@@ -237,7 +240,8 @@ async fn committed(
     asked: OffsetFetchRequestGroup,
     require_stable: bool,
 ) -> Result<OffsetFetchResponseGroup, Fault> {
-    let (group, member) = (&asked.group_id, asked.member_id.as_deref());
+    let group = &asked.group_id;
+    let member = asked.member_id.as_deref();
     let groups = call.access.groups();
     let found = match check_member(call, group, member, asked.member_epoch).await {
         Ok(()) => groups.group_offsets(group).await.map_err(group_code),

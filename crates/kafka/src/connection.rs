@@ -52,7 +52,8 @@ pub async fn serve<C>(
         listener,
         versions: apis::versions().collect(),
     });
-    let (mut connections, mut open) = (pin!(connections), JoinSet::new());
+    let mut connections = pin!(connections);
+    let mut open = JoinSet::new();
     let warning = Arc::<LogEvery>::default();
     while let Some(Some(accepted)) = stop.run_until_cancelled(connections.next()).await {
         while open.try_join_next().is_some() {}
@@ -95,7 +96,8 @@ async fn converse(
             _ = failures.send(async { Err(fault) }.boxed()).await;
         }
     };
-    let (caller, max_idle) = (&client.caller, client.front.settings.max_idle);
+    let caller = &client.caller;
+    let max_idle = client.front.settings.max_idle;
     let writing = write(output, queued, &caller.send_budget, max_idle);
     // A fetch that waits does not touch the socket, and so would not notice that its connection is shed.
     let writing = caller.shed.run_until_cancelled(writing);
@@ -116,7 +118,8 @@ async fn read(
     let Some(access) = login.map_err(|_| Fault::Stranger)?? else {
         return Ok(());
     };
-    let (front, budget) = (&client.front, Arc::new(Semaphore::new(MAX_PIPELINED_BYTES)));
+    let front = &client.front;
+    let budget = Arc::new(Semaphore::new(MAX_PIPELINED_BYTES));
     let mut revocation = access.revocation();
     loop {
         // A request counts against the receive budget until it is answered, and a write until the broker counts it.

@@ -105,7 +105,8 @@ async fn take_heartbeat(
     let is_full = request.rebalance_timeout_ms != UNCHANGED
         && has_subscription(&request)
         && request.topic_partitions.is_some();
-    let (group, epoch) = (request.group_id.clone(), request.member_epoch);
+    let group = request.group_id.clone();
+    let epoch = request.member_epoch;
     let mut claim = claim(&request.member_id, request.instance_id.as_ref(), epoch);
     if claim.member.is_empty() && epoch == JOINING {
         claim.member = Uuid::new_v4().to_string();

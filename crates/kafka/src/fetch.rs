@@ -48,7 +48,9 @@ fn size(bytes: i32) -> usize {
 fn drop_repeats(topics: &mut [FetchTopic]) {
     let mut seen = HashSet::new();
     for topic in topics.iter_mut().rev() {
-        let (name, id, partitions) = (&topic.topic, topic.topic_id, &mut topic.partitions);
+        let name = &topic.topic;
+        let id = topic.topic_id;
+        let partitions = &mut topic.partitions;
         partitions.reverse();
         partitions.retain(|asked| seen.insert((name, id, asked.partition)));
         partitions.reverse();
@@ -70,13 +72,15 @@ pub async fn fetch(call: &Call, mut request: FetchRequest) -> Result<Vec<Bytes>,
     let answers = read_partitions(call, &request, &ranks).await?;
     response.node_endpoints = named_leaders(call, &answers).await?;
 
-    let (mut answers, mut records) = (answers.into_iter(), Vec::new());
+    let mut answers = answers.into_iter();
+    let mut records = Vec::new();
     let mut session = call.client.fetch_session.lock();
     let wants_session = request.session_epoch != NO_SESSION;
     let mut session = session.as_mut().filter(|_| wants_session);
     response.session_id = session.as_ref().map_or(0, |session| session.id);
     for asked in request.topics {
-        let (key, mut partitions) = ((asked.topic, asked.topic_id), Vec::new());
+        let key = (asked.topic, asked.topic_id);
+        let mut partitions = Vec::new();
         for Answer { data, batches } in answers.by_ref().take(asked.partitions.len()) {
             let has_batches = !batches.is_empty();
             let session = session.as_mut();
@@ -114,7 +118,8 @@ async fn read_partitions(
     let named = request.topics.iter();
     let named = named.map(|it| Named(&it.topic, it.topic_id));
     let topics = call.topics(&Vec::from_iter(named)).await?;
-    let (mut answers, mut reads) = (Vec::new(), Vec::new());
+    let mut answers = Vec::new();
+    let mut reads = Vec::new();
     let mut is_urgent = false;
     for (asked, topic) in request.topics.iter().zip(topics) {
         let topic = topic.map_err(|code| match code {
@@ -167,7 +172,8 @@ async fn want(
     asked: &FetchPartition,
     data: &mut PartitionData,
 ) -> Result<Wanted, ResponseError> {
-    let (index, epoch) = (asked.partition, asked.current_leader_epoch.max(-1));
+    let index = asked.partition;
+    let epoch = asked.current_leader_epoch.max(-1);
     let led = match call.version() {
         FOLLOWERS.. => call.replicated(topic, index, epoch)?,
         _ => call.led(topic, index, epoch)?,

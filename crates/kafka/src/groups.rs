@@ -27,7 +27,8 @@ const MAX_REPEATS: usize = 16;
 
 /// One entry's answer can be large, so without a bound a small request could cost much.
 pub fn without_many_repeats<T, K: Hash + Eq>(mut entries: Vec<T>, key: impl Fn(&T) -> K) -> Vec<T> {
-    let (mut seen, mut repeats) = (HashSet::new(), 0..MAX_REPEATS);
+    let mut seen = HashSet::new();
+    let mut repeats = 0..MAX_REPEATS;
     entries.retain(|entry| seen.insert(key(entry)) || repeats.next().is_some());
     entries
 }
@@ -130,7 +131,8 @@ fn as_classic(mut group: Description) -> Description {
         Assignor::RoundRobin => "roundrobin",
     };
     for (id, member) in std::mem::take(&mut group.members) {
-        let (profile, polling) = (member.profile.unwrap_or_default(), member.polling);
+        let profile = member.profile.unwrap_or_default();
+        let polling = member.polling;
         let owned = member.owned.into_iter().filter_map(|run| {
             let topic = group.topics.iter().find(|it| it.serial == run.topic)?;
             Some((topic.name.clone(), run.indexes))

@@ -164,7 +164,8 @@ async fn find_or_create(
     named: &[Named<'_>],
     may_create: bool,
 ) -> Result<Vec<Result<Arc<Topic>, ResponseError>>, Error> {
-    let (mut found, mut created) = (call.topics(named).await?, 0);
+    let mut found = call.topics(named).await?;
+    let mut created = 0;
     for (topic, &Named(name, _)) in found.iter_mut().zip(named) {
         let Err(code @ ResponseError::UnknownTopicOrPartition) = *topic else {
             continue;
@@ -199,7 +200,8 @@ async fn find_or_create(
 /// The nodes that are up, each with its host, port and rack. A node that sees no majority lists all nodes, so
 /// that its clients can turn to the others.
 pub async fn nodes(call: &Call) -> Result<Nodes, Error> {
-    let (cluster, listener) = (call.access.cluster(), &call.client.front.listener);
+    let cluster = call.access.cluster();
+    let listener = &call.client.front.listener;
     let all = cluster.contacts(&listener.name).await?;
     let up_count = all.keys().filter(|&&node| cluster.is_up(node)).count();
     let is_cut_off = up_count * 2 <= all.len();

@@ -49,7 +49,9 @@ pub const MAX_STRANGERS_ELEMENTS: usize = 1000;
 /// `body` is missing for an ApiVersions request that is too new to be read.
 #[rustfmt::skip]
 pub fn refuse(call: &Call, body: Option<Bytes>) -> Result<Vec<Bytes>, Fault> {
-    let (code, version, body) = (IllegalSaslState.code(), call.version(), body.unwrap_or_default());
+    let code = IllegalSaslState.code();
+    let version = call.version();
+    let body = body.unwrap_or_default();
     // A write without acknowledgements has no response.
     if call.envelope.key == ApiKey::Produce && decode::<ProduceRequest>(body.clone(), version, MAX_STRANGERS_ELEMENTS)?.acks == 0 {
         return Ok(Vec::new());

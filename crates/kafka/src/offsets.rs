@@ -47,7 +47,8 @@ pub async fn list_offsets(
     request: ListOffsetsRequest,
 ) -> Result<ListOffsetsResponse, Fault> {
     let named = Vec::from_iter(request.topics.iter().map(|it| Named::name(&it.name)));
-    let (topics, mut response) = (call.topics(&named).await?, ListOffsetsResponse::default());
+    let topics = call.topics(&named).await?;
+    let mut response = ListOffsetsResponse::default();
     let mut mentions = HashMap::<_, usize>::new();
     for topic in &request.topics {
         for asked in &topic.partitions {
@@ -102,12 +103,14 @@ async fn list_offset(
     isolation: Result<Isolation, ResponseError>,
 ) -> ListOffsetsPartitionResponse {
     let found = async {
-        let (isolation, target) = (isolation?, target(asked.timestamp, call.version())?);
+        let isolation = isolation?;
+        let target = target(asked.timestamp, call.version())?;
         let led = call.led(topic, asked.partition_index, asked.current_leader_epoch)?;
         let Some(target) = target else {
             return Ok(None);
         };
-        let (records, topic) = (call.access.records(), exactly(&led.topic));
+        let records = call.access.records();
+        let topic = exactly(&led.topic);
         let found = records.find_offsets(&topic, vec![led.partition], target, isolation);
         let found = found.await.and_then(|mut it| it.remove(0).1);
         let found = found.map_err(|error| of_partition(&error))?;

@@ -76,11 +76,13 @@ pub async fn produce(call: Call, request: ProduceRequest) -> Result<Pending, Fau
     let named = request.topic_data.iter();
     let named = Vec::from_iter(named.map(|it| Named(&it.name, it.topic_id)));
     let topics = call.topics(&named).await?;
-    let (asked, id) = (asked_of(&request), request.transactional_id);
+    let asked = asked_of(&request);
+    let id = request.transactional_id;
     let deadline = Instant::now() + asked.timeout;
     let mut writes = Vec::new();
     for (data, topic) in request.topic_data.into_iter().zip(topics) {
-        let (mut partitions, mut batches) = (Vec::new(), Vec::new());
+        let mut partitions = Vec::new();
+        let mut batches = Vec::new();
         let mut is_transactional = false;
         for data in data.partition_data {
             let records = data.records.unwrap_or_default();

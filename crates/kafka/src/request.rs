@@ -28,7 +28,9 @@ pub struct Request {
 impl Request {
     pub fn parse(frame: Bytes) -> Result<Self, Fault> {
         let mut fixed = frame.get(..8).ok_or(Fault::CutShort)?;
-        let (key, version, correlation_id) = (fixed.get_i16(), fixed.get_i16(), fixed.get_i32());
+        let key = fixed.get_i16();
+        let version = fixed.get_i16();
+        let correlation_id = fixed.get_i32();
         let api = APIS.iter().find(|api| api.key as i16 == key);
         let api = api.ok_or(Fault::Unsupported(key, version))?;
         let mut request = Self {

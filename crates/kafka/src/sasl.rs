@@ -22,7 +22,8 @@ pub async fn sasl_handshake(
     call: &Call,
     request: SaslHandshakeRequest,
 ) -> Result<SaslHandshakeResponse, Fault> {
-    let (front, mut login) = (&call.client.front, call.client.login.lock());
+    let front = &call.client.front;
+    let mut login = call.client.login.lock();
     let response = SaslHandshakeResponse::default();
     // A refusal ends the connection of a client that has yet to log in.
     let step = std::mem::replace(&mut login.step, Step::Failed);

@@ -70,7 +70,8 @@ pub async fn delete_records(
         }
     }
     let named = Vec::from_iter(asked.keys().copied().map(Named::name));
-    let (topics, mut response) = (call.topics(&named).await?, DeleteRecordsResponse::default());
+    let topics = call.topics(&named).await?;
+    let mut response = DeleteRecordsResponse::default();
     for ((name, offsets), topic) in asked.into_iter().zip(topics) {
         let topic = call.check(Right::Delete, Resource::Topic, name).and(topic);
         let mut result = DeleteRecordsTopicResult::default().with_name(text(name));
@@ -94,12 +95,14 @@ async fn trim(
     before: i64,
 ) -> Result<i64, ResponseError> {
     let led = led?;
-    let (topic, partition) = (led.topic, led.partition);
+    let topic = led.topic;
+    let partition = led.partition;
     // Such a topic must keep each key's latest value.
     if topic.config.is_compacted() && !topic.config.deletes_old_records() {
         return Err(ResponseError::PolicyViolation);
     }
-    let (topic, access) = (exactly(&topic), &call.access);
+    let topic = exactly(&topic);
+    let access = &call.access;
     let before = match before {
         -1 => {
             let records = access.records();

@@ -44,7 +44,8 @@ fn to_be_done<'a, T, K: Hash + Eq>(
         let late = Refused::new(RequestTimedOut, "nothing was done; give a timeout above 0");
         return Vec::from_iter(entries.iter().map(|entry| (entry, Err(late.clone()))));
     }
-    let (twice, mut seen) = (repeated(entries.iter().map(&key)), HashSet::new());
+    let twice = repeated(entries.iter().map(&key));
+    let mut seen = HashSet::new();
     let firsts = entries.iter().filter(|&entry| seen.insert(key(entry)));
     Vec::from_iter(firsts.map(|entry| match twice.contains(&key(entry)) {
         true => (entry, Err(named_twice())),
@@ -132,7 +133,8 @@ pub async fn delete_topics(
     }
     // One entry may have given a topic's name, and another its id.
     let topics = found.iter().filter_map(|(.., topic)| topic.as_ref().ok());
-    let (twice, mut seen) = (repeated(topics.map(|topic| topic.id)), HashSet::new());
+    let twice = repeated(topics.map(|topic| topic.id));
+    let mut seen = HashSet::new();
     let mut response = DeleteTopicsResponse::default();
     for (mut name, mut id, topic) in found {
         let deleted = match topic {
@@ -166,7 +168,8 @@ async fn create(
     asked: &CreatableTopic,
     checks_only: bool,
 ) -> Result<CreatableTopicResult, Refused> {
-    let (topics, name) = (call.access.topics(), asked.name.to_string());
+    let topics = call.access.topics();
+    let name = asked.name.to_string();
     if is_reserved(&name) {
         let message = "this name is reserved for Kafka's own state; choose another";
         return Err(Refused::new(InvalidRequest, message));
@@ -233,7 +236,8 @@ async fn grow(
     call.require(Right::Alter, Resource::Topic, &asked.name)?;
     let topics = call.access.topics();
     let topic = latest_topic(call, Named::name(&asked.name)).await?;
-    let (present, count) = (topic.partition_count(), asked.count.max(0) as u32);
+    let present = topic.partition_count();
+    let count = asked.count.max(0) as u32;
     if count <= present {
         let name = &topic.name;
         let message = format!("topic {name:?} has {present} partitions already; ask for more");

@@ -69,7 +69,9 @@ pub async fn add_partitions_to_txn(
     let may_add = call.check(Right::Write, Resource::Transaction, id);
     let topics = &request.v3_and_below_topics;
     let named = Vec::from_iter(topics.iter().map(|it| Named::name(&it.name)));
-    let (mut results, mut partitions, mut has_failure) = (Vec::new(), Vec::new(), false);
+    let mut results = Vec::new();
+    let mut partitions = Vec::new();
+    let mut has_failure = false;
     for (asked, topic) in topics.iter().zip(call.topics(&named).await?) {
         let may_write = || call.check(Right::Write, Resource::Topic, &asked.name);
         let topic = may_add.and_then(|()| may_write()).and(topic);
@@ -115,7 +117,8 @@ pub async fn add_offsets_to_txn(
 ) -> Result<AddOffsetsToTxnResponse, Fault> {
     let id = &request.transactional_id;
     let holder = holder(id, request.producer_id, request.producer_epoch);
-    let (transactions, origin) = (call.access.transactions(), &call.client.origin);
+    let transactions = call.access.transactions();
+    let origin = &call.client.origin;
     let added = transactions.declare(&holder, origin, &[], Some(&request.group_id));
     let refuse = |error| of_transaction(&error, call.version() >= 2);
     let added = added.await.map_err(refuse);
@@ -126,12 +129,14 @@ pub async fn txn_offset_commit(
     call: &Call,
     request: TxnOffsetCommitRequest,
 ) -> Result<TxnOffsetCommitResponse, Fault> {
-    let (id, group) = (&request.transactional_id, &request.group_id);
+    let id = &request.transactional_id;
+    let group = &request.group_id;
     let holder = holder(id, request.producer_id, request.producer_epoch);
     let may_write = call.check(Right::Write, Resource::Transaction, id);
     let may_commit = may_write.and_then(|()| call.check(Right::Read, Resource::Group, group));
     let named = Vec::from_iter(request.topics.iter().map(|it| Named(&it.name, it.topic_id)));
-    let (mut response, mut offsets) = (TxnOffsetCommitResponse::default(), Vec::new());
+    let mut response = TxnOffsetCommitResponse::default();
+    let mut offsets = Vec::new();
     for (asked, topic) in request.topics.iter().zip(call.topics(&named).await?) {
         let topic = may_commit.and_then(|()| readable(call, topic));
         let each = asked.partitions.iter().map(|it| {
@@ -162,7 +167,8 @@ pub async fn txn_offset_commit(
     let is_member = epoch >= 0 || !request.member_id.is_empty() || instance.is_some();
     let committer =
         Committer::Claiming(is_member.then(|| claim(&request.member_id, instance, epoch)));
-    let (transactions, protocol) = (call.access.transactions(), protocol(call, 5));
+    let transactions = call.access.transactions();
+    let protocol = protocol(call, 5);
     let sent = transactions.send_offsets(&holder, &protocol, group, committer, &offsets);
     // After these codes a producer aborts and goes on. A producer treats any other refusal of a group as fatal.
     let sent = sent.await.map_err(|failure| match failure {
@@ -188,7 +194,8 @@ pub async fn txn_offset_commit(
 pub async fn end_txn(call: &Call, request: EndTxnRequest) -> Result<EndTxnResponse, Fault> {
     let id = &request.transactional_id;
     let holder = holder(id, request.producer_id, request.producer_epoch);
-    let (transactions, protocol) = (call.access.transactions(), protocol(call, 5));
+    let transactions = call.access.transactions();
+    let protocol = protocol(call, 5);
     let ended = transactions.end_transaction(&holder, &protocol, request.committed, Duration::ZERO);
     let response = EndTxnResponse::default();
     Ok(match ended.await {

@@ -39,7 +39,8 @@ pub fn run(Args { dir }: Args, client: &ClientArgs) -> anyhow::Result<()> {
         StoreError::InUse { dir } => anyhow!("a node is using {}; stop it first", dir.display()),
         other => other.into(),
     })?;
-    let (dir, findings) = (dir.display(), &report.findings);
+    let dir = dir.display();
+    let findings = &report.findings;
     let printed = if client.json {
         let problem = |it: &Finding| json!({"message": it.fault.to_string(), "remedy": describe(it.remedy).0});
         print_json(&json!({

@@ -152,7 +152,8 @@ async fn consume(
     stop: &CancellationToken,
 ) -> anyhow::Result<()> {
     let client = args.client(options)?;
-    let (mut topics, mut output) = (Vec::new(), Output::new(options.json));
+    let mut topics = Vec::new();
+    let mut output = Output::new(options.json);
     for topic in BTreeSet::from_iter(&args.topics) {
         topics.push(open(&client, topic, args, &mut output).await?);
     }
@@ -190,7 +191,8 @@ async fn open(
     args: &Args,
     output: &mut Output,
 ) -> anyhow::Result<(Records, Option<Error>)> {
-    let (mut spans, mut omission) = (None, None);
+    let mut spans = None;
+    let mut omission = None;
     if args.until_end {
         let (places, failure) = places(client, topic, args).await?;
         (spans, omission) = (Some(to_spans(topic, args, places)?), failure);
@@ -263,7 +265,9 @@ async fn places(
 fn to_spans(topic: &str, args: &Args, places: Places) -> anyhow::Result<Spans> {
     let mut spans = Spans::new();
     for (start, end) in places {
-        let (partition, start, end) = (end.partition, start.offset, end.offset);
+        let partition = end.partition;
+        let start = start.offset;
+        let end = end.offset;
         ensure!(
             !matches!(args.from, StartAt::Offset(offset) if offset > end),
             "offset {start} is out of range: partition {partition} of topic {topic:?} ends at {end}; give a lower --from, or another --partition"

@@ -67,7 +67,8 @@ struct Reset {
 
 pub async fn run(args: Args, options: &ClientArgs) -> Result<()> {
     terminal::show_warnings();
-    let (admin, as_json) = (options.client()?.admin(), options.json);
+    let admin = options.client()?.admin();
+    let as_json = options.json;
     match args.verb {
         Verb::List => show_list(&admin.list_groups().await?, as_json)?,
         Verb::Describe { name } => show_description(&admin.describe_group(&name).await?, as_json)?,
@@ -105,11 +106,13 @@ async fn reset(admin: &Admin, args: Reset, as_json: bool) -> Result<()> {
         described => check_empty(&described?.group)?,
     }
     let find = async |place| place::find(admin, topic, args.partition, place).await;
-    let (places, ends) = (find(args.to).await?, find(StartAt::End).await?);
+    let places = find(args.to).await?;
+    let ends = find(StartAt::End).await?;
     let committed = admin.committed_offsets(name).await?;
     let mut changes = Vec::new();
     for (place, end) in places.into_iter().zip(ends) {
-        let (partition, new) = (TopicPartition::new(&**topic, place.partition), place.offset);
+        let partition = TopicPartition::new(&**topic, place.partition);
+        let new = place.offset;
         ensure!(
             new <= end.offset,
             "offset {new} is out of range: {partition} ends at {}; give a lower --to, or another --partition",
@@ -179,8 +182,10 @@ fn progress_json(progress: &GroupProgress) -> Value {
 }
 
 fn show_description(description: &GroupDescription, as_json: bool) -> io::Result<()> {
-    let (group, coordinator) = (&description.group, description.coordinator);
-    let (members, offsets) = (&description.members, &description.offsets);
+    let group = &description.group;
+    let coordinator = description.coordinator;
+    let members = &description.members;
+    let offsets = &description.offsets;
     if as_json {
         let mut json = group_json(group);
         json["coordinator"] = coordinator.into();
@@ -188,7 +193,8 @@ fn show_description(description: &GroupDescription, as_json: bool) -> io::Result
         json["offsets"] = offsets.iter().map(progress_json).collect();
         return print_json(&json);
     }
-    let (name, state) = (&group.name, group.state);
+    let name = &group.name;
+    let state = group.state;
     print(format_args!(
         "Group {name:?} is {state}. Its coordinator is node {coordinator}.\n"
     ))?;

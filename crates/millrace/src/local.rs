@@ -68,7 +68,8 @@ impl Cluster {
     /// Waits until every node says that the cluster is healthy, and fails at once if a node stops.
     pub async fn until_healthy(&mut self) -> Result<()> {
         let deadline = Instant::now() + START_TIMEOUT;
-        let (options, dir) = (self.admin.clone(), self.dir.clone());
+        let options = self.admin.clone();
+        let dir = self.dir.clone();
         let healthy = options.servers.iter().map(async |server| {
             let client = options.at(vec![server.clone()]).client()?;
             let admin = client.with_timeout(STATUS_TIMEOUT).admin();

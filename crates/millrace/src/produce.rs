@@ -206,7 +206,8 @@ struct Receipts<'a> {
 
 impl Receipts<'_> {
     async fn print(&mut self, line: u64, stored: Stored) {
-        let (partition, offset) = (stored.partition, stored.offset);
+        let partition = stored.partition;
+        let offset = stored.offset;
         if let Some(out) = &mut self.out {
             let text =
                 format!("{{\"line\":{line},\"partition\":{partition},\"offset\":{offset}}}\n");

@@ -133,7 +133,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
         let stop = async {
-            let (mut stdin, mut sink) = (tokio::io::stdin(), tokio::io::sink());
+            let mut stdin = tokio::io::stdin();
+            let mut sink = tokio::io::sink();
             tokio::select! {
                 _ = terminate.recv() => {}
                 _ = interrupt.recv() => {}

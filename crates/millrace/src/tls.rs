@@ -143,7 +143,8 @@ pub fn run(Args { verb }: Args, options: &ClientArgs) -> Result<()> {
 
 /// The folder's CA, which is made if there is none.
 fn authority(dir: &Path) -> Result<(PathBuf, Issuer<'static, KeyPair>)> {
-    let (ca_file, key_file) = (dir.join("ca.pem"), dir.join("ca-key.pem"));
+    let ca_file = dir.join("ca.pem");
+    let key_file = dir.join("ca-key.pem");
     let is_new = !ca_file.exists() && !key_file.exists();
     let key = match is_new {
         true => KeyPair::generate()?,
@@ -180,7 +181,8 @@ fn authority(dir: &Path) -> Result<(PathBuf, Issuer<'static, KeyPair>)> {
 }
 
 fn params(name: &str, hosts: Vec<String>, days: u32) -> Result<CertificateParams> {
-    let (mut params, now) = (CertificateParams::new(hosts)?, SystemTime::now());
+    let mut params = CertificateParams::new(hosts)?;
+    let now = SystemTime::now();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
     // From yesterday, in case a node's clock is behind.

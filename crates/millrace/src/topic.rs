@@ -193,7 +193,8 @@ async fn create(admin: &Admin, args: Create) -> anyhow::Result<Outcome> {
     }
     let outcome = admin.create_topic(new).await?;
     warn_of_idle_retention(&outcome.topic, &args.config);
-    let (name, shape) = (&args.name, shape(&outcome.topic));
+    let name = &args.name;
+    let shape = shape(&outcome.topic);
     if outcome.created && outcome.topic.replica_count == 2 {
         warn_of_two(name);
     }
@@ -242,7 +243,8 @@ async fn alter(admin: &Admin, args: Alter, options: &ClientArgs) -> anyhow::Resu
 }
 
 async fn resize(admin: &Admin, args: Resize) -> anyhow::Result<Outcome> {
-    let (name, partitions) = (args.name, args.partitions);
+    let name = args.name;
+    let partitions = args.partitions;
     if !args.yes {
         let present = admin.describe_topic(&name).await?.topic.partition_count;
         if partitions < present {
@@ -260,7 +262,9 @@ async fn resize(admin: &Admin, args: Resize) -> anyhow::Result<Outcome> {
 }
 
 async fn trim(admin: &Admin, args: Trim) -> anyhow::Result<Outcome> {
-    let (name, partition, before) = (args.name, args.partition, args.before);
+    let name = args.name;
+    let partition = args.partition;
+    let before = args.before;
     if !args.yes {
         let start = admin.find_offset(&name, partition, StartAt::Start).await?;
         let records = counted(before.saturating_sub(start.offset), "record");
@@ -326,13 +330,17 @@ fn show_list(topics: &[Topic], as_json: bool) -> io::Result<()> {
 }
 
 fn show_description(description: &TopicDescription, as_json: bool) -> io::Result<()> {
-    let (topic, partitions) = (&description.topic, description.partitions.iter());
+    let topic = &description.topic;
+    let partitions = description.partitions.iter();
     if as_json {
         let mut json = topic_json(topic);
         json["partitions"] = partitions.map(partition_json).collect();
         return print_json(&json);
     }
-    let (name, id, shape, draining) = (&topic.name, &topic.id, shape(topic), draining(topic));
+    let name = &topic.name;
+    let id = &topic.id;
+    let shape = shape(topic);
+    let draining = draining(topic);
     print(format!("Topic {name:?} ({id}) has {shape}.{draining}"))?;
     let last_kafka_write = partitions.clone().filter_map(|it| it.kafka_write_ms).max();
     if let Some(time_ms) = last_kafka_write.filter(|_| topic.draining_count > 0) {

@@ -48,7 +48,8 @@ enum Verb {
 
 pub async fn run(args: Args, options: &ClientArgs) -> Result<()> {
     terminal::show_warnings();
-    let (admin, as_json) = (options.client()?.admin(), options.json);
+    let admin = options.client()?.admin();
+    let as_json = options.json;
     match args.verb {
         Verb::List { all } => show_list(&admin.list_transactions(all).await?, as_json)?,
         Verb::Describe { id } => {
@@ -113,7 +114,8 @@ fn show_list(transactions: &[TransactionSummary], as_json: bool) -> io::Result<(
 }
 
 fn show_description(description: &TransactionDescription, as_json: bool) -> io::Result<()> {
-    let (transaction, partitions) = (&description.transaction, description.partitions.iter());
+    let transaction = &description.transaction;
+    let partitions = description.partitions.iter();
     if as_json {
         let holdup = |it: &Holdup| {
             json!({
@@ -129,7 +131,8 @@ fn show_description(description: &TransactionDescription, as_json: bool) -> io::
         json["partitions"] = partitions.map(holdup).collect();
         return print_json(&json);
     }
-    let (id, state) = (&transaction.id, transaction.state);
+    let id = &transaction.id;
+    let state = transaction.state;
     print(format_args!(
         "The latest transaction of {id:?} is {state}. Its coordinator is node {}.",
         description.coordinator

@@ -9,7 +9,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 /// Sleeps until the next whole multiple of `period`. Waking up is most of an idle node's cost, so all tasks wake together.
 pub async fn next_tick(period: Duration) {
     static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
-    let (origin, now) = (*ORIGIN, Instant::now());
+    let origin = *ORIGIN;
+    let now = Instant::now();
     let past = (now - origin).as_nanos() % period.as_nanos().max(1);
     sleep_until(now + period - Duration::from_nanos(past as u64)).await;
 }

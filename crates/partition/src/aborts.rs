@@ -32,7 +32,8 @@ pub struct AbortedSet(BTreeMap<(i64, Offset), Aborted>);
 impl AbortedSet {
     /// Whether a stamped batch holds records of a transaction in this set.
     pub fn covers(&self, batch: &Batch) -> bool {
-        let (offset, producer) = (batch.base_offset(), batch.producer());
+        let offset = batch.base_offset();
+        let producer = batch.producer();
         let Some(producer) = producer.filter(|_| batch.is_transactional()) else {
             return false;
         };
@@ -82,7 +83,8 @@ impl Aborts {
         offsets: Range<Offset>,
         summary: &Summary,
     ) -> Result<AbortedSet, StoreError> {
-        let (mut found, mut from) = (AbortedSet::default(), offsets.start);
+        let mut found = AbortedSet::default();
+        let mut from = offsets.start;
         while from < summary.aborted_end {
             let page = self.page(from).await?;
             let last = page.get(PAGE - 1);
@@ -109,7 +111,8 @@ impl Aborts {
         let offset = offset.min(summary.aborted_end);
         let mut is_done = self.forgotten.fetch_max(offset, SeqCst) >= offset;
         while !is_done {
-            let (mut page, mut changes) = (self.page(0).await?, Changes::new(self.replica));
+            let mut page = self.page(0).await?;
+            let mut changes = Changes::new(self.replica);
             page.retain(|it| it.marker_offset < offset);
             page.iter()
                 .for_each(|it| changes.set(Space::Aborts, &it.marker_offset.to_be_bytes(), None));

@@ -112,7 +112,8 @@ impl Sieve {
     }
 
     fn keeps(&mut self, record: Keyed) -> bool {
-        let (offset, is_tombstone) = (record.offset, record.is_tombstone);
+        let offset = record.offset;
+        let is_tombstone = record.is_tombstone;
         // A record without a key is from before the topic was compacted.
         let Some(key) = record.key.filter(|_| offset < self.end) else {
             return true;
@@ -212,7 +213,8 @@ impl Compactor<'_> {
         if first_new.is_some_and(|row| row.time_ms <= clock.ago(rules.max_lag)) {
             return Ok(Offset::MAX);
         }
-        let (oldest, mut later_bytes) = (clock.ago(rules.head_age), self.log.bytes());
+        let oldest = clock.ago(rules.head_age);
+        let mut later_bytes = self.log.bytes();
         let is_in_head = |row: &Row| {
             later_bytes = later_bytes.saturating_sub(row.bytes());
             row.time_ms > oldest && later_bytes < rules.head_bytes
@@ -227,7 +229,8 @@ impl Compactor<'_> {
         rules: &CompactionRules,
         clock: &AgreedClock,
     ) -> Result<(), Damage> {
-        let (log, compaction) = (self.log, &self.log.compaction);
+        let log = self.log;
+        let compaction = &self.log.compaction;
         let is_wanted = || compaction.is_wanted.load(Relaxed);
         compaction.is_wanted.store(false, Relaxed);
         let Ok(_turn) = compaction.turn.try_lock() else {
@@ -244,7 +247,8 @@ impl Compactor<'_> {
             ..Sieve::default()
         };
         let head_start = self.head_start(own.clean, rules, clock).await?;
-        let (youngest, end) = (clock.ago(rules.min_lag), head_start.min(summary.stable()));
+        let youngest = clock.ago(rules.min_lag);
+        let end = head_start.min(summary.stable());
         while !sieve.is_full && !is_wanted() {
             let (_, rows, mut batches) = self.step(sieve.end, end).await?;
             let aborted = self.aborted_among(&rows, &summary).await?;
@@ -266,7 +270,8 @@ impl Compactor<'_> {
             compaction.update(|now| now.appended_bytes = summary.appended_bytes);
             return Ok(());
         }
-        let (mut offset, mut is_whole) = (0, true);
+        let mut offset = 0;
+        let mut is_whole = true;
         loop {
             if is_wanted() {
                 return Ok(());

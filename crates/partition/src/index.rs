@@ -113,7 +113,8 @@ impl Index {
     /// Adds each of `rows` that the index does not have yet, and has not removed.
     pub fn extend(&self, rows: impl IntoIterator<Item = Row>) {
         let tail = &mut *self.tail.lock();
-        let (mut changes, before) = (Changes::new(self.replica), tail.end());
+        let mut changes = Changes::new(self.replica);
+        let before = tail.end();
         for row in rows {
             if row.end() <= tail.end() {
                 continue;

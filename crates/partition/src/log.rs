@@ -82,7 +82,8 @@ impl LocalLog {
 
     /// Puts each batch in place of its row's. Returns false if a row has changed meanwhile, and some are left undone.
     pub(crate) async fn rewrite(&self, changed: Vec<(Row, Batch)>) -> Result<bool, StoreError> {
-        let (_pin, end) = (self.store.pin(), self.index.end());
+        let _pin = self.store.pin();
+        let end = self.index.end();
         let copied = changed.iter().filter(|it| needs_copy(it, end));
         let frames = Vec::from_iter(copied.map(|(row, batch)| self.frame(row.base_offset, batch)));
         let copies = if frames.is_empty() {

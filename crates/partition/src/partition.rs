@@ -151,7 +151,8 @@ pub fn head(kind: command::Kind, token: Option<TransactionToken>) -> Bytes {
 
 /// The time, and the limits on remembered producers.
 pub fn limits(clock: &AgreedClock, keeps_recent_producers: bool) -> wire::Append {
-    let (quiet_since, time_ms) = (clock.ago(PRODUCER_EXPIRY), clock.now_ms());
+    let quiet_since = clock.ago(PRODUCER_EXPIRY);
+    let time_ms = clock.now_ms();
     let mut limits = wire::Append {
         time_ms,
         // Longer while the clocks are in doubt, so that no producer is forgotten early.
@@ -220,7 +221,8 @@ impl Partition {
         };
         let head = head(command::Kind::Append(append), token);
         let payload = batch.into_bytes();
-        let (replication, command) = (&self.replication, Command { head, payload });
+        let replication = &self.replication;
+        let command = Command { head, payload };
         let answer = replication.propose_within(self.group, command, timeout);
         async {
             let answer = answer.await?;

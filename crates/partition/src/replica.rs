@@ -75,7 +75,8 @@ impl PartitionReplica {
 impl StateMachine for PartitionReplica {
     fn apply(&self, committed: Committed, _: &mut Changes) -> Result<Bytes, Unreadable> {
         let applying = &mut *self.applying.lock();
-        let (state, rows) = (&mut applying.state, &mut applying.rows);
+        let state = &mut applying.state;
+        let rows = &mut applying.rows;
         let wire::Command { kind, token } = wire::Command::decode(committed.command.head)?;
         let end = state.summary.end_offset;
         let batch = || {
@@ -125,7 +126,8 @@ impl StateMachine for PartitionReplica {
 
     fn finish(&self, changes: &mut Changes) {
         let applying = &mut *self.applying.lock();
-        let (state, rows) = (&mut applying.state, &mut applying.rows);
+        let state = &mut applying.state;
+        let rows = &mut applying.rows;
         self.log.aborts.note(&std::mem::take(&mut applying.aborted));
         for (key, value) in state.take_changes() {
             changes.set(Space::State, &key, value);

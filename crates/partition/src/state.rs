@@ -64,7 +64,8 @@ impl State {
         term: u64,
         token: Option<TransactionToken>,
     ) -> Outcome {
-        let (base_offset, records) = (self.summary.end_offset, batch.last_offset_delta() + 1);
+        let base_offset = self.summary.end_offset;
+        let records = batch.last_offset_delta() + 1;
         if is_planted("forgotten-producers") && !self.terms.contains_key(&term) && base_offset > 0 {
             for (_, id) in std::mem::take(&mut self.quiet) {
                 self.producers.remove(&id);

@@ -70,12 +70,15 @@ impl Transfers {
         // The source's size when this began, plus what has been fetched free of charge because it grew.
         let mut free_until = None;
         let _alone = log.compaction.suspend().await;
-        let (start, mut refetch) = (log.index.end(), None::<Refetch>);
+        let start = log.index.end();
+        let mut refetch = None::<Refetch>;
         while log.index.end() < end {
-            let (started, turn) = (Instant::now(), self.turns.acquire().await);
+            let started = Instant::now();
+            let turn = self.turns.acquire().await;
             let offset = refetch.map_or(log.index.end(), |it| it.next.max(log.index.local_start()));
             let fetch = Fetch::from(self, log, &source, offset, false).await?;
-            let (fetched, source_bytes) = (fetch.bytes(), fetch.summary.appended_bytes);
+            let fetched = fetch.bytes();
+            let source_bytes = fetch.summary.appended_bytes;
             refetch = fetch.store(log, refetch, end).await?;
             drop(turn);
             let free_until = free_until.get_or_insert(source_bytes);
@@ -84,7 +87,8 @@ impl Transfers {
             self.pacer.pay(started, fetched - free).await;
         }
         if start < end {
-            let (id, last) = (log.id, end - 1);
+            let id = log.id;
+            let last = end - 1;
             tracing::info!("replica {id} fetched offsets {start} to {last} from its leader");
         }
         Ok(())
@@ -97,10 +101,13 @@ impl Transfers {
         source: &Source,
         row: Row,
     ) -> Result<(), TransferError> {
-        let (next, clean) = (row.base_offset, log.compaction.get().clean);
-        let (mut refetch, mut until) = (Some(Refetch { next, clean }), row.end());
+        let next = row.base_offset;
+        let clean = log.compaction.get().clean;
+        let mut refetch = Some(Refetch { next, clean });
+        let mut until = row.end();
         while let Some(Refetch { next, clean }) = refetch.filter(|it| it.next < until) {
-            let (started, turn) = (Instant::now(), self.turns.acquire().await);
+            let started = Instant::now();
+            let turn = self.turns.acquire().await;
             let offset = next.max(log.index.local_start());
             let fetch = Fetch::from(self, log, source, offset, true).await?;
             // A source that is being removed says so of everything. This replica's own log brings any real trim.
@@ -115,7 +122,8 @@ impl Transfers {
             let source_clean = fetch.clean.max(offset);
             log.compaction
                 .update(|own| own.clean = own.clean.min(source_clean));
-            let (fetched, clean) = (fetch.bytes(), clean.min(source_clean));
+            let fetched = fetch.bytes();
+            let clean = clean.min(source_clean);
             let storing = fetch.store(log, Some(Refetch { next, clean }), until);
             refetch = storing.await?;
             if refetch == Some(Refetch::START) {
@@ -295,7 +303,8 @@ impl Fetch {
     }
 
     fn append(self, log: &LocalLog) -> Result<(), TransferError> {
-        let (_pin, mut rows) = (log.store.pin(), Vec::new());
+        let _pin = log.store.pin();
+        let mut rows = Vec::new();
         log.aborts.note(&self.aborted);
         for (batch, time_ms) in self.batches {
             let location = log.store.append(log.frame(batch.base_offset(), &batch))?;

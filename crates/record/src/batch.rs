@@ -115,7 +115,9 @@ impl Batch {
             return Err(Malformed("it has a producer id but no epoch or sequence"));
         }
         let records = self.records(max_decompressed_bytes)?;
-        let (mut input, mut count, mut max_timestamp) = (&records.rest[..], 0, i64::MIN);
+        let mut input = &records.rest[..];
+        let mut count = 0;
+        let mut max_timestamp = i64::MIN;
         while !input.is_empty() {
             let record = RawRecord::take(&mut input, |_, _| {})?;
             if record.content.len() > max_record_bytes {
@@ -166,7 +168,8 @@ impl Batch {
 
     /// A copy whose records all count as written at `time_ms`. Only the header changes.
     pub fn appended_at(&self, time_ms: i64) -> Self {
-        let (mut bytes, attributes) = (self.0.to_vec(), self.attributes() | APPEND_TIME_BIT);
+        let mut bytes = self.0.to_vec();
+        let attributes = self.attributes() | APPEND_TIME_BIT;
         put(&mut bytes, at::ATTRIBUTES, attributes.to_be_bytes());
         put(&mut bytes, at::MAX_TIMESTAMP, time_ms.to_be_bytes());
         finalize(bytes)

@@ -85,7 +85,8 @@ impl BatchBuilder {
             }
         }
         let header = &mut bytes[..BATCH_HEADER_BYTES];
-        let (first_time, max_time) = (self.base_timestamp, self.max_timestamp);
+        let first_time = self.base_timestamp;
+        let max_time = self.max_timestamp;
         let attributes = flags | compression as u16;
         let last_delta = self.count.saturating_sub(1);
         put(header, at::LEADER_EPOCH, (-1i32).to_be_bytes());

@@ -115,7 +115,8 @@ fn unsnap(packed: &[u8], limit: usize) -> io::Result<Option<Vec<u8>>> {
             rest.len()
         };
         let block = rest.split_off(..length).ok_or_else(cut_short)?;
-        let (start, grows_by) = (plain.len(), snap::raw::decompress_len(block)?);
+        let start = plain.len();
+        let grows_by = snap::raw::decompress_len(block)?;
         if grows_by > limit - start {
             return Ok(None);
         }

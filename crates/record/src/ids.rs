@@ -25,7 +25,8 @@ pub struct TopicId(pub Uuid);
 impl TopicId {
     /// A new id, which is a UUID of version 7: the time, and 74 random bits.
     pub fn random() -> Self {
-        let (now_ms, random) = (crate::now_ms().unsigned_abs(), Uuid::new_v4().into_bytes());
+        let now_ms = crate::now_ms().unsigned_abs();
+        let random = Uuid::new_v4().into_bytes();
         // The builder overwrites the bits that hold the random UUID's version and variant.
         let [_, _, _, _, _, _, rest @ ..] = random;
         Self(uuid::Builder::from_unix_timestamp_millis(now_ms, &rest).into_uuid())

@@ -55,7 +55,9 @@ impl Batch {
 
     /// The batch with only the records that pass `keep`, or `None` if they all do. It spans the same offsets.
     pub fn retain(&self, mut keep: impl FnMut(Keyed) -> bool) -> Result<Option<Self>, BatchError> {
-        let (mut kept, mut count, mut latest) = (Vec::new(), 0u32, None);
+        let mut kept = Vec::new();
+        let mut count = 0u32;
+        let mut latest = None;
         self.walk(|keyed, timestamp, encoded| {
             if keep(keyed) {
                 kept.extend_from_slice(encoded);
@@ -65,8 +67,8 @@ impl Batch {
         if count == self.record_count() {
             return Ok(None);
         }
-        let (mut bytes, mut attributes) =
-            (self.0[..BATCH_HEADER_BYTES].to_vec(), self.attributes());
+        let mut bytes = self.0[..BATCH_HEADER_BYTES].to_vec();
+        let mut attributes = self.attributes();
         let packed = self.compression().compress(&kept, &mut bytes);
         if packed.is_err() || bytes.len() >= BATCH_HEADER_BYTES + kept.len() {
             bytes.splice(BATCH_HEADER_BYTES.., kept);
@@ -102,7 +104,8 @@ impl Batch {
         let records = self.records(MAX_BATCH_BYTES)?;
         let mut input = &records.rest[..];
         while !input.is_empty() {
-            let (before, record) = (input, RawRecord::take(&mut input, |_, _| {})?);
+            let before = input;
+            let record = RawRecord::take(&mut input, |_, _| {})?;
             let keyed = Keyed {
                 offset: records.base_offset.wrapping_add_signed(record.offset_delta),
                 key: record.key,

@@ -120,7 +120,8 @@ impl AgreedClock {
         let uptime_ms = || self.started.elapsed().as_millis() as i64;
         // A pause between the readings of the two clocks would pass for a step.
         let (uptime_ms, wall_ms) = loop {
-            let (before, wall_ms) = (uptime_ms(), millrace_record::now_ms());
+            let before = uptime_ms();
+            let wall_ms = millrace_record::now_ms();
             if uptime_ms() - before <= MAX_READING_MS {
                 break (before, wall_ms);
             }
@@ -162,8 +163,10 @@ impl Clocks {
             return;
         }
         // These are the same clock when every node of an odd number is heard. Otherwise the last agreement decides.
-        let (one, other) = (origins[origins.len() - majority], origins[majority - 1]);
-        let (early, late) = (one.min(other), one.max(other));
+        let one = origins[origins.len() - majority];
+        let other = origins[majority - 1];
+        let early = one.min(other);
+        let late = one.max(other);
         self.reached = Some(early);
         self.agreed = Some(self.agreed.unwrap_or(late).clamp(early, late));
     }

@@ -99,7 +99,8 @@ impl Look<'_> {
 
 /// Runs until the replica is stopped or fails.
 pub async fn drive(replica: Arc<Replica>) {
-    let (leaders, group) = (&replica.peers.leaders, replica.group);
+    let leaders = &replica.peers.leaders;
+    let group = replica.group;
     let claims_changed = Arc::new(Notify::new());
     leaders.set_driver(group, Some(claims_changed.clone()));
     let looking = look_again_and_again(&replica, &claims_changed);
@@ -153,12 +154,16 @@ async fn look_again_and_again(
     replica: &Replica,
     claims_changed: &Notify,
 ) -> io::Result<Infallible> {
-    let (mut reports, mut hibernation) = (Reports::of(replica), Hibernation::new(replica));
+    let mut reports = Reports::of(replica);
+    let mut hibernation = Hibernation::new(replica);
     let mut liveness = replica.peers.liveness.subscribe();
-    let (mut election, mut leading, mut trimming) =
-        (Election::default(), Leading::default(), Trimming::default());
-    let (mut last_index, mut unwanted) = (None, replica.unwanted.subscribe());
-    let (mut plans, mut plan) = (replica.plan.subscribe(), replica.plan.borrow().clone());
+    let mut election = Election::default();
+    let mut leading = Leading::default();
+    let mut trimming = Trimming::default();
+    let mut last_index = None;
+    let mut unwanted = replica.unwanted.subscribe();
+    let mut plans = replica.plan.subscribe();
+    let mut plan = replica.plan.borrow().clone();
     loop {
         // Read first, so that a retirement during this look brings another.
         let retiring = replica.peers.retiring.is_cancelled();
@@ -187,7 +192,8 @@ async fn look_again_and_again(
         ];
         replica.note_whether_in_sync(&plan);
         let hibernate_at = hibernation.look(&look);
-        let (has_chores, now) = (look.has_needed_raft(), look.now);
+        let has_chores = look.has_needed_raft();
+        let now = look.now;
         let wake = wakes.into_iter().flatten().chain(hibernate_at).min();
         // A replica that waits for its turn to wake would lose its place.
         let wake = wake.filter(|_| look.raft.is_some() || !has_chores);

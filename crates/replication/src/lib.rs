@@ -114,7 +114,8 @@ impl GroupPlan {
     /// Whether the only replica has been lost, so that no other replica can refill its successor.
     pub fn is_stranded(&self) -> bool {
         let mut nodes = self.holders().map(|it| it.node);
-        let (only, lost) = (nodes.next().filter(|_| nodes.next().is_none()), self.lost());
+        let only = nodes.next().filter(|_| nodes.next().is_none());
+        let lost = self.lost();
         !lost.is_empty() && lost.iter().all(|it| Some(it.member.node) == only)
     }
 

@@ -127,7 +127,8 @@ impl GroupRecovery<'_> {
         match self.0.replicas.replica(best.replica) {
             Some(replica) => self.restart_alone(replica, revival).await?,
             None => {
-                let (peers, request) = (&self.0.peers, request::Body::Revival(revival));
+                let peers = &self.0.peers;
+                let request = request::Body::Revival(revival);
                 let reply = peers.send(best, ChannelKind::Calls, request)?;
                 peers::answer(reply, peers.settings.write_timeout).await?
             }
@@ -215,7 +216,8 @@ impl GroupRecovery<'_> {
         replica: Arc<Replica>,
         Revival { term, command }: Revival,
     ) -> Result<Answer, GroupError> {
-        let (store, id) = (&self.0.peers.store, replica.id);
+        let store = &self.0.peers.store;
+        let id = replica.id;
         let _alone = self.0.reviving.lock().await;
         if replica.stopped.is_cancelled()
             || store.log(id).vote.is_some_and(|vote| vote.term >= term)

@@ -163,7 +163,8 @@ impl ReplicaRepair {
         if damaged.is_empty() {
             return Ok(true);
         }
-        let (machine, working) = (self.machine.clone(), self.work.token());
+        let machine = self.machine.clone();
+        let working = self.work.token();
         let mut applier = Machine::open(store.clone(), self.id, machine, working).await?;
         let applied = last_applied(store, self.id).await?;
         let is_applied = |id: &mut EntryId| Some(id.index) <= applied;
@@ -230,7 +231,8 @@ impl ReplicaRepair {
         applier: &mut Machine,
         applied: Option<u64>,
     ) -> io::Result<bool> {
-        let (peers, store) = (self.peers.clone(), &self.peers.store);
+        let peers = self.peers.clone();
+        let store = &self.peers.store;
         let request = pieces::ask(&peers, member.node);
         let reply = peers.inquire(member, request, ANSWER_TIMEOUT).await;
         let Some(reply::Body::Snapshot(snapshot)) = reply else {
@@ -247,7 +249,8 @@ impl ReplicaRepair {
         let Some(last) = snapshot.meta.last_log_id.map(entry_id) else {
             return Ok(false);
         };
-        let (meta, state) = (snapshot.meta, snapshot.snapshot);
+        let meta = snapshot.meta;
+        let state = snapshot.snapshot;
         let prepared = self.machine.prepare(&state, Source { peers, member });
         prepared.await.map_err(io::Error::other)?;
         let log = store.log(self.id);

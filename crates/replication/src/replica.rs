@@ -75,7 +75,8 @@ impl Replica {
         id: ReplicaId,
         machine: Arc<dyn StateMachine>,
     ) -> io::Result<Arc<Self>> {
-        let (work, purging) = (TaskTracker::new(), watch::Sender::new(0));
+        let work = TaskTracker::new();
+        let purging = watch::Sender::new(0);
         let log = LogStore {
             store: peers.store.clone(),
             replica: id,
@@ -121,7 +122,8 @@ impl Replica {
 
     pub async fn wake(&self, hibernated: Hibernated) -> io::Result<()> {
         tracing::debug!("replica {} wakes", self.id);
-        let (store, machine) = (self.peers.store.clone(), self.machine.clone());
+        let store = self.peers.store.clone();
+        let machine = self.machine.clone();
         let working = self.work.token();
         let applier = Machine::resume(store, self.id, machine, hibernated.applied, working);
         self.engine.wake(applier, hibernated.is_as_reported).await

@@ -285,7 +285,8 @@ impl Replicas {
             given_up: self.stopped.child_token(),
             work: TaskTracker::new(),
         });
-        let (replicas, working) = (self.clone(), repair.work.token());
+        let replicas = self.clone();
+        let working = repair.work.token();
         if !self.list_repair(&repair, failed.as_ref()) {
             return;
         }

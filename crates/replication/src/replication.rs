@@ -47,7 +47,8 @@ impl Replication {
 
     /// Talks to these other nodes of `cluster` from now on, and to no others.
     pub fn join(&self, cluster: Uuid, others: Vec<Peer>) {
-        let (stopped, tasks) = (&self.replicas.stopped, &self.replicas.tasks);
+        let stopped = &self.replicas.stopped;
+        let tasks = &self.replicas.tasks;
         let mut is_first = false;
         self.peers.links.send_modify(|links| {
             for (_, link) in links.extract_if(.., |_, link| !others.contains(&link.peer)) {
@@ -56,7 +57,8 @@ impl Replication {
             for peer in others {
                 links.entry(peer.node).or_insert_with(|| {
                     let link = Arc::new(Link::new(peer, stopped.child_token()));
-                    let (maintained, peers) = (link.clone(), self.peers.clone());
+                    let maintained = link.clone();
+                    let peers = self.peers.clone();
                     tasks.spawn(async move { maintained.maintain(&peers, cluster).await });
                     link
                 });

@@ -42,7 +42,8 @@ pub async fn serve_peer(
     link.heard_from.notify_waiters();
     greet(&mut output, unasked(reply::Body::Welcome(VERSIONS))).await?;
 
-    let (framing, from) = (requests.framing(), link.peer.node);
+    let framing = requests.framing();
+    let from = link.peer.node;
     let requests = requests.all(MAX_MESSAGE_BYTES);
     let requests = requests.and_then(|request| ready(verify_batches(request, from)));
     let requests = requests.inspect_err(|cause| {
@@ -194,7 +195,8 @@ fn handle(
         }
         request::Body::Append(append) => replica.append(append),
         request::Body::Proposal(proposal) => {
-            let (head, payload) = (proposal.command, proposal.payload);
+            let head = proposal.command;
+            let payload = proposal.payload;
             let proposed = replica.propose(Command { head, payload }, None);
             proposed.map_ok(answer).boxed()
         }

@@ -54,7 +54,8 @@ pub fn numbered<T: Message + Default>(keys: &[(Bytes, Bytes)], name: &[u8]) -> B
 
 /// Sets or deletes a key that [`numbered`] reads. The change is durable after the next checkpoint.
 pub fn set_numbered(store: &Store, name: &[u8], number: u64, value: Option<&impl Message>) {
-    let (mut changes, key) = (Changes::new(ReplicaId::NODE), [name, &number.to_be_bytes()]);
+    let mut changes = Changes::new(ReplicaId::NODE);
+    let key = [name, &number.to_be_bytes()];
     let value = value.map(|it| it.encode_to_vec().into());
     changes.set(Space::State, &key.concat(), value);
     store.commit(changes);
@@ -81,7 +82,8 @@ impl Witness {
 
     /// Records a new run, durably. Nothing may have been appended since the folder was opened.
     pub async fn begin_run(&self, keys: &[(Bytes, Bytes)]) -> Result<(), StoreError> {
-        let (store, mut runs) = (&self.store, numbered::<Run>(keys, RUN));
+        let store = &self.store;
+        let mut runs = numbered::<Run>(keys, RUN);
         let number = runs.keys().next_back().map_or(1, |last| last + 1);
         let run = Run {
             id: uuid::Uuid::new_v4().as_u64_pair().1,

@@ -54,7 +54,8 @@ impl Certificate {
     /// `others` may have CAs that have nothing to do with this certificate, and those do not count.
     pub fn expiry(&self, others: &[CertificateDer]) -> Expiry {
         let mut others = Vec::from_iter(others.iter().filter_map(Self::parse));
-        let (mut issuer, mut ends) = (self.issuer.clone(), Vec::new());
+        let mut issuer = self.issuer.clone();
+        let mut ends = Vec::new();
         // A CA that was renewed may be there twice.
         while let Some(ca) = others
             .extract_if(.., |it| it.subject == issuer)

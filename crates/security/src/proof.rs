@@ -66,7 +66,8 @@ impl Proof {
 
     /// The answerer's side, once it has heard the greeting. The caller may have used any of `bindings`.
     pub async fn answer(&self, socket: &mut impl Socket, bindings: &[Vec<u8>]) -> io::Result<()> {
-        let (theirs, own) = (hear(socket).await?, random());
+        let theirs = hear(socket).await?;
+        let own = random();
         say(socket, &own).await?;
         let mut offered = Vec::new();
         for _ in &self.keys {

@@ -162,7 +162,8 @@ pub struct Challenge {
 impl Challenge {
     /// The server's last message, if the client's proves that it has the password.
     pub fn settle(self, message: &[u8]) -> Option<String> {
-        let (hash, stored_key) = (self.verifier.hash, self.verifier.stored_key);
+        let hash = self.verifier.hash;
+        let stored_key = self.verifier.stored_key;
         let (unproved, proof) = str::from_utf8(message).ok()?.rsplit_once(",p=")?;
         let mut fields = unproved.split(',');
         // librdkafka before 2.6.1 puts its own nonce in front once more.

@@ -47,8 +47,10 @@ impl Secret {
 
     /// The key by which nodes that have this password know each other. It takes tens of milliseconds.
     pub(crate) fn peer_key(&self) -> [u8; 32] {
-        let (mut key, algorithm) = ([0; 32], pbkdf2::PBKDF2_HMAC_SHA256);
-        let (salt, password) = (b"millrace peer", self.0.as_bytes());
+        let mut key = [0; 32];
+        let algorithm = pbkdf2::PBKDF2_HMAC_SHA256;
+        let salt = b"millrace peer";
+        let password = self.0.as_bytes();
         pbkdf2::derive(algorithm, PEER_KEY_ITERATIONS, salt, password, &mut key);
         key
     }

@@ -187,7 +187,8 @@ impl TlsFiles {
     }
 
     fn build(&self, (cert, key, ca): &Contents) -> Result<Configs, String> {
-        let (cert_file, key_file) = (self.cert.display(), self.key.display());
+        let cert_file = self.cert.display();
+        let key_file = self.key.display();
         let chain = certificates(cert, &self.cert)?;
         let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(|_| {
             format!("{key_file} has no private key; give one in PEM form, without a passphrase")
@@ -208,7 +209,9 @@ impl TlsFiles {
             Ok::<_, String>(Arc::new(config))
         };
         let anyone = WebPkiClientVerifier::no_client_auth;
-        let (mut peers, mut caller, mut distrust) = (anyone(), None, None);
+        let mut peers = anyone();
+        let mut caller = None;
+        let mut distrust = None;
         let mut issuers = chain[1..].to_vec();
         if let Some((pem, path)) = ca.as_ref().zip(self.ca.as_ref()) {
             let roots = roots(pem, path)?;
@@ -272,7 +275,8 @@ impl Tls {
         mut report: impl FnMut(TlsState),
     ) -> Infallible {
         let mut used = self.first.clone();
-        let (mut last_seen, mut fault) = (Ok(used.clone()), None);
+        let mut last_seen = Ok(used.clone());
+        let mut fault = None;
         loop {
             let expiry = self.configs.read().expiry;
             report(TlsState {

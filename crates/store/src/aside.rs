@@ -56,7 +56,8 @@ pub fn begin(fs: &dyn FileSystem, dir: &Path) -> Result<(), StoreError> {
 
 /// Moves the contents, if [`begin`] has marked them.
 pub fn finish(fs: &dyn FileSystem, dir: &Path) -> Result<(), StoreError> {
-    let (names, draft) = (fs.list(dir).at(dir)?, dir.join(UNFINISHED));
+    let names = fs.list(dir).at(dir)?;
+    let draft = dir.join(UNFINISHED);
     if !names.iter().any(|name| name == UNFINISHED) {
         return Ok(());
     }

@@ -92,13 +92,15 @@ fn examine(fs: Arc<dyn FileSystem>, dir: &Path, report: &mut Report) -> Result<(
         fs,
     };
     let log = CheckpointLog::open(&files, &dir.join(CHECKPOINTS))?;
-    let (sequence, tail) = (log.extent.sequence, log.extent.tail);
+    let sequence = log.extent.sequence;
+    let tail = log.extent.tail;
     // Until a checkpoint has recorded a tail, the identity may have only one copy.
     if tail != Tail::Unknown {
         report.note(identity.faults(&*files.fs, dir), Remedy::Rewrite)?;
     }
     report.note(Table::fault(dir, sequence), Remedy::Rewrite)?;
-    let (mut usage, replayed) = (load_usage(&log)?, replay(&files, &log, |_, _| Ok(()))?);
+    let mut usage = load_usage(&log)?;
+    let replayed = replay(&files, &log, |_, _| Ok(()))?;
     usage.reach(&replayed.file_ends);
     // A crash may have left the last checkpoint in one copy alone.
     let in_both = replayed.checkpoint.max(sequence.saturating_sub(1));
@@ -115,7 +117,8 @@ fn examine(fs: Arc<dyn FileSystem>, dir: &Path, report: &mut Report) -> Result<(
 }
 
 fn load_usage(log: &CheckpointLog) -> Result<Usage, StoreError> {
-    let (prefix, mut values) = (full_key(ReplicaId::NODE, Space::Log, &[]), BTreeMap::new());
+    let prefix = full_key(ReplicaId::NODE, Space::Log, &[]);
+    let mut values = BTreeMap::new();
     log.play(|checkpoint| {
         let changes = checkpoint.changes.iter();
         for change in changes.filter(|it| it.key.starts_with(&prefix)) {

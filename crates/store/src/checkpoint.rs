@@ -70,7 +70,8 @@ impl Checkpointer {
 
     /// Measures the disk, which other programs may have filled or freed, and rolls the files that are due.
     pub fn measure(&self) -> Result<(), StoreError> {
-        let (journal, free_space) = (&self.shared.journal, self.shared.free_space());
+        let journal = &self.shared.journal;
+        let free_space = self.shared.free_space();
         free_space.key_bytes.store(self.table.bytes, Relaxed);
         free_space.measure(journal.backlog_bytes() as u64)?;
         let is_full = self.shared.space() > DiskSpace::Ok;
@@ -105,7 +106,8 @@ impl Checkpointer {
 
     /// Rewrites the log and sled, which both keep deleted values, if erasure is due and the disk has free space.
     fn erase_old_values(&mut self) -> Result<(), StoreError> {
-        let (shared, now_ms) = (&self.shared, now_ms());
+        let shared = &self.shared;
+        let now_ms = now_ms();
         let patience_ms = patience_ms(shared.settings.erase_within);
         let is_due =
             (self.keys_written).is_overdue(now_ms, patience_ms, &mut shared.state.lock().changes);
@@ -129,7 +131,8 @@ impl Checkpointer {
             let changes = &mut checkpoint.changes;
             changes.retain(|change| !change.key.starts_with(&marks));
             for pair in self.table.reader.scan(&marks, &marks) {
-                let (key, value) = (pair?.0, None);
+                let key = pair?.0;
+                let value = None;
                 changes.push(Change { key, value });
             }
         }

@@ -10,7 +10,8 @@ pub struct LogRepair<'a>(pub &'a Store);
 impl LogRepair<'_> {
     /// The entries of a replica's log that cannot be read, in order.
     pub async fn damaged_entries(&self, replica: ReplicaId) -> Result<Vec<EntryId>, StoreError> {
-        let (log, mut damaged) = (self.0.log(replica), Vec::new());
+        let log = self.0.log(replica);
+        let mut damaged = Vec::new();
         let mut next = log.last.map_or(0, |last| last.index + 1) - log.entries;
         loop {
             let _pin = self.0.pin();

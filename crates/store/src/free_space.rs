@@ -70,13 +70,16 @@ impl FreeSpace {
 
     /// Looks at the disk, on which `pending_bytes` have yet to be written.
     pub fn measure(&self, pending_bytes: u64) -> Result<(), StoreError> {
-        let (base, keys) = (self.reserve_bytes, self.key_bytes());
+        let base = self.reserve_bytes;
+        let keys = self.key_bytes();
         // The critical threshold leaves space to rewrite one journal file. Deleting the ballast file lifts a completely
         // full disk above that threshold.
         let critical = self.least() + base * 3 / 16;
-        let (reserve, wanted) = (base + 4 * keys, critical + base / 8);
+        let reserve = base + 4 * keys;
+        let wanted = critical + base / 8;
         let left = self.left(pending_bytes, critical)?;
-        let (mut ballast_bytes, was) = (self.ballast_bytes.lock(), *self.space.borrow());
+        let mut ballast_bytes = self.ballast_bytes.lock();
+        let was = *self.space.borrow();
         // The margin keeps a disk at the line from passing its leaderships to and fro.
         let margin = if was == DiskSpace::Ok { 0 } else { reserve / 8 };
         let now = match left {

@@ -75,13 +75,15 @@ impl Identity {
     }
 
     pub(crate) fn save(&self, fs: &dyn FileSystem, dir: &Path) -> Result<(), StoreError> {
-        let (node, incarnation) = (self.node, self.incarnation);
+        let node = self.node;
+        let incarnation = self.incarnation;
         let cluster = self.cluster.map_or("none".into(), |id| id.to_string());
         let body = format!(
             "millrace data folder\nformat {FORMAT}\nnode {node}\nincarnation {incarnation}\ncluster {cluster}\n"
         );
         for path in NAMES.map(|name| dir.join(name)) {
-            let (draft, folder) = (path.with_extension("new"), path.parent().unwrap_or(dir));
+            let draft = path.with_extension("new");
+            let folder = path.parent().unwrap_or(dir);
             fs.create_dir(folder).at(folder)?;
             let file = fs.create(&draft).at(&draft)?;
             let text = with_checksum(&body);

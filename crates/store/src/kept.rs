@@ -57,11 +57,13 @@ impl KeptFile {
         };
         let mut bytes = Vec::with_capacity(size);
         let locations = frames.iter().map(|frame| {
-            let (position, length) = (start.plus(bytes.len()), frame.size() as u32);
+            let position = start.plus(bytes.len());
+            let length = frame.size() as u32;
             files.salt.put_frame(position, frame, &mut bytes);
             Location { position, length }
         });
-        let (locations, end) = (Vec::from_iter(locations), start.after_write(bytes.len()));
+        let locations = Vec::from_iter(locations);
+        let end = start.after_write(bytes.len());
         bytes.resize(bytes.len().next_multiple_of(SECTOR_BYTES), 0);
         // Before the write, which may leave some of the frames on the disk even if it fails.
         for (frame, &location) in frames.iter().zip(&locations) {

@@ -78,7 +78,8 @@ impl Changes {
 
     /// Leaves a number by which the replica can find its frames in a file, until the file goes.
     pub fn mark(&mut self, file: u32, mark: u64) {
-        let (file, mark) = (file.to_be_bytes(), mark.to_be_bytes());
+        let file = file.to_be_bytes();
+        let mark = mark.to_be_bytes();
         let key = [&file[..], &self.replica.prefix(), &mark].concat();
         let key = full_key(ReplicaId::NODE, Space::Offsets, &key);
         self.list.push((key, Some(Bytes::new())));

@@ -135,7 +135,8 @@ impl Log {
 
     /// Refuses an entry that would leave a hole or overwrite another.
     pub fn check(&self, frame: &Frame) -> Result<(), StoreError> {
-        let (index, end) = (frame.index, self.end_index());
+        let index = frame.index;
+        let end = self.end_index();
         if frame.kind == Kind::Entry && !self.slots.is_empty() && index != end {
             return Err(StoreError::Gap { index, end });
         }
@@ -183,7 +184,8 @@ impl Log {
     /// Adds the keys that have changed since the last call.
     pub fn save(&mut self, replica: ReplicaId, changes: &mut ChangeMap) {
         let key = |run: u64| full_key(replica, Space::Log, &run.to_be_bytes());
-        let (first_index, end_index) = (self.first_index, self.end_index());
+        let first_index = self.first_index;
+        let end_index = self.end_index();
         let runs = if self.slots.is_empty() {
             0..0
         } else {
@@ -217,7 +219,8 @@ impl Log {
     pub fn load(values: impl IntoIterator<Item = Bytes>) -> Option<Self> {
         let mut values = values.into_iter();
         let header = LogHeader::decode(values.next()?).ok()?;
-        let (first_index, end_index) = (header.first_index, header.end_index);
+        let first_index = header.first_index;
+        let end_index = header.end_index;
         let mut log = Self {
             vote: header.vote,
             purged: header.purged,

@@ -23,7 +23,9 @@ impl SparseFiles<'_> {
 
     /// Every [mark](crate::Changes::mark) that has been made in a file, in order.
     pub async fn marks(&self, file: u32) -> Result<Vec<(ReplicaId, u64)>, StoreError> {
-        let (store, mut marks, mut from) = (self.0, Vec::new(), file.to_be_bytes().to_vec());
+        let store = self.0;
+        let mut marks = Vec::new();
+        let mut from = file.to_be_bytes().to_vec();
         loop {
             let page = store.scan(ReplicaId::NODE, Space::Offsets, &from, 1024);
             let page = page.await?;

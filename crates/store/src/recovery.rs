@@ -62,7 +62,8 @@ pub fn recover(
     free_space: Arc<FreeSpace>,
     settings: &StoreSettings,
 ) -> Result<Recovered, StoreError> {
-    let (journal_dir, checkpoint_dir) = (dir.join(JOURNAL), dir.join(CHECKPOINTS));
+    let journal_dir = dir.join(JOURNAL);
+    let checkpoint_dir = dir.join(CHECKPOINTS);
     let known = Identity::load(&**fs, dir)?;
     let identity = known.unwrap_or_else(|| Identity {
         node,
@@ -162,7 +163,8 @@ pub fn replay(
     log: &CheckpointLog,
     visit: impl FnMut(&Frame, Location) -> Result<(), StoreError>,
 ) -> Result<Replayed, StoreError> {
-    let (from, sequence) = (log.extent.replay_from.into(), log.extent.sequence);
+    let from = log.extent.replay_from.into();
+    let sequence = log.extent.sequence;
     let replayed = journal::replay(files, from, log.extent.tail, visit)?;
     if replayed.checkpoint > sequence {
         let synced = replayed.checkpoint;
@@ -205,7 +207,8 @@ fn load_usage(files: &Files, table: &TableReader) -> Result<Usage, StoreError> {
 /// Fails unless a file reaches the end that it was synced up to.
 pub fn check_size(files: &Files, end: Position) -> Result<(), StoreError> {
     let file = JournalFile::open(files, end.file)?;
-    let (size, synced) = (file.size()?, end.offset);
+    let size = file.size()?;
+    let synced = end.offset;
     if size < synced.into() {
         let what = format!("it has {size} bytes of the {synced} that were synced");
         return Err(file.damaged(what));

@@ -82,7 +82,8 @@ impl Scrubber {
     async fn scrub_file(&self, end: Position) -> Result<(), StoreError> {
         let mut next = Position::start_of(end.file);
         while next < end {
-            let (from, until) = (next, end.offset.min(next.offset + STEP_BYTES));
+            let from = next;
+            let until = end.offset.min(next.offset + STEP_BYTES);
             let step = move |store: &Store| {
                 let mut file = JournalFile::open(&store.shared.journal.files, end.file)?;
                 let verified = file.verify(from, until);
@@ -130,7 +131,8 @@ impl Scrubber {
 }
 
 fn repair_identity(store: &Store) -> Result<(), StoreError> {
-    let (fs, dir) = (&*store.shared.fs, &store.shared.dir);
+    let fs = &*store.shared.fs;
+    let dir = &store.shared.dir;
     let faults = store.identity().faults(fs, dir);
     if let Some(fault) = faults.iter().find(|fault| fault.is_damage()) {
         tracing::warn!("{fault}; it is being written again");

@@ -38,7 +38,8 @@ fn shrink(
     if file.has_name()? {
         return Ok(());
     }
-    let (mut left, mut before) = (file.size()?, written_bytes());
+    let mut left = file.size()?;
+    let mut before = written_bytes();
     while left > 0 && has_time() {
         let (now, started) = (written_bytes(), Instant::now());
         left = left.saturating_sub(STEP_BYTES + 2 * (now - before));

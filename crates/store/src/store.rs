@@ -70,7 +70,8 @@ impl Store {
             }
             recovered => recovered?,
         };
-        let (next_file, sequence) = (found.next_file, found.log.extent.sequence);
+        let next_file = found.next_file;
+        let sequence = found.log.extent.sequence;
         let shared = Arc::new(Shared {
             dir: dir.into(),
             fs,
@@ -93,7 +94,8 @@ impl Store {
             _lock: lock,
         };
         let (to_shrink, removed) = sync_channel(shared.settings.max_shrinking_files);
-        let (for_shrinking, cache_bytes) = (shared.clone(), shared.settings.cache_bytes);
+        let for_shrinking = shared.clone();
+        let cache_bytes = shared.settings.cache_bytes;
         // After `store`, so that on an error its sender goes before `store` waits for the threads.
         let mut checkpointer = Checkpointer {
             shared: shared.clone(),

@@ -69,7 +69,8 @@ impl TableReader {
     }
 
     pub fn failure(&self, what: impl ToString) -> StoreError {
-        let (dir, what) = (self.dir.clone(), what.to_string());
+        let dir = self.dir.clone();
+        let what = what.to_string();
         StoreError::Index { dir, what }
     }
 
@@ -184,7 +185,8 @@ impl Table {
         let size = |value: Option<&[u8]>| value.map_or(0, |value| (key.len() + value.len()) as u64);
         self.bytes = (self.bytes + size(value)).saturating_sub(size(old.as_deref()));
         let weigh = |value: Option<&[u8]>| value.map_or(0, |value| weight(key, value));
-        let (added, removed) = (weigh(value), weigh(old.as_deref()));
+        let added = weigh(value);
+        let removed = weigh(old.as_deref());
         self.digest = self.digest.wrapping_add(added).wrapping_sub(removed);
         Ok(())
     }
@@ -231,7 +233,8 @@ fn read_marker(data_dir: &Path, sequence: u64) -> Option<(u64, u64)> {
     let (dir, marker_path) = paths(data_dir);
     let marker = fs::read_to_string(marker_path).ok()?;
     let mut numbers = marker.split(' ').map(str::parse);
-    let (digest, bytes) = (numbers.next()?.ok()?, numbers.next()?.ok()?);
+    let digest = numbers.next()?.ok()?;
+    let bytes = numbers.next()?.ok()?;
     (marker == marker_text(&dir, sequence, digest, bytes).ok()?).then_some((digest, bytes))
 }
 

@@ -90,7 +90,9 @@ impl Fetcher {
             let reading = partition.read(read.offset, read.max_bytes, read.must_fit);
             reading.await
         };
-        let (partitions, topic, partition) = (&self.partitions, read.topic, read.partition);
+        let partitions = &self.partitions;
+        let topic = read.topic;
+        let partition = read.partition;
         match read.waits_for_leader {
             true => partitions.ask(topic, partition, None, attempt).await,
             false => Ok(attempt(partitions.partition(plan(topic, partition)?)).await?),

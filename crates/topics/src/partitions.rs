@@ -26,7 +26,8 @@ pub struct TopicName {
 
 impl From<&Topic> for TopicName {
     fn from(topic: &Topic) -> Self {
-        let (name, id) = (topic.name.clone(), Some(topic.id));
+        let name = topic.name.clone();
+        let id = Some(topic.id);
         Self { name, id }
     }
 }
@@ -101,7 +102,8 @@ impl Partitions {
                 Target::Latest => partition.latest().await,
             }
         };
-        let (topic, since) = (&topic, Some(Instant::now()));
+        let topic = &topic;
+        let since = Some(Instant::now());
         let each = stream::iter(partitions).map(|partition| async move {
             let found = match topic.freed_at(partition) {
                 Some(offset) => Ok(at(offset)),
@@ -208,7 +210,8 @@ impl Partitions {
         since: Option<Instant>,
         call: impl Fn(Partition) -> F,
     ) -> Result<T, Error> {
-        let (router, deadline) = (&self.router, Deadline::Election(since));
+        let router = &self.router;
+        let deadline = Deadline::Election(since);
         let answer = async {
             let plan = plan(topic, partition)?;
             let attempt = |_| call(self.partition(plan));
@@ -236,7 +239,8 @@ impl Partitions {
         let router = &self.router;
         let trimmed = async {
             let plan = plan(&topic, partition)?;
-            let (way, deadline) = (self.partition(plan), Deadline::Election(None));
+            let way = self.partition(plan);
+            let deadline = Deadline::Election(None);
             let trimming = router.call(plan, Repeat::IfUnled, deadline, |_| way.trim(before));
             let (start, index) = trimming.await??;
             // Followers must learn of the trim first, or a follower could still serve the records after the answer.

@@ -113,10 +113,8 @@ impl ResizeController {
             }
             if target == count {
                 let unknown = "another has followed it; see `millrace topic describe`";
-                let (kept, why) = (
-                    resized.partition_count(),
-                    resized.undone().unwrap_or(unknown),
-                );
+                let kept = resized.partition_count();
+                let why = resized.undone().unwrap_or(unknown);
                 let message = format!(
                     "the resize was undone, and topic {name:?} goes on with its {kept} partitions: {why}"
                 );
@@ -131,7 +129,8 @@ impl ResizeController {
         count: u32,
         overrides: Override,
     ) -> Result<(), Error> {
-        let (name, shrinks) = (&topic.name, count < topic.partition_count());
+        let name = &topic.name;
+        let shrinks = count < topic.partition_count();
         let present = topic.partitions.len();
         self.placer.check_growth(present, count).await?;
         let force = overrides != Override::Nothing;
@@ -169,7 +168,9 @@ impl ResizeController {
     /// Runs for as long as the node does. Every step may be repeated, by any node and however late.
     pub async fn run(self: Arc<Self>) -> Infallible {
         let catalog = self.metadata.joined().await;
-        let (mut jobs, mut version, mut chores) = (JoinMap::new(), None, Vec::new());
+        let mut jobs = JoinMap::new();
+        let mut version = None;
+        let mut chores = Vec::new();
         loop {
             if version.replace(catalog.version()) != version {
                 chores = Vec::from_iter(catalog.topics().into_iter().flat_map(Chore::all_of));
@@ -212,7 +213,8 @@ impl ResizeController {
 
     /// If the metadata does not take the outcome, the whole step is repeated.
     async fn carry_on(&self, topic: &Topic, underway: Underway) {
-        let (name, count) = (&topic.name, underway.count);
+        let name = &topic.name;
+        let count = underway.count;
         match self.find_barriers(topic, underway).await {
             Ok((barriers, first_needed)) => {
                 let published = self.layouts.publish_resize(topic, barriers, first_needed);
@@ -303,14 +305,16 @@ impl ResizeController {
             let answer = timeout(ATTEMPT_TIME, pending.next()).await.ok().flatten();
             answer.flatten().ok_or(GroupError::Unavailable)
         };
-        let (router, deadline) = (&self.router, Deadline::Never);
+        let router = &self.router;
+        let deadline = Deadline::Never;
         router.call(plan, Repeat::Always, deadline, attempt).await
     }
 
     /// Frees as many of a topic's last partitions as have drained, so that the others keep their numbers.
     async fn free_drained(&self, topic: &Topic) {
         let retires = self.metadata.supports(Feature::Level4);
-        let (mut ends, mut is_quiet) = (Vec::new(), None);
+        let mut ends = Vec::new();
+        let mut is_quiet = None;
         for (partition, plan) in topic.partitions.iter().enumerate().rev() {
             let Some(status) = self.emptied(topic, partition as u32, plan).await else {
                 break;

@@ -30,7 +30,9 @@ impl RetentionController {
     /// Runs for as long as the node does.
     pub async fn run(self) -> Infallible {
         let catalog = self.metadata.joined().await;
-        let (mut last_slow, mut version, mut topics) = (Instant::now(), None, Vec::new());
+        let mut last_slow = Instant::now();
+        let mut version = None;
+        let mut topics = Vec::new();
         loop {
             next_tick(TICK).await;
             let is_slow = last_slow.elapsed() >= SLOW_TICK;
@@ -53,7 +55,8 @@ impl RetentionController {
 
     /// What fails is done at a later tick.
     async fn retain(&self, topic: &Topic) {
-        let ((age, bytes), mut trims) = (topic.config.retention(), Vec::new());
+        let (age, bytes) = topic.config.retention();
+        let mut trims = Vec::new();
         let replication = &self.replication;
         let oldest_kept = age.map_or(i64::MIN, |age| replication.clock().ago(age));
         for plan in &topic.partitions {

@@ -142,7 +142,8 @@ impl TransactionAdmin {
     /// What a transaction keeps from readers in each of its partitions. Waits for no election.
     pub async fn holdups(&self, transaction: &Transaction) -> Result<Vec<Holdup>, Error> {
         let catalog = self.metadata.catalog(Local).await?;
-        let ((producer_id, serial), mut asked) = (transaction.key, Vec::new());
+        let (producer_id, serial) = transaction.key;
+        let mut asked = Vec::new();
         for enlisted in &transaction.topics {
             let topic = catalog.resolve(&enlisted.name, enlisted.topic).found();
             for &partition in &enlisted.indexes {

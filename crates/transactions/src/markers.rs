@@ -48,10 +48,12 @@ impl MarkerWriter {
     }
 
     async fn finish_all(self: &Arc<Self>, plan: &GroupPlan) -> Infallible {
-        let (mut jobs, replicas) = (JoinMap::new(), self.replication.replicas());
+        let mut jobs = JoinMap::new();
+        let replicas = self.replication.replicas();
         loop {
             let replica = replicas.machine::<ShardReplica>(plan.id);
-            let (leads, mut pace) = (self.router.leads(plan), IDLE_TICK);
+            let leads = self.router.leads(plan);
+            let mut pace = IDLE_TICK;
             let is_new = |id: &str, serial| {
                 // A follower has to notice soon that it has taken over.
                 pace = TICK;
@@ -59,7 +61,9 @@ impl MarkerWriter {
             };
             let endings = replica.as_ref().map(|it| it.endings(is_new));
             for (id, ending) in endings.unwrap_or_default() {
-                let (key, writer, plan) = ((id.clone(), ending.serial), self.clone(), plan.clone());
+                let key = (id.clone(), ending.serial);
+                let writer = self.clone();
+                let plan = plan.clone();
                 jobs.spawn(key, async move { writer.finish(&plan, &id, ending).await });
             }
             tokio::select! {
@@ -79,7 +83,8 @@ impl MarkerWriter {
                 ..Transaction::default()
             };
         }
-        let (catalog, ending) = (self.metadata.joined().await, &ending);
+        let catalog = self.metadata.joined().await;
+        let ending = &ending;
         let key = (ending.producer.unwrap_or_default().id, ending.serial);
         let commits = ending.verdict() == Verdict::Committed;
         // All markers are written at once, so that an unreachable partition or group holds up no other.
@@ -114,7 +119,8 @@ impl MarkerWriter {
     where
         F: Future<Output = Result<T, GroupError>>,
     {
-        let (router, attempt) = (&self.router, |_| attempt());
+        let router = &self.router;
+        let attempt = |_| attempt();
         let calling = router.call(shard, Repeat::Always, Deadline::Deposed, attempt);
         calling.await
     }
@@ -134,7 +140,8 @@ impl MarkerWriter {
         };
         let plan = topic.partitions.get(index as usize);
         if let Some(partition) = plan.map(|plan| self.partitions.partition(plan)) {
-            let (producer, serial) = (ending.producer.unwrap_or_default(), ending.serial);
+            let producer = ending.producer.unwrap_or_default();
+            let serial = ending.serial;
             let commits = ending.verdict() == Verdict::Committed;
             let is_at_level_4 = self.metadata.supports(Feature::Level4);
             let epoch = producer.epoch as i16;

@@ -81,7 +81,8 @@ impl Origin {
     }
 
     fn with<T>(&self, holder: &Holder, work: impl FnOnce(&mut Known) -> T) -> T {
-        let (producer, mut producers) = ((holder.producer_id, holder.epoch), self.producers.lock());
+        let producer = (holder.producer_id, holder.epoch);
+        let mut producers = self.producers.lock();
         let place = producers.iter().position(|it| it.producer == producer);
         let known = place.and_then(|it| producers.remove(it));
         let mut known = known.unwrap_or_default();

@@ -54,8 +54,10 @@ impl OrphanSweeper {
         let catalog = self.metadata.joined().await;
         loop {
             next_tick(INTERVAL).await;
-            let (topics, shards) = (catalog.topics(), catalog.shards());
-            let (mut jobs, router) = (Vec::<BoxFuture<()>>::new(), &self.router);
+            let topics = catalog.topics();
+            let shards = catalog.shards();
+            let mut jobs = Vec::<BoxFuture<()>>::new();
+            let router = &self.router;
             for plan in topics.iter().flat_map(|topic| &topic.partitions) {
                 let replica = self.partitions.replica(plan);
                 for producer in replica.map(|it| it.open_transactions()).unwrap_or_default() {
@@ -74,7 +76,8 @@ impl OrphanSweeper {
 
     async fn sweep_partition(&self, catalog: &Catalog, plan: &GroupPlan, producer: ProducerState) {
         let Some(open) = &producer.open else { return };
-        let (id, serial) = (producer.id, open.serial);
+        let id = producer.id;
+        let serial = open.serial;
         let verdict = self.orphans_verdict(catalog, &open.transactional_id, (id, serial));
         if let Some(commits) = verdict.await {
             let partition = self.partitions.partition(plan);
@@ -85,7 +88,8 @@ impl OrphanSweeper {
     }
 
     async fn sweep_shard(&self, catalog: &Catalog, plan: &GroupPlan) {
-        let (replication, markers) = (&self.replication, &self.markers);
+        let replication = &self.replication;
+        let markers = &self.markers;
         let Some(replica) = replication.replicas().machine::<ShardReplica>(plan.id) else {
             return;
         };

@@ -187,7 +187,8 @@ impl Transactions {
             let plan = plan(topic, index).ok()?;
             self.partitions.partition(plan).open_serial(id, stamp)
         });
-        let (first, origin) = (known.next().flatten(), protocol.origin());
+        let first = known.next().flatten();
+        let origin = protocol.origin();
         let serial = first
             .filter(|_| known.all(|it| it == first))
             .filter(|&serial| origin.is_none_or(|it| it.writes_in(&holder, serial)));

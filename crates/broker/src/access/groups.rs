@@ -42,13 +42,15 @@ impl GroupsApi<'_> {
         requests: impl Stream<Item = Result<Request, Error>>,
         events: mpsc::Sender<Box<Event>>,
     ) -> Result<(), Error> {
-        let (join, mut revocation) = (join.checked()?, self.who.revocation());
+        let join = join.checked()?;
+        let mut revocation = self.who.revocation();
         let topics = join.topics.iter().map(|name| (Resource::Topic, name));
         for (resource, name) in [(Resource::Group, &join.group)].into_iter().chain(topics) {
             self.who.require(Read, resource, name)?;
             revocation.add(Read, resource, name);
         }
-        let (streams, who) = (self.streams.clone(), self.who.clone());
+        let streams = self.streams.clone();
+        let who = self.who.clone();
         let serving = streams.attend(who, join, caller, revocation, requests, events);
         serving.await
     }

@@ -63,7 +63,8 @@ impl<'a> RecordsApi<'a> {
     ) -> Result<Reader, Error> {
         self.who.require(Read, Resource::Topic, &topic.name)?;
         let topic = self.partitions.topic(topic, partition, 0).await?;
-        let (fetcher, check) = (self.fetcher.clone(), self.who.read_check());
+        let fetcher = self.fetcher.clone();
+        let check = self.who.read_check();
         let reader = Reader::new(fetcher, check, &topic, partition, offset, isolation);
         Ok(reader)
     }

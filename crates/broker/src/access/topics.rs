@@ -44,7 +44,8 @@ pub struct TopicsApi<'a> {
 impl TopicsApi<'_> {
     /// A topic's settings, or if the caller is denied them, only the limit by which producers size their batches.
     pub fn settings_of(self, topic: &Topic) -> BTreeMap<String, String> {
-        let (who, settings) = (self.who, topic.config.shown());
+        let who = self.who;
+        let settings = topic.config.shown();
         let is_shown = !who.is_denied(DescribeConfigs, Resource::Topic, &topic.name);
         let shown = settings.filter(|&(name, _)| is_shown || name == "max.message.bytes");
         BTreeMap::from_iter(shown.map(|(name, value)| (name.into(), value.into())))

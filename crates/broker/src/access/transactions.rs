@@ -48,7 +48,8 @@ impl TransactionsApi<'_> {
         partitions: &[TopicPartition],
         group: Option<&str>,
     ) -> Result<(), Error> {
-        let (who, producers) = (self.who, self.producers);
+        let who = self.who;
+        let producers = self.producers;
         who.require(Write, Resource::Transaction, &holder.transactional_id)?;
         for partition in partitions {
             who.require(Write, Resource::Topic, &partition.topic.name)?;
@@ -66,7 +67,8 @@ impl TransactionsApi<'_> {
         committer: Committer,
         offsets: &[GroupOffset],
     ) -> Result<(), Failure> {
-        let (who, producers) = (self.who, self.producers);
+        let who = self.who;
+        let producers = self.producers;
         who.require(Write, Resource::Transaction, &holder.transactional_id)?;
         may_commit(who, group, offsets)?;
         let sending = producers.send_offsets(holder, protocol, group, committer, offsets);
@@ -81,7 +83,8 @@ impl TransactionsApi<'_> {
         commits: bool,
         patience: Duration,
     ) -> Result<Holder, Error> {
-        let (who, producers) = (self.who, self.producers);
+        let who = self.who;
+        let producers = self.producers;
         who.require(Write, Resource::Transaction, &holder.transactional_id)?;
         let ending = producers.end_transaction(holder, protocol, commits, patience);
         ending.await
@@ -149,7 +152,8 @@ impl TransactionsApi<'_> {
         pattern: Option<&str>,
     ) -> Result<Vec<Transaction>, Error> {
         self.who.require_login()?;
-        let (matcher, mut seen) = (matcher(pattern)?, Vec::new());
+        let matcher = matcher(pattern)?;
+        let mut seen = Vec::new();
         for transaction in self.list(Listing::LED_HERE, false).await? {
             let id = &transaction.holder.transactional_id;
             if matcher.as_ref().is_none_or(|it| it.is_match(id)) {
@@ -161,7 +165,8 @@ impl TransactionsApi<'_> {
     }
 
     fn screen(self, mut transaction: Transaction) -> Transaction {
-        let (topics, groups) = (&mut transaction.topics, &mut transaction.groups);
+        let topics = &mut transaction.topics;
+        let groups = &mut transaction.groups;
         topics.retain(|topic| self.who.sees(Resource::Topic, &topic.name));
         groups.retain(|group| self.who.sees(Resource::Group, group));
         transaction

@@ -33,8 +33,11 @@ impl Monitor {
     pub(super) async fn measure_lags(&self, catalog: &Catalog) -> Infallible {
         loop {
             next_tick(INTERVAL).await;
-            let (mut partitions, mut lags, known) = (0, Vec::new(), KnownOffsets::default());
-            let (shards, router) = (catalog.shards(), &self.router);
+            let mut partitions = 0;
+            let mut lags = Vec::new();
+            let known = KnownOffsets::default();
+            let shards = catalog.shards();
+            let router = &self.router;
             for plan in shards.iter().filter(|plan| router.leads(plan)) {
                 let shard = self.shards.shard(plan);
                 let all = question::Kind::List(wire::List { limit: u32::MAX });
@@ -68,19 +71,22 @@ impl Monitor {
         group: &Description,
         known: &KnownOffsets,
     ) -> Vec<(String, Lag)> {
-        let (commits, mut measuring) = (commits(&group.offsets), Vec::new());
+        let commits = commits(&group.offsets);
+        let mut measuring = Vec::new();
         for read in topics_of(group, catalog) {
             let Some(topic) = catalog.resolve(&read.name, read.serial).found() else {
                 continue;
             };
             for (index, plan) in (0..).zip(&topic.partitions) {
-                let (id, partition, name) =
-                    (plan.id, self.partitions.partition(plan), topic.name.clone());
+                let id = plan.id;
+                let partition = self.partitions.partition(plan);
+                let name = topic.name.clone();
                 let committed = commits.get(&wire::Partition {
                     topic: read.serial,
                     index,
                 });
-                let (committed, initial_offset) = (committed.copied(), topic.initial_offset(index));
+                let committed = committed.copied();
+                let initial_offset = topic.initial_offset(index);
                 measuring.push(async move {
                     let offsets = offsets_of(&partition, id, known).await?;
                     let lag = Lag::measure(&partition, offsets, initial_offset, committed).await?;

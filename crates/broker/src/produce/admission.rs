@@ -53,14 +53,16 @@ impl Appender {
         options: &WriteOptions,
     ) -> Result<(Batch, Checks), Error> {
         let is_transactional = options.transaction.is_some();
-        let (size, limit) = (bytes.len(), topic.config.max_message_bytes());
+        let size = bytes.len();
+        let limit = topic.config.max_message_bytes();
         if size > limit {
             let message = format!(
                 "a batch of {size} bytes is over the limit of {limit}; send less at once, or raise the topic's max.message.bytes"
             );
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
-        let (batch, limit) = (Batch::parse(bytes)?, self.max_decompressed_bytes);
+        let batch = Batch::parse(bytes)?;
+        let limit = self.max_decompressed_bytes;
         if batch.is_transactional() != is_transactional
             || is_transactional && batch.producer().is_none()
         {

@@ -84,7 +84,8 @@ impl Appender {
         if let Some(turn) = turn {
             turn.wait(layout_epoch).await;
         }
-        let (plain, is_alone) = (options.is_plain(), options.pipelining == Pipelining::Alone);
+        let plain = options.is_plain();
+        let is_alone = options.pipelining == Pipelining::Alone;
         let waits_since = (plain || is_alone).then(Instant::now);
         // Of several batches for one partition, a retried batch would be overtaken by the next batch.
         let repeat = match is_alone && (plain || parts.len() == 1) {
@@ -95,7 +96,8 @@ impl Appender {
             Chooser::Layout if plain => Numbering::ByRequest(topic.era(layout_epoch).0 - 1),
             _ => options.numbering,
         };
-        let (mut checked, mut budget_bytes) = (Vec::with_capacity(parts.len()), 0);
+        let mut checked = Vec::with_capacity(parts.len());
+        let mut budget_bytes = 0;
         let mut aside_bytes = 0;
         // A batch may grow in its topic's codec, beyond what the write has been counted for so far.
         let mut growth = Vec::new();
@@ -104,12 +106,14 @@ impl Appender {
             topic.min_copies(plan.filter(|_| options.wants_copies)?)
         };
         for part in parts {
-            let (partition, sent_bytes) = (part.partition, part.batch.len());
+            let partition = part.partition;
+            let sent_bytes = part.batch.len();
             let check = async {
                 let checking = self.check(topic, layout_epoch, partition, part.batch, options);
                 let (batch, routing, checks) = checking.await?;
                 let cost = batch.bytes().len() + BATCH_OVERHEAD_BYTES;
-                let (plan, min_copies) = (plan(topic, partition)?, min_copies(partition));
+                let plan = plan(topic, partition)?;
+                let min_copies = min_copies(partition);
                 let space = if self.is_prompt(plan, waits_since, min_copies).await? {
                     budget_bytes += cost;
                     Space::Prompt
@@ -143,14 +147,17 @@ impl Appender {
             bytes => Some(Arc::new(self.budget.await_aside(bytes).await?)),
         };
         let budget = Arc::new(self.budget.take(budget_bytes).await?);
-        let (since, timeout) = (Some(Instant::now()), options.timeout);
+        let since = Some(Instant::now());
+        let timeout = options.timeout;
         let checked = checked.into_iter();
         let outcomes = checked.map(|(partition, record_indexes, checked)| {
             let sent = checked.and_then(|(batch, routing, checks, space)| {
                 let way = self.partitions.partition(plan(topic, partition)?);
-                let (kept, token) = (batch.clone(), token.clone());
+                let kept = batch.clone();
+                let token = token.clone();
                 let append = move || {
-                    let (batch, token) = (kept.clone(), token.clone());
+                    let batch = kept.clone();
+                    let token = token.clone();
                     way.append(batch, numbering, routing, checks, token, timeout)
                 };
                 let budget = match space {
@@ -161,8 +168,9 @@ impl Appender {
                 // The first append starts here and now, which gives the batch its place in the partition's order.
                 Ok((Some(append()), append, batch, routing, budget))
             });
-            let (appender, topic, min_copies) =
-                (self.clone(), topic.clone(), min_copies(partition));
+            let appender = self.clone();
+            let topic = topic.clone();
+            let min_copies = min_copies(partition);
             async move {
                 let mut refusal = None;
                 let stored = async {
@@ -174,7 +182,8 @@ impl Appender {
                             outcome => outcome.map(Ok),
                         })
                     };
-                    let (router, plan) = (&appender.router, plan(&topic, partition)?);
+                    let router = &appender.router;
+                    let plan = plan(&topic, partition)?;
                     let deadline = Deadline::Election(since);
                     match router.call(plan, repeat, deadline, attempt).await? {
                         Ok(appended) => {
@@ -284,7 +293,8 @@ impl Appender {
         count: u32,
         timeout: Option<Duration>,
     ) -> Result<Offset, Error> {
-        let (replication, group) = (&self.replication, plan(topic, partition)?.id);
+        let replication = &self.replication;
+        let group = plan(topic, partition)?.id;
         if replication.await_copies(group, index, count, timeout).await {
             return Ok(offset);
         }

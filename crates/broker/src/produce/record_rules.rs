@@ -61,7 +61,8 @@ impl RecordRules {
             return Ok(batch);
         };
         let batch = batch.in_codec(codec)?;
-        let (size, limit) = (batch.bytes().len(), self.max_batch_bytes);
+        let size = batch.bytes().len();
+        let limit = self.max_batch_bytes;
         if size > limit {
             let message = format!(
                 "in the topic's compression.type the batch takes {size} bytes, over the limit of {limit}; send less at once, or raise max.message.bytes"
@@ -86,7 +87,9 @@ impl RecordRules {
 
     /// Refuses a batch with records that lack a key or are out of time, and names them all.
     fn check_each(&self, batch: &Batch) -> Result<(), Error> {
-        let (mut faulty, mut untimely, mut index) = (Vec::new(), None, 0);
+        let mut faulty = Vec::new();
+        let mut untimely = None;
+        let mut index = 0;
         batch.each_timed_key(|record, timestamp| {
             let lacks_key = self.needs_keys && record.key.is_none();
             let is_untimely =

@@ -39,7 +39,8 @@ impl Feeds {
 
     /// Counts this many from now on. Only a rise can be refused, and then nothing changes.
     pub fn resize(&mut self, count: usize) -> Result<(), Error> {
-        let (own, all) = (&self.account.feeds, &self.account.budget.feeds);
+        let own = &self.account.feeds;
+        let all = &self.account.budget.feeds;
         let Some(more @ 1..) = count.checked_sub(self.count) else {
             self.shrink_to(count);
             return Ok(());

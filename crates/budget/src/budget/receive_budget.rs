@@ -63,7 +63,8 @@ pub struct Arriving {
 impl Arriving {
     /// Counts more bytes. Going over the node's limit may close this connection or another.
     pub fn add(&mut self, bytes: usize) {
-        let (account, budget) = (&self.account, &self.account.budget);
+        let account = &self.account;
+        let budget = &self.account.budget;
         self.bytes += bytes;
         account.arriving.fetch_add(bytes, Relaxed);
         *account.last_arrival.lock() = Instant::now();

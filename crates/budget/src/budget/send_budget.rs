@@ -92,7 +92,8 @@ impl SendBudget {
     ///
     /// Keep the turn until the read's result is [held](Self::hold).
     pub async fn turn(&self, wanted: usize, max_batch_bytes: usize) -> ReadPermit<'_> {
-        let (account, admission) = (&*self.0, &self.0.budget.admission);
+        let account = &*self.0;
+        let admission = &self.0.budget.admission;
         let _asking = account.asking.lock().await;
         let allowance = loop {
             let freed = account.freed.notified();
@@ -159,7 +160,8 @@ impl SendBudget {
         sending.trickled += bytes;
         sending.taken_bytes += bytes as u64;
         if sending.trickled >= PROGRESS_BYTES {
-            let (now, taken) = (Instant::now(), std::mem::take(&mut sending.trickled));
+            let now = Instant::now();
+            let taken = std::mem::take(&mut sending.trickled);
             if sending.unsent > 0 {
                 sending.longest_pause = sending.longest_pause.max(now - sending.paused_at);
             }
@@ -175,7 +177,8 @@ impl SendBudget {
 
     /// The most that a further read may return, or `None` if the connection must first take some of what it holds.
     fn allowance(&self) -> Option<usize> {
-        let (is_crowded, most) = (self.is_crowded(), self.most());
+        let is_crowded = self.is_crowded();
+        let most = self.most();
         let sending = self.0.sending.lock();
         let held = sending.unsent + sending.reading;
         let (allowance, may_read) = if is_crowded {

@@ -124,7 +124,9 @@ impl Drop for Behind {
 impl Budget {
     /// Resumes the connections that are within budget again. While any stays paused, closes stalled connections.
     pub(super) fn review_unread(&self, accounts: &[Arc<Account>]) {
-        let (mut unread, mut is_any_paused, mut stalled) = (0, false, Vec::new());
+        let mut unread = 0;
+        let mut is_any_paused = false;
+        let mut stalled = Vec::new();
         for account in accounts {
             let mut window = account.window.lock();
             if window.excuses > 0 {

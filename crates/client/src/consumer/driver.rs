@@ -87,11 +87,13 @@ impl Driver {
     /// Sends heartbeats and runs the membership's timers, until the consumer has closed.
     async fn keep_time(&self) {
         let period = LONGEST_HEARTBEAT_INTERVAL.min(self.session_timeout / HEARTBEATS_PER_TIMEOUT);
-        let (mut ticks, mut last_heartbeat) = (interval(TICK), Instant::now());
+        let mut ticks = interval(TICK);
+        let mut last_heartbeat = Instant::now();
         ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
         loop {
             ticks.tick().await;
-            let (mut membership, now) = (self.membership.lock(), Instant::now());
+            let mut membership = self.membership.lock();
+            let now = Instant::now();
             if matches!(membership.state, MemberState::Closed(_)) {
                 return;
             }
@@ -109,7 +111,8 @@ impl Driver {
     }
 
     async fn keep_attached(&self) -> Infallible {
-        let (mut failing_since, mut warned) = (Instant::now(), false);
+        let mut failing_since = Instant::now();
+        let mut warned = false;
         loop {
             poll_fn(|context| {
                 let mut membership = self.membership.lock();
@@ -165,7 +168,8 @@ impl Driver {
         let patience =
             (self.session_timeout / 2).clamp(LONGEST_HEARTBEAT_INTERVAL, LONGEST_SILENCE);
         let silence = |_| Error::unreachable(&node.address, "no answer came");
-        let (asked, join) = (boot_time::Instant::now(), self.membership.lock().attach());
+        let asked = boot_time::Instant::now();
+        let join = self.membership.lock().attach();
         let mut groups = node.groups();
         let call = timeout(patience, groups.consume(self.requests(join)));
         let mut responses = node.answer(call.await.map_err(silence)?)?;
@@ -199,7 +203,8 @@ impl Driver {
 
     /// The messages of the stream that begins with `join`, made only as it can take them.
     fn requests(&self, join: Join) -> impl Stream<Item = ConsumeRequest> + use<> {
-        let (membership, attachment) = (self.membership.clone(), join.attachment);
+        let membership = self.membership.clone();
+        let attachment = join.attachment;
         let mut queued = VecDeque::from([Request::Join(join)]);
         stream::poll_fn(move |context| {
             let mut membership = membership.lock();

@@ -141,7 +141,9 @@ impl Holdings {
         let Some((chunk, end)) = self.chunks.front_mut() else {
             return Ok(None);
         };
-        let (taken, end, partition) = (chunk.take(), *end, &chunk.partition);
+        let taken = chunk.take();
+        let end = *end;
+        let partition = &chunk.partition;
         let Ok(record) = taken else {
             let partition = partition.clone();
             self.restart(&partition, |held| held.paused = true);
@@ -193,7 +195,8 @@ impl Holdings {
     }
 
     pub fn drop_chunks(&mut self, partition: &TopicPartition) {
-        let (before, first) = (self.chunks.len(), self.chunks.front());
+        let before = self.chunks.len();
+        let first = self.chunks.front();
         self.continues &= first.is_some_and(|(chunk, _)| chunk.partition != *partition);
         self.chunks
             .retain(|(chunk, _)| chunk.partition != *partition);
@@ -211,7 +214,8 @@ impl Holdings {
         if !std::mem::take(&mut self.has_moved) {
             return;
         }
-        let (mut paused, mut resumed) = (Vec::new(), Vec::new());
+        let mut paused = Vec::new();
+        let mut resumed = Vec::new();
         for held in self.held.values_mut().filter(|held| held.moved) {
             held.moved = false;
             if held.paused {

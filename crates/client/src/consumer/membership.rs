@@ -239,7 +239,8 @@ impl Membership {
     /// Commits what is finished in the partitions that pass `test`, unless commits are manual.
     pub fn commit_finished(&mut self, test: impl Fn(Ownership) -> bool) {
         let offsets: Vec<_> = {
-            let (finished, is_due) = (self.holdings.finished(), self.is_due());
+            let finished = self.holdings.finished();
+            let is_due = self.is_due();
             let due =
                 finished.filter(|&(held, offset)| test(held.ownership) && is_due(held, offset));
             due.map(|(held, offset)| held.at(offset)).collect()

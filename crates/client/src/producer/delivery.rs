@@ -76,7 +76,8 @@ impl Future for Delivery {
             match Fate::of(ready!(self.receipt.poll_unpin(cx)))? {
                 Fate::Moved(deliveries) => *self = deliveries[self.index as usize].clone(),
                 Fate::Stored(first) => {
-                    let (partition, offset) = (self.partition, first + u64::from(self.index));
+                    let partition = self.partition;
+                    let offset = first + u64::from(self.index);
                     return Poll::Ready(Ok(Stored { partition, offset }));
                 }
             }

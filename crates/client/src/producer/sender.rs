@@ -238,7 +238,8 @@ impl Sender {
             let Some((attempt, batch)) = state.sequencer.send() else {
                 return;
             };
-            let (tag, batch) = (BatchTag { partition, attempt }, batch.batch.bytes().clone());
+            let tag = BatchTag { partition, attempt };
+            let batch = batch.batch.bytes().clone();
             if alone {
                 state.call = Some(self.links.call(node, tag, batch));
             } else {

@@ -148,14 +148,16 @@ impl Feed {
 
     /// The stream's next response. The stream follows the leader, because a frozen or cut-off node only falls silent.
     async fn follow(&mut self, offset: Offset) -> Result<v1::FetchResponse, Error> {
-        let (partition, credit_bytes) = (self.partition, self.credit_bytes);
+        let partition = self.partition;
+        let credit_bytes = self.credit_bytes;
         loop {
             let open = self.subscription.take();
             let routes = self.watch.latest();
             if open.is_none() {
                 self.leader = routes.leader(partition);
             }
-            let (leader, start) = (self.leader, self.request(offset));
+            let leader = self.leader;
+            let start = self.request(offset);
             let read = async {
                 let node = || routes.node_for(partition).clone();
                 let mut subscription = match open {

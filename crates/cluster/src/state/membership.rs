@@ -89,7 +89,8 @@ pub fn abandon(state: &mut State, incarnations: &BTreeMap<u32, String>) {
 }
 
 pub fn start_move(state: &mut State, wanted: &Move) {
-    let (id, epoch) = (GroupId(wanted.group), wanted.epoch);
+    let id = GroupId(wanted.group);
+    let epoch = wanted.epoch;
     let nodes = || wanted.nodes.iter().copied().map(NodeId);
     let is_valid = |plan: &GroupPlan| {
         let is_member = |node| plan.members.iter().any(|it| it.node == node);

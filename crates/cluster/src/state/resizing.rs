@@ -9,7 +9,8 @@ use crate::wire::{InitialOffset, MetadataRefusal, Underway};
 use crate::{Feature, Topic};
 
 pub fn resize(state: &mut State, topic: &mut Topic, step: Step) -> Result<(), MetadataRefusal> {
-    let (present, epoch) = (topic.partition_count(), topic.layout_epoch());
+    let present = topic.partition_count();
+    let epoch = topic.layout_epoch();
     match (step, topic.resizes.underway.take()) {
         (Step::Begin(begin), None) if begin.frees == topic.frees() => {
             topic.coming = new_partitions(state, topic, begin.partitions)?;

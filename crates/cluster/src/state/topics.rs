@@ -12,7 +12,8 @@ use crate::wire::{CreateTopic, DeletedTopic, MetadataRefusal, Placement};
 pub const REMEMBERED_DELETIONS: usize = 100;
 
 pub fn create(state: &mut State, id: TopicId, create: CreateTopic) -> Result<(), MetadataRefusal> {
-    let (name, partitions) = (create.name, create.partitions);
+    let name = create.name;
+    let partitions = create.partitions;
     if state.topics.contains_key(&name) || state.names.contains_key(&id) {
         return Err(MetadataRefusal::Exists);
     }

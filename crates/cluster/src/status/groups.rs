@@ -123,7 +123,8 @@ fn too_few_in_sync(topic: &Topic, plan: &GroupPlan, leader: &Leader) -> Option<P
 
 /// `cluster recover` can leave a topic with more replicas than there are nodes.
 fn too_few_nodes(topic: &Topic, state: &State) -> Option<Problem> {
-    let (replicas, nodes) = (topic.replica_count() as usize, state.nodes.len());
+    let replicas = topic.replica_count() as usize;
+    let nodes = state.nodes.len();
     (replicas > nodes).then(|| {
         let text = format!("there are nodes for only {nodes} of its {replicas} replicas; start empty nodes, which are then refilled");
         Problem::new(Severity::Warning, text)

@@ -29,7 +29,8 @@ pub struct Census {
 impl ClusterHealth {
     /// Says why, unless this node has the latest metadata and each of its replicas is in sync.
     pub async fn readiness(&self) -> Result<(), String> {
-        let (replication, node) = (&self.replication, self.replication.node());
+        let replication = &self.replication;
+        let node = self.replication.node();
         let catalog = self.metadata.replica.get();
         let catalog = catalog.ok_or(self.metadata.node.why_unjoined())?;
         if replication.peers().is_retiring(node) {
@@ -82,7 +83,8 @@ impl ClusterHealth {
 
     /// Counts the nodes and the partitions.
     pub fn census(&self) -> Census {
-        let (mut census, node) = (Census::default(), self.replication.node());
+        let mut census = Census::default();
+        let node = self.replication.node();
         let Some(state) = self.metadata.replica.get().map(|it| it.state.read()) else {
             return census;
         };

@@ -81,7 +81,8 @@ impl ClassicMember {
 
     /// Leaves a consumer's metadata and assignment with only the topics that are `shown`, if they name any other.
     pub fn hide_topics(&mut self, shown: impl Fn(&str) -> bool) {
-        let (mut topics, mut assigned) = (self.topics(), self.partitions());
+        let mut topics = self.topics();
+        let mut assigned = self.partitions();
         let named = topics.len() + assigned.len();
         topics.retain(|name| shown(name));
         assigned.retain(|(name, _)| shown(name));
@@ -145,7 +146,8 @@ fn put_text(output: &mut Vec<u8>, text: &str) {
 
 /// An assignment, or a subscription in version 0. Both leave out the assignor's own data, which may name topics too.
 fn encode<T>(version: u16, items: &[T], put: impl Fn(&mut Vec<u8>, &T)) -> Bytes {
-    let (no_user_data, mut output) = (-1, Vec::new());
+    let no_user_data = -1;
+    let mut output = Vec::new();
     output.put_u16(version);
     output.put_u32(items.len() as u32);
     items.iter().for_each(|item| put(&mut output, item));

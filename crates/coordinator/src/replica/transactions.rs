@@ -38,7 +38,8 @@ impl Stopwatch {
 impl ShardReplica {
     /// The commands that abort the transactions whose time has run out.
     pub fn overdue(&self) -> Vec<Command> {
-        let (state, opened) = (self.state.read(), self.opened.lock());
+        let state = self.state.read();
+        let opened = self.opened.lock();
         let overdue = state.transactions.unfinished().filter_map(|(name, id)| {
             let late = opened.get(name).filter(|it| it.age_ms() > id.timeout_ms)?;
             Some(Command::about(name, Kind::upkeep(Step::Abort(late.serial))))
@@ -50,7 +51,8 @@ impl ShardReplica {
     pub(super) fn ages(&self, state: &State) -> Vec<Command> {
         let opened = self.opened.lock();
         let aged = state.transactions.unfinished().filter_map(|(name, id)| {
-            let (open, age_ms) = (id.open()?, opened.get(name)?.age_ms());
+            let open = id.open()?;
+            let age_ms = opened.get(name)?.age_ms();
             let step = Step::Age(Age {
                 serial: open.serial,
                 age_ms,
@@ -63,7 +65,8 @@ impl ShardReplica {
 
     /// Starts or stops the time of an id that has changed, and wakes whoever waits for that.
     pub(super) fn notice(&self, state: &State, name: &str) {
-        let (id, mut opened) = (state.transactions.ids.get(name), self.opened.lock());
+        let id = state.transactions.ids.get(name);
+        let mut opened = self.opened.lock();
         let is_timed = |open: &Transaction| {
             let running = opened.get(name);
             running.is_some_and(|it| it.serial == open.serial && it.age_ms() >= open.age_ms)

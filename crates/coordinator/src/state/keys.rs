@@ -21,7 +21,8 @@ fn encode(group: &str, key: &Key) -> Bytes {
         Key::Classic(id) => (b'k', id.clone().into()),
         Key::Member(id) => (b'm', id.clone().into()),
         Key::Offset(partition) => {
-            let (topic, index) = (partition.topic.to_be_bytes(), partition.index.to_be_bytes());
+            let topic = partition.topic.to_be_bytes();
+            let index = partition.index.to_be_bytes();
             (b'o', [&topic[..], &index].concat())
         }
         Key::Pending(id) => (b'p', id.to_be_bytes().into()),

@@ -96,9 +96,11 @@ impl<'a> Actor<'a> {
     }
 
     async fn join(&mut self) -> Result<(), Error> {
-        let (join, services) = (&self.session.join, &self.session.services);
+        let join = &self.session.join;
+        let services = &self.session.services;
         let metadata = &services.metadata;
-        let (asked, mut catalog) = (boot_time::Instant::now(), metadata.catalog(Local).await?);
+        let asked = boot_time::Instant::now();
+        let mut catalog = metadata.catalog(Local).await?;
         // A topic that the group learned of only later would be read from its start.
         if !join.resume {
             catalog = metadata.catalog(Latest).await?;
@@ -149,7 +151,8 @@ impl<'a> Actor<'a> {
     }
 
     async fn tick(&mut self) -> Result<(), Error> {
-        let (session, join) = (self.session, &self.session.join);
+        let session = self.session;
+        let join = &self.session.join;
         let has_credit_out = session.credit.available_permits() < join.credit as usize;
         let owes = !join.sends_heartbeats && has_credit_out;
         self.owing_since = owes.then(|| self.owing_since.unwrap_or_else(Instant::now));
@@ -171,7 +174,8 @@ impl<'a> Actor<'a> {
     }
 
     async fn carry_out(&mut self, request: Request) -> Result<(), Error> {
-        let (session, is_move) = (self.session, request.is_move());
+        let session = self.session;
+        let is_move = request.is_move();
         match request {
             Request::Commit(offsets) => return self.commit(offsets).await,
             Request::Release(named) => {
@@ -257,7 +261,8 @@ impl<'a> Actor<'a> {
     }
 
     async fn admit(&self, offsets: Vec<GroupOffset>) -> Result<Vec<wire::Offset>, Error> {
-        let (mut partitions, mut unproven) = (Vec::new(), Vec::new());
+        let mut partitions = Vec::new();
+        let mut unproven = Vec::new();
         for offset in &offsets {
             let Some(partition) = self.find(&offset.partition) else {
                 return Err(self.not_owned(&offset.partition).await);
@@ -288,9 +293,10 @@ impl<'a> Actor<'a> {
         let offset = match place {
             SeekTarget::Offset(offset) => offset,
             SeekTarget::Target(target) => {
-                let (session, indexes) = (self.session, vec![held.partition]);
-                let (partitions, isolation) =
-                    (&session.services.partitions, session.join.isolation);
+                let session = self.session;
+                let indexes = vec![held.partition];
+                let partitions = &session.services.partitions;
+                let isolation = session.join.isolation;
                 let found = partitions.find_offsets(&held.topic, indexes, target, isolation);
                 found.await?.remove(0).1?.offset
             }
@@ -303,7 +309,8 @@ impl<'a> Actor<'a> {
 
     /// Why the member may not touch a partition that it does not hold.
     async fn not_owned(&self, named: &TopicPartition) -> Error {
-        let (partition, principal) = (named.partition, &self.session.principal);
+        let partition = named.partition;
+        let principal = &self.session.principal;
         let partitions = &self.session.services.partitions;
         let exists = async {
             principal.require(Right::Describe, Resource::Topic, &named.topic.name)?;

@@ -44,7 +44,8 @@ type View = BTreeMap<Partition, Owned>;
 impl Actor<'_> {
     /// Goes on with the partitions that a member brings from its last stream, if it still owns them.
     pub async fn take_up_held(&mut self) -> Result<(), Error> {
-        let (view, join) = (self.view().await?, &self.session.join);
+        let view = self.view().await?;
+        let join = &self.session.join;
         let mut lost = Vec::new();
         for claim in &join.held {
             let TopicPartition { topic, partition } = &claim.partition;
@@ -108,7 +109,8 @@ impl Actor<'_> {
     }
 
     async fn follow(&mut self, mut view: View) -> Result<(), Error> {
-        let (mut lost, mut revoked) = (Vec::new(), Vec::new());
+        let mut lost = Vec::new();
+        let mut revoked = Vec::new();
         for (partition, mut feeder) in std::mem::take(&mut self.held) {
             let Some(owned) = view.remove(&partition) else {
                 feeder.stop().await;
@@ -154,10 +156,12 @@ impl Actor<'_> {
     ///
     /// A moving start, such as the end, is committed, or the next owner would start later and skip what lies between.
     async fn find_starts(&mut self, view: &View) -> Result<BTreeMap<Partition, Offset>, Error> {
-        let (place, partitions) = (self.session.join.start, &self.session.services.partitions);
+        let place = self.session.join.start;
+        let partitions = &self.session.services.partitions;
         let isolation = self.session.join.isolation;
         let catalog = self.session.services.metadata.catalog(Local).await?;
-        let (mut starts, mut unknown) = (BTreeMap::new(), BTreeMap::new());
+        let mut starts = BTreeMap::new();
+        let mut unknown = BTreeMap::new();
         for (&partition, owned) in view {
             let named = &owned.named;
             match (&owned.committed, place) {

@@ -101,7 +101,8 @@ impl Feeder {
 }
 
 async fn feed(session: Arc<Session>, partition: TopicPartition, cursor: Arc<Feed>) {
-    let (mut told, mut backoff) = (None, RETRY);
+    let mut told = None;
+    let mut backoff = RETRY;
     loop {
         let Err(mut error) = send_records(&session, &partition, &cursor).await;
         if error.kind == ErrorKind::OffsetOutOfRange {
@@ -115,7 +116,8 @@ async fn feed(session: Arc<Session>, partition: TopicPartition, cursor: Arc<Feed
             // The coordinator is about to say that the partition is lost.
             return;
         }
-        let (retriable, position) = (error.is_retriable(), cursor.position.load(Relaxed));
+        let retriable = error.is_retriable();
+        let position = cursor.position.load(Relaxed);
         if told.replace(position) != Some(position) || !retriable {
             let failure = Event::Unreadable(partition.clone(), error);
             session.tell(failure).await;
@@ -133,9 +135,11 @@ async fn skip_removed(
     partition: &TopicPartition,
     cursor: &Feed,
 ) -> Result<bool, Error> {
-    let (topic, index) = (&partition.topic, partition.partition);
+    let topic = &partition.topic;
+    let index = partition.partition;
     let position = cursor.position.load(Relaxed);
-    let (partitions, isolation) = (&session.services.partitions, session.join.isolation);
+    let partitions = &session.services.partitions;
+    let isolation = session.join.isolation;
     let found = partitions.find_offsets(topic, vec![index], Target::Start, isolation);
     let next_offset = found.await?.remove(0).1?.offset;
     if position >= next_offset {
@@ -164,11 +168,14 @@ async fn send_records(
     partition: &TopicPartition,
     cursor: &Feed,
 ) -> Result<Infallible, Error> {
-    let (topic, position) = (&partition.topic, cursor.position.load(Relaxed));
+    let topic = &partition.topic;
+    let position = cursor.position.load(Relaxed);
     // A task is as large as its largest step, so the steps are boxed to keep a waiting feeder small.
-    let (services, index) = (&session.services, partition.partition);
+    let services = &session.services;
+    let index = partition.partition;
     let find_topic = || Box::pin(services.partitions.topic(topic, index, 0));
-    let (fetcher, check) = (services.fetcher.clone(), session.read_check.clone());
+    let fetcher = services.fetcher.clone();
+    let check = session.read_check.clone();
     let isolation = session.join.isolation;
     let topic = find_topic().await?;
     let mut reader = Reader::new(fetcher, check, &topic, index, position, isolation);
@@ -178,7 +185,8 @@ async fn send_records(
         let layouts = find_topic().await?;
         let epoch = layouts.epoch_at(index, reader.offset());
         if epoch > reader.last_epoch.unwrap_or(0) && !is_planted("no-barrier") {
-            let (lookout, group) = (&session.lookout, &session.join.group);
+            let lookout = &session.lookout;
+            let group = &session.join.group;
             Box::pin(lookout.wait(&services.shards, group, &layouts, epoch, index)).await?;
         }
         reader.last_epoch = reader.last_epoch.max(Some(epoch));
@@ -195,7 +203,8 @@ async fn send(
     read: impl Future<Output = Result<Fetched, Error>>,
 ) -> Result<(), Error> {
     let credit = session.credit.acquire().await;
-    let (credit, fetched) = (credit.expect("the semaphore is never closed"), read.await?);
+    let credit = credit.expect("the semaphore is never closed");
+    let fetched = read.await?;
     if fetched.next_offset == cursor.position.load(Relaxed) {
         return Ok(());
     }

@@ -33,7 +33,8 @@ impl Session {
         };
         let mut known_epoch = 0;
         loop {
-            let (asked, silence) = (Instant::now(), pulse.silence());
+            let asked = Instant::now();
+            let silence = pulse.silence();
             // A node that led the shard before it was suspended may still answer as its leader.
             let is_resuming = self.services.contact.is_resuming();
             let watch = Watch {

@@ -70,7 +70,8 @@ pub(super) async fn node_entries(call: &Call, id: &str) -> Result<Vec<Entry>, Re
         return Err(Refused::new(InvalidRequest, message));
     }
     let refuse = |error| Refused::of_admin(error, InvalidRequest);
-    let (topics, cluster) = (call.access.topics(), call.access.cluster());
+    let topics = call.access.topics();
+    let cluster = call.access.cluster();
     let replicas = topics.replica_count(None).await.map_err(refuse)?;
     let shard_replicas = cluster.coordinator_replicas().await.map_err(refuse)?;
     let mut nodes = nodes(call).await.map_err(refuse)?;
@@ -79,7 +80,8 @@ pub(super) async fn node_entries(call: &Call, id: &str) -> Result<Vec<Entry>, Re
         true => format!("[{}]:{port}", host.as_str()),
         false => format!("{}:{port}", host.as_str()),
     };
-    let (front, settings) = (&call.client.front, call.settings());
+    let front = &call.client.front;
+    let settings = call.settings();
     let protocol = match (front.listener.has_sasl, front.listener.is_encrypted) {
         (false, false) => "PLAINTEXT",
         (false, true) => "SSL",

@@ -17,7 +17,8 @@ pub fn splice(
     response: &FetchResponse,
     mut batches: Vec<Vec<Bytes>>,
 ) -> Result<Vec<Bytes>, Fault> {
-    let (version, mut frame) = (envelope.version, envelope.encode(response, usize::MAX)?);
+    let version = envelope.version;
+    let mut frame = envelope.encode(response, usize::MAX)?;
     let (tag_bytes, length_bytes) = if version >= FLEXIBLE { (1, 1) } else { (0, 4) };
     let unwritable = |cause| Fault::Unwritable(format!("{cause}"));
     // Partitions end their topic and records end their partition, so places are found from the end, and parts too.
@@ -26,7 +27,8 @@ pub fn splice(
     let with_endpoints = bare.clone().with_node_endpoints(endpoints);
     let endpoint_bytes = with_endpoints.compute_size(version).map_err(unwritable)?
         - bare.compute_size(version).map_err(unwritable)?;
-    let (mut parts, mut topic_end) = (Vec::new(), frame.len() - tag_bytes - endpoint_bytes);
+    let mut parts = Vec::new();
+    let mut topic_end = frame.len() - tag_bytes - endpoint_bytes;
     for topic in response.responses.iter().rev() {
         let mut partition_end = topic_end - tag_bytes;
         for partition in topic.partitions.iter().rev() {

@@ -37,7 +37,8 @@ pub async fn describe_topic_partitions(
     let cursor = request.cursor.unwrap_or_default();
     let names = names.split_off(cursor.topic_name.as_str());
     let named = Vec::from_iter(names.iter().map(|name| Named::name(name)));
-    let (found, nodes) = (call.topics(&named).await?, nodes(call).await?);
+    let found = call.topics(&named).await?;
+    let nodes = nodes(call).await?;
     let mut capacity = (request.response_partition_limit.max(1) as usize).min(MAX_PAGE_PARTITIONS);
     for (name, topic) in names.iter().zip(found) {
         // A refused topic does not count toward the limit, and is on every page up to its own.

@@ -37,7 +37,8 @@ pub(super) async fn answer_writes(
     writes: Vec<TopicWrite>,
     is_wanted: bool,
 ) -> Result<Vec<Bytes>, Fault> {
-    let (mut response, mut named) = (ProduceResponse::default(), 0);
+    let mut response = ProduceResponse::default();
+    let mut named = 0;
     let mut leaders = BTreeSet::new();
     for mut write in writes.into_iter().filter(|it| !it.partitions.is_empty()) {
         let (mut results, append_time_ms, refusal) = match write.written {

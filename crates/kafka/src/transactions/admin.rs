@@ -113,10 +113,12 @@ pub async fn describe_producers(
     request: DescribeProducersRequest,
 ) -> Result<DescribeProducersResponse, Fault> {
     let named = Vec::from_iter(request.topics.iter().map(|it| Named::name(&it.name)));
-    let (mut response, mut count) = (DescribeProducersResponse::default(), 0);
+    let mut response = DescribeProducersResponse::default();
+    let mut count = 0;
     for (asked, topic) in request.topics.iter().zip(call.topics(&named).await?) {
         let is_legal = check_name(&asked.name).map_err(|_| ResponseError::InvalidTopicException);
-        let (topic, mut partitions) = (is_legal.and(readable(call, topic)), Vec::new());
+        let topic = is_legal.and(readable(call, topic));
+        let mut partitions = Vec::new();
         for &index in &asked.partition_indexes {
             let topic = topic.as_ref().map_err(|&code| code);
             let found = match topic.and_then(|it| Ok((partition_of(it, index)?, it))) {

@@ -48,7 +48,9 @@ pub async fn run(run: &Arc<Run>, consumers: Vec<Consumer>) -> Result<Faults> {
         .collect();
     let done = CancellationToken::new();
     let reading = consumers.into_iter().map(|mut consumer| {
-        let (run, tallies, done) = (run.clone(), tallies.clone(), done.clone());
+        let run = run.clone();
+        let tallies = tallies.clone();
+        let done = done.clone();
         spawn(async move {
             let failure = done.run_until_cancelled(read(&run, &tallies, &mut consumer));
             failure.await.transpose()?;
@@ -94,7 +96,8 @@ async fn read(run: &Run, tallies: &[Mutex<Tally>], consumer: &mut Consumer) -> R
 impl Tally {
     fn count(&mut self, run: &Run, record: &StoredRecord) {
         self.position = record.offset + 1;
-        let (key, value) = (record.key.as_deref(), record.value.as_deref());
+        let key = record.key.as_deref();
+        let value = record.value.as_deref();
         let label = run.payloads.recognize(key, value);
         match label
             .filter(|it| it.partition == record.partition && it.producer < run.shape.producers)
@@ -110,7 +113,8 @@ impl Tally {
 
 /// Resolves when every partition is read to its end, or none has advanced for the timeout.
 async fn until_read(run: &Run, tallies: &[Mutex<Tally>], totals: &[Total]) {
-    let (mut unread, mut since) = (u64::MAX, Instant::now());
+    let mut unread = u64::MAX;
+    let mut since = Instant::now();
     loop {
         let each = tallies.iter().zip(totals);
         let now = each.map(|(tally, total)| total.end_offset.saturating_sub(tally.lock().position));

@@ -69,7 +69,8 @@ async fn show_progress(run: &Run) -> std::convert::Infallible {
     loop {
         tokio::time::sleep(PROGRESS_INTERVAL).await;
         let seconds = run.started.elapsed().as_secs_f64();
-        let (acknowledged, consumed) = (run.acknowledged.count(), run.consumed.count());
+        let acknowledged = run.acknowledged.count();
+        let consumed = run.consumed.count();
         let megabytes = acknowledged.min(consumed) as f64 * run.shape.record_size as f64 / 1e6;
         line.set_message(format!(
             "{seconds:.0}s of {}: {acknowledged} acknowledged, {consumed} consumed, {:.1} MB/s",

@@ -39,7 +39,8 @@ pub async fn run(run: Arc<Run>, index: u16, producer: Producer) -> Result<Vec<u6
     // The runtime's timers are up to two milliseconds late, which would count as latency. A thread's sleep is finer.
     // The thread ends when this future is dropped, because the queues close.
     let sending = tokio::task::spawn_blocking({
-        let (run, runtime) = (run.clone(), Handle::current());
+        let run = run.clone();
+        let runtime = Handle::current();
         move || runtime.block_on(send_all(&run, index, producer, queues))
     });
     let acknowledging: FuturesOrdered<_> = unacknowledged

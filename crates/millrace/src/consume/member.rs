@@ -223,7 +223,8 @@ async fn look_at_topics(admin: &Admin, args: &super::Args) -> Result<Option<Ends
 
 impl Member<'_> {
     async fn consume(&mut self, stop: &CancellationToken) -> Result<()> {
-        let (mut looks, mut stopped) = (interval(LOOK_INTERVAL), pin!(stop.cancelled()));
+        let mut looks = interval(LOOK_INTERVAL);
+        let mut stopped = pin!(stop.cancelled());
         looks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let is_reached = |ends: &Ends| ends.unreached.is_empty();
         while self.wanted > 0 && !self.ends.as_ref().is_some_and(is_reached) {
@@ -269,7 +270,8 @@ impl Member<'_> {
     /// Prints a record, and those that came with it.
     async fn print_from(&mut self, first: StoredRecord) -> Result<()> {
         let partition = first.topic_partition();
-        let (mut position, mut next) = (first.offset, Some(first));
+        let mut position = first.offset;
+        let mut next = Some(first);
         self.is_writing = true;
         let is_wanted = |record: &mut _| !self.ends.as_ref().is_some_and(|it| it.excludes(record));
         while let Some(record) = next.take_if(is_wanted) {

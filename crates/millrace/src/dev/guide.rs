@@ -20,7 +20,8 @@ pub fn guide(cluster: &Cluster, dir: &Path) -> Result<String> {
     ];
     let running = || nodes.iter().filter_map(|node| Some((node, node.pid()?)));
     lines.extend(running().map(|(node, pid)| {
-        let (id, addresses) = (node.id, node.addresses);
+        let id = node.id;
+        let addresses = node.addresses;
         format!(
             "  node {id}  clients {}  Kafka clients {}  peers {}  pid {pid}",
             addresses.client, addresses.kafka, addresses.peer

@@ -83,7 +83,8 @@ impl Input {
     pub fn read_ahead(mut self) -> mpsc::Receiver<Vec<anyhow::Result<Entry>>> {
         let (sender, chunks) = mpsc::channel(1);
         tokio::task::spawn_blocking(move || {
-            let (mut chunk, mut bytes) = (Vec::new(), 0);
+            let mut chunk = Vec::new();
+            let mut bytes = 0;
             while let Some(entry) = self.next().transpose() {
                 let has_failed = entry.is_err();
                 chunk.push(entry);

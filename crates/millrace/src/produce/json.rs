@@ -118,7 +118,8 @@ fn explain(error: serde_json::Error) -> anyhow::Error {
     } else if error.is_data() {
         anyhow!("{cause}; {SHAPE}")
     } else {
-        let (line, column) = (error.line(), error.column());
+        let line = error.line();
+        let column = error.column();
         anyhow!("it is not valid JSON: {cause}, at column {column} of the object's line {line}")
     }
 }

@@ -32,7 +32,8 @@ impl Ledger {
 
     fn lines(&self, fate: Fate) -> Option<String> {
         let runs: Vec<_> = self.runs.iter().filter(|run| run.0 == fate).collect();
-        let (&&(_, first, _), &&(_, _, last)) = (runs.first()?, runs.last()?);
+        let &&(_, first, _) = runs.first()?;
+        let &&(_, _, last) = runs.last()?;
         let listed = runs.iter().take(MAX_LISTED_RUNS).map(|(_, first, last)| {
             if first == last {
                 first.to_string()

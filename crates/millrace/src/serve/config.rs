@@ -65,7 +65,8 @@ pub struct Config {
 
 impl Config {
     pub fn read(mut given: Sources) -> Result<Self, Usage> {
-        let (store, raft) = (StoreSettings::default(), ReplicationSettings::default());
+        let store = StoreSettings::default();
+        let raft = ReplicationSettings::default();
         let node = given.take("node.id", node_id)?;
         let data_dir = given.take("data.dir", folder)?;
         let max_request_bytes = given.size("max.request.bytes", BATCH_SIZES, 100 << 20)?;
@@ -252,7 +253,8 @@ fn peers(text: &str) -> Result<BTreeMap<NodeId, String>, String> {
         let (node, address) = peer
             .split_once('=')
             .ok_or_else(|| format!("write {peer:?} as ID=HOST:PORT, such as 1=10.0.0.1:7500"))?;
-        let (node, address) = (node_id(node)?, reachable(address.trim())?);
+        let node = node_id(node)?;
+        let address = reachable(address.trim())?;
         if peers.values().any(|other| *other == address) {
             return Err(format!(
                 "{address} is there twice, so give each node its own address"

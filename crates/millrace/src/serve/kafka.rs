@@ -118,7 +118,8 @@ fn protocols(
         let name = name.trim().to_lowercase();
         let is_named = |label: &&str| label.eq_ignore_ascii_case(protocol.trim());
         let label = PROTOCOLS.into_iter().find(is_named).ok_or(advice)?;
-        let (tls, sasl) = (label.ends_with("SSL"), label.starts_with("SASL"));
+        let tls = label.ends_with("SSL");
+        let sasl = label.starts_with("SASL");
         let protocol = SecurityProtocol { tls, sasl };
         if !listeners.contains_key(&name) || chosen.insert(name, protocol).is_some() {
             let names = Vec::from_iter(listeners.keys().cloned()).join(", ");
@@ -146,7 +147,8 @@ fn by_name(
     }
     for entry in text.trim_end_matches(',').split(',') {
         let (name, address) = entry.split_once('=').unwrap_or((UNNAMED, entry));
-        let (name, address) = (name.trim().to_lowercase(), read(address.trim())?);
+        let name = name.trim().to_lowercase();
+        let address = read(address.trim())?;
         if addresses.insert(name, address).is_some() || addresses.len() > MAX_LISTENERS {
             return Err(format!(
                 "give each of up to {MAX_LISTENERS} listeners its own name, as in inside=10.0.0.1:9092,outside=10.0.0.1:9093"

@@ -105,7 +105,8 @@ impl Listener {
     /// Those that have passed the entrance, each in a task of its own. While all of `slots` are taken, further
     /// connections are closed at once.
     pub fn connections(self, slots: Slots) -> impl Stream<Item = io::Result<Connection>> {
-        let (entrance, address) = (self.entrance.clone(), self.address);
+        let entrance = self.entrance.clone();
+        let address = self.address;
         let warning = <LogEvery>::default();
         let entering = self.sockets(slots).map(move |(socket, remote, slot)| {
             let entrance = entrance.clone();

@@ -41,7 +41,9 @@ impl Listeners {
             kafka_addresses: BTreeMap::new(),
         };
         for endpoint in &config.kafka_endpoints {
-            let (flag, address, protocol) = ("--kafka-listen", &endpoint.listen, endpoint.protocol);
+            let flag = "--kafka-listen";
+            let address = &endpoint.listen;
+            let protocol = endpoint.protocol;
             let tls = tls.filter(|_| protocol.tls).cloned();
             let entrance = tls.map_or(Entrance::Plain, |tls| Entrance::Tls(tls, Purpose::Kafka));
             let mut may_expose = security.check_exposed(Purpose::Kafka, flag, address);
@@ -49,7 +51,8 @@ impl Listeners {
                 may_expose = may_expose.and(security.check_anonymous(address));
             }
             let socket = Listener::bind(address, flag, entrance, may_expose).await?;
-            let (bound, name) = (socket.address, endpoint.name.clone());
+            let bound = socket.address;
+            let name = endpoint.name.clone();
             let advertised = endpoint.advertised(bound, config.known_host());
             all.kafka_addresses.insert(name.clone(), advertised);
             tracing::info!("node {} listens for Kafka clients on {bound}", config.node);
@@ -77,7 +80,8 @@ impl Listeners {
         }
         if let Some(address) = &config.http_listen {
             let listener = bind(Purpose::Http, "--http-listen", address).await?;
-            let (node, bound) = (config.node, all.http.insert(listener).address);
+            let node = config.node;
+            let bound = all.http.insert(listener).address;
             let has_tls = security.encrypts(Purpose::Http);
             let scheme = if has_tls { "https" } else { "http" };
             tracing::info!("node {node} has its console and metrics at {scheme}://{bound}");

@@ -47,7 +47,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         kafka: kafka_listeners,
         kafka_addresses,
     } = Listeners::bind(&config, tls.as_ref(), &gate).await?;
-    let (dir, node) = (config.data_dir.clone(), config.node);
+    let dir = config.data_dir.clone();
+    let node = config.node;
     let settings = StoreSettings {
         max_shrinking_files: files.shrinking as usize,
         ..config.store.clone()
@@ -98,7 +99,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     };
     let peer_connections = Slots::new(files.peers);
     let client_connections = Slots::new(files.clients);
-    let (watched, reporter) = (client_connections.clone(), replication.clone());
+    let watched = client_connections.clone();
+    let reporter = replication.clone();
     let cluster = Cluster::open(store.clone(), replication.clone(), settings).await?;
     let member = Arc::downgrade(&cluster);
     gate.consult(move || {

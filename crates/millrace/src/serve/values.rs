@@ -37,7 +37,8 @@ pub fn count(text: &str) -> Result<u32, String> {
 }
 
 pub fn size(bounds: RangeInclusive<u64>) -> impl FnOnce(&str) -> Result<usize, String> {
-    let (least, most) = (ByteSize(*bounds.start()), ByteSize(*bounds.end()));
+    let least = ByteSize(*bounds.start());
+    let most = ByteSize(*bounds.end());
     move |text| match text.parse() {
         Ok(ByteSize(bytes)) if bounds.contains(&bytes) => Ok(bytes as usize),
         _ => Err(format!("give a size from {least} to {most}")),

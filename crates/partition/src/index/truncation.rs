@@ -15,10 +15,13 @@ impl Index {
         if self.end() <= end.max(local_start) {
             return Ok(());
         }
-        let (store, replica) = (&self.store, self.replica);
-        let (mut changes, mut freed) = (Changes::new(replica), 0);
+        let store = &self.store;
+        let replica = self.replica;
+        let mut changes = Changes::new(replica);
+        let mut freed = 0;
         // The last run that keeps a row becomes the open one.
-        let (mut from, mut last_kept) = (Vec::new(), None::<(Bytes, Bytes)>);
+        let mut from = Vec::new();
+        let mut last_kept = None::<(Bytes, Bytes)>;
         loop {
             let runs = store.scan(replica, Space::Offsets, &from, RUNS_PER_READ);
             let runs = runs.await?;

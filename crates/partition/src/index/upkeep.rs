@@ -27,7 +27,8 @@ impl Index {
         {
             let end = self.end();
             let stored = self.rows(from, local_start, usize::MAX).await?;
-            let (tail, mut changes) = (&mut *self.tail.lock(), Changes::new(self.replica));
+            let tail = &mut *self.tail.lock();
+            let mut changes = Changes::new(self.replica);
             // Rows may have been added to the tail meanwhile.
             let (rows, step) = match stored.last() {
                 Some(last) if !tail.covers(from) => (stored.clone(), last.end().min(local_start)),
@@ -74,7 +75,8 @@ impl Index {
                 true => Vec::new(),
                 false => self.runs(first.base_offset, 2).await?,
             };
-            let (mut tail, mut changes) = (self.tail.lock(), Changes::new(self.replica));
+            let mut tail = self.tail.lock();
+            let mut changes = Changes::new(self.replica);
             let tail = tail.forget_full_run();
             let made = match &stored[..] {
                 // The open run has been filled meanwhile, so another run follows the scanned run now.
@@ -112,7 +114,8 @@ impl Index {
     /// Deletes each time key that leads to the same run as the next, because its own has been emptied.
     pub async fn thin_times(&self) -> Result<(), StoreError> {
         let _alone = self.upkeep.lock().await;
-        let (store, replica) = (&self.store, self.replica);
+        let store = &self.store;
+        let replica = self.replica;
         let mut from = Vec::new();
         loop {
             let page = store.scan(replica, Space::Times, &from, PAGE).await?;
@@ -142,7 +145,8 @@ impl Index {
                 end.try_get_u64()
                     .is_ok_and(|end| end <= local_start && end != Offset::MAX)
             });
-            let (dead, mut changes) = (&page[..dead.count()], Changes::new(self.replica));
+            let dead = &page[..dead.count()];
+            let mut changes = Changes::new(self.replica);
             let spared = usize::from(space == Space::Times);
             for (key, _) in &dead[..dead.len().saturating_sub(spared)] {
                 changes.set(space, key, None);
@@ -177,7 +181,8 @@ impl Tail {
 
 /// Makes as many of `edits` as are among `rows`, from the first on, and returns how many.
 fn edit(rows: &mut Vec<Row>, edits: &[Edit], extent: &mut Extent, changes: &mut Changes) -> usize {
-    let (mut made, mut previous) = (0, None::<Edit>);
+    let mut made = 0;
+    let mut previous = None::<Edit>;
     // The rows after one that has left a file can no longer be reached from that file's mark.
     let lead_past = |edit: Option<Edit>, changes: &mut Changes| {
         if let Some((old, _)) = edit {

@@ -117,13 +117,17 @@ impl LocalLog {
         summary: &Summary,
         open: impl Fn() -> BTreeMap<i64, Offset>,
     ) -> Result<u64, Damage> {
-        let (compacted, end) = (self.compaction.get(), span.end.min(summary.end_offset));
-        let (mut at, mut records) = (span.start.max(summary.start_offset), 0);
-        let (span, version) = ((at, end), (summary.end_offset, compacted));
+        let compacted = self.compaction.get();
+        let end = span.end.min(summary.end_offset);
+        let mut at = span.start.max(summary.start_offset);
+        let mut records = 0;
+        let span = (at, end);
+        let version = (summary.end_offset, compacted);
         if let Some(records) = self.tally.recall_count(span, version) {
             return Ok(records);
         }
-        let (mut walks_left, mut is_exact) = (STRETCHES_PER_COUNT, true);
+        let mut walks_left = STRETCHES_PER_COUNT;
+        let mut is_exact = true;
         while at < end {
             let known = self.tally.first_in(at..end, compacted);
             let unknown = at..known.map_or(end, |(start, _)| start);
@@ -168,7 +172,9 @@ impl LocalLog {
             let first = batch.producer().and_then(|it| open.get(&it.id));
             batch.is_transactional() && first.is_some_and(|&first| first <= batch.base_offset())
         };
-        let (mut at, mut records, mut cost) = (offsets.start, 0, 0);
+        let mut at = offsets.start;
+        let mut records = 0;
+        let mut cost = 0;
         while at < offsets.end && cost < STRETCH_COST {
             at = at.max(self.index.local_start());
             let rows = self.index.rows(at, offsets.end, usize::MAX).await?;

@@ -85,7 +85,8 @@ impl LocalLog {
 
     /// The rows of the batches that a transfer has passed over, because no replica could supply them.
     pub(crate) async fn passed_over(&self) -> Result<Vec<Row>, StoreError> {
-        let (mut rows, mut offset) = (Vec::new(), 0);
+        let mut rows = Vec::new();
+        let mut offset = 0;
         let stand_in = Frame::copy(self.id, 0, 0, Batch::lost(0, 0).into_bytes());
         let has_its_size = |row: &Row| row.bytes() == stand_in.size() as u64;
         while let Some(row) = self.index.find(offset, has_its_size).await? {

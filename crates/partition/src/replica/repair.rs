@@ -112,7 +112,8 @@ impl PartitionReplica {
     }
 
     async fn fetch_again(&self, row: Row) -> Result<Repair, StoreError> {
-        let (offsets, mut outcome) = (row.base_offset..row.end(), Repair::Lost);
+        let offsets = row.base_offset..row.end();
+        let mut outcome = Repair::Lost;
         // A pass of compaction gives way at once, but catching up does not.
         let Ok(_alone) = timeout(PATIENCE, self.log.compaction.suspend()).await else {
             return Ok(Repair::Later);

@@ -21,7 +21,8 @@ pub fn judge(
     records: u32,
     command: &Append,
 ) -> Option<Outcome> {
-    let (may_skip, era) = (command.numbered_by_request, command.era);
+    let may_skip = command.numbered_by_request;
+    let era = command.era;
     // Otherwise a second batch could overtake a first that was refused.
     let must_start = (stamp.sequence != 0 && !may_skip).then_some(Outcome::OutOfOrder(0));
     let Some(producer) = known else {

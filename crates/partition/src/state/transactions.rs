@@ -31,10 +31,12 @@ impl Producer {
 impl State {
     /// Takes in a marker, which gets an offset unless it is a repeat. Returns the records that it aborts, if any.
     pub fn mark(&mut self, mark: &Mark, marker: &Batch, term: u64) -> Option<Aborted> {
-        let (command, stamp) = (mark.append.unwrap_or_default(), marker.producer()?);
+        let command = mark.append.unwrap_or_default();
+        let stamp = marker.producer()?;
         // Nothing is open for a producer that is not remembered, and a late write would be ended as an orphan.
         self.make_space_for(stamp.id, &command).then_some(())?;
-        let (marker_offset, mut ended) = (self.summary.end_offset, None);
+        let marker_offset = self.summary.end_offset;
+        let mut ended = None;
         let mut ends_empty = false;
         let may_be_forgotten = self.may_be_forgotten(stamp.id, &command);
         self.change_producer(stamp, may_be_forgotten, &command, |producer| {

@@ -38,7 +38,9 @@ pub struct Election {
 impl Election {
     /// Returns when to look again.
     pub async fn look(&mut self, look: &Look<'_>) -> Option<Instant> {
-        let (replica, metrics, now) = (look.replica, &look.metrics, look.now);
+        let replica = look.replica;
+        let metrics = &look.metrics;
+        let now = look.now;
         let before = self.seen.replace((metrics.current_term, metrics.vote));
         let claim = replica.peers.leaders.claim(replica.group);
         let led = metrics.state == ServerState::Leader

@@ -53,7 +53,9 @@ impl<'a> Hibernation<'a> {
 
     /// Returns when to look again. If that is now, the replica is due to hibernate.
     pub fn look(&mut self, look: &Look<'_>) -> Option<Instant> {
-        let (replica, metrics, now) = (look.replica, &look.metrics, look.now);
+        let replica = look.replica;
+        let metrics = &look.metrics;
+        let now = look.now;
         look.raft.as_ref()?;
         if replica.engine.take_was_called() || look.busy || look.has_needed_raft() {
             self.since = now;
@@ -103,7 +105,8 @@ impl<'a> Hibernation<'a> {
         replica: &'a Replica,
         has_chores: bool,
     ) -> Option<SemaphorePermit<'a>> {
-        let (peers, engine) = (&replica.peers, &replica.engine);
+        let peers = &replica.peers;
+        let engine = &replica.engine;
         let Wakefulness::Hibernating(hibernated) = &self.wakefulness else {
             return std::future::pending().await;
         };
@@ -126,7 +129,8 @@ impl<'a> Hibernation<'a> {
         replica: &Replica,
         turn: Option<SemaphorePermit<'a>>,
     ) -> io::Result<()> {
-        let (least, now) = (replica.peers.settings.hibernate_after, Instant::now());
+        let least = replica.peers.settings.hibernate_after;
+        let now = Instant::now();
         self.patience = next_patience(self.patience, now - self.since, least);
         self.since = now;
         match std::mem::replace(&mut self.wakefulness, Wakefulness::Waking(now, turn)) {

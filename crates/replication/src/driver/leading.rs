@@ -67,7 +67,10 @@ impl Leading {
 
     /// Returns when to look again.
     pub async fn look(&mut self, look: &Look<'_>) -> Option<Instant> {
-        let (replica, metrics, now, busy) = (look.replica, &look.metrics, look.now, look.busy);
+        let replica = look.replica;
+        let metrics = &look.metrics;
+        let now = look.now;
+        let busy = look.busy;
         let peers = &replica.peers;
         if self.term != metrics.current_term {
             *self = Self {

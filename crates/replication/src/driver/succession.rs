@@ -21,7 +21,8 @@ pub struct Succession {
 
 impl Succession {
     pub fn look(&mut self, look: &Look<'_>, in_sync: &[NodeId]) -> Verdict {
-        let (own, peers) = (look.replica.id, &look.replica.peers);
+        let own = look.replica.id;
+        let peers = &look.replica.peers;
         // Those that are leaving come last, and a full disk is better than a node that is about to stop.
         let fit = look.plan.holders().filter(|member| {
             look.is_voter(member.replica)

@@ -27,9 +27,13 @@ pub struct Trimming {
 impl Trimming {
     /// Returns when to look again.
     pub async fn look(&mut self, look: &Look<'_>) -> Option<Instant> {
-        let (replica, metrics, now) = (look.replica, &look.metrics, look.now);
-        let (store, kept_bytes) = (&replica.peers.store, replica.peers.settings.log_bytes);
-        let (applied, log) = (metrics.last_applied.index()?, store.log(replica.id));
+        let replica = look.replica;
+        let metrics = &look.metrics;
+        let now = look.now;
+        let store = &replica.peers.store;
+        let kept_bytes = replica.peers.settings.log_bytes;
+        let applied = metrics.last_applied.index()?;
+        let log = store.log(replica.id);
         if let Some((index, _)) = self.mark.take_if(|(_, at)| now >= *at + AGE) {
             self.too_old = Some(index);
         }
@@ -57,7 +61,8 @@ impl Trimming {
         let followers = followers.filter(|(id, _)| !exceeds(MAX_HOLD) && is_waited_for(*id));
         let match_indexes = followers.map(|(_, it)| it.index());
         let limit = match_indexes.fold(Some(applied), Ord::min);
-        let (purged, unwanted) = (log.purged.map(|it| it.index), *replica.unwanted.borrow());
+        let purged = log.purged.map(|it| it.index);
+        let unwanted = *replica.unwanted.borrow();
         let Some(target) = self.target(purged, too_many, unwanted, limit) else {
             return self.mark.map(|(_, at)| at + AGE);
         };

@@ -70,7 +70,8 @@ impl Channel {
         let permit = permit.filter(|_| pending.replies.len() < MAX_PENDING);
         let permit = permit.ok_or(GroupError::Overloaded)?;
         pending.last_id += 1;
-        let (id, (sender, reply)) = (pending.last_id, oneshot::channel());
+        let id = pending.last_id;
+        let (sender, reply) = oneshot::channel();
         pending.replies.insert(id, sender);
         let request = Request {
             id,

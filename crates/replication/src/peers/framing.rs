@@ -202,7 +202,8 @@ impl Outgoing {
     }
 
     async fn write(self, socket: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-        let (mut slices, mut from) = (Vec::with_capacity(2 * self.shared.len() + 1), 0);
+        let mut slices = Vec::with_capacity(2 * self.shared.len() + 1);
+        let mut from = 0;
         for (until, payload) in &self.shared {
             slices.extend([&self.copied[from..*until], payload].map(IoSlice::new));
             from = *until;

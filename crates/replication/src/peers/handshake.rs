@@ -30,7 +30,8 @@ impl Peers {
 
     /// Whether `hello` shows that this node's folder has gone back to an earlier state. The node then starts again.
     pub(crate) fn is_found_out_by(&self, hello: &Hello) -> bool {
-        let (sender, incarnation) = (NodeId(hello.from_node), self.store.identity().incarnation);
+        let sender = NodeId(hello.from_node);
+        let incarnation = self.store.identity().incarnation;
         hello.to_incarnation == bytes(incarnation)
             && !self.witness.answer_for(sender, hello.remembered)
     }
@@ -42,9 +43,11 @@ impl Peers {
         sender: Option<&Link>,
         hello: &Hello,
     ) -> Option<String> {
-        let (node, theirs) = (self.node, hello.versions.unwrap_or_default());
+        let node = self.node;
+        let theirs = hello.versions.unwrap_or_default();
         Some(if theirs.min > VERSIONS.max || theirs.max < VERSIONS.min {
-            let (ours, theirs) = (VERSIONS.min..=VERSIONS.max, theirs.min..=theirs.max);
+            let ours = VERSIONS.min..=VERSIONS.max;
+            let theirs = theirs.min..=theirs.max;
             format!(
                 "it speaks peer protocol versions {ours:?}, not {theirs:?}; upgrade the older node"
             )

@@ -133,7 +133,8 @@ impl Link {
 
     async fn connect_again_and_again(&self, peers: &Peers, cluster: Uuid) {
         let Peer { node, address, .. } = &self.peer;
-        let (mut backoff, mut was_turned_away) = (REDIAL, false);
+        let mut backoff = REDIAL;
+        let mut was_turned_away = false;
         loop {
             let Err(failure) = self.connect(peers, cluster).await;
             if failure.reason == DAMAGED {

@@ -65,7 +65,8 @@ impl Loans {
         let is_wanted = |loan: &Loan| loan.id == wanted.loan && loan.next_piece == wanted.number;
         let found = loans.iter_mut().find(|(_, loan)| is_wanted(loan));
         let (&key, loan) = found.ok_or(GroupError::Unavailable)?;
-        let (state, is_last) = (take_piece(&mut loan.rest), loan.rest.len() == 0);
+        let state = take_piece(&mut loan.rest);
+        let is_last = loan.rest.len() == 0;
         if is_last {
             loans.remove(&key);
         } else {
@@ -85,7 +86,8 @@ impl Loans {
 }
 
 fn take_piece(rest: &mut vec::IntoIter<Pair>) -> Vec<Pair> {
-    let (mut piece, mut bytes) = (Vec::new(), 0);
+    let mut piece = Vec::new();
+    let mut bytes = 0;
     while bytes < PIECE_BYTES
         && let Some(pair) = rest.next()
     {
@@ -149,7 +151,8 @@ async fn assemble<F: Future<Output = Option<Piece>>>(
     mut snapshot: Snapshot,
     mut fetch: impl FnMut(PieceWanted) -> F,
 ) -> Option<Snapshot> {
-    let (loan, mut number) = (std::mem::take(&mut snapshot.loan), 1);
+    let loan = std::mem::take(&mut snapshot.loan);
+    let mut number = 1;
     while !loan.is_empty() {
         let loan = loan.clone();
         let piece = fetch(PieceWanted { loan, number }).await?;

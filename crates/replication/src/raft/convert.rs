@@ -241,7 +241,8 @@ impl TryFrom<wire::Append> for AppendEntriesRequest<Types> {
         let previous = append.previous.map(LogId::from);
         let numbered = append.entries.into_iter().zip(previous.next_index()..);
         let entries = numbered.map(|(entry, index)| {
-            let (term, head) = (entry.term, entry.head.unwrap_or_default());
+            let term = entry.term;
+            let head = entry.head.unwrap_or_default();
             join(store::EntryId { term, index }, head, entry.payload, None)
         });
         Ok(Self {

@@ -58,10 +58,8 @@ impl LogStore {
                 let vote = wire::Vote::from(for_nobody).into();
                 self.store.append(Frame::vote(self.replica, vote))?;
             }
-            let (id, head) = (
-                EntryId::default(),
-                Kind::Membership(plan.into()).into_head(),
-            );
+            let id = EntryId::default();
+            let head = Kind::Membership(plan.into()).into_head();
             let frame = Frame::entry(self.replica, id, head, Bytes::new());
             self.store.append(frame)?;
         }
@@ -82,7 +80,8 @@ impl LogStore {
         };
         let frames = frames.inspect_err(|_| _ = self.unreadable.lock().insert(self.replica))?;
         let entries = frames.into_iter().zip(locations).map(|(frame, location)| {
-            let (id, head) = (frame.id(), EntryHead::decode(frame.head.clone())?);
+            let id = frame.id();
+            let head = EntryHead::decode(frame.head.clone())?;
             if head.kind.is_none() && !frame.head.is_empty() {
                 let index = id.index;
                 let what = format!("entry {index} is of a kind that only a newer release knows");

@@ -106,7 +106,8 @@ impl RaftStateMachine<Types> for Machine {
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
         let mut entries = entries.fuse();
-        let (mut outcomes, mut failure) = (Vec::new(), None);
+        let mut outcomes = Vec::new();
+        let mut failure = None;
         while !entries.is_done() && failure.is_none() {
             let mut changes = Changes::new(self.replica);
             let mut run = entries.by_ref().take(RUN_ENTRIES);

@@ -36,13 +36,15 @@ impl Acknowledged {
 impl MatchIndex {
     /// What holds for a message that is about to be sent under `vote`.
     pub fn of(&self, vote: Vote) -> Acknowledged {
-        let (term, latest) = (vote.leader_id.term, *self.latest.lock());
+        let term = vote.leader_id.term;
+        let latest = *self.latest.lock();
         let end = if latest.term == term { latest.end } else { 0 };
         Acknowledged { term, end }
     }
 
     pub fn extend(&self, Acknowledged { term, .. }: Acknowledged, last: Option<LogId>) {
-        let (mut latest, end) = (self.latest.lock(), last.next_index());
+        let mut latest = self.latest.lock();
+        let end = last.next_index();
         *latest = Acknowledged { term, end }.max(*latest);
     }
 

@@ -74,7 +74,8 @@ impl Client {
         &self,
         request: AppendEntriesRequest<Types>,
     ) -> Result<StreamAppendResult<Types>, RPCError<Types>> {
-        let (acknowledged, append) = (self.match_index.of(request.vote), request.into());
+        let acknowledged = self.match_index.of(request.vote);
+        let append = request.into();
         let reply = self.call(ChannelKind::Control, request::Body::Append(append));
         self.match_index
             .check(&self.network.peers, self.target, acknowledged, reply.await?)
@@ -111,7 +112,8 @@ impl RaftNetworkV2<Types> for Client {
     {
         let client = &*self;
         let replies = if client.pipelined {
-            let (network, match_index) = (client.network.clone(), client.match_index.clone());
+            let network = client.network.clone();
+            let match_index = client.match_index.clone();
             Pipeline::replies(network, client.target, match_index, input).boxed()
         } else {
             input.then(|request| client.heartbeat(request)).boxed()
@@ -151,7 +153,8 @@ impl RaftNetworkV2<Types> for Client {
                 // Has openraft try again with the state as it is by then.
                 return Err(GroupError::Unavailable);
             }
-            let (acknowledged, last) = (self.match_index.of(vote), snapshot.meta.last_log_id);
+            let acknowledged = self.match_index.of(vote);
+            let last = snapshot.meta.last_log_id;
             // A woken leader whose log is empty knows no other way to find out what a follower has.
             if acknowledged.covers(last) {
                 let probe = AppendEntriesRequest {

@@ -58,7 +58,9 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
         input: S,
     ) -> impl Stream<Item = Result<StreamAppendResult<Types>, RPCError<Types>>> {
         network.purging.mark_unchanged();
-        let (input, sending, in_flight) = (input.fuse(), Fuse::terminated(), FuturesOrdered::new());
+        let input = input.fuse();
+        let sending = Fuse::terminated();
+        let in_flight = FuturesOrdered::new();
         let pipeline = Self {
             network,
             target,
@@ -75,7 +77,8 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
         stream::unfold(pipeline, |mut pipeline| async {
             let reply = pipeline.next_reply().await.transpose()?;
             let acknowledged = pipeline.acknowledged.unwrap_or_default();
-            let (peers, match_index) = (&pipeline.network.peers, &pipeline.match_index);
+            let peers = &pipeline.network.peers;
+            let match_index = &pipeline.match_index;
             let check = |reply| match_index.check(peers, pipeline.target, acknowledged, reply);
             Some((reply.map_err(Into::into).and_then(check), pipeline))
         })
@@ -146,7 +149,8 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
         let count = request.entries.len() as u64;
         self.needs_from.get_or_insert(first);
         self.pacing.send(first + count, count == 0, Instant::now());
-        let (mut append, replica) = (wire::Append::from(request), self.target.replica);
+        let mut append = wire::Append::from(request);
+        let replica = self.target.replica;
         let bytes = append.encoded_len();
         self.bytes += bytes;
         let send = async move {

@@ -36,7 +36,8 @@ struct OnDisk;
 
 impl StoreBuilder<Types, LogStore, Machine, TempDir> for OnDisk {
     async fn build(&self) -> Result<(TempDir, LogStore, Machine), StorageError<Types>> {
-        let (dir, replica) = (tempfile::tempdir().unwrap(), ReplicaId(1));
+        let dir = tempfile::tempdir().unwrap();
+        let replica = ReplicaId(1);
         let settings = StoreSettings {
             journal_file_bytes: 16 << 10,
             cache_bytes: 16 << 10,

@@ -47,7 +47,8 @@ pub fn vouched_for(
     committed: impl IntoIterator<Item = wire::EntryId>,
 ) -> Option<LogId> {
     let of_its_term = committed.into_iter().filter(|it| it.term == last.term);
-    let (term, index) = (last.term, of_its_term.map(|it| it.index).max()?);
+    let term = last.term;
+    let index = of_its_term.map(|it| it.index).max()?;
     let index = index.min(last.index);
     Some(wire::EntryId { term, index }.into())
 }

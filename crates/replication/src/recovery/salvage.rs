@@ -54,7 +54,8 @@ impl Salvage {
 
     /// The commands that follow the stored state, up to the first entry that is lost. Blocks.
     pub fn commands_before_loss(&self) -> Result<Vec<Bytes>, StoreError> {
-        let (first, mut commands) = (after(self.applied), Vec::new());
+        let first = after(self.applied);
+        let mut commands = Vec::new();
         let entries = self.old.entries(self.lost.member.replica, first);
         for (index, (id, location)) in (first..).zip(entries) {
             let frame = self.old.read(location)?.filter(|_| id.index == index);
@@ -71,7 +72,8 @@ impl Salvage {
     /// Copies the state and the entries that follow it. Each entry that is lost becomes the command `hole`, and the
     /// result says whether there was none. Blocks.
     fn copy_log(&self, store: &Store, to: ReplicaId, hole: Option<Bytes>) -> io::Result<bool> {
-        let (from, old) = (self.lost.member.replica, &self.old);
+        let from = self.lost.member.replica;
+        let old = &self.old;
         let wait = tokio::runtime::Handle::current();
         let vote = Vote {
             term: self.last.term,
@@ -92,7 +94,8 @@ impl Salvage {
         wait.block_on(store.checkpoint())?;
         let kind = hole.map(Kind::Command);
         let hole = Bytes::from(EntryHead { kind }.encode_to_vec());
-        let (mut next, mut is_whole) = (after(self.applied), true);
+        let mut next = after(self.applied);
+        let mut is_whole = true;
         for (id, location) in old.entries(from, next) {
             let Some(frame) = old.read(location)? else {
                 continue;
@@ -133,7 +136,8 @@ impl GroupRecovery<'_> {
         lost: &Salvage,
         state: StateKeys,
     ) -> Result<(), StoreError> {
-        let (term, index) = (term_of_revival(lost.last.term, plan), lost.last.index + 1);
+        let term = term_of_revival(lost.last.term, plan);
+        let index = lost.last.index + 1;
         let last = Some(wire::EntryId { term, index });
         let applied = Applied {
             last,
@@ -162,7 +166,8 @@ impl GroupRecovery<'_> {
     ) -> io::Result<bool> {
         let gone = || io::Error::other("the replica has been closed");
         let replica = self.0.replicas.local(group).ok_or_else(gone)?;
-        let (from, old) = (salvage.lost.member.replica, salvage.old.clone());
+        let from = salvage.lost.member.replica;
+        let old = salvage.old.clone();
         let copying = replica.machine.salvage(old.clone(), from);
         let copying = replica.stopped.run_until_cancelled(copying);
         let has_all = replica
@@ -172,7 +177,9 @@ impl GroupRecovery<'_> {
             .ok_or_else(gone)??;
         let was_whole = witness::is_whole(&old, &salvage.lost.seen);
         let term = term_of_revival(salvage.last.term, &replica.plan.borrow());
-        let (store, id, hole) = (self.0.peers.store.clone(), replica.id, resume(Loss::Entry));
+        let store = self.0.peers.store.clone();
+        let id = replica.id;
+        let hole = resume(Loss::Entry);
         let copy = move || salvage.copy_log(&store, id, hole);
         let is_whole = replica.work.spawn_blocking(copy).await?? && was_whole;
         let complete_at_ms = replica.machine.written_at_ms();

@@ -64,7 +64,8 @@ pub struct Hibernated {
 impl Engine {
     pub async fn start(log: LogStore, network: Network, mut machine: Machine) -> io::Result<Self> {
         let applied = Some(machine.last_position());
-        let (id, config) = (log.replica, config(false));
+        let id = log.replica;
+        let config = config(false);
         let raft = Raft::new(id, config, network.clone(), log.clone(), machine);
         let state = State {
             instance: Instance::Running(Arc::new(raft.await.map_err(io::Error::other)?)),
@@ -167,8 +168,10 @@ impl Engine {
 
     /// Shuts the instance down and syncs what it wrote, unless a call is in progress or has come since `metrics`.
     pub async fn hibernate(&self, metrics: Metrics) -> io::Result<Option<Hibernated>> {
-        let (vote, last) = (metrics.vote, metrics.last_log_index);
-        let (reported, store) = (metrics.last_applied, &self.log.store);
+        let vote = metrics.vote;
+        let last = metrics.last_log_index;
+        let reported = metrics.last_applied;
+        let store = &self.log.store;
         let (raft, applied) = {
             let state = &mut *self.state.lock();
             let raft = match &state.instance {
@@ -202,7 +205,8 @@ impl Engine {
     /// A leader goes on in its term. That is safe, because the leader has synced and applied all that it ever sent.
     pub async fn wake(&self, mut machine: Machine, is_as_reported: bool) -> io::Result<()> {
         let resumes = is_as_reported && self.metrics().state == ServerState::Leader;
-        let (applied, log) = (machine.last_position(), self.log.clone());
+        let applied = machine.last_position();
+        let log = self.log.clone();
         let network = self.network.clone();
         let raft = Raft::new(log.replica, config(resumes), network, log, machine);
         let raft = Arc::new(raft.await.map_err(io::Error::other)?);

@@ -84,7 +84,8 @@ impl Replica {
         }
         let metrics = self.engine.metrics();
         metrics.running_state.map_err(|_| GroupError::Unavailable)?;
-        let (vote, term) = (metrics.vote, metrics.current_term);
+        let vote = metrics.vote;
+        let term = metrics.current_term;
         let last = self.peers.store.log(self.id).last.map(wire::EntryId::from);
         let rank = |id: Option<wire::EntryId>| id.map(|id| (id.term, id.index));
         let granted = claim.is_none_or(|claim| claim.term < term)
@@ -114,7 +115,8 @@ impl Replica {
             return Err(GroupError::Unavailable);
         }
         let vote = hand_over.vote.unwrap_or_default().into();
-        let (successor, last) = (ReplicaId(hand_over.successor), hand_over.last);
+        let successor = ReplicaId(hand_over.successor);
+        let last = hand_over.last;
         let request = TransferLeaderRequest::new(vote, successor, last.map(Into::into));
         let taken = self.call(|raft| async move { raft.handle_transfer_leader(request).await });
         taken.await?.map_err(|_| GroupError::Unavailable)?;
@@ -142,8 +144,10 @@ impl Replica {
         if own > Vote::from(leader) {
             return Ok(Body::Vote(own.into()));
         }
-        let (replica, node) = (ReplicaId(leader.candidate), from);
-        let (peers, member) = (self.peers.clone(), Member { replica, node });
+        let replica = ReplicaId(leader.candidate);
+        let node = from;
+        let peers = self.peers.clone();
+        let member = Member { replica, node };
         let source = Source { peers, member };
         let fetching = self.machine.prepare(&snapshot.snapshot, source);
         let fetching = self

@@ -68,7 +68,8 @@ impl Replica {
 impl MembershipView {
     /// Takes one step toward a plan that was current after this view was taken. Returns whether the group matches it.
     pub async fn reconcile(self, plan: &GroupPlan) -> bool {
-        let (replica, stored) = (&self.replica, &self.metrics.membership_config);
+        let replica = &self.replica;
+        let stored = &self.metrics.membership_config;
         replica.replan(plan);
         let change = match next_step(plan, stored.membership(), replica.id, &self.level) {
             Step::Wait => return false,
@@ -93,7 +94,8 @@ impl MembershipView {
 
     /// Whether this replica is the leader that the plan prefers, and no later leader can be following an earlier plan.
     async fn confirm_plan(&self, plan: &GroupPlan) -> bool {
-        let (replica, peers) = (&self.replica, &self.replica.peers);
+        let replica = &self.replica;
+        let peers = &self.replica.peers;
         let preferred = plan.members[..plan.voters]
             .iter()
             .find(|member| self.level.contains(&member.replica) && !peers.is_full(member.node));
@@ -102,7 +104,8 @@ impl MembershipView {
         {
             return false;
         }
-        let (now, noted) = (replica.engine.metrics(), &self.metrics);
+        let now = replica.engine.metrics();
+        let noted = &self.metrics;
         now.current_term == noted.current_term
             && now.membership_config.log_id() == noted.membership_config.log_id()
     }

@@ -45,8 +45,10 @@ impl Replica {
     /// This replica has applied its whole log, which ends in its own term. So only a later leader could have committed
     /// more, and there has been no later leader if a majority has yet to see a later term.
     async fn confirm_hibernating(&self) -> Option<u64> {
-        let (metrics, log) = (self.engine.hibernating()?, self.peers.store.log(self.id));
-        let (term, applied) = (metrics.current_term, entry_id(metrics.last_applied?));
+        let metrics = self.engine.hibernating()?;
+        let log = self.peers.store.log(self.id);
+        let term = metrics.current_term;
+        let applied = entry_id(metrics.last_applied?);
         let is_as_it_led = metrics.state == ServerState::Leader
             && (log.vote?.term, applied.term, log.last?) == (term, term, applied);
         is_as_it_led.then_some(())?;
@@ -55,7 +57,8 @@ impl Replica {
         let others = membership.voter_ids().filter(|&voter| voter != self.id);
         let asked = others.filter_map(|replica| {
             let node = *membership.get_node(&replica)?;
-            let (voter, inquiry) = (Member { replica, node }, request::Body::Inquire(true));
+            let voter = Member { replica, node };
+            let inquiry = request::Body::Inquire(true);
             let sent = self.peers.send(voter, ChannelKind::Control, inquiry).ok()?;
             Some(sent.map(move |reply| match reply {
                 Ok(reply::Body::LogReport(log_report)) if !log_report.has_regressed => {

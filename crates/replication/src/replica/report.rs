@@ -18,7 +18,8 @@ pub enum InSync {
 
 impl Replica {
     pub fn log_report(&self) -> Result<LogReport, GroupError> {
-        let (metrics, log) = (self.engine.metrics(), self.peers.store.log(self.id));
+        let metrics = self.engine.metrics();
+        let log = self.peers.store.log(self.id);
         // Until openraft has reported, the membership would look empty.
         let is_starting = metrics.last_log_index.is_none() && log.last.is_some();
         let awaits_salvage = self.peers.expects_salvage.load(Relaxed) && self.is_stranded();
@@ -49,7 +50,8 @@ impl Replica {
 
     /// Notes when the replica stops being in sync. It was at most `max_lag` behind when it last heard from all others.
     pub fn note_whether_in_sync(&self, plan: &GroupPlan) {
-        let (peers, mut in_sync) = (&self.peers, self.in_sync.lock());
+        let peers = &self.peers;
+        let mut in_sync = self.in_sync.lock();
         let claim = peers.leaders.claim(self.group);
         if claim.is_some_and(|claim| claim.in_sync.contains(&peers.node)) {
             *in_sync = InSync::Now;
@@ -74,7 +76,8 @@ impl Replica {
 
     /// Fences the replica out of its Raft group's elections and majorities, in this run and in later runs.
     pub fn note_regression(&self) {
-        let (store, id) = (&self.peers.store, self.id);
+        let store = &self.peers.store;
+        let id = self.id;
         if !self.regressed.swap(true, Relaxed) {
             tracing::error!(
                 "replica {id} has lost writes that it had synced, and takes no part until it has been replaced"

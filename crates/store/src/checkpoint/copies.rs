@@ -162,7 +162,8 @@ impl CheckpointLog {
     fn record(&self, file: &dyn File, offset: u64) -> Option<(u64, Bytes, bool)> {
         let header = file.read_at(offset, HEADER_BYTES).ok()??;
         let mut fields = &header[4..];
-        let (length, generation) = (fields.get_u32_le() as usize, fields.get_u64_le());
+        let length = fields.get_u32_le() as usize;
+        let generation = fields.get_u64_le();
         let record = Bytes::from(file.read_at(offset, HEADER_BYTES + length).ok()??);
         let padding = record.len().wrapping_neg() % SECTOR_BYTES;
         let padding_at = offset + record.len() as u64;

@@ -35,7 +35,8 @@ pub fn is_blank(bytes: &[u8]) -> bool {
 
 impl JournalFile {
     pub fn open(files: &Files, number: u32) -> Result<Self, StoreError> {
-        let (path, salt) = (Position::start_of(number).path(&files.dir), files.salt);
+        let path = Position::start_of(number).path(&files.dir);
+        let salt = files.salt;
         match files.fs.open(&path).at(&path)? {
             Some(file) => Ok(Self {
                 file,
@@ -80,9 +81,12 @@ impl JournalFile {
         let Some(bytes) = self.read(start, header.length.next_multiple_of(SECTOR_BYTES))? else {
             return Ok(None);
         };
-        let (mut frames, mut offset, mut is_whole) = (Vec::new(), WRITE_HEADER_BYTES, true);
+        let mut frames = Vec::new();
+        let mut offset = WRITE_HEADER_BYTES;
+        let mut is_whole = true;
         while offset < header.length {
-            let (position, rest) = (start.plus(offset), bytes.slice(offset..header.length));
+            let position = start.plus(offset);
+            let rest = bytes.slice(offset..header.length);
             let Some((frame, has_body)) = self.salt.inspect(position, &rest) else {
                 return Ok(None);
             };

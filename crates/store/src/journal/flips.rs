@@ -165,7 +165,8 @@ pub fn correct_headers(files: &Files, from: Position) -> Result<(), StoreError> 
 
 /// A write in place could tear synced bytes, so a corrected copy takes the file's name.
 fn replace_with_copy(files: &Files, file: &JournalFile, flip: Flip) -> Result<(), StoreError> {
-    let (path, size) = (files.dir.join("corrected.new"), file.size()?);
+    let path = files.dir.join("corrected.new");
+    let size = file.size()?;
     let copy = files.fs.create(&path).at(&path)?;
     for start in (0..size).step_by(COPY_BYTES as usize) {
         let length = COPY_BYTES.min(size - start) as usize;

@@ -170,7 +170,8 @@ impl Frame {
 
     /// The term and index of the Raft entry that the frame holds.
     pub fn id(&self) -> EntryId {
-        let (term, index) = (self.term, self.index);
+        let term = self.term;
+        let index = self.index;
         EntryId { term, index }
     }
 

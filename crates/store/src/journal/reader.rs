@@ -65,7 +65,8 @@ impl Journal {
         let missing: Vec<_> = missing.map(|(location, _)| *location).collect();
         let mut from_disk = Read::default();
         if !missing.is_empty() {
-            let (turns, files) = (self.disk_reads.clone(), self.files.clone());
+            let turns = self.disk_reads.clone();
+            let files = self.files.clone();
             let under_way = self.reads_under_way.clone();
             // In a task of its own, or a caller that is no longer polled would keep its turn.
             let read = AbortOnDropHandle::new(tokio::spawn(async move {
@@ -140,7 +141,8 @@ impl Files {
                 continue;
             };
             for merged in neighbours(own) {
-                let (start, end) = (merged[0].position.offset, end(&merged[merged.len() - 1]));
+                let start = merged[0].position.offset;
+                let end = end(&merged[merged.len() - 1]);
                 file.anticipate(start.into(), (end - start).into());
             }
         }

@@ -52,7 +52,9 @@ pub fn replay(
         checkpoint: 0,
         damaged: Vec::new(),
     };
-    let (numbers, mut is_rolled, mut synced) = (files.numbers()?, false, from);
+    let numbers = files.numbers()?;
+    let mut is_rolled = false;
+    let mut synced = from;
     for &number in numbers.iter().filter(|&&number| number >= from.file) {
         let file = JournalFile::open(files, number)?;
         let mut next = from.max(Position::start_of(number));

@@ -62,7 +62,8 @@ impl Scavenged {
         visit: &mut impl FnMut(&Frame, Location),
     ) {
         // A repair is tried only where a header must begin, because it takes thousands of checksums.
-        let (mut write_end, mut is_in_step) = (next, true);
+        let mut write_end = next;
+        let mut is_in_step = true;
         while !rest.is_empty() {
             let to_sector_end = SECTOR_BYTES - next.offset as usize % SECTOR_BYTES;
             let is_blank = rest.iter().take(to_sector_end).all(|&byte| byte == 0);
@@ -86,7 +87,8 @@ impl Scavenged {
                 .or_else(|| (is_in_step && is_in_write).then(repair_frame)?)
             {
                 self.is_whole &= is_intact && is_in_write;
-                let (position, length) = (next, frame.size() as u32);
+                let position = next;
+                let length = frame.size() as u32;
                 visit(&frame, Location { position, length });
                 Some(frame.size())
             } else {

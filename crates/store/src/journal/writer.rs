@@ -72,7 +72,8 @@ impl Journal {
         first_file: u32,
         cache_bytes: usize,
     ) -> Result<(), StoreError> {
-        let (mut file, mut unmeasured) = (self.create_file(first_file)?, 0);
+        let mut file = self.create_file(first_file)?;
+        let mut unmeasured = 0;
         let mut slabs = Slabs::new(cache_bytes);
         while let Some((write, checkpoint)) = self.next_write() {
             // A write that rolls the journal says that the next file exists.
@@ -119,7 +120,8 @@ impl Journal {
     }
 
     fn create_file(&self, number: u32) -> Result<Growing, StoreError> {
-        let (fs, dir) = (&self.files.fs, &self.files.dir);
+        let fs = &self.files.fs;
+        let dir = &self.files.dir;
         let path = Position::start_of(number).path(dir);
         let create = || {
             // In case the whole folder has been removed.

@@ -106,9 +106,12 @@ impl Fetcher {
             part.map_or(true, |part| !part.progress.holds_back(part.next))
         };
         let (mut ready, mut idle): (Vec<_>, Vec<_>) = (0..parts.len()).partition(has_news);
-        let (mut waiting, mut total, mut is_cut_short) = (FuturesUnordered::new(), 0, false);
+        let mut waiting = FuturesUnordered::new();
+        let mut total = 0;
+        let mut is_cut_short = false;
         loop {
-            let (mut most, mut max_batch_bytes) = (0_usize, 0);
+            let mut most = 0_usize;
+            let mut max_batch_bytes = 0;
             for &index in ready.iter().filter(|&&index| parts[index].is_ok()) {
                 let first_batch = wanted[index].topic.config.max_message_bytes();
                 most = most.saturating_add(wanted[index].max_bytes.max(first_batch));
@@ -133,7 +136,8 @@ impl Fetcher {
                     is_cut_short = true;
                     continue;
                 };
-                let (end, wanted) = (part.progress.offsets().end, &wanted[index]);
+                let end = part.progress.offsets().end;
+                let wanted = &wanted[index];
                 let is_current = || self.check_reads(&wanted.topic, wanted.partition);
                 let space = max_bytes.saturating_sub(total);
                 let read = match allow(&wanted.topic).and_then(|()| is_current()) {
@@ -160,7 +164,8 @@ impl Fetcher {
             }
             for index in idle.drain(..) {
                 let Ok(part) = &parts[index] else { continue };
-                let (mut progress, next) = (part.progress.clone(), part.next);
+                let mut progress = part.progress.clone();
+                let next = part.next;
                 waiting.push(async move { progress.reached(next).map(|()| index).await });
             }
             let Some(first) = next_news(&mut waiting, deadline, total, send_budget).await else {
@@ -171,7 +176,8 @@ impl Fetcher {
             ready.extend(std::iter::from_fn(next_ready));
         }
         let finish = |part: Part| {
-            let (start, (stable, end)) = (part.progress.offsets().start, part.progress.ends());
+            let start = part.progress.offsets().start;
+            let (stable, end) = part.progress.ends();
             Gathered {
                 start,
                 stable,

@@ -62,7 +62,8 @@ impl<T> Leftovers<T> {
         }
         shelf.bytes += bytes;
         shelf.last_id += 1;
-        let (id, since) = (shelf.last_id, Instant::now());
+        let id = shelf.last_id;
+        let since = Instant::now();
         let kept = Kept {
             value,
             bytes,

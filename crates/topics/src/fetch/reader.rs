@@ -125,7 +125,8 @@ impl Reader {
 
     /// Waits up to `wait` for something to read, and returns whether there is anything. Takes no memory budget.
     pub async fn ready(&self, wait: Duration) -> Result<bool, Error> {
-        let (offset, started) = (self.offset, Instant::now());
+        let offset = self.offset;
+        let started = Instant::now();
         let left = || wait.saturating_sub(started.elapsed());
         let has = |partition: Partition| async move {
             let partition = partition.isolated(self.isolation);
@@ -173,7 +174,8 @@ impl Reader {
         if !self.is_freed(&topic)? {
             self.fetcher.check_reads(&topic, self.partition)?;
         }
-        let (mut batches, mut plain) = (Vec::new(), Taken::default());
+        let mut batches = Vec::new();
+        let mut plain = Taken::default();
         if portion.batches {
             batches = self.fetch(&topic, max_bytes).await?;
             self.offset = batches.last().map_or(self.offset, Batch::end_offset);
@@ -201,10 +203,12 @@ impl Reader {
             Some(cursor) => cursor,
             None => Cursor::new(self.fetch(topic, max_bytes).await?, self.offset),
         };
-        let (mut taken, mut last_batch_end) = (Taken::default(), None);
+        let mut taken = Taken::default();
+        let mut last_batch_end = None;
         loop {
             while let Some((offset, record)) = cursor.peek().map_err(Error::damaged)? {
-                let (offset, size) = (*offset, record_size(record));
+                let offset = *offset;
+                let size = record_size(record);
                 let is_full =
                     taken.bytes + size > max_bytes as usize || taken.records.len() >= max_records;
                 if is_full && !taken.records.is_empty() {
@@ -234,7 +238,8 @@ impl Reader {
     }
 
     async fn fetch(&mut self, topic: &Topic, max_bytes: u32) -> Result<Vec<Batch>, Error> {
-        let (offset, isolation) = (self.offset, self.isolation);
+        let offset = self.offset;
+        let isolation = self.isolation;
         if self.is_freed(topic)? {
             return Ok(Vec::new());
         }

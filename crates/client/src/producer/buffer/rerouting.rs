@@ -34,7 +34,8 @@ impl Buffer {
         batch: &Batch,
         completion: &Completion,
     ) -> Vec<Delivery> {
-        let (count, mut runs) = (self.layout.count, completion.pinned.iter().peekable());
+        let count = self.layout.count;
+        let mut runs = completion.pinned.iter().peekable();
         let records = batch
             .records(MAX_BATCH_BYTES)
             .expect("the producer built it");
@@ -48,7 +49,8 @@ impl Buffer {
                 return Delivery::failed(partition, error);
             }
             let by_key = self.keyed_partition(&record).filter(|_| !is_pinned);
-            let (target, size) = (by_key.unwrap_or(partition % count), size_alone(&record));
+            let target = by_key.unwrap_or(partition % count);
+            let size = size_alone(&record);
             self.append(target, is_pinned, &record, size, || completion.opened)
         };
         (0..).zip(records).map(requeue).collect()
