@@ -7,7 +7,9 @@ mod admission;
 mod feeds;
 mod receive_budget;
 mod send_budget;
+mod sending;
 mod unread;
+mod window;
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -28,10 +30,10 @@ use self::admission::Admission;
 pub use self::admission::PROVEN_BYTES;
 pub use self::feeds::Feeds;
 pub use self::receive_budget::{Arriving, OpenCall, ReceiveBudget};
-use self::send_budget::Sending;
 pub use self::send_budget::{ReadPermit, SendBudget, Unsent};
-use self::unread::Window;
+use self::sending::Sending;
 pub use self::unread::{Behind, Unread};
+use self::window::Window;
 
 /// How often a node looks for stalled readers, and lets one more newcomer read while it is crowded.
 const TICK: Duration = Duration::from_millis(100);
@@ -60,7 +62,7 @@ pub struct Budget {
 }
 
 /// One connection's part of the budget.
-struct Account {
+pub(crate) struct Account {
     budget: Arc<Budget>,
     id: u64,
     accepted_at: Instant,
@@ -74,7 +76,7 @@ struct Account {
     window: Mutex<Window>,
     calls: AtomicUsize,
     feeds: AtomicUsize,
-    shed: CancellationToken,
+    pub shed: CancellationToken,
 }
 
 impl Drop for Account {
@@ -101,11 +103,7 @@ impl Budget {
         })
     }
 
-    /// Opens an account. The token is cancelled if its connection must close.
-    pub(crate) fn open(
-        self: &Arc<Self>,
-        accepted_at: Instant,
-    ) -> (SendBudget, ReceiveBudget, CancellationToken) {
+    pub(crate) fn open_account(self: &Arc<Self>, accepted_at: Instant) -> Arc<Account> {
         let account = Arc::new(Account {
             budget: self.clone(),
             id: self.last_id.fetch_add(1, Relaxed),
@@ -122,8 +120,7 @@ impl Budget {
         });
         let weak = Arc::downgrade(&account);
         self.accounts.lock().insert(account.id, weak);
-        let shed = account.shed.clone();
-        (SendBudget(account.clone()), ReceiveBudget(account), shed)
+        account
     }
 
     /// Sheds stalled clients and lets newcomers in, for ever. Each tick reports roughly how much memory clients take.

@@ -10,7 +10,7 @@ use millrace_security::Tag;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Budget, ReceiveBudget, SendBudget};
+use crate::budget::{Budget, ReceiveBudget, SendBudget};
 
 /// One connection.
 #[derive(Clone)]
@@ -78,6 +78,18 @@ impl Caller {
             address: Some(address.to_canonical()),
             ..Self::default()
         }
+    }
+}
+
+impl Budget {
+    /// Opens an account. The token is cancelled if its connection must close.
+    pub(crate) fn open(
+        self: &Arc<Self>,
+        accepted_at: tokio::time::Instant,
+    ) -> (SendBudget, ReceiveBudget, CancellationToken) {
+        let account = self.open_account(accepted_at);
+        let shed = account.shed.clone();
+        (SendBudget(account.clone()), ReceiveBudget(account), shed)
     }
 }
 

@@ -9,7 +9,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use millrace_error::{Error, ErrorKind};
 use tokio::time::Instant;
 
-use super::{Account, Feeds, Unread};
+use super::Account;
+use super::feeds::Feeds;
+use super::unread::Unread;
 
 /// Open calls on a node, past which a connection gets only a few.
 pub(super) const MAX_CALLS: usize = 32_768;
@@ -17,7 +19,7 @@ pub(super) const ASSURED_CALLS: usize = 8;
 
 /// One connection's requests.
 #[derive(Clone)]
-pub struct ReceiveBudget(pub(super) Arc<Account>);
+pub struct ReceiveBudget(pub(crate) Arc<Account>);
 
 impl ReceiveBudget {
     /// Counts `bytes` of a request, and those that are added, until the result is dropped.

@@ -11,81 +11,16 @@ use super::admission::{Applicant, Reservation};
 
 /// One connection's reads in progress.
 const MAX_READS: usize = 4;
-/// A connection is flowing for this long after a turn, and for longer if it has taken everything by then.
-const FLOWING_WITHIN: Duration = Duration::from_millis(500);
 /// On a crowded node a connection is allowed an eighth of what it takes in a second, and at least this.
 const MIN_ALLOWANCE_BYTES: usize = 1 << 20;
 /// Taking less than this is no progress, or pings would pass for it.
 const PROGRESS_BYTES: usize = 16 << 10;
-/// A reader has stalled after twice the longest pause that it has come back from, within these bounds.
-const MIN_PATIENCE: Duration = Duration::from_secs(3);
-const MAX_PATIENCE: Duration = Duration::from_secs(60);
 /// An allowance also grows when the crowd leaves, of which a waiting read is not told.
 const LOOK_AGAIN: Duration = Duration::from_millis(500);
 
 /// One connection's responses.
 #[derive(Clone)]
-pub struct SendBudget(pub(super) Arc<Account>);
-
-/// What a connection holds, and how fast it takes it.
-pub(super) struct Sending {
-    pub unsent: usize,
-    reads: usize,
-    /// What those reads may return.
-    reading: usize,
-    last_turn: Option<Instant>,
-    /// When the connection last made progress, or had nothing to take.
-    paused_at: Instant,
-    longest_pause: Duration,
-    /// The connection took everything soon after its last turn.
-    was_prompt: bool,
-    taken_bytes: u64,
-    /// Sent since the last progress.
-    trickled: usize,
-    /// Bytes in about the last second, as of an instant.
-    rate: (f64, Instant),
-}
-
-impl Sending {
-    pub fn new() -> Self {
-        let now = Instant::now();
-        Self {
-            unsent: 0,
-            reads: 0,
-            reading: 0,
-            last_turn: None,
-            paused_at: now,
-            longest_pause: Duration::ZERO,
-            was_prompt: false,
-            taken_bytes: 0,
-            trickled: 0,
-            rate: (0.0, now),
-        }
-    }
-
-    pub fn pause(&self) -> Duration {
-        self.paused_at.elapsed()
-    }
-
-    pub fn patience(&self) -> Duration {
-        (2 * self.longest_pause).clamp(MIN_PATIENCE, MAX_PATIENCE)
-    }
-
-    /// What the connection still holds a while after its last turn.
-    pub fn lingering(&self) -> usize {
-        if self.has_just_read() { 0 } else { self.unsent }
-    }
-
-    fn has_just_read(&self) -> bool {
-        self.last_turn
-            .is_some_and(|at| at.elapsed() < FLOWING_WITHIN)
-    }
-
-    fn rate(&self) -> f64 {
-        let (rate, at) = self.rate;
-        rate * (-at.elapsed().as_secs_f64()).exp()
-    }
-}
+pub struct SendBudget(pub(crate) Arc<Account>);
 
 impl SendBudget {
     /// Waits until a read of `wanted` bytes may start. Its first batch may have `max_batch_bytes`, whatever is wanted.

@@ -4,7 +4,8 @@ use tokio::time::advance;
 
 use super::feeds::{ASSURED_FEEDS, FULL_FEEDS, MAX_FEEDS};
 use super::receive_budget::{ASSURED_CALLS, MAX_CALLS};
-use super::unread::{ASSURED_BYTES, MAX_UNREAD_BYTES, STALLED_AFTER};
+use super::unread::STALLED_AFTER;
+use super::window::{ASSURED_BYTES, MAX_UNREAD_BYTES};
 use super::*;
 
 const MIB: usize = 1 << 20;

@@ -6,16 +6,14 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::window::{ASSURED_BYTES, MAX_UNREAD_BYTES};
 use super::{Account, Budget};
 
-pub(super) const MAX_UNREAD_BYTES: usize = 128 << 20;
-/// A connection that has less than this is always read.
-pub(super) const ASSURED_BYTES: usize = 64 << 10;
 /// Calls that have read nothing for this long have stalled, unless one of them waits for the node.
 pub(super) const STALLED_AFTER: Duration = Duration::from_secs(5);
 
@@ -23,50 +21,11 @@ pub(super) const STALLED_AFTER: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub struct Unread(pub(super) Arc<Account>);
 
-pub(super) struct Window {
-    pub bytes: usize,
-    /// When bytes last came or were read.
-    moved_at: Instant,
-    /// How many calls may have something to read.
-    behind: usize,
-    /// How many writes wait for the node, and so keep their calls from reading on.
-    excuses: usize,
-    /// The task that waits to read the socket.
-    paused: Option<Waker>,
-}
-
-impl Window {
-    pub fn new() -> Self {
-        Self {
-            bytes: 0,
-            moved_at: Instant::now(),
-            behind: 0,
-            excuses: 0,
-            paused: None,
-        }
-    }
-
-    fn may_grow(&self, budget: &Budget) -> bool {
-        self.bytes < ASSURED_BYTES || budget.unread.load(Relaxed) < MAX_UNREAD_BYTES
-    }
-
-    fn release(&mut self, bytes: usize, budget: &Budget) {
-        let bytes = bytes.min(self.bytes);
-        self.bytes -= bytes;
-        budget.unread.fetch_sub(bytes, Relaxed);
-        if self.may_grow(budget)
-            && let Some(paused) = self.paused.take()
-        {
-            paused.wake();
-        }
-    }
-}
-
 impl Unread {
     /// Ready if the socket may be read.
     pub fn poll_budget(&self, context: &mut Context<'_>) -> Poll<()> {
         let mut window = self.0.window.lock();
-        if window.may_grow(&self.0.budget) {
+        if window.may_grow(&self.0.budget.unread) {
             return Poll::Ready(());
         }
         window.paused = Some(context.waker().clone());
@@ -87,7 +46,7 @@ impl Unread {
     pub fn take(&self, bytes: usize) {
         let mut window = self.0.window.lock();
         window.moved_at = Instant::now();
-        window.release(bytes, &self.0.budget);
+        window.release(bytes, &self.0.budget.unread);
     }
 
     /// Notes that a call may have something to read, until the result is dropped.
@@ -135,7 +94,7 @@ impl Budget {
             let still_for = window.moved_at.elapsed();
             // HTTP/2 drops the bytes of a call that has ended, and tells nobody.
             let is_empty = window.behind == 0;
-            window.release(if is_empty { usize::MAX } else { 0 }, self);
+            window.release(if is_empty { usize::MAX } else { 0 }, &self.unread);
             unread += window.bytes;
             is_any_paused |= window.paused.is_some();
             if window.bytes >= ASSURED_BYTES && still_for > STALLED_AFTER {
