@@ -245,9 +245,9 @@ impl Admin {
         let probe = pool.ask(|node| async move {
             let answer = match subject {
                 Subject::Topic(name) => Routes::ask(pool, node.clone(), name).await.map(drop),
-                Subject::Group(name) => groups::offsets(&node, name).await.map(drop),
-                Subject::Transaction(id) => transactions::describe(&node, id).await.map(drop),
-                Subject::Cluster => cluster::status(&node).await.map(drop),
+                Subject::Group(name) => node.group_offsets(name).await.map(drop),
+                Subject::Transaction(id) => node.describe_transaction(id).await.map(drop),
+                Subject::Cluster => node.cluster_status().await.map(drop),
             };
             match answer {
                 Err(error) if error.is_retriable() => Err(error),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_pacing::Backoff;
+use millrace_proto::v1;
 use millrace_proto::v1::access_service_client::AccessServiceClient;
 use millrace_proto::v1::cluster_service_client::ClusterServiceClient;
 use millrace_proto::v1::group_service_client::GroupServiceClient;
@@ -109,6 +110,30 @@ impl Node {
 
     pub fn writer(&self) -> RecordServiceClient<Connection> {
         RecordServiceClient::new(self.writes.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+
+    pub async fn cluster_status(&self) -> Result<v1::GetStatusResponse, Error> {
+        self.answer(self.cluster().get_status(v1::GetStatusRequest {}).await)
+    }
+
+    pub async fn group_offsets(&self, group: &str) -> Result<v1::GetOffsetsResponse, Error> {
+        let request = v1::GetOffsetsRequest {
+            group: group.into(),
+            topic: String::new(),
+            page_token: None,
+        };
+        self.answer(self.groups().get_offsets(request).await)
+    }
+
+    pub async fn describe_transaction(
+        &self,
+        id: &str,
+    ) -> Result<v1::DescribeTransactionResponse, Error> {
+        let request = v1::DescribeTransactionRequest {
+            transactional_id: id.into(),
+            page_token: None,
+        };
+        self.answer(self.transactions().describe_transaction(request).await)
     }
 
     /// Unwraps a call's result, and notes what it shows of the node.

@@ -19,19 +19,17 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use self::buffer::{Buffer, Layout, size_alone};
+use self::buffer::{Buffer, size_alone};
 use self::delivery::Fate;
 pub use self::delivery::{Delivery, Stored};
 pub use self::options::{Partitioner, ProducerOptions};
-use self::sender::Sender;
+use self::sender::{Sender, Shared, create_id};
 use crate::pool::NodePool;
 use crate::routes::{RouteWatch, Routes};
 use crate::{Error, ErrorCode, Record};
 
 /// The most headers that a node accepts on a record.
 const MAX_HEADERS: usize = 65_536;
-/// Assumed of a topic that does not state its `max.message.bytes`.
-const DEFAULT_MAX_BATCH_BYTES: usize = 8 << 20;
 
 /// Writes records to one topic. Share it between tasks by reference, or in an `Arc`.
 ///
@@ -50,39 +48,6 @@ pub struct Producer {
     shared: Arc<Shared>,
     watch: RouteWatch,
     _sender: AbortOnDropHandle<()>,
-}
-
-#[derive(Debug)]
-struct Shared {
-    buffer: Mutex<Buffer>,
-    /// Wakes the sender.
-    news: Notify,
-    /// Wakes the callers that wait for free space in the buffer.
-    space_freed: Notify,
-}
-
-impl Shared {
-    fn adopt(&self, routes: &Routes) {
-        let limit = routes.topic.config.get("max.message.bytes");
-        let limit = limit.and_then(|limit| limit.parse().ok());
-        let led = (0..routes.partition_count()).map(|partition| routes.leader(partition).is_some());
-        let layout = Layout {
-            epoch: routes.topic.layout_epoch,
-            count: routes.topic.partition_count.max(1),
-        };
-        let limit = limit.unwrap_or(DEFAULT_MAX_BATCH_BYTES);
-        self.buffer.lock().set_layout(layout, limit, led);
-        self.news.notify_one();
-        self.space_freed.notify_waiters();
-    }
-}
-
-async fn create_id(pool: &NodePool) -> Result<i64, Error> {
-    let created = pool.ask(|node| async move {
-        let request = v1::CreateProducerRequest {};
-        node.answer(node.records().create_producer(request).await)
-    });
-    Ok(created.await?.producer_id)
 }
 
 impl Producer {

@@ -2,18 +2,16 @@
 
 use millrace_proto::v1;
 
-use super::{Admin, ClusterStatus, NodeStatus, Subject};
-use crate::node::Node;
+use super::types::{ClusterStatus, NodeStatus};
+use super::{Admin, Subject};
 use crate::{Error, ErrorCode};
-
-pub(super) async fn status(node: &Node) -> Result<v1::GetStatusResponse, Error> {
-    node.answer(node.cluster().get_status(v1::GetStatusRequest {}).await)
-}
 
 impl Admin {
     /// The cluster's health, from the first node to answer. That node needs no majority.
     pub async fn cluster_status(&self) -> Result<ClusterStatus, Error> {
-        let status = self.pool.ask(|node| async move { status(&node).await });
+        let status = self
+            .pool
+            .ask(|node| async move { node.cluster_status().await });
         let status = status.await?;
         let nodes = status.nodes.into_iter().map(NodeStatus::from_node);
         Ok(ClusterStatus {
@@ -41,7 +39,8 @@ impl Admin {
             let request = v1::DecommissionRequest { node: Some(id) };
             match node.answer(node.cluster().decommission(request).await) {
                 Err(error) if in_doubt && error.code() == ErrorCode::InvalidRequest => {
-                    let is_gone = status(&node).await?.nodes.iter().all(|it| it.id != id);
+                    let status = node.cluster_status().await?;
+                    let is_gone = status.nodes.iter().all(|it| it.id != id);
                     is_gone.then_some(()).ok_or(error)
                 }
                 answer => answer.map(drop),

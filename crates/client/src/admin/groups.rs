@@ -120,15 +120,6 @@ impl GroupMember {
     }
 }
 
-pub(super) async fn offsets(node: &Node, group: &str) -> Result<v1::GetOffsetsResponse, Error> {
-    let request = v1::GetOffsetsRequest {
-        group: group.into(),
-        topic: String::new(),
-        page_token: None,
-    };
-    node.answer(node.groups().get_offsets(request).await)
-}
-
 fn by_partition(offsets: Vec<v1::GroupOffset>) -> BTreeMap<TopicPartition, Offset> {
     let entry = |committed: v1::GroupOffset| {
         let partition = committed.partition.unwrap_or_default();
@@ -182,7 +173,7 @@ impl Admin {
         &self,
         group: &str,
     ) -> Result<BTreeMap<TopicPartition, Offset>, Error> {
-        let ask = |node: Arc<Node>| async move { offsets(&node, group).await };
+        let ask = |node: Arc<Node>| async move { node.group_offsets(group).await };
         Ok(by_partition(self.pool.ask(ask).await?.offsets))
     }
 
@@ -193,7 +184,7 @@ impl Admin {
         group: &str,
     ) -> Result<BTreeMap<TopicPartition, Offset>, Error> {
         let found = self.pool.ask(|node| async move {
-            let found = offsets(&node, group).await?;
+            let found = node.group_offsets(group).await?;
             let message = format!("group {group:?} has offsets in an unfinished transaction; see `millrace transaction list`");
             found.pending.is_empty().then_some(found.offsets).ok_or(Error::retriable(ErrorCode::Unavailable, message))
         });

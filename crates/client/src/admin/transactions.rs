@@ -99,17 +99,6 @@ impl TransactionSummary {
     }
 }
 
-pub(super) async fn describe(
-    node: &Node,
-    id: &str,
-) -> Result<v1::DescribeTransactionResponse, Error> {
-    let request = v1::DescribeTransactionRequest {
-        transactional_id: id.into(),
-        page_token: None,
-    };
-    node.answer(node.transactions().describe_transaction(request).await)
-}
-
 impl Admin {
     /// The transactional ids that have an unfinished transaction, or `all`, in order.
     pub async fn list_transactions(&self, all: bool) -> Result<Vec<TransactionSummary>, Error> {
@@ -124,7 +113,7 @@ impl Admin {
 
     /// A transactional id, and what its transaction holds up.
     pub async fn describe_transaction(&self, id: &str) -> Result<TransactionDescription, Error> {
-        let ask = |node: Arc<Node>| async move { describe(&node, id).await };
+        let ask = |node: Arc<Node>| async move { node.describe_transaction(id).await };
         let response = self.pool.ask(ask).await?;
         let holdup = |it: v1::Holdup| Holdup {
             partition: TopicPartition::new(it.topic, it.partition),

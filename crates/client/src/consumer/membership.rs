@@ -9,8 +9,9 @@ use tokio::sync::oneshot;
 use uuid::Uuid;
 
 use super::commands::{Command, Commands};
+use super::events::{CloseError, Event};
 use super::holdings::{Held, Holdings, Ownership};
-use super::{CloseError, CommitMode, ConsumerOptions, Event};
+use super::options::{CommitMode, ConsumerOptions};
 use crate::{Error, ErrorCode, Offset, StoredRecord, TopicPartition};
 
 /// Failures that wait for the application. Past this, the oldest are dropped.

@@ -7,10 +7,10 @@ use millrace_proto::v1;
 use millrace_proto::v1::consume_request::Request;
 use millrace_proto::v1::consume_response::Event;
 
-use super::CommitMode;
 use super::commands::Command;
 use super::holdings::Ownership;
 use super::membership::{MemberState, Membership, closed};
+use super::options::CommitMode;
 use crate::{Error, ErrorCode, TopicPartition};
 
 impl Membership {

@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::delivery::{Delivery, Fate, Receipt};
-use super::{Partitioner, ProducerOptions};
+use super::options::{Partitioner, ProducerOptions};
 use crate::{Error, Offset};
 
 /// What the sender of a batch needs to settle it.

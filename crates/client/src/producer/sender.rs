@@ -7,14 +7,17 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
+use millrace_proto::v1;
 use millrace_record::Batch;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::DropGuard;
 
-use super::buffer::{Completion, Unsent};
+use super::buffer::{Buffer, Completion, Layout, Unsent};
 use super::links::{Answers, BatchTag, Links};
+use super::options::ProducerOptions;
 use super::sequencer::Sequencer;
-use super::{ProducerOptions, Shared, create_id};
 use crate::pool::{NodePool, retry_pause};
 use crate::routes::{RouteWatch, Routes};
 use crate::{Error, ErrorCode, Offset};
@@ -25,8 +28,44 @@ const TICK: Duration = Duration::from_millis(25);
 const SUSPICION: Duration = Duration::from_millis(250);
 /// After this long without a batch, a partition may have forgotten the producer.
 const IDLE: Duration = Duration::from_secs(5);
+/// Assumed of a topic that does not state its `max.message.bytes`.
+const DEFAULT_MAX_BATCH_BYTES: usize = 8 << 20;
 
 const IS_TRACKED: &str = "a partition is tracked from its first batch on";
+
+/// The buffer that callers fill and the sender empties, and the signals between them.
+#[derive(Debug)]
+pub(super) struct Shared {
+    pub buffer: Mutex<Buffer>,
+    /// Wakes the sender.
+    pub news: Notify,
+    /// Wakes the callers that wait for free space in the buffer.
+    pub space_freed: Notify,
+}
+
+impl Shared {
+    pub fn adopt(&self, routes: &Routes) {
+        let limit = routes.topic.config.get("max.message.bytes");
+        let limit = limit.and_then(|limit| limit.parse().ok());
+        let led = (0..routes.partition_count()).map(|partition| routes.leader(partition).is_some());
+        let layout = Layout {
+            epoch: routes.topic.layout_epoch,
+            count: routes.topic.partition_count.max(1),
+        };
+        let limit = limit.unwrap_or(DEFAULT_MAX_BATCH_BYTES);
+        self.buffer.lock().set_layout(layout, limit, led);
+        self.news.notify_one();
+        self.space_freed.notify_waiters();
+    }
+}
+
+pub(super) async fn create_id(pool: &NodePool) -> Result<i64, Error> {
+    let created = pool.ask(|node| async move {
+        let request = v1::CreateProducerRequest {};
+        node.answer(node.records().create_producer(request).await)
+    });
+    Ok(created.await?.producer_id)
+}
 
 struct Stamped {
     batch: Batch,
