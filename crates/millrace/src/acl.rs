@@ -6,7 +6,7 @@ use millrace_client::{Grant, Resource, Right};
 use millrace_cluster::ANONYMOUS;
 use serde_json::json;
 
-use crate::ClientArgs;
+use crate::client_args::ClientArgs;
 use crate::terminal::{self, print_json, print_table, row};
 
 /// Give users rights, list them and take them away

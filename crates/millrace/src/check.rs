@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use millrace_store::{Finding, OsFileSystem, Remedy, StoreError, check};
 use serde_json::json;
 
-use crate::ClientArgs;
+use crate::client_args::ClientArgs;
 use crate::terminal::{counted, print, print_json};
 
 /// Verify a stopped node's data folder, and exit 1 if it is damaged. It changes nothing

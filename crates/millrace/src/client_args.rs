@@ -6,7 +6,7 @@ use std::time::Duration;
 use millrace_client::{Client, Tls};
 use millrace_security::Secret;
 
-use crate::{Usage, timeout};
+use crate::usage::Usage;
 
 /// A password has no flag, which other users of the machine could see.
 const PASSWORD: &str = "MILLRACE_PASSWORD";
@@ -124,4 +124,11 @@ impl ClientArgs {
 fn server(text: &str) -> Result<String, millrace_client::Error> {
     Client::check_address(text.trim())?;
     Ok(text.trim().to_owned())
+}
+
+pub fn timeout(text: &str) -> Result<Duration, String> {
+    let timeout = humantime::parse_duration(text).ok();
+    timeout
+        .filter(|timeout| !timeout.is_zero())
+        .ok_or_else(|| "give a time above zero with its unit, such as 500ms or 30s".to_owned())
 }

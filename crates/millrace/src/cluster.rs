@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use millrace_client::{Admin, ClusterStatus, NodeStatus};
 use serde_json::json;
 
-use crate::ClientArgs;
+use crate::client_args::ClientArgs;
 use crate::terminal::{self, confirm, counted, print, print_json, print_table};
 
 /// How long a given server that the status does not list has to say which cluster it belongs to.

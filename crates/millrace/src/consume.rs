@@ -1,72 +1,27 @@
 //! `millrace consume`. With `--group` it goes on in `member`.
 
+mod args;
 mod member;
+mod output;
 
 use std::collections::{BTreeSet, HashMap};
-use std::io;
 use std::ops::Range;
-use std::os::fd::AsFd;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
-use millrace_client::{
-    Client, Error, Isolation, Offset, PartitionOffset, StartAt, Step, StoredRecord,
-};
-use tokio::io::{AsyncWriteExt, Interest};
-use tokio::net::unix::pipe;
+use millrace_client::{Client, Error, Offset, PartitionOffset, StartAt, Step, StoredRecord};
 use tokio_util::sync::CancellationToken;
 
-use crate::{ClientArgs, jsonl, place, terminal};
+pub use self::args::Args;
+use self::output::{Output, out_of_time, output_closed};
+use crate::client_args::ClientArgs;
+use crate::{place, terminal};
 
-/// Output is written once this much is waiting, or no more records are.
-const WRITE_BYTES: usize = 256 << 10;
-/// How long a write that is under way may take to finish after Ctrl-C.
-const STOP_GRACE: Duration = Duration::from_secs(1);
 /// Once a topic's partitions have not all answered, each is asked alone, for this long and so many at once.
 const SECOND_TRY: Duration = Duration::from_secs(5);
 const CONCURRENT_SEARCHES: usize = 64;
-
-/// Print a topic's records, and follow it until Ctrl-C
-#[derive(clap::Args)]
-#[command(
-    after_help = "Example:\n  millrace consume email.send --from 10m --until-end --json\n  millrace consume email.send --group email-send-group --until-end"
-)]
-pub struct Args {
-    /// The topics
-    #[arg(required = true, value_name = "TOPIC")]
-    topics: Vec<String>,
-    /// Read only this partition
-    #[arg(long, value_name = "P", conflicts_with = "group")]
-    partition: Option<u32>,
-    /// Where to start in each partition: start, end, an offset, an RFC 3339 time, or an age such as 10m.
-    /// A group starts there only where it has no committed offset
-    #[arg(long, value_name = "PLACE", default_value = "start", value_parser = place::parse)]
-    from: StartAt,
-    /// Stop after this many records
-    #[arg(long, value_name = "N")]
-    count: Option<usize>,
-    /// Stop at the end offsets as they stand now, or where an open transaction begins
-    #[arg(long)]
-    until_end: bool,
-    /// Also read the records of transactions that are open or aborted
-    #[arg(long)]
-    uncommitted: bool,
-    #[command(flatten)]
-    member: member::Args,
-}
-
-impl Args {
-    fn client(&self, options: &ClientArgs) -> anyhow::Result<Client> {
-        let isolation = if self.uncommitted {
-            Isolation::Uncommitted
-        } else {
-            Isolation::Committed
-        };
-        Ok(options.client()?.with_isolation(isolation))
-    }
-}
 
 type Records = BoxStream<'static, Result<StoredRecord, Error>>;
 /// Each partition's start and end.
@@ -85,65 +40,6 @@ pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
         () = out_of_time(&stop) => Ok(()),
         Ok(()) = output_closed() => Ok(()),
     }
-}
-
-async fn out_of_time(stop: &CancellationToken) {
-    stop.cancelled().await;
-    tokio::time::sleep(STOP_GRACE).await;
-}
-
-/// Records on their way to standard output.
-struct Output {
-    json: bool,
-    /// For each topic that has records from before a resize, where its last resize fell in each partition.
-    last_barriers: HashMap<String, Vec<Offset>>,
-    text: Vec<u8>,
-    out: tokio::io::Stdout,
-}
-
-impl Output {
-    fn new(json: bool) -> Self {
-        Self {
-            json,
-            last_barriers: HashMap::new(),
-            text: Vec::new(),
-            out: tokio::io::stdout(),
-        }
-    }
-
-    fn push(&mut self, record: &StoredRecord) -> anyhow::Result<()> {
-        if self.json {
-            let barriers = self.last_barriers.get(&*record.topic);
-            let before_resize = barriers.is_some_and(|barriers| {
-                let barrier = barriers.get(record.partition as usize);
-                barrier.is_none_or(|&barrier| record.offset < barrier)
-            });
-            jsonl::write(&mut self.text, record, before_resize)?;
-        } else {
-            let value = record.value.as_deref().unwrap_or_default();
-            self.text.extend_from_slice(value);
-        }
-        self.text.push(b'\n');
-        Ok(())
-    }
-
-    fn has_space(&self) -> bool {
-        self.text.len() < WRITE_BYTES
-    }
-
-    async fn flush(&mut self) -> anyhow::Result<()> {
-        let written = self.out.write_all(&self.text).await;
-        self.text.clear();
-        let flushed = written.and(self.out.flush().await);
-        flushed.context("cannot write to standard output")
-    }
-}
-
-/// Resolves when the reader of a pipe has gone, which would otherwise show only at the next record.
-async fn output_closed() -> io::Result<()> {
-    // The pipe is only watched, so it need not be made non-blocking.
-    let output = pipe::Sender::from_owned_fd_unchecked(io::stdout().as_fd().try_clone_to_owned()?)?;
-    output.ready(Interest::ERROR).await.map(drop)
 }
 
 async fn consume(

@@ -12,8 +12,9 @@ use anyhow::{Context, Result, anyhow};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::timeout;
 
+use crate::client_args::ClientArgs;
 use crate::local::{Addresses, Cluster, Interrupt};
-use crate::{ClientArgs, terminal};
+use crate::terminal;
 
 const FIRST_CLIENT_PORT: u16 = 7400;
 const FIRST_PEER_PORT: u16 = 7500;

@@ -9,8 +9,9 @@ use millrace_client::{
 };
 use serde_json::{Value, json};
 
+use crate::client_args::ClientArgs;
+use crate::place;
 use crate::terminal::{self, cell, confirm, counted, print, print_json, print_table, row, table};
-use crate::{ClientArgs, place};
 
 /// Inspect, reset and delete consumer groups
 #[derive(clap::Args)]

@@ -13,7 +13,8 @@ use tokio::time::{Instant, sleep};
 
 pub use self::interrupt::Interrupt;
 pub use self::node::{Addresses, Node};
-use crate::{ClientArgs, serve};
+use crate::client_args::ClientArgs;
+use crate::serve;
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);

@@ -16,22 +16,25 @@ mod jsonl;
 mod local;
 mod place;
 mod produce;
+mod runtime;
 mod serve;
 mod terminal;
 mod tls;
 mod topic;
 mod transaction;
+mod usage;
 mod user;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
-use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use millrace_store::PRIVATE_UMASK;
 use rustix::fs::Mode;
 
-pub use self::client_args::ClientArgs;
+use self::client_args::ClientArgs;
+use self::runtime::block_on;
+use self::usage::Usage;
 
 /// A Raft-replicated, persistent log
 #[derive(Parser)]
@@ -69,18 +72,6 @@ enum Command {
         shell: clap_complete::Shell,
     },
 }
-
-fn timeout(text: &str) -> Result<Duration, String> {
-    let timeout = humantime::parse_duration(text).ok();
-    timeout
-        .filter(|timeout| !timeout.is_zero())
-        .ok_or_else(|| "give a time above zero with its unit, such as 500ms or 30s".to_owned())
-}
-
-/// A mistake in the command line. It gives exit status 2, where other errors give 1.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Usage(pub String);
 
 fn main() -> ExitCode {
     heap::keep_free_memory(true);
@@ -121,13 +112,4 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<()> {
         }
         Command::Bench(args) => block_on(bench::run(args, &client)),
     }
-}
-
-/// Runs an asynchronous command on a runtime of its own.
-fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    let runtime = tokio::runtime::Runtime::new()?;
-    let result = runtime.block_on(command);
-    // A read of standard input cannot be cancelled, and must not keep the process alive.
-    runtime.shutdown_background();
-    result
 }

@@ -19,8 +19,9 @@ use tokio_util::sync::CancellationToken;
 
 use self::input::{Entry, Format, Input};
 use self::ledger::{Fate, Ledger};
+use crate::client_args::ClientArgs;
 use crate::terminal::{self, counted, key_value};
-use crate::{ClientArgs, Usage};
+use crate::usage::Usage;
 
 /// The most lines that are sent and not yet accounted for.
 const MAX_LINES_IN_FLIGHT: usize = 65_536;

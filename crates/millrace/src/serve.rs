@@ -25,7 +25,9 @@ use std::process::Command;
 use millrace_store::StoreError;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{ClientArgs, Usage};
+use crate::client_args::ClientArgs;
+use crate::runtime::block_on;
+use crate::usage::Usage;
 use config::Config;
 pub use logs::is_json as logs_json;
 use security::Security;
@@ -129,7 +131,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 
     // Find the program now, because its file may have been replaced by the time of a restart.
     let program = std::env::current_exe()?;
-    let ended = crate::block_on(async {
+    let ended = block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
         let stop = async {

@@ -7,7 +7,7 @@ use comfy_table::{Table, presets};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::Usage;
+use crate::usage::Usage;
 
 /// Prints a line of data. Unlike `println!`, it returns a closed pipe as an error.
 pub fn print(text: impl std::fmt::Display) -> io::Result<()> {

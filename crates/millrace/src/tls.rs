@@ -17,8 +17,9 @@ use rcgen::{
 use serde_json::json;
 use tempfile::NamedTempFile;
 
+use crate::client_args::ClientArgs;
 use crate::terminal::{print, print_json};
-use crate::{ClientArgs, Usage};
+use crate::usage::Usage;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const CA_DAYS: u32 = 20 * 365;

@@ -10,7 +10,7 @@ use millrace_client::{
 };
 use serde_json::{Value, json};
 
-use crate::ClientArgs;
+use crate::client_args::ClientArgs;
 use crate::cluster::follow;
 use crate::terminal::{
     self, Outcome, confirm, counted, key_value, print, print_json, print_table, row,

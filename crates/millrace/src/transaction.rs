@@ -9,7 +9,7 @@ use millrace_client::{Holdup, TransactionDescription, TransactionSummary};
 use millrace_record::now_ms;
 use serde_json::{Value, json};
 
-use crate::ClientArgs;
+use crate::client_args::ClientArgs;
 use crate::terminal::{self, cell, confirm, print, print_json, print_table};
 
 /// See which transactions are open and what they hold up, and abort one

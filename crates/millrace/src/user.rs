@@ -7,7 +7,7 @@ use encoding_rs_io::DecodeReaderBytes;
 use millrace_security::Secret;
 use serde_json::json;
 
-use crate::ClientArgs;
+use crate::client_args::ClientArgs;
 use crate::terminal::{self, confirm};
 
 /// More than any password has.

@@ -10,10 +10,10 @@ use millrace_client::{Consumer, ConsumerOptions, GroupState, Offset, StoredRecor
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::Shape;
 use super::check::{Check, Faults};
 use super::run::{Run, Total, spawn};
-use crate::ClientArgs;
+use super::shape::Shape;
+use crate::client_args::ClientArgs;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
 

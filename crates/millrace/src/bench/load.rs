@@ -13,8 +13,9 @@ use tokio::sync::SetOnce;
 use super::payload::Payloads;
 use super::report::{Latencies, Report};
 use super::run::{Run, Total, spawn};
-use super::{Shape, consumer, producer};
-use crate::ClientArgs;
+use super::shape::Shape;
+use super::{consumer, producer};
+use crate::client_args::ClientArgs;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 

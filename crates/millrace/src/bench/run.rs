@@ -8,10 +8,10 @@ use millrace_client::Offset;
 use tokio::sync::SetOnce;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Shape;
 use super::check::Faults;
 use super::payload::Payloads;
 use super::report::{Latencies, Report};
+use super::shape::Shape;
 
 pub struct Run {
     pub shape: Shape,

@@ -8,7 +8,7 @@ use futures_util::future::{try_join, try_join_all};
 use millrace_client::ClusterStatus;
 use millrace_cluster::ensure_not_frozen;
 
-use crate::ClientArgs;
+use crate::client_args::ClientArgs;
 use crate::terminal::confirm;
 
 /// How long a node that is thought to be lost has to show that it is not.

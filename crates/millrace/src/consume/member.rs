@@ -6,77 +6,18 @@ use std::time::Duration;
 
 use anyhow::Result;
 use millrace_client::{
-    Admin, Assignor, CommitMode, Consumer, ConsumerOptions, ErrorCode, Event, GroupProgress,
-    Offset, StartAt, StoredRecord, TopicPartition,
+    Admin, Consumer, ErrorCode, Event, GroupProgress, Offset, StartAt, StoredRecord, TopicPartition,
 };
 use tokio::time::{MissedTickBehavior, interval};
 use tokio_util::sync::CancellationToken;
 
-use super::{Output, out_of_time, output_closed};
-use crate::{ClientArgs, timeout};
+use super::args::{Args, Delivery};
+use super::output::{Output, out_of_time, output_closed};
+use crate::client_args::ClientArgs;
 
 /// How often `--until-end` looks at what the other members have committed.
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
 const LONGEST_CLOSE: Duration = Duration::from_secs(10);
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Group options")]
-#[group(skip)]
-pub struct Args {
-    /// Share the partitions with the other members of this group, and commit what has been printed
-    #[arg(long, value_name = "G")]
-    pub group: Option<String>,
-    /// How the partitions are shared [default: sticky]
-    #[arg(long, requires = "group")]
-    assignor: Option<Sharing>,
-    /// How long this process may be frozen or cut off before it loses its partitions, from 1s to 1h [default: 10s]
-    #[arg(long, requires = "group", value_name = "DURATION", value_parser = timeout)]
-    session_timeout: Option<Duration>,
-    /// A label that `millrace group describe` shows
-    #[arg(long, requires = "group", value_name = "ID")]
-    client_id: Option<String>,
-    /// What a crash does to the records under way [default: at-least-once]
-    #[arg(long, requires = "group")]
-    delivery: Option<Delivery>,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Sharing {
-    /// Evenly, moving as few as possible
-    Sticky,
-    /// Each topic in consecutive shares
-    Range,
-    /// Dealt to the members in turn
-    RoundRobin,
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Delivery {
-    /// Commit after printing: a crash repeats records
-    AtLeastOnce,
-    /// Commit before printing: a crash loses records
-    AtMostOnce,
-}
-
-impl Args {
-    fn options(&self) -> ConsumerOptions {
-        let mut options = ConsumerOptions::default()
-            .client_id(self.client_id.clone().unwrap_or_default())
-            .assignor(match self.assignor {
-                None | Some(Sharing::Sticky) => Assignor::Sticky,
-                Some(Sharing::Range) => Assignor::Range,
-                Some(Sharing::RoundRobin) => Assignor::RoundRobin,
-            })
-            .commit_mode(match self.delivery {
-                None | Some(Delivery::AtLeastOnce) => CommitMode::AtLeastOnce,
-                Some(Delivery::AtMostOnce) => CommitMode::AtMostOnce,
-            });
-        if let Some(timeout) = self.session_timeout {
-            options = options.session_timeout(timeout);
-        }
-        options
-    }
-}
 
 /// The end offsets that `--until-end` stops at.
 struct Ends {
@@ -154,7 +95,7 @@ struct Member<'a> {
 
 pub async fn run(
     group: &str,
-    args: &super::Args,
+    args: &Args,
     options: &ClientArgs,
     stop: &CancellationToken,
 ) -> Result<()> {
@@ -196,7 +137,7 @@ pub async fn run(
 }
 
 /// Warns of topics that do not exist, and finds the ends if they are to be stopped at.
-async fn look_at_topics(admin: &Admin, args: &super::Args) -> Result<Option<Ends>> {
+async fn look_at_topics(admin: &Admin, args: &Args) -> Result<Option<Ends>> {
     let mut all = HashMap::new();
     for topic in &args.topics {
         if args.until_end {

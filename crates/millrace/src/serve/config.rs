@@ -14,11 +14,11 @@ use millrace_replication::ReplicationSettings;
 use millrace_store::StoreSettings;
 use tracing::level_filters::LevelFilter;
 
-use super::Sources;
 use super::kafka::Endpoint;
 use super::security::Security;
+use super::sources::Sources;
 use super::values::{address, reachable, size, time};
-use crate::Usage;
+use crate::usage::Usage;
 
 const MAX_PEERS: usize = 256;
 const BATCH_SIZES: RangeInclusive<u64> = KIB..=MAX_BATCH_BYTES as u64;

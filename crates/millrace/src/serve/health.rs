@@ -9,7 +9,7 @@ use millrace_pacing::next_tick;
 use millrace_replication::{Health, Severity};
 use millrace_security::Purpose;
 
-use super::Config;
+use super::config::Config;
 use super::kafka::Endpoint;
 use super::slots::Slots;
 

@@ -5,9 +5,10 @@ use std::net::{IpAddr, SocketAddr};
 
 use millrace_security::Purpose;
 
+use super::security::Security;
+use super::sources::Sources;
 use super::values::{address, reachable};
-use super::{Security, Sources};
-use crate::Usage;
+use crate::usage::Usage;
 
 /// The name of a listener that is given none.
 const UNNAMED: &str = "default";

@@ -21,7 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::client_socket::ClientSocket;
 use super::connection::Connection;
 use super::slots::{Slot, Slots};
-use crate::Usage;
+use crate::usage::Usage;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The pause after the system refuses a connection.

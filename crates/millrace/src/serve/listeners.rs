@@ -6,7 +6,7 @@ use std::sync::Arc;
 use millrace_cluster::ANONYMOUS;
 use millrace_security::{Gate, Purpose, Tls};
 
-use super::Config;
+use super::config::Config;
 use super::listener::{Entrance, Listener};
 
 pub struct Listeners {

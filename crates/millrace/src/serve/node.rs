@@ -21,11 +21,12 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::config::Config;
 use super::connection::Connection;
 use super::listeners::Listeners;
 use super::open_files::OpenFiles;
 use super::slots::Slots;
-use super::{Config, certificates, idle};
+use super::{certificates, idle};
 use crate::heap::Trimmer;
 
 /// On stopping, how long writes in flight may take, and then how long their answers may take to go out.

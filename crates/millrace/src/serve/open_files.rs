@@ -3,7 +3,7 @@
 use anyhow::anyhow;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::Config;
+use super::config::Config;
 
 /// Standard streams, the runtime's own, name look-ups and certificate files.
 const PROCESS_FILES: u64 = 16;

@@ -7,9 +7,10 @@ use millrace_broker::MIN_PASSWORD_CHARACTERS;
 use millrace_cluster::ADMIN;
 use millrace_security::{Gate, Purpose, Secret, Tls, TlsFiles};
 
-use super::Sources;
 use super::listener::Entrance;
-use crate::{ClientArgs, Usage};
+use super::sources::Sources;
+use crate::client_args::ClientArgs;
+use crate::usage::Usage;
 
 const MIN_SECRET_CHARACTERS: usize = 16;
 const PURPOSES: [(&str, Purpose); 4] = [

@@ -13,7 +13,8 @@ use millrace_cluster::nearest;
 use toml::Value;
 
 use super::values;
-use crate::{Usage, client_args};
+use crate::client_args;
+use crate::usage::Usage;
 
 type Name = &'static str;
 type Bounds = RangeInclusive<u64>;
