@@ -1,4 +1,4 @@
-//! Creates, grows and deletes topics. `assignments` reads the nodes that a request gives to new partitions.
+//! Creates, grows and deletes topics. `assignments` reads the counts and the nodes that a request gives to new partitions.
 
 mod assignments;
 
@@ -26,13 +26,11 @@ use uuid::Uuid;
 
 use crate::call::{Call, Named, exactly, latest_topic};
 use crate::codes::{Refused, fields, text};
-use crate::configs::{TopicSettings, checked};
+use crate::configs::alter::checked;
+use crate::configs::entry::TopicSettings;
 use crate::fault::Fault;
 use crate::metadata::is_reserved;
 use crate::repeats::{named_twice, repeated};
-
-/// A count that the client leaves to the cluster.
-const DEFAULT: i32 = -1;
 
 /// The first entry with each key, and a refusal if there are more. A request that allows no time has every entry refused.
 fn to_be_done<'a, T, K: Hash + Eq>(
@@ -196,7 +194,7 @@ async fn create(
     check_assignment(call, &assignment).await?;
     let (partitions, replicas) = match assignment.replica_count() {
         Some(replicas) => (Some(assignment.0.len() as u32), Some(replicas)),
-        None => counts_of(asked)?,
+        None => assignments::counts_of(asked)?,
     };
     let partitions = partitions.unwrap_or(call.settings().default_partitions);
     let unplaceable = |error| Refused::of_admin(error, InvalidReplicationFactor);
@@ -282,20 +280,4 @@ fn config_of(asked: &CreatableTopic) -> Result<BTreeMap<String, String>, Refused
         given.insert(setting.name.as_str(), value.as_str());
     }
     checked(given, &BTreeMap::new())
-}
-
-/// The numbers of partitions and of replicas, where they are given.
-fn counts_of(asked: &CreatableTopic) -> Result<(Option<u32>, Option<u32>), Refused> {
-    let count = |count: i32, what: &str, code| match count {
-        DEFAULT => Ok(None),
-        1.. => Ok(Some(count as u32)),
-        _ => Err(Refused::new(
-            code,
-            format!("a topic cannot have {count} {what}; ask for 1 or more, or -1 for the default"),
-        )),
-    };
-    let factor = asked.replication_factor.into();
-    let replicas = count(factor, "replicas", InvalidReplicationFactor)?;
-    let partitions = count(asked.num_partitions, "partitions", InvalidPartitions)?;
-    Ok((partitions, replicas))
 }

@@ -9,7 +9,8 @@ use kafka_protocol::messages::{
 };
 use millrace_broker::{Resource, Right, Setting, check_name};
 
-use super::{TOPIC, ValueType, check_kind};
+use super::entry::ValueType;
+use super::{TOPIC, check_kind};
 use crate::call::{Call, Named, latest_topic};
 use crate::codes::{Refused, fields};
 use crate::fault::Fault;

@@ -6,8 +6,8 @@ use kafka_protocol::ResponseError::InvalidRequest;
 use millrace_broker::transactions::TIMEOUTS;
 use millrace_broker::{Resource, SETTINGS, new_defaults};
 
-use super::ValueType::{self, Boolean, Int, List, Long, Short};
-use super::{Entry, Source, TopicSettings};
+use super::entry::ValueType::{self, Boolean, Int, List, Long, Short};
+use super::entry::{Entry, Source, TopicSettings};
 use crate::call::Call;
 use crate::codes::Refused;
 use crate::metadata::nodes;

@@ -1,16 +1,36 @@
-//! The nodes that a request gives to new partitions.
+//! The counts and the nodes that a request gives to new partitions.
 
 use std::collections::BTreeMap;
 
-use kafka_protocol::ResponseError::{InvalidReplicaAssignment, InvalidRequest};
+use kafka_protocol::ResponseError::{
+    InvalidPartitions, InvalidReplicaAssignment, InvalidReplicationFactor, InvalidRequest,
+};
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use millrace_broker::{Assignment, Topic};
 use millrace_record::NodeId;
 
-use super::DEFAULT;
 use crate::codes::Refused;
+
+/// A count that the client leaves to the cluster.
+const DEFAULT: i32 = -1;
+
+/// The numbers of partitions and of replicas, where they are given.
+pub fn counts_of(asked: &CreatableTopic) -> Result<(Option<u32>, Option<u32>), Refused> {
+    let count = |count: i32, what: &str, code| match count {
+        DEFAULT => Ok(None),
+        1.. => Ok(Some(count as u32)),
+        _ => Err(Refused::new(
+            code,
+            format!("a topic cannot have {count} {what}; ask for 1 or more, or -1 for the default"),
+        )),
+    };
+    let factor = asked.replication_factor.into();
+    let replicas = count(factor, "replicas", InvalidReplicationFactor)?;
+    let partitions = count(asked.num_partitions, "partitions", InvalidPartitions)?;
+    Ok((partitions, replicas))
+}
 
 fn nodes(brokers: &[BrokerId]) -> Result<Vec<NodeId>, Refused> {
     let nodes = brokers.iter().map(|it| it.0.try_into().map(NodeId));
