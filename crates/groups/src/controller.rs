@@ -14,7 +14,6 @@ use millrace_pacing::next_tick;
 use millrace_replication::{GroupPlan, Replication};
 use millrace_topics::Partitions;
 
-use self::expiry::expire_groups;
 use crate::{Shards, fact};
 
 /// Expires members, groups and transactions in the shards that this node leads.
@@ -34,7 +33,7 @@ impl GroupController {
         let catalog = self.metadata.joined().await;
         let shards = catalog.shards();
         let controls = join_all(shards.iter().map(|plan| self.control(plan, catalog)));
-        join(controls, expire_groups(&self, catalog)).await.1
+        join(controls, self.expire_groups(catalog)).await.1
     }
 
     async fn control(&self, plan: &GroupPlan, catalog: &Catalog) {

@@ -20,19 +20,20 @@ const VACANCY: Duration = Duration::from_secs(600);
 /// The most groups that one shard loses in one pass.
 const DELETED_AT_ONCE: usize = 1000;
 
-/// Runs for as long as the node does. What fails is done in a later pass.
-pub async fn expire_groups(controller: &GroupController, catalog: &Catalog) -> Infallible {
-    loop {
-        next_tick(INTERVAL.min(controller.group_retention)).await;
-        let mut pass = Expiry {
-            controller,
-            catalog,
-            starts: HashMap::new(),
-        };
-        let metadata = &controller.metadata;
-        for plan in catalog.shards() {
-            if controller.router.leads(&plan) && metadata.supports(Feature::Level4) {
-                pass.sweep(&plan).await;
+impl GroupController {
+    /// Runs for as long as the node does. What fails is done in a later pass.
+    pub(super) async fn expire_groups(&self, catalog: &Catalog) -> Infallible {
+        loop {
+            next_tick(INTERVAL.min(self.group_retention)).await;
+            let mut pass = Expiry {
+                controller: self,
+                catalog,
+                starts: HashMap::new(),
+            };
+            for plan in catalog.shards() {
+                if self.router.leads(&plan) && self.metadata.supports(Feature::Level4) {
+                    pass.sweep(&plan).await;
+                }
             }
         }
     }

@@ -16,8 +16,9 @@ use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::Session;
 use super::feeder::Feeder;
-use super::{Event, Request, SeekTarget, Session};
+use super::messages::{Event, Request, SeekTarget};
 use crate::{GroupOffset, MAX_MEMBERS, Route, TopicPartition, fact, new_stream};
 
 const TICK: Duration = Duration::from_millis(500);

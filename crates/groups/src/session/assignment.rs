@@ -13,7 +13,7 @@ use millrace_topics::Target;
 
 use super::actor::Actor;
 use super::feeder::Feeder;
-use super::{Event, SeekTarget};
+use super::messages::{Event, SeekTarget};
 use crate::{Failure, TopicPartition};
 
 /// Keeps an event under gRPC's default 4 MiB.

@@ -13,7 +13,8 @@ use millrace_record::{Offset, is_planted};
 use millrace_topics::{Fetched, Reader, Target};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Event, Session};
+use super::Session;
+use super::messages::Event;
 use crate::TopicPartition;
 
 const RETRY: Backoff = Backoff::millis(100, 200);

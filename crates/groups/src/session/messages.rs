@@ -11,8 +11,9 @@ use millrace_topics::{Fetched, Portion, Target};
 use tokio::sync::OwnedSemaphorePermit;
 use uuid::Uuid;
 
-use super::MAX_CREDIT;
 use crate::{GroupOffset, SESSION_TIMEOUTS, TopicPartition, check_label, check_topic_count};
+
+pub(super) const MAX_CREDIT: usize = 1 << 16;
 
 /// A way to find an offset in a partition.
 #[derive(Clone, Copy, Debug)]
