@@ -1,5 +1,6 @@
 //! This node's replica of a shard: its state, and while it leads, its timers and the members that wait on it.
 
+mod stopwatch;
 mod transactions;
 
 use std::collections::HashMap;
@@ -17,7 +18,7 @@ use parking_lot::{Mutex, RwLock};
 use prost::Message;
 use tokio::sync::Notify;
 
-use self::transactions::Stopwatch;
+use self::stopwatch::Stopwatch;
 use crate::group::Key;
 use crate::state::State;
 use crate::timers::Timers;

@@ -1,39 +1,14 @@
 //! What a shard's leader looks for among its transactions, and the producers that wait on it.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use super::stopwatch::Stopwatch;
 use super::{LONGEST_WATCH, ShardReplica};
 use crate::state::State;
 use crate::timers::{WAIT_STEP_MS, WAITS_AT_ONCE};
 use crate::wire::command::Kind;
 use crate::wire::transact::Step;
 use crate::wire::{Age, Command, Part, Refusal, Reply, Settle, Transaction, TransactionalId};
-
-/// How long one transaction has been open, at the least. No wall clock is used.
-///
-/// Followers keep the time too, or leaders that kept changing would never end a transaction. A replica that restarts
-/// goes on from the age that the leader last stored.
-pub(super) struct Stopwatch {
-    serial: u64,
-    /// The transaction had this age at `at`.
-    age: Duration,
-    at: Instant,
-}
-
-impl Stopwatch {
-    fn of(transaction: &Transaction) -> Self {
-        Self {
-            serial: transaction.serial,
-            age: Duration::from_millis(transaction.age_ms.into()),
-            at: Instant::now(),
-        }
-    }
-
-    fn age_ms(&self) -> u32 {
-        let age = self.age + self.at.elapsed();
-        age.as_millis().try_into().unwrap_or(u32::MAX)
-    }
-}
 
 impl ShardReplica {
     /// The commands that abort the transactions whose time has run out.
