@@ -11,32 +11,13 @@ use millrace_error::Error;
 pub use self::config::{TimestampLimits, TopicConfig, new_defaults};
 pub use self::kind::SettingKind;
 use self::kind::{Unit, unit};
-pub use self::table::SETTINGS;
+pub use self::table::{SETTINGS, Setting};
 use crate::names::{nearest, shortened};
 
 /// Only a list of replicas comes near this size.
 const MAX_VALUE_BYTES: usize = i16::MAX as usize;
 
-/// A setting that topics have.
-pub struct Setting {
-    /// The setting's name.
-    pub name: &'static str,
-    /// The values that the setting takes.
-    pub kind: SettingKind,
-    /// Missing for a setting that Kafka 4 does not list. A new topic has [others](new_defaults) in place of some.
-    pub default: Option<&'static str>,
-    /// The name of its default among a Kafka broker's settings.
-    pub node_name: Option<&'static str>,
-    /// Whether Millrace's own API shows it even where it was not given.
-    pub(crate) is_main: bool,
-}
-
 impl Setting {
-    /// The setting with exactly this name.
-    pub fn find(name: &str) -> Option<&'static Self> {
-        SETTINGS.iter().find(|setting| setting.name == name)
-    }
-
     /// The setting with exactly this name, or an error that suggests the nearest.
     pub fn named(name: &str) -> Result<&'static Self, Error> {
         Self::find(name).ok_or_else(|| {

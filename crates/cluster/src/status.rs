@@ -12,9 +12,10 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use millrace_record::NodeId;
-use millrace_replication::{HealthReport, Replication, Severity};
+use millrace_replication::{Replication, Severity};
 
 use self::groups::Groups;
+pub use self::nodes::NodeStatus;
 use self::problems::{Problem, rank};
 pub use self::readiness::Census;
 use crate::MetadataClient;
@@ -24,9 +25,6 @@ use crate::state::{GROUP, State};
 
 /// How long the metadata's leader has to confirm this node's copy. A leader that is frozen never does.
 const CONFIRM_WAIT: Duration = Duration::from_secs(1);
-
-/// What each node that is up says of itself.
-type Reports = BTreeMap<NodeId, Arc<HealthReport>>;
 
 /// The cluster's health.
 #[derive(Clone, Debug)]
@@ -43,29 +41,6 @@ pub struct Status {
     pub moves: Option<u32>,
     /// Replicas and leaders are being spread.
     pub balancing: bool,
-}
-
-/// One node.
-#[derive(Clone, Debug, Default)]
-pub struct NodeStatus {
-    /// The node's id.
-    pub id: NodeId,
-    /// Where gRPC clients reach the node. Empty until the node has said.
-    pub address: String,
-    /// The node's release. Empty until the node has said.
-    pub version: String,
-    /// The node is connected, and its journal is not stuck.
-    pub up: bool,
-    /// How many partitions the node leads.
-    pub leaders: u32,
-    /// How many partitions the node holds.
-    pub replicas: u32,
-    /// Empty if the node names no rack.
-    pub rack: String,
-    /// The node's disk has no free space for records.
-    pub full: bool,
-    /// The node is being decommissioned.
-    pub leaving: bool,
 }
 
 /// Says how the cluster and this node are doing.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use millrace_record::{Compression, MAX_BATCH_BYTES};
 
-use super::{SETTINGS, Setting};
+use super::table::{SETTINGS, Setting};
 
 /// A new topic's `max.message.bytes`. A record of this size fits the 4 MiB that gRPC clients accept by default, even
 /// with the most headers, which take more space in gRPC than in a batch.

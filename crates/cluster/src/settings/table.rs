@@ -1,7 +1,6 @@
 //! Every topic setting of Kafka 3 and 4. Where their bounds differ, the wider ones hold.
 
-use super::Setting;
-use super::SettingKind::{
+use super::kind::SettingKind::{
     self, Boolean, Choice, Choices, GzipLevel, Int, Long, Off, Ratio, Release, Replicas,
 };
 
@@ -9,6 +8,27 @@ const NEVER: &str = "9223372036854775807";
 const DAY: &str = "86400000";
 const WEEK: &str = "604800000";
 const CODECS: &[&str] = &["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"];
+
+/// A setting that topics have.
+pub struct Setting {
+    /// The setting's name.
+    pub name: &'static str,
+    /// The values that the setting takes.
+    pub kind: SettingKind,
+    /// Missing for a setting that Kafka 4 does not list. A new topic has [others](new_defaults) in place of some.
+    pub default: Option<&'static str>,
+    /// The name of its default among a Kafka broker's settings.
+    pub node_name: Option<&'static str>,
+    /// Whether Millrace's own API shows it even where it was not given.
+    pub(crate) is_main: bool,
+}
+
+impl Setting {
+    /// The setting with exactly this name.
+    pub fn find(name: &str) -> Option<&'static Self> {
+        SETTINGS.iter().find(|setting| setting.name == name)
+    }
+}
 
 /// The name, the kind, the default, and the name of that default among a Kafka broker's settings.
 #[rustfmt::skip]

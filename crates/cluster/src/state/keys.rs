@@ -11,27 +11,13 @@ use millrace_store::ReplicaId;
 use prost::Message;
 use uuid::Uuid;
 
-use super::{LEVEL, State, plan};
+use super::{Key, LEVEL, State, plan};
 use crate::settings::TopicConfig;
 use crate::wire::{Counters, LostRecord, NodeRecord, PartitionRecord, ReplicaRecord, TopicRecord};
-use crate::{Grant, Topic, User};
+use crate::{Topic, User};
 
 /// No other state machine has this key.
 pub const COUNTERS_KEY: &[u8] = b"c";
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Key {
-    Counters,
-    Deleted,
-    Metadata,
-    Shard(u32),
-    Node(NodeId),
-    Partition(TopicId, u32),
-    Doomed(ReplicaId),
-    Topic(TopicId),
-    User(String),
-    Grant(Grant),
-}
 
 impl Key {
     fn encode(&self) -> Bytes {

@@ -4,12 +4,13 @@ use proptest::test_runner::RngSeed;
 use uuid::Uuid;
 
 use super::*;
-use crate::Grant;
 use crate::wire::MetadataRefusal::{Exists, None as Applied, NotFound, Overtaken, TooMany};
+use crate::wire::command::Kind;
 use crate::wire::resize_topic::Step;
 use crate::wire::{
-    AbandonNodes, AlterTopic, Begin, Boundary, ConfirmRemoved, CreateTopic, Free, Grants, Move,
-    Moves, Placement, Publish, PutUser, ResizeTopic, SetCredential, UserRecord,
+    AbandonNodes, AlterTopic, Begin, Boundary, ConfirmRemoved, CreateTopic, Free, Grants,
+    MetadataRefusal, Move, Moves, Placement, Publish, PutUser, ResizeTopic, SetCredential,
+    UserRecord,
 };
 
 fn founded() -> State {

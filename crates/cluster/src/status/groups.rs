@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use millrace_record::NodeId;
 use millrace_replication::{GroupPlan, Leader, Replication, Severity};
 
-use super::Reports;
+use super::nodes::Reports;
 use super::problems::{PartitionProblems, Problem, name_nodes};
 use crate::Topic;
 use crate::router::why_stranded;

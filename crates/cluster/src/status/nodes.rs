@@ -1,14 +1,42 @@
 //! What is wrong with the nodes: as this one sees them, as they report, and between them.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_replication::{Replication, Severity};
+use millrace_record::NodeId;
+use millrace_replication::{HealthReport, Replication, Severity};
 
 use super::problems::{Problem, name_nodes};
-use super::{NodeStatus, Reports};
 
 /// A clock that is further from the agreed time than this is a problem.
 const MAX_SKEW: Duration = Duration::from_secs(5);
+
+/// What each node that is up says of itself.
+pub type Reports = BTreeMap<NodeId, Arc<HealthReport>>;
+
+/// One node.
+#[derive(Clone, Debug, Default)]
+pub struct NodeStatus {
+    /// The node's id.
+    pub id: NodeId,
+    /// Where gRPC clients reach the node. Empty until the node has said.
+    pub address: String,
+    /// The node's release. Empty until the node has said.
+    pub version: String,
+    /// The node is connected, and its journal is not stuck.
+    pub up: bool,
+    /// How many partitions the node leads.
+    pub leaders: u32,
+    /// How many partitions the node holds.
+    pub replicas: u32,
+    /// Empty if the node names no rack.
+    pub rack: String,
+    /// The node's disk has no free space for records.
+    pub full: bool,
+    /// The node is being decommissioned.
+    pub leaving: bool,
+}
 
 /// What this node sees of another, whose peers reach it at `peer_address`.
 pub fn seen(replication: &Replication, node: &NodeStatus, peer_address: &str) -> Option<Problem> {

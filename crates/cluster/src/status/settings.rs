@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use millrace_record::NodeId;
 use millrace_replication::Severity;
 
-use super::Reports;
+use super::nodes::Reports;
 use super::problems::{Problem, name_nodes};
 use crate::state::State;
 
