@@ -6,21 +6,19 @@
 mod election;
 mod hibernation;
 mod leading;
+mod look;
 mod succession;
 mod trimming;
 
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use election::Election;
 use hibernation::Hibernation;
 use leading::Leading;
-use millrace_record::NodeId;
-use millrace_store::ReplicaId;
+use look::{Look, TICK};
 use openraft::ServerState;
 use openraft::alias::WatchReceiverOf;
 use openraft::async_runtime::WatchReceiver;
@@ -28,74 +26,8 @@ use openraft::metrics::RaftServerMetrics;
 use tokio::sync::Notify;
 use trimming::Trimming;
 
-use crate::GroupPlan;
-use crate::raft::{Metrics, Raft, Types};
+use crate::raft::{Metrics, Types};
 use crate::replica::Replica;
-
-/// How often a busy replica is looked at.
-const TICK: Duration = Duration::from_millis(100);
-
-/// One look at a replica.
-struct Look<'a> {
-    replica: &'a Replica,
-    plan: &'a GroupPlan,
-    /// Missing while the replica hibernates.
-    raft: Option<Arc<Raft>>,
-    needs_raft: AtomicBool,
-    /// The replica has just woken, and others wait for it to be done.
-    has_turn: bool,
-    metrics: Metrics,
-    now: Instant,
-    /// The log has grown since the last look, or the replica has woken.
-    busy: bool,
-}
-
-impl Look<'_> {
-    /// The instance. If there is none, the replica is woken and looked at again.
-    fn need_raft(&self) -> Option<&Raft> {
-        self.needs_raft.store(true, Relaxed);
-        self.raft.as_deref()
-    }
-
-    fn has_needed_raft(&self) -> bool {
-        self.needs_raft.load(Relaxed)
-    }
-
-    /// When to look again, if this node's disk is stuck. A disk that comes unstuck wakes nobody.
-    fn while_stuck(&self) -> Option<Instant> {
-        let peers = &self.replica.peers;
-        (!peers.is_up(peers.node)).then(|| self.now + TICK)
-    }
-
-    fn has_live_majority(&self) -> bool {
-        self.has_majority(|node| self.replica.peers.is_up(node))
-    }
-
-    /// Whether the voters on the nodes that pass `test` could commit.
-    fn has_majority(&self, test: impl Fn(NodeId) -> bool) -> bool {
-        let membership = self.metrics.membership_config.membership();
-        membership.get_joint_config().iter().all(|voters| {
-            let passing = voters.iter().filter(|&&voter| {
-                // A voter with a successor on its node was lost with an earlier folder.
-                let node = membership.get_node(&voter);
-                node.is_some_and(|&node| test(node) && self.plan.replica_on(node) <= Some(voter))
-            });
-            passing.count() * 2 > voters.len()
-        })
-    }
-
-    /// Whether one voter is left of several, because the others have been lost.
-    fn is_refilling_alone(&self) -> bool {
-        !self.plan.lost().is_empty()
-            && self.plan.voters > 1
-            && self.metrics.membership_config.voter_ids().count() == 1
-    }
-
-    fn is_voter(&self, replica: ReplicaId) -> bool {
-        let mut voters = self.metrics.membership_config.voter_ids();
-        voters.any(|voter| voter == replica)
-    }
-}
 
 /// Runs until the replica is stopped or fails.
 pub async fn drive(replica: Arc<Replica>) {

@@ -1,10 +1,12 @@
 //! This node's connections to the others, and which of them are up.
 
 mod channel;
+mod dialing;
 pub mod framing;
 mod handshake;
 mod link;
 pub mod pieces;
+pub mod snapshots;
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::AtomicBool;
@@ -31,10 +33,8 @@ use crate::leaders::Leaders;
 use crate::regression::Regressions;
 use crate::wire::{self, reply, request};
 use crate::witness::Witness;
-use crate::{AgreedClock, Answer, GroupError, Health, Member, Peer, ReplicationSettings};
+use crate::{AgreedClock, Answer, GroupError, Health, Member, ReplicationSettings};
 
-/// The largest message between nodes. It is above the largest batch that any setting allows.
-pub const MAX_MESSAGE_BYTES: usize = (1 << 30) + (4 << 20);
 /// A node whose journal has waited this long for a write or a read counts as down.
 const STUCK_AFTER: Duration = Duration::from_secs(5);
 /// Why a node that has yet to join its cluster turns a peer away.

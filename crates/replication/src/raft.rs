@@ -10,57 +10,24 @@ mod pipeline;
 #[cfg(test)]
 mod storage_suite;
 pub mod term_ends;
+mod type_config;
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 
-use bytes::Bytes;
 pub use convert::{entry_id, pack_snapshot, unpack_snapshot};
 pub use log::LogStore;
 pub use machine::Machine;
-use millrace_record::NodeId;
-use millrace_store::{Location, ReplicaId};
+use millrace_store::ReplicaId;
 use openraft::{Config, SnapshotPolicy};
 use parking_lot::Mutex;
 use tokio::sync::watch;
+pub use type_config::{Data, Membership, Metrics, SnapshotMeta, Types, Vote};
 
 use self::match_index::MatchIndex;
-use crate::Command;
 use crate::peers::Peers;
 
-openraft::declare_raft_types!(
-    pub Types:
-        D = Data,
-        R = Bytes,
-        NodeId = ReplicaId,
-        Node = NodeId,
-        // The default allows two leaders in a term, and the term is Kafka's leader epoch.
-        LeaderId = openraft::impls::leader_id_std::LeaderId<u64, ReplicaId>,
-);
-
 pub type Raft = openraft::Raft<Types, Machine>;
-pub type Metrics = openraft::RaftMetrics<Types>;
-pub type Entry = openraft::alias::EntryOf<Types>;
-pub type LogId = openraft::alias::LogIdOf<Types>;
-pub type Vote = openraft::alias::VoteOf<Types>;
-pub type Membership = openraft::Membership<ReplicaId, NodeId>;
-pub type SnapshotMeta = openraft::alias::SnapshotMetaOf<Types>;
-pub type Snapshot = openraft::alias::SnapshotOf<Types, crate::StateKeys>;
-
-/// A command, and its place in the journal once it has been read back from there.
-#[derive(Clone, Debug)]
-pub struct Data {
-    pub command: Command,
-    pub location: Option<Location>,
-}
-
-impl fmt::Display for Data {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let bytes = self.command.head.len() + self.command.payload.len();
-        write!(f, "{bytes} bytes")
-    }
-}
 
 /// Requests that may wait for one replica's core.
 pub const QUEUED_REQUESTS: u64 = 16_384;

@@ -25,7 +25,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::peers::framing::is_damaged_batch;
-use crate::peers::{Peers, pieces};
+use crate::peers::{Peers, snapshots};
 use crate::raft::{self, Machine, entry_id, unpack_snapshot};
 use crate::wire::{self, reply, request};
 use crate::{GroupError, GroupPlan, Member, Source, StateMachine};
@@ -233,7 +233,7 @@ impl ReplicaRepair {
     ) -> io::Result<bool> {
         let peers = self.peers.clone();
         let store = &self.peers.store;
-        let request = pieces::ask(&peers, member.node);
+        let request = snapshots::ask(&peers, member.node);
         let reply = peers.inquire(member, request, ANSWER_TIMEOUT).await;
         let Some(reply::Body::Snapshot(snapshot)) = reply else {
             return Ok(false);
@@ -242,7 +242,7 @@ impl ReplicaRepair {
         if reaches.map(|last| last.index) <= applied {
             return Ok(false);
         }
-        let snapshot = pieces::complete(&peers, member.node, snapshot).await;
+        let snapshot = snapshots::complete(&peers, member.node, snapshot).await;
         let Some((vote, snapshot)) = snapshot.and_then(unpack_snapshot) else {
             return Ok(false);
         };

@@ -28,7 +28,6 @@ use tokio_util::task::TaskTracker;
 pub use self::engine::Hibernated;
 use self::engine::{Engine, Purpose};
 pub use self::membership::MembershipView;
-use self::report::InSync;
 use crate::outcome::READ_TIMEOUT;
 use crate::peers::Peers;
 use crate::raft::{Data, LogStore, Machine, Metrics, Network, Raft};
@@ -39,6 +38,16 @@ use crate::{Answer, Command, GroupError, GroupId, GroupPlan, StateMachine};
 const MAX_BACKLOG_BYTES: usize = 96 << 20;
 /// Appends that may await their sync in one replica.
 const MAX_APPENDS: usize = 1024;
+
+/// Whether a replica keeps up with a leader.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum InSync {
+    #[default]
+    NotYet,
+    Now,
+    /// The replica has everything that was committed before this time.
+    Until(Option<i64>),
+}
 
 pub struct Replica {
     pub id: ReplicaId,

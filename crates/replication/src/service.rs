@@ -13,8 +13,10 @@ use millrace_store::ReplicaId;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::peers::framing::{Incoming, PREFACE, damaged, greet, send, warn_of_damage};
-use crate::peers::{Link, MAX_MESSAGE_BYTES, MAX_PENDING, Peers, STARTING, VERSIONS, pieces};
+use crate::peers::framing::{
+    Incoming, MAX_MESSAGE_BYTES, PREFACE, damaged, greet, send, warn_of_damage,
+};
+use crate::peers::{Link, MAX_PENDING, Peers, STARTING, VERSIONS, pieces, snapshots};
 use crate::repair::{ReplicaRepair, lend_entries};
 use crate::replica::Replica;
 use crate::wire::{self, Farewell, Hello, PeerRefusal, Reply, Request, reply, request};
@@ -209,7 +211,7 @@ fn handle(
         }
         request::Body::Snapshot(snapshot) | request::Body::FirstPiece(snapshot) => {
             apart(async move {
-                let snapshot = pieces::complete(&replica.peers, from, snapshot).await;
+                let snapshot = snapshots::complete(&replica.peers, from, snapshot).await;
                 let snapshot = snapshot.ok_or(GroupError::Unavailable)?;
                 replica.install(from, snapshot).await
             })

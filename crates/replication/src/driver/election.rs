@@ -7,7 +7,7 @@ use millrace_store::ReplicaId;
 use openraft::ServerState;
 use openraft::raft::TransferLeaderRequest;
 
-use super::Look;
+use super::look::Look;
 use crate::raft::Vote;
 
 /// How long each replica waits for the one ranked before it, after a leader is lost.

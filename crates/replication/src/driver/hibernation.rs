@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use openraft::{LogIdOptionExt, ServerState};
 use tokio::sync::SemaphorePermit;
 
-use super::{Look, TICK};
+use super::look::{Look, TICK};
 use crate::outcome::READ_TIMEOUT;
 use crate::raft::{Metrics, is_reported};
 use crate::replica::{Hibernated, Replica};

@@ -8,8 +8,8 @@ use millrace_metrics::METRICS;
 use millrace_store::ReplicaId;
 use openraft::{LogIdOptionExt, ServerState};
 
+use super::look::{Look, TICK};
 use super::succession::{Succession, Verdict};
-use super::{Look, TICK};
 use crate::{Leader, Member};
 
 #[derive(Default)]

@@ -5,7 +5,7 @@ use std::time::Instant;
 use millrace_record::NodeId;
 use millrace_store::ReplicaId;
 
-use super::Look;
+use super::look::Look;
 
 pub enum Verdict {
     /// Keep leading, and look again at this time, if there is one.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use openraft::LogIdOptionExt;
 
-use super::{Look, TICK};
+use super::look::{Look, TICK};
 use crate::raft::Metrics;
 
 /// Entries kept, if they are smaller than the bytes kept. A log is trimmed when it has grown to twice either.

@@ -23,6 +23,8 @@ use crate::wire::{Reply, Request, Versions, reply, request};
 
 /// What the calling end sends first. HTTP/2, on the same port, begins with another letter.
 pub const PREFACE: &[u8; 8] = b"MILLRACE";
+/// The largest message between nodes. It is above the largest batch that any setting allows.
+pub const MAX_MESSAGE_BYTES: usize = (1 << 30) + (4 << 20);
 
 const LENGTH_BYTES: usize = 4;
 const CHECKSUM_BYTES: usize = 4;

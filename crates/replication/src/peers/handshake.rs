@@ -4,7 +4,9 @@ use bytes::Bytes;
 use millrace_record::NodeId;
 use uuid::Uuid;
 
-use super::{Link, Peer, Peers};
+use super::Peers;
+use super::link::Link;
+use crate::Peer;
 use crate::wire::{Hello, Versions};
 
 /// The versions of the peer protocol that this release speaks.

@@ -16,16 +16,14 @@ use prost::Message;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use super::{MAX_MESSAGE_BYTES, Peers};
-use crate::wire::{Pair, Piece, PieceWanted, Snapshot, reply, request};
-use crate::{GroupError, Member};
+use super::framing::MAX_MESSAGE_BYTES;
+use crate::GroupError;
+use crate::wire::{Pair, Piece, PieceWanted, Snapshot};
 
 /// A piece takes no further key once it is this large.
 const PIECE_BYTES: usize = 1 << 20;
 /// How long each end waits for the other between pieces.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// The first version of the peer protocol that has pieces.
-const FIRST_VERSION: u32 = 2;
+pub const PATIENCE: Duration = Duration::from_secs(30);
 
 /// The borrowing node, and the replica that the snapshot's message was for. A new loan replaces the last with its key.
 type Key = (NodeId, ReplicaId);
@@ -97,11 +95,6 @@ fn take_piece(rest: &mut vec::IntoIter<Pair>) -> Vec<Pair> {
     piece
 }
 
-fn has_pieces(peers: &Peers, node: NodeId) -> bool {
-    let connection = peers.connection(node);
-    connection.is_some_and(|connection| connection.version >= FIRST_VERSION)
-}
-
 /// Passes a snapshot for a node that takes it only whole, unless that node would drop the link over its size.
 pub fn whole(snapshot: Snapshot, node: NodeId) -> Result<Snapshot, GroupError> {
     if snapshot.encoded_len() < MAX_MESSAGE_BYTES - PIECE_BYTES {
@@ -113,41 +106,8 @@ pub fn whole(snapshot: Snapshot, node: NodeId) -> Result<Snapshot, GroupError> {
     Err(GroupError::Unavailable)
 }
 
-/// The request that has a replica install a snapshot.
-pub fn offer(peers: &Peers, to: Member, snapshot: Snapshot) -> Result<request::Body, GroupError> {
-    if !has_pieces(peers, to.node) {
-        return whole(snapshot, to.node).map(request::Body::Snapshot);
-    }
-    let first_piece = peers.loans.lend((to.node, to.replica), snapshot);
-    Ok(request::Body::FirstPiece(first_piece))
-}
-
-/// The request for a replica's snapshot.
-pub fn ask(peers: &Peers, from: NodeId) -> request::Body {
-    match has_pieces(peers, from) {
-        true => request::Body::FetchFirstPiece(true),
-        false => request::Body::FetchSnapshot(true),
-    }
-}
-
-/// Fetches the pieces that a snapshot from node `from` lacks.
-pub async fn complete(peers: &Peers, from: NodeId, snapshot: Snapshot) -> Option<Snapshot> {
-    // A loan belongs to the node, whichever of its replicas made it.
-    let lender = Member {
-        replica: ReplicaId::NODE,
-        node: from,
-    };
-    let fetch = |wanted| async move {
-        let request = request::Body::Piece(wanted);
-        match peers.inquire(lender, request, PATIENCE).await? {
-            reply::Body::Piece(piece) => Some(piece),
-            _ => None,
-        }
-    };
-    assemble(snapshot, fetch).await
-}
-
-async fn assemble<F: Future<Output = Option<Piece>>>(
+/// Adds the further pieces to a snapshot, in order. Returns `None` if one cannot be fetched.
+pub async fn assemble<F: Future<Output = Option<Piece>>>(
     mut snapshot: Snapshot,
     mut fetch: impl FnMut(PieceWanted) -> F,
 ) -> Option<Snapshot> {

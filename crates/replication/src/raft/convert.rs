@@ -10,8 +10,9 @@ use openraft::vote::leader_id_std::CommittedLeaderId;
 use openraft::{EntryPayload, LogIdOptionExt, StoredMembership};
 use prost::Message;
 
-use super::{Data, Entry, LogId, Membership, Snapshot, SnapshotMeta, Types, Vote};
-use crate::wire::{self, entry_head::Kind};
+use super::type_config::{Data, Entry, LogId, Membership, Snapshot, SnapshotMeta, Types, Vote};
+use crate::wire::entry_head::Kind;
+use crate::wire::{self};
 use crate::{Command, GroupPlan, Unreadable};
 
 impl From<store::EntryId> for wire::EntryId {

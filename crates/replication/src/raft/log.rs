@@ -17,7 +17,7 @@ use prost::Message;
 use tokio::sync::watch;
 
 use super::convert::{entry_id, join, log_id, split};
-use super::{Entry, LogId, Types, Vote};
+use super::type_config::{Entry, LogId, Types, Vote};
 use crate::GroupPlan;
 use crate::peers::Unreadables;
 use crate::wire::entry_head::Kind;

@@ -16,7 +16,8 @@ use tokio::sync::oneshot;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::convert::entry_id;
-use super::{LogId, Snapshot, SnapshotMeta, Types, term_ends};
+use super::term_ends;
+use super::type_config::{LogId, Snapshot, SnapshotMeta, Types};
 use crate::{Committed, StateKeys, StateMachine, wire};
 
 /// The most entries applied before their proposers and readers are told.

@@ -8,7 +8,7 @@ use openraft::errors::RPCError;
 use openraft::raft::{StreamAppendError, StreamAppendResult};
 use parking_lot::Mutex;
 
-use super::{LogId, Types, Vote};
+use super::type_config::{LogId, Types, Vote};
 use crate::peers::{ChannelKind, Peers};
 use crate::wire::{reply, request};
 use crate::{GroupError, Member};

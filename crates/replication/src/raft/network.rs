@@ -15,10 +15,12 @@ use openraft::raft::{
     StreamAppendResult, TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 
+use super::convert::pack_snapshot;
 use super::match_index::MatchIndex;
 use super::pipeline::Pipeline;
-use super::{Network, Snapshot, Types, Vote, pack_snapshot, term_ends};
-use crate::peers::{ChannelKind, pieces};
+use super::type_config::{Snapshot, Types, Vote};
+use super::{Network, term_ends};
+use crate::peers::{ChannelKind, snapshots};
 use crate::wire::{self, reply, request};
 use crate::{GroupError, Member, StateKeys};
 
@@ -176,7 +178,7 @@ impl RaftNetworkV2<Types> for Client {
                 term_ends: ends.map_err(|_| GroupError::Unavailable)?,
                 ..pack_snapshot(vote, snapshot)
             };
-            let offer = pieces::offer(peers, self.target, snapshot)?;
+            let offer = snapshots::offer(peers, self.target, snapshot)?;
             match peers.send(self.target, ChannelKind::Calls, offer)?.await? {
                 reply::Body::Vote(vote) => {
                     self.match_index.extend(acknowledged, last);

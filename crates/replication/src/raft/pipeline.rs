@@ -13,9 +13,10 @@ use openraft::raft::{AppendEntriesRequest, StreamAppendResult};
 use prost::Message;
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::Network;
 use super::match_index::{Acknowledged, MatchIndex};
 use super::pacing::{NextAppend, Pacing};
-use super::{Network, Types};
+use super::type_config::Types;
 use crate::peers::framing::detach;
 use crate::peers::{ChannelKind, Connection};
 use crate::wire::{self, reply, request};

@@ -7,7 +7,7 @@
 use millrace_store::{Changes, EntryId, ReplicaId, Space, Store, StoreError};
 use prost::Message;
 
-use super::LogId;
+use super::type_config::LogId;
 use crate::wire;
 
 /// A term's end is kept for at least this many terms. A prime, so that a recovery's jump in terms lands in another slot.

@@ -2,19 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Replica;
+use super::{InSync, Replica};
 use crate::wire::{self, LogReport};
 use crate::{GroupError, GroupPlan};
-
-/// Whether a replica keeps up with a leader.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum InSync {
-    #[default]
-    NotYet,
-    Now,
-    /// The replica has everything that was committed before this time.
-    Until(Option<i64>),
-}
 
 impl Replica {
     pub fn log_report(&self) -> Result<LogReport, GroupError> {

@@ -1,0 +1,78 @@
+//! What the driver sees in one look at a replica, which each of its chores is given.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use millrace_record::NodeId;
+use millrace_store::ReplicaId;
+
+use crate::GroupPlan;
+use crate::raft::{Metrics, Raft};
+use crate::replica::Replica;
+
+/// How often a busy replica is looked at.
+pub const TICK: Duration = Duration::from_millis(100);
+
+/// One look at a replica.
+pub struct Look<'a> {
+    pub replica: &'a Replica,
+    pub plan: &'a GroupPlan,
+    /// Missing while the replica hibernates.
+    pub raft: Option<Arc<Raft>>,
+    pub needs_raft: AtomicBool,
+    /// The replica has just woken, and others wait for it to be done.
+    pub has_turn: bool,
+    pub metrics: Metrics,
+    pub now: Instant,
+    /// The log has grown since the last look, or the replica has woken.
+    pub busy: bool,
+}
+
+impl Look<'_> {
+    /// The instance. If there is none, the replica is woken and looked at again.
+    pub fn need_raft(&self) -> Option<&Raft> {
+        self.needs_raft.store(true, Relaxed);
+        self.raft.as_deref()
+    }
+
+    pub fn has_needed_raft(&self) -> bool {
+        self.needs_raft.load(Relaxed)
+    }
+
+    /// When to look again, if this node's disk is stuck. A disk that comes unstuck wakes nobody.
+    pub fn while_stuck(&self) -> Option<Instant> {
+        let peers = &self.replica.peers;
+        (!peers.is_up(peers.node)).then(|| self.now + TICK)
+    }
+
+    pub fn has_live_majority(&self) -> bool {
+        self.has_majority(|node| self.replica.peers.is_up(node))
+    }
+
+    /// Whether the voters on the nodes that pass `test` could commit.
+    pub fn has_majority(&self, test: impl Fn(NodeId) -> bool) -> bool {
+        let membership = self.metrics.membership_config.membership();
+        membership.get_joint_config().iter().all(|voters| {
+            let passing = voters.iter().filter(|&&voter| {
+                // A voter with a successor on its node was lost with an earlier folder.
+                let node = membership.get_node(&voter);
+                node.is_some_and(|&node| test(node) && self.plan.replica_on(node) <= Some(voter))
+            });
+            passing.count() * 2 > voters.len()
+        })
+    }
+
+    /// Whether one voter is left of several, because the others have been lost.
+    pub fn is_refilling_alone(&self) -> bool {
+        !self.plan.lost().is_empty()
+            && self.plan.voters > 1
+            && self.metrics.membership_config.voter_ids().count() == 1
+    }
+
+    pub fn is_voter(&self, replica: ReplicaId) -> bool {
+        let mut voters = self.metrics.membership_config.voter_ids();
+        voters.any(|voter| voter == replica)
+    }
+}
