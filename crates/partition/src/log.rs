@@ -6,6 +6,7 @@ mod erasure;
 mod own_copy;
 mod retention;
 mod salvage;
+mod tally;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,8 +17,8 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use self::compacted::Compaction;
-use self::counting::Tally;
 pub use self::own_copy::OwnCopy;
+use self::tally::Tally;
 use crate::aborts::Aborts;
 use crate::index::{Index, Row};
 use crate::wire::Summary;

@@ -6,8 +6,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::format::WRITE_HEADER_BYTES;
-use super::{Frame, Location, Position};
+use super::format::{Frame, Location, Position, WRITE_HEADER_BYTES};
 use crate::{StoreError, StoreSettings};
 
 /// A write takes no more frames once it is this large.

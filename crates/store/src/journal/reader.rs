@@ -1,15 +1,14 @@
 //! Reads frames, from memory if they are recent and otherwise from disk.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::format::Kind;
-use super::{CONCURRENT_READS, Files, Frame, Journal, JournalFile, Location};
+use super::file::JournalFile;
+use super::format::{Frame, Kind, Location};
+use super::{CONCURRENT_READS, Files, Journal};
 use crate::{EntryId, StoreError};
 
 /// Frames this close together are fetched in one read, with whatever lies between them.
@@ -31,26 +30,6 @@ pub struct Read {
     pub frames: Vec<Option<Frame>>,
     /// The first damage in each file.
     pub damage: BTreeMap<u32, StoreError>,
-}
-
-/// When each read that is at the disk began. A replica applies what it reads back, so a read that hangs stops it.
-#[derive(Default)]
-pub struct ReadsUnderWay(Mutex<Vec<Instant>>);
-
-impl ReadsUnderWay {
-    pub fn oldest(&self) -> Option<Instant> {
-        self.0.lock().iter().copied().min()
-    }
-
-    fn time<T>(&self, read: impl FnOnce() -> T) -> T {
-        let began = Instant::now();
-        self.0.lock().push(began);
-        let result = read();
-        let mut all = self.0.lock();
-        let own = all.iter().position(|&it| it == began);
-        own.map(|own| all.swap_remove(own));
-        result
-    }
 }
 
 impl Journal {
