@@ -22,7 +22,7 @@ async fn start() -> (Cluster, u32) {
     (cluster, leader)
 }
 
-async fn until_resting(cluster: &mut Cluster, nodes: &[u32]) {
+async fn until_hibernating(cluster: &mut Cluster, nodes: &[u32]) {
     eventually("the replicas hibernate", async || {
         let last_line = |&id: &u32| {
             let log = cluster.node(id).output().stderr;
@@ -45,7 +45,7 @@ async fn until_resting(cluster: &mut Cluster, nodes: &[u32]) {
 async fn writes_that_wake_a_leader_keep_their_order_and_its_term() {
     let (mut cluster, leader) = start().await;
     for (round, via) in (0..).zip(cluster.ids()) {
-        until_resting(&mut cluster, &[1, 2, 3]).await;
+        until_hibernating(&mut cluster, &[1, 2, 3]).await;
         let requests = (0..20).map(|_| v1::ProduceStreamRequest {
             request: Some(to_partition("log", 0, text_records(&["x"]))),
         });
@@ -58,22 +58,22 @@ async fn writes_that_wake_a_leader_keep_their_order_and_its_term() {
         let offsets: Vec<_> = answers.unwrap().into_inner().map(offset).collect().await;
         assert_eq!(offsets, Vec::from_iter(20 * round..20 * round + 20));
     }
-    until_resting(&mut cluster, &[1, 2, 3]).await;
+    until_hibernating(&mut cluster, &[1, 2, 3]).await;
     assert_eq!(cluster.api(leader).end_offsets("log").await, [60]);
     let terms = cluster.api(leader).terms("log", 0).await;
     assert_eq!((terms.len(), BTreeSet::from_iter(terms).len()), (60, 1));
 }
 
 #[tokio::test]
-async fn a_resting_leader_gives_its_end_offset_without_waking_anybody() {
+async fn a_hibernating_leader_gives_its_end_offset_without_waking_anybody() {
     let (mut cluster, leader) = start().await;
     cluster.api(leader).append("log", 0, &["only"]).await;
     let wakings = |cluster: &mut Cluster| {
         [1, 2, 3].map(|id| cluster.node(id).output().stderr.matches(" wakes").count())
     };
     // A leader hibernates only once its followers need nothing more from it.
-    until_resting(&mut cluster, &[leader]).await;
-    until_resting(&mut cluster, &[1, 2, 3]).await;
+    until_hibernating(&mut cluster, &[leader]).await;
+    until_hibernating(&mut cluster, &[1, 2, 3]).await;
     let before = wakings(&mut cluster);
     for via in cluster.ids() {
         assert_eq!(cluster.api(via).end_offsets("log").await, [1]);
@@ -86,7 +86,7 @@ async fn a_leader_that_was_replaced_while_it_hibernated_gives_no_old_end_offset(
     let (mut cluster, old) = start().await;
     let (api, other) = (cluster.api(old), cluster.api(cluster.others(old)[0]));
     api.append("log", 0, &["before"]).await;
-    until_resting(&mut cluster, &[1, 2, 3]).await;
+    until_hibernating(&mut cluster, &[1, 2, 3]).await;
     cluster.node(old).signal(Signal::STOP);
     other
         .partitions_when("log", "another leads", |it| {
@@ -100,10 +100,10 @@ async fn a_leader_that_was_replaced_while_it_hibernated_gives_no_old_end_offset(
 }
 
 #[tokio::test]
-async fn resting_followers_replace_a_dead_leader_and_bring_it_up_to_date() {
+async fn hibernating_followers_replace_a_dead_leader_and_bring_it_up_to_date() {
     let (mut cluster, old) = start().await;
     cluster.api(old).append("log", 0, &["before"]).await;
-    until_resting(&mut cluster, &[1, 2, 3]).await;
+    until_hibernating(&mut cluster, &[1, 2, 3]).await;
     cluster.kill(old);
     let others = cluster.others(old);
     let api = cluster.api(others[0]);
@@ -111,19 +111,19 @@ async fn resting_followers_replace_a_dead_leader_and_bring_it_up_to_date() {
         it.leader.is_some_and(|it| it != old)
     })
     .await;
-    until_resting(&mut cluster, &others).await;
+    until_hibernating(&mut cluster, &others).await;
     assert_eq!(api.append("log", 0, &["during"]).await, 1);
 
-    until_resting(&mut cluster, &others).await;
+    until_hibernating(&mut cluster, &others).await;
     cluster.bring_back(old).await;
-    until_resting(&mut cluster, &[1, 2, 3]).await;
+    until_hibernating(&mut cluster, &[1, 2, 3]).await;
     others.into_iter().for_each(|id| cluster.kill(id));
     let held = cluster.api(old).read_range("log", 0, 0..2).await;
     assert_eq!(values(&held), ["before", "during"]);
 }
 
 #[tokio::test]
-async fn a_restarted_leader_does_not_resume_its_term_by_resting() {
+async fn a_restarted_leader_does_not_resume_its_term_by_hibernating() {
     let (mut cluster, _) = start().await;
     // A node that starts alone opens only the partitions that its last checkpoint knows.
     cluster.healthy().await;
@@ -131,10 +131,10 @@ async fn a_restarted_leader_does_not_resume_its_term_by_resting() {
     cluster.launch_all().await;
     let old = cluster.api(1).leader("log").await;
     cluster.api(old).append("log", 0, &["before"]).await;
-    until_resting(&mut cluster, &[1, 2, 3]).await;
+    until_hibernating(&mut cluster, &[1, 2, 3]).await;
     cluster.kill_all();
     cluster.launch(old);
-    until_resting(&mut cluster, &[old]).await;
+    until_hibernating(&mut cluster, &[old]).await;
     for id in cluster.others(old) {
         cluster.launch(id);
     }

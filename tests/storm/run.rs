@@ -391,7 +391,7 @@ impl Storm {
         {
             *verdict.counts.entry(name).or_default() += 1;
         }
-        for (name, words) in MENDINGS {
+        for (name, words) in REPAIRS {
             verdict.counts.insert(
                 format!("repaired {name}"),
                 log.matches(words).count() as u64,
@@ -466,7 +466,7 @@ impl Storm {
 }
 
 /// What nodes log when they have repaired something.
-const MENDINGS: [(&str, &str); 5] = [
+const REPAIRS: [(&str, &str); 5] = [
     ("journal files", "nothing is needed from"),
     ("Raft logs", "has been repaired"),
     ("second copies", "is being written again"),

@@ -2,6 +2,7 @@
 //!
 //! `send_budget` counts the responses that a connection has not taken, and `receive_budget` its unfinished requests.
 //! `unread` counts the bytes sent ahead, and `feeds` its members' partitions. `admission` decides whose read is next.
+//! `sending` and `window` hold one account's state for `send_budget` and `unread`.
 
 mod admission;
 mod feeds;

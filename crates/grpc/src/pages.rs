@@ -86,6 +86,15 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_listing_has_a_token_only_if_an_item_is_left_over() {
+        for (limit, token) in [(2, "b"), (3, ""), (4, "")] {
+            let mut items = vec!["a", "b", "c"];
+            assert_eq!(cut(&mut items, limit, |item| item), token);
+            assert_eq!(items.len(), limit.min(3));
+        }
+    }
+
+    #[test]
     fn pages_join_up_across_lists_and_keep_equal_keys_together() {
         let item = |key: usize| format!("{key:02}{}", " ".repeat(PAGE_BYTES / 4));
         let lists = [vec![3, 1, 2, 4, 4, 5], vec![], vec![0, 9, 8]]

@@ -117,7 +117,7 @@ pub fn of_group(failure: &Failure) -> ResponseError {
             Refusal::Rebalancing => RebalanceInProgress,
             Refusal::InstanceTaken => FencedInstanceId,
             Refusal::Subscribed => GroupSubscribedToTopic,
-            // Only gRPC members and transactional ids meet these, and the latter's reach a front as errors.
+            // These never get here: a commit's `NotOwner` is translated first, and a transactional id's refusals come as errors.
             Refusal::None
             | Refusal::NotOwner
             | Refusal::NoTransactionalId

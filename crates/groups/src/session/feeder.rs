@@ -27,12 +27,12 @@ pub struct Feeder {
     pub revoked: bool,
     /// The member's credit for its last message will do for a release.
     pub is_released_by_credit: bool,
-    cursor: Arc<Feed>,
+    progress: Arc<FeedProgress>,
     task: Option<AbortOnDropHandle<()>>,
 }
 
 #[derive(Default)]
-struct Feed {
+struct FeedProgress {
     /// The next offset to send.
     position: AtomicU64,
     /// The partition is known to reach this far.
@@ -44,44 +44,48 @@ struct Feed {
 impl Feeder {
     /// A feeder that has not started.
     pub fn new(partition: TopicPartition, position: Offset) -> Self {
-        let cursor = Feed {
+        let progress = FeedProgress {
             position: position.into(),
-            ..Feed::default()
+            ..FeedProgress::default()
         };
         Self {
             partition,
             paused: false,
             revoked: false,
             is_released_by_credit: false,
-            cursor: cursor.into(),
+            progress: progress.into(),
             task: None,
         }
     }
 
     /// The next offset to send.
     pub fn position(&self) -> Offset {
-        self.cursor.position.load(Relaxed)
+        self.progress.position.load(Relaxed)
     }
 
     /// Whether the member has yet to give back the credit for this partition's last message.
     pub fn is_in_hand(&self, session: &Session) -> bool {
-        session.credited.load(Relaxed) < self.cursor.last_message.load(Relaxed)
+        session.credited.load(Relaxed) < self.progress.last_message.load(Relaxed)
     }
 
     /// Whether `offset` is known not to be beyond the partition's end.
     pub fn has_reached(&self, offset: Offset) -> bool {
-        offset <= self.cursor.reached.load(Relaxed)
+        offset <= self.progress.reached.load(Relaxed)
     }
 
     /// Notes that the partition reaches `offset`.
     pub fn reaches(&self, offset: Offset) {
-        self.cursor.reached.fetch_max(offset, Relaxed);
+        self.progress.reached.fetch_max(offset, Relaxed);
     }
 
     /// Starts feeding, unless the feeder is running, paused or revoked.
     pub fn start(&mut self, session: &Arc<Session>) {
         if self.task.is_none() && !self.paused && !self.revoked {
-            let feeding = feed(session.clone(), self.partition.clone(), self.cursor.clone());
+            let feeding = feed(
+                session.clone(),
+                self.partition.clone(),
+                self.progress.clone(),
+            );
             self.task = Some(AbortOnDropHandle::new(tokio::spawn(feeding)));
         }
     }
@@ -97,17 +101,17 @@ impl Feeder {
     /// Stops the feeder, and moves its position.
     pub async fn seek(&mut self, position: Offset) {
         self.stop().await;
-        self.cursor.position.store(position, Relaxed);
+        self.progress.position.store(position, Relaxed);
     }
 }
 
-async fn feed(session: Arc<Session>, partition: TopicPartition, cursor: Arc<Feed>) {
+async fn feed(session: Arc<Session>, partition: TopicPartition, progress: Arc<FeedProgress>) {
     let mut told = None;
     let mut backoff = RETRY;
     loop {
-        let Err(mut error) = send_records(&session, &partition, &cursor).await;
+        let Err(mut error) = send_records(&session, &partition, &progress).await;
         if error.kind == ErrorKind::OffsetOutOfRange {
-            match Box::pin(skip_removed(&session, &partition, &cursor)).await {
+            match Box::pin(skip_removed(&session, &partition, &progress)).await {
                 Ok(true) => continue,
                 Ok(false) => {}
                 Err(failure) => error = failure,
@@ -118,7 +122,7 @@ async fn feed(session: Arc<Session>, partition: TopicPartition, cursor: Arc<Feed
             return;
         }
         let retriable = error.is_retriable();
-        let position = cursor.position.load(Relaxed);
+        let position = progress.position.load(Relaxed);
         if told.replace(position) != Some(position) || !retriable {
             let failure = Event::Unreadable(partition.clone(), error);
             session.tell(failure).await;
@@ -130,15 +134,15 @@ async fn feed(session: Arc<Session>, partition: TopicPartition, cursor: Arc<Feed
     }
 }
 
-/// Moves to the first remaining record if the member's position has been removed. Returns whether the cursor moved.
+/// Moves to the first remaining record if the member's position has been removed. Returns whether the position moved.
 async fn skip_removed(
     session: &Session,
     partition: &TopicPartition,
-    cursor: &Feed,
+    progress: &FeedProgress,
 ) -> Result<bool, Error> {
     let topic = &partition.topic;
     let index = partition.partition;
-    let position = cursor.position.load(Relaxed);
+    let position = progress.position.load(Relaxed);
     let partitions = &session.services.partitions;
     let isolation = session.join.isolation;
     let found = partitions.find_offsets(topic, vec![index], Target::Start, isolation);
@@ -160,17 +164,17 @@ async fn skip_removed(
         layout_epoch: 0,
         unsent: session.caller.send_budget.hold(0),
     };
-    send(session, partition, cursor, async { Ok(nothing) }).await?;
+    send(session, partition, progress, async { Ok(nothing) }).await?;
     Ok(true)
 }
 
 async fn send_records(
     session: &Session,
     partition: &TopicPartition,
-    cursor: &Feed,
+    progress: &FeedProgress,
 ) -> Result<Infallible, Error> {
     let topic = &partition.topic;
-    let position = cursor.position.load(Relaxed);
+    let position = progress.position.load(Relaxed);
     // A task is as large as its largest step, so the steps are boxed to keep a waiting feeder small.
     let services = &session.services;
     let index = partition.partition;
@@ -192,21 +196,21 @@ async fn send_records(
         }
         reader.last_epoch = reader.last_epoch.max(Some(epoch));
         let read = reader.read(session.join.portion, &session.caller.send_budget);
-        send(session, partition, cursor, read).await?;
+        send(session, partition, progress, read).await?;
     }
 }
 
-/// Reads once there is credit. Cancel-safe: the cursor and the credit change only along with a send.
+/// Reads once there is credit. Cancel-safe: the progress and the credit change only along with a send.
 async fn send(
     session: &Session,
     partition: &TopicPartition,
-    cursor: &Feed,
+    progress: &FeedProgress,
     read: impl Future<Output = Result<Fetched, Error>>,
 ) -> Result<(), Error> {
     let credit = session.credit.acquire().await;
     let credit = credit.expect("the semaphore is never closed");
     let fetched = read.await?;
-    if fetched.next_offset == cursor.position.load(Relaxed) {
+    if fetched.next_offset == progress.position.load(Relaxed) {
         return Ok(());
     }
     // Fencing: what has been read is passed on only under a valid lease. `liveness` has the scenario.
@@ -217,10 +221,10 @@ async fn send(
         return std::future::pending().await;
     };
     credit.forget();
-    cursor.position.store(fetched.next_offset, Relaxed);
-    cursor.reached.fetch_max(fetched.next_offset, Relaxed);
+    progress.position.store(fetched.next_offset, Relaxed);
+    progress.reached.fetch_max(fetched.next_offset, Relaxed);
     let message = session.sent.fetch_add(1, Relaxed) + 1;
-    cursor.last_message.store(message, Relaxed);
+    progress.last_message.store(message, Relaxed);
     place.send(Event::Records(partition.clone(), fetched.into(), queued).into());
     Ok(())
 }

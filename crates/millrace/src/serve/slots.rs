@@ -86,7 +86,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_address_cannot_take_every_place() {
+    fn one_address_cannot_take_every_slot() {
         let mut slots = Slots::shared_out(8);
         let mut take = |host| slots.take([10, 0, 0, host].into()).ok();
         let mut held = Vec::from_iter([1, 1, 1, 2, 2, 3, 3, 4, 4, 5].map(&mut take));
