@@ -3,7 +3,7 @@
 #
 #   all=millrace-clients.default.svc
 #   millrace tls create 1=millrace-1.millrace.default.svc,$all 2=millrace-2.millrace.default.svc,$all 3=millrace-3.millrace.default.svc,$all
-#   head -c 24 /dev/urandom | base64 > tls/admin-password
+#   (umask 077; head -c 24 /dev/urandom | base64 > tls/admin-password)
 #   kubectl create secret generic millrace $(printf -- '--from-file=%s ' tls/ca.pem tls/node-*.pem tls/admin-password)
 #   kubectl apply --filename deploy/kubernetes.yaml
 #

@@ -38,7 +38,7 @@ pub enum JoinError {
     )]
     Replaced(NodeId),
     #[error(
-        "another cluster expects its node {0} at this peer address; to return to that cluster, start the node with --join and a new, empty --data-dir. Otherwise choose another --peer-listen, or decommission node {0} there"
+        "another cluster expects its node {0} at this peer address; to return to that cluster, start the node on its original --data-dir, or if that is lost, with --join and a new, empty one. Otherwise choose another --peer-listen, or decommission node {0} there"
     )]
     MissedElsewhere(NodeId),
     #[error(

@@ -88,7 +88,9 @@ pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
             let groups = counted(restarted, "Raft group");
             (
                 json!({"lost_nodes": lost, "restarted": restarted}),
-                format!("Gave up {nodes}, and restarted {groups} from the best copies left."),
+                format!(
+                    "Gave up {nodes}, and restarted {groups} from the best copies left. Offsets may have jumped ahead. Now restart the producers, and start empty nodes under the old ids, or add new ones."
+                ),
             )
         }
     };
