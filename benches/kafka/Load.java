@@ -125,31 +125,53 @@ public final class Load {
         return producer;
     }
 
-    /** Produces for a time, and with "consume" reads at once. The time runs until the last record has arrived. */
+    /**
+     * Produces for a time, while "consume" consumers each read it all. The time runs until the last record has arrived.
+     * With "announce", an empty report says when the work begins.
+     */
     private String write() throws Exception {
         var producers = IntStream.range(0, (int) number("producers")).mapToObj(index -> producer()).toList();
         // Connecting, and the start of replication, are not part of the work.
         for (var producer : producers) {
             touch(producer);
         }
-        try (var consumer = consumer(topic())) {
-            consumer.seekToEnd(List.of());
-            consumer.assignment().forEach(consumer::position);
-            long start = System.nanoTime();
-            var lastAcknowledged = new AtomicLongArray(partitions());
-            long deadline = start + duration();
-            BooleanSupplier isOver = () -> System.nanoTime() - deadline >= 0;
-            List<Future<?>> writing = new ArrayList<>();
-            producers.forEach(it -> writing.add(THREADS.submit(() -> produce(it, start, isOver, lastAcknowledged))));
-            Future<Long> reading = THREADS.submit(() -> order.containsKey("consume") ? consume(consumer) : 0);
-            for (var writer : writing) {
-                writer.get();
-            }
-            expected = acknowledged.getTotalCount();
-            long end = Math.max(System.nanoTime(), reading.get());
-            producers.forEach(KafkaProducer::close);
-            return report(expected, end - start);
+        int readers = Integer.parseInt(order.getOrDefault("consume", "0"));
+        var consumers = IntStream.range(0, readers).mapToObj(index -> consumerAtEnd(readers > 1)).toList();
+        if (order.containsKey("announce")) {
+            System.out.println(report(0, 0));
         }
+        long start = System.nanoTime();
+        var lastAcknowledged = new AtomicLongArray(partitions());
+        long deadline = start + duration();
+        BooleanSupplier isOver = () -> System.nanoTime() - deadline >= 0;
+        List<Future<?>> writing = new ArrayList<>();
+        producers.forEach(it -> writing.add(THREADS.submit(() -> produce(it, start, isOver, lastAcknowledged))));
+        List<Future<Long>> reading = consumers.stream().map(it -> THREADS.submit(() -> consume(it))).toList();
+        for (var writer : writing) {
+            writer.get();
+        }
+        expected = acknowledged.getTotalCount();
+        long end = System.nanoTime();
+        for (var reader : reading) {
+            end = Math.max(end, reader.get());
+        }
+        producers.forEach(KafkaProducer::close);
+        consumers.forEach(KafkaConsumer::close);
+        return report(expected, end - start);
+    }
+
+    /** A consumer that has a group of its own commits as it goes, and has found its coordinator already. */
+    private KafkaConsumer<byte[], byte[]> consumerAtEnd(boolean hasGroup) {
+        if (hasGroup) {
+            order.put("consumer.group.id", UUID.randomUUID().toString());
+        }
+        var consumer = consumer(topic());
+        consumer.seekToEnd(List.of());
+        consumer.assignment().forEach(consumer::position);
+        if (hasGroup) {
+            consumer.commitSync();
+        }
+        return consumer;
     }
 
     /** Each value begins with the time at which it was due. Without a rate that is when it is sent. */
@@ -161,6 +183,8 @@ public final class Load {
         long duration = duration();
         double interval = order.containsKey("rate") ? 1e9 * number("producers") / number("rate") : 0;
         boolean isKeyed = order.containsKey("keyed");
+        boolean isDealt = order.containsKey("dealt");
+        int partitions = partitions();
         boolean waits = order.containsKey("serial");
         String topic = topic();
         for (long count = 0; !isOver.getAsBoolean(); count++) {
@@ -171,7 +195,8 @@ public final class Load {
             int from = random.nextInt(NOISE.length - size);
             byte[] value = ByteBuffer.wrap(Arrays.copyOfRange(NOISE, from, from + size)).putLong(due).array();
             byte[] key = isKeyed ? ByteBuffer.allocate(4).putInt(from).array() : null;
-            var receipt = producer.send(new ProducerRecord<>(topic, key, value), (stored, error) -> {
+            Integer partition = isDealt ? Integer.valueOf((int) (count % partitions)) : null;
+            var receipt = producer.send(new ProducerRecord<>(topic, partition, key, value), (stored, error) -> {
                 if (error != null) {
                     failure.set(error);
                     return;

@@ -47,6 +47,13 @@ const LARGE: Shape = Shape {
     ..PLAIN
 };
 
+/// Small keyed records, with time enough to create thousands of partitions.
+const SPREAD: Shape = Shape {
+    size: 200,
+    words: "keyed=yes admin.default.api.timeout.ms=300000 admin.request.timeout.ms=300000",
+    ..PLAIN
+};
+
 /// One system's turn.
 pub struct Turn<'a> {
     pub system: &'static str,
@@ -96,7 +103,26 @@ impl Turn<'_> {
             }
             Work::Transaction => self.transact(1)?,
             Work::Transactions => self.transact(16)?,
-            Work::Cold => self.on_new_topic(LIGHT, "", Self::read_cold)?,
+            Work::Groups => self.write_steadily(PLAIN, self.duration, "consume=5")?,
+            Work::Trickle => {
+                let shape = Shape {
+                    partitions: 1000,
+                    rate: Some(2000),
+                    ..SPREAD
+                };
+                self.write_steadily(shape, self.duration, "consume=1")?
+            }
+            Work::Dealt => self.deal()?,
+            Work::Wide => {
+                let shape = Shape {
+                    partitions: 3000,
+                    ..SPREAD
+                };
+                self.write_steadily(shape, self.duration, "")?
+            }
+            Work::Backlog | Work::Cold => {
+                self.on_new_topic(LIGHT, "", |turn| turn.read_backlog(work == Work::Cold))?
+            }
             Work::Sustained => self.sustain()?,
             Work::Failover => self.fail_over()?,
             Work::Idle => self.idle()?,
@@ -122,7 +148,7 @@ impl Turn<'_> {
         // Twice, because a JVM throws code away when it first sees a topic deleted.
         let mut half = || {
             self.on_new_topic(shape, RETENTION, |turn| {
-                turn.write(shape, time / 2, "consume=yes")
+                turn.write(shape, time / 2, "consume=1")
             })
         };
         half().and_then(|_| half()).map(drop)
@@ -255,10 +281,35 @@ impl Turn<'_> {
         })
     }
 
+    /// Writes to a new topic. The figures leave out connecting and each partition's first record.
+    fn write_steadily(&mut self, shape: Shape, time: Duration, more: &str) -> Result<Figures> {
+        self.on_new_topic(shape, "", |turn| {
+            turn.order("write", shape, time, &format!("announce=yes {more}"))?;
+            turn.client.answer()?;
+            turn.measure(shape.size, |turn| turn.client.answer())
+        })
+    }
+
+    fn deal(&mut self) -> Result<Figures> {
+        const CPU: &str = "broker_cpu_seconds_per_gib";
+        let few = Shape {
+            rate: Some(500),
+            ..SPREAD
+        };
+        let many = Shape {
+            partitions: 5000,
+            ..few
+        };
+        let on_few = self.write_steadily(few, self.duration, "dealt=yes")?;
+        let mut figures = self.write_steadily(many, 2 * self.duration, "dealt=yes")?;
+        figures.insert("times_the_cpu_on_16_partitions", figures[CPU] / on_few[CPU]);
+        Ok(figures)
+    }
+
     /// Produces and consumes at once with the Java client, and on Millrace with the Rust client too.
     fn both_clients(&mut self, work: Work, shape: Shape) -> Result<()> {
         let figures = self.on_new_topic(shape, "", |turn| {
-            turn.write(shape, turn.duration, "consume=yes")
+            turn.write(shape, turn.duration, "consume=1")
         })?;
         self.results.add(work, self.system, figures);
         // The Rust client fills a large batch for one partition after another, which is neither of these works.
@@ -349,7 +400,7 @@ impl Turn<'_> {
         )
     }
 
-    fn read_cold(&mut self) -> Result<Figures> {
+    fn read_backlog(&mut self, is_cold: bool) -> Result<Figures> {
         let backlog = Shape {
             partitions: 1,
             rate: Some(100_000),
@@ -357,7 +408,9 @@ impl Turn<'_> {
         };
         self.ask("create", backlog, "topic=backlog")?;
         self.ask("write", backlog, "topic=backlog")?;
-        self.settle()?;
+        if is_cold {
+            self.settle()?;
+        }
         let undisturbed = self.write(LIGHT, self.duration / 2, "")?["ack_p99_ms"];
         let mut figures = self.measure(backlog.size, |turn| {
             turn.ask("backlog", LIGHT, "backlog=backlog")

@@ -21,7 +21,17 @@ pub enum Work {
     Transaction,
     /// The same from 16 producers at once
     Transactions,
-    /// One partition's backlog from a cold page cache, beside a light producer
+    /// The load of `default`, read by five groups at once
+    Groups,
+    /// 2,000 keyed 200-byte records a second over 1,000 partitions
+    Trickle,
+    /// 500 records a second, dealt in turn to 5,000 partitions, and to 16 for comparison
+    Dealt,
+    /// Keyed 200-byte records at full speed into 3,000 partitions
+    Wide,
+    /// One partition's backlog that has just been written, beside a light producer
+    Backlog,
+    /// The same from a cold page cache
     Cold,
     /// Sixty times the duration, with retention at work
     Sustained,

@@ -1,6 +1,7 @@
 //! The benchmarks that put a cluster through one scenario each, as subcommands.
 
 mod catch_up;
+mod compressed;
 mod failover;
 mod groups;
 mod history;
@@ -11,6 +12,7 @@ mod resize;
 mod restart;
 mod retention;
 mod stalled;
+mod starved;
 #[path = "../support/mod.rs"]
 pub mod support;
 mod tls;
@@ -33,6 +35,7 @@ struct Args {
 enum Scenario {
     #[command(name = "catch_up")]
     CatchUp(catch_up::Args),
+    Compressed(compressed::Args),
     Failover(failover::Args),
     Groups(groups::Args),
     History(history::Args),
@@ -41,6 +44,7 @@ enum Scenario {
     Restart(restart::Args),
     Retention(retention::Args),
     Stalled(stalled::Args),
+    Starved(starved::Args),
     Tls(tls::Args),
 }
 
@@ -48,6 +52,7 @@ fn main() -> Result<()> {
     let Args { common, scenario } = Args::parse();
     support::run(&common, async |dir| match scenario {
         Some(Scenario::CatchUp(args)) => catch_up::run(args, dir).await,
+        Some(Scenario::Compressed(args)) => compressed::run(args, dir).await,
         Some(Scenario::Failover(args)) => failover::run(args, dir).await,
         Some(Scenario::Groups(args)) => groups::run(args, dir).await,
         Some(Scenario::History(args)) => history::run(args, dir).await,
@@ -56,6 +61,7 @@ fn main() -> Result<()> {
         Some(Scenario::Restart(args)) => restart::run(args, dir).await,
         Some(Scenario::Retention(args)) => retention::run(args, dir).await,
         Some(Scenario::Stalled(args)) => stalled::run(args, dir).await,
+        Some(Scenario::Starved(args)) => starved::run(args, dir).await,
         Some(Scenario::Tls(args)) => tls::run(args, dir).await,
         None => Ok(Args::command().print_help()?),
     })

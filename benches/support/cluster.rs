@@ -10,6 +10,8 @@ use bytesize::ByteSize;
 use millrace_client::{Client, Tls};
 use millrace_testkit::{Child, Launcher, Listener, Process, Surroundings};
 use rustix::process::Signal;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 use super::{MILLRACE, until};
 
@@ -154,6 +156,26 @@ impl Cluster {
             .await?;
         }
         Ok(())
+    }
+
+    /// A metric without labels, added up over the nodes of a cluster that is not locked.
+    pub async fn total(&self, metric: &str) -> Result<f64> {
+        let mut total = 0.0;
+        for id in self.launcher.ids() {
+            let address = self.launcher.ports.address(id, Listener::Http);
+            let mut socket = TcpStream::connect(address).await?;
+            let request = format!("GET /metrics HTTP/1.0\r\nhost: {address}\r\n\r\n");
+            socket.write_all(request.as_bytes()).await?;
+            let mut page = String::new();
+            socket.read_to_string(&mut page).await?;
+            let value = page
+                .lines()
+                .find_map(|line| line.strip_prefix(metric)?.strip_prefix(' '));
+            total += value
+                .with_context(|| format!("node {id} has no {metric}"))?
+                .parse::<f64>()?;
+        }
+        Ok(total)
     }
 
     /// A running node's process.
