@@ -86,11 +86,13 @@ impl Appender {
         let timestamps = topic.config.timestamp_limits();
         let timestamps = timestamps.map(|it| it.around(self.replication.clock().now_ms()));
         let rules = RecordRules::new(topic, &batch, timestamps);
-        let is_heavy = rules.are_heavy();
-        let mut fingerprint = batch.producer().and(options.fingerprint);
+        let is_compressed = rules.is_compressed;
+        let changes_codec = rules.new_codec.is_some();
         let is_checked = options.is_checked;
-        let check = move || {
-            let batch = rules.apply(batch, limit, &mut fingerprint)?;
+        let seed = batch.producer().and(options.fingerprint);
+        let check = move |cap| {
+            let mut fingerprint = seed;
+            let batch = rules.apply(batch.clone(), cap, &mut fingerprint)?;
             if let Some(id) = stray_producer {
                 let message = format!(
                     "producer {id} belongs to a transactional id, and this write names none, so no abort would take it back; set `transactional_id`, or use a producer from CreateProducer"
@@ -104,10 +106,13 @@ impl Appender {
             };
             Ok((batch, checks))
         };
-        if is_heavy {
-            self.cpu.run(check).await?
+        if changes_codec {
+            // Compressing takes many times as long as decompressing.
+            self.cpu.decompress_in_turn(size, limit, check).await
+        } else if is_compressed {
+            self.cpu.decompress(size, limit, check).await
         } else {
-            check()
+            check(limit)
         }
     }
 

@@ -16,9 +16,9 @@ pub struct RecordRules {
     max_record_bytes: usize,
     max_decompressed_record_bytes: usize,
     max_batch_bytes: usize,
-    is_compressed: bool,
+    pub is_compressed: bool,
     /// Set if the batch has another codec than its topic.
-    new_codec: Option<Compression>,
+    pub new_codec: Option<Compression>,
 }
 
 impl RecordRules {
@@ -32,11 +32,6 @@ impl RecordRules {
             is_compressed: batch.compression() != Compression::None,
             new_codec: topic.config.codec().filter(|&it| it != batch.compression()),
         }
-    }
-
-    /// Whether applying the rules takes too long for the runtime's threads.
-    pub fn are_heavy(&self) -> bool {
-        self.is_compressed || self.new_codec.is_some()
     }
 
     /// Checks every record, and gives the batch as it is to be stored.

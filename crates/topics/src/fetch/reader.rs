@@ -8,7 +8,7 @@ use millrace_budget::{SendBudget, Unsent};
 use millrace_cluster::Topic;
 use millrace_error::Error;
 use millrace_partition::{Isolation, Partition, PartitionStatus, ReadError};
-use millrace_record::{Batch, Compression, Cursor, MAX_BATCH_BYTES, Offset, Record};
+use millrace_record::{Batch, BatchError, Compression, Cursor, MAX_BATCH_BYTES, Offset, Record};
 
 use super::leftovers::Leftover;
 use super::{Fetcher, Read};
@@ -228,12 +228,16 @@ impl Reader {
                 return Ok(taken);
             };
             let is_compressed = batch.compression() != Compression::None;
-            let decode = move || batch.records(MAX_BATCH_BYTES);
-            let records = match is_compressed {
-                true => self.fetcher.cpu.run(decode).await?,
-                false => decode(),
+            let bytes = batch.bytes().len();
+            let decode = move |cap| match batch.records(cap) {
+                Err(error @ BatchError::ExpandsTooFar { .. }) => Err(error.into()),
+                records => records.map_err(Error::damaged),
             };
-            cursor.open(records.map_err(Error::damaged)?);
+            let cpu = &self.fetcher.cpu;
+            cursor.open(match is_compressed {
+                true => cpu.decompress(bytes, MAX_BATCH_BYTES, decode).await?,
+                false => decode(MAX_BATCH_BYTES)?,
+            });
         }
     }
 
