@@ -4,6 +4,7 @@ mod classic;
 mod commits;
 mod frames;
 mod late_requests;
+mod new_topics;
 mod records;
 mod writes;
 

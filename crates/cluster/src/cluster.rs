@@ -59,6 +59,7 @@ impl Cluster {
         let replication = || replication.clone();
         let metadata = Arc::new(MetadataClient {
             router: Arc::new(LeaderRouter {
+                new_groups: Default::default(),
                 replication: replication(),
                 presence,
             }),

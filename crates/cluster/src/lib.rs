@@ -26,6 +26,7 @@ mod lone_salvage;
 mod member_key;
 mod metadata;
 mod names;
+mod new_groups;
 mod node_admin;
 mod node_keys;
 mod placement;

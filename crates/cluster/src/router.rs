@@ -8,6 +8,7 @@ use millrace_pacing::Backoff;
 use millrace_replication::{CallError, GroupError, GroupPlan, Leader, Replication};
 use parking_lot::Mutex;
 
+use crate::new_groups::NewGroups;
 use crate::presence::Presence;
 
 /// How long a request waits for an election, and for a node that has just started to find its peers.
@@ -46,6 +47,7 @@ pub enum Deadline {
 pub struct LeaderRouter {
     pub(crate) replication: Arc<Replication>,
     pub(crate) presence: Mutex<Presence>,
+    pub(crate) new_groups: Mutex<NewGroups>,
 }
 
 impl LeaderRouter {
@@ -161,6 +163,21 @@ impl LeaderRouter {
                 down.join(" and ")
             )
         })
+    }
+
+    /// Waits out the first elections of those Raft groups that this node has only just been asked about.
+    pub async fn await_first_leaders(&self, plans: &[&GroupPlan]) {
+        let end = plans.iter().map(|plan| plan.id.0 + 1).max().unwrap_or(0);
+        let new = self.new_groups.lock().see(end, Instant::now(), LEADER_WAIT);
+        for (ids, deadline) in new {
+            for plan in plans {
+                if ids.contains(&plan.id.0) && self.missing_majority(plan).is_none() {
+                    self.replication
+                        .await_leader(plan.id, deadline, |_| true)
+                        .await;
+                }
+            }
+        }
     }
 
     pub(crate) async fn await_leaders(&self, partitions: &[GroupPlan]) {

@@ -64,6 +64,9 @@ pub async fn metadata(call: &Call, request: MetadataRequest) -> Result<MetadataR
     } else {
         topics.extend(all_topics(call).await?.into_iter().map(Ok));
     }
+    // Kafka's topics have leaders from the start. KafkaJS fails an admin call if it sees any topic without them.
+    let found = Vec::from_iter(topics.iter().flatten().map(|topic| &**topic));
+    call.access.topics().await_first_leaders(&found).await;
     let nodes = nodes(call).await?;
     let wants_operations = request.include_topic_authorized_operations;
     let operations =

@@ -150,6 +150,12 @@ impl Partitions {
         Ok(topic)
     }
 
+    /// Gives the partitions that have just been created a few seconds to elect their first leaders.
+    pub async fn await_first_leaders(&self, topics: &[&Topic]) {
+        let plans = Vec::from_iter(topics.iter().flat_map(|topic| &topic.partitions));
+        self.router.await_first_leaders(&plans).await;
+    }
+
     /// The way to one partition.
     pub fn partition(&self, plan: &GroupPlan) -> Partition {
         Partition::new(self.replication.clone(), plan.id)

@@ -116,6 +116,11 @@ impl TopicsApi<'_> {
         self.replication.leader(plan.id)
     }
 
+    /// Gives the partitions that have just been created a few seconds to elect their first leaders.
+    pub async fn await_first_leaders(self, topics: &[&Topic]) {
+        self.partitions.await_first_leaders(topics).await;
+    }
+
     /// Every partition's nodes and leader, as far as this node has heard.
     pub fn placements(self, topic: &Topic) -> Vec<Placement> {
         let placements = topic.partitions.iter().map(|plan| Placement {
