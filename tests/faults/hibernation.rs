@@ -123,6 +123,22 @@ async fn hibernating_followers_replace_a_dead_leader_and_bring_it_up_to_date() {
 }
 
 #[tokio::test]
+async fn a_follower_that_restarts_beside_a_hibernating_leader_learns_the_last_commit() {
+    let (mut cluster, leader) = start().await;
+    let follower = cluster.others(leader)[0];
+    cluster.api(leader).append("log", 0, &["only"]).await;
+    until_hibernating(&mut cluster, &[1, 2, 3]).await;
+    cluster.kill(follower);
+    cluster.bring_back(follower).await;
+    until_hibernating(&mut cluster, &[1, 2, 3]).await;
+    for id in cluster.others(follower) {
+        cluster.kill(id);
+    }
+    let held = cluster.api(follower).read_range("log", 0, 0..1).await;
+    assert_eq!(values(&held), ["only"]);
+}
+
+#[tokio::test]
 async fn a_restarted_leader_does_not_resume_its_term_by_hibernating() {
     let (mut cluster, _) = start().await;
     // A node that starts alone opens only the partitions that its last checkpoint knows.

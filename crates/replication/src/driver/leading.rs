@@ -116,7 +116,9 @@ impl Leading {
             if follower.keeps_up(heard.0, end, now, peers.settings.max_lag) {
                 in_sync.push(node);
             }
-            settled &= has >= end && all_committed && asked_at >= self.committed_since;
+            let commit_end = up_since.map(|since| replica.engine.commit_end_of(id, since));
+            let knows_last_commit = commit_end >= Some(end) || asked_at >= self.committed_since;
+            settled &= has >= end && all_committed && knows_last_commit;
         }
 
         if !look.has_live_majority() {
@@ -156,7 +158,7 @@ impl Leading {
         };
         self.publish(look, (!self.handed_over).then_some(claim));
 
-        // An answered heartbeat shows that a follower is there and knows the last commit.
+        // Where no append has shown that a follower is there and knows the last commit, an answered heartbeat does.
         if !settled
             && let Some(raft) = look.need_raft()
             && !busy

@@ -2,6 +2,7 @@
 //! acknowledged. The follower is told, and openraft is not shown the reply, at which it would panic.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
 use openraft::LogIdOptionExt;
 use openraft::errors::RPCError;
@@ -18,6 +19,8 @@ use crate::{GroupError, Member};
 pub struct MatchIndex {
     latest: Mutex<Acknowledged>,
     reported: AtomicBool,
+    /// When a connection was made, and the index after the last that the follower accepted as committed over it.
+    told_commit: Mutex<Option<(Instant, u64)>>,
 }
 
 /// A match index at one moment. Each term starts without one.
@@ -46,6 +49,20 @@ impl MatchIndex {
         let mut latest = self.latest.lock();
         let end = last.next_index();
         *latest = Acknowledged { term, end }.max(*latest);
+    }
+
+    /// Notes that the follower has heard that the log is committed below `end`, over the connection made at `since`.
+    pub fn tell_commit(&self, since: Instant, end: u64) {
+        let mut told = self.told_commit.lock();
+        *told = Some((since, end)).max(*told);
+    }
+
+    /// How far the follower has heard that the log is committed, over the connection made at `since`.
+    ///
+    /// An earlier connection does not count, because a follower does not store its commit index and may have restarted.
+    pub fn commit_end(&self, since: Instant) -> u64 {
+        let told = self.told_commit.lock().filter(|told| told.0 == since);
+        told.map_or(0, |(_, end)| end)
     }
 
     /// Reads the reply to an append.
@@ -81,5 +98,25 @@ impl MatchIndex {
             reply::Body::Vote(vote) => Ok(Err(StreamAppendError::HigherVote(vote.into()))),
             _ => Err(GroupError::Unknown.into()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_follower_that_reconnects_is_not_taken_to_know_any_commit() {
+        let first = Instant::now();
+        let second = first + Duration::from_secs(1);
+        let follower = MatchIndex::default();
+        follower.tell_commit(first, 9);
+        follower.tell_commit(first, 7);
+        assert_eq!([first, second].map(|it| follower.commit_end(it)), [9, 0]);
+        follower.tell_commit(second, 3);
+        follower.tell_commit(first, 10);
+        assert_eq!(follower.commit_end(second), 3);
     }
 }

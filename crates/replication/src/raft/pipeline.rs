@@ -30,8 +30,17 @@ const SILENCE: Duration = Duration::from_secs(10);
 /// An append that has waited this long to go out is copied, or its entries would keep whole slabs of the journal's cache.
 const BORROWING: Duration = Duration::from_millis(100);
 
-/// An append that has been sent. It resolves to its size and its reply.
-type InFlight = BoxFuture<'static, Result<(usize, reply::Body), GroupError>>;
+/// An append that has been sent.
+type InFlight = BoxFuture<'static, Result<Answered, GroupError>>;
+
+struct Answered {
+    bytes: usize,
+    /// When the connection that carried the append was made.
+    connected_at: std::time::Instant,
+    /// The index after the last that the append called committed.
+    commit_end: u64,
+    reply: reply::Body,
+}
 
 pub struct Pipeline<S> {
     network: Network,
@@ -108,10 +117,12 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
                     }
                 }
                 Some(answered) = self.in_flight.next() => {
-                    let (bytes, reply) = answered?;
+                    let Answered { bytes, connected_at, commit_end, reply } = answered?;
                     self.bytes -= bytes;
                     if let reply::Body::Matched(wire::Matched { last, is_unread, .. }) = reply {
-                        self.needs_from = last.map(|it| it.index.saturating_add(1)).or(self.needs_from);
+                        let end = last.map(|it| it.index.saturating_add(1));
+                        self.needs_from = end.or(self.needs_from);
+                        self.match_index.tell_commit(connected_at, commit_end.min(end.unwrap_or(0)));
                         if !self.pacing.matched(is_unread) {
                             continue;
                         }
@@ -150,10 +161,12 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
         let count = request.entries.len() as u64;
         self.needs_from.get_or_insert(first);
         self.pacing.send(first + count, count == 0, Instant::now());
+        let commit_end = request.leader_commit.next_index();
         let mut append = wire::Append::from(request);
         let replica = self.target.replica;
         let bytes = append.encoded_len();
         self.bytes += bytes;
+        let connected_at = connection.since;
         let send = async move {
             let mut reserving = pin!(connection.reserve(bytes));
             let permit = match timeout(BORROWING, &mut reserving).await {
@@ -176,7 +189,12 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
                     }
                 };
                 drop(permit);
-                Ok((bytes, reply))
+                Ok(Answered {
+                    bytes,
+                    connected_at,
+                    commit_end,
+                    reply,
+                })
             };
             Ok(answered.boxed())
         };

@@ -5,9 +5,11 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures_util::FutureExt;
 use futures_util::future::{Either, MaybeDone, maybe_done};
+use millrace_store::ReplicaId;
 use openraft::ServerState;
 use openraft::async_runtime::WatchReceiver;
 use parking_lot::Mutex;
@@ -104,6 +106,13 @@ impl Engine {
             Instance::Running(raft) => raft.metrics().borrow_watched().clone(),
             Instance::Hibernating(metrics) | Instance::Stopped(metrics) => (**metrics).clone(),
         }
+    }
+
+    /// The index after the last that a follower has heard is committed, over the connection made at `since`.
+    pub fn commit_end_of(&self, follower: ReplicaId, since: Instant) -> u64 {
+        let match_indexes = self.network.match_indexes.lock();
+        let known = match_indexes.get(&follower);
+        known.map_or(0, |it| it.commit_end(since))
     }
 
     /// Runs `work` up to its first wait, in the order of these calls. After an error `work` was never begun.
