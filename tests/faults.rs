@@ -2,6 +2,7 @@
 
 mod catch_up;
 mod crashes;
+mod cut_link;
 mod groups;
 mod hibernation;
 mod stragglers;

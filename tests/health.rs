@@ -71,9 +71,12 @@ async fn the_worst_problem_comes_first_and_what_a_down_node_explains_is_one_line
 
 #[tokio::test]
 async fn every_node_reports_a_cut_link_between_two_others() {
-    let rig = Rig::start(3, &[]).await;
+    let mut rig = Rig::around(Cluster::unstarted(3).await).await;
+    (1..=3).for_each(|id| rig.launch_without_relay(id, rig.cluster.serve(id, &[])));
+    rig.cluster.healthy().await;
     rig.cut(2, 3);
-    until_reported(&rig.cluster, 1, &["node 2 cannot reach node 3"]).await;
+    let words = ["node 2 cannot reach node 3", "its clients cannot use"];
+    until_reported(&rig.cluster, 1, &words).await;
     rig.heal();
     rig.cluster.healthy().await;
 }

@@ -8,6 +8,7 @@ mod clients;
 mod disk;
 mod failing_disk;
 mod history;
+mod hung_runtime;
 mod isolation;
 mod ledger;
 pub mod machine;

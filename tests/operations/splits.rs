@@ -36,7 +36,7 @@ async fn refusal_of_call(cluster: &Cluster, asked: u32, lost: &[u32]) -> String 
 /// Starts a node that tells clients an address at which nothing listens, so only those who are given its own reach it.
 fn launch_hidden(rig: &mut Rig, id: u32) {
     let nowhere = rig.cluster.address(5);
-    rig.launch_as(id, rig.cluster.serve(id, &[("--advertise", &nowhere)]));
+    rig.launch_without_relay(id, rig.cluster.serve(id, &[("--advertise", &nowhere)]));
 }
 
 async fn hidden_rig() -> Rig {

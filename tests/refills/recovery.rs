@@ -182,7 +182,9 @@ async fn until_read(cluster: &Cluster, id: u32, partition: u32, expected: &[&str
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn transactions_whose_markers_or_verdicts_the_survivor_has_missed_end_whole() {
-    let mut rig = Rig::start(3, &[]).await;
+    let mut rig = Rig::around(Cluster::unstarted(3).await).await;
+    (1..=3).for_each(|id| rig.launch_without_relay(id, rig.cluster.serve(id, &[])));
+    rig.cluster.healthy().await;
     let (cluster, api) = (&rig.cluster, rig.cluster.api(2));
     api.create("log", 3).await;
     let partitions = api.describe("log").await.unwrap().partitions;

@@ -12,6 +12,8 @@ use tonic_prost::ProstCodec;
 
 use super::{Locked, PASSWORD};
 use crate::harness::*;
+use crate::storm::machine::Machine;
+use crate::storm::network::Network;
 
 const PASSWORD_FILE: &str = "auth.admin.password.file";
 
@@ -314,5 +316,34 @@ async fn a_rolling_upgrade_keeps_a_locked_cluster_linked_and_leaves_no_way_aroun
         }
         locked.cluster.node(1).logs("offered no proof").await;
         joins(&locked, newcomer(&locked)).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_locked_cluster_goes_round_a_cut_link() {
+    for has_tls in [false, true] {
+        let mut locked = Locked::unstarted(3, has_tls).await;
+        let mut network = Network::default();
+        let routes = network.connect(&locked.cluster.ports, 1, [2].into_iter());
+        let machine = Machine::new(&locked.cluster.data_dir(1), routes.await);
+        let serve = locked.with_certificate(locked.cluster.serve(1, &[]), ".", 1);
+        locked.cluster.launch_as(1, machine.host(serve));
+        locked.launch(2);
+        locked.launch(3);
+        locked.healthy().await;
+
+        network.troubles.send_replace([((1, 2), None)].into());
+        let line = "node 1 cannot reach node 2, and goes through node 3";
+        eventually("that is the only problem", async || {
+            let status = locked.admin().cluster_status().await;
+            let problems = status.map_err(|it| it.to_string())?.problems;
+            require(
+                problems,
+                |all| matches!(&all[..], [only] if only.starts_with(line)),
+            )
+        })
+        .await;
+        network.troubles.send_replace([].into());
+        locked.healthy().await;
     }
 }

@@ -27,6 +27,8 @@ pub struct Condition {
     pub fails_writes: bool,
     pub fails_syncs: bool,
     pub hangs_journal_reads: bool,
+    /// Stops the threads of the main runtime, and no others. See [`Machine::hangable`].
+    pub hangs_runtime: bool,
     pub free_bytes: Option<u64>,
     pub clock_ahead_seconds: i64,
     /// Moves the wall clock and the boot clock, and not the monotonic one. See [`Machine::suspendable`].
@@ -77,6 +79,11 @@ impl Machine {
         command.env(question::SUSPENDS, "1")
     }
 
+    /// Lets a command's runtime be made to hang. The command is much slower for that.
+    pub fn hangable(command: Command) -> Command {
+        command.env(question::HANGS, "1")
+    }
+
     /// Makes a command run on this machine.
     pub fn host(&self, command: Command) -> Command {
         let shim = std::env::current_exe()
@@ -87,6 +94,15 @@ impl Machine {
             .env("LD_PRELOAD", shim)
             .env(question::SOCKET, &self.socket)
     }
+}
+
+/// The answer that lets a thread go on, once `is_held` is false. `None` if the thread ends first.
+async fn hold(thread: &mut UnixStream, is_held: impl Fn() -> bool) -> Option<i64> {
+    while is_held() {
+        let pause = Duration::from_millis(10);
+        tokio::time::timeout(pause, thread.read_u8()).await.err()?;
+    }
+    Some(0)
 }
 
 /// Answers one thread of the node until that ends.
@@ -124,12 +140,20 @@ async fn converse(mut thread: UnixStream, state: Arc<Mutex<State>>) -> Option<()
             question::READ => {
                 let path = std::fs::read_link(format!("/proc/{process}/fd/{first}")).ok()?;
                 let is_journal = path.extension().is_some_and(|it| it == "journal");
-                while is_journal && state.lock().condition.hangs_journal_reads {
-                    let pause = Duration::from_millis(10);
-                    tokio::time::timeout(pause, thread.read_u8()).await.err()?;
-                }
-                0
+                hold(&mut thread, || {
+                    is_journal && state.lock().condition.hangs_journal_reads
+                })
+                .await?
             }
+            question::RUN if condition.hangs_runtime => {
+                let name = std::fs::read_to_string(format!("/proc/{process}/task/{first}/comm"));
+                let is_of_runtime = name.ok()?.starts_with("tokio");
+                hold(&mut thread, || {
+                    is_of_runtime && state.lock().condition.hangs_runtime
+                })
+                .await?
+            }
+            question::RUN => 0,
             question::SPACE => condition.free_bytes.map_or(-1, |bytes| bytes as i64),
             question::CLOCK => condition.clock_ahead_seconds + condition.suspended_seconds,
             question::SUSPENDED => condition.suspended_seconds,

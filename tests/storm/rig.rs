@@ -23,6 +23,11 @@ impl Rig {
         rig
     }
 
+    /// Starts a node that relays for no other, so that a cut link between the other two keeps them apart.
+    pub fn launch_without_relay(&mut self, id: u32, command: Command) {
+        self.launch_as(id, command.env("PLANTED_BUG", "no-relay"));
+    }
+
     /// Machines and links for every node that an unstarted cluster may come to have.
     pub async fn around(cluster: Cluster) -> Self {
         let (mut network, mut machines) = (Network::default(), BTreeMap::new());

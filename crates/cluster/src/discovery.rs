@@ -199,7 +199,7 @@ impl Discovery {
                 let next = Instant::now() + interval;
                 let mut nodes = roster.nodes.keys();
                 // A node that has moved reaches all the others. If they need it for a majority, it cannot register.
-                if nodes.any(|&id| !self.replication.is_up(NodeId(id)))
+                if nodes.any(|&id| !self.replication.peers().is_reached_directly(NodeId(id)))
                     || self.replication.leader(GROUP).is_none()
                 {
                     self.ask_for_rosters(catalog).await?;
@@ -238,7 +238,7 @@ impl Discovery {
         Ok(())
     }
 
-    /// Calls a node. A node that is down is called wherever it may be, and is linked to where it answers.
+    /// Calls a node. A node that is down or relayed is called wherever it may be, and is linked to where it answers.
     async fn look_for(
         &self,
         node: u32,
@@ -246,7 +246,7 @@ impl Discovery {
         request: &IntroduceRequest,
     ) -> Vec<Introduction> {
         let mut addresses = self.addresses_of(node, contact);
-        if self.replication.is_up(NodeId(node)) {
+        if self.replication.peers().is_reached_directly(NodeId(node)) {
             addresses.truncate(1);
         }
         let request = IntroduceRequest {

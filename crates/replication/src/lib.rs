@@ -36,7 +36,7 @@ pub use machine::{Command, Committed, Source, StateKeys, StateMachine, Unreadabl
 use millrace_record::NodeId;
 use millrace_store::ReplicaId;
 pub use outcome::{Answer, CallError, GroupError};
-pub use peers::{PREFACE, Peers};
+pub use peers::{PREFACE, Peers, Route};
 pub use recovery::{GroupRecovery, Loss, Resumption, Salvage};
 pub use replica::MembershipView;
 pub use replicas::Replicas;

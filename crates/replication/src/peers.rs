@@ -5,10 +5,14 @@ mod dialing;
 pub mod framing;
 mod handshake;
 mod link;
+mod opening;
 pub mod pieces;
+pub mod relay;
+mod runtimes;
 pub mod snapshots;
 
 use std::collections::{BTreeMap, HashSet};
+use std::io;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -18,7 +22,7 @@ use bytes::Bytes;
 pub use channel::{ChannelKind, MAX_PENDING, PendingReply};
 pub use framing::PREFACE;
 pub use handshake::VERSIONS;
-pub use link::{Connection, Link};
+pub use link::{Connection, Link, Route};
 use millrace_record::NodeId;
 use millrace_security::Gate;
 use millrace_store::{ReplicaId, Space, Store, StoreError};
@@ -29,6 +33,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use self::pieces::Loans;
+use self::runtimes::Runtimes;
 use crate::leaders::Leaders;
 use crate::regression::Regressions;
 use crate::wire::{self, reply, request};
@@ -58,6 +63,7 @@ pub struct Peers {
     pub(crate) store: Arc<Store>,
     pub(crate) settings: ReplicationSettings,
     pub(crate) gate: Gate,
+    pub(crate) runtimes: Runtimes,
     pub(crate) leaders: Leaders,
     /// What this node says of itself for display.
     pub(crate) report: Mutex<Bytes>,
@@ -83,9 +89,13 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub(crate) fn new(store: Arc<Store>, settings: ReplicationSettings, gate: Gate) -> Self {
+    pub(crate) fn new(
+        store: Arc<Store>,
+        settings: ReplicationSettings,
+        gate: Gate,
+    ) -> io::Result<Self> {
         let node = store.identity().node;
-        Self {
+        Ok(Self {
             node,
             witness: Witness::new(store.clone()),
             regressions: Regressions::default(),
@@ -93,6 +103,7 @@ impl Peers {
             store,
             settings,
             gate,
+            runtimes: Runtimes::start()?,
             leaders: Leaders::new(node),
             report: Mutex::default(),
             health: Health::default(),
@@ -106,7 +117,7 @@ impl Peers {
             loans: Loans::default(),
             turns_for_calls: Semaphore::new(WAKING_AT_ONCE),
             turns_for_chores: Semaphore::new(WAKING_AT_ONCE),
-        }
+        })
     }
 
     pub(crate) fn link(&self, node: NodeId) -> Option<Arc<Link>> {
@@ -131,11 +142,12 @@ impl Peers {
         }
     }
 
-    /// The peers that are not connected.
-    pub(crate) fn unreached(&self) -> Vec<NodeId> {
-        let links = self.links.borrow();
-        let down = links.values().filter(|it| it.connection.borrow().is_none());
-        down.map(|link| link.peer.node).collect()
+    /// Whether a node is up, and is reached without a relay.
+    pub fn is_reached_directly(&self, node: NodeId) -> bool {
+        match self.link(node) {
+            Some(link) => link.route() == Route::Direct,
+            None => self.is_up(node),
+        }
     }
 
     /// Whether a node's disk has no free space for records, as far as this node has heard.
@@ -247,10 +259,14 @@ impl Peers {
         &self.health
     }
 
-    /// The peers that a node has no connection to, as of its last heartbeat.
-    pub fn unreached_by(&self, node: NodeId) -> Vec<NodeId> {
+    /// How a node reaches each of its peers: now if it is this node, and otherwise as of its last heartbeat.
+    pub fn routes_of(&self, node: NodeId) -> BTreeMap<NodeId, Route> {
+        if node == self.node {
+            let links = self.links.borrow();
+            return links.iter().map(|(&id, link)| (id, link.route())).collect();
+        }
         let link = self.link(node).filter(|_| self.is_up(node));
-        link.map_or_else(Vec::new, |link| link.unreached.lock().clone())
+        link.map_or_else(BTreeMap::new, |link| link.routes.lock().clone())
     }
 
     /// Loads what the folder knows of its own history and its peers'. Call it before anything else.

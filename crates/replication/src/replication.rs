@@ -1,6 +1,7 @@
 //! Every Raft group as one node sees it, whether or not the node holds a replica.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -36,13 +37,17 @@ pub struct Replication {
 
 impl Replication {
     /// Does nothing, and turns peers away, until it is told to [`join`](Self::join).
-    pub fn new(store: Arc<Store>, settings: ReplicationSettings, gate: Gate) -> Arc<Self> {
-        let peers = Arc::new(Peers::new(store, settings, gate));
-        Arc::new(Self {
+    pub fn new(
+        store: Arc<Store>,
+        settings: ReplicationSettings,
+        gate: Gate,
+    ) -> io::Result<Arc<Self>> {
+        let peers = Arc::new(Peers::new(store, settings, gate)?);
+        Ok(Arc::new(Self {
             replicas: Replicas::new(peers.clone()),
             peers,
             reviving: Default::default(),
-        })
+        }))
     }
 
     /// Talks to these other nodes of `cluster` from now on, and to no others.
@@ -59,7 +64,8 @@ impl Replication {
                     let link = Arc::new(Link::new(peer, stopped.child_token()));
                     let maintained = link.clone();
                     let peers = self.peers.clone();
-                    tasks.spawn(async move { maintained.maintain(&peers, cluster).await });
+                    let maintaining = async move { maintained.maintain(&peers, cluster).await };
+                    tasks.spawn_on(maintaining, &self.peers.runtimes.heartbeats);
                     link
                 });
             }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures_util::future::{BoxFuture, ready};
 use futures_util::{FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
 use millrace_pacing::next_tick;
-use millrace_record::{NodeId, now_ms};
+use millrace_record::{NodeId, is_planted, now_ms};
 use millrace_store::ReplicaId;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio_util::task::AbortOnDropHandle;
@@ -16,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::peers::framing::{
     Incoming, MAX_MESSAGE_BYTES, PREFACE, damaged, greet, send, warn_of_damage,
 };
-use crate::peers::{Link, MAX_PENDING, Peers, STARTING, VERSIONS, pieces, snapshots};
+use crate::peers::{Link, MAX_PENDING, Peers, STARTING, VERSIONS, pieces, relay, snapshots};
 use crate::repair::{ReplicaRepair, lend_entries};
 use crate::replica::Replica;
 use crate::wire::{self, Farewell, Hello, PeerRefusal, Reply, Request, reply, request};
@@ -30,10 +30,31 @@ const HEARTBEATS_PER_TIMEOUT: u32 = 5;
 /// Answers a connection to the peer address that begins with [`PREFACE`], until it fails or its peer is dropped.
 pub async fn serve_peer(
     replication: Arc<Replication>,
-    socket: impl AsyncRead + AsyncWrite + Send,
+    socket: impl AsyncRead + AsyncWrite + Send + 'static,
 ) -> io::Result<()> {
-    let (input, mut output) = tokio::io::split(socket);
+    let (input, output) = tokio::io::split(socket);
     let (hello, requests) = tokio::time::timeout(HELLO_TIMEOUT, hear_hello(input)).await??;
+    let runtimes = &replication.peers.runtimes;
+    let heartbeat_runtime = hello.heartbeats.then(|| runtimes.heartbeats.clone());
+    let serving = async move {
+        if hello.is_for_relay && !is_planted("no-relay") {
+            let caller = tokio::io::join(requests.into_socket(), output);
+            return relay::serve(&replication.peers, hello, caller).await;
+        }
+        serve_channel(replication, hello, requests, output).await
+    };
+    match heartbeat_runtime {
+        Some(runtime) => AbortOnDropHandle::new(runtime.spawn(serving)).await?,
+        None => serving.await,
+    }
+}
+
+async fn serve_channel(
+    replication: Arc<Replication>,
+    hello: Hello,
+    requests: Incoming<impl AsyncRead + Send + Unpin>,
+    mut output: impl AsyncWrite + Send + Unpin,
+) -> io::Result<()> {
     let link = match admit(&replication.peers, &hello) {
         Ok(link) => link,
         Err(farewell) => {
@@ -129,6 +150,7 @@ fn heartbeats(peers: Arc<Peers>) -> impl Stream<Item = Reply> {
             let report = peers.report.lock().clone();
             let health = peers.health.report();
             let is_told = told_health.is_some_and(|told| Arc::ptr_eq(&told, &health));
+            let routes = peers.routes_of(peers.node).into_iter();
             let body = match peers.is_up(peers.node) {
                 true => reply::Body::Heartbeat(wire::Heartbeat {
                     full: peers.is_full(peers.node),
@@ -138,7 +160,7 @@ fn heartbeats(peers: Arc<Peers>) -> impl Stream<Item = Reply> {
                     clock_ms: Some(now_ms()),
                     synced: peers.witness.own_point(),
                     health: (!is_told).then(|| (*health).clone()),
-                    unreached: peers.unreached().iter().map(|node| node.0).collect(),
+                    routes: routes.map(|(peer, route)| route.encode(peer)).collect(),
                     ..peers.leaders.tell(&news)
                 }),
                 false => reply::Body::Farewell("its disk is stuck".into()),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_record::NodeId;
-use millrace_replication::{HealthReport, Replication, Severity};
+use millrace_replication::{HealthReport, Replication, Route, Severity};
 
 use super::problems::{Problem, name_nodes};
 
@@ -81,19 +81,32 @@ pub fn reported(reports: &Reports) -> impl Iterator<Item = Problem> {
     })
 }
 
-/// Links that are cut between other nodes, both of which this one reaches.
-pub fn cut_links(replication: &Replication, reports: &Reports) -> impl Iterator<Item = Problem> {
-    reports.keys().filter_map(|&node| {
-        let mut unreached = replication.peers().unreached_by(node);
-        unreached.retain(|other| reports.contains_key(other));
-        (!unreached.is_empty()).then(|| {
+/// Links that are cut between nodes that are up.
+pub fn cut_links(replication: &Replication, reports: &Reports) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    for &node in reports.keys() {
+        let mut unreached = Vec::new();
+        for (peer, route) in replication.peers().routes_of(node) {
+            match route {
+                Route::Through(relay) => {
+                    let text = format!(
+                        "node {node} cannot reach node {peer}, and goes through node {relay}; check the network between nodes {node} and {peer}"
+                    );
+                    problems.push(Problem::new(Severity::Degraded, text));
+                }
+                Route::Unreached if reports.contains_key(&peer) => unreached.push(peer),
+                Route::Unreached | Route::Direct => {}
+            }
+        }
+        if !unreached.is_empty() {
             let text = format!(
                 "node {node} cannot reach {}, so its clients cannot use what is led there; check the network between them",
                 name_nodes(unreached)
             );
-            Problem::new(Severity::Outage, text)
-        })
-    })
+            problems.push(Problem::new(Severity::Outage, text));
+        }
+    }
+    problems
 }
 
 pub fn wrong_clocks(replication: &Replication) -> impl Iterator<Item = Problem> {

@@ -67,7 +67,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         // As text, so that what a running node starts again for is final here.
         false => anyhow!("{error}"),
     })?;
-    let replication = Replication::new(store.clone(), config.replication.clone(), gate.clone());
+    let replication = Replication::new(store.clone(), config.replication.clone(), gate.clone())?;
     super::health::declare(&config, replication.peers().health());
     let peer_address = match config.peer_address() {
         any_port if any_port.ends_with(":0") => peers.address.to_string(),

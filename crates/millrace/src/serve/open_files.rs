@@ -5,12 +5,14 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::config::Config;
 
-/// Standard streams, the runtime's own, name look-ups and certificate files.
-const PROCESS_FILES: u64 = 16;
+/// Standard streams, the two runtimes' own, name look-ups and certificate files.
+const PROCESS_FILES: u64 = 20;
 /// A listener's own, and a connection that it accepts only to close.
 const FILES_PER_LISTENER: u64 = 2;
-/// In each direction: three peer connections, and a fourth for calls or for a connection that is being replaced.
-const FILES_PER_PEER: u64 = 4;
+/// In each direction: four channels, and a fifth connection for calls or for one that is being replaced.
+const FILES_PER_PEER: u64 = 5;
+/// In each direction: the channels both ways between two peers whose own link is cut.
+const RELAYED_FILES: u64 = 8;
 const MAX_PEER_CONNECTIONS: u64 = 2048;
 const MIN_CLIENT_CONNECTIONS: u64 = 16;
 
@@ -53,7 +55,8 @@ impl OpenFiles {
 
     fn within(limit: u64, needs: Needs) -> Option<Self> {
         let shrinking = (limit / 16).min(64);
-        let peers = (limit / 8).clamp(FILES_PER_PEER * needs.nodes, MAX_PEER_CONNECTIONS);
+        let min_peers = FILES_PER_PEER * (needs.nodes - 1) + RELAYED_FILES;
+        let peers = (limit / 8).min(MAX_PEER_CONNECTIONS).max(min_peers);
         let http = (limit / 16).clamp(8, 256);
         let own = PROCESS_FILES + FILES_PER_LISTENER * needs.listeners + millrace_store::OPEN_FILES;
         let left = limit.checked_sub(own + shrinking + 2 * peers + http)?;
@@ -91,7 +94,7 @@ mod tests {
         let clients = |limit| OpenFiles::within(limit, needs).map(|it| it.clients);
         assert_eq!(
             [40, 128, 1024, 65_536, u64::MAX].map(clients),
-            [None, Some(24), Some(512), Some(10_000), Some(10_000)]
+            [None, Some(16), Some(512), Some(10_000), Some(10_000)]
         );
     }
 }

@@ -21,7 +21,7 @@ pub const MAX_PENDING: usize = 65_536;
 /// Each channel has a connection of its own, so that one kind of traffic never queues behind another.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ChannelKind {
-    /// Liveness, votes and heartbeats.
+    /// Votes, hand-overs and Raft's own heartbeats.
     Control,
     /// Raft entries.
     Appends,

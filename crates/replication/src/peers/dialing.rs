@@ -1,33 +1,36 @@
-//! Keeps one peer connected. The peer is up while all three channels are open, its heartbeats arrive, and it answers.
+//! Keeps one peer connected. The peer is up while all its channels are open, its heartbeats arrive, and it answers.
+//!
+//! This runs on the heartbeats' own thread. See `runtimes`.
 
 use std::convert::Infallible;
-use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::StreamExt;
+use millrace_metrics::METRICS;
 use millrace_pacing::Backoff;
-use millrace_record::NodeId;
-use millrace_security::{Reader, Writer};
 use millrace_store::ReplicaId;
-use tokio::io::AsyncWriteExt;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
-use tokio::time::timeout;
-use tokio_util::task::AbortOnDropHandle;
+use tokio::time::{sleep, timeout};
 use uuid::Uuid;
 
 use super::channel::Channel;
-use super::framing::{DAMAGED, Incoming, MAX_MESSAGE_BYTES, PREFACE, greet, send, warn_of_damage};
-use super::link::{Connection, Link, WINDOW_BYTES};
-use super::{Peers, STARTING};
+use super::framing::{DAMAGED, warn_of_damage};
+use super::link::{Connection, Link, Route, WINDOW_BYTES};
+use super::opening::{OpenChannels, SILENT};
+use super::{Peers, STARTING, relay};
 use crate::Peer;
-use crate::wire::{Farewell, Heartbeat, Hello, Reply, Request, reply, request};
+use crate::wire::{Farewell, Heartbeat, request};
 
-const WELCOME_TIMEOUT: Duration = Duration::from_secs(3);
 const REDIAL: Backoff = Backoff::millis(20, 350);
+/// The pauses between tries of the direct link, while a relay stands in for it.
+const REDIAL_BESIDE_RELAY: Backoff = Backoff::millis(250, 2000);
+/// The node timeouts for which a direct link must carry heartbeats before it takes over from a relay. Each change of
+/// route fails the calls under way, so a link that comes and goes is left alone.
+const TRIAL_TIMEOUTS: u32 = 3;
 
 impl Link {
     /// Keeps the peer connected until the link is dropped.
@@ -59,7 +62,7 @@ impl Link {
         if let Some(health) = heartbeat.health.take() {
             *self.health.lock() = Arc::new(health);
         }
-        *self.unreached.lock() = heartbeat.unreached.drain(..).map(NodeId).collect();
+        *self.routes.lock() = heartbeat.routes.drain(..).map(Route::decode).collect();
         peers.clock.hear(self.peer.node, heartbeat.clock_ms);
         if let Some(point) = heartbeat.synced {
             peers.witness.see(&self.peer, point);
@@ -83,10 +86,11 @@ impl Link {
             }
             if self.hang_up(peers) {
                 tracing::info!("node {node} is down: {}", failure.reason);
+                METRICS.peer_disconnects.inc();
                 backoff = REDIAL;
             }
             // A peer that has answered is about to call, and to say where it last saw this node's folder.
-            if !failure.is_objection && failure.reason != STARTING {
+            if !is_answer(&failure) {
                 peers.witness.excuse(*node);
             }
             // A byte that changes in a handshake can pass for an objection, but not twice in a row.
@@ -101,33 +105,90 @@ impl Link {
         }
     }
 
-    /// Returns when the connection fails.
+    /// Returns when the connection fails. A connection through a relay lasts only until the direct link works again.
     async fn connect(&self, peers: &Peers, cluster: Uuid) -> Result<Infallible, Farewell> {
-        let dial = || peers.gate.dial(&self.peer.address);
-        // The name is resolved again each time, which may take longer than the peer has for its answer.
-        let (control, appends, calls) = tokio::try_join!(dial(), dial(), dial())?;
-        let open =
-            |socket, heartbeats| Opened::over(socket, peers.hello(cluster, &self.peer, heartbeats));
-        let opening = async {
-            let (mut control, appends, calls) = tokio::try_join!(
-                open(control, true),
-                open(appends, false),
-                open(calls, false)
-            )?;
-            let first_heartbeat = control.next_heartbeat().await?;
-            Ok::<_, Farewell>((control, appends, calls, first_heartbeat))
+        let mut channels = self.open_by_any_route(peers, cluster).await?;
+        if let Route::Through(relay) = channels.route {
+            let Peer { node, address, .. } = &self.peer;
+            tracing::warn!("cannot reach node {node} at {address}, and goes through node {relay}");
+            channels = tokio::select! {
+                Err(failure) = self.stay_connected(peers, channels) => return Err(failure),
+                direct = self.open_directly_at_last(peers, cluster) => direct,
+            };
+            self.hang_up(peers);
+        }
+        self.stay_connected(peers, channels).await
+    }
+
+    /// A relay is tried once the peer itself has failed to answer. A failure is always that of the direct attempt.
+    async fn open_by_any_route(
+        &self,
+        peers: &Peers,
+        cluster: Uuid,
+    ) -> Result<OpenChannels, Farewell> {
+        let mut direct = pin!(OpenChannels::to(&self.peer, None, peers, cluster));
+        let failure = match timeout(peers.settings.node_timeout, &mut direct).await {
+            Ok(Err(failure)) if !is_answer(&failure) => Some(failure),
+            Ok(answered) => return answered,
+            Err(_) => None,
         };
-        let silent = |_| "it is silent";
-        let (mut control, appends, calls, first_heartbeat) =
-            timeout(WELCOME_TIMEOUT, opening).await.map_err(silent)??;
+        if let Some(relay) = relay::find(peers, self.peer.node)
+            && let Ok(relayed) =
+                OpenChannels::to(&self.peer, Some(&relay.peer), peers, cluster).await
+        {
+            // A peer that has only just started failed the first attempt too, and its link is sound.
+            let again = OpenChannels::to(&self.peer, None, peers, cluster);
+            return match timeout(peers.settings.node_timeout / 2, again).await {
+                Ok(Ok(direct)) => Ok(direct),
+                Ok(Err(_)) | Err(_) => Ok(relayed),
+            };
+        }
+        match failure {
+            Some(failure) => Err(failure),
+            None => direct.await,
+        }
+    }
+
+    async fn open_directly_at_last(&self, peers: &Peers, cluster: Uuid) -> OpenChannels {
+        let mut backoff = REDIAL_BESIDE_RELAY;
+        loop {
+            sleep(backoff.pause()).await;
+            // The trial uses up the heartbeat that lists all the peer's claims, so its channels are not kept.
+            if self.try_direct_link(peers, cluster).await.is_ok()
+                && let Ok(direct) = OpenChannels::to(&self.peer, None, peers, cluster).await
+            {
+                return direct;
+            }
+        }
+    }
+
+    async fn try_direct_link(&self, peers: &Peers, cluster: Uuid) -> Result<(), Farewell> {
+        let patience = peers.settings.node_timeout;
+        let opened = OpenChannels::to(&self.peer, None, peers, cluster).await?;
+        let mut heartbeats = opened.heartbeats;
+        let end = Instant::now() + TRIAL_TIMEOUTS * patience;
+        while Instant::now() < end {
+            let heartbeat = timeout(patience, heartbeats.next_heartbeat()).await;
+            heartbeat.map_err(|_| SILENT)??;
+        }
+        Ok(())
+    }
+
+    /// Counts the peer as up, and takes in its heartbeats until a channel fails.
+    async fn stay_connected(
+        &self,
+        peers: &Peers,
+        channels: OpenChannels,
+    ) -> Result<Infallible, Farewell> {
+        let mut heartbeats = channels.heartbeats;
         *self.health.lock() = Arc::default();
         // The peer's claims come first, or this node would think that the peer's Raft groups need elections.
-        self.hear(peers, first_heartbeat);
-        let channels = [&control, &appends, &calls].map(|opened| opened.channel.clone());
+        self.hear(peers, channels.first_heartbeat);
         let connection = Connection {
             since: Instant::now(),
-            version: calls.version,
-            channels,
+            route: channels.route,
+            version: heartbeats.version,
+            channels: channels.others.each_ref().map(|it| it.channel.clone()),
             window: Arc::new(Semaphore::new(WINDOW_BYTES)),
         };
         self.connection.send_replace(Some(Arc::new(connection)));
@@ -136,21 +197,22 @@ impl Link {
         tracing::info!("node {} is up", self.peer.node);
 
         let mut readers = JoinSet::new();
-        for mut opened in [appends, calls] {
-            readers.spawn(async move { opened.next_heartbeat().await.err() });
+        for mut opened in channels.others {
+            let reading = async move { opened.next_heartbeat().await.err() };
+            readers.spawn_on(reading, &peers.runtimes.main);
         }
         let patience = peers.settings.node_timeout;
-        let unanswered = until_unanswered(control.channel.clone(), patience);
+        let unanswered = until_unanswered(heartbeats.channel.clone(), patience);
         readers.spawn(async { Some(unanswered.await) });
         loop {
             let waiting_since = boot_time::Instant::now();
             tokio::select! {
-                heartbeat = timeout(patience, control.next_heartbeat()) => {
+                heartbeat = timeout(patience, heartbeats.next_heartbeat()) => {
                     // The peer has hung up by now, and the claims and the time in its last heartbeats are stale.
                     if waiting_since.elapsed() > 3 * patience {
                         return Err("this node was paused".into());
                     }
-                    self.hear(peers, heartbeat.map_err(silent)??);
+                    self.hear(peers, heartbeat.map_err(|_| SILENT)??);
                 }
                 Some(ended) = readers.join_next() => {
                     return Err(ended.ok().flatten().unwrap_or_else(|| "it broke the protocol".into()));
@@ -160,100 +222,21 @@ impl Link {
     }
 }
 
-/// Heartbeats still arrive when only the way to the peer is cut, so the peer is also asked about a replica that it
-/// cannot have.
+/// Whether the peer itself has turned this node away, so that the way to the peer is sound.
+fn is_answer(failure: &Farewell) -> bool {
+    failure.is_objection || failure.reason == STARTING
+}
+
+/// Heartbeats still arrive when only the way to the peer is cut, or when the peer's main runtime hangs. So the peer is
+/// also asked about a replica that it cannot have.
 async fn until_unanswered(channel: Arc<Channel>, patience: Duration) -> Farewell {
     loop {
-        tokio::time::sleep(patience).await;
-        // Twice as long, because this queues behind other requests and heartbeats do not.
+        sleep(patience).await;
+        // Twice as long, because this waits for the peer's main runtime to poll its sockets, and heartbeats do not.
         if let Ok(refusal) = channel.send(ReplicaId::NODE, request::Body::Inquire(true))
             && timeout(2 * patience, refusal).await.is_err()
         {
             return "it does not answer".into();
         }
-    }
-}
-
-/// A channel and its socket, which closes when this is dropped.
-struct Opened {
-    channel: Arc<Channel>,
-    version: u32,
-    replies: Incoming<Reader>,
-    /// If this task fails, so does the next read.
-    _sending: AbortOnDropHandle<io::Result<()>>,
-}
-
-impl Opened {
-    async fn over((input, mut output): (Reader, Writer), hello: Hello) -> Result<Self, Farewell> {
-        let (channel, requests) = Channel::new();
-        output.write_all(PREFACE).await?;
-        let hello = Request {
-            body: Some(request::Body::Hello(hello)),
-            ..Request::default()
-        };
-        greet(&mut output, hello).await?;
-        let (answer, replies) = Incoming::open::<Reply>(input).await?;
-        match answer.body {
-            Some(reply::Body::Welcome(versions)) => {
-                let sending = tokio::spawn(send(output, replies.framing(), requests.boxed()));
-                Ok(Self {
-                    channel,
-                    version: versions.max,
-                    replies,
-                    _sending: AbortOnDropHandle::new(sending),
-                })
-            }
-            Some(reply::Body::Farewell(farewell)) => Err(farewell),
-            _ => Err(Farewell {
-                reason: "it does not speak Millrace's peer protocol; check --peers".into(),
-                is_objection: true,
-            }),
-        }
-    }
-
-    async fn next_reply(&mut self) -> Result<Reply, Farewell> {
-        let reply: Reply = self.replies.next(MAX_MESSAGE_BYTES).await?;
-        match reply.body {
-            Some(reply::Body::Farewell(farewell)) => Err(farewell),
-            _ => Ok(reply),
-        }
-    }
-
-    /// Hands replies to their callers until a heartbeat comes or the channel fails.
-    async fn next_heartbeat(&mut self) -> Result<Heartbeat, Farewell> {
-        loop {
-            let reply = self.next_reply().await?;
-            match reply.body {
-                Some(reply::Body::Heartbeat(heartbeat)) => return Ok(heartbeat),
-                Some(body) => self.channel.deliver(reply.id, body),
-                None => {}
-            }
-        }
-    }
-}
-
-impl From<&str> for Farewell {
-    fn from(reason: &str) -> Self {
-        Self {
-            reason: reason.into(),
-            is_objection: false,
-        }
-    }
-}
-
-impl From<io::Error> for Farewell {
-    fn from(cause: io::Error) -> Self {
-        Self::from(match cause.kind() {
-            io::ErrorKind::PermissionDenied => {
-                return Self {
-                    reason: cause.to_string(),
-                    is_objection: true,
-                };
-            }
-            io::ErrorKind::UnexpectedEof => "it has hung up",
-            io::ErrorKind::TimedOut => "it is silent",
-            io::ErrorKind::InvalidData => DAMAGED,
-            _ => "the connection broke",
-        })
     }
 }

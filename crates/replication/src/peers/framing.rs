@@ -283,6 +283,11 @@ impl<R: AsyncRead + Unpin> Incoming<R> {
         Ok((greeting, incoming))
     }
 
+    /// The socket. Its other end must have sent nothing since the last message.
+    pub fn into_socket(self) -> R {
+        self.socket
+    }
+
     /// The framing of both directions.
     pub fn framing(&self) -> Framing {
         self.framing

@@ -26,6 +26,7 @@ impl Peers {
             to_node: to.node.0,
             to_incarnation: bytes(to.incarnation),
             heartbeats,
+            is_for_relay: false,
             remembered: self.witness.point_of(to),
         }
     }
@@ -84,7 +85,8 @@ mod tests {
         let (cluster, sender, stranger) = (Uuid::new_v4(), Uuid::new_v4(), bytes(Uuid::new_v4()));
         let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = silent.local_addr().unwrap().to_string();
-        let replication = Replication::new(store.clone(), Default::default(), Default::default());
+        let replication =
+            Replication::new(store.clone(), Default::default(), Default::default()).unwrap();
         let peer = Peer {
             node: NodeId(2),
             incarnation: sender,
@@ -98,8 +100,7 @@ mod tests {
             from_incarnation: bytes(sender),
             to_node: 1,
             to_incarnation: bytes(store.identity().incarnation),
-            heartbeats: false,
-            remembered: None,
+            ..Hello::default()
         };
         let link = replication.peers.link(NodeId(2));
         let objection =

@@ -1,5 +1,6 @@
 //! One peer as this node knows it: the connection, if there is one, and what the peer last said of itself.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Instant;
@@ -11,14 +12,47 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::channel::{Channel, ChannelKind};
-use crate::{GroupError, HealthReport, Peer};
+use crate::{GroupError, HealthReport, Peer, wire};
 
 /// Appends in flight to one peer, for all Raft groups together. Appends are answered once synced, so this window is
 /// also the backpressure that bounds what the peer holds for this node.
 pub const WINDOW_BYTES: usize = 16 << 20;
 
+/// How a node reaches a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// The node is connected to the peer's own address.
+    Direct,
+    /// The link between the two is cut, and this third node relays.
+    Through(NodeId),
+    /// The node is not connected.
+    Unreached,
+}
+
+impl Route {
+    pub(crate) fn encode(self, peer: NodeId) -> wire::PeerRoute {
+        let first_hop = match self {
+            Self::Direct => Some(peer.0),
+            Self::Through(relay) => Some(relay.0),
+            Self::Unreached => None,
+        };
+        let peer = peer.0;
+        wire::PeerRoute { peer, first_hop }
+    }
+
+    pub(crate) fn decode(wire::PeerRoute { peer, first_hop }: wire::PeerRoute) -> (NodeId, Self) {
+        let route = match first_hop {
+            Some(hop) if hop == peer => Self::Direct,
+            Some(relay) => Self::Through(NodeId(relay)),
+            None => Self::Unreached,
+        };
+        (NodeId(peer), route)
+    }
+}
+
 pub struct Connection {
     pub since: Instant,
+    pub route: Route,
     /// The latest version of the peer protocol that the peer speaks.
     pub version: u32,
     pub(super) channels: [Arc<Channel>; 3],
@@ -50,7 +84,8 @@ pub struct Link {
     pub is_damaged: AtomicBool,
     pub report: Mutex<Bytes>,
     pub health: Mutex<Arc<HealthReport>>,
-    pub unreached: Mutex<Vec<NodeId>>,
+    /// How the peer reaches each of its own peers.
+    pub routes: Mutex<BTreeMap<NodeId, Route>>,
     /// Cancelled when the peer leaves the cluster, or another takes its place.
     pub dropped: CancellationToken,
 }
@@ -67,8 +102,14 @@ impl Link {
             is_damaged: false.into(),
             report: Mutex::default(),
             health: Mutex::default(),
-            unreached: Mutex::default(),
+            routes: Mutex::default(),
             dropped,
         }
+    }
+
+    /// How this node reaches the peer.
+    pub fn route(&self) -> Route {
+        let connection = self.connection.borrow();
+        connection.as_ref().map_or(Route::Unreached, |it| it.route)
     }
 }

@@ -106,6 +106,10 @@ unsafe extern "C" fn statvfs64(path: *const c_char, found: *mut libc::statvfs64)
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clock_gettime(clock: clockid_t, time: *mut timespec) -> c_int {
     let real = real!(c"clock_gettime" as unsafe extern "C" fn(clockid_t, *mut timespec) -> c_int);
+    static HANGS: LazyLock<bool> = LazyLock::new(|| std::env::var_os(question::HANGS).is_some());
+    if clock == libc::CLOCK_MONOTONIC && *HANGS {
+        ask(question::RUN, [unsafe { libc::gettid() }.into(), 0, 0]);
+    }
     let result = unsafe { real(clock, time) };
     if result == 0 && clock == libc::CLOCK_REALTIME {
         unsafe { (*time).tv_sec += ask(question::CLOCK, [0; 3]).unwrap_or(0) };

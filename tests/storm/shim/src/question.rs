@@ -4,6 +4,8 @@
 pub const SOCKET: &str = "STORM_SOCKET";
 /// The variable that has the shim also ask about the boot clock, which is read too often to ask always.
 pub const SUSPENDS: &str = "STORM_SUSPENDS";
+/// The variable that has the shim also ask before each look at the monotonic clock, which no runtime goes long without.
+pub const HANGS: &str = "STORM_HANGS";
 
 /// A descriptor, an offset and a length. The answer is an error number, or 0 to go ahead.
 pub const WRITE: i64 = 0;
@@ -19,6 +21,8 @@ pub const ROUTE: i64 = 4;
 pub const READ: i64 = 20;
 /// The answer is for how many seconds the machine has been suspended.
 pub const SUSPENDED: i64 = 10;
+/// A thread id. It is answered once the thread may run on.
+pub const RUN: i64 = 11;
 
 /// The host name that the shim resolves by itself, to 127.0.0.1.
 pub const NAME: &str = "peer.test";
