@@ -12,6 +12,21 @@ const WORTHWHILE_BYTES: usize = 32 << 20;
 /// A connection's tasks may free their memory long after it has closed, so a trim follows each of so many windows.
 const TRIMS: u32 = 20;
 
+/// Sets the allocator up. Call this before any thread starts.
+///
+/// There is one arena for the main thread and one for each of the runtime's workers, and all other threads share those.
+/// Only a thread that uses an arena can shrink it, so the arena of a blocking thread would keep its free memory for ever.
+pub fn configure() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    #[allow(unsafe_code, reason = "see docs/decisions.md for the gain")]
+    // SAFETY: it only sets a limit, which the allocator reads when a thread first allocates.
+    unsafe {
+        let workers = std::thread::available_parallelism().map_or(1, usize::from);
+        libc::mallopt(libc::M_ARENA_MAX, workers as libc::c_int + 1);
+    }
+    keep_free_memory(true);
+}
+
 /// Watches what clients take.
 pub struct Trimmer {
     window_start: Instant,
@@ -65,7 +80,7 @@ fn shrink_own_arena() {
 
 /// Sets how much free memory may lie at the end of an arena. By itself glibc gives back a few MiB at a time, so under load
 /// most requests and responses are written to fresh pages, each of which costs a page fault.
-pub fn keep_free_memory(is_kept: bool) {
+fn keep_free_memory(is_kept: bool) {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     #[allow(unsafe_code, reason = "see docs/decisions.md for the gain")]
     // SAFETY: these two only set thresholds, which the allocator may find changed between any two of its calls.

@@ -74,7 +74,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    heap::keep_free_memory(true);
+    heap::configure();
     let Err(error) = run(Cli::parse()) else {
         return ExitCode::SUCCESS;
     };
