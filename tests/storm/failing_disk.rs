@@ -1,8 +1,10 @@
 //! A disk that goes on failing.
 
 use millrace_proto::v1;
+use rustix::process::Signal;
 
 use super::machine::Machine;
+use super::rig::Rig;
 use crate::harness::*;
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -30,4 +32,32 @@ async fn a_node_that_cannot_rebuild_its_index_exits_and_does_not_start_again_and
     ended.complains_of(&["sled", "Input/output error"]);
     assert!(!ended.stderr.contains("starting again"));
     cluster.bring_back(1).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_decommissioned_node_exits_0_without_the_space_for_a_last_checkpoint() {
+    let mut rig = Rig::start(4, &[]).await;
+    // The journal can still be written, and sled must wait.
+    rig.set(4, |it| it.free_bytes = Some(4096));
+    let decommission = rig.cluster.cli("cluster decommission 4 --yes");
+    decommission.succeeds().await;
+    let ended = rig.cluster.node(4).exits(0).await;
+    ended.complains_of(&["no longer a member", "no storage space"]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_member_that_stops_without_the_space_for_a_last_checkpoint_says_so_and_loses_nothing() {
+    let mut rig = Rig::start(1, &[]).await;
+    let api = rig.cluster.api(1);
+    api.create("log", 1).await;
+    api.append("log", 0, &["before"]).await;
+    rig.set(1, |it| it.free_bytes = Some(4096));
+    rig.cluster.node(1).signal(Signal::TERM);
+    let ended = rig.cluster.node(1).exits(1).await;
+    ended.complains_of(&["no storage space"]);
+
+    rig.set(1, |it| it.free_bytes = None);
+    rig.launch(1);
+    rig.cluster.healthy().await;
+    assert_eq!(rig.cluster.api(1).append("log", 0, &["after"]).await, 1);
 }

@@ -201,12 +201,14 @@ impl Balancer {
     }
 
     /// Takes the nodes that have been emptied out of the metadata's own Raft group, which is what removes them.
+    ///
+    /// A node first deletes its replicas, unless it is down or full. A full one may lack the space to record that.
     fn dismissal(&self, state: &State) -> Option<Placed> {
         let mut metadata = placed(&state.metadata);
         metadata.nodes.retain(|&node| {
             state.takes_replicas(node)
                 || state.plans().any(|plan| plan.replica_on(node).is_some())
-                || self.replication.is_up(node) && state.doomed.values().any(|&it| it == node)
+                || self.replication.is_fit(node) && state.doomed.values().any(|&it| it == node)
         });
         (metadata.nodes.len() < state.metadata.members.len()).then_some(metadata)
     }

@@ -223,7 +223,11 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     membership.abort();
     parts.shutdown().await;
     replication.stop().await;
-    spawn_blocking(move || store.close()).await??;
+    match spawn_blocking(move || store.close()).await? {
+        // The folder is of no more use, and a failure would only have a supervisor start the node again.
+        Err(failure) if is_removed => tracing::warn!("the last checkpoint has failed: {failure}"),
+        closed => closed?,
+    }
     if is_removed && config.idles_after_decommission {
         let entrance = config.security.entrance(Purpose::Http, tls.as_ref());
         idle::run(config.http_listen.zip(Some(entrance)), stop).await?;
