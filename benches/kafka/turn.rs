@@ -47,10 +47,11 @@ const LARGE: Shape = Shape {
     ..PLAIN
 };
 
-/// Small keyed records, with time enough to create thousands of partitions.
+/// Small keyed records, with time enough to create thousands of partitions. The producer takes 16 KiB for each batch
+/// however small, so its default buffer would hold every system to 2,048 batches under way.
 const SPREAD: Shape = Shape {
     size: 200,
-    words: "keyed=yes admin.default.api.timeout.ms=300000 admin.request.timeout.ms=300000",
+    words: "keyed=yes producer.buffer.memory=268435456 admin.default.api.timeout.ms=300000 admin.request.timeout.ms=300000",
     ..PLAIN
 };
 
