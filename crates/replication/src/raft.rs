@@ -8,7 +8,7 @@ mod network;
 mod pacing;
 mod pipeline;
 #[cfg(test)]
-mod storage_suite;
+pub mod storage_suite;
 pub mod term_ends;
 mod type_config;
 
@@ -22,7 +22,7 @@ use millrace_store::ReplicaId;
 use openraft::{Config, SnapshotPolicy};
 use parking_lot::Mutex;
 use tokio::sync::watch;
-pub use type_config::{Data, Membership, Metrics, SnapshotMeta, Types, Vote};
+pub use type_config::{Data, LogId, Membership, Metrics, SnapshotMeta, Types, Vote};
 
 use self::match_index::MatchIndex;
 use crate::peers::Peers;

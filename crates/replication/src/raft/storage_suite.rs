@@ -14,7 +14,7 @@ use super::{LogStore, Machine, Types};
 use crate::{Committed, StateKeys, StateMachine, Unreadable};
 
 /// The suite sends only blank entries and memberships.
-struct Stateless;
+pub struct Stateless;
 
 impl StateMachine for Stateless {
     fn apply(&self, _: Committed, _: &mut Changes) -> Result<Bytes, Unreadable> {

@@ -12,7 +12,7 @@ use openraft::raft::{
 use tokio::task::unconstrained;
 
 use super::Replica;
-use crate::raft::{Raft, Types, Vote, pack_snapshot, term_ends, unpack_snapshot};
+use crate::raft::{LogId, Raft, Types, Vote, pack_snapshot, term_ends, unpack_snapshot};
 use crate::wire;
 use crate::wire::reply::Body;
 use crate::{GroupError, Member, Source};
@@ -165,6 +165,14 @@ impl Replica {
             self.learn_of_commits(leader.into(), committed).await?;
             return Err(GroupError::Unavailable);
         }
+        // If the log holds the snapshot's last entry, this commits it, and openraft skips the snapshot. Otherwise:
+        //
+        // 1. A follower with a slow disk has entries up to 12, and has not heard that any is committed.
+        // 2. The leader has had no answer, purges its log, and sends a snapshot as of entry 10.
+        // 3. openraft installs it, and sets its cursor into the log back to 10. A debug build panics there, and a release
+        //    build applies neither 11 nor 12 until another entry comes.
+        self.commit_if_held(leader.into(), snapshot.meta.last_log_id)
+            .await?;
         let installed = self.call(move |raft| async move {
             raft.install_full_snapshot(leader.into(), snapshot).await
         });
@@ -175,7 +183,7 @@ impl Replica {
         Ok(Body::Vote(vote.into()))
     }
 
-    /// Applies the entries that `committed` vouches for, as if the leader had sent a heartbeat that said so.
+    /// Applies the entries that `committed` vouches for.
     async fn learn_of_commits(
         &self,
         vote: Vote,
@@ -183,6 +191,11 @@ impl Replica {
     ) -> Result<(), GroupError> {
         let own = self.peers.store.log(self.id).last;
         let last = own.and_then(|own| term_ends::vouched_for(own, committed));
+        self.commit_if_held(vote, last).await
+    }
+
+    /// Commits the log through `last` if it holds that entry, as if the leader had sent a heartbeat that said so.
+    async fn commit_if_held(&self, vote: Vote, last: Option<LogId>) -> Result<(), GroupError> {
         if last > self.engine.metrics().local_committed {
             let heartbeat = AppendEntriesRequest {
                 vote,
@@ -194,5 +207,74 @@ impl Replica {
                 .await?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace_store::{OsFileSystem, Store};
+
+    use super::*;
+    use crate::GroupPlan;
+    use crate::peers::Peers;
+    use crate::raft::SnapshotMeta;
+    use crate::raft::storage_suite::Stateless;
+
+    #[tokio::test]
+    async fn a_snapshot_that_the_log_covers_leaves_the_later_entries_to_be_applied() {
+        let dir = tempfile::tempdir().unwrap();
+        let fs = Arc::new(OsFileSystem);
+        let store = Store::open(fs, dir.path(), NodeId(1), Default::default()).unwrap();
+        let peers = Peers::new(store, Default::default(), Default::default()).unwrap();
+        let members = [1, 2].map(|id| Member {
+            replica: ReplicaId(id.into()),
+            node: NodeId(id),
+        });
+        let plan = GroupPlan {
+            members: members.into(),
+            voters: 2,
+            ..GroupPlan::default()
+        };
+        let starting = Replica::start(Arc::new(peers), plan, ReplicaId(1), Arc::new(Stateless));
+        let replica = starting.await.unwrap();
+        let vote = Some(Vote::new_committed(1, ReplicaId(2)).into());
+        let at = |index| Some(wire::EntryId { term: 1, index });
+        let blank = wire::Entry {
+            term: 1,
+            ..wire::Entry::default()
+        };
+        let uncommitted = wire::Append {
+            vote,
+            previous: Some(wire::EntryId::default()),
+            committed: None,
+            entries: vec![blank; 4],
+        };
+        let appended = replica.clone().append(uncommitted).await.unwrap();
+        assert!(matches!(appended, Body::Matched(it) if it.last == at(4)));
+
+        let meta = SnapshotMeta {
+            last_log_id: at(2).map(Into::into),
+            last_membership: (*replica.engine.metrics().membership_config).clone(),
+        };
+        let snapshot = wire::Snapshot {
+            vote,
+            applied: Some((&meta).into()),
+            ..wire::Snapshot::default()
+        };
+        let installed = replica.install(NodeId(2), snapshot).await.unwrap();
+        assert_eq!(Some(installed), vote.map(Body::Vote));
+
+        let heartbeat = wire::Append {
+            vote,
+            previous: at(4),
+            committed: at(4),
+            entries: Vec::new(),
+        };
+        replica.clone().append(heartbeat).await.unwrap();
+        let applied = replica.call(|raft| async move {
+            let waiting = raft.wait(Some(crate::outcome::READ_TIMEOUT));
+            waiting.applied_index(Some(4), "all entries").await
+        });
+        applied.await.unwrap();
     }
 }
