@@ -152,6 +152,48 @@ async fn a_clock_that_is_ahead_forgets_no_producer_and_no_tombstone() {
 }
 
 #[tokio::test]
+async fn a_slow_clock_that_hears_no_majority_of_clocks_has_no_producer_forgotten() {
+    let mut rig = Rig::start(3, &[]).await;
+    let api = rig.cluster.api(3);
+    api.create("log", 1).await;
+    let request = v1::CreateProducerRequest {};
+    let created = api.records().create_producer(request).await;
+    let write = v1::ProduceRequest {
+        producer: Some(v1::Producer {
+            id: answer(created).unwrap().producer_id,
+            ..Default::default()
+        }),
+        ..to_partition("log", 0, vec![keyed("key", "value")])
+    };
+    rig.launch_as(4, rig.cluster.joining(4, 3));
+    rig.cluster.healthy_as(&[1, 2, 3, 4]).await;
+
+    // Nodes 1 and 3 are a majority of the partition's replicas, and not of the four clocks.
+    rig.cluster.stop(1).await;
+    (2..=4).for_each(|id| rig.cluster.kill(id));
+    rig.set(1, |it| it.clock_ahead_seconds = -WEEK_SECONDS);
+    rig.launch(1);
+    rig.cluster.node(1).logs("is a member of cluster").await;
+    rig.launch(3);
+    let stored = Some(v1::produce_result::Result::BaseOffset(0));
+    eventually("node 1 takes the write", async || {
+        require(rig.cluster.api(1).produce(write.clone()).await, |it| {
+            it.as_ref().is_ok_and(|it| it.results[0].result == stored)
+        })
+    })
+    .await
+    .unwrap();
+
+    rig.set(1, |it| it.clock_ahead_seconds = 0);
+    rig.launch(2);
+    rig.launch_as(4, rig.cluster.joining(4, 3));
+    rig.cluster.healthy_as(&[1, 2, 3, 4]).await;
+    api.append("log", 0, &["has quiet producers forgotten"])
+        .await;
+    assert_eq!(api.produce(write).await.unwrap().results[0].result, stored);
+}
+
+#[tokio::test]
 async fn a_step_of_a_lone_nodes_clock_removes_nothing_even_after_a_restart() {
     let mut rig = Rig::start(1, &[]).await;
     create_topics(&rig.cluster).await;

@@ -171,11 +171,17 @@ impl Clocks {
         self.agreed = Some(self.agreed.unwrap_or(late).clamp(early, late));
     }
 
+    /// Until a majority has been heard, the latest clock that is heard counts. If this node's own did:
+    ///
+    /// 1. One of five nodes starts with a clock that is a month behind, and hears one other node.
+    /// 2. Those two are a majority of a partition, so a batch is stored, with a time of a month ago.
+    /// 3. The other nodes return. Retention removes the batch, or its producer is forgotten and a repeat is stored twice.
     fn now_ms(&self, uptime_ms: i64) -> i64 {
         let origin = match self.agreed {
             Some(agreed) if agreed.abs_diff(self.own) <= TOLERANCE_MS => self.own,
             Some(agreed) if self.reached.is_some() => agreed,
-            earlier => earlier.map_or(self.own, |agreed| agreed.max(self.own)),
+            Some(earlier) => earlier.max(self.own),
+            None => self.peers.values().copied().fold(self.own, i64::max),
         };
         origin.saturating_add(uptime_ms)
     }
@@ -253,6 +259,12 @@ mod tests {
     fn nothing_is_old_while_no_majority_is_heard() {
         assert_eq!(heard(3, &[WEEK]).ago(0, DAY), i64::MIN);
         assert_eq!(heard(0, &[0]).ago(0, DAY), i64::MIN);
+    }
+
+    #[test]
+    fn one_right_clock_keeps_the_time_from_being_early_while_no_majority_is_heard() {
+        assert_eq!(heard(5, &[-WEEK, 0]).now_ms(0), START);
+        assert_eq!(heard(5, &[0, -WEEK]).now_ms(0), START);
     }
 
     #[test]
