@@ -5,6 +5,7 @@
 //! opening and before any copy. If sled fails while running, the store stops, and the next opening rebuilds sled.
 
 use std::io::Read;
+use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -23,10 +24,29 @@ const CACHE_BYTES: u64 = 4 << 20;
 /// Starts the name of the folder inside `sled/` that has the keys once they have been rewritten.
 const REWRITTEN: &str = "rewritten-";
 
+/// Catches a panic while its value is dropped. sled syncs its file then, and panics if that fails. The failure costs
+/// nothing, since sled's files are never believed without their hash.
+#[derive(Clone)]
+struct Guarded<T>(Option<T>);
+
+impl<T> Deref for Guarded<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("only a drop takes the value")
+    }
+}
+
+impl<T> Drop for Guarded<T> {
+    fn drop(&mut self) {
+        _ = catch_unwind(AssertUnwindSafe(|| drop(self.0.take())));
+    }
+}
+
 /// Reads keys. Any thread may hold one.
 #[derive(Clone)]
 pub struct TableReader {
-    db: sled::Db,
+    db: Guarded<sled::Db>,
     dir: PathBuf,
 }
 
@@ -150,7 +170,7 @@ impl Table {
     ) -> Result<Self, StoreError> {
         free_space.await_sled(0)?;
         let config = sled::Config::new().path(&dir).cache_capacity(CACHE_BYTES);
-        let db = config.flush_every_ms(None).open().at(&dir)?;
+        let db = Guarded(Some(config.flush_every_ms(None).open().at(&dir)?));
         Ok(Self {
             reader: TableReader { db, dir },
             digest,
@@ -263,4 +283,23 @@ fn hash_folder(dir: &Path, hash: &mut Digest) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_in_a_drop_goes_no_further() {
+        struct Panics<'a>(&'a mut u32);
+        impl Drop for Panics<'_> {
+            fn drop(&mut self) {
+                *self.0 += 1;
+                panic!("the sync has failed");
+            }
+        }
+        let mut drops = 0;
+        drop(Guarded(Some(Panics(&mut drops))));
+        assert_eq!(drops, 1);
+    }
 }
