@@ -165,13 +165,7 @@ impl Replica {
             self.learn_of_commits(leader.into(), committed).await?;
             return Err(GroupError::Unavailable);
         }
-        // If the log holds the snapshot's last entry, this commits it, and openraft skips the snapshot. Otherwise:
-        //
-        // 1. A follower with a slow disk has entries up to 12, and has not heard that any is committed.
-        // 2. The leader has had no answer, purges its log, and sends a snapshot as of entry 10.
-        // 3. openraft installs it, and sets its cursor into the log back to 10. A debug build panics there, and a release
-        //    build applies neither 11 nor 12 until another entry comes.
-        self.commit_if_held(leader.into(), snapshot.meta.last_log_id)
+        self.prefer_log(leader.into(), snapshot.meta.last_log_id)
             .await?;
         let installed = self.call(move |raft| async move {
             raft.install_full_snapshot(leader.into(), snapshot).await
@@ -181,6 +175,24 @@ impl Replica {
         let adopted = self.stopped.run_until_cancelled(adopted);
         self.work.track_future(adopted).await;
         Ok(Body::Vote(vote.into()))
+    }
+
+    /// Commits a snapshot's last entry if the log holds it, so that openraft skips the snapshot. Otherwise:
+    ///
+    /// 1. A follower with a slow disk has entries up to 12, and has not heard that any is committed.
+    /// 2. The leader has had no answer, purges its log, and sends a snapshot as of entry 10.
+    /// 3. openraft installs it, and sets its cursor into the log back to 10. A debug build panics there, and a release
+    ///    build applies neither 11 nor 12 until another entry comes.
+    async fn prefer_log(&self, vote: Vote, last: Option<LogId>) -> Result<(), GroupError> {
+        let held = self.call(move |raft| async move {
+            raft.with_raft_state(move |state| state.log_ids.get(last?.index))
+                .await
+        });
+        match held.await? {
+            // The snapshot deletes all of a conflicting log that is not committed, and a heartbeat only its end.
+            held @ Some(_) if held != last => Ok(()),
+            _ => self.commit_if_held(vote, last).await,
+        }
     }
 
     /// Applies the entries that `committed` vouches for.
@@ -220,9 +232,12 @@ mod tests {
     use crate::raft::SnapshotMeta;
     use crate::raft::storage_suite::Stateless;
 
-    #[tokio::test]
-    async fn a_snapshot_that_the_log_covers_leaves_the_later_entries_to_be_applied() {
-        let dir = tempfile::tempdir().unwrap();
+    fn vote(term: u64) -> Option<wire::Vote> {
+        Some(Vote::new_committed(term, ReplicaId(2)).into())
+    }
+
+    /// A follower with the entries 1 to 4 of a term, none of which it knows to be committed.
+    async fn follower(dir: &tempfile::TempDir, term: u64) -> Arc<Replica> {
         let fs = Arc::new(OsFileSystem);
         let store = Store::open(fs, dir.path(), NodeId(1), Default::default()).unwrap();
         let peers = Peers::new(store, Default::default(), Default::default()).unwrap();
@@ -237,44 +252,64 @@ mod tests {
         };
         let starting = Replica::start(Arc::new(peers), plan, ReplicaId(1), Arc::new(Stateless));
         let replica = starting.await.unwrap();
-        let vote = Some(Vote::new_committed(1, ReplicaId(2)).into());
-        let at = |index| Some(wire::EntryId { term: 1, index });
         let blank = wire::Entry {
-            term: 1,
+            term,
             ..wire::Entry::default()
         };
         let uncommitted = wire::Append {
-            vote,
+            vote: vote(term),
             previous: Some(wire::EntryId::default()),
             committed: None,
             entries: vec![blank; 4],
         };
         let appended = replica.clone().append(uncommitted).await.unwrap();
-        assert!(matches!(appended, Body::Matched(it) if it.last == at(4)));
+        assert!(matches!(appended, Body::Matched(_)));
+        replica
+    }
 
+    async fn install(replica: &Replica, leader_term: u64, last: wire::EntryId) {
         let meta = SnapshotMeta {
-            last_log_id: at(2).map(Into::into),
+            last_log_id: Some(last.into()),
             last_membership: (*replica.engine.metrics().membership_config).clone(),
         };
         let snapshot = wire::Snapshot {
-            vote,
+            vote: vote(leader_term),
             applied: Some((&meta).into()),
             ..wire::Snapshot::default()
         };
         let installed = replica.install(NodeId(2), snapshot).await.unwrap();
-        assert_eq!(Some(installed), vote.map(Body::Vote));
+        assert_eq!(Some(installed), vote(leader_term).map(Body::Vote));
+    }
 
+    async fn until_applied(replica: &Replica, index: u64) {
+        let applied = replica.call(move |raft| async move {
+            let waiting = raft.wait(Some(crate::outcome::READ_TIMEOUT));
+            waiting.applied_index(Some(index), "the entries").await
+        });
+        applied.await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_snapshot_that_the_log_covers_leaves_the_later_entries_to_be_applied() {
+        let dir = tempfile::tempdir().unwrap();
+        let replica = follower(&dir, 1).await;
+        install(&replica, 1, wire::EntryId { term: 1, index: 2 }).await;
+        let last = Some(wire::EntryId { term: 1, index: 4 });
         let heartbeat = wire::Append {
-            vote,
-            previous: at(4),
-            committed: at(4),
+            vote: vote(1),
+            previous: last,
+            committed: last,
             entries: Vec::new(),
         };
         replica.clone().append(heartbeat).await.unwrap();
-        let applied = replica.call(|raft| async move {
-            let waiting = raft.wait(Some(crate::outcome::READ_TIMEOUT));
-            waiting.applied_index(Some(4), "all entries").await
-        });
-        applied.await.unwrap();
+        until_applied(&replica, 4).await;
+    }
+
+    #[tokio::test]
+    async fn a_snapshot_replaces_a_conflicting_log_of_a_later_term() {
+        let dir = tempfile::tempdir().unwrap();
+        let replica = follower(&dir, 3).await;
+        install(&replica, 4, wire::EntryId { term: 2, index: 3 }).await;
+        until_applied(&replica, 3).await;
     }
 }
