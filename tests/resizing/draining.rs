@@ -219,7 +219,7 @@ async fn the_last_partitions_of_a_wide_topic_are_sealed_and_go_on_from_their_off
 
 #[tokio::test]
 async fn kafkas_producers_write_to_draining_partitions_which_stay_until_they_have_stopped() {
-    let mut cluster = Cluster::start_with(1, &["resize.grace.ms=1s"]).await;
+    let mut cluster = Cluster::start_with(1, &["resize.grace.ms=10s"]).await;
     let (api, admin) = (cluster.api(1), cluster.client().admin());
     api.create("log", 8).await;
     api.append("log", 7, &["before"]).await;
@@ -239,6 +239,7 @@ async fn kafkas_producers_write_to_draining_partitions_which_stay_until_they_hav
 
     // Another topic, which no Kafka client writes to, shows when an emptied partition's time is up.
     api.create("other", 2).await;
+    assert!(wire.append(one()).await.is_ok());
     for partition in 2..8 {
         admin
             .trim_topic("log", partition, 1 + u64::from(partition == 7))

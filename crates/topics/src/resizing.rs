@@ -36,9 +36,6 @@ const TRIAL_SEALS: u32 = 256;
 const ATTEMPT_TIME: Duration = Duration::from_secs(1);
 /// A topic that a Kafka client has written to within this time is taken to have Kafka's producers.
 const KAFKA_MEMORY: Duration = Duration::from_secs(24 * 3600);
-/// No partition is freed until Kafka's clients have not written to its topic for this many times the resize grace. By
-/// default that outlasts the ten minutes for which such a client may keep its list of partitions.
-const KAFKA_GRACES: u32 = 15;
 
 /// Which objections to a resize its caller overrides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -321,8 +318,8 @@ impl ResizeController {
             };
             // A retired partition refuses Kafka's producers, so it has to go whatever they do.
             if !status.is_retired && is_quiet.is_none() {
-                let within = self.grace.saturating_mul(KAFKA_GRACES);
-                is_quiet = Some(self.has_kafka_writes(topic, within, false).await == Ok(false));
+                // The default grace outlasts the ten minutes for which a Kafka client may keep its list of partitions.
+                is_quiet = Some(self.has_kafka_writes(topic, self.grace, false).await == Ok(false));
             }
             if !status.is_retired && is_quiet == Some(false) {
                 break;
@@ -343,7 +340,8 @@ impl ResizeController {
             );
         }
         if is_quiet == Some(false) {
-            tokio::time::sleep(self.grace).await;
+            // Each look asks every partition, so the next is not due at once.
+            tokio::time::sleep(self.grace / 15).await;
         }
     }
 

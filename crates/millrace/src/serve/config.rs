@@ -148,7 +148,7 @@ impl Config {
                     BATCH_SIZES,
                     64 << 20,
                 )?,
-                resize_grace: given.time("resize.grace.ms", 10..=DAY_MS, 60 * SECOND)?,
+                resize_grace: given.time("resize.grace.ms", 10..=DAY_MS, 900 * SECOND)?,
                 group_retention: given.time("group.retention.ms", 100..=10 * YEAR_MS, WEEK)?,
                 compaction_interval: given.time(
                     "compaction.interval.ms",
