@@ -194,6 +194,47 @@ async fn a_slow_clock_that_hears_no_majority_of_clocks_has_no_producer_forgotten
 }
 
 #[tokio::test]
+async fn two_slow_clocks_of_five_take_no_write_until_they_have_heard_a_third() {
+    let mut rig = Rig::start(3, &[]).await;
+    create_topics(&rig.cluster).await;
+    for id in [4, 5] {
+        rig.launch_as(id, rig.cluster.joining(id, 3));
+    }
+    rig.cluster.healthy_as(&[1, 2, 3, 4, 5]).await;
+    let api = rig.cluster.api(1);
+    let partitions = api.partitions_when("log", "it exists", |_| true).await;
+    let [first, second, third] = partitions[0].replicas[..].try_into().unwrap();
+
+    // A node without a majority knows only what its last checkpoint does.
+    rig.cluster.stop(first).await;
+    rig.cluster.stop(second).await;
+    let others = (1..=5).filter(|id| ![first, second].contains(id));
+    others.for_each(|id| rig.cluster.kill(id));
+    let launch = |rig: &mut Rig, id| match id {
+        1..=3 => rig.launch(id),
+        _ => rig.launch_as(id, rig.cluster.joining(id, 3)),
+    };
+    for id in [first, second] {
+        rig.set(id, |it| it.clock_ahead_seconds = -WEEK_SECONDS);
+        launch(&mut rig, id);
+    }
+    let write = to_partition("log", 0, vec![keyed("key", "value")]);
+    for id in [first, second] {
+        rig.cluster.node(id).logs("is a member of cluster").await;
+        let api = rig.cluster.api(id);
+        eventually("the clock is all that keeps the write out", async || {
+            let answer = format!("{:?}", api.produce(write.clone()).await);
+            assert!(!answer.contains("BaseOffset"), "{answer}");
+            require(answer, |it| it.contains("to trust its clock"))
+        })
+        .await;
+    }
+
+    launch(&mut rig, third);
+    assert_eq!(rig.cluster.api(first).append("log", 0, &["a"]).await, 0);
+}
+
+#[tokio::test]
 async fn a_step_of_a_lone_nodes_clock_removes_nothing_even_after_a_restart() {
     let mut rig = Rig::start(1, &[]).await;
     create_topics(&rig.cluster).await;

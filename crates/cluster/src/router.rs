@@ -148,6 +148,7 @@ impl LeaderRouter {
             .or(failure)
             .or(refilling)
             .or_else(|| Some(format!("it has no leader, because {}", why_stranded(plan)?)))
+            .or_else(|| self.replication.clock().why_unstamped())
             .unwrap_or_else(|| "it has no leader at the moment; try again".into())
     }
 

@@ -99,10 +99,15 @@ impl OldFolders<'_> {
         if stranded.is_empty() {
             return Ok(());
         }
+        let now_ms = loop {
+            match replication.clock().stamp() {
+                Ok(now_ms) => break now_ms,
+                Err(_) => sleep(PAUSE).await,
+            }
+        };
         let folders = self.read(&stranded).await?;
         for folder in self.folders().await? {
             let has_index = folders.iter().any(|it| it.folder == folder && it.has_index);
-            let now_ms = replication.clock().now_ms();
             self.blocking(move |store| match has_index {
                 true => store.set_aside().label_salvaged(&folder, now_ms),
                 false => store.set_aside().label(&folder, Label::LastCopy),

@@ -94,6 +94,8 @@ impl ClusterHealth {
         all.extend(settings::kafka_listeners(&state, &reports));
         all.extend(nodes::cut_links(replication, &reports));
         all.extend(nodes::wrong_clocks(replication));
+        let unstamped = replication.clock().why_unstamped();
+        all.extend(unstamped.map(|why| Problem::new(Severity::Outage, why)));
         if !is_current && replication.leader(GROUP).is_some() {
             let text = "the metadata: its leader has not confirmed this node's copy; wait for an election, or for this node to catch up";
             all.push(Problem::new(Severity::Outage, text));

@@ -58,9 +58,12 @@ impl GroupController {
                 replica.stand_by();
                 continue;
             };
+            let Ok(stamp) = replication.clock().stamp() else {
+                continue;
+            };
             let mut commands = replica.expiries(leader.term);
             for expiry in &mut commands {
-                expiry.time_ms = self.shards.command_time_ms();
+                expiry.time_ms = self.shards.command_time_ms(stamp);
             }
             commands.extend(replica.overdue());
             let present = Some((leader.term, catalog.version()));

@@ -1,5 +1,6 @@
 //! Puts commands and questions to the coordinator's shards, through changes of their leaders.
 
+use std::future::ready;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -55,11 +56,6 @@ impl Shards {
             group,
             plan,
         }
-    }
-
-    /// The time by the cluster's clock.
-    pub fn now_ms(&self) -> i64 {
-        self.replication.clock().now_ms()
     }
 
     /// A shard, for a single attempt at a call.
@@ -123,9 +119,9 @@ impl Shards {
     }
 
     /// The time that a command for a shard carries. The time is 0 until every node's release would apply it alike.
-    pub(crate) fn command_time_ms(&self) -> i64 {
+    pub(crate) fn command_time_ms(&self, stamp: i64) -> i64 {
         match self.metadata.supports(Feature::Level4) {
-            true => self.now_ms(),
+            true => stamp,
             false => 0,
         }
     }
@@ -177,6 +173,12 @@ impl Route<'_> {
         self.call_leader("group", Repeat::Always, attempt).await
     }
 
+    /// The time for a command. A node that has just started waits for its peers' clocks as it would for a leader.
+    pub async fn stamp(&self) -> Result<i64, Error> {
+        let attempt = |_| ready(self.shards.replication.clock().stamp());
+        self.call_leader("group", Repeat::IfUnled, attempt).await
+    }
+
     /// Like [`submit`](Self::submit), with a refusal put into words.
     pub async fn propose(&self, kind: command::Kind) -> Result<(), Error> {
         let submitted = self.submit(kind).await.map(drop);
@@ -205,7 +207,7 @@ impl Route<'_> {
             other => (matches!(other, command::Kind::Commit(_)), "group"),
         };
         let command = &Command {
-            time_ms: self.shards.command_time_ms(),
+            time_ms: self.shards.command_time_ms(self.stamp().await?),
             ..Command::about(self.group, kind)
         };
         let shard = &self.shards.shard(&self.plan);

@@ -154,8 +154,9 @@ impl Compactor<'_> {
             if own.pending_horizon == own.due_horizon
                 && clean > own.due_horizon
                 && own.first_tombstone.is_some()
+                && let Ok(now_ms) = clock.stamp()
             {
-                (own.pending_horizon, own.pending_since_ms) = (clean, clock.now_ms());
+                (own.pending_horizon, own.pending_since_ms) = (clean, now_ms);
             }
         });
         (own.due_horizon > summary.delete_horizon).then_some(own.due_horizon)

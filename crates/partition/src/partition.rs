@@ -150,9 +150,12 @@ pub fn head(kind: command::Kind, token: Option<TransactionToken>) -> Bytes {
 }
 
 /// The time, and the limits on remembered producers.
-pub fn limits(clock: &AgreedClock, keeps_recent_producers: bool) -> wire::Append {
+pub fn limits(
+    clock: &AgreedClock,
+    keeps_recent_producers: bool,
+) -> Result<wire::Append, GroupError> {
     let quiet_since = clock.ago(PRODUCER_EXPIRY);
-    let time_ms = clock.now_ms();
+    let time_ms = clock.stamp()?;
     let mut limits = wire::Append {
         time_ms,
         // Longer while the clocks are in doubt, so that no producer is forgotten early.
@@ -166,7 +169,7 @@ pub fn limits(clock: &AgreedClock, keeps_recent_producers: bool) -> wire::Append
         limits.max_recent_producers = MAX_RECENT_PRODUCERS;
         limits.keeps_timestamp = true;
     }
-    limits
+    Ok(limits)
 }
 
 /// The way to one partition.
@@ -209,7 +212,8 @@ impl Partition {
             Numbering::ByRecordOfName(below) => (0, below),
             Numbering::ByRequest(era) => (era, 0),
         };
-        let append = wire::Append {
+        let limits = limits(self.replication.clock(), checks.keeps_recent_producers);
+        let append = limits.map(|limits| wire::Append {
             numbered_by_request: matches!(numbering, Numbering::ByRequest(_)),
             era,
             layout_epoch: routing.layout_epoch,
@@ -217,15 +221,17 @@ impl Partition {
             fingerprint: checks.fingerprint,
             keeps_to_transaction: checks.keeps_to_transaction,
             former_producers,
-            ..limits(self.replication.clock(), checks.keeps_recent_producers)
-        };
-        let head = head(command::Kind::Append(append), token);
-        let payload = batch.into_bytes();
-        let replication = &self.replication;
-        let command = Command { head, payload };
-        let answer = replication.propose_within(self.group, command, timeout);
+            ..limits
+        });
+        let answer = append.map(|append| {
+            let head = head(command::Kind::Append(append), token);
+            let payload = batch.into_bytes();
+            let command = Command { head, payload };
+            self.replication
+                .propose_within(self.group, command, timeout)
+        });
         async {
-            let answer = answer.await?;
+            let answer = answer?.await?;
             let at = |offset, first_timestamp| Appended {
                 offset,
                 index: answer.index,

@@ -56,7 +56,7 @@ impl Partition {
         is_at_level_4: bool,
     ) -> Result<PartitionStatus, GroupError> {
         let mark = Mark {
-            append: Some(limits(self.replication.clock(), is_at_level_4)),
+            append: Some(limits(self.replication.clock(), is_at_level_4)?),
             serial,
             commits,
             is_noted: is_at_level_4,

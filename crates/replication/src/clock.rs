@@ -3,12 +3,14 @@
 //! Each heartbeat carries its sender's wall clock. A clock is kept as its origin: what it showed when this node started,
 //! going by the machine's boot clock, which never steps and which counts suspended time.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use boot_time::Instant;
 use millrace_record::NodeId;
 use parking_lot::Mutex;
+
+use crate::GroupError;
 
 /// Clocks that are this close count as equal, and a smaller change of a clock is no step.
 const TOLERANCE_MS: u64 = 1000;
@@ -38,6 +40,8 @@ struct Clocks {
     own: i64,
     /// The peers that are connected.
     peers: BTreeMap<NodeId, i64>,
+    /// The connected peers that have yet to be upgraded, and send no clock. Writes do not wait for their clocks.
+    clockless: BTreeSet<NodeId>,
     /// The latest origin that a majority of the clocks have reached. Missing while no majority is heard.
     reached: Option<i64>,
     /// The median, as of when a majority was last heard.
@@ -59,16 +63,32 @@ impl AgreedClock {
         }
     }
 
-    /// The time to store with whatever happens now. While the clocks disagree, the result errs on the late side.
-    ///
-    /// To tell whether a stored time is old enough to act on, compare it with [`ago`](Self::ago) and not with this.
+    /// The best guess at the time, for what no expiry depends on.
     pub fn now_ms(&self) -> i64 {
         self.read(|clocks, uptime_ms| clocks.now_ms(uptime_ms))
+    }
+
+    /// The time to store with whatever happens now and expires later. A minority of wrong clocks cannot make it early.
+    ///
+    /// To tell whether a stored time is old enough to act on, compare it with [`ago`](Self::ago) and not with this.
+    pub fn stamp(&self) -> Result<i64, GroupError> {
+        let stamp = self.read(|clocks, uptime_ms| clocks.stamp(uptime_ms));
+        stamp.ok_or(GroupError::Unavailable)
     }
 
     /// A stored time that is below this is surely older than `age`. It is `i64::MIN` while no majority is heard.
     pub fn ago(&self, age: Duration) -> i64 {
         self.read(|clocks, uptime_ms| clocks.ago(uptime_ms, age))
+    }
+
+    /// Why there is no [`stamp`](Self::stamp), if there is none.
+    pub fn why_unstamped(&self) -> Option<String> {
+        self.stamp().is_err().then(|| {
+            format!(
+                "node {} has heard from too few nodes since its start to trust its clock, and takes no writes; start at least half of the nodes",
+                self.node
+            )
+        })
     }
 
     /// How many milliseconds each connected node's clock is ahead of the agreed time. Empty while no majority is heard.
@@ -98,19 +118,24 @@ impl AgreedClock {
     }
 
     pub(crate) fn set_nodes(&self, nodes: usize) {
-        self.read(|clocks, _| {
-            clocks.nodes = nodes;
-            clocks.agree();
+        self.read(|clocks, _| clocks.set_nodes(nodes));
+    }
+
+    /// Takes in what a peer's clock shows, if the peer's release sends that.
+    pub(crate) fn hear(&self, node: NodeId, clock_ms: Option<i64>) {
+        self.read(|clocks, uptime_ms| match clock_ms {
+            Some(ms) => {
+                clocks.peers.insert(node, ms.saturating_sub(uptime_ms));
+                clocks.agree();
+            }
+            None => _ = clocks.clockless.insert(node),
         });
     }
 
-    /// Takes in what a peer's clock shows, or that it is not known.
-    pub(crate) fn hear(&self, node: NodeId, clock_ms: Option<i64>) {
-        self.read(|clocks, uptime_ms| {
-            match clock_ms {
-                Some(ms) => clocks.peers.insert(node, ms.saturating_sub(uptime_ms)),
-                None => clocks.peers.remove(&node),
-            };
+    pub(crate) fn forget(&self, node: NodeId) {
+        self.read(|clocks, _| {
+            clocks.peers.remove(&node);
+            clocks.clockless.remove(&node);
             clocks.agree();
         });
     }
@@ -154,9 +179,22 @@ impl Clocks {
         self.agree();
     }
 
-    fn agree(&mut self) {
+    /// A starting node first hears of the cluster as it was when the node joined. A majority of that proves nothing.
+    fn set_nodes(&mut self, nodes: usize) {
+        self.agreed.take_if(|_| nodes > self.nodes);
+        self.nodes = nodes;
+        self.agree();
+    }
+
+    /// The clocks that are heard, earliest first.
+    fn origins(&self) -> Vec<i64> {
         let mut origins = Vec::from_iter(self.peers.values().copied().chain([self.own]));
         origins.sort_unstable();
+        origins
+    }
+
+    fn agree(&mut self) {
+        let origins = self.origins();
         let majority = self.nodes / 2 + 1;
         if self.nodes == 0 || origins.len() < majority {
             self.reached = None;
@@ -171,11 +209,26 @@ impl Clocks {
         self.agreed = Some(self.agreed.unwrap_or(late).clamp(early, late));
     }
 
-    /// Until a majority has been heard, the latest clock that is heard counts. If this node's own did:
+    /// There is no stamp until more clocks have been heard than may be wrong. Otherwise:
     ///
-    /// 1. One of five nodes starts with a clock that is a month behind, and hears one other node.
+    /// 1. Two of five nodes start with clocks that are a month behind, and hear only each other.
     /// 2. Those two are a majority of a partition, so a batch is stored, with a time of a month ago.
     /// 3. The other nodes return. Retention removes the batch, or its producer is forgotten and a repeat is stored twice.
+    fn stamp(&self, uptime_ms: i64) -> Option<i64> {
+        let minority = self.nodes.checked_sub(1)? / 2;
+        let origins = self.origins();
+        if self.agreed.is_none() && origins.len() + self.clockless.len() <= minority {
+            return None;
+        }
+        // An earlier agreement is not enough, because a machine that was frozen may not have counted the time.
+        let not_early = origins.get(minority).or(origins.last())?;
+        let not_early_ms = not_early.saturating_add(uptime_ms);
+        let now_ms = self.now_ms(uptime_ms);
+        let is_slow = not_early_ms > now_ms.saturating_add_unsigned(TOLERANCE_MS);
+        Some(if is_slow { not_early_ms } else { now_ms })
+    }
+
+    /// While the clocks disagree, the result errs on the late side.
     fn now_ms(&self, uptime_ms: i64) -> i64 {
         let origin = match self.agreed {
             Some(agreed) if agreed.abs_diff(self.own) <= TOLERANCE_MS => self.own,
@@ -252,6 +305,11 @@ mod tests {
             let some = heard(nodes, &errors[..up]);
             assert!(some.now_ms(0) >= START, "{up} of {errors:?}");
             assert!(some.ago(0, DAY) <= START - 24 * HOUR, "{up} of {errors:?}");
+
+            let up = random.usize(1..=nodes);
+            let stamp = heard(nodes, &errors[..up]).stamp(0);
+            assert_eq!(stamp.is_some(), up > (nodes - 1) / 2, "{up} of {nodes}");
+            assert!(stamp.is_none_or(|it| it >= START), "{up} of {errors:?}");
         }
     }
 
@@ -262,9 +320,26 @@ mod tests {
     }
 
     #[test]
-    fn one_right_clock_keeps_the_time_from_being_early_while_no_majority_is_heard() {
-        assert_eq!(heard(5, &[-WEEK, 0]).now_ms(0), START);
-        assert_eq!(heard(5, &[0, -WEEK]).now_ms(0), START);
+    fn a_node_that_has_once_heard_a_majority_stamps_by_itself() {
+        let mut clocks = heard(3, &[-WEEK, 0, 0]);
+        clocks.peers.clear();
+        clocks.agree();
+        assert_eq!(clocks.stamp(HOUR), Some(START + HOUR));
+    }
+
+    #[test]
+    fn an_agreement_of_the_cluster_as_it_once_was_gives_no_stamp() {
+        let mut clocks = heard(1, &[-WEEK]);
+        clocks.set_nodes(3);
+        assert_eq!(clocks.stamp(0), None);
+    }
+
+    #[test]
+    fn a_node_whose_clocks_have_both_stood_still_stamps_by_its_peer() {
+        let mut clocks = heard(3, &[0, 0, 0]);
+        clocks.peers = [(NodeId(2), START + WEEK)].into();
+        clocks.agree();
+        assert_eq!(clocks.stamp(0), Some(START + WEEK));
     }
 
     #[test]

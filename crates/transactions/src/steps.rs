@@ -29,7 +29,7 @@ impl<'a> IdRoute<'a> {
         from_kafka: bool,
     ) -> Result<Outcome, Error> {
         let transact = wire::Transact {
-            time_ms: self.0.shards.now_ms(),
+            time_ms: self.0.stamp().await?,
             fresh_id,
             from_kafka: from_kafka && self.0.shards.metadata.supports(Feature::Level4),
             step: Some(step),

@@ -44,6 +44,9 @@ impl ClusterHealth {
             let why = self.metadata.router.why_unled(&catalog.plan());
             return Err(format!("this node's metadata may be behind: {why}"));
         }
+        if let Some(why) = replication.clock().why_unstamped() {
+            return Err(why);
+        }
         // Elections and moves touch many nodes at once, and would leave none ready. So they count only after a start.
         let is_starting = !self.was_ready.load(Relaxed);
         let is_behind =

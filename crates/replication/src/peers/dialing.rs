@@ -47,7 +47,7 @@ impl Link {
         };
         connection.window.close();
         connection.channels.iter().for_each(|it| it.close());
-        peers.clock.hear(self.peer.node, None);
+        peers.clock.forget(self.peer.node);
         peers.witness.see_off(self.peer.node);
         peers.leaders.forget(self.peer.node);
         peers.liveness.send_replace(());
