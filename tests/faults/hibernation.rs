@@ -1,5 +1,6 @@
-//! Partitions whose replicas hibernate between one thing and the next.
+//! Partitions whose replicas hibernate: they take writes and serve reads without an instance, and wake for the rest.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 
 use futures_util::StreamExt;
@@ -41,44 +42,95 @@ async fn until_hibernating(cluster: &mut Cluster, nodes: &[u32]) {
     .await;
 }
 
-#[tokio::test]
-async fn writes_that_wake_a_leader_keep_their_order_and_its_term() {
-    let (mut cluster, leader) = start().await;
-    for (round, via) in (0..).zip(cluster.ids()) {
-        until_hibernating(&mut cluster, &[1, 2, 3]).await;
-        let requests = (0..20).map(|_| v1::ProduceStreamRequest {
-            request: Some(to_partition("log", 0, text_records(&["x"]))),
-        });
-        let requests = tokio_stream::iter(Vec::from_iter(requests));
-        let answers = cluster.api(via).records().produce_stream(requests).await;
-        let offset = |it: Result<v1::ProduceStreamResponse, _>| match it.unwrap().result {
-            Some(v1::produce_stream_response::Result::Response(it)) => base_offset(&it.results[0]),
-            other => panic!("{other:?}"),
-        };
-        let offsets: Vec<_> = answers.unwrap().into_inner().map(offset).collect().await;
-        assert_eq!(offsets, Vec::from_iter(20 * round..20 * round + 20));
-    }
-    until_hibernating(&mut cluster, &[1, 2, 3]).await;
-    assert_eq!(cluster.api(leader).end_offsets("log").await, [60]);
-    let terms = cluster.api(leader).terms("log", 0).await;
-    assert_eq!((terms.len(), BTreeSet::from_iter(terms).len()), (60, 1));
+fn wakings(cluster: &mut Cluster, id: u32) -> usize {
+    cluster.node(id).output().stderr.matches(" wakes").count()
+}
+
+/// Sends twenty writes without waiting for their answers, and checks that they take the offsets from `first` on.
+async fn write_twenty(api: &Api, first: u64) {
+    let requests = (0..20).map(|_| v1::ProduceStreamRequest {
+        request: Some(to_partition("log", 0, text_records(&["x"]))),
+    });
+    let requests = tokio_stream::iter(Vec::from_iter(requests));
+    let answers = api.records().produce_stream(requests).await;
+    let offset = |it: Result<v1::ProduceStreamResponse, _>| match it.unwrap().result {
+        Some(v1::produce_stream_response::Result::Response(it)) => base_offset(&it.results[0]),
+        other => panic!("{other:?}"),
+    };
+    let offsets: Vec<_> = answers.unwrap().into_inner().map(offset).collect().await;
+    assert_eq!(offsets, Vec::from_iter(first..first + 20));
 }
 
 #[tokio::test]
-async fn a_hibernating_leader_gives_its_end_offset_without_waking_anybody() {
+async fn writes_and_reads_through_every_node_wake_nobody() {
     let (mut cluster, leader) = start().await;
-    cluster.api(leader).append("log", 0, &["only"]).await;
-    let wakings = |cluster: &mut Cluster| {
-        [1, 2, 3].map(|id| cluster.node(id).output().stderr.matches(" wakes").count())
-    };
-    // A leader hibernates only once its followers need nothing more from it.
+    write_twenty(&cluster.api(leader), 0).await;
+    // A leader hibernates only once its followers need nothing from it but its next entries.
     until_hibernating(&mut cluster, &[leader]).await;
     until_hibernating(&mut cluster, &[1, 2, 3]).await;
-    let before = wakings(&mut cluster);
+    let before = [1, 2, 3].map(|id| wakings(&mut cluster, id));
     for via in cluster.ids() {
-        assert_eq!(cluster.api(via).end_offsets("log").await, [1]);
+        let (api, first) = (cluster.api(via), 20 * u64::from(via));
+        write_twenty(&api, first).await;
+        assert_eq!(api.end_offsets("log").await, [first + 20]);
+        assert_eq!(api.read_range("log", 0, first..first + 20).await.len(), 20);
     }
-    assert_eq!(wakings(&mut cluster), before);
+    assert_eq!([1, 2, 3].map(|id| wakings(&mut cluster, id)), before);
+}
+
+#[tokio::test]
+async fn a_leader_that_wakes_and_hibernates_under_load_fails_no_write_and_keeps_its_term() {
+    let (mut cluster, leader) = start().await;
+    let (api, follower) = (cluster.api(leader), cluster.others(leader)[0]);
+    let is_done = Cell::new(false);
+    let writing = async {
+        let mut end = 0;
+        while !is_done.get() {
+            write_twenty(&api, end).await;
+            end += 20;
+        }
+        end
+    };
+    let restarting = async {
+        for _ in 0..3 {
+            until_hibernating(&mut cluster, &[leader]).await;
+            let before = wakings(&mut cluster, leader);
+            cluster.kill(follower);
+            cluster.bring_back(follower).await;
+            assert!(wakings(&mut cluster, leader) > before);
+        }
+        until_hibernating(&mut cluster, &[1, 2, 3]).await;
+        is_done.set(true);
+    };
+    let (end, ()) = tokio::join!(writing, restarting);
+    assert_eq!(api.end_offsets("log").await, [end]);
+    let (first, last) = (api.terms("log", 0).await, api.terms("log", end - 1).await);
+    assert_eq!(BTreeSet::from_iter(first.iter().chain(&last)).len(), 1);
+}
+
+#[tokio::test]
+async fn a_leader_that_was_replaced_while_it_hibernated_acknowledges_no_write_of_its_own() {
+    let (mut cluster, old) = start().await;
+    let (api, other) = (cluster.api(old), cluster.api(cluster.others(old)[0]));
+    api.append("log", 0, &["before"]).await;
+    until_hibernating(&mut cluster, &[1, 2, 3]).await;
+    cluster.node(old).signal(Signal::STOP);
+    other
+        .partitions_when("log", "another leads", |it| {
+            it.leader.is_some_and(|it| it != old)
+        })
+        .await;
+    other.append("log", 0, &["during"]).await;
+    let others = cluster.others(old);
+    until_hibernating(&mut cluster, &others).await;
+
+    let write = api.produce(to_partition("log", 0, text_records(&["after"])));
+    let thaw = async { cluster.node(old).signal(Signal::CONT) };
+    let answer = format!("{:?}", tokio::join!(write, thaw).0);
+    assert!(!answer.contains("BaseOffset(1)"), "{answer}");
+    cluster.healthy().await;
+    let held = api.read_range("log", 0, 0..2).await;
+    assert_eq!(values(&held[..2]), ["before", "during"]);
 }
 
 #[tokio::test]

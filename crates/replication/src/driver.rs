@@ -1,7 +1,7 @@
 //! Does for one replica what openraft's timers would, and sleeps when there is nothing to do.
 //!
-//! The driver looks at the replica when a node comes or goes, when a claim or the replica's role changes, and ten times
-//! a second during writes. A quiet Raft group has no timer and sends nothing, and its replicas soon hibernate.
+//! The driver looks at the replica when a node comes or goes, when a claim or the replica's role changes, and at
+//! intervals during writes. A quiet Raft group has no timer and sends nothing.
 
 mod election;
 mod hibernation;
@@ -16,9 +16,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use election::Election;
+use futures_util::FutureExt;
 use hibernation::Hibernation;
 use leading::Leading;
-use look::{Look, TICK};
+use look::{Look, TICK, hibernating_tick};
 use openraft::ServerState;
 use openraft::alias::WatchReceiverOf;
 use openraft::async_runtime::WatchReceiver;
@@ -99,6 +100,8 @@ async fn look_again_and_again(
     loop {
         // Read first, so that a retirement during this look brings another.
         let retiring = replica.peers.retiring.is_cancelled();
+        // This look will see whatever has been written so far.
+        replica.engine.until_written().now_or_never();
         let metrics = match &mut reports {
             Some(reports) => reports.anything.borrow_and_update().clone(),
             None => replica.engine.metrics(),
@@ -120,7 +123,7 @@ async fn look_again_and_again(
             leading.look(&look).await,
             election.look(&look).await,
             trimming.look(&look).await,
-            busy.then(|| look.now + TICK),
+            (busy && look.raft.is_some()).then(|| look.now + TICK),
         ];
         replica.note_whether_in_sync(&plan);
         let hibernate_at = hibernation.look(&look);
@@ -132,11 +135,16 @@ async fn look_again_and_again(
         let starting_term = look.metrics.state == ServerState::Leader && !leading.is_settled_in();
         drop(look.raft);
         if hibernate_at == Some(now) {
-            Box::pin(hibernation.begin(replica, look.metrics)).await?;
+            Box::pin(hibernation.begin(replica)).await?;
             reports = Reports::of(replica);
             continue;
         }
+        let written = async {
+            replica.engine.until_written().await;
+            tokio::time::sleep(hibernating_tick(replica)).await;
+        };
         tokio::select! {
+            () = written, if !has_chores => {}
             next = Reports::next(&mut reports, !busy || starting_term || hibernation.is_waking()) => next?,
             turn = hibernation.until_needed(replica, has_chores) => {
                 // Boxed, so that a hibernating replica's task does not hold the memory for this future.

@@ -15,14 +15,14 @@ mod type_config;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use convert::{entry_id, pack_snapshot, unpack_snapshot};
+pub use convert::{entry_id, log_id, pack_snapshot, unpack_snapshot};
 pub use log::LogStore;
 pub use machine::Machine;
 use millrace_store::ReplicaId;
-use openraft::{Config, SnapshotPolicy};
+use openraft::{Config, LogIdOptionExt, ServerState, SnapshotPolicy};
 use parking_lot::Mutex;
 use tokio::sync::watch;
-pub use type_config::{Data, LogId, Membership, Metrics, SnapshotMeta, Types, Vote};
+pub use type_config::{Data, Entry, LogId, Membership, Metrics, SnapshotMeta, Types, Vote};
 
 use self::match_index::MatchIndex;
 use crate::peers::Peers;
@@ -35,6 +35,15 @@ pub const QUEUED_REQUESTS: u64 = 16_384;
 /// Whether these come from a running core that has a log. The first that an instance shows are blank.
 pub fn is_reported(metrics: &Metrics) -> bool {
     metrics.last_log_index.is_some()
+}
+
+/// Whether a replica has applied all that it can without more from its peers. A leader has then applied its whole log.
+pub fn has_applied(metrics: &Metrics) -> bool {
+    match metrics.state {
+        ServerState::Leader => metrics.last_applied.index() == metrics.last_log_index,
+        ServerState::Candidate | ServerState::Shutdown => false,
+        _ => metrics.last_applied >= metrics.local_committed,
+    }
 }
 
 /// openraft runs with its timers off and a lease that never ends. Node liveness replaces both: see `driver`.

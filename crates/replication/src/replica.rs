@@ -5,6 +5,7 @@ mod inbound;
 mod membership;
 mod read_index;
 mod report;
+mod steady;
 
 use std::io;
 use std::sync::atomic::AtomicBool;
@@ -25,9 +26,9 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use self::engine::Hibernated;
 use self::engine::{Engine, Purpose};
 pub use self::membership::MembershipView;
+use self::steady::Steady;
 use crate::outcome::READ_TIMEOUT;
 use crate::peers::Peers;
 use crate::raft::{Data, LogStore, Machine, Metrics, Network, Raft};
@@ -129,13 +130,12 @@ impl Replica {
         self.work.wait().await;
     }
 
-    pub async fn wake(&self, hibernated: Hibernated) -> io::Result<()> {
-        tracing::debug!("replica {} wakes", self.id);
+    /// Shuts the instance down, unless a call needs it. Returns whether the replica hibernates.
+    pub async fn hibernate(&self) -> io::Result<bool> {
         let store = self.peers.store.clone();
         let machine = self.machine.clone();
-        let working = self.work.token();
-        let applier = Machine::resume(store, self.id, machine, hibernated.applied, working);
-        self.engine.wake(applier, hibernated.is_as_reported).await
+        let resume = |applied| Machine::resume(store, self.id, machine, applied, self.work.token());
+        self.engine.hibernate(resume).await
     }
 
     /// Calls the Raft instance, waking the replica if need be.
@@ -149,7 +149,7 @@ impl Replica {
         T: Send,
         E: Send,
     {
-        let called = self.engine.call(Purpose::Other, work);
+        let called = self.engine.call(work);
         async { called.await?.map_err(|_| GroupError::Unavailable) }
     }
 
@@ -183,7 +183,10 @@ impl Replica {
         let mut cut_off = self.cut_off.subscribe();
         let write_timeout = write_timeout.unwrap_or(self.peers.settings.write_timeout);
         let allowed = self.check_free_space(&command).and(self.check_backlog());
-        let queued = allowed.map(|()| self.engine.call(Purpose::Write, |it| write(it, command)));
+        let queued = allowed.map(|()| {
+            self.engine
+                .call_either(Purpose::Write, command, write, Steady::write)
+        });
         async move {
             tokio::select! {
                 biased;
@@ -213,30 +216,26 @@ impl Replica {
 
     /// Resolves once enough replicas have synced an index, if this one leads for that long.
     pub async fn await_copies(&self, wanted: AwaitCopies) -> Result<Answer, GroupError> {
-        let has_copies = move |metrics: &Metrics| {
-            let matched = metrics.replication.iter().flat_map(|it| it.values());
-            let copies = matched.filter(|it| it.index() >= Some(wanted.index));
-            copies.count() >= wanted.count as usize
+        let has_copies = |metrics: &Metrics| {
+            let Some(matched) = &metrics.replication else {
+                return Some(false);
+            };
+            let copies = matched
+                .values()
+                .filter(|it| it.index() >= Some(wanted.index));
+            (copies.count() >= wanted.count as usize).then_some(true)
         };
-        let last = self.call(move |raft| async move {
-            let wait = raft.wait(Some(Duration::from_millis(wanted.wait_ms.into())));
-            let is_over = move |it: &Metrics| has_copies(it) || it.replication.is_none();
-            wait.metrics(is_over, "").await
-        });
-        match last.await {
-            Ok(metrics) if has_copies(&metrics) => Ok(Answer::default()),
+        let wait = Duration::from_millis(wanted.wait_ms.into());
+        match timeout(wait, self.engine.wait_for(has_copies)).await {
+            Ok(Ok(true)) => Ok(Answer::default()),
             _ => Err(GroupError::Unknown),
         }
     }
 
     pub async fn await_index(&self, index: u64) -> Result<Answer, GroupError> {
-        if self.engine.metrics().last_applied.index() < Some(index) {
-            self.call(move |raft| async move {
-                let wait = raft.wait(Some(READ_TIMEOUT));
-                wait.applied_index_at_least(Some(index), "").await
-            })
-            .await?;
-        }
+        let has_applied = |it: &Metrics| (it.last_applied.index() >= Some(index)).then_some(());
+        let applied = timeout(READ_TIMEOUT, self.engine.wait_for(has_applied)).await;
+        applied.unwrap_or(Err(GroupError::Unavailable))?;
         let body = Bytes::new();
         Ok(Answer { index, body })
     }

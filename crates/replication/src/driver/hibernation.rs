@@ -1,18 +1,18 @@
 //! When a replica hibernates, and when it wakes.
 //!
-//! Waking costs about a millisecond over the cluster. So a replica that is woken again and again grows more patient,
-//! and a replica that was written to once gives its memory back at once.
+//! A replica hibernates once nothing has needed its instance for a while, however much is written to it. Waking costs
+//! about a millisecond over the cluster, so a replica that is woken again and again grows more patient.
 
 use std::io;
 use std::time::{Duration, Instant};
 
-use openraft::{LogIdOptionExt, ServerState};
+use openraft::ServerState;
 use tokio::sync::SemaphorePermit;
 
 use super::look::{Look, TICK};
 use crate::outcome::READ_TIMEOUT;
-use crate::raft::{Metrics, is_reported};
-use crate::replica::{Hibernated, Replica};
+use crate::raft::{has_applied, is_reported};
+use crate::replica::Replica;
 
 /// Patience doubles up to this many times its setting, and a hibernation of that length resets it.
 const MAX_PATIENCE: u32 = 32;
@@ -21,7 +21,7 @@ const LONGEST_TURN: Duration = Duration::from_secs(1);
 
 pub struct Hibernation<'a> {
     patience: Duration,
-    /// When the replica last had work, or began to hibernate.
+    /// When the replica last needed its instance, or began to hibernate.
     since: Instant,
     wakefulness: Wakefulness<'a>,
 }
@@ -31,7 +31,7 @@ enum Wakefulness<'a> {
     /// cluster wakes no more replicas than it can serve.
     Waking(Instant, Option<SemaphorePermit<'a>>),
     Awake,
-    Hibernating(Hibernated),
+    Hibernating,
 }
 
 impl<'a> Hibernation<'a> {
@@ -57,7 +57,7 @@ impl<'a> Hibernation<'a> {
         let metrics = &look.metrics;
         let now = look.now;
         look.raft.as_ref()?;
-        if replica.engine.take_was_called() || look.busy || look.has_needed_raft() {
+        if replica.engine.take_was_needed() || look.has_needed_raft() {
             self.since = now;
         }
         if let Wakefulness::Waking(woken, turn) = &mut self.wakefulness {
@@ -77,20 +77,20 @@ impl<'a> Hibernation<'a> {
             }
             self.wakefulness = Wakefulness::Awake;
         }
-        let has_applied = match metrics.state {
-            ServerState::Leader => metrics.last_applied.index() == metrics.last_log_index,
-            ServerState::Candidate | ServerState::Shutdown => false,
-            _ => metrics.last_applied >= metrics.local_committed,
-        };
-        (replica.machine.may_hibernate() && is_reported(metrics) && has_applied)
+        let is_campaigning = matches!(metrics.state, ServerState::Candidate);
+        let can_drain = has_applied(metrics) || look.busy && !is_campaigning;
+        (replica.machine.may_hibernate() && is_reported(metrics) && can_drain)
             .then(|| (self.since + self.patience).max(now))
     }
 
     /// Hibernates, unless a call keeps the replica awake.
-    pub async fn begin(&mut self, replica: &Replica, metrics: Metrics) -> io::Result<()> {
-        if let Some(hibernated) = replica.engine.hibernate(metrics).await? {
+    pub async fn begin(&mut self, replica: &Replica) -> io::Result<()> {
+        if replica.hibernate().await? {
             tracing::debug!("replica {} hibernates", replica.id);
-            self.wakefulness = Wakefulness::Hibernating(hibernated);
+            self.wakefulness = Wakefulness::Hibernating;
+        } else {
+            let least = replica.peers.settings.hibernate_after;
+            self.patience = next_patience(self.patience, Duration::ZERO, least);
         }
         self.since = Instant::now();
         Ok(())
@@ -107,15 +107,12 @@ impl<'a> Hibernation<'a> {
     ) -> Option<SemaphorePermit<'a>> {
         let peers = &replica.peers;
         let engine = &replica.engine;
-        let Wakefulness::Hibernating(hibernated) = &self.wakefulness else {
+        if !matches!(self.wakefulness, Wakefulness::Hibernating) {
             return std::future::pending().await;
-        };
-        if !hibernated.is_as_reported {
-            return None;
         }
         tokio::select! {
             biased;
-            () = engine.until_called() => {}
+            () = engine.until_needed() => {}
             turn = peers.turns_for_chores.acquire(), if has_chores => return turn.ok(),
         }
         match engine.metrics().state {
@@ -133,10 +130,9 @@ impl<'a> Hibernation<'a> {
         let now = Instant::now();
         self.patience = next_patience(self.patience, now - self.since, least);
         self.since = now;
-        match std::mem::replace(&mut self.wakefulness, Wakefulness::Waking(now, turn)) {
-            Wakefulness::Hibernating(hibernated) => replica.wake(hibernated).await,
-            _ => Ok(()),
-        }
+        self.wakefulness = Wakefulness::Waking(now, turn);
+        tracing::debug!("replica {} wakes", replica.id);
+        replica.engine.wake().await
     }
 }
 

@@ -95,6 +95,8 @@ impl Leading {
 
         let mut in_sync = vec![peers.node];
         let mut settled = true;
+        // Every follower that is up needs only the next entries, which a hibernating leader sends too.
+        let mut is_routine = true;
         self.followers.retain(|id, _| matched.contains_key(id));
         let members = metrics.membership_config.nodes();
         for (&id, &node) in members.filter(|(id, _)| **id != replica.id) {
@@ -108,16 +110,17 @@ impl Leading {
             if up_since.is_none() || heard.1 < up_since {
                 self.followers.remove(&id);
                 settled &= up_since.is_none();
+                is_routine &= up_since.is_none();
                 continue;
             }
             let entry = self.followers.entry(id);
             let follower = entry.or_insert_with(|| Follower::new(end, now));
             follower.heard = heard;
-            if follower.keeps_up(heard.0, end, now, peers.settings.max_lag) {
-                in_sync.push(node);
-            }
-            let commit_end = up_since.map(|since| replica.engine.commit_end_of(id, since));
-            let knows_last_commit = commit_end >= Some(end) || asked_at >= self.committed_since;
+            let keeps_up = follower.keeps_up(heard.0, end, now, peers.settings.max_lag);
+            in_sync.extend(keeps_up.then_some(node));
+            is_routine &= keeps_up && has > 0;
+            let commit_end = replica.engine.commit_end_of(Member { replica: id, node });
+            let knows_last_commit = commit_end >= end || asked_at >= self.committed_since;
             settled &= has >= end && all_committed && knows_last_commit;
         }
 
@@ -158,16 +161,20 @@ impl Leading {
         };
         self.publish(look, (!self.handed_over).then_some(claim));
 
+        let raft = match is_routine {
+            true => look.raft.as_deref(),
+            false => look.need_raft(),
+        };
         // Where no append has shown that a follower is there and knows the last commit, an answered heartbeat does.
         if !settled
-            && let Some(raft) = look.need_raft()
+            && let Some(raft) = raft
             && !busy
             && self.heartbeat_at.is_none_or(|at| now >= at + TICK)
         {
             drop(raft.trigger().heartbeat().await);
             self.heartbeat_at = Some(now);
         }
-        (!settled).then(|| now + TICK).or(review_at)
+        (!settled).then(|| look.next_tick()).or(review_at)
     }
 
     fn publish(&mut self, look: &Look<'_>, claim: Option<Leader>) {

@@ -12,8 +12,13 @@ use crate::GroupPlan;
 use crate::raft::{Metrics, Raft};
 use crate::replica::Replica;
 
-/// How often a busy replica is looked at.
+/// How often a busy instance is looked at.
 pub const TICK: Duration = Duration::from_millis(100);
+
+/// How often a hibernating replica is looked at while it is written to, which is in time to see a follower lag.
+pub fn hibernating_tick(replica: &Replica) -> Duration {
+    (replica.peers.settings.max_lag / 10).clamp(TICK, Duration::from_secs(1))
+}
 
 /// One look at a replica.
 pub struct Look<'a> {
@@ -35,6 +40,14 @@ impl Look<'_> {
     pub fn need_raft(&self) -> Option<&Raft> {
         self.needs_raft.store(true, Relaxed);
         self.raft.as_deref()
+    }
+
+    /// When to look again at a replica that has something under way.
+    pub fn next_tick(&self) -> Instant {
+        match self.raft {
+            Some(_) => self.now + TICK,
+            None => self.now + hibernating_tick(self.replica),
+        }
     }
 
     pub fn has_needed_raft(&self) -> bool {

@@ -40,7 +40,7 @@ impl Trimming {
         if let (None, Some(matched)) = (&look.raft, &metrics.replication) {
             // A woken leader would send these again, to find out what its followers have.
             let everywhere = matched.values().map(|last| last.index()).min();
-            self.too_old = self.too_old.max(everywhere.flatten());
+            self.too_old = self.too_old.max(everywhere.flatten().min(Some(applied)));
         }
         if self.too_old < Some(applied) {
             self.mark.get_or_insert((applied, now));

@@ -66,6 +66,40 @@ impl LogStore {
         Ok(())
     }
 
+    /// Queues entries, which can be read at once.
+    pub fn push(&self, entries: impl IntoIterator<Item = Entry>) -> io::Result<()> {
+        let mut end = 0;
+        for entry in entries {
+            let id = entry_id(entry.log_id);
+            end = id.index + 1;
+            let (head, payload) = split(entry);
+            let frame = Frame::entry(self.replica, id, head.encode_to_vec().into(), payload);
+            self.store.append(frame)?;
+        }
+        self.appended.send_replace(end);
+        Ok(())
+    }
+
+    /// Calls `synced`, which must not block, once the entries queued so far are fsynced or never will be.
+    pub fn flush(&self, synced: impl FnOnce(io::Result<()>) + Send + 'static) {
+        if is_planted("early-acknowledgement") {
+            synced(Ok(()));
+            return self.store.flush(drop);
+        }
+        self.store
+            .flush(|result| synced(result.map_err(Into::into)));
+    }
+
+    /// The first of these entries, as many as one read takes.
+    pub async fn read_to_apply(&self, indexes: Range<u64>) -> io::Result<Vec<Entry>> {
+        self.read(indexes, READ_BYTES, Purpose::Apply).await
+    }
+
+    /// The first of these entries, as many as one append takes.
+    pub async fn read_to_replicate(&self, indexes: Range<u64>) -> io::Result<Vec<Entry>> {
+        self.read(indexes, READ_BYTES, Purpose::Replicate).await
+    }
+
     async fn read(
         &self,
         indexes: Range<u64>,
@@ -115,7 +149,7 @@ impl RaftLogReader<Types> for LogStore {
     }
 
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
-        self.read(start..end, READ_BYTES, Purpose::Replicate).await
+        self.read_to_replicate(start..end).await
     }
 
     async fn entries_stream<R: RangeBounds<u64> + Clone + Debug + Send>(
@@ -124,7 +158,7 @@ impl RaftLogReader<Types> for LogStore {
     ) -> impl Stream<Item = io::Result<Entry>> + Send {
         let log = &*self;
         let chunks = stream::try_unfold(indexes(range), move |left| async move {
-            let entries = log.read(left.clone(), READ_BYTES, Purpose::Apply).await?;
+            let entries = log.read_to_apply(left.clone()).await?;
             let left = entries.last().map(|last| last.log_id.index + 1..left.end);
             io::Result::Ok(left.map(|left| (stream::iter(entries.into_iter().map(Ok)), left)))
         });
@@ -163,22 +197,8 @@ impl RaftLogStorage<Types> for LogStore {
         entries: I,
         synced: IOFlushed<Types>,
     ) -> io::Result<()> {
-        let mut end = 0;
-        for entry in entries {
-            let id = entry_id(entry.log_id);
-            end = id.index + 1;
-            let (head, payload) = split(entry);
-            let frame = Frame::entry(self.replica, id, head.encode_to_vec().into(), payload);
-            self.store.append(frame)?;
-        }
-        self.appended.send_replace(end);
-        if is_planted("early-acknowledgement") {
-            synced.io_completed(Ok(()));
-            self.store.flush(drop);
-            return Ok(());
-        }
-        self.store
-            .flush(|result| synced.io_completed(result.map_err(Into::into)));
+        self.push(entries)?;
+        self.flush(|result| synced.io_completed(result));
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 //!
 //! A snapshot is the machine's small state as it stands, so building one only notes how far it has got.
 
+use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
@@ -10,15 +11,16 @@ use futures_util::{Stream, StreamExt};
 use millrace_store::{Changes, ReplicaId, Space, Store};
 use openraft::alias::StoredMembershipOf;
 use openraft::storage::{EntryResponder, RaftSnapshotBuilder, RaftStateMachine};
-use openraft::{EntryPayload, StoredMembership};
+use openraft::{EntryPayload, LogIdOptionExt, StoredMembership};
 use prost::Message;
 use tokio::sync::oneshot;
+use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::convert::entry_id;
 use super::term_ends;
-use super::type_config::{LogId, Snapshot, SnapshotMeta, Types};
-use crate::{Committed, StateKeys, StateMachine, wire};
+use super::type_config::{Entry, LogId, Snapshot, SnapshotMeta, Types};
+use crate::{Answer, Committed, StateKeys, StateMachine, wire};
 
 /// The most entries applied before their proposers and readers are told.
 const RUN_ENTRIES: usize = 256;
@@ -28,9 +30,13 @@ pub struct Machine {
     replica: ReplicaId,
     machine: Arc<dyn StateMachine>,
     applied: SnapshotMeta,
+    /// Those who wait for the entries that a hibernating leader has appended, which may outlast the hibernation.
+    proposers: VecDeque<(LogId, oneshot::Sender<Answer>)>,
+    /// What they are told at the end of this run of applies.
+    answers: Vec<(oneshot::Sender<Answer>, Answer)>,
     parting: Option<oneshot::Sender<SnapshotMeta>>,
     /// openraft's worker outlives its core, and the replica's keys must not be removed under it.
-    _working: TaskTrackerToken,
+    working: TaskTrackerToken,
 }
 
 impl Machine {
@@ -68,9 +74,16 @@ impl Machine {
             replica,
             machine,
             applied,
+            proposers: VecDeque::new(),
+            answers: Vec::new(),
             parting: None,
-            _working: working,
+            working,
         }
+    }
+
+    /// Everything that may still touch the store for the replica.
+    pub fn work(&self) -> &TaskTracker {
+        self.working.task_tracker()
     }
 
     /// Resolves, once this is dropped, to how much has been applied.
@@ -78,6 +91,79 @@ impl Machine {
         let (parting, position) = oneshot::channel();
         self.parting = Some(parting);
         position
+    }
+
+    /// Resolves to the outcome of an entry that openraft has not proposed, and fails if another takes its place.
+    ///
+    /// Call this in the order of the log.
+    pub fn await_outcome(&mut self, entry: LogId) -> oneshot::Receiver<Answer> {
+        let (proposer, outcome) = oneshot::channel();
+        self.proposers.push_back((entry, proposer));
+        outcome
+    }
+
+    /// Applies those of these committed entries that come next, and returns the last entry that has been applied.
+    pub fn apply_run(&mut self, entries: Vec<Entry>) -> io::Result<Option<LogId>> {
+        let mut changes = Changes::new(self.replica);
+        for entry in entries {
+            if entry.log_id.index == self.applied.last_log_id.next_index() {
+                self.apply_entry(entry, &mut changes)?;
+            }
+        }
+        self.finish_run(changes);
+        Ok(self.applied.last_log_id)
+    }
+
+    fn apply_entry(&mut self, entry: Entry, changes: &mut Changes) -> io::Result<Bytes> {
+        let id = entry.log_id;
+        let outcome = match entry.payload {
+            EntryPayload::Blank => Bytes::new(),
+            EntryPayload::Normal(data) => {
+                let mut command = data.command;
+                // A state that kept a slice of the head would keep a slab of the journal's cache.
+                command.head = Bytes::copy_from_slice(&command.head);
+                let read_back = "entries are applied as they are read back from the log";
+                let committed = Committed {
+                    command,
+                    term: id.leader_id.term,
+                    location: data.location.expect(read_back),
+                };
+                let applied = self.machine.apply(committed, changes);
+                applied.map_err(io::Error::other)?
+            }
+            EntryPayload::Membership(membership) => {
+                self.applied.last_membership = StoredMembership::new(Some(id), membership);
+                Bytes::new()
+            }
+        };
+        if let Some(before) = self.applied.last_log_id.replace(id)
+            && before.leader_id != id.leader_id
+        {
+            term_ends::note(changes, before.into());
+        }
+        // An entry of a later term sorts after every entry that it has displaced.
+        while let Some((proposed, proposer)) = self.proposers.pop_front_if(|(it, _)| *it <= id) {
+            let answer = || Answer {
+                index: id.index,
+                body: outcome.clone(),
+            };
+            self.answers
+                .extend((proposed == id).then(|| (proposer, answer())));
+        }
+        Ok(outcome)
+    }
+
+    /// Writes are acknowledged at the end of this: a majority has fsynced their entries, and the leader has applied them.
+    fn finish_run(&mut self, mut changes: Changes) {
+        self.machine.finish(&mut changes);
+        self.record_applied(&mut changes);
+        self.store.commit(changes);
+        for (proposer, answer) in std::mem::take(&mut self.answers) {
+            _ = proposer.send(answer);
+        }
+        if self.proposers.is_empty() {
+            self.proposers.shrink_to(4);
+        }
     }
 
     fn record_applied(&self, changes: &mut Changes) {
@@ -116,40 +202,10 @@ impl RaftStateMachine<Types> for Machine {
             while let Some(next) = run.next().await
                 && let Ok((entry, responder)) = next.map_err(|error| failure = Some(error))
             {
-                let outcome = match entry.payload {
-                    EntryPayload::Blank => None,
-                    EntryPayload::Normal(data) => {
-                        let mut command = data.command;
-                        // A state that kept a slice of the head would keep a slab of the journal's cache.
-                        command.head = Bytes::copy_from_slice(&command.head);
-                        let read_back =
-                            "openraft applies entries that it has read back from the log";
-                        let committed = Committed {
-                            command,
-                            term: entry.log_id.leader_id.term,
-                            location: data.location.expect(read_back),
-                        };
-                        let applied = self.machine.apply(committed, &mut changes);
-                        Some(applied.map_err(io::Error::other)?)
-                    }
-                    EntryPayload::Membership(membership) => {
-                        self.applied.last_membership =
-                            StoredMembership::new(Some(entry.log_id), membership);
-                        None
-                    }
-                };
-                if let Some(before) = self.applied.last_log_id.replace(entry.log_id)
-                    && before.leader_id != entry.log_id.leader_id
-                {
-                    term_ends::note(&mut changes, before.into());
-                }
-                outcomes
-                    .extend(responder.map(|responder| (responder, outcome.unwrap_or_default())));
+                let outcome = self.apply_entry(entry, &mut changes)?;
+                outcomes.extend(responder.map(|responder| (responder, outcome)));
             }
-            self.machine.finish(&mut changes);
-            self.record_applied(&mut changes);
-            self.store.commit(changes);
-            // This is where a write is acknowledged: a majority has fsynced its entry, and the leader has applied it.
+            self.finish_run(changes);
             outcomes
                 .drain(..)
                 .for_each(|(responder, outcome)| responder.send(outcome));

@@ -25,12 +25,35 @@ use crate::wire::{self, reply, request};
 use crate::{GroupError, Member, StateKeys};
 
 impl Network {
-    fn client(&self, replica: ReplicaId, node: NodeId, pipelined: bool) -> Client {
+    /// Sends `appends` to a follower, many at a time, and yields the replies in order.
+    pub fn replicate<S>(
+        &self,
+        follower: Member,
+        appends: S,
+    ) -> impl Stream<Item = Result<StreamAppendResult<Types>, RPCError<Types>>> + use<S>
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin,
+    {
+        let match_index = self.match_index(follower.replica);
+        Pipeline::replies(self.clone(), follower, match_index, appends)
+    }
+
+    /// The index after the last that a follower has heard is committed, over the present connection.
+    pub fn commit_end_of(&self, follower: Member) -> u64 {
+        let since = self.peers.up_since(follower.node);
+        since.map_or(0, |it| self.match_index(follower.replica).commit_end(it))
+    }
+
+    fn match_index(&self, follower: ReplicaId) -> Arc<MatchIndex> {
         let mut match_indexes = self.match_indexes.lock();
+        match_indexes.entry(follower).or_default().clone()
+    }
+
+    fn client(&self, replica: ReplicaId, node: NodeId, pipelined: bool) -> Client {
         Client {
             network: self.clone(),
             target: Member { replica, node },
-            match_index: match_indexes.entry(replica).or_default().clone(),
+            match_index: self.match_index(replica),
             pipelined,
         }
     }
@@ -114,9 +137,7 @@ impl RaftNetworkV2<Types> for Client {
     {
         let client = &*self;
         let replies = if client.pipelined {
-            let network = client.network.clone();
-            let match_index = client.match_index.clone();
-            Pipeline::replies(network, client.target, match_index, input).boxed()
+            client.network.replicate(client.target, input).boxed()
         } else {
             input.then(|request| client.heartbeat(request)).boxed()
         };

@@ -1,66 +1,82 @@
-//! A replica's openraft instance, which exists only while there is work for it.
+//! A replica's openraft instance, which exists only while there is work that needs it.
 //!
-//! An instance takes 200 KiB at first and several times that with use, so a quiet replica hibernates: it shuts its
-//! instance down, and goes by that instance's last metrics. Calls then wait, in order, until the driver wakes it.
+//! An instance takes 200 KiB at first and several times that with use. So a replica in Raft's steady state hibernates:
+//! it shuts its instance down, and goes on as a [`Steady`]. Other calls wait, in order, until the driver wakes it.
 
+use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::{Either, MaybeDone, maybe_done};
-use millrace_store::ReplicaId;
+use futures_util::future::{Either, MaybeDone, Pending, maybe_done};
 use openraft::ServerState;
 use openraft::async_runtime::WatchReceiver;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::oneshot;
 use tokio::task::unconstrained;
+use tokio::time::timeout;
+use tokio_util::task::TaskTracker;
 
-use crate::GroupError;
+use super::steady::{Signals, Steady};
 use crate::raft::{
-    LogStore, Machine, Metrics, Network, QUEUED_REQUESTS, Raft, SnapshotMeta, config, is_reported,
+    LogStore, Machine, Metrics, Network, QUEUED_REQUESTS, Raft, SnapshotMeta, config, has_applied,
+    is_reported,
 };
+use crate::{GroupError, Member};
 
-/// A call that waits for an instance. Dropping the job refuses the call.
-type Job = Box<dyn FnOnce(Arc<Raft>) + Send>;
+/// How long new calls may be held back, so that a busy instance finishes those under way.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// A call that waits. It returns whether it has begun, and dropping the job refuses the call.
+type Job = Box<dyn FnMut(&Runner) -> bool + Send>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
     /// openraft refuses these from a woken leader until a majority has answered it, so they wait for that.
     Write,
-    Other,
+    /// Something else that a hibernating replica can do as a rule.
+    Routine,
+    /// Something that keeps the replica awake.
+    Instance,
 }
 
-enum Instance {
-    /// Each call in progress shares it.
-    Running(Arc<Raft>),
-    Hibernating(Box<Metrics>),
+/// What runs the replica.
+enum Runner {
+    Instance {
+        raft: Arc<Raft>,
+        /// The calls under way, other than those of [`Purpose::Instance`], and those.
+        routine_calls: TaskTracker,
+        instance_calls: TaskTracker,
+    },
+    Steady(Arc<Steady>),
+    /// The replica is between the two.
+    Changing(Box<Metrics>),
     Stopped(Box<Metrics>),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Admission {
+    All,
+    AllButWrites,
+    Nothing,
+}
+
 struct State {
-    instance: Instance,
-    takes_writes: bool,
-    writes: Vec<Job>,
-    others: Vec<Job>,
-    was_called: bool,
-    /// Where the last instance's state machine leaves its position.
+    runner: Runner,
+    admission: Admission,
+    writes: VecDeque<Job>,
+    others: VecDeque<Job>,
+    was_needed: bool,
+    /// Where the instance's state machine leaves its position.
     applied: Option<oneshot::Receiver<SnapshotMeta>>,
 }
 
 pub struct Engine {
     state: Mutex<State>,
-    /// Told when a call has to wait.
-    called: Notify,
+    signals: Arc<Signals>,
     log: LogStore,
     network: Network,
-}
-
-/// What the next instance starts from.
-pub struct Hibernated {
-    pub applied: SnapshotMeta,
-    /// Nothing has happened since the metrics that the replica goes by.
-    pub is_as_reported: bool,
 }
 
 impl Engine {
@@ -70,16 +86,16 @@ impl Engine {
         let config = config(false);
         let raft = Raft::new(id, config, network.clone(), log.clone(), machine);
         let state = State {
-            instance: Instance::Running(Arc::new(raft.await.map_err(io::Error::other)?)),
-            takes_writes: true,
-            writes: Vec::new(),
-            others: Vec::new(),
-            was_called: false,
+            runner: Runner::instance(raft.await.map_err(io::Error::other)?),
+            admission: Admission::All,
+            writes: VecDeque::new(),
+            others: VecDeque::new(),
+            was_needed: false,
             applied,
         };
         Ok(Self {
             state: state.into(),
-            called: Notify::new(),
+            signals: Arc::default(),
             log,
             network,
         })
@@ -87,158 +103,261 @@ impl Engine {
 
     /// The instance, without waking it.
     pub fn running(&self) -> Option<Arc<Raft>> {
-        match &self.state.lock().instance {
-            Instance::Running(raft) => Some(raft.clone()),
-            Instance::Hibernating(_) | Instance::Stopped(_) => None,
-        }
-    }
-
-    /// The last instance's metrics, if the replica hibernates.
-    pub fn hibernating(&self) -> Option<Metrics> {
-        match &self.state.lock().instance {
-            Instance::Hibernating(metrics) => Some((**metrics).clone()),
-            Instance::Running(_) | Instance::Stopped(_) => None,
+        match &self.state.lock().runner {
+            Runner::Instance { raft, .. } => Some(raft.clone()),
+            _ => None,
         }
     }
 
     pub fn metrics(&self) -> Metrics {
-        match &self.state.lock().instance {
-            Instance::Running(raft) => raft.metrics().borrow_watched().clone(),
-            Instance::Hibernating(metrics) | Instance::Stopped(metrics) => (**metrics).clone(),
+        self.state.lock().runner.with_metrics(Metrics::clone)
+    }
+
+    /// Resolves to the first thing that `look` finds in the metrics, without waking the replica.
+    pub async fn wait_for<T>(&self, look: impl Fn(&Metrics) -> Option<T>) -> Result<T, GroupError> {
+        loop {
+            let progressed = self.signals.progressed.notified();
+            let mut reports = self.running().map(|raft| raft.metrics());
+            reports.as_mut().map(|it| it.borrow_and_update().id);
+            let found = |it: &Metrics| match it.running_state {
+                Ok(()) => look(it).map(Ok),
+                Err(_) => Some(Err(GroupError::Unavailable)),
+            };
+            if let Some(found) = self.state.lock().runner.with_metrics(found) {
+                return found;
+            }
+            let reported = async { reports.as_mut()?.changed().await.ok() };
+            tokio::select! {
+                Some(()) = reported => {}
+                () = progressed => {}
+            }
         }
     }
 
-    /// The index after the last that a follower has heard is committed, over the connection made at `since`.
-    pub fn commit_end_of(&self, follower: ReplicaId, since: Instant) -> u64 {
-        let match_indexes = self.network.match_indexes.lock();
-        let known = match_indexes.get(&follower);
-        known.map_or(0, |it| it.commit_end(since))
+    /// The index after the last that a follower has heard is committed, over the present connection.
+    pub fn commit_end_of(&self, follower: Member) -> u64 {
+        self.network.commit_end_of(follower)
     }
 
-    /// Runs `work` up to its first wait, in the order of these calls. After an error `work` was never begun.
+    /// Runs `work` on the instance, waking the replica if need be.
     pub fn call<W, F>(
         &self,
-        purpose: Purpose,
         work: W,
     ) -> impl Future<Output = Result<F::Output, GroupError>> + use<W, F>
     where
         W: FnOnce(Arc<Raft>) -> F + Send + 'static,
         F: Future<Output: Send> + Send + 'static,
     {
-        let begin = |raft| {
-            let mut begun = Box::pin(maybe_done(work(raft)));
-            unconstrained(&mut begun).now_or_never();
-            begun
+        let refuse = |_: &Arc<Steady>, work: W| Err::<Pending<F::Output>, W>(work);
+        self.call_either(Purpose::Instance, work, |raft, work| work(raft), refuse)
+    }
+
+    /// Gives `input` to the instance or to the hibernating replica, which may hand it back to have the replica woken.
+    ///
+    /// The work is run up to its first wait, in the order of these calls. After an error it was never begun.
+    pub fn call_either<I, A, S>(
+        &self,
+        purpose: Purpose,
+        input: I,
+        awake: fn(Arc<Raft>, I) -> A,
+        hibernating: fn(&Arc<Steady>, I) -> Result<S, I>,
+    ) -> impl Future<Output = Result<A::Output, GroupError>> + use<I, A, S>
+    where
+        I: Send + 'static,
+        A: Future<Output: Send> + Send + 'static,
+        S: Future<Output = A::Output> + Send + 'static,
+    {
+        let mut input = Some(input);
+        let mut begin = move |runner: &Runner| match runner {
+            Runner::Instance {
+                raft,
+                routine_calls,
+                instance_calls,
+            } => {
+                let calls = match purpose {
+                    Purpose::Write | Purpose::Routine => routine_calls,
+                    Purpose::Instance => instance_calls,
+                };
+                let token = calls.token();
+                let work = awake(raft.clone(), input.take()?);
+                let work = work.inspect(move |_| drop(token));
+                let mut begun = Box::pin(maybe_done(work));
+                unconstrained(&mut begun).now_or_never();
+                Some(Either::Left(begun))
+            }
+            Runner::Steady(steady) => {
+                let begun = hibernating(steady, input.take()?);
+                let begun = begun.map_err(|refused| input = Some(refused));
+                begun.ok().map(Either::Right)
+            }
+            Runner::Changing(_) | Runner::Stopped(_) => None,
         };
         let state = &mut *self.state.lock();
-        state.was_called = true;
-        let waiting = match purpose {
-            Purpose::Write => &mut state.writes,
-            Purpose::Other => &mut state.others,
+        state.was_needed |= purpose == Purpose::Instance;
+        let (waiting, is_admitted) = match purpose {
+            Purpose::Write => (&mut state.writes, state.admission == Admission::All),
+            _ => (&mut state.others, state.admission != Admission::Nothing),
         };
-        let begun = match &state.instance {
-            Instance::Running(raft) if purpose == Purpose::Other || state.takes_writes => {
-                Ok(Either::Left(begin(raft.clone())))
-            }
-            Instance::Stopped(_) => Err(GroupError::Unavailable),
-            _ if waiting.len() as u64 >= QUEUED_REQUESTS => Err(GroupError::Overloaded),
-            _ => {
+        let is_next = is_admitted && waiting.is_empty();
+        let begun = match is_next.then(|| begin(&state.runner)).flatten() {
+            Some(begun) => Ok(Either::Left(begun)),
+            None if matches!(state.runner, Runner::Stopped(_)) => Err(GroupError::Unavailable),
+            None if waiting.len() as u64 >= QUEUED_REQUESTS => Err(GroupError::Overloaded),
+            None => {
                 let (sender, begun) = oneshot::channel();
-                waiting.push(Box::new(|raft| drop(sender.send(begin(raft)))));
-                self.called.notify_one();
+                let mut sender = Some(sender);
+                waiting.push_back(Box::new(move |runner| {
+                    let sent = begin(runner).map(|begun| sender.take().map(|it| it.send(begun)));
+                    sent.is_some()
+                }));
+                self.signals.needed.notify_one();
                 Ok(Either::Right(begun))
             }
         };
         async move {
-            let mut begun = match begun? {
+            let begun = match begun? {
                 Either::Left(begun) => begun,
                 Either::Right(later) => later.await.map_err(|_| GroupError::Unavailable)?,
             };
-            begun.as_mut().await;
-            MaybeDone::take_output(begun.as_mut()).ok_or(GroupError::Unknown)
-        }
-    }
-
-    /// Whether there has been a call since this was last asked.
-    pub fn take_was_called(&self) -> bool {
-        std::mem::take(&mut self.state.lock().was_called)
-    }
-
-    /// Resolves once a call waits.
-    pub async fn until_called(&self) {
-        let is_quiet = || {
-            let state = self.state.lock();
-            state.writes.is_empty() && state.others.is_empty()
-        };
-        while is_quiet() {
-            self.called.notified().await;
-        }
-    }
-
-    /// Shuts the instance down and syncs what it wrote, unless a call is in progress or has come since `metrics`.
-    pub async fn hibernate(&self, metrics: Metrics) -> io::Result<Option<Hibernated>> {
-        let vote = metrics.vote;
-        let last = metrics.last_log_index;
-        let reported = metrics.last_applied;
-        let store = &self.log.store;
-        let (raft, applied) = {
-            let state = &mut *self.state.lock();
-            let raft = match &state.instance {
-                Instance::Running(raft) if Arc::strong_count(raft) == 1 => raft.clone(),
-                _ => return Ok(None),
-            };
-            if state.was_called || !state.takes_writes {
-                return Ok(None);
+            match begun {
+                Either::Left(mut begun) => {
+                    begun.as_mut().await;
+                    MaybeDone::take_output(begun.as_mut()).ok_or(GroupError::Unknown)
+                }
+                Either::Right(begun) => Ok(begun.await),
             }
-            state.instance = Instance::Hibernating(metrics.into());
-            (raft, state.applied.take())
+        }
+    }
+
+    /// Whether a call has needed the instance since this was last asked.
+    pub fn take_was_needed(&self) -> bool {
+        std::mem::take(&mut self.state.lock().was_needed)
+    }
+
+    /// Resolves once a hibernating replica cannot go on without an instance.
+    pub async fn until_needed(&self) {
+        self.until(|state| {
+            !(state.writes.is_empty() && state.others.is_empty())
+                || matches!(&state.runner, Runner::Steady(steady) if steady.needs_instance())
+        })
+        .await;
+    }
+
+    async fn until(&self, test: impl Fn(&State) -> bool) {
+        while !test(&self.state.lock()) {
+            self.signals.needed.notified().await;
+        }
+    }
+
+    /// Resolves once a hibernating replica has been written to, since this last resolved.
+    pub async fn until_written(&self) {
+        self.signals.written.notified().await;
+    }
+
+    /// Shuts the instance down and syncs what it wrote, unless a call needs it. Returns whether the replica hibernates.
+    pub async fn hibernate(
+        &self,
+        resume: impl FnOnce(SnapshotMeta) -> Machine,
+    ) -> io::Result<bool> {
+        let (raft, calls) = {
+            let state = &mut *self.state.lock();
+            match &state.runner {
+                Runner::Instance {
+                    raft,
+                    routine_calls,
+                    instance_calls,
+                } if instance_calls.is_empty() && state.admission == Admission::All => {
+                    state.admission = Admission::Nothing;
+                    (raft.clone(), routine_calls.clone())
+                }
+                _ => return Ok(false),
+            }
+        };
+        let drained = tokio::select! {
+            biased;
+            () = self.until(|state| state.was_needed) => None,
+            drained = timeout(DRAIN_TIMEOUT, drain(&raft, calls)) => drained.ok().flatten(),
+        };
+        let Some(metrics) = drained else {
+            self.admit_writes();
+            return Ok(false);
+        };
+        let applied = {
+            let state = &mut *self.state.lock();
+            state.runner = Runner::Changing(metrics.clone().into());
+            state.applied.take()
         };
         drop(raft.shutdown().await);
         drop(raft);
         let applied = applied.expect("each instance leaves one");
         let applied = applied.await.map_err(io::Error::other)?;
-        // The next instance counts all that it finds as synced.
+        let store = &self.log.store;
         store.sync().await?;
         let log = store.log(self.log.replica);
-        let is_as_reported = applied.last_log_id == reported
-            && log.last.map(|it| it.index) == last
-            && log.vote.map_or(0, |it| it.term) == vote.leader_id.term;
-        Ok(Some(Hibernated {
-            applied,
+        let vote = log.vote.map(|it| crate::wire::Vote::from(it).into());
+        let is_as_reported = applied.last_log_id == metrics.last_applied
+            && log.last.map(|it| it.index) == metrics.last_log_index
+            && is_same_vote(vote.unwrap_or(metrics.vote), &metrics);
+        let mut metrics = metrics;
+        if !is_as_reported {
+            // Such a replica must not resume a term.
+            metrics.state = ServerState::Follower;
+        }
+        let log = self.log.clone();
+        let network = self.network.clone();
+        let signals = self.signals.clone();
+        let steady = Steady::new(
+            log,
+            network,
+            signals,
+            resume(applied),
+            metrics,
             is_as_reported,
-        }))
+        );
+        self.run_on(Runner::Steady(steady), Admission::All);
+        Ok(true)
     }
 
     /// Builds the next instance, and lets in all calls but writes.
     ///
-    /// A leader goes on in its term. That is safe, because the leader has synced and applied all that it ever sent.
-    pub async fn wake(&self, mut machine: Machine, is_as_reported: bool) -> io::Result<()> {
-        let resumes = is_as_reported && self.metrics().state == ServerState::Leader;
+    /// A leader goes on in its term. That is safe, because its log has all that it ever sent.
+    pub async fn wake(&self) -> io::Result<()> {
+        let (steady, mut machine) = {
+            let state = &mut *self.state.lock();
+            let Runner::Steady(steady) = &state.runner else {
+                return Ok(());
+            };
+            let (steady, machine) = (steady.clone(), steady.end()?);
+            state.runner = Runner::Changing(steady.with_metrics(Metrics::clone).into());
+            (steady, machine)
+        };
+        // An instance counts all that it finds as synced.
+        if !steady.is_synced() {
+            self.log.store.sync().await?;
+        }
+        let resumes = steady.with_metrics(|it| it.state == ServerState::Leader);
         let applied = machine.last_position();
         let log = self.log.clone();
         let network = self.network.clone();
         let raft = Raft::new(log.replica, config(resumes), network, log, machine);
-        let raft = Arc::new(raft.await.map_err(io::Error::other)?);
+        let raft = raft.await.map_err(io::Error::other)?;
         // The instance's metrics are blank until its first report.
         let report = raft.metrics().wait_until(is_reported).await;
         report.map_err(io::Error::other)?;
-        let state = &mut *self.state.lock();
-        (state.applied, state.takes_writes) = (Some(applied), false);
-        std::mem::take(&mut state.others)
-            .into_iter()
-            .for_each(|job| job(raft.clone()));
-        state.instance = Instance::Running(raft);
+        self.state.lock().applied = Some(applied);
+        self.run_on(Runner::instance(raft), Admission::AllButWrites);
         Ok(())
     }
 
-    pub fn admit_writes(&self) {
+    fn run_on(&self, runner: Runner, admission: Admission) {
         let state = &mut *self.state.lock();
-        if let Instance::Running(raft) = &state.instance {
-            state.takes_writes = true;
-            std::mem::take(&mut state.writes)
-                .into_iter()
-                .for_each(|job| job(raft.clone()));
-        }
+        state.runner = runner;
+        state.admit(admission);
+        self.signals.progressed.notify_waiters();
+    }
+
+    pub fn admit_writes(&self) {
+        self.state.lock().admit(Admission::All);
     }
 
     /// Refuses every call from now on.
@@ -246,13 +365,65 @@ impl Engine {
         let mut metrics = self.metrics();
         metrics.state = ServerState::Shutdown;
         metrics.running_state = Err(openraft::errors::Fatal::Stopped);
-        let instance = {
+        let runner = {
             let state = &mut *self.state.lock();
             (state.writes, state.others) = Default::default();
-            std::mem::replace(&mut state.instance, Instance::Stopped(metrics.into()))
+            std::mem::replace(&mut state.runner, Runner::Stopped(metrics.into()))
         };
-        if let Instance::Running(raft) = instance {
-            drop(raft.shutdown().await);
+        self.signals.progressed.notify_waiters();
+        match runner {
+            Runner::Instance { raft, .. } => drop(raft.shutdown().await),
+            Runner::Steady(steady) => drop(steady.end()),
+            Runner::Changing(_) | Runner::Stopped(_) => {}
+        }
+    }
+}
+
+/// A restarted leader's stored vote still says that it has won, and its instance says that it has not.
+fn is_same_vote(stored: crate::raft::Vote, metrics: &Metrics) -> bool {
+    stored.leader_id == metrics.vote.leader_id && stored.committed >= metrics.vote.committed
+}
+
+/// The metrics of an instance once it has answered its `calls`, and applied all that it can.
+async fn drain(raft: &Raft, calls: TaskTracker) -> Option<Metrics> {
+    calls.close();
+    calls.wait().await;
+    let position = raft.with_raft_state(|state| {
+        let last = state.log_ids.last().map(|it| it.index);
+        (last, state.local_committed().copied())
+    });
+    let (last, committed) = position.await.ok()?;
+    let is_drained =
+        |it: &Metrics| it.last_log_index == last && it.last_applied >= committed && has_applied(it);
+    raft.metrics().wait_until(is_drained).await.ok()
+}
+
+impl Runner {
+    fn instance(raft: Raft) -> Self {
+        Self::Instance {
+            raft: Arc::new(raft),
+            routine_calls: TaskTracker::new(),
+            instance_calls: TaskTracker::new(),
+        }
+    }
+
+    fn with_metrics<T>(&self, look: impl FnOnce(&Metrics) -> T) -> T {
+        match self {
+            Self::Instance { raft, .. } => look(&raft.metrics().borrow_watched()),
+            Self::Steady(steady) => steady.with_metrics(look),
+            Self::Changing(metrics) | Self::Stopped(metrics) => look(metrics),
+        }
+    }
+}
+
+impl State {
+    /// Begins the calls that wait, up to the first of each kind that the runner does not take.
+    fn admit(&mut self, admission: Admission) {
+        self.admission = admission;
+        let writes = (admission == Admission::All).then_some(&mut self.writes);
+        for waiting in writes.into_iter().chain([&mut self.others]) {
+            while waiting.pop_front_if(|job| job(&self.runner)).is_some() {}
+            waiting.shrink_to_fit();
         }
     }
 }

@@ -11,7 +11,7 @@ use openraft::raft::{
 };
 use tokio::task::unconstrained;
 
-use super::Replica;
+use super::{Purpose, Replica, Steady};
 use crate::raft::{LogId, Raft, Types, Vote, pack_snapshot, term_ends, unpack_snapshot};
 use crate::wire;
 use crate::wire::reply::Body;
@@ -43,8 +43,13 @@ impl Replica {
                     synced: self.peers.store.disk().synced(),
                 })
             };
-            let appending = |raft: Arc<Raft>| async move { raft.append_entries(request).await };
-            Ok(match self.call(appending).await? {
+            let awake = |raft: Arc<Raft>, request| async move {
+                let response = raft.append_entries(request).await;
+                response.map_err(|_| GroupError::Unavailable)
+            };
+            let engine = &self.engine;
+            let appending = engine.call_either(Purpose::Routine, request, awake, Steady::append);
+            Ok(match appending.await?? {
                 AppendEntriesResponse::Success => matched(last.or(previous)),
                 AppendEntriesResponse::PartialSuccess(last) => matched(last),
                 AppendEntriesResponse::Conflict => {

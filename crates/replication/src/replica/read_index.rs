@@ -9,69 +9,80 @@
 //! 4. Every majority includes a voter that elected B. That voter reports term 6 or is silent, and the read fails.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use futures_util::future::ready;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, Stream, StreamExt, stream};
 use millrace_store::ReplicaId;
+use openraft::ReadPolicy;
 use openraft::raft::linearizable_read::LinearizerOption;
-use openraft::{ReadPolicy, ServerState};
 use tokio::time::timeout;
 
-use super::{GroupError, READ_TIMEOUT, Replica};
+use super::{GroupError, Purpose, READ_TIMEOUT, Replica, Steady};
 use crate::Member;
-use crate::peers::ChannelKind;
-use crate::raft::entry_id;
+use crate::peers::{ChannelKind, Peers};
+use crate::raft::{Metrics, Raft};
 use crate::wire::{reply, request};
 
 impl Replica {
     /// An index that this replica has applied, and that covers all that was committed before this call.
     pub(super) async fn confirm(&self) -> Result<u64, GroupError> {
+        let hibernating = |steady: &Arc<Steady>, peers| match steady.as_leader() {
+            Some(metrics) => Ok(confirm_hibernating(peers, metrics)),
+            None => Err(peers),
+        };
+        let awake = |raft, _| confirm_awake(raft).map(Some);
         let confirming = async {
-            if let Some(index) = self.confirm_hibernating().await {
-                return Ok(index);
+            let peers = self.peers.clone();
+            let engine = &self.engine;
+            match engine
+                .call_either(Purpose::Routine, peers, awake, hibernating)
+                .await?
+            {
+                Some(confirmed) => confirmed,
+                // Only an instance can step down for a later term.
+                None => self.call(confirm_awake).await,
             }
-            let read_index =
-                LinearizerOption::from(ReadPolicy::ReadIndex).with_wait_timeout(READ_TIMEOUT);
-            let read = self.call(|raft| async move { raft.ensure_linearizable(read_index).await });
-            Ok(read.await?.index())
         };
         let confirmed = timeout(READ_TIMEOUT, confirming).await;
         confirmed.unwrap_or(Err(GroupError::Unavailable))
     }
+}
 
-    /// Raft's ReadIndex without an instance at either end, so that watching end offsets keeps no partition awake.
-    ///
-    /// This replica has applied its whole log, which ends in its own term. So only a later leader could have committed
-    /// more, and there has been no later leader if a majority has yet to see a later term.
-    async fn confirm_hibernating(&self) -> Option<u64> {
-        let metrics = self.engine.hibernating()?;
-        let log = self.peers.store.log(self.id);
-        let term = metrics.current_term;
-        let applied = entry_id(metrics.last_applied?);
-        let is_as_it_led = metrics.state == ServerState::Leader
-            && (log.vote?.term, applied.term, log.last?) == (term, term, applied);
-        is_as_it_led.then_some(())?;
+async fn confirm_awake(raft: Arc<Raft>) -> Result<u64, GroupError> {
+    let read_index = LinearizerOption::from(ReadPolicy::ReadIndex).with_wait_timeout(READ_TIMEOUT);
+    let read = raft.ensure_linearizable(read_index).await;
+    Ok(read.map_err(|_| GroupError::Unavailable)?.index())
+}
 
-        let membership = metrics.membership_config.membership();
-        let others = membership.voter_ids().filter(|&voter| voter != self.id);
-        let asked = others.filter_map(|replica| {
-            let node = *membership.get_node(&replica)?;
-            let voter = Member { replica, node };
-            let inquiry = request::Body::Inquire(true);
-            let sent = self.peers.send(voter, ChannelKind::Control, inquiry).ok()?;
-            Some(sent.map(move |reply| match reply {
-                Ok(reply::Body::LogReport(log_report)) if !log_report.has_regressed => {
-                    Some((replica, log_report.term))
-                }
-                _ => None,
-            }))
-        });
-        let answers = FuturesUnordered::from_iter(asked).filter_map(ready);
-        let terms = stream::iter([(self.id, term)]).chain(answers);
-        let is_confirmed = is_latest(term, membership.get_joint_config(), terms).await;
-        is_confirmed.then_some(applied.index)
-    }
+/// Raft's ReadIndex without an instance at either end. `None` if the voters do not confirm the leader.
+///
+/// This replica has applied an entry of its own term, and all that it has acknowledged or called committed. So only a
+/// later leader could have shown more, and there has been no later leader if a majority has yet to see a later term.
+async fn confirm_hibernating(
+    peers: Arc<Peers>,
+    metrics: Metrics,
+) -> Option<Result<u64, GroupError>> {
+    let term = metrics.current_term;
+    let membership = metrics.membership_config.membership();
+    let others = membership.voter_ids().filter(|&voter| voter != metrics.id);
+    let asked = others.filter_map(|replica| {
+        let node = *membership.get_node(&replica)?;
+        let voter = Member { replica, node };
+        let inquiry = request::Body::Inquire(true);
+        let sent = peers.send(voter, ChannelKind::Control, inquiry).ok()?;
+        Some(sent.map(move |reply| match reply {
+            Ok(reply::Body::LogReport(log_report)) if !log_report.has_regressed => {
+                Some((replica, log_report.term))
+            }
+            _ => None,
+        }))
+    });
+    let answers = FuturesUnordered::from_iter(asked).filter_map(ready);
+    let terms = stream::iter([(metrics.id, term)]).chain(answers);
+    let is_confirmed = is_latest(term, membership.get_joint_config(), terms).await;
+    is_confirmed.then_some(Ok(metrics.last_applied?.index))
 }
 
 /// Whether a majority of each set of voters shows no later term, before any voter shows one.

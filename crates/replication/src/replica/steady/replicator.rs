@@ -1,0 +1,251 @@
+//! Brings a hibernating leader's entries to its followers, and commits them. The task ends when nothing is left to do.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+
+use futures_util::future::ready;
+use futures_util::stream::{BoxStream, SelectAll};
+use futures_util::{StreamExt, stream};
+use millrace_store::ReplicaId;
+use openraft::LogIdOptionExt;
+use openraft::raft::AppendEntriesRequest;
+
+use super::{State, Steady};
+use crate::Member;
+use crate::raft::{LogId, Types};
+
+/// A follower, and the last entry that it has synced. That is missing if the follower's stream has ended.
+type Reply = (Member, Option<LogId>);
+
+pub struct Replicator {
+    steady: Arc<Steady>,
+    /// The followers whose streams go on. The driver wakes the leader for any other whose node is up.
+    followers: Vec<Member>,
+    replies: SelectAll<BoxStream<'static, Reply>>,
+    /// The index after the last entry that the journal has been asked to sync.
+    flushed_end: u64,
+}
+
+impl Replicator {
+    /// Has a replicator see to the whole log.
+    pub fn ensure(steady: &Arc<Steady>, state: &mut State) {
+        if std::mem::replace(&mut state.has_replicator, true) {
+            return steady.signals.progressed.notify_waiters();
+        }
+        let mut replicator = Self {
+            steady: steady.clone(),
+            followers: Vec::new(),
+            replies: SelectAll::new(),
+            flushed_end: steady.synced_end.load(Acquire),
+        };
+        for (&replica, &node) in state.metrics.membership_config.nodes() {
+            if replica != steady.log.replica
+                && let Some(matched) = state.matched(replica)
+                && steady.network.peers.is_up(node)
+            {
+                replicator.add(Member { replica, node }, matched);
+            }
+        }
+        steady.work.spawn(replicator.run());
+    }
+
+    fn add(&mut self, follower: Member, matched: LogId) {
+        let network = &self.steady.network;
+        let feed = Feed {
+            steady: self.steady.clone(),
+            sent: matched,
+            commit_end: network.commit_end_of(follower),
+        };
+        let appends = stream::unfold(feed, Feed::next).boxed();
+        let replies = network.replicate(follower, appends);
+        let matches = replies.map(|reply| reply.ok()?.ok()?);
+        let matches = matches.take_while(|last| ready(last.is_some()));
+        let replies = matches.chain(stream::once(ready(None)));
+        self.replies
+            .push(replies.map(move |last| (follower, last)).boxed());
+        self.followers.push(follower);
+    }
+
+    async fn run(mut self) {
+        let steady = self.steady.clone();
+        loop {
+            let progressed = steady.signals.progressed.notified();
+            self.flush_and_commit();
+            steady.apply().await;
+            if self.finish() {
+                return;
+            }
+            tokio::select! {
+                biased;
+                Some((follower, last)) = self.replies.next() => self.hear(follower, last),
+                () = progressed => {}
+            }
+        }
+    }
+
+    fn flush_and_commit(&mut self) {
+        let steady = &self.steady;
+        let state = &mut *steady.state.lock();
+        let Some(last) = state.last.filter(|_| state.machine.is_some()) else {
+            return;
+        };
+        if self.flushed_end <= last.index {
+            self.flushed_end = last.index + 1;
+            let signals = steady.signals.clone();
+            steady.flush(self.flushed_end, move || {
+                signals.progressed.notify_waiters()
+            });
+        }
+        // Everything after the applied entries is of this leader's term, so a majority's copies commit it.
+        let own = |index| LogId::new(last.leader_id, index);
+        let synced = steady.synced_end.load(Acquire).checked_sub(1).map(own);
+        if state.note_match(steady.log.replica, synced) {
+            steady.signals.progressed.notify_waiters();
+        }
+        let voter_sets = state.metrics.membership_config.membership();
+        let committed = on_majority(voter_sets.get_joint_config(), |voter| state.matched(voter));
+        state.commit(committed.filter(|it| it.leader_id == last.leader_id));
+    }
+
+    fn hear(&mut self, follower: Member, last: Option<LogId>) {
+        let steady = &self.steady;
+        let state = &mut *steady.state.lock();
+        if last.is_none() {
+            self.followers.retain(|it| *it != follower);
+            if steady.network.peers.is_up(follower.node) {
+                steady.ask_for_instance(state);
+            }
+        } else if last <= state.last && state.note_match(follower.replica, last) {
+            steady.signals.progressed.notify_waiters();
+        }
+    }
+
+    /// Whether the task is to end, because the hibernation has, or each replica has all that it can be given.
+    fn finish(&self) -> bool {
+        let steady = &self.steady;
+        let state = &mut *steady.state.lock();
+        let applied = state.metrics.last_applied;
+        let is_level = |follower: &Member| {
+            state.matched(follower.replica) == state.last
+                && steady.network.commit_end_of(*follower) >= applied.next_index()
+        };
+        let is_done = state.machine.is_none()
+            || state.matched(steady.log.replica) == state.last
+                && applied == state.metrics.local_committed
+                && self.followers.iter().all(is_level);
+        state.has_replicator = !is_done;
+        is_done
+    }
+}
+
+impl State {
+    fn matched(&self, replica: ReplicaId) -> Option<LogId> {
+        *self.metrics.replication.as_ref()?.get(&replica)?
+    }
+
+    /// Returns whether that is news.
+    fn note_match(&mut self, replica: ReplicaId, last: Option<LogId>) -> bool {
+        let matches = self.metrics.replication.as_mut();
+        let known = matches.and_then(|it| it.get_mut(&replica));
+        let behind = known.filter(|known| **known < last);
+        behind.map(|known| *known = last).is_some()
+    }
+}
+
+/// The last entry that a majority of each set of voters has.
+fn on_majority<T: Ord + Copy>(
+    voter_sets: &[BTreeSet<ReplicaId>],
+    matched: impl Fn(ReplicaId) -> Option<T>,
+) -> Option<T> {
+    let on_majority_of = |voters: &BTreeSet<ReplicaId>| {
+        let matches = voters.iter().map(|&voter| matched(voter));
+        let copies = |last: &Option<T>| matches.clone().filter(|it| it >= last).count();
+        let enough = matches.clone().filter(|it| copies(it) * 2 > voters.len());
+        enough.max().flatten()
+    };
+    voter_sets.iter().map(on_majority_of).min().flatten()
+}
+
+/// The appends for one follower.
+struct Feed {
+    steady: Arc<Steady>,
+    sent: LogId,
+    /// The index after the last that the follower has been told is committed.
+    commit_end: u64,
+}
+
+impl Feed {
+    /// Waits for entries or a commit. Ends with the hibernation, or if the follower needs entries that are purged.
+    ///
+    /// The follower is told only of commits that are applied here, so no reader sees more there than a confirmed read
+    /// shows here.
+    async fn next(mut self) -> Option<(AppendEntriesRequest<Types>, Self)> {
+        let steady = &*self.steady;
+        let first = self.sent.index + 1;
+        let end = loop {
+            let progressed = steady.signals.progressed.notified();
+            let (end, commit_end) = steady.with_metrics(|it| {
+                (
+                    it.last_log_index.map_or(0, |last| last + 1),
+                    it.last_applied.next_index(),
+                )
+            });
+            if first < end || self.commit_end < commit_end {
+                break end;
+            }
+            progressed.await;
+        };
+        let entries = match first < end {
+            true => steady.log.read_to_replicate(first..end).await,
+            false => io::Result::Ok(Vec::new()),
+        };
+        let mut state = steady.state.lock();
+        // The next instance may have followed another leader, and put that leader's entries where these were.
+        state.machine.as_ref()?;
+        let entries = entries.map_err(|it| steady.fail(&mut state, it)).ok()?;
+        if first < end && entries.first()?.log_id.index != first {
+            return None;
+        }
+        let request = AppendEntriesRequest::<Types> {
+            vote: state.metrics.vote,
+            prev_log_id: Some(self.sent),
+            leader_commit: state.metrics.last_applied,
+            entries,
+        };
+        drop(state);
+        self.sent = request.entries.last().map_or(self.sent, |it| it.log_id);
+        self.commit_end = request.leader_commit.next_index().min(self.sent.index + 1);
+        Some((request, self))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_commits_once_a_majority_of_each_set_of_voters_has_it() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let matched = [(); 7].map(|()| random.u64(0..6).checked_sub(1));
+            let voters = |_| {
+                let count = random.usize(1..6);
+                BTreeSet::from_iter(random.choose_multiple((0..7).map(ReplicaId), count))
+            };
+            let sets = Vec::from_iter((0..2).map(voters));
+            let has = |voter: ReplicaId| matched[voter.0 as usize];
+            for sets in [&sets[..1], &sets] {
+                let is_committed = |index: &u64| {
+                    sets.iter().all(|voters| {
+                        let holders = voters.iter().filter(|&&it| has(it) >= Some(*index));
+                        holders.count() > voters.len() / 2
+                    })
+                };
+                let expected = (0..5).rfind(is_committed);
+                assert_eq!(on_majority(sets, has), expected, "{matched:?} {sets:?}");
+            }
+        }
+    }
+}
