@@ -5,10 +5,14 @@
 mod splice;
 
 use std::collections::{BTreeSet, HashSet};
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::fetch_response::{
@@ -17,12 +21,14 @@ use kafka_protocol::messages::fetch_response::{
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 use millrace_broker::{FetchLimits, Gathered, Isolation, Topic, Wanted};
 use millrace_record::{Batch, Offset};
+use tokio::task::unconstrained;
+use tokio::time::{Instant, timeout_at};
 
 use self::splice::splice;
 use crate::call::{Call, Led, Named, broker_id, isolation, partition_of};
 use crate::codes::of_partition;
 use crate::fault::Fault;
-use crate::fetch_session::{NO_SESSION, Session, TOPIC_IDS};
+use crate::fetch_session::{NO_SESSION, Session, TOPIC_IDS, is_incremental};
 use crate::metadata::nodes;
 use crate::offsets::end_of_epoch;
 
@@ -38,6 +44,8 @@ const LEADER_HINTS: i16 = 16;
 struct Answer {
     data: PartitionData,
     batches: Vec<Bytes>,
+    /// In a session that parks, if there was nothing to read: resolves once that may have changed.
+    changed: Option<BoxFuture<'static, ()>>,
 }
 
 fn size(bytes: i32) -> usize {
@@ -59,17 +67,25 @@ fn drop_repeats(topics: &mut [FetchTopic]) {
 
 pub async fn fetch(call: &Call, mut request: FetchRequest) -> Result<Vec<Bytes>, Fault> {
     let mut response = FetchResponse::default();
-    let ranks = match complete_fetch(call, &mut request) {
+    // A fetch that waits for more than its first batch has to keep adding up all its partitions.
+    let parks = is_incremental(&request) && request.min_bytes <= 1;
+    let topics_version = call.access.topics().version().await?;
+    let ranks = match complete_fetch(call, &mut request, parks.then_some(topics_version)) {
         Ok(ranks) => ranks,
         Err(code) => {
             response.error_code = code.code();
             return splice(call.envelope, &response, Vec::new());
         }
     };
-    let count: usize = request.topics.iter().map(|it| it.partitions.len()).sum();
-    let receive_budget = &call.client.caller.receive_budget;
-    let _waiting = receive_budget.hold(count * PARTITION_BYTES);
-    let answers = read_partitions(call, &request, &ranks).await?;
+    let answers = match parks {
+        true => read_changes(call, &mut request, ranks).await?,
+        false => {
+            let count: usize = request.topics.iter().map(|it| it.partitions.len()).sum();
+            let receive_budget = &call.client.caller.receive_budget;
+            let _waiting = receive_budget.hold(count * PARTITION_BYTES);
+            read_partitions(call, &request, &ranks, false).await?
+        }
+    };
     response.node_endpoints = named_leaders(call, &answers).await?;
 
     let mut answers = answers.into_iter();
@@ -81,7 +97,7 @@ pub async fn fetch(call: &Call, mut request: FetchRequest) -> Result<Vec<Bytes>,
     for asked in request.topics {
         let key = (asked.topic, asked.topic_id);
         let mut partitions = Vec::new();
-        for Answer { data, batches } in answers.by_ref().take(asked.partitions.len()) {
+        for Answer { data, batches, .. } in answers.by_ref().take(asked.partitions.len()) {
             let has_batches = !batches.is_empty();
             let session = session.as_mut();
             if session.is_none_or(|it| it.is_news(&key, &data, has_batches)) {
@@ -99,21 +115,73 @@ pub async fn fetch(call: &Call, mut request: FetchRequest) -> Result<Vec<Bytes>,
 }
 
 /// Makes a request name each partition to be read exactly once. Returns their ranks, if a session orders them.
-fn complete_fetch(call: &Call, request: &mut FetchRequest) -> Result<Vec<u64>, ResponseError> {
+fn complete_fetch(
+    call: &Call,
+    request: &mut FetchRequest,
+    topics_version: Option<u64>,
+) -> Result<Vec<u64>, ResponseError> {
     if call.version() >= TOPIC_IDS && !matches!(request.isolation_level, 0 | 1) {
         return Err(ResponseError::UnknownServerError);
     }
     drop_repeats(&mut request.topics);
     let session = &mut call.client.fetch_session.lock();
     let receive_budget = &call.client.caller.receive_budget;
-    Session::advance(session, request, call.version(), receive_budget)
+    Session::advance(
+        session,
+        request,
+        call.version(),
+        topics_version,
+        receive_budget,
+    )
+}
+
+fn max_wait(call: &Call, request: &FetchRequest) -> Duration {
+    let asked = Duration::from_millis(request.max_wait_ms.max(0) as u64);
+    asked.min(call.settings().max_idle)
+}
+
+/// Reads a session's unparked partitions, and again whenever one changes, until there is a batch or an error to send.
+async fn read_changes(
+    call: &Call,
+    request: &mut FetchRequest,
+    mut ranks: Vec<u64>,
+) -> Result<Vec<Answer>, Fault> {
+    let deadline = Instant::now() + max_wait(call, request);
+    let slot = &call.client.fetch_session;
+    loop {
+        let mut answers = read_partitions(call, request, &ranks, true).await?;
+        let is_idle = answers.iter().all(|answer| answer.changed.is_some());
+        if let Some(session) = &mut *slot.lock() {
+            let mut answers = answers.iter_mut();
+            for asked in &request.topics {
+                let key = (asked.topic.clone(), asked.topic_id);
+                for answer in answers.by_ref().take(asked.partitions.len()) {
+                    session.watch(&key, answer.data.partition_index, answer.changed.take());
+                }
+            }
+        }
+        let changed = unconstrained(poll_fn(|context| match &mut *slot.lock() {
+            Some(session) => session.poll_changes(context).map(|()| true),
+            None => Poll::Ready(false),
+        }));
+        if !is_idle || request.min_bytes < 1 || timeout_at(deadline, changed).await != Ok(true) {
+            return Ok(answers);
+        }
+        match &*slot.lock() {
+            Some(session) if Instant::now() < deadline => ranks = session.name_unparked(request),
+            _ => return Ok(answers),
+        }
+    }
 }
 
 /// An answer for each partition, in the request's order. Partitions are read in the order of `ranks`, if given.
+///
+/// A session that `parks` does its own waiting.
 async fn read_partitions(
     call: &Call,
     request: &FetchRequest,
     ranks: &[u64],
+    parks: bool,
 ) -> Result<Vec<Answer>, Fault> {
     let named = request.topics.iter();
     let named = named.map(|it| Named(&it.topic, it.topic_id));
@@ -137,19 +205,22 @@ async fn read_partitions(
                 Err(code) => refuse_fetch(call, &topic, code, &mut data),
             }
             is_urgent |= data.error_code != 0 || data.diverging_epoch.epoch >= 0;
-            let batches = Vec::new();
-            answers.push(Answer { data, batches });
+            let (batches, changed) = (Vec::new(), None);
+            answers.push(Answer {
+                data,
+                batches,
+                changed,
+            });
         }
     }
 
     reads.sort_by_key(|&(place, _)| ranks.get(place));
     let (places, wanted): (Vec<_>, Vec<_>) = reads.into_iter().unzip();
-    let max_wait = Duration::from_millis(request.max_wait_ms.max(0) as u64);
-    let may_wait = !is_urgent && !wanted.is_empty();
+    let may_wait = !parks && !is_urgent && !wanted.is_empty();
     let limits = FetchLimits {
         min_bytes: if may_wait { size(request.min_bytes) } else { 0 },
         max_bytes: size(request.max_bytes),
-        max_wait: max_wait.min(call.settings().max_idle),
+        max_wait: max_wait(call, request),
         isolation: isolation(request.isolation_level),
     };
     let send_budget = &call.client.caller.send_budget;
@@ -158,7 +229,12 @@ async fn read_partitions(
     for (place, gathered) in places.into_iter().zip(gathered) {
         let answer = &mut answers[place];
         match gathered {
-            Ok(gathered) => answer.fill(gathered, limits.isolation),
+            Ok(mut gathered) => {
+                if parks && answer.data.diverging_epoch.epoch < 0 {
+                    answer.changed = gathered.until_changed().map(FutureExt::boxed);
+                }
+                answer.fill(gathered, limits.isolation);
+            }
             Err(error) => answer.refuse(of_partition(&error)),
         }
     }

@@ -98,6 +98,14 @@ impl Progress {
         self.0.borrow().holds_back(offset, self.1)
     }
 
+    /// Resolves once the first offset and the [`ends`](Self::ends) are not these, or the replica has been removed.
+    pub async fn moved_from(mut self, start: Offset, ends: (Offset, Offset)) {
+        let has_moved = |summary: &Summary| {
+            summary.visible(self.1).start != start || (summary.stable(), summary.end_offset) != ends
+        };
+        drop(self.0.wait_for(has_moved).await);
+    }
+
     /// Resolves once `offset` can be read, or the replica has been removed.
     pub async fn reached(&mut self, offset: Offset) {
         let is_reached = |summary: &Summary| summary.visible(self.1).end > offset;

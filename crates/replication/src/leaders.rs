@@ -50,7 +50,8 @@ pub struct Leaders {
     node: NodeId,
     groups: RwLock<HashMap<GroupId, Group>>,
     listeners: Mutex<Vec<Weak<News>>>,
-    pub changed: watch::Sender<()>,
+    /// Counts the changes of any claim.
+    pub changed: watch::Sender<u64>,
 }
 
 impl Leaders {
@@ -59,7 +60,7 @@ impl Leaders {
             node,
             groups: RwLock::default(),
             listeners: Mutex::default(),
-            changed: watch::Sender::new(()),
+            changed: watch::Sender::new(0),
         }
     }
 
@@ -88,7 +89,7 @@ impl Leaders {
                 news.arrived.notify_one();
             }
         }
-        self.changed.send_replace(());
+        self.changed.send_modify(|count| *count += 1);
     }
 
     fn change(&self, id: GroupId, change: impl FnOnce(&mut Group)) {

@@ -11,7 +11,6 @@ use millrace_pacing::next_tick;
 use millrace_record::NodeId;
 use millrace_security::Gate;
 use millrace_store::Store;
-use tokio::sync::watch;
 use uuid::Uuid;
 
 use crate::outcome::READ_TIMEOUT;
@@ -155,6 +154,11 @@ impl Replication {
         claim.filter(|claim| !claim.in_sync.is_empty())
     }
 
+    /// Rises after every change of any Raft group's [`leader`](Self::leader).
+    pub fn leaders_version(&self) -> u64 {
+        *self.peers.leaders.changed.borrow()
+    }
+
     /// Waits until a Raft group has a leader that passes `test`, or until `deadline`.
     pub async fn await_leader(
         &self,
@@ -162,7 +166,7 @@ impl Replication {
         deadline: Instant,
         test: impl Fn(&Leader) -> bool,
     ) -> Option<Leader> {
-        let mut changes: watch::Receiver<()> = self.peers.leaders.changed.subscribe();
+        let mut changes = self.peers.leaders.changed.subscribe();
         loop {
             if let Some(leader) = self.leader(group).filter(&test) {
                 return Some(leader);

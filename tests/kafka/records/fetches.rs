@@ -46,6 +46,46 @@ async fn a_fetch_too_small_for_any_batch_gets_one_and_every_partition_of_a_sessi
 }
 
 #[tokio::test]
+async fn a_sessions_idle_partitions_still_tell_of_writes_trims_and_deletion() {
+    let (cluster, mut wire) = with_log(3).await;
+    let first = fetch(0..3, 0).with_max_wait_ms(0).with_session_epoch(0);
+    let id = wire.ask(&first, VERSION).await.session_id;
+    let mut epoch = 0;
+    let mut next = |partitions: Range<i32>, offset| {
+        epoch += 1;
+        let request = fetch(partitions, offset).with_session_id(id);
+        request.with_session_epoch(epoch)
+    };
+    let api = cluster.api(1);
+    for partition in [2, 0] {
+        let idle = wire.ask(&next(0..0, 0).with_max_wait_ms(0), VERSION).await;
+        assert_eq!(idle.responses, []);
+        let waiting = next(0..0, 0);
+        let writing = api.append("log", partition as u32, &["a"]);
+        let told = tokio::join!(wire.fetched(&waiting), writing).0;
+        let told = told
+            .iter()
+            .map(|it| (it.partition_index, it.high_watermark));
+        assert_eq!(Vec::from_iter(told), [(partition, 1)]);
+        let moved_on = next(partition..partition + 1, 1).with_max_wait_ms(0);
+        assert_eq!(wire.ask(&moved_on, VERSION).await.responses, []);
+    }
+
+    let admin = cluster.client().admin();
+    admin.trim_topic("log", 2, 1).await.unwrap();
+    let told = wire.fetched(&next(0..0, 0).with_max_wait_ms(0)).await;
+    let told = told
+        .iter()
+        .map(|it| (it.partition_index, it.log_start_offset));
+    assert_eq!(Vec::from_iter(told), [(2, 1)]);
+
+    api.delete("log", "").await.unwrap();
+    let told = wire.fetched(&next(0..0, 0)).await;
+    let codes = Vec::from_iter(told.iter().map(|it| it.error_code));
+    assert_eq!(codes, [ResponseError::UnknownTopicOrPartition.code(); 3]);
+}
+
+#[tokio::test]
 async fn a_fetch_session_is_told_only_of_changes_and_ends_when_it_is_too_large() {
     let (cluster, mut wire) = with_log(3).await;
     let first = fetch(0..3, 0).with_max_wait_ms(0).with_session_epoch(0);

@@ -116,6 +116,12 @@ impl TopicsApi<'_> {
         self.replication.leader(plan.id)
     }
 
+    /// Rises after every change of a topic, a right or a leader.
+    pub async fn version(self) -> Result<u64, Error> {
+        let catalog = self.metadata.catalog(Local).await?;
+        Ok(catalog.version() + self.replication.leaders_version())
+    }
+
     /// Gives the partitions that have just been created a few seconds to elect their first leaders.
     pub async fn await_first_leaders(self, topics: &[&Topic]) {
         self.partitions.await_first_leaders(topics).await;

@@ -55,6 +55,16 @@ pub struct Gathered {
     pub end: Offset,
     /// The first batch may begin before the offset that was wanted.
     pub batches: Vec<Batch>,
+    /// Present if there was nothing to read.
+    idle: Option<Progress>,
+}
+
+impl Gathered {
+    /// If there was nothing to read, a future that resolves once another look would find anything different.
+    pub fn until_changed(&mut self) -> Option<impl Future<Output = ()> + use<>> {
+        let progress = self.idle.take()?;
+        Some(progress.moved_from(self.start, (self.stable, self.end)))
+    }
 }
 
 struct Part {
@@ -178,7 +188,10 @@ impl Fetcher {
         let finish = |part: Part| {
             let start = part.progress.offsets().start;
             let (stable, end) = part.progress.ends();
+            // Asked last, so that a batch which is within those ends is never passed over.
+            let is_idle = part.batches.is_empty() && part.progress.holds_back(part.next);
             Gathered {
+                idle: is_idle.then_some(part.progress),
                 start,
                 stable,
                 end,
