@@ -6,13 +6,12 @@ mod splice;
 
 use std::collections::{BTreeSet, HashSet};
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::fetch_response::{
@@ -45,7 +44,7 @@ struct Answer {
     data: PartitionData,
     batches: Vec<Bytes>,
     /// In a session that parks, if there was nothing to read: resolves once that may have changed.
-    changed: Option<BoxFuture<'static, ()>>,
+    changed: Option<Pin<Box<dyn Future<Output = ()> + Send + Sync>>>,
 }
 
 fn size(bytes: i32) -> usize {
@@ -231,7 +230,7 @@ async fn read_partitions(
         match gathered {
             Ok(mut gathered) => {
                 if parks && answer.data.diverging_epoch.epoch < 0 {
-                    answer.changed = gathered.until_changed().map(FutureExt::boxed);
+                    answer.changed = gathered.until_changed().map(|it| Box::pin(it) as _);
                 }
                 answer.fill(gathered, limits.isolation);
             }

@@ -131,7 +131,8 @@ async fn look_again_and_again(
         let now = look.now;
         let wake = wakes.into_iter().flatten().chain(hibernate_at).min();
         // A replica that waits for its turn to wake would lose its place.
-        let wake = wake.filter(|_| look.raft.is_some() || !has_chores);
+        let awaits_turn = look.raft.is_none() && (has_chores || replica.engine.is_needed());
+        let wake = wake.filter(|_| !awaits_turn);
         let starting_term = look.metrics.state == ServerState::Leader && !leading.is_settled_in();
         drop(look.raft);
         if hibernate_at == Some(now) {
@@ -144,7 +145,7 @@ async fn look_again_and_again(
             tokio::time::sleep(hibernating_tick(replica)).await;
         };
         tokio::select! {
-            () = written, if !has_chores => {}
+            () = written, if !awaits_turn => {}
             next = Reports::next(&mut reports, !busy || starting_term || hibernation.is_waking()) => next?,
             turn = hibernation.until_needed(replica, has_chores) => {
                 // Boxed, so that a hibernating replica's task does not hold the memory for this future.

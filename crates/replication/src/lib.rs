@@ -162,7 +162,7 @@ pub struct ReplicationSettings {
     pub log_bytes: u64,
     /// A leader hands over to a preferred replica once that replica has been in sync for this long.
     pub return_after: Duration,
-    /// A replica that may hibernate does so once it has been quiet for this long, or longer if it is woken often.
+    /// A replica that may hibernate does so once nothing has needed its instance for this long, or longer if it is woken often.
     pub hibernate_after: Duration,
 }
 

@@ -64,7 +64,7 @@ pub trait StateMachine: Any + Send + Sync {
         !payload.is_empty()
     }
 
-    /// Whether the replica hibernates, giving up its Raft instance, while it is quiet. Each waking exports the state.
+    /// Whether the replica hibernates, giving up its Raft instance, while nothing needs that. Each waking exports the state.
     fn may_hibernate(&self) -> bool {
         false
     }

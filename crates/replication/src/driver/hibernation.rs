@@ -18,11 +18,15 @@ use crate::replica::Replica;
 const MAX_PATIENCE: u32 = 32;
 /// A turn that leads to nothing ends after this long.
 const LONGEST_TURN: Duration = Duration::from_secs(1);
+/// A replica that was written to this recently is likely to have writers waiting for it.
+const IN_USE: Duration = Duration::from_secs(3);
 
 pub struct Hibernation<'a> {
     patience: Duration,
     /// When the replica last needed its instance, or began to hibernate.
     since: Instant,
+    /// When the log was last seen to have grown during a hibernation.
+    written_at: Option<Instant>,
     wakefulness: Wakefulness<'a>,
 }
 
@@ -39,6 +43,7 @@ impl<'a> Hibernation<'a> {
         Self {
             patience: replica.peers.settings.hibernate_after,
             since: Instant::now(),
+            written_at: None,
             wakefulness: Wakefulness::Awake,
         }
     }
@@ -56,7 +61,10 @@ impl<'a> Hibernation<'a> {
         let replica = look.replica;
         let metrics = &look.metrics;
         let now = look.now;
-        look.raft.as_ref()?;
+        if look.raft.is_none() {
+            self.written_at = self.written_at.max(look.busy.then_some(now));
+            return None;
+        }
         if replica.engine.take_was_needed() || look.has_needed_raft() {
             self.since = now;
         }
@@ -99,7 +107,7 @@ impl<'a> Hibernation<'a> {
     /// Resolves when a hibernating replica is to wake.
     ///
     /// Thousands may have a reason to at one moment, so they take turns. A follower that is called does not, because its
-    /// leader holds a turn until it answers.
+    /// leader holds a turn until it answers. A replica that is in use does not queue behind the chores of idle ones.
     pub async fn until_needed(
         &self,
         replica: &'a Replica,
@@ -110,10 +118,14 @@ impl<'a> Hibernation<'a> {
         if !matches!(self.wakefulness, Wakefulness::Hibernating) {
             return std::future::pending().await;
         }
+        let turns = match self.written_at.is_some_and(|at| at.elapsed() < IN_USE) {
+            true => &peers.turns_for_calls,
+            false => &peers.turns_for_chores,
+        };
         tokio::select! {
             biased;
             () = engine.until_needed() => {}
-            turn = peers.turns_for_chores.acquire(), if has_chores => return turn.ok(),
+            turn = turns.acquire(), if has_chores => return turn.ok(),
         }
         match engine.metrics().state {
             ServerState::Leader => peers.turns_for_calls.acquire().await.ok(),

@@ -96,7 +96,7 @@ impl Leading {
         let mut in_sync = vec![peers.node];
         let mut settled = true;
         // Every follower that is up needs only the next entries, which a hibernating leader sends too.
-        let mut is_routine = true;
+        let mut is_routine = look.is_voter(replica.id);
         self.followers.retain(|id, _| matched.contains_key(id));
         let members = metrics.membership_config.nodes();
         for (&id, &node) in members.filter(|(id, _)| **id != replica.id) {

@@ -102,16 +102,22 @@ impl Machine {
         outcome
     }
 
-    /// Applies those of these committed entries that come next, and returns the last entry that has been applied.
-    pub fn apply_run(&mut self, entries: Vec<Entry>) -> io::Result<Option<LogId>> {
+    pub fn last_applied(&self) -> Option<LogId> {
+        self.applied.last_log_id
+    }
+
+    /// Applies the next committed entries.
+    pub fn apply_run(&mut self, entries: Vec<Entry>) -> io::Result<()> {
+        let next = self.applied.last_log_id.next_index();
+        if entries.first().map(|first| first.log_id.index) != Some(next) {
+            return Err(io::Error::other(format!("its log lacks entry {next}")));
+        }
         let mut changes = Changes::new(self.replica);
         for entry in entries {
-            if entry.log_id.index == self.applied.last_log_id.next_index() {
-                self.apply_entry(entry, &mut changes)?;
-            }
+            self.apply_entry(entry, &mut changes)?;
         }
         self.finish_run(changes);
-        Ok(self.applied.last_log_id)
+        Ok(())
     }
 
     fn apply_entry(&mut self, entry: Entry, changes: &mut Changes) -> io::Result<Bytes> {

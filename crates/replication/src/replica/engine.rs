@@ -35,7 +35,7 @@ type Job = Box<dyn FnMut(&Runner) -> bool + Send>;
 pub enum Purpose {
     /// openraft refuses these from a woken leader until a majority has answered it, so they wait for that.
     Write,
-    /// Something else that a hibernating replica can do as a rule.
+    /// An append or a confirmed read, for which a hibernating replica seldom has to wake.
     Routine,
     /// Something that keeps the replica awake.
     Instance,
@@ -45,8 +45,9 @@ pub enum Purpose {
 enum Runner {
     Instance {
         raft: Arc<Raft>,
-        /// The calls under way, other than those of [`Purpose::Instance`], and those.
+        /// The calls under way that the instance must answer before it is shut down.
         routine_calls: TaskTracker,
+        /// The calls under way that keep the replica awake.
         instance_calls: TaskTracker,
     },
     Steady(Arc<Steady>),
@@ -174,11 +175,12 @@ impl Engine {
                 routine_calls,
                 instance_calls,
             } => {
-                let calls = match purpose {
-                    Purpose::Write | Purpose::Routine => routine_calls,
-                    Purpose::Instance => instance_calls,
+                let token = match purpose {
+                    // A write has its answer once the log is applied, even if its caller is slow to collect that.
+                    Purpose::Write => None,
+                    Purpose::Routine => Some(routine_calls.token()),
+                    Purpose::Instance => Some(instance_calls.token()),
                 };
-                let token = calls.token();
                 let work = awake(raft.clone(), input.take()?);
                 let work = work.inspect(move |_| drop(token));
                 let mut begun = Box::pin(maybe_done(work));
@@ -234,13 +236,14 @@ impl Engine {
         std::mem::take(&mut self.state.lock().was_needed)
     }
 
-    /// Resolves once a hibernating replica cannot go on without an instance.
+    /// Whether a call waits for an instance, or a hibernating replica has asked for one.
+    pub fn is_needed(&self) -> bool {
+        self.state.lock().is_needed()
+    }
+
+    /// Resolves once an instance [is needed](Self::is_needed).
     pub async fn until_needed(&self) {
-        self.until(|state| {
-            !(state.writes.is_empty() && state.others.is_empty())
-                || matches!(&state.runner, Runner::Steady(steady) if steady.needs_instance())
-        })
-        .await;
+        self.until(State::is_needed).await;
     }
 
     async fn until(&self, test: impl Fn(&State) -> bool) {
@@ -273,8 +276,10 @@ impl Engine {
                 _ => return Ok(false),
             }
         };
+        let mut liveness = self.network.peers.liveness.subscribe();
         let drained = tokio::select! {
             biased;
+            _ = liveness.changed() => None,
             () = self.until(|state| state.was_needed) => None,
             drained = timeout(DRAIN_TIMEOUT, drain(&raft, calls)) => drained.ok().flatten(),
         };
@@ -291,51 +296,29 @@ impl Engine {
         drop(raft);
         let applied = applied.expect("each instance leaves one");
         let applied = applied.await.map_err(io::Error::other)?;
-        let store = &self.log.store;
-        store.sync().await?;
-        let log = store.log(self.log.replica);
-        let vote = log.vote.map(|it| crate::wire::Vote::from(it).into());
-        let is_as_reported = applied.last_log_id == metrics.last_applied
-            && log.last.map(|it| it.index) == metrics.last_log_index
-            && is_same_vote(vote.unwrap_or(metrics.vote), &metrics);
-        let mut metrics = metrics;
-        if !is_as_reported {
-            // Such a replica must not resume a term.
-            metrics.state = ServerState::Follower;
-        }
+        self.log.store.sync().await?;
         let log = self.log.clone();
         let network = self.network.clone();
         let signals = self.signals.clone();
-        let steady = Steady::new(
-            log,
-            network,
-            signals,
-            resume(applied),
-            metrics,
-            is_as_reported,
-        );
+        let steady = Steady::new(log, network, signals, resume(applied), metrics);
         self.run_on(Runner::Steady(steady), Admission::All);
         Ok(true)
     }
 
     /// Builds the next instance, and lets in all calls but writes.
-    ///
-    /// A leader goes on in its term. That is safe, because its log has all that it ever sent.
     pub async fn wake(&self) -> io::Result<()> {
-        let (steady, mut machine) = {
-            let state = &mut *self.state.lock();
-            let Runner::Steady(steady) = &state.runner else {
-                return Ok(());
-            };
-            let (steady, machine) = (steady.clone(), steady.end()?);
-            state.runner = Runner::Changing(steady.with_metrics(Metrics::clone).into());
-            (steady, machine)
+        let steady = match &self.state.lock().runner {
+            Runner::Steady(steady) => steady.clone(),
+            _ => return Ok(()),
         };
+        steady.close().await;
+        let mut machine = steady.end()?;
+        self.state.lock().runner = Runner::Changing(steady.with_metrics(Metrics::clone).into());
         // An instance counts all that it finds as synced.
         if !steady.is_synced() {
             self.log.store.sync().await?;
         }
-        let resumes = steady.with_metrics(|it| it.state == ServerState::Leader);
+        let resumes = steady.resumes_term();
         let applied = machine.last_position();
         let log = self.log.clone();
         let network = self.network.clone();
@@ -379,11 +362,6 @@ impl Engine {
     }
 }
 
-/// A restarted leader's stored vote still says that it has won, and its instance says that it has not.
-fn is_same_vote(stored: crate::raft::Vote, metrics: &Metrics) -> bool {
-    stored.leader_id == metrics.vote.leader_id && stored.committed >= metrics.vote.committed
-}
-
 /// The metrics of an instance once it has answered its `calls`, and applied all that it can.
 async fn drain(raft: &Raft, calls: TaskTracker) -> Option<Metrics> {
     calls.close();
@@ -417,6 +395,11 @@ impl Runner {
 }
 
 impl State {
+    fn is_needed(&self) -> bool {
+        !(self.writes.is_empty() && self.others.is_empty())
+            || matches!(&self.runner, Runner::Steady(steady) if steady.needs_instance())
+    }
+
     /// Begins the calls that wait, up to the first of each kind that the runner does not take.
     fn admit(&mut self, admission: Admission) {
         self.admission = admission;

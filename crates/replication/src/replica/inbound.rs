@@ -311,6 +311,57 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_hibernating_follower_takes_overlapping_appends_and_leaves_all_else_to_an_instance() {
+        let id = |index| Some(wire::EntryId { term: 1, index });
+        let append = |previous: u64, count, committed| wire::Append {
+            vote: vote(1),
+            previous: id(previous),
+            committed: id(committed),
+            entries: vec![
+                wire::Entry {
+                    term: 1,
+                    head: Some(wire::EntryHead {
+                        kind: Some(wire::entry_head::Kind::Command("command".into())),
+                    }),
+                    ..wire::Entry::default()
+                };
+                count
+            ],
+        };
+        let of_later_leader = wire::Append {
+            vote: vote(2),
+            ..append(1, 0, 1)
+        };
+        for (seed, refused) in [(1, append(1000, 1, 1)), (2, of_later_leader)] {
+            let dir = tempfile::tempdir().unwrap();
+            let replica = follower(&dir, 1).await;
+            replica.clone().append(append(4, 0, 1)).await.unwrap();
+            assert!(replica.hibernate().await.unwrap());
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (mut last, mut applied) = (4, 1);
+            for _ in 0..100 {
+                let (previous, count) = (random.u64(last - 3..=last), random.u64(0..6));
+                let committed = random.u64(1..last + 10);
+                let request = append(previous, count as usize, committed);
+                let reply = replica.clone().append(request).await.unwrap();
+                assert!(matches!(reply, Body::Matched(it) if it.last == id(previous + count)));
+                last = last.max(previous + count);
+                applied = applied.max(committed.min(previous + count));
+                replica.await_index(applied).await.unwrap();
+                let metrics = replica.engine.metrics();
+                let seen = (metrics.last_log_index, metrics.last_applied.map(Into::into));
+                assert_eq!(seen, (Some(last), id(applied)));
+            }
+            assert!(!replica.engine.is_needed());
+            let replying = replica.clone().append(refused);
+            assert!(replica.engine.is_needed());
+            replica.engine.wake().await.unwrap();
+            let is_conflict = matches!(replying.await.unwrap(), Body::Conflict(_));
+            assert_eq!(is_conflict, seed == 1);
+        }
+    }
+
+    #[tokio::test]
     async fn a_snapshot_replaces_a_conflicting_log_of_a_later_term() {
         let dir = tempfile::tempdir().unwrap();
         let replica = follower(&dir, 3).await;

@@ -8,25 +8,26 @@
 mod replicator;
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
-use millrace_store::ReplicaId;
+use millrace_store::{LogSummary, ReplicaId};
 use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse};
 use openraft::{EntryPayload, LogIdOptionExt, ServerState};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
-use tokio::task::unconstrained;
+use tokio::task::{unconstrained, yield_now};
 use tokio_util::task::TaskTracker;
 
 use self::replicator::Replicator;
 use crate::raft::{
-    Data, Entry, LogId, LogStore, Machine, Metrics, Network, QUEUED_REQUESTS, Types, log_id,
+    Data, Entry, LogId, LogStore, Machine, Metrics, Network, QUEUED_REQUESTS, Types, Vote, log_id,
 };
-use crate::{Answer, Command, GroupError};
+use crate::{Answer, Command, GroupError, wire};
 
 /// What a replica's engine tells those who wait on it, through all its instances and hibernations.
 #[derive(Default)]
@@ -56,32 +57,41 @@ struct State {
     last: Option<LogId>,
     /// Missing once the hibernation has ended.
     machine: Option<Machine>,
-    /// The replica takes no more entries, and is to be woken.
+    /// The metrics were the last instance's last word. Otherwise the replica only wakes, and does not resume a term.
+    is_as_reported: bool,
+    /// The replica is to be woken.
     needs_instance: bool,
+    /// The replica takes no more entries, and confirms no more reads.
+    is_closed: bool,
     /// The replica is to be stopped.
     failure: Option<io::Error>,
     has_replicator: bool,
+    is_applying: bool,
 }
 
 impl Steady {
-    /// Takes over from an instance whose log is synced. If its `metrics` are not its last word, the replica only wakes.
+    /// Takes over from an instance whose log is synced.
     pub fn new(
         log: LogStore,
         network: Network,
         signals: Arc<Signals>,
         machine: Machine,
         metrics: Metrics,
-        is_as_reported: bool,
     ) -> Arc<Self> {
-        let last = log.store.log(log.replica).last.map(log_id);
+        let stored = log.store.log(log.replica);
+        let is_as_reported = is_as_reported(&metrics, &stored, machine.last_applied());
+        let last = stored.last.map(log_id);
         let work = machine.work().clone();
         let state = State {
             metrics,
             last,
             machine: Some(machine),
+            is_as_reported,
             needs_instance: !is_as_reported,
+            is_closed: !is_as_reported,
             failure: None,
             has_replicator: false,
+            is_applying: false,
         };
         let steady = Arc::new(Self {
             log,
@@ -162,7 +172,9 @@ impl Steady {
         let end = state.last.next_index();
         request.entries.retain(|entry| entry.log_id.index >= end);
         let stored = self.store(&mut state, request.entries);
-        let has_news = stored.is_ok() && state.commit(request.leader_commit.min(matched));
+        if stored.is_ok() {
+            state.commit(request.leader_commit.min(matched));
+        }
         drop(state);
 
         let is_synced = matched.next_index() <= self.synced_end.load(Acquire);
@@ -171,14 +183,7 @@ impl Steady {
             self.flush(matched.next_index(), move || _ = done.send(()));
             synced
         });
-        if has_news {
-            // The entries are nearly always in the journal's cache, and then no task is needed.
-            let steady = self.clone();
-            let mut applying = Box::pin(async move { steady.apply().await });
-            if unconstrained(&mut applying).now_or_never().is_none() {
-                self.work.spawn(applying);
-            }
-        }
+        self.apply_committed();
         Ok(async move {
             stored?;
             let synced = OptionFuture::from(synced).await.transpose();
@@ -211,31 +216,40 @@ impl Steady {
         });
     }
 
-    /// Applies all that is committed. Several calls may run at once.
-    async fn apply(&self) {
-        while let Some(indexes) = self.unapplied() {
-            let entries = self.log.read_to_apply(indexes).await;
+    /// Has all that is committed applied. Entries are nearly always few and in the journal's cache, and then need no task.
+    fn apply_committed(self: &Arc<Self>) {
+        let indexes = {
             let state = &mut *self.state.lock();
-            let Some(machine) = &mut state.machine else {
-                return;
-            };
-            match entries.and_then(|entries| machine.apply_run(entries)) {
-                Ok(applied) if applied > state.metrics.last_applied => {
-                    state.metrics.last_applied = applied;
-                }
-                // Another call has been faster, and goes on.
-                Ok(_) => return,
-                Err(failure) => return self.fail(state, failure),
+            match state.is_applying {
+                true => None,
+                false => state.next_to_apply(),
             }
-            self.signals.written.notify_one();
-            self.signals.progressed.notify_waiters();
+        };
+        let Some(mut indexes) = indexes else { return };
+        let steady = self.clone();
+        let mut applying = Box::pin(async move {
+            while let Some(left) = steady.apply(indexes).await {
+                indexes = left;
+                yield_now().await;
+            }
+        });
+        if unconstrained(&mut applying).now_or_never().is_none() {
+            self.work.spawn(applying);
         }
     }
 
-    fn unapplied(&self) -> Option<std::ops::Range<u64>> {
-        let metrics = &self.state.lock().metrics;
-        let indexes = metrics.last_applied.next_index()..metrics.local_committed.next_index();
-        (!indexes.is_empty()).then_some(indexes)
+    /// Applies as many entries as one read takes, and returns the committed entries that are left.
+    async fn apply(&self, indexes: Range<u64>) -> Option<Range<u64>> {
+        let entries = self.log.read_to_apply(indexes).await;
+        let state = &mut *self.state.lock();
+        let machine = state.machine.as_mut()?;
+        match entries.and_then(|entries| machine.apply_run(entries)) {
+            Ok(()) => state.metrics.last_applied = machine.last_applied(),
+            Err(failure) => self.fail(state, failure),
+        }
+        self.signals.written.notify_one();
+        self.signals.progressed.notify_waiters();
+        state.next_to_apply()
     }
 
     fn ask_for_instance(&self, state: &mut State) {
@@ -244,19 +258,47 @@ impl Steady {
     }
 
     fn fail(&self, state: &mut State, failure: io::Error) {
-        state.machine = None;
+        (state.machine, state.is_closed) = (None, true);
+        self.signals.progressed.notify_waiters();
         state.failure.get_or_insert(failure);
         self.ask_for_instance(state);
+    }
+
+    /// Takes no more entries, and resolves once all that is committed is applied. The next instance knows of no more.
+    pub async fn close(&self) {
+        loop {
+            let progressed = self.signals.progressed.notified();
+            {
+                let state = &mut *self.state.lock();
+                state.is_closed = true;
+                if state.unapplied().is_none() || !state.is_as_reported {
+                    return;
+                }
+            }
+            progressed.await;
+        }
     }
 
     /// Ends the hibernation. Nothing is appended, applied or read for a follower after this.
     pub fn end(&self) -> io::Result<Machine> {
         let state = &mut *self.state.lock();
-        state.needs_instance = true;
+        state.is_closed = true;
         self.signals.progressed.notify_waiters();
         let failure = || io::Error::other("it has stopped");
         let machine = state.machine.take();
         machine.ok_or_else(|| state.failure.take().unwrap_or_else(failure))
+    }
+
+    /// Whether the next instance goes on as the leader of this term, once the log is synced.
+    ///
+    /// A restarted leader must not, because it may have lost entries that it has sent. This one has them all:
+    ///
+    /// 1. The leader appends entry 10 and sends it. No majority has answered when the leader wakes.
+    /// 2. The instance finds entry 10 in its log, sends it again and commits it. Its next entry is 11.
+    /// 3. The state machine, which the instance has been handed, answers entry 10's proposer.
+    pub fn resumes_term(&self) -> bool {
+        let state = self.state.lock();
+        state.is_as_reported && state.metrics.state == ServerState::Leader
     }
 
     /// Whether the whole log is fsynced.
@@ -265,11 +307,23 @@ impl Steady {
     }
 }
 
+/// Whether an instance has done nothing since these metrics.
+fn is_as_reported(metrics: &Metrics, log: &LogSummary, applied: Option<LogId>) -> bool {
+    // A restarted leader's stored vote still says that it has won, and its instance says that it has not.
+    let is_same_vote = |stored: millrace_store::Vote| {
+        let stored = Vote::from(wire::Vote::from(stored));
+        stored.leader_id == metrics.vote.leader_id && stored.committed >= metrics.vote.committed
+    };
+    applied == metrics.last_applied
+        && log.last.map(|it| it.index) == metrics.last_log_index
+        && log.vote.is_none_or(is_same_vote)
+}
+
 impl State {
     /// Whether the log ends in the term of the leader that this replica has accepted, with its membership applied.
-    fn is_settled(&self) -> bool {
+    fn is_steady(&self) -> bool {
         let metrics = &self.metrics;
-        !self.needs_instance
+        !self.is_closed
             && metrics.vote.committed
             && self.last.map(|it| it.leader_id.term) == Some(metrics.vote.leader_id.term)
             && *metrics.membership_config.log_id() <= metrics.last_applied
@@ -278,7 +332,7 @@ impl State {
     /// The leader has applied an entry of its term, so every entry that is left to commit is its own.
     fn leads(&self, own: ReplicaId) -> bool {
         let metrics = &self.metrics;
-        self.is_settled()
+        self.is_steady()
             && metrics.state == ServerState::Leader
             && metrics.last_applied.map(|it| it.leader_id.term) == Some(metrics.current_term)
             && metrics.membership_config.voter_ids().any(|it| it == own)
@@ -295,21 +349,30 @@ impl State {
                 || entry.log_id.leader_id.term == term
                     && matches!(entry.payload, EntryPayload::Normal(_))
         };
-        self.is_settled()
+        self.is_steady()
             && self.metrics.state != ServerState::Leader
             && request.vote == self.metrics.vote
             && request.prev_log_id.next_index() <= self.last.next_index()
             && request.entries.iter().all(is_plain)
     }
 
-    /// Returns whether that is news.
-    fn commit(&mut self, through: Option<LogId>) -> bool {
+    fn commit(&mut self, through: Option<LogId>) {
         let metrics = &mut self.metrics;
-        let is_news = through > metrics.local_committed;
-        if is_news {
-            metrics.local_committed = through;
-            metrics.cluster_committed = through.max(metrics.cluster_committed);
-        }
-        is_news
+        metrics.local_committed = through.max(metrics.local_committed);
+        metrics.cluster_committed = through.max(metrics.cluster_committed);
+    }
+
+    /// The committed entries that are yet to be applied, unless the hibernation has ended.
+    fn unapplied(&self) -> Option<Range<u64>> {
+        let metrics = &self.metrics;
+        let indexes = metrics.last_applied.next_index()..metrics.local_committed.next_index();
+        (!indexes.is_empty() && self.machine.is_some()).then_some(indexes)
+    }
+
+    /// Makes the caller the one who applies, for as long as this returns entries.
+    fn next_to_apply(&mut self) -> Option<Range<u64>> {
+        let indexes = self.unapplied();
+        self.is_applying = indexes.is_some();
+        indexes
     }
 }

@@ -5,25 +5,32 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
-use futures_util::future::ready;
 use futures_util::stream::{BoxStream, SelectAll};
 use futures_util::{StreamExt, stream};
 use millrace_store::ReplicaId;
 use openraft::LogIdOptionExt;
-use openraft::raft::AppendEntriesRequest;
+use openraft::raft::{AppendEntriesRequest, StreamAppendError};
 
 use super::{State, Steady};
 use crate::Member;
 use crate::raft::{LogId, Types};
 
-/// A follower, and the last entry that it has synced. That is missing if the follower's stream has ended.
-type Reply = (Member, Option<LogId>);
+/// What a follower's stream yields. Anything but a match is its last.
+#[derive(Clone, Copy, PartialEq)]
+enum Reply {
+    /// The follower has synced the log through this entry.
+    Matched(LogId),
+    /// The follower has seen a later term.
+    Deposed,
+    /// The follower is down or refuses, or needs entries other than the next.
+    Failed,
+}
 
 pub struct Replicator {
     steady: Arc<Steady>,
     /// The followers whose streams go on. The driver wakes the leader for any other whose node is up.
     followers: Vec<Member>,
-    replies: SelectAll<BoxStream<'static, Reply>>,
+    replies: SelectAll<BoxStream<'static, (Member, Reply)>>,
     /// The index after the last entry that the journal has been asked to sync.
     flushed_end: u64,
 }
@@ -60,11 +67,19 @@ impl Replicator {
         };
         let appends = stream::unfold(feed, Feed::next).boxed();
         let replies = network.replicate(follower, appends);
-        let matches = replies.map(|reply| reply.ok()?.ok()?);
-        let matches = matches.take_while(|last| ready(last.is_some()));
-        let replies = matches.chain(stream::once(ready(None)));
-        self.replies
-            .push(replies.map(move |last| (follower, last)).boxed());
+        let replies = replies.map(|reply| match reply {
+            Ok(Ok(Some(last))) => Reply::Matched(last),
+            Ok(Err(StreamAppendError::HigherVote(_))) => Reply::Deposed,
+            _ => Reply::Failed,
+        });
+        let replies = Box::pin(replies);
+        let until_failure = stream::unfold(Some(replies), move |replies| async move {
+            let mut replies = replies?;
+            let reply = replies.next().await.unwrap_or(Reply::Failed);
+            let rest = matches!(reply, Reply::Matched(_)).then_some(replies);
+            Some(((follower, reply), rest))
+        });
+        self.replies.push(until_failure.boxed());
         self.followers.push(follower);
     }
 
@@ -73,13 +88,13 @@ impl Replicator {
         loop {
             let progressed = steady.signals.progressed.notified();
             self.flush_and_commit();
-            steady.apply().await;
+            steady.apply_committed();
             if self.finish() {
                 return;
             }
             tokio::select! {
                 biased;
-                Some((follower, last)) = self.replies.next() => self.hear(follower, last),
+                Some((follower, reply)) = self.replies.next() => self.hear(follower, reply),
                 () = progressed => {}
             }
         }
@@ -101,7 +116,7 @@ impl Replicator {
         // Everything after the applied entries is of this leader's term, so a majority's copies commit it.
         let own = |index| LogId::new(last.leader_id, index);
         let synced = steady.synced_end.load(Acquire).checked_sub(1).map(own);
-        if state.note_match(steady.log.replica, synced) {
+        if state.raise_match(steady.log.replica, synced) {
             steady.signals.progressed.notify_waiters();
         }
         let voter_sets = state.metrics.membership_config.membership();
@@ -109,16 +124,20 @@ impl Replicator {
         state.commit(committed.filter(|it| it.leader_id == last.leader_id));
     }
 
-    fn hear(&mut self, follower: Member, last: Option<LogId>) {
+    /// One follower's failure holds up no write, which the others may commit until the leader has woken.
+    fn hear(&mut self, follower: Member, reply: Reply) {
         let steady = &self.steady;
         let state = &mut *steady.state.lock();
-        if last.is_none() {
-            self.followers.retain(|it| *it != follower);
-            if steady.network.peers.is_up(follower.node) {
-                steady.ask_for_instance(state);
+        if let Reply::Matched(last) = reply {
+            if Some(last) <= state.last && state.raise_match(follower.replica, Some(last)) {
+                steady.signals.progressed.notify_waiters();
             }
-        } else if last <= state.last && state.note_match(follower.replica, last) {
-            steady.signals.progressed.notify_waiters();
+            return;
+        }
+        self.followers.retain(|it| *it != follower);
+        state.is_closed |= reply == Reply::Deposed;
+        if state.is_closed || steady.network.peers.is_up(follower.node) {
+            steady.ask_for_instance(state);
         }
     }
 
@@ -145,8 +164,8 @@ impl State {
         *self.metrics.replication.as_ref()?.get(&replica)?
     }
 
-    /// Returns whether that is news.
-    fn note_match(&mut self, replica: ReplicaId, last: Option<LogId>) -> bool {
+    /// Returns whether the match index has risen.
+    fn raise_match(&mut self, replica: ReplicaId, last: Option<LogId>) -> bool {
         let matches = self.metrics.replication.as_mut();
         let known = matches.and_then(|it| it.get_mut(&replica));
         let behind = known.filter(|known| **known < last);
@@ -179,8 +198,11 @@ struct Feed {
 impl Feed {
     /// Waits for entries or a commit. Ends with the hibernation, or if the follower needs entries that are purged.
     ///
-    /// The follower is told only of commits that are applied here, so no reader sees more there than a confirmed read
-    /// shows here.
+    /// The follower is told only of commits that are applied here. Otherwise:
+    ///
+    /// 1. The leader commits entry 10 and says so, while its own apply waits for the disk.
+    /// 2. A follower applies entry 10, and a client reads the record there.
+    /// 3. The client asks the leader for the end offset, which is confirmed and lies before that record.
     async fn next(mut self) -> Option<(AppendEntriesRequest<Types>, Self)> {
         let steady = &*self.steady;
         let first = self.sent.index + 1;
