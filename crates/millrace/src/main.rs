@@ -74,7 +74,6 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    heap::configure();
     let Err(error) = run(Cli::parse()) else {
         return ExitCode::SUCCESS;
     };

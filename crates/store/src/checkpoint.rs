@@ -25,6 +25,12 @@ use crate::{CHECKPOINTS, DiskSpace, ReplicaId, Space, StoreError};
 
 /// A smaller file is not worth rolling early for the sake of space.
 const MIN_FILE_BYTES: u32 = 1 << 20;
+/// A checkpoint is put off by an interval for each of so many changed keys. Most of them will change again meanwhile, and
+/// writing a key to sled costs about as much as the write that changed it.
+const KEYS_PER_INTERVAL: usize = 500;
+/// The limits on putting a checkpoint off, which bound the journal that a restart has to replay.
+const MAX_INTERVALS: usize = 5;
+const MAX_REPLAY_BYTES: u64 = 256 << 20;
 
 pub struct Checkpointer {
     pub shared: Arc<Shared>,
@@ -37,6 +43,8 @@ pub struct Checkpointer {
 impl Checkpointer {
     /// Takes a checkpoint at each interval and on each request, until the store is closed or abandoned.
     pub fn run(mut self) -> Result<(), StoreError> {
+        let mut intervals = 0;
+        let mut written_before = 0;
         loop {
             let mut state = self.shared.state.lock();
             if state.checkpoint_waiters.is_empty() && state.lifecycle == Lifecycle::Open {
@@ -47,6 +55,7 @@ impl Checkpointer {
             let waiters = std::mem::take(&mut state.checkpoint_waiters);
             let is_doubted = std::mem::take(&mut state.doubts_checkpoints);
             state.checkpoint_log_bytes = self.log.extent.bytes;
+            let due_after = (state.changes.len() / KEYS_PER_INTERVAL).min(MAX_INTERVALS);
             drop(state);
             if lifecycle == Lifecycle::Abandoned {
                 return Ok(());
@@ -59,6 +68,16 @@ impl Checkpointer {
                 self.table.mark_clean_shutdown(&self.shared.dir, sequence);
                 return Ok(());
             }
+            intervals += 1;
+            let written = self.shared.journal.written_bytes();
+            let can_wait = waiters.is_empty()
+                && !is_doubted
+                && written - written_before < MAX_REPLAY_BYTES
+                && self.shared.space() == DiskSpace::Ok;
+            if can_wait && intervals < due_after {
+                continue;
+            }
+            (intervals, written_before) = (0, written);
             self.take(Tail::Spared)?;
             if is_doubted {
                 self.repair()?;

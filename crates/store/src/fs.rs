@@ -189,13 +189,15 @@ impl File for fs::File {
     }
 
     fn read_at(&self, offset: u64, length: usize) -> io::Result<Option<Vec<u8>>> {
-        // The length may come from damaged bytes, so it is checked before anything is allocated.
-        if offset + length as u64 > self.size()? {
+        // The length may come from damaged bytes, so a large one is checked before anything is allocated.
+        if length > 1 << 20 && offset + length as u64 > self.size()? {
             return Ok(None);
         }
         let mut bytes = vec![0; length];
-        outlast_bad_reads(|| outlast_shortage(|| self.read_exact_at(&mut bytes, offset)))?;
-        Ok(Some(bytes))
+        match outlast_bad_reads(|| outlast_shortage(|| self.read_exact_at(&mut bytes, offset))) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(None),
+            read => read.map(|()| Some(bytes)),
+        }
     }
 
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {

@@ -9,7 +9,7 @@ pub struct StoreSettings {
     pub journal_file_bytes: usize,
     /// How much of the journal's end is kept in memory.
     pub cache_bytes: usize,
-    /// How often changed keys are made durable.
+    /// How often changed keys are made durable, unless there are thousands.
     pub checkpoint_interval: Duration,
     /// The checkpoint log never starts over below this size.
     pub checkpoint_log_bytes: u64,

@@ -67,7 +67,6 @@ impl JournalFile {
             Err(error) if error.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error()) => {
                 Err(self.damaged(format!("byte {} cannot be read: {error}", start.offset)))
             }
-            Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => Ok(None),
             read => Ok(read.at(&self.path)?.map(Bytes::from)),
         }
     }

@@ -11,8 +11,10 @@ use super::format::{Frame, Kind, Location};
 use super::{CONCURRENT_READS, Files, Journal};
 use crate::{EntryId, StoreError};
 
-/// Frames this close together are fetched in one read, with whatever lies between them.
-const MAX_GAP_BYTES: u32 = 16 << 10;
+/// Frames this close together are fetched in one read, because copying what lies between them costs less than a call.
+const MAX_COPIED_GAP_BYTES: u32 = 2 << 10;
+/// Frames this close together are prefetched as one, which copies nothing.
+const MAX_PREFETCHED_GAP_BYTES: u32 = 16 << 10;
 /// Merging stops at this size.
 const MAX_MERGED_BYTES: u32 = 1 << 20;
 
@@ -108,7 +110,8 @@ impl Files {
                     continue;
                 }
             };
-            neighbours(rest).try_for_each(|merged| read.take(&file, merged))?;
+            neighbours(rest, MAX_COPIED_GAP_BYTES)
+                .try_for_each(|merged| read.take(&file, merged))?;
         }
         Ok(read)
     }
@@ -119,7 +122,7 @@ impl Files {
             let Ok(JournalFile { file, .. }) = JournalFile::open(self, own[0].file()) else {
                 continue;
             };
-            for merged in neighbours(own) {
+            for merged in neighbours(own, MAX_PREFETCHED_GAP_BYTES) {
                 let start = merged[0].position.offset;
                 let end = end(&merged[merged.len() - 1]);
                 file.anticipate(start.into(), (end - start).into());
@@ -129,12 +132,12 @@ impl Files {
 }
 
 /// Splits frames of one file into those that are read together.
-fn neighbours(mut rest: &[Location]) -> impl Iterator<Item = &[Location]> {
+fn neighbours(mut rest: &[Location], max_gap_bytes: u32) -> impl Iterator<Item = &[Location]> {
     std::iter::from_fn(move || {
         let first = rest.first()?;
         let near = rest.windows(2).take_while(|pair| {
             let gap = pair[1].position.offset.checked_sub(end(&pair[0]));
-            gap.is_some_and(|gap| gap <= MAX_GAP_BYTES)
+            gap.is_some_and(|gap| gap <= max_gap_bytes)
                 && end(&pair[1]) - first.position.offset <= MAX_MERGED_BYTES
         });
         rest.split_off(..near.count() + 1)
