@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 pub const KEPT: &str = "kept";
 pub const BRIEF: &str = "brief";
 pub const PARTITIONS: [Partition; 5] = [(KEPT, 0), (KEPT, 1), (KEPT, 2), QUIET, (BRIEF, 0)];
-/// Its clients pause together again and again, so that its replicas hibernate and wake.
+/// Its clients pause together again and again, so that faults also find its replicas idle.
 pub const QUIET: Partition = (KEPT, 3);
 
 pub type Partition = (&'static str, u32);
