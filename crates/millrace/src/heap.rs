@@ -14,6 +14,12 @@ const TRIMS: u32 = 20;
 #[global_allocator]
 static ALLOCATOR: MiMalloc = MiMalloc;
 
+/// Lets the journal have huge pages. mimalloc is built not to ask for any, and then forbids them to the whole process.
+pub fn allow_huge_pages() {
+    // A kernel that refuses leaves the pages small.
+    _ = rustix::thread::disable_transparent_huge_pages(false);
+}
+
 /// Watches what clients take.
 pub struct Trimmer {
     window_start: Instant,

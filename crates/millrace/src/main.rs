@@ -74,6 +74,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    heap::allow_huge_pages();
     let Err(error) = run(Cli::parse()) else {
         return ExitCode::SUCCESS;
     };
