@@ -13,12 +13,12 @@ use tokio_util::task::TaskTracker;
 use super::{LogStore, Machine, Types};
 use crate::{Committed, StateKeys, StateMachine, Unreadable};
 
-/// The suite sends only blank entries and memberships.
+/// Applies any command, and keeps nothing.
 pub struct Stateless;
 
 impl StateMachine for Stateless {
     fn apply(&self, _: Committed, _: &mut Changes) -> Result<Bytes, Unreadable> {
-        Err(Unreadable("a command".into()))
+        Ok(Bytes::new())
     }
 
     fn finish(&self, _: &mut Changes) {}
