@@ -108,8 +108,8 @@ async fn a_leader_that_wakes_and_hibernates_under_load_fails_no_write_and_keeps_
     assert_eq!(BTreeSet::from_iter(first.iter().chain(&last)).len(), 1);
 }
 
-#[tokio::test]
-async fn a_leader_that_was_replaced_while_it_hibernated_acknowledges_no_write_of_its_own() {
+/// Freezes a hibernating leader, and has its successor take a write. Returns the frozen node, and a connection to it.
+async fn replace_frozen_leader() -> (Cluster, u32, Api) {
     let (mut cluster, old) = start().await;
     let (api, other) = (cluster.api(old), cluster.api(cluster.others(old)[0]));
     api.append("log", 0, &["before"]).await;
@@ -121,6 +121,12 @@ async fn a_leader_that_was_replaced_while_it_hibernated_acknowledges_no_write_of
         })
         .await;
     other.append("log", 0, &["during"]).await;
+    (cluster, old, api)
+}
+
+#[tokio::test]
+async fn a_leader_that_was_replaced_while_it_hibernated_acknowledges_no_write_of_its_own() {
+    let (mut cluster, old, api) = replace_frozen_leader().await;
     let others = cluster.others(old);
     until_hibernating(&mut cluster, &others).await;
 
@@ -135,17 +141,7 @@ async fn a_leader_that_was_replaced_while_it_hibernated_acknowledges_no_write_of
 
 #[tokio::test]
 async fn a_leader_that_was_replaced_while_it_hibernated_gives_no_old_end_offset() {
-    let (mut cluster, old) = start().await;
-    let (api, other) = (cluster.api(old), cluster.api(cluster.others(old)[0]));
-    api.append("log", 0, &["before"]).await;
-    until_hibernating(&mut cluster, &[1, 2, 3]).await;
-    cluster.node(old).signal(Signal::STOP);
-    other
-        .partitions_when("log", "another leads", |it| {
-            it.leader.is_some_and(|it| it != old)
-        })
-        .await;
-    other.append("log", 0, &["during"]).await;
+    let (mut cluster, old, api) = replace_frozen_leader().await;
 
     let thaw = async { cluster.node(old).signal(Signal::CONT) };
     assert_eq!(tokio::join!(api.end_offsets("log"), thaw).0, [2]);
