@@ -8,7 +8,7 @@ use millrace_record::NodeId;
 use millrace_replication::{GroupId, GroupPlan, LostReplica, Member, Moving};
 use millrace_store::ReplicaId;
 
-use super::{GROUP, JUMP, Key, State, voters};
+use super::{GROUP, JUMP, Key, State, topics, voters};
 use crate::wire::{MetadataRefusal, Move, NodeRecord};
 
 /// A plan remembers its first few lost replicas. Any later replica never got as far as being refilled.
@@ -27,6 +27,7 @@ pub fn register(state: &mut State, node: NodeRecord) -> Result<(), MetadataRefus
     state.changed.insert(Key::Node(id));
     let shared = state.nodes.values().map(|node| node.max_level).min();
     state.counters.level = state.counters.level.max(shared.unwrap_or_default());
+    topics::erase_deleted_names(state);
     Ok(())
 }
 

@@ -108,6 +108,29 @@ fn a_topic_starts_above_the_terms_of_one_that_was_deleted_however_long_ago() {
 }
 
 #[test]
+fn a_deleted_topics_name_is_erased_and_still_recognised() {
+    let mut state = founded();
+    let keeps = |state: &State, name: &str| {
+        let mut values = state.export().into_values();
+        values.any(|it| String::from_utf8_lossy(&it).contains(name))
+    };
+    state.refusal(create(1, "before-the-upgrade"));
+    state.refusal(removal(1, 50));
+    assert!(keeps(&state, "before-the-upgrade"));
+    for node in 1..=3 {
+        state.refusal(register(node, 4));
+    }
+    assert!(!keeps(&state, "before-the-upgrade"));
+    state.refusal(create(1, "after-it"));
+    state.refusal(removal(1, 7));
+    assert!(!keeps(&state, "after-it"));
+    for (n, name, base_term) in [(1, "before-the-upgrade", 50), (2, "after-it", 7)] {
+        state.refusal(create(n, name));
+        assert_eq!(state.topics[name].base_term, base_term);
+    }
+}
+
+#[test]
 fn a_topic_that_is_created_again_shares_no_id_with_the_first() {
     let mut state = founded();
     assert_eq!(state.refusal(create(1, "a")), Applied);

@@ -2,11 +2,12 @@
 
 use millrace_record::{NodeId, TopicId};
 use millrace_replication::GroupPlan;
+use millrace_security::Signer;
 
 use super::{Key, State, plan};
-use crate::Topic;
 use crate::settings::TopicConfig;
 use crate::wire::{CreateTopic, DeletedTopic, MetadataRefusal, Placement};
+use crate::{Feature, Topic};
 
 /// How many deleted topics are remembered, in case they are created again under running producers.
 pub const REMEMBERED_DELETIONS: usize = 100;
@@ -17,7 +18,9 @@ pub fn create(state: &mut State, id: TopicId, create: CreateTopic) -> Result<(),
     if state.topics.contains_key(&name) || state.names.contains_key(&id) {
         return Err(MetadataRefusal::Exists);
     }
-    let former = state.deleted.topics.iter().rfind(|it| it.name == name);
+    let digest = digest_of(&name);
+    let mut deleted = state.deleted.topics.iter();
+    let former = deleted.rfind(|it| it.name == name || it.digest == digest);
     let mut topic = Topic {
         former_producers: former.map_or(0, |it| it.next_producer_id),
         base_term: former.map_or(state.deleted.last_term, |it| it.last_term),
@@ -58,6 +61,7 @@ pub fn delete(state: &mut State, id: TopicId, last_term: u64) -> Result<(), Meta
     let deleted = &mut state.deleted.topics;
     deleted.push(DeletedTopic {
         name: topic.name.clone(),
+        digest: Vec::new(),
         next_producer_id: state.counters.next_producer_id,
         last_term: last_term.max(topic.base_term),
     });
@@ -65,8 +69,26 @@ pub fn delete(state: &mut State, id: TopicId, last_term: u64) -> Result<(), Meta
     let last_terms = forgotten.map(|it| it.last_term);
     state.deleted.last_term = last_terms.fold(state.deleted.last_term, u64::max);
     state.changed.insert(Key::Deleted);
+    erase_deleted_names(state);
     drop_partitions(state, id, 0, topic.plans());
     Ok(())
+}
+
+/// Puts digests in place of deleted topics' names, which may be a customer's, once every node reads digests.
+pub fn erase_deleted_names(state: &mut State) {
+    if !state.supports(Feature::Level4) {
+        return;
+    }
+    let deleted = state.deleted.topics.iter_mut();
+    for topic in deleted.filter(|it| !it.name.is_empty()) {
+        topic.digest = digest_of(&std::mem::take(&mut topic.name));
+        state.changed.insert(Key::Deleted);
+    }
+}
+
+fn digest_of(name: &str) -> Vec<u8> {
+    let signer = Signer::new(b"deleted topic");
+    signer.sign(&[name.as_bytes()]).0.into()
 }
 
 /// Has the nodes remove the replicas of some partitions, counted from `first`.
