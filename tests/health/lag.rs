@@ -142,3 +142,55 @@ async fn the_gap_of_a_recovery_is_no_lag() {
         .await;
     assert_eq!(group.offsets[0].lag, Some(2), "{group:?}");
 }
+
+#[tokio::test]
+async fn a_partition_without_a_leader_keeps_its_lag_or_is_counted_as_unmeasured() {
+    let mut cluster = Cluster::start(3).await;
+    let api = cluster.api(1);
+    let topic = NewTopic::new("log").partitions(3).replicas(1);
+    cluster.client().admin().create_topic(topic).await.unwrap();
+    for partition in 0..3 {
+        api.append("log", partition, &["a"; 10]).await;
+    }
+    commit(&cluster, 0, 1).await;
+    until_metric(&cluster, "lag", 29.0).await;
+    let metric = async |cluster: &Cluster, id, name: &str| {
+        let series = format!("millrace_group_{name}{{group=\"{GROUP}\"}}");
+        cluster.http(id, "GET /metrics", &[]).await.metric(&series)
+    };
+    let mut coordinator = 1;
+    while metric(&cluster, coordinator, "lag_records").await.is_none() {
+        coordinator = coordinator % 3 + 1;
+    }
+    let [victim, other] = cluster.others(coordinator);
+    cluster.kill(victim);
+    // A record in each partition that is left shows when the lag has been measured again.
+    let api = cluster.api(coordinator);
+    let partitions = api.partitions_when("log", "all are listed", |_| true).await;
+    for (index, _) in (0..)
+        .zip(partitions)
+        .filter(|(_, it)| it.replicas != [victim])
+    {
+        api.append("log", index, &["a"]).await;
+    }
+    eventually("the lag is measured again", async || {
+        let lag = metric(&cluster, coordinator, "lag_records").await;
+        require(lag, |it| *it == Some(31.0))
+    })
+    .await;
+
+    cluster.stop(coordinator).await;
+    cluster.launch(coordinator);
+    cluster
+        .api(coordinator)
+        .status_when("it answers", |_| true)
+        .await;
+    eventually("one partition is unmeasured", async || {
+        let mut found = Vec::new();
+        for id in [coordinator, other] {
+            found.extend(metric(&cluster, id, "unmeasured_partitions").await);
+        }
+        require(found, |it| *it == [1.0])
+    })
+    .await;
+}

@@ -71,6 +71,8 @@ pub struct Samples {
     own_lags: Mutex<BTreeMap<String, TopicLags>>,
     /// How many offsets were removed unread, for each group coordinated here that has lost any.
     own_removed_unread: Mutex<BTreeMap<String, u64>>,
+    /// How many partitions are missing from each group's lag.
+    own_unmeasured: Mutex<BTreeMap<String, u64>>,
     loads: Mutex<History<Load>>,
     lags: Mutex<HashMap<String, History<LagSample>>>,
 }
@@ -221,10 +223,17 @@ impl Monitor {
             let gauge = METRICS.group_lag.with_label_values(&[group]);
             gauge.set(lag.total() as i64);
         }
-        METRICS.group_removed_unread.reset();
-        for (group, &count) in &*self.samples.own_removed_unread.lock() {
-            let gauge = METRICS.group_removed_unread.with_label_values(&[group]);
-            gauge.set(count as i64);
+        for (gauges, counts) in [
+            (
+                &METRICS.group_removed_unread,
+                &self.samples.own_removed_unread,
+            ),
+            (&METRICS.group_unmeasured, &self.samples.own_unmeasured),
+        ] {
+            gauges.reset();
+            for (group, &count) in &*counts.lock() {
+                gauges.with_label_values(&[group]).set(count as i64);
+            }
         }
         METRICS.render()
     }
