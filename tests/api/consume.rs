@@ -418,7 +418,10 @@ async fn a_partition_without_a_leader_neither_blocks_a_commit_nor_excuses_the_re
         .await;
     assert_refused(beyond, ErrorCode::OffsetOutOfRange);
     member
-        .commit(vec![group_offset("log", 0, 1), group_offset("log", 1, 0)])
+        .commit(vec![group_offset("log", 0, 0), group_offset("log", 1, 0)])
         .await
         .unwrap();
+    let unchecked = member.commit(vec![group_offset("log", 0, 1)]).await;
+    assert_refused(unchecked, ErrorCode::Unavailable);
+    assert_eq!(cluster.committed(GROUP).await, "log-0=0 log-1=0");
 }

@@ -75,6 +75,7 @@ impl Transactor {
             group: GROUP.into(),
             member_id: member.into(),
             attachment: 0,
+            redoes_aborted: false,
             offsets: vec![group_offset("log", 0, offset)],
         };
         answer(self.api.transactions().send_offsets(request).await).map(drop)

@@ -178,6 +178,7 @@ async fn offsets_that_are_refused_for_one_partition_rewind_the_others_too() {
         group: GROUP.into(),
         member_id: "m".into(),
         attachment: 0,
+        redoes_aborted: false,
         offsets: vec![group_offset("log", 0, 2), group_offset("log", 1, 2)],
     };
     let sent = answer(api.transactions().send_offsets(both).await);
@@ -186,4 +187,64 @@ async fn offsets_that_are_refused_for_one_partition_rewind_the_others_too() {
     assert_eq!(member.next().await, "revoked 1");
     member.send(Request::Release(log_partitions(&[0, 1]))).await;
     assert_eq!(member.next().await, "assigned 0@0 1@0");
+}
+
+#[tokio::test]
+async fn an_abort_before_any_offsets_rewinds_every_partition_at_the_next_offsets() {
+    let cluster = Cluster::start(1).await;
+    let api = cluster.api(1);
+    api.create("log", 2).await;
+    api.create("out", 1).await;
+    api.deal("log", 2, 0..4).await;
+    let join = v1::Join {
+        member_id: "m".into(),
+        credit: 2,
+        ..join_request()
+    };
+    let mut member = Member::join(&api, join).await;
+    let mut unread = 4;
+    while unread > 0 {
+        unread -= next_values(&mut member).await.split(' ').count();
+    }
+    let mut it = Transactor::start(&api, "copier").await;
+    for verdict in [Abort, Commit] {
+        it.write_records("out", 0, text_records(&["a"]))
+            .await
+            .unwrap();
+        it.end(verdict).await.unwrap();
+    }
+    for _ in 0..2 {
+        assert_refused(it.send_offset("m", 2).await, ErrorCode::NotOwner);
+    }
+    it.end(Abort).await.unwrap();
+    assert_eq!(member.next().await, "revoked 0 1");
+    assert_refused(it.send_offset("m", 2).await, ErrorCode::NotOwner);
+    it.end(Abort).await.unwrap();
+    member.send(Request::Release(log_partitions(&[0, 1]))).await;
+    assert_eq!(member.next().await, "assigned 0@0 1@0");
+    it.send_offset("m", 2).await.unwrap();
+    it.end(Commit).await.unwrap();
+    cluster.until_committed("log-0=2").await;
+}
+
+#[tokio::test]
+async fn an_offset_that_no_leader_can_check_is_refused_and_rewinds_the_member() {
+    let mut cluster = Cluster::start(3).await;
+    let topic = millrace_client::NewTopic::new("log")
+        .partitions(1)
+        .replicas(1);
+    cluster.client().admin().create_topic(topic).await.unwrap();
+    let victim = cluster.api(1).leader("log").await;
+    cluster.kill(victim);
+    let api = cluster.api(cluster.others(victim)[0]);
+    let join = v1::Join {
+        member_id: "m".into(),
+        ..join_request()
+    };
+    let mut member = Member::join(&api, join).await;
+    assert_eq!(member.next().await, "assigned 0@0");
+    let it = Transactor::start(&api, "copier").await;
+    let refusal = assert_refused(it.send_offset("m", 1000).await, ErrorCode::NotOwner);
+    assert_mentions(&refusal, &["could not be checked"]);
+    while member.next().await != "revoked 0" {}
 }

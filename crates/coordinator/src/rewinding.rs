@@ -8,13 +8,24 @@
 //!
 //! So the abort in step 1 revokes the partition, and the offset in step 2 is refused. A revocation is never taken back:
 //! once the member has released the partition, it is assigned anew from the group's offset.
+//!
+//! If the member aborts in step 1 without sending the offset, no group hears of it. The transactional id remembers such
+//! an abort, and the offsets in step 2 revoke all of the member's partitions.
 
 use crate::group::{Group, Key};
 use crate::wire::{Abandon, AbortedOffsets, Commit, Offset, Outcome, Partition, Refusal};
 
-pub fn abandon(group: &mut Group, Abandon { sender, offsets }: Abandon) -> Result<(), Outcome> {
-    let sender = sender.unwrap_or_default();
-    group.member(&sender)?;
+pub fn abandon(group: &mut Group, abandon: Abandon) -> Result<(), Outcome> {
+    let sender = abandon.sender.unwrap_or_default();
+    let owned = &group.member(&sender)?.owned;
+    // The first record after each commit may have been in the aborted transaction, so no offset past it is safe.
+    let first_unsafe = |&partition: &Partition| Offset {
+        partition: Some(partition),
+        offset: committed(group, partition).saturating_add(1),
+        ..Offset::default()
+    };
+    let unknown = owned.iter().filter(|_| abandon.is_for_all);
+    let offsets = Vec::from_iter(unknown.map(first_unsafe).chain(abandon.offsets));
     note_transacting(group, &sender.member);
     rewind(group, &sender.member, &offsets);
     Ok(())

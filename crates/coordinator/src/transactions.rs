@@ -51,7 +51,10 @@ impl Transactions {
         let id = self.ids.get_mut(name).ok_or(Refusal::NoTransactionalId)?;
         match step {
             Step::Init(init) => id.init(init, command)?,
-            Step::Enlist(enlist) => outcome.serial = id.enlist(enlist, command)?,
+            Step::Enlist(enlist) => {
+                outcome.serial = id.enlist(enlist, command)?;
+                outcome.has_untold_abort = id.has_untold_abort();
+            }
             Step::End(end) if command.from_kafka => id.end_as_in_kafka(end, command.time_ms)?,
             Step::End(end) => id.end(end)?,
             Step::Abort(serial) if id.open().is_some_and(|it| it.serial == *serial) => {
@@ -243,6 +246,7 @@ impl TransactionalId {
         if !resumes {
             (self.producer, self.previous) = (Some(self.successor(command)), None);
             self.instance = instance;
+            self.has_untold_abort = init.notes_untold_aborts.then_some(false);
             self.set_verdict(Verdict::None);
         }
         if command.from_kafka {
@@ -362,6 +366,9 @@ impl TransactionalId {
         let transaction = self.transaction.as_mut();
         if let Some(open) = transaction.filter(|it| it.verdict() == Verdict::None) {
             (open.verdict, open.producer) = (verdict.into(), self.producer);
+            if let Some(is_untold) = &mut self.has_untold_abort {
+                *is_untold = open.groups.is_empty() && (*is_untold || verdict == Verdict::Aborted);
+            }
         }
     }
 }

@@ -58,7 +58,10 @@ impl TransactionService for Front {
         }
         let committer = match asked.member_id.is_empty() {
             true => Committer::Outsider,
-            false => Committer::Streaming(asked.member_id, asked.attachment),
+            false => Committer::Streaming {
+                sender: (asked.member_id, asked.attachment),
+                redoes_aborted: asked.redoes_aborted,
+            },
         };
         let sent = access
             .transactions()

@@ -52,4 +52,5 @@ impl Holder {
 struct Open {
     serial: u64,
     history: wire::History,
+    has_untold_abort: bool,
 }

@@ -16,7 +16,7 @@ use millrace_record::{Batch, ProducerStamp, now_ms};
 use millrace_topics::{Partitions, plan};
 
 use crate::steps::{IdRoute, MARKER_WAIT};
-use crate::{Holder, Origin};
+use crate::{Holder, Open, Origin};
 
 /// The timeouts that a transaction may have.
 pub const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(3600);
@@ -65,8 +65,13 @@ pub enum Opener {
 pub enum Committer {
     /// Nobody in the group, which must have no members.
     Outsider,
-    /// A member with a stream, by id and attachment.
-    Streaming(String, u64),
+    /// A member with a stream.
+    Streaming {
+        /// Its id and attachment.
+        sender: (String, u64),
+        /// It has gone back by itself to the records of each transaction that it aborted.
+        redoes_aborted: bool,
+    },
     /// A Kafka client, with its claim if it is a member. As in Kafka, any offset will do.
     Claiming(Option<Claim>),
 }
@@ -95,6 +100,15 @@ fn enlisted_topic(topic: &Topic, mut indexes: Vec<u32>) -> EnlistedTopic {
         topic: topic.serial(),
         indexes,
     }
+}
+
+/// The refusal of a member's offset that no leader has compared with its partition's end.
+fn unchecked(silence: Error) -> Error {
+    let message = format!(
+        "the partitions are revoked, because an offset could not be checked ({}); abort, release them, and their records come again",
+        silence.message
+    );
+    Error::new(ErrorKind::NotOwner, message)
 }
 
 /// Serves transactional producers.
@@ -129,15 +143,17 @@ impl Transactions {
                 (Some(wire::Producer { id, epoch }), 0)
             }
         };
+        let from_kafka = !matches!(opener, Opener::New(_));
+        let is_at_level_4 = self.metadata.supports(Feature::Level4);
         let init = wire::Init {
             producer,
             instance,
             timeout_ms: timeout.as_millis() as u32,
             max_ids: MAX_IDS,
-            evicts: self.metadata.supports(Feature::Level4),
+            evicts: is_at_level_4,
+            notes_untold_aborts: is_at_level_4 && !from_kafka,
         };
         let fresh_id = self.producer_ids.new_transactional_producer_id().await?;
-        let from_kafka = !matches!(opener, Opener::New(_));
         let outcome = route.step(Step::Init(init), fresh_id, from_kafka).await?;
         // The new producer expects to find the offsets that its predecessor committed.
         let settled = route.settle(MARKER_WAIT, None).await;
@@ -165,7 +181,7 @@ impl Transactions {
         let route = IdRoute::new(&self.shards, &holder.transactional_id).await?;
         let enlist = enlistment(holder, topics.collect(), group)?;
         route.settle(MARKER_WAIT, None).await?;
-        origin.note_declaration(holder, route.enlist(enlist, true).await?);
+        origin.note_declaration(holder, route.enlist(enlist, true).await?.serial);
         Ok(())
     }
 
@@ -203,7 +219,7 @@ impl Transactions {
                         origin.admit_writes(&holder, &open, topic, batches)?;
                         open.serial
                     }
-                    None => route.join(enlist, protocol.is_kafka()).await?,
+                    None => route.join(enlist, protocol.is_kafka()).await?.serial,
                 }
             }
         };
@@ -214,14 +230,14 @@ impl Transactions {
         })
     }
 
-    /// Returns the serial of the transaction that a group's offsets belong to.
+    /// Returns the transaction that a group's offsets belong to.
     async fn enlist_offsets(
         &self,
         holder: &Holder,
         protocol: &TransactionProtocol,
         group: &str,
         offsets: &[GroupOffset],
-    ) -> Result<u64, Error> {
+    ) -> Result<Open, Error> {
         let route = IdRoute::new(&self.shards, &holder.transactional_id).await?;
         let enlist = enlistment(holder, Vec::new(), Some(group))?;
         let Some(origin) = protocol.origin() else {
@@ -237,7 +253,7 @@ impl Transactions {
             };
             route.enlist(note, true).await?;
         }
-        Ok(open.serial)
+        Ok(open)
     }
 
     /// Stores a group's offsets, all or none, to take effect if the transaction commits.
@@ -251,11 +267,23 @@ impl Transactions {
     ) -> Result<(), Failure> {
         let route = self.shards.route(group).await?;
         let mut commit = self.offsets.prepare_commit(offsets).await?;
+        let mut may_skip_aborted = false;
+        let mut reach = Ok(());
         match committer {
-            Committer::Streaming(member, attachment) => {
-                self.check_reach(offsets).await?;
+            Committer::Streaming {
+                sender: (member, attachment),
+                redoes_aborted,
+            } => {
                 commit.sender = Some(Sender::attachment(&member, attachment));
                 commit.keeps_order = self.metadata.supports(Feature::Level4);
+                may_skip_aborted = !redoes_aborted;
+                reach = match self.check_reach(offsets).await {
+                    // A retry would wait for the leader, and hold up the member's other partitions.
+                    Err(silence) if silence.is_retriable() && commit.keeps_order => {
+                        Err(unchecked(silence))
+                    }
+                    checked => Ok(checked?),
+                };
             }
             Committer::Outsider => self.check_reach(offsets).await?,
             Committer::Claiming(claim) => {
@@ -263,14 +291,25 @@ impl Transactions {
                 commit.from_kafka = self.metadata.supports(Feature::Level4);
             }
         }
-        let abandon = commit.keeps_order.then(|| wire::Abandon {
+        let mut abandon = commit.keeps_order.then(|| wire::Abandon {
             sender: commit.sender.clone(),
             offsets: commit.offsets.clone(),
+            is_for_all: false,
         });
         let held = async {
-            let enlisted = self.enlist_offsets(holder, protocol, group, offsets);
+            let open = self
+                .enlist_offsets(holder, protocol, group, offsets)
+                .await?;
+            if let Some(abandon) = &mut abandon
+                && open.has_untold_abort
+                && may_skip_aborted
+            {
+                abandon.is_for_all = true;
+                return Err(Failure::Refused(Refusal::SkipsAborted));
+            }
+            reach?;
             commit.part = Some(wire::Part {
-                serial: enlisted.await?,
+                serial: open.serial,
                 transactional_id: holder.transactional_id.clone(),
                 producer_id: holder.producer_id,
                 time_ms: now_ms(),
@@ -344,9 +383,6 @@ impl Transactions {
             Some(it.offset <= progress.offsets().end)
         };
         let unproven = Vec::from_iter(offsets.iter().filter(|it| is_reached(it) != Some(true)));
-        match self.offsets.check_ends(&unproven).await {
-            Err(error) if !error.is_retriable() => Err(error),
-            _ => Ok(()),
-        }
+        self.offsets.check_ends(&unproven).await
     }
 }

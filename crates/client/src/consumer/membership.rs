@@ -185,6 +185,8 @@ impl Membership {
         let held = self.holdings.owned(partition)?;
         self.lease.map_or(Poll::Pending, |_| {
             Poll::Ready(Ok(v1::SendOffsetsRequest {
+                // The pipeline puts the records of an aborted transaction back.
+                redoes_aborted: true,
                 group: self.join.group.clone(),
                 member_id: self.join.member_id.clone(),
                 attachment: self.join.attachment,

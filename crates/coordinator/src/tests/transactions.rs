@@ -37,6 +37,7 @@ impl Leader {
 
     fn init(&mut self, producer: Option<Producer>, instance: u64) -> Result<Producer, Refusal> {
         let init = Init {
+            notes_untold_aborts: true,
             producer,
             instance,
             timeout_ms: 1000,

@@ -273,10 +273,19 @@ impl<'a> Actor<'a> {
                 unproven.push(offset);
             }
         }
-        // A partition without a leader must not keep the others from being committed.
-        match self.session.services.offsets.check_ends(&unproven).await {
+        // A partition without a leader must not keep the others from being committed, so the position at which the member
+        // took it up is believed. No record can have brought the member to a higher offset.
+        let is_believed = |it: &&GroupOffset| {
+            let held = self.find(&it.partition).map(|it| &self.held[&it]);
+            held.is_some_and(|held| it.offset <= held.first_position)
+        };
+        let store = &self.session.services.offsets;
+        match store.check_ends(&unproven).await {
             Err(error) if !error.is_retriable() => return Err(error),
-            Err(_) => {}
+            Err(_) => {
+                unproven.retain(|it| !is_believed(it));
+                store.check_ends(&unproven).await?;
+            }
             Ok(()) => {
                 let proven = offsets.iter().zip(&partitions);
                 proven.for_each(|(it, partition)| self.held[partition].reaches(it.offset));

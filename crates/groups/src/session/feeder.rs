@@ -22,6 +22,8 @@ const RETRY: Backoff = Backoff::millis(100, 200);
 /// A partition that the member has been told it owns.
 pub struct Feeder {
     pub partition: TopicPartition,
+    /// Where the member was when this stream took the partition up.
+    pub first_position: Offset,
     pub paused: bool,
     /// The member has been told to release the partition.
     pub revoked: bool,
@@ -50,6 +52,7 @@ impl Feeder {
         };
         Self {
             partition,
+            first_position: position,
             paused: false,
             revoked: false,
             is_released_by_credit: false,
