@@ -203,6 +203,7 @@ async fn logins_that_are_off_on_one_node_and_passwords_that_differ_are_named() {
     ] {
         let mut serve = cluster
             .serve(id, &[("--set", "cluster.secret.file=secret")])
+            .env("MILLRACE_ALLOW_UNLOCKING", "true")
             .file("secret", "what every node knows");
         if let Some(password) = password {
             serve = serve

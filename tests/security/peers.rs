@@ -347,3 +347,35 @@ async fn a_locked_cluster_goes_round_a_cut_link() {
         locked.healthy().await;
     }
 }
+
+#[tokio::test]
+async fn a_node_that_lacks_the_password_setting_neither_founds_nor_joins_nor_returns_to_a_locked_cluster()
+ {
+    let mut locked = without_a_secret(false).await;
+    locked.save("cluster.secret.file", "what every node knows");
+    let open_third = |locked: &Locked| locked.cluster.serve(3, &[]);
+    let [founder, member, unlocked] = [(); 3].map(|()| open_third(&locked));
+    let joiner = newcomer(&locked);
+    locked.save(PASSWORD_FILE, PASSWORD);
+    locked.launch(1);
+    let advice = ["has logins", PASSWORD_FILE, "allow.unlocking"];
+    founder.exits(1).await.complains_of(&advice);
+    locked.launch(2);
+    locked.launch(3);
+    locked.healthy().await;
+    joiner.exits(1).await.complains_of(&advice);
+
+    locked.cluster.stop(3).await;
+    member
+        .exits(1)
+        .await
+        .complains_of(&["has had logins", PASSWORD_FILE]);
+    locked
+        .cluster
+        .launch_as(3, unlocked.env("MILLRACE_ALLOW_UNLOCKING", "true"));
+    locked
+        .cluster
+        .api(3)
+        .status_when("it is open", |_| true)
+        .await;
+}

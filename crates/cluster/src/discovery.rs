@@ -15,6 +15,7 @@ use millrace_replication::{Peer, Replication, Severity};
 use parking_lot::Mutex;
 
 use crate::Freshness::Current;
+use crate::Logins;
 use crate::addresses::Addresses;
 use crate::dialer::Dialer;
 use crate::recent::Recent;
@@ -325,6 +326,7 @@ impl Discovery {
             uptime_ms: own.started.elapsed().as_millis() as u64,
             founding: own.founding().cloned(),
             has_set_aside: own.was_member,
+            has_logins: own.settings.logins == Logins::On,
             up: up.collect(),
             roster: Some(roster),
             was_member: own.was_member || self.summons.get().is_some(),

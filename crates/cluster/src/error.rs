@@ -53,6 +53,14 @@ pub enum JoinError {
         "this data folder holds a cluster of its own, {ours}, but --join names cluster {theirs}; to join that, give a new, empty --data-dir"
     )]
     JoinsAnother { ours: String, theirs: String },
+    #[error(
+        "this node has had logins, and without them its clients could read and change everything; set auth.admin.password.file, or to turn logins off, allow.unlocking=true"
+    )]
+    HadLogins,
+    #[error(
+        "node {0} has logins, and without them this node's clients could read and change everything; set auth.admin.password.file, or to turn logins off, allow.unlocking=true"
+    )]
+    PeerHasLogins(NodeId),
     #[error("cannot load the cluster's metadata: {0}")]
     Metadata(String),
     #[error(transparent)]

@@ -15,11 +15,11 @@ use tokio::time::timeout;
 use tonic::Code;
 use uuid::Uuid;
 
-use crate::JoinError;
 use crate::discovery::{ASK_INTERVAL, Discovery};
 use crate::local_node::LocalNode;
 use crate::node_keys::{self, CONTACT};
-use crate::wire::{Admission, Contact, Founding, Introduction, Roster};
+use crate::wire::{Admission, Contact, Founding, IntroduceRequest, Introduction, Roster};
+use crate::{JoinError, Logins};
 
 /// Twelve shards divide evenly among one to four nodes, and six.
 const COORDINATOR_SHARDS: u32 = 12;
@@ -223,6 +223,9 @@ impl Joiner<'_> {
         }
         let own = self.discovery.introduction();
         let answers = self.ask_around(&own).await;
+        for answer in answers.values() {
+            self.node.settings.logins.check_peer(answer)?;
+        }
         if let Some(member) = summoner {
             if own.peers.len() == 1 {
                 return Err(JoinError::MissedElsewhere(NodeId(own.node)));
@@ -368,6 +371,14 @@ impl Joiner<'_> {
             let address = address.into();
             Err(JoinError::Refused { address, why })
         };
+        if self.node.settings.logins == Logins::Unset {
+            match member.introduce(IntroduceRequest::default()).await {
+                Ok(answer) => Logins::Unset.check_peer(answer.get_ref())?,
+                // The next call says what the address is.
+                Err(status) if status.code() == Code::Unimplemented => {}
+                Err(status) => return Ok(Err(status.message().into())),
+            }
+        }
         match member.admit(self.node.own_record()).await {
             Ok(admission) => Ok(Ok(admission.into_inner())),
             Err(status) => match status.code() {

@@ -8,10 +8,10 @@ use millrace_record::NodeId;
 use millrace_store::{ReplicaId, Space, Store};
 use prost::Message;
 
-use crate::JoinError;
 use crate::node_keys::{self, ADMISSION};
 use crate::state::{COUNTERS_KEY, LEVEL, State};
 use crate::wire::{Admission, Contact, Counters, Founding, NodeRecord};
+use crate::{JoinError, Logins};
 
 /// What a node is told about its cluster.
 #[derive(Clone, Debug)]
@@ -38,8 +38,8 @@ pub struct ClusterSettings {
     pub return_after: Duration,
     /// How long this node goes on serving records while it reaches no majority.
     pub max_stale_reads: Duration,
-    /// Whether an error about a missing name may suggest a similar name, which its caller may have no right to know.
-    pub suggests_names: bool,
+    /// Whether this node's clients have to log in.
+    pub logins: Logins,
 }
 
 pub struct LocalNode {
@@ -55,6 +55,7 @@ pub struct LocalNode {
 
 impl LocalNode {
     pub async fn load(store: Arc<Store>, settings: ClusterSettings) -> Result<Self, JoinError> {
+        settings.logins.check_folder(&store).await?;
         let admission: Option<Admission> = node_keys::load(&store, ADMISSION).await?;
         let counters = match admission.as_ref().map(|it| ReplicaId(it.replica)) {
             Some(replica) => store.get(replica, Space::State, COUNTERS_KEY).await?,

@@ -8,6 +8,7 @@ use millrace_replication::{Command, GroupError, Replication};
 use prost::Message;
 use tokio::sync::SetOnce;
 
+use crate::Logins;
 use crate::local_node::LocalNode;
 use crate::names::{check_name, nearest, no_topic};
 use crate::router::{Deadline, LEADER_WAIT, LeaderRouter, Repeat};
@@ -126,7 +127,8 @@ impl MetadataClient {
         name: &str,
         others: impl Iterator<Item = &'a str>,
     ) -> Option<&'a str> {
-        let may_suggest = self.node.settings.suggests_names;
+        // With logins, the caller may have no right to know a similar name.
+        let may_suggest = self.node.settings.logins != Logins::On;
         may_suggest.then(|| nearest(name, others))?
     }
 

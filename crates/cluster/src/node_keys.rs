@@ -9,6 +9,8 @@ use crate::JoinError;
 pub const ADMISSION: &[u8] = b"admission";
 /// This node's `Contact` at its last start, if it has ever moved.
 pub const CONTACT: &[u8] = b"contact";
+/// A `BoolValue`: whether the node had logins at its last start.
+pub const LOGINS: &[u8] = b"logins";
 /// The `Roster` of nodes that have split off.
 pub const SPLIT: &[u8] = b"split";
 /// A `TimeRecord`.

@@ -84,7 +84,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     };
     let settings = ClusterSettings {
         address,
-        suggests_names: config.security.admin_password.is_none(),
+        logins: config.security.logins(),
         peers: config
             .peers
             .unwrap_or_else(|| [(node, peer_address.clone())].into()),

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use millrace_broker::MIN_PASSWORD_CHARACTERS;
-use millrace_cluster::ADMIN;
+use millrace_cluster::{ADMIN, Logins};
 use millrace_security::{Gate, Purpose, Secret, Tls, TlsFiles};
 
 use super::listener::Entrance;
@@ -30,6 +30,7 @@ pub struct Security {
     ca: Option<PathBuf>,
     listeners: Option<Vec<Purpose>>,
     allows_unauthenticated: bool,
+    allows_unlocking: bool,
     pub allows_plain_passwords: bool,
 }
 
@@ -52,6 +53,7 @@ impl Security {
             ca: given.take("tls.ca.file", file)?,
             listeners: given.take("tls.listeners", purposes)?,
             allows_unauthenticated: given.switch("allow.unauthenticated", false)?,
+            allows_unlocking: given.switch("allow.unlocking", false)?,
             allows_plain_passwords: given.switch("allow.plaintext.passwords", false)?,
         })
     }
@@ -69,6 +71,14 @@ impl Security {
             _ => return Ok(()),
         };
         Err(Usage(fault.into()))
+    }
+
+    pub fn logins(&self) -> Logins {
+        match self.admin_password {
+            Some(_) => Logins::On,
+            None if self.allows_unlocking => Logins::Off,
+            None => Logins::Unset,
+        }
     }
 
     pub fn has_certificate(&self) -> bool {
