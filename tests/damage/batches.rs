@@ -2,7 +2,7 @@
 
 use kafka_protocol::records::Record;
 use millrace_client::NewTopic;
-use millrace_proto::v1::ErrorCode;
+use millrace_proto::v1::{self, ErrorCode};
 
 use super::*;
 use crate::kafka::Wire;
@@ -99,12 +99,37 @@ async fn with_no_healthy_copy_the_error_names_the_offsets_and_everything_else_wo
         ),
         &words,
     );
+    let discard = v1::DiscardDamagedRequest {
+        name: "log".into(),
+        offset: 2,
+        ..Default::default()
+    };
+    let discarded = answer(api.topics().discard_damaged(discard).await);
+    assert_mentions(&assert_refused(discarded, ErrorCode::Unavailable), &words);
     cluster.launch(3);
-    cluster
-        .cli("topic trim log --partition 0 --before 4 --yes")
-        .succeeds()
-        .await;
-    until_repaired(&mut cluster, 2).await;
+    for id in cluster.ids() {
+        let api = cluster.api(id);
+        api.partitions_when("log", "all are back in sync", |it| it.in_sync.len() == 3)
+            .await;
+    }
+
+    for (offset, outcome) in [
+        (1, "none was"),
+        (3, "offsets 2 to 3"),
+        (3, "none was"),
+        (99, "none was"),
+    ] {
+        let command = format!("topic discard log --partition 0 --offset {offset} --yes");
+        assert_mentions(&cluster.printed(&command).await, &[outcome]);
+    }
+    let left = [&markers(2), &markers(7)[4..]].concat();
+    for id in cluster.ids() {
+        until_repaired(&mut cluster, id).await;
+    }
+    for id in cluster.ids() {
+        assert_eq!(cluster.api(id).read_values("log").await.concat(), left);
+    }
+    cluster.healthy().await;
 }
 
 #[tokio::test]

@@ -159,7 +159,7 @@ async fn a_recover_takes_a_lone_replica_past_a_damaged_entry_and_keeps_the_batch
         let api = cluster.api(1);
         let status = api.status_when("the damage is reported", |status| {
             let mut problems = status.problems.iter();
-            problems.any(|it| it.contains("its copy of") || it.contains("topic trim"))
+            problems.any(|it| it.contains("its copy of") || it.contains("topic discard"))
         });
         if status.await.problems.join("").contains("its copy of") {
             break cluster;

@@ -23,6 +23,7 @@ const SCRIPT: &[(&str, &str)] = &[
     ("group reset", "readers --topic log --to start --yes"),
     ("group delete", "readers --yes"),
     ("topic trim", "log --partition 0 --before 0 --yes"),
+    ("topic discard", "log --partition 0 --offset 0 --yes"),
     ("topic resize", "log --partitions 3"),
     ("transaction list", "--all"),
     ("transaction describe", "mailer-1"),

@@ -153,6 +153,7 @@ fn rules() -> Vec<Rule> {
         rule("TopicService/AlterTopic", on_topic(Alter, SPARE), ask!(AlterTopicRequest, name: SPARE, replica_count: 1u32)),
         rule("TopicService/ResizeTopic", on_topic(Alter, SPARE), ask!(ResizeTopicRequest, name: SPARE, partition_count: 2u32)),
         rule("TopicService/TrimTopic", on_topic(Delete, SPARE), ask!(TrimTopicRequest, name: SPARE)),
+        rule("TopicService/DiscardDamaged", on_topic(Delete, SPARE), ask!(DiscardDamagedRequest, name: SPARE)),
         rule("TopicService/DeleteTopic", on_topic(Delete, SPARE), ask!(DeleteTopicRequest, name: SPARE)),
 
         rule("ClusterService/GetStatus", on_cluster(Describe), ()),

@@ -150,6 +150,27 @@ impl Admin {
         Ok(change.await?.start_offset)
     }
 
+    /// Gives up the damaged records from `offset` on that no replica has intact, and returns their offsets.
+    ///
+    /// It gives up nothing if the record at `offset` can be read, and fails while a replica that may have it is down.
+    pub async fn discard_damaged(
+        &self,
+        name: &str,
+        partition: u32,
+        offset: Offset,
+    ) -> Result<std::ops::Range<Offset>, Error> {
+        let request = &v1::DiscardDamagedRequest {
+            name: name.into(),
+            partition,
+            offset,
+            topic_id: Routes::fetch(&self.pool, name).await?.topic.id,
+        };
+        let change = self.change(Subject::Topic(name), |node, _| async move {
+            node.answer(node.topics().discard_damaged(request.clone()).await)
+        });
+        change.await.map(|it| it.start_offset..it.end_offset)
+    }
+
     /// Deletes a topic and its records. A retry never deletes a later topic of the same name.
     pub async fn delete_topic(&self, name: &str) -> Result<(), Error> {
         let request = &v1::DeleteTopicRequest {

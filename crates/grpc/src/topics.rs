@@ -5,8 +5,8 @@ use millrace_proto::v1::topic_service_server::TopicService;
 use millrace_proto::v1::{
     AlterTopicRequest, AlterTopicResponse, CreateTopicRequest, CreateTopicResponse,
     DeleteTopicRequest, DeleteTopicResponse, DescribeTopicRequest, DescribeTopicResponse,
-    ListTopicsRequest, ListTopicsResponse, Partition, ResizeTopicRequest, ResizeTopicResponse,
-    TrimTopicRequest, TrimTopicResponse,
+    DiscardDamagedRequest, DiscardDamagedResponse, ListTopicsRequest, ListTopicsResponse,
+    Partition, ResizeTopicRequest, ResizeTopicResponse, TrimTopicRequest, TrimTopicResponse,
 };
 use tonic::{Request, Response};
 
@@ -114,6 +114,23 @@ impl TopicService for Front {
         let trimmed = access.topics().trim(&topic, asked.partition, asked.before);
         let start_offset = trimmed.await.map_err(status)?;
         Ok(Response::new(TrimTopicResponse { start_offset }))
+    }
+
+    async fn discard_damaged(
+        &self,
+        request: Request<DiscardDamagedRequest>,
+    ) -> Reply<DiscardDamagedResponse> {
+        let access = wire::access(&request)?;
+        let asked = request.into_inner();
+        let topic = convert::topic_name(asked.name, &asked.topic_id).map_err(status)?;
+        let discarded = access
+            .topics()
+            .discard_lost(&topic, asked.partition, asked.offset);
+        let offsets = discarded.await.map_err(status)?;
+        Ok(Response::new(DiscardDamagedResponse {
+            start_offset: offsets.start,
+            end_offset: offsets.end,
+        }))
     }
 
     async fn delete_topic(

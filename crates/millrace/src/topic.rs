@@ -53,6 +53,11 @@ enum Verb {
         after_help = "Example:\n  millrace topic trim email.send --partition 0 --before 0 --yes"
     )]
     Trim(Trim),
+    /// Give up damaged records that no replica has intact, so that readers pass over them
+    #[command(
+        after_help = "Example:\n  millrace topic discard email.send --partition 0 --offset 0 --yes"
+    )]
+    Discard(Discard),
     /// Delete a topic and its records
     #[command(after_help = "Example:\n  millrace topic delete email.send --yes")]
     Delete {
@@ -89,6 +94,21 @@ struct Trim {
     /// The first offset to keep, up to the partition's end
     #[arg(long, value_name = "OFFSET")]
     before: u64,
+    /// Do not ask first
+    #[arg(long)]
+    yes: bool,
+}
+
+#[derive(clap::Args)]
+struct Discard {
+    /// The topic
+    name: String,
+    /// The partition
+    #[arg(long, value_name = "P")]
+    partition: u32,
+    /// The first damaged offset, as `millrace cluster status` gives it
+    #[arg(long, value_name = "OFFSET")]
+    offset: u64,
     /// Do not ask first
     #[arg(long)]
     yes: bool,
@@ -167,6 +187,7 @@ pub async fn run(args: Args, options: &ClientArgs) -> anyhow::Result<()> {
         Verb::Alter(args) => alter(&admin, args, options).await?,
         Verb::Resize(args) => resize(&admin, args).await?,
         Verb::Trim(args) => trim(&admin, args).await?,
+        Verb::Discard(args) => discard(&admin, args).await?,
         Verb::Delete { name, yes } => {
             if !yes {
                 // A mistyped name is reported before the question, not after it.
@@ -276,6 +297,34 @@ async fn trim(admin: &Admin, args: Trim) -> anyhow::Result<Outcome> {
     Ok((
         json!({"name": name, "partition": partition, "start_offset": start}),
         format!("Partition {partition} of topic {name:?} starts at offset {start}."),
+    ))
+}
+
+async fn discard(admin: &Admin, args: Discard) -> anyhow::Result<Outcome> {
+    let Discard {
+        name,
+        partition,
+        offset,
+        yes,
+    } = args;
+    let place = format!("partition {partition} of topic {name:?}");
+    if !yes {
+        confirm(&format!(
+            "give up the damaged records from offset {offset} on in {place}"
+        ))?;
+    }
+    let offsets = admin.discard_damaged(&name, partition, offset).await?;
+    let sentence = match offsets.is_empty() {
+        true => format!("No record is lost at offset {offset} in {place}, so none was given up."),
+        false => format!(
+            "Gave up offsets {} to {} in {place}.",
+            offsets.start,
+            offsets.end - 1
+        ),
+    };
+    Ok((
+        json!({"name": name, "partition": partition, "start_offset": offsets.start, "end_offset": offsets.end}),
+        sentence,
     ))
 }
 

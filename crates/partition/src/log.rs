@@ -98,7 +98,9 @@ impl LocalLog {
             let new = copy.map(|copy| Row::new(row.base_offset, batch, row.time_ms, copy));
             (*row, new)
         });
-        self.index.replace(&edits.collect::<Vec<_>>()).await
+        let replaced = self.index.replace(&edits.collect::<Vec<_>>()).await;
+        self.tally.forget();
+        replaced
     }
 
     /// The frame for a stamped batch that does not come from the Raft log.

@@ -277,6 +277,13 @@ impl Partition {
         }
     }
 
+    /// Gives up the batches from `offset` on that no replica has intact, and returns their offsets, if there are any.
+    pub async fn discard_lost(&self, offset: Offset) -> Result<Option<Range<Offset>>, ReadError> {
+        let question = Some(question::Kind::Discard(offset));
+        let discarded = self.ask_leader(question, true).await?.discarded;
+        Ok(discarded.map(|span| span.start..span.end))
+    }
+
     /// Lets the tombstones before an offset go.
     pub async fn raise_delete_horizon(&self, delete_horizon: Offset) -> Result<(), GroupError> {
         let command = command::Kind::DeleteHorizon(delete_horizon);

@@ -19,7 +19,7 @@ use prost::Message;
 pub use self::repair::Repair;
 use crate::index::Row;
 use crate::state::State;
-use crate::wire::{self, Aborted, command, outcome};
+use crate::wire::{self, Aborted, command, outcome, question};
 use crate::{Damage, LocalLog, Transfers};
 
 /// A reader is expected back for this long.
@@ -217,9 +217,10 @@ impl StateMachine for PartitionReplica {
     fn query(&self, question: Bytes) -> BoxFuture<'_, Bytes> {
         Box::pin(async move {
             let question = wire::Question::decode(question).unwrap_or_default();
-            let reply = match question.alone {
-                true => self.answer_alone(question.kind).await,
-                false => self.answer(question.kind).await,
+            let reply = match question.kind {
+                Some(question::Kind::Discard(offset)) => self.discard_lost(offset).await,
+                kind if question.alone => self.answer_alone(kind).await,
+                kind => self.answer(kind).await,
             };
             reply.encode_to_vec().into()
         })
@@ -231,9 +232,9 @@ impl StateMachine for PartitionReplica {
             lost.end > self.log.index.local_start() && self.log.store.disk().is_damaged()
         })?;
         Some(format!(
-            "{}, and no replica that is up has them; start the nodes that are down. If none is, read what you need of the records before them, which `millrace topic trim --before {}` gives up too",
+            "{}, and no replica that is up has them; start the nodes that are down. If none is, `millrace topic discard --offset {}` gives them up, and keeps every other record",
             Damage::Offsets(lost.clone()),
-            lost.end
+            lost.start
         ))
     }
 

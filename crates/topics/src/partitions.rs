@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use futures_util::{StreamExt, stream};
 use millrace_cluster::Freshness::Trusted;
-use millrace_cluster::{Cluster, Deadline, LeaderRouter, MetadataClient, Repeat, Topic};
+use millrace_cluster::{Cluster, Deadline, Feature, LeaderRouter, MetadataClient, Repeat, Topic};
 use millrace_error::{Error, ErrorKind};
 use millrace_partition::{Found, Isolation, Partition, PartitionReplica, ReadError};
 use millrace_record::{NodeId, Offset, TopicId};
@@ -254,6 +254,29 @@ impl Partitions {
             Ok::<_, Error>(start)
         };
         trimmed.await.map_err(|it| it.about(&topic.name, partition))
+    }
+
+    /// Gives up the damaged batches from `offset` on that no replica has intact, and returns their offsets.
+    pub async fn discard_lost(
+        &self,
+        wanted: &TopicName,
+        partition: u32,
+        offset: Offset,
+    ) -> Result<Range<Offset>, Error> {
+        self.metadata.require(Feature::Level4).await?;
+        let topic = self.topic(wanted, partition, 0).await?;
+        let discarded = async {
+            let plan = plan(&topic, partition)?;
+            let way = self.partition(plan);
+            let discard = |_| way.discard_lost(offset);
+            let discarding =
+                self.router
+                    .call(plan, Repeat::IfUnled, Deadline::Election(None), discard);
+            Ok::<_, Error>(discarding.await?.unwrap_or(offset..offset))
+        };
+        discarded
+            .await
+            .map_err(|it| it.about(&topic.name, partition))
     }
 }
 

@@ -231,6 +231,17 @@ impl TopicsApi<'_> {
         self.partitions.trim(topic, partition, before).await
     }
 
+    /// Gives up damaged batches that no replica has intact, and returns their offsets.
+    pub async fn discard_lost(
+        self,
+        topic: &TopicName,
+        partition: u32,
+        offset: Offset,
+    ) -> Result<std::ops::Range<Offset>, Error> {
+        self.who.require(Delete, Resource::Topic, &topic.name)?;
+        self.partitions.discard_lost(topic, partition, offset).await
+    }
+
     /// Deletes a topic.
     pub async fn delete_topic(self, topic: &TopicName) -> Result<(), Error> {
         self.who.require(Delete, Resource::Topic, &topic.name)?;

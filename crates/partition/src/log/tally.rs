@@ -68,6 +68,11 @@ impl Tally {
         }
     }
 
+    pub fn forget(&self) {
+        self.stretches.lock().by_start.clear();
+        self.counts.lock().by_span.clear();
+    }
+
     pub fn recall_count(&self, span: (Offset, Offset), version: Version) -> Option<u64> {
         let known = self.counts.lock();
         let records = known.by_span.get(&span).copied();

@@ -81,7 +81,7 @@ impl PartitionReplica {
                 reply.count = self.log.count(span, &summary, open).await.ok();
                 Ok(())
             }
-            None => Ok(()),
+            Some(question::Kind::Discard(_)) | None => Ok(()),
         };
         // The index may have been trimmed during the read, or by a transfer ahead of the state.
         let local_start = self.log.index.local_start().min(summary.end_offset);

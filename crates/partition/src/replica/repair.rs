@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use millrace_metrics::METRICS;
+use millrace_record::{Batch, Offset};
 use millrace_replication::Source;
 use millrace_store::{Frame, Leftover, StoreError};
 use prost::Message;
@@ -10,10 +11,12 @@ use tokio::time::timeout;
 
 use crate::index::Row;
 use crate::transfer::TransferError;
-use crate::wire::{Question, Read, Reply, question};
+use crate::wire::{Question, Read, Reply, Span, question};
 use crate::{Damage, PartitionReplica};
 
 const PATIENCE: Duration = Duration::from_secs(1);
+/// The most batches that one request gives up.
+const MAX_DISCARDED: usize = 1000;
 
 /// What came of fetching a batch again.
 #[derive(PartialEq)]
@@ -76,7 +79,9 @@ impl PartitionReplica {
             true => {
                 ", and no replica that is up has them; try again, and see `millrace cluster status`"
             }
-            false => ", and no healthy copy is left; read from after them",
+            false => {
+                ", and no healthy copy is left; read from after them, or give them up with `millrace topic discard`"
+            }
         };
         own.damage = own.damage.map(|damage| damage + advice);
         own
@@ -100,6 +105,69 @@ impl PartitionReplica {
             stand_in.head = bytes;
         }
         self.relocate(row, stand_in).await.and(Ok(Repair::Lost))
+    }
+
+    /// Gives up the batches from `offset` on that no replica has intact, up to the first that one has.
+    ///
+    /// Their offsets become a gap, as after compaction. The other replicas copy the gap when they next try to repair theirs.
+    pub(super) async fn discard_lost(&self, offset: Offset) -> Reply {
+        self.try_discard(offset)
+            .await
+            .unwrap_or_else(|error| Reply {
+                damage: Some(error.to_string()),
+                may_pass: true,
+                ..Reply::default()
+            })
+    }
+
+    async fn try_discard(&self, offset: Offset) -> Result<Reply, StoreError> {
+        let _alone = self.log.compaction.suspend().await;
+        let mut lost = Vec::<Row>::new();
+        while lost.len() < MAX_DISCARDED {
+            let offset = lost.last().map_or(offset, Row::end);
+            let read = Read {
+                offset,
+                max_bytes: 1,
+                ..Read::default()
+            };
+            let reply = self.answer(Some(question::Kind::Read(read))).await;
+            if reply.damage.is_some() && reply.may_pass && lost.is_empty() {
+                return Ok(reply);
+            }
+            let row = self.log.index.rows(offset, Offset::MAX, 1).await?;
+            match row.first() {
+                Some(&row) if reply.damage.is_some() && !reply.may_pass => lost.push(row),
+                _ => break,
+            }
+        }
+        let Some((first, last)) = lost.first().zip(lost.last()) else {
+            return Ok(Reply::default());
+        };
+        let offsets = first.base_offset..last.end();
+        let gaps = lost
+            .iter()
+            .map(|&row| (row, Batch::empty(row.last_offset_delta)));
+        if !self.log.rewrite(gaps.collect()).await? {
+            return Ok(Reply {
+                damage: Some("the batches were moved meanwhile; try again".into()),
+                may_pass: true,
+                ..Reply::default()
+            });
+        }
+        self.log.store.checkpoint().await?;
+        *self.lost.lock() = None;
+        tracing::warn!(
+            "in replica {}, {}, and are given up on request",
+            self.log.id,
+            Damage::Offsets(offsets.clone())
+        );
+        Ok(Reply {
+            discarded: Some(Span {
+                start: offsets.start,
+                end: offsets.end,
+            }),
+            ..Reply::default()
+        })
     }
 
     async fn relocate(&self, row: Row, frame: Frame) -> Result<(), StoreError> {
