@@ -6,6 +6,7 @@ mod failover;
 mod groups;
 mod history;
 mod idle;
+mod kafka_client;
 #[path = "../../tests/budgets/readers.rs"]
 pub mod readers;
 mod resize;

@@ -127,7 +127,9 @@ async fn with_no_healthy_copy_the_error_names_the_offsets_and_everything_else_wo
         until_repaired(&mut cluster, id).await;
     }
     for id in cluster.ids() {
-        assert_eq!(cluster.api(id).read_values("log").await.concat(), left);
+        let command = format!("consume log --until-end --servers {}", cluster.address(id));
+        let printed = millrace(&command).succeeds().await;
+        assert_eq!(Vec::from_iter(printed.text().lines()), left);
     }
     cluster.healthy().await;
 }

@@ -93,10 +93,14 @@ async fn a_leader_that_wakes_and_hibernates_under_load_fails_no_write_and_keeps_
     };
     let restarting = async {
         for _ in 0..3 {
-            until_hibernating(&mut cluster, &[leader]).await;
-            let before = wakings(&mut cluster, leader);
             cluster.kill(follower);
             cluster.bring_back(follower).await;
+            until_hibernating(&mut cluster, &[leader]).await;
+            let before = wakings(&mut cluster, leader);
+            for replicas in [2, 3] {
+                let command = format!("topic alter log --replicas {replicas}");
+                cluster.cli(&command).succeeds().await;
+            }
             assert!(wakings(&mut cluster, leader) > before);
         }
         until_hibernating(&mut cluster, &[1, 2, 3]).await;
@@ -106,6 +110,32 @@ async fn a_leader_that_wakes_and_hibernates_under_load_fails_no_write_and_keeps_
     assert_eq!(api.end_offsets("log").await, [end]);
     let (first, last) = (api.terms("log", 0).await, api.terms("log", end - 1).await);
     assert_eq!(BTreeSet::from_iter(first.iter().chain(&last)).len(), 1);
+}
+
+#[tokio::test]
+async fn an_election_a_restart_and_a_hand_over_wake_nobody() {
+    let mut cluster = Cluster::start_with(3, &["log.level=debug", "leader.return.ms=100ms"]).await;
+    cluster.api(1).create("log", 1).await;
+    let preferred = cluster.api(1).leader("log").await;
+    let other = cluster.api(cluster.others(preferred)[0]);
+    let until_led_by = async |is_preferred, in_sync| {
+        let is_so = |it: &v1::Partition| {
+            it.in_sync.len() == in_sync && it.leader.map(|it| it == preferred) == Some(is_preferred)
+        };
+        other
+            .partitions_when("log", "it has that leader", is_so)
+            .await;
+    };
+    until_led_by(true, 3).await;
+    cluster.kill(preferred);
+    until_led_by(false, 2).await;
+    assert_eq!(other.append("log", 0, &["during"]).await, 0);
+    cluster.launch(preferred);
+    until_led_by(true, 3).await;
+    assert_eq!(other.append("log", 0, &["after"]).await, 1);
+    let terms = other.terms("log", 0).await;
+    assert!(terms[0] < terms[1], "{terms:?}");
+    assert_eq!([1, 2, 3].map(|id| wakings(&mut cluster, id)), [0; 3]);
 }
 
 /// Freezes a hibernating leader, and has its successor take a write. Returns the frozen node, and a connection to it.

@@ -238,6 +238,11 @@ fn partition(call: &Call, topic: &Topic, index: usize, nodes: &Nodes) -> Metadat
         .with_offline_replicas(offline.map(broker_id).collect());
     let leader = call.access.topics().leader(topic, index as u32);
     let Some(leader) = leader.filter(|leader| nodes.contains_key(&leader.member.node)) else {
+        let next = call.access.topics().next_leader(topic, index as u32);
+        if let Some(next) = next.filter(|it| nodes.contains_key(it)).map(broker_id) {
+            // Without a leader epoch, which is not known yet.
+            return partition.with_leader_id(next).with_isr_nodes(vec![next]);
+        }
         let unled = partition.with_error_code(ResponseError::LeaderNotAvailable.code());
         return unled.with_leader_id(BrokerId(-1));
     };

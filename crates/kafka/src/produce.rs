@@ -92,7 +92,13 @@ pub async fn produce(call: Call, request: ProduceRequest) -> Result<Pending, Fau
                 if !(-1..=1).contains(&request.acks) {
                     return Err(ResponseError::InvalidRequiredAcks.into());
                 }
-                batches.push((call.led(&topic, data.index, -1)?.partition, records));
+                let led = call.led(&topic, data.index, -1);
+                if let (Err(_), Ok(topic)) = (&led, &topic) {
+                    call.access
+                        .topics()
+                        .hurry_election(topic, data.index as u32);
+                }
+                batches.push((led?.partition, records));
                 is_transactional |= is_part;
                 Ok(())
             };

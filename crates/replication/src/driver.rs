@@ -13,10 +13,12 @@ mod trimming;
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use election::Election;
 use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
 use hibernation::Hibernation;
 use leading::Leading;
 use look::{Look, TICK, hibernating_tick};
@@ -24,7 +26,8 @@ use openraft::ServerState;
 use openraft::alias::WatchReceiverOf;
 use openraft::async_runtime::WatchReceiver;
 use openraft::metrics::RaftServerMetrics;
-use tokio::sync::Notify;
+use tokio::sync::watch;
+use tokio::time::sleep_until;
 use trimming::Trimming;
 
 use crate::raft::{Metrics, Types};
@@ -34,9 +37,9 @@ use crate::replica::Replica;
 pub async fn drive(replica: Arc<Replica>) {
     let leaders = &replica.peers.leaders;
     let group = replica.group;
-    let claims_changed = Arc::new(Notify::new());
-    leaders.set_driver(group, Some(claims_changed.clone()));
-    let looking = look_again_and_again(&replica, &claims_changed);
+    leaders.set_driver(group, Some(replica.engine.bell().clone()));
+    replica.peers.replica_count.fetch_add(1, Relaxed);
+    let looking = look_again_and_again(&replica);
     let ended = replica.stopped.run_until_cancelled(looking).await;
     replica.engine.stop().await;
     if let Some(Err(failure)) = ended
@@ -44,10 +47,12 @@ pub async fn drive(replica: Arc<Replica>) {
     {
         tracing::error!("replica {} has stopped: {failure}", replica.id);
         drop(replica.failure.set(failure.to_string()));
+        replica.peers.has_had_failure.store(true, Relaxed);
         replica.peers.replica_failed.notify_one();
     }
     leaders.set(group, replica.peers.node, None);
     leaders.set_driver(group, None);
+    replica.peers.replica_count.fetch_sub(1, Relaxed);
 }
 
 /// What an instance reports.
@@ -65,10 +70,8 @@ impl Reports {
     }
 
     /// Resolves at a change of role, or with `of_anything` at any report.
-    async fn next(reports: &mut Option<Self>, of_anything: bool) -> io::Result<()> {
-        let Some(Self { anything, role }) = reports else {
-            return std::future::pending().await;
-        };
+    async fn next(&mut self, of_anything: bool) -> io::Result<()> {
+        let Self { anything, role } = self;
         tokio::select! {
             Ok(()) = anything.changed(), if of_anything => {}
             changed = role.changed() => {
@@ -82,86 +85,131 @@ impl Reports {
     }
 }
 
-/// Returns why openraft has stopped.
-async fn look_again_and_again(
-    replica: &Replica,
-    claims_changed: &Notify,
-) -> io::Result<Infallible> {
-    let mut reports = Reports::of(replica);
-    let mut hibernation = Hibernation::new(replica);
-    let mut liveness = replica.peers.liveness.subscribe();
-    let mut election = Election::default();
-    let mut leading = Leading::default();
-    let mut trimming = Trimming::default();
-    let mut last_index = None;
-    let mut unwanted = replica.unwanted.subscribe();
-    let mut plans = replica.plan.subscribe();
-    let mut plan = replica.plan.borrow().clone();
-    loop {
-        // Read first, so that a retirement during this look brings another.
-        let retiring = replica.peers.retiring.is_cancelled();
+/// What a driver remembers between its looks.
+struct Driver<'a> {
+    replica: &'a Replica,
+    reports: Option<Reports>,
+    liveness: watch::Receiver<()>,
+    hibernation: Hibernation<'a>,
+    election: Election,
+    leading: Leading,
+    trimming: Trimming,
+    last_index: Option<u64>,
+}
+
+/// What a driver waits for after a look.
+struct Wait {
+    until: Option<Instant>,
+    has_chores: bool,
+    awaits_turn: bool,
+    /// Any report of the instance brings the next look, and not only a change of its role.
+    heeds_reports: bool,
+}
+
+impl Driver<'_> {
+    /// `None` if the next look is due at once.
+    async fn look(&mut self) -> io::Result<Option<Wait>> {
+        let replica = self.replica;
+        replica.engine.bell().set_awake(self.reports.is_some());
+        if self.liveness.has_changed().is_ok_and(|it| it) {
+            self.liveness.mark_unchanged();
+            if let Some(raft) = replica.engine.running() {
+                drop(raft.trigger().reset_backoff([]).await);
+            }
+        }
         // This look will see whatever has been written so far.
         replica.engine.until_written().now_or_never();
-        let metrics = match &mut reports {
+        let metrics = match &mut self.reports {
             Some(reports) => reports.anything.borrow_and_update().clone(),
             None => replica.engine.metrics(),
         };
         metrics.running_state.clone().map_err(io::Error::other)?;
-        let busy =
-            std::mem::replace(&mut last_index, metrics.last_log_index) != metrics.last_log_index;
+        let last_index = metrics.last_log_index;
+        let busy = std::mem::replace(&mut self.last_index, last_index) != last_index;
+        let plan = replica.plan.lock().clone();
         let look = Look {
             replica,
             plan: &plan,
             raft: replica.engine.running(),
             needs_raft: false.into(),
-            has_turn: hibernation.has_turn(),
+            has_turn: self.hibernation.has_turn(),
             metrics,
             now: Instant::now(),
             busy,
         };
         let wakes = [
-            leading.look(&look).await,
-            election.look(&look).await,
-            trimming.look(&look).await,
+            self.leading.look(&look).await,
+            self.election.look(&look).await,
+            self.trimming.look(&look).await,
             (busy && look.raft.is_some()).then(|| look.now + TICK),
         ];
         replica.note_whether_in_sync(&plan);
-        let hibernate_at = hibernation.look(&look);
+        let hibernate_at = self.hibernation.look(&look);
         let has_chores = look.has_needed_raft();
-        let now = look.now;
-        let wake = wakes.into_iter().flatten().chain(hibernate_at).min();
         // A replica that waits for its turn to wake would lose its place.
         let awaits_turn = look.raft.is_none() && (has_chores || replica.engine.is_needed());
-        let wake = wake.filter(|_| !awaits_turn);
-        let starting_term = look.metrics.state == ServerState::Leader && !leading.is_settled_in();
+        let is_leader = look.metrics.state == ServerState::Leader;
+        let starting_term = is_leader && !self.leading.is_settled_in();
         drop(look.raft);
-        if hibernate_at == Some(now) {
-            Box::pin(hibernation.begin(replica)).await?;
-            reports = Reports::of(replica);
-            continue;
+        if hibernate_at == Some(look.now) {
+            Box::pin(self.hibernation.begin(replica)).await?;
+            self.reports = Reports::of(replica);
+            return Ok(None);
         }
+        let until = wakes.into_iter().flatten().chain(hibernate_at).min();
+        Ok(Some(Wait {
+            until: until.filter(|_| !awaits_turn),
+            has_chores,
+            awaits_turn,
+            heeds_reports: !busy || starting_term || self.hibernation.is_waking(),
+        }))
+    }
+}
+
+/// Returns why openraft has stopped.
+async fn look_again_and_again(replica: &Replica) -> io::Result<Infallible> {
+    let reports = Reports::of(replica);
+    // A replica that opens without an instance has not been written to.
+    let last_index = replica.engine.metrics().last_log_index;
+    let mut driver = Driver {
+        replica,
+        last_index: last_index.filter(|_| reports.is_none()),
+        reports,
+        liveness: replica.peers.liveness.subscribe(),
+        hibernation: Hibernation::new(replica),
+        election: Election::default(),
+        leading: Leading::default(),
+        trimming: Trimming::default(),
+    };
+    loop {
+        // Boxed here and below, so that an idle replica's task does not hold the memory for these futures.
+        let Some(wait) = Box::pin(driver.look()).await? else {
+            continue;
+        };
+        let Driver {
+            reports,
+            hibernation,
+            ..
+        } = &mut driver;
         let written = async {
             replica.engine.until_written().await;
             tokio::time::sleep(hibernating_tick(replica)).await;
         };
-        tokio::select! {
-            () = written, if !awaits_turn => {}
-            next = Reports::next(&mut reports, !busy || starting_term || hibernation.is_waking()) => next?,
-            turn = hibernation.until_needed(replica, has_chores) => {
-                // Boxed, so that a hibernating replica's task does not hold the memory for this future.
-                Box::pin(hibernation.end(replica, turn)).await?;
-                (reports, last_index) = (Reports::of(replica), None);
+        let reported = reports
+            .as_mut()
+            .map(|it| Box::pin(it.next(wait.heeds_reports)));
+        let due = wait.until.map(|until| Box::pin(sleep_until(until.into())));
+        let turn = tokio::select! {
+            () = written, if !wait.awaits_turn => continue,
+            Some(next) = OptionFuture::from(reported) => {
+                next?;
+                continue;
             }
-            () = claims_changed.notified() => {}
-            _ = unwanted.changed() => {}
-            _ = plans.changed() => plan = plans.borrow().clone(),
-            _ = liveness.changed() => {
-                if let Some(raft) = replica.engine.running() {
-                    drop(raft.trigger().reset_backoff([]).await);
-                }
-            }
-            () = replica.peers.retiring.cancelled(), if !retiring => {}
-            () = tokio::time::sleep_until(wake.unwrap_or(now).into()), if wake.is_some() => {}
-        }
+            turn = hibernation.until_needed(replica, wait.has_chores) => turn,
+            () = replica.engine.bell().until_rung() => continue,
+            Some(()) = OptionFuture::from(due) => continue,
+        };
+        Box::pin(hibernation.end(replica, turn)).await?;
+        (driver.reports, driver.last_index) = (Reports::of(replica), None);
     }
 }

@@ -8,6 +8,7 @@ use millrace_store::ReplicaId;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, watch};
 
+use crate::bells::{Bell, Bells};
 use crate::{GroupId, Member, wire};
 
 /// A replica that says it leads its Raft group, and can reach a majority.
@@ -30,7 +31,7 @@ struct Group {
     /// At most one for each node.
     claims: Vec<Leader>,
     /// Wakes this node's replica.
-    driver: Option<Arc<Notify>>,
+    driver: Option<Arc<Bell>>,
 }
 
 impl Group {
@@ -50,6 +51,7 @@ pub struct Leaders {
     node: NodeId,
     groups: RwLock<HashMap<GroupId, Group>>,
     listeners: Mutex<Vec<Weak<News>>>,
+    pub bells: Bells,
     /// Counts the changes of any claim.
     pub changed: watch::Sender<u64>,
 }
@@ -60,6 +62,7 @@ impl Leaders {
             node,
             groups: RwLock::default(),
             listeners: Mutex::default(),
+            bells: Bells::default(),
             changed: watch::Sender::new(0),
         }
     }
@@ -71,16 +74,24 @@ impl Leaders {
         claims.max_by_key(|claim| claim.term).cloned()
     }
 
-    pub fn set_driver(&self, group: GroupId, driver: Option<Arc<Notify>>) {
+    pub fn set_driver(&self, group: GroupId, driver: Option<Arc<Bell>>) {
         self.change(group, |group| group.driver = driver);
+    }
+
+    /// Has every replica's driver look again.
+    pub fn ring_all(&self) {
+        let groups = self.groups.read();
+        let drivers = groups.values().filter_map(|group| group.driver.as_ref());
+        drivers.for_each(|driver| self.bells.ring(driver));
     }
 
     pub fn set(&self, id: GroupId, node: NodeId, claim: Option<Leader>) {
         self.change(id, |group| {
             group.claims.retain(|claim| claim.member.node != node);
+            group.claims.reserve_exact(claim.is_some().into());
             group.claims.extend(claim);
             if let Some(driver) = group.driver.as_ref().filter(|_| node != self.node) {
-                driver.notify_one();
+                self.bells.ring(driver);
             }
         });
         if node == self.node {

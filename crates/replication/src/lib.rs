@@ -4,6 +4,7 @@
 //! store and the peers to openraft, and `driver` does what openraft's timers would. `replica/read_index` makes reads
 //! linearizable: it keeps a deposed leader from serving a stale read.
 
+mod bells;
 mod clock;
 mod driver;
 mod health;

@@ -13,8 +13,8 @@ pub mod snapshots;
 
 use std::collections::{BTreeMap, HashSet};
 use std::io;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -47,6 +47,10 @@ pub const STARTING: &str = "it is starting";
 /// How long a question may take, beyond a reader's longest wait.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(75);
 const WAKING_AT_ONCE: usize = 32;
+/// How many hibernating replicas in use, and how many idle ones, may campaign, probe or hand over at once.
+const ERRANDS_AT_ONCE: usize = 256;
+/// About how long a node takes for its share of the elections after another's death, for each of its replicas.
+const ELECTIONS_PER_REPLICA: Duration = Duration::from_micros(100);
 
 /// The replicas whose logs have failed a read, which stops them.
 pub type Unreadables = Arc<Mutex<HashSet<ReplicaId>>>;
@@ -81,11 +85,17 @@ pub struct Peers {
     pub(crate) liveness: watch::Sender<()>,
     /// Told when a replica stops by itself.
     pub(crate) replica_failed: Notify,
+    /// Whether any replica has, in this run.
+    pub(crate) has_had_failure: AtomicBool,
     pub(crate) unreadable: Unreadables,
     pub(crate) loans: Loans,
     /// Limit the hibernating leaders that wake for a call, and the replicas that wake by themselves.
     pub(crate) turns_for_calls: Semaphore,
     pub(crate) turns_for_chores: Semaphore,
+    /// Limit the errands of hibernating replicas that are in use, and of idle ones.
+    pub(crate) urgent_errands: Semaphore,
+    pub(crate) idle_errands: Semaphore,
+    pub(crate) replica_count: AtomicU32,
 }
 
 impl Peers {
@@ -113,11 +123,20 @@ impl Peers {
             retiring: CancellationToken::new(),
             liveness: watch::Sender::new(()),
             replica_failed: Notify::new(),
+            has_had_failure: false.into(),
             unreadable: Unreadables::default(),
             loans: Loans::default(),
             turns_for_calls: Semaphore::new(WAKING_AT_ONCE),
             turns_for_chores: Semaphore::new(WAKING_AT_ONCE),
+            urgent_errands: Semaphore::new(ERRANDS_AT_ONCE),
+            idle_errands: Semaphore::new(ERRANDS_AT_ONCE),
+            replica_count: 0.into(),
         })
+    }
+
+    /// How long an idle replica's election may have to wait for those of the others on its node.
+    pub(crate) fn idle_patience(&self) -> Duration {
+        ELECTIONS_PER_REPLICA * self.replica_count.load(Relaxed)
     }
 
     pub(crate) fn link(&self, node: NodeId) -> Option<Arc<Link>> {

@@ -155,7 +155,7 @@ impl GroupRecovery<'_> {
         let Some(replica) = own.filter(|_| is_due) else {
             return Ok(false);
         };
-        let term = survivors.next_term(&replica.plan.borrow());
+        let term = survivors.next_term(&replica.plan.lock());
         self.restart_alone(replica, Revival { term, command })
             .await?;
         Ok(true)
@@ -237,7 +237,7 @@ impl GroupRecovery<'_> {
             }
             store.sync().await?;
             self.forget_regression(id);
-            let (plan, machine) = (replica.plan.borrow().clone(), replica.machine.clone());
+            let (plan, machine) = (replica.plan.lock().clone(), replica.machine.clone());
             self.0.replicas.open(plan, id, machine).await
         };
         restart.await.map_err(|error| {

@@ -20,7 +20,7 @@ use openraft::LogIdOptionExt;
 use openraft::errors::ClientWriteError;
 use openraft::impls::ProgressResponder;
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Notify, Semaphore, watch};
 use tokio::task::unconstrained;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -29,6 +29,7 @@ use tokio_util::task::TaskTracker;
 use self::engine::{Engine, Purpose};
 pub use self::membership::MembershipView;
 use self::steady::Steady;
+pub use self::steady::{ERRAND_TIMEOUT, Errand, Sent};
 use crate::outcome::READ_TIMEOUT;
 use crate::peers::Peers;
 use crate::raft::{Data, LogStore, Machine, Metrics, Network, Raft};
@@ -53,16 +54,16 @@ enum InSync {
 pub struct Replica {
     pub id: ReplicaId,
     pub group: GroupId,
-    pub plan: watch::Sender<GroupPlan>,
+    pub plan: Mutex<GroupPlan>,
     pub engine: Engine,
     pub machine: Arc<dyn StateMachine>,
     pub peers: Arc<Peers>,
     /// Tells the streams to followers the last index that is to be purged.
     pub purging: watch::Sender<u64>,
     /// The store wants the entries up to this index gone, for the sake of their file.
-    pub unwanted: watch::Sender<Option<u64>>,
-    /// Changes when the replica leads but loses its majority, so that writes stop waiting.
-    pub cut_off: watch::Sender<()>,
+    pub unwanted: Mutex<Option<u64>>,
+    /// Told when the replica leads but loses its majority, so that writes stop waiting.
+    pub cut_off: Arc<Notify>,
     /// While the replica leads, whether a majority is up and has free space for records.
     pub has_space: AtomicBool,
     /// While the replica leads, whether it is the only voter until a lost voter's successor has been refilled.
@@ -101,19 +102,19 @@ impl Replica {
             appended: log.appended.subscribe(),
             match_indexes: Default::default(),
         };
-        let engine = Engine::start(log, network, applier).await?;
+        let engine = Engine::start(log, network, applier, &plan, machine.may_hibernate()).await?;
         Ok(Arc::new(Self {
             id,
             group: plan.id,
-            plan: watch::Sender::new(plan),
+            plan: plan.into(),
             engine,
             machine,
             regressed: peers.regressions.contains(id).into(),
             in_sync: Mutex::default(),
             peers,
             purging,
-            unwanted: watch::Sender::new(None),
-            cut_off: watch::Sender::new(()),
+            unwanted: None.into(),
+            cut_off: Arc::default(),
             has_space: true.into(),
             is_refilling_alone: false.into(),
             stopped: CancellationToken::new(),
@@ -180,7 +181,7 @@ impl Replica {
         command: Command,
         write_timeout: Option<Duration>,
     ) -> impl Future<Output = Result<Answer, GroupError>> + use<> {
-        let mut cut_off = self.cut_off.subscribe();
+        let cut_off = self.cut_off.clone().notified_owned();
         let write_timeout = write_timeout.unwrap_or(self.peers.settings.write_timeout);
         let allowed = self.check_free_space(&command).and(self.check_backlog());
         let queued = allowed.map(|()| {
@@ -191,7 +192,7 @@ impl Replica {
             tokio::select! {
                 biased;
                 outcome = timeout(write_timeout, queued?) => outcome.map_err(|_| GroupError::Unknown)??,
-                _ = cut_off.changed() => Err(GroupError::Unknown),
+                () = cut_off => Err(GroupError::Unknown),
             }
         }
     }

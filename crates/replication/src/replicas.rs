@@ -4,6 +4,7 @@ use std::any::Any;
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::join_all;
 use millrace_metrics::METRICS;
@@ -164,7 +165,7 @@ impl Replicas {
                 return false;
             }
             replicas.unlist(failed.id);
-            repair.plan.lock().advance_to(&failed.plan.borrow());
+            repair.plan.lock().advance_to(&failed.plan.lock());
         }
         let group = repair.plan.lock().id;
         replicas.repairs.insert(group, repair.clone());
@@ -174,7 +175,7 @@ impl Replicas {
     /// The replicas on other nodes that are in the same Raft group as one of this node's.
     pub fn siblings(&self, id: ReplicaId) -> Vec<Source> {
         let replicas = self.table.read();
-        let running = replicas.by_id.get(&id).map(|it| it.plan.borrow().clone());
+        let running = replicas.by_id.get(&id).map(|it| it.plan.lock().clone());
         let plan = running.or_else(|| Some(replicas.repair(id)?.plan.lock().clone()));
         let holders = plan.iter().flat_map(GroupPlan::holders);
         let source = |member| Source {
@@ -237,8 +238,9 @@ impl Replicas {
     /// Has a replica purge its Raft log up to `index`, once it has applied that and its live followers have it.
     pub fn shorten(&self, id: ReplicaId, index: u64) {
         if let Some(replica) = self.replica(id) {
-            let raise = |last: &mut Option<u64>| *last = Some(index).max(*last);
-            replica.unwanted.send_modify(raise);
+            let mut unwanted = replica.unwanted.lock();
+            *unwanted = Some(index).max(*unwanted);
+            self.peers.leaders.bells.ring(replica.engine.bell());
         }
     }
 
@@ -256,7 +258,7 @@ impl Replicas {
             failed.retain(|replica| replica.failure.get().is_some());
             for replica in failed {
                 if self.has_failed_to_read(replica.id) {
-                    let plan = replica.plan.borrow().clone();
+                    let plan = replica.plan.lock().clone();
                     self.start_repair(plan, replica.id, replica.machine.clone(), Some(replica));
                 }
             }
@@ -323,7 +325,11 @@ impl Replicas {
         let is_damaged = self.peers.is_damaged(self.peers.node);
         let mut suspects = {
             let table = self.table.read();
-            let running = table.by_group.values();
+            let has_suspects = is_damaged || self.peers.has_had_failure.load(Relaxed);
+            let running = has_suspects
+                .then(|| table.by_group.values())
+                .into_iter()
+                .flatten();
             let running = running.filter(|it| is_damaged || it.failure.get().is_some());
             let repairs = table.repairs.keys().copied();
             Vec::from_iter(running.map(|it| it.group).chain(repairs))

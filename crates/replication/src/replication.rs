@@ -24,6 +24,9 @@ use crate::{
 /// A stopping node waits this long for the next of its Raft groups to be taken over. The others may be stopping too.
 const HAND_OVER_TIMEOUT: Duration = Duration::from_millis(500);
 
+/// With so many replicas that electing them all takes this long, clients are sent to the likely leaders meanwhile.
+const NOTICEABLE: Duration = Duration::from_millis(500);
+
 /// How often a node looks for replicas that have stopped or lost something.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -104,6 +107,7 @@ impl Replication {
         let mut led = self.replicas.groups();
         led.retain(|&group| self.leader(group).is_some_and(can_hand_over));
         self.peers.retiring.cancel();
+        self.peers.leaders.ring_all();
         self.peers.leaders.hurry_heartbeats();
         let is_another = |leader: &Leader| leader.member.node != self.peers.node;
         let mut deadline = Instant::now() + HAND_OVER_TIMEOUT;
@@ -171,9 +175,27 @@ impl Replication {
             if let Some(leader) = self.leader(group).filter(&test) {
                 return Some(leader);
             }
+            self.hurry_election(group);
             let changed = tokio::time::timeout_at(deadline.into(), changes.changed());
             changed.await.ok()?.ok()?;
         }
+    }
+
+    /// Puts a Raft group's election, if it needs one, before those that nobody waits for.
+    pub fn hurry_election(&self, group: GroupId) {
+        if self.leader(group).is_none() {
+            self.replicas.local(group).inspect(|it| it.engine.hurry());
+        }
+    }
+
+    /// The node to send a write to while a Raft group's election waits behind many others, because that hurries it.
+    pub fn next_leader(&self, plan: &GroupPlan) -> Option<NodeId> {
+        let has_many = self.peers.idle_patience() > NOTICEABLE;
+        let voters = plan.members[..plan.voters].iter().map(|it| it.node);
+        let mut live = voters.filter(|&node| self.is_up(node));
+        let has_majority = live.clone().count() * 2 > plan.voters;
+        live.next()
+            .filter(|_| has_many && has_majority && plan.moving.is_none())
     }
 
     /// Sends a command to a Raft group's leader, and resolves once a majority has synced it and the leader applied it.
@@ -303,7 +325,8 @@ impl Replication {
     }
 }
 
-/// Repairs the replicas that fail, reports their problems, and tells the peers when the disk fills or empties.
+/// Repairs the replicas that fail, reports their problems, tells the peers when the disk fills or empties, and tells the
+/// drivers when a node changes.
 async fn watch_node(peers: Arc<Peers>, replicas: Arc<Replicas>) {
     let reporting = async {
         loop {
@@ -318,5 +341,14 @@ async fn watch_node(peers: Arc<Peers>, replicas: Arc<Replicas>) {
             peers.liveness.send_replace(());
         }
     };
-    tokio::join!(replicas.clone().repair_failed(), reporting, announcing);
+    let mut liveness = peers.liveness.subscribe();
+    liveness.mark_changed();
+    let ringing = async {
+        while liveness.changed().await.is_ok() {
+            peers.leaders.ring_all();
+        }
+    };
+    let repairing = replicas.clone().repair_failed();
+    let pacing = peers.leaders.bells.ring_queued();
+    tokio::join!(repairing, reporting, announcing, ringing, pacing);
 }

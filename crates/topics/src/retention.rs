@@ -17,6 +17,8 @@ const TICK: Duration = Duration::from_millis(500);
 const BRIEF: Duration = Duration::from_secs(60);
 /// How often the other topics are looked at.
 const SLOW_TICK: Duration = Duration::from_secs(10);
+/// With many partitions they are looked at less often, so that an idle node's work stays small.
+const PAUSE_PER_PARTITION: Duration = Duration::from_millis(1);
 
 /// Applies every topic's retention.
 #[allow(missing_docs, reason = "the types say it")]
@@ -32,10 +34,11 @@ impl RetentionController {
         let catalog = self.metadata.joined().await;
         let mut last_slow = Instant::now();
         let mut version = None;
-        let mut topics = Vec::new();
+        let mut topics: Vec<(bool, Arc<Topic>)> = Vec::new();
+        let mut slow_tick = SLOW_TICK;
         loop {
             next_tick(TICK).await;
-            let is_slow = last_slow.elapsed() >= SLOW_TICK;
+            let is_slow = last_slow.elapsed() >= slow_tick;
             if is_slow {
                 last_slow = Instant::now();
             }
@@ -45,6 +48,8 @@ impl RetentionController {
                     (bytes.is_some() || age.is_some_and(|age| age < BRIEF), topic)
                 });
                 topics = with_pace.collect();
+                let partitions = topics.iter().map(|(_, it)| it.partitions.len() as u32);
+                slow_tick = SLOW_TICK.max(PAUSE_PER_PARTITION * partitions.sum());
             }
             let due = topics.iter().filter(|(is_fast, _)| *is_fast || is_slow);
             let due: Vec<_> = due.map(|(_, topic)| self.retain(topic)).collect();

@@ -116,6 +116,18 @@ impl TopicsApi<'_> {
         self.replication.leader(plan.id)
     }
 
+    /// The node to send a write to while a partition's election waits behind many others.
+    pub fn next_leader(self, topic: &Topic, partition: u32) -> Option<NodeId> {
+        self.replication.next_leader(plan(topic, partition).ok()?)
+    }
+
+    /// Puts a partition's election, if it needs one, before those that no writer waits for.
+    pub fn hurry_election(self, topic: &Topic, partition: u32) {
+        if let Ok(plan) = plan(topic, partition) {
+            self.replication.hurry_election(plan.id);
+        }
+    }
+
     /// Rises after every change of a topic, a right or a leader.
     pub async fn version(self) -> Result<u64, Error> {
         let catalog = self.metadata.catalog(Local).await?;

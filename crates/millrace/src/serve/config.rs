@@ -166,7 +166,7 @@ impl Config {
             max_request_bytes,
             max_connections: given.count("max.connections", 10_000)?,
             max_topic_partitions: given.count("max.topic.partitions", 10_000)?,
-            max_cluster_partitions: given.count("max.cluster.partitions", 20_000)?,
+            max_cluster_partitions: given.count("max.cluster.partitions", 200_000)?,
             http_listen: given
                 .take("http.listen", address_or_none)?
                 .unwrap_or(Some("127.0.0.1:7600".into())),

@@ -9,6 +9,7 @@ use openraft::raft::TransferLeaderRequest;
 
 use super::look::Look;
 use crate::raft::Vote;
+use crate::replica::{Errand, Sent};
 
 /// How long each replica waits for the one ranked before it, after a leader is lost.
 const TURN: Duration = Duration::from_millis(150);
@@ -69,22 +70,35 @@ impl Election {
             self.pre_votes = None;
         }
         let first_turn = self.first_turn(look);
-        if *self.campaign_at.get_or_insert(now + first_turn) <= now {
-            let raft = look.need_raft();
-            if std::mem::replace(&mut self.has_queued, raft.is_none()) && raft.is_some() {
-                // Two replicas may get their turns together. A replica that wakes without a turn is most likely being
-                // asked for its vote.
-                let called = TURN * u32::from(!look.has_turn);
-                self.campaign_at = Some(now + called + TURN_ON_WAKING * rank(look, false));
-                return self.campaign_at;
-            }
-            let raft = raft?;
-            // Naming no successor, this only ends openraft's lease on the lost leader.
-            let end_lease = TransferLeaderRequest::new(metrics.vote, ReplicaId::NODE, None);
-            drop(raft.handle_transfer_leader(end_lease).await);
-            drop(raft.trigger().elect(true).await);
-            self.campaign_at = Some(now + self.pre_votes.get_or_insert(RETRY).pause());
+        let campaign_at = *self.campaign_at.get_or_insert(now + first_turn);
+        // The preferred replica's campaign may be waiting behind those of its node's other idle replicas.
+        let is_idle = look.raft.is_none() && !replica.engine.bell().is_in_use();
+        let deference = replica.peers.idle_patience() * rank(look, false) * is_idle.into();
+        if campaign_at + deference > now {
+            return Some(campaign_at + deference);
         }
+        match replica.engine.send_on(Errand::Campaign) {
+            Some(Sent::Now) => {
+                self.campaign_at = Some(now + self.pre_votes.get_or_insert(RETRY).pause());
+                return None;
+            }
+            Some(Sent::Earlier) => return None,
+            None => {}
+        }
+        let raft = look.need_raft();
+        if std::mem::replace(&mut self.has_queued, raft.is_none()) && raft.is_some() {
+            // Two replicas may get their turns together. A replica that wakes without a turn is most likely being
+            // asked for its vote.
+            let called = TURN * u32::from(!look.has_turn);
+            self.campaign_at = Some(now + called + TURN_ON_WAKING * rank(look, false));
+            return self.campaign_at;
+        }
+        let raft = raft?;
+        // Naming no successor, this only ends openraft's lease on the lost leader.
+        let end_lease = TransferLeaderRequest::new(metrics.vote, ReplicaId::NODE, None);
+        drop(raft.handle_transfer_leader(end_lease).await);
+        drop(raft.trigger().elect(true).await);
+        self.campaign_at = Some(now + self.pre_votes.get_or_insert(RETRY).pause());
         self.campaign_at
     }
 

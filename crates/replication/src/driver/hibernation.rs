@@ -18,15 +18,11 @@ use crate::replica::Replica;
 const MAX_PATIENCE: u32 = 32;
 /// A turn that leads to nothing ends after this long.
 const LONGEST_TURN: Duration = Duration::from_secs(1);
-/// A replica that was written to this recently is likely to have writers waiting for it.
-const IN_USE: Duration = Duration::from_secs(3);
 
 pub struct Hibernation<'a> {
     patience: Duration,
     /// When the replica last needed its instance, or began to hibernate.
     since: Instant,
-    /// When the log was last seen to have grown during a hibernation.
-    written_at: Option<Instant>,
     wakefulness: Wakefulness<'a>,
 }
 
@@ -43,8 +39,10 @@ impl<'a> Hibernation<'a> {
         Self {
             patience: replica.peers.settings.hibernate_after,
             since: Instant::now(),
-            written_at: None,
-            wakefulness: Wakefulness::Awake,
+            wakefulness: match replica.engine.running() {
+                Some(_) => Wakefulness::Awake,
+                None => Wakefulness::Hibernating,
+            },
         }
     }
 
@@ -61,10 +59,7 @@ impl<'a> Hibernation<'a> {
         let replica = look.replica;
         let metrics = &look.metrics;
         let now = look.now;
-        if look.raft.is_none() {
-            self.written_at = self.written_at.max(look.busy.then_some(now));
-            return None;
-        }
+        look.raft.as_ref()?;
         if replica.engine.take_was_needed() || look.has_needed_raft() {
             self.since = now;
         }
@@ -118,7 +113,7 @@ impl<'a> Hibernation<'a> {
         if !matches!(self.wakefulness, Wakefulness::Hibernating) {
             return std::future::pending().await;
         }
-        let turns = match self.written_at.is_some_and(|at| at.elapsed() < IN_USE) {
+        let turns = match engine.bell().is_in_use() {
             true => &peers.turns_for_calls,
             false => &peers.turns_for_chores,
         };

@@ -5,12 +5,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use millrace_metrics::METRICS;
+use millrace_pacing::Backoff;
 use millrace_store::ReplicaId;
 use openraft::{LogIdOptionExt, ServerState};
 
 use super::look::{Look, TICK};
 use super::succession::{Succession, Verdict};
+use crate::replica::{ERRAND_TIMEOUT, Errand, Sent};
 use crate::{Leader, Member};
+
+/// The pauses between calls to a follower that is up and refuses, as while its node opens its replicas.
+const PROBES: Backoff = Backoff::millis(20, 2000);
 
 #[derive(Default)]
 pub struct Leading {
@@ -20,6 +25,8 @@ pub struct Leading {
     /// Since when everything in the log has been committed.
     committed_since: Option<Instant>,
     heartbeat_at: Option<Instant>,
+    /// When a hibernating leader next calls the followers that have not answered, and the pauses after that.
+    probing: Option<(Instant, Backoff)>,
     succession: Succession,
     has_led: bool,
     handed_over: bool,
@@ -97,6 +104,7 @@ impl Leading {
         let mut settled = true;
         // Every follower that is up needs only the next entries, which a hibernating leader sends too.
         let mut is_routine = look.is_voter(replica.id);
+        let mut has_unheard = false;
         self.followers.retain(|id, _| matched.contains_key(id));
         let members = metrics.membership_config.nodes();
         for (&id, &node) in members.filter(|(id, _)| **id != replica.id) {
@@ -107,10 +115,11 @@ impl Leading {
             let before = self.followers.get(&id).map_or((0, None), |it| it.heard);
             let heard = (has.max(before.0), asked_at.max(before.1));
             // What a node said on an earlier connection shows nothing, for it may have restarted.
-            if up_since.is_none() || heard.1 < up_since {
+            let commit_end = replica.engine.commit_end_of(Member { replica: id, node });
+            let has_answered = heard.1 >= up_since || commit_end > 0 && heard.0 > 0;
+            if up_since.is_none() || !has_answered {
                 self.followers.remove(&id);
-                settled &= up_since.is_none();
-                is_routine &= up_since.is_none();
+                has_unheard |= up_since.is_some();
                 continue;
             }
             let entry = self.followers.entry(id);
@@ -119,13 +128,12 @@ impl Leading {
             let keeps_up = follower.keeps_up(heard.0, end, now, peers.settings.max_lag);
             in_sync.extend(keeps_up.then_some(node));
             is_routine &= keeps_up && has > 0;
-            let commit_end = replica.engine.commit_end_of(Member { replica: id, node });
             let knows_last_commit = commit_end >= end || asked_at >= self.committed_since;
             settled &= has >= end && all_committed && knows_last_commit;
         }
 
         if !look.has_live_majority() {
-            replica.cut_off.send_replace(());
+            replica.cut_off.notify_waiters();
             self.publish(look, None);
             return look.while_stuck();
         }
@@ -134,11 +142,17 @@ impl Leading {
             in_sync.clear();
         }
         let mut review_at = None;
+        self.handed_over |= replica.engine.has_handed_over();
         match self.succession.look(look, &in_sync) {
             Verdict::Stay(until) => review_at = until,
             Verdict::HandOver(_) if self.handed_over => {}
             Verdict::HandOver(successor) => {
-                if let Some(raft) = look.need_raft() {
+                if replica
+                    .engine
+                    .send_on(Errand::HandOver(successor))
+                    .is_none()
+                    && let Some(raft) = look.need_raft()
+                {
                     drop(raft.trigger().transfer_leader(successor).await);
                     self.handed_over = true;
                 }
@@ -161,6 +175,10 @@ impl Leading {
         };
         self.publish(look, (!self.handed_over).then_some(claim));
 
+        let probe_at = self.probe(look, has_unheard);
+        if has_unheard && probe_at.is_none() {
+            (settled, is_routine) = (false, false);
+        }
         let raft = match is_routine {
             true => look.raft.as_deref(),
             false => look.need_raft(),
@@ -174,7 +192,26 @@ impl Leading {
             drop(raft.trigger().heartbeat().await);
             self.heartbeat_at = Some(now);
         }
-        (!settled).then(|| look.next_tick()).or(review_at)
+        let next_tick = (!settled).then(|| look.next_tick());
+        [next_tick, probe_at, review_at].into_iter().flatten().min()
+    }
+
+    /// Has a hibernating leader call the followers that are up and have not answered. Returns when to look again, or
+    /// `None` if there are none or an instance must call them.
+    fn probe(&mut self, look: &Look<'_>, has_unheard: bool) -> Option<Instant> {
+        if !has_unheard || look.raft.is_some() {
+            self.probing = None;
+            return None;
+        }
+        let (due, pauses) = self.probing.get_or_insert((look.now, PROBES));
+        if *due <= look.now {
+            match look.replica.engine.send_on(Errand::Probe)? {
+                Sent::Now => *due = look.now + pauses.pause(),
+                // The errand rings when it ends.
+                Sent::Earlier => return Some(look.now + ERRAND_TIMEOUT),
+            }
+        }
+        Some(*due)
     }
 
     fn publish(&mut self, look: &Look<'_>, claim: Option<Leader>) {

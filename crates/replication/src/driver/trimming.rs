@@ -62,7 +62,7 @@ impl Trimming {
         let match_indexes = followers.map(|(_, it)| it.index());
         let limit = match_indexes.fold(Some(applied), Ord::min);
         let purged = log.purged.map(|it| it.index);
-        let unwanted = *replica.unwanted.borrow();
+        let unwanted = *replica.unwanted.lock();
         let Some(target) = self.target(purged, too_many, unwanted, limit) else {
             return self.mark.map(|(_, at)| at + AGE);
         };

@@ -55,8 +55,7 @@ impl LogStore {
             let own_term = self.store.log(self.replica).vote.map_or(0, |it| it.term);
             if own_term < plan.base_term {
                 let for_nobody = Vote::new(plan.base_term, ReplicaId::NODE);
-                let vote = wire::Vote::from(for_nobody).into();
-                self.store.append(Frame::vote(self.replica, vote))?;
+                self.push_vote(for_nobody)?;
             }
             let id = EntryId::default();
             let head = Kind::Membership(plan.into()).into_head();
@@ -64,6 +63,12 @@ impl LogStore {
             self.store.append(frame)?;
         }
         Ok(())
+    }
+
+    /// Queues a vote, which is durable before anything queued later is.
+    pub fn push_vote(&self, vote: Vote) -> Result<(), StoreError> {
+        let frame = Frame::vote(self.replica, wire::Vote::from(vote).into());
+        self.store.append(frame).map(drop)
     }
 
     /// Queues entries, which can be read at once.
@@ -187,8 +192,7 @@ impl RaftLogStorage<Types> for LogStore {
     }
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
-        self.store
-            .append(Frame::vote(self.replica, wire::Vote::from(*vote).into()))?;
+        self.push_vote(*vote)?;
         Ok(self.store.sync().await?)
     }
 

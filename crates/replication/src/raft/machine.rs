@@ -106,6 +106,11 @@ impl Machine {
         self.applied.last_log_id
     }
 
+    /// The last membership that has been applied.
+    pub fn membership(&self) -> &StoredMembershipOf<Types> {
+        &self.applied.last_membership
+    }
+
     /// Applies the next committed entries.
     pub fn apply_run(&mut self, entries: Vec<Entry>) -> io::Result<()> {
         let next = self.applied.last_log_id.next_index();

@@ -176,7 +176,7 @@ impl GroupRecovery<'_> {
             .await
             .ok_or_else(gone)??;
         let was_whole = witness::is_whole(&old, &salvage.lost.seen);
-        let term = term_of_revival(salvage.last.term, &replica.plan.borrow());
+        let term = term_of_revival(salvage.last.term, &replica.plan.lock());
         let store = self.0.peers.store.clone();
         let id = replica.id;
         let hole = resume(Loss::Entry);

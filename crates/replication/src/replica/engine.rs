@@ -18,12 +18,13 @@ use tokio::task::unconstrained;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
-use super::steady::{Signals, Steady};
+use super::steady::{Errand, Sent, Signals, Steady, stored_metrics};
+use crate::bells::Bell;
 use crate::raft::{
     LogStore, Machine, Metrics, Network, QUEUED_REQUESTS, Raft, SnapshotMeta, config, has_applied,
     is_reported,
 };
-use crate::{GroupError, Member};
+use crate::{GroupError, GroupPlan, Member};
 
 /// How long new calls may be held back, so that a busy instance finishes those under way.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -35,7 +36,7 @@ type Job = Box<dyn FnMut(&Runner) -> bool + Send>;
 pub enum Purpose {
     /// openraft refuses these from a woken leader until a majority has answered it, so they wait for that.
     Write,
-    /// An append or a confirmed read, for which a hibernating replica seldom has to wake.
+    /// An append, a vote or a confirmed read, for which a hibernating replica seldom has to wake.
     Routine,
     /// Something that keeps the replica awake.
     Instance,
@@ -81,13 +82,43 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub async fn start(log: LogStore, network: Network, mut machine: Machine) -> io::Result<Self> {
-        let applied = Some(machine.last_position());
-        let id = log.replica;
-        let config = config(false);
-        let raft = Raft::new(id, config, network.clone(), log.clone(), machine);
+    /// A replica that `may_hibernate` begins that way, unless it has a change of members or entries to apply.
+    pub async fn start(
+        log: LogStore,
+        network: Network,
+        mut machine: Machine,
+        plan: &GroupPlan,
+        may_hibernate: bool,
+    ) -> io::Result<Self> {
+        let signals = Arc::new(Signals::new(plan.id));
+        let mut stored = None;
+        if may_hibernate && plan.moving.is_none() {
+            stored = stored_metrics(&log, &mut machine).await?;
+        }
+        let (runner, applied) = if let Some(metrics) = stored {
+            let steady = Steady::new(
+                log.clone(),
+                network.clone(),
+                signals.clone(),
+                machine,
+                metrics,
+            );
+            tracing::debug!("replica {} hibernates", log.replica);
+            (Runner::Steady(steady), None)
+        } else {
+            let applied = machine.last_position();
+            let raft = Raft::new(
+                log.replica,
+                config(false),
+                network.clone(),
+                log.clone(),
+                machine,
+            );
+            let raft = Box::pin(raft).await.map_err(io::Error::other)?;
+            (Runner::instance(raft), Some(applied))
+        };
         let state = State {
-            runner: Runner::instance(raft.await.map_err(io::Error::other)?),
+            runner,
             admission: Admission::All,
             writes: VecDeque::new(),
             others: VecDeque::new(),
@@ -96,10 +127,39 @@ impl Engine {
         };
         Ok(Self {
             state: state.into(),
-            signals: Arc::default(),
+            signals,
             log,
             network,
         })
+    }
+
+    pub fn bell(&self) -> &Arc<Bell> {
+        &self.signals.bell
+    }
+
+    /// Notes that somebody waits for the replica's Raft group, so that it does not queue behind idle ones.
+    pub fn hurry(&self) {
+        if !self.bell().note_use() {
+            self.bell().ring_now();
+            self.signals.progressed.notify_waiters();
+        }
+    }
+
+    fn steady(&self) -> Option<Arc<Steady>> {
+        match &self.state.lock().runner {
+            Runner::Steady(steady) => Some(steady.clone()),
+            _ => None,
+        }
+    }
+
+    /// Sends a hibernating replica on an errand, which rings the bell at its end. `None` if it takes an instance.
+    pub fn send_on(&self, errand: Errand) -> Option<Sent> {
+        self.steady()?.send_on(errand)
+    }
+
+    /// Whether a hibernating leader has asked its successor to take over.
+    pub fn has_handed_over(&self) -> bool {
+        self.steady().is_some_and(|it| it.has_handed_over())
     }
 
     /// The instance, without waking it.
@@ -307,9 +367,8 @@ impl Engine {
 
     /// Builds the next instance, and lets in all calls but writes.
     pub async fn wake(&self) -> io::Result<()> {
-        let steady = match &self.state.lock().runner {
-            Runner::Steady(steady) => steady.clone(),
-            _ => return Ok(()),
+        let Some(steady) = self.steady() else {
+            return Ok(());
         };
         steady.close().await;
         let mut machine = steady.end()?;

@@ -93,6 +93,10 @@ impl Replica {
         let term = metrics.current_term;
         let last = self.peers.store.log(self.id).last.map(wire::EntryId::from);
         let rank = |id: Option<wire::EntryId>| id.map(|id| (id.term, id.index));
+        if claim.is_none() && rank(candidacy.last) < rank(last) {
+            // This replica would leave the election to that candidate for a while, and in vain.
+            self.engine.hurry();
+        }
         let granted = claim.is_none_or(|claim| claim.term < term)
             && candidacy.vote.is_some_and(|vote| vote.term > term)
             && rank(candidacy.last) >= rank(last);
@@ -111,8 +115,13 @@ impl Replica {
             // Skips openraft's lease. The candidate has won a pre-vote or been handed the group, and nothing reads by lease.
             leadership_transfer: true,
         };
-        let ballot = self.call(|raft| async move { raft.vote(request).await });
-        Ok(Body::Ballot(ballot.await?.into()))
+        let awake = |raft: Arc<Raft>, request| async move {
+            let ballot = raft.vote(request).await;
+            ballot.map_err(|_| GroupError::Unavailable)
+        };
+        let engine = &self.engine;
+        let ballot = engine.call_either(Purpose::Routine, request, awake, Steady::vote);
+        Ok(Body::Ballot(ballot.await??.into()))
     }
 
     pub async fn take_over(&self, hand_over: wire::HandOver) -> Replied {
@@ -123,8 +132,12 @@ impl Replica {
         let successor = ReplicaId(hand_over.successor);
         let last = hand_over.last;
         let request = TransferLeaderRequest::new(vote, successor, last.map(Into::into));
-        let taken = self.call(|raft| async move { raft.handle_transfer_leader(request).await });
-        taken.await?.map_err(|_| GroupError::Unavailable)?;
+        let awake = |raft: Arc<Raft>, request| async move {
+            matches!(raft.handle_transfer_leader(request).await, Ok(Ok(())))
+        };
+        let engine = &self.engine;
+        let taken = engine.call_either(Purpose::Instance, request, awake, Steady::take_over);
+        taken.await?.then_some(()).ok_or(GroupError::Unavailable)?;
         Ok(Body::Answer(wire::Answer::default()))
     }
 

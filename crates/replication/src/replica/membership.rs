@@ -39,7 +39,9 @@ enum Step {
 impl Replica {
     /// Takes a plan, unless the replica has a later one.
     pub fn replan(&self, plan: &GroupPlan) {
-        self.plan.send_if_modified(|known| known.advance_to(plan));
+        if self.plan.lock().advance_to(plan) {
+            self.engine.bell().ring_now();
+        }
     }
 
     pub fn membership_view(self: Arc<Self>) -> Option<MembershipView> {

@@ -56,7 +56,7 @@ impl Replica {
     /// Whether this is its Raft group's only replica, and has yet to take the place of a lost replica.
     pub fn is_stranded(&self) -> bool {
         let vote = self.peers.store.log(self.id).vote;
-        self.plan.borrow().is_stranded() && vote.is_none_or(|it| it.candidate != self.id.0)
+        self.plan.lock().is_stranded() && vote.is_none_or(|it| it.candidate != self.id.0)
     }
 
     /// Whether the replica has lost entries.

@@ -1,10 +1,13 @@
-//! Raft's steady state without an openraft instance: one leader, one term and one membership.
+//! Raft without an openraft instance, for as long as the members stay the same and no log needs repair.
 //!
-//! Nearly every write happens in that state, where openraft's tasks and channels cost several times what the write
-//! does. So a hibernating replica appends, replicates, commits and applies by itself. It never changes its vote or its
+//! Nearly every write and election happens that way, and openraft's tasks and channels cost several times what they
+//! do. So a hibernating replica appends, replicates, commits, applies, votes and campaigns by itself. It never changes its
 //! membership, and never truncates its log: anything that would is left to the next instance. The messages are the
 //! same either way, so each replica of a Raft group hibernates and wakes without regard to the others.
 
+mod election;
+mod errand;
+mod opening;
 mod replicator;
 
 use std::io;
@@ -23,21 +26,36 @@ use tokio::sync::{Notify, oneshot};
 use tokio::task::{unconstrained, yield_now};
 use tokio_util::task::TaskTracker;
 
+pub use self::errand::{ERRAND_TIMEOUT, Errand, Sent};
+pub use self::opening::stored_metrics;
 use self::replicator::Replicator;
+use crate::bells::Bell;
 use crate::raft::{
     Data, Entry, LogId, LogStore, Machine, Metrics, Network, QUEUED_REQUESTS, Types, Vote, log_id,
 };
-use crate::{Answer, Command, GroupError, wire};
+use crate::{Answer, Command, GroupError, GroupId, wire};
 
 /// What a replica's engine tells those who wait on it, through all its instances and hibernations.
-#[derive(Default)]
 pub struct Signals {
+    /// Has the driver look again.
+    pub bell: Arc<Bell>,
     /// Tells the driver that an instance may be needed.
     pub needed: Notify,
     /// Tells the driver that a hibernating replica's log or state has grown.
     pub written: Notify,
     /// Tells all who wait that a hibernating replica has got further, or that the replica hibernates or wakes.
     pub progressed: Notify,
+}
+
+impl Signals {
+    pub fn new(group: GroupId) -> Self {
+        Self {
+            bell: Bell::new(group),
+            needed: Notify::new(),
+            written: Notify::new(),
+            progressed: Notify::new(),
+        }
+    }
 }
 
 /// A hibernating replica.
@@ -65,12 +83,23 @@ struct State {
     is_closed: bool,
     /// The replica is to be stopped.
     failure: Option<io::Error>,
+    /// The last entry before this leader's own, if the replica was elected during this hibernation.
+    inherited: Option<LogId>,
+    /// The highest term that a voter has told this replica of.
+    rival_term: u64,
+    /// The vote has changed during this hibernation, so the last change may be unsynced.
+    has_voted: bool,
+    /// This leader has asked its successor to take over, and takes no more writes.
+    has_handed_over: bool,
+    has_errand: bool,
     has_replicator: bool,
+    /// The replicator is to call the followers that have come up since it began.
+    wants_probe: bool,
     is_applying: bool,
 }
 
 impl Steady {
-    /// Takes over from an instance whose log is synced.
+    /// Takes over from an instance whose log is synced, or from the store.
     pub fn new(
         log: LogStore,
         network: Network,
@@ -90,7 +119,13 @@ impl Steady {
             needs_instance: !is_as_reported,
             is_closed: !is_as_reported,
             failure: None,
+            inherited: None,
+            rival_term: 0,
+            has_voted: false,
+            has_handed_over: false,
+            has_errand: false,
             has_replicator: false,
+            wants_probe: false,
             is_applying: false,
         };
         let steady = Arc::new(Self {
@@ -124,16 +159,19 @@ impl Steady {
         state.leads(self.log.replica).then(|| state.metrics.clone())
     }
 
-    /// Appends a command, and resolves once it is applied. Hands the command back unless this replica leads.
+    /// Appends a command, and resolves once it is applied. Hands the command back if it takes an instance to answer.
     pub fn write(
         self: &Arc<Self>,
         command: Command,
     ) -> Result<impl Future<Output = Result<Answer, GroupError>> + use<>, Command> {
         let state = &mut *self.state.lock();
-        if !state.leads(self.log.replica) {
+        let appended = if state.metrics.state != ServerState::Leader || state.has_handed_over {
+            Err(GroupError::Unavailable)
+        } else if state.leads(self.log.replica) {
+            self.append_command(state, command)
+        } else {
             return Err(command);
-        }
-        let appended = self.append_command(state, command);
+        };
         Ok(async { appended?.await.map_err(|_| GroupError::Unknown) })
     }
 
@@ -167,17 +205,22 @@ impl Steady {
         if !state.follows(&request) {
             return Err(request);
         }
+        let is_new_leader = request.vote != state.metrics.vote;
+        let adopted = match is_new_leader {
+            true => self.adopt(&mut state, request.vote),
+            false => Ok(()),
+        };
         let matched = request.entries.last().map(|it| it.log_id);
         let matched = matched.or(request.prev_log_id);
         let end = state.last.next_index();
         request.entries.retain(|entry| entry.log_id.index >= end);
-        let stored = self.store(&mut state, request.entries);
+        let stored = adopted.and_then(|()| self.store(&mut state, request.entries));
         if stored.is_ok() {
             state.commit(request.leader_commit.min(matched));
         }
         drop(state);
 
-        let is_synced = matched.next_index() <= self.synced_end.load(Acquire);
+        let is_synced = !is_new_leader && matched.next_index() <= self.synced_end.load(Acquire);
         let synced = (!is_synced && stored.is_ok()).then(|| {
             let (done, synced) = oneshot::channel();
             self.flush(matched.next_index(), move || _ = done.send(()));
@@ -196,6 +239,9 @@ impl Steady {
         let Some(last) = entries.last().map(|entry| entry.log_id) else {
             return Ok(());
         };
+        if entries.iter().any(is_command) {
+            self.signals.bell.note_use();
+        }
         if let Err(failure) = self.log.push(entries) {
             self.fail(state, failure);
             return Err(GroupError::Unavailable);
@@ -243,9 +289,16 @@ impl Steady {
         let entries = self.log.read_to_apply(indexes).await;
         let state = &mut *self.state.lock();
         let machine = state.machine.as_mut()?;
+        let term = |id: Option<LogId>| id.map(|it| it.leader_id.term);
+        let term_before = term(machine.last_applied());
         match entries.and_then(|entries| machine.apply_run(entries)) {
             Ok(()) => state.metrics.last_applied = machine.last_applied(),
             Err(failure) => self.fail(state, failure),
+        }
+        if state.metrics.state == ServerState::Leader
+            && term(state.metrics.last_applied) != term_before
+        {
+            self.signals.bell.ring_now();
         }
         self.signals.written.notify_one();
         self.signals.progressed.notify_waiters();
@@ -301,10 +354,15 @@ impl Steady {
         state.is_as_reported && state.metrics.state == ServerState::Leader
     }
 
-    /// Whether the whole log is fsynced.
+    /// Whether the whole log and the vote are known to be fsynced.
     pub fn is_synced(&self) -> bool {
-        self.state.lock().last.next_index() <= self.synced_end.load(Acquire)
+        let state = self.state.lock();
+        !state.has_voted && state.last.next_index() <= self.synced_end.load(Acquire)
     }
+}
+
+fn is_command(entry: &Entry) -> bool {
+    matches!(entry.payload, EntryPayload::Normal(_))
 }
 
 /// Whether an instance has done nothing since these metrics.
@@ -320,13 +378,24 @@ fn is_as_reported(metrics: &Metrics, log: &LogSummary, applied: Option<LogId>) -
 }
 
 impl State {
+    /// Whether the hibernation goes on, and the log holds no change of members that is yet to be applied.
+    fn is_settled(&self) -> bool {
+        let metrics = &self.metrics;
+        !self.is_closed && *metrics.membership_config.log_id() <= metrics.last_applied
+    }
+
+    /// Whether the replica may take another vote. A leader may only while no write waits and no follower is being fed.
+    fn can_yield(&self) -> bool {
+        let is_quiet = !self.has_replicator && self.metrics.last_applied == self.last;
+        self.is_settled() && (self.metrics.state != ServerState::Leader || is_quiet)
+    }
+
     /// Whether the log ends in the term of the leader that this replica has accepted, with its membership applied.
     fn is_steady(&self) -> bool {
         let metrics = &self.metrics;
-        !self.is_closed
+        self.is_settled()
             && metrics.vote.committed
             && self.last.map(|it| it.leader_id.term) == Some(metrics.vote.leader_id.term)
-            && *metrics.membership_config.log_id() <= metrics.last_applied
     }
 
     /// The leader has applied an entry of its term, so every entry that is left to commit is its own.
@@ -338,22 +407,30 @@ impl State {
             && metrics.membership_config.voter_ids().any(|it| it == own)
     }
 
-    /// Whether an append is from this replica's leader, leaves no gap, and brings only commands.
+    /// Whether an append is from this replica's leader or a later one, only extends the log, and changes no member.
     ///
-    /// This log ends in an entry that the leader made, and a leader's log only grows. So by Raft's Log Matching
-    /// property this log is a prefix of the leader's, and any entry of the append that it has already is the same.
+    /// By Raft's Log Matching property this log is a prefix of the leader's if the append follows its last entry. That also
+    /// holds if the leader made that entry, since a leader's log only grows. Any entry that the log has already is the same.
     fn follows(&self, request: &AppendEntriesRequest<Types>) -> bool {
-        let term = request.vote.leader_id.term;
         let is_plain = |entry: &Entry| {
-            Some(entry.log_id) <= self.last
-                || entry.log_id.leader_id.term == term
-                    && matches!(entry.payload, EntryPayload::Normal(_))
+            Some(entry.log_id) <= self.last || !matches!(entry.payload, EntryPayload::Membership(_))
         };
-        self.is_steady()
-            && self.metrics.state != ServerState::Leader
-            && request.vote == self.metrics.vote
-            && request.prev_log_id.next_index() <= self.last.next_index()
+        let is_accepted = request.vote == self.metrics.vote;
+        let is_later = request.vote > self.metrics.vote;
+        let overlaps = is_accepted
+            && self.is_steady()
+            && request.prev_log_id.next_index() <= self.last.next_index();
+        request.vote.committed
+            && (is_accepted && self.metrics.state != ServerState::Leader || is_later)
+            && self.can_yield()
+            && (overlaps || self.is_continued_by(request))
             && request.entries.iter().all(is_plain)
+    }
+
+    /// Whether this log's last entry is in an append, or right before it.
+    fn is_continued_by(&self, request: &AppendEntriesRequest<Types>) -> bool {
+        let mut ids = request.entries.iter().map(|entry| Some(entry.log_id));
+        request.prev_log_id == self.last || ids.any(|id| id == self.last)
     }
 
     fn commit(&mut self, through: Option<LogId>) {

@@ -22,13 +22,15 @@ enum Reply {
     Matched(LogId),
     /// The follower has seen a later term.
     Deposed,
-    /// The follower is down or refuses, or needs entries other than the next.
+    /// The follower is down, or refuses.
+    Refused,
+    /// The follower needs entries other than the next.
     Failed,
 }
 
 pub struct Replicator {
     steady: Arc<Steady>,
-    /// The followers whose streams go on. The driver wakes the leader for any other whose node is up.
+    /// The followers whose streams go on. The driver has any other whose node is up called again.
     followers: Vec<Member>,
     replies: SelectAll<BoxStream<'static, (Member, Reply)>>,
     /// The index after the last entry that the journal has been asked to sync.
@@ -47,22 +49,38 @@ impl Replicator {
             replies: SelectAll::new(),
             flushed_end: steady.synced_end.load(Acquire),
         };
-        for (&replica, &node) in state.metrics.membership_config.nodes() {
-            if replica != steady.log.replica
-                && let Some(matched) = state.matched(replica)
-                && steady.network.peers.is_up(node)
-            {
-                replicator.add(Member { replica, node }, matched);
-            }
-        }
+        replicator.add_followers(state);
         steady.work.spawn(replicator.run());
     }
 
-    fn add(&mut self, follower: Member, matched: LogId) {
+    /// Begins a stream to each follower that is up and has none. A new leader first tries from its own first entry.
+    fn add_followers(&mut self, state: &mut State) {
+        let probes = std::mem::take(&mut state.wants_probe);
+        let mut is_at_a_loss = false;
+        for (&replica, &node) in state.metrics.membership_config.nodes() {
+            let follower = Member { replica, node };
+            if replica == self.steady.log.replica
+                || self.followers.contains(&follower)
+                || !self.steady.network.peers.is_up(node)
+            {
+                continue;
+            }
+            match state.matched(replica).or(state.inherited) {
+                Some(sent) => self.add(follower, sent),
+                None if probes => is_at_a_loss = true,
+                None => {}
+            }
+        }
+        if is_at_a_loss {
+            self.steady.ask_for_instance(state);
+        }
+    }
+
+    fn add(&mut self, follower: Member, sent: LogId) {
         let network = &self.steady.network;
         let feed = Feed {
             steady: self.steady.clone(),
-            sent: matched,
+            sent,
             commit_end: network.commit_end_of(follower),
         };
         let appends = stream::unfold(feed, Feed::next).boxed();
@@ -70,7 +88,8 @@ impl Replicator {
         let replies = replies.map(|reply| match reply {
             Ok(Ok(Some(last))) => Reply::Matched(last),
             Ok(Err(StreamAppendError::HigherVote(_))) => Reply::Deposed,
-            _ => Reply::Failed,
+            Ok(_) => Reply::Failed,
+            Err(_) => Reply::Refused,
         });
         let replies = Box::pin(replies);
         let until_failure = stream::unfold(Some(replies), move |replies| async move {
@@ -101,11 +120,14 @@ impl Replicator {
     }
 
     fn flush_and_commit(&mut self) {
-        let steady = &self.steady;
+        let steady = &self.steady.clone();
         let state = &mut *steady.state.lock();
         let Some(last) = state.last.filter(|_| state.machine.is_some()) else {
             return;
         };
+        if state.wants_probe {
+            self.add_followers(state);
+        }
         if self.flushed_end <= last.index {
             self.flushed_end = last.index + 1;
             let signals = steady.signals.clone();
@@ -113,9 +135,12 @@ impl Replicator {
                 signals.progressed.notify_waiters()
             });
         }
-        // Everything after the applied entries is of this leader's term, so a majority's copies commit it.
+        // A majority's copies commit an entry only if it is of this leader's term.
         let own = |index| LogId::new(last.leader_id, index);
-        let synced = steady.synced_end.load(Acquire).checked_sub(1).map(own);
+        let synced = steady.synced_end.load(Acquire).checked_sub(1);
+        let synced = synced
+            .filter(|&it| Some(it) > state.inherited.index())
+            .map(own);
         if state.raise_match(steady.log.replica, synced) {
             steady.signals.progressed.notify_waiters();
         }
@@ -129,6 +154,9 @@ impl Replicator {
         let steady = &self.steady;
         let state = &mut *steady.state.lock();
         if let Reply::Matched(last) = reply {
+            if state.matched(follower.replica).is_none() {
+                steady.signals.bell.ring_now();
+            }
             if Some(last) <= state.last && state.raise_match(follower.replica, Some(last)) {
                 steady.signals.progressed.notify_waiters();
             }
@@ -136,7 +164,11 @@ impl Replicator {
         }
         self.followers.retain(|it| *it != follower);
         state.is_closed |= reply == Reply::Deposed;
-        if state.is_closed || steady.network.peers.is_up(follower.node) {
+        // The driver calls such a follower again. Its node may still be opening its replicas.
+        let is_unheard = state.matched(follower.replica).is_none()
+            || steady.network.commit_end_of(follower) == 0;
+        let is_left_to_probes = reply == Reply::Refused && is_unheard;
+        if state.is_closed || steady.network.peers.is_up(follower.node) && !is_left_to_probes {
             steady.ask_for_instance(state);
         }
     }
@@ -153,14 +185,18 @@ impl Replicator {
         let is_done = state.machine.is_none()
             || state.matched(steady.log.replica) == state.last
                 && applied == state.metrics.local_committed
+                && !state.wants_probe
                 && self.followers.iter().all(is_level);
         state.has_replicator = !is_done;
+        if is_done && state.has_errand {
+            steady.signals.progressed.notify_waiters();
+        }
         is_done
     }
 }
 
 impl State {
-    fn matched(&self, replica: ReplicaId) -> Option<LogId> {
+    pub(super) fn matched(&self, replica: ReplicaId) -> Option<LogId> {
         *self.metrics.replication.as_ref()?.get(&replica)?
     }
 
