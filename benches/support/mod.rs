@@ -58,12 +58,15 @@ pub fn run(args: &Args, benchmark: impl AsyncFnOnce(&Path) -> Result<()>) -> Res
 /// Asks every 50 ms, for up to ten minutes, until `obstacle` finds none.
 pub async fn until(mut obstacle: impl AsyncFnMut() -> Result<Option<String>>) -> Result<()> {
     let deadline = Instant::now() + WAIT_TIMEOUT;
+    let mut asked = Instant::now();
     while let Some(obstacle) = obstacle().await? {
         ensure!(
             Instant::now() < deadline,
             "after {WAIT_TIMEOUT:?}, {obstacle}"
         );
-        tokio::time::sleep(WAIT_INTERVAL).await;
+        // A question that is slow to answer must not take the nodes' time from what is waited for.
+        tokio::time::sleep(WAIT_INTERVAL.max(4 * asked.elapsed().min(20 * WAIT_INTERVAL))).await;
+        asked = Instant::now();
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
-use millrace_pacing::next_tick;
+use millrace_pacing::{next_tick, scan_interval};
 use millrace_record::NodeId;
 use millrace_replication::{GroupPlan, Member, Replication};
 
@@ -129,7 +129,8 @@ impl Balancer {
             }
             let is_calm = calm_since.elapsed() > self.metadata.node.settings.return_after;
             let present = Some((version, hosts.clone(), is_calm));
-            if seen == present && reviewed.elapsed() < REVIEW {
+            let review = scan_interval(REVIEW, catalog.state.read().groups.len());
+            if seen == present && reviewed.elapsed() < review {
                 continue;
             }
             (seen, reviewed) = (present, Instant::now());

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use futures_util::{StreamExt, stream};
 use millrace_replication::{GroupPlan, Replication, StateMachine};
 use millrace_store::ReplicaId;
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::{Notify, RwLock};
 
 use crate::Freshness::Current;
 use crate::state::State;
@@ -19,6 +20,8 @@ use crate::{Catalog, JoinError, MetadataClient};
 
 /// The pause after a step that needed the metadata's leader and did not get it.
 const PAUSE: Duration = Duration::from_millis(200);
+/// How many replicas are opened at once.
+const CONCURRENT_OPENINGS: usize = 32;
 
 /// What a Raft group replicates, besides the metadata.
 #[derive(Clone, Copy, Debug)]
@@ -52,26 +55,19 @@ impl Reconciler<'_> {
     ) -> Result<Infallible, JoinError> {
         let removals = Notify::new();
         // Keeps a replica from being removed while it is being opened.
-        let turn = Mutex::new(());
+        let turn = RwLock::new(());
         let opening = async {
             let mut opened = HashSet::new();
             loop {
                 let unopened = self.own_plans(&catalog.state.read(), &mut opened);
-                for (kind, own, plan) in unopened {
-                    let _alone = turn.lock().await;
-                    if self.own_replica(catalog, &plan) == Some(own) {
-                        opened.insert(own);
-                        let opening = async {
-                            let machine = open_replica(kind, own).await?;
-                            self.replication.replicas().open(plan, own, machine).await
-                        };
-                        if let Err(error) = opening.await {
-                            tracing::error!(
-                                "replica {own} cannot be opened, and stays out of sync: {error}"
-                            );
-                        }
-                    }
-                }
+                let (turn, open_replica) = (&turn, &open_replica);
+                let openings = stream::iter(unopened).map(|(kind, own, plan)| async move {
+                    let _opening = turn.read().await;
+                    self.open(catalog, open_replica, (kind, own, plan)).await
+                });
+                let openings = openings.buffer_unordered(CONCURRENT_OPENINGS);
+                opened.extend(openings.collect::<Vec<_>>().await.into_iter().flatten());
+                self.replication.replicas().note_all_opened();
                 removals.notify_one();
                 catalog.changed.notified().await;
             }
@@ -91,6 +87,24 @@ impl Reconciler<'_> {
             never = opening => never,
             failure = removing => failure,
         }
+    }
+
+    /// Returns the replica, unless the catalog has moved on from it.
+    async fn open(
+        &self,
+        catalog: &Catalog,
+        open_replica: &OpenReplica,
+        (kind, own, plan): (Replicated, ReplicaId, GroupPlan),
+    ) -> Option<ReplicaId> {
+        self.own_replica(catalog, &plan).filter(|it| *it == own)?;
+        let opening = async {
+            let machine = open_replica(kind, own).await?;
+            self.replication.replicas().open(plan, own, machine).await
+        };
+        if let Err(error) = opening.await {
+            tracing::error!("replica {own} cannot be opened, and stays out of sync: {error}");
+        }
+        Some(own)
     }
 
     /// This node's replica of a Raft group by the catalog's present plan, which may be later than `plan`.
@@ -148,7 +162,7 @@ impl Reconciler<'_> {
     async fn remove_doomed(
         &self,
         catalog: &Catalog,
-        turn: &Mutex<()>,
+        turn: &RwLock<()>,
         open_replica: &OpenReplica,
     ) -> Result<bool, JoinError> {
         let doomed: BTreeSet<ReplicaId> = {
@@ -170,7 +184,7 @@ impl Reconciler<'_> {
             return Ok(false);
         }
         for &replica in &doomed {
-            let _alone = turn.lock().await;
+            let _alone = turn.write().await;
             let stand_in = open_replica(Replicated::Partition, replica).await;
             let stand_in = stand_in.map_err(|error| JoinError::Metadata(error.to_string()))?;
             let replicas = self.replication.replicas();

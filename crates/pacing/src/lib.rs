@@ -15,6 +15,11 @@ pub async fn next_tick(period: Duration) {
     sleep_until(now + period - Duration::from_nanos(past as u64)).await;
 }
 
+/// The time between passes over `count` things: at least `least`, and long enough to keep an idle node's work small.
+pub fn scan_interval(least: Duration, count: usize) -> Duration {
+    least.max(Duration::from_millis(count as u64))
+}
+
 /// A rate limit in bytes. Work is charged afterwards, so a large piece goes into debt, which a token bucket cannot.
 pub struct Pacer {
     bytes_per_second: u64,

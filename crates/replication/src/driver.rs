@@ -41,7 +41,7 @@ pub async fn drive(replica: Arc<Replica>) {
     replica.peers.replica_count.fetch_add(1, Relaxed);
     let looking = look_again_and_again(&replica);
     let ended = replica.stopped.run_until_cancelled(looking).await;
-    replica.engine.stop().await;
+    Box::pin(replica.engine.stop()).await;
     if let Some(Err(failure)) = ended
         && !replica.stopped.is_cancelled()
     {

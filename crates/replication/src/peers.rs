@@ -95,6 +95,8 @@ pub struct Peers {
     /// Limit the errands of hibernating replicas that are in use, and of idle ones.
     pub(crate) urgent_errands: Semaphore,
     pub(crate) idle_errands: Semaphore,
+    /// This node has yet to open all the replicas that it started with.
+    pub(crate) is_opening: AtomicBool,
     pub(crate) replica_count: AtomicU32,
 }
 
@@ -130,6 +132,7 @@ impl Peers {
             turns_for_chores: Semaphore::new(WAKING_AT_ONCE),
             urgent_errands: Semaphore::new(ERRANDS_AT_ONCE),
             idle_errands: Semaphore::new(ERRANDS_AT_ONCE),
+            is_opening: true.into(),
             replica_count: 0.into(),
         })
     }
@@ -137,6 +140,16 @@ impl Peers {
     /// How long an idle replica's election may have to wait for those of the others on its node.
     pub(crate) fn idle_patience(&self) -> Duration {
         ELECTIONS_PER_REPLICA * self.replica_count.load(Relaxed)
+    }
+
+    /// Whether a node is still opening the replicas that it started with.
+    pub(crate) fn is_opening(&self, node: NodeId) -> bool {
+        match node == self.node {
+            true => self.is_opening.load(Relaxed),
+            false => self
+                .link(node)
+                .is_some_and(|it| it.is_opening.load(Relaxed)),
+        }
     }
 
     pub(crate) fn link(&self, node: NodeId) -> Option<Arc<Link>> {

@@ -119,6 +119,13 @@ impl Replicas {
         Ok(())
     }
 
+    /// Tells the peers that this node has opened the replicas that it started with, so that their leaders call them.
+    pub fn note_all_opened(&self) {
+        if self.peers.is_opening.swap(false, Relaxed) {
+            self.peers.leaders.hurry_heartbeats();
+        }
+    }
+
     /// Stops a replica, if it is running, and removes it from the store. If it is not, `stand_in` is its state machine.
     pub async fn remove(
         &self,

@@ -155,6 +155,7 @@ fn heartbeats(peers: Arc<Peers>) -> impl Stream<Item = Reply> {
                 true => reply::Body::Heartbeat(wire::Heartbeat {
                     full: peers.is_full(peers.node),
                     retiring: peers.is_retiring(peers.node),
+                    opening: peers.is_opening(peers.node),
                     damaged: peers.is_damaged(peers.node),
                     report: (report != reported).then(|| report.clone()),
                     clock_ms: Some(now_ms()),

@@ -210,6 +210,9 @@ impl Checkpointer {
         if changes.is_empty() && state.removed.is_empty() && tail == self.log.extent.tail {
             return None;
         }
+        if let Some((last, _)) = changes.last_key_value() {
+            state.last_stored_key = last.max(&state.last_stored_key).clone();
+        }
         let changes = Arc::new(changes);
         state.in_checkpoint = changes.clone();
         let removed_replicas = state.removed.drain(..).map(|replica| replica.0).collect();

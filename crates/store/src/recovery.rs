@@ -107,6 +107,7 @@ pub fn recover(
     }
     let usage = load_usage(&files, &table.reader)?;
     let mut state = State::new(load_logs(&table.reader, &checkpoint_dir)?, usage);
+    state.last_stored_key = table.reader.last_key()?;
     let replayed = replay(&files, &log, |frame, location| {
         state.usage.record(frame, location);
         let log = state.log_to_change(frame.replica);

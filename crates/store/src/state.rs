@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use tokio::sync::oneshot;
 
 use crate::keys::ChangeMap;
@@ -27,6 +28,8 @@ pub(crate) struct State {
     pub usage: Usage,
     /// The changes that are on their way to sled.
     pub in_checkpoint: Arc<ChangeMap>,
+    /// sled has no key after this one.
+    pub last_stored_key: Bytes,
     pub removed: Vec<ReplicaId>,
     pub checkpoint_waiters: Vec<oneshot::Sender<()>>,
     /// Asks the checkpointer to read back sled and the checkpoint log.

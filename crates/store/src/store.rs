@@ -286,13 +286,23 @@ impl Store {
         let from = full_key(replica, space, from);
         let prefix = from.slice(..PREFIX_BYTES);
         let mut found = ChangeMap::new();
-        {
+        let may_be_stored = {
             let state = self.shared.state.lock();
             for layer in [&*state.in_checkpoint, &state.changes] {
                 let changes = layer.range(from.clone()..);
                 let changes = changes.take_while(|(key, _)| key.starts_with(&prefix));
                 found.extend(changes.map(|(key, value)| (key.clone(), value.clone())));
             }
+            from <= state.last_stored_key
+        };
+        let live = move |found: ChangeMap| {
+            let pairs = found.into_iter();
+            let live = pairs.filter_map(|(key, value)| Some((key.slice(PREFIX_BYTES..), value?)));
+            live.take(limit).collect()
+        };
+        // So a new replica, whose id is above all before it, opens without waiting for another thread.
+        if !may_be_stored {
+            return Ok(live(found));
         }
         let table = self.shared.table.clone();
         let merge = move |table: &TableReader| {
@@ -302,9 +312,7 @@ impl Store {
                 let (key, value) = pair?;
                 found.entry(key).or_insert(Some(value));
             }
-            let pairs = found.into_iter();
-            let live = pairs.filter_map(|(key, value)| Some((key.slice(PREFIX_BYTES..), value?)));
-            Ok(live.take(limit).collect())
+            Ok(live(found))
         };
         let scan = tokio::task::spawn_blocking(move || {
             let table = table.read();

@@ -77,6 +77,12 @@ impl TableReader {
         })
     }
 
+    /// The last key, or an empty one.
+    pub fn last_key(&self) -> Result<Bytes, StoreError> {
+        let last = self.db.last().map_err(|error| self.failure(error))?;
+        Ok(last.map_or_else(Bytes::new, |(key, _)| Bytes::copy_from_slice(&key)))
+    }
+
     /// Has sled write out what it holds, without a sync.
     pub fn flush(&self) -> io::Result<()> {
         Ok(self.db.flush().map(drop)?)

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures_util::{StreamExt, stream};
 use millrace_cluster::Freshness::Current;
 use millrace_cluster::{MetadataClient, Topic};
-use millrace_pacing::next_tick;
+use millrace_pacing::{next_tick, scan_interval};
 use millrace_replication::Replication;
 
 use crate::{CONCURRENT_PARTITIONS, Partitions};
@@ -15,10 +15,8 @@ use crate::{CONCURRENT_PARTITIONS, Partitions};
 /// How often a topic is looked at if it has a size limit or keeps records for less than `BRIEF`.
 const TICK: Duration = Duration::from_millis(500);
 const BRIEF: Duration = Duration::from_secs(60);
-/// How often the other topics are looked at.
+/// How often the other topics are looked at, unless they have very many partitions.
 const SLOW_TICK: Duration = Duration::from_secs(10);
-/// With many partitions they are looked at less often, so that an idle node's work stays small.
-const PAUSE_PER_PARTITION: Duration = Duration::from_millis(1);
 
 /// Applies every topic's retention.
 #[allow(missing_docs, reason = "the types say it")]
@@ -48,8 +46,8 @@ impl RetentionController {
                     (bytes.is_some() || age.is_some_and(|age| age < BRIEF), topic)
                 });
                 topics = with_pace.collect();
-                let partitions = topics.iter().map(|(_, it)| it.partitions.len() as u32);
-                slow_tick = SLOW_TICK.max(PAUSE_PER_PARTITION * partitions.sum());
+                let partitions = topics.iter().map(|(_, it)| it.partitions.len());
+                slow_tick = scan_interval(SLOW_TICK, partitions.sum());
             }
             let due = topics.iter().filter(|(is_fast, _)| *is_fast || is_slow);
             let due: Vec<_> = due.map(|(_, topic)| self.retain(topic)).collect();

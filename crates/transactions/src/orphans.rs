@@ -17,7 +17,7 @@ use millrace_cluster::{Catalog, Feature, LeaderRouter, MetadataClient, NodeAdmin
 use millrace_coordinator::ShardReplica;
 use millrace_coordinator::wire::{self, question};
 use millrace_groups::Shards;
-use millrace_pacing::next_tick;
+use millrace_pacing::{next_tick, scan_interval};
 use millrace_partition::ProducerState;
 use millrace_record::now_ms;
 use millrace_replication::{GroupPlan, Replication};
@@ -53,7 +53,8 @@ impl OrphanSweeper {
     pub async fn run(self) -> Infallible {
         let catalog = self.metadata.joined().await;
         loop {
-            next_tick(INTERVAL).await;
+            let partitions = catalog.topics().into_iter().map(|it| it.partitions.len());
+            next_tick(scan_interval(INTERVAL, partitions.sum())).await;
             let topics = catalog.topics();
             let shards = catalog.shards();
             let mut jobs = Vec::<BoxFuture<()>>::new();

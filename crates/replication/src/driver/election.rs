@@ -72,8 +72,7 @@ impl Election {
         let first_turn = self.first_turn(look);
         let campaign_at = *self.campaign_at.get_or_insert(now + first_turn);
         // The preferred replica's campaign may be waiting behind those of its node's other idle replicas.
-        let is_idle = look.raft.is_none() && !replica.engine.bell().is_in_use();
-        let deference = replica.peers.idle_patience() * rank(look, false) * is_idle.into();
+        let deference = replica.peers.idle_patience() * rank(look, false) * look.is_idle().into();
         if campaign_at + deference > now {
             return Some(campaign_at + deference);
         }

@@ -119,7 +119,9 @@ impl Leading {
             let has_answered = heard.1 >= up_since || commit_end > 0 && heard.0 > 0;
             if up_since.is_none() || !has_answered {
                 self.followers.remove(&id);
-                has_unheard |= up_since.is_some();
+                // An idle leader waits until the node has opened all of its replicas, which brings another look.
+                let can_wait = look.is_idle() && peers.is_opening(node);
+                has_unheard |= up_since.is_some() && !can_wait;
                 continue;
             }
             let entry = self.followers.entry(id);

@@ -50,6 +50,11 @@ impl Look<'_> {
         }
     }
 
+    /// Whether the replica hibernates, and nobody has lately written to it or waited for it.
+    pub fn is_idle(&self) -> bool {
+        self.raft.is_none() && !self.replica.engine.bell().is_in_use()
+    }
+
     pub fn has_needed_raft(&self) -> bool {
         self.needs_raft.load(Relaxed)
     }

@@ -14,6 +14,8 @@ const KEPT_ENTRIES: u64 = 4096;
 const MAX_HOLD: u64 = 8;
 /// Entries go between one and two of these after they are applied, so that quiet groups pin no journal files.
 const AGE: Duration = Duration::from_secs(60);
+/// A log of this size holds an empty entry or two, and nothing that has to be erased.
+const EMPTY_ENTRIES_BYTES: u64 = 88;
 
 #[derive(Default)]
 pub struct Trimming {
@@ -34,6 +36,8 @@ impl Trimming {
         let kept_bytes = replica.peers.settings.log_bytes;
         let applied = metrics.last_applied.index()?;
         let log = store.log(replica.id);
+        let purged = log.purged.map(|it| it.index);
+        let unwanted = replica.unwanted.lock().filter(|&it| Some(it) > purged);
         if let Some((index, _)) = self.mark.take_if(|(_, at)| now >= *at + AGE) {
             self.too_old = Some(index);
         }
@@ -42,7 +46,9 @@ impl Trimming {
             let everywhere = matched.values().map(|last| last.index()).min();
             self.too_old = self.too_old.max(everywhere.flatten().min(Some(applied)));
         }
-        if self.too_old < Some(applied) {
+        // A follower that has missed only an election would need a snapshot without the leader's empty entry.
+        let can_stay = log.bytes <= EMPTY_ENTRIES_BYTES && unwanted.is_none();
+        if self.too_old < Some(applied) && !can_stay {
             self.mark.get_or_insert((applied, now));
         }
 
@@ -61,8 +67,6 @@ impl Trimming {
         let followers = followers.filter(|(id, _)| !exceeds(MAX_HOLD) && is_waited_for(*id));
         let match_indexes = followers.map(|(_, it)| it.index());
         let limit = match_indexes.fold(Some(applied), Ord::min);
-        let purged = log.purged.map(|it| it.index);
-        let unwanted = *replica.unwanted.lock();
         let Some(target) = self.target(purged, too_many, unwanted, limit) else {
             return self.mark.map(|(_, at)| at + AGE);
         };

@@ -69,7 +69,8 @@ impl Link {
         }
         self.is_retiring.store(heartbeat.retiring, Relaxed);
         self.is_damaged.store(heartbeat.damaged, Relaxed);
-        if self.is_full.swap(heartbeat.full, Relaxed) != heartbeat.full {
+        let has_opened = self.is_opening.swap(heartbeat.opening, Relaxed) && !heartbeat.opening;
+        if self.is_full.swap(heartbeat.full, Relaxed) != heartbeat.full || has_opened {
             peers.liveness.send_replace(());
         }
         peers.leaders.hear(self.peer.node, heartbeat);

@@ -82,6 +82,7 @@ pub struct Link {
     pub is_full: AtomicBool,
     pub is_retiring: AtomicBool,
     pub is_damaged: AtomicBool,
+    pub is_opening: AtomicBool,
     pub report: Mutex<Bytes>,
     pub health: Mutex<Arc<HealthReport>>,
     /// How the peer reaches each of its own peers.
@@ -100,6 +101,7 @@ impl Link {
             is_full: false.into(),
             is_retiring: false.into(),
             is_damaged: false.into(),
+            is_opening: false.into(),
             report: Mutex::default(),
             health: Mutex::default(),
             routes: Mutex::default(),
