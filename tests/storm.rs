@@ -1,7 +1,8 @@
 //! The fault harness: real nodes and clients under a seeded schedule of faults, and a checker of what they were told.
 //!
 //! `STORM_SEEDS=1-20 STORM_DURATION=3m cargo test --test cluster storm::mixed -- --nocapture` runs it for longer.
-//! `STORM_FAULTS=Kill,PowerCut` picks kinds of fault, and `STORM_BUG` plants one of the bugs below. Start with [`run`].
+//! `STORM_FAULTS=Kill,PowerCut` picks kinds of fault, and `STORM_BUG` plants one of the bugs below.
+//! `STORM_PARTITIONS` sizes the wide topic, and `STORM_BUSY` threads compete for the processors. Start with [`run`].
 
 mod checker;
 mod clients;
@@ -19,8 +20,10 @@ mod run;
 mod schedule;
 mod table;
 mod upgrade;
+mod wide;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use checker::Kind;
@@ -45,6 +48,16 @@ async fn mixed_faults_show_no_anomaly() {
     });
     let duration = humantime::parse_duration(&variable("STORM_DURATION", "15s"));
     let duration = duration.expect("STORM_DURATION is a time, as in 3m");
+    let busy = variable("STORM_BUSY", "0").parse();
+    let running = Arc::new(());
+    for _ in 0..busy.expect("STORM_BUSY is a number") {
+        let test = Arc::downgrade(&running);
+        std::thread::spawn(move || {
+            while test.strong_count() > 0 {
+                std::hint::spin_loop();
+            }
+        });
+    }
     let (mut totals, mut reports) = (BTreeMap::<_, u64>::new(), Vec::new());
     for seed in first..=last {
         let blows = schedule(seed, duration, &names(&variable("STORM_FAULTS", "")));

@@ -23,10 +23,10 @@ pub struct Args {
     #[arg(long, default_value_t = 100_000, value_parser = clap::value_parser!(u32).range(6..))]
     partitions: u32,
     /// How long to watch, without a consumer and then with one
-    #[arg(long, default_value = "20s", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "1m", value_parser = humantime::parse_duration)]
     duration: Duration,
     /// How long the nodes have for the chores that follow the writes
-    #[arg(long, default_value = "70s", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "2m", value_parser = humantime::parse_duration)]
     settle: Duration,
 }
 

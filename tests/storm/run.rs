@@ -22,6 +22,8 @@ use super::ledger::{LEDGER, Ledger, PAGES};
 use super::nodes::Nodes;
 use super::schedule::{Blow, FOUNDERS, Fault, VISITOR};
 use super::table::TABLE;
+use super::variable;
+use super::wide::WideTopic;
 use crate::harness::{DEADLINE, Flaw, Sequences, millrace};
 
 const RETENTION_BYTES: usize = 1 << 20;
@@ -78,6 +80,9 @@ impl Storm {
         ] {
             admin.create_topic(topic).await.unwrap();
         }
+        let partitions = variable("STORM_PARTITIONS", "20").parse();
+        let partitions = partitions.expect("STORM_PARTITIONS is a number");
+        let mut wide = WideTopic::start(&nodes.rig.cluster, &admin, seed, partitions).await;
         let admin = nodes
             .rig
             .cluster
@@ -105,15 +110,23 @@ impl Storm {
             blows.iter().any(|blow| blow.fault == Fault::Upgrade),
         );
         storm.blow(blows, duration).await;
+        wide.stop_writing();
         let calm = storm.history.start.elapsed();
         let offsets = storm.recover(&mut clients, calm).await;
         let stage = clients.stage.clone();
         drop(clients);
         if let Some(offsets) = &offsets {
+            storm
+                .troubles
+                .extend(wide.audit(&storm.nodes.rig.cluster).await);
             storm.audit(offsets).await;
             storm.audit_table(&stage).await;
         }
-        storm.judge(seed, blows, calm, &stage)
+        let mut verdict = storm.judge(seed, blows, calm, &stage);
+        verdict
+            .counts
+            .insert("records in the wide topic".into(), wide.records());
+        verdict
     }
 
     async fn blow(&mut self, mut ahead: &[Blow], duration: Duration) {

@@ -9,7 +9,7 @@ mod salvage;
 mod tally;
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use millrace_record::{Batch, BatchError, Offset};
 use millrace_store::{Frame, ReplicaId, Store, StoreError};
@@ -46,7 +46,8 @@ pub struct LocalLog {
     pub(crate) compaction: Compaction,
     /// What readers may see: the log start offset, the last stable offset and the high watermark.
     pub(crate) summary: watch::Sender<Summary>,
-    tally: Tally,
+    /// Missing until something is counted.
+    tally: OnceLock<Box<Tally>>,
     /// When the batch at this local start offset was stored, so that retention need not read the index to find nothing
     /// due.
     oldest: Mutex<Option<(Offset, i64)>>,
@@ -61,7 +62,7 @@ impl LocalLog {
             aborts: Aborts::new(store.clone(), id),
             store,
             summary: watch::Sender::default(),
-            tally: Tally::default(),
+            tally: OnceLock::new(),
             oldest: Mutex::default(),
         })
     }
@@ -99,7 +100,7 @@ impl LocalLog {
             (*row, new)
         });
         let replaced = self.index.replace(&edits.collect::<Vec<_>>()).await;
-        self.tally.forget();
+        self.tally.get().inspect(|it| it.forget());
         replaced
     }
 

@@ -47,7 +47,8 @@ pub struct State {
     pub summary: Summary,
     /// The first offset of each term that stored anything.
     terms: BTreeMap<u64, Offset>,
-    producers: HashMap<i64, Producer>,
+    /// Boxed, because most partitions have one producer, and the smallest map has room for four.
+    producers: HashMap<i64, Box<Producer>>,
     /// The producers without an open transaction. The producer that has been quiet longest comes first.
     quiet: BTreeSet<(Offset, i64)>,
     /// The producers with an open transaction, by that transaction's first offset. They are never forgotten.
@@ -82,7 +83,7 @@ impl State {
             }
             let may_be_forgotten = self.may_be_forgotten(stamp.id, command)
                 && !token.as_ref().is_some_and(|it| it.has_own_epoch);
-            let known = self.producers.get(&stamp.id);
+            let known = self.producer(stamp.id);
             let refuse = |token| self.refuse_token(known, token, command);
             let refusal = token.as_ref().and_then(refuse);
             let judged = || producer::judge(known, may_be_forgotten, stamp, records, command);
@@ -127,14 +128,14 @@ impl State {
     }
 
     pub fn producer(&self, id: i64) -> Option<&Producer> {
-        self.producers.get(&id)
+        self.producers.get(&id).map(Box::as_ref)
     }
 
     /// The producer with this id, or all if it is 0.
     pub fn producers(&self, id: i64) -> impl Iterator<Item = (i64, Producer)> {
         let all = (id == 0).then_some(&self.producers).into_iter().flatten();
         all.chain(self.producers.get_key_value(&id))
-            .map(|(&id, producer)| (id, producer.clone()))
+            .map(|(&id, producer)| (id, Producer::clone(producer)))
     }
 
     fn may_be_forgotten(&self, id: i64, command: &Append) -> bool {
@@ -149,10 +150,12 @@ impl State {
         command: &Append,
         change: impl FnOnce(&mut Producer),
     ) {
-        let producer = self.producers.entry(stamp.id).or_insert_with(|| Producer {
-            epoch: stamp.epoch.into(),
-            had_more: may_be_forgotten,
-            ..Producer::default()
+        let producer = self.producers.entry(stamp.id).or_insert_with(|| {
+            Box::new(Producer {
+                epoch: stamp.epoch.into(),
+                had_more: may_be_forgotten,
+                ..Producer::default()
+            })
         });
         match &producer.open {
             Some(open) => self.open.remove(&(open.first_offset, stamp.id)),
@@ -314,7 +317,9 @@ impl State {
                 Key::Summary => state.summary = Summary::decode(&value[..])?,
                 Key::Term(term) => drop(state.terms.insert(term, u64::decode(&value[..])?)),
                 Key::Producer(id) => {
-                    state.producers.insert(id, Producer::decode(&value[..])?);
+                    state
+                        .producers
+                        .insert(id, Producer::decode(&value[..])?.into());
                     state.file_producer(id);
                 }
             }

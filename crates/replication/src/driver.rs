@@ -39,10 +39,14 @@ pub async fn drive(replica: Arc<Replica>) {
     let group = replica.group;
     leaders.set_driver(group, Some(replica.engine.bell().clone()));
     replica.peers.replica_count.fetch_add(1, Relaxed);
-    let looking = look_again_and_again(&replica);
-    let ended = replica.stopped.run_until_cancelled(looking).await;
+    // Not `run_until_cancelled`, whose future holds its argument twice.
+    let ended = tokio::select! {
+        biased;
+        () = replica.stopped.cancelled() => None,
+        Err(failure) = look_again_and_again(&replica) => Some(failure),
+    };
     Box::pin(replica.engine.stop()).await;
-    if let Some(Err(failure)) = ended
+    if let Some(failure) = ended
         && !replica.stopped.is_cancelled()
     {
         tracing::error!("replica {} has stopped: {failure}", replica.id);
@@ -92,7 +96,8 @@ struct Driver<'a> {
     liveness: watch::Receiver<()>,
     hibernation: Hibernation<'a>,
     election: Election,
-    leading: Leading,
+    /// Missing until the replica first leads.
+    leading: Option<Box<Leading>>,
     trimming: Trimming,
     last_index: Option<u64>,
 }
@@ -106,7 +111,23 @@ struct Wait {
     heeds_reports: bool,
 }
 
-impl Driver<'_> {
+impl<'a> Driver<'a> {
+    fn new(replica: &'a Replica) -> Self {
+        let reports = Reports::of(replica);
+        // A replica that opens without an instance has not been written to.
+        let last_index = replica.engine.metrics().last_log_index;
+        Self {
+            replica,
+            last_index: last_index.filter(|_| reports.is_none()),
+            reports,
+            liveness: replica.peers.liveness.subscribe(),
+            hibernation: Hibernation::new(replica),
+            election: Election::default(),
+            leading: None,
+            trimming: Trimming::default(),
+        }
+    }
+
     /// `None` if the next look is due at once.
     async fn look(&mut self) -> io::Result<Option<Wait>> {
         let replica = self.replica;
@@ -137,8 +158,13 @@ impl Driver<'_> {
             now: Instant::now(),
             busy,
         };
+        let is_leader = look.metrics.state == ServerState::Leader;
+        if is_leader {
+            self.leading.get_or_insert_default();
+        }
+        let leading = self.leading.as_mut().map(|it| it.look(&look));
         let wakes = [
-            self.leading.look(&look).await,
+            OptionFuture::from(leading).await.flatten(),
             self.election.look(&look).await,
             self.trimming.look(&look).await,
             (busy && look.raft.is_some()).then(|| look.now + TICK),
@@ -148,8 +174,8 @@ impl Driver<'_> {
         let has_chores = look.has_needed_raft();
         // A replica that waits for its turn to wake would lose its place.
         let awaits_turn = look.raft.is_none() && (has_chores || replica.engine.is_needed());
-        let is_leader = look.metrics.state == ServerState::Leader;
-        let starting_term = is_leader && !self.leading.is_settled_in();
+        let starting_term =
+            is_leader && self.leading.as_ref().is_some_and(|it| !it.is_settled_in());
         drop(look.raft);
         if hibernate_at == Some(look.now) {
             Box::pin(self.hibernation.begin(replica)).await?;
@@ -164,52 +190,44 @@ impl Driver<'_> {
             heeds_reports: !busy || starting_term || self.hibernation.is_waking(),
         }))
     }
+
+    /// Resolves when the next look is due, after waking the replica if need be.
+    async fn wait(&mut self, wait: Wait) -> io::Result<()> {
+        let replica = self.replica;
+        let written = async {
+            replica.engine.until_written().await;
+            tokio::time::sleep(hibernating_tick(replica)).await;
+        };
+        let reported = self.reports.as_mut().map(|it| it.next(wait.heeds_reports));
+        let due = wait.until.map(|until| sleep_until(until.into()));
+        let turn = tokio::select! {
+            () = written, if !wait.awaits_turn => return Ok(()),
+            Some(next) = OptionFuture::from(reported) => return next,
+            turn = self.hibernation.until_needed(replica, wait.has_chores) => turn,
+            () = replica.engine.bell().until_rung() => return Ok(()),
+            Some(()) = OptionFuture::from(due) => return Ok(()),
+        };
+        Box::pin(self.hibernation.end(replica, turn)).await?;
+        (self.reports, self.last_index) = (Reports::of(replica), None);
+        Ok(())
+    }
 }
 
 /// Returns why openraft has stopped.
 async fn look_again_and_again(replica: &Replica) -> io::Result<Infallible> {
-    let reports = Reports::of(replica);
-    // A replica that opens without an instance has not been written to.
-    let last_index = replica.engine.metrics().last_log_index;
-    let mut driver = Driver {
-        replica,
-        last_index: last_index.filter(|_| reports.is_none()),
-        reports,
-        liveness: replica.peers.liveness.subscribe(),
-        hibernation: Hibernation::new(replica),
-        election: Election::default(),
-        leading: Leading::default(),
-        trimming: Trimming::default(),
-    };
+    let mut driver = Driver::new(replica);
     loop {
         // Boxed here and below, so that an idle replica's task does not hold the memory for these futures.
         let Some(wait) = Box::pin(driver.look()).await? else {
             continue;
         };
-        let Driver {
-            reports,
-            hibernation,
-            ..
-        } = &mut driver;
-        let written = async {
-            replica.engine.until_written().await;
-            tokio::time::sleep(hibernating_tick(replica)).await;
-        };
-        let reported = reports
-            .as_mut()
-            .map(|it| Box::pin(it.next(wait.heeds_reports)));
-        let due = wait.until.map(|until| Box::pin(sleep_until(until.into())));
-        let turn = tokio::select! {
-            () = written, if !wait.awaits_turn => continue,
-            Some(next) = OptionFuture::from(reported) => {
-                next?;
-                continue;
+        if wait.until.is_none() && !wait.awaits_turn && driver.reports.is_none() {
+            let engine = &replica.engine;
+            tokio::select! {
+                () = engine.bell().until_rung() => continue,
+                () = engine.until_written_or_needed() => {}
             }
-            turn = hibernation.until_needed(replica, wait.has_chores) => turn,
-            () = replica.engine.bell().until_rung() => continue,
-            Some(()) = OptionFuture::from(due) => continue,
-        };
-        Box::pin(hibernation.end(replica, turn)).await?;
-        (driver.reports, driver.last_index) = (Reports::of(replica), None);
+        }
+        Box::pin(driver.wait(wait)).await?;
     }
 }

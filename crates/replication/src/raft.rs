@@ -2,6 +2,7 @@
 
 mod convert;
 mod log;
+mod log_ends;
 mod machine;
 mod match_index;
 mod network;
@@ -21,9 +22,9 @@ pub use machine::Machine;
 use millrace_store::ReplicaId;
 use openraft::{Config, LogIdOptionExt, ServerState, SnapshotPolicy};
 use parking_lot::Mutex;
-use tokio::sync::watch;
 pub use type_config::{Data, Entry, LogId, Membership, Metrics, SnapshotMeta, Types, Vote};
 
+use self::log_ends::LogEnds;
 use self::match_index::MatchIndex;
 use crate::peers::Peers;
 
@@ -78,9 +79,6 @@ pub fn config(resume: bool) -> Arc<Config> {
 #[derive(Clone)]
 pub struct Network {
     pub peers: Arc<Peers>,
-    /// The last index that the driver wants purged.
-    pub purging: watch::Receiver<u64>,
-    /// See [`LogStore::appended`](LogStore::appended).
-    pub appended: watch::Receiver<u64>,
+    pub ends: Arc<LogEnds>,
     pub match_indexes: Arc<Mutex<BTreeMap<ReplicaId, Arc<MatchIndex>>>>,
 }

@@ -20,7 +20,7 @@ use openraft::LogIdOptionExt;
 use openraft::errors::ClientWriteError;
 use openraft::impls::ProgressResponder;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore, watch};
+use tokio::sync::{Notify, Semaphore};
 use tokio::task::unconstrained;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -58,8 +58,6 @@ pub struct Replica {
     pub engine: Engine,
     pub machine: Arc<dyn StateMachine>,
     pub peers: Arc<Peers>,
-    /// Tells the streams to followers the last index that is to be purged.
-    pub purging: watch::Sender<u64>,
     /// The store wants the entries up to this index gone, for the sake of their file.
     pub unwanted: Mutex<Option<u64>>,
     /// Told when the replica leads but loses its majority, so that writes stop waiting.
@@ -87,19 +85,17 @@ impl Replica {
         machine: Arc<dyn StateMachine>,
     ) -> io::Result<Arc<Self>> {
         let work = TaskTracker::new();
-        let purging = watch::Sender::new(0);
         let log = LogStore {
             store: peers.store.clone(),
             replica: id,
             unreadable: peers.unreadable.clone(),
-            appended: watch::Sender::new(0),
+            ends: Arc::default(),
         };
         log.found(&plan)?;
         let applier = Machine::open(peers.store.clone(), id, machine.clone(), work.token()).await?;
         let network = Network {
             peers: peers.clone(),
-            purging: purging.subscribe(),
-            appended: log.appended.subscribe(),
+            ends: log.ends.clone(),
             match_indexes: Default::default(),
         };
         let engine = Engine::start(log, network, applier, &plan, machine.may_hibernate()).await?;
@@ -112,7 +108,6 @@ impl Replica {
             regressed: peers.regressions.contains(id).into(),
             in_sync: Mutex::default(),
             peers,
-            purging,
             unwanted: None.into(),
             cut_off: Arc::default(),
             has_space: true.into(),

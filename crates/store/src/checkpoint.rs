@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::SyncSender;
+use std::time::{Duration, Instant};
 
 pub use copies::CheckpointLog;
 use millrace_metrics::METRICS;
@@ -31,6 +32,9 @@ const KEYS_PER_INTERVAL: usize = 500;
 /// The limits on putting a checkpoint off, which bound the journal that a restart has to replay.
 const MAX_INTERVALS: usize = 5;
 const MAX_REPLAY_BYTES: u64 = 256 << 20;
+/// sled is slow to read back, so a check of it that takes longer than this is followed by so many times the excess without one.
+const SMALL_CHECK: Duration = Duration::from_millis(250);
+const CHECK_PAUSE_FACTOR: u32 = 500;
 
 pub struct Checkpointer {
     pub shared: Arc<Shared>,
@@ -45,6 +49,7 @@ impl Checkpointer {
     pub fn run(mut self) -> Result<(), StoreError> {
         let mut intervals = 0;
         let mut written_before = 0;
+        let mut sled_due = Instant::now();
         loop {
             let mut state = self.shared.state.lock();
             if state.checkpoint_waiters.is_empty() && state.lifecycle == Lifecycle::Open {
@@ -80,7 +85,7 @@ impl Checkpointer {
             (intervals, written_before) = (0, written);
             self.take(Tail::Spared)?;
             if is_doubted {
-                self.repair()?;
+                self.repair(&mut sled_due)?;
             }
             self.erase_old_values()?;
             waiters.into_iter().for_each(|waiter| _ = waiter.send(()));
@@ -111,8 +116,13 @@ impl Checkpointer {
     }
 
     /// Fails if sled has lost or changed a key, and writes both copies of the log afresh if either is damaged.
-    fn repair(&mut self) -> Result<(), StoreError> {
-        self.table.copy(|_, _| Ok(()))?;
+    fn repair(&mut self, sled_due: &mut Instant) -> Result<(), StoreError> {
+        let started = Instant::now();
+        if started >= *sled_due {
+            self.table.copy(|_, _| Ok(()))?;
+            *sled_due =
+                started + started.elapsed().saturating_sub(SMALL_CHECK) * CHECK_PAUSE_FACTOR;
+        }
         let files = &self.shared.journal.files;
         let dir = self.shared.dir.join(CHECKPOINTS);
         let faults = CheckpointLog::faults(files, &dir, self.log.extent.sequence);

@@ -37,13 +37,14 @@ impl LocalLog {
         let mut records = 0;
         let span = (at, end);
         let version = (summary.end_offset, compacted);
-        if let Some(records) = self.tally.recall_count(span, version) {
+        let tally = self.tally.get_or_init(Box::default);
+        if let Some(records) = tally.recall_count(span, version) {
             return Ok(records);
         }
         let mut walks_left = STRETCHES_PER_COUNT;
         let mut is_exact = true;
         while at < end {
-            let known = self.tally.first_in(at..end, compacted);
+            let known = tally.first_in(at..end, compacted);
             let unknown = at..known.map_or(end, |(start, _)| start);
             let stretch = match known {
                 Some((_, stretch)) if unknown.is_empty() => stretch,
@@ -60,7 +61,7 @@ impl LocalLog {
                     let stretch = walking.await?;
                     let is_long = stretch.end < unknown.end;
                     if is_long && stretch.end <= summary.stable() {
-                        self.tally.remember(at, stretch, compacted);
+                        tally.remember(at, stretch, compacted);
                     }
                     stretch
                 }
@@ -68,7 +69,7 @@ impl LocalLog {
             (at, records) = (stretch.end, records + stretch.records);
         }
         if is_exact {
-            self.tally.remember_count(span, records, version);
+            tally.remember_count(span, records, version);
         }
         Ok(records)
     }

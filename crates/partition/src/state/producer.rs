@@ -107,6 +107,7 @@ impl Producer {
             self.batches.remove(0);
             self.had_more = true;
         }
+        self.batches.reserve_exact(1);
         self.batches.push(StoredBatch {
             sequence: stamp.sequence,
             records: batch.last_offset_delta() + 1,

@@ -21,7 +21,7 @@ const PROBES: Backoff = Backoff::millis(20, 2000);
 pub struct Leading {
     term: u64,
     claim: Option<Leader>,
-    followers: BTreeMap<ReplicaId, Follower>,
+    followers: BTreeMap<ReplicaId, Box<Follower>>,
     /// Since when everything in the log has been committed.
     committed_since: Option<Instant>,
     heartbeat_at: Option<Instant>,
@@ -125,7 +125,7 @@ impl Leading {
                 continue;
             }
             let entry = self.followers.entry(id);
-            let follower = entry.or_insert_with(|| Follower::new(end, now));
+            let follower = entry.or_insert_with(|| Follower::new(end, now).into());
             follower.heard = heard;
             let keeps_up = follower.keeps_up(heard.0, end, now, peers.settings.max_lag);
             in_sync.extend(keeps_up.then_some(node));

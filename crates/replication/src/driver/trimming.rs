@@ -84,7 +84,7 @@ impl Trimming {
         }
         drop(raft.trigger().purge_log(target).await);
         self.asked = self.asked.max(Some(target));
-        replica.purging.send_replace(target);
+        replica.engine.note_purge(target);
         // Looking again at once would find the purge unfinished, and ask for it again.
         let is_purged = |it: &Metrics| it.purged.index() >= Some(target);
         drop(wait.metrics(is_purged, "").await);

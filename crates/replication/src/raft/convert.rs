@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use millrace_record::NodeId;
 use millrace_store::{self as store, Location, ReplicaId};
+use openraft::alias::StoredMembershipOf;
 use openraft::raft::{AppendEntriesRequest, VoteRequest, VoteResponse};
 use openraft::vote::leader_id_std::CommittedLeaderId;
 use openraft::{EntryPayload, LogIdOptionExt, StoredMembership};
@@ -136,13 +137,19 @@ impl TryFrom<wire::Membership> for Membership {
     }
 }
 
+impl wire::Applied {
+    pub fn new(last: Option<LogId>, membership: &StoredMembershipOf<Types>) -> Self {
+        Self {
+            last: last.map(Into::into),
+            membership_entry: membership.log_id().map(Into::into),
+            membership: Some(membership.membership().into()),
+        }
+    }
+}
+
 impl From<&SnapshotMeta> for wire::Applied {
     fn from(meta: &SnapshotMeta) -> Self {
-        Self {
-            last: meta.last_log_id.map(Into::into),
-            membership_entry: meta.last_membership.log_id().map(Into::into),
-            membership: Some(meta.last_membership.membership().into()),
-        }
+        Self::new(meta.last_log_id, &meta.last_membership)
     }
 }
 

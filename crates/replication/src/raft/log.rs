@@ -14,9 +14,9 @@ use millrace_store::{Changes, EntryId, Frame, ReplicaId, Store, StoreError};
 use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
 use openraft::{LogIdOptionExt, RaftLogReader};
 use prost::Message;
-use tokio::sync::watch;
 
 use super::convert::{entry_id, join, log_id, split};
+use super::log_ends::LogEnds;
 use super::type_config::{Entry, LogId, Types, Vote};
 use crate::GroupPlan;
 use crate::peers::Unreadables;
@@ -31,8 +31,7 @@ pub struct LogStore {
     pub store: Arc<Store>,
     pub replica: ReplicaId,
     pub unreadable: Unreadables,
-    /// The index after the last that was appended. In a leader that is the end of the log.
-    pub appended: watch::Sender<u64>,
+    pub ends: Arc<LogEnds>,
 }
 
 /// Why entries are read.
@@ -81,7 +80,7 @@ impl LogStore {
             let frame = Frame::entry(self.replica, id, head.encode_to_vec().into(), payload);
             self.store.append(frame)?;
         }
-        self.appended.send_replace(end);
+        self.ends.note_append(end);
         Ok(())
     }
 

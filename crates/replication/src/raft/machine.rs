@@ -25,11 +25,33 @@ use crate::{Answer, Committed, StateKeys, StateMachine, wire};
 /// The most entries applied before their proposers and readers are told.
 const RUN_ENTRIES: usize = 256;
 
+/// A [`SnapshotMeta`] whose membership a hibernating replica's metrics can share.
+struct Applied {
+    last_log_id: Option<LogId>,
+    last_membership: Arc<StoredMembershipOf<Types>>,
+}
+
+impl Applied {
+    fn of(meta: SnapshotMeta) -> Self {
+        Self {
+            last_log_id: meta.last_log_id,
+            last_membership: meta.last_membership.into(),
+        }
+    }
+
+    fn meta(&self) -> SnapshotMeta {
+        SnapshotMeta {
+            last_log_id: self.last_log_id,
+            last_membership: (*self.last_membership).clone(),
+        }
+    }
+}
+
 pub struct Machine {
     store: Arc<Store>,
     replica: ReplicaId,
     machine: Arc<dyn StateMachine>,
-    applied: SnapshotMeta,
+    applied: Applied,
     /// Those who wait for the entries that a hibernating leader has appended, which may outlast the hibernation.
     proposers: VecDeque<(LogId, oneshot::Sender<Answer>)>,
     /// What they are told at the end of this run of applies.
@@ -73,7 +95,7 @@ impl Machine {
             store,
             replica,
             machine,
-            applied,
+            applied: Applied::of(applied),
             proposers: VecDeque::new(),
             answers: Vec::new(),
             parting: None,
@@ -107,7 +129,7 @@ impl Machine {
     }
 
     /// The last membership that has been applied.
-    pub fn membership(&self) -> &StoredMembershipOf<Types> {
+    pub fn membership(&self) -> &Arc<StoredMembershipOf<Types>> {
         &self.applied.last_membership
     }
 
@@ -143,7 +165,7 @@ impl Machine {
                 applied.map_err(io::Error::other)?
             }
             EntryPayload::Membership(membership) => {
-                self.applied.last_membership = StoredMembership::new(Some(id), membership);
+                self.applied.last_membership = StoredMembership::new(Some(id), membership).into();
                 Bytes::new()
             }
         };
@@ -178,15 +200,16 @@ impl Machine {
     }
 
     fn record_applied(&self, changes: &mut Changes) {
-        let applied = wire::Applied::from(&self.applied).encode_to_vec();
+        let applied =
+            wire::Applied::new(self.applied.last_log_id, self.membership()).encode_to_vec();
         changes.set(Space::Applied, &[], Some(applied.into()));
     }
 }
 
 impl Drop for Machine {
     fn drop(&mut self) {
-        let applied = std::mem::take(&mut self.applied);
-        drop(self.parting.take().map(|parting| parting.send(applied)));
+        let parting = self.parting.take();
+        drop(parting.map(|parting| parting.send(self.applied.meta())));
     }
 }
 
@@ -196,7 +219,7 @@ impl RaftStateMachine<Types> for Machine {
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembershipOf<Types>)> {
         let applied = &self.applied;
-        Ok((applied.last_log_id, applied.last_membership.clone()))
+        Ok((applied.last_log_id, applied.meta().last_membership))
     }
 
     async fn apply<S>(&mut self, entries: S) -> io::Result<()>
@@ -225,7 +248,7 @@ impl RaftStateMachine<Types> for Machine {
     }
 
     async fn get_snapshot_builder(&mut self) -> PositionOnly {
-        PositionOnly(self.applied.clone())
+        PositionOnly(self.applied.meta())
     }
 
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, state: StateKeys) -> io::Result<()> {
@@ -242,7 +265,7 @@ impl RaftStateMachine<Types> for Machine {
         state
             .into_iter()
             .for_each(|(key, value)| changes.set(Space::State, &key, Some(value)));
-        self.applied = meta.clone();
+        self.applied = Applied::of(meta.clone());
         self.record_applied(&mut changes);
         // In one checkpoint, or replay could find the entries that follow the snapshot after those from before it.
         self.store.commit_and_purge(changes, entry_id(last));
@@ -252,7 +275,7 @@ impl RaftStateMachine<Types> for Machine {
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
         Ok(self.applied.last_log_id.map(|_| Snapshot {
-            meta: self.applied.clone(),
+            meta: self.applied.meta(),
             snapshot: self.machine.export(),
         }))
     }

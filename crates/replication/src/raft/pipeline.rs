@@ -14,6 +14,7 @@ use prost::Message;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Network;
+use super::log_ends::Ends;
 use super::match_index::{Acknowledged, MatchIndex};
 use super::pacing::{NextAppend, Pacing};
 use super::type_config::Types;
@@ -57,17 +58,19 @@ pub struct Pipeline<S> {
     pacing: Pacing,
     /// The first index that the follower is not known to have.
     needs_from: Option<u64>,
+    /// How many purges this stream has heard of.
+    purges: u64,
 }
 
 impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
     /// Sends `input` and yields the replies in order. openraft drops the stream at the first error.
     pub fn replies(
-        mut network: Network,
+        network: Network,
         target: Member,
         match_index: Arc<MatchIndex>,
         input: S,
     ) -> impl Stream<Item = Result<StreamAppendResult<Types>, RPCError<Types>>> {
-        network.purging.mark_unchanged();
+        let purges = network.ends.get().purges;
         let input = input.fuse();
         let sending = Fuse::terminated();
         let in_flight = FuturesOrdered::new();
@@ -83,6 +86,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
             bytes: 0,
             pacing: Pacing::default(),
             needs_from: None,
+            purges,
         };
         stream::unfold(pipeline, |mut pipeline| async {
             let reply = pipeline.next_reply().await.transpose()?;
@@ -100,8 +104,11 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
             let has_space = self.sending.is_terminated()
                 && self.bytes < MAX_BYTES
                 && self.in_flight.len() < MAX_APPENDS;
-            let (log_end, now) = (*self.network.appended.borrow_and_update(), Instant::now());
-            let turn = self.pacing.turn(log_end, now);
+            let log_end = self.network.ends.get().appended;
+            let turn = self.pacing.turn(log_end, Instant::now());
+            let purges = self.purges;
+            let has_news =
+                |it: Ends| it.purges != purges || turn != NextAppend::Now && it.appended != log_end;
             let patience = async {
                 match turn {
                     NextAppend::At(at) => sleep_until(at).await,
@@ -129,11 +136,11 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
                     }
                     return Ok(Some(reply));
                 }
-                Ok(()) = self.network.appended.changed(), if turn != NextAppend::Now => {}
                 () = patience => {}
-                Ok(()) = self.network.purging.changed() => {
+                ends = self.network.ends.until(has_news) => {
+                    self.purges = ends.purges;
                     // openraft purges nothing that a stream still has to send.
-                    if self.needs_from.is_some_and(|index| index <= *self.network.purging.borrow()) {
+                    if ends.purges != purges && self.needs_from.is_some_and(|index| index <= ends.purging) {
                         return Err(GroupError::Overloaded);
                     }
                 }
@@ -148,7 +155,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin> Pipeline<S> {
             self.connection = tokio::select! {
                 biased;
                 connection = self.network.peers.connected(self.target.node) => Some(connection),
-                _ = self.network.purging.changed() => None,
+                _ = self.network.ends.until(|it| it.purges != self.purges) => None,
             };
         }
         self.connection.clone().ok_or(GroupError::Unavailable)

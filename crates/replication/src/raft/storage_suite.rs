@@ -47,7 +47,7 @@ impl StoreBuilder<Types, LogStore, Machine, TempDir> for OnDisk {
         let working = TaskTracker::new().token();
         let machine = Machine::open(store.clone(), replica, Arc::new(Stateless), working).await;
         let log = LogStore {
-            appended: Default::default(),
+            ends: Default::default(),
             unreadable: Default::default(),
             store,
             replica,

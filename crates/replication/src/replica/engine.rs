@@ -195,6 +195,11 @@ impl Engine {
         }
     }
 
+    /// Ends the streams to followers that need entries up to this index, which openraft would not purge under them.
+    pub fn note_purge(&self, through: u64) {
+        self.log.ends.note_purge(through);
+    }
+
     /// The index after the last that a follower has heard is committed, over the present connection.
     pub fn commit_end_of(&self, follower: Member) -> u64 {
         self.network.commit_end_of(follower)
@@ -315,6 +320,14 @@ impl Engine {
     /// Resolves once a hibernating replica has been written to, since this last resolved.
     pub async fn until_written(&self) {
         self.signals.written.notified().await;
+    }
+
+    /// Resolves once [`until_written`](Self::until_written) would, or an instance may be needed.
+    pub async fn until_written_or_needed(&self) {
+        tokio::select! {
+            () = self.signals.written.notified() => self.signals.written.notify_one(),
+            () = self.signals.needed.notified() => {}
+        }
     }
 
     /// Shuts the instance down and syncs what it wrote, unless a call needs it. Returns whether the replica hibernates.

@@ -1,7 +1,6 @@
 //! Opens a replica without an instance, from what the store holds of it.
 
 use std::io;
-use std::sync::Arc;
 
 use openraft::ServerState;
 
@@ -28,7 +27,7 @@ pub async fn stored_metrics(log: &LogStore, machine: &mut Machine) -> io::Result
     if machine.last_applied() != Some(last) || metrics.current_term < last.leader_id.term {
         return Ok(None);
     }
-    let membership = Arc::new(machine.membership().clone());
+    let membership = machine.membership().clone();
     metrics.state = ServerState::Follower;
     metrics.last_log_index = Some(last.index);
     metrics.last_applied = Some(last);
