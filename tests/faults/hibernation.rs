@@ -17,7 +17,11 @@ const SETTINGS: [&str; 3] = [
 
 /// A cluster with one partition, and the node that leads it.
 async fn start() -> (Cluster, u32) {
-    let cluster = Cluster::start_with(3, &SETTINGS).await;
+    start_with(&[]).await
+}
+
+async fn start_with(settings: &[&str]) -> (Cluster, u32) {
+    let cluster = Cluster::start_with(3, &[&SETTINGS, settings].concat()).await;
     cluster.api(1).create("log", 1).await;
     let leader = cluster.api(1).leader("log").await;
     (cluster, leader)
@@ -80,7 +84,7 @@ async fn writes_and_reads_through_every_node_wake_nobody() {
 
 #[tokio::test]
 async fn a_leader_that_wakes_and_hibernates_under_load_fails_no_write_and_keeps_its_term() {
-    let (mut cluster, leader) = start().await;
+    let (mut cluster, leader) = start_with(&["raft.log.bytes=1KiB", "replica.lag.ms=1s"]).await;
     let (api, follower) = (cluster.api(leader), cluster.others(leader)[0]);
     let is_done = Cell::new(false);
     let writing = async {
@@ -93,15 +97,13 @@ async fn a_leader_that_wakes_and_hibernates_under_load_fails_no_write_and_keeps_
     };
     let restarting = async {
         for _ in 0..3 {
-            cluster.kill(follower);
-            cluster.bring_back(follower).await;
             until_hibernating(&mut cluster, &[leader]).await;
             let before = wakings(&mut cluster, leader);
-            for replicas in [2, 3] {
-                let command = format!("topic alter log --replicas {replicas}");
-                cluster.cli(&command).succeeds().await;
+            // Until the follower needs a snapshot, which takes an instance.
+            while wakings(&mut cluster, leader) == before {
+                cluster.kill(follower);
+                cluster.bring_back(follower).await;
             }
-            assert!(wakings(&mut cluster, leader) > before);
         }
         until_hibernating(&mut cluster, &[1, 2, 3]).await;
         is_done.set(true);
@@ -133,7 +135,10 @@ async fn an_election_a_restart_and_a_hand_over_wake_nobody() {
     cluster.launch(preferred);
     until_led_by(true, 3).await;
     assert_eq!(other.append("log", 0, &["after"]).await, 1);
-    let terms = other.terms("log", 0).await;
+    let terms = [
+        other.terms("log", 0).await[0],
+        other.terms("log", 1).await[0],
+    ];
     assert!(terms[0] < terms[1], "{terms:?}");
     assert_eq!([1, 2, 3].map(|id| wakings(&mut cluster, id)), [0; 3]);
 }

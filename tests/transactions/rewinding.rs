@@ -207,12 +207,12 @@ async fn an_abort_before_any_offsets_rewinds_every_partition_at_the_next_offsets
         unread -= next_values(&mut member).await.split(' ').count();
     }
     let mut it = Transactor::start(&api, "copier").await;
-    for verdict in [Abort, Commit] {
-        it.write_records("out", 0, text_records(&["a"]))
-            .await
-            .unwrap();
-        it.end(verdict).await.unwrap();
-    }
+    // Neither a new producer nor a commit without offsets makes up for an abort, even of nothing.
+    it.end(Abort).await.unwrap();
+    let mut it = Transactor::start(&api, "copier").await;
+    let output = it.write_records("out", 0, text_records(&["a"]));
+    output.await.unwrap();
+    it.end(Commit).await.unwrap();
     for _ in 0..2 {
         assert_refused(it.send_offset("m", 2).await, ErrorCode::NotOwner);
     }

@@ -194,6 +194,13 @@ impl Joiner<'_> {
             saving.await.map_err(|_| StoreError::Stopped)??;
         }
         self.check_former_address(admission).await?;
+        let contacts = admission.roster.iter().flat_map(|it| it.nodes.values());
+        let probes =
+            Vec::from_iter(contacts.map(|it| self.discovery.dialer.probe(&it.peer_address)));
+        let logins = self.node.settings.logins;
+        logins
+            .check_members(&self.node.store, join_all(probes))
+            .await?;
         Ok((founding, admission))
     }
 

@@ -21,15 +21,30 @@ pub enum Logins {
 impl Logins {
     /// Refuses a folder that was last used with logins, and notes how it is used now.
     pub(crate) async fn check_folder(self, store: &Store) -> Result<(), JoinError> {
-        let had_logins = node_keys::load(store, LOGINS).await? == Some(true);
+        let had_logins = node_keys::load(store, LOGINS).await?;
         let has_logins = self == Self::On;
-        if had_logins && self == Self::Unset {
-            return Err(JoinError::HadLogins);
+        match (had_logins, self) {
+            (Some(true), Self::Unset) => Err(JoinError::HadLogins),
+            // That is left to `check_members`.
+            (None, Self::Unset) => Ok(()),
+            _ if had_logins == Some(has_logins) => Ok(()),
+            _ => node_keys::save(store, LOGINS, &has_logins).await,
         }
-        if had_logins != has_logins {
-            node_keys::save(store, LOGINS, &has_logins).await?;
+    }
+
+    /// Goes by the other members if the folder does not say whether it had logins, as one of an earlier release does not.
+    pub(crate) async fn check_members(
+        self,
+        store: &Store,
+        members: impl Future<Output = Vec<Option<Introduction>>>,
+    ) -> Result<(), JoinError> {
+        if node_keys::load::<bool>(store, LOGINS).await?.is_some() {
+            return Ok(());
         }
-        Ok(())
+        for member in members.await.iter().flatten() {
+            self.check_peer(member)?;
+        }
+        node_keys::save(store, LOGINS, &false).await
     }
 
     /// Refuses to found a cluster with a node that has logins, or to join through one.

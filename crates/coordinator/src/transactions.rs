@@ -51,10 +51,7 @@ impl Transactions {
         let id = self.ids.get_mut(name).ok_or(Refusal::NoTransactionalId)?;
         match step {
             Step::Init(init) => id.init(init, command)?,
-            Step::Enlist(enlist) => {
-                outcome.serial = id.enlist(enlist, command)?;
-                outcome.has_untold_abort = id.has_untold_abort();
-            }
+            Step::Enlist(enlist) => outcome.serial = id.enlist(enlist, command)?,
             Step::End(end) if command.from_kafka => id.end_as_in_kafka(end, command.time_ms)?,
             Step::End(end) => id.end(end)?,
             Step::Abort(serial) if id.open().is_some_and(|it| it.serial == *serial) => {
@@ -246,7 +243,8 @@ impl TransactionalId {
         if !resumes {
             (self.producer, self.previous) = (Some(self.successor(command)), None);
             self.instance = instance;
-            self.has_untold_abort = init.notes_untold_aborts.then_some(false);
+            // The new producer may be in the same process, and go on with the same member.
+            self.has_untold_abort = init.notes_untold_aborts.then_some(self.has_untold_abort());
             self.set_verdict(Verdict::None);
         }
         if command.from_kafka {
@@ -291,6 +289,9 @@ impl TransactionalId {
         if self.ending().is_some() {
             return Err(Refusal::Ending);
         }
+        if enlist.heeds_untold_abort && self.has_untold_abort() {
+            return Err(Refusal::SkipsAborted);
+        }
         let new = Transaction {
             serial: self.serial + 1,
             producer: self.producer,
@@ -307,6 +308,9 @@ impl TransactionalId {
         let open = self.transaction.get_or_insert(new);
         open.add(enlist);
         self.serial = open.serial;
+        if let Some(is_untold) = &mut self.has_untold_abort {
+            *is_untold &= !enlist.has_told_abort;
+        }
         self.started_ms = Some(open.started_ms).filter(|_| command.from_kafka);
         Ok(self.serial)
     }
@@ -363,12 +367,13 @@ impl TransactionalId {
             self.producer.iter_mut().for_each(|it| it.epoch += 1);
         }
         self.set_verdict(verdict);
+        let has_no_group = self.open().is_none_or(|it| it.groups.is_empty());
+        if let Some(is_untold) = &mut self.has_untold_abort {
+            *is_untold |= verdict == Verdict::Aborted && has_no_group;
+        }
         let transaction = self.transaction.as_mut();
         if let Some(open) = transaction.filter(|it| it.verdict() == Verdict::None) {
             (open.verdict, open.producer) = (verdict.into(), self.producer);
-            if let Some(is_untold) = &mut self.has_untold_abort {
-                *is_untold = open.groups.is_empty() && (*is_untold || verdict == Verdict::Aborted);
-            }
         }
     }
 }

@@ -27,23 +27,12 @@ impl Lag {
         initial_offset: Offset,
         committed: Option<Offset>,
     ) -> Option<Self> {
-        let bound = Self::bound(&offsets, initial_offset, committed);
-        let unread = offsets.end - bound.records..offsets.end;
-        let records = partition.count(unread).await.ok()?;
-        Some(Self { records, ..bound })
-    }
-
-    /// The lag if every offset held a readable record.
-    pub fn bound(
-        offsets: &Range<Offset>,
-        initial_offset: Offset,
-        committed: Option<Offset>,
-    ) -> Self {
         let next = committed.map_or(offsets.start, |it| it.max(initial_offset));
-        Self {
-            records: offsets.end.saturating_sub(next.max(offsets.start)),
+        let unread = next.max(offsets.start)..offsets.end;
+        Some(Self {
+            records: partition.count(unread).await.ok()?,
             removed_unread: offsets.start.saturating_sub(next),
-        }
+        })
     }
 }
 

@@ -218,6 +218,9 @@ impl StateMachine for PartitionReplica {
         Box::pin(async move {
             let question = wire::Question::decode(question).unwrap_or_default();
             let reply = match question.kind {
+                Some(question::Kind::Discard(offset)) if question.alone => {
+                    self.confirm_loss(offset).await
+                }
                 Some(question::Kind::Discard(offset)) => self.discard_lost(offset).await,
                 kind if question.alone => self.answer_alone(kind).await,
                 kind => self.answer(kind).await,

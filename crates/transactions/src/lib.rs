@@ -52,5 +52,4 @@ impl Holder {
 struct Open {
     serial: u64,
     history: wire::History,
-    has_untold_abort: bool,
 }

@@ -16,7 +16,7 @@ use millrace_record::{Batch, ProducerStamp, now_ms};
 use millrace_topics::{Partitions, plan};
 
 use crate::steps::{IdRoute, MARKER_WAIT};
-use crate::{Holder, Open, Origin};
+use crate::{Holder, Origin};
 
 /// The timeouts that a transaction may have.
 pub const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(3600);
@@ -74,6 +74,15 @@ pub enum Committer {
     },
     /// A Kafka client, with its claim if it is a member. As in Kafka, any offset will do.
     Claiming(Option<Claim>),
+}
+
+/// What becomes of the input of a producer's aborted transactions.
+#[derive(Clone, Copy, PartialEq)]
+enum Aborts {
+    /// The client keeps its own position.
+    AreLeftToClient,
+    MayBeSkipped,
+    AreRedone,
 }
 
 fn enlistment(
@@ -181,7 +190,7 @@ impl Transactions {
         let route = IdRoute::new(&self.shards, &holder.transactional_id).await?;
         let enlist = enlistment(holder, topics.collect(), group)?;
         route.settle(MARKER_WAIT, None).await?;
-        origin.note_declaration(holder, route.enlist(enlist, true).await?.serial);
+        origin.note_declaration(holder, route.enlist(enlist, true).await?);
         Ok(())
     }
 
@@ -219,7 +228,7 @@ impl Transactions {
                         origin.admit_writes(&holder, &open, topic, batches)?;
                         open.serial
                     }
-                    None => route.join(enlist, protocol.is_kafka()).await?.serial,
+                    None => route.join(enlist, protocol.is_kafka()).await?,
                 }
             }
         };
@@ -230,16 +239,21 @@ impl Transactions {
         })
     }
 
-    /// Returns the transaction that a group's offsets belong to.
+    /// Returns the serial of the transaction that a group's offsets belong to.
     async fn enlist_offsets(
         &self,
         holder: &Holder,
         protocol: &TransactionProtocol,
         group: &str,
         offsets: &[GroupOffset],
-    ) -> Result<Open, Error> {
+        aborts: Aborts,
+    ) -> Result<u64, Error> {
         let route = IdRoute::new(&self.shards, &holder.transactional_id).await?;
-        let enlist = enlistment(holder, Vec::new(), Some(group))?;
+        let enlist = wire::Enlist {
+            heeds_untold_abort: aborts == Aborts::MayBeSkipped,
+            has_told_abort: aborts == Aborts::AreRedone,
+            ..enlistment(holder, Vec::new(), Some(group))?
+        };
         let Some(origin) = protocol.origin() else {
             return route.join(enlist, protocol.is_kafka()).await;
         };
@@ -253,7 +267,7 @@ impl Transactions {
             };
             route.enlist(note, true).await?;
         }
-        Ok(open)
+        Ok(open.serial)
     }
 
     /// Stores a group's offsets, all or none, to take effect if the transaction commits.
@@ -267,7 +281,7 @@ impl Transactions {
     ) -> Result<(), Failure> {
         let route = self.shards.route(group).await?;
         let mut commit = self.offsets.prepare_commit(offsets).await?;
-        let mut may_skip_aborted = false;
+        let mut aborts = Aborts::AreLeftToClient;
         let mut reach = Ok(());
         match committer {
             Committer::Streaming {
@@ -276,7 +290,10 @@ impl Transactions {
             } => {
                 commit.sender = Some(Sender::attachment(&member, attachment));
                 commit.keeps_order = self.metadata.supports(Feature::Level4);
-                may_skip_aborted = !redoes_aborted;
+                aborts = match redoes_aborted {
+                    true => Aborts::AreRedone,
+                    false => Aborts::MayBeSkipped,
+                };
                 reach = match self.check_reach(offsets).await {
                     // A retry would wait for the leader, and hold up the member's other partitions.
                     Err(silence) if silence.is_retriable() && commit.keeps_order => {
@@ -297,19 +314,19 @@ impl Transactions {
             is_for_all: false,
         });
         let held = async {
-            let open = self
-                .enlist_offsets(holder, protocol, group, offsets)
-                .await?;
-            if let Some(abandon) = &mut abandon
-                && open.has_untold_abort
-                && may_skip_aborted
+            let serial = match self
+                .enlist_offsets(holder, protocol, group, offsets, aborts)
+                .await
             {
-                abandon.is_for_all = true;
-                return Err(Failure::Refused(Refusal::SkipsAborted));
-            }
+                Err(untold) if untold.kind == ErrorKind::NotOwner => {
+                    abandon.iter_mut().for_each(|it| it.is_for_all = true);
+                    return Err(Failure::Refused(Refusal::SkipsAborted));
+                }
+                enlisted => enlisted?,
+            };
             reach?;
             commit.part = Some(wire::Part {
-                serial: open.serial,
+                serial,
                 transactional_id: holder.transactional_id.clone(),
                 producer_id: holder.producer_id,
                 time_ms: now_ms(),
@@ -325,9 +342,16 @@ impl Transactions {
         if let Some(abandon) = abandon.filter(|_| held.is_err()) {
             // The member now aborts, and no marker will tell the group that these records are unprocessed. That goes for
             // every partition of the request, also if it was refused for one. A member that is gone need not be told.
-            let abandoned = route.submit(command::Kind::Abandon(abandon)).await;
-            if let Err(unanswered @ Failure::Failed(_)) = abandoned {
-                return Err(unanswered);
+            let is_for_all = abandon.is_for_all;
+            match route.submit(command::Kind::Abandon(abandon)).await {
+                Err(unanswered @ Failure::Failed(_)) => return Err(unanswered),
+                // If this fails, the member is only rewound once more.
+                Ok(_) if is_for_all => {
+                    _ = self
+                        .enlist_offsets(holder, protocol, group, offsets, Aborts::AreRedone)
+                        .await
+                }
+                _ => {}
             }
         }
         held

@@ -52,29 +52,22 @@ impl<'a> IdRoute<'a> {
         match reply.refusal() {
             Refusal::None => {
                 let id = reply.transactional_ids.pop_first();
-                let (_, id) = id.unwrap_or_default();
-                Ok((reply.serial > 0).then(|| Open {
-                    serial: reply.serial,
-                    has_untold_abort: id.has_untold_abort(),
-                    history: id.history.unwrap_or_default(),
-                }))
+                let history = id.and_then(|(_, id)| id.history).unwrap_or_default();
+                let serial = Some(reply.serial).filter(|&serial| serial > 0);
+                Ok(serial.map(|serial| Open { serial, history }))
             }
             refusal => Err(Failure::Refused(refusal).explain(self.0.group)),
         }
     }
 
-    /// Returns the open transaction, without its history.
-    pub async fn enlist(&self, enlist: wire::Enlist, from_kafka: bool) -> Result<Open, Error> {
+    /// Returns the serial of the open transaction.
+    pub async fn enlist(&self, enlist: wire::Enlist, from_kafka: bool) -> Result<u64, Error> {
         match self.step(Step::Enlist(enlist), 0, from_kafka).await {
             // No record or offset has been stored yet, and a marker where nothing was stored does no harm.
             Err(doubt) if doubt.kind == ErrorKind::NotConfirmed => {
                 Err(Error::unavailable(doubt.message))
             }
-            enlisted => enlisted.map(|it| Open {
-                serial: it.serial,
-                history: wire::History::default(),
-                has_untold_abort: it.has_untold_abort,
-            }),
+            enlisted => Ok(enlisted?.serial),
         }
     }
 
@@ -91,9 +84,9 @@ impl<'a> IdRoute<'a> {
     }
 
     /// Like `enlist`, with no command if the transaction has all that `enlist` names.
-    pub async fn join(&self, enlist: wire::Enlist, from_kafka: bool) -> Result<Open, Error> {
+    pub async fn join(&self, enlist: wire::Enlist, from_kafka: bool) -> Result<u64, Error> {
         match self.settle(MARKER_WAIT, Some(enlist.clone())).await? {
-            Some(open) => Ok(open),
+            Some(open) => Ok(open.serial),
             None => self.enlist(enlist, from_kafka).await,
         }
     }

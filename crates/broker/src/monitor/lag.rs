@@ -26,49 +26,22 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// A node that coordinates more groups than this reports only the groups that are furthest behind.
 const MAX_GROUPS: usize = 500;
 
-/// Each partition's first and next offsets, if they are known.
+/// Each partition's first and next offsets, if it has a leader or a replica here.
 type KnownOffsets = Mutex<HashMap<GroupId, Option<Range<Offset>>>>;
 
-/// One pass over the groups.
-#[derive(Default)]
-struct Pass {
-    known: KnownOffsets,
-    /// The offsets in the pass before. A partition that has no leader takes no writes, so they still hold.
-    earlier: HashMap<GroupId, Option<Range<Offset>>>,
-}
-
-impl Pass {
-    fn next(self) -> Self {
-        Self {
-            known: KnownOffsets::default(),
-            earlier: self.known.into_inner(),
-        }
-    }
-
-    /// Asks a partition only once in a pass.
-    async fn offsets_of(&self, partition: &Partition, id: GroupId) -> Option<Range<Offset>> {
-        let known = self.known.lock().get(&id).cloned();
-        if let Some(offsets) = known {
-            return offsets;
-        }
-        let own = || Some(partition.progress()?.offsets());
-        let earlier = || self.earlier.get(&id).cloned()?;
-        let offsets = partition.look(false).await.ok();
-        let offsets = offsets.or_else(own).or_else(earlier);
-        self.known.lock().insert(id, offsets.clone());
-        offsets
-    }
-}
+/// A group's lag in each partition, after the name of its topic. `None` if it is unknown.
+type Lags = HashMap<GroupId, Option<(String, Lag)>>;
 
 impl Monitor {
     pub(super) async fn measure_lags(&self, catalog: &Catalog) -> Infallible {
-        let mut pass = Pass::default();
+        let mut latest = HashMap::<String, Lags>::new();
         loop {
             next_tick(INTERVAL).await;
             let mut partitions = 0;
             let mut lags = Vec::new();
             let mut unmeasured = BTreeMap::new();
-            pass = pass.next();
+            let known = KnownOffsets::default();
+            let mut earlier = std::mem::take(&mut latest);
             let shards = catalog.shards();
             let router = &self.router;
             for plan in shards.iter().filter(|plan| router.leads(plan)) {
@@ -79,13 +52,16 @@ impl Monitor {
                     let describe = question::Kind::Describe(wire::Describe {});
                     let described = shard.glance(&name, describe).await;
                     if let Some(group) = described.unwrap_or_default().groups.pop() {
-                        let measured = self.lags(catalog, &group, &pass).await;
+                        let mut measured = self.lags(catalog, &group, &known).await;
                         partitions += measured.len();
-                        let missing = measured.iter().filter(|it| it.is_none()).count();
+                        let missing = fill_in(&mut measured, earlier.remove(&name));
                         if missing > 0 && unmeasured.len() < MAX_GROUPS {
                             unmeasured.insert(name.clone(), missing as u64);
                         }
-                        lags.extend(sum(measured).map(|(lag, removed)| (name, lag, removed)));
+                        lags.extend(
+                            sum(&measured).map(|(lag, removed)| (name.clone(), lag, removed)),
+                        );
+                        latest.insert(name, measured);
                     }
                     tokio::task::consume_budget().await;
                 }
@@ -102,13 +78,7 @@ impl Monitor {
         }
     }
 
-    /// The group's lag in each partition, after the name of its topic, or `None` if the partition's end is unknown.
-    async fn lags(
-        &self,
-        catalog: &Catalog,
-        group: &Description,
-        pass: &Pass,
-    ) -> Vec<Option<(String, Lag)>> {
+    async fn lags(&self, catalog: &Catalog, group: &Description, known: &KnownOffsets) -> Lags {
         let commits = commits(&group.offsets);
         let mut measuring = Vec::new();
         for read in topics_of(group, catalog) {
@@ -125,12 +95,12 @@ impl Monitor {
                 });
                 let committed = committed.copied();
                 let initial_offset = topic.initial_offset(index);
-                measuring.push(async move {
-                    let offsets = pass.offsets_of(&partition, id).await?;
-                    let bound = Lag::bound(&offsets, initial_offset, committed);
-                    let lag = Lag::measure(&partition, offsets, initial_offset, committed).await;
-                    Some((name, lag.unwrap_or(bound)))
-                });
+                let lag = async move {
+                    let offsets = offsets_of(&partition, id, known).await?;
+                    let lag = Lag::measure(&partition, offsets, initial_offset, committed).await?;
+                    Some((name, lag))
+                };
+                measuring.push(async move { (id, lag.await) });
             }
         }
         let measured = stream::iter(measuring).buffer_unordered(CONCURRENT_PARTITIONS);
@@ -138,11 +108,36 @@ impl Monitor {
     }
 }
 
+/// Asks a partition only once in a pass.
+async fn offsets_of(
+    partition: &Partition,
+    id: GroupId,
+    known: &KnownOffsets,
+) -> Option<Range<Offset>> {
+    let earlier = known.lock().get(&id).cloned();
+    if let Some(offsets) = earlier {
+        return offsets;
+    }
+    let own = || Some(partition.progress()?.offsets());
+    let offsets = partition.look(false).await.ok().or_else(own);
+    known.lock().insert(id, offsets.clone());
+    offsets
+}
+
+/// A partition that has no leader is neither written nor read, so its earlier lag holds. Returns how many have none.
+fn fill_in(lags: &mut Lags, earlier: Option<Lags>) -> usize {
+    let mut earlier = earlier.unwrap_or_default();
+    for (id, lag) in lags.iter_mut().filter(|(_, lag)| lag.is_none()) {
+        *lag = earlier.remove(id).flatten();
+    }
+    lags.values().filter(|lag| lag.is_none()).count()
+}
+
 /// A group's lag by topic and the offsets that were removed unread, unless no partition could be measured.
-fn sum(partitions: Vec<Option<(String, Lag)>>) -> Option<(TopicLags, u64)> {
+fn sum(partitions: &Lags) -> Option<(TopicLags, u64)> {
     let (mut by_topic, mut removed_unread) = (BTreeMap::<String, u64>::new(), 0u64);
-    for (topic, lag) in partitions.into_iter().flatten() {
-        let records = by_topic.entry(topic).or_default();
+    for (topic, lag) in partitions.values().flatten() {
+        let records = by_topic.entry(topic.clone()).or_default();
         *records = records.saturating_add(lag.records);
         removed_unread = removed_unread.saturating_add(lag.removed_unread);
     }

@@ -106,12 +106,7 @@ impl ShardReplica {
                     Some(id) if id.ending().is_some() => {}
                     id => {
                         let (id, enlist) = id.zip(enlist.as_ref())?;
-                        let shown = TransactionalId {
-                            history: id.history.clone(),
-                            has_untold_abort: id.has_untold_abort,
-                            ..TransactionalId::default()
-                        };
-                        return Some((id.has(enlist)?, shown));
+                        return Some((id.has(enlist)?, id.history.clone()));
                     }
                 }
                 changed.await;
@@ -120,7 +115,11 @@ impl ShardReplica {
         let mut reply = Reply::default();
         let wait = LONGEST_WATCH.min(Duration::from_millis(wait_ms.into()));
         match tokio::time::timeout(wait, settled).await {
-            Ok(Some((serial, id))) => {
+            Ok(Some((serial, history))) => {
+                let id = TransactionalId {
+                    history,
+                    ..TransactionalId::default()
+                };
                 reply.serial = serial;
                 reply.transactional_ids.insert(name.into(), id);
             }

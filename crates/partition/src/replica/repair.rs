@@ -1,5 +1,6 @@
 //! What a replica does about a damaged batch: it has another replica answer for it, and fetches it again.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use millrace_metrics::METRICS;
@@ -26,6 +27,14 @@ pub enum Repair {
     Lost,
     /// A replica that may have the batch could not supply it.
     Later,
+}
+
+fn try_again(cause: impl Display) -> Reply {
+    Reply {
+        damage: Some(format!("nothing is given up, because {cause}; try again")),
+        may_pass: true,
+        ..Reply::default()
+    }
 }
 
 impl PartitionReplica {
@@ -111,13 +120,45 @@ impl PartitionReplica {
     ///
     /// Their offsets become a gap, as after compaction. The other replicas copy the gap when they next try to repair theirs.
     pub(super) async fn discard_lost(&self, offset: Offset) -> Reply {
-        self.try_discard(offset)
-            .await
-            .unwrap_or_else(|error| Reply {
-                damage: Some(error.to_string()),
-                may_pass: true,
-                ..Reply::default()
-            })
+        self.try_discard(offset).await.unwrap_or_else(try_again)
+    }
+
+    /// Says whether this replica's frame at `offset` is damaged beyond what a repair can correct.
+    pub(super) async fn confirm_loss(&self, offset: Offset) -> Reply {
+        let is_lost = self.is_beyond_repair(offset).await.unwrap_or(false);
+        Reply {
+            is_lost,
+            ..Reply::default()
+        }
+    }
+
+    async fn is_beyond_repair(&self, offset: Offset) -> Result<bool, StoreError> {
+        let _pin = self.log.store.pin();
+        let rows = self
+            .log
+            .index
+            .rows(offset, offset.saturating_add(1), 1)
+            .await?;
+        let Some(row) = rows.first() else {
+            return Ok(false);
+        };
+        let leftover = self.log.store.frames().leftover(row.location).await?;
+        Ok(matches!(leftover, Leftover::Damaged(_)))
+    }
+
+    async fn is_lost_everywhere(&self, row: Row) -> Result<bool, StoreError> {
+        let kind = Some(question::Kind::Discard(row.base_offset));
+        let question = Question { kind, alone: true }.encode_to_vec();
+        for sibling in self.siblings() {
+            let reply = sibling.query(question.clone().into()).await.ok();
+            if !reply
+                .and_then(|it| Reply::decode(it).ok())
+                .is_some_and(|it| it.is_lost)
+            {
+                return Ok(false);
+            }
+        }
+        self.is_beyond_repair(row.base_offset).await
     }
 
     async fn try_discard(&self, offset: Offset) -> Result<Reply, StoreError> {
@@ -136,7 +177,16 @@ impl PartitionReplica {
             }
             let row = self.log.index.rows(offset, Offset::MAX, 1).await?;
             match row.first() {
-                Some(&row) if reply.damage.is_some() && !reply.may_pass => lost.push(row),
+                Some(&row)
+                    if reply.damage.is_some()
+                        && !reply.may_pass
+                        && self.is_lost_everywhere(row).await? =>
+                {
+                    lost.push(row)
+                }
+                Some(_) if reply.damage.is_some() && lost.is_empty() => {
+                    return Ok(try_again("a replica may yet repair them"));
+                }
                 _ => break,
             }
         }
@@ -148,11 +198,7 @@ impl PartitionReplica {
             .iter()
             .map(|&row| (row, Batch::empty(row.last_offset_delta)));
         if !self.log.rewrite(gaps.collect()).await? {
-            return Ok(Reply {
-                damage: Some("the batches were moved meanwhile; try again".into()),
-                may_pass: true,
-                ..Reply::default()
-            });
+            return Ok(try_again("the batches were moved meanwhile"));
         }
         self.log.store.checkpoint().await?;
         *self.lost.lock() = None;

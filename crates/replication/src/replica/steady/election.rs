@@ -71,7 +71,9 @@ impl Steady {
     }
 
     /// Makes one attempt to become the leader. It ends if the vote or the log changes meanwhile.
-    pub(super) async fn campaign(self: &Arc<Self>, holds_pre_vote: bool) -> Option<()> {
+    ///
+    /// A replica that the leader of `handed_over` has asked to take over holds no pre-vote.
+    pub(super) async fn campaign(self: &Arc<Self>, handed_over: Option<Vote>) -> Option<()> {
         let own = self.log.replica;
         let (before, last, members, term) = {
             let state = self.state.lock();
@@ -84,17 +86,20 @@ impl Steady {
                 term,
             )
         };
+        let before = handed_over.unwrap_or(before);
+        let peers = &self.network.peers;
         let unchanged_since = |vote| {
+            let is_barred = peers.regressions.contains(own) || peers.retiring.is_cancelled();
             let state = self.state.lock();
             let is_unchanged = (state.metrics.vote, state.last) == (vote, Some(last));
-            (is_unchanged && state.can_campaign(own)).then_some(state)
+            (is_unchanged && !is_barred && state.can_campaign(own)).then_some(state)
         };
         let members = members.membership();
         let vote = Vote::new(term, own);
         let candidacy = wire::Candidacy::from(VoteRequest::new(vote, Some(last)));
-        if holds_pre_vote {
+        if handed_over.is_none() {
             // Another replica may have won while this campaign waited for its turn.
-            let claim = self.network.peers.leaders.claim(self.signals.bell.group);
+            let claim = peers.leaders.claim(self.signals.bell.group);
             if claim.is_some_and(|it| it.term >= before.leader_id.term) {
                 return None;
             }
@@ -167,7 +172,10 @@ impl Steady {
         let sent = {
             let state = &mut *self.state.lock();
             let node = *state.metrics.membership_config.get_node(&successor)?;
-            state.has_handed_over = state.can_hand_over(self.log.replica, successor);
+            let peers = &self.network.peers;
+            if !state.can_hand_over(self.log.replica, successor) || peers.is_retiring(node) {
+                return None;
+            }
             let hand_over = wire::HandOver {
                 vote: Some(state.metrics.vote.into()),
                 successor: successor.0,
@@ -178,15 +186,12 @@ impl Steady {
                 node,
             };
             let request = request::Body::HandOver(hand_over);
-            let send = || {
-                self.network
-                    .peers
-                    .send(member, ChannelKind::Control, request)
-            };
-            state.has_handed_over.then(send)?
+            let sent = peers.send(member, ChannelKind::Control, request).ok()?;
+            state.has_handed_over = true;
+            sent
         };
         self.signals.bell.ring_now();
-        sent.ok()?.await.ok().map(drop)
+        sent.await.ok().map(drop)
     }
 
     pub fn has_handed_over(&self) -> bool {
@@ -205,7 +210,9 @@ impl Steady {
         };
         // Any other replica only has a lease to end, and a hibernating one keeps none.
         let is_successor = *request.to_node_id() == self.log.replica;
-        match !is_successor || is_level && self.send_on(Errand::TakeOver) == Some(Sent::Now) {
+        match !is_successor
+            || is_level && self.send_on(Errand::TakeOver(*request.from_leader())) == Some(Sent::Now)
+        {
             true => Ok(ready(true)),
             false => Err(request),
         }

@@ -8,6 +8,7 @@ use tokio::time::timeout;
 
 use super::replicator::Replicator;
 use super::{State, Steady};
+use crate::raft::Vote;
 
 /// An errand that has had its turn is given up after this long.
 pub const ERRAND_TIMEOUT: Duration = Duration::from_secs(5);
@@ -18,8 +19,8 @@ const FOLLOW_UP: Duration = Duration::from_millis(500);
 pub enum Errand {
     /// Hold a pre-vote, and then an election.
     Campaign,
-    /// Hold an election at once, because the leader has asked for that.
-    TakeOver,
+    /// Hold an election at once, because the leader with this vote has asked for that.
+    TakeOver(Vote),
     /// Call the followers that are up.
     Probe,
     HandOver(ReplicaId),
@@ -42,7 +43,7 @@ impl Steady {
             return Some(Sent::Earlier);
         }
         state.has_errand = match errand {
-            Errand::Campaign | Errand::TakeOver => state.can_campaign(own),
+            Errand::Campaign | Errand::TakeOver(_) => state.can_campaign(own),
             Errand::Probe => state.feeds_followers(),
             Errand::HandOver(successor) => state.can_hand_over(own, successor),
         };
@@ -71,14 +72,14 @@ impl Steady {
         // The leader that hands over holds a turn until its successor has won.
         let _turn = tokio::select! {
             biased;
-            () = async {}, if errand == Errand::TakeOver => None,
+            () = async {}, if matches!(errand, Errand::TakeOver(_)) => None,
             turn = urgently => turn.ok(),
             turn = peers.idle_errands.acquire() => turn.ok(),
         };
         let doing = async {
             match errand {
-                Errand::Campaign => self.campaign(true).await,
-                Errand::TakeOver => self.campaign(false).await,
+                Errand::Campaign => self.campaign(None).await,
+                Errand::TakeOver(vote) => self.campaign(Some(vote)).await,
                 Errand::Probe => self.probe(),
                 Errand::HandOver(successor) => self.hand_over(successor).await,
             }

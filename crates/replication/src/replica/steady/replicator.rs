@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
+use std::time::Instant;
 
 use futures_util::stream::{BoxStream, SelectAll};
 use futures_util::{StreamExt, stream};
@@ -31,7 +32,8 @@ enum Reply {
 pub struct Replicator {
     steady: Arc<Steady>,
     /// The followers whose streams go on. The driver has any other whose node is up called again.
-    followers: Vec<Member>,
+    /// Each has the time at which its connection was made.
+    followers: Vec<(Member, Option<Instant>)>,
     replies: SelectAll<BoxStream<'static, (Member, Reply)>>,
     /// The index after the last entry that the journal has been asked to sync.
     flushed_end: u64,
@@ -60,7 +62,7 @@ impl Replicator {
         for (&replica, &node) in state.metrics.membership_config.nodes() {
             let follower = Member { replica, node };
             if replica == self.steady.log.replica
-                || self.followers.contains(&follower)
+                || self.followers.iter().any(|(it, _)| *it == follower)
                 || !self.steady.network.peers.is_up(node)
             {
                 continue;
@@ -99,7 +101,8 @@ impl Replicator {
             Some(((follower, reply), rest))
         });
         self.replies.push(until_failure.boxed());
-        self.followers.push(follower);
+        self.followers
+            .push((follower, network.peers.up_since(follower.node)));
     }
 
     async fn run(mut self) {
@@ -162,7 +165,7 @@ impl Replicator {
             }
             return;
         }
-        self.followers.retain(|it| *it != follower);
+        self.followers.retain(|(it, _)| *it != follower);
         state.is_closed |= reply == Reply::Deposed;
         // The driver calls such a follower again. Its node may still be opening its replicas.
         let is_unheard = state.matched(follower.replica).is_none()
@@ -178,9 +181,11 @@ impl Replicator {
         let steady = &self.steady;
         let state = &mut *steady.state.lock();
         let applied = state.metrics.last_applied;
-        let is_level = |follower: &Member| {
+        // A stream with nothing in flight does not notice that its connection has gone.
+        let is_level = |&(follower, since): &(Member, _)| {
             state.matched(follower.replica) == state.last
-                && steady.network.commit_end_of(*follower) >= applied.next_index()
+                && steady.network.commit_end_of(follower) >= applied.next_index()
+                || steady.network.peers.up_since(follower.node) != since
         };
         let is_done = state.machine.is_none()
             || state.matched(steady.log.replica) == state.last
