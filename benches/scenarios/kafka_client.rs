@@ -1,6 +1,6 @@
 //! Just enough of a Kafka client to poll in a fetch session and to write one record, as the Java client does those.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use bytes::{Bytes, BytesMut};
@@ -16,10 +16,9 @@ use millrace_record::{BatchBuilder, Compression, Record};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::support::until;
-
-/// The Java client's `retry.backoff.ms` and `fetch.max.wait.ms`.
+/// The Java client's `retry.backoff.ms`, `delivery.timeout.ms` and `fetch.max.wait.ms`.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
+const DELIVERY_TIMEOUT: Duration = Duration::from_secs(120);
 const FETCH_WAIT_MS: i32 = 500;
 const FETCH_VERSION: i16 = 12;
 
@@ -127,14 +126,12 @@ impl KafkaClient {
 
     /// Asks this node for a partition's leader and writes there, until the record is acknowledged.
     pub async fn write(&mut self, topic: &str, partition: u32) -> Result<()> {
-        until(async || {
-            let failure = self.try_write(topic, partition).await.err();
-            if failure.is_some() {
-                tokio::time::sleep(RETRY_PAUSE).await;
-            }
-            Ok(failure.map(|it| it.to_string()))
-        })
-        .await
+        let deadline = Instant::now() + DELIVERY_TIMEOUT;
+        while let Err(failure) = self.try_write(topic, partition).await {
+            ensure!(Instant::now() < deadline, failure);
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+        Ok(())
     }
 
     async fn try_write(&mut self, topic: &str, partition: u32) -> Result<()> {

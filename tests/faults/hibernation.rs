@@ -84,7 +84,7 @@ async fn writes_and_reads_through_every_node_wake_nobody() {
 
 #[tokio::test]
 async fn a_leader_that_wakes_and_hibernates_under_load_fails_no_write_and_keeps_its_term() {
-    let (mut cluster, leader) = start_with(&["raft.log.bytes=1KiB", "replica.lag.ms=1s"]).await;
+    let (mut cluster, leader) = start_with(&["raft.log.bytes=1KiB"]).await;
     let (api, follower) = (cluster.api(leader), cluster.others(leader)[0]);
     let is_done = Cell::new(false);
     let writing = async {
