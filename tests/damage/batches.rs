@@ -114,10 +114,10 @@ async fn with_no_healthy_copy_the_error_names_the_offsets_and_everything_else_wo
     }
 
     for (offset, outcome) in [
-        (1, "none was"),
+        (1, "nothing was"),
         (3, "offsets 2 to 3"),
-        (3, "none was"),
-        (99, "none was"),
+        (3, "nothing was"),
+        (99, "nothing was"),
     ] {
         let command = format!("topic discard log --partition 0 --offset {offset} --yes");
         assert_mentions(&cluster.printed(&command).await, &[outcome]);

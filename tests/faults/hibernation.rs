@@ -115,32 +115,33 @@ async fn a_leader_that_wakes_and_hibernates_under_load_fails_no_write_and_keeps_
 }
 
 #[tokio::test]
-async fn an_election_a_restart_and_a_hand_over_wake_nobody() {
-    let mut cluster = Cluster::start_with(3, &["log.level=debug", "leader.return.ms=100ms"]).await;
+async fn an_election_a_return_and_a_hand_over_wake_nobody() {
+    let mut cluster = Cluster::start_with(3, &["log.level=debug", "leader.return.ms=1h"]).await;
     cluster.api(1).create("log", 1).await;
-    let preferred = cluster.api(1).leader("log").await;
-    let other = cluster.api(cluster.others(preferred)[0]);
-    let until_led_by = async |is_preferred, in_sync| {
-        let is_so = |it: &v1::Partition| {
-            it.in_sync.len() == in_sync && it.leader.map(|it| it == preferred) == Some(is_preferred)
-        };
-        other
-            .partitions_when("log", "it has that leader", is_so)
-            .await;
-    };
-    until_led_by(true, 3).await;
-    cluster.kill(preferred);
-    until_led_by(false, 2).await;
+    let first = cluster.api(1).leader("log").await;
+    let other = cluster.api(cluster.others(first)[0]);
+    other
+        .partitions_when("log", "all are in sync", |it| it.in_sync.len() == 3)
+        .await;
+    cluster.kill(first);
+    let is_replaced = |it: &v1::Partition| it.leader.is_some_and(|it| it != first);
+    other
+        .partitions_when("log", "another leads", is_replaced)
+        .await;
     assert_eq!(other.append("log", 0, &["during"]).await, 0);
-    cluster.launch(preferred);
-    until_led_by(true, 3).await;
-    assert_eq!(other.append("log", 0, &["after"]).await, 1);
-    let terms = [
-        other.terms("log", 0).await[0],
-        other.terms("log", 1).await[0],
-    ];
+    cluster.bring_back(first).await;
+    until_hibernating(&mut cluster, &[1, 2, 3]).await;
+    let second = other.leader("log").await;
+    cluster.stop(second).await;
+    let api = cluster.api(first);
+    assert_eq!(api.leader("log").await, first);
+    assert_eq!(api.append("log", 0, &["after"]).await, 1);
+    let terms = api.terms("log", 0).await;
     assert!(terms[0] < terms[1], "{terms:?}");
-    assert_eq!([1, 2, 3].map(|id| wakings(&mut cluster, id)), [0; 3]);
+    assert_eq!(
+        cluster.others(second).map(|id| wakings(&mut cluster, id)),
+        [0; 2]
+    );
 }
 
 /// Freezes a hibernating leader, and has its successor take a write. Returns the frozen node, and a connection to it.

@@ -164,7 +164,7 @@ async fn with_logins_only_a_node_that_has_admins_password_joins_on_loopback() {
     assert_eq!(answer_to(&locked, b"MILLRACE\0\0\0\0").await, b"");
 
     let stranger = without_password.spawn();
-    stranger.logs("waiting to join").await;
+    stranger.logs("has hung up; check that").await;
     drop(stranger);
     is_kept_out(&locked, with_another_password).await;
 

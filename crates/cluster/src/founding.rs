@@ -6,13 +6,14 @@
 //! The rule holds even if `--peers` names no member that is left, because the members keep calling a node that is down.
 
 use std::collections::BTreeMap;
+use std::error::Error;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use millrace_record::NodeId;
 use millrace_store::{ReplicaId, StoreError};
 use tokio::time::timeout;
-use tonic::Code;
+use tonic::{Code, Status};
 use uuid::Uuid;
 
 use crate::discovery::{ASK_INTERVAL, Discovery};
@@ -383,7 +384,7 @@ impl Joiner<'_> {
                 Ok(answer) => Logins::Unset.check_peer(answer.get_ref())?,
                 // The next call says what the address is.
                 Err(status) if status.code() == Code::Unimplemented => {}
-                Err(status) => return Ok(Err(status.message().into())),
+                Err(status) => return Ok(Err(obstacle(&status))),
             }
         }
         match member.admit(self.node.own_record()).await {
@@ -393,7 +394,7 @@ impl Joiner<'_> {
                 Code::Unimplemented => {
                     refused("that is not a peer address; give a node's --peer-listen".into())
                 }
-                _ => Ok(Err(status.message().into())),
+                _ => Ok(Err(obstacle(&status))),
             },
         }
     }
@@ -415,6 +416,14 @@ impl Joiner<'_> {
                 return std::future::pending().await;
             }
         }
+    }
+}
+
+/// A member hangs up without a word on a caller that has no proof.
+fn obstacle(status: &Status) -> String {
+    match status.source() {
+        Some(_) => "the member has hung up; check that this node has the same cluster.secret.file, auth.admin.password.file and tls.* settings".into(),
+        None => status.message().into(),
     }
 }
 

@@ -53,7 +53,7 @@ enum Verb {
         after_help = "Example:\n  millrace topic trim email.send --partition 0 --before 0 --yes"
     )]
     Trim(Trim),
-    /// Give up damaged records that no replica has intact, so that readers pass over them
+    /// Give up whole damaged batches that no replica has intact, so that readers pass over them
     #[command(
         after_help = "Example:\n  millrace topic discard email.send --partition 0 --offset 0 --yes"
     )]
@@ -310,14 +310,16 @@ async fn discard(admin: &Admin, args: Discard) -> anyhow::Result<Outcome> {
     let place = format!("partition {partition} of topic {name:?}");
     if !yes {
         confirm(&format!(
-            "give up the damaged records from offset {offset} on in {place}"
+            "discard the damaged batch at offset {offset}, and any right after it, in {place}"
         ))?;
     }
     let offsets = admin.discard_damaged(&name, partition, offset).await?;
     let sentence = match offsets.is_empty() {
-        true => format!("No record is lost at offset {offset} in {place}, so none was given up."),
+        true => {
+            format!("Offset {offset} in {place} holds no damaged record, so nothing was discarded.")
+        }
         false => format!(
-            "Gave up offsets {} to {} in {place}.",
+            "Discarded offsets {} to {} in {place}.",
             offsets.start,
             offsets.end - 1
         ),

@@ -235,7 +235,7 @@ impl StateMachine for PartitionReplica {
             lost.end > self.log.index.local_start() && self.log.store.disk().is_damaged()
         })?;
         Some(format!(
-            "{}, and no replica that is up has them; start the nodes that are down. If none is, `millrace topic discard --offset {}` gives them up, and keeps every other record",
+            "{}, and no replica that is up has them; start the nodes that are down. If none is, give them up with `millrace topic discard TOPIC --partition P --offset {}`. Any later damage is named after that",
             Damage::Offsets(lost.clone()),
             lost.start
         ))

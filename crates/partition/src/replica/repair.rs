@@ -86,7 +86,7 @@ impl PartitionReplica {
         }
         let advice = match own.may_pass {
             true => {
-                ", and no replica that is up has them; try again, and see `millrace cluster status`"
+                ", and no replica that is up has them; start the nodes that are down, and see `millrace cluster status`"
             }
             false => {
                 ", and no healthy copy is left; read from after them, or give them up with `millrace topic discard`"

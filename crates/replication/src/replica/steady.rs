@@ -423,8 +423,14 @@ impl State {
         request.vote.committed
             && (is_accepted && self.metrics.state != ServerState::Leader || is_later)
             && self.can_yield()
-            && (overlaps || self.is_continued_by(request))
+            && (overlaps || self.is_continued_by(request) || self.has_applied(request))
             && request.entries.iter().all(is_plain)
+    }
+
+    /// Whether an append brings nothing after the applied entries, which every later leader has too.
+    fn has_applied(&self, request: &AppendEntriesRequest<Types>) -> bool {
+        request.prev_log_id.next_index() + request.entries.len() as u64
+            <= self.metrics.last_applied.next_index()
     }
 
     /// Whether this log's last entry is in an append, or right before it.
