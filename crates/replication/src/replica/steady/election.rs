@@ -12,7 +12,7 @@ use openraft::vote::leader_id_std::CommittedLeaderId;
 use openraft::{EntryPayload, ServerState};
 
 use super::replicator::Replicator;
-use super::{Errand, Sent, State, Steady};
+use super::{Errand, State, Steady};
 use crate::peers::ChannelKind;
 use crate::raft::{Entry, LogId, Membership, Types, Vote};
 use crate::wire::{self, reply, request};
@@ -209,9 +209,13 @@ impl Steady {
                 && request.last_log_id().copied() == state.last
         };
         // Any other replica only has a lease to end, and a hibernating one keeps none.
+        // A successor that has seen the leader's claim go is campaigning already.
         let is_successor = *request.to_node_id() == self.log.replica;
         match !is_successor
-            || is_level && self.send_on(Errand::TakeOver(*request.from_leader())) == Some(Sent::Now)
+            || is_level
+                && self
+                    .send_on(Errand::TakeOver(*request.from_leader()))
+                    .is_some()
         {
             true => Ok(ready(true)),
             false => Err(request),
