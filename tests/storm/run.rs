@@ -27,6 +27,9 @@ use super::wide::WideTopic;
 use crate::harness::{DEADLINE, Flaw, Sequences, millrace};
 
 const RETENTION_BYTES: usize = 1 << 20;
+/// The wide topic's partitions by default, and the time allowed for refilling or moving each further one after the faults.
+const NARROW: u32 = 20;
+const MOVE_TIME: Duration = Duration::from_millis(200);
 const TICK: Duration = Duration::from_millis(20);
 
 /// What a storm showed.
@@ -80,7 +83,7 @@ impl Storm {
         ] {
             admin.create_topic(topic).await.unwrap();
         }
-        let partitions = variable("STORM_PARTITIONS", "20").parse();
+        let partitions = variable("STORM_PARTITIONS", &NARROW.to_string()).parse();
         let partitions = partitions.expect("STORM_PARTITIONS is a number");
         let mut wide = WideTopic::start(&nodes.rig.cluster, &admin, seed, partitions).await;
         let admin = nodes
@@ -112,7 +115,7 @@ impl Storm {
         storm.blow(blows, duration).await;
         wide.stop_writing();
         let calm = storm.history.start.elapsed();
-        let offsets = storm.recover(&mut clients, calm).await;
+        let offsets = storm.recover(&mut clients, calm, partitions).await;
         let stage = clients.stage.clone();
         drop(clients);
         if let Some(offsets) = &offsets {
@@ -149,8 +152,13 @@ impl Storm {
     }
 
     /// Waits for the cluster and every client to get on, and returns each partition's offsets.
-    async fn recover(&mut self, clients: &mut Clients, calm: Duration) -> Option<Vec<Range<u64>>> {
-        let deadline = Instant::now() + DEADLINE;
+    async fn recover(
+        &mut self,
+        clients: &mut Clients,
+        calm: Duration,
+        partitions: u32,
+    ) -> Option<Vec<Range<u64>>> {
+        let deadline = Instant::now() + DEADLINE + MOVE_TIME * partitions.saturating_sub(NARROW);
         loop {
             self.nodes.endure(&[]);
             let is_idle = clients.wind_down(&mut self.troubles);

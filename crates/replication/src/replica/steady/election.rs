@@ -205,6 +205,10 @@ impl Steady {
     ) -> Result<Ready<bool>, TransferLeaderRequest<Types>> {
         let is_level = {
             let state = self.state.lock();
+            if *request.from_leader() < state.metrics.vote {
+                // The election that the request asks for has begun.
+                return Ok(ready(true));
+            }
             *request.from_leader() == state.metrics.vote
                 && request.last_log_id().copied() == state.last
         };
