@@ -343,7 +343,7 @@ mod tests {
         };
         let of_later_leader = wire::Append {
             vote: vote(2),
-            ..append(1, 0, 1)
+            ..append(1000, 0, 1)
         };
         for (seed, refused) in [(1, append(1000, 1, 1)), (2, of_later_leader)] {
             let dir = tempfile::tempdir().unwrap();
@@ -365,12 +365,17 @@ mod tests {
                 let seen = (metrics.last_log_index, metrics.last_applied.map(Into::into));
                 assert_eq!(seen, (Some(last), id(applied)));
             }
+            let heartbeat = wire::Append {
+                vote: refused.vote,
+                ..append(1, 0, 1)
+            };
+            replica.clone().append(heartbeat).await.unwrap();
+            assert_eq!(Some(replica.engine.metrics().vote.into()), refused.vote);
             assert!(!replica.engine.is_needed());
             let replying = replica.clone().append(refused);
             assert!(replica.engine.is_needed());
             replica.engine.wake().await.unwrap();
-            let is_conflict = matches!(replying.await.unwrap(), Body::Conflict(_));
-            assert_eq!(is_conflict, seed == 1);
+            assert!(matches!(replying.await.unwrap(), Body::Conflict(_)));
         }
     }
 
