@@ -64,7 +64,10 @@ async fn mixed_faults_show_no_anomaly() {
         let verdict = Storm::run(seed, &blows, duration, &variable("STORM_BUG", "")).await;
         match verdict.report.is_empty() {
             true => println!("seed {seed}: {} faults and no anomaly", blows.len()),
-            false => reports.push(verdict.report),
+            false => {
+                println!("seed {seed}: an anomaly, which is reported at the end");
+                reports.push(verdict.report);
+            }
         }
         verdict
             .counts

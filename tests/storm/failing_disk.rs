@@ -7,13 +7,12 @@ use super::machine::Machine;
 use super::rig::Rig;
 use crate::harness::*;
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_node_that_cannot_rebuild_its_index_exits_and_does_not_start_again_and_again() {
+/// A stopped node that must rebuild its index, with more keys than sled holds in memory.
+async fn with_an_index_to_rebuild() -> (Cluster, Machine) {
     let mut cluster = Cluster::start(1).await;
     let api = cluster.api(1);
     api.create("log", 1).await;
-    // More keys than sled takes without writing.
-    for group in 0..500 {
+    for group in 0..1500 {
         let offset = v1::GroupOffset {
             metadata: "x".repeat(4000),
             ..group_offset("log", 0, 0)
@@ -27,10 +26,33 @@ async fn a_node_that_cannot_rebuild_its_index_exits_and_does_not_start_again_and
     cluster.stop(1).await;
     std::fs::remove_file(cluster.data_dir(1).join("sled.seal")).unwrap();
     let machine = Machine::new(&cluster.data_dir(1), Default::default());
+    (cluster, machine)
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn an_index_that_rots_while_its_node_starts_is_rebuilt() {
+    let (cluster, machine) = with_an_index_to_rebuild().await;
+    machine.state.lock().condition.hangs_journal_reads = true;
+    let node = machine.host(cluster.serve(1, &[])).spawn();
+    eventually("the node turns to its journal", async || {
+        let is_held = machine.state.lock().has_held_read;
+        is_held.then_some(()).ok_or("no read".into())
+    })
+    .await;
+    std::fs::write(cluster.data_dir(1).join("sled/db"), []).unwrap();
+    machine.state.lock().condition.hangs_journal_reads = false;
+    node.logs("listens for clients").await;
+    assert!(node.output().stderr.contains("starting again"));
+    assert_eq!(cluster.api(1).append("log", 0, &["first"]).await, 0);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_node_that_cannot_rebuild_its_index_exits_and_does_not_start_again_and_again() {
+    let (mut cluster, machine) = with_an_index_to_rebuild().await;
     machine.state.lock().condition.fails_writes = true;
     let ended = machine.host(cluster.serve(1, &[])).exits(1).await;
     ended.complains_of(&["sled", "Input/output error"]);
-    assert!(!ended.stderr.contains("starting again"));
+    assert!(ended.stderr.matches("starting again").count() <= 1);
     cluster.bring_back(1).await;
 }
 

@@ -40,6 +40,8 @@ pub struct State {
     pub disk: Disk,
     /// A write or a sync has been failed since this was last taken.
     pub has_failed: bool,
+    /// A read of the journal has been held up.
+    pub has_held_read: bool,
     /// The port of a link in place of each peer's own.
     routes: HashMap<u16, u16>,
 }
@@ -56,6 +58,7 @@ impl Machine {
             condition: Condition::default(),
             disk: Disk::new(data_dir),
             has_failed: false,
+            has_held_read: false,
             routes,
         }));
         let socket = data_dir.with_extension("socket");
@@ -140,6 +143,7 @@ async fn converse(mut thread: UnixStream, state: Arc<Mutex<State>>) -> Option<()
             question::READ => {
                 let path = std::fs::read_link(format!("/proc/{process}/fd/{first}")).ok()?;
                 let is_journal = path.extension().is_some_and(|it| it == "journal");
+                state.lock().has_held_read |= is_journal && condition.hangs_journal_reads;
                 hold(&mut thread, || {
                     is_journal && state.lock().condition.hangs_journal_reads
                 })

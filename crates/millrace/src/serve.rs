@@ -13,16 +13,14 @@ mod logs;
 mod node;
 mod open_files;
 mod peers;
+mod restart;
 mod security;
 mod slots;
 mod sources;
 mod values;
 
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::Command;
 
-use millrace_store::StoreError;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::client_args::ClientArgs;
@@ -145,15 +143,5 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         };
         node::run(config, stop).await
     });
-    let failure = ended.as_ref().err();
-    match failure.and_then(|error| error.downcast_ref::<StoreError>()) {
-        // `exec` keeps the process id, and is as safe as a crash.
-        Some(cause) if cause.needs_reopening() => {
-            tracing::error!("{cause}; the node is starting again");
-            let arguments = std::env::args_os().skip(1);
-            let failure = Command::new(program).args(arguments).exec();
-            Err(anyhow::Error::from(failure).context("cannot start again"))
-        }
-        _ => ended,
-    }
+    ended.map_err(|failure| restart::if_it_helps(&program, failure))
 }

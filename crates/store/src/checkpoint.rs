@@ -119,7 +119,7 @@ impl Checkpointer {
     fn repair(&mut self, sled_due: &mut Instant) -> Result<(), StoreError> {
         let started = Instant::now();
         if started >= *sled_due {
-            self.table.copy(|_, _| Ok(()))?;
+            self.table.verify()?;
             *sled_due =
                 started + started.elapsed().saturating_sub(SMALL_CHECK) * CHECK_PAUSE_FACTOR;
         }

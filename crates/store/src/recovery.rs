@@ -105,9 +105,9 @@ pub fn recover(
     if !settings.can_be_refilled {
         journal::correct_headers(&files, log.extent.replay_from.into())?;
     }
-    let usage = load_usage(&files, &table.reader)?;
-    let mut state = State::new(load_logs(&table.reader, &checkpoint_dir)?, usage);
-    state.last_stored_key = table.reader.last_key()?;
+    let loaded = (table.reader).guard(|| load_state(&files, &table.reader, &checkpoint_dir));
+    // Keys that sled has lost in silence are no reason to refuse the folder.
+    let mut state = loaded.or_else(|fault| table.verify().and(Err(fault)))?;
     let replayed = replay(&files, &log, |frame, location| {
         state.usage.record(frame, location);
         let log = state.log_to_change(frame.replica);
@@ -193,6 +193,12 @@ fn open_table(
         table.apply(checkpoint)
     })?;
     Ok((table, false))
+}
+
+fn load_state(files: &Files, table: &TableReader, source: &Path) -> Result<State, StoreError> {
+    let mut state = State::new(load_logs(table, source)?, load_usage(files, table)?);
+    state.last_stored_key = table.last_key()?;
+    Ok(state)
 }
 
 fn load_usage(files: &Files, table: &TableReader) -> Result<Usage, StoreError> {

@@ -70,6 +70,8 @@ impl Store {
             }
             recovered => recovered?,
         };
+        let table = &found.table.reader;
+        let keys_written = table.guard(|| KeysWritten::load(table))?;
         let next_file = found.next_file;
         let sequence = found.log.extent.sequence;
         let shared = Arc::new(Shared {
@@ -99,7 +101,7 @@ impl Store {
         // After `store`, so that on an error its sender goes before `store` waits for the threads.
         let mut checkpointer = Checkpointer {
             shared: shared.clone(),
-            keys_written: KeysWritten::load(&found.table.reader)?,
+            keys_written,
             log: found.log,
             table: found.table,
             to_shrink,

@@ -119,7 +119,7 @@ impl Table {
                 .find(|it| it.file_name().to_string_lossy().starts_with(REWRITTEN));
             let dir = rewritten.map_or(dir, |it| it.path());
             let table = Self::open(dir, digest, bytes, free_space).ok()?;
-            table.copy(|_, _| Ok(())).ok().and(Some(table))
+            table.verify().ok().and(Some(table))
         };
         catch_unwind(AssertUnwindSafe(open)).ok()?
     }
@@ -215,6 +215,11 @@ impl Table {
         let removed = weigh(old.as_deref());
         self.digest = self.digest.wrapping_add(added).wrapping_sub(removed);
         Ok(())
+    }
+
+    /// Fails unless sled has the keys that were put in.
+    pub fn verify(&self) -> Result<(), StoreError> {
+        self.copy(|_, _| Ok(()))
     }
 
     /// Shows every key to `visit`, and then fails unless they were the keys that were put in.

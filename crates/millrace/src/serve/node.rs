@@ -1,6 +1,7 @@
 //! Puts a node together from its parts, and takes it apart again in order.
 
 use std::net::SocketAddr;
+use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use millrace_http::HttpSettings;
 use millrace_partition::{PartitionReplica, Transfers, reclaim};
 use millrace_replication::{Replication, StateMachine};
 use millrace_security::{Membership, Purpose};
-use millrace_store::{OsFileSystem, Scrubber, Store, StoreSettings, make_private};
+use millrace_store::{OsFileSystem, Scrubber, Store, StoreError, StoreSettings, make_private};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -25,6 +26,7 @@ use super::config::Config;
 use super::connection::Connection;
 use super::listeners::Listeners;
 use super::open_files::OpenFiles;
+use super::restart::FailedOpening;
 use super::slots::Slots;
 use super::{certificates, idle};
 use crate::heap::Trimmer;
@@ -58,15 +60,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         make_private(&dir);
         Store::open(Arc::new(OsFileSystem), &dir, node, settings)
     });
-    let store = opened.await?.map_err(|error| match error.is_damage() {
-        true if error.is_journal_damage() => anyhow!(
-            "{error}; start this node with --join to have it refilled from its cluster. If it has none, restore a backup, or to salvage what is intact, create the empty file {} and start it again",
-            config.data_dir.join("alone").display()
-        ),
-        true => anyhow!("{error}; start this node with --join to have it refilled from its cluster, or if it has none, restore a backup"),
-        // As text, so that what a running node starts again for is final here.
-        false => anyhow!("{error}"),
-    })?;
+    let refusal = |error| refusal(error, &config.data_dir);
+    let store = opened.await?.map_err(refusal)?;
     let replication = Replication::new(store.clone(), config.replication.clone(), gate.clone())?;
     super::health::declare(&config, replication.peers().health());
     let peer_address = match config.peer_address() {
@@ -102,7 +97,11 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let client_connections = Slots::new(files.clients);
     let watched = client_connections.clone();
     let reporter = replication.clone();
-    let cluster = Cluster::open(store.clone(), replication.clone(), settings).await?;
+    let cluster = Cluster::open(store.clone(), replication.clone(), settings).await;
+    let cluster = cluster.map_err(|error| {
+        let failure = store.failed().now_or_never();
+        failure.map_or_else(|| error.into(), refusal)
+    })?;
     let member = Arc::downgrade(&cluster);
     gate.consult(move || {
         member
@@ -233,6 +232,22 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         idle::run(config.http_listen.zip(Some(entrance)), stop).await?;
     }
     Ok(())
+}
+
+/// Why a folder cannot be opened, with what to do about it.
+fn refusal(error: StoreError, dir: &Path) -> anyhow::Error {
+    match error {
+        StoreError::Index { .. } => FailedOpening(error).into(),
+        _ if error.is_journal_damage() => anyhow!(
+            "{error}; start this node with --join to have it refilled from its cluster. If it has none, restore a backup, or to salvage what is intact, create the empty file {} and start it again",
+            dir.join("alone").display()
+        ),
+        _ if error.is_damage() => anyhow!(
+            "{error}; start this node with --join to have it refilled from its cluster, or if it has none, restore a backup"
+        ),
+        // As text, so that what a running node starts again for is final here.
+        _ => anyhow!("{error}"),
+    }
 }
 
 /// A node that listens on every interface gives clients the host by which its peers know it.
