@@ -42,7 +42,7 @@ impl System {
 }
 
 enum Running {
-    Millrace(Cluster),
+    Millrace(Box<Cluster>),
     Kafka {
         brokers: BTreeMap<u32, Child>,
         _ports: Ports,
@@ -69,7 +69,7 @@ impl Brokers {
         let (started, cluster) = (Instant::now(), Cluster::start(dir.path()).await?);
         let servers = NODES.map(|id| cluster.kafka_address(id)).join(",");
         Ok(Self {
-            running: Running::Millrace(cluster),
+            running: Running::Millrace(cluster.into()),
             servers,
             started,
             dir,

@@ -1,4 +1,4 @@
-//! Kafka's jars, and the client in `Load.java`.
+//! Kafka's jars, and the clients in `Load.java` and `Features.java`.
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
@@ -28,7 +28,7 @@ pub fn succeeds(command: &mut Command) -> Result<()> {
 }
 
 impl Java {
-    /// Fetches the jars that the tests use too, and compiles the client into `scratch`.
+    /// Fetches the jars that the tests use too, and compiles the clients into `scratch`.
     pub fn install(scratch: &Path) -> Result<Self> {
         succeeds(Command::new(format!("{ROOT}/tests/interop/kafka/run")).arg("--compile"))?;
         let class_path = format!("{}:{ROOT}/target/ci/kafka/java/lib/*", scratch.display());
@@ -46,7 +46,8 @@ impl Java {
         succeeds(
             javac
                 .arg(scratch)
-                .arg(format!("{ROOT}/benches/kafka/Load.java")),
+                .arg(format!("{ROOT}/benches/kafka/Load.java"))
+                .arg(format!("{ROOT}/benches/features/Features.java")),
         )?;
         Ok(Self {
             class_path,
@@ -95,8 +96,8 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn start(java: &Java) -> Result<Self> {
-        let mut command = java.command(&["-Xms2g", "-Xmx2g", "-XX:+UseParallelGC"], "Load");
+    pub fn start(java: &Java, main: &str) -> Result<Self> {
+        let mut command = java.command(&["-Xms2g", "-Xmx2g", "-XX:+UseParallelGC"], main);
         let mut child = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

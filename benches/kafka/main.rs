@@ -75,7 +75,7 @@ fn main() -> Result<()> {
 async fn compare(args: &Args, dir: &Path) -> Result<()> {
     let java = Java::install(dir)?;
     let (mut client, mut results, mut systems) = (
-        Client::start(&java)?,
+        Client::start(&java, "Load")?,
         Results::default(),
         args.systems.clone(),
     );

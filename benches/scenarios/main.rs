@@ -9,6 +9,7 @@ mod idle;
 mod kafka_client;
 #[path = "../../tests/budgets/readers.rs"]
 pub mod readers;
+mod refill;
 mod resize;
 mod restart;
 mod retention;
@@ -41,6 +42,7 @@ enum Scenario {
     Groups(groups::Args),
     History(history::Args),
     Idle(idle::Args),
+    Refill(refill::Args),
     Resize(resize::Args),
     Restart(restart::Args),
     Retention(retention::Args),
@@ -58,6 +60,7 @@ fn main() -> Result<()> {
         Some(Scenario::Groups(args)) => groups::run(args, dir).await,
         Some(Scenario::History(args)) => history::run(args, dir).await,
         Some(Scenario::Idle(args)) => idle::run(args, dir).await,
+        Some(Scenario::Refill(args)) => refill::run(args, dir).await,
         Some(Scenario::Resize(args)) => resize::run(args, dir).await,
         Some(Scenario::Restart(args)) => restart::run(args, dir).await,
         Some(Scenario::Retention(args)) => retention::run(args, dir).await,

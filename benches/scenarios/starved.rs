@@ -40,8 +40,8 @@ pub async fn run(args: Args, dir: &Path) -> Result<()> {
     cluster.until_healthy().await?;
     let producer = client.producer(Writer::TOPIC, ProducerOptions::default());
     let producer = producer.await?;
-    let disconnects = cluster.total(DISCONNECTS).await?;
-    let elections = cluster.total(ELECTIONS).await?;
+    let disconnects = cluster.total(DISCONNECTS)?;
+    let elections = cluster.total(ELECTIONS)?;
 
     let loops = spin(args.loops);
     let started = Instant::now();
@@ -69,8 +69,8 @@ pub async fn run(args: Args, dir: &Path) -> Result<()> {
 
     println!(
         "{} times a node was called down, {} leader changes, {} failed writes",
-        cluster.total(DISCONNECTS).await? - disconnects,
-        cluster.total(ELECTIONS).await? - elections,
+        cluster.total(DISCONNECTS)? - disconnects,
+        cluster.total(ELECTIONS)? - elections,
         failures.len()
     );
     ensure!(failures.is_empty(), "a write has failed: {}", failures[0]);

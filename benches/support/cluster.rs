@@ -1,7 +1,7 @@
 //! Up to three `millrace serve` processes with default settings, seen from outside.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -10,8 +10,6 @@ use bytesize::ByteSize;
 use millrace_client::{Client, Tls};
 use millrace_testkit::{Child, Launcher, Listener, Process, Surroundings};
 use rustix::process::Signal;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 
 use super::{MILLRACE, until};
 
@@ -19,7 +17,7 @@ use super::{MILLRACE, until};
 pub const NODES: [u32; 3] = [1, 2, 3];
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
-const PASSWORD: &str = "only for this run";
+const PASSWORD: &str = "only-for-this-run";
 /// The settings of a locked cluster, with their files. Its nodes share a host, and so a certificate.
 const LOCKS: [(&str, &str); 4] = [
     ("MILLRACE_TLS_CERT_FILE", "node-1.pem"),
@@ -32,7 +30,8 @@ const LOCKS: [(&str, &str); 4] = [
 pub struct Cluster {
     /// Has a process for a node only while that node is meant to be running.
     launcher: Launcher,
-    is_locked: bool,
+    /// What clients trust, if the cluster is locked.
+    tls: Option<Tls>,
 }
 
 impl Cluster {
@@ -53,15 +52,11 @@ impl Cluster {
 
     async fn launch(parent: &Path, size: u32, is_locked: bool) -> Result<Self> {
         let folder = tempfile::tempdir_in(parent)?;
-        if is_locked {
-            write_credentials(folder.path())?;
-        }
+        let tls = is_locked.then(|| write_credentials(folder.path()));
+        let tls = tls.transpose()?;
         let mut launcher = Launcher::new(MILLRACE, size, folder, Surroundings::Inherited).await;
         launcher.set(&["log.level=warn"]);
-        let mut cluster = Self {
-            launcher,
-            is_locked,
-        };
+        let mut cluster = Self { launcher, tls };
         cluster.launcher.ids().for_each(|id| cluster.start_node(id));
         cluster.until_healthy().await?;
         Ok(cluster)
@@ -72,7 +67,7 @@ impl Cluster {
         // The launcher would give a lone node no `--peers`.
         let peers = self.launcher.peers(self.launcher.ids());
         let mut serve = self.launcher.serve(id, &[("--peers", &peers)]);
-        if self.is_locked {
+        if self.tls.is_some() {
             for (variable, file) in LOCKS {
                 serve = serve.env(variable, self.launcher.folder().join(file));
             }
@@ -83,6 +78,14 @@ impl Cluster {
     /// Kills a node with SIGKILL, and waits until it is gone.
     pub fn kill(&mut self, id: u32) {
         self.launcher.discard(id);
+    }
+
+    /// Kills a node, and starts it again with an empty folder.
+    pub fn wipe(&mut self, id: u32) -> Result<()> {
+        self.kill(id);
+        fs::remove_dir_all(self.launcher.data_dir(id))?;
+        self.start_node(id);
+        Ok(())
     }
 
     /// Stops a node with SIGTERM, and waits until it has exited 0.
@@ -120,16 +123,45 @@ impl Cluster {
     pub fn command(&self) -> Command {
         let mut command = Command::new(MILLRACE);
         command.env("MILLRACE_SERVERS", self.launcher.servers());
-        if self.is_locked {
-            command.envs([("MILLRACE_USER", "admin"), ("MILLRACE_PASSWORD", PASSWORD)]);
-            command.env("MILLRACE_TLS_CA", self.launcher.folder().join("ca.pem"));
+        if let Some((ca, password)) = self.lock() {
+            command.envs([("MILLRACE_USER", "admin"), ("MILLRACE_PASSWORD", password)]);
+            command.env("MILLRACE_TLS_CA", ca);
         }
         command
     }
 
-    /// A new client of a cluster that is not locked, which knows every node.
+    /// A `curl` that gets a path from a node.
+    pub fn curl(&self, id: u32, path: &str) -> Command {
+        let address = self.launcher.ports.address(id, Listener::Http);
+        let mut curl = Command::new("curl");
+        curl.args(["--silent", "--show-error", "--fail", "--noproxy", "*"]);
+        match self.lock() {
+            Some((ca, password)) => {
+                curl.args(["--user", &format!("admin:{password}"), "--cacert"]);
+                curl.arg(ca).arg(format!("https://{address}{path}"))
+            }
+            None => curl.arg(format!("http://{address}{path}")),
+        };
+        curl
+    }
+
+    /// The CA's file and the password of `admin`, if the cluster is locked.
+    pub fn lock(&self) -> Option<(PathBuf, &'static str)> {
+        let ca = self.launcher.folder().join("ca.pem");
+        self.tls.as_ref().and(Some((ca, PASSWORD)))
+    }
+
+    /// A new client, which knows every node.
     pub fn client(&self) -> Client {
-        Client::new(self.launcher.ids().map(|id| self.address(id)))
+        self.client_of(self.launcher.ids())
+    }
+
+    fn client_of(&self, nodes: impl IntoIterator<Item = u32>) -> Client {
+        let client = Client::new(nodes.into_iter().map(|id| self.address(id)));
+        match self.tls.clone() {
+            Some(tls) => client.with_tls(tls).with_login("admin", PASSWORD),
+            None => client,
+        }
     }
 
     /// Waits until each running node in turn says that all are up and in sync. It fails if one of them ends.
@@ -137,11 +169,7 @@ impl Cluster {
         let mut running = Vec::from_iter(self.launcher.ids());
         running.retain(|&id| self.launcher.latest(id).is_some());
         for &id in &running {
-            let mut client = Client::new([self.address(id)]).with_timeout(STATUS_TIMEOUT);
-            if self.is_locked {
-                let ca = fs::read_to_string(self.launcher.folder().join("ca.pem"))?;
-                client = client.with_tls(Tls::ca(&ca)?).with_login("admin", PASSWORD);
-            }
+            let client = self.client_of([id]).with_timeout(STATUS_TIMEOUT);
             until(async || {
                 for &id in &running {
                     if let Some(status) = self.launcher.node(id).status() {
@@ -158,16 +186,11 @@ impl Cluster {
         Ok(())
     }
 
-    /// A metric without labels, added up over the nodes of a cluster that is not locked.
-    pub async fn total(&self, metric: &str) -> Result<f64> {
+    /// A metric without labels, added up over the nodes.
+    pub fn total(&self, metric: &str) -> Result<f64> {
         let mut total = 0.0;
         for id in self.launcher.ids() {
-            let address = self.launcher.ports.address(id, Listener::Http);
-            let mut socket = TcpStream::connect(address).await?;
-            let request = format!("GET /metrics HTTP/1.0\r\nhost: {address}\r\n\r\n");
-            socket.write_all(request.as_bytes()).await?;
-            let mut page = String::new();
-            socket.read_to_string(&mut page).await?;
+            let page = String::from_utf8(self.curl(id, "/metrics").output()?.stdout)?;
             let value = page
                 .lines()
                 .find_map(|line| line.strip_prefix(metric)?.strip_prefix(' '));
@@ -193,7 +216,7 @@ impl Cluster {
 }
 
 /// Writes the files that [`LOCKS`] names.
-fn write_credentials(folder: &Path) -> Result<()> {
+fn write_credentials(folder: &Path) -> Result<Tls> {
     fs::write(folder.join("password"), PASSWORD)?;
     let made = Command::new(MILLRACE)
         .args(["tls", "create", "1=localhost", "--dir"])
@@ -204,7 +227,7 @@ fn write_credentials(folder: &Path) -> Result<()> {
         "{}",
         String::from_utf8_lossy(&made.stderr)
     );
-    Ok(())
+    Ok(Tls::ca(&fs::read_to_string(folder.join("ca.pem"))?)?)
 }
 
 /// A file that the node removes meanwhile counts for nothing.
