@@ -2,15 +2,18 @@
 //!
 //! All that is wanted or under way is in the metadata, so any node may restart at any point.
 
+mod window;
+
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::{StreamExt, stream};
+use futures_util::future::join_all;
 use millrace_pacing::{next_tick, scan_interval};
 use millrace_record::NodeId;
 use millrace_replication::{GroupPlan, Member, Replication};
 
+use self::window::Window;
 use crate::Freshness::Current;
 use crate::growth::{self, DEFAULT_REPLICAS};
 use crate::planner::{Family, Host, Hosts, Placed, move_leaders, move_replicas};
@@ -22,8 +25,6 @@ use crate::{Catalog, MetadataClient, Topic, member_key};
 const TICK: Duration = Duration::from_millis(100);
 /// How often the plans are looked over while nothing that they depend on seems to have changed.
 const REVIEW: Duration = Duration::from_secs(5);
-/// Raft groups whose leaders take a step at once, on one node.
-const CONCURRENT_STEPS: usize = 64;
 
 fn placed(plan: &GroupPlan) -> Placed {
     Placed {
@@ -84,11 +85,14 @@ impl Balancer {
 
     /// Membership reconciliation: brings the Raft groups that this node leads to their plans, for ever.
     pub async fn reconcile(&self, catalog: &Catalog) -> Infallible {
+        let mut window = Window::new(Instant::now());
+        let node = self.replication.node();
+        let leads = |id| (self.replication.leader(id)).is_some_and(|it| it.member.node == node);
         loop {
             next_tick(TICK).await;
-            let moving = catalog.state.read().moving.clone();
-            let view = |id| Some((id, self.replication.replicas().membership_view(id)?));
-            let views = Vec::from_iter(moving.into_iter().filter_map(view));
+            let moving = window.advance(&catalog.state.read().moving, leads, Instant::now());
+            let view = |&id| Some((id, self.replication.replicas().membership_view(id)?));
+            let views = Vec::from_iter(moving.iter().filter_map(view));
             if views.is_empty() || self.metadata.catalog(Current).await.is_err() {
                 continue;
             }
@@ -102,8 +106,7 @@ impl Balancer {
                 };
                 Some(async move { membership_view.reconcile(&plan).await.then_some(settled) })
             });
-            let steps = stream::iter(Vec::from_iter(steps));
-            let settled: Vec<_> = steps.buffer_unordered(CONCURRENT_STEPS).collect().await;
+            let settled = join_all(steps).await;
             let moves: Vec<_> = settled.into_iter().flatten().collect();
             if !moves.is_empty() {
                 drop(self.metadata.propose(Kind::Settled(Moves { moves })).await);

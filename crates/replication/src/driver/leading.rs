@@ -9,13 +9,16 @@ use millrace_pacing::Backoff;
 use millrace_store::ReplicaId;
 use openraft::{LogIdOptionExt, ServerState};
 
-use super::look::{Look, TICK};
+use super::look::Look;
 use super::succession::{Succession, Verdict};
+use crate::raft::Raft;
 use crate::replica::{ERRAND_TIMEOUT, Errand, Sent};
 use crate::{Leader, Member};
 
 /// The pauses between calls to a follower that is up and refuses, as while its node opens its replicas.
 const PROBES: Backoff = Backoff::millis(20, 2000);
+/// The pauses between heartbeats to followers that are yet to settle, as while one waits for its turn to catch up.
+const HEARTBEATS: Backoff = Backoff::millis(100, 2000);
 
 #[derive(Default)]
 pub struct Leading {
@@ -24,7 +27,8 @@ pub struct Leading {
     followers: BTreeMap<ReplicaId, Box<Follower>>,
     /// Since when everything in the log has been committed.
     committed_since: Option<Instant>,
-    heartbeat_at: Option<Instant>,
+    /// When the next heartbeat is due, and the pauses after that.
+    heartbeats: Option<(Instant, Backoff)>,
     /// When a hibernating leader next calls the followers that have not answered, and the pauses after that.
     probing: Option<(Instant, Backoff)>,
     succession: Succession,
@@ -108,7 +112,7 @@ impl Leading {
         self.followers.retain(|id, _| matched.contains_key(id));
         let members = metrics.membership_config.nodes();
         for (&id, &node) in members.filter(|(id, _)| **id != replica.id) {
-            let up_since = peers.up_since(node);
+            let up_since = peers.up_since(node).filter(|_| !look.is_lost(id, node));
             let asked_at = answered.get(&id).copied().flatten();
             let asked_at = asked_at.map(|at| now - openraft::Instant::elapsed(&*at));
             let has = matched.get(&id).copied().flatten().next_index();
@@ -186,16 +190,24 @@ impl Leading {
             false => look.need_raft(),
         };
         // Where no append has shown that a follower is there and knows the last commit, an answered heartbeat does.
-        if !settled
-            && let Some(raft) = raft
-            && !busy
-            && self.heartbeat_at.is_none_or(|at| now >= at + TICK)
-        {
-            drop(raft.trigger().heartbeat().await);
-            self.heartbeat_at = Some(now);
-        }
-        let next_tick = (!settled).then(|| look.next_tick());
+        let next_tick = match raft.filter(|_| !settled && !busy) {
+            Some(raft) => Some(self.send_heartbeat_if_due(raft, now).await),
+            None => {
+                self.heartbeats = None;
+                (!settled).then(|| look.next_tick())
+            }
+        };
         [next_tick, probe_at, review_at].into_iter().flatten().min()
+    }
+
+    /// Returns when the next is due.
+    async fn send_heartbeat_if_due(&mut self, raft: &Raft, now: Instant) -> Instant {
+        let (due, pauses) = self.heartbeats.get_or_insert((now, HEARTBEATS));
+        if *due <= now {
+            drop(raft.trigger().heartbeat().await);
+            *due = now + pauses.pause();
+        }
+        *due
     }
 
     /// Has a hibernating leader call the followers that are up and have not answered. Returns when to look again, or

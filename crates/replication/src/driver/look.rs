@@ -74,12 +74,16 @@ impl Look<'_> {
         let membership = self.metrics.membership_config.membership();
         membership.get_joint_config().iter().all(|voters| {
             let passing = voters.iter().filter(|&&voter| {
-                // A voter with a successor on its node was lost with an earlier folder.
                 let node = membership.get_node(&voter);
-                node.is_some_and(|&node| test(node) && self.plan.replica_on(node) <= Some(voter))
+                node.is_some_and(|&node| test(node) && !self.is_lost(voter, node))
             });
             passing.count() * 2 > voters.len()
         })
+    }
+
+    /// A replica with a successor on its node was lost with an earlier folder.
+    pub fn is_lost(&self, replica: ReplicaId, node: NodeId) -> bool {
+        self.plan.replica_on(node) > Some(replica)
     }
 
     /// Whether one voter is left of several, because the others have been lost.

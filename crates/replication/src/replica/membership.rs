@@ -75,6 +75,8 @@ impl MembershipView {
         replica.replan(plan);
         let change = match next_step(plan, stored.membership(), replica.id, &self.level) {
             Step::Wait => return false,
+            // Learners that had piled up for a node would all be filled at once when it returned.
+            Step::Add(nodes) if !nodes.values().any(|&it| replica.peers.is_up(it)) => return false,
             Step::Add(nodes) => ChangeMembers::AddNodes(nodes),
             Step::Vote(voters) => ChangeMembers::ReplaceAllVoters(voters),
             Step::Remove(replicas) => ChangeMembers::RemoveNodes(replicas),
