@@ -126,3 +126,19 @@ async fn by_default_every_record_that_is_accepted_reaches_a_default_client() {
         api.produce(write).await.unwrap();
     }
 }
+
+#[tokio::test]
+async fn a_listing_is_whole_when_one_shard_has_most_of_it() {
+    let cluster = Cluster::start(1).await;
+    let client = cluster.client();
+    let names = (0..3000).map(|number| format!("id-{number:04}"));
+    let is_chosen =
+        |name: &String| partition_for_key(name.as_bytes(), 12) == 0 || name.ends_with("00");
+    let names = Vec::from_iter(names.filter(is_chosen));
+    for name in &names {
+        let starting = client.transactional_producer(name, Default::default());
+        starting.await.unwrap();
+    }
+    let listed = client.admin().list_transactions(true).await.unwrap();
+    assert_eq!(Vec::from_iter(listed.into_iter().map(|it| it.id)), names);
+}

@@ -78,8 +78,7 @@ impl GroupAdmin {
         listing: Listing<'_>,
         is_seen: impl Fn(&str) -> bool,
     ) -> Result<Vec<Description>, Error> {
-        let limit = listing.limit as u32;
-        let question = question::Kind::List(wire::List { limit });
+        let question = |limit| question::Kind::List(wire::List { limit });
         let named = |reply: wire::Reply| reply.groups.into_iter().map(|it| (it.name.clone(), it));
         let groups = self.shards.list(listing, question, named, is_seen).await?;
         Ok(groups.into_iter().map(|(_, group)| group).collect())

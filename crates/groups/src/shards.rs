@@ -85,11 +85,11 @@ impl Shards {
         Ok(group)
     }
 
-    /// Asks the shards `question`, and returns up to `listing.limit` items that pass `is_seen`, in order of name.
+    /// Returns up to `listing.limit` items that pass `is_seen`, in order of name. `question` asks a shard for so many.
     pub async fn list<T, I: IntoIterator<Item = (String, T)>>(
         &self,
         listing: Listing<'_>,
-        question: question::Kind,
+        question: impl Fn(u32) -> question::Kind,
         items: impl Fn(Reply) -> I,
         is_seen: impl Fn(&str) -> bool,
     ) -> Result<Vec<(String, T)>, Error> {
@@ -103,15 +103,21 @@ impl Shards {
                 shards.push(plan);
             }
         }
+        // Names are hashed to shards, so a little more than an even share from each nearly always fills the page.
+        let share = limit.min(limit / shards.len().max(1) * 5 / 4 + 8);
+        let question = question(share as u32);
         let mut seen = Vec::new();
         let mut after = Some(listing.after.to_owned());
         while let Some(start) = after.filter(|_| seen.len() < limit) {
             let routes = Vec::from_iter(shards.iter().map(|it| self.route_in(it.clone(), &start)));
             let replies = try_join_all(routes.iter().map(|it| it.ask(question.clone()))).await?;
-            let mut found = Vec::from_iter(replies.into_iter().flat_map(&items));
+            let shares = Vec::from_iter(replies.into_iter().map(|it| Vec::from_iter(items(it))));
+            // A shard that has given its whole share may have more names before the later ones of other shards.
+            let lasts = shares.iter().filter_map(|it| it.get(share - 1));
+            after = lasts.map(|(name, _)| name).min().cloned();
+            let mut found = Vec::from_iter(shares.into_iter().flatten());
+            found.retain(|(name, _)| after.as_ref().is_none_or(|last| name <= last));
             found.sort_by(|a, b| a.0.cmp(&b.0));
-            found.truncate(limit);
-            after = found.get(limit - 1).map(|last| last.0.clone());
             seen.extend(found.into_iter().filter(|(name, _)| is_seen(name)));
         }
         seen.truncate(limit);

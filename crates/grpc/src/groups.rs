@@ -72,10 +72,11 @@ impl GroupService for Front {
     async fn list_groups(&self, request: Request<ListGroupsRequest>) -> Reply<ListGroupsResponse> {
         let access = wire::access(&request)?;
         let listing = Listing::after(&request.get_ref().page_token, GROUPS_PER_PAGE + 1);
-        let mut groups = access.groups().list(listing).await.map_err(status)?;
+        let groups = access.groups().list(listing).await.map_err(status)?;
+        let mut groups = Vec::from_iter(groups.into_iter().map(group));
         Ok(Response::new(ListGroupsResponse {
             next_page_token: pages::cut(&mut groups, GROUPS_PER_PAGE, |group| &group.name),
-            groups: groups.into_iter().map(group).collect(),
+            groups,
         }))
     }
 

@@ -1,4 +1,4 @@
-//! Pages keep an answer below gRPC's default limit of 4 MiB. [`cut`] counts a listing's items, and [`Page`] an answer's bytes.
+//! Pages keep an answer below gRPC's default limit of 4 MiB. [`cut`] is for a listing, and [`Page`] for the lists of one answer.
 
 use prost::Message;
 
@@ -66,10 +66,21 @@ impl Page {
     }
 }
 
-/// Cuts a listing by name to `limit` items, and returns the next page's token, which is empty on the last page.
+/// Cuts a listing by name to `limit` items or a page's bytes, and returns the next page's token, which is empty on the last page.
 ///
 /// Ask for one item more than `limit`, which shows whether there is a next page.
-pub fn cut<T>(items: &mut Vec<T>, limit: usize, name: impl Fn(&T) -> &str) -> String {
+pub fn cut<T: Message>(items: &mut Vec<T>, limit: usize, name: impl Fn(&T) -> &str) -> String {
+    let mut bytes = 0;
+    let begins_within_page = |item: &&T| {
+        let begins_at = bytes;
+        bytes += item.encoded_len();
+        begins_at < PAGE_BYTES
+    };
+    let limit = items
+        .iter()
+        .take(limit)
+        .take_while(begins_within_page)
+        .count();
     let has_more = items.len() > limit;
     items.truncate(limit);
     let last = items.last().filter(|_| has_more);
@@ -88,10 +99,12 @@ mod tests {
     #[test]
     fn a_listing_has_a_token_only_if_an_item_is_left_over() {
         for (limit, token) in [(2, "b"), (3, ""), (4, "")] {
-            let mut items = vec!["a", "b", "c"];
+            let mut items = Vec::from(["a", "b", "c"].map(String::from));
             assert_eq!(cut(&mut items, limit, |item| item), token);
             assert_eq!(items.len(), limit.min(3));
         }
+        let mut large = Vec::from(["a", "b", "c"].map(|it| it.repeat(PAGE_BYTES / 2)));
+        assert_eq!(cut(&mut large, 9, |item| &item[..1]), "b");
     }
 
     #[test]

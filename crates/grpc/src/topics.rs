@@ -42,13 +42,11 @@ impl TopicService for Front {
         let access = wire::access(&request)?;
         let after = &request.get_ref().page_token;
         let topics = access.topics().list(after, PAGE_TOPICS + 1).await;
-        let mut topics = topics.map_err(status)?;
+        let topics = topics.map_err(status)?;
+        let mut topics = Vec::from_iter(topics.iter().map(|it| convert::topic(&access, it)));
         Ok(Response::new(ListTopicsResponse {
             next_page_token: pages::cut(&mut topics, PAGE_TOPICS, |topic| &topic.name),
-            topics: topics
-                .iter()
-                .map(|it| convert::topic(&access, it))
-                .collect(),
+            topics,
         }))
     }
 

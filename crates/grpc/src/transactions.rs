@@ -23,8 +23,7 @@ use crate::{Front, Reply, pages, produce, wire};
 const DEFAULT_TIMEOUT_MS: u32 = 60_000;
 /// How long an answer waits for the markers, so that its caller can read what it has committed.
 const MARKER_PATIENCE: Duration = Duration::from_secs(1);
-/// Keeps a page under gRPC's default 4 MiB, however many groups each has.
-const IDS_PER_PAGE: usize = 100;
+const IDS_PER_PAGE: usize = 1000;
 
 #[tonic::async_trait]
 impl TransactionService for Front {
@@ -113,10 +112,10 @@ impl TransactionService for Front {
         let asked = request.into_inner();
         let listing = Listing::after(&asked.page_token, IDS_PER_PAGE + 1);
         let page = access.transactions().list(listing, !asked.all).await;
-        let mut page = page.map_err(status)?;
+        let mut transactions = Vec::from_iter(page.map_err(status)?.into_iter().map(transaction));
         Ok(Response::new(ListTransactionsResponse {
-            next_page_token: pages::cut(&mut page, IDS_PER_PAGE, |it| &it.holder.transactional_id),
-            transactions: page.into_iter().map(transaction).collect(),
+            next_page_token: pages::cut(&mut transactions, IDS_PER_PAGE, |it| &it.transactional_id),
+            transactions,
         }))
     }
 

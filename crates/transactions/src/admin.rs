@@ -130,10 +130,12 @@ impl TransactionAdmin {
         only_unfinished: bool,
         is_seen: impl Fn(&str) -> bool,
     ) -> Result<Vec<Transaction>, Error> {
-        let question = question::Kind::ListTransactions(wire::ListTransactions {
-            limit: listing.limit as u32,
-            only_unfinished,
-        });
+        let question = |limit| {
+            question::Kind::ListTransactions(wire::ListTransactions {
+                limit,
+                only_unfinished,
+            })
+        };
         let named = |reply: wire::Reply| reply.transactional_ids;
         let ids = self.shards.list(listing, question, named, is_seen).await?;
         Ok(ids.into_iter().map(Transaction::of).collect())
