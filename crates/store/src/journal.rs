@@ -20,7 +20,7 @@ use std::time::Duration;
 
 pub use file::JournalFile;
 pub use flips::correct_headers;
-pub use format::{FIRST_KEPT_FILE, Frame, Kind, Location, Position, Salt};
+pub use format::{FIRST_KEPT_FILE, FRAME_HEADER_BYTES, Frame, Kind, Location, Position, Salt};
 pub use leftover::Leftover;
 use parking_lot::{Condvar, Mutex};
 use queue::Queue;

@@ -50,7 +50,7 @@ pub use frames::FrameReader;
 pub use free_space::DiskSpace;
 pub use fs::{Capacity, File, FileSystem, OsFileSystem};
 pub use identity::Identity;
-pub use journal::{Frame, Leftover, Location, direct_buffer};
+pub use journal::{FRAME_HEADER_BYTES, Frame, Leftover, Location, direct_buffer};
 pub use keys::{Changes, Space};
 pub use log::LogSummary;
 pub use old_folder::OldFolder;

@@ -3,6 +3,7 @@
 
 use std::time::{Duration, Instant};
 
+use millrace_store::FRAME_HEADER_BYTES;
 use openraft::LogIdOptionExt;
 
 use super::look::{Look, TICK};
@@ -15,7 +16,7 @@ const MAX_HOLD: u64 = 8;
 /// Entries go between one and two of these after they are applied, so that quiet groups pin no journal files.
 const AGE: Duration = Duration::from_secs(60);
 /// A log of this size holds an empty entry or two, and nothing that has to be erased.
-const EMPTY_ENTRIES_BYTES: u64 = 88;
+const EMPTY_ENTRIES_BYTES: u64 = 2 * FRAME_HEADER_BYTES as u64;
 
 #[derive(Default)]
 pub struct Trimming {

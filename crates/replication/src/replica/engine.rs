@@ -18,7 +18,7 @@ use tokio::task::unconstrained;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
-use super::steady::{Errand, Sent, Signals, Steady, stored_metrics};
+use super::steady::{Errand, Sent, Signals, Steady, blank_metrics, stored_metrics};
 use crate::bells::Bell;
 use crate::raft::{
     LogStore, Machine, Metrics, Network, QUEUED_REQUESTS, Raft, SnapshotMeta, config, has_applied,
@@ -82,7 +82,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// A replica that `may_hibernate` begins that way, unless it has a change of members or entries to apply.
+    /// A replica that `may_hibernate` begins that way, unless it takes part in a change of members or has entries to apply.
     pub async fn start(
         log: LogStore,
         network: Network,
@@ -91,10 +91,11 @@ impl Engine {
         may_hibernate: bool,
     ) -> io::Result<Self> {
         let signals = Arc::new(Signals::new(plan.id));
-        let mut stored = None;
-        if may_hibernate && plan.moving.is_none() {
-            stored = stored_metrics(&log, &mut machine).await?;
-        }
+        let stored = match (may_hibernate, &plan.moving) {
+            (true, None) => stored_metrics(&log, &mut machine).await?,
+            (true, Some(_)) => blank_metrics(&log, &machine),
+            (false, _) => None,
+        };
         let (runner, applied) = if let Some(metrics) = stored {
             let steady = Steady::new(
                 log.clone(),
@@ -397,7 +398,10 @@ impl Engine {
         let raft = Raft::new(log.replica, config(resumes), network, log, machine);
         let raft = raft.await.map_err(io::Error::other)?;
         // The instance's metrics are blank until its first report.
-        let report = raft.metrics().wait_until(is_reported).await;
+        let (last, term) = steady.with_metrics(|it| (it.last_log_index, it.current_term));
+        let is_up_to_date =
+            |it: &Metrics| is_reported(it) || last.is_none() && it.current_term >= term;
+        let report = raft.metrics().wait_until(is_up_to_date).await;
         report.map_err(io::Error::other)?;
         self.state.lock().applied = Some(applied);
         self.run_on(Runner::instance(raft), Admission::AllButWrites);

@@ -27,7 +27,7 @@ use tokio::task::{unconstrained, yield_now};
 use tokio_util::task::TaskTracker;
 
 pub use self::errand::{ERRAND_TIMEOUT, Errand, Sent};
-pub use self::opening::stored_metrics;
+pub use self::opening::{blank_metrics, stored_metrics};
 use self::replicator::Replicator;
 use crate::bells::Bell;
 use crate::raft::{
@@ -319,14 +319,16 @@ impl Steady {
 
     /// Takes no more entries, and resolves once all that is committed is applied. The next instance knows of no more.
     pub async fn close(&self) {
+        self.state.lock().is_closed = true;
+        let is_applied = |state: &State| state.unapplied().is_none() || !state.is_as_reported;
+        self.until(is_applied).await;
+    }
+
+    async fn until(&self, test: impl Fn(&State) -> bool) {
         loop {
             let progressed = self.signals.progressed.notified();
-            {
-                let state = &mut *self.state.lock();
-                state.is_closed = true;
-                if state.unapplied().is_none() || !state.is_as_reported {
-                    return;
-                }
+            if test(&self.state.lock()) {
+                return;
             }
             progressed.await;
         }

@@ -11,6 +11,7 @@ use uuid::Uuid;
 use crate::{EntryId, ReplicaId, SECTOR_BYTES, Vote, checksum};
 
 pub const WRITE_HEADER_BYTES: usize = 32;
+/// What a frame takes in the journal besides its head and its payload.
 pub const FRAME_HEADER_BYTES: usize = 44;
 const WRITE_MAGIC: [u8; 4] = *b"MRJW";
 const ROLL_FLAG: u32 = 1 << 31;

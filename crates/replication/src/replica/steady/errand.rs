@@ -98,14 +98,4 @@ impl Steady {
         state.wants_probe = state.feeds_followers();
         state.wants_probe.then(|| Replicator::ensure(self, state))
     }
-
-    async fn until(&self, test: impl Fn(&State) -> bool) {
-        loop {
-            let progressed = self.signals.progressed.notified();
-            if test(&self.state.lock()) {
-                return;
-            }
-            progressed.await;
-        }
-    }
 }

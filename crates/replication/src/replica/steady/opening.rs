@@ -7,6 +7,17 @@ use openraft::ServerState;
 use crate::raft::{LogStore, Machine, Metrics, Vote, log_id};
 use crate::wire;
 
+/// What an instance would report of a new replica that no leader has called yet. `None` for any other.
+pub fn blank_metrics(log: &LogStore, machine: &Machine) -> Option<Metrics> {
+    let stored = log.store.log(log.replica);
+    let is_blank =
+        stored.last.is_none() && stored.vote.is_none() && machine.last_applied().is_none();
+    is_blank.then(|| Metrics {
+        state: ServerState::Learner,
+        ..Metrics::new_initial(log.replica)
+    })
+}
+
 /// What an instance would report of a replica that has applied its whole log. `None` if entries are left to apply.
 pub async fn stored_metrics(log: &LogStore, machine: &mut Machine) -> io::Result<Option<Metrics>> {
     let stored = log.store.log(log.replica);
