@@ -1,6 +1,6 @@
 //! This node's replica of the metadata, and look-ups in it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Bound;
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use bytes::Bytes;
 use millrace_record::{NodeId, TopicId, partition_for_key};
 use millrace_replication::{Committed, GroupPlan, StateKeys, StateMachine, Unreadable};
 use millrace_store::{Changes, Space};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use prost::Message;
 use tokio::sync::{Notify, watch};
 
@@ -21,6 +21,8 @@ pub struct Catalog {
     pub(crate) state: RwLock<State>,
     /// Wakes the reconciler.
     pub(crate) changed: Notify,
+    /// The topics that have changed since the reconciler last looked, or `None` if it is to look at all.
+    pub(crate) changed_topics: Mutex<Option<HashSet<TopicId>>>,
     /// Changes when a user or a grant does.
     pub(crate) rules_changed: watch::Sender<()>,
     pub(crate) version: watch::Sender<u64>,
@@ -51,6 +53,7 @@ impl Catalog {
         Self {
             state: RwLock::new(State::founded(founding)),
             changed: Notify::new(),
+            changed_topics: Mutex::new(None),
             rules_changed: watch::Sender::new(()),
             version: watch::Sender::new(0),
         }
@@ -165,6 +168,10 @@ impl StateMachine for Catalog {
             // An earlier command may hold the keys of a password that has been replaced.
             changes.erase_commands();
         }
+        let topics = Vec::from_iter(self.state.read().changed_topics());
+        if let Some(changed) = &mut *self.changed_topics.lock() {
+            changed.extend(topics);
+        }
         for (key, value) in self.state.write().take_changes() {
             if value.is_none() {
                 changes.erase_commands();
@@ -180,6 +187,7 @@ impl StateMachine for Catalog {
 
     fn restore(&self, keys: &StateKeys) -> Result<(), Unreadable> {
         *self.state.write() = State::restore(keys)?;
+        *self.changed_topics.lock() = None;
         self.rules_changed.send_replace(());
         self.announce();
         Ok(())

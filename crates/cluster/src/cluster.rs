@@ -84,11 +84,7 @@ impl Cluster {
             metadata: metadata(),
             replication: replication(),
         });
-        let placer = Arc::new(Placer {
-            metadata: metadata(),
-            replication: replication(),
-            placing: Mutex::default(),
-        });
+        let placer = Arc::new(Placer::new(metadata(), replication()));
         Ok(Arc::new(Self {
             metadata: metadata(),
             router: metadata().router.clone(),

@@ -43,9 +43,10 @@ impl Layouts {
             return Err(Error::invalid(message));
         }
         let catalog = self.metadata.catalog(Local).await?;
-        let _placing = self.placer.placing.lock().await;
+        let _placing = self.placer.placing.write().await;
         let partitions = self.placer.place(
             &catalog.state.read(),
+            &[],
             &topic.partitions,
             count,
             topic.replica_count() as usize,

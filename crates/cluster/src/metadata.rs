@@ -1,5 +1,6 @@
 //! This node's way to the metadata: reads of a stated freshness, and commands, whose meaning only `state` knows.
 
+use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,6 +17,9 @@ use crate::split::Split;
 use crate::state::GROUP;
 use crate::wire::{self, MetadataRefusal, Outcome, command};
 use crate::{Catalog, Feature, Topic};
+
+/// How many topics on each side of a missing name are looked at, for the one that may have been meant.
+const NEIGHBOURS: usize = 100;
 
 /// How up to date a read of the metadata must be, from the cheapest to the strictest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,7 +111,12 @@ impl MetadataClient {
             Err(error) => return known().ok_or(error),
         };
         state.topics.get(name).cloned().ok_or_else(|| {
-            let advice = match self.suggest(name, state.topics.keys().map(String::as_str)) {
+            let neighbours = |range| state.topics.range::<str, _>(range).map(|(name, _)| &**name);
+            let before = neighbours((Unbounded, Excluded(name)))
+                .rev()
+                .take(NEIGHBOURS);
+            let after = neighbours((Excluded(name), Unbounded)).take(NEIGHBOURS);
+            let advice = match self.suggest(name, before.chain(after)) {
                 Some(other) => format!("did you mean {other:?}?"),
                 None => format!("create it with `millrace topic create {name}`"),
             };

@@ -7,7 +7,10 @@ const MAX_NAME_CHARACTERS: usize = 249;
 /// The one of `names` that `name` is most likely a slip for.
 pub fn nearest<'a>(name: &str, names: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let name = shortened(name).to_lowercase();
-    let score = |other: &str| strsim::normalized_damerau_levenshtein(&name, &other.to_lowercase());
+    let score = |other: &str| {
+        let edits = strsim::osa_distance(&name, &other.to_lowercase());
+        1.0 - edits as f64 / name.len().max(other.len()) as f64
+    };
     let scored = names.into_iter().map(|other| (score(other), other));
     let close = scored.filter(|(score, _)| *score >= 0.6);
     close.max_by(|a, b| a.0.total_cmp(&b.0)).map(|it| it.1)

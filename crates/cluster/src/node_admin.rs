@@ -90,7 +90,7 @@ impl NodeAdmin {
         resume: Resume,
     ) -> Result<Recovered, Error> {
         let catalog = self.metadata.catalog(Local).await?;
-        let _alone = self.placer.placing.lock().await;
+        let _alone = self.placer.placing.write().await;
         let roster = self.discovery.roster.lock().nodes.clone();
         let known = Vec::from_iter(roster.keys().copied().map(NodeId));
         let is_misjudged = |node: &&NodeId| self.replication.is_up(**node) == gone.contains(*node);

@@ -10,6 +10,16 @@ pub struct ReplicaCounts {
     pub replicas: u32,
 }
 
+impl ReplicaCounts {
+    /// The counts with one more replica, which has this rank among its partition's.
+    pub fn with(self, rank: usize) -> Self {
+        Self {
+            leaders: self.leaders + u32::from(rank == 0),
+            replicas: self.replicas + 1,
+        }
+    }
+}
+
 /// A node that could take replicas.
 pub struct Candidate {
     pub node: NodeId,

@@ -1,11 +1,14 @@
 //! Checks that a topic fits the cluster, and chooses the nodes of its new partitions.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use millrace_error::Error;
+use millrace_record::TopicId;
 use millrace_replication::{GroupPlan, Replication};
-use tokio::sync::Mutex;
+use parking_lot::Mutex;
+use tokio::sync::RwLock;
 
 use crate::Freshness::{Current, Local};
 use crate::growth::DEFAULT_REPLICAS;
@@ -17,6 +20,8 @@ use crate::{Assignment, Catalog, MetadataClient};
 /// How long the founders of a cluster are given to say which level they support, and how often that is looked at.
 const FIRST_REGISTRATION: Duration = Duration::from_secs(2);
 const LOOK_AGAIN: Duration = Duration::from_millis(10);
+/// Topics whose creation a node has under way at once. Others wait.
+const CONCURRENT_CREATIONS: u32 = 64;
 
 /// Waits until a new cluster has its level, or its first topics would be made as an older release makes them.
 pub async fn await_level(catalog: &Catalog) {
@@ -34,15 +39,38 @@ pub async fn await_level(catalog: &Catalog) {
 pub struct Placer {
     pub(crate) metadata: Arc<MetadataClient>,
     pub(crate) replication: Arc<Replication>,
-    /// Held from choosing nodes until the choice is applied, so that the next choice counts it.
-    pub(crate) placing: Mutex<()>,
+    /// Held from choosing nodes until the choice is applied. New topics share it, because they count each other.
+    pub(crate) placing: RwLock<()>,
+    /// The nodes that have been chosen for topics that are being created.
+    proposed: Mutex<HashMap<TopicId, Vec<Placement>>>,
+}
+
+/// Has later choices count a new topic's partitions, until it is dropped.
+pub struct Proposal<'a> {
+    placer: &'a Placer,
+    topic: TopicId,
+}
+
+impl Drop for Proposal<'_> {
+    fn drop(&mut self) {
+        self.placer.proposed.lock().remove(&self.topic);
+    }
 }
 
 impl Placer {
+    pub(crate) fn new(metadata: Arc<MetadataClient>, replication: Arc<Replication>) -> Self {
+        Self {
+            metadata,
+            replication,
+            placing: RwLock::with_max_readers((), CONCURRENT_CREATIONS),
+            proposed: Mutex::default(),
+        }
+    }
+
     /// Checks that a topic with `present` partitions, or a new one with none, may come to have `count`.
     pub async fn check_growth(&self, present: usize, count: u32) -> Result<(), Error> {
         let state = self.metadata.catalog(Local).await?.state.read();
-        self.check_limits(&state, present, count)
+        self.check_limits(state.groups.len(), present, count)
     }
 
     /// Checks that new partitions could be on these nodes.
@@ -60,7 +88,7 @@ impl Placer {
             .map(|count| count as u32)
     }
 
-    fn check_limits(&self, state: &State, present: usize, count: u32) -> Result<(), Error> {
+    fn check_limits(&self, total: usize, present: usize, count: u32) -> Result<(), Error> {
         let in_topic = self.metadata.node.settings.max_topic_partitions;
         let in_cluster = self.metadata.node.settings.max_cluster_partitions;
         if !(1..=in_topic).contains(&count) {
@@ -68,9 +96,7 @@ impl Placer {
                 "a topic cannot have {count} partitions; ask for 1 to {in_topic}, or raise max.topic.partitions"
             )));
         }
-        if count as usize > present
-            && state.groups.len() + count as usize > in_cluster as usize + present
-        {
+        if count as usize > present && total + count as usize > in_cluster as usize + present {
             return Err(Error::invalid(format!(
                 "the cluster would have more than {in_cluster} partitions; delete topics, or raise max.cluster.partitions"
             )));
@@ -78,16 +104,42 @@ impl Placer {
         Ok(())
     }
 
-    /// Nodes for the partitions that bring a topic from `present` up to `count`.
+    /// Nodes for the partitions of a new topic.
+    pub(crate) fn propose(
+        &self,
+        state: &State,
+        topic: TopicId,
+        count: u32,
+        replicas: usize,
+        assignment: &Assignment,
+    ) -> Result<(Vec<Placement>, Proposal<'_>), Error> {
+        let mut proposed = self.proposed.lock();
+        let unapplied = proposed
+            .iter()
+            .filter(|(id, _)| state.topic(**id).is_none());
+        let unapplied = Vec::from_iter(unapplied.flat_map(|(_, partitions)| partitions));
+        let partitions = self.place(state, &unapplied, &[], count, replicas, assignment)?;
+        proposed.insert(topic, partitions.clone());
+        Ok((
+            partitions,
+            Proposal {
+                placer: self,
+                topic,
+            },
+        ))
+    }
+
+    /// Nodes for the partitions that bring a topic from `present` up to `count`. `state` lacks those in `unapplied`.
     pub(crate) fn place(
         &self,
         state: &State,
+        unapplied: &[&Placement],
         present: &[GroupPlan],
         count: u32,
         replicas: usize,
         assignment: &Assignment,
     ) -> Result<Vec<Placement>, Error> {
-        self.check_limits(state, present.len(), count)?;
+        self.check_limits(state.groups.len() + unapplied.len(), present.len(), count)?;
         let more = count.saturating_sub(present.len() as u32);
         if assignment.is_given() {
             return match assignment.0.len() == more as usize {
@@ -99,20 +151,18 @@ impl Placer {
         }
         let loads = state.loads.iter();
         let staying = loads.filter(|(node, _)| state.takes_replicas(**node));
-        let candidates = staying.map(|(&node, &load)| {
+        let candidates = staying.map(|(&node, load)| {
+            let coming = unapplied.iter().map(|it| &it.nodes);
+            let coming = coming.filter_map(|nodes| nodes.iter().position(|&it| it == node.0));
             let ranks = present
                 .iter()
                 .filter_map(|plan| plan.members.iter().position(|member| member.node == node));
-            let in_topic = ReplicaCounts {
-                leaders: ranks.clone().filter(|&rank| rank == 0).count() as u32,
-                replicas: ranks.count() as u32,
-            };
             Candidate {
                 node,
                 up: self.replication.is_fit(node),
                 rack: state.nodes[&node].rack.clone(),
-                load,
-                in_topic,
+                load: coming.fold(*load, ReplicaCounts::with),
+                in_topic: ranks.fold(ReplicaCounts::default(), ReplicaCounts::with),
             }
         });
         let replicas = replicas.min(state.staying_nodes());

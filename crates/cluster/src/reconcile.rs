@@ -1,6 +1,6 @@
 //! Makes this node's replicas and its record match the metadata. Every step can be repeated after a crash.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
+use millrace_record::TopicId;
 use millrace_replication::{GroupPlan, Replication, StateMachine};
 use millrace_store::ReplicaId;
 use tokio::sync::{Notify, RwLock};
 
 use crate::Freshness::Current;
-use crate::state::State;
 use crate::wire::command::Kind;
 use crate::wire::{ConfirmRemoved, NodeRecord};
 use crate::{Catalog, JoinError, MetadataClient};
@@ -39,7 +39,10 @@ pub type OpenReplica = Box<
         + Sync,
 >;
 
-type Unopened = Vec<(Replicated, ReplicaId, GroupPlan)>;
+/// A topic, or `None` for the coordinator's shards.
+type Owner = Option<TopicId>;
+type Opened = HashMap<Owner, HashSet<ReplicaId>>;
+type Unopened = (Owner, ReplicaId, GroupPlan);
 
 /// Opens and removes this node's replicas.
 pub struct Reconciler<'a> {
@@ -57,16 +60,18 @@ impl Reconciler<'_> {
         // Keeps a replica from being removed while it is being opened.
         let turn = RwLock::new(());
         let opening = async {
-            let mut opened = HashSet::new();
+            let mut opened = Opened::new();
             loop {
-                let unopened = self.own_plans(&catalog.state.read(), &mut opened);
+                let unopened = self.own_plans(catalog, &mut opened);
                 let (turn, open_replica) = (&turn, &open_replica);
-                let openings = stream::iter(unopened).map(|(kind, own, plan)| async move {
+                let openings = stream::iter(unopened).map(|unopened| async move {
                     let _opening = turn.read().await;
-                    self.open(catalog, open_replica, (kind, own, plan)).await
+                    self.open(catalog, open_replica, unopened).await
                 });
                 let openings = openings.buffer_unordered(CONCURRENT_OPENINGS);
-                opened.extend(openings.collect::<Vec<_>>().await.into_iter().flatten());
+                for (owner, own) in openings.collect::<Vec<_>>().await.into_iter().flatten() {
+                    opened.entry(owner).or_default().insert(own);
+                }
                 self.replication.replicas().note_all_opened();
                 removals.notify_one();
                 catalog.changed.notified().await;
@@ -94,17 +99,18 @@ impl Reconciler<'_> {
         &self,
         catalog: &Catalog,
         open_replica: &OpenReplica,
-        (kind, own, plan): (Replicated, ReplicaId, GroupPlan),
-    ) -> Option<ReplicaId> {
+        (owner, own, plan): Unopened,
+    ) -> Option<(Owner, ReplicaId)> {
         self.own_replica(catalog, &plan).filter(|it| *it == own)?;
         let opening = async {
+            let kind = owner.map_or(Replicated::Shard, |_| Replicated::Partition);
             let machine = open_replica(kind, own).await?;
             self.replication.replicas().open(plan, own, machine).await
         };
         if let Err(error) = opening.await {
             tracing::error!("replica {own} cannot be opened, and stays out of sync: {error}");
         }
-        Some(own)
+        Some((owner, own))
     }
 
     /// This node's replica of a Raft group by the catalog's present plan, which may be later than `plan`.
@@ -113,27 +119,38 @@ impl Reconciler<'_> {
         state.plan(plan.id)?.replica_on(self.replication.node())
     }
 
-    /// Tells the replicas in `opened` of their plans, and returns those that are not among them, the shards first.
-    fn own_plans(&self, state: &State, opened: &mut HashSet<ReplicaId>) -> Unopened {
-        if !self.metadata.node.is_member_in(state) {
-            return Default::default();
+    /// Tells the replicas in `opened` of plans that may have changed, and returns those that are not among them, the
+    /// shards first.
+    fn own_plans(&self, catalog: &Catalog, opened: &mut Opened) -> Vec<Unopened> {
+        let changed = catalog.changed_topics.lock().replace(HashSet::new());
+        let state = catalog.state.read();
+        if !self.metadata.node.is_member_in(&state) {
+            *catalog.changed_topics.lock() = None;
+            return Vec::new();
         }
+        let topics = changed.unwrap_or_else(|| {
+            let present = state.topics.values().map(|topic| topic.id);
+            present.chain(opened.keys().flatten().copied()).collect()
+        });
         let own = |plan| Some((GroupPlan::replica_on(plan, self.replication.node())?, plan));
-        let earlier = std::mem::take(opened);
-        let mut unopened = Unopened::new();
         own(&state.metadata).inspect(|&(own, plan)| self.replication.replicas().replan(own, plan));
-        for (own, plan) in state.plans().filter_map(own) {
-            if earlier.contains(&own) {
-                opened.insert(own);
-                self.replication.replicas().replan(own, plan);
-            } else {
-                let kind = match state.groups.contains_key(&plan.id) {
-                    true => Replicated::Partition,
-                    false => Replicated::Shard,
-                };
-                unopened.push((kind, own, plan.clone()));
+        let mut unopened = Vec::new();
+        for owner in [None].into_iter().chain(topics.into_iter().map(Some)) {
+            let earlier = opened.remove(&owner).unwrap_or_default();
+            let shards = state.shards.iter().filter(|_| owner.is_none());
+            let topic = owner.and_then(|id| state.topic(id));
+            let plans = shards.chain(topic.into_iter().flat_map(|it| it.plans()));
+            for (own, plan) in plans.filter_map(own) {
+                if earlier.contains(&own) {
+                    opened.entry(owner).or_default().insert(own);
+                    self.replication.replicas().replan(own, plan);
+                } else {
+                    unopened.push((owner, own, plan.clone()));
+                }
             }
         }
+        // Every node opens in the same order, so that a Raft group's replicas come up together.
+        unopened.sort_by_key(|(_, _, plan)| plan.id);
         unopened
     }
 

@@ -186,6 +186,14 @@ impl State {
         changed.any(|key| matches!(key, Key::User(_) | Key::Grant(_)))
     }
 
+    /// The topics whose keys have changed, with repeats.
+    pub fn changed_topics(&self) -> impl Iterator<Item = TopicId> {
+        self.changed.iter().filter_map(|key| match *key {
+            Key::Topic(topic) | Key::Partition(topic, _) => Some(topic),
+            _ => None,
+        })
+    }
+
     /// Whether every node has a feature.
     pub fn supports(&self, feature: Feature) -> bool {
         self.counters.level >= feature.level()

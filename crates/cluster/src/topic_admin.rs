@@ -49,17 +49,17 @@ impl TopicAdmin {
         let config = read_settings(&new.config)?;
         let catalog = self.metadata.catalog(Current).await?;
         await_level(catalog).await;
-        let placing = self.placer.placing.lock().await;
-        let partitions = {
+        let placing = self.placer.placing.read().await;
+        let id = TopicId::random();
+        let proposal = {
             let state = catalog.state.read();
             let replicas = replica_count(&state, new.replicas)?;
             let count = new.partitions.unwrap_or(DEFAULT_PARTITIONS);
             let placer = &self.placer;
             let is_new = !state.topics.contains_key(&new.name);
-            let place = || placer.place(&state, &[], count, replicas, &new.assignment);
+            let place = || placer.propose(&state, id, count, replicas, &new.assignment);
             is_new.then(place).transpose()?
         };
-        let id = TopicId::random().to_string();
         let name = new.name.clone();
         let origin = match new.replicas {
             _ if !self.metadata.supports(Feature::Level4) => ReplicaOrigin::Unrecorded,
@@ -67,10 +67,10 @@ impl TopicAdmin {
             None => ReplicaOrigin::Default,
         };
         let defaults = self.metadata.supports(Feature::Level4).then(new_defaults);
-        let created = match partitions {
-            Some(partitions) => {
+        let created = match proposal {
+            Some((partitions, _proposal)) => {
                 let create = CreateTopic {
-                    id,
+                    id: id.to_string(),
                     name,
                     config,
                     defaults: defaults.unwrap_or_default(),

@@ -12,6 +12,7 @@ use millrace_broker::transactions::Origin;
 use millrace_broker::{Access, Broker, Caller, Error, Isolation, Resource, Right, Topic};
 use millrace_record::{NodeId, TopicId};
 use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 use uuid::Uuid;
 
 use crate::codes::{Refused, of_partition};
@@ -47,6 +48,8 @@ pub struct Call {
     pub access: Access,
     pub envelope: Envelope,
     pub client_id: String,
+    /// A request catches up with the metadata once, however many topics it names.
+    pub caught_up: OnceCell<Result<(), Error>>,
 }
 
 /// How a request names a topic: by id, or by name if the id is nil.
@@ -209,7 +212,10 @@ impl Call {
 
 /// A topic that is about to be shown in detail, or changed.
 pub async fn latest_topic(call: &Call, named: Named<'_>) -> Result<Arc<Topic>, Refused> {
-    let found = call.access.topics().find_latest_topic(named.for_broker());
+    let topics = call.access.topics();
     let refuse = |error| Refused::of_admin(error, InvalidRequest);
+    let caught_up = call.caught_up.get_or_init(|| topics.catch_up()).await;
+    caught_up.clone().map_err(refuse)?;
+    let found = topics.find_local_topic(named.for_broker());
     Ok(found.await.map_err(refuse)?.ok_or(named.unknown())?)
 }

@@ -75,6 +75,7 @@ impl Request {
             access,
             envelope: self.envelope,
             client_id: self.client_id,
+            caught_up: Default::default(),
         };
         (call, self.api, self.body)
     }

@@ -2,8 +2,9 @@
 
 mod assignments;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::Hash;
+use std::sync::Arc;
 
 use kafka_protocol::ResponseError::{
     InvalidConfig, InvalidPartitions, InvalidReplicaAssignment, InvalidReplicationFactor,
@@ -22,15 +23,16 @@ use kafka_protocol::messages::{
     DeleteTopicsRequest, DeleteTopicsResponse,
 };
 use millrace_broker::{Assignment, NewTopic, Override, Resource, Right, check_name, new_defaults};
+use tokio::sync::Mutex;
 use uuid::Uuid;
 
 use crate::call::{Call, Named, exactly, latest_topic};
 use crate::codes::{Refused, fields, text};
 use crate::configs::alter::checked;
 use crate::configs::entry::TopicSettings;
+use crate::entries::{for_all, named_twice, repeated};
 use crate::fault::Fault;
 use crate::metadata::is_reserved;
-use crate::repeats::{named_twice, repeated};
 
 /// The first entry with each key, and a refusal if there are more. A request that allows no time has every entry refused.
 fn to_be_done<'a, T, K: Hash + Eq>(
@@ -75,37 +77,42 @@ pub async fn create_topics(
     call: &Call,
     request: CreateTopicsRequest,
 ) -> Result<CreateTopicsResponse, Fault> {
-    let mut response = CreateTopicsResponse::default();
-    for (asked, is_alone) in to_be_done(&request.topics, request.timeout_ms, |it| it.name.as_str())
-    {
-        let created = match is_alone {
-            Ok(()) => create(call, asked, request.validate_only).await,
-            Err(refused) => Err(refused),
-        };
-        let (code, message) = fields(&created);
-        let result = created.unwrap_or_default().with_name(asked.name.clone());
-        let result = result.with_error_code(code).with_error_message(message);
-        response.topics.push(result);
-    }
-    Ok(response)
+    // Of names that differ only in `.` and `_`, the first is created and the others are then refused.
+    let mut turns = HashMap::<_, Arc<Mutex<()>>>::new();
+    let entries = to_be_done(&request.topics, request.timeout_ms, |it| it.name.as_str());
+    let creations = entries.into_iter().map(|(asked, is_alone)| {
+        let turn = turns
+            .entry(asked.name.replace('.', "_"))
+            .or_default()
+            .clone();
+        async move {
+            let _turn = turn.lock().await;
+            let created = match is_alone {
+                Ok(()) => create(call, asked, request.validate_only).await,
+                Err(refused) => Err(refused),
+            };
+            let (code, message) = fields(&created);
+            let result = created.unwrap_or_default().with_name(asked.name.clone());
+            result.with_error_code(code).with_error_message(message)
+        }
+    });
+    Ok(CreateTopicsResponse::default().with_topics(for_all(creations).await))
 }
 
 pub async fn create_partitions(
     call: &Call,
     request: CreatePartitionsRequest,
 ) -> Result<CreatePartitionsResponse, Fault> {
-    let mut response = CreatePartitionsResponse::default();
-    for (asked, is_alone) in to_be_done(&request.topics, request.timeout_ms, |it| it.name.as_str())
-    {
+    let entries = to_be_done(&request.topics, request.timeout_ms, |it| it.name.as_str());
+    let growths = entries.into_iter().map(|(asked, is_alone)| async move {
         let (code, message) = fields(&match is_alone {
             Ok(()) => grow(call, asked, request.validate_only).await,
             refused => refused,
         });
         let result = CreatePartitionsTopicResult::default().with_name(asked.name.clone());
-        let result = result.with_error_code(code).with_error_message(message);
-        response.results.push(result);
-    }
-    Ok(response)
+        result.with_error_code(code).with_error_message(message)
+    });
+    Ok(CreatePartitionsResponse::default().with_results(for_all(growths).await))
 }
 
 pub async fn delete_topics(
@@ -116,8 +123,8 @@ pub async fn delete_topics(
     let by_name = by_name.map(|name| (Some(name), Uuid::nil()));
     let by_either = request.topics.into_iter().map(|it| (it.name, it.topic_id));
     let named = Vec::from_iter(by_name.chain(by_either));
-    let mut found = Vec::new();
-    for ((name, id), is_alone) in to_be_done(&named, request.timeout_ms, |it| it) {
+    let entries = to_be_done(&named, request.timeout_ms, |it| it).into_iter();
+    let searches = entries.map(|((name, id), is_alone)| async move {
         let topic = match (is_alone, name, id.is_nil()) {
             (Err(refused), ..) => Err(refused),
             (_, Some(name), true) => latest_topic(call, Named::name(name)).await,
@@ -127,38 +134,39 @@ pub async fn delete_topics(
                 "give a topic's name or its id, and not both",
             )),
         };
-        found.push((name.clone(), *id, topic));
-    }
+        (name.clone(), *id, topic)
+    });
+    let mut found = for_all(searches).await;
     // One entry may have given a topic's name, and another its id.
     let topics = found.iter().filter_map(|(.., topic)| topic.as_ref().ok());
-    let twice = repeated(topics.map(|topic| topic.id));
+    let twice = &repeated(topics.map(|topic| topic.id));
     let mut seen = HashSet::new();
-    let mut response = DeleteTopicsResponse::default();
-    for (mut name, mut id, topic) in found {
-        let deleted = match topic {
-            Ok(topic) if !seen.insert(topic.id) => continue,
-            Ok(topic) => {
-                let allowed = call.require(Right::Delete, Resource::Topic, &topic.name);
-                name = Some(text(&topic.name));
-                id = if allowed.is_ok() { topic.id.0 } else { id };
-                match allowed {
-                    Ok(()) if twice.contains(&topic.id) => Err(named_twice()),
-                    Ok(()) => (call.access.topics().delete_topic(&exactly(&topic)).await)
-                        .map_err(|error| Refused::of_admin(error, InvalidRequest)),
-                    denied => denied,
+    found.retain(|(.., topic)| topic.as_ref().map_or(true, |it| seen.insert(it.id)));
+    let deletions = found
+        .into_iter()
+        .map(|(mut name, mut id, topic)| async move {
+            let deleted = match topic {
+                Ok(topic) => {
+                    let allowed = call.require(Right::Delete, Resource::Topic, &topic.name);
+                    name = Some(text(&topic.name));
+                    id = if allowed.is_ok() { topic.id.0 } else { id };
+                    match allowed {
+                        Ok(()) if twice.contains(&topic.id) => Err(named_twice()),
+                        Ok(()) => (call.access.topics().delete_topic(&exactly(&topic)).await)
+                            .map_err(|error| Refused::of_admin(error, InvalidRequest)),
+                        denied => denied,
+                    }
                 }
-            }
-            Err(refused) => Err(refused),
-        };
-        let (code, message) = fields(&deleted);
-        let result = DeletableTopicResult::default()
-            .with_name(name)
-            .with_topic_id(id)
-            .with_error_code(code)
-            .with_error_message(message);
-        response.responses.push(result);
-    }
-    Ok(response)
+                Err(refused) => Err(refused),
+            };
+            let (code, message) = fields(&deleted);
+            DeletableTopicResult::default()
+                .with_name(name)
+                .with_topic_id(id)
+                .with_error_code(code)
+                .with_error_message(message)
+        });
+    Ok(DeleteTopicsResponse::default().with_responses(for_all(deletions).await))
 }
 
 async fn create(

@@ -168,9 +168,13 @@ impl ResizeController {
         let mut jobs = JoinMap::new();
         let mut version = None;
         let mut chores = Vec::new();
+        let mut pause = Duration::ZERO;
         loop {
             if version.replace(catalog.version()) != version {
-                chores = Vec::from_iter(catalog.topics().into_iter().flat_map(Chore::all_of));
+                let topics = catalog.topics();
+                // Where topics come and go by the thousand, one pass over all of them serves many changes.
+                pause = Duration::from_micros(5 * topics.len() as u64);
+                chores = Vec::from_iter(topics.into_iter().flat_map(Chore::all_of));
             }
             let leads = self.metadata.is_controller();
             for (chore, topic) in chores.iter().filter(|it| leads || it.0 == Chore::EndGrace) {
@@ -182,7 +186,7 @@ impl ResizeController {
             tokio::select! {
                 // A job's panic stops the node, so that another node takes the job over.
                 Some((_, ended)) = jobs.join_next() => drop(ended.map_err(|error| resume_unwind(error.into_panic()))),
-                () = catalog.passes(version.unwrap_or(0)) => {}
+                () = catalog.passes(version.unwrap_or(0)) => tokio::time::sleep(pause).await,
                 () = next_tick(TICK), if !chores.is_empty() => {}
             }
         }

@@ -64,10 +64,16 @@ impl TopicsApi<'_> {
         Ok(named.iter().map(|&it| self.reveal(catalog, it)).collect())
     }
 
-    /// Looks one topic up in the latest metadata. Rights are checked as in [`find_topics`](Self::find_topics).
-    pub async fn find_latest_topic(self, named: NameOrId<'_>) -> Result<Option<Arc<Topic>>, Error> {
+    /// Brings this node's copy of the metadata up to the latest that it can get.
+    pub async fn catch_up(self) -> Result<(), Error> {
         self.who.require_login()?;
-        self.reveal(self.metadata.catalog(Latest).await?, named)
+        self.metadata.catalog(Latest).await.map(drop)
+    }
+
+    /// Looks one topic up in this node's copy as it stands. Rights are checked as in [`find_topics`](Self::find_topics).
+    pub async fn find_local_topic(self, named: NameOrId<'_>) -> Result<Option<Arc<Topic>>, Error> {
+        self.who.require_login()?;
+        self.reveal(self.metadata.catalog(Local).await?, named)
     }
 
     fn reveal(self, catalog: &Catalog, (name, id): NameOrId) -> Result<Option<Arc<Topic>>, Error> {

@@ -13,8 +13,8 @@ use super::entry::ValueType;
 use super::{TOPIC, check_kind};
 use crate::call::{Call, Named, latest_topic};
 use crate::codes::{Refused, fields};
+use crate::entries::{for_all, named_twice, repeated};
 use crate::fault::Fault;
-use crate::repeats::{named_twice, repeated};
 
 /// Operations on a setting.
 const SET: i8 = 0;
@@ -191,15 +191,14 @@ async fn alter_all(
     alterations: Vec<Alteration<'_>>,
     checks_only: bool,
 ) -> Vec<Result<(), Refused>> {
-    let twice = repeated(alterations.iter().map(|it| (it.kind, it.name)));
-    let mut outcomes = Vec::new();
-    for alteration in &alterations {
-        outcomes.push(match twice.contains(&(alteration.kind, alteration.name)) {
+    let twice = &repeated(alterations.iter().map(|it| (it.kind, it.name)));
+    let outcomes = alterations.iter().map(|alteration| async move {
+        match twice.contains(&(alteration.kind, alteration.name)) {
             true => Err(named_twice()),
             false => alter(call, alteration, checks_only).await,
-        });
-    }
-    outcomes
+        }
+    });
+    for_all(outcomes).await
 }
 
 async fn alter(call: &Call, asked: &Alteration<'_>, checks_only: bool) -> Result<(), Refused> {
