@@ -87,6 +87,22 @@ async fn of_several_creations_of_one_name_exactly_one_wins() {
 }
 
 #[tokio::test]
+async fn creations_of_one_name_count_once_toward_the_clusters_partitions() {
+    let cluster = Cluster::start_with(3, &["max.cluster.partitions=15"]).await;
+    let request = v1::CreateTopicRequest {
+        name: "log".into(),
+        partition_count: 10,
+        if_not_exists: true,
+        ..Default::default()
+    };
+    let api = cluster.api(1);
+    let race = (0..16).map(|_| api.create_as(request.clone()));
+    for topic in futures_util::future::join_all(race).await {
+        assert_eq!(topic.unwrap().partition_count, 10);
+    }
+}
+
+#[tokio::test]
 async fn settings_are_changed_all_or_none_and_can_be_reset() {
     let cluster = Cluster::start(3).await;
     let api = cluster.api(1);

@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use millrace_pacing::{next_tick, scan_interval};
 use millrace_record::NodeId;
-use millrace_replication::{GroupPlan, Member, Replication};
+use millrace_replication::{GroupId, GroupPlan, Member, Replication};
 
-use self::window::Window;
+use self::window::{Class, Windows};
 use crate::Freshness::Current;
 use crate::growth::{self, DEFAULT_REPLICAS};
 use crate::planner::{Family, Host, Hosts, Placed, move_leaders, move_replicas};
@@ -32,6 +32,11 @@ fn placed(plan: &GroupPlan) -> Placed {
         nodes: plan.members.iter().map(|member| member.node).collect(),
         is_moving: plan.moving.is_some(),
     }
+}
+
+/// The node of a Raft group's newest replica.
+fn newcomer(plan: &GroupPlan) -> Option<NodeId> {
+    Some(plan.members.iter().max_by_key(|it| it.replica)?.node)
 }
 
 /// Plans and carries out the moves of replicas and leaders.
@@ -77,20 +82,35 @@ impl Balancer {
     /// The node that a replica is moving to, if it has filled up on the way. Another is to be found.
     fn stalled_newcomer(&self, plan: &GroupPlan) -> Option<NodeId> {
         plan.moving.as_ref()?.leaving.first()?;
-        let node = plan.members.iter().max_by_key(|it| it.replica)?.node;
+        let node = newcomer(plan)?;
         (self.replication.is_full(node)
             && !self.replication.leader(plan.id)?.in_sync.contains(&node))
         .then_some(node)
     }
 
+    /// The kind of a Raft group's move, if this node leads the group.
+    fn class_of(&self, state: &State, id: GroupId) -> Option<Class> {
+        if self.replication.leader(id)?.member.node != self.replication.node() {
+            None
+        } else if !state.groups.contains_key(&id) {
+            Some(Class::System)
+        } else if self.replication.is_fit(newcomer(state.plan(id)?)?) {
+            Some(Class::Ready)
+        } else {
+            Some(Class::Blocked)
+        }
+    }
+
     /// Membership reconciliation: brings the Raft groups that this node leads to their plans, for ever.
     pub async fn reconcile(&self, catalog: &Catalog) -> Infallible {
-        let mut window = Window::new(Instant::now());
-        let node = self.replication.node();
-        let leads = |id| (self.replication.leader(id)).is_some_and(|it| it.member.node == node);
+        let mut windows = Windows::new(Instant::now());
         loop {
             next_tick(TICK).await;
-            let moving = window.advance(&catalog.state.read().moving, leads, Instant::now());
+            let moving = {
+                let state = catalog.state.read();
+                let class_of = |id| self.class_of(&state, id);
+                windows.advance(&state.moving, class_of, Instant::now())
+            };
             let view = |&id| Some((id, self.replication.replicas().membership_view(id)?));
             let views = Vec::from_iter(moving.iter().filter_map(view));
             if views.is_empty() || self.metadata.catalog(Current).await.is_err() {
@@ -171,7 +191,7 @@ impl Balancer {
         let advancing = moving.filter(|plan| {
             let mut members = plan.members.iter();
             members.all(|it| self.replication.is_fit(it.node))
-                && self.metadata.router.missing_majority(plan).is_none()
+                && self.replication.has_majority(plan)
                 && !plan.is_stranded()
         });
         let max_moves = self.metadata.node.settings.max_moves;

@@ -67,9 +67,7 @@ impl NodeAdmin {
                         "topic {name:?} has {replicas} replicas, which would outnumber the nodes; add a node, or run `millrace topic alter {name} --replicas {left}`"
                     ));
                 }
-                if held.any(|plan| {
-                    plan.moving.is_none() && self.metadata.router.missing_majority(plan).is_some()
-                }) {
+                if held.any(|plan| plan.moving.is_none() && !self.replication.has_majority(plan)) {
                     return refuse(format!(
                         "topic {name:?} has no majority up; start its nodes, or if they are gone for good run `millrace cluster recover`"
                     ));

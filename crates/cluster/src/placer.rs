@@ -1,6 +1,6 @@
 //! Checks that a topic fits the cluster, and chooses the nodes of its new partitions.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -41,8 +41,8 @@ pub struct Placer {
     pub(crate) replication: Arc<Replication>,
     /// Held from choosing nodes until the choice is applied. New topics share it, because they count each other.
     pub(crate) placing: RwLock<()>,
-    /// The nodes that have been chosen for topics that are being created.
-    proposed: Mutex<HashMap<TopicId, Vec<Placement>>>,
+    /// The names of the topics that are being created, and the nodes that have been chosen for them.
+    proposed: Mutex<HashMap<TopicId, (String, Vec<Placement>)>>,
 }
 
 /// Has later choices count a new topic's partitions, until it is dropped.
@@ -108,18 +108,18 @@ impl Placer {
     pub(crate) fn propose(
         &self,
         state: &State,
-        topic: TopicId,
+        (topic, name): (TopicId, &str),
         count: u32,
         replicas: usize,
         assignment: &Assignment,
     ) -> Result<(Vec<Placement>, Proposal<'_>), Error> {
         let mut proposed = self.proposed.lock();
-        let unapplied = proposed
-            .iter()
-            .filter(|(id, _)| state.topic(**id).is_none());
-        let unapplied = Vec::from_iter(unapplied.flat_map(|(_, partitions)| partitions));
+        // Of the proposals for one name, only one can become a topic.
+        let mut by_name = BTreeMap::from_iter(proposed.values().map(|(name, it)| (name, it)));
+        by_name.retain(|&other, _| other != name && !state.topics.contains_key(other));
+        let unapplied = Vec::from_iter(by_name.into_values().flatten());
         let partitions = self.place(state, &unapplied, &[], count, replicas, assignment)?;
-        proposed.insert(topic, partitions.clone());
+        proposed.insert(topic, (name.into(), partitions.clone()));
         Ok((
             partitions,
             Proposal {

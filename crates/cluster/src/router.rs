@@ -154,10 +154,10 @@ impl LeaderRouter {
 
     /// Says so, if most of a Raft group's voters are down.
     pub(crate) fn missing_majority(&self, plan: &GroupPlan) -> Option<String> {
-        let voters = plan.members[..plan.voters].iter().map(|member| member.node);
-        let mut down = Vec::from_iter(voters.filter(|&node| !self.replication.is_up(node)));
-        down.sort_unstable();
-        (down.len() * 2 >= plan.voters).then(|| {
+        (!self.replication.has_majority(plan)).then(|| {
+            let voters = plan.members[..plan.voters].iter().map(|member| member.node);
+            let mut down = Vec::from_iter(voters.filter(|&node| !self.replication.is_up(node)));
+            down.sort_unstable();
             let down: Vec<_> = down.iter().map(|node| format!("node {node}")).collect();
             format!(
                 "no majority of its replicas is up, with {} down; see `millrace cluster status`",
@@ -172,7 +172,7 @@ impl LeaderRouter {
         let new = self.new_groups.lock().see(end, Instant::now(), LEADER_WAIT);
         for (ids, deadline) in new {
             for plan in plans {
-                if ids.contains(&plan.id.0) && self.missing_majority(plan).is_none() {
+                if ids.contains(&plan.id.0) && self.replication.has_majority(plan) {
                     self.replication
                         .await_leader(plan.id, deadline, |_| true)
                         .await;
@@ -183,7 +183,7 @@ impl LeaderRouter {
 
     pub(crate) async fn await_leaders(&self, partitions: &[GroupPlan]) {
         let replication = &self.replication;
-        let has_majority = |plan: &&GroupPlan| self.missing_majority(plan).is_none();
+        let has_majority = |plan: &&GroupPlan| self.replication.has_majority(plan);
         for plan in partitions.iter().filter(has_majority) {
             let deadline = Instant::now() + FIRST_ELECTION;
             let led = replication.await_leader(plan.id, deadline, |_| true);

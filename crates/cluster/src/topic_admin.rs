@@ -57,7 +57,8 @@ impl TopicAdmin {
             let count = new.partitions.unwrap_or(DEFAULT_PARTITIONS);
             let placer = &self.placer;
             let is_new = !state.topics.contains_key(&new.name);
-            let place = || placer.propose(&state, id, count, replicas, &new.assignment);
+            let place =
+                || placer.propose(&state, (id, &new.name), count, replicas, &new.assignment);
             is_new.then(place).transpose()?
         };
         let name = new.name.clone();

@@ -152,6 +152,12 @@ impl Replication {
         self.is_up(node) && !self.is_full(node)
     }
 
+    /// Whether most of a Raft group's voters are up.
+    pub fn has_majority(&self, plan: &GroupPlan) -> bool {
+        let voters = plan.members[..plan.voters].iter();
+        voters.filter(|it| self.is_up(it.node)).count() * 2 > plan.voters
+    }
+
     /// The live replica that takes a Raft group's writes, as far as this node has heard.
     pub fn leader(&self, group: GroupId) -> Option<Leader> {
         let claim = self.peers.leaders.claim(group);
@@ -191,11 +197,9 @@ impl Replication {
     /// The node to send a write to while a Raft group's election waits behind many others, because that hurries it.
     pub fn next_leader(&self, plan: &GroupPlan) -> Option<NodeId> {
         let has_many = self.peers.idle_patience() > NOTICEABLE;
-        let voters = plan.members[..plan.voters].iter().map(|it| it.node);
-        let mut live = voters.filter(|&node| self.is_up(node));
-        let has_majority = live.clone().count() * 2 > plan.voters;
-        live.next()
-            .filter(|_| has_many && has_majority && plan.moving.is_none())
+        let mut voters = plan.members[..plan.voters].iter().map(|it| it.node);
+        let first = voters.find(|&node| self.is_up(node));
+        first.filter(|_| has_many && self.has_majority(plan) && plan.moving.is_none())
     }
 
     /// Sends a command to a Raft group's leader, and resolves once a majority has synced it and the leader applied it.

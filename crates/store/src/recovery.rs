@@ -107,7 +107,8 @@ pub fn recover(
     }
     let loaded = (table.reader).guard(|| load_state(&files, &table.reader, &checkpoint_dir));
     // Keys that sled has lost in silence are no reason to refuse the folder.
-    let mut state = loaded.or_else(|fault| table.verify().and(Err(fault)))?;
+    let blame = |fault| table.verify().err().unwrap_or(fault);
+    let mut state = loaded.map_err(blame)?;
     let replayed = replay(&files, &log, |frame, location| {
         state.usage.record(frame, location);
         let log = state.log_to_change(frame.replica);
@@ -117,7 +118,8 @@ pub fn recover(
             .map_err(|gap| StoreError::damaged(&checkpoint_dir, lost(gap)))?;
         log.record(frame, location);
         Ok(())
-    })?;
+    })
+    .map_err(blame)?;
     state.usage.reach(&replayed.file_ends);
     for number in replayed.damaged {
         let path = Position::start_of(number).path(&files.dir);

@@ -57,9 +57,7 @@ impl ClusterHealth {
                 }
                 // Without a majority there is nothing to catch up with, and the node should go on serving the rest.
                 (None, is_moving) => {
-                    is_starting
-                        && !is_moving
-                        && self.metadata.router.missing_majority(plan).is_none()
+                    is_starting && !is_moving && self.replication.has_majority(plan)
                 }
             };
         let state = catalog.state.read();
