@@ -88,6 +88,19 @@ async fn each_node_in_turn_is_wiped_and_refilled_under_load() {
 }
 
 #[tokio::test]
+async fn a_refill_goes_on_though_its_leaders_hibernate_between_its_steps() {
+    let mut cluster = Cluster::start_with(3, &["replica.rest.ms=1"]).await;
+    cluster.api(1).create("log", 6).await;
+    cluster.api(1).append("log", 0, &["kept"]).await;
+    cluster.healthy().await;
+    cluster.wipe(3);
+    cluster.bring_back(3).await;
+    cluster.kill(1);
+    cluster.api(3).append("log", 0, &["more"]).await;
+    assert_eq!(cluster.api(3).read_values("log").await[0], ["kept", "more"]);
+}
+
+#[tokio::test]
 async fn two_wiped_nodes_wait_and_found_no_second_cluster() {
     let mut cluster = Cluster::start(3).await;
     let id = cluster.api(3).status().await.id;

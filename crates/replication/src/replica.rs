@@ -145,7 +145,7 @@ impl Replica {
         T: Send,
         E: Send,
     {
-        let called = self.engine.call(work);
+        let called = self.engine.call(Purpose::Instance, work);
         async { called.await?.map_err(|_| GroupError::Unavailable) }
     }
 

@@ -40,6 +40,8 @@ pub enum Purpose {
     Routine,
     /// Something that keeps the replica awake.
     Instance,
+    /// A change of members, which waits like a write and keeps the replica awake.
+    Membership,
 }
 
 /// What runs the replica.
@@ -209,6 +211,7 @@ impl Engine {
     /// Runs `work` on the instance, waking the replica if need be.
     pub fn call<W, F>(
         &self,
+        purpose: Purpose,
         work: W,
     ) -> impl Future<Output = Result<F::Output, GroupError>> + use<W, F>
     where
@@ -216,7 +219,7 @@ impl Engine {
         F: Future<Output: Send> + Send + 'static,
     {
         let refuse = |_: &Arc<Steady>, work: W| Err::<Pending<F::Output>, W>(work);
-        self.call_either(Purpose::Instance, work, |raft, work| work(raft), refuse)
+        self.call_either(purpose, work, |raft, work| work(raft), refuse)
     }
 
     /// Gives `input` to the instance or to the hibernating replica, which may hand it back to have the replica woken.
@@ -245,7 +248,7 @@ impl Engine {
                     // A write has its answer once the log is applied, even if its caller is slow to collect that.
                     Purpose::Write => None,
                     Purpose::Routine => Some(routine_calls.token()),
-                    Purpose::Instance => Some(instance_calls.token()),
+                    Purpose::Instance | Purpose::Membership => Some(instance_calls.token()),
                 };
                 let work = awake(raft.clone(), input.take()?);
                 let work = work.inspect(move |_| drop(token));
@@ -261,9 +264,11 @@ impl Engine {
             Runner::Changing(_) | Runner::Stopped(_) => None,
         };
         let state = &mut *self.state.lock();
-        state.was_needed |= purpose == Purpose::Instance;
+        state.was_needed |= matches!(purpose, Purpose::Instance | Purpose::Membership);
         let (waiting, is_admitted) = match purpose {
-            Purpose::Write => (&mut state.writes, state.admission == Admission::All),
+            Purpose::Write | Purpose::Membership => {
+                (&mut state.writes, state.admission == Admission::All)
+            }
             _ => (&mut state.others, state.admission != Admission::Nothing),
         };
         let is_next = is_admitted && waiting.is_empty();

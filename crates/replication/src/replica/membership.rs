@@ -12,7 +12,7 @@ use openraft::vote::leader_id_std::CommittedLeaderId;
 use openraft::{ChangeMembers, LogIdOptionExt, Precondition, ServerState};
 use tokio::time::timeout;
 
-use super::{READ_TIMEOUT, Replica};
+use super::{Purpose, READ_TIMEOUT, Replica};
 use crate::GroupPlan;
 use crate::raft::{Membership, Metrics};
 
@@ -90,8 +90,9 @@ impl MembershipView {
                 last_membership_log_id: *stored.log_id(),
             },
         ];
-        let changing = replica
-            .call(|raft| async move { raft.change_membership_if(change, true, as_noted).await });
+        let changing = replica.engine.call(Purpose::Membership, |raft| async move {
+            raft.change_membership_if(change, true, as_noted).await
+        });
         drop(timeout(READ_TIMEOUT, changing).await);
         false
     }
