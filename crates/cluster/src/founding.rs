@@ -391,12 +391,22 @@ impl Joiner<'_> {
             Ok(admission) => Ok(Ok(admission.into_inner())),
             Err(status) => match status.code() {
                 Code::FailedPrecondition => refused(status.message().into()),
-                Code::Unimplemented => {
+                // A bit that flips in a call's name gets this answer too.
+                Code::Unimplemented if self.is_other_service(address).await => {
                     refused("that is not a peer address; give a node's --peer-listen".into())
                 }
                 _ => Ok(Err(obstacle(&status))),
             },
         }
+    }
+
+    /// Whether an address answers, on a new connection, that it does not know the calls of a peer.
+    async fn is_other_service(&self, address: &str) -> bool {
+        let Some(mut member) = self.discovery.dialer.connect(address).await else {
+            return false;
+        };
+        let answer = member.introduce(IntroduceRequest::default()).await;
+        answer.is_err_and(|status| status.code() == Code::Unimplemented)
     }
 
     /// Has a folder that another has replaced set aside, if the cluster waits for any of its replicas. The node then
