@@ -51,7 +51,7 @@ pub async fn run(args: Args, options: &ClientArgs) -> Result<()> {
     let admin = options.client()?.admin();
     let as_json = options.json;
     match args.verb {
-        Verb::List { all } => show_list(&admin.list_transactions(all).await?, as_json)?,
+        Verb::List { all } => show_list(&admin.list_transactions(all).await?, all, as_json)?,
         Verb::Describe { id } => {
             show_description(&admin.describe_transaction(&id).await?, as_json)?
         }
@@ -91,12 +91,15 @@ fn summary_json(it: &TransactionSummary) -> Value {
     })
 }
 
-fn show_list(transactions: &[TransactionSummary], as_json: bool) -> io::Result<()> {
+fn show_list(transactions: &[TransactionSummary], all: bool, as_json: bool) -> io::Result<()> {
     if as_json {
         return print_json(&transactions.iter().map(summary_json).collect());
     }
     if transactions.is_empty() {
-        eprintln!("No transaction is open.");
+        match all {
+            true => eprintln!("There are no transactional ids."),
+            false => eprintln!("No transaction is open."),
+        }
         return Ok(());
     }
     let row = |it: &TransactionSummary| {

@@ -69,24 +69,9 @@ impl Groups<'_> {
                 problems.extend(self.out_of_sync(plan, &leader));
                 problems.extend(self.full(plan, &leader).filter(|_| takes_records));
             }
-            None => problems.push(self.unled(plan)),
+            None => problems.push(unled(plan, |node| self.replication.is_up(node))),
         }
         problems
-    }
-
-    fn unled(&self, plan: &GroupPlan) -> Problem {
-        let voters = plan.members[..plan.voters].iter().map(|it| it.node);
-        let down = Vec::from_iter(voters.filter(|&node| !self.replication.is_up(node)));
-        let reason = if down.len() * 2 >= plan.voters {
-            format!("no majority is up; start {}", name_nodes(down))
-        } else if let Some(why) = why_stranded(plan) {
-            why
-        } else if plan.moving.is_some() {
-            "an election is under way or too many copies are lost; if this lasts, see `millrace cluster recover`".into()
-        } else {
-            "an election is under way; wait for it".into()
-        };
-        Problem::new(Severity::Outage, format!("no leader, because {reason}"))
     }
 
     fn out_of_sync(&self, plan: &GroupPlan, leader: &Leader) -> Option<Problem> {
@@ -112,6 +97,24 @@ impl Groups<'_> {
     }
 }
 
+fn unled(plan: &GroupPlan, is_up: impl Fn(NodeId) -> bool) -> Problem {
+    let voters = plan.members[..plan.voters].iter().map(|it| it.node);
+    let down = Vec::from_iter(voters.filter(|&node| !is_up(node)));
+    // During a move, the votes may still lie with replicas that are lost or leaving.
+    let may_lack_votes =
+        plan.lost().len() * 2 >= plan.voters || plan.holders().any(|it| !is_up(it.node));
+    let reason = if down.len() * 2 >= plan.voters {
+        format!("no majority is up; start {}", name_nodes(down))
+    } else if let Some(why) = why_stranded(plan) {
+        why
+    } else if plan.moving.is_some() && may_lack_votes {
+        "an election is under way or too many copies are lost; if this lasts, see `millrace cluster recover`".into()
+    } else {
+        "an election is under way; wait for it".into()
+    };
+    Problem::new(Severity::Outage, format!("no leader, because {reason}"))
+}
+
 fn too_few_in_sync(topic: &Topic, plan: &GroupPlan, leader: &Leader) -> Option<Problem> {
     let in_sync = leader.in_sync.len();
     let copies = topic.min_copies(plan).filter(|&it| it as usize > in_sync)?;
@@ -129,4 +132,41 @@ fn too_few_nodes(topic: &Topic, state: &State) -> Option<Problem> {
         let text = format!("there are nodes for only {nodes} of its {replicas} replicas; start empty nodes, which are then refilled");
         Problem::new(Severity::Warning, text)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace_replication::{LostReplica, Member, Moving};
+    use millrace_store::ReplicaId;
+
+    use super::*;
+
+    fn advises_recovery(refilled: &[u32], down: Option<u32>) -> bool {
+        let member = |replica, node| Member {
+            replica: ReplicaId(replica),
+            node: NodeId(node),
+        };
+        let lost = refilled.iter().map(|&node| LostReplica {
+            member: member(node.into(), node),
+            seen: Default::default(),
+        });
+        let plan = GroupPlan {
+            members: vec![member(11, 1), member(12, 2), member(13, 3)],
+            voters: 3,
+            moving: Some(Moving {
+                lost: lost.collect(),
+                ..Moving::default()
+            }),
+            ..GroupPlan::default()
+        };
+        let problem = unled(&plan, |node| Some(node.0) != down);
+        problem.text.contains("cluster recover")
+    }
+
+    #[test]
+    fn recovery_is_advised_only_where_a_refill_may_lack_a_majority() {
+        assert!(!advises_recovery(&[3], None));
+        assert!(advises_recovery(&[3], Some(1)));
+        assert!(advises_recovery(&[2, 3], None));
+    }
 }
