@@ -6,6 +6,17 @@ use super::*;
 use crate::storm::rig::Rig;
 
 const WRITE_HEADER_BYTES: usize = 32;
+const FRAME_HEADER_BYTES: usize = 44;
+
+/// Where the frame starts that holds byte `at` of a journal file. Other replicas' frames may precede it in its write.
+fn frame_around(file: &[u8], at: usize) -> usize {
+    let length = |at: usize| u32::from_le_bytes(file[at..at + 4].try_into().unwrap()) as usize;
+    let after = |it: &usize| Some(it + FRAME_HEADER_BYTES + length(it + 12) + length(it + 16));
+    let magic = file[..at].windows(4).rposition(|it| it == b"MRJW").unwrap();
+    let first = magic - 4 + WRITE_HEADER_BYTES;
+    let starts = std::iter::successors(Some(first), after);
+    starts.take_while(|&it| it <= at).last().unwrap()
+}
 
 /// Writes markers to `solo` and crashes its node, with some bytes inverted in the header of the last frame but two.
 /// Returns how many markers there are.
@@ -300,8 +311,8 @@ async fn a_cluster_of_one_loses_nothing_to_a_wrong_byte_in_a_header() {
     let count = crash_with_a_bad_header(&mut cluster, 1, 21..22).await;
     // This one lies before the last checkpoint.
     let (path, mut bytes, at) = find_in_journal(&cluster.data_dir(1), &marker(1)).unwrap();
-    let frame = bytes[..at].windows(4).rposition(|it| it == b"MRJW");
-    bytes[frame.map_or(0, |it| it - 4 + WRITE_HEADER_BYTES) + 21] ^= 0xff;
+    let frame = frame_around(&bytes, at);
+    bytes[frame + 21] ^= 0xff;
     fs::write(path, bytes).unwrap();
     cluster.launch(1);
     cluster.node(1).logs("nothing is needed from").await;
