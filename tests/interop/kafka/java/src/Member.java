@@ -88,6 +88,8 @@ final class Member implements ConsumerRebalanceListener {
             consumer.commitSync(processed);
         } catch (WakeupException wakeup) {
             consumer.commitSync(processed);
+            // The commit has used the wake-up that was meant for poll().
+            consumer.wakeup();
         }
         release("revoked", partitions);
     }
