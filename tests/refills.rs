@@ -5,6 +5,7 @@ mod lone_replicas;
 mod recovery;
 mod regression;
 mod slow_disks;
+mod slow_links;
 
 use std::fs;
 use std::ops::Range;

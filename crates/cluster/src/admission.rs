@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_error::Error;
 use millrace_record::NodeId;
-use millrace_replication::{GroupPlan, GroupRecovery, Replication};
+use millrace_replication::{GroupError, GroupPlan, GroupRecovery, Replication};
 use prost::Message;
 use tonic::{Request, Response, Status};
 
@@ -14,6 +15,7 @@ use crate::discovery::Discovery;
 use crate::member_key::membership;
 use crate::recovery::admission_of;
 use crate::refill::{has_survivor, is_alone_on};
+use crate::router::{Deadline, Repeat};
 use crate::state::State;
 use crate::wire::founding_service_server::FoundingService;
 use crate::wire::{
@@ -23,6 +25,8 @@ use crate::wire::{
 use crate::{Catalog, Feature, MetadataClient};
 
 const MAX_NODES: usize = 256;
+/// How many Raft groups are asked at a time whether they have a majority.
+const CHECKS_AT_ONCE: usize = 256;
 
 /// Answers the nodes that ask to join.
 pub struct Admissions {
@@ -90,16 +94,28 @@ impl Admissions {
     ) -> Result<(), Status> {
         let node = NodeId(record.id);
         let held = self.check_vacancy(&catalog.state.read(), record)?;
-        for (plan, name) in held {
-            let can_be_refilled = self.metadata.supports(Feature::Level4)
-                && (is_alone_on(&plan, node) || has_survivor(&self.replication, &plan, node));
-            if !can_be_refilled && !self.replication.is_led(plan.id).await {
-                return Err(Status::unavailable(format!(
+        let checks = stream::iter(held).map(|(plan, name)| async move {
+            match self.can_do_without(&plan, node).await {
+                true => Ok(()),
+                false => Err(Status::unavailable(format!(
                     "{name} has no majority without node {node}'s earlier data folder; start the nodes that are down, or this one with that --data-dir. If it is damaged or gone for good, run `millrace cluster recover`"
-                )));
+                ))),
             }
-        }
-        Ok(())
+        });
+        checks.buffered(CHECKS_AT_ONCE).try_collect().await
+    }
+
+    /// Waits out an election, because one failure makes the node ask about all its Raft groups again.
+    async fn can_do_without(&self, plan: &GroupPlan, node: NodeId) -> bool {
+        let can_be_refilled = self.metadata.supports(Feature::Level4)
+            && (is_alone_on(plan, node) || has_survivor(&self.replication, plan, node));
+        let confirm = |_| async {
+            let is_led = self.replication.is_led(plan.id).await;
+            is_led.then_some(()).ok_or(GroupError::Unavailable)
+        };
+        let router = &self.metadata.router;
+        let confirming = router.call(plan, Repeat::Always, Deadline::Election(None), confirm);
+        can_be_refilled || confirming.await.is_ok()
     }
 
     /// In a cluster of two the metadata has no majority without the earlier folder, but this node has every commit.

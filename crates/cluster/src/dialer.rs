@@ -18,12 +18,17 @@ use crate::wire::founding_service_client::FoundingServiceClient;
 use crate::wire::{IntroduceRequest, Introduction};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+/// A call without a deadline, such as one for admission, ends once the other node has left a ping unanswered this long.
+const PING_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// A gRPC channel that lasts as long as this one socket.
 async fn channel(address: &str, socket: impl Socket + 'static) -> Option<Channel> {
     let mut socket = Some(TokioIo::new(socket));
     let once = service_fn(move |_| std::future::ready(socket.take().ok_or("the connection broke")));
     let endpoint = Endpoint::from_shared(format!("http://{address}")).ok()?;
+    let endpoint = endpoint
+        .http2_keep_alive_interval(ANSWER_TIMEOUT)
+        .keep_alive_timeout(PING_TIMEOUT);
     let connecting = endpoint.connect_with_connector(once);
     timeout(ANSWER_TIMEOUT, connecting).await.ok()?.ok()
 }
