@@ -5,8 +5,10 @@ mod consume;
 mod fetch;
 mod groups;
 mod produce;
+mod publish;
 mod retries;
 mod topics;
+mod transact;
 
 use crate::harness::{Api, Cluster};
 

@@ -29,6 +29,7 @@ pub fn topic_partition(topic: &str, partition: u32) -> v1::TopicPartition {
 
 pub fn group_offset(topic: &str, partition: u32, offset: u64) -> v1::GroupOffset {
     v1::GroupOffset {
+        previous: None,
         partition: Some(topic_partition(topic, partition)),
         offset,
         metadata: String::new(),

@@ -120,6 +120,7 @@ fn rules() -> Vec<Rule> {
         rule("RecordService/Produce", on_topic(Write, TOPIC), write.clone()),
         listing("RecordService/ProduceStream", on_topic(Write, TOPIC), ask!(ProduceStreamRequest, request: write.clone()),
             |it: v1::ProduceStreamResponse| !matches!(it.result, Some(produce_stream_response::Result::Error(it)) if it.code() == ErrorCode::Denied)),
+        rule("RecordService/Publish", on_topic(Write, TOPIC), ask!(PublishRequest, topic: TOPIC)),
         rule("RecordService/Fetch", on_topic(Read, TOPIC), fetch_request(TOPIC, 0, 0)),
         rule("RecordService/FetchStream", on_topic(Read, TOPIC), ask!(FetchStreamRequest, start: fetch_request(TOPIC, 0, 0))),
         rule("RecordService/ListOffsets", on_topic(Describe, TOPIC), ask!(ListOffsetsRequest, topic: TOPIC)),

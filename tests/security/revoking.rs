@@ -3,7 +3,10 @@
 use kafka_protocol::messages::MetadataRequest;
 use millrace_client::{Admin, Error, ErrorCode, Grant, NewTopic, Record, Right, StartAt};
 use millrace_proto::v1;
+use millrace_proto::v1::group_service_client::GroupServiceClient;
+use millrace_proto::v1::record_service_client::RecordServiceClient;
 use prost::Message;
+use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Streaming};
 
 use super::grpc_rules::open;
@@ -219,4 +222,81 @@ async fn deleting_a_user_or_changing_its_password_ends_its_streams_connections_a
         ErrorCode::Unauthenticated
     );
     assert_eq!(admin.list_grants(None).await.unwrap(), []);
+}
+
+#[tokio::test]
+async fn publishing_and_transacting_need_the_right_to_write_the_topic_and_no_transactional_id() {
+    use v1::consume_request::Request;
+    use v1::consume_response::Event;
+
+    let locked = Locked::start(1).await;
+    let admin = locked.admin();
+    admin
+        .create_topic(NewTopic::new("log").partitions(1))
+        .await
+        .unwrap();
+    let write = (Right::Write, topic("log"));
+    let rights = [
+        write.clone(),
+        (Right::Read, group(GROUP)),
+        (Right::Read, topic("log")),
+    ];
+    locked.add_user("ann", &rights).await;
+    let as_ann = |mut request: tonic::Request<()>| {
+        let login = super::basic("ann", PASSWORD).parse().unwrap();
+        request.metadata_mut().insert("authorization", login);
+        Ok(request)
+    };
+    let channel = locked.cluster.api(1).channel;
+    let mut records = RecordServiceClient::with_interceptor(channel.clone(), as_ann);
+    let created = records.create_producer(v1::CreateProducerRequest {}).await;
+    let first = publication(
+        "log",
+        created.unwrap().get_ref().producer_id,
+        0,
+        &text_records(&["a"]),
+    );
+    let publishing = idle(&locked, 1, "RecordService/Publish", first).await;
+
+    let (requests, queued) = tokio::sync::mpsc::unbounded_channel();
+    let send = |request| {
+        requests
+            .send(v1::ConsumeRequest {
+                request: Some(request),
+            })
+            .unwrap()
+    };
+    send(Request::Join(join_request()));
+    let mut groups = GroupServiceClient::with_interceptor(channel, as_ann);
+    let call = groups.consume(UnboundedReceiverStream::new(queued)).await;
+    let mut events = call.unwrap().into_inner();
+    let mut inputs = 0;
+    let refusal = loop {
+        let event = match within_deadline("an event comes", events.message()).await {
+            Ok(response) => response.unwrap().event,
+            Err(refusal) => break refusal,
+        };
+        let Some(Event::Records(input)) = event else {
+            continue;
+        };
+        // The second input is the first one's output.
+        inputs += 1;
+        if inputs == 2 {
+            admin
+                .revoke(grants("ann", std::slice::from_ref(&write)))
+                .await
+                .unwrap();
+        }
+        let output = v1::Output {
+            topic: "log".into(),
+            records: input.records,
+        };
+        send(Request::Transact(v1::Transact {
+            outputs: vec![output],
+            offsets: Vec::from_iter(input.next),
+        }));
+        send(Request::Credit(1));
+    };
+    assert_eq!((inputs, refusal.code()), (2, Code::PermissionDenied));
+    assert_eq!(ending(publishing).await, Code::PermissionDenied);
 }

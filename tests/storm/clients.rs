@@ -4,6 +4,7 @@ mod auditors;
 mod compacted;
 mod kafka;
 mod members;
+mod publishers;
 mod readers;
 mod resizer;
 mod stallers;
@@ -47,6 +48,9 @@ pub struct Stage {
     pub table: Mutex<Table>,
     /// How many readers have stalled.
     pub stalls: AtomicU64,
+    /// How many published records were acknowledged, and how many `transact` requests were committed.
+    pub published: AtomicU64,
+    pub transacts: AtomicU64,
     looking: tokio::sync::Mutex<()>,
     apis: Vec<Api>,
     library: millrace_client::Client,
@@ -131,6 +135,8 @@ impl Clients {
             ledger: ledger.clone(),
             table: Mutex::default(),
             stalls: AtomicU64::new(0),
+            published: AtomicU64::new(0),
+            transacts: AtomicU64::new(0),
             looking: Default::default(),
             apis: (1..=VISITOR).map(|id| cluster.api(id)).collect(),
             library: cluster.client().with_timeout(2 * PATIENCE),
@@ -172,6 +178,12 @@ impl Clients {
         }
         others.spawn(auditors::watch_offsets(stage.clone()));
         writers.spawn(resizer::resize(stage.clone()));
+        if !has_release {
+            writers.spawn(publishers::publish(stage.clone(), sequences.clone()));
+            for _ in 0..2 {
+                others.spawn(publishers::copy(stage.clone()));
+            }
+        }
         writers.spawn(
             sequences
                 .clone()

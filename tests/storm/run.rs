@@ -436,6 +436,8 @@ impl Storm {
             ),
             ("commits of the classic group", classic_commits),
             ("readers stalled", stage.stalls.load(Relaxed)),
+            ("records published", stage.published.load(Relaxed)),
+            ("transacts committed", stage.transacts.load(Relaxed)),
             ("scans of the compacted topic", table.scans),
             ("records compacted away", table.removed),
         ];

@@ -1,8 +1,8 @@
 //! Authorization: the one place where rights are checked. A front has no other way to the broker's operations.
 //!
 //! The node that receives a call checks the rights, before anything is forwarded to a leader. Each API here knows its
-//! caller, so a per-user limit or quota belongs here too. Writes all pass [`RecordsApi::produce`]. Reads pass
-//! [`RecordsApi::gather`] or a `Reader`, which would be handed the quota as it is handed the caller's `ReadCheck`.
+//! caller, so a per-user limit or quota belongs here too. Writes pass [`RecordsApi::produce`],
+//! [`RecordsApi::publish`] or [`GroupsApi::consume`]. Reads pass [`RecordsApi::gather`] or a `Reader`, which would be handed the quota as it is handed the caller's `ReadCheck`.
 
 mod cluster;
 mod groups;
@@ -80,6 +80,8 @@ impl Access {
             streams: &self.broker.streams,
             consumers: &self.broker.consumers,
             classic: &self.broker.classic,
+            appender: &self.broker.appender,
+            ids: &self.broker.transactional_ids,
         }
     }
 

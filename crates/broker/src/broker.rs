@@ -23,7 +23,7 @@ use millrace_transactions::{MarkerWriter, OrphanSweeper, TransactionAdmin, Trans
 use tokio::sync::SemaphorePermit;
 
 use crate::monitor::Monitor;
-use crate::produce::{Appender, WriteBudget};
+use crate::produce::{Appender, TransactionalIds, WriteBudget};
 
 /// The broker's limits.
 #[derive(Clone, Debug)]
@@ -62,6 +62,7 @@ pub struct Broker {
     pub(crate) classic: ClassicProtocol,
     pub(crate) transactions: Arc<Transactions>,
     pub(crate) transaction_admin: TransactionAdmin,
+    pub(crate) transactional_ids: Arc<TransactionalIds>,
     pub(crate) monitor: Arc<Monitor>,
     settings: BrokerSettings,
 }
@@ -112,6 +113,7 @@ impl Broker {
                 budget: WriteBudget::new(store, settings.append_buffer_bytes),
                 rotation: Default::default(),
                 max_decompressed_bytes: settings.max_decompressed_bytes,
+                resize_grace: settings.resize_grace,
             }),
             resizes: Arc::new(ResizeController {
                 metadata: metadata(),
@@ -150,6 +152,7 @@ impl Broker {
                 partitions: partitions(),
                 shards: shards(),
             },
+            transactional_ids: Arc::new(TransactionalIds::new(cluster.replication.node())),
             monitor: Arc::new(Monitor {
                 metadata: metadata(),
                 router: cluster.router.clone(),

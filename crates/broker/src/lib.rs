@@ -35,7 +35,8 @@ pub use millrace_topics::{
 };
 pub use monitor::{History, Load};
 pub use produce::{
-    BatchResult, KafkaWrite, OrderingQueue, Payload, Pipelining, Records, Write, Written,
+    BatchResult, Interruption, KafkaWrite, OrderingQueue, Payload, Pipelining, Publication,
+    Records, Write, Written,
 };
 pub use recovery::resumption;
 
@@ -49,7 +50,7 @@ pub mod groups {
     pub use millrace_groups::{
         Event, Failure, GroupDescription, GroupMember, GroupOffset, GroupOffsets, GroupProgress,
         Heartbeat, HeartbeatReply, Join, JoinReply, JoinRequest, Lag, Listing, MAX_METADATA_BYTES,
-        QUEUED_EVENTS, Request, SeekTarget, TopicPartition,
+        Output, QUEUED_EVENTS, Request, SeekTarget, TopicPartition, Transact,
     };
 }
 

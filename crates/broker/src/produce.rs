@@ -1,12 +1,15 @@
 //! The write path: check each batch once, wait for memory budget, and hand the batch to its partition.
 //!
-//! Those steps make one `attempt`. `rerouting` makes further attempts if a resize gets in the way.
+//! Those steps make one `attempt`. `rerouting` makes further attempts if a resize gets in the way. `publish` and
+//! `outputs` do the batching, retrying and transacting for clients that leave those to the node.
 
 mod admission;
 mod attempt;
 mod budget;
 mod ordering;
+mod outputs;
 mod packing;
+mod publish;
 mod record_rules;
 mod rerouting;
 
@@ -18,7 +21,7 @@ use millrace_cluster::Freshness::Latest;
 use millrace_cluster::{Feature, Layouts, LeaderRouter, MetadataClient, ProducerIds, Topic};
 use millrace_error::Error;
 use millrace_metrics::METRICS;
-use millrace_partition::{Chooser, Numbering};
+use millrace_partition::{Chooser, Numbering, StreamRange};
 use millrace_record::{Fingerprint, Offset, ProducerStamp};
 use millrace_replication::Replication;
 use millrace_topics::{CpuPool, Partitions, TopicName, Traffic};
@@ -26,8 +29,10 @@ use millrace_transactions::Transactions;
 
 pub use self::budget::WriteBudget;
 pub use self::ordering::OrderingQueue;
+pub use self::outputs::{NodeTransactor, TransactionalIds};
 pub use self::packing::Records;
 use self::packing::{PartitionBatch, Rotation};
+pub use self::publish::{Interruption, Publication};
 use crate::transactions::TransactionProtocol;
 
 /// What a batch in flight costs beyond its bytes, so that their number is bounded too.
@@ -102,6 +107,24 @@ pub struct BatchResult {
     pub result: Result<Offset, Error>,
     /// For a repeated batch, the latest timestamp that the original was stored with.
     pub first_timestamp: Option<i64>,
+    /// What a published stream had stored before, if that kept the batch from being stored.
+    overlap: Option<StreamRange>,
+}
+
+impl BatchResult {
+    /// Counts the batch in the metrics, and names its partition in any error. The node took the batch at `taken`.
+    fn conclude(&mut self, topic: &Topic, taken: Instant) {
+        match &mut self.result {
+            Ok(_) => METRICS.write_seconds.observe(taken.elapsed().as_secs_f64()),
+            Err(error) => {
+                match error.outcome_unknown() {
+                    true => METRICS.unconfirmed_writes.inc(),
+                    false => METRICS.refused_writes.inc(),
+                }
+                *error = error.clone().about(&topic.name, self.partition);
+            }
+        }
+    }
 }
 
 /// What holds for every attempt of one write.
@@ -137,6 +160,8 @@ pub struct Appender {
     pub(crate) budget: WriteBudget,
     pub(crate) rotation: Rotation,
     pub(crate) max_decompressed_bytes: usize,
+    /// No partition is freed this soon after a write.
+    pub(crate) resize_grace: Duration,
 }
 
 impl Appender {
@@ -211,16 +236,7 @@ impl Appender {
             };
             drop(turn);
             for batch in &mut results {
-                match &mut batch.result {
-                    Ok(_) => METRICS.write_seconds.observe(taken.elapsed().as_secs_f64()),
-                    Err(error) => {
-                        match error.outcome_unknown() {
-                            true => METRICS.unconfirmed_writes.inc(),
-                            false => METRICS.refused_writes.inc(),
-                        }
-                        *error = error.clone().about(&topic.name, batch.partition);
-                    }
-                }
+                batch.conclude(&topic, taken);
             }
             Written {
                 layout_epoch: topic.layout_epoch(),

@@ -33,6 +33,7 @@ impl TopicPartition {
             topic_id: String::new(),
         };
         v1::GroupOffset {
+            previous: None,
             partition: Some(partition),
             offset,
             metadata: String::new(),

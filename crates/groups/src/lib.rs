@@ -35,7 +35,9 @@ pub use self::offsets::{GroupOffsets, OffsetStore};
 pub use self::pattern::matcher;
 pub use self::polled::{ConsumerProtocol, Heartbeat, HeartbeatReply};
 pub use self::refusals::Failure;
-pub use self::session::{Event, Join, QUEUED_EVENTS, Request, SeekTarget, StreamProtocol};
+pub use self::session::{
+    Event, Join, Output, QUEUED_EVENTS, Request, SeekTarget, StreamProtocol, Transact, Transactor,
+};
 pub use self::shards::{Listing, Route, Shards};
 
 const MAX_NAME_BYTES: usize = 255;

@@ -2,7 +2,8 @@
 //!
 //! Four things run side by side. `stream` reads requests, and at once answers credit and heartbeats. `actor` takes the
 //! other requests in order, along with the coordinator's changes. `liveness` sends the member's heartbeats to the
-//! coordinator and keeps the lease. A `feeder` for each partition sends that partition's records.
+//! coordinator and keeps the lease. A `feeder` for each partition sends that partition's records. `transacting`
+//! is the actor's part in a `transact`.
 
 mod actor;
 mod assignment;
@@ -10,6 +11,7 @@ mod feeder;
 mod liveness;
 mod messages;
 mod stream;
+mod transacting;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -24,7 +26,7 @@ use millrace_topics::{Fetcher, Partitions, ReadCheck};
 use tokio::sync::{Notify, Semaphore, mpsc, watch};
 
 use self::messages::MAX_CREDIT;
-pub use self::messages::{Event, Join, Request, SeekTarget};
+pub use self::messages::{Event, Join, Output, Request, SeekTarget, Transact, Transactor};
 use crate::barriers::Lookout;
 use crate::{OffsetStore, Shards};
 

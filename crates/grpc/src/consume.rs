@@ -5,15 +5,16 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
 use millrace_broker::groups::{
-    Assignor, Event, Join, QUEUED_EVENTS, Request, SeekTarget, TopicPartition,
+    Assignor, Event, Join, Output, QUEUED_EVENTS, Request, SeekTarget, TopicPartition, Transact,
 };
-use millrace_broker::{Access, Caller, Error, ErrorKind, Target};
+use millrace_broker::{Access, Caller, Error, ReceiveBudget, Target};
 use millrace_proto::v1::{self, consume_request, consume_response, place, sought};
-use tokio::sync::mpsc;
-use tonic::{Code, Status};
+use tokio::sync::{mpsc, watch};
+use tokio::time::sleep;
+use tonic::Status;
 
 use crate::convert::{self, given, read_offsets, read_partition, status};
-use crate::streams::Messages;
+use crate::streams::{self, KEEPALIVE, Messages};
 
 const DEFAULT_SESSION_TIMEOUT_MS: u32 = 10_000;
 const DEFAULT_PROCESSING_TIMEOUT_MS: u32 = 300_000;
@@ -22,53 +23,59 @@ const DEFAULT_MAX_RECORDS: u32 = 500;
 pub fn stream(
     access: Access,
     caller: Caller,
-    messages: Messages<v1::ConsumeRequest>,
+    messages: Messages<(v1::ConsumeRequest, usize)>,
 ) -> impl Stream<Item = Result<v1::ConsumeResponse, Status>> {
-    let (events, mut queued) = mpsc::channel(QUEUED_EVENTS);
+    let (events, queued) = mpsc::channel(QUEUED_EVENTS);
+    let (keepalive, is_kept_alive) = watch::channel(false);
     // The task outlives a cancelled call, to tell the coordinator. It ends when the messages end.
     let session = tokio::spawn(async move {
-        let mut messages = readable(messages);
-        let join = first_message(&mut messages).await?;
-        let requests = messages.map(|message| request(message?));
+        let mut messages = streams::readable(messages);
+        let join = first_message(&mut messages, keepalive).await?;
+        let receive_budget = caller.receive_budget.clone();
+        let requests = messages.map(|message| request(message?, &receive_budget));
         let groups = access.groups();
         groups.consume(join, caller, requests, events).await
     });
     let failure = stream::once(session).filter_map(|ended| {
-        let stopped = |_| Err(Status::unavailable("this node is stopping; use another"));
-        let ended = ended.map_or_else(stopped, |ended| ended.map_err(status));
-        ready(ended.err().map(Err))
+        let ended = ended.unwrap_or_else(|_| Err(Error::stopping()));
+        ready(ended.err().map(|error| Err(status(error))))
     });
-    let events = stream::poll_fn(move |context| queued.poll_recv(context));
-    events.map(|event| Ok(response(*event))).chain(failure)
+    let responses = stream::unfold(
+        (queued, is_kept_alive),
+        |(mut queued, mut is_kept_alive)| async {
+            let silence = async {
+                is_kept_alive.wait_for(|&it| it).await.ok()?;
+                sleep(KEEPALIVE).await;
+                Some(consume_response::Event::Keepalive(v1::Keepalive {}))
+            };
+            let event = tokio::select! {
+                biased;
+                event = queued.recv() => response(*event?),
+                Some(keepalive) = silence => keepalive,
+            };
+            let event = Some(event);
+            Some((Ok(v1::ConsumeResponse { event }), (queued, is_kept_alive)))
+        },
+    );
+    responses.chain(failure)
 }
 
 async fn first_message(
-    messages: &mut (impl Stream<Item = Result<v1::ConsumeRequest, Error>> + Unpin),
+    messages: &mut (impl Stream<Item = Result<(v1::ConsumeRequest, usize), Error>> + Unpin),
+    keepalive: watch::Sender<bool>,
 ) -> Result<Box<Join>, Error> {
-    match messages.next().await.transpose()?.and_then(|it| it.request) {
-        Some(consume_request::Request::Join(first)) => join(first).map(Box::new),
+    match messages
+        .next()
+        .await
+        .transpose()?
+        .and_then(|it| it.0.request)
+    {
+        Some(consume_request::Request::Join(first)) => {
+            keepalive.send_replace(first.keepalive);
+            join(first).map(Box::new)
+        }
         _ => Err(Error::invalid("a stream's first message must be `join`")),
     }
-}
-
-/// The messages up to the first unreadable one, which becomes an error unless the connection itself failed.
-fn readable(
-    messages: Messages<v1::ConsumeRequest>,
-) -> impl Stream<Item = Result<v1::ConsumeRequest, Error>> {
-    let messages = messages.filter_map(|it| ready(it.map(Some).or_else(explain).transpose()));
-    // Boxed, or a member's task would hold the stream's message buffer once for each function that passes it on.
-    messages.boxed()
-}
-
-fn explain<T>(failure: Status) -> Result<Option<T>, Error> {
-    let kind = match failure.code() {
-        // The codec attaches an error only to a message with too many parts.
-        _ if v1::Error::from_status(&failure).is_some() => ErrorKind::TooLarge,
-        Code::OutOfRange => ErrorKind::TooLarge,
-        Code::InvalidArgument => ErrorKind::InvalidRequest,
-        _ => return Ok(None),
-    };
-    Err(Error::new(kind, failure.message()))
 }
 
 fn join(join: v1::Join) -> Result<Join, Error> {
@@ -118,11 +125,36 @@ fn read_partitions(partitions: Vec<v1::TopicPartition>) -> Result<Vec<TopicParti
     partitions.into_iter().map(read_partition).collect()
 }
 
-fn request(message: v1::ConsumeRequest) -> Result<Request, Error> {
+fn read_transact(
+    message: v1::Transact,
+    bytes: usize,
+    budget: &ReceiveBudget,
+) -> Result<Transact, Error> {
+    let outputs = message.outputs.iter();
+    let decoded = outputs.map(|it| size_of_val(it) + convert::decoded_bytes(&it.records));
+    let memory = budget.hold(bytes + decoded.sum::<usize>());
+    let read = |output: v1::Output| Output {
+        topic: output.topic,
+        records: convert::read_records(output.records),
+    };
+    let previous = Vec::from_iter(message.offsets.iter().map(|it| it.previous));
+    let offsets = read_offsets(message.offsets)?;
+    Ok(Transact {
+        outputs: message.outputs.into_iter().map(read).collect(),
+        offsets: offsets.into_iter().zip(previous).collect(),
+        memory,
+    })
+}
+
+fn request(
+    (message, bytes): (v1::ConsumeRequest, usize),
+    budget: &ReceiveBudget,
+) -> Result<Request, Error> {
     use consume_request::Request as Message;
     Ok(match message.request {
         Some(Message::Credit(more)) => Request::Credit(more),
         Some(Message::Commit(commit)) => Request::Commit(read_offsets(commit.offsets)?),
+        Some(Message::Transact(it)) => Request::Transact(read_transact(it, bytes, budget)?),
         Some(Message::Release(named)) => Request::Release(read_partitions(named.partitions)?),
         Some(Message::Seek(seek)) => Request::Seek(
             read_partition(seek.partition.unwrap_or_default())?,
@@ -143,12 +175,12 @@ fn request(message: v1::ConsumeRequest) -> Result<Request, Error> {
     })
 }
 
-fn response(event: Event) -> v1::ConsumeResponse {
+fn response(event: Event) -> consume_response::Event {
     use consume_response::Event as Message;
     let named = |partitions: Vec<TopicPartition>| v1::TopicPartitions {
         partitions: convert::partitions(partitions),
     };
-    let event = match event {
+    match event {
         Event::Joined {
             member_id,
             addresses,
@@ -161,10 +193,13 @@ fn response(event: Event) -> v1::ConsumeResponse {
         }),
         Event::Revoked(partitions) => Message::Revoked(named(partitions)),
         Event::Lost(partitions) => Message::Lost(named(partitions)),
-        Event::Records(partition, fetched, _place) => {
+        Event::Records(partition, previous, fetched, _place) => {
             let (fetched, _unsent) = convert::fetched(*fetched);
             Message::Records(v1::Records {
-                next: Some(convert::offset(partition.at(fetched.next_offset))),
+                next: Some(v1::GroupOffset {
+                    previous: Some(previous),
+                    ..convert::offset(partition.at(fetched.next_offset))
+                }),
                 records: fetched.records,
                 batches: fetched.batches,
             })
@@ -187,6 +222,5 @@ fn response(event: Event) -> v1::ConsumeResponse {
             heartbeat,
             remaining_ms: remaining.as_millis() as u32,
         }),
-    };
-    v1::ConsumeResponse { event: Some(event) }
+    }
 }

@@ -5,7 +5,7 @@ use millrace_broker::{
     Access, Error, ErrorKind, Fetched, Isolation, Portion, Target, Topic, TopicName, Unsent,
 };
 use millrace_proto::v1::{self, ErrorCode, Format, Outcome, Position};
-use millrace_record::Batch;
+use millrace_record::{Batch, Record, now_ms};
 use tonic::Status;
 
 const DEFAULT_BYTES: u32 = 1 << 20;
@@ -131,6 +131,20 @@ pub fn fetched(fetched: Fetched) -> (v1::FetchResponse, Unsent) {
     (response, fetched.unsent)
 }
 
+/// Records to write. One without a timestamp gets the present time.
+pub fn read_records(records: Vec<v1::Record>) -> Vec<Record> {
+    let now_ms = now_ms();
+    let records = records.into_iter();
+    records.map(|record| record.into_record(now_ms)).collect()
+}
+
+/// What records take beyond their message's buffer.
+pub fn decoded_bytes(records: &[v1::Record]) -> usize {
+    let headers = records.iter().flat_map(|record| &record.headers);
+    let headers = headers.map(|header| size_of_val(header) + header.key.len());
+    size_of_val(records) + headers.sum::<usize>()
+}
+
 pub fn read_partition(named: v1::TopicPartition) -> Result<TopicPartition, Error> {
     Ok(TopicPartition {
         topic: topic_name(named.topic, &named.topic_id)?,
@@ -165,6 +179,7 @@ pub fn partitions(partitions: Vec<TopicPartition>) -> Vec<v1::TopicPartition> {
 
 pub fn offset(offset: GroupOffset) -> v1::GroupOffset {
     v1::GroupOffset {
+        previous: None,
         partition: Some(partition(offset.partition)),
         offset: offset.offset,
         metadata: offset.metadata,

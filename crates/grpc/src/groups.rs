@@ -27,7 +27,7 @@ impl GroupService for Front {
     ) -> Reply<Self::ConsumeStream> {
         let access = wire::access(&requests)?;
         let caller = streams::caller(requests.extensions());
-        let responses = consume::stream(access, caller, streams::requests(requests));
+        let responses = consume::stream(access, caller, streams::sized_requests(requests));
         Ok(streams::respond(responses))
     }
 

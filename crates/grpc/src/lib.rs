@@ -12,6 +12,7 @@ mod groups;
 mod health;
 mod pages;
 mod produce;
+mod publish;
 mod records;
 mod server;
 mod streams;

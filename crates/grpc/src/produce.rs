@@ -10,7 +10,7 @@ use millrace_proto::v1::{
     ProduceRequest, ProduceResponse, ProduceResult, ProduceStreamRequest, ProduceStreamResponse,
     Producer, produce_result, produce_stream_response,
 };
-use millrace_record::{ProducerStamp, now_ms};
+use millrace_record::ProducerStamp;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
@@ -117,11 +117,9 @@ fn write(request: ProduceRequest, ordering: Option<OrderingQueue>) -> Result<Wri
     let partition = request.partition;
     let producer = request.producer;
     let payload = if batches.is_empty() {
-        let now_ms = now_ms();
         let has_own_timestamps = records.iter().all(|it| it.timestamp.is_some());
-        let records = records.into_iter().map(|record| record.into_record(now_ms));
         Payload::Records(Records {
-            records: records.collect(),
+            records: convert::read_records(records),
             partition,
             producer: producer.map(stamp).transpose()?,
             has_own_timestamps,

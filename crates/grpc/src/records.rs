@@ -1,4 +1,4 @@
-//! `RecordService`. Writes go on in `produce`, and reads in `fetch`.
+//! `RecordService`. Writes go on in `produce` and `publish`, and reads in `fetch`.
 
 use std::sync::Arc;
 
@@ -7,14 +7,14 @@ use millrace_proto::v1::record_service_server::RecordService;
 use millrace_proto::v1::{
     CreateProducerRequest, CreateProducerResponse, FetchRequest, FetchResponse, FetchStreamRequest,
     FetchStreamResponse, ListOffsetsRequest, ListOffsetsResponse, PartitionOffset, ProduceRequest,
-    ProduceResponse, ProduceStreamRequest, ProduceStreamResponse, list_offsets_request,
-    partition_offset,
+    ProduceResponse, ProduceStreamRequest, ProduceStreamResponse, PublishRequest, PublishResponse,
+    list_offsets_request, partition_offset,
 };
 use tonic::{Request, Response, Streaming};
 
 use crate::convert::{self, status};
 use crate::streams::{self, Messages};
-use crate::{Front, Reply, fetch, produce, wire};
+use crate::{Front, Reply, fetch, produce, publish, wire};
 
 /// The most partitions that one ListOffsets may name.
 const MAX_LISTED_PARTITIONS: usize = 10_000;
@@ -22,6 +22,7 @@ const MAX_LISTED_PARTITIONS: usize = 10_000;
 #[tonic::async_trait]
 impl RecordService for Front {
     type ProduceStreamStream = Messages<ProduceStreamResponse>;
+    type PublishStream = Messages<PublishResponse>;
     type FetchStreamStream = Messages<FetchStreamResponse>;
 
     async fn produce(&self, request: Request<ProduceRequest>) -> Reply<ProduceResponse> {
@@ -37,6 +38,16 @@ impl RecordService for Front {
         let access = wire::access(&requests)?;
         let receive_budget = streams::caller(requests.extensions()).receive_budget;
         let responses = produce::stream(access, receive_budget, streams::requests(requests));
+        Ok(streams::respond(responses))
+    }
+
+    async fn publish(
+        &self,
+        requests: Request<Streaming<PublishRequest>>,
+    ) -> Reply<Self::PublishStream> {
+        let access = wire::access(&requests)?;
+        let receive_budget = streams::caller(requests.extensions()).receive_budget;
+        let responses = publish::stream(access, receive_budget, streams::sized_requests(requests));
         Ok(streams::respond(responses))
     }
 

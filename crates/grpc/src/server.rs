@@ -47,7 +47,7 @@ const PING_TIMEOUT: Duration = Duration::from_secs(20);
 /// The limit on a call's messages, if it is one that streams them.
 fn stream_limit(path: &str, max_request_bytes: usize) -> Option<MaxBytes> {
     match path.strip_prefix("/millrace.v1.")? {
-        "RecordService/ProduceStream" | "RecordService/FetchStream" => {
+        "RecordService/ProduceStream" | "RecordService/Publish" | "RecordService/FetchStream" => {
             Some(MaxBytes(max_request_bytes))
         }
         "GroupService/Consume" => Some(MaxBytes(MAX_GROUP_REQUEST_BYTES)),

@@ -3,20 +3,25 @@
 //! tonic can do this, but each of its streams keeps a buffer as large as its largest message in either direction, for as
 //! long as it is open. A thousand idle streams would hold gigabytes. Here each message has memory of its own.
 
+use std::future::ready;
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
+use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 use futures_util::stream::BoxStream;
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
-use millrace_broker::{Arriving, Caller};
+use millrace_broker::{Arriving, Caller, Error, ErrorKind};
+use millrace_proto::v1;
 use prost::Message;
 use tonic::body::Body;
 use tonic::codegen::http::{Extensions, HeaderMap};
 use tonic::{Code, Request, Response, Status, Streaming};
 
+/// The longest silence on a stream that promises signs of life.
+pub const KEEPALIVE: Duration = Duration::from_secs(1);
 const PREFIX_BYTES: usize = 5;
 /// A message is given this much at first, and more only as its bytes arrive.
 const FIRST_ALLOCATION_BYTES: usize = 2 << 20;
@@ -46,7 +51,14 @@ impl Bypass {
 pub struct MaxBytes(pub usize);
 
 /// The messages of a call whose body has bypassed tonic. They end after the first error.
-pub fn requests<T: Message + Default + 'static>(mut call: Request<Streaming<T>>) -> Messages<T> {
+pub fn requests<T: Message + Default + 'static>(call: Request<Streaming<T>>) -> Messages<T> {
+    sized_requests(call).map_ok(|(message, _)| message).boxed()
+}
+
+/// Like [`requests`], each with the size of the buffer that any part of it keeps alive.
+pub fn sized_requests<T: Message + Default + 'static>(
+    mut call: Request<Streaming<T>>,
+) -> Messages<(T, usize)> {
     let extensions = call.extensions_mut();
     let incoming = Incoming {
         body: Bypass::take(extensions).unwrap_or_default(),
@@ -60,9 +72,28 @@ pub fn requests<T: Message + Default + 'static>(mut call: Request<Streaming<T>>)
         let Some(message) = incoming.next().await? else {
             return Ok(None);
         };
-        Ok(Some((millrace_proto::decode(message)?, incoming)))
+        let bytes = message.len();
+        Ok(Some(((millrace_proto::decode(message)?, bytes), incoming)))
     });
     messages.boxed()
+}
+
+/// The messages up to the first unreadable one, which becomes an error unless the connection itself failed.
+pub fn readable<T: Send + 'static>(messages: Messages<T>) -> BoxStream<'static, Result<T, Error>> {
+    let messages = messages.filter_map(|it| ready(it.map(Some).or_else(explain).transpose()));
+    // Boxed, or a call's task would hold the stream's message buffer once for each function that passes it on.
+    messages.boxed()
+}
+
+fn explain<T>(failure: Status) -> Result<Option<T>, Error> {
+    let kind = match failure.code() {
+        // The codec attaches an error only to a message with too many parts.
+        _ if v1::Error::from_status(&failure).is_some() => ErrorKind::TooLarge,
+        Code::OutOfRange => ErrorKind::TooLarge,
+        Code::InvalidArgument => ErrorKind::InvalidRequest,
+        _ => return Ok(None),
+    };
+    Err(Error::new(kind, failure.message()))
 }
 
 struct Incoming {
@@ -110,7 +141,7 @@ impl Incoming {
         }
         if length > self.max_bytes {
             return Err(Status::out_of_range(format!(
-                "a message of {length} bytes is over the limit of {}",
+                "a message of {length} bytes is over the limit of {}; send less at once",
                 self.max_bytes
             )));
         }

@@ -33,11 +33,13 @@ pub use error::{AppendError, ReadError};
 pub use index::{Index, Row};
 pub use isolation::Isolation;
 pub use log::{Damage, LocalLog};
-pub use partition::{Appended, Checks, Found, Numbering, Partition, Progress, Routing};
+pub use partition::{
+    Appended, Checks, Found, MIN_PRODUCER_MEMORY, Numbering, Partition, Progress, Routing,
+};
 pub use reclaim::reclaim;
 pub use recovery::{resumption, resumption_at_level_3};
 pub use replica::PartitionReplica;
 pub use seals::PartitionStatus;
 pub use transactions::{OpenTransaction, ProducerState};
 pub use transfer::Transfers;
-pub use wire::{Chooser, Seal, TransactionToken};
+pub use wire::{Chooser, Seal, StreamRange, TransactionToken};

@@ -12,7 +12,8 @@ use prost::Message;
 use tokio::sync::watch;
 
 use crate::wire::{
-    self, Chooser, Question, Reply, Summary, TransactionToken, command, outcome, question,
+    self, Chooser, Question, Reply, StreamRange, Summary, TransactionToken, command, outcome,
+    question,
 };
 use crate::{AppendError, Isolation, PartitionReplica, PartitionStatus, ReadError, Seal};
 
@@ -21,7 +22,7 @@ const PRODUCER_EXPIRY: Duration = Duration::from_secs(7 * 24 * 3600);
 const MAX_PRODUCERS: u32 = 10_000;
 /// No producer is forgotten sooner than this, which is longer than clients repeat a batch for by default. Instead,
 /// a partition that remembers `MAX_RECENT_PRODUCERS` has new producers wait, as backpressure.
-const MIN_PRODUCER_MEMORY: Duration = Duration::from_secs(15 * 60);
+pub const MIN_PRODUCER_MEMORY: Duration = Duration::from_secs(15 * 60);
 const MAX_RECENT_PRODUCERS: u32 = 100_000;
 /// A read that has waited this long at the end needs no ReadIndex. A follower may take a while to hear of a commit.
 const MIN_UNCONFIRMED_WAIT: Duration = Duration::from_secs(1);
@@ -35,6 +36,8 @@ pub enum Numbering {
     ByRecordOfName(i64),
     /// The producer's requests, whichever partitions they went to. A higher era may repeat one with other records.
     ByRequest(u32),
+    /// The records of a published stream, whichever partitions they went to.
+    ByStream(StreamRange),
 }
 
 /// How a batch came to its partition.
@@ -66,6 +69,8 @@ pub struct Appended {
     pub index: u64,
     /// For a repeat, the latest timestamp that the first attempt was stored with.
     pub first_timestamp: Option<i64>,
+    /// What a published stream had stored before, if that overlaps the batch. The batch is then not stored.
+    pub overlap: Option<StreamRange>,
 }
 
 /// Where a search by time landed.
@@ -215,10 +220,11 @@ impl Partition {
         token: Option<TransactionToken>,
         timeout: Option<Duration>,
     ) -> impl Future<Output = Result<Appended, AppendError>> + use<> {
-        let (era, former_producers) = match numbering {
-            Numbering::ByRecord => (0, 0),
-            Numbering::ByRecordOfName(below) => (0, below),
-            Numbering::ByRequest(era) => (era, 0),
+        let (era, former_producers, stream) = match numbering {
+            Numbering::ByRecord => (0, 0, None),
+            Numbering::ByRecordOfName(below) => (0, below, None),
+            Numbering::ByRequest(era) => (era, 0, None),
+            Numbering::ByStream(range) => (0, 0, Some(range)),
         };
         let limits = limits(self.replication.clock(), checks.keeps_recent_producers);
         let append = limits.map(|limits| wire::Append {
@@ -226,7 +232,9 @@ impl Partition {
             era,
             layout_epoch: routing.layout_epoch,
             chooser: routing.chooser.into(),
-            fingerprint: checks.fingerprint,
+            // Without one, a request that shares a stream's producer id could pass for a repeat of this batch.
+            fingerprint: checks.fingerprint.or(stream.map(|it| it.last_fingerprint)),
+            stream,
             keeps_to_transaction: checks.keeps_to_transaction,
             former_producers,
             ..limits
@@ -244,10 +252,15 @@ impl Partition {
                 offset,
                 index: answer.index,
                 first_timestamp,
+                overlap: None,
             };
             match wire::Outcome::decode(answer.body).unwrap_or_default().kind {
                 Some(outcome::Kind::BaseOffset(offset)) => Ok(at(offset, None)),
                 Some(outcome::Kind::Repeat(it)) => Ok(at(it.base_offset, it.max_timestamp)),
+                Some(outcome::Kind::Overlap(stored)) => Ok(Appended {
+                    overlap: Some(stored),
+                    ..at(0, None)
+                }),
                 Some(outcome::Kind::OutOfOrder(next)) => Err(AppendError::OutOfOrder(next)),
                 Some(outcome::Kind::Reused(sequence)) => Err(AppendError::Reused(sequence)),
                 Some(outcome::Kind::OutsideTransaction(_)) => Err(AppendError::OutsideTransaction),

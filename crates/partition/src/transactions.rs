@@ -5,7 +5,7 @@ use millrace_replication::{Command, GroupError};
 
 use crate::partition::{head, limits};
 pub use crate::wire::Open as OpenTransaction;
-use crate::wire::{Mark, Producer, command, question};
+use crate::wire::{Mark, Producer, StreamRange, command, question};
 use crate::{Partition, PartitionReplica, PartitionStatus, ReadError};
 
 /// What a partition remembers of a producer.
@@ -19,12 +19,16 @@ pub struct ProducerState {
     pub last_sequence: Option<i32>,
     /// The latest timestamp in the producer's last batch, or the time of a marker that has followed that batch.
     pub last_timestamp: i64,
+    /// When the producer last wrote here, by the cluster's clock.
+    pub last_write_ms: i64,
     /// Whether any of the producer's transactions has ended here.
     pub has_had_marker: bool,
     /// The producer's transaction, if that has written here and has had no marker.
     pub open: Option<OpenTransaction>,
     /// The producer's transactions that have had a commit marker here.
     pub commits: RecentCommits,
+    /// What the producer's published stream has stored here.
+    pub stream: Vec<StreamRange>,
 }
 
 impl ProducerState {
@@ -35,9 +39,11 @@ impl ProducerState {
             epoch: producer.epoch as i16,
             last_sequence: last.map(|it| next_sequence(it.sequence, it.records.saturating_sub(1))),
             last_timestamp: producer.last_timestamp(),
+            last_write_ms: producer.last_write_ms,
             commits: producer.commits(),
             has_had_marker: producer.marked > 0,
             open: producer.open,
+            stream: producer.stream,
         }
     }
 }

@@ -15,7 +15,7 @@ use tonic_prost::ProstEncoder;
 
 use crate::v1::{
     CommitOffsetsRequest, ConsumeRequest, Error, ErrorCode, Outcome, ProduceRequest,
-    ProduceStreamRequest, SendOffsetsRequest,
+    ProduceStreamRequest, PublishRequest, SendOffsetsRequest,
 };
 
 /// The most records, headers, batches and partitions, taken together, in one request.
@@ -30,7 +30,17 @@ const PRODUCE: Shape = Shape(&[(2, RECORD), (5, LEAF)]);
 const PRODUCE_STREAM: Shape = Shape(&[(1, PRODUCE)]);
 const JOIN: Shape = Shape(&[(2, LEAF), (16, LEAF), (17, LEAF)]);
 const LIST: Shape = Shape(&[(1, LEAF)]);
-const CONSUME: Shape = Shape(&[(1, JOIN), (3, LIST), (4, LIST), (6, LIST), (7, LIST)]);
+const OUTPUT: Shape = Shape(&[(2, RECORD)]);
+const TRANSACT: Shape = Shape(&[(1, OUTPUT), (2, LEAF)]);
+const CONSUME: Shape = Shape(&[
+    (1, JOIN),
+    (3, LIST),
+    (4, LIST),
+    (6, LIST),
+    (7, LIST),
+    (10, TRANSACT),
+]);
+const PUBLISH: Shape = Shape(&[(4, RECORD)]);
 const COMMIT_OFFSETS: Shape = Shape(&[(2, LEAF)]);
 const SEND_OFFSETS: Shape = Shape(&[(6, LEAF)]);
 
@@ -105,6 +115,8 @@ fn parts<U: 'static>(message: &[u8]) -> Result<usize, DecodeError> {
     } else if TypeId::of::<U>() == TypeId::of::<ProduceStreamRequest>() {
         // The wrapped request is not one of its own parts.
         Ok(PRODUCE_STREAM.count_parts(message)?.saturating_sub(1))
+    } else if TypeId::of::<U>() == TypeId::of::<PublishRequest>() {
+        PUBLISH.count_parts(message)
     } else if TypeId::of::<U>() == TypeId::of::<ConsumeRequest>() {
         CONSUME.count_parts(message)
     } else if TypeId::of::<U>() == TypeId::of::<CommitOffsetsRequest>() {

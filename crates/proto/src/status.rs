@@ -1,6 +1,7 @@
 //! Carries an [`Error`] in a gRPC status.
 
 use prost::Message;
+use tonic::metadata::{MetadataMap, MetadataValue};
 use tonic::{Code, Status};
 
 use crate::v1::{Error, ErrorCode};
@@ -55,6 +56,19 @@ impl From<Error> for Status {
                 value: error.encode_to_vec(),
             }],
         };
-        Status::with_details(code, error.message, details.encode_to_vec().into())
+        // Decoding the details takes a library that generated stubs do not bring.
+        let mut trailers = MetadataMap::new();
+        for (name, text) in [
+            ("millrace-code", error.code().as_str_name()),
+            ("millrace-outcome", error.outcome().as_str_name()),
+            (
+                "millrace-retriable",
+                if error.retriable { "true" } else { "false" },
+            ),
+        ] {
+            trailers.insert(name, MetadataValue::from_static(text));
+        }
+        let details = details.encode_to_vec().into();
+        Status::with_details_and_metadata(code, error.message, details, trailers)
     }
 }

@@ -1,5 +1,7 @@
 //! Tells a repeat of a batch from another batch that claims the same sequence.
 
+use crate::Record;
+
 /// An odd number with well mixed bits, so that the order of the records counts.
 const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
 
@@ -19,6 +21,15 @@ impl Fingerprint {
             hash: 1,
             has_timestamps,
         }
+    }
+
+    /// The hash of one record, whatever its timestamp.
+    pub fn of(record: &Record) -> u64 {
+        let mut encoded = Vec::with_capacity(record.body_bytes(0, 0) + 8);
+        record.encode(0, 0, &mut encoded);
+        let mut fingerprint = Self::new(false);
+        fingerprint.add(0, &encoded);
+        fingerprint.hash
     }
 
     /// The hash so far.

@@ -27,10 +27,10 @@ pub struct Header {
     pub value: Option<Bytes>,
 }
 
-/// The most headers on one record. Each takes two bytes in a batch and 56 once decoded.
-const MAX_HEADERS: usize = 65_536;
-
 impl Record {
+    /// The most headers on one record. Each takes two bytes in a batch and 56 once decoded.
+    pub const MAX_HEADERS: usize = 65_536;
+
     /// The bytes that follow the record's length in a batch.
     pub(crate) fn body_bytes(&self, timestamp_delta: i64, offset_delta: u32) -> usize {
         let headers = self.headers.iter();
@@ -86,7 +86,7 @@ impl<'a> RawRecord<'a> {
             value: take_field(body)?,
         };
         let count = usize::try_from(take_varint(body)?).ok();
-        let count = count.filter(|&count| count <= MAX_HEADERS);
+        let count = count.filter(|&count| count <= Record::MAX_HEADERS);
         for _ in 0..count.ok_or(Malformed("a record must have from 0 to 65,536 headers"))? {
             let key = take_field(body)?.and_then(|key| str::from_utf8(key).ok());
             let key = key.ok_or(Malformed("a header's key is not UTF-8 text"))?;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::publishers::COPIERS;
 use super::{PAUSE, Stage};
 
 /// The topic that is resized, and the group that reads it.
@@ -11,7 +12,7 @@ pub const FOLLOWERS: &str = "followers";
 /// Its members fall behind by this much. If they kept up, they would have each key in order even with no barrier.
 pub const NAP: Duration = Duration::from_millis(1500);
 
-/// It also trims what the group has committed in draining partitions, so that those are freed.
+/// It also trims what the groups have committed in draining partitions, so that those are freed.
 pub async fn resize(stage: Arc<Stage>) {
     let admin = stage.library.admin();
     while !stage.calm.is_cancelled() {
@@ -22,9 +23,10 @@ pub async fn resize(stage: Arc<Stage>) {
             3
         };
         _ = admin.resize_topic(ELASTIC, fastrand::u32(1..=most)).await;
-        let (Ok(topic), Ok(offsets)) = (
+        let (Ok(topic), Ok(offsets), Ok(copied)) = (
             admin.describe_topic(ELASTIC).await,
             admin.committed_offsets(FOLLOWERS).await,
+            admin.committed_offsets(COPIERS).await,
         ) else {
             tokio::time::sleep(PAUSE).await;
             continue;
@@ -33,6 +35,10 @@ pub async fn resize(stage: Arc<Stage>) {
             .into_iter()
             .filter(|(it, _)| it.partition >= topic.topic.partition_count)
         {
+            let offset = match stage.has_release {
+                true => offset,
+                false => offset.min(copied.get(&it).copied().unwrap_or(0)),
+            };
             _ = admin.trim_topic(ELASTIC, it.partition, offset).await;
         }
         // Often too short for the clients to have heard of the last one.

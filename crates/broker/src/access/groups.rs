@@ -20,6 +20,7 @@ use crate::groups::{
     Claim, Description, Event, Failure, GroupDescription, GroupOffset, GroupOffsets, Heartbeat,
     HeartbeatReply, Join, JoinReply, JoinRequest, Rebalance, Refusal, Request, TopicPartition,
 };
+use crate::produce::{Appender, NodeTransactor, TransactionalIds};
 
 /// What one caller can do with consumer groups.
 #[derive(Clone, Copy)]
@@ -31,6 +32,8 @@ pub struct GroupsApi<'a> {
     pub(super) streams: &'a Arc<StreamProtocol>,
     pub(super) consumers: &'a ConsumerProtocol,
     pub(super) classic: &'a ClassicProtocol,
+    pub(super) appender: &'a Arc<Appender>,
+    pub(super) ids: &'a Arc<TransactionalIds>,
 }
 
 impl GroupsApi<'_> {
@@ -51,7 +54,9 @@ impl GroupsApi<'_> {
         }
         let streams = self.streams.clone();
         let who = self.who.clone();
-        let serving = streams.attend(who, join, caller, revocation, requests, events);
+        let transactor = NodeTransactor::new(self.appender, self.ids, &who, &join);
+        let rights = (revocation, Box::new(transactor) as _);
+        let serving = streams.attend(who, join, caller, rights, requests, events);
         serving.await
     }
 

@@ -1,10 +1,12 @@
 //! The rights needed to write and read records.
 
 use std::ops::Range;
+use std::pin::pin;
 use std::sync::Arc;
 
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use millrace_auth::Principal;
-use millrace_budget::SendBudget;
+use millrace_budget::{ReceiveBudget, SendBudget};
 use millrace_cluster::Right::{Describe, Read};
 use millrace_cluster::{ProducerIds, Resource, Right, Topic};
 use millrace_error::Error;
@@ -12,9 +14,13 @@ use millrace_metrics::METRICS;
 use millrace_partition::{Isolation, Partition};
 use millrace_record::Offset;
 use millrace_topics::{Fetcher, Partitions, Reader, Target, TopicName, plan};
+use tokio::sync::watch;
 
 use crate::produce::Appender;
-use crate::{FetchLimits, Found, Gathered, Pipelining, ProducerState, Wanted, Write, Written};
+use crate::{
+    FetchLimits, Found, Gathered, Interruption, Pipelining, ProducerState, Publication, Wanted,
+    Write, Written,
+};
 
 /// What one caller can do with records.
 #[derive(Clone, Copy)]
@@ -51,6 +57,39 @@ impl<'a> RecordsApi<'a> {
         }
         let placed = self.appender.produce(write, pipelining).await;
         placed.inspect_err(|_| METRICS.refused_writes.inc())
+    }
+
+    /// Stores a stream of numbered records, and keeps `acknowledged` at the number before which all are stored.
+    ///
+    /// Ends once `messages` has ended or failed, and all records before that are stored.
+    pub async fn publish(
+        self,
+        mut messages: impl Stream<Item = Result<Publication, Error>> + Unpin,
+        receive_budget: &ReceiveBudget,
+        acknowledged: &watch::Sender<u64>,
+    ) -> Result<(), Interruption> {
+        let who = self.who;
+        let Some(first) = messages.try_next().await? else {
+            return Ok(());
+        };
+        let mut revocation = who.revocation();
+        who.require(Right::Write, Resource::Topic, &first.topic)?;
+        revocation.add(Right::Write, Resource::Topic, &first.topic);
+        let rest = stream::unfold(
+            (messages, revocation),
+            |(mut messages, mut revocation)| async move {
+                let next = tokio::select! {
+                    biased;
+                    lack = revocation.happens() => Err(lack),
+                    message = messages.next() => message?,
+                };
+                Some((next, (messages, revocation)))
+            },
+        );
+        let appender = self.appender;
+        appender
+            .publish(first, pin!(rest), receive_budget, acknowledged)
+            .await
     }
 
     /// A reader of one partition, from `offset` on. The reader checks the right again before each read.

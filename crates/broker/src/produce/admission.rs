@@ -4,7 +4,7 @@ use bytes::Bytes;
 use millrace_cluster::Topic;
 use millrace_error::{Error, ErrorKind};
 use millrace_partition::{Checks, Chooser, TransactionToken};
-use millrace_record::{Batch, Fingerprint};
+use millrace_record::{Batch, Compression, Fingerprint};
 use millrace_topics::plan;
 
 use super::packing::PartitionBatch;
@@ -83,9 +83,7 @@ impl Appender {
                 stray_producer = Some(producer.id);
             }
         }
-        let timestamps = topic.config.timestamp_limits();
-        let timestamps = timestamps.map(|it| it.around(self.replication.clock().now_ms()));
-        let rules = RecordRules::new(topic, &batch, timestamps);
+        let rules = self.rules(topic, batch.compression());
         let is_compressed = rules.is_compressed;
         let changes_codec = rules.new_codec.is_some();
         let is_checked = options.is_checked;
@@ -114,6 +112,13 @@ impl Appender {
         } else {
             check(limit)
         }
+    }
+
+    /// What a topic asks, at this moment, of records that come in `codec`.
+    pub(super) fn rules(&self, topic: &Topic, codec: Compression) -> RecordRules {
+        let timestamps = topic.config.timestamp_limits();
+        let timestamps = timestamps.map(|it| it.around(self.replication.clock().now_ms()));
+        RecordRules::new(topic, codec, timestamps)
     }
 
     /// Missing if there are no batches.

@@ -186,6 +186,7 @@ impl Appender {
                     let plan = plan(&topic, partition)?;
                     let deadline = Deadline::Election(since);
                     match router.call(plan, repeat, deadline, attempt).await? {
+                        Ok(appended) if appended.overlap.is_some() => Ok(appended),
                         Ok(appended) => {
                             let records = batch.record_count().into();
                             let bytes = batch.bytes().len() as u64;
@@ -203,6 +204,7 @@ impl Appender {
                 };
                 let stored = stored.await;
                 let first_timestamp = stored.as_ref().ok().and_then(|it| it.first_timestamp);
+                let overlap = stored.as_ref().ok().and_then(|it| it.overlap);
                 let result = match (stored, min_copies) {
                     // By now the batch has left the budget, so a slow replica holds up no other partition.
                     (Ok(stored), Some(count)) => {
@@ -216,6 +218,7 @@ impl Appender {
                     record_indexes,
                     result,
                     first_timestamp,
+                    overlap,
                 };
                 (result, refusal)
             }

@@ -30,6 +30,12 @@ impl ReceiveBudget {
         arriving
     }
 
+    /// Whether the node has so few unfinished requests that a call may read more before it has finished one.
+    pub fn allows_reading_ahead(&self) -> bool {
+        let budget = &self.0.budget;
+        budget.arriving.load(Relaxed) < budget.max_arriving / 4
+    }
+
     /// What the connection has sent ahead of its calls' reading.
     pub fn unread(&self) -> Unread {
         Unread(self.0.clone())
@@ -73,6 +79,11 @@ impl Arriving {
         if budget.arriving.fetch_add(bytes, Relaxed) + bytes > budget.max_arriving {
             budget.shed_writers();
         }
+    }
+
+    /// What is counted.
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     /// Counts nothing any more.

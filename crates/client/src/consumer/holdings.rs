@@ -48,6 +48,7 @@ pub struct Held {
 impl Held {
     pub fn at(&self, offset: Offset) -> v1::GroupOffset {
         v1::GroupOffset {
+            previous: None,
             partition: Some(self.named.clone()),
             offset,
             metadata: String::new(),

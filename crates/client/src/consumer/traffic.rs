@@ -107,7 +107,7 @@ impl Membership {
                     _ => tracing::warn!("{error} (still trying)"),
                 }
             }
-            Event::Joined(_) | Event::Lease(_) => {}
+            Event::Joined(_) | Event::Lease(_) | Event::Keepalive(_) => {}
         }
         self.stream.wake_by_ref();
     }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use futures_util::StreamExt;
+use futures_util::stream::Peekable;
 use millrace_budget::Feeds;
 use millrace_cluster::Freshness::{Latest, Local};
 use millrace_cluster::{Feature, Resource, Right};
@@ -12,16 +14,19 @@ use millrace_coordinator::wire::{self, Partition, Sender, command};
 use millrace_error::{Error, ErrorKind};
 use millrace_record::Offset;
 use millrace_topics::plan;
-use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval};
+use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Session;
 use super::feeder::Feeder;
-use super::messages::{Event, Request, SeekTarget};
+use super::messages::{Event, Request, SeekTarget, Transactor};
 use crate::{GroupOffset, MAX_MEMBERS, Route, TopicPartition, fact, new_stream};
 
 const TICK: Duration = Duration::from_millis(500);
+
+/// The requests that wait for the actor.
+pub type Requests = Peekable<ReceiverStream<Box<Result<Request, Error>>>>;
 
 pub struct Actor<'a> {
     pub session: &'a Arc<Session>,
@@ -41,7 +46,8 @@ impl<'a> Actor<'a> {
     pub async fn run(
         session: &'a Arc<Session>,
         route: &'a Route<'a>,
-        mut requests: mpsc::Receiver<Box<Result<Request, Error>>>,
+        mut requests: Requests,
+        mut transactor: Box<dyn Transactor>,
     ) -> Result<(), Error> {
         let mut actor = Self {
             session,
@@ -64,8 +70,11 @@ impl<'a> Actor<'a> {
                 failure = &mut watcher => return failure.map_err(|_| Error::stopping())?,
                 () = session.changed.notified() => Box::pin(actor.refresh()).await?,
                 _ = ticks.tick() => Box::pin(actor.tick()).await?,
-                request = requests.recv() => match request.map(|it| *it).transpose()? {
+                request = requests.next() => match request.map(|it| *it).transpose()? {
                     Some(Request::Leave) => return Box::pin(actor.leave()).await,
+                    Some(Request::Transact(first)) => {
+                        Box::pin(actor.transact(first, &mut requests, &mut *transactor)).await?;
+                    }
                     Some(request) => Box::pin(actor.carry_out(request)).await?,
                     None => return Ok(()),
                 },
@@ -208,14 +217,14 @@ impl<'a> Actor<'a> {
                 }
             }
             Request::Credit(more) => self.take_credit(more).await?,
-            Request::Heartbeat(_) | Request::Leave => {}
+            Request::Heartbeat(_) | Request::Leave | Request::Transact(_) => {}
         }
         session.moves.fetch_sub(is_move.into(), Relaxed);
         Ok(())
     }
 
     /// A member that has just aborted must get the aborted records next, so the coordinator is asked first.
-    async fn take_credit(&mut self, more: u32) -> Result<(), Error> {
+    pub async fn take_credit(&mut self, more: u32) -> Result<(), Error> {
         let session = self.session;
         if session.credits_transactions.load(Relaxed) {
             self.refresh().await?;
@@ -240,6 +249,11 @@ impl<'a> Actor<'a> {
     }
 
     async fn commit(&mut self, offsets: Vec<GroupOffset>) -> Result<(), Error> {
+        for it in &offsets {
+            if let Some(feeder) = self.feeder(&it.partition) {
+                feeder.processed = feeder.processed.max(it.offset.min(feeder.position()));
+            }
+        }
         let outcome = match self.admit(offsets).await {
             Ok(offsets) => {
                 let commit = wire::Commit {
@@ -318,7 +332,7 @@ impl<'a> Actor<'a> {
     }
 
     /// Why the member may not touch a partition that it does not hold.
-    async fn not_owned(&self, named: &TopicPartition) -> Error {
+    pub async fn not_owned(&self, named: &TopicPartition) -> Error {
         let partition = named.partition;
         let principal = &self.session.principal;
         let partitions = &self.session.services.partitions;

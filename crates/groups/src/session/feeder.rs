@@ -24,6 +24,8 @@ pub struct Feeder {
     pub partition: TopicPartition,
     /// Where the member was when this stream took the partition up.
     pub first_position: Offset,
+    /// The member has committed the records before this, or has passed over them. No `transact` may cover them.
+    pub processed: Offset,
     pub paused: bool,
     /// The member has been told to release the partition.
     pub revoked: bool,
@@ -53,6 +55,7 @@ impl Feeder {
         Self {
             partition,
             first_position: position,
+            processed: position,
             paused: false,
             revoked: false,
             is_released_by_credit: false,
@@ -105,6 +108,7 @@ impl Feeder {
     pub async fn seek(&mut self, position: Offset) {
         self.stop().await;
         self.progress.position.store(position, Relaxed);
+        self.processed = position;
     }
 }
 
@@ -224,10 +228,10 @@ async fn send(
         return std::future::pending().await;
     };
     credit.forget();
-    progress.position.store(fetched.next_offset, Relaxed);
+    let previous = progress.position.swap(fetched.next_offset, Relaxed);
     progress.reached.fetch_max(fetched.next_offset, Relaxed);
     let message = session.sent.fetch_add(1, Relaxed) + 1;
     progress.last_message.store(message, Relaxed);
-    place.send(Event::Records(partition.clone(), fetched.into(), queued).into());
+    place.send(Event::Records(partition.clone(), previous, fetched.into(), queued).into());
     Ok(())
 }

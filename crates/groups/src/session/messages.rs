@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
+use millrace_budget::Arriving;
 use millrace_cluster::check_name;
 use millrace_coordinator::wire::Assignor;
 use millrace_error::Error;
 use millrace_partition::Isolation;
-use millrace_record::Offset;
+use millrace_record::{Offset, Record};
 use millrace_topics::{Fetched, Portion, Target};
 use tokio::sync::OwnedSemaphorePermit;
 use uuid::Uuid;
@@ -47,17 +49,48 @@ pub struct Join {
 }
 
 /// A member's later messages.
-#[derive(Debug)]
 #[allow(missing_docs, reason = "the API documents them")]
 pub enum Request {
     Credit(u32),
     Commit(Vec<GroupOffset>),
+    Transact(Transact),
     Release(Vec<TopicPartition>),
     Seek(TopicPartition, SeekTarget),
     Pause(Vec<TopicPartition>),
     Resume(Vec<TopicPartition>),
     Heartbeat(u64),
     Leave,
+}
+
+/// Records and offsets to commit together.
+pub struct Transact {
+    /// What the member has made of its input.
+    pub outputs: Vec<Output>,
+    /// How far each piece of that input reaches, and where the piece began, if the member says.
+    pub offsets: Vec<(GroupOffset, Option<Offset>)>,
+    /// Counts the message against the node's budget.
+    pub memory: Arriving,
+}
+
+/// Records for one topic.
+pub struct Output {
+    /// The topic's name.
+    pub topic: String,
+    /// The records, which are placed by key.
+    pub records: Vec<Record>,
+}
+
+/// Runs a member's transactions. The write path is built on this crate, so the broker supplies it.
+pub trait Transactor: Send + Sync {
+    /// Refuses outputs that the member may not write.
+    fn check(&self, outputs: &[Output]) -> Result<(), Error>;
+
+    /// Commits all of it or none. Only after `ErrorKind::NotConfirmed` is it unknown which.
+    fn commit(
+        &mut self,
+        outputs: Vec<Output>,
+        offsets: Vec<GroupOffset>,
+    ) -> BoxFuture<'_, Result<(), Error>>;
 }
 
 impl Request {
@@ -77,7 +110,8 @@ pub enum Event {
     Revoked(Vec<TopicPartition>),
     Lost(Vec<TopicPartition>),
     /// The permit is its place among the events.
-    Records(TopicPartition, Box<Fetched>, OwnedSemaphorePermit),
+    /// With the member's place before these records.
+    Records(TopicPartition, Offset, Box<Fetched>, OwnedSemaphorePermit),
     Committed(Result<(), Error>),
     Sought(TopicPartition, Result<Offset, Error>),
     Unreadable(TopicPartition, Error),

@@ -14,9 +14,10 @@ use millrace_budget::{Caller, Pulse};
 use millrace_coordinator::wire::question;
 use millrace_error::Error;
 use tokio::sync::{Notify, Semaphore, mpsc, watch};
+use tokio_stream::wrappers::ReceiverStream;
 
 use super::actor::Actor;
-use super::messages::{Event, Join, Request};
+use super::messages::{Event, Join, Request, Transactor};
 use super::{QUEUED_EVENTS, Session, StreamProtocol};
 use crate::barriers::Lookout;
 
@@ -33,7 +34,7 @@ impl StreamProtocol {
         principal: Principal,
         join: Box<Join>,
         caller: Caller,
-        mut revocation: Revocation,
+        (mut revocation, transactor): (Revocation, Box<dyn Transactor>),
         requests: impl Stream<Item = Result<Request, Error>>,
         events: mpsc::Sender<Box<Event>>,
     ) -> Result<(), Error> {
@@ -59,8 +60,9 @@ impl StreamProtocol {
         });
         let route = Box::pin(self.shards.route(&session.join.group)).await?;
         let (queue, queued) = mpsc::channel(QUEUED_REQUESTS);
+        let queued = ReceiverStream::new(queued).peekable();
         let ended = tokio::select! {
-            ended = Actor::run(&session, &route, queued) => ended,
+            ended = Actor::run(&session, &route, queued, transactor) => ended,
             lack = revocation.happens() => Err(lack),
             never = session.listen(requests, queue) => match never {},
         };

@@ -3,7 +3,7 @@
 use millrace_record::{Batch, Offset, ProducerStamp, next_sequence};
 
 use crate::wire::outcome::Kind as Outcome;
-use crate::wire::{Append, Producer, StoredBatch};
+use crate::wire::{Append, Producer, StoredBatch, StreamRange};
 
 /// As in Kafka, whose producers have at most this many in flight.
 const REMEMBERED_BATCHES: usize = 5;
@@ -21,6 +21,10 @@ pub fn judge(
     records: u32,
     command: &Append,
 ) -> Option<Outcome> {
+    if let Some(sent) = command.stream {
+        let stored = known?.stream_range(sent.partition_count)?;
+        return (sent.first <= stored.last).then_some(Outcome::Overlap(*stored));
+    }
     let may_skip = command.numbered_by_request;
     let era = command.era;
     // Otherwise a second batch could overtake a first that was refused.
@@ -89,6 +93,22 @@ impl Producer {
             && self.batches.iter().any(is_later)
     }
 
+    fn stream_range(&self, partition_count: u32) -> Option<&StreamRange> {
+        let mut ranges = self.stream.iter();
+        ranges.find(|it| it.partition_count == partition_count)
+    }
+
+    fn extend_stream(&mut self, sent: StreamRange) {
+        let mut ranges = self.stream.iter_mut();
+        match ranges.find(|it| it.partition_count == sent.partition_count) {
+            Some(stored) => {
+                stored.last = sent.last;
+                stored.last_fingerprint = sent.last_fingerprint;
+            }
+            None => self.stream.push(sent),
+        }
+    }
+
     pub fn reach_epoch(&mut self, epoch: i16) {
         if self.epoch < epoch.into() {
             (self.epoch, self.had_more) = (epoch.into(), false);
@@ -106,6 +126,9 @@ impl Producer {
         if self.batches.len() >= REMEMBERED_BATCHES {
             self.batches.remove(0);
             self.had_more = true;
+        }
+        if let Some(sent) = command.stream {
+            self.extend_stream(sent);
         }
         self.batches.reserve_exact(1);
         self.batches.push(StoredBatch {

@@ -20,6 +20,7 @@ const BY_RECORD: Append = Append {
     min_memory_ms: 0,
     max_recent_producers: 0,
     keeps_timestamp: false,
+    stream: None,
 };
 const BY_REQUEST: Append = Append {
     numbered_by_request: true,
