@@ -4,6 +4,7 @@ mod admin;
 mod bench;
 pub mod conventions;
 mod dev;
+mod ephemeral;
 mod files;
 mod groups;
 mod records;

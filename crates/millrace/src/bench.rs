@@ -17,13 +17,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use millrace_client::{Admin, Client, ErrorCode, NewTopic};
+use millrace_node::FreePorts;
 use tempfile::TempDir;
 
 use self::check::Faults;
 use self::report::Report;
 use self::shape::Shape;
 use crate::client_args::ClientArgs;
-use crate::local::{self, Cluster, Interrupt, Node};
+use crate::local::{Cluster, Interrupt, Node};
 use crate::terminal;
 
 const LOCAL_NODES: usize = 3;
@@ -145,7 +146,8 @@ async fn on_local_cluster(
             parent.display()
         );
     }
-    let mut cluster = Cluster::start(dir.path(), &local::free_addresses(LOCAL_NODES)?, client)?;
+    let mut ports = FreePorts::default();
+    let mut cluster = Cluster::start(dir.path(), &ports.reserve(LOCAL_NODES)?, &[], client)?;
     let target = cluster.admin().clone();
     let outcome = tokio::select! {
         report = measure_local(&mut cluster, &target, topic, shape) => report,

@@ -3,22 +3,24 @@
 mod interrupt;
 mod node;
 
-use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use futures_util::future::{select_all, try_join_all};
-use tokio::time::{Instant, sleep};
+use millrace_node::Addresses;
+use millrace_pacing::Backoff;
+use tokio::net::TcpStream;
+use tokio::time::Instant;
 
 pub use self::interrupt::Interrupt;
-pub use self::node::{Addresses, Node};
+pub use self::node::Node;
 use crate::client_args::ClientArgs;
 use crate::serve;
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
-const STATUS_INTERVAL: Duration = Duration::from_millis(50);
+const STATUS_RETRY: Backoff = Backoff::millis(2, 10);
 
 /// The nodes, with ids from 1. Dropping it kills them.
 pub struct Cluster {
@@ -30,17 +32,20 @@ pub struct Cluster {
 
 impl Cluster {
     /// Starts a node for each of `addresses`, with its folder and its log in `dir`.
-    pub fn start(dir: &Path, addresses: &[Addresses], options: &ClientArgs) -> Result<Self> {
+    pub fn start(
+        dir: &Path,
+        addresses: &[Addresses],
+        settings: &[(&'static str, &str)],
+        options: &ClientArgs,
+    ) -> Result<Self> {
         let servers = addresses.iter().map(|at| at.client.to_string());
         let admin = serve::inherited_admin(options.at(servers.collect()))?;
         let program = std::env::current_exe().context("cannot find the millrace program")?;
-        let numbered = || (1..).zip(addresses);
-        let peers: Vec<_> = numbered()
-            .map(|(id, at)| format!("{id}={}", at.peer))
-            .collect();
         let mut nodes = Vec::new();
-        for (id, &addresses) in numbered() {
-            let mut node = Node::new(id, addresses, &peers.join(","), dir)?;
+        for ((id, &addresses), mut own) in (1..).zip(addresses).zip(Addresses::settings(addresses))
+        {
+            own.extend(settings.iter().map(|&(name, text)| (name, text.into())));
+            let mut node = Node::new(id, addresses, own, dir)?;
             node.start(&program)?;
             nodes.push(node);
         }
@@ -74,6 +79,11 @@ impl Cluster {
         let healthy = options.servers.iter().map(async |server| {
             let client = options.at(vec![server.clone()]).client()?;
             let admin = client.with_timeout(STATUS_TIMEOUT).admin();
+            let mut backoff = STATUS_RETRY;
+            // A client that found the port closed would wait for longer.
+            while TcpStream::connect(server).await.is_err() && Instant::now() < deadline {
+                backoff.wait().await;
+            }
             loop {
                 let problem = match admin.cluster_status().await {
                     Ok(status) if status.healthy => return Ok(()),
@@ -84,7 +94,7 @@ impl Cluster {
                     let dir = dir.display();
                     bail!("the cluster is not healthy after {START_TIMEOUT:?}: {problem}; the nodes' logs are in {dir}");
                 }
-                sleep(STATUS_INTERVAL).await;
+                backoff.wait().await;
             }
         });
         tokio::select! {
@@ -121,25 +131,4 @@ impl Cluster {
             .await
             .map(drop)
     }
-}
-
-/// Loopback addresses for this many nodes, on ports that were free a moment ago.
-pub fn free_addresses(nodes: usize) -> Result<Vec<Addresses>> {
-    let bind = || {
-        TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot find a free port on 127.0.0.1")
-    };
-    // All are held until the last is chosen, so that none is chosen twice.
-    let held = (0..nodes)
-        .map(|_| Ok((bind()?, bind()?, bind()?, bind()?)))
-        .collect::<Result<Vec<_>>>()?;
-    held.iter()
-        .map(|(client, peer, kafka, http)| {
-            Ok(Addresses {
-                client: client.local_addr()?,
-                peer: peer.local_addr()?,
-                http: http.local_addr()?,
-                kafka: kafka.local_addr()?,
-            })
-        })
-        .collect()
 }

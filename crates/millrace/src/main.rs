@@ -1,6 +1,6 @@
 //! The `millrace` command: its arguments, and how a command's result becomes an exit status.
 //!
-//! Each command lives in the module of its name. `serve` wires a node together from the other crates, and the client
+//! Each command lives in the module of its name. `serve` runs a node of `millrace_node`, and the client
 //! commands reach a node only through `millrace_client`. Start with `run`.
 
 mod acl;
@@ -29,6 +29,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use millrace_node::BadSetting;
 use millrace_store::PRIVATE_UMASK;
 use rustix::fs::Mode;
 
@@ -86,7 +87,8 @@ fn main() -> ExitCode {
         true => tracing::error!("{error:#}"),
         false => eprintln!("error: {error:#}"),
     }
-    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+    let is_usage = error.is::<Usage>() || error.is::<BadSetting>();
+    ExitCode::from(if is_usage { 2 } else { 1 })
 }
 
 fn run(Cli { command, client }: Cli) -> anyhow::Result<()> {

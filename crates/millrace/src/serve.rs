@@ -1,35 +1,18 @@
 //! `millrace serve`: reads a node's settings, and runs it until it is told to stop.
 
-mod certificates;
-mod client_socket;
-mod config;
-mod connection;
-mod health;
-mod idle;
-mod kafka;
-mod listener;
-mod listeners;
 mod logs;
-mod node;
-mod open_files;
-mod peers;
 mod restart;
-mod security;
-mod slots;
-mod sources;
-mod values;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
+use millrace_node::{AdminLogin, BadSetting, ClusterFolder, Config, Sources};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::client_args::ClientArgs;
+use crate::client_args::{self, ClientArgs};
+use crate::heap::Trimmer;
 use crate::runtime::block_on;
-use crate::usage::Usage;
-use config::Config;
 pub use logs::is_json as logs_json;
-use security::Security;
-use sources::Sources;
 
 const EXAMPLE: &str = "Every flag is also a setting, and docs/configuration.md lists the others. A flag beats --set, which
 beats a MILLRACE_* variable, which beats the file.
@@ -89,10 +72,10 @@ pub struct Args {
 }
 
 impl Args {
-    fn config(self) -> Result<Config, Usage> {
+    fn config(self) -> Result<Config, BadSetting> {
         let mut sources = Sources::default();
         self.config.map_or(Ok(()), |path| sources.add_file(&path))?;
-        sources.add_environment(std::env::vars_os())?;
+        sources.add_environment(node_variables())?;
         sources.add_assignments(&self.set)?;
         sources.add_flags([
             ("--node-id", self.node_id),
@@ -113,18 +96,37 @@ impl Args {
 }
 
 /// `options`, with the TLS settings and admin login that child nodes inherit from this process's environment.
-pub fn inherited_admin(options: ClientArgs) -> Result<ClientArgs, Usage> {
+pub fn inherited_admin(options: ClientArgs) -> Result<ClientArgs, BadSetting> {
     let mut sources = Sources::default();
     if let Some(path) = std::env::var_os("MILLRACE_CONFIG") {
         sources.add_file(path.as_ref())?;
     }
-    sources.add_environment(std::env::vars_os())?;
-    Ok(Security::read(&mut sources)?.admin_options(options))
+    sources.add_environment(node_variables())?;
+    let admin = AdminLogin::read(sources)?;
+    Ok(ClientArgs {
+        tls: admin.has_tls,
+        tls_ca: admin.ca,
+        user: admin.user.map(Into::into),
+        password_file: admin.password_file,
+        ..options
+    })
+}
+
+/// The environment, without the variables that stand for options and for no setting.
+fn node_variables() -> impl Iterator<Item = (OsString, OsString)> {
+    let is_option =
+        |name: &str| name == "MILLRACE_CONFIG" || client_args::VARIABLES.contains(&name);
+    std::env::vars_os().filter(move |(name, _)| !name.to_str().is_some_and(is_option))
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let stop_with_stdin = args.stop_with_stdin;
     let config = args.config()?;
+    // Decided now, because another node may have removed half of the folder by the end.
+    let parent = config.data_dir().parent().filter(|_| stop_with_stdin);
+    let throwaway = parent
+        .filter(|it| ClusterFolder::is_throwaway(it))
+        .map(PathBuf::from);
     logs::begin(config.log_level, config.logs_json);
 
     // Find the program now, because its file may have been replaced by the time of a restart.
@@ -141,7 +143,12 @@ pub fn run(args: Args) -> anyhow::Result<()> {
                 _ = tokio::io::copy(&mut stdin, &mut sink), if stop_with_stdin => {}
             }
         };
-        node::run(config, stop).await
+        let mut trimmer = Trimmer::new();
+        millrace_node::run(config, stop, move |bytes| trimmer.observe(bytes)).await
     });
+    // A parent that was killed could not remove its temporary folder.
+    if let Some(dir) = throwaway {
+        ClusterFolder::remove_unless_locked(&dir);
+    }
     ended.map_err(|failure| restart::if_it_helps(&program, failure))
 }

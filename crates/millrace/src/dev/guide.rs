@@ -3,10 +3,24 @@
 use std::path::Path;
 
 use anyhow::Result;
+use serde_json::{Value, json};
 
 use crate::local::Cluster;
 
-pub fn guide(cluster: &Cluster, dir: &Path) -> Result<String> {
+/// Where the cluster is, for a program to read.
+pub fn json(cluster: &Cluster) -> Value {
+    let nodes = cluster.nodes();
+    let kafka = Vec::from_iter(nodes.iter().map(|it| it.addresses.kafka.to_string()));
+    json!({
+        "servers": cluster.admin().servers.join(","),
+        "kafka": kafka.join(","),
+        "console": format!("http://{}", nodes[0].addresses.http),
+        "nodes": Vec::from_iter(nodes.iter().map(|it| json!({"id": it.id, "pid": it.pid()}))),
+    })
+}
+
+pub fn guide(cluster: &Cluster, dir: &Path, is_ephemeral: bool) -> Result<String> {
+    let fate = if is_ephemeral { "removes" } else { "keeps" };
     let nodes = cluster.nodes();
     let millrace = quoted(cluster.program())?;
     let servers = format!("--servers {}", cluster.admin().servers.join(","));
@@ -58,7 +72,7 @@ Bring it back, along with any other node that is down, and see how the cluster i
   {}
   {millrace} cluster status {servers}
 
-Ctrl-C stops every node and keeps the data.",
+Ctrl-C stops every node and {fate} the data.",
         revive_command()
     ));
     Ok(lines.join("\n"))

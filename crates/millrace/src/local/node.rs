@@ -1,13 +1,13 @@
 //! One `millrace serve` child process, which can be started again and cannot outlive its parent.
 
 use std::fs::{self, File};
-use std::net::SocketAddr;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use millrace_node::{Addresses, ClusterFolder};
 use tokio::process::{Child, ChildStdin, Command};
 
 /// How long a node may take to stop cleanly before it is killed.
@@ -16,15 +16,6 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 const QUOTED_BYTES: u64 = 4096;
 const QUOTED_LINES: usize = 5;
 
-/// Where a node listens.
-#[derive(Clone, Copy, Debug)]
-pub struct Addresses {
-    pub client: SocketAddr,
-    pub peer: SocketAddr,
-    pub kafka: SocketAddr,
-    pub http: SocketAddr,
-}
-
 /// A node, running or not. Dropping it kills the process.
 pub struct Node {
     pub id: u32,
@@ -32,7 +23,7 @@ pub struct Node {
     /// Holds what the node has logged since this value was made.
     pub log: PathBuf,
     data_dir: PathBuf,
-    peers: String,
+    settings: Vec<(&'static str, String)>,
     process: Option<Process>,
 }
 
@@ -45,15 +36,20 @@ struct Process {
 
 impl Node {
     /// A node that is not yet started, with its folder and its log in `dir`.
-    pub(super) fn new(id: u32, addresses: Addresses, peers: &str, dir: &Path) -> Result<Self> {
+    pub(super) fn new(
+        id: u32,
+        addresses: Addresses,
+        settings: Vec<(&'static str, String)>,
+        dir: &Path,
+    ) -> Result<Self> {
         let log = dir.join(format!("node-{id}.log"));
         File::create(&log).with_context(|| cannot_write(&log))?;
         Ok(Self {
             id,
             addresses,
             log,
-            data_dir: dir.join(format!("node-{id}")),
-            peers: peers.into(),
+            data_dir: ClusterFolder::node_dir(dir, id),
+            settings,
             process: None,
         })
     }
@@ -63,12 +59,11 @@ impl Node {
         let log = File::options().append(true).create(true).open(&self.log);
         let mut child = Command::new(program)
             .args(["serve", "--stop-with-stdin"])
-            .args(["--node-id", &self.id.to_string()])
-            .args(["--listen", &self.addresses.client.to_string()])
-            .args(["--peer-listen", &self.addresses.peer.to_string()])
-            .args(["--kafka-listen", &self.addresses.kafka.to_string()])
-            .args(["--http-listen", &self.addresses.http.to_string()])
-            .args(["--peers", &self.peers])
+            .args(
+                self.settings
+                    .iter()
+                    .map(|(name, text)| format!("--set={name}={text}")),
+            )
             .arg("--data-dir")
             .arg(&self.data_dir)
             .stdin(Stdio::piped())

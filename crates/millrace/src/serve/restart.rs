@@ -4,22 +4,17 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use millrace_store::StoreError;
+use millrace_node::{FailedOpening, needs_reopening};
 
 /// Set for a node whose last opening failed. A second failure is the disk's fault, and so is final.
 const SECOND_OPENING: &str = "SECOND_OPENING_OF_MILLRACE";
-
-/// sled has failed before the node served anything.
-#[derive(Debug, thiserror::Error)]
-#[error(transparent)]
-pub struct FailedOpening(pub StoreError);
 
 /// Returns only with a failure that is final.
 pub fn if_it_helps(program: &Path, failure: anyhow::Error) -> anyhow::Error {
     let mut command = Command::new(program);
     if failure.is::<FailedOpening>() && std::env::var_os(SECOND_OPENING).is_none() {
         command.env(SECOND_OPENING, "1");
-    } else if (failure.downcast_ref()).is_some_and(StoreError::needs_reopening) {
+    } else if needs_reopening(&failure) {
         command.env_remove(SECOND_OPENING);
     } else {
         return failure;

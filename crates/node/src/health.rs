@@ -9,9 +9,9 @@ use millrace_pacing::next_tick;
 use millrace_replication::{Health, Severity};
 use millrace_security::Purpose;
 
-use super::config::Config;
-use super::kafka::Endpoint;
-use super::slots::Slots;
+use crate::config::Config;
+use crate::kafka::Endpoint;
+use crate::slots::Slots;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 

@@ -10,7 +10,7 @@ use millrace_metrics::METRICS;
 use millrace_replication::{Replication, Severity};
 use millrace_security::{Purpose, Tls, TlsState};
 
-use super::config::Config;
+use crate::config::Config;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const NOTICE: Duration = DAY.saturating_mul(30);

@@ -2,8 +2,8 @@
 
 use futures_util::TryStreamExt;
 
-use super::listener::{Entrance, Listener};
-use super::slots::Slots;
+use crate::listener::{Entrance, Listener};
+use crate::slots::Slots;
 
 /// Enough for health checks.
 const CONNECTIONS: u64 = 16;

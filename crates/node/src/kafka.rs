@@ -5,10 +5,10 @@ use std::net::{IpAddr, SocketAddr};
 
 use millrace_security::Purpose;
 
-use super::security::Security;
-use super::sources::Sources;
-use super::values::{address, reachable};
-use crate::usage::Usage;
+use crate::BadSetting;
+use crate::security::Security;
+use crate::sources::Sources;
+use crate::values::{address, reachable};
 
 /// The name of a listener that is given none.
 const UNNAMED: &str = "default";
@@ -34,7 +34,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn read(given: &mut Sources, security: &Security) -> Result<Vec<Self>, Usage> {
+    pub fn read(given: &mut Sources, security: &Security) -> Result<Vec<Self>, BadSetting> {
         let listen = given.take("kafka.listen", |text| by_name(text, address))?;
         let listen = listen.unwrap_or_else(|| [(UNNAMED.into(), "127.0.0.1:9092".into())].into());
         let advertise = given.take("kafka.advertise", |text| {

@@ -16,7 +16,7 @@ use tokio::time::{Sleep, sleep};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 use tonic::transport::server::Connected;
 
-use super::slots::Slot;
+use crate::slots::Slot;
 
 pub struct Connection {
     /// Its buffer is for one byte that has been looked at. Every other read goes past it.

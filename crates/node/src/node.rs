@@ -22,14 +22,12 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::config::Config;
-use super::connection::Connection;
-use super::listeners::Listeners;
-use super::open_files::OpenFiles;
-use super::restart::FailedOpening;
-use super::slots::Slots;
-use super::{certificates, idle};
-use crate::heap::Trimmer;
+use crate::config::Config;
+use crate::connection::Connection;
+use crate::listeners::Listeners;
+use crate::open_files::OpenFiles;
+use crate::slots::Slots;
+use crate::{certificates, idle};
 
 /// On stopping, how long writes in flight may take, and then how long their answers may take to go out.
 const LAST_WRITES: Duration = Duration::from_secs(1);
@@ -37,8 +35,26 @@ const LAST_ANSWERS: Duration = Duration::from_millis(100);
 /// The memory budget for unfinished requests holds two of the largest, and at least this much.
 const MIN_ARRIVING_BYTES: usize = 128 << 20;
 
-/// Runs until `stop` resolves or the node cannot go on.
-pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+/// sled has failed before the node served anything. A second such failure in a row is the disk's fault.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct FailedOpening(StoreError);
+
+/// Whether a running node has failed in a way that opening its folder afresh puts right.
+pub fn needs_reopening(failure: &anyhow::Error) -> bool {
+    failure
+        .downcast_ref()
+        .is_some_and(StoreError::needs_reopening)
+}
+
+/// Runs until `stop` resolves or the node cannot go on. Drop the runtime afterwards, to end the node's last tasks.
+///
+/// `observe_memory` is told now and then how many bytes the clients' requests and responses take.
+pub async fn run(
+    config: Config,
+    stop: impl Future<Output = ()>,
+    observe_memory: impl FnMut(usize) + Send + 'static,
+) -> anyhow::Result<()> {
     let files = OpenFiles::reserve(&config)?;
     let tls = config.security.load_tls()?;
     let gate = config.security.gate(tls.as_ref());
@@ -63,7 +79,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let refusal = |error| refusal(error, &config.data_dir);
     let store = opened.await?.map_err(refusal)?;
     let replication = Replication::new(store.clone(), config.replication.clone(), gate.clone())?;
-    super::health::declare(&config, replication.peers().health());
+    crate::health::declare(&config, replication.peers().health());
     let peer_address = match config.peer_address() {
         any_port if any_port.ends_with(":0") => peers.address.to_string(),
         given => given.into(),
@@ -152,10 +168,9 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let mut front = AbortOnDropHandle::new(tokio::spawn(front));
     let mut parts = JoinSet::new();
     parts.spawn(async move {
-        match super::health::watch_connections(watched, reporter.peers().health()).await {}
+        match crate::health::watch_connections(watched, reporter.peers().health()).await {}
     });
-    let mut trimmer = Trimmer::new();
-    parts.spawn(async move { match budget.keep(|bytes| trimmer.observe(bytes)).await {} });
+    parts.spawn(async move { match budget.keep(observe_memory).await {} });
     if let Some(http) = http {
         let connections = http.connections(Slots::shared_out(files.http));
         let connections = connections
@@ -175,7 +190,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
             "node {node} answers no peer while a damaged-* folder has the file `alone`; before you add nodes, delete that file and restart this one"
         );
     } else {
-        parts.spawn(super::peers::serve(
+        parts.spawn(crate::peers::serve(
             peers.connections(peer_connections),
             cluster.peer_routes(),
             replication.clone(),

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use millrace_cluster::ANONYMOUS;
 use millrace_security::{Gate, Purpose, Tls};
 
-use super::config::Config;
-use super::listener::{Entrance, Listener};
+use crate::config::Config;
+use crate::listener::{Entrance, Listener};
 
 pub struct Listeners {
     pub clients: Listener,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::{GIB, KIB, MIB, TIB};
@@ -14,11 +14,11 @@ use millrace_replication::ReplicationSettings;
 use millrace_store::StoreSettings;
 use tracing::level_filters::LevelFilter;
 
-use super::kafka::Endpoint;
-use super::security::Security;
-use super::sources::Sources;
-use super::values::{address, reachable, size, time};
-use crate::usage::Usage;
+use crate::BadSetting;
+use crate::kafka::Endpoint;
+use crate::security::{AdminLogin, Security};
+use crate::sources::Sources;
+use crate::values::{address, reachable, size, time};
 
 const MAX_PEERS: usize = 256;
 const BATCH_SIZES: RangeInclusive<u64> = KIB..=MAX_BATCH_BYTES as u64;
@@ -28,43 +28,47 @@ const HOUR_MS: u64 = 3600 * 1000;
 const DAY_MS: u64 = 24 * HOUR_MS;
 const YEAR_MS: u64 = 365 * DAY_MS;
 
+/// One node's settings, checked.
 #[derive(Debug)]
 pub struct Config {
-    pub node: NodeId,
-    pub data_dir: PathBuf,
-    pub listen: String,
-    pub peer_listen: String,
+    pub(crate) node: NodeId,
+    pub(crate) data_dir: PathBuf,
+    pub(crate) listen: String,
+    pub(crate) peer_listen: String,
     /// Missing for a cluster of one, and with `join`.
-    pub peers: Option<BTreeMap<NodeId, String>>,
-    pub join: Option<String>,
-    pub peer_advertise: Option<String>,
-    pub rack: String,
-    pub max_moves: u32,
-    pub max_stale_reads: Duration,
-    pub advertise: Option<String>,
-    pub kafka_endpoints: Vec<Endpoint>,
-    pub kafka: KafkaSettings,
+    pub(crate) peers: Option<BTreeMap<NodeId, String>>,
+    pub(crate) join: Option<String>,
+    pub(crate) peer_advertise: Option<String>,
+    pub(crate) rack: String,
+    pub(crate) max_moves: u32,
+    pub(crate) max_stale_reads: Duration,
+    pub(crate) advertise: Option<String>,
+    pub(crate) kafka_endpoints: Vec<Endpoint>,
+    pub(crate) kafka: KafkaSettings,
+    /// What the process is to log.
     pub log_level: LevelFilter,
+    /// Whether its log is to be JSON.
     pub logs_json: bool,
-    pub store: StoreSettings,
-    pub replication: ReplicationSettings,
-    pub broker: BrokerSettings,
-    pub catch_up_bytes_per_second: u64,
-    pub reclaim_bytes_per_second: u64,
-    pub scrub_bytes_per_second: u64,
-    pub max_request_bytes: usize,
-    pub fetch_buffer_bytes: usize,
-    pub max_connections: u32,
-    pub max_topic_partitions: u32,
-    pub max_cluster_partitions: u32,
-    pub http_listen: Option<String>,
-    pub http_hosts: Vec<String>,
-    pub idles_after_decommission: bool,
-    pub security: Security,
+    pub(crate) store: StoreSettings,
+    pub(crate) replication: ReplicationSettings,
+    pub(crate) broker: BrokerSettings,
+    pub(crate) catch_up_bytes_per_second: u64,
+    pub(crate) reclaim_bytes_per_second: u64,
+    pub(crate) scrub_bytes_per_second: u64,
+    pub(crate) max_request_bytes: usize,
+    pub(crate) fetch_buffer_bytes: usize,
+    pub(crate) max_connections: u32,
+    pub(crate) max_topic_partitions: u32,
+    pub(crate) max_cluster_partitions: u32,
+    pub(crate) http_listen: Option<String>,
+    pub(crate) http_hosts: Vec<String>,
+    pub(crate) idles_after_decommission: bool,
+    pub(crate) security: Security,
 }
 
 impl Config {
-    pub fn read(mut given: Sources) -> Result<Self, Usage> {
+    /// Takes every setting from `given`, and refuses one that is unknown.
+    pub fn read(mut given: Sources) -> Result<Self, BadSetting> {
         let store = StoreSettings::default();
         let raft = ReplicationSettings::default();
         let node = given.take("node.id", node_id)?;
@@ -203,24 +207,34 @@ impl Config {
             }
             _ => return Ok(config),
         };
-        Err(Usage(fault))
+        Err(BadSetting(fault))
+    }
+
+    /// The node's data folder.
+    pub fn data_dir(&self) -> &Path {
+        &self.data_dir
+    }
+
+    /// How a client reaches this node as an administrator.
+    pub fn admin_login(&self) -> AdminLogin {
+        self.security.admin_login()
     }
 
     /// The peer address, unless the node is alone and was given none.
-    pub fn known_host(&self) -> Option<&str> {
+    pub(crate) fn known_host(&self) -> Option<&str> {
         (self.peers.is_some() || self.join.is_some() || self.peer_advertise.is_some())
             .then(|| self.peer_address())
     }
 
     /// Where other nodes reach this one, as far as the settings say.
-    pub fn peer_address(&self) -> &str {
+    pub(crate) fn peer_address(&self) -> &str {
         let listed = self.peers.as_ref().and_then(|peers| peers.get(&self.node));
         let given = listed.or(self.peer_advertise.as_ref());
         given.unwrap_or(&self.peer_listen)
     }
 }
 
-fn classic_session_timeouts(given: &mut Sources) -> Result<RangeInclusive<Duration>, Usage> {
+fn classic_session_timeouts(given: &mut Sources) -> Result<RangeInclusive<Duration>, BadSetting> {
     let least = given.time("group.min.session.timeout.ms", 1000..=DAY_MS, SECOND)?;
     let allowed = least.as_millis() as u64..=DAY_MS;
     let most = given.take("group.max.session.timeout.ms", time(allowed))?;
@@ -330,7 +344,6 @@ mod tests {
         let variables = [
             ("MILLRACE_CACHE_BYTES", "2 KB"),
             ("MILLRACE_WRITE_TIMEOUT_MS", "2s"),
-            ("MILLRACE_SERVERS", "a:1"),
         ];
         let config = read(file, &variables, &["write.timeout.ms=3000"]).unwrap();
         assert_eq!(config.replication.node_timeout, Duration::from_millis(700));

@@ -12,9 +12,8 @@ use bytesize::{KIB, TIB};
 use millrace_cluster::nearest;
 use toml::Value;
 
-use super::values;
-use crate::client_args;
-use crate::usage::Usage;
+use crate::BadSetting;
+use crate::values;
 
 type Name = &'static str;
 type Bounds = RangeInclusive<u64>;
@@ -34,15 +33,16 @@ pub struct Sources {
 }
 
 impl Sources {
-    pub fn add_file(&mut self, path: &Path) -> Result<(), Usage> {
+    /// Adds the settings of a TOML file.
+    pub fn add_file(&mut self, path: &Path) -> Result<(), BadSetting> {
         let file = path.display();
         let text = millrace_security::read_text(path).map_err(|cause| {
-            Usage(format!(
+            BadSetting(format!(
                 "cannot read {file}: {cause}; --config takes a TOML file in UTF-8"
             ))
         })?;
         let table = text.parse::<toml::Table>().map_err(|cause| {
-            Usage(format!(
+            BadSetting(format!(
                 "{file} is not TOML; write lines such as listen = \"127.0.0.1:7400\"\n{cause}"
             ))
         })?;
@@ -54,41 +54,51 @@ impl Sources {
         self.add(settings.into_iter().map(with_origin))
     }
 
+    /// Adds the variables that begin with `MILLRACE_`.
     pub fn add_environment(
         &mut self,
         variables: impl Iterator<Item = (OsString, OsString)>,
-    ) -> Result<(), Usage> {
+    ) -> Result<(), BadSetting> {
         let mut settings = Vec::new();
         for (variable, text) in variables {
-            if let Some(variable) = variable.to_str().filter(|variable| {
-                *variable != "MILLRACE_CONFIG"
-                    && !client_args::VARIABLES.contains(variable)
-                    && !is_service_link(variable, &text)
-            }) && let Some(name) = variable.strip_prefix("MILLRACE_")
+            if let Some(variable) = variable.to_str().filter(|it| !is_service_link(it, &text))
+                && let Some(name) = variable.strip_prefix("MILLRACE_")
             {
-                let text = text
-                    .into_string()
-                    .map_err(|_| Usage(format!("{variable} is not UTF-8 text; set it again")))?;
+                let text = text.into_string().map_err(|_| {
+                    BadSetting(format!("{variable} is not UTF-8 text; set it again"))
+                })?;
                 settings.push((variable.to_owned(), name.to_owned(), text));
             }
         }
         self.add(settings)
     }
 
-    pub fn add_assignments(&mut self, assignments: &[String]) -> Result<(), Usage> {
+    /// Adds one setting.
+    pub fn add_setting(&mut self, name: &str, text: &str) -> Result<(), BadSetting> {
+        self.add([(name.into(), name.into(), text.into())])
+    }
+
+    /// Whether a setting has been added. `name` is in lower case, with dots.
+    pub fn has(&self, name: &str) -> bool {
+        self.given.contains_key(name)
+    }
+
+    /// Adds the `KEY=VALUE` of each `--set`.
+    pub fn add_assignments(&mut self, assignments: &[String]) -> Result<(), BadSetting> {
         for assignment in assignments {
             let (name, text) = assignment.split_once('=').ok_or_else(|| {
-                Usage(format!("--set {assignment} has no value; write KEY=VALUE"))
+                BadSetting(format!("--set {assignment} has no value; write KEY=VALUE"))
             })?;
             self.add([(format!("--set {name}"), name.into(), text.into())])?;
         }
         Ok(())
     }
 
+    /// Adds the flags that were given. Each is named like its setting.
     pub fn add_flags<const N: usize>(
         &mut self,
         flags: [(&str, Option<String>); N],
-    ) -> Result<(), Usage> {
+    ) -> Result<(), BadSetting> {
         self.add(flags.into_iter().filter_map(|(flag, text)| {
             Some((flag.into(), flag.trim_start_matches('-').into(), text?))
         }))
@@ -98,13 +108,13 @@ impl Sources {
     fn add(
         &mut self,
         settings: impl IntoIterator<Item = (String, String, String)>,
-    ) -> Result<(), Usage> {
+    ) -> Result<(), BadSetting> {
         let mut layer = BTreeMap::new();
         for (origin, name, text) in settings {
             let name = name.trim().to_lowercase().replace(['-', '_'], ".");
             if let Some(Given { origin: first, .. }) = layer.get(&name) {
                 let fault = format!("{first} and {origin} are the same setting; keep one");
-                return Err(Usage(fault));
+                return Err(BadSetting(fault));
             }
             layer.insert(name, Given { text, origin });
         }
@@ -113,42 +123,52 @@ impl Sources {
     }
 
     /// Takes a setting, if it was given. `read` says what to give instead when it refuses the text.
-    pub fn take<T>(
+    pub(crate) fn take<T>(
         &mut self,
         name: Name,
         read: impl FnOnce(&str) -> Result<T, String>,
-    ) -> Result<Option<T>, Usage> {
+    ) -> Result<Option<T>, BadSetting> {
         self.known.push(name);
         let read = |Given { text, origin }| {
             read(text.trim())
-                .map_err(|advice| Usage(format!("{origin} cannot be {text:?}; {advice}")))
+                .map_err(|advice| BadSetting(format!("{origin} cannot be {text:?}; {advice}")))
         };
         self.given.remove(name).map(read).transpose()
     }
 
-    pub fn switch(&mut self, name: Name, default: bool) -> Result<bool, Usage> {
+    pub(crate) fn switch(&mut self, name: Name, default: bool) -> Result<bool, BadSetting> {
         Ok(self.take(name, values::switch)?.unwrap_or(default))
     }
 
-    pub fn count(&mut self, name: Name, default: u32) -> Result<u32, Usage> {
+    pub(crate) fn count(&mut self, name: Name, default: u32) -> Result<u32, BadSetting> {
         Ok(self.take(name, values::count)?.unwrap_or(default))
     }
 
-    pub fn size(&mut self, name: Name, bytes: Bounds, default: usize) -> Result<usize, Usage> {
+    pub(crate) fn size(
+        &mut self,
+        name: Name,
+        bytes: Bounds,
+        default: usize,
+    ) -> Result<usize, BadSetting> {
         Ok(self.take(name, values::size(bytes))?.unwrap_or(default))
     }
 
     /// Takes a number of bytes per second.
-    pub fn rate(&mut self, name: Name, default: usize) -> Result<u64, Usage> {
+    pub(crate) fn rate(&mut self, name: Name, default: usize) -> Result<u64, BadSetting> {
         Ok(self.size(name, KIB..=TIB, default)? as u64)
     }
 
-    pub fn time(&mut self, name: Name, ms: Bounds, default: Duration) -> Result<Duration, Usage> {
+    pub(crate) fn time(
+        &mut self,
+        name: Name,
+        ms: Bounds,
+        default: Duration,
+    ) -> Result<Duration, BadSetting> {
         Ok(self.take(name, values::time(ms))?.unwrap_or(default))
     }
 
     /// Refuses whatever has not been taken.
-    pub fn finish(self) -> Result<(), Usage> {
+    pub(crate) fn finish(self) -> Result<(), BadSetting> {
         let Some((name, Given { origin, .. })) = self.given.first_key_value() else {
             return Ok(());
         };
@@ -156,7 +176,7 @@ impl Sources {
             .map_or("docs/configuration.md lists them".into(), |name| {
                 format!("did you mean {name:?}?")
             });
-        Err(Usage(format!("{origin} is not a setting; {advice}")))
+        Err(BadSetting(format!("{origin} is not a setting; {advice}")))
     }
 }
 

@@ -7,10 +7,9 @@ use millrace_broker::MIN_PASSWORD_CHARACTERS;
 use millrace_cluster::{ADMIN, Logins};
 use millrace_security::{Gate, Purpose, Secret, Tls, TlsFiles};
 
-use super::listener::Entrance;
-use super::sources::Sources;
-use crate::client_args::ClientArgs;
-use crate::usage::Usage;
+use crate::BadSetting;
+use crate::listener::Entrance;
+use crate::sources::Sources;
 
 const MIN_SECRET_CHARACTERS: usize = 16;
 const PURPOSES: [(&str, Purpose); 4] = [
@@ -19,6 +18,26 @@ const PURPOSES: [(&str, Purpose); 4] = [
     ("http", Purpose::Http),
     ("peer", Purpose::Peer),
 ];
+
+/// How a client reaches a node as an administrator.
+#[derive(Debug)]
+pub struct AdminLogin {
+    /// Whether the node's gRPC listener has TLS.
+    pub has_tls: bool,
+    /// The CA of its certificate, if the settings name one.
+    pub ca: Option<PathBuf>,
+    /// Who to log in as, if the node has logins.
+    pub user: Option<&'static str>,
+    /// The file that has the password.
+    pub password_file: Option<PathBuf>,
+}
+
+impl AdminLogin {
+    /// Reads only the settings that this needs.
+    pub fn read(mut given: Sources) -> Result<Self, BadSetting> {
+        Ok(Security::read(&mut given)?.admin_login())
+    }
+}
 
 #[derive(Debug)]
 pub struct Security {
@@ -35,7 +54,7 @@ pub struct Security {
 }
 
 impl Security {
-    pub fn read(given: &mut Sources) -> Result<Self, Usage> {
+    pub fn read(given: &mut Sources) -> Result<Self, BadSetting> {
         let password = |path: &str| {
             let password = Secret::read(path.as_ref())?.at_least(MIN_PASSWORD_CHARACTERS)?;
             Ok((password, PathBuf::from(path)))
@@ -59,7 +78,7 @@ impl Security {
     }
 
     /// Refuses an incomplete set of TLS settings.
-    pub fn check(&self) -> Result<(), Usage> {
+    pub fn check(&self) -> Result<(), BadSetting> {
         let fault = match (&self.cert, &self.key) {
             (None, None) if self.ca.is_none() && self.listeners.is_none() => return Ok(()),
             (None, _) | (_, None) => {
@@ -70,7 +89,7 @@ impl Security {
             }
             _ => return Ok(()),
         };
-        Err(Usage(fault.into()))
+        Err(BadSetting(fault.into()))
     }
 
     pub fn logins(&self) -> Logins {
@@ -92,7 +111,7 @@ impl Security {
     }
 
     /// Reads the certificates, if there are any.
-    pub fn load_tls(&self) -> Result<Option<Arc<Tls>>, Usage> {
+    pub fn load_tls(&self) -> Result<Option<Arc<Tls>>, BadSetting> {
         let pair = self.cert.clone().zip(self.key.clone());
         let files = pair.map(|(cert, key)| TlsFiles {
             cert,
@@ -101,7 +120,7 @@ impl Security {
             // With a cluster secret, peers need no certificate that is valid for client authentication.
             is_mutual: self.cluster_secret.is_none(),
         });
-        files.map(Tls::load).transpose().map_err(Usage)
+        files.map(Tls::load).transpose().map_err(BadSetting)
     }
 
     pub fn gate(&self, tls: Option<&Arc<Tls>>) -> Gate {
@@ -118,20 +137,23 @@ impl Security {
         tls.map_or(Entrance::Plain, |tls| Entrance::Tls(tls.clone(), purpose))
     }
 
-    /// The options with which a command reaches, as admin, nodes that have these settings.
-    pub fn admin_options(&self, options: ClientArgs) -> ClientArgs {
+    pub fn admin_login(&self) -> AdminLogin {
         let has_tls = self.encrypts(Purpose::Grpc);
-        ClientArgs {
-            tls: has_tls,
-            tls_ca: self.ca.clone().filter(|_| has_tls),
-            user: self.admin_password.as_ref().map(|_| ADMIN.into()),
+        AdminLogin {
+            has_tls,
+            ca: self.ca.clone().filter(|_| has_tls),
+            user: self.admin_password.as_ref().map(|_| ADMIN),
             password_file: self.admin_password_file.clone(),
-            ..options
         }
     }
 
     /// Refuses a listener beyond loopback that would let strangers in, or have passwords sent in the clear.
-    pub fn check_exposed(&self, purpose: Purpose, flag: &str, address: &str) -> Result<(), Usage> {
+    pub fn check_exposed(
+        &self,
+        purpose: Purpose,
+        flag: &str,
+        address: &str,
+    ) -> Result<(), BadSetting> {
         let is_encrypted = self.encrypts(purpose);
         let (danger, remedy, consent) = match purpose {
             Purpose::Peer
@@ -159,17 +181,17 @@ impl Security {
                 "allow.plaintext.passwords",
             ),
         };
-        Err(Usage(format!(
+        Err(BadSetting(format!(
             "{flag} {address} is not on loopback, and {danger}; set {remedy}, or on a network that you trust, {consent}=true"
         )))
     }
 
     /// Refuses a Kafka listener beyond loopback that has no logins, although the node has.
-    pub fn check_anonymous(&self, address: &str) -> Result<(), Usage> {
+    pub fn check_anonymous(&self, address: &str) -> Result<(), BadSetting> {
         if self.admin_password.is_none() || self.allows_unauthenticated {
             return Ok(());
         }
-        Err(Usage(format!(
+        Err(BadSetting(format!(
             "--kafka-listen {address} is not on loopback, and anyone who reaches it would have the grants of ANONYMOUS and of *; give it a SASL protocol, or on a network that you trust, set allow.unauthenticated=true"
         )))
     }

@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::service::Routes;
 use tonic::transport::Server;
 
-use super::connection::Connection;
+use crate::connection::Connection;
 
 /// How long a connection may say nothing at first, and how often one that speaks gRPC is pinged.
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -3,7 +3,7 @@
 use anyhow::anyhow;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::config::Config;
+use crate::config::Config;
 
 /// Standard streams, the two runtimes' own, name look-ups and certificate files.
 const PROCESS_FILES: u64 = 20;

@@ -18,10 +18,10 @@ use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::client_socket::ClientSocket;
-use super::connection::Connection;
-use super::slots::{Slot, Slots};
-use crate::usage::Usage;
+use crate::BadSetting;
+use crate::client_socket::ClientSocket;
+use crate::connection::Connection;
+use crate::slots::{Slot, Slots};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The pause after the system refuses a connection.
@@ -77,7 +77,7 @@ impl Listener {
         address: &str,
         flag: &str,
         entrance: Entrance,
-        may_expose: Result<(), Usage>,
+        may_expose: Result<(), BadSetting>,
     ) -> anyhow::Result<Self> {
         let failure = |cause: io::Error| {
             let advice = if cause.kind() == io::ErrorKind::AddrInUse {
