@@ -2,6 +2,7 @@
 
 mod catch_up;
 mod compressed;
+mod ephemeral;
 mod failover;
 mod groups;
 mod history;
@@ -15,6 +16,7 @@ mod restart;
 mod retention;
 mod stalled;
 mod starved;
+mod stubs;
 #[path = "../support/mod.rs"]
 pub mod support;
 mod tls;
@@ -38,6 +40,7 @@ enum Scenario {
     #[command(name = "catch_up")]
     CatchUp(catch_up::Args),
     Compressed(compressed::Args),
+    Ephemeral(ephemeral::Args),
     Failover(failover::Args),
     Groups(groups::Args),
     History(history::Args),
@@ -48,6 +51,7 @@ enum Scenario {
     Retention(retention::Args),
     Stalled(stalled::Args),
     Starved(starved::Args),
+    Stubs(stubs::Args),
     Tls(tls::Args),
 }
 
@@ -56,6 +60,7 @@ fn main() -> Result<()> {
     support::run(&common, async |dir| match scenario {
         Some(Scenario::CatchUp(args)) => catch_up::run(args, dir).await,
         Some(Scenario::Compressed(args)) => compressed::run(args, dir).await,
+        Some(Scenario::Ephemeral(args)) => ephemeral::run(args, dir).await,
         Some(Scenario::Failover(args)) => failover::run(args, dir).await,
         Some(Scenario::Groups(args)) => groups::run(args, dir).await,
         Some(Scenario::History(args)) => history::run(args, dir).await,
@@ -66,6 +71,7 @@ fn main() -> Result<()> {
         Some(Scenario::Retention(args)) => retention::run(args, dir).await,
         Some(Scenario::Stalled(args)) => stalled::run(args, dir).await,
         Some(Scenario::Starved(args)) => starved::run(args, dir).await,
+        Some(Scenario::Stubs(args)) => stubs::run(args, dir).await,
         Some(Scenario::Tls(args)) => tls::run(args, dir).await,
         None => Ok(Args::command().print_help()?),
     })

@@ -19,10 +19,7 @@ def produce(records: record_pb2_grpc.RecordServiceStub) -> dict[int, range]:
     request = record_pb2.ProduceRequest(
         topic=TOPIC,
         producer=record_pb2.Producer(id=created.producer_id, sequence=0),
-        records=[
-            record_pb2.Record(key=key.encode(), value=value.encode())
-            for key, value in GREETINGS.items()
-        ],
+        records=[record_pb2.Record(key=k.encode(), value=v.encode()) for k, v in GREETINGS.items()],
     )
     stored = {}
     for result in records.Produce(request, timeout=TIMEOUT_SECONDS).results:

@@ -1,4 +1,4 @@
-"""A group consumer, at least once: consume_group.py SERVER GROUP TOPIC [SECONDS_PER_RECORD]"""
+"""A member whose handler blocks: slow_member.py SERVER GROUP TOPIC [SECONDS_PER_RECORD]"""
 
 import queue
 import sys
@@ -8,15 +8,12 @@ import grpc
 from millrace.v1.group_pb2 import Commit, ConsumeRequest, Join
 from millrace.v1.group_pb2_grpc import GroupServiceStub
 
-# A topic whose max.message.bytes is over the default can hold records beyond gRPC's 4 MiB.
-OPTIONS = [("grpc.max_receive_message_length", -1)]
-
 
 def consume(server: str, group: str, topic: str, seconds_per_record: str = "0") -> None:
     requests: queue.SimpleQueue[ConsumeRequest] = queue.SimpleQueue()
     join = Join(group=group, topics=[topic], session_timeout_ms=2000, max_records=10)
     requests.put(ConsumeRequest(join=join))
-    with grpc.insecure_channel(server, OPTIONS) as channel:
+    with grpc.insecure_channel(server) as channel:
         for event in GroupServiceStub(channel).Consume(iter(requests.get, None)):
             if event.HasField("records"):
                 for record in event.records.records:
