@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tokio::task::JoinSet;
+use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
@@ -114,7 +114,7 @@ async fn pause() {
 /// Dropping this stops them.
 pub struct Clients {
     pub stage: Arc<Stage>,
-    writers: JoinSet<()>,
+    writers: Writers,
     others: JoinSet<()>,
 }
 
@@ -148,7 +148,7 @@ impl Clients {
             calm: sequences.finish.clone(),
             has_release,
         });
-        let (mut writers, mut others) = (JoinSet::new(), JoinSet::new());
+        let (mut writers, mut others) = (Writers::default(), JoinSet::new());
         for partition in PARTITIONS {
             writers.spawn(writers::library(stage.clone(), partition));
             writers.spawn(writers::kafka(stage.clone(), partition));
@@ -214,11 +214,32 @@ impl Clients {
         self.stage.calm.cancel();
         while let Some(ended) = self
             .writers
+            .tasks
             .try_join_next()
             .or_else(|| self.others.try_join_next())
         {
             troubles.extend(ended.err().map(|it| format!("a client failed: {it}")));
         }
-        self.writers.is_empty()
+        self.writers.tasks.is_empty()
+    }
+
+    /// The functions of the writers that still run.
+    pub fn unfinished(&self) -> Vec<&'static str> {
+        let running = self.writers.names.iter().filter(|it| !it.0.is_finished());
+        running.map(|it| it.1).collect()
+    }
+}
+
+/// The clients that end by themselves once the faults have.
+#[derive(Default)]
+struct Writers {
+    tasks: JoinSet<()>,
+    names: Vec<(AbortHandle, &'static str)>,
+}
+
+impl Writers {
+    fn spawn<F: Future<Output = ()> + Send + 'static>(&mut self, writer: F) {
+        let name = std::any::type_name::<F>();
+        self.names.push((self.tasks.spawn(writer), name));
     }
 }

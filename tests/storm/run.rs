@@ -189,7 +189,10 @@ impl Storm {
                         Err(why) => Err(why.to_string()),
                     }
                 }
-                other => other.and(Err("the clients have not finished".into())),
+                other => other.and(Err(format!(
+                    "the readers are behind, or these writers still run: {:?}",
+                    clients.unfinished()
+                ))),
             };
             match outcome {
                 Ok(offsets) => return Some(offsets),
