@@ -7,7 +7,8 @@ async fn write(client: &Client, value: &'static str) {
     let topic = NewTopic::new("log").partitions(1).if_not_exists(true);
     client.admin().create_topic(topic).await.unwrap();
     let producer = client.producer("log", ProducerOptions::default()).await;
-    let delivery = producer.unwrap().send(Record::new(value)).await.unwrap();
+    let producer = producer.unwrap();
+    let delivery = producer.send(Record::new(value)).await.unwrap();
     delivery.await.unwrap();
 }
 

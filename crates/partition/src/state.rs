@@ -87,10 +87,11 @@ impl State {
             let refuse = |token| self.refuse_token(known, token, command);
             let refusal = token.as_ref().and_then(refuse);
             let judged = || producer::judge(known, may_be_forgotten, stamp, records, command);
-            // The seal explains a gap in the sequence. A repeat is answered as ever.
+            // The seal explains a gap in the sequence. A repeat is answered as ever, except a stream's: the overlap may be
+            // with a later layout of the same count, and its records may be in other partitions.
             let outcome = match refusal.or_else(judged) {
                 late @ Some(_) if known.is_some_and(|it| it.has_overtaken(stamp, command)) => late,
-                gap @ (None | Some(Outcome::OutOfOrder(_))) => sealed.or(gap),
+                gap @ (None | Some(Outcome::OutOfOrder(_) | Outcome::Overlap(_))) => sealed.or(gap),
                 other => other,
             };
             if let Some(outcome) = outcome {

@@ -10,7 +10,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use millrace_error::Error;
 use millrace_partition::StreamRange;
@@ -51,8 +51,6 @@ struct Queue {
 
 pub struct Window {
     producer_id: i64,
-    /// The number of the call's first record.
-    start: u64,
     /// The number of the first of `records`. All before it are stored.
     acknowledged: u64,
     /// `None` for a record that is stored.
@@ -62,8 +60,6 @@ pub struct Window {
     counts: Counts,
     /// What the partitions have said since the last resize.
     told: HashMap<u32, Vec<StreamRange>>,
-    /// The partitions, each with a count, whose first record is known to be this call's.
-    matched: HashSet<(u32, u32)>,
     queues: BTreeMap<u32, Queue>,
     /// The partitions that have records queued, and none in flight.
     ready: BTreeSet<u32>,
@@ -73,13 +69,11 @@ impl Window {
     pub fn new(producer_id: i64, start: u64, counts: Counts) -> Self {
         Self {
             producer_id,
-            start,
             acknowledged: start,
             records: VecDeque::new(),
             routed: start,
             counts,
             told: HashMap::new(),
-            matched: HashSet::new(),
             queues: BTreeMap::new(),
             ready: BTreeSet::new(),
         }
@@ -133,22 +127,21 @@ impl Window {
             let Some(partition) = self.partition_of(number, self.counts.present) else {
                 continue;
             };
-            let earlier = self.counts.earlier.iter().filter_map(|&count| {
-                let partition = self.partition_of(number, count)?;
-                let mut ranges = self.told[&partition].iter();
-                let range = ranges.find(|it| it.partition_count == count && number <= it.last)?;
-                Some((partition, *range))
+            let earlier = self.counts.earlier.iter().find_map(|&count| {
+                let mut ranges = self.told[&self.partition_of(number, count)?].iter();
+                ranges.find(|it| {
+                    it.partition_count == count && (it.first..=it.last).contains(&number)
+                })
             });
-            let earlier = Vec::from_iter(earlier);
-            if earlier.is_empty() {
-                let queue = self.queues.entry(partition).or_default();
-                if queue.numbers.is_empty() {
-                    self.ready.insert(partition);
-                }
-                queue.numbers.push_back(number);
-            } else {
-                self.recognise(number, &earlier)?;
+            if let Some(&stored) = earlier {
+                self.recognise(number, stored)?;
+                continue;
             }
+            let queue = self.queues.entry(partition).or_default();
+            if queue.numbers.is_empty() {
+                self.ready.insert(partition);
+            }
+            queue.numbers.push_back(number);
         }
         self.routed = self.end();
         self.advance();
@@ -198,7 +191,6 @@ impl Window {
 
     /// A partition has stored its batch.
     pub fn note_stored(&mut self, partition: u32) {
-        self.matched.insert((partition, self.counts.present));
         let queue = self.queues.entry(partition).or_default();
         for number in queue.numbers.drain(..queue.in_flight) {
             self.records[(number - self.acknowledged) as usize] = None;
@@ -213,7 +205,7 @@ impl Window {
             .get_mut(&partition)
             .and_then(|queue| queue.numbers.pop_front_if(|&mut it| it <= stored.last))
         {
-            self.recognise(number, &[(partition, stored)])?;
+            self.recognise(number, stored)?;
         }
         self.release(partition);
         Ok(())
@@ -231,24 +223,15 @@ impl Window {
         self.advance();
     }
 
-    /// Takes a record for stored, given the partitions that it would go to and that have got as far as its number.
+    /// Takes a record for stored, because a partition that it would go to has got as far as its number.
     ///
     /// The fingerprints are compared here too, for a partition that could not be asked when the call began.
-    fn recognise(&mut self, number: u64, reached: &[(u32, StreamRange)]) -> Result<(), Error> {
-        let mut is_stored = false;
-        for &(partition, range) in reached.iter().filter(|(_, it)| it.first <= number) {
-            let is_first_here = self.matched.insert((partition, range.partition_count));
-            let misses_first = is_first_here && (self.start..number).contains(&range.first);
-            let differs = |at, stored| number == at && self.fingerprint(number) != Some(stored);
-            if misses_first
-                || differs(range.first, range.first_fingerprint)
-                || differs(range.last, range.last_fingerprint)
-            {
-                return Err(reused(number));
-            }
-            is_stored = true;
-        }
-        if !is_stored {
+    fn recognise(&mut self, number: u64, range: StreamRange) -> Result<(), Error> {
+        let differs = |at, stored| number == at && self.fingerprint(number) != Some(stored);
+        if number < range.first
+            || differs(range.first, range.first_fingerprint)
+            || differs(range.last, range.last_fingerprint)
+        {
             return Err(reused(number));
         }
         self.records[(number - self.acknowledged) as usize] = None;

@@ -1,8 +1,8 @@
 use bytes::Bytes;
 use fastrand::Rng;
-use millrace_error::ErrorKind;
 use millrace_record::MAX_BATCH_BYTES;
 
+use super::super::resumption::Resumption;
 use super::*;
 
 const PRODUCER: i64 = 8;
@@ -41,8 +41,8 @@ impl Topic {
         let ranges = self.ranges.entry(parcel.partition).or_default();
         let mut known = ranges.iter_mut();
         match known.find(|it| it.partition_count == sent.partition_count) {
-            Some(stored) if sent.first <= stored.last => return Answer::Overlap(*stored),
             _ if epoch < self.layouts.len() => return Answer::Sealed,
+            Some(stored) if sent.first <= stored.last => return Answer::Overlap(*stored),
             Some(stored) => {
                 (stored.last, stored.last_fingerprint) = (sent.last, sent.last_fingerprint);
             }
@@ -121,7 +121,7 @@ fn number_of(record: &Record) -> u64 {
 
 #[test]
 fn lost_answers_late_batches_abandoned_calls_and_resizes_leave_each_record_once_and_in_order() {
-    for seed in 0..300 {
+    for seed in 0..1000 {
         let mut rng = Rng::with_seed(seed);
         let mut key = || (rng.u8(..5) > 0).then(|| rng.u64(..12));
         let records = Vec::from_iter((0..600).map(|number| record(key(), number)));
@@ -182,30 +182,26 @@ fn lost_answers_late_batches_abandoned_calls_and_resizes_leave_each_record_once_
 }
 
 #[test]
-fn a_producer_that_counts_from_zero_again_is_refused_before_any_record_is_dropped() {
+fn a_producer_that_has_lost_count_is_refused_before_any_record_is_acknowledged() {
     for seed in 0..300 {
         let mut rng = Rng::with_seed(seed);
         let mut topic = Topic::with(rng.u32(1..9));
-        let mut run = |topic: &mut Topic, name: &str| {
+        let mut make = |name: &str| {
             let count = rng.u64(1..40);
-            let records = (0..count).map(|it| record(Some(rng.u64(..20)), format!("{name}{it}")));
-            let records = Vec::from_iter(records);
-            let mut call = Call::open(topic, 0);
-            call.window.push(records.clone());
-            let ending = call.finish(topic);
-            let acknowledged = &records[..call.window.acknowledged() as usize];
-            assert!(
-                acknowledged.iter().all(|it| topic.log.contains(it)),
-                "seed {seed}"
-            );
-            ending.map_err(|error| error.kind)
+            Vec::from_iter((0..count).map(|it| record(Some(rng.u64(..20)), format!("{name}{it}"))))
         };
-        assert_eq!(run(&mut topic, "old"), Ok(()));
-        topic.layouts.extend((seed % 2 == 0).then_some(5));
-        let ending = run(&mut topic, "new");
-        assert!(matches!(
-            ending,
-            Ok(()) | Err(ErrorKind::OutOfOrderSequence)
-        ));
+        let (old, new) = (make("old"), make("new"));
+        let mut call = Call::open(&topic, 0);
+        call.window.push(old.clone());
+        call.finish(&mut topic).unwrap();
+        let stored = Vec::from_iter(topic.ranges.into_values().flatten());
+        let start = rng.usize(..old.len());
+        let proves = |records| {
+            let mut resumption = Resumption::new(start as u64, &stored);
+            resumption.check(start as u64, records).is_ok() && resumption.is_proven()
+        };
+        assert!(proves(&old[start..]), "seed {seed}");
+        assert!(!proves(&new), "seed {seed}");
+        assert!(!proves(&old[start..old.len() - 1]), "seed {seed}");
     }
 }
